@@ -1,0 +1,86 @@
+# `make` builds build/lockstepd, and the CUDA backend beside it where nvcc is found.
+
+BUILD ?= build
+SANITIZE ?=
+CFLAGS ?= -O2 -g
+CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(firstword $(realpath $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)))
+CUDA_ARCHS ?= -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90]
+
+PACKAGES := libuv libmicrohttpd libcjson inih libpcre2-8 libutf8proc libsodium libcurl
+WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wstrict-prototypes \
+	-Wmissing-prototypes -Wformat=2 -Wundef -Wvla -Werror
+SOURCE_FLAGS = -std=c11 -D_GNU_SOURCE -I. -fopenmp \
+	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)) $(if $(CUDA_HOME),-I$(CUDA_HOME)/include))
+SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
+LIBS = -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -fopenmp -pthread -ldl -lm
+
+sources = $(sort $(shell find $(1) -name '*.c' -not -path 'lib/backend/cuda/*'))
+objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
+module = $(call objects,$(call sources,$(1)))
+
+# Each module with those that it may use.
+base := $(call module,lib/base)
+proto := $(call module,proto) $(base)
+text := $(call module,lib/text) $(base)
+checkpoint := $(call module,lib/checkpoint) $(base)
+backend := $(call module,lib/backend) $(base)
+model := $(call module,lib/model) $(proto) $(checkpoint) $(backend)
+sched := $(call module,lib/sched) $(proto)
+api := $(call module,lib/api) $(proto) $(text)
+daemon := $(filter-out %/main.c.o,$(call module,daemon)) $(model) $(sched) $(api)
+
+CUDA_BACKEND := $(if $(CUDA_HOME),$(BUILD)/liblockstep-cuda.so)
+CUDA_OBJECTS := $(call objects,$(wildcard lib/backend/cuda/*.c lib/backend/cuda/*.cu)) \
+	$(call objects,$(addprefix lib/base/,status.c mem.c str.c vec.c))
+
+UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/*/test_*.c))
+TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*/*.c))
+
+.PHONY: all test-programs clean
+.SECONDARY:
+.SECONDEXPANSION:
+.DELETE_ON_ERROR:
+
+all: $(BUILD)/lockstepd $(CUDA_BACKEND)
+
+test-programs: $(UNIT_TESTS) $(TEST_TOOLS) $(BUILD)/tests/kernels/kernels
+
+define link
+@mkdir -p $(@D)
+@echo "link $@"
+@$(CC) $(SANITIZER_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS) $(1)
+endef
+
+$(BUILD)/lockstepd: $(call objects,daemon/main.c) $(daemon)
+	$(link)
+
+# A test's folder names the module that it links. Other C files in a unit test's folder are its helpers.
+$(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.c.o $(call objects,tests/unit/main.c) $$($$(*D)) \
+		$$(call objects,$$(filter-out $$(wildcard tests/unit/*/test_*),$$(wildcard tests/unit/$$(*D)/*.c)))
+	$(call link,$(shell pkg-config --libs check))
+
+$(BUILD)/tests/tools/%: $(BUILD)/obj/tests/tools/%.c.o $$($$(*D))
+	$(link)
+
+$(BUILD)/tests/kernels/kernels: $(call module,tests/kernels) $(backend)
+	$(link)
+
+$(BUILD)/liblockstep-cuda.so: $(CUDA_OBJECTS)
+	@echo "link $@"
+	@$(CUDA_HOME)/bin/nvcc -shared -o $@ $^ -Xlinker --as-needed,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl -lutf8proc
+
+$(BUILD)/obj/%.c.o: %.c
+	@mkdir -p $(@D)
+	@echo "cc   $<"
+	@$(CC) $(SOURCE_FLAGS) $(WARNINGS) $(SANITIZER_FLAGS) $(CFLAGS) -fPIC -fvisibility=hidden -MMD -MP -c -o $@ $<
+
+$(BUILD)/obj/%.cu.o: %.cu
+	@mkdir -p $(@D)
+	@echo "nvcc $<"
+	@$(CUDA_HOME)/bin/nvcc -std=c++17 -O3 -I. $(CUDA_ARCHS) -Werror all-warnings \
+		-Xcompiler -fPIC,-fvisibility=hidden,-Wall,-Wextra,-Werror -MMD -MP -c -o $@ $<
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

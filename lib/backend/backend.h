@@ -1,0 +1,116 @@
+/* What a device must do for the model: hold memory, run the operations of a step, and reach the other ranks.
+ *
+ * One thread opens a backend and makes every call but `collect`, which a second thread may wait in meanwhile. Work
+ * takes effect in the order of the calls. Calls marked collective must be made alike by every rank. */
+#pragma once
+
+#include <stddef.h>
+
+#include "lib/backend/batch.h"
+#include "lib/backend/operations.h"
+#include "lib/base/log.h"
+#include "lib/base/status.h"
+
+enum {
+    BACKEND_ABI = 1,             /* changes with anything that a separately built backend sees */
+    BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
+    BACKEND_PIECE_BYTES = 8 << 20,
+    BACKEND_MAX_DEVICES = 64,
+};
+
+typedef enum { BACKEND_CPU, BACKEND_CUDA } backend_kind;
+
+typedef struct backend backend;
+
+/* What the daemon lends a backend. The two calls are collective, block, and serve only during start-up. */
+typedef struct {
+    void *context;
+    void (*log)(log_level level, const char *format, ...) PRINTF_LIKE(2, 3);
+    /* all[rank * bytes ...] receives each rank's `mine`. */
+    status (*all_gather)(void *context, void *all, const void *mine, size_t bytes);
+    /* sockets[rank] becomes a connected, blocking stream to each other rank, and -1 for this one. The backend closes
+     * them. */
+    status (*connect_peers)(void *context, int *sockets);
+} backend_host;
+
+typedef struct {
+    int32_t rank, world_size;
+    int32_t device;          /* the GPU's ordinal */
+    int32_t ranks_on_device; /* this one included; CPU ranks of a node all share one device */
+    backend_host host;
+} backend_options;
+
+typedef struct {
+    char name[96];
+    size_t free_bytes, total_bytes;
+} backend_device;
+
+typedef struct {
+    int32_t max_sequences, max_rows, max_outputs;
+    int32_t max_pages; /* in one batch's `pages` */
+    head_layout heads;
+} backend_limits;
+
+/* A part of the weights, of at most BACKEND_PIECE_BYTES. */
+typedef struct {
+    void *to;
+    size_t bytes;
+} backend_piece;
+
+/* Fills all of `buffer`, in host memory, with piece `index`. Several threads call it at once. */
+typedef status backend_reader(void *context, size_t index, void *buffer);
+
+/* Calls a step's operations. It must make the same calls every time: a backend may record them once and replay them. */
+typedef status backend_pass(void *context);
+
+typedef struct {
+    int32_t abi;
+    backend_kind kind;
+    /* The collective library's version, on which ranks must agree; 0 if there is none. */
+    int32_t (*collectives_version)(void);
+    /* Lists up to BACKEND_MAX_DEVICES. Finding none is an error that says why. */
+    status (*list_devices)(backend_device *devices, int32_t *count);
+
+    /* Collective: takes the device, and proves that the ranks reach each other. */
+    status (*open)(backend **out, const backend_options *options);
+    /* Also frees what `allocate` gave. Every step has been collected. */
+    void (*close)(backend *self);
+    status (*describe)(backend *self, backend_device *out);
+
+    /* Zeroed, and aligned to BACKEND_ALIGN_BYTES. */
+    status (*allocate)(backend *self, void **out, size_t bytes);
+    /* Reads the pieces in parallel, and returns when all are in place. */
+    status (*load)(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context);
+    /* `from` may be reused at once; steps that were submitted earlier still see the old bytes. */
+    status (*write)(backend *self, void *to, const void *from, size_t bytes);
+    /* Waits for all earlier work. */
+    status (*read)(backend *self, void *to, const void *from, size_t bytes);
+
+    /* Collective, between steps: sets the pass that every later step runs, and may record it or run it on padding.
+     * After this, a step allocates nothing. */
+    status (*prepare)(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
+    /* Collective: runs the pass on a batch of at least one row. It may return before the work is done. */
+    status (*submit)(backend *self, const batch *step);
+    /* Waits for the oldest step for which `submit` has returned, and gives its results, one for each output. They stay
+     * valid until the second `submit` after that step's own. */
+    status (*collect)(backend *self, const batch_result **results, int32_t *count);
+
+    /* Only within the pass. PROJECT_LOGITS and `sample` do nothing for a batch without outputs. */
+    status (*embed)(backend *self, const embed_op *op);
+    status (*project)(backend *self, const project_op *op);
+    status (*attend)(backend *self, const attend_op *op);
+    status (*reduce)(backend *self, const reduce_op *op);
+    status (*sample)(backend *self, const sample_op *op);
+} backend_interface;
+
+/* The CPU backend is linked in. The CUDA backend is a shared object, so that the daemon starts without NVIDIA's
+ * libraries; if it cannot be loaded, the error says what is missing. */
+MUST_USE status backend_find(const backend_interface **out, backend_kind kind);
+
+const char *backend_name(backend_kind kind);
+/* The type of activations, norms, biases and KV. */
+dtype backend_activation_type(backend_kind kind);
+/* The type in which a matrix is held, given the type in which the checkpoint stores it. */
+dtype backend_weight_type(backend_kind kind, dtype stored);
+/* Fails, naming the sizes that work, if the backend has no attention kernel for this one. */
+MUST_USE status backend_check_head_dim(backend_kind kind, int32_t head_dim);

@@ -1,0 +1,51 @@
+/* One step as a backend sees it: plain data that CUDA kernels read too. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    BATCH_PAGE_TOKENS = 32,
+    BATCH_MAX_TOP_LOGPROBS = 20,
+    BATCH_LAST_SAMPLE = -1,
+    BATCH_DRAW = -1,
+};
+
+typedef struct {
+    int32_t slot;
+    int32_t position;        /* of its first row */
+    int32_t first_row, rows; /* sequences cover the batch's rows in order */
+    int32_t first_page;      /* position p lies in page pages[first_page + p / BATCH_PAGE_TOKENS] */
+} batch_sequence;
+
+typedef struct {
+    uint64_t noise_key;
+    int32_t row; /* in the batch; outputs are in row order */
+    int32_t slot;
+    int32_t target;       /* the token to score, or BATCH_DRAW */
+    int32_t top_logprobs; /* -1: not even the token's own logprob is needed */
+    int32_t top_k;        /* 0 keeps every token */
+    float temperature;    /* 0 is greedy; otherwise at least 1e-5 */
+    float top_p, min_p;
+    float repetition_penalty, presence_penalty, frequency_penalty;
+    bool uses_history; /* apply the slot's marks, and count the draw in them */
+    bool bans_stop_tokens;
+} batch_output;
+
+/* In host memory, borrowed only until submit returns. */
+typedef struct {
+    int32_t rows, sequence_count, page_count, output_count;
+    const int32_t *tokens; /* [rows]; BATCH_LAST_SAMPLE stands for the slot's last draw */
+    const batch_sequence *sequences;
+    const int32_t *pages;
+    const batch_output *outputs;
+} batch;
+
+typedef struct {
+    int32_t token;  /* 0 if the logits were not finite, so that it is always safe to embed */
+    int32_t finite; /* every logit of the vocabulary was */
+    float logprob;
+    int32_t top_count;                          /* top_logprobs, or the vocabulary's size if that is smaller */
+    int32_t top_tokens[BATCH_MAX_TOP_LOGPROBS]; /* most likely first; of equals, the lower id */
+    float top_logprobs[BATCH_MAX_TOP_LOGPROBS];
+} batch_result;

@@ -1,0 +1,94 @@
+/* The units of a forward pass. Each works on the batch being submitted. Pointers are into backend memory, aligned to
+ * BACKEND_ALIGN_BYTES; `void *` activations, norms, biases and KV have the backend's activation type.
+ *
+ * A backend may pad a batch with rows up to its limits, so buffers are sized for the limits, and what lies past the
+ * batch's own rows is undefined afterwards. No row's values, NaN included, ever reach another sequence. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "lib/base/dtype.h"
+
+enum {
+    BACKEND_ALIGN_BYTES = 256,
+    BACKEND_ROW_MULTIPLE = 8,    /* divides a matrix's rows, and each half of a gated one */
+    BACKEND_COLUMN_MULTIPLE = 8, /* divides its columns */
+};
+
+typedef struct {
+    void *data; /* [rows, columns] */
+    dtype type;
+    int32_t rows, columns;
+} matrix;
+
+/* Looks up each row's token. One outside this rank's part of the vocabulary gives zeros, so ranks can be summed. */
+typedef struct {
+    void *out;    /* [rows, table.columns] */
+    matrix table; /* tokens [first_token, first_token + table.rows) */
+    int32_t first_token;
+    const int32_t *last_tokens; /* [slots] */
+} embed_op;
+
+typedef enum {
+    PROJECT_STORE,  /* out[rows, weight.rows] = y + bias */
+    PROJECT_ADD,    /* out[rows, weight.rows] += y + bias */
+    PROJECT_GATED,  /* out[rows, weight.rows / 2] = silu(first half of y + bias) * second half of y + bias */
+    PROJECT_LOGITS, /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; it has a norm */
+} project_epilogue;
+
+/* y = weight * (norm ? RMSNorm(in) * norm : in), for each row. */
+typedef struct {
+    void *out;
+    const void *in; /* [rows, weight.columns] */
+    matrix weight;
+    const void *norm; /* [weight.columns], or NULL */
+    const void *bias; /* [weight.rows], or NULL */
+    float norm_epsilon;
+    project_epilogue epilogue;
+    /* For a backend that does not fuse these stages. */
+    void *normed_scratch; /* [rows, weight.columns], with a norm */
+    void *gated_scratch;  /* [rows, weight.rows], for PROJECT_GATED */
+} project_op;
+
+/* A rank's heads. Query head i reads KV head (i + group_offset) / group, so the first and last groups may be partial.
+ */
+typedef struct {
+    int32_t q_heads, kv_heads, head_dim;
+    int32_t group, group_offset;
+} head_layout;
+
+/* Normalises and rotates each row's queries and key, stores its key and value, and attends causally. Pages hold
+ * garbage past a sequence's last position. */
+typedef struct {
+    void *out; /* [rows, q_heads, head_dim] */
+    void *qkv; /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
+    void *kv;  /* this layer's [pages, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
+    head_layout heads;
+    const void *q_norm, *k_norm; /* [head_dim] for an RMSNorm of each head before the rotation, or both NULL */
+    float norm_epsilon;
+    /* [head_dim / 2]. Elements i and i + head_dim / 2 turn by the float product position * rope_frequencies[i]. */
+    const float *rope_frequencies;
+    float rope_scale;  /* multiplies the cosine and the sine */
+    float score_scale; /* multiplies q . k */
+    int32_t window;    /* a row sees this many positions, its own included; 0 for all */
+} attend_op;
+
+/* Sums `partial` over the ranks, to the same bits on each, and adds the sum to `residual`. */
+typedef struct {
+    void *residual; /* [rows, width], or NULL to leave the sum in `partial` */
+    void *partial;  /* [rows, width] */
+    int32_t width;
+} reduce_op;
+
+/* Gathers the ranks' logits, and gives each of the batch's outputs its result, by the rules of draw.h. A draw is stored
+ * in last_tokens, and counted in the slot's marks if it uses them. */
+typedef struct {
+    const float *logits; /* [outputs, shard_width]: tokens from rank * shard_width on */
+    float *gathered;     /* [world_size, outputs, shard_width] scratch; unused in a world of one */
+    int32_t shard_width;
+    int32_t vocab_size;   /* logits from here on are padding */
+    int32_t *last_tokens; /* [slots] */
+    uint32_t *marks;      /* [slots, world_size * shard_width] */
+    const float *biases;  /* [slots, DRAW_BIAS_SLOTS] */
+} sample_op;

@@ -1,0 +1,52 @@
+/* A Hugging Face model folder: its configuration, and its tensors by role. Opening reads only headers, and proves that
+ * every tensor that the architecture needs is there, whole and of the right shape. Once open, any thread may use it. */
+#pragma once
+
+#include "lib/base/status.h"
+#include "lib/base/vec.h"
+#include "lib/checkpoint/model_config.h"
+
+enum { CHECKPOINT_FINGERPRINT_BYTES = 32 };
+
+typedef struct checkpoint checkpoint;
+
+/* Matrices are [outputs, inputs]. A vector counts as a matrix of one column. */
+typedef enum {
+    TENSOR_EMBEDDING, /* [vocab, hidden] */
+    TENSOR_HEAD,      /* [vocab, hidden]; not with tied_head */
+    TENSOR_FINAL_NORM,
+    /* The rest are in each layer. */
+    TENSOR_ATTENTION_NORM,
+    TENSOR_MLP_NORM,
+    TENSOR_Q_NORM, /* [head_dim], with qk_norm */
+    TENSOR_K_NORM,
+    TENSOR_Q,
+    TENSOR_K,
+    TENSOR_V,
+    TENSOR_O,
+    TENSOR_GATE,
+    TENSOR_UP,
+    TENSOR_DOWN,
+} tensor_role;
+
+typedef struct {
+    tensor_role role;
+    int32_t layer; /* 0 for the roles outside layers */
+    bool bias;     /* the projection's bias, rather than its weight */
+    int32_t first_row, rows, first_column, columns;
+} tensor_slice;
+
+/* `rope_scaling` is a JSON object that replaces the file's, or NULL. */
+MUST_USE status checkpoint_open(checkpoint **out, const char *folder, const char *rope_scaling);
+void checkpoint_close(checkpoint *self);
+
+const model_config *checkpoint_config(const checkpoint *self);
+/* The union of the end-of-sequence ids in config.json and generation_config.json. */
+const int32_vec *checkpoint_stop_tokens(const checkpoint *self);
+/* Equal for equal checkpoints wherever they lie: it covers the configuration, the headers and samples of the weights.
+ */
+void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGERPRINT_BYTES]);
+
+/* Reads a slice into rows that are `stride` elements apart, converted to `type`; the gaps are left alone. It reads and
+ * does not map, so the weights never count as this process's memory. */
+MUST_USE status checkpoint_read(const checkpoint *self, void *to, dtype type, size_t stride, const tensor_slice *slice);

@@ -1,0 +1,24 @@
+/* A model's architecture, from config.json, with transformers' defaults for what the file leaves out. Plain data. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "lib/base/dtype.h"
+
+enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256 };
+
+typedef struct {
+    const char *family; /* static: "llama", "mistral", "qwen2" or "qwen3" */
+    int32_t layers, hidden_size, mlp_size, vocab_size;
+    int32_t q_heads, kv_heads, head_dim;
+    int32_t max_context; /* the longest that the model supports, after rope scaling */
+    float norm_epsilon;
+    bool tied_head; /* the head is the embedding */
+    bool qkv_bias, o_bias, mlp_bias;
+    bool qk_norm;
+    dtype weight_type;                 /* that holds every matrix without loss: their common type, else f32 */
+    int32_t windows[MODEL_MAX_LAYERS]; /* positions that a row sees in each layer; 0 for all */
+    float rope_frequencies[MODEL_MAX_HEAD_DIM / 2];
+    float rope_scale; /* multiplies the cosine and the sine */
+} model_config;

@@ -1,0 +1,29 @@
+/* How a rank spends its device's memory, worked out before anything is loaded. Pure: any thread may call it. */
+#pragma once
+
+#include "lib/backend/backend.h"
+#include "lib/model/shard.h"
+#include "proto/plan.h"
+
+/* The operator's wishes, the same on every rank. Zero asks for the backend's default. */
+typedef struct {
+    int32_t max_sequences, max_batch_tokens, max_context;
+    int64_t kv_cache_mb;
+} budget_request;
+
+typedef struct {
+    size_t weight_bytes;
+    size_t buffer_bytes;  /* activations, logits and sampling state */
+    size_t reserve_bytes; /* left free for the backend's libraries and graphs */
+    size_t page_bytes;    /* one KV page, over all layers */
+    plan_limits limits;   /* kv_pages and max_context are this rank's own until budget_agree */
+} budget;
+
+/* `free_bytes` is this rank's share of its device; if that is too little, the error gives free against needed memory.
+ * SIZE_MAX stands for a device that is not at hand. */
+MUST_USE status budget_make(budget *out, const model_config *config, const shard *part, int32_t world_size,
+                            backend_kind kind, const budget_request *request, size_t free_bytes);
+
+/* Takes the smallest page count of any rank. A default context that no longer fits is lowered, which the caller sees
+ * by comparing it with the model's; an explicit one is refused with the size that fits. */
+MUST_USE status budget_agree(budget *self, const budget_request *request, int32_t kv_pages);

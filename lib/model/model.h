@@ -1,0 +1,42 @@
+/* One rank's shard of a model, on its backend: it turns step plans into results.
+ *
+ * One thread opens the model and submits; a second may wait in model_collect meanwhile. Opening and submitting are
+ * collective. After an error the model is only good for ending the process. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "lib/checkpoint/checkpoint.h"
+#include "lib/model/budget.h"
+
+typedef struct model model;
+
+/* Written by the model, for any thread to watch. */
+typedef struct {
+    _Atomic uint64_t ticks;      /* grows with each piece loaded, layer run and step collected: it stops when stuck */
+    _Atomic(const char *) stage; /* static text, such as "loading weights" */
+} model_progress;
+
+typedef struct {
+    const backend_interface *interface;
+    backend_options backend;
+    budget_request request;
+    model_progress *progress; /* outlives the model */
+} model_options;
+
+/* Opens the backend, agrees on the limits with the other ranks, loads the weights and warms up. The checkpoint is not
+ * used afterwards. */
+MUST_USE status model_open(model **out, const checkpoint *source, const model_options *options);
+/* Every step has been collected. */
+void model_close(model *self);
+
+/* Its limits are the same on every rank. */
+const budget *model_budget(const model *self);
+/* The device as it was once the model was ready. */
+const backend_device *model_device(const model *self);
+
+/* At most PLAN_STEPS_IN_FLIGHT steps are submitted and not collected. The plan is borrowed only for the call, which on
+ * the CPU lasts as long as the step. A plan outside the limits is refused. */
+MUST_USE status model_submit(model *self, const step_plan *plan);
+/* Waits for the oldest step for which model_submit has returned, and replaces `results` with one for each output. */
+MUST_USE status model_collect(model *self, plan_result_vec *results);

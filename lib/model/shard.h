@@ -1,0 +1,25 @@
+/* The part of each weight that one rank holds. Weights and the KV cache are all cut by this map, so they cannot
+ * disagree. Pure: any thread may call it. */
+#pragma once
+
+#include "lib/backend/operations.h"
+#include "lib/base/status.h"
+#include "lib/checkpoint/model_config.h"
+
+typedef struct {
+    int32_t first, count;
+} range;
+
+typedef struct {
+    range q_heads;
+    range kv_heads; /* overlaps a neighbour's when a KV head's query heads span two ranks */
+    range mlp_rows; /* may be empty, like vocab_rows, when a tiny model meets many ranks */
+    range vocab_rows;
+    range layers;
+    int32_t mlp_width;   /* mlp_rows, padded with zeros */
+    int32_t vocab_width; /* vocab_rows, padded with zeros to the same count on every rank */
+    head_layout heads;
+} shard;
+
+/* Fails if the model cannot be cut into `world_size` parts. */
+MUST_USE status shard_make(shard *out, const model_config *config, int32_t world_size, int32_t rank);

@@ -1,0 +1,75 @@
+/* What the front asks of the leader, and what comes back. One generation is one choice of one prompt; everything that
+ * the leader knows about it follows from these fields, so it can be submitted again after any number of tokens. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "lib/base/vec.h"
+
+enum {
+    GENERATION_MAX_TOP_LOGPROBS = 20,
+    GENERATION_MAX_BIASES = 1024,
+    GENERATION_MAX_STOP_TOKENS = 1024,
+};
+
+typedef struct {
+    uint64_t seed;
+    uint32_t choice;   /* with the seed, keys the noise */
+    int32_t top_k;     /* 0 keeps every token */
+    float temperature; /* 0 is greedy */
+    float top_p, min_p;
+    float repetition_penalty, presence_penalty, frequency_penalty;
+} sampling_params;
+
+typedef struct {
+    int32_t token;
+    float value;
+} token_value;
+
+typedef VEC(token_value) token_value_vec;
+
+typedef struct {
+    uint64_t id;            /* never reused while the front runs */
+    int32_vec tokens;       /* the prompt, then any tokens generated so far; never empty */
+    int32_t prompt_tokens;  /* how many of them are the prompt */
+    int32_t max_tokens;     /* counted from the prompt's end; 0 only with score_prompt */
+    int32_t min_tokens;     /* stop tokens cannot be drawn until this many are generated */
+    int32_vec stop_tokens;  /* the request's, and the model's end-of-turn ids unless it ignores those */
+    token_value_vec biases; /* no token twice */
+    sampling_params sampling;
+    int32_t top_logprobs; /* alternatives reported with each token; -1 for no logprobs at all */
+    bool score_prompt;    /* report the logprob of every prompt token but the first */
+} generation;
+
+typedef enum {
+    EVENT_PROMPT_SCORE, /* in order, each once, before any EVENT_TOKEN */
+    EVENT_TOKEN,
+    EVENT_END, /* an end without a token: max_tokens of 0, or a failure */
+} event_kind;
+
+typedef enum {
+    FINISH_NONE,
+    FINISH_STOP, /* the event's token is a stop token */
+    FINISH_LENGTH,
+    FINISH_NOT_FINITE, /* the logits held NaN or infinity */
+} finish_reason;
+
+/* A generation's last event is the first whose `finish` is set. A cancelled one just stops. */
+typedef struct {
+    uint64_t id;
+    event_kind kind;
+    finish_reason finish;
+    int32_t token;
+    float logprob; /* the model's own, before temperature, biases and penalties; set if logprobs were asked for */
+    int32_t top_count;
+    token_value top[GENERATION_MAX_TOP_LOGPROBS]; /* most likely first */
+} generation_event;
+
+typedef VEC(generation_event) generation_event_vec;
+
+static inline void generation_free(generation *request) {
+    VEC_FREE(&request->tokens);
+    VEC_FREE(&request->stop_tokens);
+    VEC_FREE(&request->biases);
+}

@@ -1,0 +1,81 @@
+/* One step, as the leader sends it to every rank. A plan is complete in itself, but for two things that ranks keep for
+ * each slot: the token that it sampled last, and the history that its penalties read. */
+#pragma once
+
+#include "proto/generation.h"
+
+enum {
+    PLAN_PAGE_TOKENS = 32,    /* positions in one KV page */
+    PLAN_STEPS_IN_FLIGHT = 2, /* sent and not yet retired */
+    PLAN_LAST_SAMPLE = -1,    /* in `tokens`: whatever the slot sampled last */
+    PLAN_DRAW = -1,           /* as a target: sample a token, rather than score a given one */
+};
+
+/* A run of rows at consecutive positions: one decoded token, or a chunk of a prompt. */
+typedef struct {
+    int32_t slot;       /* below max_sequences; once in a plan */
+    int32_t position;   /* of its first row */
+    int32_t rows;       /* its share of `tokens`, which follows that of the sequence before */
+    int32_t page_count; /* its share of `pages`, likewise: exactly those that cover positions [0, position + rows) */
+} plan_sequence;
+
+/* A row whose logits are wanted. Outputs are in row order, and a slot draws at most once in a plan. */
+typedef struct {
+    int32_t sequence;      /* index into `sequences` */
+    int32_t row;           /* within that sequence */
+    int32_t target;        /* the token to score, or PLAN_DRAW */
+    int32_t top_logprobs;  /* -1 for no logprobs */
+    bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first draw */
+    bool bans_stop_tokens; /* min_tokens is not reached yet */
+    sampling_params sampling;
+} plan_output;
+
+/* Replaces a slot's history before the step. Sent with a sequence's first draw in its slot, so again after a
+ * preemption; ranks add each later draw themselves. */
+typedef struct {
+    int32_t slot;
+    /* Its shares of `history_tokens`, in this order, after those of the history before. */
+    int32_t prompt_tokens, generated_tokens, stop_tokens;
+    int32_t biases; /* its share of `biases` */
+} plan_history;
+
+typedef struct {
+    uint64_t step;
+    VEC(plan_sequence) sequences;
+    int32_vec tokens; /* [rows] */
+    int32_vec pages;
+    VEC(plan_output) outputs;
+    VEC(plan_history) histories;
+    int32_vec history_tokens;
+    token_value_vec biases;
+} step_plan;
+
+/* What became of one plan_output. */
+typedef struct {
+    int32_t token; /* drawn, or the target */
+    bool finite;   /* if not, the other fields mean nothing */
+    float logprob;
+    int32_t top_count;
+    token_value top[GENERATION_MAX_TOP_LOGPROBS];
+} plan_result;
+
+typedef VEC(plan_result) plan_result_vec;
+
+/* What the scheduler may put in a plan, and ranks size their buffers for. */
+typedef struct {
+    int32_t max_sequences;
+    int32_t max_rows;
+    int32_t max_outputs; /* at least max_sequences; bounds the slices in which a prompt is scored */
+    int32_t max_context; /* no longer than the KV pages hold */
+    int32_t kv_pages;
+} plan_limits;
+
+static inline void step_plan_free(step_plan *plan) {
+    VEC_FREE(&plan->sequences);
+    VEC_FREE(&plan->tokens);
+    VEC_FREE(&plan->pages);
+    VEC_FREE(&plan->outputs);
+    VEC_FREE(&plan->histories);
+    VEC_FREE(&plan->history_tokens);
+    VEC_FREE(&plan->biases);
+}
