@@ -1,0 +1,12 @@
+/* Byte ranges of a prompt. A rendered prompt lists those that came from a user or a tool, and the tokenizer matches no
+ * special token that touches one. */
+#pragma once
+
+#include "lib/base/vec.h"
+
+typedef struct {
+    size_t begin, end;
+} text_span;
+
+/* Ascending, and not overlapping. */
+typedef VEC(text_span) text_span_vec;
