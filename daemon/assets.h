@@ -1,0 +1,21 @@
+/* Everything of a model but its weights, as both serving and `lockstepd check` need it. The caller owns the struct and
+ * closes it; in between it does not change, so any thread may read it. */
+#pragma once
+
+#include "daemon/config.h"
+#include "lib/checkpoint/checkpoint.h"
+#include "lib/text/chat_template.h"
+#include "lib/text/tokenizer.h"
+
+typedef struct {
+    char *folder; /* on this machine: the configured one, or a snapshot in the hub's cache */
+    checkpoint *checkpoint;
+    tokenizer *tokenizer;
+    chat_template *chat_template; /* NULL if the model has none */
+    int32_vec stop_tokens;        /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */
+} assets;
+
+/* Blocks while a hub id downloads. A configuration, tokenizer or template that cannot be used is refused before any
+ * weights are fetched. An error leaves nothing to close. */
+MUST_USE status assets_open(assets *out, const config *settings);
+void assets_close(assets *self);

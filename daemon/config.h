@@ -1,0 +1,78 @@
+/* The operator's settings: defaults, then the INI file, then --model and --set. Everything is validated by the time
+ * that config_load returns. A config owns all that it points to and never changes, so any thread may read it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/base/mem.h"
+
+enum { CONFIG_MAX_RANKS = 64 };
+
+typedef enum { CONFIG_BACKEND_AUTO, CONFIG_BACKEND_CUDA, CONFIG_BACKEND_CPU } config_backend;
+
+typedef struct {
+    const char *host; /* an IPv4 or IPv6 address without brackets, or a name for getaddrinfo */
+    int32_t port;     /* 0 asks for a free one */
+} config_address;
+
+typedef struct {
+    const char **items;
+    size_t count;
+} config_names;
+
+typedef struct {
+    int32_t items[CONFIG_MAX_RANKS];
+    int32_t count;
+} config_devices;
+
+typedef struct {
+    const char *text; /* NULL, like `object`, if not set */
+    const json *object;
+} config_json;
+
+typedef struct {
+    struct {
+        const char *path;     /* a folder or a hub id */
+        const char *revision; /* NULL for the hub's default */
+        config_names names;   /* at least one, by default the path as it was written; any others are aliases */
+        int32_t max_context;  /* 0: the model's, lowered to what fits */
+        config_json rope_scaling, template_kwargs;
+        const char *chat_template; /* a file that replaces the model's template, or NULL */
+    } model;
+    struct {
+        config_address listen; /* beyond loopback only with allow_anonymous */
+        bool allow_anonymous;
+        int32_t max_body_mb;
+        int32_t max_queue; /* generations that may wait beyond those that run */
+    } server;
+    struct {
+        config_backend backend;
+        int32_t tensor_parallel;   /* 0: the visible GPUs, or 1 on the CPU. With `devices`, always their count */
+        config_devices devices;    /* one GPU ordinal for each rank; none if not set */
+        config_address rendezvous; /* by default 127.0.0.1 and a free port */
+        const char *secret_file;   /* NULL for a random secret */
+        int32_t join_timeout_seconds, step_timeout_seconds;
+    } world;
+    struct {
+        int32_t max_sequences, max_batch_tokens, kv_cache_mb; /* 0: the backend's default */
+    } scheduler;
+    struct {
+        log_level level;
+    } log;
+    arena pool;
+} config;
+
+/* What the command line gave. Borrowed only for config_load. */
+typedef struct {
+    const char *file;            /* -c, or NULL */
+    const char *model;           /* --model, or NULL */
+    const char *const *settings; /* each --set's SECTION.KEY=VALUE */
+    size_t setting_count;
+} config_sources;
+
+/* An error gives the file and line, or the option, and the nearest valid name. It leaves nothing to free. */
+MUST_USE status config_load(config *out, const config_sources *sources);
+void config_free(config *self);
