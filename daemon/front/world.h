@@ -1,0 +1,74 @@
+/* The ranks, as the front sees them: it starts and watches their processes, hands generations to the leader, and
+ * brings back their events. Everything here, callbacks included, runs on the thread of the loop given to world_start,
+ * which must last as long as the process, since the ranks die with it. The caller ignores SIGPIPE.
+ *
+ * A callback may call any function here but world_free, and none is made from within a call to this module. */
+#pragma once
+
+#include <uv.h>
+
+#include "daemon/config.h"
+#include "proto/plan.h"
+
+typedef struct world world;
+
+typedef enum { WORLD_STARTING, WORLD_READY, WORLD_STOPPING, WORLD_STOPPED, WORLD_FAILED } world_state;
+
+typedef struct {
+    void *context;
+    /* At most once: every rank is loaded and warm. `limits` lasts until world_free. */
+    void (*ready)(void *context, const plan_limits *limits);
+    /* One step's events, borrowed for the call. Some may belong to generations that were cancelled meanwhile. */
+    void (*events)(void *context, const generation_event *events, size_t count);
+    /* At most once, also before `ready`: no event follows, the ranks are being ended, and `stopped` comes unasked. The
+     * world has not logged `cause`, which names ranks and paths and lasts until world_free. */
+    void (*failed)(void *context, const char *cause);
+    /* Exactly once and last, after world_stop or `failed`: the ranks are gone, and nothing of the world is left on the
+     * loop. */
+    void (*stopped)(void *context);
+} world_callbacks;
+
+typedef struct {
+    int32_t rank, pid;
+    char device[16];      /* "cpu" or "cuda:0" */
+    char device_name[96]; /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
+    char stage[64];       /* what it last said it was doing, such as "loading weights" */
+    /* All but the last are zero until the rank is ready. */
+    uint64_t weight_bytes, kv_bytes, buffer_bytes;
+    uint64_t device_free_bytes, device_total_bytes; /* as they were when it became ready */
+    uint64_t resident_bytes;                        /* of host memory, at its last heartbeat */
+} world_rank_status;
+
+typedef struct {
+    world_state state;
+    uint32_t generation; /* counts the times that the ranks were started, from 1 */
+    const char *backend; /* "cpu" or "cuda" */
+    int32_t running, waiting;
+    int32_t kv_pages_used, kv_pages_total;
+    uint64_t preemptions, steps;
+    int32_t rank_count;
+    const world_rank_status *ranks;
+} world_status;
+
+/* Chooses the backend and devices, which may block for the seconds that listing the GPUs takes, and starts the ranks.
+ * `settings` outlives the world; the rest is copied. After an error there is no world and no callback. */
+MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const char *model_folder,
+                            const world_callbacks *callbacks);
+
+/* Sends a copy to the leader. The caller bounds how many are open, and has checked this one against the limits and the
+ * vocabulary. Both calls do nothing unless the world is ready; cancelling an id that has ended is harmless. */
+void world_submit(world *self, const generation *request);
+void world_cancel(world *self, uint64_t id);
+
+/* Ready, and no rank is known to be dead or stuck. */
+bool world_healthy(const world *self);
+/* Valid until the loop runs again. The counts are the leader's, as of its last message. */
+const world_status *world_get_status(world *self);
+/* "starting", "ready", "stopping", "stopped" or "failed". */
+const char *world_state_name(world_state state);
+
+/* In any state, any number of times. Open generations get no more events; the ranks finish the steps in flight and
+ * exit, or are killed after a deadline. */
+void world_stop(world *self);
+/* During or after `stopped`. */
+void world_free(world *self);

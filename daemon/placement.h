@@ -1,0 +1,29 @@
+/* Where the ranks run: the backend, the number of ranks and each one's device, from the configuration and the GPUs at
+ * hand. The caller never loads CUDA: a child process lists the GPUs. Plain data; placement_resolve blocks. */
+#pragma once
+
+#include "daemon/config.h"
+#include "lib/backend/backend.h"
+
+enum { PLACEMENT_MAX_RANKS = 128 };
+
+typedef struct {
+    backend_kind backend;
+    int32_t world_size;
+    int32_t devices[PLACEMENT_MAX_RANKS]; /* each rank's GPU; 0 on the CPU */
+} placement;
+
+typedef struct {
+    int32_t count;
+    backend_device devices[BACKEND_MAX_DEVICES]; /* by ordinal */
+} gpu_list;
+
+/* Lists the GPUs only if the configuration leaves something open. `backend = auto` takes the CPU when there is no GPU,
+ * and logs why, unless `devices` names GPUs: that is an error. */
+MUST_USE status placement_resolve(placement *out, const config *settings);
+
+/* The GPUs with their free memory, as a child process sees them. Finding none is an error that says why. */
+MUST_USE status placement_list_gpus(gpu_list *out);
+
+/* How many ranks use the device of `rank`, itself included. */
+int32_t placement_ranks_on_device(const placement *self, int32_t rank);
