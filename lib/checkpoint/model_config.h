@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "lib/base/dtype.h"
+#include "lib/base/status.h"
 
 enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256 };
 
@@ -22,3 +23,7 @@ typedef struct {
     float rope_frequencies[MODEL_MAX_HEAD_DIM / 2];
     float rope_scale; /* multiplies the cosine and the sine */
 } model_config;
+
+/* Reads `folder`'s config.json. `rope_scaling` is a JSON object that replaces the file's, or NULL. Here weight_type and
+ * tied_head are what the file declares; checkpoint_open corrects them from the tensors. */
+MUST_USE status model_config_load(model_config *out, const char *folder, const char *rope_scaling);

@@ -1,0 +1,28 @@
+/* Turns a model's name into a local folder. A hub id is downloaded into the Hugging Face cache, which huggingface_hub
+ * shares, as the usual HF_* variables direct. It blocks, logs its progress and reads the environment: call it from the
+ * main thread, before others start. Being killed at any point is harmless, and the next call resumes. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "lib/base/status.h"
+
+typedef struct {
+    const char *name;         /* a folder, or a hub id such as "owner/model" */
+    const char *revision;     /* a branch, tag or commit; NULL or empty for "main". A folder has none */
+    const char *rope_scaling; /* as for checkpoint_open, so that a bad one is refused before the weights are fetched */
+    bool skip_weights;        /* fetch the small files only, for a caller that plans and does not serve */
+    /* Optional. Called only when weights are about to be fetched, once `folder` holds the configuration, tokenizer and
+     * template. Its error ends the download. */
+    status (*vet)(void *context, const char *folder);
+    void *context;
+} hub_request;
+
+typedef struct {
+    char *folder; /* absolute, and fixed to one commit; the caller frees it */
+    /* False only with skip_weights, for a hub id whose weights are not all cached. Then checkpoint_open would fail, and
+     * model_config_load gives the architecture. */
+    bool has_weights;
+} hub_model;
+
+MUST_USE status hub_resolve(hub_model *out, const hub_request *request);
