@@ -13,6 +13,7 @@ typedef struct {
 } str;
 
 #define STR(literal) ((str){"" literal, sizeof(literal) - 1})
+#define UTF8_BYTE_ORDER_MARK "\xEF\xBB\xBF"
 /* For "%.*s". */
 #define STR_ARG(text) (int)(text).len, (text).ptr
 

@@ -1,0 +1,120 @@
+/* The scalar conversions choose by masks and not by branches, so that the compiler turns each loop into vector code. */
+#include "lib/base/dtype.h"
+
+#include <stdint.h>
+#include <string.h>
+
+#include "lib/base/mem.h"
+
+enum {
+    F32_INFINITY = 0x7F800000,
+    F32_MAGNITUDE = 0x7FFFFFFF,
+    F16_INFINITY = 0x7C00,
+    F16_QUIET = 0x0200,
+    BF16_QUIET = 0x0040,
+    F16_SHIFT = 13,                /* between the two mantissas */
+    F16_REBIAS = (127 - 15) << 23, /* between the two exponents */
+    STAGE_COUNT = 2048,
+};
+
+static const struct {
+    const char *name;
+    size_t size;
+} dtypes[] = {[DTYPE_F32] = {"f32", 4}, [DTYPE_BF16] = {"bf16", 2}, [DTYPE_F16] = {"f16", 2}};
+
+size_t dtype_size(dtype type) {
+    return dtypes[type].size;
+}
+
+const char *dtype_name(dtype type) {
+    return dtypes[type].name;
+}
+
+typedef union {
+    float value;
+    uint32_t bits;
+} word;
+
+static inline uint32_t bits_of(float value) {
+    return (word){.value = value}.bits;
+}
+
+static inline float float_of(uint32_t bits) {
+    return (word){.bits = bits}.value;
+}
+
+static inline uint32_t choose(uint32_t condition, uint32_t yes, uint32_t no) {
+    return (yes & -condition) | (no & ~-condition);
+}
+
+static inline uint16_t to_bf16(float value) {
+    uint32_t bits = bits_of(value);
+    uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    return (uint16_t)choose((bits & F32_MAGNITUDE) > F32_INFINITY, (bits >> 16) | BF16_QUIET, rounded);
+}
+
+static inline uint16_t to_f16(float value) {
+    uint32_t sign = (bits_of(value) >> 16) & 0x8000, magnitude = bits_of(value) & F32_MAGNITUDE;
+    uint32_t normal = (magnitude - F16_REBIAS + 0xFFF + ((magnitude >> F16_SHIFT) & 1)) >> F16_SHIFT;
+    /* Beside 0.5 a float's last place is 2^-24, as a subnormal half's is, so the addition does the rounding. */
+    uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
+    uint32_t half = choose(magnitude < bits_of(0x1p-14f), subnormal, normal);
+    half = choose(magnitude >= bits_of(0x1p16f), F16_INFINITY, half);
+    return (uint16_t)(sign | choose(magnitude > F32_INFINITY, F16_INFINITY | F16_QUIET, half));
+}
+
+static inline float from_f16(uint32_t half) {
+    uint32_t sign = (half & 0x8000) << 16, magnitude = half & 0x7FFF;
+    uint32_t bits = (magnitude << F16_SHIFT) + F16_REBIAS;
+    bits = choose(magnitude >= F16_INFINITY, bits | F32_INFINITY, bits);
+    bits = choose(!(magnitude & F16_INFINITY), bits_of((float)(int32_t)magnitude * 0x1p-24f), bits);
+    return float_of(sign | bits);
+}
+
+static void widen(float *restrict to, const uint16_t *restrict from, dtype from_type, size_t count) {
+    if (from_type == DTYPE_BF16) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++) {
+            to[i] = float_of((uint32_t)from[i] << 16);
+        }
+    } else {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++) {
+            to[i] = from_f16(from[i]);
+        }
+    }
+}
+
+static void narrow(uint16_t *restrict to, dtype to_type, const float *restrict from, size_t count) {
+    if (to_type == DTYPE_BF16) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++) {
+            to[i] = to_bf16(from[i]);
+        }
+    } else {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++) {
+            to[i] = to_f16(from[i]);
+        }
+    }
+}
+
+void dtype_convert(void *to, dtype to_type, const void *from, dtype from_type, size_t count) {
+    if (count == 0) {
+        return;
+    }
+    if (to_type == from_type) {
+        memcpy(to, from, count * dtype_size(to_type));
+    } else if (to_type == DTYPE_F32) {
+        widen(to, from, from_type, count);
+    } else if (from_type == DTYPE_F32) {
+        narrow(to, to_type, from, count);
+    } else {
+        float stage[STAGE_COUNT];
+        for (size_t done = 0; done < count; done += STAGE_COUNT) {
+            size_t now = MIN_OF(count - done, (size_t)STAGE_COUNT);
+            widen(stage, (const uint16_t *)from + done, from_type, now);
+            narrow((uint16_t *)to + done, to_type, stage, now);
+        }
+    }
+}

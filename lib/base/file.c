@@ -1,0 +1,52 @@
+#include "lib/base/file.h"
+
+#include <stdio.h>
+
+/* Reads to the end rather than trusting a size, so that pipes work too. */
+static status read_all(strbuf *out, FILE *file, const char *path, size_t max_bytes) {
+    char chunk[1 << 14];
+    size_t total = 0;
+    while (!feof(file)) {
+        str text = {chunk, fread(chunk, 1, sizeof chunk, file)};
+        if (ferror(file)) {
+            return status_errno("cannot read %s", path);
+        }
+        bool marked = total == 0 && str_starts_with(text, STR(UTF8_BYTE_ORDER_MARK));
+        total += text.len;
+        if (total > max_bytes) {
+            return status_fail(STATUS_LIMIT, "%s is larger than the limit of %zu bytes", path, max_bytes);
+        }
+        strbuf_add(out, marked ? str_slice(text, STR(UTF8_BYTE_ORDER_MARK).len, text.len) : text);
+    }
+    return STATUS_OK;
+}
+
+static status check_utf8(str text, const char *path) {
+    size_t valid = str_valid_utf8(text);
+    if (valid == text.len) {
+        return STATUS_OK;
+    }
+    size_t line = 1;
+    for (size_t at = 0; at < valid; at++) {
+        line += text.ptr[at] == '\n';
+    }
+    return status_fail(STATUS_INVALID, "%s is not UTF-8 text (byte 0x%02x on line %zu); save it as UTF-8", path,
+                       (unsigned char)text.ptr[valid], line);
+}
+
+status file_read_text(strbuf *out, const char *path, size_t max_bytes) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) {
+        return status_errno("cannot open %s", path);
+    }
+    size_t start = out->len;
+    status error = read_all(out, file, path, max_bytes);
+    fclose(file);
+    if (!error) {
+        error = check_utf8(str_slice(strbuf_view(out), start, out->len), path);
+    }
+    if (error) {
+        strbuf_truncate(out, start);
+    }
+    return error;
+}
