@@ -1,0 +1,1 @@
+"""What the end-to-end tests share: a running daemon, and transformers as the oracle."""
