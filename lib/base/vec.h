@@ -28,4 +28,4 @@ void vec_copy_in(void *items, size_t *count, const void *from, size_t added, siz
 /* `item` points at each item in turn. */
 #define VEC_EACH(item, vec)                                                                                            \
     /* NOLINTNEXTLINE(bugprone-macro-parentheses) */                                                                   \
-    for (__typeof__((vec)->items) item = (vec)->items; (item) && (item) != (vec)->items + (vec)->count; (item)++)
+    for (__typeof__(&*(vec)->items) item = (vec)->items; (item) && (item) != (vec)->items + (vec)->count; (item)++)

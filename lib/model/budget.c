@@ -1,0 +1,91 @@
+#include "lib/model/budget.h"
+
+#include "lib/base/mem.h"
+#include "lib/model/buffers.h"
+#include "lib/model/weights.h"
+
+/* A prompt is scored in slices of at least this many rows. */
+enum { MIN_OUTPUTS = 128 };
+
+static const struct {
+    int32_t max_sequences, max_batch_tokens;
+    size_t reserve_bytes;
+    size_t kv_percent; /* of the memory that remains; the host's is shared with everything else on the machine */
+} defaults[] = {
+    [BACKEND_CPU] = {64, 256, 0, 50},
+    [BACKEND_CUDA] = {1024, 8192, 1536 * MIB, 100},
+};
+
+static status choose_limits(plan_limits *out, const model_config *config, backend_kind kind,
+                            const budget_request *request) {
+    if (request->max_context > config->max_context) {
+        return status_fail(STATUS_INVALID,
+                           "model.max_context is %d, but the model supports %d tokens; model.rope_scaling can extend "
+                           "a model that was trained for it",
+                           request->max_context, config->max_context);
+    }
+    int32_t sequences = request->max_sequences ? request->max_sequences : defaults[kind].max_sequences;
+    int32_t rows =
+        request->max_batch_tokens ? request->max_batch_tokens : MAX_OF(defaults[kind].max_batch_tokens, sequences);
+    *out = (plan_limits){
+        .max_sequences = MIN_OF(sequences, rows),
+        .max_rows = rows,
+        .max_outputs = MIN_OF(MAX_OF(sequences, MIN_OUTPUTS), rows),
+        .max_context = request->max_context ? request->max_context : config->max_context,
+    };
+    return STATUS_OK;
+}
+
+static status too_little_memory(const budget *self, size_t kv_bytes, size_t free_bytes) {
+    size_t needed = self->weight_bytes + self->buffer_bytes + self->reserve_bytes + kv_bytes;
+    return status_fail(STATUS_LIMIT,
+                       "too little memory: %zu MiB are free for this rank, and %zu MiB are needed (weights %zu, "
+                       "buffers %zu, reserve %zu, KV cache %zu). Stop what else uses the device, raise "
+                       "world.tensor_parallel, or lower scheduler.kv_cache_mb, max_sequences or max_batch_tokens",
+                       free_bytes / MIB, DIVIDE_UP(needed, MIB), DIVIDE_UP(self->weight_bytes, MIB),
+                       DIVIDE_UP(self->buffer_bytes, MIB), self->reserve_bytes / MIB, DIVIDE_UP(kv_bytes, MIB));
+}
+
+static status choose_pages(budget *self, backend_kind kind, const budget_request *request, size_t free_bytes) {
+    size_t fixed_bytes = self->weight_bytes + self->buffer_bytes + self->reserve_bytes;
+    size_t asked_bytes = (size_t)request->kv_cache_mb * MIB;
+    if (asked_bytes && asked_bytes < self->page_bytes) {
+        return status_fail(STATUS_INVALID, "scheduler.kv_cache_mb is %zu, but one page of %d tokens takes %zu MiB",
+                           asked_bytes / MIB, PLAN_PAGE_TOKENS, DIVIDE_UP(self->page_bytes, MIB));
+    }
+    size_t least_bytes = asked_bytes ? asked_bytes : self->page_bytes;
+    if (free_bytes < fixed_bytes + least_bytes) {
+        return too_little_memory(self, least_bytes, free_bytes);
+    }
+    size_t kv_bytes = asked_bytes ? asked_bytes : (free_bytes - fixed_bytes) / 100 * defaults[kind].kv_percent;
+    size_t usable_pages = (size_t)self->limits.max_sequences * DIVIDE_UP(self->limits.max_context, PLAN_PAGE_TOKENS);
+    size_t pages = MIN_OF(MAX_OF(kv_bytes / self->page_bytes, 1), usable_pages);
+    self->limits.kv_pages = (int32_t)MIN_OF(pages, INT32_MAX / PLAN_PAGE_TOKENS);
+    return STATUS_OK;
+}
+
+status budget_make(budget *out, const model_config *config, const shard *part, int32_t world_size, backend_kind kind,
+                   const budget_request *request, size_t free_bytes) {
+    TRY(backend_check_head_dim(kind, config->head_dim));
+    TRY(choose_limits(&out->limits, config, kind, request));
+    buffers unused;
+    out->weight_bytes = weights_bytes(config, part, kind);
+    out->buffer_bytes = buffers_carve(&unused, NULL, config, part, world_size, kind, &out->limits);
+    out->reserve_bytes = defaults[kind].reserve_bytes;
+    out->page_bytes = (size_t)part->layers.count * part->kv_heads.count * 2 * PLAN_PAGE_TOKENS * config->head_dim *
+                      dtype_size(backend_activation_type(kind));
+    return choose_pages(out, kind, request, free_bytes);
+}
+
+status budget_agree(budget *self, const budget_request *request, int32_t kv_pages) {
+    int32_t held_tokens = kv_pages * PLAN_PAGE_TOKENS;
+    if (request->max_context > held_tokens) {
+        return status_fail(STATUS_LIMIT,
+                           "model.max_context is %d, but the KV cache holds %d tokens; set it to %d or less, or give "
+                           "the cache more memory",
+                           request->max_context, held_tokens, held_tokens);
+    }
+    self->limits.kv_pages = kv_pages;
+    self->limits.max_context = MIN_OF(self->limits.max_context, held_tokens);
+    return STATUS_OK;
+}

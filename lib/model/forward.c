@@ -1,0 +1,92 @@
+#include "lib/model/forward.h"
+
+#include <math.h>
+
+static status sum_over_ranks(const network *net, void *residual, void *partial) {
+    return net->interface->reduce(net->device, &(reduce_op){residual, partial, net->config.hidden_size});
+}
+
+static status embed(const network *net) {
+    embed_op op = {.out = net->buffers.residual,
+                   .table = net->weights.embedding,
+                   .first_token = net->rank * net->part.vocab_width,
+                   .last_tokens = net->buffers.last_tokens};
+    TRY(net->interface->embed(net->device, &op));
+    return net->world_size > 1 ? sum_over_ranks(net, NULL, net->buffers.residual) : STATUS_OK;
+}
+
+static status project_from_residual(const network *net, void *out, const void *norm, const projection *by,
+                                    project_epilogue epilogue) {
+    project_op op = {.out = out,
+                     .in = net->buffers.residual,
+                     .weight = by->weight,
+                     .norm = norm,
+                     .bias = by->bias,
+                     .norm_epsilon = net->config.norm_epsilon,
+                     .epilogue = epilogue,
+                     .normed_scratch = net->buffers.normed,
+                     .gated_scratch = net->buffers.gate_up};
+    return net->interface->project(net->device, &op);
+}
+
+/* With nothing to sum, the product's own epilogue adds to the residual. */
+static status project_into_residual(const network *net, const void *in, const projection *by) {
+    bool alone = net->world_size == 1;
+    project_op op = {.out = alone ? net->buffers.residual : net->buffers.partial,
+                     .in = in,
+                     .weight = by->weight,
+                     .bias = by->bias,
+                     .epilogue = alone ? PROJECT_ADD : PROJECT_STORE};
+    TRY(net->interface->project(net->device, &op));
+    return alone ? STATUS_OK : sum_over_ranks(net, net->buffers.residual, net->buffers.partial);
+}
+
+static status attend(const network *net, int32_t layer) {
+    const model_config *config = &net->config;
+    attend_op op = {.out = net->buffers.attended,
+                    .qkv = net->buffers.qkv,
+                    .kv = net->kv + layer * net->layer_kv_bytes,
+                    .heads = net->part.heads,
+                    .q_norm = net->weights.layers[layer].q_norm,
+                    .k_norm = net->weights.layers[layer].k_norm,
+                    .norm_epsilon = config->norm_epsilon,
+                    .rope_frequencies = net->buffers.rope_frequencies,
+                    .rope_scale = config->rope_scale,
+                    .score_scale = 1 / sqrtf((float)config->head_dim),
+                    .window = config->windows[net->part.layers.first + layer]};
+    return net->interface->attend(net->device, &op);
+}
+
+static status run_layer(const network *net, int32_t index) {
+    const layer_weights *layer = &net->weights.layers[index];
+    const buffers *in = &net->buffers;
+    TRY(project_from_residual(net, in->qkv, layer->attention_norm, &layer->qkv, PROJECT_STORE));
+    TRY(attend(net, index));
+    TRY(project_into_residual(net, in->attended, &layer->o));
+    TRY(project_from_residual(net, in->activated, layer->mlp_norm, &layer->gate_up, PROJECT_GATED));
+    return project_into_residual(net, in->activated, &layer->down);
+}
+
+static status sample(const network *net) {
+    const buffers *in = &net->buffers;
+    projection head = {.weight = net->weights.head};
+    TRY(project_from_residual(net, in->logits, net->weights.final_norm, &head, PROJECT_LOGITS));
+    sample_op op = {.logits = in->logits,
+                    .gathered = in->gathered,
+                    .shard_width = net->part.vocab_width,
+                    .vocab_size = net->config.vocab_size,
+                    .last_tokens = in->last_tokens,
+                    .marks = in->marks,
+                    .biases = in->biases};
+    return net->interface->sample(net->device, &op);
+}
+
+status forward_pass(void *context) {
+    const network *net = context;
+    TRY(embed(net));
+    for (int32_t layer = 0; layer < net->part.layers.count; layer++) {
+        TRY(run_layer(net, layer));
+        net->progress->ticks++;
+    }
+    return sample(net);
+}

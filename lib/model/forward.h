@@ -1,0 +1,22 @@
+/* The forward pass, written once for every backend and family. */
+#pragma once
+
+#include "lib/model/buffers.h"
+#include "lib/model/weights.h"
+
+/* Everything that the pass reads. The model owns it, and fills it before the backend is prepared. */
+typedef struct {
+    const backend_interface *interface;
+    backend *device;
+    int32_t rank, world_size;
+    model_config config;
+    shard part;
+    weights weights;
+    buffers buffers;
+    char *kv; /* [layers][layer_kv_bytes] */
+    size_t layer_kv_bytes;
+    model_progress *progress;
+} network;
+
+/* A backend_pass over a network: from the batch's tokens to its outputs' results. */
+status forward_pass(void *context);

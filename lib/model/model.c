@@ -1,0 +1,149 @@
+#include "lib/model/model.h"
+
+#include "lib/base/mem.h"
+#include "lib/model/step.h"
+
+struct model {
+    network net;
+    budget budget;
+    backend_device device;
+    step_staging staging;
+};
+
+static void enter_stage(model *self, const char *stage) {
+    self->net.progress->stage = stage;
+    self->net.progress->ticks++;
+}
+
+/* Collective, so it is also a barrier. */
+static status least_over_ranks(int32_t *value, const backend_options *options) {
+    int32_t *all = mem_alloc(options->world_size, sizeof *all);
+    status result = options->host.all_gather(options->host.context, all, value, sizeof *value);
+    for (int32_t rank = 0; !result && rank < options->world_size; rank++) {
+        *value = MIN_OF(*value, all[rank]);
+    }
+    free(all);
+    return result;
+}
+
+/* Ranks that share a device all look at it after each has opened it, and before any has allocated. */
+static status agree_on_budget(model *self, const model_options *options) {
+    network *net = &self->net;
+    TRY(least_over_ranks(&(int32_t){0}, &options->backend));
+    TRY(net->interface->describe(net->device, &self->device));
+    size_t free_bytes = self->device.free_bytes / options->backend.ranks_on_device;
+    TRY(status_context(budget_make(&self->budget, &net->config, &net->part, net->world_size, net->interface->kind,
+                                   &options->request, free_bytes),
+                       "%s", self->device.name));
+    int32_t kv_pages = self->budget.limits.kv_pages;
+    TRY(least_over_ranks(&kv_pages, &options->backend));
+    TRY(budget_agree(&self->budget, &options->request, kv_pages));
+    int32_t context = self->budget.limits.max_context;
+    if (net->rank == 0 && !options->request.max_context && context < net->config.max_context) {
+        log_warning("the context is lowered from the model's %d tokens to %d, which is what the KV cache holds",
+                    net->config.max_context, context);
+    }
+    return STATUS_OK;
+}
+
+static status allocate_state(model *self) {
+    network *net = &self->net;
+    const budget *plan = &self->budget;
+    void *memory, *kv;
+    TRY(net->interface->allocate(net->device, &memory, plan->buffer_bytes));
+    buffers_carve(&net->buffers, memory, &net->config, &net->part, net->world_size, net->interface->kind,
+                  &plan->limits);
+    TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_pages));
+    net->kv = kv;
+    net->layer_kv_bytes = plan->page_bytes / net->part.layers.count * plan->limits.kv_pages;
+    step_staging_init(&self->staging, net, &plan->limits);
+    return net->interface->write(net->device, net->buffers.rope_frequencies, net->config.rope_frequencies,
+                                 net->config.head_dim / 2 * sizeof(float));
+}
+
+static status prepare(model *self) {
+    const plan_limits *limits = &self->budget.limits;
+    int64_t max_pages = (int64_t)limits->max_sequences * DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
+    backend_limits sizes = {.max_sequences = limits->max_sequences,
+                            .max_rows = limits->max_rows,
+                            .max_outputs = limits->max_outputs,
+                            /* No page belongs to two sequences. */
+                            .max_pages = (int32_t)MIN_OF(max_pages, limits->kv_pages),
+                            .heads = self->net.part.heads};
+    return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);
+}
+
+static status start(model *self, const checkpoint *source, const model_options *options) {
+    network *net = &self->net;
+    TRY(shard_make(&net->part, &net->config, net->world_size, net->rank));
+    enter_stage(self, "opening the device and making the first collective");
+    TRY(net->interface->open(&net->device, &options->backend));
+    enter_stage(self, "planning memory");
+    TRY(agree_on_budget(self, options));
+    TRY(allocate_state(self));
+    enter_stage(self, "loading weights");
+    TRY(weights_load(&net->weights, source, &net->part, net->interface, net->device, net->progress));
+    /* A rank that waited for a slower loader inside a device collective would look stuck. */
+    TRY(least_over_ranks(&(int32_t){0}, &options->backend));
+    enter_stage(self, "warming up");
+    TRY(prepare(self));
+    enter_stage(self, "running a step");
+    return net->interface->describe(net->device, &self->device);
+}
+
+status model_open(model **out, const checkpoint *source, const model_options *options) {
+    model *self = mem_alloc(1, sizeof *self);
+    network *net = &self->net;
+    net->interface = options->interface;
+    net->rank = options->backend.rank;
+    net->world_size = options->backend.world_size;
+    net->config = *checkpoint_config(source);
+    net->progress = options->progress;
+    status result = start(self, source, options);
+    if (result) {
+        model_close(self);
+        return result;
+    }
+    *out = self;
+    return STATUS_OK;
+}
+
+void model_close(model *self) {
+    step_staging_free(&self->staging);
+    if (self->net.device) {
+        self->net.interface->close(self->net.device);
+    }
+    free(self);
+}
+
+const budget *model_budget(const model *self) {
+    return &self->budget;
+}
+
+const backend_device *model_device(const model *self) {
+    return &self->device;
+}
+
+status model_submit(model *self, const step_plan *plan) {
+    return step_submit(&self->staging, &self->net, plan);
+}
+
+status model_collect(model *self, plan_result_vec *results) {
+    const batch_result *from;
+    int32_t count;
+    TRY(self->net.interface->collect(self->net.device, &from, &count));
+    results->count = 0;
+    VEC_RESERVE(results, count);
+    for (const batch_result *in = from; in < from + count; in++) {
+        plan_result *out = &results->items[results->count++];
+        out->token = in->token;
+        out->finite = in->finite;
+        out->logprob = in->logprob;
+        out->top_count = in->finite ? in->top_count : 0;
+        for (int32_t i = 0; i < out->top_count; i++) {
+            out->top[i] = (token_value){in->top_tokens[i], in->top_logprobs[i]};
+        }
+    }
+    self->net.progress->ticks++;
+    return STATUS_OK;
+}

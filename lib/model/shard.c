@@ -1,0 +1,42 @@
+#include "lib/model/shard.h"
+
+#include "lib/base/mem.h"
+
+/* MLP and vocabulary cuts fall on multiples of this, which every kernel's tile divides. */
+enum { CUT_ROWS = 64 };
+
+/* As even as can be; the first ranks take the remainder. */
+static range split(int32_t total, int32_t world_size, int32_t rank) {
+    int32_t each = total / world_size, extra = total % world_size;
+    return (range){rank * each + MIN_OF(rank, extra), each + (rank < extra)};
+}
+
+static range clip(int32_t first, int32_t count, int32_t total) {
+    first = MIN_OF(first, total);
+    return (range){first, MIN_OF(count, total - first)};
+}
+
+status shard_make(shard *out, const model_config *config, int32_t world_size, int32_t rank) {
+    if (world_size > config->q_heads) {
+        return status_fail(STATUS_INVALID,
+                           "world.tensor_parallel is %d, but the model has only %d query heads to share out",
+                           world_size, config->q_heads);
+    }
+    int32_t group = config->q_heads / config->kv_heads;
+    range q_heads = split(config->q_heads, world_size, rank);
+    int32_t first_kv_head = q_heads.first / group;
+    int32_t kv_heads = DIVIDE_UP(q_heads.first + q_heads.count, group) - first_kv_head;
+    range mlp_cuts = split(DIVIDE_UP(config->mlp_size, CUT_ROWS), world_size, rank);
+    int32_t vocab_width = ROUND_UP(DIVIDE_UP(config->vocab_size, world_size), CUT_ROWS);
+    *out = (shard){
+        .q_heads = q_heads,
+        .kv_heads = {first_kv_head, kv_heads},
+        .mlp_rows = clip(mlp_cuts.first * CUT_ROWS, mlp_cuts.count * CUT_ROWS, config->mlp_size),
+        .vocab_rows = clip(rank * vocab_width, vocab_width, config->vocab_size),
+        .layers = {0, config->layers},
+        .mlp_width = MAX_OF(mlp_cuts.count, 1) * CUT_ROWS,
+        .vocab_width = vocab_width,
+        .heads = {q_heads.count, kv_heads, config->head_dim, group, q_heads.first % group},
+    };
+    return STATUS_OK;
+}

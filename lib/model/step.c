@@ -1,0 +1,170 @@
+#include "lib/model/step.h"
+
+#include <string.h>
+
+#include "lib/backend/draw.h"
+#include "lib/base/mem.h"
+
+_Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
+                   (int)PLAN_DRAW == BATCH_DRAW && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
+                   (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
+                   (int)GENERATION_MAX_BIASES < DRAW_BIAS_SLOTS,
+               "plans and batches must agree");
+
+/* Below this the scaled logits could overflow, and the draw is the greedy one anyway. */
+#define MIN_TEMPERATURE 1e-5f
+
+static status bad_plan(const char *part) {
+    return status_fail(STATUS_INVALID, "the step plan's %s are out of bounds", part);
+}
+
+static bool within(int64_t value, int64_t least, int64_t end) {
+    return value >= least && value < end;
+}
+
+static bool all_within(const int32_vec *values, int32_t least, int32_t end) {
+    bool ok = true;
+    for (size_t i = 0; i < values->count; i++) {
+        ok &= within(values->items[i], least, end);
+    }
+    return ok;
+}
+
+static size_t mark_count(const network *net) {
+    return (size_t)net->world_size * net->part.vocab_width;
+}
+
+static status stage_sequences(step_staging *self, const step_plan *plan) {
+    const plan_limits *limits = &self->limits;
+    int64_t rows = 0, pages = 0;
+    for (size_t i = 0; i < plan->sequences.count; i++) {
+        const plan_sequence *in = &plan->sequences.items[i];
+        int64_t end = (int64_t)in->position + in->rows;
+        if (!within(in->slot, 0, limits->max_sequences) || !within(in->position, 0, end) || end > limits->max_context ||
+            in->page_count != DIVIDE_UP(end, PLAN_PAGE_TOKENS)) {
+            return bad_plan("sequences");
+        }
+        self->sequences[i] = (batch_sequence){in->slot, in->position, (int32_t)rows, in->rows, (int32_t)pages};
+        rows += in->rows;
+        pages += in->page_count;
+    }
+    return rows == (int64_t)plan->tokens.count && pages == (int64_t)plan->pages.count ? STATUS_OK : bad_plan("shares");
+}
+
+static batch_output stage_output(const plan_output *in, const batch_sequence *sequence) {
+    const sampling_params *sampling = &in->sampling;
+    return (batch_output){
+        .noise_key = draw_noise_key(sampling->seed, sampling->choice, sequence->position + in->row + 1),
+        .row = sequence->first_row + in->row,
+        .slot = sequence->slot,
+        .target = in->target,
+        .top_logprobs = in->top_logprobs,
+        .top_k = sampling->top_k,
+        .temperature = sampling->temperature < MIN_TEMPERATURE ? 0 : sampling->temperature,
+        .top_p = sampling->top_p,
+        .min_p = sampling->min_p,
+        .repetition_penalty = sampling->repetition_penalty,
+        .presence_penalty = sampling->presence_penalty,
+        .frequency_penalty = sampling->frequency_penalty,
+        .uses_history = in->uses_history && in->target == PLAN_DRAW,
+        .bans_stop_tokens = in->bans_stop_tokens,
+    };
+}
+
+static status stage_outputs(step_staging *self, const step_plan *plan, int32_t vocab_size) {
+    for (size_t i = 0; i < plan->outputs.count; i++) {
+        const plan_output *in = &plan->outputs.items[i];
+        if (!within(in->sequence, 0, (int64_t)plan->sequences.count) ||
+            !within(in->row, 0, self->sequences[in->sequence].rows) || !within(in->target, PLAN_DRAW, vocab_size) ||
+            !within(in->top_logprobs, -1, BATCH_MAX_TOP_LOGPROBS + 1)) {
+            return bad_plan("outputs");
+        }
+        self->outputs[i] = stage_output(in, &self->sequences[in->sequence]);
+    }
+    return STATUS_OK;
+}
+
+static status check_histories(const step_plan *plan, const plan_limits *limits, int32_t vocab_size) {
+    int64_t tokens = 0, biases = 0;
+    bool ok = all_within(&plan->history_tokens, 0, vocab_size);
+    VEC_EACH (history, &plan->histories) {
+        ok &= within(history->slot, 0, limits->max_sequences) && within(history->biases, 0, DRAW_BIAS_SLOTS) &&
+              history->prompt_tokens >= 0 && history->generated_tokens >= 0 && history->stop_tokens >= 0;
+        tokens += (int64_t)history->prompt_tokens + history->generated_tokens + history->stop_tokens;
+        biases += history->biases;
+    }
+    VEC_EACH (bias, &plan->biases) {
+        ok &= within(bias->token, 0, vocab_size);
+    }
+    ok &= tokens == (int64_t)plan->history_tokens.count && biases == (int64_t)plan->biases.count;
+    return ok ? STATUS_OK : bad_plan("histories");
+}
+
+/* Advances the two cursors past this history's shares. */
+static status write_history(step_staging *self, const network *net, const plan_history *history, const int32_t **tokens,
+                            const token_value **biases) {
+    size_t count = mark_count(net);
+    uint32_t *marks = memset(self->marks, 0, count * sizeof *marks);
+    for (int32_t i = 0; i < history->prompt_tokens; i++) {
+        marks[*(*tokens)++] |= DRAW_MARK_IN_PROMPT;
+    }
+    for (int32_t i = 0; i < history->generated_tokens; i++, (*tokens)++) {
+        marks[**tokens] = draw_mark_generated(marks[**tokens]);
+    }
+    for (int32_t i = 0; i < history->stop_tokens; i++) {
+        marks[*(*tokens)++] |= DRAW_MARK_STOP;
+    }
+    float values[DRAW_BIAS_SLOTS] = {0};
+    for (uint32_t index = 1; index <= (uint32_t)history->biases; index++, (*biases)++) {
+        uint32_t *mark = &marks[(*biases)->token];
+        *mark = (*mark & ((1u << DRAW_MARK_BIAS_SHIFT) - 1)) | index << DRAW_MARK_BIAS_SHIFT;
+        values[index] = (*biases)->value;
+    }
+    size_t slot = history->slot;
+    TRY(net->interface->write(net->device, net->buffers.marks + slot * count, marks, count * sizeof *marks));
+    return net->interface->write(net->device, net->buffers.biases + slot * DRAW_BIAS_SLOTS, values,
+                                 (history->biases + 1) * sizeof *values);
+}
+
+status step_submit(step_staging *self, const network *net, const step_plan *plan) {
+    const plan_limits *limits = &self->limits;
+    int32_t vocab_size = net->config.vocab_size;
+    if (!within((int64_t)plan->tokens.count, 1, limits->max_rows + 1) ||
+        plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs) {
+        return bad_plan("counts");
+    }
+    if (!all_within(&plan->tokens, PLAN_LAST_SAMPLE, vocab_size) || !all_within(&plan->pages, 0, limits->kv_pages)) {
+        return bad_plan("tokens or pages");
+    }
+    TRY(stage_sequences(self, plan));
+    TRY(stage_outputs(self, plan, vocab_size));
+    TRY(check_histories(plan, limits, vocab_size));
+
+    const int32_t *history_tokens = plan->history_tokens.items;
+    const token_value *biases = plan->biases.items;
+    VEC_EACH (history, &plan->histories) {
+        TRY(write_history(self, net, history, &history_tokens, &biases));
+    }
+    batch step = {.rows = (int32_t)plan->tokens.count,
+                  .sequence_count = (int32_t)plan->sequences.count,
+                  .page_count = (int32_t)plan->pages.count,
+                  .output_count = (int32_t)plan->outputs.count,
+                  .tokens = plan->tokens.items,
+                  .sequences = self->sequences,
+                  .pages = plan->pages.items,
+                  .outputs = self->outputs};
+    return net->interface->submit(net->device, &step);
+}
+
+void step_staging_init(step_staging *self, const network *net, const plan_limits *limits) {
+    *self = (step_staging){.limits = *limits,
+                           .sequences = mem_alloc(limits->max_sequences, sizeof *self->sequences),
+                           .outputs = mem_alloc(limits->max_outputs, sizeof *self->outputs),
+                           .marks = mem_alloc(mark_count(net), sizeof *self->marks)};
+}
+
+void step_staging_free(step_staging *self) {
+    free(self->sequences);
+    free(self->outputs);
+    free(self->marks);
+}

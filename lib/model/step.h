@@ -1,0 +1,18 @@
+/* Turns a step plan into a backend's batch, and its histories into marks. Plans cross a process boundary and kernels
+ * trust their indexes, so each index is checked here. Only the model's submitting thread uses this. */
+#pragma once
+
+#include "lib/model/forward.h"
+
+/* Host memory, sized once for the limits. */
+typedef struct {
+    plan_limits limits;
+    batch_sequence *sequences; /* [max_sequences] */
+    batch_output *outputs;     /* [max_outputs] */
+    uint32_t *marks;           /* one slot's */
+} step_staging;
+
+void step_staging_init(step_staging *self, const network *net, const plan_limits *limits);
+void step_staging_free(step_staging *self);
+
+MUST_USE status step_submit(step_staging *self, const network *net, const step_plan *plan);

@@ -1,0 +1,167 @@
+#include "lib/model/weights.h"
+
+#include <string.h>
+
+#include "lib/model/carver.h"
+
+/* What fills one backend_piece. */
+typedef struct {
+    tensor_slice slice;
+    dtype type;
+    size_t stride;
+} piece_source;
+
+/* Lays the weights out, and notes how to fill them. With a NULL base it only measures. */
+typedef struct {
+    const model_config *config;
+    const shard *part;
+    dtype matrix_type, vector_type;
+    carver memory;
+    int32_t layer;
+    VEC(backend_piece) pieces;
+    VEC(piece_source) sources;
+    const checkpoint *source;
+    model_progress *progress;
+} layout;
+
+/* Rows of one checkpoint tensor, and the room that they take once stacked with others and padded. */
+typedef struct {
+    tensor_role role;
+    range rows;
+    int32_t room;
+} stacked_part;
+
+static range scale(range heads, int32_t head_dim) {
+    return (range){heads.first * head_dim, heads.count * head_dim};
+}
+
+static matrix carve_matrix(layout *self, dtype type, int32_t rows, int32_t columns) {
+    return (matrix){carve(&self->memory, rows, columns, dtype_size(type)), type, rows, columns};
+}
+
+/* Fills `to` from its row `at` on. Padding is left as the zeros that it was allocated with. */
+static void fill(layout *self, matrix to, int32_t at, tensor_slice slice) {
+    if (!to.data || slice.columns == 0) {
+        return;
+    }
+    size_t row_bytes = to.columns * dtype_size(to.type);
+    int32_t piece_rows = (int32_t)(BACKEND_PIECE_BYTES / row_bytes);
+    slice.layer = self->layer;
+    for (int32_t done = 0; done < slice.rows; done += piece_rows) {
+        piece_source source = {slice, to.type, to.columns};
+        source.slice.first_row += done;
+        source.slice.rows = MIN_OF(piece_rows, slice.rows - done);
+        VEC_PUSH(&self->sources, source);
+        VEC_PUSH(&self->pieces,
+                 (backend_piece){(char *)to.data + (size_t)(at + done) * row_bytes, source.slice.rows * row_bytes});
+    }
+}
+
+static void *whole_vector(layout *self, tensor_role role, bool bias, int32_t size) {
+    matrix vector = carve_matrix(self, self->vector_type, size, 1);
+    fill(self, vector, 0, (tensor_slice){.role = role, .bias = bias, .rows = size, .columns = 1});
+    return vector.data;
+}
+
+static matrix stack(layout *self, const stacked_part *parts, size_t count, bool bias) {
+    int32_t rows = 0, columns = bias ? 1 : self->config->hidden_size;
+    for (size_t i = 0; i < count; i++) {
+        rows += parts[i].room;
+    }
+    matrix out = carve_matrix(self, bias ? self->vector_type : self->matrix_type, rows, columns);
+    int32_t at = 0;
+    for (const stacked_part *part = parts; part < parts + count; at += part->room, part++) {
+        tensor_slice slice = {.role = part->role, .bias = bias, .columns = columns};
+        slice.first_row = part->rows.first;
+        slice.rows = part->rows.count;
+        fill(self, out, at, slice);
+    }
+    return out;
+}
+
+static projection split_by_rows(layout *self, const stacked_part *parts, size_t count, bool has_bias) {
+    projection out = {.weight = stack(self, parts, count, false)};
+    out.bias = has_bias ? stack(self, parts, count, true).data : NULL;
+    return out;
+}
+
+static projection split_by_columns(layout *self, tensor_role role, range columns, int32_t width, bool has_bias) {
+    int32_t hidden = self->config->hidden_size;
+    projection out = {.weight = carve_matrix(self, self->matrix_type, hidden, width)};
+    fill(self, out.weight, 0,
+         (tensor_slice){.role = role, .rows = hidden, .first_column = columns.first, .columns = columns.count});
+    /* The ranks' products are summed, so only the first adds the bias. */
+    out.bias = has_bias && self->part->q_heads.first == 0 ? whole_vector(self, role, true, hidden) : NULL;
+    return out;
+}
+
+static void lay_out_layer(layout *self, layer_weights *out) {
+    const model_config *config = self->config;
+    const shard *part = self->part;
+    range q = scale(part->q_heads, config->head_dim), kv = scale(part->kv_heads, config->head_dim);
+    stacked_part qkv[] = {{TENSOR_Q, q, q.count}, {TENSOR_K, kv, kv.count}, {TENSOR_V, kv, kv.count}};
+    stacked_part gate_up[] = {{TENSOR_GATE, part->mlp_rows, part->mlp_width},
+                              {TENSOR_UP, part->mlp_rows, part->mlp_width}};
+    out->attention_norm = whole_vector(self, TENSOR_ATTENTION_NORM, false, config->hidden_size);
+    out->mlp_norm = whole_vector(self, TENSOR_MLP_NORM, false, config->hidden_size);
+    out->q_norm = config->qk_norm ? whole_vector(self, TENSOR_Q_NORM, false, config->head_dim) : NULL;
+    out->k_norm = config->qk_norm ? whole_vector(self, TENSOR_K_NORM, false, config->head_dim) : NULL;
+    out->qkv = split_by_rows(self, qkv, COUNT_OF(qkv), config->qkv_bias);
+    out->o = split_by_columns(self, TENSOR_O, q, q.count, config->o_bias);
+    out->gate_up = split_by_rows(self, gate_up, COUNT_OF(gate_up), config->mlp_bias);
+    out->down = split_by_columns(self, TENSOR_DOWN, part->mlp_rows, part->mlp_width, config->mlp_bias);
+}
+
+static matrix vocabulary_matrix(layout *self, tensor_role role) {
+    return stack(self, &(stacked_part){role, self->part->vocab_rows, self->part->vocab_width}, 1, false);
+}
+
+static void lay_out(layout *self, weights *out) {
+    out->embedding = vocabulary_matrix(self, TENSOR_EMBEDDING);
+    out->head = self->config->tied_head ? out->embedding : vocabulary_matrix(self, TENSOR_HEAD);
+    out->final_norm = whole_vector(self, TENSOR_FINAL_NORM, false, self->config->hidden_size);
+    for (int32_t i = 0; i < self->part->layers.count; i++) {
+        self->layer = self->part->layers.first + i;
+        lay_out_layer(self, &out->layers[i]);
+    }
+}
+
+static layout start_layout(const model_config *config, const shard *part, backend_kind kind) {
+    return (layout){.config = config,
+                    .part = part,
+                    .matrix_type = backend_weight_type(kind, config->weight_type),
+                    .vector_type = backend_activation_type(kind)};
+}
+
+size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind) {
+    layout measure = start_layout(config, part, kind);
+    weights unused;
+    lay_out(&measure, &unused);
+    return measure.memory.used_bytes;
+}
+
+static status read_piece(void *context, size_t index, void *buffer) {
+    const layout *self = context;
+    const piece_source *piece = &self->sources.items[index];
+    if (piece->stride != (size_t)piece->slice.columns) {
+        memset(buffer, 0, self->pieces.items[index].bytes);
+    }
+    self->progress->ticks++;
+    return checkpoint_read(self->source, buffer, piece->type, piece->stride, &piece->slice);
+}
+
+status weights_load(weights *out, const checkpoint *source, const shard *part, const backend_interface *interface,
+                    backend *device, model_progress *progress) {
+    const model_config *config = checkpoint_config(source);
+    void *memory;
+    TRY(interface->allocate(device, &memory, weights_bytes(config, part, interface->kind)));
+    layout self = start_layout(config, part, interface->kind);
+    self.memory.base = memory;
+    self.source = source;
+    self.progress = progress;
+    lay_out(&self, out);
+    status result = interface->load(device, self.pieces.items, self.pieces.count, read_piece, &self);
+    VEC_FREE(&self.pieces);
+    VEC_FREE(&self.sources);
+    return result;
+}

@@ -1,0 +1,31 @@
+/* One rank's weights in backend memory, which the backend owns. Immutable once loaded. */
+#pragma once
+
+#include "lib/checkpoint/checkpoint.h"
+#include "lib/model/model.h"
+
+typedef struct {
+    matrix weight;
+    void *bias; /* [weight.rows], or NULL */
+} projection;
+
+typedef struct {
+    void *attention_norm, *mlp_norm; /* [hidden] */
+    void *q_norm, *k_norm;           /* [head_dim], or NULL */
+    projection qkv;                  /* [(q_heads + 2 * kv_heads) * head_dim, hidden] */
+    projection o;                    /* [hidden, q_heads * head_dim] */
+    projection gate_up;              /* [2 * mlp_width, hidden] */
+    projection down;                 /* [hidden, mlp_width] */
+} layer_weights;
+
+typedef struct {
+    matrix embedding, head; /* [vocab_width, hidden]; the same memory when tied */
+    void *final_norm;       /* [hidden] */
+    layer_weights layers[MODEL_MAX_LAYERS];
+} weights;
+
+size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind);
+
+/* Reads this rank's slices, and nothing else, from the checkpoint. */
+MUST_USE status weights_load(weights *out, const checkpoint *source, const shard *part,
+                             const backend_interface *interface, backend *device, model_progress *progress);
