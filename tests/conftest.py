@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import resource
 import shlex
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -14,6 +12,8 @@ import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import Daemon, daemons
+from tests.support.gpu import gpu_name
+from tests.support.load import allow_many_connections
 
 REQUIRED_GPU_WORLDS = (1, 2, 3, 4)
 SHOWN_LOG_CHARACTERS = 8000
@@ -47,27 +47,17 @@ class WorldCensus:
             terminalreporter.line(f"FAILED: no test passed at world size {world}", red=True)
 
 
-def require_gpu() -> None:
-    try:
-        code = ctypes.CDLL("libcuda.so.1").cuInit(0)
-    except OSError as error:
-        raise pytest.UsageError(f"--backend=cuda needs a GPU and its driver: {error}") from None
-    if code:
-        raise pytest.UsageError(f"--backend=cuda needs a GPU: cuInit gave error {code}")
-
-
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--backend", choices=("cpu", "cuda"), default="cpu", help="the backend that the daemon runs on")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_connections()
     backend = config.getoption("backend")
     if hasattr(config, "workerinput"):
         return
-    if backend == "cuda":
-        require_gpu()
+    if backend == "cuda" and not gpu_name():
+        raise pytest.UsageError("--backend=cuda needs a GPU, and nvidia-smi finds none")
     is_whole_gpu_run = backend == "cuda" and not config.getoption("keyword")
     config.pluginmanager.register(WorldCensus(backend, REQUIRED_GPU_WORLDS if is_whole_gpu_run else ()))
 

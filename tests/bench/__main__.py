@@ -1,0 +1,84 @@
+"""Measures lockstepd over HTTP, and prints each figure beside its target and limit. Fails if one is below its floor."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+from tests.bench import mps
+from tests.bench.measure import Bench
+from tests.bench.rows import OF_S1, ROWS, Row
+from tests.support.daemon import BUILD
+from tests.support.gpu import gpu_name
+from tests.support.load import allow_many_connections
+
+
+def setting(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
+    names = " ".join(row.name for row in ROWS)
+    parser.add_argument("rows", nargs="*", help=f"of {names}; S5 and T1 name all their parts (default: all that apply)")
+    parser.add_argument("--models", type=Path, default=BUILD / "bench-models", help="where the checkpoints are kept")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each row, after its warm-up (default: 3)")
+    parser.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="for the daemon")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--mps", action="store_true", help="start NVIDIA's MPS for the T1 rows, and quit it afterwards")
+    return parser
+
+
+def choose_rows(names: list[str], has_gpu: bool, has_mps: bool) -> list[Row]:
+    if not names:
+        backend = "cuda" if has_gpu else "cpu"
+        return [row for row in ROWS if row.backend == backend and (has_mps or row.world == 1)]
+    chosen = set()
+    for name in ",".join(names).upper().split(","):
+        parts = [row for row in ROWS if name in (row.name.upper(), row.name.partition("-")[0])]
+        if not parts:
+            raise ValueError(f"there is no row {name}")
+        if parts[0].backend == "cuda" and not has_gpu:
+            raise ValueError(f"{name} needs a GPU")
+        if parts[0].world > 1 and not has_mps:
+            raise ValueError(f"{name} needs MPS: add --mps")
+        chosen |= {row.name for row in parts} | ({"S1"} if parts[0].unit == OF_S1 else set())
+    return [row for row in ROWS if row.name in chosen]
+
+
+def main() -> int:
+    parser = make_parser()
+    options = parser.parse_args()
+    gpu = gpu_name()
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    try:
+        rows = choose_rows(options.rows, gpu is not None, options.mps or mps.is_running())
+    except ValueError as error:
+        parser.error(str(error))
+    # Unwinding stops the daemon and quits MPS.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    allow_many_connections()
+
+    device = ", ".join(filter(None, [gpu, f"{len(os.sched_getaffinity(0))} CPU cores"]))
+    bench = Bench(options.models, dict(options.set), options.repeats, device, options.json)
+    bench.write_models(rows)
+    bench.print_heading()
+    bench.run([row for row in rows if row.world == 1])
+    if shared := [row for row in rows if row.world > 1]:
+        with contextlib.nullcontext() if mps.is_running() else mps.private_service():
+            bench.run(shared)
+    elif gpu and not options.rows:
+        print("T1 was not measured: it needs --mps")
+    for failure in bench.failures:
+        print(f"failed: {failure}", file=sys.stderr)
+    return 1 if bench.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

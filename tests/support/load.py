@@ -1,0 +1,159 @@
+"""Many streams at once, from one thread. While they run it only notes what arrived and when; parsing waits until the
+end, so that the client is not what gets measured."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import json
+import resource
+import select
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tests.support.daemon import REQUEST_SECONDS, Daemon, Json
+
+RECEIVE_BYTES = 1 << 16
+
+
+@dataclass
+class Recording:
+    """One reply as it came off the socket."""
+
+    started: float
+    times: list[float] = field(default_factory=list)
+    pieces: list[bytes] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One finished stream. Tokens that were read together share an arrival."""
+
+    started: float
+    arrivals: list[tuple[float, int]]  # when, and how many tokens
+    tokens: list[int]
+    logprobs: list[float]
+
+    @property
+    def first(self) -> float:
+        return self.arrivals[0][0]
+
+    @property
+    def last(self) -> float:
+        return self.arrivals[-1][0]
+
+
+@dataclass(frozen=True)
+class Load:
+    streams: list[Timeline]
+    seconds: float
+    client_share: float  # of one core
+
+
+def allow_many_connections() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def encode_request(daemon: Daemon, fields: Json) -> bytes:
+    """A streamed completion that runs to its max_tokens and says which tokens each event holds."""
+    always = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True, "ignore_eos": True}
+    body = json.dumps({"model": daemon.model_name, **always, **fields}, separators=(",", ":")).encode()
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: {daemon.host}:{daemon.port}\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    return head.encode() + body
+
+
+def _record(daemon: Daemon, requests: Sequence[bytes], concurrency: int) -> list[Recording]:
+    recordings: list[Recording] = []
+    open_streams: dict[int, tuple[socket.socket, Recording]] = {}
+    poller = select.epoll()
+    try:
+        while open_streams or len(recordings) < len(requests):
+            while len(open_streams) < concurrency and len(recordings) < len(requests):
+                recordings.append(Recording(time.perf_counter()))
+                connection = daemon.connect()
+                open_streams[connection.fileno()] = connection, recordings[-1]
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connection.sendall(requests[len(recordings) - 1])
+                connection.setblocking(False)
+                poller.register(connection, select.EPOLLIN)
+            readable = poller.poll(REQUEST_SECONDS)
+            assert readable, f"{len(open_streams)} streams were silent for {REQUEST_SECONDS:g} s"
+            for descriptor, _ in readable:
+                connection, recording = open_streams[descriptor]
+                if piece := connection.recv(RECEIVE_BYTES):
+                    recording.times.append(time.perf_counter())
+                    recording.pieces.append(piece)
+                else:
+                    poller.unregister(connection)
+                    open_streams.pop(descriptor)[0].close()
+    finally:
+        poller.close()
+        for connection, _ in open_streams.values():
+            connection.close()
+    return recordings
+
+
+def _body_spans(raw: bytes) -> Iterator[tuple[int, int]]:
+    """Where the body lies in an HTTP reply, without the framing of its chunks."""
+    assert raw.startswith(b"HTTP/1.1 200"), f"the request failed: {raw[:2000]!r}"
+    at = raw.index(b"\r\n\r\n") + 4
+    if b"transfer-encoding: chunked" not in raw[:at].lower():
+        yield at, len(raw)
+        return
+    while at < len(raw):
+        start = raw.index(b"\r\n", at) + 2
+        end = start + int(raw[at:start], 16)
+        yield start, end
+        at = end + 2
+
+
+def _events(recording: Recording) -> Iterator[tuple[float, bytes]]:
+    """Each event's data, with the time at which its last byte was read."""
+    raw = b"".join(recording.pieces)
+    piece_ends = list(itertools.accumulate(map(len, recording.pieces)))
+    pending = b""
+    for start, end in _body_spans(raw):
+        at = start - len(pending)
+        *lines, pending = (pending + raw[start:end]).split(b"\n")
+        for line in lines:
+            at += len(line) + 1
+            if line.startswith(b"data:"):
+                yield recording.times[bisect.bisect_left(piece_ends, at)], line.removeprefix(b"data:").strip()
+
+
+def _timeline(recording: Recording, fields: Json) -> Timeline:
+    """Fails unless the stream ended well and held as many tokens as were asked for."""
+    events = list(_events(recording))
+    assert events and events[-1][1] == b"[DONE]", f"the stream broke off: {events[-2:]}"
+    arrivals: dict[float, int] = {}
+    tokens, logprobs, usage = [], [], {}
+    for when, data in events[:-1]:
+        event = json.loads(data)
+        assert "error" not in event, event
+        usage = event.get("usage") or usage
+        for choice in event["choices"]:
+            if new_tokens := choice.get("token_ids"):
+                arrivals[when] = arrivals.get(when, 0) + len(new_tokens)
+                tokens += new_tokens
+            if choice.get("logprobs"):
+                logprobs += choice["logprobs"]["token_logprobs"]
+    counted = (usage.get("prompt_tokens"), usage.get("completion_tokens"), len(tokens))
+    asked = (len(fields["prompt"]), fields["max_tokens"], fields["max_tokens"])
+    assert counted == asked, f"prompt, completion and streamed tokens were {counted}, not {asked}"
+    return Timeline(recording.started, list(arrivals.items()), tokens, logprobs)
+
+
+def run_streams(daemon: Daemon, requests: Sequence[Json], concurrency: int) -> Load:
+    """Keeps up to `concurrency` requests open. Each has a `prompt` of token ids and `max_tokens`."""
+    encoded = [encode_request(daemon, fields) for fields in requests]
+    started, started_cpu = time.perf_counter(), time.thread_time()
+    recordings = _record(daemon, encoded, concurrency)
+    seconds, cpu_seconds = time.perf_counter() - started, time.thread_time() - started_cpu
+    streams = [_timeline(recording, fields) for recording, fields in zip(recordings, requests, strict=True)]
+    return Load(streams, seconds, cpu_seconds / seconds)
