@@ -1,0 +1,240 @@
+#include "lib/sched/sequence.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "lib/base/mem.h"
+
+static int compare_tokens(const void *left, const void *right) {
+    int32_t a = *(const int32_t *)left;
+    int32_t b = *(const int32_t *)right;
+    return (a > b) - (a < b);
+}
+
+static int32_t generated_tokens(const generation *request) {
+    return (int32_t)request->tokens.count - request->prompt_tokens;
+}
+
+static status check_request(const generation *request, int32_t max_context) {
+    size_t tokens = request->tokens.count;
+    if (request->prompt_tokens < 1 || (size_t)request->prompt_tokens > tokens) {
+        return status_fail(STATUS_INVALID, "its prompt is %d of its %zu tokens", request->prompt_tokens, tokens);
+    }
+    if (tokens + (request->max_tokens > 0) > (size_t)max_context) {
+        return status_fail(STATUS_LIMIT, "its %zu tokens leave no room in a context of %d", tokens, max_context);
+    }
+    bool only_scores = request->score_prompt && request->max_tokens == 0 && generated_tokens(request) == 0;
+    if (!only_scores && generated_tokens(request) >= request->max_tokens) {
+        return status_fail(STATUS_INVALID, "it has nothing left to do: max_tokens is %d, and %d are generated",
+                           request->max_tokens, generated_tokens(request));
+    }
+    if (request->top_logprobs < -1 || request->top_logprobs > GENERATION_MAX_TOP_LOGPROBS) {
+        return status_fail(STATUS_INVALID, "top_logprobs is %d", request->top_logprobs);
+    }
+    if (request->stop_tokens.count > GENERATION_MAX_STOP_TOKENS || request->biases.count > GENERATION_MAX_BIASES) {
+        return status_fail(STATUS_LIMIT, "it has %zu stop tokens and %zu biases; the limits are %d and %d",
+                           request->stop_tokens.count, request->biases.count, GENERATION_MAX_STOP_TOKENS,
+                           GENERATION_MAX_BIASES);
+    }
+    return STATUS_OK;
+}
+
+static bool uses_history(const generation *request) {
+    const sampling_params *sampling = &request->sampling;
+    return sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 || sampling->frequency_penalty != 0 ||
+           request->biases.count > 0 || request->min_tokens > 0;
+}
+
+status sequence_create(sequence **out, generation *request, int32_t max_context) {
+    TRY(check_request(request, max_context));
+    if (request->stop_tokens.count > 0) {
+        qsort(request->stop_tokens.items, request->stop_tokens.count, sizeof(int32_t), compare_tokens);
+    }
+    int32_t final_tokens = request->prompt_tokens + MIN_OF(request->max_tokens, max_context - request->prompt_tokens);
+    sequence *self = mem_alloc(1, sizeof *self);
+    *self = (sequence){
+        .uses_history = uses_history(request),
+        .slot = SEQUENCE_NO_SLOT,
+        /* A one-token prompt that is only scored needs no row. It gets one, so that a step ends it like any other. */
+        .total_rows = MAX_OF(final_tokens - 1, 1),
+        .score_end = request->score_prompt && generated_tokens(request) == 0 ? request->prompt_tokens - 1 : 0,
+        .request = *request,
+    };
+    *request = (generation){0};
+    *out = self;
+    return STATUS_OK;
+}
+
+void sequence_destroy(sequence *self) {
+    generation_free(&self->request);
+    VEC_FREE(&self->pages);
+    free(self);
+}
+
+/* The rows that can be planned without another draw being planned first. */
+static int32_t ready_rows(const sequence *self) {
+    return MIN_OF((int32_t)self->request.tokens.count + self->draws_in_flight, self->total_rows);
+}
+
+int32_t sequence_pages_needed(const sequence *self) {
+    return DIVIDE_UP(ready_rows(self), PLAN_PAGE_TOKENS);
+}
+
+bool sequence_may_grow(const sequence *self) {
+    return DIVIDE_UP(self->total_rows, PLAN_PAGE_TOKENS) > sequence_pages_needed(self);
+}
+
+/* Where its next run of rows ends, given the room that the plan has left. */
+static int32_t chunk_end(const sequence *self, const step_plan *plan, const plan_limits *limits) {
+    int32_t free_rows = limits->max_rows - (int32_t)plan->tokens.count;
+    int32_t free_outputs = limits->max_outputs - (int32_t)plan->outputs.count;
+    assert(free_rows > 0 && free_outputs > 0);
+    int32_t end = self->planned_rows + MIN_OF(ready_rows(self) - self->planned_rows, free_rows);
+    if (self->next_score < self->score_end && end - self->next_score > free_outputs) {
+        /* Each row from next_score on has an output: a score or, after the last score, the first draw. */
+        return self->next_score + free_outputs;
+    }
+    return end;
+}
+
+static void plan_rows(const sequence *self, step_plan *plan, int32_t end) {
+    plan_sequence rows = {
+        .slot = self->slot,
+        .position = self->planned_rows,
+        .rows = end - self->planned_rows,
+        .page_count = DIVIDE_UP(end, PLAN_PAGE_TOKENS),
+    };
+    assert(rows.rows > 0 && (size_t)rows.page_count <= self->pages.count);
+    VEC_PUSH(&plan->sequences, rows);
+    VEC_APPEND(&plan->pages, self->pages.items, rows.page_count);
+    if (self->draws_in_flight > 0) {
+        VEC_PUSH(&plan->tokens, PLAN_LAST_SAMPLE);
+    } else {
+        VEC_APPEND(&plan->tokens, self->request.tokens.items + rows.position, rows.rows);
+    }
+}
+
+static int32_t plan_scores(sequence *self, step_plan *plan, int32_t end) {
+    int32_t first = self->next_score;
+    for (; self->next_score < MIN_OF(end, self->score_end); self->next_score++) {
+        plan_output score = {
+            .sequence = (int32_t)plan->sequences.count - 1,
+            .row = self->next_score - self->planned_rows,
+            .target = self->request.tokens.items[self->next_score + 1],
+            .top_logprobs = MAX_OF(self->request.top_logprobs, 0),
+            .sampling = self->request.sampling,
+        };
+        VEC_PUSH(&plan->outputs, score);
+    }
+    return self->next_score - first;
+}
+
+static void plan_slot_history(sequence *self, step_plan *plan) {
+    const generation *request = &self->request;
+    assert(self->draws_in_flight == 0);
+    plan_history history = {
+        .slot = self->slot,
+        .prompt_tokens = request->prompt_tokens,
+        .generated_tokens = generated_tokens(request),
+        .stop_tokens = (int32_t)request->stop_tokens.count,
+        .biases = (int32_t)request->biases.count,
+    };
+    VEC_PUSH(&plan->histories, history);
+    VEC_APPEND(&plan->history_tokens, request->tokens.items, request->tokens.count);
+    VEC_APPEND(&plan->history_tokens, request->stop_tokens.items, request->stop_tokens.count);
+    VEC_APPEND(&plan->biases, request->biases.items, request->biases.count);
+    self->history_sent = true;
+}
+
+static void plan_draw(sequence *self, step_plan *plan, int32_t end) {
+    const generation *request = &self->request;
+    if (self->uses_history && !self->history_sent) {
+        plan_slot_history(self, plan);
+    }
+    VEC_PUSH(&plan->outputs, (plan_output){
+                                 .sequence = (int32_t)plan->sequences.count - 1,
+                                 .row = end - 1 - self->planned_rows,
+                                 .target = PLAN_DRAW,
+                                 .top_logprobs = request->top_logprobs,
+                                 .uses_history = self->uses_history,
+                                 .bans_stop_tokens = end - request->prompt_tokens < request->min_tokens,
+                                 .sampling = request->sampling,
+                             });
+    self->draws_in_flight++;
+}
+
+sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits) {
+    int32_t end = chunk_end(self, plan, limits);
+    sequence_step step = {
+        .owner = self,
+        .draws = end == ready_rows(self) && self->request.max_tokens > 0,
+        .last = end == self->total_rows,
+    };
+    plan_rows(self, plan, end);
+    step.scores = plan_scores(self, plan, end);
+    if (step.draws) {
+        plan_draw(self, plan, end);
+    }
+    self->planned_rows = end;
+    self->steps_in_flight++;
+    return step;
+}
+
+static void report_end(const sequence *self, finish_reason finish, generation_event_vec *events) {
+    VEC_PUSH(events, (generation_event){.id = self->request.id, .kind = EVENT_END, .finish = finish});
+}
+
+/* Field by field, since most of an event is `top`, which is seldom used and would cost more than all else in a step. */
+static void report_result(const sequence *self, event_kind kind, finish_reason finish, const plan_result *result,
+                          generation_event_vec *events) {
+    VEC_RESERVE(events, 1);
+    generation_event *event = &events->items[events->count++];
+    event->id = self->request.id;
+    event->kind = kind;
+    event->finish = finish;
+    event->token = result->token;
+    event->logprob = result->logprob;
+    event->top_count = MIN_OF(result->top_count, MAX_OF(self->request.top_logprobs, 0));
+    for (int32_t rank = 0; rank < event->top_count; rank++) {
+        event->top[rank] = result->top[rank];
+    }
+}
+
+static bool is_stop_token(const generation *request, int32_t token) {
+    const int32_vec *stops = &request->stop_tokens;
+    return stops->count > 0 && bsearch(&token, stops->items, stops->count, sizeof token, compare_tokens);
+}
+
+static bool retire_draw(const sequence_step *step, const plan_result *result, generation_event_vec *events) {
+    sequence *self = step->owner;
+    finish_reason finish = step->last ? FINISH_LENGTH : FINISH_NONE;
+    if (is_stop_token(&self->request, result->token)) {
+        finish = FINISH_STOP;
+    }
+    self->draws_in_flight--;
+    VEC_PUSH(&self->request.tokens, result->token);
+    report_result(self, EVENT_TOKEN, finish, result, events);
+    return finish != FINISH_NONE;
+}
+
+bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events) {
+    sequence *self = step->owner;
+    self->steps_in_flight--;
+    if (self->ended) {
+        return false;
+    }
+    for (int32_t output = 0; output < step->scores + step->draws; output++) {
+        if (!results[output].finite) {
+            report_end(self, FINISH_NOT_FINITE, events);
+            return true;
+        }
+        if (output == step->scores) {
+            return retire_draw(step, &results[output], events);
+        }
+        report_result(self, EVENT_PROMPT_SCORE, FINISH_NONE, &results[output], events);
+    }
+    if (step->last) {
+        report_end(self, FINISH_LENGTH, events);
+    }
+    return step->last;
+}
