@@ -9,13 +9,16 @@
 
 typedef struct {
     char *folder; /* on this machine: the configured one, or a snapshot in the hub's cache */
+    model_config config;
     checkpoint *checkpoint;
     tokenizer *tokenizer;
-    chat_template *chat_template; /* NULL if the model has none */
+    chat_template *chat_template; /* also if the model has none: then rendering says so */
     int32_vec stop_tokens;        /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */
 } assets;
 
 /* Blocks while a hub id downloads. A configuration, tokenizer or template that cannot be used is refused before any
  * weights are fetched. An error leaves nothing to close. */
 MUST_USE status assets_open(assets *out, const config *settings);
+/* As assets_open, but fetches no weights. If they are not at hand, there is no checkpoint and no stop token. */
+MUST_USE status assets_inspect(assets *out, const config *settings);
 void assets_close(assets *self);

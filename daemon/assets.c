@@ -1,0 +1,106 @@
+#include "daemon/assets.h"
+
+#include "lib/checkpoint/hub.h"
+#include "lib/model/budget.h"
+
+typedef struct {
+    assets *out;
+    const config *settings;
+} opening;
+
+/* The settings that this model could not be served with on any backend or machine. */
+static status check_settings(const model_config *model, const config *settings) {
+    int32_t world_size = MAX_OF(settings->world.tensor_parallel, 1);
+    budget_request request = {.max_context = settings->model.max_context};
+    shard part;
+    budget plan;
+    TRY(shard_make(&part, model, world_size, 0));
+    return budget_make(&plan, model, &part, world_size, BACKEND_CPU, &request, SIZE_MAX);
+}
+
+static status open_small_files(void *context, const char *folder) {
+    const opening *self = context;
+    assets *out = self->out;
+    if (out->tokenizer) {
+        return STATUS_OK;
+    }
+    TRY(model_config_load(&out->config, folder, self->settings->model.rope_scaling.text));
+    TRY(check_settings(&out->config, self->settings));
+    TRY(tokenizer_load(&out->tokenizer, folder));
+    return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
+}
+
+/* An id outside the vocabulary is left out: the model cannot draw it. */
+static void add_stop_token(assets *self, int32_t token) {
+    VEC_EACH (known, &self->stop_tokens) {
+        if (*known == token) {
+            return;
+        }
+    }
+    if (token >= 0 && token < self->config.vocab_size) {
+        VEC_PUSH(&self->stop_tokens, token);
+    }
+}
+
+static void gather_stop_tokens(assets *self) {
+    const int32_vec *declared = checkpoint_stop_tokens(self->checkpoint);
+    for (size_t index = 0; index < declared->count; index++) {
+        add_stop_token(self, declared->items[index]);
+    }
+    const json *name = json_get(chat_template_special_tokens(self->chat_template), "eos_token");
+    if (json_is(name, JSON_STRING)) {
+        add_stop_token(self, tokenizer_find(self->tokenizer, name->text));
+    }
+}
+
+static status open_all(opening *self, bool skip_weights) {
+    assets *out = self->out;
+    hub_request request = {
+        .name = self->settings->model.path,
+        .revision = self->settings->model.revision,
+        .rope_scaling = self->settings->model.rope_scaling.text,
+        .skip_weights = skip_weights,
+        .vet = open_small_files,
+        .context = self,
+    };
+    hub_model found;
+    TRY(hub_resolve(&found, &request));
+    out->folder = found.folder;
+    if (found.has_weights) {
+        TRY(checkpoint_open(&out->checkpoint, out->folder, request.rope_scaling));
+    }
+    TRY(open_small_files(self, out->folder));
+    if (out->checkpoint) {
+        out->config = *checkpoint_config(out->checkpoint);
+        gather_stop_tokens(out);
+    }
+    return STATUS_OK;
+}
+
+static status open_or_close(assets *out, const config *settings, bool skip_weights) {
+    *out = (assets){0};
+    status error = open_all(&(opening){out, settings}, skip_weights);
+    if (error) {
+        assets_close(out);
+    }
+    return error;
+}
+
+status assets_open(assets *out, const config *settings) {
+    return open_or_close(out, settings, false);
+}
+
+status assets_inspect(assets *out, const config *settings) {
+    return open_or_close(out, settings, true);
+}
+
+void assets_close(assets *self) {
+    VEC_FREE(&self->stop_tokens);
+    chat_template_free(self->chat_template);
+    tokenizer_free(self->tokenizer);
+    if (self->checkpoint) {
+        checkpoint_close(self->checkpoint);
+    }
+    free(self->folder);
+    *self = (assets){0};
+}

@@ -1,0 +1,197 @@
+#include "daemon/config.h"
+
+#include <arpa/inet.h>
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "daemon/config_file.h"
+#include "daemon/config_keys.h"
+
+/* Where a key got its present value. */
+typedef struct {
+    const char *source; /* a file's path or an option; NULL for the default */
+    int line;           /* in that file, or 0 */
+    const char *text;
+} origin;
+
+typedef struct {
+    config *settings;
+    origin *origins; /* in the order of config_keys */
+    const char *file;
+    const char *file_folder; /* NULL if it is the working directory */
+} loader;
+
+/* Empty text restores the default. */
+static status assign(loader *self, const config_key *key, str text, origin from) {
+    if (str_valid_utf8(text) != text.len) {
+        return status_fail(STATUS_INVALID, "the value of %s.%s is not UTF-8 text", key->section, key->name);
+    }
+    config_value value = {key, text, from.line ? self->file_folder : NULL, &self->settings->pool};
+    void *field = (char *)self->settings + key->offset;
+    memset(field, 0, key->size);
+    from.text = config_keep(value.pool, text);
+    self->origins[key - config_keys] = from;
+    if (text.len == 0) {
+        if (!key->fallback) {
+            return STATUS_OK;
+        }
+        value.text = str_of(key->fallback);
+    }
+    return status_context(key->parse(field, &value), "%s.%s = %.*s", key->section, key->name,
+                          STR_ARG(str_excerpt(text, CONFIG_QUOTED_BYTES)));
+}
+
+static status assign_entry(void *context, const config_entry *entry) {
+    loader *self = context;
+    const config_key *key;
+    TRY(config_find_key(&key, entry->section, entry->name));
+    const origin *earlier = &self->origins[key - config_keys];
+    str text = config_unquote(entry->value);
+    if (earlier->line && !str_is(text, earlier->text)) {
+        return status_fail(STATUS_INVALID, "%s.%s already has another value, on line %d; keep one of them",
+                           key->section, key->name, earlier->line);
+    }
+    return assign(self, key, text, (origin){.source = self->file, .line = entry->line});
+}
+
+static status read_file(loader *self, const char *path) {
+    const char *slash = strrchr(path, '/');
+    self->file = path;
+    self->file_folder = slash ? config_keep(&self->settings->pool, (str){path, (size_t)(slash - path)}) : NULL;
+    return config_file_read(path, assign_entry, self);
+}
+
+static status assign_setting(loader *self, const char *setting) {
+    const char *equals = strchr(setting, '=');
+    if (!equals) {
+        return status_fail(STATUS_INVALID, "expected SECTION.KEY=VALUE, not \"%.*s\"",
+                           STR_ARG(str_excerpt(str_of(setting), CONFIG_QUOTED_BYTES)));
+    }
+    str name = str_trim((str){setting, (size_t)(equals - setting)});
+    const char *dot = memrchr(name.ptr, '.', name.len);
+    str section = str_slice(name, 0, dot ? (size_t)(dot - name.ptr) : 0);
+    const config_key *key;
+    TRY(config_find_key(&key, section, str_slice(name, dot ? section.len + 1 : 0, name.len)));
+    return assign(self, key, config_unquote(str_of(equals + 1)), (origin){.source = "--set"});
+}
+
+#define KEY_OF(member) key_at(offsetof(config, member))
+
+static const config_key *key_at(size_t offset) {
+    const config_key *key = config_keys;
+    while (key->size == 0 || key->offset != offset) {
+        key++;
+        assert(key < config_keys + config_key_count);
+    }
+    return key;
+}
+
+static status assign_all(loader *self, const config_sources *sources) {
+    for (size_t index = 0; index < config_key_count; index++) {
+        TRY(assign(self, &config_keys[index], STR(""), (origin){0}));
+    }
+    if (sources->file) {
+        TRY(read_file(self, sources->file));
+    }
+    if (sources->model) {
+        origin option = {.source = "--model"};
+        TRY(status_context(assign(self, KEY_OF(model.path), config_unquote(str_of(sources->model)), option),
+                           "--model"));
+    }
+    for (size_t index = 0; index < sources->setting_count; index++) {
+        TRY(status_context(assign_setting(self, sources->settings[index]), "--set"));
+    }
+    return STATUS_OK;
+}
+
+/* Puts in front of `cause` where a key that the operator set was set, and to what. */
+static status blame(const loader *self, const config_key *key, status cause) {
+    const origin *from = &self->origins[key - config_keys];
+    cause = status_context(cause, "%s.%s = %s", key->section, key->name, from->text);
+    return from->line ? status_context(cause, "%s:%d", from->source, from->line)
+                      : status_context(cause, "%s", from->source);
+}
+
+/* Names are not looked up: what they resolve to may change between this check and the bind. */
+static bool is_loopback(const char *host) {
+    struct in_addr version4;
+    struct in6_addr version6;
+    if (inet_pton(AF_INET, host, &version4) == 1) {
+        return ntohl(version4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    }
+    if (inet_pton(AF_INET6, host, &version6) == 1) {
+        return memcmp(&version6, &in6addr_loopback, sizeof version6) == 0;
+    }
+    return strcasecmp(host, "localhost") == 0;
+}
+
+static status settle_model(loader *self) {
+    config *settings = self->settings;
+    if (!settings->model.path) {
+        return status_fail(STATUS_INVALID, "model.path is not set; give a folder or a hub id with --model, or as "
+                                           "path under [model] in a file given with -c");
+    }
+    if (settings->model.names.count == 0) {
+        const char **name = arena_alloc(&settings->pool, 1, sizeof *name);
+        *name = self->origins[KEY_OF(model.path) - config_keys].text;
+        settings->model.names = (config_names){name, 1};
+    }
+    return STATUS_OK;
+}
+
+static status settle_server(const loader *self) {
+    const config *settings = self->settings;
+    if (settings->server.allow_anonymous || is_loopback(settings->server.listen.host)) {
+        return STATUS_OK;
+    }
+    return blame(self, KEY_OF(server.listen),
+                 status_fail(STATUS_INVALID, "that is not a loopback address, so anyone who reaches it could use the "
+                                             "model; set server.allow_anonymous = true if that is meant"));
+}
+
+static status settle_world(loader *self) {
+    config *settings = self->settings;
+    int32_t devices = settings->world.devices.count;
+    if (devices == 0) {
+        return STATUS_OK;
+    }
+    if (settings->world.backend == CONFIG_BACKEND_CPU) {
+        return blame(self, KEY_OF(world.devices),
+                     status_fail(STATUS_INVALID, "it names GPUs, but world.backend is cpu; leave it empty, and set the "
+                                                 "number of ranks with world.tensor_parallel"));
+    }
+    if (settings->world.tensor_parallel && settings->world.tensor_parallel != devices) {
+        return blame(self, KEY_OF(world.devices),
+                     status_fail(STATUS_INVALID,
+                                 "it needs one GPU for each rank, and world.tensor_parallel is %d; name a GPU twice to "
+                                 "share it",
+                                 settings->world.tensor_parallel));
+    }
+    settings->world.tensor_parallel = devices;
+    return STATUS_OK;
+}
+
+static status load(loader *self, const config_sources *sources) {
+    TRY(assign_all(self, sources));
+    TRY(settle_model(self));
+    TRY(settle_server(self));
+    return settle_world(self);
+}
+
+status config_load(config *out, const config_sources *sources) {
+    *out = (config){0};
+    loader self = {.settings = out, .origins = mem_alloc(config_key_count, sizeof *self.origins)};
+    status error = load(&self, sources);
+    free(self.origins);
+    if (error) {
+        config_free(out);
+    }
+    return error;
+}
+
+void config_free(config *self) {
+    arena_free(&self->pool);
+    *self = (config){0};
+}

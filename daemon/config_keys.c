@@ -1,0 +1,147 @@
+#include "daemon/config_keys.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define FIELD(member) .offset = offsetof(config, member), .size = sizeof(((config *)0)->member)
+
+enum { MILLION = 1000 * 1000, DAY_SECONDS = 24 * 60 * 60 };
+
+/* Stands for every [adapter.NAME]. */
+static const char ADAPTER_SECTION[] = "adapter.NAME";
+
+const config_key config_keys[] = {
+    {"model", "path", config_parse_model, FIELD(model.path)},
+    {"model", "revision", config_parse_text, FIELD(model.revision)},
+    {"model", "name", config_parse_names, FIELD(model.names)},
+    {"model", "max_context", config_parse_integer, FIELD(model.max_context), .most = 100 * MILLION},
+    {"model", "rope_scaling", config_parse_json, FIELD(model.rope_scaling)},
+    {"model", "template_kwargs", config_parse_json, FIELD(model.template_kwargs)},
+    {"model", "chat_template", config_parse_path, FIELD(model.chat_template)},
+    {"model", "quantization", config_parse_unsupported, .choices = CHOICES("none")},
+    {"model", "kv_dtype", config_parse_unsupported, .choices = CHOICES("auto")},
+
+    {"server", "listen", config_parse_address, FIELD(server.listen), "127.0.0.1:8000"},
+    {"server", "allow_anonymous", config_parse_boolean, FIELD(server.allow_anonymous), "false"},
+    {"server", "max_body_mb", config_parse_integer, FIELD(server.max_body_mb), "32", .least = 1, .most = 1024},
+    {"server", "max_queue", config_parse_integer, FIELD(server.max_queue), "4096", .most = MILLION},
+    {"server", "drain_seconds", config_parse_unsupported, .choices = CHOICES("0")},
+    {"server", "api_key_file", .parse = config_parse_unsupported},
+    {"server", "admin_key_file", .parse = config_parse_unsupported},
+    {"server", "tls_cert", .parse = config_parse_unsupported},
+    {"server", "tls_key", .parse = config_parse_unsupported},
+
+    {"world", "backend", config_parse_choice, FIELD(world.backend), "auto", .choices = CHOICES("auto", "cuda", "cpu")},
+    {"world", "tensor_parallel", config_parse_integer, FIELD(world.tensor_parallel), .most = CONFIG_MAX_RANKS},
+    {"world", "devices", config_parse_devices, FIELD(world.devices), .most = CONFIG_MAX_RANKS - 1},
+    {"world", "rendezvous", config_parse_address, FIELD(world.rendezvous), "127.0.0.1:0"},
+    {"world", "secret_file", config_parse_path, FIELD(world.secret_file)},
+    {"world", "join_timeout_seconds", config_parse_integer, FIELD(world.join_timeout_seconds), "120", .least = 1,
+     .most = DAY_SECONDS},
+    {"world", "step_timeout_seconds", config_parse_integer, FIELD(world.step_timeout_seconds), "60", .least = 1,
+     .most = DAY_SECONDS},
+    {"world", "pipeline_parallel", config_parse_unsupported, .choices = CHOICES("1")},
+    {"world", "collectives", config_parse_unsupported, .choices = CHOICES("auto", "nccl")},
+    {"world", "nodes", config_parse_unsupported, .choices = CHOICES("1")},
+    {"world", "node_rank", config_parse_unsupported, .choices = CHOICES("0")},
+
+    {"scheduler", "max_sequences", config_parse_integer, FIELD(scheduler.max_sequences), .most = 1 << 14},
+    {"scheduler", "max_batch_tokens", config_parse_integer, FIELD(scheduler.max_batch_tokens), .most = 1 << 17},
+    {"scheduler", "kv_cache_mb", config_parse_integer, FIELD(scheduler.kv_cache_mb), .most = 100 * MILLION},
+    {"scheduler", "prefix_cache", config_parse_unsupported, .choices = CHOICES("false", "no", "off", "0")},
+    {"scheduler", "speculation", config_parse_unsupported, .choices = CHOICES("off")},
+
+    {"lora", "directory", .parse = config_parse_unsupported},
+    {"lora", "max_rank", .parse = config_parse_unsupported},
+    {"lora", "memory_mb", .parse = config_parse_unsupported},
+    {ADAPTER_SECTION, "path", .parse = config_parse_unsupported},
+
+    {"log", "level", config_parse_choice, FIELD(log.level), "info",
+     .choices = CHOICES("debug", "info", "warning", "error")},
+    {"log", "format", config_parse_unsupported, .choices = CHOICES("text")},
+    {"log", "file_level", .parse = config_parse_unsupported},
+    {"log", "directory", .parse = config_parse_unsupported},
+};
+
+const size_t config_key_count = COUNT_OF(config_keys);
+
+static int fold(char letter) {
+    return letter == '-' ? '_' : tolower((unsigned char)letter);
+}
+
+/* Levenshtein's, over the start of a name that is too long to be near anything. */
+static size_t edit_distance(str name, const char *candidate) {
+    size_t length = MIN_OF(name.len, CONFIG_QUOTED_BYTES);
+    size_t row[CONFIG_QUOTED_BYTES + 1];
+    for (size_t at = 0; at <= length; at++) {
+        row[at] = at;
+    }
+    for (const char *letter = candidate; *letter; letter++) {
+        size_t diagonal = row[0]++;
+        for (size_t at = 1; at <= length; at++) {
+            size_t replaced = diagonal + (fold(name.ptr[at - 1]) != fold(*letter));
+            diagonal = row[at];
+            row[at] = MIN_OF(replaced, MIN_OF(row[at], row[at - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+const char *config_nearest(str name, const char *const *candidates) {
+    const char *nearest = candidates[0];
+    for (const char *const *candidate = candidates; *candidate; candidate++) {
+        if (edit_distance(name, *candidate) < edit_distance(name, nearest)) {
+            nearest = *candidate;
+        }
+    }
+    return nearest;
+}
+
+static bool is_in_section(const config_key *key, str section) {
+    if (key->section == ADAPTER_SECTION) {
+        size_t prefix = strlen("adapter.");
+        return section.len > prefix && edit_distance(str_slice(section, 0, prefix), "adapter.") == 0;
+    }
+    return edit_distance(section, key->section) == 0;
+}
+
+status config_check_section(str section) {
+    const char *sections[COUNT_OF(config_keys) + 1] = {0};
+    for (size_t index = 0; index < COUNT_OF(config_keys); index++) {
+        if (is_in_section(&config_keys[index], section)) {
+            return STATUS_OK;
+        }
+        sections[index] = config_keys[index].section;
+    }
+    return status_fail(STATUS_INVALID, "unknown section [%.*s]; the nearest is [%s]",
+                       STR_ARG(str_excerpt(section, CONFIG_QUOTED_BYTES)), config_nearest(section, sections));
+}
+
+/* Being in another section counts for a little more than one typing error. */
+static size_t key_distance(const config_key *key, str section, str name) {
+    return 2 * edit_distance(name, key->name) + (is_in_section(key, section) ? 0 : 3);
+}
+
+status config_find_key(const config_key **out, str section, str name) {
+    if (section.len > 0) {
+        TRY(config_check_section(section));
+    }
+    const config_key *nearest = config_keys;
+    for (const config_key *key = config_keys; key < config_keys + COUNT_OF(config_keys); key++) {
+        if (key_distance(key, section, name) < key_distance(nearest, section, name)) {
+            nearest = key;
+        }
+    }
+    str quoted = str_excerpt(name, CONFIG_QUOTED_BYTES);
+    if (section.len == 0) {
+        return status_fail(STATUS_INVALID, "\"%.*s\" has no section; the nearest key is %s.%s", STR_ARG(quoted),
+                           nearest->section, nearest->name);
+    }
+    if (key_distance(nearest, section, name) > 0) {
+        return status_fail(STATUS_INVALID, "unknown key \"%.*s\" in [%.*s]; the nearest is %s.%s", STR_ARG(quoted),
+                           STR_ARG(section), nearest->section, nearest->name);
+    }
+    *out = nearest;
+    return STATUS_OK;
+}

@@ -1,0 +1,130 @@
+/* Reads the command line, and runs the command that it names. */
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "daemon/check.h"
+#include "daemon/config_keys.h"
+#include "daemon/front/front.h"
+#include "daemon/rank/rank.h"
+#include "lib/base/vec.h"
+
+static const char VERSION[] = "lockstepd 0.1.0\n";
+static const char HELP[] =
+    "Serves a Hugging Face model over an OpenAI-style HTTP API, sharded over GPUs or on the CPU.\n"
+    "\n"
+    "Usage:\n"
+    "  lockstepd [OPTIONS]        serve\n"
+    "  lockstepd check [OPTIONS]  validate the settings and the model, and print each rank's\n"
+    "                             shard and memory plan, without loading weights\n"
+    "\n"
+    "Options:\n"
+    "  -c FILE                    read settings from an INI file\n"
+    "  --model PATH_OR_HUB_ID     the model: a folder, or a hub id such as owner/name\n"
+    "  --set SECTION.KEY=VALUE    override one setting; may be repeated\n"
+    "  --help                     print this text\n"
+    "  --version                  print the version\n"
+    "\n"
+    "Example:\n"
+    "  lockstepd --model HuggingFaceTB/SmolLM2-135M-Instruct --set server.listen=127.0.0.1:8080\n"
+    "\n"
+    "The settings are described in docs/configuration.md.\n";
+
+typedef struct {
+    const char *reply; /* to print, in place of any command */
+    status (*command)(const config *settings);
+    const char *file, *model;
+    VEC(const char *) settings;
+} command_line;
+
+static status refuse_argument(str argument) {
+    static const char *const known[] = {"check", "-c", "--model", "--set", "--help", "--version", NULL};
+    if (str_is(argument, "doctor")) {
+        return status_fail(STATUS_UNSUPPORTED, "doctor is not supported in this version");
+    }
+    return status_fail(STATUS_INVALID, "unknown argument \"%.*s\"; the nearest is %s. See lockstepd --help",
+                       STR_ARG(str_excerpt(argument, CONFIG_QUOTED_BYTES)), config_nearest(argument, known));
+}
+
+/* Takes an option with its value, which follows '=' or is the next argument, and moves *rest past both. */
+static status take_option(command_line *self, char ***rest) {
+    const char *argument = *(*rest)++;
+    str name = {argument, strcspn(argument, "=")};
+    const char **single = str_is(name, "-c") ? &self->file : str_is(name, "--model") ? &self->model : NULL;
+    if (!single && !str_is(name, "--set")) {
+        return refuse_argument(name);
+    }
+    const char *value = argument[name.len] ? argument + name.len + 1 : **rest ? *(*rest)++ : "";
+    if (!*value || str_starts_with(str_of(value), STR("--"))) {
+        return status_fail(STATUS_INVALID, "%.*s needs a value. See lockstepd --help", STR_ARG(name));
+    }
+    if (!single) {
+        VEC_PUSH(&self->settings, value);
+    } else if (*single) {
+        return status_fail(STATUS_INVALID, "%.*s is given twice", STR_ARG(name));
+    } else {
+        *single = value;
+    }
+    return STATUS_OK;
+}
+
+static status parse_command_line(command_line *self, char **rest) {
+    while (*rest && !self->reply) {
+        str argument = str_of(*rest);
+        if (str_is(argument, "--help") || str_is(argument, "-h")) {
+            self->reply = HELP;
+        } else if (str_is(argument, "--version")) {
+            self->reply = VERSION;
+        } else if (str_is(argument, "check")) {
+            self->command = check_run;
+            rest++;
+        } else {
+            TRY(take_option(self, &rest));
+        }
+    }
+    return STATUS_OK;
+}
+
+static status run(const command_line *self) {
+    if (self->reply) {
+        fputs(self->reply, stdout);
+        return STATUS_OK;
+    }
+    config settings;
+    TRY(config_load(&settings, &(config_sources){self->file, self->model, self->settings.items, self->settings.count}));
+    log_setup("front", settings.log.level);
+    status error = self->command(&settings);
+    config_free(&settings);
+    return error;
+}
+
+/* A message may quote a downloaded file, which must not get to drive the terminal. */
+static void print_error(status error) {
+    for (char *byte = error->message; *byte; byte++) {
+        if (iscntrl((unsigned char)*byte)) {
+            *byte = ' ';
+        }
+    }
+    fprintf(stderr, "lockstepd: %s\n", error->message);
+}
+
+int main(int argc, char **argv) {
+    if (rank_is_command(argc, argv)) {
+        return rank_main(argc, argv);
+    }
+    command_line line = {.command = front_serve};
+    status error = parse_command_line(&line, argv + MIN_OF(argc, 1));
+    if (!error) {
+        error = run(&line);
+    }
+    VEC_FREE(&line.settings);
+    if (fflush(stdout) != 0 && !error) {
+        error = status_errno("cannot write to standard output");
+    }
+    if (!error) {
+        return EXIT_SUCCESS;
+    }
+    print_error(error);
+    status_free(error);
+    return EXIT_FAILURE;
+}
