@@ -62,6 +62,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(WorldCensus(backend, REQUIRED_GPU_WORLDS if is_whole_gpu_run else ()))
 
 
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """A GPU run does not even import the other files, so its machine needs none of their packages."""
+    if config.getoption("backend") == "cuda" and collection_path.match("test_*.py"):
+        return "pytest.mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.getoption("backend") == "cpu":
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu_only")])
