@@ -1,0 +1,272 @@
+#include "tests/unit/sched/fake_model.h"
+
+#include "lib/base/mem.h"
+#include "tests/unit/unit.h"
+
+/* ck_assert writes to a pipe even when it passes, which is too slow for a check on every row. */
+#define require(condition) ((condition) ? (void)0 : ck_abort_msg("the plan breaks the rule %s", #condition))
+
+typedef struct {
+    uint64_t digest;
+    bool stops[FAKE_VOCAB];
+} fake_history;
+
+typedef struct {
+    int32_t last_sample, next_position;
+    uint64_t last_step;
+    bool has_history;
+    fake_history history;
+} fake_slot;
+
+typedef struct {
+    uint64_t cells[PLAN_PAGE_TOKENS];
+    uint64_t last_step;
+    int32_t last_slot;
+} fake_page;
+
+struct fake_model {
+    plan_limits limits;
+    uint64_t poison_period;
+    fake_page *pages;
+    fake_slot *slots;
+    uint64_t submitted, collected;
+    plan_result_vec results[PLAN_STEPS_IN_FLIGHT];
+};
+
+uint64_t fake_mix(uint64_t state, uint64_t value) {
+    state = (state ^ value) * 0x9e3779b97f4a7c15U + 1;
+    return state ^ state >> 29;
+}
+
+fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period) {
+    fake_model *self = mem_alloc(1, sizeof *self);
+    self->limits = *limits;
+    self->poison_period = poison_period;
+    self->pages = mem_alloc(limits->kv_pages, sizeof *self->pages);
+    self->slots = mem_alloc(limits->max_sequences, sizeof *self->slots);
+    return self;
+}
+
+void fake_model_destroy(fake_model *self) {
+    for (size_t step = 0; step < COUNT_OF(self->results); step++) {
+        VEC_FREE(&self->results[step]);
+    }
+    free(self->pages);
+    free(self->slots);
+    free(self);
+}
+
+static fake_history make_history(const plan_history *sizes, const int32_t *tokens, const int32_t *stop_tokens,
+                                 const token_value *biases) {
+    fake_history history = {.digest = sizes->prompt_tokens};
+    for (int32_t index = 0; index < sizes->biases; index++) {
+        history.digest = fake_mix(history.digest, biases[index].token + (uint64_t)biases[index].value * FAKE_VOCAB);
+    }
+    for (int32_t index = 0; index < sizes->prompt_tokens + sizes->generated_tokens; index++) {
+        history.digest = fake_mix(history.digest, tokens[index]);
+    }
+    for (int32_t index = 0; index < sizes->stop_tokens; index++) {
+        history.stops[stop_tokens[index]] = true;
+    }
+    return history;
+}
+
+/* As in a real model, a history matters only to an output with a penalty, a bias or a ban. */
+static int32_t draw(uint64_t logits, const plan_output *output, fake_history *history) {
+    uint64_t noise = fake_mix(fake_mix(logits, output->sampling.seed), output->sampling.choice);
+    if (!output->uses_history) {
+        return (int32_t)(noise % FAKE_VOCAB);
+    }
+    int32_t token = (int32_t)(fake_mix(noise, history->digest) % FAKE_VOCAB);
+    while (output->bans_stop_tokens && history->stops[token]) {
+        token = (token + 1) % FAKE_VOCAB;
+    }
+    history->digest = fake_mix(history->digest, token);
+    return token;
+}
+
+static plan_result make_result(const fake_model *self, uint64_t logits, const plan_output *output,
+                               fake_history *history) {
+    if (self->poison_period && logits % self->poison_period == 0) {
+        return (plan_result){.finite = false};
+    }
+    plan_result result = {.finite = true, .top_count = MAX_OF(output->top_logprobs, 0)};
+    result.token = output->target == PLAN_DRAW ? draw(logits, output, history) : output->target;
+    result.logprob = output->top_logprobs < 0 ? 0 : -(float)(fake_mix(logits, result.token) % 100000);
+    for (int32_t rank = 0; rank < result.top_count; rank++) {
+        result.top[rank] = (token_value){(int32_t)(fake_mix(logits, rank) % FAKE_VOCAB), (float)-rank};
+    }
+    return result;
+}
+
+static uint64_t *cell_at(fake_model *self, const int32_t *pages, int32_t position) {
+    return &self->pages[pages[position / PLAN_PAGE_TOKENS]].cells[position % PLAN_PAGE_TOKENS];
+}
+
+/* Neither a slot nor a page changes hands while a step that uses it is in flight. */
+static void claim(fake_model *self, const plan_sequence *rows, const int32_t *pages) {
+    require(rows->slot >= 0 && rows->slot < self->limits.max_sequences);
+    require(rows->rows > 0 && rows->position + rows->rows <= self->limits.max_context);
+    require(rows->page_count == DIVIDE_UP(rows->position + rows->rows, PLAN_PAGE_TOKENS));
+    fake_slot *slot = &self->slots[rows->slot];
+    require(slot->last_step < self->submitted);
+    if (rows->position == 0) {
+        require(slot->last_step <= self->collected);
+        *slot = (fake_slot){.last_sample = PLAN_LAST_SAMPLE};
+    }
+    require(rows->position == slot->next_position);
+    slot->next_position += rows->rows;
+    slot->last_step = self->submitted;
+    for (int32_t index = 0; index < rows->page_count; index++) {
+        require(pages[index] >= 0 && pages[index] < self->limits.kv_pages);
+        fake_page *page = &self->pages[pages[index]];
+        require(page->last_step < self->submitted);
+        require(page->last_step <= self->collected || page->last_slot == rows->slot);
+        page->last_step = self->submitted;
+        page->last_slot = rows->slot;
+    }
+}
+
+static void claim_all(fake_model *self, const step_plan *plan) {
+    size_t rows = 0;
+    size_t pages = 0;
+    for (size_t index = 0; index < plan->sequences.count; index++) {
+        const plan_sequence *item = &plan->sequences.items[index];
+        require(pages + item->page_count <= plan->pages.count);
+        claim(self, item, plan->pages.items + pages);
+        rows += item->rows;
+        pages += item->page_count;
+    }
+    require(rows == plan->tokens.count && pages == plan->pages.count);
+    require(rows > 0 && rows <= (size_t)self->limits.max_rows);
+    require(plan->outputs.count <= (size_t)self->limits.max_outputs);
+}
+
+static void set_histories(fake_model *self, const step_plan *plan) {
+    size_t tokens = 0;
+    size_t biases = 0;
+    for (size_t index = 0; index < plan->histories.count; index++) {
+        const plan_history *sizes = &plan->histories.items[index];
+        fake_slot *slot = &self->slots[sizes->slot];
+        require(!slot->has_history && slot->last_step == self->submitted);
+        const int32_t *first = plan->history_tokens.items + tokens;
+        int32_t count = sizes->prompt_tokens + sizes->generated_tokens;
+        slot->history = make_history(sizes, first, first + count, sizes->biases ? plan->biases.items + biases : NULL);
+        slot->has_history = true;
+        tokens += count + sizes->stop_tokens;
+        biases += sizes->biases;
+    }
+    require(tokens == plan->history_tokens.count && biases == plan->biases.count);
+}
+
+/* Runs one sequence's rows, and appends the results of those of the plan's next outputs that are its own. */
+static void run_sequence(fake_model *self, const step_plan *plan, int32_t index, const int32_t *tokens,
+                         const int32_t *pages, plan_result_vec *results) {
+    const plan_sequence *rows = &plan->sequences.items[index];
+    fake_slot *slot = &self->slots[rows->slot];
+    uint64_t logits = 0;
+    for (int32_t position = 0; position < rows->position; position++) {
+        logits = fake_mix(logits, *cell_at(self, pages, position));
+    }
+    for (int32_t row = 0; row < rows->rows; row++) {
+        int32_t token = tokens[row] == PLAN_LAST_SAMPLE ? slot->last_sample : tokens[row];
+        require(token >= 0 && token < FAKE_VOCAB);
+        uint64_t *cell = cell_at(self, pages, rows->position + row);
+        *cell = fake_mix(rows->position + row, (uint64_t)token << 32);
+        logits = fake_mix(logits, *cell);
+        const plan_output *output = results->count < plan->outputs.count ? &plan->outputs.items[results->count] : NULL;
+        if (!output || output->sequence != index || output->row != row) {
+            continue;
+        }
+        require(!output->uses_history || slot->has_history);
+        plan_result result = make_result(self, logits, output, &slot->history);
+        VEC_PUSH(results, result);
+        if (output->target == PLAN_DRAW) {
+            require(row == rows->rows - 1);
+            slot->last_sample = result.token;
+        }
+    }
+}
+
+void fake_model_submit(fake_model *self, const step_plan *plan) {
+    require(self->submitted - self->collected < PLAN_STEPS_IN_FLIGHT);
+    plan_result_vec *results = &self->results[self->submitted++ % PLAN_STEPS_IN_FLIGHT];
+    require(plan->step == self->submitted);
+    claim_all(self, plan);
+    set_histories(self, plan);
+    results->count = 0;
+    const int32_t *tokens = plan->tokens.items;
+    const int32_t *pages = plan->pages.items;
+    for (int32_t index = 0; index < (int32_t)plan->sequences.count; index++) {
+        run_sequence(self, plan, index, tokens, pages, results);
+        tokens += plan->sequences.items[index].rows;
+        pages += plan->sequences.items[index].page_count;
+    }
+    require(results->count == plan->outputs.count);
+}
+
+const plan_result_vec *fake_model_collect(fake_model *self) {
+    require(self->collected < self->submitted);
+    return &self->results[self->collected++ % PLAN_STEPS_IN_FLIGHT];
+}
+
+/* False if the result is not finite, which ends the generation. */
+static bool expect_result(const generation *request, event_kind kind, const plan_result *result,
+                          generation_event_vec *events) {
+    generation_event event = {.id = request->id, .kind = EVENT_END, .finish = FINISH_NOT_FINITE};
+    if (result->finite) {
+        event = (generation_event){request->id,       kind,        FINISH_NONE, result->token, result->logprob,
+                                   result->top_count, .top = {{0}}};
+        memcpy(event.top, result->top, sizeof event.top);
+    }
+    VEC_PUSH(events, event);
+    return result->finite;
+}
+
+static void expect_draws(const fake_model *self, const generation *request, uint64_t logits,
+                         generation_event_vec *events) {
+    int32_t length = (int32_t)request->tokens.count;
+    plan_history sizes = {0, request->prompt_tokens, length - request->prompt_tokens,
+                          (int32_t)request->stop_tokens.count, (int32_t)request->biases.count};
+    fake_history history =
+        make_history(&sizes, request->tokens.items, request->stop_tokens.items, request->biases.items);
+    const sampling_params *sampling = &request->sampling;
+    plan_output output = {.target = PLAN_DRAW, .top_logprobs = request->top_logprobs, .sampling = *sampling};
+    output.uses_history = sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 ||
+                          sampling->frequency_penalty != 0 || sizes.biases > 0 || request->min_tokens > 0;
+    for (finish_reason finish = FINISH_NONE; finish == FINISH_NONE;) {
+        output.bans_stop_tokens = length - request->prompt_tokens < request->min_tokens;
+        plan_result result = make_result(self, logits, &output, &history);
+        if (!expect_result(request, EVENT_TOKEN, &result, events)) {
+            return;
+        }
+        logits = fake_mix(logits, fake_mix(length++, (uint64_t)result.token << 32));
+        if (history.stops[result.token]) {
+            finish = FINISH_STOP;
+        } else if (length - request->prompt_tokens == request->max_tokens || length == self->limits.max_context) {
+            finish = FINISH_LENGTH;
+        }
+        events->items[events->count - 1].finish = finish;
+    }
+}
+
+void fake_model_expect(const fake_model *self, const generation *request, generation_event_vec *events) {
+    bool scores = request->score_prompt && request->tokens.count == (size_t)request->prompt_tokens;
+    uint64_t logits = 0;
+    for (size_t position = 0; position < request->tokens.count; position++) {
+        int32_t token = request->tokens.items[position];
+        if (scores && position > 0) {
+            plan_output output = {.target = token, .top_logprobs = MAX_OF(request->top_logprobs, 0)};
+            plan_result result = make_result(self, logits, &output, &(fake_history){0});
+            if (!expect_result(request, EVENT_PROMPT_SCORE, &result, events)) {
+                return;
+            }
+        }
+        logits = fake_mix(logits, fake_mix(position, (uint64_t)token << 32));
+    }
+    if (request->max_tokens == 0) {
+        VEC_PUSH(events, (generation_event){.id = request->id, .kind = EVENT_END, .finish = FINISH_LENGTH});
+    } else {
+        expect_draws(self, request, logits, events);
+    }
+}

@@ -1,0 +1,23 @@
+/* A stand-in for the ranks. It keeps what they keep (KV pages, each slot's last draw and history), and its "logits" are
+ * a hash of all that a real row would read. So one wrong page, position, token or history changes its answers. It also
+ * fails the test on any plan that breaks the rules of proto/plan.h. The test owns it. */
+#pragma once
+
+#include "proto/plan.h"
+
+enum { FAKE_VOCAB = 97 };
+
+typedef struct fake_model fake_model;
+
+/* About one output in `poison_period` is not finite, depending only on its tokens. 0 for none. */
+fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period);
+void fake_model_destroy(fake_model *self);
+
+void fake_model_submit(fake_model *self, const step_plan *plan);
+/* The oldest step's results, valid until the next submit. */
+const plan_result_vec *fake_model_collect(fake_model *self);
+
+/* The events of a generation that runs alone, worked out with no scheduler, pages or slots. */
+void fake_model_expect(const fake_model *self, const generation *request, generation_event_vec *events);
+
+uint64_t fake_mix(uint64_t state, uint64_t value);

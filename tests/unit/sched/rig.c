@@ -1,0 +1,157 @@
+#include "tests/unit/sched/rig.h"
+
+#include <inttypes.h>
+
+#include "tests/unit/unit.h"
+
+generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens) {
+    generation request = {
+        .prompt_tokens = prompt_tokens,
+        .max_tokens = max_tokens,
+        .sampling = {.seed = seed, .top_p = 1, .repetition_penalty = 1},
+        .top_logprobs = -1,
+    };
+    for (int32_t position = 0; position < prompt_tokens; position++) {
+        VEC_PUSH(&request.tokens, (int32_t)(fake_mix(fake_mix(seed, 0), position) % FAKE_VOCAB));
+    }
+    return request;
+}
+
+static generation copy_request(const generation *from) {
+    generation copy = *from;
+    copy.tokens = copy.stop_tokens = (int32_vec){0};
+    copy.biases = (token_value_vec){0};
+    VEC_APPEND(&copy.tokens, from->tokens.items, from->tokens.count);
+    VEC_APPEND(&copy.stop_tokens, from->stop_tokens.items, from->stop_tokens.count);
+    VEC_APPEND(&copy.biases, from->biases.items, from->biases.count);
+    return copy;
+}
+
+/* Silent unless it fails: a ck_assert that passes costs a system call. */
+static void audit(const rig *self) {
+    status error = scheduler_audit(self->scheduler);
+    if (error) {
+        ck_abort_msg("%s", error->message);
+    }
+    scheduler_counts counts = scheduler_count(self->scheduler);
+    if (counts.running < 0 || counts.waiting < 0 || counts.running + counts.waiting != self->open) {
+        ck_abort_msg("%d run and %d wait, but %d are open", counts.running, counts.waiting, self->open);
+    }
+}
+
+rig rig_open(plan_limits limits, uint64_t poison_period) {
+    return (rig){.scheduler = scheduler_create(&limits), .model = fake_model_create(&limits, poison_period)};
+}
+
+void rig_close(rig *self) {
+    rig_drain(self);
+    scheduler_counts counts = scheduler_count(self->scheduler);
+    ck_assert_int_eq(self->open, 0);
+    ck_assert_int_eq(counts.free_pages, counts.total_pages);
+    VEC_EACH (client, &self->clients) {
+        generation_free(&client->request);
+        VEC_FREE(&client->expected);
+    }
+    VEC_FREE(&self->clients);
+    VEC_FREE(&self->events);
+    step_plan_free(&self->plan);
+    fake_model_destroy(self->model);
+    scheduler_destroy(self->scheduler);
+}
+
+static uint64_t add_client(rig *self, rig_client client) {
+    client.request.id = self->clients.count;
+    client.open = true;
+    VEC_PUSH(&self->clients, client);
+    generation request = copy_request(&client.request);
+    expect_ok(scheduler_add(self->scheduler, &request));
+    self->open++;
+    audit(self);
+    return client.request.id;
+}
+
+uint64_t rig_add(rig *self, generation request) {
+    rig_client client = {.request = request};
+    fake_model_expect(self->model, &request, &client.expected);
+    return add_client(self, client);
+}
+
+void rig_cancel(rig *self, uint64_t id) {
+    self->open -= self->clients.items[id].open;
+    self->clients.items[id].open = false;
+    scheduler_cancel(self->scheduler, id);
+    audit(self);
+}
+
+void rig_resubmit(rig *self, uint64_t id) {
+    rig_cancel(self, id);
+    const rig_client *old = &self->clients.items[id];
+    /* It must go on as the undisturbed generation would. Only one without a token yet has its prompt scored anew. */
+    size_t done = old->request.tokens.count > (size_t)old->request.prompt_tokens ? old->received : 0;
+    rig_client client = {.request = copy_request(&old->request)};
+    VEC_APPEND(&client.expected, old->expected.items + done, old->expected.count - done);
+    add_client(self, client);
+}
+
+bool rig_plan(rig *self) {
+    bool planned = scheduler_plan(self->scheduler, &self->plan);
+    if (planned) {
+        fake_model_submit(self->model, &self->plan);
+        self->rows += self->plan.tokens.count;
+    } else if (self->open > 0 && scheduler_count(self->scheduler).steps_in_flight == 0) {
+        ck_abort_msg("%d generations are open, but nothing runs", self->open);
+    }
+    audit(self);
+    return planned;
+}
+
+static bool same_event(const generation_event *a, const generation_event *b) {
+    bool same = a->kind == b->kind && a->finish == b->finish && a->token == b->token && a->logprob == b->logprob &&
+                a->top_count == b->top_count;
+    for (int32_t rank = 0; same && rank < a->top_count; rank++) {
+        same = a->top[rank].token == b->top[rank].token && a->top[rank].value == b->top[rank].value;
+    }
+    return same;
+}
+
+static void receive(rig *self, const generation_event *event) {
+    rig_client *client = &self->clients.items[event->id];
+    if (!client->open || !same_event(event, &client->expected.items[client->received])) {
+        ck_abort_msg("generation %" PRIu64 ": event %zu (kind %d, finish %d, token %d) is not what it gets alone",
+                     event->id, client->received, event->kind, event->finish, event->token);
+    }
+    if (client->received++ == 0) {
+        if (event->id < self->started) {
+            ck_abort_msg("generation %" PRIu64 " was overtaken", event->id);
+        }
+        self->started = event->id + 1;
+    }
+    if (event->kind == EVENT_TOKEN) {
+        VEC_PUSH(&client->request.tokens, event->token);
+    }
+    if (event->finish != FINISH_NONE) {
+        client->open = false;
+        self->open--;
+    }
+}
+
+bool rig_retire(rig *self) {
+    if (scheduler_count(self->scheduler).steps_in_flight == 0) {
+        return false;
+    }
+    self->events.count = 0;
+    status error = scheduler_retire(self->scheduler, fake_model_collect(self->model), &self->events);
+    if (error) {
+        ck_abort_msg("%s", error->message);
+    }
+    VEC_EACH (event, &self->events) {
+        receive(self, event);
+    }
+    audit(self);
+    return true;
+}
+
+void rig_drain(rig *self) {
+    while (rig_plan(self) || rig_retire(self)) {
+    }
+}
