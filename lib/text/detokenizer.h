@@ -9,7 +9,7 @@
 
 /* The fields are private. */
 typedef struct {
-    const tokenizer *vocabulary;
+    const tokenizer *source;
     bool skip_special_tokens;
     bool begun;   /* past the start of the text, where a SentencePiece-style decoder drops a space */
     bool spoiled; /* inside a run of byte tokens that is not UTF-8 */
@@ -19,7 +19,7 @@ typedef struct {
 
 /* Continues after `prompt`, whose text is not given out, so that the first word keeps its leading space. With no prompt
  * it starts a text, as tokenizer_decode does: right for a chat reply. */
-detokenizer detokenizer_start(const tokenizer *vocabulary, bool skip_special_tokens, const int32_t *prompt,
+detokenizer detokenizer_start(const tokenizer *source, bool skip_special_tokens, const int32_t *prompt,
                               size_t prompt_count);
 /* Appends the text that `id` completes, which may be none. */
 void detokenizer_push(detokenizer *self, strbuf *text, int32_t id);
