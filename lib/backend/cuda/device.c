@@ -1,0 +1,119 @@
+/* Finds and opens a GPU, and exports the backend's table. */
+#include <stdio.h>
+
+#include "lib/backend/cuda/state.h"
+#include "lib/base/mem.h"
+
+enum { OLDEST_ARCHITECTURE = 8, FIRST_OVERLAPPING_ARCHITECTURE = 9 };
+
+status cuda_check(cudaError_t error, const char *call) {
+    return error ? status_fail(STATUS_DEVICE, "%s: %s", call, cudaGetErrorString(error)) : STATUS_OK;
+}
+
+static status describe_current(backend_device *out, int32_t device, const struct cudaDeviceProp *properties) {
+    snprintf(out->name, sizeof out->name, "GPU %d (%.64s)", device, properties->name);
+    return status_context(cuda_check(cudaMemGetInfo(&out->free_bytes, &out->total_bytes), "reading its free memory"),
+                          "%s", out->name);
+}
+
+static status count_devices(int *count) {
+    int driver = 0;
+    if (cudaDriverGetVersion(&driver) || !driver) {
+        return status_fail(STATUS_DEVICE, "no NVIDIA driver is installed");
+    }
+    return cuda_check(cudaGetDeviceCount(count), "looking for GPUs");
+}
+
+static status list_devices(backend_device *devices, int32_t *count) {
+    int found = 0;
+    TRY(count_devices(&found));
+    *count = MIN_OF(found, BACKEND_MAX_DEVICES);
+    for (int32_t i = 0; i < *count; i++) {
+        struct cudaDeviceProp properties;
+        CUDA_TRY(cudaGetDeviceProperties(&properties, i));
+        devices[i] = (backend_device){.total_bytes = properties.totalGlobalMem};
+        /* A GPU too full to take a context is still listed, with nothing free, so that it is refused for that. */
+        cudaSetDevice(i);
+        status_free(describe_current(&devices[i], i, &properties));
+    }
+    return STATUS_OK;
+}
+
+static status describe(backend *self, backend_device *out) {
+    return describe_current(out, self->options.device, &self->properties);
+}
+
+static status take_device(backend *self) {
+    int32_t device = self->options.device;
+    int count = 0;
+    TRY(count_devices(&count));
+    if (device >= count) {
+        return status_fail(STATUS_DEVICE, "world.devices names GPU %d, but only %d are visible", device, count);
+    }
+    CUDA_TRY(cudaGetDeviceProperties(&self->properties, device));
+    if (self->properties.major < OLDEST_ARCHITECTURE) {
+        return status_fail(STATUS_UNSUPPORTED, "GPU %d (%s) is sm_%d%d; bf16 needs sm_80 or newer", device,
+                           self->properties.name, self->properties.major, self->properties.minor);
+    }
+    TRY(status_context(cuda_check(cudaSetDevice(device), "cudaSetDevice"),
+                       "GPU %d (%s) cannot be opened; does another process hold it?", device, self->properties.name));
+    CUDA_TRY(cudaStreamCreateWithFlags(&self->queue.stream, cudaStreamNonBlocking));
+    int compiled_for = 0;
+    CUDA_TRY(kernels_setup(&compiled_for));
+    /* Kernels built for an older architecture lack the waits that make overlapping safe, whatever they run on. */
+    self->queue.can_overlap = compiled_for >= FIRST_OVERLAPPING_ARCHITECTURE * 10;
+    return STATUS_OK;
+}
+
+static void close_backend(backend *self) {
+    bool started_whole = self->steps.recordings.count > 0;
+    steps_close(self); /* NCCL waits for every graph that captured it */
+    collectives_close(self, started_whole);
+    matmul_close(self);
+    memory_close(self);
+    if (self->queue.stream) {
+        cudaStreamDestroy(self->queue.stream);
+    }
+    free(self);
+}
+
+static status open_parts(backend *self) {
+    TRY(take_device(self));
+    TRY(memory_open(self));
+    TRY(matmul_open(self));
+    return collectives_open(self);
+}
+
+static status open_backend(backend **out, const backend_options *options) {
+    backend *self = mem_alloc(1, sizeof *self);
+    self->options = *options;
+    status result = open_parts(self);
+    if (result) {
+        close_backend(self);
+        return result;
+    }
+    *out = self;
+    return STATUS_OK;
+}
+
+__attribute__((visibility("default"))) const backend_interface lockstep_backend = {
+    .abi = BACKEND_ABI,
+    .kind = BACKEND_CUDA,
+    .collectives_version = collectives_version,
+    .list_devices = list_devices,
+    .open = open_backend,
+    .close = close_backend,
+    .describe = describe,
+    .allocate = memory_allocate,
+    .load = memory_load,
+    .write = memory_write,
+    .read = memory_read,
+    .prepare = steps_prepare,
+    .submit = steps_submit,
+    .collect = steps_collect,
+    .embed = operation_embed,
+    .project = operation_project,
+    .attend = operation_attend,
+    .reduce = operation_reduce,
+    .sample = operation_sample,
+};
