@@ -1,0 +1,123 @@
+/* Every row's key and value are stored first, so that the rows can then attend in any order. */
+#include <math.h>
+#include <string.h>
+
+#include "lib/backend/cpu/state.h"
+#include "lib/base/mem.h"
+
+typedef struct {
+    int32_t position;
+    const int32_t *pages; /* its sequence's */
+} row_place;
+
+typedef struct {
+    const backend *self;
+    const attend_op *op;
+    const row_place *places;
+    size_t head_floats, page_floats; /* of a head's keys and values in a page, and of the page */
+    int32_t tasks_per_group;
+} attention;
+
+typedef struct {
+    float cosines[CPU_MAX_HEAD_DIM / 2], sines[CPU_MAX_HEAD_DIM / 2];
+} rotation;
+
+static float *head_of(const attend_op *op, int32_t row, int32_t head) {
+    const head_layout *heads = &op->heads;
+    return (float *)op->qkv + ((size_t)row * (heads->q_heads + 2 * heads->kv_heads) + head) * heads->head_dim;
+}
+
+static void normalise_and_rotate(float *head, const attention *job, const float *norm, const rotation *turn) {
+    int32_t head_dim = job->op->heads.head_dim, half = head_dim / 2;
+    if (norm) {
+        float scale = job->self->kernels->inverse_rms(head, head_dim, job->op->norm_epsilon);
+#pragma omp simd
+        for (int32_t i = 0; i < head_dim; i++) {
+            head[i] = head[i] * scale * norm[i];
+        }
+    }
+#pragma omp simd
+    for (int32_t i = 0; i < half; i++) {
+        float low = head[i], high = head[half + i];
+        head[i] = low * turn->cosines[i] - high * turn->sines[i];
+        head[half + i] = high * turn->cosines[i] + low * turn->sines[i];
+    }
+}
+
+static void store_row(void *context, int32_t row, int32_t thread) {
+    (void)thread;
+    const attention *job = context;
+    const attend_op *op = job->op;
+    const head_layout *heads = &op->heads;
+    row_place place = job->places[row];
+    rotation turn;
+    for (int32_t i = 0; i < heads->head_dim / 2; i++) {
+        float angle = (float)place.position * op->rope_frequencies[i];
+        turn.cosines[i] = cosf(angle) * op->rope_scale;
+        turn.sines[i] = sinf(angle) * op->rope_scale;
+    }
+    for (int32_t head = 0; head < heads->q_heads + heads->kv_heads; head++) {
+        normalise_and_rotate(head_of(op, row, head), job, head < heads->q_heads ? op->q_norm : op->k_norm, &turn);
+    }
+    float *page = (float *)op->kv + place.pages[place.position / BATCH_PAGE_TOKENS] * job->page_floats;
+    size_t bytes = heads->head_dim * sizeof *page;
+    for (int32_t head = 0; head < heads->kv_heads; head++) {
+        float *key = page + head * job->head_floats + (size_t)(place.position % BATCH_PAGE_TOKENS) * heads->head_dim;
+        memcpy(key, head_of(op, row, heads->q_heads + head), bytes);
+        memcpy(key + job->head_floats / 2, head_of(op, row, heads->q_heads + heads->kv_heads + head), bytes);
+    }
+}
+
+/* Neighbouring tasks are rows of one KV head, which read the same pages. */
+static void attend_queries(void *context, int32_t index, int32_t thread) {
+    (void)thread;
+    const attention *job = context;
+    const attend_op *op = job->op;
+    const head_layout *heads = &op->heads;
+    int32_t rows = job->self->step->rows, part = index % job->tasks_per_group;
+    int32_t row = index / job->tasks_per_group % rows, kv_head = index / job->tasks_per_group / rows;
+    int32_t group_start = kv_head * heads->group - heads->group_offset;
+    int32_t first = MAX_OF(group_start, 0) + part * KERNEL_MAX_QUERIES;
+    int32_t left = MIN_OF(group_start + heads->group, heads->q_heads) - first;
+    if (left <= 0) {
+        return;
+    }
+    int32_t end = job->places[row].position + 1;
+    job->self->kernels->attend(&(kernel_attention){
+        .out = (float *)op->out + ((size_t)row * heads->q_heads + first) * heads->head_dim,
+        .queries = head_of(op, row, first),
+        .query_count = MIN_OF(left, KERNEL_MAX_QUERIES),
+        .head_dim = heads->head_dim,
+        .kv = (const float *)op->kv + kv_head * job->head_floats,
+        .page_floats = job->page_floats,
+        .pages = job->places[row].pages,
+        .begin = op->window ? MAX_OF(end - op->window, 0) : 0,
+        .end = end,
+        .score_scale = op->score_scale,
+    });
+}
+
+status cpu_attend(backend *self, const attend_op *op) {
+    const batch *step = self->step;
+    if (!step) {
+        TRY(backend_check_head_dim(BACKEND_CPU, op->heads.head_dim));
+        return cpu_need_scratch(self, self->limits.max_rows * sizeof(row_place));
+    }
+    row_place *places = self->scratch;
+    for (int32_t i = 0; i < step->sequence_count; i++) {
+        const batch_sequence *sequence = &step->sequences[i];
+        for (int32_t row = 0; row < sequence->rows; row++) {
+            places[sequence->first_row + row] =
+                (row_place){sequence->position + row, step->pages + sequence->first_page};
+        }
+    }
+    attention job = {.self = self,
+                     .op = op,
+                     .places = places,
+                     .head_floats = (size_t)2 * BATCH_PAGE_TOKENS * op->heads.head_dim,
+                     .tasks_per_group = DIVIDE_UP(op->heads.group, KERNEL_MAX_QUERIES)};
+    job.page_floats = job.head_floats * op->heads.kv_heads;
+    crew_run(&self->crew, step->rows, store_row, &job);
+    crew_run(&self->crew, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries, &job);
+    return STATUS_OK;
+}

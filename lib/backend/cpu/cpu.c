@@ -1,0 +1,209 @@
+#include "lib/backend/cpu/cpu.h"
+
+#include <assert.h>
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "lib/backend/cpu/machine.h"
+#include "lib/backend/cpu/state.h"
+#include "lib/base/mem.h"
+
+/* A step with fewer multiplications is over before other threads would have woken. */
+enum { MIN_SHARED_PRODUCTS = 4 << 20 };
+
+struct mapping {
+    mapping *next;
+    void *start;
+    size_t bytes;
+};
+
+static int32_t collectives_version(void) {
+    return 0;
+}
+
+static status list_devices(backend_device *devices, int32_t *count) {
+    *count = 1;
+    return machine_describe(devices, "");
+}
+
+static status describe(backend *self, backend_device *out) {
+    (void)self;
+    return machine_describe(out, "");
+}
+
+static void release_step_memory(backend *self) {
+    free(self->scratch);
+    self->scratch = NULL;
+    for (size_t i = 0; i < COUNT_OF(self->results); i++) {
+        free(self->results[i].items);
+        self->results[i].items = NULL;
+    }
+}
+
+static void close_backend(backend *self) {
+    while (self->mappings) {
+        mapping *first = self->mappings;
+        self->mappings = first->next;
+        munmap(first->start, first->bytes);
+        free(first);
+    }
+    release_step_memory(self);
+    peers_close(&self->peers);
+    free(self);
+}
+
+static int32_t choose_thread_count(int32_t ranks_on_device) {
+    const char *requested = getenv("OMP_NUM_THREADS");
+    if (requested && *requested) {
+        return omp_get_max_threads();
+    }
+    int32_t share = machine_core_count("") / MAX_OF(ranks_on_device, 1);
+    return MAX_OF(share, 1);
+}
+
+static status open_backend(backend **out, const backend_options *options) {
+    backend *self = mem_alloc(1, sizeof *self);
+    cpu_level level = cpu_best_level();
+    self->kernels = cpu_kernels_for(level);
+    self->threads = choose_thread_count(options->ranks_on_device);
+    status result = peers_open(&self->peers, options);
+    if (result) {
+        close_backend(self);
+        return result;
+    }
+    if (options->host.log) {
+        options->host.log(LOG_LEVEL_INFO, "computing on %d CPU thread%s with %s instructions", self->threads,
+                          self->threads == 1 ? "" : "s", cpu_level_name(level));
+    }
+    *out = self;
+    return STATUS_OK;
+}
+
+int32_t cpu_thread_count(const backend *self) {
+    return self->threads;
+}
+
+void cpu_force(backend *self, cpu_level level, int32_t threads) {
+    assert(level <= cpu_best_level() && threads > 0);
+    self->kernels = cpu_kernels_for(level);
+    self->threads = threads;
+    self->threads_forced = true;
+    self->pass = NULL;
+}
+
+/* Pages are committed when first written, so KV costs only what has been used. */
+static status allocate(backend *self, void **out, size_t bytes) {
+    bytes = MAX_OF(bytes, 1);
+    void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) {
+        return status_fail(STATUS_LIMIT, "cannot allocate %zu MiB of memory", bytes / MIB);
+    }
+    self->mappings = mem_copy(&(mapping){self->mappings, start, bytes}, 1, sizeof(mapping));
+    *out = start;
+    return STATUS_OK;
+}
+
+/* Every step streams all the weights, which is faster with fewer address translations. It is only a hint. */
+static void prefer_huge_pages(const backend_piece *piece) {
+    size_t offset = (uintptr_t)piece->to % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)piece->to - offset, piece->bytes + offset, MADV_HUGEPAGE);
+}
+
+static status load(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context) {
+    for (size_t i = 0; i < count; i++) {
+        prefer_huge_pages(&pieces[i]);
+    }
+    _Atomic(status) first_error = STATUS_OK;
+#pragma omp parallel for schedule(dynamic) num_threads(self->threads)
+    for (size_t i = 0; i < count; i++) {
+        status none = STATUS_OK;
+        status error = atomic_load(&first_error) ? STATUS_OK : reader(context, i, pieces[i].to);
+        if (error && !atomic_compare_exchange_strong(&first_error, &none, error)) {
+            status_free(error);
+        }
+    }
+    return atomic_load(&first_error);
+}
+
+/* Steps finish within `submit`, so there is never earlier work to wait for. */
+static status copy(backend *self, void *to, const void *from, size_t bytes) {
+    (void)self;
+    if (bytes) {
+        memcpy(to, from, bytes);
+    }
+    return STATUS_OK;
+}
+
+static status prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context) {
+    release_step_memory(self);
+    self->pass = NULL;
+    self->limits = *limits;
+    self->scratch_bytes = BACKEND_ALIGN_BYTES;
+    self->products_per_row = 0;
+    TRY(pass(context));
+    self->scratch = aligned_alloc(BACKEND_ALIGN_BYTES, ROUND_UP(self->scratch_bytes, BACKEND_ALIGN_BYTES));
+    if (!self->scratch) {
+        return status_fail(STATUS_LIMIT, "cannot allocate %zu MiB of scratch memory", self->scratch_bytes / MIB);
+    }
+    for (size_t i = 0; i < COUNT_OF(self->results); i++) {
+        self->results[i].items = mem_alloc(limits->max_outputs, sizeof(batch_result));
+    }
+    self->pass = pass;
+    self->pass_context = context;
+    return STATUS_OK;
+}
+
+static status submit(backend *self, const batch *step) {
+    assert(self->pass);
+    const backend_limits *limits = &self->limits;
+    if (step->rows < 1 || step->rows > limits->max_rows || step->sequence_count > limits->max_sequences ||
+        step->output_count > limits->max_outputs || step->page_count > limits->max_pages) {
+        return status_fail(STATUS_LIMIT, "a batch of %d rows, %d sequences, %d outputs and %d pages is out of bounds",
+                           step->rows, step->sequence_count, step->output_count, step->page_count);
+    }
+    bool shared = self->threads_forced || self->products_per_row * step->rows >= MIN_SHARED_PRODUCTS;
+    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = step->output_count;
+    self->step = step;
+    status result = crew_lead(&self->crew, shared ? self->threads : 1, self->pass, self->pass_context);
+    self->step = NULL;
+    if (!result) {
+        self->submitted++;
+    }
+    return result;
+}
+
+static status collect(backend *self, const batch_result **results, int32_t *count) {
+    if (self->collected == self->submitted) {
+        return status_fail(STATUS_INVALID, "there is no step to collect");
+    }
+    size_t index = self->collected % BACKEND_STEPS_IN_FLIGHT;
+    *results = self->results[index].items;
+    *count = self->results[index].count;
+    self->collected++;
+    return STATUS_OK;
+}
+
+const backend_interface cpu_backend = {
+    .abi = BACKEND_ABI,
+    .kind = BACKEND_CPU,
+    .collectives_version = collectives_version,
+    .list_devices = list_devices,
+    .open = open_backend,
+    .close = close_backend,
+    .describe = describe,
+    .allocate = allocate,
+    .load = load,
+    .write = copy,
+    .read = copy,
+    .prepare = prepare,
+    .submit = submit,
+    .collect = collect,
+    .embed = cpu_embed,
+    .project = cpu_project,
+    .attend = cpu_attend,
+    .reduce = cpu_reduce,
+    .sample = cpu_sample,
+};

@@ -1,0 +1,27 @@
+#include <string.h>
+
+#include "lib/backend/cpu/state.h"
+
+static void embed_row(const embed_op *op, int32_t row, int32_t token) {
+    const matrix *table = &op->table;
+    size_t columns = table->columns;
+    float *out = (float *)op->out + row * columns;
+    if (token < op->first_token || token - op->first_token >= table->rows) {
+        memset(out, 0, columns * sizeof *out);
+        return;
+    }
+    const char *entry = (const char *)table->data + (token - op->first_token) * columns * dtype_size(table->type);
+    dtype_convert(out, DTYPE_F32, entry, table->type, columns);
+}
+
+status cpu_embed(backend *self, const embed_op *op) {
+    const batch *step = self->step;
+    for (int32_t i = 0; step && i < step->sequence_count; i++) {
+        const batch_sequence *sequence = &step->sequences[i];
+        for (int32_t row = sequence->first_row; row < sequence->first_row + sequence->rows; row++) {
+            int32_t token = step->tokens[row];
+            embed_row(op, row, token == BATCH_LAST_SAMPLE ? op->last_tokens[sequence->slot] : token);
+        }
+    }
+    return STATUS_OK;
+}

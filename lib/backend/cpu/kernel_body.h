@@ -1,0 +1,360 @@
+/* The kernels of kernels.h, written once. A level_*.c includes this after defining its vector `floats` of LANES lanes,
+ * `quad` of four, and the helpers multiply_add, widen_bf16, widen_f16 and sum_each.
+ *
+ * Functions marked LEVEL_INLINE are called with constant types and counts, and so become loops over registers. */
+#include <math.h>
+#include <string.h>
+
+#include "lib/base/mem.h"
+
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum {
+    TILE_WEIGHTS = 4,
+    MAX_STREAMED_INPUTS = 2 * TILE_INPUTS, /* for more, widening the weights once beats widening them for each tile */
+    TAIL_LANES = BACKEND_COLUMN_MULTIPLE,  /* what is left of a row that LANES does not divide */
+    CACHE_LINE_BYTES = 64,
+    MIN_PREFETCH_BYTES = 4096,
+};
+
+typedef int32_t integers __attribute__((vector_size(sizeof(floats))));
+
+LEVEL_INLINE floats splat(float value) {
+    return value - (floats){0};
+}
+
+LEVEL_INLINE floats choose(integers mask, floats if_set, floats otherwise) {
+    return (floats)((mask & (integers)if_set) | (~mask & (integers)otherwise));
+}
+
+LEVEL_INLINE float sum_lanes(floats values) {
+    return sum_each(values, values, values, values)[0];
+}
+
+LEVEL_INLINE size_t size_of(dtype type) {
+    return type == DTYPE_F32 ? sizeof(float) : sizeof(uint16_t);
+}
+
+/* Lanes from `lanes` on are zero. */
+LEVEL_INLINE floats load_as(dtype type, const void *from, int32_t lanes) {
+    floats values = {0};
+    if (type == DTYPE_F32 || lanes < LANES) {
+        memcpy(&values, from, lanes * size_of(type));
+        from = &values;
+    }
+    return type == DTYPE_F32 ? values : type == DTYPE_BF16 ? widen_bf16(from) : widen_f16(from);
+}
+
+LEVEL_INLINE floats load(const float *from, int32_t lanes) {
+    return load_as(DTYPE_F32, from, lanes);
+}
+
+LEVEL_INLINE void store(float *to, floats values, int32_t lanes) {
+    memcpy(to, &values, lanes * sizeof(float));
+}
+
+/* The lanes of the next vector of a row with `left` elements to go. */
+LEVEL_INLINE int32_t lanes_for(int32_t left) {
+    return (int)LANES <= (int)TAIL_LANES || left >= LANES ? LANES : TAIL_LANES;
+}
+
+/* For x <= 0, as 2^n e^r with a Taylor series for e^r. Zero where the result would be subnormal; NaN stays NaN. */
+LEVEL_INLINE floats exponential(floats x) {
+    static const float SERIES[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    const float rounder = 0x1.8p23f + 127; /* adding it leaves n, with a float's exponent bias, in the lowest bits */
+    const float ln2_high = 0x1.63p-1f, ln2_low = -2.12194440e-4f;
+    floats rounded = multiply_add(x, splat((float)M_LOG2E), splat(rounder)), n = rounded - rounder;
+    floats r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
+    floats series = splat(1.0f / 5040);
+    UNROLLED
+    for (size_t i = 0; i < COUNT_OF(SERIES); i++) {
+        series = multiply_add(series, r, splat(SERIES[i]));
+    }
+    return choose(x < -87.0f, splat(0), series * (floats)(((integers)rounded & 0xff) << 23));
+}
+
+/* TILE_WEIGHTS rows of weights against some inputs, over one span. */
+typedef struct {
+    float *sums;
+    size_t sums_stride;
+    const char *weights;
+    size_t weight_stride_bytes;
+    const float *inputs; /* [count, width] */
+    int32_t width;
+    const char *upcoming; /* the weights to prefetch meanwhile: as many bytes as the tile has */
+} tile;
+
+LEVEL_INLINE void accumulate(floats sums[][TILE_WEIGHTS], const tile *part, dtype type, int32_t count, int32_t column,
+                             int32_t lanes) {
+    floats inputs[TILE_INPUTS];
+    UNROLLED
+    for (int32_t i = 0; i < count; i++) {
+        inputs[i] = load(part->inputs + (size_t)i * part->width + column, lanes);
+    }
+    UNROLLED
+    for (int32_t w = 0; w < TILE_WEIGHTS; w++) {
+        floats weights = load_as(type, part->weights + w * part->weight_stride_bytes + column * size_of(type), lanes);
+        UNROLLED
+        for (int32_t i = 0; i < count; i++) {
+            sums[i][w] = multiply_add(weights, inputs[i], sums[i][w]);
+        }
+    }
+}
+
+/* Every dot product is made here, so its bits do not depend on which others are made with it. */
+LEVEL_INLINE void multiply_tile(const tile *part, dtype type, int32_t count, bool prefetches) {
+    floats sums[TILE_INPUTS][TILE_WEIGHTS];
+    UNROLLED
+    for (int32_t i = 0; i < count; i++) {
+        sums[i][0] = sums[i][1] = sums[i][2] = sums[i][3] = splat(0);
+    }
+    size_t prefetch_bytes = prefetches ? size_of(type) * LANES * TILE_WEIGHTS : 0;
+    int32_t column = 0;
+    for (; column + LANES <= part->width; column += LANES) {
+        UNROLLED
+        for (size_t byte = 0; byte < prefetch_bytes; byte += CACHE_LINE_BYTES) {
+            __builtin_prefetch(part->upcoming + size_of(type) * column * TILE_WEIGHTS + byte);
+        }
+        accumulate(sums, part, type, count, column, LANES);
+    }
+    if ((int)LANES > (int)TAIL_LANES && column < part->width) {
+        accumulate(sums, part, type, count, column, lanes_for(0));
+    }
+    UNROLLED
+    for (int32_t i = 0; i < count; i++) {
+        quad total;
+        memcpy(&total, part->sums + i * part->sums_stride, sizeof total);
+        total += sum_each(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+        memcpy(part->sums + i * part->sums_stride, &total, sizeof total);
+    }
+}
+
+LEVEL_INLINE void multiply_inputs(tile part, dtype type, int32_t count, bool prefetches) {
+    for (; count >= TILE_INPUTS; count -= TILE_INPUTS) {
+        multiply_tile(&part, type, TILE_INPUTS, prefetches);
+        part.sums += TILE_INPUTS * part.sums_stride;
+        part.inputs += (size_t)TILE_INPUTS * part.width;
+    }
+    UNROLLED
+    for (int32_t rest = 1; rest < TILE_INPUTS; rest++) {
+        if (count == rest) {
+            multiply_tile(&part, type, rest, prefetches);
+        }
+    }
+}
+
+LEVEL_INLINE tile tile_at(const kernel_product *product, dtype type, int32_t row, int32_t column, int32_t span) {
+    const matrix *weight = &product->weight;
+    size_t row_bytes = weight->columns * size_of(type);
+    return (tile){.sums = product->sums + row,
+                  .sums_stride = weight->rows,
+                  .weights = (const char *)weight->data + row * row_bytes + column * size_of(type),
+                  .weight_stride_bytes = row_bytes,
+                  .inputs = product->inputs + (size_t)column * product->input_count,
+                  .width = MIN_OF(span, weight->columns - column)};
+}
+
+/* Few inputs: memory sets the pace. A tile reads several rows side by side, which hardware prefetchers follow poorly,
+ * so the rows after them are fetched as one stream. */
+LEVEL_INLINE void multiply_streaming(const kernel_product *product, dtype type) {
+    int32_t span = kernel_span(product->weight.columns);
+    for (int32_t row = 0; row < product->weight.rows; row += TILE_WEIGHTS) {
+        for (int32_t column = 0; column < product->weight.columns; column += span) {
+            tile part = tile_at(product, type, row, column, span);
+            size_t lead_bytes = MAX_OF(TILE_WEIGHTS * part.weight_stride_bytes, (size_t)MIN_PREFETCH_BYTES);
+            part.upcoming = part.weights + lead_bytes + size_of(type) * column * (TILE_WEIGHTS - 1);
+            multiply_inputs(part, type, product->input_count, true);
+        }
+    }
+}
+
+/* Also fetches the same span of the next tile's rows. */
+LEVEL_INLINE void widen_tile(float *panel, const tile *part, dtype type) {
+    for (int32_t w = 0; w < TILE_WEIGHTS; w++) {
+        for (int32_t column = 0; column < part->width; column += LANES) {
+            const char *from = part->weights + w * part->weight_stride_bytes + column * size_of(type);
+            __builtin_prefetch(from + TILE_WEIGHTS * part->weight_stride_bytes, 0, 2);
+            store(panel + (size_t)w * KERNEL_MAX_SPAN + column, load_as(type, from, lanes_for(part->width - column)),
+                  LANES);
+        }
+    }
+}
+
+/* Many inputs: arithmetic sets the pace. A panel of weights stays in the first cache, and a span of the inputs in the
+ * second. */
+LEVEL_INLINE void multiply_blocked(const kernel_product *product, dtype type) {
+    _Alignas(CACHE_LINE_BYTES) float panel[TILE_WEIGHTS * KERNEL_MAX_SPAN];
+    int32_t span = kernel_span(product->weight.columns);
+    for (int32_t column = 0; column < product->weight.columns; column += span) {
+        for (int32_t row = 0; row < product->weight.rows; row += TILE_WEIGHTS) {
+            tile part = tile_at(product, type, row, column, span);
+            widen_tile(panel, &part, type);
+            part.weights = (const char *)panel;
+            part.weight_stride_bytes = KERNEL_MAX_SPAN * sizeof *panel;
+            multiply_inputs(part, DTYPE_F32, product->input_count, false);
+        }
+    }
+}
+
+LEVEL_INLINE void multiply_as(const kernel_product *product, dtype type) {
+    if (product->input_count <= MAX_STREAMED_INPUTS) {
+        multiply_streaming(product, type);
+    } else {
+        multiply_blocked(product, type);
+    }
+}
+
+LEVEL_TARGET static void multiply(const kernel_product *product) {
+    memset(product->sums, 0, sizeof(float) * product->input_count * product->weight.rows);
+    switch (product->weight.type) {
+    case DTYPE_F32:
+        multiply_as(product, DTYPE_F32);
+        break;
+    case DTYPE_BF16:
+        multiply_as(product, DTYPE_BF16);
+        break;
+    case DTYPE_F16:
+        multiply_as(product, DTYPE_F16);
+        break;
+    }
+}
+
+/* One query's softmax over the pages so far. */
+typedef struct {
+    float highest, total;
+    float rescale; /* for what was summed before the current page */
+} softmax_state;
+
+/* Turns scores into weights. Those outside [first, last) may come from garbage, and become zero. */
+LEVEL_INLINE void weigh(softmax_state *state, float *scores, int32_t first, int32_t last, float scale) {
+    static const float TOKENS[BATCH_PAGE_TOKENS] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                                    16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+    floats scaled[BATCH_PAGE_TOKENS / LANES], highest_by_lane = splat(state->highest), total = splat(0);
+    UNROLLED
+    for (size_t i = 0; i < COUNT_OF(scaled); i++) {
+        floats tokens = load(TOKENS + i * LANES, LANES);
+        integers seen = (tokens >= (float)first) & (tokens < (float)last);
+        scaled[i] = choose(seen, load(scores + i * LANES, LANES) * scale, splat(-INFINITY));
+        highest_by_lane = choose(scaled[i] > highest_by_lane, scaled[i], highest_by_lane);
+    }
+    float highest = state->highest;
+    UNROLLED
+    for (int32_t lane = 0; lane < LANES; lane++) {
+        highest = MAX_OF(highest_by_lane[lane], highest);
+    }
+    UNROLLED
+    for (size_t i = 0; i < COUNT_OF(scaled); i++) {
+        floats weights = exponential(scaled[i] - highest);
+        store(scores + i * LANES, weights, LANES);
+        total += weights;
+    }
+    state->rescale = highest == state->highest ? 1 : expf(state->highest - highest);
+    state->total = state->total * state->rescale + sum_lanes(total);
+    state->highest = highest;
+}
+
+/* out = out * rescale + weights . values */
+typedef struct {
+    float *out;
+    const float *weights; /* [tokens] */
+    const float *values;  /* [tokens, head_dim] */
+    int32_t tokens, head_dim;
+    float rescale;
+} blend;
+
+enum { BLEND_VECTORS = 8 };
+
+/* Sums the page on its own first, which keeps rounding errors small in a long context. Returns the next element. */
+LEVEL_INLINE int32_t blend_from(const blend *job, int32_t element, int32_t vectors, int32_t lanes) {
+    for (; element + vectors * lanes <= job->head_dim; element += vectors * lanes) {
+        floats sums[BLEND_VECTORS];
+        UNROLLED
+        for (int32_t i = 0; i < vectors; i++) {
+            sums[i] = splat(0);
+        }
+        for (int32_t token = 0; token < job->tokens; token++) {
+            const float *values = job->values + (size_t)token * job->head_dim + element;
+            UNROLLED
+            for (int32_t i = 0; i < vectors; i++) {
+                sums[i] = multiply_add(splat(job->weights[token]), load(values + (size_t)i * lanes, lanes), sums[i]);
+            }
+        }
+        UNROLLED
+        for (int32_t i = 0; i < vectors; i++) {
+            float *out = job->out + element + (size_t)i * lanes;
+            store(out, multiply_add(load(out, lanes), splat(job->rescale), sums[i]), lanes);
+        }
+    }
+    return element;
+}
+
+LEVEL_INLINE void blend_values(const blend *job) {
+    int32_t element = blend_from(job, 0, BLEND_VECTORS, LANES);
+    element = blend_from(job, element, BLEND_VECTORS / 2, LANES);
+    blend_from(job, element, 1, lanes_for(0));
+}
+
+LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states, int32_t page) {
+    int32_t head_dim = job->head_dim, start = page * BATCH_PAGE_TOKENS;
+    int32_t first = MAX_OF(job->begin - start, 0), last = MIN_OF(job->end - start, BATCH_PAGE_TOKENS);
+    const float *keys = job->kv + job->pages[page] * job->page_floats;
+    const float *values = keys + (size_t)BATCH_PAGE_TOKENS * head_dim;
+    float scores[KERNEL_MAX_QUERIES * BATCH_PAGE_TOKENS];
+    memset(scores, 0, sizeof(float) * job->query_count * BATCH_PAGE_TOKENS);
+    for (int32_t token = first - first % TILE_WEIGHTS; token < last; token += TILE_WEIGHTS) {
+        tile part = {.sums = scores + token,
+                     .sums_stride = BATCH_PAGE_TOKENS,
+                     .weights = (const char *)(keys + (size_t)token * head_dim),
+                     .weight_stride_bytes = head_dim * sizeof *keys,
+                     .inputs = job->queries,
+                     .width = head_dim};
+        multiply_inputs(part, DTYPE_F32, job->query_count, false);
+    }
+    for (size_t query = 0; query < (size_t)job->query_count; query++) {
+        weigh(&states[query], scores + query * BATCH_PAGE_TOKENS, first, last, job->score_scale);
+    }
+    for (size_t query = 0; query < (size_t)job->query_count; query++) {
+        blend_values(&(blend){job->out + query * head_dim, scores + query * BATCH_PAGE_TOKENS + first,
+                              values + (size_t)first * head_dim, last - first, head_dim, states[query].rescale});
+    }
+}
+
+/* The softmax advances page by page, and pages start at fixed positions, so chunking changes nothing. */
+LEVEL_TARGET static void attend(const kernel_attention *job) {
+    softmax_state states[KERNEL_MAX_QUERIES];
+    for (int32_t query = 0; query < KERNEL_MAX_QUERIES; query++) {
+        states[query] = (softmax_state){.highest = -INFINITY};
+    }
+    memset(job->out, 0, sizeof(float) * job->query_count * job->head_dim);
+    for (int32_t page = job->begin / BATCH_PAGE_TOKENS; page * BATCH_PAGE_TOKENS < job->end; page++) {
+        attend_page(job, states, page);
+    }
+    for (int32_t query = 0; query < job->query_count; query++) {
+        float *out = job->out + (size_t)query * job->head_dim;
+        for (int32_t i = 0; i < job->head_dim; i += lanes_for(0)) {
+            store(out + i, load(out + i, lanes_for(0)) / states[query].total, lanes_for(0));
+        }
+    }
+}
+
+LEVEL_TARGET static float inverse_rms(const float *values, int32_t count, float epsilon) {
+    floats squares = splat(0);
+    for (int32_t i = 0; i < count; i += LANES) {
+        floats part = load(values + i, lanes_for(count - i));
+        squares = multiply_add(part, part, squares);
+    }
+    return 1 / sqrtf(sum_lanes(squares) / (float)count + epsilon);
+}
+
+LEVEL_TARGET static void gate(float *out, const float *gates, const float *ups, int32_t count) {
+    for (int32_t i = 0; i < count; i += LANES) {
+        int32_t lanes = lanes_for(count - i);
+        floats x = load(gates + i, lanes);
+        integers negative = x < 0.0f;
+        floats small = exponential(choose(negative, x, -x));
+        floats sigmoid = choose(negative, small, splat(1)) / (1.0f + small);
+        store(out + i, x * sigmoid * load(ups + i, lanes), lanes);
+    }
+}
+
+const cpu_kernels LEVEL_KERNELS = {.multiply = multiply, .attend = attend, .inverse_rms = inverse_rms, .gate = gate};

@@ -1,0 +1,50 @@
+/* The inner loops, compiled once for each level of vector instructions. Pure: any thread may call them. Lengths are
+ * multiples of 8, and nothing needs to be aligned. */
+#pragma once
+
+#include "lib/backend/cpu/cpu.h"
+
+enum {
+    KERNEL_MAX_SPAN = 768,
+    KERNEL_MAX_QUERIES = 6,
+};
+
+/* A dot product is summed one span of columns at a time, so that its operands stay in cache. The spans depend on the
+ * number of columns alone, which makes the order of additions the same for every batch. */
+static inline int32_t kernel_span(int32_t columns) {
+    int32_t spans = (columns + KERNEL_MAX_SPAN - 1) / KERNEL_MAX_SPAN;
+    return ((columns + spans - 1) / spans + 31) / 32 * 32;
+}
+
+/* sums[input, r] = weight[r] . inputs[input] */
+typedef struct {
+    float *sums; /* [input_count, weight.rows] */
+    matrix weight;
+    const float *inputs; /* for each span in turn, [input_count, its columns] */
+    int32_t input_count;
+} kernel_product;
+
+/* Attention of one row's queries that share a KV head, over positions [begin, end). */
+typedef struct {
+    float *out;           /* [query_count, head_dim] */
+    const float *queries; /* [query_count, head_dim] */
+    int32_t query_count, head_dim;
+    const float *kv; /* the head's keys and values in page 0 */
+    size_t page_floats;
+    const int32_t *pages;
+    int32_t begin, end;
+    float score_scale;
+} kernel_attention;
+
+typedef struct {
+    void (*multiply)(const kernel_product *product);
+    void (*attend)(const kernel_attention *attention);
+    /* What RMSNorm multiplies by. */
+    float (*inverse_rms)(const float *values, int32_t count, float epsilon);
+    /* out = silu(gate) * up */
+    void (*gate)(float *out, const float *gate, const float *up, int32_t count);
+} cpu_kernels;
+
+extern const cpu_kernels cpu_kernels_portable, cpu_kernels_avx2, cpu_kernels_avx512;
+
+const cpu_kernels *cpu_kernels_for(cpu_level level);

@@ -1,0 +1,49 @@
+/* What the CPU backend's operations share. The thread that opened the backend owns it; a crew's tasks only read it, and
+ * write their own parts of the scratch. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "lib/backend/cpu/cpu.h"
+#include "lib/backend/cpu/crew.h"
+#include "lib/backend/cpu/kernels.h"
+#include "lib/backend/cpu/peers.h"
+
+typedef struct mapping mapping;
+
+struct backend {
+    const cpu_kernels *kernels;
+    int32_t threads;
+    bool threads_forced;
+    crew crew;
+    peers peers;
+    mapping *mappings;
+
+    backend_limits limits;
+    backend_pass *pass;
+    void *pass_context;
+    /* NULL while `prepare` runs the pass, when an operation only declares its needs in the next two fields. */
+    const batch *step;
+    size_t scratch_bytes;
+    size_t products_per_row;
+    void *scratch; /* lent to one operation at a time */
+
+    struct {
+        batch_result *items;
+        int32_t count;
+    } results[BACKEND_STEPS_IN_FLIGHT];
+    atomic_size_t submitted, collected;
+};
+
+static inline status cpu_need_scratch(backend *self, size_t bytes) {
+    if (bytes > self->scratch_bytes) {
+        self->scratch_bytes = bytes;
+    }
+    return STATUS_OK;
+}
+
+status cpu_embed(backend *self, const embed_op *op);
+status cpu_project(backend *self, const project_op *op);
+status cpu_attend(backend *self, const attend_op *op);
+status cpu_reduce(backend *self, const reduce_op *op);
+status cpu_sample(backend *self, const sample_op *op);
