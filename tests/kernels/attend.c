@@ -1,0 +1,186 @@
+#include <math.h>
+#include <stdlib.h>
+
+#include "lib/base/mem.h"
+#include "tests/kernels/scene.h"
+
+enum { OUT, QKV, KV, Q_NORM, K_NORM, FREQUENCIES };
+
+enum {
+    SPARE_PAGES = 2,
+    OWN_PAGES = 260, /* a sequence's older pages are all one shared page, which keeps far positions cheap */
+    MAX_HEAD_DIM = 256,
+};
+
+static const float NORM_EPSILON = 0.05f;
+
+static float rope_scale(const scene *self) {
+    return self->shape->rope_scale ? self->shape->rope_scale : 1;
+}
+
+/* Scores spread enough that a few positions matter, even among thousands. */
+static float score_scale(const scene *self) {
+    return 1.5f / sqrtf((float)self->shape->heads.head_dim);
+}
+
+/* Where the key of a position starts. Its value is a page's worth of keys later. */
+static size_t key_offset(const scene *self, int32_t page, int32_t kv_head, int32_t position) {
+    const head_layout *heads = &self->shape->heads;
+    return (((size_t)page * heads->kv_heads + kv_head) * 2 * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS) *
+           heads->head_dim;
+}
+
+static int32_t page_of(const scene *self, const batch_sequence *sequence, int32_t position) {
+    return self->pages[sequence->first_page + position / BATCH_PAGE_TOKENS];
+}
+
+static int32_t page_count(const batch_sequence *sequence) {
+    return DIVIDE_UP(sequence->position + sequence->rows, BATCH_PAGE_TOKENS);
+}
+
+static void poison(scene *self, int32_t page, int32_t position) {
+    size_t head_dim = self->shape->heads.head_dim;
+    for (int32_t head = 0; head < self->shape->heads.kv_heads; head++) {
+        float *key = self->tensors[KV].values + key_offset(self, page, head, position);
+        for (size_t i = 0; i < head_dim; i++) {
+            key[i] = key[BATCH_PAGE_TOKENS * head_dim + i] = NAN;
+        }
+    }
+}
+
+/* The first pages belong to nobody and the next is the shared one. The rest are dealt out shuffled. */
+static void add_kv(scene *self) {
+    int32_t owned = 0, dealt = 0;
+    for (int32_t i = 0; i < self->step.sequence_count; i++) {
+        owned += MIN_OF(page_count(&self->sequences[i]), OWN_PAGES);
+    }
+    int32_t *order = mem_alloc(owned, sizeof *order);
+    scene_shuffle(self, order, owned);
+    size_t count = key_offset(self, SPARE_PAGES + 1 + owned, 0, 0);
+    scene_add_random(self, KV, (tensor){"kv", STATE, AS_ACTIVATION, FIXED, count, self->shape->heads.head_dim, NULL}, 0,
+                     1);
+    for (int32_t position = 0; position < SPARE_PAGES * BATCH_PAGE_TOKENS; position++) {
+        poison(self, position / BATCH_PAGE_TOKENS, position);
+    }
+    for (int32_t i = 0; i < self->step.sequence_count; i++) {
+        const batch_sequence *sequence = &self->sequences[i];
+        int32_t pages = page_count(sequence);
+        for (int32_t page = 0; page < pages; page++) {
+            self->pages[sequence->first_page + page] =
+                SPARE_PAGES + (page < pages - OWN_PAGES ? 0 : 1 + order[dealt++]);
+        }
+        for (int32_t position = sequence->position; position < pages * BATCH_PAGE_TOKENS; position++) {
+            poison(self, page_of(self, sequence, position), position);
+        }
+    }
+    free(order);
+}
+
+static void count_work(scene *self) {
+    const head_layout *heads = &self->shape->heads;
+    for (int32_t i = 0; i < self->step.sequence_count; i++) {
+        double position = self->sequences[i].position, rows = self->sequences[i].rows;
+        self->bytes += 2 * (position + rows) * heads->kv_heads * heads->head_dim * (double)dtype_size(self->precision);
+        self->flops += 4 * rows * (position + (rows + 1) / 2) * heads->q_heads * heads->head_dim;
+    }
+}
+
+static void build(scene *self) {
+    const head_layout *heads = &self->shape->heads;
+    size_t head_dim = heads->head_dim, qkv_width = (heads->q_heads + 2 * heads->kv_heads) * head_dim;
+    scene_add_random(self, QKV, (tensor){"qkv", SCRATCH, AS_ACTIVATION, PER_ROW, .count = qkv_width}, 0,
+                     self->shape->head_norm ? 0.5f : 1);
+    role kind = scene_spoil_sequence(self, QKV) ? STATE : OUTPUT;
+    scene_add(self, OUT, (tensor){"out", kind, AS_ACTIVATION, PER_ROW, heads->q_heads * head_dim, head_dim, NULL});
+    add_kv(self);
+    if (self->shape->head_norm) {
+        scene_add_random(self, Q_NORM, (tensor){"q_norm", INPUT, AS_ACTIVATION, FIXED, .count = head_dim}, 1, 0.3f);
+        scene_add_random(self, K_NORM, (tensor){"k_norm", INPUT, AS_ACTIVATION, FIXED, .count = head_dim}, 1, 0.3f);
+    }
+    float *frequencies = scene_add(self, FREQUENCIES, (tensor){"frequencies", INPUT, AS_FLOAT, .count = head_dim / 2});
+    for (size_t i = 0; i < head_dim / 2; i++) {
+        frequencies[i] = powf(10000, -2 * (float)i / (float)head_dim);
+    }
+    /* Rounding queries and keys to bf16 moves a score by about 0.005, and its weight by as large a share. */
+    self->bf16_tolerance = 0.025;
+    count_work(self);
+}
+
+static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
+    return api->attend(device, &(attend_op){.out = at[OUT],
+                                            .qkv = at[QKV],
+                                            .kv = at[KV],
+                                            .heads = self->shape->heads,
+                                            .q_norm = at[Q_NORM],
+                                            .k_norm = at[K_NORM],
+                                            .norm_epsilon = NORM_EPSILON,
+                                            .rope_frequencies = at[FREQUENCIES],
+                                            .rope_scale = rope_scale(self),
+                                            .score_scale = score_scale(self),
+                                            .window = self->shape->window});
+}
+
+static void rotate(double *out, const scene *self, const float *head, int norm, int32_t position) {
+    size_t half = self->shape->heads.head_dim / 2;
+    reference_norm(out, head, self->tensors[norm].values, 2 * half, NORM_EPSILON);
+    for (size_t i = 0; i < half; i++) {
+        double angle = (float)position * self->tensors[FREQUENCIES].values[i], low = out[i], high = out[half + i];
+        out[i] = (low * cos(angle) - high * sin(angle)) * rope_scale(self);
+        out[half + i] = (high * cos(angle) + low * sin(angle)) * rope_scale(self);
+    }
+}
+
+/* Scores are small here, so a double holds their exponentials as they are. */
+static void attend_head(float *out, const scene *self, const float *kv, const batch_sequence *sequence,
+                        int32_t position, int32_t kv_head, const double *query) {
+    size_t head_dim = self->shape->heads.head_dim;
+    double sums[MAX_HEAD_DIM] = {0}, total = 0;
+    int32_t window = self->shape->window;
+    for (int32_t seen = position; seen >= 0 && (!window || position - seen < window); seen--) {
+        const float *key = kv + key_offset(self, page_of(self, sequence, seen), kv_head, seen);
+        double score = 0;
+        for (size_t i = 0; i < head_dim; i++) {
+            score += query[i] * key[i];
+        }
+        double weight = exp(score * score_scale(self));
+        total += weight;
+        for (size_t i = 0; i < head_dim; i++) {
+            sums[i] += weight * key[BATCH_PAGE_TOKENS * head_dim + i];
+        }
+    }
+    for (size_t i = 0; i < head_dim; i++) {
+        out[i] = (float)(sums[i] / total);
+    }
+}
+
+static void attend_row(const scene *self, outcome *out, const batch_sequence *sequence, int32_t row) {
+    const head_layout *heads = &self->shape->heads;
+    size_t head_dim = heads->head_dim;
+    int32_t position = sequence->position + row - sequence->first_row;
+    const float *queries = self->tensors[QKV].values + row * self->tensors[QKV].count;
+    const float *keys = queries + heads->q_heads * head_dim, *values = keys + heads->kv_heads * head_dim;
+    double turned[MAX_HEAD_DIM];
+    for (int32_t head = 0; head < heads->kv_heads; head++) {
+        float *stored = out->values[KV] + key_offset(self, page_of(self, sequence, position), head, position);
+        rotate(turned, self, keys + head * head_dim, K_NORM, position);
+        for (size_t i = 0; i < head_dim; i++) {
+            stored[i] = (float)turned[i];
+            stored[BATCH_PAGE_TOKENS * head_dim + i] = values[head * head_dim + i];
+        }
+    }
+    for (int32_t head = 0; head < heads->q_heads; head++) {
+        rotate(turned, self, queries + head * head_dim, Q_NORM, position);
+        attend_head(out->values[OUT] + row * self->tensors[OUT].count + head * head_dim, self, out->values[KV],
+                    sequence, position, (head + heads->group_offset) / heads->group, turned);
+    }
+}
+
+static void reference(const scene *self, outcome *out) {
+    for (int32_t i = 0; i < self->step.sequence_count; i++) {
+        for (int32_t row = 0; row < self->sequences[i].rows; row++) {
+            attend_row(self, out, &self->sequences[i], self->sequences[i].first_row + row);
+        }
+    }
+}
+
+const operation ATTEND = {"attend", build, call, reference};

@@ -1,0 +1,50 @@
+#include "tests/kernels/scene.h"
+
+enum { OUT, TABLE, LAST_TOKENS };
+
+/* Variant 1 holds the middle third of a vocabulary. */
+static int32_t first_token(const scene *self) {
+    return self->variant * self->shape->weight_rows;
+}
+
+static void build(scene *self) {
+    int32_t rows = self->shape->weight_rows, first = first_token(self), vocab_size = rows + 2 * first;
+    size_t columns = self->shape->columns;
+    strbuf_printf(&self->name, ", from token %d", first);
+    scene_add(self, OUT, (tensor){"out", OUTPUT, AS_ACTIVATION, PER_ROW, .count = columns});
+    scene_add_random(self, TABLE, (tensor){"table", INPUT, AS_WEIGHT, FIXED, .count = rows * columns}, 0, 1);
+    int32_t *last_tokens =
+        (int32_t *)scene_add(self, LAST_TOKENS, (tensor){"last_tokens", OUTPUT, AS_INTEGER, .count = self->slots});
+    for (int32_t slot = 0; slot < self->slots; slot++) {
+        last_tokens[slot] = scene_random(self, vocab_size);
+    }
+    const int32_t edges[] = {first + rows - 1, first, (first + rows) % vocab_size, first ? first - 1 : 0};
+    for (int32_t row = 0; row < self->step.rows; row++) {
+        self->tokens[row] = row < 8 && row % 2 == 0 ? edges[row / 2] : scene_random(self, vocab_size);
+    }
+    for (int32_t i = 1; i < self->step.sequence_count; i += 2) {
+        self->tokens[self->sequences[i].first_row] = BATCH_LAST_SAMPLE;
+    }
+}
+
+static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
+    matrix table = {at[TABLE], self->weight_type, self->shape->weight_rows, self->shape->columns};
+    return api->embed(device, &(embed_op){at[OUT], table, first_token(self), at[LAST_TOKENS]});
+}
+
+static void reference(const scene *self, outcome *out) {
+    const int32_t *last_tokens = (const int32_t *)self->tensors[LAST_TOKENS].values;
+    const batch_sequence *sequence = self->sequences;
+    size_t columns = self->shape->columns;
+    for (int32_t row = 0; row < self->step.rows; row++) {
+        sequence += row == sequence->first_row + sequence->rows;
+        int32_t token = self->tokens[row] == BATCH_LAST_SAMPLE ? last_tokens[sequence->slot] : self->tokens[row];
+        int32_t entry = token - first_token(self);
+        bool is_held = entry >= 0 && entry < self->shape->weight_rows;
+        for (size_t i = 0; i < columns; i++) {
+            out->values[OUT][row * columns + i] = is_held ? self->tensors[TABLE].values[entry * columns + i] : 0;
+        }
+    }
+}
+
+const operation EMBED = {"embed", build, call, reference};

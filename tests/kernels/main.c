@@ -1,0 +1,145 @@
+/* Checks or times a backend's operations. The CPU backend answers to a double-precision reference, and the CUDA backend
+ * to the CPU backend. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/backend/cpu/cpu.h"
+#include "lib/base/mem.h"
+#include "tests/kernels/stage.h"
+
+typedef struct {
+    backend_kind kind;
+    bool times;
+    const char *filter;
+    stage cpu, cuda;
+    int passed, failed;
+    double worst; /* among the current operation's cases, as a share of the bound */
+} session;
+
+static status play_and_compare(session *self, stage *on, const scene *from, int32_t chunk_rows, const outcome *expected,
+                               strictness level) {
+    outcome actual;
+    outcome_start(&actual, from);
+    status result = stage_play(on, from, chunk_rows, &actual);
+    result = result ? result : outcome_compare(from, &actual, expected, level, &self->worst);
+    outcome_free(&actual);
+    return result;
+}
+
+static status check_cpu_level(session *self, const scene *from, cpu_level level, const outcome *reference) {
+    int32_t rows = from->step.rows;
+    const struct { int32_t threads, chunk_rows; } cuts[] = {{3, rows}, {1, rows <= 40 ? 1 : 5}, {2, rows / 2 + 1}};
+    outcome whole;
+    outcome_start(&whole, from);
+    cpu_force(self->cpu.device, level, 1);
+    status result = stage_play(&self->cpu, from, rows, &whole);
+    result = result ? result : outcome_compare(from, &whole, reference, WITHIN_F32, &self->worst);
+    for (size_t i = 0; !result && i < (rows == 1 ? 1 : COUNT_OF(cuts)); i++) {
+        cpu_force(self->cpu.device, level, cuts[i].threads);
+        result = status_context(play_and_compare(self, &self->cpu, from, cuts[i].chunk_rows, &whole, SAME_BITS),
+                                "other bits on %d threads in chunks of %d", cuts[i].threads, cuts[i].chunk_rows);
+    }
+    outcome_free(&whole);
+    return status_context(result, "%s", cpu_level_name(level));
+}
+
+static status check(session *self, const scene *from) {
+    status result = STATUS_OK;
+    outcome expected;
+    outcome_start(&expected, from);
+    if (self->kind == BACKEND_CUDA) {
+        result = status_context(stage_play(&self->cpu, from, from->step.rows, &expected), "the CPU twin");
+        result = result ? result : play_and_compare(self, &self->cuda, from, from->step.rows, &expected, WITHIN_BF16);
+    } else {
+        from->shape->operation->reference(from, &expected);
+        for (cpu_level level = 0; !result && level <= cpu_best_level(); level++) {
+            result = check_cpu_level(self, from, level, &expected);
+        }
+    }
+    outcome_free(&expected);
+    return result;
+}
+
+static status time_scene(stage *on, const scene *from) {
+    double seconds;
+    TRY(stage_time(on, from, &seconds));
+    printf("%-52s %10.1f us %8.1f GB/s %8.3f TFLOP/s\n", from->name.ptr, seconds * 1e6, from->bytes / seconds / 1e9,
+           from->flops / seconds / 1e12);
+    return STATUS_OK;
+}
+
+static void run_shape(session *self, const shape *from) {
+    stage *subject = self->kind == BACKEND_CUDA ? &self->cuda : &self->cpu;
+    char *name = str_format("%s %s", from->operation->name, from->name);
+    bool wanted = strstr(name, self->filter) && stage_supports(subject, from);
+    free(name);
+    for (int32_t i = 0; wanted && i < MAX_OF(from->variants, 1); i++) {
+        scene current;
+        scene_build(&current, from, from->first_variant + i, backend_activation_type(self->kind));
+        status result = self->times ? time_scene(subject, &current) : check(self, &current);
+        if (result) {
+            printf("FAIL %s: %s\n", current.name.ptr, result->message);
+        }
+        self->failed += result != STATUS_OK;
+        self->passed += result == STATUS_OK;
+        status_free(result);
+        scene_free(&current);
+    }
+}
+
+static void run_all(session *self) {
+    int reported = 0;
+    for (const shape *from = self->times ? TIMED_SHAPES : CHECKED_SHAPES; from->operation; from++) {
+        run_shape(self, from);
+        int cases = self->passed + self->failed - reported;
+        if (!self->times && cases && from[1].operation != from->operation) {
+            printf("%-8s %4d cases; the worst passing row is at %.0f%% of its bound\n", from->operation->name, cases,
+                   100 * self->worst);
+            reported += cases;
+            self->worst = 0;
+        }
+    }
+}
+
+static bool parse_arguments(session *self, int count, char **arguments) {
+    self->kind = count > 1 && strcmp(arguments[1], "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU;
+    for (int i = 2; i < count; i++) {
+        if (strcmp(arguments[i], "--time") == 0) {
+            self->times = true;
+        } else if (*self->filter || arguments[i][0] == '-') {
+            return false;
+        } else {
+            self->filter = arguments[i];
+        }
+    }
+    return count > 1 && strcmp(arguments[1], backend_name(self->kind)) == 0;
+}
+
+int main(int count, char **arguments) {
+    session self = {.filter = ""};
+    if (!parse_arguments(&self, count, arguments)) {
+        fprintf(stderr, "usage: kernels cpu|cuda [--time] [PART_OF_A_NAME]\n");
+        return 2;
+    }
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    log_setup("kernels", LOG_LEVEL_WARNING);
+    status result = stage_open(&self.cpu, BACKEND_CPU);
+    if (!result && self.kind == BACKEND_CUDA) {
+        result = stage_open(&self.cuda, BACKEND_CUDA);
+    }
+    if (result) {
+        printf("FAIL %s\n", result->message);
+        self.failed++;
+        status_free(result);
+    } else {
+        for (cpu_level level = 0; self.kind == BACKEND_CPU && !self.times && level < CPU_LEVEL_COUNT; level++) {
+            printf("%s: %s\n", cpu_level_name(level), level <= cpu_best_level() ? "tested" : "not on this processor");
+        }
+        run_all(&self);
+    }
+    printf("%d passed, %d failed\n", self.passed, self.failed);
+    stage_close(&self.cuda);
+    stage_close(&self.cpu);
+    return self.failed || !self.passed ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,227 @@
+#include <math.h>
+#include <stdlib.h>
+
+#include "lib/backend/draw.h"
+#include "lib/base/mem.h"
+#include "tests/kernels/scene.h"
+
+enum { LOGITS, GATHERED, LAST_TOKENS, MARKS, BIASES };
+
+/* Outputs take these in turn, starting at the scene's variant. */
+static const struct {
+    float temperature;
+    int32_t top_k;
+    float top_p, min_p;
+    int32_t top_logprobs;
+} SETTINGS[] = {
+    {0, 0, 1, 0, -1},        {1, 0, 1, 0, -1},        {0.7f, 40, 0.9f, 0, -1}, {0, 0, 1, 0, 20},
+    {1.5f, 5, 1, 0, 0},      {1, 0, 0.8f, 0, 5},      {2, 0, 1, 0.3f, 1},      {1.3f, 20, 0.7f, 0.05f, 20},
+    {1e-5f, 0, 1, 0, -1},    {5, 1, 1, 0, -1},        {3, 0, 1e-6f, 0, 0},     {2, 0, 1, 1, -1},
+    {0, 3, 0.5f, 0.1f, 0},   {50, 1 << 30, 1, 0, -1}, {100, 3, 0.55f, 0, -1},  {4, 1000, 0.31f, 0, 3},
+    {4, 0, 0.41f, 0.4f, -1},
+};
+
+static int32_t shard_width(const scene *self) {
+    return self->shape->shard_width ? self->shape->shard_width : ROUND_UP(self->shape->vocab_size, 64);
+}
+
+/* From a uniform value in (-1, 1) to a logit with a thin upper tail, as a model's have. */
+static float shape_logit(float uniform, logit_pattern pattern) {
+    float logit = -2 * logf(1.0001f - uniform) - 3;
+    return pattern == LOGITS_FLAT ? copysignf(0, uniform) : pattern == LOGITS_TIED ? fminf(roundf(logit), 3) : logit;
+}
+
+static void add_logits(scene *self) {
+    static const float FAULTS[] = {NAN, INFINITY, -INFINITY};
+    int32_t width = shard_width(self), vocab_size = self->shape->vocab_size;
+    tensor logits = {"logits", INPUT, AS_FLOAT, PER_OUTPUT, .count = width};
+    float *row = scene_add_random(self, LOGITS, logits, 0, 1 / sqrtf(3));
+    for (int32_t i = 0; i < self->step.output_count; i++, row += width) {
+        for (int32_t token = 0; token < width; token++) {
+            row[token] = token < vocab_size ? shape_logit(row[token], self->shape->logits) : i % 2 ? NAN : 1e30f;
+        }
+        if (self->shape->logits == LOGITS_RANDOM && i % 5 == 3) {
+            row[i % 2 ? vocab_size - 1 : 0] = 17;
+        }
+        if (self->shape->logits == LOGITS_NOT_FINITE && i % 2 == 0) {
+            row[i % 4 ? vocab_size - 1 : scene_random(self, vocab_size)] = FAULTS[i / 2 % 3];
+        }
+    }
+}
+
+static uint32_t random_mark(scene *self) {
+    if (self->shape->history == HISTORY_ALL_BANNED) {
+        return DRAW_MARK_STOP;
+    }
+    static const uint32_t MARK_KINDS[] = {0, 0, 1, 3, DRAW_MARK_IN_PROMPT, DRAW_MARK_STOP, DRAW_MARK_COUNT_MASK};
+    uint32_t mark = MARK_KINDS[scene_random(self, COUNT_OF(MARK_KINDS))];
+    return scene_random(self, 4) ? mark : mark | (uint32_t)scene_random(self, DRAW_BIAS_SLOTS) << DRAW_MARK_BIAS_SHIFT;
+}
+
+static void add_history(scene *self) {
+    size_t width = shard_width(self), slots = self->slots;
+    int32_t *last_tokens =
+        (int32_t *)scene_add(self, LAST_TOKENS, (tensor){"last_tokens", OUTPUT, AS_INTEGER, .count = slots});
+    uint32_t *marks =
+        (uint32_t *)scene_add(self, MARKS, (tensor){"marks", OUTPUT, AS_INTEGER, FIXED, slots * width, width, NULL});
+    float *biases =
+        scene_add_random(self, BIASES, (tensor){"biases", INPUT, AS_FLOAT, .count = slots * DRAW_BIAS_SLOTS}, 0, 2);
+    for (size_t slot = 0; slot < slots; slot++) {
+        last_tokens[slot] = 1;
+        biases[slot * DRAW_BIAS_SLOTS] = 0;
+    }
+    for (size_t i = 0; self->shape->history != HISTORY_NONE && i < slots * width; i++) {
+        marks[i] = random_mark(self);
+    }
+}
+
+/* Only a sequence's last row draws. The others score a token, as a prompt's rows do. */
+static void set_output(scene *self, int32_t index) {
+    batch_output *output = &self->outputs[index];
+    size_t setting = (self->variant + index) % COUNT_OF(SETTINGS);
+    output->noise_key = draw_noise_key(self->random_state, 0, index);
+    output->temperature = SETTINGS[setting].temperature;
+    output->top_k = SETTINGS[setting].top_k;
+    output->top_p = SETTINGS[setting].top_p;
+    output->min_p = SETTINGS[setting].min_p;
+    output->top_logprobs = SETTINGS[setting].top_logprobs;
+    if (index + 1 < self->step.output_count && output[1].slot == output->slot) {
+        output->target = scene_random(self, self->shape->vocab_size);
+        output->top_logprobs = MAX_OF(output->top_logprobs, 0);
+    } else if (self->shape->history != HISTORY_NONE && index % 6 != 5) {
+        output->uses_history = true;
+        output->bans_stop_tokens = self->shape->history == HISTORY_ALL_BANNED || index % 2;
+        output->repetition_penalty = index % 3 ? 1.3f : 0.8f;
+        output->presence_penalty = index % 4 ? 0.5f : -1;
+        output->frequency_penalty = 0.25f * (float)((index + 2) % 4 - 1);
+    }
+}
+
+static void build(scene *self) {
+    strbuf_printf(&self->name, ", from setting %d", self->variant);
+    scene_spread_outputs(self, 1);
+    for (int32_t i = 0; i < self->step.output_count; i++) {
+        set_output(self, i);
+    }
+    add_logits(self);
+    add_history(self);
+    scene_add(self, GATHERED, (tensor){"gathered", SCRATCH, AS_FLOAT, PER_OUTPUT, .count = shard_width(self)});
+    self->has_results = true;
+    self->bytes = (double)(scene_elements(self, LOGITS) * sizeof(float));
+}
+
+static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
+    return api->sample(device, &(sample_op){at[LOGITS], at[GATHERED], shard_width(self), self->shape->vocab_size,
+                                            at[LAST_TOKENS], at[MARKS], at[BIASES]});
+}
+
+typedef struct {
+    double logit;
+    int32_t token;
+} ranked;
+
+static int by_rank(const void *left, const void *right) {
+    const ranked *a = left, *b = right;
+    return a->logit != b->logit ? (a->logit < b->logit ? 1 : -1) : a->token - b->token;
+}
+
+static ranked *sort_tokens(const float *logits, int32_t count, const uint32_t *marks, const float *biases,
+                           const batch_output *output) {
+    ranked *sorted = mem_alloc(count, sizeof *sorted);
+    for (int32_t token = 0; token < count; token++) {
+        sorted[token] =
+            (ranked){marks ? draw_adjust(logits[token], marks[token], biases, output) : logits[token], token};
+    }
+    qsort(sorted, count, sizeof *sorted, by_rank);
+    return sorted;
+}
+
+static double scaled(const ranked *sorted, int32_t place, double temperature) {
+    return (sorted[place].logit - sorted[0].logit) / temperature;
+}
+
+static int32_t with_ties(const ranked *sorted, int32_t kept, int32_t count) {
+    while (kept < count && sorted[kept].logit == sorted[kept - 1].logit) {
+        kept++;
+    }
+    return kept;
+}
+
+static int32_t draw(const ranked *sorted, int32_t count, const batch_output *output) {
+    double temperature = output->temperature, total = 0, reached = 0, best_score = -INFINITY;
+    if (temperature == 0 || isinf(sorted[0].logit)) {
+        return sorted[0].token;
+    }
+    while (exp(scaled(sorted, count - 1, temperature)) < output->min_p) {
+        count--;
+    }
+    count = output->top_k > 0 && output->top_k < count ? with_ties(sorted, output->top_k, count) : count;
+    for (int32_t i = 0; i < count; i++) {
+        total += exp(scaled(sorted, i, temperature));
+    }
+    int32_t kept = 0, best = 0;
+    do {
+        reached += exp(scaled(sorted, kept++, temperature));
+    } while (kept < count && reached < output->top_p * total);
+    count = with_ties(sorted, kept, count);
+    for (int32_t i = 0; i < count; i++) {
+        double score = scaled(sorted, i, temperature) + draw_noise(output->noise_key, sorted[i].token);
+        if (score > best_score) {
+            best_score = score;
+            best = sorted[i].token;
+        }
+    }
+    return best;
+}
+
+static void add_logprobs(batch_result *result, const float *logits, int32_t count, const batch_output *output) {
+    ranked *sorted = sort_tokens(logits, count, NULL, NULL, output);
+    double total = 0;
+    for (int32_t token = 0; token < count; token++) {
+        total += exp((double)logits[token]);
+    }
+    result->logprob = (float)(logits[result->token] - log(total));
+    result->top_count = MIN_OF(output->top_logprobs, count);
+    for (int32_t i = 0; i < result->top_count; i++) {
+        result->top_tokens[i] = sorted[i].token;
+        result->top_logprobs[i] = (float)(sorted[i].logit - log(total));
+    }
+    free(sorted);
+}
+
+static batch_result sample_row(const scene *self, outcome *out, const float *logits, const batch_output *output) {
+    int32_t count = self->shape->vocab_size;
+    for (int32_t token = 0; token < count; token++) {
+        if (!isfinite(logits[token])) {
+            return (batch_result){0};
+        }
+    }
+    batch_result result = {.token = output->target, .finite = true};
+    if (output->target == BATCH_DRAW) {
+        size_t slot = output->slot;
+        uint32_t *marks = output->uses_history ? (uint32_t *)out->values[MARKS] + slot * shard_width(self) : NULL;
+        ranked *sorted =
+            sort_tokens(logits, count, marks, self->tensors[BIASES].values + slot * DRAW_BIAS_SLOTS, output);
+        result.token = draw(sorted, count, output);
+        free(sorted);
+        if (marks) {
+            marks[result.token] = draw_mark_generated(marks[result.token]);
+        }
+    }
+    if (output->top_logprobs >= 0) {
+        add_logprobs(&result, logits, count, output);
+    }
+    return result;
+}
+
+static void reference(const scene *self, outcome *out) {
+    for (int32_t i = 0; i < self->step.output_count; i++) {
+        const batch_output *output = &self->outputs[i];
+        out->results[i] = sample_row(self, out, self->tensors[LOGITS].values + (size_t)i * shard_width(self), output);
+        if (output->target == BATCH_DRAW) {
+            ((int32_t *)out->values[LAST_TOKENS])[output->slot] = out->results[i].token;
+        }
+    }
+}
+
+const operation SAMPLE = {"sample", build, call, reference};

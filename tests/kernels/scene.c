@@ -1,0 +1,165 @@
+#include "tests/kernels/scene.h"
+
+#include <assert.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/backend/draw.h"
+#include "lib/base/mem.h"
+
+enum { SPARE_SLOTS = 3, RANDOM_BLOCK = 4096 };
+
+int32_t scene_random(scene *self, int32_t bound) {
+    return (int32_t)(draw_mix(self->random_state++) % (uint64_t)bound);
+}
+
+void scene_shuffle(scene *self, int32_t *values, int32_t count) {
+    for (int32_t i = 0; i < count; i++) {
+        int32_t other = scene_random(self, i + 1);
+        values[i] = values[other];
+        values[other] = i;
+    }
+}
+
+void scene_spread_outputs(scene *self, int32_t stride) {
+    self->step.output_count = 0;
+    for (int32_t i = 0; i < self->step.sequence_count; i++) {
+        const batch_sequence *sequence = &self->sequences[i];
+        for (int32_t row = (sequence->rows - 1) % stride; row < sequence->rows; row += stride) {
+            self->outputs[self->step.output_count++] = (batch_output){.row = sequence->first_row + row,
+                                                                      .slot = sequence->slot,
+                                                                      .target = BATCH_DRAW,
+                                                                      .top_logprobs = -1,
+                                                                      .top_p = 1,
+                                                                      .repetition_penalty = 1};
+        }
+    }
+}
+
+static void build_batch(scene *self) {
+    batch *step = &self->step;
+    for (size_t run = 0; run < COUNT_OF(self->shape->sequences); run++) {
+        const sequence_run *from = &self->shape->sequences[run];
+        for (int32_t i = 0; from->rows && i < MAX_OF(from->repeat, 1); i++) {
+            assert(step->sequence_count < SCENE_MAX_SEQUENCES);
+            int32_t position = from->position + i * from->step;
+            self->sequences[step->sequence_count++] = (batch_sequence){
+                .position = position, .first_row = step->rows, .rows = from->rows, .first_page = step->page_count};
+            step->rows += from->rows;
+            step->page_count += DIVIDE_UP(position + from->rows, BATCH_PAGE_TOKENS);
+        }
+    }
+    int32_t slots[SCENE_MAX_SEQUENCES + SPARE_SLOTS] = {0};
+    self->slots = step->sequence_count + SPARE_SLOTS;
+    scene_shuffle(self, slots, self->slots);
+    for (int32_t i = 0; i < step->sequence_count; i++) {
+        self->sequences[i].slot = slots[i];
+    }
+    step->sequences = self->sequences;
+    step->tokens = self->tokens = mem_alloc(step->rows, sizeof *self->tokens);
+    step->pages = self->pages = mem_alloc(step->page_count, sizeof *self->pages);
+    step->outputs = self->outputs = mem_alloc(step->rows, sizeof *self->outputs);
+    scene_spread_outputs(self, step->rows);
+}
+
+void scene_build(scene *self, const shape *from, int32_t variant, dtype precision) {
+    static const dtype WEIGHT_TYPES[] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32};
+    *self = (scene){.shape = from, .variant = variant, .precision = precision};
+    self->weight_type = WEIGHT_TYPES[from->weights];
+    strbuf_printf(&self->name, "%s %s", from->operation->name, from->name);
+    for (size_t i = 0; i < self->name.len; i++) {
+        self->random_state = draw_mix(self->random_state + (uint8_t)self->name.ptr[i] + variant);
+    }
+    build_batch(self);
+    from->operation->build(self);
+}
+
+void scene_free(scene *self) {
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        free(self->tensors[i].values);
+    }
+    free(self->outputs);
+    free(self->pages);
+    free(self->tokens);
+    strbuf_free(&self->name);
+}
+
+size_t scene_elements(const scene *self, int index) {
+    const tensor *item = &self->tensors[index];
+    return item->count * (item->extent == PER_ROW      ? self->step.rows
+                          : item->extent == PER_OUTPUT ? self->step.output_count
+                                                       : 1);
+}
+
+dtype scene_type(const scene *self, int index) {
+    storage kind = self->tensors[index].storage;
+    return kind == AS_WEIGHT ? self->weight_type : kind == AS_ACTIVATION ? self->precision : DTYPE_F32;
+}
+
+static float *add_zeroed(scene *self, int index, tensor description) {
+    self->tensors[index] = description;
+    return self->tensors[index].values = mem_alloc(scene_elements(self, index), sizeof(float));
+}
+
+float *scene_add(scene *self, int index, tensor description) {
+    float *values = add_zeroed(self, index, description);
+    size_t count = description.storage == AS_INTEGER ? 0 : scene_elements(self, index);
+    for (size_t i = 0; i < count; i++) {
+        values[i] = NAN;
+    }
+    return values;
+}
+
+float *scene_add_random(scene *self, int index, tensor description, float mean, float deviation) {
+    float *values = add_zeroed(self, index, description), half_range = deviation * sqrtf(3);
+    size_t count = scene_elements(self, index);
+    dtype type = scene_type(self, index);
+    uint64_t seed = draw_mix(self->random_state++);
+#pragma omp parallel for if (count > 4 * MIB)
+    for (size_t start = 0; start < count; start += RANDOM_BLOCK) {
+        float exact[RANDOM_BLOCK], rounded[RANDOM_BLOCK];
+        size_t length = MIN_OF(count - start, RANDOM_BLOCK);
+        for (size_t i = 0; i < length; i++) {
+            exact[i] = mean + half_range * 0x1p-31f * (float)(int32_t)draw_mix(seed + start + i);
+        }
+        dtype_convert(rounded, type, exact, DTYPE_F32, length);
+        dtype_convert(values + start, DTYPE_F32, rounded, type, length);
+    }
+    return values;
+}
+
+bool scene_spoil_sequence(scene *self, int index) {
+    const tensor *item = &self->tensors[index];
+    const batch_sequence *victim = &self->sequences[1];
+    for (size_t i = 0; self->shape->nan_sequence && i < victim->rows * item->count; i++) {
+        item->values[victim->first_row * item->count + i] = NAN;
+    }
+    return self->shape->nan_sequence;
+}
+
+void outcome_start(outcome *self, const scene *from) {
+    *self = (outcome){.results = mem_alloc(from->step.output_count, sizeof *self->results)};
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        if (from->tensors[i].role >= OUTPUT) {
+            self->values[i] = mem_copy(from->tensors[i].values, scene_elements(from, i), sizeof(float));
+        }
+    }
+}
+
+void outcome_free(outcome *self) {
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        free(self->values[i]);
+    }
+    free(self->results);
+}
+
+void reference_norm(double *out, const float *in, const float *norm, size_t count, double epsilon) {
+    double squares = 0;
+    for (size_t i = 0; i < count; i++) {
+        squares += (double)in[i] * in[i];
+    }
+    for (size_t i = 0; i < count; i++) {
+        out[i] = norm ? in[i] / sqrt(squares / (double)count + epsilon) * norm[i] : in[i];
+    }
+}

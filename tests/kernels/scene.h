@@ -1,0 +1,129 @@
+/* A scene is one operation with its batch and inputs, in host memory and independent of any backend. An outcome is what
+ * a backend, or the reference, leaves behind. The main thread owns both. */
+#pragma once
+
+#include "lib/backend/backend.h"
+#include "lib/base/str.h"
+
+enum { SCENE_MAX_TENSORS = 8, SCENE_MAX_SEQUENCES = 64 };
+
+typedef enum { AS_ACTIVATION, AS_WEIGHT, AS_FLOAT, AS_INTEGER } storage;
+typedef enum { FIXED, PER_ROW, PER_OUTPUT } extent;
+
+typedef enum {
+    INPUT,
+    SCRATCH, /* undefined afterwards */
+    OUTPUT,
+    STATE, /* an output in which NaN must stay where the twin has it, and appear nowhere else */
+} role;
+
+typedef struct {
+    const char *name; /* NULL: the operation is given NULL */
+    role role;
+    storage storage;
+    extent extent;
+    size_t count;         /* of elements: for each row or output, or in all if FIXED */
+    size_t compare_width; /* errors are judged for each run of this many; 0 for `count` */
+    float *values;        /* 32-bit integers if AS_INTEGER */
+} tensor;
+
+typedef struct scene scene;
+
+typedef struct {
+    float *values[SCENE_MAX_TENSORS]; /* of outputs and state */
+    batch_result *results;
+} outcome;
+
+typedef struct {
+    const char *name;
+    /* Fills in the scene from its shape and variant. */
+    void (*build)(scene *self);
+    /* `at` holds the tensors' addresses in the backend. */
+    status (*call)(const scene *self, const backend_interface *api, backend *device, void *const *at);
+    /* Plain double-precision arithmetic, on an outcome that starts as the scene's own values. */
+    void (*reference)(const scene *self, outcome *out);
+} operation;
+
+extern const operation EMBED, PROJECT, ATTEND, REDUCE, SAMPLE;
+
+/* `repeat` sequences (at least one), each `step` positions further along than the one before. */
+typedef struct {
+    int32_t rows, position, repeat, step;
+} sequence_run;
+
+typedef enum { LOGITS_RANDOM, LOGITS_TIED, LOGITS_FLAT, LOGITS_NOT_FINITE } logit_pattern;
+typedef enum { HISTORY_NONE, HISTORY_MIXED, HISTORY_ALL_BANNED } history_pattern;
+
+/* A row of the table of cases. Each operation reads its own fields. */
+typedef struct {
+    const operation *operation;
+    const char *name;
+    sequence_run sequences[4];
+    int32_t variants; /* of the operation's list, from first_variant on; 0 means one */
+    int32_t first_variant;
+    bool nan_sequence; /* the second sequence's input is NaN */
+
+    int32_t weight_rows, columns;
+    enum { WEIGHTS_BF16, WEIGHTS_F16, WEIGHTS_F32 } weights;
+
+    head_layout heads;
+    int32_t window;
+    bool head_norm;
+    float rope_scale;
+
+    int32_t vocab_size, shard_width;
+    logit_pattern logits;
+    history_pattern history;
+} shape;
+
+extern const shape CHECKED_SHAPES[], TIMED_SHAPES[]; /* each ends with a NULL operation */
+
+struct scene {
+    const shape *shape;
+    int32_t variant;
+    strbuf name;
+    dtype precision; /* in which activations are exact */
+    dtype weight_type;
+    uint64_t random_state;
+
+    batch step;
+    int32_t *tokens, *pages;
+    batch_sequence sequences[SCENE_MAX_SEQUENCES];
+    batch_output *outputs;
+    int32_t slots;
+
+    tensor tensors[SCENE_MAX_TENSORS];
+    bool has_results;
+    double bf16_tolerance; /* of a row's RMS error, relative to its RMS */
+    double least_rms;      /* stands in for the RMS of a short row that happens to be small */
+    double bytes, flops;   /* the least that the operation moves and computes */
+};
+
+/* The batch gets one output for each sequence, shuffled slots, and pages that are all 0. */
+void scene_build(scene *self, const shape *from, int32_t variant, dtype precision);
+void scene_free(scene *self);
+
+/* Adds a tensor full of NaN, or of zeros if AS_INTEGER, and returns its values. */
+float *scene_add(scene *self, int index, tensor description);
+/* Adds a tensor of values spread evenly around `mean`, and exact in the type that will hold them. */
+float *scene_add_random(scene *self, int index, tensor description, float mean, float deviation);
+/* If the shape asks for it, fills the second sequence's rows of a tensor with NaN. Returns whether it did. */
+bool scene_spoil_sequence(scene *self, int index);
+/* Gives an output to every `stride`-th row of a sequence, counting back from its last. */
+void scene_spread_outputs(scene *self, int32_t stride);
+int32_t scene_random(scene *self, int32_t bound);
+void scene_shuffle(scene *self, int32_t *values, int32_t count);
+size_t scene_elements(const scene *self, int index);
+dtype scene_type(const scene *self, int index);
+
+void outcome_start(outcome *self, const scene *from);
+void outcome_free(outcome *self);
+
+typedef enum { SAME_BITS, WITHIN_F32, WITHIN_BF16 } strictness;
+
+/* Fails with the first differences. Raises `worst` to the largest error seen, as a share of its bound. */
+MUST_USE status outcome_compare(const scene *from, const outcome *actual, const outcome *expected, strictness level,
+                                double *worst);
+
+/* out = norm ? RMSNorm(in) * norm : in */
+void reference_norm(double *out, const float *in, const float *norm, size_t count, double epsilon);

@@ -1,0 +1,292 @@
+#include "tests/kernels/stage.h"
+
+#include <math.h>
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/mem.h"
+
+enum {
+    POISON = 0xff, /* NaN in every type, so that reading a guard or a padding row shows too */
+    GUARD_BYTES = 1024,
+    SPARE_ROWS = 5,
+    MAX_COPIES = 8,
+    TIMED_STEPS = 5,
+};
+
+static const size_t STAGE_BYTES = 2048 * MIB;
+static const size_t UNCACHED_BYTES = 200 * MIB;
+
+typedef struct {
+    stage *stage;
+    const scene *scene;
+    backend_limits limits;
+    void *at[MAX_COPIES][SCENE_MAX_TENSORS];
+    int32_t copies, calls;
+    size_t used_bytes;
+} performance;
+
+/* Rows [first_row, first_row + step.rows) of a scene, as a batch of their own. */
+typedef struct {
+    batch step;
+    batch_sequence sequences[SCENE_MAX_SEQUENCES];
+    int32_t first_row, first_output;
+} chunk;
+
+static status gather_alone(void *context, void *all, const void *mine, size_t bytes) {
+    (void)context;
+    memcpy(all, mine, bytes);
+    return STATUS_OK;
+}
+
+static status connect_alone(void *context, int *sockets) {
+    (void)context;
+    sockets[0] = -1;
+    return STATUS_OK;
+}
+
+status stage_open(stage *self, backend_kind kind) {
+    backend_options options = {.world_size = 1,
+                               .ranks_on_device = 1,
+                               .host = {.log = log_write, .all_gather = gather_alone, .connect_peers = connect_alone}};
+    backend_device devices[BACKEND_MAX_DEVICES];
+    int32_t count;
+    TRY(backend_find(&self->api, kind));
+    TRY(self->api->list_devices(devices, &count));
+    TRY(self->api->open(&self->device, &options));
+    return self->api->allocate(self->device, (void **)&self->memory, STAGE_BYTES);
+}
+
+void stage_close(stage *self) {
+    if (self->device) {
+        self->api->close(self->device);
+    }
+}
+
+bool stage_supports(const stage *self, const shape *wanted) {
+    status refusal = wanted->heads.head_dim ? backend_check_head_dim(self->api->kind, wanted->heads.head_dim) : NULL;
+    bool supported = !refusal && (self->api->kind == BACKEND_CPU || wanted->weights == WEIGHTS_BF16);
+    status_free(refusal);
+    return supported;
+}
+
+static dtype held_type(const performance *run, int index) {
+    return run->scene->tensors[index].storage == AS_ACTIVATION ? backend_activation_type(run->stage->api->kind)
+                                                               : scene_type(run->scene, index);
+}
+
+static size_t held_bytes(const performance *run, int index) {
+    const tensor *item = &run->scene->tensors[index];
+    size_t units = item->extent == PER_ROW      ? run->limits.max_rows
+                   : item->extent == PER_OUTPUT ? run->limits.max_outputs
+                                                : 1;
+    return units * item->count * dtype_size(held_type(run, index));
+}
+
+/* Leaves room for a backend to pad the batch. */
+static backend_limits limits_for(const scene *from) {
+    const batch *step = &from->step;
+    int32_t sequences = step->sequence_count <= 2 ? step->sequence_count : ROUND_UP(step->sequence_count, 8);
+    sequences = sequences > 32 ? ROUND_UP(sequences, 16) : sequences;
+    head_layout heads = from->shape->heads.head_dim ? from->shape->heads : (head_layout){1, 1, 64, 1, 0};
+    return (backend_limits){.max_sequences = sequences,
+                            .max_rows = MAX_OF(step->rows + SPARE_ROWS, sequences),
+                            .max_outputs = MAX_OF(step->output_count, sequences),
+                            .max_pages = step->page_count,
+                            .heads = heads};
+}
+
+static status place_copy(performance *run) {
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        if (run->scene->tensors[i].name) {
+            run->at[run->copies][i] = run->stage->memory + run->used_bytes;
+            run->used_bytes += ROUND_UP(held_bytes(run, i) + GUARD_BYTES, BACKEND_ALIGN_BYTES);
+        }
+    }
+    run->copies++;
+    return run->used_bytes > STAGE_BYTES ? status_fail(STATUS_LIMIT, "the case does not fit") : STATUS_OK;
+}
+
+static status pass(void *context) {
+    const performance *run = context;
+    for (int32_t i = 0; i < run->calls; i++) {
+        TRY(run->scene->shape->operation->call(run->scene, run->stage->api, run->stage->device,
+                                               run->at[i % run->copies]));
+    }
+    return STATUS_OK;
+}
+
+static void cut_chunk(chunk *out, const scene *from, int32_t first_row, int32_t rows, batch_output *outputs) {
+    *out = (chunk){.step = from->step, .first_row = first_row};
+    batch *step = &out->step;
+    int32_t end = MIN_OF(first_row + rows, from->step.rows);
+    step->rows = end - first_row;
+    step->tokens += first_row;
+    step->sequences = out->sequences;
+    step->outputs = outputs;
+    step->sequence_count = step->output_count = 0;
+    for (int32_t i = 0; i < from->step.sequence_count; i++) {
+        batch_sequence part = from->sequences[i];
+        int32_t begin = MAX_OF(part.first_row, first_row);
+        part.rows = MIN_OF(part.first_row + part.rows, end) - begin;
+        part.position += begin - part.first_row;
+        part.first_row = begin - first_row;
+        if (part.rows > 0) {
+            out->sequences[step->sequence_count++] = part;
+        }
+    }
+    for (int32_t i = 0; i < from->step.output_count && from->outputs[i].row < end; i++) {
+        if (from->outputs[i].row < first_row) {
+            out->first_output++;
+        } else {
+            outputs[step->output_count] = from->outputs[i];
+            outputs[step->output_count++].row -= first_row;
+        }
+    }
+}
+
+typedef struct {
+    size_t first, count;
+} elements;
+
+static elements elements_in(const chunk *part, const tensor *item) {
+    if (item->extent == FIXED) {
+        return (elements){0, item->count};
+    }
+    return item->extent == PER_ROW
+               ? (elements){part->first_row * item->count, part->step.rows * item->count}
+               : (elements){part->first_output * item->count, part->step.output_count * item->count};
+}
+
+/* Integers pass as f32, and must not be touched. */
+static void convert(void *to, dtype to_type, const void *from, dtype from_type, size_t count) {
+    if (to_type == from_type) {
+        memcpy(to, from, count * dtype_size(to_type));
+    } else {
+        dtype_convert(to, to_type, from, from_type, count);
+    }
+}
+
+static status upload(const performance *run, const chunk *part, int index) {
+    const tensor *item = &run->scene->tensors[index];
+    elements span = elements_in(part, item);
+    size_t bytes = held_bytes(run, index) + GUARD_BYTES, live_bytes = span.count * dtype_size(held_type(run, index));
+    char *image = mem_resize(NULL, bytes, 1);
+    convert(image, held_type(run, index), item->values + span.first, DTYPE_F32, span.count);
+    memset(image + live_bytes, POISON, bytes - live_bytes);
+    status result = STATUS_OK;
+    for (int32_t copy = 0; !result && copy < run->copies; copy++) {
+        result = run->stage->api->write(run->stage->device, run->at[copy][index], image, bytes);
+    }
+    free(image);
+    return result;
+}
+
+static status upload_all(const performance *run, const chunk *part) {
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        const tensor *item = &run->scene->tensors[i];
+        if (item->name && (item->extent != FIXED || part->first_row == 0)) {
+            TRY(upload(run, part, i));
+        }
+    }
+    return STATUS_OK;
+}
+
+static status check_guard(const performance *run, int index) {
+    unsigned char guard[GUARD_BYTES];
+    TRY(run->stage->api->read(run->stage->device, guard, (char *)run->at[0][index] + held_bytes(run, index),
+                              sizeof guard));
+    for (size_t i = 0; i < sizeof guard; i++) {
+        if (guard[i] != POISON) {
+            return status_fail(STATUS_INVALID, "byte %zu after %s was overwritten", i, run->scene->tensors[index].name);
+        }
+    }
+    return STATUS_OK;
+}
+
+static status download(const performance *run, const chunk *part, int index, outcome *out) {
+    elements span = elements_in(part, &run->scene->tensors[index]);
+    size_t bytes = span.count * dtype_size(held_type(run, index));
+    char *image = mem_resize(NULL, bytes, 1);
+    status result = bytes ? run->stage->api->read(run->stage->device, image, run->at[0][index], bytes) : STATUS_OK;
+    if (!result) {
+        convert(out->values[index] + span.first, DTYPE_F32, image, held_type(run, index), span.count);
+    }
+    free(image);
+    return result;
+}
+
+static status run_step(const performance *run, const batch *step, const batch_result **results) {
+    int32_t count;
+    TRY(run->stage->api->submit(run->stage->device, step));
+    TRY(run->stage->api->collect(run->stage->device, results, &count));
+    return count == step->output_count ? STATUS_OK
+                                       : status_fail(STATUS_INVALID, "%d results, not %d", count, step->output_count);
+}
+
+static status play_chunk(const performance *run, const chunk *part, outcome *out) {
+    const batch_result *results;
+    TRY(upload_all(run, part));
+    TRY(run_step(run, &part->step, &results));
+    for (int32_t i = 0; run->scene->has_results && i < part->step.output_count; i++) {
+        out->results[part->first_output + i] = results[i];
+    }
+    bool is_last = part->first_row + part->step.rows == run->scene->step.rows;
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        const tensor *item = &run->scene->tensors[i];
+        if (item->name) {
+            TRY(check_guard(run, i));
+        }
+        if (item->role >= OUTPUT && (item->extent != FIXED || is_last)) {
+            TRY(download(run, part, i, out));
+        }
+    }
+    return STATUS_OK;
+}
+
+/* `prepare` may run the pass, which needs valid tables, and may change what the step then starts from. */
+static status prepare(performance *run, chunk *whole, batch_output *outputs) {
+    cut_chunk(whole, run->scene, 0, run->scene->step.rows, outputs);
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        if (run->scene->tensors[i].storage == AS_INTEGER) {
+            TRY(upload(run, whole, i));
+        }
+    }
+    return run->stage->api->prepare(run->stage->device, &run->limits, pass, run);
+}
+
+status stage_play(stage *self, const scene *from, int32_t chunk_rows, outcome *out) {
+    performance run = {.stage = self, .scene = from, .limits = limits_for(from), .calls = 1};
+    TRY(place_copy(&run));
+    batch_output *outputs = mem_alloc(from->step.output_count, sizeof *outputs);
+    chunk part;
+    status result = prepare(&run, &part, outputs);
+    for (int32_t row = 0; !result && row < from->step.rows; row += chunk_rows) {
+        cut_chunk(&part, from, row, chunk_rows, outputs);
+        result = play_chunk(&run, &part, out);
+    }
+    free(outputs);
+    return result;
+}
+
+status stage_time(stage *self, const scene *from, double *seconds) {
+    performance run = {.stage = self, .scene = from, .limits = limits_for(from)};
+    do {
+        TRY(place_copy(&run));
+    } while (run.copies < MAX_COPIES && run.used_bytes < UNCACHED_BYTES);
+    run.calls = self->api->kind == BACKEND_CUDA ? 4 * MAX_COPIES : run.copies;
+    batch_output *outputs = mem_alloc(from->step.output_count, sizeof *outputs);
+    chunk whole;
+    status result = prepare(&run, &whole, outputs);
+    result = result ? result : upload_all(&run, &whole);
+    *seconds = INFINITY;
+    for (int i = 0; !result && i < TIMED_STEPS; i++) {
+        const batch_result *results;
+        double start = omp_get_wtime();
+        result = run_step(&run, &whole.step, &results);
+        *seconds = fmin(*seconds, (omp_get_wtime() - start) / run.calls);
+    }
+    free(outputs);
+    return result;
+}

@@ -1,0 +1,19 @@
+/* An open backend on which scenes are played, through the public interface alone. The main thread owns it. */
+#pragma once
+
+#include "tests/kernels/scene.h"
+
+typedef struct {
+    const backend_interface *api;
+    backend *device;
+    char *memory; /* a backend frees nothing before it closes, so every scene is carved from this */
+} stage;
+
+MUST_USE status stage_open(stage *self, backend_kind kind);
+void stage_close(stage *self);
+bool stage_supports(const stage *self, const shape *wanted);
+
+/* Plays the batch in steps of up to `chunk_rows`, into a started outcome. A damaged guard is an error. */
+MUST_USE status stage_play(stage *self, const scene *from, int32_t chunk_rows, outcome *out);
+/* The best time of one call, among calls that follow each other within a step and find their inputs out of cache. */
+MUST_USE status stage_time(stage *self, const scene *from, double *seconds);
