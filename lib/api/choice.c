@@ -1,0 +1,97 @@
+#include "lib/api/choice.h"
+
+#include "lib/api/characters.h"
+
+void api_choice_start(api_choice *choice, const api_request *request, size_t index) {
+    const api_options *options = &request->options;
+    const api_prompt *prompt = api_request_prompt(request, index);
+    /* A completion goes on from its prompt, and so keeps its first space. A chat reply is a text of its own. */
+    size_t continued = options->chat ? 0 : prompt->tokens.count;
+    *choice = (api_choice){
+        .request = request,
+        .prompt = prompt,
+        .characters = options->echo ? (uint32_t)prompt->offsets.items[prompt->tokens.count] : 0,
+        .decoder =
+            detokenizer_start(request->model->tokenizer, options->skip_special_tokens, prompt->tokens.items, continued),
+        .stop_progress = mem_alloc(request->stop_strings.count, sizeof(uint16_t)),
+        .stop_token = TOKEN_NONE,
+    };
+    if (options->echo && options->top_logprobs >= 0) {
+        /* Nothing predicts the first token, so no event brings it. */
+        VEC_PUSH(&choice->tokens, (api_token){.token = prompt->tokens.items[0]});
+        choice->scored = 1;
+    }
+}
+
+static void record(api_choice *choice, const generation_event *event, uint32_t text_offset, size_t text_end) {
+    if (event->top_count > 0) {
+        VEC_APPEND(&choice->alternatives, event->top, (size_t)event->top_count);
+    }
+    api_token token = {event->token, event->logprob, text_offset, (uint32_t)text_end,
+                       (uint32_t)choice->alternatives.count};
+    VEC_PUSH(&choice->tokens, token);
+}
+
+static void note_stop_token(api_choice *choice, int32_t token) {
+    for (size_t i = 0; i < choice->request->own_stop_tokens; i++) {
+        if (choice->request->stop_tokens.items[i] == token) {
+            choice->stop_token = token;
+        }
+    }
+}
+
+/* Looks for stop strings in the text from `before` on, and returns how many bytes of the text may be shown. */
+static size_t apply_stop_strings(api_choice *choice, size_t before) {
+    const api_request *request = choice->request;
+    bool armed = api_choice_generated(choice) >= (size_t)request->options.min_tokens;
+    str piece = str_slice(strbuf_view(&choice->text), before, choice->text.len);
+    stop_match match = stop_scan(&request->stop_strings, choice->stop_progress, piece, armed);
+    if (match.found) {
+        size_t cut = request->options.include_stop ? 0 : match.found->text.len;
+        strbuf_truncate(&choice->text, before + match.end - cut);
+        choice->stop_string = match.found;
+        choice->finish = FINISH_STOP;
+    }
+    return choice->text.len - (choice->finish || request->options.include_stop ? 0 : match.held);
+}
+
+static void add_generated(api_choice *choice, const generation_event *event) {
+    size_t before = choice->text.len;
+    if (event->finish == FINISH_STOP) {
+        note_stop_token(choice, event->token);
+    }
+    if (event->finish != FINISH_STOP || choice->request->options.include_stop) {
+        detokenizer_push(&choice->decoder, &choice->text, event->token);
+    }
+    if (event->finish) {
+        detokenizer_flush(&choice->decoder, &choice->text);
+    }
+    uint32_t text_offset = choice->characters;
+    choice->characters += (uint32_t)count_characters(str_slice(strbuf_view(&choice->text), before, choice->text.len));
+    record(choice, event, text_offset, apply_stop_strings(choice, before));
+}
+
+void api_choice_add(api_choice *choice, const generation_event *event) {
+    choice->finish = event->finish;
+    if (event->kind == EVENT_TOKEN) {
+        add_generated(choice, event);
+    } else if (event->kind == EVENT_PROMPT_SCORE && choice->scored < choice->prompt->offsets.count) {
+        record(choice, event, (uint32_t)choice->prompt->offsets.items[choice->scored++], 0);
+    }
+}
+
+size_t api_choice_generated(const api_choice *choice) {
+    return choice->tokens.count - choice->scored;
+}
+
+size_t api_choice_bytes(const api_choice *choice) {
+    return choice->tokens.count * sizeof(api_token) + choice->alternatives.count * sizeof(token_value) +
+           choice->text.len;
+}
+
+void api_choice_free(api_choice *choice) {
+    VEC_FREE(&choice->tokens);
+    VEC_FREE(&choice->alternatives);
+    strbuf_free(&choice->text);
+    free(choice->stop_progress);
+}

@@ -1,0 +1,23 @@
+/* OpenAI's errors. A status carries the message, and an api_fault beside it the rest. Pure: any thread may call these.
+ */
+#pragma once
+
+#include "lib/base/str.h"
+
+/* Its strings are static. */
+typedef struct {
+    int http_status;
+    const char *param; /* the field at fault, or NULL */
+    const char *code;  /* or NULL */
+} api_fault;
+
+/* Makes `fault` a 400 about `param` and returns the message. */
+MUST_USE __attribute__((returns_nonnull)) status api_refuse(api_fault *fault, const char *param, const char *format,
+                                                            ...) PRINTF_LIKE(3, 4);
+/* The same for a field or value that is not implemented. */
+MUST_USE __attribute__((returns_nonnull)) status api_unsupported(api_fault *fault, const char *param, str what);
+/* Makes `fault` a 400 about `param` if `cause` is an error, and passes `cause` through. */
+MUST_USE status api_blame(api_fault *fault, const char *param, status cause);
+
+/* Appends {"error": {...}}. */
+void api_error_write(strbuf *out, api_fault fault, const char *message);

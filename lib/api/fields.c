@@ -1,0 +1,299 @@
+#include "lib/api/fields.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "lib/api/limits.h"
+
+enum {
+    BODY_GENERATE = BODY_CHAT | BODY_COMPLETION,
+    BODY_MESSAGES = BODY_CHAT | BODY_TOKENIZE,
+    BODY_ANY = BODY_GENERATE | BODY_TOKENIZE | BODY_DETOKENIZE,
+};
+
+typedef struct field field;
+typedef status field_reader(api_fields *fields, const field *row, const json *value);
+
+struct field {
+    const char *name;
+    unsigned bodies; /* of body_kind */
+    field_reader *read;
+    size_t offset; /* in api_fields */
+    double min, max;
+    const char *neutral; /* of a field that is not implemented: the values that change nothing, each before a space */
+};
+
+static void *target(api_fields *fields, const field *row) {
+    return (char *)fields + row->offset;
+}
+
+static status wrong_type(api_fields *fields, const field *row, const json *value, const char *expected) {
+    status error = api_refuse(fields->fault, row->name, "'%s' must be %s, not %s.", row->name, expected,
+                              json_type_name(value->type));
+    fields->fault->code = "invalid_type";
+    return error;
+}
+
+/* Clients whose language has one type of number may write 16.0 for 16. */
+static bool is_whole(const json *value) {
+    return json_is(value, JSON_INTEGER) || (json_is(value, JSON_REAL) && value->real == floor(value->real));
+}
+
+static status check_range(api_fields *fields, const field *row, const json *value) {
+    double number = json_number(value);
+    if (number >= row->min && number <= row->max) {
+        return STATUS_OK;
+    }
+    if (isinf(row->max)) {
+        return api_refuse(fields->fault, row->name, "'%s' must be at least %g, not %g.", row->name, row->min, number);
+    }
+    return api_refuse(fields->fault, row->name, "'%s' must be from %g to %g, not %g.", row->name, row->min, row->max,
+                      number);
+}
+
+static status read_bool(api_fields *fields, const field *row, const json *value) {
+    if (!json_is(value, JSON_BOOL)) {
+        return wrong_type(fields, row, value, "true or false");
+    }
+    *(bool *)target(fields, row) = value->boolean;
+    return STATUS_OK;
+}
+
+static status read_optional_bool(api_fields *fields, const field *row, const json *value) {
+    if (!json_is(value, JSON_BOOL)) {
+        return wrong_type(fields, row, value, "true or false");
+    }
+    *(optional_bool *)target(fields, row) = value->boolean ? OPTION_YES : OPTION_NO;
+    return STATUS_OK;
+}
+
+/* Saturates: every count that has no maximum here is far past the context or the vocabulary by then. */
+static status read_integer(api_fields *fields, const field *row, const json *value) {
+    if (!is_whole(value)) {
+        return wrong_type(fields, row, value, "an integer");
+    }
+    TRY(check_range(fields, row, value));
+    *(int32_t *)target(fields, row) = (int32_t)fmin(json_number(value), INT32_MAX);
+    return STATUS_OK;
+}
+
+static status read_integer_or_false(api_fields *fields, const field *row, const json *value) {
+    return json_is(value, JSON_BOOL) && !value->boolean ? STATUS_OK : read_integer(fields, row, value);
+}
+
+static status read_float(api_fields *fields, const field *row, const json *value) {
+    if (!json_is_number(value)) {
+        return wrong_type(fields, row, value, "a number");
+    }
+    TRY(check_range(fields, row, value));
+    *(float *)target(fields, row) = (float)json_number(value);
+    return STATUS_OK;
+}
+
+static status keep_tree(api_fields *fields, const field *row, const json *value, bool fits, const char *expected) {
+    if (!fits) {
+        return wrong_type(fields, row, value, expected);
+    }
+    *(const json **)target(fields, row) = value;
+    return STATUS_OK;
+}
+
+static status read_array(api_fields *fields, const field *row, const json *value) {
+    return keep_tree(fields, row, value, json_is(value, JSON_ARRAY), "an array");
+}
+
+static status read_object(api_fields *fields, const field *row, const json *value) {
+    return keep_tree(fields, row, value, json_is(value, JSON_OBJECT), "an object");
+}
+
+static status read_string(api_fields *fields, const field *row, const json *value) {
+    return keep_tree(fields, row, value, json_is(value, JSON_STRING), "a string");
+}
+
+static status read_string_or_array(api_fields *fields, const field *row, const json *value) {
+    bool fits = json_is(value, JSON_STRING) || json_is(value, JSON_ARRAY);
+    return keep_tree(fields, row, value, fits, "a string or an array");
+}
+
+static status read_model(api_fields *fields, const field *row, const json *value) {
+    if (!json_is(value, JSON_STRING)) {
+        return wrong_type(fields, row, value, "a string");
+    }
+    return api_model_find(&fields->options.model_name, fields->fault, fields->model, value->text);
+}
+
+static status read_seed(api_fields *fields, const field *row, const json *value) {
+    bool exact_real = json_is(value, JSON_REAL) && is_whole(value) && fabs(value->real) <= 0x1p53;
+    if (!json_is(value, JSON_INTEGER) && !exact_real) {
+        return api_refuse(fields->fault, row->name, "'seed' must be an integer from -2^63 to 2^63-1.");
+    }
+    fields->sampling.seed = (uint64_t)(exact_real ? (int64_t)value->real : value->integer);
+    fields->seeded = true;
+    return STATUS_OK;
+}
+
+static status refuse_unless_neutral(api_fields *fields, const field *row, const json *value) {
+    strbuf written = {0};
+    if (json_is_number(value)) {
+        strbuf_printf(&written, "%.17g", json_number(value));
+    } else {
+        json_write(&written, value);
+    }
+    bool neutral = false;
+    for (const char *at = row->neutral, *end; !neutral && (end = strchr(at, ' ')); at = end + 1) {
+        neutral = str_equal(strbuf_view(&written), (str){at, (size_t)(end - at)});
+    }
+    strbuf_free(&written);
+    return neutral ? STATUS_OK : api_unsupported(fields->fault, row->name, str_of(row->name));
+}
+
+static status read_rows(api_fields *fields, const json *object, const field *rows, size_t count, unsigned kind) {
+    for (const field *row = rows; row != rows + count; row++) {
+        const json *value = row->bodies & kind ? json_get(object, row->name) : NULL;
+        if (value) {
+            TRY(row->read(fields, row, value));
+        }
+    }
+    return STATUS_OK;
+}
+
+#define AT(member) .offset = offsetof(api_fields, member)
+#define UNSUPPORTED(values) refuse_unless_neutral, .neutral = values
+
+static status read_stream_options(api_fields *fields, const field *row, const json *value) {
+    static const field rows[] = {
+        {"include_usage", BODY_GENERATE, read_bool, AT(options.include_usage)},
+        {"continuous_usage_stats", BODY_GENERATE, read_bool, AT(options.continuous_usage)},
+    };
+    if (!json_is(value, JSON_OBJECT)) {
+        return wrong_type(fields, row, value, "an object");
+    }
+    return read_rows(fields, value, rows, COUNT_OF(rows), BODY_GENERATE);
+}
+
+/* Read in this order, so max_completion_tokens wins over max_tokens. Fields that are not here are ignored. */
+static const field body_fields[] = {
+    {"model", BODY_ANY, .read = read_model},
+    {"prompt", BODY_COMPLETION, read_string_or_array, AT(prompt)},
+    {"prompt", BODY_TOKENIZE, read_string, AT(prompt)},
+    {"messages", BODY_MESSAGES, read_array, AT(messages)},
+    {"tokens", BODY_DETOKENIZE, read_array, AT(tokens)},
+    {"add_generation_prompt", BODY_MESSAGES, read_bool, AT(add_generation_prompt)},
+    {"add_special_tokens", BODY_GENERATE | BODY_TOKENIZE, read_optional_bool, AT(add_special_tokens)},
+    {"chat_template_kwargs", BODY_MESSAGES, read_object, AT(template_kwargs)},
+    {"return_token_strs", BODY_TOKENIZE, read_bool, AT(return_token_strs)},
+
+    {"max_tokens", BODY_COMPLETION, read_integer, AT(max_tokens), 0, INFINITY},
+    {"max_tokens", BODY_CHAT, read_integer, AT(max_tokens), 1, INFINITY},
+    {"max_completion_tokens", BODY_GENERATE, read_integer, AT(max_tokens), 1, INFINITY},
+    {"min_tokens", BODY_GENERATE, read_integer, AT(options.min_tokens), 0, INFINITY},
+    {"n", BODY_GENERATE, read_integer, AT(options.n), 1, API_MAX_N},
+    {"best_of", BODY_GENERATE, read_integer, AT(best_of), 1, INFINITY},
+    {"stop", BODY_GENERATE, read_string_or_array, AT(stop)},
+    {"stop_token_ids", BODY_GENERATE, read_array, AT(stop_token_ids)},
+    {"ignore_eos", BODY_GENERATE, read_bool, AT(ignore_eos)},
+
+    {"temperature", BODY_GENERATE, read_float, AT(sampling.temperature), 0, 100},
+    {"top_p", BODY_GENERATE, read_float, AT(sampling.top_p), 0, 1},
+    {"top_k", BODY_GENERATE, read_integer, AT(sampling.top_k), -1, INFINITY},
+    {"min_p", BODY_GENERATE, read_float, AT(sampling.min_p), 0, 1},
+    {"presence_penalty", BODY_GENERATE, read_float, AT(sampling.presence_penalty), -2, 2},
+    {"frequency_penalty", BODY_GENERATE, read_float, AT(sampling.frequency_penalty), -2, 2},
+    {"repetition_penalty", BODY_GENERATE, read_float, AT(sampling.repetition_penalty), 0.01, 100},
+    {"logit_bias", BODY_GENERATE, read_object, AT(logit_bias)},
+    {"seed", BODY_GENERATE, .read = read_seed},
+
+    {"stream", BODY_GENERATE, read_bool, AT(options.stream)},
+    {"stream_options", BODY_GENERATE, .read = read_stream_options},
+    {"echo", BODY_COMPLETION, read_bool, AT(options.echo)},
+    {"logprobs", BODY_COMPLETION, read_integer_or_false, AT(options.top_logprobs), 0, GENERATION_MAX_TOP_LOGPROBS},
+    {"logprobs", BODY_CHAT, read_bool, AT(chat_logprobs)},
+    {"top_logprobs", BODY_CHAT, read_integer, AT(options.top_logprobs), 0, GENERATION_MAX_TOP_LOGPROBS},
+    {"skip_special_tokens", BODY_GENERATE, read_bool, AT(options.skip_special_tokens)},
+    {"include_stop_str_in_output", BODY_GENERATE, read_bool, AT(options.include_stop)},
+    {"return_token_ids", BODY_GENERATE, read_bool, AT(options.return_token_ids)},
+
+    {"tools", BODY_MESSAGES, UNSUPPORTED("[] ")},
+    {"tool_choice", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
+    {"functions", BODY_CHAT, UNSUPPORTED("[] ")},
+    {"function_call", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
+    {"response_format", BODY_GENERATE, UNSUPPORTED("{} {\"type\":\"text\"} ")},
+    {"structured_outputs", BODY_GENERATE, UNSUPPORTED("{} ")},
+    {"structural_tag", BODY_GENERATE, UNSUPPORTED("")},
+    {"guided_json", BODY_GENERATE, UNSUPPORTED("")},
+    {"guided_regex", BODY_GENERATE, UNSUPPORTED("")},
+    {"guided_choice", BODY_GENERATE, UNSUPPORTED("[] ")},
+    {"guided_grammar", BODY_GENERATE, UNSUPPORTED("")},
+    {"guided_whitespace_pattern", BODY_GENERATE, UNSUPPORTED("")},
+    {"modalities", BODY_CHAT, UNSUPPORTED("[] [\"text\"] ")},
+    {"audio", BODY_CHAT, UNSUPPORTED("")},
+    {"web_search_options", BODY_CHAT, UNSUPPORTED("")},
+    {"documents", BODY_MESSAGES, UNSUPPORTED("[] ")},
+    {"chat_template", BODY_MESSAGES, UNSUPPORTED("")},
+    {"continue_final_message", BODY_MESSAGES, UNSUPPORTED("false ")},
+    {"echo", BODY_CHAT, UNSUPPORTED("false ")},
+    {"suffix", BODY_COMPLETION, UNSUPPORTED("\"\" ")},
+    {"prompt_embeds", BODY_COMPLETION, UNSUPPORTED("")},
+    {"prompt_logprobs", BODY_GENERATE, UNSUPPORTED("")},
+    {"truncate_prompt_tokens", BODY_GENERATE | BODY_TOKENIZE, UNSUPPORTED("")},
+    {"return_tokens_as_token_ids", BODY_GENERATE, UNSUPPORTED("false ")},
+    {"bad_words", BODY_GENERATE, UNSUPPORTED("[] ")},
+    {"allowed_token_ids", BODY_GENERATE, UNSUPPORTED("[] ")},
+    {"logits_processors", BODY_GENERATE, UNSUPPORTED("[] ")},
+    {"use_beam_search", BODY_GENERATE, UNSUPPORTED("false ")},
+    {"length_penalty", BODY_GENERATE, UNSUPPORTED("1 ")},
+};
+
+static status parse_object(const json **root, api_fields *fields, str body) {
+    status error = status_context(json_parse(root, &fields->pool, body, API_MAX_JSON_VALUES),
+                                  "The request body cannot be read as JSON");
+    if (!error && !json_is(*root, JSON_OBJECT)) {
+        error = status_fail(STATUS_INVALID, "The request body must be a JSON object, not %s.",
+                            json_type_name((*root)->type));
+    }
+    if (error) {
+        *fields->fault = (api_fault){400, NULL, "invalid_json"};
+    }
+    return error;
+}
+
+status api_fields_read(api_fields *out, api_fault *fault, const api_model *model, body_kind kind, str body) {
+    *out = (api_fields){
+        .model = model,
+        .fault = fault,
+        .options = {.model_name = model->names[0],
+                    .chat = kind == BODY_CHAT,
+                    .n = 1,
+                    .top_logprobs = FIELD_UNSET,
+                    .skip_special_tokens = true},
+        .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
+        .max_tokens = FIELD_UNSET,
+        .best_of = FIELD_UNSET,
+        .add_special_tokens = OPTION_UNSET,
+        .add_generation_prompt = true,
+    };
+    const json *root = NULL;
+    TRY(parse_object(&root, out, body));
+    return read_rows(out, root, body_fields, COUNT_OF(body_fields), kind);
+}
+
+void api_fields_free(api_fields *fields) {
+    arena_free(&fields->pool);
+}
+
+status api_fields_read_ids(int32_vec *out, api_fault *fault, const char *param, const json *array, int32_t id_limit) {
+    VEC_RESERVE(out, array->count);
+    JSON_EACH (item, array) {
+        if (!is_whole(item)) {
+            return api_refuse(fault, param, "'%s' holds %s where a token id belongs.", param,
+                              json_type_name(item->type));
+        }
+        double id = json_number(item);
+        if (id < 0 || id >= id_limit) {
+            return api_refuse(fault, param, "'%s' holds the token id %.15g, but this model's ids are from 0 to %d.",
+                              param, id, id_limit - 1);
+        }
+        VEC_PUSH(out, (int32_t)id);
+    }
+    return STATUS_OK;
+}

@@ -1,0 +1,15 @@
+/* What one request may ask for. Each is above real use, and docs/api.md lists them. */
+#pragma once
+
+enum {
+    API_MAX_JSON_VALUES = 1 << 20,
+    API_MAX_N = 128,
+    API_MAX_CHOICES = 2048, /* prompts times n */
+    API_MAX_STOP_STRINGS = 128,
+    API_MAX_STOP_BYTES = 4096, /* of each */
+    API_MAX_STOP_TOKENS = 512,
+    API_MAX_TOKENS = 1 << 23,       /* prompt and max_tokens, summed over the choices */
+    API_MAX_ALTERNATIVES = 1 << 24, /* top logprobs, summed over the tokens of every choice */
+    API_MAX_TOKENIZED = 1 << 22,    /* tokens in a reply of /tokenize */
+    API_MAX_DETOKENIZED = 1 << 24,  /* bytes of text in a reply of /detokenize */
+};

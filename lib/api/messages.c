@@ -1,0 +1,133 @@
+#include "lib/api/messages.h"
+
+#include <string.h>
+
+static json text_member(str key, str text) {
+    return (json){.type = JSON_STRING, .key = key, .text = text};
+}
+
+/* Few templates know the developer role, which took the place of the system role in OpenAI's API. */
+static bool template_knows_developer(const api_model *model) {
+    str source = chat_template_source(model->chat_template);
+    return source.ptr && (memmem(source.ptr, source.len, "'developer'", strlen("'developer'")) ||
+                          memmem(source.ptr, source.len, "\"developer\"", strlen("\"developer\"")));
+}
+
+static status read_role(str *out, const api_fields *fields, const json *message, bool keep_developer) {
+    const json *role = json_get(message, "role");
+    if (json_is_text(role, "tool") || json_is_text(role, "function")) {
+        return api_unsupported(fields->fault, "messages",
+                               json_is_text(role, "tool") ? STR("role: tool") : STR("role: function"));
+    }
+    bool developer = json_is_text(role, "developer");
+    if (!developer && !json_is_text(role, "system") && !json_is_text(role, "user") &&
+        !json_is_text(role, "assistant")) {
+        return api_refuse(fields->fault, "messages", "'role' must be system, developer, user or assistant.");
+    }
+    *out = developer && !keep_developer ? STR("system") : role->text;
+    return STATUS_OK;
+}
+
+static status read_part(str *out, const api_fields *fields, const json *part) {
+    const json *type = json_get(part, "type");
+    const json *text = part;
+    if (json_is_text(type, "refusal")) {
+        text = json_get(part, "refusal");
+    } else if (json_is_text(type, "text") || json_is_text(type, "input_text") || json_is_text(type, "output_text")) {
+        text = json_get(part, "text");
+    } else if (json_is(type, JSON_STRING)) {
+        return api_unsupported(fields->fault, "messages", type->text);
+    }
+    if (!json_is(text, JSON_STRING)) {
+        return api_refuse(fields->fault, "messages",
+                          "each part of 'content' must be {\"type\": \"text\", \"text\": a string}.");
+    }
+    *out = text->text;
+    return STATUS_OK;
+}
+
+/* One part a line, as in vLLM. */
+static status join_parts(str *out, api_fields *fields, const json *parts) {
+    str *texts = arena_alloc(&fields->pool, parts->count, sizeof *texts);
+    size_t bytes = 1;
+    for (size_t i = 0; i < parts->count; i++) {
+        TRY(read_part(&texts[i], fields, &parts->items[i]));
+        bytes += texts[i].len + 1;
+    }
+    char *joined = arena_alloc(&fields->pool, bytes, 1);
+    char *end = joined;
+    for (size_t i = 0; i < parts->count; i++) {
+        if (i > 0) {
+            *end++ = '\n';
+        }
+        end = mempcpy(end, texts[i].ptr, texts[i].len);
+    }
+    *out = (str){joined, (size_t)(end - joined)};
+    return STATUS_OK;
+}
+
+static status read_content(str *out, api_fields *fields, const json *message, str role) {
+    const json *content = json_get(message, "content");
+    if (json_is(content, JSON_ARRAY)) {
+        return join_parts(out, fields, content);
+    }
+    if (!json_is(content, JSON_STRING) && (content || !str_is(role, "assistant"))) {
+        return api_refuse(fields->fault, "messages", "'content' must be a string or an array of text parts.");
+    }
+    *out = content ? content->text : STR("");
+    return STATUS_OK;
+}
+
+/* Templates test whether a key exists, so a member that says nothing must not reach them. */
+static bool is_passed_on(const json *member) {
+    bool empty = json_is(member, JSON_NULL) || (json_is(member, JSON_ARRAY) && member->count == 0);
+    return !empty && !str_is(member->key, "role") && !str_is(member->key, "content");
+}
+
+/* The plain form: a role, a string of content, and whatever else the client gave, such as a name. */
+static status read_message(json *out, api_fields *fields, const json *message, bool keep_developer) {
+    if (!json_is(message, JSON_OBJECT)) {
+        return api_refuse(fields->fault, "messages", "a message must be an object, not %s.",
+                          json_type_name(message->type));
+    }
+    str role = {0};
+    str content = {0};
+    TRY(read_role(&role, fields, message, keep_developer));
+    TRY(read_content(&content, fields, message, role));
+    json *members = arena_alloc(&fields->pool, message->count + 2, sizeof *members);
+    size_t count = 0;
+    members[count++] = text_member(STR("role"), role);
+    members[count++] = text_member(STR("content"), content);
+    JSON_EACH (member, message) {
+        if (!is_passed_on(member)) {
+            continue;
+        }
+        if (str_is(member->key, "tool_calls") || str_is(member->key, "function_call") || str_is(member->key, "audio")) {
+            return api_unsupported(fields->fault, "messages", member->key);
+        }
+        members[count++] = *member;
+    }
+    *out = (json){.type = JSON_OBJECT, .items = members, .count = count};
+    return STATUS_OK;
+}
+
+status api_messages_render(chat_prompt *out, api_fields *fields) {
+    const api_model *model = fields->model;
+    size_t count = fields->messages->count;
+    if (count == 0) {
+        return api_refuse(fields->fault, "messages", "'messages' must hold at least one message.");
+    }
+    bool keep_developer = template_knows_developer(model);
+    json *messages = arena_alloc(&fields->pool, count, sizeof *messages);
+    for (size_t i = 0; i < count; i++) {
+        status error = read_message(&messages[i], fields, &fields->messages->items[i], keep_developer);
+        TRY(status_context(error, "messages[%zu]", i));
+    }
+    chat_template_input input = {
+        .messages = &(json){.type = JSON_ARRAY, .items = messages, .count = count},
+        .add_generation_prompt = fields->add_generation_prompt,
+        .default_kwargs = model->template_kwargs,
+        .kwargs = fields->template_kwargs,
+    };
+    return api_blame(fields->fault, "messages", chat_template_render(out, model->chat_template, &input));
+}

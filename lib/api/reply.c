@@ -1,0 +1,323 @@
+#include "lib/api/reply.h"
+
+#include <inttypes.h>
+
+#include "lib/api/logprobs.h"
+#include "lib/api/numbers.h"
+
+typedef struct {
+    api_choice choice;
+    size_t written; /* tokens */
+    size_t queued;  /* passages */
+    bool begun;
+} choice_state;
+
+/* The part of a choice that goes into one element of `choices`: all of it, or in a stream one generated token. The
+ * first passage also holds an echoed prompt. */
+typedef struct {
+    uint32_t index;
+    const api_choice *choice;
+    size_t first, end; /* tokens */
+    bool is_first, is_last;
+} passage;
+
+struct api_reply {
+    api_request request;
+    choice_state *choices;
+    size_t choice_count, unfinished;
+    size_t bytes;
+    strbuf opening; /* of the reply or of each chunk, up to the first choice */
+    strbuf failure; /* the error event, once there is one */
+
+    VEC(uint32_t) queue; /* the choice of each passage that is ready, in order */
+    size_t queue_head;
+    bool inside_passage; /* `current` has been written up to some point in its logprobs */
+    passage current;
+    logprobs_writer logprobs;
+};
+
+static void enqueue(api_reply *self, size_t index) {
+    VEC_PUSH(&self->queue, (uint32_t)index);
+    self->choices[index].queued++;
+}
+
+static void finish_choice(api_reply *self) {
+    if (--self->unfinished == 0 && !self->request.options.stream) {
+        for (size_t i = 0; i < self->choice_count; i++) {
+            enqueue(self, i);
+        }
+    }
+}
+
+static void write_opening(strbuf *out, const api_request *request) {
+    const api_options *options = &request->options;
+    const char *chat_object = options->stream ? "chat.completion.chunk" : "chat.completion";
+    strbuf_printf(out, "%s{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%" PRId64,
+                  options->stream ? "data: " : "", options->chat ? "chatcmpl" : "cmpl", request->stamp.id[0],
+                  request->stamp.id[1], options->chat ? chat_object : "text_completion", request->stamp.created);
+    strbuf_add(out, STR(",\"model\":"));
+    json_write_string(out, str_of(options->model_name));
+    strbuf_add(out, STR(",\"choices\":["));
+}
+
+static size_t request_bytes(const api_request *request) {
+    size_t bytes = stop_set_bytes(&request->stop_strings) + request->biases.count * sizeof(token_value);
+    VEC_EACH (prompt, &request->prompts) {
+        /* The leader has a copy of the tokens for each choice, and this is the only bound on those. */
+        size_t ids = prompt->tokens.count * (size_t)request->options.n + prompt->offsets.count;
+        bytes += ids * sizeof(int32_t) + prompt->text.len;
+    }
+    return bytes;
+}
+
+api_reply *api_reply_new(api_request *request) {
+    api_reply *self = mem_alloc(1, sizeof *self);
+    self->request = *request;
+    *request = (api_request){0};
+    self->choice_count = self->unfinished = api_request_choices(&self->request);
+    self->choices = mem_alloc(self->choice_count, sizeof *self->choices);
+    self->bytes = sizeof *self + self->choice_count * sizeof *self->choices + request_bytes(&self->request);
+    write_opening(&self->opening, &self->request);
+    for (size_t i = 0; i < self->choice_count; i++) {
+        api_choice_start(&self->choices[i].choice, &self->request, i);
+        generation work;
+        if (!api_request_generation(&work, &self->request, i)) {
+            api_reply_add(self, i, &(generation_event){.kind = EVENT_END, .finish = FINISH_LENGTH});
+        }
+    }
+    return self;
+}
+
+void api_reply_free(api_reply *self) {
+    if (!self) {
+        return;
+    }
+    for (size_t i = 0; i < self->choice_count; i++) {
+        api_choice_free(&self->choices[i].choice);
+    }
+    free(self->choices);
+    VEC_FREE(&self->queue);
+    strbuf_free(&self->opening);
+    strbuf_free(&self->failure);
+    api_request_free(&self->request);
+    free(self);
+}
+
+const api_request *api_reply_request(const api_reply *self) {
+    return &self->request;
+}
+
+size_t api_reply_bytes(const api_reply *self) {
+    return self->bytes;
+}
+
+bool api_reply_add(api_reply *self, size_t choice, const generation_event *event) {
+    api_choice *target = &self->choices[choice].choice;
+    self->bytes -= api_choice_bytes(target);
+    api_choice_add(target, event);
+    self->bytes += api_choice_bytes(target);
+    if (self->request.options.stream && (event->kind == EVENT_TOKEN || target->finish)) {
+        enqueue(self, choice);
+    }
+    if (target->finish) {
+        finish_choice(self);
+    }
+    return target->finish != FINISH_NONE;
+}
+
+bool api_reply_complete(const api_reply *self) {
+    return self->unfinished == 0;
+}
+
+void api_reply_fail(api_reply *self, api_fault fault, const char *message) {
+    strbuf_add(&self->failure, STR("data: "));
+    api_error_write(&self->failure, fault, message);
+    strbuf_add(&self->failure, STR("\n\n"));
+}
+
+static passage next_passage(api_reply *self) {
+    uint32_t index = self->queue.items[self->queue_head++];
+    if (self->queue_head == self->queue.count) {
+        self->queue_head = self->queue.count = 0;
+    }
+    choice_state *state = &self->choices[index];
+    const api_choice *choice = &state->choice;
+    passage next = {index, choice, state->written, choice->tokens.count, !state->begun, false};
+    if (self->request.options.stream) {
+        next.end = MIN_OF(next.end, MAX_OF(next.first, choice->scored) + 1);
+    }
+    next.is_last = --state->queued == 0 && choice->finish;
+    state->written = next.end;
+    state->begun = true;
+    return next;
+}
+
+static void write_usage(strbuf *out, size_t prompt_tokens, size_t completion_tokens) {
+    strbuf_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu}",
+                  prompt_tokens, completion_tokens, prompt_tokens + completion_tokens);
+}
+
+static void write_prompt_ids(strbuf *out, const api_choice *choice) {
+    if (choice->request->options.return_token_ids) {
+        strbuf_add(out, STR(",\"prompt_token_ids\":"));
+        api_write_ids(out, choice->prompt->tokens.items, choice->prompt->tokens.count);
+    }
+}
+
+static void close_chunk(strbuf *out, const api_choice *choice, size_t completion_tokens) {
+    const api_options *options = &choice->request->options;
+    if (options->include_usage && options->continuous_usage) {
+        write_usage(out, choice->prompt->tokens.count, completion_tokens);
+    } else if (options->include_usage) {
+        strbuf_add(out, STR(",\"usage\":null"));
+    }
+    strbuf_add(out, STR("}\n\n"));
+}
+
+static void write_role_chunk(strbuf *out, const api_reply *self, const passage *part) {
+    strbuf_add(out, strbuf_view(&self->opening));
+    strbuf_printf(out,
+                  "{\"index\":%u,\"delta\":{\"role\":\"assistant\",\"content\":\"\"},\"logprobs\":null,"
+                  "\"finish_reason\":null}]",
+                  part->index);
+    write_prompt_ids(out, part->choice);
+    close_chunk(out, part->choice, 0);
+}
+
+static size_t text_end_before(const api_choice *choice, size_t position) {
+    return position > 0 ? choice->tokens.items[position - 1].text_end : 0;
+}
+
+static void write_text(strbuf *out, const passage *part) {
+    const api_choice *choice = part->choice;
+    str text =
+        str_slice(strbuf_view(&choice->text), text_end_before(choice, part->first), text_end_before(choice, part->end));
+    if (!part->is_first || !choice->request->options.echo) {
+        json_write_string(out, text);
+        return;
+    }
+    strbuf echoed = {0};
+    strbuf_add(&echoed, strbuf_view(&choice->prompt->text));
+    strbuf_add(&echoed, text);
+    json_write_string(out, strbuf_view(&echoed));
+    strbuf_free(&echoed);
+}
+
+/* Everything before the value of its logprobs. */
+static void open_passage(strbuf *out, const api_reply *self, const passage *part) {
+    const api_options *options = &self->request.options;
+    if (options->chat && options->stream && part->is_first) {
+        write_role_chunk(out, self, part);
+    }
+    strbuf_add(out, options->stream || part->index == 0 ? strbuf_view(&self->opening) : STR(","));
+    strbuf_add(out, STR("{\"index\":"));
+    api_write_count(out, part->index);
+    if (!options->chat) {
+        strbuf_add(out, STR(",\"text\":"));
+    } else if (options->stream) {
+        strbuf_add(out, STR(",\"delta\":{\"content\":"));
+    } else {
+        strbuf_add(out, STR(",\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":"));
+    }
+    write_text(out, part);
+    strbuf_add(out, options->chat ? STR("},\"logprobs\":") : STR(",\"logprobs\":"));
+}
+
+static void write_finish(strbuf *out, const api_choice *choice) {
+    strbuf_printf(out, ",\"finish_reason\":\"%s\",\"stop_reason\":", choice->finish == FINISH_STOP ? "stop" : "length");
+    if (choice->stop_string) {
+        json_write_string(out, choice->stop_string->text);
+    } else if (choice->stop_token != TOKEN_NONE) {
+        api_write_count(out, (size_t)choice->stop_token);
+    } else {
+        strbuf_add(out, STR("null"));
+    }
+}
+
+static void write_generated_ids(strbuf *out, const passage *part) {
+    size_t first = MAX_OF(part->first, part->choice->scored);
+    strbuf_add(out, STR(",\"token_ids\":["));
+    for (size_t i = first; i < part->end; i++) {
+        strbuf_add(out, i > first ? STR(",") : STR(""));
+        api_write_count(out, (size_t)part->choice->tokens.items[i].token);
+    }
+    strbuf_add_char(out, ']');
+}
+
+static void close_passage(strbuf *out, const api_options *options, const passage *part) {
+    if (part->is_last) {
+        write_finish(out, part->choice);
+    } else {
+        strbuf_add(out, STR(",\"finish_reason\":null"));
+    }
+    if (part->is_first && !options->chat) {
+        write_prompt_ids(out, part->choice);
+    }
+    if (options->return_token_ids) {
+        write_generated_ids(out, part);
+    }
+    strbuf_add_char(out, '}');
+    if (options->stream) {
+        strbuf_add_char(out, ']');
+        close_chunk(out, part->choice, part->end - part->choice->scored);
+    }
+}
+
+/* Each prompt counts once, however many choices it has. */
+static void write_total_usage(strbuf *out, const api_reply *self) {
+    size_t prompt_tokens = 0;
+    size_t completion_tokens = 0;
+    VEC_EACH (prompt, &self->request.prompts) {
+        prompt_tokens += prompt->tokens.count;
+    }
+    for (size_t i = 0; i < self->choice_count; i++) {
+        completion_tokens += api_choice_generated(&self->choices[i].choice);
+    }
+    write_usage(out, prompt_tokens, completion_tokens);
+}
+
+static void write_ending(strbuf *out, const api_reply *self) {
+    const api_options *options = &self->request.options;
+    if (!options->stream) {
+        strbuf_add_char(out, ']');
+        write_total_usage(out, self);
+        if (options->chat) {
+            write_prompt_ids(out, &self->choices[0].choice);
+        }
+        strbuf_add_char(out, '}');
+        return;
+    }
+    if (options->include_usage) {
+        strbuf_add(out, strbuf_view(&self->opening));
+        strbuf_add_char(out, ']');
+        write_total_usage(out, self);
+        strbuf_add(out, STR("}\n\n"));
+    }
+    strbuf_add(out, STR("data: [DONE]\n\n"));
+}
+
+bool api_reply_write(api_reply *self, strbuf *out, size_t enough) {
+    while (self->inside_passage || self->queue.count > 0) {
+        if (out->len >= enough) {
+            return false;
+        }
+        if (!self->inside_passage) {
+            self->current = next_passage(self);
+            self->logprobs = (logprobs_writer){
+                .choice = self->current.choice, .first = self->current.first, .end = self->current.end};
+            open_passage(out, self, &self->current);
+        }
+        self->inside_passage = !logprobs_write(&self->logprobs, out, enough);
+        if (!self->inside_passage) {
+            close_passage(out, &self->request.options, &self->current);
+        }
+    }
+    if (self->failure.len > 0) {
+        strbuf_add(out, strbuf_view(&self->failure));
+        return true;
+    }
+    if (api_reply_complete(self)) {
+        write_ending(out, self);
+    }
+    return api_reply_complete(self);
+}
