@@ -5,12 +5,10 @@
 #include "daemon/config.h"
 #include "lib/backend/backend.h"
 
-enum { PLACEMENT_MAX_RANKS = 128 };
-
 typedef struct {
     backend_kind backend;
     int32_t world_size;
-    int32_t devices[PLACEMENT_MAX_RANKS]; /* each rank's GPU; 0 on the CPU */
+    int32_t devices[CONFIG_MAX_RANKS]; /* each rank's GPU; 0 on the CPU */
 } placement;
 
 typedef struct {
@@ -19,8 +17,11 @@ typedef struct {
 } gpu_list;
 
 /* Lists the GPUs only if the configuration leaves something open. `backend = auto` takes the CPU when there is no GPU,
- * and logs why, unless `devices` names GPUs: that is an error. */
+ * and logs why; but GPUs that `devices` names are taken at its word, and a rank fails if its own is missing. */
 MUST_USE status placement_resolve(placement *out, const config *settings);
+
+/* The same, where `listing` is placement_list_gpus or a stand-in for it. */
+MUST_USE status placement_resolve_with(placement *out, const config *settings, status (*listing)(gpu_list *out));
 
 /* The GPUs with their free memory, as a child process sees them. Finding none is an error that says why. */
 MUST_USE status placement_list_gpus(gpu_list *out);

@@ -1,0 +1,87 @@
+#include "daemon/front/world_environment.h"
+
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+enum { NCCL_SHARED_MEMORY_MIB = 33 }; /* for each rank on NCCL's network transport */
+
+static bool shares_a_gpu(const placement *ranks) {
+    for (int32_t rank = 0; ranks->backend == BACKEND_CUDA && rank < ranks->world_size; rank++) {
+        if (placement_ranks_on_device(ranks, rank) > 1) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void add_default(environment *self, const char *name, const char *value) {
+    if (!getenv(name)) {
+        VEC_PUSH(self, str_format("%s=%s", name, value));
+    }
+}
+
+/* NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk over loopback. So the
+ * host id is the one variable that cannot stay as the operator set it, and is extended instead. */
+static void add_for_shared_gpu(environment *self, int32_t rank) {
+    const char *host = getenv("NCCL_HOSTID");
+    VEC_PUSH(self, str_format("NCCL_HOSTID=%s-rank-%d", host ? host : "lockstep", rank));
+    add_default(self, "NCCL_SOCKET_IFNAME", "lo");
+    add_default(self, "NCCL_IB_DISABLE", "1");
+}
+
+environment environment_for_rank(const placement *ranks, int32_t rank, const char *interface) {
+    environment self = {0};
+    bool shared = shares_a_gpu(ranks);
+    for (char **entry = environ; *entry; entry++) {
+        if (!shared || !str_starts_with(str_of(*entry), STR("NCCL_HOSTID="))) {
+            VEC_PUSH(&self, str_copy(str_of(*entry)));
+        }
+    }
+    if (ranks->backend == BACKEND_CPU) {
+        /* OpenMP's idle threads would spin for milliseconds. The backend does its own waiting within a step. */
+        add_default(&self, "OMP_WAIT_POLICY", "passive");
+    } else {
+        add_default(&self, "NCCL_RAS_ENABLE", "0"); /* it would listen on a fixed port */
+        if (shared) {
+            add_for_shared_gpu(&self, rank);
+        } else {
+            char *exactly = str_format("=%s", interface); /* a bare name is a prefix to NCCL */
+            add_default(&self, "NCCL_SOCKET_IFNAME", exactly);
+            free(exactly);
+        }
+    }
+    VEC_PUSH(&self, NULL);
+    return self;
+}
+
+void environment_free(environment *self) {
+    VEC_EACH (entry, self) {
+        free(*entry);
+    }
+    VEC_FREE(self);
+}
+
+status environment_check_shared_memory(const placement *ranks, const char *folder) {
+    if (!shares_a_gpu(ranks)) {
+        return STATUS_OK;
+    }
+    struct statvfs usage;
+    if (statvfs(folder, &usage)) {
+        return status_errno("ranks that share a GPU need %s", folder);
+    }
+    size_t free_mib = usage.f_bavail * usage.f_frsize / MIB;
+    size_t needed_mib = (size_t)ranks->world_size * NCCL_SHARED_MEMORY_MIB;
+    /* A tmpfs without a size limit reports no blocks at all. */
+    if (usage.f_blocks && free_mib < needed_mib) {
+        return status_fail(STATUS_LIMIT,
+                           "%s has %zu MiB free, but NCCL needs %zu MiB for %d ranks that share a GPU. In a container, "
+                           "raise --shm-size",
+                           folder, free_mib, needed_mib, ranks->world_size);
+    }
+    return STATUS_OK;
+}
+
+bool environment_under_mps(const placement *ranks) {
+    return ranks->backend == BACKEND_CUDA &&
+           (getenv("CUDA_MPS_PIPE_DIRECTORY") || access("/tmp/nvidia-mps/control", F_OK) == 0);
+}

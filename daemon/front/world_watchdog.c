@@ -1,0 +1,39 @@
+#include "daemon/front/world_watchdog.h"
+
+void watchdog_hear(watchdog *self, int32_t rank, const heartbeat_message *beat) {
+    watchdog_rank *known = &self->ranks[rank];
+    if (beat->ticks != known->ticks) {
+        self->stalled_ms = 0;
+    }
+    *known = (watchdog_rank){.heard = true, .busy = beat->busy, .ticks = beat->ticks};
+}
+
+watchdog_verdict watchdog_advance(watchdog *self, uint64_t elapsed_ms) {
+    elapsed_ms = MIN_OF(elapsed_ms, (uint64_t)WATCHDOG_MAX_GAP_MS);
+    bool busy = false;
+    for (int32_t rank = 0; rank < self->rank_count; rank++) {
+        self->ranks[rank].silent_ms += elapsed_ms;
+        busy |= self->ranks[rank].busy;
+    }
+    self->stalled_ms = busy ? self->stalled_ms + elapsed_ms : 0;
+    uint64_t stall_limit_ms = self->ready ? self->step_timeout_ms : self->start_timeout_ms;
+    bool stuck = self->stalled_ms >= stall_limit_ms;
+    for (int32_t rank = 0; rank < self->rank_count; rank++) {
+        const watchdog_rank *known = &self->ranks[rank];
+        uint64_t limit_ms = known->heard ? self->step_timeout_ms : self->start_timeout_ms;
+        /* A frozen rank stalls the others, and their deadline may come a moment before its own. */
+        if (known->silent_ms >= (stuck ? limit_ms / 2 : limit_ms)) {
+            return (watchdog_verdict){WATCHDOG_FROZEN, rank, limit_ms};
+        }
+    }
+    return (watchdog_verdict){stuck ? WATCHDOG_STUCK : WATCHDOG_WELL, 0, stall_limit_ms};
+}
+
+bool watchdog_in_doubt(const watchdog *self) {
+    for (int32_t rank = 0; rank < self->rank_count; rank++) {
+        if (self->ranks[rank].silent_ms >= WATCHDOG_DOUBT_MS) {
+            return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,122 @@
+#include "daemon/net/child.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include "daemon/net/handle.h"
+#include "lib/base/mem.h"
+
+struct child {
+    uv_process_t process;
+    net_link *link;
+    child_options options;
+    bool exited;
+};
+
+static status on_message(void *context, message *incoming) {
+    const child *self = context;
+    return self->options.received(self->options.context, incoming);
+}
+
+static void on_lost(void *context, status cause) {
+    child *self = context;
+    self->link = NULL;
+    self->options.lost(self->options.context, cause);
+}
+
+static void on_process_exit(uv_process_t *process, int64_t exit_status, int signal_number) {
+    child *self = process->data;
+    self->exited = true;
+    char how[96];
+    if (signal_number) {
+        snprintf(how, sizeof how, "was killed by signal %d (%s)", signal_number, strsignal(signal_number));
+    } else {
+        snprintf(how, sizeof how, "exited with status %d", (int)exit_status);
+    }
+    self->options.exited(self->options.context, signal_number || exit_status ? how : NULL);
+}
+
+static int execute(child *self, uv_loop_t *loop, int link_socket) {
+    const child_options *options = &self->options;
+    char *arguments[] = {program_invocation_name, (char *)options->command, (char *)options->argument, NULL};
+    uv_stdio_container_t descriptors[] = {
+        [STDIN_FILENO] = {UV_IGNORE, {.fd = -1}},
+        [STDOUT_FILENO] = {UV_INHERIT_FD, {.fd = STDERR_FILENO}}, /* NCCL logs there */
+        [STDERR_FILENO] = {UV_INHERIT_FD, {.fd = STDERR_FILENO}},
+        [CHILD_LINK_FD] = {UV_INHERIT_FD, {.fd = link_socket}},
+        [CHILD_LISTENER_FD] = {options->listener < 0 ? UV_IGNORE : UV_INHERIT_FD, {.fd = options->listener}},
+    };
+    uv_process_options_t process = {
+        .exit_cb = on_process_exit,
+        .file = "/proc/self/exe",
+        .args = arguments,
+        .env = options->environment,
+        .flags = UV_PROCESS_DETACHED,
+        .stdio_count = COUNT_OF(descriptors),
+        .stdio = descriptors,
+    };
+    return uv_spawn(loop, &self->process, &process);
+}
+
+status child_spawn(child **out, uv_loop_t *loop, const child_options *options) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) {
+        return status_errno("cannot create a link to a child process");
+    }
+    child *self = mem_alloc(1, sizeof *self);
+    self->options = *options;
+    int code = execute(self, loop, ends[1]);
+    self->process.data = self;
+    close(ends[1]);
+    if (code) {
+        close(ends[0]);
+        child_release(self);
+        return status_fail(STATUS_IO, "cannot start a child process: %s", uv_strerror(code));
+    }
+    self->link = link_adopt(loop, ends[0], &(link_handler){self, on_message, on_lost, FRAME_MAX_BYTES});
+    *out = self;
+    return STATUS_OK;
+}
+
+void child_release(child *self) {
+    if (self) {
+        link_close(self->link);
+        handle_close_and_free(&self->process);
+    }
+}
+
+int32_t child_pid(const child *self) {
+    return self->process.pid;
+}
+
+void child_send(child *self, const message *outgoing) {
+    link_send(self->link, outgoing);
+}
+
+void child_kill(child *self) {
+    if (!self->exited) {
+        uv_process_kill(&self->process, SIGKILL);
+    }
+}
+
+status child_begin(const char *name) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    prctl(PR_SET_NAME, name);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGINT, SIG_IGN);
+    /* A parent that ended before the first line sends no signal, but it is then no longer our parent. */
+    struct ucred creator;
+    socklen_t size = sizeof creator;
+    if (getsockopt(CHILD_LINK_FD, SOL_SOCKET, SO_PEERCRED, &creator, &size) || creator.pid != getppid()) {
+        return status_fail(STATUS_INVALID, "this command runs only as a child of a running lockstepd");
+    }
+    return STATUS_OK;
+}
+
+void child_outlast_parent(void) {
+    prctl(PR_SET_PDEATHSIG, 0);
+}

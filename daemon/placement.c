@@ -1,0 +1,159 @@
+#include "daemon/placement.h"
+
+#include <stdio.h>
+
+#include "daemon/net/child.h"
+
+enum { LISTING_TIMEOUT_SECONDS = 120 }; /* a cold driver takes seconds for each GPU */
+
+typedef struct {
+    gpu_list *found;
+    status error;
+    child *lister;
+    uv_timer_t deadline;
+    bool link_closed, exited;
+} listing_run;
+
+static void keep_first_error(listing_run *run, status error) {
+    if (run->error) {
+        status_free(error);
+    } else {
+        run->error = error;
+    }
+}
+
+static status on_answer(void *context, message *incoming) {
+    listing_run *run = context;
+    if (incoming->type == MESSAGE_FAILURE) {
+        status_free(run->error);
+        run->error = status_fail(STATUS_DEVICE, "%.*s", STR_ARG(incoming->failure.cause));
+        return STATUS_OK;
+    }
+    if (incoming->type != MESSAGE_DEVICES || incoming->devices.count > BACKEND_MAX_DEVICES) {
+        return link_unexpected(incoming);
+    }
+    run->found->count = 0;
+    VEC_EACH (device, &incoming->devices) {
+        backend_device *gpu = &run->found->devices[run->found->count++];
+        *gpu = (backend_device){.free_bytes = device->free_bytes, .total_bytes = device->total_bytes};
+        snprintf(gpu->name, sizeof gpu->name, "%.*s", STR_ARG(device->name));
+    }
+    return STATUS_OK;
+}
+
+/* The exit is awaited too, so that the child's hold on the GPUs is gone before ranks measure their free memory. */
+static void stop_if_over(listing_run *run) {
+    if (run->link_closed && run->exited) {
+        uv_stop(run->deadline.loop);
+    }
+}
+
+static void on_link_closed(void *context, status cause) {
+    listing_run *run = context;
+    status_free(cause);
+    run->link_closed = true;
+    stop_if_over(run);
+}
+
+static void on_exited(void *context, const char *how) {
+    listing_run *run = context;
+    if (how) {
+        keep_first_error(run, status_fail(STATUS_DEVICE, "the process that lists the GPUs %s", how));
+    }
+    run->exited = true;
+    stop_if_over(run);
+}
+
+static void on_deadline(uv_timer_t *deadline) {
+    listing_run *run = deadline->data;
+    keep_first_error(run, status_fail(STATUS_DEVICE, "the NVIDIA driver did not list the GPUs within %d s",
+                                      LISTING_TIMEOUT_SECONDS));
+    child_kill(run->lister);
+    uv_stop(deadline->loop);
+}
+
+status placement_list_gpus(gpu_list *out) {
+    out->count = 0;
+    uv_loop_t loop;
+    int code = uv_loop_init(&loop);
+    if (code) {
+        return status_fail(STATUS_IO, "cannot create an event loop: %s", uv_strerror(code));
+    }
+    listing_run run = {.found = out};
+    uv_timer_init(&loop, &run.deadline);
+    run.deadline.data = &run;
+    child_options options = {CHILD_COMMAND_LIST_GPUS, NULL, NULL, -1, &run, on_answer, on_link_closed, on_exited};
+    run.error = child_spawn(&run.lister, &loop, &options);
+    if (!run.error) {
+        uv_timer_start(&run.deadline, on_deadline, LISTING_TIMEOUT_SECONDS * UINT64_C(1000), 0);
+        uv_run(&loop, UV_RUN_DEFAULT);
+    }
+    child_release(run.lister);
+    uv_close((uv_handle_t *)&run.deadline, NULL);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    uv_loop_close(&loop);
+    if (out->count == 0) {
+        keep_first_error(&run, status_fail(STATUS_DEVICE, "no GPU is visible"));
+    }
+    return run.error;
+}
+
+static placement on_cpu(const config *settings) {
+    return (placement){.backend = BACKEND_CPU, .world_size = MAX_OF(settings->world.tensor_parallel, 1)};
+}
+
+/* On the GPUs that `named` gives, or else on the first ones. */
+static placement on_gpus(int32_t world_size, const config_devices *named) {
+    placement out = {.backend = BACKEND_CUDA, .world_size = world_size};
+    for (int32_t rank = 0; rank < world_size; rank++) {
+        out.devices[rank] = named->count ? named->items[rank] : rank;
+    }
+    return out;
+}
+
+static status place_on_listed(placement *out, const config *settings, status (*listing)(gpu_list *out)) {
+    gpu_list gpus;
+    status error = listing(&gpus);
+    if (error && settings->world.backend == CONFIG_BACKEND_AUTO) {
+        log_info("using the CPU, since there is no usable GPU: %s", error->message);
+        status_free(error);
+        *out = on_cpu(settings);
+        return STATUS_OK;
+    }
+    TRY(status_context(error, "world.backend is cuda, but there is no usable GPU"));
+    int32_t wanted = settings->world.tensor_parallel;
+    if (wanted > gpus.count) {
+        return status_fail(STATUS_INVALID,
+                           "world.tensor_parallel is %d, but only %d GPU%s visible. To share a GPU between ranks, name "
+                           "it more than once, as in world.devices = 0,0",
+                           wanted, gpus.count, gpus.count == 1 ? " is" : "s are");
+    }
+    *out = on_gpus(wanted ? wanted : MIN_OF(gpus.count, CONFIG_MAX_RANKS), &settings->world.devices);
+    return STATUS_OK;
+}
+
+status placement_resolve_with(placement *out, const config *settings, status (*listing)(gpu_list *out)) {
+    const config_devices *named = &settings->world.devices;
+    if (settings->world.backend == CONFIG_BACKEND_CPU) {
+        *out = on_cpu(settings);
+    } else if (named->count) {
+        *out = on_gpus(named->count, named);
+    } else if (settings->world.backend == CONFIG_BACKEND_CUDA && settings->world.tensor_parallel) {
+        *out = on_gpus(settings->world.tensor_parallel, named);
+    } else {
+        return place_on_listed(out, settings, listing);
+    }
+    return STATUS_OK;
+}
+
+status placement_resolve(placement *out, const config *settings) {
+    return placement_resolve_with(out, settings, placement_list_gpus);
+}
+
+int32_t placement_ranks_on_device(const placement *self, int32_t rank) {
+    int32_t count = 0;
+    for (int32_t other = 0; other < self->world_size; other++) {
+        count += self->devices[other] == self->devices[rank];
+    }
+    return count;
+}

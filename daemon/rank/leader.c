@@ -1,0 +1,93 @@
+#include "daemon/rank/leader.h"
+
+#include "daemon/net/handle.h"
+#include "lib/base/mem.h"
+#include "lib/sched/scheduler.h"
+
+struct leader {
+    uv_idle_t after_reading; /* so that generations which arrive together share a step */
+    leader_options options;
+    scheduler *schedule;
+    step_plan plan;
+    report_message report;
+};
+
+leader *leader_create(uv_loop_t *loop, const plan_limits *limits, const leader_options *options) {
+    leader *self = mem_alloc(1, sizeof *self);
+    self->options = *options;
+    self->schedule = scheduler_create(limits);
+    uv_idle_init(loop, &self->after_reading);
+    self->after_reading.data = self;
+    return self;
+}
+
+void leader_close(leader *self) {
+    if (self) {
+        scheduler_destroy(self->schedule);
+        step_plan_free(&self->plan);
+        VEC_FREE(&self->report.events);
+        handle_close_and_free(&self->after_reading);
+    }
+}
+
+static void send_report(leader *self, const scheduler_counts *counts) {
+    report_message *report = &self->report;
+    report->running = counts->running;
+    report->waiting = counts->waiting;
+    report->kv_pages_used = counts->total_pages - counts->free_pages;
+    report->preemptions = counts->preemptions;
+    link_send(self->options.front, &(message){.type = MESSAGE_REPORT, .report = *report});
+    report->events.count = 0;
+}
+
+static status plan_and_report(leader *self) {
+    while (scheduler_plan(self->schedule, &self->plan)) {
+        rendezvous_broadcast(self->options.ranks, &(message){.type = MESSAGE_PLAN, .plan = self->plan});
+        TRY(steps_push(self->options.queue, &self->plan));
+    }
+    scheduler_counts counts = scheduler_count(self->schedule);
+    send_report(self, &counts);
+    if (counts.steps_in_flight) {
+        return STATUS_OK;
+    }
+    /* No heartbeat would show this, since the rank looks idle. */
+    if (counts.running + counts.waiting) {
+        return status_fail(STATUS_INVALID, "the scheduler plans nothing for %d open generations",
+                           counts.running + counts.waiting);
+    }
+    return scheduler_audit(self->schedule);
+}
+
+static void advance(leader *self, status error) {
+    uv_idle_stop(&self->after_reading);
+    error = error ? error : plan_and_report(self);
+    if (error) {
+        self->options.failed(self->options.context, error);
+    }
+}
+
+static void on_after_reading(uv_idle_t *after_reading) {
+    advance(after_reading->data, STATUS_OK);
+}
+
+void leader_submit(leader *self, generation *request) {
+    uint64_t id = request->id;
+    status error = scheduler_add(self->schedule, request);
+    if (error) {
+        /* The front let through what it should not have. That generation alone fails. */
+        log_error("cannot run generation %llu: %s", (unsigned long long)id, error->message);
+        status_free(error);
+        VEC_PUSH(&self->report.events, (generation_event){.id = id, .kind = EVENT_END, .finish = FINISH_NOT_FINITE});
+    }
+    uv_idle_start(&self->after_reading, on_after_reading);
+}
+
+void leader_cancel(leader *self, uint64_t id) {
+    scheduler_cancel(self->schedule, id);
+    uv_idle_start(&self->after_reading, on_after_reading);
+}
+
+void leader_retire(leader *self, const plan_result_vec *results) {
+    self->report.steps++;
+    advance(self, scheduler_retire(self->schedule, results, &self->report.events));
+}

@@ -1,0 +1,29 @@
+/* What rank 0 does beyond running steps: it feeds the front's generations to the scheduler, sends every rank the same
+ * plans, and reports each step's events in one message. Only the loop's thread may touch it. */
+#pragma once
+
+#include "daemon/net/rendezvous.h"
+#include "daemon/rank/steps.h"
+
+typedef struct leader leader;
+
+typedef struct {
+    net_link *front;
+    rendezvous *ranks;
+    steps *queue;
+    void *context;
+    /* The callee owns `cause`. */
+    void (*failed)(void *context, status cause);
+} leader_options;
+
+/* What the options point to outlives the leader. */
+__attribute__((returns_nonnull)) leader *leader_create(uv_loop_t *loop, const plan_limits *limits,
+                                                       const leader_options *options);
+/* Drops the open generations. The loop frees the leader. NULL is ignored. */
+void leader_close(leader *self);
+
+/* Takes the request's vecs. */
+void leader_submit(leader *self, generation *request);
+void leader_cancel(leader *self, uint64_t id);
+/* The results of the oldest step in flight. */
+void leader_retire(leader *self, const plan_result_vec *results);

@@ -1,0 +1,138 @@
+#include "daemon/rank/steps.h"
+
+#include <pthread.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "lib/base/mem.h"
+
+/* Step n lies in slot n % STEPS_CAPACITY, and passes the four counters in order. Each counter has one writer, and a
+ * slot belongs to the thread whose counter it passes next. */
+struct steps {
+    pthread_mutex_t lock;
+    pthread_cond_t can_submit, can_collect;
+    uint64_t pushed, submitted, collected, taken;
+    bool finishing;
+    step_plan plans[STEPS_CAPACITY];
+    plan_result_vec results[STEPS_CAPACITY];
+    model *runner;
+    steps_notify *notify;
+    void *context;
+};
+
+steps *steps_create(steps_notify *notify, void *context) {
+    steps *self = mem_alloc(1, sizeof *self);
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->can_submit, NULL);
+    pthread_cond_init(&self->can_collect, NULL);
+    self->notify = notify;
+    self->context = context;
+    return self;
+}
+
+void steps_destroy(steps *self) {
+    for (size_t slot = 0; slot < STEPS_CAPACITY; slot++) {
+        step_plan_free(&self->plans[slot]);
+        VEC_FREE(&self->results[slot]);
+    }
+    pthread_cond_destroy(&self->can_collect);
+    pthread_cond_destroy(&self->can_submit);
+    pthread_mutex_destroy(&self->lock);
+    free(self);
+}
+
+/* The thread of a failed call rests here until the process ends. */
+static void check(steps *self, status error) {
+    if (!error) {
+        return;
+    }
+    self->notify(self->context, error);
+    for (;;) {
+        pause();
+    }
+}
+
+static void advance(steps *self, uint64_t *counter, pthread_cond_t *waiter) {
+    pthread_mutex_lock(&self->lock);
+    ++*counter;
+    pthread_mutex_unlock(&self->lock);
+    pthread_cond_signal(waiter);
+}
+
+static bool has_plan_and_room(const steps *self) {
+    return self->submitted < self->pushed && self->submitted - self->collected < PLAN_STEPS_IN_FLIGHT;
+}
+
+static bool has_submitted_step(const steps *self) {
+    return self->collected < self->submitted;
+}
+
+/* Waits until `possible`. False if `counter` has counted the last step instead. */
+static bool await(steps *self, bool (*possible)(const steps *), const uint64_t *counter, pthread_cond_t *changed) {
+    pthread_mutex_lock(&self->lock);
+    while (!possible(self) && !(self->finishing && *counter == self->pushed)) {
+        pthread_cond_wait(changed, &self->lock);
+    }
+    bool more = possible(self);
+    pthread_mutex_unlock(&self->lock);
+    return more;
+}
+
+static void *collect_all(void *context) {
+    steps *self = context;
+    pthread_setname_np(pthread_self(), "collect");
+    while (await(self, has_submitted_step, &self->collected, &self->can_collect)) {
+        check(self, model_collect(self->runner, &self->results[self->collected % STEPS_CAPACITY]));
+        advance(self, &self->collected, &self->can_submit);
+        self->notify(self->context, STATUS_OK);
+    }
+    return NULL;
+}
+
+void steps_run(steps *self, model *runner) {
+    self->runner = runner;
+    pthread_t collector;
+    int code = pthread_create(&collector, NULL, collect_all, self);
+    check(self, code ? status_fail(STATUS_LIMIT, "cannot start a thread: %s", strerror(code)) : STATUS_OK);
+    while (await(self, has_plan_and_room, &self->submitted, &self->can_submit)) {
+        check(self, model_submit(runner, &self->plans[self->submitted % STEPS_CAPACITY]));
+        advance(self, &self->submitted, &self->can_collect);
+    }
+    pthread_join(collector, NULL);
+}
+
+status steps_push(steps *self, step_plan *plan) {
+    if (self->finishing || self->pushed - self->taken == STEPS_CAPACITY) {
+        return status_fail(STATUS_LIMIT, "the plan of step %llu came %s", (unsigned long long)plan->step,
+                           self->finishing ? "after the order to stop" : "too far ahead of this rank");
+    }
+    step_plan *slot = &self->plans[self->pushed % STEPS_CAPACITY];
+    step_plan old = *slot;
+    *slot = *plan;
+    *plan = old;
+    advance(self, &self->pushed, &self->can_submit);
+    return STATUS_OK;
+}
+
+const plan_result_vec *steps_take(steps *self) {
+    pthread_mutex_lock(&self->lock);
+    bool ended = self->taken < self->collected;
+    pthread_mutex_unlock(&self->lock);
+    return ended ? &self->results[self->taken++ % STEPS_CAPACITY] : NULL;
+}
+
+uint64_t steps_taken(const steps *self) {
+    return self->taken;
+}
+
+bool steps_pending(const steps *self) {
+    return self->taken < self->pushed;
+}
+
+void steps_finish(steps *self) {
+    pthread_mutex_lock(&self->lock);
+    self->finishing = true;
+    pthread_mutex_unlock(&self->lock);
+    pthread_cond_signal(&self->can_submit);
+    pthread_cond_signal(&self->can_collect);
+}

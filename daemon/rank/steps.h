@@ -1,0 +1,30 @@
+/* The plans on their way through a model. The loop thread queues them, the step thread submits them, and a third
+ * thread waits for their results, so that the next step is already on the device when one ends. */
+#pragma once
+
+#include "lib/model/model.h"
+
+/* The leader retires a step when its own shard is done, so another rank may hold more than PLAN_STEPS_IN_FLIGHT. */
+enum { STEPS_CAPACITY = 4 * PLAN_STEPS_IN_FLIGHT };
+
+typedef struct steps steps;
+
+/* Called on the other two threads: with STATUS_OK when a result is there to take, or with an error to own. */
+typedef void steps_notify(void *context, status error);
+
+__attribute__((returns_nonnull)) steps *steps_create(steps_notify *notify, void *context);
+/* After steps_run has returned. */
+void steps_destroy(steps *self);
+
+/* On the step thread. Returns after steps_finish, once every step is collected; after an error it never does, since
+ * the model cannot be closed. */
+void steps_run(steps *self, model *runner);
+
+/* The rest on the loop thread. The plan is exchanged for an old one, whose memory the caller may reuse or free. */
+MUST_USE status steps_push(steps *self, step_plan *plan);
+/* The results of the oldest step not yet taken, valid until the next push; NULL if it has not ended. */
+const plan_result_vec *steps_take(steps *self);
+uint64_t steps_taken(const steps *self);
+bool steps_pending(const steps *self);
+/* No more plans will come. */
+void steps_finish(steps *self);

@@ -1,0 +1,252 @@
+#include "daemon/rank/worker.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#include "daemon/net/handle.h"
+#include "daemon/net/mesh.h"
+#include "lib/base/mem.h"
+
+_Static_assert((int)CHECKPOINT_FINGERPRINT_BYTES == (int)MESSAGE_DIGEST_BYTES, "a hello carries the fingerprint");
+
+/* What the step thread wants of the loop thread. It waits for each but the last. */
+typedef enum { ERRAND_NONE, ERRAND_JOIN, ERRAND_GATHER, ERRAND_READY, ERRAND_CLOSED } errand;
+
+struct worker {
+    uv_async_t wake;
+    uv_sem_t answered;
+    _Atomic errand wanted;
+    _Atomic status failure;
+    pthread_t thread;
+    steps *queue;
+    model_progress progress;
+
+    /* The step thread's, and the loop thread's during an errand. */
+    char *model_folder, *rope_scaling;
+    model_options options;
+    mesh_options mesh;
+    str gather_mine;
+    void *gather_all;
+    ready_message ready;
+
+    /* The loop thread's. */
+    worker_callbacks callbacks;
+    errand serving;
+    bool is_ready;
+    const char *last_stage;
+    uint64_t milestones; /* progress that the model does not count */
+};
+
+/* The step thread. */
+
+static void post(worker *self, errand wanted) {
+    atomic_store(&self->wanted, wanted);
+    uv_async_send(&self->wake);
+}
+
+static void ask(worker *self, errand wanted) {
+    post(self, wanted);
+    uv_sem_wait(&self->answered);
+}
+
+static void notify(void *context, status error) {
+    worker *self = context;
+    status none = STATUS_OK;
+    if (error && !atomic_compare_exchange_strong(&self->failure, &none, error)) {
+        status_free(error);
+    }
+    uv_async_send(&self->wake);
+}
+
+/* If a rank is lost this never returns: the loop thread reports that, and the front ends the process. */
+static status all_gather(void *context, void *all, const void *mine, size_t bytes) {
+    worker *self = context;
+    self->gather_mine = (str){mine, bytes};
+    self->gather_all = all;
+    ask(self, ERRAND_GATHER);
+    return STATUS_OK;
+}
+
+static status connect_peers(void *context, int *sockets) {
+    const worker *self = context;
+    return mesh_connect(sockets, &self->mesh);
+}
+
+static status join_and_open(model **out, worker *self, const checkpoint *source) {
+    hello_message *hello = &self->mesh.own.hello;
+    checkpoint_fingerprint(source, hello->fingerprint);
+    self->progress.stage = "loading the backend";
+    TRY(backend_find(&self->options.interface, hello->cuda ? BACKEND_CUDA : BACKEND_CPU));
+    hello->collectives_version = self->options.interface->collectives_version();
+    self->progress.stage = "joining the world";
+    ask(self, ERRAND_JOIN);
+    return model_open(out, source, &self->options);
+}
+
+static status open_model(model **out, worker *self) {
+    checkpoint *source;
+    TRY(checkpoint_open(&source, self->model_folder, self->rope_scaling));
+    status error = join_and_open(out, self, source);
+    checkpoint_close(source);
+    return error;
+}
+
+static ready_message describe(const model *runner) {
+    const budget *plan = model_budget(runner);
+    const backend_device *device = model_device(runner);
+    return (ready_message){
+        .limits = plan->limits,
+        .weight_bytes = plan->weight_bytes,
+        .kv_bytes = plan->page_bytes * plan->limits.kv_pages,
+        .buffer_bytes = plan->buffer_bytes,
+        .device = {str_of(device->name), device->free_bytes, device->total_bytes},
+    };
+}
+
+static void *run(void *context) {
+    worker *self = context;
+    pthread_setname_np(pthread_self(), "step");
+    model *runner = NULL;
+    status error = open_model(&runner, self);
+    if (error) {
+        notify(self, error);
+        return NULL;
+    }
+    self->ready = describe(runner);
+    ask(self, ERRAND_READY);
+    steps_run(self->queue, runner);
+    model_close(runner);
+    post(self, ERRAND_CLOSED);
+    return NULL;
+}
+
+/* The loop thread. */
+
+static void answer(worker *self) {
+    self->serving = ERRAND_NONE;
+    self->milestones++;
+    uv_sem_post(&self->answered);
+}
+
+void worker_joined(worker *self, const net_address *local) {
+    self->mesh.local = *local;
+    answer(self);
+}
+
+status worker_gathered(worker *self, str all) {
+    if (self->serving != ERRAND_GATHER || all.len != self->gather_mine.len * self->options.backend.world_size) {
+        return status_fail(STATUS_INVALID, "an all-gather's result that this rank did not ask for");
+    }
+    memcpy(self->gather_all, all.ptr, all.len);
+    answer(self);
+    return STATUS_OK;
+}
+
+static void destroy(worker *self) {
+    steps_destroy(self->queue);
+    uv_sem_destroy(&self->answered);
+    free(self->rope_scaling);
+    free(self->model_folder);
+    handle_close_and_free(&self->wake);
+}
+
+static void serve(worker *self, errand wanted) {
+    const worker_callbacks *callbacks = &self->callbacks;
+    self->serving = wanted;
+    if (wanted == ERRAND_JOIN) {
+        callbacks->join(callbacks->context, &self->mesh.own);
+    } else if (wanted == ERRAND_GATHER) {
+        callbacks->gather(callbacks->context, self->gather_mine);
+    } else if (wanted == ERRAND_READY) {
+        self->is_ready = true;
+        callbacks->ready(callbacks->context, &self->ready);
+        answer(self);
+    } else {
+        pthread_join(self->thread, NULL);
+        destroy(self);
+        callbacks->closed(callbacks->context);
+    }
+}
+
+static void on_wake(uv_async_t *wake) {
+    worker *self = wake->data;
+    const worker_callbacks *callbacks = &self->callbacks;
+    /* Read first, so that all results from before the last errand are handed over before it. */
+    errand wanted = atomic_exchange(&self->wanted, ERRAND_NONE);
+    for (const plan_result_vec *results; (results = steps_take(self->queue));) {
+        callbacks->finished(callbacks->context, results);
+    }
+    status failure = atomic_exchange(&self->failure, STATUS_OK);
+    if (failure) {
+        callbacks->failed(callbacks->context, failure);
+    }
+    if (wanted != ERRAND_NONE) {
+        serve(self, wanted);
+    }
+}
+
+static void configure(worker *self, const settings_message *settings) {
+    self->model_folder = str_copy(settings->model_folder);
+    self->rope_scaling = settings->rope_scaling.len ? str_copy(settings->rope_scaling) : NULL;
+    self->options.progress = &self->progress;
+    self->options.backend = (backend_options){
+        .rank = settings->rank,
+        .world_size = settings->world_size,
+        .device = settings->device,
+        .ranks_on_device = settings->ranks_on_device,
+        .host = {.context = self, .log = log_write, .all_gather = all_gather, .connect_peers = connect_peers},
+    };
+    self->options.request = (budget_request){
+        .max_sequences = settings->max_sequences,
+        .max_batch_tokens = settings->max_batch_tokens,
+        .max_context = settings->max_context,
+        .kv_cache_mb = settings->kv_cache_mb,
+    };
+    self->mesh = (mesh_options){
+        .own.hello = {PROTOCOL_VERSION, settings->generation, settings->rank, settings->world_size, settings->cuda},
+        .timeout_ms = (uint64_t)settings->join_timeout_seconds * 1000,
+        .context = self,
+        .all_gather = all_gather,
+    };
+    memcpy(self->mesh.own.secret, settings->secret, MESSAGE_DIGEST_BYTES);
+}
+
+status worker_start(worker **out, uv_loop_t *loop, const settings_message *settings,
+                    const worker_callbacks *callbacks) {
+    worker *self = mem_alloc(1, sizeof *self);
+    configure(self, settings);
+    self->callbacks = *callbacks;
+    self->progress.stage = "opening the checkpoint";
+    self->queue = steps_create(notify, self);
+    uv_sem_init(&self->answered, 0);
+    uv_async_init(loop, &self->wake, on_wake);
+    self->wake.data = self;
+    int code = pthread_create(&self->thread, NULL, run, self);
+    if (code) {
+        destroy(self);
+        return status_fail(STATUS_LIMIT, "cannot start a thread: %s", strerror(code));
+    }
+    *out = self;
+    return STATUS_OK;
+}
+
+steps *worker_steps(worker *self) {
+    return self->queue;
+}
+
+heartbeat_message worker_heartbeat(worker *self) {
+    bool pending = steps_pending(self->queue);
+    const char *stage = pending ? "running a step" : "idle";
+    if (!self->is_ready) {
+        stage = self->progress.stage;
+        self->milestones += stage != self->last_stage;
+        self->last_stage = stage;
+    }
+    return (heartbeat_message){
+        .ticks = self->progress.ticks + self->milestones,
+        .finished_step = steps_taken(self->queue),
+        /* Joining has a deadline of its own, whose error says more. */
+        .busy = self->is_ready ? pending : self->serving != ERRAND_JOIN,
+        .stage = str_of(stage),
+    };
+}

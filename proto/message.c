@@ -1,0 +1,245 @@
+#include "proto/message.h"
+
+#include <string.h>
+
+#include "proto/wire.h"
+
+/* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
+_Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 16 &&
+                   sizeof(plan_history) == 20 && sizeof(plan_limits) == 20,
+               "a structure on the wire has changed");
+
+enum { MIN_EVENT_BYTES = 19, MIN_OUTPUT_BYTES = 58, MIN_DEVICE_BYTES = 20 };
+
+static void code_nothing(wire *line, message *self) {
+    (void)line;
+    (void)self;
+}
+
+static void code_challenge(wire *line, message *self) {
+    WIRE_PLAIN(line, self->digest.nonce);
+}
+
+static void code_proof(wire *line, message *self) {
+    WIRE_PLAIN(line, self->digest.nonce);
+    WIRE_PLAIN(line, self->digest.proof);
+}
+
+static void code_hello(wire *line, message *self) {
+    hello_message *hello = &self->hello;
+    WIRE_PLAIN(line, hello->version);
+    if (hello->version != PROTOCOL_VERSION) {
+        line->input.len = 0;
+        return;
+    }
+    WIRE_PLAIN(line, hello->generation);
+    WIRE_PLAIN(line, hello->rank);
+    WIRE_PLAIN(line, hello->world_size);
+    wire_bool(line, &hello->cuda);
+    WIRE_PLAIN(line, hello->collectives_version);
+    WIRE_PLAIN(line, hello->fingerprint);
+}
+
+static void code_text(wire *line, message *self) {
+    wire_text(line, &self->text);
+}
+
+static void code_output(wire *line, plan_output *output) {
+    WIRE_PLAIN(line, output->sequence);
+    WIRE_PLAIN(line, output->row);
+    WIRE_PLAIN(line, output->target);
+    WIRE_PLAIN(line, output->top_logprobs);
+    wire_bool(line, &output->uses_history);
+    wire_bool(line, &output->bans_stop_tokens);
+    WIRE_PLAIN(line, output->sampling);
+}
+
+static void code_plan(wire *line, message *self) {
+    step_plan *plan = &self->plan;
+    WIRE_PLAIN(line, plan->step);
+    WIRE_PLAIN_VEC(line, &plan->sequences);
+    WIRE_PLAIN_VEC(line, &plan->tokens);
+    WIRE_PLAIN_VEC(line, &plan->pages);
+    WIRE_COUNT(line, &plan->outputs, MIN_OUTPUT_BYTES);
+    VEC_EACH (output, &plan->outputs) {
+        code_output(line, output);
+    }
+    WIRE_PLAIN_VEC(line, &plan->histories);
+    WIRE_PLAIN_VEC(line, &plan->history_tokens);
+    WIRE_PLAIN_VEC(line, &plan->biases);
+}
+
+static void code_settings(wire *line, message *self) {
+    settings_message *settings = &self->settings;
+    WIRE_PLAIN(line, settings->generation);
+    WIRE_PLAIN(line, settings->rank);
+    WIRE_PLAIN(line, settings->world_size);
+    WIRE_PLAIN(line, settings->device);
+    WIRE_PLAIN(line, settings->ranks_on_device);
+    wire_bool(line, &settings->cuda);
+    wire_bool(line, &settings->under_mps);
+    WIRE_PLAIN(line, settings->log_level);
+    WIRE_PLAIN(line, settings->join_timeout_seconds);
+    WIRE_PLAIN(line, settings->max_sequences);
+    WIRE_PLAIN(line, settings->max_batch_tokens);
+    WIRE_PLAIN(line, settings->max_context);
+    WIRE_PLAIN(line, settings->kv_cache_mb);
+    wire_text(line, &settings->model_folder);
+    wire_text(line, &settings->rope_scaling);
+    wire_text(line, &settings->rendezvous_host);
+    WIRE_PLAIN(line, settings->rendezvous_port);
+    WIRE_PLAIN(line, settings->secret);
+}
+
+static void code_submit(wire *line, message *self) {
+    generation *request = &self->request;
+    WIRE_PLAIN(line, request->id);
+    WIRE_PLAIN_VEC(line, &request->tokens);
+    WIRE_PLAIN(line, request->prompt_tokens);
+    WIRE_PLAIN(line, request->max_tokens);
+    WIRE_PLAIN(line, request->min_tokens);
+    WIRE_PLAIN_VEC(line, &request->stop_tokens);
+    WIRE_PLAIN_VEC(line, &request->biases);
+    WIRE_PLAIN(line, request->sampling);
+    WIRE_PLAIN(line, request->top_logprobs);
+    wire_bool(line, &request->score_prompt);
+}
+
+static void code_cancel(wire *line, message *self) {
+    WIRE_PLAIN(line, self->id);
+}
+
+static void code_heartbeat(wire *line, message *self) {
+    heartbeat_message *heartbeat = &self->heartbeat;
+    WIRE_PLAIN(line, heartbeat->ticks);
+    WIRE_PLAIN(line, heartbeat->finished_step);
+    WIRE_PLAIN(line, heartbeat->resident_bytes);
+    wire_bool(line, &heartbeat->busy);
+    wire_text(line, &heartbeat->stage);
+}
+
+static void code_device(wire *line, device_message *device) {
+    wire_text(line, &device->name);
+    WIRE_PLAIN(line, device->free_bytes);
+    WIRE_PLAIN(line, device->total_bytes);
+}
+
+static void code_ready(wire *line, message *self) {
+    ready_message *ready = &self->ready;
+    WIRE_PLAIN(line, ready->limits);
+    WIRE_PLAIN(line, ready->weight_bytes);
+    WIRE_PLAIN(line, ready->kv_bytes);
+    WIRE_PLAIN(line, ready->buffer_bytes);
+    code_device(line, &ready->device);
+}
+
+/* Only the alternatives in use are sent, so a plain token costs MIN_EVENT_BYTES. */
+static void code_event(wire *line, generation_event *event) {
+    WIRE_PLAIN(line, event->id);
+    WIRE_SMALL(line, event->kind, EVENT_END);
+    WIRE_SMALL(line, event->finish, FINISH_NOT_FINITE);
+    WIRE_PLAIN(line, event->token);
+    WIRE_PLAIN(line, event->logprob);
+    WIRE_SMALL(line, event->top_count, GENERATION_MAX_TOP_LOGPROBS);
+    wire_bytes(line, event->top, event->top_count * sizeof *event->top);
+}
+
+static void code_report(wire *line, message *self) {
+    report_message *report = &self->report;
+    WIRE_PLAIN(line, report->running);
+    WIRE_PLAIN(line, report->waiting);
+    WIRE_PLAIN(line, report->kv_pages_used);
+    WIRE_PLAIN(line, report->preemptions);
+    WIRE_PLAIN(line, report->steps);
+    WIRE_COUNT(line, &report->events, MIN_EVENT_BYTES);
+    VEC_EACH (event, &report->events) {
+        code_event(line, event);
+    }
+}
+
+static void code_failure(wire *line, message *self) {
+    wire_bool(line, &self->failure.may_be_echo);
+    wire_text(line, &self->failure.stage);
+    wire_text(line, &self->failure.cause);
+}
+
+static void code_devices(wire *line, message *self) {
+    WIRE_COUNT(line, &self->devices, MIN_DEVICE_BYTES);
+    VEC_EACH (device, &self->devices) {
+        code_device(line, device);
+    }
+}
+
+static const struct {
+    const char *name;
+    void (*code)(wire *line, message *self);
+} types[MESSAGE_TYPE_COUNT] = {
+    [MESSAGE_CHALLENGE] = {"challenge", code_challenge},
+    [MESSAGE_PROOF] = {"proof", code_proof},
+    [MESSAGE_HELLO] = {"hello", code_hello},
+    [MESSAGE_WELCOME] = {"welcome", code_nothing},
+    [MESSAGE_REFUSAL] = {"refusal", code_text},
+    [MESSAGE_GATHER] = {"gather", code_text},
+    [MESSAGE_PLAN] = {"plan", code_plan},
+    [MESSAGE_STOP] = {"stop", code_nothing},
+    [MESSAGE_SETTINGS] = {"settings", code_settings},
+    [MESSAGE_SUBMIT] = {"submit", code_submit},
+    [MESSAGE_CANCEL] = {"cancel", code_cancel},
+    [MESSAGE_HEARTBEAT] = {"heartbeat", code_heartbeat},
+    [MESSAGE_READY] = {"ready", code_ready},
+    [MESSAGE_REPORT] = {"report", code_report},
+    [MESSAGE_FAILURE] = {"failure", code_failure},
+    [MESSAGE_DEVICES] = {"devices", code_devices},
+};
+
+const char *message_name(message_type type) {
+    return types[type].name;
+}
+
+static void code_message(wire *line, message *self) {
+    WIRE_SMALL(line, self->type, MESSAGE_TYPE_COUNT - 1);
+    types[self->type].code(line, self);
+}
+
+void message_encode(strbuf *out, const message *source) {
+    size_t start = out->len;
+    wire line = {.output = out};
+    uint32_t length = 0;
+    WIRE_PLAIN(&line, length);
+    message shallow = *source;
+    code_message(&line, &shallow);
+    length = (uint32_t)(out->len - start - FRAME_HEADER_BYTES);
+    memcpy(out->ptr + start, &length, sizeof length);
+}
+
+size_t message_frame_length(const char *header) {
+    uint32_t length;
+    memcpy(&length, header, sizeof length);
+    return length;
+}
+
+status message_decode(message *out, str body) {
+    memset(out, 0, sizeof *out);
+    if (body.len == 0 || (uint8_t)body.ptr[0] >= MESSAGE_TYPE_COUNT) {
+        return status_fail(STATUS_INVALID, "a message of no known type");
+    }
+    wire line = {.input = body};
+    code_message(&line, out);
+    if (line.failed || line.input.len) {
+        message_free(out);
+        return status_fail(STATUS_INVALID, "a malformed %s message", message_name(out->type));
+    }
+    return STATUS_OK;
+}
+
+void message_free(message *self) {
+    if (self->type == MESSAGE_PLAN) {
+        step_plan_free(&self->plan);
+    } else if (self->type == MESSAGE_SUBMIT) {
+        generation_free(&self->request);
+    } else if (self->type == MESSAGE_REPORT) {
+        VEC_FREE(&self->report.events);
+    } else if (self->type == MESSAGE_DEVICES) {
+        VEC_FREE(&self->devices);
+    }
+}

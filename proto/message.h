@@ -1,0 +1,130 @@
+/* Everything that the daemon's processes say to each other. A frame is a 32-bit length, then that many bytes: the
+ * message's type and its fields. Decoding checks the form of a message; whether its values make sense is for the
+ * receiver to judge. Pure: any thread may call these. */
+#pragma once
+
+#include "lib/base/status.h"
+#include "lib/base/str.h"
+#include "proto/plan.h"
+
+enum {
+    /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
+     * that two releases can always tell each other why they do not fit. */
+    PROTOCOL_VERSION = 1,
+    FRAME_HEADER_BYTES = 4,
+    FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
+    FRAME_MAX_BYTES = 256 << 20,
+    MESSAGE_DIGEST_BYTES = 32,
+};
+
+typedef enum {
+    /* The handshake on every TCP connection, in order. */
+    MESSAGE_CHALLENGE, /* listener: digest.nonce */
+    MESSAGE_PROOF,     /* caller, then listener: digest */
+    MESSAGE_HELLO,     /* caller */
+    MESSAGE_WELCOME,   /* listener */
+    MESSAGE_REFUSAL,   /* listener, in place of its proof or welcome: text */
+    /* Between the leader and the other ranks. */
+    MESSAGE_GATHER, /* text: one rank's bytes to the leader, everyone's back */
+    MESSAGE_PLAN,
+    MESSAGE_STOP, /* also from the front to each rank */
+    /* From the front. */
+    MESSAGE_SETTINGS,
+    MESSAGE_SUBMIT, /* request */
+    MESSAGE_CANCEL, /* id */
+    /* To the front. */
+    MESSAGE_HEARTBEAT,
+    MESSAGE_READY,
+    MESSAGE_REPORT,
+    MESSAGE_FAILURE,
+    MESSAGE_DEVICES,
+    MESSAGE_TYPE_COUNT,
+} message_type;
+
+typedef struct {
+    uint8_t nonce[MESSAGE_DIGEST_BYTES], proof[MESSAGE_DIGEST_BYTES];
+} digest_message;
+
+/* All but the rank must be the same throughout a world. */
+typedef struct {
+    uint32_t version; /* if it is not ours, the rest is zero */
+    uint32_t generation;
+    int32_t rank, world_size;
+    bool cuda;
+    int32_t collectives_version;
+    uint8_t fingerprint[MESSAGE_DIGEST_BYTES];
+} hello_message;
+
+typedef struct {
+    uint32_t generation;
+    int32_t rank, world_size, device, ranks_on_device;
+    bool cuda, under_mps;
+    uint32_t log_level;
+    int32_t join_timeout_seconds;
+    int32_t max_sequences, max_batch_tokens, max_context, kv_cache_mb;
+    str model_folder, rope_scaling; /* the latter may be empty */
+    str rendezvous_host;
+    int32_t rendezvous_port;
+    uint8_t secret[MESSAGE_DIGEST_BYTES];
+} settings_message;
+
+typedef struct {
+    uint64_t ticks; /* changes whenever the rank gets further */
+    uint64_t finished_step;
+    uint64_t resident_bytes;
+    bool busy; /* it has work, so `ticks` ought to change */
+    str stage;
+} heartbeat_message;
+
+typedef struct {
+    str name;
+    uint64_t free_bytes, total_bytes;
+} device_message;
+
+typedef struct {
+    plan_limits limits;
+    uint64_t weight_bytes, kv_bytes, buffer_bytes;
+    device_message device;
+} ready_message;
+
+/* From the leader, once a step, and whenever else its counts change. */
+typedef struct {
+    int32_t running, waiting, kv_pages_used;
+    uint64_t preemptions, steps;
+    generation_event_vec events;
+} report_message;
+
+typedef struct {
+    bool may_be_echo; /* an input or output error, as the failure of another rank also causes */
+    str stage, cause;
+} failure_message;
+
+typedef struct {
+    message_type type;
+    union {
+        digest_message digest;
+        hello_message hello;
+        str text;
+        step_plan plan;
+        settings_message settings;
+        generation request;
+        uint64_t id;
+        heartbeat_message heartbeat;
+        ready_message ready;
+        report_message report;
+        failure_message failure;
+        VEC(device_message) devices;
+    };
+} message;
+
+/* Appends one frame. */
+void message_encode(strbuf *out, const message *source);
+/* The length that a frame's first FRAME_HEADER_BYTES give. */
+size_t message_frame_length(const char *header);
+/* `body` is a frame without its header. The message owns its vecs and borrows its texts from `body`. An error leaves
+ * nothing to free. */
+MUST_USE status message_decode(message *out, str body);
+/* Of a decoded message. A receiver that keeps a plan or a request zeroes it here first. */
+void message_free(message *self);
+
+const char *message_name(message_type type);
