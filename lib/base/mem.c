@@ -1,6 +1,7 @@
 #include "lib/base/mem.h"
 
 #include <stdalign.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -72,6 +73,20 @@ void *arena_alloc(arena *pool, size_t count, size_t size) {
     chunk->used += bytes;
     pool->total_bytes += bytes;
     return block;
+}
+
+char *arena_format(arena *pool, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text = NULL;
+    int len = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    if (len < 0) {
+        exhausted();
+    }
+    char *copy = memcpy(arena_alloc(pool, (size_t)len + 1, 1), text, (size_t)len + 1);
+    free(text);
+    return copy;
 }
 
 void arena_free(arena *pool) {

@@ -24,4 +24,6 @@ typedef struct {
 
 /* Zeroed and aligned for any type. */
 __attribute__((returns_nonnull)) void *arena_alloc(arena *pool, size_t count, size_t size);
+/* A NUL-terminated string. */
+__attribute__((returns_nonnull, format(printf, 2, 3))) char *arena_format(arena *pool, const char *format, ...);
 void arena_free(arena *pool);

@@ -38,6 +38,7 @@ typedef struct {
 
 /* `rope_scaling` is a JSON object that replaces the file's, or NULL. */
 MUST_USE status checkpoint_open(checkpoint **out, const char *folder, const char *rope_scaling);
+/* Accepts NULL. */
 void checkpoint_close(checkpoint *self);
 
 const model_config *checkpoint_config(const checkpoint *self);

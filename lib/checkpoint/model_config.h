@@ -6,6 +6,7 @@
 
 #include "lib/base/dtype.h"
 #include "lib/base/status.h"
+#include "lib/base/vec.h"
 
 enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256 };
 
@@ -27,3 +28,6 @@ typedef struct {
 /* Reads `folder`'s config.json. `rope_scaling` is a JSON object that replaces the file's, or NULL. Here weight_type and
  * tied_head are what the file declares; checkpoint_open corrects them from the tensors. */
 MUST_USE status model_config_load(model_config *out, const char *folder, const char *rope_scaling);
+/* Adds the end-of-sequence ids of config.json and generation_config.json, or the family's default if neither has the
+ * key. Ids outside the vocabulary are left out. The caller frees `out`, also after an error. */
+MUST_USE status model_config_stop_tokens(int32_vec *out, const model_config *config, const char *folder);

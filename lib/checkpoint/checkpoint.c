@@ -1,0 +1,287 @@
+#include "lib/checkpoint/checkpoint.h"
+
+#include <assert.h>
+#include <sodium.h>
+#include <stdio.h>
+
+#include "lib/base/map.h"
+#include "lib/checkpoint/safetensors.h"
+#include "lib/checkpoint/weight_files.h"
+
+enum {
+    FIRST_LAYER_ROLE = TENSOR_ATTENTION_NORM,
+    ROLE_COUNT = TENSOR_DOWN + 1,
+    MAX_NAME_BYTES = 128,
+    SAMPLE_COUNT = 256,
+};
+
+struct checkpoint {
+    model_config config;
+    int32_vec stop_tokens;
+    VEC(safetensors *) files;
+    const safetensor *tensors[MODEL_MAX_LAYERS][ROLE_COUNT][2]; /* [layer][role][bias]; NULL where there is none */
+};
+
+static const char *const role_names[ROLE_COUNT] = {
+    [TENSOR_EMBEDDING] = "model.embed_tokens",
+    [TENSOR_HEAD] = "lm_head",
+    [TENSOR_FINAL_NORM] = "model.norm",
+    [TENSOR_ATTENTION_NORM] = "input_layernorm",
+    [TENSOR_MLP_NORM] = "post_attention_layernorm",
+    [TENSOR_Q_NORM] = "self_attn.q_norm",
+    [TENSOR_K_NORM] = "self_attn.k_norm",
+    [TENSOR_Q] = "self_attn.q_proj",
+    [TENSOR_K] = "self_attn.k_proj",
+    [TENSOR_V] = "self_attn.v_proj",
+    [TENSOR_O] = "self_attn.o_proj",
+    [TENSOR_GATE] = "mlp.gate_proj",
+    [TENSOR_UP] = "mlp.up_proj",
+    [TENSOR_DOWN] = "mlp.down_proj",
+};
+
+/* Buffers that older versions of transformers saved, and that follow from the configuration. */
+static const char *const skipped_suffixes[] = {"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"};
+
+/* No rows means that the model lacks this role, and no columns that it is a vector. */
+typedef struct {
+    int32_t rows, columns;
+    bool has_bias;
+} role_shape;
+
+static role_shape shape_of(const model_config *config, tensor_role role) {
+    int32_t hidden = config->hidden_size;
+    int32_t queries = config->q_heads * config->head_dim, keys = config->kv_heads * config->head_dim;
+    const role_shape shapes[ROLE_COUNT] = {
+        [TENSOR_EMBEDDING] = {config->vocab_size, hidden, false},
+        [TENSOR_HEAD] = {config->tied_head ? 0 : config->vocab_size, hidden, false},
+        [TENSOR_FINAL_NORM] = {hidden, 0, false},
+        [TENSOR_ATTENTION_NORM] = {hidden, 0, false},
+        [TENSOR_MLP_NORM] = {hidden, 0, false},
+        [TENSOR_Q_NORM] = {config->qk_norm ? config->head_dim : 0, 0, false},
+        [TENSOR_K_NORM] = {config->qk_norm ? config->head_dim : 0, 0, false},
+        [TENSOR_Q] = {queries, hidden, config->qkv_bias},
+        [TENSOR_K] = {keys, hidden, config->qkv_bias},
+        [TENSOR_V] = {keys, hidden, config->qkv_bias},
+        [TENSOR_O] = {hidden, queries, config->o_bias},
+        [TENSOR_GATE] = {config->mlp_size, hidden, config->mlp_bias},
+        [TENSOR_UP] = {config->mlp_size, hidden, config->mlp_bias},
+        [TENSOR_DOWN] = {hidden, config->mlp_size, config->mlp_bias},
+    };
+    return shapes[role];
+}
+
+static str name_of(char buffer[MAX_NAME_BYTES], int32_t layer, tensor_role role, bool bias) {
+    const char *part = bias ? "bias" : "weight";
+    if ((int)role < FIRST_LAYER_ROLE) {
+        snprintf(buffer, MAX_NAME_BYTES, "%s.%s", role_names[role], part);
+    } else {
+        snprintf(buffer, MAX_NAME_BYTES, "model.layers.%d.%s.%s", layer, role_names[role], part);
+    }
+    return str_of(buffer);
+}
+
+/* A checkpoint while it is being opened. */
+typedef struct {
+    checkpoint *result;
+    const char *folder;
+    arena pool;
+    file_names shards;
+    map unclaimed; /* of tensors, by name */
+} opener;
+
+static bool is_skipped(str name) {
+    for (size_t i = 0; i < COUNT_OF(skipped_suffixes); i++) {
+        if (str_ends_with(name, str_of(skipped_suffixes[i]))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static status open_shard(opener *self, const char *name) {
+    safetensors *file = NULL;
+    TRY(safetensors_open(&file, arena_format(&self->pool, "%s/%s", self->folder, name)));
+    VEC_PUSH(&self->result->files, file);
+    for (size_t i = 0; i < file->count; i++) {
+        safetensor *tensor = &file->tensors[i];
+        const safetensor *twin = map_get(&self->unclaimed, tensor->name);
+        if (twin) {
+            return status_fail(STATUS_INVALID, "tensor %.*s is in both %s and %s",
+                               STR_ARG(str_excerpt(tensor->name, MAX_NAME_BYTES)), twin->file->path, file->path);
+        }
+        if (!is_skipped(tensor->name)) {
+            map_put(&self->unclaimed, tensor->name, tensor);
+        }
+    }
+    return STATUS_OK;
+}
+
+/* transformers ties to whichever of the two is stored. When both are, it ties them only if they are equal, so using
+ * each as it is gives the same result without reading them here. */
+static void settle_tied_head(opener *self) {
+    char buffers[2][MAX_NAME_BYTES];
+    str embedding = name_of(buffers[0], 0, TENSOR_EMBEDDING, false), head = name_of(buffers[1], 0, TENSOR_HEAD, false);
+    if (!self->result->config.tied_head || !map_get(&self->unclaimed, head)) {
+        return;
+    }
+    if (map_get(&self->unclaimed, embedding)) {
+        self->result->config.tied_head = false;
+    } else {
+        map_put(&self->unclaimed, embedding, map_remove(&self->unclaimed, head));
+    }
+}
+
+static status claim(opener *self, int32_t layer, tensor_role role, bool bias, role_shape shape) {
+    char buffer[MAX_NAME_BYTES];
+    const safetensor *tensor = map_remove(&self->unclaimed, name_of(buffer, layer, role, bias));
+    if (!tensor) {
+        return status_fail(STATUS_INVALID, "%s: the weights lack the tensor %s%s", self->folder, buffer,
+                           role == TENSOR_HEAD ? ", and tie_word_embeddings is not set" : "");
+    }
+    self->result->tensors[layer][role][bias] = tensor;
+    return safetensor_expect(tensor, shape.rows, bias ? 0 : shape.columns);
+}
+
+static status claim_layer(opener *self, int32_t layer) {
+    for (tensor_role role = layer ? TENSOR_ATTENTION_NORM : TENSOR_EMBEDDING; (int)role < ROLE_COUNT; role++) {
+        role_shape shape = shape_of(&self->result->config, role);
+        if (shape.rows) {
+            TRY(claim(self, layer, role, false, shape));
+        }
+        if (shape.has_bias) {
+            TRY(claim(self, layer, role, true, shape));
+        }
+    }
+    return STATUS_OK;
+}
+
+/* A tensor that nothing uses means that the model is not what its configuration says. */
+static status refuse_strays(const opener *self) {
+    VEC_EACH (file, &self->result->files) {
+        for (size_t i = 0; i < (*file)->count; i++) {
+            const safetensor *tensor = &(*file)->tensors[i];
+            if (map_get(&self->unclaimed, tensor->name) == tensor) {
+                return status_fail(STATUS_UNSUPPORTED, "%s: tensor %.*s is no part of the %s model in config.json",
+                                   (*file)->path, STR_ARG(str_excerpt(tensor->name, MAX_NAME_BYTES)),
+                                   self->result->config.family);
+            }
+        }
+    }
+    return STATUS_OK;
+}
+
+static dtype common_matrix_type(const checkpoint *self) {
+    dtype type = self->tensors[0][TENSOR_EMBEDDING][0]->type;
+    for (int32_t layer = 0; layer < self->config.layers; layer++) {
+        for (int role = 0; role < ROLE_COUNT; role++) {
+            const safetensor *tensor = self->tensors[layer][role][0];
+            if (tensor && tensor->dimensions == 2 && tensor->type != type) {
+                return DTYPE_F32;
+            }
+        }
+    }
+    return type;
+}
+
+static status load(opener *self, const char *rope_scaling) {
+    model_config *config = &self->result->config;
+    /* First, since a folder in another format often has no config.json either. */
+    TRY(weight_files_of_folder(&self->shards, &self->pool, self->folder));
+    TRY(model_config_load(config, self->folder, rope_scaling));
+    TRY(model_config_stop_tokens(&self->result->stop_tokens, config, self->folder));
+    VEC_EACH (name, &self->shards) {
+        TRY(open_shard(self, *name));
+    }
+    settle_tied_head(self);
+    int32_t layer = 0;
+    do {
+        TRY(claim_layer(self, layer));
+    } while (++layer < config->layers);
+    TRY(refuse_strays(self));
+    config->weight_type = common_matrix_type(self->result);
+    return STATUS_OK;
+}
+
+status checkpoint_open(checkpoint **out, const char *folder, const char *rope_scaling) {
+    opener self = {.result = mem_alloc(1, sizeof(checkpoint)), .folder = folder};
+    status error = load(&self, rope_scaling);
+    map_free(&self.unclaimed);
+    VEC_FREE(&self.shards);
+    arena_free(&self.pool);
+    if (error) {
+        checkpoint_close(self.result);
+    }
+    *out = error ? NULL : self.result;
+    return error;
+}
+
+void checkpoint_close(checkpoint *self) {
+    if (!self) {
+        return;
+    }
+    VEC_EACH (file, &self->files) {
+        safetensors_close(*file);
+    }
+    VEC_FREE(&self->files);
+    VEC_FREE(&self->stop_tokens);
+    free(self);
+}
+
+const model_config *checkpoint_config(const checkpoint *self) {
+    return &self->config;
+}
+
+const int32_vec *checkpoint_stop_tokens(const checkpoint *self) {
+    return &self->stop_tokens;
+}
+
+static void hash_bytes(crypto_generichash_state *hash, const void *bytes, size_t count) {
+    crypto_generichash_update(hash, bytes, count);
+}
+
+/* The rest of the configuration shows in the tensors' shapes. */
+static void hash_config(crypto_generichash_state *hash, const model_config *config) {
+    const int32_t sizes[] = {config->q_heads, config->kv_heads, config->head_dim, config->max_context};
+    const float scales[] = {config->norm_epsilon, config->rope_scale};
+    hash_bytes(hash, sizes, sizeof sizes);
+    hash_bytes(hash, scales, sizeof scales);
+    hash_bytes(hash, config->windows, sizeof config->windows);
+    hash_bytes(hash, config->rope_frequencies, sizeof config->rope_frequencies);
+}
+
+static void hash_tensor(crypto_generichash_state *hash, const safetensor *tensor) {
+    float sample[SAMPLE_COUNT] = {0};
+    safetensor_window window = {.rows = MIN_OF(tensor->shape[0], SAMPLE_COUNT), .columns = 1};
+    if (tensor->dimensions == 2) {
+        window = (safetensor_window){tensor->shape[0] / 2, 1, 0, MIN_OF(tensor->shape[1], SAMPLE_COUNT)};
+    }
+    /* A file that cannot be read is reported when the weights are loaded. */
+    status_free(safetensor_read(tensor, sample, DTYPE_F32, (size_t)window.columns, window));
+    hash_bytes(hash, tensor->name.ptr, tensor->name.len);
+    hash_bytes(hash, tensor->type_name.ptr, tensor->type_name.len);
+    hash_bytes(hash, tensor->shape, sizeof tensor->shape);
+    hash_bytes(hash, sample, sizeof sample);
+}
+
+void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGERPRINT_BYTES]) {
+    crypto_generichash_state hash;
+    crypto_generichash_init(&hash, NULL, 0, CHECKPOINT_FINGERPRINT_BYTES);
+    hash_config(&hash, &self->config);
+    for (int32_t layer = 0; layer < self->config.layers; layer++) {
+        for (int slot = 0; slot < 2 * ROLE_COUNT; slot++) {
+            const safetensor *tensor = self->tensors[layer][slot / 2][slot % 2];
+            if (tensor) {
+                hash_tensor(&hash, tensor);
+            }
+        }
+    }
+    crypto_generichash_final(&hash, out, CHECKPOINT_FINGERPRINT_BYTES);
+}
+
+status checkpoint_read(const checkpoint *self, void *to, dtype type, size_t stride, const tensor_slice *slice) {
+    assert(slice->layer >= 0 && slice->layer < self->config.layers);
+    const safetensor *tensor = self->tensors[slice->layer][slice->role][slice->bias];
+    assert(tensor);
+    safetensor_window window = {slice->first_row, slice->rows, slice->first_column, slice->columns};
+    return safetensor_read(tensor, to, type, stride, window);
+}

@@ -1,0 +1,49 @@
+/* One safetensors file. Opening reads the header, and proves that its tensors fill the file exactly. The caller owns
+ * the file, which owns its tensors; once it is open, any thread may read. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "lib/base/dtype.h"
+#include "lib/base/mem.h"
+#include "lib/base/str.h"
+
+enum { SAFETENSORS_MAX_DIMENSIONS = 8 };
+
+typedef struct {
+    const struct safetensors *file;
+    str name;      /* also NUL-terminated */
+    str type_name; /* as the file spells it, such as "BF16" */
+    bool readable; /* false for the number formats that dtype lacks */
+    dtype type;
+    int32_t dimensions;
+    int64_t shape[SAFETENSORS_MAX_DIMENSIONS];
+    int64_t offset, bytes; /* from the start of the file */
+} safetensor;
+
+/* It stays where it was opened, since its tensors point at it. */
+typedef struct safetensors {
+    const char *path;
+    safetensor *tensors; /* in the order of their data */
+    size_t count;
+    int descriptor;
+    arena pool;
+} safetensors;
+
+/* Part of a matrix. A vector counts as a matrix of one column. */
+typedef struct {
+    int64_t first_row, rows, first_column, columns;
+} safetensor_window;
+
+/* Every error names the path. */
+MUST_USE status safetensors_open(safetensors **out, const char *path);
+/* Accepts NULL. */
+void safetensors_close(safetensors *file);
+
+/* Fails unless the tensor is readable and has this shape; `columns` is 0 for a vector. */
+MUST_USE status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns);
+/* Reads a window of a tensor that has passed safetensor_expect, into rows that are `stride` elements apart, converted
+ * to `type`. */
+MUST_USE status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride,
+                                safetensor_window window);
