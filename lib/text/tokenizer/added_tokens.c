@@ -136,6 +136,9 @@ void added_tokens_index(added_tokens *self, vocabulary *names, const normalizer 
     VEC_EACH (token, &self->tokens) {
         token_entry *entry = &names->tokens.items[(*token)->id];
         str text = (*token)->normalized ? normalizer_apply(rules, &scratch, entry->name, NULL) : entry->name;
+        if (!str_equal(text, entry->name)) {
+            entry->spelling = keep_text(&self->pool, text);
+        }
         if (text.len) {
             trie_add((*token)->normalized ? &self->normalized : &self->raw, text, *token);
         }

@@ -31,7 +31,7 @@ typedef struct {
 MUST_USE status added_tokens_read(added_tokens *self, vocabulary *names, const json *list);
 /* Those that tokenizer_config.json adds or changes. */
 MUST_USE status added_tokens_read_config(added_tokens *self, vocabulary *names, const json *config);
-/* Builds the tries, once all are read. */
+/* Builds the tries and normalizes spellings, once all are read. */
 void added_tokens_index(added_tokens *self, vocabulary *names, const normalizer *rules);
 void added_tokens_free(added_tokens *self);
 

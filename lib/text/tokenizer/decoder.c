@@ -102,7 +102,7 @@ static void decode_tokens(decoder *self, vocabulary *names) {
         }
         strbuf_truncate(&replaced, 0);
         strbuf_truncate(&bytes, 0);
-        str text = replace_marks(self, &replaced, token->name, self->to);
+        str text = replace_marks(self, &replaced, token->spelling, self->to);
         token->fallback_byte = self->byte_fallback && names_byte(text);
         if (token->fallback_byte) {
             strbuf_add_char(&bytes, (char)strtol(text.ptr + 3, NULL, 16));
@@ -131,7 +131,7 @@ status decoder_read(decoder *self, vocabulary *names, const json *description) {
 
 void decoder_write_first(const decoder *self, strbuf *text, const token_entry *token) {
     strbuf buffer = {0};
-    strbuf_add(text, replace_marks(self, &buffer, token->name, STR("")));
+    strbuf_add(text, replace_marks(self, &buffer, token->spelling, STR("")));
     strbuf_free(&buffer);
 }
 

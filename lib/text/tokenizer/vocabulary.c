@@ -11,7 +11,7 @@ static status name_token(vocabulary *self, int32_t id, str name) {
         return status_fail(STATUS_INVALID, "\"%.*s\" and \"%.*s\" both have id %d", QUOTED(token->name), QUOTED(name),
                            id);
     }
-    token->name = keep_text(&self->pool, name);
+    token->name = token->spelling = keep_text(&self->pool, name);
     int32_t *kept_id = arena_alloc(&self->pool, 1, sizeof *kept_id);
     *kept_id = id;
     map_put(&self->ids, name, kept_id);

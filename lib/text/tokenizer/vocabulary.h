@@ -7,6 +7,7 @@
 
 typedef struct {
     str name;      /* ptr is NULL where an id has no token */
+    str spelling;  /* what the decoder reads: the name, normalized if the token is matched in normalized text */
     str bytes;     /* what it decodes to */
     bool in_model; /* and not only among the added tokens */
     bool special;
