@@ -45,10 +45,11 @@ __device__ inline void wait_for_inputs() {
 #endif
 }
 
-/* For weights, which are read once a step and would only push activations out of the caches. */
+/* For weights, which are read once a step and would only push activations out of the caches. It is no read-only load,
+ * which the assembler would move below wait_for_inputs(). */
 __device__ inline uint4 load_streaming(const uint4 *from) {
     uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(from));
     return v;
