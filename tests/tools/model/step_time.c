@@ -1,0 +1,116 @@
+/* Times steps of one rank without the daemon, so that the device's share of a benchmark can be told from the rest.
+ *
+ *     step_time cpu|cuda FOLDER CASE...
+ *
+ * A case is SEQUENCESxROWS@POSITION: 64x1@1024 decodes 64 streams at that position, and 1x2048@0 is a prefill. */
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#include "lib/base/mem.h"
+#include "lib/model/model.h"
+
+enum { WARM_STEPS = 3, LEAST_STEPS = 3 };
+#define CASE_SECONDS 0.3
+
+static double now_seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static status gather_alone(void *context, void *all, const void *mine, size_t bytes) {
+    (void)context;
+    memcpy(all, mine, bytes);
+    return STATUS_OK;
+}
+
+static status parse_case(step_plan *plan, const char *text, int32_t vocab_size) {
+    char *end;
+    long sequences = strtol(text, &end, 10);
+    long rows = *end == 'x' ? strtol(end + 1, &end, 10) : 0;
+    long position = *end == '@' ? strtol(end + 1, &end, 10) : -1;
+    if (*end || rows < 1 || position < 0) {
+        return status_fail(STATUS_INVALID, "\"%s\" is not SEQUENCESxROWS@POSITION", text);
+    }
+    int32_t pages = (int32_t)DIVIDE_UP(position + rows, PLAN_PAGE_TOKENS);
+    for (int32_t slot = 0; slot < sequences; slot++) {
+        VEC_PUSH(
+            &plan->sequences,
+            (plan_sequence){.slot = slot, .position = (int32_t)position, .rows = (int32_t)rows, .page_count = pages});
+        VEC_PUSH(&plan->outputs,
+                 (plan_output){.sequence = slot, .row = (int32_t)rows - 1, .target = PLAN_DRAW, .top_logprobs = -1});
+    }
+    for (long i = 0; i < sequences * rows; i++) {
+        VEC_PUSH(&plan->tokens, (int32_t)(random() % vocab_size));
+    }
+    for (int32_t page = 0; page < sequences * pages; page++) {
+        VEC_PUSH(&plan->pages, page);
+    }
+    return STATUS_OK;
+}
+
+/* As in the daemon, the next step is queued before the last is collected. */
+static status time_plan(model *net, const step_plan *plan, plan_result_vec *results, double *step_seconds) {
+    double start = 0;
+    int timed = -WARM_STEPS;
+    TRY(model_submit(net, plan));
+    for (; timed < LEAST_STEPS || now_seconds() - start < CASE_SECONDS; timed++) {
+        start = timed == 0 ? now_seconds() : start;
+        TRY(model_submit(net, plan));
+        TRY(model_collect(net, results));
+    }
+    *step_seconds = (now_seconds() - start) / timed;
+    return model_collect(net, results);
+}
+
+static status run_case(model *net, const char *text, int32_t vocab_size) {
+    step_plan plan = {0};
+    plan_result_vec results = {0};
+    double seconds = 0;
+    status result = parse_case(&plan, text, vocab_size);
+    result = result ? result : time_plan(net, &plan, &results, &seconds);
+    if (!result) {
+        printf("%-16s %9.3f ms %9.0f tokens/s\n", text, seconds * 1e3, (double)plan.tokens.count / seconds);
+    }
+    VEC_FREE(&results);
+    step_plan_free(&plan);
+    return result;
+}
+
+static status run(backend_kind kind, const checkpoint *source, char **cases) {
+    model_progress progress = {0};
+    model_options options = {
+        .backend = {.world_size = 1, .ranks_on_device = 1, .host = {.log = log_write, .all_gather = gather_alone}},
+        .progress = &progress};
+    TRY(backend_find(&options.interface, kind));
+    double start = now_seconds();
+    model *net;
+    TRY(model_open(&net, source, &options));
+    printf("%-16s %9.3f s\n", "open", now_seconds() - start);
+    status result = STATUS_OK;
+    for (; *cases && !result; cases++) {
+        result = run_case(net, *cases, checkpoint_config(source)->vocab_size);
+    }
+    model_close(net);
+    return result;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 4) {
+        fprintf(stderr, "usage: step_time cpu|cuda FOLDER SEQUENCESxROWS@POSITION...\n");
+        return EXIT_FAILURE;
+    }
+    checkpoint *source;
+    status result = checkpoint_open(&source, argv[2], NULL);
+    if (!result) {
+        result = run(strcmp(argv[1], "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU, source, argv + 3);
+        checkpoint_close(source);
+    }
+    if (result) {
+        fprintf(stderr, "step_time: %s\n", result->message);
+        status_free(result);
+        return EXIT_FAILURE;
+    }
+    return EXIT_SUCCESS;
+}
