@@ -1,0 +1,150 @@
+#include "lib/base/mem.h"
+#include "lib/model/budget.h"
+#include "tests/unit/unit.h"
+
+#define GIB (1024 * MIB)
+/* Llama-3.1-8B's published parameter count, and its KV for one token in 16 bits. */
+#define PARAMETERS ((size_t)8030261248)
+#define TOKEN_BYTES ((size_t)128 << 10)
+
+static const model_config LLAMA_8B = {.layers = 32,
+                                      .hidden_size = 4096,
+                                      .mlp_size = 14336,
+                                      .vocab_size = 128256,
+                                      .q_heads = 32,
+                                      .kv_heads = 8,
+                                      .head_dim = 128,
+                                      .max_context = 131072,
+                                      .weight_type = DTYPE_BF16};
+
+static status plan_rank(budget *out, const model_config *config, int32_t world_size, int32_t rank, backend_kind kind,
+                        budget_request request, size_t free_bytes) {
+    shard part;
+    TRY(shard_make(&part, config, world_size, rank));
+    return budget_make(out, config, &part, world_size, kind, &request, free_bytes);
+}
+
+static status plan_gpu(budget *out, budget_request request, size_t free_bytes) {
+    return plan_rank(out, &LLAMA_8B, 1, 0, BACKEND_CUDA, request, free_bytes);
+}
+
+static size_t fixed_bytes(const budget *plan) {
+    return plan->weight_bytes + plan->buffer_bytes + plan->reserve_bytes;
+}
+
+START_TEST(weights_and_pages_have_the_models_size) {
+    budget plan;
+    expect_ok(plan_gpu(&plan, (budget_request){0}, 80 * GIB));
+    ck_assert_uint_eq(plan.weight_bytes, 2 * PARAMETERS);
+    ck_assert_uint_eq(plan.page_bytes, PLAN_PAGE_TOKENS * TOKEN_BYTES);
+
+    model_config config = LLAMA_8B;
+    config.tied_head = true;
+    config.weight_type = DTYPE_F32;
+    size_t parameters = PARAMETERS - (size_t)config.vocab_size * config.hidden_size;
+    expect_ok(plan_rank(&plan, &config, 1, 0, BACKEND_CUDA, (budget_request){0}, 80 * GIB));
+    ck_assert_uint_eq(plan.weight_bytes, 2 * parameters);
+    expect_ok(plan_rank(&plan, &config, 1, 0, BACKEND_CPU, (budget_request){0}, 80 * GIB));
+    ck_assert_uint_eq(plan.weight_bytes, 4 * parameters);
+    ck_assert_uint_eq(plan.page_bytes, 2 * TOKEN_BYTES * PLAN_PAGE_TOKENS);
+}
+END_TEST
+
+/* Only norms, padding and the KV heads that two ranks need are held twice. */
+START_TEST(ranks_together_hold_the_weights_about_once) {
+    size_t total = 0;
+    for (int32_t rank = 0; rank < _i; rank++) {
+        budget plan;
+        expect_ok(plan_rank(&plan, &LLAMA_8B, _i, rank, BACKEND_CUDA, (budget_request){0}, 80 * GIB));
+        total += plan.weight_bytes;
+    }
+    ck_assert_uint_ge(total, 2 * PARAMETERS);
+    ck_assert_uint_le(total, 2 * PARAMETERS / 100 * 103);
+}
+END_TEST
+
+START_TEST(kv_takes_what_remains_and_never_more) {
+    budget plan;
+    expect_ok(plan_gpu(&plan, (budget_request){0}, SIZE_MAX));
+    size_t least = fixed_bytes(&plan) + plan.page_bytes;
+    expect_error(plan_gpu(&plan, (budget_request){0}, least - 1), "too little memory");
+    for (size_t free_bytes = least; free_bytes < 200 * GIB; free_bytes += free_bytes / 7) {
+        expect_ok(plan_gpu(&plan, (budget_request){0}, free_bytes));
+        size_t used = fixed_bytes(&plan) + plan.limits.kv_pages * plan.page_bytes;
+        ck_assert(used <= free_bytes && free_bytes - used <= 2 * plan.page_bytes);
+    }
+}
+END_TEST
+
+START_TEST(no_more_pages_than_the_sequences_can_fill) {
+    budget plan;
+    expect_ok(plan_gpu(&plan, (budget_request){.max_sequences = 3, .max_context = 65}, 80 * GIB));
+    ck_assert_int_eq(plan.limits.kv_pages, 9);
+}
+END_TEST
+
+START_TEST(a_cache_size_is_kept_or_refused_with_figures) {
+    budget plan;
+    expect_ok(plan_gpu(&plan, (budget_request){.kv_cache_mb = 43}, 80 * GIB));
+    ck_assert_int_eq(plan.limits.kv_pages, 10);
+    expect_error(plan_gpu(&plan, (budget_request){.kv_cache_mb = 3}, 80 * GIB), "one page of 32 tokens takes 4 MiB");
+    expect_error(plan_gpu(&plan, (budget_request){.kv_cache_mb = 70000}, 80 * GIB), "81920 MiB are free");
+}
+END_TEST
+
+START_TEST(a_default_context_is_lowered_and_an_explicit_one_refused) {
+    budget plan;
+    budget_request request = {0};
+    expect_ok(plan_gpu(&plan, request, 80 * GIB));
+    expect_ok(budget_agree(&plan, &request, 100));
+    ck_assert(plan.limits.kv_pages == 100 && plan.limits.max_context == 3200);
+
+    request.max_context = 3201;
+    expect_ok(plan_gpu(&plan, request, 80 * GIB));
+    expect_error(budget_agree(&plan, &request, 100), "set it to 3200 or less");
+    expect_ok(budget_agree(&plan, &request, 101));
+    ck_assert_int_eq(plan.limits.max_context, 3201);
+
+    expect_error(plan_gpu(&plan, (budget_request){.max_context = 131073}, 80 * GIB), "supports 131072 tokens");
+}
+END_TEST
+
+START_TEST(every_running_sequence_has_a_row_and_an_output) {
+    static const int32_t SIZES[] = {0, 1, 45, 129, 2000, 9000};
+    for (size_t i = 0; i < COUNT_OF(SIZES) * COUNT_OF(SIZES); i++) {
+        budget_request request = {.max_sequences = SIZES[i / COUNT_OF(SIZES)],
+                                  .max_batch_tokens = SIZES[i % COUNT_OF(SIZES)]};
+        budget plan;
+        expect_ok(plan_rank(&plan, &LLAMA_8B, 1, 0, _i, request, SIZE_MAX));
+        const plan_limits *limits = &plan.limits;
+        ck_assert(0 < limits->max_sequences && limits->max_sequences <= limits->max_outputs &&
+                  limits->max_outputs <= limits->max_rows);
+        ck_assert(!request.max_batch_tokens || limits->max_rows == request.max_batch_tokens);
+        ck_assert(!request.max_sequences || limits->max_sequences == MIN_OF(request.max_sequences, limits->max_rows));
+    }
+}
+END_TEST
+
+START_TEST(a_head_size_without_a_kernel_is_refused) {
+    model_config config = LLAMA_8B;
+    config.head_dim = 80;
+    budget plan;
+    expect_error(plan_rank(&plan, &config, 1, 0, BACKEND_CUDA, (budget_request){0}, SIZE_MAX), "head size 80");
+    expect_ok(plan_rank(&plan, &config, 1, 0, BACKEND_CPU, (budget_request){0}, SIZE_MAX));
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("memory budget");
+    TCase *tests = tcase_create("plans");
+    tcase_add_test(tests, weights_and_pages_have_the_models_size);
+    tcase_add_loop_test(tests, ranks_together_hold_the_weights_about_once, 2, 9);
+    tcase_add_test(tests, kv_takes_what_remains_and_never_more);
+    tcase_add_test(tests, no_more_pages_than_the_sequences_can_fill);
+    tcase_add_test(tests, a_cache_size_is_kept_or_refused_with_figures);
+    tcase_add_test(tests, a_default_context_is_lowered_and_an_explicit_one_refused);
+    tcase_add_loop_test(tests, every_running_sequence_has_a_row_and_an_output, BACKEND_CPU, BACKEND_CUDA + 1);
+    tcase_add_test(tests, a_head_size_without_a_kernel_is_refused);
+    suite_add_tcase(suite, tests);
+    return suite;
+}

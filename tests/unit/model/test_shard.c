@@ -1,0 +1,109 @@
+#include <stdlib.h>
+
+#include "lib/base/mem.h"
+#include "lib/model/shard.h"
+#include "tests/unit/unit.h"
+
+enum { MOST_RANKS = 64 };
+
+/* Layers, hidden size, MLP size, vocabulary, query heads, KV heads, head size. */
+static const int32_t SHAPES[][7] = {
+    {32, 4096, 14336, 128256, 32, 8, 128}, {80, 8192, 28672, 128256, 64, 8, 128},
+    {28, 3584, 18944, 152064, 28, 4, 128}, {32, 4096, 11008, 32001, 32, 32, 128},
+    {30, 576, 1536, 49152, 9, 3, 64},      {24, 896, 4864, 151936, 14, 2, 64},
+    {2, 448, 150, 1031, 7, 1, 64},         {1, 64, 1, 1, 12, 4, 64},
+    {1, 64, 65, 129, 40, 8, 64},
+};
+
+static model_config config_of(const int32_t *shape) {
+    return (model_config){.layers = shape[0],
+                          .hidden_size = shape[1],
+                          .mlp_size = shape[2],
+                          .vocab_size = shape[3],
+                          .q_heads = shape[4],
+                          .kv_heads = shape[5],
+                          .head_dim = shape[6]};
+}
+
+static void expect_next(int32_t *covered, range part) {
+    ck_assert_int_ge(part.count, 0);
+    ck_assert_int_eq(part.first, *covered);
+    *covered += part.count;
+}
+
+/* By the rule of head_layout, each query head finds the KV head that it has in the whole model, and no other is held.
+ */
+static void expect_heads_stay_together(const shard *part, const model_config *config) {
+    const head_layout *heads = &part->heads;
+    ck_assert(heads->q_heads == part->q_heads.count && heads->kv_heads == part->kv_heads.count);
+    for (int32_t i = 0; i < heads->q_heads; i++) {
+        ck_assert_int_eq(part->kv_heads.first + (i + heads->group_offset) / heads->group,
+                         (part->q_heads.first + i) * config->kv_heads / config->q_heads);
+    }
+    ck_assert_int_lt(heads->group_offset, heads->group);
+    ck_assert_int_eq((heads->q_heads - 1 + heads->group_offset) / heads->group, heads->kv_heads - 1);
+}
+
+static void expect_fit_for_kernels(const shard *part, int32_t rank) {
+    ck_assert(part->mlp_width >= MAX_OF(part->mlp_rows.count, 1) && part->vocab_width >= part->vocab_rows.count);
+    ck_assert(part->mlp_width % BACKEND_COLUMN_MULTIPLE == 0 && part->vocab_width % BACKEND_ROW_MULTIPLE == 0);
+    /* Gathered logits are indexed by token. */
+    ck_assert(!part->vocab_rows.count || part->vocab_rows.first == rank * part->vocab_width);
+}
+
+START_TEST(every_row_has_one_rank) {
+    model_config config = config_of(SHAPES[_i]);
+    for (int32_t world_size = 1; world_size <= config.q_heads; world_size++) {
+        shard parts[MOST_RANKS];
+        int32_t q_heads = 0, mlp_rows = 0, vocab_rows = 0;
+        for (int32_t rank = 0; rank < world_size; rank++) {
+            shard *part = &parts[rank];
+            expect_ok(shard_make(part, &config, world_size, rank));
+            expect_next(&q_heads, part->q_heads);
+            expect_next(&mlp_rows, part->mlp_rows);
+            expect_next(&vocab_rows, part->vocab_rows);
+            expect_heads_stay_together(part, &config);
+            expect_fit_for_kernels(part, rank);
+            ck_assert(part->layers.first == 0 && part->layers.count == config.layers);
+            ck_assert_int_eq(part->vocab_width, parts[0].vocab_width);
+            ck_assert_int_le(abs(parts[0].q_heads.count - part->q_heads.count), 1);
+            ck_assert_int_le(abs(parts[0].mlp_width - part->mlp_width), 64);
+        }
+        ck_assert_int_eq(q_heads, config.q_heads);
+        ck_assert_int_eq(mlp_rows, config.mlp_size);
+        ck_assert_int_eq(vocab_rows, config.vocab_size);
+    }
+}
+END_TEST
+
+START_TEST(three_ranks_share_32_query_and_8_kv_heads) {
+    static const int32_t GROUPS[3][4] = {{4, 4, 3}, {1, 4, 4, 2}, {2, 4, 4}}, FIRST_KV_HEADS[] = {0, 2, 5};
+    model_config config = config_of(SHAPES[0]);
+    shard part;
+    expect_ok(shard_make(&part, &config, 3, _i));
+    int32_t groups[4] = {0};
+    for (int32_t i = 0; i < part.heads.q_heads; i++) {
+        groups[(i + part.heads.group_offset) / part.heads.group]++;
+    }
+    ck_assert_mem_eq(groups, GROUPS[_i], sizeof groups);
+    ck_assert_int_eq(part.kv_heads.first, FIRST_KV_HEADS[_i]);
+}
+END_TEST
+
+START_TEST(more_ranks_than_query_heads_are_refused) {
+    model_config config = config_of(SHAPES[0]);
+    shard part;
+    expect_error(shard_make(&part, &config, 33, 0), "is 33, but the model has only 32 query heads");
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("shard map");
+    TCase *tests = tcase_create("ranges");
+    tcase_set_timeout(tests, 60);
+    tcase_add_loop_test(tests, every_row_has_one_rank, 0, COUNT_OF(SHAPES));
+    tcase_add_loop_test(tests, three_ranks_share_32_query_and_8_kv_heads, 0, 3);
+    tcase_add_test(tests, more_ranks_than_query_heads_are_refused);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
