@@ -1,8 +1,15 @@
-# `make` builds build/lockstepd, and the CUDA backend beside it where nvcc is found.
+# `make` builds build/lockstepd, and the CUDA backend beside it where nvcc is found. README.md lists the other targets.
+# Each target installs the packages that it lacks, and says which.
 
 BUILD ?= build
 SANITIZE ?=
 CFLAGS ?= -O2 -g
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Extra arguments for the daemon, pytest or the benchmark.
+ARGS ?=
+# An interpreter that already has tests/requirements.txt saves making one.
+PYTHON ?= .venv/bin/python
+JOBS ?= $(shell nproc)
 CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(firstword $(realpath $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)))
 CUDA_ARCHS ?= -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90]
 
@@ -35,15 +42,76 @@ CUDA_OBJECTS := $(call objects,$(wildcard lib/backend/cuda/*.c lib/backend/cuda/
 
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/*/test_*.c))
 TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*/*.c))
+CUDA_BACKEND_LINKS := $(if $(CUDA_HOME),$(patsubst %,$(BUILD)/tests/%/liblockstep-cuda.so,kernels tools/model))
+SOURCE_FOLDERS := daemon lib proto tests
+TIDY_STAMPS = $(addprefix $(BUILD)/tidy/,$(call sources,$(SOURCE_FOLDERS)) $(if $(CUDA_HOME),$(wildcard lib/backend/cuda/*.c)))
+TEST_PACKAGES := test-packages $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+IN_PARALLEL = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 
-.PHONY: all test-programs clean
+.PHONY: all programs test-programs run test test-long test-sanitize test-gpu bench lint test-packages clean
 .SECONDARY:
 .SECONDEXPANSION:
 .DELETE_ON_ERROR:
 
-all: $(BUILD)/lockstepd $(CUDA_BACKEND)
+# The packages come first, and only then a second make that asks pkg-config about them.
+all:
+	@.tools/install-packages build
+	@$(if $(CUDA_HOME),.tools/install-packages nccl $(CUDA_HOME))
+	@$(MAKE) $(IN_PARALLEL) programs
 
-test-programs: $(UNIT_TESTS) $(TEST_TOOLS) $(BUILD)/tests/kernels/kernels
+programs: $(BUILD)/lockstepd $(CUDA_BACKEND)
+
+test-programs: $(UNIT_TESTS) $(TEST_TOOLS) $(BUILD)/tests/kernels/kernels $(CUDA_BACKEND_LINKS)
+
+run: all
+	@$(BUILD)/lockstepd --model $(MODEL) $(ARGS)
+
+define pytest
+@$(MAKE) $(IN_PARALLEL) test-programs
+LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m pytest tests --junitxml=$(BUILD)/junit.xml $(1) $(ARGS)
+endef
+
+test: $(TEST_PACKAGES)
+	+$(call pytest)
+
+test-long: export LOCKSTEP_LONG := 1
+test-long: test
+
+test-sanitize:
+	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CUDA_HOME=
+
+test-gpu: $(TEST_PACKAGES)
+	+$(call pytest,--backend=cuda -m gpu)
+
+bench: $(TEST_PACKAGES)
+	@$(MAKE) $(IN_PARALLEL) $(BUILD)/tests/tools/backend/read_bandwidth
+	LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m tests.bench $(ARGS)
+
+# clang-tidy 14 cannot parse CUDA 13's C++, so the kernels answer to nvcc's warnings alone.
+lint: $(TEST_PACKAGES)
+	@.tools/install-packages lint
+	.tools/check-layers
+	$(PYTHON) -m ruff check tests
+	$(PYTHON) -m ruff format --check tests
+	find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' | xargs clang-format-14 --dry-run --Werror
+	@$(MAKE) $(IN_PARALLEL) $(TIDY_STAMPS)
+
+$(BUILD)/tidy/%: % .clang-tidy $(BUILD)/obj/%.o
+	@echo "clang-tidy $<"
+	@said=$$(clang-tidy-14 --quiet $< -- $(SOURCE_FLAGS) 2>&1) || { echo "$$said"; exit 1; }
+	@mkdir -p $(@D) && touch $@
+
+.venv/installed: tests/requirements.txt | test-packages
+	@echo "Installing into .venv with pip: $$(cut -d= -f1 $< | xargs)"
+	@python3 -m venv .venv && .venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
+	@touch $@
+
+test-packages: all
+	@.tools/install-packages test
+
+# A program looks for the CUDA backend beside itself.
+$(BUILD)/tests/%/liblockstep-cuda.so: $(CUDA_BACKEND)
+	@mkdir -p $(@D) && ln -srf $< $@
 
 define link
 @mkdir -p $(@D)

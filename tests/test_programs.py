@@ -1,0 +1,28 @@
+"""Runs the test programs written in C, so that one report covers every test."""
+
+from __future__ import annotations
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import BUILD
+
+TESTS = Path(__file__).parent
+UNIT_TESTS = sorted(str(source.relative_to(TESTS).with_suffix("")) for source in TESTS.glob("unit/*/test_*.c"))
+
+
+def run(program: str, *arguments: str) -> None:
+    done = subprocess.run([BUILD / "tests" / program, *arguments], cwd=TESTS.parent, check=False)
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize("program", UNIT_TESTS)
+def test_unit(program: str) -> None:
+    run(program)
+
+
+@pytest.mark.gpu
+def test_kernels(backend: str) -> None:
+    run("kernels/kernels", backend)
