@@ -219,10 +219,11 @@ LEVEL_TARGET static void multiply(const kernel_product *product) {
     }
 }
 
-/* One query's softmax over the pages so far. */
+/* One query's softmax over the pages so far. Floats would lose digits over the thousands of pages of a long context. */
 typedef struct {
-    float highest, total;
+    float highest;
     float rescale; /* for what was summed before the current page */
+    double total, blended[CPU_MAX_HEAD_DIM];
 } softmax_state;
 
 /* Turns scores into weights. Those outside [first, last) may come from garbage, and become zero. */
@@ -253,18 +254,17 @@ LEVEL_INLINE void weigh(softmax_state *state, float *scores, int32_t first, int3
     state->highest = highest;
 }
 
-/* out = out * rescale + weights . values */
+/* out = weights . values */
 typedef struct {
     float *out;
     const float *weights; /* [tokens] */
     const float *values;  /* [tokens, head_dim] */
     int32_t tokens, head_dim;
-    float rescale;
 } blend;
 
 enum { BLEND_VECTORS = 8 };
 
-/* Sums the page on its own first, which keeps rounding errors small in a long context. Returns the next element. */
+/* Returns the next element. */
 LEVEL_INLINE int32_t blend_from(const blend *job, int32_t element, int32_t vectors, int32_t lanes) {
     for (; element + vectors * lanes <= job->head_dim; element += vectors * lanes) {
         floats sums[BLEND_VECTORS];
@@ -281,17 +281,20 @@ LEVEL_INLINE int32_t blend_from(const blend *job, int32_t element, int32_t vecto
         }
         UNROLLED
         for (int32_t i = 0; i < vectors; i++) {
-            float *out = job->out + element + (size_t)i * lanes;
-            store(out, multiply_add(load(out, lanes), splat(job->rescale), sums[i]), lanes);
+            store(job->out + element + (size_t)i * lanes, sums[i], lanes);
         }
     }
     return element;
 }
 
-LEVEL_INLINE void blend_values(const blend *job) {
+LEVEL_INLINE void blend_values(softmax_state *state, const blend *job) {
     int32_t element = blend_from(job, 0, BLEND_VECTORS, LANES);
     element = blend_from(job, element, BLEND_VECTORS / 2, LANES);
     blend_from(job, element, 1, lanes_for(0));
+#pragma omp simd
+    for (int32_t i = 0; i < job->head_dim; i++) {
+        state->blended[i] = state->blended[i] * state->rescale + job->out[i];
+    }
 }
 
 LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states, int32_t page) {
@@ -314,25 +317,26 @@ LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states
         weigh(&states[query], scores + query * BATCH_PAGE_TOKENS, first, last, job->score_scale);
     }
     for (size_t query = 0; query < (size_t)job->query_count; query++) {
-        blend_values(&(blend){job->out + query * head_dim, scores + query * BATCH_PAGE_TOKENS + first,
-                              values + (size_t)first * head_dim, last - first, head_dim, states[query].rescale});
+        blend_values(&states[query], &(blend){job->out + query * head_dim, scores + query * BATCH_PAGE_TOKENS + first,
+                                              values + (size_t)first * head_dim, last - first, head_dim});
     }
 }
 
 /* The softmax advances page by page, and pages start at fixed positions, so chunking changes nothing. */
 LEVEL_TARGET static void attend(const kernel_attention *job) {
     softmax_state states[KERNEL_MAX_QUERIES];
-    for (int32_t query = 0; query < KERNEL_MAX_QUERIES; query++) {
+    for (int32_t query = 0; query < job->query_count; query++) {
         states[query] = (softmax_state){.highest = -INFINITY};
     }
-    memset(job->out, 0, sizeof(float) * job->query_count * job->head_dim);
     for (int32_t page = job->begin / BATCH_PAGE_TOKENS; page * BATCH_PAGE_TOKENS < job->end; page++) {
         attend_page(job, states, page);
     }
     for (int32_t query = 0; query < job->query_count; query++) {
         float *out = job->out + (size_t)query * job->head_dim;
-        for (int32_t i = 0; i < job->head_dim; i += lanes_for(0)) {
-            store(out + i, load(out + i, lanes_for(0)) / states[query].total, lanes_for(0));
+        double share = 1 / states[query].total;
+#pragma omp simd
+        for (int32_t i = 0; i < job->head_dim; i++) {
+            out[i] = (float)(states[query].blended[i] * share);
         }
     }
 }
