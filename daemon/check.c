@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "daemon/assets.h"
+#include "daemon/net/credentials.h"
 #include "daemon/placement.h"
 #include "lib/model/budget.h"
 
@@ -19,7 +20,7 @@ typedef struct {
     gpu_list found;      /* on the CPU, the machine is the one device */
     status missing_gpus; /* why there are none, if they are wanted */
     budget_request request;
-    rank_plan ranks[PLACEMENT_MAX_RANKS];
+    rank_plan ranks[CONFIG_MAX_RANKS];
 } survey;
 
 static void print_template(const survey *self) {
@@ -71,14 +72,8 @@ static status place_ranks(survey *self) {
     if (settings.world.backend == CONFIG_BACKEND_CUDA) {
         /* One may plan for another machine's GPUs. Only their number cannot be guessed. */
         self->missing_gpus = placement_list_gpus(&self->found);
-        if (self->missing_gpus && settings.world.tensor_parallel == 0) {
-            settings.world.tensor_parallel = 1;
-        }
-        if (self->missing_gpus && settings.world.devices.count == 0) {
-            while (settings.world.devices.count < settings.world.tensor_parallel) {
-                settings.world.devices.items[settings.world.devices.count] = settings.world.devices.count;
-                settings.world.devices.count++;
-            }
+        if (settings.world.tensor_parallel == 0) {
+            settings.world.tensor_parallel = self->missing_gpus ? 1 : MIN_OF(self->found.count, CONFIG_MAX_RANKS);
         }
         return placement_resolve(&self->place, &settings);
     }
@@ -205,6 +200,8 @@ static void print_memory(const survey *self) {
 }
 
 static status survey_and_print(survey *self) {
+    uint8_t secret[MESSAGE_DIGEST_BYTES];
+    TRY(credentials_load_secret(secret, self->settings->world.secret_file));
     TRY(assets_inspect(&self->model, self->settings));
     print_model(self);
     TRY(place_ranks(self));
