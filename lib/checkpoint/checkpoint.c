@@ -183,11 +183,23 @@ static dtype common_matrix_type(const checkpoint *self) {
     return type;
 }
 
+/* The configuration gives the best reason to refuse a model, but a folder in another format often has none. */
+static status load_config_and_shard_names(opener *self, const char *rope_scaling) {
+    status config_error = model_config_load(&self->result->config, self->folder, rope_scaling);
+    if (config_error && config_error->code != STATUS_NOT_FOUND) {
+        return config_error;
+    }
+    status files_error = weight_files_of_folder(&self->shards, &self->pool, self->folder);
+    if (files_error) {
+        status_free(config_error);
+        return files_error;
+    }
+    return config_error;
+}
+
 static status load(opener *self, const char *rope_scaling) {
     model_config *config = &self->result->config;
-    /* First, since a folder in another format often has no config.json either. */
-    TRY(weight_files_of_folder(&self->shards, &self->pool, self->folder));
-    TRY(model_config_load(config, self->folder, rope_scaling));
+    TRY(load_config_and_shard_names(self, rope_scaling));
     TRY(model_config_stop_tokens(&self->result->stop_tokens, config, self->folder));
     VEC_EACH (name, &self->shards) {
         TRY(open_shard(self, *name));

@@ -35,6 +35,7 @@ typedef struct {
     hub_source source;
     strbuf listing;
     file_names listed, small, weights;
+    bool vetted; /* the caller may hold this commit's tokenizer, so another commit's weights will not do */
 } resolver;
 
 typedef enum { HOLDS_TOO_LITTLE, HOLDS_SMALL_FILES, HOLDS_WEIGHTS } holding;
@@ -133,6 +134,7 @@ static status update_cache(resolver *self, holding before) {
     const char *commit = self->source.commit, *snapshot = hub_cache_snapshot(&self->cache, commit);
     TRY(fetch_small_files(self, snapshot));
     if (!request->skip_weights && cache_holding(self, commit) != HOLDS_WEIGHTS) {
+        self->vetted = true;
         TRY(request->vet ? request->vet(request->context, snapshot) : STATUS_OK);
         TRY(hub_download(&self->source, &self->weights, "weights"));
     }
@@ -165,11 +167,13 @@ static status resolve_id(resolver *self, hub_model *out) {
         status error = update_cache(self, held);
         if (!error) {
             commit = self->source.commit;
-        } else if (usable && (error->code == STATUS_IO || error->code == STATUS_NOT_FOUND)) {
+        } else if (usable && !self->vetted && (error->code == STATUS_IO || error->code == STATUS_NOT_FOUND)) {
             log_warning("%s: %s; using the cached commit %s", self->request->name, error->message, commit);
             status_free(error);
         } else {
-            return error;
+            return usable ? status_context(error, "cannot update the cached commit %s, which model.revision can name",
+                                           commit)
+                          : error;
         }
     }
     return give_folder(out, hub_cache_snapshot(&self->cache, commit), cache_holding(self, commit) == HOLDS_WEIGHTS);

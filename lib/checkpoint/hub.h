@@ -13,7 +13,7 @@ typedef struct {
     const char *rope_scaling; /* as for checkpoint_open, so that a bad one is refused before the weights are fetched */
     bool skip_weights;        /* fetch the small files only, for a caller that plans and does not serve */
     /* Optional. Called only when weights are about to be fetched, once `folder` holds the configuration, tokenizer and
-     * template. Its error ends the download. */
+     * template. Its error ends the download, and after it no other folder is given. */
     status (*vet)(void *context, const char *folder);
     void *context;
 } hub_request;

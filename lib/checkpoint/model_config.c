@@ -99,7 +99,7 @@ static status check_unquantized(const json *root) {
     }
     const json *method = json_get(settings, "quant_method");
     return field_refuse(STATUS_UNSUPPORTED, "the checkpoint's quantization", method ? method : settings,
-                        "only unquantized bf16, f16 and f32 weights are supported");
+                        UNQUANTIZED_ONLY);
 }
 
 static status read_sizes(model_config *config, const json *root, const family *kind) {

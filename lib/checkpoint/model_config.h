@@ -8,6 +8,8 @@
 #include "lib/base/status.h"
 #include "lib/base/vec.h"
 
+#define UNQUANTIZED_ONLY "only unquantized bf16, f16 and f32 weights are supported"
+
 enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256 };
 
 typedef struct {

@@ -4,7 +4,9 @@
 #include <limits.h>
 #include <string.h>
 
+#include "lib/base/map.h"
 #include "lib/checkpoint/fields.h"
+#include "lib/checkpoint/model_config.h"
 
 /* Each shard stays open. The largest published models have about 200. */
 enum { MAX_SHARDS = 900 };
@@ -27,6 +29,11 @@ static const struct {
     {"snapshots", "belongs to the Hugging Face cache; name the hub id, or a folder inside snapshots"},
 };
 
+/* Early releases declare their quantization only in a file of its own. */
+static const struct {
+    const char *name, *method;
+} quantization_files[] = {{"quantize_config.json", "GPTQ"}, {"quant_config.json", "AWQ"}};
+
 bool file_names_have(const file_names *names, const char *name) {
     VEC_EACH (entry, names) {
         if (strcmp(*entry, name) == 0) {
@@ -37,6 +44,12 @@ bool file_names_have(const file_names *names, const char *name) {
 }
 
 status weight_files_choose(bool *indexed, const file_names *present) {
+    for (size_t i = 0; i < COUNT_OF(quantization_files); i++) {
+        if (file_names_have(present, quantization_files[i].name)) {
+            return status_fail(STATUS_UNSUPPORTED, "%s marks the weights as %s, but " UNQUANTIZED_ONLY,
+                               quantization_files[i].name, quantization_files[i].method);
+        }
+    }
     *indexed = !file_names_have(present, WEIGHTS_FILE);
     if (!*indexed || file_names_have(present, WEIGHTS_INDEX_FILE)) {
         return STATUS_OK;
@@ -63,7 +76,7 @@ static bool is_plain_name(const json *name) {
     return true;
 }
 
-static status collect_shards(file_names *out, const json *weight_map) {
+static status collect_shards(file_names *out, map *seen, const json *weight_map) {
     if (!json_is(weight_map, JSON_OBJECT) || weight_map->count == 0) {
         return status_fail(STATUS_INVALID, "weight_map is missing or empty");
     }
@@ -72,7 +85,8 @@ static status collect_shards(file_names *out, const json *weight_map) {
             return field_refuse(STATUS_INVALID, "a shard's name", shard,
                                 "must be a plain file name in the same folder");
         }
-        if (!file_names_have(out, shard->text.ptr)) {
+        if (!map_get(seen, shard->text)) {
+            map_put(seen, shard->text, out);
             VEC_PUSH(out, shard->text.ptr);
         }
         if (out->count > MAX_SHARDS) {
@@ -86,7 +100,10 @@ status weight_files_of_index(file_names *out, arena *pool, const char *folder) {
     const char *path = arena_format(pool, "%s/" WEIGHTS_INDEX_FILE, folder);
     const json *index = NULL;
     TRY(json_parse_file(&index, pool, path));
-    return status_context(collect_shards(out, json_get(index, "weight_map")), "%s", path);
+    map seen = {0};
+    status error = collect_shards(out, &seen, json_get(index, "weight_map"));
+    map_free(&seen);
+    return status_context(error, "%s", path);
 }
 
 static status list_folder(file_names *out, arena *pool, const char *folder) {

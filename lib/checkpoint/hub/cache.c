@@ -121,7 +121,7 @@ status hub_cache_lock(int *descriptor, const hub_cache *self, const char *etag) 
     if (*descriptor < 0) {
         return status_errno("cannot open %s", path);
     }
-    /* On a file system without locks the download goes ahead, and its checksum guards it. */
+    /* On a file system without locks the download goes ahead: two writers put the same bytes at the same offsets. */
     if (flock(*descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
         log_info("waiting for another download that holds %s", path);
         while (flock(*descriptor, LOCK_EX) != 0 && errno == EINTR) {

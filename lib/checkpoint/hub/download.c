@@ -1,5 +1,6 @@
 #include "lib/checkpoint/hub/download.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sodium.h>
@@ -134,6 +135,11 @@ static status fetch_verified(transfer *self) {
     return status_fail(STATUS_IO, "it arrived twice with the wrong SHA-256 checksum");
 }
 
+/* Where locks do not work, another writer may have renamed the same file first. */
+static bool publish(const remote_file *file) {
+    return rename(file->partial, file->blob) == 0 || (errno == ENOENT && size_on_disk(file->blob) == file->info.bytes);
+}
+
 static status write_blob(batch *self, const remote_file *file) {
     transfer job = {.owner = self, .file = file, .descriptor = open(file->partial, O_RDWR | O_CREAT | O_CLOEXEC, 0666)};
     if (job.descriptor < 0) {
@@ -141,7 +147,7 @@ static status write_blob(batch *self, const remote_file *file) {
     }
     status error = fetch_verified(&job);
     /* Under its final name a blob is trusted for good, so it must survive a power cut. */
-    if (!error && (fdatasync(job.descriptor) != 0 || rename(file->partial, file->blob) != 0)) {
+    if (!error && (fdatasync(job.descriptor) != 0 || !publish(file))) {
         error = status_errno("cannot write %s", file->blob);
     }
     close(job.descriptor);
