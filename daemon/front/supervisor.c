@@ -15,6 +15,7 @@ enum {
     ECHO_WAIT_MS = 300,   /* after an error, for news of what may have caused it */
     DEATH_WAIT_MS = 3000, /* after a link closes, for the exit status: giving back a GPU's memory takes a while */
     REAP_WAIT_MS = 5000,  /* for a process that was killed, or whose own deadline has passed */
+    MPS_WAIT_MS = 2 * RANK_STOP_MS + REAP_WAIT_MS, /* from a rank's last progress, which it checks every RANK_STOP_MS */
     MAX_RANKS_NAMED = 8,
 };
 
@@ -94,7 +95,7 @@ static void end_ranks(supervisor *self, bool orderly) {
         child_send(self->members[rank].process, &(message){.type = MESSAGE_STOP});
     }
     uint64_t patience_ms = MIN_OF(self->watch.step_timeout_ms, (uint64_t)RANK_STOP_MS);
-    enter(self, PHASE_DRAINING, self->under_mps ? RANK_STOP_MS + REAP_WAIT_MS : patience_ms);
+    enter(self, PHASE_DRAINING, self->under_mps ? MPS_WAIT_MS : patience_ms);
 }
 
 static void give_up_waiting(supervisor *self) {
@@ -220,7 +221,11 @@ static void note_stage(member *from, str stage) {
 }
 
 static void on_heartbeat(member *from, const heartbeat_message *beat) {
-    watchdog_hear(&from->owner->watch, from->status->rank, beat);
+    supervisor *self = from->owner;
+    bool progressed = watchdog_hear(&self->watch, from->status->rank, beat);
+    if (progressed && self->under_mps && self->phase == PHASE_DRAINING) {
+        enter(self, PHASE_DRAINING, MPS_WAIT_MS);
+    }
     from->finished_step = beat->finished_step;
     from->status->resident_bytes = beat->resident_bytes;
     note_stage(from, beat->stage);

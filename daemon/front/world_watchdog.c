@@ -1,11 +1,13 @@
 #include "daemon/front/world_watchdog.h"
 
-void watchdog_hear(watchdog *self, int32_t rank, const heartbeat_message *beat) {
+bool watchdog_hear(watchdog *self, int32_t rank, const heartbeat_message *beat) {
     watchdog_rank *known = &self->ranks[rank];
-    if (beat->ticks != known->ticks) {
+    bool progressed = beat->ticks != known->ticks;
+    if (progressed) {
         self->stalled_ms = 0;
     }
     *known = (watchdog_rank){.heard = true, .busy = beat->busy, .ticks = beat->ticks};
+    return progressed;
 }
 
 watchdog_verdict watchdog_advance(watchdog *self, uint64_t elapsed_ms) {

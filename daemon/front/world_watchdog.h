@@ -32,6 +32,7 @@ typedef struct {
     uint64_t timeout_ms;
 } watchdog_verdict;
 
-void watchdog_hear(watchdog *self, int32_t rank, const heartbeat_message *beat);
+/* Whether the rank has got further since its last heartbeat. */
+bool watchdog_hear(watchdog *self, int32_t rank, const heartbeat_message *beat);
 watchdog_verdict watchdog_advance(watchdog *self, uint64_t elapsed_ms);
 bool watchdog_in_doubt(const watchdog *self);

@@ -1,10 +1,12 @@
 #include "daemon/net/child.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "daemon/net/handle.h"
@@ -108,10 +110,9 @@ status child_begin(const char *name) {
     prctl(PR_SET_NAME, name);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGINT, SIG_IGN);
-    /* A parent that ended before the first line sends no signal, but it is then no longer our parent. */
-    struct ucred creator;
-    socklen_t size = sizeof creator;
-    if (getsockopt(CHILD_LINK_FD, SOL_SOCKET, SO_PEERCRED, &creator, &size) || creator.pid != getppid()) {
+    /* A parent that ended before the first line sends no signal, but its end of the link has closed. */
+    struct pollfd link = {.fd = CHILD_LINK_FD};
+    if (isfdtype(CHILD_LINK_FD, S_IFSOCK) != 1 || poll(&link, 1, 0) != 0) {
         return status_fail(STATUS_INVALID, "this command runs only as a child of a running lockstepd");
     }
     return STATUS_OK;

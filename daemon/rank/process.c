@@ -21,8 +21,10 @@ typedef struct {
     leader *lead; /* on rank 0, from when it is ready until it stops or fails */
     net_address leader_address;
     uint64_t join_timeout_ms;
+    uint64_t stop_ticks; /* its progress when the deadline for stopping was last set */
     bool is_leader, under_mps;
-    bool ready, stopping, failed;
+    bool started; /* its start needs nothing more from the other ranks */
+    bool stopping, failed;
 } rank_process;
 
 static heartbeat_message current_heartbeat(rank_process *self) {
@@ -60,8 +62,14 @@ static void fail(void *context, status cause) {
     status_free(cause);
 }
 
+/* Exiting in the middle of work harms MPS as a kill does, so only a rank that gets no further gives up. */
 static void on_stop_deadline(uv_timer_t *timer) {
-    fail(timer->data, status_fail(STATUS_IO, "its work did not end within %d s", RANK_STOP_MS / 1000));
+    rank_process *self = timer->data;
+    uint64_t ticks = current_heartbeat(self).ticks;
+    if (ticks == self->stop_ticks) {
+        fail(self, status_fail(STATUS_IO, "its work got no further for %d s", RANK_STOP_MS / 1000));
+    }
+    self->stop_ticks = ticks;
 }
 
 /* The leader's word follows its last plan, so all ranks end after the same step. */
@@ -79,7 +87,8 @@ static void begin_stop(rank_process *self) {
         return;
     }
     self->stopping = true;
-    uv_timer_start(&self->deadline, on_stop_deadline, RANK_STOP_MS, 0);
+    self->stop_ticks = current_heartbeat(self).ticks;
+    uv_timer_start(&self->deadline, on_stop_deadline, RANK_STOP_MS, RANK_STOP_MS);
     if (self->lead) {
         finish_leading(self);
     }
@@ -121,6 +130,7 @@ static status on_leader_message(void *context, message *incoming) {
     if (incoming->type != MESSAGE_STOP) {
         return link_unexpected(incoming);
     }
+    self->started = true;
     begin_stop(self);
     steps_finish(worker_steps(self->work));
     return STATUS_OK;
@@ -128,7 +138,7 @@ static status on_leader_message(void *context, message *incoming) {
 
 static void on_rank_lost(void *context, status cause) {
     rank_process *self = context;
-    if (!self->stopping || !self->ready) {
+    if (!self->stopping || !self->started) {
         fail(self, cause);
         return;
     }
@@ -164,7 +174,7 @@ static void on_gather(void *context, str mine) {
 
 static void on_ready(void *context, const ready_message *ready) {
     rank_process *self = context;
-    self->ready = true;
+    self->started = true;
     if (self->is_leader && self->stopping) {
         finish_leading(self);
     } else if (self->is_leader && !self->failed) {

@@ -4,7 +4,7 @@
 
 enum {
     RANK_HEARTBEAT_MS = 200,
-    RANK_STOP_MS = 10000, /* how long a rank may take over its last steps */
+    RANK_STOP_MS = 10000, /* how long a rank that is stopping may get no further */
 };
 
 /* Returns the exit status after an orderly stop. Any other end is by _exit, since the step thread may be anywhere. */
