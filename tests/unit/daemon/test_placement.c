@@ -1,0 +1,120 @@
+/* Where ranks are placed, and what they need from their environment. */
+#include <stdlib.h>
+#include <sys/statvfs.h>
+
+#include "daemon/front/world_environment.h"
+#include "tests/unit/unit.h"
+
+static const placement SHARED = {BACKEND_CUDA, 3, {0, 1, 0}}, APART = {BACKEND_CUDA, 2, {0, 1}},
+                       ON_CPU = {BACKEND_CPU, 2, {0}};
+
+static status four_gpus(gpu_list *out) {
+    out->count = 4;
+    return STATUS_OK;
+}
+
+static status no_gpus(gpu_list *out) {
+    out->count = 0;
+    return status_fail(STATUS_DEVICE, "no driver");
+}
+
+static const struct {
+    config_backend backend;
+    int32_t tensor_parallel;
+    config_devices devices;
+    status (*listing)(gpu_list *out); /* NULL where listing would be a waste of seconds */
+    placement expected;
+    const char *error;
+} CASES[] = {
+    {CONFIG_BACKEND_AUTO, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}}},
+    {CONFIG_BACKEND_AUTO, 3, .listing = four_gpus, .expected = {BACKEND_CUDA, 3, {0, 1, 2}}},
+    {CONFIG_BACKEND_AUTO, 5, .listing = four_gpus, .error = "world.tensor_parallel is 5, but only 4 GPUs are visible"},
+    {CONFIG_BACKEND_AUTO, .listing = no_gpus, .expected = {BACKEND_CPU, 1, {0}}},
+    {CONFIG_BACKEND_AUTO, 3, .listing = no_gpus, .expected = {BACKEND_CPU, 3, {0}}},
+    {CONFIG_BACKEND_AUTO, 3, {{2, 0, 2}, 3}, .expected = {BACKEND_CUDA, 3, {2, 0, 2}}},
+    {CONFIG_BACKEND_CUDA, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}}},
+    {CONFIG_BACKEND_CUDA, .listing = no_gpus, .error = "no usable GPU: no driver"},
+    {CONFIG_BACKEND_CUDA, 2, .expected = {BACKEND_CUDA, 2, {0, 1}}},
+    {CONFIG_BACKEND_CPU, .expected = {BACKEND_CPU, 1, {0}}},
+    {CONFIG_BACKEND_CPU, 4, .expected = {BACKEND_CPU, 4, {0}}},
+};
+
+START_TEST(the_settings_and_the_gpus_decide) {
+    log_setup("test", LOG_LEVEL_ERROR);
+    config settings = {.world = {CASES[_i].backend, CASES[_i].tensor_parallel, CASES[_i].devices}};
+    placement ranks;
+    status result = placement_resolve_with(&ranks, &settings, CASES[_i].listing);
+    if (CASES[_i].error) {
+        expect_error(result, CASES[_i].error);
+    } else {
+        expect_ok(result);
+        ck_assert_mem_eq(&ranks, &CASES[_i].expected, sizeof ranks);
+    }
+}
+END_TEST
+
+START_TEST(ranks_on_one_device_are_counted) {
+    ck_assert_int_eq(placement_ranks_on_device(&SHARED, 0), 2);
+    ck_assert_int_eq(placement_ranks_on_device(&SHARED, 1), 1);
+    ck_assert_int_eq(placement_ranks_on_device(&ON_CPU, 1), 2);
+}
+END_TEST
+
+static void expect_environment(const placement *ranks, int32_t rank, const char *expected) {
+    environment variables = environment_for_rank(ranks, rank, "eth1");
+    strbuf text = {0};
+    for (char **entry = variables.items; *entry; entry++) {
+        strbuf_printf(&text, "%s%s", text.len ? " " : "", *entry);
+    }
+    ck_assert_str_eq(text.ptr, expected);
+    strbuf_free(&text);
+    environment_free(&variables);
+}
+
+START_TEST(nccl_is_told_of_shared_gpus_and_of_the_interface) {
+    clearenv();
+    setenv("HOME", "/home", 1);
+    expect_environment(&ON_CPU, 0, "HOME=/home OMP_WAIT_POLICY=passive");
+    expect_environment(&APART, 1, "HOME=/home NCCL_RAS_ENABLE=0 NCCL_SOCKET_IFNAME==eth1");
+    expect_environment(&SHARED, 1,
+                       "HOME=/home NCCL_RAS_ENABLE=0 NCCL_HOSTID=lockstep-rank-1 NCCL_SOCKET_IFNAME=lo "
+                       "NCCL_IB_DISABLE=1");
+}
+END_TEST
+
+START_TEST(the_operators_variables_stay) {
+    clearenv();
+    setenv("NCCL_HOSTID", "box", 1);
+    setenv("NCCL_SOCKET_IFNAME", "ib0", 1);
+    expect_environment(&APART, 1, "NCCL_HOSTID=box NCCL_SOCKET_IFNAME=ib0 NCCL_RAS_ENABLE=0");
+    expect_environment(&SHARED, 2, "NCCL_SOCKET_IFNAME=ib0 NCCL_RAS_ENABLE=0 NCCL_HOSTID=box-rank-2 NCCL_IB_DISABLE=1");
+}
+END_TEST
+
+/* In place of the C library's, since mounting a small tmpfs takes privileges. The "path" is the free MiB. */
+int statvfs(const char *restrict file, struct statvfs *restrict buf) {
+    size_t blocks = strtoul(file, NULL, 10) * MIB / 4096;
+    *buf = (struct statvfs){.f_frsize = 4096, .f_blocks = 2 * blocks, .f_bavail = blocks};
+    return 0;
+}
+
+START_TEST(too_little_shared_memory_is_refused_with_the_size_needed) {
+    expect_error(environment_check_shared_memory(&SHARED, "64"), "has 64 MiB free, but NCCL needs 99 MiB for 3 ranks");
+    expect_ok(environment_check_shared_memory(&SHARED, "99"));
+    expect_ok(environment_check_shared_memory(&SHARED, "0")); /* a tmpfs without a limit */
+    expect_ok(environment_check_shared_memory(&ON_CPU, "1"));
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("placement");
+    TCase *tests = tcase_create("placement");
+    tcase_set_timeout(tests, 60);
+    tcase_add_loop_test(tests, the_settings_and_the_gpus_decide, 0, COUNT_OF(CASES));
+    tcase_add_test(tests, ranks_on_one_device_are_counted);
+    tcase_add_test(tests, nccl_is_told_of_shared_gpus_and_of_the_interface);
+    tcase_add_test(tests, the_operators_variables_stay);
+    tcase_add_test(tests, too_little_shared_memory_is_refused_with_the_size_needed);
+    suite_add_tcase(suite, tests);
+    return suite;
+}

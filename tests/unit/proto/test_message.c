@@ -1,0 +1,219 @@
+/* The codec: every type of message comes back as it was sent, and no damage to a frame makes decoding misbehave. */
+#include "lib/base/mem.h"
+#include "proto/message.h"
+#include "tests/unit/unit.h"
+
+#define VEC_OF(array)                                                                                                  \
+    { (array), COUNT_OF(array), COUNT_OF(array) }
+#define SAMPLING                                                                                                       \
+    { UINT64_MAX - 1, 3, 40, 0.7f, 0.9f, 0.05f, 1.1f, 0.2f, -0.3f }
+#define expect_same(a, b) ck_assert_mem_eq(&(a), &(b), sizeof(a))
+#define expect_same_vec(a, b)                                                                                          \
+    ck_assert((a).count == (b).count && memcmp((a).items, (b).items, (a).count * sizeof *(a).items) == 0)
+
+static int32_t tokens[] = {5, PLAN_LAST_SAMPLE, INT32_MAX}, pages[] = {9, 8}, stop_tokens[] = {2};
+static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
+static plan_sequence sequences[] = {{1, 0, 2, 1}, {0, 31, 1, 1}};
+static plan_output outputs[] = {{0, 1, PLAN_DRAW, -1, true, false, SAMPLING}, {1, 0, 17, 20, false, true, SAMPLING}};
+static plan_history histories[] = {{1, 1, 0, 0, 2}};
+static generation_event events[] = {
+    {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}},
+    {6, EVENT_END, FINISH_NOT_FINITE, 0, 0, 0, {{0}}},
+};
+static device_message devices[] = {{{"H100", 4}, 1ull << 36, 1ull << 37}, {{"", 0}, 1, 2}};
+
+/* No field is zero, except for the second of two flags. */
+static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
+    {MESSAGE_CHALLENGE, .digest = {.nonce = {1, [31] = 2}}},
+    {MESSAGE_PROOF, .digest = {{1, [31] = 2}, {3, [31] = 4}}},
+    {MESSAGE_HELLO, .hello = {PROTOCOL_VERSION, 2, 3, 4, true, 22809, {5, [31] = 6}}},
+    {.type = MESSAGE_WELCOME},
+    {MESSAGE_REFUSAL, .text = {"no", 2}},
+    {MESSAGE_GATHER, .text = {"a\0b", 3}},
+    {MESSAGE_PLAN, .plan = {1ull << 40, VEC_OF(sequences), VEC_OF(tokens), VEC_OF(pages), VEC_OF(outputs),
+                            VEC_OF(histories), VEC_OF(stop_tokens), VEC_OF(biases)}},
+    {.type = MESSAGE_STOP},
+    {MESSAGE_SETTINGS,
+     .settings = {1, 2, 3, 4, 5, true, true, 6, 7, 8, 9, 10, 11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12, {[31] = 13}}},
+    {MESSAGE_SUBMIT,
+     .request = {1ull << 50, VEC_OF(tokens), 2, 64, 4, VEC_OF(stop_tokens), VEC_OF(biases), SAMPLING, 5, true}},
+    {MESSAGE_CANCEL, .id = 0x0807060504030201},
+    {MESSAGE_HEARTBEAT, .heartbeat = {1, 2, 3, true, {"idle", 4}}},
+    {MESSAGE_READY, .ready = {{1, 2, 3, 4, 5}, 6, 7, 8, {{"cpu", 3}, 9, 10}}},
+    {MESSAGE_REPORT, .report = {1, 2, 3, 4, 5, VEC_OF(events)}},
+    {MESSAGE_FAILURE, .failure = {true, {"loading", 7}, {"no disk", 7}}},
+    {MESSAGE_DEVICES, .devices = VEC_OF(devices)},
+};
+
+static strbuf frame;
+
+static void free_frame(void) {
+    strbuf_free(&frame);
+}
+
+static str encode(const message *source) {
+    strbuf_truncate(&frame, 0);
+    message_encode(&frame, source);
+    ck_assert_uint_eq(message_frame_length(frame.ptr), frame.len - FRAME_HEADER_BYTES);
+    return str_slice(strbuf_view(&frame), FRAME_HEADER_BYTES, frame.len);
+}
+
+static void expect_same_text(str *got, str sent) {
+    ck_assert(str_equal(*got, sent));
+    *got = sent;
+}
+
+static void expect_same_plan(const step_plan *got, const step_plan *sent) {
+    expect_same(got->step, sent->step);
+    expect_same_vec(got->sequences, sent->sequences);
+    expect_same_vec(got->tokens, sent->tokens);
+    expect_same_vec(got->pages, sent->pages);
+    expect_same_vec(got->outputs, sent->outputs);
+    expect_same_vec(got->histories, sent->histories);
+    expect_same_vec(got->history_tokens, sent->history_tokens);
+    expect_same_vec(got->biases, sent->biases);
+}
+
+/* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */
+static void expect_same_parts(message *got, const message *sent) {
+    if (sent->type == MESSAGE_REFUSAL || sent->type == MESSAGE_GATHER) {
+        expect_same_text(&got->text, sent->text);
+    } else if (sent->type == MESSAGE_PLAN) {
+        expect_same_plan(&got->plan, &sent->plan);
+        got->plan = sent->plan;
+    } else if (sent->type == MESSAGE_SETTINGS) {
+        expect_same_text(&got->settings.model_folder, sent->settings.model_folder);
+        expect_same_text(&got->settings.rope_scaling, sent->settings.rope_scaling);
+        expect_same_text(&got->settings.rendezvous_host, sent->settings.rendezvous_host);
+    } else if (sent->type == MESSAGE_SUBMIT) {
+        expect_same_vec(got->request.tokens, sent->request.tokens);
+        expect_same_vec(got->request.stop_tokens, sent->request.stop_tokens);
+        expect_same_vec(got->request.biases, sent->request.biases);
+        got->request.tokens = sent->request.tokens;
+        got->request.stop_tokens = sent->request.stop_tokens;
+        got->request.biases = sent->request.biases;
+    } else if (sent->type == MESSAGE_HEARTBEAT) {
+        expect_same_text(&got->heartbeat.stage, sent->heartbeat.stage);
+    } else if (sent->type == MESSAGE_READY) {
+        expect_same_text(&got->ready.device.name, sent->ready.device.name);
+    } else if (sent->type == MESSAGE_REPORT) {
+        expect_same_vec(got->report.events, sent->report.events);
+        got->report.events = sent->report.events;
+    } else if (sent->type == MESSAGE_FAILURE) {
+        expect_same_text(&got->failure.stage, sent->failure.stage);
+        expect_same_text(&got->failure.cause, sent->failure.cause);
+    } else if (sent->type == MESSAGE_DEVICES) {
+        for (size_t i = 0; i < got->devices.count; i++) {
+            expect_same_text(&got->devices.items[i].name, devices[i].name);
+        }
+        expect_same_vec(got->devices, sent->devices);
+        got->devices = sent->devices;
+    }
+}
+
+START_TEST(every_field_comes_back) {
+    const message *sent = &SAMPLES[_i];
+    ck_assert_int_eq(sent->type, _i);
+    message decoded, compared;
+    expect_ok(message_decode(&decoded, encode(sent)));
+    memcpy(&compared, &decoded, sizeof decoded);
+    expect_same_parts(&compared, sent);
+    expect_same(compared, *sent);
+    message_free(&decoded);
+}
+END_TEST
+
+START_TEST(a_frame_is_a_length_a_type_and_little_endian_fields) {
+    encode(&SAMPLES[MESSAGE_CANCEL]);
+    ck_assert(str_equal(strbuf_view(&frame), STR("\x09\0\0\0\x0a\1\2\3\4\5\6\7\x08")));
+}
+END_TEST
+
+START_TEST(empty_lists_and_texts_come_back_empty) {
+    message decoded, sent = {.type = _i};
+    expect_ok(message_decode(&decoded, encode(&sent)));
+    strbuf again = {0};
+    message_encode(&again, &decoded);
+    ck_assert(str_equal(strbuf_view(&again), strbuf_view(&frame)));
+    strbuf_free(&again);
+    message_free(&decoded);
+}
+END_TEST
+
+/* Each attempt gets a block of its exact size, so that a sanitizer sees any read past it. */
+START_TEST(a_short_or_long_frame_is_refused) {
+    str body = encode(&SAMPLES[_i]);
+    for (size_t length = 0; length <= body.len + 1; length++) {
+        if (length != body.len) {
+            char *copy = mem_copy(body.ptr, length, 1);
+            message decoded;
+            expect_error(message_decode(&decoded, (str){copy, length}), length ? message_name(_i) : "no known type");
+            free(copy);
+        }
+    }
+}
+END_TEST
+
+START_TEST(a_corrupt_frame_is_refused_or_means_exactly_its_bytes) {
+    str body = encode(&SAMPLES[_i]);
+    char *copy = mem_copy(body.ptr, body.len, 1);
+    strbuf again = {0};
+    size_t misread = 0;
+    for (size_t at = 0; at < body.len; copy[at] = body.ptr[at], at++) {
+        for (int value = 0; value <= UINT8_MAX; value++) {
+            copy[at] = (char)value;
+            message decoded;
+            status error = message_decode(&decoded, (str){copy, body.len});
+            if (error) {
+                status_free(error);
+                continue;
+            }
+            strbuf_truncate(&again, 0);
+            message_encode(&again, &decoded);
+            bool is_foreign = decoded.type == MESSAGE_HELLO && decoded.hello.version != PROTOCOL_VERSION;
+            str bytes = str_slice(strbuf_view(&again), FRAME_HEADER_BYTES, again.len);
+            misread += !is_foreign && !str_equal(bytes, (str){copy, body.len});
+            message_free(&decoded);
+        }
+    }
+    ck_assert_uint_eq(misread, 0);
+    strbuf_free(&again);
+    free(copy);
+}
+END_TEST
+
+START_TEST(counts_beyond_the_frame_or_an_array_are_refused) {
+    message decoded;
+    expect_error(message_decode(&decoded, STR("\x0f\xff\xff\xff\xff")), "malformed devices");
+
+    generation_event full = {.top_count = GENERATION_MAX_TOP_LOGPROBS};
+    encode(&(message){MESSAGE_REPORT, .report.events = {&full, 1, 1}});
+    frame.ptr[frame.len - sizeof full.top - 1]++;
+    strbuf_add(&frame, STR("one more"));
+    expect_error(message_decode(&decoded, str_slice(strbuf_view(&frame), FRAME_HEADER_BYTES, frame.len)), "malformed");
+}
+END_TEST
+
+START_TEST(the_hello_of_another_version_gives_its_version_whatever_follows) {
+    message decoded;
+    expect_ok(message_decode(&decoded, STR("\2\x63\0\0\0 fields of the future")));
+    ck_assert_uint_eq(decoded.hello.version, 99);
+    ck_assert_int_eq(decoded.hello.world_size, 0);
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("message");
+    TCase *tests = tcase_create("codec");
+    tcase_set_timeout(tests, 60);
+    tcase_add_checked_fixture(tests, NULL, free_frame);
+    tcase_add_loop_test(tests, every_field_comes_back, 0, MESSAGE_TYPE_COUNT);
+    tcase_add_test(tests, a_frame_is_a_length_a_type_and_little_endian_fields);
+    tcase_add_loop_test(tests, empty_lists_and_texts_come_back_empty, 0, MESSAGE_TYPE_COUNT);
+    tcase_add_loop_test(tests, a_short_or_long_frame_is_refused, 0, MESSAGE_TYPE_COUNT);
+    tcase_add_loop_test(tests, a_corrupt_frame_is_refused_or_means_exactly_its_bytes, 0, MESSAGE_TYPE_COUNT);
+    tcase_add_test(tests, counts_beyond_the_frame_or_an_array_are_refused);
+    tcase_add_test(tests, the_hello_of_another_version_gives_its_version_whatever_follows);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
