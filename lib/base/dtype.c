@@ -72,7 +72,7 @@ static inline float from_f16(uint32_t half) {
 }
 
 static void widen(float *restrict to, const uint16_t *restrict from, dtype from_type, size_t count) {
-    if (from_type == DTYPE_BF16) {
+    if (from_type == DTYPE_BF16) { /* NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops */
 #pragma omp simd
         for (size_t i = 0; i < count; i++) {
             to[i] = float_of((uint32_t)from[i] << 16);
@@ -86,7 +86,7 @@ static void widen(float *restrict to, const uint16_t *restrict from, dtype from_
 }
 
 static void narrow(uint16_t *restrict to, dtype to_type, const float *restrict from, size_t count) {
-    if (to_type == DTYPE_BF16) {
+    if (to_type == DTYPE_BF16) { /* NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops */
 #pragma omp simd
         for (size_t i = 0; i < count; i++) {
             to[i] = to_bf16(from[i]);
