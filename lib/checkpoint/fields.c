@@ -7,7 +7,11 @@ enum { QUOTED_BYTES = 120 };
 
 status field_refuse(status_code code, const char *key, const json *value, const char *rule, ...) {
     strbuf quoted = {0}, reason = {0};
-    json_write(&quoted, value);
+    if (value->type == JSON_REAL && !isfinite(value->real)) {
+        strbuf_printf(&quoted, "%g", value->real);
+    } else {
+        json_write(&quoted, value);
+    }
     va_list arguments;
     va_start(arguments, rule);
     strbuf_vprintf(&reason, rule, arguments);

@@ -1,5 +1,6 @@
 #include "lib/checkpoint/model_config.h"
 
+#include <math.h>
 #include <string.h>
 #include <strings.h>
 
@@ -249,7 +250,7 @@ status model_config_load(model_config *out, const char *folder, const char *rope
     return error;
 }
 
-static void add_stop_token(int32_vec *tokens, const model_config *config, int64_t id) {
+static void add_stop_token(int32_vec *tokens, const model_config *config, double id) {
     bool wanted = id >= 0 && id < config->vocab_size;
     VEC_EACH (token, tokens) {
         wanted &= *token != id;
@@ -275,12 +276,12 @@ static status read_stop_tokens(int32_vec *tokens, bool *declared, const model_co
     }
     const json list = ids->type == JSON_ARRAY ? *ids : (json){.items = ids, .count = 1};
     JSON_EACH (id, &list) {
-        if (id->type != JSON_INTEGER || list.count > MAX_STOP_TOKENS) {
+        if (!json_is_number(id) || json_number(id) != floor(json_number(id)) || list.count > MAX_STOP_TOKENS) {
             error = field_refuse(STATUS_INVALID, "eos_token_id", ids, "must be a token id or a list of up to %d",
                                  MAX_STOP_TOKENS);
             return status_context(error, "%s", path);
         }
-        add_stop_token(tokens, config, id->integer);
+        add_stop_token(tokens, config, json_number(id));
     }
     return STATUS_OK;
 }

@@ -184,18 +184,20 @@ def test_rope_override_replaces_the_scaling_and_keeps_theta(tmp_path: Path) -> N
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
-        ({"rope_theta": float("nan")}, "rope_theta"),
+        ({"rope_theta": float("nan")}, "rope_theta is nan"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, '"gelu"'),
         ({"hidden_size": "128"}, "hidden_size"),
         ({"num_hidden_layers": 2**40}, "num_hidden_layers"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"head_dim": 1024}, "head_dim"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
     ],
 )
 def test_configuration_is_refused_by_name(change: Config, named: str, tmp_path: Path) -> None:
+    (tmp_path / WEIGHTS).touch()
     message = refusal("open", write_config(tmp_path, make_config("llama", change)))
     assert "config.json" in message and named in message
 
@@ -212,7 +214,7 @@ def test_files_saved_on_windows_give_the_same_model(tmp_path: Path) -> None:
 
 @pytest.mark.parametrize(
     ("in_config", "in_generation_config", "expected"),
-    [(7, None, {7}), (None, 9, {9}), (7, [9, 11], {7, 9, 11}), ([7, 9], 9, {7, 9}), ([7, -1, 10**6], [], {7})],
+    [(7, None, {7}), (None, 9, {9}), (7, [9, 11], {7, 9, 11}), ([7.0, 9], 9, {7, 9}), ([7, -1, 10**6], [], {7})],
 )
 def test_stop_tokens_are_a_union(in_config: Any, in_generation_config: Any, expected: set[int], tmp_path: Path) -> None:
     write_checkpoint(tmp_path, overrides={"eos_token_id": in_config})

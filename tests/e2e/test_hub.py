@@ -223,6 +223,13 @@ def test_busy_hub_and_dropped_connections_are_retried(user: User, hub: Hub, tiny
     assert first_bytes(hub) == [0, part, 2 * part]
 
 
+@pytest.mark.usefixtures("stall")
+def test_stalled_download_goes_on_over_a_new_connection(user: User, hub: Hub, tiny_model: Path) -> None:
+    user.env["HF_HUB_DOWNLOAD_TIMEOUT"] = "1"
+    assert contents(user.fetch()) == contents(tiny_model)
+    assert first_bytes(hub) == [0, FIRST_PART]
+
+
 def test_silent_hub_times_out(user: User) -> None:
     folder = user.fetch()
     with socket.create_server(("127.0.0.1", 0)) as silent:
