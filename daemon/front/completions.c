@@ -1,0 +1,200 @@
+#include "daemon/front/completions.h"
+
+#include "lib/base/log.h"
+
+enum {
+    /* A stream that has been silent for one whole period gets a comment. */
+    KEEP_ALIVE_PERIOD_MS = 2000,
+    /* An unstreamed reply up to this size goes out in one piece, with a Content-Length. */
+    WHOLE_REPLY_BYTES = 256 << 10,
+    /* No request is admitted while the open ones hold this much. */
+    MAX_REPLY_BYTES = 256 << 20,
+};
+
+typedef struct {
+    completions *owner;
+    http_exchange *exchange;
+    api_reply *reply;
+    uint64_t first_id; /* its choices' generations are numbered from here */
+    bool streamed, failed;
+    bool silent, comment_due;
+} completion;
+
+static void cancel_generations(completion *self) {
+    size_t choices = api_request_choices(api_reply_request(self->reply));
+    for (uint64_t id = self->first_id; id < self->first_id + choices; id++) {
+        if (map_remove(&self->owner->by_generation, MAP_KEY(id))) {
+            world_cancel(self->owner->world, id);
+        }
+    }
+}
+
+static void on_exchange_ended(void *context) {
+    completion *self = context;
+    cancel_generations(self);
+    map_remove(&self->owner->open, MAP_KEY(self->first_id));
+    self->owner->reply_bytes -= api_reply_bytes(self->reply);
+    api_reply_free(self->reply);
+    free(self);
+}
+
+static bool write_reply(void *context, strbuf *out, size_t enough) {
+    completion *self = context;
+    bool ended = api_reply_write(self->reply, out, enough);
+    if (out->len == 0 && self->comment_due) {
+        strbuf_add(out, STR(": keep-alive\n\n"));
+    }
+    if (out->len > 0) {
+        self->silent = self->comment_due = false;
+    }
+    return ended;
+}
+
+static void begin_stream(completion *self) {
+    http_respond_in_pieces(self->exchange, "text/event-stream; charset=utf-8", &(strbuf){0}, write_reply, self);
+    http_add_header(self->exchange, "Cache-Control", "no-cache");
+    /* nginx would otherwise hold tokens back until its buffer is full. */
+    http_add_header(self->exchange, "X-Accel-Buffering", "no");
+}
+
+static void send_news(completion *self) {
+    if (self->streamed) {
+        http_wake(self->exchange);
+    } else if (api_reply_complete(self->reply)) {
+        strbuf body = {0};
+        if (api_reply_write(self->reply, &body, WHOLE_REPLY_BYTES)) {
+            http_respond(self->exchange, 200, &body);
+        } else {
+            http_respond_in_pieces(self->exchange, "application/json", &body, write_reply, self);
+        }
+    }
+}
+
+static void fail(completion *self, api_fault fault, const char *message) {
+    self->failed = true;
+    cancel_generations(self);
+    if (self->streamed) {
+        api_reply_fail(self->reply, fault, message);
+        http_wake(self->exchange);
+    } else {
+        http_respond_error(self->exchange, fault, status_fail(STATUS_DEVICE, "%s", message));
+    }
+}
+
+static void on_keep_alive(uv_timer_t *timer) {
+    completions *self = timer->data;
+    completion *open;
+    for (size_t cursor = 0; (open = map_next(&self->open, &cursor));) {
+        if (open->streamed && open->silent) {
+            open->comment_due = true;
+            http_wake(open->exchange);
+        }
+        open->silent = true;
+    }
+}
+
+void completions_init(completions *self, uv_loop_t *loop) {
+    *self = (completions){.next_id = 1};
+    uv_timer_init(loop, &self->keep_alive);
+    self->keep_alive.data = self;
+}
+
+void completions_begin(completions *self, world *ranks, size_t capacity) {
+    self->world = ranks;
+    self->capacity = capacity;
+    uv_timer_start(&self->keep_alive, on_keep_alive, KEEP_ALIVE_PERIOD_MS, KEEP_ALIVE_PERIOD_MS);
+}
+
+void completions_close(completions *self) {
+    uv_close((uv_handle_t *)&self->keep_alive, NULL);
+}
+
+void completions_free(completions *self) {
+    map_free(&self->by_generation);
+    map_free(&self->open);
+}
+
+/* A request with more choices than the queue holds is let in alone, or it could never run. */
+static status check_room(const completions *self, size_t choices) {
+    size_t unfinished = self->by_generation.count;
+    if (unfinished > 0 && unfinished + choices > self->capacity) {
+        return status_fail(STATUS_LIMIT, "The queue is full (server.max_queue). Try again shortly.");
+    }
+    if (self->reply_bytes >= MAX_REPLY_BYTES) {
+        return status_fail(STATUS_LIMIT, "The queue is full: open requests hold %zu MiB. Try again shortly.",
+                           self->reply_bytes / MIB);
+    }
+    return STATUS_OK;
+}
+
+static void submit_generations(completion *self) {
+    const api_request *request = api_reply_request(self->reply);
+    for (size_t choice = 0; choice < api_request_choices(request); choice++) {
+        generation work;
+        if (api_request_generation(&work, request, choice)) {
+            work.id = self->first_id + choice;
+            map_put(&self->owner->by_generation, MAP_KEY(work.id), self);
+            world_submit(self->owner->world, &work);
+        }
+    }
+}
+
+void completions_add(completions *self, http_exchange *exchange, api_request *request) {
+    size_t choices = api_request_choices(request);
+    status error = check_room(self, choices);
+    if (error) {
+        api_request_free(request);
+        http_respond_error(exchange, (api_fault){429, NULL, "queue_full"}, error);
+        return;
+    }
+    completion *added = mem_alloc(1, sizeof *added);
+    *added = (completion){
+        .owner = self, .exchange = exchange, .first_id = self->next_id, .streamed = request->options.stream};
+    added->reply = api_reply_new(request);
+    self->next_id += choices;
+    self->reply_bytes += api_reply_bytes(added->reply);
+    map_put(&self->open, MAP_KEY(added->first_id), added);
+    http_watch(exchange, on_exchange_ended, added);
+    submit_generations(added);
+    if (added->streamed) {
+        begin_stream(added);
+    }
+    send_news(added);
+}
+
+static void deliver(completions *self, completion *target, const generation_event *event) {
+    if (event->finish == FINISH_NOT_FINITE) {
+        log_warning("a request failed, since the model's logits for it were not finite");
+        fail(target, (api_fault){500, NULL, "logits_not_finite"},
+             "The model's logits for this request are not finite (NaN or infinity).");
+        return;
+    }
+    self->reply_bytes -= api_reply_bytes(target->reply);
+    bool finished = api_reply_add(target->reply, event->id - target->first_id, event);
+    self->reply_bytes += api_reply_bytes(target->reply);
+    if (finished) {
+        map_remove(&self->by_generation, MAP_KEY(event->id));
+    }
+    if (finished && !event->finish) {
+        world_cancel(self->world, event->id);
+    }
+    send_news(target);
+}
+
+void completions_deliver(completions *self, const generation_event *events, size_t count) {
+    for (const generation_event *event = events; event != events + count; event++) {
+        completion *target = map_get(&self->by_generation, MAP_KEY(event->id));
+        if (target) {
+            deliver(self, target, event);
+        }
+    }
+}
+
+void completions_fail_all(completions *self, api_fault fault, const char *message) {
+    completion *open;
+    for (size_t cursor = 0; (open = map_next(&self->open, &cursor));) {
+        if (!open->failed && !api_reply_complete(open->reply)) {
+            fail(open, fault, message);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+#include "daemon/front/front.h"
+
+#include <malloc.h>
+#include <signal.h>
+#include <sodium.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "daemon/assets.h"
+#include "daemon/front/http/server.h"
+#include "daemon/front/routes.h"
+#include "daemon/net/address.h"
+
+/* For the requests that run, and for idle connections. */
+enum { CONNECTIONS_BEYOND_QUEUE = 12288 };
+
+static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
+
+typedef struct {
+    const config *settings;
+    uv_loop_t loop;
+    uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
+    uint64_t started_ns;
+    net_address address;
+    http_server *server;
+    uv_work_t opening; /* of the assets */
+    assets assets;
+    service service;
+    status error;
+} front;
+
+static void leave_loop(front *self) {
+    http_server_stop(self->server);
+    completions_close(&self->service.completions);
+    for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
+        /* Still caught, so that one more cannot change the exit status. */
+        uv_unref((uv_handle_t *)&self->signals[i]);
+    }
+}
+
+static void end_requests(front *self, world_state state) {
+    self->service.state = state;
+    api_fault fault;
+    status reason = service_unavailable(&self->service, &fault);
+    completions_fail_all(&self->service.completions, fault, reason->message);
+    status_free(reason);
+}
+
+static void log_ready(const front *self) {
+    const api_model *model = &self->service.model;
+    const world_status *ranks = world_get_status(self->service.world);
+    bool chat = chat_template_source(model->chat_template).ptr;
+    log_info("serving %s on %d %s rank%s, with a context of %d tokens", model->names[0], ranks->rank_count,
+             ranks->backend, ranks->rank_count == 1 ? "" : "s", model->max_context);
+    log_info("ready after %.1f s; try: curl http://%s/v1/%s -H 'Content-Type: application/json' -d '{%s, "
+             "\"max_tokens\": %d}'",
+             (double)(uv_hrtime() - self->started_ns) / 1e9, address_format(&self->address).text,
+             chat ? "chat/completions" : "completions",
+             chat ? "\"messages\": [{\"role\": \"user\", \"content\": \"Why is the sky blue?\"}]"
+                  : "\"prompt\": \"The sky is blue because\"",
+             MIN_OF(64, model->max_context / 2));
+}
+
+static void on_ready(void *context, const plan_limits *limits) {
+    front *self = context;
+    const config *settings = self->settings;
+    self->service.model = (api_model){
+        .names = settings->model.names.items,
+        .name_count = settings->model.names.count,
+        .root = settings->model.path,
+        .created = time(NULL),
+        .tokenizer = self->assets.tokenizer,
+        .chat_template = self->assets.chat_template,
+        .template_kwargs = settings->model.template_kwargs.object,
+        .stop_tokens = &self->assets.stop_tokens,
+        .vocab_size = self->assets.config.vocab_size,
+        .max_context = limits->max_context,
+    };
+    completions_begin(&self->service.completions, self->service.world,
+                      (size_t)limits->max_sequences + (size_t)settings->server.max_queue);
+    self->service.state = WORLD_READY;
+    log_ready(self);
+}
+
+static void on_events(void *context, const generation_event *events, size_t count) {
+    front *self = context;
+    completions_deliver(&self->service.completions, events, count);
+}
+
+static void on_failed(void *context, const char *cause) {
+    front *self = context;
+    self->error = status_fail(STATUS_DEVICE, "%s", cause);
+    end_requests(self, WORLD_FAILED);
+}
+
+static void on_stopped(void *context) {
+    leave_loop(context);
+}
+
+/* On a worker thread, so that /live answers during a download. */
+static void open_assets(uv_work_t *work) {
+    front *self = work->data;
+    self->error = assets_open(&self->assets, self->settings);
+    malloc_trim(0);
+}
+
+static void on_assets_opened(uv_work_t *work, int cancelled) {
+    (void)cancelled;
+    front *self = work->data;
+    if (!self->error) {
+        world_callbacks callbacks = {self, on_ready, on_events, on_failed, on_stopped};
+        self->error = world_start(&self->service.world, &self->loop, self->settings, self->assets.folder, &callbacks);
+    }
+    if (self->error) {
+        self->service.state = WORLD_FAILED;
+        leave_loop(self);
+    }
+}
+
+static void on_signal(uv_signal_t *handle, int number) {
+    front *self = handle->data;
+    if (self->service.state != WORLD_STARTING && self->service.state != WORLD_READY) {
+        return;
+    }
+    log_info("stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
+    if (!self->service.world) {
+        /* A download cannot be interrupted, but resumes at the next start. No rank or request exists yet. */
+        _exit(EXIT_SUCCESS);
+    }
+    world_stop(self->service.world);
+    end_requests(self, WORLD_STOPPING);
+}
+
+static void on_request(void *context, http_exchange *exchange) {
+    routes_handle(context, exchange);
+}
+
+static status listen_for_http(front *self) {
+    const config *settings = self->settings;
+    http_options options = {
+        .max_connections = (size_t)settings->server.max_queue + CONNECTIONS_BEYOND_QUEUE,
+        .max_body_bytes = (size_t)settings->server.max_body_mb * MIB,
+        .context = &self->service,
+        .handle = on_request,
+    };
+    config_address wanted = settings->server.listen;
+    TRY(status_context(address_listen(&options.listener, &self->address, wanted.host, wanted.port),
+                       "server.listen is %s:%d", wanted.host, wanted.port));
+    return http_server_start(&self->server, &self->loop, &options);
+}
+
+static void serve(front *self) {
+    self->service.intake.loop = &self->loop;
+    completions_init(&self->service.completions, &self->loop);
+    for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
+        uv_signal_init(&self->loop, &self->signals[i]);
+        self->signals[i].data = self;
+        uv_signal_start(&self->signals[i], on_signal, STOP_SIGNALS[i]);
+    }
+    log_info("listening on http://%s", address_format(&self->address).text);
+    self->opening.data = self;
+    uv_queue_work(&self->loop, &self->opening, open_assets, on_assets_opened);
+    uv_run(&self->loop, UV_RUN_DEFAULT);
+
+    for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
+        uv_close((uv_handle_t *)&self->signals[i], NULL);
+        signal(STOP_SIGNALS[i], SIG_IGN);
+    }
+    uv_run(&self->loop, UV_RUN_DEFAULT);
+    http_server_free(self->server);
+    completions_free(&self->service.completions);
+    world_free(self->service.world);
+    assets_close(&self->assets);
+}
+
+status front_serve(const config *settings) {
+    front self = {.settings = settings, .started_ns = uv_hrtime()};
+    signal(SIGPIPE, SIG_IGN);
+    if (sodium_init() < 0) {
+        return status_fail(STATUS_IO, "cannot initialise libsodium");
+    }
+    int code = uv_loop_init(&self.loop);
+    if (code) {
+        return status_fail(STATUS_IO, "cannot create the event loop: %s", uv_strerror(code));
+    }
+    self.error = listen_for_http(&self);
+    if (!self.error) {
+        serve(&self);
+    }
+    uv_loop_close(&self.loop);
+    return self.error;
+}

@@ -1,0 +1,33 @@
+/* What the server and its exchanges know of each other. */
+#pragma once
+
+#include <microhttpd.h>
+
+#include "daemon/front/http/linger.h"
+#include "daemon/front/http/server.h"
+#include "lib/base/map.h"
+
+struct http_server {
+    http_options options;
+    uv_loop_t *loop;
+    struct MHD_Daemon *daemon; /* NULL once stopped */
+    uv_poll_t sockets;         /* libmicrohttpd's epoll descriptor */
+    uv_timer_t timeout;        /* of its next idle connection */
+    uv_idle_t unfinished;      /* active while it has work that no socket will announce */
+    uv_timer_t farewell;       /* active while stopping */
+    map exchanges;             /* the open ones, by address */
+    size_t body_bytes;         /* of requests that have no response yet */
+    lingering_sockets lingering;
+};
+
+/* Has libmicrohttpd run before the loop next waits. */
+void http_server_run_soon(http_server *self);
+
+/* libmicrohttpd's callbacks. */
+enum MHD_Result http_exchange_advance(void *server, struct MHD_Connection *connection, const char *path,
+                                      const char *method, const char *version, const char *data, size_t *data_bytes,
+                                      void **exchange);
+void http_exchange_complete(void *server, struct MHD_Connection *connection, void **exchange,
+                            enum MHD_RequestTerminationCode code);
+/* Ends it for its watcher now, and for libmicrohttpd when that next runs. */
+void http_exchange_abandon(http_exchange *self);

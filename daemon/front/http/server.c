@@ -1,0 +1,143 @@
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+
+#include "daemon/front/http/internal.h"
+#include "lib/base/log.h"
+#include "lib/base/mem.h"
+
+enum {
+    IDLE_SECONDS = 75, /* longer than the usual proxy keeps a connection for reuse */
+    FAREWELL_MS = 2000,
+    SPARE_DESCRIPTORS = LINGER_MAX_SOCKETS + 192, /* for ranks, files and the loop */
+    /* libmicrohttpd takes a connection one state further each time it runs, and a token's chunk needs two. */
+    RUNS_IN_A_ROW = 4,
+};
+
+static void close_down(http_server *self) {
+    /* libmicrohttpd cannot stop while a connection is suspended. */
+    http_exchange *exchange;
+    for (size_t cursor = 0; (exchange = map_next(&self->exchanges, &cursor));) {
+        http_exchange_abandon(exchange);
+    }
+    uv_close((uv_handle_t *)&self->sockets, NULL);
+    uv_close((uv_handle_t *)&self->timeout, NULL);
+    uv_close((uv_handle_t *)&self->unfinished, NULL);
+    uv_close((uv_handle_t *)&self->farewell, NULL);
+    struct MHD_Daemon *daemon = self->daemon;
+    self->daemon = NULL;
+    MHD_stop_daemon(daemon);
+    linger_close_all(&self->lingering);
+}
+
+static void on_timeout(uv_timer_t *timer) {
+    http_server_run_soon(timer->data);
+}
+
+static void run(http_server *self) {
+    MHD_UNSIGNED_LONG_LONG wait_ms = 0;
+    bool has_timeout = true;
+    uv_idle_stop(&self->unfinished);
+    for (int runs = 0; runs < RUNS_IN_A_ROW && has_timeout && wait_ms == 0; runs++) {
+        MHD_run(self->daemon);
+        has_timeout = MHD_get_timeout(self->daemon, &wait_ms) == MHD_YES;
+    }
+    if (uv_is_active((uv_handle_t *)&self->farewell) && self->exchanges.count == 0) {
+        close_down(self);
+    } else if (has_timeout && wait_ms == 0) {
+        http_server_run_soon(self);
+    } else if (has_timeout) {
+        uv_timer_start(&self->timeout, on_timeout, wait_ms, 0);
+    }
+}
+
+static void on_sockets(uv_poll_t *poll, int failure, int events) {
+    (void)failure;
+    (void)events;
+    run(poll->data);
+}
+
+static void on_unfinished(uv_idle_t *idle) {
+    run(idle->data);
+}
+
+void http_server_run_soon(http_server *self) {
+    if (self->daemon) {
+        uv_idle_start(&self->unfinished, on_unfinished);
+    }
+}
+
+static unsigned make_room_for_connections(size_t wanted) {
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0) {
+        files.rlim_cur = files.rlim_max;
+    }
+    size_t room = files.rlim_cur - MIN_OF((size_t)SPARE_DESCRIPTORS, files.rlim_cur / 2);
+    if (room < wanted) {
+        log_info("the limit of %zu open files leaves room for %zu connections", (size_t)files.rlim_cur, room);
+    }
+    return (unsigned)MIN_OF(room, wanted);
+}
+
+static status start_daemon(http_server *self) {
+    int listener = self->options.listener;
+    int on = 1;
+    /* Connections inherit this. */
+    setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    struct MHD_OptionItem options[] = {
+        {MHD_OPTION_LISTEN_SOCKET, listener, NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, make_room_for_connections(self->options.max_connections), NULL},
+        {MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, NULL},
+        {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
+        {MHD_OPTION_NOTIFY_COMPLETED, (intptr_t)http_exchange_complete, self},
+        {MHD_OPTION_END, 0, NULL},
+    };
+    self->daemon = MHD_start_daemon(MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, http_exchange_advance,
+                                    self, MHD_OPTION_ARRAY, options, MHD_OPTION_END);
+    if (!self->daemon) {
+        return status_errno("cannot start the HTTP server");
+    }
+    int sockets = MHD_get_daemon_info(self->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+    int code = uv_poll_init(self->loop, &self->sockets, sockets);
+    if (code) {
+        MHD_stop_daemon(self->daemon);
+        return status_fail(STATUS_IO, "cannot watch the HTTP server's sockets: %s", uv_strerror(code));
+    }
+    return STATUS_OK;
+}
+
+status http_server_start(http_server **out, uv_loop_t *loop, const http_options *options) {
+    http_server *self = mem_alloc(1, sizeof *self);
+    self->options = *options;
+    self->loop = loop;
+    status error = start_daemon(self);
+    if (error) {
+        free(self);
+        return error;
+    }
+    uv_timer_init(loop, &self->timeout);
+    uv_idle_init(loop, &self->unfinished);
+    uv_timer_init(loop, &self->farewell);
+    self->sockets.data = self->timeout.data = self->unfinished.data = self->farewell.data = self;
+    uv_poll_start(&self->sockets, UV_READABLE, on_sockets);
+    http_server_run_soon(self);
+    *out = self;
+    return STATUS_OK;
+}
+
+static void on_farewell(uv_timer_t *timer) {
+    close_down(timer->data);
+}
+
+void http_server_stop(http_server *self) {
+    uv_timer_start(&self->farewell, on_farewell, FAREWELL_MS, 0);
+    http_server_run_soon(self);
+}
+
+void http_server_free(http_server *self) {
+    if (self) {
+        map_free(&self->exchanges);
+        free(self);
+    }
+}

@@ -1,0 +1,24 @@
+/* HTTP/1.1 through libmicrohttpd, driven from a libuv loop. Only the loop's thread may touch a server. */
+#pragma once
+
+#include <uv.h>
+
+#include "daemon/front/http/exchange.h"
+
+typedef struct http_server http_server;
+
+typedef struct {
+    int listener; /* taken over, also on failure */
+    size_t max_connections;
+    size_t max_body_bytes;
+    void *context;
+    /* A whole request has arrived. The callee responds, now or later. */
+    void (*handle)(void *context, http_exchange *exchange);
+} http_options;
+
+/* Raises the process's limit on descriptors as far as it may. The caller ignores SIGPIPE. */
+MUST_USE status http_server_start(http_server **out, uv_loop_t *loop, const http_options *options);
+/* Gives the open exchanges a moment to end, then drops every connection and leaves the loop. */
+void http_server_stop(http_server *self);
+/* Once the loop has run out. NULL is ignored. */
+void http_server_free(http_server *self);

@@ -1,0 +1,30 @@
+/* What the routes work with. The front owns it, and only the loop's thread may touch it, but for `model`, which any
+ * thread may read once it is set. */
+#pragma once
+
+#include "daemon/front/completions.h"
+#include "daemon/front/intake.h"
+#include "daemon/front/world.h"
+#include "lib/api/model.h"
+
+typedef struct {
+    world_state state; /* also before there is a world */
+    world *world;      /* NULL until the model's files are open */
+    api_model model;   /* set when the state becomes ready */
+    completions completions;
+    intake intake;
+} service;
+
+/* The answer to a request that needs the model while the state is not ready. */
+MUST_USE static inline status service_unavailable(const service *self, api_fault *fault) {
+    if (self->state == WORLD_STARTING) {
+        *fault = (api_fault){503, NULL, "model_loading"};
+        return status_fail(STATUS_LIMIT, "The model is still loading.");
+    }
+    if (self->state == WORLD_FAILED) {
+        *fault = (api_fault){503, NULL, "rank_failed"};
+        return status_fail(STATUS_DEVICE, "A rank has failed, and the server is shutting down. Its log has the cause.");
+    }
+    *fault = (api_fault){503, NULL, "shutting_down"};
+    return status_fail(STATUS_LIMIT, "The server is shutting down.");
+}
