@@ -1,0 +1,52 @@
+"""Runs the daemon on tests/fixtures/stand_in_gpu.c, whose ranks can be held up or failed at a chosen place."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import LOCKSTEPD, ROOT, Daemon, Json, Settings, wait_until
+
+
+def install(folder: Path) -> Path:
+    """A copy of lockstepd that finds the stand-in beside it."""
+    source, library = ROOT / "tests/fixtures/stand_in_gpu.c", folder / "liblockstep-cuda.so"
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-O1", "-shared", "-fPIC", "-I", ROOT, "-o", library, source], check=True)
+    return Path(shutil.copy(LOCKSTEPD, folder))
+
+
+class StandIn:
+    def __init__(self, program: Path, model: Path, folder: Path) -> None:
+        self.program, self.model, self.folder = program, model, folder
+
+    def start(self, settings: Settings | None = None, *, world: int = 2, step_ms: int = 2, mps: bool = False) -> Daemon:
+        """Spawns a daemon with a GPU for each rank, and does not wait for it."""
+        env: Mapping[str, str] = {
+            "STAND_IN_FOLDER": str(self.folder),
+            "STAND_IN_STEP_US": str(step_ms * 1000),
+            **({"CUDA_MPS_PIPE_DIRECTORY": str(self.folder)} if mps else {}),
+        }
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("tests.support.daemon.LOCKSTEPD", self.program)
+            return Daemon(self.model, {"world.devices": None, **(settings or {})}, world=world, backend="cuda", env=env)
+
+    def hold(self, place: str, rank: int) -> None:
+        (self.folder / f"hold-{place}-{rank}").touch()
+
+    def wait_until_held(self, rank: int) -> None:
+        wait_until((self.folder / f"held-{rank}").exists, f"rank {rank} to be held")
+
+    def release(self, place: str, rank: int) -> None:
+        (self.folder / f"hold-{place}-{rank}").unlink()
+
+    def fail(self, place: str, rank: int) -> None:
+        (self.folder / f"fail-{place}-{rank}").touch()
+
+    def counts(self, rank: int) -> Json:
+        """Of a rank that has closed its backend in order."""
+        return json.loads((self.folder / f"closed-{rank}").read_text())
