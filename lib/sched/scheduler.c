@@ -110,7 +110,7 @@ status scheduler_add(scheduler *self, generation *request) {
     sequence *item = NULL;
     status error = map_get(&self->open, MAP_KEY(id)) ? status_fail(STATUS_INVALID, "it is already open")
                                                      : sequence_create(&item, request, self->limits.max_context);
-    if (error) {
+    if (!item) {
         generation_free(request);
         *request = (generation){0};
         return status_context(error, "generation %" PRIu64, id);

@@ -94,7 +94,7 @@ static status add_merge(bpe_model *self, strbuf *joined, const json *merge, uint
     if (merge->type == JSON_STRING && str_starts_with(merge->text, STR("#version"))) {
         return STATUS_OK; /* the first line of a merges.txt */
     }
-    str names[3];
+    str names[3] = {0};
     TRY(split_merge(&names[0], &names[1], merge));
     strbuf_truncate(joined, 0);
     strbuf_add(joined, names[0]);

@@ -8,11 +8,8 @@
 #define DIGIT_PATTERN "[\\p{N}\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}]"
 
 static status add_step(pre_tokenizer *self, pre_tokenizer_step **step) {
-    if (self->byte_level) {
-        return status_fail(STATUS_UNSUPPORTED, "a step after ByteLevel is not supported");
-    }
     *step = &self->steps[self->step_count++];
-    return STATUS_OK;
+    return self->byte_level ? status_fail(STATUS_UNSUPPORTED, "a step after ByteLevel is not supported") : STATUS_OK;
 }
 
 static status read_split(void *self, const json *description) {
