@@ -91,9 +91,22 @@ static status parse(reading *self) {
     return self->error;
 }
 
+/* Text that was copied from a web page has them, and unseen they would become part of a name or a path. */
+static void replace_no_break_spaces(strbuf *text) {
+    str no_break_space = STR("\xC2\xA0");
+    size_t kept = 0;
+    for (size_t at = 0; at < text->len; kept++) {
+        bool found = str_starts_with(str_slice(strbuf_view(text), at, text->len), no_break_space);
+        text->ptr[kept] = (char)(found ? ' ' : text->ptr[at]);
+        at += found ? no_break_space.len : 1;
+    }
+    strbuf_truncate(text, kept);
+}
+
 status config_file_read(const char *path, config_entry_handler *handler, void *context) {
     strbuf buffer = {0};
     status error = file_read_text(&buffer, path, MAX_FILE_BYTES);
+    replace_no_break_spaces(&buffer);
     str text = strbuf_view(&buffer);
     if (!error && memchr(text.ptr, '\0', text.len)) {
         error = status_fail(STATUS_INVALID, "%s holds NUL bytes; save it as UTF-8 text", path);
