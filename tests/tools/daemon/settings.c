@@ -1,0 +1,96 @@
+/* Usage: settings FILE MODEL [SECTION.KEY=VALUE]... Prints the configuration as one JSON object, or its error. An empty
+ * FILE or MODEL is not given. Nothing is opened but FILE. */
+#include <stdio.h>
+
+#include "daemon/config.h"
+
+static void add_string(strbuf *out, const char *text) {
+    if (text) {
+        json_write_string(out, str_of(text));
+    } else {
+        strbuf_add(out, STR("null"));
+    }
+}
+
+static void add_text(strbuf *out, const char *key, const char *text) {
+    strbuf_printf(out, "\"%s\": ", key);
+    add_string(out, text);
+    strbuf_add(out, STR(",\n"));
+}
+
+static void add_number(strbuf *out, const char *key, int32_t number) {
+    strbuf_printf(out, "\"%s\": %d,\n", key, number);
+}
+
+static void add_address(strbuf *out, const char *key, config_address address) {
+    strbuf_printf(out, "\"%s\": [\"%s\", %d],\n", key, address.host, address.port);
+}
+
+static void add_model(strbuf *out, const config *settings) {
+    add_text(out, "model.path", settings->model.path);
+    add_text(out, "model.revision", settings->model.revision);
+    strbuf_add(out, STR("\"model.name\": ["));
+    for (size_t index = 0; index < settings->model.names.count; index++) {
+        strbuf_add(out, index ? STR(", ") : STR(""));
+        add_string(out, settings->model.names.items[index]);
+    }
+    strbuf_add(out, STR("],\n"));
+    add_number(out, "model.max_context", settings->model.max_context);
+    add_text(out, "model.rope_scaling", settings->model.rope_scaling.text);
+    add_text(out, "model.template_kwargs", settings->model.template_kwargs.text);
+    add_text(out, "model.chat_template", settings->model.chat_template);
+}
+
+static void add_world(strbuf *out, const config *settings) {
+    static const char *const backends[] = {
+        [CONFIG_BACKEND_AUTO] = "auto", [CONFIG_BACKEND_CUDA] = "cuda", [CONFIG_BACKEND_CPU] = "cpu"};
+    add_text(out, "world.backend", backends[settings->world.backend]);
+    add_number(out, "world.tensor_parallel", settings->world.tensor_parallel);
+    strbuf_add(out, STR("\"world.devices\": ["));
+    for (int32_t index = 0; index < settings->world.devices.count; index++) {
+        strbuf_printf(out, "%s%d", index ? ", " : "", settings->world.devices.items[index]);
+    }
+    strbuf_add(out, STR("],\n"));
+    add_address(out, "world.rendezvous", settings->world.rendezvous);
+    add_text(out, "world.secret_file", settings->world.secret_file);
+    add_number(out, "world.join_timeout_seconds", settings->world.join_timeout_seconds);
+    add_number(out, "world.step_timeout_seconds", settings->world.step_timeout_seconds);
+}
+
+static void print_settings(const config *settings) {
+    static const char *const levels[] = {[LOG_LEVEL_DEBUG] = "debug",
+                                         [LOG_LEVEL_INFO] = "info",
+                                         [LOG_LEVEL_WARNING] = "warning",
+                                         [LOG_LEVEL_ERROR] = "error"};
+    strbuf out = {0};
+    add_model(&out, settings);
+    add_address(&out, "server.listen", settings->server.listen);
+    add_number(&out, "server.allow_anonymous", settings->server.allow_anonymous);
+    add_number(&out, "server.max_body_mb", settings->server.max_body_mb);
+    add_number(&out, "server.max_queue", settings->server.max_queue);
+    add_world(&out, settings);
+    add_number(&out, "scheduler.max_sequences", settings->scheduler.max_sequences);
+    add_number(&out, "scheduler.max_batch_tokens", settings->scheduler.max_batch_tokens);
+    add_number(&out, "scheduler.kv_cache_mb", settings->scheduler.kv_cache_mb);
+    printf("{\n%s\"log.level\": \"%s\"\n}\n", out.ptr, levels[settings->log.level]);
+    strbuf_free(&out);
+}
+
+int main(int argc, char **argv) {
+    if (argc < 3) {
+        fputs("usage: settings FILE MODEL [SECTION.KEY=VALUE]...\n", stderr);
+        return 2;
+    }
+    config_sources sources = {*argv[1] ? argv[1] : NULL, *argv[2] ? argv[2] : NULL, (const char *const *)argv + 3,
+                              (size_t)argc - 3};
+    config settings;
+    status error = config_load(&settings, &sources);
+    if (error) {
+        fprintf(stderr, "%s\n", error->message);
+        status_free(error);
+        return 1;
+    }
+    print_settings(&settings);
+    config_free(&settings);
+    return 0;
+}
