@@ -23,6 +23,7 @@ typedef struct {
     uint64_t join_timeout_ms;
     uint64_t stop_ticks; /* its progress when the deadline for stopping was last set */
     bool is_leader, under_mps;
+    bool joined;  /* until then it has not touched its device */
     bool started; /* its start needs nothing more from the other ranks */
     bool stopping, failed;
 } rank_process;
@@ -80,8 +81,8 @@ static void finish_leading(rank_process *self) {
 }
 
 static void begin_stop(rank_process *self) {
-    if (self->failed || !self->work) {
-        _exit(EXIT_FAILURE);
+    if (self->failed || !self->joined) {
+        _exit(self->failed ? EXIT_FAILURE : EXIT_SUCCESS);
     }
     if (self->stopping) {
         return;
@@ -110,6 +111,7 @@ static void on_terminate(uv_signal_t *handle, int number) {
 
 static void on_joined(void *context) {
     rank_process *self = context;
+    self->joined = true;
     net_address local = rendezvous_local_address(self->ranks);
     worker_joined(self->work, &local);
 }

@@ -319,6 +319,14 @@ def test_under_mps_ranks_finish_their_start_and_are_not_killed(gpus: StandIn, nu
     assert expect_ranks_to_wait_and_then_close_in_order(gpus, daemon, "open") == code
 
 
+def test_under_mps_ranks_that_have_not_met_leave_at_once(gpus: StandIn) -> None:
+    gpus.hold("version", 1)
+    daemon = gpus.start(mps=True).listening()
+    gpus.wait_until_held(1)
+    daemon.process.terminate()
+    assert daemon.wait(SLACK_SECONDS) == 0
+
+
 def test_under_mps_ranks_finish_their_steps_after_the_front_is_killed(gpus: StandIn) -> None:
     daemon = gpus.start(mps=True).ready()
     with running_stream(daemon):
