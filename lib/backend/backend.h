@@ -1,6 +1,6 @@
 /* What a device must do for the model: hold memory, run the operations of a step, and reach the other ranks.
  *
- * One thread opens a backend and makes every call but `collect`, which a second thread may wait in meanwhile. Work
+ * One thread opens a backend and makes every call but `collect` and `upload`, which may each have another. Work
  * takes effect in the order of the calls. Calls marked collective must be made alike by every rank. */
 #pragma once
 
@@ -49,6 +49,8 @@ typedef struct {
     int32_t max_sequences, max_rows, max_outputs;
     int32_t max_pages; /* in one batch's `pages` */
     head_layout heads;
+    int32_t max_adapter_rank; /* 0 without a pool of adapters */
+    int32_t max_fp8_columns;  /* of the widest FP8 matrix; 0 if there is none */
 } backend_limits;
 
 /* A part of the weights, of at most BACKEND_PIECE_BYTES. */
@@ -83,6 +85,8 @@ typedef struct {
     status (*load)(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context);
     /* `from` may be reused at once; steps that were submitted earlier still see the old bytes. */
     status (*write)(backend *self, void *to, const void *from, size_t bytes);
+    /* Beside the steps, and without delaying them: no step in flight may touch `to`. Returns when it is in place. */
+    status (*upload)(backend *self, void *to, const void *from, size_t bytes);
     /* Waits for all earlier work. */
     status (*read)(backend *self, void *to, const void *from, size_t bytes);
 

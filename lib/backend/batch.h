@@ -4,6 +4,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#ifdef __CUDACC__
+#define SHARED_FUNCTION static inline __host__ __device__
+#else
+#define SHARED_FUNCTION static inline
+#endif
+
 enum {
     BATCH_PAGE_TOKENS = 32,
     BATCH_MAX_TOP_LOGPROBS = 20,
@@ -16,6 +22,7 @@ typedef struct {
     int32_t position;        /* of its first row */
     int32_t first_row, rows; /* sequences cover the batch's rows in order */
     int32_t first_page;      /* position p lies in page pages[first_page + p / BATCH_PAGE_TOKENS] */
+    int32_t adapter;         /* the unit of the pool at which its image starts, or ADAPTER_NONE */
 } batch_sequence;
 
 typedef struct {

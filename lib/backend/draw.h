@@ -13,12 +13,6 @@
 
 #include "lib/backend/batch.h"
 
-#ifdef __CUDACC__
-#define DRAW_FUNCTION static inline __host__ __device__
-#else
-#define DRAW_FUNCTION static inline
-#endif
-
 /* A slot's history is one 32-bit mark for each token of the vocabulary, and a table of biases. */
 enum {
     DRAW_BIAS_SLOTS = 1025,               /* entry 0 is the bias of a token that has none, so it is zero */
@@ -32,12 +26,12 @@ enum {
 #define DRAW_NOISE_SPAN 26.0f
 #define DRAW_LOGIT_LIMIT 1e30f
 
-DRAW_FUNCTION uint32_t draw_mark_generated(uint32_t mark) {
+SHARED_FUNCTION uint32_t draw_mark_generated(uint32_t mark) {
     return (mark & DRAW_MARK_COUNT_MASK) == DRAW_MARK_COUNT_MASK ? mark : mark + 1;
 }
 
 /* Bias, then the penalties. A banned token gets minus infinity; any other stays finite under any penalty. */
-DRAW_FUNCTION float draw_adjust(float logit, uint32_t mark, const float *biases, const batch_output *output) {
+SHARED_FUNCTION float draw_adjust(float logit, uint32_t mark, const float *biases, const batch_output *output) {
     if (!mark) {
         return logit;
     }
@@ -56,7 +50,7 @@ DRAW_FUNCTION float draw_adjust(float logit, uint32_t mark, const float *biases,
 }
 
 /* SplitMix64's output function. */
-DRAW_FUNCTION uint64_t draw_mix(uint64_t bits) {
+SHARED_FUNCTION uint64_t draw_mix(uint64_t bits) {
     bits += 0x9e3779b97f4a7c15u;
     bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9u;
     bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebu;
@@ -64,12 +58,12 @@ DRAW_FUNCTION uint64_t draw_mix(uint64_t bits) {
 }
 
 /* `position` is that of the token being drawn. */
-DRAW_FUNCTION uint64_t draw_noise_key(uint64_t seed, uint32_t choice, int32_t position) {
+SHARED_FUNCTION uint64_t draw_noise_key(uint64_t seed, uint32_t choice, int32_t position) {
     return draw_mix(draw_mix(seed) ^ ((uint64_t)choice << 32 | (uint32_t)position));
 }
 
 /* Standard Gumbel noise. Large values come from uniforms near zero, where a float keeps all 32 random bits. */
-DRAW_FUNCTION float draw_noise(uint64_t key, int32_t token) {
+SHARED_FUNCTION float draw_noise(uint64_t key, int32_t token) {
     uint32_t bits = (uint32_t)(draw_mix(key + (uint64_t)token * 0x9e3779b97f4a7c15u) >> 32);
     float uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
     return -logf(-log1pf(-uniform));

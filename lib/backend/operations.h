@@ -8,18 +8,21 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "lib/backend/adapter.h"
 #include "lib/base/dtype.h"
 
 enum {
     BACKEND_ALIGN_BYTES = 256,
     BACKEND_ROW_MULTIPLE = 8,    /* divides a matrix's rows, and each half of a gated one */
     BACKEND_COLUMN_MULTIPLE = 8, /* divides its columns */
+    BACKEND_STREAMED_ROWS = 16,  /* up to this many rows, a GPU's product costs only the reading of its weights */
 };
 
 typedef struct {
     void *data; /* [rows, columns] */
     dtype type;
     int32_t rows, columns;
+    const float *scales; /* [rows], by which an FP8 matrix's rows are multiplied; otherwise NULL */
 } matrix;
 
 /* Looks up each row's token. One outside this rank's part of the vocabulary gives zeros, so ranks can be summed. */
@@ -28,6 +31,7 @@ typedef struct {
     matrix table; /* tokens [first_token, first_token + table.rows) */
     int32_t first_token;
     const int32_t *last_tokens; /* [slots] */
+    adapter_site adapters;      /* of one part; a row becomes gains * (table[token] + scale * b a[token]) */
 } embed_op;
 
 typedef enum {
@@ -37,7 +41,7 @@ typedef enum {
     PROJECT_LOGITS, /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; it has a norm */
 } project_epilogue;
 
-/* y = weight * (norm ? RMSNorm(in) * norm : in), for each row. */
+/* y = weight * (norm ? RMSNorm(in) * norm : in), for each row, as changed by that row's adapter. */
 typedef struct {
     void *out;
     const void *in; /* [rows, weight.columns] */
@@ -46,9 +50,13 @@ typedef struct {
     const void *bias; /* [weight.rows], or NULL */
     float norm_epsilon;
     project_epilogue epilogue;
+    adapter_site adapters;
+    /* With FP8 weights: their input may be rounded to FP8 too, under a scale for each row. The CPU then always does so,
+     * and a GPU beyond BACKEND_STREAMED_ROWS, where it saves time. An adapter's input is never rounded. */
+    bool rounds_input;
     /* For a backend that does not fuse these stages. */
-    void *normed_scratch; /* [rows, weight.columns], with a norm */
-    void *gated_scratch;  /* [rows, weight.rows], for PROJECT_GATED */
+    void *normed_scratch;  /* [rows, weight.columns], with a norm */
+    void *product_scratch; /* [rows, weight.rows], for PROJECT_GATED, and for PROJECT_ADD with a pool of adapters */
 } project_op;
 
 /* A rank's heads. Query head i reads KV head (i + group_offset) / group, so the first and last groups may be partial.
@@ -61,9 +69,10 @@ typedef struct {
 /* Normalises and rotates each row's queries and key, stores its key and value, and attends causally. Pages hold
  * garbage past a sequence's last position. */
 typedef struct {
-    void *out; /* [rows, q_heads, head_dim] */
-    void *qkv; /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
-    void *kv;  /* this layer's [pages, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
+    void *out;      /* [rows, q_heads, head_dim] */
+    void *qkv;      /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
+    void *kv;       /* this layer's [pages, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
+    bool kv_is_fp8; /* its pages are then laid out as in fp8.h, and a row sees its own key and value rounded too */
     head_layout heads;
     const void *q_norm, *k_norm; /* [head_dim] for an RMSNorm of each head before the rotation, or both NULL */
     float norm_epsilon;

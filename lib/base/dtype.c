@@ -20,7 +20,7 @@ enum {
 static const struct {
     const char *name;
     size_t size;
-} dtypes[] = {[DTYPE_F32] = {"f32", 4}, [DTYPE_BF16] = {"bf16", 2}, [DTYPE_F16] = {"f16", 2}};
+} dtypes[] = {[DTYPE_F32] = {"f32", 4}, [DTYPE_BF16] = {"bf16", 2}, [DTYPE_F16] = {"f16", 2}, [DTYPE_F8] = {"fp8", 1}};
 
 size_t dtype_size(dtype type) {
     return dtypes[type].size;

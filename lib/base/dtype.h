@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16 } dtype;
+typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_F8 /* e4m3 */ } dtype;
 
 size_t dtype_size(dtype type);
 const char *dtype_name(dtype type);

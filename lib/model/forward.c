@@ -25,7 +25,7 @@ static status project_from_residual(const network *net, void *out, const void *n
                      .norm_epsilon = net->config.norm_epsilon,
                      .epilogue = epilogue,
                      .normed_scratch = net->buffers.normed,
-                     .gated_scratch = net->buffers.gate_up};
+                     .product_scratch = net->buffers.gate_up};
     return net->interface->project(net->device, &op);
 }
 

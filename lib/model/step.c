@@ -44,7 +44,8 @@ static status stage_sequences(step_staging *self, const step_plan *plan) {
             in->page_count != DIVIDE_UP(end, PLAN_PAGE_TOKENS)) {
             return bad_plan("sequences");
         }
-        self->sequences[i] = (batch_sequence){in->slot, in->position, (int32_t)rows, in->rows, (int32_t)pages};
+        self->sequences[i] =
+            (batch_sequence){in->slot, in->position, (int32_t)rows, in->rows, (int32_t)pages, ADAPTER_NONE};
         rows += in->rows;
         pages += in->page_count;
     }

@@ -36,7 +36,7 @@ static range scale(range heads, int32_t head_dim) {
 }
 
 static matrix carve_matrix(layout *self, dtype type, int32_t rows, int32_t columns) {
-    return (matrix){carve(&self->memory, rows, columns, dtype_size(type)), type, rows, columns};
+    return (matrix){carve(&self->memory, rows, columns, dtype_size(type)), type, rows, columns, NULL};
 }
 
 /* Fills `to` from its row `at` on. Padding is left as the zeros that it was allocated with. */

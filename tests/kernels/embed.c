@@ -28,8 +28,8 @@ static void build(scene *self) {
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    matrix table = {at[TABLE], self->weight_type, self->shape->weight_rows, self->shape->columns};
-    return api->embed(device, &(embed_op){at[OUT], table, first_token(self), at[LAST_TOKENS]});
+    matrix table = {at[TABLE], self->weight_type, self->shape->weight_rows, self->shape->columns, NULL};
+    return api->embed(device, &(embed_op){at[OUT], table, first_token(self), at[LAST_TOKENS], {0}});
 }
 
 static void reference(const scene *self, outcome *out) {

@@ -4,7 +4,7 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { OUT, IN, WEIGHT, NORM, BIAS, NORMED_SCRATCH, GATED_SCRATCH };
+enum { OUT, IN, WEIGHT, NORM, BIAS, NORMED_SCRATCH, PRODUCT_SCRATCH };
 
 static const float NORM_EPSILON = 0.05f; /* large enough that leaving it out fails */
 
@@ -72,26 +72,26 @@ static void build(scene *self) {
         scene_add_random(self, BIAS, (tensor){"bias", INPUT, AS_ACTIVATION, FIXED, .count = rows}, 0, 0.5f);
     }
     if (epilogue_of(self) == PROJECT_GATED) {
-        scene_add(self, GATED_SCRATCH, (tensor){"gated_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = rows});
+        scene_add(self, PRODUCT_SCRATCH, (tensor){"product_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = rows});
     }
     /* Each rounding to bf16 costs 0.17% RMS, and 0.4% at worst. A gated product has more of them. */
     self->bf16_tolerance = epilogue_of(self) == PROJECT_GATED ? 0.015 : 0.01;
     self->least_rms = 1;
     self->bytes = (double)(rows * columns * dtype_size(self->weight_type));
-    self->flops = 2.0 * (double)(scene_elements(self, OUT) / self->shape->weight_rows * rows * columns);
+    self->flops = 2.0 * (double)(scene_elements(self, OUT) * rows * columns) / self->shape->weight_rows;
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     return api->project(
         device, &(project_op){.out = at[OUT],
                               .in = at[IN],
-                              .weight = {at[WEIGHT], self->weight_type, weight_rows(self), self->shape->columns},
+                              .weight = {at[WEIGHT], self->weight_type, weight_rows(self), self->shape->columns, NULL},
                               .norm = at[NORM],
                               .bias = at[BIAS],
                               .norm_epsilon = NORM_EPSILON,
                               .epilogue = epilogue_of(self),
                               .normed_scratch = at[NORMED_SCRATCH],
-                              .gated_scratch = at[GATED_SCRATCH]});
+                              .product_scratch = at[PRODUCT_SCRATCH]});
 }
 
 static double product(const scene *self, const double *input, size_t row) {

@@ -44,8 +44,11 @@ static void build_batch(scene *self) {
         for (int32_t i = 0; from->rows && i < MAX_OF(from->repeat, 1); i++) {
             assert(step->sequence_count < SCENE_MAX_SEQUENCES);
             int32_t position = from->position + i * from->step;
-            self->sequences[step->sequence_count++] = (batch_sequence){
-                .position = position, .first_row = step->rows, .rows = from->rows, .first_page = step->page_count};
+            self->sequences[step->sequence_count++] = (batch_sequence){.position = position,
+                                                                       .first_row = step->rows,
+                                                                       .rows = from->rows,
+                                                                       .first_page = step->page_count,
+                                                                       ADAPTER_NONE};
             step->rows += from->rows;
             step->page_count += DIVIDE_UP(position + from->rows, BATCH_PAGE_TOKENS);
         }

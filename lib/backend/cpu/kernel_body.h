@@ -207,7 +207,7 @@ LEVEL_INLINE void multiply_as(const kernel_product *product, dtype type) {
 LEVEL_TARGET static void multiply(const kernel_product *product) {
     memset(product->sums, 0, sizeof(float) * product->input_count * product->weight.rows);
     switch (product->weight.type) {
-    case DTYPE_F32:
+    default:
         multiply_as(product, DTYPE_F32);
         break;
     case DTYPE_BF16:

@@ -73,7 +73,7 @@ cudaError_t launch_project_one_row(const project_op *op, const batch_output *gat
 cudaError_t launch_project_few_rows(const project_op *op, int32_t rows, const batch_output *gather,
                                     kernel_queue *queue);
 
-/* The stages around a library's product: `in` to normed_scratch, and gated_scratch to `out`. */
+/* The stages around a library's product: `in` to normed_scratch, and product_scratch to `out`. */
 cudaError_t launch_norm(const project_op *op, int32_t rows, const batch_output *gather, kernel_queue *queue);
 cudaError_t launch_gate(const project_op *op, int32_t rows, kernel_queue *queue);
 cudaError_t launch_add(const reduce_op *op, int32_t rows, kernel_queue *queue);

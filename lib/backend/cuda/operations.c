@@ -11,7 +11,7 @@ static status project_in_stages(backend *self, const project_op *op, int32_t row
     if (op->norm) {
         CUDA_TRY(launch_norm(op, rows, gather, &self->queue));
     }
-    TRY(matmul_run(self, gated ? op->gated_scratch : op->out, op->norm ? op->normed_scratch : op->in, rows, op));
+    TRY(matmul_run(self, gated ? op->product_scratch : op->out, op->norm ? op->normed_scratch : op->in, rows, op));
     if (gated) {
         CUDA_TRY(launch_gate(op, rows, &self->queue));
     }

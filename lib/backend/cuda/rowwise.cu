@@ -57,7 +57,7 @@ static __global__ void gate_rows(uint4 *out, const uint4 *gate_up, int vectors) 
 cudaError_t launch_gate(const project_op *op, int32_t rows, kernel_queue *queue) {
     int vectors = op->weight.rows / 2 / VECTOR;
     return launch(gate_rows, dim3(rows, divide_up(vectors, THREADS)), THREADS, 0, queue, (uint4 *)op->out,
-                  (const uint4 *)op->gated_scratch, vectors);
+                  (const uint4 *)op->product_scratch, vectors);
 }
 
 static __global__ void add_rows(uint4 *residual, const uint4 *partial, int vectors) {

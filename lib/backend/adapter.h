@@ -1,0 +1,36 @@
+/* A LoRA adapter as it lies in backend memory: plain data that CUDA kernels read too.
+ *
+ * A rank's part of an adapter is one image in a pool. The image starts with an adapter_module for every matrix that
+ * could be adapted, and the tensors follow. A sequence names its adapter by where the image starts, so one step can mix
+ * any number of them, and a recorded step needs no other table. */
+#pragma once
+
+#include <stdint.h>
+
+enum {
+    ADAPTER_UNIT_BYTES = 256, /* of every offset here */
+    ADAPTER_NONE = 0,         /* no image starts at the pool's first unit */
+    ADAPTER_RANK_MULTIPLE = 8,
+    ADAPTER_MAX_RANK = 512,
+    ADAPTER_MAX_PARTS = 3,
+    ADAPTER_PART_MULTIPLE = 32, /* divides the borders between parts on the GPU */
+};
+
+/* The matrix's product y = W x becomes gains * (y + scale * b (a x)); its bias is added afterwards. `a` and `b` have
+ * the backend's activation type, and zeros wherever the rank or W is padded. */
+typedef struct {
+    int32_t rank; /* a multiple of ADAPTER_RANK_MULTIPLE; 0 leaves the matrix as it is */
+    float scale;
+    /* From the image's start. */
+    uint32_t a;     /* [rank, columns]; for an embedding, [table rows, rank] */
+    uint32_t b;     /* [the part's rows, rank]; for an embedding, [table columns, rank] */
+    uint32_t gains; /* DoRA's float for each row of b, or 0 for none */
+    uint32_t unused[3];
+} adapter_module;
+
+/* Where an operation finds its modules. A weight that stacks q, k and v, or gate and up, has a module for each part. */
+typedef struct {
+    const void *pool; /* NULL if there is none */
+    int32_t first_module, parts;
+    int32_t part_ends[ADAPTER_MAX_PARTS]; /* in the weight's rows; the last part ends with the weight */
+} adapter_site;
