@@ -50,7 +50,7 @@ static void put_token(chat_template *template, str name, str text) {
 
 /* A token is saved as a string, or as an object with its `content`. */
 static void read_tokens(chat_template *template, const json *object, bool any_name) {
-    if (!json_is(object, JSON_OBJECT)) {
+    if (!object || object->type != JSON_OBJECT) {
         return;
     }
     JSON_EACH (member, object) {

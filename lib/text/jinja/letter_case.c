@@ -87,11 +87,16 @@ jinja_value jinja_change_case(jinja_run *run, jinja_value string, jinja_case cha
     str text = jinja_text(string);
     jinja_value out = JINJA_LITERAL("");
     int32_t previous = -1;
+    size_t rest = 0; /* the title filter lowers the rest of a word without seeing its first letter */
     for (size_t at = 0; at < text.len && jinja_spend(run, 1); at = jinja_next_character(text, at)) {
         letter_form form = form_after(previous, change);
         previous = jinja_code_point(text, at);
         int32_t changed[MAX_EXPANSION];
-        size_t count = form == TO_LOWER ? lower_at(changed, text, at) : capital_of(changed, previous, form);
+        size_t count = form == TO_LOWER ? lower_at(changed, str_slice(text, rest, text.len), at - rest)
+                                        : capital_of(changed, previous, form);
+        if (change == JINJA_TITLE_WORDS && form == TO_UPPER) {
+            rest = jinja_next_character(text, at);
+        }
         for (size_t i = 0; i < count; i++) {
             uint8_t bytes[4];
             str encoded = {(const char *)bytes, (size_t)utf8proc_encode_char(changed[i], bytes)};
