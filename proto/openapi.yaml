@@ -1,0 +1,420 @@
+openapi: 3.1.0
+info:
+  title: Lockstep
+  version: 0.1.0
+  description: >
+    The HTTP API of lockstepd. In a request, null means absent and unknown fields are ignored. A field that would change
+    the result and is not implemented is refused by name. docs/api.md lists those, and the limits.
+servers:
+  - url: http://127.0.0.1:8000
+
+paths:
+  /v1/chat/completions:
+    post:
+      operationId: createChatCompletion
+      summary: Continue a conversation
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/ChatRequest"}}}
+      responses:
+        "200":
+          description: >
+            With `stream`, server-sent events: the schema is that of each event's data, and `[DONE]` follows the last
+            unless it is an error.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/ChatCompletion"}}
+            text/event-stream:
+              schema: {oneOf: [{$ref: "#/components/schemas/ChatChunk"}, {$ref: "#/components/schemas/Error"}]}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/completions:
+    post:
+      operationId: createCompletion
+      summary: Continue or score one or more prompts
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/CompletionRequest"}}}
+      responses:
+        "200":
+          description: With `stream`, server-sent events, as for a chat.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Completion", required: [usage]}
+            text/event-stream:
+              schema: {oneOf: [{$ref: "#/components/schemas/Completion"}, {$ref: "#/components/schemas/Error"}]}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/models:
+    get:
+      operationId: listModels
+      summary: List the model under each of its names
+      responses:
+        "200":
+          description: The first entry is the model's own name, and the others are aliases.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [object, data]
+                additionalProperties: false
+                properties:
+                  object: {const: list}
+                  data: {type: array, items: {$ref: "#/components/schemas/Model"}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/models/{model}:
+    get:
+      operationId: retrieveModel
+      summary: Describe one model
+      parameters:
+        - {name: model, in: path, required: true, schema: {type: string}}
+      responses:
+        "200":
+          description: The model.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Model"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /tokenize:
+    post:
+      operationId: tokenize
+      summary: Give the token ids of a text or a conversation
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/TokenizeRequest"}}}
+      responses:
+        "200":
+          description: The ids, which may be more than the context holds.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [count, max_model_len, tokens, token_strs]
+                additionalProperties: false
+                properties:
+                  count: {type: integer}
+                  max_model_len: {type: integer}
+                  tokens: {$ref: "#/components/schemas/TokenIds"}
+                  token_strs: {type: [array, "null"], items: {type: string}}
+        default: {$ref: "#/components/responses/Error"}
+  /detokenize:
+    post:
+      operationId: detokenize
+      summary: Give the text of token ids
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [tokens]
+              properties:
+                model: {type: string}
+                tokens: {$ref: "#/components/schemas/TokenIds"}
+      responses:
+        "200":
+          description: The text, special tokens included.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [prompt]
+                additionalProperties: false
+                properties: {prompt: {type: string}}
+        default: {$ref: "#/components/responses/Error"}
+  /tokenizer_info:
+    get:
+      operationId: getTokenizerInfo
+      summary: Give the special tokens and the chat template
+      responses:
+        "200":
+          description: Each special token that the model names, such as `eos_token`, is a further member.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [tokenizer_class, model_max_length]
+                additionalProperties: {type: string}
+                properties:
+                  tokenizer_class: {type: string}
+                  model_max_length: {type: integer}
+                  chat_template: {type: string}
+        default: {$ref: "#/components/responses/Error"}
+  /health:
+    get:
+      operationId: getHealth
+      summary: Tell whether the ranks are loaded and making progress
+      responses:
+        "200": {$ref: "#/components/responses/Ok"}
+        default: {$ref: "#/components/responses/Error"}
+  /live:
+    get:
+      operationId: getLive
+      summary: Tell that the front runs
+      responses:
+        "200": {$ref: "#/components/responses/Ok"}
+  /status:
+    get:
+      operationId: getStatus
+      summary: Report on the scheduler and the ranks
+      responses:
+        "200":
+          description: Answered in any state.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Status"}}}
+
+components:
+  responses:
+    Ok:
+      description: All is well.
+      content:
+        application/json:
+          schema: {type: object, required: [status], additionalProperties: false, properties: {status: {const: ok}}}
+    Error:
+      description: A 400, 404, 405, 413, 429, 500 or 503.
+      headers:
+        Retry-After: {description: "Seconds, on a 429 or a 503.", schema: {type: integer}}
+      content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
+
+  schemas:
+    Error:
+      type: object
+      required: [error]
+      additionalProperties: false
+      properties:
+        error:
+          type: object
+          required: [message, type, param, code]
+          additionalProperties: false
+          properties:
+            message: {type: string}
+            type: {enum: [invalid_request_error, rate_limit_error, server_error]}
+            param: {type: [string, "null"]}
+            code: {type: [string, "null"]}
+
+    TokenIds: {type: array, items: {type: integer, minimum: 0}}
+    Messages:
+      type: array
+      minItems: 1
+      items:
+        type: object
+        required: [role]
+        properties:
+          role: {enum: [system, developer, user, assistant]}
+          content:
+            description: Parts are joined by newlines. Only an assistant's may be null or absent.
+            type: [string, array, "null"]
+            items: {type: object, required: [type, text], properties: {type: {const: text}, text: {type: string}}}
+
+    GenerationFields:
+      type: object
+      properties:
+        model: {type: string, description: By default the model's own name.}
+        max_completion_tokens: {type: integer, minimum: 1, description: Wins over max_tokens.}
+        min_tokens: {type: integer, minimum: 0, default: 0}
+        n: {type: integer, minimum: 1, maximum: 128, default: 1}
+        stop: {type: [string, array], maxItems: 128, items: {type: string}}
+        stop_token_ids: {$ref: "#/components/schemas/TokenIds", maxItems: 512}
+        ignore_eos: {type: boolean, default: false}
+        temperature: {type: number, minimum: 0, maximum: 100, default: 1}
+        top_p: {type: number, minimum: 0, maximum: 1, default: 1}
+        top_k: {type: integer, minimum: -1, default: 0, description: 0 and -1 keep every token.}
+        min_p: {type: number, minimum: 0, maximum: 1, default: 0}
+        presence_penalty: {type: number, minimum: -2, maximum: 2, default: 0}
+        frequency_penalty: {type: number, minimum: -2, maximum: 2, default: 0}
+        repetition_penalty: {type: number, minimum: 0.01, maximum: 100, default: 1}
+        logit_bias:
+          type: object
+          description: From token ids to biases, which are clamped to between -100 and 100.
+          maxProperties: 1024
+          additionalProperties: {type: number}
+        seed: {type: integer, format: int64}
+        stream: {type: boolean, default: false}
+        stream_options:
+          type: object
+          properties:
+            include_usage: {type: boolean, default: false}
+            continuous_usage_stats: {type: boolean, default: false}
+        add_special_tokens: {type: boolean, description: "By default true for a prompt, and false for messages."}
+        skip_special_tokens: {type: boolean, default: true}
+        include_stop_str_in_output: {type: boolean, default: false}
+        return_token_ids: {type: boolean, default: false}
+    ChatRequest:
+      $ref: "#/components/schemas/GenerationFields"
+      required: [messages]
+      properties:
+        messages: {$ref: "#/components/schemas/Messages"}
+        max_tokens: {type: integer, minimum: 1, description: By default the rest of the context.}
+        logprobs: {type: boolean, default: false}
+        top_logprobs: {type: integer, minimum: 0, maximum: 20}
+        add_generation_prompt: {type: boolean, default: true}
+        chat_template_kwargs: {type: object}
+    CompletionRequest:
+      $ref: "#/components/schemas/GenerationFields"
+      required: [prompt]
+      properties:
+        prompt:
+          anyOf:
+            - {type: string}
+            - {$ref: "#/components/schemas/TokenIds"}
+            - {type: array, items: {anyOf: [{type: string}, {$ref: "#/components/schemas/TokenIds"}]}}
+        max_tokens: {type: integer, minimum: 0, default: 16}
+        logprobs: {type: integer, minimum: 0, maximum: 20}
+        echo: {type: boolean, default: false}
+    TokenizeRequest:
+      type: object
+      oneOf: [{required: [prompt]}, {required: [messages]}]
+      properties:
+        model: {type: string}
+        prompt: {type: string}
+        messages: {$ref: "#/components/schemas/Messages"}
+        add_special_tokens: {type: boolean, description: "By default true for a prompt, and false for messages."}
+        add_generation_prompt: {type: boolean, default: true}
+        chat_template_kwargs: {type: object}
+        return_token_strs: {type: boolean, default: false}
+
+    Usage:
+      type: [object, "null"]
+      required: [prompt_tokens, completion_tokens, total_tokens]
+      additionalProperties: false
+      properties:
+        prompt_tokens: {type: integer, description: "Each prompt counts once, whatever n is."}
+        completion_tokens: {type: integer}
+        total_tokens: {type: integer}
+    Reply:
+      type: object
+      required: [id, object, created, model, choices]
+      properties:
+        id: {type: string}
+        created: {type: integer}
+        model: {type: string}
+        usage: {$ref: "#/components/schemas/Usage"}
+    Choice:
+      type: object
+      required: [index, logprobs, finish_reason]
+      properties:
+        index: {type: integer}
+        finish_reason: {enum: [stop, length, null]}
+        stop_reason: {type: [string, integer, "null"], description: The request's stop string or stop token id.}
+        token_ids: {$ref: "#/components/schemas/TokenIds"}
+    ChatToken:
+      type: object
+      required: [token, logprob, bytes]
+      properties:
+        token: {type: string}
+        logprob: {type: number, maximum: 0}
+        bytes: {type: array, items: {type: integer}}
+    ChatLogprobs:
+      type: [object, "null"]
+      required: [content]
+      additionalProperties: false
+      properties:
+        content:
+          type: array
+          items:
+            $ref: "#/components/schemas/ChatToken"
+            required: [top_logprobs]
+            unevaluatedProperties: false
+            properties:
+              top_logprobs: {type: array, items: {$ref: "#/components/schemas/ChatToken"}}
+    ChatCompletion:
+      $ref: "#/components/schemas/Reply"
+      required: [usage]
+      unevaluatedProperties: false
+      properties:
+        object: {const: chat.completion}
+        prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
+        choices:
+          type: array
+          items:
+            $ref: "#/components/schemas/Choice"
+            required: [message]
+            unevaluatedProperties: false
+            properties:
+              logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
+              message:
+                type: object
+                required: [role, content, refusal]
+                additionalProperties: false
+                properties: {role: {const: assistant}, content: {type: string}, refusal: {type: "null"}}
+    ChatChunk:
+      $ref: "#/components/schemas/Reply"
+      unevaluatedProperties: false
+      properties:
+        object: {const: chat.completion.chunk}
+        prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
+        choices:
+          type: array
+          items:
+            $ref: "#/components/schemas/Choice"
+            required: [delta]
+            unevaluatedProperties: false
+            properties:
+              logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
+              delta:
+                type: object
+                additionalProperties: false
+                properties: {role: {const: assistant}, content: {type: string}}
+    Completion:
+      $ref: "#/components/schemas/Reply"
+      unevaluatedProperties: false
+      properties:
+        object: {const: text_completion}
+        choices:
+          type: array
+          items:
+            $ref: "#/components/schemas/Choice"
+            required: [text]
+            unevaluatedProperties: false
+            properties:
+              text: {type: string}
+              prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
+              logprobs:
+                type: [object, "null"]
+                description: The first token of an echoed prompt has null for its logprobs.
+                required: [text_offset, token_logprobs, tokens, top_logprobs]
+                additionalProperties: false
+                properties:
+                  text_offset: {type: array, items: {type: integer}}
+                  token_logprobs: {type: array, items: {type: [number, "null"]}}
+                  tokens: {type: array, items: {type: string}}
+                  top_logprobs: {type: array, items: {type: [object, "null"], additionalProperties: {type: number}}}
+
+    Model:
+      type: object
+      required: [id, object, created, owned_by, root, parent, max_model_len]
+      additionalProperties: false
+      properties:
+        id: {type: string}
+        object: {const: model}
+        created: {type: integer}
+        owned_by: {type: string}
+        root: {type: string, description: The folder or hub id.}
+        parent: {type: [string, "null"]}
+        max_model_len: {type: integer}
+    Status:
+      type: object
+      required: [state, generation, backend, running, waiting, kv_pages_used, kv_pages_total, preemptions, steps, ranks]
+      additionalProperties: false
+      properties:
+        state: {enum: [starting, ready, stopping, failed]}
+        generation: {type: integer, description: How often the ranks have been started.}
+        backend: {enum: [cpu, cuda, null]}
+        running: {type: integer, description: Choices that hold a place in the batch.}
+        waiting: {type: integer}
+        kv_pages_used: {type: integer}
+        kv_pages_total: {type: integer}
+        preemptions: {type: integer}
+        steps: {type: integer}
+        ranks:
+          type: array
+          items:
+            type: object
+            required: [rank, pid, device]
+            additionalProperties: false
+            properties:
+              rank: {type: integer}
+              pid: {type: integer}
+              device: {type: string}
+              device_name: {type: string}
+              stage: {type: string}
+              weight_bytes: {type: integer}
+              kv_bytes: {type: integer}
+              buffer_bytes: {type: integer}
+              device_free_bytes: {type: integer, description: As it was when the rank became ready.}
+              device_total_bytes: {type: integer}
+              resident_bytes: {type: integer, description: Of host memory.}

@@ -1,0 +1,77 @@
+"""proto/openapi.yaml against the daemon: real replies fit it, and it states the real bounds of each field."""
+
+from __future__ import annotations
+
+import re
+
+import pytest
+import yaml
+from jsonschema import Draft202012Validator
+
+from tests.support.daemon import ROOT, Daemon, Json
+
+SPEC = yaml.safe_load((ROOT / "proto/openapi.yaml").read_text(encoding="utf-8"))
+SCHEMAS = SPEC["components"]["schemas"]
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+COMPLETION = {"prompt": "Hi", "max_tokens": 3}
+EXTRAS = {"n": 2, "return_token_ids": True, "stream_options": {"include_usage": True}, "seed": 1}
+EXCHANGES = [
+    ("/v1/chat/completions", CHAT),
+    ("/v1/chat/completions", CHAT | EXTRAS | {"logprobs": True, "top_logprobs": 2}),
+    ("/v1/completions", COMPLETION | {"stop_token_ids": [9], "logit_bias": {"9": 100}}),
+    ("/v1/completions", COMPLETION | EXTRAS | {"prompt": ["Hi", [5]], "logprobs": 2, "echo": True}),
+    ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
+    ("/tokenize", {"messages": CHAT["messages"]}),
+    ("/detokenize", {"tokens": [5, 6]}),
+    *((path, None) for path in ("/v1/models", "/v1/models/{model}", "/tokenizer_info", "/health", "/live", "/status")),
+]
+
+
+def check(value: object, described: Json, media_type: str = "application/json") -> None:
+    if "$ref" in described:
+        described = SPEC["components"]["responses"][described["$ref"].rpartition("/")[2]]
+    schema = described["content"][media_type]["schema"] | {"components": SPEC["components"]}
+    Draft202012Validator(schema).validate(value)
+
+
+def test_every_route_is_described_and_tried() -> None:
+    table = (ROOT / "daemon/front/routes.c").read_text(encoding="utf-8")
+    routes = {re.sub("/$", "/{model}", path) for path in re.findall(r'"(/[\w/]+)"', table)}
+    assert routes == set(SPEC["paths"]) == {path for path, _ in EXCHANGES}
+    for schema in SCHEMAS.values():
+        Draft202012Validator.check_schema(schema)
+
+
+@pytest.mark.parametrize(("path", "body"), EXCHANGES)
+def test_replies_fit(daemon: Daemon, path: str, body: Json | None) -> None:
+    ((method, operation),) = SPEC["paths"][path].items()
+    success = operation["responses"]["200"]
+    check(daemon.request(method.upper(), path.format(model=daemon.model_name), body).ok(), success)
+    if body:
+        check(body, operation["requestBody"])
+        check({"error": daemon.post(path, {}).error(400)}, operation["responses"]["default"])
+    if "text/event-stream" in success.get("content", {}):
+        chunks = list(daemon.stream(path, **body))
+        assert chunks
+        for chunk in chunks:
+            check(chunk, success, "text/event-stream")
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "body"),
+    [
+        ("/v1/chat/completions", "ChatRequest", CHAT | {"logprobs": True}),
+        ("/v1/completions", "CompletionRequest", COMPLETION),
+    ],
+)
+def test_each_field_has_its_stated_type_and_bounds(daemon: Daemon, path: str, name: str, body: Json) -> None:
+    for field, schema in (SCHEMAS["GenerationFields"]["properties"] | SCHEMAS[name]["properties"]).items():
+        wrong = ["text" if schema.get("type") == "boolean" else True]
+        for bound, step in (("minimum", -1), ("maximum", 1)):
+            if bound in schema:
+                daemon.post(path, body | {field: schema[bound]}).ok()
+                wrong.append(schema[bound] + step * (1 if schema["type"] == "integer" else 0.001))
+        for value in wrong:
+            assert daemon.post(path, body | {field: value}).error(400)["param"] == field
+        if field not in SCHEMAS[name]["required"] and field != "max_tokens":
+            daemon.post(path, body | {field: None}).ok()
