@@ -173,9 +173,16 @@ static void serve(front *self) {
     assets_close(&self->assets);
 }
 
+/* glibc would raise both thresholds after one large request, and each worker thread would then keep tens of MiB. */
+static void pin_heap_thresholds(void) {
+    mallopt(M_MMAP_THRESHOLD, 1 << 20);
+    mallopt(M_TRIM_THRESHOLD, 4 << 20);
+}
+
 status front_serve(const config *settings) {
     front self = {.settings = settings, .started_ns = uv_hrtime()};
     signal(SIGPIPE, SIG_IGN);
+    pin_heap_thresholds();
     if (sodium_init() < 0) {
         return status_fail(STATUS_IO, "cannot initialise libsodium");
     }

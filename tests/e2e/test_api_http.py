@@ -274,6 +274,16 @@ def test_tokenizing_a_large_text_delays_nobody(narrow: Daemon) -> None:
     assert any(longest_share_of_the_wait() < 0.3 for _ in range(3))
 
 
+def test_the_memory_of_large_requests_is_given_back(serve: Serve, model: Path) -> None:
+    daemon = serve(model)
+    front = psutil.Process(daemon.pid)
+    before = front.memory_info().rss
+    for _ in range(4):
+        refused = daemon.post("/v1/completions", {"prompt": [5] * 500_000})
+        assert refused.error(400)["code"] == "context_length_exceeded"
+    wait_until(lambda: is_sanitized() or front.memory_info().rss - before < 8 * MIB, "the memory to come back", 5)
+
+
 def test_a_client_that_stops_reading_costs_little_and_loses_nothing(serve: Serve, model: Path) -> None:
     daemon = serve(model)
     front, choices, tokens = psutil.Process(daemon.pid), 64, 300
