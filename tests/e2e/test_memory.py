@@ -26,6 +26,9 @@ OPEN_STREAMS = 1024
 FRONT_LIMIT_BYTES = 500 * 1000 * 1000
 # Over 10,000 requests, this is about 100 bytes each.
 FLAT_BYTES = 1 * MIB
+# Enough to fill the steps: each may wait a long time for a GPU that other tests share.
+CLIENTS = 40
+BATCH_TOKENS = 256
 
 Serve = Callable[..., Daemon]
 
@@ -38,6 +41,14 @@ def free_and_needed_mib(log: str) -> tuple[int, int]:
     found = re.search(r"(\d+) MiB are free.* (\d+) MiB are needed", log)
     assert found, log
     return int(found[1]), int(found[2])
+
+
+def resident_bytes_of(processes: list[psutil.Process]) -> int:
+    """One may end meanwhile."""
+    try:
+        return sum(process.memory_info().rss for process in processes)
+    except psutil.NoSuchProcess:
+        return 0
 
 
 def peak_until_done(work: Future[Any], resident_bytes: Callable[[], int]) -> int:
@@ -64,14 +75,15 @@ def test_default_context_is_lowered_to_what_the_cache_holds(tiny_model: Path, se
     assert daemon.post("/v1/completions", body | {"max_tokens": 6}).error(400)["code"] == "context_length_exceeded"
 
 
-def test_explicit_context_is_refused_with_the_size_that_fits(tiny_model: Path, serve: Serve) -> None:
+def test_explicit_context_is_refused_with_the_size_that_fits(serve: Serve, tmp_path: Path) -> None:
     """On three ranks the middle one holds both KV heads, so it alone sets the size."""
-    log = Daemon(tiny_model, SMALL_CACHE | {"model.max_context": 1000}, world=3).refusal()
+    model = write_checkpoint(tmp_path, "llama", {"num_attention_heads": 6})
+    log = Daemon(model, SMALL_CACHE | {"model.max_context": 1000}, world=3).refusal()
     found = re.search(r"model\.max_context is 1000.*?(\d+)", log)
     assert found, log
     fits = int(found[1])
-    assert context_of(serve(tiny_model, SMALL_CACHE | {"model.max_context": fits}, world=3)) == fits
-    assert "model.max_context" in Daemon(tiny_model, SMALL_CACHE | {"model.max_context": fits + 1}, world=3).refusal()
+    assert context_of(serve(model, SMALL_CACHE | {"model.max_context": fits}, world=3)) == fits
+    assert "model.max_context" in Daemon(model, SMALL_CACHE | {"model.max_context": fits + 1}, world=3).refusal()
 
 
 def test_too_little_memory_is_reported_as_free_against_needed(tiny_model: Path) -> None:
@@ -110,7 +122,7 @@ def test_gpu_rank_keeps_no_weights_in_host_memory(tiny_model: Path, backend: str
         daemon = Daemon(model, {"scheduler.max_sequences": 8}, backend=backend)
         with ThreadPoolExecutor(1) as pool:
             work = pool.submit(lambda: daemon.ready().complete([7] * 100, max_tokens=4))
-            peak = peak_until_done(work, lambda: sum(rank.memory_info().rss for rank in daemon.ranks()))
+            peak = peak_until_done(work, lambda: resident_bytes_of(daemon.ranks()))
         daemon.stop()
         return peak
 
@@ -166,18 +178,22 @@ def mixed_request(daemon: Daemon, index: int) -> None:
 @pytest.mark.parametrize("world", [pytest.param(1, marks=[pytest.mark.gpu, pytest.mark.gpu_only]), 2])
 def test_memory_stays_flat_over_10000_requests(world: int, serve: Serve, tmp_path: Path) -> None:
     """Under the sanitizers, where resident memory says nothing, their leak check at exit judges a shorter run."""
-    settings = SMALL_CACHE | {"scheduler.max_sequences": 16, "scheduler.max_batch_tokens": 64}
+    settings = {"scheduler.kv_cache_mb": 2, "scheduler.max_sequences": 64, "scheduler.max_batch_tokens": BATCH_TOKENS}
     daemon = serve(write_checkpoint(tmp_path, "llama", LIGHT_MODEL), settings, world=world)
     processes = [psutil.Process(daemon.pid), *daemon.ranks()]
     descriptors = processes[0].num_fds()
 
     def resident_after(requests: int) -> list[int]:
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(lambda index: mixed_request(daemon, index), range(requests)))
         wait_until(lambda: not any(map(daemon.status().get, ("running", "waiting"))), "every request to end")
         wait_until(lambda: processes[0].num_fds() <= descriptors, "every connection to close")
         return [process.memory_info().rss for process in processes]
 
+    # A CPU rank's cache and buffers become resident when first used, and so does the GPU library's code for a shape.
+    daemon.complete([[7] * (context_of(daemon) - 1)] * 4, max_tokens=1)
+    for rows in range(1, BATCH_TOKENS + 1):
+        daemon.complete([7] * rows, max_tokens=1, echo=rows <= BATCH_TOKENS // 2, logprobs=0)
     before = resident_after(1000)
     if not is_sanitized():
         growth = [late - early for early, late in zip(before, resident_after(10000), strict=True)]

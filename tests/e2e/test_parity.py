@@ -12,10 +12,8 @@ import pytest
 
 from tests.fixtures import vocabularies
 from tests.fixtures.checkpoints import Config, Tensors, make_config, write_checkpoint
-from tests.support.daemon import Daemon
+from tests.support.daemon import LONG, Daemon
 from tests.support.oracle import Answer, Oracle, ask, ask_at_once, random_prompts
-
-pytestmark = pytest.mark.gpu
 
 Serve = Callable[..., Daemon]
 Oracles = Callable[[str], Oracle]
@@ -94,10 +92,10 @@ MODELS = {
 FAMILIES = [name for name in MODELS if name != "28-heads"]
 
 # Prompts end on both sides of a page's border. The outputs differ in length, so the batch thins out to one row.
-PROMPT_TOKENS = (1, 7, 31, 32, 33, 60, 97, 150)
-OUTPUT_TOKENS = (8, 8, 8, 8, 9, 10, 11, 13)
+PROMPT_TOKENS = (1, 2, 3, 7, 16, 17, 29, 31, 32, 33, 62, 130)
+OUTPUT_TOKENS = (9, 8, 7, 7, 6, 6, 6, 6, 6, 6, 5, 4)
 # Few shapes to warm up: ranks that take turns on one GPU pay milliseconds for each collective.
-SMALL_BATCHES = {"scheduler.max_sequences": 8, "scheduler.max_batch_tokens": 256}
+SMALL_BATCHES = {"scheduler.max_sequences": 12, "scheduler.max_batch_tokens": 256}
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +107,7 @@ def examine(daemon: Daemon, model: Model) -> list[Answer]:
     return ask_at_once(daemon, list(zip(random_prompts(PROMPT_TOKENS, model.vocab_size), OUTPUT_TOKENS, strict=True)))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("world", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_matches_transformers(name: str, world: int, oracles: Oracles, serve: Serve, backend: str) -> None:
@@ -119,13 +118,15 @@ def test_family_matches_transformers(name: str, world: int, oracles: Oracles, se
     oracles(name).compare(answers).check(backend)
 
 
-@pytest.mark.parametrize("world", [1, 8])
+# Eight ranks that take turns on one GPU need a tenth of a second for each collective.
+@pytest.mark.parametrize("world", [1, pytest.param(8, marks=[pytest.mark.gpu] if LONG else [])])
 def test_28_query_and_4_kv_heads(world: int, oracles: Oracles, serve: Serve, backend: str) -> None:
     oracle = oracles("28-heads")
     answers = examine(serve(oracle.model, SMALL_BATCHES, world=world), MODELS["28-heads"])
     oracle.compare(answers).check(backend)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-yarn"])
 def test_long_prompt_in_chunks(name: str, oracles: Oracles, serve: Serve, backend: str) -> None:
     """A scored prompt is cut into short slices, and a plain one into chunks that end in mid-page."""
@@ -134,6 +135,7 @@ def test_long_prompt_in_chunks(name: str, oracles: Oracles, serve: Serve, backen
     oracles(name).compare(ask_at_once(daemon, [(scored, 40), (plain, 40, False)])).check(backend)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("world", [1, 2])
 def test_preemption_changes_nothing(world: int, oracles: Oracles, serve: Serve, backend: str) -> None:
     kv_mb = (4 if backend == "cpu" else 2) // world
@@ -185,6 +187,7 @@ def test_planted_mistake_is_caught(plant: str, oracles: Oracles, serve: Serve, t
     assert "the mean error of generated tokens is too large" in faults
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("world", [1, 2])
 def test_logits_that_are_not_finite_fail_one_request(world: int, serve: Serve, backend: str, tmp_path: Path) -> None:
     poison = vocabularies.UNKNOWN_ID

@@ -167,7 +167,7 @@ FILTERS: list[Json] = [
 def test_draws_follow_the_filtered_distribution(ladder: Daemon, logits: Any) -> None:
     """The draws differ in seed, choice and position, so noise that ignored one of the three would show too."""
     for fields in FILTERS:
-        with ThreadPoolExecutor(8) as pool:
+        with ladder.turn(), ThreadPoolExecutor(8) as pool:
             requests = [pool.submit(draw, ladder, seed=seed, n=32, max_tokens=10, **fields) for seed in range(8)]
         tokens = np.ravel([request.result() for request in requests])
         counts = np.bincount(tokens, minlength=VOCAB_SIZE)
@@ -194,7 +194,8 @@ def test_a_seed_means_the_same_on_any_backend_and_world(ladder_model: Path, serv
     assert draw(lone, **fields) != draw(lone, **fields)
     for world in (1, 3, 4):
         daemon = serve(ladder_model, {"scheduler.max_sequences": 4, "scheduler.max_batch_tokens": 16}, world=world)
-        assert draw(daemon, seed=7, **fields) == expected, f"{world} ranks"
+        with daemon.turn():
+            assert draw(daemon, seed=7, **fields) == expected, f"{world} ranks"
         daemon.stop()
 
 

@@ -10,6 +10,7 @@ sanitizer report. A Daemon's request methods may be called from several threads.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import http.client
 import json
@@ -39,6 +40,7 @@ REQUEST_SECONDS = 180.0
 SHARED_GPU_KV_MB = 256
 
 LISTENING = re.compile(r"listening on http://\[?([\w.:-]+?)\]?:(\d+)")
+READY = ": ready after "
 SANITIZER_REPORT = re.compile(r"\b(?:Address|Leak|Thread|UndefinedBehavior)Sanitizer\b|: runtime error: ")
 
 Json = dict[str, Any]
@@ -219,7 +221,7 @@ class Daemon:
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._ranks.update(psutil.Process(self.pid).children())
-        return [rank for rank in self._ranks if is_running(rank)]
+        return [rank for rank in self._ranks.copy() if is_running(rank)]
 
     def _wait_alive(self, condition: Callable[[], T], what: str) -> T:
         def step() -> T:
@@ -270,7 +272,11 @@ class Daemon:
 
     def refusal(self) -> str:
         """The log of a start that must fail with an error, rather than serve or crash."""
-        code = self.wait(START_SECONDS)
+        wait_until(lambda: self.process.poll() is not None or READY in self.log(), "the start to fail", START_SECONDS)
+        if READY in self.log():
+            self.discard()
+            raise AssertionError(f"lockstepd was to refuse, but serves:\n{self.log()}")
+        code = self.wait()
         assert code > 0, f"lockstepd exited with {code}:\n{self.log()}"
         return self.log()
 
@@ -292,6 +298,18 @@ class Daemon:
                     rank.kill()
         self._final_log = self.log()
         self._log_file.close()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Lets one world of several ranks work on the GPU at a time, among parallel test processes.
+
+        Without MPS a rank spins through its whole time slice while it waits for a peer. Two such worlds together finish
+        no sooner, and make every other process on the GPU wait twice as long for each of its slices.
+        """
+        with LOCKSTEPD.open("rb") as lock:
+            if self.backend == "cuda" and self.world > 1 and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     # HTTP.
 

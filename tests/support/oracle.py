@@ -52,7 +52,7 @@ def ask(daemon: Daemon, prompt: Sequence[int], max_tokens: int, echo: bool = Tru
 
 def ask_at_once(daemon: Daemon, requests: Sequence[tuple[Any, ...]]) -> list[Answer]:
     """Each request is `ask`'s arguments."""
-    with ThreadPoolExecutor(len(requests)) as pool:
+    with daemon.turn(), ThreadPoolExecutor(len(requests)) as pool:
         return list(pool.map(lambda request: ask(daemon, *request), requests))
 
 

@@ -19,6 +19,7 @@ static const model_config LLAMA_8B = {.layers = 32,
 
 static status plan_rank(budget *out, const model_config *config, int32_t world_size, int32_t rank, backend_kind kind,
                         budget_request request, size_t free_bytes) {
+    *out = (budget){0};
     shard part;
     TRY(shard_make(&part, config, world_size, rank));
     return budget_make(out, config, &part, world_size, kind, &request, free_bytes);
