@@ -14,6 +14,10 @@ enum {
     BF16_QUIET = 0x0040,
     F16_SHIFT = 13,                /* between the two mantissas */
     F16_REBIAS = (127 - 15) << 23, /* between the two exponents */
+    F8_NAN = 0x7F,
+    F8_LARGEST = 0x7E,
+    F8_SHIFT = 20,
+    F8_REBIAS = (127 - 7) << 23,
     STAGE_COUNT = 2048,
 };
 
@@ -71,30 +75,60 @@ static inline float from_f16(uint32_t half) {
     return float_of(sign | bits);
 }
 
-static void widen(float *restrict to, const uint16_t *restrict from, dtype from_type, size_t count) {
+static inline uint8_t to_f8(float value) {
+    uint32_t sign = (bits_of(value) >> 24) & 0x80;
+    int32_t magnitude = (int32_t)(bits_of(value) & F32_MAGNITUDE); /* SSE2 compares only signed integers */
+    uint32_t normal = ((uint32_t)magnitude - F8_REBIAS + 0x7FFFF + ((magnitude >> F8_SHIFT) & 1)) >> F8_SHIFT;
+    uint32_t subnormal = bits_of(float_of(magnitude) + 0x1p14f) - bits_of(0x1p14f); /* whose last place is 2^-9 */
+    uint32_t code = choose(magnitude < (int32_t)bits_of(0x1p-6f), subnormal, normal);
+    code = choose(magnitude > (int32_t)bits_of(448), F8_LARGEST, code);
+    return (uint8_t)(sign | code | choose(magnitude > F32_INFINITY, F8_NAN, 0));
+}
+
+static inline float from_f8(uint32_t code) {
+    uint32_t sign = (code & 0x80) << 24, magnitude = code & 0x7F;
+    uint32_t bits = choose(magnitude == F8_NAN, F32_MAGNITUDE, (magnitude << F8_SHIFT) + F8_REBIAS);
+    return float_of(sign | choose(!(magnitude >> 3), bits_of((float)(int32_t)magnitude * 0x1p-9f), bits));
+}
+
+static void widen(float *restrict to, const void *restrict from, dtype from_type, size_t count) {
+    const uint16_t *halves = from;
+    const uint8_t *codes = from;
     if (from_type == DTYPE_BF16) { /* NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops */
 #pragma omp simd
         for (size_t i = 0; i < count; i++) {
-            to[i] = float_of((uint32_t)from[i] << 16);
+            to[i] = float_of((uint32_t)halves[i] << 16);
+        }
+    } else if (from_type == DTYPE_F16) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++) {
+            to[i] = from_f16(halves[i]);
         }
     } else {
 #pragma omp simd
         for (size_t i = 0; i < count; i++) {
-            to[i] = from_f16(from[i]);
+            to[i] = from_f8(codes[i]);
         }
     }
 }
 
-static void narrow(uint16_t *restrict to, dtype to_type, const float *restrict from, size_t count) {
+static void narrow(void *restrict to, dtype to_type, const float *restrict from, size_t count) {
+    uint16_t *halves = to;
+    uint8_t *codes = to;
     if (to_type == DTYPE_BF16) { /* NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops */
 #pragma omp simd
         for (size_t i = 0; i < count; i++) {
-            to[i] = to_bf16(from[i]);
+            halves[i] = to_bf16(from[i]);
+        }
+    } else if (to_type == DTYPE_F16) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++) {
+            halves[i] = to_f16(from[i]);
         }
     } else {
 #pragma omp simd
         for (size_t i = 0; i < count; i++) {
-            to[i] = to_f16(from[i]);
+            codes[i] = to_f8(from[i]);
         }
     }
 }
@@ -113,8 +147,8 @@ void dtype_convert(void *to, dtype to_type, const void *from, dtype from_type, s
         float stage[STAGE_COUNT];
         for (size_t done = 0; done < count; done += STAGE_COUNT) {
             size_t now = MIN_OF(count - done, (size_t)STAGE_COUNT);
-            widen(stage, (const uint16_t *)from + done, from_type, now);
-            narrow((uint16_t *)to + done, to_type, stage, now);
+            widen(stage, (const char *)from + done * dtype_size(from_type), from_type, now);
+            narrow((char *)to + done * dtype_size(to_type), to_type, stage, now);
         }
     }
 }

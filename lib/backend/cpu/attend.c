@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "lib/backend/cpu/state.h"
+#include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 
 typedef struct {
@@ -14,7 +15,7 @@ typedef struct {
     const backend *self;
     const attend_op *op;
     const row_place *places;
-    size_t head_floats, page_floats; /* of a head's keys and values in a page, and of the page */
+    size_t head_bytes, page_bytes; /* of a head's keys and values in a page, and of the page */
     int32_t tasks_per_group;
 } attention;
 
@@ -44,6 +45,34 @@ static void normalise_and_rotate(float *head, const attention *job, const float 
     }
 }
 
+/* Returns the scale. */
+static float quantize_head(char *codes, const attention *job, const float *head) {
+    int32_t head_dim = job->op->heads.head_dim;
+    uint16_t halves[CPU_MAX_HEAD_DIM];
+    float rounded[CPU_MAX_HEAD_DIM];
+    dtype_convert(halves, DTYPE_BF16, head, DTYPE_F32, head_dim);
+    dtype_convert(rounded, DTYPE_F32, halves, DTYPE_BF16, head_dim);
+    float scale = fp8_kv_scale(job->self->kernels->largest(rounded, head_dim)), inverse = 1 / scale;
+    bool is_finite = true;
+    for (int32_t i = 0; i < head_dim; i++) {
+        is_finite &= isfinite(rounded[i]) != 0;
+        rounded[i] *= inverse;
+    }
+    dtype_convert(codes, DTYPE_F8, rounded, DTYPE_F32, head_dim);
+    return is_finite ? scale : NAN;
+}
+
+/* `index` counts a KV head's keys in a page, and then its values. */
+static void store_head(char *page, const attention *job, size_t index, const float *head) {
+    size_t head_dim = job->op->heads.head_dim;
+    if (job->op->kv_is_fp8) {
+        float *scales = (float *)(page + head_dim * 2 * BATCH_PAGE_TOKENS);
+        scales[index] = quantize_head(page + index * head_dim, job, head);
+    } else {
+        memcpy((float *)page + index * head_dim, head, head_dim * sizeof *head);
+    }
+}
+
 static void store_row(void *context, int32_t row, int32_t thread) {
     (void)thread;
     const attention *job = context;
@@ -59,12 +88,11 @@ static void store_row(void *context, int32_t row, int32_t thread) {
     for (int32_t head = 0; head < heads->q_heads + heads->kv_heads; head++) {
         normalise_and_rotate(head_of(op, row, head), job, head < heads->q_heads ? op->q_norm : op->k_norm, &turn);
     }
-    float *page = (float *)op->kv + place.pages[place.position / BATCH_PAGE_TOKENS] * job->page_floats;
-    size_t bytes = heads->head_dim * sizeof *page;
-    for (int32_t head = 0; head < heads->kv_heads; head++) {
-        float *key = page + head * job->head_floats + (size_t)(place.position % BATCH_PAGE_TOKENS) * heads->head_dim;
-        memcpy(key, head_of(op, row, heads->q_heads + head), bytes);
-        memcpy(key + job->head_floats / 2, head_of(op, row, heads->q_heads + heads->kv_heads + head), bytes);
+    char *page = (char *)op->kv + place.pages[place.position / BATCH_PAGE_TOKENS] * job->page_bytes;
+    size_t token = place.position % BATCH_PAGE_TOKENS;
+    for (int32_t head = 0; head < heads->kv_heads; head++, page += job->head_bytes) {
+        store_head(page, job, token, head_of(op, row, heads->q_heads + head));
+        store_head(page, job, BATCH_PAGE_TOKENS + token, head_of(op, row, heads->q_heads + heads->kv_heads + head));
     }
 }
 
@@ -88,8 +116,9 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
         .queries = head_of(op, row, first),
         .query_count = MIN_OF(left, KERNEL_MAX_QUERIES),
         .head_dim = heads->head_dim,
-        .kv = (const float *)op->kv + kv_head * job->head_floats,
-        .page_floats = job->page_floats,
+        .kv = (const char *)op->kv + kv_head * job->head_bytes,
+        .kv_is_fp8 = op->kv_is_fp8,
+        .page_bytes = job->page_bytes,
         .pages = job->places[row].pages,
         .begin = op->window ? MAX_OF(end - op->window, 0) : 0,
         .end = end,
@@ -114,9 +143,10 @@ status cpu_attend(backend *self, const attend_op *op) {
     attention job = {.self = self,
                      .op = op,
                      .places = places,
-                     .head_floats = (size_t)2 * BATCH_PAGE_TOKENS * op->heads.head_dim,
+                     .head_bytes = op->kv_is_fp8 ? (size_t)fp8_kv_head_bytes(op->heads.head_dim)
+                                                 : sizeof(float) * 2 * BATCH_PAGE_TOKENS * op->heads.head_dim,
                      .tasks_per_group = DIVIDE_UP(op->heads.group, KERNEL_MAX_QUERIES)};
-    job.page_floats = job.head_floats * op->heads.kv_heads;
+    job.page_bytes = job.head_bytes * op->heads.kv_heads;
     crew_run(&self->crew, step->rows, store_row, &job);
     crew_run(&self->crew, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries, &job);
     return STATUS_OK;

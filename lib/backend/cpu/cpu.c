@@ -197,6 +197,7 @@ const backend_interface cpu_backend = {
     .allocate = allocate,
     .load = load,
     .write = copy,
+    .upload = copy,
     .read = copy,
     .prepare = prepare,
     .submit = submit,

@@ -1,8 +1,9 @@
 #include <string.h>
 
+#include "lib/backend/cpu/lora.h"
 #include "lib/backend/cpu/state.h"
 
-static void embed_row(const embed_op *op, int32_t row, int32_t token) {
+static void embed_row(const backend *self, const embed_op *op, const lora_module *module, int32_t row, int32_t token) {
     const matrix *table = &op->table;
     size_t columns = table->columns;
     float *out = (float *)op->out + row * columns;
@@ -12,15 +13,21 @@ static void embed_row(const embed_op *op, int32_t row, int32_t token) {
     }
     const char *entry = (const char *)table->data + (token - op->first_token) * columns * dtype_size(table->type);
     dtype_convert(out, DTYPE_F32, entry, table->type, columns);
+    if (module->rank) {
+        const float *shrunk = module->a + (size_t)(token - op->first_token) * module->rank;
+        lora_expand(self->kernels, module,
+                    &(lora_expansion){.sums = out, .shrunk = shrunk, .input_count = 1, .rows = table->columns});
+    }
 }
 
 status cpu_embed(backend *self, const embed_op *op) {
     const batch *step = self->step;
     for (int32_t i = 0; step && i < step->sequence_count; i++) {
         const batch_sequence *sequence = &step->sequences[i];
+        lora_module module = lora_find(&op->adapters, sequence->adapter, 0);
         for (int32_t row = sequence->first_row; row < sequence->first_row + sequence->rows; row++) {
             int32_t token = step->tokens[row];
-            embed_row(op, row, token == BATCH_LAST_SAMPLE ? op->last_tokens[sequence->slot] : token);
+            embed_row(self, op, &module, row, token == BATCH_LAST_SAMPLE ? op->last_tokens[sequence->slot] : token);
         }
     }
     return STATUS_OK;

@@ -1,5 +1,5 @@
 /* The kernels of kernels.h, written once. A level_*.c includes this after defining its vector `floats` of LANES lanes,
- * `quad` of four, and the helpers multiply_add, widen_bf16, widen_f16 and sum_each.
+ * `quad` of four, and the helpers multiply_add, widen_bf16, widen_f16, extend_bytes and sum_each.
  *
  * Functions marked LEVEL_INLINE are called with constant types and counts, and so become loops over registers. */
 #include <math.h>
@@ -32,7 +32,15 @@ LEVEL_INLINE float sum_lanes(floats values) {
 }
 
 LEVEL_INLINE size_t size_of(dtype type) {
-    return type == DTYPE_F32 ? sizeof(float) : sizeof(uint16_t);
+    return type == DTYPE_F32 ? sizeof(float) : type == DTYPE_F8 ? sizeof(uint8_t) : sizeof(uint16_t);
+}
+
+/* Moved into a half's place, a code is a 256th of its value. The half's highest exponent bit starts as a copy of the
+ * sign, and ends as the carry out of the lower bits, which only NaN has. */
+LEVEL_INLINE floats widen_f8(const void *from) {
+    halves bits = extend_bytes(from) << 7;
+    bits ^= (bits + 0x80) & 0x4000;
+    return widen_f16(&bits) * 256.0f;
 }
 
 /* Lanes from `lanes` on are zero. */
@@ -42,7 +50,10 @@ LEVEL_INLINE floats load_as(dtype type, const void *from, int32_t lanes) {
         memcpy(&values, from, lanes * size_of(type));
         from = &values;
     }
-    return type == DTYPE_F32 ? values : type == DTYPE_BF16 ? widen_bf16(from) : widen_f16(from);
+    return type == DTYPE_F32    ? values
+           : type == DTYPE_BF16 ? widen_bf16(from)
+           : type == DTYPE_F16  ? widen_f16(from)
+                                : widen_f8(from);
 }
 
 LEVEL_INLINE floats load(const float *from, int32_t lanes) {
@@ -146,12 +157,14 @@ LEVEL_INLINE void multiply_inputs(tile part, dtype type, int32_t count, bool pre
 LEVEL_INLINE tile tile_at(const kernel_product *product, dtype type, int32_t row, int32_t column, int32_t span) {
     const matrix *weight = &product->weight;
     size_t row_bytes = weight->columns * size_of(type);
+    int32_t width = MIN_OF(span, weight->columns - column);
     return (tile){.sums = product->sums + row,
-                  .sums_stride = weight->rows,
+                  .sums_stride = product->sums_stride,
                   .weights = (const char *)weight->data + row * row_bytes + column * size_of(type),
                   .weight_stride_bytes = row_bytes,
-                  .inputs = product->inputs + (size_t)column * product->input_count,
-                  .width = MIN_OF(span, weight->columns - column)};
+                  .inputs =
+                      product->inputs + (size_t)column * product->packed_count + (size_t)product->first_input * width,
+                  .width = width};
 }
 
 /* Few inputs: memory sets the pace. A tile reads several rows side by side, which hardware prefetchers follow poorly,
@@ -205,9 +218,11 @@ LEVEL_INLINE void multiply_as(const kernel_product *product, dtype type) {
 }
 
 LEVEL_TARGET static void multiply(const kernel_product *product) {
-    memset(product->sums, 0, sizeof(float) * product->input_count * product->weight.rows);
+    for (size_t i = 0; i < (size_t)product->input_count; i++) {
+        memset(product->sums + i * product->sums_stride, 0, sizeof(float) * product->weight.rows);
+    }
     switch (product->weight.type) {
-    default:
+    case DTYPE_F32:
         multiply_as(product, DTYPE_F32);
         break;
     case DTYPE_BF16:
@@ -215,6 +230,9 @@ LEVEL_TARGET static void multiply(const kernel_product *product) {
         break;
     case DTYPE_F16:
         multiply_as(product, DTYPE_F16);
+        break;
+    case DTYPE_F8:
+        multiply_as(product, DTYPE_F8);
         break;
     }
 }
@@ -297,10 +315,32 @@ LEVEL_INLINE void blend_values(softmax_state *state, const blend *job) {
     }
 }
 
+/* Gives tokens [first, last) of a head's FP8 page the form of a float one. */
+LEVEL_INLINE void widen_page(float *to, const char *page, int32_t head_dim, int32_t first, int32_t last) {
+    const float *scales = (const float *)(page + (size_t)2 * BATCH_PAGE_TOKENS * head_dim);
+    for (size_t half = 0; half < 2; half++) {
+        for (size_t row = half * BATCH_PAGE_TOKENS + first; row < half * BATCH_PAGE_TOKENS + last; row++) {
+            float scale = scales[row];
+            size_t at = row * head_dim, end = at + head_dim;
+            for (; at + LANES <= end; at += LANES) {
+                store(to + at, load_as(DTYPE_F8, page + at, LANES) * scale, LANES);
+            }
+            if (at < end) {
+                store(to + at, load_as(DTYPE_F8, page + at, lanes_for(0)) * scale, lanes_for(0));
+            }
+        }
+    }
+}
+
 LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states, int32_t page) {
     int32_t head_dim = job->head_dim, start = page * BATCH_PAGE_TOKENS;
     int32_t first = MAX_OF(job->begin - start, 0), last = MIN_OF(job->end - start, BATCH_PAGE_TOKENS);
-    const float *keys = job->kv + job->pages[page] * job->page_floats;
+    const char *stored = job->kv + job->pages[page] * job->page_bytes;
+    _Alignas(CACHE_LINE_BYTES) float widened[2 * BATCH_PAGE_TOKENS * CPU_MAX_HEAD_DIM];
+    if (job->kv_is_fp8) {
+        widen_page(widened, stored, head_dim, first - first % TILE_WEIGHTS, ROUND_UP(last, TILE_WEIGHTS));
+    }
+    const float *keys = job->kv_is_fp8 ? widened : (const float *)stored;
     const float *values = keys + (size_t)BATCH_PAGE_TOKENS * head_dim;
     float scores[KERNEL_MAX_QUERIES * BATCH_PAGE_TOKENS];
     memset(scores, 0, sizeof(float) * job->query_count * BATCH_PAGE_TOKENS);
@@ -350,6 +390,20 @@ LEVEL_TARGET static float inverse_rms(const float *values, int32_t count, float 
     return 1 / sqrtf(sum_lanes(squares) / (float)count + epsilon);
 }
 
+LEVEL_TARGET static float largest(const float *values, int32_t count) {
+    floats by_lane = splat(0);
+    for (int32_t i = 0; i < count; i += LANES) {
+        floats magnitudes = (floats)((integers)load(values + i, lanes_for(count - i)) & INT32_MAX);
+        by_lane = choose(magnitudes > by_lane, magnitudes, by_lane);
+    }
+    float result = 0;
+    UNROLLED
+    for (int32_t lane = 0; lane < LANES; lane++) {
+        result = MAX_OF(by_lane[lane], result);
+    }
+    return result;
+}
+
 LEVEL_TARGET static void gate(float *out, const float *gates, const float *ups, int32_t count) {
     for (int32_t i = 0; i < count; i += LANES) {
         int32_t lanes = lanes_for(count - i);
@@ -361,4 +415,5 @@ LEVEL_TARGET static void gate(float *out, const float *gates, const float *ups, 
     }
 }
 
-const cpu_kernels LEVEL_KERNELS = {.multiply = multiply, .attend = attend, .inverse_rms = inverse_rms, .gate = gate};
+const cpu_kernels LEVEL_KERNELS = {
+    .multiply = multiply, .attend = attend, .inverse_rms = inverse_rms, .largest = largest, .gate = gate};

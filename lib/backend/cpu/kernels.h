@@ -16,12 +16,13 @@ static inline int32_t kernel_span(int32_t columns) {
     return ((columns + spans - 1) / spans + 31) / 32 * 32;
 }
 
-/* sums[input, r] = weight[r] . inputs[input] */
+/* sums[i, r] = weight[r] . inputs[first_input + i], without an FP8 weight's scales. */
 typedef struct {
-    float *sums; /* [input_count, weight.rows] */
+    float *sums; /* [input_count, sums_stride] */
+    int32_t sums_stride;
     matrix weight;
-    const float *inputs; /* for each span in turn, [input_count, its columns] */
-    int32_t input_count;
+    const float *inputs; /* for each span in turn, [packed_count, its columns] */
+    int32_t packed_count, first_input, input_count;
 } kernel_product;
 
 /* Attention of one row's queries that share a KV head, over positions [begin, end). */
@@ -29,8 +30,9 @@ typedef struct {
     float *out;           /* [query_count, head_dim] */
     const float *queries; /* [query_count, head_dim] */
     int32_t query_count, head_dim;
-    const float *kv; /* the head's keys and values in page 0 */
-    size_t page_floats;
+    const char *kv; /* the head's keys and values in page 0 */
+    bool kv_is_fp8;
+    size_t page_bytes;
     const int32_t *pages;
     int32_t begin, end;
     float score_scale;
@@ -41,6 +43,8 @@ typedef struct {
     void (*attend)(const kernel_attention *attention);
     /* What RMSNorm multiplies by. */
     float (*inverse_rms)(const float *values, int32_t count, float epsilon);
+    /* The largest magnitude, passing over NaN. */
+    float (*largest)(const float *values, int32_t count);
     /* out = silu(gate) * up */
     void (*gate)(float *out, const float *gate, const float *up, int32_t count);
 } cpu_kernels;

@@ -12,6 +12,7 @@ enum { LANES = 8, TILE_INPUTS = 3 };
 
 typedef __m256 floats;
 typedef __m128 quad;
+typedef uint16_t halves __attribute__((vector_size(16)));
 
 LEVEL_INLINE floats multiply_add(floats a, floats b, floats c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -28,11 +29,15 @@ LEVEL_INLINE floats widen_f16(const void *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));
 }
 
+LEVEL_INLINE halves extend_bytes(const void *from) {
+    return (halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
+}
+
 LEVEL_INLINE quad sum_each(floats a, floats b, floats c, floats d) {
     floats ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     floats cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-    floats halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
-    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+    floats pairs = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+    return _mm256_castps256_ps128(pairs) + _mm256_extractf128_ps(pairs, 1);
 }
 
 #include "lib/backend/cpu/kernel_body.h"

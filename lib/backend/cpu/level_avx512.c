@@ -12,6 +12,7 @@ enum { LANES = 16, TILE_INPUTS = 6 };
 
 typedef __m512 floats;
 typedef __m128 quad;
+typedef uint16_t halves __attribute__((vector_size(32)));
 
 LEVEL_INLINE floats multiply_add(floats a, floats b, floats c) {
     return _mm512_fmadd_ps(a, b, c);
@@ -23,6 +24,10 @@ LEVEL_INLINE floats widen_bf16(const void *from) {
 
 LEVEL_INLINE floats widen_f16(const void *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+LEVEL_INLINE halves extend_bytes(const void *from) {
+    return (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
 }
 
 LEVEL_INLINE quad sum_each(floats a, floats b, floats c, floats d) {

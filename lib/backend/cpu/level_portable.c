@@ -36,6 +36,12 @@ LEVEL_INLINE floats widen_f16(const void *from) {
     return (floats)(finite | infinite | (bits & 0x8000) << 16);
 }
 
+LEVEL_INLINE halves extend_bytes(const void *from) {
+    int8_t bytes __attribute__((vector_size(LANES)));
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, halves);
+}
+
 LEVEL_INLINE quad sum_each(floats a, floats b, floats c, floats d) {
     return ((quad){a[0], b[0], c[0], d[0]} + (quad){a[1], b[1], c[1], d[1]}) +
            ((quad){a[2], b[2], c[2], d[2]} + (quad){a[3], b[3], c[3], d[3]});

@@ -1,0 +1,23 @@
+/* An adapter's module for one matrix, as the CPU's operations apply it. Pure: any thread may call these. */
+#pragma once
+
+#include "lib/backend/cpu/kernels.h"
+
+typedef struct {
+    int32_t rank; /* 0 if the matrix stays as it is */
+    float scale;
+    const float *a, *b, *gains;
+} lora_module;
+
+/* The second half of a module's work, for some inputs and rows [first_row, first_row + rows) of its `b`. */
+typedef struct {
+    float *sums; /* [input_count, sums_stride] */
+    int32_t sums_stride;
+    const float *shrunk; /* [input_count, rank] */
+    int32_t input_count, first_row, rows;
+} lora_expansion;
+
+/* `adapter` is a sequence's, and may be ADAPTER_NONE. */
+lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part);
+/* sums = gains * (sums + scale * b shrunk) */
+void lora_expand(const cpu_kernels *kernels, const lora_module *module, const lora_expansion *job);
