@@ -1,6 +1,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
@@ -13,6 +14,7 @@ enum {
 };
 
 static const float NORM_EPSILON = 0.05f;
+static const double KEY_ERROR = 5e-6; /* of a rotation in floats, as a share of the head's largest element */
 
 static float rope_scale(const scene *self) {
     return self->shape->rope_scale ? self->shape->rope_scale : 1;
@@ -48,6 +50,120 @@ static void poison(scene *self, int32_t page, int32_t position) {
     }
 }
 
+static void rotate(double *out, const scene *self, const float *head, int norm, int32_t position) {
+    size_t half = self->shape->heads.head_dim / 2;
+    reference_norm(out, head, self->tensors[norm].values, 2 * half, NORM_EPSILON);
+    for (size_t i = 0; i < half; i++) {
+        double angle = (float)position * self->tensors[FREQUENCIES].values[i], low = out[i], high = out[half + i];
+        out[i] = (low * cos(angle) - high * sin(angle)) * rope_scale(self);
+        out[half + i] = (high * cos(angle) + low * sin(angle)) * rope_scale(self);
+    }
+}
+
+/* What an FP8 page gives back for a head whose every magnitude was first raised by `shift`. */
+static void round_to_fp8(float *out, const double *head, size_t head_dim, double shift) {
+    double rounded[MAX_HEAD_DIM], largest = 0, scale = ldexp(1, FP8_KV_LEAST_EXPONENT);
+    for (size_t i = 0; i < head_dim; i++) {
+        rounded[i] = reference_round(head[i] + copysign(1, head[i]) * shift, DTYPE_BF16);
+        largest = MAX_OF(largest, fabs(rounded[i]));
+    }
+    while (largest > scale * FP8_LARGEST && scale < 1 << FP8_KV_MOST_EXPONENT) {
+        scale *= 2;
+    }
+    for (size_t i = 0; i < head_dim; i++) {
+        out[i] = (float)(reference_round(rounded[i] / scale, DTYPE_F8) * scale);
+    }
+}
+
+/* An element of a rotated key that could round either way under a float's error, or -1. */
+static int32_t doubtful_element(const scene *self, const float *key, int32_t position) {
+    int32_t head_dim = self->shape->heads.head_dim;
+    double turned[MAX_HEAD_DIM], error = 0;
+    float low[MAX_HEAD_DIM], high[MAX_HEAD_DIM];
+    rotate(turned, self, key, K_NORM, position);
+    for (int32_t i = 0; i < head_dim; i++) {
+        error = MAX_OF(error, KEY_ERROR * fabs(turned[i]));
+    }
+    round_to_fp8(low, turned, head_dim, -error);
+    round_to_fp8(high, turned, head_dim, error);
+    for (int32_t i = 0; i < head_dim; i++) {
+        if (low[i] != high[i] && !isnan(low[i])) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+/* One flipped rounding moves a key by up to an eighth, which would need a wide tolerance for all that attends to it. So
+ * keys are changed until none can flip, and the pages must then be exact. */
+static void settle_keys(scene *self, int32_t row) {
+    const head_layout *heads = &self->shape->heads;
+    const batch_sequence *sequence = scene_sequence_of(self, row);
+    int32_t half = heads->head_dim / 2, position = sequence->position + row - sequence->first_row, element;
+    for (size_t head = heads->q_heads; head < (size_t)heads->q_heads + heads->kv_heads; head++) {
+        float *key = self->tensors[QKV].values + row * self->tensors[QKV].count + head * heads->head_dim;
+        while ((element = doubtful_element(self, key, position)) >= 0) {
+            float size = fabsf(key[element % half]) + fabsf(key[half + element % half]);
+            scene_fill(self, key + element % half, 1, self->precision, 0, size);
+            scene_fill(self, key + half + element % half, 1, self->precision, 0, size);
+        }
+    }
+}
+
+static void multiply_head(float *head, size_t head_dim, float factor) {
+    for (size_t i = 0; i < head_dim; i++) {
+        head[i] *= factor;
+    }
+}
+
+/* With a norm, keys keep their size whatever they start from. */
+static int key_exponent(const scene *self, size_t kv_head) {
+    static const int EXPONENTS[] = {9, -12, 0, 4};
+    return self->shape->head_norm ? 0 : EXPONENTS[kv_head % COUNT_OF(EXPONENTS)];
+}
+
+/* Values reach past both bounds of an FP8 scale, and a few are zero. Tokens differ too, so each needs its own scale. */
+static void resize_token(scene *self, float *key, float *value, size_t kv_head) {
+    static const int EXPONENTS[] = {-9, 16, -35, 5};
+    size_t head_dim = self->shape->heads.head_dim;
+    multiply_head(key, head_dim, ldexpf(1, key_exponent(self, kv_head) - scene_random(self, 3)));
+    float factor = ldexpf(1, EXPONENTS[kv_head % COUNT_OF(EXPONENTS)] - scene_random(self, 3));
+    multiply_head(value, head_dim, scene_random(self, 50) ? factor : 0);
+}
+
+/* Queries make up for their keys, so that the scores stay the same size. */
+static void resize_row(scene *self, int32_t row) {
+    const head_layout *heads = &self->shape->heads;
+    size_t head_dim = heads->head_dim;
+    float *queries = self->tensors[QKV].values + row * self->tensors[QKV].count;
+    for (int32_t head = 0; head < heads->q_heads; head++) {
+        multiply_head(queries + head * head_dim, head_dim,
+                      ldexpf(1, -key_exponent(self, (head + heads->group_offset) / heads->group)));
+    }
+    for (size_t head = 0; head < (size_t)heads->kv_heads; head++) {
+        float *key = queries + (heads->q_heads + head) * head_dim;
+        resize_token(self, key, key + heads->kv_heads * head_dim, head);
+    }
+}
+
+static void fill_pages(scene *self, int32_t pages) {
+    const shape *from = self->shape;
+    size_t head_dim = from->heads.head_dim, count = key_offset(self, pages, 0, 0);
+    float *kv = scene_add(
+        self, KV, (tensor){"kv", STATE, from->fp8_kv ? AS_FP8_KV : AS_ACTIVATION, FIXED, count, head_dim, NULL});
+    scene_fill(self, kv, count, from->fp8_kv ? DTYPE_F8 : self->precision, 0, 1);
+    for (int32_t token = 0; from->uneven_heads && token < pages * BATCH_PAGE_TOKENS; token++) {
+        for (int32_t head = 0; head < from->heads.kv_heads; head++) {
+            float *key = kv + key_offset(self, token / BATCH_PAGE_TOKENS, head, token);
+            resize_token(self, key, key + BATCH_PAGE_TOKENS * head_dim, head);
+        }
+    }
+    float largest = ldexpf(FP8_LARGEST, FP8_KV_MOST_EXPONENT);
+    for (size_t i = 0; from->fp8_kv && from->uneven_heads && i < count; i++) {
+        kv[i] = fabsf(kv[i]) > largest ? copysignf(largest, kv[i]) : kv[i];
+    }
+}
+
 /* The first pages belong to nobody and the next is the shared one. The rest are dealt out shuffled. */
 static void add_kv(scene *self) {
     int32_t owned = 0, dealt = 0;
@@ -56,9 +172,7 @@ static void add_kv(scene *self) {
     }
     int32_t *order = mem_alloc(owned, sizeof *order);
     scene_shuffle(self, order, owned);
-    size_t count = key_offset(self, SPARE_PAGES + 1 + owned, 0, 0);
-    scene_add_random(self, KV, (tensor){"kv", STATE, AS_ACTIVATION, FIXED, count, self->shape->heads.head_dim, NULL}, 0,
-                     1);
+    fill_pages(self, SPARE_PAGES + 1 + owned);
     for (int32_t position = 0; position < SPARE_PAGES * BATCH_PAGE_TOKENS; position++) {
         poison(self, position / BATCH_PAGE_TOKENS, position);
     }
@@ -78,9 +192,10 @@ static void add_kv(scene *self) {
 
 static void count_work(scene *self) {
     const head_layout *heads = &self->shape->heads;
+    size_t element_bytes = dtype_size(self->shape->fp8_kv ? DTYPE_F8 : self->precision);
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
         double position = self->sequences[i].position, rows = self->sequences[i].rows;
-        self->bytes += 2 * (position + rows) * heads->kv_heads * heads->head_dim * (double)dtype_size(self->precision);
+        self->bytes += 2 * (position + rows) * heads->kv_heads * heads->head_dim * (double)element_bytes;
         self->flops += 4 * rows * (position + (rows + 1) / 2) * heads->q_heads * heads->head_dim;
     }
 }
@@ -101,6 +216,14 @@ static void build(scene *self) {
     for (size_t i = 0; i < head_dim / 2; i++) {
         frequencies[i] = powf(10000, -2 * (float)i / (float)head_dim);
     }
+    for (int32_t row = 0; row < self->step.rows; row++) {
+        if (self->shape->uneven_heads) {
+            resize_row(self, row);
+        }
+        if (self->shape->fp8_kv) {
+            settle_keys(self, row);
+        }
+    }
     /* Rounding queries and keys to bf16 moves a score by about 0.005, and its weight by as large a share. */
     self->bf16_tolerance = 0.025;
     count_work(self);
@@ -110,6 +233,7 @@ static status call(const scene *self, const backend_interface *api, backend *dev
     return api->attend(device, &(attend_op){.out = at[OUT],
                                             .qkv = at[QKV],
                                             .kv = at[KV],
+                                            .kv_is_fp8 = self->shape->fp8_kv,
                                             .heads = self->shape->heads,
                                             .q_norm = at[Q_NORM],
                                             .k_norm = at[K_NORM],
@@ -118,16 +242,6 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                                             .rope_scale = rope_scale(self),
                                             .score_scale = score_scale(self),
                                             .window = self->shape->window});
-}
-
-static void rotate(double *out, const scene *self, const float *head, int norm, int32_t position) {
-    size_t half = self->shape->heads.head_dim / 2;
-    reference_norm(out, head, self->tensors[norm].values, 2 * half, NORM_EPSILON);
-    for (size_t i = 0; i < half; i++) {
-        double angle = (float)position * self->tensors[FREQUENCIES].values[i], low = out[i], high = out[half + i];
-        out[i] = (low * cos(angle) - high * sin(angle)) * rope_scale(self);
-        out[half + i] = (high * cos(angle) + low * sin(angle)) * rope_scale(self);
-    }
 }
 
 /* Scores are small here, so a double holds their exponentials as they are. */
@@ -139,17 +253,29 @@ static void attend_head(float *out, const scene *self, const float *kv, const ba
     for (int32_t seen = position; seen >= 0 && (!window || position - seen < window); seen--) {
         const float *key = kv + key_offset(self, page_of(self, sequence, seen), kv_head, seen);
         double score = 0;
+#pragma omp simd reduction(+ : score)
         for (size_t i = 0; i < head_dim; i++) {
             score += query[i] * key[i];
         }
         double weight = exp(score * score_scale(self));
         total += weight;
+#pragma omp simd
         for (size_t i = 0; i < head_dim; i++) {
             sums[i] += weight * key[BATCH_PAGE_TOKENS * head_dim + i];
         }
     }
     for (size_t i = 0; i < head_dim; i++) {
         out[i] = (float)(sums[i] / total);
+    }
+}
+
+static void store_head(float *stored, const scene *self, const double *head) {
+    size_t head_dim = self->shape->heads.head_dim;
+    for (size_t i = 0; i < head_dim; i++) {
+        stored[i] = (float)head[i];
+    }
+    if (self->shape->fp8_kv) {
+        round_to_fp8(stored, head, head_dim, 0);
     }
 }
 
@@ -163,10 +289,9 @@ static void attend_row(const scene *self, outcome *out, const batch_sequence *se
     for (int32_t head = 0; head < heads->kv_heads; head++) {
         float *stored = out->values[KV] + key_offset(self, page_of(self, sequence, position), head, position);
         rotate(turned, self, keys + head * head_dim, K_NORM, position);
-        for (size_t i = 0; i < head_dim; i++) {
-            stored[i] = (float)turned[i];
-            stored[BATCH_PAGE_TOKENS * head_dim + i] = values[head * head_dim + i];
-        }
+        store_head(stored, self, turned);
+        reference_norm(turned, values + head * head_dim, NULL, head_dim, 0);
+        store_head(stored + BATCH_PAGE_TOKENS * head_dim, self, turned);
     }
     for (int32_t head = 0; head < heads->q_heads; head++) {
         rotate(turned, self, queries + head * head_dim, Q_NORM, position);

@@ -1,27 +1,7 @@
-/* The shapes are those at which a backend changes its method. A batch of one-row sequences is a decode step, which the
- * CUDA backend pads and replays from a graph; any other it launches as it is. */
-#include "tests/kernels/scene.h"
+#include "tests/kernels/cases.h"
 
 // clang-format off
-#define DECODES(count) .sequences = {{1, 0, count, 0}}
-#define PROMPT(rows) .sequences = {{rows, 0, 1, 0}}
-#define SEQUENCES(...) .sequences = {__VA_ARGS__}
-/* One row at the end of a context of this length. */
-#define CONTEXT(length) {1, (length) - 1, 1, 0}
-#define CONTEXTS(count, first, step) {1, (first) - 1, count, step}
-#define CHUNK(rows, position) {rows, position, 1, 0}
-#define HEADS(q, kv, dim) .heads = {q, kv, dim, (q) / (kv), 0}
-
-#define PRODUCT(batch, rows, width, ...) \
-    {&PROJECT, #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), __VA_ARGS__}
-#define PLAIN .variants = 4
-#define BIASED .variants = 7
-#define EVERY .variants = 14
-#define ONLY(variant) .first_variant = (variant)
-
-#define MIXED SEQUENCES(CONTEXTS(3, 5, 70), CHUNK(45, 19), CONTEXT(600), CHUNK(3, 0))
-
-const shape CHECKED_SHAPES[] = {
+const shape PLAIN_SHAPES[] = {
     {&EMBED, "1 row", DECODES(1), .variants = 2, .weight_rows = 8, .columns = 8},
     {&EMBED, "11 decodes", DECODES(11), .variants = 2, .weight_rows = 200, .columns = 576},
     {&EMBED, "mixed", MIXED, .variants = 2, .weight_rows = 64, .columns = 4104},
@@ -115,6 +95,10 @@ const shape CHECKED_SHAPES[] = {
      .window = 33},
     {&ATTEND, "mixed norm", MIXED, HEADS(4, 2, 64), .head_norm = true},
     {&ATTEND, "mixed NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(4, 2, 64), .nan_sequence = true},
+    LONG_CHUNKS("", 64, .fp8_kv = false),
+    LONG_CHUNKS("", 128, .fp8_kv = false),
+    DRAFTS("", .fp8_kv = false),
+    {&ATTEND, "uneven heads", MIXED, HEADS(8, 4, 64), .uneven_heads = true},
     {&ATTEND, "head size 8", MIXED, HEADS(5, 1, 8), .head_norm = true},
     {&ATTEND, "head size 104", MIXED, HEADS(4, 2, 104), .head_norm = true},
     {&ATTEND, "head size 256", MIXED, HEADS(2, 1, 256)},
@@ -155,10 +139,23 @@ const shape TIMED_SHAPES[] = {
     PRODUCT(DECODES(16), 4096, 14336, ONLY(1)),
     PRODUCT(DECODES(64), 4096, 14336, ONLY(1)),
     PRODUCT(PROMPT(512), 6144, 4096, ONLY(0)),
+    NAMED_PRODUCT("lora", DECODES(1), 6144, 4096, ONLY(0), ONE_ADAPTER, .rank = 16),
+    NAMED_PRODUCT("lora", DECODES(1), 4096, 14336, ONLY(1), ONE_ADAPTER, .rank = 16),
+    NAMED_PRODUCT("lora", DECODES(16), 14336, 4096, ONLY(2), .adapters = 16, .rank = 16),
+    NAMED_PRODUCT("lora", DECODES(64), 4096, 14336, ONLY(1), .adapters = 32, .rank = 16),
+    NAMED_PRODUCT("lora", PROMPT(512), 6144, 4096, ONLY(0), ONE_ADAPTER, .rank = 16),
+    NAMED_PRODUCT("fp8", DECODES(1), 6144, 4096, ONLY(0), FP8),
+    NAMED_PRODUCT("fp8", DECODES(1), 14336, 4096, ONLY(2), FP8),
+    NAMED_PRODUCT("fp8", DECODES(16), 4096, 14336, ONLY(1), FP8),
+    NAMED_PRODUCT("fp8", DECODES(64), 4096, 14336, ONLY(1), FP8),
+    NAMED_PRODUCT("fp8", PROMPT(512), 6144, 4096, ONLY(0), FP8),
     {&ATTEND, "decode 1 x 256", SEQUENCES(CONTEXT(256)), HEADS(32, 8, 128)},
     {&ATTEND, "decode 1 x 8192", SEQUENCES(CONTEXT(8192)), HEADS(32, 8, 128)},
     {&ATTEND, "decode 64 x 512", SEQUENCES(CONTEXTS(64, 512, 0)), HEADS(32, 8, 128)},
     {&ATTEND, "prefill 2048", PROMPT(2048), HEADS(32, 8, 128)},
+    {&ATTEND, "fp8 decode 1 x 8192", SEQUENCES(CONTEXT(8192)), HEADS(32, 8, 128), FP8_KV},
+    {&ATTEND, "fp8 decode 64 x 512", SEQUENCES(CONTEXTS(64, 512, 0)), HEADS(32, 8, 128), FP8_KV},
+    {&ATTEND, "fp8 prefill 2048", PROMPT(2048), HEADS(32, 8, 128), FP8_KV},
     {&SAMPLE, "1 x 128256", DECODES(1), .variants = 4, .vocab_size = 128256},
     {&SAMPLE, "64 x 128256", DECODES(64), .vocab_size = 128256},
     {0},

@@ -121,7 +121,7 @@ status outcome_compare(const scene *from, const outcome *actual, const outcome *
                 compare_integers(&found, &row);
             } else if (item->role == OUTPUT ||
                        memcmp((const void *)row.actual, row.expected, width * sizeof(float)) != 0) {
-                compare_floats(&found, &row, tolerance, from->least_rms);
+                compare_floats(&found, &row, item->storage == AS_FP8_KV ? 0 : tolerance, from->least_rms);
             }
         }
     }

@@ -1,10 +1,10 @@
-#include "tests/kernels/scene.h"
+#include "tests/kernels/pool.h"
 
-enum { OUT, TABLE, LAST_TOKENS };
+enum { OUT, TABLE, LAST_TOKENS, POOL };
 
-/* Variant 1 holds the middle third of a vocabulary. */
+/* Odd variants hold the middle third of a vocabulary. */
 static int32_t first_token(const scene *self) {
-    return self->variant * self->shape->weight_rows;
+    return self->variant % 2 * self->shape->weight_rows;
 }
 
 static void build(scene *self) {
@@ -25,24 +25,35 @@ static void build(scene *self) {
     for (int32_t i = 1; i < self->step.sequence_count; i += 2) {
         self->tokens[self->sequences[i].first_row] = BATCH_LAST_SAMPLE;
     }
+    if (pool_is_wanted(self->shape)) {
+        pool_add(self, POOL,
+                 &(pool_layout){.a_length = rows, .parts = 1, .part_ends = {self->shape->columns}, .a_deviation = 1});
+        self->bf16_tolerance = 0.01;
+    }
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     matrix table = {at[TABLE], self->weight_type, self->shape->weight_rows, self->shape->columns, NULL};
-    return api->embed(device, &(embed_op){at[OUT], table, first_token(self), at[LAST_TOKENS], {0}});
+    return api->embed(device,
+                      &(embed_op){at[OUT], table, first_token(self), at[LAST_TOKENS], pool_site(self, at[POOL])});
 }
 
 static void reference(const scene *self, outcome *out) {
     const int32_t *last_tokens = (const int32_t *)self->tensors[LAST_TOKENS].values;
-    const batch_sequence *sequence = self->sequences;
     size_t columns = self->shape->columns;
     for (int32_t row = 0; row < self->step.rows; row++) {
-        sequence += row == sequence->first_row + sequence->rows;
-        int32_t token = self->tokens[row] == BATCH_LAST_SAMPLE ? last_tokens[sequence->slot] : self->tokens[row];
-        int32_t entry = token - first_token(self);
+        int32_t slot = scene_sequence_of(self, row)->slot;
+        int32_t entry =
+            (self->tokens[row] == BATCH_LAST_SAMPLE ? last_tokens[slot] : self->tokens[row]) - first_token(self);
         bool is_held = entry >= 0 && entry < self->shape->weight_rows;
+        pool_module module = pool_find(self, POOL, row, 0);
+        double shrunk[ADAPTER_MAX_RANK];
+        for (size_t i = 0; is_held && i < module.rank; i++) {
+            shrunk[i] = module.a[entry * module.rank + i];
+        }
         for (size_t i = 0; i < columns; i++) {
-            out->values[OUT][row * columns + i] = is_held ? self->tensors[TABLE].values[entry * columns + i] : 0;
+            out->values[OUT][row * columns + i] =
+                is_held ? (float)pool_adapt(&module, i, self->tensors[TABLE].values[entry * columns + i], shrunk) : 0;
         }
     }
 }

@@ -1,15 +1,17 @@
 /* Checks or times a backend's operations. The CPU backend answers to a double-precision reference, and the CUDA backend
- * to the CPU backend. */
+ * to the CPU backend. `kernels twin` holds the CPU backend to the reference on the GPU's cases, and needs no GPU. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "lib/backend/cpu/cpu.h"
 #include "lib/base/mem.h"
+#include "tests/kernels/pool.h"
 #include "tests/kernels/stage.h"
 
 typedef struct {
-    backend_kind kind;
+    backend_kind kind; /* whose cases these are */
+    bool on_gpu;
     bool times;
     const char *filter;
     stage cpu, cuda;
@@ -27,15 +29,32 @@ static status play_and_compare(session *self, stage *on, const scene *from, int3
     return result;
 }
 
+static status check_without_pool(session *self, const scene *from, const outcome *whole) {
+    scene bare;
+    outcome actual;
+    pool_remove(&bare, from);
+    outcome_start(&actual, &bare);
+    status result = stage_play(&self->cpu, &bare, from->step.rows, &actual);
+    pool_copy_adapted_rows(&actual, from, whole);
+    result = result ? result : outcome_compare(from, &actual, whole, SAME_BITS, &self->worst);
+    outcome_free(&actual);
+    return status_context(result, "other bits without the pool");
+}
+
+/* The levels take turns at the ways to cut a batch, so that a case meets each way once. */
 static status check_cpu_level(session *self, const scene *from, cpu_level level, const outcome *reference) {
-    int32_t rows = from->step.rows;
+    int32_t rows = from->step.rows, levels = (int32_t)cpu_best_level() + 1;
     const struct { int32_t threads, chunk_rows; } cuts[] = {{3, rows}, {1, rows <= 40 ? 1 : 5}, {2, rows / 2 + 1}};
+    int32_t turn = (self->passed + (int32_t)level) % levels;
     outcome whole;
     outcome_start(&whole, from);
     cpu_force(self->cpu.device, level, 1);
     status result = stage_play(&self->cpu, from, rows, &whole);
     result = result ? result : outcome_compare(from, &whole, reference, WITHIN_F32, &self->worst);
-    for (size_t i = 0; !result && i < (rows == 1 ? 1 : COUNT_OF(cuts)); i++) {
+    if (!result && from->shape->base && turn == 0) {
+        result = check_without_pool(self, from, &whole);
+    }
+    for (size_t i = turn; !result && i < (rows == 1 ? 1 : COUNT_OF(cuts)); i += levels) {
         cpu_force(self->cpu.device, level, cuts[i].threads);
         result = status_context(play_and_compare(self, &self->cpu, from, cuts[i].chunk_rows, &whole, SAME_BITS),
                                 "other bits on %d threads in chunks of %d", cuts[i].threads, cuts[i].chunk_rows);
@@ -48,9 +67,12 @@ static status check(session *self, const scene *from) {
     status result = STATUS_OK;
     outcome expected;
     outcome_start(&expected, from);
-    if (self->kind == BACKEND_CUDA) {
+    if (self->on_gpu) {
         result = status_context(stage_play(&self->cpu, from, from->step.rows, &expected), "the CPU twin");
         result = result ? result : play_and_compare(self, &self->cuda, from, from->step.rows, &expected, WITHIN_BF16);
+    } else if (self->kind == BACKEND_CUDA) {
+        from->shape->operation->reference(from, &expected);
+        result = play_and_compare(self, &self->cpu, from, from->step.rows, &expected, WITHIN_F32);
     } else {
         from->shape->operation->reference(from, &expected);
         for (cpu_level level = 0; !result && level <= cpu_best_level(); level++) {
@@ -70,13 +92,13 @@ static status time_scene(stage *on, const scene *from) {
 }
 
 static void run_shape(session *self, const shape *from) {
-    stage *subject = self->kind == BACKEND_CUDA ? &self->cuda : &self->cpu;
+    stage *subject = self->on_gpu ? &self->cuda : &self->cpu;
     char *name = str_format("%s %s", from->operation->name, from->name);
-    bool wanted = strstr(name, self->filter) && stage_supports(subject, from);
+    bool wanted = strstr(name, self->filter) && stage_supports(self->kind, from);
     free(name);
     for (int32_t i = 0; wanted && i < MAX_OF(from->variants, 1); i++) {
         scene current;
-        scene_build(&current, from, from->first_variant + i, backend_activation_type(self->kind));
+        scene_build(&current, from, from->first_variant + i, self->kind);
         status result = self->times ? time_scene(subject, &current) : check(self, &current);
         if (result) {
             printf("FAIL %s: %s\n", current.name.ptr, result->message);
@@ -88,22 +110,34 @@ static void run_shape(session *self, const shape *from) {
     }
 }
 
-static void run_all(session *self) {
-    int reported = 0;
-    for (const shape *from = self->times ? TIMED_SHAPES : CHECKED_SHAPES; from->operation; from++) {
+static void run_table(session *self, const char *title, const shape *table) {
+    int reported = self->passed + self->failed;
+    for (const shape *from = table; from->operation; from++) {
         run_shape(self, from);
         int cases = self->passed + self->failed - reported;
         if (!self->times && cases && from[1].operation != from->operation) {
-            printf("%-8s %4d cases; the worst passing row is at %.0f%% of its bound\n", from->operation->name, cases,
-                   100 * self->worst);
+            printf("%-8s %-8s %4d cases; the worst passing row is at %.0f%% of its bound\n", title,
+                   from->operation->name, cases, 100 * self->worst);
             reported += cases;
             self->worst = 0;
         }
     }
 }
 
+static void run_all(session *self) {
+    if (self->times) {
+        run_table(self, "timed", TIMED_SHAPES);
+        return;
+    }
+    run_table(self, "plain", PLAIN_SHAPES);
+    run_table(self, "adapted", ADAPTED_SHAPES);
+    run_table(self, "fp8", FP8_SHAPES);
+}
+
 static bool parse_arguments(session *self, int count, char **arguments) {
-    self->kind = count > 1 && strcmp(arguments[1], "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU;
+    const char *subject = count > 1 ? arguments[1] : "";
+    self->on_gpu = strcmp(subject, "cuda") == 0;
+    self->kind = self->on_gpu || strcmp(subject, "twin") == 0 ? BACKEND_CUDA : BACKEND_CPU;
     for (int i = 2; i < count; i++) {
         if (strcmp(arguments[i], "--time") == 0) {
             self->times = true;
@@ -113,19 +147,19 @@ static bool parse_arguments(session *self, int count, char **arguments) {
             self->filter = arguments[i];
         }
     }
-    return count > 1 && strcmp(arguments[1], backend_name(self->kind)) == 0;
+    return self->kind == BACKEND_CUDA || strcmp(subject, "cpu") == 0;
 }
 
 int main(int count, char **arguments) {
     session self = {.filter = ""};
     if (!parse_arguments(&self, count, arguments)) {
-        fprintf(stderr, "usage: kernels cpu|cuda [--time] [PART_OF_A_NAME]\n");
+        fprintf(stderr, "usage: kernels cpu|cuda|twin [--time] [PART_OF_A_NAME]\n");
         return 2;
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     log_setup("kernels", LOG_LEVEL_WARNING);
     status result = stage_open(&self.cpu, BACKEND_CPU);
-    if (!result && self.kind == BACKEND_CUDA) {
+    if (!result && self.on_gpu) {
         result = stage_open(&self.cuda, BACKEND_CUDA);
     }
     if (result) {

@@ -1,37 +1,61 @@
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
-#include "tests/kernels/scene.h"
+#include "tests/kernels/pool.h"
 
-enum { OUT, IN, WEIGHT, NORM, BIAS, NORMED_SCRATCH, PRODUCT_SCRATCH };
+enum { OUT, IN, WEIGHT, NORM, BIAS, NORMED_SCRATCH, PRODUCT_SCRATCH, SCALES, POOL };
 
 static const float NORM_EPSILON = 0.05f; /* large enough that leaving it out fails */
 
-/* The first four are those of a plain model, and the first seven use every epilogue with a bias. */
-static const struct {
+typedef struct {
     project_epilogue epilogue;
     bool norm, bias;
-} VARIANTS[] = {
-    {PROJECT_STORE, true, false},  {PROJECT_ADD, false, false},   {PROJECT_GATED, true, false},
-    {PROJECT_LOGITS, true, false}, {PROJECT_STORE, true, true},   {PROJECT_ADD, false, true},
-    {PROJECT_GATED, true, true},   {PROJECT_STORE, false, false}, {PROJECT_STORE, false, true},
-    {PROJECT_ADD, true, false},    {PROJECT_ADD, true, true},     {PROJECT_GATED, false, false},
-    {PROJECT_GATED, false, true},  {PROJECT_LOGITS, true, false},
+    int32_t parts; /* for adapters, if the weight has rows enough */
+} variant;
+
+/* The first four are those of a plain model, and the first seven use every epilogue with a bias. */
+static const variant VARIANTS[] = {
+    {PROJECT_STORE, true, false, 3},  {PROJECT_ADD, false, false, 1},   {PROJECT_GATED, true, false, 2},
+    {PROJECT_LOGITS, true, false, 1}, {PROJECT_STORE, true, true, 3},   {PROJECT_ADD, false, true, 1},
+    {PROJECT_GATED, true, true, 2},   {PROJECT_STORE, false, false, 1}, {PROJECT_STORE, false, true, 2},
+    {PROJECT_ADD, true, false, 2},    {PROJECT_ADD, true, true, 3},     {PROJECT_GATED, false, false, 2},
+    {PROJECT_GATED, false, true, 2},  {PROJECT_LOGITS, true, false, 1},
 };
 
-enum { WITHOUT_OUTPUTS = COUNT_OF(VARIANTS) - 1 };
+enum { FIRST_LOGITS = 3, WITHOUT_OUTPUTS = COUNT_OF(VARIANTS) - 1 };
+
+/* FP8 weights never give logits, and skip that variant. */
+static const variant *variant_of(const scene *self) {
+    return &VARIANTS[self->variant + (self->weight_type == DTYPE_F8 && self->variant >= FIRST_LOGITS)];
+}
 
 static project_epilogue epilogue_of(const scene *self) {
-    return VARIANTS[self->variant].epilogue;
+    return variant_of(self)->epilogue;
+}
+
+static int32_t border_multiple(const scene *self) {
+    return self->subject == BACKEND_CPU ? BACKEND_ROW_MULTIPLE : ADAPTER_PART_MULTIPLE;
+}
+
+static int32_t out_width(const scene *self) {
+    bool is_border = epilogue_of(self) == PROJECT_GATED && pool_is_wanted(self->shape);
+    return is_border ? ROUND_UP(self->shape->weight_rows, border_multiple(self)) : self->shape->weight_rows;
 }
 
 static int32_t weight_rows(const scene *self) {
-    return self->shape->weight_rows * (epilogue_of(self) == PROJECT_GATED ? 2 : 1);
+    return out_width(self) * (epilogue_of(self) == PROJECT_GATED ? 2 : 1);
+}
+
+/* Whether the subject rounds, and so must the twin. */
+static bool rounds_input(const scene *self) {
+    return self->shape->rounds_input && (self->subject == BACKEND_CPU || self->step.rows > BACKEND_STREAMED_ROWS);
 }
 
 static void add_out(scene *self, role kind) {
-    tensor out = {"out", kind, AS_ACTIVATION, PER_ROW, .count = self->shape->weight_rows};
+    tensor out = {"out", kind, AS_ACTIVATION, PER_ROW, .count = out_width(self)};
     if (epilogue_of(self) == PROJECT_ADD) {
         scene_add_random(self, OUT, out, 0, 1);
         return;
@@ -56,70 +80,185 @@ static void add_norm(scene *self) {
     }
 }
 
+/* Rows differ in scale, and every fifth has so large a one that many of its codes are subnormal. */
+static void add_fp8_weight(scene *self, tensor weight, float deviation) {
+    const float code_deviation = 250, small_share = 0x1p-14f;
+    size_t rows = weight_rows(self), columns = self->shape->columns;
+    float *codes = scene_add_random(self, WEIGHT, weight, 0, code_deviation), mean = deviation / code_deviation;
+    float *scales = scene_add_random(self, SCALES, (tensor){"scales", INPUT, AS_FLOAT, .count = rows}, mean, mean / 4);
+    for (size_t row = 3; row < rows; row += 5) {
+        scene_fill(self, codes + row * columns, columns, DTYPE_F8, 0, code_deviation * small_share);
+        scales[row] /= small_share;
+    }
+}
+
+static double normed(const scene *self, const float *in, size_t column) {
+    return self->tensors[NORM].values ? (double)in[column] * self->tensors[NORM].values[column] : in[column];
+}
+
+/* Gives a row a largest value of its own, and moves its others away from where FP8's rounding changes: far enough that
+ * the error of holding a normed value in bf16 cannot flip one. */
+static void shape_for_rounding(scene *self, float *in) {
+    const double margin = 0x1p-7 * 1.1;
+    size_t columns = self->shape->columns;
+    in[scene_random(self, (int32_t)columns)] = (float)(scene_random(self, 15) - 7);
+    double largest = 0;
+    for (size_t i = 0; i < columns; i++) {
+        largest = MAX_OF(largest, fabs(normed(self, in, i)));
+    }
+    for (size_t i = 0; i < columns; i++) {
+        double code = normed(self, in, i) / largest * FP8_LARGEST;
+        if (reference_round(code * (1 - margin), DTYPE_F8) != reference_round(code * (1 + margin), DTYPE_F8)) {
+            in[i] = (float)reference_round(in[i] * (1 - 3 * margin), self->precision);
+        }
+    }
+}
+
+/* A row of zeros needs the scale's lower bound. */
+static void shape_rows_for_rounding(scene *self) {
+    size_t columns = self->shape->columns;
+    for (int32_t row = 0; row < self->step.rows; row++) {
+        float *in = self->tensors[IN].values + row * columns;
+        if (row == 5) {
+            memset(in, 0, columns * sizeof *in);
+        } else {
+            shape_for_rounding(self, in);
+        }
+    }
+}
+
+/* Stacked parts are unequal, as q, k and v are. */
+static void add_pool(scene *self) {
+    int32_t rows = weight_rows(self), multiple = border_multiple(self), units = DIVIDE_UP(rows, multiple);
+    pool_layout layout = {.a_length = self->shape->columns,
+                          .parts = MIN_OF(variant_of(self)->parts, units),
+                          .a_deviation = 1 / sqrtf((float)self->shape->columns)};
+    for (int32_t part = 0; part < layout.parts; part++) {
+        int32_t end = (units - (layout.parts - 1 - part) * MAX_OF(units / 6, 1)) * multiple;
+        layout.part_ends[part] = epilogue_of(self) == PROJECT_GATED ? (part + 1) * rows / 2 : MIN_OF(end, rows);
+    }
+    strbuf_printf(&self->name, ", %d-part", layout.parts);
+    pool_add(self, POOL, &layout);
+}
+
 static void build(scene *self) {
     static const char *const NAMES[] = {"store", "add", "gated", "logits"};
     size_t rows = weight_rows(self), columns = self->shape->columns;
+    bool has_pool = pool_is_wanted(self->shape);
     strbuf_printf(&self->name, ", %s", NAMES[epilogue_of(self)]);
     scene_add_random(self, IN, (tensor){"in", INPUT, AS_ACTIVATION, PER_ROW, .count = columns}, 0, 1);
-    scene_add_random(self, WEIGHT, (tensor){"weight", INPUT, AS_WEIGHT, FIXED, .count = rows * columns}, 0,
-                     1 / sqrtf((float)columns));
-    add_out(self, scene_spoil_sequence(self, IN) ? STATE : OUTPUT);
-    if (VARIANTS[self->variant].norm) {
+    tensor weight = {"weight", INPUT, AS_WEIGHT, FIXED, .count = rows * columns};
+    float deviation = (has_pool ? 0.8f : 1) / sqrtf((float)columns);
+    if (self->weight_type == DTYPE_F8) {
+        add_fp8_weight(self, weight, deviation);
+    } else {
+        scene_add_random(self, WEIGHT, weight, 0, deviation);
+    }
+    if (variant_of(self)->norm) {
         add_norm(self);
     }
-    if (VARIANTS[self->variant].bias) {
+    if (self->shape->rounds_input) {
+        shape_rows_for_rounding(self);
+    }
+    add_out(self, scene_spoil_sequence(self, IN) ? STATE : OUTPUT);
+    if (variant_of(self)->bias) {
         strbuf_add(&self->name, STR(" bias"));
         scene_add_random(self, BIAS, (tensor){"bias", INPUT, AS_ACTIVATION, FIXED, .count = rows}, 0, 0.5f);
     }
-    if (epilogue_of(self) == PROJECT_GATED) {
+    if (epilogue_of(self) == PROJECT_GATED || (epilogue_of(self) == PROJECT_ADD && has_pool)) {
         scene_add(self, PRODUCT_SCRATCH, (tensor){"product_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = rows});
+    }
+    if (has_pool) {
+        add_pool(self);
     }
     /* Each rounding to bf16 costs 0.17% RMS, and 0.4% at worst. A gated product has more of them. */
     self->bf16_tolerance = epilogue_of(self) == PROJECT_GATED ? 0.015 : 0.01;
     self->least_rms = 1;
     self->bytes = (double)(rows * columns * dtype_size(self->weight_type));
-    self->flops = 2.0 * (double)(scene_elements(self, OUT) * rows * columns) / self->shape->weight_rows;
+    self->flops = 2.0 * (double)(scene_elements(self, OUT) * rows * columns) / out_width(self);
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     return api->project(
-        device, &(project_op){.out = at[OUT],
-                              .in = at[IN],
-                              .weight = {at[WEIGHT], self->weight_type, weight_rows(self), self->shape->columns, NULL},
-                              .norm = at[NORM],
-                              .bias = at[BIAS],
-                              .norm_epsilon = NORM_EPSILON,
-                              .epilogue = epilogue_of(self),
-                              .normed_scratch = at[NORMED_SCRATCH],
-                              .product_scratch = at[PRODUCT_SCRATCH]});
+        device,
+        &(project_op){.out = at[OUT],
+                      .in = at[IN],
+                      .weight = {at[WEIGHT], self->weight_type, weight_rows(self), self->shape->columns, at[SCALES]},
+                      .norm = at[NORM],
+                      .bias = at[BIAS],
+                      .norm_epsilon = NORM_EPSILON,
+                      .epilogue = epilogue_of(self),
+                      .adapters = pool_site(self, at[POOL]),
+                      .rounds_input = api->kind == BACKEND_CPU ? rounds_input(self) : self->shape->rounds_input,
+                      .normed_scratch = at[NORMED_SCRATCH],
+                      .product_scratch = at[PRODUCT_SCRATCH]});
 }
 
-static double product(const scene *self, const double *input, size_t row) {
-    size_t columns = self->shape->columns;
-    const float *weights = self->tensors[WEIGHT].values + row * columns, *bias = self->tensors[BIAS].values;
-    double sum = bias ? bias[row] : 0;
-    for (size_t i = 0; i < columns; i++) {
+static double dot(const double *input, const float *weights, size_t count) {
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (size_t i = 0; i < count; i++) {
         sum += input[i] * weights[i];
     }
     return sum;
 }
 
-static void reference(const scene *self, outcome *out) {
-    size_t columns = self->shape->columns, width = self->shape->weight_rows;
-    double *input = mem_alloc(columns, sizeof *input);
-    for (size_t index = 0; index < scene_elements(self, OUT) / width; index++) {
-        size_t row = epilogue_of(self) == PROJECT_LOGITS ? (size_t)self->outputs[index].row : index;
-        reference_norm(input, self->tensors[IN].values + row * columns, self->tensors[NORM].values, columns,
-                       NORM_EPSILON);
-        float *to = out->values[OUT] + index * width;
-        for (size_t i = 0; i < width; i++) {
-            double y = product(self, input, i);
-            if (epilogue_of(self) == PROJECT_GATED) {
-                y = y / (1 + exp(-y)) * product(self, input, width + i);
-            }
-            to[i] = (float)(epilogue_of(self) == PROJECT_ADD ? to[i] + y : y);
+static void round_row(double *out, const double *input, size_t count) {
+    double largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        largest = MAX_OF(fabs(input[i]), largest);
+    }
+    double scale = largest ? largest / FP8_LARGEST : 1;
+    for (size_t i = 0; i < count; i++) {
+        out[i] = reference_round(input[i] / scale, DTYPE_F8) * scale;
+    }
+}
+
+static void adapt(double *y, const scene *self, int32_t row, const double *input) {
+    size_t columns = self->shape->columns;
+    for (int32_t part = 0, start = 0; part < self->site.parts; start = self->site.part_ends[part++]) {
+        pool_module module = pool_find(self, POOL, row, part);
+        double shrunk[ADAPTER_MAX_RANK];
+        for (size_t i = 0; i < module.rank; i++) {
+            shrunk[i] = dot(input, module.a + i * columns, columns);
+        }
+        for (int32_t i = start; i < self->site.part_ends[part]; i++) {
+            y[i] = pool_adapt(&module, i - start, y[i], shrunk);
         }
     }
+}
+
+/* y[weight rows], with its bias. `input` is scratch for two rows. */
+static void multiply_row(double *y, const scene *self, int32_t row, double *input) {
+    size_t columns = self->shape->columns, rows = weight_rows(self);
+    const float *scales = self->tensors[SCALES].values, *bias = self->tensors[BIAS].values;
+    reference_norm(input, self->tensors[IN].values + row * columns, self->tensors[NORM].values, columns, NORM_EPSILON);
+    double *factors = input;
+    if (rounds_input(self)) {
+        factors = input + columns;
+        round_row(factors, input, columns);
+    }
+    for (size_t i = 0; i < rows; i++) {
+        y[i] = dot(factors, self->tensors[WEIGHT].values + i * columns, columns) * (scales ? scales[i] : 1);
+    }
+    adapt(y, self, row, input);
+    for (size_t i = 0; bias && i < rows; i++) {
+        y[i] += bias[i];
+    }
+}
+
+static void reference(const scene *self, outcome *out) {
+    size_t width = out_width(self);
+    double *input = mem_alloc(self->shape->columns, 2 * sizeof *input), *y = mem_alloc(weight_rows(self), sizeof *y);
+    for (size_t index = 0; index < scene_elements(self, OUT) / width; index++) {
+        multiply_row(y, self, epilogue_of(self) == PROJECT_LOGITS ? self->outputs[index].row : (int32_t)index, input);
+        float *to = out->values[OUT] + index * width;
+        for (size_t i = 0; i < width; i++) {
+            double value = epilogue_of(self) == PROJECT_GATED ? y[i] / (1 + exp(-y[i])) * y[width + i] : y[i];
+            to[i] = (float)(epilogue_of(self) == PROJECT_ADD ? to[i] + value : value);
+        }
+    }
+    free(y);
     free(input);
 }
 

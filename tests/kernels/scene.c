@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "lib/backend/draw.h"
+#include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 
 enum { SPARE_SLOTS = 3, RANDOM_BLOCK = 4096 };
@@ -37,6 +38,14 @@ void scene_spread_outputs(scene *self, int32_t stride) {
     }
 }
 
+const batch_sequence *scene_sequence_of(const scene *self, int32_t row) {
+    const batch_sequence *sequence = self->sequences;
+    while (row >= sequence->first_row + sequence->rows) {
+        sequence++;
+    }
+    return sequence;
+}
+
 static void build_batch(scene *self) {
     batch *step = &self->step;
     for (size_t run = 0; run < COUNT_OF(self->shape->sequences); run++) {
@@ -66,9 +75,10 @@ static void build_batch(scene *self) {
     scene_spread_outputs(self, step->rows);
 }
 
-void scene_build(scene *self, const shape *from, int32_t variant, dtype precision) {
-    static const dtype WEIGHT_TYPES[] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32};
-    *self = (scene){.shape = from, .variant = variant, .precision = precision};
+void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject) {
+    static const dtype WEIGHT_TYPES[] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_F8};
+    *self =
+        (scene){.shape = from, .variant = variant, .subject = subject, .precision = backend_activation_type(subject)};
     self->weight_type = WEIGHT_TYPES[from->weights];
     strbuf_printf(&self->name, "%s %s", from->operation->name, from->name);
     for (size_t i = 0; i < self->name.len; i++) {
@@ -114,12 +124,10 @@ float *scene_add(scene *self, int index, tensor description) {
     return values;
 }
 
-float *scene_add_random(scene *self, int index, tensor description, float mean, float deviation) {
-    float *values = add_zeroed(self, index, description), half_range = deviation * sqrtf(3);
-    size_t count = scene_elements(self, index);
-    dtype type = scene_type(self, index);
+void scene_fill(scene *self, float *values, size_t count, dtype type, float mean, float deviation) {
+    float half_range = deviation * sqrtf(3);
     uint64_t seed = draw_mix(self->random_state++);
-#pragma omp parallel for if (count > 4 * MIB)
+#pragma omp parallel for if (count > MIB)
     for (size_t start = 0; start < count; start += RANDOM_BLOCK) {
         float exact[RANDOM_BLOCK], rounded[RANDOM_BLOCK];
         size_t length = MIN_OF(count - start, RANDOM_BLOCK);
@@ -129,6 +137,11 @@ float *scene_add_random(scene *self, int index, tensor description, float mean, 
         dtype_convert(rounded, type, exact, DTYPE_F32, length);
         dtype_convert(values + start, DTYPE_F32, rounded, type, length);
     }
+}
+
+float *scene_add_random(scene *self, int index, tensor description, float mean, float deviation) {
+    float *values = add_zeroed(self, index, description);
+    scene_fill(self, values, scene_elements(self, index), scene_type(self, index), mean, deviation);
     return values;
 }
 
@@ -165,4 +178,15 @@ void reference_norm(double *out, const float *in, const float *norm, size_t coun
     for (size_t i = 0; i < count; i++) {
         out[i] = norm ? in[i] / sqrt(squares / (double)count + epsilon) * norm[i] : in[i];
     }
+}
+
+double reference_round(double value, dtype type) {
+    assert(type != DTYPE_F16);
+    if (type == DTYPE_F32 || value == 0 || isnan(value)) {
+        return (float)value;
+    }
+    bool is_fp8 = type == DTYPE_F8;
+    double last_place = is_fp8 ? ldexp(1, MAX_OF(ilogb(value), -6) - 3) : ldexp(1, ilogb(value) - 7);
+    double rounded = rint(value / last_place) * last_place;
+    return is_fp8 && fabs(rounded) > FP8_LARGEST ? copysign(FP8_LARGEST, value) : rounded;
 }

@@ -5,9 +5,17 @@
 #include "lib/backend/backend.h"
 #include "lib/base/str.h"
 
-enum { SCENE_MAX_TENSORS = 8, SCENE_MAX_SEQUENCES = 64 };
+enum { SCENE_MAX_TENSORS = 9, SCENE_MAX_SEQUENCES = 128 };
 
-typedef enum { AS_ACTIVATION, AS_WEIGHT, AS_FLOAT, AS_INTEGER } storage;
+typedef enum {
+    AS_ACTIVATION,
+    AS_WEIGHT,
+    AS_FLOAT,
+    AS_INTEGER,
+    AS_POOL,   /* the values are a pool of adapters with float activations */
+    AS_FP8_KV, /* the values are float pages that FP8 holds exactly; a head of NaN stands for garbage */
+} storage;
+
 typedef enum { FIXED, PER_ROW, PER_OUTPUT } extent;
 
 typedef enum {
@@ -62,26 +70,37 @@ typedef struct {
     int32_t variants; /* of the operation's list, from first_variant on; 0 means one */
     int32_t first_variant;
     bool nan_sequence; /* the second sequence's input is NaN */
+    bool gpu_only;     /* slow, and at no border of the CPU's */
 
     int32_t weight_rows, columns;
-    enum { WEIGHTS_BF16, WEIGHTS_F16, WEIGHTS_F32 } weights;
+    enum { WEIGHTS_BF16, WEIGHTS_F16, WEIGHTS_F32, WEIGHTS_FP8 } weights;
+    bool rounds_input;
+
+    /* Sequences take turns among `adapters` of them and, with `base`, none. Either field makes a pool. */
+    int32_t adapters;
+    bool base;
+    int32_t rank; /* 0 for a mixture */
 
     head_layout heads;
     int32_t window;
     bool head_norm;
     float rope_scale;
+    bool fp8_kv;
+    bool uneven_heads; /* their magnitudes differ by many powers of two */
 
     int32_t vocab_size, shard_width;
     logit_pattern logits;
     history_pattern history;
 } shape;
 
-extern const shape CHECKED_SHAPES[], TIMED_SHAPES[]; /* each ends with a NULL operation */
+/* Each ends with a NULL operation. */
+extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], TIMED_SHAPES[];
 
 struct scene {
     const shape *shape;
     int32_t variant;
     strbuf name;
+    backend_kind subject;
     dtype precision; /* in which activations are exact */
     dtype weight_type;
     uint64_t random_state;
@@ -93,6 +112,9 @@ struct scene {
     int32_t slots;
 
     tensor tensors[SCENE_MAX_TENSORS];
+    adapter_site site; /* without its pool */
+    size_t a_length;   /* as in pool_layout */
+    int32_t max_adapter_rank;
     bool has_results;
     double bf16_tolerance; /* of a row's RMS error, relative to its RMS */
     double least_rms;      /* stands in for the RMS of a short row that happens to be small */
@@ -100,7 +122,7 @@ struct scene {
 };
 
 /* The batch gets one output for each sequence, shuffled slots, and pages that are all 0. */
-void scene_build(scene *self, const shape *from, int32_t variant, dtype precision);
+void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject);
 void scene_free(scene *self);
 
 /* Adds a tensor full of NaN, or of zeros if AS_INTEGER, and returns its values. */
@@ -111,6 +133,9 @@ float *scene_add_random(scene *self, int index, tensor description, float mean, 
 bool scene_spoil_sequence(scene *self, int index);
 /* Gives an output to every `stride`-th row of a sequence, counting back from its last. */
 void scene_spread_outputs(scene *self, int32_t stride);
+/* Writes values as scene_add_random makes them. */
+void scene_fill(scene *self, float *values, size_t count, dtype type, float mean, float deviation);
+const batch_sequence *scene_sequence_of(const scene *self, int32_t row);
 int32_t scene_random(scene *self, int32_t bound);
 void scene_shuffle(scene *self, int32_t *values, int32_t count);
 size_t scene_elements(const scene *self, int index);
@@ -127,3 +152,5 @@ MUST_USE status outcome_compare(const scene *from, const outcome *actual, const 
 
 /* out = norm ? RMSNorm(in) * norm : in */
 void reference_norm(double *out, const float *in, const float *norm, size_t count, double epsilon);
+/* The nearest value of a type, from its definition and not from dtype_convert. */
+double reference_round(double value, dtype type);

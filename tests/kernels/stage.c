@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "lib/base/mem.h"
+#include "tests/kernels/formats.h"
 
 enum {
     POISON = 0xff, /* NaN in every type, so that reading a guard or a padding row shows too */
@@ -64,16 +65,12 @@ void stage_close(stage *self) {
     }
 }
 
-bool stage_supports(const stage *self, const shape *wanted) {
-    status refusal = wanted->heads.head_dim ? backend_check_head_dim(self->api->kind, wanted->heads.head_dim) : NULL;
-    bool supported = !refusal && (self->api->kind == BACKEND_CPU || wanted->weights == WEIGHTS_BF16);
+bool stage_supports(backend_kind kind, const shape *wanted) {
+    status refusal = wanted->heads.head_dim ? backend_check_head_dim(kind, wanted->heads.head_dim) : NULL;
+    bool has_weights = wanted->weights == WEIGHTS_BF16 || wanted->weights == WEIGHTS_FP8;
+    bool supported = !refusal && (kind == BACKEND_CPU ? !wanted->gpu_only : has_weights);
     status_free(refusal);
     return supported;
-}
-
-static dtype held_type(const performance *run, int index) {
-    return run->scene->tensors[index].storage == AS_ACTIVATION ? backend_activation_type(run->stage->api->kind)
-                                                               : scene_type(run->scene, index);
 }
 
 static size_t held_bytes(const performance *run, int index) {
@@ -81,7 +78,7 @@ static size_t held_bytes(const performance *run, int index) {
     size_t units = item->extent == PER_ROW      ? run->limits.max_rows
                    : item->extent == PER_OUTPUT ? run->limits.max_outputs
                                                 : 1;
-    return units * item->count * dtype_size(held_type(run, index));
+    return format_bytes(run->scene, index, run->stage->api->kind, units * item->count);
 }
 
 /* Leaves room for a backend to pad the batch. */
@@ -94,7 +91,9 @@ static backend_limits limits_for(const scene *from) {
                             .max_rows = MAX_OF(step->rows + SPARE_ROWS, sequences),
                             .max_outputs = MAX_OF(step->output_count, sequences),
                             .max_pages = step->page_count,
-                            .heads = heads};
+                            .heads = heads,
+                            .max_adapter_rank = from->max_adapter_rank,
+                            .max_fp8_columns = from->weight_type == DTYPE_F8 ? from->shape->columns : 0};
 }
 
 static status place_copy(performance *run) {
@@ -159,25 +158,19 @@ static elements elements_in(const chunk *part, const tensor *item) {
                : (elements){part->first_output * item->count, part->step.output_count * item->count};
 }
 
-/* Integers pass as f32, and must not be touched. */
-static void convert(void *to, dtype to_type, const void *from, dtype from_type, size_t count) {
-    if (to_type == from_type) {
-        memcpy(to, from, count * dtype_size(to_type));
-    } else {
-        dtype_convert(to, to_type, from, from_type, count);
-    }
-}
-
 static status upload(const performance *run, const chunk *part, int index) {
     const tensor *item = &run->scene->tensors[index];
     elements span = elements_in(part, item);
-    size_t bytes = held_bytes(run, index) + GUARD_BYTES, live_bytes = span.count * dtype_size(held_type(run, index));
+    const backend_interface *api = run->stage->api;
+    size_t bytes = held_bytes(run, index) + GUARD_BYTES;
+    size_t live_bytes = format_bytes(run->scene, index, api->kind, span.count);
     char *image = mem_resize(NULL, bytes, 1);
-    convert(image, held_type(run, index), item->values + span.first, DTYPE_F32, span.count);
+    format_encode(image, run->scene, index, api->kind, item->values + span.first, span.count);
     memset(image + live_bytes, POISON, bytes - live_bytes);
     status result = STATUS_OK;
     for (int32_t copy = 0; !result && copy < run->copies; copy++) {
-        result = run->stage->api->write(run->stage->device, run->at[copy][index], image, bytes);
+        result = (item->storage == AS_POOL ? api->upload : api->write)(run->stage->device, run->at[copy][index], image,
+                                                                       bytes);
     }
     free(image);
     return result;
@@ -207,11 +200,11 @@ static status check_guard(const performance *run, int index) {
 
 static status download(const performance *run, const chunk *part, int index, outcome *out) {
     elements span = elements_in(part, &run->scene->tensors[index]);
-    size_t bytes = span.count * dtype_size(held_type(run, index));
+    size_t bytes = format_bytes(run->scene, index, run->stage->api->kind, span.count);
     char *image = mem_resize(NULL, bytes, 1);
     status result = bytes ? run->stage->api->read(run->stage->device, image, run->at[0][index], bytes) : STATUS_OK;
     if (!result) {
-        convert(out->values[index] + span.first, DTYPE_F32, image, held_type(run, index), span.count);
+        format_decode(out->values[index] + span.first, run->scene, index, run->stage->api->kind, image, span.count);
     }
     free(image);
     return result;

@@ -11,7 +11,7 @@ typedef struct {
 
 MUST_USE status stage_open(stage *self, backend_kind kind);
 void stage_close(stage *self);
-bool stage_supports(const stage *self, const shape *wanted);
+bool stage_supports(backend_kind kind, const shape *wanted);
 
 /* Plays the batch in steps of up to `chunk_rows`, into a started outcome. A damaged guard is an error. */
 MUST_USE status stage_play(stage *self, const scene *from, int32_t chunk_rows, outcome *out);

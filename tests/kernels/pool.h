@@ -1,0 +1,32 @@
+/* A scene's adapters. Their offsets leave room for floats, so that they are the same on every backend. */
+#pragma once
+
+#include "tests/kernels/scene.h"
+
+typedef struct {
+    size_t a_length; /* of `a`, along its side that is not the rank */
+    int32_t parts, part_ends[ADAPTER_MAX_PARTS];
+    float a_deviation;
+} pool_layout;
+
+/* A module in the scene's own values. */
+typedef struct {
+    size_t rank;
+    float scale;
+    const float *a, *b, *gains;
+} pool_module;
+
+bool pool_is_wanted(const shape *from);
+/* Adds the pool as a tensor, sets the scene's site, and deals the adapters out to its sequences. */
+void pool_add(scene *self, int index, const pool_layout *layout);
+adapter_site pool_site(const scene *self, const void *pool);
+/* Its rank is 0 if the row is left as it is. */
+pool_module pool_find(const scene *self, int index, int32_t row, int32_t part);
+/* gains * (y + scale * b shrunk), for one row of the module's `b`. */
+double pool_adapt(const pool_module *module, size_t row, double y, const double *shrunk);
+/* The same scene without its pool, which shares everything else with `from`. */
+void pool_remove(scene *out, const scene *from);
+/* Copies the outputs of the rows that have an adapter. */
+void pool_copy_adapted_rows(outcome *to, const scene *from, const outcome *adapted);
+/* Writes the pool with `a` and `b` in the given type. What a narrower type frees is filled with NaN. */
+void pool_encode(char *image, const scene *from, int index, dtype activation_type);
