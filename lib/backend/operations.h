@@ -51,9 +51,12 @@ typedef struct {
     float norm_epsilon;
     project_epilogue epilogue;
     adapter_site adapters;
-    /* With FP8 weights: their input may be rounded to FP8 too, under a scale for each row. The CPU then always does so,
-     * and a GPU beyond BACKEND_STREAMED_ROWS, where it saves time. An adapter's input is never rounded. */
+    /* With FP8 weights: their input is rounded to FP8 too, under a scale for each row. A GPU takes no notice, and
+     * rounds just when there are more than BACKEND_STREAMED_ROWS, where it saves time. An adapter's input is never
+     * rounded. */
     bool rounds_input;
+    /* Nothing reads `out` but the next product, which has no norm and rounds its input, so it may be kept rounded. */
+    bool only_feeds_next;
     /* For a backend that does not fuse these stages. */
     void *normed_scratch;  /* [rows, weight.columns], with a norm */
     void *product_scratch; /* [rows, weight.rows], for PROJECT_GATED, and for PROJECT_ADD with a pool of adapters */
