@@ -1,6 +1,8 @@
 #include "lib/base/file.h"
 
+#include <fcntl.h>
 #include <stdio.h>
+#include <unistd.h>
 
 /* Reads to the end rather than trusting a size, so that pipes work too. */
 static status read_all(strbuf *out, FILE *file, const char *path, size_t max_bytes) {
@@ -34,8 +36,8 @@ static status check_utf8(str text, const char *path) {
                        (unsigned char)text.ptr[valid], line);
 }
 
-status file_read_text(strbuf *out, const char *path, size_t max_bytes) {
-    FILE *file = fopen(path, "rbe");
+/* Closes `file`, which is NULL if opening it has just failed. */
+static status read_text(strbuf *out, FILE *file, const char *path, size_t max_bytes) {
     if (!file) {
         return status_errno("cannot open %s", path);
     }
@@ -49,4 +51,17 @@ status file_read_text(strbuf *out, const char *path, size_t max_bytes) {
         strbuf_truncate(out, start);
     }
     return error;
+}
+
+status file_read_text(strbuf *out, const char *path, size_t max_bytes) {
+    return read_text(out, fopen(path, "rbe"), path, max_bytes);
+}
+
+status file_read_descriptor(strbuf *out, int descriptor, const char *path, size_t max_bytes) {
+    int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+    FILE *file = copy < 0 ? NULL : fdopen(copy, "rb");
+    if (copy >= 0 && !file) {
+        close(copy);
+    }
+    return read_text(out, file, path, max_bytes);
 }

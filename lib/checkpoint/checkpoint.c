@@ -9,8 +9,6 @@
 #include "lib/checkpoint/weight_files.h"
 
 enum {
-    FIRST_LAYER_ROLE = TENSOR_ATTENTION_NORM,
-    ROLE_COUNT = TENSOR_DOWN + 1,
     MAX_NAME_BYTES = 128,
     SAMPLE_COUNT = 256,
 };
@@ -22,61 +20,11 @@ struct checkpoint {
     const safetensor *tensors[MODEL_MAX_LAYERS][ROLE_COUNT][2]; /* [layer][role][bias]; NULL where there is none */
 };
 
-static const char *const role_names[ROLE_COUNT] = {
-    [TENSOR_EMBEDDING] = "model.embed_tokens",
-    [TENSOR_HEAD] = "lm_head",
-    [TENSOR_FINAL_NORM] = "model.norm",
-    [TENSOR_ATTENTION_NORM] = "input_layernorm",
-    [TENSOR_MLP_NORM] = "post_attention_layernorm",
-    [TENSOR_Q_NORM] = "self_attn.q_norm",
-    [TENSOR_K_NORM] = "self_attn.k_norm",
-    [TENSOR_Q] = "self_attn.q_proj",
-    [TENSOR_K] = "self_attn.k_proj",
-    [TENSOR_V] = "self_attn.v_proj",
-    [TENSOR_O] = "self_attn.o_proj",
-    [TENSOR_GATE] = "mlp.gate_proj",
-    [TENSOR_UP] = "mlp.up_proj",
-    [TENSOR_DOWN] = "mlp.down_proj",
-};
-
 /* Buffers that older versions of transformers saved, and that follow from the configuration. */
 static const char *const skipped_suffixes[] = {"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"};
 
-/* No rows means that the model lacks this role, and no columns that it is a vector. */
-typedef struct {
-    int32_t rows, columns;
-    bool has_bias;
-} role_shape;
-
-static role_shape shape_of(const model_config *config, tensor_role role) {
-    int32_t hidden = config->hidden_size;
-    int32_t queries = config->q_heads * config->head_dim, keys = config->kv_heads * config->head_dim;
-    const role_shape shapes[ROLE_COUNT] = {
-        [TENSOR_EMBEDDING] = {config->vocab_size, hidden, false},
-        [TENSOR_HEAD] = {config->tied_head ? 0 : config->vocab_size, hidden, false},
-        [TENSOR_FINAL_NORM] = {hidden, 0, false},
-        [TENSOR_ATTENTION_NORM] = {hidden, 0, false},
-        [TENSOR_MLP_NORM] = {hidden, 0, false},
-        [TENSOR_Q_NORM] = {config->qk_norm ? config->head_dim : 0, 0, false},
-        [TENSOR_K_NORM] = {config->qk_norm ? config->head_dim : 0, 0, false},
-        [TENSOR_Q] = {queries, hidden, config->qkv_bias},
-        [TENSOR_K] = {keys, hidden, config->qkv_bias},
-        [TENSOR_V] = {keys, hidden, config->qkv_bias},
-        [TENSOR_O] = {hidden, queries, config->o_bias},
-        [TENSOR_GATE] = {config->mlp_size, hidden, config->mlp_bias},
-        [TENSOR_UP] = {config->mlp_size, hidden, config->mlp_bias},
-        [TENSOR_DOWN] = {hidden, config->mlp_size, config->mlp_bias},
-    };
-    return shapes[role];
-}
-
 static str name_of(char buffer[MAX_NAME_BYTES], int32_t layer, tensor_role role, bool bias) {
-    const char *part = bias ? "bias" : "weight";
-    if ((int)role < FIRST_LAYER_ROLE) {
-        snprintf(buffer, MAX_NAME_BYTES, "%s.%s", role_names[role], part);
-    } else {
-        snprintf(buffer, MAX_NAME_BYTES, "model.layers.%d.%s.%s", layer, role_names[role], part);
-    }
+    snprintf(buffer, MAX_NAME_BYTES, "%s.%s", role_module_name(role, layer).text, bias ? "bias" : "weight");
     return str_of(buffer);
 }
 
@@ -144,7 +92,7 @@ static status claim(opener *self, int32_t layer, tensor_role role, bool bias, ro
 
 static status claim_layer(opener *self, int32_t layer) {
     for (tensor_role role = layer ? TENSOR_ATTENTION_NORM : TENSOR_EMBEDDING; (int)role < ROLE_COUNT; role++) {
-        role_shape shape = shape_of(&self->result->config, role);
+        role_shape shape = role_shape_of(&self->result->config, role);
         if (shape.rows) {
             TRY(claim(self, layer, role, false, shape));
         }

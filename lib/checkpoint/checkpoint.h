@@ -4,30 +4,11 @@
 
 #include "lib/base/status.h"
 #include "lib/base/vec.h"
-#include "lib/checkpoint/model_config.h"
+#include "lib/checkpoint/roles.h"
 
 enum { CHECKPOINT_FINGERPRINT_BYTES = 32 };
 
 typedef struct checkpoint checkpoint;
-
-/* Matrices are [outputs, inputs]. A vector counts as a matrix of one column. */
-typedef enum {
-    TENSOR_EMBEDDING, /* [vocab, hidden] */
-    TENSOR_HEAD,      /* [vocab, hidden]; not with tied_head */
-    TENSOR_FINAL_NORM,
-    /* The rest are in each layer. */
-    TENSOR_ATTENTION_NORM,
-    TENSOR_MLP_NORM,
-    TENSOR_Q_NORM, /* [head_dim], with qk_norm */
-    TENSOR_K_NORM,
-    TENSOR_Q,
-    TENSOR_K,
-    TENSOR_V,
-    TENSOR_O,
-    TENSOR_GATE,
-    TENSOR_UP,
-    TENSOR_DOWN,
-} tensor_role;
 
 typedef struct {
     tensor_role role;

@@ -8,6 +8,7 @@
 #include "lib/base/log.h"
 #include "lib/checkpoint/hub/download.h"
 #include "lib/checkpoint/model_config.h"
+#include "lib/checkpoint/peft.h"
 
 #define DEFAULT_REVISION "main"
 #define CONFIG_FILE "config.json"
@@ -29,6 +30,7 @@ static const struct {
 typedef struct {
     const hub_request *request;
     const char *revision;
+    bool is_adapter;
     arena pool;
     hub_settings settings;
     hub_cache cache;
@@ -50,6 +52,10 @@ static holding cache_holding(resolver *self, const char *commit) {
         return HOLDS_TOO_LITTLE;
     }
     const char *snapshot = hub_cache_snapshot(&self->cache, commit);
+    if (self->is_adapter) {
+        bool whole = has_file(self, snapshot, PEFT_CONFIG_FILE) && has_file(self, snapshot, PEFT_WEIGHTS_FILE);
+        return whole ? HOLDS_WEIGHTS : HOLDS_TOO_LITTLE;
+    }
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {
         if (small_files[i].required && !has_file(self, snapshot, small_files[i].name)) {
             return HOLDS_TOO_LITTLE;
@@ -125,6 +131,21 @@ static status fetch_small_files(resolver *self, const char *snapshot) {
     return indexed ? weight_files_of_index(&self->weights, &self->pool, snapshot) : STATUS_OK;
 }
 
+static status fetch_adapter_config(resolver *self) {
+    if (!file_names_have(&self->listed, PEFT_CONFIG_FILE)) {
+        return status_fail(STATUS_UNSUPPORTED, "the repository has no " PEFT_CONFIG_FILE ", so it is no PEFT adapter");
+    }
+    if (!file_names_have(&self->listed, PEFT_WEIGHTS_FILE)) {
+        return status_fail(STATUS_UNSUPPORTED, "%s",
+                           file_names_have(&self->listed, PEFT_PICKLE_FILE)
+                               ? PEFT_PICKLE_FILE " " PEFT_PICKLE_COMPLAINT
+                               : "the repository has no " PEFT_WEIGHTS_FILE);
+    }
+    VEC_PUSH(&self->small, PEFT_CONFIG_FILE);
+    VEC_PUSH(&self->weights, PEFT_WEIGHTS_FILE);
+    return hub_download(&self->source, &self->small, NULL);
+}
+
 static status update_cache(resolver *self, holding before) {
     const hub_request *request = self->request;
     self->source = (hub_source){.settings = &self->settings, .cache = &self->cache, .id = request->name};
@@ -132,11 +153,11 @@ static status update_cache(resolver *self, holding before) {
     /* With a whole copy at hand, a network that is down should not hold up the start. */
     TRY(fetch_listing(self, before == HOLDS_WEIGHTS ? 1 : HUB_METADATA_ATTEMPTS));
     const char *commit = self->source.commit, *snapshot = hub_cache_snapshot(&self->cache, commit);
-    TRY(fetch_small_files(self, snapshot));
+    TRY(self->is_adapter ? fetch_adapter_config(self) : fetch_small_files(self, snapshot));
     if (!request->skip_weights && cache_holding(self, commit) != HOLDS_WEIGHTS) {
-        self->vetted = true;
+        self->vetted = !self->is_adapter;
         TRY(request->vet ? request->vet(request->context, snapshot) : STATUS_OK);
-        TRY(hub_download(&self->source, &self->weights, "weights"));
+        TRY(hub_download(&self->source, &self->weights, self->is_adapter ? "adapter weights" : "weights"));
     }
     /* The ref moves last, and never to a lesser copy, so that a start without a network still finds the old one. */
     status error =
@@ -171,8 +192,8 @@ static status resolve_id(resolver *self, hub_model *out) {
             log_warning("%s: %s; using the cached commit %s", self->request->name, error->message, commit);
             status_free(error);
         } else {
-            return usable ? status_context(error, "cannot update the cached commit %s, which model.revision can name",
-                                           commit)
+            return usable ? status_context(error, "cannot update the cached commit %s, which %s can name", commit,
+                                           self->is_adapter ? "ID@COMMIT" : "model.revision")
                           : error;
         }
     }
@@ -180,6 +201,9 @@ static status resolve_id(resolver *self, hub_model *out) {
 }
 
 static status resolve_path(resolver *self, hub_model *out, const char *path, const struct stat *info) {
+    if (!S_ISDIR(info->st_mode) && self->is_adapter) {
+        return status_fail(STATUS_INVALID, "%s is a file; name the folder that holds " PEFT_CONFIG_FILE, path);
+    }
     if (!S_ISDIR(info->st_mode)) {
         bool gguf = str_ends_with(str_of(path), STR(".gguf"));
         return status_fail(STATUS_UNSUPPORTED,
@@ -201,7 +225,7 @@ static status resolve(resolver *self, hub_model *out) {
     if (!hub_is_id(name)) {
         return strstr(name, "://")
                    ? status_fail(STATUS_INVALID, "%s is a URL; name a folder, or a hub id such as owner/model", name)
-                   : status_errno("cannot open the model's folder %s", path);
+                   : status_errno("cannot open the %s's folder %s", self->is_adapter ? "adapter" : "model", path);
     }
     if (!hub_is_revision(self->revision)) {
         return status_fail(STATUS_INVALID, "the revision \"%s\" is not a branch, tag or commit", self->revision);
@@ -213,10 +237,11 @@ static status resolve(resolver *self, hub_model *out) {
                           name, self->revision);
 }
 
-status hub_resolve(hub_model *out, const hub_request *request) {
+static status resolve_request(hub_model *out, const hub_request *request, bool is_adapter) {
     *out = (hub_model){0};
     resolver self = {.request = request,
-                     .revision = request->revision && *request->revision ? request->revision : DEFAULT_REVISION};
+                     .revision = request->revision && *request->revision ? request->revision : DEFAULT_REVISION,
+                     .is_adapter = is_adapter};
     status error = resolve(&self, out);
     hub_http_close(self.source.http);
     VEC_FREE(&self.listed);
@@ -224,5 +249,21 @@ status hub_resolve(hub_model *out, const hub_request *request) {
     VEC_FREE(&self.weights);
     strbuf_free(&self.listing);
     arena_free(&self.pool);
+    return error;
+}
+
+status hub_resolve(hub_model *out, const hub_request *request) {
+    return resolve_request(out, request, false);
+}
+
+status hub_resolve_adapter(char **folder, const char *name) {
+    const char *at = strchr(name, '@');
+    char *id = str_copy((str){name, at ? (size_t)(at - name) : 0});
+    bool pinned = at && hub_is_id(id) && access(name, F_OK) != 0;
+    hub_model found;
+    status error =
+        resolve_request(&found, &(hub_request){.name = pinned ? id : name, .revision = pinned ? at + 1 : NULL}, true);
+    free(id);
+    *folder = found.folder;
     return error;
 }

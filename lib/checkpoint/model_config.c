@@ -149,6 +149,7 @@ static status read_layer_options(model_config *config, const json *root, const f
     double epsilon = DEFAULT_NORM_EPSILON;
     TRY(field_number(&epsilon, root, "rms_norm_eps"));
     TRY(field_bool(&config->tied_head, root, "tie_word_embeddings"));
+    config->declares_tied_head = config->tied_head;
     TRY(field_bool(&config->o_bias, kind->reads_attention_bias ? root : NULL, "attention_bias"));
     TRY(field_bool(&config->mlp_bias, kind->reads_mlp_bias ? root : NULL, "mlp_bias"));
     config->norm_epsilon = (float)epsilon;

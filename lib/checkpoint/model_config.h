@@ -18,7 +18,8 @@ typedef struct {
     int32_t q_heads, kv_heads, head_dim;
     int32_t max_context; /* the longest that the model supports, after rope scaling */
     float norm_epsilon;
-    bool tied_head; /* the head is the embedding */
+    bool tied_head;          /* the head is the embedding */
+    bool declares_tied_head; /* also where both are stored; PEFT goes by this */
     bool qkv_bias, o_bias, mlp_bias;
     bool qk_norm;
     dtype weight_type;                 /* that holds every matrix without loss: their common type, else f32 */

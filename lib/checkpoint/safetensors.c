@@ -161,7 +161,7 @@ static status parse_header(safetensors *file, const json **header, int64_t heade
 
 static status load(safetensors *file) {
     struct stat info;
-    if (file->descriptor < 0 || fstat(file->descriptor, &info) != 0) {
+    if (fstat(file->descriptor, &info) != 0) {
         return status_errno("cannot open %s", file->path);
     }
     if (!S_ISREG(info.st_mode)) {
@@ -186,10 +186,18 @@ static status load(safetensors *file) {
 }
 
 status safetensors_open(safetensors **out, const char *path) {
+    /* Without O_NONBLOCK, a named pipe would hang here. */
+    return safetensors_adopt(out, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), path);
+}
+
+status safetensors_adopt(safetensors **out, int descriptor, const char *path) {
+    *out = NULL;
+    if (descriptor < 0) {
+        return status_errno("cannot open %s", path);
+    }
     safetensors *file = mem_alloc(1, sizeof *file);
     file->path = arena_format(&file->pool, "%s", path);
-    /* Without O_NONBLOCK, a named pipe would hang here. */
-    file->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    file->descriptor = descriptor;
     status error = load(file);
     if (error) {
         safetensors_close(file);
@@ -202,9 +210,7 @@ void safetensors_close(safetensors *file) {
     if (!file) {
         return;
     }
-    if (file->descriptor >= 0) {
-        close(file->descriptor);
-    }
+    close(file->descriptor);
     arena_free(&file->pool);
     free(file);
 }

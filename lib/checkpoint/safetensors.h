@@ -38,6 +38,8 @@ typedef struct {
 
 /* Every error names the path. */
 MUST_USE status safetensors_open(safetensors **out, const char *path);
+/* The same for a file that is open already, which it then owns. A negative descriptor reports errno. */
+MUST_USE status safetensors_adopt(safetensors **out, int descriptor, const char *path);
 /* Accepts NULL. */
 void safetensors_close(safetensors *file);
 

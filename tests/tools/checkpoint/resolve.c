@@ -1,5 +1,5 @@
-/* resolve NAME REVISION MODE: prints what hub_resolve gives, as JSON. MODE is "serve", "plan" to skip the weights, or
- * "veto" to reject the small files. */
+/* resolve NAME REVISION MODE: prints what hub_resolve gives, as JSON. MODE is "serve", "plan" to skip the weights,
+ * "veto" to reject the small files, or "adapter" for hub_resolve_adapter. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,8 +24,9 @@ int main(int argc, char **argv) {
                            .revision = argv[2],
                            .skip_weights = strcmp(argv[3], "plan") == 0,
                            .vet = strcmp(argv[3], "veto") == 0 ? veto : NULL};
-    hub_model model;
-    status error = hub_resolve(&model, &request);
+    hub_model model = {.has_weights = true};
+    status error =
+        strcmp(argv[3], "adapter") == 0 ? hub_resolve_adapter(&model.folder, argv[1]) : hub_resolve(&model, &request);
     if (error) {
         fprintf(stderr, "%s\n", error->message);
         status_free(error);

@@ -1,0 +1,46 @@
+/* A LoRA adapter as one immutable byte string, the same for every world and backend. Options, file formats and DoRA's
+ * norms are all settled before it is made, so a rank only has to cut it. Pure: any thread may call these. */
+#pragma once
+
+#include "lib/checkpoint/checkpoint.h"
+
+enum { PACKED_HASH_BYTES = 32, PACKED_MAX_RANK = 512 };
+#define PACKED_MAX_BYTES ((size_t)4 << 30)
+
+typedef struct {
+    void *bytes; /* the owner frees it */
+    size_t size;
+    uint8_t hash[PACKED_HASH_BYTES];
+    int32_t modules, max_rank; /* for reports */
+} packed_adapter;
+
+typedef struct {
+    size_t offset; /* in the byte string */
+    dtype type;
+    int32_t rows, columns;
+} packed_tensor;
+
+/* A matrix's product y = W x becomes gains * (y + scale * b (a x)). The embedding counts as [hidden, vocab] here. */
+typedef struct {
+    tensor_role role;
+    int32_t layer, rank;
+    float scale;
+    packed_tensor a;     /* [rank, inputs] */
+    packed_tensor b;     /* [outputs, rank] */
+    packed_tensor gains; /* f32 [outputs, 1] with DoRA; otherwise it has no rows */
+} packed_module;
+
+/* Ordered by layer and then by role. The caller frees it, also after an error. */
+typedef VEC(packed_module) packed_modules;
+
+/* The embedding, the head, or one of a layer's seven projections. */
+bool packed_can_adapt(tensor_role role, int32_t layer);
+/* With the tensors' shapes, f32 as their type, and no offsets yet. */
+packed_module packed_module_make(const model_config *config, tensor_role role, int32_t layer, int32_t rank, bool dora);
+
+/* Gives the modules their offsets, and allocates a byte string whose tensors are zeros for the caller to fill. */
+MUST_USE status packed_create(packed_adapter *out, packed_modules *modules, size_t max_bytes);
+/* BLAKE2b. */
+void packed_hash(uint8_t out[PACKED_HASH_BYTES], const void *bytes, size_t size);
+/* Proves that the modules fit the model and fill the string exactly. It reads no tensor, so it is quick. */
+MUST_USE status packed_parse(packed_modules *out, const model_config *config, const void *bytes, size_t size);

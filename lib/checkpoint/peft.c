@@ -1,0 +1,159 @@
+#include "lib/checkpoint/peft.h"
+
+#include <fcntl.h>
+#include <float.h>
+#include <math.h>
+
+#include "lib/base/file.h"
+#include "lib/checkpoint/peft/base.h"
+#include "lib/checkpoint/peft/folder.h"
+#include "lib/checkpoint/peft/targets.h"
+#include "lib/checkpoint/peft/tensors.h"
+
+enum { MAX_CONFIG_BYTES = 1 << 20, MAX_CONFIG_VALUES = 1 << 14, CHECKED_AT_ONCE = 2048, QUOTED_BYTES = 200 };
+
+typedef struct {
+    const peft_request *request;
+    folder_file config_file, weights_file;
+    arena pool;
+    peft_options options;
+    packed_modules modules;
+    safetensors *weights;
+    peft_tensors tensors;
+} reader;
+
+static status explain_missing_weights(const peft_request *request) {
+    folder_file pickle;
+    status absent = folder_open(&pickle, request, PEFT_PICKLE_FILE);
+    status error = absent ? status_fail(STATUS_INVALID, "%s has no " PEFT_WEIGHTS_FILE, request->path)
+                          : status_fail(STATUS_UNSUPPORTED, "%s " PEFT_PICKLE_COMPLAINT, pickle.path);
+    status_free(absent);
+    folder_close(&pickle);
+    return error;
+}
+
+static status open_files(reader *self) {
+    TRY(folder_open(&self->config_file, self->request, PEFT_CONFIG_FILE));
+    status error = folder_open(&self->weights_file, self->request, PEFT_WEIGHTS_FILE);
+    if (error && error->code == STATUS_NOT_FOUND) {
+        status_free(error);
+        return explain_missing_weights(self->request);
+    }
+    return error;
+}
+
+static status choose_modules(reader *self, str text) {
+    const json *root = NULL;
+    TRY(json_parse(&root, &self->pool, text, MAX_CONFIG_VALUES));
+    TRY(peft_options_read(&self->options, root));
+    return peft_targets(&self->modules, &self->options, self->request->config, self->request->max_rank);
+}
+
+static status read_config(reader *self) {
+    const folder_file *file = &self->config_file;
+    strbuf text = {0};
+    status error = file_read_descriptor(&text, file->descriptor, file->path, MAX_CONFIG_BYTES);
+    error = error ? error : status_context(choose_modules(self, strbuf_view(&text)), "%s", file->path);
+    strbuf_free(&text);
+    return error;
+}
+
+/* Names prove nothing, since a model has many, so they only explain an adapter that does not fit. */
+static status name_both_bases(const reader *self, status misfit) {
+    str trained_on = self->options.trained_on;
+    const char *running = self->request->base_name;
+    if (!misfit || misfit->code == STATUS_IO || !trained_on.len || !running || str_is(trained_on, running)) {
+        return misfit;
+    }
+    status error = status_fail(misfit->code, "%s. It was trained on %.*s; this server runs %s", misfit->message,
+                               STR_ARG(str_excerpt(trained_on, QUOTED_BYTES)), running);
+    status_free(misfit);
+    return error;
+}
+
+static bool all_finite(const char *data, dtype type, size_t count) {
+    float values[CHECKED_AT_ONCE];
+    int finite = 1;
+    for (size_t done = 0; done < count; done += CHECKED_AT_ONCE) {
+        size_t now = MIN_OF(count - done, (size_t)CHECKED_AT_ONCE);
+        dtype_convert(values, DTYPE_F32, data + done * dtype_size(type), type, now);
+#pragma omp simd reduction(& : finite)
+        for (size_t i = 0; i < now; i++) {
+            finite &= fabsf(values[i]) <= FLT_MAX;
+        }
+    }
+    return finite;
+}
+
+static status copy_tensor(char *packed, const packed_tensor *to, const safetensor *from) {
+    char *data = packed + to->offset;
+    TRY(safetensor_read(from, data, to->type, to->columns, (safetensor_window){0, to->rows, 0, to->columns}));
+    return all_finite(data, to->type, (size_t)to->rows * to->columns)
+               ? STATUS_OK
+               : status_fail(STATUS_INVALID, "%s holds values that are not finite (NaN or infinity)",
+                             peft_tensor_name(from));
+}
+
+static status copy_tensors(const reader *self, char *packed) {
+    for (size_t i = 0; i < self->modules.count; i++) {
+        const packed_module *to = &self->modules.items[i];
+        const module_tensors *from = &self->tensors.modules.items[i];
+        TRY(peft_go_on(self->request));
+        TRY(copy_tensor(packed, &to->a, from->a));
+        TRY(copy_tensor(packed, &to->b, from->b));
+        TRY(from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+static status read_files(reader *self, packed_adapter *out) {
+    const peft_request *request = self->request;
+    TRY(read_config(self));
+    TRY(safetensors_adopt(&self->weights, fcntl(self->weights_file.descriptor, F_DUPFD_CLOEXEC, 0),
+                          self->weights_file.path));
+    TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->config)));
+    TRY(packed_create(out, &self->modules, request->max_bytes));
+    TRY(copy_tensors(self, out->bytes));
+    for (tensor_role role = TENSOR_EMBEDDING; request->base && role <= TENSOR_HEAD; role++) {
+        const safetensor *copy = self->tensors.base_copies[role];
+        TRY(copy ? name_both_bases(self, peft_compare_with_base(request, role, copy)) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+/* Whatever was read from files that changed meanwhile, an error included, may be a mix of two versions. */
+static status read_one_version(reader *self, packed_adapter *out) {
+    const peft_request *request = self->request;
+    TRY(open_files(self));
+    folder_let_settle(&self->config_file);
+    folder_let_settle(&self->weights_file);
+    status error = read_files(self, out);
+    if (folder_is_unchanged(&self->config_file, request) && folder_is_unchanged(&self->weights_file, request)) {
+        return error;
+    }
+    status_free(error);
+    return status_fail(STATUS_INVALID, "%s changed while it was being read; load it again once it is saved",
+                       request->path);
+}
+
+status peft_read(packed_adapter *out, const peft_request *request) {
+    *out = (packed_adapter){0};
+    reader self = {.request = request};
+    status error = read_one_version(&self, out);
+    if (!error && self.options.dora && request->base) {
+        error = peft_finish_gains(request, out->bytes, &self.modules);
+    }
+    if (error) {
+        free(out->bytes);
+        *out = (packed_adapter){0};
+    } else {
+        packed_hash(out->hash, out->bytes, out->size);
+    }
+    VEC_FREE(&self.tensors.modules);
+    safetensors_close(self.weights);
+    VEC_FREE(&self.modules);
+    arena_free(&self.pool);
+    folder_close(&self.weights_file);
+    folder_close(&self.config_file);
+    return error;
+}

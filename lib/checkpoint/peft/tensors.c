@@ -1,0 +1,148 @@
+#include "lib/checkpoint/peft/tensors.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "lib/base/map.h"
+#include "lib/checkpoint/peft.h"
+
+#define PREFIX "base_model.model."
+
+enum { QUOTED_BYTES = 200 };
+
+/* What sets the outputs and the inputs of each matrix. */
+static const char *const size_names[ROLE_COUNT][2] = {
+    [TENSOR_EMBEDDING] = {"hidden size", "vocabulary size"},
+    [TENSOR_HEAD] = {"vocabulary size", "hidden size"},
+    [TENSOR_Q] = {"query width", "hidden size"},
+    [TENSOR_K] = {"key width", "hidden size"},
+    [TENSOR_V] = {"value width", "hidden size"},
+    [TENSOR_O] = {"hidden size", "query width"},
+    [TENSOR_GATE] = {"MLP size", "hidden size"},
+    [TENSOR_UP] = {"MLP size", "hidden size"},
+    [TENSOR_DOWN] = {"hidden size", "MLP size"},
+};
+
+typedef struct {
+    map unclaimed; /* of tensors, by name */
+    arena pool;
+    const char *first_missing;
+} finder;
+
+/* One dimension that a tensor must have. */
+typedef struct {
+    int32_t size;
+    const char *name; /* NULL for the rank */
+} extent;
+
+const char *peft_tensor_name(const safetensor *tensor) {
+    return tensor->name.ptr + strlen(PREFIX);
+}
+
+static const safetensor *take(finder *self, const module_name *module, const char *suffix) {
+    return map_remove(&self->unclaimed, str_of(arena_format(&self->pool, PREFIX "%s.%s", module->text, suffix)));
+}
+
+static const safetensor *take_required(finder *self, const module_name *module, const char *suffix) {
+    const safetensor *tensor = take(self, module, suffix);
+    if (!tensor && !self->first_missing) {
+        self->first_missing = arena_format(&self->pool, "%s.%s", module->text, suffix);
+    }
+    return tensor;
+}
+
+static status expect_extent(const safetensor *tensor, int32_t dimension, extent wanted) {
+    if (tensor->dimensions != 2 || tensor->shape[dimension] == wanted.size) {
+        return STATUS_OK;
+    }
+    return status_fail(STATUS_INVALID, "%s has %" PRId64 " %s, but %s%s is %d", peft_tensor_name(tensor),
+                       tensor->shape[dimension], dimension ? "columns" : "rows", wanted.name ? "the model's " : "",
+                       wanted.name ? wanted.name : "its rank in " PEFT_CONFIG_FILE, wanted.size);
+}
+
+/* Accepts NULL: a tensor that is missing is reported last, since a stray one or a shape says more about the cause. */
+static status expect_matrix(const safetensor *tensor, extent rows, extent columns) {
+    if (!tensor) {
+        return STATUS_OK;
+    }
+    TRY(tensor->readable ? expect_extent(tensor, 1, columns) : STATUS_OK);
+    TRY(tensor->readable ? expect_extent(tensor, 0, rows) : STATUS_OK);
+    return safetensor_expect(tensor, rows.size, columns.size);
+}
+
+static status find_module(module_tensors *out, finder *self, packed_module *module) {
+    module_name name = role_module_name(module->role, module->layer);
+    bool embeds = module->role == TENSOR_EMBEDDING;
+    extent rank = {module->rank, NULL};
+    out->a = take_required(self, &name, embeds ? "lora_embedding_A" : "lora_A.weight");
+    out->b = take_required(self, &name, embeds ? "lora_embedding_B" : "lora_B.weight");
+    TRY(expect_matrix(out->a, rank, (extent){module->a.columns, size_names[module->role][1]}));
+    TRY(expect_matrix(out->b, (extent){module->b.rows, size_names[module->role][0]}, rank));
+    if (out->a && out->b) {
+        module->a.type = out->a->type;
+        module->b.type = out->b->type;
+    }
+    if (module->gains.rows) {
+        out->magnitudes = take(self, &name, "lora_magnitude_vector.weight");
+        out->magnitudes = out->magnitudes ? out->magnitudes : take_required(self, &name, "lora_magnitude_vector");
+    }
+    return out->magnitudes ? safetensor_expect(out->magnitudes, module->gains.rows, 0) : STATUS_OK;
+}
+
+/* PEFT saves the first name for a matrix that is adapted, and the second on request or after a resize. */
+static status find_base_copy(peft_tensors *out, finder *self, tensor_role role, const model_config *config) {
+    module_name name = role_module_name(role, 0);
+    const safetensor *copy = take(self, &name, "base_layer.weight");
+    out->base_copies[role] = copy ? copy : take(self, &name, "weight");
+    return expect_matrix(out->base_copies[role], (extent){config->vocab_size, "vocabulary size"},
+                         (extent){config->hidden_size, "hidden size"});
+}
+
+static status refuse_strays(const finder *self, const safetensors *file, const model_config *config) {
+    for (size_t i = 0; i < file->count; i++) {
+        str name = file->tensors[i].name;
+        if (map_get(&self->unclaimed, name)) {
+            return status_fail(STATUS_INVALID,
+                               "the tensor %.*s is no part of the adapter that " PEFT_CONFIG_FILE
+                               " describes for this %s model, whose %d layers have names such as " PREFIX "%s",
+                               STR_ARG(str_excerpt(name, QUOTED_BYTES)), config->family, config->layers,
+                               role_module_name(TENSOR_Q, 0).text);
+        }
+    }
+    return STATUS_OK;
+}
+
+static status find_all(peft_tensors *out, finder *self, packed_modules *modules, const safetensors *file,
+                       const model_config *config) {
+    for (size_t i = 0; i < file->count; i++) {
+        str name = file->tensors[i].name;
+        if (map_get(&self->unclaimed, name)) {
+            return status_fail(STATUS_INVALID, "the tensor %.*s is there twice",
+                               STR_ARG(str_excerpt(name, QUOTED_BYTES)));
+        }
+        map_put(&self->unclaimed, name, &file->tensors[i]);
+    }
+    VEC_EACH (module, modules) {
+        module_tensors found = {0};
+        TRY(find_module(&found, self, module));
+        VEC_PUSH(&out->modules, found);
+    }
+    TRY(find_base_copy(out, self, TENSOR_EMBEDDING, config));
+    TRY(find_base_copy(out, self, TENSOR_HEAD, config));
+    TRY(refuse_strays(self, file, config));
+    if (self->first_missing) {
+        return status_fail(STATUS_INVALID,
+                           PEFT_WEIGHTS_FILE " lacks the tensor %s, which " PEFT_CONFIG_FILE " calls for",
+                           self->first_missing);
+    }
+    return modules->count ? STATUS_OK : status_fail(STATUS_INVALID, "target_modules selects no matrix of the model");
+}
+
+status peft_tensors_find(peft_tensors *out, packed_modules *modules, const safetensors *file,
+                         const model_config *config) {
+    finder self = {0};
+    status error = find_all(out, &self, modules, file, config);
+    map_free(&self.unclaimed);
+    arena_free(&self.pool);
+    return error;
+}
