@@ -103,9 +103,9 @@ static void settle_keys(scene *self, int32_t row) {
     for (size_t head = heads->q_heads; head < (size_t)heads->q_heads + heads->kv_heads; head++) {
         float *key = self->tensors[QKV].values + row * self->tensors[QKV].count + head * heads->head_dim;
         while ((element = doubtful_element(self, key, position)) >= 0) {
-            float size = fabsf(key[element % half]) + fabsf(key[half + element % half]);
-            scene_fill(self, key + element % half, 1, self->precision, 0, size);
-            scene_fill(self, key + half + element % half, 1, self->precision, 0, size);
+            float *low = key + (element < half ? element : element - half), size = fabsf(*low) + fabsf(low[half]);
+            scene_fill(self, low, 1, self->precision, 0, size);
+            scene_fill(self, low + half, 1, self->precision, 0, size);
         }
     }
 }

@@ -9,13 +9,20 @@
 #include "tests/kernels/pool.h"
 #include "tests/kernels/stage.h"
 
+/* A sanitized case costs several times as much, so the levels take turns at the cases, and play half the variants. */
+#ifdef __SANITIZE_ADDRESS__
+static const bool IS_THINNED = true;
+#else
+static const bool IS_THINNED = false;
+#endif
+
 typedef struct {
     backend_kind kind; /* whose cases these are */
     bool on_gpu;
     bool times;
     const char *filter;
     stage cpu, cuda;
-    int passed, failed;
+    int shapes, passed, failed;
     double worst; /* among the current operation's cases, as a share of the bound */
 } session;
 
@@ -45,7 +52,7 @@ static status check_without_pool(session *self, const scene *from, const outcome
 static status check_cpu_level(session *self, const scene *from, cpu_level level, const outcome *reference) {
     int32_t rows = from->step.rows, levels = (int32_t)cpu_best_level() + 1;
     const struct { int32_t threads, chunk_rows; } cuts[] = {{3, rows}, {1, rows <= 40 ? 1 : 5}, {2, rows / 2 + 1}};
-    int32_t turn = (self->passed + (int32_t)level) % levels;
+    int32_t turn = (self->passed / levels + (int32_t)level) % levels;
     outcome whole;
     outcome_start(&whole, from);
     cpu_force(self->cpu.device, level, 1);
@@ -76,7 +83,9 @@ static status check(session *self, const scene *from) {
     } else {
         from->shape->operation->reference(from, &expected);
         for (cpu_level level = 0; !result && level <= cpu_best_level(); level++) {
-            result = check_cpu_level(self, from, level, &expected);
+            if (!IS_THINNED || level == self->passed % (cpu_best_level() + 1)) {
+                result = check_cpu_level(self, from, level, &expected);
+            }
         }
     }
     outcome_free(&expected);
@@ -96,7 +105,8 @@ static void run_shape(session *self, const shape *from) {
     char *name = str_format("%s %s", from->operation->name, from->name);
     bool wanted = strstr(name, self->filter) && stage_supports(self->kind, from);
     free(name);
-    for (int32_t i = 0; wanted && i < MAX_OF(from->variants, 1); i++) {
+    int32_t variants = MAX_OF(from->variants, 1), stride = IS_THINNED && !self->on_gpu && variants > 2 ? 2 : 1;
+    for (int32_t i = self->shapes++ % stride; wanted && i < variants; i += stride) {
         scene current;
         scene_build(&current, from, from->first_variant + i, self->kind);
         status result = self->times ? time_scene(subject, &current) : check(self, &current);

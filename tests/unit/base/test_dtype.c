@@ -1,4 +1,4 @@
-/* Every value of both 16-bit formats, against the definition of a binary float. */
+/* Every value of the 16-bit formats and of FP8, against the definition of a binary float. */
 #include <math.h>
 #include <stdint.h>
 
@@ -84,6 +84,64 @@ START_TEST(one_short_format_becomes_the_other_as_through_float) {
     ck_assert_int_eq(memcmp(direct, expected, sizeof direct), 0);
 }
 
+enum { FP8_CODES = 256, FP8_SIGN = 0x80, FP8_NAN = 0x7F };
+
+static const format fp8 = {DTYPE_F8, 3, 7, FP8_NAN};
+
+static int fp8_code(float value) {
+    uint8_t code;
+    dtype_convert(&code, DTYPE_F8, &value, DTYPE_F32, 1);
+    return code;
+}
+
+START_TEST(fp8_widens_exactly) {
+    uint8_t codes[FP8_CODES];
+    float wide[FP8_CODES];
+    for (int code = 0; code < FP8_CODES; code++) {
+        codes[code] = (uint8_t)code;
+    }
+    dtype_convert(wide, DTYPE_F32, codes, DTYPE_F8, FP8_CODES);
+    for (int code = 0; code < FP8_CODES; code++) {
+        int rest = code % FP8_SIGN;
+        ck_assert(rest == FP8_NAN ? isnan(wide[code]) : fabsf(wide[code]) == magnitude_of(&fp8, rest));
+        ck_assert(!signbit(wide[code]) == (code < FP8_SIGN));
+        ck_assert_int_eq(fp8_code(wide[code]), code);
+    }
+    ck_assert(wide[1] == 0x1p-9f && wide[FP8_NAN - 1] == 448);
+}
+
+START_TEST(fp8_rounds_to_nearest_even) {
+    for (int code = 0; code < FP8_NAN - 1; code++) {
+        float middle = (float)((magnitude_of(&fp8, code) + magnitude_of(&fp8, code + 1)) / 2);
+        ck_assert_int_eq(fp8_code(nextafterf(middle, 0)), code);
+        ck_assert_int_eq(fp8_code(-middle), FP8_SIGN + code + code % 2);
+        ck_assert_int_eq(fp8_code(nextafterf(middle, INFINITY)), code + 1);
+    }
+    ck_assert_int_eq(fp8_code(1e-45f), 0);
+}
+
+START_TEST(fp8_saturates_and_keeps_nan) {
+    const float large[] = {449, 464, 465, 480, 512, 3e38f, INFINITY};
+    for (size_t i = 0; i < COUNT_OF(large); i++) {
+        ck_assert_int_eq(fp8_code(large[i]), FP8_NAN - 1);
+        ck_assert_int_eq(fp8_code(-large[i]), FP8_SIGN + FP8_NAN - 1);
+    }
+    ck_assert_int_eq(fp8_code(NAN) % FP8_SIGN, FP8_NAN);
+}
+
+START_TEST(a_short_format_becomes_fp8_as_through_float) {
+    dtype from = formats[_i].type;
+    static float wide[PATTERNS];
+    static uint8_t direct[PATTERNS];
+    dtype_convert(wide, DTYPE_F32, all_patterns(), from, PATTERNS);
+    dtype_convert(direct, DTYPE_F8, all_patterns(), from, PATTERNS);
+    int wrong = 0;
+    for (int bits = 0; bits < PATTERNS; bits++) {
+        wrong += direct[bits] != fp8_code(wide[bits]);
+    }
+    ck_assert_int_eq(wrong, 0);
+}
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("dtype");
     TCase *tests = tcase_create("dtype");
@@ -91,6 +149,10 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, narrowing_rounds_to_nearest_even, 0, COUNT_OF(formats));
     tcase_add_loop_test(tests, narrowing_keeps_infinity_and_nan, 0, COUNT_OF(formats));
     tcase_add_loop_test(tests, one_short_format_becomes_the_other_as_through_float, 0, COUNT_OF(formats));
+    tcase_add_test(tests, fp8_widens_exactly);
+    tcase_add_test(tests, fp8_rounds_to_nearest_even);
+    tcase_add_test(tests, fp8_saturates_and_keeps_nan);
+    tcase_add_loop_test(tests, a_short_format_becomes_fp8_as_through_float, 0, COUNT_OF(formats));
     suite_add_tcase(suite, tests);
     return suite;
 }
