@@ -11,7 +11,9 @@ ARGS ?=
 PYTHON ?= .venv/bin/python
 JOBS ?= $(shell nproc)
 CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(firstword $(realpath $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)))
-CUDA_ARCHS ?= -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90]
+# Machine code for Ampere and Hopper, and PTX that the driver compiles for newer GPUs.
+CUDA_ARCHS ?= -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90a,code=sm_90a \
+	-gencode=arch=compute_90,code=compute_90
 
 PACKAGES := libuv libmicrohttpd libcjson inih libpcre2-8 libutf8proc libsodium libcurl
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wstrict-prototypes \

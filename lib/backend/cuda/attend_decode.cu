@@ -1,13 +1,12 @@
-/* Attention for sequences with one row, with the rotation and the KV write folded in. A block takes one part of one
- * context for the query heads of one KV head. Its warps take tiles of the part in turn, straight from the pages into
- * the tensor cores' registers, and the last block of a context to finish merges the parts. */
+/* Attention for sequences with one row or a few, with the rotation and the KV write folded in. A block takes one part
+ * of one context for the query heads of one KV head. Its warps take tiles of the part in turn, straight from the pages
+ * into the tensor cores' registers, and the last block of a context to finish merges the parts. */
 #include "lib/backend/cuda/heads.cuh"
 
 namespace {
 
 constexpr int WARPS = 4;
 constexpr int TILE_TOKENS = 16;
-constexpr int PREFETCH_TILES = 4; /* for each warp, while the kernel before this one runs */
 constexpr int HEADS = DECODE_BLOCK_HEADS;
 
 /* A softmax-weighted sum over some of a context. Scores are in units of log 2. */
@@ -33,6 +32,8 @@ struct partial_sum {
 template <int D> struct shared_memory {
     alignas(16) bf16 queries[HEADS][D + 4 * VECTOR]; /* padded against bank conflicts */
     alignas(16) float values[WARPS][HEADS][D + 4];
+    alignas(16) bf16 new_token[2][D]; /* its key and value, as a page holds them */
+    float new_scales[2];
     float maxima[WARPS][HEADS], totals[WARPS][HEADS];
     bool merges;
 };
@@ -49,26 +50,112 @@ struct work {
     }
 };
 
-template <int D> __device__ void prefetch_tiles(const attend_op &op, const work &block) {
-    int offset = threadIdx.x % WARP * LINE;
+/* A tile's keys and values, in the registers of a warp. In the scores and in the values a lane has the same four
+ * tokens. The products sum over k in any order, so lanes take whichever columns make their loads 16 bytes wide. */
+template <int D, bool FP8> struct kv_tile {
+    using vector = typename kv_page<D, FP8>::vector;
+    static constexpr int KEY_VECTORS = D / VECTOR / QUAD, VALUE_VECTORS = D / VECTOR / (WARP / QUAD);
+    vector keys[2][KEY_VECTORS], values[4][VALUE_VECTORS];
+    float scales[2][4];
+
+    __device__ static int token(int i) {
+        return i / 2 * 8 + 2 * (threadIdx.x % QUAD) + i % 2;
+    }
+
+    /* Which vector of a row is a lane's c-th, of COUNT. */
+    template <int COUNT> __device__ static int column(int lane, int c) {
+        constexpr int LANES = D / VECTOR / COUNT;
+        return FP8 && COUNT > 1 ? (c / 2 * LANES + lane) * 2 + c % 2 : c * LANES + lane;
+    }
+
+    template <bool CACHED, int COUNT>
+    __device__ static void load_row(vector (&to)[COUNT], const vector *row, int lane) {
 #pragma unroll
-    for (int i = 0; i < PREFETCH_TILES; i++) {
-        int tile = block.first_tile + threadIdx.x / WARP + i * WARPS;
-        if (tile < block.end_tile && offset < TILE_TOKENS * D) {
-            const bf16 *keys = cached_key<D>(op, block.page_of(tile), block.kv_head, tile * TILE_TOKENS);
-            prefetch_to_l2(keys + offset);
-            prefetch_to_l2(keys + VALUE_OFFSET<D> + offset);
+        for (int c = 0; c < COUNT; c += FP8 ? 2 : 1) {
+            const vector *from = row + column<COUNT>(lane, c);
+            if constexpr (FP8 && COUNT == 1) {
+                to[c] = CACHED ? __ldcg(from) : *from;
+            } else if constexpr (FP8) {
+                uint4 both = CACHED ? load_early((const uint4 *)from) : *(const uint4 *)from;
+                to[c] = {both.x, both.y};
+                to[c + 1] = {both.z, both.w};
+            } else {
+                to[c] = CACHED ? load_early(from) : *from;
+            }
         }
     }
-}
+
+    __device__ void load(kv_page<D, FP8> page, int first) {
+        int quad = threadIdx.x % WARP / QUAD;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            load_row<true>(keys[half], page.row(KEY, first) + (half * 8 + quad) * page.ROW, threadIdx.x % QUAD);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            load_row<true>(values[i], page.row(VALUE, first) + token(i) * page.ROW, quad);
+            if (FP8) {
+                float2 pair = __ldcg((const float2 *)(page.scale(i / 2, first) + token(i % 2 * 2)));
+                scales[i / 2][i % 2 * 2] = pair.x;
+                scales[i / 2][i % 2 * 2 + 1] = pair.y;
+            }
+        }
+    }
+
+    /* For the context's last tile, which was loaded before its new token was known, and has garbage after that. */
+    __device__ void end_with(const shared_memory<D> &shared, int last, bool is_new) {
+        int quad = threadIdx.x % WARP / QUAD;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            if (is_new && half * 8 + quad == last) {
+                load_row<false>(keys[half], (const vector *)shared.new_token[KEY], threadIdx.x % QUAD);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if (is_new && token(i) == last) {
+                load_row<false>(values[i], (const vector *)shared.new_token[VALUE], quad);
+                scales[KEY][i] = shared.new_scales[KEY];
+                scales[VALUE][i] = shared.new_scales[VALUE];
+            }
+            /* A weight of zero would not cancel a NaN that the page's last owner left. */
+#pragma unroll
+            for (int c = 0; c < VALUE_VECTORS; c++) {
+                values[i][c] = token(i) > last ? vector{} : values[i][c];
+            }
+        }
+    }
+
+    /* Columns 2 * m and 2 * m + 1 of the lane's values, transposed, as an mma's first operand. */
+    __device__ uint4 transposed_values(int m) const {
+        vector a = values[0][m / 4], b = values[1][m / 4], c = values[2][m / 4], d = values[3][m / 4];
+        if constexpr (FP8) {
+            auto word = [&](uint2 v) { return m % 4 < 2 ? v.x : v.y; };
+            auto low = [&](uint2 x, uint2 y) {
+                return m % 2 ? widen_pair<2, 6>(word(x), word(y)) : widen_pair<0, 4>(word(x), word(y));
+            };
+            auto high = [&](uint2 x, uint2 y) {
+                return m % 2 ? widen_pair<3, 7>(word(x), word(y)) : widen_pair<1, 5>(word(x), word(y));
+            };
+            return {low(a, b), high(a, b), low(c, d), high(c, d)};
+        } else {
+            constexpr unsigned LOWS = 0x5410, HIGHS = 0x7632;
+            auto pick = [&](uint4 x, uint4 y, unsigned halves) {
+                return __byte_perm(word_of(x, m % 4), word_of(y, m % 4), halves);
+            };
+            return {pick(a, b, LOWS), pick(a, b, HIGHS), pick(c, d, LOWS), pick(c, d, HIGHS)};
+        }
+    }
+};
 
 /* Leaves the rotated queries in shared memory. The last part, which alone reads them, stores the key and value. */
-template <int D> __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, const work &block) {
+template <int D, bool FP8>
+__device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, const work &block) {
     constexpr int EACH = HEADS / WARPS;
     int warp = threadIdx.x / WARP, position = block.item.position;
-    bool stores = block.item.part == block.item.parts - 1 && warp < 2;
+    bool stores = block.item.part == block.item.parts - 1 && warp < 2 && !block.item.rotated;
     rotation<D> turn(op, position);
-    bf16 *cached = cached_key<D>(op, block.pages[position / BATCH_PAGE_TOKENS], block.kv_head, position);
+    kv_page<D, FP8> page(op, block.pages[position / BATCH_PAGE_TOKENS], block.kv_head);
     wait_for_inputs();
 
     warp_head<D> queries[EACH] = {}, key_or_value = {};
@@ -80,14 +167,16 @@ template <int D> __device__ void take_new_token(shared_memory<D> &shared, const 
     }
     if (stores) {
         key_or_value.load(qkv_head<D>(op, block.item.row, op.heads.q_heads + warp * op.heads.kv_heads + block.kv_head));
-        if (warp == 0) {
+        if (warp == KEY) {
             turn.apply(key_or_value, op.k_norm, op.norm_epsilon);
         }
-        key_or_value.store(cached + warp * VALUE_OFFSET<D>);
+        cached_head<D, FP8> cached(key_or_value);
+        cached.store(shared.new_token[warp], &shared.new_scales[warp]);
+        cached.store(page.row(warp, position), page.scale(warp, position));
     }
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        if (i * WARPS + warp < block.heads) {
+        if (i * WARPS + warp < block.heads && !block.item.rotated) {
             turn.apply(queries[i], op.q_norm, op.norm_epsilon);
         }
         queries[i].store(shared.queries[i * WARPS + warp]);
@@ -95,57 +184,35 @@ template <int D> __device__ void take_new_token(shared_memory<D> &shared, const 
     __syncthreads();
 }
 
-/* Leaves each warp's partial sums in shared memory. Scores come out as [head, token], which is just how the second
- * product, values transposed times weights transposed, wants them. */
-template <int D> __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, const work &block) {
-    constexpr int ROW = D / VECTOR; /* vectors in a key */
-    int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / 4, in_quad = threadIdx.x % 4;
-    float scale = op.score_scale * LOG2_E, maximum = -INFINITY, total = 0;
-    float sums[D / 16][4] = {};
+/* One warp's softmax-weighted sums. Scores come out as [head, token], which is just how the second product, values
+ * transposed times weights transposed, wants them. */
+template <int D, bool FP8> struct warp_sums {
+    using tile_type = kv_tile<D, FP8>;
+    static constexpr float GAP = FP8 ? HALF_GAP : 1;
+    float sums[D / 16][4] = {}, maximum = -INFINITY, total = 0;
 
-    int tile = block.first_tile + warp;
-    int page = tile < block.end_tile ? block.page_of(tile) : 0;
-    for (; tile < block.end_tile; tile += WARPS) {
-        const uint4 *keys = (const uint4 *)cached_key<D>(op, page, block.kv_head, tile * TILE_TOKENS);
-        const uint4 *values = keys + VALUE_OFFSET<D> / VECTOR;
-        /* The lane's four tokens, in both the scores and the values, are these plus 0, 1, 8 and 9. */
-        int token = 2 * in_quad, position = tile * TILE_TOKENS + token;
-        uint4 k[2][D / 32], v[4][D / 64];
-#pragma unroll
-        for (int i = 0; i < 2 * D / 32; i++) {
-            k[i / (D / 32)][i % (D / 32)] = __ldcg(keys + (i / (D / 32) * 8 + quad) * ROW + i % (D / 32) * 4 + in_quad);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int step = i / 2 * 8 + i % 2;
-#pragma unroll
-            for (int c = 0; c < D / 64; c++) {
-                /* A weight of zero would not cancel a NaN that the page's last owner left. */
-                bool written = position + step <= block.item.position;
-                v[i][c] = written ? __ldcg(values + (token + step) * ROW + c * 8 + quad) : uint4{};
-            }
-        }
-        page = tile + WARPS < block.end_tile ? block.page_of(tile + WARPS) : 0;
-
+    __device__ void add(const tile_type &tile, const shared_memory<D> &shared, float scale, int first_seen,
+                        int last_seen) {
+        int quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
         float scores[2][4] = {};
 #pragma unroll
-        for (int c = 0; c < D / 32; c++) {
-            uint4 q = ((const uint4 *)shared.queries[quad])[c * 4 + in_quad];
+        for (int c = 0; c < tile.KEY_VECTORS; c++) {
+            uint4 q = ((const uint4 *)shared.queries[quad])[tile.template column<tile_type::KEY_VECTORS>(in_quad, c)];
+            q = FP8 ? scale_vector(q, GAP) : q;
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                mma(scores[half], {q.x, 0, q.y, 0}, k[half][c].x, k[half][c].y);
-                mma(scores[half], {q.z, 0, q.w, 0}, k[half][c].z, k[half][c].w);
+                mma_vectors(scores[half], q, {}, widen(tile.keys[half][c]));
             }
         }
         float weights[4], larger = maximum;
+        bool seen[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            int at = position + i / 2 * 8 + i % 2;
-            bool seen = at >= block.first_position && at <= block.item.position;
-            weights[i] = seen ? scores[i / 2][i % 2] * scale : -INFINITY;
+            seen[i] = tile.token(i) >= first_seen && tile.token(i) <= last_seen;
+            weights[i] = seen[i] ? scores[i / 2][i % 2] * (FP8 ? tile.scales[KEY][i] * GAP : 1) * scale : -INFINITY;
             larger = fmaxf(larger, weights[i]);
         }
-        larger = lanes_max<4>(larger);
+        larger = lanes_max<QUAD>(larger);
         float shrink = exp2_fast(maximum - larger);
         maximum = larger;
         total *= shrink;
@@ -153,6 +220,7 @@ template <int D> __device__ void attend_tiles(shared_memory<D> &shared, const at
         for (int i = 0; i < 4; i++) {
             weights[i] = exp2_fast(weights[i] - larger);
             total += weights[i];
+            weights[i] *= FP8 && seen[i] ? tile.scales[VALUE][i] * GAP : 1;
         }
 
         float shrinks[2] = {__shfl_sync(ALL_LANES, shrink, 8 * in_quad),
@@ -164,26 +232,53 @@ template <int D> __device__ void attend_tiles(shared_memory<D> &shared, const at
             for (int i = 0; i < 4; i++) {
                 sums[m][i] *= shrinks[i % 2];
             }
-            unsigned a = word_of(v[0][m / 4], m % 4), b = word_of(v[1][m / 4], m % 4);
-            unsigned c = word_of(v[2][m / 4], m % 4), d = word_of(v[3][m / 4], m % 4);
-            constexpr unsigned LOWS = 0x5410, HIGHS = 0x7632;
-            mma(sums[m],
-                {__byte_perm(a, b, LOWS), __byte_perm(a, b, HIGHS), __byte_perm(c, d, LOWS), __byte_perm(c, d, HIGHS)},
-                low, high);
+            mma(sums[m], tile.transposed_values(m), low, high);
         }
     }
 
-    shared.maxima[warp][quad] = maximum;
-    shared.totals[warp][quad] = lanes_sum<4>(total);
+    __device__ void publish(shared_memory<D> &shared) const {
+        int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
+        shared.maxima[warp][quad] = maximum;
+        shared.totals[warp][quad] = lanes_sum<QUAD>(total);
 #pragma unroll
-    for (int m = 0; m < D / 16; m++) {
+        for (int m = 0; m < D / 16; m++) {
+            int column = tile_type::template column<tile_type::VALUE_VECTORS>(quad, m / 4) * VECTOR + m % 4 * 2;
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            *(float2 *)&shared.values[warp][2 * in_quad + i][m / 4 * 64 + quad * 8 + m % 4 * 2] = {sums[m][i],
-                                                                                                   sums[m][i + 2]};
+            for (int i = 0; i < 2; i++) {
+                *(float2 *)&shared.values[warp][2 * in_quad + i][column] = {sums[m][i] * GAP, sums[m][i + 2] * GAP};
+            }
         }
+        __syncthreads();
     }
-    __syncthreads();
+};
+
+/* Leaves each warp's sums in shared memory. Its first tile is loaded while the kernel before this one still runs. */
+template <int D, bool FP8>
+__device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, const work &block) {
+    int index = block.first_tile + threadIdx.x / WARP, position = block.item.position;
+    int page = index < block.end_tile ? block.page_of(index) : 0;
+    kv_tile<D, FP8> tile;
+    auto load = [&] {
+        if (index < block.end_tile) {
+            tile.load({op, page, block.kv_head}, index * TILE_TOKENS);
+        }
+        page = index + WARPS < block.end_tile ? block.page_of(index + WARPS) : 0;
+    };
+    if (block.item.rotated) {
+        wait_for_inputs();
+    }
+    load();
+    take_new_token<D, FP8>(shared, op, block);
+
+    warp_sums<D, FP8> sums;
+    for (; index < block.end_tile; index += WARPS, load()) {
+        int first = index * TILE_TOKENS;
+        if (position - first < TILE_TOKENS) {
+            tile.end_with(shared, position - first, !block.item.rotated);
+        }
+        sums.add(tile, shared, op.score_scale * LOG2_E, block.first_position - first, position - first);
+    }
+    sums.publish(shared);
 }
 
 template <int D>
@@ -215,10 +310,7 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
 
     __syncthreads();
     if (threadIdx.x == 0) {
-        __threadfence();
-        /* The count wraps to zero with the last arrival, ready for the next launch. */
-        shared.merges = atomicInc(arrivals, block.item.parts - 1) == block.item.parts - 1;
-        __threadfence();
+        shared.merges = arrive_last(arrivals, block.item.parts);
     }
     __syncthreads();
     for (int at = threadIdx.x * 4; shared.merges && at < block.heads * D; at += WARPS * WARP * 4) {
@@ -233,7 +325,7 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
     }
 }
 
-template <int D>
+template <int D, bool FP8>
 __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM)
     attend_decode(attend_op op, const decode_item *items, const int32_t *pages, decode_scratch scratch,
                   int head_blocks) {
@@ -257,9 +349,7 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM)
     block.first_tile = first_tile + tiles * block.item.part / block.item.parts;
     block.end_tile = first_tile + tiles * (block.item.part + 1) / block.item.parts;
 
-    prefetch_tiles<D>(op, block);
-    take_new_token(shared, op, block);
-    attend_tiles(shared, op, block);
+    attend_tiles<D, FP8>(shared, op, block);
     write_result(shared, op, block, item_index,
                  scratch.arrivals + (item_index - block.item.part) * head_blocks + head_block, scratch.partials);
 }
@@ -269,6 +359,6 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM)
 cudaError_t launch_attend_decode(const attend_op *op, const device_batch *step, decode_scratch scratch,
                                  kernel_queue *queue) {
     int head_blocks = decode_head_blocks(&op->heads);
-    return launch(op->heads.head_dim == 64 ? attend_decode<64> : attend_decode<128>, step->item_count * head_blocks,
-                  WARPS * WARP, 0, queue, *op, step->items, step->pages, scratch, head_blocks);
+    return launch(KERNEL_FOR(op, attend_decode), step->item_count * head_blocks, WARPS * WARP, 0, queue, *op,
+                  step->items, step->pages, scratch, head_blocks);
 }

@@ -1,5 +1,6 @@
 /* Finds and opens a GPU, and exports the backend's table. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "lib/backend/cuda/state.h"
 #include "lib/base/mem.h"
@@ -60,6 +61,10 @@ static status take_device(backend *self) {
     CUDA_TRY(cudaStreamCreateWithFlags(&self->queue.stream, cudaStreamNonBlocking));
     int compiled_for = 0;
     CUDA_TRY(kernels_setup(&compiled_for));
+    if (getenv("LOCKSTEP_PORTABLE_KERNELS")) {
+        return STATUS_OK;
+    }
+    CUDA_TRY(hopper_setup(&self->has_hopper_kernels));
     /* Kernels built for an older architecture lack the waits that make overlapping safe, whatever they run on. */
     self->queue.can_overlap = compiled_for >= FIRST_OVERLAPPING_ARCHITECTURE * 10;
     return STATUS_OK;
@@ -107,6 +112,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .allocate = memory_allocate,
     .load = memory_load,
     .write = memory_write,
+    .upload = memory_upload,
     .read = memory_read,
     .prepare = steps_prepare,
     .submit = steps_submit,

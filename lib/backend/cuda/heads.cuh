@@ -1,20 +1,43 @@
 /* What the attention kernels share: where a head lies, and its norm and rotation. D is the head size. */
 #pragma once
 
-#include "lib/backend/cuda/primitives.cuh"
+#include <type_traits>
+
+#include "lib/backend/cuda/fp8.cuh"
+
+/* The instance of a kernel template <D, FP8> that an op needs. */
+#define KERNEL_FOR(op, kernel)                                                                                         \
+    ((op)->heads.head_dim == 64 ? ((op)->kv_is_fp8 ? kernel<64, true> : kernel<64, false>)                             \
+                                : ((op)->kv_is_fp8 ? kernel<128, true> : kernel<128, false>))
 
 /* Head `index` of a row, counting its queries, then its keys, then its values. */
 template <int D> __device__ inline bf16 *qkv_head(const attend_op &op, int row, int index) {
     return (bf16 *)op.qkv + ((size_t)row * (op.heads.q_heads + 2 * op.heads.kv_heads) + index) * D;
 }
 
-/* The key at `position`, which lies in `page`. Its value is VALUE_OFFSET<D> further on. */
-template <int D> __device__ inline bf16 *cached_key(const attend_op &op, int page, int kv_head, int position) {
-    size_t first = ((size_t)page * op.heads.kv_heads + kv_head) * 2 * BATCH_PAGE_TOKENS;
-    return (bf16 *)op.kv + (first + (unsigned)position % BATCH_PAGE_TOKENS) * D;
-}
+enum { KEY, VALUE };
 
-template <int D> constexpr int VALUE_OFFSET = BATCH_PAGE_TOKENS *D;
+/* One KV head's part of a page. */
+template <int D, bool FP8> struct kv_page {
+    using vector = std::conditional_t<FP8, uint2, uint4>;
+    static constexpr int ROW = D / VECTOR;
+    char *base;
+
+    kv_page() = default;
+
+    __device__ kv_page(const attend_op &op, int page, int kv_head) {
+        size_t bytes = FP8 ? fp8_kv_head_bytes(D) : 2 * BATCH_PAGE_TOKENS * D * sizeof(bf16);
+        base = (char *)op.kv + ((size_t)page * op.heads.kv_heads + kv_head) * bytes;
+    }
+
+    __device__ vector *row(int side, unsigned position) const {
+        return (vector *)base + (side * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS) * ROW;
+    }
+
+    __device__ float *scale(int side, unsigned position) const {
+        return (float *)row(2, 0) + side * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS;
+    }
+};
 
 /* The first position that the row at `position` sees. */
 __device__ inline int window_start(const attend_op &op, int position) {
@@ -37,6 +60,48 @@ template <int D> struct warp_head {
     __device__ void store(void *head) const {
         ((packed *)head)[threadIdx.x % WARP] = halves[0];
         ((packed *)head)[threadIdx.x % WARP + WARP] = halves[1];
+    }
+};
+
+/* A key or value as a page holds it. */
+template <int D, bool FP8> struct cached_head {
+    warp_head<D> head;
+
+    __device__ explicit cached_head(const warp_head<D> &from) : head(from) {}
+
+    __device__ void store(void *row, float *) const {
+        head.store(row);
+    }
+};
+
+template <int D> struct cached_head<D, true> {
+    static constexpr int PAIRS = warp_head<D>::PAIRS;
+    using packed = std::conditional_t<PAIRS == 1, uint8_t, uint16_t>;
+    packed halves[2];
+    float scale;
+
+    __device__ explicit cached_head(const warp_head<D> &from) {
+        float x[2][2] = {}, largest = 0;
+        bool finite = true;
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            float value = x[i / PAIRS][i % PAIRS] = from.halves[i / PAIRS].values[i % PAIRS];
+            largest = fmaxf(largest, fabsf(value));
+            finite &= isfinite(value);
+        }
+        scale = fp8_kv_scale(lanes_max(largest));
+        float inverse = 1 / scale;
+        scale = __all_sync(ALL_LANES, finite) ? scale : NAN;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            halves[i] = (packed)narrow_pair(x[i][0] * inverse, x[i][1] * inverse);
+        }
+    }
+
+    __device__ void store(void *row, float *row_scale) const {
+        ((packed *)row)[threadIdx.x % WARP] = halves[0];
+        ((packed *)row)[threadIdx.x % WARP + WARP] = halves[1];
+        *row_scale = scale;
     }
 };
 

@@ -18,9 +18,19 @@ status memory_allocate(backend *self, void **out, size_t bytes) {
                            free_bytes / MIB, DIVIDE_UP(bytes, MIB));
     }
     TRY(cuda_check(error, "cudaMalloc"));
-    VEC_PUSH(&self->allocations, *out);
+    VEC_PUSH(&self->allocations, (allocation){*out, bytes});
     CUDA_TRY(cudaMemsetAsync(*out, 0, bytes, self->queue.stream));
+    CUDA_TRY(cudaStreamSynchronize(self->queue.stream)); /* or the zeroing could overtake a load or an upload */
     return STATUS_OK;
+}
+
+allocation memory_holding(const backend *self, const void *address) {
+    VEC_EACH (block, &self->allocations) {
+        if ((uintptr_t)address - (uintptr_t)block->start < block->bytes) {
+            return *block;
+        }
+    }
+    return (allocation){(char *)address, 0};
 }
 
 typedef struct {
@@ -55,7 +65,6 @@ static void *load_thread(void *argument) {
 }
 
 status memory_load(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context) {
-    CUDA_TRY(cudaStreamSynchronize(self->queue.stream)); /* the zeroing must not overtake the copies */
     load_job job = {self->options.device, pieces, count, reader, context, 0};
     pthread_t threads[LOAD_THREADS - 1];
     size_t started = 0;
@@ -94,6 +103,20 @@ status memory_write(backend *self, void *to, const void *from, size_t bytes) {
     return STATUS_OK;
 }
 
+/* In pieces, so that a step's own copy never waits long for the bus. */
+status memory_upload(backend *self, void *to, const void *from, size_t bytes) {
+    upload_path *path = &self->uploads;
+    CUDA_TRY(cudaSetDevice(self->options.device));
+    for (size_t done = 0; done < bytes; done += WRITE_BUFFER_BYTES) {
+        size_t size = MIN_OF(bytes - done, WRITE_BUFFER_BYTES);
+        memcpy(path->memory, (const char *)from + done, size);
+        CUDA_TRY(cudaMemcpyAsync((char *)to + done, path->memory, size, cudaMemcpyHostToDevice, path->stream));
+        CUDA_TRY(cudaEventRecord(path->drained, path->stream));
+        CUDA_TRY(cudaEventSynchronize(path->drained));
+    }
+    return STATUS_OK;
+}
+
 status memory_read(backend *self, void *to, const void *from, size_t bytes) {
     CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, self->queue.stream));
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
@@ -102,7 +125,10 @@ status memory_read(backend *self, void *to, const void *from, size_t bytes) {
 
 status memory_open(backend *self) {
     write_ring *ring = &self->writes;
-    CUDA_TRY(cudaMallocHost((void **)&ring->memory, (size_t)WRITE_BUFFERS * WRITE_BUFFER_BYTES));
+    CUDA_TRY(cudaMallocHost((void **)&ring->memory, (size_t)(WRITE_BUFFERS + 1) * WRITE_BUFFER_BYTES));
+    self->uploads.memory = ring->memory + (size_t)WRITE_BUFFERS * WRITE_BUFFER_BYTES;
+    CUDA_TRY(cudaStreamCreateWithFlags(&self->uploads.stream, cudaStreamNonBlocking));
+    CUDA_TRY(cudaEventCreateWithFlags(&self->uploads.drained, cudaEventBlockingSync | cudaEventDisableTiming));
     for (int32_t i = 0; i < WRITE_BUFFERS; i++) {
         CUDA_TRY(cudaEventCreateWithFlags(&ring->drained[i], cudaEventBlockingSync | cudaEventDisableTiming));
     }
@@ -113,9 +139,15 @@ void memory_close(backend *self) {
     for (int32_t i = 0; i < WRITE_BUFFERS && self->writes.drained[i]; i++) {
         cudaEventDestroy(self->writes.drained[i]);
     }
+    if (self->uploads.drained) {
+        cudaEventDestroy(self->uploads.drained);
+    }
+    if (self->uploads.stream) {
+        cudaStreamDestroy(self->uploads.stream);
+    }
     cudaFreeHost(self->writes.memory);
-    VEC_EACH (allocation, &self->allocations) {
-        cudaFree(*allocation);
+    VEC_EACH (block, &self->allocations) {
+        cudaFree(block->start);
     }
     VEC_FREE(&self->allocations);
 }

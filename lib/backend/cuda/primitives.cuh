@@ -12,18 +12,30 @@
 using bf16 = __nv_bfloat16;
 
 constexpr int WARP = 32;
+constexpr int QUAD = 4;   /* lanes that share a row of an mma operand */
 constexpr int VECTOR = 8; /* bf16 values in a 16-byte access */
 constexpr int LINE = 64;  /* and in a cache line */
 constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
 constexpr float LOG2_E = 1.44269504f;
 
 __host__ __device__ constexpr int divide_up(int n, int unit) {
     return (n + unit - 1) / unit;
 }
 
+__host__ __device__ inline int output_width(const project_op &op) {
+    return op.epilogue == PROJECT_GATED ? op.weight.rows / 2 : op.weight.rows;
+}
+
 template <typename... Parameters, typename... Arguments>
 cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, kernel_queue *queue,
                    Arguments... arguments) {
+    if (shared_bytes > DEFAULT_SHARED_BYTES) {
+        if (cudaError_t error =
+                cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)) {
+            return error;
+        }
+    }
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -45,18 +57,37 @@ __device__ inline void wait_for_inputs() {
 #endif
 }
 
-/* For weights, which are read once a step and would only push activations out of the caches. It is no read-only load,
- * which the assembler would move below wait_for_inputs(). */
+/* For weights, which are read once a step and would only push all else out of the caches. Neither load is a read-only
+ * one, which the assembler would move below wait_for_inputs(). */
 __device__ inline uint4 load_streaming(const uint4 *from) {
     uint4 v;
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from));
+                 : "l"(from), "l"(policy));
+    return v;
+}
+
+/* For what other blocks read too. */
+__device__ inline uint4 load_early(const uint4 *from) {
+    uint4 v;
+    asm volatile("ld.global.cg.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
     return v;
 }
 
 __device__ inline void prefetch_to_l2(const void *line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+/* Publishes the block's writes. The last of `count` to arrive then sees them all, and leaves `arrivals` at zero. */
+__device__ inline bool arrive_last(uint32_t *arrivals, unsigned count) {
+    unsigned before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(arrivals), "r"(count - 1)
+                 : "memory");
+    return before == count - 1;
 }
 
 __device__ inline unsigned shared_address(const void *pointer) {
@@ -99,6 +130,23 @@ __device__ inline void mma(float (&c)[4], uint4 a, unsigned b0, unsigned b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+/* The same for a quad's 32 values of k, taken as its lanes loaded them. */
+__device__ inline void mma_vectors(float (&c)[4], uint4 top, uint4 bottom, uint4 b) {
+    mma(c, {top.x, bottom.x, top.y, bottom.y}, b.x, b.y);
+    mma(c, {top.z, bottom.z, top.w, bottom.w}, b.z, b.w);
+}
+
+__device__ inline unsigned multiply(unsigned a, unsigned b) {
+    constexpr unsigned MINUS_ZEROS = 0x80008000u;
+    unsigned product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(MINUS_ZEROS));
+    return product;
+}
+
+__device__ inline uint4 multiply(uint4 a, uint4 b) {
+    return {multiply(a.x, b.x), multiply(a.y, b.y), multiply(a.z, b.z), multiply(a.w, b.w)};
 }
 
 __device__ inline float exp2_fast(float x) {
@@ -153,17 +201,25 @@ template <int LANES = WARP> __device__ inline float lanes_max(float value) {
     return value;
 }
 
-/* Every thread gets the result, which is summed in a fixed order. */
-__device__ inline float block_sum(float value) {
+/* Every thread gets the result, which is combined in a fixed order. Zero must change nothing. */
+template <typename Lanes> __device__ inline float block_combine(float value, Lanes combine_lanes) {
     __shared__ float of_warp[WARP];
     int lane = threadIdx.x % WARP;
-    value = lanes_sum(value);
+    value = combine_lanes(value);
     __syncthreads(); /* an earlier call's readers are done */
     if (lane == 0) {
         of_warp[threadIdx.x / WARP] = value;
     }
     __syncthreads();
-    return lanes_sum(lane < blockDim.x / WARP ? of_warp[lane] : 0);
+    return combine_lanes(lane < blockDim.x / WARP ? of_warp[lane] : 0);
+}
+
+__device__ inline float block_sum(float value) {
+    return block_combine(value, [](float mine) { return lanes_sum(mine); });
+}
+
+__device__ inline float block_max(float magnitude) {
+    return block_combine(magnitude, [](float mine) { return lanes_max(mine); });
 }
 
 __device__ inline float rms_scale(float sum_of_squares, int count, float epsilon) {

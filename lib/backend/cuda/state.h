@@ -5,13 +5,14 @@
 #include <nccl.h>
 
 #include "lib/backend/backend.h"
+#include "lib/backend/cuda/choices.h"
 #include "lib/backend/cuda/staging.h"
 #include "lib/base/vec.h"
 
 enum {
     WRITE_BUFFERS = 8,
     WRITE_BUFFER_BYTES = 2 << 20,
-    MATMUL_CHOICES = 8, /* more than the distinct products of a step */
+    MATMUL_RECENT = 8, /* more than the distinct products of a step */
 };
 
 /* Pinned buffers, used in turn, through which `write` copies without waiting for the device. */
@@ -22,22 +23,35 @@ typedef struct {
     size_t used_bytes;
 } write_ring;
 
+/* The pinned buffer of `upload`, which belongs to the thread that calls it. */
 typedef struct {
-    int32_t rows, outputs, inputs, epilogue, has_bias;
-} matmul_shape;
+    char *memory; /* [WRITE_BUFFER_BYTES] */
+    cudaStream_t stream;
+    cudaEvent_t drained;
+} upload_path;
+
+typedef struct {
+    char *start;
+    size_t bytes;
+} allocation;
 
 typedef struct {
     cublasLtHandle_t handle;
     void *workspace;
-    /* Every layer asks for the same few shapes, so the latest choices are kept. */
-    matmul_shape shapes[MATMUL_CHOICES];
-    cublasLtMatmulAlgo_t algorithms[MATMUL_CHOICES];
+    matmul_choices choices;
+    bool may_time;
+    cudaEvent_t trial_ends[2];
+    size_t trial_runs;
+    /* Every layer asks for the same few shapes, so the latest algorithms are kept. */
+    matmul_shape shapes[MATMUL_RECENT];
+    cublasLtMatmulAlgo_t algorithms[MATMUL_RECENT];
     int32_t oldest;
 } matmul_state;
 
 /* The pass, recorded for steps that only decode and have at most `rows` rows. */
 typedef struct {
     int32_t rows;
+    bool adapted;
     cudaGraphExec_t graph;
 } recording;
 
@@ -52,10 +66,14 @@ typedef struct {
 typedef struct {
     backend_pass *pass;
     void *context;
-    staging_limits limits;
+    staging staging;
     void *batch_memory;
     device_batch batch; /* what the operations now being queued work on */
     decode_scratch scratch;
+    shrunk_rows shrunk;
+    rounded_rows rounded;
+    const void *rounded_already; /* the output of the last product, if it went to `rounded` instead */
+    VEC(void *) allocations;
     VEC(recording) recordings; /* by rising rows */
     step_slot slots[BACKEND_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
@@ -66,8 +84,10 @@ struct backend {
     struct cudaDeviceProp properties;
     kernel_queue queue;
     ncclComm_t communicator; /* NULL in a world of one */
-    VEC(void *) allocations;
+    bool has_hopper_kernels;
+    VEC(allocation) allocations;
     write_ring writes;
+    upload_path uploads;
     matmul_state matmul;
     step_state steps;
 };
@@ -81,12 +101,18 @@ void memory_close(backend *self);
 status memory_allocate(backend *self, void **out, size_t bytes);
 status memory_load(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context);
 status memory_write(backend *self, void *to, const void *from, size_t bytes);
+status memory_upload(backend *self, void *to, const void *from, size_t bytes);
+allocation memory_holding(const backend *self, const void *address);
 status memory_read(backend *self, void *to, const void *from, size_t bytes);
 
-/* matmul.c: out[rows, weight.rows] from in[rows, weight.columns], with the op's weight, bias, sum and output type. */
+/* matmul.c */
 MUST_USE status matmul_open(backend *self);
 void matmul_close(backend *self);
-MUST_USE status matmul_run(backend *self, void *out, const void *in, int32_t rows, const project_op *op);
+MUST_USE status matmul_check_fp8(const backend *self);
+/* Before any step: a new shape is then timed with each algorithm, which leaves garbage in its `out`. */
+void matmul_allow_timing(backend *self, bool allowed);
+/* For an op that has no norm and is not gated. `rounded`, if set, stands for its input. */
+MUST_USE status matmul_run(backend *self, const project_op *op, int32_t rows, rounded_rows rounded);
 
 /* collectives.c */
 int32_t collectives_version(void);
@@ -101,7 +127,7 @@ status steps_submit(backend *self, const batch *step);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
 void steps_close(backend *self);
 
-/* operations.c */
+/* operations.c, project.c */
 status operation_embed(backend *self, const embed_op *op);
 status operation_project(backend *self, const project_op *op);
 status operation_attend(backend *self, const attend_op *op);

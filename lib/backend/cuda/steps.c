@@ -10,9 +10,10 @@ static int32_t next_bucket(int32_t rows) {
     return rows + (rows < 16 ? rows : rows < 32 ? 8 : rows < 64 ? 16 : rows < 512 ? 32 : 64);
 }
 
+/* Of the batch that was planned last. */
 static status upload(backend *self, step_slot *slot, staging_shape shape, const batch *step) {
     step_state *steps = &self->steps;
-    staging_pack(slot->staged, shape, &steps->limits, step, slot->results);
+    staging_pack(&steps->staging, slot->staged, shape, step, slot->results);
     steps->batch = staging_view(steps->batch_memory, shape);
     CUDA_TRY(cudaMemcpyAsync(steps->batch_memory, slot->staged, staging_bytes(shape, step->page_count),
                              cudaMemcpyHostToDevice, self->queue.stream));
@@ -22,20 +23,20 @@ static status upload(backend *self, step_slot *slot, staging_shape shape, const 
 /* Loads the kernels and lets NCCL connect, which must not wait for a capture or for the first request. */
 static status run_on_padding(backend *self, int32_t rows) {
     step_state *steps = &self->steps;
-    TRY(upload(self, &steps->slots[0], staging_decode_shape(&steps->limits, rows), &(batch){0}));
+    TRY(upload(self, &steps->slots[0], staging_decode_shape(&steps->staging, rows, false), &(batch){0}));
     TRY(steps->pass(steps->context));
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     return STATUS_OK;
 }
 
-static status record(backend *self, int32_t rows) {
+static status record(backend *self, int32_t rows, bool adapted) {
     step_state *steps = &self->steps;
-    steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->limits, rows));
+    steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->staging, rows, adapted));
     CUDA_TRY(cudaStreamBeginCapture(self->queue.stream, cudaStreamCaptureModeRelaxed));
     status result = steps->pass(steps->context);
     cudaGraph_t graph = NULL;
     cudaError_t error = cudaStreamEndCapture(self->queue.stream, &graph);
-    recording made = {.rows = rows};
+    recording made = {.rows = rows, .adapted = adapted};
     if (!result && !error) {
         error = cudaGraphInstantiate(&made.graph, graph, 0);
     }
@@ -49,17 +50,43 @@ static status record(backend *self, int32_t rows) {
     return STATUS_OK;
 }
 
+static status record_buckets(backend *self, int32_t most_rows) {
+    for (int32_t rows = 1, last = 0; last < most_rows; rows = next_bucket(rows)) {
+        last = MIN_OF(rows, most_rows);
+        TRY(record(self, last, false));
+        if (self->steps.staging.limits.max_adapter_rank) {
+            TRY(record(self, last, true));
+        }
+    }
+    return STATUS_OK;
+}
+
+/* `out` points to a pointer. */
+static status allocate_zeros(backend *self, void *out, size_t bytes) {
+    void **memory = out;
+    if (bytes) {
+        CUDA_TRY(cudaMalloc(memory, bytes));
+        VEC_PUSH(&self->steps.allocations, *memory);
+        CUDA_TRY(cudaMemsetAsync(*memory, 0, bytes, self->queue.stream));
+    }
+    return STATUS_OK;
+}
+
 static status allocate_step_memory(backend *self) {
     step_state *steps = &self->steps;
-    const backend_limits *limits = &steps->limits.batch;
-    staging_shape largest = staging_largest_shape(&steps->limits);
-    size_t batch_bytes = staging_bytes(largest, limits->max_pages);
-    size_t partials = (size_t)largest.items * limits->heads.q_heads * (limits->heads.head_dim + DECODE_PARTIAL_EXTRA);
-    size_t arrival_bytes = sizeof(uint32_t) * largest.items * decode_head_blocks(&limits->heads);
-    CUDA_TRY(cudaMalloc(&steps->batch_memory, batch_bytes));
-    CUDA_TRY(cudaMalloc((void **)&steps->scratch.partials, partials * sizeof(float)));
-    CUDA_TRY(cudaMalloc((void **)&steps->scratch.arrivals, arrival_bytes));
-    CUDA_TRY(cudaMemsetAsync(steps->scratch.arrivals, 0, arrival_bytes, self->queue.stream));
+    const backend_limits *limits = &steps->staging.limits;
+    staging_shape largest = staging_largest_shape(&steps->staging);
+    size_t batch_bytes = staging_bytes(largest, limits->max_pages), items = largest.items, rows = largest.rows;
+    size_t partials = items * limits->heads.q_heads * (limits->heads.head_dim + DECODE_PARTIAL_EXTRA);
+    size_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 0;
+    steps->shrunk.max_rank = ROUND_UP(limits->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
+    size_t shrunk = MAX_OF(rows, SHRINK_SPLIT_ROWS) * ADAPTER_MAX_PARTS * steps->shrunk.max_rank;
+    TRY(allocate_zeros(self, &steps->batch_memory, batch_bytes));
+    TRY(allocate_zeros(self, &steps->scratch.partials, partials * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->scratch.arrivals, items * head_blocks * sizeof(uint32_t)));
+    TRY(allocate_zeros(self, &steps->shrunk.values, shrunk * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->rounded.values, rows * limits->max_fp8_columns));
+    TRY(allocate_zeros(self, &steps->rounded.scales, ROUND_UP(rows * sizeof(float), BACKEND_ALIGN_BYTES)));
     for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
         CUDA_TRY(cudaMallocHost(&slot->staged, batch_bytes));
         CUDA_TRY(cudaMallocHost((void **)&slot->results, MAX_OF(limits->max_outputs, 1) * sizeof *slot->results));
@@ -71,10 +98,13 @@ static status allocate_step_memory(backend *self) {
 status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context) {
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     steps_close(self);
+    self->steps = (step_state){.pass = pass, .context = context};
+    if (limits->max_fp8_columns) {
+        TRY(matmul_check_fp8(self));
+    }
     int32_t resident_blocks = self->properties.multiProcessorCount * DECODE_BLOCKS_PER_SM;
     int32_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 1;
-    self->steps =
-        (step_state){.pass = pass, .context = context, .limits = {*limits, MAX_OF(resident_blocks / head_blocks, 1)}};
+    staging_init(&self->steps.staging, limits, MAX_OF(resident_blocks / head_blocks, 1));
     TRY(allocate_step_memory(self));
 
     int32_t most =
@@ -83,10 +113,10 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
         TRY(run_on_padding(self, 1));
         TRY(run_on_padding(self, most));
     }
-    for (int32_t rows = 1, last = 0; last < most; rows = next_bucket(rows)) {
-        last = MIN_OF(rows, most);
-        TRY(record(self, last));
-    }
+    /* On a shared GPU, the times would be those of the other ranks' work. */
+    matmul_allow_timing(self, self->options.ranks_on_device == 1);
+    TRY(record_buckets(self, most));
+    matmul_allow_timing(self, false);
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     return STATUS_OK;
 }
@@ -94,7 +124,7 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
 static const recording *recording_for(const step_state *steps, const batch *step) {
     if (step->sequence_count == step->rows && step->output_count == step->rows) {
         VEC_EACH (candidate, &steps->recordings) {
-            if (candidate->rows >= step->rows) {
+            if (candidate->rows >= step->rows && candidate->adapted == (steps->staging.shape.row_adapter_tiles > 0)) {
                 return candidate;
             }
         }
@@ -104,17 +134,18 @@ static const recording *recording_for(const step_state *steps, const batch *step
 
 status steps_submit(backend *self, const batch *step) {
     step_state *steps = &self->steps;
-    if (step->page_count > steps->limits.batch.max_pages) {
+    if (step->page_count > steps->staging.limits.max_pages) {
         return status_fail(STATUS_INVALID, "a step names %d pages, and at most %d were planned for", step->page_count,
-                           steps->limits.batch.max_pages);
+                           steps->staging.limits.max_pages);
     }
     step_slot *slot = &steps->slots[steps->submitted++ % BACKEND_STEPS_IN_FLIGHT];
+    staging_plan(&steps->staging, step);
     const recording *recorded = recording_for(steps, step);
     if (recorded) {
-        TRY(upload(self, slot, staging_decode_shape(&steps->limits, recorded->rows), step));
+        TRY(upload(self, slot, staging_decode_shape(&steps->staging, recorded->rows, recorded->adapted), step));
         CUDA_TRY(cudaGraphLaunch(recorded->graph, self->queue.stream));
     } else {
-        TRY(upload(self, slot, staging_exact_shape(&steps->limits, step), step));
+        TRY(upload(self, slot, steps->staging.shape, step));
         TRY(steps->pass(steps->context));
     }
     slot->result_count = step->output_count;
@@ -144,7 +175,9 @@ void steps_close(backend *self) {
         cudaFreeHost(slot->results);
         cudaFreeHost(slot->staged);
     }
-    cudaFree(steps->scratch.arrivals);
-    cudaFree(steps->scratch.partials);
-    cudaFree(steps->batch_memory);
+    VEC_EACH (memory, &steps->allocations) {
+        cudaFree(*memory);
+    }
+    VEC_FREE(&steps->allocations);
+    staging_free(&steps->staging);
 }

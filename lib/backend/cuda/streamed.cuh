@@ -1,0 +1,91 @@
+/* What the products for few rows share. Reading the weights is all their cost, so a block loads its weights into
+ * registers while the kernels before it still run, and the memory bus stays busy across kernels. The norm costs no pass
+ * of its own: its gain multiplies the input on the way in, and its scale, one number for each row, the result. */
+#pragma once
+
+#include "lib/backend/cuda/fp8.cuh"
+
+/* A block makes TILE weight rows' results. In a gated product its first half are gate rows, and the rest their ups. */
+template <int TILE> struct weight_tile {
+    int columns, first_column, up_row;
+
+    __device__ explicit weight_tile(const project_op &op)
+        : columns(op.epilogue == PROJECT_GATED ? TILE / 2 : TILE), first_column(blockIdx.x * columns),
+          up_row(op.weight.rows / 2 - columns) {}
+
+    __device__ int weight_row(int i) const {
+        return first_column + i + (i < columns ? 0 : up_row);
+    }
+};
+
+/* The input that meets one 16-byte load of weights, which holds twice as many of them in FP8. */
+template <bool FP8, bool NORM> struct input_span {
+    static constexpr int VECTORS = FP8 ? 2 : 1;
+    uint4 x[VECTORS];
+
+    /* Adds each quad's squares to its element on the diagonal of `squares`. */
+    __device__ input_span(const project_op &op, const uint4 *row, int at, bool within, float (&squares)[4]) {
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            x[v] = within ? row[at * VECTORS + v] : uint4{};
+            if (NORM) {
+                mma_vectors(squares, x[v], {}, x[v]);
+                x[v] = multiply(x[v], within ? ((const uint4 *)op.norm)[at * VECTORS + v] : uint4{});
+            }
+            x[v] = FP8 ? scale_vector(x[v], HALF_GAP) : x[v];
+        }
+    }
+
+    __device__ void multiply_into(float (&sums)[4], uint4 top, uint4 bottom) const {
+        if constexpr (FP8) {
+            mma_vectors(sums, widen(uint2{top.x, top.y}), widen(uint2{bottom.x, bottom.y}), x[0]);
+            mma_vectors(sums, widen(uint2{top.z, top.w}), widen(uint2{bottom.z, bottom.w}), x[1]);
+        } else {
+            mma_vectors(sums, top, bottom, x[0]);
+        }
+    }
+};
+
+/* Whether this lane holds element [quad, quad] of an mma's result, and that element. */
+__device__ inline bool holds_diagonal() {
+    return threadIdx.x % QUAD == threadIdx.x % WARP / QUAD / 2;
+}
+
+__device__ inline float diagonal_of(const float (&c)[4], bool bottom) {
+    return threadIdx.x / QUAD % 2 ? c[2 * bottom + 1] : c[2 * bottom];
+}
+
+/* What turns one weight row's sum into its result. Fetched early, it arrives with the product. */
+struct epilogue {
+    float weight_scale = 1, offset = 0;
+
+    __device__ static size_t index_of(const project_op &op, int row, int column) {
+        return (size_t)row * output_width(op) + column;
+    }
+
+    __device__ void fetch(const project_op &op, int row, int weight_row) {
+        weight_scale = op.weight.scales ? op.weight.scales[weight_row] * HALF_GAP : 1;
+        offset = op.epilogue == PROJECT_ADD ? (float)((const bf16 *)op.out)[index_of(op, row, weight_row)] : 0;
+        offset += op.bias ? (float)((const bf16 *)op.bias)[weight_row] : 0;
+    }
+
+    __device__ static void store(const project_op &op, int row, int column, float y, float up) {
+        if (op.epilogue == PROJECT_LOGITS) {
+            ((float *)op.out)[index_of(op, row, column)] = y;
+        } else {
+            ((bf16 *)op.out)[index_of(op, row, column)] = op.epilogue == PROJECT_GATED ? silu_gate(y, up) : y;
+        }
+    }
+};
+
+/* Every block needs the gains the moment its input is ready, and a step's weights have long since evicted them. */
+template <bool NORM> __device__ inline void prefetch_norm(const project_op &op) {
+    for (int at = threadIdx.x * LINE; NORM && blockIdx.x == 0 && at < op.weight.columns; at += blockDim.x * LINE) {
+        prefetch_to_l2((const bf16 *)op.norm + at);
+    }
+}
+
+/* 16-byte loads in a row of the weight. */
+__host__ __device__ inline int weight_loads(const matrix &weight) {
+    return weight.columns / (weight.scales ? 2 * VECTOR : VECTOR);
+}
