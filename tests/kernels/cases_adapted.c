@@ -5,6 +5,7 @@
 #define LORA(batch, rows, width, ...) \
     {&PROJECT, "lora " #rows "x" #width " " #batch " " #__VA_ARGS__, batch, .weight_rows = (rows), .columns = (width), \
      __VA_ARGS__}
+#define LONG_MIXED SEQUENCES(CONTEXTS(9, 9, 1), {101, 0, 8, 3})
 #define LONG_PROMPTS SEQUENCES({401, 0, 4, 0}, CONTEXTS(5, 9, 1), {33, 0, 3, 0})
 
 const shape ADAPTED_SHAPES[] = {
@@ -57,6 +58,11 @@ const shape ADAPTED_SHAPES[] = {
     LORA(MIXED, 104, 776, PLAIN, BASE_AND(2), .rank = 512),
     LORA(SEQUENCES({3, 0, 120, 1}), 104, 72, PLAIN, BASE_AND(110), GPU_ONLY),
     LORA(LONG_PROMPTS, 104, 136, PLAIN, .adapters = 3, GPU_ONLY),
+    LORA(LONG_MIXED, 200, 72, EVERY, BASE_AND(7), GPU_ONLY),
+    LORA(LONG_MIXED, 104, 776, PLAIN, BASE_AND(2), .rank = 512, GPU_ONLY),
+    LORA(LONG_MIXED, 7000, 64, PLAIN, BASE_AND(3), GPU_ONLY),
+    LORA(LONG_MIXED, 104, 72, PLAIN, ONE_ADAPTER, .nan_sequence = true, GPU_ONLY),
+    LORA(SEQUENCES({1100, 0, 4, 0}), 104, 72, PLAIN, BASE_AND(2), GPU_ONLY),
     LORA(DECODES(5), 104, 72, PLAIN, BASE_AND(1), .nan_sequence = true),
     LORA(DECODES(5), 104, 72, PLAIN, ONE_ADAPTER, .nan_sequence = true),
     LORA(DECODES(20), 104, 72, PLAIN, .adapters = 2, .nan_sequence = true),
