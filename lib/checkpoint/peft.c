@@ -106,6 +106,37 @@ static status copy_tensors(const reader *self, char *packed) {
     return STATUS_OK;
 }
 
+static float element(const char *packed, const packed_tensor *tensor, size_t row, size_t column) {
+    float value;
+    dtype_convert(&value, DTYPE_F32,
+                  packed + tensor->offset + (row * tensor->columns + column) * dtype_size(tensor->type), tensor->type,
+                  1);
+    return value;
+}
+
+static bool are_transposes(const char *packed, const packed_tensor *tall, const packed_tensor *wide) {
+    bool same = tall->columns == wide->rows;
+    for (int32_t y = 0; same && y < tall->rows; y++) {
+        for (int32_t x = 0; x < tall->columns; x++) {
+            same &= element(packed, tall, y, x) == element(packed, wide, x, y);
+        }
+    }
+    return same;
+}
+
+/* PEFT loads tied factors into shared memory unless it casts them, so what unequal ones mean depends on the type. */
+static status check_tie(const reader *self, const char *packed) {
+    const packed_module *embedding = &self->modules.items[0], *head = embedding + 1;
+    bool tied =
+        self->options.ties_head && self->request->config->declares_tied_head && embedding->role == TENSOR_EMBEDDING;
+    if (!tied || (are_transposes(packed, &head->b, &embedding->a) && are_transposes(packed, &embedding->b, &head->a))) {
+        return STATUS_OK;
+    }
+    return status_fail(STATUS_INVALID,
+                       "ensure_weight_tying is true, but the factors of lm_head are not those of embed_tokens; to use "
+                       "each as it is, set it to false and name both in target_modules");
+}
+
 static status read_files(reader *self, packed_adapter *out) {
     const peft_request *request = self->request;
     TRY(read_config(self));
@@ -114,6 +145,7 @@ static status read_files(reader *self, packed_adapter *out) {
     TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->config)));
     TRY(packed_create(out, &self->modules, request->max_bytes));
     TRY(copy_tensors(self, out->bytes));
+    TRY(check_tie(self, out->bytes));
     for (tensor_role role = TENSOR_EMBEDDING; request->base && role <= TENSOR_HEAD; role++) {
         const safetensor *copy = self->tensors.base_copies[role];
         TRY(copy ? name_both_bases(self, peft_compare_with_base(request, role, copy)) : STATUS_OK);

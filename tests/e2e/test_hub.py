@@ -19,7 +19,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.fixtures.checkpoints import write_checkpoint
+from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, write_adapter
+from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.daemon import BUILD, SANITIZER_REPORT, Daemon, wait_until
 from tests.support.hub import REPOSITORY, Hub
 
@@ -440,3 +441,33 @@ def test_real_download(user: User) -> None:
     assert user.python(f"print(hf.hf_hub_download('{REAL_MODEL}', '{WEIGHTS}', local_files_only=True))") == str(weights)
     opened = subprocess.run([RESOLVE.with_name("inspect"), "open", folder], capture_output=True, check=True)
     assert json.loads(opened.stdout)["layers"] == 30
+
+
+# Adapters.
+
+
+def test_only_the_two_files_of_an_adapter_are_fetched(user: User, hub: Hub, tmp_path: Path) -> None:
+    versions = [write_adapter(tmp_path / str(seed), make_config(), seed=seed) for seed in range(2)]
+    hub.publish(versions[0], "v1")
+    hub.publish(versions[1], extra=dict.fromkeys(["tokenizer.json", "optimizer.bin", WEIGHTS], b"unused"))
+    for offline in "01":
+        user.env["HF_HUB_OFFLINE"] = offline
+        assert contents(user.fetch(mode="adapter")) == contents(versions[1])
+        assert contents(user.fetch(name=f"{REPOSITORY}@v1", mode="adapter")) == contents(versions[0])
+    assert [request.name for request in hub.weight_requests()] == [WEIGHTS_FILE] * 2
+
+
+def test_what_is_no_adapter_is_refused_before_a_download(user: User, hub: Hub, tmp_path: Path) -> None:
+    assert f"has no {CONFIG_FILE}" in user.refusal(mode="adapter")
+    folder = write_adapter(tmp_path / "pickled", make_config())
+    (folder / WEIGHTS_FILE).rename(folder / "adapter_model.bin")
+    hub.publish(folder)
+    assert "adapter_model.bin is a PyTorch pickle" in user.refusal(mode="adapter")
+    assert "name the folder" in user.refusal(name=str(folder / CONFIG_FILE), mode="adapter")
+    assert not hub.weight_requests()
+
+
+def test_an_adapters_folder_wins_over_a_hub_id(user: User, hub: Hub) -> None:
+    folder = write_adapter(user.home / f"{REPOSITORY}@v1", make_config())
+    assert user.fetch(name=f"{REPOSITORY}@v1", mode="adapter") == folder.resolve()
+    assert not hub.requests

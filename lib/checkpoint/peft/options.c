@@ -58,9 +58,12 @@ static status check_type(const json *root) {
 
 static status check_initialisation(const json *root) {
     const json *method = json_get(root, "init_lora_weights");
-    bool harmless = !method || method->type == JSON_BOOL;
+    if (!method) {
+        return STATUS_OK;
+    }
+    bool harmless = method->type == JSON_BOOL;
     for (size_t i = 0; i < COUNT_OF(harmless_initialisations); i++) {
-        harmless |= json_is(method, JSON_STRING) && strcasecmp(method->text.ptr, harmless_initialisations[i]) == 0;
+        harmless |= method->type == JSON_STRING && strcasecmp(method->text.ptr, harmless_initialisations[i]) == 0;
     }
     return harmless
                ? STATUS_OK
@@ -110,11 +113,14 @@ static status refuse_unsupported(const json *root) {
 /* One value of `type`, or a list of them. */
 static status read_selection(const json **out, const json *root, const char *key, json_type type) {
     const json *value = json_get(root, key);
-    bool ok = !value || value->type == type || value->type == JSON_ARRAY;
-    for (size_t i = 0; json_is(value, JSON_ARRAY) && i < value->count; i++) {
+    if (!value) {
+        return STATUS_OK;
+    }
+    bool ok = value->type == type || value->type == JSON_ARRAY;
+    for (size_t i = 0; value->type == JSON_ARRAY && i < value->count; i++) {
         ok &= value->items[i].type == type;
     }
-    *out = is_set(value) || json_is(value, JSON_INTEGER) ? value : NULL;
+    *out = is_set(value) || value->type == JSON_INTEGER ? value : NULL;
     return ok ? STATUS_OK
               : field_refuse(STATUS_INVALID, key, value, "must be %s or a list of them", json_type_name(type));
 }

@@ -21,7 +21,7 @@ enum {
 /* Both dialects accept these, and mean different things by them. */
 static const char *const ambiguous[] = {"{,", "[:"};
 
-struct matcher {
+struct name_matcher {
     map codes; /* by their whole source */
     size_t code_bytes;
     strbuf source;
@@ -37,8 +37,8 @@ static double thread_seconds(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-matcher *matcher_create(void) {
-    matcher *self = mem_alloc(1, sizeof *self);
+name_matcher *name_matcher_create(void) {
+    name_matcher *self = mem_alloc(1, sizeof *self);
     self->match = pcre2_match_data_create(1, NULL);
     self->limits = pcre2_match_context_create(NULL);
     if (!self->match || !self->limits) {
@@ -50,7 +50,7 @@ matcher *matcher_create(void) {
     return self;
 }
 
-void matcher_free(matcher *self) {
+void name_matcher_free(name_matcher *self) {
     size_t cursor = 0;
     for (pcre2_code *code = map_next(&self->codes, &cursor); code; code = map_next(&self->codes, &cursor)) {
         pcre2_code_free(code);
@@ -69,7 +69,7 @@ static status refuse(status_code code, str expression, const char *complaint, in
                        (const char *)cause);
 }
 
-static status compile(pcre2_code **out, matcher *self, str expression) {
+static status compile(pcre2_code **out, name_matcher *self, str expression) {
     for (size_t i = 0; i < COUNT_OF(ambiguous); i++) {
         if (strstr(self->source.ptr, ambiguous[i])) {
             return status_fail(STATUS_UNSUPPORTED, "\"%.*s\" holds \"%s\", which is not supported",
@@ -88,8 +88,8 @@ static status compile(pcre2_code **out, matcher *self, str expression) {
     return STATUS_OK;
 }
 
-status matcher_test(bool *matches, matcher *self, const char *before, str expression, const char *after,
-                    const char *name) {
+status name_matcher_test(bool *matches, name_matcher *self, const char *before, str expression, const char *after,
+                         const char *name) {
     if (self->code_bytes > MAX_CODE_BYTES ||
         (++self->tests % TESTS_BETWEEN_CLOCKS == 0 && thread_seconds() > self->deadline_seconds)) {
         return status_fail(STATUS_LIMIT, "the regular expressions together take more than %d seconds or %d MiB",

@@ -4,11 +4,11 @@
 
 #include "lib/base/str.h"
 
-typedef struct matcher matcher;
+typedef struct name_matcher name_matcher;
 
-__attribute__((returns_nonnull)) matcher *matcher_create(void);
-void matcher_free(matcher *self);
+__attribute__((returns_nonnull)) name_matcher *name_matcher_create(void);
+void name_matcher_free(name_matcher *self);
 
 /* As Python's re.match(before + expression + after, name). Errors quote the expression. */
-MUST_USE status matcher_test(bool *matches, matcher *self, const char *before, str expression, const char *after,
-                             const char *name);
+MUST_USE status name_matcher_test(bool *matches, name_matcher *self, const char *before, str expression,
+                                  const char *after, const char *name);

@@ -9,7 +9,7 @@ typedef struct {
     const peft_options *options;
     const model_config *config;
     int32_t max_rank;
-    matcher *expressions;
+    name_matcher *expressions;
 } selector;
 
 /* A lone value counts as a list of one. */
@@ -38,7 +38,7 @@ static bool lists_ending(const json *names, str name) {
 
 /* As Python's re.fullmatch. Flags such as (?i) stay in force inside the group. */
 static status matches_whole(bool *out, selector *self, const json *expression, const char *name) {
-    return status_context(matcher_test(out, self->expressions, "(?:", expression->text, ")\\z", name), "%.*s",
+    return status_context(name_matcher_test(out, self->expressions, "(?:", expression->text, ")\\z", name), "%.*s",
                           STR_ARG(expression->key));
 }
 
@@ -64,8 +64,9 @@ static status is_in_chosen_layer(bool *out, selector *self, tensor_role role, in
     *out = false;
     json names = as_list(options->layer_names);
     for (size_t i = 0; i < names.count && !*out; i++) {
-        TRY(status_context(matcher_test(out, self->expressions, ".*?\\.", names.items[i].text, "\\.(\\d+)\\.", name),
-                           "layers_pattern"));
+        TRY(status_context(
+            name_matcher_test(out, self->expressions, ".*?\\.", names.items[i].text, "\\.(\\d+)\\.", name),
+            "layers_pattern"));
     }
     return STATUS_OK;
 }
@@ -105,7 +106,7 @@ static status look_up(double *value, selector *self, const json *pattern, const 
     bool matches = false;
     for (size_t i = 0; pattern && i < pattern->count && !matches; i++) {
         str key = pattern->items[i].key;
-        TRY(status_context(matcher_test(&matches, self->expressions, "(.*\\.)?(", key, ")$", name), "%.*s",
+        TRY(status_context(name_matcher_test(&matches, self->expressions, "(.*\\.)?(", key, ")$", name), "%.*s",
                            STR_ARG(pattern->key)));
         *value = matches ? json_number(json_member(pattern, key)) : *value;
     }
@@ -140,8 +141,8 @@ static status select_modules(packed_modules *out, selector *self) {
 }
 
 status peft_targets(packed_modules *out, const peft_options *options, const model_config *config, int32_t max_rank) {
-    selector self = {options, config, MIN_OF(max_rank, PACKED_MAX_RANK), matcher_create()};
+    selector self = {options, config, MIN_OF(max_rank, PACKED_MAX_RANK), name_matcher_create()};
     status error = select_modules(out, &self);
-    matcher_free(self.expressions);
+    name_matcher_free(self.expressions);
     return error;
 }
