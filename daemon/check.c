@@ -1,8 +1,9 @@
 #include "daemon/check.h"
 
+#include <dirent.h>
 #include <stdio.h>
 
-#include "daemon/assets.h"
+#include "daemon/adapter_reader.h"
 #include "daemon/net/credentials.h"
 #include "daemon/placement.h"
 #include "lib/model/budget.h"
@@ -109,6 +110,8 @@ static status plan_ranks(survey *self) {
         .max_batch_tokens = settings->scheduler.max_batch_tokens,
         .max_context = settings->model.max_context,
         .kv_cache_mb = settings->scheduler.kv_cache_mb,
+        .max_adapter_rank = config_has_adapters(settings) ? settings->lora.max_rank : 0,
+        .adapter_mb = settings->lora.memory_mb,
     };
     int32_t kv_pages = INT32_MAX;
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
@@ -180,23 +183,77 @@ static void print_size(size_t bytes) {
 }
 
 static void print_memory(const survey *self) {
-    printf("\nMemory (MiB)\nrank  device   %10s  %10s  %10s  %10s  %10s  %10s  %13s\n", "weights", "buffers", "reserve",
-           "KV cache", "total", "free", "KV per token");
+    bool has_pool = config_has_adapters(self->settings);
+    printf("\nMemory (MiB)\nrank  device   %10s%s  %10s  %10s  %10s  %10s  %10s  %13s\n", "weights",
+           has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache", "total", "free", "KV per token");
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
         const budget *memory = &self->ranks[rank].memory;
         size_t kv_bytes = knows_kv_size(self) ? memory->page_bytes * memory->limits.kv_pages : 0;
         print_rank(self, rank);
         print_size(memory->weight_bytes);
+        if (has_pool) {
+            print_size(memory->adapter_bytes);
+        }
         print_size(memory->buffer_bytes);
         print_size(memory->reserve_bytes);
         print_size(knows_kv_size(self) ? kv_bytes : SIZE_MAX);
-        print_size(memory->weight_bytes + memory->buffer_bytes + memory->reserve_bytes + kv_bytes);
+        print_size(memory->weight_bytes + memory->adapter_bytes + memory->buffer_bytes + memory->reserve_bytes +
+                   kv_bytes);
         print_size(self->ranks[rank].free_bytes);
         printf("  %7zu bytes\n", memory->page_bytes / PLAN_PAGE_TOKENS);
     }
     if (self->missing_gpus) {
         printf("\nThe plan could not be compared with free memory: %s\n", self->missing_gpus->message);
     }
+}
+
+/* As a JSON string, since a folder's name may hold anything. */
+static void print_adapter(const char *name, const adapter_content *content) {
+    strbuf quoted = {0};
+    json_write_string(&quoted, str_of(name));
+    printf("%4d  %8d  %10.1f  %s\n", content->packed.max_rank, content->packed.modules,
+           (double)content->units * ADAPTER_UNIT_BYTES / (double)MIB, quoted.ptr);
+    strbuf_free(&quoted);
+    free(content->packed.bytes);
+}
+
+/* The daemon would start with a bad adapter in the directory, so that is only a warning. */
+static status check_directory(const adapter_reader *reader) {
+    const char *directory = reader->settings->lora.directory;
+    struct dirent **entries;
+    int count = scandir(directory, &entries, NULL, alphasort);
+    if (count < 0) {
+        return status_errno("lora.directory is %s", directory);
+    }
+    for (int index = 0; index < count; index++) {
+        const char *name = entries[index]->d_name;
+        if (adapter_is_in_directory(reader, name)) {
+            adapter_content content;
+            status error = adapter_read_confined(&content, reader, name, name);
+            if (error) {
+                log_warning("in lora.directory, %s", error->message);
+            } else {
+                print_adapter(name, &content);
+            }
+            status_free(error);
+        }
+        free(entries[index]);
+    }
+    free(entries);
+    return STATUS_OK;
+}
+
+static status check_adapters(const survey *self) {
+    const config *settings = self->settings;
+    adapter_reader reader;
+    TRY(adapter_reader_init(&reader, settings, &self->model, &self->place));
+    printf("\nAdapters (MiB in each rank's pool)\nrank  matrices        size  name\n");
+    VEC_EACH (wanted, &settings->adapters) {
+        adapter_content content;
+        TRY(adapter_read_configured(&content, &reader, wanted));
+        print_adapter(wanted->name, &content);
+    }
+    return settings->lora.directory ? check_directory(&reader) : STATUS_OK;
 }
 
 static status survey_and_print(survey *self) {
@@ -209,7 +266,7 @@ static status survey_and_print(survey *self) {
     print_limits(self);
     print_shards(self);
     print_memory(self);
-    return STATUS_OK;
+    return config_has_adapters(self->settings) ? check_adapters(self) : STATUS_OK;
 }
 
 status check_run(const config *settings) {

@@ -8,6 +8,8 @@
 
 #include "daemon/config_file.h"
 #include "daemon/config_keys.h"
+#include "lib/api/limits.h"
+#include "lib/base/map.h"
 
 /* Where a key got its present value. */
 typedef struct {
@@ -17,43 +19,101 @@ typedef struct {
 } origin;
 
 typedef struct {
+    config_adapter adapter;
+    origin named, path; /* the first is where its name first appeared */
+} adapter_section;
+
+typedef struct {
     config *settings;
     origin *origins; /* in the order of config_keys */
+    VEC(adapter_section *) adapters;
+    map adapters_by_name;
     const char *file;
     const char *file_folder; /* NULL if it is the working directory */
 } loader;
 
+/* Where one value goes. */
+typedef struct {
+    const config_key *key;
+    const char *section;
+    void *field;
+    size_t size;
+    origin *origin;
+} slot;
+
+static slot slot_of(const loader *self, const config_key *key) {
+    return (slot){key, key->section, (char *)self->settings + key->offset, key->size,
+                  &self->origins[key - config_keys]};
+}
+
+static status find_adapter(adapter_section **out, loader *self, str name, origin from) {
+    *out = map_get(&self->adapters_by_name, name);
+    if (*out) {
+        return STATUS_OK;
+    }
+    if (name.len > API_MAX_ADAPTER_NAME_BYTES || str_valid_utf8(name) != name.len) {
+        return status_fail(STATUS_INVALID, "an adapter's name must be UTF-8 text of at most %d bytes",
+                           API_MAX_ADAPTER_NAME_BYTES);
+    }
+    adapter_section *added = *out = arena_alloc(&self->settings->pool, 1, sizeof *added);
+    added->named = from;
+    VEC_PUSH(&self->adapters, added);
+    map_put(&self->adapters_by_name, name, added);
+    return status_context(
+        config_parse_text(&added->adapter.name, &(config_value){.text = name, .pool = &self->settings->pool}),
+        "the adapter's name");
+}
+
+static status find_slot(slot *out, loader *self, str section, str name, origin from) {
+    const config_key *key;
+    TRY(config_find_key(&key, section, name));
+    *out = slot_of(self, key);
+    str adapter_name = config_adapter_name(section);
+    if (adapter_name.len > 0) {
+        adapter_section *found;
+        TRY(find_adapter(&found, self, adapter_name, from));
+        *out = (slot){key, arena_format(&self->settings->pool, "adapter.%s", found->adapter.name), &found->adapter.path,
+                      sizeof found->adapter.path, &found->path};
+    }
+    return STATUS_OK;
+}
+
 /* Empty text restores the default. */
-static status assign(loader *self, const config_key *key, str text, origin from) {
+static status assign(loader *self, slot to, str text, origin from) {
+    const config_key *key = to.key;
     if (str_valid_utf8(text) != text.len) {
-        return status_fail(STATUS_INVALID, "the value of %s.%s is not UTF-8 text", key->section, key->name);
+        return status_fail(STATUS_INVALID, "the value of %s.%s is not UTF-8 text", to.section, key->name);
     }
     config_value value = {key, text, from.line ? self->file_folder : NULL, &self->settings->pool};
-    void *field = (char *)self->settings + key->offset;
-    memset(field, 0, key->size);
+    memset(to.field, 0, to.size);
     from.text = config_keep(value.pool, text);
-    self->origins[key - config_keys] = from;
+    *to.origin = from;
     if (text.len == 0) {
         if (!key->fallback) {
             return STATUS_OK;
         }
         value.text = str_of(key->fallback);
     }
-    return status_context(key->parse(field, &value), "%s.%s = %.*s", key->section, key->name,
+    return status_context(key->parse(to.field, &value), "%s.%s = %.*s", to.section, key->name,
                           STR_ARG(str_excerpt(text, CONFIG_QUOTED_BYTES)));
 }
 
 static status assign_entry(void *context, const config_entry *entry) {
     loader *self = context;
-    const config_key *key;
-    TRY(config_find_key(&key, entry->section, entry->name));
-    const origin *earlier = &self->origins[key - config_keys];
-    str text = config_unquote(entry->value);
-    if (earlier->line && !str_is(text, earlier->text)) {
-        return status_fail(STATUS_INVALID, "%s.%s already has another value, on line %d; keep one of them",
-                           key->section, key->name, earlier->line);
+    origin here = {.source = self->file, .line = entry->line};
+    if (!entry->name.ptr) {
+        adapter_section *opened;
+        str name = config_adapter_name(entry->section);
+        return name.len > 0 ? find_adapter(&opened, self, name, here) : STATUS_OK;
     }
-    return assign(self, key, text, (origin){.source = self->file, .line = entry->line});
+    slot to;
+    TRY(find_slot(&to, self, entry->section, entry->name, here));
+    str text = config_unquote(entry->value);
+    if (to.origin->line && !str_is(text, to.origin->text)) {
+        return status_fail(STATUS_INVALID, "%s.%s already has another value, on line %d; keep one of them", to.section,
+                           to.key->name, to.origin->line);
+    }
+    return assign(self, to, text, here);
 }
 
 static status read_file(loader *self, const char *path) {
@@ -72,9 +132,10 @@ static status assign_setting(loader *self, const char *setting) {
     str name = str_trim((str){setting, (size_t)(equals - setting)});
     const char *dot = memrchr(name.ptr, '.', name.len);
     str section = str_slice(name, 0, dot ? (size_t)(dot - name.ptr) : 0);
-    const config_key *key;
-    TRY(config_find_key(&key, section, str_slice(name, dot ? section.len + 1 : 0, name.len)));
-    return assign(self, key, config_unquote(str_of(equals + 1)), (origin){.source = "--set"});
+    origin option = {.source = "--set"};
+    slot to;
+    TRY(find_slot(&to, self, section, str_slice(name, dot ? section.len + 1 : 0, name.len), option));
+    return assign(self, to, config_unquote(str_of(equals + 1)), option);
 }
 
 #define KEY_OF(member) key_at(offsetof(config, member))
@@ -90,15 +151,15 @@ static const config_key *key_at(size_t offset) {
 
 static status assign_all(loader *self, const config_sources *sources) {
     for (size_t index = 0; index < config_key_count; index++) {
-        TRY(assign(self, &config_keys[index], STR(""), (origin){0}));
+        TRY(assign(self, slot_of(self, &config_keys[index]), STR(""), (origin){0}));
     }
     if (sources->file) {
         TRY(read_file(self, sources->file));
     }
     if (sources->model) {
         origin option = {.source = "--model"};
-        TRY(status_context(assign(self, KEY_OF(model.path), config_unquote(str_of(sources->model)), option),
-                           "--model"));
+        slot to = slot_of(self, KEY_OF(model.path));
+        TRY(status_context(assign(self, to, config_unquote(str_of(sources->model)), option), "--model"));
     }
     for (size_t index = 0; index < sources->setting_count; index++) {
         TRY(status_context(assign_setting(self, sources->settings[index]), "--set"));
@@ -106,12 +167,15 @@ static status assign_all(loader *self, const config_sources *sources) {
     return STATUS_OK;
 }
 
+static status locate(const origin *from, status cause) {
+    return from->line ? status_context(cause, "%s:%d", from->source, from->line)
+                      : status_context(cause, "%s", from->source);
+}
+
 /* Puts in front of `cause` where a key that the operator set was set, and to what. */
 static status blame(const loader *self, const config_key *key, status cause) {
     const origin *from = &self->origins[key - config_keys];
-    cause = status_context(cause, "%s.%s = %s", key->section, key->name, from->text);
-    return from->line ? status_context(cause, "%s:%d", from->source, from->line)
-                      : status_context(cause, "%s", from->source);
+    return locate(from, status_context(cause, "%s.%s = %s", key->section, key->name, from->text));
 }
 
 /* Names are not looked up: what they resolve to may change between this check and the bind. */
@@ -173,10 +237,37 @@ static status settle_world(loader *self) {
     return STATUS_OK;
 }
 
+/* An empty path leaves the adapter out, as an empty value undoes any other key. */
+static status settle_adapter(config *settings, const adapter_section *section) {
+    const config_adapter *adapter = &section->adapter;
+    if (!section->path.source) {
+        return status_fail(STATUS_INVALID, "[adapter.%s] needs a path", adapter->name);
+    }
+    if (!adapter->path) {
+        return STATUS_OK;
+    }
+    for (size_t index = 0; index < settings->model.names.count; index++) {
+        if (strcmp(adapter->name, settings->model.names.items[index]) == 0) {
+            return status_fail(STATUS_INVALID, "adapter \"%s\" has a name of the model itself; rename one of them",
+                               adapter->name);
+        }
+    }
+    VEC_PUSH(&settings->adapters, *adapter);
+    return STATUS_OK;
+}
+
+static status settle_adapters(const loader *self) {
+    VEC_EACH (section, &self->adapters) {
+        TRY(locate(&(*section)->named, settle_adapter(self->settings, *section)));
+    }
+    return STATUS_OK;
+}
+
 static status load(loader *self, const config_sources *sources) {
     TRY(assign_all(self, sources));
     TRY(settle_model(self));
     TRY(settle_server(self));
+    TRY(settle_adapters(self));
     return settle_world(self);
 }
 
@@ -184,6 +275,8 @@ status config_load(config *out, const config_sources *sources) {
     *out = (config){0};
     loader self = {.settings = out, .origins = mem_alloc(config_key_count, sizeof *self.origins)};
     status error = load(&self, sources);
+    map_free(&self.adapters_by_name);
+    VEC_FREE(&self.adapters);
     free(self.origins);
     if (error) {
         config_free(out);
@@ -192,6 +285,11 @@ status config_load(config *out, const config_sources *sources) {
 }
 
 void config_free(config *self) {
+    VEC_FREE(&self->adapters);
     arena_free(&self->pool);
     *self = (config){0};
+}
+
+bool config_has_adapters(const config *self) {
+    return self->lora.directory || self->adapters.count > 0;
 }

@@ -8,6 +8,7 @@
 #include "lib/base/json.h"
 #include "lib/base/log.h"
 #include "lib/base/mem.h"
+#include "lib/base/vec.h"
 
 enum { CONFIG_MAX_RANKS = 64 };
 
@@ -34,6 +35,11 @@ typedef struct {
 } config_json;
 
 typedef struct {
+    const char *name; /* unlike any other adapter's, and any of the model's */
+    const char *path; /* a folder or a hub id */
+} config_adapter;
+
+typedef struct {
     struct {
         const char *path;     /* a folder or a hub id */
         const char *revision; /* NULL for the hub's default */
@@ -58,7 +64,14 @@ typedef struct {
     } world;
     struct {
         int32_t max_sequences, max_batch_tokens, kv_cache_mb; /* 0: the backend's default */
+        bool prefix_cache;
     } scheduler;
+    struct {
+        const char *directory; /* NULL turns off loading through the API */
+        int32_t max_rank;
+        int32_t memory_mb; /* 0: the backend's default */
+    } lora;
+    VEC(config_adapter) adapters;
     struct {
         log_level level;
     } log;
@@ -76,3 +89,6 @@ typedef struct {
 /* An error gives the file and line, or the option, and the nearest valid name. It leaves nothing to free. */
 MUST_USE status config_load(config *out, const config_sources *sources);
 void config_free(config *self);
+
+/* Whether the ranks keep a pool for adapters. */
+bool config_has_adapters(const config *self);

@@ -12,6 +12,7 @@ enum { MAX_FILE_BYTES = 1 << 20, MAX_LINE_BYTES = 1 << 16 };
 typedef struct {
     const char *rest; /* of the file, NUL-terminated */
     int line;
+    str section; /* inih's own copy is cut at 49 bytes */
     config_entry_handler *handler;
     void *context;
     status error; /* on `line` */
@@ -37,7 +38,7 @@ static str without_comment(str text) {
 }
 
 /* inih reports no heading, and drops whatever follows one on its line. */
-static status check_heading(str line) {
+static status take_heading(reading *self, str line) {
     const char *bracket = memchr(line.ptr, ']', line.len);
     if (!bracket) {
         return status_fail(STATUS_INVALID, "the section's name lacks its closing ]");
@@ -46,7 +47,9 @@ static status check_heading(str line) {
     if (without_comment(str_slice(line, end + 1, line.len)).len > 0) {
         return status_fail(STATUS_INVALID, "a [section] needs a line to itself");
     }
-    return config_check_section(str_trim(str_slice(line, 1, end)));
+    self->section = str_trim(str_slice(line, 1, end));
+    TRY(config_check_section(self->section));
+    return self->handler(self->context, &(config_entry){.section = self->section, .line = self->line});
 }
 
 static char *read_line(char *buffer, int capacity, void *stream) {
@@ -64,7 +67,7 @@ static char *read_line(char *buffer, int capacity, void *stream) {
     if (line.len >= (size_t)capacity) {
         self->error = status_fail(STATUS_LIMIT, "the line is longer than the limit of %d bytes", capacity - 1);
     } else if (str_starts_with(line, STR("["))) {
-        self->error = check_heading(line);
+        self->error = take_heading(self, line);
     }
     if (self->error) {
         return NULL;
@@ -75,8 +78,9 @@ static char *read_line(char *buffer, int capacity, void *stream) {
 }
 
 static int take_entry(void *user, const char *section, const char *name, const char *value) {
+    (void)section;
     reading *self = user;
-    config_entry entry = {str_trim(str_of(section)), str_of(name), without_comment(str_of(value)), self->line};
+    config_entry entry = {self->section, str_of(name), without_comment(str_of(value)), self->line};
     self->error = self->handler(self->context, &entry);
     return !self->error;
 }
@@ -112,7 +116,7 @@ status config_file_read(const char *path, config_entry_handler *handler, void *c
         error = status_fail(STATUS_INVALID, "%s holds NUL bytes; save it as UTF-8 text", path);
     }
     if (!error) {
-        reading self = {.rest = text.ptr, .handler = handler, .context = context};
+        reading self = {.rest = text.ptr, .section = STR(""), .handler = handler, .context = context};
         error = parse(&self);
         error = status_context(error, "%s:%d", path, self.line);
     }

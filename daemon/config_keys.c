@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "lib/backend/adapter.h"
+
 #define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define FIELD(member) .offset = offsetof(config, member), .size = sizeof(((config *)0)->member)
 
@@ -10,6 +12,7 @@ enum { MILLION = 1000 * 1000, DAY_SECONDS = 24 * 60 * 60 };
 
 /* Stands for every [adapter.NAME]. */
 static const char ADAPTER_SECTION[] = "adapter.NAME";
+static const char ADAPTER_PREFIX[] = "adapter.";
 
 const config_key config_keys[] = {
     {"model", "path", config_parse_model, FIELD(model.path)},
@@ -49,13 +52,13 @@ const config_key config_keys[] = {
     {"scheduler", "max_sequences", config_parse_integer, FIELD(scheduler.max_sequences), .most = 1 << 14},
     {"scheduler", "max_batch_tokens", config_parse_integer, FIELD(scheduler.max_batch_tokens), .most = 1 << 17},
     {"scheduler", "kv_cache_mb", config_parse_integer, FIELD(scheduler.kv_cache_mb), .most = 100 * MILLION},
-    {"scheduler", "prefix_cache", config_parse_unsupported, .choices = CHOICES("false", "no", "off", "0")},
+    {"scheduler", "prefix_cache", config_parse_boolean, FIELD(scheduler.prefix_cache), "true"},
     {"scheduler", "speculation", config_parse_unsupported, .choices = CHOICES("off")},
 
-    {"lora", "directory", .parse = config_parse_unsupported},
-    {"lora", "max_rank", .parse = config_parse_unsupported},
-    {"lora", "memory_mb", .parse = config_parse_unsupported},
-    {ADAPTER_SECTION, "path", .parse = config_parse_unsupported},
+    {"lora", "directory", config_parse_path, FIELD(lora.directory)},
+    {"lora", "max_rank", config_parse_integer, FIELD(lora.max_rank), "64", .least = 1, .most = ADAPTER_MAX_RANK},
+    {"lora", "memory_mb", config_parse_integer, FIELD(lora.memory_mb), .most = 1 << 18},
+    {ADAPTER_SECTION, "path", .parse = config_parse_model}, /* its field is in a config_adapter */
 
     {"log", "level", config_parse_choice, FIELD(log.level), "info",
      .choices = CHOICES("debug", "info", "warning", "error")},
@@ -98,10 +101,15 @@ const char *config_nearest(str name, const char *const *candidates) {
     return nearest;
 }
 
+str config_adapter_name(str section) {
+    size_t prefix = strlen(ADAPTER_PREFIX);
+    bool is_adapter = section.len > prefix && edit_distance(str_slice(section, 0, prefix), ADAPTER_PREFIX) == 0;
+    return is_adapter ? config_unquote(str_slice(section, prefix, section.len)) : STR("");
+}
+
 static bool is_in_section(const config_key *key, str section) {
     if (key->section == ADAPTER_SECTION) {
-        size_t prefix = strlen("adapter.");
-        return section.len > prefix && edit_distance(str_slice(section, 0, prefix), "adapter.") == 0;
+        return config_adapter_name(section).len > 0;
     }
     return edit_distance(section, key->section) == 0;
 }
@@ -114,8 +122,11 @@ status config_check_section(str section) {
         }
         sections[index] = config_keys[index].section;
     }
+    /* The name after it would count as so many typing errors. */
+    bool like_adapter = edit_distance(str_excerpt(section, strlen(ADAPTER_PREFIX)), ADAPTER_PREFIX) <= 2;
     return status_fail(STATUS_INVALID, "unknown section [%.*s]; the nearest is [%s]",
-                       STR_ARG(str_excerpt(section, CONFIG_QUOTED_BYTES)), config_nearest(section, sections));
+                       STR_ARG(str_excerpt(section, CONFIG_QUOTED_BYTES)),
+                       like_adapter ? ADAPTER_SECTION : config_nearest(section, sections));
 }
 
 /* Being in another section counts for a little more than one typing error. */

@@ -39,6 +39,8 @@ extern const size_t config_key_count;
 /* Both ignore letter case, and take '-' for '_'. An error gives the nearest valid name. */
 MUST_USE status config_check_section(str section);
 MUST_USE status config_find_key(const config_key **out, str section, str name);
+/* The NAME of adapter.NAME, and empty for any other section. */
+str config_adapter_name(str section);
 
 /* Of NULL-terminated candidates, the one that the fewest edits turn `name` into. */
 const char *config_nearest(str name, const char *const *candidates);

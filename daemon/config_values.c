@@ -78,7 +78,9 @@ status config_parse_model(void *field, const config_value *value) {
     const char **path = field;
     TRY(config_parse_path(field, value));
     const char *written = config_keep(value->pool, value->text);
-    bool may_be_hub_id = isalnum((unsigned char)written[0]) && strchr(written, '/') == strrchr(written, '/');
+    size_t id_length = strcspn(written, "@"); /* an adapter's revision may follow, with slashes of its own */
+    bool may_be_hub_id =
+        isalnum((unsigned char)written[0]) && memchr(written, '/', id_length) == memrchr(written, '/', id_length);
     if (may_be_hub_id && access(*path, F_OK) != 0) {
         *path = written;
     }

@@ -82,7 +82,7 @@ status placement_list_gpus(gpu_list *out) {
     listing_run run = {.found = out};
     uv_timer_init(&loop, &run.deadline);
     run.deadline.data = &run;
-    child_options options = {CHILD_COMMAND_LIST_GPUS, NULL, NULL, -1, &run, on_answer, on_link_closed, on_exited};
+    child_options options = {CHILD_COMMAND_LIST_GPUS, NULL, NULL, -1, -1, &run, on_answer, on_link_closed, on_exited};
     run.error = child_spawn(&run.lister, &loop, &options);
     if (!run.error) {
         uv_timer_start(&run.deadline, on_deadline, LISTING_TIMEOUT_SECONDS * UINT64_C(1000), 0);

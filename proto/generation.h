@@ -11,7 +11,13 @@ enum {
     GENERATION_MAX_TOP_LOGPROBS = 20,
     GENERATION_MAX_BIASES = 1024,
     GENERATION_MAX_STOP_TOKENS = 1024,
+    CONTENT_HASH_BYTES = 32,
 };
+
+/* A collision-resistant hash. All zeros stands for no content. */
+typedef struct {
+    uint8_t bytes[CONTENT_HASH_BYTES];
+} content_hash;
 
 typedef struct {
     uint64_t seed;
@@ -40,6 +46,9 @@ typedef struct {
     sampling_params sampling;
     int32_t top_logprobs; /* alternatives reported with each token; -1 for no logprobs at all */
     bool score_prompt;    /* report the logprob of every prompt token but the first */
+    /* Cached KV is shared only between generations that agree in both hashes. */
+    content_hash adapter, cache_salt;
+    int32_t adapter_units; /* the room that its adapter takes in the pool; 0 for the base model */
 } generation;
 
 typedef enum {
@@ -64,6 +73,7 @@ typedef struct {
     float logprob; /* the model's own, before temperature, biases and penalties; set if logprobs were asked for */
     int32_t top_count;
     token_value top[GENERATION_MAX_TOP_LOGPROBS]; /* most likely first */
+    int32_t cached_tokens; /* of the prompt, taken from the prefix cache; the same in all its events */
 } generation_event;
 
 typedef VEC(generation_event) generation_event_vec;

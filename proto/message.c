@@ -5,11 +5,11 @@
 #include "proto/wire.h"
 
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
-_Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 16 &&
-                   sizeof(plan_history) == 20 && sizeof(plan_limits) == 20,
+_Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 20 &&
+                   sizeof(plan_history) == 20 && sizeof(plan_limits) == 24,
                "a structure on the wire has changed");
 
-enum { MIN_EVENT_BYTES = 19, MIN_OUTPUT_BYTES = 58, MIN_DEVICE_BYTES = 20 };
+enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 58, MIN_DEVICE_BYTES = 20 };
 
 static void code_nothing(wire *line, message *self) {
     (void)line;
@@ -84,11 +84,14 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->max_batch_tokens);
     WIRE_PLAIN(line, settings->max_context);
     WIRE_PLAIN(line, settings->kv_cache_mb);
+    WIRE_PLAIN(line, settings->max_adapter_rank);
+    WIRE_PLAIN(line, settings->adapter_mb);
     wire_text(line, &settings->model_folder);
     wire_text(line, &settings->rope_scaling);
     wire_text(line, &settings->rendezvous_host);
     WIRE_PLAIN(line, settings->rendezvous_port);
     WIRE_PLAIN(line, settings->secret);
+    wire_bool(line, &settings->prefix_cache);
 }
 
 static void code_submit(wire *line, message *self) {
@@ -103,6 +106,9 @@ static void code_submit(wire *line, message *self) {
     WIRE_PLAIN(line, request->sampling);
     WIRE_PLAIN(line, request->top_logprobs);
     wire_bool(line, &request->score_prompt);
+    WIRE_PLAIN(line, request->adapter.bytes);
+    WIRE_PLAIN(line, request->cache_salt.bytes);
+    WIRE_PLAIN(line, request->adapter_units);
 }
 
 static void code_cancel(wire *line, message *self) {
@@ -116,6 +122,8 @@ static void code_heartbeat(wire *line, message *self) {
     WIRE_PLAIN(line, heartbeat->resident_bytes);
     wire_bool(line, &heartbeat->busy);
     wire_text(line, &heartbeat->stage);
+    WIRE_PLAIN(line, heartbeat->placing_ticks);
+    wire_bool(line, &heartbeat->placing);
 }
 
 static void code_device(wire *line, device_message *device) {
@@ -131,6 +139,7 @@ static void code_ready(wire *line, message *self) {
     WIRE_PLAIN(line, ready->kv_bytes);
     WIRE_PLAIN(line, ready->buffer_bytes);
     code_device(line, &ready->device);
+    WIRE_PLAIN(line, ready->adapter_bytes);
 }
 
 /* Only the alternatives in use are sent, so a plain token costs MIN_EVENT_BYTES. */
@@ -140,6 +149,7 @@ static void code_event(wire *line, generation_event *event) {
     WIRE_SMALL(line, event->finish, FINISH_NOT_FINITE);
     WIRE_PLAIN(line, event->token);
     WIRE_PLAIN(line, event->logprob);
+    WIRE_PLAIN(line, event->cached_tokens);
     WIRE_SMALL(line, event->top_count, GENERATION_MAX_TOP_LOGPROBS);
     wire_bytes(line, event->top, event->top_count * sizeof *event->top);
 }
@@ -151,6 +161,9 @@ static void code_report(wire *line, message *self) {
     WIRE_PLAIN(line, report->kv_pages_used);
     WIRE_PLAIN(line, report->preemptions);
     WIRE_PLAIN(line, report->steps);
+    WIRE_PLAIN(line, report->kv_pages_cached);
+    WIRE_PLAIN(line, report->prompt_tokens);
+    WIRE_PLAIN(line, report->cached_tokens);
     WIRE_COUNT(line, &report->events, MIN_EVENT_BYTES);
     VEC_EACH (event, &report->events) {
         code_event(line, event);
@@ -168,6 +181,23 @@ static void code_devices(wire *line, message *self) {
     VEC_EACH (device, &self->devices) {
         code_device(line, device);
     }
+}
+
+static void code_fetch(wire *line, message *self) {
+    WIRE_PLAIN(line, self->fetch.adapter.bytes);
+    WIRE_PLAIN(line, self->fetch.unit);
+    WIRE_PLAIN(line, self->fetch.after_steps);
+}
+
+static void code_adapter(wire *line, message *self) {
+    WIRE_PLAIN(line, self->adapter.unit);
+    WIRE_PLAIN(line, self->adapter.after_steps);
+    WIRE_PLAIN(line, self->adapter.bytes);
+}
+
+static void code_fetched(wire *line, message *self) {
+    WIRE_PLAIN(line, self->fetched.adapter.bytes);
+    wire_bool(line, &self->fetched.placed);
 }
 
 static const struct {
@@ -190,6 +220,10 @@ static const struct {
     [MESSAGE_REPORT] = {"report", code_report},
     [MESSAGE_FAILURE] = {"failure", code_failure},
     [MESSAGE_DEVICES] = {"devices", code_devices},
+    [MESSAGE_FETCH] = {"fetch", code_fetch},
+    [MESSAGE_ADAPTER] = {"adapter", code_adapter},
+    [MESSAGE_PLACED] = {"placed", code_nothing},
+    [MESSAGE_FETCHED] = {"fetched", code_fetched},
 };
 
 const char *message_name(message_type type) {

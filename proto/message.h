@@ -10,7 +10,7 @@
 enum {
     /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
      * that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 1,
+    PROTOCOL_VERSION = 2,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_BYTES = 256 << 20,
@@ -38,6 +38,11 @@ typedef enum {
     MESSAGE_REPORT,
     MESSAGE_FAILURE,
     MESSAGE_DEVICES,
+    /* An adapter's way into the pool, in order. */
+    MESSAGE_FETCH,   /* leader to front */
+    MESSAGE_ADAPTER, /* front to each rank, on the socket for adapters; the packed bytes follow it, in no frame */
+    MESSAGE_PLACED,  /* each rank to front */
+    MESSAGE_FETCHED, /* front to leader */
     MESSAGE_TYPE_COUNT,
 } message_type;
 
@@ -66,6 +71,8 @@ typedef struct {
     str rendezvous_host;
     int32_t rendezvous_port;
     uint8_t secret[MESSAGE_DIGEST_BYTES];
+    bool prefix_cache;
+    int32_t max_adapter_rank, adapter_mb; /* the first is 0 for no pool */
 } settings_message;
 
 typedef struct {
@@ -74,6 +81,9 @@ typedef struct {
     uint64_t resident_bytes;
     bool busy; /* it has work, so `ticks` ought to change */
     str stage;
+    /* The same for placing an adapter, which goes on beside the steps. */
+    uint64_t placing_ticks;
+    bool placing;
 } heartbeat_message;
 
 typedef struct {
@@ -85,6 +95,7 @@ typedef struct {
     plan_limits limits;
     uint64_t weight_bytes, kv_bytes, buffer_bytes;
     device_message device;
+    uint64_t adapter_bytes;
 } ready_message;
 
 /* From the leader, once a step, and whenever else its counts change. */
@@ -92,12 +103,30 @@ typedef struct {
     int32_t running, waiting, kv_pages_used;
     uint64_t preemptions, steps;
     generation_event_vec events;
+    int32_t kv_pages_cached;
+    uint64_t prompt_tokens, cached_tokens;
 } report_message;
 
 typedef struct {
     bool may_be_echo; /* an input or output error, as the failure of another rank also causes */
     str stage, cause;
 } failure_message;
+
+typedef struct {
+    content_hash adapter;
+    int32_t unit;
+    uint64_t after_steps; /* so many may have read what lay there */
+} fetch_message;
+
+typedef struct {
+    int32_t unit;
+    uint64_t after_steps, bytes;
+} adapter_message;
+
+typedef struct {
+    content_hash adapter;
+    bool placed; /* on every rank; otherwise on none, since all who wanted it were cancelled and its bytes are gone */
+} fetched_message;
 
 typedef struct {
     message_type type;
@@ -114,6 +143,9 @@ typedef struct {
         report_message report;
         failure_message failure;
         VEC(device_message) devices;
+        fetch_message fetch;
+        adapter_message adapter;
+        fetched_message fetched;
     };
 } message;
 

@@ -45,10 +45,10 @@ paths:
   /v1/models:
     get:
       operationId: listModels
-      summary: List the model under each of its names
+      summary: List the model under each of its names, and the loaded adapters
       responses:
         "200":
-          description: The first entry is the model's own name, and the others are aliases.
+          description: The first entry is the model's own name. Its aliases follow, and then the adapters.
           content:
             application/json:
               schema:
@@ -69,6 +69,40 @@ paths:
         "200":
           description: The model.
           content: {application/json: {schema: {$ref: "#/components/schemas/Model"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/load_lora_adapter:
+    post:
+      operationId: loadAdapter
+      summary: Load a LoRA adapter from a folder in lora.directory
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [lora_name, lora_path]
+              properties:
+                lora_name: {$ref: "#/components/schemas/AdapterName"}
+                lora_path: {type: string, minLength: 1, description: "Absolute, or relative to lora.directory."}
+                load_inplace: {type: boolean, default: false, description: Replaces an adapter of that name.}
+      responses:
+        "200": {$ref: "#/components/responses/Success"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/unload_lora_adapter:
+    post:
+      operationId: unloadAdapter
+      summary: Remove an adapter's name; its open requests go on
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [lora_name]
+              properties:
+                lora_name: {$ref: "#/components/schemas/AdapterName"}
+      responses:
+        "200": {$ref: "#/components/responses/Success"}
         default: {$ref: "#/components/responses/Error"}
   /tokenize:
     post:
@@ -151,7 +185,7 @@ paths:
   /status:
     get:
       operationId: getStatus
-      summary: Report on the scheduler and the ranks
+      summary: Report on the scheduler, the adapters and the ranks
       responses:
         "200":
           description: Answered in any state.
@@ -164,8 +198,11 @@ components:
       content:
         application/json:
           schema: {type: object, required: [status], additionalProperties: false, properties: {status: {const: ok}}}
+    Success:
+      description: A sentence, as vLLM gives.
+      content: {text/plain: {schema: {type: string, pattern: "^Success: "}}}
     Error:
-      description: A 400, 404, 405, 413, 429, 500 or 503.
+      description: A 400, 403, 404, 405, 413, 429, 500 or 503.
       headers:
         Retry-After: {description: "Seconds, on a 429 or a 503.", schema: {type: integer}}
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
@@ -186,6 +223,7 @@ components:
             param: {type: [string, "null"]}
             code: {type: [string, "null"]}
 
+    AdapterName: {type: string, minLength: 1, description: "At most 255 bytes of UTF-8, without NUL."}
     TokenIds: {type: array, items: {type: integer, minimum: 0}}
     Messages:
       type: array
@@ -203,7 +241,7 @@ components:
     GenerationFields:
       type: object
       properties:
-        model: {type: string, description: By default the model's own name.}
+        model: {type: string, description: The model or an adapter. By default the model's own name.}
         max_completion_tokens: {type: integer, minimum: 1, description: Wins over max_tokens.}
         min_tokens: {type: integer, minimum: 0, default: 0}
         n: {type: integer, minimum: 1, maximum: 128, default: 1}
@@ -223,6 +261,7 @@ components:
           maxProperties: 1024
           additionalProperties: {type: number}
         seed: {type: integer, format: int64}
+        cache_salt: {type: string, minLength: 1, description: Only requests with the same salt share cached prompts.}
         stream: {type: boolean, default: false}
         stream_options:
           type: object
@@ -269,12 +308,18 @@ components:
 
     Usage:
       type: [object, "null"]
-      required: [prompt_tokens, completion_tokens, total_tokens]
+      required: [prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details]
       additionalProperties: false
       properties:
         prompt_tokens: {type: integer, description: "Each prompt counts once, whatever n is."}
         completion_tokens: {type: integer}
         total_tokens: {type: integer}
+        prompt_tokens_details:
+          type: object
+          required: [cached_tokens]
+          additionalProperties: false
+          properties:
+            cached_tokens: {type: integer, description: Prompt tokens that no choice had to compute.}
     Reply:
       type: object
       required: [id, object, created, model, choices]
@@ -384,7 +429,7 @@ components:
         created: {type: integer}
         owned_by: {type: string}
         root: {type: string, description: The folder or hub id.}
-        parent: {type: [string, "null"]}
+        parent: {type: [string, "null"], description: "For an adapter, the model's own name."}
         max_model_len: {type: integer}
     Status:
       type: object
@@ -397,9 +442,30 @@ components:
         running: {type: integer, description: Choices that hold a place in the batch.}
         waiting: {type: integer}
         kv_pages_used: {type: integer}
+        kv_pages_cached: {type: integer, description: Unused pages that the prefix cache keeps until they are needed.}
         kv_pages_total: {type: integer}
+        prefix_cache_queries: {type: integer, description: Prompt tokens of the choices that have begun.}
+        prefix_cache_hits: {type: integer, description: Those of them that came from the prefix cache.}
         preemptions: {type: integer}
         steps: {type: integer}
+        adapter_placements: {type: integer, description: How often an adapter has been put in the ranks' pools.}
+        adapter_reads: {type: integer, description: Reads from lora.directory that have begun.}
+        adapter_reads_pending: {type: integer, description: Those that wait or are under way.}
+        adapter_host_bytes: {type: integer, description: "What the front holds, for names and for open requests."}
+        adapters:
+          type: array
+          items:
+            type: object
+            required: [name, path, source, hash, rank, pool_bytes, requests]
+            additionalProperties: false
+            properties:
+              name: {type: string}
+              path: {type: string}
+              source: {enum: [config, api, first_use]}
+              hash: {type: string, description: Equal for equal content.}
+              rank: {type: integer, description: The highest of its matrices.}
+              pool_bytes: {type: integer, description: What it takes in each rank's pool while it is there.}
+              requests: {type: integer, description: Open on this version.}
         ranks:
           type: array
           items:
@@ -415,6 +481,7 @@ components:
               weight_bytes: {type: integer}
               kv_bytes: {type: integer}
               buffer_bytes: {type: integer}
+              adapter_bytes: {type: integer, description: The pool; 0 if there is none.}
               device_free_bytes: {type: integer, description: As it was when the rank became ready.}
               device_total_bytes: {type: integer}
               resident_bytes: {type: integer, description: Of host memory.}

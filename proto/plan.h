@@ -8,15 +8,18 @@ enum {
     PLAN_PAGE_TOKENS = 32,    /* positions in one KV page */
     PLAN_STEPS_IN_FLIGHT = 2, /* sent and not yet retired */
     PLAN_LAST_SAMPLE = -1,    /* in `tokens`: whatever the slot sampled last */
+    PLAN_NO_ADAPTER = 0,      /* the base model */
     PLAN_DRAW = -1,           /* as a target: sample a token, rather than score a given one */
 };
 
-/* A run of rows at consecutive positions: one decoded token, or a chunk of a prompt. */
+/* A run of rows at consecutive positions: one decoded token, or a chunk of a prompt. It may start past
+ * position 0 in a new slot: sequences share full pages that earlier steps wrote, and no step writes those again. */
 typedef struct {
     int32_t slot;       /* below max_sequences; once in a plan */
     int32_t position;   /* of its first row */
     int32_t rows;       /* its share of `tokens`, which follows that of the sequence before */
     int32_t page_count; /* its share of `pages`, likewise: exactly those that cover positions [0, position + rows) */
+    int32_t adapter;    /* the unit of the pool at which its adapter starts, or PLAN_NO_ADAPTER */
 } plan_sequence;
 
 /* A row whose logits are wanted. Outputs are in row order, and a slot draws at most once in a plan. */
@@ -68,6 +71,7 @@ typedef struct {
     int32_t max_outputs; /* at least max_sequences; bounds the slices in which a prompt is scored */
     int32_t max_context; /* no longer than the KV pages hold */
     int32_t kv_pages;
+    int32_t adapter_units; /* the pool's, numbered from 1; 0 if there is no pool */
 } plan_limits;
 
 static inline void step_plan_free(step_plan *plan) {

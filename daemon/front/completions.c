@@ -16,17 +16,27 @@ typedef struct {
     http_exchange *exchange;
     api_reply *reply;
     uint64_t first_id; /* its choices' generations are numbered from here */
-    bool streamed, failed;
+    adapter_wait wait;
+    adapter *adapter; /* held while a generation is open */
+    bool streamed;    /* and the stream has begun */
+    bool failed;
     bool silent, comment_due;
 } completion;
 
+static void release_adapter(completion *self) {
+    adapter_release(self->adapter);
+    self->adapter = NULL;
+}
+
 static void cancel_generations(completion *self) {
+    loader_cancel(&self->wait);
     size_t choices = api_request_choices(api_reply_request(self->reply));
     for (uint64_t id = self->first_id; id < self->first_id + choices; id++) {
         if (map_remove(&self->owner->by_generation, MAP_KEY(id))) {
             world_cancel(self->owner->world, id);
         }
     }
+    release_adapter(self);
 }
 
 static void on_exchange_ended(void *context) {
@@ -51,6 +61,7 @@ static bool write_reply(void *context, strbuf *out, size_t enough) {
 }
 
 static void begin_stream(completion *self) {
+    self->streamed = true;
     http_respond_in_pieces(self->exchange, "text/event-stream; charset=utf-8", &(strbuf){0}, write_reply, self);
     http_add_header(self->exchange, "Cache-Control", "no-cache");
     /* nginx would otherwise hold tokens back until its buffer is full. */
@@ -58,6 +69,9 @@ static void begin_stream(completion *self) {
 }
 
 static void send_news(completion *self) {
+    if (api_reply_complete(self->reply)) {
+        release_adapter(self);
+    }
     if (self->streamed) {
         http_wake(self->exchange);
     } else if (api_reply_complete(self->reply)) {
@@ -99,8 +113,9 @@ void completions_init(completions *self, uv_loop_t *loop) {
     self->keep_alive.data = self;
 }
 
-void completions_begin(completions *self, world *ranks, size_t capacity) {
+void completions_begin(completions *self, world *ranks, loader *adapters, size_t capacity) {
     self->world = ranks;
+    self->loader = adapters;
     self->capacity = capacity;
     uv_timer_start(&self->keep_alive, on_keep_alive, KEEP_ALIVE_PERIOD_MS, KEEP_ALIVE_PERIOD_MS);
 }
@@ -127,16 +142,47 @@ static status check_room(const completions *self, size_t choices) {
     return STATUS_OK;
 }
 
+static void reserve_generations(completion *self) {
+    const api_request *request = api_reply_request(self->reply);
+    for (size_t choice = 0; choice < api_request_choices(request); choice++) {
+        generation work;
+        uint64_t id = self->first_id + choice;
+        if (api_request_generation(&work, request, choice)) {
+            map_put(&self->owner->by_generation, MAP_KEY(id), self);
+        }
+    }
+}
+
 static void submit_generations(completion *self) {
     const api_request *request = api_reply_request(self->reply);
     for (size_t choice = 0; choice < api_request_choices(request); choice++) {
         generation work;
-        if (api_request_generation(&work, request, choice)) {
-            work.id = self->first_id + choice;
-            map_put(&self->owner->by_generation, MAP_KEY(work.id), self);
-            world_submit(self->owner->world, &work);
+        if (!api_request_generation(&work, request, choice)) {
+            continue;
         }
+        work.id = self->first_id + choice;
+        if (self->adapter) {
+            work.adapter = adapter_version_hash(self->adapter->version);
+            work.adapter_units = self->adapter->version->content.units;
+        }
+        world_submit(self->owner->world, &work);
     }
+}
+
+/* A stream begins only here, so that a bad adapter is refused with its own status. */
+static void start(void *context, adapter *found, api_fault fault, status error) {
+    completion *self = context;
+    if (error) {
+        fail(self, fault, error->message);
+        status_free(error);
+        return;
+    }
+    self->adapter = found;
+    submit_generations(self);
+    if (api_reply_request(self->reply)->options.stream) {
+        begin_stream(self);
+    }
+    send_news(self);
 }
 
 void completions_add(completions *self, http_exchange *exchange, api_request *request) {
@@ -149,17 +195,19 @@ void completions_add(completions *self, http_exchange *exchange, api_request *re
     }
     completion *added = mem_alloc(1, sizeof *added);
     *added = (completion){
-        .owner = self, .exchange = exchange, .first_id = self->next_id, .streamed = request->options.stream};
+        .owner = self, .exchange = exchange, .first_id = self->next_id, .wait = {.context = added, .done = start}};
     added->reply = api_reply_new(request);
     self->next_id += choices;
     self->reply_bytes += api_reply_bytes(added->reply);
     map_put(&self->open, MAP_KEY(added->first_id), added);
     http_watch(exchange, on_exchange_ended, added);
-    submit_generations(added);
-    if (added->streamed) {
-        begin_stream(added);
+    reserve_generations(added);
+    const char *adapter_name = api_reply_request(added->reply)->options.adapter.text;
+    if (*adapter_name) {
+        loader_find(self->loader, adapter_name, &added->wait);
+    } else {
+        start(added, NULL, (api_fault){0}, STATUS_OK);
     }
-    send_news(added);
 }
 
 static void deliver(completions *self, completion *target, const generation_event *event) {

@@ -1,7 +1,8 @@
-/* The open chat and completion requests: admits them, submits their choices to the world, and carries each event to
- * its client. The caller owns the struct; only the loop's thread may touch it. */
+/* The open chat and completion requests: admits them, finds their adapters, submits their choices to the world, and
+ * carries each event to its client. The caller owns the struct; only the loop's thread may touch it. */
 #pragma once
 
+#include "daemon/front/adapters/loader.h"
 #include "daemon/front/http/exchange.h"
 #include "daemon/front/world.h"
 #include "lib/api/reply.h"
@@ -10,16 +11,17 @@
 /* The fields are private. */
 typedef struct {
     world *world;
+    loader *loader;
     size_t capacity; /* generations, running and waiting */
     size_t reply_bytes;
     uint64_t next_id;
-    map by_generation; /* the unfinished ones */
+    map by_generation; /* the unfinished ones, also while they wait for their adapter to be read */
     map open;          /* by first id, until the client has had all of the reply */
     uv_timer_t keep_alive;
 } completions;
 
 void completions_init(completions *self, uv_loop_t *loop);
-void completions_begin(completions *self, world *ranks, size_t capacity);
+void completions_begin(completions *self, world *ranks, loader *adapters, size_t capacity);
 /* Leaves the loop. */
 void completions_close(completions *self);
 /* Once every exchange has ended. */

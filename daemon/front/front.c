@@ -23,8 +23,12 @@ typedef struct {
     uint64_t started_ns;
     net_address address;
     http_server *server;
-    uv_work_t opening; /* of the assets */
+    /* A worker thread fills the next four. */
+    uv_work_t opening;
     assets assets;
+    placement ranks;
+    adapter_reader reader;
+    VEC(adapter_content) configured; /* until the registry takes them */
     service service;
     status error;
 } front;
@@ -43,6 +47,8 @@ static void end_requests(front *self, world_state state) {
     api_fault fault;
     status reason = service_unavailable(&self->service, &fault);
     completions_fail_all(&self->service.completions, fault, reason->message);
+    loader_close(self->service.loader, fault, reason->message);
+    self->service.loader = NULL;
     status_free(reason);
 }
 
@@ -75,8 +81,11 @@ static void on_ready(void *context, const plan_limits *limits) {
         .stop_tokens = &self->assets.stop_tokens,
         .vocab_size = self->assets.config.vocab_size,
         .max_context = limits->max_context,
+        .has_adapters = config_has_adapters(settings),
     };
-    completions_begin(&self->service.completions, self->service.world,
+    self->service.loader = loader_create(&self->service.adapters, &self->reader, &self->service.model);
+    self->service.takes_adapter_orders = settings->lora.directory;
+    completions_begin(&self->service.completions, self->service.world, self->service.loader,
                       (size_t)limits->max_sequences + (size_t)settings->server.max_queue);
     self->service.state = WORLD_READY;
     log_ready(self);
@@ -97,19 +106,45 @@ static void on_stopped(void *context) {
     leave_loop(context);
 }
 
+static status open_model_and_adapters(front *self) {
+    TRY(assets_open(&self->assets, self->settings));
+    TRY(placement_resolve(&self->ranks, self->settings));
+    TRY(adapter_reader_init(&self->reader, self->settings, &self->assets, &self->ranks));
+    VEC_EACH (wanted, &self->settings->adapters) {
+        adapter_content content;
+        TRY(adapter_read_configured(&content, &self->reader, wanted));
+        VEC_PUSH(&self->configured, content);
+    }
+    return STATUS_OK;
+}
+
+static void register_adapters(front *self) {
+    registry *adapters = &self->service.adapters;
+    adapters->loop = &self->loop;
+    adapters->pool_units = self->reader.pool_units;
+    for (size_t index = 0; index < self->configured.count; index++) {
+        const config_adapter *wanted = &self->settings->adapters.items[index];
+        registry_add(adapters, wanted->name, wanted->path, ADAPTER_FROM_CONFIG, &self->configured.items[index]);
+        log_info("loaded adapter \"%s\" from %s", wanted->name, wanted->path);
+    }
+    VEC_FREE(&self->configured);
+}
+
 /* On a worker thread, so that /live answers during a download. */
 static void open_assets(uv_work_t *work) {
     front *self = work->data;
-    self->error = assets_open(&self->assets, self->settings);
+    self->error = open_model_and_adapters(self);
     malloc_trim(0);
 }
 
 static void on_assets_opened(uv_work_t *work, int cancelled) {
     (void)cancelled;
     front *self = work->data;
+    register_adapters(self);
     if (!self->error) {
         world_callbacks callbacks = {self, on_ready, on_events, on_failed, on_stopped};
-        self->error = world_start(&self->service.world, &self->loop, self->settings, self->assets.folder, &callbacks);
+        self->error = world_start(&self->service.world, &self->loop, self->settings, &self->ranks, self->assets.folder,
+                                  &self->service.adapters, &callbacks);
     }
     if (self->error) {
         self->service.state = WORLD_FAILED;
@@ -170,6 +205,7 @@ static void serve(front *self) {
     http_server_free(self->server);
     completions_free(&self->service.completions);
     world_free(self->service.world);
+    registry_free(&self->service.adapters);
     assets_close(&self->assets);
 }
 

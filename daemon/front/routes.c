@@ -1,54 +1,11 @@
 #include "daemon/front/routes.h"
 
-#include <sodium.h>
 #include <string.h>
-#include <time.h>
 
+#include "daemon/front/posted.h"
 #include "daemon/front/status_report.h"
-#include "lib/api/tokenize.h"
 
 #define MODEL_PATH "/v1/models/"
-
-/* The routes with a body: each parses it through the intake, into a request for the model or straight into a reply. */
-typedef struct posted posted;
-typedef status body_reader(posted *self, str body);
-
-struct posted {
-    service *service;
-    body_reader *read;
-    status error;
-    api_fault fault;
-    api_request request;
-    strbuf reply;
-};
-
-static status read_request(posted *self, str body, bool chat) {
-    api_stamp stamp;
-    randombytes_buf(&stamp, sizeof stamp);
-    stamp.created = time(NULL);
-    return api_request_parse(&self->request, &self->fault, &self->service->model, chat, body, stamp);
-}
-
-static status read_chat(posted *self, str body) {
-    return read_request(self, body, true);
-}
-
-static status read_completion(posted *self, str body) {
-    return read_request(self, body, false);
-}
-
-static status read_tokenize(posted *self, str body) {
-    return api_tokenize(&self->reply, &self->fault, &self->service->model, body);
-}
-
-static status read_detokenize(posted *self, str body) {
-    return api_detokenize(&self->reply, &self->fault, &self->service->model, body);
-}
-
-static void read_body(void *context, str body) {
-    posted *self = context;
-    self->error = self->read(self, body);
-}
 
 static void refuse_unavailable(const service *self, http_exchange *exchange) {
     api_fault fault;
@@ -56,28 +13,8 @@ static void refuse_unavailable(const service *self, http_exchange *exchange) {
     http_respond_error(exchange, fault, error);
 }
 
-static void answer_body(void *context, http_exchange *exchange) {
-    posted *self = context;
-    if (!exchange) {
-        status_free(self->error);
-    } else if (self->error) {
-        http_respond_error(exchange, self->fault, self->error);
-    } else if (self->reply.len > 0) {
-        http_respond(exchange, 200, &self->reply);
-    } else if (self->service->state == WORLD_READY) {
-        completions_add(&self->service->completions, exchange, &self->request);
-    } else {
-        refuse_unavailable(self->service, exchange);
-    }
-    api_request_free(&self->request);
-    strbuf_free(&self->reply);
-    free(self);
-}
-
-static void post(service *self, http_exchange *exchange, body_reader *read) {
-    posted *job = mem_alloc(1, sizeof *job);
-    *job = (posted){.service = self, .read = read};
-    intake_run(&self->intake, exchange, (intake_task){job, read_body, answer_body});
+static void write_adapter(strbuf *out, const service *self, const adapter *listed) {
+    api_model_write_adapter(out, &self->model, listed->name, listed->path, listed->created);
 }
 
 /* The routes without a body: each writes its reply, or fails and sets `fault`. */
@@ -86,14 +23,29 @@ typedef status page_writer(strbuf *out, api_fault *fault, service *self, const c
 static status write_models(strbuf *out, api_fault *fault, service *self, const char *path) {
     (void)fault;
     (void)path;
-    api_model_write_list(out, &self->model);
+    strbuf_add(out, STR("{\"object\":\"list\",\"data\":["));
+    for (size_t index = 0; index < self->model.name_count; index++) {
+        strbuf_add(out, index ? STR(",") : STR(""));
+        api_model_write(out, &self->model, self->model.names[index]);
+    }
+    VEC_EACH (listed, &self->adapters.listed) {
+        strbuf_add_char(out, ',');
+        write_adapter(out, self, *listed);
+    }
+    strbuf_add(out, STR("]}"));
     return STATUS_OK;
 }
 
 static status write_model(strbuf *out, api_fault *fault, service *self, const char *path) {
-    const char *name = NULL;
-    TRY(api_model_find(&name, fault, &self->model, str_of(path + strlen(MODEL_PATH))));
-    api_model_write(out, &self->model, name);
+    str name = str_of(path + strlen(MODEL_PATH));
+    const adapter *listed = registry_find(&self->adapters, name);
+    if (listed) {
+        write_adapter(out, self, listed);
+    } else if (api_model_own_name(&self->model, name)) {
+        api_model_write(out, &self->model, name.ptr);
+    } else {
+        return api_model_unknown(fault, &self->model, name);
+    }
     return STATUS_OK;
 }
 
@@ -123,7 +75,7 @@ static status write_health(strbuf *out, api_fault *fault, service *self, const c
 static status write_status(strbuf *out, api_fault *fault, service *self, const char *path) {
     (void)fault;
     (void)path;
-    status_report_write(out, self->state, self->world ? world_get_status(self->world) : NULL);
+    status_report_write(out, self);
     return STATUS_OK;
 }
 
@@ -142,17 +94,19 @@ static void get(service *self, http_exchange *exchange, page_writer *write) {
 typedef struct {
     const char *path; /* with a final slash, every path below it */
     page_writer *get;
-    body_reader *post;
+    post_handler *post;
     bool in_any_state;
 } route;
 
 static const route routes[] = {
-    {"/v1/chat/completions", .post = read_chat},
-    {"/v1/completions", .post = read_completion},
+    {"/v1/chat/completions", .post = post_chat},
+    {"/v1/completions", .post = post_completion},
     {"/v1/models", .get = write_models},
     {MODEL_PATH, .get = write_model},
-    {"/tokenize", .post = read_tokenize},
-    {"/detokenize", .post = read_detokenize},
+    {"/v1/load_lora_adapter", .post = post_load_adapter},
+    {"/v1/unload_lora_adapter", .post = post_unload_adapter},
+    {"/tokenize", .post = post_tokenize},
+    {"/detokenize", .post = post_detokenize},
     {"/tokenizer_info", .get = write_tokenizer_info},
     {"/health", .get = write_health},
     {"/live", .get = write_live, .in_any_state = true},
@@ -185,7 +139,7 @@ void routes_handle(service *self, http_exchange *exchange) {
     } else if (!found->in_any_state && self->state != WORLD_READY) {
         refuse_unavailable(self, exchange);
     } else if (found->post) {
-        post(self, exchange, found->post);
+        found->post(self, exchange);
     } else {
         get(self, exchange, found->get);
     }

@@ -13,6 +13,9 @@ typedef struct {
     api_model model;   /* set when the state becomes ready */
     completions completions;
     intake intake;
+    registry adapters;
+    loader *loader; /* while the state is ready */
+    bool takes_adapter_orders;
 } service;
 
 /* The answer to a request that needs the model while the state is not ready. */

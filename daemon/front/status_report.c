@@ -1,6 +1,7 @@
 #include "daemon/front/status_report.h"
 
 #include <inttypes.h>
+#include <sodium.h>
 
 static void write_text(strbuf *out, const char *key, const char *value) {
     strbuf_printf(out, ",\"%s\":", key);
@@ -23,23 +24,58 @@ static void write_rank(strbuf *out, const world_rank_status *rank) {
     write_count(out, "weight_bytes", rank->weight_bytes);
     write_count(out, "kv_bytes", rank->kv_bytes);
     write_count(out, "buffer_bytes", rank->buffer_bytes);
+    write_count(out, "adapter_bytes", rank->adapter_bytes);
     write_count(out, "device_free_bytes", rank->device_free_bytes);
     write_count(out, "device_total_bytes", rank->device_total_bytes);
     write_count(out, "resident_bytes", rank->resident_bytes);
     strbuf_add_char(out, '}');
 }
 
-void status_report_write(strbuf *out, world_state state, const world_status *ranks) {
-    world_status now = ranks ? *ranks : (world_status){0};
-    strbuf_printf(out, "{\"state\":\"%s\"", world_state_name(state));
+static void write_adapter(strbuf *out, const adapter *listed) {
+    static const char *const sources[] = {
+        [ADAPTER_FROM_CONFIG] = "config", [ADAPTER_FROM_API] = "api", [ADAPTER_FROM_FIRST_USE] = "first_use"};
+    const adapter_content *content = &listed->version->content;
+    char hash[2 * PACKED_HASH_BYTES + 1];
+    strbuf_add(out, STR("{\"name\":"));
+    json_write_string(out, str_of(listed->name));
+    write_text(out, "path", listed->path);
+    write_text(out, "source", sources[listed->source]);
+    write_text(out, "hash", sodium_bin2hex(hash, sizeof hash, content->packed.hash, PACKED_HASH_BYTES));
+    write_count(out, "rank", (uint64_t)content->packed.max_rank);
+    write_count(out, "pool_bytes", (uint64_t)content->units * ADAPTER_UNIT_BYTES);
+    write_count(out, "requests", listed->holders);
+    strbuf_add_char(out, '}');
+}
+
+static void write_adapters(strbuf *out, const service *source) {
+    loader_counts loads = source->loader ? loader_count(source->loader) : (loader_counts){0};
+    write_count(out, "adapter_reads", loads.reads);
+    write_count(out, "adapter_reads_pending", loads.pending);
+    write_count(out, "adapter_host_bytes", source->adapters.host_bytes);
+    strbuf_add(out, STR(",\"adapters\":["));
+    VEC_EACH (listed, &source->adapters.listed) {
+        strbuf_add(out, listed == source->adapters.listed.items ? STR("") : STR(","));
+        write_adapter(out, *listed);
+    }
+    strbuf_add_char(out, ']');
+}
+
+void status_report_write(strbuf *out, const service *source) {
+    world_status now = source->world ? *world_get_status(source->world) : (world_status){0};
+    strbuf_printf(out, "{\"state\":\"%s\"", world_state_name(source->state));
     write_count(out, "generation", now.generation);
     write_text(out, "backend", now.backend);
     write_count(out, "running", (uint64_t)now.running);
     write_count(out, "waiting", (uint64_t)now.waiting);
     write_count(out, "kv_pages_used", (uint64_t)now.kv_pages_used);
+    write_count(out, "kv_pages_cached", (uint64_t)now.kv_pages_cached);
     write_count(out, "kv_pages_total", (uint64_t)now.kv_pages_total);
+    write_count(out, "prefix_cache_queries", now.prompt_tokens);
+    write_count(out, "prefix_cache_hits", now.cached_tokens);
     write_count(out, "preemptions", now.preemptions);
     write_count(out, "steps", now.steps);
+    write_count(out, "adapter_placements", now.placements);
+    write_adapters(out, source);
     strbuf_add(out, STR(",\"ranks\":["));
     for (int32_t rank = 0; rank < now.rank_count; rank++) {
         strbuf_add(out, rank > 0 ? STR(",") : STR(""));

@@ -1,7 +1,6 @@
-/* The body of /status. Pure. */
+/* The body of /status. On the loop's thread. */
 #pragma once
 
-#include "daemon/front/world.h"
+#include "daemon/front/service.h"
 
-/* `ranks` is NULL until they have been started. */
-void status_report_write(strbuf *out, world_state state, const world_status *ranks);
+void status_report_write(strbuf *out, const service *source);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "daemon/front/adapters/courier.h"
 #include "daemon/front/world_environment.h"
 #include "daemon/front/world_watchdog.h"
 #include "daemon/net/address.h"
@@ -45,6 +46,7 @@ struct supervisor {
     uint64_t deadline_ms, watched_ms;
     bool under_mps;
     watchdog watch;
+    courier *adapters; /* NULL if the ranks have no pool */
     evidence weight;
     strbuf cause;
     int32_t rank_count, ready_count, exited_count;
@@ -76,6 +78,7 @@ static void close_all(supervisor *self) {
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
         child_release(self->members[rank].process);
     }
+    courier_close(self->adapters);
 }
 
 static void kill_all(supervisor *self) {
@@ -193,6 +196,10 @@ static void watch(supervisor *self, uint64_t now_ms) {
         weigh(self, EVIDENCE_FINAL, &self->members[verdict.rank],
               "is frozen: no heartbeat for %g s. Look for a SIGSTOP, a debugger or heavy swapping",
               (double)verdict.timeout_ms / 1000);
+    } else if (verdict.finding == WATCHDOG_PLACING_STUCK) {
+        weigh(self, EVIDENCE_FINAL, &self->members[verdict.rank],
+              "is stuck: placing an adapter got no further for %g s. Look for swapping, and for Xid errors in dmesg",
+              (double)verdict.timeout_ms / 1000);
     }
 }
 
@@ -238,6 +245,7 @@ static void on_ready(member *from, const ready_message *ready) {
     known->weight_bytes = ready->weight_bytes;
     known->kv_bytes = ready->kv_bytes;
     known->buffer_bytes = ready->buffer_bytes;
+    known->adapter_bytes = ready->adapter_bytes;
     known->device_free_bytes = ready->device.free_bytes;
     known->device_total_bytes = ready->device.total_bytes;
     from->ready = true;
@@ -257,6 +265,10 @@ static status on_message(void *context, message *incoming) {
         on_heartbeat(from, &incoming->heartbeat);
     } else if (incoming->type == MESSAGE_READY && !from->ready) {
         on_ready(from, &incoming->ready);
+    } else if (incoming->type == MESSAGE_FETCH && self->adapters) {
+        courier_send(self->adapters, &incoming->fetch);
+    } else if (incoming->type == MESSAGE_PLACED && self->adapters) {
+        return courier_placed(self->adapters, from->status->rank);
     } else if (incoming->type == MESSAGE_FAILURE) {
         note_stage(from, incoming->failure.stage);
         weigh(self, incoming->failure.may_be_echo ? EVIDENCE_ECHO : EVIDENCE_ERROR, from, "failed: %.*s",
@@ -295,6 +307,20 @@ void supervisor_send_to_leader(supervisor *self, const message *outgoing) {
     }
 }
 
+static void on_delivered(void *context, const fetched_message *result) {
+    supervisor *self = context;
+    supervisor_send_to_leader(self, &(message){.type = MESSAGE_FETCHED, .fetched = *result});
+    if (result->placed) {
+        self->options.placed(self->options.context);
+    }
+}
+
+static void on_undeliverable(void *context, int32_t rank, status cause) {
+    supervisor *self = context;
+    weigh(self, EVIDENCE_ECHO, &self->members[rank], "cannot be sent an adapter: %s", cause->message);
+    status_free(cause);
+}
+
 /* Starting the ranks. */
 
 static settings_message common_settings(const supervisor *self, const net_address *meeting) {
@@ -311,6 +337,9 @@ static settings_message common_settings(const supervisor *self, const net_addres
         .max_batch_tokens = settings->scheduler.max_batch_tokens,
         .max_context = settings->model.max_context,
         .kv_cache_mb = settings->scheduler.kv_cache_mb,
+        .prefix_cache = settings->scheduler.prefix_cache,
+        .max_adapter_rank = self->adapters ? settings->lora.max_rank : 0,
+        .adapter_mb = settings->lora.memory_mb,
         .model_folder = str_of(self->options.model_folder),
         .rope_scaling = str_of(rope_scaling ? rope_scaling : ""),
         .rendezvous_host = str_of(meeting->host),
@@ -324,12 +353,19 @@ static status spawn_rank(supervisor *self, const settings_message *settings, int
     *peer = (member){.owner = self, .status = &self->options.statuses[rank]};
     char number[16];
     snprintf(number, sizeof number, "%d", rank);
+    int adapters = -1;
+    if (self->adapters) {
+        TRY(courier_connect(self->adapters, rank, &adapters));
+    }
     environment variables = environment_for_rank(self->options.ranks, rank, interface);
     child_options options = {
-        CHILD_COMMAND_RANK, number, variables.items, listener, peer, on_message, on_link_lost, on_exited,
+        CHILD_COMMAND_RANK, number, variables.items, listener, adapters, peer, on_message, on_link_lost, on_exited,
     };
     status error = child_spawn(&peer->process, self->timer.loop, &options);
     environment_free(&variables);
+    if (adapters >= 0) {
+        close(adapters);
+    }
     TRY(status_context(error, "rank %d", rank));
     *peer->status = (world_rank_status){.rank = rank, .pid = child_pid(peer->process), .stage = "starting"};
     snprintf(peer->status->device, sizeof peer->status->device, settings->cuda ? "cuda:%d" : "cpu", settings->device);
@@ -361,6 +397,10 @@ static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     self->options = *options;
     self->under_mps = environment_under_mps(options->ranks);
     self->rank_count = self->watch.rank_count = options->ranks->world_size;
+    if (config_has_adapters(options->settings)) {
+        courier_callbacks callbacks = {self, on_delivered, on_undeliverable};
+        self->adapters = courier_create(options->adapters, self->rank_count, &callbacks);
+    }
     uint64_t step_seconds = options->settings->world.step_timeout_seconds;
     uint64_t join_seconds = options->settings->world.join_timeout_seconds;
     self->watch.step_timeout_ms = step_seconds * 1000;

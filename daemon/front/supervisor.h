@@ -3,7 +3,6 @@
 #pragma once
 
 #include "daemon/front/world.h"
-#include "daemon/placement.h"
 #include "proto/message.h"
 
 typedef struct supervisor supervisor;
@@ -12,12 +11,15 @@ typedef struct {
     const config *settings;
     const placement *ranks;
     const char *model_folder;
+    registry *adapters;
     uint32_t generation;
     world_rank_status *statuses; /* one for each rank, which the supervisor keeps up to date */
 
     void *context;
     void (*ready)(void *context, const plan_limits *limits);
     void (*report)(void *context, const report_message *report);
+    /* Every rank has put one more adapter in its pool. */
+    void (*placed)(void *context);
     /* Not after supervisor_stop. The ranks are already being ended. */
     void (*failed)(void *context, const char *cause);
     /* Last: the ranks are gone, and so is the supervisor. */

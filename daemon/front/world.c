@@ -30,14 +30,22 @@ static void on_report(void *context, const report_message *report) {
     self->status.kv_pages_used = report->kv_pages_used;
     self->status.preemptions = report->preemptions;
     self->status.steps = report->steps;
+    self->status.kv_pages_cached = report->kv_pages_cached;
+    self->status.prompt_tokens = report->prompt_tokens;
+    self->status.cached_tokens = report->cached_tokens;
     if (report->events.count) {
         self->callbacks.events(self->callbacks.context, report->events.items, report->events.count);
     }
 }
 
+static void on_placed(void *context) {
+    world *self = context;
+    self->status.placements++;
+}
+
 static void drop_generations(world *self, world_state next) {
     self->status.state = next;
-    self->status.running = self->status.waiting = self->status.kv_pages_used = 0;
+    self->status.running = self->status.waiting = self->status.kv_pages_used = self->status.kv_pages_cached = 0;
 }
 
 static void on_failed(void *context, const char *cause) {
@@ -56,29 +64,29 @@ static void on_ended(void *context) {
     self->callbacks.stopped(self->callbacks.context);
 }
 
-status world_start(world **out, uv_loop_t *loop, const config *settings, const char *model_folder,
-                   const world_callbacks *callbacks) {
-    placement ranks;
-    TRY(placement_resolve(&ranks, settings));
+status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
+                   const char *model_folder, registry *adapters, const world_callbacks *callbacks) {
     world *self = mem_alloc(1, sizeof *self);
     self->callbacks = *callbacks;
-    self->ranks = ranks;
+    self->ranks = *ranks;
     self->status = (world_status){
         .state = WORLD_STARTING,
         .generation = 1,
-        .backend = backend_name(ranks.backend),
-        .rank_count = ranks.world_size,
+        .backend = backend_name(ranks->backend),
+        .rank_count = ranks->world_size,
         .ranks = self->rank_statuses,
     };
     supervisor_options options = {
         .settings = settings,
         .ranks = &self->ranks,
         .model_folder = model_folder,
+        .adapters = adapters,
         .generation = self->status.generation,
         .statuses = self->rank_statuses,
         .context = self,
         .ready = on_ready,
         .report = on_report,
+        .placed = on_placed,
         .failed = on_failed,
         .ended = on_ended,
     };

@@ -7,7 +7,8 @@
 
 #include <uv.h>
 
-#include "daemon/config.h"
+#include "daemon/front/adapters/registry.h"
+#include "daemon/placement.h"
 #include "proto/plan.h"
 
 typedef struct world world;
@@ -34,7 +35,7 @@ typedef struct {
     char device_name[96]; /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
     char stage[64];       /* what it last said it was doing, such as "loading weights" */
     /* All but the last are zero until the rank is ready. */
-    uint64_t weight_bytes, kv_bytes, buffer_bytes;
+    uint64_t weight_bytes, kv_bytes, buffer_bytes, adapter_bytes;
     uint64_t device_free_bytes, device_total_bytes; /* as they were when it became ready */
     uint64_t resident_bytes;                        /* of host memory, at its last heartbeat */
 } world_rank_status;
@@ -44,19 +45,22 @@ typedef struct {
     uint32_t generation; /* counts the times that the ranks were started, from 1 */
     const char *backend; /* "cpu" or "cuda" */
     int32_t running, waiting;
-    int32_t kv_pages_used, kv_pages_total;
+    int32_t kv_pages_used, kv_pages_cached, kv_pages_total;
     uint64_t preemptions, steps;
+    uint64_t prompt_tokens, cached_tokens; /* of the generations that began, and of those, found in the prefix cache */
+    uint64_t placements;                   /* of an adapter in every rank's pool */
     int32_t rank_count;
     const world_rank_status *ranks;
 } world_status;
 
-/* Chooses the backend and devices, which may block for the seconds that listing the GPUs takes, and starts the ranks.
- * `settings` outlives the world; the rest is copied. After an error there is no world and no callback. */
-MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const char *model_folder,
-                            const world_callbacks *callbacks);
+/* Starts the ranks, which take adapters from `adapters` as they need them. That and `settings` outlive the world; the
+ * rest is copied. After an error there is no world and no callback. */
+MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
+                            const char *model_folder, registry *adapters, const world_callbacks *callbacks);
 
 /* Sends a copy to the leader. The caller bounds how many are open, and has checked this one against the limits and the
- * vocabulary. Both calls do nothing unless the world is ready; cancelling an id that has ended is harmless. */
+ * vocabulary. It holds the generation's adapter until the last event, or until it has cancelled. Both calls do nothing
+ * unless the world is ready; cancelling an id that has ended is harmless. */
 void world_submit(world *self, const generation *request);
 void world_cancel(world *self, uint64_t id);
 

@@ -1,5 +1,6 @@
 /* Tells from the heartbeats whether a rank is frozen or the world is stuck. Ranks wait for each other, so the world is
- * stuck only when one has work and none gets further. Pure: time is what the caller says has passed. */
+ * stuck only when one has work and none gets further. Placing an adapter is timed apart, on each rank, since steps may
+ * go on while it hangs. Pure: time is what the caller says has passed. */
 #pragma once
 
 #include "daemon/config.h"
@@ -14,6 +15,8 @@ enum {
 typedef struct {
     bool heard, busy;
     uint64_t ticks, silent_ms;
+    bool placing;
+    uint64_t placing_ticks, placing_stalled_ms;
 } watchdog_rank;
 
 /* The owner zeroes it and sets the first three fields. */
@@ -27,8 +30,8 @@ typedef struct {
 } watchdog;
 
 typedef struct {
-    enum { WATCHDOG_WELL, WATCHDOG_FROZEN, WATCHDOG_STUCK } finding;
-    int32_t rank; /* the frozen one */
+    enum { WATCHDOG_WELL, WATCHDOG_FROZEN, WATCHDOG_STUCK, WATCHDOG_PLACING_STUCK } finding;
+    int32_t rank; /* at fault, unless the whole world is stuck */
     uint64_t timeout_ms;
 } watchdog_verdict;
 

@@ -51,6 +51,7 @@ static int execute(child *self, uv_loop_t *loop, int link_socket) {
         [STDERR_FILENO] = {UV_INHERIT_FD, {.fd = STDERR_FILENO}},
         [CHILD_LINK_FD] = {UV_INHERIT_FD, {.fd = link_socket}},
         [CHILD_LISTENER_FD] = {options->listener < 0 ? UV_IGNORE : UV_INHERIT_FD, {.fd = options->listener}},
+        [CHILD_ADAPTERS_FD] = {options->adapters < 0 ? UV_IGNORE : UV_INHERIT_FD, {.fd = options->adapters}},
     };
     uv_process_options_t process = {
         .exit_cb = on_process_exit,

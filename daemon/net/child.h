@@ -6,7 +6,7 @@
 #include "daemon/net/link.h"
 
 /* The descriptors that a child starts with, after the standard three. */
-enum { CHILD_LINK_FD = 3, CHILD_LISTENER_FD = 4 };
+enum { CHILD_LINK_FD = 3, CHILD_LISTENER_FD = 4, CHILD_ADAPTERS_FD = 5 };
 
 #define CHILD_COMMAND_RANK "internal-rank"
 #define CHILD_COMMAND_LIST_GPUS "internal-list-gpus"
@@ -16,7 +16,7 @@ typedef struct child child;
 typedef struct {
     const char *command, *argument; /* the latter may be NULL */
     char **environment;             /* NULL for the parent's */
-    int listener;                   /* to share with the child, or -1 */
+    int listener, adapters;         /* sockets to share with the child, or -1 */
 
     void *context;
     /* As for a link_handler. Messages may still arrive after `exited`. */

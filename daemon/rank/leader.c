@@ -4,6 +4,9 @@
 #include "lib/base/mem.h"
 #include "lib/sched/scheduler.h"
 
+/* Enough to keep the ranks busy placing. More would only evict early, for requests that may yet be cancelled. */
+enum { MAX_FETCHES_IN_FLIGHT = 4 };
+
 struct leader {
     uv_idle_t after_reading; /* so that generations which arrive together share a step */
     leader_options options;
@@ -15,7 +18,7 @@ struct leader {
 leader *leader_create(uv_loop_t *loop, const plan_limits *limits, const leader_options *options) {
     leader *self = mem_alloc(1, sizeof *self);
     self->options = *options;
-    self->schedule = scheduler_create(limits);
+    self->schedule = scheduler_create(limits, options->prefix_cache);
     uv_idle_init(loop, &self->after_reading);
     self->after_reading.data = self;
     return self;
@@ -35,27 +38,33 @@ static void send_report(leader *self, const scheduler_counts *counts) {
     report->running = counts->running;
     report->waiting = counts->waiting;
     report->kv_pages_used = counts->total_pages - counts->free_pages;
+    report->kv_pages_cached = counts->cached_pages;
     report->preemptions = counts->preemptions;
+    report->prompt_tokens = counts->prompt_tokens;
+    report->cached_tokens = counts->cached_tokens;
     link_send(self->options.front, &(message){.type = MESSAGE_REPORT, .report = *report});
     report->events.count = 0;
 }
 
+static void fetch_adapters(leader *self) {
+    adapter_load load;
+    while (scheduler_count(self->schedule).loads_in_flight < MAX_FETCHES_IN_FLIGHT &&
+           scheduler_next_load(self->schedule, &load)) {
+        fetch_message order = {load.adapter, load.unit, self->report.steps};
+        link_send(self->options.front, &(message){.type = MESSAGE_FETCH, .fetch = order});
+    }
+}
+
 static status plan_and_report(leader *self) {
+    fetch_adapters(self);
     while (scheduler_plan(self->schedule, &self->plan)) {
         rendezvous_broadcast(self->options.ranks, &(message){.type = MESSAGE_PLAN, .plan = self->plan});
         TRY(steps_push(self->options.queue, &self->plan));
     }
     scheduler_counts counts = scheduler_count(self->schedule);
     send_report(self, &counts);
-    if (counts.steps_in_flight) {
-        return STATUS_OK;
-    }
-    /* No heartbeat would show this, since the rank looks idle. */
-    if (counts.running + counts.waiting) {
-        return status_fail(STATUS_INVALID, "the scheduler plans nothing for %d open generations",
-                           counts.running + counts.waiting);
-    }
-    return scheduler_audit(self->schedule);
+    /* No heartbeat would show a stuck scheduler, since the rank looks idle. */
+    return scheduler_check(self->schedule);
 }
 
 static void advance(leader *self, status error) {
@@ -85,6 +94,10 @@ void leader_submit(leader *self, generation *request) {
 void leader_cancel(leader *self, uint64_t id) {
     scheduler_cancel(self->schedule, id);
     uv_idle_start(&self->after_reading, on_after_reading);
+}
+
+void leader_fetched(leader *self, const fetched_message *result) {
+    advance(self, scheduler_finish_load(self->schedule, &result->adapter, result->placed));
 }
 
 void leader_retire(leader *self, const plan_result_vec *results) {

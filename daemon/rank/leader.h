@@ -1,5 +1,6 @@
 /* What rank 0 does beyond running steps: it feeds the front's generations to the scheduler, sends every rank the same
- * plans, and reports each step's events in one message. Only the loop's thread may touch it. */
+ * plans, has the front send them the adapters that are wanted, and reports each step's events in one message. Only the
+ * loop's thread may touch it. */
 #pragma once
 
 #include "daemon/net/rendezvous.h"
@@ -14,6 +15,7 @@ typedef struct {
     void *context;
     /* The callee owns `cause`. */
     void (*failed)(void *context, status cause);
+    bool prefix_cache;
 } leader_options;
 
 /* What the options point to outlives the leader. */
@@ -25,5 +27,7 @@ void leader_close(leader *self);
 /* Takes the request's vecs. */
 void leader_submit(leader *self, generation *request);
 void leader_cancel(leader *self, uint64_t id);
+/* The front's answer to a MESSAGE_FETCH. */
+void leader_fetched(leader *self, const fetched_message *result);
 /* The results of the oldest step in flight. */
 void leader_retire(leader *self, const plan_result_vec *results);

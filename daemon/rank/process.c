@@ -22,7 +22,7 @@ typedef struct {
     net_address leader_address;
     uint64_t join_timeout_ms;
     uint64_t stop_ticks; /* its progress when the deadline for stopping was last set */
-    bool is_leader, under_mps;
+    bool is_leader, under_mps, prefix_cache;
     bool joined;  /* until then it has not touched its device */
     bool started; /* its start needs nothing more from the other ranks */
     bool stopping, failed;
@@ -30,6 +30,11 @@ typedef struct {
 
 static heartbeat_message current_heartbeat(rank_process *self) {
     return self->work ? worker_heartbeat(self->work) : (heartbeat_message){.stage = STR("starting")};
+}
+
+static uint64_t all_ticks(rank_process *self) {
+    heartbeat_message beat = current_heartbeat(self);
+    return beat.ticks + beat.placing_ticks;
 }
 
 static void on_heartbeat(uv_timer_t *timer) {
@@ -66,7 +71,7 @@ static void fail(void *context, status cause) {
 /* Exiting in the middle of work harms MPS as a kill does, so only a rank that gets no further gives up. */
 static void on_stop_deadline(uv_timer_t *timer) {
     rank_process *self = timer->data;
-    uint64_t ticks = current_heartbeat(self).ticks;
+    uint64_t ticks = all_ticks(self);
     if (ticks == self->stop_ticks) {
         fail(self, status_fail(STATUS_IO, "its work got no further for %d s", RANK_STOP_MS / 1000));
     }
@@ -88,7 +93,7 @@ static void begin_stop(rank_process *self) {
         return;
     }
     self->stopping = true;
-    self->stop_ticks = current_heartbeat(self).ticks;
+    self->stop_ticks = all_ticks(self);
     uv_timer_start(&self->deadline, on_stop_deadline, RANK_STOP_MS, RANK_STOP_MS);
     if (self->lead) {
         finish_leading(self);
@@ -180,7 +185,7 @@ static void on_ready(void *context, const ready_message *ready) {
     if (self->is_leader && self->stopping) {
         finish_leading(self);
     } else if (self->is_leader && !self->failed) {
-        leader_options options = {self->front, self->ranks, worker_steps(self->work), self, fail};
+        leader_options options = {self->front, self->ranks, worker_steps(self->work), self, fail, self->prefix_cache};
         self->lead = leader_create(&self->loop, &ready->limits, &options);
     }
     on_heartbeat(&self->heartbeat);
@@ -192,6 +197,11 @@ static void on_finished(void *context, const plan_result_vec *results) {
     if (self->lead) {
         leader_retire(self->lead, results);
     }
+}
+
+static void on_placed(void *context) {
+    rank_process *self = context;
+    link_send(self->front, &(message){.type = MESSAGE_PLACED});
 }
 
 static void on_closed(void *context) {
@@ -212,13 +222,14 @@ static void start(rank_process *self, const settings_message *settings) {
     log_setup(source, (log_level)settings->log_level);
     self->is_leader = settings->rank == 0;
     self->under_mps = settings->under_mps;
+    self->prefix_cache = settings->prefix_cache;
     self->join_timeout_ms = (uint64_t)settings->join_timeout_seconds * 1000;
     self->leader_address.port = settings->rendezvous_port;
     snprintf(self->leader_address.host, sizeof self->leader_address.host, "%.*s", STR_ARG(settings->rendezvous_host));
     if (self->under_mps) {
         child_outlast_parent();
     }
-    worker_callbacks callbacks = {self, on_join, on_gather, on_ready, on_finished, fail, on_closed};
+    worker_callbacks callbacks = {self, on_join, on_gather, on_ready, on_finished, on_placed, fail, on_closed};
     status error = worker_start(&self->work, &self->loop, settings, &callbacks);
     if (error) {
         fail(self, error);
@@ -236,6 +247,8 @@ static status on_front_message(void *context, message *incoming) {
         leader_submit(self->lead, &incoming->request);
     } else if (incoming->type == MESSAGE_CANCEL && self->lead) {
         leader_cancel(self->lead, incoming->id);
+    } else if (incoming->type == MESSAGE_FETCHED && self->lead) {
+        leader_fetched(self->lead, &incoming->fetched);
     } else if (!self->failed) {
         return link_unexpected(incoming);
     }

@@ -10,7 +10,7 @@
  * slot belongs to the thread whose counter it passes next. */
 struct steps {
     pthread_mutex_t lock;
-    pthread_cond_t can_submit, can_collect;
+    pthread_cond_t can_submit, can_collect; /* the first also tells steps_await_collected of a collected step */
     uint64_t pushed, submitted, collected, taken;
     bool finishing;
     step_plan plans[STEPS_CAPACITY];
@@ -56,7 +56,7 @@ static void advance(steps *self, uint64_t *counter, pthread_cond_t *waiter) {
     pthread_mutex_lock(&self->lock);
     ++*counter;
     pthread_mutex_unlock(&self->lock);
-    pthread_cond_signal(waiter);
+    pthread_cond_broadcast(waiter);
 }
 
 static bool has_plan_and_room(const steps *self) {
@@ -101,6 +101,16 @@ void steps_run(steps *self, model *runner) {
     pthread_join(collector, NULL);
 }
 
+bool steps_await_collected(steps *self, uint64_t count) {
+    pthread_mutex_lock(&self->lock);
+    while (self->collected < count && !(self->finishing && self->collected == self->pushed)) {
+        pthread_cond_wait(&self->can_submit, &self->lock);
+    }
+    bool reached = self->collected >= count;
+    pthread_mutex_unlock(&self->lock);
+    return reached;
+}
+
 status steps_push(steps *self, step_plan *plan) {
     if (self->finishing || self->pushed - self->taken == STEPS_CAPACITY) {
         return status_fail(STATUS_LIMIT, "the plan of step %llu came %s", (unsigned long long)plan->step,
@@ -133,6 +143,6 @@ void steps_finish(steps *self) {
     pthread_mutex_lock(&self->lock);
     self->finishing = true;
     pthread_mutex_unlock(&self->lock);
-    pthread_cond_signal(&self->can_submit);
+    pthread_cond_broadcast(&self->can_submit);
     pthread_cond_signal(&self->can_collect);
 }

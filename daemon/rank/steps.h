@@ -19,6 +19,8 @@ void steps_destroy(steps *self);
 /* On the step thread. Returns after steps_finish, once every step is collected; after an error it never does, since
  * the model cannot be closed. */
 void steps_run(steps *self, model *runner);
+/* On any other thread: waits until `count` steps are collected. False if the last step comes before that. */
+bool steps_await_collected(steps *self, uint64_t count);
 
 /* The rest on the loop thread. The plan is exchanged for an old one, whose memory the caller may reuse or free. */
 MUST_USE status steps_push(steps *self, step_plan *plan);

@@ -3,8 +3,10 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "daemon/net/child.h"
 #include "daemon/net/handle.h"
 #include "daemon/net/mesh.h"
+#include "daemon/rank/receiver.h"
 #include "lib/base/mem.h"
 
 _Static_assert((int)CHECKPOINT_FINGERPRINT_BYTES == (int)MESSAGE_DIGEST_BYTES, "a hello carries the fingerprint");
@@ -20,6 +22,7 @@ struct worker {
     pthread_t thread;
     steps *queue;
     model_progress progress;
+    receiver adapters;
 
     /* The step thread's, and the loop thread's during an errand. */
     char *model_folder, *rope_scaling;
@@ -34,6 +37,7 @@ struct worker {
     errand serving;
     bool is_ready;
     const char *last_stage;
+    uint64_t reported_placements;
     uint64_t milestones; /* progress that the model does not count */
 };
 
@@ -100,6 +104,7 @@ static ready_message describe(const model *runner) {
         .kv_bytes = plan->page_bytes * plan->limits.kv_pages,
         .buffer_bytes = plan->buffer_bytes,
         .device = {str_of(device->name), device->free_bytes, device->total_bytes},
+        .adapter_bytes = plan->adapter_bytes,
     };
 }
 
@@ -107,7 +112,11 @@ static void *run(void *context) {
     worker *self = context;
     pthread_setname_np(pthread_self(), "step");
     model *runner = NULL;
+    bool has_pool = self->options.request.max_adapter_rank > 0;
     status error = open_model(&runner, self);
+    if (!error && has_pool) {
+        error = receiver_start(&self->adapters, CHILD_ADAPTERS_FD, runner, self->queue, notify, self);
+    }
     if (error) {
         notify(self, error);
         return NULL;
@@ -115,6 +124,9 @@ static void *run(void *context) {
     self->ready = describe(runner);
     ask(self, ERRAND_READY);
     steps_run(self->queue, runner);
+    if (has_pool) {
+        receiver_stop(&self->adapters);
+    }
     model_close(runner);
     post(self, ERRAND_CLOSED);
     return NULL;
@@ -176,6 +188,9 @@ static void on_wake(uv_async_t *wake) {
     for (const plan_result_vec *results; (results = steps_take(self->queue));) {
         callbacks->finished(callbacks->context, results);
     }
+    for (; self->reported_placements < self->adapters.placed; self->reported_placements++) {
+        callbacks->placed(callbacks->context);
+    }
     status failure = atomic_exchange(&self->failure, STATUS_OK);
     if (failure) {
         callbacks->failed(callbacks->context, failure);
@@ -201,6 +216,8 @@ static void configure(worker *self, const settings_message *settings) {
         .max_batch_tokens = settings->max_batch_tokens,
         .max_context = settings->max_context,
         .kv_cache_mb = settings->kv_cache_mb,
+        .max_adapter_rank = settings->max_adapter_rank,
+        .adapter_mb = settings->adapter_mb,
     };
     self->mesh = (mesh_options){
         .own.hello = {PROTOCOL_VERSION, settings->generation, settings->rank, settings->world_size, settings->cuda},
@@ -248,5 +265,7 @@ heartbeat_message worker_heartbeat(worker *self) {
         /* Joining has a deadline of its own, whose error says more. */
         .busy = self->is_ready ? pending : self->serving != ERRAND_JOIN,
         .stage = str_of(stage),
+        .placing_ticks = self->adapters.ticks,
+        .placing = self->adapters.busy,
     };
 }

@@ -18,6 +18,8 @@ typedef struct {
     void (*ready)(void *context, const ready_message *ready);
     /* Once for each plan pushed, in order. */
     void (*finished)(void *context, const plan_result_vec *results);
+    /* Once for each adapter that the front sent, in order. */
+    void (*placed)(void *context);
     /* The callee owns `cause`. The process can then only be ended. */
     void (*failed)(void *context, status cause);
     /* After steps_finish: the model is closed, and the loop frees the worker. */

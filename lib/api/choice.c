@@ -73,6 +73,7 @@ static void add_generated(api_choice *choice, const generation_event *event) {
 
 void api_choice_add(api_choice *choice, const generation_event *event) {
     choice->finish = event->finish;
+    choice->cached_tokens = (size_t)event->cached_tokens;
     if (event->kind == EVENT_TOKEN) {
         add_generated(choice, event);
     } else if (event->kind == EVENT_PROMPT_SCORE && choice->scored < choice->prompt->offsets.count) {

@@ -8,7 +8,7 @@
 enum {
     BODY_GENERATE = BODY_CHAT | BODY_COMPLETION,
     BODY_MESSAGES = BODY_CHAT | BODY_TOKENIZE,
-    BODY_ANY = BODY_GENERATE | BODY_TOKENIZE | BODY_DETOKENIZE,
+    BODY_WITH_MODEL = BODY_GENERATE | BODY_TOKENIZE | BODY_DETOKENIZE,
 };
 
 typedef struct field field;
@@ -119,7 +119,18 @@ static status read_model(api_fields *fields, const field *row, const json *value
     if (!json_is(value, JSON_STRING)) {
         return wrong_type(fields, row, value, "a string");
     }
-    return api_model_find(&fields->options.model_name, fields->fault, fields->model, value->text);
+    str name = value->text;
+    const char *own = api_model_own_name(fields->model, name);
+    if (own) {
+        fields->options.model_name = own;
+        return STATUS_OK;
+    }
+    bool fits = name.len > 0 && name.len <= API_MAX_ADAPTER_NAME_BYTES && !memchr(name.ptr, '\0', name.len);
+    if (!fits || !fields->model->has_adapters) {
+        return api_model_unknown(fields->fault, fields->model, name);
+    }
+    memcpy(fields->options.adapter.text, name.ptr, name.len);
+    return STATUS_OK;
 }
 
 static status read_seed(api_fields *fields, const field *row, const json *value) {
@@ -173,7 +184,7 @@ static status read_stream_options(api_fields *fields, const field *row, const js
 
 /* Read in this order, so max_completion_tokens wins over max_tokens. Fields that are not here are ignored. */
 static const field body_fields[] = {
-    {"model", BODY_ANY, .read = read_model},
+    {"model", BODY_WITH_MODEL, .read = read_model},
     {"prompt", BODY_COMPLETION, read_string_or_array, AT(prompt)},
     {"prompt", BODY_TOKENIZE, read_string, AT(prompt)},
     {"messages", BODY_MESSAGES, read_array, AT(messages)},
@@ -202,6 +213,7 @@ static const field body_fields[] = {
     {"repetition_penalty", BODY_GENERATE, read_float, AT(sampling.repetition_penalty), 0.01, 100},
     {"logit_bias", BODY_GENERATE, read_object, AT(logit_bias)},
     {"seed", BODY_GENERATE, .read = read_seed},
+    {"cache_salt", BODY_GENERATE, read_string, AT(cache_salt)},
 
     {"stream", BODY_GENERATE, read_bool, AT(options.stream)},
     {"stream_options", BODY_GENERATE, .read = read_stream_options},
@@ -212,6 +224,10 @@ static const field body_fields[] = {
     {"skip_special_tokens", BODY_GENERATE, read_bool, AT(options.skip_special_tokens)},
     {"include_stop_str_in_output", BODY_GENERATE, read_bool, AT(options.include_stop)},
     {"return_token_ids", BODY_GENERATE, read_bool, AT(options.return_token_ids)},
+
+    {"lora_name", BODY_LOAD | BODY_UNLOAD, read_string, AT(lora_name)},
+    {"lora_path", BODY_LOAD, read_string, AT(lora_path)},
+    {"load_inplace", BODY_LOAD, read_bool, AT(load_inplace)},
 
     {"tools", BODY_MESSAGES, UNSUPPORTED("[] ")},
     {"tool_choice", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
@@ -242,6 +258,7 @@ static const field body_fields[] = {
     {"logits_processors", BODY_GENERATE, UNSUPPORTED("[] ")},
     {"use_beam_search", BODY_GENERATE, UNSUPPORTED("false ")},
     {"length_penalty", BODY_GENERATE, UNSUPPORTED("1 ")},
+    {"is_3d_lora_weight", BODY_LOAD, UNSUPPORTED("false ")},
 };
 
 static status parse_object(const json **root, api_fields *fields, str body) {

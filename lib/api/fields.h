@@ -10,6 +10,8 @@ typedef enum {
     BODY_COMPLETION = 1 << 1,
     BODY_TOKENIZE = 1 << 2,
     BODY_DETOKENIZE = 1 << 3,
+    BODY_LOAD = 1 << 4,
+    BODY_UNLOAD = 1 << 5,
 } body_kind;
 
 typedef enum { OPTION_UNSET = -1, OPTION_NO, OPTION_YES } optional_bool;
@@ -27,7 +29,9 @@ typedef struct {
     int32_t best_of;    /* or FIELD_UNSET */
     optional_bool add_special_tokens;
     bool seeded, chat_logprobs, ignore_eos, add_generation_prompt, return_token_strs;
-    const json *prompt, *messages, *template_kwargs, *tokens, *stop, *stop_token_ids, *logit_bias;
+    const json *prompt, *messages, *template_kwargs, *tokens, *stop, *stop_token_ids, *logit_bias, *cache_salt;
+    const json *lora_name, *lora_path;
+    bool load_inplace;
 } api_fields;
 
 /* `out` must be freed whatever the result. */

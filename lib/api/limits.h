@@ -3,6 +3,8 @@
 
 enum {
     API_MAX_JSON_VALUES = 1 << 20,
+    API_MAX_ADAPTER_NAME_BYTES = 255,
+    API_MAX_ADAPTER_PATH_BYTES = 4095,
     API_MAX_N = 128,
     API_MAX_CHOICES = 2048, /* prompts times n */
     API_MAX_STOP_STRINGS = 128,

@@ -2,34 +2,40 @@
 
 #include <inttypes.h>
 
-status api_model_find(const char **out, api_fault *fault, const api_model *model, str name) {
+const char *api_model_own_name(const api_model *model, str name) {
     for (size_t i = 0; i < model->name_count; i++) {
         if (str_is(name, model->names[i])) {
-            *out = model->names[i];
-            return STATUS_OK;
+            return model->names[i];
         }
     }
+    return NULL;
+}
+
+status api_model_unknown(api_fault *fault, const api_model *model, str name) {
     *fault = (api_fault){404, "model", "model_not_found"};
-    return status_fail(STATUS_NOT_FOUND, "The model `%.*s` does not exist. This server runs `%s`.",
-                       STR_ARG(str_excerpt(name, 200)), model->names[0]);
+    return status_fail(STATUS_NOT_FOUND, "The model `%.*s` does not exist. This server runs `%s`%s.",
+                       STR_ARG(str_excerpt(name, 200)), model->names[0],
+                       model->has_adapters ? ", and /v1/models lists its loaded adapters" : "");
+}
+
+/* Up to the value of `parent`. */
+static void begin_entry(strbuf *out, const api_model *model, const char *name, const char *root, int64_t created) {
+    strbuf_add(out, STR("{\"id\":"));
+    json_write_string(out, str_of(name));
+    strbuf_printf(out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"lockstep\",\"root\":", created);
+    json_write_string(out, str_of(root));
+    strbuf_printf(out, ",\"max_model_len\":%d,\"parent\":", model->max_context);
 }
 
 void api_model_write(strbuf *out, const api_model *model, const char *name) {
-    strbuf_add(out, STR("{\"id\":"));
-    json_write_string(out, str_of(name));
-    strbuf_printf(out,
-                  ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"lockstep\",\"root\":", model->created);
-    json_write_string(out, str_of(model->root));
-    strbuf_printf(out, ",\"parent\":null,\"max_model_len\":%d}", model->max_context);
+    begin_entry(out, model, name, model->root, model->created);
+    strbuf_add(out, STR("null}"));
 }
 
-void api_model_write_list(strbuf *out, const api_model *model) {
-    strbuf_add(out, STR("{\"object\":\"list\",\"data\":["));
-    for (size_t i = 0; i < model->name_count; i++) {
-        strbuf_add(out, i ? STR(",") : STR(""));
-        api_model_write(out, model, model->names[i]);
-    }
-    strbuf_add(out, STR("]}"));
+void api_model_write_adapter(strbuf *out, const api_model *model, const char *name, const char *root, int64_t created) {
+    begin_entry(out, model, name, root, created);
+    json_write_string(out, str_of(model->names[0]));
+    strbuf_add_char(out, '}');
 }
 
 void api_model_write_tokenizer_info(strbuf *out, const api_model *model) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "lib/api/error.h"
+#include "lib/api/limits.h"
 #include "lib/text/chat_template.h"
 #include "lib/text/tokenizer.h"
 
@@ -17,12 +18,19 @@ typedef struct {
     const int32_vec *stop_tokens; /* that end a turn */
     int32_t vocab_size;           /* rows of the embedding, which the tokenizer's ids may exceed or not fill */
     int32_t max_context;
+    bool has_adapters; /* a name that is not its own may be an adapter's, which is for the caller to find out */
 } api_model;
 
-/* Points `out` at the model's own copy of `name`, or fails with a 404. */
-MUST_USE status api_model_find(const char **out, api_fault *fault, const api_model *model, str name);
+typedef struct {
+    char text[API_MAX_ADAPTER_NAME_BYTES + 1]; /* empty for the base model */
+} api_adapter_name;
 
-/* The bodies of /v1/models/NAME, /v1/models and /tokenizer_info. */
+/* The model's own copy of `name`, or NULL. */
+const char *api_model_own_name(const api_model *model, str name);
+/* The 404 for a name that is neither the model's nor an adapter's. */
+MUST_USE __attribute__((returns_nonnull)) status api_model_unknown(api_fault *fault, const api_model *model, str name);
+
+/* The entries of /v1/models, and the body of /tokenizer_info. */
 void api_model_write(strbuf *out, const api_model *model, const char *name);
-void api_model_write_list(strbuf *out, const api_model *model);
+void api_model_write_adapter(strbuf *out, const api_model *model, const char *name, const char *root, int64_t created);
 void api_model_write_tokenizer_info(strbuf *out, const api_model *model);

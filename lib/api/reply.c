@@ -56,7 +56,7 @@ static void write_opening(strbuf *out, const api_request *request) {
                   options->stream ? "data: " : "", options->chat ? "chatcmpl" : "cmpl", request->stamp.id[0],
                   request->stamp.id[1], options->chat ? chat_object : "text_completion", request->stamp.created);
     strbuf_add(out, STR(",\"model\":"));
-    json_write_string(out, str_of(options->model_name));
+    json_write_string(out, str_of(*options->adapter.text ? options->adapter.text : options->model_name));
     strbuf_add(out, STR(",\"choices\":["));
 }
 
@@ -152,9 +152,11 @@ static passage next_passage(api_reply *self) {
     return next;
 }
 
-static void write_usage(strbuf *out, size_t prompt_tokens, size_t completion_tokens) {
-    strbuf_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu}",
-                  prompt_tokens, completion_tokens, prompt_tokens + completion_tokens);
+static void write_usage(strbuf *out, size_t prompt_tokens, size_t cached_tokens, size_t completion_tokens) {
+    strbuf_printf(out,
+                  ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
+                  "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}",
+                  prompt_tokens, completion_tokens, prompt_tokens + completion_tokens, cached_tokens);
 }
 
 static void write_prompt_ids(strbuf *out, const api_choice *choice) {
@@ -167,7 +169,7 @@ static void write_prompt_ids(strbuf *out, const api_choice *choice) {
 static void close_chunk(strbuf *out, const api_choice *choice, size_t completion_tokens) {
     const api_options *options = &choice->request->options;
     if (options->include_usage && options->continuous_usage) {
-        write_usage(out, choice->prompt->tokens.count, completion_tokens);
+        write_usage(out, choice->prompt->tokens.count, choice->cached_tokens, completion_tokens);
     } else if (options->include_usage) {
         strbuf_add(out, STR(",\"usage\":null"));
     }
@@ -263,17 +265,29 @@ static void close_passage(strbuf *out, const api_options *options, const passage
     }
 }
 
+/* What none of a prompt's choices had to compute. */
+static size_t least_cached(const choice_state *choices, size_t count) {
+    size_t least = SIZE_MAX;
+    for (size_t i = 0; i < count; i++) {
+        least = MIN_OF(least, choices[i].choice.cached_tokens);
+    }
+    return least;
+}
+
 /* Each prompt counts once, however many choices it has. */
 static void write_total_usage(strbuf *out, const api_reply *self) {
     size_t prompt_tokens = 0;
+    size_t cached_tokens = 0;
     size_t completion_tokens = 0;
-    VEC_EACH (prompt, &self->request.prompts) {
-        prompt_tokens += prompt->tokens.count;
+    size_t n = (size_t)self->request.options.n;
+    for (size_t first = 0; first < self->choice_count; first += n) {
+        prompt_tokens += self->choices[first].choice.prompt->tokens.count;
+        cached_tokens += least_cached(&self->choices[first], n);
     }
     for (size_t i = 0; i < self->choice_count; i++) {
         completion_tokens += api_choice_generated(&self->choices[i].choice);
     }
-    write_usage(out, prompt_tokens, completion_tokens);
+    write_usage(out, prompt_tokens, cached_tokens, completion_tokens);
 }
 
 static void write_ending(strbuf *out, const api_reply *self) {

@@ -1,6 +1,7 @@
 #include "lib/api/request.h"
 
 #include <math.h>
+#include <sodium.h>
 #include <string.h>
 
 #include "lib/api/fields.h"
@@ -122,6 +123,19 @@ static status read_biases(api_request *request, const api_fields *fields) {
     return STATUS_OK;
 }
 
+static status read_cache_salt(api_request *request, const api_fields *fields) {
+    if (!fields->cache_salt) {
+        return STATUS_OK;
+    }
+    /* Most likely a secret that failed to load, and its clients would share a cache without knowing. */
+    str salt = fields->cache_salt->text;
+    if (salt.len == 0) {
+        return api_refuse(fields->fault, "cache_salt", "'cache_salt' must not be empty.");
+    }
+    crypto_generichash(request->cache_salt.bytes, CONTENT_HASH_BYTES, (const uint8_t *)salt.ptr, salt.len, NULL, 0);
+    return STATUS_OK;
+}
+
 /* A default is what fits: in the context, and for a chat in the request's own limits too. */
 static int64_t default_max_tokens(const api_request *request, int64_t prompt_tokens) {
     const api_options *options = &request->options;
@@ -208,6 +222,7 @@ static status read_request(api_request *request, api_fields *fields) {
     TRY(read_stop_strings(request, fields));
     TRY(read_stop_tokens(request, fields));
     TRY(read_biases(request, fields));
+    TRY(read_cache_salt(request, fields));
     return read_prompts(request, fields);
 }
 
@@ -259,6 +274,7 @@ bool api_request_generation(generation *out, const api_request *request, size_t 
         .sampling = request->sampling,
         .top_logprobs = options->top_logprobs,
         .score_prompt = options->echo && options->top_logprobs >= 0 && prompt->tokens.count > 1,
+        .cache_salt = request->cache_salt,
     };
     /* With a seed each prompt gets what it would get alone. Without one, equal prompts must still differ. */
     out->sampling.choice = (uint32_t)(request->seeded ? choice % (size_t)options->n : choice);

@@ -7,7 +7,8 @@
 #include "proto/generation.h"
 
 typedef struct {
-    const char *model_name; /* the one that the client used */
+    const char *model_name; /* the one that the client used, unless it named an adapter */
+    api_adapter_name adapter;
     int32_t n, min_tokens;
     int32_t top_logprobs; /* -1 for no logprobs at all */
     bool chat, stream, echo;
@@ -41,6 +42,7 @@ typedef struct {
     int32_vec stop_tokens; /* the request's own, then the model's */
     size_t own_stop_tokens;
     token_value_vec biases;
+    content_hash cache_salt;
 } api_request;
 
 /* After an error `fault` is set, and there is nothing to free. */
@@ -51,5 +53,6 @@ void api_request_free(api_request *request);
 /* Choices are numbered as in the reply: all n of the first prompt, then those of the next. */
 size_t api_request_choices(const api_request *request);
 const api_prompt *api_request_prompt(const api_request *request, size_t choice);
-/* Fills `out`, but for its id, with arrays borrowed from the request. False if the choice asks nothing of the model. */
+/* Fills `out`, but for its id and adapter, with arrays borrowed from the request. False if the choice asks nothing of
+ * the model. */
 bool api_request_generation(generation *out, const api_request *request, size_t choice);

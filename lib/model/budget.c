@@ -1,19 +1,24 @@
 #include "lib/model/budget.h"
 
+#include <stdio.h>
+
 #include "lib/base/mem.h"
+#include "lib/checkpoint/packed.h"
 #include "lib/model/buffers.h"
 #include "lib/model/weights.h"
 
 /* A prompt is scored in slices of at least this many rows. */
 enum { MIN_OUTPUTS = 128 };
+/* Leaves room to add a size to a place. */
+enum { MAX_ADAPTER_UNITS = 1 << 30 };
 
 static const struct {
     int32_t max_sequences, max_batch_tokens;
-    size_t reserve_bytes;
+    size_t reserve_bytes, adapter_bytes;
     size_t kv_percent; /* of the memory that remains; the host's is shared with everything else on the machine */
 } defaults[] = {
-    [BACKEND_CPU] = {64, 256, 0, 50},
-    [BACKEND_CUDA] = {1024, 8192, 1536 * MIB, 100},
+    [BACKEND_CPU] = {64, 256, 0, 256 * MIB, 50},
+    [BACKEND_CUDA] = {1024, 8192, 1536 * MIB, 4096 * MIB, 100},
 };
 
 static status choose_limits(plan_limits *out, const model_config *config, backend_kind kind,
@@ -36,18 +41,46 @@ static status choose_limits(plan_limits *out, const model_config *config, backen
     return STATUS_OK;
 }
 
+static status size_pool(budget *self, backend_kind kind, const budget_request *request) {
+    size_t bytes = request->adapter_mb ? (size_t)request->adapter_mb * MIB : defaults[kind].adapter_bytes;
+    size_t most_bytes = (size_t)MAX_ADAPTER_UNITS * ADAPTER_UNIT_BYTES;
+    self->adapter_bytes = 0;
+    if (!request->max_adapter_rank) {
+        return STATUS_OK;
+    }
+    if (request->max_adapter_rank > PACKED_MAX_RANK) {
+        return status_fail(STATUS_INVALID, "lora.max_rank is %d, but the most is %d", request->max_adapter_rank,
+                           PACKED_MAX_RANK);
+    }
+    if (bytes > most_bytes) {
+        return status_fail(STATUS_INVALID, "lora.memory_mb is %zu, but the most is %zu", bytes / MIB, most_bytes / MIB);
+    }
+    self->limits.adapter_units = (int32_t)(bytes / ADAPTER_UNIT_BYTES);
+    self->adapter_bytes = bytes + ADAPTER_UNIT_BYTES;
+    return STATUS_OK;
+}
+
+static size_t fixed_bytes_of(const budget *self) {
+    return self->weight_bytes + self->buffer_bytes + self->adapter_bytes + self->reserve_bytes;
+}
+
 static status too_little_memory(const budget *self, size_t kv_bytes, size_t free_bytes) {
-    size_t needed = self->weight_bytes + self->buffer_bytes + self->reserve_bytes + kv_bytes;
+    size_t needed = fixed_bytes_of(self) + kv_bytes;
+    char pool[48] = "";
+    if (self->adapter_bytes) {
+        snprintf(pool, sizeof pool, ", adapters %zu", self->adapter_bytes / MIB);
+    }
     return status_fail(STATUS_LIMIT,
                        "too little memory: %zu MiB are free for this rank, and %zu MiB are needed (weights %zu, "
-                       "buffers %zu, reserve %zu, KV cache %zu). Stop what else uses the device, raise "
-                       "world.tensor_parallel, or lower scheduler.kv_cache_mb, max_sequences or max_batch_tokens",
+                       "buffers %zu%s, reserve %zu, KV cache %zu). Stop what else uses the device, raise "
+                       "world.tensor_parallel, or lower %sscheduler.kv_cache_mb, max_sequences or max_batch_tokens",
                        free_bytes / MIB, DIVIDE_UP(needed, MIB), DIVIDE_UP(self->weight_bytes, MIB),
-                       DIVIDE_UP(self->buffer_bytes, MIB), self->reserve_bytes / MIB, DIVIDE_UP(kv_bytes, MIB));
+                       DIVIDE_UP(self->buffer_bytes, MIB), pool, self->reserve_bytes / MIB, DIVIDE_UP(kv_bytes, MIB),
+                       self->adapter_bytes ? "lora.memory_mb, " : "");
 }
 
 static status choose_pages(budget *self, backend_kind kind, const budget_request *request, size_t free_bytes) {
-    size_t fixed_bytes = self->weight_bytes + self->buffer_bytes + self->reserve_bytes;
+    size_t fixed_bytes = fixed_bytes_of(self);
     size_t asked_bytes = (size_t)request->kv_cache_mb * MIB;
     if (asked_bytes && asked_bytes < self->page_bytes) {
         return status_fail(STATUS_INVALID, "scheduler.kv_cache_mb is %zu, but one page of %d tokens takes %zu MiB",
@@ -68,6 +101,7 @@ status budget_make(budget *out, const model_config *config, const shard *part, i
                    const budget_request *request, size_t free_bytes) {
     TRY(backend_check_head_dim(kind, config->head_dim));
     TRY(choose_limits(&out->limits, config, kind, request));
+    TRY(size_pool(out, kind, request));
     buffers unused;
     out->weight_bytes = weights_bytes(config, part, kind);
     out->buffer_bytes = buffers_carve(&unused, NULL, config, part, world_size, kind, &out->limits);

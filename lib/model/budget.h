@@ -9,11 +9,14 @@
 typedef struct {
     int32_t max_sequences, max_batch_tokens, max_context;
     int64_t kv_cache_mb;
+    int32_t max_adapter_rank; /* zero for no pool of adapters */
+    int64_t adapter_mb;
 } budget_request;
 
 typedef struct {
     size_t weight_bytes;
     size_t buffer_bytes;  /* activations, logits and sampling state */
+    size_t adapter_bytes; /* the pool, with its unused first unit */
     size_t reserve_bytes; /* left free for the backend's libraries and graphs */
     size_t page_bytes;    /* one KV page, over all layers */
     plan_limits limits;   /* kv_pages and max_context are this rank's own until budget_agree */

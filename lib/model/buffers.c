@@ -18,7 +18,7 @@ size_t buffers_carve(buffers *out, void *memory, const model_config *config, con
     out->normed = carve(&from, rows, config->hidden_size, element);
     out->qkv = carve(&from, rows, q_width + 2 * kv_width, element);
     out->attended = carve(&from, rows, q_width, element);
-    out->gate_up = carve(&from, rows, (size_t)2 * part->mlp_width, element);
+    out->product = carve(&from, rows, MAX_OF(2 * part->mlp_width, config->hidden_size), element);
     out->activated = carve(&from, rows, part->mlp_width, element);
     out->logits = carve(&from, outputs, part->vocab_width, sizeof(float));
     out->gathered = alone ? NULL : carve(&from, outputs, vocab_width, sizeof(float));

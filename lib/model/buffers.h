@@ -9,7 +9,7 @@ typedef struct {
     void *normed;            /* [rows, hidden] */
     void *qkv;               /* [rows, (q_heads + 2 * kv_heads) * head_dim] */
     void *attended;          /* [rows, q_heads * head_dim] */
-    void *gate_up;           /* [rows, 2 * mlp_width] */
+    void *product;           /* [rows, the larger of 2 * mlp_width and hidden]: a product before its epilogue */
     void *activated;         /* [rows, mlp_width] */
     float *logits;           /* [outputs, vocab_width] */
     float *gathered;         /* [world_size, outputs, vocab_width] */

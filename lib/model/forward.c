@@ -2,21 +2,35 @@
 
 #include <math.h>
 
+#include "lib/model/image.h"
+
+static adapter_site site_of(const network *net, int32_t layer, const projection *by) {
+    adapter_site site = {.pool = net->adapters, .first_module = image_module_index(by->first_role, layer)};
+    int32_t end = 0;
+    for (tensor_role role = by->first_role; role <= by->last_role; role++) {
+        end = role == by->last_role ? by->weight.rows : end + shard_span_of(&net->part, role).room;
+        site.part_ends[site.parts++] = end;
+    }
+    return site;
+}
+
 static status sum_over_ranks(const network *net, void *residual, void *partial) {
     return net->interface->reduce(net->device, &(reduce_op){residual, partial, net->config.hidden_size});
 }
 
 static status embed(const network *net) {
+    projection table = {net->weights.embedding, NULL, TENSOR_EMBEDDING, TENSOR_EMBEDDING};
     embed_op op = {.out = net->buffers.residual,
-                   .table = net->weights.embedding,
+                   .table = table.weight,
                    .first_token = net->rank * net->part.vocab_width,
-                   .last_tokens = net->buffers.last_tokens};
+                   .last_tokens = net->buffers.last_tokens,
+                   .adapters = site_of(net, 0, &table)};
     TRY(net->interface->embed(net->device, &op));
     return net->world_size > 1 ? sum_over_ranks(net, NULL, net->buffers.residual) : STATUS_OK;
 }
 
-static status project_from_residual(const network *net, void *out, const void *norm, const projection *by,
-                                    project_epilogue epilogue) {
+static status project_from_residual(const network *net, int32_t layer, void *out, const void *norm,
+                                    const projection *by, project_epilogue epilogue) {
     project_op op = {.out = out,
                      .in = net->buffers.residual,
                      .weight = by->weight,
@@ -24,19 +38,22 @@ static status project_from_residual(const network *net, void *out, const void *n
                      .bias = by->bias,
                      .norm_epsilon = net->config.norm_epsilon,
                      .epilogue = epilogue,
+                     .adapters = site_of(net, layer, by),
                      .normed_scratch = net->buffers.normed,
-                     .product_scratch = net->buffers.gate_up};
+                     .product_scratch = net->buffers.product};
     return net->interface->project(net->device, &op);
 }
 
 /* With nothing to sum, the product's own epilogue adds to the residual. */
-static status project_into_residual(const network *net, const void *in, const projection *by) {
+static status project_into_residual(const network *net, int32_t layer, const void *in, const projection *by) {
     bool alone = net->world_size == 1;
     project_op op = {.out = alone ? net->buffers.residual : net->buffers.partial,
                      .in = in,
                      .weight = by->weight,
                      .bias = by->bias,
-                     .epilogue = alone ? PROJECT_ADD : PROJECT_STORE};
+                     .epilogue = alone ? PROJECT_ADD : PROJECT_STORE,
+                     .adapters = site_of(net, layer, by),
+                     .product_scratch = net->buffers.product};
     TRY(net->interface->project(net->device, &op));
     return alone ? STATUS_OK : sum_over_ranks(net, net->buffers.residual, net->buffers.partial);
 }
@@ -60,17 +77,17 @@ static status attend(const network *net, int32_t layer) {
 static status run_layer(const network *net, int32_t index) {
     const layer_weights *layer = &net->weights.layers[index];
     const buffers *in = &net->buffers;
-    TRY(project_from_residual(net, in->qkv, layer->attention_norm, &layer->qkv, PROJECT_STORE));
+    TRY(project_from_residual(net, index, in->qkv, layer->attention_norm, &layer->qkv, PROJECT_STORE));
     TRY(attend(net, index));
-    TRY(project_into_residual(net, in->attended, &layer->o));
-    TRY(project_from_residual(net, in->activated, layer->mlp_norm, &layer->gate_up, PROJECT_GATED));
-    return project_into_residual(net, in->activated, &layer->down);
+    TRY(project_into_residual(net, index, in->attended, &layer->o));
+    TRY(project_from_residual(net, index, in->activated, layer->mlp_norm, &layer->gate_up, PROJECT_GATED));
+    return project_into_residual(net, index, in->activated, &layer->down);
 }
 
 static status sample(const network *net) {
     const buffers *in = &net->buffers;
-    projection head = {.weight = net->weights.head};
-    TRY(project_from_residual(net, in->logits, net->weights.final_norm, &head, PROJECT_LOGITS));
+    projection head = {net->weights.head, NULL, TENSOR_HEAD, TENSOR_HEAD};
+    TRY(project_from_residual(net, 0, in->logits, net->weights.final_norm, &head, PROJECT_LOGITS));
     sample_op op = {.logits = in->logits,
                     .gathered = in->gathered,
                     .shard_width = net->part.vocab_width,

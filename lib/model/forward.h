@@ -15,6 +15,7 @@ typedef struct {
     buffers buffers;
     char *kv; /* [layers][layer_kv_bytes] */
     size_t layer_kv_bytes;
+    const void *adapters; /* the pool, or NULL */
     model_progress *progress;
 } network;
 

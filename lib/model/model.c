@@ -8,6 +8,7 @@ struct model {
     budget budget;
     backend_device device;
     step_staging staging;
+    image_pool adapters;
 };
 
 static void enter_stage(model *self, const char *stage) {
@@ -56,9 +57,18 @@ static status allocate_state(model *self) {
     TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_pages));
     net->kv = kv;
     net->layer_kv_bytes = plan->page_bytes / net->part.layers.count * plan->limits.kv_pages;
-    step_staging_init(&self->staging, net, &plan->limits);
+    step_staging_init(&self->staging, net, &plan->limits, &self->adapters);
     return net->interface->write(net->device, net->buffers.rope_frequencies, net->config.rope_frequencies,
                                  net->config.head_dim / 2 * sizeof(float));
+}
+
+static status allocate_pool(model *self, int32_t max_rank) {
+    network *net = &self->net;
+    void *memory = NULL;
+    TRY(max_rank ? net->interface->allocate(net->device, &memory, self->budget.adapter_bytes) : STATUS_OK);
+    image_pool_init(&self->adapters, net->interface, net->device, memory, self->budget.limits.adapter_units, max_rank);
+    net->adapters = memory;
+    return STATUS_OK;
 }
 
 static status prepare(model *self) {
@@ -68,8 +78,9 @@ static status prepare(model *self) {
                             .max_rows = limits->max_rows,
                             .max_outputs = limits->max_outputs,
                             /* No page belongs to two sequences. */
-                            .max_pages = (int32_t)MIN_OF(max_pages, limits->kv_pages),
-                            .heads = self->net.part.heads};
+                            .max_pages = (int32_t)MIN_OF(max_pages, INT32_MAX),
+                            .heads = self->net.part.heads,
+                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE)};
     return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);
 }
 
@@ -81,6 +92,7 @@ static status start(model *self, const checkpoint *source, const model_options *
     enter_stage(self, "planning memory");
     TRY(agree_on_budget(self, options));
     TRY(allocate_state(self));
+    TRY(allocate_pool(self, options->request.max_adapter_rank));
     enter_stage(self, "loading weights");
     TRY(weights_load(&net->weights, source, &net->part, net->interface, net->device, net->progress));
     /* A rank that waited for a slower loader inside a device collective would look stuck. */
@@ -110,6 +122,7 @@ status model_open(model **out, const checkpoint *source, const model_options *op
 
 void model_close(model *self) {
     step_staging_free(&self->staging);
+    image_pool_free(&self->adapters);
     if (self->net.device) {
         self->net.interface->close(self->net.device);
     }
@@ -146,4 +159,16 @@ status model_collect(model *self, plan_result_vec *results) {
     }
     self->net.progress->ticks++;
     return STATUS_OK;
+}
+
+status model_put_adapter(model *self, int32_t unit, const void *packed, size_t packed_bytes, _Atomic uint64_t *ticks) {
+    const network *net = &self->net;
+    packed_modules modules = {0};
+    status error = packed_parse(&modules, &net->config, packed, packed_bytes);
+    if (!error) {
+        image_source source = {packed, &modules, &net->part, net->interface->kind};
+        error = image_pool_put(&self->adapters, unit, &source, ticks);
+    }
+    VEC_FREE(&modules);
+    return error;
 }

@@ -1,7 +1,7 @@
 /* One rank's shard of a model, on its backend: it turns step plans into results.
  *
- * One thread opens the model and submits; a second may wait in model_collect meanwhile. Opening and submitting are
- * collective. After an error the model is only good for ending the process. */
+ * One thread opens the model and submits; meanwhile a second may wait in model_collect, and a third put adapters in the
+ * pool. Opening and submitting are collective. After an error the model is only good for ending the process. */
 #pragma once
 
 #include <stdatomic.h>
@@ -40,3 +40,10 @@ const backend_device *model_device(const model *self);
 MUST_USE status model_submit(model *self, const step_plan *plan);
 /* Waits for the oldest step for which model_submit has returned, and replaces `results` with one for each output. */
 MUST_USE status model_collect(model *self, plan_result_vec *results);
+
+/* Cuts a packed adapter, which is aligned for a float and borrowed only for the call, and returns once steps may name
+ * it by `unit`. It takes image_units from there on, and replaces every adapter that it overlaps: no step in flight may
+ * use those. One that does not fit the model or the pool is refused, and changes nothing. `ticks` grows every few MiB,
+ * and may be NULL. */
+MUST_USE status model_put_adapter(model *self, int32_t unit, const void *packed, size_t packed_bytes,
+                                  _Atomic uint64_t *ticks);

@@ -40,3 +40,24 @@ status shard_make(shard *out, const model_config *config, int32_t world_size, in
     };
     return STATUS_OK;
 }
+
+static shard_span span_of_heads(range heads, int32_t head_dim) {
+    return (shard_span){{heads.first * head_dim, heads.count * head_dim}, heads.count * head_dim};
+}
+
+shard_span shard_span_of(const shard *self, tensor_role matrix_role) {
+    switch (matrix_role) {
+    case TENSOR_Q:
+    case TENSOR_O:
+        return span_of_heads(self->q_heads, self->heads.head_dim);
+    case TENSOR_K:
+    case TENSOR_V:
+        return span_of_heads(self->kv_heads, self->heads.head_dim);
+    case TENSOR_GATE:
+    case TENSOR_UP:
+    case TENSOR_DOWN:
+        return (shard_span){self->mlp_rows, self->mlp_width};
+    default:
+        return (shard_span){self->vocab_rows, self->vocab_width};
+    }
+}

@@ -1,10 +1,10 @@
-/* The part of each weight that one rank holds. Weights and the KV cache are all cut by this map, so they cannot
- * disagree. Pure: any thread may call it. */
+/* The part of each weight that one rank holds. Weights, adapters and the KV cache are all cut by this map, so they
+ * cannot disagree. Pure: any thread may call it. */
 #pragma once
 
 #include "lib/backend/operations.h"
 #include "lib/base/status.h"
-#include "lib/checkpoint/model_config.h"
+#include "lib/checkpoint/roles.h"
 
 typedef struct {
     int32_t first, count;
@@ -23,3 +23,11 @@ typedef struct {
 
 /* Fails if the model cannot be cut into `world_size` parts. */
 MUST_USE status shard_make(shard *out, const model_config *config, int32_t world_size, int32_t rank);
+
+/* A rank's share of a matrix: columns of o and down, and rows of any other. */
+typedef struct {
+    range held;
+    int32_t room; /* what they take once padded with zeros */
+} shard_span;
+
+shard_span shard_span_of(const shard *self, tensor_role matrix_role);

@@ -1,5 +1,6 @@
 #include "lib/model/step.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "lib/backend/draw.h"
@@ -7,7 +8,7 @@
 
 _Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
                    (int)PLAN_DRAW == BATCH_DRAW && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
-                   (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
+                   (int)PLAN_NO_ADAPTER == ADAPTER_NONE && (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
                    (int)GENERATION_MAX_BIASES < DRAW_BIAS_SLOTS,
                "plans and batches must agree");
 
@@ -44,8 +45,11 @@ static status stage_sequences(step_staging *self, const step_plan *plan) {
             in->page_count != DIVIDE_UP(end, PLAN_PAGE_TOKENS)) {
             return bad_plan("sequences");
         }
+        if (in->adapter != PLAN_NO_ADAPTER && !image_pool_holds(self->adapters, in->adapter)) {
+            return bad_plan("adapters");
+        }
         self->sequences[i] =
-            (batch_sequence){in->slot, in->position, (int32_t)rows, in->rows, (int32_t)pages, ADAPTER_NONE};
+            (batch_sequence){in->slot, in->position, (int32_t)rows, in->rows, (int32_t)pages, in->adapter};
         rows += in->rows;
         pages += in->page_count;
     }
@@ -117,6 +121,7 @@ static status write_history(step_staging *self, const network *net, const plan_h
     }
     float values[DRAW_BIAS_SLOTS] = {0};
     for (uint32_t index = 1; index <= (uint32_t)history->biases; index++, (*biases)++) {
+        assert(*biases); /* check_histories has counted them */
         uint32_t *mark = &marks[(*biases)->token];
         *mark = (*mark & ((1u << DRAW_MARK_BIAS_SHIFT) - 1)) | index << DRAW_MARK_BIAS_SHIFT;
         values[index] = (*biases)->value;
@@ -157,8 +162,9 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     return net->interface->submit(net->device, &step);
 }
 
-void step_staging_init(step_staging *self, const network *net, const plan_limits *limits) {
+void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, image_pool *adapters) {
     *self = (step_staging){.limits = *limits,
+                           .adapters = adapters,
                            .sequences = mem_alloc(limits->max_sequences, sizeof *self->sequences),
                            .outputs = mem_alloc(limits->max_outputs, sizeof *self->outputs),
                            .marks = mem_alloc(mark_count(net), sizeof *self->marks)};

@@ -3,16 +3,18 @@
 #pragma once
 
 #include "lib/model/forward.h"
+#include "lib/model/pool.h"
 
 /* Host memory, sized once for the limits. */
 typedef struct {
     plan_limits limits;
+    image_pool *adapters;
     batch_sequence *sequences; /* [max_sequences] */
     batch_output *outputs;     /* [max_outputs] */
     uint32_t *marks;           /* one slot's */
 } step_staging;
 
-void step_staging_init(step_staging *self, const network *net, const plan_limits *limits);
+void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, image_pool *adapters);
 void step_staging_free(step_staging *self);
 
 MUST_USE status step_submit(step_staging *self, const network *net, const step_plan *plan);

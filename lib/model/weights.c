@@ -24,17 +24,6 @@ typedef struct {
     model_progress *progress;
 } layout;
 
-/* Rows of one checkpoint tensor, and the room that they take once stacked with others and padded. */
-typedef struct {
-    tensor_role role;
-    range rows;
-    int32_t room;
-} stacked_part;
-
-static range scale(range heads, int32_t head_dim) {
-    return (range){heads.first * head_dim, heads.count * head_dim};
-}
-
 static matrix carve_matrix(layout *self, dtype type, int32_t rows, int32_t columns) {
     return (matrix){carve(&self->memory, rows, columns, dtype_size(type)), type, rows, columns, NULL};
 }
@@ -63,33 +52,38 @@ static void *whole_vector(layout *self, tensor_role role, bool bias, int32_t siz
     return vector.data;
 }
 
-static matrix stack(layout *self, const stacked_part *parts, size_t count, bool bias) {
+/* The rank's rows of the roles from `first` to `last`, one under the other. */
+static matrix stack(layout *self, tensor_role first, tensor_role last, bool bias) {
     int32_t rows = 0, columns = bias ? 1 : self->config->hidden_size;
-    for (size_t i = 0; i < count; i++) {
-        rows += parts[i].room;
+    for (tensor_role role = first; role <= last; role++) {
+        rows += shard_span_of(self->part, role).room;
     }
     matrix out = carve_matrix(self, bias ? self->vector_type : self->matrix_type, rows, columns);
     int32_t at = 0;
-    for (const stacked_part *part = parts; part < parts + count; at += part->room, part++) {
-        tensor_slice slice = {.role = part->role, .bias = bias, .columns = columns};
-        slice.first_row = part->rows.first;
-        slice.rows = part->rows.count;
+    for (tensor_role role = first; role <= last; role++) {
+        shard_span span = shard_span_of(self->part, role);
+        tensor_slice slice = {.role = role, .bias = bias, .columns = columns};
+        slice.first_row = span.held.first;
+        slice.rows = span.held.count;
         fill(self, out, at, slice);
+        at += span.room;
     }
     return out;
 }
 
-static projection split_by_rows(layout *self, const stacked_part *parts, size_t count, bool has_bias) {
-    projection out = {.weight = stack(self, parts, count, false)};
-    out.bias = has_bias ? stack(self, parts, count, true).data : NULL;
+static projection split_by_rows(layout *self, tensor_role first, tensor_role last, bool has_bias) {
+    projection out = {.weight = stack(self, first, last, false), .first_role = first, .last_role = last};
+    out.bias = has_bias ? stack(self, first, last, true).data : NULL;
     return out;
 }
 
-static projection split_by_columns(layout *self, tensor_role role, range columns, int32_t width, bool has_bias) {
+static projection split_by_columns(layout *self, tensor_role role, bool has_bias) {
     int32_t hidden = self->config->hidden_size;
-    projection out = {.weight = carve_matrix(self, self->matrix_type, hidden, width)};
+    shard_span span = shard_span_of(self->part, role);
+    projection out = {
+        .weight = carve_matrix(self, self->matrix_type, hidden, span.room), .first_role = role, .last_role = role};
     fill(self, out.weight, 0,
-         (tensor_slice){.role = role, .rows = hidden, .first_column = columns.first, .columns = columns.count});
+         (tensor_slice){.role = role, .rows = hidden, .first_column = span.held.first, .columns = span.held.count});
     /* The ranks' products are summed, so only the first adds the bias. */
     out.bias = has_bias && self->part->q_heads.first == 0 ? whole_vector(self, role, true, hidden) : NULL;
     return out;
@@ -97,23 +91,18 @@ static projection split_by_columns(layout *self, tensor_role role, range columns
 
 static void lay_out_layer(layout *self, layer_weights *out) {
     const model_config *config = self->config;
-    const shard *part = self->part;
-    range q = scale(part->q_heads, config->head_dim), kv = scale(part->kv_heads, config->head_dim);
-    stacked_part qkv[] = {{TENSOR_Q, q, q.count}, {TENSOR_K, kv, kv.count}, {TENSOR_V, kv, kv.count}};
-    stacked_part gate_up[] = {{TENSOR_GATE, part->mlp_rows, part->mlp_width},
-                              {TENSOR_UP, part->mlp_rows, part->mlp_width}};
     out->attention_norm = whole_vector(self, TENSOR_ATTENTION_NORM, false, config->hidden_size);
     out->mlp_norm = whole_vector(self, TENSOR_MLP_NORM, false, config->hidden_size);
     out->q_norm = config->qk_norm ? whole_vector(self, TENSOR_Q_NORM, false, config->head_dim) : NULL;
     out->k_norm = config->qk_norm ? whole_vector(self, TENSOR_K_NORM, false, config->head_dim) : NULL;
-    out->qkv = split_by_rows(self, qkv, COUNT_OF(qkv), config->qkv_bias);
-    out->o = split_by_columns(self, TENSOR_O, q, q.count, config->o_bias);
-    out->gate_up = split_by_rows(self, gate_up, COUNT_OF(gate_up), config->mlp_bias);
-    out->down = split_by_columns(self, TENSOR_DOWN, part->mlp_rows, part->mlp_width, config->mlp_bias);
+    out->qkv = split_by_rows(self, TENSOR_Q, TENSOR_V, config->qkv_bias);
+    out->o = split_by_columns(self, TENSOR_O, config->o_bias);
+    out->gate_up = split_by_rows(self, TENSOR_GATE, TENSOR_UP, config->mlp_bias);
+    out->down = split_by_columns(self, TENSOR_DOWN, config->mlp_bias);
 }
 
 static matrix vocabulary_matrix(layout *self, tensor_role role) {
-    return stack(self, &(stacked_part){role, self->part->vocab_rows, self->part->vocab_width}, 1, false);
+    return stack(self, role, role, false);
 }
 
 static void lay_out(layout *self, weights *out) {

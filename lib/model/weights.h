@@ -6,7 +6,8 @@
 
 typedef struct {
     matrix weight;
-    void *bias; /* [weight.rows], or NULL */
+    void *bias;                        /* [weight.rows], or NULL */
+    tensor_role first_role, last_role; /* of the matrices that it stacks */
 } projection;
 
 typedef struct {

@@ -1,5 +1,6 @@
-/* Sequences are admitted from the head of the waiting queue to the tail of the running one, and preempted the other
- * way. So both queues are in order of arrival, and all who run came before all who wait: nobody is overtaken.
+/* The waiting queue is in order of arrival. Sequences are admitted from its head to the tail of the running queue, and
+ * preempted from there. Only two kinds are overtaken: one that is parked until its adapter is in, and one that lets a
+ * step or two pass because they compute its prompt.
  *
  * One is admitted only into a step that has given every running sequence all the rows that it could use. So at most the
  * newest is part-way through its prompt, one pass in order plans the decodes first, and there is a row and an output
@@ -11,8 +12,7 @@
 
 #include "lib/base/map.h"
 #include "lib/base/mem.h"
-#include "lib/sched/pages.h"
-#include "lib/sched/sequence.h"
+#include "lib/sched/prefix.h"
 
 TAILQ_HEAD(sequence_queue, sequence);
 
@@ -24,16 +24,18 @@ typedef struct {
 struct scheduler {
     plan_limits limits;
     struct sequence_queue queues[SEQUENCE_STATES];
-    int32_t waiting; /* the length of that queue */
+    int32_t waiting; /* the lengths of the parked and waiting queues together */
     map open;        /* id to sequence, until it ends */
     page_pool pages;
-    int32_t returning_pages; /* held by sequences that no longer run, until their steps retire */
+    prefix_cache cache;
+    adapter_pool adapters;
     int32_vec free_slots;
     step_record steps[PLAN_STEPS_IN_FLIGHT]; /* by step number, modulo their count */
-    uint64_t planned_steps, retired_steps, preemptions;
+    uint64_t planned_steps, retired_steps;
+    uint64_t arrivals, preemptions, prompt_tokens, cached_tokens;
 };
 
-scheduler *scheduler_create(const plan_limits *limits) {
+scheduler *scheduler_create(const plan_limits *limits, bool caches_prefixes) {
     assert(limits->max_sequences > 0 && limits->max_rows > 0 && limits->max_outputs >= limits->max_sequences);
     assert(DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS) <= limits->kv_pages);
     scheduler *self = mem_alloc(1, sizeof *self);
@@ -42,6 +44,8 @@ scheduler *scheduler_create(const plan_limits *limits) {
         TAILQ_INIT(&self->queues[state]);
     }
     page_pool_init(&self->pages, limits->kv_pages);
+    prefix_cache_init(&self->cache, &self->pages, caches_prefixes);
+    adapter_pool_init(&self->adapters, limits->adapter_units);
     for (int32_t slot = limits->max_sequences - 1; slot >= 0; slot--) {
         VEC_PUSH(&self->free_slots, slot);
     }
@@ -62,40 +66,78 @@ void scheduler_destroy(scheduler *self) {
         VEC_FREE(&self->steps[step].sequences);
     }
     map_free(&self->open);
+    adapter_pool_free(&self->adapters);
+    prefix_cache_free(&self->cache);
     page_pool_free(&self->pages);
     VEC_FREE(&self->free_slots);
     free(self);
 }
 
-/* Into the waiting queue, this moves it to the head: only a preemption goes that way. */
-static void change_state(scheduler *self, sequence *item, sequence_state state) {
-    if (item->state == SEQUENCE_RUNNING) {
-        self->returning_pages += (int32_t)item->pages.count;
-    }
-    self->waiting += (state == SEQUENCE_WAITING) - (item->state == SEQUENCE_WAITING);
-    TAILQ_REMOVE(&self->queues[item->state], item, link);
+static bool waits(sequence_state state) {
+    return state == SEQUENCE_PARKED || state == SEQUENCE_WAITING;
+}
+
+/* Puts it before `next` in that state's queue, or at the tail for NULL. */
+static void enqueue(scheduler *self, sequence *item, sequence_state state, sequence *next) {
     item->state = state;
-    if (state == SEQUENCE_WAITING) {
-        TAILQ_INSERT_HEAD(&self->queues[state], item, link);
+    self->waiting += waits(state);
+    if (next) {
+        TAILQ_INSERT_BEFORE(next, item, link);
     } else {
         TAILQ_INSERT_TAIL(&self->queues[state], item, link);
     }
 }
 
-/* Takes back the slot and pages of a sequence that no longer runs, once no step uses them, and frees one that ended. */
+static void dequeue(scheduler *self, sequence *item) {
+    if (item->state == SEQUENCE_RUNNING) {
+        page_pool_stop(&self->pages, &item->pages);
+    }
+    self->waiting -= waits(item->state);
+    TAILQ_REMOVE(&self->queues[item->state], item, link);
+}
+
+static void change_state(scheduler *self, sequence *item, sequence_state state) {
+    dequeue(self, item);
+    enqueue(self, item, state, NULL);
+}
+
+/* Moves it to its place in the waiting queue, which is not before `from`. */
+static void wait_in_turn(scheduler *self, sequence *item, sequence *from) {
+    while (from && from->arrival < item->arrival) {
+        from = TAILQ_NEXT(from, link);
+    }
+    dequeue(self, item);
+    enqueue(self, item, SEQUENCE_WAITING, from);
+}
+
+/* Each adapter's sequences come in order of arrival, so one walk along the queue serves them all. */
+static void unpark_granted(scheduler *self) {
+    sequence *previous = NULL;
+    VEC_EACH (owner, &self->adapters.granted) {
+        sequence *item = *owner;
+        bool follows = previous && previous->arrival < item->arrival;
+        wait_in_turn(self, item, follows ? previous : TAILQ_FIRST(&self->queues[SEQUENCE_WAITING]));
+        previous = item;
+    }
+    self->adapters.granted.count = 0;
+}
+
+/* Takes back the slot and pages of a sequence that no longer runs, once no step uses them, and frees one that ended.
+ * A preempted one keeps its adapter. */
 static void release_if_unused(scheduler *self, sequence *item) {
     if (item->state == SEQUENCE_RUNNING || item->steps_in_flight > 0) {
         return;
     }
     if (item->slot != SEQUENCE_NO_SLOT) {
-        self->returning_pages -= (int32_t)item->pages.count;
         page_pool_release(&self->pages, &item->pages);
         VEC_PUSH(&self->free_slots, item->slot);
         item->slot = SEQUENCE_NO_SLOT;
     }
     if (item->ended) {
-        TAILQ_REMOVE(&self->queues[item->state], item, link);
+        adapter_pool_release(&self->adapters, &item->adapter);
+        dequeue(self, item);
         sequence_destroy(item);
+        unpark_granted(self);
     }
 }
 
@@ -103,6 +145,18 @@ static void end_sequence(scheduler *self, sequence *item) {
     item->ended = true;
     map_remove(&self->open, MAP_KEY(item->request.id));
     change_state(self, item, SEQUENCE_LEAVING);
+}
+
+static status open_sequence(scheduler *self, sequence *item) {
+    const generation *request = &item->request;
+    bool adapted = request->adapter_units != 0;
+    if (adapted) {
+        TRY(adapter_pool_claim(&self->adapters, &item->adapter, &request->adapter, request->adapter_units, item));
+    }
+    item->arrival = self->arrivals++;
+    enqueue(self, item, adapted && item->adapter.unit == PLAN_NO_ADAPTER ? SEQUENCE_PARKED : SEQUENCE_WAITING, NULL);
+    map_put(&self->open, MAP_KEY(request->id), item);
+    return STATUS_OK;
 }
 
 status scheduler_add(scheduler *self, generation *request) {
@@ -113,13 +167,10 @@ status scheduler_add(scheduler *self, generation *request) {
     if (!item) {
         generation_free(request);
         *request = (generation){0};
-        return status_context(error, "generation %" PRIu64, id);
+    } else if ((error = open_sequence(self, item))) {
+        sequence_destroy(item);
     }
-    item->state = SEQUENCE_WAITING;
-    TAILQ_INSERT_TAIL(&self->queues[SEQUENCE_WAITING], item, link);
-    self->waiting++;
-    map_put(&self->open, MAP_KEY(id), item);
-    return STATUS_OK;
+    return status_context(error, "generation %" PRIu64, id);
 }
 
 void scheduler_cancel(scheduler *self, uint64_t id) {
@@ -130,17 +181,31 @@ void scheduler_cancel(scheduler *self, uint64_t id) {
     }
 }
 
+bool scheduler_next_load(scheduler *self, adapter_load *load) {
+    bool found = adapter_pool_next_load(&self->adapters, load);
+    unpark_granted(self);
+    return found;
+}
+
+status scheduler_finish_load(scheduler *self, const content_hash *adapter, bool loaded) {
+    TRY(adapter_pool_finish_load(&self->adapters, adapter, loaded));
+    unpark_granted(self);
+    return STATUS_OK;
+}
+
 /* One pass of scheduler_plan. */
 typedef struct {
     step_plan *plan;
     step_record *record;
     int32_t missing_pages; /* for want of which sequences sit this step out */
     int32_t growing;       /* sequences in the plan that may need another page later */
+    size_t promised_slots; /* kept for sequences that wait for a promised page */
 } planning;
 
 static void plan_sequence_rows(scheduler *self, planning *pass, sequence *item) {
     sequence_step step = sequence_plan(item, pass->plan, &self->limits);
     VEC_PUSH(&pass->record->sequences, step);
+    prefix_cache_promise(&self->cache, item);
     pass->growing += sequence_may_grow(item);
     if (step.last) {
         change_state(self, item, SEQUENCE_LEAVING);
@@ -154,13 +219,13 @@ static bool provide_pages(scheduler *self, planning *pass, sequence *item) {
     if (wanted == 0) {
         return true;
     }
-    while (page_pool_available(&self->pages) + self->returning_pages < pass->missing_pages + wanted) {
+    while (page_pool_available(&self->pages) + self->pages.returning < pass->missing_pages + wanted) {
         sequence *newest = TAILQ_LAST(&self->queues[SEQUENCE_RUNNING], sequence_queue);
         if (newest == item) {
             break;
         }
         self->preemptions++;
-        change_state(self, newest, SEQUENCE_WAITING);
+        wait_in_turn(self, newest, TAILQ_FIRST(&self->queues[SEQUENCE_WAITING]));
         release_if_unused(self, newest);
     }
     if (page_pool_available(&self->pages) < pass->missing_pages + wanted) {
@@ -182,28 +247,46 @@ static void plan_running(scheduler *self, planning *pass) {
     }
 }
 
+static bool has_room(const scheduler *self, const planning *pass) {
+    return pass->plan->tokens.count < (size_t)self->limits.max_rows &&
+           pass->plan->outputs.count < (size_t)self->limits.max_outputs &&
+           self->free_slots.count > pass->promised_slots && pass->missing_pages == 0;
+}
+
 /* A sequence starts only if all its tokens fit, and then a page is still free for each sequence that may grow. So a
  * prefill is not begun just to be thrown away, and a preempted sequence stays out until another has ended. */
-static bool can_admit(const scheduler *self, const planning *pass, const sequence *item) {
-    if (pass->plan->tokens.count == (size_t)self->limits.max_rows ||
-        pass->plan->outputs.count == (size_t)self->limits.max_outputs) {
-        return false;
+static bool fits(const scheduler *self, const planning *pass, const sequence *item, prefix_match match) {
+    int32_t wanted = sequence_pages_needed(item) - match.held_pages + sequence_may_grow(item);
+    return wanted + pass->growing <= page_pool_available(&self->pages);
+}
+
+static void admit(scheduler *self, sequence *item) {
+    change_state(self, item, SEQUENCE_RUNNING);
+    item->slot = self->free_slots.items[--self->free_slots.count];
+    item->history_sent = false;
+    item->planned_rows = prefix_cache_share(&self->cache, item);
+    page_pool_take(&self->pages, &item->pages, sequence_pages_needed(item) - (int32_t)item->pages.count);
+    if (!item->began) {
+        item->began = true;
+        item->cached_tokens = MIN_OF(item->planned_rows, item->request.prompt_tokens);
+        self->prompt_tokens += item->request.prompt_tokens;
+        self->cached_tokens += item->cached_tokens;
     }
-    if (self->free_slots.count == 0 || pass->missing_pages > 0 || item->steps_in_flight > 0) {
-        return false;
-    }
-    return sequence_pages_needed(item) + sequence_may_grow(item) + pass->growing <= page_pool_available(&self->pages);
 }
 
 static void plan_waiting(scheduler *self, planning *pass) {
-    sequence *item;
-    while ((item = TAILQ_FIRST(&self->queues[SEQUENCE_WAITING])) && can_admit(self, pass, item)) {
-        change_state(self, item, SEQUENCE_RUNNING);
-        item->slot = self->free_slots.items[--self->free_slots.count];
-        item->planned_rows = 0;
-        item->history_sent = false;
-        page_pool_take(&self->pages, &item->pages, sequence_pages_needed(item));
-        plan_sequence_rows(self, pass, item);
+    sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_WAITING]);
+    for (sequence *next; item && item->steps_in_flight == 0 && has_room(self, pass); item = next) {
+        next = TAILQ_NEXT(item, link);
+        prefix_match match = prefix_cache_match(&self->cache, item);
+        if (match.wait) {
+            pass->promised_slots++;
+        } else if (fits(self, pass, item, match)) {
+            admit(self, item);
+            plan_sequence_rows(self, pass, item);
+        } else {
+            return;
+        }
     }
 }
 
@@ -245,7 +328,11 @@ status scheduler_retire(scheduler *self, const plan_result_vec *results, generat
     }
     size_t first_output = 0;
     VEC_EACH (step, &record->sequences) {
-        if (sequence_retire(step, results->count > 0 ? results->items + first_output : NULL, events)) {
+        const plan_result *own = results->count > 0 ? results->items + first_output : NULL;
+        if (sequence_proves_rows(step, own)) {
+            prefix_cache_publish(&self->cache, step->owner, step->end);
+        }
+        if (sequence_retire(step, own, events)) {
             end_sequence(self, step->owner);
         }
         release_if_unused(self, step->owner);
@@ -260,27 +347,52 @@ scheduler_counts scheduler_count(const scheduler *self) {
         .running = (int32_t)self->open.count - self->waiting,
         .waiting = self->waiting,
         .steps_in_flight = (int32_t)(self->planned_steps - self->retired_steps),
-        .free_pages = page_pool_available(&self->pages),
+        .loads_in_flight = self->adapters.loading,
         .total_pages = self->limits.kv_pages,
+        .free_pages = page_pool_available(&self->pages),
+        .cached_pages = self->pages.idle_count,
         .preemptions = self->preemptions,
+        .prompt_tokens = self->prompt_tokens,
+        .cached_tokens = self->cached_tokens,
     };
+}
+
+status scheduler_check(const scheduler *self) {
+    if (self->planned_steps > self->retired_steps) {
+        return STATUS_OK;
+    }
+    if (self->open.count > 0) {
+        return self->adapters.loading > 0
+                   ? STATUS_OK
+                   : status_fail(STATUS_INVALID, "the scheduler plans nothing for %zu open generations",
+                                 self->open.count);
+    }
+    int32_t pages = self->limits.kv_pages - page_pool_available(&self->pages);
+    int32_t slots = self->limits.max_sequences - (int32_t)self->free_slots.count;
+    if (pages != 0 || slots != 0 || self->adapters.claims != 0) {
+        return status_fail(STATUS_INVALID, "the idle scheduler holds %d KV pages, %d slots and %d claims on adapters",
+                           pages, slots, self->adapters.claims);
+    }
+    return STATUS_OK;
 }
 
 /* What the sequences of all queues hold. */
 typedef struct {
-    int32_vec pages;
+    int32_vec running_pages, stopped_pages;
     int32_t *slot_owners; /* [max_sequences] how many, the free list counting as one */
-    int32_t returning_pages;
+    int32_t granted_claims, waiting_claims;
     int32_t stranded; /* sequences that hold something, although they neither run nor have a step in flight */
 } holdings;
 
 static void count_holdings(holdings *held, const sequence *item) {
-    VEC_APPEND(&held->pages, item->pages.items, item->pages.count);
+    int32_vec *pages = item->state == SEQUENCE_RUNNING ? &held->running_pages : &held->stopped_pages;
+    VEC_APPEND(pages, item->pages.items, item->pages.count);
     if (item->slot != SEQUENCE_NO_SLOT) {
         held->slot_owners[item->slot]++;
     }
+    held->waiting_claims += item->state == SEQUENCE_PARKED;
+    held->granted_claims += item->state != SEQUENCE_PARKED && item->request.adapter_units > 0;
     if (item->state != SEQUENCE_RUNNING) {
-        held->returning_pages += (int32_t)item->pages.count;
         held->stranded += item->steps_in_flight == 0 && (item->state == SEQUENCE_LEAVING || item->pages.count > 0);
     }
 }
@@ -294,11 +406,8 @@ static status audit_holdings(const scheduler *self, const holdings *held) {
     if (held->stranded > 0) {
         return status_fail(STATUS_INVALID, "%d sequences were not released after their last step", held->stranded);
     }
-    if (held->returning_pages != self->returning_pages) {
-        return status_fail(STATUS_INVALID, "%d KV pages are on their way back, but %d are expected",
-                           held->returning_pages, self->returning_pages);
-    }
-    return page_pool_audit(&self->pages, &held->pages);
+    TRY(adapter_pool_audit(&self->adapters, held->granted_claims, held->waiting_claims));
+    return page_pool_audit(&self->pages, &held->running_pages, &held->stopped_pages);
 }
 
 status scheduler_audit(const scheduler *self) {
@@ -313,6 +422,7 @@ status scheduler_audit(const scheduler *self) {
     }
     status error = audit_holdings(self, &held);
     free(held.slot_owners);
-    VEC_FREE(&held.pages);
+    VEC_FREE(&held.running_pages);
+    VEC_FREE(&held.stopped_pages);
     return error;
 }

@@ -1,40 +1,56 @@
-/* Decides what each step runs: continuous batching over paged KV, with chunked prefill and preemption by recompute.
- * It is a pure state machine, with no I/O, clock or device. One thread at a time.
+/* Decides what each step runs: continuous batching over paged KV, with chunked prefill, preemption by recompute and a
+ * prefix cache. It also decides where adapters lie in the ranks' pool. It is a pure state machine, with no I/O, clock
+ * or device. One thread at a time.
  *
- * The leader calls scheduler_plan, until it returns false, after every add, cancel and retire. */
+ * After every add, cancel, retire and finished load, the leader calls scheduler_next_load and then scheduler_plan, each
+ * until it returns false. */
 #pragma once
 
 #include "lib/base/status.h"
+#include "lib/sched/adapters.h"
 #include "proto/plan.h"
 
 typedef struct scheduler scheduler;
 
 typedef struct {
     int32_t running;         /* generations that hold a slot and have not ended */
-    int32_t waiting;         /* generations that wait for one, the preempted included */
+    int32_t waiting;         /* generations that wait for one or for their adapter, the preempted included */
     int32_t steps_in_flight; /* planned and not yet retired */
-    int32_t free_pages, total_pages;
-    uint64_t preemptions; /* since the start */
+    int32_t loads_in_flight; /* begun and not yet finished */
+    int32_t total_pages;
+    int32_t free_pages;   /* that no sequence holds */
+    int32_t cached_pages; /* those of the free ones that the prefix cache keeps until they are needed */
+    /* Since the start. */
+    uint64_t preemptions;
+    uint64_t prompt_tokens, cached_tokens; /* of the generations that began, and of those, found in the cache */
 } scheduler_counts;
 
 /* The limits are those that the ranks agreed on. */
-__attribute__((returns_nonnull)) scheduler *scheduler_create(const plan_limits *limits);
+__attribute__((returns_nonnull)) scheduler *scheduler_create(const plan_limits *limits, bool caches_prefixes);
 /* Drops whatever is queued or in flight. */
 void scheduler_destroy(scheduler *self);
 
 /* Queues a generation; the caller bounds how many. Takes its vectors and zeroes it, also on failure. Token ids are the
  * caller's to check against the vocabulary. Refused are an id that is still open, a request that contradicts itself or
- * has nothing left to do, and one without room for a token in max_context. One whose max_tokens reaches past
- * max_context ends there, with FINISH_LENGTH.
+ * has nothing left to do, one without room for a token in max_context, and one whose adapter exceeds the pool. One
+ * whose max_tokens reaches past max_context ends there, with FINISH_LENGTH.
  *
  * A generation that already has generated tokens goes on from them, and its prompt is not scored again. */
 MUST_USE status scheduler_add(scheduler *self, generation *request);
 /* No event of it follows. An id that is unknown, or has ended, is ignored. */
 void scheduler_cancel(scheduler *self, uint64_t id);
 
+/* Sets room aside for the next adapter that a generation waits for. No running generation or unretired step uses what
+ * lay there. The leader has every rank put the adapter in, while steps go on; it may bound how many loads it has in
+ * flight by not asking. False if no adapter is wanted, or there is no room for it yet. */
+bool scheduler_next_load(scheduler *self, adapter_load *load);
+/* Ends a load, in any order. If not every rank has the adapter, no rank may still be writing it: its room is free
+ * again, and it is asked for anew if a generation still waits for it. Fails if no such load is in flight. */
+MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapter, bool loaded);
+
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
- * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel or
- * retire, as when PLAN_STEPS_IN_FLIGHT steps are unretired. */
+ * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
+ * retire or finished load, as when PLAN_STEPS_IN_FLIGHT steps are unretired. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
 /* Retires the oldest step in flight, given one result for each of its outputs, and appends what follows from them to
  * `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */
@@ -42,6 +58,8 @@ MUST_USE status scheduler_retire(scheduler *self, const plan_result_vec *results
 
 /* In constant time. */
 scheduler_counts scheduler_count(const scheduler *self);
-/* Proves that each page and slot is either free or held by exactly one sequence. Its time grows with the pages, so it
- * suits tests and the moment when the last generation has ended. */
+/* Fails if generations are open although no step or load is in flight, or if none is and a page, slot or adapter is
+ * still held. For the leader, after its round of calls. In constant time. */
+MUST_USE status scheduler_check(const scheduler *self);
+/* Proves that every count of a page's, slot's or adapter's users is right. Its time grows with the pages: for tests. */
 MUST_USE status scheduler_audit(const scheduler *self);

@@ -68,6 +68,7 @@ status sequence_create(sequence **out, generation *request, int32_t max_context)
 void sequence_destroy(sequence *self) {
     generation_free(&self->request);
     VEC_FREE(&self->pages);
+    VEC_FREE(&self->chain);
     free(self);
 }
 
@@ -82,6 +83,10 @@ int32_t sequence_pages_needed(const sequence *self) {
 
 bool sequence_may_grow(const sequence *self) {
     return DIVIDE_UP(self->total_rows, PLAN_PAGE_TOKENS) > sequence_pages_needed(self);
+}
+
+int32_t sequence_reusable_pages(const sequence *self) {
+    return self->next_score < self->score_end ? 0 : (ready_rows(self) - 1) / PLAN_PAGE_TOKENS;
 }
 
 /* Where its next run of rows ends, given the room that the plan has left. */
@@ -103,6 +108,7 @@ static void plan_rows(const sequence *self, step_plan *plan, int32_t end) {
         .position = self->planned_rows,
         .rows = end - self->planned_rows,
         .page_count = DIVIDE_UP(end, PLAN_PAGE_TOKENS),
+        .adapter = self->adapter.unit,
     };
     assert(rows.rows > 0 && (size_t)rows.page_count <= self->pages.count);
     VEC_PUSH(&plan->sequences, rows);
@@ -167,6 +173,7 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
     int32_t end = chunk_end(self, plan, limits);
     sequence_step step = {
         .owner = self,
+        .end = end,
         .draws = end == ready_rows(self) && self->request.max_tokens > 0,
         .last = end == self->total_rows,
     };
@@ -181,7 +188,9 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
 }
 
 static void report_end(const sequence *self, finish_reason finish, generation_event_vec *events) {
-    VEC_PUSH(events, (generation_event){.id = self->request.id, .kind = EVENT_END, .finish = finish});
+    VEC_PUSH(events,
+             (generation_event){
+                 .id = self->request.id, .kind = EVENT_END, .finish = finish, .cached_tokens = self->cached_tokens});
 }
 
 /* Field by field, since most of an event is `top`, which is seldom used and would cost more than all else in a step. */
@@ -194,6 +203,7 @@ static void report_result(const sequence *self, event_kind kind, finish_reason f
     event->finish = finish;
     event->token = result->token;
     event->logprob = result->logprob;
+    event->cached_tokens = self->cached_tokens;
     event->top_count = MIN_OF(result->top_count, MAX_OF(self->request.top_logprobs, 0));
     for (int32_t rank = 0; rank < event->top_count; rank++) {
         event->top[rank] = result->top[rank];
@@ -215,6 +225,15 @@ static bool retire_draw(const sequence_step *step, const plan_result *result, ge
     VEC_PUSH(&self->request.tokens, result->token);
     report_result(self, EVENT_TOKEN, finish, result, events);
     return finish != FINISH_NONE;
+}
+
+bool sequence_proves_rows(const sequence_step *step, const plan_result *results) {
+    /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or unknown draw. */
+    bool proves = !step->owner->ended && step->scores + step->draws > 0;
+    for (int32_t output = 0; proves && output < step->scores + step->draws; output++) {
+        proves = results[output].finite;
+    }
+    return proves;
 }
 
 bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events) {

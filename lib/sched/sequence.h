@@ -7,11 +7,13 @@
 #include <sys/queue.h>
 
 #include "lib/base/status.h"
+#include "lib/sched/adapters.h"
 #include "proto/plan.h"
 
 enum { SEQUENCE_NO_SLOT = -1 };
 
 typedef enum {
+    SEQUENCE_PARKED,  /* until its adapter is in the pool */
     SEQUENCE_WAITING, /* for a slot; just after a preemption, it still holds its old one */
     SEQUENCE_RUNNING,
     SEQUENCE_LEAVING, /* it has ended or all its rows are planned, and only its steps in flight keep it */
@@ -21,22 +23,30 @@ typedef enum {
 typedef struct sequence {
     TAILQ_ENTRY(sequence) link; /* in the queue of its state */
     sequence_state state;
+    uint64_t arrival;
+    bool began;        /* it has had a slot */
     bool ended;        /* its last event is out, or it was cancelled */
     bool uses_history; /* as in plan_output */
     bool history_sent; /* to its present slot */
     int32_t slot;
-    int32_t planned_rows; /* since it took the slot, so also the position of its next row */
+    int32_t planned_rows; /* cached, or planned since it took the slot: the position of its next row */
     int32_t total_rows;   /* if no stop token ends it sooner */
     /* Rows [next_score, score_end) are yet to be scored. A preemption leaves these alone. */
     int32_t next_score, score_end;
     int32_t draws_in_flight, steps_in_flight;
     int32_vec pages;
+    /* For the prefix cache. */
+    VEC(content_hash) chain; /* its start, then the keys of its first pages */
+    int32_t promised_pages, published_pages;
+    int32_t cached_tokens; /* found when it began */
+    adapter_claim adapter;
     generation request; /* its tokens grow as draws retire; its stop tokens are sorted */
 } sequence;
 
 /* A sequence's share of one step. Its outputs are the scores, then the draw. */
 typedef struct {
     sequence *owner;
+    int32_t end; /* the position after its last row */
     int32_t scores;
     bool draws;
     bool last; /* it has the generation's last row */
@@ -50,9 +60,14 @@ void sequence_destroy(sequence *self);
 int32_t sequence_pages_needed(const sequence *self);
 /* Whether it may come to need more than that. */
 bool sequence_may_grow(const sequence *self);
+/* How many of its first pages may come from the cache. A row whose logits it needs must be computed: its last, and
+ * those of a prompt that is yet to be scored. */
+int32_t sequence_reusable_pages(const sequence *self);
 
 /* Appends as many of its next rows as fit the plan, which has room for a row and an output. It holds the pages that it
  * needs. */
 sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits);
+/* Whether a step's results show the KV of all its rows, and of those before, to be good. Call it before retiring. */
+bool sequence_proves_rows(const sequence_step *step, const plan_result *results);
 /* Appends the events that follow from a step's results, unless it has ended. True if they end it. */
 bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events);

@@ -90,7 +90,8 @@ def test_usage_comes_in_one_last_chunk(daemon: Daemon) -> None:
     stream = daemon.stream("/v1/completions", **fields, stream_options={"include_usage": True})
     *chunks, last = stream
     assert stream.done
-    assert (last["choices"], last["usage"]) == ([], {"prompt_tokens": 4, "completion_tokens": 16, "total_tokens": 20})
+    counts = {"prompt_tokens": 4, "completion_tokens": 16, "total_tokens": 20}
+    assert (last["choices"], last["usage"]) == ([], counts | {"prompt_tokens_details": {"cached_tokens": 0}})
     assert all(chunk["usage"] is None and chunk["id"] == last["id"] for chunk in chunks)
     assert sorted(c["choices"][0]["index"] for c in chunks if c["choices"][0]["finish_reason"]) == [0, 1, 2, 3]
     assert all(chunk["choices"] and "usage" not in chunk for chunk in daemon.stream("/v1/completions", **fields))

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
+from tests.fixtures.adapters import write_adapter
+from tests.fixtures.checkpoints import make_config
 from tests.support.daemon import ROOT, Daemon, Json
 
 SPEC = yaml.safe_load((ROOT / "proto/openapi.yaml").read_text(encoding="utf-8"))
@@ -25,6 +29,10 @@ EXCHANGES = [
     ("/detokenize", {"tokens": [5, 6]}),
     *((path, None) for path in ("/v1/models", "/v1/models/{model}", "/tokenizer_info", "/health", "/live", "/status")),
 ]
+ORDERS = {
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "folder", "load_inplace": True},
+    "/v1/unload_lora_adapter": {"lora_name": "a"},
+}
 
 
 def check(value: object, described: Json, media_type: str = "application/json") -> None:
@@ -37,7 +45,7 @@ def check(value: object, described: Json, media_type: str = "application/json") 
 def test_every_route_is_described_and_tried() -> None:
     table = (ROOT / "daemon/front/routes.c").read_text(encoding="utf-8")
     routes = {re.sub("/$", "/{model}", path) for path in re.findall(r'"(/[\w/]+)"', table)}
-    assert routes == set(SPEC["paths"]) == {path for path, _ in EXCHANGES}
+    assert routes == set(SPEC["paths"]) == {*dict(EXCHANGES), *ORDERS}
     for schema in SCHEMAS.values():
         Draft202012Validator.check_schema(schema)
 
@@ -55,6 +63,18 @@ def test_replies_fit(daemon: Daemon, path: str, body: Json | None) -> None:
         assert chunks
         for chunk in chunks:
             check(chunk, success, "text/event-stream")
+
+
+def test_replies_about_adapters_fit(serve: Callable[..., Daemon], tiny_model: Path, tmp_path: Path) -> None:
+    write_adapter(tmp_path / "folder", make_config())
+    daemon = serve(tiny_model, {"lora.directory": tmp_path})
+    for path, body in ORDERS.items():
+        operation = SPEC["paths"][path]["post"]
+        check(body, operation["requestBody"])
+        check(daemon.post(path, body).body.decode(), operation["responses"]["200"], "text/plain")
+        check({"error": daemon.post(path, {}).error(400)}, operation["responses"]["default"])
+        for page in ("/v1/models", "/status"):
+            check(daemon.get(page).ok(), SPEC["paths"][page]["get"]["responses"]["200"])
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,10 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "scheduler.max_sequences": (0, "9", 9),
     "scheduler.max_batch_tokens": (0, "10", 10),
     "scheduler.kv_cache_mb": (0, "11", 11),
+    "scheduler.prefix_cache": (True, "false", False),
+    "lora.directory": (None, "/adapters", "/adapters"),
+    "lora.max_rank": (64, "128", 128),
+    "lora.memory_mb": (0, "12", 12),
     "log.level": ("info", "warning", "warning"),
 }
 DEFAULTS = {key: default for key, (default, _, _) in KEYS.items()}
@@ -57,12 +61,7 @@ UNSUPPORTED = {
     "world.collectives": ("peer", "nccl"),
     "world.nodes": ("2", "1"),
     "world.node_rank": ("1", "0"),
-    "scheduler.prefix_cache": ("true", "false"),
     "scheduler.speculation": ("ngram", "off"),
-    "lora.directory": ("adapters", ""),
-    "lora.max_rank": ("64", ""),
-    "lora.memory_mb": ("100", ""),
-    "adapter.NAME.path": ("adapter", ""),
     "log.format": ("json", "text"),
     "log.file_level": ("debug", ""),
     "log.directory": ("logs", ""),
@@ -211,6 +210,14 @@ def test_devices_give_the_number_of_ranks() -> None:
         ("[world]\ndevices = " + "0," * 65, "at most 64 items"),
         ("[world]\ntensor_parallel = 3\ndevices = 0,1", "world.tensor_parallel is 3"),
         ("[world]\nbackend = cpu\ndevices = 0", "world.backend is cpu"),
+        ("[lora]\nmax_rank = 513", "expected a whole number from 1 to 512"),
+        ("[adapter]", "unknown section [adapter]; the nearest is [adapter.NAME]"),
+        ("[adapters.support]", "the nearest is [adapter.NAME]"),
+        ("[adapter.a]", "[adapter.a] needs a path"),
+        ("[adapter.a]\npth = b", 'unknown key "pth" in [adapter.a]; the nearest is adapter.NAME.path'),
+        ("[adapter.a]\npath = b\n[adapter.a]\npath = c", "adapter.a.path already has another value, on line 4"),
+        ("[adapter.“a”]", "the adapter's name: stray “"),
+        (f"[adapter.{'a' * 256}]", "at most 255 bytes"),
         ("[model]\nname = a, b, a", "items 1 and 3 are the same"),
         ("[model]\nname = “a”", "stray “"),
         ('[model]\nrevision = "main', 'stray "'),
@@ -247,9 +254,31 @@ def test_a_missing_feature_is_refused_by_name(key: str, tmp_path: Path) -> None:
     assert read("", "/model", f"{key}={neutral}") == DEFAULTS
 
 
-def test_an_adapter_of_any_name_is_refused(tmp_path: Path) -> None:
-    file = written(tmp_path, "[adapter.support]\npath = a\n")
-    assert refusal("-c", file).startswith(f"{file}:2: adapter.NAME.path = a: not supported in this version")
+def test_adapters_keep_their_names_and_order(tmp_path: Path) -> None:
+    """By default inih cuts a section's name at 49 bytes."""
+    (tmp_path / "near").mkdir()
+    long = "x" * 254
+    sections = [
+        ("adapter.support", "near", "support", f"{tmp_path}/near"),
+        ("Adapter.Support", "owner/name@refs/pr/3", "Support", "owner/name@refs/pr/3"),
+        (' adapter."v1.2 Größe" ', "./far", "v1.2 Größe", f"{tmp_path}/./far"),
+        (f"adapter.{long}1", "/1", f"{long}1", "/1"),
+        (f"adapter.{long}2", "/2", f"{long}2", "/2"),
+    ]
+    file = written(tmp_path, "".join(f"[{heading}]\r\nPath = {path}\r\n" for heading, path, _, _ in sections))
+    adapters = [(key, path) for key, path in read(file, "/model").items() if key not in DEFAULTS]
+    assert adapters == [(f"adapter.{name}.path", path) for _, _, name, path in sections]
+
+
+def test_set_adds_changes_and_removes_adapters(tmp_path: Path) -> None:
+    file = written(tmp_path, "[adapter.a]\npath = /a\n[adapter.b]\npath = /b\n")
+    settings = read(file, "/model", "adapter.a.path=", "adapter.b.path=/new", "adapter.c.1.path=/c")
+    assert settings == DEFAULTS | {"adapter.b.path": "/new", "adapter.c.1.path": "/c"}
+
+
+def test_an_adapter_may_not_hide_the_model(tmp_path: Path) -> None:
+    file = written(tmp_path, "[model]\npath = /model\nname = a, b\n[adapter.b]\npath = /b\n")
+    assert refusal("-c", file).startswith(f'{file}:4: adapter "b" has a name of the model itself')
 
 
 @pytest.mark.parametrize(
@@ -305,6 +334,6 @@ def test_the_full_example_shows_every_key_with_its_default(tmp_path: Path) -> No
 def test_the_docs_and_these_tests_know_every_key() -> None:
     table = (ROOT / "daemon/config_keys.c").read_text().replace("{ADAPTER_SECTION", '{"adapter.NAME"')
     keys = {f"{section}.{name}" for section, name in re.findall(r'(?m)^    \{"([\w.]+)", "(\w+)"', table)}
-    assert keys == {*KEYS, *UNSUPPORTED}
+    assert keys == {*KEYS, *UNSUPPORTED, "adapter.NAME.path"}
     rows = re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs/configuration.md").read_text())
     assert set(re.findall(r"`(\w+\.[\w.]+)`", " ".join(rows))) == keys

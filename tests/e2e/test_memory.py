@@ -191,9 +191,9 @@ def test_memory_stays_flat_over_10000_requests(world: int, serve: Serve, tmp_pat
         return [process.memory_info().rss for process in processes]
 
     # A CPU rank's cache and buffers become resident when first used, and so does the GPU library's code for a shape.
-    daemon.complete([[7] * (context_of(daemon) - 1)] * 4, max_tokens=1)
+    daemon.complete([[token] * (context_of(daemon) - 1) for token in (7, 8, 9, 10)], max_tokens=1)
     for rows in range(1, BATCH_TOKENS + 1):
-        daemon.complete([7] * rows, max_tokens=1, echo=rows <= BATCH_TOKENS // 2, logprobs=0)
+        daemon.complete([7] * rows, max_tokens=1, echo=rows <= BATCH_TOKENS // 2, logprobs=0, cache_salt=str(rows))
     before = resident_after(1000)
     if not is_sanitized():
         growth = [late - early for early, late in zip(before, resident_after(10000), strict=True)]

@@ -19,7 +19,7 @@ def frame(kind: int, fields: bytes = b"") -> bytes:
 
 
 def hello(
-    version: int = 1, generation: int = 1, rank: int = 1, world: int = 2, cuda: bool = True, nccl: int = 22809
+    version: int = 2, generation: int = 1, rank: int = 1, world: int = 2, cuda: bool = True, nccl: int = 22809
 ) -> bytes:
     """Its fingerprint is that of no checkpoint."""
     return frame(HELLO, struct.pack("<IIii?i", version, generation, rank, world, cuda, nccl) + b"\xab" * 32)

@@ -24,11 +24,20 @@ class StandIn:
     def __init__(self, program: Path, model: Path, folder: Path) -> None:
         self.program, self.model, self.folder = program, model, folder
 
-    def start(self, settings: Settings | None = None, *, world: int = 2, step_ms: int = 2, mps: bool = False) -> Daemon:
+    def start(
+        self,
+        settings: Settings | None = None,
+        *,
+        world: int = 2,
+        step_ms: int = 2,
+        upload_ms: int = 0,
+        mps: bool = False,
+    ) -> Daemon:
         """Spawns a daemon with a GPU for each rank, and does not wait for it."""
         env: Mapping[str, str] = {
             "STAND_IN_FOLDER": str(self.folder),
             "STAND_IN_STEP_US": str(step_ms * 1000),
+            "STAND_IN_UPLOAD_US": str(upload_ms * 1000),
             **({"CUDA_MPS_PIPE_DIRECTORY": str(self.folder)} if mps else {}),
         }
         with pytest.MonkeyPatch.context() as patch:

@@ -127,10 +127,20 @@ static void set_response(http_exchange *self, int http_status, const char *type,
     http_wake(self);
 }
 
-void http_respond(http_exchange *self, int http_status, strbuf *body) {
-    set_response(self, http_status, "application/json",
+static void respond_whole(http_exchange *self, int http_status, const char *type, strbuf *body) {
+    set_response(self, http_status, type,
                  MHD_create_response_from_buffer_with_free_callback(body->len, body->ptr, free));
     *body = (strbuf){0};
+}
+
+void http_respond(http_exchange *self, int http_status, strbuf *body) {
+    respond_whole(self, http_status, "application/json", body);
+}
+
+void http_respond_text(http_exchange *self, strbuf *body) {
+    respond_whole(self, MHD_HTTP_OK, "text/plain; charset=utf-8", body);
+    /* It may quote a user, and no browser is to take that for a page. */
+    http_add_header(self, "X-Content-Type-Options", "nosniff");
 }
 
 void http_respond_error(http_exchange *self, api_fault fault, status error) {

@@ -19,6 +19,8 @@ void http_watch(http_exchange *self, void (*ended)(void *context), void *context
 
 /* An exchange gets one response. This one takes over the JSON in `body`. */
 void http_respond(http_exchange *self, int http_status, strbuf *body);
+/* A 200 that takes over the plain text in `body`. */
+void http_respond_text(http_exchange *self, strbuf *body);
 /* Consumes `error`. A 429 or a 503 carries Retry-After. */
 void http_respond_error(http_exchange *self, api_fault fault, status error);
 

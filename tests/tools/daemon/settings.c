@@ -57,6 +57,20 @@ static void add_world(strbuf *out, const config *settings) {
     add_number(out, "world.step_timeout_seconds", settings->world.step_timeout_seconds);
 }
 
+static void add_adapters(strbuf *out, const config *settings) {
+    add_text(out, "lora.directory", settings->lora.directory);
+    add_number(out, "lora.max_rank", settings->lora.max_rank);
+    add_number(out, "lora.memory_mb", settings->lora.memory_mb);
+    VEC_EACH (adapter, &settings->adapters) {
+        char *key = str_format("adapter.%s.path", adapter->name);
+        add_string(out, key);
+        strbuf_add(out, STR(": "));
+        add_string(out, adapter->path);
+        strbuf_add(out, STR(",\n"));
+        free(key);
+    }
+}
+
 static void print_settings(const config *settings) {
     static const char *const levels[] = {[LOG_LEVEL_DEBUG] = "debug",
                                          [LOG_LEVEL_INFO] = "info",
@@ -72,6 +86,8 @@ static void print_settings(const config *settings) {
     add_number(&out, "scheduler.max_sequences", settings->scheduler.max_sequences);
     add_number(&out, "scheduler.max_batch_tokens", settings->scheduler.max_batch_tokens);
     add_number(&out, "scheduler.kv_cache_mb", settings->scheduler.kv_cache_mb);
+    add_number(&out, "scheduler.prefix_cache", settings->scheduler.prefix_cache);
+    add_adapters(&out, settings);
     printf("{\n%s\"log.level\": \"%s\"\n}\n", out.ptr, levels[settings->log.level]);
     strbuf_free(&out);
 }

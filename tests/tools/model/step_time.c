@@ -1,17 +1,25 @@
 /* Times steps of one rank without the daemon, so that the device's share of a benchmark can be told from the rest.
  *
- *     step_time cpu|cuda FOLDER CASE...
+ *     step_time cpu|cuda FOLDER [--adapter FOLDER] CASE...
  *
- * A case is SEQUENCESxROWS@POSITION: 64x1@1024 decodes 64 streams at that position, and 1x2048@0 is a prefill. */
+ * A case is SEQUENCESxROWS@POSITION: 64x1@1024 decodes 64 streams at that position, and 1x2048@0 is a prefill.
+ * 64x1@256/32 spreads the sequences over 32 copies of the adapter, in turn. */
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 
 #include "lib/base/mem.h"
+#include "lib/checkpoint/peft.h"
+#include "lib/model/image.h"
 #include "lib/model/model.h"
 
-enum { WARM_STEPS = 3, LEAST_STEPS = 3 };
+enum { WARM_STEPS = 3, LEAST_STEPS = 3, USUAL_MAX_RANK = 64 };
 #define CASE_SECONDS 0.3
+
+typedef struct {
+    packed_adapter packed;
+    int32_t units, copies; /* they lie one after the other */
+} adapter_set;
 
 static double now_seconds(void) {
     struct timespec time;
@@ -25,19 +33,24 @@ static status gather_alone(void *context, void *all, const void *mine, size_t by
     return STATUS_OK;
 }
 
-static status parse_case(step_plan *plan, const char *text, int32_t vocab_size) {
+static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, const adapter_set *adapters) {
     char *end;
     long sequences = strtol(text, &end, 10);
     long rows = *end == 'x' ? strtol(end + 1, &end, 10) : 0;
     long position = *end == '@' ? strtol(end + 1, &end, 10) : -1;
-    if (*end || rows < 1 || position < 0) {
-        return status_fail(STATUS_INVALID, "\"%s\" is not SEQUENCESxROWS@POSITION", text);
+    long copies = *end == '/' ? strtol(end + 1, &end, 10) : 0;
+    if (*end || rows < 1 || position < 0 || copies < 0 || copies > adapters->copies) {
+        return status_fail(STATUS_INVALID, "\"%s\" is not SEQUENCESxROWS@POSITION, or that and /COPIES with --adapter",
+                           text);
     }
     int32_t pages = (int32_t)DIVIDE_UP(position + rows, PLAN_PAGE_TOKENS);
     for (int32_t slot = 0; slot < sequences; slot++) {
-        VEC_PUSH(
-            &plan->sequences,
-            (plan_sequence){.slot = slot, .position = (int32_t)position, .rows = (int32_t)rows, .page_count = pages});
+        VEC_PUSH(&plan->sequences,
+                 (plan_sequence){.slot = slot,
+                                 .position = (int32_t)position,
+                                 .rows = (int32_t)rows,
+                                 .page_count = pages,
+                                 .adapter = copies ? 1 + (int32_t)(slot % copies) * adapters->units : PLAN_NO_ADAPTER});
         VEC_PUSH(&plan->outputs,
                  (plan_output){.sequence = slot, .row = (int32_t)rows - 1, .target = PLAN_DRAW, .top_logprobs = -1});
     }
@@ -64,11 +77,11 @@ static status time_plan(model *net, const step_plan *plan, plan_result_vec *resu
     return model_collect(net, results);
 }
 
-static status run_case(model *net, const char *text, int32_t vocab_size) {
+static status run_case(model *net, const char *text, int32_t vocab_size, const adapter_set *adapters) {
     step_plan plan = {0};
     plan_result_vec results = {0};
     double seconds = 0;
-    status result = parse_case(&plan, text, vocab_size);
+    status result = parse_case(&plan, text, vocab_size, adapters);
     result = result ? result : time_plan(net, &plan, &results, &seconds);
     if (!result) {
         printf("%-16s %9.3f ms %9.0f tokens/s\n", text, seconds * 1e3, (double)plan.tokens.count / seconds);
@@ -78,19 +91,49 @@ static status run_case(model *net, const char *text, int32_t vocab_size) {
     return result;
 }
 
-static status run(backend_kind kind, const checkpoint *source, char **cases) {
+static status read_adapter(adapter_set *out, backend_kind kind, const checkpoint *source, const char *folder,
+                           char **cases) {
+    const model_config *config = checkpoint_config(source);
+    double start = now_seconds();
+    TRY(peft_read(&out->packed,
+                  &(peft_request){.path = folder, .config = config, .base = source, .max_rank = PACKED_MAX_RANK}));
+    printf("%-16s %9.3f s\n", "read adapter", now_seconds() - start);
+    out->copies = 1;
+    for (; *cases; cases++) {
+        const char *slash = strchr(*cases, '/');
+        int32_t copies = slash ? (int32_t)strtol(slash + 1, NULL, 10) : 0;
+        out->copies = MAX_OF(out->copies, copies);
+    }
+    return image_units(&out->units, config, 1, kind, out->packed.bytes, out->packed.size);
+}
+
+static status put_adapters(model *net, const adapter_set *adapters) {
+    double start = now_seconds();
+    for (int32_t copy = 0; copy < adapters->copies; copy++) {
+        TRY(model_put_adapter(net, 1 + copy * adapters->units, adapters->packed.bytes, adapters->packed.size, NULL));
+    }
+    printf("%-16s %9.3f ms %9.1f MB\n", "put adapter", (now_seconds() - start) * 1e3 / adapters->copies,
+           adapters->units * 1e-6 * ADAPTER_UNIT_BYTES);
+    return STATUS_OK;
+}
+
+static status run(backend_kind kind, const checkpoint *source, const adapter_set *adapters, char **cases) {
     model_progress progress = {0};
     model_options options = {
         .backend = {.world_size = 1, .ranks_on_device = 1, .host = {.log = log_write, .all_gather = gather_alone}},
+        /* As in a daemon, the limit on ranks may be above the adapter's own. */
+        .request = {.max_adapter_rank = adapters->copies ? MAX_OF(adapters->packed.max_rank, USUAL_MAX_RANK) : 0,
+                    .adapter_mb =
+                        (int64_t)DIVIDE_UP((size_t)adapters->copies * adapters->units * ADAPTER_UNIT_BYTES, MIB)},
         .progress = &progress};
     TRY(backend_find(&options.interface, kind));
     double start = now_seconds();
     model *net;
     TRY(model_open(&net, source, &options));
     printf("%-16s %9.3f s\n", "open", now_seconds() - start);
-    status result = STATUS_OK;
+    status result = adapters->copies ? put_adapters(net, adapters) : STATUS_OK;
     for (; *cases && !result; cases++) {
-        result = run_case(net, *cases, checkpoint_config(source)->vocab_size);
+        result = run_case(net, *cases, checkpoint_config(source)->vocab_size, adapters);
     }
     model_close(net);
     return result;
@@ -98,15 +141,21 @@ static status run(backend_kind kind, const checkpoint *source, char **cases) {
 
 int main(int argc, char **argv) {
     if (argc < 4) {
-        fprintf(stderr, "usage: step_time cpu|cuda FOLDER SEQUENCESxROWS@POSITION...\n");
+        fprintf(stderr, "usage: step_time cpu|cuda FOLDER [--adapter FOLDER] SEQUENCESxROWS@POSITION[/COPIES]...\n");
         return EXIT_FAILURE;
     }
+    backend_kind kind = strcmp(argv[1], "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU;
+    const char *adapter_folder = strcmp(argv[3], "--adapter") == 0 ? argv[4] : NULL;
+    char **cases = argv + (adapter_folder ? 5 : 3);
     checkpoint *source;
+    adapter_set adapters = {0};
     status result = checkpoint_open(&source, argv[2], NULL);
-    if (!result) {
-        result = run(strcmp(argv[1], "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU, source, argv + 3);
-        checkpoint_close(source);
+    if (!result && adapter_folder) {
+        result = read_adapter(&adapters, kind, source, adapter_folder, cases);
     }
+    result = result ? result : run(kind, source, &adapters, cases);
+    free(adapters.packed.bytes);
+    checkpoint_close(source);
     if (result) {
         fprintf(stderr, "step_time: %s\n", result->message);
         status_free(result);

@@ -58,6 +58,23 @@ START_TEST(a_silent_rank_is_doubted_first_and_blamed_for_the_stall) {
 }
 END_TEST
 
+START_TEST(placing_an_adapter_is_timed_apart_from_the_steps) {
+    uint64_t now_ms = 0;
+    do {
+        now_ms += BEAT_MS;
+        heartbeat_message beat = {.ticks = now_ms, .busy = true};
+        watchdog_hear(&watch, 0, &beat);
+        beat.placing = true;
+        beat.placing_ticks = MIN_OF(now_ms, (uint64_t)FOR_EVER_MS) / (STEP_MS / 2);
+        watchdog_hear(&watch, 1, &beat);
+        verdict = watchdog_advance(&watch, BEAT_MS);
+    } while (verdict.finding == WATCHDOG_WELL && now_ms < UINT64_C(2) * FOR_EVER_MS);
+    ck_assert_uint_eq(now_ms, FOR_EVER_MS + STEP_MS - BEAT_MS);
+    ck_assert_int_eq(verdict.finding, WATCHDOG_PLACING_STUCK);
+    ck_assert_int_eq(verdict.rank, 1);
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("watchdog");
     TCase *tests = tcase_create("watchdog");
@@ -66,6 +83,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, waiting_for_a_rank_that_works_is_not_stuck);
     tcase_add_loop_test(tests, the_start_has_the_longer_deadline, 0, 2);
     tcase_add_test(tests, a_silent_rank_is_doubted_first_and_blamed_for_the_stall);
+    tcase_add_test(tests, placing_an_adapter_is_timed_apart_from_the_steps);
     suite_add_tcase(suite, tests);
     return suite;
 }

@@ -77,6 +77,24 @@ START_TEST(kv_takes_what_remains_and_never_more) {
 }
 END_TEST
 
+START_TEST(the_pool_of_adapters_comes_out_of_the_cache) {
+    budget without, with;
+    expect_ok(plan_gpu(&without, (budget_request){.adapter_mb = 400}, 80 * GIB));
+    ck_assert(without.adapter_bytes == 0 && without.limits.adapter_units == 0);
+    budget_request request = {.max_adapter_rank = 64, .adapter_mb = 400};
+    expect_ok(plan_gpu(&with, request, 80 * GIB));
+    ck_assert_int_eq(with.limits.adapter_units, 400 * MIB / ADAPTER_UNIT_BYTES);
+    ck_assert_uint_eq(with.adapter_bytes, 400 * MIB + ADAPTER_UNIT_BYTES);
+    ck_assert_int_eq(without.limits.kv_pages - with.limits.kv_pages, 100);
+
+    request.adapter_mb = 70000;
+    expect_error(plan_gpu(&with, request, 80 * GIB), "adapters 70000");
+    request.adapter_mb = INT32_MAX;
+    expect_error(plan_gpu(&with, request, SIZE_MAX), "lora.memory_mb is 2147483647, but the most");
+    expect_error(plan_gpu(&with, (budget_request){.max_adapter_rank = 513}, 80 * GIB), "lora.max_rank is 513");
+}
+END_TEST
+
 START_TEST(no_more_pages_than_the_sequences_can_fill) {
     budget plan;
     expect_ok(plan_gpu(&plan, (budget_request){.max_sequences = 3, .max_context = 65}, 80 * GIB));
@@ -141,6 +159,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, weights_and_pages_have_the_models_size);
     tcase_add_loop_test(tests, ranks_together_hold_the_weights_about_once, 2, 9);
     tcase_add_test(tests, kv_takes_what_remains_and_never_more);
+    tcase_add_test(tests, the_pool_of_adapters_comes_out_of_the_cache);
     tcase_add_test(tests, no_more_pages_than_the_sequences_can_fill);
     tcase_add_test(tests, a_cache_size_is_kept_or_refused_with_figures);
     tcase_add_test(tests, a_default_context_is_lowered_and_an_explicit_one_refused);

@@ -12,23 +12,32 @@ typedef struct {
 } fake_history;
 
 typedef struct {
-    int32_t last_sample, next_position;
+    int32_t last_sample, next_position, last_page;
     uint64_t last_step;
-    bool has_history;
+    bool has_history, poisoned;
     fake_history history;
 } fake_slot;
 
 typedef struct {
     uint64_t cells[PLAN_PAGE_TOKENS];
     uint64_t last_step;
-    int32_t last_slot;
+    int32_t last_slot, writer;
+    uint64_t proving_step; /* the first with finite results that depend on it, since it was written; or 0 */
+    int32_t salt;          /* of that step's sequence */
 } fake_page;
+
+typedef struct {
+    adapter_load load; /* that wrote it last; zero if that one is not whole */
+    bool loading;
+    uint64_t last_step;
+} fake_unit;
 
 struct fake_model {
     plan_limits limits;
     uint64_t poison_period;
     fake_page *pages;
     fake_slot *slots;
+    fake_unit *units;
     uint64_t submitted, collected;
     plan_result_vec results[PLAN_STEPS_IN_FLIGHT];
 };
@@ -44,6 +53,7 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period)
     self->poison_period = poison_period;
     self->pages = mem_alloc(limits->kv_pages, sizeof *self->pages);
     self->slots = mem_alloc(limits->max_sequences, sizeof *self->slots);
+    self->units = mem_alloc(limits->adapter_units + 1, sizeof *self->units);
     return self;
 }
 
@@ -53,7 +63,47 @@ void fake_model_destroy(fake_model *self) {
     }
     free(self->pages);
     free(self->slots);
+    free(self->units);
     free(self);
+}
+
+void fake_model_begin_load(fake_model *self, const adapter_load *load) {
+    require(load->unit >= 1 && load->units >= 1 && load->unit + load->units <= self->limits.adapter_units + 1);
+    for (fake_unit *unit = self->units + load->unit; unit < self->units + load->unit + load->units; unit++) {
+        require(!unit->loading && unit->last_step <= self->collected);
+        *unit = (fake_unit){.loading = true};
+    }
+}
+
+void fake_model_finish_load(fake_model *self, const adapter_load *load, bool loaded) {
+    for (int32_t unit = load->unit; unit < load->unit + load->units; unit++) {
+        self->units[unit] = loaded ? (fake_unit){.load = *load} : (fake_unit){0};
+    }
+}
+
+/* The state before a sequence's first row. */
+static uint64_t first_logits(const content_hash *adapter) {
+    uint64_t logits = 0;
+    for (size_t index = 0; index < sizeof adapter->bytes; index++) {
+        logits = fake_mix(logits, adapter->bytes[index]);
+    }
+    return logits;
+}
+
+/* As real KV does, a cell depends on the adapter and on every token before it. */
+static uint64_t make_cell(uint64_t logits, size_t position, int32_t token) {
+    return fake_mix(fake_mix(logits, position), (uint64_t)token << 32);
+}
+
+static const content_hash *use_adapter(fake_model *self, int32_t first_unit) {
+    require(first_unit >= 0 && first_unit <= self->limits.adapter_units);
+    const adapter_load *load = &self->units[first_unit].load;
+    require(load->unit == first_unit);
+    for (int32_t unit = first_unit; unit < first_unit + load->units; unit++) {
+        require(memcmp(&self->units[unit].load, load, sizeof *load) == 0);
+        self->units[unit].last_step = self->submitted;
+    }
+    return &load->adapter;
 }
 
 static fake_history make_history(const plan_history *sizes, const int32_t *tokens, const int32_t *stop_tokens,
@@ -103,25 +153,39 @@ static uint64_t *cell_at(fake_model *self, const int32_t *pages, int32_t positio
     return &self->pages[pages[position / PLAN_PAGE_TOKENS]].cells[position % PLAN_PAGE_TOKENS];
 }
 
-/* Neither a slot nor a page changes hands while a step that uses it is in flight. */
+/* A page does not change hands while a step that uses it is in flight. */
+static void write_page(fake_model *self, fake_page *page, int32_t slot) {
+    require(page->last_step < self->submitted);
+    require(page->last_step <= self->collected || (page->last_slot == slot && page->writer == slot));
+    page->writer = slot;
+    page->proving_step = 0;
+}
+
+/* Nor does a slot. Another sequence's page may be read only after finite results have come from it. */
 static void claim(fake_model *self, const plan_sequence *rows, const int32_t *pages) {
     require(rows->slot >= 0 && rows->slot < self->limits.max_sequences);
     require(rows->rows > 0 && rows->position + rows->rows <= self->limits.max_context);
     require(rows->page_count == DIVIDE_UP(rows->position + rows->rows, PLAN_PAGE_TOKENS));
     fake_slot *slot = &self->slots[rows->slot];
     require(slot->last_step < self->submitted);
-    if (rows->position == 0) {
-        require(slot->last_step <= self->collected);
+    bool goes_on = rows->position > 0 && rows->position == slot->next_position &&
+                   pages[(rows->position - 1) / PLAN_PAGE_TOKENS] == slot->last_page &&
+                   self->pages[slot->last_page].writer == rows->slot;
+    if (!goes_on) {
+        require(slot->last_step <= self->collected && rows->position % PLAN_PAGE_TOKENS == 0);
         *slot = (fake_slot){.last_sample = PLAN_LAST_SAMPLE};
     }
-    require(rows->position == slot->next_position);
-    slot->next_position += rows->rows;
+    slot->next_position = rows->position + rows->rows;
+    slot->last_page = pages[rows->page_count - 1];
     slot->last_step = self->submitted;
     for (int32_t index = 0; index < rows->page_count; index++) {
         require(pages[index] >= 0 && pages[index] < self->limits.kv_pages);
         fake_page *page = &self->pages[pages[index]];
-        require(page->last_step < self->submitted);
-        require(page->last_step <= self->collected || page->last_slot == rows->slot);
+        if (index >= rows->position / PLAN_PAGE_TOKENS) {
+            write_page(self, page, rows->slot);
+        } else if (!goes_on || page->writer != rows->slot) {
+            require(page->proving_step > 0 && page->proving_step <= self->collected);
+        }
         page->last_step = self->submitted;
         page->last_slot = rows->slot;
     }
@@ -148,7 +212,7 @@ static void set_histories(fake_model *self, const step_plan *plan) {
     for (size_t index = 0; index < plan->histories.count; index++) {
         const plan_history *sizes = &plan->histories.items[index];
         fake_slot *slot = &self->slots[sizes->slot];
-        require(!slot->has_history && slot->last_step == self->submitted);
+        require(slot->last_step == self->submitted);
         const int32_t *first = plan->history_tokens.items + tokens;
         int32_t count = sizes->prompt_tokens + sizes->generated_tokens;
         slot->history = make_history(sizes, first, first + count, sizes->biases ? plan->biases.items + biases : NULL);
@@ -159,12 +223,24 @@ static void set_histories(fake_model *self, const step_plan *plan) {
     require(tokens == plan->history_tokens.count && biases == plan->biases.count);
 }
 
+static void prove_pages(fake_model *self, const plan_sequence *rows, const int32_t *pages, int32_t salt) {
+    for (int32_t index = 0; index < (rows->position + rows->rows) / PLAN_PAGE_TOKENS; index++) {
+        fake_page *page = &self->pages[pages[index]];
+        require(page->proving_step == 0 || page->salt == salt);
+        if (page->proving_step == 0 && !self->slots[rows->slot].poisoned) {
+            page->proving_step = self->submitted;
+            page->salt = salt;
+        }
+    }
+}
+
 /* Runs one sequence's rows, and appends the results of those of the plan's next outputs that are its own. */
 static void run_sequence(fake_model *self, const step_plan *plan, int32_t index, const int32_t *tokens,
                          const int32_t *pages, plan_result_vec *results) {
     const plan_sequence *rows = &plan->sequences.items[index];
     fake_slot *slot = &self->slots[rows->slot];
-    uint64_t logits = 0;
+    size_t first_output = results->count;
+    uint64_t logits = first_logits(use_adapter(self, rows->adapter));
     for (int32_t position = 0; position < rows->position; position++) {
         logits = fake_mix(logits, *cell_at(self, pages, position));
     }
@@ -172,7 +248,7 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         int32_t token = tokens[row] == PLAN_LAST_SAMPLE ? slot->last_sample : tokens[row];
         require(token >= 0 && token < FAKE_VOCAB);
         uint64_t *cell = cell_at(self, pages, rows->position + row);
-        *cell = fake_mix(rows->position + row, (uint64_t)token << 32);
+        *cell = make_cell(logits, rows->position + row, token);
         logits = fake_mix(logits, *cell);
         const plan_output *output = results->count < plan->outputs.count ? &plan->outputs.items[results->count] : NULL;
         if (!output || output->sequence != index || output->row != row) {
@@ -181,10 +257,14 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         require(!output->uses_history || slot->has_history);
         plan_result result = make_result(self, logits, output, &slot->history);
         VEC_PUSH(results, result);
+        slot->poisoned |= !result.finite;
         if (output->target == PLAN_DRAW) {
             require(row == rows->rows - 1);
             slot->last_sample = result.token;
         }
+    }
+    if (results->count > first_output) {
+        prove_pages(self, rows, pages, plan->outputs.items[first_output].sampling.top_k);
     }
 }
 
@@ -240,7 +320,7 @@ static void expect_draws(const fake_model *self, const generation *request, uint
         if (!expect_result(request, EVENT_TOKEN, &result, events)) {
             return;
         }
-        logits = fake_mix(logits, fake_mix(length++, (uint64_t)result.token << 32));
+        logits = fake_mix(logits, make_cell(logits, length++, result.token));
         if (history.stops[result.token]) {
             finish = FINISH_STOP;
         } else if (length - request->prompt_tokens == request->max_tokens || length == self->limits.max_context) {
@@ -252,7 +332,7 @@ static void expect_draws(const fake_model *self, const generation *request, uint
 
 void fake_model_expect(const fake_model *self, const generation *request, generation_event_vec *events) {
     bool scores = request->score_prompt && request->tokens.count == (size_t)request->prompt_tokens;
-    uint64_t logits = 0;
+    uint64_t logits = first_logits(&request->adapter);
     for (size_t position = 0; position < request->tokens.count; position++) {
         int32_t token = request->tokens.items[position];
         if (scores && position > 0) {
@@ -262,7 +342,7 @@ void fake_model_expect(const fake_model *self, const generation *request, genera
                 return;
             }
         }
-        logits = fake_mix(logits, fake_mix(position, (uint64_t)token << 32));
+        logits = fake_mix(logits, make_cell(logits, position, token));
     }
     if (request->max_tokens == 0) {
         VEC_PUSH(events, (generation_event){.id = request->id, .kind = EVENT_END, .finish = FINISH_LENGTH});

@@ -1,9 +1,11 @@
-/* A stand-in for the ranks. It keeps what they keep (KV pages, each slot's last draw and history), and its "logits" are
- * a hash of all that a real row would read. So one wrong page, position, token or history changes its answers. It also
- * fails the test on any plan that breaks the rules of proto/plan.h. The test owns it. */
+/* A stand-in for the ranks. It keeps what they keep (KV pages, adapters, each slot's last draw and history), and its
+ * "logits" are a hash of all that a real row would read. So one wrong page, position, token, adapter or history changes
+ * its answers. It also fails the test on any plan or load that breaks the rules. The test owns it.
+ *
+ * A plan does not carry salts, so a test repeats a generation's salt in its top_k, which is otherwise unused. */
 #pragma once
 
-#include "proto/plan.h"
+#include "lib/sched/adapters.h"
 
 enum { FAKE_VOCAB = 97 };
 
@@ -16,6 +18,10 @@ void fake_model_destroy(fake_model *self);
 void fake_model_submit(fake_model *self, const step_plan *plan);
 /* The oldest step's results, valid until the next submit. */
 const plan_result_vec *fake_model_collect(fake_model *self);
+
+/* Between the two, the adapter's units hold nothing usable. */
+void fake_model_begin_load(fake_model *self, const adapter_load *load);
+void fake_model_finish_load(fake_model *self, const adapter_load *load, bool loaded);
 
 /* The events of a generation that runs alone, worked out with no scheduler, pages or slots. */
 void fake_model_expect(const fake_model *self, const generation *request, generation_event_vec *events);

@@ -1,7 +1,9 @@
 #include "tests/unit/sched/rig.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
+#include "lib/base/mem.h"
 #include "tests/unit/unit.h"
 
 generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens) {
@@ -17,6 +19,32 @@ generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens)
     return request;
 }
 
+/* Only its last bytes tell it from another, so that all of it must be compared. */
+static content_hash numbered_hash(int32_t number) {
+    content_hash hash = {{0}};
+    memcpy(hash.bytes + sizeof hash.bytes - sizeof number, &number, sizeof number);
+    return hash;
+}
+
+generation rig_adapted(generation request, int32_t adapter, int32_t units) {
+    request.adapter = numbered_hash(adapter);
+    request.adapter_units = units;
+    return request;
+}
+
+generation rig_salted(generation request, int32_t salt) {
+    request.cache_salt = numbered_hash(salt);
+    request.sampling.top_k = salt;
+    return request;
+}
+
+generation rig_continuing(generation request, const rig *self, uint64_t id, size_t tokens) {
+    const int32_vec *earlier = &self->clients.items[id].request.tokens;
+    tokens = MIN_OF(tokens, request.tokens.count);
+    memcpy(request.tokens.items, earlier->items, MIN_OF(tokens, earlier->count) * sizeof *earlier->items);
+    return request;
+}
+
 static generation copy_request(const generation *from) {
     generation copy = *from;
     copy.tokens = copy.stop_tokens = (int32_vec){0};
@@ -28,19 +56,32 @@ static generation copy_request(const generation *from) {
 }
 
 /* Silent unless it fails: a ck_assert that passes costs a system call. */
-static void audit(const rig *self) {
-    status error = scheduler_audit(self->scheduler);
+static void require_ok(status error) {
     if (error) {
         ck_abort_msg("%s", error->message);
     }
+}
+
+static void audit(const rig *self) {
+    require_ok(scheduler_audit(self->scheduler));
     scheduler_counts counts = scheduler_count(self->scheduler);
     if (counts.running < 0 || counts.waiting < 0 || counts.running + counts.waiting != self->open) {
         ck_abort_msg("%d run and %d wait, but %d are open", counts.running, counts.waiting, self->open);
     }
 }
 
+static rig open_rig(const plan_limits *limits, uint64_t poison_period, bool caches) {
+    return (rig){.scheduler = scheduler_create(limits, caches),
+                 .model = fake_model_create(limits, poison_period),
+                 .caches = caches};
+}
+
 rig rig_open(plan_limits limits, uint64_t poison_period) {
-    return (rig){.scheduler = scheduler_create(&limits), .model = fake_model_create(&limits, poison_period)};
+    return open_rig(&limits, poison_period, true);
+}
+
+rig rig_open_without_cache(plan_limits limits, uint64_t poison_period) {
+    return open_rig(&limits, poison_period, false);
 }
 
 void rig_close(rig *self) {
@@ -54,6 +95,7 @@ void rig_close(rig *self) {
     }
     VEC_FREE(&self->clients);
     VEC_FREE(&self->events);
+    VEC_FREE(&self->loads);
     step_plan_free(&self->plan);
     fake_model_destroy(self->model);
     scheduler_destroy(self->scheduler);
@@ -64,7 +106,7 @@ static uint64_t add_client(rig *self, rig_client client) {
     client.open = true;
     VEC_PUSH(&self->clients, client);
     generation request = copy_request(&client.request);
-    expect_ok(scheduler_add(self->scheduler, &request));
+    require_ok(scheduler_add(self->scheduler, &request));
     self->open++;
     audit(self);
     return client.request.id;
@@ -93,14 +135,29 @@ void rig_resubmit(rig *self, uint64_t id) {
     add_client(self, client);
 }
 
+static void begin_loads(rig *self) {
+    for (adapter_load load; scheduler_next_load(self->scheduler, &load); self->loads_begun++) {
+        fake_model_begin_load(self->model, &load);
+        VEC_PUSH(&self->loads, load);
+    }
+}
+
+void rig_finish_load(rig *self, size_t index, bool loaded) {
+    adapter_load *load = &self->loads.items[index];
+    fake_model_finish_load(self->model, load, loaded);
+    require_ok(scheduler_finish_load(self->scheduler, &load->adapter, loaded));
+    memmove(load, load + 1, (--self->loads.count - index) * sizeof *load);
+    audit(self);
+}
+
 bool rig_plan(rig *self) {
+    begin_loads(self);
     bool planned = scheduler_plan(self->scheduler, &self->plan);
     if (planned) {
         fake_model_submit(self->model, &self->plan);
         self->rows += self->plan.tokens.count;
-    } else if (self->open > 0 && scheduler_count(self->scheduler).steps_in_flight == 0) {
-        ck_abort_msg("%d generations are open, but nothing runs", self->open);
     }
+    require_ok(scheduler_check(self->scheduler));
     audit(self);
     return planned;
 }
@@ -114,6 +171,25 @@ static bool same_event(const generation_event *a, const generation_event *b) {
     return same;
 }
 
+/* Only one that waits for its adapter, or for another's copy of its first page, lets later ones go first. */
+static bool may_be_overtaken(const rig *self, const rig_client *client) {
+    const int32_vec *tokens = &client->request.tokens;
+    bool shares = false;
+    VEC_EACH (other, &self->clients) {
+        shares |= other != client && MIN_OF(tokens->count, other->request.tokens.count) >= PLAN_PAGE_TOKENS &&
+                  memcmp(tokens->items, other->request.tokens.items, PLAN_PAGE_TOKENS * sizeof *tokens->items) == 0;
+    }
+    return client->request.adapter_units > 0 || (shares && self->caches);
+}
+
+static void receive_first(rig *self, rig_client *client, const generation_event *event) {
+    if (event->id < self->started && !may_be_overtaken(self, client)) {
+        ck_abort_msg("generation %" PRIu64 " was overtaken", event->id);
+    }
+    self->started = MAX_OF(self->started, event->id + 1);
+    client->cached_tokens = self->caches && event->kind != EVENT_PROMPT_SCORE ? event->cached_tokens : 0;
+}
+
 static void receive(rig *self, const generation_event *event) {
     rig_client *client = &self->clients.items[event->id];
     if (!client->open || !same_event(event, &client->expected.items[client->received])) {
@@ -121,10 +197,10 @@ static void receive(rig *self, const generation_event *event) {
                      event->id, client->received, event->kind, event->finish, event->token);
     }
     if (client->received++ == 0) {
-        if (event->id < self->started) {
-            ck_abort_msg("generation %" PRIu64 " was overtaken", event->id);
-        }
-        self->started = event->id + 1;
+        receive_first(self, client, event);
+    }
+    if (event->cached_tokens != client->cached_tokens || event->cached_tokens > client->request.prompt_tokens) {
+        ck_abort_msg("generation %" PRIu64 " cannot have %d cached tokens", event->id, event->cached_tokens);
     }
     if (event->kind == EVENT_TOKEN) {
         VEC_PUSH(&client->request.tokens, event->token);
@@ -140,10 +216,7 @@ bool rig_retire(rig *self) {
         return false;
     }
     self->events.count = 0;
-    status error = scheduler_retire(self->scheduler, fake_model_collect(self->model), &self->events);
-    if (error) {
-        ck_abort_msg("%s", error->message);
-    }
+    require_ok(scheduler_retire(self->scheduler, fake_model_collect(self->model), &self->events));
     VEC_EACH (event, &self->events) {
         receive(self, event);
     }
@@ -151,7 +224,24 @@ bool rig_retire(rig *self) {
     return true;
 }
 
-void rig_drain(rig *self) {
+void rig_run(rig *self) {
     while (rig_plan(self) || rig_retire(self)) {
     }
+}
+
+void rig_drain(rig *self) {
+    for (rig_run(self); self->loads.count > 0; rig_run(self)) {
+        rig_finish_load(self, 0, true);
+    }
+}
+
+void rig_expect_step(rig *self, const char *expected) {
+    ck_assert(rig_plan(self));
+    char text[256] = "";
+    size_t length = 0;
+    VEC_EACH (rows, &self->plan.sequences) {
+        length +=
+            snprintf(text + length, sizeof text - length, "%s%d+%d", length ? " " : "", rows->position, rows->rows);
+    }
+    ck_assert_str_eq(text, expected);
 }

@@ -9,6 +9,7 @@ typedef struct {
     generation request; /* with the tokens that have come so far */
     generation_event_vec expected;
     size_t received;
+    int32_t cached_tokens;
     bool open;
 } rig_client;
 
@@ -21,12 +22,21 @@ typedef struct {
     uint64_t started;        /* one more than the highest id that has had an event */
     int32_t open;
     size_t rows; /* planned so far */
+    bool caches;
+    VEC(adapter_load) loads; /* in flight, oldest first */
+    size_t loads_begun;
 } rig;
 
 /* Greedy, without penalties, stop tokens or logprobs. Its tokens follow from `seed`. */
 generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens);
+/* These change a request and return it. Adapters and salts are numbered from 1. */
+generation rig_adapted(generation request, int32_t adapter, int32_t units);
+generation rig_salted(generation request, int32_t salt);
+/* Its first tokens become those that client `id` has so far, as many as both have and at most `tokens`. */
+generation rig_continuing(generation request, const rig *self, uint64_t id, size_t tokens);
 
 rig rig_open(plan_limits limits, uint64_t poison_period);
+rig rig_open_without_cache(plan_limits limits, uint64_t poison_period);
 /* Runs to the end, and proves that every generation ended and every page came back. */
 void rig_close(rig *self);
 
@@ -36,8 +46,16 @@ void rig_cancel(rig *self, uint64_t id);
 /* Cancels an open generation and adds it again with its tokens so far, as the front would after a restart. */
 void rig_resubmit(rig *self, uint64_t id);
 
+/* As the leader does, it first begins every load that the scheduler asks for. */
 bool rig_plan(rig *self);
 /* False if no step is in flight. */
 bool rig_retire(rig *self);
-/* Keeps as many steps in flight as it can, until there is nothing left to do. */
+/* Ends `loads[index]`. */
+void rig_finish_load(rig *self, size_t index, bool loaded);
+/* Keeps as many steps in flight as it can, until there is nothing to do but wait for loads. */
+void rig_run(rig *self);
+/* The same, but it finishes those too. */
 void rig_drain(rig *self);
+
+/* Plans a step, and compares its sequences with a list of "position+rows". */
+void rig_expect_step(rig *self, const char *expected);

@@ -1,10 +1,10 @@
-/* Random limits, arrivals, cancellations and pacing. The rig and the fake model hold the assertions. A failure names
- * its loop index, which is the seed. */
+/* Random limits, arrivals, shared prompts, adapters, cancellations and pacing. The rig and the fake model hold most of
+ * the assertions. A failure names its loop index, which is the seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/unit.h"
 
-enum { SEEDS = 200, LONG_SEEDS = 5000, REQUESTS = 120 };
+enum { SEEDS = 200, LONG_SEEDS = 5000, SOME_SEEDS = 20, REQUESTS = 120, ADAPTERS = 12 };
 
 /* From `least` to `most`, both included. */
 static int32_t pick(uint64_t *state, int32_t least, int32_t most) {
@@ -63,7 +63,7 @@ static void pick_sampling(uint64_t *state, generation *request) {
 static generation pick_growing_request(uint64_t *state, int32_t max_context) {
     int32_t prompt_tokens = pick(state, 1, MIN_OF(max_context - 1, 70));
     generation request = rig_request(*state, prompt_tokens, pick(state, max_context / 2, max_context));
-    request.score_prompt = one_in(state, 2);
+    request.score_prompt = one_in(state, 3);
     pick_sampling(state, &request);
     request.stop_tokens.count = MIN_OF(request.stop_tokens.count, 1);
     return request;
@@ -78,6 +78,57 @@ static generation pick_request(uint64_t *state, int32_t max_context) {
     request.score_prompt = scores;
     pick_sampling(state, &request);
     return request;
+}
+
+/* From one unit to all of the pool. */
+static int32_t units_of(int32_t adapter, const plan_limits *limits) {
+    int32_t most = adapter % 4 ? DIVIDE_UP(limits->adapter_units, 4) : limits->adapter_units;
+    return 1 + (int32_t)(fake_mix(adapter, limits->adapter_units) % (uint64_t)most);
+}
+
+static generation pick_identity(uint64_t *state, generation request, const plan_limits *limits) {
+    int32_t adapter = limits->adapter_units > 0 ? pick(state, 0, one_in(state, 2) ? 2 : ADAPTERS) : 0;
+    request = rig_adapted(request, adapter, adapter ? units_of(adapter, limits) : 0);
+    return rig_salted(request, one_in(state, 4) ? pick(state, 1, 2) : 0);
+}
+
+/* Starts it like a recent generation, which may still be waiting or have ended. Now and then one token, the adapter or
+ * the salt differs, and so must all the pages from there on. */
+static generation pick_relative(uint64_t *state, generation request, const rig *test, int32_t max_context) {
+    int32_t newest = (int32_t)test->clients.count - 1;
+    uint64_t id = one_in(state, 2) ? newest : pick(state, MAX_OF(newest - 12, 0), newest);
+    const generation *relative = &test->clients.items[id].request;
+    int32_t tokens = (int32_t)relative->tokens.count + (one_in(state, 2) ? 0 : pick(state, -8, 40));
+    for (; request.prompt_tokens < MIN_OF(tokens, max_context - 1); request.prompt_tokens++) {
+        VEC_PUSH(&request.tokens, pick(state, 0, FAKE_VOCAB - 1));
+    }
+    request = rig_continuing(request, test, id, one_in(state, 3) ? pick(state, 1, 100) : INT32_MAX);
+    if (one_in(state, 6)) {
+        request.tokens.items[pick(state, 0, request.prompt_tokens - 1)] = 0;
+    }
+    if (!one_in(state, 5)) {
+        request.adapter = relative->adapter;
+        request.adapter_units = relative->adapter_units;
+    }
+    return one_in(state, 5) ? request : rig_salted(request, relative->sampling.top_k);
+}
+
+static void arrive(rig *test, uint64_t *state, const plan_limits *limits, bool crowded) {
+    bool grows = crowded && !one_in(state, 5);
+    generation request = (grows ? pick_growing_request : pick_request)(state, limits->max_context);
+    request = pick_identity(state, request, limits);
+    bool is_related = test->clients.count > 0 && !one_in(state, 3);
+    rig_add(test, is_related ? pick_relative(state, request, test, limits->max_context) : request);
+}
+
+/* Loads end in any order, and some come to nothing. */
+static void advance(rig *test, uint64_t *state, int32_t load_period) {
+    if (test->loads.count > 0 && one_in(state, load_period)) {
+        rig_finish_load(test, pick(state, 0, (int32_t)test->loads.count - 1), !one_in(state, 10));
+    }
+    if (one_in(state, 4) || !rig_plan(test)) {
+        rig_retire(test);
+    }
 }
 
 /* Mostly one of the oldest that are open, since those are running. */
@@ -95,53 +146,98 @@ static void disturb(rig *test, uint64_t *state) {
     }
 }
 
-/* Returns how many preemptions there were. */
-static uint64_t run_seed(uint64_t seed) {
+typedef struct {
+    uint64_t preemptions, cached_tokens, loads;
+} tally;
+
+static void run_seed(uint64_t seed, tally *total) {
     uint64_t state = seed;
     bool crowded = seed % 2;
     plan_limits limits = crowded ? pick_crowded_limits(&state) : pick_limits(&state);
-    rig test = rig_open(limits, one_in(&state, 3) ? 400 : 0);
+    limits.adapter_units = one_in(&state, 3) ? 0 : pick(&state, 1, 40);
+    rig test = (one_in(&state, 6) ? rig_open_without_cache : rig_open)(limits, one_in(&state, 3) ? 200 : 0);
     int32_t arrival_period = pick(&state, 1, crowded ? 10 : 60);
     int32_t disturbance_period = pick(&state, 20, 400);
+    int32_t load_period = pick(&state, 1, 50);
     while (test.clients.count < REQUESTS || test.open > 0) {
         if (test.clients.count < REQUESTS && one_in(&state, arrival_period)) {
-            bool grows = crowded && !one_in(&state, 5);
-            rig_add(&test, (grows ? pick_growing_request : pick_request)(&state, limits.max_context));
+            for (int32_t left = one_in(&state, 4) ? pick(&state, 2, 5) : 1; left > 0; left--) {
+                arrive(&test, &state, &limits, crowded);
+            }
         }
         if (test.clients.count > 0 && one_in(&state, disturbance_period)) {
             disturb(&test, &state);
         }
-        if (one_in(&state, 4) || !rig_plan(&test)) {
-            rig_retire(&test);
-        }
+        advance(&test, &state, load_period);
     }
-    uint64_t preemptions = scheduler_count(test.scheduler).preemptions;
+    scheduler_counts counts = scheduler_count(test.scheduler);
+    total->preemptions += counts.preemptions;
+    total->cached_tokens += counts.cached_tokens;
+    total->loads += test.loads_begun;
     rig_close(&test);
-    return preemptions;
 }
 
 START_TEST(every_request_gets_what_it_gets_alone) {
-    run_seed(_i);
+    run_seed(_i, &(tally){0});
 }
 END_TEST
 
-START_TEST(the_seeds_reach_page_pressure) {
-    uint64_t preemptions = 0;
-    for (uint64_t seed = 0; seed < 20; seed++) {
-        preemptions += run_seed(seed);
+START_TEST(the_seeds_reach_page_pressure_cache_hits_and_evictions) {
+    tally total = {0};
+    for (uint64_t seed = 0; seed < SOME_SEEDS; seed++) {
+        run_seed(seed, &total);
     }
-    ck_assert_uint_gt(preemptions, 100);
+    ck_assert_uint_gt(total.preemptions, 100);
+    ck_assert_uint_gt(total.cached_tokens, 5000);
+    ck_assert_uint_gt(total.loads, SOME_SEEDS * (uint64_t)ADAPTERS);
+}
+END_TEST
+
+/* Each client asks again as soon as it is answered, so two adapters never go unused by chance. Every request must still
+ * end within the time that serving all the clients one after another would take. */
+START_TEST(nobody_starves_under_endless_traffic) {
+    enum { CLIENTS = 16, MAX_TOKENS = 12, LOAD_PERIOD = 5, PATIENCE = CLIENTS * 3 * (MAX_TOKENS + LOAD_PERIOD) };
+    uint64_t state = _i;
+    plan_limits limits = {.max_sequences = pick(&state, 4, CLIENTS),
+                          .max_rows = 200,
+                          .max_outputs = CLIENTS,
+                          .max_context = 128,
+                          .kv_pages = pick(&state, 12, 64),
+                          .adapter_units = pick(&state, 8, 20)};
+    rig test = rig_open(limits, 0);
+    size_t oldest = 0;
+    int32_vec arrivals = {0}; /* the round of each, by id */
+    VEC_RESERVE(&arrivals, CLIENTS);
+    for (int32_t round = 0; round < 4 * PATIENCE; round++) {
+        while (test.open < CLIENTS) {
+            int32_t adapter = one_in(&state, 20) ? pick(&state, 3, ADAPTERS) : pick(&state, 1, 2);
+            int32_t units = adapter <= 2 ? limits.adapter_units / 2 : units_of(adapter, &limits);
+            generation request = rig_request(pick(&state, 0, 3), pick(&state, 1, 100), pick(&state, 1, MAX_TOKENS));
+            rig_add(&test, one_in(&state, 10) ? request : rig_adapted(request, adapter, units));
+            VEC_PUSH(&arrivals, round);
+        }
+        while (!test.clients.items[oldest].open) {
+            oldest++;
+        }
+        if (round - arrivals.items[oldest] > PATIENCE) {
+            ck_abort_msg("generation %zu starves", oldest);
+        }
+        advance(&test, &state, LOAD_PERIOD);
+    }
+    VEC_FREE(&arrivals);
+    rig_close(&test);
 }
 END_TEST
 
 Suite *unit_suite(void) {
     const char *longer = getenv("LOCKSTEP_LONG");
+    int seeds = longer && strcmp(longer, "1") == 0 ? LONG_SEEDS : SEEDS;
     Suite *suite = suite_create("scheduler properties");
     TCase *tests = tcase_create("seeded");
     tcase_set_timeout(tests, 120);
-    tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone, 0,
-                        longer && strcmp(longer, "1") == 0 ? LONG_SEEDS : SEEDS);
-    tcase_add_test(tests, the_seeds_reach_page_pressure);
+    tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone, 0, seeds);
+    tcase_add_test(tests, the_seeds_reach_page_pressure_cache_hits_and_evictions);
+    tcase_add_loop_test(tests, nobody_starves_under_endless_traffic, 0, seeds / 10);
     suite_add_tcase(suite, tests);
     return suite;
 }

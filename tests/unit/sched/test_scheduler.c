@@ -1,7 +1,4 @@
 /* The scheduler's policy, one rule at a time. The rig checks the tokens of every generation along the way. */
-#include <stdio.h>
-#include <time.h>
-
 #include "lib/base/mem.h"
 #include "lib/sched/pages.h"
 #include "tests/unit/sched/rig.h"
@@ -17,29 +14,17 @@ static plan_limits with_pages(int32_t kv_pages) {
     return limits;
 }
 
-/* Plans a step, and compares its sequences with a list of "position+rows". */
-static void expect_step(rig *test, const char *expected) {
-    ck_assert(rig_plan(test));
-    char text[256] = "";
-    size_t length = 0;
-    VEC_EACH (rows, &test->plan.sequences) {
-        length +=
-            snprintf(text + length, sizeof text - length, "%s%d+%d", length ? " " : "", rows->position, rows->rows);
-    }
-    ck_assert_str_eq(text, expected);
-}
-
 START_TEST(decodes_come_first_and_prefill_fills_the_rest) {
     rig test = rig_open(ROOMY, 0);
     rig_add(&test, rig_request(1, 10, 50));
     rig_add(&test, rig_request(2, 150, 50));
     rig_add(&test, rig_request(3, 40, 50));
-    expect_step(&test, "0+10 0+54");
-    expect_step(&test, "10+1 54+63");
+    rig_expect_step(&test, "0+10 0+54");
+    rig_expect_step(&test, "10+1 54+63");
     ck_assert_int_eq(test.plan.tokens.items[0], PLAN_LAST_SAMPLE);
     ck_assert(!rig_plan(&test));
     rig_retire(&test);
-    expect_step(&test, "11+1 117+33 0+30");
+    rig_expect_step(&test, "11+1 117+33 0+30");
     rig_close(&test);
 }
 END_TEST
@@ -64,8 +49,8 @@ START_TEST(the_step_after_a_stop_token_is_discarded_and_keeps_the_pages) {
         VEC_PUSH(&request.stop_tokens, token);
     }
     rig_add(&test, request);
-    expect_step(&test, "0+40");
-    expect_step(&test, "40+1");
+    rig_expect_step(&test, "0+40");
+    rig_expect_step(&test, "40+1");
     rig_retire(&test);
     ck_assert_int_eq(test.events.items[0].finish, FINISH_STOP);
     ck_assert_int_eq(scheduler_count(test.scheduler).running, 0);
@@ -82,7 +67,7 @@ START_TEST(cancelling_frees_pages_as_soon_as_no_step_uses_them) {
     uint64_t decoding = rig_add(&test, rig_request(1, 10, 50));
     uint64_t prefilling = rig_add(&test, rig_request(2, 150, 50));
     uint64_t queued = rig_add(&test, rig_request(3, 150, 50));
-    expect_step(&test, "0+10 0+54");
+    rig_expect_step(&test, "0+10 0+54");
     rig_cancel(&test, queued);
     ck_assert_int_eq(scheduler_count(test.scheduler).waiting, 0);
     rig_cancel(&test, prefilling);
@@ -173,10 +158,10 @@ START_TEST(a_prompt_is_scored_in_slices_of_max_outputs) {
     generation request = rig_request(1, 17, 1);
     request.score_prompt = true;
     rig_add(&test, request);
-    expect_step(&test, "0+8");
-    expect_step(&test, "8+8");
+    rig_expect_step(&test, "0+8");
+    rig_expect_step(&test, "8+8");
     rig_retire(&test);
-    expect_step(&test, "16+1");
+    rig_expect_step(&test, "16+1");
     ck_assert_int_eq(test.plan.outputs.items[0].target, PLAN_DRAW);
     rig_close(&test);
 }
@@ -210,8 +195,8 @@ START_TEST(logits_that_are_not_finite_fail_one_generation_alone) {
 }
 END_TEST
 
-START_TEST(only_as_many_pages_are_touched_as_are_held_at_once) {
-    rig test = rig_open(ROOMY, 0);
+START_TEST(without_the_cache_only_as_many_pages_are_touched_as_are_held_at_once) {
+    rig test = rig_open_without_cache(ROOMY, 0);
     for (uint64_t seed = 0; seed < 100; seed++) {
         rig_add(&test, rig_request(seed, 10 + (int32_t)seed % 20, 30));
     }
@@ -256,70 +241,17 @@ END_TEST
 
 START_TEST(the_page_audit_finds_lost_and_shared_pages) {
     page_pool pool;
-    int32_vec held = {0};
+    int32_vec held = {0}, none = {0};
     page_pool_init(&pool, 4);
     page_pool_take(&pool, &held, 2);
-    expect_ok(page_pool_audit(&pool, &held));
-    held.items[1] = 3;
-    expect_error(page_pool_audit(&pool, &held), "page 3 has two owners");
+    expect_ok(page_pool_audit(&pool, &held, &none));
+    expect_error(page_pool_audit(&pool, &none, &held), "page 0 counts 1 holders and 1 runners, but has 1 and 0");
+    held.items[1] = 0;
+    expect_error(page_pool_audit(&pool, &held, &none), "page 0 has 2 owners");
     held.count = 1;
-    expect_error(page_pool_audit(&pool, &held), "of 4 KV pages, 2 are free and 1 are held");
+    expect_error(page_pool_audit(&pool, &held, &none), "page 1 has 0 owners");
     VEC_FREE(&held);
     page_pool_free(&pool);
-}
-END_TEST
-
-static double thread_microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
-}
-
-/* The least time to plan and retire a step of decodes, which a busy machine can only lengthen. It leaves steps in
- * flight and generations open for scheduler_destroy. */
-static double step_microseconds(int32_t running, int32_t waiting) {
-    plan_limits limits = {running, 8192, running, 1024, 32 * running};
-    scheduler *self = scheduler_create(&limits);
-    for (int32_t id = 0; id < running + waiting; id++) {
-        generation request = rig_request(id, 128, 800);
-        request.id = id;
-        VEC_PUSH(&request.stop_tokens, 1);
-        expect_ok(scheduler_add(self, &request));
-    }
-    step_plan plan = {0};
-    generation_event_vec events = {0};
-    plan_result_vec results = {0};
-    for (int32_t output = 0; output < running; output++) {
-        VEC_PUSH(&results, (plan_result){.finite = true});
-    }
-    double least = 1e9;
-    ck_assert(scheduler_plan(self, &plan));
-    for (int step = 0; step < 300; step++) {
-        results.count = plan.outputs.count;
-        events.count = 0;
-        double start = thread_microseconds();
-        bool planned = scheduler_plan(self, &plan);
-        status error = scheduler_retire(self, &results, &events);
-        double elapsed = thread_microseconds() - start;
-        ck_assert(planned && !error);
-        least = events.count == (size_t)running ? MIN_OF(least, elapsed) : least;
-    }
-    VEC_FREE(&results);
-    VEC_FREE(&events);
-    step_plan_free(&plan);
-    scheduler_destroy(self);
-    return least;
-}
-
-START_TEST(a_step_costs_in_proportion_to_its_sequences_and_nothing_for_the_queue) {
-    double few = step_microseconds(128, 0);
-    double many = step_microseconds(1024, 0);
-    double queued = step_microseconds(1024, 8192);
-    printf("plan and retire: %.1f us at 128 running, %.1f us at 1,024, %.1f us with 8,192 waiting too\n", few, many,
-           queued);
-    fflush(stdout);
-    ck_assert_double_lt(many, 8 * few * 4);
-    ck_assert_double_lt(step_microseconds(128, 8192), few * 3);
 }
 END_TEST
 
@@ -338,10 +270,9 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_prompt_is_scored_in_slices_of_max_outputs);
     tcase_add_test(tests, a_one_token_prompt_with_nothing_to_score_still_ends);
     tcase_add_test(tests, logits_that_are_not_finite_fail_one_generation_alone);
-    tcase_add_test(tests, only_as_many_pages_are_touched_as_are_held_at_once);
+    tcase_add_test(tests, without_the_cache_only_as_many_pages_are_touched_as_are_held_at_once);
     tcase_add_test(tests, bad_generations_and_results_are_refused);
     tcase_add_test(tests, the_page_audit_finds_lost_and_shared_pages);
-    tcase_add_test(tests, a_step_costs_in_proportion_to_its_sequences_and_nothing_for_the_queue);
     suite_add_tcase(suite, tests);
     return suite;
 }

@@ -1,0 +1,106 @@
+#include "daemon/adapter_reader.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+#include "lib/checkpoint/hub.h"
+#include "lib/checkpoint/peft.h"
+#include "lib/model/image.h"
+
+static status check_directory(const char *directory) {
+    struct stat about;
+    if (stat(directory, &about)) {
+        return status_errno("lora.directory is %s", directory);
+    }
+    return S_ISDIR(about.st_mode) ? STATUS_OK
+                                  : status_fail(STATUS_INVALID, "lora.directory is %s, which is no folder", directory);
+}
+
+status adapter_reader_init(adapter_reader *out, const config *settings, const assets *model, const placement *ranks) {
+    *out = (adapter_reader){settings, model, ranks->backend, ranks->world_size, 0, NULL};
+    if (!config_has_adapters(settings)) {
+        return STATUS_OK;
+    }
+    if (settings->lora.directory) {
+        TRY(check_directory(settings->lora.directory));
+    }
+    budget_request request = {.max_adapter_rank = settings->lora.max_rank, .adapter_mb = settings->lora.memory_mb};
+    shard part;
+    budget plan;
+    TRY(shard_make(&part, &model->config, ranks->world_size, 0));
+    TRY(budget_make(&plan, &model->config, &part, ranks->world_size, ranks->backend, &request, SIZE_MAX));
+    out->pool_units = plan.limits.adapter_units;
+    return STATUS_OK;
+}
+
+static double in_mib(int32_t units) {
+    return (double)units * ADAPTER_UNIT_BYTES / (double)MIB;
+}
+
+static status measure(adapter_content *content, const adapter_reader *self) {
+    TRY(image_units(&content->units, &self->model->config, self->world_size, self->backend, content->packed.bytes,
+                    content->packed.size));
+    if (content->units > self->pool_units) {
+        return status_fail(STATUS_LIMIT, "it takes %.1f MiB on a rank, but the pool has %.1f MiB (lora.memory_mb)",
+                           in_mib(content->units), in_mib(self->pool_units));
+    }
+    return STATUS_OK;
+}
+
+static status read_folder(adapter_content *out, const adapter_reader *self, const char *path, const char *confined_to) {
+    peft_request request = {
+        .path = path,
+        .confined_to = confined_to,
+        .config = &self->model->config,
+        .base = self->model->checkpoint,
+        .base_name = self->settings->model.names.items[0],
+        .max_rank = self->settings->lora.max_rank,
+        /* Packed tensors are uncut, and up to twice as wide as those in the pool. */
+        .max_bytes = MIN_OF((size_t)self->pool_units * ADAPTER_UNIT_BYTES * self->world_size * 2, PACKED_MAX_BYTES),
+        .cancelled = self->cancelled,
+    };
+    TRY(peft_read(&out->packed, &request));
+    status error = measure(out, self);
+    if (error) {
+        free(out->packed.bytes);
+        *out = (adapter_content){0};
+    }
+    return error;
+}
+
+status adapter_read_configured(adapter_content *out, const adapter_reader *self, const config_adapter *wanted) {
+    char *folder = NULL;
+    status error = hub_resolve_adapter(&folder, wanted->path);
+    if (!error) {
+        error = read_folder(out, self, folder, NULL);
+        free(folder);
+    }
+    return status_context(error, "adapter \"%s\"", wanted->name);
+}
+
+status adapter_read_confined(adapter_content *out, const adapter_reader *self, const char *name, const char *path) {
+    return status_context(read_folder(out, self, path, self->settings->lora.directory), "adapter \"%s\"", name);
+}
+
+static bool is_beneath(const char *path, const char *folder) {
+    size_t length = strcmp(folder, "/") == 0 ? 0 : strlen(folder);
+    return strncmp(path, folder, length) == 0 && path[length] == '/';
+}
+
+/* This only chooses the answer. It is the read that keeps to the directory, whatever changes in between. */
+bool adapter_is_in_directory(const adapter_reader *self, const char *name) {
+    const char *directory = self->settings->lora.directory;
+    if (!*name || *name == '.' || strchr(name, '/')) {
+        return false;
+    }
+    char *named = str_format("%s/%s", directory, name);
+    char *root = realpath(directory, NULL), *folder = realpath(named, NULL);
+    char *file = root && folder && is_beneath(folder, root) ? str_format("%s/" PEFT_CONFIG_FILE, folder) : NULL;
+    struct stat about;
+    bool found = file && lstat(file, &about) == 0;
+    free(file);
+    free(folder);
+    free(root);
+    free(named);
+    return found;
+}

@@ -1,0 +1,38 @@
+/* Reads adapters under the operator's settings, for serving and for `lockstepd check`: it finds the folder, has it
+ * validated and packed, and refuses what the pool could never hold. A reader borrows the settings and the model and
+ * does not change, so any number of threads may use it. Every call blocks. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "daemon/assets.h"
+#include "daemon/placement.h"
+#include "lib/checkpoint/packed.h"
+#include "lib/model/budget.h"
+
+typedef struct {
+    const config *settings;
+    const assets *model;
+    backend_kind backend;
+    int32_t world_size, pool_units;
+    const atomic_bool *cancelled; /* optional: once it is set, reads soon fail */
+} adapter_reader;
+
+typedef struct {
+    packed_adapter packed;
+    int32_t units; /* that it takes in each rank's pool */
+} adapter_content;
+
+/* Fails if lora.directory is set and is no folder. */
+MUST_USE status adapter_reader_init(adapter_reader *out, const config *settings, const assets *model,
+                                    const placement *ranks);
+
+/* Errors name the adapter, and are STATUS_NOT_FOUND if its folder holds none. This one may download. */
+MUST_USE status adapter_read_configured(adapter_content *out, const adapter_reader *self, const config_adapter *wanted);
+/* Reads nothing outside lora.directory, where a relative `path` starts. */
+MUST_USE status adapter_read_confined(adapter_content *out, const adapter_reader *self, const char *name,
+                                      const char *path);
+
+/* Whether `name` is that of a folder directly in lora.directory which holds an adapter, good or bad. Hidden folders and
+ * links that lead out do not count. */
+bool adapter_is_in_directory(const adapter_reader *self, const char *name);

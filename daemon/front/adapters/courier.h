@@ -1,0 +1,31 @@
+/* Carries adapters from the registry to one generation of ranks. Each rank has a socket for this alone, so no plan or
+ * token queues behind an adapter. The bytes are written from where they lie, one piece in each pass of the loop, and as
+ * fast as the rank takes them. Only the loop's thread may touch a courier. */
+#pragma once
+
+#include "daemon/front/adapters/registry.h"
+#include "proto/message.h"
+
+typedef struct courier courier;
+
+typedef struct {
+    void *context;
+    /* Every rank has the adapter; or none will, since it is no longer in the registry. It may be called from within
+     * courier_send and courier_placed. */
+    void (*delivered)(void *context, const fetched_message *result);
+    /* The callee owns `cause`. */
+    void (*failed)(void *context, int32_t rank, status cause);
+} courier_callbacks;
+
+/* The registry outlives the courier. */
+__attribute__((returns_nonnull)) courier *courier_create(registry *adapters, int32_t rank_count,
+                                                         const courier_callbacks *callbacks);
+/* Drops what is under way. No callback follows, and the loop frees it. NULL is ignored. */
+void courier_close(courier *self);
+
+/* Once for each rank, before anything is sent. The caller hands the socket to the rank, and closes it. */
+MUST_USE status courier_connect(courier *self, int32_t rank, int *rank_socket);
+/* Ranks get adapters in the order of these calls. The leader bounds how many are under way. */
+void courier_send(courier *self, const fetch_message *order);
+/* A rank has placed the oldest adapter that it had not reported yet. Fails if there is none. */
+MUST_USE status courier_placed(courier *self, int32_t rank);

@@ -1,0 +1,197 @@
+#include "daemon/front/posted.h"
+
+#include <sodium.h>
+#include <time.h>
+
+#include "lib/api/tokenize.h"
+
+typedef struct posted posted;
+/* On any thread. */
+typedef status body_reader(posted *self, str body);
+/* Answers, or arranges to, and in either case sees to the job's end. */
+typedef void body_action(posted *self);
+
+struct posted {
+    service *service;
+    http_exchange *exchange;
+    body_reader *read;
+    body_action *act;
+    status error;
+    api_fault fault;
+    adapter_wait wait;
+    /* What the body gave. */
+    api_request request;
+    api_adapter_order order; /* also holds the adapter that goes with `reply` */
+    strbuf reply;
+};
+
+static void destroy(void *context) {
+    posted *self = context;
+    loader_cancel(&self->wait);
+    api_request_free(&self->request);
+    free(self->order.path);
+    strbuf_free(&self->reply);
+    free(self);
+}
+
+static void read_body(void *context, str body) {
+    posted *self = context;
+    self->error = self->read(self, body);
+}
+
+static void on_body_read(void *context, http_exchange *exchange) {
+    posted *self = context;
+    self->exchange = exchange;
+    if (!self->error && self->service->state != WORLD_READY) {
+        self->error = service_unavailable(self->service, &self->fault);
+    }
+    if (exchange && !self->error) {
+        self->act(self);
+        return;
+    }
+    if (exchange) {
+        http_respond_error(exchange, self->fault, self->error);
+    } else {
+        status_free(self->error);
+    }
+    destroy(self);
+}
+
+static void post(service *owner, http_exchange *exchange, body_reader *read, body_action *act) {
+    posted *job = mem_alloc(1, sizeof *job);
+    *job = (posted){.service = owner, .read = read, .act = act, .wait.context = job};
+    intake_run(&owner->intake, exchange, (intake_task){job, read_body, on_body_read});
+}
+
+/* Chats and completions. */
+
+static status read_request(posted *self, str body, bool chat) {
+    api_stamp stamp;
+    randombytes_buf(&stamp, sizeof stamp);
+    stamp.created = time(NULL);
+    return api_request_parse(&self->request, &self->fault, &self->service->model, chat, body, stamp);
+}
+
+static status read_chat(posted *self, str body) {
+    return read_request(self, body, true);
+}
+
+static status read_completion(posted *self, str body) {
+    return read_request(self, body, false);
+}
+
+static void generate(posted *self) {
+    completions_add(&self->service->completions, self->exchange, &self->request);
+    destroy(self);
+}
+
+void post_chat(service *self, http_exchange *exchange) {
+    post(self, exchange, read_chat, generate);
+}
+
+void post_completion(service *self, http_exchange *exchange) {
+    post(self, exchange, read_completion, generate);
+}
+
+/* Tokens. An adapter has its base's, so naming one only proves that it can be served. */
+
+static status read_tokenize(posted *self, str body) {
+    return api_tokenize(&self->reply, &self->order.name, &self->fault, &self->service->model, body);
+}
+
+static status read_detokenize(posted *self, str body) {
+    return api_detokenize(&self->reply, &self->order.name, &self->fault, &self->service->model, body);
+}
+
+static void on_adapter_found(void *context, adapter *found, api_fault fault, status error) {
+    posted *self = context;
+    adapter_release(found);
+    if (error) {
+        http_respond_error(self->exchange, fault, error);
+    } else {
+        http_respond(self->exchange, 200, &self->reply);
+    }
+}
+
+static void send_tokens(posted *self) {
+    http_watch(self->exchange, destroy, self);
+    self->wait.done = on_adapter_found;
+    if (*self->order.name.text) {
+        loader_find(self->service->loader, self->order.name.text, &self->wait);
+    } else {
+        http_respond(self->exchange, 200, &self->reply);
+    }
+}
+
+void post_tokenize(service *self, http_exchange *exchange) {
+    post(self, exchange, read_tokenize, send_tokens);
+}
+
+void post_detokenize(service *self, http_exchange *exchange) {
+    post(self, exchange, read_detokenize, send_tokens);
+}
+
+/* Loading and unloading. */
+
+static status read_load(posted *self, str body) {
+    return api_load_parse(&self->order, &self->fault, &self->service->model, body);
+}
+
+static status read_unload(posted *self, str body) {
+    return api_unload_parse(&self->order, &self->fault, &self->service->model, body);
+}
+
+/* Scripts written for vLLM look for these words. */
+static void confirm(posted *self, const char *verb) {
+    strbuf_printf(&self->reply, "Success: LoRA adapter '%s' %s successfully.", self->order.name.text, verb);
+    http_respond_text(self->exchange, &self->reply);
+}
+
+static void on_loaded(void *context, adapter *found, api_fault fault, status error) {
+    posted *self = context;
+    adapter_release(found);
+    if (error) {
+        http_respond_error(self->exchange, fault, error);
+    } else {
+        confirm(self, "added");
+    }
+}
+
+static void load(posted *self) {
+    http_watch(self->exchange, destroy, self);
+    self->wait.done = on_loaded;
+    loader_load(self->service->loader, &self->order, &self->wait);
+}
+
+static void unload(posted *self) {
+    const char *name = self->order.name.text;
+    adapter *listed = registry_find(&self->service->adapters, str_of(name));
+    if (listed) {
+        registry_remove(&self->service->adapters, listed);
+        log_info("unloaded adapter \"%s\"", name);
+        confirm(self, "removed");
+    } else {
+        http_respond_error(self->exchange, (api_fault){404, "lora_name", "adapter_not_found"},
+                           status_fail(STATUS_NOT_FOUND, "The adapter '%s' cannot be found.", name));
+    }
+    destroy(self);
+}
+
+static void post_order(service *self, http_exchange *exchange, body_reader *read, body_action *act) {
+    if (self->takes_adapter_orders) {
+        post(self, exchange, read, act);
+        return;
+    }
+    http_respond_error(exchange, (api_fault){403, NULL, "adapter_api_disabled"},
+                       status_fail(STATUS_UNSUPPORTED,
+                                   "Loading and unloading adapters is turned off. To turn it on, start the server with "
+                                   "lora.directory set to the folder that holds them."));
+}
+
+void post_load_adapter(service *self, http_exchange *exchange) {
+    post_order(self, exchange, read_load, load);
+}
+
+void post_unload_adapter(service *self, http_exchange *exchange) {
+    post_order(self, exchange, read_unload, unload);
+}

@@ -1,0 +1,258 @@
+#include <math.h>
+
+#include "lib/base/mem.h"
+#include "lib/base/str.h"
+#include "lib/model/step.h"
+#include "tests/unit/unit.h"
+
+/* On five ranks the heads are cut unevenly, and the last ranks have no MLP or vocabulary rows. */
+static const model_config MODEL = {
+    .layers = 2, .hidden_size = 24, .mlp_size = 140, .vocab_size = 150, .q_heads = 6, .kv_heads = 2, .head_dim = 8};
+
+typedef struct {
+    packed_modules modules;
+    packed_adapter packed;
+} sample;
+
+/* Small integers, which every type holds exactly, as it does their sums. */
+static float value_at(const packed_tensor *tensor, size_t row, size_t column) {
+    return (float)((tensor->offset / 16 + row * 31 + column * 17 + row * column) % 13) - 6;
+}
+
+static void fill(char *packed, const packed_tensor *tensor) {
+    for (size_t i = 0; i < (size_t)tensor->rows * tensor->columns; i++) {
+        float value = value_at(tensor, i / tensor->columns, i % tensor->columns);
+        dtype_convert(packed + tensor->offset + i * dtype_size(tensor->type), tensor->type, &value, DTYPE_F32, 1);
+    }
+}
+
+/* Every matrix but the second layer's k, with ranks, types and DoRA in turn. */
+static sample make_sample(const model_config *config, int32_t least_rank) {
+    sample out = {0};
+    for (int32_t i = 0; i < config->layers * ROLE_COUNT; i++) {
+        tensor_role role = (tensor_role)(i % ROLE_COUNT);
+        if (packed_can_adapt(role, i / ROLE_COUNT) && i != ROLE_COUNT + TENSOR_K) {
+            packed_module module = packed_module_make(config, role, i / ROLE_COUNT, least_rank + i % 11, i % 3 != 2);
+            module.scale = (float)i;
+            module.a.type = (dtype)(i % 3);
+            module.b.type = (dtype)(i / 2 % 3);
+            VEC_PUSH(&out.modules, module);
+        }
+    }
+    expect_ok(packed_create(&out.packed, &out.modules, 0));
+    VEC_EACH (module, &out.modules) {
+        fill(out.packed.bytes, &module->a);
+        fill(out.packed.bytes, &module->b);
+        fill(out.packed.bytes, &module->gains);
+    }
+    return out;
+}
+
+static void free_sample(sample *self) {
+    VEC_FREE(&self->modules);
+    free(self->packed.bytes);
+}
+
+static status collect(void *context, size_t offset, const void *bytes, size_t count) {
+    strbuf *image = context;
+    ck_assert_uint_eq(offset, image->len);
+    strbuf_add(image, (str){bytes, count});
+    return STATUS_OK;
+}
+
+static float read_image(const strbuf *image, uint32_t unit, dtype type, size_t index) {
+    float value;
+    size_t offset = (size_t)unit * ADAPTER_UNIT_BYTES + index * dtype_size(type);
+    dtype_convert(&value, DTYPE_F32, image->ptr + offset, type, 1);
+    return value;
+}
+
+/* A rank's matrix of `room` rows or columns holds the whole one's `held`, and then zeros. */
+static bool is_held(shard_span span, int32_t local, int32_t *whole) {
+    *whole = span.held.first + local;
+    return local < span.held.count;
+}
+
+/* Compares gains * b a, element by element, with the same part of the whole adapter's. */
+static void check_module(const strbuf *image, dtype type, const shard *part, const packed_module *whole) {
+    const adapter_module *entry = (const adapter_module *)image->ptr + image_module_index(whole->role, whole->layer);
+    ck_assert(entry->rank == ROUND_UP(whole->rank, ADAPTER_RANK_MULTIPLE) && entry->scale == whole->scale);
+    ck_assert(!entry->gains == !whole->gains.rows);
+    bool embeds = whole->role == TENSOR_EMBEDDING;
+    shard_span mine = shard_span_of(part, whole->role), hidden = {{0, MODEL.hidden_size}, MODEL.hidden_size};
+    bool cuts_inputs = embeds || whole->role == TENSOR_O || whole->role == TENSOR_DOWN;
+    shard_span outputs = cuts_inputs ? hidden : mine, inputs = cuts_inputs ? mine : hidden;
+    size_t wrong = 0;
+    for (int32_t i = 0; i < outputs.room * inputs.room; i++) {
+        int32_t y = i / inputs.room, x = i % inputs.room, row = 0, column = 0;
+        bool held = is_held(outputs, y, &row) && is_held(inputs, x, &column);
+        float got = 0, expected = 0;
+        for (int32_t k = 0; k < entry->rank; k++) {
+            got += read_image(image, entry->b, type, y * entry->rank + k) *
+                   read_image(image, entry->a, type, embeds ? x * entry->rank + k : k * inputs.room + x);
+            expected += held && k < whole->rank ? value_at(&whole->b, row, k) * value_at(&whole->a, k, column) : 0;
+        }
+        wrong += got != expected;
+        wrong +=
+            held && entry->gains && read_image(image, entry->gains, DTYPE_F32, y) != value_at(&whole->gains, row, 0);
+    }
+    ck_assert_msg(wrong == 0, "%s", role_module_name(whole->role, whole->layer).text);
+}
+
+START_TEST(each_rank_holds_its_part_of_every_term) {
+    int32_t world_size = _i / 2 + 1, units = 0;
+    backend_kind kind = _i % 2 ? BACKEND_CUDA : BACKEND_CPU;
+    sample adapter = make_sample(&MODEL, 1);
+    size_t largest = 0;
+    for (int32_t rank = 0; rank < world_size; rank++) {
+        shard part;
+        strbuf image = {0};
+        expect_ok(shard_make(&part, &MODEL, world_size, rank));
+        expect_ok(image_write(&(image_source){adapter.packed.bytes, &adapter.modules, &part, kind}, collect, &image));
+        VEC_EACH (module, &adapter.modules) {
+            check_module(&image, backend_activation_type(kind), &part, module);
+        }
+        ck_assert_int_eq(((const adapter_module *)image.ptr)[image_module_index(TENSOR_K, 1)].rank, 0);
+        largest = MAX_OF(largest, image.len);
+        strbuf_free(&image);
+    }
+    expect_ok(image_units(&units, &MODEL, world_size, kind, adapter.packed.bytes, adapter.packed.size));
+    ck_assert_uint_eq((size_t)units * ADAPTER_UNIT_BYTES, largest);
+    free_sample(&adapter);
+}
+END_TEST
+
+START_TEST(a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds) {
+    sample adapter = make_sample(&MODEL, 1);
+    char *bytes = adapter.packed.bytes;
+    size_t size = adapter.packed.size, accepted = 0, table_bytes = adapter.modules.items[0].a.offset;
+    packed_modules parsed = {0};
+    model_config other = MODEL;
+    other.vocab_size++;
+    expect_error(packed_parse(&parsed, &other, bytes, size), "another model");
+    for (size_t cut = 0; cut < size; cut += cut < table_bytes ? 1 : 997) {
+        expect_error(packed_parse(&parsed, &MODEL, bytes, cut), "damaged");
+    }
+    for (size_t bit = 0; bit < table_bytes * 8; bit++) {
+        bytes[bit / 8] = (char)(bytes[bit / 8] ^ 1 << bit % 8);
+        status error = packed_parse(&parsed, &MODEL, bytes, size);
+        accepted += !error;
+        for (size_t i = 0; !error && i < parsed.count; i++) {
+            const packed_module *module = &parsed.items[i];
+            ck_assert(module->gains.offset + module->gains.rows * sizeof(float) <= size && isfinite(module->scale));
+            ck_assert(module->layer < MODEL.layers && packed_can_adapt(module->role, module->layer));
+        }
+        status_free(error);
+        bytes[bit / 8] = (char)(bytes[bit / 8] ^ 1 << bit % 8);
+    }
+    ck_assert_uint_lt(accepted, table_bytes * 8 / 3);
+    VEC_FREE(&parsed);
+    free_sample(&adapter);
+}
+END_TEST
+
+static bool uploads_fail;
+
+static status upload(backend *device, void *to, const void *from, size_t bytes) {
+    (void)device;
+    memcpy(to, from, bytes);
+    return uploads_fail ? status_fail(STATUS_DEVICE, "the device is gone") : STATUS_OK;
+}
+
+static int32_t submitted_adapter;
+
+static status submit(backend *device, const batch *step) {
+    (void)device;
+    submitted_adapter = step->sequences[0].adapter;
+    return STATUS_OK;
+}
+
+static const backend_interface UPLOADER = {.upload = upload, .submit = submit};
+
+static status submit_with(image_pool *pool, int32_t adapter) {
+    static const network NET = {.interface = &UPLOADER, .config.vocab_size = 1};
+    step_plan plan = {0};
+    step_staging staging;
+    VEC_PUSH(&plan.sequences, (plan_sequence){.rows = 1, .page_count = 1, .adapter = adapter});
+    VEC_PUSH(&plan.tokens, 0);
+    VEC_PUSH(&plan.pages, 0);
+    step_staging_init(&staging, &NET,
+                      &(plan_limits){.max_sequences = 1, .max_rows = 1, .max_context = 1, .kv_pages = 1}, pool);
+    status error = step_submit(&staging, &NET, &plan);
+    step_staging_free(&staging);
+    step_plan_free(&plan);
+    return error;
+}
+
+START_TEST(the_pool_knows_where_whole_images_start) {
+    sample adapter = make_sample(&MODEL, 1);
+    shard part;
+    expect_ok(shard_make(&part, &MODEL, 1, 0));
+    image_source source = {adapter.packed.bytes, &adapter.modules, &part, BACKEND_CPU};
+    int32_t size = (int32_t)(image_bytes(&source) / ADAPTER_UNIT_BYTES), third = 1 + 2 * size, fourth = third + size;
+    image_pool pool;
+    image_pool_init(&pool, &UPLOADER, NULL, mem_alloc(4 * size + 1, ADAPTER_UNIT_BYTES), 4 * size, 11);
+    for (int32_t unit = fourth; unit > 0; unit -= size) {
+        ck_assert(!image_pool_holds(&pool, unit));
+        expect_ok(image_pool_put(&pool, unit, &source, NULL));
+        ck_assert(image_pool_holds(&pool, unit) && !image_pool_holds(&pool, unit + 1));
+    }
+    expect_ok(submit_with(&pool, PLAN_NO_ADAPTER));
+    expect_ok(submit_with(&pool, third));
+    ck_assert_int_eq(submitted_adapter, third);
+    expect_error(submit_with(&pool, third + 1), "adapters are out of bounds");
+    expect_error(submit_with(&pool, -1), "adapters are out of bounds");
+    expect_error(image_pool_put(&pool, fourth + 1, &source, NULL), "does not fit");
+    expect_error(image_pool_put(&pool, ADAPTER_NONE, &source, NULL), "does not fit");
+    expect_error(image_pool_put(&pool, INT32_MAX, &source, NULL), "does not fit");
+
+    expect_ok(image_pool_put(&pool, third - 1, &source, NULL));
+    ck_assert(!image_pool_holds(&pool, 1 + size) && !image_pool_holds(&pool, third));
+    ck_assert(image_pool_holds(&pool, 1) && image_pool_holds(&pool, third - 1) && image_pool_holds(&pool, fourth));
+    uploads_fail = true;
+    expect_error(image_pool_put(&pool, 1, &source, NULL), "gone");
+    uploads_fail = false;
+    pool.max_rank--;
+    expect_error(image_pool_put(&pool, fourth, &source, NULL), "lora.max_rank is 10");
+    ck_assert(!image_pool_holds(&pool, 1) && image_pool_holds(&pool, fourth));
+    free(pool.memory);
+    image_pool_free(&pool);
+    free_sample(&adapter);
+}
+END_TEST
+
+START_TEST(a_large_image_goes_up_in_pieces) {
+    model_config config = MODEL;
+    config.mlp_size = 4096;
+    sample adapter = make_sample(&config, 120);
+    shard part;
+    strbuf image = {0};
+    expect_ok(shard_make(&part, &config, 1, 0));
+    image_source source = {adapter.packed.bytes, &adapter.modules, &part, BACKEND_CPU};
+    expect_ok(image_write(&source, collect, &image));
+    ck_assert_uint_eq(image.len, image_bytes(&source));
+
+    image_pool pool;
+    _Atomic uint64_t ticks = 0;
+    int32_t units = (int32_t)(image.len / ADAPTER_UNIT_BYTES);
+    image_pool_init(&pool, &UPLOADER, NULL, mem_alloc(units + 1, ADAPTER_UNIT_BYTES), units, PACKED_MAX_RANK);
+    expect_ok(image_pool_put(&pool, 1, &source, &ticks));
+    ck_assert(ticks > 1 && memcmp(pool.memory + ADAPTER_UNIT_BYTES, image.ptr, image.len) == 0);
+    free(pool.memory);
+    image_pool_free(&pool);
+    strbuf_free(&image);
+    free_sample(&adapter);
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("adapter images");
+    TCase *cases = tcase_create("images");
+    tcase_set_timeout(cases, 60);
+    tcase_add_loop_test(cases, each_rank_holds_its_part_of_every_term, 0, 10);
+    tcase_add_test(cases, a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds);
+    tcase_add_test(cases, the_pool_knows_where_whole_images_start);
+    tcase_add_test(cases, a_large_image_goes_up_in_pieces);
+    suite_add_tcase(suite, cases);
+    return suite;
+}

@@ -1,0 +1,152 @@
+/* The processor time that the leader spends in the scheduler for one step. It prints its figures, and asserts only how
+ * they grow, which holds on any machine. */
+#include <stdio.h>
+#include <time.h>
+
+#include "lib/base/mem.h"
+#include "tests/unit/sched/rig.h"
+#include "tests/unit/unit.h"
+
+enum { MAX_ROWS = 8192, STEPS = 400, FILLER_TOKENS = 4096 };
+
+/* As soon as a generation ends, another arrives. */
+typedef struct {
+    const char *name;
+    int32_t running, waiting, kv_pages;
+    int32_t prompt_tokens, max_tokens;
+    int32_t choices;  /* this many in a row have the same prompt */
+    int32_t adapters; /* used in turn; the pool holds 32 */
+} workload;
+
+typedef struct {
+    scheduler *schedule;
+    step_plan plan;
+    plan_result_vec results;
+    generation_event_vec events;
+    size_t outputs[PLAN_STEPS_IN_FLIGHT]; /* by step number, modulo their count */
+    uint64_t arrivals, retired;
+} leader;
+
+typedef struct {
+    double median, worst;
+} microseconds;
+
+static double thread_microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+static void arrive(leader *self, const workload *work) {
+    uint64_t prompt = self->arrivals / (uint64_t)MAX_OF(work->choices, 1);
+    generation request = rig_request(prompt, work->prompt_tokens, work->max_tokens);
+    request.id = self->arrivals++;
+    VEC_PUSH(&request.stop_tokens, 1);
+    if (work->adapters > 0) {
+        request = rig_adapted(request, 1 + (int32_t)(request.id % (uint64_t)work->adapters), 100);
+    }
+    ck_assert(!scheduler_add(self->schedule, &request));
+}
+
+/* Returns how long it took. */
+static double step(leader *self) {
+    bool failed = false;
+    double start = thread_microseconds();
+    for (adapter_load load; scheduler_next_load(self->schedule, &load);) {
+        failed |= scheduler_finish_load(self->schedule, &load.adapter, true) != STATUS_OK;
+    }
+    if (scheduler_plan(self->schedule, &self->plan)) {
+        self->outputs[(self->plan.step - 1) % PLAN_STEPS_IN_FLIGHT] = self->plan.outputs.count;
+    }
+    if (scheduler_count(self->schedule).steps_in_flight == PLAN_STEPS_IN_FLIGHT || self->plan.sequences.count == 0) {
+        self->results.count = self->outputs[self->retired++ % PLAN_STEPS_IN_FLIGHT];
+        self->events.count = 0;
+        failed |= scheduler_retire(self->schedule, &self->results, &self->events) != STATUS_OK;
+    }
+    double elapsed = thread_microseconds() - start;
+    ck_assert(!failed);
+    return elapsed;
+}
+
+/* So that every page taken later evicts one. */
+static void fill_cache(leader *self, int32_t kv_pages) {
+    while (scheduler_count(self->schedule).cached_pages < kv_pages - 1) {
+        arrive(self, &(workload){.prompt_tokens = FILLER_TOKENS, .max_tokens = 1});
+        step(self);
+        step(self);
+    }
+}
+
+static int compare_times(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static void run(double *times, const workload *work) {
+    plan_limits limits = {work->running, MAX_ROWS, work->running, 16384, work->kv_pages, 3200};
+    leader self = {.schedule = scheduler_create(&limits, true)};
+    for (int32_t output = 0; output < work->running; output++) {
+        VEC_PUSH(&self.results, (plan_result){.finite = true});
+    }
+    fill_cache(&self, work->kv_pages);
+    for (int index = 0; index < STEPS; index++) {
+        scheduler_counts counts = scheduler_count(self.schedule);
+        for (int32_t open = counts.running + counts.waiting; open < work->running + work->waiting; open++) {
+            arrive(&self, work);
+        }
+        times[index] = step(&self);
+    }
+    VEC_FREE(&self.results);
+    VEC_FREE(&self.events);
+    step_plan_free(&self.plan);
+    scheduler_destroy(self.schedule);
+}
+
+/* Each step counts with its better time of two runs, since a busy machine can only lengthen it. */
+static microseconds measure(workload work) {
+    double times[STEPS], again[STEPS];
+    run(times, &work);
+    run(again, &work);
+    for (int index = 0; index < STEPS; index++) {
+        times[index] = MIN_OF(times[index], again[index]);
+    }
+    qsort(times, STEPS, sizeof *times, compare_times);
+    microseconds result = {times[STEPS / 2], times[STEPS - 1]};
+    printf("%-48s median %6.1f us, worst %6.1f us\n", work.name, result.median, result.worst);
+    fflush(stdout);
+    return result;
+}
+
+START_TEST(a_step_costs_nothing_for_the_queue_or_the_size_of_the_pool) {
+    double plain = measure((workload){"128 streams of 128/128", 128, 0, 2048, 128, 128, 1, 0}).median;
+    workload others[] = {
+        {"the same, with 8,192 waiting", 128, 8192, 2048, 128, 128, 1, 0},
+        {"the same, waiting for 1,000 adapters", 128, 8192, 2048, 128, 128, 1, 1000},
+        {"the same, among 262,144 cached pages", 128, 0, 1 << 18, 128, 128, 1, 0},
+    };
+    for (size_t index = 0; index < COUNT_OF(others); index++) {
+        ck_assert_double_lt(measure(others[index]).median, 4 * plain);
+    }
+}
+END_TEST
+
+START_TEST(a_step_costs_in_proportion_to_its_sequences_and_pages) {
+    double few = measure((workload){"128 streams of 128/128", 128, 0, 2048, 128, 128, 1, 0}).median;
+    double many = measure((workload){"1,024 streams of 128/128", 1024, 1024, 16384, 128, 128, 1, 0}).median;
+    ck_assert_double_lt(many, 4 * 8 * few);
+    measure((workload){"1,024 streams of 128/16: 8,192 tokens a step", 1024, 1024, 16384, 128, 16, 1, 0});
+    measure((workload){"1,024 streams of 128/128 over 32 adapters", 1024, 1024, 16384, 128, 128, 1, 32});
+    measure((workload){"1,024 streams of 8/128: all fill a page at once", 1024, 0, 16384, 8, 128, 1, 0});
+    measure((workload){"128 choices of one prompt of 8,192/128", 128, 0, 16384, 8192, 128, 128, 0});
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("scheduler cost");
+    TCase *tests = tcase_create("timed");
+    tcase_set_timeout(tests, 120);
+    tcase_add_test(tests, a_step_costs_nothing_for_the_queue_or_the_size_of_the_pool);
+    tcase_add_test(tests, a_step_costs_in_proportion_to_its_sequences_and_pages);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
