@@ -1,15 +1,18 @@
 """The shape of Llama-3.2-1B on the GPU with the default batch limits, so that the kernels which the benchmark times are
-the ones compared with transformers."""
+the ones compared with transformers and PEFT."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
+from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import strong_distribution
 from tests.fixtures.full_size import CONFIGS, write_full_size
+from tests.support.adapters import Served, answer_of, ask_together, check_all, judge
 from tests.support.daemon import Daemon
 from tests.support.load import run_streams
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
@@ -21,6 +24,8 @@ LONG_PROMPT_TOKENS = 4096
 # Streams, and the tokens that each generates. Different kernels serve one row, a few, and many.
 LOADS = {1: 96, 3: 48, 8: 32, 27: 32, 200: 32}
 COMPARED_STREAMS = 67
+ADAPTERS = ("first", "second")
+ADAPTED_LOADS = {1: 64, 5: 32, 16: 32, 40: 32}
 
 
 def under_load(daemon: Daemon, streams: int, max_tokens: int) -> list[Answer]:
@@ -28,26 +33,40 @@ def under_load(daemon: Daemon, streams: int, max_tokens: int) -> list[Answer]:
     prompts = random_prompts(lengths, CONFIG["vocab_size"], seed=streams)
     requests = [{"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "logprobs": 0} for prompt in prompts]
     timelines = run_streams(daemon, requests, streams).streams
-    answers = [
-        Answer(tuple(prompt), tuple(timeline.tokens), tuple(timeline.logprobs))
-        for prompt, timeline in zip(prompts, timelines, strict=True)
-    ]
+    answers = list(map(answer_of, prompts, timelines))
     return answers[:: -(-streams // COMPARED_STREAMS)]
+
+
+def through_adapters(daemon: Daemon) -> dict[str, list[Served]]:
+    """A lone stream has an adapter. Among several, every third has none."""
+    (long_prompt,) = random_prompts([1000], CONFIG["vocab_size"], seed=1)
+    served = {"adapted prompt": [(name, ask(daemon, long_prompt, 32, model=name)) for name in ADAPTERS]}
+    for streams, tokens in ADAPTED_LOADS.items():
+        prompts = random_prompts([9 + index * 37 % 100 for index in range(streams)], CONFIG["vocab_size"], streams)
+        requests = list(zip(itertools.cycle([*ADAPTERS, None]), prompts))
+        served[f"{streams} at once with adapters"] = ask_together(daemon, requests, tokens)
+    return served
 
 
 def test_1b_shape_matches_transformers(serve: Callable[..., Daemon], backend: str, tmp_path: Path) -> None:
     """One test, so that parallel workers do not each write and load the model."""
-    folder = write_full_size(tmp_path, CONFIG, strong_distribution)
+    folder = write_full_size(tmp_path / "model", CONFIG, strong_distribution)
     daemon = serve(folder, {"scheduler.kv_cache_mb": 4096})
     scored, plain = random_prompts([LONG_PROMPT_TOKENS] * 2, CONFIG["vocab_size"])
     answers = {"4k prompt, scored": [ask(daemon, scored, 64)], "4k prompt": [ask(daemon, plain, 64, echo=False)]}
     answers |= {f"{streams} at once": under_load(daemon, streams, tokens) for streams, tokens in LOADS.items()}
     daemon.stop()
 
+    directory = tmp_path / "adapters"
+    for seed, name in enumerate(ADAPTERS):
+        write_adapter(directory / name, CONFIG, {"r": 16}, dtype="bf16", seed=seed)
+    daemon = serve(folder, {"scheduler.kv_cache_mb": 1024, "lora.directory": directory, "lora.memory_mb": 128})
+    adapted = through_adapters(daemon)
+    daemon.stop()
+
     oracle = Oracle(folder, backend)
-    faults = []
-    for title, group in answers.items():
-        comparison = oracle.compare(group)
-        print(f"{title}: {comparison}")
-        faults += [f"{title}: {fault}" for fault in comparison.faults(float32=False)]
-    assert not faults
+    comparisons = {title: oracle.compare(group) for title, group in answers.items()}
+    check_all(comparisons | judge(oracle, directory, adapted), backend)
+    assert oracle.compare([answer for _, answer in adapted["adapted prompt"]]).faults(float32=False), (
+        "the adapters change nothing"
+    )

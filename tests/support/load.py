@@ -35,6 +35,7 @@ class Timeline:
     arrivals: list[tuple[float, int]]  # when, and how many tokens
     tokens: list[int]
     logprobs: list[float]
+    cached_tokens: int
 
     @property
     def first(self) -> float:
@@ -146,7 +147,8 @@ def _timeline(recording: Recording, fields: Json) -> Timeline:
     counted = (usage.get("prompt_tokens"), usage.get("completion_tokens"), len(tokens))
     asked = (len(fields["prompt"]), fields["max_tokens"], fields["max_tokens"])
     assert counted == asked, f"prompt, completion and streamed tokens were {counted}, not {asked}"
-    return Timeline(recording.started, list(arrivals.items()), tokens, logprobs)
+    cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return Timeline(recording.started, list(arrivals.items()), tokens, logprobs, cached_tokens)
 
 
 def run_streams(daemon: Daemon, requests: Sequence[Json], concurrency: int) -> Load:

@@ -1,4 +1,4 @@
-"""transformers as the judge of what the daemon computes.
+"""transformers, and PEFT for adapters, as the judge of what the daemon computes.
 
 Every token that the daemon scored or drew is fed back through transformers, in float32 for the truth and in bfloat16
 for the error that is to be expected. So one early difference does not spoil the tokens after it.
@@ -6,10 +6,11 @@ for the error that is to be expected. So one early difference does not spoil the
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,9 @@ def random_prompts(lengths: Sequence[int], vocab_size: int, seed: int = 0) -> li
     return [generator.integers(len(SPECIAL_TOKENS), vocab_size, length).tolist() for length in lengths]
 
 
-def ask(daemon: Daemon, prompt: Sequence[int], max_tokens: int, echo: bool = True) -> Answer:
+def ask(daemon: Daemon, prompt: Sequence[int], max_tokens: int, echo: bool = True, model: str | None = None) -> Answer:
     fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
+    fields["model"] = model or daemon.model_name
     (choice,) = daemon.complete(list(prompt), max_tokens=max_tokens, echo=echo, **fields)["choices"]
     logprobs = choice["logprobs"]["token_logprobs"]
     if echo:
@@ -65,6 +67,10 @@ class Comparison:
     bf16_error: np.ndarray
     bf16_worst: np.ndarray  # over the whole vocabulary at that position
     shortfall: np.ndarray  # how much less likely the token is than the best one
+
+    @staticmethod
+    def joined(comparisons: Sequence[Comparison]) -> Comparison:
+        return Comparison(*map(np.concatenate, zip(*map(astuple, comparisons), strict=True)))
 
     def _parts(self) -> dict[str, np.ndarray]:
         parts = {"prompt": ~self.is_generated, "generated": self.is_generated}
@@ -104,7 +110,7 @@ class Oracle:
 
     def __init__(self, model: Path | str, device: str = "cpu") -> None:
         self.model, self.device = model, device
-        self._references: dict[tuple[tuple[int, ...], int], np.ndarray] = {}
+        self._references: dict[tuple[Path | None, tuple[int, ...], int], np.ndarray] = {}
 
     def _load(self, dtype: str) -> Any:
         import torch
@@ -127,9 +133,24 @@ class Oracle:
     def bfloat16(self) -> Any:
         return self._load("bfloat16")
 
-    def _reference(self, tokens: tuple[int, ...], count: int) -> np.ndarray:
+    @contextlib.contextmanager
+    def _adapted(self, adapter: Path) -> Iterator[None]:
+        """PEFT changes both models in place, and computes in the type of each."""
+        import peft
+
+        wrappers = [
+            peft.PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False, torch_device=self.device)
+            for model in (self.float32, self.bfloat16)
+        ]
+        try:
+            yield
+        finally:
+            for wrapper in wrappers:
+                wrapper.unload()
+
+    def _reference(self, adapter: Path | None, tokens: tuple[int, ...], count: int) -> np.ndarray:
         """[4, count], for the last `count` tokens: the true logprob, then Comparison's last three fields."""
-        if (tokens, count) not in self._references:
+        if (adapter, tokens, count) not in self._references:
             import torch
 
             ids = torch.tensor([tokens], device=self.device)
@@ -140,11 +161,14 @@ class Oracle:
             chosen = torch.arange(count, device=self.device), ids[0, -count:]
             distance = (rough - exact).abs()
             rows = [exact[chosen], distance[chosen], distance.amax(-1), exact.amax(-1) - exact[chosen]]
-            self._references[tokens, count] = torch.stack(rows).cpu().numpy()
-        return self._references[tokens, count]
+            self._references[adapter, tokens, count] = torch.stack(rows).cpu().numpy()
+        return self._references[adapter, tokens, count]
 
-    def compare(self, answers: Sequence[Answer]) -> Comparison:
-        references = [self._reference(answer.prompt + answer.generated, len(answer.logprobs)) for answer in answers]
+    def compare(self, answers: Sequence[Answer], adapter: Path | None = None) -> Comparison:
+        keys = [(adapter, answer.prompt + answer.generated, len(answer.logprobs)) for answer in answers]
+        is_known = all(key in self._references for key in keys)
+        with self._adapted(adapter) if adapter and not is_known else contextlib.nullcontext():
+            references = [self._reference(*key) for key in keys]
         exact, *rest = np.concatenate(references, axis=1)
         is_generated = [np.arange(len(answer.logprobs))[::-1] < len(answer.generated) for answer in answers]
         logprobs = np.concatenate([answer.logprobs for answer in answers])
