@@ -13,6 +13,10 @@ from tests.fixtures.vocabularies import SPECIAL_TOKENS
 from tests.support.daemon import Json
 from tests.support.load import Load
 
+# Each has rank 16, on all seven projections.
+ADAPTER_NAMES = tuple(f"adapter-{index:02}" for index in range(32))
+ADAPTER_OPTIONS = {"r": 16, "lora_alpha": 32}
+
 
 @dataclass(frozen=True)
 class Work:
@@ -21,11 +25,15 @@ class Work:
     requests: int = 1
     concurrency: int = 1
     sampling: Json = field(default_factory=lambda: {"temperature": 0})
+    adapters: int = 0  # how many the requests go through, in turn
 
     def draw(self, generator: np.random.Generator, vocab_size: int) -> list[Json]:
         """New random prompts each time, so that none is ever cached."""
         prompts = generator.integers(len(SPECIAL_TOKENS), vocab_size, (self.requests, self.prompt_tokens)).tolist()
-        return [{"prompt": prompt, "max_tokens": self.output_tokens, **self.sampling} for prompt in prompts]
+        requests = [{"prompt": prompt, "max_tokens": self.output_tokens, **self.sampling} for prompt in prompts]
+        for request, name in zip(requests, itertools.cycle(ADAPTER_NAMES[: self.adapters])):
+            request["model"] = name
+        return requests
 
     def warm_up(self) -> Work:
         """As wide as the work itself, but shorter."""
@@ -73,6 +81,7 @@ class Row:
     model: str = "8B"
     backend: str = "cuda"
     world: int = 1
+    has_adapters: bool = False  # its daemon has them all loaded, and in the pool
 
     def meets_target(self, value: float) -> bool:
         return value <= self.target if self.unit in ("ms", "s") else value >= self.target
@@ -80,15 +89,21 @@ class Row:
 
 # Rows in these units are a rate, divided by another.
 OF_S1 = "% of S1"
+OF_BASE = "% of base"
 OF_BANDWIDTH = "% of read"
+# The time that new prompts take, divided by the time that they take when they are sent again.
+SOONER = "x sooner"
 
 ONE_STREAM = Work(128, 256)
 SAMPLED = replace(ONE_STREAM, sampling={"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1})
 
+ADAPTED = replace(ONE_STREAM, adapters=1)
+MANY_ADAPTED = Work(128, 256, 64, 64, adapters=len(ADAPTER_NAMES))
+
 # Timed from exec, so each repeat has a daemon of its own.
 START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0)
 
-# Neighbours with the same model and world share a daemon.
+# Neighbours with the same model, world and adapters share a daemon.
 ROWS = (
     Row("S1", "8B, one stream, 128/256", ONE_STREAM, decode_rate, "tok/s", 192, 216, floor=165),
     Row("S7", "S1 with top-p and a penalty", SAMPLED, decode_rate, OF_S1, 97),
@@ -96,7 +111,13 @@ ROWS = (
     Row("S5-2k", "8B, first token at 2k", Work(2048, 1), first_token_ms, "ms", 52, 46),
     Row("S5-8k", "8B, first token at 8k", Work(8192, 1), first_token_ms, "ms", 225, 202),
     Row("S5-32k", "8B, first token at 32k", Work(32768, 1), first_token_ms, "ms", 1350, 1165),
+    Row("P1", "8B, a repeated 8k prompt", Work(8192, 1), first_token_ms, SOONER, 5, floor=5),
     Row("S4", "8B, 2,048 of 128/128", Work(128, 128, 2048, 1024), output_rate, "tok/s", 16500, 19000, floor=12000),
+    Row("L1", "S1 through a rank-16 adapter", ADAPTED, decode_rate, OF_S1, 92, 99, floor=85, has_adapters=True),
+    Row(
+        "L2", "64 of 128/256 over 32 adapters", MANY_ADAPTED, output_rate, OF_BASE, 80, 86, floor=70, has_adapters=True
+    ),
+    Row("L3", "S1 beside 32 unused adapters", ONE_STREAM, decode_rate, OF_S1, 99, floor=99, has_adapters=True),
     START,
     Row("S2", "1B, one stream, 128/256", ONE_STREAM, decode_rate, "tok/s", 920, 1310, model="1B"),
     Row("T1-2", "S1 on 2 ranks under MPS", ONE_STREAM, decode_rate, OF_S1, 88, 100, world=2),
