@@ -205,6 +205,22 @@ def test_stalled_uploads_are_bounded_and_do_not_shut_out_small_requests(narrow: 
     wait_until(lambda: narrow.post("/detokenize", large).status == 200, "the room for bodies to come back")
 
 
+def test_unread_replies_are_bounded_and_do_not_shut_out_small_requests(narrow: Daemon) -> None:
+    body = json.dumps({"prompt": "\u00ff" * 1_000_000, "return_token_strs": True}, ensure_ascii=False).encode()
+    fitting = BODY_ROOM_MB * MIB // len(narrow.post("/tokenize", body).body)
+    with contextlib.ExitStack() as stack:
+
+        def ask_and_leave_unread() -> bytes:
+            client = stack.enter_context(narrow.connect())
+            client.sendall(head("/tokenize", f"Content-Length: {len(body)}") + body)
+            return client.recv(12)
+
+        answers = [ask_and_leave_unread() for _ in range(fitting + 2)]
+        assert (answers[fitting - 1], answers[-1]) == (b"HTTP/1.1 200", b"HTTP/1.1 429")
+        assert narrow.complete(**SHORT)["choices"]
+    wait_until(lambda: narrow.post("/tokenize", body).status == 200, "the room for bodies to come back")
+
+
 def test_bad_bodies_name_their_cause_and_other_streams_go_on(narrow: Daemon) -> None:
     causes = {
         b"": "line 1",

@@ -130,6 +130,9 @@ static void set_response(http_exchange *self, int http_status, const char *type,
 static void respond_whole(http_exchange *self, int http_status, const char *type, strbuf *body) {
     set_response(self, http_status, type,
                  MHD_create_response_from_buffer_with_free_callback(body->len, body->ptr, free));
+    /* It takes the request's place, or clients that never read could pile up large replies without end. */
+    self->charged_bytes = body->len;
+    self->server->body_bytes += body->len;
     *body = (strbuf){0};
 }
 

@@ -16,7 +16,7 @@ struct http_server {
     uv_idle_t unfinished;      /* active while it has work that no socket will announce */
     uv_timer_t farewell;       /* active while stopping */
     map exchanges;             /* the open ones, by address */
-    size_t body_bytes;         /* of requests that have no response yet */
+    size_t body_bytes;         /* of requests that have no response yet, and of unsent whole responses */
     lingering_sockets lingering;
 };
 
