@@ -95,11 +95,20 @@ static void fail(completion *self, api_fault fault, const char *message) {
     }
 }
 
+/* Beginning it gives up the chance to refuse a bad adapter with its own status, so only a long wait does. */
+static bool is_stream_without_adapter(const completion *self) {
+    return !self->streamed && !self->failed && api_reply_request(self->reply)->options.stream &&
+           !api_reply_complete(self->reply);
+}
+
 static void on_keep_alive(uv_timer_t *timer) {
     completions *self = timer->data;
     completion *open;
     for (size_t cursor = 0; (open = map_next(&self->open, &cursor));) {
-        if (open->streamed && open->silent) {
+        if (open->silent && is_stream_without_adapter(open)) {
+            begin_stream(open);
+        }
+        if (open->silent && open->streamed) {
             open->comment_due = true;
             http_wake(open->exchange);
         }
@@ -169,7 +178,6 @@ static void submit_generations(completion *self) {
     }
 }
 
-/* A stream begins only here, so that a bad adapter is refused with its own status. */
 static void start(void *context, adapter *found, api_fault fault, status error) {
     completion *self = context;
     if (error) {
@@ -179,7 +187,7 @@ static void start(void *context, adapter *found, api_fault fault, status error) 
     }
     self->adapter = found;
     submit_generations(self);
-    if (api_reply_request(self->reply)->options.stream) {
+    if (api_reply_request(self->reply)->options.stream && !self->streamed) {
         begin_stream(self);
     }
     send_news(self);

@@ -24,7 +24,7 @@ from openai import OpenAI
 
 from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, write_adapter, write_large_adapters
 from tests.fixtures.checkpoints import make_config, write_checkpoint
-from tests.support.daemon import ROOT, Daemon, Json, Reply, is_sanitized, run_lockstepd, wait_until
+from tests.support.daemon import ROOT, Daemon, Json, Reply, Stream, is_sanitized, run_lockstepd, wait_until
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.oracle import Answer, ask
 
@@ -400,6 +400,21 @@ def test_stalled_reads_hold_up_nothing_else_and_waiting_ones_are_cancelled(daemo
         succeeded(reply_to(order))
     wait_for(daemon, adapter_reads=reads + 2 + 8, adapter_reads_pending=0)
     assert listed(daemon).keys() >= {name.upper() for name in names}
+
+
+def test_a_stream_that_waits_for_a_read_is_kept_alive(daemon: Daemon, directory: Path) -> None:
+    good, bad = (write_adapter(directory / name, CONFIG, seed=2) for name in ("good", "bad"))
+    os.truncate(bad / WEIGHTS_FILE, 1000)
+    with held(good, bad):
+        body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "stream": True}
+        sent = [daemon.send("POST", "/v1/completions", body | {"model": name}) for name in ("good", "bad")]
+        served, refused = map(Stream, sent)
+        assert served.response.readline() == refused.response.readline() == b": keep-alive\n"
+    expected = use(daemon, "two", max_tokens=6, temperature=0).ok()["choices"][0]["text"]
+    assert "".join(chunk["choices"][0]["text"] for chunk in served) == expected
+    assert [event["error"]["code"] for event in refused] == ["invalid_adapter"]
+    assert (served.done, refused.done) == (True, False)
+    assert use(daemon, "bad", stream=True).error(400)["code"] == "invalid_adapter"
 
 
 def test_orders_for_one_name_take_effect_in_turn(daemon: Daemon, directory: Path) -> None:
