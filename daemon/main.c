@@ -37,13 +37,33 @@ typedef struct {
     VEC(const char *) settings;
 } command_line;
 
+/* What other servers' users type by habit. */
+static const struct {
+    const char *argument, *ours;
+} habits[] = {
+    {"serve", "--model PATH_OR_HUB_ID, with no command"},
+    {"--config", "-c FILE"},
+    {"--host", "--set server.listen=HOST:PORT"},
+    {"--port", "--set server.listen=127.0.0.1:PORT"},
+    {"--tensor-parallel-size", "--set world.tensor_parallel=N"},
+    {"-tp", "--set world.tensor_parallel=N"},
+    {"--max-model-len", "--set model.max_context=N"},
+    {"--served-model-name", "--set model.name=NAME"},
+    {"--lora-modules", "--set adapter.NAME.path=FOLDER"},
+};
+
 static status refuse_argument(str argument) {
     static const char *const known[] = {"check", "-c", "--model", "--set", "--help", "--version", NULL};
     if (str_is(argument, "doctor")) {
         return status_fail(STATUS_UNSUPPORTED, "doctor is not supported in this version");
     }
+    const char *nearest =
+        memchr(argument.ptr, '/', argument.len) ? "--model PATH_OR_HUB_ID" : config_nearest(argument, known);
+    for (size_t i = 0; i < COUNT_OF(habits); i++) {
+        nearest = str_is(argument, habits[i].argument) ? habits[i].ours : nearest;
+    }
     return status_fail(STATUS_INVALID, "unknown argument \"%.*s\"; the nearest is %s. See lockstepd --help",
-                       STR_ARG(str_excerpt(argument, CONFIG_QUOTED_BYTES)), config_nearest(argument, known));
+                       STR_ARG(str_excerpt(argument, CONFIG_QUOTED_BYTES)), nearest);
 }
 
 /* Takes an option with its value, which follows '=' or is the next argument, and moves *rest past both. */

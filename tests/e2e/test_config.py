@@ -25,6 +25,8 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "model.rope_scaling": (None, '{"factor": 2}', '{"factor": 2}'),
     "model.template_kwargs": (None, r'{"a": "\" # ;"}', r'{"a": "\" # ;"}'),
     "model.chat_template": (None, "/my files/Bob's#1.jinja", "/my files/Bob's#1.jinja"),
+    "model.quantization": (False, "fp8", True),
+    "model.kv_dtype": (False, "fp8", True),
     "server.listen": (["127.0.0.1", 8000], "[::1]:81", ["::1", 81]),
     "server.allow_anonymous": (False, "true", True),
     "server.max_body_mb": (32, "5", 5),
@@ -50,8 +52,6 @@ CHANGED = {key: read for key, (_, _, read) in KEYS.items()}
 
 # Each key of a feature that this version lacks: a value that asks for the feature, and one that does not.
 UNSUPPORTED = {
-    "model.quantization": ("fp8", "none"),
-    "model.kv_dtype": ("fp8", "auto"),
     "server.drain_seconds": ("30", "0"),
     "server.api_key_file": ("keys", ""),
     "server.admin_key_file": ("keys", ""),
@@ -287,6 +287,8 @@ def test_an_adapter_may_not_hide_the_model(tmp_path: Path) -> None:
         ([], "model.path is not set"),
         (["-c", "missing.ini"], "cannot open missing.ini: No such file"),
         (["--modle", "a"], 'unknown argument "--modle"; the nearest is --model'),
+        (["--port=80"], 'unknown argument "--port"; the nearest is --set server.listen='),
+        (["owner/name"], 'unknown argument "owner/name"; the nearest is --model'),
         (["--model"], "--model needs a value"),
         (["--model", "--set", "log.level=info"], "--model needs a value"),
         (["--model=a", "--model=b"], "--model is given twice"),
