@@ -12,7 +12,7 @@
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 1,             /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 2,             /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -37,6 +37,7 @@ typedef struct {
     int32_t rank, world_size;
     int32_t device;          /* the GPU's ordinal */
     int32_t ranks_on_device; /* this one included; CPU ranks of a node all share one device */
+    bool fp8_weights;        /* a device that cannot multiply by them refuses to open */
     backend_host host;
 } backend_options;
 

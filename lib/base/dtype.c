@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "lib/base/mem.h"
+#include "lib/base/simd.h"
 
 enum {
     F32_INFINITY = 0x7F800000,
@@ -91,7 +92,8 @@ static inline float from_f8(uint32_t code) {
     return float_of(sign | choose(!(magnitude >> 3), bits_of((float)(int32_t)magnitude * 0x1p-9f), bits));
 }
 
-static void widen(float *restrict to, const void *restrict from, dtype from_type, size_t count) {
+static inline __attribute__((always_inline)) void widen(float *restrict to, const void *restrict from, dtype from_type,
+                                                        size_t count) {
     const uint16_t *halves = from;
     const uint8_t *codes = from;
     if (from_type == DTYPE_BF16) { /* NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops */
@@ -112,7 +114,8 @@ static void widen(float *restrict to, const void *restrict from, dtype from_type
     }
 }
 
-static void narrow(void *restrict to, dtype to_type, const float *restrict from, size_t count) {
+static inline __attribute__((always_inline)) void narrow(void *restrict to, dtype to_type, const float *restrict from,
+                                                         size_t count) {
     uint16_t *halves = to;
     uint8_t *codes = to;
     if (to_type == DTYPE_BF16) { /* NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops */
@@ -133,7 +136,8 @@ static void narrow(void *restrict to, dtype to_type, const float *restrict from,
     }
 }
 
-void dtype_convert(void *to, dtype to_type, const void *from, dtype from_type, size_t count) {
+static inline __attribute__((always_inline)) void convert(void *to, dtype to_type, const void *from, dtype from_type,
+                                                          size_t count) {
     if (count == 0) {
         return;
     }
@@ -150,5 +154,17 @@ void dtype_convert(void *to, dtype to_type, const void *from, dtype from_type, s
             widen(stage, (const char *)from + done * dtype_size(from_type), from_type, now);
             narrow((char *)to + done * dtype_size(to_type), to_type, stage, now);
         }
+    }
+}
+
+WIDE_VECTORS static void convert_wide(void *to, dtype to_type, const void *from, dtype from_type, size_t count) {
+    convert(to, to_type, from, from_type, count);
+}
+
+void dtype_convert(void *to, dtype to_type, const void *from, dtype from_type, size_t count) {
+    if (has_wide_vectors()) {
+        convert_wide(to, to_type, from, from_type, count);
+    } else {
+        convert(to, to_type, from, from_type, count);
     }
 }

@@ -3,9 +3,10 @@
 #include <assert.h>
 #include <sodium.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "lib/base/map.h"
-#include "lib/checkpoint/safetensors.h"
+#include "lib/checkpoint/quantization.h"
 #include "lib/checkpoint/weight_files.h"
 
 enum {
@@ -13,18 +14,20 @@ enum {
     SAMPLE_COUNT = 256,
 };
 
+enum { WEIGHT, BIAS, SCALES, PART_COUNT };
+
 struct checkpoint {
     model_config config;
     int32_vec stop_tokens;
     VEC(safetensors *) files;
-    const safetensor *tensors[MODEL_MAX_LAYERS][ROLE_COUNT][2]; /* [layer][role][bias]; NULL where there is none */
+    const safetensor *tensors[MODEL_MAX_LAYERS][ROLE_COUNT][PART_COUNT]; /* NULL where there is none */
 };
 
 /* Buffers that older versions of transformers saved, and that follow from the configuration. */
 static const char *const skipped_suffixes[] = {"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"};
 
-static str name_of(char buffer[MAX_NAME_BYTES], int32_t layer, tensor_role role, bool bias) {
-    snprintf(buffer, MAX_NAME_BYTES, "%s.%s", role_module_name(role, layer).text, bias ? "bias" : "weight");
+static str name_of(char buffer[MAX_NAME_BYTES], int32_t layer, tensor_role role, const char *part) {
+    snprintf(buffer, MAX_NAME_BYTES, "%s.%s", role_module_name(role, layer).text, part);
     return str_of(buffer);
 }
 
@@ -37,13 +40,13 @@ typedef struct {
     map unclaimed; /* of tensors, by name */
 } opener;
 
-static bool is_skipped(str name) {
+static bool is_skipped(const model_config *config, str name) {
     for (size_t i = 0; i < COUNT_OF(skipped_suffixes); i++) {
         if (str_ends_with(name, str_of(skipped_suffixes[i]))) {
             return true;
         }
     }
-    return false;
+    return config->declares_quantization && quantization_is_calibration(name);
 }
 
 static status open_shard(opener *self, const char *name) {
@@ -57,7 +60,7 @@ static status open_shard(opener *self, const char *name) {
             return status_fail(STATUS_INVALID, "tensor %.*s is in both %s and %s",
                                STR_ARG(str_excerpt(tensor->name, MAX_NAME_BYTES)), twin->file->path, file->path);
         }
-        if (!is_skipped(tensor->name)) {
+        if (!is_skipped(&self->result->config, tensor->name)) {
             map_put(&self->unclaimed, tensor->name, tensor);
         }
     }
@@ -68,7 +71,8 @@ static status open_shard(opener *self, const char *name) {
  * each as it is gives the same result without reading them here. */
 static void settle_tied_head(opener *self) {
     char buffers[2][MAX_NAME_BYTES];
-    str embedding = name_of(buffers[0], 0, TENSOR_EMBEDDING, false), head = name_of(buffers[1], 0, TENSOR_HEAD, false);
+    str embedding = name_of(buffers[0], 0, TENSOR_EMBEDDING, "weight"),
+        head = name_of(buffers[1], 0, TENSOR_HEAD, "weight");
     if (!self->result->config.tied_head || !map_get(&self->unclaimed, head)) {
         return;
     }
@@ -79,14 +83,32 @@ static void settle_tied_head(opener *self) {
     }
 }
 
+/* Under either name the scales multiply: the second is the inverse of what the quantizer multiplied by. */
+static status claim_scales(opener *self, int32_t layer, tensor_role role, int32_t rows) {
+    char buffer[MAX_NAME_BYTES];
+    const safetensor *scales = map_remove(&self->unclaimed, name_of(buffer, layer, role, "weight_scale_inv"));
+    scales = scales ? scales : map_remove(&self->unclaimed, name_of(buffer, layer, role, "weight_scale"));
+    if (!scales) {
+        return status_fail(STATUS_INVALID, "%s: the weights lack the tensor %s, which an FP8 matrix needs",
+                           self->folder, buffer);
+    }
+    self->result->tensors[layer][role][SCALES] = scales;
+    self->result->config.fp8_roles[layer] |= 1 << role;
+    return quantization_expect_scales(scales, rows);
+}
+
 static status claim(opener *self, int32_t layer, tensor_role role, bool bias, role_shape shape) {
     char buffer[MAX_NAME_BYTES];
-    const safetensor *tensor = map_remove(&self->unclaimed, name_of(buffer, layer, role, bias));
+    const safetensor *tensor = map_remove(&self->unclaimed, name_of(buffer, layer, role, bias ? "bias" : "weight"));
     if (!tensor) {
         return status_fail(STATUS_INVALID, "%s: the weights lack the tensor %s%s", self->folder, buffer,
                            role == TENSOR_HEAD ? ", and tie_word_embeddings is not set" : "");
     }
-    self->result->tensors[layer][role][bias] = tensor;
+    self->result->tensors[layer][role][bias ? BIAS : WEIGHT] = tensor;
+    if (self->result->config.declares_quantization && !bias && shape.columns && tensor->type == DTYPE_F8) {
+        TRY(safetensor_expect_shape(tensor, shape.rows, shape.columns));
+        return claim_scales(self, layer, role, shape.rows);
+    }
     return safetensor_expect(tensor, shape.rows, bias ? 0 : shape.columns);
 }
 
@@ -119,16 +141,16 @@ static status refuse_strays(const opener *self) {
 }
 
 static dtype common_matrix_type(const checkpoint *self) {
-    dtype type = self->tensors[0][TENSOR_EMBEDDING][0]->type;
+    dtype type = DTYPE_F8;
     for (int32_t layer = 0; layer < self->config.layers; layer++) {
         for (int role = 0; role < ROLE_COUNT; role++) {
-            const safetensor *tensor = self->tensors[layer][role][0];
-            if (tensor && tensor->dimensions == 2 && tensor->type != type) {
-                return DTYPE_F32;
+            const safetensor *tensor = self->tensors[layer][role][WEIGHT];
+            if (tensor && tensor->dimensions == 2 && tensor->type != DTYPE_F8) {
+                type = type == DTYPE_F8 || type == tensor->type ? tensor->type : DTYPE_F32;
             }
         }
     }
-    return type;
+    return type == DTYPE_F8 ? DTYPE_F32 : type;
 }
 
 /* The configuration gives the best reason to refuse a model, but a folder in another format often has none. */
@@ -153,6 +175,7 @@ static status load(opener *self, const char *rope_scaling) {
         TRY(open_shard(self, *name));
     }
     settle_tied_head(self);
+    memset(config->fp8_roles, 0, sizeof config->fp8_roles);
     int32_t layer = 0;
     do {
         TRY(claim_layer(self, layer));
@@ -211,7 +234,7 @@ static void hash_config(crypto_generichash_state *hash, const model_config *conf
 
 static void hash_tensor(crypto_generichash_state *hash, const safetensor *tensor) {
     float sample[SAMPLE_COUNT] = {0};
-    safetensor_window window = {.rows = MIN_OF(tensor->shape[0], SAMPLE_COUNT), .columns = 1};
+    safetensor_window window = {.rows = MIN_OF(safetensor_rows(tensor), SAMPLE_COUNT), .columns = 1};
     if (tensor->dimensions == 2) {
         window = (safetensor_window){tensor->shape[0] / 2, 1, 0, MIN_OF(tensor->shape[1], SAMPLE_COUNT)};
     }
@@ -228,8 +251,8 @@ void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGE
     crypto_generichash_init(&hash, NULL, 0, CHECKPOINT_FINGERPRINT_BYTES);
     hash_config(&hash, &self->config);
     for (int32_t layer = 0; layer < self->config.layers; layer++) {
-        for (int slot = 0; slot < 2 * ROLE_COUNT; slot++) {
-            const safetensor *tensor = self->tensors[layer][slot / 2][slot % 2];
+        for (int slot = 0; slot < PART_COUNT * ROLE_COUNT; slot++) {
+            const safetensor *tensor = self->tensors[layer][slot / PART_COUNT][slot % PART_COUNT];
             if (tensor) {
                 hash_tensor(&hash, tensor);
             }
@@ -238,10 +261,44 @@ void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGE
     crypto_generichash_final(&hash, out, CHECKPOINT_FINGERPRINT_BYTES);
 }
 
+static safetensor_window window_of(const tensor_slice *slice) {
+    return (safetensor_window){slice->first_row, slice->rows, slice->first_column, slice->columns};
+}
+
+status checkpoint_read_scales(const checkpoint *self, float *to, const tensor_slice *slice) {
+    assert(role_is_stored_in_fp8(&self->config, slice->role, slice->layer));
+    return quantization_read_scales(to, self->tensors[slice->layer][slice->role][SCALES], slice->first_row,
+                                    slice->rows);
+}
+
+static status read_dequantized(const checkpoint *self, char *to, dtype type, size_t stride, const tensor_slice *slice) {
+    size_t rows = slice->rows, columns = slice->columns;
+    float *scales = mem_alloc(rows + columns, sizeof *scales), *row = scales + rows;
+    uint8_t *codes = mem_alloc(rows, columns);
+    status error = checkpoint_read_scales(self, scales, slice);
+    if (!error) {
+        error = safetensor_read(self->tensors[slice->layer][slice->role][WEIGHT], codes, DTYPE_F8, columns,
+                                window_of(slice));
+    }
+    for (size_t y = 0; y < rows && !error; y++) {
+        dtype_convert(row, DTYPE_F32, codes + y * columns, DTYPE_F8, columns);
+#pragma omp simd
+        for (size_t x = 0; x < columns; x++) {
+            row[x] *= scales[y];
+        }
+        dtype_convert(to + y * stride * dtype_size(type), type, row, DTYPE_F32, columns);
+    }
+    free(codes);
+    free(scales);
+    return error;
+}
+
 status checkpoint_read(const checkpoint *self, void *to, dtype type, size_t stride, const tensor_slice *slice) {
     assert(slice->layer >= 0 && slice->layer < self->config.layers);
-    const safetensor *tensor = self->tensors[slice->layer][slice->role][slice->bias];
+    const safetensor *tensor = self->tensors[slice->layer][slice->role][slice->bias ? BIAS : WEIGHT];
     assert(tensor);
-    safetensor_window window = {slice->first_row, slice->rows, slice->first_column, slice->columns};
-    return safetensor_read(tensor, to, type, stride, window);
+    if (tensor->type == DTYPE_F8 && type != DTYPE_F8) {
+        return read_dequantized(self, to, type, stride, slice);
+    }
+    return safetensor_read(tensor, to, type, stride, window_of(slice));
 }

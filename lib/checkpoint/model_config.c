@@ -5,6 +5,8 @@
 #include <strings.h>
 
 #include "lib/checkpoint/fields.h"
+#include "lib/checkpoint/quantization.h"
+#include "lib/checkpoint/roles.h"
 #include "lib/checkpoint/rope.h"
 
 enum {
@@ -92,15 +94,14 @@ static status check_architecture(const json *root, const family *kind) {
                         kind->architecture, kind->name);
 }
 
-static status check_unquantized(const json *root) {
-    const json *settings = json_get(root, "quantization_config");
-    settings = settings ? settings : json_get(root, "quantization");
-    if (!settings) {
-        return STATUS_OK;
+static status read_quantization(model_config *config, const json *root) {
+    quantization_kind kind;
+    TRY(quantization_read(&kind, root));
+    config->declares_quantization = kind != QUANTIZATION_NONE;
+    for (int32_t layer = 0; kind == QUANTIZATION_FP8 && layer < MODEL_MAX_LAYERS; layer++) {
+        config->fp8_roles[layer] = PROJECTION_ROLES;
     }
-    const json *method = json_get(settings, "quant_method");
-    return field_refuse(STATUS_UNSUPPORTED, "the checkpoint's quantization", method ? method : settings,
-                        UNQUANTIZED_ONLY);
+    return STATUS_OK;
 }
 
 static status read_sizes(model_config *config, const json *root, const family *kind) {
@@ -216,7 +217,7 @@ static status read_architecture(model_config *config, const json *root) {
     }
     *config = (model_config){.family = kind->name, .weight_type = declared_type(root)};
     TRY(check_architecture(root, kind));
-    TRY(check_unquantized(root));
+    TRY(read_quantization(config, root));
     TRY(read_sizes(config, root, kind));
     TRY(read_heads(config, root, kind));
     TRY(read_layer_options(config, root, kind));

@@ -8,8 +8,6 @@
 #include "lib/base/status.h"
 #include "lib/base/vec.h"
 
-#define UNQUANTIZED_ONLY "only unquantized bf16, f16 and f32 weights are supported"
-
 enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256 };
 
 typedef struct {
@@ -22,14 +20,16 @@ typedef struct {
     bool declares_tied_head; /* also where both are stored; PEFT goes by this */
     bool qkv_bias, o_bias, mlp_bias;
     bool qk_norm;
-    dtype weight_type;                 /* that holds every matrix without loss: their common type, else f32 */
-    int32_t windows[MODEL_MAX_LAYERS]; /* positions that a row sees in each layer; 0 for all */
+    dtype weight_type; /* that holds every matrix but FP8 ones without loss: their common type, else f32 */
+    bool declares_quantization;
+    uint16_t fp8_roles[MODEL_MAX_LAYERS]; /* in each layer, a bit for each role that is stored in FP8 */
+    int32_t windows[MODEL_MAX_LAYERS];    /* positions that a row sees in each layer; 0 for all */
     float rope_frequencies[MODEL_MAX_HEAD_DIM / 2];
     float rope_scale; /* multiplies the cosine and the sine */
 } model_config;
 
-/* Reads `folder`'s config.json. `rope_scaling` is a JSON object that replaces the file's, or NULL. Here weight_type and
- * tied_head are what the file declares; checkpoint_open corrects them from the tensors. */
+/* Reads `folder`'s config.json. `rope_scaling` is a JSON object that replaces the file's, or NULL. Here weight_type,
+ * fp8_roles and tied_head are what the file declares; checkpoint_open corrects them from the tensors. */
 MUST_USE status model_config_load(model_config *out, const char *folder, const char *rope_scaling);
 /* Adds the end-of-sequence ids of config.json and generation_config.json, or the family's default if neither has the
  * key. Ids outside the vocabulary are left out. The caller frees `out`, also after an error. */

@@ -23,6 +23,18 @@ bool role_is_in_layers(tensor_role role) {
     return role >= TENSOR_ATTENTION_NORM;
 }
 
+bool role_is_stored_in_fp8(const model_config *config, tensor_role role, int32_t layer) {
+    return config->fp8_roles[layer] >> role & 1;
+}
+
+bool projections_are_stored_in_fp8(const model_config *config) {
+    bool any = false;
+    for (int32_t layer = 0; layer < config->layers; layer++) {
+        any |= (config->fp8_roles[layer] & PROJECTION_ROLES) != 0;
+    }
+    return any;
+}
+
 role_shape role_shape_of(const model_config *config, tensor_role role) {
     int32_t hidden = config->hidden_size;
     int32_t queries = config->q_heads * config->head_dim, keys = config->kv_heads * config->head_dim;

@@ -22,7 +22,10 @@ typedef enum {
     TENSOR_DOWN,
 } tensor_role;
 
-enum { ROLE_COUNT = TENSOR_DOWN + 1 };
+enum {
+    ROLE_COUNT = TENSOR_DOWN + 1,
+    PROJECTION_ROLES = (1 << ROLE_COUNT) - (1 << TENSOR_Q), /* a bit for each of the seven */
+};
 
 /* No rows means that the model lacks this role, and no columns that it is a vector. */
 typedef struct {
@@ -35,6 +38,9 @@ typedef struct {
 } module_name;
 
 bool role_is_in_layers(tensor_role role);
+bool role_is_stored_in_fp8(const model_config *config, tensor_role role, int32_t layer);
+/* Any of them. */
+bool projections_are_stored_in_fp8(const model_config *config);
 role_shape role_shape_of(const model_config *config, tensor_role role);
 /* Such as "model.layers.3.self_attn.q_proj". */
 module_name role_module_name(tensor_role role, int32_t layer);

@@ -24,7 +24,7 @@ enum {
 static const struct {
     const char *name;
     dtype type;
-} readable_types[] = {{"F32", DTYPE_F32}, {"BF16", DTYPE_BF16}, {"F16", DTYPE_F16}};
+} readable_types[] = {{"F32", DTYPE_F32}, {"BF16", DTYPE_BF16}, {"F16", DTYPE_F16}, {"F8_E4M3", DTYPE_F8}};
 
 /* What else ends up under a safetensors name, by its first bytes. */
 static const struct {
@@ -223,11 +223,19 @@ static void print_shape(strbuf *out, const int64_t *shape, int32_t dimensions) {
     strbuf_add_char(out, ']');
 }
 
-status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns) {
-    if (!tensor->readable) {
+int64_t safetensor_rows(const safetensor *tensor) {
+    return tensor->dimensions ? tensor->shape[0] : 1;
+}
+
+status safetensor_expect_wide(const safetensor *tensor) {
+    if (!tensor->readable || tensor->type == DTYPE_F8) {
         return status_fail(STATUS_UNSUPPORTED, "%s: %s is stored as %.*s; only BF16, F16 and F32 are supported",
                            tensor->file->path, tensor->name.ptr, STR_ARG(str_excerpt(tensor->type_name, QUOTED_BYTES)));
     }
+    return STATUS_OK;
+}
+
+status safetensor_expect_shape(const safetensor *tensor, int64_t rows, int64_t columns) {
     int32_t dimensions = columns ? 2 : 1;
     if (tensor->dimensions == dimensions && tensor->shape[0] == rows && tensor->shape[1] == columns) {
         return STATUS_OK;
@@ -239,6 +247,11 @@ status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns
     status error = status_fail(STATUS_INVALID, "%s: %s has shape %s", tensor->file->path, tensor->name.ptr, shapes.ptr);
     strbuf_free(&shapes);
     return error;
+}
+
+status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns) {
+    TRY(safetensor_expect_wide(tensor));
+    return safetensor_expect_shape(tensor, rows, columns);
 }
 
 /* A window in bytes, and where it goes. */
@@ -272,7 +285,7 @@ static status read_through_stage(const transfer *job) {
 
 status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride, safetensor_window window) {
     int64_t width = tensor->dimensions == 2 ? tensor->shape[1] : 1;
-    assert(window.first_row >= 0 && window.rows >= 0 && window.first_row + window.rows <= tensor->shape[0]);
+    assert(window.first_row >= 0 && window.rows >= 0 && window.first_row + window.rows <= safetensor_rows(tensor));
     assert(window.first_column >= 0 && window.columns >= 0 && window.first_column + window.columns <= width);
     if (window.rows == 0 || window.columns == 0) {
         return STATUS_OK;

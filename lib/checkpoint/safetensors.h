@@ -43,9 +43,15 @@ MUST_USE status safetensors_adopt(safetensors **out, int descriptor, const char 
 /* Accepts NULL. */
 void safetensors_close(safetensors *file);
 
-/* Fails unless the tensor is readable and has this shape; `columns` is 0 for a vector. */
+/* Its first dimension, and 1 for a scalar. */
+int64_t safetensor_rows(const safetensor *tensor);
+/* Fails unless it is BF16, F16 or F32: FP8 means nothing without scales. */
+MUST_USE status safetensor_expect_wide(const safetensor *tensor);
+/* `columns` is 0 for a vector. */
+MUST_USE status safetensor_expect_shape(const safetensor *tensor, int64_t rows, int64_t columns);
+/* Both of these. */
 MUST_USE status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns);
-/* Reads a window of a tensor that has passed safetensor_expect, into rows that are `stride` elements apart, converted
+/* Reads a window of a readable tensor of up to two dimensions, into rows that are `stride` elements apart, converted
  * to `type`. */
 MUST_USE status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride,
                                 safetensor_window window);

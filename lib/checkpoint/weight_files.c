@@ -6,7 +6,7 @@
 
 #include "lib/base/map.h"
 #include "lib/checkpoint/fields.h"
-#include "lib/checkpoint/model_config.h"
+#include "lib/checkpoint/quantization.h"
 
 /* Each shard stays open. The largest published models have about 200. */
 enum { MAX_SHARDS = 900 };
@@ -46,7 +46,7 @@ bool file_names_have(const file_names *names, const char *name) {
 status weight_files_choose(bool *indexed, const file_names *present) {
     for (size_t i = 0; i < COUNT_OF(quantization_files); i++) {
         if (file_names_have(present, quantization_files[i].name)) {
-            return status_fail(STATUS_UNSUPPORTED, "%s marks the weights as %s, but " UNQUANTIZED_ONLY,
+            return status_fail(STATUS_UNSUPPORTED, "%s marks the weights as %s, but " SUPPORTED_WEIGHTS,
                                quantization_files[i].name, quantization_files[i].method);
         }
     }

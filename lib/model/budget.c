@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 #include "lib/checkpoint/packed.h"
 #include "lib/model/buffers.h"
@@ -97,17 +98,34 @@ static status choose_pages(budget *self, backend_kind kind, const budget_request
     return STATUS_OK;
 }
 
+/* The MLP's size does not matter, since it is padded. */
+static status check_fp8_sizes(const model_config *config) {
+    bool hidden_fits = config->hidden_size % FP8_MULTIPLE == 0;
+    if (hidden_fits && config->head_dim % FP8_MULTIPLE == 0) {
+        return STATUS_OK;
+    }
+    return status_fail(STATUS_UNSUPPORTED, "%s is %d, but FP8 weights need a multiple of %d",
+                       hidden_fits ? "head_dim" : "hidden_size", hidden_fits ? config->head_dim : config->hidden_size,
+                       FP8_MULTIPLE);
+}
+
+static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
+    return fp8 ? (size_t)fp8_kv_head_bytes(head_dim)
+               : dtype_size(backend_activation_type(kind)) * 2 * PLAN_PAGE_TOKENS * head_dim;
+}
+
 status budget_make(budget *out, const model_config *config, const shard *part, int32_t world_size, backend_kind kind,
                    const budget_request *request, size_t free_bytes) {
     TRY(backend_check_head_dim(kind, config->head_dim));
+    TRY(weights_use_fp8(config, request->fp8_weights) ? check_fp8_sizes(config) : STATUS_OK);
     TRY(choose_limits(&out->limits, config, kind, request));
     TRY(size_pool(out, kind, request));
     buffers unused;
-    out->weight_bytes = weights_bytes(config, part, kind);
+    out->weight_bytes = weights_bytes(config, part, kind, request->fp8_weights);
     out->buffer_bytes = buffers_carve(&unused, NULL, config, part, world_size, kind, &out->limits);
     out->reserve_bytes = defaults[kind].reserve_bytes;
-    out->page_bytes = (size_t)part->layers.count * part->kv_heads.count * 2 * PLAN_PAGE_TOKENS * config->head_dim *
-                      dtype_size(backend_activation_type(kind));
+    out->page_bytes =
+        (size_t)part->layers.count * part->kv_heads.count * head_page_bytes(config->head_dim, kind, request->fp8_kv);
     return choose_pages(out, kind, request, free_bytes);
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     int64_t kv_cache_mb;
     int32_t max_adapter_rank; /* zero for no pool of adapters */
     int64_t adapter_mb;
+    bool fp8_weights, fp8_kv;
 } budget_request;
 
 typedef struct {

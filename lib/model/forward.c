@@ -31,6 +31,8 @@ static status embed(const network *net) {
 
 static status project_from_residual(const network *net, int32_t layer, void *out, const void *norm,
                                     const projection *by, project_epilogue epilogue) {
+    bool is_fp8 = by->weight.type == DTYPE_F8;
+    bool feeds_fp8 = epilogue == PROJECT_GATED && net->weights.layers[layer].down.weight.type == DTYPE_F8;
     project_op op = {.out = out,
                      .in = net->buffers.residual,
                      .weight = by->weight,
@@ -39,6 +41,8 @@ static status project_from_residual(const network *net, int32_t layer, void *out
                      .norm_epsilon = net->config.norm_epsilon,
                      .epilogue = epilogue,
                      .adapters = site_of(net, layer, by),
+                     .rounds_input = is_fp8,
+                     .only_feeds_next = is_fp8 && feeds_fp8,
                      .normed_scratch = net->buffers.normed,
                      .product_scratch = net->buffers.product};
     return net->interface->project(net->device, &op);
@@ -53,6 +57,7 @@ static status project_into_residual(const network *net, int32_t layer, const voi
                      .bias = by->bias,
                      .epilogue = alone ? PROJECT_ADD : PROJECT_STORE,
                      .adapters = site_of(net, layer, by),
+                     .rounds_input = by->weight.type == DTYPE_F8,
                      .product_scratch = net->buffers.product};
     TRY(net->interface->project(net->device, &op));
     return alone ? STATUS_OK : sum_over_ranks(net, net->buffers.residual, net->buffers.partial);
@@ -63,6 +68,7 @@ static status attend(const network *net, int32_t layer) {
     attend_op op = {.out = net->buffers.attended,
                     .qkv = net->buffers.qkv,
                     .kv = net->kv + layer * net->layer_kv_bytes,
+                    .kv_is_fp8 = net->kv_is_fp8,
                     .heads = net->part.heads,
                     .q_norm = net->weights.layers[layer].q_norm,
                     .k_norm = net->weights.layers[layer].k_norm,

@@ -15,6 +15,7 @@ typedef struct {
     buffers buffers;
     char *kv; /* [layers][layer_kv_bytes] */
     size_t layer_kv_bytes;
+    bool kv_is_fp8;
     const void *adapters; /* the pool, or NULL */
     model_progress *progress;
 } network;

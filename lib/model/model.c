@@ -80,7 +80,8 @@ static status prepare(model *self) {
                             /* No page belongs to two sequences. */
                             .max_pages = (int32_t)MIN_OF(max_pages, INT32_MAX),
                             .heads = self->net.part.heads,
-                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE)};
+                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE),
+                            .max_fp8_columns = self->net.weights.max_fp8_columns};
     return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);
 }
 
@@ -88,13 +89,15 @@ static status start(model *self, const checkpoint *source, const model_options *
     network *net = &self->net;
     TRY(shard_make(&net->part, &net->config, net->world_size, net->rank));
     enter_stage(self, "opening the device and making the first collective");
-    TRY(net->interface->open(&net->device, &options->backend));
+    backend_options wanted = options->backend;
+    wanted.fp8_weights = weights_use_fp8(&net->config, options->request.fp8_weights);
+    TRY(net->interface->open(&net->device, &wanted));
     enter_stage(self, "planning memory");
     TRY(agree_on_budget(self, options));
     TRY(allocate_state(self));
     TRY(allocate_pool(self, options->request.max_adapter_rank));
     enter_stage(self, "loading weights");
-    TRY(weights_load(&net->weights, source, &net->part, net->interface, net->device, net->progress));
+    TRY(weights_load(&net->weights, source, &net->part, net->device, options));
     /* A rank that waited for a slower loader inside a device collective would look stuck. */
     TRY(least_over_ranks(&(int32_t){0}, &options->backend));
     enter_stage(self, "warming up");
@@ -110,6 +113,7 @@ status model_open(model **out, const checkpoint *source, const model_options *op
     net->rank = options->backend.rank;
     net->world_size = options->backend.world_size;
     net->config = *checkpoint_config(source);
+    net->kv_is_fp8 = options->request.fp8_kv;
     net->progress = options->progress;
     status result = start(self, source, options);
     if (result) {

@@ -3,12 +3,14 @@
 #include <string.h>
 
 #include "lib/model/carver.h"
+#include "lib/model/quantize.h"
 
 /* What fills one backend_piece. */
 typedef struct {
     tensor_slice slice;
     dtype type;
     size_t stride;
+    float *scales; /* of an FP8 matrix: where its rows' go in the staged copy */
 } piece_source;
 
 /* Lays the weights out, and notes how to fill them. With a NULL base it only measures. */
@@ -16,7 +18,10 @@ typedef struct {
     const model_config *config;
     const shard *part;
     dtype matrix_type, vector_type;
-    carver memory;
+    bool quantizes; /* every projection, as it is read */
+    carver memory, scale_memory;
+    float *staged_scales; /* the readers fill this copy of scale_memory, which is then written at once */
+    int32_t max_fp8_columns;
     int32_t layer;
     VEC(backend_piece) pieces;
     VEC(piece_source) sources;
@@ -25,7 +30,21 @@ typedef struct {
 } layout;
 
 static matrix carve_matrix(layout *self, dtype type, int32_t rows, int32_t columns) {
-    return (matrix){carve(&self->memory, rows, columns, dtype_size(type)), type, rows, columns, NULL};
+    matrix out = {carve(&self->memory, rows, columns, dtype_size(type)), type, rows, columns, NULL};
+    if (type == DTYPE_F8) {
+        out.scales = carve(&self->scale_memory, rows, 1, sizeof(float));
+        self->max_fp8_columns = MAX_OF(self->max_fp8_columns, columns);
+    }
+    return out;
+}
+
+/* A stack has one type, so where only a part of it is stored in FP8, that part is widened. */
+static dtype type_of_stack(const layout *self, tensor_role first, tensor_role last) {
+    bool is_fp8 = first >= TENSOR_Q;
+    for (tensor_role role = first; role <= last; role++) {
+        is_fp8 &= self->quantizes || role_is_stored_in_fp8(self->config, role, self->layer);
+    }
+    return is_fp8 ? DTYPE_F8 : self->matrix_type;
 }
 
 /* Fills `to` from its row `at` on. Padding is left as the zeros that it was allocated with. */
@@ -37,7 +56,10 @@ static void fill(layout *self, matrix to, int32_t at, tensor_slice slice) {
     int32_t piece_rows = (int32_t)(BACKEND_PIECE_BYTES / row_bytes);
     slice.layer = self->layer;
     for (int32_t done = 0; done < slice.rows; done += piece_rows) {
-        piece_source source = {slice, to.type, to.columns};
+        piece_source source = {slice, to.type, to.columns, NULL};
+        if (to.scales) {
+            source.scales = self->staged_scales + (to.scales - (const float *)self->scale_memory.base) + at + done;
+        }
         source.slice.first_row += done;
         source.slice.rows = MIN_OF(piece_rows, slice.rows - done);
         VEC_PUSH(&self->sources, source);
@@ -58,7 +80,7 @@ static matrix stack(layout *self, tensor_role first, tensor_role last, bool bias
     for (tensor_role role = first; role <= last; role++) {
         rows += shard_span_of(self->part, role).room;
     }
-    matrix out = carve_matrix(self, bias ? self->vector_type : self->matrix_type, rows, columns);
+    matrix out = carve_matrix(self, bias ? self->vector_type : type_of_stack(self, first, last), rows, columns);
     int32_t at = 0;
     for (tensor_role role = first; role <= last; role++) {
         shard_span span = shard_span_of(self->part, role);
@@ -80,8 +102,9 @@ static projection split_by_rows(layout *self, tensor_role first, tensor_role las
 static projection split_by_columns(layout *self, tensor_role role, bool has_bias) {
     int32_t hidden = self->config->hidden_size;
     shard_span span = shard_span_of(self->part, role);
-    projection out = {
-        .weight = carve_matrix(self, self->matrix_type, hidden, span.room), .first_role = role, .last_role = role};
+    projection out = {.weight = carve_matrix(self, type_of_stack(self, role, role), hidden, span.room),
+                      .first_role = role,
+                      .last_role = role};
     fill(self, out.weight, 0,
          (tensor_slice){.role = role, .rows = hidden, .first_column = span.held.first, .columns = span.held.count});
     /* The ranks' products are summed, so only the first adds the bias. */
@@ -113,20 +136,30 @@ static void lay_out(layout *self, weights *out) {
         self->layer = self->part->layers.first + i;
         lay_out_layer(self, &out->layers[i]);
     }
+    out->max_fp8_columns = self->max_fp8_columns;
 }
 
-static layout start_layout(const model_config *config, const shard *part, backend_kind kind) {
+bool weights_use_fp8(const model_config *config, bool quantize) {
+    return quantize || projections_are_stored_in_fp8(config);
+}
+
+static layout start_layout(const model_config *config, const shard *part, backend_kind kind, bool quantize) {
     return (layout){.config = config,
                     .part = part,
                     .matrix_type = backend_weight_type(kind, config->weight_type),
-                    .vector_type = backend_activation_type(kind)};
+                    .vector_type = backend_activation_type(kind),
+                    .quantizes = quantize && !projections_are_stored_in_fp8(config)};
 }
 
-size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind) {
-    layout measure = start_layout(config, part, kind);
+static layout measure(layout self) {
     weights unused;
-    lay_out(&measure, &unused);
-    return measure.memory.used_bytes;
+    lay_out(&self, &unused);
+    return self;
+}
+
+size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind, bool quantize) {
+    layout sizes = measure(start_layout(config, part, kind, quantize));
+    return sizes.memory.used_bytes + sizes.scale_memory.used_bytes;
 }
 
 static status read_piece(void *context, size_t index, void *buffer) {
@@ -136,20 +169,29 @@ static status read_piece(void *context, size_t index, void *buffer) {
         memset(buffer, 0, self->pieces.items[index].bytes);
     }
     self->progress->ticks++;
+    if (piece->scales) {
+        return quantize_read(self->source, buffer, piece->stride, piece->scales, &piece->slice);
+    }
     return checkpoint_read(self->source, buffer, piece->type, piece->stride, &piece->slice);
 }
 
-status weights_load(weights *out, const checkpoint *source, const shard *part, const backend_interface *interface,
-                    backend *device, model_progress *progress) {
-    const model_config *config = checkpoint_config(source);
+status weights_load(weights *out, const checkpoint *source, const shard *part, backend *device,
+                    const model_options *options) {
+    const backend_interface *interface = options->interface;
+    layout self = start_layout(checkpoint_config(source), part, interface->kind, options->request.fp8_weights);
+    layout sizes = measure(self);
+    size_t scale_bytes = sizes.scale_memory.used_bytes;
     void *memory;
-    TRY(interface->allocate(device, &memory, weights_bytes(config, part, interface->kind)));
-    layout self = start_layout(config, part, interface->kind);
+    TRY(interface->allocate(device, &memory, sizes.memory.used_bytes + scale_bytes));
     self.memory.base = memory;
+    self.scale_memory.base = self.memory.base + sizes.memory.used_bytes;
+    self.staged_scales = mem_alloc(scale_bytes, 1);
     self.source = source;
-    self.progress = progress;
+    self.progress = options->progress;
     lay_out(&self, out);
     status result = interface->load(device, self.pieces.items, self.pieces.count, read_piece, &self);
+    result = result ? result : interface->write(device, self.scale_memory.base, self.staged_scales, scale_bytes);
+    free(self.staged_scales);
     VEC_FREE(&self.pieces);
     VEC_FREE(&self.sources);
     return result;

@@ -23,10 +23,13 @@ typedef struct {
     matrix embedding, head; /* [vocab_width, hidden]; the same memory when tied */
     void *final_norm;       /* [hidden] */
     layer_weights layers[MODEL_MAX_LAYERS];
+    int32_t max_fp8_columns; /* of the widest FP8 matrix, or 0 */
 } weights;
 
-size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind);
+/* `quantize` asks for the projections in FP8. A checkpoint that stores any in FP8 is held as it is stored instead. */
+bool weights_use_fp8(const model_config *config, bool quantize);
+size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind, bool quantize);
 
 /* Reads this rank's slices, and nothing else, from the checkpoint. */
-MUST_USE status weights_load(weights *out, const checkpoint *source, const shard *part,
-                             const backend_interface *interface, backend *device, model_progress *progress);
+MUST_USE status weights_load(weights *out, const checkpoint *source, const shard *part, backend *device,
+                             const model_options *options);

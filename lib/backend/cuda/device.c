@@ -84,6 +84,7 @@ static void close_backend(backend *self) {
 
 static status open_parts(backend *self) {
     TRY(take_device(self));
+    TRY(self->options.fp8_weights ? matmul_check_fp8(self) : STATUS_OK);
     TRY(memory_open(self));
     TRY(matmul_open(self));
     return collectives_open(self);

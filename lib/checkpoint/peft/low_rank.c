@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "lib/base/mem.h"
+#include "lib/base/simd.h"
 
 #define KERNEL static inline __attribute__((always_inline))
 
@@ -95,20 +96,16 @@ KERNEL void add_squares(double *sums, const low_rank *self, float *block, size_t
     }
 }
 
-#ifdef __x86_64__
-__attribute__((target("avx2"))) static void add_squares_avx2(double *sums, const low_rank *self, float *block,
-                                                             size_t first_row, size_t rows, bool by_columns) {
+WIDE_VECTORS static void add_squares_wide(double *sums, const low_rank *self, float *block, size_t first_row,
+                                          size_t rows, bool by_columns) {
     add_squares(sums, self, block, first_row, rows, by_columns);
 }
-#endif
 
 void low_rank_add_squares(double *sums, const low_rank *self, float *block, int32_t first_row, int32_t rows,
                           bool by_columns) {
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) {
-        add_squares_avx2(sums, self, block, first_row, rows, by_columns);
-        return;
+    if (has_wide_vectors()) {
+        add_squares_wide(sums, self, block, first_row, rows, by_columns);
+    } else {
+        add_squares(sums, self, block, first_row, rows, by_columns);
     }
-#endif
-    add_squares(sums, self, block, first_row, rows, by_columns);
 }

@@ -1,9 +1,9 @@
 /* Times steps of one rank without the daemon, so that the device's share of a benchmark can be told from the rest.
  *
- *     step_time cpu|cuda FOLDER [--adapter FOLDER] CASE...
+ *     step_time cpu|cuda FOLDER [--fp8] [--adapter FOLDER] CASE...
  *
  * A case is SEQUENCESxROWS@POSITION: 64x1@1024 decodes 64 streams at that position, and 1x2048@0 is a prefill.
- * 64x1@256/32 spreads the sequences over 32 copies of the adapter, in turn. */
+ * 64x1@256/32 spreads the sequences over 32 copies of the adapter, in turn. --fp8 is for both weights and KV. */
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
@@ -51,8 +51,10 @@ static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, 
                                  .rows = (int32_t)rows,
                                  .page_count = pages,
                                  .adapter = copies ? 1 + (int32_t)(slot % copies) * adapters->units : PLAN_NO_ADAPTER});
-        VEC_PUSH(&plan->outputs,
-                 (plan_output){.sequence = slot, .row = (int32_t)rows - 1, .target = PLAN_DRAW, .top_logprobs = -1});
+        VEC_PUSH(
+            &plan->outputs,
+            (plan_output){
+                .sequence = slot, .row = (int32_t)rows - 1, .slot = slot, .target = PLAN_DRAW, .top_logprobs = -1});
     }
     for (long i = 0; i < sequences * rows; i++) {
         VEC_PUSH(&plan->tokens, (int32_t)(random() % vocab_size));
@@ -117,14 +119,16 @@ static status put_adapters(model *net, const adapter_set *adapters) {
     return STATUS_OK;
 }
 
-static status run(backend_kind kind, const checkpoint *source, const adapter_set *adapters, char **cases) {
+static status run(backend_kind kind, bool fp8, const checkpoint *source, const adapter_set *adapters, char **cases) {
     model_progress progress = {0};
     model_options options = {
         .backend = {.world_size = 1, .ranks_on_device = 1, .host = {.log = log_write, .all_gather = gather_alone}},
         /* As in a daemon, the limit on ranks may be above the adapter's own. */
         .request = {.max_adapter_rank = adapters->copies ? MAX_OF(adapters->packed.max_rank, USUAL_MAX_RANK) : 0,
                     .adapter_mb =
-                        (int64_t)DIVIDE_UP((size_t)adapters->copies * adapters->units * ADAPTER_UNIT_BYTES, MIB)},
+                        (int64_t)DIVIDE_UP((size_t)adapters->copies * adapters->units * ADAPTER_UNIT_BYTES, MIB),
+                    .fp8_weights = fp8,
+                    .fp8_kv = fp8},
         .progress = &progress};
     TRY(backend_find(&options.interface, kind));
     double start = now_seconds();
@@ -141,19 +145,30 @@ static status run(backend_kind kind, const checkpoint *source, const adapter_set
 
 int main(int argc, char **argv) {
     if (argc < 4) {
-        fprintf(stderr, "usage: step_time cpu|cuda FOLDER [--adapter FOLDER] SEQUENCESxROWS@POSITION[/COPIES]...\n");
+        fprintf(stderr,
+                "usage: step_time cpu|cuda FOLDER [--fp8] [--adapter FOLDER] SEQUENCESxROWS@POSITION[/COPIES]...\n");
         return EXIT_FAILURE;
     }
     backend_kind kind = strcmp(argv[1], "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU;
-    const char *adapter_folder = strcmp(argv[3], "--adapter") == 0 ? argv[4] : NULL;
-    char **cases = argv + (adapter_folder ? 5 : 3);
+    bool fp8 = false;
+    const char *adapter_folder = NULL;
+    char **cases = argv + 3;
+    for (; *cases; cases++) {
+        if (strcmp(*cases, "--fp8") == 0) {
+            fp8 = true;
+        } else if (strcmp(*cases, "--adapter") == 0 && cases[1]) {
+            adapter_folder = *++cases;
+        } else {
+            break;
+        }
+    }
     checkpoint *source;
     adapter_set adapters = {0};
     status result = checkpoint_open(&source, argv[2], NULL);
     if (!result && adapter_folder) {
         result = read_adapter(&adapters, kind, source, adapter_folder, cases);
     }
-    result = result ? result : run(kind, source, &adapters, cases);
+    result = result ? result : run(kind, fp8, source, &adapters, cases);
     free(adapters.packed.bytes);
     checkpoint_close(source);
     if (result) {
