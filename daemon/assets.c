@@ -1,5 +1,6 @@
 #include "daemon/assets.h"
 
+#include "lib/api/model.h"
 #include "lib/checkpoint/hub.h"
 #include "lib/model/budget.h"
 
@@ -18,6 +19,22 @@ static status check_settings(const model_config *model, const config *settings) 
     return budget_make(&plan, model, &part, world_size, BACKEND_CPU, &request, SIZE_MAX);
 }
 
+static status open_generation_config(assets *out, const char *folder, const json *replacement) {
+    if (replacement) {
+        out->generation_config = replacement;
+        return status_context(api_check_generation_config(&out->sampling_defaults, replacement),
+                              "model.generation_config");
+    }
+    const char *path = arena_format(&out->pool, "%s/generation_config.json", folder);
+    status error = json_parse_file(&out->generation_config, &out->pool, path);
+    if (error && error->code != STATUS_NOT_FOUND) {
+        return error;
+    }
+    status_free(error);
+    return status_context(api_check_generation_config(&out->sampling_defaults, out->generation_config),
+                          "%s, which model.generation_config can replace", path);
+}
+
 static status open_small_files(void *context, const char *folder) {
     const opening *self = context;
     assets *out = self->out;
@@ -26,6 +43,7 @@ static status open_small_files(void *context, const char *folder) {
     }
     TRY(model_config_load(&out->config, folder, self->settings->model.rope_scaling.text));
     TRY(check_settings(&out->config, self->settings));
+    TRY(open_generation_config(out, folder, self->settings->model.generation_config.object));
     TRY(tokenizer_load(&out->tokenizer, folder));
     return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
 }
@@ -96,6 +114,8 @@ status assets_inspect(assets *out, const config *settings) {
 
 void assets_close(assets *self) {
     VEC_FREE(&self->stop_tokens);
+    strbuf_free(&self->sampling_defaults);
+    arena_free(&self->pool);
     chat_template_free(self->chat_template);
     tokenizer_free(self->tokenizer);
     if (self->checkpoint) {

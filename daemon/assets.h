@@ -12,8 +12,11 @@ typedef struct {
     model_config config;
     checkpoint *checkpoint;
     tokenizer *tokenizer;
-    chat_template *chat_template; /* also if the model has none: then rendering says so */
-    int32_vec stop_tokens;        /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */
+    chat_template *chat_template;  /* also if the model has none: then rendering says so */
+    int32_vec stop_tokens;         /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */
+    const json *generation_config; /* the model's, the settings' replacement, or NULL */
+    strbuf sampling_defaults;      /* what requests take from it, in words; empty if nothing */
+    arena pool;
 } assets;
 
 /* Blocks while a hub id downloads. A configuration, tokenizer or template that cannot be used is refused before any

@@ -66,6 +66,9 @@ static void print_model(const survey *self) {
     }
     printf("\n");
     print_template(self);
+    if (model->sampling_defaults.len > 0) {
+        printf("sampling    by default %s\n", model->sampling_defaults.ptr);
+    }
 }
 
 static status place_ranks(survey *self) {

@@ -45,7 +45,7 @@ typedef struct {
         const char *revision; /* NULL for the hub's default */
         config_names names;   /* at least one, by default the path as it was written; any others are aliases */
         int32_t max_context;  /* 0: the model's, lowered to what fits */
-        config_json rope_scaling, template_kwargs;
+        config_json rope_scaling, template_kwargs, generation_config;
         const char *chat_template; /* a file that replaces the model's template, or NULL */
     } model;
     struct {

@@ -21,6 +21,7 @@ const config_key config_keys[] = {
     {"model", "max_context", config_parse_integer, FIELD(model.max_context), .most = 100 * MILLION},
     {"model", "rope_scaling", config_parse_json, FIELD(model.rope_scaling)},
     {"model", "template_kwargs", config_parse_json, FIELD(model.template_kwargs)},
+    {"model", "generation_config", config_parse_json, FIELD(model.generation_config)},
     {"model", "chat_template", config_parse_path, FIELD(model.chat_template)},
     {"model", "quantization", config_parse_unsupported, .choices = CHOICES("none")},
     {"model", "kv_dtype", config_parse_unsupported, .choices = CHOICES("auto")},

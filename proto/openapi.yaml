@@ -248,6 +248,7 @@ components:
         stop: {type: [string, array], maxItems: 128, items: {type: string}}
         stop_token_ids: {$ref: "#/components/schemas/TokenIds", maxItems: 512}
         ignore_eos: {type: boolean, default: false}
+        # The model's generation config may replace the defaults of temperature, top_p, top_k, min_p and repetition_penalty.
         temperature: {type: number, minimum: 0, maximum: 100, default: 1}
         top_p: {type: number, minimum: 0, maximum: 1, default: 1}
         top_k: {type: integer, minimum: -1, default: 0, description: 0 and -1 keep every token.}

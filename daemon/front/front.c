@@ -56,6 +56,9 @@ static void log_ready(const front *self) {
     const api_model *model = &self->service.model;
     const world_status *ranks = world_get_status(self->service.world);
     bool chat = chat_template_source(model->chat_template).ptr;
+    if (self->assets.sampling_defaults.len > 0) {
+        log_info("requests default to %s (model.generation_config)", self->assets.sampling_defaults.ptr);
+    }
     log_info("serving %s on %d %s rank%s, with a context of %d tokens", model->names[0], ranks->rank_count,
              ranks->backend, ranks->rank_count == 1 ? "" : "s", model->max_context);
     log_info("ready after %.1f s; try: curl http://%s/v1/%s -H 'Content-Type: application/json' -d '{%s, "
@@ -78,6 +81,7 @@ static void on_ready(void *context, const plan_limits *limits) {
         .tokenizer = self->assets.tokenizer,
         .chat_template = self->assets.chat_template,
         .template_kwargs = settings->model.template_kwargs.object,
+        .generation_config = self->assets.generation_config,
         .stop_tokens = &self->assets.stop_tokens,
         .vocab_size = self->assets.config.vocab_size,
         .max_context = limits->max_context,

@@ -7,6 +7,7 @@
 
 enum {
     BODY_GENERATE = BODY_CHAT | BODY_COMPLETION,
+    BODY_SAMPLING = BODY_GENERATE | BODY_DEFAULTS,
     BODY_MESSAGES = BODY_CHAT | BODY_TOKENIZE,
     BODY_WITH_MODEL = BODY_GENERATE | BODY_TOKENIZE | BODY_DETOKENIZE,
 };
@@ -204,13 +205,13 @@ static const field body_fields[] = {
     {"stop_token_ids", BODY_GENERATE, read_array, AT(stop_token_ids)},
     {"ignore_eos", BODY_GENERATE, read_bool, AT(ignore_eos)},
 
-    {"temperature", BODY_GENERATE, read_float, AT(sampling.temperature), 0, 100},
-    {"top_p", BODY_GENERATE, read_float, AT(sampling.top_p), 0, 1},
-    {"top_k", BODY_GENERATE, read_integer, AT(sampling.top_k), -1, INFINITY},
-    {"min_p", BODY_GENERATE, read_float, AT(sampling.min_p), 0, 1},
+    {"temperature", BODY_SAMPLING, read_float, AT(sampling.temperature), 0, 100},
+    {"top_p", BODY_SAMPLING, read_float, AT(sampling.top_p), 0, 1},
+    {"top_k", BODY_SAMPLING, read_integer, AT(sampling.top_k), -1, INFINITY},
+    {"min_p", BODY_SAMPLING, read_float, AT(sampling.min_p), 0, 1},
     {"presence_penalty", BODY_GENERATE, read_float, AT(sampling.presence_penalty), -2, 2},
     {"frequency_penalty", BODY_GENERATE, read_float, AT(sampling.frequency_penalty), -2, 2},
-    {"repetition_penalty", BODY_GENERATE, read_float, AT(sampling.repetition_penalty), 0.01, 100},
+    {"repetition_penalty", BODY_SAMPLING, read_float, AT(sampling.repetition_penalty), 0.01, 100},
     {"logit_bias", BODY_GENERATE, read_object, AT(logit_bias)},
     {"seed", BODY_GENERATE, .read = read_seed},
     {"cache_salt", BODY_GENERATE, read_string, AT(cache_salt)},
@@ -291,7 +292,20 @@ status api_fields_read(api_fields *out, api_fault *fault, const api_model *model
     };
     const json *root = NULL;
     TRY(parse_object(&root, out, body));
+    TRY(read_rows(out, model->generation_config, body_fields, COUNT_OF(body_fields), BODY_DEFAULTS));
     return read_rows(out, root, body_fields, COUNT_OF(body_fields), kind);
+}
+
+status api_check_generation_config(strbuf *applied, const json *object) {
+    api_fields fields = {.fault = &(api_fault){0}};
+    for (const field *row = body_fields; row != body_fields + COUNT_OF(body_fields); row++) {
+        const json *value = row->bodies & BODY_DEFAULTS ? json_get(object, row->name) : NULL;
+        if (value) {
+            TRY(row->read(&fields, row, value));
+            strbuf_printf(applied, "%s%s %g", applied->len ? ", " : "", row->name, json_number(value));
+        }
+    }
+    return STATUS_OK;
 }
 
 void api_fields_free(api_fields *fields) {

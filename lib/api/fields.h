@@ -12,6 +12,7 @@ typedef enum {
     BODY_DETOKENIZE = 1 << 3,
     BODY_LOAD = 1 << 4,
     BODY_UNLOAD = 1 << 5,
+    BODY_DEFAULTS = 1 << 6, /* no request, but the model's generation config */
 } body_kind;
 
 typedef enum { OPTION_UNSET = -1, OPTION_NO, OPTION_YES } optional_bool;

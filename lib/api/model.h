@@ -14,9 +14,10 @@ typedef struct {
     int64_t created;  /* Unix time */
     const tokenizer *tokenizer;
     const chat_template *chat_template;
-    const json *template_kwargs;  /* the operator's, or NULL */
-    const int32_vec *stop_tokens; /* that end a turn */
-    int32_t vocab_size;           /* rows of the embedding, which the tokenizer's ids may exceed or not fill */
+    const json *template_kwargs;   /* the operator's, or NULL */
+    const json *generation_config; /* that api_check_generation_config has passed, or NULL */
+    const int32_vec *stop_tokens;  /* that end a turn */
+    int32_t vocab_size;            /* rows of the embedding, which the tokenizer's ids may exceed or not fill */
     int32_t max_context;
     bool has_adapters; /* a name that is not its own may be an adapter's, which is for the caller to find out */
 } api_model;
@@ -24,6 +25,10 @@ typedef struct {
 typedef struct {
     char text[API_MAX_ADAPTER_NAME_BYTES + 1]; /* empty for the base model */
 } api_adapter_name;
+
+/* Checks those members of `object`, which may be NULL, that become defaults of a request's sampling fields, and lists
+ * them for a reader in `applied`. */
+MUST_USE status api_check_generation_config(strbuf *applied, const json *object);
 
 /* The model's own copy of `name`, or NULL. */
 const char *api_model_own_name(const api_model *model, str name);

@@ -15,8 +15,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.fixtures import vocabularies
-from tests.fixtures.checkpoints import TINY
-from tests.support.daemon import Daemon, Json
+from tests.fixtures.checkpoints import TINY, write_checkpoint
+from tests.support.daemon import Daemon, Json, run_lockstepd
 
 CONTEXT = TINY["max_position_embeddings"]
 HELLO = [{"role": "user", "content": "Hello world"}]
@@ -299,3 +299,24 @@ def test_a_mistake_gets_a_400_that_names_it(daemon: Daemon, path: str, body: Jso
     error = daemon.post(path, body).error(400)
     assert (error["type"], error["param"]) == ("invalid_request_error", param)
     assert cause in error["message"]
+
+
+def test_the_generation_config_gives_the_sampling_defaults(serve: Callable[..., Daemon], tmp_path: Path) -> None:
+    own = {"temperature": 1.5, "top_p": 0.8, "top_k": 5, "min_p": 0.3, "repetition_penalty": 3}
+    neutral = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    model = write_checkpoint(tmp_path)
+    (model / "generation_config.json").write_text(json.dumps(own | {"do_sample": True, "max_new_tokens": 2}))
+    applied, replaced = serve(model), serve(model, {"model.generation_config": "{}"})
+
+    def drawn(daemon: Daemon, fields: Json) -> list[list[int]]:
+        return ids_of(daemon.complete([5, 6, 7], max_tokens=32, n=4, seed=1, **EXACT, **fields))
+
+    assert drawn(applied, {}) == drawn(applied, dict.fromkeys(own)) == drawn(replaced, own)
+    assert drawn(applied, neutral) == drawn(replaced, {})
+    for name, value in neutral.items():
+        assert drawn(applied, {}) != drawn(applied, {name: value}) == drawn(replaced, own | {name: value})
+    assert "requests default to temperature 1.5, top_p 0.8, top_k 5, min_p 0.3, repetition_penalty 3" in applied.log()
+
+    (model / "generation_config.json").write_text('{"top_p": 7}')
+    refusal = run_lockstepd("check", "--model", model).stderr
+    assert "generation_config.json, which model.generation_config can replace: 'top_p' must be from 0 to 1" in refusal

@@ -24,6 +24,7 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "model.max_context": (0, "4096", 4096),
     "model.rope_scaling": (None, '{"factor": 2}', '{"factor": 2}'),
     "model.template_kwargs": (None, r'{"a": "\" # ;"}', r'{"a": "\" # ;"}'),
+    "model.generation_config": (None, '{"top_k": 2}', '{"top_k": 2}'),
     "model.chat_template": (None, "/my files/Bob's#1.jinja", "/my files/Bob's#1.jinja"),
     "model.quantization": (False, "fp8", True),
     "model.kv_dtype": (False, "fp8", True),

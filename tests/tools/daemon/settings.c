@@ -38,6 +38,7 @@ static void add_model(strbuf *out, const config *settings) {
     add_number(out, "model.max_context", settings->model.max_context);
     add_text(out, "model.rope_scaling", settings->model.rope_scaling.text);
     add_text(out, "model.template_kwargs", settings->model.template_kwargs.text);
+    add_text(out, "model.generation_config", settings->model.generation_config.text);
     add_text(out, "model.chat_template", settings->model.chat_template);
 }
 
