@@ -69,7 +69,8 @@ typedef struct {
     struct {
         const char *directory; /* NULL turns off loading through the API */
         int32_t max_rank;
-        int32_t memory_mb; /* 0: the backend's default */
+        int32_t memory_mb;      /* 0: the backend's default */
+        int32_t host_memory_mb; /* 0: a quarter of the host's */
     } lora;
     VEC(config_adapter) adapters;
     struct {

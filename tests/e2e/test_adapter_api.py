@@ -493,6 +493,23 @@ def test_a_first_use_waits_while_requests_hold_all_the_room(daemon: Daemon, dire
     reply_to(newcomer).ok()
 
 
+def test_the_api_loads_no_more_than_fits(serve: Callable[..., Daemon], model: Path, tmp_path: Path) -> None:
+    for seed in range(8):
+        write_adapter(tmp_path / str(seed), CONFIG, {"r": 32}, seed=seed)
+    daemon = serve(model, SMALL | {"lora.directory": tmp_path, "lora.host_memory_mb": 2})
+    succeeded(load(daemon, "0", "0"))
+    fitting = 2 * MIB // daemon.status()["adapter_host_bytes"]
+    for name in map(str, range(1, fitting)):
+        succeeded(load(daemon, name, name))
+    assert "lora.host_memory_mb" in load(daemon, "more", "7").error(400)["message"]
+    use(daemon, "7").ok()
+    succeeded(load(daemon, "0", "7", load_inplace=True))
+    with daemon.stream("/v1/completions", model="0", **ENDLESS):
+        succeeded(unload(daemon, "0"))
+        load(daemon, "more", "7").error(400)
+    wait_until(lambda: load(daemon, "more", "7").status == 200, "the unloaded adapter's room to come back")
+
+
 def test_large_adapters_leave_no_copy_behind(serve: Callable[..., Daemon], tmp_path: Path) -> None:
     wide = {"hidden_size": 512, "intermediate_size": 2048}
     folders = [tmp_path / "adapters" / name for name in "abcd"]

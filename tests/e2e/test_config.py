@@ -46,6 +46,7 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "lora.directory": (None, "/adapters", "/adapters"),
     "lora.max_rank": (64, "128", 128),
     "lora.memory_mb": (0, "12", 12),
+    "lora.host_memory_mb": (0, "13", 13),
     "log.level": ("info", "warning", "warning"),
 }
 DEFAULTS = {key: default for key, (default, _, _) in KEYS.items()}

@@ -39,6 +39,7 @@ struct loader {
     const api_model *model;
     lane lanes[LANE_COUNT];
     map first_uses; /* by name */
+    size_t max_lasting_bytes;
     uint64_t reads;
     atomic_bool closing;
 };
@@ -180,6 +181,21 @@ static bool must_wait(const loader_job *job) {
 
 /* Finishing them. */
 
+/* What it replaces is not counted, so that a full server can still take a new version. */
+static status check_host_memory(api_fault *fault, const loader_job *job) {
+    const loader *self = job->owner;
+    size_t others =
+        self->adapters->lasting_bytes - adapter_lasting_bytes(registry_find(self->adapters, str_of(job->name)));
+    if (others + job->content.packed.size <= self->max_lasting_bytes) {
+        return STATUS_OK;
+    }
+    return api_refuse(fault, "lora_path",
+                      "The adapter takes %.1f MiB of host memory, and the loaded ones hold %.1f of %zu MiB "
+                      "(lora.host_memory_mb). Unload one first.",
+                      (double)job->content.packed.size / (double)MIB, (double)others / (double)MIB,
+                      self->max_lasting_bytes / MIB);
+}
+
 static void finish_order(loader_job *job) {
     status error = job->error;
     job->error = STATUS_OK;
@@ -188,6 +204,12 @@ static void finish_order(loader_job *job) {
         bool absent = error->code == STATUS_NOT_FOUND;
         refuse(job, (api_fault){absent ? 404 : 400, "lora_path", absent ? "adapter_not_found" : "invalid_adapter"},
                error);
+        return;
+    }
+    api_fault fault;
+    error = check_host_memory(&fault, job);
+    if (error) {
+        refuse(job, fault, error);
         return;
     }
     loader *self = job->owner;
@@ -271,12 +293,21 @@ static void on_room_freed(void *context) {
 
 /* The interface. */
 
+static size_t host_memory_limit(const config *settings) {
+    if (settings->lora.host_memory_mb > 0) {
+        return (size_t)settings->lora.host_memory_mb * MIB;
+    }
+    uint64_t total = uv_get_total_memory(), allowed = uv_get_constrained_memory();
+    return (allowed > 0 ? MIN_OF(allowed, total) : total) / 4;
+}
+
 loader *loader_create(registry *adapters, const adapter_reader *reader, const api_model *model) {
     loader *self = mem_alloc(1, sizeof *self);
     self->adapters = adapters;
     self->reader = *reader;
     self->reader.cancelled = &self->closing;
     self->model = model;
+    self->max_lasting_bytes = host_memory_limit(reader->settings);
     for (lane *queue = self->lanes; queue != self->lanes + LANE_COUNT; queue++) {
         TAILQ_INIT(&queue->jobs);
     }

@@ -78,6 +78,10 @@ static int64_t charge(const adapter *self) {
     return self->source == ADAPTER_FROM_FIRST_USE ? MAX_OF(version->content.units, least) : 0;
 }
 
+size_t adapter_lasting_bytes(const adapter *self) {
+    return self && self->source != ADAPTER_FROM_FIRST_USE ? self->version->content.packed.size : 0;
+}
+
 static void settle_if_unused(adapter *self) {
     registry *owner = self->version->owner;
     if (self->holders > 0) {
@@ -88,6 +92,7 @@ static void settle_if_unused(adapter *self) {
     }
     if (!self->listed) {
         owner->held_charge -= charge(self);
+        owner->lasting_bytes -= adapter_lasting_bytes(self);
         adapter_version_release(self->version);
         free(self->path);
         free(self->name);
@@ -146,6 +151,7 @@ adapter *registry_add(registry *self, const char *name, const char *path, adapte
     map_put(&self->by_name, str_of(name), added);
     self->held_charge += charge(added);
     self->listed_charge += charge(added);
+    self->lasting_bytes += adapter_lasting_bytes(added);
     self->lasting += source != ADAPTER_FROM_FIRST_USE;
     return added;
 }

@@ -49,7 +49,7 @@ struct registry {
     VEC(adapter *) listed; /* in the order of their loading */
     map by_name, by_hash;
     size_t host_bytes;
-    size_t lasting;
+    size_t lasting, lasting_bytes; /* the bytes count until the last holder has gone */
     uint64_t uses;
     int64_t held_charge, listed_charge; /* of those loaded on first use, in units */
 };
@@ -67,6 +67,8 @@ void registry_remove(registry *self, adapter *listed);
  * too many of them. */
 bool registry_make_room(registry *self);
 
+/* What it adds to `lasting_bytes`. NULL adds nothing. */
+size_t adapter_lasting_bytes(const adapter *self);
 /* Holding counts as a use. Releasing NULL does nothing. */
 adapter *adapter_hold(adapter *self);
 void adapter_release(adapter *self);

@@ -62,6 +62,7 @@ static void add_adapters(strbuf *out, const config *settings) {
     add_text(out, "lora.directory", settings->lora.directory);
     add_number(out, "lora.max_rank", settings->lora.max_rank);
     add_number(out, "lora.memory_mb", settings->lora.memory_mb);
+    add_number(out, "lora.host_memory_mb", settings->lora.host_memory_mb);
     VEC_EACH (adapter, &settings->adapters) {
         char *key = str_format("adapter.%s.path", adapter->name);
         add_string(out, key);
