@@ -13,6 +13,9 @@
 enum { CONFIG_MAX_RANKS = 64 };
 
 typedef enum { CONFIG_BACKEND_AUTO, CONFIG_BACKEND_CUDA, CONFIG_BACKEND_CPU } config_backend;
+typedef enum { CONFIG_SPECULATION_OFF, CONFIG_SPECULATION_NGRAM } config_speculation;
+
+typedef enum { CONFIG_PRECISION_FULL, CONFIG_PRECISION_FP8 } config_precision;
 
 typedef struct {
     const char *host; /* an IPv4 or IPv6 address without brackets, or a name for getaddrinfo */
@@ -47,6 +50,7 @@ typedef struct {
         int32_t max_context;  /* 0: the model's, lowered to what fits */
         config_json rope_scaling, template_kwargs, generation_config;
         const char *chat_template; /* a file that replaces the model's template, or NULL */
+        config_precision quantization, kv_dtype;
     } model;
     struct {
         config_address listen; /* beyond loopback only with allow_anonymous */
@@ -65,6 +69,7 @@ typedef struct {
     struct {
         int32_t max_sequences, max_batch_tokens, kv_cache_mb; /* 0: the backend's default */
         bool prefix_cache;
+        config_speculation speculation;
     } scheduler;
     struct {
         const char *directory; /* NULL turns off loading through the API */

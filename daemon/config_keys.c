@@ -23,8 +23,9 @@ const config_key config_keys[] = {
     {"model", "template_kwargs", config_parse_json, FIELD(model.template_kwargs)},
     {"model", "generation_config", config_parse_json, FIELD(model.generation_config)},
     {"model", "chat_template", config_parse_path, FIELD(model.chat_template)},
-    {"model", "quantization", config_parse_unsupported, .choices = CHOICES("none")},
-    {"model", "kv_dtype", config_parse_unsupported, .choices = CHOICES("auto")},
+    {"model", "quantization", config_parse_choice, FIELD(model.quantization), "none",
+     .choices = CHOICES("none", "fp8")},
+    {"model", "kv_dtype", config_parse_choice, FIELD(model.kv_dtype), "auto", .choices = CHOICES("auto", "fp8")},
 
     {"server", "listen", config_parse_address, FIELD(server.listen), "127.0.0.1:8000"},
     {"server", "allow_anonymous", config_parse_boolean, FIELD(server.allow_anonymous), "false"},
@@ -54,7 +55,8 @@ const config_key config_keys[] = {
     {"scheduler", "max_batch_tokens", config_parse_integer, FIELD(scheduler.max_batch_tokens), .most = 1 << 17},
     {"scheduler", "kv_cache_mb", config_parse_integer, FIELD(scheduler.kv_cache_mb), .most = 100 * MILLION},
     {"scheduler", "prefix_cache", config_parse_boolean, FIELD(scheduler.prefix_cache), "true"},
-    {"scheduler", "speculation", config_parse_unsupported, .choices = CHOICES("off")},
+    {"scheduler", "speculation", config_parse_choice, FIELD(scheduler.speculation), "off",
+     .choices = CHOICES("off", "ngram")},
 
     {"lora", "directory", config_parse_path, FIELD(lora.directory)},
     {"lora", "max_rank", config_parse_integer, FIELD(lora.max_rank), "64", .least = 1, .most = ADAPTER_MAX_RANK},

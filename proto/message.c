@@ -9,7 +9,7 @@ _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && size
                    sizeof(plan_history) == 20 && sizeof(plan_limits) == 24,
                "a structure on the wire has changed");
 
-enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 58, MIN_DEVICE_BYTES = 20 };
+enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 62, MIN_DEVICE_BYTES = 20 };
 
 static void code_nothing(wire *line, message *self) {
     (void)line;
@@ -47,6 +47,7 @@ static void code_text(wire *line, message *self) {
 static void code_output(wire *line, plan_output *output) {
     WIRE_PLAIN(line, output->sequence);
     WIRE_PLAIN(line, output->row);
+    WIRE_PLAIN(line, output->slot);
     WIRE_PLAIN(line, output->target);
     WIRE_PLAIN(line, output->top_logprobs);
     wire_bool(line, &output->uses_history);
@@ -92,6 +93,9 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->rendezvous_port);
     WIRE_PLAIN(line, settings->secret);
     wire_bool(line, &settings->prefix_cache);
+    wire_bool(line, &settings->speculates);
+    wire_bool(line, &settings->fp8_weights);
+    wire_bool(line, &settings->fp8_kv);
 }
 
 static void code_submit(wire *line, message *self) {
@@ -164,6 +168,8 @@ static void code_report(wire *line, message *self) {
     WIRE_PLAIN(line, report->kv_pages_cached);
     WIRE_PLAIN(line, report->prompt_tokens);
     WIRE_PLAIN(line, report->cached_tokens);
+    WIRE_PLAIN(line, report->drafted_tokens);
+    WIRE_PLAIN(line, report->accepted_tokens);
     WIRE_COUNT(line, &report->events, MIN_EVENT_BYTES);
     VEC_EACH (event, &report->events) {
         code_event(line, event);

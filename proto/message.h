@@ -10,7 +10,7 @@
 enum {
     /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
      * that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 2,
+    PROTOCOL_VERSION = 3,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_BYTES = 256 << 20,
@@ -71,8 +71,9 @@ typedef struct {
     str rendezvous_host;
     int32_t rendezvous_port;
     uint8_t secret[MESSAGE_DIGEST_BYTES];
-    bool prefix_cache;
+    bool prefix_cache, speculates;
     int32_t max_adapter_rank, adapter_mb; /* the first is 0 for no pool */
+    bool fp8_weights, fp8_kv;
 } settings_message;
 
 typedef struct {
@@ -105,6 +106,7 @@ typedef struct {
     generation_event_vec events;
     int32_t kv_pages_cached;
     uint64_t prompt_tokens, cached_tokens;
+    uint64_t drafted_tokens, accepted_tokens;
 } report_message;
 
 typedef struct {

@@ -447,6 +447,8 @@ components:
         kv_pages_total: {type: integer}
         prefix_cache_queries: {type: integer, description: Prompt tokens of the choices that have begun.}
         prefix_cache_hits: {type: integer, description: Those of them that came from the prefix cache.}
+        drafted_tokens: {type: integer, description: Tokens that speculation has had verified.}
+        accepted_tokens: {type: integer, description: Those of them that were right.}
         preemptions: {type: integer}
         steps: {type: integer}
         adapter_placements: {type: integer, description: How often an adapter has been put in the ranks' pools.}

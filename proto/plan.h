@@ -5,15 +5,17 @@
 #include "proto/generation.h"
 
 enum {
-    PLAN_PAGE_TOKENS = 32,    /* positions in one KV page */
-    PLAN_STEPS_IN_FLIGHT = 2, /* sent and not yet retired */
-    PLAN_LAST_SAMPLE = -1,    /* in `tokens`: whatever the slot sampled last */
-    PLAN_NO_ADAPTER = 0,      /* the base model */
-    PLAN_DRAW = -1,           /* as a target: sample a token, rather than score a given one */
+    PLAN_PAGE_TOKENS = 32,     /* positions in one KV page */
+    PLAN_STEPS_IN_FLIGHT = 2,  /* sent and not yet retired */
+    PLAN_MAX_DRAFT_TOKENS = 7, /* a GPU attends fastest to sequences of up to 8 rows */
+    PLAN_LAST_SAMPLE = -1,     /* in `tokens`: whatever the slot sampled last */
+    PLAN_NO_ADAPTER = 0,       /* the base model */
+    PLAN_DRAW = -1,            /* as a target: sample a token, rather than score a given one */
 };
 
-/* A run of rows at consecutive positions: one decoded token, or a chunk of a prompt. It may start past
- * position 0 in a new slot: sequences share full pages that earlier steps wrote, and no step writes those again. */
+/* A run of rows at consecutive positions: one decoded token with any drafts, or a chunk of a prompt. It may start past
+ * position 0 in a new slot: sequences share full pages that earlier steps wrote, and no step writes those again. After
+ * drafts, it starts at the first that was rejected. */
 typedef struct {
     int32_t slot;       /* below max_sequences; once in a plan */
     int32_t position;   /* of its first row */
@@ -22,10 +24,12 @@ typedef struct {
     int32_t adapter;    /* the unit of the pool at which its adapter starts, or PLAN_NO_ADAPTER */
 } plan_sequence;
 
-/* A row whose logits are wanted. Outputs are in row order, and a slot draws at most once in a plan. */
+/* A row whose logits are wanted. Outputs are in row order, but run at once: after several draws in one slot its last
+ * sample is undefined, and a draw that uses a history must have the slot to itself. */
 typedef struct {
     int32_t sequence;      /* index into `sequences` */
     int32_t row;           /* within that sequence */
+    int32_t slot;          /* its sequence's; but a draft's row that uses a history borrows a free one */
     int32_t target;        /* the token to score, or PLAN_DRAW */
     int32_t top_logprobs;  /* -1 for no logprobs */
     bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first draw */
@@ -34,7 +38,10 @@ typedef struct {
 } plan_output;
 
 /* Replaces a slot's history before the step. Sent with a sequence's first draw in its slot, so again after a
- * preemption; ranks add each later draw themselves. */
+ * preemption, and with and after drafts; ranks add each other draw themselves.
+ *
+ * One without prompt tokens adds its generated ones to the history before it in the plan, and repeats that one's
+ * biases. That is how each of a draft's rows gets its own. */
 typedef struct {
     int32_t slot;
     /* Its shares of `history_tokens`, in this order, after those of the history before. */

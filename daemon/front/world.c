@@ -33,6 +33,8 @@ static void on_report(void *context, const report_message *report) {
     self->status.kv_pages_cached = report->kv_pages_cached;
     self->status.prompt_tokens = report->prompt_tokens;
     self->status.cached_tokens = report->cached_tokens;
+    self->status.drafted_tokens = report->drafted_tokens;
+    self->status.accepted_tokens = report->accepted_tokens;
     if (report->events.count) {
         self->callbacks.events(self->callbacks.context, report->events.items, report->events.count);
     }

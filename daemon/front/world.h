@@ -48,6 +48,7 @@ typedef struct {
     int32_t kv_pages_used, kv_pages_cached, kv_pages_total;
     uint64_t preemptions, steps;
     uint64_t prompt_tokens, cached_tokens; /* of the generations that began, and of those, found in the prefix cache */
+    uint64_t drafted_tokens, accepted_tokens;
     uint64_t placements;                   /* of an adapter in every rank's pool */
     int32_t rank_count;
     const world_rank_status *ranks;

@@ -2,7 +2,6 @@
 
 #include "daemon/net/handle.h"
 #include "lib/base/mem.h"
-#include "lib/sched/scheduler.h"
 
 /* Enough to keep the ranks busy placing. More would only evict early, for requests that may yet be cancelled. */
 enum { MAX_FETCHES_IN_FLIGHT = 4 };
@@ -18,7 +17,7 @@ struct leader {
 leader *leader_create(uv_loop_t *loop, const plan_limits *limits, const leader_options *options) {
     leader *self = mem_alloc(1, sizeof *self);
     self->options = *options;
-    self->schedule = scheduler_create(limits, options->prefix_cache);
+    self->schedule = scheduler_create(limits, options->scheduling);
     uv_idle_init(loop, &self->after_reading);
     self->after_reading.data = self;
     return self;
@@ -42,6 +41,8 @@ static void send_report(leader *self, const scheduler_counts *counts) {
     report->preemptions = counts->preemptions;
     report->prompt_tokens = counts->prompt_tokens;
     report->cached_tokens = counts->cached_tokens;
+    report->drafted_tokens = counts->drafted_tokens;
+    report->accepted_tokens = counts->accepted_tokens;
     link_send(self->options.front, &(message){.type = MESSAGE_REPORT, .report = *report});
     report->events.count = 0;
 }

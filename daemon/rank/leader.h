@@ -5,6 +5,7 @@
 
 #include "daemon/net/rendezvous.h"
 #include "daemon/rank/steps.h"
+#include "lib/sched/scheduler.h"
 
 typedef struct leader leader;
 
@@ -15,7 +16,7 @@ typedef struct {
     void *context;
     /* The callee owns `cause`. */
     void (*failed)(void *context, status cause);
-    bool prefix_cache;
+    scheduler_options scheduling;
 } leader_options;
 
 /* What the options point to outlives the leader. */

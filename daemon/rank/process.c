@@ -22,7 +22,8 @@ typedef struct {
     net_address leader_address;
     uint64_t join_timeout_ms;
     uint64_t stop_ticks; /* its progress when the deadline for stopping was last set */
-    bool is_leader, under_mps, prefix_cache;
+    bool is_leader, under_mps;
+    scheduler_options scheduling;
     bool joined;  /* until then it has not touched its device */
     bool started; /* its start needs nothing more from the other ranks */
     bool stopping, failed;
@@ -185,7 +186,7 @@ static void on_ready(void *context, const ready_message *ready) {
     if (self->is_leader && self->stopping) {
         finish_leading(self);
     } else if (self->is_leader && !self->failed) {
-        leader_options options = {self->front, self->ranks, worker_steps(self->work), self, fail, self->prefix_cache};
+        leader_options options = {self->front, self->ranks, worker_steps(self->work), self, fail, self->scheduling};
         self->lead = leader_create(&self->loop, &ready->limits, &options);
     }
     on_heartbeat(&self->heartbeat);
@@ -222,7 +223,7 @@ static void start(rank_process *self, const settings_message *settings) {
     log_setup(source, (log_level)settings->log_level);
     self->is_leader = settings->rank == 0;
     self->under_mps = settings->under_mps;
-    self->prefix_cache = settings->prefix_cache;
+    self->scheduling = (scheduler_options){settings->prefix_cache, settings->speculates};
     self->join_timeout_ms = (uint64_t)settings->join_timeout_seconds * 1000;
     self->leader_address.port = settings->rendezvous_port;
     snprintf(self->leader_address.host, sizeof self->leader_address.host, "%.*s", STR_ARG(settings->rendezvous_host));

@@ -61,7 +61,7 @@ static batch_output stage_output(const plan_output *in, const batch_sequence *se
     return (batch_output){
         .noise_key = draw_noise_key(sampling->seed, sampling->choice, sequence->position + in->row + 1),
         .row = sequence->first_row + in->row,
-        .slot = sequence->slot,
+        .slot = in->slot,
         .target = in->target,
         .top_logprobs = in->top_logprobs,
         .top_k = sampling->top_k,
@@ -81,6 +81,7 @@ static status stage_outputs(step_staging *self, const step_plan *plan, int32_t v
         const plan_output *in = &plan->outputs.items[i];
         if (!within(in->sequence, 0, (int64_t)plan->sequences.count) ||
             !within(in->row, 0, self->sequences[in->sequence].rows) || !within(in->target, PLAN_DRAW, vocab_size) ||
+            !within(in->slot, 0, self->limits.max_sequences) ||
             !within(in->top_logprobs, -1, BATCH_MAX_TOP_LOGPROBS + 1)) {
             return bad_plan("outputs");
         }
@@ -91,7 +92,8 @@ static status stage_outputs(step_staging *self, const step_plan *plan, int32_t v
 
 static status check_histories(const step_plan *plan, const plan_limits *limits, int32_t vocab_size) {
     int64_t tokens = 0, biases = 0;
-    bool ok = all_within(&plan->history_tokens, 0, vocab_size);
+    bool ok = all_within(&plan->history_tokens, 0, vocab_size) &&
+              (plan->histories.count == 0 || plan->histories.items[0].prompt_tokens > 0);
     VEC_EACH (history, &plan->histories) {
         ok &= within(history->slot, 0, limits->max_sequences) && within(history->biases, 0, DRAW_BIAS_SLOTS) &&
               history->prompt_tokens >= 0 && history->generated_tokens >= 0 && history->stop_tokens >= 0;
@@ -109,7 +111,8 @@ static status check_histories(const step_plan *plan, const plan_limits *limits, 
 static status write_history(step_staging *self, const network *net, const plan_history *history, const int32_t **tokens,
                             const token_value **biases) {
     size_t count = mark_count(net);
-    uint32_t *marks = memset(self->marks, 0, count * sizeof *marks);
+    /* One without a prompt goes on from the history before. */
+    uint32_t *marks = history->prompt_tokens > 0 ? memset(self->marks, 0, count * sizeof *marks) : self->marks;
     for (int32_t i = 0; i < history->prompt_tokens; i++) {
         marks[*(*tokens)++] |= DRAW_MARK_IN_PROMPT;
     }

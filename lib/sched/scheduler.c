@@ -4,7 +4,8 @@
  *
  * One is admitted only into a step that has given every running sequence all the rows that it could use. So at most the
  * newest is part-way through its prompt, one pass in order plans the decodes first, and there is a row and an output
- * for each running sequence in every step. */
+ * for each running sequence in every step. Drafts take only what is left beyond that, and a step with drafts is the
+ * only one in flight. */
 #include "lib/sched/scheduler.h"
 
 #include <assert.h>
@@ -12,6 +13,7 @@
 
 #include "lib/base/map.h"
 #include "lib/base/mem.h"
+#include "lib/sched/drafts.h"
 #include "lib/sched/prefix.h"
 
 TAILQ_HEAD(sequence_queue, sequence);
@@ -23,6 +25,8 @@ typedef struct {
 
 struct scheduler {
     plan_limits limits;
+    bool speculates;
+    int32_t drafts_in_flight;
     struct sequence_queue queues[SEQUENCE_STATES];
     int32_t waiting; /* the lengths of the parked and waiting queues together */
     map open;        /* id to sequence, until it ends */
@@ -32,19 +36,20 @@ struct scheduler {
     int32_vec free_slots;
     step_record steps[PLAN_STEPS_IN_FLIGHT]; /* by step number, modulo their count */
     uint64_t planned_steps, retired_steps;
-    uint64_t arrivals, preemptions, prompt_tokens, cached_tokens;
+    uint64_t arrivals, preemptions, prompt_tokens, cached_tokens, drafted_tokens, accepted_tokens;
 };
 
-scheduler *scheduler_create(const plan_limits *limits, bool caches_prefixes) {
+scheduler *scheduler_create(const plan_limits *limits, scheduler_options options) {
     assert(limits->max_sequences > 0 && limits->max_rows > 0 && limits->max_outputs >= limits->max_sequences);
     assert(DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS) <= limits->kv_pages);
     scheduler *self = mem_alloc(1, sizeof *self);
     self->limits = *limits;
+    self->speculates = options.speculates;
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         TAILQ_INIT(&self->queues[state]);
     }
     page_pool_init(&self->pages, limits->kv_pages);
-    prefix_cache_init(&self->cache, &self->pages, caches_prefixes);
+    prefix_cache_init(&self->cache, &self->pages, options.caches_prefixes);
     adapter_pool_init(&self->adapters, limits->adapter_units);
     for (int32_t slot = limits->max_sequences - 1; slot >= 0; slot--) {
         VEC_PUSH(&self->free_slots, slot);
@@ -200,10 +205,15 @@ typedef struct {
     int32_t missing_pages; /* for want of which sequences sit this step out */
     int32_t growing;       /* sequences in the plan that may need another page later */
     size_t promised_slots; /* kept for sequences that wait for a promised page */
+    size_t lent_slots;     /* to drafts, from the far end of the free ones */
+    draft_shares drafts;
 } planning;
 
-static void plan_sequence_rows(scheduler *self, planning *pass, sequence *item) {
-    sequence_step step = sequence_plan(item, pass->plan, &self->limits);
+static void plan_sequence_rows(scheduler *self, planning *pass, sequence *item, int32_t drafts) {
+    sequence_draft draft = {drafts, self->free_slots.items + pass->lent_slots};
+    sequence_step step = sequence_plan(item, pass->plan, &self->limits, draft);
+    pass->lent_slots += item->uses_history ? drafts : 0;
+    self->drafts_in_flight += drafts;
     VEC_PUSH(&pass->record->sequences, step);
     prefix_cache_promise(&self->cache, item);
     pass->growing += sequence_may_grow(item);
@@ -216,7 +226,7 @@ static void plan_sequence_rows(scheduler *self, planning *pass, sequence *item) 
  * newest sequences, but never an older one or itself. False if it has to sit this step out. */
 static bool provide_pages(scheduler *self, planning *pass, sequence *item) {
     int32_t wanted = sequence_pages_needed(item) - (int32_t)item->pages.count;
-    if (wanted == 0) {
+    if (wanted <= 0) {
         return true;
     }
     while (page_pool_available(&self->pages) + self->pages.returning < pass->missing_pages + wanted) {
@@ -236,13 +246,40 @@ static bool provide_pages(scheduler *self, planning *pass, sequence *item) {
     return true;
 }
 
+/* Returns how many of the drafts have a page. They take none for which a running sequence might have to preempt. */
+static int32_t provide_draft_page(scheduler *self, sequence *item, int32_t drafts) {
+    int32_t room = (int32_t)item->pages.count * PLAN_PAGE_TOKENS - item->planned_rows - 1;
+    if (drafts > room && page_pool_available(&self->pages) >= scheduler_count(self).running) {
+        page_pool_take(&self->pages, &item->pages, 1);
+        return drafts;
+    }
+    return MIN_OF(drafts, room);
+}
+
+static draft_shares share_drafts(scheduler *self) {
+    sequence *running[DRAFTS_MAX_SEQUENCES];
+    int32_t count = 0;
+    for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]); item; item = TAILQ_NEXT(item, link)) {
+        if (count == DRAFTS_MAX_SEQUENCES) {
+            return (draft_shares){0};
+        }
+        running[count++] = item;
+    }
+    int32_t free_slots = (int32_t)self->free_slots.count;
+    bool may_admit = self->waiting > 0 && free_slots > 0;
+    int32_t rows = MIN_OF(self->limits.max_rows, self->limits.max_outputs) - count - may_admit;
+    return drafts_share(running, count, (draft_room){rows, free_slots - self->waiting});
+}
+
 static void plan_running(scheduler *self, planning *pass) {
-    for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]), *next; item; item = next) {
+    int32_t index = 0;
+    for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]), *next; item; item = next, index++) {
         bool has_pages = provide_pages(self, pass, item);
         /* Read between the two: the first may preempt the next sequence, and the second may move this one. */
         next = TAILQ_NEXT(item, link);
         if (has_pages) {
-            plan_sequence_rows(self, pass, item);
+            int32_t drafts = pass->drafts.total > 0 ? provide_draft_page(self, item, pass->drafts.tokens[index]) : 0;
+            plan_sequence_rows(self, pass, item, drafts);
         }
     }
 }
@@ -250,7 +287,7 @@ static void plan_running(scheduler *self, planning *pass) {
 static bool has_room(const scheduler *self, const planning *pass) {
     return pass->plan->tokens.count < (size_t)self->limits.max_rows &&
            pass->plan->outputs.count < (size_t)self->limits.max_outputs &&
-           self->free_slots.count > pass->promised_slots && pass->missing_pages == 0;
+           self->free_slots.count > pass->promised_slots + pass->lent_slots && pass->missing_pages == 0;
 }
 
 /* A sequence starts only if all its tokens fit, and then a page is still free for each sequence that may grow. So a
@@ -283,7 +320,7 @@ static void plan_waiting(scheduler *self, planning *pass) {
             pass->promised_slots++;
         } else if (fits(self, pass, item, match)) {
             admit(self, item);
-            plan_sequence_rows(self, pass, item);
+            plan_sequence_rows(self, pass, item, 0);
         } else {
             return;
         }
@@ -301,10 +338,16 @@ static void clear_plan(step_plan *plan) {
 }
 
 bool scheduler_plan(scheduler *self, step_plan *plan) {
-    if (self->planned_steps - self->retired_steps == PLAN_STEPS_IN_FLIGHT) {
+    if (self->planned_steps - self->retired_steps == PLAN_STEPS_IN_FLIGHT || self->drafts_in_flight > 0) {
         return false;
     }
     planning pass = {.plan = plan, .record = &self->steps[self->planned_steps % PLAN_STEPS_IN_FLIGHT]};
+    if (self->speculates) {
+        pass.drafts = share_drafts(self);
+    }
+    if (pass.drafts.total > 0 && self->planned_steps > self->retired_steps) {
+        return false; /* a draft follows from the token before it */
+    }
     clear_plan(plan);
     pass.record->sequences.count = 0;
     plan_running(self, &pass);
@@ -315,6 +358,23 @@ bool scheduler_plan(scheduler *self, step_plan *plan) {
     pass.record->outputs = plan->outputs.count;
     plan->step = ++self->planned_steps;
     return true;
+}
+
+static void retire_sequence(scheduler *self, const sequence_step *step, const plan_result *results,
+                            generation_event_vec *events) {
+    sequence_step kept = sequence_accept(step, results);
+    self->drafts_in_flight -= step->drafts;
+    self->drafted_tokens += step->drafts;
+    self->accepted_tokens += kept.drafts;
+    bool ends = sequence_retire(&kept, results, events);
+    /* Only now does it have the tokens of its accepted rows, for their pages' keys. */
+    if (sequence_proves_rows(&kept, results)) {
+        prefix_cache_publish(&self->cache, kept.owner, kept.end);
+    }
+    if (ends) {
+        end_sequence(self, kept.owner);
+    }
+    release_if_unused(self, kept.owner);
 }
 
 status scheduler_retire(scheduler *self, const plan_result_vec *results, generation_event_vec *events) {
@@ -329,14 +389,8 @@ status scheduler_retire(scheduler *self, const plan_result_vec *results, generat
     size_t first_output = 0;
     VEC_EACH (step, &record->sequences) {
         const plan_result *own = results->count > 0 ? results->items + first_output : NULL;
-        if (sequence_proves_rows(step, own)) {
-            prefix_cache_publish(&self->cache, step->owner, step->end);
-        }
-        if (sequence_retire(step, own, events)) {
-            end_sequence(self, step->owner);
-        }
-        release_if_unused(self, step->owner);
-        first_output += step->scores + step->draws;
+        first_output += sequence_step_outputs(step);
+        retire_sequence(self, step, own, events);
     }
     self->retired_steps++;
     return STATUS_OK;
@@ -354,6 +408,8 @@ scheduler_counts scheduler_count(const scheduler *self) {
         .preemptions = self->preemptions,
         .prompt_tokens = self->prompt_tokens,
         .cached_tokens = self->cached_tokens,
+        .drafted_tokens = self->drafted_tokens,
+        .accepted_tokens = self->accepted_tokens,
     };
 }
 

@@ -1,6 +1,6 @@
-/* Decides what each step runs: continuous batching over paged KV, with chunked prefill, preemption by recompute and a
- * prefix cache. It also decides where adapters lie in the ranks' pool. It is a pure state machine, with no I/O, clock
- * or device. One thread at a time.
+/* Decides what each step runs: continuous batching over paged KV, with chunked prefill, preemption by recompute, a
+ * prefix cache and speculation. It also decides where adapters lie in the ranks' pool. It is a pure state machine, with
+ * no I/O, clock or device. One thread at a time.
  *
  * After every add, cancel, retire and finished load, the leader calls scheduler_next_load and then scheduler_plan, each
  * until it returns false. */
@@ -13,6 +13,11 @@
 typedef struct scheduler scheduler;
 
 typedef struct {
+    bool caches_prefixes;
+    bool speculates; /* drafts from each generation's own tokens */
+} scheduler_options;
+
+typedef struct {
     int32_t running;         /* generations that hold a slot and have not ended */
     int32_t waiting;         /* generations that wait for one or for their adapter, the preempted included */
     int32_t steps_in_flight; /* planned and not yet retired */
@@ -22,11 +27,12 @@ typedef struct {
     int32_t cached_pages; /* those of the free ones that the prefix cache keeps until they are needed */
     /* Since the start. */
     uint64_t preemptions;
-    uint64_t prompt_tokens, cached_tokens; /* of the generations that began, and of those, found in the cache */
+    uint64_t prompt_tokens, cached_tokens;    /* of the generations that began, and of those, found in the cache */
+    uint64_t drafted_tokens, accepted_tokens; /* of the steps that have retired */
 } scheduler_counts;
 
 /* The limits are those that the ranks agreed on. */
-__attribute__((returns_nonnull)) scheduler *scheduler_create(const plan_limits *limits, bool caches_prefixes);
+__attribute__((returns_nonnull)) scheduler *scheduler_create(const plan_limits *limits, scheduler_options options);
 /* Drops whatever is queued or in flight. */
 void scheduler_destroy(scheduler *self);
 
@@ -50,7 +56,8 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
 
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
  * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
- * retire or finished load, as when PLAN_STEPS_IN_FLIGHT steps are unretired. */
+ * retire or finished load, as when PLAN_STEPS_IN_FLIGHT steps are unretired, or the step before or after is one with
+ * drafts. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
 /* Retires the oldest step in flight, given one result for each of its outputs, and appends what follows from them to
  * `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */

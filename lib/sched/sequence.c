@@ -69,6 +69,7 @@ void sequence_destroy(sequence *self) {
     generation_free(&self->request);
     VEC_FREE(&self->pages);
     VEC_FREE(&self->chain);
+    predictor_free(&self->guesses);
     free(self);
 }
 
@@ -89,6 +90,12 @@ int32_t sequence_reusable_pages(const sequence *self) {
     return self->next_score < self->score_end ? 0 : (ready_rows(self) - 1) / PLAN_PAGE_TOKENS;
 }
 
+int32_t sequence_drafts_wanted(sequence *self) {
+    predictor_follow(&self->guesses, &self->request.tokens, self->total_rows);
+    bool decodes = self->planned_rows == ready_rows(self) - 1;
+    return decodes ? MIN_OF(predictor_reach(&self->guesses), self->total_rows - ready_rows(self)) : 0;
+}
+
 /* Where its next run of rows ends, given the room that the plan has left. */
 static int32_t chunk_end(const sequence *self, const step_plan *plan, const plan_limits *limits) {
     int32_t free_rows = limits->max_rows - (int32_t)plan->tokens.count;
@@ -102,7 +109,7 @@ static int32_t chunk_end(const sequence *self, const step_plan *plan, const plan
     return end;
 }
 
-static void plan_rows(const sequence *self, step_plan *plan, int32_t end) {
+static void plan_rows(const sequence *self, step_plan *plan, int32_t end, int32_t drafts) {
     plan_sequence rows = {
         .slot = self->slot,
         .position = self->planned_rows,
@@ -116,7 +123,8 @@ static void plan_rows(const sequence *self, step_plan *plan, int32_t end) {
     if (self->draws_in_flight > 0) {
         VEC_PUSH(&plan->tokens, PLAN_LAST_SAMPLE);
     } else {
-        VEC_APPEND(&plan->tokens, self->request.tokens.items + rows.position, rows.rows);
+        VEC_APPEND(&plan->tokens, self->request.tokens.items + rows.position, rows.rows - drafts);
+        VEC_APPEND(&plan->tokens, self->draft, drafts);
     }
 }
 
@@ -126,6 +134,7 @@ static int32_t plan_scores(sequence *self, step_plan *plan, int32_t end) {
         plan_output score = {
             .sequence = (int32_t)plan->sequences.count - 1,
             .row = self->next_score - self->planned_rows,
+            .slot = self->slot,
             .target = self->request.tokens.items[self->next_score + 1],
             .top_logprobs = MAX_OF(self->request.top_logprobs, 0),
             .sampling = self->request.sampling,
@@ -152,37 +161,62 @@ static void plan_slot_history(sequence *self, step_plan *plan) {
     self->history_sent = true;
 }
 
-static void plan_draw(sequence *self, step_plan *plan, int32_t end) {
+/* Follows the history of the row before. */
+static void plan_draft_history(const sequence *self, step_plan *plan, int32_t slot, int32_t token) {
+    const token_value_vec *biases = &self->request.biases;
+    VEC_PUSH(&plan->histories, (plan_history){.slot = slot, .generated_tokens = 1, .biases = (int32_t)biases->count});
+    VEC_PUSH(&plan->history_tokens, token);
+    VEC_APPEND(&plan->biases, biases->items, biases->count);
+}
+
+/* Of the token at `position`. */
+static void plan_draw(const sequence *self, step_plan *plan, int32_t position, int32_t slot) {
     const generation *request = &self->request;
-    if (self->uses_history && !self->history_sent) {
-        plan_slot_history(self, plan);
-    }
     VEC_PUSH(&plan->outputs, (plan_output){
                                  .sequence = (int32_t)plan->sequences.count - 1,
-                                 .row = end - 1 - self->planned_rows,
+                                 .row = position - 1 - self->planned_rows,
+                                 .slot = slot,
                                  .target = PLAN_DRAW,
                                  .top_logprobs = request->top_logprobs,
                                  .uses_history = self->uses_history,
-                                 .bans_stop_tokens = end - request->prompt_tokens < request->min_tokens,
+                                 .bans_stop_tokens = position - request->prompt_tokens < request->min_tokens,
                                  .sampling = request->sampling,
                              });
+}
+
+static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequence_draft draft) {
+    if (self->uses_history && (!self->history_sent || draft.tokens > 0)) {
+        plan_slot_history(self, plan);
+    }
+    plan_draw(self, plan, position, self->slot);
+    for (int32_t index = 0; index < draft.tokens; index++) {
+        if (self->uses_history) {
+            plan_draft_history(self, plan, draft.slots[index], self->draft[index]);
+        }
+        plan_draw(self, plan, position + 1 + index, self->uses_history ? draft.slots[index] : self->slot);
+    }
     self->draws_in_flight++;
 }
 
-sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits) {
+sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, sequence_draft draft) {
     int32_t end = chunk_end(self, plan, limits);
     sequence_step step = {
         .owner = self,
-        .end = end,
+        .end = end + draft.tokens,
+        .drafts = draft.tokens,
         .draws = end == ready_rows(self) && self->request.max_tokens > 0,
         .last = end == self->total_rows,
     };
-    plan_rows(self, plan, end);
+    if (draft.tokens > 0) {
+        assert(step.draws && self->steps_in_flight == 0);
+        predictor_guess(&self->guesses, &self->request.tokens, self->draft, draft.tokens);
+    }
+    plan_rows(self, plan, step.end, draft.tokens);
     step.scores = plan_scores(self, plan, end);
     if (step.draws) {
-        plan_draw(self, plan, end);
+        plan_draws(self, plan, end, draft);
     }
-    self->planned_rows = end;
+    self->planned_rows = end; /* a draft's rows count once they are accepted */
     self->steps_in_flight++;
     return step;
 }
@@ -215,25 +249,40 @@ static bool is_stop_token(const generation *request, int32_t token) {
     return stops->count > 0 && bsearch(&token, stops->items, stops->count, sizeof token, compare_tokens);
 }
 
-static bool retire_draw(const sequence_step *step, const plan_result *result, generation_event_vec *events) {
-    sequence *self = step->owner;
-    finish_reason finish = step->last ? FINISH_LENGTH : FINISH_NONE;
-    if (is_stop_token(&self->request, result->token)) {
-        finish = FINISH_STOP;
+sequence_step sequence_accept(const sequence_step *step, const plan_result *results) {
+    const sequence *self = step->owner;
+    sequence_step kept = *step;
+    kept.drafts = 0;
+    while (!self->ended && kept.drafts < step->drafts && results[kept.drafts].finite &&
+           results[kept.drafts].token == self->draft[kept.drafts] &&
+           !is_stop_token(&self->request, results[kept.drafts].token)) {
+        kept.drafts++;
     }
-    self->draws_in_flight--;
-    VEC_PUSH(&self->request.tokens, result->token);
-    report_result(self, EVENT_TOKEN, finish, result, events);
-    return finish != FINISH_NONE;
+    kept.end -= step->drafts - kept.drafts;
+    return kept;
+}
+
+int32_t sequence_step_outputs(const sequence_step *step) {
+    return step->scores + step->draws + step->drafts;
 }
 
 bool sequence_proves_rows(const sequence_step *step, const plan_result *results) {
     /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or unknown draw. */
-    bool proves = !step->owner->ended && step->scores + step->draws > 0;
-    for (int32_t output = 0; proves && output < step->scores + step->draws; output++) {
+    bool proves = !step->owner->ended && sequence_step_outputs(step) > 0;
+    for (int32_t output = 0; proves && output < sequence_step_outputs(step); output++) {
         proves = results[output].finite;
     }
     return proves;
+}
+
+static bool retire_draw(sequence *self, const plan_result *result, generation_event_vec *events) {
+    VEC_PUSH(&self->request.tokens, result->token);
+    finish_reason finish = self->request.tokens.count > (size_t)self->total_rows ? FINISH_LENGTH : FINISH_NONE;
+    if (is_stop_token(&self->request, result->token)) {
+        finish = FINISH_STOP;
+    }
+    report_result(self, EVENT_TOKEN, finish, result, events);
+    return finish != FINISH_NONE;
 }
 
 bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events) {
@@ -242,15 +291,19 @@ bool sequence_retire(const sequence_step *step, const plan_result *results, gene
     if (self->ended) {
         return false;
     }
-    for (int32_t output = 0; output < step->scores + step->draws; output++) {
+    self->draws_in_flight -= step->draws;
+    self->planned_rows += step->drafts;
+    self->history_sent &= step->drafts == 0; /* its slot has counted only the first draw */
+    for (int32_t output = 0; output < sequence_step_outputs(step); output++) {
         if (!results[output].finite) {
             report_end(self, FINISH_NOT_FINITE, events);
             return true;
         }
-        if (output == step->scores) {
-            return retire_draw(step, &results[output], events);
+        if (output < step->scores) {
+            report_result(self, EVENT_PROMPT_SCORE, FINISH_NONE, &results[output], events);
+        } else if (retire_draw(self, &results[output], events)) {
+            return true;
         }
-        report_result(self, EVENT_PROMPT_SCORE, FINISH_NONE, &results[output], events);
     }
     if (step->last) {
         report_end(self, FINISH_LENGTH, events);

@@ -8,6 +8,7 @@
 
 #include "lib/base/status.h"
 #include "lib/sched/adapters.h"
+#include "lib/sched/predictor.h"
 #include "proto/plan.h"
 
 enum { SEQUENCE_NO_SLOT = -1 };
@@ -39,18 +40,26 @@ typedef struct sequence {
     VEC(content_hash) chain; /* its start, then the keys of its first pages */
     int32_t promised_pages, published_pages;
     int32_t cached_tokens; /* found when it began */
+    /* For speculation. */
+    predictor guesses;
+    int32_t draft[PLAN_MAX_DRAFT_TOKENS]; /* in flight */
     adapter_claim adapter;
     generation request; /* its tokens grow as draws retire; its stop tokens are sorted */
 } sequence;
 
-/* A sequence's share of one step. Its outputs are the scores, then the draw. */
+/* A sequence's share of one step. Its outputs are the scores, then the draw, then one more for each draft. */
 typedef struct {
     sequence *owner;
     int32_t end; /* the position after its last row */
-    int32_t scores;
+    int32_t scores, drafts;
     bool draws;
-    bool last; /* it has the generation's last row */
+    bool last; /* it has the generation's last row, and not as a draft */
 } sequence_step;
+
+typedef struct {
+    int32_t tokens;
+    const int32_t *slots; /* [tokens] that nothing else in the step uses; read only if it uses a history */
+} sequence_draft;
 
 /* On success, takes the request's vectors and zeroes it. */
 MUST_USE status sequence_create(sequence **out, generation *request, int32_t max_context);
@@ -64,10 +73,16 @@ bool sequence_may_grow(const sequence *self);
  * those of a prompt that is yet to be scored. */
 int32_t sequence_reusable_pages(const sequence *self);
 
-/* Appends as many of its next rows as fit the plan, which has room for a row and an output. It holds the pages that it
- * needs. */
-sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits);
-/* Whether a step's results show the KV of all its rows, and of those before, to be good. Call it before retiring. */
+/* How many tokens it would draft after its next row. Lets its predictor catch up. */
+int32_t sequence_drafts_wanted(sequence *self);
+
+/* Appends as many of its next rows as fit the plan, which has room for a row and an output, and for the draft's. It
+ * holds the pages for them. One that drafts has no step in flight, and gets no other until this one retires. */
+sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, sequence_draft draft);
+int32_t sequence_step_outputs(const sequence_step *step);
+/* The step without the drafts that its results reject. The next two take that. */
+sequence_step sequence_accept(const sequence_step *step, const plan_result *results);
+/* Whether a step's results show the KV of all its rows, and of those before, to be good. */
 bool sequence_proves_rows(const sequence_step *step, const plan_result *results);
 /* Appends the events that follow from a step's results, unless it has ended. True if they end it. */
 bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events);

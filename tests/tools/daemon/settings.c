@@ -80,6 +80,8 @@ static void print_settings(const config *settings) {
                                          [LOG_LEVEL_ERROR] = "error"};
     strbuf out = {0};
     add_model(&out, settings);
+    add_number(&out, "model.quantization", settings->model.quantization == CONFIG_PRECISION_FP8);
+    add_number(&out, "model.kv_dtype", settings->model.kv_dtype == CONFIG_PRECISION_FP8);
     add_address(&out, "server.listen", settings->server.listen);
     add_number(&out, "server.allow_anonymous", settings->server.allow_anonymous);
     add_number(&out, "server.max_body_mb", settings->server.max_body_mb);
@@ -89,6 +91,8 @@ static void print_settings(const config *settings) {
     add_number(&out, "scheduler.max_batch_tokens", settings->scheduler.max_batch_tokens);
     add_number(&out, "scheduler.kv_cache_mb", settings->scheduler.kv_cache_mb);
     add_number(&out, "scheduler.prefix_cache", settings->scheduler.prefix_cache);
+    add_text(&out, "scheduler.speculation",
+             settings->scheduler.speculation == CONFIG_SPECULATION_NGRAM ? "ngram" : "off");
     add_adapters(&out, settings);
     printf("{\n%s\"log.level\": \"%s\"\n}\n", out.ptr, levels[settings->log.level]);
     strbuf_free(&out);

@@ -14,7 +14,8 @@
 static int32_t tokens[] = {5, PLAN_LAST_SAMPLE, INT32_MAX}, pages[] = {9, 8}, stop_tokens[] = {2};
 static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
 static plan_sequence sequences[] = {{1, 0, 2, 1, 7}, {0, 31, 1, 1, PLAN_NO_ADAPTER}};
-static plan_output outputs[] = {{0, 1, PLAN_DRAW, -1, true, false, SAMPLING}, {1, 0, 17, 20, false, true, SAMPLING}};
+static plan_output outputs[] = {{0, 1, 5, PLAN_DRAW, -1, true, false, SAMPLING},
+                                {1, 0, 3, 17, 20, false, true, SAMPLING}};
 static plan_history histories[] = {{1, 1, 0, 0, 2}};
 static generation_event events[] = {
     {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64},
@@ -33,8 +34,8 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_PLAN, .plan = {1ull << 40, VEC_OF(sequences), VEC_OF(tokens), VEC_OF(pages), VEC_OF(outputs),
                             VEC_OF(histories), VEC_OF(stop_tokens), VEC_OF(biases)}},
     {.type = MESSAGE_STOP},
-    {MESSAGE_SETTINGS, .settings = {1,  2,  3,         4,         5,          true, true,        6,    7,  8, 9,
-                                    10, 11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12,   {[31] = 13}, true, 14, 15}},
+    {MESSAGE_SETTINGS, .settings = {1,  2,  3,         4,         5,          true, true,        6,    7,    8,  9,
+                                    10, 11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12,   {[31] = 13}, true, true, 14, 15}},
     {MESSAGE_SUBMIT, .request = {1ull << 50,
                                  VEC_OF(tokens),
                                  2,
@@ -51,7 +52,7 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_CANCEL, .id = 0x0807060504030201},
     {MESSAGE_HEARTBEAT, .heartbeat = {1, 2, 3, true, {"idle", 4}, 5, true}},
     {MESSAGE_READY, .ready = {{1, 2, 3, 4, 5, 11}, 6, 7, 8, {{"cpu", 3}, 9, 10}, 12}},
-    {MESSAGE_REPORT, .report = {1, 2, 3, 4, 5, VEC_OF(events), 6, 7, 8}},
+    {MESSAGE_REPORT, .report = {1, 2, 3, 4, 5, VEC_OF(events), 6, 7, 8, 9, 10}},
     {MESSAGE_FAILURE, .failure = {true, {"loading", 7}, {"no disk", 7}}},
     {MESSAGE_DEVICES, .devices = VEC_OF(devices)},
     {MESSAGE_FETCH, .fetch = {{{1, [31] = 2}}, 3, 1ull << 40}},

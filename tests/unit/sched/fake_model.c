@@ -7,13 +7,13 @@
 #define require(condition) ((condition) ? (void)0 : ck_abort_msg("the plan breaks the rule %s", #condition))
 
 typedef struct {
-    uint64_t digest;
+    uint64_t digest, biases;
     bool stops[FAKE_VOCAB];
 } fake_history;
 
 typedef struct {
-    int32_t last_sample, next_position, last_page;
-    uint64_t last_step;
+    int32_t last_sample, next_position, last_page; /* the last two after its accepted rows */
+    uint64_t last_step, drawing_step;
     bool has_history, poisoned;
     fake_history history;
 } fake_slot;
@@ -45,6 +45,10 @@ struct fake_model {
 uint64_t fake_mix(uint64_t state, uint64_t value) {
     state = (state ^ value) * 0x9e3779b97f4a7c15U + 1;
     return state ^ state >> 29;
+}
+
+int32_t fake_loop_token(uint64_t seed, int32_t position) {
+    return (int32_t)((seed % FAKE_VOCAB + (uint64_t)position % FAKE_LOOP_TOKENS) % FAKE_VOCAB);
 }
 
 fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period) {
@@ -106,12 +110,21 @@ static const content_hash *use_adapter(fake_model *self, int32_t first_unit) {
     return &load->adapter;
 }
 
-static fake_history make_history(const plan_history *sizes, const int32_t *tokens, const int32_t *stop_tokens,
-                                 const token_value *biases) {
-    fake_history history = {.digest = sizes->prompt_tokens};
-    for (int32_t index = 0; index < sizes->biases; index++) {
-        history.digest = fake_mix(history.digest, biases[index].token + (uint64_t)biases[index].value * FAKE_VOCAB);
+static uint64_t digest_biases(const token_value *biases, int32_t count) {
+    uint64_t digest = 0;
+    for (int32_t index = 0; index < count; index++) {
+        digest = fake_mix(digest, biases[index].token + (uint64_t)biases[index].value * FAKE_VOCAB);
     }
+    return digest;
+}
+
+/* One without a prompt goes on from `history`. */
+static fake_history make_history(fake_history history, const plan_history *sizes, const int32_t *tokens,
+                                 const int32_t *stop_tokens, const token_value *biases) {
+    if (sizes->prompt_tokens > 0) {
+        history = (fake_history){.digest = sizes->prompt_tokens};
+    }
+    history.biases = digest_biases(biases, sizes->biases);
     for (int32_t index = 0; index < sizes->prompt_tokens + sizes->generated_tokens; index++) {
         history.digest = fake_mix(history.digest, tokens[index]);
     }
@@ -122,12 +135,17 @@ static fake_history make_history(const plan_history *sizes, const int32_t *token
 }
 
 /* As in a real model, a history matters only to an output with a penalty, a bias or a ban. */
-static int32_t draw(uint64_t logits, const plan_output *output, fake_history *history) {
-    uint64_t noise = fake_mix(fake_mix(logits, output->sampling.seed), output->sampling.choice);
-    if (!output->uses_history) {
-        return (int32_t)(noise % FAKE_VOCAB);
+static int32_t draw(uint64_t logits, int32_t position, const plan_output *output, fake_history *history) {
+    const sampling_params *sampling = &output->sampling;
+    uint64_t noise = fake_mix(fake_mix(logits, sampling->seed), sampling->choice);
+    if (output->uses_history) {
+        noise = fake_mix(fake_mix(noise, history->digest), history->biases);
     }
-    int32_t token = (int32_t)(fake_mix(noise, history->digest) % FAKE_VOCAB);
+    bool loops = sampling->temperature > 0 && (noise >> 16) % (uint64_t)sampling->temperature != 0;
+    int32_t token = loops ? fake_loop_token(sampling->seed, position) : (int32_t)(noise % FAKE_VOCAB);
+    if (!output->uses_history) {
+        return token;
+    }
     while (output->bans_stop_tokens && history->stops[token]) {
         token = (token + 1) % FAKE_VOCAB;
     }
@@ -135,13 +153,13 @@ static int32_t draw(uint64_t logits, const plan_output *output, fake_history *hi
     return token;
 }
 
-static plan_result make_result(const fake_model *self, uint64_t logits, const plan_output *output,
+static plan_result make_result(const fake_model *self, uint64_t logits, int32_t position, const plan_output *output,
                                fake_history *history) {
     if (self->poison_period && logits % self->poison_period == 0) {
         return (plan_result){.finite = false};
     }
     plan_result result = {.finite = true, .top_count = MAX_OF(output->top_logprobs, 0)};
-    result.token = output->target == PLAN_DRAW ? draw(logits, output, history) : output->target;
+    result.token = output->target == PLAN_DRAW ? draw(logits, position, output, history) : output->target;
     result.logprob = output->top_logprobs < 0 ? 0 : -(float)(fake_mix(logits, result.token) % 100000);
     for (int32_t rank = 0; rank < result.top_count; rank++) {
         result.top[rank] = (token_value){(int32_t)(fake_mix(logits, rank) % FAKE_VOCAB), (float)-rank};
@@ -175,8 +193,6 @@ static void claim(fake_model *self, const plan_sequence *rows, const int32_t *pa
         require(slot->last_step <= self->collected && rows->position % PLAN_PAGE_TOKENS == 0);
         *slot = (fake_slot){.last_sample = PLAN_LAST_SAMPLE};
     }
-    slot->next_position = rows->position + rows->rows;
-    slot->last_page = pages[rows->page_count - 1];
     slot->last_step = self->submitted;
     for (int32_t index = 0; index < rows->page_count; index++) {
         require(pages[index] >= 0 && pages[index] < self->limits.kv_pages);
@@ -209,13 +225,20 @@ static void claim_all(fake_model *self, const step_plan *plan) {
 static void set_histories(fake_model *self, const step_plan *plan) {
     size_t tokens = 0;
     size_t biases = 0;
+    fake_history history = {0};
     for (size_t index = 0; index < plan->histories.count; index++) {
         const plan_history *sizes = &plan->histories.items[index];
         fake_slot *slot = &self->slots[sizes->slot];
+        if (sizes->prompt_tokens == 0) {
+            /* It is borrowed, so no sequence may go on in it. */
+            require(index > 0 && slot->last_step <= self->collected);
+            *slot = (fake_slot){.last_step = self->submitted};
+        }
         require(slot->last_step == self->submitted);
         const int32_t *first = plan->history_tokens.items + tokens;
         int32_t count = sizes->prompt_tokens + sizes->generated_tokens;
-        slot->history = make_history(sizes, first, first + count, sizes->biases ? plan->biases.items + biases : NULL);
+        slot->history = history =
+            make_history(history, sizes, first, first + count, sizes->biases ? plan->biases.items + biases : NULL);
         slot->has_history = true;
         tokens += count + sizes->stop_tokens;
         biases += sizes->biases;
@@ -224,7 +247,7 @@ static void set_histories(fake_model *self, const step_plan *plan) {
 }
 
 static void prove_pages(fake_model *self, const plan_sequence *rows, const int32_t *pages, int32_t salt) {
-    for (int32_t index = 0; index < (rows->position + rows->rows) / PLAN_PAGE_TOKENS; index++) {
+    for (int32_t index = 0; index < self->slots[rows->slot].next_position / PLAN_PAGE_TOKENS; index++) {
         fake_page *page = &self->pages[pages[index]];
         require(page->proving_step == 0 || page->salt == salt);
         if (page->proving_step == 0 && !self->slots[rows->slot].poisoned) {
@@ -234,12 +257,27 @@ static void prove_pages(fake_model *self, const plan_sequence *rows, const int32
     }
 }
 
+/* Draws in one slot race, as they do on a device. */
+static plan_result run_output(fake_model *self, uint64_t logits, int32_t position, const plan_output *output) {
+    require(output->slot >= 0 && output->slot < self->limits.max_sequences);
+    fake_slot *slot = &self->slots[output->slot];
+    bool races = slot->drawing_step == self->submitted;
+    require(slot->last_step == self->submitted && (!output->uses_history || (slot->has_history && !races)));
+    plan_result result = make_result(self, logits, position, output, &slot->history);
+    if (output->target == PLAN_DRAW) {
+        slot->last_sample = races ? PLAN_LAST_SAMPLE : result.token;
+        slot->drawing_step = self->submitted;
+    }
+    return result;
+}
+
 /* Runs one sequence's rows, and appends the results of those of the plan's next outputs that are its own. */
 static void run_sequence(fake_model *self, const step_plan *plan, int32_t index, const int32_t *tokens,
                          const int32_t *pages, plan_result_vec *results) {
     const plan_sequence *rows = &plan->sequences.items[index];
     fake_slot *slot = &self->slots[rows->slot];
     size_t first_output = results->count;
+    int32_t good_rows = rows->rows; /* those before the first rejected draft */
     uint64_t logits = first_logits(use_adapter(self, rows->adapter));
     for (int32_t position = 0; position < rows->position; position++) {
         logits = fake_mix(logits, *cell_at(self, pages, position));
@@ -254,15 +292,16 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         if (!output || output->sequence != index || output->row != row) {
             continue;
         }
-        require(!output->uses_history || slot->has_history);
-        plan_result result = make_result(self, logits, output, &slot->history);
+        plan_result result = run_output(self, logits, rows->position + row + 1, output);
         VEC_PUSH(results, result);
-        slot->poisoned |= !result.finite;
-        if (output->target == PLAN_DRAW) {
-            require(row == rows->rows - 1);
-            slot->last_sample = result.token;
+        slot->poisoned |= !result.finite && row < good_rows;
+        if (output->target == PLAN_DRAW && row + 1 < good_rows) {
+            require(rows->rows <= 1 + PLAN_MAX_DRAFT_TOKENS && self->collected + 1 == self->submitted);
+            good_rows = result.finite && result.token == tokens[row + 1] ? good_rows : row + 1;
         }
     }
+    slot->next_position = rows->position + good_rows;
+    slot->last_page = pages[(slot->next_position - 1) / PLAN_PAGE_TOKENS];
     if (results->count > first_output) {
         prove_pages(self, rows, pages, plan->outputs.items[first_output].sampling.top_k);
     }
@@ -308,15 +347,15 @@ static void expect_draws(const fake_model *self, const generation *request, uint
     int32_t length = (int32_t)request->tokens.count;
     plan_history sizes = {0, request->prompt_tokens, length - request->prompt_tokens,
                           (int32_t)request->stop_tokens.count, (int32_t)request->biases.count};
-    fake_history history =
-        make_history(&sizes, request->tokens.items, request->stop_tokens.items, request->biases.items);
+    fake_history history = make_history((fake_history){0}, &sizes, request->tokens.items, request->stop_tokens.items,
+                                        request->biases.items);
     const sampling_params *sampling = &request->sampling;
     plan_output output = {.target = PLAN_DRAW, .top_logprobs = request->top_logprobs, .sampling = *sampling};
     output.uses_history = sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 ||
                           sampling->frequency_penalty != 0 || sizes.biases > 0 || request->min_tokens > 0;
     for (finish_reason finish = FINISH_NONE; finish == FINISH_NONE;) {
         output.bans_stop_tokens = length - request->prompt_tokens < request->min_tokens;
-        plan_result result = make_result(self, logits, &output, &history);
+        plan_result result = make_result(self, logits, length, &output, &history);
         if (!expect_result(request, EVENT_TOKEN, &result, events)) {
             return;
         }
@@ -337,7 +376,7 @@ void fake_model_expect(const fake_model *self, const generation *request, genera
         int32_t token = request->tokens.items[position];
         if (scores && position > 0) {
             plan_output output = {.target = token, .top_logprobs = MAX_OF(request->top_logprobs, 0)};
-            plan_result result = make_result(self, logits, &output, &(fake_history){0});
+            plan_result result = make_result(self, logits, (int32_t)position, &output, &(fake_history){0});
             if (!expect_result(request, EVENT_PROMPT_SCORE, &result, events)) {
                 return;
             }

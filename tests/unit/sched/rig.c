@@ -38,6 +38,14 @@ generation rig_salted(generation request, int32_t salt) {
     return request;
 }
 
+generation rig_looping(generation request, int32_t stray_period) {
+    request.sampling.temperature = (float)stray_period;
+    for (int32_t position = 0; position < request.prompt_tokens; position++) {
+        request.tokens.items[position] = fake_loop_token(request.sampling.seed, position);
+    }
+    return request;
+}
+
 generation rig_continuing(generation request, const rig *self, uint64_t id, size_t tokens) {
     const int32_vec *earlier = &self->clients.items[id].request.tokens;
     tokens = MIN_OF(tokens, request.tokens.count);
@@ -70,18 +78,18 @@ static void audit(const rig *self) {
     }
 }
 
-static rig open_rig(const plan_limits *limits, uint64_t poison_period, bool caches) {
-    return (rig){.scheduler = scheduler_create(limits, caches),
-                 .model = fake_model_create(limits, poison_period),
-                 .caches = caches};
+rig rig_open_with(plan_limits limits, uint64_t poison_period, scheduler_options options) {
+    return (rig){.scheduler = scheduler_create(&limits, options),
+                 .model = fake_model_create(&limits, poison_period),
+                 .caches = options.caches_prefixes};
 }
 
 rig rig_open(plan_limits limits, uint64_t poison_period) {
-    return open_rig(&limits, poison_period, true);
+    return rig_open_with(limits, poison_period, (scheduler_options){.caches_prefixes = true});
 }
 
 rig rig_open_without_cache(plan_limits limits, uint64_t poison_period) {
-    return open_rig(&limits, poison_period, false);
+    return rig_open_with(limits, poison_period, (scheduler_options){0});
 }
 
 void rig_close(rig *self) {

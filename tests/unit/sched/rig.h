@@ -32,9 +32,12 @@ generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens)
 /* These change a request and return it. Adapters and salts are numbered from 1. */
 generation rig_adapted(generation request, int32_t adapter, int32_t units);
 generation rig_salted(generation request, int32_t salt);
+/* Its prompt and draws follow the fake model's loop, and about one draw in `stray_period` leaves it. */
+generation rig_looping(generation request, int32_t stray_period);
 /* Its first tokens become those that client `id` has so far, as many as both have and at most `tokens`. */
 generation rig_continuing(generation request, const rig *self, uint64_t id, size_t tokens);
 
+rig rig_open_with(plan_limits limits, uint64_t poison_period, scheduler_options options);
 rig rig_open(plan_limits limits, uint64_t poison_period);
 rig rig_open_without_cache(plan_limits limits, uint64_t poison_period);
 /* Runs to the end, and proves that every generation ended and every page came back. */

@@ -55,10 +55,11 @@ static double step(leader *self) {
     for (adapter_load load; scheduler_next_load(self->schedule, &load);) {
         failed |= scheduler_finish_load(self->schedule, &load.adapter, true) != STATUS_OK;
     }
-    if (scheduler_plan(self->schedule, &self->plan)) {
+    bool planned = scheduler_plan(self->schedule, &self->plan);
+    if (planned) {
         self->outputs[(self->plan.step - 1) % PLAN_STEPS_IN_FLIGHT] = self->plan.outputs.count;
     }
-    if (scheduler_count(self->schedule).steps_in_flight == PLAN_STEPS_IN_FLIGHT || self->plan.sequences.count == 0) {
+    if (scheduler_count(self->schedule).steps_in_flight == PLAN_STEPS_IN_FLIGHT || !planned) {
         self->results.count = self->outputs[self->retired++ % PLAN_STEPS_IN_FLIGHT];
         self->events.count = 0;
         failed |= scheduler_retire(self->schedule, &self->results, &self->events) != STATUS_OK;
@@ -82,9 +83,16 @@ static int compare_times(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
+static void leader_free(leader *self) {
+    VEC_FREE(&self->results);
+    VEC_FREE(&self->events);
+    step_plan_free(&self->plan);
+    scheduler_destroy(self->schedule);
+}
+
 static void run(double *times, const workload *work) {
     plan_limits limits = {work->running, MAX_ROWS, work->running, 16384, work->kv_pages, 3200};
-    leader self = {.schedule = scheduler_create(&limits, true)};
+    leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.caches_prefixes = true})};
     for (int32_t output = 0; output < work->running; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});
     }
@@ -96,10 +104,7 @@ static void run(double *times, const workload *work) {
         }
         times[index] = step(&self);
     }
-    VEC_FREE(&self.results);
-    VEC_FREE(&self.events);
-    step_plan_free(&self.plan);
-    scheduler_destroy(self.schedule);
+    leader_free(&self);
 }
 
 /* Each step counts with its better time of two runs, since a busy machine can only lengthen it. */
@@ -141,12 +146,51 @@ START_TEST(a_step_costs_in_proportion_to_its_sequences_and_pages) {
 }
 END_TEST
 
+/* Its draws are all one token. So is its prompt, so that all hashes are equal, or else no token of it comes twice. */
+static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
+    plan_limits limits = {8, MAX_ROWS, 8, 1 << 18, 1 << 13, 0};
+    leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.speculates = true})};
+    for (int32_t output = 0; output < limits.max_outputs; output++) {
+        VEC_PUSH(&self.results, (plan_result){.finite = true});
+    }
+    generation request = rig_request(0, prompt_tokens, 64);
+    for (int32_t position = 0; position < prompt_tokens; position++) {
+        request.tokens.items[position] = repeats ? 0 : position;
+    }
+    ck_assert(!scheduler_add(self.schedule, &request));
+    double worst = step(&self);
+    while (scheduler_count(self.schedule).running > 0) {
+        double time = step(&self);
+        worst = MAX_OF(worst, time);
+    }
+    ck_assert_uint_gt(scheduler_count(self.schedule).accepted_tokens, 0);
+    leader_free(&self);
+    return worst;
+}
+
+static double measure_drafting(int32_t prompt_tokens, bool repeats) {
+    double best = worst_drafting_step(prompt_tokens, repeats);
+    for (int attempt = 0; attempt < 4; attempt++) {
+        double again = worst_drafting_step(prompt_tokens, repeats);
+        best = MIN_OF(best, again);
+    }
+    printf("drafts from %6d %-28s worst %6.1f us\n", prompt_tokens, repeats ? "equal tokens" : "distinct tokens", best);
+    fflush(stdout);
+    return best;
+}
+
+START_TEST(equal_hashes_do_not_slow_the_search_for_drafts) {
+    ck_assert_double_lt(measure_drafting(1 << 17, true), 4 * measure_drafting(1 << 17, false));
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("scheduler cost");
     TCase *tests = tcase_create("timed");
     tcase_set_timeout(tests, 120);
     tcase_add_test(tests, a_step_costs_nothing_for_the_queue_or_the_size_of_the_pool);
     tcase_add_test(tests, a_step_costs_in_proportion_to_its_sequences_and_pages);
+    tcase_add_test(tests, equal_hashes_do_not_slow_the_search_for_drafts);
     suite_add_tcase(suite, tests);
     return suite;
 }

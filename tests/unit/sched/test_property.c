@@ -1,5 +1,5 @@
-/* Random limits, arrivals, shared prompts, adapters, cancellations and pacing. The rig and the fake model hold most of
- * the assertions. A failure names its loop index, which is the seed. */
+/* Random limits, arrivals, shared prompts, adapters, drafts, cancellations and pacing. The rig and the fake model hold
+ * most of the assertions. A failure names its loop index, which is the seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/unit.h"
@@ -117,6 +117,7 @@ static void arrive(rig *test, uint64_t *state, const plan_limits *limits, bool c
     bool grows = crowded && !one_in(state, 5);
     generation request = (grows ? pick_growing_request : pick_request)(state, limits->max_context);
     request = pick_identity(state, request, limits);
+    request = one_in(state, 3) ? request : rig_looping(request, pick(state, 2, 40));
     bool is_related = test->clients.count > 0 && !one_in(state, 3);
     rig_add(test, is_related ? pick_relative(state, request, test, limits->max_context) : request);
 }
@@ -147,7 +148,7 @@ static void disturb(rig *test, uint64_t *state) {
 }
 
 typedef struct {
-    uint64_t preemptions, cached_tokens, loads;
+    uint64_t preemptions, cached_tokens, loads, accepted_drafts, rejected_drafts;
 } tally;
 
 static void run_seed(uint64_t seed, tally *total) {
@@ -155,7 +156,8 @@ static void run_seed(uint64_t seed, tally *total) {
     bool crowded = seed % 2;
     plan_limits limits = crowded ? pick_crowded_limits(&state) : pick_limits(&state);
     limits.adapter_units = one_in(&state, 3) ? 0 : pick(&state, 1, 40);
-    rig test = (one_in(&state, 6) ? rig_open_without_cache : rig_open)(limits, one_in(&state, 3) ? 200 : 0);
+    scheduler_options options = {.caches_prefixes = !one_in(&state, 6), .speculates = seed % 3 > 0};
+    rig test = rig_open_with(limits, one_in(&state, 3) ? 200 : 0, options);
     int32_t arrival_period = pick(&state, 1, crowded ? 10 : 60);
     int32_t disturbance_period = pick(&state, 20, 400);
     int32_t load_period = pick(&state, 1, 50);
@@ -173,6 +175,8 @@ static void run_seed(uint64_t seed, tally *total) {
     scheduler_counts counts = scheduler_count(test.scheduler);
     total->preemptions += counts.preemptions;
     total->cached_tokens += counts.cached_tokens;
+    total->accepted_drafts += counts.accepted_tokens;
+    total->rejected_drafts += counts.drafted_tokens - counts.accepted_tokens;
     total->loads += test.loads_begun;
     rig_close(&test);
 }
@@ -182,13 +186,15 @@ START_TEST(every_request_gets_what_it_gets_alone) {
 }
 END_TEST
 
-START_TEST(the_seeds_reach_page_pressure_cache_hits_and_evictions) {
+START_TEST(the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts) {
     tally total = {0};
     for (uint64_t seed = 0; seed < SOME_SEEDS; seed++) {
         run_seed(seed, &total);
     }
     ck_assert_uint_gt(total.preemptions, 100);
     ck_assert_uint_gt(total.cached_tokens, 5000);
+    ck_assert_uint_gt(total.accepted_drafts, 5000);
+    ck_assert_uint_gt(total.rejected_drafts, 2000);
     ck_assert_uint_gt(total.loads, SOME_SEEDS * (uint64_t)ADAPTERS);
 }
 END_TEST
@@ -204,7 +210,7 @@ START_TEST(nobody_starves_under_endless_traffic) {
                           .max_context = 128,
                           .kv_pages = pick(&state, 12, 64),
                           .adapter_units = pick(&state, 8, 20)};
-    rig test = rig_open(limits, 0);
+    rig test = rig_open_with(limits, 0, (scheduler_options){.caches_prefixes = true, .speculates = _i % 2});
     size_t oldest = 0;
     int32_vec arrivals = {0}; /* the round of each, by id */
     VEC_RESERVE(&arrivals, CLIENTS);
@@ -213,6 +219,7 @@ START_TEST(nobody_starves_under_endless_traffic) {
             int32_t adapter = one_in(&state, 20) ? pick(&state, 3, ADAPTERS) : pick(&state, 1, 2);
             int32_t units = adapter <= 2 ? limits.adapter_units / 2 : units_of(adapter, &limits);
             generation request = rig_request(pick(&state, 0, 3), pick(&state, 1, 100), pick(&state, 1, MAX_TOKENS));
+            request = one_in(&state, 2) ? request : rig_looping(request, 20);
             rig_add(&test, one_in(&state, 10) ? request : rig_adapted(request, adapter, units));
             VEC_PUSH(&arrivals, round);
         }
@@ -236,7 +243,7 @@ Suite *unit_suite(void) {
     TCase *tests = tcase_create("seeded");
     tcase_set_timeout(tests, 120);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone, 0, seeds);
-    tcase_add_test(tests, the_seeds_reach_page_pressure_cache_hits_and_evictions);
+    tcase_add_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts);
     tcase_add_loop_test(tests, nobody_starves_under_endless_traffic, 0, seeds / 10);
     suite_add_tcase(suite, tests);
     return suite;
