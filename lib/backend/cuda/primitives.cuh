@@ -101,6 +101,11 @@ __device__ inline void copy_async(void *to, const void *from, bool valid) {
                  : "memory");
 }
 
+/* For what every block reads. */
+__device__ inline void copy_async_through_l1(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 __device__ inline void wait_for_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }

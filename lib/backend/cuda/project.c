@@ -42,8 +42,16 @@ static project_op bare(project_op op) {
 static status multiply_adapted(backend *self, const project_op *op, const product_rows *in, rounded_rows rounded) {
     project_op product = bare(*op);
     product.bias = NULL;
+    /* The library's kernels empty the cache, and let nothing overlap them. After them, expanding at least overlaps
+     * shrinking. A streaming product does neither, and hides its own start behind the shrinking. */
+    bool is_streamed = in->rows <= BACKEND_STREAMED_ROWS;
+    if (!is_streamed) {
+        TRY(multiply(self, &product, in->rows, rounded));
+    }
     CUDA_TRY(launch_shrink(op, in->rows, NULL, in->adapted, in->shrunk, &self->queue));
-    TRY(multiply(self, &product, in->rows, rounded));
+    if (is_streamed) {
+        TRY(multiply(self, &product, in->rows, rounded));
+    }
     CUDA_TRY((in->rows <= FEW_EXPANDED_ROWS ? launch_expand_few : launch_expand_many)(op, product.out, in->adapted,
                                                                                       in->shrunk, &self->queue));
     return STATUS_OK;

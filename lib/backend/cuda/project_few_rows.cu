@@ -13,6 +13,7 @@ constexpr int DEPTH = 4; /* loads of each of its two weight rows that a thread h
 template <int GROUPS, bool FP8, bool NORM>
 __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
     few_rows(project_op op, int rows, const batch_output *gather) {
+    static_assert(GROUPS == 1 || !NORM);
     constexpr int ROUND = WARPS * DEPTH * QUAD;
     __shared__ float of_warp[WARPS][GROUPS * GROUP][TILE + 1]; /* the last is of the input's squares */
     let_next_kernel_start();
@@ -27,9 +28,9 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
     auto load_weights = [&](int base) {
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
-            int at = base + d * QUAD;
-            weights[d][0] = at < loads ? load_streaming(top_row + at) : uint4{};
-            weights[d][1] = at < loads ? load_streaming(bottom_row + at) : uint4{};
+            int at = min(base + d * QUAD, loads - 1);
+            weights[d][0] = load_streaming(top_row + at);
+            weights[d][1] = load_streaming(bottom_row + at);
         }
     };
     load_weights(first);
@@ -42,15 +43,23 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
     }
     wait_for_inputs();
 
-    float sums[GROUPS][4] = {}, squares[GROUPS][4] = {};
+    float sums[GROUPS][4] = {};
+    quad_sum squares;
     for (int base = first; base - in_quad < loads; base += ROUND) {
 #pragma unroll
         for (int i = 0; i < DEPTH * GROUPS; i++) {
-            int d = i / GROUPS, g = i % GROUPS, at = base + d * QUAD;
-            input_span<FP8, NORM>(op, inputs[g], at, at < loads, squares[g])
-                .multiply_into(sums[g], weights[d][0], weights[d][1]);
+            int d = i / GROUPS, g = i % GROUPS;
+            input_span<FP8, NORM> x;
+            x.load(op, inputs[g], base + d * QUAD, squares);
+#pragma unroll
+            for (int v = 0; v < x.VECTORS; v++) {
+                mma_vectors(sums[g], weights_of<FP8>(weights[d][0], v), weights_of<FP8>(weights[d][1], v),
+                            x.vectors[v]);
+            }
         }
-        load_weights(base + ROUND);
+        if (base + ROUND - in_quad < loads) {
+            load_weights(base + ROUND);
+        }
     }
 
     int row = min((int)threadIdx.x / TILE, rows - 1), column = threadIdx.x % TILE;
@@ -62,9 +71,9 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
         for (int i = 0; i < 4; i++) {
             of_warp[warp][g * GROUP + 2 * in_quad + i % 2][quad + i / 2 * TILE / 2] = sums[g][i];
         }
-        if (holds_diagonal()) {
-            of_warp[warp][g * GROUP + quad][TILE] = diagonal_of(squares[g], false);
-        }
+    }
+    if (squares.is_mine()) {
+        of_warp[warp][quad][TILE] = squares.value();
     }
     __syncthreads();
     float y = 0, all_squares = 0;

@@ -12,6 +12,8 @@ enum {
     /* So few rows, such as a token and its drafts, attend faster as decodes, which split a long context. */
     SHORT_SEQUENCE_ROWS = 8,
     MAX_SHORT_ROWS = 256,
+    /* Few rows of one adapter are spread over more tiles than they need, so as to reach more of the device. */
+    LEAST_ADAPTER_TILES = 32,
     ARRAY_ALIGN_BYTES = 16,
 };
 
@@ -99,12 +101,12 @@ static int32_t group_by_adapter(staging *self, adapter_tile *tiles, int32_t coun
         self->sort_keys[i] = (uint64_t)self->rows[outputs ? outputs[i].row : i].adapter << 32 | (uint32_t)i;
     }
     qsort(self->sort_keys, count, sizeof *self->sort_keys, compare_keys);
-    int32_t made = 0;
+    int32_t made = 0, places = MAX_OF(DIVIDE_UP(count, LEAST_ADAPTER_TILES), 2);
     for (int32_t i = 0; i < count; made++) {
         adapter_tile *tile = &tiles[made];
         tile->adapter = (int32_t)(self->sort_keys[i] >> 32);
         for (int32_t place = 0; place < ADAPTER_TILE_ROWS; place++) {
-            bool belongs = i < count && (int32_t)(self->sort_keys[i] >> 32) == tile->adapter;
+            bool belongs = place < places && i < count && (int32_t)(self->sort_keys[i] >> 32) == tile->adapter;
             tile->rows[place] = belongs ? (int32_t)(self->sort_keys[i++] & UINT32_MAX) : -1;
         }
     }
@@ -135,13 +137,14 @@ staging_shape staging_decode_shape(const staging *self, int32_t rows, bool adapt
 staging_shape staging_largest_shape(const staging *self) {
     const backend_limits *most = &self->limits;
     int32_t tiles = most->max_sequences + most->max_rows / PREFILL_TILE_ROWS, adapted = most->max_adapter_rank > 0;
-    return (staging_shape){.rows = most->max_rows,
-                           .outputs = most->max_outputs,
-                           .items = most->max_sequences + MAX_SHORT_ROWS + self->wave_items,
-                           .tiles = tiles,
-                           .attended_tiles = tiles,
-                           .row_adapter_tiles = adapted * (most->max_sequences + most->max_rows / ADAPTER_TILE_ROWS),
-                           .output_adapter_tiles = adapted * most->max_outputs};
+    return (staging_shape){
+        .rows = most->max_rows,
+        .outputs = most->max_outputs,
+        .items = most->max_sequences + MAX_SHORT_ROWS + self->wave_items,
+        .tiles = tiles,
+        .attended_tiles = tiles,
+        .row_adapter_tiles = adapted * (most->max_sequences + most->max_rows / ADAPTER_TILE_ROWS + LEAST_ADAPTER_TILES),
+        .output_adapter_tiles = adapted * most->max_outputs};
 }
 
 typedef struct {

@@ -18,42 +18,54 @@ template <int TILE> struct weight_tile {
     }
 };
 
-/* The input that meets one 16-byte load of weights, which holds twice as many of them in FP8. */
-template <bool FP8, bool NORM> struct input_span {
-    static constexpr int VECTORS = FP8 ? 2 : 1;
-    uint4 x[VECTORS];
+/* The sum of products over each quad's vectors, by the tensor cores. They multiply every quad's `a` by every quad's
+ * `b`, half of it in each of two bands of rows, and only the diagonals are kept. */
+struct quad_sum {
+    float top[4] = {}, bottom[4] = {};
 
-    /* Adds each quad's squares to its element on the diagonal of `squares`. */
-    __device__ input_span(const project_op &op, const uint4 *row, int at, bool within, float (&squares)[4]) {
-#pragma unroll
-        for (int v = 0; v < VECTORS; v++) {
-            x[v] = within ? row[at * VECTORS + v] : uint4{};
-            if (NORM) {
-                mma_vectors(squares, x[v], {}, x[v]);
-                x[v] = multiply(x[v], within ? ((const uint4 *)op.norm)[at * VECTORS + v] : uint4{});
-            }
-            x[v] = FP8 ? scale_vector(x[v], HALF_GAP) : x[v];
-        }
+    __device__ void add(uint4 a, uint4 b) {
+        mma(top, a, b.x, b.z);
+        mma(bottom, a, b.y, b.w);
     }
 
-    __device__ void multiply_into(float (&sums)[4], uint4 top, uint4 bottom) const {
-        if constexpr (FP8) {
-            mma_vectors(sums, widen(uint2{top.x, top.y}), widen(uint2{bottom.x, bottom.y}), x[0]);
-            mma_vectors(sums, widen(uint2{top.z, top.w}), widen(uint2{bottom.z, bottom.w}), x[1]);
-        } else {
-            mma_vectors(sums, top, bottom, x[0]);
-        }
+    /* One lane of each quad has its value. */
+    __device__ static bool is_mine() {
+        return threadIdx.x % QUAD == threadIdx.x % WARP / QUAD / 2;
+    }
+
+    __device__ float value() const {
+        return threadIdx.x / QUAD % 2 ? top[1] + bottom[3] : top[0] + bottom[2];
     }
 };
 
-/* Whether this lane holds element [quad, quad] of an mma's result, and that element. */
-__device__ inline bool holds_diagonal() {
-    return threadIdx.x % QUAD == threadIdx.x % WARP / QUAD / 2;
+/* 16-byte loads in a row of the weight. */
+__host__ __device__ inline int weight_loads(const matrix &weight) {
+    return weight.columns / (weight.scales ? 2 * VECTOR : VECTOR);
 }
 
-__device__ inline float diagonal_of(const float (&c)[4], bool bottom) {
-    return threadIdx.x / QUAD % 2 ? c[2 * bottom + 1] : c[2 * bottom];
+/* Vector v of those in one load of weights. */
+template <bool FP8> __device__ inline uint4 weights_of(uint4 load, int v) {
+    return FP8 ? widen(v ? uint2{load.z, load.w} : uint2{load.x, load.y}) : load;
 }
+
+/* The input that meets one load of weights. Past the row's end it is zero, so any weights will do there. */
+template <bool FP8, bool NORM> struct input_span {
+    static constexpr int VECTORS = FP8 ? 2 : 1;
+    uint4 vectors[VECTORS];
+
+    __device__ void load(const project_op &op, const uint4 *row, int at, quad_sum &squares) {
+        bool within = at < op.weight.columns / (VECTORS * VECTOR);
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            uint4 x = within ? row[at * VECTORS + v] : uint4{};
+            if (NORM) {
+                squares.add(x, x);
+                x = multiply(x, within ? ((const uint4 *)op.norm)[at * VECTORS + v] : uint4{});
+            }
+            vectors[v] = FP8 ? scale_vector(x, HALF_GAP) : x;
+        }
+    }
+};
 
 /* What turns one weight row's sum into its result. Fetched early, it arrives with the product. */
 struct epilogue {
@@ -83,9 +95,4 @@ template <bool NORM> __device__ inline void prefetch_norm(const project_op &op) 
     for (int at = threadIdx.x * LINE; NORM && blockIdx.x == 0 && at < op.weight.columns; at += blockDim.x * LINE) {
         prefetch_to_l2((const bf16 *)op.norm + at);
     }
-}
-
-/* 16-byte loads in a row of the weight. */
-__host__ __device__ inline int weight_loads(const matrix &weight) {
-    return weight.columns / (weight.scales ? 2 * VECTOR : VECTOR);
 }
