@@ -9,6 +9,8 @@
 #define UNROUNDED(batch, rows, width, ...) \
     {&PROJECT, "fp8 unrounded " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), \
      .weights = WEIGHTS_FP8, __VA_ARGS__}
+#define FEEDS(batch, hidden, width, ...) \
+    {&CHAIN, "fp8 " #hidden "x" #width " " #batch, batch, .weight_rows = (hidden), .columns = (width), FP8, __VA_ARGS__}
 /* The lists of variants, less those for logits. */
 #define PLAIN_3 .variants = 3
 #define BIASED_6 .variants = 6
@@ -67,6 +69,20 @@ const shape FP8_SHAPES[] = {
     NARROW_LORA(MIXED, 208, 784, BIASED_6, BASE_AND(2)),
     NARROW_LORA(PROMPT(301), 112, 80, BIASED_6, ONE_ADAPTER),
     NARROW_LORA(DECODES(20), 112, 80, PLAIN_3, BASE_AND(1), .nan_sequence = true),
+
+    FEEDS(DECODES(1), 32, 208, ),
+    FEEDS(DECODES(16), 32, 1040, ),
+    FEEDS(DECODES(17), 16, 16, ),
+    FEEDS(DECODES(33), 48, 1024, ),
+    FEEDS(PROMPT(17), 32, 1040, ),
+    FEEDS(MIXED, 64, 4864, GPU_ONLY),
+    FEEDS(PROMPT(301), 80, 5136, GPU_ONLY),
+    FEEDS(DECODES(64), 64, 14336, GPU_ONLY),
+    FEEDS(PROMPT(35), 48, 14336, GPU_ONLY),
+    /* The widest row that a GPU rounds as it gates, and one beyond. */
+    FEEDS(PROMPT(18), 32, 32768, GPU_ONLY),
+    FEEDS(PROMPT(18), 32, 32784, GPU_ONLY),
+    FEEDS(DECODES(20), 32, 208, .nan_sequence = true),
 
     PAGES("decode 1", SEQUENCES(CONTEXT(1)), HEADS(4, 1, 64)),
     PAGES("decode 2", SEQUENCES(CONTEXT(2)), HEADS(2, 2, 128)),

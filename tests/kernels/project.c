@@ -194,33 +194,13 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                       .product_scratch = at[PRODUCT_SCRATCH]});
 }
 
-static double dot(const double *input, const float *weights, size_t count) {
-    double sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (size_t i = 0; i < count; i++) {
-        sum += input[i] * weights[i];
-    }
-    return sum;
-}
-
-static void round_row(double *out, const double *input, size_t count) {
-    double largest = 0;
-    for (size_t i = 0; i < count; i++) {
-        largest = MAX_OF(fabs(input[i]), largest);
-    }
-    double scale = largest ? largest / FP8_LARGEST : 1;
-    for (size_t i = 0; i < count; i++) {
-        out[i] = reference_round(input[i] / scale, DTYPE_F8) * scale;
-    }
-}
-
 static void adapt(double *y, const scene *self, int32_t row, const double *input) {
     size_t columns = self->shape->columns;
     for (int32_t part = 0, start = 0; part < self->site.parts; start = self->site.part_ends[part++]) {
         pool_module module = pool_find(self, POOL, row, part);
         double shrunk[ADAPTER_MAX_RANK];
         for (size_t i = 0; i < module.rank; i++) {
-            shrunk[i] = dot(input, module.a + i * columns, columns);
+            shrunk[i] = reference_dot(input, module.a + i * columns, columns);
         }
         for (int32_t i = start; i < self->site.part_ends[part]; i++) {
             y[i] = pool_adapt(&module, i - start, y[i], shrunk);
@@ -236,10 +216,10 @@ static void multiply_row(double *y, const scene *self, int32_t row, double *inpu
     double *factors = input;
     if (rounds_input(self)) {
         factors = input + columns;
-        round_row(factors, input, columns);
+        reference_round_row(factors, input, columns);
     }
     for (size_t i = 0; i < rows; i++) {
-        y[i] = dot(factors, self->tensors[WEIGHT].values + i * columns, columns) * (scales ? scales[i] : 1);
+        y[i] = reference_dot(factors, self->tensors[WEIGHT].values + i * columns, columns) * (scales ? scales[i] : 1);
     }
     adapt(y, self, row, input);
     for (size_t i = 0; bias && i < rows; i++) {

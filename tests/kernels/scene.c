@@ -190,3 +190,23 @@ double reference_round(double value, dtype type) {
     double rounded = rint(value / last_place) * last_place;
     return is_fp8 && fabs(rounded) > FP8_LARGEST ? copysign(FP8_LARGEST, value) : rounded;
 }
+
+double reference_dot(const double *input, const float *weights, size_t count) {
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (size_t i = 0; i < count; i++) {
+        sum += input[i] * weights[i];
+    }
+    return sum;
+}
+
+void reference_round_row(double *out, const double *input, size_t count) {
+    double largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        largest = MAX_OF(fabs(input[i]), largest);
+    }
+    double scale = largest ? largest / FP8_LARGEST : 1;
+    for (size_t i = 0; i < count; i++) {
+        out[i] = reference_round(input[i] / scale, DTYPE_F8) * scale;
+    }
+}

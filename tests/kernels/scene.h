@@ -52,7 +52,7 @@ typedef struct {
     void (*reference)(const scene *self, outcome *out);
 } operation;
 
-extern const operation EMBED, PROJECT, ATTEND, REDUCE, SAMPLE;
+extern const operation EMBED, PROJECT, CHAIN, ATTEND, REDUCE, SAMPLE;
 
 /* `repeat` sequences (at least one), each `step` positions further along than the one before. */
 typedef struct {
@@ -155,3 +155,6 @@ MUST_USE status outcome_compare(const scene *from, const outcome *actual, const 
 void reference_norm(double *out, const float *in, const float *norm, size_t count, double epsilon);
 /* The nearest value of a type, from its definition and not from dtype_convert. */
 double reference_round(double value, dtype type);
+double reference_dot(const double *input, const float *weights, size_t count);
+/* To FP8, under the row's own scale. `out` may be `input`. */
+void reference_round_row(double *out, const double *input, size_t count);
