@@ -11,7 +11,8 @@ from pathlib import Path
 
 from tests.bench import mps
 from tests.bench.measure import Bench
-from tests.bench.rows import OF_S1, ROWS, Row
+from tests.bench.report import Report
+from tests.bench.rows import OF_LIMIT, OF_S1, ROWS, Row
 from tests.support.daemon import BUILD
 from tests.support.gpu import gpu_name
 from tests.support.load import allow_many_connections
@@ -25,11 +26,15 @@ def setting(text: str) -> tuple[str, str]:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
     names = " ".join(row.name for row in ROWS)
-    parser.add_argument("rows", nargs="*", help=f"of {names}; S5 and T1 name all their parts (default: all that apply)")
+    parser.add_argument(
+        "rows", nargs="*", help=f"of {names}; S5, S6 and T1 name all their parts (default: all that apply)"
+    )
     parser.add_argument("--models", type=Path, default=BUILD / "bench-models", help="where the checkpoints are kept")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each row, after its warm-up (default: 3)")
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="for the daemon")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--chart", type=Path, default=BUILD / "throughput.svg", metavar="FILE", help="CURVE's drawing")
+    parser.add_argument("--row-seconds", type=int, default=0, metavar="N", help="fail a row that takes longer")
     parser.add_argument("--mps", action="store_true", help="start NVIDIA's MPS for the T1 rows, and quit it afterwards")
     return parser
 
@@ -47,7 +52,7 @@ def choose_rows(names: list[str], has_gpu: bool, has_mps: bool) -> list[Row]:
             raise ValueError(f"{name} needs a GPU")
         if parts[0].world > 1 and not has_mps:
             raise ValueError(f"{name} needs MPS: add --mps")
-        chosen |= {row.name for row in parts} | ({"S1"} if parts[0].unit == OF_S1 else set())
+        chosen |= {row.name for row in parts} | ({"S1"} if parts[0].unit in (OF_S1, OF_LIMIT) else set())
     return [row for row in ROWS if row.name in chosen]
 
 
@@ -66,18 +71,18 @@ def main() -> int:
     allow_many_connections()
 
     device = ", ".join(filter(None, [gpu, f"{len(os.sched_getaffinity(0))} CPU cores"]))
-    bench = Bench(options.models, dict(options.set), options.repeats, device, options.json)
-    bench.write_models(rows)
-    bench.print_heading()
-    bench.run([row for row in rows if row.world == 1])
-    if shared := [row for row in rows if row.world > 1]:
-        with contextlib.nullcontext() if mps.is_running() else mps.private_service():
-            bench.run(shared)
-    elif gpu and not options.rows:
-        print("T1 was not measured: it needs --mps")
-    for failure in bench.failures:
-        print(f"failed: {failure}", file=sys.stderr)
-    return 1 if bench.failures else 0
+    report = Report(device, dict(options.set), options.repeats, options.json, options.chart)
+    with contextlib.closing(Bench(options.models, report, options.row_seconds)) as bench:
+        bench.prepare(rows)
+        report.print_heading()
+        bench.run([row for row in rows if row.world == 1])
+        if shared := [row for row in rows if row.world > 1]:
+            with contextlib.nullcontext() if mps.is_running() else mps.private_service():
+                bench.run(shared)
+        elif gpu and not options.rows:
+            print("T1 was not measured: it needs --mps")
+    report.print_ending()
+    return 1 if report.failures else 0
 
 
 if __name__ == "__main__":

@@ -1,35 +1,49 @@
-"""Runs rows against the daemon, and reports each as it finishes."""
+"""Runs rows against the daemon, one thing at a time, and reports each as it finishes."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import json
 import math
-import multiprocessing
 import re
-import statistics
+import shutil
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from tests.bench.rows import ADAPTER_NAMES, ADAPTER_OPTIONS, OF_BANDWIDTH, OF_BASE, OF_S1, SOONER, START, Row, Work
-from tests.fixtures.adapters import CONFIG_FILE, write_large_adapters
+from tests.bench.baseline import Baseline
+from tests.bench.models import adapter_directory, read_into_page_cache, write_missing
+from tests.bench.report import Report, show
+from tests.bench.rows import (
+    ADAPTER_NAMES,
+    BASELINE,
+    CURVE,
+    CURVE_STREAMS,
+    GPU_BYTES_PER_SECOND,
+    OF_BANDWIDTH,
+    OF_BASE,
+    OF_LIMIT,
+    OF_S1,
+    SHARE_POINTS,
+    SOONER,
+    START,
+    Row,
+    Work,
+    curve_point,
+)
 from tests.fixtures.checkpoints import DTYPES, Config, tensor_shapes
-from tests.fixtures.full_size import CONFIGS, is_written, write_full_size
+from tests.fixtures.full_size import CONFIGS
 from tests.support.adapters import load_adapter
-from tests.support.daemon import BUILD, Daemon, Json, Settings
+from tests.support.daemon import BUILD, Daemon, Json
 from tests.support.load import Load, run_streams
 
 READ_BANDWIDTH = BUILD / "tests/tools/backend/read_bandwidth"
 SHOWN_LOG_CHARACTERS = 3000
-LINE = "{:7}{:34}{:>9} {:10}{:>8}{:>8}  {:12}{:>7}  {}"
 
 
 def read_bandwidth() -> float:
@@ -46,79 +60,110 @@ def bytes_per_token(config: Config) -> int:
     return sum(map(math.prod, shapes.values())) * DTYPES["bf16"][1]
 
 
+def one_stream_limit(model: str) -> float:
+    """Tokens a second, if the GPU did nothing but read the weights."""
+    return GPU_BYTES_PER_SECOND / bytes_per_token(CONFIGS[model])
+
+
 def run_new_prompts(daemon: Daemon, requests: Sequence[Json], concurrency: int) -> Load:
     load = run_streams(daemon, requests, concurrency)
     assert not any(stream.cached_tokens for stream in load.streams), "a new prompt was found in the prefix cache"
     return load
 
 
-def show(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+@contextlib.contextmanager
+def time_limit(seconds: int) -> Iterator[None]:
+    """Of 0 for none."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError(f"it took over {seconds} s")
+
+    with contextlib.ExitStack() as stack:
+        if seconds:
+            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, expire))
+            stack.callback(signal.alarm, 0)
+            signal.alarm(seconds)
+        yield
 
 
 @dataclass
 class Bench:
+    """At most one daemon runs at a time. `prepare` comes before `run`, and `close` last."""
+
     models: Path
-    settings: Settings
-    repeats: int
-    device: str
-    json_path: Path | None
-    results: dict[str, Json] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
-    _served: set[str] = field(default_factory=set)
+    report: Report
+    row_seconds: int = 0
+    _daemon: Daemon | None = None
+    _daemon_row: Row | None = None  # the row that it was started for
+    _baseline: Baseline | None = None
+    _just_written: set[str] = field(default_factory=set)
     _generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
-    def write_models(self, rows: Sequence[Row]) -> None:
-        """In a process of its own, whose end gives back all that torch took of the GPU."""
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for name in sorted({row.model for row in rows}):
-                if not is_written(self.models / name, CONFIGS[name]):
-                    print(f"writing {self.models / name}", flush=True)
-                    pool.submit(write_full_size, self.models / name, CONFIGS[name]).result()
-        for name in sorted({row.model for row in rows if row.has_adapters}):
-            folders = [self._adapter_directory(name) / adapter for adapter in ADAPTER_NAMES]
-            if missing := [folder for folder in folders if not (folder / CONFIG_FILE).exists()]:
-                print(f"writing {self._adapter_directory(name)}", flush=True)
-                write_large_adapters(missing, CONFIGS[name], ADAPTER_OPTIONS)
+    def prepare(self, rows: Sequence[Row]) -> None:
+        """Writes the checkpoints while the baseline's process imports torch, and waits for both."""
+        if any(row.name == BASELINE.name for row in rows):
+            self._baseline = Baseline()
+        self._just_written = write_missing(self.models, rows)
+        self.report.step("writing checkpoints")
+        if self._baseline:
+            self._baseline.wait_until_idle()
+            self.report.step("waiting for torch")
 
-    def _adapter_directory(self, model: str) -> Path:
-        return self.models.absolute() / f"{model}-adapters"
-
-    def print_heading(self) -> None:
-        print(f"{self.device}; median of {self.repeats}; client is the share of one core that the client used")
-        print(LINE.format("row", "work", "measured", "", "target", "limit", "", "client", "runs"), flush=True)
+    def close(self) -> None:
+        if self._baseline:
+            self._baseline.close()
 
     def run(self, rows: Sequence[Row]) -> None:
-        """A failure costs only the rows that share its daemon."""
-        for _, neighbours in itertools.groupby(
-            rows, lambda row: (row.model, row.world, row.has_adapters, row is START)
-        ):
-            group = list(neighbours)
-            try:
-                if group == [START]:
-                    self._measure_start()
-                    continue
-                with self._serve(group[0]) as daemon:
-                    for row in group:
-                        self._measure(daemon, row)
-            except (AssertionError, OSError, subprocess.SubprocessError) as error:
-                missing = [row.name for row in group if row.name not in self.results]
-                self.failures.append(f"{', '.join(missing) or 'stopping the daemon'}: {error}")
-                print(f"FAILED {self.failures[-1]}", flush=True)
+        """A failure costs only its own row: the next one gets a new daemon."""
+        methods = {START.name: self._measure_start, CURVE.name: self._measure_curve, BASELINE.name: self._measure_torch}
+        try:
+            for row in rows:
+                try:
+                    with time_limit(self.row_seconds):
+                        methods.get(row.name, self._measure)(row)
+                except Exception as error:
+                    if self._daemon:
+                        print(self._daemon.log()[-SHOWN_LOG_CHARACTERS:], file=sys.stderr)
+                    self._discard()
+                    self.report.fail(f"{row.name}: {type(error).__name__}: {error}")
+                    self.report.step(f"{row.name}, which failed,")
+            self._stop()
+        finally:
+            self._discard()
 
-    @contextlib.contextmanager
-    def _serve(self, row: Row) -> Iterator[Daemon]:
-        directory = self._adapter_directory(row.model) if row.has_adapters else None
-        settings = {"scheduler.kv_cache_mb": None, "lora.directory": directory, **self.settings}
-        with Daemon(self.models / row.model, settings, world=row.world, backend=row.backend) as daemon:
-            self._served.add(row.model)
+    # The daemon.
+
+    @property
+    def _cache(self) -> Path:
+        """Where the daemons keep their timed matrix products."""
+        return self.models.absolute() / "cache"
+
+    def _serve(self, row: Row) -> Daemon:
+        if self._daemon and self._daemon_row and row.shares_daemon(self._daemon_row):
+            return self._daemon
+        self._stop()
+        directory = adapter_directory(self.models, row.model) if row.has_adapters else None
+        settings = {"scheduler.kv_cache_mb": None, "lora.directory": directory, **self.report.settings, **row.settings}
+        env = {"XDG_CACHE_HOME": str(self._cache), "CACHE_DIRECTORY": ""}
+        daemon = Daemon(self.models / row.model, settings, world=row.world, backend=row.backend, env=env)
+        self._daemon, self._daemon_row = daemon, row
+        daemon.ready()
+        if row.has_adapters:
+            self._load_adapters(daemon, row)
+        return daemon
+
+    def _stop(self) -> None:
+        if self._daemon and self._daemon_row:
             try:
-                if row.has_adapters:
-                    self._load_adapters(daemon, row)
-                yield daemon
-            except Exception:
-                print(daemon.log()[-SHOWN_LOG_CHARACTERS:], file=sys.stderr)
-                raise
+                self._daemon.stop()
+            except (AssertionError, subprocess.TimeoutExpired) as error:
+                self.report.fail(f"stopping the daemon of {self._daemon_row.name}: {error}")
+        self._discard()
+
+    def _discard(self) -> None:
+        if self._daemon:
+            self._daemon.discard()
+        self._daemon = self._daemon_row = None
 
     def _load_adapters(self, daemon: Daemon, row: Row) -> None:
         """One request each brings them into the pool."""
@@ -127,11 +172,17 @@ class Bench:
         count = len(ADAPTER_NAMES)
         self._load(daemon, row, Work(8, 1, count, count, adapters=count))
 
+    # The measurements.
+
     def _draw(self, row: Row, work: Work) -> list[Json]:
         return work.draw(self._generator, CONFIGS[row.model]["vocab_size"])
 
     def _load(self, daemon: Daemon, row: Row, work: Work) -> Load:
         return run_new_prompts(daemon, self._draw(row, work), work.concurrency)
+
+    def _s1(self) -> Json:
+        assert "S1" in self.report.rows, "S1 was not measured"
+        return self.report.rows["S1"]
 
     def _run_once(self, daemon: Daemon, row: Row) -> tuple[float, str | None, Load]:
         """The figure in the row's unit, what it was computed from, and the load that gave it."""
@@ -139,8 +190,10 @@ class Bench:
         load = run_new_prompts(daemon, requests, row.work.concurrency)
         figure = row.figure(load)
         if row.unit == OF_S1:
-            assert "S1" in self.results, "S1 was not measured"
-            return 100 * figure / self.results["S1"]["value"], f"{show(figure)} tok/s", load
+            return 100 * figure / self._s1()["value"], f"{show(figure)} tok/s", load
+        if row.unit == OF_LIMIT:
+            limit = one_stream_limit(row.model)
+            return 100 * figure / limit, f"{show(figure)} of {show(limit)} tok/s", load
         if row.unit == OF_BASE:
             base = row.figure(self._load(daemon, row, replace(row.work, adapters=0)))
             return 100 * figure / base, f"{show(figure)} of {show(base)} tok/s", load
@@ -153,45 +206,52 @@ class Bench:
             return figure / again, f"{show(figure)}, then {show(again)} ms", load
         return figure, None, load
 
-    def _measure(self, daemon: Daemon, row: Row) -> None:
+    def _measure(self, row: Row) -> None:
+        if row.unit == OF_LIMIT:
+            least = 100 * self._s1()["value"] / one_stream_limit(self._s1()["model"]) - SHARE_POINTS
+            row = replace(row, target=least, floor=least)
+        daemon = self._serve(row)
         self._load(daemon, row, row.work.warm_up())
         if row.unit == OF_BASE:
             self._load(daemon, row, replace(row.work.warm_up(), adapters=0))
-        runs, notes, loads = zip(*(self._run_once(daemon, row) for _ in range(self.repeats)), strict=True)
+        runs, notes, loads = zip(*(self._run_once(daemon, row) for _ in range(self.report.repeats)), strict=True)
         if row.has_adapters:
             assert daemon.status()["adapter_placements"] == len(ADAPTER_NAMES), "the pool does not hold every adapter"
-        self._report(row, list(runs), max(load.client_share for load in loads), list(filter(None, notes)))
+        self.report.add(row, list(runs), list(filter(None, notes)), max(load.client_share for load in loads))
 
-    def _measure_start(self) -> None:
-        # A first start brings the files into the page cache.
-        warm_ups = 0 if START.model in self._served else 1
+    def _measure_start(self, row: Row) -> None:
+        """The last daemon stays for the next row."""
+        self._stop()
+        if row.model not in self._just_written:
+            read_into_page_cache(self.models / row.model)
+        if self._cache.exists():
+            shutil.rmtree(self._cache)
         runs = []
-        for _ in range(warm_ups + self.repeats):
+        for _ in range(1 + self.report.repeats):
+            self._stop()
             started = time.perf_counter()
-            with self._serve(START) as daemon:
-                runs.append(self._load(daemon, START, START.work).streams[0].first - started)
-        self._report(START, runs[warm_ups:], None, [])
-
-    def _report(self, row: Row, runs: list[float], client_share: float | None, notes: list[str]) -> None:
-        value = statistics.median(runs)
-        verdict = "met" if row.meets_target(value) else "missed"
-        if row.floor is not None and value < row.floor:
-            verdict = "BELOW FLOOR"
-            self.failures.append(f"{row.name}: {show(value)} {row.unit} is below the floor of {show(row.floor)}")
-        client = "" if client_share is None else f"{client_share:.0%}"
-        figures = (show(value), row.unit, show(row.target), show(row.limit))
-        print(
-            LINE.format(row.name, row.title, *figures, verdict, client, "; ".join(notes or map(show, runs))), flush=True
+            runs.append(self._load(self._serve(row), row, row.work).streams[0].first - started)
+        first, *later = runs
+        self.report.add(
+            row, later, [*map(show, later), f"first start, with an empty cache: {show(first)}"], first=first
         )
 
-        described = {name: getattr(row, name) for name in ("title", "unit", "target", "limit", "floor")}
-        self.results[row.name] = {
-            **described,
-            "value": value,
-            "runs": runs,
-            "notes": notes,
-            "client_share": client_share,
-        }
-        if self.json_path:
-            report = {"device": self.device, "settings": self.settings, "rows": self.results}
-            self.json_path.write_text(json.dumps(report, indent=2) + "\n")
+    def _measure_curve(self, row: Row) -> None:
+        daemon = self._serve(row)
+        points = []
+        for streams in (count for count in CURVE_STREAMS if count <= row.work.concurrency):
+            work = replace(row.work, requests=streams, concurrency=streams)
+            self._load(daemon, row, work.warm_up())
+            points.append(curve_point(self._load(daemon, row, work)))
+        self.report.add_curve(row, points)
+
+    def _measure_torch(self, row: Row) -> None:
+        assert self._baseline
+        self._stop()
+        prompts = [request["prompt"] for request in self._draw(row, replace(row.work, requests=self.report.repeats))]
+        with contextlib.closing(self._baseline) as baseline:
+            runs = baseline.decode_rates(self.models / row.model, row.backend, prompts, row.work.output_tokens)
+        notes = list(map(show, runs))
+        if "S1" in self.report.rows:
+            notes.append(f"S1 is {self._s1()['value'] / np.median(runs):.2f} times this")
+        self.report.add(row, runs, notes)

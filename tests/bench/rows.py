@@ -10,12 +10,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tests.fixtures.vocabularies import SPECIAL_TOKENS
-from tests.support.daemon import Json
+from tests.support.daemon import Json, Settings
 from tests.support.load import Load
 
 # Each has rank 16, on all seven projections.
 ADAPTER_NAMES = tuple(f"adapter-{index:02}" for index in range(32))
 ADAPTER_OPTIONS = {"r": 16, "lora_alpha": 32}
+
+GPU_BYTES_PER_SECOND = 3243e9
+# How far another model's share of its own limit may lie below S1's.
+SHARE_POINTS = 5
+# Of all its prompts together: enough to fill a few steps.
+WIDE_WARM_UP_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,13 @@ class Work:
 
     def warm_up(self) -> Work:
         """As wide as the work itself, but shorter."""
-        return replace(self, requests=self.concurrency, output_tokens=min(self.output_tokens, 32))
+        most = WIDE_WARM_UP_TOKENS // self.concurrency if self.concurrency > 1 else self.prompt_tokens
+        return replace(
+            self,
+            requests=self.concurrency,
+            prompt_tokens=min(self.prompt_tokens, most),
+            output_tokens=min(self.output_tokens, 16),
+        )
 
 
 def decode_rate(load: Load) -> float:
@@ -68,6 +80,17 @@ def median_gap_ms(load: Load) -> float:
     return 1000 * statistics.median(gaps)
 
 
+def curve_point(load: Load) -> Json:
+    """The times are those of the median stream. Its time between tokens includes the others' prefill."""
+    streams = load.streams
+    return {
+        "streams": len(streams),
+        "tokens_per_second": output_rate(load),
+        "between_tokens_ms": 1000 * statistics.median((s.last - s.first) / (len(s.tokens) - 1) for s in streams),
+        "first_token_ms": 1000 * statistics.median(s.first - s.started for s in streams),
+    }
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -75,36 +98,55 @@ class Row:
     work: Work
     figure: Callable[[Load], float]
     unit: str
-    target: float
+    target: float | None = None
     limit: float | None = None
     floor: float | None = None  # below this the benchmark fails
     model: str = "8B"
     backend: str = "cuda"
     world: int = 1
     has_adapters: bool = False  # its daemon has them all loaded, and in the pool
+    settings: Settings = field(default_factory=dict)  # of its daemon
 
-    def meets_target(self, value: float) -> bool:
-        return value <= self.target if self.unit in ("ms", "s") else value >= self.target
+    def shares_daemon(self, other: Row) -> bool:
+        names = ("model", "backend", "world", "has_adapters", "settings")
+        return all(getattr(self, name) == getattr(other, name) for name in names)
 
+    def verdict(self, value: float) -> str:
+        if self.floor is not None and value < self.floor:
+            return BELOW_FLOOR
+        if self.target is None:
+            return ""
+        return "met" if (value <= self.target if self.unit in ("ms", "s") else value >= self.target) else "missed"
+
+
+BELOW_FLOOR = "BELOW FLOOR"
 
 # Rows in these units are a rate, divided by another.
 OF_S1 = "% of S1"
 OF_BASE = "% of base"
 OF_BANDWIDTH = "% of read"
+OF_LIMIT = "% of limit"  # its target and floor follow from S1
 # The time that new prompts take, divided by the time that they take when they are sent again.
 SOONER = "x sooner"
 
 ONE_STREAM = Work(128, 256)
 SAMPLED = replace(ONE_STREAM, sampling={"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1})
 
+MANY_STREAMS = Work(128, 128, 2048, 1024)
+FP8 = {"model.quantization": "fp8", "model.kv_dtype": "fp8"}
+
 ADAPTED = replace(ONE_STREAM, adapters=1)
 MANY_ADAPTED = Work(128, 256, 64, 64, adapters=len(ADAPTER_NAMES))
 
-# Timed from exec, so each repeat has a daemon of its own.
+# These three have a method of their own.
 START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0)
+BASELINE = Row("B1", "S1 in PyTorch with CUDA graphs", ONE_STREAM, decode_rate, "tok/s", limit=216)
+CURVE = Row("CURVE", "8B, 128/128", Work(128, 128, 1024, 1024), output_rate, "tok/s")
+CURVE_STREAMS = (1, 4, 16, 64, 256, 1024)
 
-# Neighbours with the same model, world and adapters share a daemon.
+# Neighbours share a daemon where they can. F1 leads, so that its first start fills the cache for all the others.
 ROWS = (
+    START,
     Row("S1", "8B, one stream, 128/256", ONE_STREAM, decode_rate, "tok/s", 192, 216, floor=165),
     Row("S7", "S1 with top-p and a penalty", SAMPLED, decode_rate, OF_S1, 97),
     Row("S3", "8B, 64 streams, 1024/128, gap", Work(1024, 128, 64, 64), median_gap_ms, "ms", 9.5, 7.4),
@@ -112,14 +154,19 @@ ROWS = (
     Row("S5-8k", "8B, first token at 8k", Work(8192, 1), first_token_ms, "ms", 225, 202),
     Row("S5-32k", "8B, first token at 32k", Work(32768, 1), first_token_ms, "ms", 1350, 1165),
     Row("P1", "8B, a repeated 8k prompt", Work(8192, 1), first_token_ms, SOONER, 5, floor=5),
-    Row("S4", "8B, 2,048 of 128/128", Work(128, 128, 2048, 1024), output_rate, "tok/s", 16500, 19000, floor=12000),
+    Row("S4", "8B, 2,048 of 128/128", MANY_STREAMS, output_rate, "tok/s", 16500, 19000, floor=12000),
+    CURVE,
+    Row("S6-1", "S1 with FP8 weights and KV", ONE_STREAM, decode_rate, "tok/s", 320, 405, settings=FP8),
+    Row("S6-4", "S4 with FP8 weights and KV", MANY_STREAMS, output_rate, "tok/s", 28500, 34000, settings=FP8),
     Row("L1", "S1 through a rank-16 adapter", ADAPTED, decode_rate, OF_S1, 92, 99, floor=85, has_adapters=True),
     Row(
         "L2", "64 of 128/256 over 32 adapters", MANY_ADAPTED, output_rate, OF_BASE, 80, 86, floor=70, has_adapters=True
     ),
     Row("L3", "S1 beside 32 unused adapters", ONE_STREAM, decode_rate, OF_S1, 99, floor=99, has_adapters=True),
-    START,
     Row("S2", "1B, one stream, 128/256", ONE_STREAM, decode_rate, "tok/s", 920, 1310, model="1B"),
+    Row("Q1", "Qwen2.5-7B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen2.5-7B"),
+    Row("Q2", "Qwen3-14B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen3-14B"),
+    BASELINE,
     Row("T1-2", "S1 on 2 ranks under MPS", ONE_STREAM, decode_rate, OF_S1, 88, 100, world=2),
     Row("T1-4", "S1 on 4 ranks under MPS", ONE_STREAM, decode_rate, OF_S1, 75, 100, world=4),
     Row("C1", "1B on the CPU, one stream, 32/48", Work(32, 48), decode_rate, OF_BANDWIDTH, 60, 100, None, "1B", "cpu"),

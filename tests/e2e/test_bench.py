@@ -1,31 +1,117 @@
-"""The benchmark's rows that compare two loads, on a tiny model and the CPU: their method, and not their figures."""
+"""The benchmark on tiny models and the CPU: its method, and not its figures."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import math
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from tests.bench.measure import Bench
-from tests.bench.rows import ROWS
-from tests.fixtures.checkpoints import make_config, write_checkpoint
-from tests.fixtures.full_size import CONFIGS
+from tests.bench.measure import Bench, one_stream_limit
+from tests.bench.report import Report
+from tests.bench.rows import ROWS, Row
+from tests.fixtures import full_size
+from tests.fixtures.checkpoints import TINY, Config, strong_distribution, tensor_shapes
+from tests.fixtures.full_size import CONFIGS, write_full_size
+from tests.support.daemon import Daemon, Json
+from tests.support.oracle import random_prompts
 
-NAMES = ["S1", "P1", "L1", "L2", "L3"]
-SMALL = {"num_hidden_layers": 1}
+ROW = {row.name: row for row in ROWS}
 
 
-def test_rows_for_adapters_and_the_prefix_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setitem(CONFIGS, "tiny", make_config("llama", SMALL))
-    write_checkpoint(tmp_path / "tiny", "llama", SMALL)
-    rows = []
-    for row in (row for row in ROWS if row.name in NAMES):
-        work = replace(row.work, prompt_tokens=row.work.prompt_tokens * 3 // 16)
-        rows.append(replace(row, work=work, model="tiny", backend="cpu", floor=None))
+def shrunk(config: Config, layers: int = 1) -> Config:
+    return config | {key: TINY[key] for key in TINY if "rope" not in key} | {"num_hidden_layers": layers}
 
-    bench = Bench(tmp_path, {"scheduler.kv_cache_mb": 64}, 1, "CPU", None)
-    bench.write_models(rows)
-    bench.run(rows)
-    assert not bench.failures
-    assert list(bench.results) == NAMES
+
+def small(name: str, **changes: object) -> Row:
+    work = ROW[name].work
+    work = replace(
+        work,
+        prompt_tokens=work.prompt_tokens * 3 // 16,
+        output_tokens=work.output_tokens if work.concurrency == 1 else 32,
+        requests=min(work.requests, 64),
+        concurrency=min(work.concurrency, 64),
+    )
+    return replace(ROW[name], work=work, backend="cpu", floor=None, **changes)
+
+
+def run(folder: Path, rows: list[Row]) -> Json:
+    report = Report("CPU", {"scheduler.kv_cache_mb": 64}, 1, folder / "figures.json", folder / "chart.svg")
+    with pytest.MonkeyPatch.context() as patch, contextlib.closing(Bench(folder, report)) as bench:
+        for name, config in CONFIGS.items():
+            patch.setitem(CONFIGS, name, shrunk(config))
+        bench.prepare(rows)
+        bench.run(rows)
+    return json.loads((folder / "figures.json").read_text())
+
+
+def test_rows_of_each_method(tmp_path: Path) -> None:
+    names = ["F1", "S1", "P1", "CURVE", "S6-1", "S6-4", "L1", "L2", "L3", "Q1", "Q2", "B1"]
+    stale = tmp_path / "cache/lockstep/products"
+    stale.parent.mkdir(parents=True)
+    stale.touch()
+    earlier = len(Daemon.recent)
+    figures = run(tmp_path, list(map(small, names)))
+    rows = figures["rows"]
+    assert not figures["failures"]
+    assert list(rows) == names
+
+    # F1's two, of which the second goes on to CURVE, and one each for S6, the adapters, Q1 and Q2.
+    has_fp8 = ["model.kv_dtype=fp8" in daemon.command for daemon in Daemon.recent[earlier:]]
+    assert has_fp8 == [False, False, True, False, False, False]
+    assert rows["F1"]["first"] > 0 and len(rows["F1"]["runs"]) == 1 and not stale.exists()
+    s1_share = 100 * rows["S1"]["value"] / (3243e9 / 2 / 252_288)  # the weights of one tiny layer, and the head
+    assert rows["Q1"]["floor"] == pytest.approx(s1_share - 5)
+    assert [point["streams"] for point in rows["CURVE"]["points"]] == [1, 4, 16, 64]
+    assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}circle")) == 4
+
+
+def test_a_failing_row_costs_only_itself(tmp_path: Path) -> None:
+    too_long = replace(small("S5-8k"), work=ROW["S5-8k"].work)
+    no_start = small("S6-1", settings={"model.quantization": "int3"})
+    figures = run(tmp_path, [too_long, replace(small("S1"), floor=1e9), no_start, small("S7")])
+    assert list(figures["rows"]) == ["S1", "S7"]
+    assert [failure.partition(":")[0] for failure in figures["failures"]] == ["S5-8k", "S1", "S6-1"]
+
+
+def test_shapes_have_the_published_sizes() -> None:
+    sizes = {name: sum(map(math.prod, tensor_shapes(config).values())) for name, config in CONFIGS.items()}
+    assert sizes == {"8B": 8_030_261_248, "1B": 1_235_814_400, "Qwen2.5-7B": 7_615_616_512, "Qwen3-14B": 14_768_307_200}
+    assert one_stream_limit("8B") == pytest.approx(ROW["S1"].limit, abs=0.5)
+
+
+def test_tensors_from_one_pool_keep_their_scale_and_differ(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    from safetensors.torch import load_file
+
+    monkeypatch.setattr(full_size, "POOL_VALUES", 10_007)
+    write_full_size(tmp_path, shrunk(CONFIGS["8B"], 2), strong_distribution)
+    tensors = {name: values for path in tmp_path.glob("*.safetensors") for name, values in load_file(path).items()}
+    for name, values in tensors.items():
+        mean, deviation = strong_distribution(name, values.shape)
+        error = 4 * deviation / math.sqrt(min(values.numel(), full_size.POOL_VALUES))
+        assert (values.float().mean(), values.float().std()) == pytest.approx((mean, deviation), abs=error), name
+        assert values.ndim == 1 or len(values.unique(dim=0)) == len(values), name
+    assert len({tuple(values.flatten()[:8].tolist()) for values in tensors.values()}) == len(tensors)
+
+
+def test_baseline_computes_what_transformers_does(tmp_path: Path) -> None:
+    import torch
+    import transformers
+
+    from tests.bench.torch_llama import Llama
+
+    folder = write_full_size(tmp_path, shrunk(CONFIGS["8B"], 2), strong_distribution)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = Llama(folder, "cpu", torch.float32, 160)
+    # The second finds the first one's keys in the cache.
+    for prompt in random_prompts([128, 40], TINY["vocab_size"]):
+        tokens, _ = model.generate(prompt, 32)
+        with torch.no_grad():
+            expected = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 :]
+        assert tokens == expected[:-1].argmax(-1).tolist() and len(set(tokens)) > 16
+        last = model.logits(torch.tensor(tokens[-1:]), torch.tensor([len(prompt) + 31]))
+        torch.testing.assert_close(last, expected[-1:], atol=1e-3, rtol=0)

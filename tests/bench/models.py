@@ -1,0 +1,42 @@
+"""The checkpoints and adapters that rows need, kept in one folder from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.bench.rows import ADAPTER_NAMES, ADAPTER_OPTIONS, Row
+from tests.fixtures.adapters import CONFIG_FILE, write_large_adapters
+from tests.fixtures.full_size import CONFIGS, is_written, write_full_size
+
+READ_BYTES = 1 << 22
+
+
+def adapter_directory(models: Path, name: str) -> Path:
+    return models.absolute() / f"{name}-adapters"
+
+
+def write_missing(models: Path, rows: Sequence[Row]) -> set[str]:
+    """All side by side. Returns the names of the checkpoints that were missing."""
+    names = {row.model for row in rows if not is_written(models / row.model, CONFIGS[row.model])}
+    with ThreadPoolExecutor() as pool:
+        writes = [pool.submit(write_full_size, models / name, CONFIGS[name]) for name in names]
+        for name in {row.model for row in rows if row.has_adapters}:
+            folders = [adapter_directory(models, name) / adapter for adapter in ADAPTER_NAMES]
+            if missing := [folder for folder in folders if not (folder / CONFIG_FILE).exists()]:
+                writes.append(pool.submit(write_large_adapters, missing, CONFIGS[name], ADAPTER_OPTIONS))
+        for write in writes:
+            write.result()
+    return names
+
+
+def read_into_page_cache(folder: Path) -> None:
+    def read(path: Path) -> None:
+        buffer = bytearray(READ_BYTES)
+        with path.open("rb") as file:
+            while file.readinto(buffer):
+                pass
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(read, folder.glob("*.safetensors")))
