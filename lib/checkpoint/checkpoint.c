@@ -93,7 +93,7 @@ static status claim_scales(opener *self, int32_t layer, tensor_role role, int32_
                            self->folder, buffer);
     }
     self->result->tensors[layer][role][SCALES] = scales;
-    self->result->config.fp8_roles[layer] |= 1 << role;
+    self->result->config.fp8_roles[layer] |= (uint16_t)(1 << role);
     return quantization_expect_scales(scales, rows);
 }
 
