@@ -12,7 +12,8 @@ typedef struct {
 /* The settings that this model could not be served with on any backend or machine. */
 static status check_settings(const model_config *model, const config *settings) {
     int32_t world_size = MAX_OF(settings->world.tensor_parallel, 1);
-    budget_request request = {.max_context = settings->model.max_context};
+    budget_request request = {.max_context = settings->model.max_context,
+                              .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8};
     shard part;
     budget plan;
     TRY(shard_make(&part, model, world_size, 0));

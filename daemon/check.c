@@ -58,7 +58,11 @@ static void print_model(const survey *self) {
     printf("shape       %s, %d layers, hidden %d, MLP %d, %d query and %d KV heads of %d, vocabulary %d\n",
            shape->family, shape->layers, shape->hidden_size, shape->mlp_size, shape->q_heads, shape->kv_heads,
            shape->head_dim, shape->vocab_size);
-    printf("weights     %s, %s\n", dtype_name(shape->weight_type),
+    const char *projections = projections_are_stored_in_fp8(shape) ? " with projections stored in fp8"
+                              : self->settings->model.quantization == CONFIG_PRECISION_FP8
+                                  ? " with projections quantized to fp8"
+                                  : "";
+    printf("weights     %s%s, %s\n", dtype_name(shape->weight_type), projections,
            model->checkpoint ? "all tensors present" : "not downloaded yet, so not checked");
     printf("tokenizer   %d tokens", tokenizer_vocab_size(model->tokenizer));
     for (size_t index = 0; index < model->stop_tokens.count; index++) {
@@ -115,6 +119,8 @@ static status plan_ranks(survey *self) {
         .kv_cache_mb = settings->scheduler.kv_cache_mb,
         .max_adapter_rank = config_has_adapters(settings) ? settings->lora.max_rank : 0,
         .adapter_mb = settings->lora.memory_mb,
+        .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8,
+        .fp8_kv = settings->model.kv_dtype == CONFIG_PRECISION_FP8,
     };
     int32_t kv_pages = INT32_MAX;
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
@@ -140,10 +146,12 @@ static void print_limits(const survey *self) {
     if (!self->request.max_context && limits->max_context < self->model.config.max_context) {
         printf(", lowered from the model's %d to what the KV cache holds", self->model.config.max_context);
     }
+    const char *precision = self->request.fp8_kv ? "fp8, " : "";
     if (knows_kv_size(self)) {
-        printf("\nKV cache    %d tokens, in %d pages\n", limits->kv_pages * PLAN_PAGE_TOKENS, limits->kv_pages);
+        printf("\nKV cache    %s%d tokens, in %d pages\n", precision, limits->kv_pages * PLAN_PAGE_TOKENS,
+               limits->kv_pages);
     } else {
-        printf(", if the KV cache holds as many\nKV cache    sized from free memory at the start\n");
+        printf(", if the KV cache holds as many\nKV cache    %ssized from free memory at the start\n", precision);
     }
 }
 

@@ -218,6 +218,8 @@ static void configure(worker *self, const settings_message *settings) {
         .kv_cache_mb = settings->kv_cache_mb,
         .max_adapter_rank = settings->max_adapter_rank,
         .adapter_mb = settings->adapter_mb,
+        .fp8_weights = settings->fp8_weights,
+        .fp8_kv = settings->fp8_kv,
     };
     self->mesh = (mesh_options){
         .own.hello = {PROTOCOL_VERSION, settings->generation, settings->rank, settings->world_size, settings->cuda},
