@@ -27,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
     names = " ".join(row.name for row in ROWS)
     parser.add_argument(
-        "rows", nargs="*", help=f"of {names}; S5, S6 and T1 name all their parts (default: all that apply)"
+        "rows", nargs="*", help=f"of {names}; S5, S6, T1 and D1 to D3 name all their parts (default: all that apply)"
     )
     parser.add_argument("--models", type=Path, default=BUILD / "bench-models", help="where the checkpoints are kept")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each row, after its warm-up (default: 3)")

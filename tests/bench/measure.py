@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.bench.baseline import Baseline
+from tests.bench.drafts import spoilt, with_replies
 from tests.bench.models import adapter_directory, read_into_page_cache, write_missing
 from tests.bench.report import Report, show
 from tests.bench.rows import (
@@ -28,6 +29,7 @@ from tests.bench.rows import (
     OF_BANDWIDTH,
     OF_BASE,
     OF_LIMIT,
+    OF_OFF,
     OF_S1,
     SHARE_POINTS,
     SOONER,
@@ -120,7 +122,7 @@ class Bench:
             for row in rows:
                 try:
                     with time_limit(self.row_seconds):
-                        methods.get(row.name, self._measure)(row)
+                        methods.get(row.name, self._measure_drafts if row.unit == OF_OFF else self._measure)(row)
                 except Exception as error:
                     if self._daemon:
                         print(self._daemon.log()[-SHOWN_LOG_CHARACTERS:], file=sys.stderr)
@@ -218,6 +220,29 @@ class Bench:
         if row.has_adapters:
             assert daemon.status()["adapter_placements"] == len(ADAPTER_NAMES), "the pool does not hold every adapter"
         self.report.add(row, list(runs), list(filter(None, notes)), max(load.client_share for load in loads))
+
+    def _measure_drafts(self, row: Row) -> None:
+        """The repeats have the same prompts, so each has a salt of its own."""
+        off = self.report.rows.get(f"{row.name}-off")
+        assert off and row.prompt_from_reply, f"{row.name}-off was not measured"
+        daemon = self._serve(row)
+        requests = [
+            request | {"prompt": row.prompt_from_reply(reply)}
+            for request, reply in with_replies(daemon, self._draw(row, row.work))
+        ]
+        before = daemon.status()
+        loads = [
+            run_new_prompts(daemon, [request | {"cache_salt": salt} for request in requests], row.work.concurrency)
+            for salt in (f"{row.name}-{repeat}" for repeat in range(self.report.repeats))
+        ]
+        after = daemon.status()
+        drafted, accepted = (after[key] - before[key] for key in ("drafted_tokens", "accepted_tokens"))
+        rates = list(map(row.figure, loads))
+        notes = [*(f"{show(rate)} tok/s" for rate in rates), f"{accepted} of {drafted} drafted tokens accepted"]
+        runs, client_share = [100 * rate / off["value"] for rate in rates], max(load.client_share for load in loads)
+        self.report.add(row, runs, notes, client_share, drafted=drafted, accepted=accepted)
+        if row.prompt_from_reply is spoilt and row.work.concurrency == 1:
+            assert 2 * accepted < drafted, "the drafts were to be tried, and to miss"
 
     def _measure_start(self, row: Row) -> None:
         """The last daemon stays for the next row."""

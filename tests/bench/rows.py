@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tests.bench.drafts import NOISY, copied, spoilt
 from tests.fixtures.vocabularies import SPECIAL_TOKENS
 from tests.support.daemon import Json, Settings
 from tests.support.load import Load
@@ -106,6 +107,7 @@ class Row:
     world: int = 1
     has_adapters: bool = False  # its daemon has them all loaded, and in the pool
     settings: Settings = field(default_factory=dict)  # of its daemon
+    prompt_from_reply: Callable[[list[int]], list[int]] | None = None  # with speculation
 
     def shares_daemon(self, other: Row) -> bool:
         names = ("model", "backend", "world", "has_adapters", "settings")
@@ -124,6 +126,7 @@ BELOW_FLOOR = "BELOW FLOOR"
 # Rows in these units are a rate, divided by another.
 OF_S1 = "% of S1"
 OF_BASE = "% of base"
+OF_OFF = "% of off"  # of the row before with "-off" after its name
 OF_BANDWIDTH = "% of read"
 OF_LIMIT = "% of limit"  # its target and floor follow from S1
 # The time that new prompts take, divided by the time that they take when they are sent again.
@@ -137,6 +140,16 @@ FP8 = {"model.quantization": "fp8", "model.kv_dtype": "fp8"}
 
 ADAPTED = replace(ONE_STREAM, adapters=1)
 MANY_ADAPTED = Work(128, 256, 64, 64, adapters=len(ADAPTER_NAMES))
+
+NGRAM = {"scheduler.speculation": "ngram"}
+ONE_NOISY = replace(ONE_STREAM, sampling=NOISY)
+MANY_NOISY = replace(ONE_NOISY, requests=64, concurrency=64)
+SHORT_NOISY = replace(ONE_NOISY, output_tokens=128)
+DRAFTING = (
+    Row("D1", "S1 with drafts that miss", ONE_NOISY, decode_rate, OF_OFF, 97, floor=97, prompt_from_reply=spoilt),
+    Row("D2", "64 of 128/256, drafts miss", MANY_NOISY, output_rate, OF_OFF, 97, floor=97, prompt_from_reply=spoilt),
+    Row("D3", "one of 128/128, drafts hit", SHORT_NOISY, decode_rate, OF_OFF, prompt_from_reply=copied),
+)
 
 # These three have a method of their own.
 START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0)
@@ -156,6 +169,8 @@ ROWS = (
     Row("P1", "8B, a repeated 8k prompt", Work(8192, 1), first_token_ms, SOONER, 5, floor=5),
     Row("S4", "8B, 2,048 of 128/128", MANY_STREAMS, output_rate, "tok/s", 16500, 19000, floor=12000),
     CURVE,
+    *(Row(f"{row.name}-off", f"{row.name} without speculation", row.work, row.figure, "tok/s") for row in DRAFTING),
+    *(replace(row, settings=NGRAM) for row in DRAFTING),
     Row("S6-1", "S1 with FP8 weights and KV", ONE_STREAM, decode_rate, "tok/s", 320, 405, settings=FP8),
     Row("S6-4", "S4 with FP8 weights and KV", MANY_STREAMS, output_rate, "tok/s", 28500, 34000, settings=FP8),
     Row("L1", "S1 through a rank-16 adapter", ADAPTED, decode_rate, OF_S1, 92, 99, floor=85, has_adapters=True),

@@ -70,6 +70,16 @@ def test_rows_of_each_method(tmp_path: Path) -> None:
     assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}circle")) == 4
 
 
+def test_drafts_miss_and_hit_as_their_rows_say(tmp_path: Path) -> None:
+    names = ["D1-off", "D2-off", "D3-off", "D1", "D2", "D3"]
+    whole = [replace(ROW[name], backend="cpu", floor=None) for name in names]
+    figures = run(tmp_path, [small(row.name) if row.work.concurrency > 1 else row for row in whole])
+    rows = figures["rows"]
+    assert not figures["failures"] and list(rows) == names
+    assert rows["D1"]["drafted"] > 20 and rows["D1"]["accepted"] == 0
+    assert rows["D3"]["accepted"] > 64
+
+
 def test_a_failing_row_costs_only_itself(tmp_path: Path) -> None:
     too_long = replace(small("S5-8k"), work=ROW["S5-8k"].work)
     no_start = small("S6-1", settings={"model.quantization": "int3"})
