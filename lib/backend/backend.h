@@ -7,12 +7,13 @@
 #include <stddef.h>
 
 #include "lib/backend/batch.h"
+#include "lib/backend/collective.h"
 #include "lib/backend/operations.h"
 #include "lib/base/log.h"
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 2,             /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 3,             /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -26,24 +27,42 @@ typedef struct backend backend;
 typedef struct {
     void *context;
     void (*log)(log_level level, const char *format, ...) PRINTF_LIKE(2, 3);
-    /* all[rank * bytes ...] receives each rank's `mine`. */
+    /* Both span the ranks of all stages, numbered as by backend_global_rank.
+     * all[rank * bytes ...] receives each rank's `mine`. */
     status (*all_gather)(void *context, void *all, const void *mine, size_t bytes);
     /* sockets[rank] becomes a connected, blocking stream to each other rank, and -1 for this one. The backend closes
      * them. */
     status (*connect_peers)(void *context, int *sockets);
 } backend_host;
 
+/* How GPUs make small collectives: over each other's memory, by NCCL, or the first where it works. */
+typedef enum { COLLECTIVES_AUTO, COLLECTIVES_NCCL, COLLECTIVES_PEER } collectives_choice;
+
 typedef struct {
-    int32_t rank, world_size;
+    int32_t rank, world_size;    /* within the pipeline stage, whose ranks share out each of its layers */
+    int32_t stage, later_stages; /* how many come before this one, and after it */
+    int32_t node;                /* ranks with the same one run on one machine */
+    collectives_choice collectives;
+    int32_t peer_timeout_ms; /* how long a kernel waits for another rank before the step fails; 0 for a minute */
     int32_t device;          /* the GPU's ordinal */
     int32_t ranks_on_device; /* this one included; CPU ranks of a node all share one device */
     bool fp8_weights;        /* a device that cannot multiply by them refuses to open */
     backend_host host;
 } backend_options;
 
+static inline int32_t backend_global_rank(const backend_options *options) {
+    return options->stage * options->world_size + options->rank;
+}
+
+static inline int32_t backend_global_size(const backend_options *options) {
+    return (options->stage + 1 + options->later_stages) * options->world_size;
+}
+
 typedef struct {
     char name[96];
     size_t free_bytes, total_bytes;
+    bool peer_collectives; /* only from `describe`: small collectives go over the other ranks' memory */
+    uint64_t peer_access;  /* only from `list_devices`: a bit for each other device whose memory it can reach */
 } backend_device;
 
 typedef struct {
@@ -82,6 +101,11 @@ typedef struct {
 
     /* Zeroed, and aligned to BACKEND_ALIGN_BYTES. */
     status (*allocate)(backend *self, void **out, size_t bytes);
+    /* Collective, with the same size on each rank of a stage: a zeroed buffer for what `reduce`, `sample` and `relay`
+     * exchange, registered with the collective library. It is a returned one if one fits; making a new one is refused
+     * once a step has been submitted. */
+    status (*take_buffer)(backend *self, void **out, size_t bytes);
+    void (*return_buffer)(backend *self, void *buffer);
     /* Reads the pieces in parallel, and returns when all are in place. */
     status (*load)(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context);
     /* `from` may be reused at once; steps that were submitted earlier still see the old bytes. */
@@ -96,15 +120,19 @@ typedef struct {
     status (*prepare)(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
     /* Collective: runs the pass on a batch of at least one row. It may return before the work is done. */
     status (*submit)(backend *self, const batch *step);
-    /* Waits for the oldest step for which `submit` has returned, and gives its results, one for each output. They stay
-     * valid until the second `submit` after that step's own. */
+    /* Waits for the oldest step for which `submit` has returned, and gives its results, one for each output, or none
+     * before the last stage. They stay valid until the second `submit` after that step's own. */
     status (*collect)(backend *self, const batch_result **results, int32_t *count);
+
+    /* Collective, within the pass or between steps. It may return before the work is done, which `read` waits for. */
+    status (*collective)(backend *self, const collective_op *op);
 
     /* Only within the pass. PROJECT_LOGITS and `sample` do nothing for a batch without outputs. */
     status (*embed)(backend *self, const embed_op *op);
     status (*project)(backend *self, const project_op *op);
     status (*attend)(backend *self, const attend_op *op);
     status (*reduce)(backend *self, const reduce_op *op);
+    status (*relay)(backend *self, const relay_op *op);
     status (*sample)(backend *self, const sample_op *op);
 } backend_interface;
 

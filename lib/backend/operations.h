@@ -86,12 +86,25 @@ typedef struct {
     int32_t window;    /* a row sees this many positions, its own included; 0 for all */
 } attend_op;
 
-/* Sums `partial` over the ranks, to the same bits on each, and adds the sum to `residual`. */
+/* Sums `partial` over the stage's ranks, to the same bits on each, and adds the sum to `residual`. With a norm it also
+ * makes the next product's input, and `residual` is then good only for the next reduce: each rank may hold just a share
+ * of its rows. Every buffer has room for world_size rows beyond the limit. */
 typedef struct {
     void *residual; /* [rows, width], or NULL to leave the sum in `partial` */
-    void *partial;  /* [rows, width] */
+    void *partial;  /* [rows, width]; otherwise undefined afterwards */
     int32_t width;
+    const void *norm; /* [width], or NULL; only with a residual */
+    float norm_epsilon;
+    void *normed;       /* [rows, width]: RMSNorm(residual) * norm */
+    bool feeds_rounded; /* the next operation is a product of `normed` with FP8 weights, which rounds its input */
 } reduce_op;
+
+/* Passes the rows from each rank to the same rank of the next stage. */
+typedef struct {
+    void *rows; /* [rows, width] */
+    int32_t width;
+    bool receives; /* from the stage before; otherwise it sends */
+} relay_op;
 
 /* Gathers the ranks' logits, and gives each of the batch's outputs its result, by the rules of draw.h. A draw is stored
  * in last_tokens, and counted in the slot's marks if it uses them. */

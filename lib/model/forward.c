@@ -15,7 +15,8 @@ static adapter_site site_of(const network *net, int32_t layer, const projection 
 }
 
 static status sum_over_ranks(const network *net, void *residual, void *partial) {
-    return net->interface->reduce(net->device, &(reduce_op){residual, partial, net->config.hidden_size});
+    return net->interface->reduce(
+        net->device, &(reduce_op){.residual = residual, .partial = partial, .width = net->config.hidden_size});
 }
 
 static status embed(const network *net) {

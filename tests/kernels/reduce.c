@@ -16,7 +16,8 @@ static void build(scene *self) {
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    return api->reduce(device, &(reduce_op){at[RESIDUAL], at[PARTIAL], self->shape->columns});
+    return api->reduce(device,
+                       &(reduce_op){.residual = at[RESIDUAL], .partial = at[PARTIAL], .width = self->shape->columns});
 }
 
 static void reference(const scene *self, outcome *out) {

@@ -33,6 +33,11 @@ static status list_devices(backend_device *devices, int32_t *count) {
         struct cudaDeviceProp properties;
         CUDA_TRY(cudaGetDeviceProperties(&properties, i));
         devices[i] = (backend_device){.total_bytes = properties.totalGlobalMem};
+        for (int32_t other = 0; other < *count; other++) {
+            int reaches = 0;
+            CUDA_TRY(other == i ? cudaSuccess : cudaDeviceCanAccessPeer(&reaches, i, other));
+            devices[i].peer_access |= (uint64_t)reaches << other;
+        }
         /* A GPU too full to take a context is still listed, with nothing free, so that it is refused for that. */
         cudaSetDevice(i);
         status_free(describe_current(&devices[i], i, &properties));
@@ -41,6 +46,7 @@ static status list_devices(backend_device *devices, int32_t *count) {
 }
 
 static status describe(backend *self, backend_device *out) {
+    out->peer_collectives = self->uses_peers;
     return describe_current(out, self->options.device, &self->properties);
 }
 
@@ -73,6 +79,7 @@ static status take_device(backend *self) {
 static void close_backend(backend *self) {
     bool started_whole = self->steps.recordings.count > 0;
     steps_close(self); /* NCCL waits for every graph that captured it */
+    peers_close(self);
     collectives_close(self, started_whole);
     matmul_close(self);
     memory_close(self);
@@ -87,7 +94,8 @@ static status open_parts(backend *self) {
     TRY(self->options.fp8_weights ? matmul_check_fp8(self) : STATUS_OK);
     TRY(memory_open(self));
     TRY(matmul_open(self));
-    return collectives_open(self);
+    TRY(collectives_open(self));
+    return peers_open(self);
 }
 
 static status open_backend(backend **out, const backend_options *options) {
@@ -111,6 +119,8 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .close = close_backend,
     .describe = describe,
     .allocate = memory_allocate,
+    .take_buffer = collectives_take_buffer,
+    .return_buffer = collectives_return_buffer,
     .load = memory_load,
     .write = memory_write,
     .upload = memory_upload,
@@ -118,9 +128,11 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .prepare = steps_prepare,
     .submit = steps_submit,
     .collect = steps_collect,
+    .collective = collectives_run,
     .embed = operation_embed,
     .project = operation_project,
     .attend = operation_attend,
     .reduce = operation_reduce,
+    .relay = operation_relay,
     .sample = operation_sample,
 };

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "lib/backend/batch.h"
+#include "lib/backend/cuda/peer_links.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -111,7 +112,14 @@ cudaError_t launch_prepare_input(const project_op *op, int32_t rows, const batch
                                  rounded_rows rounded, kernel_queue *queue);
 cudaError_t launch_gate(const project_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
 bool gate_can_round(const project_op *op);
-cudaError_t launch_add(const reduce_op *op, int32_t rows, kernel_queue *queue);
+
+/* A whole reduce_op, and what is left of one once `partial` holds the sum. `rounded`, if set, also gets `normed`. */
+cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, rounded_rows rounded,
+                               kernel_queue *queue);
+cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
+/* all[rank, count] receives each rank's `mine`. The count is even, and all of it fits PEER_GATHER_PACKETS. */
+cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, const peer_links *links,
+                               kernel_queue *queue);
 
 /* Shrinking applies a norm's gains but not its scale. `product` is [rows, weight.rows], and may be the op's `out`. */
 int32_t shrink_splits(const project_op *op, int32_t rows);

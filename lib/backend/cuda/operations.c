@@ -1,4 +1,4 @@
-/* Chooses the kernels for each operation but the product, from the counts of the batch being queued. */
+/* Chooses the kernels for embedding, attention and sampling, from the counts of the batch being queued. */
 #include "lib/backend/cuda/state.h"
 
 status operation_embed(backend *self, const embed_op *op) {
@@ -20,26 +20,16 @@ status operation_attend(backend *self, const attend_op *op) {
     return STATUS_OK;
 }
 
-status operation_reduce(backend *self, const reduce_op *op) {
-    int32_t rows = self->steps.batch.row_count;
-    if (self->communicator) {
-        TRY(collectives_sum(self, op->partial, (size_t)rows * op->width, ncclBfloat16));
-    }
-    if (op->residual) {
-        CUDA_TRY(launch_add(op, rows, &self->queue));
-    }
-    return STATUS_OK;
-}
-
 status operation_sample(backend *self, const sample_op *op) {
     const device_batch *step = &self->steps.batch;
     if (!step->output_count) {
         return STATUS_OK;
     }
-    if (self->communicator) {
-        TRY(collectives_gather(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
+    bool is_alone = self->options.world_size == 1;
+    if (!is_alone) {
+        TRY(gather_logits(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
     }
-    const float *logits = self->communicator ? op->gathered : op->logits;
+    const float *logits = is_alone ? op->logits : op->gathered;
     CUDA_TRY(launch_sample(op, logits, self->options.world_size, step, &self->queue));
     return STATUS_OK;
 }

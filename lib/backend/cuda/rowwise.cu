@@ -1,5 +1,4 @@
-/* The operations that only pass over each row: embedding, RMSNorm, rounding to FP8, the gated activation and the
- * residual sum. */
+/* The operations that only pass over each row: embedding, RMSNorm, rounding to FP8 and the gated activation. */
 #include "lib/backend/cuda/adapters.cuh"
 #include "lib/backend/cuda/fp8.cuh"
 
@@ -40,15 +39,6 @@ cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_qu
     return launch(embed, step->row_count, THREADS, 0, queue, *op, step->rows);
 }
 
-/* Every thread gets the factor that brings the block's row within FP8's range. */
-static __device__ float scale_row(rounded_rows rounded, float my_largest) {
-    float scale = fp8_row_scale(block_max(my_largest));
-    if (threadIdx.x == 0) {
-        rounded.scales[blockIdx.x] = scale;
-    }
-    return 1 / scale;
-}
-
 template <bool NORM, bool ROUNDS>
 static __global__ void prepare_rows(project_op op, const batch_output *gather, uint4 *normed, rounded_rows rounded) {
     let_next_kernel_start();
@@ -69,7 +59,7 @@ static __global__ void prepare_rows(project_op op, const batch_output *gather, u
         }
     }
     float scale = NORM ? rms_scale(block_sum(squares), op.weight.columns, op.norm_epsilon) : 1;
-    float factor = ROUNDS ? scale_row(rounded, largest * scale) : 0;
+    float factor = ROUNDS ? scale_row(rounded, blockIdx.x, largest * scale) : 0;
 #pragma unroll 4
     for (int i = threadIdx.x; i < vectors; i += THREADS) {
         uint4 x = in[i], gain = NORM ? ((const uint4 *)op.norm)[i] : uint4{};
@@ -123,7 +113,7 @@ static __global__ void __launch_bounds__(MAX_THREADS)
             largest = fmaxf(largest, fabsf(element_of(held[h], e)));
         }
     }
-    float factor = scale_row(rounded, largest);
+    float factor = scale_row(rounded, blockIdx.x, largest);
 #pragma unroll
     for (int h = 0; h < HELD_VECTORS; h++) {
         if (int i = h * blockDim.x + threadIdx.x; i < vectors) {
@@ -146,20 +136,4 @@ cudaError_t launch_gate(const project_op *op, int32_t rows, rounded_rows rounded
     }
     return launch(gate_rows, dim3(rows, divide_up(vectors, THREADS)), THREADS, 0, queue, (uint4 *)op->out, gate_up,
                   vectors);
-}
-
-static __global__ void add_rows(uint4 *residual, const uint4 *partial, int vectors) {
-    let_next_kernel_start();
-    int i = blockIdx.x * THREADS + threadIdx.x;
-    wait_for_inputs();
-    if (i < vectors) {
-        uint4 a = residual[i], b = partial[i];
-        residual[i] = pack_vector([&](int e) { return element_of(a, e) + element_of(b, e); });
-    }
-}
-
-cudaError_t launch_add(const reduce_op *op, int32_t rows, kernel_queue *queue) {
-    int vectors = rows * (op->width / VECTOR);
-    return launch(add_rows, divide_up(vectors, THREADS), THREADS, 0, queue, (uint4 *)op->residual,
-                  (const uint4 *)op->partial, vectors);
 }

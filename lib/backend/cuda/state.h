@@ -79,11 +79,20 @@ typedef struct {
     uint64_t submitted, collected;
 } step_state;
 
+typedef struct {
+    void *memory, *registration;
+    size_t bytes;
+    bool taken;
+} shared_buffer;
+
 struct backend {
     backend_options options;
     struct cudaDeviceProp properties;
     kernel_queue queue;
-    ncclComm_t communicator; /* NULL in a world of one */
+    ncclComm_t all_ranks, stage_ranks; /* each is NULL where a rank would be alone in it */
+    VEC(shared_buffer) buffers;
+    peer_links peers;
+    bool uses_peers;
     bool has_hopper_kernels;
     VEC(allocation) allocations;
     write_ring writes;
@@ -118,8 +127,16 @@ MUST_USE status matmul_run(backend *self, const project_op *op, int32_t rows, ro
 int32_t collectives_version(void);
 MUST_USE status collectives_open(backend *self);
 void collectives_close(backend *self, bool in_order);
-MUST_USE status collectives_sum(backend *self, void *values, size_t count, ncclDataType_t type);
+status collectives_take_buffer(backend *self, void **out, size_t bytes);
+void collectives_return_buffer(backend *self, void *buffer);
+status collectives_run(backend *self, const collective_op *op);
 MUST_USE status collectives_gather(backend *self, float *all, const float *mine, size_t count);
+
+/* peers.c */
+MUST_USE status peers_open(backend *self);
+void peers_close(backend *self);
+/* Fails if a finished kernel gave up waiting for another rank. */
+MUST_USE status peers_check(const backend *self);
 
 /* steps.c */
 status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
@@ -127,9 +144,11 @@ status steps_submit(backend *self, const batch *step);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
 void steps_close(backend *self);
 
-/* operations.c, project.c */
+/* operations.c, project.c, reduce.c */
 status operation_embed(backend *self, const embed_op *op);
 status operation_project(backend *self, const project_op *op);
 status operation_attend(backend *self, const attend_op *op);
 status operation_reduce(backend *self, const reduce_op *op);
+status operation_relay(backend *self, const relay_op *op);
+MUST_USE status gather_logits(backend *self, float *all, const float *mine, size_t count);
 status operation_sample(backend *self, const sample_op *op);

@@ -112,6 +112,7 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     if (most > 0) {
         TRY(run_on_padding(self, 1));
         TRY(run_on_padding(self, most));
+        TRY(self->uses_peers ? peers_check(self) : STATUS_OK);
     }
     /* On a shared GPU, the times would be those of the other ranks' work. */
     matmul_allow_timing(self, self->options.ranks_on_device == 1);
@@ -148,7 +149,7 @@ status steps_submit(backend *self, const batch *step) {
         TRY(upload(self, slot, steps->staging.shape, step));
         TRY(steps->pass(steps->context));
     }
-    slot->result_count = step->output_count;
+    slot->result_count = self->options.later_stages ? 0 : step->output_count;
     CUDA_TRY(cudaEventRecord(slot->done, self->queue.stream));
     return STATUS_OK;
 }
@@ -159,7 +160,7 @@ status steps_collect(backend *self, const batch_result **results, int32_t *count
     TRY(cuda_check(cudaEventSynchronize(slot->done), "running a step"));
     *results = slot->results;
     *count = slot->result_count;
-    return STATUS_OK;
+    return self->uses_peers ? peers_check(self) : STATUS_OK;
 }
 
 void steps_close(backend *self) {

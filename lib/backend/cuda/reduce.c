@@ -1,0 +1,65 @@
+/* Chooses how the ranks sum and gather, from the batch being queued. */
+#include "lib/backend/cuda/state.h"
+#include "lib/base/mem.h"
+
+/* Up to here NCCL's time is mostly latency, so one collective beats two that move the same bytes. */
+enum { MAX_UNSCATTERED_ROWS = 256, BF16_BYTES = 2 };
+
+static status exchange_rows(backend *self, collective_kind kind, void *data, int32_t rows, int32_t width) {
+    return collectives_run(
+        self, &(collective_op){.kind = kind, .data = data, .count = (size_t)rows * width, .type = DTYPE_BF16});
+}
+
+static void *skip_bytes(void *start, size_t bytes) {
+    return start ? (char *)start + bytes : NULL;
+}
+
+/* Each rank adds and norms only its share of the rows. */
+static status reduce_by_shares(backend *self, const reduce_op *op, int32_t rows) {
+    int32_t share = DIVIDE_UP(rows, self->options.world_size);
+    size_t before = (size_t)self->options.rank * share * op->width * BF16_BYTES;
+    reduce_op mine = *op;
+    mine.residual = skip_bytes(op->residual, before);
+    mine.partial = skip_bytes(op->partial, before);
+    mine.normed = skip_bytes(op->normed, before);
+    TRY(exchange_rows(self, COLLECTIVE_REDUCE_SCATTER, op->partial, share, op->width));
+    CUDA_TRY(launch_add_and_norm(&mine, share, (rounded_rows){0}, &self->queue));
+    return exchange_rows(self, COLLECTIVE_ALL_GATHER, op->norm ? op->normed : op->residual, share, op->width);
+}
+
+status operation_reduce(backend *self, const reduce_op *op) {
+    int32_t rows = self->steps.batch.row_count;
+    if (self->options.world_size > 1 && op->residual && rows > MAX_UNSCATTERED_ROWS) {
+        return reduce_by_shares(self, op, rows);
+    }
+    bool rounds = op->norm && op->feeds_rounded && rows > BACKEND_STREAMED_ROWS;
+    rounded_rows rounded = rounds ? self->steps.rounded : (rounded_rows){0};
+    self->steps.rounded_already = rounds ? op->normed : NULL;
+    if (self->uses_peers && rows <= PEER_MAX_ROWS && op->width <= PEER_MAX_WIDTH) {
+        CUDA_TRY(launch_peer_reduce(op, rows, &self->peers, rounded, &self->queue));
+        return STATUS_OK;
+    }
+    TRY(exchange_rows(self, COLLECTIVE_ALL_REDUCE, op->partial, rows, op->width));
+    if (op->residual) {
+        CUDA_TRY(launch_add_and_norm(op, rows, rounded, &self->queue));
+    }
+    return STATUS_OK;
+}
+
+status operation_relay(backend *self, const relay_op *op) {
+    int32_t step = op->receives ? -self->options.world_size : self->options.world_size;
+    return collectives_run(self, &(collective_op){.kind = op->receives ? COLLECTIVE_RECEIVE : COLLECTIVE_SEND,
+                                                  .all_stages = true,
+                                                  .data = op->rows,
+                                                  .count = (size_t)self->steps.batch.row_count * op->width,
+                                                  .type = DTYPE_BF16,
+                                                  .peer = backend_global_rank(&self->options) + step});
+}
+
+status gather_logits(backend *self, float *all, const float *mine, size_t count) {
+    if (self->uses_peers && count % 2 == 0 && count / 2 * self->options.world_size <= PEER_GATHER_PACKETS) {
+        CUDA_TRY(launch_peer_gather(all, mine, count, &self->peers, &self->queue));
+        return STATUS_OK;
+    }
+    return collectives_gather(self, all, mine, count);
+}
