@@ -215,9 +215,32 @@ static status settle_server(const loader *self) {
                                              "model; set server.allow_anonymous = true if that is meant"));
 }
 
-static status settle_world(loader *self) {
+static status settle_nodes(const loader *self) {
+    const config *settings = self->settings;
+    if (settings->world.node_rank >= settings->world.nodes) {
+        return blame(self, KEY_OF(world.node_rank),
+                     status_fail(STATUS_INVALID, "nodes count from 0, and world.nodes is %d", settings->world.nodes));
+    }
+    if (settings->world.nodes == 1) {
+        return STATUS_OK;
+    }
+    if (!settings->world.secret_file) {
+        return blame(self, KEY_OF(world.nodes),
+                     status_fail(STATUS_INVALID, "several nodes need world.secret_file, with the same text on each, "
+                                                 "such as the output of `openssl rand -hex 32`"));
+    }
+    if (settings->world.rendezvous.port == 0) {
+        return blame(self, KEY_OF(world.nodes),
+                     status_fail(STATUS_INVALID, "several nodes need world.rendezvous: an address of node 0 that the "
+                                                 "others reach, and a fixed port, such as 10.0.0.1:29500"));
+    }
+    return STATUS_OK;
+}
+
+static status settle_devices(loader *self) {
     config *settings = self->settings;
-    int32_t devices = settings->world.devices.count;
+    int32_t devices = settings->world.devices.count, stages = settings->world.pipeline_parallel;
+    int32_t ranks = devices * settings->world.nodes, given = settings->world.tensor_parallel;
     if (devices == 0) {
         return STATUS_OK;
     }
@@ -226,15 +249,26 @@ static status settle_world(loader *self) {
                      status_fail(STATUS_INVALID, "it names GPUs, but world.backend is cpu; leave it empty, and set the "
                                                  "number of ranks with world.tensor_parallel"));
     }
-    if (settings->world.tensor_parallel && settings->world.tensor_parallel != devices) {
-        return blame(self, KEY_OF(world.devices),
-                     status_fail(STATUS_INVALID,
-                                 "it needs one GPU for each rank, and world.tensor_parallel is %d; name a GPU twice to "
-                                 "share it",
-                                 settings->world.tensor_parallel));
+    if (given ? given * stages == ranks : ranks % stages == 0) {
+        settings->world.tensor_parallel = ranks / stages;
+        return STATUS_OK;
     }
-    settings->world.tensor_parallel = devices;
-    return STATUS_OK;
+    const char *shape =
+        given ? arena_format(&settings->pool, "world.tensor_parallel is %d", given) : "stages are of equal size";
+    if (stages > 1 || settings->world.nodes > 1) {
+        shape = arena_format(&settings->pool, "%s, with world.pipeline_parallel = %d and world.nodes = %d", shape,
+                             stages, settings->world.nodes);
+    }
+    return blame(self, KEY_OF(world.devices),
+                 status_fail(STATUS_INVALID, "it needs one GPU for each rank%s, and %s; name a GPU twice to share it",
+                             settings->world.nodes > 1 ? " of one node" : "", shape));
+}
+
+static status settle_world(loader *self) {
+    TRY(settle_nodes(self));
+    TRY(settle_devices(self));
+    const config *settings = self->settings;
+    return settings->world.tensor_parallel ? config_check_shape(settings, settings->world.tensor_parallel) : STATUS_OK;
 }
 
 /* An empty path leaves the adapter out, as an empty value undoes any other key. */
@@ -288,6 +322,18 @@ void config_free(config *self) {
     VEC_FREE(&self->adapters);
     arena_free(&self->pool);
     *self = (config){0};
+}
+
+status config_check_shape(const config *self, int32_t tensor_parallel) {
+    int32_t stages = self->world.pipeline_parallel, ranks = tensor_parallel * stages;
+    status error = STATUS_OK;
+    if (ranks > CONFIG_MAX_RANKS) {
+        error = status_fail(STATUS_INVALID, "a world has at most %d", CONFIG_MAX_RANKS);
+    } else if (ranks % self->world.nodes) {
+        error = status_fail(STATUS_INVALID, "they do not divide evenly among world.nodes = %d", self->world.nodes);
+    }
+    return status_context(error, "world.tensor_parallel = %d and world.pipeline_parallel = %d make %d rank%s",
+                          tensor_parallel, stages, ranks, ranks == 1 ? "" : "s");
 }
 
 bool config_has_adapters(const config *self) {

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "lib/backend/backend.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"
 #include "lib/base/mem.h"
@@ -60,11 +61,14 @@ typedef struct {
     } server;
     struct {
         config_backend backend;
-        int32_t tensor_parallel;   /* 0: the visible GPUs, or 1 on the CPU. With `devices`, always their count */
-        config_devices devices;    /* one GPU ordinal for each rank; none if not set */
+        int32_t tensor_parallel;   /* 0: what fills the visible GPUs, or the least on the CPU. `devices` settles it */
+        config_devices devices;    /* one GPU ordinal for each rank of a node; none if not set */
         config_address rendezvous; /* by default 127.0.0.1 and a free port */
         const char *secret_file;   /* NULL for a random secret */
         int32_t join_timeout_seconds, step_timeout_seconds;
+        int32_t pipeline_parallel;
+        collectives_choice collectives;
+        int32_t nodes, node_rank; /* with several nodes, there is a secret file and the rendezvous has a port */
     } world;
     struct {
         int32_t max_sequences, max_batch_tokens, kv_cache_mb; /* 0: the backend's default */
@@ -96,5 +100,7 @@ typedef struct {
 MUST_USE status config_load(config *out, const config_sources *sources);
 void config_free(config *self);
 
+/* Whether stages of so many ranks make a world that these nodes can hold. */
+MUST_USE status config_check_shape(const config *self, int32_t tensor_parallel);
 /* Whether the ranks keep a pool for adapters. */
 bool config_has_adapters(const config *self);

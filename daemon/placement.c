@@ -98,17 +98,37 @@ status placement_list_gpus(gpu_list *out) {
     return run.error;
 }
 
-static placement on_cpu(const config *settings) {
-    return (placement){.backend = BACKEND_CPU, .world_size = MAX_OF(settings->world.tensor_parallel, 1)};
+/* Every node uses the GPUs that `devices` names, or else its first ones. */
+static status place(placement *out, const config *settings, backend_kind kind, int32_t tensor_parallel) {
+    TRY(config_check_shape(settings, tensor_parallel));
+    int32_t stages = settings->world.pipeline_parallel;
+    *out = (placement){kind, tensor_parallel * stages, .stages = stages, .nodes = settings->world.nodes};
+    const config_devices *named = &settings->world.devices;
+    for (int32_t rank = 0; kind == BACKEND_CUDA && rank < out->world_size; rank++) {
+        int32_t local = rank % placement_ranks_per_node(out);
+        out->devices[rank] = named->count ? named->items[local] : local;
+    }
+    return STATUS_OK;
 }
 
-/* On the GPUs that `named` gives, or else on the first ones. */
-static placement on_gpus(int32_t world_size, const config_devices *named) {
-    placement out = {.backend = BACKEND_CUDA, .world_size = world_size};
-    for (int32_t rank = 0; rank < world_size; rank++) {
-        out.devices[rank] = named->count ? named->items[rank] : rank;
+/* The smallest stage with which every node gets the same number of ranks. */
+static int32_t least_stage(const config *settings) {
+    int32_t ranks = 1;
+    while (ranks * settings->world.pipeline_parallel % settings->world.nodes) {
+        ranks++;
     }
-    return out;
+    return ranks;
+}
+
+static status place_on_cpu(placement *out, const config *settings) {
+    int32_t wanted = settings->world.tensor_parallel;
+    return place(out, settings, BACKEND_CPU, wanted ? wanted : least_stage(settings));
+}
+
+int32_t placement_fill(const config *settings, int32_t gpus) {
+    int32_t least = least_stage(settings);
+    int32_t most = MIN_OF(gpus * settings->world.nodes, CONFIG_MAX_RANKS) / settings->world.pipeline_parallel;
+    return MAX_OF(most - most % least, least);
 }
 
 static status place_on_listed(placement *out, const config *settings, status (*listing)(gpu_list *out)) {
@@ -117,43 +137,54 @@ static status place_on_listed(placement *out, const config *settings, status (*l
     if (error && settings->world.backend == CONFIG_BACKEND_AUTO) {
         log_info("using the CPU, since there is no usable GPU: %s", error->message);
         status_free(error);
-        *out = on_cpu(settings);
-        return STATUS_OK;
+        return place_on_cpu(out, settings);
     }
     TRY(status_context(error, "world.backend is cuda, but there is no usable GPU"));
     int32_t wanted = settings->world.tensor_parallel;
-    if (wanted > gpus.count) {
-        return status_fail(STATUS_INVALID,
-                           "world.tensor_parallel is %d, but only %d GPU%s visible. To share a GPU between ranks, name "
-                           "it more than once, as in world.devices = 0,0",
-                           wanted, gpus.count, gpus.count == 1 ? " is" : "s are");
+    wanted = wanted ? wanted : placement_fill(settings, gpus.count);
+    TRY(place(out, settings, BACKEND_CUDA, wanted));
+    if (placement_ranks_per_node(out) <= gpus.count) {
+        return STATUS_OK;
     }
-    *out = on_gpus(wanted ? wanted : MIN_OF(gpus.count, CONFIG_MAX_RANKS), &settings->world.devices);
-    return STATUS_OK;
+    char shape[96] = "";
+    if (wanted != placement_ranks_per_node(out)) {
+        snprintf(shape, sizeof shape, " and world.pipeline_parallel is %d, so this node has %d ranks", out->stages,
+                 placement_ranks_per_node(out));
+    }
+    return status_fail(STATUS_INVALID,
+                       "world.tensor_parallel is %d%s, but only %d GPU%s visible. To share a GPU between ranks, name "
+                       "it more than once, as in world.devices = 0,0",
+                       wanted, shape, gpus.count, gpus.count == 1 ? " is" : "s are");
 }
 
 status placement_resolve_with(placement *out, const config *settings, status (*listing)(gpu_list *out)) {
-    const config_devices *named = &settings->world.devices;
     if (settings->world.backend == CONFIG_BACKEND_CPU) {
-        *out = on_cpu(settings);
-    } else if (named->count) {
-        *out = on_gpus(named->count, named);
-    } else if (settings->world.backend == CONFIG_BACKEND_CUDA && settings->world.tensor_parallel) {
-        *out = on_gpus(settings->world.tensor_parallel, named);
-    } else {
-        return place_on_listed(out, settings, listing);
+        return place_on_cpu(out, settings);
     }
-    return STATUS_OK;
+    bool is_settled = settings->world.backend == CONFIG_BACKEND_CUDA && settings->world.tensor_parallel;
+    if (is_settled || settings->world.devices.count) {
+        return place(out, settings, BACKEND_CUDA, settings->world.tensor_parallel);
+    }
+    return place_on_listed(out, settings, listing);
 }
 
 status placement_resolve(placement *out, const config *settings) {
     return placement_resolve_with(out, settings, placement_list_gpus);
 }
 
+int32_t placement_ranks_per_node(const placement *self) {
+    return self->world_size / self->nodes;
+}
+
+int32_t placement_node_of(const placement *self, int32_t rank) {
+    return rank / placement_ranks_per_node(self);
+}
+
 int32_t placement_ranks_on_device(const placement *self, int32_t rank) {
     int32_t count = 0;
     for (int32_t other = 0; other < self->world_size; other++) {
-        count += self->devices[other] == self->devices[rank];
+        count += placement_node_of(self, other) == placement_node_of(self, rank) &&
+                 self->devices[other] == self->devices[rank];
     }
     return count;
 }

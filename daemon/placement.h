@@ -7,8 +7,9 @@
 
 typedef struct {
     backend_kind backend;
-    int32_t world_size;
-    int32_t devices[CONFIG_MAX_RANKS]; /* each rank's GPU; 0 on the CPU */
+    int32_t world_size;                /* of all stages and nodes */
+    int32_t devices[CONFIG_MAX_RANKS]; /* each rank's GPU on its node; 0 on the CPU */
+    int32_t stages, nodes;             /* each takes an equal run of consecutive ranks */
 } placement;
 
 typedef struct {
@@ -26,5 +27,10 @@ MUST_USE status placement_resolve_with(placement *out, const config *settings, s
 /* The GPUs with their free memory, as a child process sees them. Finding none is an error that says why. */
 MUST_USE status placement_list_gpus(gpu_list *out);
 
-/* How many ranks use the device of `rank`, itself included. */
+/* The default of world.tensor_parallel where each node has so many GPUs. */
+int32_t placement_fill(const config *settings, int32_t gpus);
+
+int32_t placement_ranks_per_node(const placement *self);
+int32_t placement_node_of(const placement *self, int32_t rank);
+/* How many ranks of its node use the device of `rank`, itself included. */
 int32_t placement_ranks_on_device(const placement *self, int32_t rank);

@@ -96,6 +96,10 @@ static void code_settings(wire *line, message *self) {
     wire_bool(line, &settings->speculates);
     wire_bool(line, &settings->fp8_weights);
     wire_bool(line, &settings->fp8_kv);
+    WIRE_PLAIN(line, settings->stages);
+    WIRE_PLAIN(line, settings->node);
+    WIRE_PLAIN(line, settings->collectives);
+    WIRE_PLAIN(line, settings->step_timeout_seconds);
 }
 
 static void code_submit(wire *line, message *self) {

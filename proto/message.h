@@ -74,6 +74,9 @@ typedef struct {
     bool prefix_cache, speculates;
     int32_t max_adapter_rank, adapter_mb; /* the first is 0 for no pool */
     bool fp8_weights, fp8_kv;
+    int32_t stages, node; /* `rank` and `world_size` span all stages and nodes */
+    uint32_t collectives; /* a collectives_choice */
+    int32_t step_timeout_seconds;
 } settings_message;
 
 typedef struct {

@@ -52,6 +52,12 @@ static void add_world(strbuf *out, const config *settings) {
         strbuf_printf(out, "%s%d", index ? ", " : "", settings->world.devices.items[index]);
     }
     strbuf_add(out, STR("],\n"));
+    static const char *const collectives[] = {
+        [COLLECTIVES_AUTO] = "auto", [COLLECTIVES_NCCL] = "nccl", [COLLECTIVES_PEER] = "peer"};
+    add_number(out, "world.pipeline_parallel", settings->world.pipeline_parallel);
+    add_text(out, "world.collectives", collectives[settings->world.collectives]);
+    add_number(out, "world.nodes", settings->world.nodes);
+    add_number(out, "world.node_rank", settings->world.node_rank);
     add_address(out, "world.rendezvous", settings->world.rendezvous);
     add_text(out, "world.secret_file", settings->world.secret_file);
     add_number(out, "world.join_timeout_seconds", settings->world.join_timeout_seconds);
