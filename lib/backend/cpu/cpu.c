@@ -18,6 +18,7 @@ struct mapping {
     mapping *next;
     void *start;
     size_t bytes;
+    bool returned; /* by return_buffer, and not taken since */
 };
 
 static int32_t collectives_version(void) {
@@ -69,6 +70,7 @@ static status open_backend(backend **out, const backend_options *options) {
     cpu_level level = cpu_best_level();
     self->kernels = cpu_kernels_for(level);
     self->threads = choose_thread_count(options->ranks_on_device);
+    self->is_last_stage = !options->later_stages;
     status result = peers_open(&self->peers, options);
     if (result) {
         close_backend(self);
@@ -101,9 +103,30 @@ static status allocate(backend *self, void **out, size_t bytes) {
     if (start == MAP_FAILED) {
         return status_fail(STATUS_LIMIT, "cannot allocate %zu MiB of memory", bytes / MIB);
     }
-    self->mappings = mem_copy(&(mapping){self->mappings, start, bytes}, 1, sizeof(mapping));
+    self->mappings = mem_copy(&(mapping){self->mappings, start, bytes, false}, 1, sizeof(mapping));
     *out = start;
     return STATUS_OK;
+}
+
+static status take_buffer(backend *self, void **out, size_t bytes) {
+    for (mapping *candidate = self->mappings; candidate; candidate = candidate->next) {
+        if (candidate->returned && candidate->bytes >= bytes) {
+            candidate->returned = false;
+            *out = memset(candidate->start, 0, bytes);
+            return STATUS_OK;
+        }
+    }
+    if (self->submitted) {
+        return status_fail(STATUS_INVALID, "no free communication buffer has %zu bytes, and none is made while serving",
+                           bytes);
+    }
+    return allocate(self, out, bytes);
+}
+
+static void return_buffer(backend *self, void *buffer) {
+    for (mapping *candidate = self->mappings; candidate; candidate = candidate->next) {
+        candidate->returned |= candidate->start == buffer;
+    }
 }
 
 /* Every step streams all the weights, which is faster with fewer address translations. It is only a hint. */
@@ -165,7 +188,7 @@ static status submit(backend *self, const batch *step) {
                            step->rows, step->sequence_count, step->output_count, step->page_count);
     }
     bool shared = self->threads_forced || self->products_per_row * step->rows >= MIN_SHARED_PRODUCTS;
-    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = step->output_count;
+    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = self->is_last_stage ? step->output_count : 0;
     self->step = step;
     status result = crew_lead(&self->crew, shared ? self->threads : 1, self->pass, self->pass_context);
     self->step = NULL;
@@ -186,6 +209,10 @@ static status collect(backend *self, const batch_result **results, int32_t *coun
     return STATUS_OK;
 }
 
+static status collective(backend *self, const collective_op *op) {
+    return peers_run(&self->peers, op);
+}
+
 const backend_interface cpu_backend = {
     .abi = BACKEND_ABI,
     .kind = BACKEND_CPU,
@@ -195,6 +222,8 @@ const backend_interface cpu_backend = {
     .close = close_backend,
     .describe = describe,
     .allocate = allocate,
+    .take_buffer = take_buffer,
+    .return_buffer = return_buffer,
     .load = load,
     .write = copy,
     .upload = copy,
@@ -202,9 +231,11 @@ const backend_interface cpu_backend = {
     .prepare = prepare,
     .submit = submit,
     .collect = collect,
+    .collective = collective,
     .embed = cpu_embed,
     .project = cpu_project,
     .attend = cpu_attend,
     .reduce = cpu_reduce,
+    .relay = cpu_relay,
     .sample = cpu_sample,
 };

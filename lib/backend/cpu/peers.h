@@ -8,20 +8,25 @@
 
 typedef struct peer_transfer peer_transfer;
 
+/* Ranks with neighbouring global numbers. */
 typedef struct {
-    int32_t rank, world_size;
-    int *sockets;
+    int32_t first, size;
+    int32_t rank; /* this one's, counted from `first` */
+} peer_group;
+
+typedef struct {
+    peer_group all, stage;
+    int *sockets; /* by global rank */
     peer_transfer *transfers;
     struct pollfd *polls;
+    char *terms; /* one piece of a reduction from each rank */
 } peers;
 
 /* Connects, and checks that each socket leads to the rank that it should. Call peers_close even if it fails. */
 MUST_USE status peers_open(peers *self, const backend_options *options);
 void peers_close(peers *self);
 
-/* all[rank * bytes ...] receives each rank's `mine`. */
+/* Reduces in f32 and in rank order, and rounds once. */
+MUST_USE status peers_run(peers *self, const collective_op *op);
+/* all[rank * bytes ...] receives the `mine` of each rank of the stage. */
 MUST_USE status peers_all_gather(peers *self, void *all, const void *mine, size_t bytes);
-/* Replaces `values` with their sums, added in rank order. */
-MUST_USE status peers_sum(peers *self, float *values, size_t count, float *scratch);
-/* The floats of scratch that serve any sum of up to `count` values. */
-size_t peers_sum_scratch(const peers *self, size_t count);

@@ -213,12 +213,12 @@ static void sample_output(void *context, int32_t index, int32_t thread) {
 }
 
 status cpu_sample(backend *self, const sample_op *op) {
-    sampling job = {self, op, (size_t)self->peers.world_size * op->shard_width};
+    sampling job = {self, op, (size_t)self->peers.stage.size * op->shard_width};
     if (!self->step) {
         return cpu_need_scratch(self, self->threads * thread_bytes(job.width));
     }
     int32_t outputs = self->step->output_count;
-    if (outputs && self->peers.world_size > 1) {
+    if (outputs && self->peers.stage.size > 1) {
         TRY(peers_all_gather(&self->peers, op->gathered, op->logits, sizeof(float) * outputs * op->shard_width));
     }
     crew_run(&self->crew, outputs, sample_output, &job);

@@ -17,6 +17,7 @@ struct backend {
     bool threads_forced;
     crew crew;
     peers peers;
+    bool is_last_stage;
     mapping *mappings;
 
     backend_limits limits;
@@ -46,4 +47,5 @@ status cpu_embed(backend *self, const embed_op *op);
 status cpu_project(backend *self, const project_op *op);
 status cpu_attend(backend *self, const attend_op *op);
 status cpu_reduce(backend *self, const reduce_op *op);
+status cpu_relay(backend *self, const relay_op *op);
 status cpu_sample(backend *self, const sample_op *op);

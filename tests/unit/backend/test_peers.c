@@ -93,29 +93,27 @@ static float *terms_of(int32_t rank, size_t count) {
 }
 
 static status sum_once(peers *self, size_t count) {
-    float *values = terms_of(self->rank, count);
-    float *scratch = mem_alloc(peers_sum_scratch(self, count), sizeof *scratch);
-    status result = peers_sum(self, values, count, scratch);
+    float *values = terms_of(self->all.rank, count);
+    status result = peers_run(self, &(collective_op){.data = values, .count = count, .type = DTYPE_F32});
     for (size_t i = 0; !result && i < count; i++) {
         float expected = term(0, i);
-        for (int32_t rank = 1; rank < self->world_size; rank++) {
+        for (int32_t rank = 1; rank < self->all.size; rank++) {
             expected += term(rank, i);
         }
         if (values[i] != expected) {
             result = status_fail(STATUS_INVALID, "sum %zu of %zu is %a, not %a", i, count, values[i], expected);
         }
     }
-    free(scratch);
     free(values);
     return result;
 }
 
 static status gather_once(peers *self, size_t bytes) {
     size_t count = DIVIDE_UP(bytes, sizeof(float));
-    float *mine = terms_of(self->rank, count);
-    char *all = mem_alloc(self->world_size, bytes);
+    float *mine = terms_of(self->all.rank, count);
+    char *all = mem_alloc(self->all.size, bytes);
     status result = peers_all_gather(self, all, mine, bytes);
-    for (int32_t rank = 0; !result && rank < self->world_size; rank++) {
+    for (int32_t rank = 0; !result && rank < self->all.size; rank++) {
         float *theirs = terms_of(rank, count);
         if (memcmp(all + rank * bytes, theirs, bytes) != 0) {
             result = status_fail(STATUS_INVALID, "rank %d's %zu bytes did not arrive", rank, bytes);
@@ -143,7 +141,7 @@ START_TEST(every_rank_gets_the_same_bits) {
 END_TEST
 
 static void last_rank_dies(const peers *self) {
-    if (self->rank == self->world_size - 1) {
+    if (self->all.rank == self->all.size - 1) {
         usleep(20 * 1000); /* the others are then waiting, though it must work either way */
         raise(SIGKILL);
     }
