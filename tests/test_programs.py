@@ -26,3 +26,11 @@ def test_unit(program: str) -> None:
 @pytest.mark.gpu
 def test_kernels(backend: str) -> None:
     run("kernels/kernels", backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_only
+def test_portable_attention(monkeypatch: pytest.MonkeyPatch) -> None:
+    """What a GPU other than Hopper runs."""
+    monkeypatch.setenv("LOCKSTEP_PORTABLE_KERNELS", "1")
+    run("kernels/kernels", "cuda", "attend")
