@@ -17,7 +17,7 @@ static status check_directory(const char *directory) {
 }
 
 status adapter_reader_init(adapter_reader *out, const config *settings, const assets *model, const placement *ranks) {
-    *out = (adapter_reader){settings, model, ranks->backend, ranks->world_size, 0, NULL};
+    *out = (adapter_reader){settings, model, ranks->backend, placement_grid(ranks), 0, NULL};
     if (!config_has_adapters(settings)) {
         return STATUS_OK;
     }
@@ -27,8 +27,8 @@ status adapter_reader_init(adapter_reader *out, const config *settings, const as
     budget_request request = {.max_adapter_rank = settings->lora.max_rank, .adapter_mb = settings->lora.memory_mb};
     shard part;
     budget plan;
-    TRY(shard_make(&part, &model->config, ranks->world_size, 0));
-    TRY(budget_make(&plan, &model->config, &part, ranks->world_size, ranks->backend, &request, SIZE_MAX));
+    TRY(shard_make(&part, &model->config, out->grid, 0));
+    TRY(budget_make(&plan, &model->config, &part, out->grid.stage_ranks, ranks->backend, &request, SIZE_MAX));
     out->pool_units = plan.limits.adapter_units;
     return STATUS_OK;
 }
@@ -38,7 +38,7 @@ static double in_mib(int32_t units) {
 }
 
 static status measure(adapter_content *content, const adapter_reader *self) {
-    TRY(image_units(&content->units, &self->model->config, self->world_size, self->backend, content->packed.bytes,
+    TRY(image_units(&content->units, &self->model->config, self->grid, self->backend, content->packed.bytes,
                     content->packed.size));
     if (content->units > self->pool_units) {
         return status_fail(STATUS_LIMIT, "it takes %.1f MiB on a rank, but the pool has %.1f MiB (lora.memory_mb)",
@@ -48,6 +48,7 @@ static status measure(adapter_content *content, const adapter_reader *self) {
 }
 
 static status read_folder(adapter_content *out, const adapter_reader *self, const char *path, const char *confined_to) {
+    int32_t ranks = self->grid.stage_ranks * self->grid.stages;
     peft_request request = {
         .path = path,
         .confined_to = confined_to,
@@ -56,7 +57,7 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         .base_name = self->settings->model.names.items[0],
         .max_rank = self->settings->lora.max_rank,
         /* Packed tensors are uncut, and up to twice as wide as those in the pool. */
-        .max_bytes = MIN_OF((size_t)self->pool_units * ADAPTER_UNIT_BYTES * self->world_size * 2, PACKED_MAX_BYTES),
+        .max_bytes = MIN_OF((size_t)self->pool_units * ADAPTER_UNIT_BYTES * ranks * 2, PACKED_MAX_BYTES),
         .cancelled = self->cancelled,
     };
     TRY(peft_read(&out->packed, &request));

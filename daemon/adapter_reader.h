@@ -14,7 +14,8 @@ typedef struct {
     const config *settings;
     const assets *model;
     backend_kind backend;
-    int32_t world_size, pool_units;
+    shard_grid grid;
+    int32_t pool_units;
     const atomic_bool *cancelled; /* optional: once it is set, reads soon fail */
 } adapter_reader;
 

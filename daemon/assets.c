@@ -16,7 +16,7 @@ static status check_settings(const model_config *model, const config *settings) 
                               .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8};
     shard part;
     budget plan;
-    TRY(shard_make(&part, model, world_size, 0));
+    TRY(shard_make(&part, model, (shard_grid){world_size, settings->world.pipeline_parallel}, 0));
     return budget_make(&plan, model, &part, world_size, BACKEND_CPU, &request, SIZE_MAX);
 }
 

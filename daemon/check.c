@@ -81,7 +81,7 @@ static status place_ranks(survey *self) {
         /* One may plan for another machine's GPUs. Only their number cannot be guessed. */
         self->missing_gpus = placement_list_gpus(&self->found);
         if (settings.world.tensor_parallel == 0) {
-            settings.world.tensor_parallel = self->missing_gpus ? 1 : MIN_OF(self->found.count, CONFIG_MAX_RANKS);
+            settings.world.tensor_parallel = placement_fill(&settings, self->missing_gpus ? 1 : self->found.count);
         }
         return placement_resolve(&self->place, &settings);
     }
@@ -105,8 +105,9 @@ static status plan_rank(survey *self, int32_t rank) {
     } else {
         return status_fail(STATUS_INVALID, "it needs GPU %d, but this machine shows %d", device, self->found.count);
     }
-    TRY(shard_make(&plan->part, &self->model.config, place->world_size, rank));
-    return budget_make(&plan->memory, &self->model.config, &plan->part, place->world_size, place->backend,
+    shard_grid grid = placement_grid(place);
+    TRY(shard_make(&plan->part, &self->model.config, grid, rank));
+    return budget_make(&plan->memory, &self->model.config, &plan->part, grid.stage_ranks, place->backend,
                        &self->request, plan->free_bytes);
 }
 
@@ -141,7 +142,17 @@ static void print_limits(const survey *self) {
     const plan_limits *limits = &self->ranks[0].memory.limits;
     int32_t world_size = self->place.world_size;
     printf("backend     %s, %d rank%s\n", backend_name(self->place.backend), world_size, world_size == 1 ? "" : "s");
-    printf("step        at most %d sequences and %d tokens\n", limits->max_sequences, limits->max_rows);
+    shard_grid grid = placement_grid(&self->place);
+    if (grid.stages > 1) {
+        printf("pipeline    %d stages of %d rank%s, with", grid.stages, grid.stage_ranks,
+               grid.stage_ranks == 1 ? "" : "s");
+        for (int32_t rank = 0; rank < world_size; rank += grid.stage_ranks) {
+            printf("%s %d", rank ? " +" : "", self->ranks[rank].part.layers.count);
+        }
+        printf(" layers\n");
+    }
+    printf("%-10s  at most %d sequences and %d tokens\n", grid.stages > 1 ? "in flight" : "step", limits->max_sequences,
+           limits->max_rows);
     printf("context     %d tokens", limits->max_context);
     if (!self->request.max_context && limits->max_context < self->model.config.max_context) {
         printf(", lowered from the model's %d to what the KV cache holds", self->model.config.max_context);
@@ -176,7 +187,8 @@ static void print_shards(const survey *self) {
            "MLP rows", "vocabulary rows");
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
         const shard *part = &self->ranks[rank].part;
-        const range columns[] = {part->layers, part->q_heads, part->kv_heads, part->mlp_rows, part->vocab_rows};
+        range vocab_rows = part->embeds || part->samples ? part->vocab_rows : (range){0};
+        const range columns[] = {part->layers, part->q_heads, part->kv_heads, part->mlp_rows, vocab_rows};
         print_rank(self, rank);
         for (size_t column = 0; column < COUNT_OF(columns); column++) {
             print_range(columns[column]);

@@ -4,6 +4,7 @@
 
 #include "daemon/config.h"
 #include "lib/backend/backend.h"
+#include "lib/model/shard.h"
 
 typedef struct {
     backend_kind backend;
@@ -15,6 +16,7 @@ typedef struct {
 typedef struct {
     int32_t count;
     backend_device devices[BACKEND_MAX_DEVICES]; /* by ordinal */
+    backend_versions versions;                   /* also after an error; zeros if the CUDA backend cannot be loaded */
 } gpu_list;
 
 /* Lists the GPUs only if the configuration leaves something open. `backend = auto` takes the CPU when there is no GPU,
@@ -29,6 +31,10 @@ MUST_USE status placement_list_gpus(gpu_list *out);
 
 /* The default of world.tensor_parallel where each node has so many GPUs. */
 int32_t placement_fill(const config *settings, int32_t gpus);
+
+static inline shard_grid placement_grid(const placement *self) {
+    return (shard_grid){self->world_size / self->stages, self->stages};
+}
 
 int32_t placement_ranks_per_node(const placement *self);
 int32_t placement_node_of(const placement *self, int32_t rank);

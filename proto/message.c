@@ -9,7 +9,7 @@ _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && size
                    sizeof(plan_history) == 20 && sizeof(plan_limits) == 24,
                "a structure on the wire has changed");
 
-enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 62, MIN_DEVICE_BYTES = 20 };
+enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 62, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 28 };
 
 static void code_nothing(wire *line, message *self) {
     (void)line;
@@ -38,6 +38,8 @@ static void code_hello(wire *line, message *self) {
     wire_bool(line, &hello->cuda);
     WIRE_PLAIN(line, hello->collectives_version);
     WIRE_PLAIN(line, hello->fingerprint);
+    WIRE_SMALL(line, hello->role, HELLO_ADAPTERS);
+    wire_text(line, &hello->terms);
 }
 
 static void code_text(wire *line, message *self) {
@@ -70,6 +72,17 @@ static void code_plan(wire *line, message *self) {
     WIRE_PLAIN_VEC(line, &plan->biases);
 }
 
+static void code_results(wire *line, message *self) {
+    WIRE_COUNT(line, &self->results, MIN_RESULT_BYTES);
+    VEC_EACH (result, &self->results) {
+        WIRE_PLAIN(line, result->token);
+        wire_bool(line, &result->finite);
+        WIRE_PLAIN(line, result->logprob);
+        WIRE_SMALL(line, result->top_count, GENERATION_MAX_TOP_LOGPROBS);
+        wire_bytes(line, result->top, result->top_count * sizeof *result->top);
+    }
+}
+
 static void code_settings(wire *line, message *self) {
     settings_message *settings = &self->settings;
     WIRE_PLAIN(line, settings->generation);
@@ -100,6 +113,7 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->node);
     WIRE_PLAIN(line, settings->collectives);
     WIRE_PLAIN(line, settings->step_timeout_seconds);
+    wire_bool(line, &settings->examines);
 }
 
 static void code_submit(wire *line, message *self) {
@@ -138,6 +152,7 @@ static void code_device(wire *line, device_message *device) {
     wire_text(line, &device->name);
     WIRE_PLAIN(line, device->free_bytes);
     WIRE_PLAIN(line, device->total_bytes);
+    WIRE_PLAIN(line, device->peer_access);
 }
 
 static void code_ready(wire *line, message *self) {
@@ -148,6 +163,9 @@ static void code_ready(wire *line, message *self) {
     WIRE_PLAIN(line, ready->buffer_bytes);
     code_device(line, &ready->device);
     WIRE_PLAIN(line, ready->adapter_bytes);
+    WIRE_PLAIN(line, ready->pipeline_stage);
+    WIRE_PLAIN(line, ready->first_layer);
+    WIRE_PLAIN(line, ready->layer_count);
 }
 
 /* Only the alternatives in use are sent, so a plain token costs MIN_EVENT_BYTES. */
@@ -210,6 +228,22 @@ static void code_fetched(wire *line, message *self) {
     wire_bool(line, &self->fetched.placed);
 }
 
+static void code_versions(wire *line, message *self) {
+    WIRE_PLAIN(line, self->versions.driver);
+    WIRE_PLAIN(line, self->versions.runtime);
+    WIRE_PLAIN(line, self->versions.collectives);
+}
+
+static void code_relay(wire *line, message *self) {
+    relay_message *relay = &self->relay;
+    WIRE_SMALL(line, relay->kind, RELAY_EXITED);
+    WIRE_PLAIN(line, relay->generation);
+    WIRE_PLAIN(line, relay->rank);
+    WIRE_PLAIN(line, relay->pid);
+    WIRE_PLAIN(line, relay->device);
+    wire_text(line, &relay->text);
+}
+
 static const struct {
     const char *name;
     void (*code)(wire *line, message *self);
@@ -221,6 +255,7 @@ static const struct {
     [MESSAGE_REFUSAL] = {"refusal", code_text},
     [MESSAGE_GATHER] = {"gather", code_text},
     [MESSAGE_PLAN] = {"plan", code_plan},
+    [MESSAGE_RESULTS] = {"results", code_results},
     [MESSAGE_STOP] = {"stop", code_nothing},
     [MESSAGE_SETTINGS] = {"settings", code_settings},
     [MESSAGE_SUBMIT] = {"submit", code_submit},
@@ -234,6 +269,11 @@ static const struct {
     [MESSAGE_ADAPTER] = {"adapter", code_adapter},
     [MESSAGE_PLACED] = {"placed", code_nothing},
     [MESSAGE_FETCHED] = {"fetched", code_fetched},
+    [MESSAGE_VERSIONS] = {"versions", code_versions},
+    [MESSAGE_FINDING] = {"finding", code_text},
+    [MESSAGE_PULSE] = {"pulse", code_nothing},
+    [MESSAGE_RELAY] = {"relay", code_relay},
+    [MESSAGE_FAREWELL] = {"farewell", code_text},
 };
 
 const char *message_name(message_type type) {
@@ -279,6 +319,8 @@ status message_decode(message *out, str body) {
 void message_free(message *self) {
     if (self->type == MESSAGE_PLAN) {
         step_plan_free(&self->plan);
+    } else if (self->type == MESSAGE_RESULTS) {
+        VEC_FREE(&self->results);
     } else if (self->type == MESSAGE_SUBMIT) {
         generation_free(&self->request);
     } else if (self->type == MESSAGE_REPORT) {

@@ -10,9 +10,10 @@
 enum {
     /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
      * that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 3,
+    PROTOCOL_VERSION = 4,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
+    FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */
     FRAME_MAX_BYTES = 256 << 20,
     MESSAGE_DIGEST_BYTES = 32,
 };
@@ -27,7 +28,8 @@ typedef enum {
     /* Between the leader and the other ranks. */
     MESSAGE_GATHER, /* text: one rank's bytes to the leader, everyone's back */
     MESSAGE_PLAN,
-    MESSAGE_STOP, /* also from the front to each rank */
+    MESSAGE_RESULTS, /* of the oldest step in flight, from the first rank of a pipeline's last stage */
+    MESSAGE_STOP,    /* also from the front to each rank */
     /* From the front. */
     MESSAGE_SETTINGS,
     MESSAGE_SUBMIT, /* request */
@@ -43,6 +45,13 @@ typedef enum {
     MESSAGE_ADAPTER, /* front to each rank, on the socket for adapters; the packed bytes follow it, in no frame */
     MESSAGE_PLACED,  /* each rank to front */
     MESSAGE_FETCHED, /* front to leader */
+    /* For `lockstepd doctor`. */
+    MESSAGE_VERSIONS, /* to the front, before the devices or the failure to list them */
+    MESSAGE_FINDING,  /* leader to front: text, a part of the report */
+    /* Between the front and another node, either way. The front also sends settings, to have a rank started. */
+    MESSAGE_PULSE,
+    MESSAGE_RELAY,
+    MESSAGE_FAREWELL, /* text: why the sender is leaving; empty if the front stops in order */
     MESSAGE_TYPE_COUNT,
 } message_type;
 
@@ -50,7 +59,12 @@ typedef struct {
     uint8_t nonce[MESSAGE_DIGEST_BYTES], proof[MESSAGE_DIGEST_BYTES];
 } digest_message;
 
-/* All but the rank must be the same throughout a world. */
+typedef enum {
+    HELLO_RANK,     /* a rank calls another. All but `rank` must be the same throughout a world */
+    HELLO_NODE,     /* a node calls the front, with its number as `rank`, and its `terms` */
+    HELLO_ADAPTERS, /* a node calls the front for the adapters of one `rank` in one `generation` */
+} hello_role;
+
 typedef struct {
     uint32_t version; /* if it is not ours, the rest is zero */
     uint32_t generation;
@@ -58,6 +72,8 @@ typedef struct {
     bool cuda;
     int32_t collectives_version;
     uint8_t fingerprint[MESSAGE_DIGEST_BYTES];
+    hello_role role;
+    str terms;
 } hello_message;
 
 typedef struct {
@@ -77,6 +93,7 @@ typedef struct {
     int32_t stages, node; /* `rank` and `world_size` span all stages and nodes */
     uint32_t collectives; /* a collectives_choice */
     int32_t step_timeout_seconds;
+    bool examines; /* its collectives, in place of opening a model */
 } settings_message;
 
 typedef struct {
@@ -93,13 +110,19 @@ typedef struct {
 typedef struct {
     str name;
     uint64_t free_bytes, total_bytes;
+    uint64_t peer_access;
 } device_message;
+
+typedef struct {
+    int32_t driver, runtime, collectives;
+} versions_message;
 
 typedef struct {
     plan_limits limits;
     uint64_t weight_bytes, kv_bytes, buffer_bytes;
     device_message device;
     uint64_t adapter_bytes;
+    int32_t pipeline_stage, first_layer, layer_count;
 } ready_message;
 
 /* From the leader, once a step, and whenever else its counts change. */
@@ -133,6 +156,22 @@ typedef struct {
     bool placed; /* on every rank; otherwise on none, since all who wanted it were cancelled and its bytes are gone */
 } fetched_message;
 
+typedef enum {
+    RELAY_MESSAGE, /* either way. text: a frame of the rank's link, without its header */
+    RELAY_KILL,    /* from the front; the rest go to it */
+    RELAY_STARTED, /* pid, device */
+    RELAY_LOST,    /* text: what ended the rank's link */
+    RELAY_EXITED,  /* text: how, or empty for status 0 */
+} relay_kind;
+
+/* About a rank on another node. */
+typedef struct {
+    relay_kind kind;
+    uint32_t generation;
+    int32_t rank, pid, device;
+    str text;
+} relay_message;
+
 typedef struct {
     message_type type;
     union {
@@ -140,6 +179,7 @@ typedef struct {
         hello_message hello;
         str text;
         step_plan plan;
+        plan_result_vec results;
         settings_message settings;
         generation request;
         uint64_t id;
@@ -151,6 +191,8 @@ typedef struct {
         fetch_message fetch;
         adapter_message adapter;
         fetched_message fetched;
+        relay_message relay;
+        versions_message versions;
     };
 } message;
 

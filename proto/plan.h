@@ -6,9 +6,9 @@
 
 enum {
     PLAN_PAGE_TOKENS = 32,     /* positions in one KV page */
-    PLAN_STEPS_IN_FLIGHT = 2,  /* sent and not yet retired */
+    PLAN_STEPS_IN_FLIGHT = 2,  /* submitted on a rank and not yet collected */
     PLAN_MAX_DRAFT_TOKENS = 7, /* a GPU attends fastest to sequences of up to 8 rows */
-    PLAN_LAST_SAMPLE = -1,     /* in `tokens`: whatever the slot sampled last */
+    PLAN_LAST_SAMPLE = -1,     /* in `tokens`: whatever the slot sampled last; never in a pipeline */
     PLAN_NO_ADAPTER = 0,       /* the base model */
     PLAN_DRAW = -1,            /* as a target: sample a token, rather than score a given one */
 };
@@ -80,6 +80,11 @@ typedef struct {
     int32_t kv_pages;
     int32_t adapter_units; /* the pool's, numbered from 1; 0 if there is no pool */
 } plan_limits;
+
+/* How many steps may be sent and not yet retired: one for each stage of a pipeline. */
+static inline int32_t plan_window(int32_t stages) {
+    return stages > PLAN_STEPS_IN_FLIGHT ? stages : PLAN_STEPS_IN_FLIGHT;
+}
 
 static inline void step_plan_free(step_plan *plan) {
     VEC_FREE(&plan->sequences);

@@ -17,10 +17,13 @@ static void write_count(strbuf *out, const char *key, uint64_t value) {
 }
 
 static void write_rank(strbuf *out, const world_rank_status *rank) {
-    strbuf_printf(out, "{\"rank\":%d,\"pid\":%d", rank->rank, rank->pid);
+    strbuf_printf(out, "{\"rank\":%d,\"node\":%d,\"pid\":%d", rank->rank, rank->node, rank->pid);
     write_text(out, "device", rank->device);
     write_text(out, "device_name", rank->device_name);
     write_text(out, "stage", rank->stage);
+    write_count(out, "pipeline_stage", (uint64_t)rank->pipeline_stage);
+    write_count(out, "first_layer", (uint64_t)rank->first_layer);
+    write_count(out, "layer_count", (uint64_t)rank->layer_count);
     write_count(out, "weight_bytes", rank->weight_bytes);
     write_count(out, "kv_bytes", rank->kv_bytes);
     write_count(out, "buffer_bytes", rank->buffer_bytes);

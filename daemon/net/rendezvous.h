@@ -20,7 +20,7 @@ typedef struct {
     void (*joined)(void *context);
     /* Every rank's bytes, in rank order. It may be called from within rendezvous_gather. */
     void (*gathered)(void *context, str all);
-    /* What the leader broadcast, as for a link_handler. */
+    /* What the leader broadcast, or on the leader what it was sent, as for a link_handler. */
     status (*received)(void *context, message *incoming);
     /* A rank cannot join, or its connection is lost. The callee owns `cause`. */
     void (*failed)(void *context, status cause);
@@ -34,5 +34,7 @@ void rendezvous_close(rendezvous *self);
 void rendezvous_gather(rendezvous *self, str mine);
 /* From the leader to all others. */
 void rendezvous_broadcast(rendezvous *self, const message *outgoing);
+/* From any other rank. */
+void rendezvous_send_to_leader(rendezvous *self, const message *outgoing);
 /* Where the other ranks reach this one; zeroed in a world of one. */
 net_address rendezvous_local_address(const rendezvous *self);

@@ -101,6 +101,10 @@ void leader_fetched(leader *self, const fetched_message *result) {
     advance(self, scheduler_finish_load(self->schedule, &result->adapter, result->placed));
 }
 
+int32_t leader_steps_in_flight(const leader *self) {
+    return scheduler_count(self->schedule).steps_in_flight;
+}
+
 void leader_retire(leader *self, const plan_result_vec *results) {
     self->report.steps++;
     advance(self, scheduler_retire(self->schedule, results, &self->report.events));

@@ -30,5 +30,7 @@ void leader_submit(leader *self, generation *request);
 void leader_cancel(leader *self, uint64_t id);
 /* The front's answer to a MESSAGE_FETCH. */
 void leader_fetched(leader *self, const fetched_message *result);
+/* Planned, and not yet retired. */
+int32_t leader_steps_in_flight(const leader *self);
 /* The results of the oldest step in flight. */
 void leader_retire(leader *self, const plan_result_vec *results);

@@ -21,8 +21,10 @@ typedef struct {
     leader *lead; /* on rank 0, from when it is ready until it stops or fails */
     net_address leader_address;
     uint64_t join_timeout_ms;
-    uint64_t stop_ticks; /* its progress when the deadline for stopping was last set */
+    uint64_t stop_ticks;    /* its progress when the deadline for stopping was last set */
+    int32_t draining_steps; /* on a leader that is stopping: those whose results have yet to come */
     bool is_leader, under_mps;
+    bool gives_results; /* it is the first rank of the last stage */
     scheduler_options scheduling;
     bool joined;  /* until then it has not touched its device */
     bool started; /* its start needs nothing more from the other ranks */
@@ -79,9 +81,12 @@ static void on_stop_deadline(uv_timer_t *timer) {
     self->stop_ticks = ticks;
 }
 
-/* The leader's word follows its last plan, so all ranks end after the same step. */
+/* The leader's word follows its last plan, so all ranks end after the same step. It waits for that step's results, so
+ * that no stage leaves while a later one still needs its rows or its connections. */
 static void finish_leading(rank_process *self) {
-    stop_leading(self);
+    if (self->draining_steps > 0) {
+        return;
+    }
     rendezvous_broadcast(self->ranks, &(message){.type = MESSAGE_STOP});
     steps_finish(worker_steps(self->work));
 }
@@ -97,6 +102,17 @@ static void begin_stop(rank_process *self) {
     self->stop_ticks = all_ticks(self);
     uv_timer_start(&self->deadline, on_stop_deadline, RANK_STOP_MS, RANK_STOP_MS);
     if (self->lead) {
+        self->draining_steps = leader_steps_in_flight(self->lead);
+        stop_leading(self);
+        finish_leading(self);
+    }
+}
+
+static void take_results(rank_process *self, const plan_result_vec *results) {
+    if (self->lead) {
+        leader_retire(self->lead, results);
+    } else if (self->draining_steps > 0) {
+        self->draining_steps--;
         finish_leading(self);
     }
 }
@@ -144,6 +160,15 @@ static status on_leader_message(void *context, message *incoming) {
     return STATUS_OK;
 }
 
+static status on_follower_message(void *context, message *incoming) {
+    rank_process *self = context;
+    if (incoming->type != MESSAGE_RESULTS || self->gives_results) {
+        return link_unexpected(incoming);
+    }
+    take_results(self, &incoming->results);
+    return STATUS_OK;
+}
+
 static void on_rank_lost(void *context, status cause) {
     rank_process *self = context;
     if (!self->stopping || !self->started) {
@@ -166,7 +191,7 @@ static void on_join(void *context, const credentials *own) {
         .context = self,
         .joined = on_joined,
         .gathered = on_gathered,
-        .received = on_leader_message,
+        .received = self->is_leader ? on_follower_message : on_leader_message,
         .failed = on_rank_lost,
     };
     status error = rendezvous_start(&self->ranks, &self->loop, &options);
@@ -195,14 +220,21 @@ static void on_ready(void *context, const ready_message *ready) {
 
 static void on_finished(void *context, const plan_result_vec *results) {
     rank_process *self = context;
-    if (self->lead) {
-        leader_retire(self->lead, results);
+    if (self->gives_results && self->is_leader) {
+        take_results(self, results);
+    } else if (self->gives_results) {
+        rendezvous_send_to_leader(self->ranks, &(message){.type = MESSAGE_RESULTS, .results = *results});
     }
 }
 
 static void on_placed(void *context) {
     rank_process *self = context;
     link_send(self->front, &(message){.type = MESSAGE_PLACED});
+}
+
+static void on_found(void *context, str finding) {
+    rank_process *self = context;
+    link_send(self->front, &(message){.type = MESSAGE_FINDING, .text = finding});
 }
 
 static void on_closed(void *context) {
@@ -222,15 +254,17 @@ static void start(rank_process *self, const settings_message *settings) {
     snprintf(source, sizeof source, "rank %d", settings->rank);
     log_setup(source, (log_level)settings->log_level);
     self->is_leader = settings->rank == 0;
+    self->gives_results = settings->rank == settings->world_size - settings->world_size / settings->stages;
     self->under_mps = settings->under_mps;
-    self->scheduling = (scheduler_options){settings->prefix_cache, settings->speculates};
+    self->scheduling = (scheduler_options){settings->prefix_cache, settings->speculates, settings->stages};
     self->join_timeout_ms = (uint64_t)settings->join_timeout_seconds * 1000;
     self->leader_address.port = settings->rendezvous_port;
     snprintf(self->leader_address.host, sizeof self->leader_address.host, "%.*s", STR_ARG(settings->rendezvous_host));
     if (self->under_mps) {
         child_outlast_parent();
     }
-    worker_callbacks callbacks = {self, on_join, on_gather, on_ready, on_finished, on_placed, fail, on_closed};
+    worker_callbacks callbacks = {self,      on_join, on_gather, on_ready, on_finished,
+                                  on_placed, fail,    on_closed, on_found};
     status error = worker_start(&self->work, &self->loop, settings, &callbacks);
     if (error) {
         fail(self, error);

@@ -61,7 +61,7 @@ static status place_next(bool *placed, receiver *self) {
     if (packed == MAP_FAILED) {
         return status_fail(STATUS_LIMIT, "no host memory for its %zu MiB", (size_t)DIVIDE_UP(label.bytes, MIB));
     }
-    /* The leader retires a step when its own shard is done, and this rank's may still read what lay at the unit. */
+    /* The leader retires a step when one rank has its results, and this rank's may still read what lay at the unit. */
     *placed = receive(self, packed, label.bytes) && steps_await_collected(self->queue, label.after_steps);
     status error = *placed ? model_put_adapter(self->runner, label.unit, packed, label.bytes, &self->ticks) : STATUS_OK;
     munmap(packed, label.bytes);

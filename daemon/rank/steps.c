@@ -6,22 +6,29 @@
 
 #include "lib/base/mem.h"
 
-/* Step n lies in slot n % STEPS_CAPACITY, and passes the four counters in order. Each counter has one writer, and a
+/* The leader retires a step when one rank has its results, so another may hold more than a window of plans. */
+enum { WINDOWS_HELD = 4 };
+
+/* Step n lies in slot n % capacity, and passes the four counters in order. Each counter has one writer, and a
  * slot belongs to the thread whose counter it passes next. */
 struct steps {
     pthread_mutex_t lock;
     pthread_cond_t can_submit, can_collect; /* the first also tells steps_await_collected of a collected step */
     uint64_t pushed, submitted, collected, taken;
     bool finishing;
-    step_plan plans[STEPS_CAPACITY];
-    plan_result_vec results[STEPS_CAPACITY];
+    size_t capacity;
+    step_plan *plans;         /* [capacity] */
+    plan_result_vec *results; /* [capacity] */
     model *runner;
     steps_notify *notify;
     void *context;
 };
 
-steps *steps_create(steps_notify *notify, void *context) {
+steps *steps_create(int32_t window, steps_notify *notify, void *context) {
     steps *self = mem_alloc(1, sizeof *self);
+    self->capacity = (size_t)WINDOWS_HELD * window;
+    self->plans = mem_alloc(self->capacity, sizeof *self->plans);
+    self->results = mem_alloc(self->capacity, sizeof *self->results);
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->can_submit, NULL);
     pthread_cond_init(&self->can_collect, NULL);
@@ -31,10 +38,12 @@ steps *steps_create(steps_notify *notify, void *context) {
 }
 
 void steps_destroy(steps *self) {
-    for (size_t slot = 0; slot < STEPS_CAPACITY; slot++) {
+    for (size_t slot = 0; slot < self->capacity; slot++) {
         step_plan_free(&self->plans[slot]);
         VEC_FREE(&self->results[slot]);
     }
+    free(self->results);
+    free(self->plans);
     pthread_cond_destroy(&self->can_collect);
     pthread_cond_destroy(&self->can_submit);
     pthread_mutex_destroy(&self->lock);
@@ -82,7 +91,7 @@ static void *collect_all(void *context) {
     steps *self = context;
     pthread_setname_np(pthread_self(), "collect");
     while (await(self, has_submitted_step, &self->collected, &self->can_collect)) {
-        check(self, model_collect(self->runner, &self->results[self->collected % STEPS_CAPACITY]));
+        check(self, model_collect(self->runner, &self->results[self->collected % self->capacity]));
         advance(self, &self->collected, &self->can_submit);
         self->notify(self->context, STATUS_OK);
     }
@@ -95,7 +104,7 @@ void steps_run(steps *self, model *runner) {
     int code = pthread_create(&collector, NULL, collect_all, self);
     check(self, code ? status_fail(STATUS_LIMIT, "cannot start a thread: %s", strerror(code)) : STATUS_OK);
     while (await(self, has_plan_and_room, &self->submitted, &self->can_submit)) {
-        check(self, model_submit(runner, &self->plans[self->submitted % STEPS_CAPACITY]));
+        check(self, model_submit(runner, &self->plans[self->submitted % self->capacity]));
         advance(self, &self->submitted, &self->can_collect);
     }
     pthread_join(collector, NULL);
@@ -112,11 +121,11 @@ bool steps_await_collected(steps *self, uint64_t count) {
 }
 
 status steps_push(steps *self, step_plan *plan) {
-    if (self->finishing || self->pushed - self->taken == STEPS_CAPACITY) {
+    if (self->finishing || self->pushed - self->taken == self->capacity) {
         return status_fail(STATUS_LIMIT, "the plan of step %llu came %s", (unsigned long long)plan->step,
                            self->finishing ? "after the order to stop" : "too far ahead of this rank");
     }
-    step_plan *slot = &self->plans[self->pushed % STEPS_CAPACITY];
+    step_plan *slot = &self->plans[self->pushed % self->capacity];
     step_plan old = *slot;
     *slot = *plan;
     *plan = old;
@@ -128,7 +137,7 @@ const plan_result_vec *steps_take(steps *self) {
     pthread_mutex_lock(&self->lock);
     bool ended = self->taken < self->collected;
     pthread_mutex_unlock(&self->lock);
-    return ended ? &self->results[self->taken++ % STEPS_CAPACITY] : NULL;
+    return ended ? &self->results[self->taken++ % self->capacity] : NULL;
 }
 
 uint64_t steps_taken(const steps *self) {

@@ -4,15 +4,13 @@
 
 #include "lib/model/model.h"
 
-/* The leader retires a step when its own shard is done, so another rank may hold more than PLAN_STEPS_IN_FLIGHT. */
-enum { STEPS_CAPACITY = 4 * PLAN_STEPS_IN_FLIGHT };
-
 typedef struct steps steps;
 
 /* Called on the other two threads: with STATUS_OK when a result is there to take, or with an error to own. */
 typedef void steps_notify(void *context, status error);
 
-__attribute__((returns_nonnull)) steps *steps_create(steps_notify *notify, void *context);
+/* `window` is the world's plan_window. */
+__attribute__((returns_nonnull)) steps *steps_create(int32_t window, steps_notify *notify, void *context);
 /* After steps_run has returned. */
 void steps_destroy(steps *self);
 

@@ -3,16 +3,18 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "daemon/doctor/examination.h"
 #include "daemon/net/child.h"
 #include "daemon/net/handle.h"
 #include "daemon/net/mesh.h"
+#include "daemon/rank/process.h"
 #include "daemon/rank/receiver.h"
 #include "lib/base/mem.h"
 
 _Static_assert((int)CHECKPOINT_FINGERPRINT_BYTES == (int)MESSAGE_DIGEST_BYTES, "a hello carries the fingerprint");
 
 /* What the step thread wants of the loop thread. It waits for each but the last. */
-typedef enum { ERRAND_NONE, ERRAND_JOIN, ERRAND_GATHER, ERRAND_READY, ERRAND_CLOSED } errand;
+typedef enum { ERRAND_NONE, ERRAND_JOIN, ERRAND_GATHER, ERRAND_TELL, ERRAND_READY, ERRAND_CLOSED } errand;
 
 struct worker {
     uv_async_t wake;
@@ -30,6 +32,7 @@ struct worker {
     mesh_options mesh;
     str gather_mine;
     void *gather_all;
+    str finding;
     ready_message ready;
 
     /* The loop thread's. */
@@ -76,26 +79,28 @@ static status connect_peers(void *context, int *sockets) {
     return mesh_connect(sockets, &self->mesh);
 }
 
-static status join_and_open(model **out, worker *self, const checkpoint *source) {
+static status join(worker *self) {
     hello_message *hello = &self->mesh.own.hello;
-    checkpoint_fingerprint(source, hello->fingerprint);
     self->progress.stage = "loading the backend";
     TRY(backend_find(&self->options.interface, hello->cuda ? BACKEND_CUDA : BACKEND_CPU));
     hello->collectives_version = self->options.interface->collectives_version();
     self->progress.stage = "joining the world";
     ask(self, ERRAND_JOIN);
-    return model_open(out, source, &self->options);
+    return STATUS_OK;
 }
 
 static status open_model(model **out, worker *self) {
     checkpoint *source;
     TRY(checkpoint_open(&source, self->model_folder, self->rope_scaling));
-    status error = join_and_open(out, self, source);
+    checkpoint_fingerprint(source, self->mesh.own.hello.fingerprint);
+    status error = join(self);
+    error = error ? error : model_open(out, source, &self->options);
     checkpoint_close(source);
     return error;
 }
 
-static ready_message describe(const model *runner) {
+static ready_message describe(const worker *self, const model *runner) {
+    range layers = model_shard(runner)->layers;
     const budget *plan = model_budget(runner);
     const backend_device *device = model_device(runner);
     return (ready_message){
@@ -103,8 +108,11 @@ static ready_message describe(const model *runner) {
         .weight_bytes = plan->weight_bytes,
         .kv_bytes = plan->page_bytes * plan->limits.kv_pages,
         .buffer_bytes = plan->buffer_bytes,
-        .device = {str_of(device->name), device->free_bytes, device->total_bytes},
+        .device = {str_of(device->name), device->free_bytes, device->total_bytes, 0},
         .adapter_bytes = plan->adapter_bytes,
+        .pipeline_stage = self->options.backend.stage,
+        .first_layer = layers.first,
+        .layer_count = layers.count,
     };
 }
 
@@ -121,13 +129,36 @@ static void *run(void *context) {
         notify(self, error);
         return NULL;
     }
-    self->ready = describe(runner);
+    self->ready = describe(self, runner);
     ask(self, ERRAND_READY);
     steps_run(self->queue, runner);
     if (has_pool) {
         receiver_stop(&self->adapters);
     }
     model_close(runner);
+    post(self, ERRAND_CLOSED);
+    return NULL;
+}
+
+static void tell(void *context, str finding) {
+    worker *self = context;
+    self->finding = finding;
+    ask(self, ERRAND_TELL);
+}
+
+/* In place of `run`. The rank then stops as any other does, and the leader's scheduler is never given a request. */
+static void *run_examination(void *context) {
+    worker *self = context;
+    pthread_setname_np(pthread_self(), "step");
+    status error = join(self);
+    error = error ? error : examination_run(&self->options, tell);
+    if (error) {
+        notify(self, error);
+        return NULL;
+    }
+    self->ready.limits = (plan_limits){.max_sequences = 1, .max_rows = 1, .max_outputs = 1, .kv_pages = 1};
+    ask(self, ERRAND_READY);
+    steps_run(self->queue, NULL);
     post(self, ERRAND_CLOSED);
     return NULL;
 }
@@ -146,7 +177,8 @@ void worker_joined(worker *self, const net_address *local) {
 }
 
 status worker_gathered(worker *self, str all) {
-    if (self->serving != ERRAND_GATHER || all.len != self->gather_mine.len * self->options.backend.world_size) {
+    size_t ranks = backend_global_size(&self->options.backend);
+    if (self->serving != ERRAND_GATHER || all.len != self->gather_mine.len * ranks) {
         return status_fail(STATUS_INVALID, "an all-gather's result that this rank did not ask for");
     }
     memcpy(self->gather_all, all.ptr, all.len);
@@ -169,6 +201,9 @@ static void serve(worker *self, errand wanted) {
         callbacks->join(callbacks->context, &self->mesh.own);
     } else if (wanted == ERRAND_GATHER) {
         callbacks->gather(callbacks->context, self->gather_mine);
+    } else if (wanted == ERRAND_TELL) {
+        callbacks->found(callbacks->context, self->finding);
+        answer(self);
     } else if (wanted == ERRAND_READY) {
         self->is_ready = true;
         callbacks->ready(callbacks->context, &self->ready);
@@ -200,13 +235,25 @@ static void on_wake(uv_async_t *wake) {
     }
 }
 
+/* Nothing may kill a rank under MPS, so its kernels must have stopped waiting by the time that it gives up. */
+static int32_t peer_timeout_ms(const settings_message *settings) {
+    int64_t most_ms = settings->under_mps ? RANK_STOP_MS * 4 / 5 : INT32_MAX;
+    return (int32_t)MIN_OF((int64_t)settings->step_timeout_seconds * 1000, most_ms);
+}
+
 static void configure(worker *self, const settings_message *settings) {
+    int32_t stage_ranks = settings->world_size / settings->stages, stage = settings->rank / stage_ranks;
     self->model_folder = str_copy(settings->model_folder);
     self->rope_scaling = settings->rope_scaling.len ? str_copy(settings->rope_scaling) : NULL;
     self->options.progress = &self->progress;
     self->options.backend = (backend_options){
-        .rank = settings->rank,
-        .world_size = settings->world_size,
+        .rank = settings->rank % stage_ranks,
+        .world_size = stage_ranks,
+        .stage = stage,
+        .later_stages = settings->stages - 1 - stage,
+        .node = settings->node,
+        .collectives = (collectives_choice)settings->collectives,
+        .peer_timeout_ms = peer_timeout_ms(settings),
         .device = settings->device,
         .ranks_on_device = settings->ranks_on_device,
         .host = {.context = self, .log = log_write, .all_gather = all_gather, .connect_peers = connect_peers},
@@ -236,11 +283,11 @@ status worker_start(worker **out, uv_loop_t *loop, const settings_message *setti
     configure(self, settings);
     self->callbacks = *callbacks;
     self->progress.stage = "opening the checkpoint";
-    self->queue = steps_create(notify, self);
+    self->queue = steps_create(plan_window(settings->stages), notify, self);
     uv_sem_init(&self->answered, 0);
     uv_async_init(loop, &self->wake, on_wake);
     self->wake.data = self;
-    int code = pthread_create(&self->thread, NULL, run, self);
+    int code = pthread_create(&self->thread, NULL, settings->examines ? run_examination : run, self);
     if (code) {
         destroy(self);
         return status_fail(STATUS_LIMIT, "cannot start a thread: %s", strerror(code));

@@ -16,7 +16,7 @@ typedef struct {
     void (*join)(void *context, const credentials *own);
     void (*gather)(void *context, str mine);
     void (*ready)(void *context, const ready_message *ready);
-    /* Once for each plan pushed, in order. */
+    /* Once for each plan pushed, in order. Only the last stage has results. */
     void (*finished)(void *context, const plan_result_vec *results);
     /* Once for each adapter that the front sent, in order. */
     void (*placed)(void *context);
@@ -24,6 +24,8 @@ typedef struct {
     void (*failed)(void *context, status cause);
     /* After steps_finish: the model is closed, and the loop frees the worker. */
     void (*closed)(void *context);
+    /* Only in an examination: the next part of the report. */
+    void (*found)(void *context, str finding);
 } worker_callbacks;
 
 /* The settings are copied. */

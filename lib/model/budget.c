@@ -74,7 +74,8 @@ static status too_little_memory(const budget *self, size_t kv_bytes, size_t free
     return status_fail(STATUS_LIMIT,
                        "too little memory: %zu MiB are free for this rank, and %zu MiB are needed (weights %zu, "
                        "buffers %zu%s, reserve %zu, KV cache %zu). Stop what else uses the device, raise "
-                       "world.tensor_parallel, or lower %sscheduler.kv_cache_mb, max_sequences or max_batch_tokens",
+                       "world.tensor_parallel or pipeline_parallel, or lower %sscheduler.kv_cache_mb, max_sequences or "
+                       "max_batch_tokens",
                        free_bytes / MIB, DIVIDE_UP(needed, MIB), DIVIDE_UP(self->weight_bytes, MIB),
                        DIVIDE_UP(self->buffer_bytes, MIB), pool, self->reserve_bytes / MIB, DIVIDE_UP(kv_bytes, MIB),
                        self->adapter_bytes ? "lora.memory_mb, " : "");
@@ -120,9 +121,11 @@ status budget_make(budget *out, const model_config *config, const shard *part, i
     TRY(weights_use_fp8(config, request->fp8_weights) ? check_fp8_sizes(config) : STATUS_OK);
     TRY(choose_limits(&out->limits, config, kind, request));
     TRY(size_pool(out, kind, request));
-    buffers unused;
+    buffer_memory sizes = {0};
+    buffers_carve(&(buffers){0}, &sizes, config, part, world_size, kind, &out->limits);
     out->weight_bytes = weights_bytes(config, part, kind, request->fp8_weights);
-    out->buffer_bytes = buffers_carve(&unused, NULL, config, part, world_size, kind, &out->limits);
+    out->buffer_bytes = sizes.own.used_bytes + sizes.exchanged.used_bytes;
+    out->exchanged_bytes = sizes.exchanged.used_bytes;
     out->reserve_bytes = defaults[kind].reserve_bytes;
     out->page_bytes =
         (size_t)part->layers.count * part->kv_heads.count * head_page_bytes(config->head_dim, kind, request->fp8_kv);

@@ -16,15 +16,16 @@ typedef struct {
 
 typedef struct {
     size_t weight_bytes;
-    size_t buffer_bytes;  /* activations, logits and sampling state */
-    size_t adapter_bytes; /* the pool, with its unused first unit */
-    size_t reserve_bytes; /* left free for the backend's libraries and graphs */
-    size_t page_bytes;    /* one KV page, over all layers */
-    plan_limits limits;   /* kv_pages and max_context are this rank's own until budget_agree */
+    size_t buffer_bytes;    /* activations, logits and sampling state */
+    size_t exchanged_bytes; /* those of them that pass between ranks */
+    size_t adapter_bytes;   /* the pool, with its unused first unit */
+    size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
+    size_t page_bytes;      /* one KV page, over the rank's layers */
+    plan_limits limits;     /* kv_pages and max_context are this rank's own until budget_agree */
 } budget;
 
-/* `free_bytes` is this rank's share of its device; if that is too little, the error gives free against needed memory.
- * SIZE_MAX stands for a device that is not at hand. */
+/* `world_size` counts the ranks of its stage. `free_bytes` is this rank's share of its device; if that is too little,
+ * the error gives free against needed memory. SIZE_MAX stands for a device that is not at hand. */
 MUST_USE status budget_make(budget *out, const model_config *config, const shard *part, int32_t world_size,
                             backend_kind kind, const budget_request *request, size_t free_bytes);
 

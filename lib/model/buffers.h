@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/model/budget.h"
+#include "lib/model/carver.h"
 
 typedef struct {
     void *residual;          /* [rows, hidden] */
@@ -11,14 +12,20 @@ typedef struct {
     void *attended;          /* [rows, q_heads * head_dim] */
     void *product;           /* [rows, the larger of 2 * mlp_width and hidden]: a product before its epilogue */
     void *activated;         /* [rows, mlp_width] */
-    float *logits;           /* [outputs, vocab_width] */
-    float *gathered;         /* [world_size, outputs, vocab_width] */
     float *rope_frequencies; /* [head_dim / 2] */
     int32_t *last_tokens;    /* [slots] */
-    uint32_t *marks;         /* [slots, world_size * vocab_width] */
-    float *biases;           /* [slots, DRAW_BIAS_SLOTS] */
+    /* The rest only on the last stage. */
+    float *logits;   /* [outputs, vocab_width] */
+    float *gathered; /* [world_size, outputs, vocab_width] */
+    uint32_t *marks; /* [slots, world_size * vocab_width] */
+    float *biases;   /* [slots, DRAW_BIAS_SLOTS] */
 } buffers;
 
-/* Returns the bytes that they take from `memory`, which is NULL to measure only. */
-size_t buffers_carve(buffers *out, void *memory, const model_config *config, const shard *part, int32_t world_size,
-                     backend_kind kind, const plan_limits *limits);
+/* The two allocations that they are cut from. With NULL bases, they are only measured. */
+typedef struct {
+    carver own;
+    carver exchanged; /* what passes between ranks, laid out alike on all of a stage; empty in a world of one */
+} buffer_memory;
+
+void buffers_carve(buffers *out, buffer_memory *memory, const model_config *config, const shard *part,
+                   int32_t world_size, backend_kind kind, const plan_limits *limits);

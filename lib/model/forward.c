@@ -14,11 +14,6 @@ static adapter_site site_of(const network *net, int32_t layer, const projection 
     return site;
 }
 
-static status sum_over_ranks(const network *net, void *residual, void *partial) {
-    return net->interface->reduce(
-        net->device, &(reduce_op){.residual = residual, .partial = partial, .width = net->config.hidden_size});
-}
-
 static status embed(const network *net) {
     projection table = {net->weights.embedding, NULL, TENSOR_EMBEDDING, TENSOR_EMBEDDING};
     embed_op op = {.out = net->buffers.residual,
@@ -27,15 +22,21 @@ static status embed(const network *net) {
                    .last_tokens = net->buffers.last_tokens,
                    .adapters = site_of(net, 0, &table)};
     TRY(net->interface->embed(net->device, &op));
-    return net->world_size > 1 ? sum_over_ranks(net, NULL, net->buffers.residual) : STATUS_OK;
+    reduce_op sum = {.partial = net->buffers.residual, .width = net->config.hidden_size};
+    return net->world_size > 1 ? net->interface->reduce(net->device, &sum) : STATUS_OK;
 }
 
+static status relay(const network *net, bool receives) {
+    return net->interface->relay(net->device, &(relay_op){net->buffers.residual, net->config.hidden_size, receives});
+}
+
+/* Without a norm, the reduce before has applied it. */
 static status project_from_residual(const network *net, int32_t layer, void *out, const void *norm,
                                     const projection *by, project_epilogue epilogue) {
     bool is_fp8 = by->weight.type == DTYPE_F8;
     bool feeds_fp8 = epilogue == PROJECT_GATED && net->weights.layers[layer].down.weight.type == DTYPE_F8;
     project_op op = {.out = out,
-                     .in = net->buffers.residual,
+                     .in = norm ? net->buffers.residual : net->buffers.normed,
                      .weight = by->weight,
                      .norm = norm,
                      .bias = by->bias,
@@ -44,13 +45,15 @@ static status project_from_residual(const network *net, int32_t layer, void *out
                      .adapters = site_of(net, layer, by),
                      .rounds_input = is_fp8,
                      .only_feeds_next = is_fp8 && feeds_fp8,
-                     .normed_scratch = net->buffers.normed,
+                     .normed_scratch = norm ? net->buffers.normed : NULL,
                      .product_scratch = net->buffers.product};
     return net->interface->project(net->device, &op);
 }
 
-/* With nothing to sum, the product's own epilogue adds to the residual. */
-static status project_into_residual(const network *net, int32_t layer, const void *in, const projection *by) {
+/* With nothing to sum, the product's own epilogue adds to the residual. Otherwise the reduce does, and applies the norm
+ * of the product that comes next, if one is given. */
+static status project_into_residual(const network *net, int32_t layer, const void *in, const projection *by,
+                                    const void *next_norm, const projection *next) {
     bool alone = net->world_size == 1;
     project_op op = {.out = alone ? net->buffers.residual : net->buffers.partial,
                      .in = in,
@@ -61,7 +64,14 @@ static status project_into_residual(const network *net, int32_t layer, const voi
                      .rounds_input = by->weight.type == DTYPE_F8,
                      .product_scratch = net->buffers.product};
     TRY(net->interface->project(net->device, &op));
-    return alone ? STATUS_OK : sum_over_ranks(net, net->buffers.residual, net->buffers.partial);
+    reduce_op sum = {.residual = net->buffers.residual,
+                     .partial = net->buffers.partial,
+                     .width = net->config.hidden_size,
+                     .norm = next_norm,
+                     .norm_epsilon = net->config.norm_epsilon,
+                     .normed = next ? net->buffers.normed : NULL,
+                     .feeds_rounded = next && next->weight.type == DTYPE_F8};
+    return alone ? STATUS_OK : net->interface->reduce(net->device, &sum);
 }
 
 static status attend(const network *net, int32_t layer) {
@@ -81,14 +91,20 @@ static status attend(const network *net, int32_t layer) {
     return net->interface->attend(net->device, &op);
 }
 
+/* A stage's last reduce makes no norm, so that it leaves the whole residual for the relay or the head. */
 static status run_layer(const network *net, int32_t index) {
     const layer_weights *layer = &net->weights.layers[index];
+    const layer_weights *next = index + 1 < net->part.layers.count ? layer + 1 : NULL;
     const buffers *in = &net->buffers;
-    TRY(project_from_residual(net, index, in->qkv, layer->attention_norm, &layer->qkv, PROJECT_STORE));
+    bool alone = net->world_size == 1;
+    const void *attention_norm = alone || index == 0 ? layer->attention_norm : NULL;
+    TRY(project_from_residual(net, index, in->qkv, attention_norm, &layer->qkv, PROJECT_STORE));
     TRY(attend(net, index));
-    TRY(project_into_residual(net, index, in->attended, &layer->o));
-    TRY(project_from_residual(net, index, in->activated, layer->mlp_norm, &layer->gate_up, PROJECT_GATED));
-    return project_into_residual(net, index, in->activated, &layer->down);
+    TRY(project_into_residual(net, index, in->attended, &layer->o, layer->mlp_norm, &layer->gate_up));
+    TRY(project_from_residual(net, index, in->activated, alone ? layer->mlp_norm : NULL, &layer->gate_up,
+                              PROJECT_GATED));
+    return project_into_residual(net, index, in->activated, &layer->down, next ? next->attention_norm : NULL,
+                                 next ? &next->qkv : NULL);
 }
 
 static status sample(const network *net) {
@@ -107,10 +123,10 @@ static status sample(const network *net) {
 
 status forward_pass(void *context) {
     const network *net = context;
-    TRY(embed(net));
+    TRY(net->part.embeds ? embed(net) : relay(net, true));
     for (int32_t layer = 0; layer < net->part.layers.count; layer++) {
         TRY(run_layer(net, layer));
         net->progress->ticks++;
     }
-    return sample(net);
+    return net->part.samples ? sample(net) : relay(net, false);
 }

@@ -8,7 +8,7 @@
 typedef struct {
     const backend_interface *interface;
     backend *device;
-    int32_t rank, world_size;
+    int32_t rank, world_size; /* within its stage */
     model_config config;
     shard part;
     weights weights;
@@ -20,5 +20,6 @@ typedef struct {
     model_progress *progress;
 } network;
 
-/* A backend_pass over a network: from the batch's tokens to its outputs' results. */
+/* A backend_pass over a network: from the batch's tokens, or the rows of the stage before, to its outputs' results, or
+ * the rows of the stage after. */
 status forward_pass(void *context);

@@ -50,7 +50,10 @@ static size_t cut_bytes(const cut *self) {
 
 static bool is_mine(const shard *part, const packed_module *module) {
     int32_t layer = module->layer - part->layers.first;
-    return !role_is_in_layers(module->role) || (layer >= 0 && layer < part->layers.count);
+    if (role_is_in_layers(module->role)) {
+        return layer >= 0 && layer < part->layers.count;
+    }
+    return module->role == TENSOR_EMBEDDING ? part->embeds : part->samples;
 }
 
 static size_t table_bytes(const shard *part) {
@@ -86,14 +89,14 @@ size_t image_bytes(const image_source *source) {
     return lay_out(NULL, source);
 }
 
-status image_units(int32_t *out, const model_config *config, int32_t world_size, backend_kind kind, const void *packed,
+status image_units(int32_t *out, const model_config *config, shard_grid grid, backend_kind kind, const void *packed,
                    size_t packed_bytes) {
     packed_modules modules = {0};
     status error = packed_parse(&modules, config, packed, packed_bytes);
     size_t largest = 0;
-    for (int32_t rank = 0; rank < world_size && !error; rank++) {
+    for (int32_t rank = 0; rank < grid.stage_ranks * grid.stages && !error; rank++) {
         shard part;
-        error = shard_make(&part, config, world_size, rank);
+        error = shard_make(&part, config, grid, rank);
         size_t bytes = error ? 0 : image_bytes(&(image_source){packed, &modules, &part, kind});
         largest = MAX_OF(largest, bytes);
     }

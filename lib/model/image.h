@@ -8,7 +8,7 @@
 
 /* An adapter's size in the pool: that of its largest image, so that every rank can keep it at the same unit. It reads
  * only the list of modules. */
-MUST_USE status image_units(int32_t *out, const model_config *config, int32_t world_size, backend_kind kind,
+MUST_USE status image_units(int32_t *out, const model_config *config, shard_grid grid, backend_kind kind,
                             const void *packed, size_t packed_bytes);
 
 /* A matrix's place among an image's modules. `layer` counts from the rank's first. */

@@ -18,9 +18,9 @@ static void enter_stage(model *self, const char *stage) {
 
 /* Collective, so it is also a barrier. */
 static status least_over_ranks(int32_t *value, const backend_options *options) {
-    int32_t *all = mem_alloc(options->world_size, sizeof *all);
+    int32_t *all = mem_alloc(backend_global_size(options), sizeof *all);
     status result = options->host.all_gather(options->host.context, all, value, sizeof *value);
-    for (int32_t rank = 0; !result && rank < options->world_size; rank++) {
+    for (int32_t rank = 0; !result && rank < backend_global_size(options); rank++) {
         *value = MIN_OF(*value, all[rank]);
     }
     free(all);
@@ -40,7 +40,8 @@ static status agree_on_budget(model *self, const model_options *options) {
     TRY(least_over_ranks(&kv_pages, &options->backend));
     TRY(budget_agree(&self->budget, &options->request, kv_pages));
     int32_t context = self->budget.limits.max_context;
-    if (net->rank == 0 && !options->request.max_context && context < net->config.max_context) {
+    if (backend_global_rank(&options->backend) == 0 && !options->request.max_context &&
+        context < net->config.max_context) {
         log_warning("the context is lowered from the model's %d tokens to %d, which is what the KV cache holds",
                     net->config.max_context, context);
     }
@@ -50,9 +51,12 @@ static status agree_on_budget(model *self, const model_options *options) {
 static status allocate_state(model *self) {
     network *net = &self->net;
     const budget *plan = &self->budget;
-    void *memory, *kv;
-    TRY(net->interface->allocate(net->device, &memory, plan->buffer_bytes));
-    buffers_carve(&net->buffers, memory, &net->config, &net->part, net->world_size, net->interface->kind,
+    void *own, *exchanged = NULL, *kv;
+    TRY(net->interface->allocate(net->device, &own, plan->buffer_bytes - plan->exchanged_bytes));
+    TRY(plan->exchanged_bytes ? net->interface->take_buffer(net->device, &exchanged, plan->exchanged_bytes)
+                              : STATUS_OK);
+    buffer_memory memory = {{.base = own}, {.base = exchanged}};
+    buffers_carve(&net->buffers, &memory, &net->config, &net->part, net->world_size, net->interface->kind,
                   &plan->limits);
     TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_pages));
     net->kv = kv;
@@ -87,7 +91,8 @@ static status prepare(model *self) {
 
 static status start(model *self, const checkpoint *source, const model_options *options) {
     network *net = &self->net;
-    TRY(shard_make(&net->part, &net->config, net->world_size, net->rank));
+    shard_grid grid = {net->world_size, backend_global_size(&options->backend) / net->world_size};
+    TRY(shard_make(&net->part, &net->config, grid, backend_global_rank(&options->backend)));
     enter_stage(self, "opening the device and making the first collective");
     backend_options wanted = options->backend;
     wanted.fp8_weights = weights_use_fp8(&net->config, options->request.fp8_weights);
@@ -135,6 +140,10 @@ void model_close(model *self) {
 
 const budget *model_budget(const model *self) {
     return &self->budget;
+}
+
+const shard *model_shard(const model *self) {
+    return &self->net.part;
 }
 
 const backend_device *model_device(const model *self) {

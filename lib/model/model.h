@@ -32,13 +32,15 @@ void model_close(model *self);
 
 /* Its limits are the same on every rank. */
 const budget *model_budget(const model *self);
+const shard *model_shard(const model *self);
 /* The device as it was once the model was ready. */
 const backend_device *model_device(const model *self);
 
 /* At most PLAN_STEPS_IN_FLIGHT steps are submitted and not collected. The plan is borrowed only for the call, which on
  * the CPU lasts as long as the step. A plan outside the limits is refused. */
 MUST_USE status model_submit(model *self, const step_plan *plan);
-/* Waits for the oldest step for which model_submit has returned, and replaces `results` with one for each output. */
+/* Waits for the oldest step for which model_submit has returned, and replaces `results` with one for each output, or
+ * with none before the last stage. */
 MUST_USE status model_collect(model *self, plan_result_vec *results);
 
 /* Cuts a packed adapter, which is aligned for a float and borrowed only for the call, and returns once steps may name

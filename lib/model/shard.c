@@ -16,7 +16,40 @@ static range clip(int32_t first, int32_t count, int32_t total) {
     return (range){first, MIN_OF(count, total - first)};
 }
 
-status shard_make(shard *out, const model_config *config, int32_t world_size, int32_t rank) {
+/* The count that makes the slowest stage as fast as can be, a matrix costing what it weighs. */
+static int32_t layers_of_last_stage(const model_config *config, int32_t stages) {
+    int64_t layer_rows = 2LL * (config->q_heads + config->kv_heads) * config->head_dim + 3LL * config->mlp_size;
+    int64_t least_rows = INT64_MAX;
+    int32_t best = 1;
+    for (int32_t count = 1; count <= config->layers - (stages - 1); count++) {
+        int64_t others = DIVIDE_UP(config->layers - count, stages - 1) * layer_rows;
+        int64_t slowest = MAX_OF(others, count * layer_rows + config->vocab_size);
+        if (slowest <= least_rows) {
+            least_rows = slowest;
+            best = count;
+        }
+    }
+    return best;
+}
+
+static range layers_of_stage(const model_config *config, int32_t stages, int32_t stage) {
+    int32_t earlier = stages == 1 ? 0 : config->layers - layers_of_last_stage(config, stages);
+    if (stage == stages - 1) {
+        return (range){earlier, config->layers - earlier};
+    }
+    /* From the far end, so that the first stage, which also holds the embedding, takes none of the remainder. */
+    range mirrored = split(earlier, stages - 1, stages - 2 - stage);
+    return (range){earlier - mirrored.first - mirrored.count, mirrored.count};
+}
+
+status shard_make(shard *out, const model_config *config, shard_grid grid, int32_t rank) {
+    int32_t world_size = grid.stage_ranks, stage = rank / world_size;
+    rank %= world_size;
+    if (grid.stages > config->layers) {
+        return status_fail(STATUS_INVALID,
+                           "world.pipeline_parallel is %d, but the model has only %d layer%s to share out", grid.stages,
+                           config->layers, config->layers == 1 ? "" : "s");
+    }
     if (world_size > config->q_heads) {
         return status_fail(STATUS_INVALID,
                            "world.tensor_parallel is %d, but the model has only %d query heads to share out",
@@ -33,7 +66,9 @@ status shard_make(shard *out, const model_config *config, int32_t world_size, in
         .kv_heads = {first_kv_head, kv_heads},
         .mlp_rows = clip(mlp_cuts.first * CUT_ROWS, mlp_cuts.count * CUT_ROWS, config->mlp_size),
         .vocab_rows = clip(rank * vocab_width, vocab_width, config->vocab_size),
-        .layers = {0, config->layers},
+        .layers = layers_of_stage(config, grid.stages, stage),
+        .embeds = stage == 0,
+        .samples = stage == grid.stages - 1,
         .mlp_width = MAX_OF(mlp_cuts.count, 1) * CUT_ROWS,
         .vocab_width = vocab_width,
         .heads = {q_heads.count, kv_heads, config->head_dim, group, q_heads.first % group},

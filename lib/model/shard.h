@@ -16,13 +16,19 @@ typedef struct {
     range mlp_rows; /* may be empty, like vocab_rows, when a tiny model meets many ranks */
     range vocab_rows;
     range layers;
-    int32_t mlp_width;   /* mlp_rows, padded with zeros */
-    int32_t vocab_width; /* vocab_rows, padded with zeros to the same count on every rank */
+    bool embeds, samples; /* its stage is the first, which holds the embedding; the last, which holds the head */
+    int32_t mlp_width;    /* mlp_rows, padded with zeros */
+    int32_t vocab_width;  /* vocab_rows, padded with zeros to the same count on every rank */
     head_layout heads;
 } shard;
 
-/* Fails if the model cannot be cut into `world_size` parts. */
-MUST_USE status shard_make(shard *out, const model_config *config, int32_t world_size, int32_t rank);
+/* Each stage of the pipeline has a run of layers, which its ranks share out. */
+typedef struct {
+    int32_t stage_ranks, stages;
+} shard_grid;
+
+/* `rank` counts through the stages in order. Fails if the model cannot be cut so. */
+MUST_USE status shard_make(shard *out, const model_config *config, shard_grid grid, int32_t rank);
 
 /* A rank's share of a matrix: columns of o and down, and rows of any other. */
 typedef struct {

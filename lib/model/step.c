@@ -142,7 +142,9 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
         plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs) {
         return bad_plan("counts");
     }
-    if (!all_within(&plan->tokens, PLAN_LAST_SAMPLE, vocab_size) || !all_within(&plan->pages, 0, limits->kv_pages)) {
+    /* Only a rank that both samples and embeds knows a slot's last draw. */
+    int32_t least_token = net->part.embeds && net->part.samples ? PLAN_LAST_SAMPLE : 0;
+    if (!all_within(&plan->tokens, least_token, vocab_size) || !all_within(&plan->pages, 0, limits->kv_pages)) {
         return bad_plan("tokens or pages");
     }
     TRY(stage_sequences(self, plan));
@@ -152,7 +154,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     const int32_t *history_tokens = plan->history_tokens.items;
     const token_value *biases = plan->biases.items;
     VEC_EACH (history, &plan->histories) {
-        TRY(write_history(self, net, history, &history_tokens, &biases));
+        TRY(net->part.samples ? write_history(self, net, history, &history_tokens, &biases) : STATUS_OK);
     }
     batch step = {.rows = (int32_t)plan->tokens.count,
                   .sequence_count = (int32_t)plan->sequences.count,

@@ -129,9 +129,14 @@ static matrix vocabulary_matrix(layout *self, tensor_role role) {
 }
 
 static void lay_out(layout *self, weights *out) {
-    out->embedding = vocabulary_matrix(self, TENSOR_EMBEDDING);
-    out->head = self->config->tied_head ? out->embedding : vocabulary_matrix(self, TENSOR_HEAD);
-    out->final_norm = whole_vector(self, TENSOR_FINAL_NORM, false, self->config->hidden_size);
+    const shard *part = self->part;
+    out->embedding = part->embeds ? vocabulary_matrix(self, TENSOR_EMBEDDING) : (matrix){0};
+    if (part->samples) {
+        bool tied = self->config->tied_head;
+        out->head =
+            tied && part->embeds ? out->embedding : vocabulary_matrix(self, tied ? TENSOR_EMBEDDING : TENSOR_HEAD);
+        out->final_norm = whole_vector(self, TENSOR_FINAL_NORM, false, self->config->hidden_size);
+    }
     for (int32_t i = 0; i < self->part->layers.count; i++) {
         self->layer = self->part->layers.first + i;
         lay_out_layer(self, &out->layers[i]);

@@ -20,7 +20,7 @@ typedef struct {
 } layer_weights;
 
 typedef struct {
-    matrix embedding, head; /* [vocab_width, hidden]; the same memory when tied */
+    matrix embedding, head; /* [vocab_width, hidden]; each only on its stage; the same memory when tied on one */
     void *final_norm;       /* [hidden] */
     layer_weights layers[MODEL_MAX_LAYERS];
     int32_t max_fp8_columns; /* of the widest FP8 matrix, or 0 */

@@ -1,5 +1,6 @@
-/* Whether a step carries drafts, and whose. Such a step cannot overlap its neighbours and has more rows, which every
- * sequence in it pays for. So drafts go only into a small batch, and only if enough of them are trusted. */
+/* Whether a step carries drafts, and whose. Such a step has more rows and, without a pipeline, cannot overlap its
+ * neighbours, which every sequence in it pays for. So drafts go only into a small batch, and only if enough of them are
+ * trusted. */
 #pragma once
 
 #include "lib/sched/sequence.h"

@@ -5,11 +5,15 @@
  * One is admitted only into a step that has given every running sequence all the rows that it could use. So at most the
  * newest is part-way through its prompt, one pass in order plans the decodes first, and there is a row and an output
  * for each running sequence in every step. Drafts take only what is left beyond that, and a step with drafts is the
- * only one in flight. */
+ * only one in flight.
+ *
+ * A pipeline has a step in flight for each stage, and each takes its share of the rows and of the decodes. A drawn
+ * token comes back through the host, so a sequence sits out until then, and drafts need not wait for other steps. */
 #include "lib/sched/scheduler.h"
 
 #include <assert.h>
 #include <inttypes.h>
+#include <string.h>
 
 #include "lib/base/map.h"
 #include "lib/base/mem.h"
@@ -21,10 +25,13 @@ TAILQ_HEAD(sequence_queue, sequence);
 typedef struct {
     VEC(sequence_step) sequences;
     size_t outputs;
+    int32_vec lent_slots;
 } step_record;
 
 struct scheduler {
-    plan_limits limits;
+    plan_limits limits; /* max_rows is one step's share */
+    int32_t stages;
+    size_t window;
     bool speculates;
     int32_t drafts_in_flight;
     struct sequence_queue queues[SEQUENCE_STATES];
@@ -34,7 +41,7 @@ struct scheduler {
     prefix_cache cache;
     adapter_pool adapters;
     int32_vec free_slots;
-    step_record steps[PLAN_STEPS_IN_FLIGHT]; /* by step number, modulo their count */
+    step_record *steps; /* [window], by step number modulo that */
     uint64_t planned_steps, retired_steps;
     uint64_t arrivals, preemptions, prompt_tokens, cached_tokens, drafted_tokens, accepted_tokens;
 };
@@ -44,6 +51,10 @@ scheduler *scheduler_create(const plan_limits *limits, scheduler_options options
     assert(DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS) <= limits->kv_pages);
     scheduler *self = mem_alloc(1, sizeof *self);
     self->limits = *limits;
+    self->stages = MAX_OF(options.stages, 1);
+    self->limits.max_rows = DIVIDE_UP(limits->max_rows, self->stages);
+    self->window = plan_window(self->stages);
+    self->steps = mem_alloc(self->window, sizeof *self->steps);
     self->speculates = options.speculates;
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         TAILQ_INIT(&self->queues[state]);
@@ -67,9 +78,11 @@ void scheduler_destroy(scheduler *self) {
             sequence_destroy(item);
         }
     }
-    for (size_t step = 0; step < COUNT_OF(self->steps); step++) {
+    for (size_t step = 0; step < self->window; step++) {
         VEC_FREE(&self->steps[step].sequences);
+        VEC_FREE(&self->steps[step].lent_slots);
     }
+    free(self->steps);
     map_free(&self->open);
     adapter_pool_free(&self->adapters);
     prefix_cache_free(&self->cache);
@@ -203,7 +216,7 @@ typedef struct {
     step_plan *plan;
     step_record *record;
     int32_t missing_pages; /* for want of which sequences sit this step out */
-    int32_t growing;       /* sequences in the plan that may need another page later */
+    int32_t growing;       /* running sequences that may need another page later */
     size_t promised_slots; /* kept for sequences that wait for a promised page */
     size_t lent_slots;     /* to drafts, from the far end of the free ones */
     draft_shares drafts;
@@ -256,11 +269,23 @@ static int32_t provide_draft_page(scheduler *self, sequence *item, int32_t draft
     return MIN_OF(drafts, room);
 }
 
+/* The shares add up to all that run, so one that is left over has its turn before the pipeline has gone round. */
+static void deal_decodes(scheduler *self) {
+    int32_t share = DIVIDE_UP(scheduler_count(self).running, self->stages);
+    for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]); item; item = TAILQ_NEXT(item, link)) {
+        item->sits_out = item->decodes && (item->steps_in_flight > 0 || share-- <= 0);
+    }
+}
+
 static draft_shares share_drafts(scheduler *self) {
     sequence *running[DRAFTS_MAX_SEQUENCES];
     int32_t count = 0;
     for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]); item; item = TAILQ_NEXT(item, link)) {
-        if (count == DRAFTS_MAX_SEQUENCES) {
+        if (item->sits_out) {
+            continue;
+        }
+        bool amid_chunks = self->stages > 1 && item->steps_in_flight > 0;
+        if (count == DRAFTS_MAX_SEQUENCES || amid_chunks) {
             return (draft_shares){0};
         }
         running[count++] = item;
@@ -273,14 +298,19 @@ static draft_shares share_drafts(scheduler *self) {
 
 static void plan_running(scheduler *self, planning *pass) {
     int32_t index = 0;
-    for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]), *next; item; item = next, index++) {
+    for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]), *next; item; item = next) {
         bool has_pages = provide_pages(self, pass, item);
         /* Read between the two: the first may preempt the next sequence, and the second may move this one. */
         next = TAILQ_NEXT(item, link);
+        if (item->sits_out || pass->plan->tokens.count == (size_t)self->limits.max_rows) {
+            pass->growing += sequence_may_grow(item);
+            continue;
+        }
         if (has_pages) {
             int32_t drafts = pass->drafts.total > 0 ? provide_draft_page(self, item, pass->drafts.tokens[index]) : 0;
             plan_sequence_rows(self, pass, item, drafts);
         }
+        index++;
     }
 }
 
@@ -300,7 +330,7 @@ static bool fits(const scheduler *self, const planning *pass, const sequence *it
 static void admit(scheduler *self, sequence *item) {
     change_state(self, item, SEQUENCE_RUNNING);
     item->slot = self->free_slots.items[--self->free_slots.count];
-    item->history_sent = false;
+    item->history_sent = item->decodes = false;
     item->planned_rows = prefix_cache_share(&self->cache, item);
     page_pool_take(&self->pages, &item->pages, sequence_pages_needed(item) - (int32_t)item->pages.count);
     if (!item->began) {
@@ -337,15 +367,29 @@ static void clear_plan(step_plan *plan) {
     plan->biases.count = 0;
 }
 
+/* Until the step retires. */
+static void withhold_lent_slots(scheduler *self, const planning *pass) {
+    int32_vec *slots = &self->free_slots;
+    if (pass->lent_slots > 0) {
+        VEC_APPEND(&pass->record->lent_slots, slots->items, pass->lent_slots);
+        slots->count -= pass->lent_slots;
+        memmove(slots->items, slots->items + pass->lent_slots, slots->count * sizeof *slots->items);
+    }
+}
+
 bool scheduler_plan(scheduler *self, step_plan *plan) {
-    if (self->planned_steps - self->retired_steps == PLAN_STEPS_IN_FLIGHT || self->drafts_in_flight > 0) {
+    bool pipelined = self->stages > 1;
+    if (self->planned_steps - self->retired_steps == self->window || (!pipelined && self->drafts_in_flight > 0)) {
         return false;
     }
-    planning pass = {.plan = plan, .record = &self->steps[self->planned_steps % PLAN_STEPS_IN_FLIGHT]};
+    planning pass = {.plan = plan, .record = &self->steps[self->planned_steps % self->window]};
+    if (pipelined) {
+        deal_decodes(self);
+    }
     if (self->speculates) {
         pass.drafts = share_drafts(self);
     }
-    if (pass.drafts.total > 0 && self->planned_steps > self->retired_steps) {
+    if (!pipelined && pass.drafts.total > 0 && self->planned_steps > self->retired_steps) {
         return false; /* a draft follows from the token before it */
     }
     clear_plan(plan);
@@ -355,6 +399,7 @@ bool scheduler_plan(scheduler *self, step_plan *plan) {
     if (plan->sequences.count == 0) {
         return false;
     }
+    withhold_lent_slots(self, &pass);
     pass.record->outputs = plan->outputs.count;
     plan->step = ++self->planned_steps;
     return true;
@@ -381,7 +426,7 @@ status scheduler_retire(scheduler *self, const plan_result_vec *results, generat
     if (self->retired_steps == self->planned_steps) {
         return status_fail(STATUS_INVALID, "results came with no step in flight");
     }
-    step_record *record = &self->steps[self->retired_steps % PLAN_STEPS_IN_FLIGHT];
+    step_record *record = &self->steps[self->retired_steps % self->window];
     if (results->count != record->outputs) {
         return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu outputs, but %zu results came",
                            self->retired_steps + 1, record->outputs, results->count);
@@ -392,6 +437,8 @@ status scheduler_retire(scheduler *self, const plan_result_vec *results, generat
         first_output += sequence_step_outputs(step);
         retire_sequence(self, step, own, events);
     }
+    VEC_APPEND(&self->free_slots, record->lent_slots.items, record->lent_slots.count);
+    record->lent_slots.count = 0;
     self->retired_steps++;
     return STATUS_OK;
 }
@@ -435,7 +482,7 @@ status scheduler_check(const scheduler *self) {
 /* What the sequences of all queues hold. */
 typedef struct {
     int32_vec running_pages, stopped_pages;
-    int32_t *slot_owners; /* [max_sequences] how many, the free list counting as one */
+    int32_t *slot_owners; /* [max_sequences] how many, the free list and a step that borrows it each counting as one */
     int32_t granted_claims, waiting_claims;
     int32_t stranded; /* sequences that hold something, although they neither run nor have a step in flight */
 } holdings;
@@ -470,6 +517,11 @@ status scheduler_audit(const scheduler *self) {
     holdings held = {.slot_owners = mem_alloc(self->limits.max_sequences, sizeof *held.slot_owners)};
     for (size_t index = 0; index < self->free_slots.count; index++) {
         held.slot_owners[self->free_slots.items[index]]++;
+    }
+    for (size_t step = 0; step < self->window; step++) {
+        VEC_EACH (slot, &self->steps[step].lent_slots) {
+            held.slot_owners[*slot]++;
+        }
     }
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         for (const sequence *item = TAILQ_FIRST(&self->queues[state]); item; item = TAILQ_NEXT(item, link)) {

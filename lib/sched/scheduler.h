@@ -15,6 +15,7 @@ typedef struct scheduler scheduler;
 typedef struct {
     bool caches_prefixes;
     bool speculates; /* drafts from each generation's own tokens */
+    int32_t stages;  /* of the pipeline; 0 or 1 without one */
 } scheduler_options;
 
 typedef struct {
@@ -56,11 +57,11 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
 
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
  * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
- * retire or finished load, as when PLAN_STEPS_IN_FLIGHT steps are unretired, or the step before or after is one with
- * drafts. */
+ * retire or finished load, as when plan_window steps are unretired or, without a pipeline, the step before or after is
+ * one with drafts. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
-/* Retires the oldest step in flight, given one result for each of its outputs, and appends what follows from them to
- * `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */
+/* Retires the oldest step in flight, given one result for each of its outputs from the last stage, and appends what
+ * follows from them to `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */
 MUST_USE status scheduler_retire(scheduler *self, const plan_result_vec *results, generation_event_vec *events);
 
 /* In constant time. */

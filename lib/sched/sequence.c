@@ -196,6 +196,7 @@ static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequen
         plan_draw(self, plan, position + 1 + index, self->uses_history ? draft.slots[index] : self->slot);
     }
     self->draws_in_flight++;
+    self->decodes = true;
 }
 
 sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, sequence_draft draft) {

@@ -29,6 +29,8 @@ typedef struct sequence {
     bool ended;        /* its last event is out, or it was cancelled */
     bool uses_history; /* as in plan_output */
     bool history_sent; /* to its present slot */
+    bool decodes;      /* a draw has been planned in its present slot */
+    bool sits_out;     /* of the step being planned, in a pipeline */
     int32_t slot;
     int32_t planned_rows; /* cached, or planned since it took the slot: the position of its next row */
     int32_t total_rows;   /* if no stop token ends it sooner */

@@ -106,7 +106,7 @@ static status read_adapter(adapter_set *out, backend_kind kind, const checkpoint
         int32_t copies = slash ? (int32_t)strtol(slash + 1, NULL, 10) : 0;
         out->copies = MAX_OF(out->copies, copies);
     }
-    return image_units(&out->units, config, 1, kind, out->packed.bytes, out->packed.size);
+    return image_units(&out->units, config, (shard_grid){1, 1}, kind, out->packed.bytes, out->packed.size);
 }
 
 static status put_adapters(model *net, const adapter_set *adapters) {

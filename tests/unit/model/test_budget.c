@@ -21,7 +21,7 @@ static status plan_rank(budget *out, const model_config *config, int32_t world_s
                         budget_request request, size_t free_bytes) {
     *out = (budget){0};
     shard part;
-    TRY(shard_make(&part, config, world_size, rank));
+    TRY(shard_make(&part, config, (shard_grid){world_size, 1}, rank));
     return budget_make(out, config, &part, world_size, kind, &request, free_bytes);
 }
 

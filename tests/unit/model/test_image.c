@@ -107,7 +107,7 @@ START_TEST(each_rank_holds_its_part_of_every_term) {
     for (int32_t rank = 0; rank < world_size; rank++) {
         shard part;
         strbuf image = {0};
-        expect_ok(shard_make(&part, &MODEL, world_size, rank));
+        expect_ok(shard_make(&part, &MODEL, (shard_grid){world_size, 1}, rank));
         expect_ok(image_write(&(image_source){adapter.packed.bytes, &adapter.modules, &part, kind}, collect, &image));
         VEC_EACH (module, &adapter.modules) {
             check_module(&image, backend_activation_type(kind), &part, module);
@@ -116,7 +116,8 @@ START_TEST(each_rank_holds_its_part_of_every_term) {
         largest = MAX_OF(largest, image.len);
         strbuf_free(&image);
     }
-    expect_ok(image_units(&units, &MODEL, world_size, kind, adapter.packed.bytes, adapter.packed.size));
+    expect_ok(
+        image_units(&units, &MODEL, (shard_grid){world_size, 1}, kind, adapter.packed.bytes, adapter.packed.size));
     ck_assert_uint_eq((size_t)units * ADAPTER_UNIT_BYTES, largest);
     free_sample(&adapter);
 }
@@ -187,7 +188,7 @@ static status submit_with(image_pool *pool, int32_t adapter) {
 START_TEST(the_pool_knows_where_whole_images_start) {
     sample adapter = make_sample(&MODEL, 1);
     shard part;
-    expect_ok(shard_make(&part, &MODEL, 1, 0));
+    expect_ok(shard_make(&part, &MODEL, (shard_grid){1, 1}, 0));
     image_source source = {adapter.packed.bytes, &adapter.modules, &part, BACKEND_CPU};
     int32_t size = (int32_t)(image_bytes(&source) / ADAPTER_UNIT_BYTES), third = 1 + 2 * size, fourth = third + size;
     image_pool pool;
@@ -227,7 +228,7 @@ START_TEST(a_large_image_goes_up_in_pieces) {
     sample adapter = make_sample(&config, 120);
     shard part;
     strbuf image = {0};
-    expect_ok(shard_make(&part, &config, 1, 0));
+    expect_ok(shard_make(&part, &config, (shard_grid){1, 1}, 0));
     image_source source = {adapter.packed.bytes, &adapter.modules, &part, BACKEND_CPU};
     expect_ok(image_write(&source, collect, &image));
     ck_assert_uint_eq(image.len, image_bytes(&source));

@@ -58,7 +58,7 @@ START_TEST(every_row_has_one_rank) {
         int32_t q_heads = 0, mlp_rows = 0, vocab_rows = 0;
         for (int32_t rank = 0; rank < world_size; rank++) {
             shard *part = &parts[rank];
-            expect_ok(shard_make(part, &config, world_size, rank));
+            expect_ok(shard_make(part, &config, (shard_grid){world_size, 1}, rank));
             expect_next(&q_heads, part->q_heads);
             expect_next(&mlp_rows, part->mlp_rows);
             expect_next(&vocab_rows, part->vocab_rows);
@@ -80,7 +80,7 @@ START_TEST(three_ranks_share_32_query_and_8_kv_heads) {
     static const int32_t GROUPS[3][4] = {{4, 4, 3}, {1, 4, 4, 2}, {2, 4, 4}}, FIRST_KV_HEADS[] = {0, 2, 5};
     model_config config = config_of(SHAPES[0]);
     shard part;
-    expect_ok(shard_make(&part, &config, 3, _i));
+    expect_ok(shard_make(&part, &config, (shard_grid){3, 1}, _i));
     int32_t groups[4] = {0};
     for (int32_t i = 0; i < part.heads.q_heads; i++) {
         groups[(i + part.heads.group_offset) / part.heads.group]++;
@@ -93,7 +93,48 @@ END_TEST
 START_TEST(more_ranks_than_query_heads_are_refused) {
     model_config config = config_of(SHAPES[0]);
     shard part;
-    expect_error(shard_make(&part, &config, 33, 0), "is 33, but the model has only 32 query heads");
+    expect_error(shard_make(&part, &config, (shard_grid){33, 1}, 0), "is 33, but the model has only 32 query heads");
+}
+END_TEST
+
+START_TEST(every_layer_has_one_stage) {
+    model_config config = config_of(SHAPES[_i]);
+    for (int32_t stages = 1; stages <= config.layers; stages++) {
+        int32_t layers = 0, first_count = 0;
+        for (int32_t stage = 0; stage < stages; stage++) {
+            shard part, neighbour;
+            expect_ok(shard_make(&part, &config, (shard_grid){2, stages}, 2 * stage));
+            expect_ok(shard_make(&neighbour, &config, (shard_grid){2, stages}, 2 * stage + 1));
+            expect_next(&layers, part.layers);
+            first_count = stage == 0 ? part.layers.count : first_count;
+            ck_assert(part.layers.count >= 1 && part.layers.count <= first_count + 1);
+            ck_assert(part.embeds == (stage == 0) && part.samples == (stage == stages - 1));
+            ck_assert_mem_eq(&part.layers, &neighbour.layers, sizeof part.layers);
+            ck_assert(part.q_heads.first == 0 && neighbour.q_heads.first == part.q_heads.count);
+        }
+        ck_assert_int_eq(layers, config.layers);
+    }
+}
+END_TEST
+
+/* The head weighs 2.4 layers in the first model, 1.2 in the second and 9.1 in the last. */
+START_TEST(the_stage_with_the_head_has_fewer_layers) {
+    static const struct {
+        int32_t shape, stages, layers[4];
+    } SPLITS[] = {{0, 2, {17, 15}}, {0, 3, {11, 12, 9}}, {1, 4, {20, 20, 21, 19}}, {5, 4, {7, 8, 8, 1}}};
+    model_config config = config_of(SHAPES[SPLITS[_i].shape]);
+    for (int32_t stage = 0; stage < SPLITS[_i].stages; stage++) {
+        shard part;
+        expect_ok(shard_make(&part, &config, (shard_grid){1, SPLITS[_i].stages}, stage));
+        ck_assert_int_eq(part.layers.count, SPLITS[_i].layers[stage]);
+    }
+}
+END_TEST
+
+START_TEST(more_stages_than_layers_are_refused) {
+    model_config config = config_of(SHAPES[0]);
+    shard part;
+    expect_error(shard_make(&part, &config, (shard_grid){1, 33}, 0), "is 33, but the model has only 32 layers");
 }
 END_TEST
 
@@ -104,6 +145,9 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, every_row_has_one_rank, 0, COUNT_OF(SHAPES));
     tcase_add_loop_test(tests, three_ranks_share_32_query_and_8_kv_heads, 0, 3);
     tcase_add_test(tests, more_ranks_than_query_heads_are_refused);
+    tcase_add_loop_test(tests, every_layer_has_one_stage, 0, COUNT_OF(SHAPES));
+    tcase_add_loop_test(tests, the_stage_with_the_head_has_fewer_layers, 0, 4);
+    tcase_add_test(tests, more_stages_than_layers_are_refused);
     suite_add_tcase(suite, tests);
     return suite;
 }

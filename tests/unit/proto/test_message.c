@@ -21,18 +21,20 @@ static generation_event events[] = {
     {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64},
     {6, EVENT_END, FINISH_NOT_FINITE, 0, 0, 0, {{0}}, 0},
 };
-static device_message devices[] = {{{"H100", 4}, 1ull << 36, 1ull << 37}, {{"", 0}, 1, 2}};
+static plan_result results[] = {{7, true, -0.5f, 2, {{7, -0.5f}, {1, -2.0f}}}, {0, false, 0, 0, {{0}}}};
+static device_message devices[] = {{{"H100", 4}, 1ull << 36, 1ull << 37, 2}, {{"", 0}, 1, 2, 1}};
 
 /* No field is zero, except for the second of two flags. */
 static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_CHALLENGE, .digest = {.nonce = {1, [31] = 2}}},
     {MESSAGE_PROOF, .digest = {{1, [31] = 2}, {3, [31] = 4}}},
-    {MESSAGE_HELLO, .hello = {PROTOCOL_VERSION, 2, 3, 4, true, 22809, {5, [31] = 6}}},
+    {MESSAGE_HELLO, .hello = {PROTOCOL_VERSION, 2, 3, 4, true, 22809, {5, [31] = 6}, HELLO_NODE, {"a=1", 3}}},
     {.type = MESSAGE_WELCOME},
     {MESSAGE_REFUSAL, .text = {"no", 2}},
     {MESSAGE_GATHER, .text = {"a\0b", 3}},
     {MESSAGE_PLAN, .plan = {1ull << 40, VEC_OF(sequences), VEC_OF(tokens), VEC_OF(pages), VEC_OF(outputs),
                             VEC_OF(histories), VEC_OF(stop_tokens), VEC_OF(biases)}},
+    {MESSAGE_RESULTS, .results = VEC_OF(results)},
     {.type = MESSAGE_STOP},
     {MESSAGE_SETTINGS, .settings = {1,  2,  3,         4,         5,          true, true,        6,    7,    8,  9,
                                     10, 11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12,   {[31] = 13}, true, true, 14, 15}},
@@ -51,7 +53,7 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                                  10}},
     {MESSAGE_CANCEL, .id = 0x0807060504030201},
     {MESSAGE_HEARTBEAT, .heartbeat = {1, 2, 3, true, {"idle", 4}, 5, true}},
-    {MESSAGE_READY, .ready = {{1, 2, 3, 4, 5, 11}, 6, 7, 8, {{"cpu", 3}, 9, 10}, 12}},
+    {MESSAGE_READY, .ready = {{1, 2, 3, 4, 5, 11}, 6, 7, 8, {{"cpu", 3}, 9, 10, 13}, 12, 14, 15, 16}},
     {MESSAGE_REPORT, .report = {1, 2, 3, 4, 5, VEC_OF(events), 6, 7, 8, 9, 10}},
     {MESSAGE_FAILURE, .failure = {true, {"loading", 7}, {"no disk", 7}}},
     {MESSAGE_DEVICES, .devices = VEC_OF(devices)},
@@ -59,6 +61,11 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_ADAPTER, .adapter = {1, 1ull << 40, 1ull << 32}},
     {.type = MESSAGE_PLACED},
     {MESSAGE_FETCHED, .fetched = {{{1, [31] = 2}}, true}},
+    {MESSAGE_VERSIONS, .versions = {13010, 12080, 22809}},
+    {MESSAGE_FINDING, .text = {"ok", 2}},
+    {.type = MESSAGE_PULSE},
+    {MESSAGE_RELAY, .relay = {RELAY_EXITED, 1, 2, 3, 4, {"how", 3}}},
+    {MESSAGE_FAREWELL, .text = {"why", 3}},
 };
 
 static strbuf frame;
@@ -92,11 +99,18 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
 
 /* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */
 static void expect_same_parts(message *got, const message *sent) {
-    if (sent->type == MESSAGE_REFUSAL || sent->type == MESSAGE_GATHER) {
+    if (sent->type == MESSAGE_REFUSAL || sent->type == MESSAGE_FAREWELL || sent->type == MESSAGE_GATHER || sent->type == MESSAGE_FINDING) {
         expect_same_text(&got->text, sent->text);
+    } else if (sent->type == MESSAGE_HELLO) {
+        expect_same_text(&got->hello.terms, sent->hello.terms);
+    } else if (sent->type == MESSAGE_RELAY) {
+        expect_same_text(&got->relay.text, sent->relay.text);
     } else if (sent->type == MESSAGE_PLAN) {
         expect_same_plan(&got->plan, &sent->plan);
         got->plan = sent->plan;
+    } else if (sent->type == MESSAGE_RESULTS) {
+        expect_same_vec(got->results, sent->results);
+        got->results = sent->results;
     } else if (sent->type == MESSAGE_SETTINGS) {
         expect_same_text(&got->settings.model_folder, sent->settings.model_folder);
         expect_same_text(&got->settings.rope_scaling, sent->settings.rope_scaling);
@@ -141,7 +155,7 @@ END_TEST
 
 START_TEST(a_frame_is_a_length_a_type_and_little_endian_fields) {
     encode(&SAMPLES[MESSAGE_CANCEL]);
-    ck_assert(str_equal(strbuf_view(&frame), STR("\x09\0\0\0\x0a\1\2\3\4\5\6\7\x08")));
+    ck_assert(str_equal(strbuf_view(&frame), STR("\x09\0\0\0\x0b\1\2\3\4\5\6\7\x08")));
 }
 END_TEST
 
@@ -200,7 +214,7 @@ END_TEST
 
 START_TEST(counts_beyond_the_frame_or_an_array_are_refused) {
     message decoded;
-    expect_error(message_decode(&decoded, STR("\x0f\xff\xff\xff\xff")), "malformed devices");
+    expect_error(message_decode(&decoded, STR("\x10\xff\xff\xff\xff")), "malformed devices");
 
     generation_event full = {.top_count = GENERATION_MAX_TOP_LOGPROBS};
     encode(&(message){MESSAGE_REPORT, .report.events = {&full, 1, 1}});

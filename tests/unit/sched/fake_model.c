@@ -39,7 +39,9 @@ struct fake_model {
     fake_slot *slots;
     fake_unit *units;
     uint64_t submitted, collected;
-    plan_result_vec results[PLAN_STEPS_IN_FLIGHT];
+    bool pipelined;
+    size_t window;
+    plan_result_vec *results; /* [window] */
 };
 
 uint64_t fake_mix(uint64_t state, uint64_t value) {
@@ -51,10 +53,13 @@ int32_t fake_loop_token(uint64_t seed, int32_t position) {
     return (int32_t)((seed % FAKE_VOCAB + (uint64_t)position % FAKE_LOOP_TOKENS) % FAKE_VOCAB);
 }
 
-fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period) {
+fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period, int32_t stages) {
     fake_model *self = mem_alloc(1, sizeof *self);
     self->limits = *limits;
     self->poison_period = poison_period;
+    self->pipelined = stages > 1;
+    self->window = plan_window(stages);
+    self->results = mem_alloc(self->window, sizeof *self->results);
     self->pages = mem_alloc(limits->kv_pages, sizeof *self->pages);
     self->slots = mem_alloc(limits->max_sequences, sizeof *self->slots);
     self->units = mem_alloc(limits->adapter_units + 1, sizeof *self->units);
@@ -62,9 +67,10 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period)
 }
 
 void fake_model_destroy(fake_model *self) {
-    for (size_t step = 0; step < COUNT_OF(self->results); step++) {
+    for (size_t step = 0; step < self->window; step++) {
         VEC_FREE(&self->results[step]);
     }
+    free(self->results);
     free(self->pages);
     free(self->slots);
     free(self->units);
@@ -283,6 +289,7 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         logits = fake_mix(logits, *cell_at(self, pages, position));
     }
     for (int32_t row = 0; row < rows->rows; row++) {
+        require(tokens[row] != PLAN_LAST_SAMPLE || !self->pipelined);
         int32_t token = tokens[row] == PLAN_LAST_SAMPLE ? slot->last_sample : tokens[row];
         require(token >= 0 && token < FAKE_VOCAB);
         uint64_t *cell = cell_at(self, pages, rows->position + row);
@@ -296,7 +303,8 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         VEC_PUSH(results, result);
         slot->poisoned |= !result.finite && row < good_rows;
         if (output->target == PLAN_DRAW && row + 1 < good_rows) {
-            require(rows->rows <= 1 + PLAN_MAX_DRAFT_TOKENS && self->collected + 1 == self->submitted);
+            require(rows->rows <= 1 + PLAN_MAX_DRAFT_TOKENS);
+            require(self->pipelined || self->collected + 1 == self->submitted);
             good_rows = result.finite && result.token == tokens[row + 1] ? good_rows : row + 1;
         }
     }
@@ -308,8 +316,8 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
 }
 
 void fake_model_submit(fake_model *self, const step_plan *plan) {
-    require(self->submitted - self->collected < PLAN_STEPS_IN_FLIGHT);
-    plan_result_vec *results = &self->results[self->submitted++ % PLAN_STEPS_IN_FLIGHT];
+    require(self->submitted - self->collected < self->window);
+    plan_result_vec *results = &self->results[self->submitted++ % self->window];
     require(plan->step == self->submitted);
     claim_all(self, plan);
     set_histories(self, plan);
@@ -326,7 +334,7 @@ void fake_model_submit(fake_model *self, const step_plan *plan) {
 
 const plan_result_vec *fake_model_collect(fake_model *self) {
     require(self->collected < self->submitted);
-    return &self->results[self->collected++ % PLAN_STEPS_IN_FLIGHT];
+    return &self->results[self->collected++ % self->window];
 }
 
 /* False if the result is not finite, which ends the generation. */

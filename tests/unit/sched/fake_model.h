@@ -14,7 +14,7 @@ enum { FAKE_VOCAB = 97, FAKE_LOOP_TOKENS = 11 };
 typedef struct fake_model fake_model;
 
 /* About one output in `poison_period` is not finite, depending only on its tokens. 0 for none. */
-fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period);
+fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period, int32_t stages);
 void fake_model_destroy(fake_model *self);
 
 void fake_model_submit(fake_model *self, const step_plan *plan);

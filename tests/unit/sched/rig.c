@@ -80,7 +80,7 @@ static void audit(const rig *self) {
 
 rig rig_open_with(plan_limits limits, uint64_t poison_period, scheduler_options options) {
     return (rig){.scheduler = scheduler_create(&limits, options),
-                 .model = fake_model_create(&limits, poison_period),
+                 .model = fake_model_create(&limits, poison_period, options.stages),
                  .caches = options.caches_prefixes};
 }
 

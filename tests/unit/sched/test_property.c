@@ -1,5 +1,5 @@
-/* Random limits, arrivals, shared prompts, adapters, drafts, cancellations and pacing. The rig and the fake model hold
- * most of the assertions. A failure names its loop index, which is the seed. */
+/* Random limits, stages, arrivals, shared prompts, adapters, drafts, cancellations and pacing. The rig and the fake
+ * model hold most of the assertions. A failure names its loop index, which is the seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/unit.h"
@@ -151,12 +151,12 @@ typedef struct {
     uint64_t preemptions, cached_tokens, loads, accepted_drafts, rejected_drafts;
 } tally;
 
-static void run_seed(uint64_t seed, tally *total) {
+static void run_seed(uint64_t seed, int32_t stages, tally *total) {
     uint64_t state = seed;
     bool crowded = seed % 2;
     plan_limits limits = crowded ? pick_crowded_limits(&state) : pick_limits(&state);
     limits.adapter_units = one_in(&state, 3) ? 0 : pick(&state, 1, 40);
-    scheduler_options options = {.caches_prefixes = !one_in(&state, 6), .speculates = seed % 3 > 0};
+    scheduler_options options = {.caches_prefixes = !one_in(&state, 6), .speculates = seed % 3 > 0, .stages = stages};
     rig test = rig_open_with(limits, one_in(&state, 3) ? 200 : 0, options);
     int32_t arrival_period = pick(&state, 1, crowded ? 10 : 60);
     int32_t disturbance_period = pick(&state, 20, 400);
@@ -182,14 +182,19 @@ static void run_seed(uint64_t seed, tally *total) {
 }
 
 START_TEST(every_request_gets_what_it_gets_alone) {
-    run_seed(_i, &(tally){0});
+    run_seed(_i, 1, &(tally){0});
+}
+END_TEST
+
+START_TEST(every_request_gets_what_it_gets_alone_in_a_pipeline) {
+    run_seed(_i, 2 + _i % 7, &(tally){0});
 }
 END_TEST
 
 START_TEST(the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts) {
     tally total = {0};
     for (uint64_t seed = 0; seed < SOME_SEEDS; seed++) {
-        run_seed(seed, &total);
+        run_seed(seed, _i, &total);
     }
     ck_assert_uint_gt(total.preemptions, 100);
     ck_assert_uint_gt(total.cached_tokens, 5000);
@@ -210,7 +215,8 @@ START_TEST(nobody_starves_under_endless_traffic) {
                           .max_context = 128,
                           .kv_pages = pick(&state, 12, 64),
                           .adapter_units = pick(&state, 8, 20)};
-    rig test = rig_open_with(limits, 0, (scheduler_options){.caches_prefixes = true, .speculates = _i % 2});
+    scheduler_options options = {.caches_prefixes = true, .speculates = _i % 2, .stages = 1 + _i % 3};
+    rig test = rig_open_with(limits, 0, options);
     size_t oldest = 0;
     int32_vec arrivals = {0}; /* the round of each, by id */
     VEC_RESERVE(&arrivals, CLIENTS);
@@ -243,7 +249,8 @@ Suite *unit_suite(void) {
     TCase *tests = tcase_create("seeded");
     tcase_set_timeout(tests, 120);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone, 0, seeds);
-    tcase_add_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts);
+    tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_in_a_pipeline, 0, seeds / 2);
+    tcase_add_loop_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts, 1, 3);
     tcase_add_loop_test(tests, nobody_starves_under_endless_traffic, 0, seeds / 10);
     suite_add_tcase(suite, tests);
     return suite;
