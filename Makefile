@@ -15,15 +15,16 @@ CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(firstword $(realpath $(shell command -v n
 CUDA_ARCHS ?= -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90a,code=sm_90a \
 	-gencode=arch=compute_90,code=compute_90
 
-PACKAGES := libuv libmicrohttpd libcjson inih libpcre2-8 libutf8proc libsodium libcurl
+PACKAGES := libuv libmicrohttpd gnutls libcjson inih libpcre2-8 libutf8proc libsodium libcurl
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wstrict-prototypes \
 	-Wmissing-prototypes -Wformat=2 -Wundef -Wvla -Werror
 SOURCE_FLAGS = -std=c11 -D_GNU_SOURCE -I. -fopenmp \
-	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)) $(if $(CUDA_HOME),-I$(CUDA_HOME)/include))
+	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)) $(if $(CUDA_HOME),-I$(CUDA_HOME)/include \
+	-I$(CUDA_HOME)/extras/CUPTI/include))
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 LIBS = -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -fopenmp -pthread -ldl -lm
 
-sources = $(sort $(shell find $(1) -name '*.c' -not -path 'lib/backend/cuda/*'))
+sources = $(sort $(shell find $(1) -name '*.c' -not -path 'lib/backend/cuda/*' -not -path 'tests/trace/*'))
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 module = $(call objects,$(call sources,$(1)))
 
@@ -44,9 +45,11 @@ CUDA_OBJECTS := $(call objects,$(wildcard lib/backend/cuda/*.c lib/backend/cuda/
 
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/*/test_*.c))
 TEST_TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*/*.c))
-CUDA_BACKEND_LINKS := $(if $(CUDA_HOME),$(patsubst %,$(BUILD)/tests/%/liblockstep-cuda.so,kernels tools/model))
+CUDA_BACKEND_LINKS := $(if $(CUDA_HOME),$(patsubst %,$(BUILD)/tests/%/liblockstep-cuda.so,collectives kernels tools/model))
+CUDA_TRACE := $(if $(CUDA_HOME),$(BUILD)/tests/trace/libcuda-trace.so)
 SOURCE_FOLDERS := daemon lib proto tests
-TIDY_STAMPS = $(addprefix $(BUILD)/tidy/,$(call sources,$(SOURCE_FOLDERS)) $(if $(CUDA_HOME),$(wildcard lib/backend/cuda/*.c)))
+TIDY_STAMPS = $(addprefix $(BUILD)/tidy/,$(call sources,$(SOURCE_FOLDERS)) \
+	$(if $(CUDA_HOME),$(wildcard lib/backend/cuda/*.c tests/trace/*.c)))
 TEST_PACKAGES := test-packages $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 IN_PARALLEL = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 
@@ -63,7 +66,8 @@ all:
 
 programs: $(BUILD)/lockstepd $(CUDA_BACKEND)
 
-test-programs: $(UNIT_TESTS) $(TEST_TOOLS) $(BUILD)/tests/kernels/kernels $(CUDA_BACKEND_LINKS)
+test-programs: $(UNIT_TESTS) $(TEST_TOOLS) $(BUILD)/tests/kernels/kernels $(BUILD)/tests/collectives/collectives \
+	$(CUDA_BACKEND_LINKS) $(CUDA_TRACE)
 
 run: all
 	@$(BUILD)/lockstepd --model $(MODEL) $(ARGS)
@@ -86,7 +90,8 @@ test-gpu: $(TEST_PACKAGES)
 	+$(call pytest,--backend=cuda -m gpu)
 
 bench: $(TEST_PACKAGES)
-	@$(MAKE) $(IN_PARALLEL) $(BUILD)/tests/tools/backend/read_bandwidth
+	@$(MAKE) $(IN_PARALLEL) $(BUILD)/tests/tools/backend/read_bandwidth $(BUILD)/tests/collectives/collectives \
+		$(CUDA_BACKEND_LINKS)
 	LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m tests.bench $(ARGS)
 
 # clang-tidy 14 cannot parse CUDA 13's C++, so the kernels answer to nvcc's warnings alone.
@@ -134,6 +139,14 @@ $(BUILD)/tests/tools/%: $(BUILD)/obj/tests/tools/%.c.o $$($$(*D))
 
 $(BUILD)/tests/kernels/kernels: $(call module,tests/kernels) $(backend)
 	$(link)
+
+$(BUILD)/tests/collectives/collectives: $(call module,tests/collectives) $(backend)
+	$(call link,$(foreach name,malloc calloc realloc aligned_alloc mmap,-Xlinker --wrap=$(name)))
+
+# NVIDIA's installers put CUPTI in one of these folders.
+CUPTI_FOLDERS = $(addprefix $(CUDA_HOME)/,lib64 lib extras/CUPTI/lib64)
+$(BUILD)/tests/trace/libcuda-trace.so: $(call objects,tests/trace/cuda_trace.c)
+	$(call link,-shared $(foreach folder,$(CUPTI_FOLDERS),-L$(folder) -Xlinker -rpath=$(folder)) -lcupti)
 
 $(BUILD)/liblockstep-cuda.so: $(CUDA_OBJECTS)
 	@echo "link $@"

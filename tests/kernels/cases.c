@@ -103,9 +103,12 @@ const shape PLAIN_SHAPES[] = {
     {&ATTEND, "head size 104", MIXED, HEADS(4, 2, 104), .head_norm = true},
     {&ATTEND, "head size 256", MIXED, HEADS(2, 1, 256)},
 
-    {&REDUCE, "1 row", DECODES(1), .variants = 2, .columns = 8},
-    {&REDUCE, "11 decodes", DECODES(11), .variants = 2, .columns = 576},
-    {&REDUCE, "mixed", MIXED, .variants = 2, .columns = 4104},
+    {&REDUCE, "1 row", DECODES(1), .variants = 3, .columns = 8},
+    {&REDUCE, "11 decodes", DECODES(11), .variants = 3, .columns = 576},
+    {&REDUCE, "mixed", MIXED, .variants = 3, .columns = 4104},
+    {&REDUCE, "widest", DECODES(2), ONLY(2), .columns = 16384},
+    {&REDUCE, "300 rows", PROMPT(300), ONLY(2), .columns = 1000},
+    {&REDUCE, "NaN", DECODES(5), ONLY(2), .columns = 576, .nan_sequence = true},
 
     {&SAMPLE, "50, alone", DECODES(1), .variants = 17, .vocab_size = 50},
     {&SAMPLE, "7", DECODES(34), .vocab_size = 7},

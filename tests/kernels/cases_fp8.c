@@ -11,6 +11,9 @@
      .weights = WEIGHTS_FP8, __VA_ARGS__}
 #define FEEDS(batch, hidden, width, ...) \
     {&CHAIN, "fp8 " #hidden "x" #width " " #batch, batch, .weight_rows = (hidden), .columns = (width), FP8, __VA_ARGS__}
+#define REDUCE_FEEDS(batch, rows, width, ...) \
+    {&FEEDING_REDUCE, "fp8 " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), FP8, \
+     __VA_ARGS__}
 /* The lists of variants, less those for logits. */
 #define PLAIN_3 .variants = 3
 #define BIASED_6 .variants = 6
@@ -83,6 +86,13 @@ const shape FP8_SHAPES[] = {
     FEEDS(PROMPT(18), 32, 32768, GPU_ONLY),
     FEEDS(PROMPT(18), 32, 32784, GPU_ONLY),
     FEEDS(DECODES(20), 32, 208, .nan_sequence = true),
+
+    REDUCE_FEEDS(DECODES(1), 64, 128, ),
+    REDUCE_FEEDS(DECODES(16), 64, 576, ),
+    REDUCE_FEEDS(DECODES(17), 64, 576, ),
+    REDUCE_FEEDS(DECODES(20), 48, 160, .nan_sequence = true),
+    REDUCE_FEEDS(MIXED, 32, 4112, ),
+    REDUCE_FEEDS(PROMPT(300), 256, 4096, GPU_ONLY),
 
     PAGES("decode 1", SEQUENCES(CONTEXT(1)), HEADS(4, 1, 64)),
     PAGES("decode 2", SEQUENCES(CONTEXT(2)), HEADS(2, 2, 128)),

@@ -1,29 +1,151 @@
-/* A world of one. Sums between ranks are tested in tests/unit/backend and end to end. */
+/* A world of one. Sums between ranks, and the residual that a norm leaves, are tested in tests/collectives. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "lib/backend/fp8.h"
+#include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { RESIDUAL, PARTIAL };
+enum { RESIDUAL, PARTIAL, NORM, NORMED, WEIGHT, WEIGHT_SCALES, OUT };
+enum { INTO_RESIDUAL, IN_PLACE, WITH_NORM };
+
+static const float EPSILON = 0.01f;
+/* A normed value and its row's largest are each rounded to bf16. */
+static const double MARGIN = 2 * 0x1p-8 * 1.1;
+
+static void add_rows(scene *self, int index, const char *name, role kind) {
+    scene_add_random(self, index, (tensor){name, kind, AS_ACTIVATION, PER_ROW, .count = self->shape->columns}, 0, 1);
+}
+
+static void add_norm(scene *self, role normed) {
+    size_t width = self->shape->columns;
+    scene_add_random(self, NORM, (tensor){"norm", INPUT, AS_ACTIVATION, FIXED, .count = width}, 1, 0.3f);
+    scene_add(self, NORMED, (tensor){"normed", normed, AS_ACTIVATION, PER_ROW, .count = width});
+}
 
 static void build(scene *self) {
-    bool adds = self->variant == 0;
-    tensor rows = {"partial", adds ? SCRATCH : OUTPUT, AS_ACTIVATION, PER_ROW, .count = self->shape->columns};
-    scene_add_random(self, PARTIAL, rows, 0, 1);
-    if (adds) {
+    add_rows(self, PARTIAL, "partial", self->variant == IN_PLACE ? OUTPUT : SCRATCH);
+    if (self->variant == INTO_RESIDUAL) {
         strbuf_add(&self->name, STR(", into the residual"));
-        scene_add_random(self, RESIDUAL, (tensor){"residual", OUTPUT, AS_ACTIVATION, PER_ROW, .count = rows.count}, 0,
-                         1);
+        add_rows(self, RESIDUAL, "residual", OUTPUT);
         self->bf16_tolerance = 0x1p-8;
+    } else if (self->variant == WITH_NORM) {
+        strbuf_add(&self->name, STR(", with a norm"));
+        add_rows(self, RESIDUAL, "residual", SCRATCH);
+        add_norm(self, scene_spoil_sequence(self, PARTIAL) ? STATE : OUTPUT);
+        self->bf16_tolerance = 2 * 0x1p-8; /* the residual is rounded, and then the result */
     }
+}
+
+static reduce_op op_for(const scene *self, void *const *at) {
+    return (reduce_op){.residual = at[RESIDUAL],
+                       .partial = at[PARTIAL],
+                       .width = self->shape->columns,
+                       .norm = at[NORM],
+                       .norm_epsilon = EPSILON,
+                       .normed = at[NORMED]};
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    return api->reduce(device,
-                       &(reduce_op){.residual = at[RESIDUAL], .partial = at[PARTIAL], .width = self->shape->columns});
+    reduce_op op = op_for(self, at);
+    return api->reduce(device, &op);
+}
+
+static void reference_row(double *normed, const scene *self, size_t row) {
+    size_t width = self->shape->columns;
+    float *sums = mem_copy(self->tensors[RESIDUAL].values + row * width, width, sizeof *sums);
+    for (size_t i = 0; i < width; i++) {
+        sums[i] += self->tensors[PARTIAL].values[row * width + i];
+    }
+    reference_norm(normed, sums, self->tensors[NORM].values, width, EPSILON);
+    free(sums);
 }
 
 static void reference(const scene *self, outcome *out) {
-    for (size_t i = 0; i < scene_elements(self, RESIDUAL); i++) {
-        out->values[RESIDUAL][i] += self->tensors[PARTIAL].values[i];
+    size_t width = self->shape->columns;
+    double *values = mem_alloc(width, sizeof *values);
+    for (size_t row = 0; self->variant != IN_PLACE && row < (size_t)self->step.rows; row++) {
+        reference_row(values, self, row);
+        for (size_t i = 0; i < width; i++) {
+            out->values[self->variant == WITH_NORM ? NORMED : RESIDUAL][row * width + i] = (float)values[i];
+        }
     }
+    free(values);
 }
 
 const operation REDUCE = {"reduce", build, call, reference};
+
+/* A reduce that feeds an FP8 product. As in chain.c, no value between the two lies near a border of FP8's rounding. */
+
+static bool rounds_input(const scene *self) {
+    return self->subject == BACKEND_CPU || self->step.rows > BACKEND_STREAMED_ROWS;
+}
+
+static float draw_clear_of_borders(scene *self) {
+    for (;;) {
+        double value = reference_round(scene_random(self, 1 << 16) * 0x1p-7 - 256, DTYPE_BF16);
+        if (reference_round(value * (1 - MARGIN), DTYPE_F8) == reference_round(value * (1 + MARGIN), DTYPE_F8)) {
+            return (float)value;
+        }
+    }
+}
+
+/* The gains are powers of two, so the normed row is the drawn one times a factor that FP8's scale takes out again. */
+static void draw_row(scene *self, size_t row) {
+    size_t width = self->shape->columns,
+           peak = row < 2 ? row * (width - 1) : (size_t)scene_random(self, (int32_t)width);
+    for (size_t i = 0; i < width; i++) {
+        float drawn = i == peak ? FP8_LARGEST : draw_clear_of_borders(self);
+        float sum = ldexpf(drawn, (int)(row % 4) - 10) / self->tensors[NORM].values[i];
+        float share = (float)(scene_random(self, 4) - 1);
+        self->tensors[PARTIAL].values[row * width + i] = share * sum;
+        self->tensors[RESIDUAL].values[row * width + i] = (1 - share) * sum;
+    }
+}
+
+static void build_feeding(scene *self) {
+    size_t outputs = self->shape->weight_rows, width = self->shape->columns;
+    add_rows(self, PARTIAL, "partial", SCRATCH);
+    add_rows(self, RESIDUAL, "residual", SCRATCH);
+    add_norm(self, SCRATCH);
+    for (size_t i = 0; i < width; i++) {
+        self->tensors[NORM].values[i] = ldexpf(i % 3 ? 1 : -1, scene_random(self, 3) - 1);
+    }
+    for (size_t row = 0; row < (size_t)self->step.rows; row++) {
+        draw_row(self, row);
+    }
+    const float code_deviation = 250, mean = 1 / (code_deviation * sqrtf((float)width));
+    scene_add_random(self, WEIGHT, (tensor){"weight", INPUT, AS_WEIGHT, .count = outputs * width}, 0, code_deviation);
+    scene_add_random(self, WEIGHT_SCALES, (tensor){"scales", INPUT, AS_FLOAT, .count = outputs}, mean, mean / 4);
+    role kind = scene_spoil_sequence(self, PARTIAL) ? STATE : OUTPUT;
+    scene_add(self, OUT, (tensor){"out", kind, AS_ACTIVATION, PER_ROW, .count = outputs});
+    self->bf16_tolerance = 0.01; /* that of one product */
+    self->least_rms = 1;
+}
+
+static status call_feeding(const scene *self, const backend_interface *api, backend *device, void *const *at) {
+    reduce_op op = op_for(self, at);
+    op.feeds_rounded = api->kind != BACKEND_CPU || rounds_input(self);
+    matrix weight = {at[WEIGHT], DTYPE_F8, self->shape->weight_rows, op.width, at[WEIGHT_SCALES]};
+    TRY(api->reduce(device, &op));
+    return api->project(
+        device, &(project_op){.out = at[OUT], .in = op.normed, .weight = weight, .rounds_input = op.feeds_rounded});
+}
+
+static void reference_feeding(const scene *self, outcome *out) {
+    size_t outputs = self->shape->weight_rows, width = self->shape->columns;
+    double *normed = mem_alloc(width, sizeof *normed);
+    for (size_t row = 0; row < (size_t)self->step.rows; row++) {
+        reference_row(normed, self, row);
+        if (rounds_input(self)) {
+            reference_round_row(normed, normed, width);
+        }
+        for (size_t i = 0; i < outputs; i++) {
+            double sum = reference_dot(normed, self->tensors[WEIGHT].values + i * width, width);
+            out->values[OUT][row * outputs + i] = (float)(sum * self->tensors[WEIGHT_SCALES].values[i]);
+        }
+    }
+    free(normed);
+}
+
+const operation FEEDING_REDUCE = {"feed", build_feeding, call_feeding, reference_feeding};

@@ -52,7 +52,7 @@ typedef struct {
     void (*reference)(const scene *self, outcome *out);
 } operation;
 
-extern const operation EMBED, PROJECT, CHAIN, ATTEND, REDUCE, SAMPLE;
+extern const operation EMBED, PROJECT, CHAIN, ATTEND, REDUCE, FEEDING_REDUCE, SAMPLE;
 
 /* `repeat` sequences (at least one), each `step` positions further along than the one before. */
 typedef struct {
