@@ -27,7 +27,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
     names = " ".join(row.name for row in ROWS)
     parser.add_argument(
-        "rows", nargs="*", help=f"of {names}; S5, S6, T1 and D1 to D3 name all their parts (default: all that apply)"
+        "rows",
+        nargs="*",
+        help=f"of {names}; S5, S6, T1, T2 and D1 to D3 name all their parts (default: all that apply)",
     )
     parser.add_argument("--models", type=Path, default=BUILD / "bench-models", help="where the checkpoints are kept")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each row, after its warm-up (default: 3)")
@@ -35,7 +37,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--chart", type=Path, default=BUILD / "throughput.svg", metavar="FILE", help="CURVE's drawing")
     parser.add_argument("--row-seconds", type=int, default=0, metavar="N", help="fail a row that takes longer")
-    parser.add_argument("--mps", action="store_true", help="start NVIDIA's MPS for the T1 rows, and quit it afterwards")
+    parser.add_argument("--mps", action="store_true", help="start NVIDIA's MPS for T1 and T2, and quit it afterwards")
     return parser
 
 
@@ -80,7 +82,7 @@ def main() -> int:
             with contextlib.nullcontext() if mps.is_running() else mps.private_service():
                 bench.run(shared)
         elif gpu and not options.rows:
-            print("T1 was not measured: it needs --mps")
+            print("T1 and T2 were not measured: they need --mps")
     report.print_ending()
     return 1 if report.failures else 0
 

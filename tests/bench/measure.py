@@ -31,6 +31,7 @@ from tests.bench.rows import (
     OF_LIMIT,
     OF_OFF,
     OF_S1,
+    REDUCE_US,
     SHARE_POINTS,
     SOONER,
     START,
@@ -41,6 +42,7 @@ from tests.bench.rows import (
 from tests.fixtures.checkpoints import DTYPES, Config, tensor_shapes
 from tests.fixtures.full_size import CONFIGS
 from tests.support.adapters import load_adapter
+from tests.support.collectives import run_collectives
 from tests.support.daemon import BUILD, Daemon, Json
 from tests.support.load import Load, run_streams
 
@@ -118,11 +120,12 @@ class Bench:
     def run(self, rows: Sequence[Row]) -> None:
         """A failure costs only its own row: the next one gets a new daemon."""
         methods = {START.name: self._measure_start, CURVE.name: self._measure_curve, BASELINE.name: self._measure_torch}
+        by_unit = {OF_OFF: self._measure_drafts, REDUCE_US: self._measure_reduce}
         try:
             for row in rows:
                 try:
                     with time_limit(self.row_seconds):
-                        methods.get(row.name, self._measure_drafts if row.unit == OF_OFF else self._measure)(row)
+                        methods.get(row.name, by_unit.get(row.unit, self._measure))(row)
                 except Exception as error:
                     if self._daemon:
                         print(self._daemon.log()[-SHOWN_LOG_CHARACTERS:], file=sys.stderr)
@@ -243,6 +246,13 @@ class Bench:
         self.report.add(row, runs, notes, client_share, drafted=drafted, accepted=accepted)
         if row.prompt_from_reply is spoilt and row.work.concurrency == 1:
             assert 2 * accepted < drafted, "the drafts were to be tried, and to miss"
+
+    def _measure_reduce(self, row: Row) -> None:
+        """Each replay of the graph holds 200 reduces."""
+        self._stop()
+        method = "cpu" if row.backend == "cpu" else str(row.settings.get("world.collectives", "peer"))
+        output = run_collectives("time", method, row.world, replays=50 if method == "peer" else 2)
+        self.report.add(row, [float(figure) for figure in re.findall(r"^([\d.]+) us$", output, re.MULTILINE)], [])
 
     def _measure_start(self, row: Row) -> None:
         """The last daemon stays for the next row."""

@@ -118,7 +118,7 @@ class Row:
             return BELOW_FLOOR
         if self.target is None:
             return ""
-        return "met" if (value <= self.target if self.unit in ("ms", "s") else value >= self.target) else "missed"
+        return "met" if (value <= self.target if self.unit in ("us", "ms", "s") else value >= self.target) else "missed"
 
 
 BELOW_FLOOR = "BELOW FLOOR"
@@ -149,6 +149,21 @@ DRAFTING = (
     Row("D1", "S1 with drafts that miss", ONE_NOISY, decode_rate, OF_OFF, 97, floor=97, prompt_from_reply=spoilt),
     Row("D2", "64 of 128/256, drafts miss", MANY_NOISY, output_rate, OF_OFF, 97, floor=97, prompt_from_reply=spoilt),
     Row("D3", "one of 128/128, drafts hit", SHORT_NOISY, decode_rate, OF_OFF, prompt_from_reply=copied),
+)
+
+NCCL = {"world.collectives": "nccl"}
+SHORT_STREAM = replace(ONE_STREAM, output_tokens=48)
+# Rows in this unit time the backend alone, and leave their work and figure unused.
+REDUCE_US = "us"
+SHARING = (
+    Row("T1-2", "S1 on 2 ranks under MPS", ONE_STREAM, decode_rate, OF_S1, 88, 100, world=2),
+    Row("T1-4", "S1 on 4 ranks under MPS", ONE_STREAM, decode_rate, OF_S1, 75, 100, world=4),
+    Row("T1-2n", "T1-2 over NCCL, 128/48", SHORT_STREAM, decode_rate, OF_S1, world=2, settings=NCCL),
+    Row("T1-4n", "T1-4 over NCCL, 128/48", SHORT_STREAM, decode_rate, OF_S1, world=4, settings=NCCL),
+    Row("T2-2", "fused reduce and norm, 2 ranks", ONE_STREAM, decode_rate, REDUCE_US, 6, 4.5, world=2),
+    Row("T2-4", "fused reduce and norm, 4 ranks", ONE_STREAM, decode_rate, REDUCE_US, 9, 7.2, world=4),
+    Row("T2-2n", "T2-2 over NCCL", ONE_STREAM, decode_rate, REDUCE_US, world=2, settings=NCCL),
+    Row("T2-4n", "T2-4 over NCCL", ONE_STREAM, decode_rate, REDUCE_US, world=4, settings=NCCL),
 )
 
 # These three have a method of their own.
@@ -182,7 +197,6 @@ ROWS = (
     Row("Q1", "Qwen2.5-7B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen2.5-7B"),
     Row("Q2", "Qwen3-14B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen3-14B"),
     BASELINE,
-    Row("T1-2", "S1 on 2 ranks under MPS", ONE_STREAM, decode_rate, OF_S1, 88, 100, world=2),
-    Row("T1-4", "S1 on 4 ranks under MPS", ONE_STREAM, decode_rate, OF_S1, 75, 100, world=4),
+    *SHARING,
     Row("C1", "1B on the CPU, one stream, 32/48", Work(32, 48), decode_rate, OF_BANDWIDTH, 60, 100, None, "1B", "cpu"),
 )

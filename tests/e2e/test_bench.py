@@ -50,7 +50,7 @@ def run(folder: Path, rows: list[Row]) -> Json:
 
 
 def test_rows_of_each_method(tmp_path: Path) -> None:
-    names = ["F1", "S1", "P1", "CURVE", "S6-1", "S6-4", "L1", "L2", "L3", "Q1", "Q2", "B1"]
+    names = ["F1", "S1", "P1", "CURVE", "S6-1", "S6-4", "L1", "L2", "L3", "Q1", "Q2", "B1", "T2-2"]
     stale = tmp_path / "cache/lockstep/products"
     stale.parent.mkdir(parents=True)
     stale.touch()
@@ -64,6 +64,7 @@ def test_rows_of_each_method(tmp_path: Path) -> None:
     has_fp8 = ["model.kv_dtype=fp8" in daemon.command for daemon in Daemon.recent[earlier:]]
     assert has_fp8 == [False, False, True, False, False, False]
     assert rows["F1"]["first"] > 0 and len(rows["F1"]["runs"]) == 1 and not stale.exists()
+    assert len(rows["T2-2"]["runs"]) == 5 and rows["T2-2"]["value"] > 0
     s1_share = 100 * rows["S1"]["value"] / (3243e9 / 2 / 252_288)  # the weights of one tiny layer, and the head
     assert rows["Q1"]["floor"] == pytest.approx(s1_share - 5)
     assert [point["streams"] for point in rows["CURVE"]["points"]] == [1, 4, 16, 64]
