@@ -178,8 +178,7 @@ static status blame(const loader *self, const config_key *key, status cause) {
     return locate(from, status_context(cause, "%s.%s = %s", key->section, key->name, from->text));
 }
 
-/* Names are not looked up: what they resolve to may change between this check and the bind. */
-static bool is_loopback(const char *host) {
+bool config_is_loopback(const char *host) {
     struct in_addr version4;
     struct in6_addr version6;
     if (inet_pton(AF_INET, host, &version4) == 1) {
@@ -207,12 +206,18 @@ static status settle_model(loader *self) {
 
 static status settle_server(const loader *self) {
     const config *settings = self->settings;
-    if (settings->server.allow_anonymous || is_loopback(settings->server.listen.host)) {
+    if (!settings->server.tls_cert != !settings->server.tls_key) {
+        return blame(self, settings->server.tls_cert ? KEY_OF(server.tls_cert) : KEY_OF(server.tls_key),
+                     status_fail(STATUS_INVALID, "TLS needs both server.tls_cert and server.tls_key"));
+    }
+    if (settings->server.api_key_file || settings->server.allow_anonymous ||
+        config_is_loopback(settings->server.listen.host)) {
         return STATUS_OK;
     }
     return blame(self, KEY_OF(server.listen),
                  status_fail(STATUS_INVALID, "that is not a loopback address, so anyone who reaches it could use the "
-                                             "model; set server.allow_anonymous = true if that is meant"));
+                                             "model; set server.api_key_file, or set server.allow_anonymous = true if "
+                                             "that is meant"));
 }
 
 static status settle_nodes(const loader *self) {
@@ -229,9 +234,11 @@ static status settle_nodes(const loader *self) {
                      status_fail(STATUS_INVALID, "several nodes need world.secret_file, with the same text on each, "
                                                  "such as the output of `openssl rand -hex 32`"));
     }
-    if (settings->world.rendezvous.port == 0) {
+    const config_address *meeting = &settings->world.rendezvous;
+    bool is_wildcard = meeting->host[strspn(meeting->host, "0.:")] == '\0';
+    if (meeting->port == 0 || is_wildcard) {
         return blame(self, KEY_OF(world.nodes),
-                     status_fail(STATUS_INVALID, "several nodes need world.rendezvous: an address of node 0 that the "
+                     status_fail(STATUS_INVALID, "several nodes need world.rendezvous: one address of node 0 that the "
                                                  "others reach, and a fixed port, such as 10.0.0.1:29500"));
     }
     return STATUS_OK;
@@ -299,7 +306,7 @@ static status settle_adapters(const loader *self) {
 
 static status load(loader *self, const config_sources *sources) {
     TRY(assign_all(self, sources));
-    TRY(settle_model(self));
+    TRY(sources->needs_no_model ? STATUS_OK : settle_model(self));
     TRY(settle_server(self));
     TRY(settle_adapters(self));
     return settle_world(self);

@@ -5,11 +5,14 @@
 
 #include "daemon/check.h"
 #include "daemon/config_keys.h"
+#include "daemon/doctor/doctor.h"
 #include "daemon/front/front.h"
+#include "daemon/node/node.h"
 #include "daemon/rank/rank.h"
+#include "daemon/version.h"
 #include "lib/base/vec.h"
 
-static const char VERSION[] = "lockstepd 0.1.0\n";
+static const char VERSION[] = "lockstepd " LOCKSTEP_VERSION "\n";
 static const char HELP[] =
     "Serves a Hugging Face model over an OpenAI-style HTTP API, sharded over GPUs or on the CPU.\n"
     "\n"
@@ -17,6 +20,8 @@ static const char HELP[] =
     "  lockstepd [OPTIONS]        serve\n"
     "  lockstepd check [OPTIONS]  validate the settings and the model, and print each rank's\n"
     "                             shard and memory plan, without loading weights\n"
+    "  lockstepd doctor [OPTIONS] report on GPUs, NCCL, /dev/shm and limits, then form the world\n"
+    "                             and check and time each collective; needs no model\n"
     "\n"
     "Options:\n"
     "  -c FILE                    read settings from an INI file\n"
@@ -53,10 +58,7 @@ static const struct {
 };
 
 static status refuse_argument(str argument) {
-    static const char *const known[] = {"check", "-c", "--model", "--set", "--help", "--version", NULL};
-    if (str_is(argument, "doctor")) {
-        return status_fail(STATUS_UNSUPPORTED, "doctor is not supported in this version");
-    }
+    static const char *const known[] = {"check", "doctor", "-c", "--model", "--set", "--help", "--version", NULL};
     const char *nearest =
         memchr(argument.ptr, '/', argument.len) ? "--model PATH_OR_HUB_ID" : config_nearest(argument, known);
     for (size_t i = 0; i < COUNT_OF(habits); i++) {
@@ -95,8 +97,8 @@ static status parse_command_line(command_line *self, char **rest) {
             self->reply = HELP;
         } else if (str_is(argument, "--version")) {
             self->reply = VERSION;
-        } else if (str_is(argument, "check")) {
-            self->command = check_run;
+        } else if (str_is(argument, "check") || str_is(argument, "doctor")) {
+            self->command = str_is(argument, "check") ? check_run : doctor_run;
             rest++;
         } else {
             TRY(take_option(self, &rest));
@@ -105,14 +107,29 @@ static status parse_command_line(command_line *self, char **rest) {
     return STATUS_OK;
 }
 
+/* Its error goes to the log, and comes back without a message. */
+static status serve(const config *settings) {
+    log_configure(&settings->log);
+    status error = settings->world.node_rank ? node_serve(settings) : front_serve(settings);
+    if (error) {
+        log_error("%s", error->message);
+        error->message[0] = '\0';
+    }
+    log_flush();
+    return error;
+}
+
 static status run(const command_line *self) {
     if (self->reply) {
         fputs(self->reply, stdout);
         return STATUS_OK;
     }
     config settings;
-    TRY(config_load(&settings, &(config_sources){self->file, self->model, self->settings.items, self->settings.count}));
-    log_setup("front", settings.log.level);
+    TRY(config_load(&settings, &(config_sources){self->file, self->model, self->settings.items, self->settings.count,
+                                                 self->command == doctor_run}));
+    char source[16];
+    snprintf(source, sizeof source, settings.world.node_rank ? "node %d" : "front", settings.world.node_rank);
+    log_setup(source, settings.log.level);
     status error = self->command(&settings);
     config_free(&settings);
     return error;
@@ -132,7 +149,7 @@ int main(int argc, char **argv) {
     if (rank_is_command(argc, argv)) {
         return rank_main(argc, argv);
     }
-    command_line line = {.command = front_serve};
+    command_line line = {.command = serve};
     status error = parse_command_line(&line, argv + MIN_OF(argc, 1));
     if (!error) {
         error = run(&line);
@@ -144,7 +161,9 @@ int main(int argc, char **argv) {
     if (!error) {
         return EXIT_SUCCESS;
     }
-    print_error(error);
+    if (*error->message) {
+        print_error(error);
+    }
     status_free(error);
     return EXIT_FAILURE;
 }

@@ -29,13 +29,19 @@ static status on_answer(void *context, message *incoming) {
         run->error = status_fail(STATUS_DEVICE, "%.*s", STR_ARG(incoming->failure.cause));
         return STATUS_OK;
     }
+    if (incoming->type == MESSAGE_VERSIONS) {
+        const versions_message *versions = &incoming->versions;
+        run->found->versions = (backend_versions){versions->driver, versions->runtime, versions->collectives};
+        return STATUS_OK;
+    }
     if (incoming->type != MESSAGE_DEVICES || incoming->devices.count > BACKEND_MAX_DEVICES) {
         return link_unexpected(incoming);
     }
     run->found->count = 0;
     VEC_EACH (device, &incoming->devices) {
         backend_device *gpu = &run->found->devices[run->found->count++];
-        *gpu = (backend_device){.free_bytes = device->free_bytes, .total_bytes = device->total_bytes};
+        *gpu = (backend_device){
+            .free_bytes = device->free_bytes, .total_bytes = device->total_bytes, .peer_access = device->peer_access};
         snprintf(gpu->name, sizeof gpu->name, "%.*s", STR_ARG(device->name));
     }
     return STATUS_OK;
@@ -73,7 +79,7 @@ static void on_deadline(uv_timer_t *deadline) {
 }
 
 status placement_list_gpus(gpu_list *out) {
-    out->count = 0;
+    *out = (gpu_list){0};
     uv_loop_t loop;
     int code = uv_loop_init(&loop);
     if (code) {

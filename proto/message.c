@@ -92,7 +92,6 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->ranks_on_device);
     wire_bool(line, &settings->cuda);
     wire_bool(line, &settings->under_mps);
-    WIRE_PLAIN(line, settings->log_level);
     WIRE_PLAIN(line, settings->join_timeout_seconds);
     WIRE_PLAIN(line, settings->max_sequences);
     WIRE_PLAIN(line, settings->max_batch_tokens);
@@ -146,6 +145,7 @@ static void code_heartbeat(wire *line, message *self) {
     wire_text(line, &heartbeat->stage);
     WIRE_PLAIN(line, heartbeat->placing_ticks);
     wire_bool(line, &heartbeat->placing);
+    WIRE_PLAIN(line, heartbeat->step_ns);
 }
 
 static void code_device(wire *line, device_message *device) {

@@ -80,7 +80,6 @@ typedef struct {
     uint32_t generation;
     int32_t rank, world_size, device, ranks_on_device;
     bool cuda, under_mps;
-    uint32_t log_level;
     int32_t join_timeout_seconds;
     int32_t max_sequences, max_batch_tokens, max_context, kv_cache_mb;
     str model_folder, rope_scaling; /* the latter may be empty */
@@ -105,6 +104,7 @@ typedef struct {
     /* The same for placing an adapter, which goes on beside the steps. */
     uint64_t placing_ticks;
     bool placing;
+    uint64_t step_ns; /* what the finished steps took together */
 } heartbeat_message;
 
 typedef struct {

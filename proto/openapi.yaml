@@ -4,9 +4,13 @@ info:
   version: 0.1.0
   description: >
     The HTTP API of lockstepd. In a request, null means absent and unknown fields are ignored. A field that would change
-    the result and is not implemented is refused by name. docs/api.md lists those, and the limits.
+    the result and is not implemented is refused by name. docs/api.md lists those, and the limits. Every response
+    has an X-Request-Id header: the request's own if that is 1 to 128 characters of printable ASCII, else a random one.
 servers:
   - url: http://127.0.0.1:8000
+
+# Without server.api_key_file no key is needed.
+security: [{key: []}, {}]
 
 paths:
   /v1/chat/completions:
@@ -73,6 +77,7 @@ paths:
   /v1/load_lora_adapter:
     post:
       operationId: loadAdapter
+      security: [{adminKey: []}, {key: []}, {}]
       summary: Load a LoRA adapter from a folder in lora.directory
       requestBody:
         required: true
@@ -91,6 +96,7 @@ paths:
   /v1/unload_lora_adapter:
     post:
       operationId: unloadAdapter
+      security: [{adminKey: []}, {key: []}, {}]
       summary: Remove an adapter's name; its open requests go on
       requestBody:
         required: true
@@ -172,6 +178,7 @@ paths:
   /health:
     get:
       operationId: getHealth
+      security: []
       summary: Tell whether the ranks are loaded and making progress
       responses:
         "200": {$ref: "#/components/responses/Ok"}
@@ -179,6 +186,7 @@ paths:
   /live:
     get:
       operationId: getLive
+      security: []
       summary: Tell that the front runs
       responses:
         "200": {$ref: "#/components/responses/Ok"}
@@ -190,8 +198,33 @@ paths:
         "200":
           description: Answered in any state.
           content: {application/json: {schema: {$ref: "#/components/schemas/Status"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /metrics:
+    get:
+      operationId: getMetrics
+      summary: Metrics for Prometheus, as docs/monitoring.md lists them
+      responses:
+        "200":
+          description: Answered in any state.
+          content: {text/plain: {schema: {type: string}}}
+        default: {$ref: "#/components/responses/Error"}
+  /:
+    get:
+      operationId: getPage
+      security: []
+      summary: A page with live status and a chat box
+      responses:
+        "200":
+          description: Answered in any state. Its scripts and styles are below /page/.
+          content: {text/html: {schema: {type: string}}}
 
 components:
+  securitySchemes:
+    key: {type: http, scheme: bearer, description: A line of server.api_key_file or of server.admin_key_file.}
+    adminKey:
+      type: http
+      scheme: bearer
+      description: A line of server.admin_key_file. Where that is set, no other key loads or unloads an adapter.
   responses:
     Ok:
       description: All is well.
@@ -202,8 +235,9 @@ components:
       description: A sentence, as vLLM gives.
       content: {text/plain: {schema: {type: string, pattern: "^Success: "}}}
     Error:
-      description: A 400, 403, 404, 405, 413, 429, 500 or 503.
+      description: A 400, 401, 403, 404, 405, 413, 429, 500 or 503.
       headers:
+        WWW-Authenticate: {description: On a 401., schema: {const: Bearer}}
         Retry-After: {description: "Seconds, on a 429 or a 503.", schema: {type: integer}}
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
 
@@ -447,6 +481,8 @@ components:
         kv_pages_total: {type: integer}
         prefix_cache_queries: {type: integer, description: Prompt tokens of the choices that have begun.}
         prefix_cache_hits: {type: integer, description: Those of them that came from the prefix cache.}
+        prompt_tokens: {type: integer, description: Read since the start.}
+        generated_tokens: {type: integer, description: Since the start.}
         drafted_tokens: {type: integer, description: Tokens that speculation has had verified.}
         accepted_tokens: {type: integer, description: Those of them that were right.}
         preemptions: {type: integer}
@@ -477,10 +513,14 @@ components:
             additionalProperties: false
             properties:
               rank: {type: integer}
-              pid: {type: integer}
+              node: {type: integer}
+              pid: {type: integer, description: On its node; 0 until the rank has been started.}
               device: {type: string}
               device_name: {type: string}
-              stage: {type: string}
+              stage: {type: string, description: What the rank last said it was doing.}
+              pipeline_stage: {type: integer, description: From 0. Like the layers and sizes it is 0 until the rank is ready.}
+              first_layer: {type: integer}
+              layer_count: {type: integer}
               weight_bytes: {type: integer}
               kv_bytes: {type: integer}
               buffer_bytes: {type: integer}

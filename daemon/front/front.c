@@ -10,6 +10,7 @@
 #include "daemon/front/http/server.h"
 #include "daemon/front/routes.h"
 #include "daemon/net/address.h"
+#include "daemon/node/terms.h"
 
 /* For the requests that run, and for idle connections. */
 enum { CONNECTIONS_BEYOND_QUEUE = 12288 };
@@ -23,10 +24,11 @@ typedef struct {
     uint64_t started_ns;
     net_address address;
     http_server *server;
-    /* A worker thread fills the next four. */
+    /* A worker thread fills the next five. */
     uv_work_t opening;
     assets assets;
     placement ranks;
+    char *terms;
     adapter_reader reader;
     VEC(adapter_content) configured; /* until the registry takes them */
     service service;
@@ -52,6 +54,10 @@ static void end_requests(front *self, world_state state) {
     status_free(reason);
 }
 
+static const char *scheme(const front *self) {
+    return self->service.access.tls ? "https" : "http";
+}
+
 static void log_ready(const front *self) {
     const api_model *model = &self->service.model;
     const world_status *ranks = world_get_status(self->service.world);
@@ -61,10 +67,11 @@ static void log_ready(const front *self) {
     }
     log_info("serving %s on %d %s rank%s, with a context of %d tokens", model->names[0], ranks->rank_count,
              ranks->backend, ranks->rank_count == 1 ? "" : "s", model->max_context);
-    log_info("ready after %.1f s; try: curl http://%s/v1/%s -H 'Content-Type: application/json' -d '{%s, "
+    log_info("ready after %.1f s; try: curl %s://%s/v1/%s%s -H 'Content-Type: application/json' -d '{%s, "
              "\"max_tokens\": %d}'",
-             (double)(uv_hrtime() - self->started_ns) / 1e9, address_format(&self->address).text,
+             (double)(uv_hrtime() - self->started_ns) / 1e9, scheme(self), address_format(&self->address).text,
              chat ? "chat/completions" : "completions",
+             self->service.access.user_keys.count > 0 ? " -H \"Authorization: Bearer $KEY\"" : "",
              chat ? "\"messages\": [{\"role\": \"user\", \"content\": \"Why is the sky blue?\"}]"
                   : "\"prompt\": \"The sky is blue because\"",
              MIN_OF(64, model->max_context / 2));
@@ -113,6 +120,7 @@ static void on_stopped(void *context) {
 static status open_model_and_adapters(front *self) {
     TRY(assets_open(&self->assets, self->settings));
     TRY(placement_resolve(&self->ranks, self->settings));
+    self->terms = terms_describe(self->settings, &self->ranks, &self->assets);
     TRY(adapter_reader_init(&self->reader, self->settings, &self->assets, &self->ranks));
     VEC_EACH (wanted, &self->settings->adapters) {
         adapter_content content;
@@ -146,9 +154,9 @@ static void on_assets_opened(uv_work_t *work, int cancelled) {
     front *self = work->data;
     register_adapters(self);
     if (!self->error) {
-        world_callbacks callbacks = {self, on_ready, on_events, on_failed, on_stopped};
+        world_callbacks callbacks = {self, on_ready, on_events, on_failed, on_stopped, NULL};
         self->error = world_start(&self->service.world, &self->loop, self->settings, &self->ranks, self->assets.folder,
-                                  &self->service.adapters, &callbacks);
+                                  self->terms, &self->service.adapters, &callbacks);
     }
     if (self->error) {
         self->service.state = WORLD_FAILED;
@@ -170,8 +178,17 @@ static void on_signal(uv_signal_t *handle, int number) {
     end_requests(self, WORLD_STOPPING);
 }
 
+static void on_headers(void *context, http_exchange *exchange) {
+    routes_admit(context, exchange);
+}
+
 static void on_request(void *context, http_exchange *exchange) {
     routes_handle(context, exchange);
+}
+
+static void on_request_finished(void *context, const request_record *record) {
+    service *owner = context;
+    owner->totals.responses[record->http_status]++;
 }
 
 static status listen_for_http(front *self) {
@@ -179,24 +196,34 @@ static status listen_for_http(front *self) {
     http_options options = {
         .max_connections = (size_t)settings->server.max_queue + CONNECTIONS_BEYOND_QUEUE,
         .max_body_bytes = (size_t)settings->server.max_body_mb * MIB,
+        .timeout_seconds = (unsigned)settings->server.client_timeout_seconds,
+        .identity = &self->service.access.tls,
         .context = &self->service,
+        .admit = on_headers,
         .handle = on_request,
+        .finished = on_request_finished,
     };
     config_address wanted = settings->server.listen;
     TRY(status_context(address_listen(&options.listener, &self->address, wanted.host, wanted.port),
                        "server.listen is %s:%d", wanted.host, wanted.port));
+    status error = access_prepare(&self->service.access, settings, &self->address, NULL);
+    if (error) {
+        close(options.listener);
+        return error;
+    }
     return http_server_start(&self->server, &self->loop, &options);
 }
 
 static void serve(front *self) {
     self->service.intake.loop = &self->loop;
-    completions_init(&self->service.completions, &self->loop);
+    completions_init(&self->service.completions, &self->loop, &self->service.totals);
+    self->service.model_name = self->settings->model.names.items[0];
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_signal_init(&self->loop, &self->signals[i]);
         self->signals[i].data = self;
         uv_signal_start(&self->signals[i], on_signal, STOP_SIGNALS[i]);
     }
-    log_info("listening on http://%s", address_format(&self->address).text);
+    log_info("listening on %s://%s", scheme(self), address_format(&self->address).text);
     self->opening.data = self;
     uv_queue_work(&self->loop, &self->opening, open_assets, on_assets_opened);
     uv_run(&self->loop, UV_RUN_DEFAULT);
@@ -208,8 +235,10 @@ static void serve(front *self) {
     uv_run(&self->loop, UV_RUN_DEFAULT);
     http_server_free(self->server);
     completions_free(&self->service.completions);
+    tally_free(&self->service.totals);
     world_free(self->service.world);
     registry_free(&self->service.adapters);
+    free(self->terms);
     assets_close(&self->assets);
 }
 
@@ -234,6 +263,7 @@ status front_serve(const config *settings) {
     if (!self.error) {
         serve(&self);
     }
+    access_free(&self.service.access);
     uv_loop_close(&self.loop);
     return self.error;
 }

@@ -75,6 +75,8 @@ void status_report_write(strbuf *out, const service *source) {
     write_count(out, "kv_pages_total", (uint64_t)now.kv_pages_total);
     write_count(out, "prefix_cache_queries", now.prompt_tokens);
     write_count(out, "prefix_cache_hits", now.cached_tokens);
+    write_count(out, "prompt_tokens", source->totals.prompt_tokens);
+    write_count(out, "generated_tokens", source->totals.generation_tokens);
     write_count(out, "drafted_tokens", now.drafted_tokens);
     write_count(out, "accepted_tokens", now.accepted_tokens);
     write_count(out, "preemptions", now.preemptions);

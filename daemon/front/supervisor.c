@@ -6,17 +6,11 @@
 #include "daemon/front/adapters/courier.h"
 #include "daemon/front/world_environment.h"
 #include "daemon/front/world_watchdog.h"
-#include "daemon/net/address.h"
-#include "daemon/net/child.h"
-#include "daemon/net/credentials.h"
-#include "daemon/rank/process.h"
 
 enum {
     WATCH_MS = 100,
     ECHO_WAIT_MS = 300,   /* after an error, for news of what may have caused it */
     DEATH_WAIT_MS = 3000, /* after a link closes, for the exit status: giving back a GPU's memory takes a while */
-    REAP_WAIT_MS = 5000,  /* for a process that was killed, or whose own deadline has passed */
-    MPS_WAIT_MS = 2 * RANK_STOP_MS + REAP_WAIT_MS, /* from a rank's last progress, which it checks every RANK_STOP_MS */
     MAX_RANKS_NAMED = 8,
 };
 
@@ -33,9 +27,9 @@ typedef enum {
 
 typedef struct {
     supervisor *owner;
-    child *process;
+    child *process; /* NULL on another node */
     world_rank_status *status;
-    uint64_t finished_step;
+    uint64_t finished_step, step_ns;
     bool ready, exited;
 } member;
 
@@ -57,6 +51,16 @@ static void enter(supervisor *self, phase next, uint64_t wait_ms) {
     self->phase = next;
     uv_update_time(self->timer.loop);
     self->deadline_ms = uv_now(self->timer.loop) + wait_ms;
+}
+
+static void send_to(const member *peer, const message *outgoing) {
+    const supervisor_options *options = &peer->owner->options;
+    int32_t rank = peer->status->rank;
+    if (peer->process) {
+        child_send(peer->process, outgoing);
+    } else {
+        tether_relay(nodes_tether(options->others, rank), options->generation, rank, outgoing);
+    }
 }
 
 /* Ending the ranks. */
@@ -83,9 +87,14 @@ static void close_all(supervisor *self) {
 
 static void kill_all(supervisor *self) {
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
-        child_kill(self->members[rank].process);
+        if (self->members[rank].process) {
+            child_kill(self->members[rank].process);
+        } else {
+            relay_message order = {RELAY_KILL, self->options.generation, .rank = rank};
+            tether_send(nodes_tether(self->options.others, rank), &(message){.type = MESSAGE_RELAY, .relay = order});
+        }
     }
-    enter(self, PHASE_KILLED, REAP_WAIT_MS);
+    enter(self, PHASE_KILLED, SPAWN_REAP_WAIT_MS);
 }
 
 /* Killing a client of MPS can wedge the GPU for everyone, so those are only ever asked. */
@@ -95,10 +104,10 @@ static void end_ranks(supervisor *self, bool orderly) {
         return;
     }
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
-        child_send(self->members[rank].process, &(message){.type = MESSAGE_STOP});
+        send_to(&self->members[rank], &(message){.type = MESSAGE_STOP});
     }
     uint64_t patience_ms = MIN_OF(self->watch.step_timeout_ms, (uint64_t)RANK_STOP_MS);
-    enter(self, PHASE_DRAINING, self->under_mps ? MPS_WAIT_MS : patience_ms);
+    enter(self, PHASE_DRAINING, self->under_mps ? SPAWN_MPS_WAIT_MS : patience_ms);
 }
 
 static void give_up_waiting(supervisor *self) {
@@ -137,7 +146,11 @@ PRINTF_LIKE(4, 5) static void weigh(supervisor *self, evidence weight, const mem
     strbuf text = {0};
     if (suspect) {
         const world_rank_status *known = suspect->status;
-        strbuf_printf(&text, "rank %d (%s, pid %d, %s) ", known->rank, known->device, known->pid, known->stage);
+        strbuf_printf(&text, "rank %d ", known->rank);
+        if (self->options.others) {
+            strbuf_printf(&text, "on node %d ", known->node);
+        }
+        strbuf_printf(&text, "(%s, pid %d, %s) ", known->device, known->pid, known->stage);
     }
     va_list arguments;
     va_start(arguments, format);
@@ -159,8 +172,13 @@ PRINTF_LIKE(4, 5) static void weigh(supervisor *self, evidence weight, const mem
 }
 
 static const char *remedy_for_stall(const supervisor *self) {
-    if (self->options.ranks->backend == BACKEND_CPU) {
+    if (self->options.site->ranks->backend == BACKEND_CPU) {
         return "Look for swapping or a stalled disk";
+    }
+    if (self->options.others) {
+        return "Look for a firewall between the nodes, since NCCL takes ports of its own, and run with "
+               "NCCL_DEBUG=INFO. "
+               "Try NCCL_IB_DISABLE=1 and NCCL_P2P_DISABLE=1, and turn off ACS and the IOMMU";
     }
     if (self->rank_count == 1) {
         return "Look for a stalled disk, and for Xid errors in dmesg";
@@ -190,6 +208,9 @@ static void report_stall(supervisor *self, uint64_t timeout_ms) {
 static void watch(supervisor *self, uint64_t now_ms) {
     watchdog_verdict verdict = watchdog_advance(&self->watch, now_ms - self->watched_ms);
     self->watched_ms = now_ms;
+    if (self->options.others && nodes_in_doubt(self->options.others)) {
+        return; /* a silent node would explain any of these, and has its own deadline */
+    }
     if (verdict.finding == WATCHDOG_STUCK) {
         report_stall(self, verdict.timeout_ms);
     } else if (verdict.finding == WATCHDOG_FROZEN) {
@@ -231,9 +252,12 @@ static void on_heartbeat(member *from, const heartbeat_message *beat) {
     supervisor *self = from->owner;
     bool progressed = watchdog_hear(&self->watch, from->status->rank, beat);
     if (progressed && self->under_mps && self->phase == PHASE_DRAINING) {
-        enter(self, PHASE_DRAINING, MPS_WAIT_MS);
+        enter(self, PHASE_DRAINING, SPAWN_MPS_WAIT_MS);
     }
+    from->status->steps += beat->finished_step - from->finished_step;
+    from->status->step_ns += beat->step_ns - from->step_ns;
     from->finished_step = beat->finished_step;
+    from->step_ns = beat->step_ns;
     from->status->resident_bytes = beat->resident_bytes;
     note_stage(from, beat->stage);
 }
@@ -246,6 +270,9 @@ static void on_ready(member *from, const ready_message *ready) {
     known->kv_bytes = ready->kv_bytes;
     known->buffer_bytes = ready->buffer_bytes;
     known->adapter_bytes = ready->adapter_bytes;
+    known->pipeline_stage = ready->pipeline_stage;
+    known->first_layer = ready->first_layer;
+    known->layer_count = ready->layer_count;
     known->device_free_bytes = ready->device.free_bytes;
     known->device_total_bytes = ready->device.total_bytes;
     from->ready = true;
@@ -269,6 +296,8 @@ static status on_message(void *context, message *incoming) {
         courier_send(self->adapters, &incoming->fetch);
     } else if (incoming->type == MESSAGE_PLACED && self->adapters) {
         return courier_placed(self->adapters, from->status->rank);
+    } else if (incoming->type == MESSAGE_FINDING && !self->options.site->model_folder) {
+        self->options.finding(self->options.context, incoming->text);
     } else if (incoming->type == MESSAGE_FAILURE) {
         note_stage(from, incoming->failure.stage);
         weigh(self, incoming->failure.may_be_echo ? EVIDENCE_ECHO : EVIDENCE_ERROR, from, "failed: %.*s",
@@ -287,23 +316,27 @@ static void on_link_lost(void *context, status cause) {
     status_free(cause);
 }
 
+static void count_exit(member *gone) {
+    gone->exited = true;
+    if (++gone->owner->exited_count == gone->owner->rank_count) {
+        close_all(gone->owner);
+    }
+}
+
 static void on_exited(void *context, const char *how) {
     member *from = context;
     supervisor *self = from->owner;
-    from->exited = true;
     if (self->phase == PHASE_DRAINING && how && !self->weight) {
         log_warning("rank %d %s while stopping", from->status->rank, how);
     }
     weigh(self, EVIDENCE_FINAL, from, "%s. Look above for its last words, and in dmesg for the out-of-memory killer",
           how ? how : "exited");
-    if (++self->exited_count == self->rank_count) {
-        close_all(self);
-    }
+    count_exit(from);
 }
 
 void supervisor_send_to_leader(supervisor *self, const message *outgoing) {
     if (self->phase == PHASE_WATCHING) {
-        child_send(self->members[0].process, outgoing);
+        send_to(&self->members[0], outgoing);
     }
 }
 
@@ -321,79 +354,100 @@ static void on_undeliverable(void *context, int32_t rank, status cause) {
     status_free(cause);
 }
 
-/* Starting the ranks. */
+/* Hearing from the other nodes. */
 
-static settings_message common_settings(const supervisor *self, const net_address *meeting) {
-    const config *settings = self->options.settings;
-    const char *rope_scaling = settings->model.rope_scaling.text;
-    return (settings_message){
-        .generation = self->options.generation,
-        .world_size = self->rank_count,
-        .cuda = self->options.ranks->backend == BACKEND_CUDA,
-        .under_mps = self->under_mps,
-        .log_level = settings->log.level,
-        .join_timeout_seconds = settings->world.join_timeout_seconds,
-        .max_sequences = settings->scheduler.max_sequences,
-        .max_batch_tokens = settings->scheduler.max_batch_tokens,
-        .max_context = settings->model.max_context,
-        .kv_cache_mb = settings->scheduler.kv_cache_mb,
-        .prefix_cache = settings->scheduler.prefix_cache,
-        .speculates = settings->scheduler.speculation == CONFIG_SPECULATION_NGRAM,
-        .max_adapter_rank = self->adapters ? settings->lora.max_rank : 0,
-        .adapter_mb = settings->lora.memory_mb,
-        .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8,
-        .fp8_kv = settings->model.kv_dtype == CONFIG_PRECISION_FP8,
-        .stages = self->options.ranks->stages,
-        .collectives = settings->world.collectives,
-        .step_timeout_seconds = settings->world.step_timeout_seconds,
-        .model_folder = str_of(self->options.model_folder),
-        .rope_scaling = str_of(rope_scaling ? rope_scaling : ""),
-        .rendezvous_host = str_of(meeting->host),
-        .rendezvous_port = meeting->port,
-    };
+static void note_start(member *peer, int32_t pid, int32_t device) {
+    peer->status->pid = pid;
+    if (peer->owner->options.site->ranks->backend == BACKEND_CUDA) {
+        snprintf(peer->status->device, sizeof peer->status->device, "cuda:%d", device);
+    }
 }
 
-static status spawn_rank(supervisor *self, const settings_message *settings, int listener, const char *interface) {
-    int32_t rank = settings->rank;
-    member *peer = &self->members[rank];
-    *peer = (member){.owner = self, .status = &self->options.statuses[rank]};
-    char number[16];
-    snprintf(number, sizeof number, "%d", rank);
-    int adapters = -1;
-    if (self->adapters) {
-        TRY(courier_connect(self->adapters, rank, &adapters));
+static status on_relayed(member *from, str body) {
+    message inner;
+    TRY(message_decode(&inner, body));
+    status error = on_message(from, &inner);
+    message_free(&inner);
+    return error;
+}
+
+void supervisor_hear(supervisor *self, const relay_message *news) {
+    member *from = &self->members[news->rank];
+    if (self->phase == PHASE_CLOSING || news->generation != self->options.generation) {
+        return;
     }
-    environment variables = environment_for_rank(self->options.ranks, rank, interface);
+    if (news->kind == RELAY_MESSAGE) {
+        status error = on_relayed(from, news->text);
+        if (error) {
+            on_link_lost(from, error);
+        }
+    } else if (news->kind == RELAY_STARTED) {
+        note_start(from, news->pid, news->device);
+    } else if (news->kind == RELAY_LOST) {
+        on_link_lost(from, status_fail(STATUS_IO, "%.*s", STR_ARG(news->text)));
+    } else if (news->kind == RELAY_EXITED && !from->exited) {
+        char *how = news->text.len ? str_copy(news->text) : NULL;
+        on_exited(from, how);
+        free(how);
+    }
+}
+
+void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, int32_t rank, int socket) {
+    if (self->phase != PHASE_WATCHING || generation_number != self->options.generation || !self->adapters) {
+        close(socket);
+        return;
+    }
+    status error = courier_adopt(self->adapters, rank, socket);
+    if (error) {
+        on_undeliverable(self, rank, error);
+    }
+}
+
+void supervisor_lose_node(supervisor *self, int32_t node, const char *cause) {
+    weigh(self, EVIDENCE_FINAL, NULL, "%s", cause);
+    for (int32_t rank = 0; rank < self->rank_count && self->phase != PHASE_CLOSING; rank++) {
+        if (self->members[rank].status->node == node && !self->members[rank].exited) {
+            count_exit(&self->members[rank]);
+        }
+    }
+}
+
+/* Starting the ranks. */
+
+static status start_here(member *peer, const settings_message *order) {
+    supervisor *self = peer->owner;
     child_options options = {
-        CHILD_COMMAND_RANK, number, variables.items, listener, adapters, peer, on_message, on_link_lost, on_exited,
+        .listener = order->rank == 0 ? self->options.listener : -1,
+        .adapters = -1,
+        .context = peer,
+        .received = on_message,
+        .lost = on_link_lost,
+        .exited = on_exited,
     };
-    status error = child_spawn(&peer->process, self->timer.loop, &options);
-    environment_free(&variables);
-    if (adapters >= 0) {
-        close(adapters);
+    if (self->adapters) {
+        TRY(courier_connect(self->adapters, order->rank, &options.adapters));
     }
-    TRY(status_context(error, "rank %d", rank));
-    *peer->status = (world_rank_status){.rank = rank, .pid = child_pid(peer->process), .stage = "starting"};
-    snprintf(peer->status->device, sizeof peer->status->device, settings->cuda ? "cuda:%d" : "cpu", settings->device);
-    child_send(peer->process, &(message){.type = MESSAGE_SETTINGS, .settings = *settings});
+    status error = spawn_rank(&peer->process, self->timer.loop, self->options.site, *order, options);
+    if (options.adapters >= 0) {
+        close(options.adapters);
+    }
+    TRY(error);
+    peer->status->pid = child_pid(peer->process);
     return STATUS_OK;
 }
 
-static status spawn_all(supervisor *self, int listener, const net_address *meeting) {
-    const placement *ranks = self->options.ranks;
-    settings_message settings = common_settings(self, meeting);
-    TRY(credentials_load_secret(settings.secret, self->options.settings->world.secret_file));
-    char interface[IF_NAMESIZE];
-    address_interface(interface, meeting);
-    address_text where = address_format(meeting);
-    log_info("starting %d %s rank%s%s; the rendezvous is %s, on interface %s", self->rank_count,
-             backend_name(ranks->backend), self->rank_count == 1 ? "" : "s", self->under_mps ? " under MPS" : "",
-             where.text, interface);
-    for (int32_t rank = 0; rank < self->rank_count; rank++) {
-        settings.rank = rank;
-        settings.device = ranks->devices[rank];
-        settings.ranks_on_device = placement_ranks_on_device(ranks, rank);
-        TRY(spawn_rank(self, &settings, rank == 0 ? listener : -1, interface));
+static status start_all(supervisor *self) {
+    settings_message order = spawn_order(self->options.site, self->options.generation, self->options.leader_port);
+    for (order.rank = 0; order.rank < self->rank_count; order.rank++) {
+        member *peer = &self->members[order.rank];
+        *peer = (member){.owner = self, .status = &self->options.statuses[order.rank]};
+        note_stage(peer, STR("starting"));
+        if (peer->status->node == 0) {
+            TRY(start_here(peer, &order));
+        } else {
+            tether_send(nodes_tether(self->options.others, order.rank),
+                        &(message){.type = MESSAGE_SETTINGS, .settings = order});
+        }
     }
     return STATUS_OK;
 }
@@ -401,14 +455,14 @@ static status spawn_all(supervisor *self, int listener, const net_address *meeti
 static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     supervisor *self = mem_alloc(1, sizeof *self);
     self->options = *options;
-    self->under_mps = environment_under_mps(options->ranks);
-    self->rank_count = self->watch.rank_count = options->ranks->world_size;
-    if (config_has_adapters(options->settings)) {
+    self->under_mps = environment_under_mps(options->site->ranks);
+    self->rank_count = self->watch.rank_count = options->site->ranks->world_size;
+    if (config_has_adapters(options->site->settings)) {
         courier_callbacks callbacks = {self, on_delivered, on_undeliverable};
         self->adapters = courier_create(options->adapters, self->rank_count, &callbacks);
     }
-    uint64_t step_seconds = options->settings->world.step_timeout_seconds;
-    uint64_t join_seconds = options->settings->world.join_timeout_seconds;
+    uint64_t step_seconds = options->site->settings->world.step_timeout_seconds;
+    uint64_t join_seconds = options->site->settings->world.join_timeout_seconds;
     self->watch.step_timeout_ms = step_seconds * 1000;
     /* CUDA and NCCL take many seconds to start without a sign of life, which a tight step timeout must not forbid. */
     self->watch.start_timeout_ms = MAX_OF(step_seconds, join_seconds) * 1000;
@@ -419,17 +473,10 @@ static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     return self;
 }
 
-/* The front binds the rendezvous for the leader, so a free port is known, and a taken one reported, before any rank
- * starts. */
 status supervisor_start(supervisor **out, uv_loop_t *loop, const supervisor_options *options) {
-    TRY(environment_check_shared_memory(options->ranks, "/dev/shm"));
-    const config_address *wanted = &options->settings->world.rendezvous;
-    int listener;
-    net_address meeting;
-    TRY(status_context(address_listen(&listener, &meeting, wanted->host, wanted->port), "world.rendezvous"));
+    TRY(spawn_prepare(options->site));
     supervisor *self = create(loop, options);
-    status error = spawn_all(self, listener, &meeting);
-    close(listener);
+    status error = start_all(self);
     if (error) {
         self->options.ended = NULL;
         close_all(self); /* those already started exit when their links close */

@@ -1,16 +1,18 @@
-/* One generation of this node's rank processes: it starts them, watches them, finds out why they failed, and ends them.
+/* One generation of ranks, on all nodes: it starts them, watches them, finds out why they failed, and ends them.
  * Only the loop's thread may touch it, and no callback runs from within a call to this module. */
 #pragma once
 
+#include "daemon/front/nodes.h"
 #include "daemon/front/world.h"
 #include "proto/message.h"
 
 typedef struct supervisor supervisor;
 
 typedef struct {
-    const config *settings;
-    const placement *ranks;
-    const char *model_folder;
+    const spawn_site *site;
+    nodes *others;       /* NULL with one node; otherwise all have joined */
+    int listener;        /* the leader's, which stays the caller's */
+    int32_t leader_port; /* on the host of the rendezvous */
     registry *adapters;
     uint32_t generation;
     world_rank_status *statuses; /* one for each rank, which the supervisor keeps up to date */
@@ -20,16 +22,23 @@ typedef struct {
     void (*report)(void *context, const report_message *report);
     /* Every rank has put one more adapter in its pool. */
     void (*placed)(void *context);
+    /* Only in a world without a model. */
+    void (*finding)(void *context, str text);
     /* Not after supervisor_stop. The ranks are already being ended. */
     void (*failed)(void *context, const char *cause);
     /* Last: the ranks are gone, and so is the supervisor. */
     void (*ended)(void *context);
 } supervisor_options;
 
-/* What the options point to outlives the supervisor, except for `model_folder`. */
+/* What the options point to outlives the supervisor. */
 MUST_USE status supervisor_start(supervisor **out, uv_loop_t *loop, const supervisor_options *options);
 void supervisor_send_to_leader(supervisor *self, const message *outgoing);
 /* False from the first sign of trouble, which may be a moment before `failed`. */
 bool supervisor_healthy(const supervisor *self);
+/* What the callbacks of the other nodes bring. Whatever belongs to another generation is dropped. Unlike the rest,
+ * these may run the supervisor's own callbacks. */
+void supervisor_hear(supervisor *self, const relay_message *news);
+void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, int32_t rank, int socket);
+void supervisor_lose_node(supervisor *self, int32_t node, const char *cause);
 /* Any number of times before `ended`. */
 void supervisor_stop(supervisor *self);

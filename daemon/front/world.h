@@ -27,17 +27,21 @@ typedef struct {
     /* Exactly once and last, after world_stop or `failed`: the ranks are gone, and nothing of the world is left on the
      * loop. */
     void (*stopped)(void *context);
+    /* Only in a world without a model: the next part of its report, borrowed for the call. */
+    void (*finding)(void *context, str text);
 } world_callbacks;
 
 typedef struct {
-    int32_t rank, pid;
-    char device[16];      /* "cpu" or "cuda:0" */
-    char device_name[96]; /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
-    char stage[64];       /* what it last said it was doing, such as "loading weights" */
+    int32_t rank, node, pid; /* the pid is on that node, and 0 until the rank has been started */
+    char device[16];         /* "cpu" or "cuda:0" */
+    char device_name[96];    /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
+    char stage[64];          /* what it last said it was doing, such as "loading weights" */
     /* All but the last are zero until the rank is ready. */
     uint64_t weight_bytes, kv_bytes, buffer_bytes, adapter_bytes;
+    int32_t pipeline_stage, first_layer, layer_count;
     uint64_t device_free_bytes, device_total_bytes; /* as they were when it became ready */
     uint64_t resident_bytes;                        /* of host memory, at its last heartbeat */
+    uint64_t steps, step_ns;                        /* as of then, over all generations */
 } world_rank_status;
 
 typedef struct {
@@ -49,15 +53,18 @@ typedef struct {
     uint64_t preemptions, steps;
     uint64_t prompt_tokens, cached_tokens; /* of the generations that began, and of those, found in the prefix cache */
     uint64_t drafted_tokens, accepted_tokens;
-    uint64_t placements;                   /* of an adapter in every rank's pool */
+    uint64_t placements; /* of an adapter in every rank's pool */
     int32_t rank_count;
     const world_rank_status *ranks;
 } world_status;
 
-/* Starts the ranks, which take adapters from `adapters` as they need them. That and `settings` outlive the world; the
- * rest is copied. After an error there is no world and no callback. */
+/* Starts the ranks, which take adapters from `adapters` as they need them. With several nodes it first waits for
+ * the others, which must show the same `terms`, from terms_describe. `adapters` and `settings` outlive the world; the
+ * rest is copied. After an error there is no world and no callback. Without `model_folder`, the ranks examine their
+ * collectives before they are ready, and take no requests. */
 MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
-                            const char *model_folder, registry *adapters, const world_callbacks *callbacks);
+                            const char *model_folder, const char *terms, registry *adapters,
+                            const world_callbacks *callbacks);
 
 /* Sends a copy to the leader. The caller bounds how many are open, and has checked this one against the limits and the
  * vocabulary. It holds the generation's adapter until the last event, or until it has cancelled. Both calls do nothing

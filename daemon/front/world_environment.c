@@ -1,5 +1,6 @@
 #include "daemon/front/world_environment.h"
 
+#include <string.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -14,26 +15,42 @@ static bool shares_a_gpu(const placement *ranks) {
     return false;
 }
 
+static bool uses_network(const placement *ranks) {
+    return ranks->backend == BACKEND_CUDA && (ranks->nodes > 1 || shares_a_gpu(ranks));
+}
+
 static void add_default(environment *self, const char *name, const char *value) {
     if (!getenv(name)) {
         VEC_PUSH(self, str_format("%s=%s", name, value));
     }
 }
 
-/* NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk over loopback. So the
+/* NCCL refuses two ranks on one GPU unless it takes them for different hosts, and two nodes may be one machine. So the
  * host id is the one variable that cannot stay as the operator set it, and is extended instead. */
-static void add_for_shared_gpu(environment *self, int32_t rank) {
-    const char *host = getenv("NCCL_HOSTID");
-    VEC_PUSH(self, str_format("NCCL_HOSTID=%s-rank-%d", host ? host : "lockstep", rank));
-    add_default(self, "NCCL_SOCKET_IFNAME", "lo");
-    add_default(self, "NCCL_IB_DISABLE", "1");
+static void add_for_nccl(environment *self, const placement *ranks, int32_t rank, const char *interface) {
+    bool shared = shares_a_gpu(ranks);
+    add_default(self, "NCCL_RAS_ENABLE", "0");      /* it would listen on a fixed port */
+    add_default(self, "NCCL_RUNTIME_CONNECT", "0"); /* or the first long prompt would wait for new connections */
+    if (uses_network(ranks)) {
+        const char *host = getenv("NCCL_HOSTID");
+        VEC_PUSH(self, str_format("NCCL_HOSTID=%s-%s-%d", host ? host : "lockstep", shared ? "rank" : "node",
+                                  shared ? rank : placement_node_of(ranks, rank)));
+    }
+    if (ranks->nodes > 1 ? strcmp(interface, "lo") == 0 : shared) {
+        add_default(self, "NCCL_SOCKET_IFNAME", "lo");
+        add_default(self, "NCCL_IB_DISABLE", "1");
+        return;
+    }
+    char *exactly = str_format("=%s", interface); /* a bare name is a prefix to NCCL */
+    add_default(self, "NCCL_SOCKET_IFNAME", exactly);
+    free(exactly);
 }
 
 environment environment_for_rank(const placement *ranks, int32_t rank, const char *interface) {
     environment self = {0};
-    bool shared = shares_a_gpu(ranks);
+    bool renames_host = uses_network(ranks);
     for (char **entry = environ; *entry; entry++) {
-        if (!shared || !str_starts_with(str_of(*entry), STR("NCCL_HOSTID="))) {
+        if (!renames_host || !str_starts_with(str_of(*entry), STR("NCCL_HOSTID="))) {
             VEC_PUSH(&self, str_copy(str_of(*entry)));
         }
     }
@@ -41,14 +58,7 @@ environment environment_for_rank(const placement *ranks, int32_t rank, const cha
         /* OpenMP's idle threads would spin for milliseconds. The backend does its own waiting within a step. */
         add_default(&self, "OMP_WAIT_POLICY", "passive");
     } else {
-        add_default(&self, "NCCL_RAS_ENABLE", "0"); /* it would listen on a fixed port */
-        if (shared) {
-            add_for_shared_gpu(&self, rank);
-        } else {
-            char *exactly = str_format("=%s", interface); /* a bare name is a prefix to NCCL */
-            add_default(&self, "NCCL_SOCKET_IFNAME", exactly);
-            free(exactly);
-        }
+        add_for_nccl(&self, ranks, rank, interface);
     }
     VEC_PUSH(&self, NULL);
     return self;
@@ -62,21 +72,23 @@ void environment_free(environment *self) {
 }
 
 status environment_check_shared_memory(const placement *ranks, const char *folder) {
-    if (!shares_a_gpu(ranks)) {
+    if (!uses_network(ranks)) {
         return STATUS_OK;
     }
     struct statvfs usage;
     if (statvfs(folder, &usage)) {
-        return status_errno("ranks that share a GPU need %s", folder);
+        return status_errno("NCCL needs %s", folder);
     }
+    int32_t count = placement_ranks_per_node(ranks);
     size_t free_mib = usage.f_bavail * usage.f_frsize / MIB;
-    size_t needed_mib = (size_t)ranks->world_size * NCCL_SHARED_MEMORY_MIB;
+    size_t needed_mib = (size_t)count * NCCL_SHARED_MEMORY_MIB;
     /* A tmpfs without a size limit reports no blocks at all. */
     if (usage.f_blocks && free_mib < needed_mib) {
         return status_fail(STATUS_LIMIT,
-                           "%s has %zu MiB free, but NCCL needs %zu MiB for %d ranks that share a GPU. In a container, "
+                           "%s has %zu MiB free, but NCCL needs %zu MiB for %d rank%s %s. In a container, "
                            "raise --shm-size",
-                           folder, free_mib, needed_mib, ranks->world_size);
+                           folder, free_mib, needed_mib, count, count == 1 ? "" : "s",
+                           ranks->nodes > 1 ? "of a world of several nodes" : "that share a GPU");
     }
     return STATUS_OK;
 }

@@ -13,7 +13,8 @@ typedef VEC(char *) environment;
 environment environment_for_rank(const placement *ranks, int32_t rank, const char *interface);
 void environment_free(environment *self);
 
-/* Fails, with the size needed, if ranks that share a GPU would overflow `folder`, which is normally /dev/shm. */
+/* Fails, with the size needed, if a node's ranks would overflow `folder`, which is normally /dev/shm. They use it when
+ * they share a GPU or talk to other nodes. */
 MUST_USE status environment_check_shared_memory(const placement *ranks, const char *folder);
 /* Whether the ranks would be clients of NVIDIA's Multi-Process Service, and so must never be killed. */
 bool environment_under_mps(const placement *ranks);

@@ -55,14 +55,25 @@ static int listen_on(const struct addrinfo *candidate) {
     return listener;
 }
 
-status address_listen(int *socket_out, net_address *bound, const char *host, int32_t port) {
+static status look_up(struct addrinfo **found, const char *host, int32_t port) {
     char service[16];
     snprintf(service, sizeof service, "%d", port);
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
-    int code = getaddrinfo(host, service, &hints, &found);
-    if (code) {
-        return status_fail(STATUS_NOT_FOUND, "cannot resolve \"%s\": %s", host, gai_strerror(code));
-    }
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    int code = getaddrinfo(host, service, &hints, found);
+    return code ? status_fail(STATUS_NOT_FOUND, "cannot resolve \"%s\": %s", host, gai_strerror(code)) : STATUS_OK;
+}
+
+status address_resolve(net_address *out, const char *host, int32_t port) {
+    struct addrinfo *found;
+    TRY(look_up(&found, host, port));
+    *out = from_sockaddr(found->ai_addr);
+    freeaddrinfo(found);
+    return STATUS_OK;
+}
+
+status address_listen(int *socket_out, net_address *bound, const char *host, int32_t port) {
+    struct addrinfo *found;
+    TRY(look_up(&found, host, port));
     int listener = -1;
     for (const struct addrinfo *candidate = found; candidate && listener < 0; candidate = candidate->ai_next) {
         listener = listen_on(candidate);

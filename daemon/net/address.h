@@ -19,6 +19,8 @@ typedef struct {
 /* Listens on a host's first address that can be bound, and tells which. Port 0 takes a free one. The caller closes the
  * socket. Looking up a name blocks. */
 MUST_USE status address_listen(int *socket_out, net_address *bound, const char *host, int32_t port);
+/* A host's first address. It blocks too. */
+MUST_USE status address_resolve(net_address *out, const char *host, int32_t port);
 
 /* Each is zeroed if the socket has no such end. */
 net_address address_of_socket(int socket);

@@ -9,12 +9,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/net/child_output.h"
 #include "daemon/net/handle.h"
+#include "lib/base/log.h"
 #include "lib/base/mem.h"
 
 struct child {
     uv_process_t process;
     net_link *link;
+    child_output *output;
     child_options options;
     bool exited;
 };
@@ -33,6 +36,7 @@ static void on_lost(void *context, status cause) {
 static void on_process_exit(uv_process_t *process, int64_t exit_status, int signal_number) {
     child *self = process->data;
     self->exited = true;
+    child_output_drain(self->output);
     char how[96];
     if (signal_number) {
         snprintf(how, sizeof how, "was killed by signal %d (%s)", signal_number, strsignal(signal_number));
@@ -42,13 +46,13 @@ static void on_process_exit(uv_process_t *process, int64_t exit_status, int sign
     self->options.exited(self->options.context, signal_number || exit_status ? how : NULL);
 }
 
-static int execute(child *self, uv_loop_t *loop, int link_socket) {
+static int execute(child *self, uv_loop_t *loop, int link_socket, int output) {
     const child_options *options = &self->options;
     char *arguments[] = {program_invocation_name, (char *)options->command, (char *)options->argument, NULL};
     uv_stdio_container_t descriptors[] = {
         [STDIN_FILENO] = {UV_IGNORE, {.fd = -1}},
-        [STDOUT_FILENO] = {UV_INHERIT_FD, {.fd = STDERR_FILENO}}, /* NCCL logs there */
-        [STDERR_FILENO] = {UV_INHERIT_FD, {.fd = STDERR_FILENO}},
+        [STDOUT_FILENO] = {UV_INHERIT_FD, {.fd = output}}, /* NCCL logs there */
+        [STDERR_FILENO] = {UV_INHERIT_FD, {.fd = output}},
         [CHILD_LINK_FD] = {UV_INHERIT_FD, {.fd = link_socket}},
         [CHILD_LISTENER_FD] = {options->listener < 0 ? UV_IGNORE : UV_INHERIT_FD, {.fd = options->listener}},
         [CHILD_ADAPTERS_FD] = {options->adapters < 0 ? UV_IGNORE : UV_INHERIT_FD, {.fd = options->adapters}},
@@ -66,15 +70,23 @@ static int execute(child *self, uv_loop_t *loop, int link_socket) {
 }
 
 status child_spawn(child **out, uv_loop_t *loop, const child_options *options) {
-    int ends[2];
+    child_output *output;
+    int output_end, ends[2];
+    int32_t rank = options->argument ? (int32_t)strtol(options->argument, NULL, 10) : LOG_FRONT;
+    TRY(child_output_open(&output, &output_end, loop, rank));
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) {
-        return status_errno("cannot create a link to a child process");
+        status error = status_errno("cannot create a link to a child process");
+        close(output_end);
+        child_output_close(output);
+        return error;
     }
     child *self = mem_alloc(1, sizeof *self);
     self->options = *options;
-    int code = execute(self, loop, ends[1]);
+    self->output = output;
+    int code = execute(self, loop, ends[1], output_end);
     self->process.data = self;
     close(ends[1]);
+    close(output_end);
     if (code) {
         close(ends[0]);
         child_release(self);
@@ -88,6 +100,7 @@ status child_spawn(child **out, uv_loop_t *loop, const child_options *options) {
 void child_release(child *self) {
     if (self) {
         link_close(self->link);
+        child_output_close(self->output);
         handle_close_and_free(&self->process);
     }
 }
@@ -116,6 +129,7 @@ status child_begin(const char *name) {
     if (isfdtype(CHILD_LINK_FD, S_IFSOCK) != 1 || poll(&link, 1, 0) != 0) {
         return status_fail(STATUS_INVALID, "this command runs only as a child of a running lockstepd");
     }
+    log_to_parent();
     return STATUS_OK;
 }
 

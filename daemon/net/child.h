@@ -14,7 +14,7 @@ enum { CHILD_LINK_FD = 3, CHILD_LISTENER_FD = 4, CHILD_ADAPTERS_FD = 5 };
 typedef struct child child;
 
 typedef struct {
-    const char *command, *argument; /* the latter may be NULL */
+    const char *command, *argument; /* the latter is the rank under which its output is logged, or NULL */
     char **environment;             /* NULL for the parent's */
     int listener, adapters;         /* sockets to share with the child, or -1 */
 

@@ -58,9 +58,15 @@ static status compare_fingerprints(const uint8_t *theirs, const uint8_t *ours) {
                        sodium_bin2hex(our_hex, sizeof our_hex, ours, SHOWN_FINGERPRINT_BYTES));
 }
 
+status credentials_compare_version(const hello_message *caller) {
+    return compare_number("protocol version", caller->version, PROTOCOL_VERSION);
+}
+
 status credentials_compare(const credentials *self, const hello_message *caller) {
     const hello_message *ours = &self->hello;
-    TRY(compare_number("protocol version", caller->version, ours->version));
+    if (caller->role != HELLO_RANK) {
+        return status_fail(STATUS_INVALID, "only ranks meet here; node 0 needs the same world.nodes as the others");
+    }
     TRY(compare_number("generation", caller->generation, ours->generation));
     TRY(compare_number("number of ranks", caller->world_size, ours->world_size));
     if (caller->cuda != ours->cuda) {

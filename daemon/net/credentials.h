@@ -24,5 +24,6 @@ MUST_USE status credentials_load_secret(uint8_t secret[MESSAGE_DIGEST_BYTES], co
 message credentials_prove(const credentials *self, prover side, const nonce_pair *nonces);
 bool credentials_verify(const credentials *self, prover side, const nonce_pair *nonces, const digest_message *shown);
 
-/* Fails with the first thing in which a caller differs from us. */
+MUST_USE status credentials_compare_version(const hello_message *caller);
+/* Fails with the first thing in which a calling rank differs from us, or unless it is above us and within the world. */
 MUST_USE status credentials_compare(const credentials *self, const hello_message *caller);

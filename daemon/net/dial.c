@@ -52,8 +52,8 @@ static void answer_challenge(dial *self, const digest_message *challenge) {
 static status on_message(void *context, message *incoming) {
     dial *self = context;
     if (incoming->type == MESSAGE_REFUSAL) {
-        finish(self,
-               status_fail(STATUS_INVALID, "%s turned this rank away: %.*s", self->name.text, STR_ARG(incoming->text)));
+        finish(self, status_fail(STATUS_INVALID, "%s turned this %s away: %.*s", self->name.text,
+                                 self->own.hello.role == HELLO_NODE ? "node" : "rank", STR_ARG(incoming->text)));
     } else if (incoming->type != self->expected) {
         return link_unexpected(incoming);
     } else if (incoming->type == MESSAGE_CHALLENGE) {

@@ -1,6 +1,7 @@
 #include "daemon/net/gate.h"
 
 #include <sodium.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -27,6 +28,7 @@ struct gate {
     gate_callbacks callbacks;
     visitor visitors[GATE_MAX_VISITORS];
     uint64_t arrivals, refusals;
+    char last_refusal[FRAME_MAX_HANDSHAKE_BYTES];
 };
 
 /* Strangers must not be able to fill the log. */
@@ -49,8 +51,16 @@ static void turn_away(visitor *guest, const char *reason) {
 /* Unlike a connection that is only dropped, a caller that hears this does not try again. */
 static void refuse(visitor *guest, const char *reason) {
     link_send(guest->link, &(message){.type = MESSAGE_REFUSAL, .text = str_of(reason)});
+    snprintf(guest->owner->last_refusal, sizeof guest->owner->last_refusal, "%s: %s", guest->address.host, reason);
     turn_away(guest, reason);
 }
+
+const char *gate_last_refusal(const gate *self) {
+    return self->last_refusal[0] ? self->last_refusal : NULL;
+}
+
+static status on_message(void *context, message *incoming);
+static void on_lost(void *context, status cause);
 
 static void check_proof(visitor *guest, const digest_message *shown) {
     const credentials *own = &guest->owner->own;
@@ -60,16 +70,15 @@ static void check_proof(visitor *guest, const digest_message *shown) {
         return;
     }
     guest->proved = true;
+    link_set_handler(guest->link, &(link_handler){guest, on_message, on_lost, FRAME_MAX_HELLO_BYTES});
     message proof = credentials_prove(own, PROVER_LISTENER, &guest->nonces);
     link_send(guest->link, &proof);
 }
 
 static void check_hello(visitor *guest, const hello_message *hello) {
     const gate_callbacks *callbacks = &guest->owner->callbacks;
-    status error = credentials_compare(&guest->owner->own, hello);
-    if (!error && callbacks->has_joined(callbacks->context, hello->rank)) {
-        error = status_fail(STATUS_INVALID, "rank %d has already joined", hello->rank);
-    }
+    status error = credentials_compare_version(hello);
+    error = error ? error : callbacks->vet(callbacks->context, hello);
     if (error) {
         refuse(guest, error->message);
         status_free(error);
@@ -78,7 +87,7 @@ static void check_hello(visitor *guest, const hello_message *hello) {
     net_link *link = guest->link;
     guest->link = NULL;
     link_send(link, &(message){.type = MESSAGE_WELCOME});
-    callbacks->admit(callbacks->context, hello->rank, link);
+    callbacks->admit(callbacks->context, hello, link);
 }
 
 static status on_message(void *context, message *incoming) {

@@ -13,12 +13,12 @@ enum {
 
 typedef struct gate gate;
 
-/* `rank` is above the gate's own and within the world. */
 typedef struct {
     void *context;
-    bool (*has_joined)(void *context, int32_t rank);
+    /* For a caller with the secret and our protocol version. An error refuses it, and is told to it. */
+    status (*vet)(void *context, const hello_message *hello);
     /* The callee now owns the link, on which the welcome is queued, and sets its handler or closes it. */
-    void (*admit)(void *context, int32_t rank, net_link *link);
+    void (*admit)(void *context, const hello_message *hello, net_link *link);
 } gate_callbacks;
 
 /* Takes over the listening socket, also on failure. */
@@ -26,3 +26,5 @@ MUST_USE status gate_open(gate **out, uv_loop_t *loop, int listener, const crede
                           const gate_callbacks *callbacks);
 /* Not from one of its callbacks. The loop frees the gate. NULL is ignored. */
 void gate_close(gate *self);
+/* "ADDRESS: REASON", or NULL if no caller has been refused. */
+const char *gate_last_refusal(const gate *self);

@@ -1,5 +1,6 @@
 #include "daemon/net/link.h"
 
+#include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -252,6 +253,16 @@ int link_socket(const net_link *self) {
     uv_os_fd_t socket = -1;
     uv_fileno(&self->handle, &socket);
     return socket;
+}
+
+status link_take_socket(int *out, net_link *self) {
+    *out = fcntl(link_socket(self), F_DUPFD_CLOEXEC, 0);
+    status error = *out < 0 ? status_errno("cannot keep the connection") : STATUS_OK;
+    link_close(self);
+    if (!error) {
+        fcntl(*out, F_SETFL, 0);
+    }
+    return error;
 }
 
 status link_unexpected(const message *incoming) {

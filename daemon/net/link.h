@@ -36,6 +36,9 @@ void link_send_frames(net_link *self, str frames);
 /* Writes what the socket takes without waiting, and drops the rest. No handler runs afterwards, and the loop frees the
  * link. NULL is ignored. */
 void link_close(net_link *self);
+/* Closes the link, but keeps its connection as a blocking socket, which the caller closes; -1 after an error. The peer
+ * must not have sent what is meant for that socket yet. */
+MUST_USE status link_take_socket(int *out, net_link *self);
 
 /* For a handler to return when a message has no place in the conversation. */
 MUST_USE status link_unexpected(const message *incoming);

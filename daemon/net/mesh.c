@@ -1,6 +1,5 @@
 #include "daemon/net/mesh.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include "daemon/net/dial.h"
@@ -35,20 +34,24 @@ static void fail(mesh *self, status error) {
     uv_stop(&self->loop);
 }
 
-static bool has_joined(void *context, int32_t rank) {
+static status vet(void *context, const hello_message *hello) {
     const mesh *self = context;
-    return self->sockets[rank] >= 0;
+    TRY(credentials_compare(&self->options->own, hello));
+    return self->sockets[hello->rank] >= 0 ? status_fail(STATUS_INVALID, "rank %d has already joined", hello->rank)
+                                           : STATUS_OK;
 }
 
-static void keep_socket(void *context, int32_t rank, net_link *link) {
-    mesh *self = context;
-    self->sockets[rank] = fcntl(link_socket(link), F_DUPFD_CLOEXEC, 0);
-    if (self->sockets[rank] < 0) {
-        fail(self, status_errno("cannot keep the connection to rank %d", rank));
+static void keep_socket(mesh *self, int32_t rank, net_link *link) {
+    status error = link_take_socket(&self->sockets[rank], link);
+    if (error) {
+        fail(self, status_context(error, "rank %d", rank));
     } else if (--self->missing == 0) {
         uv_stop(&self->loop);
     }
-    link_close(link);
+}
+
+static void admit(void *context, const hello_message *hello, net_link *link) {
+    keep_socket(context, hello->rank, link);
 }
 
 static void on_dialed(void *context, net_link *link, status error) {
@@ -64,7 +67,7 @@ static void on_dialed(void *context, net_link *link, status error) {
 static void on_deadline(uv_timer_t *deadline) {
     mesh *self = deadline->data;
     int32_t rank = 0;
-    while (rank == self->options->own.hello.rank || has_joined(self, rank)) {
+    while (rank == self->options->own.hello.rank || self->sockets[rank] >= 0) {
         rank++;
     }
     fail(self, status_fail(STATUS_IO, "no connection to rank %d within %g s (world.join_timeout_seconds)", rank,
@@ -77,8 +80,7 @@ static status meet(mesh *self, net_address *addresses) {
     int listener;
     net_address bound;
     TRY(address_listen(&listener, &bound, options->local.host, 0));
-    TRY(gate_open(&self->entrance, &self->loop, listener, &options->own,
-                  &(gate_callbacks){self, has_joined, keep_socket}));
+    TRY(gate_open(&self->entrance, &self->loop, listener, &options->own, &(gate_callbacks){self, vet, admit}));
     TRY(options->all_gather(options->context, addresses, &bound, sizeof bound));
     for (int32_t rank = 0; rank < options->own.hello.rank; rank++) {
         callee *peer = &self->callees[rank];
@@ -135,8 +137,6 @@ status mesh_connect(int *sockets, const mesh_options *options) {
         if (sockets[rank] >= 0 && error) {
             close(sockets[rank]);
             sockets[rank] = -1;
-        } else if (sockets[rank] >= 0) {
-            fcntl(sockets[rank], F_SETFL, 0);
         }
     }
     return error;

@@ -72,26 +72,30 @@ static void add_share(member *from, str share) {
     strbuf_free(&all);
 }
 
+void rendezvous_send_to_leader(rendezvous *self, const message *outgoing) {
+    link_send(self->members[0].link, outgoing);
+}
+
 void rendezvous_gather(rendezvous *self, str mine) {
     if (is_leader(self)) {
         add_share(&self->members[0], mine);
     } else {
-        link_send(self->members[0].link, &(message){.type = MESSAGE_GATHER, .text = mine});
+        rendezvous_send_to_leader(self, &(message){.type = MESSAGE_GATHER, .text = mine});
     }
 }
 
 static status on_message(void *context, message *incoming) {
     member *peer = context;
     const rendezvous_options *options = &peer->owner->options;
-    if (is_leader(peer->owner)) {
-        if (incoming->type != MESSAGE_GATHER || peer->has_share) {
-            return link_unexpected(incoming);
-        }
-        add_share(peer, incoming->text);
-    } else if (incoming->type == MESSAGE_GATHER) {
-        options->gathered(options->context, incoming->text);
-    } else {
+    if (incoming->type != MESSAGE_GATHER) {
         return options->received(options->context, incoming);
+    }
+    if (!is_leader(peer->owner)) {
+        options->gathered(options->context, incoming->text);
+    } else if (peer->has_share) {
+        return link_unexpected(incoming);
+    } else {
+        add_share(peer, incoming->text);
     }
     return STATUS_OK;
 }
@@ -103,13 +107,14 @@ static void on_lost(void *context, status cause) {
     options->failed(options->context, status_context(cause, "lost rank %d", peer->rank));
 }
 
-static bool has_joined(void *context, int32_t rank) {
+static status vet(void *context, const hello_message *hello) {
     const rendezvous *self = context;
-    return self->members[rank].joined;
+    TRY(credentials_compare(&self->options.own, hello));
+    return self->members[hello->rank].joined ? status_fail(STATUS_INVALID, "rank %d has already joined", hello->rank)
+                                             : STATUS_OK;
 }
 
-static void admit(void *context, int32_t rank, net_link *link) {
-    rendezvous *self = context;
+static void keep_link(rendezvous *self, int32_t rank, net_link *link) {
     member *peer = &self->members[rank];
     peer->link = link;
     peer->joined = true;
@@ -121,13 +126,17 @@ static void admit(void *context, int32_t rank, net_link *link) {
     }
 }
 
+static void admit(void *context, const hello_message *hello, net_link *link) {
+    keep_link(context, hello->rank, link);
+}
+
 static void on_dialed(void *context, net_link *link, status error) {
     rendezvous *self = context;
     self->call = NULL;
     if (error) {
         self->options.failed(self->options.context, error);
     } else {
-        admit(self, 0, link);
+        keep_link(self, 0, link);
     }
 }
 
@@ -151,7 +160,7 @@ static void on_deadline(uv_timer_t *deadline) {
 
 static status await_ranks(rendezvous *self, uv_loop_t *loop) {
     TRY(gate_open(&self->entrance, loop, self->options.listener, &self->options.own,
-                  &(gate_callbacks){self, has_joined, admit}));
+                  &(gate_callbacks){self, vet, admit}));
     uv_update_time(loop);
     uv_timer_start(&self->deadline, on_deadline, self->missing_ranks ? self->options.join_timeout_ms : 0, 0);
     return STATUS_OK;

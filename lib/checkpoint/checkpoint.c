@@ -232,18 +232,27 @@ static void hash_config(crypto_generichash_state *hash, const model_config *conf
     hash_bytes(hash, config->rope_frequencies, sizeof config->rope_frequencies);
 }
 
-static void hash_tensor(crypto_generichash_state *hash, const safetensor *tensor) {
+static void hash_sample(crypto_generichash_state *hash, const safetensor *tensor, safetensor_window window) {
     float sample[SAMPLE_COUNT] = {0};
-    safetensor_window window = {.rows = MIN_OF(safetensor_rows(tensor), SAMPLE_COUNT), .columns = 1};
-    if (tensor->dimensions == 2) {
-        window = (safetensor_window){tensor->shape[0] / 2, 1, 0, MIN_OF(tensor->shape[1], SAMPLE_COUNT)};
-    }
     /* A file that cannot be read is reported when the weights are loaded. */
     status_free(safetensor_read(tensor, sample, DTYPE_F32, (size_t)window.columns, window));
+    hash_bytes(hash, sample, sizeof sample);
+}
+
+/* The last row is where an embedding's added tokens are, which may be all that was trained. */
+static void hash_tensor(crypto_generichash_state *hash, const safetensor *tensor) {
     hash_bytes(hash, tensor->name.ptr, tensor->name.len);
     hash_bytes(hash, tensor->type_name.ptr, tensor->type_name.len);
     hash_bytes(hash, tensor->shape, sizeof tensor->shape);
-    hash_bytes(hash, sample, sizeof sample);
+    int64_t rows = safetensor_rows(tensor);
+    if (tensor->dimensions != 2) {
+        hash_sample(hash, tensor, (safetensor_window){.rows = MIN_OF(rows, SAMPLE_COUNT), .columns = 1});
+        return;
+    }
+    const int64_t sampled[] = {0, rows / 2, rows - 1};
+    for (size_t index = 0; index < COUNT_OF(sampled); index++) {
+        hash_sample(hash, tensor, (safetensor_window){sampled[index], 1, 0, MIN_OF(tensor->shape[1], SAMPLE_COUNT)});
+    }
 }
 
 void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGERPRINT_BYTES]) {

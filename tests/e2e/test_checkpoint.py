@@ -247,6 +247,7 @@ def test_fingerprint_tells_models_apart(tiny_model: Path, tmp_path: Path) -> Non
     models = [
         tiny_model,
         write_checkpoint(tmp_path / "weights", seed=1),
+        write_checkpoint(tmp_path / "token", edit=lambda tensors: tensors["model.embed_tokens.weight"][-1].fill(1)),
         write_checkpoint(tmp_path / "rope", overrides={"rope_theta": 20000}),
         write_checkpoint(tmp_path / "type", dtype="f32"),
     ]

@@ -30,6 +30,11 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "model.kv_dtype": (False, "fp8", True),
     "server.listen": (["127.0.0.1", 8000], "[::1]:81", ["::1", 81]),
     "server.allow_anonymous": (False, "true", True),
+    "server.api_key_file": (None, "/keys", "/keys"),
+    "server.admin_key_file": (None, "/admins", "/admins"),
+    "server.tls_cert": (None, "/cert.pem", "/cert.pem"),
+    "server.tls_key": (None, "/key.pem", "/key.pem"),
+    "server.client_timeout_seconds": (75, "6", 6),
     "server.max_body_mb": (32, "5", 5),
     "server.max_queue": (4096, "0", 0),
     "world.backend": ("auto", "cuda", "cuda"),
@@ -39,6 +44,10 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "world.secret_file": (None, "/secret", "/secret"),
     "world.join_timeout_seconds": (120, "7", 7),
     "world.step_timeout_seconds": (60, "8", 8),
+    "world.pipeline_parallel": (1, "2", 2),
+    "world.collectives": ("auto", "peer", "peer"),
+    "world.nodes": (1, "2", 2),
+    "world.node_rank": (0, "1", 1),
     "scheduler.max_sequences": (0, "9", 9),
     "scheduler.max_batch_tokens": (0, "10", 10),
     "scheduler.kv_cache_mb": (0, "11", 11),
@@ -49,6 +58,9 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "lora.memory_mb": (0, "12", 12),
     "lora.host_memory_mb": (0, "13", 13),
     "log.level": ("info", "warning", "warning"),
+    "log.file_level": ("info", "debug", "debug"),
+    "log.directory": (None, "/logs", "/logs"),
+    "log.format": ("text", "json", "json"),
 }
 DEFAULTS = {key: default for key, (default, _, _) in KEYS.items()}
 CHANGED = {key: read for key, (_, _, read) in KEYS.items()}
@@ -56,17 +68,6 @@ CHANGED = {key: read for key, (_, _, read) in KEYS.items()}
 # Each key of a feature that this version lacks: a value that asks for the feature, and one that does not.
 UNSUPPORTED = {
     "server.drain_seconds": ("30", "0"),
-    "server.api_key_file": ("keys", ""),
-    "server.admin_key_file": ("keys", ""),
-    "server.tls_cert": ("cert.pem", ""),
-    "server.tls_key": ("key.pem", ""),
-    "world.pipeline_parallel": ("2", "1"),
-    "world.collectives": ("peer", "nccl"),
-    "world.nodes": ("2", "1"),
-    "world.node_rank": ("1", "0"),
-    "log.format": ("json", "text"),
-    "log.file_level": ("debug", ""),
-    "log.directory": ("logs", ""),
 }
 
 
@@ -184,6 +185,21 @@ def test_a_relative_path_starts_where_it_was_written(tmp_path: Path, monkeypatch
 
 def test_devices_give_the_number_of_ranks() -> None:
     assert read("", "/model", "world.devices=1,1,0")["world.tensor_parallel"] == 3
+    assert read("", "/model", "world.devices=0,1,2,3", "world.pipeline_parallel=2")["world.tensor_parallel"] == 2
+    nodes = ("world.nodes=2", "world.secret_file=/secret", "world.rendezvous=head:1")
+    assert read("", "/model", "world.devices=0,1", *nodes)["world.tensor_parallel"] == 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        (("tensor_parallel=3", "nodes=2"), "make 3 ranks: they do not divide evenly among world.nodes = 2"),
+        (("tensor_parallel=16", "pipeline_parallel=5"), "make 80 ranks: a world has at most 64"),
+    ],
+)
+def test_a_shape_that_no_world_has_is_refused(shape: tuple[str, ...], message: str) -> None:
+    settings = (*shape, "secret_file=/secret", "rendezvous=head:1")
+    assert message in refusal("--model", "/model", *(f"--set=world.{setting}" for setting in settings))
 
 
 @pytest.mark.parametrize(
@@ -211,6 +227,11 @@ def test_devices_give_the_number_of_ranks() -> None:
         ("[world]\ndevices = 0,,1", "item 2 of the list is empty"),
         ("[world]\ndevices = " + "0," * 65, "at most 64 items"),
         ("[world]\ntensor_parallel = 3\ndevices = 0,1", "world.tensor_parallel is 3"),
+        ("[world]\npipeline_parallel = 2\ndevices = 0,1,2", "stages are of equal size"),
+        ("[world]\nnode_rank = 1", "nodes count from 0, and world.nodes is 1"),
+        ("[world]\nnodes = 2", "several nodes need world.secret_file"),
+        ("[world]\nsecret_file = s\nnodes = 2", "several nodes need world.rendezvous"),
+        ("[world]\nsecret_file = s\nrendezvous = 0.0.0.0:1\nnodes = 2", "one address of node 0"),
         ("[world]\nbackend = cpu\ndevices = 0", "world.backend is cpu"),
         ("[lora]\nmax_rank = 513", "expected a whole number from 1 to 512"),
         ("[adapter]", "unknown section [adapter]; the nearest is [adapter.NAME]"),
@@ -298,7 +319,7 @@ def test_an_adapter_may_not_hide_the_model(tmp_path: Path) -> None:
         (["--set", "log.levl=info"], '--set: unknown key "levl" in [log]; the nearest is log.level'),
         (["--set=level=info"], '--set: "level" has no section; the nearest key is log.level'),
         (["--set", "log.level=\x1b[2J\n."], "--set: log.level =  [2J .: expected"),
-        (["doctor"], "doctor is not supported in this version"),
+        (["docter"], 'unknown argument "docter"; the nearest is doctor'),
     ],
 )
 def test_a_bad_command_line(arguments: list[str], message: str) -> None:
@@ -323,9 +344,10 @@ def test_the_daemon_serves_what_a_file_says(serve: Callable[..., Daemon], tiny_m
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_passes_check(example: Path, tmp_path: Path) -> None:
-    model = write_checkpoint(tmp_path, overrides={"max_position_embeddings": 32768})
+    model = write_checkpoint(tmp_path, overrides={"max_position_embeddings": 32768, "num_attention_heads": 8})
     # On a machine with one GPU, a plan for two is rightly refused.
-    done = run_lockstepd("check", "-c", example, "--model", model, env={"CUDA_VISIBLE_DEVICES": ""})
+    secret = f"--set=world.secret_file={written(tmp_path, 'a secret')}"
+    done = run_lockstepd("check", "-c", example, "--model", model, secret, env={"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 0, done.stderr
 
 

@@ -19,7 +19,7 @@ import pytest
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import Daemon, Stream, is_running, run_lockstepd, wait_until
 from tests.support.load import run_streams
-from tests.support.rendezvous import Caller, frame, hello
+from tests.support.rendezvous import PROTOCOL_VERSION, Caller, frame, hello
 from tests.support.stand_in import StandIn, install
 
 PROMPT = [5, 6, 7]
@@ -154,7 +154,7 @@ def test_strangers_are_turned_away_and_do_not_break_the_start(gpus: StandIn, sec
 def test_a_caller_that_does_not_fit_is_told_how_it_differs(gpus: StandIn, secret_file: dict[str, Path]) -> None:
     with gpus.start(secret_file) as daemon:
         for greeting, reason in {
-            hello(version=1): "its protocol version is 1, but the world's is 2",
+            hello(version=1): f"its protocol version is 1, but the world's is {PROTOCOL_VERSION}",
             hello(generation=7): "its generation is 7, but the world's is 1",
             hello(world=4): "its number of ranks is 4, but the world's is 2",
             hello(cuda=False): "its backend is cpu, but the world's is cuda",

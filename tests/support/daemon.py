@@ -39,7 +39,7 @@ REQUEST_SECONDS = 180.0
 # Without a size, a rank would take all the memory that the other ranks and tests on its GPU need.
 SHARED_GPU_KV_MB = 256
 
-LISTENING = re.compile(r"listening on http://\[?([\w.:-]+?)\]?:(\d+)")
+LISTENING = re.compile(r"listening on https?://\[?([\w.:-]+?)\]?:(\d+)")
 READY = ": ready after "
 SANITIZER_REPORT = re.compile(r"\b(?:Address|Leak|Thread|UndefinedBehavior)Sanitizer\b|: runtime error: ")
 
@@ -154,7 +154,8 @@ def world_settings(backend: str, world: int) -> dict[str, object]:
 class Daemon:
     """One lockstepd with its ranks. Making it spawns the process; `ready`, or entering it, waits until it serves.
 
-    `settings` become `--set`s, and a value of None drops one of the defaults chosen here.
+    `settings` become `--set`s, and a value of None drops one of the defaults chosen here. A `launcher` is a
+    command that executes the daemon in its own place.
     """
 
     # Those that ran during the current test, whose logs are shown if it fails.
@@ -169,10 +170,11 @@ class Daemon:
         backend: str = "cpu",
         arguments: Sequence[object] = (),
         env: Mapping[str, str] | None = None,
+        launcher: Sequence[str] = (),
     ) -> None:
         self.world, self.backend = world, backend
         self.host, self.port = "", 0
-        self.command = [str(LOCKSTEPD), *map(str, arguments), *(["--model", str(model)] if model else [])]
+        self.command = [*launcher, str(LOCKSTEPD), *map(str, arguments), *(["--model", str(model)] if model else [])]
         for key, value in {
             "server.listen": "127.0.0.1:0",
             **world_settings(backend, world),

@@ -9,9 +9,10 @@ import re
 import socket
 import struct
 
-from tests.support.daemon import Daemon, wait_until
+from tests.support.daemon import ROOT, Daemon, wait_until
 
 CHALLENGE, PROOF, HELLO, WELCOME, REFUSAL = range(5)
+PROTOCOL_VERSION = int(re.findall(r"PROTOCOL_VERSION = (\d+)", (ROOT / "proto/message.h").read_text())[0])
 
 
 def frame(kind: int, fields: bytes = b"") -> bytes:
@@ -19,15 +20,24 @@ def frame(kind: int, fields: bytes = b"") -> bytes:
 
 
 def hello(
-    version: int = 2, generation: int = 1, rank: int = 1, world: int = 2, cuda: bool = True, nccl: int = 22809
+    version: int = PROTOCOL_VERSION,
+    generation: int = 1,
+    rank: int = 1,
+    world: int = 2,
+    cuda: bool = True,
+    nccl: int = 22809,
+    terms: bytes = b"",
 ) -> bytes:
-    """Its fingerprint is that of no checkpoint."""
-    return frame(HELLO, struct.pack("<IIii?i", version, generation, rank, world, cuda, nccl) + b"\xab" * 32)
+    """A node's if it has terms, and otherwise a rank's. Its fingerprint is that of no checkpoint."""
+    fields = struct.pack("<IIii?i", version, generation, rank, world, cuda, nccl) + b"\xab" * 32
+    return frame(HELLO, fields + struct.pack("<BI", bool(terms), len(terms)) + terms)
 
 
 class Caller:
     def __init__(self, daemon: Daemon) -> None:
-        found = wait_until(lambda: re.search(r"the rendezvous is 127\.0\.0\.1:(\d+)", daemon.log()), "the rendezvous")
+        found = wait_until(
+            lambda: re.search(r"(?:rendezvous is|node at) 127\.0\.0\.1:(\d+)", daemon.log()), "the rendezvous"
+        )
         self.socket = socket.create_connection(("127.0.0.1", int(found[1])), 30)
 
     def receive(self) -> tuple[int, bytes]:

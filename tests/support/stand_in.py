@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pytest
@@ -32,6 +32,7 @@ class StandIn:
         step_ms: int = 2,
         upload_ms: int = 0,
         mps: bool = False,
+        launcher: Sequence[str] = (),
     ) -> Daemon:
         """Spawns a daemon with a GPU for each rank, and does not wait for it."""
         env: Mapping[str, str] = {
@@ -42,7 +43,14 @@ class StandIn:
         }
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("tests.support.daemon.LOCKSTEPD", self.program)
-            return Daemon(self.model, {"world.devices": None, **(settings or {})}, world=world, backend="cuda", env=env)
+            return Daemon(
+                self.model,
+                {"world.devices": None, **(settings or {})},
+                world=world,
+                backend="cuda",
+                env=env,
+                launcher=launcher,
+            )
 
     def hold(self, place: str, rank: int) -> None:
         (self.folder / f"hold-{place}-{rank}").touch()

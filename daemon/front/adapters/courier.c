@@ -141,16 +141,24 @@ status courier_placed(courier *self, int32_t rank) {
     return STATUS_OK;
 }
 
+status courier_adopt(courier *self, int32_t rank, int socket) {
+    int code = uv_pipe_open(&self->routes[rank].socket, socket);
+    if (code) {
+        close(socket);
+        return status_fail(STATUS_IO, "cannot watch the socket for adapters: %s", uv_strerror(code));
+    }
+    return STATUS_OK;
+}
+
 status courier_connect(courier *self, int32_t rank, int *rank_socket) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) {
         return status_errno("cannot create a socket for adapters");
     }
-    int code = uv_pipe_open(&self->routes[rank].socket, ends[0]);
-    if (code) {
-        close(ends[0]);
+    status error = courier_adopt(self, rank, ends[0]);
+    if (error) {
         close(ends[1]);
-        return status_fail(STATUS_IO, "cannot watch the socket for adapters: %s", uv_strerror(code));
+        return error;
     }
     *rank_socket = ends[1];
     return STATUS_OK;

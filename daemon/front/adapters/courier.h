@@ -25,6 +25,8 @@ void courier_close(courier *self);
 
 /* Once for each rank, before anything is sent. The caller hands the socket to the rank, and closes it. */
 MUST_USE status courier_connect(courier *self, int32_t rank, int *rank_socket);
+/* In its place, for a rank on another node: takes over a connection to it, also on failure. */
+MUST_USE status courier_adopt(courier *self, int32_t rank, int socket);
 /* Ranks get adapters in the order of these calls. The leader bounds how many are under way. */
 void courier_send(courier *self, const fetch_message *order);
 /* A rank has placed the oldest adapter that it had not reported yet. Fails if there is none. */

@@ -5,8 +5,9 @@
 #include "daemon/front/world_environment.h"
 #include "tests/unit/unit.h"
 
-static const placement SHARED = {BACKEND_CUDA, 3, {0, 1, 0}}, APART = {BACKEND_CUDA, 2, {0, 1}},
-                       ON_CPU = {BACKEND_CPU, 2, {0}};
+static const placement SHARED = {BACKEND_CUDA, 3, {0, 1, 0}, 1, 1}, APART = {BACKEND_CUDA, 2, {0, 1}, 1, 1},
+                       ON_NODES = {BACKEND_CUDA, 4, {0, 1, 0, 1}, 1, 2}, SHARED_ON_NODES = {BACKEND_CUDA, 4, {0}, 1, 2},
+                       ON_CPU = {BACKEND_CPU, 2, {0}, 1, 1};
 
 static status four_gpus(gpu_list *out) {
     out->count = 4;
@@ -25,23 +26,33 @@ static const struct {
     status (*listing)(gpu_list *out); /* NULL where listing would be a waste of seconds */
     placement expected;
     const char *error;
+    int32_t stages, nodes; /* 0 for one */
 } CASES[] = {
-    {CONFIG_BACKEND_AUTO, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}}},
-    {CONFIG_BACKEND_AUTO, 3, .listing = four_gpus, .expected = {BACKEND_CUDA, 3, {0, 1, 2}}},
+    {CONFIG_BACKEND_AUTO, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}, 1, 1}},
+    {CONFIG_BACKEND_AUTO, 3, .listing = four_gpus, .expected = {BACKEND_CUDA, 3, {0, 1, 2}, 1, 1}},
     {CONFIG_BACKEND_AUTO, 5, .listing = four_gpus, .error = "world.tensor_parallel is 5, but only 4 GPUs are visible"},
-    {CONFIG_BACKEND_AUTO, .listing = no_gpus, .expected = {BACKEND_CPU, 1, {0}}},
-    {CONFIG_BACKEND_AUTO, 3, .listing = no_gpus, .expected = {BACKEND_CPU, 3, {0}}},
-    {CONFIG_BACKEND_AUTO, 3, {{2, 0, 2}, 3}, .expected = {BACKEND_CUDA, 3, {2, 0, 2}}},
-    {CONFIG_BACKEND_CUDA, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}}},
+    {CONFIG_BACKEND_AUTO, .listing = no_gpus, .expected = {BACKEND_CPU, 1, {0}, 1, 1}},
+    {CONFIG_BACKEND_AUTO, 3, .listing = no_gpus, .expected = {BACKEND_CPU, 3, {0}, 1, 1}},
+    {CONFIG_BACKEND_AUTO, 3, {{2, 0, 2}, 3}, .expected = {BACKEND_CUDA, 3, {2, 0, 2}, 1, 1}},
+    {CONFIG_BACKEND_CUDA, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}, 1, 1}},
     {CONFIG_BACKEND_CUDA, .listing = no_gpus, .error = "no usable GPU: no driver"},
-    {CONFIG_BACKEND_CUDA, 2, .expected = {BACKEND_CUDA, 2, {0, 1}}},
-    {CONFIG_BACKEND_CPU, .expected = {BACKEND_CPU, 1, {0}}},
-    {CONFIG_BACKEND_CPU, 4, .expected = {BACKEND_CPU, 4, {0}}},
+    {CONFIG_BACKEND_CUDA, 2, .expected = {BACKEND_CUDA, 2, {0, 1}, 1, 1}},
+    {CONFIG_BACKEND_CPU, .expected = {BACKEND_CPU, 1, {0}, 1, 1}},
+    {CONFIG_BACKEND_CPU, 4, .expected = {BACKEND_CPU, 4, {0}, 1, 1}},
+    {CONFIG_BACKEND_AUTO, .stages = 2, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}, 2, 1}},
+    {CONFIG_BACKEND_AUTO, .stages = 3, .listing = four_gpus, .expected = {BACKEND_CUDA, 3, {0, 1, 2}, 3, 1}},
+    {CONFIG_BACKEND_AUTO, .stages = 5, .listing = four_gpus, .error = "so this node has 5 ranks, but only 4 GPUs"},
+    {CONFIG_BACKEND_AUTO, .nodes = 2, .listing = four_gpus,
+     .expected = {BACKEND_CUDA, 8, {0, 1, 2, 3, 0, 1, 2, 3}, 1, 2}},
+    {CONFIG_BACKEND_AUTO, 2, {{3, 1}, 2}, .stages = 2, .nodes = 2, .expected = {BACKEND_CUDA, 4, {3, 1, 3, 1}, 2, 2}},
+    {CONFIG_BACKEND_CPU, .stages = 3, .nodes = 2, .expected = {BACKEND_CPU, 6, {0}, 3, 2}},
 };
 
 START_TEST(the_settings_and_the_gpus_decide) {
     log_setup("test", LOG_LEVEL_ERROR);
-    config settings = {.world = {CASES[_i].backend, CASES[_i].tensor_parallel, CASES[_i].devices}};
+    config settings = {.world = {CASES[_i].backend, CASES[_i].tensor_parallel, CASES[_i].devices,
+                                 .pipeline_parallel = MAX_OF(CASES[_i].stages, 1),
+                                 .nodes = MAX_OF(CASES[_i].nodes, 1)}};
     placement ranks;
     status result = placement_resolve_with(&ranks, &settings, CASES[_i].listing);
     if (CASES[_i].error) {
@@ -57,6 +68,8 @@ START_TEST(ranks_on_one_device_are_counted) {
     ck_assert_int_eq(placement_ranks_on_device(&SHARED, 0), 2);
     ck_assert_int_eq(placement_ranks_on_device(&SHARED, 1), 1);
     ck_assert_int_eq(placement_ranks_on_device(&ON_CPU, 1), 2);
+    ck_assert_int_eq(placement_ranks_on_device(&ON_NODES, 2), 1);
+    ck_assert_int_eq(placement_ranks_on_device(&SHARED_ON_NODES, 2), 2);
 }
 END_TEST
 
@@ -75,10 +88,17 @@ START_TEST(nccl_is_told_of_shared_gpus_and_of_the_interface) {
     clearenv();
     setenv("HOME", "/home", 1);
     expect_environment(&ON_CPU, 0, "HOME=/home OMP_WAIT_POLICY=passive");
-    expect_environment(&APART, 1, "HOME=/home NCCL_RAS_ENABLE=0 NCCL_SOCKET_IFNAME==eth1");
-    expect_environment(&SHARED, 1,
-                       "HOME=/home NCCL_RAS_ENABLE=0 NCCL_HOSTID=lockstep-rank-1 NCCL_SOCKET_IFNAME=lo "
-                       "NCCL_IB_DISABLE=1");
+    expect_environment(&APART, 1, "HOME=/home NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_SOCKET_IFNAME==eth1");
+    expect_environment(
+        &SHARED, 1,
+        "HOME=/home NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_HOSTID=lockstep-rank-1 NCCL_SOCKET_IFNAME=lo "
+        "NCCL_IB_DISABLE=1");
+    expect_environment(
+        &ON_NODES, 3,
+        "HOME=/home NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_HOSTID=lockstep-node-1 NCCL_SOCKET_IFNAME==eth1");
+    expect_environment(
+        &SHARED_ON_NODES, 3,
+        "HOME=/home NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_HOSTID=lockstep-rank-3 NCCL_SOCKET_IFNAME==eth1");
 }
 END_TEST
 
@@ -86,8 +106,10 @@ START_TEST(the_operators_variables_stay) {
     clearenv();
     setenv("NCCL_HOSTID", "box", 1);
     setenv("NCCL_SOCKET_IFNAME", "ib0", 1);
-    expect_environment(&APART, 1, "NCCL_HOSTID=box NCCL_SOCKET_IFNAME=ib0 NCCL_RAS_ENABLE=0");
-    expect_environment(&SHARED, 2, "NCCL_SOCKET_IFNAME=ib0 NCCL_RAS_ENABLE=0 NCCL_HOSTID=box-rank-2 NCCL_IB_DISABLE=1");
+    expect_environment(&APART, 1, "NCCL_HOSTID=box NCCL_SOCKET_IFNAME=ib0 NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0");
+    expect_environment(
+        &SHARED, 2,
+        "NCCL_SOCKET_IFNAME=ib0 NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_HOSTID=box-rank-2 NCCL_IB_DISABLE=1");
 }
 END_TEST
 

@@ -1,0 +1,218 @@
+#include "daemon/node/crew.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/front/world_environment.h"
+#include "daemon/net/dial.h"
+#include "daemon/net/handle.h"
+
+typedef struct {
+    crew *owner;
+    int32_t rank;
+    uint32_t generation;
+    strbuf order; /* the frame of its settings, while `call` is under way */
+    dial *call;   /* for its adapters' socket */
+    child *process;
+    bool running;
+} hand;
+
+struct crew {
+    uv_timer_t deadline; /* for the ranks to exit */
+    crew_options options;
+    bool under_mps, ending;
+    int32_t count;
+    hand hands[];
+};
+
+static void tell(const hand *from, relay_message news) {
+    news.generation = from->generation;
+    news.rank = from->rank;
+    tether_send(from->owner->options.front, &(message){.type = MESSAGE_RELAY, .relay = news});
+}
+
+/* Ending. */
+
+static void end_hand(hand *self) {
+    if (self->call) {
+        dial_cancel(self->call);
+        self->call = NULL;
+        tell(self, (relay_message){.kind = RELAY_EXITED});
+    } else if (self->running && self->owner->under_mps) {
+        child_send(self->process, &(message){.type = MESSAGE_STOP});
+    } else if (self->running) {
+        child_kill(self->process);
+    }
+}
+
+static void release(hand *self) {
+    if (self->running) {
+        log_warning("rank %d (pid %d) has not exited in time; leaving it behind", self->rank, child_pid(self->process));
+    }
+    child_release(self->process);
+    strbuf_free(&self->order);
+    *self = (hand){.owner = self->owner, .rank = self->rank};
+}
+
+static void on_deadline(uv_timer_t *deadline) {
+    crew *self = deadline->data;
+    for (int32_t index = 0; index < self->count; index++) {
+        release(&self->hands[index]);
+    }
+    handle_close_and_free(deadline);
+}
+
+static void await_exits(crew *self) {
+    uint64_t wait_ms = 0;
+    for (int32_t index = 0; index < self->count; index++) {
+        if (self->hands[index].running) {
+            wait_ms = self->under_mps ? SPAWN_MPS_WAIT_MS : SPAWN_REAP_WAIT_MS;
+        }
+    }
+    uv_timer_start(&self->deadline, on_deadline, wait_ms, 0);
+}
+
+void crew_end(crew *self) {
+    if (!self) {
+        return;
+    }
+    self->ending = true;
+    self->options.front = NULL;
+    for (int32_t index = 0; index < self->count; index++) {
+        end_hand(&self->hands[index]);
+    }
+    await_exits(self);
+}
+
+/* From the ranks. */
+
+static status on_message(void *context, message *incoming) {
+    const hand *from = context;
+    tether_relay(from->owner->options.front, from->generation, from->rank, incoming);
+    return STATUS_OK;
+}
+
+static void on_lost(void *context, status cause) {
+    tell(context, (relay_message){RELAY_LOST, .text = str_of(cause->message)});
+    status_free(cause);
+}
+
+static void on_exited(void *context, const char *how) {
+    hand *from = context;
+    from->running = false;
+    tell(from, (relay_message){RELAY_EXITED, .text = str_of(how ? how : "")});
+    if (from->owner->ending) {
+        await_exits(from->owner);
+    }
+}
+
+/* Starting. */
+
+static status spawn(hand *self, const settings_message *order, int adapters) {
+    const spawn_site *site = self->owner->options.site;
+    child_options options = {
+        .listener = -1,
+        .adapters = adapters,
+        .context = self,
+        .received = on_message,
+        .lost = on_lost,
+        .exited = on_exited,
+    };
+    TRY(spawn_rank(&self->process, self->owner->deadline.loop, site, *order, options));
+    self->running = true;
+    tell(self,
+         (relay_message){RELAY_STARTED, .pid = child_pid(self->process), .device = site->ranks->devices[self->rank]});
+    return STATUS_OK;
+}
+
+static status spawn_with_link(hand *self, net_link *link) {
+    int adapters;
+    TRY(link_take_socket(&adapters, link));
+    message order;
+    status error = message_decode(&order, str_slice(strbuf_view(&self->order), FRAME_HEADER_BYTES, self->order.len));
+    error = error ? error : spawn(self, &order.settings, adapters);
+    close(adapters);
+    return error;
+}
+
+static void on_dialed(void *context, net_link *link, status error) {
+    hand *self = context;
+    const crew_options *options = &self->owner->options;
+    self->call = NULL;
+    error = error ? error : spawn_with_link(self, link);
+    if (error) {
+        options->failed(options->context, status_context(error, "connecting rank %d for adapters", self->rank));
+    }
+}
+
+/* Adapters go from the front straight to the rank, over a connection that carries nothing else. */
+static status start(hand *self, const message *order) {
+    const spawn_site *site = self->owner->options.site;
+    if (self == self->owner->hands) {
+        TRY(spawn_prepare(site));
+    }
+    end_hand(self);
+    release(self);
+    self->generation = order->settings.generation;
+    if (order->settings.max_adapter_rank == 0) {
+        return spawn(self, &order->settings, -1);
+    }
+    message_encode(&self->order, order);
+    credentials own = {.hello = {PROTOCOL_VERSION, self->generation, self->rank, .role = HELLO_ADAPTERS}};
+    memcpy(own.secret, site->secret, sizeof own.secret);
+    return dial_start(&self->call, self->owner->deadline.loop, &site->rendezvous, &own,
+                      site->settings->world.join_timeout_seconds * UINT64_C(1000), on_dialed, self);
+}
+
+static status pass_on(hand *to, str body) {
+    message inner;
+    TRY(message_decode(&inner, body));
+    if (to->process) {
+        child_send(to->process, &inner);
+    } else if (inner.type == MESSAGE_STOP) {
+        end_hand(to);
+    }
+    message_free(&inner);
+    return STATUS_OK;
+}
+
+status crew_obey(crew *self, const message *order) {
+    if (order->type != MESSAGE_SETTINGS && order->type != MESSAGE_RELAY) {
+        return link_unexpected(order);
+    }
+    int32_t rank = order->type == MESSAGE_SETTINGS ? order->settings.rank : order->relay.rank;
+    int32_t first = self->hands[0].rank;
+    if (rank < first || rank >= first + self->count) {
+        return status_fail(STATUS_INVALID, "an order for rank %d, which is not on this node", rank);
+    }
+    hand *to = &self->hands[rank - first];
+    if (order->type == MESSAGE_SETTINGS) {
+        status error = start(to, order);
+        if (error) {
+            self->options.failed(self->options.context, error);
+        }
+    } else if (order->relay.generation != to->generation) {
+        return STATUS_OK;
+    } else if (order->relay.kind == RELAY_MESSAGE) {
+        return pass_on(to, order->relay.text);
+    } else if (order->relay.kind == RELAY_KILL) {
+        end_hand(to);
+    } else {
+        return link_unexpected(order);
+    }
+    return STATUS_OK;
+}
+
+crew *crew_create(uv_loop_t *loop, const crew_options *options) {
+    int32_t count = placement_ranks_per_node(options->site->ranks);
+    crew *self = mem_alloc(1, sizeof *self + count * sizeof(hand));
+    self->options = *options;
+    self->under_mps = environment_under_mps(options->site->ranks);
+    self->count = count;
+    for (int32_t index = 0; index < count; index++) {
+        self->hands[index] = (hand){.owner = self, .rank = options->site->settings->world.node_rank * count + index};
+    }
+    uv_timer_init(loop, &self->deadline);
+    self->deadline.data = self;
+    return self;
+}

@@ -1,0 +1,22 @@
+/* The ranks of a node other than the first. It starts and ends them as the front orders, and relays all that they say;
+ * it judges nothing. Only the loop's thread may touch a crew. */
+#pragma once
+
+#include "daemon/net/tether.h"
+#include "daemon/node/spawn.h"
+
+typedef struct crew crew;
+
+typedef struct {
+    const spawn_site *site; /* outlives the crew */
+    tether *front;          /* until crew_end */
+    void *context;
+    /* A rank cannot be started. The callee owns `cause`. */
+    void (*failed)(void *context, status cause);
+} crew_options;
+
+crew *crew_create(uv_loop_t *loop, const crew_options *options);
+/* A settings message starts a rank, in place of any of an earlier generation. A relay is carried out. */
+MUST_USE status crew_obey(crew *self, const message *order);
+/* Ends the ranks. No callback follows, and the loop frees the crew once they are gone. NULL is ignored. */
+void crew_end(crew *self);

@@ -1,0 +1,166 @@
+#include "daemon/node/node.h"
+
+#include <signal.h>
+#include <sodium.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/net/dial.h"
+#include "daemon/node/crew.h"
+#include "daemon/node/terms.h"
+
+static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
+
+typedef struct {
+    uv_loop_t loop;
+    uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
+    spawn_site site;
+    const char *terms;
+    dial *call;
+    tether *front;
+    crew *hands;
+    bool leaving;
+    status error;
+} node;
+
+/* Takes over `error`. The loop runs out once the ranks are gone. */
+static void leave(node *self, status error) {
+    self->leaving = true;
+    self->error = error;
+    dial_cancel(self->call);
+    tether_close(self->front);
+    crew_end(self->hands);
+}
+
+static void on_failed(void *context, status cause) {
+    node *self = context;
+    tether_send(self->front, &(message){.type = MESSAGE_FAREWELL, .text = str_of(cause->message)});
+    leave(self, cause);
+}
+
+static void on_signal(uv_signal_t *handle, int number) {
+    node *self = handle->data;
+    if (!self->leaving) {
+        log_info("stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
+        str reason = STR("it was told to stop; to stop the whole world, signal node 0");
+        tether_send(self->front, &(message){.type = MESSAGE_FAREWELL, .text = reason});
+        leave(self, STATUS_OK);
+    }
+}
+
+static status on_message(void *context, message *incoming) {
+    node *self = context;
+    if (incoming->type != MESSAGE_FAREWELL) {
+        return crew_obey(self->hands, incoming);
+    }
+    if (incoming->text.len) {
+        leave(self, status_fail(STATUS_DEVICE, "node 0 has failed: %.*s", STR_ARG(incoming->text)));
+    } else {
+        log_info("node 0 has stopped");
+        leave(self, STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+static void on_lost(void *context, status cause) {
+    node *self = context;
+    self->front = NULL;
+    leave(self, status_context(cause, "lost node 0 (%s)", self->site.rendezvous.host));
+}
+
+static void on_dialed(void *context, net_link *link, status error) {
+    node *self = context;
+    self->call = NULL;
+    if (error) {
+        leave(self, status_context(error, "node 0"));
+        return;
+    }
+    net_address local = address_of_socket(link_socket(link));
+    address_interface(self->site.interface, &local);
+    log_info("joined node 0 from %s, on interface %s", local.host, self->site.interface);
+    self->front = tether_adopt(&self->loop, link, self->site.settings->world.step_timeout_seconds * UINT64_C(1000),
+                               &(link_handler){self, on_message, on_lost, FRAME_MAX_BYTES});
+    self->hands = crew_create(&self->loop, &(crew_options){&self->site, self->front, self, on_failed});
+}
+
+static status join_and_serve(node *self) {
+    const config *settings = self->site.settings;
+    credentials own = {.hello = {PROTOCOL_VERSION, .rank = settings->world.node_rank, .role = HELLO_NODE,
+                                 .terms = str_of(self->terms)}};
+    memcpy(own.secret, self->site.secret, sizeof own.secret);
+    log_info("calling node 0 at %s", address_format(&self->site.rendezvous).text);
+    TRY(dial_start(&self->call, &self->loop, &self->site.rendezvous, &own,
+                   settings->world.join_timeout_seconds * UINT64_C(1000), on_dialed, self));
+    for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
+        uv_signal_init(&self->loop, &self->signals[i]);
+        self->signals[i].data = self;
+        uv_signal_start(&self->signals[i], on_signal, STOP_SIGNALS[i]);
+        uv_unref((uv_handle_t *)&self->signals[i]);
+    }
+    uv_run(&self->loop, UV_RUN_DEFAULT);
+    for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
+        uv_close((uv_handle_t *)&self->signals[i], NULL);
+        signal(STOP_SIGNALS[i], SIG_IGN);
+    }
+    uv_run(&self->loop, UV_RUN_DEFAULT);
+    return self->error;
+}
+
+/* In a cluster, node 0 may get its name only when it starts. */
+static status find_front(net_address *out, const config *settings) {
+    const config_address *wanted = &settings->world.rendezvous;
+    status error = address_resolve(out, wanted->host, wanted->port);
+    uint64_t deadline_ns = uv_hrtime() + settings->world.join_timeout_seconds * UINT64_C(1000000000);
+    while (error && uv_hrtime() < deadline_ns) {
+        status_free(error);
+        uv_sleep(500);
+        error = address_resolve(out, wanted->host, wanted->port);
+    }
+    return status_context(error, "world.rendezvous, tried for %d s", settings->world.join_timeout_seconds);
+}
+
+static status take_part(const config *settings, const placement *ranks, const char *model_folder, const char *terms) {
+    node self = {.site = {settings, ranks, .model_folder = model_folder}, .terms = terms};
+    signal(SIGPIPE, SIG_IGN);
+    TRY(credentials_load_secret(self.site.secret, settings->world.secret_file));
+    TRY(find_front(&self.site.rendezvous, settings));
+    int code = uv_loop_init(&self.loop);
+    if (code) {
+        return status_fail(STATUS_IO, "cannot create the event loop: %s", uv_strerror(code));
+    }
+    status error = join_and_serve(&self);
+    uv_loop_close(&self.loop);
+    return error;
+}
+
+status node_examine(const config *settings, const placement *ranks) {
+    char *terms = terms_describe(settings, ranks, NULL);
+    status error = take_part(settings, ranks, NULL, terms);
+    free(terms);
+    return error;
+}
+
+/* A download cannot be interrupted, but resumes at the next start. */
+static void exit_at_once(int number) {
+    (void)number;
+    _exit(EXIT_SUCCESS);
+}
+
+status node_serve(const config *settings) {
+    for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++) {
+        signal(STOP_SIGNALS[i], exit_at_once);
+    }
+    if (sodium_init() < 0) {
+        return status_fail(STATUS_IO, "cannot initialise libsodium");
+    }
+    placement ranks;
+    assets model;
+    TRY(placement_resolve(&ranks, settings));
+    TRY(assets_open(&model, settings));
+    char *terms = terms_describe(settings, &ranks, &model), *folder = str_copy(str_of(model.folder));
+    assets_close(&model);
+    status error = take_part(settings, &ranks, folder, terms);
+    free(folder);
+    free(terms);
+    return error;
+}
