@@ -77,7 +77,7 @@ define pytest
 LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m pytest tests --junitxml=$(BUILD)/junit.xml $(1) $(ARGS)
 endef
 
-test: $(TEST_PACKAGES)
+test: $(TEST_PACKAGES) build/tools/promtool
 	+$(call pytest)
 
 test-long: export LOCKSTEP_LONG := 1
@@ -112,6 +112,9 @@ $(BUILD)/tidy/%: % .clang-tidy $(BUILD)/obj/%.o
 	@echo "Installing into .venv with pip: $$(cut -d= -f1 $< | xargs)"
 	@python3 -m venv .venv && .venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	@touch $@
+
+build/tools/promtool: | test-packages
+	@.tools/install-packages promtool $(@D)
 
 test-packages: all
 	@.tools/install-packages test
@@ -151,6 +154,8 @@ $(BUILD)/tests/trace/libcuda-trace.so: $(call objects,tests/trace/cuda_trace.c)
 $(BUILD)/liblockstep-cuda.so: $(CUDA_OBJECTS)
 	@echo "link $@"
 	@$(CUDA_HOME)/bin/nvcc -shared -o $@ $^ -Xlinker --as-needed,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lnccl -lutf8proc
+
+$(call objects,daemon/front/page.c): $(wildcard daemon/front/page/*)
 
 $(BUILD)/obj/%.c.o: %.c
 	@mkdir -p $(@D)

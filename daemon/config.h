@@ -12,6 +12,7 @@
 #include "lib/base/vec.h"
 
 enum { CONFIG_MAX_RANKS = 64 };
+_Static_assert((int)CONFIG_MAX_RANKS <= LOG_MAX_RANKS, "each rank has a log");
 
 typedef enum { CONFIG_BACKEND_AUTO, CONFIG_BACKEND_CUDA, CONFIG_BACKEND_CPU } config_backend;
 typedef enum { CONFIG_SPECULATION_OFF, CONFIG_SPECULATION_NGRAM } config_speculation;
@@ -54,8 +55,11 @@ typedef struct {
         config_precision quantization, kv_dtype;
     } model;
     struct {
-        config_address listen; /* beyond loopback only with allow_anonymous */
+        config_address listen; /* beyond loopback only with api_key_file or allow_anonymous */
         bool allow_anonymous;
+        const char *api_key_file, *admin_key_file; /* or NULL */
+        const char *tls_cert, *tls_key;            /* both or neither */
+        int32_t client_timeout_seconds;
         int32_t max_body_mb;
         int32_t max_queue; /* generations that may wait beyond those that run */
     } server;
@@ -82,9 +86,7 @@ typedef struct {
         int32_t host_memory_mb; /* 0: a quarter of the host's */
     } lora;
     VEC(config_adapter) adapters;
-    struct {
-        log_level level;
-    } log;
+    log_options log;
     arena pool;
 } config;
 
@@ -94,6 +96,7 @@ typedef struct {
     const char *model;           /* --model, or NULL */
     const char *const *settings; /* each --set's SECTION.KEY=VALUE */
     size_t setting_count;
+    bool needs_no_model; /* model.path may then stay NULL, with no names */
 } config_sources;
 
 /* An error gives the file and line, or the option, and the nearest valid name. It leaves nothing to free. */
@@ -102,5 +105,7 @@ void config_free(config *self);
 
 /* Whether stages of so many ranks make a world that these nodes can hold. */
 MUST_USE status config_check_shape(const config *self, int32_t tensor_parallel);
+/* Whether only this machine reaches an address. Names are not looked up: what they resolve to may change. */
+bool config_is_loopback(const char *host);
 /* Whether the ranks keep a pool for adapters. */
 bool config_has_adapters(const config *self);

@@ -32,10 +32,12 @@ const config_key config_keys[] = {
     {"server", "max_body_mb", config_parse_integer, FIELD(server.max_body_mb), "32", .least = 1, .most = 1024},
     {"server", "max_queue", config_parse_integer, FIELD(server.max_queue), "4096", .most = MILLION},
     {"server", "drain_seconds", config_parse_unsupported, .choices = CHOICES("0")},
-    {"server", "api_key_file", .parse = config_parse_unsupported},
-    {"server", "admin_key_file", .parse = config_parse_unsupported},
-    {"server", "tls_cert", .parse = config_parse_unsupported},
-    {"server", "tls_key", .parse = config_parse_unsupported},
+    {"server", "api_key_file", config_parse_path, FIELD(server.api_key_file)},
+    {"server", "admin_key_file", config_parse_path, FIELD(server.admin_key_file)},
+    {"server", "tls_cert", config_parse_path, FIELD(server.tls_cert)},
+    {"server", "tls_key", config_parse_path, FIELD(server.tls_key)},
+    {"server", "client_timeout_seconds", config_parse_integer, FIELD(server.client_timeout_seconds), "75", .least = 1,
+     .most = DAY_SECONDS},
 
     {"world", "backend", config_parse_choice, FIELD(world.backend), "auto", .choices = CHOICES("auto", "cuda", "cpu")},
     {"world", "tensor_parallel", config_parse_integer, FIELD(world.tensor_parallel), .most = CONFIG_MAX_RANKS},
@@ -68,9 +70,10 @@ const config_key config_keys[] = {
 
     {"log", "level", config_parse_choice, FIELD(log.level), "info",
      .choices = CHOICES("debug", "info", "warning", "error")},
-    {"log", "format", config_parse_unsupported, .choices = CHOICES("text")},
-    {"log", "file_level", .parse = config_parse_unsupported},
-    {"log", "directory", .parse = config_parse_unsupported},
+    {"log", "file_level", config_parse_choice, FIELD(log.file_level), "info",
+     .choices = CHOICES("debug", "info", "warning", "error")},
+    {"log", "directory", config_parse_path, FIELD(log.directory)},
+    {"log", "format", config_parse_choice, FIELD(log.format), "text", .choices = CHOICES("text", "json")},
 };
 
 const size_t config_key_count = COUNT_OF(config_keys);

@@ -1,5 +1,6 @@
 #include "daemon/front/completions.h"
 
+#include "daemon/front/metrics/meter.h"
 #include "lib/base/log.h"
 
 enum {
@@ -15,6 +16,7 @@ typedef struct {
     completions *owner;
     http_exchange *exchange;
     api_reply *reply;
+    meter meter;
     uint64_t first_id; /* its choices' generations are numbered from here */
     adapter_wait wait;
     adapter *adapter; /* held while a generation is open */
@@ -44,6 +46,7 @@ static void on_exchange_ended(void *context) {
     cancel_generations(self);
     map_remove(&self->owner->open, MAP_KEY(self->first_id));
     self->owner->reply_bytes -= api_reply_bytes(self->reply);
+    meter_end(&self->meter);
     api_reply_free(self->reply);
     free(self);
 }
@@ -86,6 +89,7 @@ static void send_news(completion *self) {
 
 static void fail(completion *self, api_fault fault, const char *message) {
     self->failed = true;
+    meter_fail(&self->meter, fault);
     cancel_generations(self);
     if (self->streamed) {
         api_reply_fail(self->reply, fault, message);
@@ -116,8 +120,8 @@ static void on_keep_alive(uv_timer_t *timer) {
     }
 }
 
-void completions_init(completions *self, uv_loop_t *loop) {
-    *self = (completions){.next_id = 1};
+void completions_init(completions *self, uv_loop_t *loop, tally *totals) {
+    *self = (completions){.totals = totals, .next_id = 1};
     uv_timer_init(loop, &self->keep_alive);
     self->keep_alive.data = self;
 }
@@ -186,6 +190,7 @@ static void start(void *context, adapter *found, api_fault fault, status error) 
         return;
     }
     self->adapter = found;
+    meter_start(&self->meter);
     submit_generations(self);
     if (api_reply_request(self->reply)->options.stream && !self->streamed) {
         begin_stream(self);
@@ -205,6 +210,7 @@ void completions_add(completions *self, http_exchange *exchange, api_request *re
     *added = (completion){
         .owner = self, .exchange = exchange, .first_id = self->next_id, .wait = {.context = added, .done = start}};
     added->reply = api_reply_new(request);
+    meter_begin(&added->meter, self->totals, http_record(exchange), added->reply);
     self->next_id += choices;
     self->reply_bytes += api_reply_bytes(added->reply);
     map_put(&self->open, MAP_KEY(added->first_id), added);
@@ -228,6 +234,7 @@ static void deliver(completions *self, completion *target, const generation_even
     self->reply_bytes -= api_reply_bytes(target->reply);
     bool finished = api_reply_add(target->reply, event->id - target->first_id, event);
     self->reply_bytes += api_reply_bytes(target->reply);
+    meter_event(&target->meter, event->id - target->first_id, event);
     if (finished) {
         map_remove(&self->by_generation, MAP_KEY(event->id));
     }

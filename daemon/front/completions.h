@@ -4,6 +4,7 @@
 
 #include "daemon/front/adapters/loader.h"
 #include "daemon/front/http/exchange.h"
+#include "daemon/front/metrics/tally.h"
 #include "daemon/front/world.h"
 #include "lib/api/reply.h"
 #include "lib/base/map.h"
@@ -12,6 +13,7 @@
 typedef struct {
     world *world;
     loader *loader;
+    tally *totals;
     size_t capacity; /* generations, running and waiting */
     size_t reply_bytes;
     uint64_t next_id;
@@ -20,7 +22,7 @@ typedef struct {
     uv_timer_t keep_alive;
 } completions;
 
-void completions_init(completions *self, uv_loop_t *loop);
+void completions_init(completions *self, uv_loop_t *loop, tally *totals);
 void completions_begin(completions *self, world *ranks, loader *adapters, size_t capacity);
 /* Leaves the loop. */
 void completions_close(completions *self);

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "daemon/front/metrics/exposition.h"
+#include "daemon/front/page.h"
 #include "daemon/front/posted.h"
 #include "daemon/front/status_report.h"
 
@@ -79,7 +81,14 @@ static status write_status(strbuf *out, api_fault *fault, service *self, const c
     return STATUS_OK;
 }
 
-static void get(service *self, http_exchange *exchange, page_writer *write) {
+static status write_metrics(strbuf *out, api_fault *fault, service *self, const char *path) {
+    (void)fault;
+    (void)path;
+    exposition_write(out, self);
+    return STATUS_OK;
+}
+
+static void get(service *self, http_exchange *exchange, page_writer *write, const char *content_type) {
     strbuf page = {0};
     api_fault fault = {0};
     status error = write(&page, &fault, self, http_path(exchange));
@@ -87,15 +96,17 @@ static void get(service *self, http_exchange *exchange, page_writer *write) {
         strbuf_free(&page);
         http_respond_error(exchange, fault, error);
     } else {
-        http_respond(exchange, 200, &page);
+        http_respond_as(exchange, content_type ? content_type : "application/json", &page);
     }
 }
 
 typedef struct {
     const char *path; /* with a final slash, every path below it */
     page_writer *get;
+    const char *content_type; /* of what `get` writes, if that is not JSON */
     post_handler *post;
     bool in_any_state;
+    access_level access;
 } route;
 
 static const route routes[] = {
@@ -103,17 +114,24 @@ static const route routes[] = {
     {"/v1/completions", .post = post_completion},
     {"/v1/models", .get = write_models},
     {MODEL_PATH, .get = write_model},
-    {"/v1/load_lora_adapter", .post = post_load_adapter},
-    {"/v1/unload_lora_adapter", .post = post_unload_adapter},
+    {"/v1/load_lora_adapter", .post = post_load_adapter, .access = ACCESS_ADMIN},
+    {"/v1/unload_lora_adapter", .post = post_unload_adapter, .access = ACCESS_ADMIN},
     {"/tokenize", .post = post_tokenize},
     {"/detokenize", .post = post_detokenize},
     {"/tokenizer_info", .get = write_tokenizer_info},
-    {"/health", .get = write_health},
-    {"/live", .get = write_live, .in_any_state = true},
+    {"/health", .get = write_health, .access = ACCESS_PUBLIC},
+    {"/live", .get = write_live, .in_any_state = true, .access = ACCESS_PUBLIC},
     {"/status", .get = write_status, .in_any_state = true},
+    {"/metrics", .get = write_metrics, .content_type = EXPOSITION_CONTENT_TYPE, .in_any_state = true},
 };
 
+/* Stands for each of the page's files. */
+static const route page_route = {"/", .in_any_state = true, .access = ACCESS_PUBLIC};
+
 static const route *find_route(str path) {
+    if (page_find(path)) {
+        return &page_route;
+    }
     for (const route *row = routes; row != routes + COUNT_OF(routes); row++) {
         str own = str_of(row->path);
         if (str_ends_with(own, STR("/")) ? str_starts_with(path, own) : str_equal(path, own)) {
@@ -121,6 +139,12 @@ static const route *find_route(str path) {
         }
     }
     return NULL;
+}
+
+void routes_admit(const service *self, http_exchange *exchange) {
+    const route *found = find_route(str_of(http_path(exchange)));
+    http_record(exchange)->route = found ? found->path : NULL;
+    access_admit(&self->access, exchange, found ? found->access : ACCESS_USER);
 }
 
 void routes_handle(service *self, http_exchange *exchange) {
@@ -138,9 +162,11 @@ void routes_handle(service *self, http_exchange *exchange) {
         http_add_header(exchange, "Allow", allowed);
     } else if (!found->in_any_state && self->state != WORLD_READY) {
         refuse_unavailable(self, exchange);
+    } else if (found == &page_route) {
+        page_respond(page_find(path), exchange);
     } else if (found->post) {
         found->post(self, exchange);
     } else {
-        get(self, exchange, found->get);
+        get(self, exchange, found->get, found->content_type);
     }
 }

@@ -2,6 +2,7 @@
  * thread may read once it is set. */
 #pragma once
 
+#include "daemon/front/access/access.h"
 #include "daemon/front/completions.h"
 #include "daemon/front/intake.h"
 #include "daemon/front/world.h"
@@ -13,6 +14,9 @@ typedef struct {
     api_model model;   /* set when the state becomes ready */
     completions completions;
     intake intake;
+    tally totals;
+    const char *model_name; /* from the start */
+    access_rules access;
     registry adapters;
     loader *loader; /* while the state is ready */
     bool takes_adapter_orders;

@@ -250,9 +250,6 @@ static void on_closed(void *context) {
 /* From the front. */
 
 static void start(rank_process *self, const settings_message *settings) {
-    char source[32];
-    snprintf(source, sizeof source, "rank %d", settings->rank);
-    log_setup(source, (log_level)settings->log_level);
     self->is_leader = settings->rank == 0;
     self->gives_results = settings->rank == settings->world_size - settings->world_size / settings->stages;
     self->under_mps = settings->under_mps;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <string.h>
 #include <unistd.h>
+#include <uv.h>
 
 #include "lib/base/mem.h"
 
@@ -15,6 +16,7 @@ struct steps {
     pthread_mutex_t lock;
     pthread_cond_t can_submit, can_collect; /* the first also tells steps_await_collected of a collected step */
     uint64_t pushed, submitted, collected, taken;
+    uint64_t oldest_began_ns, taken_ns; /* the loop thread's */
     bool finishing;
     size_t capacity;
     step_plan *plans;         /* [capacity] */
@@ -125,6 +127,9 @@ status steps_push(steps *self, step_plan *plan) {
         return status_fail(STATUS_LIMIT, "the plan of step %llu came %s", (unsigned long long)plan->step,
                            self->finishing ? "after the order to stop" : "too far ahead of this rank");
     }
+    if (!steps_pending(self)) {
+        self->oldest_began_ns = uv_hrtime();
+    }
     step_plan *slot = &self->plans[self->pushed % self->capacity];
     step_plan old = *slot;
     *slot = *plan;
@@ -137,11 +142,21 @@ const plan_result_vec *steps_take(steps *self) {
     pthread_mutex_lock(&self->lock);
     bool ended = self->taken < self->collected;
     pthread_mutex_unlock(&self->lock);
-    return ended ? &self->results[self->taken++ % self->capacity] : NULL;
+    if (!ended) {
+        return NULL;
+    }
+    uint64_t now_ns = uv_hrtime();
+    self->taken_ns += now_ns - self->oldest_began_ns;
+    self->oldest_began_ns = now_ns;
+    return &self->results[self->taken++ % self->capacity];
 }
 
 uint64_t steps_taken(const steps *self) {
     return self->taken;
+}
+
+uint64_t steps_taken_ns(const steps *self) {
+    return self->taken_ns;
 }
 
 bool steps_pending(const steps *self) {

@@ -25,6 +25,8 @@ MUST_USE status steps_push(steps *self, step_plan *plan);
 /* The results of the oldest step not yet taken, valid until the next push; NULL if it has not ended. */
 const plan_result_vec *steps_take(steps *self);
 uint64_t steps_taken(const steps *self);
+/* What those took together, each from its push or, if that was later, from the end of the one before. */
+uint64_t steps_taken_ns(const steps *self);
 bool steps_pending(const steps *self);
 /* No more plans will come. */
 void steps_finish(steps *self);

@@ -316,5 +316,6 @@ heartbeat_message worker_heartbeat(worker *self) {
         .stage = str_of(stage),
         .placing_ticks = self->adapters.ticks,
         .placing = self->adapters.busy,
+        .step_ns = steps_taken_ns(self->queue),
     };
 }

@@ -125,6 +125,10 @@ bool api_reply_add(api_reply *self, size_t choice, const generation_event *event
     return target->finish != FINISH_NONE;
 }
 
+finish_reason api_reply_finish(const api_reply *self, size_t choice) {
+    return self->choices[choice].choice.finish;
+}
+
 bool api_reply_complete(const api_reply *self) {
     return self->unfinished == 0;
 }
@@ -275,19 +279,22 @@ static size_t least_cached(const choice_state *choices, size_t count) {
 }
 
 /* Each prompt counts once, however many choices it has. */
-static void write_total_usage(strbuf *out, const api_reply *self) {
-    size_t prompt_tokens = 0;
-    size_t cached_tokens = 0;
-    size_t completion_tokens = 0;
+api_usage api_reply_usage(const api_reply *self) {
+    api_usage usage = {0};
     size_t n = (size_t)self->request.options.n;
     for (size_t first = 0; first < self->choice_count; first += n) {
-        prompt_tokens += self->choices[first].choice.prompt->tokens.count;
-        cached_tokens += least_cached(&self->choices[first], n);
+        usage.prompt_tokens += self->choices[first].choice.prompt->tokens.count;
+        usage.cached_tokens += least_cached(&self->choices[first], n);
     }
     for (size_t i = 0; i < self->choice_count; i++) {
-        completion_tokens += api_choice_generated(&self->choices[i].choice);
+        usage.completion_tokens += api_choice_generated(&self->choices[i].choice);
     }
-    write_usage(out, prompt_tokens, cached_tokens, completion_tokens);
+    return usage;
+}
+
+static void write_total_usage(strbuf *out, const api_reply *self) {
+    api_usage usage = api_reply_usage(self);
+    write_usage(out, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
 }
 
 static void write_ending(strbuf *out, const api_reply *self) {

@@ -9,6 +9,10 @@
 
 typedef struct api_reply api_reply;
 
+typedef struct {
+    size_t prompt_tokens, cached_tokens, completion_tokens;
+} api_usage;
+
 /* Takes over `request`. Choices that ask nothing of the model are finished from the start. */
 api_reply *api_reply_new(api_request *request);
 /* Accepts NULL. */
@@ -21,6 +25,10 @@ size_t api_reply_bytes(const api_reply *self);
 /* Takes the next event of an unfinished choice, which is not FINISH_NOT_FINITE. True if the choice is now finished:
  * when the event does not say so itself, a stop string did, and the caller cancels the generation. */
 bool api_reply_add(api_reply *self, size_t choice, const generation_event *event);
+/* FINISH_NONE until the choice is finished. */
+finish_reason api_reply_finish(const api_reply *self, size_t choice);
+/* So far. */
+api_usage api_reply_usage(const api_reply *self);
 /* Every choice is finished. */
 bool api_reply_complete(const api_reply *self);
 /* Ends an incomplete stream: the chunks so far are followed by an error event instead of [DONE]. */

@@ -557,11 +557,11 @@ def test_a_bad_configured_adapter_stops_the_start_and_the_check(
     write(tmp_path)
     paths = {"adapter.good.path": outside / "one", "adapter.bad.path": tmp_path}
     daemon = Daemon(model, SMALL | paths | {"lora.memory_mb": 2, "lora.max_rank": 256})
-    last_words = daemon.refusal().splitlines()[-1]
-    assert last_words.startswith('lockstepd: adapter "bad": ') and cause in last_words
+    _, last_words = daemon.refusal().splitlines()[-1].split(" error front: ", 1)
+    assert last_words.startswith('adapter "bad": ') and cause in last_words
     assert "rendezvous" not in daemon.log(), "no rank was started"
     done = run_lockstepd("check", *daemon.command[1:])
-    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, last_words)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, f"lockstepd: {last_words}")
 
 
 def test_a_missing_directory_stops_the_start(model: Path, tmp_path: Path) -> None:

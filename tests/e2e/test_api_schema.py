@@ -45,7 +45,7 @@ def check(value: object, described: Json, media_type: str = "application/json") 
 def test_every_route_is_described_and_tried() -> None:
     table = (ROOT / "daemon/front/routes.c").read_text(encoding="utf-8")
     routes = {re.sub("/$", "/{model}", path) for path in re.findall(r'"(/[\w/]+)"', table)}
-    assert routes == set(SPEC["paths"]) == {*dict(EXCHANGES), *ORDERS}
+    assert routes == set(SPEC["paths"]) - {"/"} == {*dict(EXCHANGES), *ORDERS, "/metrics"}
     for schema in SCHEMAS.values():
         Draft202012Validator.check_schema(schema)
 

@@ -11,7 +11,11 @@ enum {
     SMALL_BODY_BYTES = 32 << 10,
     /* libmicrohttpd can refuse a body only before its start or after its end. This much is read to get there. */
     MAX_DISCARDED_BYTES = 1 << 30,
+    /* A client has the timeout for each so much of a body. */
+    PROGRESS_BYTES = 256 << 10,
 };
+
+static const char REQUEST_ID_HEADER[] = "X-Request-Id";
 
 typedef enum { BODY_ACCEPTED, BODY_TOO_LARGE, BODY_NO_ROOM } body_verdict;
 
@@ -20,18 +24,18 @@ struct http_exchange {
     struct MHD_Connection *connection;
     const char *method, *path;
     int socket;
+    request_record record;
     uv_poll_t hang_up; /* libmicrohttpd does not look at a suspended connection */
     bool watching_socket, suspended, handed_over, abandoned, body_unread;
 
     strbuf body;
-    size_t charged_bytes, discarded_bytes;
+    size_t charged_bytes, discarded_bytes, untimed_bytes;
     body_verdict verdict;
 
     void (*ended)(void *context);
     void *ended_context;
 
     struct MHD_Response *response;
-    int http_status;
     http_writer *write; /* NULL once it has written all */
     void *write_context;
     strbuf piece;
@@ -44,6 +48,23 @@ const char *http_method(const http_exchange *self) {
 
 const char *http_path(const http_exchange *self) {
     return self->path;
+}
+
+const char *http_header(const http_exchange *self, const char *name) {
+    return MHD_lookup_connection_value(self->connection, MHD_HEADER_KIND, name);
+}
+
+static size_t announced_bytes(const http_exchange *self) {
+    const char *length = http_header(self, MHD_HTTP_HEADER_CONTENT_LENGTH);
+    return length ? strtoull(length, NULL, 10) : 0;
+}
+
+bool http_has_body(const http_exchange *self) {
+    return announced_bytes(self) > 0 || http_header(self, MHD_HTTP_HEADER_TRANSFER_ENCODING);
+}
+
+request_record *http_record(http_exchange *self) {
+    return &self->record;
 }
 
 strbuf http_take_body(http_exchange *self) {
@@ -118,11 +139,12 @@ void http_add_header(http_exchange *self, const char *name, const char *value) {
 
 static void set_response(http_exchange *self, int http_status, const char *type, struct MHD_Response *response) {
     release_body(self);
-    self->http_status = http_status;
+    self->record.http_status = http_status;
     self->response = response;
     self->abandoned |= !response;
     if (response) {
         http_add_header(self, MHD_HTTP_HEADER_CONTENT_TYPE, type);
+        http_add_header(self, REQUEST_ID_HEADER, self->record.id);
     }
     http_wake(self);
 }
@@ -140,14 +162,24 @@ void http_respond(http_exchange *self, int http_status, strbuf *body) {
     respond_whole(self, http_status, "application/json", body);
 }
 
+void http_respond_as(http_exchange *self, const char *content_type, strbuf *body) {
+    respond_whole(self, MHD_HTTP_OK, content_type, body);
+}
+
 void http_respond_text(http_exchange *self, strbuf *body) {
     respond_whole(self, MHD_HTTP_OK, "text/plain; charset=utf-8", body);
     /* It may quote a user, and no browser is to take that for a page. */
     http_add_header(self, "X-Content-Type-Options", "nosniff");
 }
 
+void http_respond_static(http_exchange *self, const char *content_type, str body) {
+    set_response(self, MHD_HTTP_OK, content_type,
+                 MHD_create_response_from_buffer(body.len, (void *)body.ptr, MHD_RESPMEM_PERSISTENT));
+}
+
 void http_respond_error(http_exchange *self, api_fault fault, status error) {
     strbuf body = {0};
+    self->record.fault = fault;
     api_error_write(&body, fault, error->message);
     status_free(error);
     http_respond(self, fault.http_status, &body);
@@ -211,6 +243,11 @@ static void refuse_body(http_exchange *self) {
 }
 
 static enum MHD_Result take_data(http_exchange *self, str data) {
+    self->untimed_bytes += data.len;
+    if (self->untimed_bytes >= PROGRESS_BYTES) {
+        self->untimed_bytes = 0;
+        clients_restart_clock(self->connection);
+    }
     if (self->verdict == BODY_ACCEPTED) {
         self->verdict = judge_body(self, data.len);
     }
@@ -226,16 +263,19 @@ static enum MHD_Result take_data(http_exchange *self, str data) {
 }
 
 static enum MHD_Result send_response(http_exchange *self) {
-    return self->abandoned ? MHD_NO : MHD_queue_response(self->connection, (unsigned)self->http_status, self->response);
+    return self->abandoned ? MHD_NO : MHD_queue_response(self->connection, (unsigned)self->record.http_status, self->response);
 }
 
 /* Before libmicrohttpd answers an Expect header, so a client that asks first sends nothing in vain. */
 static enum MHD_Result take_headers(http_exchange *self) {
-    const char *length = MHD_lookup_connection_value(self->connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_CONTENT_LENGTH);
-    self->verdict = judge_body(self, length ? strtoull(length, NULL, 10) : 0);
-    if (self->verdict != BODY_ACCEPTED) {
-        self->body_unread = true;
+    clients_restart_clock(self->connection);
+    self->server->options.admit(self->server->options.context, self);
+    self->verdict = judge_body(self, announced_bytes(self));
+    if (!self->response && self->verdict != BODY_ACCEPTED) {
         refuse_body(self);
+    }
+    if (self->response || self->abandoned) {
+        self->body_unread = http_has_body(self);
         return send_response(self);
     }
     return strcmp(self->method, MHD_HTTP_METHOD_GET) == 0 || watch_socket(self) ? MHD_YES : MHD_NO;
@@ -245,6 +285,7 @@ static enum MHD_Result take_headers(http_exchange *self) {
 static enum MHD_Result await_response(http_exchange *self) {
     if (!self->handed_over) {
         self->handed_over = true;
+        clients_stop_clock(self->connection);
         if (self->verdict == BODY_ACCEPTED) {
             self->server->options.handle(self->server->options.context, self);
         } else {
@@ -270,6 +311,7 @@ enum MHD_Result http_exchange_advance(void *server, struct MHD_Connection *conne
         *exchange = self = mem_alloc(1, sizeof *self);
         *self = (http_exchange){.server = server, .connection = connection, .method = method, .path = path};
         self->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+        record_begin(&self->record, http_header(self, REQUEST_ID_HEADER), strcmp(method, MHD_HTTP_METHOD_POST) == 0);
         map_put(&self->server->exchanges, MAP_KEY(self), self);
         return take_headers(self);
     }
@@ -284,7 +326,7 @@ enum MHD_Result http_exchange_advance(void *server, struct MHD_Connection *conne
 /* The socket is still open here, and libuv must let go of it before it is closed. */
 void http_exchange_complete(void *server, struct MHD_Connection *connection, void **exchange,
                             enum MHD_RequestTerminationCode code) {
-    (void)connection;
+    clients_restart_clock(connection);
     http_server *owner = server;
     http_exchange *self = *exchange;
     if (!self) {
@@ -292,6 +334,9 @@ void http_exchange_complete(void *server, struct MHD_Connection *connection, voi
     }
     *exchange = NULL;
     tell_watcher(self);
+    /* Not by `code`, since a client may hang up on a stream's last event, before the end of the body. */
+    record_log(&self->record, self->response && !self->write && !self->abandoned);
+    owner->options.finished(owner->options.context, &self->record);
     map_remove(&owner->exchanges, MAP_KEY(self));
     if (self->body_unread && code == MHD_REQUEST_TERMINATED_COMPLETED_OK) {
         linger_on(&owner->lingering, owner->loop, self->socket);

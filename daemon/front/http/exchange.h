@@ -3,6 +3,7 @@
  * within a call to this module. */
 #pragma once
 
+#include "daemon/front/http/record.h"
 #include "lib/api/error.h"
 
 typedef struct http_exchange http_exchange;
@@ -10,6 +11,12 @@ typedef struct http_exchange http_exchange;
 const char *http_method(const http_exchange *self);
 /* Decoded, and without the query. */
 const char *http_path(const http_exchange *self);
+/* Of the request, or NULL. */
+const char *http_header(const http_exchange *self, const char *name);
+/* Whether its headers announce one. */
+bool http_has_body(const http_exchange *self);
+/* What will be logged of it, for others to add to. */
+request_record *http_record(http_exchange *self);
 /* The caller frees it. It counts against the server's room for bodies until the response begins. */
 strbuf http_take_body(http_exchange *self);
 
@@ -19,8 +26,12 @@ void http_watch(http_exchange *self, void (*ended)(void *context), void *context
 
 /* An exchange gets one response. This one takes over the JSON in `body`. */
 void http_respond(http_exchange *self, int http_status, strbuf *body);
+/* A 200 that takes over `body`. */
+void http_respond_as(http_exchange *self, const char *content_type, strbuf *body);
 /* A 200 that takes over the plain text in `body`. */
 void http_respond_text(http_exchange *self, strbuf *body);
+/* A 200 with bytes that last as long as the process. */
+void http_respond_static(http_exchange *self, const char *content_type, str body);
 /* Consumes `error`. A 429 or a 503 carries Retry-After. */
 void http_respond_error(http_exchange *self, api_fault fault, status error);
 

@@ -4,6 +4,7 @@
 #include <uv.h>
 
 #include "daemon/front/http/exchange.h"
+#include "daemon/front/http/tls.h"
 
 typedef struct http_server http_server;
 
@@ -11,9 +12,16 @@ typedef struct {
     int listener; /* taken over, also on failure */
     size_t max_connections;
     size_t max_body_bytes;
+    unsigned timeout_seconds;
+    /* Where each new connection finds its certificate. That is NULL for plain HTTP, from the start and for good. */
+    tls_identity *const *identity;
     void *context;
+    /* A request's headers have arrived. If the callee responds, which it must do at once, no body is read. */
+    void (*admit)(void *context, http_exchange *exchange);
     /* A whole request has arrived. The callee responds, now or later. */
     void (*handle)(void *context, http_exchange *exchange);
+    /* An exchange has ended, in whatever way, and has been logged. */
+    void (*finished)(void *context, const request_record *record);
 } http_options;
 
 /* Raises the process's limit on descriptors as far as it may. The caller ignores SIGPIPE. */

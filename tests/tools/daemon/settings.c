@@ -90,6 +90,11 @@ static void print_settings(const config *settings) {
     add_number(&out, "model.kv_dtype", settings->model.kv_dtype == CONFIG_PRECISION_FP8);
     add_address(&out, "server.listen", settings->server.listen);
     add_number(&out, "server.allow_anonymous", settings->server.allow_anonymous);
+    add_text(&out, "server.api_key_file", settings->server.api_key_file);
+    add_text(&out, "server.admin_key_file", settings->server.admin_key_file);
+    add_text(&out, "server.tls_cert", settings->server.tls_cert);
+    add_text(&out, "server.tls_key", settings->server.tls_key);
+    add_number(&out, "server.client_timeout_seconds", settings->server.client_timeout_seconds);
     add_number(&out, "server.max_body_mb", settings->server.max_body_mb);
     add_number(&out, "server.max_queue", settings->server.max_queue);
     add_world(&out, settings);
@@ -100,6 +105,9 @@ static void print_settings(const config *settings) {
     add_text(&out, "scheduler.speculation",
              settings->scheduler.speculation == CONFIG_SPECULATION_NGRAM ? "ngram" : "off");
     add_adapters(&out, settings);
+    add_text(&out, "log.file_level", levels[settings->log.file_level]);
+    add_text(&out, "log.directory", settings->log.directory);
+    add_text(&out, "log.format", settings->log.format == LOG_FORMAT_JSON ? "json" : "text");
     printf("{\n%s\"log.level\": \"%s\"\n}\n", out.ptr, levels[settings->log.level]);
     strbuf_free(&out);
 }
@@ -110,7 +118,7 @@ int main(int argc, char **argv) {
         return 2;
     }
     config_sources sources = {*argv[1] ? argv[1] : NULL, *argv[2] ? argv[2] : NULL, (const char *const *)argv + 3,
-                              (size_t)argc - 3};
+                              (size_t)argc - 3, false};
     config settings;
     status error = config_load(&settings, &sources);
     if (error) {

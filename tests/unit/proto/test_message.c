@@ -36,8 +36,8 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                             VEC_OF(histories), VEC_OF(stop_tokens), VEC_OF(biases)}},
     {MESSAGE_RESULTS, .results = VEC_OF(results)},
     {.type = MESSAGE_STOP},
-    {MESSAGE_SETTINGS, .settings = {1,  2,  3,         4,         5,          true, true,        7,    8,  9,
-                                    10, 11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12,   {[31] = 13}, true, true, 14, 15}},
+    {MESSAGE_SETTINGS, .settings = {1,  2,         3,         4,          5,  true,        true, 7,    8,  9, 10,
+                                    11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12, {[31] = 13}, true, true, 14, 15}},
     {MESSAGE_SUBMIT, .request = {1ull << 50,
                                  VEC_OF(tokens),
                                  2,
@@ -99,7 +99,8 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
 
 /* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */
 static void expect_same_parts(message *got, const message *sent) {
-    if (sent->type == MESSAGE_REFUSAL || sent->type == MESSAGE_FAREWELL || sent->type == MESSAGE_GATHER || sent->type == MESSAGE_FINDING) {
+    if (sent->type == MESSAGE_REFUSAL || sent->type == MESSAGE_FAREWELL || sent->type == MESSAGE_GATHER ||
+        sent->type == MESSAGE_FINDING) {
         expect_same_text(&got->text, sent->text);
     } else if (sent->type == MESSAGE_HELLO) {
         expect_same_text(&got->hello.terms, sent->hello.terms);

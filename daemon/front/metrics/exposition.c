@@ -1,0 +1,204 @@
+#include "daemon/front/metrics/exposition.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/base/log.h"
+
+/* All that one scrape reads. */
+typedef struct {
+    strbuf *out;
+    strbuf labels; /* that every sample has */
+    const tally *totals;
+    world_status world;
+    uint64_t running, waiting, healthy, recoveries, adapters, resident_bytes, lost_log_lines;
+    uint64_t prompt_tokens, generation_tokens;
+} scrape;
+
+typedef struct metric metric;
+typedef void sample_writer(scrape *self, const metric *row);
+
+struct metric {
+    const char *name, *type;
+    sample_writer *write;
+    size_t which; /* a histogram, or the offset of a uint64_t in what the writer reads */
+    const char *help;
+};
+
+static void add_label(strbuf *out, const char *name, const char *value) {
+    strbuf_printf(out, ",%s=\"", name);
+    for (const char *byte = value; *byte; byte++) {
+        if (strchr("\\\"\n", *byte)) {
+            strbuf_add_char(out, '\\');
+        }
+        strbuf_add(out, *byte == '\n' ? STR("n") : (str){byte, 1});
+    }
+    strbuf_add_char(out, '"');
+}
+
+/* `label` may be NULL. */
+static void add_sample(scrape *self, const metric *row, const char *suffix, const char *label, const char *label_value,
+                       double value) {
+    strbuf_printf(self->out, "lockstep:%s%s{%s", row->name, suffix, self->labels.ptr);
+    if (label) {
+        add_label(self->out, label, label_value);
+    }
+    strbuf_printf(self->out, "} %.16g\n", value);
+}
+
+static void add_numbered_sample(scrape *self, const metric *row, const char *label, int number, double value) {
+    char text[16];
+    snprintf(text, sizeof text, "%d", number);
+    add_sample(self, row, "", label, text, value);
+}
+
+static double field_of(const void *owner, const metric *row) {
+    uint64_t value;
+    memcpy(&value, (const char *)owner + row->which, sizeof value);
+    return (double)value;
+}
+
+static void write_field(scrape *self, const metric *row) {
+    add_sample(self, row, "", NULL, NULL, field_of(self, row));
+}
+
+static void write_kv_use(scrape *self, const metric *row) {
+    add_sample(self, row, "", NULL, NULL, (double)self->world.kv_pages_used / MAX_OF(self->world.kv_pages_total, 1));
+}
+
+static void write_endings(scrape *self, const metric *row) {
+    static const char *const reasons[TALLY_ENDINGS] = {
+        [TALLY_STOP] = "stop", [TALLY_LENGTH] = "length", [TALLY_ABORT] = "abort", [TALLY_ERROR] = "error"};
+    for (size_t ending = 0; ending < TALLY_ENDINGS; ending++) {
+        add_sample(self, row, "", "finished_reason", reasons[ending], (double)self->totals->endings[ending]);
+    }
+}
+
+/* Those to alert on are there from the start, since a rate needs a sample from before the first. */
+static void write_responses(scrape *self, const metric *row) {
+    for (int code = 0; code < TALLY_HTTP_STATUSES; code++) {
+        if (self->totals->responses[code] > 0 || code == 200 || code == 429 || code == 500 || code == 503) {
+            add_numbered_sample(self, row, "status", code, (double)self->totals->responses[code]);
+        }
+    }
+}
+
+static void write_histogram(scrape *self, const metric *row) {
+    const histogram *counted = &self->totals->histograms[row->which];
+    const double *bounds = tally_bounds((tally_histogram)row->which);
+    double count = (double)counted->counts[0];
+    for (size_t bucket = 0; isfinite(bounds[bucket]); count += (double)counted->counts[++bucket]) {
+        /* vLLM writes 1 as "1.0", and Prometheus 2 matches the label as text. */
+        char bound[32];
+        snprintf(bound, sizeof bound, bounds[bucket] == floor(bounds[bucket]) ? "%.1f" : "%g", bounds[bucket]);
+        add_sample(self, row, "_bucket", "le", bound, count);
+    }
+    add_sample(self, row, "_bucket", "le", "+Inf", count);
+    add_sample(self, row, "_sum", NULL, NULL, counted->sum);
+    add_sample(self, row, "_count", NULL, NULL, count);
+}
+
+static void write_ranks(scrape *self, const metric *row) {
+    for (int32_t rank = 0; rank < self->world.rank_count; rank++) {
+        add_numbered_sample(self, row, "rank", rank, field_of(&self->world.ranks[rank], row));
+    }
+}
+
+static void write_rank_seconds(scrape *self, const metric *row) {
+    for (int32_t rank = 0; rank < self->world.rank_count; rank++) {
+        add_numbered_sample(self, row, "rank", rank, field_of(&self->world.ranks[rank], row) / 1e9);
+    }
+}
+
+static void write_adapters(scrape *self, const metric *row) {
+    const adapter_use *use;
+    for (size_t cursor = 0; (use = map_next(&self->totals->adapters, &cursor));) {
+        add_sample(self, row, "", "adapter", use->name, field_of(use, row));
+    }
+    if (self->totals->other_adapters.requests > 0) {
+        add_sample(self, row, "", "adapter", "", field_of(&self->totals->other_adapters, row));
+    }
+}
+
+#define GAUGE(member) "gauge", write_field, offsetof(scrape, member)
+#define COUNTER(member) "counter", write_field, offsetof(scrape, member)
+#define HISTOGRAM(which) "histogram", write_histogram, which
+#define OF_RANKS(type, member) type, write_ranks, offsetof(world_rank_status, member)
+#define OF_ADAPTERS(member) "counter", write_adapters, offsetof(adapter_use, member)
+
+static const metric metrics[] = {
+    /* Under vLLM's names. */
+    {"num_requests_running", GAUGE(running), "Requests that are being computed."},
+    {"num_requests_waiting", GAUGE(waiting), "Requests that wait for room, an adapter or the ranks."},
+    {"kv_cache_usage_perc", "gauge", write_kv_use, 0, "The share of the KV cache that requests hold, from 0 to 1."},
+    {"prompt_tokens_total", COUNTER(prompt_tokens), "Tokens of the prompts that were read, cached ones included."},
+    {"generation_tokens_total", COUNTER(generation_tokens), "Tokens generated."},
+    {"prefix_cache_queries_total", COUNTER(world.prompt_tokens), "Tokens looked up in the prefix cache."},
+    {"prefix_cache_hits_total", COUNTER(world.cached_tokens), "Tokens found in the prefix cache."},
+    {"num_preemptions_total", COUNTER(world.preemptions), "Times that a request had to give up its KV pages."},
+    {"spec_decode_num_draft_tokens_total", COUNTER(world.drafted_tokens), "Tokens drafted by speculation."},
+    {"spec_decode_num_accepted_tokens_total", COUNTER(world.accepted_tokens), "Drafted tokens that were accepted."},
+    {"request_success_total", "counter", write_endings, 0, "Requests that have ended, by the reason."},
+    {"time_to_first_token_seconds", HISTOGRAM(TALLY_FIRST_TOKEN), "From a request's arrival to its first token."},
+    {"inter_token_latency_seconds", HISTOGRAM(TALLY_BETWEEN_TOKENS), "From one token of a request to its next."},
+    {"e2e_request_latency_seconds", HISTOGRAM(TALLY_WHOLE_REQUEST), "From a request's arrival to its last token."},
+    {"request_prompt_tokens", HISTOGRAM(TALLY_PROMPT_LENGTH), "Prompt tokens of each finished request."},
+    {"request_generation_tokens", HISTOGRAM(TALLY_GENERATION_LENGTH), "Generated tokens of each finished request."},
+
+    {"healthy", GAUGE(healthy), "1 while the ranks are ready and making progress, else 0."},
+    {"recoveries_total", COUNTER(recoveries), "Times that the ranks were started again."},
+    {"http_requests_total", "counter", write_responses, 0, "HTTP requests that have ended, by status."},
+    {"log_lines_lost_total", COUNTER(lost_log_lines), "Lines that the console or a log file did not take."},
+    {"front_resident_bytes", GAUGE(resident_bytes), "Host memory of the front."},
+
+    {"rank_steps_total", OF_RANKS("counter", steps), "Steps that the rank has finished."},
+    {"rank_step_seconds_total", "counter", write_rank_seconds, offsetof(world_rank_status, step_ns),
+     "Time that those steps took."},
+    {"rank_resident_bytes", OF_RANKS("gauge", resident_bytes), "Host memory of the rank."},
+    {"rank_weight_bytes", OF_RANKS("gauge", weight_bytes), "Device memory for the rank's weights."},
+    {"rank_kv_cache_bytes", OF_RANKS("gauge", kv_bytes), "Device memory for the rank's KV cache."},
+    {"rank_buffer_bytes", OF_RANKS("gauge", buffer_bytes), "Device memory for the rank's working buffers."},
+    {"rank_adapter_pool_bytes", OF_RANKS("gauge", adapter_bytes), "Device memory for the rank's pool of adapters."},
+
+    {"adapters_loaded", GAUGE(adapters), "Adapters that are listed by name."},
+    {"adapter_placements_total", COUNTER(world.placements), "Times that an adapter was put in the ranks' pools."},
+    {"adapter_requests_total", OF_ADAPTERS(requests), "Requests for the adapter."},
+    {"adapter_prompt_tokens_total", OF_ADAPTERS(prompt_tokens), "Prompt tokens read with the adapter."},
+    {"adapter_generation_tokens_total", OF_ADAPTERS(generation_tokens), "Tokens generated with the adapter."},
+};
+
+static scrape take_readings(const service *source) {
+    scrape self = {.totals = &source->totals};
+    if (source->world) {
+        self.world = *world_get_status(source->world);
+        self.healthy = source->state == WORLD_READY && world_healthy(source->world);
+        self.recoveries = self.world.generation - 1;
+    }
+    /* The leader does not know of those that wait for an adapter to be read, or for the ranks to come back. */
+    self.running = MIN_OF((uint64_t)self.world.running, self.totals->open_choices);
+    self.waiting = self.totals->open_choices - self.running;
+    self.prompt_tokens = self.totals->prompt_tokens;
+    self.generation_tokens = self.totals->generation_tokens;
+    self.adapters = source->adapters.listed.count;
+    self.lost_log_lines = log_lost_lines();
+    size_t resident_bytes = 0;
+    uv_resident_set_memory(&resident_bytes);
+    self.resident_bytes = resident_bytes;
+    return self;
+}
+
+void exposition_write(strbuf *out, service *source) {
+    scrape self = take_readings(source);
+    self.out = out;
+    /* vLLM numbers the replicas behind one front, and here there is one. */
+    strbuf_add(&self.labels, STR("engine=\"0\""));
+    add_label(&self.labels, "model_name", source->model_name);
+    for (const metric *row = metrics; row != metrics + COUNT_OF(metrics); row++) {
+        strbuf_printf(out, "# HELP lockstep:%s %s\n# TYPE lockstep:%s %s\n", row->name, row->help, row->name,
+                      row->type);
+        row->write(&self, row);
+    }
+    strbuf_free(&self.labels);
+    tally_forget_adapters(&source->totals, &source->adapters);
+}

@@ -1,0 +1,113 @@
+#include "daemon/front/metrics/meter.h"
+
+typedef struct metered_choice {
+    uint64_t last_token_ns;
+    uint32_t generated;
+    bool prompt_counted; /* in the first choice of each prompt */
+} metered_choice;
+
+static double seconds_between(uint64_t begin_ns, uint64_t end_ns) {
+    return (double)(end_ns - begin_ns) / 1e9;
+}
+
+void meter_begin(meter *self, tally *totals, request_record *record, const api_reply *reply) {
+    size_t choices = api_request_choices(api_reply_request(reply));
+    *self = (meter){.totals = totals, .record = record, .reply = reply, .open_choices = choices};
+    self->choices = mem_alloc(choices, sizeof *self->choices);
+    totals->open_choices += choices;
+    record->generates = true;
+}
+
+static void close_choices(meter *self, size_t count, tally_ending ending) {
+    self->open_choices -= count;
+    self->totals->open_choices -= count;
+    self->totals->endings[ending] += count;
+}
+
+static size_t prompt_length(const meter *self, size_t choice) {
+    return api_request_prompt(api_reply_request(self->reply), choice)->tokens.count;
+}
+
+static void count_prompt(meter *self, size_t choice) {
+    metered_choice *first = &self->choices[choice - choice % (size_t)api_reply_request(self->reply)->options.n];
+    size_t tokens = first->prompt_counted ? 0 : prompt_length(self, choice);
+    first->prompt_counted = true;
+    self->totals->prompt_tokens += tokens;
+    if (self->adapter) {
+        self->adapter->prompt_tokens += tokens;
+    }
+}
+
+static void count_token(meter *self, size_t choice) {
+    metered_choice *own = &self->choices[choice];
+    request_record *record = self->record;
+    uint64_t now_ns = uv_hrtime();
+    if (own->generated++ > 0) {
+        tally_observe(self->totals, TALLY_BETWEEN_TOKENS, seconds_between(own->last_token_ns, now_ns));
+    } else {
+        tally_observe(self->totals, TALLY_FIRST_TOKEN, seconds_between(record->arrived_ns, now_ns));
+        record->first_token_ns = record->first_token_ns ? record->first_token_ns : now_ns;
+        count_prompt(self, choice);
+    }
+    own->last_token_ns = now_ns;
+    self->totals->generation_tokens++;
+    if (self->adapter) {
+        self->adapter->generation_tokens++;
+    }
+}
+
+static void count_if_finished(meter *self, size_t choice) {
+    finish_reason finish = api_reply_finish(self->reply, choice);
+    if (!finish) {
+        return;
+    }
+    count_prompt(self, choice);
+    tally_observe(self->totals, TALLY_WHOLE_REQUEST, seconds_between(self->record->arrived_ns, uv_hrtime()));
+    tally_observe(self->totals, TALLY_PROMPT_LENGTH, (double)prompt_length(self, choice));
+    tally_observe(self->totals, TALLY_GENERATION_LENGTH, self->choices[choice].generated);
+    close_choices(self, 1, finish == FINISH_STOP ? TALLY_STOP : TALLY_LENGTH);
+    self->hit_length |= finish == FINISH_LENGTH;
+    if (self->open_choices == 0) {
+        self->record->finish = self->hit_length ? FINISH_LENGTH : FINISH_STOP;
+    }
+}
+
+void meter_start(meter *self) {
+    const api_request *request = api_reply_request(self->reply);
+    if (*request->options.adapter.text) {
+        self->record->adapter = request->options.adapter;
+        self->adapter = tally_adapter(self->totals, request->options.adapter.text);
+        self->adapter->open_requests++;
+        self->adapter->requests += self->open_choices;
+    }
+    /* Some ask nothing of the model. */
+    for (size_t choice = 0; choice < api_request_choices(request); choice++) {
+        count_if_finished(self, choice);
+    }
+}
+
+void meter_event(meter *self, size_t choice, const generation_event *event) {
+    if (event->kind == EVENT_TOKEN) {
+        count_token(self, choice);
+    }
+    count_if_finished(self, choice);
+}
+
+void meter_fail(meter *self, api_fault fault) {
+    self->record->fault = fault;
+    /* An adapter that does not exist is the client's mistake, like any other refusal. */
+    if (fault.http_status < 500) {
+        self->totals->open_choices -= self->open_choices;
+        self->open_choices = 0;
+    }
+    close_choices(self, self->open_choices, TALLY_ERROR);
+}
+
+void meter_end(meter *self) {
+    close_choices(self, self->open_choices, TALLY_ABORT);
+    self->record->usage = api_reply_usage(self->reply);
+    if (self->adapter) {
+        self->adapter->open_requests--;
+    }
+    free(self->choices);
+}

@@ -1,0 +1,68 @@
+#include "daemon/front/metrics/tally.h"
+
+#include <math.h>
+
+/* The times have all of vLLM's bounds, so that rules written for those hold, and finer ones where this is faster. */
+static const double bounds[TALLY_HISTOGRAMS][TALLY_MAX_BOUNDS] = {
+    [TALLY_FIRST_TOKEN] = {0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5,  0.75,    1,
+                           2.5,   5,     7.5,  10,   20,   40,   80,   160, 640,  2560, INFINITY},
+    [TALLY_BETWEEN_TOKENS] = {0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2,     0.3,
+                              0.4,   0.5,    0.75,  1,      2.5,  5,     7.5,   10,   20,    40,  80,   INFINITY},
+    [TALLY_WHOLE_REQUEST] = {0.025, 0.1, 0.3, 0.5, 0.8, 1,   1.5, 2,   2.5, 5,    10,   15,
+                             20,    30,  40,  50,  60,  120, 240, 480, 960, 1920, 7680, INFINITY},
+    [TALLY_PROMPT_LENGTH] = {1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, INFINITY},
+    [TALLY_GENERATION_LENGTH] = {1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, INFINITY},
+};
+
+static void free_use(adapter_use *use) {
+    free(use->name);
+    free(use);
+}
+
+void tally_free(tally *self) {
+    adapter_use *use;
+    for (size_t cursor = 0; (use = map_next(&self->adapters, &cursor));) {
+        free_use(use);
+    }
+    map_free(&self->adapters);
+}
+
+const double *tally_bounds(tally_histogram which) {
+    return bounds[which];
+}
+
+void tally_observe(tally *self, tally_histogram which, double value) {
+    size_t bucket = 0;
+    while (value > bounds[which][bucket]) {
+        bucket++;
+    }
+    self->histograms[which].counts[bucket]++;
+    self->histograms[which].sum += value;
+}
+
+adapter_use *tally_adapter(tally *self, const char *name) {
+    adapter_use *use = map_get(&self->adapters, str_of(name));
+    if (!use && self->adapters.count < TALLY_MAX_ADAPTERS) {
+        use = mem_alloc(1, sizeof *use);
+        use->name = str_copy(str_of(name));
+        map_put(&self->adapters, str_of(name), use);
+    }
+    return use ? use : &self->other_adapters;
+}
+
+void tally_forget_adapters(tally *self, const registry *listed) {
+    if (self->adapters.count < TALLY_MAX_ADAPTERS) {
+        return;
+    }
+    map kept = {0};
+    adapter_use *use;
+    for (size_t cursor = 0; (use = map_next(&self->adapters, &cursor));) {
+        if (use->open_requests > 0 || registry_find(listed, str_of(use->name))) {
+            map_put(&kept, str_of(use->name), use);
+        } else {
+            free_use(use);
+        }
+    }
+    map_free(&self->adapters);
+    self->adapters = kept;
+}

@@ -1,0 +1,32 @@
+"""Reads /metrics with Prometheus's own parser."""
+
+from __future__ import annotations
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.daemon import Daemon
+
+PREFIX = "lockstep:"
+
+
+class Scrape:
+    def __init__(self, daemon: Daemon) -> None:
+        self.reply = daemon.get("/metrics")
+        assert self.reply.status == 200, self.reply.body
+        self.text = self.reply.body.decode()
+        self.families = list(text_string_to_metric_families(self.text))
+        self.samples = [sample for family in self.families for sample in family.samples]
+
+    def __call__(self, name: str, **labels: str) -> float:
+        """The value of the one sample that has these labels."""
+        (value,) = (s.value for s in self.samples if s.name == PREFIX + name and labels.items() <= s.labels.items())
+        return value
+
+    def by(self, label: str, name: str) -> dict[str, float]:
+        return {sample.labels[label]: sample.value for sample in self.samples if sample.name == PREFIX + name}
+
+    def went_back_since(self, earlier: Scrape) -> list[str]:
+        """The counters and histograms that are lower now."""
+        counted = [sample for family in earlier.families if family.type != "gauge" for sample in family.samples]
+        now = {(sample.name, *sample.labels.items()): sample.value for sample in self.samples}
+        return [sample.name for sample in counted if now[sample.name, *sample.labels.items()] < sample.value]
