@@ -13,7 +13,7 @@
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 3,             /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 4,             /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -65,6 +65,12 @@ typedef struct {
     uint64_t peer_access;  /* only from `list_devices`: a bit for each other device whose memory it can reach */
 } backend_device;
 
+/* As the libraries number them; 0 for one that is absent. */
+typedef struct {
+    int32_t driver; /* the newest CUDA that it supports */
+    int32_t runtime, collectives;
+} backend_versions;
+
 typedef struct {
     int32_t max_sequences, max_rows, max_outputs;
     int32_t max_pages; /* in one batch's `pages` */
@@ -90,6 +96,8 @@ typedef struct {
     backend_kind kind;
     /* The collective library's version, on which ranks must agree; 0 if there is none. */
     int32_t (*collectives_version)(void);
+    /* Only of the CUDA backend. It needs no GPU. */
+    backend_versions (*versions)(void);
     /* Lists up to BACKEND_MAX_DEVICES. Finding none is an error that says why. */
     status (*list_devices)(backend_device *devices, int32_t *count);
 

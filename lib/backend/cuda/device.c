@@ -17,6 +17,12 @@ static status describe_current(backend_device *out, int32_t device, const struct
                           "%s", out->name);
 }
 
+static backend_versions versions(void) {
+    backend_versions found = {.runtime = CUDART_VERSION, .collectives = collectives_version()};
+    cudaDriverGetVersion(&found.driver);
+    return found;
+}
+
 static status count_devices(int *count) {
     int driver = 0;
     if (cudaDriverGetVersion(&driver) || !driver) {
@@ -114,6 +120,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .abi = BACKEND_ABI,
     .kind = BACKEND_CUDA,
     .collectives_version = collectives_version,
+    .versions = versions,
     .list_devices = list_devices,
     .open = open_backend,
     .close = close_backend,
