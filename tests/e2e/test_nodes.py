@@ -20,7 +20,7 @@ from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import MARGIN, load_adapter, times_the_tolerance
 from tests.support.daemon import LONG, Daemon, Settings, is_running, wait_until
 from tests.support.network import ADDRESSES, CABLE, Network, Resident, two_machines, with_shared_memory
-from tests.support.oracle import Oracle, ask_at_once, random_prompts
+from tests.support.oracle import Comparison, Oracle, ask_at_once, random_prompts
 from tests.support.rendezvous import PROTOCOL_VERSION, Caller, hello
 from tests.support.stand_in import StandIn, install
 
@@ -117,10 +117,9 @@ def stop_both(front: Daemon, other: Daemon) -> None:
 
 
 def check_answers(front: Daemon, oracle: Oracle, adapter: Path, name: str) -> None:
-    prompts = random_prompts([20, 3], make_config()["vocab_size"])
-    base, *tuned = ask_at_once(front, [(prompts[0], 4), *((prompt, 4, True, name) for prompt in prompts)])
-    oracle.compare([base]).check(front.backend)
-    oracle.compare(tuned, adapter).check(front.backend)
+    prompts = random_prompts([40, 9], make_config()["vocab_size"])
+    base, *tuned = ask_at_once(front, [(prompts[0], 24), *((prompt, 24, True, name) for prompt in prompts)])
+    Comparison.joined([oracle.compare([base]), oracle.compare(tuned, adapter)]).check(front.backend)
     assert times_the_tolerance(oracle.compare(tuned)) > MARGIN, "the adapter changes too little to be missed"
 
 
