@@ -37,6 +37,7 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "server.client_timeout_seconds": (75, "6", 6),
     "server.max_body_mb": (32, "5", 5),
     "server.max_queue": (4096, "0", 0),
+    "server.drain_seconds": (30, "0", 0),
     "world.backend": ("auto", "cuda", "cuda"),
     "world.tensor_parallel": (0, "3", 3),
     "world.devices": ([], "2,0,2", [2, 0, 2]),
@@ -58,17 +59,12 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "lora.memory_mb": (0, "12", 12),
     "lora.host_memory_mb": (0, "13", 13),
     "log.level": ("info", "warning", "warning"),
-    "log.file_level": ("info", "debug", "debug"),
     "log.directory": (None, "/logs", "/logs"),
+    "log.file_level": ("info", "debug", "debug"),
     "log.format": ("text", "json", "json"),
 }
 DEFAULTS = {key: default for key, (default, _, _) in KEYS.items()}
 CHANGED = {key: read for key, (_, _, read) in KEYS.items()}
-
-# Each key of a feature that this version lacks: a value that asks for the feature, and one that does not.
-UNSUPPORTED = {
-    "server.drain_seconds": ("30", "0"),
-}
 
 
 def read(file: Path | str = "", model: str = "", *settings: str) -> Json:
@@ -268,15 +264,6 @@ def test_another_encoding_is_named(encoding: str, tmp_path: Path) -> None:
     assert re.match(rf"{re.escape(str(file))} .*save it as UTF-8", refusal("-c", file))
 
 
-@pytest.mark.parametrize("key", UNSUPPORTED)
-def test_a_missing_feature_is_refused_by_name(key: str, tmp_path: Path) -> None:
-    asking, neutral = UNSUPPORTED[key]
-    assert refusal("--model", tmp_path, "--set", f"{key}={asking}").startswith(
-        f"--set: {key} = {asking}: not supported in this version"
-    )
-    assert read("", "/model", f"{key}={neutral}") == DEFAULTS
-
-
 def test_adapters_keep_their_names_and_order(tmp_path: Path) -> None:
     """By default inih cuts a section's name at 49 bytes."""
     (tmp_path / "near").mkdir()
@@ -360,6 +347,6 @@ def test_the_full_example_shows_every_key_with_its_default(tmp_path: Path) -> No
 def test_the_docs_and_these_tests_know_every_key() -> None:
     table = (ROOT / "daemon/config_keys.c").read_text().replace("{ADAPTER_SECTION", '{"adapter.NAME"')
     keys = {f"{section}.{name}" for section, name in re.findall(r'(?m)^    \{"([\w.]+)", "(\w+)"', table)}
-    assert keys == {*KEYS, *UNSUPPORTED, "adapter.NAME.path"}
+    assert keys == {*KEYS, "adapter.NAME.path"}
     rows = re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs/configuration.md").read_text())
     assert set(re.findall(r"`(\w+\.[\w.]+)`", " ".join(rows))) == keys

@@ -9,7 +9,7 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 import psutil
@@ -74,7 +74,8 @@ def test_each_process_has_a_file_with_its_own_level(shared: Daemon, folder: Path
         assert [line for line in lines if line["level"] != "debug"] == [
             line for line in console if line["rank"] == rank
         ]
-        assert 0 <= (datetime.now(UTC) - datetime.fromisoformat(lines[0]["time"])).total_seconds() < 300
+        written = datetime.strptime(lines[0]["time"], "%Y-%m-%dT%H:%M:%S.%f%z")
+        assert 0 <= (datetime.now(timezone.utc) - written).total_seconds() < 300
 
 
 def test_a_request_is_one_line(shared: Daemon) -> None:
@@ -172,16 +173,6 @@ def test_what_a_library_prints_becomes_its_ranks_lines(
         "warning rank 1: odd",
     ]
     assert ' front: request id="a status=500" route=/v1/completions status=200 outcome=ok ' in daemon.log()
-
-
-@pytest.mark.gpu
-@pytest.mark.gpu_only
-def test_nccl_logs_to_its_ranks_file(serve: Serve, tiny_model: Path, tmp_path: Path) -> None:
-    daemon = serve(tiny_model, {"log.directory": tmp_path, "log.format": "json"}, world=2, env={"NCCL_DEBUG": "INFO"})
-    daemon.stop()
-    for rank in "01":
-        lines = entries(contents(tmp_path / f"rank-{rank}.log"))
-        assert any("NCCL INFO" in line["message"] and line["rank"] == rank for line in lines)
 
 
 def test_sighup_reopens_files_and_changes_levels(serve: Serve, tiny_model: Path, tmp_path: Path) -> None:

@@ -28,5 +28,5 @@ class Scrape:
     def went_back_since(self, earlier: Scrape) -> list[str]:
         """The counters and histograms that are lower now."""
         counted = [sample for family in earlier.families if family.type != "gauge" for sample in family.samples]
-        now = {(sample.name, *sample.labels.items()): sample.value for sample in self.samples}
-        return [sample.name for sample in counted if now[sample.name, *sample.labels.items()] < sample.value]
+        now = {(sample.name, str(sample.labels)): sample.value for sample in self.samples}
+        return [sample.name for sample in counted if now[sample.name, str(sample.labels)] < sample.value]
