@@ -9,13 +9,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 # An interpreter that already has tests/requirements.txt saves making one.
 PYTHON ?= .venv/bin/python
+PREFIX ?= /usr/local
+SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
+DEB_FOLDER ?= $(BUILD)
+DEB_VERSION ?= $(shell cut -s -d '"' -f 2 daemon/version.h)
+DEB_MAINTAINER ?= Lockstep <root@localhost>
 JOBS ?= $(shell nproc)
 CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(firstword $(realpath $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)))
 # Machine code for Ampere and Hopper, and PTX that the driver compiles for newer GPUs.
 CUDA_ARCHS ?= -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90a,code=sm_90a \
 	-gencode=arch=compute_90,code=compute_90
 
-PACKAGES := libuv libmicrohttpd gnutls libcjson inih libpcre2-8 libutf8proc libsodium libcurl
+PACKAGES := libuv libmicrohttpd gnutls libcjson inih libpcre2-8 libutf8proc libsodium libcurl libsystemd
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wstrict-prototypes \
 	-Wmissing-prototypes -Wformat=2 -Wundef -Wvla -Werror
 SOURCE_FLAGS = -std=c11 -D_GNU_SOURCE -I. -fopenmp \
@@ -53,7 +58,7 @@ TIDY_STAMPS = $(addprefix $(BUILD)/tidy/,$(call sources,$(SOURCE_FOLDERS)) \
 TEST_PACKAGES := test-packages $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 IN_PARALLEL = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 
-.PHONY: all programs test-programs run test test-long test-sanitize test-gpu bench lint test-packages clean
+.PHONY: all programs test-programs run install deb test test-long test-sanitize test-gpu bench lint test-packages clean
 .SECONDARY:
 .SECONDEXPANSION:
 .DELETE_ON_ERROR:
@@ -71,6 +76,27 @@ test-programs: $(UNIT_TESTS) $(TEST_TOOLS) $(BUILD)/tests/kernels/kernels $(BUIL
 
 run: all
 	@$(BUILD)/lockstepd --model $(MODEL) $(ARGS)
+
+# A config that is there already stays.
+install: all
+	@echo "Installing into $(DESTDIR)$(PREFIX), with the config in $(DESTDIR)$(SYSCONFDIR)/lockstep"
+	@install -D -t "$(DESTDIR)$(PREFIX)/bin" $(BUILD)/lockstepd
+	@$(if $(CUDA_BACKEND),install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/lockstep" $(CUDA_BACKEND))
+	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/system" systemd/*.service systemd/*.socket
+	@install -D -m 644 systemd/lockstep.sysusers "$(DESTDIR)$(PREFIX)/lib/sysusers.d/lockstep.conf"
+	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/man/man8" docs/lockstepd.8
+	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/docs" docs/*.md
+	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/config" config/*.ini
+	@sed -i -e 's|/usr/bin/lockstepd|$(PREFIX)/bin/lockstepd|' -e 's|/usr/share/doc/|$(PREFIX)/share/doc/|' \
+		-e 's|/etc/lockstep/|$(SYSCONFDIR)/lockstep/|' "$(DESTDIR)$(PREFIX)/share/man/man8/lockstepd.8" \
+		"$(DESTDIR)$(PREFIX)/lib/systemd/system/lockstep.service" "$(DESTDIR)$(PREFIX)/lib/systemd/system/lockstep@.service"
+	@test -e "$(DESTDIR)$(SYSCONFDIR)/lockstep/lockstep.ini" || \
+		install -D -m 644 -t "$(DESTDIR)$(SYSCONFDIR)/lockstep" config/lockstep.ini
+
+deb: all
+	@rm -rf "$(DEB_FOLDER)/deb"
+	@$(MAKE) --no-print-directory --old-file=all install PREFIX=/usr SYSCONFDIR=/etc DESTDIR="$(DEB_FOLDER)/deb/root"
+	@.tools/deb/pack "$(DEB_FOLDER)/deb" "$(DEB_VERSION)" "$(DEB_MAINTAINER)"
 
 define pytest
 @$(MAKE) $(IN_PARALLEL) test-programs

@@ -71,7 +71,7 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
 
 status adapter_read_configured(adapter_content *out, const adapter_reader *self, const config_adapter *wanted) {
     char *folder = NULL;
-    status error = hub_resolve_adapter(&folder, wanted->path);
+    status error = hub_resolve_adapter(&folder, wanted->path, (hub_watcher){assets_watch_download, self->cancelled});
     if (!error) {
         error = read_folder(out, self, folder, NULL);
         free(folder);

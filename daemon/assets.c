@@ -1,5 +1,8 @@
 #include "daemon/assets.h"
 
+#include <stdatomic.h>
+
+#include "daemon/systemd/notify.h"
 #include "lib/api/model.h"
 #include "lib/checkpoint/hub.h"
 #include "lib/model/budget.h"
@@ -72,6 +75,11 @@ static void gather_stop_tokens(assets *self) {
     }
 }
 
+status assets_watch_download(const void *cancelled, int64_t done_bytes, int64_t total_bytes) {
+    notify_download(done_bytes, total_bytes);
+    return cancelled && *(const atomic_bool *)cancelled ? status_fail(STATUS_IO, "cancelled") : STATUS_OK;
+}
+
 static status open_all(opening *self, bool skip_weights) {
     assets *out = self->out;
     hub_request request = {
@@ -81,6 +89,7 @@ static status open_all(opening *self, bool skip_weights) {
         .skip_weights = skip_weights,
         .vet = open_small_files,
         .context = self,
+        .watcher = {assets_watch_download, NULL},
     };
     hub_model found;
     TRY(hub_resolve(&found, &request));

@@ -25,3 +25,6 @@ MUST_USE status assets_open(assets *out, const config *settings);
 /* As assets_open, but fetches no weights. If they are not at hand, there is no checkpoint and no stop token. */
 MUST_USE status assets_inspect(assets *out, const config *settings);
 void assets_close(assets *self);
+
+/* A hub_watcher that tells systemd of the progress. Its context is NULL, or an atomic_bool that ends the download. */
+MUST_USE status assets_watch_download(const void *cancelled, int64_t done_bytes, int64_t total_bytes);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "daemon/adapter_reader.h"
+#include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
 #include "daemon/placement.h"
 #include "lib/model/budget.h"
@@ -282,6 +283,9 @@ static status check_adapters(const survey *self) {
 static status survey_and_print(survey *self) {
     uint8_t secret[MESSAGE_DIGEST_BYTES];
     TRY(credentials_load_secret(secret, self->settings->world.secret_file));
+    access_rules rules;
+    TRY(access_prepare(&rules, self->settings, NULL, NULL));
+    access_free(&rules);
     TRY(assets_inspect(&self->model, self->settings));
     print_model(self);
     TRY(place_ranks(self));

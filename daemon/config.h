@@ -60,6 +60,7 @@ typedef struct {
         const char *api_key_file, *admin_key_file; /* or NULL */
         const char *tls_cert, *tls_key;            /* both or neither */
         int32_t client_timeout_seconds;
+        int32_t drain_seconds;
         int32_t max_body_mb;
         int32_t max_queue; /* generations that may wait beyond those that run */
     } server;
@@ -101,6 +102,8 @@ typedef struct {
 
 /* An error gives the file and line, or the option, and the nearest valid name. It leaves nothing to free. */
 MUST_USE status config_load(config *out, const config_sources *sources);
+/* The same, and a difference from `running` in any key that only a start can apply is an error that names them all. */
+MUST_USE status config_reload(config *out, const config_sources *sources, const config *running);
 void config_free(config *self);
 
 /* Whether stages of so many ranks make a world that these nodes can hold. */

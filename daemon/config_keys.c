@@ -28,14 +28,15 @@ const config_key config_keys[] = {
     {"model", "kv_dtype", config_parse_choice, FIELD(model.kv_dtype), "auto", .choices = CHOICES("auto", "fp8")},
 
     {"server", "listen", config_parse_address, FIELD(server.listen), "127.0.0.1:8000"},
-    {"server", "allow_anonymous", config_parse_boolean, FIELD(server.allow_anonymous), "false"},
+    {"server", "allow_anonymous", config_parse_boolean, FIELD(server.allow_anonymous), "false", .reloads = true},
     {"server", "max_body_mb", config_parse_integer, FIELD(server.max_body_mb), "32", .least = 1, .most = 1024},
     {"server", "max_queue", config_parse_integer, FIELD(server.max_queue), "4096", .most = MILLION},
-    {"server", "drain_seconds", config_parse_unsupported, .choices = CHOICES("0")},
-    {"server", "api_key_file", config_parse_path, FIELD(server.api_key_file)},
-    {"server", "admin_key_file", config_parse_path, FIELD(server.admin_key_file)},
-    {"server", "tls_cert", config_parse_path, FIELD(server.tls_cert)},
-    {"server", "tls_key", config_parse_path, FIELD(server.tls_key)},
+    {"server", "drain_seconds", config_parse_integer, FIELD(server.drain_seconds), "30", .most = DAY_SECONDS,
+     .reloads = true},
+    {"server", "api_key_file", config_parse_path, FIELD(server.api_key_file), .reloads = true},
+    {"server", "admin_key_file", config_parse_path, FIELD(server.admin_key_file), .reloads = true},
+    {"server", "tls_cert", config_parse_path, FIELD(server.tls_cert), .reloads = true},
+    {"server", "tls_key", config_parse_path, FIELD(server.tls_key), .reloads = true},
     {"server", "client_timeout_seconds", config_parse_integer, FIELD(server.client_timeout_seconds), "75", .least = 1,
      .most = DAY_SECONDS},
 
@@ -66,14 +67,15 @@ const config_key config_keys[] = {
     {"lora", "max_rank", config_parse_integer, FIELD(lora.max_rank), "64", .least = 1, .most = ADAPTER_MAX_RANK},
     {"lora", "memory_mb", config_parse_integer, FIELD(lora.memory_mb), .most = 1 << 18},
     {"lora", "host_memory_mb", config_parse_integer, FIELD(lora.host_memory_mb), .most = 100 * MILLION},
-    {ADAPTER_SECTION, "path", .parse = config_parse_model}, /* its field is in a config_adapter */
+    {ADAPTER_SECTION, "path", .parse = config_parse_model, .reloads = true}, /* its field is in a config_adapter */
 
     {"log", "level", config_parse_choice, FIELD(log.level), "info",
-     .choices = CHOICES("debug", "info", "warning", "error")},
+     .choices = CHOICES("debug", "info", "warning", "error"), .reloads = true},
     {"log", "file_level", config_parse_choice, FIELD(log.file_level), "info",
-     .choices = CHOICES("debug", "info", "warning", "error")},
-    {"log", "directory", config_parse_path, FIELD(log.directory)},
-    {"log", "format", config_parse_choice, FIELD(log.format), "text", .choices = CHOICES("text", "json")},
+     .choices = CHOICES("debug", "info", "warning", "error"), .reloads = true},
+    {"log", "directory", config_parse_path, FIELD(log.directory), .reloads = true},
+    {"log", "format", config_parse_choice, FIELD(log.format), "text", .choices = CHOICES("text", "json"),
+     .reloads = true},
 };
 
 const size_t config_key_count = COUNT_OF(config_keys);

@@ -26,12 +26,11 @@ struct config_key {
     const char *fallback;       /* the default, as one would write it; NULL leaves the field zero */
     int32_t least, most;        /* of an integer */
     const char *const *choices; /* NULL-terminated; for an enum, in the order of its values */
+    bool reloads;               /* SIGHUP applies it */
 };
 
 config_parser config_parse_text, config_parse_path, config_parse_model, config_parse_names, config_parse_integer,
     config_parse_boolean, config_parse_choice, config_parse_address, config_parse_devices, config_parse_json;
-/* For a key whose feature this version lacks. It takes only `choices`, which describe what happens anyway. */
-config_parser config_parse_unsupported;
 
 extern const config_key config_keys[];
 extern const size_t config_key_count;

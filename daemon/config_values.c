@@ -197,19 +197,6 @@ status config_parse_choice(void *field, const config_value *value) {
     return error;
 }
 
-status config_parse_unsupported(void *field, const config_value *value) {
-    (void)field;
-    const char *const *choices = value->key->choices;
-    if (!choices) {
-        return status_fail(STATUS_UNSUPPORTED, "not supported in this version; leave it out");
-    }
-    if (find_choice(value->text, choices) < 0) {
-        return status_fail(STATUS_UNSUPPORTED, "not supported in this version; leave it out, or set it to %s",
-                           choices[0]);
-    }
-    return STATUS_OK;
-}
-
 static bool is_host(str host, const char *punctuation) {
     for (size_t at = 0; at < host.len; at++) {
         if (!isalnum((unsigned char)host.ptr[at]) && !strchr(punctuation, host.ptr[at])) {

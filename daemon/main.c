@@ -1,5 +1,6 @@
 /* Reads the command line, and runs the command that it names. */
 #include <ctype.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -9,6 +10,7 @@
 #include "daemon/front/front.h"
 #include "daemon/node/node.h"
 #include "daemon/rank/rank.h"
+#include "daemon/systemd/notify.h"
 #include "daemon/version.h"
 #include "lib/base/vec.h"
 
@@ -36,8 +38,8 @@ static const char HELP[] =
     "The settings are described in docs/configuration.md.\n";
 
 typedef struct {
-    const char *reply; /* to print, in place of any command */
-    status (*command)(const config *settings);
+    const char *reply;                         /* to print, in place of any command */
+    status (*command)(const config *settings); /* NULL to serve */
     const char *file, *model;
     VEC(const char *) settings;
 } command_line;
@@ -108,11 +110,14 @@ static status parse_command_line(command_line *self, char **rest) {
 }
 
 /* Its error goes to the log, and comes back without a message. */
-static status serve(const config *settings) {
+static status serve(const config *settings, const config_sources *sources) {
+    signal(SIGHUP, SIG_IGN); /* until a loop takes it */
     log_configure(&settings->log);
-    status error = settings->world.node_rank ? node_serve(settings) : front_serve(settings);
+    notify_start(settings);
+    status error = settings->world.node_rank ? node_serve(settings, sources) : front_serve(settings, sources);
     if (error) {
         log_error("%s", error->message);
+        notify_status("Failed: %s", error->message);
         error->message[0] = '\0';
     }
     log_flush();
@@ -125,12 +130,13 @@ static status run(const command_line *self) {
         return STATUS_OK;
     }
     config settings;
-    TRY(config_load(&settings, &(config_sources){self->file, self->model, self->settings.items, self->settings.count,
-                                                 self->command == doctor_run}));
+    config_sources sources = {self->file, self->model, self->settings.items, self->settings.count,
+                              self->command == doctor_run};
+    TRY(config_load(&settings, &sources));
     char source[16];
     snprintf(source, sizeof source, settings.world.node_rank ? "node %d" : "front", settings.world.node_rank);
     log_setup(source, settings.log.level);
-    status error = self->command(&settings);
+    status error = self->command ? self->command(&settings) : serve(&settings, &sources);
     config_free(&settings);
     return error;
 }
@@ -149,7 +155,7 @@ int main(int argc, char **argv) {
     if (rank_is_command(argc, argv)) {
         return rank_main(argc, argv);
     }
-    command_line line = {.command = serve};
+    command_line line = {0};
     status error = parse_command_line(&line, argv + MIN_OF(argc, 1));
     if (!error) {
         error = run(&line);

@@ -7,20 +7,24 @@
 #include <unistd.h>
 
 #include "daemon/assets.h"
+#include "daemon/front/drain.h"
 #include "daemon/front/http/server.h"
+#include "daemon/front/reload.h"
 #include "daemon/front/routes.h"
-#include "daemon/net/address.h"
+#include "daemon/front/vitals.h"
 #include "daemon/node/terms.h"
+#include "daemon/systemd/listener.h"
+#include "daemon/systemd/notify.h"
 
 /* For the requests that run, and for idle connections. */
 enum { CONNECTIONS_BEYOND_QUEUE = 12288 };
 
-static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
+static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
 
 typedef struct {
     const config *settings;
     uv_loop_t loop;
-    uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
+    uv_signal_t signals[COUNT_OF(SIGNALS)];
     uint64_t started_ns;
     net_address address;
     http_server *server;
@@ -32,12 +36,17 @@ typedef struct {
     adapter_reader reader;
     VEC(adapter_content) configured; /* until the registry takes them */
     service service;
+    reload reload;
+    drain drain;
+    vitals vitals;
     status error;
 } front;
 
 static void leave_loop(front *self) {
     http_server_stop(self->server);
     completions_close(&self->service.completions);
+    drain_close(&self->drain);
+    vitals_close(&self->vitals);
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         /* Still caught, so that one more cannot change the exit status. */
         uv_unref((uv_handle_t *)&self->signals[i]);
@@ -46,6 +55,8 @@ static void leave_loop(front *self) {
 
 static void end_requests(front *self, world_state state) {
     self->service.state = state;
+    self->service.draining = false;
+    reload_close(&self->reload);
     api_fault fault;
     status reason = service_unavailable(&self->service, &fault);
     completions_fail_all(&self->service.completions, fault, reason->message);
@@ -100,6 +111,8 @@ static void on_ready(void *context, const plan_limits *limits) {
                       (size_t)limits->max_sequences + (size_t)settings->server.max_queue);
     self->service.state = WORLD_READY;
     log_ready(self);
+    vitals_report(&self->vitals);
+    reload_allow(&self->reload, &self->reader);
 }
 
 static void on_events(void *context, const generation_event *events, size_t count) {
@@ -124,6 +137,7 @@ static status open_model_and_adapters(front *self) {
     TRY(adapter_reader_init(&self->reader, self->settings, &self->assets, &self->ranks));
     VEC_EACH (wanted, &self->settings->adapters) {
         adapter_content content;
+        notify_progress("Reading adapter %s", wanted->name);
         TRY(adapter_read_configured(&content, &self->reader, wanted));
         VEC_PUSH(&self->configured, content);
     }
@@ -164,18 +178,40 @@ static void on_assets_opened(uv_work_t *work, int cancelled) {
     }
 }
 
+static bool is_stopping(const front *self) {
+    return self->service.state == WORLD_STOPPING || self->service.state == WORLD_FAILED;
+}
+
+static void stop(void *context) {
+    front *self = context;
+    if (!is_stopping(self)) {
+        world_stop(self->service.world);
+        end_requests(self, WORLD_STOPPING);
+    }
+}
+
 static void on_signal(uv_signal_t *handle, int number) {
     front *self = handle->data;
-    if (self->service.state != WORLD_STARTING && self->service.state != WORLD_READY) {
+    if (number == SIGHUP) {
+        reload_request(&self->reload);
+        return;
+    }
+    if (is_stopping(self)) {
         return;
     }
     log_info("stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
+    notify_stopping(self->service.drain_seconds);
     if (!self->service.world) {
         /* A download cannot be interrupted, but resumes at the next start. No rank or request exists yet. */
         _exit(EXIT_SUCCESS);
     }
-    world_stop(self->service.world);
-    end_requests(self, WORLD_STOPPING);
+    if (number == SIGINT || self->service.draining || self->service.state == WORLD_STARTING) {
+        stop(self);
+        return;
+    }
+    self->service.draining = true;
+    reload_close(&self->reload);
+    drain_begin(&self->drain, self->service.drain_seconds);
 }
 
 static void on_headers(void *context, http_exchange *exchange) {
@@ -203,9 +239,7 @@ static status listen_for_http(front *self) {
         .handle = on_request,
         .finished = on_request_finished,
     };
-    config_address wanted = settings->server.listen;
-    TRY(status_context(address_listen(&options.listener, &self->address, wanted.host, wanted.port),
-                       "server.listen is %s:%d", wanted.host, wanted.port));
+    TRY(listener_open(&options.listener, &self->address, settings));
     status error = access_prepare(&self->service.access, settings, &self->address, NULL);
     if (error) {
         close(options.listener);
@@ -214,14 +248,19 @@ static status listen_for_http(front *self) {
     return http_server_start(&self->server, &self->loop, &options);
 }
 
-static void serve(front *self) {
+static void serve(front *self, const config_sources *sources) {
+    self->reload = (reload){&self->loop, sources, self->settings, &self->address, .service = &self->service};
+    self->service.drain_seconds = self->settings->server.drain_seconds;
+    self->drain = (drain){self->server, self, .over = stop};
+    drain_init(&self->drain, &self->loop);
+    vitals_start(&self->vitals, &self->loop, &self->service);
     self->service.intake.loop = &self->loop;
     completions_init(&self->service.completions, &self->loop, &self->service.totals);
     self->service.model_name = self->settings->model.names.items[0];
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_signal_init(&self->loop, &self->signals[i]);
         self->signals[i].data = self;
-        uv_signal_start(&self->signals[i], on_signal, STOP_SIGNALS[i]);
+        uv_signal_start(&self->signals[i], on_signal, SIGNALS[i]);
     }
     log_info("listening on %s://%s", scheme(self), address_format(&self->address).text);
     self->opening.data = self;
@@ -230,7 +269,7 @@ static void serve(front *self) {
 
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_close((uv_handle_t *)&self->signals[i], NULL);
-        signal(STOP_SIGNALS[i], SIG_IGN);
+        signal(SIGNALS[i], SIG_IGN);
     }
     uv_run(&self->loop, UV_RUN_DEFAULT);
     http_server_free(self->server);
@@ -248,7 +287,7 @@ static void pin_heap_thresholds(void) {
     mallopt(M_TRIM_THRESHOLD, 4 << 20);
 }
 
-status front_serve(const config *settings) {
+status front_serve(const config *settings, const config_sources *sources) {
     front self = {.settings = settings, .started_ns = uv_hrtime()};
     signal(SIGPIPE, SIG_IGN);
     pin_heap_thresholds();
@@ -261,7 +300,7 @@ status front_serve(const config *settings) {
     }
     self.error = listen_for_http(&self);
     if (!self.error) {
-        serve(&self);
+        serve(&self, sources);
     }
     access_free(&self.service.access);
     uv_loop_close(&self.loop);

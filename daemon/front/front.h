@@ -5,5 +5,6 @@
 #include "daemon/config.h"
 
 /* Binds server.listen, opens the model's files, starts the ranks and serves. Returns success once SIGTERM or SIGINT
- * has ended the open requests and stopped the ranks, and otherwise the reason why the start or the ranks failed. */
-MUST_USE status front_serve(const config *settings);
+ * has ended the open requests and stopped the ranks, and otherwise the reason why the start or the ranks failed.
+ * SIGHUP reads `sources` again. */
+MUST_USE status front_serve(const config *settings, const config_sources *sources);

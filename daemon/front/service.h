@@ -20,6 +20,8 @@ typedef struct {
     registry adapters;
     loader *loader; /* while the state is ready */
     bool takes_adapter_orders;
+    bool draining; /* open requests go on, and new ones are refused */
+    int32_t drain_seconds;
 } service;
 
 /* The answer to a request that needs the model while the state is not ready. */

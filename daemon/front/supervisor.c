@@ -259,6 +259,7 @@ static void on_heartbeat(member *from, const heartbeat_message *beat) {
     from->finished_step = beat->finished_step;
     from->step_ns = beat->step_ns;
     from->status->resident_bytes = beat->resident_bytes;
+    from->status->ticks = beat->ticks;
     note_stage(from, beat->stage);
 }
 

@@ -42,6 +42,7 @@ typedef struct {
     uint64_t device_free_bytes, device_total_bytes; /* as they were when it became ready */
     uint64_t resident_bytes;                        /* of host memory, at its last heartbeat */
     uint64_t steps, step_ns;                        /* as of then, over all generations */
+    uint64_t ticks;                                 /* changes whenever it gets further */
 } world_rank_status;
 
 typedef struct {

@@ -4,6 +4,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "daemon/systemd/notify.h"
+
 enum { NCCL_SHARED_MEMORY_MIB = 33 }; /* for each rank on NCCL's network transport */
 
 static bool shares_a_gpu(const placement *ranks) {
@@ -50,7 +52,8 @@ environment environment_for_rank(const placement *ranks, int32_t rank, const cha
     environment self = {0};
     bool renames_host = uses_network(ranks);
     for (char **entry = environ; *entry; entry++) {
-        if (!renames_host || !str_starts_with(str_of(*entry), STR("NCCL_HOSTID="))) {
+        bool renamed = renames_host && str_starts_with(str_of(*entry), STR("NCCL_HOSTID="));
+        if (!renamed && !notify_owns_variable(*entry)) {
             VEC_PUSH(&self, str_copy(str_of(*entry)));
         }
     }

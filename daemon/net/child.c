@@ -124,6 +124,7 @@ status child_begin(const char *name) {
     prctl(PR_SET_NAME, name);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGINT, SIG_IGN);
+    signal(SIGHUP, SIG_IGN);
     /* A parent that ended before the first line sends no signal, but its end of the link has closed. */
     struct pollfd link = {.fd = CHILD_LINK_FD};
     if (isfdtype(CHILD_LINK_FD, S_IFSOCK) != 1 || poll(&link, 1, 0) != 0) {

@@ -6,6 +6,7 @@
 #include "daemon/front/world_environment.h"
 #include "daemon/net/dial.h"
 #include "daemon/net/handle.h"
+#include "daemon/systemd/notify.h"
 
 typedef struct {
     crew *owner;
@@ -14,7 +15,8 @@ typedef struct {
     strbuf order; /* the frame of its settings, while `call` is under way */
     dial *call;   /* for its adapters' socket */
     child *process;
-    bool running;
+    bool running, ready;
+    uint64_t ticks;
 } hand;
 
 struct crew {
@@ -86,8 +88,27 @@ void crew_end(crew *self) {
 
 /* From the ranks. */
 
+static void report_progress(hand *from, const message *incoming) {
+    const crew *self = from->owner;
+    if (incoming->type == MESSAGE_HEARTBEAT && incoming->heartbeat.ticks != from->ticks) {
+        from->ticks = incoming->heartbeat.ticks;
+        notify_progress("Starting rank %d: %.*s", from->rank, STR_ARG(incoming->heartbeat.stage));
+    } else if (incoming->type == MESSAGE_READY) {
+        from->ready = true;
+        for (int32_t index = 0; index < self->count; index++) {
+            if (!self->hands[index].ready) {
+                return;
+            }
+        }
+        notify_status("Running %d rank%s for node 0, generation %u", self->count, self->count == 1 ? "" : "s",
+                      from->generation);
+        notify_ready();
+    }
+}
+
 static status on_message(void *context, message *incoming) {
-    const hand *from = context;
+    hand *from = context;
+    report_progress(from, incoming);
     tether_relay(from->owner->options.front, from->generation, from->rank, incoming);
     return STATUS_OK;
 }

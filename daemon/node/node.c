@@ -8,6 +8,8 @@
 #include "daemon/net/dial.h"
 #include "daemon/node/crew.h"
 #include "daemon/node/terms.h"
+#include "daemon/node/upkeep.h"
+#include "daemon/systemd/notify.h"
 
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 
@@ -16,6 +18,8 @@ typedef struct {
     uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
     spawn_site site;
     const char *terms;
+    const config_sources *sources;
+    upkeep upkeep;
     dial *call;
     tether *front;
     crew *hands;
@@ -26,6 +30,7 @@ typedef struct {
 /* Takes over `error`. The loop runs out once the ranks are gone. */
 static void leave(node *self, status error) {
     self->leaving = true;
+    notify_stopping(0);
     self->error = error;
     dial_cancel(self->call);
     tether_close(self->front);
@@ -77,6 +82,7 @@ static void on_dialed(void *context, net_link *link, status error) {
     }
     net_address local = address_of_socket(link_socket(link));
     address_interface(self->site.interface, &local);
+    notify_progress("Waiting for the other nodes");
     log_info("joined node 0 from %s, on interface %s", local.host, self->site.interface);
     self->front = tether_adopt(&self->loop, link, self->site.settings->world.step_timeout_seconds * UINT64_C(1000),
                                &(link_handler){self, on_message, on_lost, FRAME_MAX_BYTES});
@@ -88,6 +94,7 @@ static status join_and_serve(node *self) {
     credentials own = {.hello = {PROTOCOL_VERSION, .rank = settings->world.node_rank, .role = HELLO_NODE,
                                  .terms = str_of(self->terms)}};
     memcpy(own.secret, self->site.secret, sizeof own.secret);
+    notify_progress("Calling node 0");
     log_info("calling node 0 at %s", address_format(&self->site.rendezvous).text);
     TRY(dial_start(&self->call, &self->loop, &self->site.rendezvous, &own,
                    settings->world.join_timeout_seconds * UINT64_C(1000), on_dialed, self));
@@ -97,7 +104,9 @@ static status join_and_serve(node *self) {
         uv_signal_start(&self->signals[i], on_signal, STOP_SIGNALS[i]);
         uv_unref((uv_handle_t *)&self->signals[i]);
     }
+    upkeep_start(&self->upkeep, &self->loop, settings, self->sources);
     uv_run(&self->loop, UV_RUN_DEFAULT);
+    upkeep_close(&self->upkeep);
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_close((uv_handle_t *)&self->signals[i], NULL);
         signal(STOP_SIGNALS[i], SIG_IGN);
@@ -119,10 +128,12 @@ static status find_front(net_address *out, const config *settings) {
     return status_context(error, "world.rendezvous, tried for %d s", settings->world.join_timeout_seconds);
 }
 
-static status take_part(const config *settings, const placement *ranks, const char *model_folder, const char *terms) {
-    node self = {.site = {settings, ranks, .model_folder = model_folder}, .terms = terms};
+static status take_part(const config *settings, const config_sources *sources, const placement *ranks,
+                        const char *model_folder, const char *terms) {
+    node self = {.site = {settings, ranks, .model_folder = model_folder}, .terms = terms, .sources = sources};
     signal(SIGPIPE, SIG_IGN);
     TRY(credentials_load_secret(self.site.secret, settings->world.secret_file));
+    notify_progress("Looking up node 0");
     TRY(find_front(&self.site.rendezvous, settings));
     int code = uv_loop_init(&self.loop);
     if (code) {
@@ -135,7 +146,7 @@ static status take_part(const config *settings, const placement *ranks, const ch
 
 status node_examine(const config *settings, const placement *ranks) {
     char *terms = terms_describe(settings, ranks, NULL);
-    status error = take_part(settings, ranks, NULL, terms);
+    status error = take_part(settings, NULL, ranks, NULL, terms);
     free(terms);
     return error;
 }
@@ -146,7 +157,7 @@ static void exit_at_once(int number) {
     _exit(EXIT_SUCCESS);
 }
 
-status node_serve(const config *settings) {
+status node_serve(const config *settings, const config_sources *sources) {
     for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++) {
         signal(STOP_SIGNALS[i], exit_at_once);
     }
@@ -159,7 +170,7 @@ status node_serve(const config *settings) {
     TRY(assets_open(&model, settings));
     char *terms = terms_describe(settings, &ranks, &model), *folder = str_copy(str_of(model.folder));
     assets_close(&model);
-    status error = take_part(settings, &ranks, folder, terms);
+    status error = take_part(settings, sources, &ranks, folder, terms);
     free(folder);
     free(terms);
     return error;

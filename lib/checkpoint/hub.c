@@ -148,7 +148,8 @@ static status fetch_adapter_config(resolver *self) {
 
 static status update_cache(resolver *self, holding before) {
     const hub_request *request = self->request;
-    self->source = (hub_source){.settings = &self->settings, .cache = &self->cache, .id = request->name};
+    self->source = (hub_source){
+        .settings = &self->settings, .cache = &self->cache, .id = request->name, .watcher = request->watcher};
     TRY(hub_http_open(&self->source.http, &self->settings));
     /* With a whole copy at hand, a network that is down should not hold up the start. */
     TRY(fetch_listing(self, before == HOLDS_WEIGHTS ? 1 : HUB_METADATA_ATTEMPTS));
@@ -256,13 +257,13 @@ status hub_resolve(hub_model *out, const hub_request *request) {
     return resolve_request(out, request, false);
 }
 
-status hub_resolve_adapter(char **folder, const char *name) {
+status hub_resolve_adapter(char **folder, const char *name, hub_watcher watcher) {
     const char *at = strchr(name, '@');
     char *id = str_copy((str){name, at ? (size_t)(at - name) : 0});
     bool pinned = at && hub_is_id(id) && access(name, F_OK) != 0;
     hub_model found;
-    status error =
-        resolve_request(&found, &(hub_request){.name = pinned ? id : name, .revision = pinned ? at + 1 : NULL}, true);
+    hub_request request = {.name = pinned ? id : name, .revision = pinned ? at + 1 : NULL, .watcher = watcher};
+    status error = resolve_request(&found, &request, true);
     free(id);
     *folder = found.folder;
     return error;

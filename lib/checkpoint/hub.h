@@ -4,8 +4,15 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "lib/base/status.h"
+
+/* Optional. Called whenever bytes of a batch of files arrive. Its error ends the download. */
+typedef struct {
+    status (*call)(const void *context, int64_t done_bytes, int64_t total_bytes);
+    const void *context;
+} hub_watcher;
 
 typedef struct {
     const char *name;         /* a folder, or a hub id such as "owner/model" */
@@ -16,6 +23,7 @@ typedef struct {
      * template. Its error ends the download, and after it no other folder is given. */
     status (*vet)(void *context, const char *folder);
     void *context;
+    hub_watcher watcher;
 } hub_request;
 
 typedef struct {
@@ -28,4 +36,4 @@ typedef struct {
 MUST_USE status hub_resolve(hub_model *out, const hub_request *request);
 /* The same for a PEFT adapter, of which only the two files that peft_read needs are fetched. A hub id may end in
  * "@REVISION". The caller frees `*folder`. */
-MUST_USE status hub_resolve_adapter(char **folder, const char *name);
+MUST_USE status hub_resolve_adapter(char **folder, const char *name, hub_watcher watcher);

@@ -177,6 +177,7 @@ class Daemon:
         self.command = [*launcher, str(LOCKSTEPD), *map(str, arguments), *(["--model", str(model)] if model else [])]
         for key, value in {
             "server.listen": "127.0.0.1:0",
+            "server.drain_seconds": 0,
             **world_settings(backend, world),
             **(settings or {}),
         }.items():

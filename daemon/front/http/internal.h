@@ -3,6 +3,8 @@
 
 #include <microhttpd.h>
 
+#include "daemon/front/http/clients.h"
+#include "daemon/front/http/handshake.h"
 #include "daemon/front/http/linger.h"
 #include "daemon/front/http/server.h"
 #include "lib/base/map.h"
@@ -18,6 +20,8 @@ struct http_server {
     map exchanges;             /* the open ones, by address */
     size_t body_bytes;         /* of requests that have no response yet, and of unsent whole responses */
     lingering_sockets lingering;
+    clients clients;
+    handshakes handshakes;
 };
 
 /* Has libmicrohttpd run before the loop next waits. */

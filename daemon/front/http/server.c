@@ -7,12 +7,13 @@
 #include "lib/base/mem.h"
 
 enum {
-    IDLE_SECONDS = 75, /* longer than the usual proxy keeps a connection for reuse */
     FAREWELL_MS = 2000,
     SPARE_DESCRIPTORS = LINGER_MAX_SOCKETS + 192, /* for ranks, files and the loop */
     /* libmicrohttpd takes a connection one state further each time it runs, and a token's chunk needs two. */
     RUNS_IN_A_ROW = 4,
 };
+
+static const char TLS_PRIORITIES[] = "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1";
 
 static void close_down(http_server *self) {
     /* libmicrohttpd cannot stop while a connection is suspended. */
@@ -20,6 +21,7 @@ static void close_down(http_server *self) {
     for (size_t cursor = 0; (exchange = map_next(&self->exchanges, &cursor));) {
         http_exchange_abandon(exchange);
     }
+    handshakes_resume(&self->handshakes);
     uv_close((uv_handle_t *)&self->sockets, NULL);
     uv_close((uv_handle_t *)&self->timeout, NULL);
     uv_close((uv_handle_t *)&self->unfinished, NULL);
@@ -27,6 +29,7 @@ static void close_down(http_server *self) {
     struct MHD_Daemon *daemon = self->daemon;
     self->daemon = NULL;
     MHD_stop_daemon(daemon);
+    clients_close(&self->clients);
     linger_close_all(&self->lingering);
 }
 
@@ -40,6 +43,7 @@ static void run(http_server *self) {
     uv_idle_stop(&self->unfinished);
     for (int runs = 0; runs < RUNS_IN_A_ROW && has_timeout && wait_ms == 0; runs++) {
         MHD_run(self->daemon);
+        handshakes_suspend(&self->handshakes);
         has_timeout = MHD_get_timeout(self->daemon, &wait_ms) == MHD_YES;
     }
     if (uv_is_active((uv_handle_t *)&self->farewell) && self->exchanges.count == 0) {
@@ -80,21 +84,30 @@ static unsigned make_room_for_connections(size_t wanted) {
     return (unsigned)MIN_OF(room, wanted);
 }
 
-static status start_daemon(http_server *self) {
+/* libmicrohttpd wants a source of certificates, though each connection is given its own before it could ask. */
+static int have_no_certificate(void) {
+    return -1;
+}
+
+static status start_daemon(http_server *self, unsigned max_connections) {
+    bool secure = *self->options.identity;
     int listener = self->options.listener;
     int on = 1;
     /* Connections inherit this. */
     setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, listener, NULL},
-        {MHD_OPTION_CONNECTION_LIMIT, make_room_for_connections(self->options.max_connections), NULL},
-        {MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, max_connections, NULL},
+        {MHD_OPTION_CONNECTION_TIMEOUT, self->options.timeout_seconds, NULL},
         {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
         {MHD_OPTION_NOTIFY_COMPLETED, (intptr_t)http_exchange_complete, self},
+        {MHD_OPTION_NOTIFY_CONNECTION, (intptr_t)clients_notify, self},
         {MHD_OPTION_END, 0, NULL},
     };
-    self->daemon = MHD_start_daemon(MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, http_exchange_advance,
-                                    self, MHD_OPTION_ARRAY, options, MHD_OPTION_END);
+    self->daemon = MHD_start_daemon(MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME | (secure ? MHD_USE_TLS : 0), 0, NULL,
+                                    NULL, http_exchange_advance, self, MHD_OPTION_ARRAY, options,
+                                    secure ? MHD_OPTION_HTTPS_PRIORITIES : MHD_OPTION_END, TLS_PRIORITIES,
+                                    MHD_OPTION_HTTPS_CERT_CALLBACK, have_no_certificate, MHD_OPTION_END);
     if (!self->daemon) {
         return status_errno("cannot start the HTTP server");
     }
@@ -111,11 +124,13 @@ status http_server_start(http_server **out, uv_loop_t *loop, const http_options 
     http_server *self = mem_alloc(1, sizeof *self);
     self->options = *options;
     self->loop = loop;
-    status error = start_daemon(self);
+    unsigned max_connections = make_room_for_connections(options->max_connections);
+    status error = start_daemon(self, max_connections);
     if (error) {
         free(self);
         return error;
     }
+    clients_init(&self->clients, loop, options->timeout_seconds * UINT64_C(1000), max_connections);
     uv_timer_init(loop, &self->timeout);
     uv_idle_init(loop, &self->unfinished);
     uv_timer_init(loop, &self->farewell);
@@ -124,6 +139,10 @@ status http_server_start(http_server **out, uv_loop_t *loop, const http_options 
     http_server_run_soon(self);
     *out = self;
     return STATUS_OK;
+}
+
+size_t http_server_open_requests(const http_server *self) {
+    return self->exchanges.count;
 }
 
 static void on_farewell(uv_timer_t *timer) {

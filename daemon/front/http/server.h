@@ -26,6 +26,8 @@ typedef struct {
 
 /* Raises the process's limit on descriptors as far as it may. The caller ignores SIGPIPE. */
 MUST_USE status http_server_start(http_server **out, uv_loop_t *loop, const http_options *options);
+/* From their headers until the last byte of their replies. */
+size_t http_server_open_requests(const http_server *self);
 /* Gives the open exchanges a moment to end, then drops every connection and leaves the loop. */
 void http_server_stop(http_server *self);
 /* Once the loop has run out. NULL is ignored. */

@@ -88,8 +88,10 @@ static status receive(void *context, int64_t offset, str bytes) {
         absorb(self, bytes.ptr + done, written);
         done += (size_t)written;
     }
-    hub_progress_update(&self->owner->progress, self->owner->finished_bytes + self->bytes, (int64_t)bytes.len);
-    return STATUS_OK;
+    int64_t done_bytes = self->owner->finished_bytes + self->bytes;
+    hub_progress_update(&self->owner->progress, done_bytes, (int64_t)bytes.len);
+    const hub_watcher *watcher = &self->owner->source->watcher;
+    return watcher->call ? watcher->call(watcher->context, done_bytes, self->owner->progress.total_bytes) : STATUS_OK;
 }
 
 static status fetch_rest(transfer *self) {

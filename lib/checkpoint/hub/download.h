@@ -1,6 +1,7 @@
 /* Brings files of one commit into the cache: whole, verified and linked, or not at all. One thread at a time. */
 #pragma once
 
+#include "lib/checkpoint/hub.h"
 #include "lib/checkpoint/hub/cache.h"
 #include "lib/checkpoint/hub/http.h"
 #include "lib/checkpoint/weight_files.h"
@@ -13,6 +14,7 @@ typedef struct {
     hub_http *http;
     const hub_cache *cache;
     const char *id, *commit;
+    hub_watcher watcher;
 } hub_source;
 
 /* Skips the files that the snapshot has. If the disk cannot hold the rest, none is fetched. The names are plain file

@@ -25,8 +25,8 @@ int main(int argc, char **argv) {
                            .skip_weights = strcmp(argv[3], "plan") == 0,
                            .vet = strcmp(argv[3], "veto") == 0 ? veto : NULL};
     hub_model model = {.has_weights = true};
-    status error =
-        strcmp(argv[3], "adapter") == 0 ? hub_resolve_adapter(&model.folder, argv[1]) : hub_resolve(&model, &request);
+    status error = strcmp(argv[3], "adapter") == 0 ? hub_resolve_adapter(&model.folder, argv[1], (hub_watcher){0})
+                                                   : hub_resolve(&model, &request);
     if (error) {
         fprintf(stderr, "%s\n", error->message);
         status_free(error);

@@ -1,0 +1,118 @@
+#include "daemon/front/http/clients.h"
+
+#include <stdbool.h>
+#include <stdlib.h>
+
+#include "daemon/front/http/internal.h"
+#include "lib/base/mem.h"
+
+/* Even in a crowd, a client has this long to shake hands and ask. */
+enum { CROWDED_TIMEOUT_MS = 500 };
+
+typedef struct client {
+    clients *owner;
+    int socket;
+    tls_identity *identity; /* NULL for plain HTTP */
+    handshake handshake;
+    bool timed, dropped;
+    uint64_t since_ms;
+    TAILQ_ENTRY(client) queue;
+} client;
+
+static void stop_clock(client *self) {
+    if (self->timed) {
+        self->timed = false;
+        TAILQ_REMOVE(&self->owner->on_the_clock, self, queue);
+    }
+}
+
+static void forget(client *self) {
+    stop_clock(self);
+    self->owner->count -= !self->dropped;
+    self->dropped = true;
+}
+
+static void on_review(uv_timer_t *timer) {
+    clients *self = timer->data;
+    for (client *first; (first = TAILQ_FIRST(&self->on_the_clock));) {
+        uint64_t allowed_ms = self->count > self->crowd ? CROWDED_TIMEOUT_MS : self->timeout_ms;
+        uint64_t waited_ms = uv_now(timer->loop) - first->since_ms;
+        if (waited_ms < allowed_ms) {
+            uv_timer_start(timer, on_review, allowed_ms - waited_ms, 0);
+            return;
+        }
+        forget(first);
+        /* libmicrohttpd sees the end of its input, and closes it. */
+        shutdown(first->socket, SHUT_RDWR);
+    }
+}
+
+static void restart_clock(client *self) {
+    clients *owner = self->owner;
+    if (self->dropped) {
+        return;
+    }
+    stop_clock(self);
+    self->timed = true;
+    self->since_ms = uv_now(owner->review.loop);
+    TAILQ_INSERT_TAIL(&owner->on_the_clock, self, queue);
+    if (owner->count > owner->crowd || !uv_is_active((uv_handle_t *)&owner->review)) {
+        uv_timer_start(&owner->review, on_review, 0, 0);
+    }
+}
+
+void clients_init(clients *self, uv_loop_t *loop, uint64_t timeout_ms, size_t limit) {
+    *self = (clients){.timeout_ms = timeout_ms, .crowd = limit - DIVIDE_UP(limit, 16)};
+    TAILQ_INIT(&self->on_the_clock);
+    uv_timer_init(loop, &self->review);
+    self->review.data = self;
+}
+
+void clients_close(clients *self) {
+    uv_close((uv_handle_t *)&self->review, NULL);
+}
+
+static gnutls_session_t session_of(struct MHD_Connection *connection) {
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION)->tls_session;
+}
+
+static client *welcome(http_server *server, struct MHD_Connection *connection) {
+    client *self = mem_alloc(1, sizeof *self);
+    self->owner = &server->clients;
+    self->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    self->identity = *server->options.identity;
+    if (self->identity) {
+        tls_identity_attach(self->identity, session_of(connection));
+        handshake_begin(&self->handshake, server, connection);
+    }
+    self->owner->count++;
+    restart_clock(self);
+    return self;
+}
+
+void clients_notify(void *context, struct MHD_Connection *connection, void **slot,
+                    enum MHD_ConnectionNotificationCode code) {
+    if (code == MHD_CONNECTION_NOTIFY_STARTED) {
+        *slot = welcome(context, connection);
+        return;
+    }
+    client *self = *slot;
+    forget(self);
+    handshake_end(&self->handshake);
+    if (self->identity) {
+        tls_identity_detach(self->identity, session_of(connection));
+    }
+    free(self);
+}
+
+static client *client_of(struct MHD_Connection *connection) {
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
+
+void clients_restart_clock(struct MHD_Connection *connection) {
+    restart_clock(client_of(connection));
+}
+
+void clients_stop_clock(struct MHD_Connection *connection) {
+    stop_clock(client_of(connection));
+}

@@ -1,0 +1,27 @@
+/* The open connections, and how long each has kept the server waiting for a request. libmicrohttpd only times silence,
+ * which a byte a minute defeats, and at its limit it stops accepting. So a connection is dropped here when its clock
+ * runs out, or when it has waited longest and room is short. Only the loop's thread may call these. */
+#pragma once
+
+#include <microhttpd.h>
+#include <sys/queue.h>
+#include <uv.h>
+
+typedef struct {
+    uv_timer_t review;
+    uint64_t timeout_ms;
+    size_t count, crowd;               /* those not dropped, and how many of them make room short */
+    TAILQ_HEAD(, client) on_the_clock; /* the longest wait first */
+} clients;
+
+void clients_init(clients *self, uv_loop_t *loop, uint64_t timeout_ms, size_t limit);
+/* After libmicrohttpd has stopped. */
+void clients_close(clients *self);
+
+/* libmicrohttpd's callback, whose context is the server. A new connection is on the clock. */
+void clients_notify(void *context, struct MHD_Connection *connection, void **slot,
+                    enum MHD_ConnectionNotificationCode code);
+/* Gives the client the whole timeout for its next move. */
+void clients_restart_clock(struct MHD_Connection *connection);
+/* The next move is the server's. */
+void clients_stop_clock(struct MHD_Connection *connection);

@@ -1,0 +1,72 @@
+#include "daemon/front/vitals.h"
+
+#include "daemon/systemd/notify.h"
+
+/* The rank that the others wait for, as far as can be told. */
+static const world_rank_status *slowest_rank(const world_status *now) {
+    const world_rank_status *slowest = now->ranks;
+    for (const world_rank_status *rank = now->ranks; rank != now->ranks + now->rank_count; rank++) {
+        bool loads = !rank->weight_bytes;
+        slowest = loads && (slowest->weight_bytes || rank->ticks < slowest->ticks) ? rank : slowest;
+    }
+    return slowest;
+}
+
+static void report_start(vitals *self, const world_status *now) {
+    uint64_t ticks = 0;
+    for (int32_t rank = 0; rank < now->rank_count; rank++) {
+        ticks += now->ranks[rank].ticks + (now->ranks[rank].pid > 0);
+    }
+    if (!self->begun || ticks != self->ticks) {
+        const world_rank_status *rank = slowest_rank(now);
+        notify_progress("Starting rank %d of %d: %s", rank->rank, now->rank_count, rank->stage);
+    }
+    self->begun = true;
+    self->ticks = ticks;
+}
+
+void vitals_report(vitals *self) {
+    const service *source = self->source;
+    if (!source->world) {
+        return;
+    }
+    const world_status *now = world_get_status(source->world);
+    bool healthy = world_healthy(source->world), recovering = source->state == WORLD_READY && now->state != WORLD_READY;
+    if (source->state == WORLD_STARTING) {
+        report_start(self, now);
+        return;
+    }
+    if (now->state != WORLD_READY && !recovering) {
+        notify_status("Stopping");
+    } else if (source->draining) {
+        notify_status("Draining");
+    } else if (recovering) {
+        notify_status("Recovering: %s", slowest_rank(now)->stage);
+    } else if (!healthy) {
+        notify_status("A rank does not answer");
+    } else {
+        notify_status("Serving %s on %d %s rank%s, generation %u", source->model.names[0], now->rank_count,
+                      now->backend, now->rank_count == 1 ? "" : "s", now->generation);
+        notify_ready();
+    }
+    if (healthy || recovering) {
+        notify_alive();
+    }
+}
+
+static void on_timer(uv_timer_t *timer) {
+    vitals_report(timer->data);
+}
+
+void vitals_start(vitals *self, uv_loop_t *loop, const service *source) {
+    *self = (vitals){.source = source};
+    uv_timer_init(loop, &self->timer);
+    self->timer.data = self;
+    if (notify_is_heard()) {
+        uv_timer_start(&self->timer, on_timer, NOTIFY_PERIOD_MS, NOTIFY_PERIOD_MS);
+    }
+}
+
+void vitals_close(vitals *self) {
+    uv_close((uv_handle_t *)&self->timer, NULL);
+}

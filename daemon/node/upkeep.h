@@ -1,0 +1,20 @@
+/* What a node other than the first owes its operator: it feeds systemd's watchdog, and reloads [log] on SIGHUP. It
+ * needs no verdict on the world, since a node ends when the front gives up. The caller owns the struct; only the loop's
+ * thread may touch it, and it keeps no loop running. */
+#pragma once
+
+#include <uv.h>
+
+#include "daemon/config.h"
+
+/* The fields are private. */
+typedef struct {
+    uv_timer_t timer;
+    uv_signal_t hangup;
+    const config_sources *sources;
+    const config *running;
+} upkeep;
+
+/* Without `sources`, SIGHUP is left alone. */
+void upkeep_start(upkeep *self, uv_loop_t *loop, const config *running, const config_sources *sources);
+void upkeep_close(upkeep *self);
