@@ -20,6 +20,7 @@ enum {
     FUSED_NORM_ROWS = 8,      /* with more, a norm in every block of a product costs more than a pass of its own */
     PREFILL_TILE_ROWS = 128,
     ADAPTER_TILE_ROWS = 16,
+    MAX_ROW_TERMS = 1 << 19,
     SHRINK_MAX_SPLITS = 16,
     SHRINK_SPLIT_ROWS = 2048, /* splits times rows, unless there is only one split */
 };
@@ -82,6 +83,11 @@ typedef struct {
     int32_t splits, max_rank;
 } shrunk_rows;
 
+/* What an adapter does to one weight row of a lone input row, before a norm's scale. */
+typedef struct __attribute__((aligned(8))) {
+    float term, gain;
+} row_term;
+
 /* A product's input in FP8. */
 typedef struct {
     void *values;  /* [rows, columns] */
@@ -98,11 +104,11 @@ cudaError_t hopper_setup(bool *available);
 
 cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_queue *queue);
 
-/* The whole of a project_op in one kernel. `gather`, if not NULL, gives the input row of each of the `rows`. Only the
- * first takes an adapter, which may be NULL; it follows launch_shrink, which has left out the norm's scale. */
+/* The whole of a project_op in one kernel. `gather`, if not NULL, gives the input row of each of the `rows`. `terms`
+ * are those of launch_expand_one, or NULL. */
 bool project_one_row_fits(const project_op *op);
-cudaError_t launch_project_one_row(const project_op *op, const batch_output *gather, const adapter_tile *adapter,
-                                   shrunk_rows shrunk, kernel_queue *queue);
+cudaError_t launch_project_one_row(const project_op *op, const batch_output *gather, const row_term *terms,
+                                   kernel_queue *queue);
 cudaError_t launch_project_few_rows(const project_op *op, int32_t rows, const batch_output *gather,
                                     kernel_queue *queue);
 
@@ -125,6 +131,8 @@ cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, cons
 int32_t shrink_splits(const project_op *op, int32_t rows);
 cudaError_t launch_shrink(const project_op *op, int32_t rows, const batch_output *gather, adapter_tiles list,
                           shrunk_rows shrunk, kernel_queue *queue);
+cudaError_t launch_expand_one(const project_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
+                              kernel_queue *queue);
 cudaError_t launch_expand_few(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue);
 cudaError_t launch_expand_many(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,

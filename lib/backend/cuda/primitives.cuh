@@ -101,9 +101,9 @@ __device__ inline void copy_async(void *to, const void *from, bool valid) {
                  : "memory");
 }
 
-/* For what every block reads. */
-__device__ inline void copy_async_through_l1(void *to, const void *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+/* The same for 8 bytes. */
+__device__ inline void copy_pair_async(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 __device__ inline void wait_for_copies() {

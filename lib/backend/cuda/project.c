@@ -12,12 +12,14 @@ typedef struct {
     shrunk_rows shrunk;
 } product_rows;
 
+/* The adapter's kernels run while the product already loads its weights. */
 static status project_one_row(backend *self, const project_op *op, const product_rows *in) {
-    if (in->adapted.count) {
+    row_term *terms = in->adapted.count ? self->steps.terms : NULL;
+    if (terms) {
         CUDA_TRY(launch_shrink(op, in->rows, in->gather, in->adapted, in->shrunk, &self->queue));
+        CUDA_TRY(launch_expand_one(op, terms, in->adapted, in->shrunk, &self->queue));
     }
-    CUDA_TRY(
-        launch_project_one_row(op, in->gather, in->adapted.count ? in->adapted.tiles : NULL, in->shrunk, &self->queue));
+    CUDA_TRY(launch_project_one_row(op, in->gather, terms, &self->queue));
     return STATUS_OK;
 }
 
@@ -94,7 +96,7 @@ status operation_project(backend *self, const project_op *op) {
     }
     in.adapted.count = op->adapters.pool ? in.adapted.count : 0;
     in.shrunk.splits = shrink_splits(op, in.rows);
-    if (in.rows == 1 && project_one_row_fits(op)) {
+    if (in.rows == 1 && project_one_row_fits(op) && op->weight.rows <= MAX_ROW_TERMS) {
         return project_one_row(self, op, &in);
     }
     if (in.rows > FUSED_NORM_ROWS || in.adapted.count) {

@@ -71,6 +71,7 @@ typedef struct {
     device_batch batch; /* what the operations now being queued work on */
     decode_scratch scratch;
     shrunk_rows shrunk;
+    row_term *terms; /* [MAX_ROW_TERMS] */
     rounded_rows rounded;
     const void *rounded_already; /* the output of the last product, if it went to `rounded` instead */
     VEC(void *) allocations;

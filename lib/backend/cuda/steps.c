@@ -85,6 +85,7 @@ static status allocate_step_memory(backend *self) {
     TRY(allocate_zeros(self, &steps->scratch.partials, partials * sizeof(float)));
     TRY(allocate_zeros(self, &steps->scratch.arrivals, items * head_blocks * sizeof(uint32_t)));
     TRY(allocate_zeros(self, &steps->shrunk.values, shrunk * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->terms, shrunk ? MAX_ROW_TERMS * sizeof(row_term) : 0));
     TRY(allocate_zeros(self, &steps->rounded.values, rows * limits->max_fp8_columns));
     TRY(allocate_zeros(self, &steps->rounded.scales, ROUND_UP(rows * sizeof(float), BACKEND_ALIGN_BYTES)));
     for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
