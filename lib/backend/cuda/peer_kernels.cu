@@ -52,9 +52,14 @@ __device__ uint2 await(const peer_links &links, const uint4 *packet, uint4 seen,
 
 /* On a shared GPU the next kernel's waiting blocks would take the room that a peer needs in order to answer. */
 __device__ void let_next_start_if(const peer_links &links, bool has_answers) {
-    if (has_answers == links.shares_device) {
+    if (has_answers == links.shares_device && threadIdx.x == 0) {
         let_next_kernel_start();
     }
+}
+
+/* A rank that has given up holds garbage, and falls silent so that no peer takes that for an answer. */
+__device__ bool may_push(const peer_links &links) {
+    return !*(volatile uint32_t *)&links.counters->gave_up;
 }
 
 /* One row's place in the inboxes. */
@@ -69,8 +74,8 @@ struct row_exchange {
                ((epoch % 2 * links.world_size + sender) * PEER_MAX_ROWS + row) * PEER_ROW_PACKETS + vector;
     }
 
-    __device__ void send(uint4 mine, int vector) const {
-        for (int step = 1; step < links.world_size; step++) {
+    __device__ void send(uint4 mine, int vector, bool pushes) const {
+        for (int step = 1; pushes && step < links.world_size; step++) {
             uint4 *to = packet((links.rank + step) % links.world_size, links.rank, vector);
             push(to, {mine.x, mine.y}, epoch);
             push(to + PEER_ROW_PACKETS / 2, {mine.z, mine.w}, epoch);
@@ -142,8 +147,9 @@ __global__ void __launch_bounds__(MAX_THREADS)
         uint4 *partial = (uint4 *)op.partial + row * vectors,
               *out = op.residual ? (uint4 *)op.residual + row * vectors : partial;
         row_exchange exchange = {links, RANKS > 1 ? links.counters->row_epochs[row] + 1 : 0, row};
+        bool pushes = RANKS > 1 && may_push(links);
         for (int i = threadIdx.x; RANKS > 1 && i < vectors; i += blockDim.x) {
-            exchange.send(partial[i], i);
+            exchange.send(partial[i], i, pushes);
         }
         float squares = 0;
         for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
@@ -175,10 +181,11 @@ __global__ void __launch_bounds__(MAX_THREADS)
     wait_for_inputs();
     unsigned epoch = links.counters->gather_epochs[blockIdx.x] + 1;
     size_t start = peer_reduce_packets(links.world_size) + epoch % 2 * PEER_GATHER_PACKETS;
+    bool pushes = may_push(links);
     int first = blockIdx.x * MAX_THREADS + threadIdx.x;
     for (int i = first; i < packets; i += STRIDE) {
         uint2 words = all[links.rank * packets + i] = mine[i];
-        for (int step = 1; step < links.world_size; step++) {
+        for (int step = 1; pushes && step < links.world_size; step++) {
             push((uint4 *)links.inboxes[(links.rank + step) % links.world_size] + start + links.rank * packets + i,
                  words, epoch);
         }

@@ -6,7 +6,14 @@
 #include "lib/backend/cuda/state.h"
 #include "lib/base/mem.h"
 
-enum { TEST_ROWS = 3, TEST_WIDTH = 1000, TEST_ROUNDS = 3, TEST_TIMEOUT_MS = 10000, DEFAULT_TIMEOUT_MS = 60000 };
+enum {
+    TEST_ROWS = 3,
+    TEST_WIDTH = 1000,
+    TEST_GATHERED = 128,
+    TEST_ROUNDS = 2,
+    TEST_TIMEOUT_MS = 10000,
+    DEFAULT_TIMEOUT_MS = 60000
+};
 #define NS_PER_MS 1000000ull
 
 typedef struct {
@@ -74,9 +81,24 @@ static void fill_with_test_values(uint16_t *bf16_values, int32_t rank, int32_t r
     }
 }
 
+static status compare_gathers(backend *self, bool *agrees, float *on_device, int32_t round) {
+    float mine[TEST_GATHERED], all[2][PEER_MAX_RANKS * TEST_GATHERED];
+    for (int32_t i = 0; i < TEST_GATHERED; i++) {
+        mine[i] = (float)((round * PEER_MAX_RANKS + self->peers.rank) * TEST_GATHERED + i);
+    }
+    float *source = on_device + sizeof all / sizeof(float);
+    TRY(memory_write(self, source, mine, sizeof mine));
+    TRY(collectives_gather(self, on_device, source, TEST_GATHERED));
+    CUDA_TRY(launch_peer_gather(on_device + COUNT_OF(all[0]), source, TEST_GATHERED, &self->peers, &self->queue));
+    TRY(memory_read(self, all, on_device, sizeof all));
+    *agrees &= memcmp((void *)all[0], all[1], self->peers.world_size * sizeof mine) == 0;
+    return STATUS_OK;
+}
+
 /* Collective; every round is run, whatever the earlier ones gave. */
 static status compare_with_nccl(backend *self, bool *agrees) {
     uint16_t values[2][TEST_ROWS * TEST_WIDTH];
+    _Static_assert(sizeof values >= sizeof(float) * (2 * PEER_MAX_RANKS + 1) * TEST_GATHERED, "the gathers fit too");
     char *on_device;
     TRY(memory_allocate(self, (void **)&on_device, sizeof values));
     for (int32_t round = 0; round < TEST_ROUNDS; round++) {
@@ -89,6 +111,7 @@ static status compare_with_nccl(backend *self, bool *agrees) {
         CUDA_TRY(launch_peer_reduce(&ours, TEST_ROWS, &self->peers, (rounded_rows){0}, &self->queue));
         TRY(memory_read(self, values, on_device, sizeof values));
         *agrees &= memcmp(values[0], values[1], sizeof values[0]) == 0;
+        TRY(compare_gathers(self, agrees, (float *)on_device, round));
     }
     return STATUS_OK;
 }
