@@ -67,8 +67,8 @@ def is_running(process: psutil.Process) -> bool:
 
 @functools.cache
 def is_sanitized() -> bool:
-    """Whether the daemon was built with AddressSanitizer, whose quarantine and shadow distort memory figures."""
-    return b"__asan_init" in LOCKSTEPD.read_bytes()
+    """Whether the daemon was built with AddressSanitizer or ThreadSanitizer, which distort its memory and speed."""
+    return bool(re.search(b"__[at]san_init", LOCKSTEPD.read_bytes()))
 
 
 def run_lockstepd(*arguments: object, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
