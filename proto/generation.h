@@ -49,6 +49,7 @@ typedef struct {
     /* Cached KV is shared only between generations that agree in both hashes. */
     content_hash adapter, cache_salt;
     int32_t adapter_units; /* the room that its adapter takes in the pool; 0 for the base model */
+    VEC(char) grammar;     /* the source of the one that holds its generated tokens (lib/text/grammar.h), or empty */
 } generation;
 
 typedef enum {
@@ -82,4 +83,5 @@ static inline void generation_free(generation *request) {
     VEC_FREE(&request->tokens);
     VEC_FREE(&request->stop_tokens);
     VEC_FREE(&request->biases);
+    VEC_FREE(&request->grammar);
 }

@@ -130,6 +130,7 @@ static void code_submit(wire *line, message *self) {
     WIRE_PLAIN(line, request->adapter.bytes);
     WIRE_PLAIN(line, request->cache_salt.bytes);
     WIRE_PLAIN(line, request->adapter_units);
+    WIRE_PLAIN_VEC(line, &request->grammar);
 }
 
 static void code_cancel(wire *line, message *self) {

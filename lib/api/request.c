@@ -251,6 +251,7 @@ void api_request_free(api_request *request) {
     stop_set_free(&request->stop_strings);
     VEC_FREE(&request->stop_tokens);
     VEC_FREE(&request->biases);
+    strbuf_free(&request->grammar);
 }
 
 size_t api_request_choices(const api_request *request) {
@@ -275,6 +276,7 @@ bool api_request_generation(generation *out, const api_request *request, size_t 
         .top_logprobs = options->top_logprobs,
         .score_prompt = options->echo && options->top_logprobs >= 0 && prompt->tokens.count > 1,
         .cache_salt = request->cache_salt,
+        .grammar = {.items = request->grammar.ptr, .count = request->grammar.len},
     };
     /* With a seed each prompt gets what it would get alone. Without one, equal prompts must still differ. */
     out->sampling.choice = (uint32_t)(request->seeded ? choice % (size_t)options->n : choice);

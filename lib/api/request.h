@@ -43,6 +43,7 @@ typedef struct {
     size_t own_stop_tokens;
     token_value_vec biases;
     content_hash cache_salt;
+    strbuf grammar; /* the source of the one that holds each choice, or empty */
 } api_request;
 
 /* After an error `fault` is set, and there is nothing to free. */
