@@ -234,7 +234,7 @@ static const field body_fields[] = {
     {"tool_choice", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
     {"functions", BODY_CHAT, UNSUPPORTED("[] ")},
     {"function_call", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
-    {"response_format", BODY_GENERATE, UNSUPPORTED("{} {\"type\":\"text\"} ")},
+    {"response_format", BODY_GENERATE, read_object, AT(response_format)},
     {"structured_outputs", BODY_GENERATE, UNSUPPORTED("{} ")},
     {"structural_tag", BODY_GENERATE, UNSUPPORTED("")},
     {"guided_json", BODY_GENERATE, UNSUPPORTED("")},

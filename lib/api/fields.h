@@ -31,6 +31,7 @@ typedef struct {
     optional_bool add_special_tokens;
     bool seeded, chat_logprobs, ignore_eos, add_generation_prompt, return_token_strs;
     const json *prompt, *messages, *template_kwargs, *tokens, *stop, *stop_token_ids, *logit_bias, *cache_salt;
+    const json *response_format;
     const json *lora_name, *lora_path;
     bool load_inplace;
 } api_fields;

@@ -7,6 +7,8 @@
 #include "lib/api/fields.h"
 #include "lib/api/limits.h"
 #include "lib/api/prompt.h"
+#include "lib/api/response_format.h"
+#include "lib/text/grammar.h"
 
 enum { COMPLETION_DEFAULT_MAX_TOKENS = 16, MAX_BIAS = 100 };
 
@@ -216,6 +218,16 @@ static status read_prompts(api_request *request, api_fields *fields) {
     return STATUS_OK;
 }
 
+static status read_grammar(api_request *request, const api_fields *fields) {
+    const char *param = "response_format";
+    TRY(api_response_format_add(&request->grammar, fields->fault, fields->response_format));
+    if (request->grammar.len * api_request_choices(request) > API_MAX_GRAMMAR_BYTES) {
+        return api_refuse(fields->fault, param, "The size of the schemas times the choices may be at most %d bytes.",
+                          API_MAX_GRAMMAR_BYTES);
+    }
+    return api_blame(fields->fault, param, grammar_check(strbuf_view(&request->grammar)));
+}
+
 static status read_request(api_request *request, api_fields *fields) {
     TRY(settle_options(request, fields));
     settle_sampling(request, fields);
@@ -223,7 +235,8 @@ static status read_request(api_request *request, api_fields *fields) {
     TRY(read_stop_tokens(request, fields));
     TRY(read_biases(request, fields));
     TRY(read_cache_salt(request, fields));
-    return read_prompts(request, fields);
+    TRY(read_prompts(request, fields));
+    return read_grammar(request, fields);
 }
 
 status api_request_parse(api_request *out, api_fault *fault, const api_model *model, bool chat, str body,

@@ -19,7 +19,7 @@ static status add_schema(strbuf *grammar, api_fault *fault, const json *wrapper)
 
 status api_response_format_add(strbuf *grammar, api_fault *fault, const json *format) {
     const json *type = json_get(format, "type");
-    if (!format || json_is_text(type, "text")) {
+    if (!format || format->count == 0 || json_is_text(type, "text")) {
         return STATUS_OK;
     }
     if (json_is_text(type, "json_schema")) {

@@ -68,7 +68,7 @@ static const struct {
     {"guided_json", "null", "{}"},        {"guided_regex", "null", "\"a\""},
     {"guided_choice", "[]", "[\"a\"]"},   {"guided_grammar", "null", "\"a\""},
     {"use_beam_search", "false", "true"}, {"length_penalty", "1.0", "1.5"},
-    {"suffix", "\"\"", "\" \""},          {"response_format", "{ \"type\": \"text\" }", "{\"type\": \"json_object\"}"},
+    {"suffix", "\"\"", "\" \""},          {"structured_outputs", "{ }", "{\"regex\": \"a\"}"},
 };
 
 static status parse_field(const char *name, const char *value) {
