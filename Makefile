@@ -87,6 +87,7 @@ install: all
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/man/man8" docs/lockstepd.8
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/docs" docs/*.md
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/config" config/*.ini
+	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/proto" proto/openapi.yaml
 	@sed -i -e 's|/usr/bin/lockstepd|$(PREFIX)/bin/lockstepd|' -e 's|/usr/share/doc/|$(PREFIX)/share/doc/|' \
 		-e 's|/etc/lockstep/|$(SYSCONFDIR)/lockstep/|' "$(DESTDIR)$(PREFIX)/share/man/man8/lockstepd.8" \
 		"$(DESTDIR)$(PREFIX)/lib/systemd/system/lockstep.service" "$(DESTDIR)$(PREFIX)/lib/systemd/system/lockstep@.service"

@@ -42,7 +42,19 @@ typedef struct {
     status error;
 } front;
 
+static void on_request(void *context, http_exchange *exchange) {
+    routes_handle(context, exchange);
+}
+
+/* What comes from now on is better off waiting for the next daemon. */
+static void leave_socket_to_successor(front *self) {
+    if (listener_is_passed()) {
+        http_server_stop_accepting(self->server);
+    }
+}
+
 static void leave_loop(front *self) {
+    lobby_close(&self->service.lobby, on_request, &self->service);
     http_server_stop(self->server);
     completions_close(&self->service.completions);
     drain_close(&self->drain);
@@ -56,6 +68,8 @@ static void leave_loop(front *self) {
 static void end_requests(front *self, world_state state) {
     self->service.state = state;
     self->service.draining = false;
+    leave_socket_to_successor(self);
+    lobby_close(&self->service.lobby, on_request, &self->service);
     reload_close(&self->reload);
     api_fault fault;
     status reason = service_unavailable(&self->service, &fault);
@@ -113,6 +127,7 @@ static void on_ready(void *context, const plan_limits *limits) {
     log_ready(self);
     vitals_report(&self->vitals);
     reload_allow(&self->reload, &self->reader);
+    lobby_close(&self->service.lobby, on_request, &self->service);
 }
 
 static void on_events(void *context, const generation_event *events, size_t count) {
@@ -210,16 +225,13 @@ static void on_signal(uv_signal_t *handle, int number) {
         return;
     }
     self->service.draining = true;
+    leave_socket_to_successor(self);
     reload_close(&self->reload);
     drain_begin(&self->drain, self->service.drain_seconds);
 }
 
 static void on_headers(void *context, http_exchange *exchange) {
     routes_admit(context, exchange);
-}
-
-static void on_request(void *context, http_exchange *exchange) {
-    routes_handle(context, exchange);
 }
 
 static void on_request_finished(void *context, const request_record *record) {
@@ -255,6 +267,9 @@ static void serve(front *self, const config_sources *sources) {
     drain_init(&self->drain, &self->loop);
     vitals_start(&self->vitals, &self->loop, &self->service);
     self->service.intake.loop = &self->loop;
+    if (listener_is_passed()) {
+        lobby_open(&self->service.lobby);
+    }
     completions_init(&self->service.completions, &self->loop, &self->service.totals);
     self->service.model_name = self->settings->model.names.items[0];
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {

@@ -5,6 +5,7 @@
 #include "daemon/front/access/access.h"
 #include "daemon/front/completions.h"
 #include "daemon/front/intake.h"
+#include "daemon/front/lobby.h"
 #include "daemon/front/world.h"
 #include "lib/api/model.h"
 
@@ -14,6 +15,7 @@ typedef struct {
     api_model model;   /* set when the state becomes ready */
     completions completions;
     intake intake;
+    lobby lobby;
     tally totals;
     const char *model_name; /* from the start */
     access_rules access;

@@ -12,17 +12,16 @@ static const world_rank_status *slowest_rank(const world_status *now) {
     return slowest;
 }
 
-static void report_start(vitals *self, const world_status *now) {
+/* Whether any rank has got further since the last call. */
+static bool has_progressed(vitals *self, const world_status *now) {
     uint64_t ticks = 0;
     for (int32_t rank = 0; rank < now->rank_count; rank++) {
         ticks += now->ranks[rank].ticks + (now->ranks[rank].pid > 0);
     }
-    if (!self->begun || ticks != self->ticks) {
-        const world_rank_status *rank = slowest_rank(now);
-        notify_progress("Starting rank %d of %d: %s", rank->rank, now->rank_count, rank->stage);
-    }
+    bool progressed = !self->begun || ticks != self->ticks;
     self->begun = true;
     self->ticks = ticks;
+    return progressed;
 }
 
 void vitals_report(vitals *self) {
@@ -32,8 +31,12 @@ void vitals_report(vitals *self) {
     }
     const world_status *now = world_get_status(source->world);
     bool healthy = world_healthy(source->world), recovering = source->state == WORLD_READY && now->state != WORLD_READY;
+    bool progressed = has_progressed(self, now);
     if (source->state == WORLD_STARTING) {
-        report_start(self, now);
+        if (progressed) {
+            const world_rank_status *rank = slowest_rank(now);
+            notify_progress("Starting rank %d of %d: %s", rank->rank, now->rank_count, rank->stage);
+        }
         return;
     }
     if (now->state != WORLD_READY && !recovering) {
@@ -49,7 +52,8 @@ void vitals_report(vitals *self) {
                       now->backend, now->rank_count == 1 ? "" : "s", now->generation);
         notify_ready();
     }
-    if (healthy || recovering) {
+    /* Heartbeats alone prove nothing while there is work: a rank that is stuck in a step still sends them. */
+    if (recovering || (healthy && (progressed || now->running == 0))) {
         notify_alive();
     }
 }

@@ -1,5 +1,5 @@
 /* Watches the service for systemd: passes on the ranks' progress and the state, and feeds the watchdog while the world
- * is healthy or recovering. The caller owns the struct; only the loop's thread may touch it. */
+ * is idle, gets further or recovers. The caller owns the struct; only the loop's thread may touch it. */
 #pragma once
 
 #include "daemon/front/service.h"

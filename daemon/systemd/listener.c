@@ -3,6 +3,10 @@
 #include <string.h>
 #include <systemd/sd-daemon.h>
 
+bool listener_is_passed(void) {
+    return sd_listen_fds(0) > 0;
+}
+
 status listener_open(int *socket_out, net_address *bound, const config *settings) {
     int passed = sd_listen_fds(0);
     if (passed == 0) {

@@ -171,6 +171,7 @@ class Daemon:
         arguments: Sequence[object] = (),
         env: Mapping[str, str] | None = None,
         launcher: Sequence[str] = (),
+        stdin: int = subprocess.DEVNULL,
     ) -> None:
         self.world, self.backend = world, backend
         self.host, self.port = "", 0
@@ -189,7 +190,7 @@ class Daemon:
         self.process = subprocess.Popen(
             self.command,
             env={**os.environ, **(env or {})},
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=self._log_file,
             stderr=self._log_file,
         )

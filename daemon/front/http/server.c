@@ -145,6 +145,10 @@ size_t http_server_open_requests(const http_server *self) {
     return self->exchanges.count;
 }
 
+void http_server_stop_accepting(http_server *self) {
+    MHD_quiesce_daemon(self->daemon);
+}
+
 static void on_farewell(uv_timer_t *timer) {
     close_down(timer->data);
 }

@@ -1,0 +1,20 @@
+/* Requests that wait for the model to load. With a socket from systemd, a request may be what started the daemon, or
+ * may have come during a restart. The server's limits on connections and bodies bound them. The caller owns the struct;
+ * only the loop's thread may touch it. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "daemon/front/http/exchange.h"
+
+/* A zeroed one is closed. */
+typedef struct {
+    bool is_open;
+    TAILQ_HEAD(, lobby_seat) seats;
+} lobby;
+
+void lobby_open(lobby *self);
+/* Keeps the exchange until the lobby closes or the client leaves. */
+void lobby_seat(lobby *self, http_exchange *exchange);
+/* Hands each over in the order of arrival. */
+void lobby_close(lobby *self, void (*handle)(void *context, http_exchange *exchange), void *context);
