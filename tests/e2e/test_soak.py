@@ -1,0 +1,249 @@
+"""Mixed requests from twice as many clients as the daemon admits, a fifth of them bad or abandoned, while an operator
+reloads it and replaces its adapters. On the CPU an answer has the same bits in any batch, so each must equal the one
+that the same request got alone."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import itertools
+import json
+import random
+import signal
+import socket
+import struct
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.fixtures.adapters import write_adapter
+from tests.fixtures.checkpoints import make_config, write_checkpoint
+from tests.support.access import GuardedDaemon, bearer
+from tests.support.daemon import LONG, REQUEST_SECONDS, Json, Reply, is_sanitized, wait_until
+
+REQUESTS = 100_000 if LONG else 2000
+DISTINCT_REQUESTS = 400 if LONG else 80
+RUNNING, QUEUED = 16, 16
+CLIENTS = 2 * (RUNNING + QUEUED)
+RETRY_SECONDS = 0.1
+HEALTH_SECONDS = 10
+FLAT_BYTES = 4 << 20
+
+KEY = "sk-soak-0123456789abcdef"
+MODEL = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 3, "hidden_size": 48}
+ADAPTERS = ["configured", "replaced", "unloaded"]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+WORDS = ["the", "sky", "is", "blue", "because", "é", "\u4e00", "\n", "<|im_start|>", "12345"]
+# A longer body is read by a worker thread.
+INLINE_BODY_BYTES = 4096
+
+Choices = dict[int, tuple[str, list[int], str]]  # text, tokens and finish reason
+
+
+@dataclass(frozen=True)
+class Case:
+    path: str
+    fields: Json
+    answer: Choices
+
+
+def draw_request(draw: random.Random) -> tuple[str, Json]:
+    text = " ".join(draw.choices(WORDS, k=draw.choice([1, 4, 12, 40])))
+    fields = {"max_tokens": draw.choice([1, 3, 8, 40]), "n": draw.choice([1, 1, 1, 2, 3]), "seed": draw.randrange(1000)}
+    fields |= {"model": draw.choice([None, None, *ADAPTERS]), "return_token_ids": True}
+    fields |= draw.choice([{"temperature": 0}, {"top_p": 0.9}, {"top_k": 5, "presence_penalty": 1}, {"stop": ["e"]}])
+    if draw.random() < 0.5:
+        fields |= draw.choice([{}, {"logprobs": True, "top_logprobs": 3}])
+        return CHAT, fields | {"messages": [{"role": "user", "content": text}]}
+    fields |= draw.choice([{}, {"logprobs": 2}, {"logprobs": 0, "echo": True}])
+    return COMPLETIONS, fields | {"prompt": draw.choice([text, [text, "Hi"], list(range(5, 5 + len(text)))])}
+
+
+def choices_of(reply: Reply) -> Choices:
+    """The same for a stream as for a whole reply."""
+    assert reply.status == 200, reply.body
+    if reply.headers.get_content_type() == "text/event-stream":
+        *events, last = (line[len(b"data: ") :] for line in reply.body.split(b"\n") if line.startswith(b"data: "))
+        assert last == b"[DONE]", last
+    else:
+        events = [reply.body]
+    joined: Choices = defaultdict(lambda: ("", [], ""))
+    for event in map(json.loads, events):
+        assert "error" not in event, event
+        for choice in event["choices"]:
+            text, tokens, _ = joined[choice["index"]]
+            text += choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or ""
+            joined[choice["index"]] = text, tokens + (choice.get("token_ids") or []), choice["finish_reason"]
+    return dict(joined)
+
+
+class Client:
+    """Keeps its connection between requests, and tries again after a 429."""
+
+    def __init__(self, daemon: GuardedDaemon, cases: list[Case]) -> None:
+        self.daemon, self.cases = daemon, cases
+        self.connection = http.client.HTTPConnection(daemon.host, daemon.port, timeout=REQUEST_SECONDS)
+        self.counts: Counter[str] = Counter()
+
+    def begin(self, path: str, body: bytes, key: str = KEY) -> http.client.HTTPResponse:
+        while True:
+            self.connection.request("POST", path, body, bearer(key))
+            response = self.connection.getresponse()
+            if response.status != 429:
+                return response
+            assert json.load(response)["error"]["code"] == "queue_full"
+            self.counts["retries"] += 1
+            time.sleep(RETRY_SECONDS)
+
+    def post(self, path: str, body: bytes, key: str = KEY) -> Reply:
+        response = self.begin(path, body, key)
+        return Reply(response.status, response.headers, response.read())
+
+    def ask_badly(self, draw: random.Random, case: Case, fields: Json) -> None:
+        def changed(**changes: object) -> bytes:
+            return json.dumps(fields | changes).encode()
+
+        status, request = draw.choice(
+            [
+                (400, lambda: self.post(case.path, changed()[:-3])),
+                (400, lambda: self.post(case.path, b"[" * 5000)),
+                (400, lambda: self.post(case.path, changed(top_p=7))),
+                (400, lambda: self.post(case.path, changed(max_tokens=1 << 20))),
+                (400, lambda: self.post(case.path, changed(messages=[{"role": 5}], prompt=[1 << 30]))),
+                (400, lambda: self.post(case.path, changed(model="damaged"))),
+                (401, lambda: self.post(case.path, changed(), key="wrong")),
+                (404, lambda: self.post(case.path, changed(model=f"missing-{draw.random()}"))),
+                (404, lambda: self.post("/v1/%ff", changed())),
+            ]
+        )
+        assert request().error(status)["message"]
+
+    def abandon(self, draw: random.Random, case: Case, fields: Json) -> None:
+        """Hangs up within the body, at its end, or after the first event, by a close or a reset."""
+        moment = draw.choice(["upload", "sent", "streaming"])
+        fields = fields | {"max_tokens": 200, "ignore_eos": True, "stop": None}
+        body = json.dumps(fields | ({"stream": True} if moment == "streaming" else {})).encode()
+        if moment == "streaming":
+            response = self.begin(case.path, body)
+            assert response.status == 200, response.read()
+            assert any(line.startswith(b"data: ") for line in response)
+        else:
+            sent = body[: len(body) // 2] if moment == "upload" else body
+            self.connection.request("POST", case.path, sent, bearer(KEY) | {"Content-Length": str(len(body))})
+        self.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", draw.randrange(2), 0))
+        self.connection.close()
+
+    def run(self, numbers: Iterator[int]) -> Counter[str]:
+        with contextlib.closing(self.connection):
+            for number in numbers:
+                draw = random.Random(number)
+                case = draw.choice(self.cases)
+                fields = case.fields | {"stream": draw.random() < 0.5, "cache_salt": draw.choice([None, str(number)])}
+                fields["user"] = "x" * draw.choice([1, 1, INLINE_BODY_BYTES])
+                kind = {0: "bad", 5: "abandoned"}.get(number % 10, "good")
+                if kind == "good":
+                    assert choices_of(self.post(case.path, json.dumps(fields).encode())) == case.answer, fields
+                else:
+                    (self.ask_badly if kind == "bad" else self.abandon)(draw, case, fields)
+                self.counts[kind] += 1
+        return self.counts
+
+
+def watch_health(daemon: GuardedDaemon, over: threading.Event) -> list[float]:
+    seconds: list[float] = []
+    while not (seconds and over.wait(0.05)):
+        began = time.monotonic()
+        daemon.get("/health").ok()
+        seconds.append(time.monotonic() - began)
+    return seconds
+
+
+def operate(daemon: GuardedDaemon, over: threading.Event) -> None:
+    """None of this changes an answer: the files stay the same, and an unloaded adapter comes back on its next use."""
+    replacement = {"lora_name": "replaced", "lora_path": "replaced", "load_inplace": True}
+    while not over.wait(0.2):
+        daemon.process.send_signal(signal.SIGHUP)
+        assert daemon.post("/v1/load_lora_adapter", replacement).status == 200
+        assert daemon.post("/v1/unload_lora_adapter", {"lora_name": "unloaded"}).status in (200, 404)
+        assert daemon.get("/metrics").status == 200
+
+
+def soak(daemon: GuardedDaemon, cases: list[Case], numbers: range) -> tuple[Counter[str], list[float]]:
+    """Gives what the clients counted, and how long each /health took."""
+    over, unsent = threading.Event(), iter(numbers)
+    with ThreadPoolExecutor(CLIENTS + 2) as pool:
+        health, operator = pool.submit(watch_health, daemon, over), pool.submit(operate, daemon, over)
+        try:
+            counts = sum(pool.map(lambda _: Client(daemon, cases).run(unsent), range(CLIENTS)), Counter())
+        finally:
+            over.set()
+        operator.result()
+        return counts, health.result()
+
+
+@pytest.fixture
+def crowded(tmp_path: Path) -> Iterator[GuardedDaemon]:
+    """Its KV cache is too small for all that may run at once."""
+    model = write_checkpoint(tmp_path / "model", "llama", MODEL | {"max_position_embeddings": 100_000})
+    folder = tmp_path / "adapters"
+    for seed, name in enumerate([*ADAPTERS, "damaged"]):
+        write_adapter(folder / name, make_config("llama", MODEL), seed=seed)
+    (folder / "damaged" / "adapter_model.safetensors").write_bytes(b"cut short")
+    (tmp_path / "keys").write_text(KEY)
+    settings = {"scheduler.max_sequences": RUNNING, "server.max_queue": QUEUED, "scheduler.kv_cache_mb": 1}
+    settings |= {"lora.directory": folder, "adapter.configured.path": folder / "configured"}
+    settings |= {"server.api_key_file": tmp_path / "keys", "log.directory": tmp_path / "logs"}
+    with GuardedDaemon(model, settings, key=KEY) as daemon:
+        yield daemon
+
+
+def is_idle(status: Json) -> bool:
+    held = [status[name] for name in ("running", "waiting", "kv_pages_used", "adapter_reads_pending")]
+    return not any(itertools.chain(held, (adapter["requests"] for adapter in status["adapters"])))
+
+
+@pytest.mark.timeout(3600 if LONG else 300)
+def test_mixed_requests_at_twice_the_capacity(crowded: GuardedDaemon) -> None:
+    draw = random.Random(0)
+    requests = [draw_request(draw) for _ in range(DISTINCT_REQUESTS)]
+    cases = [Case(path, fields, choices_of(crowded.post(path, fields))) for path, fields in requests]
+    processes = [psutil.Process(crowded.pid), *crowded.ranks()]
+    descriptors = processes[0].num_fds()
+
+    def resident_when_idle() -> list[int]:
+        wait_until(lambda: is_idle(crowded.status()), "every request, page and adapter to be released")
+        wait_until(lambda: processes[0].num_fds() <= descriptors, "every connection to close")
+        # This needs every page of the cache at once.
+        whole_cache = crowded.get("/v1/models").ok()["data"][0]["max_model_len"]
+        assert crowded.complete([7] * (whole_cache - 1), max_tokens=1)["usage"]["total_tokens"] == whole_cache
+        return [process.memory_info().rss for process in processes]
+
+    began = time.monotonic()
+    counts, health = soak(crowded, cases, range(REQUESTS // 10))
+    early = resident_when_idle()
+    later_counts, later_health = soak(crowded, cases, range(REQUESTS // 10, REQUESTS))
+    growth = [after - before for before, after in zip(early, resident_when_idle(), strict=True)]
+    counts, health, status = counts + later_counts, sorted(health + later_health), crowded.status()
+    print(f"{dict(counts)} in {time.monotonic() - began:.0f} s, with {status['preemptions']} preemptions")
+    print(f"{len(health)} times /health: median {health[len(health) // 2]:.3f} s, worst {health[-1]:.3f} s")
+    print(f"after the first tenth, the front and the rank grew by {growth} bytes")
+
+    assert (counts["good"], counts["bad"], counts["abandoned"]) == (0.8 * REQUESTS, 0.1 * REQUESTS, 0.1 * REQUESTS)
+    assert counts["retries"] > 0, "the queue was never full"
+    assert status["preemptions"] > 0, "the cache was never full"
+    assert status["generation"] == 1
+    assert health[-1] < HEALTH_SECONDS
+    # The sanitizers hold freed memory back, and look for leaks themselves at the exit.
+    assert is_sanitized() or max(growth) < FLAT_BYTES
+    # The log also knows what became of the abandoned ones.
+    crowded.stop()
+    posts = [line for line in crowded.log().splitlines() if "route=/v1/" in line]
+    assert len(posts) > counts["good"]
+    assert not [line for line in posts if "outcome=failed" in line]
