@@ -32,8 +32,10 @@ def bearer(key: str) -> dict[str, str]:
 class GuardedDaemon(Daemon):
     """`key` goes with each request that has no headers of its own. With `authority`, requests use TLS and trust it."""
 
-    def __init__(self, model: Path, settings: Settings, *, key: str = "", authority: Path | None = None) -> None:
-        super().__init__(model, settings)
+    def __init__(
+        self, model: Path, settings: Settings, *, key: str = "", authority: Path | None = None, **options: Any
+    ) -> None:
+        super().__init__(model, settings, **options)
         self.key = key
         self.tls = ssl.create_default_context(cafile=authority) if authority else None
 
