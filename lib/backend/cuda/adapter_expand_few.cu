@@ -7,6 +7,15 @@
 namespace {
 
 constexpr int PLACES = 2; /* of a tile, at once */
+constexpr int BLOCKS_PER_SM = 4;
+
+__device__ void prefetch_b(const project_op &op, int adapter, int weight_row) {
+    int row = min(weight_row, op.weight.rows - 1);
+    adapted_part from(op.adapters, adapter, part_of_row(op.adapters, row));
+    for (int at = 0; at < from.module.rank / VECTOR; at += 2) {
+        prefetch_to_l2((const uint4 *)from.b_row(row) + at);
+    }
+}
 
 /* One weight row. */
 struct expansion {
@@ -19,9 +28,6 @@ struct expansion {
         b = (const uint4 *)from.b_row(row);
         part = from.part;
         vectors = from.module.rank / VECTOR;
-        for (int at = 0; at < vectors; at += 2) {
-            prefetch_to_l2(b + at);
-        }
         gain = from.gain(row);
         bias = op.bias ? (float)((const bf16 *)op.bias)[row] : 0;
     }
@@ -76,28 +82,47 @@ __device__ void expand_places(const project_op &op, const void *product, const e
     }
 }
 
-/* The grid is [columns, tiles]. */
+/* A block's threads span a chunk of the weight rows. */
+__host__ __device__ int chunks_of(const project_op &op) {
+    return divide_up(op.weight.rows, 2 * EXPAND_THREADS);
+}
+
+/* The blocks divide themselves among the tiles that are not padding, and a tile's blocks take its chunks in turn. So
+ * all are resident at once, and each follows the pointers to its adapter only once. */
 template <project_epilogue EPILOGUE>
-__global__ void __launch_bounds__(EXPAND_THREADS, 4)
+__global__ void __launch_bounds__(EXPAND_THREADS, BLOCKS_PER_SM)
     expand_few(project_op op, const void *product, adapter_tiles list, shrunk_rows shrunk) {
     constexpr bool GATED = EPILOGUE == PROJECT_GATED;
+    constexpr int CHUNK_ROWS = EXPAND_THREADS * (GATED ? 1 : 2);
     shrunk_tile shared(shrunk);
     let_next_kernel_start();
-    int first_row = blockIdx.x * EXPAND_THREADS * (GATED ? 1 : 2) + threadIdx.x;
-    int second_row = first_row + (GATED ? output_width(op) : EXPAND_THREADS);
-    const adapter_tile &tile = list.tiles[blockIdx.y];
-    int adapter = tile.adapter;
-    if (tile.rows[0] < 0) {
+    int tiles = __syncthreads_count(threadIdx.x < list.count && list.tiles[threadIdx.x].rows[0] >= 0);
+    int tile_blocks = min(gridDim.x / max(tiles, 1), chunks_of(op));
+    if (blockIdx.x / tile_blocks >= tiles) {
         return;
     }
-    expansion mine[2] = {{op, adapter, first_row}, {op, adapter, second_row}};
-    shared.wait_and_fill(op.adapters, tile, shrunk);
-    if (first_row >= output_width(op) || (product == op.out && !op.bias && !mine[0].vectors && !mine[1].vectors)) {
-        return;
-    }
+    const adapter_tile &tile = list.tiles[blockIdx.x / tile_blocks];
+    int adapter = tile.adapter, apart = GATED ? output_width(op) : EXPAND_THREADS;
+    int row = blockIdx.x % tile_blocks * CHUNK_ROWS + threadIdx.x, stride = tile_blocks * CHUNK_ROWS;
 #pragma unroll 1
-    for (int place = 0; place < ADAPTER_TILE_ROWS && tile.rows[place] >= 0; place += PLACES) {
-        expand_places<EPILOGUE>(op, product, mine, shared, tile, place, second_row);
+    for (int ahead = row; ahead < output_width(op); ahead += stride) {
+        prefetch_b(op, adapter, ahead);
+        prefetch_b(op, adapter, ahead + apart);
+    }
+    expansion mine[2] = {{op, adapter, row}, {op, adapter, row + apart}};
+    shared.wait_and_fill(op.adapters, tile, shrunk);
+#pragma unroll 1
+    while (row < output_width(op)) {
+        bool changes = product != op.out || op.bias || mine[0].vectors || mine[1].vectors;
+#pragma unroll 1
+        for (int place = 0; changes && place < ADAPTER_TILE_ROWS && tile.rows[place] >= 0; place += PLACES) {
+            expand_places<EPILOGUE>(op, product, mine, shared, tile, place, row + apart);
+        }
+        row += stride;
+        if (row < output_width(op)) {
+            mine[0] = {op, adapter, row};
+            mine[1] = {op, adapter, row + apart};
+        }
     }
 }
 
@@ -105,6 +130,8 @@ __global__ void __launch_bounds__(EXPAND_THREADS, 4)
 
 cudaError_t launch_expand_few(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue) {
-    return launch(KERNEL_FOR_EPILOGUE(op, expand_few), dim3(divide_up(op->weight.rows, 2 * EXPAND_THREADS), list.count),
-                  EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue, *op, product, list, shrunk);
+    static_assert(FEW_EXPANDED_ROWS <= EXPAND_THREADS, "a thread counts one tile");
+    int blocks = min(chunks_of(*op) * list.count, max(list.count, BLOCKS_PER_SM * queue->multiprocessors));
+    return launch(KERNEL_FOR_EPILOGUE(op, expand_few), blocks, EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue,
+                  *op, product, list, shrunk);
 }

@@ -5,9 +5,7 @@
 namespace {
 
 constexpr int WARPS = 8;
-
-constexpr int MAX_PREFETCHED_ROWS = 64; /* more could bring more adapters than the cache holds */
-constexpr int SHRINK_RANKS = 16;        /* the m of an mma */
+constexpr int SHRINK_RANKS = 16; /* the m of an mma */
 constexpr int SHRINK_DEPTH = 4;
 constexpr int SHRINK_ROUND = WARPS * SHRINK_DEPTH * QUAD; /* vectors of a row that a block loads at once */
 
@@ -41,37 +39,21 @@ __device__ void shrink_ranks(float (&sums)[2][4], const project_op &op, const ad
     }
 }
 
-/* For a step of decodes, whose expansion would otherwise spend its time waiting for b. */
-__device__ void prefetch_b(const project_op &op, const adapted_part &part) {
-    int end_row = part.part == op.adapters.parts - 1 ? op.weight.rows
-                  : part.part                        ? op.adapters.part_ends[1]
-                                                     : op.adapters.part_ends[0];
-    for (int at = (blockIdx.x * blockDim.x + threadIdx.x) * LINE; at < (end_row - part.first_row) * part.module.rank;
-         at += gridDim.x * blockDim.x * LINE) {
-        prefetch_to_l2(part.b_row(part.first_row) + at);
-    }
-}
-
-/* The grid is [splits, parts, tiles], and may have the parts twice. */
+/* The grid is [splits, parts, tiles]. */
 __global__ void __launch_bounds__(WARPS *WARP, 2)
     shrink(project_op op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk) {
     __shared__ float of_warp[WARPS][ADAPTER_TILE_ROWS][SHRINK_RANKS + 1];
     let_next_kernel_start();
-    bool only_prefetches = blockIdx.y >= op.adapters.parts;
     int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
     for (int t = blockIdx.z; t < list.count && list.tiles[t].rows[0] >= 0; t += gridDim.z) {
         const adapter_tile &tile = list.tiles[t];
         int rows[2] = {tile.rows[quad], tile.rows[TILE_GROUP + quad]},
             result_row = tile.rows[threadIdx.x / SHRINK_RANKS];
         bool second_group = tile.rows[TILE_GROUP] >= 0;
-        adapted_part part(op.adapters, tile.adapter, blockIdx.y % op.adapters.parts);
+        adapted_part part(op.adapters, tile.adapter, blockIdx.y);
 #pragma unroll
         for (int g = 0; g < 2; g++) {
             rows[g] = gather && rows[g] >= 0 ? gather[rows[g]].row : rows[g];
-        }
-        if (only_prefetches) {
-            prefetch_b(op, part);
-            continue;
         }
         for (int first_rank = 0; first_rank < part.module.rank; first_rank += SHRINK_RANKS) {
             float sums[2][4] = {};
@@ -106,11 +88,9 @@ int32_t shrink_splits(const project_op *op, int32_t rows) {
         1, min(min(divide_up(op->weight.columns / VECTOR, SHRINK_ROUND), SHRINK_MAX_SPLITS), SHRINK_SPLIT_ROWS / rows));
 }
 
-cudaError_t launch_shrink(const project_op *op, int32_t rows, const batch_output *gather, adapter_tiles list,
-                          shrunk_rows shrunk, kernel_queue *queue) {
+cudaError_t launch_shrink(const project_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
+                          kernel_queue *queue) {
     static_assert(ADAPTER_TILE_ROWS * SHRINK_RANKS == WARPS * WARP);
-    bool prefetches = rows > 1 && rows <= (getenv("PF") ? atoi(getenv("PF")) : MAX_PREFETCHED_ROWS);
-    return launch(shrink,
-                  dim3(shrunk.splits, op->adapters.parts * (1 + prefetches), min(list.count, MAX_TILES_AT_ONCE)),
-                  WARPS * WARP, 0, queue, *op, gather, list, shrunk);
+    return launch(shrink, dim3(shrunk.splits, op->adapters.parts, min(list.count, MAX_TILES_AT_ONCE)), WARPS * WARP, 0,
+                  queue, *op, gather, list, shrunk);
 }

@@ -71,6 +71,7 @@ static status take_device(backend *self) {
     TRY(status_context(cuda_check(cudaSetDevice(device), "cudaSetDevice"),
                        "GPU %d (%s) cannot be opened; does another process hold it?", device, self->properties.name));
     CUDA_TRY(cudaStreamCreateWithFlags(&self->queue.stream, cudaStreamNonBlocking));
+    self->queue.multiprocessors = self->properties.multiProcessorCount;
     int compiled_for = 0;
     CUDA_TRY(kernels_setup(&compiled_for));
     if (getenv("LOCKSTEP_PORTABLE_KERNELS")) {

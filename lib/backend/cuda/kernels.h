@@ -67,6 +67,7 @@ typedef struct {
 
 typedef struct {
     cudaStream_t stream;
+    int32_t multiprocessors;
     bool can_overlap;      /* the device has programmatic dependent launch */
     bool after_collective; /* the last work queued is NCCL's, which the next kernel must not overlap */
 } kernel_queue;
@@ -127,10 +128,13 @@ cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, rounded_rows 
 cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, const peer_links *links,
                                kernel_queue *queue);
 
+/* Up to here, expanding adapters costs only the wait for their weights, and the tensor cores would just lengthen it. */
+enum { FEW_EXPANDED_ROWS = 256 };
+
 /* Shrinking applies a norm's gains but not its scale. `product` is [rows, weight.rows], and may be the op's `out`. */
 int32_t shrink_splits(const project_op *op, int32_t rows);
-cudaError_t launch_shrink(const project_op *op, int32_t rows, const batch_output *gather, adapter_tiles list,
-                          shrunk_rows shrunk, kernel_queue *queue);
+cudaError_t launch_shrink(const project_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
+                          kernel_queue *queue);
 cudaError_t launch_expand_one(const project_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue);
 cudaError_t launch_expand_few(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,

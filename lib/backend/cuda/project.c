@@ -2,9 +2,6 @@
 #include "lib/backend/cuda/state.h"
 #include "lib/base/mem.h"
 
-/* Up to here, expanding adapters costs only the wait for their weights, and the tensor cores would just lengthen it. */
-enum { FEW_EXPANDED_ROWS = 256 };
-
 typedef struct {
     int32_t rows;
     const batch_output *gather;
@@ -16,7 +13,7 @@ typedef struct {
 static status project_one_row(backend *self, const project_op *op, const product_rows *in) {
     row_term *terms = in->adapted.count ? self->steps.terms : NULL;
     if (terms) {
-        CUDA_TRY(launch_shrink(op, in->rows, in->gather, in->adapted, in->shrunk, &self->queue));
+        CUDA_TRY(launch_shrink(op, in->gather, in->adapted, in->shrunk, &self->queue));
         CUDA_TRY(launch_expand_one(op, terms, in->adapted, in->shrunk, &self->queue));
     }
     CUDA_TRY(launch_project_one_row(op, in->gather, terms, &self->queue));
@@ -50,7 +47,7 @@ static status multiply_adapted(backend *self, const project_op *op, const produc
     if (!is_streamed) {
         TRY(multiply(self, &product, in->rows, rounded));
     }
-    CUDA_TRY(launch_shrink(op, in->rows, NULL, in->adapted, in->shrunk, &self->queue));
+    CUDA_TRY(launch_shrink(op, NULL, in->adapted, in->shrunk, &self->queue));
     if (is_streamed) {
         TRY(multiply(self, &product, in->rows, rounded));
     }
