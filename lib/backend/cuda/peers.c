@@ -7,6 +7,7 @@
 #include "lib/base/mem.h"
 
 enum {
+    WORLDS_ON_SHARED_DEVICE = 8,
     TEST_ROWS = 3,
     TEST_WIDTH = 1000,
     TEST_GATHERED = 128,
@@ -138,8 +139,9 @@ status peers_open(backend *self) {
         return STATUS_OK;
     }
     offer mine = {.node = options->node}, offers[PEER_MAX_RANKS];
-    /* All waiting blocks of the ranks that share a device must fit it at once. */
-    int32_t max_blocks = MAX_OF(self->properties.multiProcessorCount / options->ranks_on_device, 1);
+    /* All waiting blocks of the ranks that share a device must fit it at once, under MPS beside other worlds'. */
+    int32_t sharers = options->ranks_on_device > 1 ? options->ranks_on_device * WORLDS_ON_SHARED_DEVICE : 1;
+    int32_t max_blocks = MAX_OF(self->properties.multiProcessorCount / sharers, 1);
     self->peers = (peer_links){.rank = options->rank,
                                .world_size = options->world_size,
                                .max_blocks = max_blocks,
