@@ -195,6 +195,8 @@ $(BUILD)/obj/%.cu.o: %.cu
 	@$(CUDA_HOME)/bin/nvcc -std=c++17 -O3 -I. $(CUDA_ARCHS) -Werror all-warnings \
 		-Xcompiler -fPIC,-fvisibility=hidden,-Wall,-Wextra,-Werror -MMD -MP -c -o $@ $<
 
+include tests/fuzz/fuzz.mk
+
 clean:
 	rm -rf $(BUILD)
 

@@ -11,6 +11,7 @@ from tests.support.daemon import BUILD
 
 TESTS = Path(__file__).parent
 UNIT_TESTS = sorted(str(source.relative_to(TESTS).with_suffix("")) for source in TESTS.glob("unit/*/test_*.c"))
+FUZZ_TARGETS = sorted(source.stem.removeprefix("fuzz_") for source in TESTS.glob("fuzz/fuzz_*.c"))
 
 
 def run(program: str, *arguments: str) -> None:
@@ -21,6 +22,11 @@ def run(program: str, *arguments: str) -> None:
 @pytest.mark.parametrize("program", UNIT_TESTS)
 def test_unit(program: str) -> None:
     run(program)
+
+
+@pytest.mark.parametrize("target", FUZZ_TARGETS)
+def test_fuzz_corpus(target: str) -> None:
+    run(f"fuzz/fuzz_{target}", *sorted(map(str, (TESTS / "fuzz/corpus" / target).iterdir())))
 
 
 @pytest.mark.gpu

@@ -1,0 +1,89 @@
+/* The input is one --set a line, then perhaps lockstep.ini and a file of keys, named keys. Each file is read again as
+ * Windows saves it, and must give the same. */
+#include <sodium.h>
+#include <string.h>
+
+#include "daemon/config_keys.h"
+#include "daemon/front/access/keys.h"
+#include "lib/base/log.h"
+#include "tests/fuzz/fuzz.h"
+
+enum { MAX_SETTINGS = 16 };
+
+static void write_for_windows(const char *name, str content) {
+    strbuf saved = {0};
+    bool marked = str_starts_with(content, STR(UTF8_BYTE_ORDER_MARK));
+    strbuf_add(&saved, marked ? STR("") : STR(UTF8_BYTE_ORDER_MARK));
+    for (size_t at = 0; at < content.len; at++) {
+        if (content.ptr[at] == '\n' && (at == 0 || content.ptr[at - 1] != '\r')) {
+            strbuf_add_char(&saved, '\r');
+        }
+        strbuf_add_char(&saved, content.ptr[at]);
+    }
+    fuzz_write_file(name, strbuf_view(&saved));
+    strbuf_free(&saved);
+}
+
+static void check_values(const config *settings) {
+    for (const config_key *key = config_keys; key < config_keys + config_key_count; key++) {
+        const void *field = (const char *)settings + key->offset;
+        if (key->parse == config_parse_integer) {
+            int32_t value = *(const int32_t *)field;
+            FUZZ_CHECK((value >= key->least && value <= key->most) || (value == 0 && !key->fallback));
+        } else if (key->parse == config_parse_text || key->parse == config_parse_path) {
+            const char *text = *(const char *const *)field;
+            FUZZ_CHECK(!text || (*text && fuzz_is_utf8(str_of(text))));
+        }
+    }
+    FUZZ_CHECK(settings->model.path && settings->model.names.count > 0);
+    FUZZ_CHECK(settings->server.api_key_file || settings->server.allow_anonymous ||
+               config_is_loopback(settings->server.listen.host));
+    FUZZ_CHECK(settings->world.tensor_parallel * settings->world.pipeline_parallel <= CONFIG_MAX_RANKS);
+    FUZZ_CHECK(settings->world.node_rank < settings->world.nodes);
+}
+
+static void check_config(str input, str options) {
+    arena pool = {0};
+    const char *settings[MAX_SETTINGS];
+    config_sources sources = {.settings = settings};
+    sources.file = fuzz_has_file("lockstep.ini") ? arena_format(&pool, "%s", fuzz_path("lockstep.ini")) : NULL;
+    while (options.len && sources.setting_count < MAX_SETTINGS) {
+        settings[sources.setting_count++] = config_keep(&pool, fuzz_take_line(&options));
+    }
+    config first, second;
+    bool loaded = fuzz_ok(config_load(&first, &sources));
+    fuzz_unpack(input, write_for_windows);
+    if (loaded) {
+        check_values(&first);
+        fuzz_require(config_reload(&second, &sources, &first));
+        FUZZ_CHECK(second.adapters.count == first.adapters.count);
+        config_free(&second);
+        config_free(&first);
+    } else {
+        FUZZ_CHECK(!fuzz_ok(config_load(&second, &sources)));
+    }
+    arena_free(&pool);
+}
+
+static void check_keys(str input) {
+    key_set first = {0}, second = {0};
+    bool loaded = fuzz_ok(key_set_read(&first, fuzz_path("keys")));
+    FUZZ_CHECK(loaded == (first.count > 0) && !key_set_has(&first, STR("")));
+    fuzz_unpack(input, write_for_windows);
+    fuzz_ok(key_set_read(&second, fuzz_path("keys")));
+    FUZZ_CHECK(first.count == second.count);
+    FUZZ_CHECK(!loaded || memcmp(first.items, second.items, first.count * sizeof *first.items) == 0);
+    VEC_FREE(&first);
+    VEC_FREE(&second);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    FUZZ_CHECK(sodium_init() >= 0);
+    str input = {(const char *)data, size}, options = fuzz_unpack(input, fuzz_write_file);
+    if (fuzz_has_file("keys")) {
+        check_keys(input);
+    } else {
+        check_config(input, options);
+    }
+    return 0;
+}
