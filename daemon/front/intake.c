@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include "lib/api/request.h"
 #include "lib/base/mem.h"
 
 /* The first is well under a millisecond of tokenizing. */
@@ -78,7 +79,7 @@ static void on_client_gone(void *context) {
 void intake_run(intake *self, http_exchange *exchange, intake_task task) {
     intake_job *job = mem_alloc(1, sizeof *job);
     *job = (intake_job){.owner = self, .task = task, .exchange = exchange, .body = http_take_body(exchange)};
-    if (job->body.len <= SMALL_BODY_BYTES) {
+    if (job->body.len <= SMALL_BODY_BYTES && !api_request_may_compile(strbuf_view(&job->body))) {
         task.work(task.context, strbuf_view(&job->body));
         finish(job);
         return;

@@ -1,6 +1,6 @@
-/* Decides where a request's body is parsed and tokenized: a small one at once, a larger one on a worker thread so that
- * no stream waits for it, and a huge one after the other huge ones, which bounds their memory and leaves threads for
- * the rest. Only the loop's thread may call these. */
+/* Decides where a request's body is parsed and tokenized: a small one at once, a larger one or one with a schema on a
+ * worker thread so that no stream waits for it, and a huge one after the other huge ones, which bounds their memory and
+ * leaves threads for the rest. Only the loop's thread may call these. */
 #pragma once
 
 #include <uv.h>

@@ -55,12 +55,24 @@ static size_t apply_stop_strings(api_choice *choice, size_t before) {
     return choice->text.len - (choice->finish || request->options.include_stop ? 0 : match.held);
 }
 
+/* Tells the turn's parser of a marker that is a special token, which the text may not show. */
+static void note_marker(api_choice *choice, int32_t token) {
+    for (size_t kind = 0; kind < MARKER_COUNT; kind++) {
+        const turn_marker *marker = &choice->request->turn.markers[kind];
+        if (marker->text[0] && marker->token == token) {
+            detokenizer_flush(&choice->decoder, &choice->text);
+            strbuf_add_char(&choice->text, marker->text[0]);
+        }
+    }
+}
+
 static void add_generated(api_choice *choice, const generation_event *event) {
     size_t before = choice->text.len;
     if (event->finish == FINISH_STOP) {
         note_stop_token(choice, event->token);
     }
     if (event->finish != FINISH_STOP || choice->request->options.include_stop) {
+        note_marker(choice, event->token);
         detokenizer_push(&choice->decoder, &choice->text, event->token);
     }
     if (event->finish) {

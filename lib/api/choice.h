@@ -20,7 +20,7 @@ typedef struct {
     size_t scored;         /* how many are the prompt's, once they have all arrived */
     size_t cached_tokens;  /* of the prompt */
     token_value_vec alternatives;
-    strbuf text; /* generated */
+    strbuf text; /* generated. In a chat it may hold marker bytes for the turn's parser */
     uint32_t characters;
     detokenizer decoder;
     uint16_t *stop_progress;

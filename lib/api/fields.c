@@ -116,6 +116,11 @@ static status read_string_or_array(api_fields *fields, const field *row, const j
     return keep_tree(fields, row, value, fits, "a string or an array");
 }
 
+static status read_string_or_object(api_fields *fields, const field *row, const json *value) {
+    bool fits = json_is(value, JSON_STRING) || json_is(value, JSON_OBJECT);
+    return keep_tree(fields, row, value, fits, "a string or an object");
+}
+
 static status read_model(api_fields *fields, const field *row, const json *value) {
     if (!json_is(value, JSON_STRING)) {
         return wrong_type(fields, row, value, "a string");
@@ -193,6 +198,9 @@ static const field body_fields[] = {
     {"add_generation_prompt", BODY_MESSAGES, read_bool, AT(add_generation_prompt)},
     {"add_special_tokens", BODY_GENERATE | BODY_TOKENIZE, read_optional_bool, AT(add_special_tokens)},
     {"chat_template_kwargs", BODY_MESSAGES, read_object, AT(template_kwargs)},
+    {"tools", BODY_MESSAGES, read_array, AT(tools)},
+    {"tool_choice", BODY_CHAT, read_string_or_object, AT(tool_choice)},
+    {"parallel_tool_calls", BODY_CHAT, read_bool, AT(calls.parallel)},
     {"return_token_strs", BODY_TOKENIZE, read_bool, AT(return_token_strs)},
 
     {"max_tokens", BODY_COMPLETION, read_integer, AT(max_tokens), 0, INFINITY},
@@ -230,8 +238,6 @@ static const field body_fields[] = {
     {"lora_path", BODY_LOAD, read_string, AT(lora_path)},
     {"load_inplace", BODY_LOAD, read_bool, AT(load_inplace)},
 
-    {"tools", BODY_MESSAGES, UNSUPPORTED("[] ")},
-    {"tool_choice", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
     {"functions", BODY_CHAT, UNSUPPORTED("[] ")},
     {"function_call", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
     {"response_format", BODY_GENERATE, read_object, AT(response_format)},
@@ -289,6 +295,7 @@ status api_fields_read(api_fields *out, api_fault *fault, const api_model *model
         .best_of = FIELD_UNSET,
         .add_special_tokens = OPTION_UNSET,
         .add_generation_prompt = true,
+        .calls.parallel = true,
     };
     const json *root = NULL;
     TRY(parse_object(&root, out, body));

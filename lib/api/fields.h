@@ -19,6 +19,13 @@ typedef enum { OPTION_UNSET = -1, OPTION_NO, OPTION_YES } optional_bool;
 
 enum { FIELD_UNSET = -1 };
 
+/* What `tools`, `tool_choice` and `parallel_tool_calls` allow a reply. */
+typedef struct {
+    const call_format *format; /* NULL for no calls */
+    json allowed;              /* tools */
+    bool required, parallel;
+} api_calls;
+
 /* A field that is absent or null holds its default. The trees are NULL then, and live in `pool`. */
 typedef struct {
     arena pool;
@@ -34,6 +41,12 @@ typedef struct {
     const json *response_format;
     const json *lora_name, *lora_path;
     bool load_inplace;
+    const json *tools, *tool_choice;
+    /* Found while the messages are read. */
+    api_calls calls;
+    const call_format *history_format; /* if they hold calls or results */
+    size_t argument_values;
+    reasoning_start reasoning;
 } api_fields;
 
 /* `out` must be freed whatever the result. */

@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+#include "lib/api/history.h"
+#include "lib/api/tools.h"
+
 static json text_member(str key, str text) {
     return (json){.type = JSON_STRING, .key = key, .text = text};
 }
@@ -9,20 +12,25 @@ static json text_member(str key, str text) {
 /* Few templates know the developer role, which took the place of the system role in OpenAI's API. */
 static bool template_knows_developer(const api_model *model) {
     str source = chat_template_source(model->chat_template);
-    return source.ptr && (memmem(source.ptr, source.len, "'developer'", strlen("'developer'")) ||
-                          memmem(source.ptr, source.len, "\"developer\"", strlen("\"developer\"")));
+    return str_contains(source, STR("'developer'")) || str_contains(source, STR("\"developer\""));
+}
+
+static bool model_reasons(const api_model *model) {
+    str source = chat_template_source(model->chat_template);
+    str opening = str_of(marker_spelling(NULL, MARKER_THINK));
+    return tokenizer_find(model->tokenizer, opening) != TOKEN_NONE || str_contains(source, opening) ||
+           str_contains(source, str_of(marker_spelling(NULL, MARKER_THINK_END)));
 }
 
 static status read_role(str *out, const api_fields *fields, const json *message, bool keep_developer) {
     const json *role = json_get(message, "role");
-    if (json_is_text(role, "tool") || json_is_text(role, "function")) {
-        return api_unsupported(fields->fault, "messages",
-                               json_is_text(role, "tool") ? STR("role: tool") : STR("role: function"));
+    if (json_is_text(role, "function")) {
+        return api_unsupported(fields->fault, "messages", STR("role: function"));
     }
     bool developer = json_is_text(role, "developer");
     if (!developer && !json_is_text(role, "system") && !json_is_text(role, "user") &&
-        !json_is_text(role, "assistant")) {
-        return api_refuse(fields->fault, "messages", "'role' must be system, developer, user or assistant.");
+        !json_is_text(role, "assistant") && !json_is_text(role, "tool")) {
+        return api_refuse(fields->fault, "messages", "'role' must be system, developer, user, assistant or tool.");
     }
     *out = developer && !keep_developer ? STR("system") : role->text;
     return STATUS_OK;
@@ -84,6 +92,28 @@ static bool is_passed_on(const json *member) {
     return !empty && !str_is(member->key, "role") && !str_is(member->key, "content");
 }
 
+static status note_history(api_fields *fields) {
+    return fields->history_format ? STATUS_OK : api_tools_format(&fields->history_format, fields, "messages");
+}
+
+static status read_member(json *out, api_fields *fields, const json *member, str role) {
+    if (str_is(member->key, "function_call") || str_is(member->key, "audio")) {
+        return api_unsupported(fields->fault, "messages", member->key);
+    }
+    if (str_is(member->key, "tool_calls")) {
+        if (!str_is(role, "assistant")) {
+            return api_refuse(fields->fault, "messages", "only an assistant's message may have 'tool_calls'.");
+        }
+        TRY(note_history(fields));
+        return api_history_read_calls(out, fields, member);
+    }
+    if (str_is(member->key, "tool_call_id") && str_is(role, "tool")) {
+        return api_history_read_id(out, fields, member);
+    }
+    *out = *member;
+    return STATUS_OK;
+}
+
 /* The plain form: a role, a string of content, and whatever else the client gave, such as a name. */
 static status read_message(json *out, api_fields *fields, const json *message, bool keep_developer) {
     if (!json_is(message, JSON_OBJECT)) {
@@ -94,18 +124,15 @@ static status read_message(json *out, api_fields *fields, const json *message, b
     str content = {0};
     TRY(read_role(&role, fields, message, keep_developer));
     TRY(read_content(&content, fields, message, role));
+    TRY(str_is(role, "tool") ? note_history(fields) : STATUS_OK);
     json *members = arena_alloc(&fields->pool, message->count + 2, sizeof *members);
     size_t count = 0;
     members[count++] = text_member(STR("role"), role);
     members[count++] = text_member(STR("content"), content);
     JSON_EACH (member, message) {
-        if (!is_passed_on(member)) {
-            continue;
+        if (is_passed_on(member)) {
+            TRY(read_member(&members[count++], fields, member, role));
         }
-        if (str_is(member->key, "tool_calls") || str_is(member->key, "function_call") || str_is(member->key, "audio")) {
-            return api_unsupported(fields->fault, "messages", member->key);
-        }
-        members[count++] = *member;
     }
     *out = (json){.type = JSON_OBJECT, .items = members, .count = count};
     return STATUS_OK;
@@ -117,17 +144,25 @@ status api_messages_render(chat_prompt *out, api_fields *fields) {
     if (count == 0) {
         return api_refuse(fields->fault, "messages", "'messages' must hold at least one message.");
     }
+    TRY(api_tools_read(fields));
     bool keep_developer = template_knows_developer(model);
     json *messages = arena_alloc(&fields->pool, count, sizeof *messages);
     for (size_t i = 0; i < count; i++) {
         status error = read_message(&messages[i], fields, &fields->messages->items[i], keep_developer);
         TRY(status_context(error, "messages[%zu]", i));
     }
+    json list = {.type = JSON_ARRAY, .items = messages, .count = count};
+    if (fields->history_format && fields->history_format->one_call_turn) {
+        api_history_separate_calls(&list, fields);
+    }
     chat_template_input input = {
-        .messages = &(json){.type = JSON_ARRAY, .items = messages, .count = count},
+        .messages = &list,
+        .tools = fields->tools,
         .add_generation_prompt = fields->add_generation_prompt,
         .default_kwargs = model->template_kwargs,
         .kwargs = fields->template_kwargs,
     };
-    return api_blame(fields->fault, "messages", chat_template_render(out, model->chat_template, &input));
+    TRY(api_blame(fields->fault, "messages", chat_template_render(out, model->chat_template, &input)));
+    fields->reasoning = reasoning_after(strbuf_view(&out->text), model_reasons(model));
+    return STATUS_OK;
 }

@@ -3,5 +3,5 @@
 
 #include "lib/api/fields.h"
 
-/* Fills the empty `out` from `fields->messages`, and leaves it empty on failure. */
+/* Fills the empty `out` from the messages and tools, and leaves it empty on failure. Completes `fields`. */
 MUST_USE status api_messages_render(chat_prompt *out, api_fields *fields);

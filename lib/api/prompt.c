@@ -42,6 +42,8 @@ status api_prompt_encode(int32_vec *out, bool *too_long, api_fields *fields, con
         .add_special_tokens =
             fields->add_special_tokens == OPTION_UNSET ? !chat : fields->add_special_tokens == OPTION_YES,
         .plain_text = &rendered.request_spans,
+        /* Qwen's <tool_response> and its kin are no special tokens, and a result must not close its own. */
+        .plain_tags = fields->tools || fields->history_format,
         .max_tokens = max_tokens,
     };
     status error =

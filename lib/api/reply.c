@@ -4,9 +4,11 @@
 
 #include "lib/api/logprobs.h"
 #include "lib/api/numbers.h"
+#include "lib/api/turn.h"
 
 typedef struct {
     api_choice choice;
+    api_turn *turn; /* or NULL */
     size_t written; /* tokens */
     size_t queued;  /* passages */
     bool begun;
@@ -17,6 +19,7 @@ typedef struct {
 typedef struct {
     uint32_t index;
     const api_choice *choice;
+    api_turn *turn;
     size_t first, end; /* tokens */
     bool is_first, is_last;
 } passage;
@@ -80,6 +83,7 @@ api_reply *api_reply_new(api_request *request) {
     write_opening(&self->opening, &self->request);
     for (size_t i = 0; i < self->choice_count; i++) {
         api_choice_start(&self->choices[i].choice, &self->request, i);
+        self->choices[i].turn = api_turn_new(&self->request, i);
         generation work;
         if (!api_request_generation(&work, &self->request, i)) {
             api_reply_add(self, i, &(generation_event){.kind = EVENT_END, .finish = FINISH_LENGTH});
@@ -94,6 +98,7 @@ void api_reply_free(api_reply *self) {
     }
     for (size_t i = 0; i < self->choice_count; i++) {
         api_choice_free(&self->choices[i].choice);
+        api_turn_free(self->choices[i].turn);
     }
     free(self->choices);
     VEC_FREE(&self->queue);
@@ -146,7 +151,7 @@ static passage next_passage(api_reply *self) {
     }
     choice_state *state = &self->choices[index];
     const api_choice *choice = &state->choice;
-    passage next = {index, choice, state->written, choice->tokens.count, !state->begun, false};
+    passage next = {index, choice, state->turn, state->written, choice->tokens.count, !state->begun, false};
     if (self->request.options.stream) {
         next.end = MIN_OF(next.end, MAX_OF(next.first, choice->scored) + 1);
     }
@@ -194,10 +199,25 @@ static size_t text_end_before(const api_choice *choice, size_t position) {
     return position > 0 ? choice->tokens.items[position - 1].text_end : 0;
 }
 
+static str text_of(const passage *part) {
+    const api_choice *choice = part->choice;
+    /* An end without a token releases what was held back for a stop string. */
+    size_t end = part->is_last ? choice->text.len : text_end_before(choice, part->end);
+    return str_slice(strbuf_view(&choice->text), text_end_before(choice, part->first), end);
+}
+
+static void write_message(strbuf *out, const passage *part) {
+    if (part->turn) {
+        api_turn_write(part->turn, out, text_of(part), part->is_last);
+    } else {
+        strbuf_add(out, STR("\"content\":"));
+        json_write_string(out, text_of(part));
+    }
+}
+
 static void write_text(strbuf *out, const passage *part) {
     const api_choice *choice = part->choice;
-    str text =
-        str_slice(strbuf_view(&choice->text), text_end_before(choice, part->first), text_end_before(choice, part->end));
+    str text = text_of(part);
     if (!part->is_first || !choice->request->options.echo) {
         json_write_string(out, text);
         return;
@@ -218,19 +238,22 @@ static void open_passage(strbuf *out, const api_reply *self, const passage *part
     strbuf_add(out, options->stream || part->index == 0 ? strbuf_view(&self->opening) : STR(","));
     strbuf_add(out, STR("{\"index\":"));
     api_write_count(out, part->index);
-    if (!options->chat) {
-        strbuf_add(out, STR(",\"text\":"));
-    } else if (options->stream) {
-        strbuf_add(out, STR(",\"delta\":{\"content\":"));
+    if (options->chat) {
+        strbuf_add(out, options->stream ? STR(",\"delta\":{")
+                                        : STR(",\"message\":{\"role\":\"assistant\",\"refusal\":null,"));
+        write_message(out, part);
     } else {
-        strbuf_add(out, STR(",\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":"));
+        strbuf_add(out, STR(",\"text\":"));
+        write_text(out, part);
     }
-    write_text(out, part);
     strbuf_add(out, options->chat ? STR("},\"logprobs\":") : STR(",\"logprobs\":"));
 }
 
-static void write_finish(strbuf *out, const api_choice *choice) {
-    strbuf_printf(out, ",\"finish_reason\":\"%s\",\"stop_reason\":", choice->finish == FINISH_STOP ? "stop" : "length");
+static void write_finish(strbuf *out, const passage *part) {
+    const api_choice *choice = part->choice;
+    const char *stopped = api_turn_has_calls(part->turn) ? "tool_calls" : "stop";
+    strbuf_printf(out,
+                  ",\"finish_reason\":\"%s\",\"stop_reason\":", choice->finish == FINISH_STOP ? stopped : "length");
     if (choice->stop_string) {
         json_write_string(out, choice->stop_string->text);
     } else if (choice->stop_token != TOKEN_NONE) {
@@ -252,7 +275,7 @@ static void write_generated_ids(strbuf *out, const passage *part) {
 
 static void close_passage(strbuf *out, const api_options *options, const passage *part) {
     if (part->is_last) {
-        write_finish(out, part->choice);
+        write_finish(out, part);
     } else {
         strbuf_add(out, STR(",\"finish_reason\":null"));
     }

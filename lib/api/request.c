@@ -8,6 +8,7 @@
 #include "lib/api/limits.h"
 #include "lib/api/prompt.h"
 #include "lib/api/response_format.h"
+#include "lib/api/tools.h"
 #include "lib/text/grammar.h"
 
 enum { COMPLETION_DEFAULT_MAX_TOKENS = 16, MAX_BIAS = 100 };
@@ -218,14 +219,46 @@ static status read_prompts(api_request *request, api_fields *fields) {
     return STATUS_OK;
 }
 
-static status read_grammar(api_request *request, const api_fields *fields) {
-    const char *param = "response_format";
-    TRY(api_response_format_add(&request->grammar, fields->fault, fields->response_format));
+/* `answer` is the grammar of a reply that calls nothing. */
+static status make_grammar(api_request *request, const api_fields *fields, str answer, bool with_schemas) {
+    const char *param = fields->calls.required ? "tools" : "response_format";
+    strbuf *grammar = &request->grammar;
+    strbuf_truncate(grammar, 0);
+    api_grammar_add_reasoning(grammar, fields);
+    if (fields->calls.required) {
+        api_grammar_add_calls(grammar, fields, with_schemas);
+    } else if (fields->calls.format) {
+        grammar_open(grammar, GRAMMAR_CHOICE);
+        grammar_open(grammar, GRAMMAR_SEQUENCE);
+        api_grammar_add_calls(grammar, fields, with_schemas);
+        grammar_close(grammar);
+        grammar_open(grammar, GRAMMAR_SEQUENCE);
+        strbuf_add(grammar, answer);
+        grammar_close(grammar);
+        grammar_close(grammar);
+    } else {
+        strbuf_add(grammar, answer);
+    }
     if (request->grammar.len * api_request_choices(request) > API_MAX_GRAMMAR_BYTES) {
         return api_refuse(fields->fault, param, "The size of the schemas times the choices may be at most %d bytes.",
                           API_MAX_GRAMMAR_BYTES);
     }
     return api_blame(fields->fault, param, grammar_check(strbuf_view(&request->grammar)));
+}
+
+static status read_grammar(api_request *request, const api_fields *fields) {
+    strbuf answer = {0};
+    status error = api_response_format_add(&answer, fields->fault, fields->response_format);
+    if (!error && (answer.len > 0 || fields->calls.required)) {
+        error = make_grammar(request, fields, strbuf_view(&answer), true);
+        /* A tool that the model is free to pass over is never refused for its schema. */
+        if (error && fields->calls.format && !fields->calls.required) {
+            status_free(error);
+            error = make_grammar(request, fields, strbuf_view(&answer), false);
+        }
+    }
+    strbuf_free(&answer);
+    return error;
 }
 
 static status read_request(api_request *request, api_fields *fields) {
@@ -236,6 +269,9 @@ static status read_request(api_request *request, api_fields *fields) {
     TRY(read_biases(request, fields));
     TRY(read_cache_salt(request, fields));
     TRY(read_prompts(request, fields));
+    if (request->options.chat) {
+        api_turn_rules_make(&request->turn, fields);
+    }
     return read_grammar(request, fields);
 }
 
@@ -265,6 +301,13 @@ void api_request_free(api_request *request) {
     VEC_FREE(&request->stop_tokens);
     VEC_FREE(&request->biases);
     strbuf_free(&request->grammar);
+    map_free(&request->turn.tool_names);
+}
+
+bool api_request_may_compile(str body) {
+    /* The last could spell a letter of the others. */
+    return str_contains(body, STR("response_format")) || str_contains(body, STR("tool_choice")) ||
+           str_contains(body, STR("\\u00"));
 }
 
 size_t api_request_choices(const api_request *request) {

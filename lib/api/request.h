@@ -4,6 +4,7 @@
 
 #include "lib/api/model.h"
 #include "lib/api/stop.h"
+#include "lib/api/turn_parser.h"
 #include "proto/generation.h"
 
 typedef struct {
@@ -44,12 +45,16 @@ typedef struct {
     token_value_vec biases;
     content_hash cache_salt;
     strbuf grammar; /* the source of the one that holds each choice, or empty */
+    turn_rules turn;
 } api_request;
 
 /* After an error `fault` is set, and there is nothing to free. */
 MUST_USE status api_request_parse(api_request *out, api_fault *fault, const api_model *model, bool chat, str body,
                                   api_stamp stamp);
 void api_request_free(api_request *request);
+
+/* False if a body cannot hold a schema that must be compiled, and so is as quick to parse as it is short. */
+bool api_request_may_compile(str body);
 
 /* Choices are numbered as in the reply: all n of the first prompt, then those of the next. */
 size_t api_request_choices(const api_request *request);

@@ -29,6 +29,10 @@ bool str_starts_with(str text, str prefix) {
     return text.len >= prefix.len && str_equal(str_slice(text, 0, prefix.len), prefix);
 }
 
+bool str_contains(str text, str part) {
+    return part.len == 0 || (text.len > 0 && memmem(text.ptr, text.len, part.ptr, part.len));
+}
+
 bool str_ends_with(str text, str suffix) {
     return text.len >= suffix.len && str_equal(str_slice(text, text.len - suffix.len, text.len), suffix);
 }

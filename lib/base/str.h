@@ -24,6 +24,7 @@ bool str_equal(str a, str b);
 bool str_is(str text, const char *terminated);
 bool str_starts_with(str text, str prefix);
 bool str_ends_with(str text, str suffix);
+bool str_contains(str text, str part);
 /* Without ASCII white space at either end. */
 str str_trim(str text);
 /* At most `max_bytes` from the start, cut between characters: for quoting input in a message. */

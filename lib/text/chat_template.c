@@ -167,6 +167,10 @@ str chat_template_source(const chat_template *template) {
     return template->plain.program ? strbuf_view(&template->plain.source) : (str){0};
 }
 
+str chat_template_tool_source(const chat_template *template) {
+    return template->tool_use.program ? strbuf_view(&template->tool_use.source) : chat_template_source(template);
+}
+
 const json *chat_template_special_tokens(const chat_template *template) {
     return &template->special_tokens;
 }

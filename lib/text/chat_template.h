@@ -17,6 +17,8 @@ void chat_template_free(chat_template *template);
 
 /* The Jinja source used for requests without tools; its ptr is NULL if the model has none. */
 str chat_template_source(const chat_template *template);
+/* The same for requests with tools. */
+str chat_template_tool_source(const chat_template *template);
 /* An object of strings, such as {"bos_token": "<s>", "eos_token": "</s>"}, that lives as long as the template. Tokens
  * that the model does not name are absent. */
 const json *chat_template_special_tokens(const chat_template *template);

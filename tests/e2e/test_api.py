@@ -288,7 +288,7 @@ REFUSALS = [
     ("/v1/chat/completions", user(None), "messages", "'content'"),
     ("/v1/chat/completions", user([{"type": "image_url", "image_url": {}}]), "messages", "'image_url'"),
     ("/v1/chat/completions", user("a") | {"top_logprobs": 2}, "top_logprobs", "'logprobs'"),
-    ("/v1/chat/completions", user("a") | {"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ("/v1/chat/completions", user("a") | {"tools": [{"function": {"name": "f"}}]}, "tools", "not support tools"),
     ("/tokenize", {}, "prompt", "either"),
     ("/detokenize", {"tokens": [10**6]}, "tokens", "1000000"),
 ]

@@ -171,6 +171,8 @@ static size_t plain_text_from(token_scan *self, size_t offset) {
 /* The longest token that may start at match->begin. Sets match->end. */
 static const added_token *longest_match(token_scan *self, text_span *match) {
     size_t plain_begin = plain_text_from(self, match->begin);
+    char first = self->text.ptr[match->begin];
+    bool guarded = self->plain_tags && (first == '<' || first == '[');
     const added_token *longest = NULL;
     int32_t node = 0;
     for (size_t offset = match->begin; offset < self->text.len; offset++) {
@@ -180,7 +182,7 @@ static const added_token *longest_match(token_scan *self, text_span *match) {
         }
         node = edge->id;
         const added_token *token = self->trie->ending.items[node];
-        if (token && (!token->special || offset < plain_begin)) {
+        if (token && (!(token->special || guarded) || offset < plain_begin)) {
             longest = token;
             match->end = offset + 1;
         }

@@ -35,11 +35,12 @@ MUST_USE status added_tokens_read_config(added_tokens *self, vocabulary *names, 
 void added_tokens_index(added_tokens *self, vocabulary *names, const normalizer *rules);
 void added_tokens_free(added_tokens *self);
 
-/* Set the first three fields and zero the rest. */
+/* Set the first four fields and zero the rest. */
 typedef struct {
     const token_trie *trie;
     str text;
     const text_span_vec *plain_text; /* where no special token is matched */
+    bool plain_tags;                 /* as in encode_options */
     size_t searched;                 /* the end of the last match */
     size_t consumed;                 /* the same, with the white space that it took in */
     size_t stripped;                 /* the highest `consumed` so far */

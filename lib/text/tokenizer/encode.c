@@ -5,6 +5,7 @@ typedef struct {
     const tokenizer *parts;
     size_t max_tokens;
     const text_span_vec *plain_text;
+    bool plain_tags;
     size_t next_span;
     text_span_vec segment_spans; /* the plain text of the segment in hand */
     normalizer_scratch normalized;
@@ -49,7 +50,10 @@ static status encode_segment(encoding *self, str text, text_span segment) {
     select_spans(self, segment);
     str normal = normalizer_apply(&self->parts->normalizer, &self->normalized,
                                   str_slice(text, segment.begin, segment.end), &self->segment_spans);
-    token_scan scan = {.trie = &self->parts->added.normalized, .text = normal, .plain_text = &self->segment_spans};
+    token_scan scan = {.trie = &self->parts->added.normalized,
+                       .text = normal,
+                       .plain_text = &self->segment_spans,
+                       .plain_tags = self->plain_tags};
     for (;;) {
         text_span before;
         int32_t id = token_scan_next(&scan, &before);
@@ -63,7 +67,8 @@ static status encode_segment(encoding *self, str text, text_span segment) {
 }
 
 static status encode_text(encoding *self, str text) {
-    token_scan scan = {.trie = &self->parts->added.raw, .text = text, .plain_text = self->plain_text};
+    token_scan scan = {
+        .trie = &self->parts->added.raw, .text = text, .plain_text = self->plain_text, .plain_tags = self->plain_tags};
     for (;;) {
         text_span before;
         int32_t id = token_scan_next(&scan, &before);
@@ -96,6 +101,7 @@ status tokenizer_encode(const tokenizer *self, int32_vec *ids, str text, encode_
         .parts = self,
         .max_tokens = options.max_tokens ? MIN_OF(options.max_tokens, SIZE_MAX - first) : SIZE_MAX - first,
         .plain_text = options.plain_text ? options.plain_text : &no_spans,
+        .plain_tags = options.plain_tags,
         .words = {.rules = &self->pre_tokenizer, .take_word = encode_word, .context = &run},
     };
     run.bpe = (bpe_encoder){.model = &self->model,
