@@ -70,7 +70,7 @@ typedef struct {
         config_devices devices;    /* one GPU ordinal for each rank of a node; none if not set */
         config_address rendezvous; /* by default 127.0.0.1 and a free port */
         const char *secret_file;   /* NULL for a random secret */
-        int32_t join_timeout_seconds, step_timeout_seconds;
+        int32_t join_timeout_seconds, step_timeout_seconds, max_restarts;
         int32_t pipeline_parallel;
         collectives_choice collectives;
         int32_t nodes, node_rank; /* with several nodes, there is a secret file and the rendezvous has a port */

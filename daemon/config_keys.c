@@ -49,6 +49,7 @@ const config_key config_keys[] = {
      .most = DAY_SECONDS},
     {"world", "step_timeout_seconds", config_parse_integer, FIELD(world.step_timeout_seconds), "60", .least = 1,
      .most = DAY_SECONDS},
+    {"world", "max_restarts", config_parse_integer, FIELD(world.max_restarts), "10", .most = 1000000},
     {"world", "pipeline_parallel", config_parse_integer, FIELD(world.pipeline_parallel), "1", .least = 1,
      .most = CONFIG_MAX_RANKS},
     {"world", "collectives", config_parse_choice, FIELD(world.collectives), "auto",

@@ -55,14 +55,16 @@ typedef struct {
 typedef enum {
     EVENT_PROMPT_SCORE, /* in order, each once, before any EVENT_TOKEN */
     EVENT_TOKEN,
-    EVENT_END, /* an end without a token: max_tokens of 0, or a failure */
+    EVENT_END, /* an end without a token: max_tokens of 0, a grammar's end, or a failure */
 } event_kind;
 
 typedef enum {
     FINISH_NONE,
-    FINISH_STOP, /* the event's token is a stop token */
+    FINISH_STOP, /* the event's token is a stop token; or without a token, its grammar is at its end */
     FINISH_LENGTH,
     FINISH_NOT_FINITE, /* the logits held NaN or infinity */
+    FINISH_GRAMMAR,    /* its grammar could not be followed, and the leader has logged why */
+    FINISH_FAULTS,     /* it made the ranks fall again and again; only the front says so */
 } finish_reason;
 
 /* A generation's last event is the first whose `finish` is set. A cancelled one just stops. */
@@ -78,6 +80,15 @@ typedef struct {
 } generation_event;
 
 typedef VEC(generation_event) generation_event_vec;
+
+static inline generation generation_copy(const generation *request) {
+    generation copy = *request;
+    VEC_DETACH(&copy.tokens);
+    VEC_DETACH(&copy.stop_tokens);
+    VEC_DETACH(&copy.biases);
+    VEC_DETACH(&copy.grammar);
+    return copy;
+}
 
 static inline void generation_free(generation *request) {
     VEC_FREE(&request->tokens);

@@ -9,7 +9,7 @@ _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && size
                    sizeof(plan_history) == 20 && sizeof(plan_limits) == 24,
                "a structure on the wire has changed");
 
-enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 62, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 28 };
+enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 63, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 28 };
 
 static void code_nothing(wire *line, message *self) {
     (void)line;
@@ -54,6 +54,7 @@ static void code_output(wire *line, plan_output *output) {
     WIRE_PLAIN(line, output->top_logprobs);
     wire_bool(line, &output->uses_history);
     wire_bool(line, &output->bans_stop_tokens);
+    wire_bool(line, &output->masked);
     WIRE_PLAIN(line, output->sampling);
 }
 
@@ -70,6 +71,8 @@ static void code_plan(wire *line, message *self) {
     WIRE_PLAIN_VEC(line, &plan->histories);
     WIRE_PLAIN_VEC(line, &plan->history_tokens);
     WIRE_PLAIN_VEC(line, &plan->biases);
+    WIRE_PLAIN_VEC(line, &plan->mask_slots);
+    WIRE_PLAIN_VEC(line, &plan->masks);
 }
 
 static void code_results(wire *line, message *self) {
@@ -113,6 +116,7 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->collectives);
     WIRE_PLAIN(line, settings->step_timeout_seconds);
     wire_bool(line, &settings->examines);
+    WIRE_PLAIN(line, settings->fingerprint.bytes);
 }
 
 static void code_submit(wire *line, message *self) {
@@ -167,13 +171,15 @@ static void code_ready(wire *line, message *self) {
     WIRE_PLAIN(line, ready->pipeline_stage);
     WIRE_PLAIN(line, ready->first_layer);
     WIRE_PLAIN(line, ready->layer_count);
+    WIRE_PLAIN(line, ready->vocab_size);
+    WIRE_PLAIN(line, ready->fingerprint.bytes);
 }
 
 /* Only the alternatives in use are sent, so a plain token costs MIN_EVENT_BYTES. */
 static void code_event(wire *line, generation_event *event) {
     WIRE_PLAIN(line, event->id);
     WIRE_SMALL(line, event->kind, EVENT_END);
-    WIRE_SMALL(line, event->finish, FINISH_NOT_FINITE);
+    WIRE_SMALL(line, event->finish, FINISH_GRAMMAR);
     WIRE_PLAIN(line, event->token);
     WIRE_PLAIN(line, event->logprob);
     WIRE_PLAIN(line, event->cached_tokens);

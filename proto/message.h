@@ -10,7 +10,7 @@
 enum {
     /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
      * that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 4,
+    PROTOCOL_VERSION = 5,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */
@@ -92,7 +92,8 @@ typedef struct {
     int32_t stages, node; /* `rank` and `world_size` span all stages and nodes */
     uint32_t collectives; /* a collectives_choice */
     int32_t step_timeout_seconds;
-    bool examines; /* its collectives, in place of opening a model */
+    bool examines;            /* its collectives, in place of opening a model */
+    content_hash fingerprint; /* that the checkpoint must have; zeros until some generation has been ready */
 } settings_message;
 
 typedef struct {
@@ -123,6 +124,8 @@ typedef struct {
     device_message device;
     uint64_t adapter_bytes;
     int32_t pipeline_stage, first_layer, layer_count;
+    int32_t vocab_size;
+    content_hash fingerprint; /* of the checkpoint */
 } ready_message;
 
 /* From the leader, once a step, and whenever else its counts change. */

@@ -471,7 +471,7 @@ components:
       required: [state, generation, backend, running, waiting, kv_pages_used, kv_pages_total, preemptions, steps, ranks]
       additionalProperties: false
       properties:
-        state: {enum: [starting, ready, draining, stopping, failed]}
+        state: {enum: [starting, ready, recovering, draining, stopping, failed]}
         generation: {type: integer, description: How often the ranks have been started.}
         backend: {enum: [cpu, cuda, null]}
         running: {type: integer, description: Choices that hold a place in the batch.}

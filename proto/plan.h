@@ -1,5 +1,5 @@
-/* One step, as the leader sends it to every rank. A plan is complete in itself, but for two things that ranks keep for
- * each slot: the token that it sampled last, and the history that its penalties read. */
+/* One step, as the leader sends it to every rank. A plan is complete in itself, but for what ranks keep for each
+ * slot: the token that it sampled last, the history that its penalties read, and its mask of allowed tokens. */
 #pragma once
 
 #include "proto/generation.h"
@@ -34,6 +34,7 @@ typedef struct {
     int32_t top_logprobs;  /* -1 for no logprobs */
     bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first draw */
     bool bans_stop_tokens; /* min_tokens is not reached yet */
+    bool masked;           /* a grammar holds it to the tokens of its slot's mask */
     sampling_params sampling;
 } plan_output;
 
@@ -58,6 +59,8 @@ typedef struct {
     VEC(plan_history) histories;
     int32_vec history_tokens;
     token_value_vec biases;
+    int32_vec mask_slots; /* those whose mask is replaced before the step */
+    VEC(uint32_t) masks;  /* [mask_slots, vocab_size / 32 rounded up]: a bit for each token, from the lowest */
 } step_plan;
 
 /* What became of one plan_output. */
@@ -94,4 +97,6 @@ static inline void step_plan_free(step_plan *plan) {
     VEC_FREE(&plan->histories);
     VEC_FREE(&plan->history_tokens);
     VEC_FREE(&plan->biases);
+    VEC_FREE(&plan->mask_slots);
+    VEC_FREE(&plan->masks);
 }

@@ -225,6 +225,11 @@ void completions_add(completions *self, http_exchange *exchange, api_request *re
 }
 
 static void deliver(completions *self, completion *target, const generation_event *event) {
+    if (event->finish == FINISH_FAULTS) {
+        fail(target, (api_fault){500, NULL, "request_causes_faults"},
+             "The ranks failed again and again while they ran this request, also when it ran alone.");
+        return;
+    }
     if (event->finish == FINISH_NOT_FINITE) {
         log_warning("a request failed, since the model's logits for it were not finite");
         fail(target, (api_fault){500, NULL, "logits_not_finite"},

@@ -78,9 +78,23 @@ static status on_message(void *context, message *incoming) {
     return STATUS_OK;
 }
 
+static void on_overdue(uv_timer_t *deadline);
+
+static void await_nodes(nodes *self) {
+    uv_update_time(self->deadline.loop);
+    uv_timer_start(&self->deadline, on_overdue, self->site->settings->world.join_timeout_seconds * UINT64_C(1000), 0);
+}
+
+bool nodes_complete(const nodes *self) {
+    return self->present == self->count - 1;
+}
+
 static void on_lost(void *context, status cause) {
     remote *from = context;
     nodes *self = from->owner;
+    if (nodes_complete(self) && !self->closed) {
+        await_nodes(self);
+    }
     from->line = NULL;
     self->present--;
     cause = status_context(cause, "lost node %d (%s)", from->number, from->address.host);
@@ -113,7 +127,8 @@ static status vet_node(const nodes *self, const hello_message *hello) {
         return status_fail(STATUS_INVALID, "it has no place among %d nodes", self->count);
     }
     const remote *place = &self->remotes[hello->rank];
-    return place->line
+    /* A machine that has lost power says no farewell, and may be back before it is missed. */
+    return place->line && !tether_is_quiet(place->line)
                ? status_fail(STATUS_INVALID, "%s has already joined with that world.node_rank", place->address.host)
                : STATUS_OK;
 }
@@ -152,12 +167,21 @@ static void admit(void *context, const hello_message *hello, net_link *link) {
         return;
     }
     remote *place = &self->remotes[hello->rank];
+    if (place->line) {
+        tether_close(place->line);
+        on_lost(place, status_fail(STATUS_IO, "it fell silent, and another has called in its place"));
+    }
+    if (self->closed) {
+        link_close(link);
+        return;
+    }
     *place = (remote){self, hello->rank, .address = address_of_peer(link_socket(link))};
     place->line =
         tether_adopt(self->deadline.loop, link, self->site->settings->world.step_timeout_seconds * UINT64_C(1000),
                      &(link_handler){place, on_message, on_lost, FRAME_MAX_BYTES});
     log_info("node %d has joined from %s", place->number, place->address.host);
-    if (++self->present == self->count - 1) {
+    self->present++;
+    if (nodes_complete(self)) {
         uv_timer_stop(&self->deadline);
         self->callbacks.complete(self->callbacks.context);
     }
@@ -200,8 +224,7 @@ status nodes_open(nodes **out, uv_loop_t *loop, int listener, const spawn_site *
              address_format(&site->rendezvous).text, site->interface);
     uv_timer_init(loop, &self->deadline);
     self->deadline.data = self;
-    uv_update_time(loop);
-    uv_timer_start(&self->deadline, on_overdue, site->settings->world.join_timeout_seconds * UINT64_C(1000), 0);
+    await_nodes(self);
     *out = self;
     return STATUS_OK;
 }

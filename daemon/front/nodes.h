@@ -12,7 +12,7 @@ typedef struct {
     void *context;
     /* Every node is there. */
     void (*complete)(void *context);
-    /* Some have not come within world.join_timeout_seconds. */
+    /* Some have not come within world.join_timeout_seconds of the start, or of a loss. */
     void (*overdue)(void *context, const char *cause);
     /* `cause` names the node. */
     void (*lost)(void *context, int32_t node, const char *cause);
@@ -30,5 +30,7 @@ void nodes_close(nodes *self, const char *cause, void (*closed)(void *context));
 
 /* To the node of a rank that is not on the first, or NULL while it is away. Valid until the loop runs again. */
 tether *nodes_tether(const nodes *self, int32_t rank);
+/* Whether every node is there. */
+bool nodes_complete(const nodes *self);
 /* Whether one has been silent for so long that it may soon be lost. */
 bool nodes_in_doubt(const nodes *self);

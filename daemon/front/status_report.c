@@ -65,7 +65,8 @@ static void write_adapters(strbuf *out, const service *source) {
 
 void status_report_write(strbuf *out, const service *source) {
     world_status now = source->world ? *world_get_status(source->world) : (world_status){0};
-    strbuf_printf(out, "{\"state\":\"%s\"", source->draining ? "draining" : world_state_name(source->state));
+    world_state state = now.state == WORLD_RECOVERING ? now.state : source->state;
+    strbuf_printf(out, "{\"state\":\"%s\"", source->draining ? "draining" : world_state_name(state));
     write_count(out, "generation", now.generation);
     write_text(out, "backend", now.backend);
     write_count(out, "running", (uint64_t)now.running);

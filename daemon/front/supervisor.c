@@ -68,10 +68,11 @@ static void send_to(const member *peer, const message *outgoing) {
 static void on_closed(uv_handle_t *timer) {
     supervisor *self = timer->data;
     supervisor_options options = self->options;
+    bool all_exited = self->exited_count == self->rank_count;
     strbuf_free(&self->cause);
     free(self);
     if (options.ended) {
-        options.ended(options.context);
+        options.ended(options.context, all_exited);
     }
 }
 
@@ -125,7 +126,14 @@ static void give_up_waiting(supervisor *self) {
     }
 }
 
+void supervisor_make_way(supervisor *self) {
+    enter(self, PHASE_KILLED, self->watch.start_timeout_ms + SPAWN_REAP_WAIT_MS);
+}
+
 void supervisor_stop(supervisor *self) {
+    if (self->phase == PHASE_KILLED) {
+        self->deadline_ms = MIN_OF(self->deadline_ms, uv_now(self->timer.loop) + SPAWN_REAP_WAIT_MS);
+    }
     if (self->phase <= PHASE_WEIGHING) {
         end_ranks(self, self->phase == PHASE_WATCHING && self->watch.ready);
     }
@@ -280,7 +288,7 @@ static void on_ready(member *from, const ready_message *ready) {
     if (++self->ready_count == self->rank_count && self->phase == PHASE_WATCHING) {
         self->watch.ready = true;
         self->watch.stalled_ms = 0;
-        self->options.ready(self->options.context, &ready->limits);
+        self->options.ready(self->options.context, ready);
     }
 }
 
@@ -404,13 +412,15 @@ void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, i
     }
 }
 
-void supervisor_lose_node(supervisor *self, int32_t node, const char *cause) {
+bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause) {
+    bool is_cause = self->phase <= PHASE_WEIGHING;
     weigh(self, EVIDENCE_FINAL, NULL, "%s", cause);
     for (int32_t rank = 0; rank < self->rank_count && self->phase != PHASE_CLOSING; rank++) {
         if (self->members[rank].status->node == node && !self->members[rank].exited) {
             count_exit(&self->members[rank]);
         }
     }
+    return is_cause;
 }
 
 /* Starting the ranks. */
@@ -467,6 +477,7 @@ static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     self->watch.step_timeout_ms = step_seconds * 1000;
     /* CUDA and NCCL take many seconds to start without a sign of life, which a tight step timeout must not forbid. */
     self->watch.start_timeout_ms = MAX_OF(step_seconds, join_seconds) * 1000;
+    self->watch.restarted = options->generation > 1;
     uv_timer_init(loop, &self->timer);
     self->timer.data = self;
     self->watched_ms = uv_now(loop);

@@ -18,16 +18,18 @@ typedef struct {
     world_rank_status *statuses; /* one for each rank, which the supervisor keeps up to date */
 
     void *context;
-    void (*ready)(void *context, const plan_limits *limits);
-    void (*report)(void *context, const report_message *report);
+    /* Every rank is; this is the last one's word. */
+    void (*ready)(void *context, const ready_message *ready);
+    /* The callee may change it. */
+    void (*report)(void *context, report_message *report);
     /* Every rank has put one more adapter in its pool. */
     void (*placed)(void *context);
     /* Only in a world without a model. */
     void (*finding)(void *context, str text);
     /* Not after supervisor_stop. The ranks are already being ended. */
     void (*failed)(void *context, const char *cause);
-    /* Last: the ranks are gone, and so is the supervisor. */
-    void (*ended)(void *context);
+    /* Last: the supervisor is gone, and so are the ranks, unless it had to leave some behind. */
+    void (*ended)(void *context, bool all_exited);
 } supervisor_options;
 
 /* What the options point to outlives the supervisor. */
@@ -39,6 +41,10 @@ bool supervisor_healthy(const supervisor *self);
  * these may run the supervisor's own callbacks. */
 void supervisor_hear(supervisor *self, const relay_message *news);
 void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, int32_t rank, int socket);
-void supervisor_lose_node(supervisor *self, int32_t node, const char *cause);
+/* Returns whether that is the cause which `failed` was given. */
+bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause);
+/* During `failed`: other ranks are to follow, so it waits for these to give their memory back as long as for a start.
+ */
+void supervisor_make_way(supervisor *self);
 /* Any number of times before `ended`. */
 void supervisor_stop(supervisor *self);

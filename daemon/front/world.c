@@ -4,9 +4,21 @@
 #include <unistd.h>
 
 #include "daemon/front/supervisor.h"
+#include "daemon/front/world_environment.h"
+#include "daemon/front/world_ledger.h"
 #include "daemon/net/credentials.h"
 
+enum {
+    /* The first restart comes at once. Each further one without progress waits twice as long as the one before. */
+    FIRST_BACK_OFF_MS = 100,
+    MAX_BACK_OFF_MS = 10000,
+    SETTLED_MS = 10000, /* ranks that fail with nothing to do count as progress if they were ready for this long */
+    /* Faults that a request explains are forgiven, but a broken device would have every request convicted in turn. */
+    MAX_CONVICTIONS_FORGIVEN = 4,
+};
+
 struct world {
+    uv_timer_t back_off;
     world_callbacks callbacks;
     placement ranks;
     uv_loop_t *loop;
@@ -15,38 +27,71 @@ struct world {
     spawn_site site;
     nodes *others;         /* NULL with one node */
     supervisor *processes; /* NULL while the nodes are awaited, and once the ranks are gone */
+    ledger open;
+    report_message reported; /* the present leader's last, without its events */
+    uint64_t ready_ms;
+    int32_t restarts, convictions; /* since the last progress */
     plan_limits limits;
     world_status status;
     world_rank_status rank_statuses[CONFIG_MAX_RANKS];
     char *cause;
 };
 
-static void on_ready(void *context, const plan_limits *limits) {
+static bool is_serving(const world *self) {
+    return self->status.state == WORLD_READY || self->status.state == WORLD_RECOVERING;
+}
+
+/* Serving. */
+
+static void submit_held(world *self) {
+    for (const generation *next; self->status.state == WORLD_READY && (next = ledger_next(&self->open));) {
+        supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_SUBMIT, .request = *next});
+    }
+}
+
+static void on_ready(void *context, const ready_message *ready) {
     world *self = context;
-    self->limits = *limits;
+    bool recovered = self->status.state == WORLD_RECOVERING;
     self->status.state = WORLD_READY;
-    self->status.kv_pages_total = limits->kv_pages;
+    self->status.kv_pages_total = ready->limits.kv_pages;
+    self->ready_ms = uv_now(self->loop);
+    if (recovered) {
+        log_info("recovered: generation %u is ready, with %d KV pages, and takes up %zu open choices",
+                 self->status.generation, ready->limits.kv_pages, ledger_open(&self->open));
+        submit_held(self);
+        return;
+    }
+    self->limits = ready->limits;
+    self->site.max_context = ready->limits.max_context;
+    self->site.fingerprint = ready->fingerprint;
     self->callbacks.ready(self->callbacks.context, &self->limits);
 }
 
-static void on_report(void *context, const report_message *report) {
+/* Each leader counts from zero. */
+static void add_counts(world *self, const report_message *report) {
+    world_status *totals = &self->status;
+    const report_message *before = &self->reported;
+    totals->preemptions += report->preemptions - before->preemptions;
+    totals->steps += report->steps - before->steps;
+    totals->prompt_tokens += report->prompt_tokens - before->prompt_tokens;
+    totals->cached_tokens += report->cached_tokens - before->cached_tokens;
+    totals->drafted_tokens += report->drafted_tokens - before->drafted_tokens;
+    totals->accepted_tokens += report->accepted_tokens - before->accepted_tokens;
+    self->reported = *report;
+    self->reported.events = (generation_event_vec){0};
+}
+
+static void on_report(void *context, report_message *report) {
     world *self = context;
     if (self->status.state != WORLD_READY) {
         return;
     }
-    self->status.running = report->running;
-    self->status.waiting = report->waiting;
-    self->status.kv_pages_used = report->kv_pages_used;
-    self->status.preemptions = report->preemptions;
-    self->status.steps = report->steps;
-    self->status.kv_pages_cached = report->kv_pages_cached;
-    self->status.prompt_tokens = report->prompt_tokens;
-    self->status.cached_tokens = report->cached_tokens;
-    self->status.drafted_tokens = report->drafted_tokens;
-    self->status.accepted_tokens = report->accepted_tokens;
+    add_counts(self, report);
+    ledger_record(&self->open, &report->events);
     if (report->events.count) {
         self->callbacks.events(self->callbacks.context, report->events.items, report->events.count);
     }
+    submit_held(self);
 }
 
 static void on_placed(void *context) {
@@ -59,35 +104,142 @@ static void on_finding(void *context, str text) {
     self->callbacks.finding(self->callbacks.context, text);
 }
 
-static void drop_generations(world *self, world_state next) {
-    self->status.state = next;
-    self->status.running = self->status.waiting = self->status.kv_pages_used = self->status.kv_pages_cached = 0;
-}
+/* Ending. */
 
-static void on_failed(void *context, const char *cause) {
-    world *self = context;
-    drop_generations(self, WORLD_FAILED);
-    self->cause = str_copy(str_of(cause));
-    self->callbacks.failed(self->callbacks.context, self->cause);
-}
-
-static void on_stopped(void *context) {
-    world *self = context;
+static void on_closed(uv_handle_t *back_off) {
+    world *self = back_off->data;
     if (self->status.state != WORLD_FAILED) {
         self->status.state = WORLD_STOPPED;
     }
     self->callbacks.stopped(self->callbacks.context);
 }
 
-static void on_ended(void *context) {
+static void close_timer(void *context) {
     world *self = context;
-    self->processes = NULL;
+    uv_close((uv_handle_t *)&self->back_off, on_closed);
+}
+
+/* Once the ranks are gone. */
+static void close_all(world *self) {
     if (self->others) {
-        nodes_close(self->others, self->cause, on_stopped);
+        nodes_close(self->others, self->cause, close_timer);
     } else {
-        on_stopped(self);
+        close_timer(self);
     }
 }
+
+static void end(world *self, world_state last) {
+    self->status.state = last;
+    self->reported = (report_message){0};
+    ledger_clear(&self->open);
+    uv_timer_stop(&self->back_off);
+    if (self->processes) {
+        supervisor_stop(self->processes);
+    } else {
+        close_all(self);
+    }
+}
+
+static void give_up(void *context, const char *cause) {
+    world *self = context;
+    if (self->status.state == WORLD_STARTING || is_serving(self)) {
+        self->cause = str_copy(str_of(cause));
+        end(self, WORLD_FAILED);
+        self->callbacks.failed(self->callbacks.context, self->cause);
+    }
+}
+
+/* Recovering. */
+
+static void restart_if_due(world *self);
+
+static void on_back_off(uv_timer_t *timer) {
+    restart_if_due(timer->data);
+}
+
+static bool all_nodes_present(const world *self) {
+    return !self->others || nodes_complete(self->others);
+}
+
+static ledger_verdict take_stock(world *self) {
+    bool was_ready = self->status.state == WORLD_READY;
+    bool settled = was_ready && !ledger_open(&self->open) && uv_now(self->loop) - self->ready_ms >= SETTLED_MS;
+    ledger_verdict verdict = ledger_rewind(&self->open, was_ready && all_nodes_present(self));
+    if (verdict.progressed || settled) {
+        self->restarts = self->convictions = 0;
+    }
+    if (verdict.convicted && ++self->convictions <= MAX_CONVICTIONS_FORGIVEN) {
+        self->restarts = 0;
+    }
+    return verdict;
+}
+
+static void begin_recovery(world *self, const char *cause) {
+    int32_t earlier = self->restarts++;
+    uint64_t wait_ms = earlier ? (uint64_t)FIRST_BACK_OFF_MS << MIN_OF(earlier - 1, 16) : 0;
+    wait_ms = MIN_OF(wait_ms, (uint64_t)MAX_BACK_OFF_MS);
+    log_error("%s", cause);
+    log_warning("recovering: restart %d of at most %d (world.max_restarts), in %g s", self->restarts,
+                self->site.settings->world.max_restarts, (double)wait_ms / 1000);
+    self->status.state = WORLD_RECOVERING;
+    self->reported = (report_message){0};
+    uv_timer_start(&self->back_off, on_back_off, wait_ms, 0);
+    if (self->processes) {
+        supervisor_make_way(self->processes);
+    }
+}
+
+static void on_fault(void *context, const char *cause) {
+    world *self = context;
+    int32_t most = self->site.settings->world.max_restarts;
+    if (!is_serving(self) || !self->model_folder || most == 0 || environment_under_mps(&self->ranks)) {
+        give_up(self, cause);
+        return;
+    }
+    ledger_verdict verdict = take_stock(self);
+    if (self->restarts >= most) {
+        char *text =
+            str_format("gave up after %d restarts without progress (world.max_restarts): %s", self->restarts, cause);
+        give_up(self, text);
+        free(text);
+        return;
+    }
+    begin_recovery(self, cause);
+    if (verdict.convicted) {
+        log_error("failing a request that the ranks fell under %d times in a row, also when it ran alone",
+                  LEDGER_GUILTY_FAULTS);
+        generation_event last = {.id = verdict.culprit, .kind = EVENT_END, .finish = FINISH_FAULTS};
+        self->callbacks.events(self->callbacks.context, &last, 1);
+    }
+}
+
+/* A pid stays until there is a new one: a script that signals pid 0 would hit its own process group. */
+static void list_ranks(world *self, const char *stage) {
+    for (int32_t rank = 0; rank < self->ranks.world_size; rank++) {
+        world_rank_status *known = &self->rank_statuses[rank];
+        *known = (world_rank_status){rank, placement_node_of(&self->ranks, rank), known->pid, .steps = known->steps,
+                                     .step_ns = known->step_ns};
+        snprintf(known->stage, sizeof known->stage, "%s", stage);
+        snprintf(known->device, sizeof known->device, self->ranks.backend == BACKEND_CUDA ? "cuda:%d" : "cpu",
+                 self->ranks.devices[rank]);
+    }
+}
+
+static void on_ended(void *context, bool all_exited) {
+    world *self = context;
+    self->processes = NULL;
+    if (self->status.state != WORLD_RECOVERING) {
+        close_all(self);
+    } else if (!all_exited) {
+        give_up(self, "cannot recover: a rank that was killed has not exited, and still holds its memory. Look for Xid "
+                      "errors and hung tasks in dmesg");
+    } else {
+        list_ranks(self, all_nodes_present(self) ? "waiting to restart" : "waiting for the nodes");
+        restart_if_due(self);
+    }
+}
+
+/* Starting. */
 
 /* Takes over the leader's listener. */
 static status start_ranks(world *self, int listener, int32_t port) {
@@ -104,7 +256,7 @@ static status start_ranks(world *self, int listener, int32_t port) {
         .report = on_report,
         .placed = on_placed,
         .finding = on_finding,
-        .failed = on_failed,
+        .failed = on_fault,
         .ended = on_ended,
     };
     status error = supervisor_start(&self->processes, self->loop, &options);
@@ -112,34 +264,47 @@ static status start_ranks(world *self, int listener, int32_t port) {
     return error;
 }
 
-/* The other nodes. */
-
-static void give_up(void *context, const char *cause) {
-    on_failed(context, cause);
-    on_ended(context);
+/* With several nodes the rendezvous is theirs, so the leader gets a free port beside it. */
+static status listen_and_start(world *self) {
+    net_address *rendezvous = &self->site.rendezvous, bound;
+    int listener;
+    int32_t port = self->others ? 0 : self->site.settings->world.rendezvous.port;
+    TRY(status_context(address_listen(&listener, &bound, rendezvous->host, port), "world.rendezvous"));
+    rendezvous->port = self->others ? rendezvous->port : bound.port;
+    return start_ranks(self, listener, bound.port);
 }
 
-/* The rendezvous is the nodes', so the leader gets a free port beside it. */
+static void start_generation(world *self) {
+    status error = listen_and_start(self);
+    if (error) {
+        on_fault(self, error->message);
+        status_free(error);
+    }
+}
+
+/* Only once the old ranks have been reaped, since the new ones size their KV from the memory that is free. */
+static void restart_if_due(world *self) {
+    if (self->status.state == WORLD_RECOVERING && !self->processes && !uv_is_active((uv_handle_t *)&self->back_off) &&
+        all_nodes_present(self)) {
+        self->status.generation++;
+        start_generation(self);
+    }
+}
+
+/* The other nodes. */
+
 static void on_nodes_complete(void *context) {
     world *self = context;
-    if (self->processes) {
-        return;
-    }
-    int listener;
-    net_address bound;
-    status error = address_listen(&listener, &bound, self->site.rendezvous.host, 0);
-    error = error ? error : start_ranks(self, listener, bound.port);
-    if (error) {
-        give_up(self, error->message);
-        status_free(error);
+    if (self->status.state == WORLD_STARTING && !self->processes) {
+        start_generation(self);
+    } else {
+        restart_if_due(self);
     }
 }
 
 static void on_node_lost(void *context, int32_t node, const char *cause) {
     world *self = context;
-    if (self->processes) {
-        supervisor_lose_node(self->processes, node, cause);
-    } else {
+    if (!self->processes || !supervisor_lose_node(self->processes, node, cause)) {
         log_warning("%s", cause);
     }
 }
@@ -176,16 +341,6 @@ static status begin(world *self) {
     return nodes_open(&self->others, self->loop, listener, site, self->terms, &callbacks);
 }
 
-static void list_ranks(world *self) {
-    for (int32_t rank = 0; rank < self->ranks.world_size; rank++) {
-        world_rank_status *known = &self->rank_statuses[rank];
-        *known = (world_rank_status){rank, placement_node_of(&self->ranks, rank), .stage = "waiting for the nodes",
-                                     .steps = known->steps, .step_ns = known->step_ns};
-        snprintf(known->device, sizeof known->device, self->ranks.backend == BACKEND_CUDA ? "cuda:%d" : "cpu",
-                 self->ranks.devices[rank]);
-    }
-}
-
 status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
                    const char *model_folder, const char *terms, registry *adapters, const world_callbacks *callbacks) {
     world *self = mem_alloc(1, sizeof *self);
@@ -203,26 +358,30 @@ status world_start(world **out, uv_loop_t *loop, const config *settings, const p
         .rank_count = ranks->world_size,
         .ranks = self->rank_statuses,
     };
-    list_ranks(self);
+    list_ranks(self, "waiting for the nodes");
     status error = begin(self);
     if (error) {
         world_free(self);
         return error;
     }
+    uv_timer_init(loop, &self->back_off);
+    self->back_off.data = self;
     *out = self;
     return STATUS_OK;
 }
 
 void world_submit(world *self, const generation *request) {
-    if (self->status.state == WORLD_READY) {
-        supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_SUBMIT, .request = *request});
+    if (is_serving(self)) {
+        ledger_add(&self->open, request);
+        submit_held(self);
     }
 }
 
 void world_cancel(world *self, uint64_t id) {
-    if (self->status.state == WORLD_READY) {
+    if (ledger_remove(&self->open, id)) {
         supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_CANCEL, .id = id});
     }
+    submit_held(self);
 }
 
 bool world_healthy(const world *self) {
@@ -230,25 +389,24 @@ bool world_healthy(const world *self) {
 }
 
 const world_status *world_get_status(world *self) {
+    self->status.running = self->reported.running;
+    self->status.waiting = self->reported.waiting + (int32_t)ledger_held(&self->open);
+    self->status.kv_pages_used = self->reported.kv_pages_used;
+    self->status.kv_pages_cached = self->reported.kv_pages_cached;
     return &self->status;
 }
 
 const char *world_state_name(world_state state) {
     static const char *const names[] = {
-        [WORLD_STARTING] = "starting", [WORLD_READY] = "ready",   [WORLD_STOPPING] = "stopping",
-        [WORLD_STOPPED] = "stopped",   [WORLD_FAILED] = "failed",
+        [WORLD_STARTING] = "starting", [WORLD_READY] = "ready",     [WORLD_RECOVERING] = "recovering",
+        [WORLD_STOPPING] = "stopping", [WORLD_STOPPED] = "stopped", [WORLD_FAILED] = "failed",
     };
     return names[state];
 }
 
 void world_stop(world *self) {
-    if (self->status.state == WORLD_STARTING || self->status.state == WORLD_READY) {
-        drop_generations(self, WORLD_STOPPING);
-        if (self->processes) {
-            supervisor_stop(self->processes);
-        } else {
-            nodes_close(self->others, NULL, on_stopped);
-        }
+    if (self->status.state == WORLD_STARTING || is_serving(self)) {
+        end(self, WORLD_STOPPING);
     }
 }
 

@@ -1,6 +1,7 @@
 /* The ranks, as the front sees them: it starts and watches their processes, hands generations to the leader, and
- * brings back their events. Everything here, callbacks included, runs on the thread of the loop given to world_start,
- * which must last as long as the process, since the ranks die with it. The caller ignores SIGPIPE.
+ * brings back their events. When a rank fails it starts them all again, and the open generations go on from their last
+ * event, so the caller sees only a pause. Everything here, callbacks included, runs on the thread of the loop given to
+ * world_start, which must last as long as the process, since the ranks die with it. The caller ignores SIGPIPE.
  *
  * A callback may call any function here but world_free, and none is made from within a call to this module. */
 #pragma once
@@ -13,16 +14,19 @@
 
 typedef struct world world;
 
-typedef enum { WORLD_STARTING, WORLD_READY, WORLD_STOPPING, WORLD_STOPPED, WORLD_FAILED } world_state;
+typedef enum { WORLD_STARTING, WORLD_READY, WORLD_RECOVERING, WORLD_STOPPING, WORLD_STOPPED, WORLD_FAILED } world_state;
 
 typedef struct {
     void *context;
-    /* At most once: every rank is loaded and warm. `limits` lasts until world_free. */
+    /* At most once: every rank is loaded and warm. `limits` lasts until world_free, and all but its kv_pages hold after
+     * any recovery. */
     void (*ready)(void *context, const plan_limits *limits);
-    /* One step's events, borrowed for the call. Some may belong to generations that were cancelled meanwhile. */
+    /* One step's events, borrowed for the call. Some may belong to generations that are cancelled during it. One that
+     * ends with FINISH_FAULTS comes from the world itself. */
     void (*events)(void *context, const generation_event *events, size_t count);
-    /* At most once, also before `ready`: no event follows, the ranks are being ended, and `stopped` comes unasked. The
-     * world has not logged `cause`, which names ranks and paths and lasts until world_free. */
+    /* At most once, when the first start fails or a recovery is given up: no event follows, the ranks are being ended,
+     * and `stopped` comes unasked. The world has not logged `cause`, which names ranks and paths and lasts until
+     * world_free. */
     void (*failed)(void *context, const char *cause);
     /* Exactly once and last, after world_stop or `failed`: the ranks are gone, and nothing of the world is left on the
      * loop. */
@@ -32,7 +36,7 @@ typedef struct {
 } world_callbacks;
 
 typedef struct {
-    int32_t rank, node, pid; /* the pid is on that node, and 0 until the rank has been started */
+    int32_t rank, node, pid; /* the pid is on that node, and 0 until the rank has first been started */
     char device[16];         /* "cpu" or "cuda:0" */
     char device_name[96];    /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
     char stage[64];          /* what it last said it was doing, such as "loading weights" */
@@ -51,6 +55,7 @@ typedef struct {
     const char *backend; /* "cpu" or "cuda" */
     int32_t running, waiting;
     int32_t kv_pages_used, kv_pages_cached, kv_pages_total;
+    /* The rest count over all generations of ranks. */
     uint64_t preemptions, steps;
     uint64_t prompt_tokens, cached_tokens; /* of the generations that began, and of those, found in the prefix cache */
     uint64_t drafted_tokens, accepted_tokens;
@@ -69,7 +74,7 @@ MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings
 
 /* Sends a copy to the leader. The caller bounds how many are open, and has checked this one against the limits and the
  * vocabulary. It holds the generation's adapter until the last event, or until it has cancelled. Both calls do nothing
- * unless the world is ready; cancelling an id that has ended is harmless. */
+ * unless the world is ready or recovering; cancelling an id that has ended is harmless. */
 void world_submit(world *self, const generation *request);
 void world_cancel(world *self, uint64_t id);
 
@@ -77,7 +82,7 @@ void world_cancel(world *self, uint64_t id);
 bool world_healthy(const world *self);
 /* Valid until the loop runs again. The counts are the leader's, as of its last message. */
 const world_status *world_get_status(world *self);
-/* "starting", "ready", "stopping", "stopped" or "failed". */
+/* "starting", "ready", "recovering", "stopping", "stopped" or "failed". */
 const char *world_state_name(world_state state);
 
 /* In any state, any number of times. Open generations get no more events; the ranks finish the steps in flight and

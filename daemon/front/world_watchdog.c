@@ -32,7 +32,7 @@ watchdog_verdict watchdog_advance(watchdog *self, uint64_t elapsed_ms) {
     bool stuck = self->stalled_ms >= stall_limit_ms;
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
         const watchdog_rank *known = &self->ranks[rank];
-        uint64_t limit_ms = known->heard ? self->step_timeout_ms : self->start_timeout_ms;
+        uint64_t limit_ms = known->heard || self->restarted ? self->step_timeout_ms : self->start_timeout_ms;
         /* A frozen rank stalls the others, and their deadline may come a moment before its own. */
         if (known->silent_ms >= (stuck ? limit_ms / 2 : limit_ms)) {
             return (watchdog_verdict){WATCHDOG_FROZEN, rank, limit_ms};

@@ -19,11 +19,12 @@ typedef struct {
     uint64_t placing_ticks, placing_stalled_ms;
 } watchdog_rank;
 
-/* The owner zeroes it and sets the first three fields. */
+/* The owner zeroes it and sets the first four fields. */
 typedef struct {
     int32_t rank_count;
     uint64_t step_timeout_ms;
     uint64_t start_timeout_ms; /* for a rank's first heartbeat, and for progress until the world is ready */
+    bool restarted;            /* the program is in memory, so the first heartbeat gets no more time than others */
     bool ready;
     uint64_t stalled_ms;
     watchdog_rank ranks[CONFIG_MAX_RANKS];

@@ -3,7 +3,7 @@
 #include "daemon/net/handle.h"
 #include "lib/base/mem.h"
 
-enum { PULSE_MS = 100 };
+enum { PULSE_MS = 100, QUIET_MS = 2000 };
 
 struct tether {
     uv_timer_t timer;
@@ -69,6 +69,10 @@ void tether_relay(tether *self, uint32_t generation_number, int32_t rank, const 
     tether_send(self,
                 &(message){.type = MESSAGE_RELAY, .relay = {RELAY_MESSAGE, generation_number, rank, .text = body}});
     strbuf_free(&frame);
+}
+
+bool tether_is_quiet(const tether *self) {
+    return self->silent_ms >= QUIET_MS;
 }
 
 bool tether_in_doubt(const tether *self) {

@@ -16,3 +16,5 @@ void tether_send(tether *self, const message *outgoing);
 void tether_relay(tether *self, uint32_t generation_number, int32_t rank, const message *inner);
 /* Whether half the timeout has passed without a word. */
 bool tether_in_doubt(const tether *self);
+/* Whether it has missed so many pulses that the other end is hardly running. */
+bool tether_is_quiet(const tether *self);

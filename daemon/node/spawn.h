@@ -20,6 +20,9 @@ typedef struct {
     uint8_t secret[MESSAGE_DIGEST_BYTES];
     net_address rendezvous;      /* as this node reaches it */
     char interface[IF_NAMESIZE]; /* over which it does */
+    /* On the front, once a generation has been ready: what clients were promised, and later ones must keep. */
+    int32_t max_context;
+    content_hash fingerprint;
 } spawn_site;
 
 /* Before a generation's first rank: checks that the machine can hold them, and logs how they will meet. */

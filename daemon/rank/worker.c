@@ -1,6 +1,7 @@
 #include "daemon/rank/worker.h"
 
 #include <pthread.h>
+#include <sodium.h>
 #include <string.h>
 
 #include "daemon/doctor/examination.h"
@@ -11,7 +12,9 @@
 #include "daemon/rank/receiver.h"
 #include "lib/base/mem.h"
 
-_Static_assert((int)CHECKPOINT_FINGERPRINT_BYTES == (int)MESSAGE_DIGEST_BYTES, "a hello carries the fingerprint");
+_Static_assert((int)CHECKPOINT_FINGERPRINT_BYTES == (int)MESSAGE_DIGEST_BYTES &&
+                   (int)CHECKPOINT_FINGERPRINT_BYTES == (int)CONTENT_HASH_BYTES,
+               "messages carry the fingerprint");
 
 /* What the step thread wants of the loop thread. It waits for each but the last. */
 typedef enum { ERRAND_NONE, ERRAND_JOIN, ERRAND_GATHER, ERRAND_TELL, ERRAND_READY, ERRAND_CLOSED } errand;
@@ -28,6 +31,7 @@ struct worker {
 
     /* The step thread's, and the loop thread's during an errand. */
     char *model_folder, *rope_scaling;
+    content_hash fingerprint; /* of the checkpoint: as the front expects it, and then as it was found */
     model_options options;
     mesh_options mesh;
     str gather_mine;
@@ -89,11 +93,25 @@ static status join(worker *self) {
     return STATUS_OK;
 }
 
+/* Open streams must not go on with other weights than those that began them. */
+static status recognize(worker *self, const checkpoint *source) {
+    uint8_t *found = self->mesh.own.hello.fingerprint, *expected = self->fingerprint.bytes;
+    checkpoint_fingerprint(source, found);
+    if (!sodium_is_zero(expected, CONTENT_HASH_BYTES) && memcmp(found, expected, CONTENT_HASH_BYTES) != 0) {
+        return status_fail(STATUS_INVALID,
+                           "the checkpoint in %s has changed since the daemon started; put it back, or restart the "
+                           "daemon to serve the new one",
+                           self->model_folder);
+    }
+    memcpy(expected, found, CONTENT_HASH_BYTES);
+    return STATUS_OK;
+}
+
 static status open_model(model **out, worker *self) {
     checkpoint *source;
     TRY(checkpoint_open(&source, self->model_folder, self->rope_scaling));
-    checkpoint_fingerprint(source, self->mesh.own.hello.fingerprint);
-    status error = join(self);
+    status error = recognize(self, source);
+    error = error ? error : join(self);
     error = error ? error : model_open(out, source, &self->options);
     checkpoint_close(source);
     return error;
@@ -113,6 +131,7 @@ static ready_message describe(const worker *self, const model *runner) {
         .pipeline_stage = self->options.backend.stage,
         .first_layer = layers.first,
         .layer_count = layers.count,
+        .fingerprint = self->fingerprint,
     };
 }
 
@@ -245,6 +264,7 @@ static void configure(worker *self, const settings_message *settings) {
     int32_t stage_ranks = settings->world_size / settings->stages, stage = settings->rank / stage_ranks;
     self->model_folder = str_copy(settings->model_folder);
     self->rope_scaling = settings->rope_scaling.len ? str_copy(settings->rope_scaling) : NULL;
+    self->fingerprint = settings->fingerprint;
     self->options.progress = &self->progress;
     self->options.backend = (backend_options){
         .rank = settings->rank % stage_ranks,

@@ -6,6 +6,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+#include "lib/base/mem.h"
+
 #define VEC(type)                                                                                                      \
     struct {                                                                                                           \
         type *items; /* NOLINT(bugprone-macro-parentheses) */                                                          \
@@ -24,6 +26,10 @@ void vec_copy_in(void *items, size_t *count, const void *from, size_t added, siz
 #define VEC_PUSH(vec, ...) (VEC_RESERVE(vec, 1), (void)((vec)->items[(vec)->count++] = (__VA_ARGS__)))
 #define VEC_APPEND(vec, from, added)                                                                                   \
     (VEC_RESERVE(vec, added), vec_copy_in((vec)->items, &(vec)->count, from, added, sizeof *(vec)->items))
+/* Gives a vec that was copied as a struct its own items. */
+#define VEC_DETACH(vec)                                                                                                \
+    ((vec)->capacity = (vec)->count,                                                                                   \
+     (void)((vec)->items = (vec)->count ? mem_copy((vec)->items, (vec)->count, sizeof *(vec)->items) : NULL))
 #define VEC_FREE(vec) (free((vec)->items), (vec)->items = NULL, (void)((vec)->count = (vec)->capacity = 0))
 /* `item` points at each item in turn. */
 #define VEC_EACH(item, vec)                                                                                            \

@@ -336,8 +336,11 @@ static void admit(scheduler *self, sequence *item) {
     if (!item->began) {
         item->began = true;
         item->cached_tokens = MIN_OF(item->planned_rows, item->request.prompt_tokens);
-        self->prompt_tokens += item->request.prompt_tokens;
-        self->cached_tokens += item->cached_tokens;
+        /* One that comes with generated tokens began, and was counted, before a recovery. */
+        if (item->request.tokens.count == (size_t)item->request.prompt_tokens) {
+            self->prompt_tokens += item->request.prompt_tokens;
+            self->cached_tokens += item->cached_tokens;
+        }
     }
 }
 

@@ -51,6 +51,7 @@ def start(gpus: StandIn, pool_mb: int = 2 * POOL_FOR_ONE_MB, step_timeout: int =
         "lora.memory_mb": pool_mb,
         "scheduler.max_batch_tokens": 64,
         "world.step_timeout_seconds": step_timeout,
+        "world.max_restarts": 0,
     }
     return gpus.start(settings, upload_ms=upload_ms).ready()
 

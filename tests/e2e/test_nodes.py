@@ -19,6 +19,7 @@ from tests.fixtures.adapters import write_adapter, write_large_adapters
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import MARGIN, load_adapter, times_the_tolerance
 from tests.support.daemon import LONG, Daemon, Settings, is_running, wait_until
+from tests.support.faults import Listeners, wait_for_generation
 from tests.support.network import ADDRESSES, CABLE, Network, Resident, two_machines, with_shared_memory
 from tests.support.oracle import Comparison, Oracle, ask_at_once, random_prompts
 from tests.support.rendezvous import PROTOCOL_VERSION, Caller, hello
@@ -30,6 +31,7 @@ SECRET = "a secret for the tests"
 DEADLINE_SECONDS = 2
 SLACK_SECONDS = 4  # beyond a deadline, for a loaded machine
 HASTY = {"world.join_timeout_seconds": DEADLINE_SECONDS}
+NO_RESTART = {"world.max_restarts": 0}
 NAMELESS = ["unshare", "-u", "sh", "-ec", 'hostname nowhere.invalid; exec "$@"', "sh"]
 
 Start = Callable[..., Daemon]
@@ -108,6 +110,11 @@ def failure(daemon: Daemon, within_seconds: float = 0) -> str:
     """The last words of a daemon that must exit with an error, and leave no rank."""
     assert daemon.wait(within_seconds + SLACK_SECONDS) == 1, daemon.log()
     return daemon.log().splitlines()[-1]
+
+
+def is_admitted(node: Daemon) -> bool:
+    wait_until(lambda: node.process.poll() is not None or "joined node 0" in node.log(), "node 0's answer")
+    return "joined node 0" in node.log()
 
 
 def stop_both(front: Daemon, other: Daemon) -> None:
@@ -308,7 +315,7 @@ def test_a_first_collective_that_stalls_on_another_node_is_named_on_both(gpus: S
 
 @pytest.mark.parametrize("busy", [True, False] if LONG else [True])
 def test_a_cut_link_is_noticed_by_both_sides(start: Start, network: Network, busy: bool) -> None:
-    front, other = (start(node, {"world.step_timeout_seconds": DEADLINE_SECONDS}) for node in (0, 1))
+    front, other = (start(node, {"world.step_timeout_seconds": DEADLINE_SECONDS} | NO_RESTART) for node in (0, 1))
     front.ready()
     assert other.ranks()
     with ThreadPoolExecutor() as pool:
@@ -324,7 +331,8 @@ def test_a_cut_link_is_noticed_by_both_sides(start: Start, network: Network, bus
 
 
 def test_a_killed_rank_on_another_node_is_named_on_both(loopback: Settings, files: Path) -> None:
-    front, other = (Daemon(files / "model", {**loopback, "world.node_rank": node}, world=4) for node in (0, 1))
+    settings = {**loopback, **NO_RESTART}
+    front, other = (Daemon(files / "model", settings | {"world.node_rank": node}, world=4) for node in (0, 1))
     pid = front.ready().status()["ranks"][3]["pid"]
     assert len(other.ranks()) == 2
     os.kill(pid, signal.SIGKILL)
@@ -332,14 +340,52 @@ def test_a_killed_rank_on_another_node_is_named_on_both(loopback: Settings, file
         assert f"rank 3 on node 1 (cpu, pid {pid}, idle) was killed by signal 9" in failure(daemon)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_node_ends_the_other(loopback: Settings, files: Path, victim: int) -> None:
-    nodes = [Daemon(files / "model", {**loopback, "world.node_rank": node}, world=2) for node in (0, 1)]
+@pytest.mark.parametrize(("victim", "cause"), [(0, "lost node 0 (127.0.0.1)"), (1, "node 1 did not join")])
+def test_a_killed_node_that_stays_away_ends_the_other(loopback: Settings, files: Path, victim: int, cause: str) -> None:
+    settings = {**loopback, "world.join_timeout_seconds": 2 * DEADLINE_SECONDS}
+    nodes = [Daemon(files / "model", settings | {"world.node_rank": node}, world=2) for node in (0, 1)]
     nodes[0].ready()
     assert nodes[1].ranks()
     nodes[victim].process.kill()
-    assert f"lost node {victim} (127.0.0.1)" in failure(nodes[1 - victim])
+    assert cause in failure(nodes[1 - victim], 2 * DEADLINE_SECONDS)
+    assert f"lost node {victim} (127.0.0.1)" in nodes[1 - victim].log()
     assert nodes[victim].wait(SLACK_SECONDS) == -signal.SIGKILL
+
+
+def test_streams_outlast_a_rank_on_another_node_and_that_node(loopback: Settings, files: Path) -> None:
+    def spawn(node: int) -> Daemon:
+        return Daemon(None, {**loopback, "world.node_rank": node}, world=2, arguments=["-c", files / "world.ini"])
+
+    def kill_rank() -> Daemon:
+        os.kill(front.status()["ranks"][1]["pid"], signal.SIGKILL)
+        return other
+
+    def kill_node() -> Daemon:
+        other.discard()
+        wait_until(lambda: front.status()["ranks"][1]["stage"] == "waiting for the nodes", "the loss to be noticed")
+        assert (front.status()["state"], front.get("/health").status) == ("recovering", 503)
+        return spawn(1)
+
+    def replace_silent_node() -> Daemon:
+        """As after a power cut, its link stays open, and the step timeout is far off."""
+        other.process.send_signal(signal.SIGSTOP)
+        while not is_admitted(successor := spawn(1)):
+            assert "has already joined" in failure(successor)
+            time.sleep(0.5)
+        other.discard()
+        return successor
+
+    front, other = spawn(0), spawn(1)
+    requests = [{**ENDLESS, "model": name, "seed": 3, "logprobs": 1} for name in (front.ready().model_name, "first")]
+    with Listeners(front, requests) as streams:
+        for generation, fault in enumerate((kill_rank, kill_node, replace_silent_node), 2):
+            streams.wait_for_tokens()
+            other = fault()
+            wait_for_generation(front, generation)
+        streams.wait_for_tokens()
+    streams.expect_the_undisturbed_answers()
+    assert "rank 1 on node 1" in front.log() and "another has called in its place" in front.log()
+    stop_both(front, other)
 
 
 @pytest.mark.parametrize("stopped", [0, 1])

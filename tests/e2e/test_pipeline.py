@@ -159,7 +159,7 @@ def test_no_stage_leaves_before_the_last_is_done(slow_stage: int, gpus: StandIn)
 
 
 def test_the_watchdog_sees_a_stuck_stage_behind_an_idle_one(gpus: StandIn) -> None:
-    daemon = start_stages(gpus, {"world.step_timeout_seconds": 1}).ready()
+    daemon = start_stages(gpus, {"world.step_timeout_seconds": 1, "world.max_restarts": 0}).ready()
     gpus.hold("step", 2)
     with contextlib.closing(daemon.send("POST", "/v1/completions", {"model": daemon.model_name, **ENDLESS})):
         assert daemon.wait(15) != 0

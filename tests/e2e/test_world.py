@@ -1,4 +1,4 @@
-"""The processes: how they start and meet, and that they end, with the cause, however one of them fails.
+"""The processes: how they start and meet, that each fault is noticed and named, and how they end.
 
 Signals go to ranks on the CPU. Where a rank must stall or fail at a chosen place, a stand-in takes the GPU's place.
 """
@@ -26,6 +26,7 @@ PROMPT = [5, 6, 7]
 ENDLESS = {"prompt": PROMPT, "max_tokens": 30_000, "ignore_eos": True}
 ROOMY = {"scheduler.kv_cache_mb": 256}
 STEP_TIMEOUT = {"world.step_timeout_seconds": 2}
+NO_RESTART = {"world.max_restarts": 0}
 SLACK_SECONDS = 4  # beyond a deadline, for a loaded machine
 SECRET = "a secret for the tests"
 
@@ -187,12 +188,12 @@ def test_a_stalled_first_collective_gives_the_rank_the_stage_and_remedies(gpus: 
     assert "NCCL_P2P_DISABLE=1" in last_words
 
 
-# Faults while serving.
+# Faults while serving. Without restarts, the cause is what the daemon says last.
 
 
 @pytest.mark.parametrize(("world", "victim"), [(1, 0), (3, 0), (3, 2)])
 def test_a_killed_rank_ends_the_requests_and_the_daemon(model: Path, world: int, victim: int) -> None:
-    daemon = Daemon(model, ROOMY, world=world).ready()
+    daemon = Daemon(model, ROOMY | NO_RESTART, world=world).ready()
     pid = rank_pid(daemon, victim)
     with requests_that_must_fail(daemon, 0):
         os.kill(pid, signal.SIGKILL)
@@ -203,7 +204,7 @@ def test_a_killed_rank_ends_the_requests_and_the_daemon(model: Path, world: int,
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_frozen_rank_ends_the_requests_and_the_daemon(model: Path, victim: int) -> None:
-    daemon = Daemon(model, ROOMY | STEP_TIMEOUT, world=2).ready()
+    daemon = Daemon(model, ROOMY | STEP_TIMEOUT | NO_RESTART, world=2).ready()
     pid = rank_pid(daemon, victim)
     with requests_that_must_fail(daemon, 2):
         os.kill(pid, signal.SIGSTOP)
@@ -217,20 +218,20 @@ def test_a_frozen_rank_ends_the_requests_and_the_daemon(model: Path, victim: int
     [(signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "is frozen"), (signal.SIGTERM, "signal the front")],
 )
 def test_a_fault_is_noticed_without_traffic(model: Path, number: int, cause: str) -> None:
-    daemon = Daemon(model, ROOMY | STEP_TIMEOUT, world=2).ready()
+    daemon = Daemon(model, ROOMY | STEP_TIMEOUT | NO_RESTART, world=2).ready()
     os.kill(rank_pid(daemon, 1), number)
     assert cause in failure(daemon, 2)
 
 
 def test_a_stuck_step_ends_the_requests_although_heartbeats_go_on(gpus: StandIn) -> None:
-    daemon = gpus.start(STEP_TIMEOUT).ready()
+    daemon = gpus.start(STEP_TIMEOUT | NO_RESTART).ready()
     with requests_that_must_fail(daemon, 2):
         gpus.hold("step", 1)
     assert "the world is stuck: no progress for 2 s" in failure(daemon)
 
 
 def test_a_failed_step_gives_its_own_error(gpus: StandIn) -> None:
-    daemon = gpus.start().ready()
+    daemon = gpus.start(NO_RESTART).ready()
     with requests_that_must_fail(daemon, 0):
         gpus.fail("step", 1)
     last_words = failure(daemon)
@@ -251,6 +252,7 @@ def test_idle_busy_or_a_paused_front_is_not_stuck(gpus: StandIn, model: Path) ->
         for daemon in (idle, busy, paused):
             assert daemon.complete(PROMPT, max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
             assert daemon.get("/health").status == 200
+        assert [daemon.status()["generation"] for daemon in (idle, busy, paused, slow)] == [1] * 4
 
 
 # Ending.

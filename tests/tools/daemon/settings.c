@@ -62,6 +62,7 @@ static void add_world(strbuf *out, const config *settings) {
     add_text(out, "world.secret_file", settings->world.secret_file);
     add_number(out, "world.join_timeout_seconds", settings->world.join_timeout_seconds);
     add_number(out, "world.step_timeout_seconds", settings->world.step_timeout_seconds);
+    add_number(out, "world.max_restarts", settings->world.max_restarts);
 }
 
 static void add_adapters(strbuf *out, const config *settings) {

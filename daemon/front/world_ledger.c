@@ -1,0 +1,162 @@
+#include "daemon/front/world_ledger.h"
+
+#include "lib/base/mem.h"
+
+typedef struct ledger_entry {
+    TAILQ_ENTRY(ledger_entry) link;
+    generation request;
+    int32_t scores;        /* of its prompt, that were passed on */
+    int32_t cached_tokens; /* as in its first event, and -1 before it */
+    int32_t faults;        /* that it was caught in since it was last cleared */
+    int32_t own_faults;    /* those of them on trial or alone */
+    /* With the present ranks. */
+    bool submitted;
+    int32_t scores_heard, tokens_heard;
+} entry;
+
+static bool is_uncleared(const entry *item) {
+    return item->submitted && item->tokens_heard < LEDGER_PROOF_TOKENS;
+}
+
+static bool is_suspect(const entry *item) {
+    return item->faults >= LEDGER_SUSPECT_FAULTS;
+}
+
+void ledger_add(ledger *self, const generation *request) {
+    entry *added = mem_alloc(1, sizeof *added);
+    added->request = generation_copy(request);
+    added->cached_tokens = -1;
+    if (self->by_id.count == 0) {
+        TAILQ_INIT(&self->entries);
+    }
+    TAILQ_INSERT_TAIL(&self->entries, added, link);
+    map_put(&self->by_id, MAP_KEY(request->id), added);
+    self->first_held = self->first_held ? self->first_held : added;
+}
+
+static void end_doubt(ledger *self, const entry *item) {
+    self->uncleared--;
+    self->on_trial = self->on_trial == item ? NULL : self->on_trial;
+}
+
+bool ledger_remove(ledger *self, uint64_t id) {
+    entry *item = map_remove(&self->by_id, MAP_KEY(id));
+    if (!item) {
+        return false;
+    }
+    bool submitted = item->submitted;
+    self->submitted -= submitted;
+    if (is_uncleared(item)) {
+        end_doubt(self, item);
+    }
+    if (self->first_held == item) {
+        self->first_held = TAILQ_NEXT(item, link);
+    }
+    TAILQ_REMOVE(&self->entries, item, link);
+    generation_free(&item->request);
+    free(item);
+    return submitted;
+}
+
+const generation *ledger_next(ledger *self) {
+    entry *item = self->first_held;
+    if (!item || self->on_trial || (is_suspect(item) && self->uncleared > 0)) {
+        return NULL;
+    }
+    self->first_held = TAILQ_NEXT(item, link);
+    self->on_trial = is_suspect(item) ? item : NULL;
+    item->submitted = true;
+    self->submitted++;
+    self->uncleared++;
+    return &item->request;
+}
+
+/* Whether the event is news. */
+static bool record(ledger *self, entry *item, generation_event *event) {
+    if (item->cached_tokens < 0) {
+        item->cached_tokens = event->cached_tokens;
+    }
+    event->cached_tokens = item->cached_tokens;
+    if (event->finish) {
+        self->progressed = true;
+        ledger_remove(self, event->id);
+    } else if (event->kind == EVENT_PROMPT_SCORE) {
+        /* A prompt that was cut off is scored again from its start. */
+        if (++item->scores_heard <= item->scores) {
+            return false;
+        }
+        item->scores++;
+    } else if (event->kind == EVENT_TOKEN) {
+        VEC_PUSH(&item->request.tokens, event->token);
+        if (++item->tokens_heard == LEDGER_PROOF_TOKENS) {
+            self->progressed = true;
+            item->faults = item->own_faults = 0;
+            end_doubt(self, item);
+        }
+    }
+    return true;
+}
+
+void ledger_record(ledger *self, generation_event_vec *events) {
+    size_t kept = 0;
+    VEC_EACH (event, events) {
+        entry *item = map_get(&self->by_id, MAP_KEY(event->id));
+        if (item && item->submitted && record(self, item, event)) {
+            events->items[kept++] = *event;
+        }
+    }
+    events->count = kept;
+}
+
+/* One on trial beside others may only have been waiting for their room, so it takes a fault alone to convict it. */
+static void blame(ledger *self, ledger_verdict *verdict) {
+    for (entry *item = TAILQ_FIRST(&self->entries); item; item = TAILQ_NEXT(item, link)) {
+        item->faults += is_uncleared(item);
+    }
+    bool alone = self->submitted == 1 && self->uncleared == 1;
+    entry *accused = alone ? TAILQ_FIRST(&self->entries) : self->on_trial;
+    if (!accused) {
+        return;
+    }
+    TAILQ_REMOVE(&self->entries, accused, link);
+    TAILQ_INSERT_HEAD(&self->entries, accused, link);
+    verdict->convicted = ++accused->own_faults >= LEDGER_GUILTY_FAULTS && alone;
+    verdict->culprit = accused->request.id;
+}
+
+ledger_verdict ledger_rewind(ledger *self, bool blames) {
+    ledger_verdict verdict = {.progressed = self->progressed};
+    if (blames) {
+        blame(self, &verdict);
+    }
+    for (entry *item = TAILQ_FIRST(&self->entries); item; item = TAILQ_NEXT(item, link)) {
+        item->submitted = false;
+        item->scores_heard = item->tokens_heard = 0;
+    }
+    self->first_held = TAILQ_FIRST(&self->entries);
+    self->on_trial = NULL;
+    self->submitted = self->uncleared = 0;
+    self->progressed = false;
+    if (verdict.convicted) {
+        ledger_remove(self, verdict.culprit);
+    }
+    return verdict;
+}
+
+size_t ledger_open(const ledger *self) {
+    return self->by_id.count;
+}
+
+size_t ledger_held(const ledger *self) {
+    return self->by_id.count - self->submitted;
+}
+
+void ledger_clear(ledger *self) {
+    entry *item;
+    for (size_t cursor = 0; (item = map_next(&self->by_id, &cursor));) {
+        generation_free(&item->request);
+        free(item);
+    }
+    map_free(&self->by_id);
+    *self = (ledger){0};
+}

@@ -1,0 +1,51 @@
+/* The open generations, each with its tokens so far, so that new ranks can go on where the old ones fell. It also finds
+ * the one that makes them fall. Pure: no I/O or clock, and one thread at a time. A zeroed ledger is empty.
+ *
+ * Blame follows progress, since nothing else tells a crash that a request causes from one that it only suffers. A
+ * generation that gets LEDGER_PROOF_TOKENS further is cleared. One that is caught uncleared in LEDGER_SUSPECT_FAULTS in
+ * a row is a suspect, and is put on trial: no other uncleared one runs beside it. If the ranks fall then, it runs first
+ * and alone on the next ones. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "lib/base/map.h"
+#include "proto/generation.h"
+
+enum {
+    LEDGER_PROOF_TOKENS = 4, /* the first comes from the prompt's rows, and the rest from decoding */
+    LEDGER_SUSPECT_FAULTS = 2,
+    LEDGER_GUILTY_FAULTS = 3, /* on trial or alone, and the last of them alone */
+};
+
+/* The fields are private. */
+typedef struct {
+    map by_id;
+    TAILQ_HEAD(, ledger_entry) entries; /* those that the leader has, then those that are held back */
+    struct ledger_entry *first_held, *on_trial;
+    size_t submitted, uncleared; /* the second counts among the first */
+    bool progressed;
+} ledger;
+
+typedef struct {
+    bool progressed;  /* these ranks cleared or finished some generation */
+    bool convicted;   /* one was found guilty, and is forgotten */
+    uint64_t culprit; /* its id */
+} ledger_verdict;
+
+/* Keeps a copy, and holds it back until ledger_next gives it. */
+void ledger_add(ledger *self, const generation *request);
+/* Forgets a generation, if it is open. Returns whether the leader has it. */
+bool ledger_remove(ledger *self, uint64_t id);
+/* The next one for the leader, valid until the ledger changes, or NULL if none may go yet. */
+const generation *ledger_next(ledger *self);
+/* Takes note of the leader's events, and makes them those of an undisturbed run: it drops what was reported before a
+ * fault or is no longer wanted, and keeps `cached_tokens` as it was. */
+void ledger_record(ledger *self, generation_event_vec *events);
+/* The ranks are gone, and every generation is held back again. `blames` is false if none can have been the cause. */
+ledger_verdict ledger_rewind(ledger *self, bool blames);
+
+size_t ledger_open(const ledger *self);
+size_t ledger_held(const ledger *self);
+/* Leaves it empty. */
+void ledger_clear(ledger *self);
