@@ -183,6 +183,7 @@ def test_sighup_reopens_files_and_changes_levels(serve: Serve, tiny_model: Path,
     config.write_text(f"[log]\ndirectory = {logs}\nlevel = error\nfile_level = debug\n")
     daemon.process.send_signal(signal.SIGHUP)
     wait_until(lambda: (logs / "front.log").exists() and (logs / "rank-0.log").exists(), "new files")
+    wait_until(lambda: "reloaded the config" in contents(logs / "front.log"), "the new levels")
     daemon.request("GET", "/live", None, {"X-Request-Id": "probe"})
     send(daemon, "after")
     # As a rank's own print would.
