@@ -1,0 +1,234 @@
+"""SIGTERM drains, and SIGHUP applies all of a new config or none of it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+import signal
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from tests.fixtures.adapters import write_adapter
+from tests.fixtures.checkpoints import make_config, write_checkpoint
+from tests.support.access import GuardedDaemon, bearer, write_certificate
+from tests.support.adapters import load_adapter
+from tests.support.daemon import Daemon, Json, wait_until
+from tests.support.stand_in import StandIn, install
+
+MODEL = {"max_position_embeddings": 32_768}
+GREEDY = {"prompt": [5, 6, 7], "max_tokens": 8, "ignore_eos": True, "temperature": 0, "logprobs": 0}
+ENDLESS = GREEDY | {"max_tokens": 30_000}
+KEY, NEW_KEY = "first-key-0123456789", "second-key-0123456789"
+OUTCOME = re.compile("reloaded the config|the reload was refused.*")
+CONFIG = """
+[server]
+api_key_file = keys
+tls_cert = served.pem
+tls_key = served.key
+[lora]
+directory = adapters
+[adapter.kept]
+path = adapters/one
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return write_checkpoint(tmp_path_factory.mktemp("model"), overrides=MODEL)
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return install(tmp_path_factory.mktemp("stand-in"))
+
+
+@pytest.fixture
+def gpus(program: Path, model: Path, tmp_path: Path) -> StandIn:
+    return StandIn(program, model, tmp_path)
+
+
+def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(gpus: StandIn) -> None:
+    daemon = gpus.start({"server.drain_seconds": 1000}).ready()
+    body = {"model": daemon.model_name, "prompt": [5], "max_tokens": 50, "ignore_eos": True}
+    gpus.hold("step", 1)
+    whole = daemon.send("POST", "/v1/completions", body)
+    streamed = daemon.send("POST", "/v1/completions", body | {"stream": True})
+    wait_until(lambda: (now := daemon.status())["running"] + now["waiting"] == 2, "both to be open")
+    daemon.process.terminate()
+    wait_until(lambda: daemon.status()["state"] == "draining", "the drain")
+    assert daemon.post("/v1/completions", body).error(503)["code"] == "shutting_down"
+    assert [daemon.get(path).status for path in ("/health", "/live", "/metrics")] == [503, 200, 200]
+    gpus.release("step", 1)
+    with contextlib.closing(whole), contextlib.closing(streamed):
+        assert b'"completion_tokens":50' in whole.getresponse().read()
+        events = streamed.getresponse().read()
+        assert b'"finish_reason":"length"' in events and events.endswith(b"data: [DONE]\n\n")
+        assert daemon.wait() == 0, "idle connections do not hold it up"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "signals"), [(1, [signal.SIGTERM]), (1000, [signal.SIGTERM] * 2), (1000, [signal.SIGINT])]
+)
+def test_what_outlasts_the_drain_ends_with_an_error(gpus: StandIn, seconds: int, signals: list[int]) -> None:
+    daemon = gpus.start({"server.drain_seconds": seconds}, world=1, step_ms=10).ready()
+    stream = daemon.stream("/v1/completions", prompt=[5], max_tokens=30_000, ignore_eos=True)
+    next(stream)
+    for number in signals:
+        daemon.process.send_signal(number)
+        wait_until(lambda: "stopping on" in daemon.log(), "the signal to arrive")
+    assert list(stream)[-1]["error"]["code"] == "shutting_down"
+    assert daemon.wait() == 0
+    assert ("drain_seconds have passed; ending 1 open request" in daemon.log()) == (seconds == 1)
+
+
+def test_sighup_during_the_start_is_kept_for_later(gpus: StandIn) -> None:
+    gpus.hold("open", 0)
+    daemon = gpus.start(world=1)
+    gpus.wait_until_held(0)
+    daemon.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: "will be reloaded once the model is ready" in daemon.log(), "the signal to arrive")
+    gpus.release("open", 0)
+    with daemon:
+        wait_until(lambda: "reloaded the config" in daemon.log(), "the reload")
+
+
+def reload(daemon: Daemon, config: Path, text: str) -> str:
+    """Gives the log's verdict."""
+    before = len(OUTCOME.findall(daemon.log()))
+    config.write_text(text)
+    daemon.process.send_signal(signal.SIGHUP)
+    return wait_until(lambda: OUTCOME.findall(daemon.log())[before:], "the reload")[0]
+
+
+class Site:
+    """A daemon with keys, TLS and an adapter, and the folder of its files."""
+
+    def __init__(self, model: Path, folder: Path) -> None:
+        self.folder, self.config = folder, folder / "lockstep.ini"
+        write_certificate(folder, "root")
+        for seed, name in enumerate(("one", "two"), 1):
+            write_certificate(folder, name, "root")
+            write_adapter(folder / "adapters" / name, make_config("llama", MODEL), seed=seed)
+        self.restore_files()
+        self.config.write_text(CONFIG)
+        self.daemon = GuardedDaemon(model, {}, key=KEY, authority=folder / "root.pem", arguments=["-c", self.config])
+
+    def use_certificate(self, name: str) -> None:
+        for suffix in ("pem", "key"):
+            shutil.copy(self.folder / f"{name}.{suffix}", self.folder / f"served.{suffix}")
+
+    def restore_files(self) -> None:
+        (self.folder / "keys").write_text(KEY)
+        self.use_certificate("one")
+
+    def apply(self, text: str) -> None:
+        assert reload(self.daemon, self.config, text) == "reloaded the config"
+
+    def presents(self, name: str) -> bool:
+        served = ssl.get_server_certificate((self.daemon.host, self.daemon.port))
+        return served == (self.folder / f"{name}.pem").read_text()
+
+    def adapters(self) -> set[str]:
+        return {listed["id"] for listed in self.daemon.get("/v1/models").ok()["data"][1:]}
+
+    def logprobs(self, name: str) -> list[float]:
+        return self.daemon.complete(model=name, **GREEDY)["choices"][0]["logprobs"]["token_logprobs"]
+
+
+@pytest.fixture(scope="module")
+def shared(model: Path, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Site]:
+    made = Site(model, tmp_path_factory.mktemp("site"))
+    with made.daemon:
+        yield made
+
+
+@pytest.fixture
+def site(shared: Site) -> Iterator[Site]:
+    yield shared
+    shared.restore_files()
+    shared.apply(CONFIG)
+
+
+def test_adapters_are_added_replaced_and_removed(site: Site) -> None:
+    load_adapter(site.daemon, "by-api", "two")
+    one, two = site.logprobs("kept"), site.logprobs("by-api")
+    assert one != two
+    changing = shutil.copytree(site.folder / "adapters/one", site.folder / "changing")
+    site.apply(CONFIG + "[adapter.new]\npath = changing")
+    assert site.logprobs("new") == one
+
+    shutil.copytree(site.folder / "adapters/two", changing, dirs_exist_ok=True)
+    site.apply(CONFIG + "[adapter.new]\npath = changing")
+    assert site.logprobs("new") == two
+
+    site.apply(CONFIG)
+    assert site.adapters() == {"kept", "by-api"}
+    assert site.daemon.log().count('loaded adapter "kept"') == 1
+    assert site.daemon.post("/v1/unload_lora_adapter", {"lora_name": "by-api"}).status == 200
+
+
+def test_new_keys_and_certificates_spare_open_streams(site: Site) -> None:
+    def logprobs(events: list[Json]) -> list[float]:
+        return [value for event in events for value in event["choices"][0]["logprobs"]["token_logprobs"]]
+
+    steps_before, (rank,) = site.daemon.status()["steps"], site.daemon.ranks()
+    with site.daemon.stream("/v1/completions", model="kept", **ENDLESS) as stream:
+        events = [next(stream)]
+        rank.suspend()  # or the stream would run far ahead
+        (site.folder / "keys").write_text(NEW_KEY)
+        site.use_certificate("two")
+        assert site.presents("one")
+        site.apply(CONFIG.replace("adapters/one", "adapters/two"))
+        assert site.presents("two") and site.daemon.get("/status").status == 401
+        steps = site.daemon.request("GET", "/status", None, bearer(NEW_KEY)).ok()["steps"] - steps_before
+        rank.resume()
+        # Well past what was made before the reload.
+        while len(logprobs(events)) < steps + 50:
+            events += [next(stream) for _ in range(20)]
+    site.restore_files()
+    site.apply(CONFIG)
+    undisturbed = site.daemon.complete(model="kept", **GREEDY | {"max_tokens": len(logprobs(events))})
+    assert logprobs(events) == undisturbed["choices"][0]["logprobs"]["token_logprobs"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("[log]\nlevl = info", 'lockstep.ini:13: unknown key "levl" in [log]'),
+        ("[model]\nmax_context = 64\n[lora]\nmax_rank = 8", "is needed to change model.max_context, lora.max_rank"),
+        ("[adapter.broken]\npath = ./absent", "absent"),
+        ("[server]\nadmin_key_file = absent", "server.admin_key_file"),
+        ("a key of another certificate", "server.tls_cert and server.tls_key"),
+        ("no TLS", "turning TLS on or off needs a restart"),
+    ],
+)
+def test_one_mistake_leaves_everything_as_it_was(site: Site, mistake: str, message: str) -> None:
+    (site.folder / "keys").write_text(NEW_KEY)
+    site.use_certificate("two")
+    text = CONFIG + "[adapter.new]\npath = adapters/two\n"
+    if mistake == "no TLS":
+        text = text.replace("tls_", "#tls_")
+    elif mistake == "a key of another certificate":
+        shutil.copy(site.folder / "one.key", site.folder / "served.key")
+    else:
+        text += mistake
+    verdict = reload(site.daemon, site.config, text + "\n[log]\nformat = json")
+    assert "nothing has changed" in verdict and message in verdict
+    assert site.presents("one") and site.adapters() == {"kept"} and site.logprobs("kept")
+    assert "\n{" not in site.daemon.log()
+
+
+def test_a_reload_changes_the_drain_but_cannot_add_the_first_adapter(model: Path, tmp_path: Path) -> None:
+    config = tmp_path / "lockstep.ini"
+    config.touch()
+    daemon = Daemon(model, {"server.drain_seconds": None}, arguments=["-c", config]).ready()
+    assert "a restart is needed to add [adapter.a]" in reload(daemon, config, "[adapter.a]\npath = /a")
+    assert reload(daemon, config, "[server]\ndrain_seconds = 77") == "reloaded the config"
+    with daemon.stream("/v1/completions", **ENDLESS):
+        daemon.process.terminate()
+        wait_until(lambda: "for up to 77 s" in daemon.log(), "the drain")
+    assert daemon.wait() == 0

@@ -1,0 +1,179 @@
+"""The package under a real systemd, which runs as process 1 of a container over a copy-on-write view of this machine.
+
+It needs root and cgroup2, and so runs only with LOCKSTEP_LONG=1. The container has no network and no GPU.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import subprocess
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import stand_in
+from tests.support.daemon import LONG, is_sanitized, wait_until
+from tests.support.package import make_deb, next_release, run
+
+CGROUPS = [disk.mountpoint for disk in psutil.disk_partitions(all=True) if disk.fstype == "cgroup2"]
+pytestmark = pytest.mark.skipif(
+    not LONG or os.geteuid() != 0 or not CGROUPS or is_sanitized(), reason="needs LOCKSTEP_LONG=1, root and cgroup2"
+)
+
+# $1 is an empty folder, and $2 appears as /srv. None of the machine's own services start, and its settings are read-only.
+BOOT = """
+mount -t tmpfs tmpfs "$1"; cd "$1"; mkdir upper work root
+mount -t overlay overlay -o lowerdir=/,upperdir=upper,workdir=work root; cd root
+for folder in dev run tmp var/tmp; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+for node in null zero full random urandom; do touch dev/$node; mount --bind /dev/$node dev/$node; done
+mount -t proc proc proc; mount --bind -o ro proc/sys proc/sys
+mount -t sysfs -o ro sysfs sys; mount -t cgroup2 cgroup2 sys/fs/cgroup
+cp -r "$2"/. srv; chmod -R a+rX srv
+rm -rf etc/systemd/system/* lib/systemd/system/*.wants lib/systemd/system-generators etc/fstab usr/sbin/policy-rc.d
+printf '[Unit]\\nWants=systemd-journald.service dbus.socket\\n' >etc/systemd/system/default.target
+mkdir old; pivot_root . old; umount -l /old
+exec env -i container=test setpriv --bounding-set=-sys_module,-sys_time,-sys_rawio \\
+    /lib/systemd/systemd
+"""
+CONFIG = (
+    "[model]\npath = /srv/model\n[world]\nbackend = cpu\ntensor_parallel = 2\n[log]\ndirectory = /var/log/lockstep\n"
+)
+
+
+class Machine:
+    def __init__(self, pid: int) -> None:
+        self._enter = ["nsenter", "--target", pid, "--mount", "--pid", "--net", "--ipc", "--uts", "--cgroup"]
+
+    def sh(self, script: str) -> str:
+        return run(*self._enter, "sh", "-ec", script).strip()
+
+    def write(self, path: str, text: str) -> None:
+        self.sh(f"mkdir -p {Path(path).parent}; printf %s {shlex.quote(text)} >{path}")
+
+    def show(self, name: str, unit: str = "lockstep") -> str:
+        return self.sh(f"systemctl show --value -p {name} {unit}")
+
+    def serves(self, port: int = 8000) -> bool:
+        body = json.dumps({"prompt": "Hello", "max_tokens": 3, "ignore_eos": True})
+        reply = self.sh(f"curl -sS --noproxy '*' --fail-with-body -d '{body}' 127.0.0.1:{port}/v1/completions")
+        return json.loads(reply)["usage"]["completion_tokens"] == 3
+
+
+@pytest.fixture(scope="module")
+def booted(tmp_path_factory: pytest.TempPathFactory, tiny_model: Path) -> Iterator[Machine]:
+    files, group = tmp_path_factory.mktemp("srv"), Path(CGROUPS[0], f"lockstep-test-{uuid.uuid4().hex}")
+    next_release(make_deb(files), files)
+    run("cp", "-r", tiny_model, files / "model")
+    stand_in.install(files)
+    group.mkdir()
+    command = ["sh", "-ec", f'echo $$ >{group}/cgroup.procs; exec "$@"', "sh", "unshare", "-mpniuC", "--kill-child"]
+    command += ["sh", "-ec", BOOT, "sh", str(tmp_path_factory.mktemp("layers")), str(files)]
+    container = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    try:
+        (init,) = wait_until(
+            lambda: [p for p in psutil.Process(container.pid).children() if p.name() == "systemd"], "it"
+        )
+        wait_until(Path(f"/proc/{init.pid}/root/run/systemd/private").exists, "systemd to listen")
+        machine = Machine(init.pid)
+        machine.sh("dpkg --install /srv/lockstep_*.deb")
+        yield machine
+    finally:
+        container.kill()
+        container.wait()
+        wait_until(lambda: "populated 0" in (group / "cgroup.events").read_text(), "the container to end")
+        for folder, _, _ in os.walk(group, topdown=False):
+            Path(folder).rmdir()
+
+
+@pytest.fixture
+def machine(booted: Machine) -> Iterator[Machine]:
+    booted.write("/etc/lockstep/lockstep.ini", CONFIG)
+    yield booted
+    print(booted.sh("journalctl -n 60; systemctl stop 'lockstep*'; systemctl reset-failed"))
+    booted.sh("rm -rf /etc/systemd/system/lockstep*; systemctl daemon-reload")
+
+
+def test_the_unit_serves_confined_reloads_and_stops(machine: Machine) -> None:
+    machine.sh("systemctl start lockstep")
+    assert machine.serves() and machine.show("StatusText") == "Serving /srv/model on 2 cpu ranks, generation 1"
+    pid = machine.show("MainPID")
+    assert machine.sh(f"ps -o user= {pid}") == "lockstep"
+    assert "Seccomp:\t2" in machine.sh(f"cat /proc/{pid}/status")
+    assert machine.sh("ls /var/log/lockstep").split() == ["front.log", "rank-0.log", "rank-1.log"]
+
+    machine.write("/etc/lockstep/lockstep.ini", CONFIG + "[server]\nmax_queue = 1\n")
+    machine.sh("systemctl reload lockstep")
+    wait_until(lambda: "a restart is needed to change server.max_queue" in machine.show("StatusText"), "the refusal")
+    assert machine.serves() and machine.show("MainPID") == pid
+
+    machine.sh("systemctl stop lockstep")
+    assert (machine.show("Result"), machine.show("ExecMainStatus")) == ("success", "0")
+
+
+def test_a_killed_rank_is_replaced_and_a_frozen_front_restarted(machine: Machine) -> None:
+    machine.write("/etc/systemd/system/lockstep.service.d/hasty.conf", "[Service]\nWatchdogSec=4\nRestartSec=0\n")
+    machine.sh("systemctl daemon-reload; systemctl start lockstep")
+    pid = machine.show("MainPID")
+    machine.sh(f"kill -KILL $(pgrep --newest --parent {pid})")
+    wait_until(lambda: machine.show("StatusText").endswith("generation 2"), "the recovery")
+    assert machine.serves() and machine.show("NRestarts") == "0"
+    machine.sh(f"kill -STOP {pid}")
+    wait_until(lambda: (machine.show("NRestarts"), machine.show("ActiveState")) == ("1", "active"), "the watchdog")
+    assert machine.serves()
+
+
+def test_the_socket_starts_the_service(machine: Machine) -> None:
+    machine.sh("systemctl start lockstep.socket")
+    assert machine.show("ActiveState") == "inactive" and machine.serves()
+    machine.sh("systemctl restart --no-block lockstep")
+    assert machine.serves()
+
+
+def test_an_upgrade_restarts_each_model_with_its_config(machine: Machine) -> None:
+    units = {"lockstep": 8000, "lockstep@second": 8001}
+    machine.write("/etc/lockstep/second.ini", CONFIG.rstrip() + "/second\n[server]\nlisten = 127.0.0.1:8001\n")
+    machine.sh(f"systemctl start {' '.join(units)}")
+    before = {unit: machine.show("MainPID", unit) for unit in units}
+    machine.sh("dpkg --force-confdef --install /srv/next.deb")
+    for unit, port in units.items():
+        assert machine.show("MainPID", unit) != before[unit] and machine.serves(port)
+
+
+def test_a_load_may_outlast_the_start_timeout(machine: Machine) -> None:
+    machine.write("/etc/lockstep/lockstep.ini", "[model]\npath = /srv/model\n[scheduler]\nkv_cache_mb = 64\n")
+    machine.write(
+        "/etc/systemd/system/lockstep.service.d/slow.conf",
+        "[Service]\nTimeoutStartSec=2\nEnvironment=STAND_IN_FOLDER=/var/cache/lockstep STAND_IN_STEP_US=1000\n"
+        "ExecStart=\nExecStart=/srv/lockstepd -c /etc/lockstep/lockstep.ini --set world.tensor_parallel=1\n",
+    )
+    machine.sh("install -d -o lockstep -g lockstep /var/cache/lockstep; touch /var/cache/lockstep/slow-load-0")
+    machine.sh("systemctl daemon-reload; systemctl start --no-block lockstep; sleep 4")
+    assert machine.show("StatusText") == "Starting rank 0 of 1: loading weights"
+    machine.sh("rm /var/cache/lockstep/slow-load-0; systemctl start lockstep")
+    assert machine.serves() and machine.show("NRestarts") == "0"
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+@pytest.mark.parametrize("fault", ["cat /dev/zero >/var/log/filler || true", "mount -o remount,ro /var/log"])
+def test_it_starts_on_a_full_or_read_only_log_disk(machine: Machine, fault: str, used_before: bool) -> None:
+    machine.sh("mount -t tmpfs -o size=64k,mode=755 tmpfs /var/log")
+    try:
+        if used_before:
+            machine.sh("systemctl start lockstep; systemctl stop lockstep; rm /var/log/lockstep/*")
+        machine.sh(f"{fault}; systemctl start lockstep")
+        assert machine.serves()
+        journal = f"journalctl _SYSTEMD_INVOCATION_ID={machine.show('InvocationID')}"
+        wait_until(lambda: "cannot write the log" in machine.sh(journal), "the warning")
+    finally:
+        machine.sh("umount --lazy /var/log")
+
+
+def test_a_bad_config_fails_the_start(machine: Machine) -> None:
+    machine.write("/etc/lockstep/lockstep.ini", CONFIG.replace("/srv/model", "/srv/absent"))
+    assert "refused" in machine.sh("systemctl start lockstep || echo refused")
+    wait_until(lambda: "/srv/absent" in machine.sh("journalctl -u lockstep"), "the cause")
