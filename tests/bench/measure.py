@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import re
 import shutil
 import signal
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.bench import mps
 from tests.bench.baseline import Baseline
 from tests.bench.drafts import spoilt, with_replies
 from tests.bench.models import adapter_directory, read_into_page_cache, write_missing
@@ -31,6 +33,7 @@ from tests.bench.rows import (
     OF_LIMIT,
     OF_OFF,
     OF_S1,
+    RECOVERY,
     REDUCE_US,
     SHARE_POINTS,
     SOONER,
@@ -43,11 +46,12 @@ from tests.fixtures.checkpoints import DTYPES, Config, tensor_shapes
 from tests.fixtures.full_size import CONFIGS
 from tests.support.adapters import load_adapter
 from tests.support.collectives import run_collectives
-from tests.support.daemon import BUILD, Daemon, Json
+from tests.support.daemon import BUILD, Daemon, Json, wait_until
 from tests.support.load import Load, run_streams
 
 READ_BANDWIDTH = BUILD / "tests/tools/backend/read_bandwidth"
 SHOWN_LOG_CHARACTERS = 3000
+TOKENS_BEFORE_A_KILL = 16
 
 
 def read_bandwidth() -> float:
@@ -73,6 +77,21 @@ def run_new_prompts(daemon: Daemon, requests: Sequence[Json], concurrency: int) 
     load = run_streams(daemon, requests, concurrency)
     assert not any(stream.cached_tokens for stream in load.streams), "a new prompt was found in the prefix cache"
     return load
+
+
+def time_a_recovery(daemon: Daemon, request: Json) -> float:
+    """From killing the rank until its stream gives a token that the next one made."""
+    before = daemon.status()
+    with daemon.stream("/v1/completions", **request, ignore_eos=True, return_token_ids=True) as stream:
+        counts = (len(event["choices"][0]["token_ids"]) for event in stream)
+        received = sum(next(counts) for _ in range(TOKENS_BEFORE_A_KILL))
+        killed = time.perf_counter()
+        os.kill(before["ranks"][0]["pid"], signal.SIGKILL)
+        wait_until(lambda: daemon.status()["generation"] > before["generation"], "the next generation")
+        made = daemon.status()["generated_tokens"] - before["generated_tokens"]
+        while received <= made:
+            received += next(counts)
+        return time.perf_counter() - killed
 
 
 @contextlib.contextmanager
@@ -120,6 +139,7 @@ class Bench:
     def run(self, rows: Sequence[Row]) -> None:
         """A failure costs only its own row: the next one gets a new daemon."""
         methods = {START.name: self._measure_start, CURVE.name: self._measure_curve, BASELINE.name: self._measure_torch}
+        methods[RECOVERY.name] = self._measure_recovery
         by_unit = {OF_OFF: self._measure_drafts, REDUCE_US: self._measure_reduce}
         try:
             for row in rows:
@@ -270,6 +290,16 @@ class Bench:
         self.report.add(
             row, later, [*map(show, later), f"first start, with an empty cache: {show(first)}"], first=first
         )
+
+    def _measure_recovery(self, row: Row) -> None:
+        assert row.backend == "cpu" or not mps.may_be_running(), "no rank may be killed under MPS"
+        daemon = self._serve(row)
+        runs, pages = [], [daemon.status()["kv_pages_total"]]
+        for request in self._draw(row, replace(row.work, requests=self.report.repeats)):
+            runs.append(time_a_recovery(daemon, request))
+            pages.append(daemon.status()["kv_pages_total"])
+        self.report.add(row, runs, [*map(show, runs), f"KV pages: {', '.join(map(str, pages))}"], kv_pages=pages)
+        assert min(pages) >= 0.99 * pages[0], "a killed rank's memory was not free in time"
 
     def _measure_curve(self, row: Row) -> None:
         daemon = self._serve(row)

@@ -17,6 +17,11 @@ def is_running() -> bool:
     return FOLDER_VARIABLES[0] in os.environ
 
 
+def may_be_running() -> bool:
+    """Also as the machine's own service, in its default folder."""
+    return is_running() or os.path.exists("/tmp/nvidia-mps/control")
+
+
 @contextlib.contextmanager
 def private_service() -> Iterator[None]:
     """Serves the processes started within the block. The GPU's compute mode stays as it is."""

@@ -166,8 +166,9 @@ SHARING = (
     Row("T2-4n", "T2-4 over NCCL", ONE_STREAM, decode_rate, REDUCE_US, world=4, settings=NCCL),
 )
 
-# These three have a method of their own.
+# These four have a method of their own.
 START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0)
+RECOVERY = Row("F2", "8B, rank killed to next token", Work(128, 16384), first_token_ms, "s", 6)
 BASELINE = Row("B1", "S1 in PyTorch with CUDA graphs", ONE_STREAM, decode_rate, "tok/s", limit=216)
 CURVE = Row("CURVE", "8B, 128/128", Work(128, 128, 1024, 1024), output_rate, "tok/s")
 CURVE_STREAMS = (1, 4, 16, 64, 256, 1024)
@@ -184,6 +185,7 @@ ROWS = (
     Row("P1", "8B, a repeated 8k prompt", Work(8192, 1), first_token_ms, SOONER, 5, floor=5),
     Row("S4", "8B, 2,048 of 128/128", MANY_STREAMS, output_rate, "tok/s", 16500, 19000, floor=12000),
     CURVE,
+    RECOVERY,
     *(Row(f"{row.name}-off", f"{row.name} without speculation", row.work, row.figure, "tok/s") for row in DRAFTING),
     *(replace(row, settings=NGRAM) for row in DRAFTING),
     Row("S6-1", "S1 with FP8 weights and KV", ONE_STREAM, decode_rate, "tok/s", 320, 405, settings=FP8),

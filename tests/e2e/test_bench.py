@@ -39,11 +39,11 @@ def small(name: str, **changes: object) -> Row:
     return replace(ROW[name], work=work, backend="cpu", floor=None, **changes)
 
 
-def run(folder: Path, rows: list[Row]) -> Json:
+def run(folder: Path, rows: list[Row], **overrides: object) -> Json:
     report = Report("CPU", {"scheduler.kv_cache_mb": 64}, 1, folder / "figures.json", folder / "chart.svg")
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(Bench(folder, report)) as bench:
         for name, config in CONFIGS.items():
-            patch.setitem(CONFIGS, name, shrunk(config))
+            patch.setitem(CONFIGS, name, shrunk(config) | overrides)
         bench.prepare(rows)
         bench.run(rows)
     return json.loads((folder / "figures.json").read_text())
@@ -79,6 +79,12 @@ def test_drafts_miss_and_hit_as_their_rows_say(tmp_path: Path) -> None:
     assert not figures["failures"] and list(rows) == names
     assert rows["D1"]["drafted"] > 20 and rows["D1"]["accepted"] == 0
     assert rows["D3"]["accepted"] > 64
+
+
+def test_each_run_of_a_recovery_kills_a_rank(tmp_path: Path) -> None:
+    figures = run(tmp_path, [replace(ROW["F2"], backend="cpu")], max_position_embeddings=32_768)
+    assert not figures["failures"] and len(figures["rows"]["F2"]["kv_pages"]) == 2
+    assert Daemon.recent[-1].log().count("recovered: generation") == len(figures["rows"]["F2"]["runs"]) == 1
 
 
 def test_a_failing_row_costs_only_itself(tmp_path: Path) -> None:

@@ -19,7 +19,7 @@ from tests.fixtures.adapters import write_adapter, write_large_adapters
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import MARGIN, load_adapter, times_the_tolerance
 from tests.support.daemon import LONG, Daemon, Settings, is_running, wait_until
-from tests.support.faults import Listeners, wait_for_generation
+from tests.support.faults import Listeners, expect_undisturbed, wait_for_generation
 from tests.support.network import ADDRESSES, CABLE, Network, Resident, two_machines, with_shared_memory
 from tests.support.oracle import Comparison, Oracle, ask_at_once, random_prompts
 from tests.support.rendezvous import PROTOCOL_VERSION, Caller, hello
@@ -383,7 +383,7 @@ def test_streams_outlast_a_rank_on_another_node_and_that_node(loopback: Settings
             other = fault()
             wait_for_generation(front, generation)
         streams.wait_for_tokens()
-    streams.expect_the_undisturbed_answers()
+    expect_undisturbed(front, streams.all)
     assert "rank 1 on node 1" in front.log() and "another has called in its place" in front.log()
     stop_both(front, other)
 

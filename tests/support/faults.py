@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -72,6 +73,7 @@ class Listeners:
 
     def __init__(self, daemon: Daemon, requests: Sequence[Json]) -> None:
         self.daemon = daemon
+        self._made_before = daemon.status()["generated_tokens"]
         self.all = [Listener(daemon, request) for request in requests]
         self._pool = ThreadPoolExecutor(len(requests))
         self._readers = [self._pool.submit(listener.read) for listener in self.all]
@@ -82,42 +84,46 @@ class Listeners:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure:
             self.daemon.discard()
-        else:
-            self.expect_all_open()
         for listener in self.all:
             listener.wanted = False
         self._pool.shutdown()
+        assert failure or not any(reader.result().error for reader in self._readers)
 
     def expect_all_open(self) -> None:
         for listener, reader in zip(self.all, self._readers, strict=True):
             assert not reader.done(), f"a stream has ended: {reader.exception() or listener.error or 'too soon'}"
 
     def wait_for_tokens(self) -> None:
-        """Until every choice has gone on. Some of what it gets may have been on its way already, hence the margin."""
-        targets = [listener.fewest_tokens() + 2 * PROOF_TOKENS for listener in self.all]
+        """Until the clients have read as many tokens as were made so far, and every choice has then gone on."""
+        choices = [choice for listener in self.all for choice in listener.choices]
 
-        def reached() -> bool:
+        def counts() -> list[int]:
             self.expect_all_open()
-            return all(listener.fewest_tokens() >= target for listener, target in zip(self.all, targets, strict=True))
+            return [len(choice.tokens) for choice in choices]
 
-        wait_until(reached, "every stream to go on", RECOVERY_SECONDS)
+        made = self.daemon.status()["generated_tokens"] - self._made_before
+        wait_until(lambda: sum(counts()) >= made, "the clients to catch up", RECOVERY_SECONDS)
+        targets = [count + PROOF_TOKENS for count in counts()]
+        wait_until(lambda: all(map(operator.ge, counts(), targets)), "every stream to go on", RECOVERY_SECONDS)
 
-    def expect_the_undisturbed_answers(self, daemon: Daemon | None = None) -> None:
-        """Bit for bit, as only the CPU promises. `daemon` answers, or else the streams' own."""
-        judge = daemon or self.daemon
-        before = judge.status()["generation"]
 
-        def again(listener: Listener) -> Listener:
-            longest = max(len(choice.tokens) for choice in listener.choices)
-            length = max(longest, listener.request.get("min_tokens", 0))
-            return Listener(judge, listener.request | {"max_tokens": length, "cache_salt": "undisturbed"}).read()
+def expect_undisturbed(judge: Daemon, listeners: Sequence[Listener]) -> None:
+    """Each has got what `judge` answers without a fault: bit for bit, as only the CPU promises."""
+    generation = judge.status()["generation"]
 
-        with ThreadPoolExecutor(len(self.all)) as pool:
-            repeats = list(pool.map(again, self.all))
-        assert judge.status()["generation"] == before
-        for listener, repeat in zip(self.all, repeats, strict=True):
-            for got, expected in zip(listener.choices, repeat.choices, strict=True):
-                assert got.tokens and got.tokens == expected.tokens[: len(got.tokens)]
-                assert len(got.logprobs) >= len(got.tokens)
-                assert got.logprobs == expected.logprobs[: len(got.logprobs)]
-                assert got.alternatives == expected.alternatives[: len(got.alternatives)]
+    def again(listener: Listener) -> Listener:
+        length = max(len(choice.tokens) for choice in listener.choices)
+        shorter = {} if listener.stream.done else {"max_tokens": length}
+        return Listener(judge, listener.request | shorter | {"cache_salt": "undisturbed"}).read()
+
+    with ThreadPoolExecutor(len(listeners)) as pool:
+        repeats = list(pool.map(again, listeners))
+    assert judge.status()["generation"] == generation
+    for listener, repeat in zip(listeners, repeats, strict=True):
+        assert not listener.error
+        assert not listener.stream.done or listener.choices == repeat.choices
+        for got, expected in zip(listener.choices, repeat.choices, strict=True):
+            assert got.tokens and got.tokens == expected.tokens[: len(got.tokens)]
+            assert len(got.logprobs) >= len(got.tokens)
+            assert got.logprobs == expected.logprobs[: len(got.logprobs)]
+            assert got.alternatives == expected.alternatives[: len(got.alternatives)]

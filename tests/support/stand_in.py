@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.daemon import LOCKSTEPD, ROOT, Daemon, Json, Settings, wait_until
 
+POISON = 13
+
 
 def install(folder: Path) -> Path:
     """A copy of lockstepd that finds the stand-in beside it."""
@@ -63,6 +65,11 @@ class StandIn:
 
     def fail(self, place: str, rank: int) -> None:
         (self.folder / f"fail-{place}-{rank}").touch()
+
+    def take_memory(self, rank: int, size: int) -> None:
+        """As another process would, in place of what was taken before."""
+        with (self.folder / f"taken-memory-{rank}").open("wb") as sparse:
+            sparse.truncate(size)
 
     def counts(self, rank: int) -> Json:
         """Of a rank that has closed its backend in order."""
