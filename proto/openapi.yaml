@@ -266,11 +266,53 @@ components:
         type: object
         required: [role]
         properties:
-          role: {enum: [system, developer, user, assistant]}
+          role: {enum: [system, developer, user, assistant, tool]}
           content:
             description: Parts are joined by newlines. Only an assistant's may be null or absent.
             type: [string, array, "null"]
             items: {type: object, required: [type, text], properties: {type: {const: text}, text: {type: string}}}
+          reasoning_content: {type: [string, "null"], description: An assistant's. The template decides what is shown.}
+          tool_calls: {type: [array, "null"], description: An assistant's., items: {$ref: "#/components/schemas/ToolCall"}}
+          tool_call_id: {type: string, description: The call that a tool's message answers.}
+    Tools:
+      type: array
+      maxItems: 1024
+      items:
+        type: object
+        required: [function]
+        properties:
+          type: {const: function}
+          function:
+            type: object
+            required: [name]
+            properties:
+              name: {type: string, minLength: 1, description: At most 256 bytes.}
+              description: {type: string}
+              parameters: {type: object, description: A JSON schema. It holds a required or named call.}
+    ToolCall:
+      type: object
+      required: [id, type, function]
+      properties:
+        id: {type: string}
+        type: {const: function}
+        function:
+          type: object
+          required: [name, arguments]
+          properties: {name: {type: string}, arguments: {type: string, description: The text of a JSON object.}}
+    ToolCallDelta:
+      type: object
+      description: A call's first delta also has its id, type and name.
+      required: [index, function]
+      additionalProperties: false
+      properties:
+        index: {type: integer}
+        id: {type: string}
+        type: {const: function}
+        function:
+          type: object
+          required: [arguments]
+          additionalProperties: false
+          properties: {name: {type: string}, arguments: {type: string}}
 
     GenerationFields:
       type: object
@@ -315,6 +357,17 @@ components:
         max_tokens: {type: integer, minimum: 1, description: By default the rest of the context.}
         logprobs: {type: boolean, default: false}
         top_logprobs: {type: integer, minimum: 0, maximum: 20}
+        tools: {$ref: "#/components/schemas/Tools"}
+        tool_choice:
+          default: auto
+          anyOf:
+            - {enum: [auto, none, required]}
+            - type: object
+              required: [function]
+              properties:
+                type: {const: function}
+                function: {type: object, required: [name], properties: {name: {type: string}}}
+        parallel_tool_calls: {type: boolean, default: true}
         add_generation_prompt: {type: boolean, default: true}
         chat_template_kwargs: {type: object}
     CompletionRequest:
@@ -339,6 +392,7 @@ components:
         add_special_tokens: {type: boolean, description: "By default true for a prompt, and false for messages."}
         add_generation_prompt: {type: boolean, default: true}
         chat_template_kwargs: {type: object}
+        tools: {$ref: "#/components/schemas/Tools"}
         return_token_strs: {type: boolean, default: false}
 
     Usage:
@@ -368,7 +422,7 @@ components:
       required: [index, logprobs, finish_reason]
       properties:
         index: {type: integer}
-        finish_reason: {enum: [stop, length, null]}
+        finish_reason: {enum: [stop, length, tool_calls, null]}
         stop_reason: {type: [string, integer, "null"], description: The request's stop string or stop token id.}
         token_ids: {$ref: "#/components/schemas/TokenIds"}
     ChatToken:
@@ -410,7 +464,12 @@ components:
                 type: object
                 required: [role, content, refusal]
                 additionalProperties: false
-                properties: {role: {const: assistant}, content: {type: string}, refusal: {type: "null"}}
+                properties:
+                  role: {const: assistant}
+                  content: {type: [string, "null"], description: Null if there are calls and no text.}
+                  reasoning_content: {type: string}
+                  tool_calls: {type: array, minItems: 1, items: {$ref: "#/components/schemas/ToolCall"}}
+                  refusal: {type: "null"}
     ChatChunk:
       $ref: "#/components/schemas/Reply"
       unevaluatedProperties: false
@@ -428,7 +487,11 @@ components:
               delta:
                 type: object
                 additionalProperties: false
-                properties: {role: {const: assistant}, content: {type: string}}
+                properties:
+                  role: {const: assistant}
+                  content: {type: [string, "null"]}
+                  reasoning_content: {type: string}
+                  tool_calls: {type: array, minItems: 1, items: {$ref: "#/components/schemas/ToolCallDelta"}}
     Completion:
       $ref: "#/components/schemas/Reply"
       unevaluatedProperties: false

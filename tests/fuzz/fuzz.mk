@@ -8,6 +8,7 @@ fuzzed_messages := $(proto)
 fuzzed_requests := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_template := $(text)
 fuzzed_tokenizer := $(call objects,tests/fuzz/vocabularies.c) $(text)
+fuzzed_turns := $(api)
 # The functions that it stands in front of.
 wrapped_checkpoint := folder_let_settle
 wrapped_template := jinja_render
@@ -36,7 +37,7 @@ fuzz:
 		echo "Fuzzing $$name for $(SECONDS) s"; \
 		mkdir -p $(FUZZ_BUILD)/corpus/$$name; \
 		OMP_THREAD_LIMIT=1 KMP_WARNINGS=0 UBSAN_OPTIONS=print_stacktrace=1 $(FUZZ_BUILD)/tests/fuzz/fuzz_$$name \
-			-max_total_time=$(SECONDS) -timeout=20 -rss_limit_mb=2048 -max_len=4096 -len_control=100 \
+			-max_total_time=$(SECONDS) -timeout=20 -rss_limit_mb=2048 -max_len=4096 -len_control=20 \
 			-print_final_stats=1 -artifact_prefix=$(FUZZ_BUILD)/$$name- \
 			$$(find tests/fuzz/dictionaries -name $$name.dict -printf -dict=%p) $(ARGS) \
 			$(FUZZ_BUILD)/corpus/$$name tests/fuzz/corpus/$$name; \

@@ -6,9 +6,11 @@ import ast
 import json
 import random
 import re
+import sys
+import types
 from typing import Any
 
-from tests.support.vocabularies import packaged_file, real_vocabulary
+from tests.support.vocabularies import MISTRAL_PACKAGE, packaged_file, real_vocabulary
 
 Json = dict[str, Any]
 
@@ -31,8 +33,28 @@ def llama2_template() -> str:
     return template.replace("USE_DEFAULT_PROMPT", "false")
 
 
+def mistral_template(version: str) -> str:
+    """Runs the generator of Mistral's own package, which needs nothing else of it but three enumerations."""
+
+    def statements(path: str) -> list[ast.stmt]:
+        return ast.parse(packaged_file(MISTRAL_PACKAGE, f"mistral_common/{path}.py")).body
+
+    needed = {"SpecialTokens", "TokenizerVersion", "ReasoningEffort"}
+    defined = statements("tokens/tokenizers/base") + statements("protocol/instruct/request")
+    body = ast.parse("from __future__ import annotations\nfrom enum import StrEnum, auto").body
+    body += [node for node in defined if isinstance(node, ast.ClassDef) and node.name in needed]
+    generator = statements("integrations/chat_templates/template_generator")
+    body += [node for node in generator if not getattr(node, "module", "").startswith("mistral_common")]
+    module = sys.modules["mistral_templates"] = types.ModuleType("mistral_templates")
+    exec(compile(ast.Module(body, []), module.__name__, "exec"), vars(module))
+    config = module.TemplateConfig(module.TokenizerVersion(version), use_special_token_variables=True)
+    return module.build_chat_template(config)
+
+
 def real_template(name: str) -> str:
-    """`name` is llama2, smollm2_hub or one of trl_template_names()."""
+    """`name` is llama2, smollm2_hub, one of trl_template_names(), or mistral_common_ and a version such as v3."""
+    if name.startswith("mistral_common_"):
+        return mistral_template(name.removeprefix("mistral_common_"))
     if name == "llama2":
         return llama2_template()
     if name == "smollm2_hub":
