@@ -23,6 +23,7 @@ static const struct {
     {"tokenizer.json", true},
     {"tokenizer_config.json", false},
     {"chat_template.jinja", false},
+    {"additional_chat_templates/tool_use.jinja", false},
     {"special_tokens_map.json", false},
     {"generation_config.json", false},
 };

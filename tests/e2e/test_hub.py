@@ -137,6 +137,16 @@ print(hf.snapshot_download("{REPOSITORY}"))""")
     assert found == str(folder)
 
 
+def test_a_template_for_tools_is_fetched_into_its_folder(user: User, hub: Hub, tiny_model: Path) -> None:
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.publish(tiny_model, extra={name: b"for tools", "additional_chat_templates/rag.jinja": b"unused"})
+    path = user.fetch() / name
+    assert contents(path.parent) == {path.name: b"for tools"}
+    assert hub.requests and not any("/" in request.name for request in hub.requests)
+    user.env["HF_HUB_OFFLINE"] = "1"
+    assert user.python(f"print(hf.hf_hub_download('{REPOSITORY}', '{name}'))") == str(path)
+
+
 def test_we_read_the_cache_of_huggingface_hub(user: User, hub: Hub, tiny_model: Path, tmp_path: Path) -> None:
     user.python(f"for name in {list(contents(tiny_model))}: hf.hf_hub_download('{REPOSITORY}', name)")
     hub.requests.clear()

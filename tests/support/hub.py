@@ -100,7 +100,7 @@ class Hub:
         elif parts[:5] == ["api", "models", *owner_and_name, "revision"]:
             self._list(http, self.refs.get(parts[5], parts[5]))
         elif parts[:2] == ["api", "resolve-cache"]:
-            data = self.commits[parts[2]][parts[3]]
+            data = self.commits[parts[2]]["/".join(parts[3:])]
             etag = hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
             http.reply(200, {"ETag": f'W/"{etag}"', "X-Repo-Commit": parts[2]}, data)
         elif parts[:3] != [*owner_and_name, "resolve"]:
@@ -108,7 +108,7 @@ class Hub:
         elif self.token and authorization != f"Bearer {self.token}":
             http.reply(403 if authorization else 401, {"X-Error-Code": "GatedRepo"})
         else:
-            self._redirect(http, self.refs.get(parts[3], parts[3]), parts[4])
+            self._redirect(http, self.refs.get(parts[3], parts[3]), "/".join(parts[4:]))
 
     def _list(self, http: Handler, commit: str) -> None:
         if commit not in self.commits:

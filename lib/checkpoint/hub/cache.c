@@ -136,7 +136,12 @@ status hub_cache_link(const hub_cache *self, const char *snapshot, const char *n
         return STATUS_OK;
     }
     unlink(path); /* a link whose blob was deleted */
-    if (symlink(arena_format(self->pool, "../../blobs/%s", etag), path) != 0) {
+    TRY(make_parents(self, path));
+    const char *target = arena_format(self->pool, "../../blobs/%s", etag);
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        target = arena_format(self->pool, "../%s", target);
+    }
+    if (symlink(target, path) != 0) {
         return status_errno("cannot link %s", path);
     }
     return STATUS_OK;

@@ -168,6 +168,17 @@ static status fetch_file(batch *self, const remote_file *file) {
     return error;
 }
 
+/* A name's slashes stay, unlike a revision's. */
+static const char *escape_path(const hub_source *source, const char *name) {
+    arena *pool = source->cache->pool;
+    const char *slash = strchr(name, '/');
+    if (!slash) {
+        return hub_http_escape(source->http, pool, name);
+    }
+    const char *folder = hub_http_escape(source->http, pool, arena_format(pool, "%.*s", (int)(slash - name), name));
+    return arena_format(pool, "%s/%s", folder, escape_path(source, slash + 1));
+}
+
 static status add_file(batch *self, const char *name) {
     const hub_source *source = self->source;
     arena *pool = source->cache->pool;
@@ -176,7 +187,7 @@ static status add_file(batch *self, const char *name) {
     }
     remote_file file = {.name = name,
                         .url = arena_format(pool, "%s/%s/resolve/%s/%s", source->settings->endpoint, source->id,
-                                            source->commit, hub_http_escape(source->http, pool, name))};
+                                            source->commit, escape_path(source, name))};
     TRY(hub_http_fetch(source->http, &(hub_call){.url = file.url, .attempts = HUB_METADATA_ATTEMPTS}, &file.info));
     if (!hub_is_etag(file.info.etag) || file.info.bytes < 0 || file.info.bytes > MAX_FILE_BYTES) {
         return status_fail(STATUS_IO, "%s gives no usable ETag and size", source->settings->endpoint);
