@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(
     not LONG or os.geteuid() != 0 or not CGROUPS or is_sanitized(), reason="needs LOCKSTEP_LONG=1, root and cgroup2"
 )
 
-# $1 is an empty folder, and $2 appears as /srv. None of the machine's own services start, and its settings are read-only.
+# $1 is an empty folder, and $2 appears as /srv. No service of the machine starts, and its sysctls are read-only.
 BOOT = """
 mount -t tmpfs tmpfs "$1"; cd "$1"; mkdir upper work root
 mount -t overlay overlay -o lowerdir=/,upperdir=upper,workdir=work root; cd root
