@@ -56,9 +56,10 @@ SOURCE_FOLDERS := daemon lib proto tests
 TIDY_STAMPS = $(addprefix $(BUILD)/tidy/,$(call sources,$(SOURCE_FOLDERS)) \
 	$(if $(CUDA_HOME),$(wildcard lib/backend/cuda/*.c tests/trace/*.c)))
 TEST_PACKAGES := test-packages $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+PRINT_SITE := import site; print(site.getsitepackages()[0])
 IN_PARALLEL = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 
-.PHONY: all programs test-programs run install deb test test-long test-sanitize test-gpu bench lint test-packages clean
+.PHONY: all programs test-programs run install deb test test-long test-clients test-sanitize test-threads test-gpu bench lint test-packages clean
 .SECONDARY:
 .SECONDEXPANSION:
 .DELETE_ON_ERROR:
@@ -108,10 +109,19 @@ test: $(TEST_PACKAGES) build/tools/promtool
 	+$(call pytest)
 
 test-long: export LOCKSTEP_LONG := 1
-test-long: test
+test-long: test test-clients
+
+test-clients: $(TEST_PACKAGES) .venv/clients/installed
+	LOCKSTEP_BUILD=$(BUILD) .venv/clients/bin/python -m pytest tests/clients $(ARGS)
 
 test-sanitize:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CUDA_HOME=
+
+# libgomp is not instrumented, so each rank computes on one thread.
+test-threads: $(TEST_PACKAGES)
+	@$(MAKE) $(IN_PARALLEL) programs BUILD=$(BUILD)/threads SANITIZE=thread CFLAGS='-O1 -g' CUDA_HOME=
+	OMP_NUM_THREADS=1 TSAN_OPTIONS=atexit_sleep_ms=0 LOCKSTEP_BUILD=$(BUILD)/threads \
+		$(PYTHON) -m pytest @tests/threads/selection.txt --junitxml=$(BUILD)/threads/junit.xml $(ARGS)
 
 test-gpu: $(TEST_PACKAGES)
 	+$(call pytest,--backend=cuda -m gpu)
@@ -140,6 +150,14 @@ $(BUILD)/tidy/%: % .clang-tidy $(BUILD)/obj/%.o
 	@python3 -m venv .venv && .venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	@touch $@
 
+# An environment over that of the tests: it shares torch, and the clients' pins change nothing there.
+.venv/clients/installed: tests/clients/requirements.txt | $(TEST_PACKAGES)
+	@echo "Installing into $(@D) with pip: $$(cut -d= -f1 $< | xargs)"
+	@$(PYTHON) -m venv $(@D)
+	@$(PYTHON) -c '$(PRINT_SITE)' > "$$($(@D)/bin/python -c '$(PRINT_SITE)')/tests.pth"
+	@$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
+	@touch $@
+
 build/tools/promtool: | test-packages
 	@.tools/install-packages promtool $(@D)
 
@@ -158,6 +176,14 @@ endef
 
 $(BUILD)/lockstepd: $(call objects,daemon/main.c) $(daemon)
 	$(link)
+
+ifeq ($(SANITIZE),thread)
+$(BUILD)/lockstepd: $(call module,tests/threads)
+# The arithmetic synchronizes with nothing, and would take most of the time.
+arithmetic := $(call objects,$(wildcard $(patsubst %,lib/backend/cpu/%.c,level_* attend lora project sample)))
+$(arithmetic): SANITIZER_FLAGS :=
+$(arithmetic): override CFLAGS := -O2 -g
+endif
 
 # A test's folder names the module that it links. Other C files in a unit test's folder are its helpers.
 $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.c.o $(call objects,tests/unit/main.c) $$($$(*D)) \
