@@ -81,6 +81,11 @@ typedef struct {
 
 typedef VEC(generation_event) generation_event_vec;
 
+/* Whether its draws are held to masks. */
+static inline bool generation_is_masked(const generation *request) {
+    return request->grammar.count > 0 && request->max_tokens > 0;
+}
+
 static inline generation generation_copy(const generation *request) {
     generation copy = *request;
     VEC_DETACH(&copy.tokens);

@@ -230,6 +230,11 @@ static void deliver(completions *self, completion *target, const generation_even
              "The ranks failed again and again while they ran this request, also when it ran alone.");
         return;
     }
+    if (event->finish == FINISH_GRAMMAR) {
+        fail(target, (api_fault){500, NULL, "grammar_failed"},
+             "The reply could not be held to its schema. The server's log says why.");
+        return;
+    }
     if (event->finish == FINISH_NOT_FINITE) {
         log_warning("a request failed, since the model's logits for it were not finite");
         fail(target, (api_fault){500, NULL, "logits_not_finite"},

@@ -1,6 +1,7 @@
 #include "daemon/rank/leader.h"
 
 #include "daemon/net/handle.h"
+#include "daemon/rank/guides.h"
 #include "lib/base/mem.h"
 
 /* Enough to keep the ranks busy placing. More would only evict early, for requests that may yet be cancelled. */
@@ -10,14 +11,19 @@ struct leader {
     uv_idle_t after_reading; /* so that generations which arrive together share a step */
     leader_options options;
     scheduler *schedule;
+    guides *grammars;
     step_plan plan;
     report_message report;
 };
 
-leader *leader_create(uv_loop_t *loop, const plan_limits *limits, const leader_options *options) {
+static void on_grammars_progressed(void *context);
+
+leader *leader_create(uv_loop_t *loop, const ready_message *ready, const leader_options *options) {
     leader *self = mem_alloc(1, sizeof *self);
     self->options = *options;
-    self->schedule = scheduler_create(limits, options->scheduling);
+    self->schedule = scheduler_create(&ready->limits, options->scheduling);
+    self->grammars = guides_create(loop, &(guides_options){self->schedule, &self->report.events, options->model_folder,
+                                                           ready->vocab_size, self, on_grammars_progressed});
     uv_idle_init(loop, &self->after_reading);
     self->after_reading.data = self;
     return self;
@@ -25,6 +31,7 @@ leader *leader_create(uv_loop_t *loop, const plan_limits *limits, const leader_o
 
 void leader_close(leader *self) {
     if (self) {
+        guides_close(self->grammars);
         scheduler_destroy(self->schedule);
         step_plan_free(&self->plan);
         VEC_FREE(&self->report.events);
@@ -57,6 +64,7 @@ static void fetch_adapters(leader *self) {
 }
 
 static status plan_and_report(leader *self) {
+    guides_run(self->grammars);
     fetch_adapters(self);
     while (scheduler_plan(self->schedule, &self->plan)) {
         rendezvous_broadcast(self->options.ranks, &(message){.type = MESSAGE_PLAN, .plan = self->plan});
@@ -80,9 +88,17 @@ static void on_after_reading(uv_idle_t *after_reading) {
     advance(after_reading->data, STATUS_OK);
 }
 
+static void on_grammars_progressed(void *context) {
+    advance(context, STATUS_OK);
+}
+
 void leader_submit(leader *self, generation *request) {
     uint64_t id = request->id;
+    bool guided = guides_add(self->grammars, request);
     status error = scheduler_add(self->schedule, request);
+    if (error && guided) {
+        guides_drop(self->grammars, id);
+    }
     if (error) {
         /* The front let through what it should not have. That generation alone fails. */
         log_error("cannot run generation %llu: %s", (unsigned long long)id, error->message);
@@ -94,6 +110,7 @@ void leader_submit(leader *self, generation *request) {
 
 void leader_cancel(leader *self, uint64_t id) {
     scheduler_cancel(self->schedule, id);
+    guides_drop(self->grammars, id);
     uv_idle_start(&self->after_reading, on_after_reading);
 }
 
@@ -107,5 +124,11 @@ int32_t leader_steps_in_flight(const leader *self) {
 
 void leader_retire(leader *self, const plan_result_vec *results) {
     self->report.steps++;
-    advance(self, scheduler_retire(self->schedule, results, &self->report.events));
+    generation_event_vec *events = &self->report.events;
+    size_t first = events->count;
+    status error = scheduler_retire(self->schedule, results, events);
+    for (size_t i = first; i < events->count; i++) {
+        guides_hear(self->grammars, &events->items[i]);
+    }
+    advance(self, error);
 }

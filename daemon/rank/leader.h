@@ -1,6 +1,6 @@
-/* What rank 0 does beyond running steps: it feeds the front's generations to the scheduler, sends every rank the same
- * plans, has the front send them the adapters that are wanted, and reports each step's events in one message. Only the
- * loop's thread may touch it. */
+/* What rank 0 does beyond running steps: it feeds the front's generations and their masks to the scheduler, sends every
+ * rank the same plans, has the front send them the adapters that are wanted, and reports each step's events in one
+ * message. Only the loop's thread may touch it. */
 #pragma once
 
 #include "daemon/net/rendezvous.h"
@@ -17,10 +17,11 @@ typedef struct {
     /* The callee owns `cause`. */
     void (*failed)(void *context, status cause);
     scheduler_options scheduling;
+    const char *model_folder;
 } leader_options;
 
 /* What the options point to outlives the leader. */
-__attribute__((returns_nonnull)) leader *leader_create(uv_loop_t *loop, const plan_limits *limits,
+__attribute__((returns_nonnull)) leader *leader_create(uv_loop_t *loop, const ready_message *ready,
                                                        const leader_options *options);
 /* Drops the open generations. The loop frees the leader. NULL is ignored. */
 void leader_close(leader *self);

@@ -211,8 +211,9 @@ static void on_ready(void *context, const ready_message *ready) {
     if (self->is_leader && self->stopping) {
         finish_leading(self);
     } else if (self->is_leader && !self->failed) {
-        leader_options options = {self->front, self->ranks, worker_steps(self->work), self, fail, self->scheduling};
-        self->lead = leader_create(&self->loop, &ready->limits, &options);
+        leader_options options = {self->front, self->ranks,      worker_steps(self->work),       self,
+                                  fail,        self->scheduling, worker_model_folder(self->work)};
+        self->lead = leader_create(&self->loop, ready, &options);
     }
     on_heartbeat(&self->heartbeat);
     link_send(self->front, &(message){.type = MESSAGE_READY, .ready = *ready});

@@ -131,6 +131,7 @@ static ready_message describe(const worker *self, const model *runner) {
         .pipeline_stage = self->options.backend.stage,
         .first_layer = layers.first,
         .layer_count = layers.count,
+        .vocab_size = model_vocab_size(runner),
         .fingerprint = self->fingerprint,
     };
 }
@@ -314,6 +315,10 @@ status worker_start(worker **out, uv_loop_t *loop, const settings_message *setti
     }
     *out = self;
     return STATUS_OK;
+}
+
+const char *worker_model_folder(const worker *self) {
+    return self->model_folder;
 }
 
 steps *worker_steps(worker *self) {

@@ -37,6 +37,7 @@ typedef struct {
     float repetition_penalty, presence_penalty, frequency_penalty;
     bool uses_history; /* apply the slot's marks, and count the draw in them */
     bool bans_stop_tokens;
+    bool masked; /* draw only a token that the slot's mask allows */
 } batch_output;
 
 /* In host memory, borrowed only until submit returns. */

@@ -49,6 +49,16 @@ SHARED_FUNCTION float draw_adjust(float logit, uint32_t mark, const float *biase
     return fminf(fmaxf(logit, -DRAW_LOGIT_LIMIT), DRAW_LOGIT_LIMIT);
 }
 
+/* A slot's mask has a bit for each token. One whose bit is clear has minus infinity as its adjusted logit. */
+SHARED_FUNCTION int32_t draw_mask_words(int32_t vocab_size) {
+    return (vocab_size + 31) / 32;
+}
+
+/* The token's bit is the lowest, and the rest of its word follows. */
+SHARED_FUNCTION uint32_t draw_mask_bits(const uint32_t *mask, uint32_t token) {
+    return mask[token / 32] >> token % 32;
+}
+
 /* SplitMix64's output function. */
 SHARED_FUNCTION uint64_t draw_mix(uint64_t bits) {
     bits += 0x9e3779b97f4a7c15u;

@@ -112,8 +112,9 @@ typedef struct {
     const float *logits; /* [outputs, shard_width]: tokens from rank * shard_width on */
     float *gathered;     /* [world_size, outputs, shard_width] scratch; unused in a world of one */
     int32_t shard_width;
-    int32_t vocab_size;   /* logits from here on are padding */
-    int32_t *last_tokens; /* [slots] */
-    uint32_t *marks;      /* [slots, world_size * shard_width] */
-    const float *biases;  /* [slots, DRAW_BIAS_SLOTS] */
+    int32_t vocab_size;    /* logits from here on are padding */
+    int32_t *last_tokens;  /* [slots] */
+    uint32_t *marks;       /* [slots, world_size * shard_width] */
+    const float *biases;   /* [slots, DRAW_BIAS_SLOTS] */
+    const uint32_t *masks; /* [slots, draw_mask_words(vocab_size)] */
 } sample_op;

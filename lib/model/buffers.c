@@ -29,5 +29,6 @@ void buffers_carve(buffers *out, buffer_memory *memory, const model_config *conf
         out->gathered = alone ? NULL : carve(summed, outputs, vocab_width, sizeof(float));
         out->marks = carve(own, slots, vocab_width, sizeof(uint32_t));
         out->biases = carve(own, slots, DRAW_BIAS_SLOTS, sizeof(float));
+        out->masks = carve(own, slots, draw_mask_words(config->vocab_size), sizeof(uint32_t));
     }
 }

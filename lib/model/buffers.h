@@ -19,6 +19,7 @@ typedef struct {
     float *gathered; /* [world_size, outputs, vocab_width] */
     uint32_t *marks; /* [slots, world_size * vocab_width] */
     float *biases;   /* [slots, DRAW_BIAS_SLOTS] */
+    uint32_t *masks; /* [slots, draw_mask_words(vocab_size)] */
 } buffers;
 
 /* The two allocations that they are cut from. With NULL bases, they are only measured. */

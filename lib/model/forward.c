@@ -117,7 +117,8 @@ static status sample(const network *net) {
                     .vocab_size = net->config.vocab_size,
                     .last_tokens = in->last_tokens,
                     .marks = in->marks,
-                    .biases = in->biases};
+                    .biases = in->biases,
+                    .masks = in->masks};
     return net->interface->sample(net->device, &op);
 }
 

@@ -146,6 +146,10 @@ const shard *model_shard(const model *self) {
     return &self->net.part;
 }
 
+int32_t model_vocab_size(const model *self) {
+    return self->net.config.vocab_size;
+}
+
 const backend_device *model_device(const model *self) {
     return &self->device;
 }

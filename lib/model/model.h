@@ -33,6 +33,7 @@ void model_close(model *self);
 /* Its limits are the same on every rank. */
 const budget *model_budget(const model *self);
 const shard *model_shard(const model *self);
+int32_t model_vocab_size(const model *self);
 /* The device as it was once the model was ready. */
 const backend_device *model_device(const model *self);
 

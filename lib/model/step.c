@@ -73,6 +73,7 @@ static batch_output stage_output(const plan_output *in, const batch_sequence *se
         .frequency_penalty = sampling->frequency_penalty,
         .uses_history = in->uses_history && in->target == PLAN_DRAW,
         .bans_stop_tokens = in->bans_stop_tokens,
+        .masked = in->masked,
     };
 }
 
@@ -135,6 +136,19 @@ static status write_history(step_staging *self, const network *net, const plan_h
                                  (history->biases + 1) * sizeof *values);
 }
 
+static status write_masks(const network *net, const step_plan *plan, const plan_limits *limits) {
+    size_t words = draw_mask_words(net->config.vocab_size);
+    if (!all_within(&plan->mask_slots, 0, limits->max_sequences) ||
+        plan->masks.count != plan->mask_slots.count * words) {
+        return bad_plan("masks");
+    }
+    for (size_t i = 0; net->part.samples && i < plan->mask_slots.count; i++) {
+        TRY(net->interface->write(net->device, net->buffers.masks + plan->mask_slots.items[i] * words,
+                                  plan->masks.items + i * words, words * sizeof *plan->masks.items));
+    }
+    return STATUS_OK;
+}
+
 status step_submit(step_staging *self, const network *net, const step_plan *plan) {
     const plan_limits *limits = &self->limits;
     int32_t vocab_size = net->config.vocab_size;
@@ -150,6 +164,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     TRY(stage_sequences(self, plan));
     TRY(stage_outputs(self, plan, vocab_size));
     TRY(check_histories(plan, limits, vocab_size));
+    TRY(write_masks(net, plan, limits));
 
     const int32_t *history_tokens = plan->history_tokens.items;
     const token_value *biases = plan->biases.items;

@@ -1,11 +1,11 @@
 /* The waiting queue is in order of arrival. Sequences are admitted from its head to the tail of the running queue, and
- * preempted from there. Only two kinds are overtaken: one that is parked until its adapter is in, and one that lets a
- * step or two pass because they compute its prompt.
+ * preempted from there. Only three kinds are overtaken: one that is parked until its adapter is in, one that lets a
+ * step or two pass because they compute its prompt, and one that lacks its mask.
  *
  * One is admitted only into a step that has given every running sequence all the rows that it could use. So at most the
  * newest is part-way through its prompt, one pass in order plans the decodes first, and there is a row and an output
  * for each running sequence in every step. Drafts take only what is left beyond that, and a step with drafts is the
- * only one in flight.
+ * only one in flight. So is, as a rule, a step with a masked draw, since the next mask follows from its token.
  *
  * A pipeline has a step in flight for each stage, and each takes its share of the rows and of the decodes. A drawn
  * token comes back through the host, so a sequence sits out until then, and drafts need not wait for other steps. */
@@ -34,6 +34,7 @@ struct scheduler {
     size_t window;
     bool speculates;
     int32_t drafts_in_flight;
+    int32_t lacking_masks; /* of the open sequences */
     struct sequence_queue queues[SEQUENCE_STATES];
     int32_t waiting; /* the lengths of the parked and waiting queues together */
     map open;        /* id to sequence, until it ends */
@@ -161,6 +162,7 @@ static void release_if_unused(scheduler *self, sequence *item) {
 
 static void end_sequence(scheduler *self, sequence *item) {
     item->ended = true;
+    self->lacking_masks -= sequence_lacks_mask(item);
     map_remove(&self->open, MAP_KEY(item->request.id));
     change_state(self, item, SEQUENCE_LEAVING);
 }
@@ -172,6 +174,7 @@ static status open_sequence(scheduler *self, sequence *item) {
         TRY(adapter_pool_claim(&self->adapters, &item->adapter, &request->adapter, request->adapter_units, item));
     }
     item->arrival = self->arrivals++;
+    self->lacking_masks += sequence_lacks_mask(item);
     enqueue(self, item, adapted && item->adapter.unit == PLAN_NO_ADAPTER ? SEQUENCE_PARKED : SEQUENCE_WAITING, NULL);
     map_put(&self->open, MAP_KEY(request->id), item);
     return STATUS_OK;
@@ -197,6 +200,15 @@ void scheduler_cancel(scheduler *self, uint64_t id) {
         end_sequence(self, item);
         release_if_unused(self, item);
     }
+}
+
+void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask) {
+    sequence *item = map_get(&self->open, MAP_KEY(id));
+    assert(item && sequence_lacks_mask(item) && item->draws_in_flight == 0 && mask.words);
+    item->mask = mask;
+    item->mask_sent &= mask.as_before;
+    item->sits_out = false;
+    self->lacking_masks--;
 }
 
 bool scheduler_next_load(scheduler *self, adapter_load *load) {
@@ -227,6 +239,7 @@ static void plan_sequence_rows(scheduler *self, planning *pass, sequence *item, 
     sequence_step step = sequence_plan(item, pass->plan, &self->limits, draft);
     pass->lent_slots += item->uses_history ? drafts : 0;
     self->drafts_in_flight += drafts;
+    self->lacking_masks += sequence_lacks_mask(item);
     VEC_PUSH(&pass->record->sequences, step);
     prefix_cache_promise(&self->cache, item);
     pass->growing += sequence_may_grow(item);
@@ -273,8 +286,18 @@ static int32_t provide_draft_page(scheduler *self, sequence *item, int32_t draft
 static void deal_decodes(scheduler *self) {
     int32_t share = DIVIDE_UP(scheduler_count(self).running, self->stages);
     for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]); item; item = TAILQ_NEXT(item, link)) {
-        item->sits_out = item->decodes && (item->steps_in_flight > 0 || share-- <= 0);
+        item->sits_out = item->decodes && (item->steps_in_flight > 0 || sequence_lacks_mask(item) || share-- <= 0);
     }
+}
+
+/* Without a pipeline. Returns whether any running sequence lacks its mask. */
+static bool deal_masked(scheduler *self) {
+    bool any = false;
+    for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]); item; item = TAILQ_NEXT(item, link)) {
+        item->sits_out = sequence_lacks_mask(item);
+        any |= item->sits_out;
+    }
+    return any;
 }
 
 static draft_shares share_drafts(scheduler *self) {
@@ -330,7 +353,7 @@ static bool fits(const scheduler *self, const planning *pass, const sequence *it
 static void admit(scheduler *self, sequence *item) {
     change_state(self, item, SEQUENCE_RUNNING);
     item->slot = self->free_slots.items[--self->free_slots.count];
-    item->history_sent = item->decodes = false;
+    item->history_sent = item->mask_sent = item->decodes = item->sits_out = false;
     item->planned_rows = prefix_cache_share(&self->cache, item);
     page_pool_take(&self->pages, &item->pages, sequence_pages_needed(item) - (int32_t)item->pages.count);
     if (!item->began) {
@@ -348,6 +371,9 @@ static void plan_waiting(scheduler *self, planning *pass) {
     sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_WAITING]);
     for (sequence *next; item && item->steps_in_flight == 0 && has_room(self, pass); item = next) {
         next = TAILQ_NEXT(item, link);
+        if (sequence_lacks_mask(item)) {
+            continue;
+        }
         prefix_match match = prefix_cache_match(&self->cache, item);
         if (match.wait) {
             pass->promised_slots++;
@@ -368,6 +394,8 @@ static void clear_plan(step_plan *plan) {
     plan->histories.count = 0;
     plan->history_tokens.count = 0;
     plan->biases.count = 0;
+    plan->mask_slots.count = 0;
+    plan->masks.count = 0;
 }
 
 /* Until the step retires. */
@@ -388,6 +416,8 @@ bool scheduler_plan(scheduler *self, step_plan *plan) {
     planning pass = {.plan = plan, .record = &self->steps[self->planned_steps % self->window]};
     if (pipelined) {
         deal_decodes(self);
+    } else if (self->lacking_masks > 0 && deal_masked(self) && self->planned_steps > self->retired_steps) {
+        return false; /* or it would sit out every other step */
     }
     if (self->speculates) {
         pass.drafts = share_drafts(self);
@@ -468,7 +498,7 @@ status scheduler_check(const scheduler *self) {
         return STATUS_OK;
     }
     if (self->open.count > 0) {
-        return self->adapters.loading > 0
+        return self->adapters.loading > 0 || self->lacking_masks > 0
                    ? STATUS_OK
                    : status_fail(STATUS_INVALID, "the scheduler plans nothing for %zu open generations",
                                  self->open.count);

@@ -2,12 +2,13 @@
  * prefix cache and speculation. It also decides where adapters lie in the ranks' pool. It is a pure state machine, with
  * no I/O, clock or device. One thread at a time.
  *
- * After every add, cancel, retire and finished load, the leader calls scheduler_next_load and then scheduler_plan, each
- * until it returns false. */
+ * After every add, cancel, retire, mask and finished load, the leader calls scheduler_next_load and then
+ * scheduler_plan, each until it returns false. */
 #pragma once
 
 #include "lib/base/status.h"
 #include "lib/sched/adapters.h"
+#include "lib/sched/sequence.h"
 #include "proto/plan.h"
 
 typedef struct scheduler scheduler;
@@ -46,6 +47,9 @@ void scheduler_destroy(scheduler *self);
 MUST_USE status scheduler_add(scheduler *self, generation *request);
 /* No event of it follows. An id that is unknown, or has ended, is ignored. */
 void scheduler_cancel(scheduler *self, uint64_t id);
+/* An open generation with a grammar needs one mask after it is added, and one after each token that does not end it.
+ * Until then it lets the others pass. */
+void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask);
 
 /* Sets room aside for the next adapter that a generation waits for. No running generation or unretired step uses what
  * lay there. The leader has every rank put the adapter in, while steps go on; it may bound how many loads it has in
@@ -57,8 +61,8 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
 
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
  * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
- * retire or finished load, as when plan_window steps are unretired or, without a pipeline, the step before or after is
- * one with drafts. */
+ * retire, mask or finished load, as when plan_window steps are unretired or, without a pipeline, the step before or
+ * after is one with drafts, or a mask follows from the step before. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
 /* Retires the oldest step in flight, given one result for each of its outputs from the last stage, and appends what
  * follows from them to `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */
@@ -66,8 +70,8 @@ MUST_USE status scheduler_retire(scheduler *self, const plan_result_vec *results
 
 /* In constant time. */
 scheduler_counts scheduler_count(const scheduler *self);
-/* Fails if generations are open although no step or load is in flight, or if none is and a page, slot or adapter is
- * still held. For the leader, after its round of calls. In constant time. */
+/* Fails if generations are open although no step or load is in flight and no mask is owed, or if none is open and a
+ * page, slot or adapter is still held. For the leader, after its round of calls. In constant time. */
 MUST_USE status scheduler_check(const scheduler *self);
 /* Proves that every count of a page's, slot's or adapter's users is right. Its time grows with the pages: for tests. */
 MUST_USE status scheduler_audit(const scheduler *self);

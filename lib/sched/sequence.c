@@ -54,12 +54,14 @@ status sequence_create(sequence **out, generation *request, int32_t max_context)
     sequence *self = mem_alloc(1, sizeof *self);
     *self = (sequence){
         .uses_history = uses_history(request),
+        .masked = generation_is_masked(request),
         .slot = SEQUENCE_NO_SLOT,
         /* A one-token prompt that is only scored needs no row. It gets one, so that a step ends it like any other. */
         .total_rows = MAX_OF(final_tokens - 1, 1),
         .score_end = request->score_prompt && generated_tokens(request) == 0 ? request->prompt_tokens - 1 : 0,
         .request = *request,
     };
+    VEC_FREE(&self->request.grammar);
     *request = (generation){0};
     *out = self;
     return STATUS_OK;
@@ -91,6 +93,9 @@ int32_t sequence_reusable_pages(const sequence *self) {
 }
 
 int32_t sequence_drafts_wanted(sequence *self) {
+    if (self->masked) {
+        return 0; /* each of their rows would need a mask of its own */
+    }
     predictor_follow(&self->guesses, &self->request.tokens, self->total_rows);
     bool decodes = self->planned_rows == ready_rows(self) - 1;
     return decodes ? MIN_OF(predictor_reach(&self->guesses), self->total_rows - ready_rows(self)) : 0;
@@ -172,6 +177,7 @@ static void plan_draft_history(const sequence *self, step_plan *plan, int32_t sl
 /* Of the token at `position`. */
 static void plan_draw(const sequence *self, step_plan *plan, int32_t position, int32_t slot) {
     const generation *request = &self->request;
+    bool too_short = position - request->prompt_tokens < request->min_tokens;
     VEC_PUSH(&plan->outputs, (plan_output){
                                  .sequence = (int32_t)plan->sequences.count - 1,
                                  .row = position - 1 - self->planned_rows,
@@ -179,9 +185,20 @@ static void plan_draw(const sequence *self, step_plan *plan, int32_t position, i
                                  .target = PLAN_DRAW,
                                  .top_logprobs = request->top_logprobs,
                                  .uses_history = self->uses_history,
-                                 .bans_stop_tokens = position - request->prompt_tokens < request->min_tokens,
+                                 .bans_stop_tokens = too_short && !self->mask.only_stops,
+                                 .masked = self->masked,
                                  .sampling = request->sampling,
                              });
+}
+
+static void plan_mask(sequence *self, step_plan *plan) {
+    assert(self->mask.words);
+    if (!self->mask_sent) {
+        VEC_PUSH(&plan->mask_slots, self->slot);
+        VEC_APPEND(&plan->masks, self->mask.words, self->mask.word_count);
+    }
+    self->mask_sent = true;
+    self->mask.words = NULL;
 }
 
 static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequence_draft draft) {
@@ -189,6 +206,9 @@ static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequen
         plan_slot_history(self, plan);
     }
     plan_draw(self, plan, position, self->slot);
+    if (self->masked) {
+        plan_mask(self, plan);
+    }
     for (int32_t index = 0; index < draft.tokens; index++) {
         if (self->uses_history) {
             plan_draft_history(self, plan, draft.slots[index], self->draft[index]);

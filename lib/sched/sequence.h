@@ -21,6 +21,14 @@ typedef enum {
     SEQUENCE_STATES,
 } sequence_state;
 
+/* The tokens that a grammar allows next. */
+typedef struct {
+    const uint32_t *words; /* as in a plan; borrowed until the generation's next token, or its end */
+    size_t word_count;
+    bool as_before;  /* equal to its last mask */
+    bool only_stops; /* so min_tokens gives way */
+} token_mask;
+
 typedef struct sequence {
     TAILQ_ENTRY(sequence) link; /* in the queue of its state */
     sequence_state state;
@@ -30,7 +38,10 @@ typedef struct sequence {
     bool uses_history; /* as in plan_output */
     bool history_sent; /* to its present slot */
     bool decodes;      /* a draw has been planned in its present slot */
-    bool sits_out;     /* of the step being planned, in a pipeline */
+    bool sits_out;     /* of the step being planned: in a pipeline, or for want of a mask */
+    bool masked;       /* as in plan_output */
+    bool mask_sent;    /* its present slot holds the last one that it was given */
+    token_mask mask;   /* for its next draw; without words from when that is planned until it is given another */
     int32_t slot;
     int32_t planned_rows; /* cached, or planned since it took the slot: the position of its next row */
     int32_t total_rows;   /* if no stop token ends it sooner */
@@ -66,6 +77,10 @@ typedef struct {
 /* On success, takes the request's vectors and zeroes it. */
 MUST_USE status sequence_create(sequence **out, generation *request, int32_t max_context);
 void sequence_destroy(sequence *self);
+
+static inline bool sequence_lacks_mask(const sequence *self) {
+    return self->masked && !self->mask.words;
+}
 
 /* The pages that cover each row whose token is known or being drawn. */
 int32_t sequence_pages_needed(const sequence *self);

@@ -5,7 +5,7 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { LOGITS, GATHERED, LAST_TOKENS, MARKS, BIASES };
+enum { LOGITS, GATHERED, LAST_TOKENS, MARKS, BIASES, MASKS };
 
 /* Outputs take these in turn, starting at the scene's variant. */
 static const struct {
@@ -75,6 +75,21 @@ static void add_history(scene *self) {
     }
 }
 
+/* Slots take turns: half of the tokens, one in a hundred, a single one, and all but one in a hundred. */
+static void add_masks(scene *self) {
+    static const int32_t PERCENT[] = {50, 1, 0, 99};
+    int32_t vocab_size = self->shape->vocab_size;
+    size_t words = draw_mask_words(vocab_size), slots = self->slots;
+    uint32_t *mask = (uint32_t *)scene_add(self, MASKS, (tensor){"masks", INPUT, AS_INTEGER, .count = slots * words});
+    for (size_t slot = 0; self->shape->masked && slot < slots; slot++, mask += words) {
+        int32_t sure = slot % 3 ? scene_random(self, vocab_size) : vocab_size - 1;
+        for (int32_t token = 0; token < vocab_size; token++) {
+            bool allowed = token == sure || scene_random(self, 100) < PERCENT[slot % COUNT_OF(PERCENT)];
+            mask[token / 32] |= (uint32_t)allowed << token % 32;
+        }
+    }
+}
+
 /* Only a sequence's last row draws. The others score a token, as a prompt's rows do. */
 static void set_output(scene *self, int32_t index) {
     batch_output *output = &self->outputs[index];
@@ -85,6 +100,7 @@ static void set_output(scene *self, int32_t index) {
     output->top_p = SETTINGS[setting].top_p;
     output->min_p = SETTINGS[setting].min_p;
     output->top_logprobs = SETTINGS[setting].top_logprobs;
+    output->masked = self->shape->masked && index % 7 != 6;
     if (index + 1 < self->step.output_count && output[1].slot == output->slot) {
         output->target = scene_random(self, self->shape->vocab_size);
         output->top_logprobs = MAX_OF(output->top_logprobs, 0);
@@ -105,6 +121,7 @@ static void build(scene *self) {
     }
     add_logits(self);
     add_history(self);
+    add_masks(self);
     scene_add(self, GATHERED, (tensor){"gathered", SCRATCH, AS_FLOAT, PER_OUTPUT, .count = shard_width(self)});
     self->has_results = true;
     self->bytes = (double)(scene_elements(self, LOGITS) * sizeof(float));
@@ -112,7 +129,7 @@ static void build(scene *self) {
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     return api->sample(device, &(sample_op){at[LOGITS], at[GATHERED], shard_width(self), self->shape->vocab_size,
-                                            at[LAST_TOKENS], at[MARKS], at[BIASES]});
+                                            at[LAST_TOKENS], at[MARKS], at[BIASES], at[MASKS]});
 }
 
 typedef struct {
@@ -134,6 +151,15 @@ static ranked *sort_tokens(const float *logits, int32_t count, const uint32_t *m
     }
     qsort(sorted, count, sizeof *sorted, by_rank);
     return sorted;
+}
+
+static void keep_allowed(ranked *sorted, int32_t count, const uint32_t *mask) {
+    for (int32_t i = 0; i < count; i++) {
+        if (!(mask[sorted[i].token / 32] & 1u << sorted[i].token % 32)) {
+            sorted[i].logit = -INFINITY;
+        }
+    }
+    qsort(sorted, count, sizeof *sorted, by_rank);
 }
 
 static double scaled(const ranked *sorted, int32_t place, double temperature) {
@@ -202,6 +228,9 @@ static batch_result sample_row(const scene *self, outcome *out, const float *log
         uint32_t *marks = output->uses_history ? (uint32_t *)out->values[MARKS] + slot * shard_width(self) : NULL;
         ranked *sorted =
             sort_tokens(logits, count, marks, self->tensors[BIASES].values + slot * DRAW_BIAS_SLOTS, output);
+        if (output->masked) {
+            keep_allowed(sorted, count, (const uint32_t *)self->tensors[MASKS].values + slot * draw_mask_words(count));
+        }
         result.token = draw(sorted, count, output);
         free(sorted);
         if (marks) {

@@ -92,6 +92,7 @@ typedef struct {
     int32_t vocab_size, shard_width;
     logit_pattern logits;
     history_pattern history;
+    bool masked;
 } shape;
 
 /* Each ends with a NULL operation. */

@@ -177,19 +177,28 @@ static const float *logits_of(const sampling *job, int32_t index, float *row) {
 }
 
 /* `row` may hold `logits`, and may be overwritten. */
-static int32_t draw_with_history(const sampling *job, const batch_output *output, const float *logits, float *row) {
+static int32_t adjust_and_draw(const sampling *job, const batch_output *output, const float *logits, float *row) {
     const sample_op *op = job->op;
     candidate *candidates = (candidate *)(row + job->width);
-    if (!output->uses_history) {
-        return draw(candidates, logits, op->vocab_size, output);
-    }
     uint32_t *marks = op->marks + output->slot * job->width;
     const float *biases = op->biases + (size_t)output->slot * DRAW_BIAS_SLOTS;
-    for (int32_t token = 0; token < op->vocab_size; token++) {
-        row[token] = draw_adjust(logits[token], marks[token], biases, output);
+    if (output->uses_history) {
+        for (int32_t token = 0; token < op->vocab_size; token++) {
+            row[token] = draw_adjust(logits[token], marks[token], biases, output);
+        }
+        logits = row;
     }
-    int32_t token = draw(candidates, row, op->vocab_size, output);
-    marks[token] = draw_mark_generated(marks[token]);
+    if (output->masked) {
+        const uint32_t *mask = op->masks + (size_t)output->slot * draw_mask_words(op->vocab_size);
+        for (int32_t token = 0; token < op->vocab_size; token++) {
+            row[token] = draw_mask_bits(mask, token) & 1 ? logits[token] : -INFINITY;
+        }
+        logits = row;
+    }
+    int32_t token = draw(candidates, logits, op->vocab_size, output);
+    if (output->uses_history) {
+        marks[token] = draw_mark_generated(marks[token]);
+    }
     return token;
 }
 
@@ -201,7 +210,7 @@ static void sample_output(void *context, int32_t index, int32_t thread) {
     const float *logits = logits_of(job, index, row);
     batch_result result = {.finite = all_finite(logits, job->op->vocab_size)};
     if (result.finite) {
-        result.token = output->target == BATCH_DRAW ? draw_with_history(job, output, logits, row) : output->target;
+        result.token = output->target == BATCH_DRAW ? adjust_and_draw(job, output, logits, row) : output->target;
         if (output->top_logprobs >= 0) {
             add_logprobs(&result, logits_of(job, index, row), job->op->vocab_size, output->top_logprobs);
         }

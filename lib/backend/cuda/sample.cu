@@ -55,6 +55,7 @@ struct vocabulary {
     int shard_width, size;
     const uint32_t *marks; /* NULL without a history */
     const float *biases;
+    const uint32_t *mask; /* NULL if any token may be drawn */
     const batch_output &output;
 
     __device__ float logit(int token) const {
@@ -62,29 +63,34 @@ struct vocabulary {
     }
 
     __device__ float adjusted(int token) const {
+        if (mask && !(draw_mask_bits(mask, token) & 1)) {
+            return -INFINITY;
+        }
         return marks ? draw_adjust(logit(token), marks[token], biases, &output) : logit(token);
     }
 
     /* Calls visit(token, logit, adjusted logit) for this thread's tokens, in rising order. */
-    template <bool ADJUST, typename Visit> __device__ void scan(Visit visit) const {
+    template <bool ADJUST, bool MASK = false, typename Visit> __device__ void scan(Visit visit) const {
         const float *piece = logits;
         for (int first = 0; first < size; first += shard_width, piece += rank_stride) {
             int count = min(shard_width, size - first);
             for (int base = threadIdx.x * 4; base < count; base += LOADS * THREADS * 4) {
                 uint4 values[LOADS], token_marks[LOADS];
+                uint32_t allowed = 0; /* a bit for each of the values */
 #pragma unroll
                 for (int i = 0; i < LOADS; i++) {
                     int at = base + i * THREADS * 4;
                     values[i] = at < count ? *(const uint4 *)(piece + at) : uint4{};
                     token_marks[i] = ADJUST && at < count ? *(const uint4 *)(marks + first + at) : uint4{};
+                    allowed |= MASK && at < count ? (draw_mask_bits(mask, first + at) & 0xF) << i * 4 : 0;
                 }
 #pragma unroll
                 for (int i = 0; i < LOADS * 4; i++) {
                     int at = base + i / 4 * THREADS * 4 + i % 4;
                     float value = __uint_as_float(word_of(values[i / 4], i % 4));
                     if (at < count) {
-                        visit(first + at, value,
-                              draw_adjust(value, word_of(token_marks[i / 4], i % 4), biases, &output));
+                        float adjusted = draw_adjust(value, word_of(token_marks[i / 4], i % 4), biases, &output);
+                        visit(first + at, value, !MASK || (allowed >> i & 1) ? adjusted : -INFINITY);
                     }
                 }
             }
@@ -92,7 +98,11 @@ struct vocabulary {
     }
 
     template <typename Visit> __device__ void each(Visit visit) const {
-        marks ? scan<true>(visit) : scan<false>(visit);
+        if (mask) {
+            marks ? scan<true, true>(visit) : scan<false, true>(visit);
+        } else {
+            marks ? scan<true>(visit) : scan<false>(visit);
+        }
     }
 };
 
@@ -208,6 +218,7 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
                          op.vocab_size,
                          marks,
                          op.biases + output.slot * DRAW_BIAS_SLOTS,
+                         output.masked ? op.masks + (size_t)output.slot * draw_mask_words(op.vocab_size) : nullptr,
                          output};
 
     candidate likeliest, greedy;

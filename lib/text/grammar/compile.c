@@ -1,5 +1,234 @@
+/* From a source, as source.c writes it, to a program. */
 #include "lib/text/grammar.h"
+#include "lib/text/grammar/values.h"
+
+enum { MAX_SOURCE_VALUES = 1 << 18, MAX_MARKER_BYTES = 64, MAX_SPACES = 4, BYTE_VALUES = 256 };
+
+typedef struct {
+    int32_t start;
+    const json *part;
+} schema_call;
+
+typedef struct {
+    builder build;
+    VEC(schema_call) schemas;
+} compiler;
+
+static int32_t add_part(compiler *self, const json *part, int32_t next);
+
+static int32_t add_sequence(compiler *self, const json *part, int32_t next) {
+    for (size_t i = part->count; i-- > 1;) {
+        next = add_part(self, &part->items[i], next);
+    }
+    return next;
+}
+
+static int32_t add_choice(compiler *self, const json *part, int32_t next) {
+    int32_t start = NOWHERE;
+    for (size_t i = 1; i < part->count; i++) {
+        start = build_fork(&self->build, start, add_part(self, &part->items[i], next));
+    }
+    return start;
+}
+
+static int32_t add_optional(compiler *self, const json *part, int32_t next) {
+    return build_fork(&self->build, add_sequence(self, part, next), next);
+}
+
+static int32_t add_repeat(compiler *self, const json *part, int32_t next) {
+    int32_t start = build_label(&self->build);
+    build_link(&self->build, start, build_fork(&self->build, add_sequence(self, part, start), next));
+    return start;
+}
+
+static int32_t add_text(compiler *self, const json *part, int32_t next) {
+    return build_text(&self->build, part->items[1].text, next);
+}
+
+static int32_t name_token(builder *build, int64_t id, int32_t next) {
+    if (id < 0 || id > INT32_MAX) {
+        return NOWHERE;
+    }
+    VEC_PUSH(&build->program.named_tokens, (int32_t)id);
+    return build_node(build, (grammar_node){.kind = NODE_TOKEN, .next = next, .first = (int32_t)id});
+}
+
+static int32_t add_token(compiler *self, const json *part, int32_t next) {
+    return name_token(&self->build, part->items[1].integer, next);
+}
+
+static int32_t add_space(compiler *self, const json *part, int32_t next) {
+    (void)part;
+    builder *build = &self->build;
+    int32_t start = next;
+    for (int32_t i = 0; i < MAX_SPACES; i++) {
+        int32_t blank = build_fork(build, build_bytes(build, '\t', '\n', start), build_text(build, STR("\r"), start));
+        start = build_fork(build, build_fork(build, blank, build_text(build, STR(" "), start)), next);
+    }
+    return start;
+}
+
+static int32_t add_value(compiler *self, const json *part, int32_t next) {
+    bool only_objects = json_is_text(&part->items[0], "object");
+    int32_t start = values_compile(&self->build, &part->items[2], only_objects, part->items[1].text, next);
+    VEC_PUSH(&self->schemas, (schema_call){start, part});
+    return start;
+}
+
+/* How much of the marker the text ends with, when it ended with `matched` bytes of it before `byte`. */
+static size_t match_byte(str marker, size_t matched, int byte) {
+    for (size_t kept = MIN_OF(matched + 1, marker.len); kept > 0; kept--) {
+        if ((uint8_t)marker.ptr[kept - 1] == byte &&
+            str_ends_with(str_slice(marker, 0, matched), str_slice(marker, 0, kept - 1))) {
+            return kept;
+        }
+    }
+    return 0;
+}
+
+static int32_t add_until(compiler *self, const json *part, int32_t next) {
+    builder *build = &self->build;
+    str marker = part->items[1].text;
+    if (marker.len > MAX_MARKER_BYTES) {
+        build_fail(build, STATUS_LIMIT, "a marker is longer than %d bytes", MAX_MARKER_BYTES);
+    }
+    int32_t labels[MAX_MARKER_BYTES + 1] = {0}, by_token = name_token(build, part->items[2].integer, next);
+    size_t states = MAX_OF(marker.len, 1);
+    if (!build_spend(build, states * states * BYTE_VALUES)) {
+        return NOWHERE;
+    }
+    for (size_t matched = 0; matched <= states; matched++) {
+        labels[matched] = matched < states ? build_label(build) : next;
+    }
+    for (size_t matched = 0; matched < states; matched++) {
+        int32_t start = by_token;
+        for (int first = 0, byte = 0; byte < BYTE_VALUES; byte++) {
+            size_t target = match_byte(marker, matched, byte);
+            if (byte + 1 == BYTE_VALUES || match_byte(marker, matched, byte + 1) != target) {
+                start = build_fork(build, start, build_bytes(build, (uint8_t)first, (uint8_t)byte, labels[target]));
+                first = byte + 1;
+            }
+        }
+        build_link(build, labels[matched], start);
+    }
+    return labels[0];
+}
+
+static int32_t add_anything(compiler *self, const json *part, int32_t next) {
+    (void)part;
+    builder *build = &self->build;
+    int32_t start = build_label(build);
+    int32_t token = build_node(build, (grammar_node){.kind = NODE_TOKEN, .next = start, .first = OTHER_TOKENS});
+    build_link(build, start, build_fork(build, build_fork(build, build_bytes(build, 0, 0xFF, start), token), next));
+    return start;
+}
+
+static const struct {
+    const char *name;
+    int32_t (*add)(compiler *self, const json *part, int32_t next);
+    const char *arguments; /* a text, a number or any value for each; NULL for parts */
+} PARTS[] = {
+    {"sequence", add_sequence, NULL}, {"choice", add_choice, NULL},   {"optional", add_optional, NULL},
+    {"repeat", add_repeat, NULL},     {"text", add_text, "t"},        {"token", add_token, "n"},
+    {"space", add_space, ""},         {"schema", add_value, "tv"},    {"object", add_value, "tv"},
+    {"until", add_until, "tn"},       {"anything", add_anything, ""},
+};
+
+static bool has_arguments(const json *part, const char *arguments) {
+    bool fits = !arguments || part->count == str_of(arguments).len + 1;
+    for (size_t i = 0; fits && arguments && arguments[i]; i++) {
+        fits = arguments[i] == 'v' || part->items[i + 1].type == (arguments[i] == 't' ? JSON_STRING : JSON_INTEGER);
+    }
+    return fits;
+}
+
+static int32_t add_part(compiler *self, const json *part, int32_t next) {
+    for (size_t row = 0; part->type == JSON_ARRAY && part->count > 0 && row < COUNT_OF(PARTS); row++) {
+        if (json_is_text(&part->items[0], PARTS[row].name) && has_arguments(part, PARTS[row].arguments)) {
+            return PARTS[row].add(self, part, next);
+        }
+    }
+    build_fail(&self->build, STATUS_INVALID, "a grammar's source has a malformed part");
+    return NOWHERE;
+}
+
+static int compare_tokens(const void *left, const void *right) {
+    return *(const int32_t *)left - *(const int32_t *)right;
+}
+
+/* Parts are added backwards, so the first schema that proves empty is not so for want of what follows it. */
+static void finish(compiler *self) {
+    builder *build = &self->build;
+    grammar_program *program = &build->program;
+    build_prune(build);
+    const grammar_node *nodes = program->nodes.items;
+    VEC_EACH (call, &self->schemas) {
+        if (nodes[nodes[call->start].first].kind == NODE_DEAD) {
+            build_fail(build, STATUS_INVALID, "No value satisfies %.*s.",
+                       STR_ARG(str_excerpt(call->part->items[1].text, 200)));
+        }
+    }
+    if (nodes[program->start].kind == NODE_DEAD) {
+        build_fail(build, STATUS_INVALID, "No reply satisfies the grammar.");
+    }
+    if (program->named_tokens.count > 0) {
+        qsort(program->named_tokens.items, program->named_tokens.count, sizeof(int32_t), compare_tokens);
+    }
+}
+
+static status parse_source(const json **out, arena *pool, str source) {
+    if (source.len > GRAMMAR_MAX_SOURCE_BYTES) {
+        return status_fail(STATUS_LIMIT, "The schemas are too large: %zu bytes, where the limit is %d.", source.len,
+                           GRAMMAR_MAX_SOURCE_BYTES);
+    }
+    strbuf whole = {0};
+    grammar_open(&whole, GRAMMAR_SEQUENCE);
+    strbuf_add(&whole, source.len > 0 ? STR(",") : STR(""));
+    strbuf_add(&whole, source);
+    grammar_close(&whole);
+    status error = json_parse(out, pool, strbuf_view(&whole), MAX_SOURCE_VALUES);
+    strbuf_free(&whole);
+    return status_context(error, "The schemas cannot be read");
+}
+
+status grammar_compile(grammar_program *out, str source) {
+    compiler self = {0};
+    builder *build = &self.build;
+    const json *whole;
+    build->error = parse_source(&whole, &build->pool, source);
+    VEC_PUSH(&build->program.nodes, (grammar_node){.kind = NODE_DEAD});
+    if (!build->error) {
+        build->program.start = add_part(&self, whole, build_node(build, (grammar_node){.kind = NODE_END}));
+    }
+    if (!build->error) {
+        finish(&self);
+    }
+    VEC_FREE(&self.schemas);
+    arena_free(&build->pool);
+    if (build->error) {
+        grammar_program_free(&build->program);
+    }
+    *out = build->program;
+    return build->error;
+}
 
 status grammar_check(str source) {
-    return source.len == 0 ? STATUS_OK : status_fail(STATUS_UNSUPPORTED, "grammars are not implemented");
+    grammar_program program = {0};
+    TRY(source.len > 0 ? grammar_compile(&program, source) : STATUS_OK);
+    grammar_program_free(&program);
+    return STATUS_OK;
+}
+
+size_t grammar_program_bytes(const grammar_program *self) {
+    return self->nodes.capacity * sizeof(grammar_node) +
+           (self->ranges.capacity + self->bounds.capacity) * sizeof(interval) +
+           (self->remainders.capacity + self->named_tokens.capacity) * sizeof(int32_t);
+}
+
+void grammar_program_free(grammar_program *self) {
+    VEC_FREE(&self->nodes);
+    VEC_FREE(&self->ranges);
+    VEC_FREE(&self->bounds);
+    VEC_FREE(&self->remainders);
+    VEC_FREE(&self->named_tokens);
 }

@@ -1,0 +1,383 @@
+#include "daemon/rank/guides.h"
+
+#include <inttypes.h>
+
+#include "daemon/rank/guide.h"
+#include "lib/base/log.h"
+#include "lib/base/map.h"
+
+enum {
+    /* On the loop's thread, between two steps: about 0.15 ms for a generation, and three times that for all. */
+    EFFORT_EACH = 36000,
+    EFFORT_IN_ALL = 3 * EFFORT_EACH,
+    MAX_COMPILING = 2, /* half of the pool */
+    MAX_IDLE_GRAMMARS = 256,
+    GRAMMAR_CACHE_BYTES = 16 << 20,
+    /* Past this, idle grammars go, new ones wait, and those in use forget what they have learnt. */
+    MAX_BYTES = 256 << 20,
+    WORTH_FORGETTING_BYTES = 1 << 20,
+};
+
+typedef struct grammar grammar;
+
+typedef struct {
+    uint64_t id;
+    grammar *rules;
+    int32_t cached_tokens;
+    bool is_due, dropped;
+    guide way; /* the pool's while it is in a job */
+} guided;
+
+typedef VEC(guided *) guided_vec;
+
+struct grammar {
+    guides *owner;
+    strbuf source;
+    TAILQ_ENTRY(grammar) link; /* among the idle */
+    int32_t users;
+    size_t bytes, bytes_after_forgetting;
+    guided_vec due; /* that want a mask, or to be freed */
+    bool is_stirred, is_idle, is_busy, compiles;
+    /* The pool's while it is busy. */
+    uv_work_t work;
+    guided_vec job;
+    bool forgets;
+    matcher *compiled;
+    status error;
+};
+
+struct guides {
+    uv_loop_t *loop;
+    guides_options options;
+    map by_id, by_source;
+    VEC(grammar *) stirred; /* each that has anything due */
+    TAILQ_HEAD(, grammar) idle;
+    int32_t idle_count, jobs, compiling;
+    size_t bytes;
+    bool closed, is_reading, has_tokens;
+    /* The pool's while it is reading. */
+    uv_work_t reading;
+    char *model_folder;
+    lexicon tokens;
+    status read_error;
+};
+
+guides *guides_create(uv_loop_t *loop, const guides_options *options) {
+    guides *self = mem_alloc(1, sizeof *self);
+    *self = (guides){.loop = loop, .options = *options, .model_folder = str_copy(str_of(options->model_folder))};
+    TAILQ_INIT(&self->idle);
+    return self;
+}
+
+static void release(guided *item) {
+    item->rules->users--;
+    guide_free(&item->way, item->rules->compiled);
+    free(item);
+}
+
+static void destroy_grammar(grammar *rules) {
+    VEC_EACH (item, &rules->due) {
+        release(*item);
+    }
+    matcher_destroy(rules->compiled);
+    status_free(rules->error);
+    VEC_FREE(&rules->due);
+    VEC_FREE(&rules->job);
+    strbuf_free(&rules->source);
+    free(rules);
+}
+
+static void destroy_if_unused(guides *self) {
+    if (self->jobs > 0) {
+        return;
+    }
+    size_t cursor = 0;
+    for (guided *item; (item = map_next(&self->by_id, &cursor));) {
+        if (!item->is_due) {
+            release(item);
+        }
+    }
+    cursor = 0;
+    for (grammar *rules; (rules = map_next(&self->by_source, &cursor));) {
+        destroy_grammar(rules);
+    }
+    map_free(&self->by_id);
+    map_free(&self->by_source);
+    VEC_FREE(&self->stirred);
+    lexicon_free(&self->tokens);
+    status_free(self->read_error);
+    free(self->model_folder);
+    free(self);
+}
+
+void guides_close(guides *self) {
+    self->closed = true;
+    destroy_if_unused(self);
+}
+
+static void stir(guides *self, grammar *rules) {
+    if (!rules->is_stirred) {
+        rules->is_stirred = true;
+        VEC_PUSH(&self->stirred, rules);
+    }
+}
+
+static void make_due(guides *self, guided *item) {
+    if (!item->is_due) {
+        item->is_due = true;
+        VEC_PUSH(&item->rules->due, item);
+        stir(self, item->rules);
+    }
+}
+
+static void end_idleness(guides *self, grammar *rules) {
+    TAILQ_REMOVE(&self->idle, rules, link);
+    self->idle_count--;
+    rules->is_idle = false;
+}
+
+bool guides_add(guides *self, const generation *request) {
+    if (!generation_is_masked(request) || map_get(&self->by_id, MAP_KEY(request->id)) || request->prompt_tokens < 1 ||
+        (size_t)request->prompt_tokens > request->tokens.count) {
+        return false; /* the scheduler refuses the last three */
+    }
+    str source = {request->grammar.items, request->grammar.count};
+    grammar *rules = map_get(&self->by_source, source);
+    if (!rules) {
+        rules = mem_alloc(1, sizeof *rules);
+        rules->owner = self;
+        strbuf_add(&rules->source, source);
+        map_put(&self->by_source, source, rules);
+    } else if (rules->is_idle) {
+        end_idleness(self, rules);
+    }
+    rules->users++;
+    guided *item = mem_alloc(1, sizeof *item);
+    *item = (guided){.id = request->id, .rules = rules};
+    guide_init(&item->way, request);
+    map_put(&self->by_id, MAP_KEY(item->id), item);
+    make_due(self, item);
+    return true;
+}
+
+void guides_drop(guides *self, uint64_t id) {
+    guided *item = map_remove(&self->by_id, MAP_KEY(id));
+    if (item) {
+        item->dropped = true;
+        make_due(self, item);
+    }
+}
+
+void guides_hear(guides *self, const generation_event *event) {
+    guided *item = map_get(&self->by_id, MAP_KEY(event->id));
+    if (item && event->finish) {
+        guides_drop(self, event->id);
+    } else if (item && event->kind == EVENT_TOKEN) {
+        item->cached_tokens = event->cached_tokens;
+        VEC_PUSH(&item->way.tokens, event->token);
+        make_due(self, item);
+    }
+}
+
+static void end(guides *self, guided *item, const char *failure) {
+    if (failure) {
+        log_warning("generation %" PRIu64 " cannot follow its grammar: %s", item->id, failure);
+    }
+    VEC_PUSH(self->options.events, (generation_event){.id = item->id,
+                                                      .kind = EVENT_END,
+                                                      .finish = failure ? FINISH_GRAMMAR : FINISH_STOP,
+                                                      .cached_tokens = item->cached_tokens});
+    scheduler_cancel(self->options.schedule, item->id);
+    map_remove(&self->by_id, MAP_KEY(item->id));
+    release(item);
+}
+
+static void conclude(guides *self, guided *item) {
+    const guide *way = &item->way;
+    if (way->result != MATCH_OK) {
+        end(self, item, way->result == MATCH_REFUSED ? "it has a token that is not allowed" : "that is too complex");
+    } else if (!way->mask.words) {
+        end(self, item, way->may_end ? NULL : "the vocabulary has no token that fits");
+    } else {
+        item->is_due = false;
+        scheduler_give_mask(self->options.schedule, item->id, way->mask);
+    }
+}
+
+static void count_bytes(guides *self, grammar *rules) {
+    self->bytes -= rules->bytes;
+    rules->bytes = rules->compiled ? 2 * rules->source.len + matcher_bytes(rules->compiled) : 0;
+    self->bytes += rules->bytes;
+}
+
+static void end_job(guides *self) {
+    self->jobs--;
+    if (self->closed) {
+        destroy_if_unused(self);
+    } else {
+        self->options.progressed(self->options.context);
+    }
+}
+
+static void work_on_grammar(uv_work_t *work) {
+    grammar *rules = work->data;
+    const lexicon *tokens = &rules->owner->tokens;
+    if (!rules->compiled) {
+        rules->error = matcher_create(&rules->compiled, strbuf_view(&rules->source), tokens, GRAMMAR_CACHE_BYTES);
+    } else if (rules->forgets) {
+        matcher_forget(rules->compiled);
+    }
+    for (size_t i = 0; i < rules->job.count && !rules->error; i++) {
+        guide_follow(&rules->job.items[i]->way, rules->compiled, tokens, &(int64_t){MATCH_ANY_EFFORT});
+    }
+}
+
+static void on_grammar_worked(uv_work_t *work, int cancelled) {
+    (void)cancelled;
+    grammar *rules = work->data;
+    guides *self = rules->owner;
+    rules->is_busy = false;
+    self->compiling -= rules->compiles;
+    count_bytes(self, rules);
+    if (rules->compiles || rules->forgets) {
+        rules->bytes_after_forgetting = rules->bytes;
+    }
+    VEC_EACH (item, &rules->job) {
+        if ((*item)->dropped || rules->error || self->closed) {
+            VEC_PUSH(&rules->due, *item);
+        } else {
+            conclude(self, *item);
+        }
+    }
+    rules->job.count = 0;
+    stir(self, rules);
+    end_job(self);
+}
+
+static void start_job(guides *self, grammar *rules) {
+    VEC_APPEND(&rules->job, rules->due.items, rules->due.count);
+    rules->due.count = 0;
+    rules->is_busy = true;
+    rules->compiles = !rules->compiled;
+    self->compiling += rules->compiles;
+    self->jobs++;
+    rules->work.data = rules;
+    uv_queue_work(self->loop, &rules->work, work_on_grammar, on_grammar_worked);
+}
+
+static void read_tokens(uv_work_t *work) {
+    guides *self = work->data;
+    tokenizer *source;
+    self->read_error = tokenizer_load(&source, self->model_folder);
+    if (!self->read_error) {
+        lexicon_init(&self->tokens, source, self->options.vocab_size);
+        tokenizer_free(source);
+    }
+}
+
+static void on_tokens_read(uv_work_t *work, int cancelled) {
+    (void)cancelled;
+    guides *self = work->data;
+    self->is_reading = false;
+    self->has_tokens = !self->read_error;
+    end_job(self);
+}
+
+static void start_reading(guides *self) {
+    self->is_reading = true;
+    self->jobs++;
+    self->reading.data = self;
+    uv_queue_work(self->loop, &self->reading, read_tokens, on_tokens_read);
+}
+
+/* Leaves due only those that need the pool. */
+static void serve_on_loop(guides *self, grammar *rules, int64_t *effort) {
+    status error = rules->error || self->is_reading ? rules->error : self->read_error;
+    size_t kept = 0;
+    VEC_EACH (entry, &rules->due) {
+        guided *item = *entry;
+        item->way.result = MATCH_UNFINISHED;
+        if (rules->compiled && !rules->forgets && !item->dropped) {
+            int64_t granted = MIN_OF(*effort, EFFORT_EACH), left = granted;
+            guide_follow(&item->way, rules->compiled, &self->tokens, &left);
+            *effort -= granted - left;
+        }
+        if (item->dropped) {
+            release(item);
+        } else if (error) {
+            end(self, item, error->message);
+        } else if (item->way.result != MATCH_UNFINISHED) {
+            conclude(self, item);
+        } else {
+            rules->due.items[kept++] = item;
+        }
+    }
+    rules->due.count = kept;
+    count_bytes(self, rules);
+}
+
+static void evict(guides *self, grammar *rules) {
+    self->bytes -= rules->bytes;
+    map_remove(&self->by_source, strbuf_view(&rules->source));
+    destroy_grammar(rules);
+}
+
+static void evict_idle(guides *self) {
+    while (self->idle_count > MAX_IDLE_GRAMMARS || (self->idle_count > 0 && self->bytes > MAX_BYTES)) {
+        grammar *oldest = TAILQ_FIRST(&self->idle);
+        end_idleness(self, oldest);
+        evict(self, oldest);
+    }
+}
+
+static void set_aside(guides *self, grammar *rules) {
+    if (!rules->compiled) {
+        evict(self, rules);
+        return;
+    }
+    rules->is_idle = true;
+    self->idle_count++;
+    TAILQ_INSERT_TAIL(&self->idle, rules, link);
+}
+
+static void start_if_possible(guides *self, grammar *rules) {
+    if (!self->has_tokens && !self->is_reading) {
+        start_reading(self);
+    }
+    if (rules->compiled || (self->has_tokens && self->compiling < MAX_COMPILING && self->bytes <= MAX_BYTES)) {
+        start_job(self, rules);
+    }
+}
+
+void guides_run(guides *self) {
+    int64_t effort = EFFORT_IN_ALL;
+    VEC_EACH (entry, &self->stirred) {
+        grammar *rules = *entry;
+        if (!rules->is_busy) {
+            rules->forgets =
+                self->bytes > MAX_BYTES && rules->bytes > rules->bytes_after_forgetting + WORTH_FORGETTING_BYTES;
+            serve_on_loop(self, rules, &effort);
+        }
+    }
+    if (!self->is_reading) {
+        status_free(self->read_error); /* the next generation tries again */
+        self->read_error = STATUS_OK;
+    }
+    size_t kept = 0;
+    VEC_EACH (entry, &self->stirred) {
+        grammar *rules = *entry;
+        rules->is_stirred = rules->due.count > 0;
+        self->stirred.items[kept] = rules;
+        kept += rules->is_stirred;
+        if (rules->users == 0) {
+            set_aside(self, rules);
+        }
+    }
+    self->stirred.count = kept;
+    evict_idle(self);
+    VEC_EACH (entry, &self->stirred) {
+        if (!(*entry)->is_busy) {
+            start_if_possible(self, *entry);
+        }
+    }
+}

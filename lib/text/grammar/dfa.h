@@ -1,0 +1,39 @@
+/* Deterministic automata over characters, for what a string or a number may be. Private to the compiler: they live in
+ * the builder's pool, and after an error one is NULL or unfinished. State 0 is the start. */
+#pragma once
+
+#include "lib/text/grammar/builder.h"
+
+typedef struct {
+    interval characters;
+    int32_t target;
+} dfa_edge;
+
+typedef struct {
+    const dfa_edge *edges; /* in rising order */
+    size_t edge_count;
+    bool accepts;
+} dfa_state;
+
+typedef struct {
+    const dfa_state *states;
+    size_t count;
+} dfa;
+
+/* Finds an automaton's states from its start. Each is known by a key, whose bytes are aligned for any type. */
+typedef struct dfa_explorer dfa_explorer;
+/* Adds the edges of one state, in rising order, and returns whether it accepts. */
+typedef bool dfa_visitor(void *context, dfa_explorer *explorer, str key);
+const dfa *dfa_explore(builder *build, str start, dfa_visitor *visit, void *context);
+void dfa_add_edge(dfa_explorer *explorer, interval characters, str target);
+
+/* NULL stands for the automaton that accepts everything, here and below. */
+const dfa *dfa_intersect(builder *build, const dfa *one, const dfa *other);
+/* Accepts all but these texts. */
+const dfa *dfa_excluding(builder *build, const str *texts, size_t count);
+bool dfa_accepts(builder *build, const dfa *self, str text);
+
+typedef enum { SPELT_IN_ASCII, SPELT_IN_STRING } dfa_spelling;
+
+/* The nodes that read a text which it accepts, and whose characters number within `length`. They use the counter. */
+int32_t dfa_emit(builder *build, const dfa *self, interval length, dfa_spelling spelling, int32_t next);

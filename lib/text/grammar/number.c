@@ -1,0 +1,211 @@
+/* A client reads a fraction as the nearest double. Rounding keeps order, so the text is held between the shortest texts
+ * of the first and the last double that the bounds allow. */
+#include "lib/text/grammar/number.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/text/grammar/regex.h"
+
+enum { MAX_MULTIPLE = 1 << 20, MAX_DECIMALS = 12, PRINT_COST = 1024 };
+
+number_rule number_rule_of(bool whole) {
+    return (number_rule){.least = -INFINITY, .most = INFINITY, .whole = whole};
+}
+
+static long double exactly(const json *value) {
+    return value->type == JSON_INTEGER ? (long double)value->integer : value->real;
+}
+
+static long double first_allowed(long double bound, bool exclusive, bool whole) {
+    if (whole) {
+        return exclusive ? floorl(bound) + 1 : ceill(bound);
+    }
+    double near = (double)bound;
+    return near < bound || (exclusive && near == bound) ? nextafter(near, INFINITY) : near;
+}
+
+void number_at_least(number_rule *self, const json *bound, bool exclusive) {
+    self->least = fmaxl(self->least, first_allowed(exactly(bound), exclusive, self->whole));
+}
+
+void number_at_most(number_rule *self, const json *bound, bool exclusive) {
+    self->most = fminl(self->most, -first_allowed(-exactly(bound), exclusive, self->whole));
+}
+
+typedef struct {
+    str whole, fraction; /* the latter does not end in 0 */
+} decimal;
+
+static decimal decimal_of(builder *build, long double magnitude) {
+    int places = 0;
+    build_spend(build, PRINT_COST);
+    for (int digits = 1; magnitude != floorl(magnitude) && places == 0; digits++) {
+        char text[32];
+        build_spend(build, PRINT_COST);
+        snprintf(text, sizeof text, "%.*e", digits - 1, (double)magnitude);
+        if (strtod(text, NULL) == (double)magnitude || digits == DBL_DECIMAL_DIG) {
+            places = digits - 1 - (int)strtol(strchr(text, 'e') + 1, NULL, 10);
+        }
+    }
+    const char *text = arena_format(&build->pool, "%.*Lf", places, fabsl(magnitude));
+    size_t whole = strcspn(text, ".");
+    return (decimal){{text, whole}, {text + whole + (places > 0), (size_t)places}};
+}
+
+static int64_t greatest_divisor(int64_t a, int64_t b) {
+    return b == 0 ? a : greatest_divisor(b, a % b);
+}
+
+void number_multiple_of(builder *build, number_rule *self, const json *factor) {
+    decimal digits = decimal_of(build, exactly(factor));
+    int32_t decimals = MAX_OF(self->decimals, (int32_t)digits.fraction.len);
+    long double own = roundl(exactly(factor) * powl(10, decimals));
+    long double before = (long double)self->multiple * powl(10, decimals - self->decimals);
+    if (decimals > MAX_DECIMALS || own > MAX_MULTIPLE || before > MAX_MULTIPLE) {
+        build_fail(build, STATUS_LIMIT, "it has too many digits");
+        return;
+    }
+    int64_t a = (int64_t)own, b = (int64_t)before;
+    self->multiple = b == 0 ? a : a / greatest_divisor(a, b) * b;
+    self->decimals = decimals;
+}
+
+/* What the digits after one sign must lie between. */
+typedef struct {
+    bool possible, has_most;
+    decimal least, most;
+} magnitudes;
+
+typedef struct {
+    const number_rule *rule;
+    magnitudes sides[2]; /* without a minus, and with one */
+} numbers;
+
+typedef enum { AT_START, AFTER_MINUS, AFTER_ZERO, IN_WHOLE, AFTER_POINT, IN_FRACTION } number_phase;
+
+typedef struct {
+    int32_t phase, negative;
+    int32_t digits;                /* of the present part, while that still matters */
+    int32_t to_least, to_most;     /* how the digits so far compare with as many of each bound */
+    int32_t remainder, multiplied; /* modulo the multiple, with so many decimals taken in */
+} progress;
+
+static magnitudes magnitudes_between(builder *build, long double least, long double most, bool possible) {
+    magnitudes side = {.possible = possible && least <= most && least < INFINITY, .has_most = isfinite(most)};
+    if (side.possible) {
+        side.least = decimal_of(build, fmaxl(least, 0));
+        side.most = decimal_of(build, side.has_most ? most : 0);
+    }
+    return side;
+}
+
+static int32_t compare_digit(int32_t so_far, str digits, int32_t index, char digit) {
+    char other = (size_t)index < digits.len ? digits.ptr[index] : '0';
+    return so_far != 0 ? so_far : (digit > other) - (digit < other);
+}
+
+/* Now the comparisons are those of whole numbers. */
+static progress end_whole(const magnitudes *side, progress at) {
+    size_t digits = (size_t)at.digits, least = side->least.whole.len, most = side->most.whole.len;
+    at.to_least = digits == least ? at.to_least : digits > least ? 1 : -1;
+    at.to_most = side->has_most && digits == most ? at.to_most : -1;
+    at.digits = 0;
+    at.phase = AFTER_POINT;
+    return at;
+}
+
+static bool add_whole_digit(const magnitudes *side, progress *at, char digit) {
+    at->phase = at->phase != IN_WHOLE && digit == '0' ? AFTER_ZERO : IN_WHOLE;
+    at->to_least = compare_digit(at->to_least, side->least.whole, at->digits, digit);
+    at->to_most = side->has_most ? compare_digit(at->to_most, side->most.whole, at->digits, digit) : -1;
+    int32_t past_least = (int32_t)side->least.whole.len + 1;
+    at->digits = side->has_most ? at->digits + 1 : MIN_OF(at->digits + 1, past_least);
+    at->to_least = at->digits >= past_least ? 1 : at->to_least;
+    return !side->has_most || (size_t)at->digits <= side->most.whole.len;
+}
+
+static bool add_fraction_digit(const magnitudes *side, progress *at, char digit) {
+    at->phase = IN_FRACTION;
+    at->to_least = compare_digit(at->to_least, side->least.fraction, at->digits, digit);
+    at->to_most = compare_digit(at->to_most, side->most.fraction, at->digits, digit);
+    size_t matter = MAX_OF(at->to_least ? 0 : side->least.fraction.len, at->to_most ? 0 : side->most.fraction.len);
+    at->digits = MIN_OF(at->digits + 1, (int32_t)matter);
+    return at->to_least >= 0 && at->to_most <= 0;
+}
+
+static bool add_digit(const numbers *self, progress *at, char digit) {
+    const magnitudes *side = &self->sides[at->negative];
+    const number_rule *rule = self->rule;
+    bool in_fraction = at->phase >= AFTER_POINT;
+    if (!side->possible || at->phase == AFTER_ZERO) {
+        return false;
+    }
+    if (rule->multiple && (!in_fraction || at->multiplied < rule->decimals)) {
+        at->remainder = (int32_t)(((int64_t)at->remainder * 10 + digit - '0') % rule->multiple);
+        at->multiplied += in_fraction;
+    } else if (rule->multiple && digit != '0') {
+        return false;
+    }
+    return in_fraction ? add_fraction_digit(side, at, digit) : add_whole_digit(side, at, digit);
+}
+
+static bool may_end(const numbers *self, progress at) {
+    const number_rule *rule = self->rule;
+    int64_t remainder = at.remainder;
+    for (int32_t i = at.multiplied; i < rule->decimals; i++) {
+        remainder = remainder * 10 % rule->multiple;
+    }
+    bool reaches_least =
+        at.to_least > 0 || (at.to_least == 0 && (size_t)at.digits >= self->sides[at.negative].least.fraction.len);
+    return remainder == 0 && reaches_least && at.to_most <= 0;
+}
+
+static bool visit_progress(void *context, dfa_explorer *explorer, str key) {
+    const numbers *self = context;
+    progress at = *(const progress *)key.ptr;
+    bool whole_may_end = at.phase == AFTER_ZERO || at.phase == IN_WHOLE;
+    progress ended = whole_may_end ? end_whole(&self->sides[at.negative], at) : at;
+    if (at.phase == AT_START && self->sides[1].possible) {
+        progress minus = {.phase = AFTER_MINUS, .negative = 1};
+        dfa_add_edge(explorer, (interval){'-', '-'}, MAP_KEY(minus));
+    }
+    if (whole_may_end && !self->rule->whole && ended.to_least >= 0 && ended.to_most <= 0) {
+        dfa_add_edge(explorer, (interval){'.', '.'}, MAP_KEY(ended));
+    }
+    for (int32_t digit = '0'; digit <= '9'; digit++) {
+        progress next = at;
+        if (add_digit(self, &next, (char)digit)) {
+            dfa_add_edge(explorer, (interval){digit, digit}, MAP_KEY(next));
+        }
+    }
+    return (whole_may_end || at.phase == IN_FRACTION) && may_end(self, ended);
+}
+
+const dfa *number_automaton(builder *build, const number_rule *rule) {
+    if (!rule->whole && !rule->multiple && rule->least == -INFINITY && rule->most == INFINITY) {
+        return regex_compile(build, STR("^-?(0|[1-9]\\d*)(\\.\\d+)?([eE][+-]?(\\d\\d?|[0-2]\\d\\d))?$"));
+    }
+    numbers self = {rule,
+                    {magnitudes_between(build, rule->least, rule->most, rule->most >= 0),
+                     magnitudes_between(build, -rule->most, -rule->least, rule->least < 0)}};
+    progress start = {0};
+    return dfa_explore(build, MAP_KEY(start), visit_progress, &self);
+}
+
+bool number_obeys(builder *build, const number_rule *rule, const json *value) {
+    long double number = exactly(value);
+    if (number < rule->least || number > rule->most || (rule->whole && number != floorl(number))) {
+        return false;
+    }
+    return !rule->multiple || (decimal_of(build, number).fraction.len <= (size_t)rule->decimals &&
+                               fmodl(roundl(number * powl(10, rule->decimals)), (long double)rule->multiple) == 0);
+}
+
+str number_rule_key(builder *build, const number_rule *rule) {
+    build_spend(build, PRINT_COST);
+    return str_of(arena_format(&build->pool, "%La %La %lld %d %d", rule->least, rule->most, (long long)rule->multiple,
+                               rule->decimals, rule->whole));
+}
