@@ -63,12 +63,16 @@ static void write_opening(strbuf *out, const api_request *request) {
     strbuf_add(out, STR(",\"choices\":["));
 }
 
+/* The front copies each choice's generation twice: to keep for a recovery, and into a frame that waits for the leader.
+ * This is the only bound on those, and on the leader's own copy. */
 static size_t request_bytes(const api_request *request) {
-    size_t bytes = stop_set_bytes(&request->stop_strings) + request->biases.count * sizeof(token_value);
+    size_t shared = request->biases.count * sizeof(token_value) + request->stop_tokens.count * sizeof(int32_t) +
+                    request->grammar.len;
+    size_t bytes = stop_set_bytes(&request->stop_strings);
     VEC_EACH (prompt, &request->prompts) {
-        /* The leader has a copy of the tokens for each choice, and this is the only bound on those. */
-        size_t ids = prompt->tokens.count * (size_t)request->options.n + prompt->offsets.count;
-        bytes += ids * sizeof(int32_t) + prompt->text.len;
+        size_t generation_bytes = shared + prompt->tokens.count * sizeof(int32_t);
+        bytes += 2 * generation_bytes * (size_t)request->options.n;
+        bytes += prompt->offsets.count * sizeof(int32_t) + prompt->text.len;
     }
     return bytes;
 }
