@@ -440,6 +440,17 @@ def test_an_order_overtakes_a_first_use_of_its_name(daemon: Daemon, directory: P
     assert answer(daemon, "new") == answer(daemon, "two")
 
 
+def test_the_orders_that_wait_are_bounded(daemon: Daemon, directory: Path) -> None:
+    body = {"lora_name": "new", "lora_path": "new"}
+    with held(write_adapter(directory / "new", CONFIG)):
+        orders = [daemon.send("POST", "/v1/load_lora_adapter", body)]
+        wait_for(daemon, adapter_reads_pending=1)
+        orders += [daemon.send("POST", "/v1/load_lora_adapter", body | {"lora_path": "absent"}) for _ in range(4095)]
+        wait_for(daemon, adapter_reads_pending=4096)
+        assert daemon.post("/v1/load_lora_adapter", body).error(429)["code"] == "queue_full"
+    assert sum(reply_to(order).status == 200 for order in orders) == 1
+
+
 def test_waiting_requests_count_in_the_queue_and_end_with_the_daemon(
     model: Path, slow_disk: dict[str, str], tmp_path: Path
 ) -> None:

@@ -5,12 +5,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "lib/base/vec.h"
-
 enum { MAX_FILES = 8, MAX_NAME_BYTES = 40, GUARD_BYTES = 16 };
 
 static char *folder;
-static VEC(char *) files;
+/* Not on the heap: libFuzzer makes a slow search for leaks after each input that leaves more blocks than it found. */
+static char files[MAX_FILES + 2][MAX_NAME_BYTES + 1];
+static size_t file_count;
 
 void fuzz_fail(const char *file, int line, const char *property) {
     fprintf(stderr, "%s:%d: this does not hold: %s\n", file, line, property);
@@ -77,16 +77,14 @@ const char *fuzz_path(const char *name) {
 }
 
 void fuzz_clear_folder(void) {
-    VEC_EACH (name, &files) {
-        unlink(fuzz_path(*name));
-        free(*name);
+    while (file_count > 0) {
+        unlink(fuzz_path(files[--file_count]));
     }
-    files.count = 0;
 }
 
 bool fuzz_has_file(const char *name) {
-    VEC_EACH (written, &files) {
-        if (strcmp(*written, name) == 0) {
+    for (size_t index = 0; index < file_count; index++) {
+        if (strcmp(files[index], name) == 0) {
             return true;
         }
     }
@@ -97,7 +95,8 @@ void fuzz_write_file(const char *name, str content) {
     if (fuzz_has_file(name)) {
         unlink(fuzz_path(name)); /* a file that is truncated and written again would be flushed to the disk */
     } else {
-        VEC_PUSH(&files, str_copy(str_of(name)));
+        FUZZ_CHECK(file_count < COUNT_OF(files) && strlen(name) <= MAX_NAME_BYTES);
+        memcpy(files[file_count++], name, strlen(name) + 1);
     }
     FILE *file = fopen(fuzz_path(name), "wbe");
     FUZZ_CHECK(file && fwrite(content.ptr, 1, content.len, file) == content.len && fclose(file) == 0);

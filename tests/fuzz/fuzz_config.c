@@ -42,16 +42,29 @@ static void check_values(const config *settings) {
     FUZZ_CHECK(settings->world.node_rank < settings->world.nodes);
 }
 
+/* A message may quote an option that is not UTF-8. The log escapes that. */
+static bool loads(config *out, const config_sources *sources, bool is_text) {
+    status error = config_load(out, sources);
+    bool loaded = !error;
+    if (is_text) {
+        fuzz_ok(error);
+    } else {
+        status_free(error);
+    }
+    return loaded;
+}
+
 static void check_config(str input, str options) {
     arena pool = {0};
     const char *settings[MAX_SETTINGS];
     config_sources sources = {.settings = settings};
     sources.file = fuzz_has_file("lockstep.ini") ? arena_format(&pool, "%s", fuzz_path("lockstep.ini")) : NULL;
+    bool is_text = fuzz_is_utf8(options);
     while (options.len && sources.setting_count < MAX_SETTINGS) {
         settings[sources.setting_count++] = config_keep(&pool, fuzz_take_line(&options));
     }
     config first, second;
-    bool loaded = fuzz_ok(config_load(&first, &sources));
+    bool loaded = loads(&first, &sources, is_text);
     fuzz_unpack(input, write_for_windows);
     if (loaded) {
         check_values(&first);
@@ -60,7 +73,7 @@ static void check_config(str input, str options) {
         config_free(&second);
         config_free(&first);
     } else {
-        FUZZ_CHECK(!fuzz_ok(config_load(&second, &sources)));
+        FUZZ_CHECK(!loads(&second, &sources, is_text));
     }
     arena_free(&pool);
 }
@@ -79,6 +92,7 @@ static void check_keys(str input) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     FUZZ_CHECK(sodium_init() >= 0);
+    log_setup("fuzz", LOG_LEVEL_ERROR); /* short keys draw a warning */
     str input = {(const char *)data, size}, options = fuzz_unpack(input, fuzz_write_file);
     if (fuzz_has_file("keys")) {
         check_keys(input);

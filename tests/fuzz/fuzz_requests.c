@@ -1,7 +1,7 @@
-/* The input is a route on one line, then a body. A request that is accepted is also answered, by a model that repeats
- * the end of its prompt. */
+/* The input is a route on one line, then a body. After the route may stand a digit, which chooses the model's format of
+ * tool calls. A request that is accepted is also answered, by a model that repeats the end of its prompt. */
+#include <ctype.h>
 #include <math.h>
-#include <string.h>
 
 #include "lib/api/adapters.h"
 #include "lib/api/reply.h"
@@ -19,6 +19,11 @@ static const char TEMPLATE[] =
     "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "{{ note }}<|end|>{{ m.content }}{% endfor %}";
 
+/* By which a template's format is recognised. */
+static const char *const CALL_SIGNS[] = {"", "arguments", "[TOOL_CALLS] [ARGS]", "[TOOL_CALLS] [AVAILABLE_TOOLS]",
+                                         "ipython \"parameters\""};
+
+static chat_template *templates[COUNT_OF(CALL_SIGNS)];
 static api_model model = {
     .names = (const char *const[]){"tiny", "alias"},
     .name_count = 2,
@@ -29,11 +34,13 @@ static int32_t end_token, unused_token;
 
 static void load_model(void) {
     static int32_vec stop_tokens = {&end_token, 1, 1};
-    chat_template *template;
     model.tokenizer = fuzz_vocabulary(VOCABULARY_BYTE_LEVEL);
-    fuzz_write_file("chat_template.jinja", str_of(TEMPLATE));
-    fuzz_require(chat_template_load(&template, fuzz_folder(), NULL));
-    model.chat_template = template;
+    for (size_t index = 0; index < COUNT_OF(templates); index++) {
+        char *source = str_format("{# %s #}%s", CALL_SIGNS[index], TEMPLATE);
+        fuzz_write_file("chat_template.jinja", str_of(source));
+        fuzz_require(chat_template_load(&templates[index], fuzz_folder(), NULL));
+        free(source);
+    }
     model.vocab_size = tokenizer_vocab_size(model.tokenizer) + 1;
     model.stop_tokens = &stop_tokens;
     end_token = tokenizer_find(model.tokenizer, STR("<|end|>"));
@@ -193,10 +200,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         load_model();
     }
     str body = {(const char *)data, size}, path = fuzz_take_line(&body);
+    size_t format = path.len && isdigit((unsigned char)path.ptr[path.len - 1]) ? path.ptr[--path.len] - '0' : 0;
+    model.chat_template = templates[format % COUNT_OF(templates)];
     for (size_t index = 0; index < COUNT_OF(routes); index++) {
         api_fault fault = {0};
         status error =
-            str_is(path, routes[index].path) ? routes[index].post(&fault, body, routes[index].variant) : NULL;
+            str_is(str_trim(path), routes[index].path) ? routes[index].post(&fault, body, routes[index].variant) : NULL;
         if (error) {
             check_refusal(fault, error);
         }

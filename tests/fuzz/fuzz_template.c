@@ -1,6 +1,4 @@
 /* The input is a chat template, then perhaps other files of a model's folder. It renders one fixed conversation. */
-#include <string.h>
-
 #include "lib/text/chat_template.h"
 #include "lib/text/jinja/jinja.h"
 #include "tests/fuzz/fuzz.h"
@@ -31,10 +29,6 @@ jinja_value __wrap_jinja_render(jinja_run *run, const jinja_program *program, ji
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-static bool holds(str text, const char *part) {
-    return memmem(text.ptr, text.len, part, strlen(part));
-}
-
 static void check_prompt(const chat_prompt *prompt, bool may_write_mark) {
     str text = strbuf_view(&prompt->text);
     size_t end = 0;
@@ -44,7 +38,7 @@ static void check_prompt(const chat_prompt *prompt, bool may_write_mark) {
         FUZZ_CHECK(end <= span.begin && (last || span.begin < span.end) && span.end <= text.len);
         str own = str_slice(text, end, span.begin);
         FUZZ_CHECK(fuzz_is_utf8(own) && fuzz_is_utf8(str_slice(text, span.begin, span.end)));
-        FUZZ_CHECK(may_write_mark || !holds(own, MARK));
+        FUZZ_CHECK(may_write_mark || !str_contains(own, STR(MARK)));
         end = span.end;
     }
 }
@@ -70,7 +64,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     };
     chat_prompt prompt = {0};
     if (fuzz_ok(chat_template_render(&prompt, template, &conversation))) {
-        check_prompt(&prompt, holds(input, MARK) || holds(input, "2603"));
+        check_prompt(&prompt, str_contains(input, STR(MARK)) || str_contains(input, STR("2603")));
     } else {
         FUZZ_CHECK(prompt.text.len == 0 && prompt.request_spans.count == 0);
     }

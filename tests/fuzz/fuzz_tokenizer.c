@@ -44,7 +44,7 @@ static void check_decoding(const tokenizer *self, const int32_vec *ids, const st
     FUZZ_CHECK(fuzz_is_utf8(strbuf_view(&whole)));
     FUZZ_CHECK(!expected || str_equal(strbuf_view(&whole), *expected));
     /* The two differ only in how much they replace around bytes that are no character. */
-    bool replaced = memmem(strbuf_view(&whole).ptr, whole.len, "\uFFFD", strlen("\uFFFD"));
+    bool replaced = str_contains(strbuf_view(&whole), STR("\uFFFD"));
     FUZZ_CHECK(replaced || str_equal(strbuf_view(&whole), strbuf_view(&streamed)));
     strbuf_free(&whole);
     strbuf_free(&streamed);
@@ -97,7 +97,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     str text = fuzz_unpack((str){(const char *)data, size}, fuzz_write_file);
     tokenizer *loaded;
     if (!fuzz_has_file("tokenizer.json")) {
-        bool has_space_mark = memmem(text.ptr, text.len, "▁", strlen("▁"));
+        bool has_space_mark = str_contains(text, STR("▁"));
         check_text(lossless[VOCABULARY_BYTE_LEVEL], text, &text);
         check_text(lossless[VOCABULARY_BYTE_FALLBACK], text, has_space_mark ? NULL : &text);
     } else if (fuzz_ok(tokenizer_load(&loaded, fuzz_folder()))) {
