@@ -233,11 +233,11 @@ static status make_grammar(api_request *request, const api_fields *fields, str a
         api_grammar_add_calls(grammar, fields, with_schemas);
         grammar_close(grammar);
         grammar_open(grammar, GRAMMAR_SEQUENCE);
-        strbuf_add(grammar, answer);
+        grammar_add_source(grammar, answer);
         grammar_close(grammar);
         grammar_close(grammar);
     } else {
-        strbuf_add(grammar, answer);
+        grammar_add_source(grammar, answer);
     }
     if (request->grammar.len * api_request_choices(request) > API_MAX_GRAMMAR_BYTES) {
         return api_refuse(fields->fault, param, "The size of the schemas times the choices may be at most %d bytes.",

@@ -22,6 +22,8 @@ typedef enum {
 void grammar_open(strbuf *source, grammar_group group);
 void grammar_close(strbuf *source);
 
+/* The parts of another source. */
+void grammar_add_source(strbuf *source, str other);
 /* Exactly this UTF-8 text, cut into tokens in any way. A special token is never text. */
 void grammar_add_text(strbuf *source, str text);
 /* Exactly this token, special or not. A token that a grammar names is text nowhere in it, so never inside its JSON. */

@@ -188,6 +188,9 @@ static const struct {
 
 static void check_refusal(api_fault fault, status error) {
     FUZZ_CHECK(fault.http_status >= 400 && fault.http_status < 500);
+    /* JSON that is not the body's is our own. */
+    str message = str_of(error->message);
+    FUZZ_CHECK(!str_contains(message, STR("cannot be read: invalid JSON")) || str_contains(message, STR("body")));
     strbuf out = {0};
     api_error_write(&out, fault, error->message);
     check_object(strbuf_view(&out), "error");

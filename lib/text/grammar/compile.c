@@ -183,8 +183,7 @@ static status parse_source(const json **out, arena *pool, str source) {
     }
     strbuf whole = {0};
     grammar_open(&whole, GRAMMAR_SEQUENCE);
-    strbuf_add(&whole, source.len > 0 ? STR(",") : STR(""));
-    strbuf_add(&whole, source);
+    grammar_add_source(&whole, source);
     grammar_close(&whole);
     status error = json_parse(out, pool, strbuf_view(&whole), MAX_SOURCE_VALUES);
     strbuf_free(&whole);

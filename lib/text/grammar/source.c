@@ -24,6 +24,11 @@ void grammar_close(strbuf *source) {
     strbuf_add_char(source, ']');
 }
 
+void grammar_add_source(strbuf *source, str other) {
+    strbuf_add(source, source->len > 0 && other.len > 0 ? STR(",") : STR(""));
+    strbuf_add(source, other);
+}
+
 void grammar_add_text(strbuf *source, str text) {
     open_part(source, "text");
     add_string(source, text);
