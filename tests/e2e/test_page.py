@@ -20,6 +20,7 @@ from tests.support.daemon import Daemon, wait_until
 
 KEY = "sk-page-0123456789abcdef"
 REPLY = ["<img src=x onerror=window.hacked=1>", "</p><script>window.hacked=1</script>", "&amp;é\u4e00"]
+THINKING = ["?", "<think>", "<u>hmm", "</think>", "so", "</s>"]
 NAME = "\"><svg onload='window.hacked=1'><b>&lt;"
 # The model goes on from the last thing said, and the template can be asked for all that it was given.
 TEMPLATE = (
@@ -38,7 +39,7 @@ def browser(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
 @pytest.fixture(scope="module")
 def locked(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Daemon]:
     model, files = tmp_path_factory.mktemp("reciter"), tmp_path_factory.mktemp("files")
-    write_scripted(model, [["@", *REPLY, "</s>"], ["$", "tick ", "tock ", "tick "]])
+    write_scripted(model, [["@", *REPLY, "</s>"], ["$", "tick ", "tock ", "tick "], THINKING])
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 100_000}
     (model / "config.json").write_text(json.dumps(config))
     write_adapter(files / "folder", config, {"target_modules": ["q_proj"]})
@@ -84,6 +85,11 @@ def test_the_page(browser: Browser, locked: Daemon, tmp_path: Path) -> None:
     browser.enter("#prompt", "history")
     assert f"<i>@|{''.join(REPLY)}|history" in wait_for_notes(browser, 2)
 
+    browser.enter("#prompt", "?")
+    wait_for_notes(browser, 3)
+    assert (browser.texts("#messages blockquote"), browser.texts("#messages p")[-1]) == (["<u>hmm"], "so")
+    browser.screenshot(tmp_path / "page.png")
+
     browser.enter("#prompt", "$")
     wait_until(lambda: locked.status()["generated_tokens"] > 100, "the endless reply to begin")
     with paused(locked):
@@ -93,11 +99,17 @@ def test_the_page(browser: Browser, locked: Daemon, tmp_path: Path) -> None:
         for plot in ("throughput", "queue", "kv"):
             browser.wait_for(f"document.querySelector('#{plot} g:last-child .line').getBBox().height > 0")
         browser.evaluate("document.querySelector('#stop').click()")
-        assert wait_for_notes(browser, 3) == "stopped"
+        assert wait_for_notes(browser, 4) == "stopped"
     wait_until(lambda: locked.status()["running"] == 0, "the request to be cancelled")
-    browser.screenshot(tmp_path / "page.png")
 
-    assert browser.evaluate("document.querySelectorAll('#messages :is(p, small) *, td *, option *').length") == 0
+    locked.ranks()[0].kill()
+    wait_until(lambda: browser.texts("#generation, #state") == ["ready", "generation 2"], "the recovery to be shown")
+    assert browser.texts("#ranks td:nth-child(5)") == [str(rank["pid"]) for rank in locked.status()["ranks"]]
+
+    assert (
+        browser.evaluate("document.querySelectorAll('#messages :is(p, small, blockquote) *, td *, option *').length")
+        == 0
+    )
     assert browser.evaluate("window.hacked") is None
     assert not browser.seen("Runtime.exceptionThrown")
     assert not [entry for entry in browser.seen("Log.entryAdded") if entry["entry"]["source"] != "network"]

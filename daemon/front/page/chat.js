@@ -6,7 +6,7 @@ import { describe, find, make, request } from "./common.js";
 /**
  * @typedef {{role: "user" | "assistant", content: string}} Message
  * @typedef {{error?: {message: string}, usage?: {completion_tokens: number} | null,
- *   choices: {delta: {content?: string | null}, finish_reason: string | null}[]}} Chunk
+ *   choices: {delta: {content?: string | null, reasoning_content?: string}, finish_reason: string | null}[]}} Chunk
  */
 
 const form = find("#chat", HTMLFormElement);
@@ -67,18 +67,23 @@ function follow(change) {
 
 /**
  * @param {Text} reply grows as the tokens come
+ * @param {HTMLElement} thoughts likewise, for a model that reasons first
  * @param {Message[]} messages
  * @param {AbortSignal} signal
  * @returns {Promise<string>} a line about it
  */
-async function generate(reply, messages, signal) {
+async function generate(reply, thoughts, messages, signal) {
   const model = find("#model", HTMLSelectElement).value;
   const body = { model, messages, stream: true, stream_options: { include_usage: true } };
   const startedMs = performance.now();
   let tokens = 0;
   let ending = "";
   for await (const { choices, usage } of chunksOf(await request("v1/chat/completions", () => signal, body))) {
-    follow(() => reply.appendData(choices[0]?.delta.content ?? ""));
+    const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
+    follow(() => {
+      thoughts.append(...(reasoning ? [reasoning] : []));
+      reply.appendData(content ?? "");
+    });
     ending = choices[0]?.finish_reason === "length" ? " · the context is full" : ending;
     tokens = usage?.completion_tokens ?? tokens;
   }
@@ -103,12 +108,16 @@ function setUnderWay(controller) {
 async function converse(content) {
   const turns = conversation;
   const reply = new Text();
+  const thoughts = make("blockquote", "muted");
   const note = make("small", "muted");
   const controller = new AbortController();
-  log.append(make("article", "user", make("p", "", content)), make("article", "assistant", make("p", "", reply), note));
+  log.append(make("article", "user", make("p", "", content)));
+  log.append(make("article", "assistant", thoughts, make("p", "", reply), note));
   log.scrollTop = log.scrollHeight;
   setUnderWay(controller);
-  const outcome = await generate(reply, [...turns, { role: "user", content }], controller.signal).catch((error) => {
+  /** @type {Message[]} */
+  const messages = [...turns, { role: "user", content }];
+  const outcome = await generate(reply, thoughts, messages, controller.signal).catch((error) => {
     note.className = controller.signal.aborted ? "muted" : "error";
     return controller.signal.aborted ? "stopped" : describe(error);
   });

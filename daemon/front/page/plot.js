@@ -4,6 +4,8 @@
 import { find, make } from "./common.js";
 
 const WINDOW_MS = 120_000;
+// Until there is that much, the axis grows by this.
+const WINDOW_STEP_MS = 15_000;
 // A longer silence is shown as a gap.
 const GAP_MS = 5000;
 const SVG = "http://www.w3.org/2000/svg";
@@ -37,6 +39,7 @@ export class Plot {
   #samples = [];
   #svg = document.createElementNS(SVG, "svg");
   #scale = make("p", "axis");
+  #start = make("span", "");
   /** @type {NodeListOf<HTMLElement>} */
   #legend;
   /** @type {string} */
@@ -53,7 +56,7 @@ export class Plot {
     this.#svg.setAttribute("viewBox", "0 0 100 100");
     this.#svg.setAttribute("preserveAspectRatio", "none");
     this.#svg.setAttribute("aria-hidden", "true");
-    section.append(this.#scale, this.#svg, make("p", "axis", make("span", "", "2 min ago"), make("span", "", "now")));
+    section.append(this.#scale, this.#svg, make("p", "axis", this.#start, make("span", "", "now")));
   }
 
   /**
@@ -64,9 +67,11 @@ export class Plot {
   add(ms, values) {
     this.#samples = [...this.#samples.filter((sample) => ms - sample.ms <= WINDOW_MS), { ms, values }];
     const top = roundUp(Math.max(...this.#samples.flatMap((sample) => sample.values)));
+    const spanMs = WINDOW_STEP_MS * Math.max(Math.ceil((ms - this.#samples[0].ms) / WINDOW_STEP_MS), 1);
     this.#scale.textContent = this.#format(top);
+    this.#start.textContent = `${spanMs / 1000} s ago`;
     this.#legend.forEach((figure, series) => (figure.textContent = this.#format(values[series])));
-    this.#svg.replaceChildren(...values.map((_, series) => this.#draw(series, ms, top)).reverse());
+    this.#svg.replaceChildren(...values.map((_, series) => this.#draw(series, ms, spanMs, top)).reverse());
   }
 
   /**
@@ -74,23 +79,26 @@ export class Plot {
    * @returns {string}
    */
   #format(value) {
-    return value.toLocaleString(undefined, { maximumFractionDigits: value < 10 ? 1 : 0 }) + this.#unit;
+    const shown = value > 0 ? Math.max(value, 0.1) : 0;
+    const digits = shown.toLocaleString(undefined, { maximumFractionDigits: value < 10 ? 1 : 0 });
+    return (shown > value ? "<" : "") + digits + this.#unit;
   }
 
   /**
    * @param {number} series
    * @param {number} nowMs
+   * @param {number} spanMs
    * @param {number} top
    * @returns {SVGGElement}
    */
-  #draw(series, nowMs, top) {
+  #draw(series, nowMs, spanMs, top) {
     /** @type {number[][][]} */
     const runs = [];
     this.#samples.forEach(({ ms, values }, index) => {
       if (index === 0 || ms - this.#samples[index - 1].ms > GAP_MS) {
         runs.push([]);
       }
-      runs[runs.length - 1].push([100 - (100 * (nowMs - ms)) / WINDOW_MS, 100 - (100 * values[series]) / top]);
+      runs[runs.length - 1].push([100 - (100 * (nowMs - ms)) / spanMs, 100 - (100 * values[series]) / top]);
     });
     const areas = runs.map((run) => [[run[0][0], 100], ...run, [run[run.length - 1][0], 100]]);
     const group = document.createElementNS(SVG, "g");

@@ -5,8 +5,8 @@ import { describe, find, make, request } from "./common.js";
 import { Plot } from "./plot.js";
 
 /**
- * @typedef {{rank: number, pid: number, device: string, device_name: string, stage: string, first_layer: number,
- *   layer_count: number, weight_bytes: number, kv_bytes: number, resident_bytes: number}} Rank
+ * @typedef {{rank: number, pid: number, device: string | null, device_name: string | null, stage: string | null,
+ *   first_layer: number, layer_count: number, weight_bytes: number, kv_bytes: number, resident_bytes: number}} Rank
  * @typedef {{name: string, path: string, source: string, rank: number, pool_bytes: number, requests: number}} Adapter
  * @typedef {{state: string, generation: number, running: number, waiting: number, kv_pages_used: number,
  *   kv_pages_cached: number, kv_pages_total: number, prompt_tokens: number, generated_tokens: number,
@@ -59,7 +59,8 @@ function row(cells) {
  * @returns {string}
  */
 function size(bytes) {
-  return bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  const power = bytes < 2 ** 20 ? 1 : bytes < 2 ** 30 ? 2 : 3;
+  return bytes ? `${(bytes / 1024 ** power).toFixed(power > 1 ? 1 : 0)} ${"KMG"[power - 1]}iB` : "";
 }
 
 /**
@@ -87,10 +88,10 @@ function showTables({ generation, ranks, adapters }) {
   find("#generation", HTMLElement).textContent = `generation ${generation}`;
   const rankCells = ranks.map((rank) => [
     rank.rank,
-    rank.device === "cpu" ? rank.device : `${rank.device} ${rank.device_name}`,
-    rank.stage,
+    rank.device === "cpu" ? rank.device : [rank.device, rank.device_name].join(" "),
+    rank.stage ?? "",
     rank.layer_count ? `${rank.first_layer}–${rank.first_layer + rank.layer_count - 1}` : "",
-    rank.pid,
+    rank.pid || "",
     ...[rank.weight_bytes, rank.kv_bytes, rank.resident_bytes].map(size),
   ]);
   fill(find("#ranks", HTMLElement), rankCells, row);
