@@ -263,7 +263,8 @@ static enum MHD_Result take_data(http_exchange *self, str data) {
 }
 
 static enum MHD_Result send_response(http_exchange *self) {
-    return self->abandoned ? MHD_NO : MHD_queue_response(self->connection, (unsigned)self->record.http_status, self->response);
+    return self->abandoned ? MHD_NO
+                           : MHD_queue_response(self->connection, (unsigned)self->record.http_status, self->response);
 }
 
 /* Before libmicrohttpd answers an Expect header, so a client that asks first sends nothing in vain. */
