@@ -1,5 +1,5 @@
-"""Prompts with tools, and the reading of calls and reasoning, under real templates. tests/tools/api/answer_chat.c stands
-in for the model, so that it can say any text in any tokens."""
+"""Prompts with tools, and the reading of calls and reasoning, under real templates. tests/tools/api/answer_chat.c
+stands in for the model, so that it can say any text in any tokens."""
 
 from __future__ import annotations
 
