@@ -13,7 +13,9 @@ import pytest
 
 from tests.fixtures import vocabularies
 from tests.fixtures.checkpoints import write_checkpoint
-from tests.support.daemon import Daemon, Json, is_sanitized, wait_until
+from tests.support.daemon import LONG, Daemon, Json, is_sanitized, wait_until
+
+pytestmark = pytest.mark.skipif(is_sanitized() and not LONG, reason="a sanitizer fits under no cap on memory")
 
 MIB = 1 << 20
 CAP_BYTES = 512 * MIB
@@ -60,7 +62,7 @@ def shared(model: Path) -> Iterator[Daemon]:
 
 @pytest.fixture
 def capped(shared: Daemon) -> Iterator[Daemon]:
-    """An allocation past the cap would abort the front. A sanitizer's shadow memory fits under no cap."""
+    """An allocation past the cap would abort the front."""
     front = psutil.Process(shared.pid)
     if not is_sanitized():
         front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + CAP_BYTES, psutil.RLIM_INFINITY))

@@ -23,7 +23,8 @@ FUZZ_BUILD := $(BUILD)/fuzz
 
 test-programs: $(addprefix $(BUILD)/tests/fuzz/fuzz_,$(FUZZ_TARGETS))
 
-$(BUILD)/tests/fuzz/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.c.o $(call objects,tests/fuzz/fuzz.c $(FUZZ_DRIVER)) $$(fuzzed_$$*)
+$(BUILD)/tests/fuzz/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.c.o $(call objects,tests/fuzz/fuzz.c $(FUZZ_DRIVER)) \
+		$$(fuzzed_$$*)
 	$(call link,$(foreach name,arena_alloc $(wrapped_$*),-Xlinker --wrap=$(name)))
 
 # Inputs that reach new code are kept in the build folder, so a later run goes on from them.
