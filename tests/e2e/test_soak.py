@@ -32,7 +32,7 @@ REQUESTS = 100_000 if LONG else 2000
 DISTINCT_REQUESTS = 400 if LONG else 80
 RUNNING, QUEUED = 16, 16
 CLIENTS = 2 * (RUNNING + QUEUED)
-RETRY_SECONDS = 0.1
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.05, 0.4
 HEALTH_SECONDS = 10
 FLAT_BYTES = 4 << 20
 
@@ -93,6 +93,7 @@ class Client:
         self.counts: Counter[str] = Counter()
 
     def begin(self, path: str, body: bytes, key: str = KEY) -> http.client.HTTPResponse:
+        pause = FIRST_RETRY_SECONDS
         while True:
             self.connection.request("POST", path, body, bearer(key))
             response = self.connection.getresponse()
@@ -100,7 +101,8 @@ class Client:
                 return response
             assert json.load(response)["error"]["code"] == "queue_full"
             self.counts["retries"] += 1
-            time.sleep(RETRY_SECONDS)
+            time.sleep(pause)
+            pause = min(2 * pause, LAST_RETRY_SECONDS)
 
     def post(self, path: str, body: bytes, key: str = KEY) -> Reply:
         response = self.begin(path, body, key)
