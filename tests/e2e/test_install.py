@@ -12,6 +12,8 @@ from tests.support.daemon import LONG, ROOT, Daemon, is_sanitized, run_lockstepd
 from tests.support.network import unshare
 from tests.support.package import HAS_CUDA_BACKEND, make, make_deb, next_release, run
 
+pytestmark = pytest.mark.skipif(is_sanitized(), reason="the plain build is the one that is installed")
+
 SERVICES = ("lockstep.service", "lockstep@.service")
 CONFIG = "etc/lockstep/lockstep.ini"
 
@@ -108,7 +110,7 @@ def test_the_package_installs_serves_upgrades_and_leaves(tiny_model: Path, tmp_p
     assert not list(root.glob("**/*lockstep*"))
 
 
-@pytest.mark.skipif(not LONG or is_sanitized(), reason="builds everything again; set LOCKSTEP_LONG=1")
+@pytest.mark.skipif(not LONG, reason="builds everything again; set LOCKSTEP_LONG=1")
 @pytest.mark.timeout(1800)
 def test_a_clone_builds_installs_and_serves(tiny_model: Path, tmp_path: Path) -> None:
     clone, target = tmp_path / "clone", tmp_path / "prefix"

@@ -71,7 +71,8 @@ def test_promtool_objects_only_to_the_colon(shared: Daemon) -> None:
     now = Scrape(shared)
     assert now.reply.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in now.samples} == {(NAME, "0")}
-    _, remarks = promtool("check", "metrics", text=now.text)
+    code, remarks = promtool("check", "metrics", text=now.text)
+    assert code == (3 if remarks else 0), "1 would be a page that does not parse"
     assert all(remark.endswith(" metric names should not contain ':'") for remark in remarks), remarks
     assert promtool("check", "metrics", text=now.text.replace(PREFIX, "lockstep_")) == (0, [])
 
