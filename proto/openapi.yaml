@@ -337,6 +337,15 @@ components:
           description: From token ids to biases, which are clamped to between -100 and 100.
           maxProperties: 1024
           additionalProperties: {type: number}
+        response_format:
+          type: object
+          properties:
+            type: {enum: [text, json_object, json_schema]}
+            json_schema:
+              type: object
+              required: [schema]
+              properties:
+                schema: {type: [object, boolean], description: "Enforced, whatever `strict` says."}
         seed: {type: integer, format: int64}
         cache_salt: {type: string, minLength: 1, description: Only requests with the same salt share cached prompts.}
         stream: {type: boolean, default: false}

@@ -220,7 +220,7 @@ class Bench:
             limit = one_stream_limit(row.model)
             return 100 * figure / limit, f"{show(figure)} of {show(limit)} tok/s", load
         if row.unit == OF_BASE:
-            base = row.figure(self._load(daemon, row, replace(row.work, adapters=0)))
+            base = row.figure(self._load(daemon, row, row.work.base()))
             return 100 * figure / base, f"{show(figure)} of {show(base)} tok/s", load
         if row.unit == OF_BANDWIDTH:
             reached, bandwidth = figure * bytes_per_token(CONFIGS[row.model]), read_bandwidth()
@@ -238,7 +238,7 @@ class Bench:
         daemon = self._serve(row)
         self._load(daemon, row, row.work.warm_up())
         if row.unit == OF_BASE:
-            self._load(daemon, row, replace(row.work.warm_up(), adapters=0))
+            self._load(daemon, row, row.work.warm_up().base())
         runs, notes, loads = zip(*(self._run_once(daemon, row) for _ in range(self.report.repeats)), strict=True)
         if row.has_adapters:
             assert daemon.status()["adapter_placements"] == len(ADAPTER_NAMES), "the pool does not hold every adapter"

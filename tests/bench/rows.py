@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tests.bench.drafts import NOISY, copied, spoilt
+from tests.fixtures.schemas import of, strict
 from tests.fixtures.vocabularies import SPECIAL_TOKENS
 from tests.support.daemon import Json, Settings
 from tests.support.load import Load
@@ -24,6 +25,18 @@ SHARE_POINTS = 5
 # Of all its prompts together: enough to fill a few steps.
 WIDE_WARM_UP_TOKENS = 16384
 
+# Random weights would never end a string, and so keep one mask. These bounds make it change with nearly every token.
+RECORD = strict(
+    name=of("string", maxLength=30),
+    summary=of("string", maxLength=120),
+    born=of("string", format="date"),
+    score=of("number", minimum=0, maximum=100),
+    role={"enum": ["admin", "editor", "viewer"]},
+    active=of("boolean"),
+    tags=of("array", items=of("string", maxLength=16), maxItems=3),
+)
+RECORDS = strict(records=of("array", items=RECORD, minItems=100))
+
 
 @dataclass(frozen=True)
 class Work:
@@ -33,6 +46,7 @@ class Work:
     concurrency: int = 1
     sampling: Json = field(default_factory=lambda: {"temperature": 0})
     adapters: int = 0  # how many the requests go through, in turn
+    held: int = 0  # how many of the first requests are held to RECORDS
 
     def draw(self, generator: np.random.Generator, vocab_size: int) -> list[Json]:
         """New random prompts each time, so that none is ever cached."""
@@ -40,7 +54,13 @@ class Work:
         requests = [{"prompt": prompt, "max_tokens": self.output_tokens, **self.sampling} for prompt in prompts]
         for request, name in zip(requests, itertools.cycle(ADAPTER_NAMES[: self.adapters])):
             request["model"] = name
+        for request in requests[: self.held]:
+            request["response_format"] = {"type": "json_schema", "json_schema": {"name": "records", "schema": RECORDS}}
         return requests
+
+    def base(self) -> Work:
+        """Without adapters or schemas."""
+        return replace(self, adapters=0, held=0)
 
     def warm_up(self) -> Work:
         """As wide as the work itself, but shorter."""
@@ -57,6 +77,11 @@ def decode_rate(load: Load) -> float:
     """Tokens a second of a lone stream, without its first token."""
     (stream,) = load.streams
     return sum(count for _, count in stream.arrivals[1:]) / (stream.last - stream.first)
+
+
+def others_rate(load: Load) -> float:
+    """The mean decode rate of all streams but the first."""
+    return statistics.mean(decode_rate(replace(load, streams=[stream])) for stream in load.streams[1:])
 
 
 def output_rate(load: Load) -> float:
@@ -178,6 +203,8 @@ ROWS = (
     START,
     Row("S1", "8B, one stream, 128/256", ONE_STREAM, decode_rate, "tok/s", 192, 216, floor=165),
     Row("S7", "S1 with top-p and a penalty", SAMPLED, decode_rate, OF_S1, 97),
+    Row("G1", "S1 under a schema", replace(ONE_STREAM, held=1), decode_rate, OF_S1, 90),
+    Row("G2", "63 of 128/128 beside a schema", Work(128, 128, 64, 64, held=1), others_rate, OF_BASE, 95),
     Row("S3", "8B, 64 streams, 1024/128, gap", Work(1024, 128, 64, 64), median_gap_ms, "ms", 9.5, 7.4),
     Row("S5-2k", "8B, first token at 2k", Work(2048, 1), first_token_ms, "ms", 52, 46),
     Row("S5-8k", "8B, first token at 8k", Work(8192, 1), first_token_ms, "ms", 225, 202),

@@ -50,7 +50,7 @@ def run(folder: Path, rows: list[Row], **overrides: object) -> Json:
 
 
 def test_rows_of_each_method(tmp_path: Path) -> None:
-    names = ["F1", "S1", "P1", "CURVE", "S6-1", "S6-4", "L1", "L2", "L3", "Q1", "Q2", "B1", "T2-2"]
+    names = ["F1", "S1", "G1", "G2", "P1", "CURVE", "S6-1", "S6-4", "L1", "L2", "L3", "Q1", "Q2", "B1", "T2-2"]
     stale = tmp_path / "cache/lockstep/products"
     stale.parent.mkdir(parents=True)
     stale.touch()

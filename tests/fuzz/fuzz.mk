@@ -4,6 +4,7 @@
 # What each target links.
 fuzzed_checkpoint := $(checkpoint)
 fuzzed_config := $(call objects,$(wildcard daemon/config*.c) daemon/front/access/keys.c) $(base)
+fuzzed_grammar := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_messages := $(proto)
 fuzzed_requests := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_template := $(text)

@@ -35,7 +35,8 @@ static const struct {
         {"ipv6",
          "^(" GROUPS("7") "|::" GROUPS("0,6") "?|" GROUPS("0") "::" GROUPS("0,5") "?|" GROUPS("1") "::" GROUPS("0,4") "?|" GROUPS("2") "::" GROUPS(
              "0,3") "?|" GROUPS("3") "::" GROUPS("0,2") "?|" GROUPS("4") "::" GROUPS("0,1") "?|" GROUPS("5") ":"
-                                                                                                             ":" GROUPS("0") "?|" GROUPS("6") "::)$"},
+                                                                                                             ":" GROUPS("0") "?|" GROUPS(
+                                                                                                                 "6") "::)$"},
         {"uuid", "^" HEX "{8}(-" HEX "{4}){3}-" HEX "{12}$"},
         {"uri", "^[a-zA-Z][a-zA-Z\\d+.-]*:(//[\\w.~-]+(:\\d{1,5})?" SEGMENTS "|(///|/)?" PATH_CHARACTER "+" SEGMENTS
                 ")(\\?" QUERY ")?(#" QUERY ")?$"},

@@ -186,7 +186,7 @@ static bool visit_progress(void *context, dfa_explorer *explorer, str key) {
 
 const dfa *number_automaton(builder *build, const number_rule *rule) {
     if (!rule->whole && !rule->multiple && rule->least == -INFINITY && rule->most == INFINITY) {
-        return regex_compile(build, STR("^-?(0|[1-9]\\d*)(\\.\\d+)?([eE][+-]?(\\d\\d?|[0-2]\\d\\d))?$"));
+        return regex_compile(build, STR("^-?(0|[1-9]\\d*)(\\.\\d+)?([eE](-\\d{1,3}|\\+?([0-2]?\\d\\d?|30[0-7])))?$"));
     }
     numbers self = {rule,
                     {magnitudes_between(build, rule->least, rule->most, rule->most >= 0),

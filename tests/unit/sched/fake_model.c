@@ -16,6 +16,7 @@ typedef struct {
     uint64_t last_step, drawing_step;
     bool has_history, poisoned;
     fake_history history;
+    uint32_t mask;
 } fake_slot;
 
 typedef struct {
@@ -51,6 +52,10 @@ uint64_t fake_mix(uint64_t state, uint64_t value) {
 
 int32_t fake_loop_token(uint64_t seed, int32_t position) {
     return (int32_t)((seed % FAKE_VOCAB + (uint64_t)position % FAKE_LOOP_TOKENS) % FAKE_VOCAB);
+}
+
+uint32_t fake_mask(uint64_t seed, int32_t position) {
+    return (uint32_t)fake_mix(fake_mix(seed, 0), position / 3);
 }
 
 fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period, int32_t stages) {
@@ -271,6 +276,8 @@ static plan_result run_output(fake_model *self, uint64_t logits, int32_t positio
     require(slot->last_step == self->submitted && (!output->uses_history || (slot->has_history && !races)));
     plan_result result = make_result(self, logits, position, output, &slot->history);
     if (output->target == PLAN_DRAW) {
+        require(output->masked == (output->sampling.min_p > 0));
+        require(!output->masked || slot->mask == fake_mask(output->sampling.seed, position));
         slot->last_sample = races ? PLAN_LAST_SAMPLE : result.token;
         slot->drawing_step = self->submitted;
     }
@@ -321,6 +328,10 @@ void fake_model_submit(fake_model *self, const step_plan *plan) {
     require(plan->step == self->submitted);
     claim_all(self, plan);
     set_histories(self, plan);
+    require(plan->masks.count == plan->mask_slots.count);
+    for (size_t index = 0; index < plan->masks.count; index++) {
+        self->slots[plan->mask_slots.items[index]].mask = plan->masks.items[index];
+    }
     results->count = 0;
     const int32_t *tokens = plan->tokens.items;
     const int32_t *pages = plan->pages.items;

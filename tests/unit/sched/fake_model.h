@@ -2,7 +2,8 @@
  * "logits" are a hash of all that a real row would read. So one wrong page, position, token, adapter or history changes
  * its answers. It also fails the test on any plan or load that breaks the rules. The test owns it.
  *
- * A plan does not carry salts, so a test repeats a generation's salt in its top_k, which is otherwise unused.
+ * A plan does not carry salts, so a test repeats a generation's salt in its top_k, which is otherwise unused. A
+ * min_p above 0 likewise marks one with a grammar.
  *
  * With a temperature above 0, a generation's draws go round a loop, and about one in that many strays from it. */
 #pragma once
@@ -29,4 +30,6 @@ void fake_model_finish_load(fake_model *self, const adapter_load *load, bool loa
 void fake_model_expect(const fake_model *self, const generation *request, generation_event_vec *events);
 
 int32_t fake_loop_token(uint64_t seed, int32_t position);
+/* The one word of the mask for the token at `position`. It changes with every third. */
+uint32_t fake_mask(uint64_t seed, int32_t position);
 uint64_t fake_mix(uint64_t state, uint64_t value);

@@ -38,6 +38,12 @@ generation rig_salted(generation request, int32_t salt) {
     return request;
 }
 
+generation rig_masked(generation request) {
+    VEC_PUSH(&request.grammar, '?');
+    request.sampling.min_p = 1;
+    return request;
+}
+
 generation rig_looping(generation request, int32_t stray_period) {
     request.sampling.temperature = (float)stray_period;
     for (int32_t position = 0; position < request.prompt_tokens; position++) {
@@ -51,16 +57,6 @@ generation rig_continuing(generation request, const rig *self, uint64_t id, size
     tokens = MIN_OF(tokens, request.tokens.count);
     memcpy(request.tokens.items, earlier->items, MIN_OF(tokens, earlier->count) * sizeof *earlier->items);
     return request;
-}
-
-static generation copy_request(const generation *from) {
-    generation copy = *from;
-    copy.tokens = copy.stop_tokens = (int32_vec){0};
-    copy.biases = (token_value_vec){0};
-    VEC_APPEND(&copy.tokens, from->tokens.items, from->tokens.count);
-    VEC_APPEND(&copy.stop_tokens, from->stop_tokens.items, from->stop_tokens.count);
-    VEC_APPEND(&copy.biases, from->biases.items, from->biases.count);
-    return copy;
 }
 
 /* Silent unless it fails: a ck_assert that passes costs a system call. */
@@ -100,6 +96,7 @@ void rig_close(rig *self) {
     VEC_EACH (client, &self->clients) {
         generation_free(&client->request);
         VEC_FREE(&client->expected);
+        free(client->mask);
     }
     VEC_FREE(&self->clients);
     VEC_FREE(&self->events);
@@ -112,8 +109,9 @@ void rig_close(rig *self) {
 static uint64_t add_client(rig *self, rig_client client) {
     client.request.id = self->clients.count;
     client.open = true;
+    client.lacks_mask = generation_is_masked(&client.request);
     VEC_PUSH(&self->clients, client);
-    generation request = copy_request(&client.request);
+    generation request = generation_copy(&client.request);
     require_ok(scheduler_add(self->scheduler, &request));
     self->open++;
     audit(self);
@@ -138,9 +136,22 @@ void rig_resubmit(rig *self, uint64_t id) {
     const rig_client *old = &self->clients.items[id];
     /* It must go on as the undisturbed generation would. Only one without a token yet has its prompt scored anew. */
     size_t done = old->request.tokens.count > (size_t)old->request.prompt_tokens ? old->received : 0;
-    rig_client client = {.request = copy_request(&old->request)};
+    rig_client client = {.request = generation_copy(&old->request)};
     VEC_APPEND(&client.expected, old->expected.items + done, old->expected.count - done);
     add_client(self, client);
+}
+
+void rig_give_mask(rig *self, uint64_t id) {
+    rig_client *client = &self->clients.items[id];
+    if (!client->open || !client->lacks_mask) {
+        return;
+    }
+    uint32_t word = fake_mask(client->request.sampling.seed, (int32_t)client->request.tokens.count);
+    bool as_before = client->mask && *client->mask == word;
+    free(client->mask);
+    client->mask = mem_copy(&word, 1, sizeof word);
+    client->lacks_mask = false;
+    scheduler_give_mask(self->scheduler, id, (token_mask){client->mask, 1, .as_before = as_before});
 }
 
 static void begin_loads(rig *self) {
@@ -179,7 +190,7 @@ static bool same_event(const generation_event *a, const generation_event *b) {
     return same;
 }
 
-/* Only one that waits for its adapter, or for another's copy of its first page, lets later ones go first. */
+/* Only one that waits for its adapter, its mask or another's copy of its first page, lets later ones go first. */
 static bool may_be_overtaken(const rig *self, const rig_client *client) {
     const int32_vec *tokens = &client->request.tokens;
     bool shares = false;
@@ -187,7 +198,7 @@ static bool may_be_overtaken(const rig *self, const rig_client *client) {
         shares |= other != client && MIN_OF(tokens->count, other->request.tokens.count) >= PLAN_PAGE_TOKENS &&
                   memcmp(tokens->items, other->request.tokens.items, PLAN_PAGE_TOKENS * sizeof *tokens->items) == 0;
     }
-    return client->request.adapter_units > 0 || (shares && self->caches);
+    return client->request.adapter_units > 0 || client->mask || (shares && self->caches);
 }
 
 static void receive_first(rig *self, rig_client *client, const generation_event *event) {
@@ -212,6 +223,7 @@ static void receive(rig *self, const generation_event *event) {
     }
     if (event->kind == EVENT_TOKEN) {
         VEC_PUSH(&client->request.tokens, event->token);
+        client->lacks_mask = client->mask;
     }
     if (event->finish != FINISH_NONE) {
         client->open = false;

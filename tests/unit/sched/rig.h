@@ -11,6 +11,8 @@ typedef struct {
     size_t received;
     int32_t cached_tokens;
     bool open;
+    uint32_t *mask; /* its last, or NULL */
+    bool lacks_mask;
 } rig_client;
 
 typedef struct {
@@ -32,6 +34,7 @@ generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens)
 /* These change a request and return it. Adapters and salts are numbered from 1. */
 generation rig_adapted(generation request, int32_t adapter, int32_t units);
 generation rig_salted(generation request, int32_t salt);
+generation rig_masked(generation request);
 /* Its prompt and draws follow the fake model's loop, and about one draw in `stray_period` leaves it. */
 generation rig_looping(generation request, int32_t stray_period);
 /* Its first tokens become those that client `id` has so far, as many as both have and at most `tokens`. */
@@ -49,6 +52,8 @@ void rig_cancel(rig *self, uint64_t id);
 /* Cancels an open generation and adds it again with its tokens so far, as the front would after a restart. */
 void rig_resubmit(rig *self, uint64_t id);
 
+/* Does nothing unless the generation lacks one. */
+void rig_give_mask(rig *self, uint64_t id);
 /* As the leader does, it first begins every load that the scheduler asks for. */
 bool rig_plan(rig *self);
 /* False if no step is in flight. */

@@ -1,5 +1,5 @@
-/* Random limits, stages, arrivals, shared prompts, adapters, drafts, cancellations and pacing. The rig and the fake
- * model hold most of the assertions. A failure names its loop index, which is the seed. */
+/* Random limits, stages, arrivals, shared prompts, adapters, drafts, masks, cancellations and pacing. The rig and the
+ * fake model hold most of the assertions. A failure names its loop index, which is the seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/unit.h"
@@ -113,11 +113,12 @@ static generation pick_relative(uint64_t *state, generation request, const rig *
     return one_in(state, 5) ? request : rig_salted(request, relative->sampling.top_k);
 }
 
-static void arrive(rig *test, uint64_t *state, const plan_limits *limits, bool crowded) {
+static void arrive(rig *test, uint64_t *state, const plan_limits *limits, bool crowded, bool masks) {
     bool grows = crowded && !one_in(state, 5);
     generation request = (grows ? pick_growing_request : pick_request)(state, limits->max_context);
     request = pick_identity(state, request, limits);
     request = one_in(state, 3) ? request : rig_looping(request, pick(state, 2, 40));
+    request = masks && one_in(state, 2) ? rig_masked(request) : request;
     bool is_related = test->clients.count > 0 && !one_in(state, 3);
     rig_add(test, is_related ? pick_relative(state, request, test, limits->max_context) : request);
 }
@@ -153,7 +154,7 @@ typedef struct {
 
 static void run_seed(uint64_t seed, int32_t stages, tally *total) {
     uint64_t state = seed;
-    bool crowded = seed % 2;
+    bool crowded = seed % 2, masks = seed >= SOME_SEEDS && seed % 5 < 2;
     plan_limits limits = crowded ? pick_crowded_limits(&state) : pick_limits(&state);
     limits.adapter_units = one_in(&state, 3) ? 0 : pick(&state, 1, 40);
     scheduler_options options = {.caches_prefixes = !one_in(&state, 6), .speculates = seed % 3 > 0, .stages = stages};
@@ -164,11 +165,16 @@ static void run_seed(uint64_t seed, int32_t stages, tally *total) {
     while (test.clients.count < REQUESTS || test.open > 0) {
         if (test.clients.count < REQUESTS && one_in(&state, arrival_period)) {
             for (int32_t left = one_in(&state, 4) ? pick(&state, 2, 5) : 1; left > 0; left--) {
-                arrive(&test, &state, &limits, crowded);
+                arrive(&test, &state, &limits, crowded, masks);
             }
         }
         if (test.clients.count > 0 && one_in(&state, disturbance_period)) {
             disturb(&test, &state);
+        }
+        for (uint64_t id = 0; masks && id < test.clients.count; id++) {
+            if (!one_in(&state, 4)) {
+                rig_give_mask(&test, id);
+            }
         }
         advance(&test, &state, load_period);
     }

@@ -1,0 +1,397 @@
+"""The schema compiler and the matcher, without a daemon, against jsonschema and Python's `re`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import random
+import re
+import statistics
+import subprocess
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import pytest
+from tokenizers import Tokenizer
+
+from tests.fixtures import vocabularies
+from tests.fixtures.schemas import CASES, INTEGER, NULL, PERSON, SOMEONE, STRING, Schema, of, ref, strict
+from tests.support.daemon import BUILD, LONG, Json, is_sanitized
+from tests.support.schemas import check, validator
+from tests.support.vocabularies import real_vocabulary
+
+ROUNDS = 10 if LONG else 1
+CHARACTERS = 'abcx019 ,-."\\/\n\t\x00\x7féèαω你\u2028\uffff😀😏\U0010ffff'
+AWKWARD = [
+    *(
+        b'{"',
+        b'":',
+        b'": "',
+        b'", "',
+        b'"}',
+        b'"]}',
+        b"},{",
+        b"[[",
+        b"]]",
+        b"}}",
+        b'":[{"',
+        b"null}",
+        b"1,",
+        b"0.",
+        b"e-",
+    ),
+    *(b",\n  ", b"\n}", b'\\"', b"\\u", b"\\ud83d\\u", b'a"', b'"a', b"ab", b"abc", b"xxxx", b"00", b"x" * 30),
+    *(
+        "é".encode(),
+        "é你".encode()[:4],
+        "你".encode()[1:] + b'"',
+        "😀".encode()[:2],
+        b'"' + "😀".encode()[:3],
+        b"<think>",
+    ),
+]
+PIECES = [bytes([byte]) for byte in range(256)] + AWKWARD
+THINK = len(PIECES) - 1
+SPECIAL = len(PIECES)  # and the next few
+
+
+class Follower:
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self.process = process
+
+    def ask(self, **request: object) -> Json:
+        assert self.process.stdin and self.process.stdout
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def accepted(self, schema: Schema, texts: list[str], **options: object) -> list[bool]:
+        answer = self.ask(schema=schema, replies=[cut(text.encode(), random.Random(text)) for text in texts], **options)
+        assert "error" not in answer, (schema, answer["error"])
+        return answer["accepted"]
+
+
+@contextlib.contextmanager
+def following(folder: Path) -> Iterator[Follower]:
+    command = [BUILD / "tests/tools/text/follow", folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield Follower(process)
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Every byte, and tokens that end inside a character or span several symbols."""
+    folder = tmp_path_factory.mktemp("awkward")
+    (folder / "tokenizer.json").write_text(vocabularies.of_pieces(PIECES), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def follower(awkward: Path) -> Iterator[Follower]:
+    with following(awkward) as started:
+        yield started
+
+
+def cut(text: bytes, generator: random.Random) -> list[int]:
+    """One of the ways to make `text` of PIECES."""
+    ids, at = [], 0
+    while at < len(text):
+        fitting = [256 + i for i, piece in enumerate(AWKWARD) if text.startswith(piece, at)]
+        ids.append(generator.choice([text[at], *fitting, *fitting]))
+        at += len(PIECES[ids[-1]])
+    return ids
+
+
+def joined(ids: list[int]) -> bytes:
+    return b"".join(PIECES[token] for token in ids)
+
+
+def spellings(value: object) -> list[str]:
+    return [
+        json.dumps(value),
+        json.dumps(value, ensure_ascii=False, separators=(",", ":")),
+        json.dumps(value, ensure_ascii=False, indent=2),
+        re.sub(r"(?<!\\)\\u([0-9a-f]{4})", lambda found: "\\u" + found[1].upper(), json.dumps(value, indent="\t")),
+    ]
+
+
+def mutated(value: Any, generator: random.Random) -> Any:
+    """A value nearby, valid or not. It gains no key, and keeps the order of those that it has."""
+    choose = generator.choice
+    if generator.random() < 0.05:
+        return choose([None, True, 5, 0.5, "x", [], {}])
+    if isinstance(value, dict) and value:
+        key = choose(list(value))
+        drops = generator.random() < 0.2
+        return {k: mutated(v, generator) if k == key else v for k, v in value.items() if k != key or not drops}
+    if isinstance(value, list) and value:
+        at = generator.randrange(len(value))
+        return value[:at] + choose([[], [value[at]] * 2, [mutated(value[at], generator)]]) + value[at + 1 :]
+    if isinstance(value, str):
+        at = generator.randint(0, len(value))
+        return value[:at] + choose(["", choose(CHARACTERS), choose(value or "x")]) + value[at + choose([0, 1]) :]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        changed = round(choose([value + 1, value - 1, -value, value * 10, value + 0.25, value - 0.125]), 3)
+        return value if abs(changed) > 1e15 else int(changed) if changed == int(changed) else changed
+    return value
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_masks_allow_what_is_valid_and_nothing_else(follower: Follower, name: str) -> None:
+    schema, documents = CASES[name]
+    judge, generator = validator(schema), random.Random(name)
+    assert all(map(judge.is_valid, documents))
+    values = list(documents)
+    for _ in range(40 * ROUNDS):
+        values.append(mutated(generator.choice(documents if generator.random() < 0.7 else values), generator))
+    texts = [(value, text) for value in values for text in spellings(value)]
+    # jsonschema's formats are laxer than the standards, and to Python a $ also matches before a last line end.
+    is_lax = '"format"' in json.dumps(schema)
+    for (value, text), accepted in zip(texts, follower.accepted(schema, [text for _, text in texts]), strict=True):
+        if accepted or value in documents or not (is_lax or ('\\n"' in text and "pattern" in json.dumps(schema))):
+            assert accepted == judge.is_valid(value), text
+
+    walks = follower.ask(schema=schema, walks=30 * ROUNDS)["walks"]
+    assert len(walks) > 10 * ROUNDS
+    for ids in walks:
+        check(schema, joined(ids))
+
+
+def test_masks_agree_with_single_tokens_however_little_effort_and_memory_there_is(follower: Follower) -> None:
+    for name in ("lengths", "overlapping", "extras", "search", "foreign names", "tuple"):
+        schema, documents = CASES[name]
+        assert all(follower.accepted(schema, [spellings(documents[-1])[1]], audit=True))
+    plain = follower.ask(schema=PERSON, walks=10)
+    cramped = follower.ask(schema=PERSON, walks=10, effort=300, cache_bytes=60_000)
+    assert cramped["walks"] == plain["walks"] and cramped["bytes"] < plain["bytes"] / 2
+
+
+def test_malformed_json_is_never_allowed(follower: Follower) -> None:
+    texts = [b"01", b"1.", b"-", b"+1", b".5", b"[1,]", b"[,1]", b'{"a"}', b'{"a":1,}', b"nul", b"NaN", b"1 ", b'"\n"']
+    texts += [
+        b'"\\x"',
+        b'"\\u12"',
+        b'"\\ud83d"',
+        b'"\\ude00"',
+        b'"\\ud83d\\u0041"',
+        b'"\x80"',
+        b'"\xc3"',
+        b'"\xc0\x80"',
+    ]
+    texts += [b'"\xe0\x9f\xbf"', b'"\xed\xa0\x80"', b'"\xf0\x8f\xbf\xbf"', b'"\xf4\x90\x80\x80"']
+    texts += [b"[  1]", b"[\n\n1]", b"[\n" + b" " * 41 + b"1]", b" " * 5 + b"1"]
+    replies = [list(text) for text in texts] + [[ord('"'), SPECIAL, ord('"')]]
+    assert not any(follower.ask(schema={}, replies=replies)["accepted"])
+
+
+def random_pattern(generator: random.Random, depth: int = 0) -> str:
+    def term() -> str:
+        if generator.random() < 0.1:
+            return generator.choice("^$")
+        atoms = ["a", "b", "é", ".", "[ab]", "[^a]", r"\d", r"\D", r"\s", r"[\w-]", r"[^\W]", r"\u00e9", r"\."]
+        atom = f"({random_pattern(generator, depth + 1)})" if depth < 2 and generator.random() < 0.25 else None
+        if atom is None:
+            atom = generator.choice([choice for choice in atoms if "w" not in choice.lower()] if depth else atoms)
+        return atom + generator.choice(["", "", "", "*", "+", "?", "{2}", "{1,2}", "{2,}", "*?"])
+
+    branches = generator.choice([1, 1, 2])
+    return "|".join("".join(term() for _ in range(generator.randint(0, 3))) for _ in range(branches))
+
+
+def test_patterns_match_as_in_python(follower: Follower) -> None:
+    generator = random.Random(1)
+    texts = ["".join(letters) for length in range(4) for letters in itertools.product("ab1é ", repeat=length)]
+    for _ in range(150 * ROUNDS):
+        pattern = generator.choice(["{}", "^(?:{})$"]).format(random_pattern(generator))
+        least, most = generator.choice([(0, 99), (0, 2), (2, 3), (3, 99)])
+        schema = of(["string", "null"], pattern=pattern, minLength=least, maxLength=most)
+        answer = follower.ask(schema=schema, replies=[list(f'"{text}"'.encode()) for text in texts], walks=3)
+        for text, accepted in zip(texts, answer["accepted"], strict=True):
+            expected = bool(re.search(pattern, text, re.ASCII)) and least <= len(text) <= most
+            assert accepted == expected, (schema, text)
+
+
+def test_classes_hold_what_the_dialects_agree_on(follower: Follower) -> None:
+    for pattern, allowed, refused in (
+        (r"^\w$", "a_0", "é-"),
+        (r"^\W$", "-€", "éa"),
+        (r"^\D$", "aé", "1٣"),
+        (r"^[\s\S]$", "a \x85\ufeff\n", ""),
+        (r"^\p{Lu}$", "AÉ", "aé1"),
+        (r"^[^\P{L}b]$", "a你", "b1"),
+        (r"^\ud83d\ude00|^\u{1F60F}|^\x41|^[\b]", "😀😏A\b", "😁"),
+    ):
+        accepted = follower.accepted(of("string", pattern=pattern), [json.dumps(text) for text in allowed + refused])
+        assert accepted == [True] * len(allowed) + [False] * len(refused), pattern
+
+
+def test_numbers_obey_their_bounds_exactly(follower: Follower) -> None:
+    generator = random.Random(2)
+    edges = ["-1000", "-99.95", "-10", "-1", "-0.05", "0", "0.05", "0.5", "1", "1.05", "9", "10", "19.5", "100", "1001"]
+    steps = ["0", "1", "-1", "0.01", "-0.01", "0.5", "10"]
+    texts = sorted({f"{float(Fraction(e) + Fraction(s)):.2f}".removesuffix(".00") for e in edges for s in steps})
+    tests = {
+        "minimum": lambda x, bound: x >= bound,
+        "maximum": lambda x, bound: x <= bound,
+        "exclusiveMinimum": lambda x, bound: x > bound,
+        "exclusiveMaximum": lambda x, bound: x < bound,
+        "multipleOf": lambda x, factor: x % factor == 0,
+    }
+    for _ in range(150 * ROUNDS):
+        kind = generator.choice(["integer", "number"])
+        rules = {
+            name: generator.choice(["0.01", "0.5", "1.5", "3", "10"] if name == "multipleOf" else edges)
+            for name in generator.sample(sorted(tests), generator.randint(1, 3))
+        }
+        schema = of([kind, "null"], **{name: json.loads(bound) for name, bound in rules.items()})
+        answer = follower.ask(schema=schema, replies=[list(text.encode()) for text in texts], walks=5)
+        walked = [joined(ids).decode().strip() for ids in answer["walks"]]
+        for text, accepted in [*zip(texts, answer["accepted"], strict=True), *((text, True) for text in walked)]:
+            if text != "null":
+                obeys = all(tests[name](Fraction(text), Fraction(bound)) for name, bound in rules.items())
+                assert accepted == (obeys and (kind == "number" or "." not in text)), (schema, text)
+    # A client would read these two as 1.
+    below_one = of("number", exclusiveMaximum=1)
+    assert follower.accepted(below_one, ["0.9999999999999999", "0.99999999999999999"]) == [True, False]
+    assert follower.accepted(of("integer", maximum=2**63 - 1), [str(2**63 - 1), str(2**63)]) == [True, False]
+    assert follower.accepted(of("integer", minimum=1, exclusiveMinimum=True), ["1", "2"]) == [False, True]
+
+
+def test_text_and_tokens_around_json(follower: Follower) -> None:
+    def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
+        return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]
+
+    thought = [["optional", ["token", THINK], ["until", "</a</b", SPECIAL]], ["schema", "it", STRING]]
+    good = [[*b'""'], [THINK, *b'x</a</a</b""'], [THINK, 0xFF, SPECIAL, *b'""'], [*b'"<think>"']]
+    bad = [[THINK, *b'""'], [THINK, *b'</a</bx""'], [THINK, SPECIAL + 1, SPECIAL, *b'""'], [*b'"', THINK, *b'"']]
+    assert accepted(thought, *good, *bad) == [True] * 4 + [False] * 4
+
+    call = ["choice", ["sequence", ["text", "f"], ["object", "f", True]], ["sequence", ["text", "ff"], ["anything"]]]
+    calls = [call, ["repeat", ["token", SPECIAL], call]]
+    replies = [[*b"f{}"], [*b"f{}", SPECIAL, *b"ff", SPECIAL + 1, THINK], [*b"f1"], [*b"f{}", SPECIAL]]
+    assert accepted(calls, *replies) == [True, True, False, False]
+
+
+REFUSED = [
+    *(({keyword: {}}, f"'{keyword}' cannot be enforced") for keyword in ("not", "if", "contains", "patternProperties")),
+    (strict(a=of("array", uniqueItems=True)), "at #/properties/a/uniqueItems: the keyword 'uniqueItems'"),
+    ({"oneOf": [INTEGER, of("number")]}, "'oneOf' cannot be enforced"),
+    ({"oneOf": [strict(a=NULL), of("object")]}, "'oneOf' cannot be enforced"),
+    (of("object", minProperties=2), "'minProperties' cannot"),
+    (strict(a=NULL, b=NULL) | {"maxProperties": 1}, "'maxProperties' cannot"),
+    ({"enum": [[1]], "minItems": 2}, "'minItems' cannot"),
+    ({"pattern": "(?=a)"}, "at #/pattern: 'pattern': a lookahead"),
+    ({"pattern": r"(a)\1"}, "a backreference"),
+    ({"pattern": r"\ba"}, "a word boundary"),
+    ({"pattern": "(?i)a"}, "a flag"),
+    ({"pattern": r"\p{Greek}"}, "'Greek'"),
+    *(({"pattern": pattern}, "at byte") for pattern in ("(a", "a)", "[a", "*", "[b-a]", "a{2,1}", "\\", r"\u12")),
+    ({"$ref": "other.json"}, "same schema"),
+    (ref("missing"), "points to nothing"),
+    ({"anyOf": [NULL, {"$ref": "#"}]}, "in a circle"),
+    (of("text"), "a 'type' must be"),
+    ({"minLength": -1}, "'minLength' cannot be -1"),
+    ({"multipleOf": 0}, "'multipleOf' cannot be 0"),
+    ({"required": "a"}, "'required' cannot be a string"),
+    ({"items": 1}, "'items' cannot be"),
+    *(
+        (schema, "No value satisfies the schema")
+        for schema in (
+            {"enum": []},
+            of("integer", exclusiveMinimum=1, exclusiveMaximum=2),
+            of("string", pattern="^(aa)+$", minLength=3, maxLength=3),
+            strict(again={"$ref": "#"}),
+            of("array", items=False, minItems=1),
+            of("object", required=["a"], additionalProperties=False),
+        )
+    ),
+]
+
+
+def test_refusals_name_their_cause(follower: Follower) -> None:
+    for schema, cause in REFUSED:
+        assert cause in follower.ask(schema=schema).get("error", ""), schema
+    annotated = of("integer", format="int32", examples=[1], deprecated=False, uniqueItems=False, **{"x-order": 1})
+    assert follower.accepted(annotated, ["1"]) == [True]
+
+
+def nested(depth: int) -> Schema:
+    return of("array", items=nested(depth - 1)) if depth else NULL
+
+
+def doubling(keyword: str, levels: int) -> Schema:
+    definitions = {str(level): {keyword: [ref(str(level + 1))] * 2} for level in range(levels)}
+    return {"$defs": definitions | {str(levels): NULL}, **ref("0")}
+
+
+def test_explosive_schemas_are_refused_at_once(awkward: Path) -> None:
+    words = [f"word number {index}" for index in range(40_000)]
+    explosive = {
+        "subsets": {"pattern": "^[ab]*a[ab]{40}$"},
+        "repeats": {"pattern": "((a{1000}){1000}){1000}"},
+        "empty repeats": {"pattern": "(((){1000}){1000}){1000}"},
+        "optional repeats": {"pattern": "^(a?){9000}$"},
+        "groups": {"pattern": "(" * 100_000 + ")" * 100_000},
+        "classes": {"pattern": r"\W" * 100_000},
+        "wide classes": {"pattern": r"^\p{L}{9000}$"},
+        "product": {"allOf": [{"pattern": f"^(.{{{prime}}})*$"} for prime in (11, 13, 17, 19, 23)]},
+        "length": {"pattern": "^a{0,900}b*$", "minLength": 10**9},
+        "multiple": {"multipleOf": 999_983},
+        "any of": doubling("anyOf", 30),
+        "all of": doubling("allOf", 30),
+        "crossed": {"allOf": [{"anyOf": [{"minLength": n}, {"minimum": n}]} for n in range(40)]},
+        "one of": {"oneOf": [{"enum": list(range(n * 100, n * 100 + 100))} for n in range(900)]},
+        "two enums": {"allOf": [{"enum": words[:20_000]}, {"enum": words[20_000:]}]},
+        "enum": {"enum": words},
+        "properties": strict(**dict.fromkeys(words[:20_000], True)),
+        "numbers": {"prefixItems": [{"minimum": n * 1e-300, "maximum": 1e300} for n in range(9000)]},
+        "references": {"$defs": dict.fromkeys(words[:20_000], True), "prefixItems": [ref(words[0])] * 15_000},
+        "size": {"description": "x" * 2**20},
+        "depth": nested(126),
+    }
+    with following(awkward) as alone:
+        for name, schema in explosive.items():
+            answer = alone.ask(schema=schema)
+            print(f"{name}: {answer['compile_seconds']:.3f} s, {answer['peak_bytes'] >> 20} MiB: {answer.get('error')}")
+            assert re.search("too (complex|large)|more than|deep", answer.get("error", "")), name
+            assert is_sanitized() or (answer["compile_seconds"] < 1 and answer["peak_bytes"] < 128 << 20), name
+
+
+def test_large_schemas_within_openais_limits_compile(follower: Follower) -> None:
+    names = [f"property_{index}" for index in range(5000)]
+    wide = strict(**{name: of(["string", "number"], description=name) for name in names})
+    assert follower.accepted(wide, [json.dumps(dict.fromkeys(names, 1))]) == [True]
+    assert follower.accepted({"enum": names[:1000]}, ['"property_999"', '"property_1000"']) == [True, False]
+    assert follower.accepted(nested(100), ["[" * 100 + "null" + "]" * 100]) == [True]
+    assert follower.accepted(of("string", pattern="^.{1,2000}$", maxLength=10**12), ['"a"', '""']) == [True, False]
+    # Each level could be either branch, which must not double the work.
+    twofold = {"anyOf": [of("array", items={"$ref": "#"}), of("array", items={"$ref": "#"}, maxItems=9)]}
+    assert follower.accepted(twofold, ["[" * 2000 + "]" * 2000]) == [True]
+
+
+@pytest.mark.parametrize("name", ["llama3", "mistral", *(["qwen"] if LONG else [])])
+def test_real_vocabularies(name: str) -> None:
+    folder = real_vocabulary(name)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def encoded(values: list[Any]) -> list[list[int]]:
+        texts = [text for value in values for text in spellings(value) if "<|" not in text]
+        return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+
+    with following(folder) as real:
+        times = []
+        for schema, documents in CASES.values():
+            answer = real.ask(schema=schema, replies=encoded(documents))
+            assert all(answer["accepted"]), schema
+            times += answer["mask_us"]
+        reply = encoded([SOMEONE])[2]
+        answer = real.ask(schema=PERSON, replies=[reply, reply])
+    first, again = answer["mask_us"][: len(reply)], answer["mask_us"][len(reply) :]
+    print(f"{name}: the person compiles in {answer['compile_seconds'] * 1e6:.0f} us")
+    for title, each in (("the person, new", first), ("the person, again", again), ("all schemas", times)):
+        ninety_ninth = statistics.quantiles(each, n=100, method="inclusive")[-1]
+        print(f"{title}: mean {statistics.mean(each):.1f} us, 99% {ninety_ninth:.0f}, worst {max(each):.0f}")
+    assert statistics.mean(again) < statistics.mean(first)
