@@ -20,11 +20,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
-from tests.fixtures.adapters import write_adapter
-from tests.fixtures.checkpoints import make_config, write_checkpoint
+from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, write_adapter
+from tests.fixtures.checkpoints import Tensors, make_config, write_checkpoint
 from tests.support.access import GuardedDaemon, bearer
 from tests.support.daemon import LONG, REQUEST_SECONDS, Json, Reply, is_sanitized, wait_until
 
@@ -190,6 +191,17 @@ def soak(daemon: GuardedDaemon, cases: list[Case], numbers: range) -> tuple[Coun
         return counts, health.result()
 
 
+def write_dora(folder: Path) -> None:
+    """Loading such an adapter starts threads of its own."""
+
+    def add_magnitudes(tensors: Tensors) -> None:
+        for name in [name for name in tensors if name.endswith("lora_B.weight")]:
+            tensors[name.replace("lora_B.weight", "lora_magnitude_vector")] = np.ones(len(tensors[name]), np.float32)
+
+    config = write_adapter(folder, make_config("llama", MODEL), seed=len(ADAPTERS), edit=add_magnitudes) / CONFIG_FILE
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
+
+
 @pytest.fixture
 def crowded(tmp_path: Path) -> Iterator[GuardedDaemon]:
     """Its KV cache is too small for all that may run at once."""
@@ -197,7 +209,8 @@ def crowded(tmp_path: Path) -> Iterator[GuardedDaemon]:
     folder = tmp_path / "adapters"
     for seed, name in enumerate([*ADAPTERS, "damaged"]):
         write_adapter(folder / name, make_config("llama", MODEL), seed=seed)
-    (folder / "damaged" / "adapter_model.safetensors").write_bytes(b"cut short")
+    write_dora(folder / "replaced")
+    (folder / "damaged" / WEIGHTS_FILE).write_bytes(b"cut short")
     (tmp_path / "keys").write_text(KEY)
     settings = {"scheduler.max_sequences": RUNNING, "server.max_queue": QUEUED, "scheduler.kv_cache_mb": 1}
     settings |= {"lora.directory": folder, "adapter.configured.path": folder / "configured"}
