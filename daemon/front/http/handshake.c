@@ -62,12 +62,13 @@ static bool suspend(handshake *self) {
 }
 
 void handshakes_suspend(handshakes *set) {
-    for (handshake *first; (first = LIST_FIRST(&set->running));) {
-        if (suspend(first)) {
-            LIST_REMOVE(first, link);
-            LIST_INSERT_HEAD(&set->suspended, first, link);
+    for (handshake *each = LIST_FIRST(&set->running), *next; each; each = next) {
+        next = LIST_NEXT(each, link);
+        if (suspend(each)) {
+            LIST_REMOVE(each, link);
+            LIST_INSERT_HEAD(&set->suspended, each, link);
         } else {
-            handshake_end(first);
+            handshake_end(each);
         }
     }
 }
