@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.bench import mps
 from tests.bench.measure import Bench
 from tests.bench.report import Report
-from tests.bench.rows import OF_LIMIT, OF_S1, ROWS, Row
+from tests.bench.rows import OF_LIMIT, OF_S1, RECOVERY, ROWS, Row
 from tests.support.daemon import BUILD
 from tests.support.gpu import gpu_name
 from tests.support.load import allow_many_connections
@@ -44,7 +44,8 @@ def make_parser() -> argparse.ArgumentParser:
 def choose_rows(names: list[str], has_gpu: bool, has_mps: bool) -> list[Row]:
     if not names:
         backend = "cuda" if has_gpu else "cpu"
-        return [row for row in ROWS if row.backend == backend and (has_mps or row.world == 1)]
+        rows = [row for row in ROWS if row is not RECOVERY or not mps.may_be_running()]
+        return [row for row in rows if row.backend == backend and (has_mps or row.world == 1)]
     chosen = set()
     for name in ",".join(names).upper().split(","):
         parts = [row for row in ROWS if name in (row.name.upper(), row.name.partition("-")[0])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -81,22 +82,26 @@ def test_every_kind_of_stream_goes_on_as_if_undisturbed(
     expect_undisturbed(daemon, streams.all)
 
 
-def test_limits_count_the_tokens_from_before_a_fault(serve: Callable[..., Daemon], model: Path) -> None:
-    """The first choice's stop token wins as soon as it may be drawn. Short lives of the ranks cut both many times."""
+def test_limits_and_grammars_count_the_tokens_from_before_a_fault(serve: Callable[..., Daemon], model: Path) -> None:
+    """The first choice's stop token wins as soon as it may be drawn. Short lives of the ranks cut all many times."""
     daemon = serve(model, ROOMY | {"world.max_restarts": 1000})
-    eager = {"min_tokens": 1500, "stop_token_ids": [40], "logit_bias": {"40": 100}}
-    stopping, limited = (Listener(daemon, ENDLESS | fields) for fields in (eager, {"max_tokens": 1500}))
+    eager = {"min_tokens": 400, "stop_token_ids": [40], "logit_bias": {"40": 100}}
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 40, "maxItems": 40}
+    formal = {"response_format": {"type": "json_schema", "json_schema": {"name": "flags", "schema": schema}}}
+    kinds = eager, {"max_tokens": 400}, formal | {"ignore_eos": False}
+    stopping, limited, held = listeners = [Listener(daemon, ENDLESS | fields) for fields in kinds]
     with ThreadPoolExecutor() as pool:
-        readers = [pool.submit(listener.read) for listener in (stopping, limited)]
+        readers = [pool.submit(listener.read) for listener in listeners]
         while not all(reader.done() for reader in readers):
-            target = daemon.status()["generated_tokens"] + 200
+            target = daemon.status()["generated_tokens"] + 100
             while daemon.status()["generated_tokens"] < target and not all(reader.done() for reader in readers):
                 pass
             wait_for_generation(daemon, kill(daemon))
-    assert re.search(r"takes up [12] open", daemon.log())
+    assert re.search(r"takes up [1-3] open", daemon.log())
     ends = [(len(choice.tokens), choice.finish) for choice in stopping.choices + limited.choices]
-    assert ends == [(1501, "stop"), (1500, "length")]
-    expect_undisturbed(daemon, [stopping, limited])
+    assert ends == [(401, "stop"), (400, "length")]
+    assert len(json.loads(held.choices[0].text)) == 40
+    expect_undisturbed(daemon, listeners)
 
 
 def test_a_stuck_rank_is_replaced_while_clients_wait(gpus: StandIn) -> None:

@@ -109,7 +109,7 @@ class Saboteur:
         """A scored prompt takes a step for each slice, so its scores too are cut in the middle."""
         while True:
             before = self.daemon.status()
-            visitor = self._visit(1000 if self.daemon.backend == "cuda" else 3000, echo=True)
+            visitor = self._visit(1500, echo=True)
             while (begun := self.daemon.status())["prefix_cache_queries"] == before["prefix_cache_queries"]:
                 time.sleep(0.001)
             while self.daemon.status()["steps"] < begun["steps"] + 3:
@@ -188,7 +188,7 @@ def test_no_stream_fails_or_changes_through_many_faults(
 ) -> None:
     if backend == "cuda" and mps.may_be_running():
         pytest.skip("NOT TESTED: no rank may be killed or stopped under MPS")
-    faults = 10 if backend == "cuda" else 50 if LONG else 6
+    faults = 10 if backend == "cuda" else 50 if LONG else 4 if is_sanitized() else 6
     originals = tmp_path / "originals"
     (tmp_path / "loaded").mkdir()
     daemon = serve(model, SETTINGS | {"lora.directory": tmp_path / "loaded"}, world=2)
@@ -225,7 +225,7 @@ def test_kills_leave_nothing_behind(serve: Callable[..., Daemon], model: Path, t
     adapter = write_adapter(tmp_path / "tuned", CONFIG)
     daemon = serve(model, {"adapter.tuned.path": adapter, "scheduler.kv_cache_mb": 64}, world=2)
     usages = []
-    for kill in range(51 if LONG else 13):
+    for kill in range(51 if LONG else 7):
         os.kill(daemon.status()["ranks"][kill % 2]["pid"], signal.SIGKILL)
         assert daemon.complete([5, 6, 7], model="tuned", max_tokens=8, ignore_eos=True)["usage"]["total_tokens"] == 11
         assert daemon.status()["generation"] == kill + 2

@@ -31,6 +31,7 @@ class Choice:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float | None] = field(default_factory=list)
     alternatives: list[Json | None] = field(default_factory=list)
+    text: str = ""
     finish: str | None = None
 
     def add(self, piece: Json) -> None:
@@ -39,6 +40,7 @@ class Choice:
             self.logprobs += piece["logprobs"]["token_logprobs"]
             self.alternatives += piece["logprobs"]["top_logprobs"]
         self.tokens += piece.get("token_ids") or []
+        self.text += piece["text"]
         self.finish = piece["finish_reason"]
 
 

@@ -14,8 +14,8 @@
 static int32_t tokens[] = {5, PLAN_LAST_SAMPLE, INT32_MAX}, pages[] = {9, 8}, stop_tokens[] = {2};
 static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
 static plan_sequence sequences[] = {{1, 0, 2, 1, 7}, {0, 31, 1, 1, PLAN_NO_ADAPTER}};
-static plan_output outputs[] = {{0, 1, 5, PLAN_DRAW, -1, true, false, SAMPLING},
-                                {1, 0, 3, 17, 20, false, true, SAMPLING}};
+static plan_output outputs[] = {{0, 1, 5, PLAN_DRAW, -1, true, false, true, SAMPLING},
+                                {1, 0, 3, 17, 20, false, true, false, SAMPLING}};
 static plan_history histories[] = {{1, 1, 0, 0, 2}};
 static generation_event events[] = {
     {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64},
@@ -36,8 +36,10 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                             VEC_OF(histories), VEC_OF(stop_tokens), VEC_OF(biases)}},
     {MESSAGE_RESULTS, .results = VEC_OF(results)},
     {.type = MESSAGE_STOP},
-    {MESSAGE_SETTINGS, .settings = {1,  2,         3,         4,          5,  true,        true, 7,    8,  9, 10,
-                                    11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12, {[31] = 13}, true, true, 14, 15}},
+    {MESSAGE_SETTINGS,
+     .settings =
+         {1,  2,         3,         4,          5,  true,        true, 7,    8,  9,  10,
+          11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12, {[31] = 13}, true, true, 14, 15, .fingerprint = {{16, [31] = 17}}}},
     {MESSAGE_SUBMIT, .request = {1ull << 50,
                                  VEC_OF(tokens),
                                  2,
@@ -53,7 +55,9 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                                  10}},
     {MESSAGE_CANCEL, .id = 0x0807060504030201},
     {MESSAGE_HEARTBEAT, .heartbeat = {1, 2, 3, true, {"idle", 4}, 5, true, 6}},
-    {MESSAGE_READY, .ready = {{1, 2, 3, 4, 5, 11}, 6, 7, 8, {{"cpu", 3}, 9, 10, 13}, 12, 14, 15, 16}},
+    {MESSAGE_READY,
+     .ready =
+         {{1, 2, 3, 4, 5, 11}, 6, 7, 8, {{"cpu", 3}, 9, 10, 13}, 12, 14, 15, 16, .fingerprint = {{17, [31] = 18}}}},
     {MESSAGE_REPORT, .report = {1, 2, 3, 4, 5, VEC_OF(events), 6, 7, 8, 9, 10}},
     {MESSAGE_FAILURE, .failure = {true, {"loading", 7}, {"no disk", 7}}},
     {MESSAGE_DEVICES, .devices = VEC_OF(devices)},
