@@ -204,14 +204,21 @@ def random_pattern(generator: random.Random, depth: int = 0) -> str:
 def test_patterns_match_as_in_python(follower: Follower) -> None:
     generator = random.Random(1)
     texts = ["".join(letters) for length in range(4) for letters in itertools.product("ab1é ", repeat=length)]
+    refusals = []
     for _ in range(150 * ROUNDS):
         pattern = generator.choice(["{}", "^(?:{})$"]).format(random_pattern(generator))
         least, most = generator.choice([(0, 99), (0, 2), (2, 3), (3, 99)])
         schema = of(["string", "null"], pattern=pattern, minLength=least, maxLength=most)
         answer = follower.ask(schema=schema, replies=[list(f'"{text}"'.encode()) for text in texts], walks=3)
+        if "error" in answer:
+            refusals.append(answer["error"])
+            continue
         for text, accepted in zip(texts, answer["accepted"], strict=True):
             expected = bool(re.search(pattern, text, re.ASCII)) and least <= len(text) <= most
             assert accepted == expected, (schema, text)
+    print(f"{len(refusals)} of {150 * ROUNDS} were refused")
+    # Now and then a random pattern is explosive.
+    assert len(refusals) < ROUNDS and all("too complex" in error for error in refusals), refusals
 
 
 def test_classes_hold_what_the_dialects_agree_on(follower: Follower) -> None:
@@ -367,6 +374,7 @@ def test_large_schemas_within_openais_limits_compile(follower: Follower) -> None
     assert follower.accepted({"enum": names[:1000]}, ['"property_999"', '"property_1000"']) == [True, False]
     assert follower.accepted(nested(100), ["[" * 100 + "null" + "]" * 100]) == [True]
     assert follower.accepted(of("string", pattern="^.{1,2000}$", maxLength=10**12), ['"a"', '""']) == [True, False]
+    assert follower.accepted(of("string", pattern=r"^[\p{L} ]{1,255}$"), ['"é a"', '"1"']) == [True, False]
     # Each level could be either branch, which must not double the work.
     twofold = {"anyOf": [of("array", items={"$ref": "#"}), of("array", items={"$ref": "#"}, maxItems=9)]}
     assert follower.accepted(twofold, ["[" * 2000 + "]" * 2000]) == [True]

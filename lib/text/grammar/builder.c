@@ -1,7 +1,7 @@
 #include "lib/text/grammar/builder.h"
 
 enum {
-    MAX_SPENT = 48 << 20,
+    MAX_SPENT = 80 << 20,
     MAX_NODES = 1 << 18,
     NODE_COST = 24,
     LOOKUP_COST = 16,

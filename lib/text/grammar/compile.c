@@ -193,10 +193,10 @@ static status parse_source(const json **out, arena *pool, str source) {
 status grammar_compile(grammar_program *out, str source) {
     compiler self = {0};
     builder *build = &self.build;
-    const json *whole;
+    const json *whole = NULL;
     build->error = parse_source(&whole, &build->pool, source);
     VEC_PUSH(&build->program.nodes, (grammar_node){.kind = NODE_DEAD});
-    if (!build->error) {
+    if (!build->error && whole) {
         build->program.start = add_part(&self, whole, build_node(build, (grammar_node){.kind = NODE_END}));
     }
     if (!build->error) {

@@ -4,7 +4,7 @@
 #include "lib/text/grammar/charset.h"
 #include "lib/text/grammar/regex_parse.h"
 
-enum { MATCHED = 0, PLACE_COST = 64, VISIT_COST = 4, CUT_COST = 24 };
+enum { MATCHED = 0, PLACE_COST = 64, VISIT_COST = 4, CUT_COST = 24, SORT_COST = 12 };
 
 /* A place in the pattern: a set or an anchor, or without one a fork. */
 typedef struct {
@@ -72,7 +72,7 @@ static int compare_numbers(const void *left, const void *right) {
 }
 
 static void sort_numbers(builder *build, int32_vec *numbers) {
-    if (numbers->count > 1 && build_spend(build, numbers->count * CUT_COST)) {
+    if (numbers->count > 1 && build_spend(build, numbers->count * SORT_COST)) {
         qsort(numbers->items, numbers->count, sizeof *numbers->items, compare_numbers);
     }
 }

@@ -8,7 +8,7 @@
 #include "lib/text/grammar/charset.h"
 #include "lib/text/tokenizer/unicode.h"
 
-enum { MAX_DEPTH = 64, MAX_TIMES = 1 << 20, CATEGORY_COST = 1 << 14, RANGE_COST = 32, NO_CHARACTER = -1 };
+enum { MAX_DEPTH = 64, MAX_TIMES = 1 << 20, CATEGORY_COST = 1 << 15, RANGE_COST = 32, NO_CHARACTER = -1 };
 
 typedef struct {
     builder *build;
