@@ -1,7 +1,5 @@
 #include "lib/api/history.h"
 
-#include <string.h>
-
 #include "lib/api/tools.h"
 
 static json member(str key, json value) {
@@ -14,7 +12,10 @@ static json text_of(str text) {
 }
 
 static json object_of(arena *pool, const json *members, size_t count) {
-    json *items = memcpy(arena_alloc(pool, count, sizeof *items), members, count * sizeof *items);
+    json *items = arena_alloc(pool, count, sizeof *items);
+    for (size_t i = 0; i < count; i++) {
+        items[i] = members[i];
+    }
     return (json){.type = JSON_OBJECT, .items = items, .count = count};
 }
 
@@ -62,8 +63,10 @@ static status read_arguments(json *out, api_fields *fields, const json *argument
                           JSON_MAX_DEPTH, API_MAX_JSON_VALUES);
     }
     status_free(error);
-    fields->argument_values += parsed ? count_values(parsed) : 0;
-    *out = json_is(parsed, JSON_OBJECT) ? *parsed : *arguments;
+    if (parsed) {
+        fields->argument_values += count_values(parsed);
+        *out = parsed->type == JSON_OBJECT ? *parsed : *arguments;
+    }
     return STATUS_OK;
 }
 

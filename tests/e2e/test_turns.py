@@ -137,6 +137,9 @@ def test_prompts_with_tools_match_transformers(models: Models, name: str) -> Non
         # Parts are joined, and tags in a request stay text: both differ from transformers on purpose.
         if not tools or any(isinstance(m["content"], list) or "<think>" in m["content"] for m in messages):
             continue
+        # So do Llama's turns of several calls, which the next test covers.
+        if "llama" in name and any(len(m.get("tool_calls", [])) > 1 for m in messages):
+            continue
         try:
             expected.append(model.encode(model.render(messages, tools, request["add_generation_prompt"], **kwargs)))
         except Exception:
@@ -225,6 +228,18 @@ def test_mistakes_are_named(models: Models) -> None:
     errors = models("qwen3").prompts([request for request, _, _ in mistakes])
     for (_, param, cause), error in zip(mistakes, errors, strict=True):
         assert error["param"] == param and cause in error["message"], error
+
+
+def test_a_call_can_be_required_among_the_many_tools_of_an_agent(models: Models) -> None:
+    def schema(n: int) -> Json:
+        kinds = [{"type": "string", "maxLength": 200}, {"type": "integer", "minimum": n}, {"enum": ["a", f"b{n}"]}]
+        kinds += [{"type": "array", "items": {"type": "string", "format": "uuid"}}, {"type": "object"}]
+        properties = {f"p{n}_{k}": kinds[k % 5] | {"description": "What it is for. " * 5} for k in range(10)}
+        return {"type": "object", "properties": properties, "required": [f"p{n}_0"]}
+
+    tools = [tool(f"tool_{n}", schema(n)) for n in range(128)]
+    forced, free = models("qwen3").prompts([{"tools": tools, "tool_choice": "required"}, {"tools": tools}])
+    assert forced == free
 
 
 # Replies.
