@@ -30,6 +30,7 @@ typedef struct {
     void *out;    /* [rows, table.columns] */
     matrix table; /* tokens [first_token, first_token + table.rows) */
     int32_t first_token;
+    float scale;                /* multiplies each row, after its adapter; 0 for none */
     const int32_t *last_tokens; /* [slots] */
     adapter_site adapters;      /* of one part; a row becomes gains * (table[token] + scale * b a[token]) */
 } embed_op;
@@ -57,6 +58,8 @@ typedef struct {
     bool rounds_input;
     /* Nothing reads `out` but the next product, which has no norm and rounds its input, so it may be kept rounded. */
     bool only_feeds_next;
+    bool gates_by_gelu; /* PROJECT_GATED takes GELU, in its tanh form, in place of silu */
+    float logit_cap;    /* PROJECT_LOGITS gives cap * tanh(y / cap); 0 for none */
     /* For a backend that does not fuse these stages. */
     void *normed_scratch;  /* [rows, weight.columns], with a norm */
     void *product_scratch; /* [rows, weight.rows], for PROJECT_GATED, and for PROJECT_ADD with a pool of adapters */
@@ -79,11 +82,13 @@ typedef struct {
     head_layout heads;
     const void *q_norm, *k_norm; /* [head_dim] for an RMSNorm of each head before the rotation, or both NULL */
     float norm_epsilon;
-    /* [head_dim / 2]. Elements i and i + head_dim / 2 turn by the float product position * rope_frequencies[i]. */
+    int32_t unrotated; /* so many of a head's last elements stay as they are; only without norms */
+    /* [pairs], half of the other elements: i and i + pairs turn by the float product position * rope_frequencies[i]. */
     const float *rope_frequencies;
     float rope_scale;  /* multiplies the cosine and the sine */
     float score_scale; /* multiplies q . k */
     int32_t window;    /* a row sees this many positions, its own included; 0 for all */
+    float score_cap;   /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
 } attend_op;
 
 /* Sums `partial` over the stage's ranks, to the same bits on each, and adds the sum to `residual`. With a norm it also
@@ -97,6 +102,8 @@ typedef struct {
     float norm_epsilon;
     void *normed;       /* [rows, width]: RMSNorm(residual) * norm */
     bool feeds_rounded; /* the next operation is a product of `normed` with FP8 weights, which rounds its input */
+    /* [width], or NULL: what is added is RMSNorm(sum) * sum_norm. Only with a residual, and without `norm`. */
+    const void *sum_norm;
 } reduce_op;
 
 /* Passes the rows from each rank to the same rank of the next stage. */

@@ -26,11 +26,6 @@ struct checkpoint {
 /* Buffers that older versions of transformers saved, and that follow from the configuration. */
 static const char *const skipped_suffixes[] = {"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"};
 
-static str name_of(char buffer[MAX_NAME_BYTES], int32_t layer, tensor_role role, const char *part) {
-    snprintf(buffer, MAX_NAME_BYTES, "%s.%s", role_module_name(role, layer).text, part);
-    return str_of(buffer);
-}
-
 /* A checkpoint while it is being opened. */
 typedef struct {
     checkpoint *result;
@@ -38,7 +33,14 @@ typedef struct {
     arena pool;
     file_names shards;
     map unclaimed; /* of tensors, by name */
+    module_naming naming;
 } opener;
+
+static str name_of(char buffer[MAX_NAME_BYTES], const opener *self, int32_t layer, tensor_role role, const char *part) {
+    module_name module = role_module_name(&self->result->config, self->naming, role, layer);
+    snprintf(buffer, MAX_NAME_BYTES, "%s.%s", module.text, part);
+    return str_of(buffer);
+}
 
 static bool is_skipped(const model_config *config, str name) {
     for (size_t i = 0; i < COUNT_OF(skipped_suffixes); i++) {
@@ -46,7 +48,7 @@ static bool is_skipped(const model_config *config, str name) {
             return true;
         }
     }
-    return config->declares_quantization && quantization_is_calibration(name);
+    return tensor_is_for_images(config, name) || (config->declares_quantization && quantization_is_calibration(name));
 }
 
 static status open_shard(opener *self, const char *name) {
@@ -62,6 +64,7 @@ static status open_shard(opener *self, const char *name) {
         }
         if (!is_skipped(&self->result->config, tensor->name)) {
             map_put(&self->unclaimed, tensor->name, tensor);
+            self->naming = self->naming ? self->naming : naming_of_tensor(&self->result->config, tensor->name);
         }
     }
     return STATUS_OK;
@@ -71,8 +74,8 @@ static status open_shard(opener *self, const char *name) {
  * each as it is gives the same result without reading them here. */
 static void settle_tied_head(opener *self) {
     char buffers[2][MAX_NAME_BYTES];
-    str embedding = name_of(buffers[0], 0, TENSOR_EMBEDDING, "weight"),
-        head = name_of(buffers[1], 0, TENSOR_HEAD, "weight");
+    str embedding = name_of(buffers[0], self, 0, TENSOR_EMBEDDING, "weight"),
+        head = name_of(buffers[1], self, 0, TENSOR_HEAD, "weight");
     if (!self->result->config.tied_head || !map_get(&self->unclaimed, head)) {
         return;
     }
@@ -86,8 +89,8 @@ static void settle_tied_head(opener *self) {
 /* Under either name the scales multiply: the second is the inverse of what the quantizer multiplied by. */
 static status claim_scales(opener *self, int32_t layer, tensor_role role, int32_t rows) {
     char buffer[MAX_NAME_BYTES];
-    const safetensor *scales = map_remove(&self->unclaimed, name_of(buffer, layer, role, "weight_scale_inv"));
-    scales = scales ? scales : map_remove(&self->unclaimed, name_of(buffer, layer, role, "weight_scale"));
+    const safetensor *scales = map_remove(&self->unclaimed, name_of(buffer, self, layer, role, "weight_scale_inv"));
+    scales = scales ? scales : map_remove(&self->unclaimed, name_of(buffer, self, layer, role, "weight_scale"));
     if (!scales) {
         return status_fail(STATUS_INVALID, "%s: the weights lack the tensor %s, which an FP8 matrix needs",
                            self->folder, buffer);
@@ -99,7 +102,8 @@ static status claim_scales(opener *self, int32_t layer, tensor_role role, int32_
 
 static status claim(opener *self, int32_t layer, tensor_role role, bool bias, role_shape shape) {
     char buffer[MAX_NAME_BYTES];
-    const safetensor *tensor = map_remove(&self->unclaimed, name_of(buffer, layer, role, bias ? "bias" : "weight"));
+    const safetensor *tensor =
+        map_remove(&self->unclaimed, name_of(buffer, self, layer, role, bias ? "bias" : "weight"));
     if (!tensor) {
         return status_fail(STATUS_INVALID, "%s: the weights lack the tensor %s%s", self->folder, buffer,
                            role == TENSOR_HEAD ? ", and tie_word_embeddings is not set" : "");
@@ -112,9 +116,21 @@ static status claim(opener *self, int32_t layer, tensor_role role, bool bias, ro
     return safetensor_expect(tensor, shape.rows, bias ? 0 : shape.columns);
 }
 
+/* For a later part of a fused matrix, which the role before it has claimed. */
+static void share_previous(checkpoint *self, int32_t layer, tensor_role role) {
+    memcpy(self->tensors[layer][role], self->tensors[layer][role - 1], sizeof self->tensors[layer][role]);
+    self->config.fp8_roles[layer] |= (uint16_t)(self->tensors[layer][role][SCALES] ? 1 << role : 0);
+}
+
 static status claim_layer(opener *self, int32_t layer) {
     for (tensor_role role = layer ? TENSOR_ATTENTION_NORM : TENSOR_EMBEDDING; (int)role < ROLE_COUNT; role++) {
         role_shape shape = role_shape_of(&self->result->config, role);
+        role_place place = role_place_of(&self->result->config, role);
+        if (place.first_row) {
+            share_previous(self->result, layer, role);
+            continue;
+        }
+        shape.rows = place.stored_rows;
         if (shape.rows) {
             TRY(claim(self, layer, role, false, shape));
         }
@@ -224,12 +240,14 @@ static void hash_bytes(crypto_generichash_state *hash, const void *bytes, size_t
 
 /* The rest of the configuration shows in the tensors' shapes. */
 static void hash_config(crypto_generichash_state *hash, const model_config *config) {
-    const int32_t sizes[] = {config->q_heads, config->kv_heads, config->head_dim, config->max_context};
-    const float scales[] = {config->norm_epsilon, config->rope_scale};
+    const int32_t sizes[] = {config->q_heads,    config->kv_heads,      config->head_dim,     config->max_context,
+                             config->rotary_dim, config->short_context, config->gates_by_gelu};
+    const float scales[] = {config->norm_epsilon, config->score_scale, config->score_cap, config->logit_cap};
     hash_bytes(hash, sizes, sizeof sizes);
     hash_bytes(hash, scales, sizeof scales);
     hash_bytes(hash, config->windows, sizeof config->windows);
-    hash_bytes(hash, config->rope_frequencies, sizeof config->rope_frequencies);
+    const rope_table ropes[] = {config->rope, config->window_rope, config->short_rope};
+    hash_bytes(hash, ropes, sizeof ropes);
 }
 
 static void hash_sample(crypto_generichash_state *hash, const safetensor *tensor, safetensor_window window) {
@@ -270,14 +288,15 @@ void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGE
     crypto_generichash_final(&hash, out, CHECKPOINT_FINGERPRINT_BYTES);
 }
 
-static safetensor_window window_of(const tensor_slice *slice) {
-    return (safetensor_window){slice->first_row, slice->rows, slice->first_column, slice->columns};
+static safetensor_window window_of(const checkpoint *self, const tensor_slice *slice) {
+    int32_t first_row = role_place_of(&self->config, slice->role).first_row + slice->first_row;
+    return (safetensor_window){first_row, slice->rows, slice->first_column, slice->columns};
 }
 
 status checkpoint_read_scales(const checkpoint *self, float *to, const tensor_slice *slice) {
     assert(role_is_stored_in_fp8(&self->config, slice->role, slice->layer));
-    return quantization_read_scales(to, self->tensors[slice->layer][slice->role][SCALES], slice->first_row,
-                                    slice->rows);
+    return quantization_read_scales(to, self->tensors[slice->layer][slice->role][SCALES],
+                                    (int32_t)window_of(self, slice).first_row, slice->rows);
 }
 
 static status read_dequantized(const checkpoint *self, char *to, dtype type, size_t stride, const tensor_slice *slice) {
@@ -287,7 +306,7 @@ static status read_dequantized(const checkpoint *self, char *to, dtype type, siz
     status error = checkpoint_read_scales(self, scales, slice);
     if (!error) {
         error = safetensor_read(self->tensors[slice->layer][slice->role][WEIGHT], codes, DTYPE_F8, columns,
-                                window_of(slice));
+                                window_of(self, slice));
     }
     for (size_t y = 0; y < rows && !error; y++) {
         dtype_convert(row, DTYPE_F32, codes + y * columns, DTYPE_F8, columns);
@@ -302,12 +321,27 @@ static status read_dequantized(const checkpoint *self, char *to, dtype type, siz
     return error;
 }
 
+static status read_gains(const checkpoint *self, char *to, dtype type, size_t stride, const tensor_slice *slice) {
+    float *gains = mem_alloc(slice->rows, sizeof *gains);
+    status error =
+        safetensor_read(self->tensors[slice->layer][slice->role][WEIGHT], gains, DTYPE_F32, 1, window_of(self, slice));
+    for (size_t i = 0; i < (size_t)slice->rows; i++) {
+        gains[i] += 1;
+        dtype_convert(to + i * stride * dtype_size(type), type, gains + i, DTYPE_F32, 1);
+    }
+    free(gains);
+    return error;
+}
+
 status checkpoint_read(const checkpoint *self, void *to, dtype type, size_t stride, const tensor_slice *slice) {
     assert(slice->layer >= 0 && slice->layer < self->config.layers);
     const safetensor *tensor = self->tensors[slice->layer][slice->role][slice->bias ? BIAS : WEIGHT];
     assert(tensor);
+    if (self->config.norms_add_one && !role_shape_of(&self->config, slice->role).columns) {
+        return read_gains(self, to, type, stride, slice);
+    }
     if (tensor->type == DTYPE_F8 && type != DTYPE_F8) {
         return read_dequantized(self, to, type, stride, slice);
     }
-    return safetensor_read(tensor, to, type, stride, window_of(slice));
+    return safetensor_read(tensor, to, type, stride, window_of(self, slice));
 }

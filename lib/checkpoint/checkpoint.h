@@ -31,7 +31,7 @@ void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGE
 
 /* Reads a slice into rows that are `stride` elements apart, converted to `type`; the gaps are left alone. It reads and
  * does not map, so the weights never count as this process's memory. An FP8 matrix is multiplied by its
- * scales, unless `type` is FP8 too. */
+ * scales, unless `type` is FP8 too. A norm is read as the gains that it multiplies by. */
 MUST_USE status checkpoint_read(const checkpoint *self, void *to, dtype type, size_t stride, const tensor_slice *slice);
 /* Of a matrix that is stored in FP8: one for each of the slice's rows. */
 MUST_USE status checkpoint_read_scales(const checkpoint *self, float *to, const tensor_slice *slice);

@@ -1,9 +1,9 @@
 #include "lib/checkpoint/model_config.h"
 
+#include <float.h>
 #include <math.h>
-#include <string.h>
-#include <strings.h>
 
+#include "lib/checkpoint/family.h"
 #include "lib/checkpoint/fields.h"
 #include "lib/checkpoint/quantization.h"
 #include "lib/checkpoint/roles.h"
@@ -16,82 +16,11 @@ enum {
     MAX_OVERRIDE_VALUES = 1024,
     MAX_STOP_TOKENS = 1024,
     HIDDEN_MULTIPLE = 8, /* kernels load 16 bytes at a time */
-    /* transformers' defaults that the families share. */
-    DEFAULT_LAYERS = 32,
-    DEFAULT_HIDDEN_SIZE = 4096,
-    DEFAULT_HEADS = 32,
-    DEFAULT_WINDOW = 4096,
     DEFAULT_FULL_LAYERS = 28,
-};
-
-#define DEFAULT_NORM_EPSILON 1e-6
-
-typedef enum {
-    WINDOW_NEVER,
-    WINDOW_UNLESS_NULL, /* sliding_window, in every layer */
-    WINDOW_ON_REQUEST,  /* with use_sliding_window, after the first max_window_layers */
-} window_rule;
-
-typedef struct {
-    const char *name, *architecture;
-    /* transformers' defaults. With 0, kv_heads and head_dim follow from the query heads, and no token stops. */
-    int32_t vocab_size, mlp_size, max_context, kv_heads, head_dim, stop_token;
-    bool qkv_bias, qk_norm;
-    bool reads_attention_bias, reads_mlp_bias;
-    window_rule windows;
-} family;
-
-static const family families[] = {
-    {"llama", "LlamaForCausalLM", .vocab_size = 32000, .mlp_size = 11008, .max_context = 2048, .stop_token = 2,
-     .reads_attention_bias = true, .reads_mlp_bias = true},
-    {"mistral", "MistralForCausalLM", .vocab_size = 32000, .mlp_size = 14336, .max_context = 131072, .kv_heads = 8,
-     .stop_token = 2, .windows = WINDOW_UNLESS_NULL},
-    {"qwen2", "Qwen2ForCausalLM", .vocab_size = 151936, .mlp_size = 22016, .max_context = 32768, .kv_heads = 32,
-     .qkv_bias = true, .windows = WINDOW_ON_REQUEST},
-    {"qwen3", "Qwen3ForCausalLM", .vocab_size = 151936, .mlp_size = 22016, .max_context = 32768, .kv_heads = 32,
-     .head_dim = 128, .qk_norm = true, .reads_attention_bias = true, .windows = WINDOW_ON_REQUEST},
 };
 
 static bool is_explicit_null(const json *root, const char *key) {
     return json_is(json_member(root, str_of(key)), JSON_NULL);
-}
-
-static const family *family_named(const json *model_type) {
-    for (size_t i = 0; i < COUNT_OF(families); i++) {
-        if (json_is_text(model_type, families[i].name)) {
-            return &families[i];
-        }
-    }
-    return NULL;
-}
-
-static status refuse_family(const json *model_type) {
-    if (!model_type) {
-        return status_fail(STATUS_INVALID, "model_type is missing");
-    }
-    strbuf names = {0};
-    for (size_t i = 0; i < COUNT_OF(families); i++) {
-        strbuf_printf(&names, "%s%s", i ? ", " : "", families[i].name);
-    }
-    status error =
-        field_refuse(STATUS_UNSUPPORTED, "model_type", model_type, "the supported architectures are %s", names.ptr);
-    strbuf_free(&names);
-    return error;
-}
-
-/* Classifiers and reward models share a family's model_type. Early Llama files spell it "LLaMA". */
-static status check_architecture(const json *root, const family *kind) {
-    const json *names = json_get(root, "architectures");
-    if (!json_is(names, JSON_ARRAY) || names->count == 0) {
-        return STATUS_OK;
-    }
-    JSON_EACH (name, names) {
-        if (name->type == JSON_STRING && strcasecmp(name->text.ptr, kind->architecture) == 0) {
-            return STATUS_OK;
-        }
-    }
-    return field_refuse(STATUS_UNSUPPORTED, "architectures", names, "only %s is supported for model_type %s",
-                        kind->architecture, kind->name);
 }
 
 static status read_quantization(model_config *config, const json *root) {
@@ -104,9 +33,9 @@ static status read_quantization(model_config *config, const json *root) {
     return STATUS_OK;
 }
 
-static status read_sizes(model_config *config, const json *root, const family *kind) {
-    config->layers = DEFAULT_LAYERS;
-    config->hidden_size = DEFAULT_HIDDEN_SIZE;
+static status read_sizes(model_config *config, const json *root, const model_family *kind) {
+    config->layers = kind->layers;
+    config->hidden_size = kind->hidden_size;
     config->mlp_size = kind->mlp_size;
     config->vocab_size = kind->vocab_size;
     config->max_context = kind->max_context;
@@ -122,8 +51,8 @@ static status read_sizes(model_config *config, const json *root, const family *k
     return STATUS_OK;
 }
 
-static status read_heads(model_config *config, const json *root, const family *kind) {
-    config->q_heads = DEFAULT_HEADS;
+static status read_heads(model_config *config, const json *root, const model_family *kind) {
+    config->q_heads = kind->q_heads;
     TRY(field_integer(&config->q_heads, root, "num_attention_heads", 1, MAX_HEADS));
     bool own_default = kind->kv_heads && !is_explicit_null(root, "num_key_value_heads");
     config->kv_heads = own_default ? kind->kv_heads : config->q_heads;
@@ -142,20 +71,56 @@ static status read_heads(model_config *config, const json *root, const family *k
     return STATUS_OK;
 }
 
-static status read_layer_options(model_config *config, const json *root, const family *kind) {
-    const json *activation = json_get(root, "hidden_act");
-    if (activation && !json_is_text(activation, "silu") && !json_is_text(activation, "swish")) {
-        return field_refuse(STATUS_UNSUPPORTED, "hidden_act", activation, "only silu is supported");
+static status read_activation(model_config *config, const json *root, const model_family *kind) {
+    const char *key = kind->activation_key ? kind->activation_key : "hidden_act";
+    const json *name = json_get(root, key);
+    config->gates_by_gelu = name ? json_is_text(name, "gelu_pytorch_tanh") : kind->gates_by_gelu;
+    if (name && !config->gates_by_gelu && !json_is_text(name, "silu") && !json_is_text(name, "swish")) {
+        return field_refuse(STATUS_UNSUPPORTED, key, name, "only silu and gelu_pytorch_tanh are supported");
     }
-    double epsilon = DEFAULT_NORM_EPSILON;
+    return STATUS_OK;
+}
+
+/* `*value` holds the default. `root` is NULL for a family that ignores the key. */
+static status read_positive(double *value, const json *root, const char *key) {
+    TRY(field_number(value, root, key));
+    const json *given = json_get(root, key);
+    return given && (float)*value < FLT_MIN ? field_refuse(STATUS_INVALID, key, given, "must be above 0") : STATUS_OK;
+}
+
+static status read_cap(float *out, const json *root, const char *key, double cap) {
+    TRY(read_positive(&cap, root, key));
+    *out = is_explicit_null(root, key) ? 0 : (float)cap;
+    return STATUS_OK;
+}
+
+static status read_scales(model_config *config, const json *root, const model_family *kind) {
+    double divisor = kind->score_divisor ? kind->score_divisor : config->head_dim;
+    TRY(read_positive(&divisor, kind->score_divisor ? root : NULL, "query_pre_attn_scalar"));
+    config->score_scale = 1 / sqrtf((float)divisor);
+    config->embedding_scale = kind->scales_embedding ? sqrtf((float)config->hidden_size) : 0;
+    TRY(read_cap(&config->score_cap, kind->reads_score_cap ? root : NULL, "attn_logit_softcapping", kind->score_cap));
+    return read_cap(&config->logit_cap, kind->reads_logit_cap ? root : NULL, "final_logit_softcapping",
+                    kind->logit_cap);
+}
+
+static status read_layer_options(model_config *config, const json *root, const model_family *kind) {
+    bool bidirectional = false;
+    TRY(field_bool(&bidirectional, kind->reads_bidirectional ? root : NULL, "use_bidirectional_attention"));
+    if (bidirectional) {
+        return status_fail(STATUS_UNSUPPORTED,
+                           "use_bidirectional_attention is true, but only causal models are supported");
+    }
+    double epsilon = kind->norm_epsilon;
     TRY(field_number(&epsilon, root, "rms_norm_eps"));
-    TRY(field_bool(&config->tied_head, root, "tie_word_embeddings"));
-    config->declares_tied_head = config->tied_head;
     TRY(field_bool(&config->o_bias, kind->reads_attention_bias ? root : NULL, "attention_bias"));
     TRY(field_bool(&config->mlp_bias, kind->reads_mlp_bias ? root : NULL, "mlp_bias"));
     config->norm_epsilon = (float)epsilon;
     config->qkv_bias = kind->qkv_bias || config->o_bias;
     config->qk_norm = kind->qk_norm;
+    config->fused_matrices = kind->fused_matrices;
+    config->output_norms = kind->output_norms;
+    config->norms_add_one = kind->norms_add_one;
     return STATUS_OK;
 }
 
@@ -178,11 +143,23 @@ static status read_layer_types(model_config *config, const json *types, int32_t 
     return STATUS_OK;
 }
 
-static status read_windows(model_config *config, const json *root, const family *kind) {
+static status take_turns(model_config *config, const json *root, const model_family *kind, int32_t window) {
+    int32_t period = kind->window_period;
+    TRY(kind->period_key ? field_integer(&period, root, kind->period_key, 1, INT32_MAX) : STATUS_OK);
+    if (period > 1 && window == 0) {
+        return status_fail(STATUS_INVALID, "sliding_window is null, but some layers of %s have a window", kind->name);
+    }
+    for (int32_t layer = 0; layer < config->layers; layer++) {
+        config->windows[layer] = (layer + 1) % period ? window : 0;
+    }
+    return STATUS_OK;
+}
+
+static status read_windows(model_config *config, const json *root, const model_family *kind) {
     if (kind->windows == WINDOW_NEVER) {
         return STATUS_OK;
     }
-    bool in_use = kind->windows == WINDOW_UNLESS_NULL;
+    bool in_use = kind->windows != WINDOW_ON_REQUEST;
     int32_t window = 0, full_layers = 0;
     if (kind->windows == WINDOW_ON_REQUEST) {
         full_layers = DEFAULT_FULL_LAYERS;
@@ -190,12 +167,15 @@ static status read_windows(model_config *config, const json *root, const family 
         TRY(field_integer(&full_layers, root, "max_window_layers", 0, INT32_MAX));
     }
     if (in_use && !is_explicit_null(root, "sliding_window")) {
-        window = DEFAULT_WINDOW;
+        window = kind->window;
         TRY(field_integer(&window, root, "sliding_window", 1, ROPE_MAX_POSITIONS));
     }
     const json *types = json_get(root, "layer_types");
     if (types) {
         return read_layer_types(config, types, window);
+    }
+    if (kind->windows == WINDOW_IN_TURNS) {
+        return take_turns(config, root, kind, window);
     }
     for (int32_t layer = full_layers; layer < config->layers; layer++) {
         config->windows[layer] = window;
@@ -209,19 +189,24 @@ static dtype declared_type(const json *root) {
     return json_is_text(name, "bfloat16") ? DTYPE_BF16 : json_is_text(name, "float16") ? DTYPE_F16 : DTYPE_F32;
 }
 
-static status read_architecture(model_config *config, const json *root) {
-    const json *model_type = json_get(root, "model_type");
-    const family *kind = family_named(model_type);
-    if (!kind) {
-        return refuse_family(model_type);
+/* `text` holds the keys of the text model. It is `root` itself, unless the checkpoint has other models too. */
+static status read_architecture(model_config *config, const json *root, const json *text, const model_family *kind) {
+    *config = (model_config){.family = kind->name,
+                             .has_vision = kind->has_vision,
+                             .tied_head = kind->tied_head,
+                             .weight_type = declared_type(root)};
+    if (text && text != root && text->type != JSON_OBJECT) {
+        return field_refuse(STATUS_INVALID, "text_config", text, "must be an object");
     }
-    *config = (model_config){.family = kind->name, .weight_type = declared_type(root)};
-    TRY(check_architecture(root, kind));
     TRY(read_quantization(config, root));
-    TRY(read_sizes(config, root, kind));
-    TRY(read_heads(config, root, kind));
-    TRY(read_layer_options(config, root, kind));
-    return read_windows(config, root, kind);
+    TRY(read_sizes(config, text, kind));
+    TRY(read_heads(config, text, kind));
+    TRY(read_activation(config, text, kind));
+    TRY(read_scales(config, text, kind));
+    TRY(read_layer_options(config, text, kind));
+    TRY(field_bool(&config->tied_head, root, "tie_word_embeddings"));
+    config->declares_tied_head = config->tied_head;
+    return read_windows(config, text, kind);
 }
 
 static status parse_override(const json **out, arena *pool, const char *text) {
@@ -240,8 +225,11 @@ static status load(model_config *config, arena *pool, const char *folder, const 
     const json *root = NULL, *override = NULL;
     TRY(json_parse_file(&root, pool, path));
     TRY(parse_override(&override, pool, rope_scaling));
-    TRY(status_context(read_architecture(config, root), "%s", path));
-    return status_context(rope_configure(config, root, override), "%s%s", path,
+    const model_family *kind = NULL;
+    TRY(status_context(family_of(&kind, root), "%s", path));
+    const json *text = kind->has_vision ? json_get(root, "text_config") : root;
+    TRY(status_context(read_architecture(config, root, text, kind), "%s", path));
+    return status_context(rope_configure(config, kind, text, override), "%s%s", path,
                           override ? " with the rope_scaling override" : "");
 }
 
@@ -297,10 +285,9 @@ status model_config_stop_tokens(int32_vec *out, const model_config *config, cons
         error = read_stop_tokens(out, &declared, config, &pool, arena_format(&pool, "%s/%s", folder, files[i]));
     }
     arena_free(&pool);
-    for (size_t i = 0; i < COUNT_OF(families) && !declared; i++) {
-        if (families[i].stop_token && strcmp(families[i].name, config->family) == 0) {
-            add_stop_token(out, config, families[i].stop_token);
-        }
+    int32_t usual = family_named(str_of(config->family))->stop_token;
+    if (usual && !declared) {
+        add_stop_token(out, config, usual);
     }
     return error;
 }

@@ -11,7 +11,13 @@
 enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256 };
 
 typedef struct {
-    const char *family; /* static: "llama", "mistral", "qwen2" or "qwen3" */
+    float frequencies[MODEL_MAX_HEAD_DIM / 2];
+    float scale; /* multiplies the cosine and the sine */
+} rope_table;
+
+typedef struct {
+    const char *family; /* static: its model_type */
+    bool has_vision;    /* the checkpoint also holds a model for images, which is not read */
     int32_t layers, hidden_size, mlp_size, vocab_size;
     int32_t q_heads, kv_heads, head_dim;
     int32_t max_context; /* the longest that the model supports, after rope scaling */
@@ -20,12 +26,22 @@ typedef struct {
     bool declares_tied_head; /* also where both are stored; PEFT goes by this */
     bool qkv_bias, o_bias, mlp_bias;
     bool qk_norm;
-    dtype weight_type; /* that holds every matrix but FP8 ones without loss: their common type, else f32 */
+    bool fused_matrices; /* q, k and v are stored as one matrix, and gate and up as another */
+    bool output_norms;   /* what attention and the MLP give is normalised before it joins the residual */
+    bool norms_add_one;  /* a norm multiplies by one plus its stored weight */
+    bool gates_by_gelu;
+    float embedding_scale;      /* 0 for none */
+    float score_scale;          /* multiplies q . k */
+    float score_cap, logit_cap; /* x becomes cap * tanh(x / cap); 0 for none */
+    dtype weight_type;          /* that holds every matrix but FP8 ones without loss: their common type, else f32 */
     bool declares_quantization;
     uint16_t fp8_roles[MODEL_MAX_LAYERS]; /* in each layer, a bit for each role that is stored in FP8 */
     int32_t windows[MODEL_MAX_LAYERS];    /* positions that a row sees in each layer; 0 for all */
-    float rope_frequencies[MODEL_MAX_HEAD_DIM / 2];
-    float rope_scale; /* multiplies the cosine and the sine */
+    int32_t rotary_dim;                   /* how many of a head's first elements turn */
+    rope_table rope, window_rope;         /* of the layers without a window, and of those with one */
+    /* With longrope, short_rope stands in for both where the context is no longer than short_context. Otherwise 0. */
+    int32_t short_context;
+    rope_table short_rope;
 } model_config;
 
 /* Reads `folder`'s config.json. `rope_scaling` is a JSON object that replaces the file's, or NULL. Here weight_type,

@@ -42,18 +42,17 @@ static status open_files(reader *self) {
     return error;
 }
 
-static status choose_modules(reader *self, str text) {
+static status parse_options(reader *self, str text) {
     const json *root = NULL;
     TRY(json_parse(&root, &self->pool, text, MAX_CONFIG_VALUES));
-    TRY(peft_options_read(&self->options, root));
-    return peft_targets(&self->modules, &self->options, self->request->config, self->request->max_rank);
+    return peft_options_read(&self->options, root);
 }
 
 static status read_config(reader *self) {
     const folder_file *file = &self->config_file;
     strbuf text = {0};
     status error = file_read_descriptor(&text, file->descriptor, file->path, MAX_CONFIG_BYTES);
-    error = error ? error : status_context(choose_modules(self, strbuf_view(&text)), "%s", file->path);
+    error = error ? error : status_context(parse_options(self, strbuf_view(&text)), "%s", file->path);
     strbuf_free(&text);
     return error;
 }
@@ -85,9 +84,9 @@ static bool all_finite(const char *data, dtype type, size_t count) {
     return finite;
 }
 
-static status copy_tensor(char *packed, const packed_tensor *to, const safetensor *from) {
+static status copy_tensor(char *packed, const packed_tensor *to, const safetensor *from, int32_t first_row) {
     char *data = packed + to->offset;
-    TRY(safetensor_read(from, data, to->type, to->columns, (safetensor_window){0, to->rows, 0, to->columns}));
+    TRY(safetensor_read(from, data, to->type, to->columns, (safetensor_window){first_row, to->rows, 0, to->columns}));
     return all_finite(data, to->type, (size_t)to->rows * to->columns)
                ? STATUS_OK
                : status_fail(STATUS_INVALID, "%s holds values that are not finite (NaN or infinity)",
@@ -99,9 +98,9 @@ static status copy_tensors(const reader *self, char *packed) {
         const packed_module *to = &self->modules.items[i];
         const module_tensors *from = &self->tensors.modules.items[i];
         TRY(peft_go_on(self->request));
-        TRY(copy_tensor(packed, &to->a, from->a));
-        TRY(copy_tensor(packed, &to->b, from->b));
-        TRY(from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes) : STATUS_OK);
+        TRY(copy_tensor(packed, &to->a, from->a, 0));
+        TRY(copy_tensor(packed, &to->b, from->b, from->first_output));
+        TRY(from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes, from->first_output) : STATUS_OK);
     }
     return STATUS_OK;
 }
@@ -142,6 +141,9 @@ static status read_files(reader *self, packed_adapter *out) {
     TRY(read_config(self));
     TRY(safetensors_adopt(&self->weights, fcntl(self->weights_file.descriptor, F_DUPFD_CLOEXEC, 0),
                           self->weights_file.path));
+    module_naming naming = peft_naming(self->weights, request->config);
+    TRY(status_context(peft_targets(&self->modules, &self->options, request->config, naming, request->max_rank), "%s",
+                       self->config_file.path));
     TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->config)));
     TRY(packed_create(out, &self->modules, request->max_bytes));
     TRY(copy_tensors(self, out->bytes));

@@ -16,13 +16,14 @@ void buffers_carve(buffers *out, buffer_memory *memory, const model_config *conf
 
     *out = (buffers){0};
     out->residual = carve(relays ? &memory->exchanged : summed, summed_rows, config->hidden_size, element);
-    out->partial = alone ? NULL : carve(summed, summed_rows, config->hidden_size, element);
+    out->partial = alone && !config->output_norms ? NULL : carve(summed, summed_rows, config->hidden_size, element);
     out->normed = carve(summed, summed_rows, config->hidden_size, element);
     out->qkv = carve(own, rows, q_width + 2 * kv_width, element);
     out->attended = carve(own, rows, q_width, element);
     out->product = carve(own, rows, MAX_OF(2 * part->mlp_width, config->hidden_size), element);
     out->activated = carve(own, rows, part->mlp_width, element);
     out->rope_frequencies = carve(own, 1, config->head_dim / 2, sizeof(float));
+    out->window_frequencies = carve(own, 1, config->head_dim / 2, sizeof(float));
     out->last_tokens = carve(own, slots, 1, sizeof(int32_t));
     if (part->samples) {
         out->logits = carve(summed, outputs, part->vocab_width, sizeof(float));

@@ -5,15 +5,15 @@
 #include "lib/model/carver.h"
 
 typedef struct {
-    void *residual;          /* [rows, hidden] */
-    void *partial;           /* [rows, hidden]: this rank's term of a sum over ranks */
-    void *normed;            /* [rows, hidden] */
-    void *qkv;               /* [rows, (q_heads + 2 * kv_heads) * head_dim] */
-    void *attended;          /* [rows, q_heads * head_dim] */
-    void *product;           /* [rows, the larger of 2 * mlp_width and hidden]: a product before its epilogue */
-    void *activated;         /* [rows, mlp_width] */
-    float *rope_frequencies; /* [head_dim / 2] */
-    int32_t *last_tokens;    /* [slots] */
+    void *residual;  /* [rows, hidden] */
+    void *partial;   /* [rows, hidden]: this rank's term of a sum over ranks */
+    void *normed;    /* [rows, hidden] */
+    void *qkv;       /* [rows, (q_heads + 2 * kv_heads) * head_dim] */
+    void *attended;  /* [rows, q_heads * head_dim] */
+    void *product;   /* [rows, the larger of 2 * mlp_width and hidden]: a product before its epilogue */
+    void *activated; /* [rows, mlp_width] */
+    float *rope_frequencies, *window_frequencies; /* [head_dim / 2], for layers without a window and with one */
+    int32_t *last_tokens;                         /* [slots] */
     /* The rest only on the last stage. */
     float *logits;   /* [outputs, vocab_width] */
     float *gathered; /* [world_size, outputs, vocab_width] */

@@ -1,7 +1,5 @@
 #include "lib/model/forward.h"
 
-#include <math.h>
-
 #include "lib/model/image.h"
 
 static adapter_site site_of(const network *net, int32_t layer, const projection *by) {
@@ -19,6 +17,7 @@ static status embed(const network *net) {
     embed_op op = {.out = net->buffers.residual,
                    .table = table.weight,
                    .first_token = net->rank * net->part.vocab_width,
+                   .scale = net->config.embedding_scale,
                    .last_tokens = net->buffers.last_tokens,
                    .adapters = site_of(net, 0, &table)};
     TRY(net->interface->embed(net->device, &op));
@@ -45,16 +44,18 @@ static status project_from_residual(const network *net, int32_t layer, void *out
                      .adapters = site_of(net, layer, by),
                      .rounds_input = is_fp8,
                      .only_feeds_next = is_fp8 && feeds_fp8,
+                     .gates_by_gelu = net->config.gates_by_gelu,
+                     .logit_cap = net->config.logit_cap,
                      .normed_scratch = norm ? net->buffers.normed : NULL,
                      .product_scratch = net->buffers.product};
     return net->interface->project(net->device, &op);
 }
 
-/* With nothing to sum, the product's own epilogue adds to the residual. Otherwise the reduce does, and applies the norm
- * of the product that comes next, if one is given. */
+/* With nothing to sum or normalise, the product's own epilogue adds to the residual. Otherwise the reduce does, and
+ * applies the norm of the product that comes next, if one is given. */
 static status project_into_residual(const network *net, int32_t layer, const void *in, const projection *by,
-                                    const void *next_norm, const projection *next) {
-    bool alone = net->world_size == 1;
+                                    const void *output_norm, const void *next_norm, const projection *next) {
+    bool alone = net->world_size == 1 && !output_norm;
     project_op op = {.out = alone ? net->buffers.residual : net->buffers.partial,
                      .in = in,
                      .weight = by->weight,
@@ -69,13 +70,15 @@ static status project_into_residual(const network *net, int32_t layer, const voi
                      .width = net->config.hidden_size,
                      .norm = next_norm,
                      .norm_epsilon = net->config.norm_epsilon,
-                     .normed = next ? net->buffers.normed : NULL,
-                     .feeds_rounded = next && next->weight.type == DTYPE_F8};
+                     .normed = next_norm ? net->buffers.normed : NULL,
+                     .feeds_rounded = next_norm && next->weight.type == DTYPE_F8,
+                     .sum_norm = output_norm};
     return alone ? STATUS_OK : net->interface->reduce(net->device, &sum);
 }
 
 static status attend(const network *net, int32_t layer) {
     const model_config *config = &net->config;
+    int32_t window = config->windows[net->part.layers.first + layer];
     attend_op op = {.out = net->buffers.attended,
                     .qkv = net->buffers.qkv,
                     .kv = net->kv + layer * net->layer_kv_bytes,
@@ -84,10 +87,12 @@ static status attend(const network *net, int32_t layer) {
                     .q_norm = net->weights.layers[layer].q_norm,
                     .k_norm = net->weights.layers[layer].k_norm,
                     .norm_epsilon = config->norm_epsilon,
-                    .rope_frequencies = net->buffers.rope_frequencies,
-                    .rope_scale = config->rope_scale,
-                    .score_scale = 1 / sqrtf((float)config->head_dim),
-                    .window = config->windows[net->part.layers.first + layer]};
+                    .unrotated = config->head_dim - config->rotary_dim,
+                    .rope_frequencies = window ? net->buffers.window_frequencies : net->buffers.rope_frequencies,
+                    .rope_scale = window ? config->window_rope.scale : config->rope.scale,
+                    .score_scale = config->score_scale,
+                    .window = window,
+                    .score_cap = config->score_cap};
     return net->interface->attend(net->device, &op);
 }
 
@@ -96,15 +101,16 @@ static status run_layer(const network *net, int32_t index) {
     const layer_weights *layer = &net->weights.layers[index];
     const layer_weights *next = index + 1 < net->part.layers.count ? layer + 1 : NULL;
     const buffers *in = &net->buffers;
-    bool alone = net->world_size == 1;
-    const void *attention_norm = alone || index == 0 ? layer->attention_norm : NULL;
+    bool reduce_norms = net->world_size > 1 && !net->config.output_norms; /* otherwise each product has its own */
+    const void *attention_norm = !reduce_norms || index == 0 ? layer->attention_norm : NULL;
     TRY(project_from_residual(net, index, in->qkv, attention_norm, &layer->qkv, PROJECT_STORE));
     TRY(attend(net, index));
-    TRY(project_into_residual(net, index, in->attended, &layer->o, layer->mlp_norm, &layer->gate_up));
-    TRY(project_from_residual(net, index, in->activated, alone ? layer->mlp_norm : NULL, &layer->gate_up,
+    TRY(project_into_residual(net, index, in->attended, &layer->o, layer->attention_output_norm,
+                              reduce_norms ? layer->mlp_norm : NULL, &layer->gate_up));
+    TRY(project_from_residual(net, index, in->activated, reduce_norms ? NULL : layer->mlp_norm, &layer->gate_up,
                               PROJECT_GATED));
-    return project_into_residual(net, index, in->activated, &layer->down, next ? next->attention_norm : NULL,
-                                 next ? &next->qkv : NULL);
+    return project_into_residual(net, index, in->activated, &layer->down, layer->mlp_output_norm,
+                                 reduce_norms && next ? next->attention_norm : NULL, next ? &next->qkv : NULL);
 }
 
 static status sample(const network *net) {

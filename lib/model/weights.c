@@ -74,6 +74,12 @@ static void *whole_vector(layout *self, tensor_role role, bool bias, int32_t siz
     return vector.data;
 }
 
+/* NULL if the model has no such norm. */
+static void *norm(layout *self, tensor_role role) {
+    int32_t size = role_shape_of(self->config, role).rows;
+    return size ? whole_vector(self, role, false, size) : NULL;
+}
+
 /* The rank's rows of the roles from `first` to `last`, one under the other. */
 static matrix stack(layout *self, tensor_role first, tensor_role last, bool bias) {
     int32_t rows = 0, columns = bias ? 1 : self->config->hidden_size;
@@ -114,10 +120,12 @@ static projection split_by_columns(layout *self, tensor_role role, bool has_bias
 
 static void lay_out_layer(layout *self, layer_weights *out) {
     const model_config *config = self->config;
-    out->attention_norm = whole_vector(self, TENSOR_ATTENTION_NORM, false, config->hidden_size);
-    out->mlp_norm = whole_vector(self, TENSOR_MLP_NORM, false, config->hidden_size);
-    out->q_norm = config->qk_norm ? whole_vector(self, TENSOR_Q_NORM, false, config->head_dim) : NULL;
-    out->k_norm = config->qk_norm ? whole_vector(self, TENSOR_K_NORM, false, config->head_dim) : NULL;
+    out->attention_norm = norm(self, TENSOR_ATTENTION_NORM);
+    out->mlp_norm = norm(self, TENSOR_MLP_NORM);
+    out->attention_output_norm = norm(self, TENSOR_ATTENTION_OUTPUT_NORM);
+    out->mlp_output_norm = norm(self, TENSOR_MLP_OUTPUT_NORM);
+    out->q_norm = norm(self, TENSOR_Q_NORM);
+    out->k_norm = norm(self, TENSOR_K_NORM);
     out->qkv = split_by_rows(self, TENSOR_Q, TENSOR_V, config->qkv_bias);
     out->o = split_by_columns(self, TENSOR_O, config->o_bias);
     out->gate_up = split_by_rows(self, TENSOR_GATE, TENSOR_UP, config->mlp_bias);
@@ -135,7 +143,7 @@ static void lay_out(layout *self, weights *out) {
         bool tied = self->config->tied_head;
         out->head =
             tied && part->embeds ? out->embedding : vocabulary_matrix(self, tied ? TENSOR_EMBEDDING : TENSOR_HEAD);
-        out->final_norm = whole_vector(self, TENSOR_FINAL_NORM, false, self->config->hidden_size);
+        out->final_norm = norm(self, TENSOR_FINAL_NORM);
     }
     for (int32_t i = 0; i < self->part->layers.count; i++) {
         self->layer = self->part->layers.first + i;

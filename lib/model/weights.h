@@ -11,12 +11,13 @@ typedef struct {
 } projection;
 
 typedef struct {
-    void *attention_norm, *mlp_norm; /* [hidden] */
-    void *q_norm, *k_norm;           /* [head_dim], or NULL */
-    projection qkv;                  /* [(q_heads + 2 * kv_heads) * head_dim, hidden] */
-    projection o;                    /* [hidden, q_heads * head_dim] */
-    projection gate_up;              /* [2 * mlp_width, hidden] */
-    projection down;                 /* [hidden, mlp_width] */
+    void *attention_norm, *mlp_norm;               /* [hidden] */
+    void *attention_output_norm, *mlp_output_norm; /* [hidden], or NULL */
+    void *q_norm, *k_norm;                         /* [head_dim], or NULL */
+    projection qkv;                                /* [(q_heads + 2 * kv_heads) * head_dim, hidden] */
+    projection o;                                  /* [hidden, q_heads * head_dim] */
+    projection gate_up;                            /* [2 * mlp_width, hidden] */
+    projection down;                               /* [hidden, mlp_width] */
 } layer_weights;
 
 typedef struct {

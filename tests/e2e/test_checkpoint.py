@@ -23,7 +23,7 @@ INSPECT = BUILD / "tests/tools/checkpoint/inspect"
 WEIGHTS, INDEX, SECOND_SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 269060552\n"
 # The numbers of tensor_role and dtype.
-EMBEDDING, K_NORM, Q, DOWN = 0, 6, 7, 13
+EMBEDDING, K_NORM, Q, DOWN = 0, 8, 9, 15
 DTYPE_NUMBERS = {"f32": 0, "bf16": 1, "f16": 2}
 # Two float32 steps. torch's own vector and scalar pow differ by one.
 ROPE_TOLERANCE = 2.4e-7
@@ -59,6 +59,23 @@ def edit_json(path: Path, **changes: object) -> None:
 # Configurations.
 
 
+def ropes_of(model: Any) -> Json:
+    rope = type(model.model.rotary_emb)(model.config)
+    prefixes = {"rope": "full_attention_", "window_rope": "sliding_attention_"}
+    if hasattr(rope, "inv_freq"):
+        prefixes = dict.fromkeys(prefixes, "")
+    found = {}
+    for name, prefix in prefixes.items():
+        if hasattr(rope, f"{prefix}inv_freq"):
+            frequencies = getattr(rope, f"{prefix}inv_freq").tolist()
+            found[f"{name}_frequencies"] = pytest.approx(frequencies, rel=ROPE_TOLERANCE, abs=0)
+            found[f"{name}_scale"] = float(np.float32(getattr(rope, f"{prefix}attention_scaling")))
+    if rope.rope_type == "longrope":
+        # transformers starts with the short factors.
+        return {f"short_{key}": value for key, value in found.items() if key.startswith("rope")}
+    return found
+
+
 def as_transformers_reads(folder: Path) -> Json:
     """Taken from the modules that transformers builds, since a model ignores some of its configuration's keys."""
     import torch
@@ -68,25 +85,29 @@ def as_transformers_reads(folder: Path) -> Json:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     layers = model.model.layers
-    attention, mlp, rope = layers[0].self_attn, layers[0].mlp, type(model.model.rotary_emb)(config)
-    shared_window = config.sliding_window if config.model_type == "mistral" else None
-    return {
+    attention, mlp, norm = layers[0].self_attn, layers[0].mlp, model.model.norm
+    shared_window = config.sliding_window if config.model_type in ("mistral", "phi3") else None
+    projections = [module for name, module in attention.named_children() if name.endswith("_proj") and name != "o_proj"]
+    queries = attention.o_proj.in_features
+    return ropes_of(model) | {
         "layers": len(layers),
-        "hidden_size": attention.q_proj.in_features,
-        "mlp_size": mlp.up_proj.out_features,
+        "hidden_size": attention.o_proj.out_features,
+        "mlp_size": mlp.down_proj.in_features,
         "vocab_size": model.lm_head.out_features,
-        "q_heads": attention.o_proj.in_features // attention.head_dim,
-        "kv_heads": attention.k_proj.out_features // attention.head_dim,
+        "q_heads": queries // attention.head_dim,
+        "kv_heads": (sum(module.out_features for module in projections) - queries) // (2 * attention.head_dim),
         "head_dim": attention.head_dim,
         "tied_head": model.lm_head.weight is model.model.embed_tokens.weight,
-        "qkv_bias": attention.q_proj.bias is not None,
+        "qkv_bias": projections[0].bias is not None,
         "o_bias": attention.o_proj.bias is not None,
-        "mlp_bias": mlp.up_proj.bias is not None,
+        "mlp_bias": mlp.down_proj.bias is not None,
         "qk_norm": hasattr(attention, "q_norm"),
         "windows": [getattr(layer.self_attn, "sliding_window", shared_window) or 0 for layer in layers],
-        "norm_epsilon": float(np.float32(model.model.norm.variance_epsilon)),
-        "rope_scale": float(np.float32(rope.attention_scaling)),
-        "rope_frequencies": pytest.approx(rope.inv_freq.tolist(), rel=ROPE_TOLERANCE, abs=0),
+        "norm_epsilon": float(np.float32(getattr(norm, "eps", None) or norm.variance_epsilon)),
+        "score_scale": pytest.approx(attention.scaling, rel=ROPE_TOLERANCE),
+        "score_cap": getattr(config, "attn_logit_softcapping", None) or 0,
+        "logit_cap": getattr(config, "final_logit_softcapping", None) or 0,
+        "gates_by_gelu": "GELU" in str(mlp),
         "weight_type": {torch.bfloat16: "bf16", torch.float16: "f16"}.get(config.dtype, "f32"),
     }
 
@@ -95,6 +116,9 @@ LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "orig
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 FOUR_LAYERS = {"num_hidden_layers": 4, "sliding_window": 32}
 ALTERNATING = ["sliding_attention", "full_attention"] * 2
+FACTORS = {"short_factor": [1 + pair / 50 for pair in range(16)], "long_factor": list(range(1, 17))}
+PHI = {"head_dim": ..., "max_position_embeddings": 131072}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
 
 CONFIGS: dict[str, Config] = {
     **{f"{family}-all-defaults": {"model_type": family} for family in ARCHITECTURES},
@@ -131,6 +155,22 @@ CONFIGS: dict[str, Config] = {
     "yarn-mscale": make_config("llama", {"rope_scaling": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.7}}),
     "yarn-attention-factor": make_config("llama", {"rope_scaling": {**YARN, "attention_factor": 0.9}}),
     "yarn-top-level-context": make_config("llama", {"original_max_position_embeddings": 256, "rope_scaling": YARN}),
+    "longrope": make_config("phi3", {**PHI, "rope_scaling": {"type": "longrope", **FACTORS}}),
+    "longrope-as-yarn": make_config("phi3", {**PHI, "rope_scaling": {"type": "yarn", "factor": 4.0, **FACTORS}}),
+    "longrope-partial": make_config(
+        "phi3",
+        {**PHI, "hidden_size": 256, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 512}
+        | {"rope_scaling": {"type": "longrope", **FACTORS}},
+    ),
+    "caps-null": make_config("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "ropes-by-old-keys": make_config(
+        "gemma3_text", {**FOUR_LAYERS, "sliding_window_pattern": 3, "rope_local_base_freq": 500, "rope_scaling": LINEAR}
+    ),
+    "ropes-by-layer-type": make_config(
+        "gemma3_text",
+        {**FOUR_LAYERS, "layer_types": ALTERNATING, "rope_theta": ..., "query_pre_attn_scalar": 168}
+        | {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 500}}},
+    ),
 }
 
 
@@ -146,12 +186,14 @@ def test_checkpoint_saved_by_transformers_opens_with_its_defaults(family: str, t
     import transformers
 
     sizes = {"hidden_size": 64, "intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 50}
-    config = transformers.AutoConfig.for_model(family, **sizes, num_attention_heads=2, num_key_value_heads=1)
+    config = transformers.AutoConfig.for_model(
+        family, **sizes, num_attention_heads=2, num_key_value_heads=1, pad_token_id=None
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path, max_shard_size="20KB")
     assert (tmp_path / INDEX).exists()
     saved = inspect("open", tmp_path)
     assert saved["max_context"] == config.max_position_embeddings
-    assert saved["stop_tokens"] == ([config.eos_token_id] if config.eos_token_id else [])
+    assert saved["stop_tokens"] == ([config.eos_token_id] if config.eos_token_id in range(50) else [])
 
     (tmp_path / "generation_config.json").unlink()
     write_config(tmp_path, {"model_type": family, **sizes, "num_attention_heads": 2, "num_key_value_heads": 1})
@@ -186,6 +228,12 @@ def test_rope_override_replaces_the_scaling_and_keeps_theta(tmp_path: Path) -> N
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"rope_theta": float("nan")}, "rope_theta is nan"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "phi3", "architectures": ..., "partial_rotary_factor": 0.3}, "an even number"),
+        ({"rope_scaling": {"type": "longrope", **FACTORS}}, "short_factor, a list of 32 numbers"),
+        ({"model_type": "gemma2", "architectures": ..., "attn_logit_softcapping": 0}, "attn_logit_softcapping"),
+        ({"model_type": "gemma2", "architectures": ..., "sliding_window": None}, "sliding_window"),
+        ({"model_type": "gemma3_text", "architectures": ..., "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3", "architectures": ..., "text_config": []}, "text_config"),
         ({"hidden_act": "gelu"}, '"gelu"'),
         ({"hidden_size": "128"}, "hidden_size"),
         ({"num_hidden_layers": 2**40}, "num_hidden_layers"),

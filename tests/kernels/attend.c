@@ -51,8 +51,8 @@ static void poison(scene *self, int32_t page, int32_t position) {
 }
 
 static void rotate(double *out, const scene *self, const float *head, int norm, int32_t position) {
-    size_t half = self->shape->heads.head_dim / 2;
-    reference_norm(out, head, self->tensors[norm].values, 2 * half, NORM_EPSILON);
+    size_t head_dim = self->shape->heads.head_dim, half = (head_dim - self->shape->unrotated) / 2;
+    reference_norm(out, head, self->tensors[norm].values, head_dim, NORM_EPSILON);
     for (size_t i = 0; i < half; i++) {
         double angle = (float)position * self->tensors[FREQUENCIES].values[i], low = out[i], high = out[half + i];
         out[i] = (low * cos(angle) - high * sin(angle)) * rope_scale(self);
@@ -99,10 +99,15 @@ static int32_t doubtful_element(const scene *self, const float *key, int32_t pos
 static void settle_keys(scene *self, int32_t row) {
     const head_layout *heads = &self->shape->heads;
     const batch_sequence *sequence = scene_sequence_of(self, row);
-    int32_t half = heads->head_dim / 2, position = sequence->position + row - sequence->first_row, element;
+    int32_t half = (heads->head_dim - self->shape->unrotated) / 2,
+            position = sequence->position + row - sequence->first_row, element;
     for (size_t head = heads->q_heads; head < (size_t)heads->q_heads + heads->kv_heads; head++) {
         float *key = self->tensors[QKV].values + row * self->tensors[QKV].count + head * heads->head_dim;
         while ((element = doubtful_element(self, key, position)) >= 0) {
+            if (element >= 2 * half) {
+                scene_fill(self, key + element, 1, self->precision, 0, 2 * fabsf(key[element]));
+                continue;
+            }
             float *low = key + (element < half ? element : element - half), size = fabsf(*low) + fabsf(low[half]);
             scene_fill(self, low, 1, self->precision, 0, size);
             scene_fill(self, low + half, 1, self->precision, 0, size);
@@ -238,10 +243,12 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                                             .q_norm = at[Q_NORM],
                                             .k_norm = at[K_NORM],
                                             .norm_epsilon = NORM_EPSILON,
+                                            .unrotated = self->shape->unrotated,
                                             .rope_frequencies = at[FREQUENCIES],
                                             .rope_scale = rope_scale(self),
                                             .score_scale = score_scale(self),
-                                            .window = self->shape->window});
+                                            .window = self->shape->window,
+                                            .score_cap = self->shape->cap});
 }
 
 /* Scores are small here, so a double holds their exponentials as they are. */
@@ -257,7 +264,7 @@ static void attend_head(float *out, const scene *self, const float *kv, const ba
         for (size_t i = 0; i < head_dim; i++) {
             score += query[i] * key[i];
         }
-        double weight = exp(score * score_scale(self));
+        double weight = exp(reference_cap(score * score_scale(self), self->shape->cap));
         total += weight;
 #pragma omp simd
         for (size_t i = 0; i < head_dim; i++) {

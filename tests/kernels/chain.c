@@ -19,9 +19,8 @@ static bool rounds_input(const scene *self) {
     return self->subject == BACKEND_CPU || self->step.rows > BACKEND_STREAMED_ROWS;
 }
 
-static double activate(double gate_code, double up_code) {
-    double gate = gate_code * GATE_SCALE;
-    return gate / (1 + exp(-gate)) * up_code * UP_SCALE;
+static double activate(const scene *self, double gate_code, double up_code) {
+    return reference_activation(gate_code * GATE_SCALE, self->shape->gelu) * up_code * UP_SCALE;
 }
 
 static float random_code(scene *self, float least, float most) {
@@ -39,7 +38,7 @@ static void draw_column(scene *self, size_t column) {
         do {
             gates[at] = random_code(self, -32, 64);
             ups[at] = random_code(self, -28 * size, 28 * size);
-            code = activate(gates[at], ups[at]) / activate(peak_gate, peak_up) * FP8_LARGEST;
+            code = activate(self, gates[at], ups[at]) / activate(self, peak_gate, peak_up) * FP8_LARGEST;
         } while (reference_round(code * (1 - MARGIN), DTYPE_F8) != reference_round(code * (1 + MARGIN), DTYPE_F8));
     }
     size_t peak = column < 2 ? column * (width - 1) : (size_t)scene_random(self, (int32_t)width);
@@ -82,6 +81,7 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                                            .epilogue = PROJECT_GATED,
                                            .rounds_input = rounds,
                                            .only_feeds_next = rounds,
+                                           .gates_by_gelu = self->shape->gelu,
                                            .product_scratch = at[PRODUCT_SCRATCH]}));
     return api->project(device, &(project_op){.out = at[OUT],
                                               .in = at[BETWEEN],
@@ -97,7 +97,7 @@ static void reference(const scene *self, outcome *out) {
         const float *gates = self->tensors[GATED].values + row % hidden, *ups = gates + width * hidden;
         float one_or_nan = self->tensors[IN].values[row * hidden + row % hidden];
         for (size_t i = 0; i < width; i++) {
-            between[i] = activate(gates[i * hidden], ups[i * hidden]) * one_or_nan;
+            between[i] = activate(self, gates[i * hidden], ups[i * hidden]) * one_or_nan;
         }
         if (rounds_input(self)) {
             reference_round_row(between, between, width);

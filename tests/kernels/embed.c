@@ -25,6 +25,7 @@ static void build(scene *self) {
     for (int32_t i = 1; i < self->step.sequence_count; i += 2) {
         self->tokens[self->sequences[i].first_row] = BATCH_LAST_SAMPLE;
     }
+    self->bf16_tolerance = self->shape->scale ? 0x1p-8 : 0;
     if (pool_is_wanted(self->shape)) {
         pool_add(self, POOL,
                  &(pool_layout){.a_length = rows, .parts = 1, .part_ends = {self->shape->columns}, .a_deviation = 1});
@@ -34,13 +35,14 @@ static void build(scene *self) {
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     matrix table = {at[TABLE], self->weight_type, self->shape->weight_rows, self->shape->columns, NULL};
-    return api->embed(device,
-                      &(embed_op){at[OUT], table, first_token(self), at[LAST_TOKENS], pool_site(self, at[POOL])});
+    return api->embed(device, &(embed_op){at[OUT], table, first_token(self), self->shape->scale, at[LAST_TOKENS],
+                                          pool_site(self, at[POOL])});
 }
 
 static void reference(const scene *self, outcome *out) {
     const int32_t *last_tokens = (const int32_t *)self->tensors[LAST_TOKENS].values;
     size_t columns = self->shape->columns;
+    double scale = self->shape->scale ? self->shape->scale : 1;
     for (int32_t row = 0; row < self->step.rows; row++) {
         int32_t slot = scene_sequence_of(self, row)->slot;
         int32_t entry =
@@ -53,7 +55,9 @@ static void reference(const scene *self, outcome *out) {
         }
         for (size_t i = 0; i < columns; i++) {
             out->values[OUT][row * columns + i] =
-                is_held ? (float)pool_adapt(&module, i, self->tensors[TABLE].values[entry * columns + i], shrunk) : 0;
+                is_held
+                    ? (float)(scale * pool_adapt(&module, i, self->tensors[TABLE].values[entry * columns + i], shrunk))
+                    : 0;
         }
     }
 }

@@ -190,6 +190,8 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                       .epilogue = epilogue_of(self),
                       .adapters = pool_site(self, at[POOL]),
                       .rounds_input = api->kind == BACKEND_CPU ? rounds_input(self) : self->shape->rounds_input,
+                      .gates_by_gelu = self->shape->gelu,
+                      .logit_cap = self->shape->cap,
                       .normed_scratch = at[NORMED_SCRATCH],
                       .product_scratch = at[PRODUCT_SCRATCH]});
 }
@@ -234,7 +236,10 @@ static void reference(const scene *self, outcome *out) {
         multiply_row(y, self, epilogue_of(self) == PROJECT_LOGITS ? self->outputs[index].row : (int32_t)index, input);
         float *to = out->values[OUT] + index * width;
         for (size_t i = 0; i < width; i++) {
-            double value = epilogue_of(self) == PROJECT_GATED ? y[i] / (1 + exp(-y[i])) * y[width + i] : y[i];
+            double value = epilogue_of(self) == PROJECT_GATED
+                               ? reference_activation(y[i], self->shape->gelu) * y[width + i]
+                               : y[i];
+            value = epilogue_of(self) == PROJECT_LOGITS ? reference_cap(value, self->shape->cap) : value;
             to[i] = (float)(epilogue_of(self) == PROJECT_ADD ? to[i] + value : value);
         }
     }

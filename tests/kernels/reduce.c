@@ -6,8 +6,8 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { RESIDUAL, PARTIAL, NORM, NORMED, WEIGHT, WEIGHT_SCALES, OUT };
-enum { INTO_RESIDUAL, IN_PLACE, WITH_NORM };
+enum { RESIDUAL, PARTIAL, NORM, NORMED, WEIGHT, WEIGHT_SCALES, OUT, SUM_NORM };
+enum { INTO_RESIDUAL, IN_PLACE, WITH_NORM, WITH_SUM_NORM };
 
 static const float EPSILON = 0.01f;
 /* A normed value and its row's largest are each rounded to bf16. */
@@ -34,6 +34,15 @@ static void build(scene *self) {
         add_rows(self, RESIDUAL, "residual", SCRATCH);
         add_norm(self, scene_spoil_sequence(self, PARTIAL) ? STATE : OUTPUT);
         self->bf16_tolerance = 2 * 0x1p-8; /* the residual is rounded, and then the result */
+    } else if (self->variant == WITH_SUM_NORM) {
+        strbuf_add(&self->name, STR(", with a norm of the sum"));
+        add_rows(self, RESIDUAL, "residual", scene_spoil_sequence(self, PARTIAL) ? STATE : OUTPUT);
+        scene_add_random(self, SUM_NORM,
+                         (tensor){"sum_norm", INPUT, AS_ACTIVATION, FIXED, .count = self->shape->columns}, 1, 0.3f);
+        for (size_t i = 0; i < scene_elements(self, PARTIAL); i++) {
+            self->tensors[PARTIAL].values[i] *= 0.125f * (float)(1 << i / self->shape->columns % 6);
+        }
+        self->bf16_tolerance = 0x1p-8;
     }
 }
 
@@ -43,7 +52,8 @@ static reduce_op op_for(const scene *self, void *const *at) {
                        .width = self->shape->columns,
                        .norm = at[NORM],
                        .norm_epsilon = EPSILON,
-                       .normed = at[NORMED]};
+                       .normed = at[NORMED],
+                       .sum_norm = at[SUM_NORM]};
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
@@ -54,8 +64,9 @@ static status call(const scene *self, const backend_interface *api, backend *dev
 static void reference_row(double *normed, const scene *self, size_t row) {
     size_t width = self->shape->columns;
     float *sums = mem_copy(self->tensors[RESIDUAL].values + row * width, width, sizeof *sums);
+    reference_norm(normed, self->tensors[PARTIAL].values + row * width, self->tensors[SUM_NORM].values, width, EPSILON);
     for (size_t i = 0; i < width; i++) {
-        sums[i] += self->tensors[PARTIAL].values[row * width + i];
+        sums[i] += (float)normed[i];
     }
     reference_norm(normed, sums, self->tensors[NORM].values, width, EPSILON);
     free(sums);

@@ -191,6 +191,14 @@ double reference_round(double value, dtype type) {
     return is_fp8 && fabs(rounded) > FP8_LARGEST ? copysign(FP8_LARGEST, value) : rounded;
 }
 
+double reference_activation(double x, bool gelu) {
+    return gelu ? x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) : x / (1 + exp(-x));
+}
+
+double reference_cap(double value, double cap) {
+    return cap ? cap * tanh(value / cap) : value;
+}
+
 double reference_dot(const double *input, const float *weights, size_t count) {
     double sum = 0;
 #pragma omp simd reduction(+ : sum)

@@ -75,7 +75,9 @@ typedef struct {
 
     int32_t weight_rows, columns;
     enum { WEIGHTS_BF16, WEIGHTS_F16, WEIGHTS_F32, WEIGHTS_FP8 } weights;
-    bool rounds_input;
+    bool rounds_input, gelu;
+    float scale; /* of an embedding */
+    float cap;   /* of logits or scores */
 
     /* Sequences take turns among `adapters` of them and, with `base`, none. Either field makes a pool. */
     int32_t adapters;
@@ -83,7 +85,7 @@ typedef struct {
     int32_t rank; /* 0 for a mixture */
 
     head_layout heads;
-    int32_t window;
+    int32_t window, unrotated;
     bool head_norm;
     float rope_scale;
     bool fp8_kv;
@@ -95,7 +97,7 @@ typedef struct {
 } shape;
 
 /* Each ends with a NULL operation. */
-extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], TIMED_SHAPES[];
+extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], TIMED_SHAPES[];
 
 struct scene {
     const shape *shape;
@@ -155,6 +157,10 @@ MUST_USE status outcome_compare(const scene *from, const outcome *actual, const 
 void reference_norm(double *out, const float *in, const float *norm, size_t count, double epsilon);
 /* The nearest value of a type, from its definition and not from dtype_convert. */
 double reference_round(double value, dtype type);
+/* silu, or the tanh form of GELU. */
+double reference_activation(double x, bool gelu);
+/* cap * tanh(value / cap), or the value itself for a cap of 0. */
+double reference_cap(double value, double cap);
 double reference_dot(const double *input, const float *weights, size_t count);
 /* To FP8, under the row's own scale. `out` may be `input`. */
 void reference_round_row(double *out, const double *input, size_t count);

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tests.fixtures.adapters import PROJECTIONS
+from tests.fixtures.adapters import FUSED_PROJECTIONS, PROJECTIONS
 from tests.support.daemon import Daemon
 from tests.support.oracle import FLOAT32_MEAN_ERROR, Answer, Comparison, Oracle, ask_at_once, random_prompts
 
@@ -90,7 +90,7 @@ class Fp8Oracle(Oracle):
         exact = model if dtype == "float32" else self.float32
         for name, module in model.named_modules():
             kind = name.rpartition(".")[2]
-            if name in self.stored or (self.weights and kind in PROJECTIONS):
+            if name in self.stored or (self.weights and kind in PROJECTIONS + FUSED_PROJECTIONS):
                 weight = exact.get_submodule(name).weight
                 cuts = self._cuts(kind, module.in_features, model.config) if self.rounds_inputs else None
                 rounded = weight if name in self.stored else round_rows(weight)

@@ -123,6 +123,8 @@ class Oracle:
             self.model, dtype=getattr(torch, dtype), output_loading_info=True
         )
         assert not any(loading.values()), f"transformers does not take the checkpoint as it is: {loading}"
+        if getattr(model.config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default leaves the cap out
         return model.to(self.device).requires_grad_(False)
 
     @functools.cached_property

@@ -29,7 +29,7 @@ static float *head_of(const attend_op *op, int32_t row, int32_t head) {
 }
 
 static void normalise_and_rotate(float *head, const attention *job, const float *norm, const rotation *turn) {
-    int32_t head_dim = job->op->heads.head_dim, half = head_dim / 2;
+    int32_t head_dim = job->op->heads.head_dim, half = (head_dim - job->op->unrotated) / 2;
     if (norm) {
         float scale = job->self->kernels->inverse_rms(head, head_dim, job->op->norm_epsilon);
 #pragma omp simd
@@ -80,7 +80,7 @@ static void store_row(void *context, int32_t row, int32_t thread) {
     const head_layout *heads = &op->heads;
     row_place place = job->places[row];
     rotation turn;
-    for (int32_t i = 0; i < heads->head_dim / 2; i++) {
+    for (int32_t i = 0; i < (heads->head_dim - op->unrotated) / 2; i++) {
         float angle = (float)place.position * op->rope_frequencies[i];
         turn.cosines[i] = cosf(angle) * op->rope_scale;
         turn.sines[i] = sinf(angle) * op->rope_scale;
@@ -123,6 +123,7 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
         .begin = op->window ? MAX_OF(end - op->window, 0) : 0,
         .end = end,
         .score_scale = op->score_scale,
+        .score_cap = op->score_cap,
     });
 }
 

@@ -18,6 +18,9 @@ static void embed_row(const backend *self, const embed_op *op, const lora_module
         lora_expand(self->kernels, module,
                     &(lora_expansion){.sums = out, .shrunk = shrunk, .input_count = 1, .rows = table->columns});
     }
+    for (size_t i = 0; op->scale && i < columns; i++) {
+        out[i] *= op->scale;
+    }
 }
 
 status cpu_embed(backend *self, const embed_op *op) {

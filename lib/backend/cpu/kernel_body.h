@@ -84,6 +84,19 @@ LEVEL_INLINE floats exponential(floats x) {
     return choose(x < -87.0f, splat(0), series * (floats)(((integers)rounded & 0xff) << 23));
 }
 
+/* limit * tanh(x / limit). Near zero, where 1 - e^-2u would cancel, it takes the Taylor series. */
+LEVEL_INLINE floats capped(floats x, float limit) {
+    static const float SERIES[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
+    integers negative = x < 0.0f;
+    floats u = choose(negative, -x, x) / limit, small = exponential(-2.0f * u), series = splat(62.0f / 2835);
+    UNROLLED
+    for (size_t i = 0; i < COUNT_OF(SERIES); i++) {
+        series = multiply_add(series, u * u, splat(SERIES[i]));
+    }
+    floats size = choose(u < 0.25f, u * series, (1.0f - small) / (1.0f + small)) * limit;
+    return choose(negative, -size, size);
+}
+
 /* TILE_WEIGHTS rows of weights against some inputs, over one span. */
 typedef struct {
     float *sums;
@@ -245,7 +258,7 @@ typedef struct {
 } softmax_state;
 
 /* Turns scores into weights. Those outside [first, last) may come from garbage, and become zero. */
-LEVEL_INLINE void weigh(softmax_state *state, float *scores, int32_t first, int32_t last, float scale) {
+LEVEL_INLINE void weigh(softmax_state *state, float *scores, int32_t first, int32_t last, const kernel_attention *job) {
     static const float TOKENS[BATCH_PAGE_TOKENS] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
                                                     16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
     floats scaled[BATCH_PAGE_TOKENS / LANES], highest_by_lane = splat(state->highest), total = splat(0);
@@ -253,7 +266,8 @@ LEVEL_INLINE void weigh(softmax_state *state, float *scores, int32_t first, int3
     for (size_t i = 0; i < COUNT_OF(scaled); i++) {
         floats tokens = load(TOKENS + i * LANES, LANES);
         integers seen = (tokens >= (float)first) & (tokens < (float)last);
-        scaled[i] = choose(seen, load(scores + i * LANES, LANES) * scale, splat(-INFINITY));
+        floats score = load(scores + i * LANES, LANES) * job->score_scale;
+        scaled[i] = choose(seen, job->score_cap ? capped(score, job->score_cap) : score, splat(-INFINITY));
         highest_by_lane = choose(scaled[i] > highest_by_lane, scaled[i], highest_by_lane);
     }
     float highest = state->highest;
@@ -354,7 +368,7 @@ LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states
         multiply_inputs(part, DTYPE_F32, job->query_count, false);
     }
     for (size_t query = 0; query < (size_t)job->query_count; query++) {
-        weigh(&states[query], scores + query * BATCH_PAGE_TOKENS, first, last, job->score_scale);
+        weigh(&states[query], scores + query * BATCH_PAGE_TOKENS, first, last, job);
     }
     for (size_t query = 0; query < (size_t)job->query_count; query++) {
         blend_values(&states[query], &(blend){job->out + query * head_dim, scores + query * BATCH_PAGE_TOKENS + first,
@@ -404,16 +418,28 @@ LEVEL_TARGET static float largest(const float *values, int32_t count) {
     return result;
 }
 
-LEVEL_TARGET static void gate(float *out, const float *gates, const float *ups, int32_t count) {
+/* GELU's x (1 + tanh(u)) / 2 is x times the sigmoid of 2u. */
+LEVEL_TARGET static void gate(float *out, const float *gates, const float *ups, int32_t count, bool by_gelu) {
     for (int32_t i = 0; i < count; i += LANES) {
         int32_t lanes = lanes_for(count - i);
         floats x = load(gates + i, lanes);
-        integers negative = x < 0.0f;
-        floats small = exponential(choose(negative, x, -x));
+        floats argument = x;
+        if (by_gelu) {
+            argument = 1.59576912f * (x + 0.044715f * x * x * x);
+        }
+        integers negative = argument < 0.0f;
+        floats small = exponential(choose(negative, argument, -argument));
         floats sigmoid = choose(negative, small, splat(1)) / (1.0f + small);
         store(out + i, x * sigmoid * load(ups + i, lanes), lanes);
     }
 }
 
+LEVEL_TARGET static void cap(float *out, const float *in, int32_t count, float limit) {
+    for (int32_t i = 0; i < count; i += LANES) {
+        int32_t lanes = lanes_for(count - i);
+        store(out + i, capped(load(in + i, lanes), limit), lanes);
+    }
+}
+
 const cpu_kernels LEVEL_KERNELS = {
-    .multiply = multiply, .attend = attend, .inverse_rms = inverse_rms, .largest = largest, .gate = gate};
+    .multiply = multiply, .attend = attend, .inverse_rms = inverse_rms, .largest = largest, .gate = gate, .cap = cap};

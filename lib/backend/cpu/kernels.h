@@ -35,7 +35,7 @@ typedef struct {
     size_t page_bytes;
     const int32_t *pages;
     int32_t begin, end;
-    float score_scale;
+    float score_scale, score_cap;
 } kernel_attention;
 
 typedef struct {
@@ -45,8 +45,10 @@ typedef struct {
     float (*inverse_rms)(const float *values, int32_t count, float epsilon);
     /* The largest magnitude, passing over NaN. */
     float (*largest)(const float *values, int32_t count);
-    /* out = silu(gate) * up */
-    void (*gate)(float *out, const float *gate, const float *up, int32_t count);
+    /* out = silu(gate) * up, or GELU's tanh form in place of silu */
+    void (*gate)(float *out, const float *gate, const float *up, int32_t count, bool by_gelu);
+    /* out = limit * tanh(in / limit) */
+    void (*cap)(float *out, const float *in, int32_t count, float limit);
 } cpu_kernels;
 
 extern const cpu_kernels cpu_kernels_portable, cpu_kernels_avx2, cpu_kernels_avx512;

@@ -222,7 +222,9 @@ static void project_strip(void *context, int32_t index, int32_t thread) {
     for (size_t i = 0; i < (size_t)block_size(job, first_input); i++) {
         float *out = (float *)job->op->out + (first_input + i) * job->outputs + first_row;
         if (epilogue == PROJECT_GATED) {
-            job->self->kernels->gate(out, sums + i * rows, ups + i * rows, rows);
+            job->self->kernels->gate(out, sums + i * rows, ups + i * rows, rows, job->op->gates_by_gelu);
+        } else if (epilogue == PROJECT_LOGITS && job->op->logit_cap) {
+            job->self->kernels->cap(out, sums + i * rows, rows, job->op->logit_cap);
         } else if (epilogue == PROJECT_ADD) {
             add_to(out, sums + i * rows, rows);
         } else {

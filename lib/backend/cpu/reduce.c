@@ -6,24 +6,31 @@ typedef struct {
     const reduce_op *op;
 } reduced_rows;
 
+static void normalise(float *out, const reduced_rows *job, const float *in, const float *gains) {
+    int32_t width = job->op->width;
+    float scale = job->kernels->inverse_rms(in, width, job->op->norm_epsilon);
+#pragma omp simd
+    for (int32_t i = 0; i < width; i++) {
+        out[i] = in[i] * scale * gains[i];
+    }
+}
+
 static void add_and_norm_row(void *context, int32_t row, int32_t thread) {
     (void)thread;
     const reduced_rows *job = context;
     const reduce_op *op = job->op;
     size_t width = op->width, start = row * width;
-    const float *sums = (const float *)op->partial + start, *norm = op->norm;
-    float *residual = (float *)op->residual + start;
+    const float *norm = op->norm, *sum_norm = op->sum_norm;
+    float *sums = (float *)op->partial + start, *residual = (float *)op->residual + start;
+    if (sum_norm) {
+        normalise(sums, job, sums, sum_norm);
+    }
 #pragma omp simd
     for (size_t i = 0; i < width; i++) {
         residual[i] += sums[i];
     }
     if (norm) {
-        float *normed = (float *)op->normed + start;
-        float scale = job->kernels->inverse_rms(residual, op->width, op->norm_epsilon);
-#pragma omp simd
-        for (size_t i = 0; i < width; i++) {
-            normed[i] = residual[i] * scale * norm[i];
-        }
+        normalise((float *)op->normed + start, job, residual, norm);
     }
 }
 

@@ -30,7 +30,7 @@ struct partial_sum {
 };
 
 template <int D> struct shared_memory {
-    alignas(16) bf16 queries[HEADS][D + 4 * VECTOR]; /* padded against bank conflicts */
+    alignas(16) bf16 queries[HEADS][PADDED<D> + 4 * VECTOR]; /* padded against bank conflicts */
     alignas(16) float values[WARPS][HEADS][D + 4];
     alignas(16) bf16 new_token[2][D]; /* its key and value, as a page holds them */
     float new_scales[2];
@@ -54,7 +54,7 @@ struct work {
  * tokens. The products sum over k in any order, so lanes take whichever columns make their loads 16 bytes wide. */
 template <int D, bool FP8> struct kv_tile {
     using vector = typename kv_page<D, FP8>::vector;
-    static constexpr int KEY_VECTORS = D / VECTOR / QUAD, VALUE_VECTORS = D / VECTOR / (WARP / QUAD);
+    static constexpr int KEY_VECTORS = PADDED<D> / VECTOR / QUAD, VALUE_VECTORS = PADDED<D> / VECTOR / (WARP / QUAD);
     vector keys[2][KEY_VECTORS], values[4][VALUE_VECTORS];
     float scales[2][4];
 
@@ -64,7 +64,7 @@ template <int D, bool FP8> struct kv_tile {
 
     /* Which vector of a row is a lane's c-th, of COUNT. */
     template <int COUNT> __device__ static int column(int lane, int c) {
-        constexpr int LANES = D / VECTOR / COUNT;
+        constexpr int LANES = PADDED<D> / VECTOR / COUNT;
         return FP8 && COUNT > 1 ? (c / 2 * LANES + lane) * 2 + c % 2 : c * LANES + lane;
     }
 
@@ -73,14 +73,15 @@ template <int D, bool FP8> struct kv_tile {
 #pragma unroll
         for (int c = 0; c < COUNT; c += FP8 ? 2 : 1) {
             const vector *from = row + column<COUNT>(lane, c);
+            bool held = head_has_vector<D>(column<COUNT>(lane, c));
             if constexpr (FP8 && COUNT == 1) {
                 to[c] = CACHED ? __ldcg(from) : *from;
             } else if constexpr (FP8) {
-                uint4 both = CACHED ? load_early((const uint4 *)from) : *(const uint4 *)from;
+                uint4 both = !held ? uint4{} : CACHED ? load_early((const uint4 *)from) : *(const uint4 *)from;
                 to[c] = {both.x, both.y};
                 to[c + 1] = {both.z, both.w};
             } else {
-                to[c] = CACHED ? load_early(from) : *from;
+                to[c] = !held ? uint4{} : CACHED ? load_early(from) : *from;
             }
         }
     }
@@ -186,18 +187,20 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
 
 /* One warp's softmax-weighted sums. Scores come out as [head, token], which is just how the second product, values
  * transposed times weights transposed, wants them. */
-template <int D, bool FP8> struct warp_sums {
+template <int D, bool FP8, bool CAPS> struct warp_sums {
     using tile_type = kv_tile<D, FP8>;
     static constexpr float GAP = FP8 ? HALF_GAP : 1;
-    float sums[D / 16][4] = {}, maximum = -INFINITY, total = 0;
+    float sums[PADDED<D> / 16][4] = {}, maximum = -INFINITY, total = 0;
 
-    __device__ void add(const tile_type &tile, const shared_memory<D> &shared, float scale, int first_seen,
+    __device__ void add(const tile_type &tile, const shared_memory<D> &shared, const attend_op &op, int first_seen,
                         int last_seen) {
+        float scale = op.score_scale * LOG2_E;
         int quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
         float scores[2][4] = {};
 #pragma unroll
         for (int c = 0; c < tile.KEY_VECTORS; c++) {
-            uint4 q = ((const uint4 *)shared.queries[quad])[tile.template column<tile_type::KEY_VECTORS>(in_quad, c)];
+            int column = tile.template column<tile_type::KEY_VECTORS>(in_quad, c);
+            uint4 q = head_has_vector<D>(column) ? ((const uint4 *)shared.queries[quad])[column] : uint4{};
             q = FP8 ? scale_vector(q, GAP) : q;
 #pragma unroll
             for (int half = 0; half < 2; half++) {
@@ -209,7 +212,11 @@ template <int D, bool FP8> struct warp_sums {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             seen[i] = tile.token(i) >= first_seen && tile.token(i) <= last_seen;
-            weights[i] = seen[i] ? scores[i / 2][i % 2] * (FP8 ? tile.scales[KEY][i] * GAP : 1) * scale : -INFINITY;
+            auto product = [&] {
+                float whole = scores[i / 2][i % 2] * (FP8 ? tile.scales[KEY][i] * GAP : 1);
+                return CAPS && op.score_cap ? score_capper(op)(whole) : whole;
+            };
+            weights[i] = seen[i] ? product() * scale : -INFINITY;
             larger = fmaxf(larger, weights[i]);
         }
         larger = lanes_max<QUAD>(larger);
@@ -227,7 +234,7 @@ template <int D, bool FP8> struct warp_sums {
                             __shfl_sync(ALL_LANES, shrink, 8 * in_quad + 4)};
         unsigned low = pack_pair(weights[0], weights[1]), high = pack_pair(weights[2], weights[3]);
 #pragma unroll
-        for (int m = 0; m < D / 16; m++) {
+        for (int m = 0; m < PADDED<D> / 16; m++) {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 sums[m][i] *= shrinks[i % 2];
@@ -241,10 +248,10 @@ template <int D, bool FP8> struct warp_sums {
         shared.maxima[warp][quad] = maximum;
         shared.totals[warp][quad] = lanes_sum<QUAD>(total);
 #pragma unroll
-        for (int m = 0; m < D / 16; m++) {
+        for (int m = 0; m < PADDED<D> / 16; m++) {
             int column = tile_type::template column<tile_type::VALUE_VECTORS>(quad, m / 4) * VECTOR + m % 4 * 2;
 #pragma unroll
-            for (int i = 0; i < 2; i++) {
+            for (int i = 0; i < 2 && head_has_vector<D>(column / VECTOR); i++) {
                 *(float2 *)&shared.values[warp][2 * in_quad + i][column] = {sums[m][i] * GAP, sums[m][i + 2] * GAP};
             }
         }
@@ -253,7 +260,7 @@ template <int D, bool FP8> struct warp_sums {
 };
 
 /* Leaves each warp's sums in shared memory. Its first tile is loaded while the kernel before this one still runs. */
-template <int D, bool FP8>
+template <int D, bool FP8, bool CAPS>
 __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, const work &block) {
     int index = block.first_tile + threadIdx.x / WARP, position = block.item.position;
     int page = index < block.end_tile ? block.page_of(index) : 0;
@@ -270,13 +277,13 @@ __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, cons
     load();
     take_new_token<D, FP8>(shared, op, block);
 
-    warp_sums<D, FP8> sums;
+    warp_sums<D, FP8, CAPS> sums;
     for (; index < block.end_tile; index += WARPS, load()) {
         int first = index * TILE_TOKENS;
         if (position - first < TILE_TOKENS) {
             tile.end_with(shared, position - first, !block.item.rotated);
         }
-        sums.add(tile, shared, op.score_scale * LOG2_E, block.first_position - first, position - first);
+        sums.add(tile, shared, op, block.first_position - first, position - first);
     }
     sums.publish(shared);
 }
@@ -325,8 +332,8 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
     }
 }
 
-template <int D, bool FP8>
-__global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM)
+template <int D, bool FP8, bool CAPS>
+__global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
     attend_decode(attend_op op, const decode_item *items, const int32_t *pages, decode_scratch scratch,
                   int head_blocks) {
     __shared__ shared_memory<D> shared;
@@ -349,7 +356,7 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM)
     block.first_tile = first_tile + tiles * block.item.part / block.item.parts;
     block.end_tile = first_tile + tiles * (block.item.part + 1) / block.item.parts;
 
-    attend_tiles<D, FP8>(shared, op, block);
+    attend_tiles<D, FP8, CAPS>(shared, op, block);
     write_result(shared, op, block, item_index,
                  scratch.arrivals + (item_index - block.item.part) * head_blocks + head_block, scratch.partials);
 }
@@ -359,6 +366,8 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM)
 cudaError_t launch_attend_decode(const attend_op *op, const device_batch *step, decode_scratch scratch,
                                  kernel_queue *queue) {
     int head_blocks = decode_head_blocks(&op->heads);
-    return launch(KERNEL_FOR(op, attend_decode), step->item_count * head_blocks, WARPS * WARP, 0, queue, *op,
-                  step->items, step->pages, scratch, head_blocks);
+    return launch_for_op(op, [&](auto kind) {
+        return launch(attend_decode<kind.D, kind.FP8, kind.CAPS>, step->item_count * head_blocks, WARPS * WARP, 0,
+                      queue, *op, step->items, step->pages, scratch, head_blocks);
+    });
 }

@@ -3,15 +3,19 @@
 
 namespace {
 
-constexpr int BANDS = PREFILL_TILE_ROWS / (GROUP_THREADS / WARP) / 16;
-constexpr int KEYS = 2 * BATCH_PAGE_TOKENS; /* in one step of the loop */
+/* The sums of the widest heads need the registers of two groups of threads. With half as many keys in one step of the
+ * loop, such a block still fits the 99 KiB of shared memory that the smaller GPUs have. */
+template <int D> constexpr int GROUPS_FOR = D > 128 ? 2 : 1;
+template <int D> constexpr int KEYS_FOR = 2 * BATCH_PAGE_TOKENS / GROUPS_FOR<D>;
+template <int D> constexpr int BANDS_FOR = PREFILL_TILE_ROWS / (GROUPS_FOR<D> * GROUP_THREADS / WARP) / 16;
 
 template <int D> struct shared_memory {
     swizzled<PREFILL_TILE_ROWS, D> queries;
-    swizzled<KEYS, D> keys, values;
+    swizzled<KEYS_FOR<D>, D> keys, values;
 };
 
-template <int D> __device__ void score_keys(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &shared) {
+template <int D, int BANDS, int KEYS>
+__device__ void score_keys(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &shared) {
     int lane = rows.lane;
 #pragma unroll
     for (int i = 0; i < 2 * BANDS * KEYS / 4; i++) {
@@ -36,7 +40,8 @@ template <int D> __device__ void score_keys(warp_rows<D, BANDS, KEYS> &rows, sha
     }
 }
 
-template <int D> __device__ void add_values(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &shared) {
+template <int D, int BANDS, int KEYS>
+__device__ void add_values(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &shared) {
 #pragma unroll
     for (int k = 0; k < KEYS / 16; k++) {
         uint4 weights[BANDS];
@@ -56,10 +61,13 @@ template <int D> __device__ void add_values(warp_rows<D, BANDS, KEYS> &rows, sha
     }
 }
 
-/* Values arrive while keys are scored, and the next keys while values are added. */
-template <int D, bool FP8>
-__global__ void __launch_bounds__(GROUP_THREADS, 2)
+/* Values arrive while keys are scored, and the next keys while values are added. Of two groups, one fetches each. */
+template <int D, bool FP8, bool CAPS>
+__global__ void __launch_bounds__(GROUPS_FOR<D> *GROUP_THREADS, 2 / GROUPS_FOR<D>)
     attend_prefill(attend_op op, const prefill_tile *tiles, const int32_t *all_pages) {
+    constexpr int GROUPS = GROUPS_FOR<D>, KEYS = KEYS_FOR<D>, GROUP_ROWS = PREFILL_TILE_ROWS / GROUPS;
+    int group = GROUPS == 1 ? 0 : threadIdx.x / GROUP_THREADS;
+    bool fetches_keys = group == 0, fetches_values = group == GROUPS - 1;
     extern __shared__ uint4 dynamic_shared[];
     auto &shared = *(shared_memory<D> *)dynamic_shared;
     let_next_kernel_start();
@@ -75,25 +83,32 @@ __global__ void __launch_bounds__(GROUP_THREADS, 2)
     };
     look_up_pages(first_key);
     wait_for_inputs();
-    shared.queries.template fetch_queries<PREFILL_TILE_ROWS>(op, work, 0);
-    shared.keys.fetch(pages, KEY, work.end - first_key);
+    shared.queries.template fetch_queries<GROUP_ROWS>(op, work, group * GROUP_ROWS);
+    if (fetches_keys) {
+        shared.keys.fetch(pages, KEY, work.end - first_key);
+    }
 
-    warp_rows<D, BANDS, KEYS> rows(threadIdx.x / WARP);
+    warp_rows<D, BANDS_FOR<D>, KEYS> rows(threadIdx.x / WARP);
     for (; first_key < work.end; first_key += KEYS) {
         bool sees_any = rows.first_row < work.tile.rows && first_key < work.tile.position + rows.first_row + rows.ROWS;
         wait_for_copies();
         __syncthreads();
-        shared.values.fetch(pages, VALUE, work.end - first_key);
+        if (fetches_values) {
+            shared.values.fetch(pages, VALUE, work.end - first_key);
+        }
         look_up_pages(first_key + KEYS);
         if (sees_any) {
             score_keys(rows, shared);
         }
         wait_for_copies();
         __syncthreads();
-        if (first_key + KEYS < work.end) {
+        if (fetches_keys && first_key + KEYS < work.end) {
             shared.keys.fetch(pages, KEY, work.end - first_key - KEYS);
         }
         if (sees_any) {
+            if (CAPS && op.score_cap) {
+                rows.cap(score_capper(op));
+            }
             rows.mask(op, work.tile.position, first_key);
             rows.soften(op.score_scale * LOG2_E);
             rows.shrink_sums();
@@ -107,13 +122,15 @@ __global__ void __launch_bounds__(GROUP_THREADS, 2)
 
 cudaError_t kernels_setup(int *architecture) {
     cudaFuncAttributes attributes = {};
-    cudaError_t error = cudaFuncGetAttributes(&attributes, attend_prefill<128, false>);
+    cudaError_t error = cudaFuncGetAttributes(&attributes, attend_prefill<128, false, false>);
     *architecture = attributes.ptxVersion;
     return error;
 }
 
 cudaError_t launch_attend_prefill(const attend_op *op, const device_batch *step, kernel_queue *queue) {
-    return launch(KERNEL_FOR(op, attend_prefill), step->attended_tiles * op->heads.q_heads, GROUP_THREADS,
-                  op->heads.head_dim == 64 ? sizeof(shared_memory<64>) : sizeof(shared_memory<128>), queue, *op,
-                  step->tiles, step->pages);
+    return launch_for_op(op, [&](auto kind) {
+        constexpr int D = kind.D;
+        return launch(attend_prefill<D, kind.FP8, kind.CAPS>, step->attended_tiles * op->heads.q_heads,
+                      GROUPS_FOR<D> * GROUP_THREADS, sizeof(shared_memory<D>), queue, *op, step->tiles, step->pages);
+    });
 }

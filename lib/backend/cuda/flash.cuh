@@ -25,8 +25,8 @@ struct flash_work {
 /* [ROWS, D] in shared memory, as panels of 64 columns. Each row's vectors are permuted so that a column falls in
  * different banks, in the way that Hopper's copy engine and tensor cores call the 128-byte swizzle. */
 template <int ROWS, int D> struct swizzled {
-    static constexpr int ROW = D / VECTOR, PANEL_ROW = LINE / VECTOR, PAGES = ROWS / BATCH_PAGE_TOKENS;
-    uint4 panels[D / LINE][ROWS][PANEL_ROW];
+    static constexpr int ROW = PADDED<D> / VECTOR, PANEL_ROW = LINE / VECTOR, PAGES = ROWS / BATCH_PAGE_TOKENS;
+    uint4 panels[PADDED<D> / LINE][ROWS][PANEL_ROW];
 
     __device__ uint4 *at(int row, int vector) {
         return &panels[vector / PANEL_ROW][row][(vector ^ row) % PANEL_ROW];
@@ -38,7 +38,9 @@ template <int ROWS, int D> struct swizzled {
         for (int i = 0; i < COUNT * ROW / GROUP_THREADS; i++) {
             int row = first_row + (i * GROUP_THREADS + threadIdx.x % GROUP_THREADS) / ROW, vector = threadIdx.x % ROW;
             const bf16 *query = qkv_head<D>(op, work.tile.first_row + min(row, work.tile.rows - 1), work.head);
-            copy_async(at(row, vector), query + vector * VECTOR, row < work.tile.rows);
+            if (head_has_vector<D>(vector)) {
+                copy_async(at(row, vector), query + vector * VECTOR, row < work.tile.rows);
+            }
         }
     }
 
@@ -47,7 +49,9 @@ template <int ROWS, int D> struct swizzled {
 #pragma unroll
         for (int first = 0; first < ROWS; first += GROUP_THREADS / ROW) {
             int row = first + threadIdx.x % GROUP_THREADS / ROW, vector = threadIdx.x % ROW;
-            copy_async(at(row, vector), pages[first / BATCH_PAGE_TOKENS].row(side, row) + vector, row < valid_rows);
+            if (head_has_vector<D>(vector)) {
+                copy_async(at(row, vector), pages[first / BATCH_PAGE_TOKENS].row(side, row) + vector, row < valid_rows);
+            }
         }
     }
 
@@ -55,6 +59,9 @@ template <int ROWS, int D> struct swizzled {
     __device__ void fetch(const kv_page<D, true> (&pages)[PAGES], int side, int valid_rows) {
         constexpr int AT_ONCE = GROUP_THREADS / (ROW / 2), LOADS = ROWS / AT_ONCE;
         int first_row = threadIdx.x % GROUP_THREADS / (ROW / 2), vector = threadIdx.x % (ROW / 2) * 2;
+        if (!head_has_vector<D>(vector)) {
+            return;
+        }
         uint4 bytes[LOADS];
         float scales[LOADS];
 #pragma unroll
@@ -95,6 +102,14 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
 
     __device__ float &score(int r, int i) {
         return scores[r / 2][i / 2][r % 2 * 2 + i % 2];
+    }
+
+    /* Before the mask, whose infinities it would make finite. */
+    __device__ void cap(score_capper capped) {
+#pragma unroll
+        for (int i = 0; i < 2 * BANDS * KEYS / 4; i++) {
+            score(i / (KEYS / 4), i % (KEYS / 4)) = capped(score(i / (KEYS / 4), i % (KEYS / 4)));
+        }
     }
 
     __device__ void mask(const attend_op &op, int tile_position, int first_key) {
@@ -152,7 +167,7 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
 
     /* Through the warp's own rows of the query tile, so that global stores are whole vectors. */
     __device__ void store(swizzled<PREFILL_TILE_ROWS, D> &queries, const attend_op &op, const flash_work &work) {
-        constexpr int ROW = D / VECTOR;
+        constexpr int ROW = D / VECTOR, PADDED_ROW = PADDED<D> / VECTOR;
 #pragma unroll
         for (int r = 0; r < 2 * BANDS; r++) {
             float scale = 1 / lanes_sum<QUAD>(totals[r]);
@@ -164,11 +179,11 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
         }
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < ROWS * ROW / WARP; i++) {
-            int row = first_row + (i * WARP + lane) / ROW;
+        for (int i = 0; i < ROWS * PADDED_ROW / WARP; i++) {
+            int row = first_row + (i * WARP + lane) / PADDED_ROW;
             size_t head = (size_t)(work.tile.first_row + row) * op.heads.q_heads + work.head;
-            if (row < work.tile.rows) {
-                ((uint4 *)op.out)[head * ROW + lane % ROW] = *queries.at(row, lane % ROW);
+            if (row < work.tile.rows && head_has_vector<D>(lane % PADDED_ROW)) {
+                ((uint4 *)op.out)[head * ROW + lane % PADDED_ROW] = *queries.at(row, lane % PADDED_ROW);
             }
         }
     }

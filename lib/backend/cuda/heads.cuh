@@ -5,10 +5,56 @@
 
 #include "lib/backend/cuda/fp8.cuh"
 
-/* The instance of a kernel template <D, FP8> that an op needs. */
+/* The instance of a kernel template <D, FP8> that an op needs, if attention_is_plain. */
 #define KERNEL_FOR(op, kernel)                                                                                         \
     ((op)->heads.head_dim == 64 ? ((op)->kv_is_fp8 ? kernel<64, true> : kernel<64, false>)                             \
                                 : ((op)->kv_is_fp8 ? kernel<128, true> : kernel<128, false>))
+
+/* The parameters of a kernel's instance. One with CAPS heeds score_cap, which may still be 0. */
+template <int HEAD_DIM, bool KV_IS_FP8, bool MAY_CAP> struct attention_kind {
+    static constexpr int D = HEAD_DIM;
+    static constexpr bool FP8 = KV_IS_FP8, CAPS = MAY_CAP;
+};
+
+template <int D, bool CAPS, typename Launch> cudaError_t launch_for_pages(const attend_op *op, Launch launch_kind) {
+    return op->kv_is_fp8 ? launch_kind(attention_kind<D, true, CAPS>()) : launch_kind(attention_kind<D, false, CAPS>());
+}
+
+/* Calls launch_kind with the attention_kind that an op needs. */
+template <typename Launch> cudaError_t launch_for_op(const attend_op *op, Launch launch_kind) {
+    switch (op->heads.head_dim) {
+    case 64:
+        return launch_for_pages<64, false>(op, launch_kind);
+    case 96:
+        return launch_for_pages<96, false>(op, launch_kind);
+    case 128:
+        return op->score_cap ? launch_for_pages<128, true>(op, launch_kind)
+                             : launch_for_pages<128, false>(op, launch_kind);
+    default:
+        return launch_for_pages<256, true>(op, launch_kind);
+    }
+}
+
+/* Lanes share a head out as if it filled whole cache lines. Those past its end hold zeros, and touch no memory. */
+template <int D> constexpr int PADDED = divide_up(D, LINE) * LINE;
+
+template <int D> __device__ inline bool head_has_vector(int vector) {
+    return D == PADDED<D> || vector < D / VECTOR;
+}
+
+/* Caps a product q . k that score_scale has yet to multiply. */
+struct score_capper {
+    float limit, inverse;
+
+    __device__ explicit score_capper(const attend_op &op) {
+        limit = __fdividef(op.score_cap, op.score_scale);
+        inverse = __fdividef(op.score_scale, op.score_cap);
+    }
+
+    __device__ float operator()(float product) const {
+        return limit * tanh_fast(product * inverse);
+    }
+};
 
 /* Head `index` of a row, counting its queries, then its keys, then its values. */
 template <int D> __device__ inline bf16 *qkv_head(const attend_op &op, int row, int index) {
@@ -46,20 +92,30 @@ __device__ inline int window_start(const attend_op &op, int position) {
 
 /* A head spread over a warp, so that each lane has both elements of the pairs that it rotates. */
 template <int D> struct warp_head {
-    static constexpr int PAIRS = D / 2 / WARP;
+    static constexpr int PAIRS = PADDED<D> / 2 / WARP, LANES = D / 2 / PAIRS;
     struct alignas(PAIRS * sizeof(bf16)) packed {
         bf16 values[PAIRS];
     };
     packed halves[2];
 
+    __device__ static bool has_lane() {
+        return LANES == WARP || threadIdx.x % WARP < LANES;
+    }
+
     __device__ void load(const void *head) {
-        halves[0] = ((const packed *)head)[threadIdx.x % WARP];
-        halves[1] = ((const packed *)head)[threadIdx.x % WARP + WARP];
+        if (has_lane()) {
+            halves[0] = ((const packed *)head)[threadIdx.x % WARP];
+            halves[1] = ((const packed *)head)[threadIdx.x % WARP + LANES];
+        } else {
+            halves[0] = halves[1] = packed{};
+        }
     }
 
     __device__ void store(void *head) const {
-        ((packed *)head)[threadIdx.x % WARP] = halves[0];
-        ((packed *)head)[threadIdx.x % WARP + WARP] = halves[1];
+        if (has_lane()) {
+            ((packed *)head)[threadIdx.x % WARP] = halves[0];
+            ((packed *)head)[threadIdx.x % WARP + LANES] = halves[1];
+        }
     }
 };
 
@@ -76,12 +132,12 @@ template <int D, bool FP8> struct cached_head {
 
 template <int D> struct cached_head<D, true> {
     static constexpr int PAIRS = warp_head<D>::PAIRS;
-    using packed = std::conditional_t<PAIRS == 1, uint8_t, uint16_t>;
+    using packed = std::conditional_t<PAIRS == 1, uint8_t, std::conditional_t<PAIRS == 2, uint16_t, uint32_t>>;
     packed halves[2];
     float scale;
 
     __device__ explicit cached_head(const warp_head<D> &from) {
-        float x[2][2] = {}, largest = 0;
+        float x[2][4] = {}, largest = 0;
         bool finite = true;
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; i++) {
@@ -95,15 +151,28 @@ template <int D> struct cached_head<D, true> {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             halves[i] = (packed)narrow_pair(x[i][0] * inverse, x[i][1] * inverse);
+            if constexpr (PAIRS == 4) {
+                halves[i] |= narrow_pair(x[i][2] * inverse, x[i][3] * inverse) << 16;
+            }
         }
     }
 
     __device__ void store(void *row, float *row_scale) const {
-        ((packed *)row)[threadIdx.x % WARP] = halves[0];
-        ((packed *)row)[threadIdx.x % WARP + WARP] = halves[1];
+        if (warp_head<D>::has_lane()) {
+            ((packed *)row)[threadIdx.x % WARP] = halves[0];
+            ((packed *)row)[threadIdx.x % WARP + warp_head<D>::LANES] = halves[1];
+        }
         *row_scale = scale;
     }
 };
+
+/* Reduced in double: the fast sine is exact enough only within a turn, and angles reach 100,000. */
+__device__ inline void turn_by(float &cosine, float &sine, const attend_op &op, int position, unsigned pair) {
+    double turns = position * op.rope_frequencies[pair] * 0.15915494309189535;
+    __sincosf((float)(turns - rint(turns)) * 6.28318531f, &sine, &cosine);
+    sine *= op.rope_scale;
+    cosine *= op.rope_scale;
+}
 
 /* One position's rotation. It reads no activation, so it can be made before wait_for_inputs(). */
 template <int D> struct rotation {
@@ -113,11 +182,7 @@ template <int D> struct rotation {
     __device__ rotation(const attend_op &op, int position) {
 #pragma unroll
         for (int i = 0; i < PAIRS; i++) {
-            /* Reduced in double: the fast sine is exact enough only within a turn, and angles reach 100,000. */
-            double turns = position * op.rope_frequencies[threadIdx.x % WARP * PAIRS + i] * 0.15915494309189535;
-            __sincosf((float)(turns - rint(turns)) * 6.28318531f, &sines[i], &cosines[i]);
-            sines[i] *= op.rope_scale;
-            cosines[i] *= op.rope_scale;
+            turn_by(cosines[i], sines[i], op, position, warp_head<D>::has_lane() ? threadIdx.x % WARP * PAIRS + i : 0);
         }
     }
 

@@ -15,7 +15,6 @@ extern "C" {
 
 enum {
     DECODE_BLOCK_HEADS = 8,   /* query heads that one decode block serves */
-    DECODE_BLOCKS_PER_SM = 4, /* resident at once */
     DECODE_PARTIAL_EXTRA = 4, /* floats after a partial result's head_dim: its maximum, its sum, and padding */
     FUSED_NORM_ROWS = 8,      /* with more, a norm in every block of a product costs more than a pass of its own */
     PREFILL_TILE_ROWS = 128,
@@ -24,6 +23,9 @@ enum {
     SHRINK_MAX_SPLITS = 16,
     SHRINK_SPLIT_ROWS = 2048, /* splits times rows, unless there is only one split */
 };
+
+/* Resident at once. The widest heads take twice the registers. */
+#define DECODE_BLOCKS_PER_SM(head_dim) ((head_dim) > 128 ? 2 : 4)
 
 typedef struct {
     int32_t token, slot, adapter;
@@ -98,6 +100,11 @@ static inline int32_t decode_head_blocks(const head_layout *heads) {
     return heads->kv_heads * ((heads->group + DECODE_BLOCK_HEADS - 1) / DECODE_BLOCK_HEADS);
 }
 
+/* Hopper's own kernel takes only these. */
+static inline bool attention_is_plain(const attend_op *op) {
+    return (op->heads.head_dim == 64 || op->heads.head_dim == 128) && !op->score_cap;
+}
+
 /* Before any launch. The first gives the architecture that the loaded kernels were compiled for, such as 90. */
 cudaError_t kernels_setup(int *architecture);
 cudaError_t hopper_setup(bool *available);
@@ -118,11 +125,14 @@ cudaError_t launch_prepare_input(const project_op *op, int32_t rows, const batch
                                  rounded_rows rounded, kernel_queue *queue);
 cudaError_t launch_gate(const project_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
 bool gate_can_round(const project_op *op);
+cudaError_t launch_cap_logits(const project_op *op, int32_t rows, kernel_queue *queue);
 
 /* A whole reduce_op, and what is left of one once `partial` holds the sum. `rounded`, if set, also gets `normed`. */
 cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, rounded_rows rounded,
                                kernel_queue *queue);
 cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
+/* The latter for an op with a sum_norm. */
+cudaError_t launch_norm_and_add(const reduce_op *op, int32_t rows, kernel_queue *queue);
 /* all[rank, count] receives each rank's `mine`. The count is even, and all of it fits PEER_GATHER_PACKETS. */
 cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, const peer_links *links,
                                kernel_queue *queue);
@@ -140,6 +150,8 @@ cudaError_t launch_expand_many(const project_op *op, const void *product, adapte
 
 cudaError_t launch_attend_decode(const attend_op *op, const device_batch *step, decode_scratch scratch,
                                  kernel_queue *queue);
+/* Rotates every row's queries and keys in place. No other kernel heeds `unrotated`. */
+cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue);
 /* Rotates and stores for the tiles, which must all be done before any of their rows attends. */
 cudaError_t launch_rotate_tiles(const attend_op *op, const device_batch *step, kernel_queue *queue);
 cudaError_t launch_attend_prefill(const attend_op *op, const device_batch *step, kernel_queue *queue);

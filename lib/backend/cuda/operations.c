@@ -6,18 +6,37 @@ status operation_embed(backend *self, const embed_op *op) {
     return STATUS_OK;
 }
 
-status operation_attend(backend *self, const attend_op *op) {
+static status attend_with_whole_rotation(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
     if (step->tile_count) {
         CUDA_TRY(launch_rotate_tiles(op, step, &self->queue));
     }
     if (step->attended_tiles) {
-        CUDA_TRY((self->has_hopper_kernels ? launch_attend_hopper : launch_attend_prefill)(op, step, &self->queue));
+        bool on_hopper = self->has_hopper_kernels && attention_is_plain(op);
+        CUDA_TRY((on_hopper ? launch_attend_hopper : launch_attend_prefill)(op, step, &self->queue));
     }
     if (step->item_count) {
         CUDA_TRY(launch_attend_decode(op, step, self->steps.scratch, &self->queue));
     }
     return STATUS_OK;
+}
+
+status operation_attend(backend *self, const attend_op *op) {
+    const device_batch *step = &self->steps.batch;
+    if (op->score_cap && op->heads.head_dim < 128) {
+        return status_fail(
+            STATUS_UNSUPPORTED,
+            "attn_logit_softcapping with head size %d is not supported: the CUDA backend caps scores at 128 and 256",
+            op->heads.head_dim);
+    }
+    if (!op->unrotated) {
+        return attend_with_whole_rotation(self, op);
+    }
+    CUDA_TRY(launch_rotate_parts(op, step, &self->queue));
+    attend_op rest = *op;
+    rest.rope_frequencies = self->steps.zero_frequencies;
+    rest.rope_scale = 1;
+    return attend_with_whole_rotation(self, &rest);
 }
 
 status operation_sample(backend *self, const sample_op *op) {

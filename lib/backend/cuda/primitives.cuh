@@ -231,6 +231,16 @@ __device__ inline float rms_scale(float sum_of_squares, int count, float epsilon
     return rsqrtf(sum_of_squares / count + epsilon);
 }
 
+/* Its error is that of a float near one. The hardware's own tanh has only 11 bits. */
+__device__ inline float tanh_fast(float x) {
+    return 1 - __fdividef(2, 1 + exp2_fast(2 * LOG2_E * x));
+}
+
+/* x (1 + tanh(u)) / 2 is x times the sigmoid of 2u. */
+__device__ inline float gelu_gate(float gate, float up) {
+    return __fdividef(gate, 1 + __expf(-1.59576912f * (gate + 0.044715f * gate * gate * gate))) * up;
+}
+
 __device__ inline float silu_gate(float gate, float up) {
     return __fdividef(gate, 1 + __expf(-gate)) * up;
 }

@@ -59,18 +59,27 @@ static status multiply_adapted(backend *self, const project_op *op, const produc
     return STATUS_OK;
 }
 
-static status multiply_gated(backend *self, const project_op *op, int32_t rows, rounded_rows rounded) {
-    project_op product = bare(*op);
-    TRY(multiply(self, &product, rows, rounded));
+/* Finishes a bare gated product. `rounded` is set if its input was rounded, and no adapter needs its output. */
+static status gate(backend *self, const project_op *op, int32_t rows, rounded_rows rounded) {
     bool rounds = rounded.values && op->only_feeds_next && gate_can_round(op);
     self->steps.rounded_already = rounds ? op->out : NULL;
     CUDA_TRY(launch_gate(op, rows, rounds ? rounded : (rounded_rows){0}, &self->queue));
     return STATUS_OK;
 }
 
+static status multiply_gated(backend *self, const project_op *op, int32_t rows, rounded_rows rounded) {
+    project_op product = bare(*op);
+    TRY(multiply(self, &product, rows, rounded));
+    return gate(self, op, rows, rounded);
+}
+
+static rounded_rows rounded_input(const backend *self, const project_op *op, int32_t rows) {
+    return rows > BACKEND_STREAMED_ROWS && op->weight.scales ? self->steps.rounded : (rounded_rows){0};
+}
+
 static status project_in_stages(backend *self, const project_op *op, const product_rows *in) {
     bool is_many = in->rows > BACKEND_STREAMED_ROWS;
-    rounded_rows rounded = is_many && op->weight.scales ? self->steps.rounded : (rounded_rows){0};
+    rounded_rows rounded = rounded_input(self, op, in->rows);
     void *normed = op->norm && (in->adapted.count || !rounded.values) ? op->normed_scratch : NULL;
     if (normed || (rounded.values && op->in != self->steps.rounded_already)) {
         CUDA_TRY(launch_prepare_input(op, in->rows, in->gather, normed, rounded, &self->queue));
@@ -86,6 +95,18 @@ static status project_in_stages(backend *self, const project_op *op, const produ
                                                     : multiply(self, &rest, in->rows, rounded);
 }
 
+static status project(backend *self, const project_op *op, const product_rows *in) {
+    if (in->rows == 1 && project_one_row_fits(op) && op->weight.rows <= MAX_ROW_TERMS) {
+        return project_one_row(self, op, in);
+    }
+    if (in->rows > FUSED_NORM_ROWS || in->adapted.count) {
+        return project_in_stages(self, op, in);
+    }
+    CUDA_TRY(launch_project_few_rows(op, in->rows, in->gather, &self->queue));
+    return STATUS_OK;
+}
+
+/* The products' own epilogues have neither GELU nor a cap, so each of these is a pass of its own. */
 status operation_project(backend *self, const project_op *op) {
     const device_batch *step = &self->steps.batch;
     product_rows in = op->epilogue == PROJECT_LOGITS
@@ -96,12 +117,14 @@ status operation_project(backend *self, const project_op *op) {
     }
     in.adapted.count = op->adapters.pool ? in.adapted.count : 0;
     in.shrunk.splits = shrink_splits(op, in.rows);
-    if (in.rows == 1 && project_one_row_fits(op) && op->weight.rows <= MAX_ROW_TERMS) {
-        return project_one_row(self, op, &in);
+    if (op->epilogue == PROJECT_GATED && op->gates_by_gelu) {
+        project_op product = bare(*op);
+        TRY(project(self, &product, &in));
+        return gate(self, op, in.rows, in.adapted.count ? (rounded_rows){0} : rounded_input(self, op, in.rows));
     }
-    if (in.rows > FUSED_NORM_ROWS || in.adapted.count) {
-        return project_in_stages(self, op, &in);
+    TRY(project(self, op, &in));
+    if (op->epilogue == PROJECT_LOGITS && op->logit_cap) {
+        CUDA_TRY(launch_cap_logits(op, in.rows, &self->queue));
     }
-    CUDA_TRY(launch_project_few_rows(op, in.rows, in.gather, &self->queue));
     return STATUS_OK;
 }

@@ -14,6 +14,13 @@ static void *skip_bytes(void *start, size_t bytes) {
     return start ? (char *)start + bytes : NULL;
 }
 
+/* What is left of an op with a residual once `partial` holds the sum. */
+static status add_sum(backend *self, const reduce_op *op, int32_t rows, rounded_rows rounded) {
+    CUDA_TRY(op->sum_norm ? launch_norm_and_add(op, rows, &self->queue)
+                          : launch_add_and_norm(op, rows, rounded, &self->queue));
+    return STATUS_OK;
+}
+
 /* Each rank adds and norms only its share of the rows. */
 static status reduce_by_shares(backend *self, const reduce_op *op, int32_t rows) {
     int32_t share = DIVIDE_UP(rows, self->options.world_size);
@@ -23,7 +30,7 @@ static status reduce_by_shares(backend *self, const reduce_op *op, int32_t rows)
     mine.partial = skip_bytes(op->partial, before);
     mine.normed = skip_bytes(op->normed, before);
     TRY(exchange_rows(self, COLLECTIVE_REDUCE_SCATTER, op->partial, share, op->width));
-    CUDA_TRY(launch_add_and_norm(&mine, share, (rounded_rows){0}, &self->queue));
+    TRY(add_sum(self, &mine, share, (rounded_rows){0}));
     return exchange_rows(self, COLLECTIVE_ALL_GATHER, op->norm ? op->normed : op->residual, share, op->width);
 }
 
@@ -36,14 +43,12 @@ status operation_reduce(backend *self, const reduce_op *op) {
     rounded_rows rounded = rounds ? self->steps.rounded : (rounded_rows){0};
     self->steps.rounded_already = rounds ? op->normed : NULL;
     if (self->uses_peers && rows <= PEER_MAX_ROWS && op->width <= PEER_MAX_WIDTH) {
-        CUDA_TRY(launch_peer_reduce(op, rows, &self->peers, rounded, &self->queue));
-        return STATUS_OK;
+        reduce_op sum_alone = {.partial = op->partial, .width = op->width};
+        CUDA_TRY(launch_peer_reduce(op->sum_norm ? &sum_alone : op, rows, &self->peers, rounded, &self->queue));
+        return op->sum_norm ? add_sum(self, op, rows, rounded) : STATUS_OK;
     }
     TRY(exchange_rows(self, COLLECTIVE_ALL_REDUCE, op->partial, rows, op->width));
-    if (op->residual) {
-        CUDA_TRY(launch_add_and_norm(op, rows, rounded, &self->queue));
-    }
-    return STATUS_OK;
+    return op->residual ? add_sum(self, op, rows, rounded) : STATUS_OK;
 }
 
 status operation_relay(backend *self, const relay_op *op) {

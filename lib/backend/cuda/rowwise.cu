@@ -1,4 +1,5 @@
-/* The operations that only pass over each row: embedding, RMSNorm, rounding to FP8 and the gated activation. */
+/* The operations that only pass over each row: embedding, RMSNorm, rounding to FP8, the gated activation and the cap on
+ * logits. */
 #include "lib/backend/cuda/adapters.cuh"
 #include "lib/backend/cuda/fp8.cuh"
 
@@ -18,7 +19,7 @@ static __device__ float adapt_embedding(float value, const adapted_part &part, i
     return part.gain(column) * (value + part.module.scale * term);
 }
 
-static __global__ void embed(embed_op op, const device_row *rows) {
+template <bool SCALES> static __global__ void embed(embed_op op, const device_row *rows) {
     let_next_kernel_start();
     device_row row = rows[blockIdx.x];
     adapted_part part(op.adapters, op.adapters.pool ? row.adapter : ADAPTER_NONE, 0);
@@ -31,12 +32,15 @@ static __global__ void embed(embed_op op, const device_row *rows) {
         if (ours && part.module.rank) {
             x = pack_vector([&](int e) { return adapt_embedding(element_of(x, e), part, token, i * VECTOR + e); });
         }
+        if (SCALES) {
+            x = pack_vector([&](int e) { return element_of(x, e) * op.scale; });
+        }
         ((uint4 *)op.out)[blockIdx.x * vectors + i] = x;
     }
 }
 
 cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_queue *queue) {
-    return launch(embed, step->row_count, THREADS, 0, queue, *op, step->rows);
+    return launch(op->scale ? embed<true> : embed<false>, step->row_count, THREADS, 0, queue, *op, step->rows);
 }
 
 template <bool NORM, bool ROUNDS>
@@ -81,24 +85,54 @@ cudaError_t launch_prepare_input(const project_op *op, int32_t rows, const batch
     return launch(kernel, rows, THREADS, 0, queue, *op, gather, (uint4 *)normed, rounded);
 }
 
-static __device__ uint4 gate_vector(const uint4 *gate_up, int vectors, int i) {
-    uint4 gate = gate_up[2 * (size_t)blockIdx.x * vectors + i],
-          up = gate_up[(2 * (size_t)blockIdx.x + 1) * vectors + i];
-    return pack_vector([&](int e) { return silu_gate(element_of(gate, e), element_of(up, e)); });
+/* A thread reads its part of the sum twice, and writes only its part of the residual. */
+static __global__ void norm_and_add_rows(reduce_op op) {
+    let_next_kernel_start();
+    size_t vectors = op.width / VECTOR;
+    const uint4 *sum = (const uint4 *)op.partial + blockIdx.x * vectors;
+    uint4 *residual = (uint4 *)op.residual + blockIdx.x * vectors;
+    for (int at = threadIdx.x * LINE; at < op.width; at += THREADS * LINE) {
+        prefetch_to_l2((const bf16 *)op.sum_norm + at);
+    }
+    wait_for_inputs();
+    float squares = 0;
+    for (int i = threadIdx.x; i < vectors; i += THREADS) {
+        squares = add_squares(squares, sum[i]);
+    }
+    float scale = rms_scale(block_sum(squares), op.width, op.norm_epsilon);
+    for (int i = threadIdx.x; i < vectors; i += THREADS) {
+        uint4 x = sum[i], gain = ((const uint4 *)op.sum_norm)[i], before = residual[i];
+        residual[i] =
+            pack_vector([&](int e) { return element_of(x, e) * scale * element_of(gain, e) + element_of(before, e); });
+    }
 }
 
-static __global__ void gate_rows(uint4 *out, const uint4 *gate_up, int vectors) {
+cudaError_t launch_norm_and_add(const reduce_op *op, int32_t rows, kernel_queue *queue) {
+    return launch(norm_and_add_rows, rows, THREADS, 0, queue, *op);
+}
+
+template <bool GELU> static __device__ uint4 gate_vector(const uint4 *gate_up, int vectors, int i) {
+    uint4 gate = gate_up[2 * (size_t)blockIdx.x * vectors + i],
+          up = gate_up[(2 * (size_t)blockIdx.x + 1) * vectors + i];
+    return pack_vector([&](int e) {
+        return GELU ? gelu_gate(element_of(gate, e), element_of(up, e))
+                    : silu_gate(element_of(gate, e), element_of(up, e));
+    });
+}
+
+template <bool GELU> static __global__ void gate_rows(uint4 *out, const uint4 *gate_up, int vectors) {
     let_next_kernel_start();
     int i = blockIdx.y * THREADS + threadIdx.x;
     wait_for_inputs();
     if (i < vectors) {
-        out[(size_t)blockIdx.x * vectors + i] = gate_vector(gate_up, vectors, i);
+        out[(size_t)blockIdx.x * vectors + i] = gate_vector<GELU>(gate_up, vectors, i);
     }
 }
 
 constexpr int HELD_VECTORS = 4, MAX_THREADS = 1024;
 
 /* A block holds its whole row in registers until it knows the scale. */
+template <bool GELU>
 static __global__ void __launch_bounds__(MAX_THREADS)
     gate_and_round_rows(rounded_rows rounded, const uint4 *gate_up, int vectors) {
     let_next_kernel_start();
@@ -107,7 +141,7 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     float largest = 0;
 #pragma unroll
     for (int h = 0; h < HELD_VECTORS; h++) {
-        held[h] = gate_vector(gate_up, vectors, min(h * blockDim.x + threadIdx.x, vectors - 1));
+        held[h] = gate_vector<GELU>(gate_up, vectors, min(h * blockDim.x + threadIdx.x, vectors - 1));
 #pragma unroll
         for (int e = 0; e < VECTOR; e++) {
             largest = fmaxf(largest, fabsf(element_of(held[h], e)));
@@ -131,9 +165,26 @@ cudaError_t launch_gate(const project_op *op, int32_t rows, rounded_rows rounded
     int vectors = op->weight.rows / 2 / VECTOR;
     const uint4 *gate_up = (const uint4 *)op->product_scratch;
     if (rounded.values) {
-        return launch(gate_and_round_rows, rows, divide_up(vectors, HELD_VECTORS * WARP) * WARP, 0, queue, rounded,
-                      gate_up, vectors);
+        return launch(op->gates_by_gelu ? gate_and_round_rows<true> : gate_and_round_rows<false>, rows,
+                      divide_up(vectors, HELD_VECTORS * WARP) * WARP, 0, queue, rounded, gate_up, vectors);
     }
-    return launch(gate_rows, dim3(rows, divide_up(vectors, THREADS)), THREADS, 0, queue, (uint4 *)op->out, gate_up,
-                  vectors);
+    return launch(op->gates_by_gelu ? gate_rows<true> : gate_rows<false>, dim3(rows, divide_up(vectors, THREADS)),
+                  THREADS, 0, queue, (uint4 *)op->out, gate_up, vectors);
+}
+
+static __global__ void cap_logits(float4 *logits, int quads, float cap) {
+    let_next_kernel_start();
+    int i = blockIdx.y * THREADS + threadIdx.x;
+    auto capped = [&](float logit) { return cap * tanhf(logit / cap); };
+    wait_for_inputs();
+    if (i < quads) {
+        float4 &mine = logits[(size_t)blockIdx.x * quads + i], x = mine;
+        mine = {capped(x.x), capped(x.y), capped(x.z), capped(x.w)};
+    }
+}
+
+cudaError_t launch_cap_logits(const project_op *op, int32_t rows, kernel_queue *queue) {
+    int quads = op->weight.rows / 4;
+    return launch(cap_logits, dim3(rows, divide_up(quads, THREADS)), THREADS, 0, queue, (float4 *)op->out, quads,
+                  op->logit_cap);
 }

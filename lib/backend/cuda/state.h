@@ -70,6 +70,7 @@ typedef struct {
     void *batch_memory;
     device_batch batch; /* what the operations now being queued work on */
     decode_scratch scratch;
+    float *zero_frequencies; /* [head_dim / 2]: a rotation that changes nothing */
     shrunk_rows shrunk;
     row_term *terms; /* [MAX_ROW_TERMS] */
     rounded_rows rounded;

@@ -84,6 +84,7 @@ static status allocate_step_memory(backend *self) {
     TRY(allocate_zeros(self, &steps->batch_memory, batch_bytes));
     TRY(allocate_zeros(self, &steps->scratch.partials, partials * sizeof(float)));
     TRY(allocate_zeros(self, &steps->scratch.arrivals, items * head_blocks * sizeof(uint32_t)));
+    TRY(allocate_zeros(self, &steps->zero_frequencies, limits->heads.head_dim / 2 * sizeof(float)));
     TRY(allocate_zeros(self, &steps->shrunk.values, shrunk * sizeof(float)));
     TRY(allocate_zeros(self, &steps->terms, shrunk ? MAX_ROW_TERMS * sizeof(row_term) : 0));
     TRY(allocate_zeros(self, &steps->rounded.values, rows * limits->max_fp8_columns));
@@ -103,7 +104,7 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     if (limits->max_fp8_columns) {
         TRY(matmul_check_fp8(self));
     }
-    int32_t resident_blocks = self->properties.multiProcessorCount * DECODE_BLOCKS_PER_SM;
+    int32_t resident_blocks = self->properties.multiProcessorCount * DECODE_BLOCKS_PER_SM(limits->heads.head_dim);
     int32_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 1;
     staging_init(&self->steps.staging, limits, MAX_OF(resident_blocks / head_blocks, 1));
     TRY(allocate_step_memory(self));

@@ -97,7 +97,8 @@ static status finish_module(const gain_job *job, const packed_module *module) {
         gains[i] = (float)(gains[i] / norm);
         if (!isfinite(norm) || !isfinite(gains[i])) {
             error = status_fail(STATUS_INVALID, "DoRA divides output %d of %s by its norm, which is %g", i,
-                                role_module_name(module->role, module->layer).text, norm);
+                                role_module_name(job->request->config, NAMING_PLAIN, module->role, module->layer).text,
+                                norm);
         }
     }
     free(sums);

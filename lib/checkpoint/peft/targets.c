@@ -8,6 +8,7 @@
 typedef struct {
     const peft_options *options;
     const model_config *config;
+    module_naming naming;
     int32_t max_rank;
     name_matcher *expressions;
 } selector;
@@ -73,7 +74,7 @@ static status is_in_chosen_layer(bool *out, selector *self, tensor_role role, in
 
 static status is_target(bool *out, selector *self, tensor_role role, int32_t layer) {
     const json *targets = self->options->targets;
-    module_name name = role_module_name(role, layer);
+    module_name name = role_module_name(self->config, self->naming, role, layer);
     bool excluded = false;
     TRY(is_excluded(&excluded, self, name.text));
     if (excluded) {
@@ -90,7 +91,8 @@ static status is_target(bool *out, selector *self, tensor_role role, int32_t lay
         *out = true;
         return STATUS_OK;
     }
-    *out = targets ? lists_ending(targets, str_of(name.text)) : role == TENSOR_Q || role == TENSOR_V;
+    *out = targets ? lists_ending(targets, str_of(name.text))
+                   : !self->config->fused_matrices && (role == TENSOR_Q || role == TENSOR_V);
     return *out && self->options->layers ? is_in_chosen_layer(out, self, role, layer, name.text) : STATUS_OK;
 }
 
@@ -115,7 +117,7 @@ static status look_up(double *value, selector *self, const json *pattern, const 
 
 static status add_module(packed_modules *out, selector *self, tensor_role role, int32_t layer) {
     const peft_options *options = self->options;
-    module_name name = role_module_name(role, layer);
+    module_name name = role_module_name(self->config, self->naming, role, layer);
     double rank = options->rank, alpha = options->alpha;
     TRY(look_up(&rank, self, options->rank_pattern, name.text));
     TRY(look_up(&alpha, self, options->alpha_pattern, name.text));
@@ -140,8 +142,9 @@ static status select_modules(packed_modules *out, selector *self) {
     return STATUS_OK;
 }
 
-status peft_targets(packed_modules *out, const peft_options *options, const model_config *config, int32_t max_rank) {
-    selector self = {options, config, MIN_OF(max_rank, PACKED_MAX_RANK), name_matcher_create()};
+status peft_targets(packed_modules *out, const peft_options *options, const model_config *config, module_naming naming,
+                    int32_t max_rank) {
+    selector self = {options, config, naming, MIN_OF(max_rank, PACKED_MAX_RANK), name_matcher_create()};
     status error = select_modules(out, &self);
     name_matcher_free(self.expressions);
     return error;

@@ -5,6 +5,7 @@
 #include "lib/checkpoint/packed.h"
 #include "lib/checkpoint/peft/options.h"
 
-/* The modules are as from packed_module_make, with their scales. There may be none. */
+/* The modules are as from packed_module_make, with their scales. There may be none. A fused matrix gives
+ * one for each of its parts. */
 MUST_USE status peft_targets(packed_modules *out, const peft_options *options, const model_config *config,
-                             int32_t max_rank);
+                             module_naming naming, int32_t max_rank);

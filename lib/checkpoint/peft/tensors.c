@@ -27,6 +27,8 @@ typedef struct {
     map unclaimed; /* of tensors, by name */
     arena pool;
     const char *first_missing;
+    const model_config *config;
+    module_naming naming;
 } finder;
 
 /* One dimension that a tensor must have. */
@@ -37,6 +39,21 @@ typedef struct {
 
 const char *peft_tensor_name(const safetensor *tensor) {
     return tensor->name.ptr + strlen(PREFIX);
+}
+
+/* Empty for a name without the prefix. */
+static str name_in_model(const safetensor *tensor) {
+    return str_starts_with(tensor->name, STR(PREFIX))
+               ? (str){peft_tensor_name(tensor), tensor->name.len - strlen(PREFIX)}
+               : STR("");
+}
+
+module_naming peft_naming(const safetensors *file, const model_config *config) {
+    module_naming naming = NAMING_PLAIN;
+    for (size_t i = 0; i < file->count && naming == NAMING_PLAIN; i++) {
+        naming = naming_of_tensor(config, name_in_model(&file->tensors[i]));
+    }
+    return naming;
 }
 
 static const safetensor *take(finder *self, const module_name *module, const char *suffix) {
@@ -70,28 +87,28 @@ static status expect_matrix(const safetensor *tensor, extent rows, extent column
     return safetensor_expect(tensor, rows.size, columns.size);
 }
 
-static status find_module(module_tensors *out, finder *self, packed_module *module) {
-    module_name name = role_module_name(module->role, module->layer);
+static status find_module(module_tensors *out, finder *self, const packed_module *module) {
+    module_name name = role_module_name(self->config, self->naming, module->role, module->layer);
     bool embeds = module->role == TENSOR_EMBEDDING;
-    extent rank = {module->rank, NULL};
+    extent rank = {module->rank, NULL}, outputs = {module->b.rows, size_names[module->role][0]};
+    int32_t stored_rows = role_place_of(self->config, module->role).stored_rows;
+    if (role_is_in_layers(module->role) && stored_rows > outputs.size) {
+        outputs = (extent){stored_rows, "fused width"};
+    }
     out->a = take_required(self, &name, embeds ? "lora_embedding_A" : "lora_A.weight");
     out->b = take_required(self, &name, embeds ? "lora_embedding_B" : "lora_B.weight");
     TRY(expect_matrix(out->a, rank, (extent){module->a.columns, size_names[module->role][1]}));
-    TRY(expect_matrix(out->b, (extent){module->b.rows, size_names[module->role][0]}, rank));
-    if (out->a && out->b) {
-        module->a.type = out->a->type;
-        module->b.type = out->b->type;
-    }
+    TRY(expect_matrix(out->b, outputs, rank));
     if (module->gains.rows) {
         out->magnitudes = take(self, &name, "lora_magnitude_vector.weight");
         out->magnitudes = out->magnitudes ? out->magnitudes : take_required(self, &name, "lora_magnitude_vector");
     }
-    return out->magnitudes ? safetensor_expect(out->magnitudes, module->gains.rows, 0) : STATUS_OK;
+    return out->magnitudes ? safetensor_expect(out->magnitudes, outputs.size, 0) : STATUS_OK;
 }
 
 /* PEFT saves the first name for a matrix that is adapted, and the second on request or after a resize. */
 static status find_base_copy(peft_tensors *out, finder *self, tensor_role role, const model_config *config) {
-    module_name name = role_module_name(role, 0);
+    module_name name = role_module_name(config, self->naming, role, 0);
     const safetensor *copy = take(self, &name, "base_layer.weight");
     out->base_copies[role] = copy ? copy : take(self, &name, "weight");
     return expect_matrix(out->base_copies[role], (extent){config->vocab_size, "vocabulary size"},
@@ -101,12 +118,12 @@ static status find_base_copy(peft_tensors *out, finder *self, tensor_role role, 
 static status refuse_strays(const finder *self, const safetensors *file, const model_config *config) {
     for (size_t i = 0; i < file->count; i++) {
         str name = file->tensors[i].name;
-        if (map_get(&self->unclaimed, name)) {
+        if (map_get(&self->unclaimed, name) && !tensor_is_for_images(config, name_in_model(&file->tensors[i]))) {
             return status_fail(STATUS_INVALID,
                                "the tensor %.*s is no part of the adapter that " PEFT_CONFIG_FILE
                                " describes for this %s model, whose %d layers have names such as " PREFIX "%s",
                                STR_ARG(str_excerpt(name, QUOTED_BYTES)), config->family, config->layers,
-                               role_module_name(TENSOR_Q, 0).text);
+                               role_module_name(config, self->naming, TENSOR_Q, 0).text);
         }
     }
     return STATUS_OK;
@@ -122,9 +139,15 @@ static status find_all(peft_tensors *out, finder *self, packed_modules *modules,
         }
         map_put(&self->unclaimed, name, &file->tensors[i]);
     }
+    module_tensors found = {0};
     VEC_EACH (module, modules) {
-        module_tensors found = {0};
-        TRY(find_module(&found, self, module));
+        /* A later part of a fused matrix has the tensors of the part before it. */
+        found.first_output = role_place_of(config, module->role).first_row;
+        TRY(found.first_output ? STATUS_OK : find_module(&found, self, module));
+        if (found.a && found.b) {
+            module->a.type = found.a->type;
+            module->b.type = found.b->type;
+        }
         VEC_PUSH(&out->modules, found);
     }
     TRY(find_base_copy(out, self, TENSOR_EMBEDDING, config));
@@ -140,7 +163,7 @@ static status find_all(peft_tensors *out, finder *self, packed_modules *modules,
 
 status peft_tensors_find(peft_tensors *out, packed_modules *modules, const safetensors *file,
                          const model_config *config) {
-    finder self = {0};
+    finder self = {.config = config, .naming = peft_naming(file, config)};
     status error = find_all(out, &self, modules, file, config);
     map_free(&self.unclaimed);
     arena_free(&self.pool);

@@ -6,6 +6,7 @@
 
 typedef struct {
     const safetensor *a, *b, *magnitudes; /* the last only with DoRA */
+    int32_t first_output;                 /* in b and magnitudes, which the parts of a fused matrix share */
 } module_tensors;
 
 /* It borrows from the file. The caller frees `modules`, also after an error. */
@@ -13,6 +14,9 @@ typedef struct {
     VEC(module_tensors) modules;
     const safetensor *base_copies[TENSOR_HEAD + 1]; /* of the whole embedding and head; NULL where there is none */
 } peft_tensors;
+
+/* The names that the model's modules had when the adapter was trained. */
+module_naming peft_naming(const safetensors *file, const model_config *config);
 
 /* Fails unless the file holds exactly these modules' tensors, in their shapes. Gives the modules their types. */
 MUST_USE status peft_tensors_find(peft_tensors *out, packed_modules *modules, const safetensors *file,

@@ -18,6 +18,14 @@ static void print_integers(const char *key, const int32_t *values, size_t count)
     printf("], ");
 }
 
+static void print_rope(const char *key, const rope_table *rope, int32_t rotary_dim) {
+    printf("\"%s_scale\": %.17g, \"%s_frequencies\": [", key, (double)rope->scale, key);
+    for (int32_t pair = 0; pair < rotary_dim / 2; pair++) {
+        printf("%s%.17g", pair ? ", " : "", (double)rope->frequencies[pair]);
+    }
+    printf("], ");
+}
+
 static void print_config(const model_config *config) {
     printf("\"family\": \"%s\", \"weight_type\": \"%s\", ", config->family, dtype_name(config->weight_type));
     printf("\"layers\": %d, \"hidden_size\": %d, \"mlp_size\": %d, \"vocab_size\": %d, \"max_context\": %d, ",
@@ -27,12 +35,12 @@ static void print_config(const model_config *config) {
     printf("\"tied_head\": %d, \"qkv_bias\": %d, \"o_bias\": %d, \"mlp_bias\": %d, \"qk_norm\": %d, ",
            config->tied_head, config->qkv_bias, config->o_bias, config->mlp_bias, config->qk_norm);
     print_integers("windows", config->windows, (size_t)config->layers);
-    printf("\"norm_epsilon\": %.17g, \"rope_scale\": %.17g, \"rope_frequencies\": [", (double)config->norm_epsilon,
-           (double)config->rope_scale);
-    for (int32_t pair = 0; pair < config->head_dim / 2; pair++) {
-        printf("%s%.17g", pair ? ", " : "", (double)config->rope_frequencies[pair]);
-    }
-    printf("]}\n");
+    print_rope("rope", &config->rope, config->rotary_dim);
+    print_rope("window_rope", &config->window_rope, config->rotary_dim);
+    print_rope("short_rope", &config->short_rope, config->rotary_dim);
+    printf("\"score_scale\": %.17g, \"score_cap\": %.17g, \"logit_cap\": %.17g, ", (double)config->score_scale,
+           (double)config->score_cap, (double)config->logit_cap);
+    printf("\"gates_by_gelu\": %d, \"norm_epsilon\": %.17g}\n", config->gates_by_gelu, (double)config->norm_epsilon);
 }
 
 static void print_checkpoint(const checkpoint *source) {

@@ -29,7 +29,8 @@ static status describe(const packed_adapter *packed, const model_config *config)
            sodium_bin2hex(hash, sizeof hash, packed->hash, sizeof packed->hash), packed->size, packed->max_rank);
     VEC_EACH (module, &modules) {
         printf("%s\"%s\": {\"rank\": %d, \"scale\": %.9g", module == modules.items ? "" : ", ",
-               role_module_name(module->role, module->layer).text, module->rank, (double)module->scale);
+               role_module_name(config, NAMING_PLAIN, module->role, module->layer).text, module->rank,
+               (double)module->scale);
         print_tensor("a", &module->a);
         print_tensor("b", &module->b);
         print_tensor("gains", &module->gains);

@@ -96,7 +96,7 @@ static void check_module(const strbuf *image, dtype type, const shard *part, con
         wrong +=
             held && entry->gains && read_image(image, entry->gains, DTYPE_F32, y) != value_at(&whole->gains, row, 0);
     }
-    ck_assert_msg(wrong == 0, "%s", role_module_name(whole->role, whole->layer).text);
+    ck_assert_msg(wrong == 0, "role %d of layer %d", whole->role, whole->layer);
 }
 
 START_TEST(each_rank_holds_its_part_of_every_term) {
