@@ -32,7 +32,11 @@ static void encode(const tokenizer *loaded, strbuf *answer, const json *request)
         const json *edges = plain_text->items[index].items;
         VEC_PUSH(&spans, (text_span){(size_t)edges[0].integer, (size_t)edges[1].integer});
     }
-    encode_options options = {flag(request, "add_special_tokens"), &spans, number(request, "max_tokens")};
+    encode_options options = {
+        .add_special_tokens = flag(request, "add_special_tokens"),
+        .plain_text = &spans,
+        .max_tokens = number(request, "max_tokens"),
+    };
     int32_vec ids = {0};
     double start = cpu_seconds();
     status error = tokenizer_encode(loaded, &ids, json_get(request, "text")->text, options);
