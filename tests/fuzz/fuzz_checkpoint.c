@@ -81,14 +81,21 @@ static void write_file(const char *name, str content) {
     (str_ends_with(str_of(name), STR(".safetensors")) ? write_weights : fuzz_write_file)(name, content);
 }
 
+static void check_rope(const rope_table *table, int32_t rotary_dim) {
+    FUZZ_CHECK(isfinite(table->scale));
+    for (int32_t pair = 0; pair < rotary_dim / 2; pair++) {
+        FUZZ_CHECK(isfinite(table->frequencies[pair]));
+    }
+}
+
 static void check_config(const model_config *config) {
     FUZZ_CHECK(config->layers > 0 && config->layers <= MODEL_MAX_LAYERS && config->max_context > 0);
     FUZZ_CHECK(config->head_dim > 0 && config->head_dim <= MODEL_MAX_HEAD_DIM && config->head_dim % 2 == 0);
     FUZZ_CHECK(config->kv_heads > 0 && config->q_heads % config->kv_heads == 0);
-    FUZZ_CHECK(isfinite(config->norm_epsilon) && isfinite(config->rope_scale));
-    for (int32_t pair = 0; pair < config->head_dim / 2; pair++) {
-        FUZZ_CHECK(isfinite(config->rope_frequencies[pair]));
-    }
+    FUZZ_CHECK(isfinite(config->norm_epsilon) && config->rotary_dim <= config->head_dim);
+    check_rope(&config->rope, config->rotary_dim);
+    check_rope(&config->window_rope, config->rotary_dim);
+    check_rope(&config->short_rope, config->rotary_dim);
     int32_vec stop_tokens = {0};
     fuzz_ok(model_config_stop_tokens(&stop_tokens, config, fuzz_folder()));
     VEC_EACH (id, &stop_tokens) {
