@@ -123,8 +123,10 @@ test-threads: $(TEST_PACKAGES)
 	OMP_NUM_THREADS=1 TSAN_OPTIONS=atexit_sleep_ms=0 LOCKSTEP_BUILD=$(BUILD)/threads \
 		$(PYTHON) -m pytest @tests/threads/selection.txt --junitxml=$(BUILD)/threads/junit.xml $(ARGS)
 
+# Faults must never be dealt under MPS, and the soak of the collectives would take hours without it.
 test-gpu: $(TEST_PACKAGES)
 	+$(call pytest,--backend=cuda -m gpu)
+	+$(call pytest,--backend=cuda -k test_collectives --mps --junitxml=$(BUILD)/junit-mps.xml)
 
 bench: $(TEST_PACKAGES)
 	@$(MAKE) $(IN_PARALLEL) $(BUILD)/tests/tools/backend/read_bandwidth $(BUILD)/tests/collectives/collectives \

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 from collections import Counter
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.bench import mps
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import Daemon, daemons
 from tests.support.gpu import gpu_name
@@ -49,6 +51,7 @@ class WorldCensus:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--backend", choices=("cpu", "cuda"), default="cpu", help="the backend that the daemon runs on")
+    parser.addoption("--mps", action="store_true", help="start NVIDIA's MPS for the tests, and quit it afterwards")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -58,6 +61,10 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if backend == "cuda" and not gpu_name():
         raise pytest.UsageError("--backend=cuda needs a GPU, and nvidia-smi finds none")
+    if config.getoption("mps"):
+        service = contextlib.ExitStack()
+        service.enter_context(mps.private_service())
+        config.add_cleanup(service.close)
     is_whole_gpu_run = backend == "cuda" and not config.getoption("keyword")
     config.pluginmanager.register(WorldCensus(backend, REQUIRED_GPU_WORLDS if is_whole_gpu_run else ()))
 

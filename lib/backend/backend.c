@@ -64,6 +64,16 @@ dtype backend_weight_type(backend_kind kind, dtype stored) {
     return kind == BACKEND_CUDA ? DTYPE_BF16 : stored;
 }
 
+status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim) {
+    if (kind == BACKEND_CUDA && head_dim != 128 && head_dim != 256) {
+        return status_fail(
+            STATUS_UNSUPPORTED,
+            "attn_logit_softcapping with head size %d is not supported: the CUDA backend caps scores at 128 and 256",
+            head_dim);
+    }
+    return STATUS_OK;
+}
+
 status backend_check_head_dim(backend_kind kind, int32_t head_dim) {
     if (kind == BACKEND_CUDA && head_dim != 64 && head_dim != 96 && head_dim != 128 && head_dim != 256) {
         return status_fail(STATUS_UNSUPPORTED,

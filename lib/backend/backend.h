@@ -153,5 +153,6 @@ const char *backend_name(backend_kind kind);
 dtype backend_activation_type(backend_kind kind);
 /* The type in which a matrix is held, given the type in which the checkpoint stores it. */
 dtype backend_weight_type(backend_kind kind, dtype stored);
-/* Fails, naming the sizes that work, if the backend has no attention kernel for this one. */
+/* These fail, naming the sizes that work, if the backend has no attention kernel for this one. */
 MUST_USE status backend_check_head_dim(backend_kind kind, int32_t head_dim);
+MUST_USE status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim);

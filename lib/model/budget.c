@@ -118,6 +118,7 @@ static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
 status budget_make(budget *out, const model_config *config, const shard *part, int32_t world_size, backend_kind kind,
                    const budget_request *request, size_t free_bytes) {
     TRY(backend_check_head_dim(kind, config->head_dim));
+    TRY(config->score_cap ? backend_check_capped_head_dim(kind, config->head_dim) : STATUS_OK);
     TRY(weights_use_fp8(config, request->fp8_weights) ? check_fp8_sizes(config) : STATUS_OK);
     TRY(choose_limits(&out->limits, config, kind, request));
     TRY(size_pool(out, kind, request));

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -37,7 +38,12 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--chart", type=Path, default=BUILD / "throughput.svg", metavar="FILE", help="CURVE's drawing")
     parser.add_argument("--row-seconds", type=int, default=0, metavar="N", help="fail a row that takes longer")
-    parser.add_argument("--mps", action="store_true", help="start NVIDIA's MPS for T1 and T2, and quit it afterwards")
+    parser.add_argument(
+        "--mps",
+        action=argparse.BooleanOptionalAction,
+        default=shutil.which(mps.CONTROL) is not None,
+        help="start NVIDIA's MPS for T1 and T2, and quit it afterwards (default: if it is installed)",
+    )
     return parser
 
 
@@ -54,7 +60,7 @@ def choose_rows(names: list[str], has_gpu: bool, has_mps: bool) -> list[Row]:
         if parts[0].backend == "cuda" and not has_gpu:
             raise ValueError(f"{name} needs a GPU")
         if parts[0].world > 1 and not has_mps:
-            raise ValueError(f"{name} needs MPS: add --mps")
+            raise ValueError(f"{name} needs MPS")
         chosen |= {row.name for row in parts} | ({"S1"} if parts[0].unit in (OF_S1, OF_LIMIT) else set())
     return [row for row in ROWS if row.name in chosen]
 
@@ -83,7 +89,9 @@ def main() -> int:
             with contextlib.nullcontext() if mps.is_running() else mps.private_service():
                 bench.run(shared)
         elif gpu and not options.rows:
-            print("T1 and T2 were not measured: they need --mps")
+            print("T1 and T2 were not measured: they need MPS")
+        if gpu and not options.rows and RECOVERY not in rows:
+            print("F2 was not measured: no rank may be killed while MPS is running")
     report.print_ending()
     return 1 if report.failures else 0
 

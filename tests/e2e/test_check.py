@@ -192,6 +192,12 @@ def test_settings_that_cannot_serve_are_refused(settings: Settings, message: str
     assert message in refusal(tiny_model, settings)
 
 
+def test_capped_scores_that_no_gpu_kernel_serves_are_refused(tmp_path: Path) -> None:
+    model = write_hollow(tmp_path, make_config("gemma2", {"head_dim": 64}))
+    assert "attn_logit_softcapping with head size 64" in refusal(model, {"world.backend": "cuda"})
+    assert check(model, {"world.backend": "cpu"}).column("Shards", "layers")
+
+
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_a_cut_or_missing_file_is_named(name: str, tmp_path: Path) -> None:
     path = write_checkpoint(tmp_path) / name

@@ -24,10 +24,7 @@ static status attend_with_whole_rotation(backend *self, const attend_op *op) {
 status operation_attend(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
     if (op->score_cap && op->heads.head_dim < 128) {
-        return status_fail(
-            STATUS_UNSUPPORTED,
-            "attn_logit_softcapping with head size %d is not supported: the CUDA backend caps scores at 128 and 256",
-            op->heads.head_dim);
+        return status_fail(STATUS_UNSUPPORTED, "no kernel caps the scores of head size %d", op->heads.head_dim);
     }
     if (!op->unrotated) {
         return attend_with_whole_rotation(self, op);
