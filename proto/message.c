@@ -9,7 +9,7 @@ _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && size
                    sizeof(plan_history) == 20 && sizeof(plan_limits) == 24,
                "a structure on the wire has changed");
 
-enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 63, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 28 };
+enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 64, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 28 };
 
 static void code_nothing(wire *line, message *self) {
     (void)line;
@@ -55,7 +55,17 @@ static void code_output(wire *line, plan_output *output) {
     wire_bool(line, &output->uses_history);
     wire_bool(line, &output->bans_stop_tokens);
     wire_bool(line, &output->masked);
+    wire_bool(line, &output->late);
     WIRE_PLAIN(line, output->sampling);
+}
+
+static void code_plan_masks(wire *line, plan_masks *masks) {
+    WIRE_PLAIN_VEC(line, &masks->slots);
+    WIRE_PLAIN_VEC(line, &masks->words);
+}
+
+static void code_masks(wire *line, message *self) {
+    code_plan_masks(line, &self->masks);
 }
 
 static void code_plan(wire *line, message *self) {
@@ -71,8 +81,7 @@ static void code_plan(wire *line, message *self) {
     WIRE_PLAIN_VEC(line, &plan->histories);
     WIRE_PLAIN_VEC(line, &plan->history_tokens);
     WIRE_PLAIN_VEC(line, &plan->biases);
-    WIRE_PLAIN_VEC(line, &plan->mask_slots);
-    WIRE_PLAIN_VEC(line, &plan->masks);
+    code_plan_masks(line, &plan->masks);
 }
 
 static void code_results(wire *line, message *self) {
@@ -281,6 +290,7 @@ static const struct {
     [MESSAGE_PULSE] = {"pulse", code_nothing},
     [MESSAGE_RELAY] = {"relay", code_relay},
     [MESSAGE_FAREWELL] = {"farewell", code_text},
+    [MESSAGE_MASKS] = {"masks", code_masks},
 };
 
 const char *message_name(message_type type) {
@@ -326,6 +336,8 @@ status message_decode(message *out, str body) {
 void message_free(message *self) {
     if (self->type == MESSAGE_PLAN) {
         step_plan_free(&self->plan);
+    } else if (self->type == MESSAGE_MASKS) {
+        plan_masks_free(&self->masks);
     } else if (self->type == MESSAGE_RESULTS) {
         VEC_FREE(&self->results);
     } else if (self->type == MESSAGE_SUBMIT) {

@@ -10,7 +10,7 @@
 enum {
     /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
      * that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 5,
+    PROTOCOL_VERSION = 6,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */
@@ -52,6 +52,8 @@ typedef enum {
     MESSAGE_PULSE,
     MESSAGE_RELAY,
     MESSAGE_FAREWELL, /* text: why the sender is leaving; empty if the front stops in order */
+    /* From the leader to the other ranks, after a plan with late outputs. */
+    MESSAGE_MASKS,
     MESSAGE_TYPE_COUNT,
 } message_type;
 
@@ -182,6 +184,7 @@ typedef struct {
         hello_message hello;
         str text;
         step_plan plan;
+        plan_masks masks;
         plan_result_vec results;
         settings_message settings;
         generation request;

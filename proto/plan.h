@@ -35,6 +35,7 @@ typedef struct {
     bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first draw */
     bool bans_stop_tokens; /* min_tokens is not reached yet */
     bool masked;           /* a grammar holds it to the tokens of its slot's mask */
+    bool late;             /* that mask follows from the step before, so it comes after the plan, as plan_masks */
     sampling_params sampling;
 } plan_output;
 
@@ -50,6 +51,13 @@ typedef struct {
     int32_t biases; /* its share of `biases` */
 } plan_history;
 
+/* Replaces some slots' masks. After a plan with late outputs, and before the next, the leader sends exactly one of
+ * these, which may be empty. Only the late draws wait for it. */
+typedef struct {
+    int32_vec slots;
+    VEC(uint32_t) words; /* [slots, vocab_size / 32 rounded up]: a bit for each token, from the lowest */
+} plan_masks;
+
 typedef struct {
     uint64_t step;
     VEC(plan_sequence) sequences;
@@ -59,8 +67,7 @@ typedef struct {
     VEC(plan_history) histories;
     int32_vec history_tokens;
     token_value_vec biases;
-    int32_vec mask_slots; /* those whose mask is replaced before the step */
-    VEC(uint32_t) masks;  /* [mask_slots, vocab_size / 32 rounded up]: a bit for each token, from the lowest */
+    plan_masks masks; /* replaced before the step */
 } step_plan;
 
 /* What became of one plan_output. */
@@ -89,6 +96,24 @@ static inline int32_t plan_window(int32_t stages) {
     return stages > PLAN_STEPS_IN_FLIGHT ? stages : PLAN_STEPS_IN_FLIGHT;
 }
 
+static inline bool plan_draws_late(const step_plan *plan) {
+    VEC_EACH (output, &plan->outputs) {
+        if (output->late) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static inline void plan_masks_clear(plan_masks *masks) {
+    masks->slots.count = masks->words.count = 0;
+}
+
+static inline void plan_masks_free(plan_masks *masks) {
+    VEC_FREE(&masks->slots);
+    VEC_FREE(&masks->words);
+}
+
 static inline void step_plan_free(step_plan *plan) {
     VEC_FREE(&plan->sequences);
     VEC_FREE(&plan->tokens);
@@ -97,6 +122,5 @@ static inline void step_plan_free(step_plan *plan) {
     VEC_FREE(&plan->histories);
     VEC_FREE(&plan->history_tokens);
     VEC_FREE(&plan->biases);
-    VEC_FREE(&plan->mask_slots);
-    VEC_FREE(&plan->masks);
+    plan_masks_free(&plan->masks);
 }

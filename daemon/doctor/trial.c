@@ -113,7 +113,7 @@ static status run_step(const trial *self) {
             (batch_sequence){.slot = i, .first_row = i * each, .rows = each, .first_page = i, .adapter = ADAPTER_NONE};
         outputs[i] = (batch_output){.row = (i + 1) * each - 1, .slot = i, .target = BATCH_DRAW, .top_logprobs = -1};
     }
-    batch step = {row_count(self), count, MAX_PAGES, count, ZEROS, sequences, ZEROS, outputs};
+    batch step = {row_count(self), count, MAX_PAGES, count, ZEROS, sequences, ZEROS, outputs, false};
     const batch_result *results;
     TRY(self->bench->interface->submit(self->bench->device, &step));
     return self->bench->interface->collect(self->bench->device, &results, &count);

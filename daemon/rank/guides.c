@@ -7,8 +7,8 @@
 #include "lib/base/map.h"
 
 enum {
-    /* On the loop's thread, between two steps: about 0.15 ms for a generation, and three times that for all. */
-    EFFORT_EACH = 36000,
+    /* On the loop's thread, while the next step runs: about 0.3 ms for a generation, and three times that for all. */
+    EFFORT_EACH = 72000,
     EFFORT_IN_ALL = 3 * EFFORT_EACH,
     MAX_COMPILING = 2, /* half of the pool */
     MAX_IDLE_GRAMMARS = 256,

@@ -13,6 +13,7 @@ struct leader {
     scheduler *schedule;
     guides *grammars;
     step_plan plan;
+    plan_masks late_masks;
     report_message report;
 };
 
@@ -29,11 +30,21 @@ leader *leader_create(uv_loop_t *loop, const ready_message *ready, const leader_
     return self;
 }
 
+static status send_late_masks(leader *self) {
+    rendezvous_broadcast(self->options.ranks, &(message){.type = MESSAGE_MASKS, .masks = self->late_masks});
+    return steps_push_masks(self->options.queue, &self->late_masks);
+}
+
 void leader_close(leader *self) {
     if (self) {
+        if (steps_lack_masks(self->options.queue)) {
+            plan_masks_clear(&self->late_masks); /* so that the last step ends; nobody reads its results */
+            status_free(send_late_masks(self));
+        }
         guides_close(self->grammars);
         scheduler_destroy(self->schedule);
         step_plan_free(&self->plan);
+        plan_masks_free(&self->late_masks);
         VEC_FREE(&self->report.events);
         handle_close_and_free(&self->after_reading);
     }
@@ -65,6 +76,7 @@ static void fetch_adapters(leader *self) {
 
 static status plan_and_report(leader *self) {
     guides_run(self->grammars);
+    TRY(scheduler_settle(self->schedule, &self->late_masks) ? send_late_masks(self) : STATUS_OK);
     fetch_adapters(self);
     while (scheduler_plan(self->schedule, &self->plan)) {
         rendezvous_broadcast(self->options.ranks, &(message){.type = MESSAGE_PLAN, .plan = self->plan});

@@ -151,6 +151,9 @@ static status on_leader_message(void *context, message *incoming) {
     if (incoming->type == MESSAGE_PLAN) {
         return steps_push(worker_steps(self->work), &incoming->plan);
     }
+    if (incoming->type == MESSAGE_MASKS) {
+        return steps_push_masks(worker_steps(self->work), &incoming->masks);
+    }
     if (incoming->type != MESSAGE_STOP) {
         return link_unexpected(incoming);
     }

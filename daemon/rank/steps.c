@@ -16,10 +16,12 @@ struct steps {
     pthread_mutex_t lock;
     pthread_cond_t can_submit, can_collect; /* the first also tells steps_await_collected of a collected step */
     uint64_t pushed, submitted, collected, taken;
+    uint64_t settled;                   /* no step before this one waits for its late masks */
     uint64_t oldest_began_ns, taken_ns; /* the loop thread's */
     bool finishing;
     size_t capacity;
     step_plan *plans;         /* [capacity] */
+    plan_masks *late_masks;   /* [capacity] */
     plan_result_vec *results; /* [capacity] */
     model *runner;
     steps_notify *notify;
@@ -30,6 +32,7 @@ steps *steps_create(int32_t window, steps_notify *notify, void *context) {
     steps *self = mem_alloc(1, sizeof *self);
     self->capacity = (size_t)WINDOWS_HELD * window;
     self->plans = mem_alloc(self->capacity, sizeof *self->plans);
+    self->late_masks = mem_alloc(self->capacity, sizeof *self->late_masks);
     self->results = mem_alloc(self->capacity, sizeof *self->results);
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->can_submit, NULL);
@@ -42,9 +45,11 @@ steps *steps_create(int32_t window, steps_notify *notify, void *context) {
 void steps_destroy(steps *self) {
     for (size_t slot = 0; slot < self->capacity; slot++) {
         step_plan_free(&self->plans[slot]);
+        plan_masks_free(&self->late_masks[slot]);
         VEC_FREE(&self->results[slot]);
     }
     free(self->results);
+    free(self->late_masks);
     free(self->plans);
     pthread_cond_destroy(&self->can_collect);
     pthread_cond_destroy(&self->can_submit);
@@ -72,6 +77,10 @@ static void advance(steps *self, uint64_t *counter, pthread_cond_t *waiter) {
 
 static bool has_plan_and_room(const steps *self) {
     return self->submitted < self->pushed && self->submitted - self->collected < PLAN_STEPS_IN_FLIGHT;
+}
+
+static bool has_late_masks(const steps *self) {
+    return self->submitted < self->settled;
 }
 
 static bool has_submitted_step(const steps *self) {
@@ -106,7 +115,11 @@ void steps_run(steps *self, model *runner) {
     int code = pthread_create(&collector, NULL, collect_all, self);
     check(self, code ? status_fail(STATUS_LIMIT, "cannot start a thread: %s", strerror(code)) : STATUS_OK);
     while (await(self, has_plan_and_room, &self->submitted, &self->can_submit)) {
-        check(self, model_submit(runner, &self->plans[self->submitted % self->capacity]));
+        size_t slot = self->submitted % self->capacity;
+        check(self, model_submit(runner, &self->plans[slot]));
+        if (plan_draws_late(&self->plans[slot]) && await(self, has_late_masks, &self->submitted, &self->can_submit)) {
+            check(self, model_draw_late(runner, &self->late_masks[slot]));
+        }
         advance(self, &self->submitted, &self->can_collect);
     }
     pthread_join(collector, NULL);
@@ -127,6 +140,10 @@ status steps_push(steps *self, step_plan *plan) {
         return status_fail(STATUS_LIMIT, "the plan of step %llu came %s", (unsigned long long)plan->step,
                            self->finishing ? "after the order to stop" : "too far ahead of this rank");
     }
+    if (steps_lack_masks(self)) {
+        return status_fail(STATUS_INVALID, "the plan of step %llu came before the masks of the step before",
+                           (unsigned long long)plan->step);
+    }
     if (!steps_pending(self)) {
         self->oldest_began_ns = uv_hrtime();
     }
@@ -134,7 +151,26 @@ status steps_push(steps *self, step_plan *plan) {
     step_plan old = *slot;
     *slot = *plan;
     *plan = old;
+    if (!plan_draws_late(slot)) {
+        advance(self, &self->settled, &self->can_submit);
+    }
     advance(self, &self->pushed, &self->can_submit);
+    return STATUS_OK;
+}
+
+bool steps_lack_masks(const steps *self) {
+    return self->settled < self->pushed;
+}
+
+status steps_push_masks(steps *self, plan_masks *masks) {
+    if (!steps_lack_masks(self)) {
+        return status_fail(STATUS_INVALID, "masks came for which no step waits");
+    }
+    plan_masks *slot = &self->late_masks[self->settled % self->capacity];
+    plan_masks old = *slot;
+    *slot = *masks;
+    *masks = old;
+    advance(self, &self->settled, &self->can_submit);
     return STATUS_OK;
 }
 
@@ -165,6 +201,9 @@ bool steps_pending(const steps *self) {
 
 void steps_finish(steps *self) {
     pthread_mutex_lock(&self->lock);
+    if (steps_lack_masks(self)) {
+        plan_masks_clear(&self->late_masks[self->settled++ % self->capacity]);
+    }
     self->finishing = true;
     pthread_mutex_unlock(&self->lock);
     pthread_cond_broadcast(&self->can_submit);

@@ -22,6 +22,9 @@ bool steps_await_collected(steps *self, uint64_t count);
 
 /* The rest on the loop thread. The plan is exchanged for an old one, whose memory the caller may reuse or free. */
 MUST_USE status steps_push(steps *self, step_plan *plan);
+/* Whether the plan pushed last has late outputs, and its masks have not followed. They are exchanged as a plan is. */
+bool steps_lack_masks(const steps *self);
+MUST_USE status steps_push_masks(steps *self, plan_masks *masks);
 /* The results of the oldest step not yet taken, valid until the next push; NULL if it has not ended. */
 const plan_result_vec *steps_take(steps *self);
 uint64_t steps_taken(const steps *self);

@@ -38,6 +38,7 @@ typedef struct {
     bool uses_history; /* apply the slot's marks, and count the draw in them */
     bool bans_stop_tokens;
     bool masked; /* draw only a token that the slot's mask allows */
+    bool late;   /* left out by the pass's `sample`, for `draw_late` */
 } batch_output;
 
 /* In host memory, borrowed only until submit returns. */
@@ -47,6 +48,7 @@ typedef struct {
     const batch_sequence *sequences;
     const int32_t *pages;
     const batch_output *outputs;
+    bool draws_late; /* some output is late */
 } batch;
 
 typedef struct {

@@ -113,18 +113,22 @@ static status run_layer(const network *net, int32_t index) {
                                  reduce_norms && next ? next->attention_norm : NULL, next ? &next->qkv : NULL);
 }
 
-static status sample(const network *net) {
+sample_op forward_sample_op(const network *net) {
     const buffers *in = &net->buffers;
+    return (sample_op){.logits = in->logits,
+                       .gathered = in->gathered,
+                       .shard_width = net->part.vocab_width,
+                       .vocab_size = net->config.vocab_size,
+                       .last_tokens = in->last_tokens,
+                       .marks = in->marks,
+                       .biases = in->biases,
+                       .masks = in->masks};
+}
+
+static status sample(const network *net) {
     projection head = {net->weights.head, NULL, TENSOR_HEAD, TENSOR_HEAD};
-    TRY(project_from_residual(net, 0, in->logits, net->weights.final_norm, &head, PROJECT_LOGITS));
-    sample_op op = {.logits = in->logits,
-                    .gathered = in->gathered,
-                    .shard_width = net->part.vocab_width,
-                    .vocab_size = net->config.vocab_size,
-                    .last_tokens = in->last_tokens,
-                    .marks = in->marks,
-                    .biases = in->biases,
-                    .masks = in->masks};
+    TRY(project_from_residual(net, 0, net->buffers.logits, net->weights.final_norm, &head, PROJECT_LOGITS));
+    sample_op op = forward_sample_op(net);
     return net->interface->sample(net->device, &op);
 }
 

@@ -172,6 +172,10 @@ status model_submit(model *self, const step_plan *plan) {
     return step_submit(&self->staging, &self->net, plan);
 }
 
+status model_draw_late(model *self, const plan_masks *masks) {
+    return step_draw_late(&self->staging, &self->net, masks);
+}
+
 status model_collect(model *self, plan_result_vec *results) {
     const batch_result *from;
     int32_t count;

@@ -40,7 +40,9 @@ const backend_device *model_device(const model *self);
 /* At most PLAN_STEPS_IN_FLIGHT steps are submitted and not collected. The plan is borrowed only for the call, which on
  * the CPU lasts as long as the step. A plan outside the limits is refused. */
 MUST_USE status model_submit(model *self, const step_plan *plan);
-/* Waits for the oldest step for which model_submit has returned, and replaces `results` with one for each output, or
+/* Must follow the submission of a plan with late outputs, which is then borrowed until this returns. */
+MUST_USE status model_draw_late(model *self, const plan_masks *masks);
+/* Waits for the oldest step that is completely submitted, and replaces `results` with one for each output, or
  * with none before the last stage. */
 MUST_USE status model_collect(model *self, plan_result_vec *results);
 

@@ -74,6 +74,7 @@ static batch_output stage_output(const plan_output *in, const batch_sequence *se
         .uses_history = in->uses_history && in->target == PLAN_DRAW,
         .bans_stop_tokens = in->bans_stop_tokens,
         .masked = in->masked,
+        .late = in->late,
     };
 }
 
@@ -136,15 +137,14 @@ static status write_history(step_staging *self, const network *net, const plan_h
                                  (history->biases + 1) * sizeof *values);
 }
 
-static status write_masks(const network *net, const step_plan *plan, const plan_limits *limits) {
+static status write_masks(const network *net, const plan_masks *masks, const plan_limits *limits) {
     size_t words = draw_mask_words(net->config.vocab_size);
-    if (!all_within(&plan->mask_slots, 0, limits->max_sequences) ||
-        plan->masks.count != plan->mask_slots.count * words) {
+    if (!all_within(&masks->slots, 0, limits->max_sequences) || masks->words.count != masks->slots.count * words) {
         return bad_plan("masks");
     }
-    for (size_t i = 0; net->part.samples && i < plan->mask_slots.count; i++) {
-        TRY(net->interface->write(net->device, net->buffers.masks + plan->mask_slots.items[i] * words,
-                                  plan->masks.items + i * words, words * sizeof *plan->masks.items));
+    for (size_t i = 0; net->part.samples && i < masks->slots.count; i++) {
+        TRY(net->interface->write(net->device, net->buffers.masks + masks->slots.items[i] * words,
+                                  masks->words.items + i * words, words * sizeof *masks->words.items));
     }
     return STATUS_OK;
 }
@@ -157,29 +157,41 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
         return bad_plan("counts");
     }
     /* Only a rank that both samples and embeds knows a slot's last draw. */
-    int32_t least_token = net->part.embeds && net->part.samples ? PLAN_LAST_SAMPLE : 0;
+    bool is_only_stage = net->part.embeds && net->part.samples, draws_late = plan_draws_late(plan);
+    int32_t least_token = is_only_stage ? PLAN_LAST_SAMPLE : 0;
+    if (draws_late && !is_only_stage) {
+        return bad_plan("late draws");
+    }
     if (!all_within(&plan->tokens, least_token, vocab_size) || !all_within(&plan->pages, 0, limits->kv_pages)) {
         return bad_plan("tokens or pages");
     }
     TRY(stage_sequences(self, plan));
     TRY(stage_outputs(self, plan, vocab_size));
     TRY(check_histories(plan, limits, vocab_size));
-    TRY(write_masks(net, plan, limits));
+    TRY(write_masks(net, &plan->masks, limits));
 
     const int32_t *history_tokens = plan->history_tokens.items;
     const token_value *biases = plan->biases.items;
     VEC_EACH (history, &plan->histories) {
         TRY(net->part.samples ? write_history(self, net, history, &history_tokens, &biases) : STATUS_OK);
     }
-    batch step = {.rows = (int32_t)plan->tokens.count,
-                  .sequence_count = (int32_t)plan->sequences.count,
-                  .page_count = (int32_t)plan->pages.count,
-                  .output_count = (int32_t)plan->outputs.count,
-                  .tokens = plan->tokens.items,
-                  .sequences = self->sequences,
-                  .pages = plan->pages.items,
-                  .outputs = self->outputs};
-    return net->interface->submit(net->device, &step);
+    self->step = (batch){.rows = (int32_t)plan->tokens.count,
+                         .sequence_count = (int32_t)plan->sequences.count,
+                         .page_count = (int32_t)plan->pages.count,
+                         .output_count = (int32_t)plan->outputs.count,
+                         .tokens = plan->tokens.items,
+                         .sequences = self->sequences,
+                         .pages = plan->pages.items,
+                         .outputs = self->outputs,
+                         .draws_late = draws_late};
+    return net->interface->submit(net->device, &self->step);
+}
+
+status step_draw_late(step_staging *self, const network *net, const plan_masks *masks) {
+    assert(self->step.draws_late);
+    TRY(write_masks(net, masks, &self->limits));
+    sample_op op = forward_sample_op(net);
+    return net->interface->draw_late(net->device, &self->step, &op);
 }
 
 void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, image_pool *adapters) {

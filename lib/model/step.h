@@ -12,9 +12,11 @@ typedef struct {
     batch_sequence *sequences; /* [max_sequences] */
     batch_output *outputs;     /* [max_outputs] */
     uint32_t *marks;           /* one slot's */
+    batch step;                /* submitted last */
 } step_staging;
 
 void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, image_pool *adapters);
 void step_staging_free(step_staging *self);
 
 MUST_USE status step_submit(step_staging *self, const network *net, const step_plan *plan);
+MUST_USE status step_draw_late(step_staging *self, const network *net, const plan_masks *masks);

@@ -5,7 +5,10 @@
  * One is admitted only into a step that has given every running sequence all the rows that it could use. So at most the
  * newest is part-way through its prompt, one pass in order plans the decodes first, and there is a row and an output
  * for each running sequence in every step. Drafts take only what is left beyond that, and a step with drafts is the
- * only one in flight. So is, as a rule, a step with a masked draw, since the next mask follows from its token.
+ * only one in flight.
+ *
+ * A mask follows from the token before, so a step that is planned while that is in flight draws late: the ranks run
+ * all but the draw, and get the mask meanwhile. It never waits for a slow mask: that row is taken back instead.
  *
  * A pipeline has a step in flight for each stage, and each takes its share of the rows and of the decodes. A drawn
  * token comes back through the host, so a sequence sits out until then, and drafts need not wait for other steps. */
@@ -35,6 +38,7 @@ struct scheduler {
     bool speculates;
     int32_t drafts_in_flight;
     int32_t lacking_masks; /* of the open sequences */
+    bool owes_masks;       /* to the step planned last */
     struct sequence_queue queues[SEQUENCE_STATES];
     int32_t waiting; /* the lengths of the parked and waiting queues together */
     map open;        /* id to sequence, until it ends */
@@ -204,7 +208,7 @@ void scheduler_cancel(scheduler *self, uint64_t id) {
 
 void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask) {
     sequence *item = map_get(&self->open, MAP_KEY(id));
-    assert(item && sequence_lacks_mask(item) && item->draws_in_flight == 0 && mask.words);
+    assert(item && sequence_lacks_mask(item) && item->draws_in_flight == item->draws_late && mask.words);
     item->mask = mask;
     item->mask_sent &= mask.as_before;
     item->sits_out = false;
@@ -236,10 +240,12 @@ typedef struct {
 
 static void plan_sequence_rows(scheduler *self, planning *pass, sequence *item, int32_t drafts) {
     sequence_draft draft = {drafts, self->free_slots.items + pass->lent_slots};
+    self->lacking_masks -= sequence_lacks_mask(item);
     sequence_step step = sequence_plan(item, pass->plan, &self->limits, draft);
     pass->lent_slots += item->uses_history ? drafts : 0;
     self->drafts_in_flight += drafts;
     self->lacking_masks += sequence_lacks_mask(item);
+    self->owes_masks |= item->draws_late;
     VEC_PUSH(&pass->record->sequences, step);
     prefix_cache_promise(&self->cache, item);
     pass->growing += sequence_may_grow(item);
@@ -290,12 +296,12 @@ static void deal_decodes(scheduler *self) {
     }
 }
 
-/* Without a pipeline. Returns whether any running sequence lacks its mask. */
+/* Without a pipeline. Returns whether any sequence sits out only until the step in flight retires. */
 static bool deal_masked(scheduler *self) {
     bool any = false;
     for (sequence *item = TAILQ_FIRST(&self->queues[SEQUENCE_RUNNING]); item; item = TAILQ_NEXT(item, link)) {
-        item->sits_out = sequence_lacks_mask(item);
-        any |= item->sits_out;
+        item->sits_out = sequence_lacks_mask(item) && !sequence_may_draw_late(item);
+        any |= item->sits_out && item->draws_in_flight > 0;
     }
     return any;
 }
@@ -394,8 +400,7 @@ static void clear_plan(step_plan *plan) {
     plan->histories.count = 0;
     plan->history_tokens.count = 0;
     plan->biases.count = 0;
-    plan->mask_slots.count = 0;
-    plan->masks.count = 0;
+    plan_masks_clear(&plan->masks);
 }
 
 /* Until the step retires. */
@@ -410,13 +415,14 @@ static void withhold_lent_slots(scheduler *self, const planning *pass) {
 
 bool scheduler_plan(scheduler *self, step_plan *plan) {
     bool pipelined = self->stages > 1;
-    if (self->planned_steps - self->retired_steps == self->window || (!pipelined && self->drafts_in_flight > 0)) {
+    if (self->planned_steps - self->retired_steps == self->window || self->owes_masks ||
+        (!pipelined && self->drafts_in_flight > 0)) {
         return false;
     }
     planning pass = {.plan = plan, .record = &self->steps[self->planned_steps % self->window]};
     if (pipelined) {
         deal_decodes(self);
-    } else if (self->lacking_masks > 0 && deal_masked(self) && self->planned_steps > self->retired_steps) {
+    } else if (self->lacking_masks > 0 && deal_masked(self)) {
         return false; /* or it would sit out every other step */
     }
     if (self->speculates) {
@@ -435,6 +441,22 @@ bool scheduler_plan(scheduler *self, step_plan *plan) {
     withhold_lent_slots(self, &pass);
     pass.record->outputs = plan->outputs.count;
     plan->step = ++self->planned_steps;
+    return true;
+}
+
+bool scheduler_settle(scheduler *self, plan_masks *masks) {
+    if (!self->owes_masks || self->planned_steps - self->retired_steps > 1) {
+        return false;
+    }
+    plan_masks_clear(masks);
+    VEC_EACH (step, &self->steps[self->retired_steps % self->window].sequences) {
+        sequence *item = step->owner;
+        if (item->draws_late) {
+            self->lacking_masks += !item->ended && !sequence_lacks_mask(item);
+            sequence_settle(step, masks);
+        }
+    }
+    self->owes_masks = false;
     return true;
 }
 

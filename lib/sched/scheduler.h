@@ -2,8 +2,8 @@
  * prefix cache and speculation. It also decides where adapters lie in the ranks' pool. It is a pure state machine, with
  * no I/O, clock or device. One thread at a time.
  *
- * After every add, cancel, retire, mask and finished load, the leader calls scheduler_next_load and then
- * scheduler_plan, each until it returns false. */
+ * After every add, cancel, retire, mask and finished load, the leader calls scheduler_settle,
+ * scheduler_next_load and then scheduler_plan, each until it returns false. */
 #pragma once
 
 #include "lib/base/status.h"
@@ -50,6 +50,9 @@ void scheduler_cancel(scheduler *self, uint64_t id);
 /* An open generation with a grammar needs one mask after it is added, and one after each token that does not end it.
  * Until then it lets the others pass. */
 void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask);
+/* Once the step before a plan with late outputs has retired: replaces `masks` with those that have been given since.
+ * A late draw without one is made again in a later step. False if no step waits for this. */
+bool scheduler_settle(scheduler *self, plan_masks *masks);
 
 /* Sets room aside for the next adapter that a generation waits for. No running generation or unretired step uses what
  * lay there. The leader has every rank put the adapter in, while steps go on; it may bound how many loads it has in
@@ -62,7 +65,7 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
  * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
  * retire, mask or finished load, as when plan_window steps are unretired or, without a pipeline, the step before or
- * after is one with drafts, or a mask follows from the step before. */
+ * after is one with drafts, or a draw that cannot be late needs a mask that follows from the step before. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
 /* Retires the oldest step in flight, given one result for each of its outputs from the last stage, and appends what
  * follows from them to `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */

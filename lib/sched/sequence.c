@@ -187,18 +187,38 @@ static void plan_draw(const sequence *self, step_plan *plan, int32_t position, i
                                  .uses_history = self->uses_history,
                                  .bans_stop_tokens = too_short && !self->mask.only_stops,
                                  .masked = self->masked,
+                                 .late = sequence_lacks_mask(self),
                                  .sampling = request->sampling,
                              });
 }
 
-static void plan_mask(sequence *self, step_plan *plan) {
-    assert(self->mask.words);
+static void plan_mask(sequence *self, plan_masks *masks) {
     if (!self->mask_sent) {
-        VEC_PUSH(&plan->mask_slots, self->slot);
-        VEC_APPEND(&plan->masks, self->mask.words, self->mask.word_count);
+        VEC_PUSH(&masks->slots, self->slot);
+        VEC_APPEND(&masks->words, self->mask.words, self->mask.word_count);
     }
     self->mask_sent = true;
     self->mask.words = NULL;
+}
+
+/* A last row cannot be taken back, and the mask decides whether min_tokens bans the stop tokens. */
+bool sequence_may_draw_late(const sequence *self) {
+    int32_t position = self->planned_rows + 1;
+    return self->draws_in_flight == 1 && position < self->total_rows &&
+           position - self->request.prompt_tokens >= self->request.min_tokens;
+}
+
+void sequence_settle(sequence_step *step, plan_masks *masks) {
+    sequence *self = step->owner;
+    self->draws_late = false;
+    if (!self->ended && self->mask.words) {
+        plan_mask(self, masks);
+        return;
+    }
+    step->undone = true;
+    self->draws_in_flight--;
+    self->planned_rows--;
+    self->history_sent = false; /* its slot counts the draw */
 }
 
 static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequence_draft draft) {
@@ -206,8 +226,9 @@ static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequen
         plan_slot_history(self, plan);
     }
     plan_draw(self, plan, position, self->slot);
-    if (self->masked) {
-        plan_mask(self, plan);
+    self->draws_late = sequence_lacks_mask(self);
+    if (self->mask.words) {
+        plan_mask(self, &plan->masks);
     }
     for (int32_t index = 0; index < draft.tokens; index++) {
         if (self->uses_history) {
@@ -289,7 +310,7 @@ int32_t sequence_step_outputs(const sequence_step *step) {
 
 bool sequence_proves_rows(const sequence_step *step, const plan_result *results) {
     /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or unknown draw. */
-    bool proves = !step->owner->ended && sequence_step_outputs(step) > 0;
+    bool proves = !step->owner->ended && !step->undone && sequence_step_outputs(step) > 0;
     for (int32_t output = 0; proves && output < sequence_step_outputs(step); output++) {
         proves = results[output].finite;
     }
@@ -309,7 +330,7 @@ static bool retire_draw(sequence *self, const plan_result *result, generation_ev
 bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events) {
     sequence *self = step->owner;
     self->steps_in_flight--;
-    if (self->ended) {
+    if (self->ended || step->undone) {
         return false;
     }
     self->draws_in_flight -= step->draws;

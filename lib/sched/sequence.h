@@ -41,6 +41,7 @@ typedef struct sequence {
     bool sits_out;     /* of the step being planned: in a pipeline, or for want of a mask */
     bool masked;       /* as in plan_output */
     bool mask_sent;    /* its present slot holds the last one that it was given */
+    bool draws_late;   /* a draw is planned whose mask has not been sent */
     token_mask mask;   /* for its next draw; without words from when that is planned until it is given another */
     int32_t slot;
     int32_t planned_rows; /* cached, or planned since it took the slot: the position of its next row */
@@ -66,7 +67,8 @@ typedef struct {
     int32_t end; /* the position after its last row */
     int32_t scores, drafts;
     bool draws;
-    bool last; /* it has the generation's last row, and not as a draft */
+    bool last;   /* it has the generation's last row, and not as a draft */
+    bool undone; /* its late draw had no mask in time, so its result means nothing */
 } sequence_step;
 
 typedef struct {
@@ -81,6 +83,11 @@ void sequence_destroy(sequence *self);
 static inline bool sequence_lacks_mask(const sequence *self) {
     return self->masked && !self->mask.words;
 }
+
+/* Whether its next row may be planned although its mask follows from the draw in flight. */
+bool sequence_may_draw_late(const sequence *self);
+/* For a step whose draw is late: adds its mask if that has come, and otherwise takes its row back. */
+void sequence_settle(sequence_step *step, plan_masks *masks);
 
 /* The pages that cover each row whose token is known or being drawn. */
 int32_t sequence_pages_needed(const sequence *self);

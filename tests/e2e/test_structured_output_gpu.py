@@ -31,3 +31,16 @@ def test_replies_follow_their_schema(serve: Callable[..., Daemon], tiny_model: P
             assert choice["finish_reason"] == "stop" and list(value) == ["name", "code", "sizes"]
             assert 2 <= len(value["name"]) <= 12 and re.fullmatch("[A-Z]{2}-[0-9]{3}", value["code"])
             assert 2 <= len(value["sizes"]) <= 4 and all(-5 <= size <= 500 for size in value["sizes"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("world", [1, 2])
+def test_late_masks_change_no_token(serve: Callable[..., Daemon], tiny_model: Path, world: int) -> None:
+    """Short of `min_tokens`, each step waits for its mask. Under a schema that field has no other effect."""
+    daemon = serve(tiny_model, world=world)
+    request = HELD | {"max_tokens": 450, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logprobs": 1}
+    for seed in range(3):
+        late, waiting = (
+            daemon.complete([5, 6, 7], seed=seed, min_tokens=least, **request)["choices"] for least in (0, 450)
+        )
+        assert late == waiting and len(late[0]["logprobs"]["tokens"]) > 20

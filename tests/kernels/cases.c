@@ -128,6 +128,8 @@ const shape PLAIN_SHAPES[] = {
     {&SAMPLE, "masked 128256", DECODES(17), .vocab_size = 128256, .masked = true},
     {&SAMPLE, "masked ties", DECODES(34), .vocab_size = 5003, .logits = LOGITS_TIED, .masked = true},
     {&SAMPLE, "masked history", DECODES(34), .vocab_size = 20003, .history = HISTORY_MIXED, .masked = true},
+    {&SAMPLE, "late history", DECODES(34), .vocab_size = 5003, .history = HISTORY_MIXED, .masked = true, .late = true},
+    {&SAMPLE, "late beside scoring", MIXED, .vocab_size = 1003, .masked = true, .late = true},
     {&SAMPLE, "masked scoring", MIXED, .variants = 2, .vocab_size = 1003, .masked = true},
     {&SAMPLE, "scoring", MIXED, .variants = 2, .vocab_size = 1003, .history = HISTORY_MIXED},
     {&SAMPLE, "not finite", DECODES(13), .variants = 2, .vocab_size = 5003, .logits = LOGITS_NOT_FINITE},

@@ -101,6 +101,8 @@ static void set_output(scene *self, int32_t index) {
     output->min_p = SETTINGS[setting].min_p;
     output->top_logprobs = SETTINGS[setting].top_logprobs;
     output->masked = self->shape->masked && index % 7 != 6;
+    output->late = self->shape->late && index % 3 != 1;
+    self->step.draws_late |= output->late;
     if (index + 1 < self->step.output_count && output[1].slot == output->slot) {
         output->target = scene_random(self, self->shape->vocab_size);
         output->top_logprobs = MAX_OF(output->top_logprobs, 0);
@@ -127,9 +129,14 @@ static void build(scene *self) {
     self->bytes = (double)(scene_elements(self, LOGITS) * sizeof(float));
 }
 
+sample_op sample_op_of(const scene *self, void *const *at) {
+    return (sample_op){at[LOGITS],      at[GATHERED], shard_width(self), self->shape->vocab_size,
+                       at[LAST_TOKENS], at[MARKS],    at[BIASES],        at[MASKS]};
+}
+
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    return api->sample(device, &(sample_op){at[LOGITS], at[GATHERED], shard_width(self), self->shape->vocab_size,
-                                            at[LAST_TOKENS], at[MARKS], at[BIASES], at[MASKS]});
+    sample_op op = sample_op_of(self, at);
+    return api->sample(device, &op);
 }
 
 typedef struct {

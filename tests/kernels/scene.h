@@ -53,6 +53,8 @@ typedef struct {
 } operation;
 
 extern const operation EMBED, PROJECT, CHAIN, ATTEND, REDUCE, FEEDING_REDUCE, SAMPLE;
+/* Of a scene of SAMPLE, for the draws that are late. */
+sample_op sample_op_of(const scene *self, void *const *at);
 
 /* `repeat` sequences (at least one), each `step` positions further along than the one before. */
 typedef struct {
@@ -94,7 +96,7 @@ typedef struct {
     int32_t vocab_size, shard_width;
     logit_pattern logits;
     history_pattern history;
-    bool masked;
+    bool masked, late;
 } shape;
 
 /* Each ends with a NULL operation. */

@@ -213,6 +213,10 @@ static status download(const performance *run, const chunk *part, int index, out
 static status run_step(const performance *run, const batch *step, const batch_result **results) {
     int32_t count;
     TRY(run->stage->api->submit(run->stage->device, step));
+    if (step->draws_late) {
+        sample_op op = sample_op_of(run->scene, run->at[0]);
+        TRY(run->stage->api->draw_late(run->stage->device, step, &op));
+    }
     TRY(run->stage->api->collect(run->stage->device, results, &count));
     return count == step->output_count ? STATUS_OK
                                        : status_fail(STATUS_INVALID, "%d results, not %d", count, step->output_count);

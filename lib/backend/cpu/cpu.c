@@ -179,6 +179,14 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
     return STATUS_OK;
 }
 
+static status run_step(backend *self, const batch *step, backend_pass *pass, void *context) {
+    bool shared = self->threads_forced || self->products_per_row * step->rows >= MIN_SHARED_PRODUCTS;
+    self->step = step;
+    status result = crew_lead(&self->crew, shared ? self->threads : 1, pass, context);
+    self->step = NULL;
+    return result;
+}
+
 static status submit(backend *self, const batch *step) {
     assert(self->pass);
     const backend_limits *limits = &self->limits;
@@ -187,15 +195,27 @@ static status submit(backend *self, const batch *step) {
         return status_fail(STATUS_LIMIT, "a batch of %d rows, %d sequences, %d outputs and %d pages is out of bounds",
                            step->rows, step->sequence_count, step->output_count, step->page_count);
     }
-    bool shared = self->threads_forced || self->products_per_row * step->rows >= MIN_SHARED_PRODUCTS;
     self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = self->is_last_stage ? step->output_count : 0;
-    self->step = step;
-    status result = crew_lead(&self->crew, shared ? self->threads : 1, self->pass, self->pass_context);
-    self->step = NULL;
-    if (!result) {
-        self->submitted++;
-    }
-    return result;
+    TRY(run_step(self, step, self->pass, self->pass_context));
+    self->submitted += !step->draws_late;
+    return STATUS_OK;
+}
+
+typedef struct {
+    backend *self;
+    const sample_op *op;
+} late_pass;
+
+static status run_late_pass(void *context) {
+    const late_pass *pass = context;
+    cpu_sample_late(pass->self, pass->op);
+    return STATUS_OK;
+}
+
+static status draw_late(backend *self, const batch *step, const sample_op *op) {
+    TRY(run_step(self, step, run_late_pass, &(late_pass){self, op}));
+    self->submitted++;
+    return STATUS_OK;
 }
 
 static status collect(backend *self, const batch_result **results, int32_t *count) {
@@ -230,6 +250,7 @@ const backend_interface cpu_backend = {
     .read = copy,
     .prepare = prepare,
     .submit = submit,
+    .draw_late = draw_late,
     .collect = collect,
     .collective = collective,
     .embed = cpu_embed,

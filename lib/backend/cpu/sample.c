@@ -18,6 +18,7 @@ typedef struct {
     backend *self;
     const sample_op *op;
     size_t width; /* of all shards together */
+    bool late;
 } sampling;
 
 /* A thread's scratch: a row of logits, then a row of candidates. */
@@ -206,6 +207,9 @@ static void sample_output(void *context, int32_t index, int32_t thread) {
     const sampling *job = context;
     backend *self = job->self;
     const batch_output *output = &self->step->outputs[index];
+    if (output->late != job->late) {
+        return;
+    }
     float *row = (float *)((char *)self->scratch + thread * thread_bytes(job->width));
     const float *logits = logits_of(job, index, row);
     batch_result result = {.finite = all_finite(logits, job->op->vocab_size)};
@@ -222,7 +226,7 @@ static void sample_output(void *context, int32_t index, int32_t thread) {
 }
 
 status cpu_sample(backend *self, const sample_op *op) {
-    sampling job = {self, op, (size_t)self->peers.stage.size * op->shard_width};
+    sampling job = {self, op, (size_t)self->peers.stage.size * op->shard_width, false};
     if (!self->step) {
         return cpu_need_scratch(self, self->threads * thread_bytes(job.width));
     }
@@ -232,4 +236,9 @@ status cpu_sample(backend *self, const sample_op *op) {
     }
     crew_run(&self->crew, outputs, sample_output, &job);
     return STATUS_OK;
+}
+
+void cpu_sample_late(backend *self, const sample_op *op) {
+    sampling job = {self, op, (size_t)self->peers.stage.size * op->shard_width, true};
+    crew_run(&self->crew, self->step->output_count, sample_output, &job);
 }

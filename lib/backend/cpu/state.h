@@ -49,3 +49,4 @@ status cpu_attend(backend *self, const attend_op *op);
 status cpu_reduce(backend *self, const reduce_op *op);
 status cpu_relay(backend *self, const relay_op *op);
 status cpu_sample(backend *self, const sample_op *op);
+void cpu_sample_late(backend *self, const sample_op *op);

@@ -71,7 +71,7 @@ typedef struct {
     cudaStream_t stream;
     int32_t multiprocessors;
     bool can_overlap;      /* the device has programmatic dependent launch */
-    bool after_collective; /* the last work queued is NCCL's, which the next kernel must not overlap */
+    bool after_collective; /* the last work queued is NCCL's or a graph, which the next kernel must not overlap */
 } kernel_queue;
 
 /* Where the blocks of a split context meet. */
@@ -162,7 +162,7 @@ cudaError_t launch_attend_prefill(const attend_op *op, const device_batch *step,
 cudaError_t launch_attend_hopper(const attend_op *op, const device_batch *step, kernel_queue *queue);
 
 /* `logits` is [world_size, output_count, shard_width]. */
-cudaError_t launch_sample(const sample_op *op, const float *logits, int32_t world_size, const device_batch *step,
+cudaError_t launch_sample(const sample_op *op, int32_t world_size, bool late, const device_batch *step,
                           kernel_queue *queue);
 
 #ifdef __cplusplus

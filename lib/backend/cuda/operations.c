@@ -41,11 +41,9 @@ status operation_sample(backend *self, const sample_op *op) {
     if (!step->output_count) {
         return STATUS_OK;
     }
-    bool is_alone = self->options.world_size == 1;
-    if (!is_alone) {
+    if (self->options.world_size > 1) {
         TRY(gather_logits(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
     }
-    const float *logits = is_alone ? op->logits : op->gathered;
-    CUDA_TRY(launch_sample(op, logits, self->options.world_size, step, &self->queue));
+    CUDA_TRY(launch_sample(op, self->options.world_size, false, step, &self->queue));
     return STATUS_OK;
 }

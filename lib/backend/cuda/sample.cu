@@ -199,7 +199,7 @@ __device__ void report_logprobs(batch_result *result, const vocabulary &tokens, 
     }
 }
 
-__global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *logits, int world_size,
+__global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *logits, int world_size, bool late,
                                                   const batch_output *outputs, batch_result *const *results) {
     __shared__ batch_output output;
     if (threadIdx.x == 0) {
@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
     batch_result *result = *results + blockIdx.x;
     __syncthreads();
     wait_for_inputs();
-    if (output.slot < 0) {
+    if (output.slot < 0 || output.late != late) {
         return;
     }
     uint32_t *marks = output.uses_history ? op.marks + (size_t)output.slot * world_size * op.shard_width : nullptr;
@@ -257,7 +257,9 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
 
 } // namespace
 
-cudaError_t launch_sample(const sample_op *op, const float *logits, int32_t world_size, const device_batch *step,
+cudaError_t launch_sample(const sample_op *op, int32_t world_size, bool late, const device_batch *step,
                           kernel_queue *queue) {
-    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, world_size, step->outputs, step->results);
+    const float *logits = world_size == 1 ? op->logits : op->gathered;
+    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, world_size, late, step->outputs,
+                  step->results);
 }

@@ -143,6 +143,7 @@ MUST_USE status peers_check(const backend *self);
 /* steps.c */
 status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
 status steps_submit(backend *self, const batch *step);
+status steps_draw_late(backend *self, const batch *step, const sample_op *op);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
 void steps_close(backend *self);
 

@@ -152,7 +152,18 @@ status steps_submit(backend *self, const batch *step) {
         TRY(steps->pass(steps->context));
     }
     slot->result_count = self->options.later_stages ? 0 : step->output_count;
-    CUDA_TRY(cudaEventRecord(slot->done, self->queue.stream));
+    if (!step->draws_late) {
+        CUDA_TRY(cudaEventRecord(slot->done, self->queue.stream));
+    }
+    return STATUS_OK;
+}
+
+status steps_draw_late(backend *self, const batch *step, const sample_op *op) {
+    (void)step; /* it is still on the device */
+    step_state *steps = &self->steps;
+    self->queue.after_collective = true;
+    CUDA_TRY(launch_sample(op, self->options.world_size, true, &steps->batch, &self->queue));
+    CUDA_TRY(cudaEventRecord(steps->slots[(steps->submitted - 1) % BACKEND_STEPS_IN_FLIGHT].done, self->queue.stream));
     return STATUS_OK;
 }
 

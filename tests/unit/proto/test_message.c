@@ -12,10 +12,11 @@
     ck_assert((a).count == (b).count && memcmp((a).items, (b).items, (a).count * sizeof *(a).items) == 0)
 
 static int32_t tokens[] = {5, PLAN_LAST_SAMPLE, INT32_MAX}, pages[] = {9, 8}, stop_tokens[] = {2};
+static uint32_t mask_words[] = {1, UINT32_MAX, 3, 4};
 static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
 static plan_sequence sequences[] = {{1, 0, 2, 1, 7}, {0, 31, 1, 1, PLAN_NO_ADAPTER}};
-static plan_output outputs[] = {{0, 1, 5, PLAN_DRAW, -1, true, false, true, SAMPLING},
-                                {1, 0, 3, 17, 20, false, true, false, SAMPLING}};
+static plan_output outputs[] = {{0, 1, 5, PLAN_DRAW, -1, true, false, true, true, SAMPLING},
+                                {1, 0, 3, 17, 20, false, true, false, false, SAMPLING}};
 static plan_history histories[] = {{1, 1, 0, 0, 2}};
 static generation_event events[] = {
     {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64},
@@ -32,8 +33,15 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {.type = MESSAGE_WELCOME},
     {MESSAGE_REFUSAL, .text = {"no", 2}},
     {MESSAGE_GATHER, .text = {"a\0b", 3}},
-    {MESSAGE_PLAN, .plan = {1ull << 40, VEC_OF(sequences), VEC_OF(tokens), VEC_OF(pages), VEC_OF(outputs),
-                            VEC_OF(histories), VEC_OF(stop_tokens), VEC_OF(biases)}},
+    {MESSAGE_PLAN, .plan = {1ull << 40,
+                            VEC_OF(sequences),
+                            VEC_OF(tokens),
+                            VEC_OF(pages),
+                            VEC_OF(outputs),
+                            VEC_OF(histories),
+                            VEC_OF(stop_tokens),
+                            VEC_OF(biases),
+                            {VEC_OF(pages), VEC_OF(mask_words)}}},
     {MESSAGE_RESULTS, .results = VEC_OF(results)},
     {.type = MESSAGE_STOP},
     {MESSAGE_SETTINGS,
@@ -70,6 +78,7 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {.type = MESSAGE_PULSE},
     {MESSAGE_RELAY, .relay = {RELAY_EXITED, 1, 2, 3, 4, {"how", 3}}},
     {MESSAGE_FAREWELL, .text = {"why", 3}},
+    {MESSAGE_MASKS, .masks = {VEC_OF(pages), VEC_OF(mask_words)}},
 };
 
 static strbuf frame;
@@ -90,6 +99,11 @@ static void expect_same_text(str *got, str sent) {
     *got = sent;
 }
 
+static void expect_same_masks(const plan_masks *got, const plan_masks *sent) {
+    expect_same_vec(got->slots, sent->slots);
+    expect_same_vec(got->words, sent->words);
+}
+
 static void expect_same_plan(const step_plan *got, const step_plan *sent) {
     expect_same(got->step, sent->step);
     expect_same_vec(got->sequences, sent->sequences);
@@ -99,6 +113,7 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
     expect_same_vec(got->histories, sent->histories);
     expect_same_vec(got->history_tokens, sent->history_tokens);
     expect_same_vec(got->biases, sent->biases);
+    expect_same_masks(&got->masks, &sent->masks);
 }
 
 /* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */
@@ -113,6 +128,9 @@ static void expect_same_parts(message *got, const message *sent) {
     } else if (sent->type == MESSAGE_PLAN) {
         expect_same_plan(&got->plan, &sent->plan);
         got->plan = sent->plan;
+    } else if (sent->type == MESSAGE_MASKS) {
+        expect_same_masks(&got->masks, &sent->masks);
+        got->masks = sent->masks;
     } else if (sent->type == MESSAGE_RESULTS) {
         expect_same_vec(got->results, sent->results);
         got->results = sent->results;

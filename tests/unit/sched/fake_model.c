@@ -14,7 +14,7 @@ typedef struct {
 typedef struct {
     int32_t last_sample, next_position, last_page; /* the last two after its accepted rows */
     uint64_t last_step, drawing_step;
-    bool has_history, poisoned;
+    bool has_history, poisoned, drew_late;
     fake_history history;
     uint32_t mask;
 } fake_slot;
@@ -33,6 +33,12 @@ typedef struct {
     uint64_t last_step;
 } fake_unit;
 
+typedef struct {
+    size_t result;
+    int32_t slot;
+    uint32_t mask; /* that it needs */
+} fake_late_draw;
+
 struct fake_model {
     plan_limits limits;
     uint64_t poison_period;
@@ -43,6 +49,7 @@ struct fake_model {
     bool pipelined;
     size_t window;
     plan_result_vec *results; /* [window] */
+    VEC(fake_late_draw) late; /* of the last step, until its masks come */
 };
 
 uint64_t fake_mix(uint64_t state, uint64_t value) {
@@ -75,6 +82,7 @@ void fake_model_destroy(fake_model *self) {
     for (size_t step = 0; step < self->window; step++) {
         VEC_FREE(&self->results[step]);
     }
+    VEC_FREE(&self->late);
     free(self->results);
     free(self->pages);
     free(self->slots);
@@ -200,6 +208,9 @@ static void claim(fake_model *self, const plan_sequence *rows, const int32_t *pa
     bool goes_on = rows->position > 0 && rows->position == slot->next_position &&
                    pages[(rows->position - 1) / PLAN_PAGE_TOKENS] == slot->last_page &&
                    self->pages[slot->last_page].writer == rows->slot;
+    goes_on |= slot->drew_late && rows->position == slot->next_position - 1 &&
+               pages[rows->position / PLAN_PAGE_TOKENS] == slot->last_page &&
+               self->pages[slot->last_page].writer == rows->slot;
     if (!goes_on) {
         require(slot->last_step <= self->collected && rows->position % PLAN_PAGE_TOKENS == 0);
         *slot = (fake_slot){.last_sample = PLAN_LAST_SAMPLE};
@@ -277,7 +288,8 @@ static plan_result run_output(fake_model *self, uint64_t logits, int32_t positio
     plan_result result = make_result(self, logits, position, output, &slot->history);
     if (output->target == PLAN_DRAW) {
         require(output->masked == (output->sampling.min_p > 0));
-        require(!output->masked || slot->mask == fake_mask(output->sampling.seed, position));
+        require(!output->masked || output->late || slot->mask == fake_mask(output->sampling.seed, position));
+        slot->drew_late = output->late;
         slot->last_sample = races ? PLAN_LAST_SAMPLE : result.token;
         slot->drawing_step = self->submitted;
     }
@@ -307,6 +319,11 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
             continue;
         }
         plan_result result = run_output(self, logits, rows->position + row + 1, output);
+        if (output->late) {
+            require(!self->pipelined && rows->rows == 1 && self->collected + 2 == self->submitted);
+            VEC_PUSH(&self->late, (fake_late_draw){results->count, output->slot,
+                                                   fake_mask(output->sampling.seed, rows->position + 1)});
+        }
         VEC_PUSH(results, result);
         slot->poisoned |= !result.finite && row < good_rows;
         if (output->target == PLAN_DRAW && row + 1 < good_rows) {
@@ -322,16 +339,20 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
     }
 }
 
+static void set_masks(fake_model *self, const plan_masks *masks) {
+    require(masks->words.count == masks->slots.count);
+    for (size_t index = 0; index < masks->slots.count; index++) {
+        self->slots[masks->slots.items[index]].mask = masks->words.items[index];
+    }
+}
+
 void fake_model_submit(fake_model *self, const step_plan *plan) {
-    require(self->submitted - self->collected < self->window);
+    require(self->submitted - self->collected < self->window && self->late.count == 0);
     plan_result_vec *results = &self->results[self->submitted++ % self->window];
     require(plan->step == self->submitted);
     claim_all(self, plan);
     set_histories(self, plan);
-    require(plan->masks.count == plan->mask_slots.count);
-    for (size_t index = 0; index < plan->masks.count; index++) {
-        self->slots[plan->mask_slots.items[index]].mask = plan->masks.items[index];
-    }
+    set_masks(self, &plan->masks);
     results->count = 0;
     const int32_t *tokens = plan->tokens.items;
     const int32_t *pages = plan->pages.items;
@@ -343,8 +364,21 @@ void fake_model_submit(fake_model *self, const step_plan *plan) {
     require(results->count == plan->outputs.count);
 }
 
+void fake_model_draw_late(fake_model *self, const plan_masks *masks) {
+    require(self->late.count > 0);
+    set_masks(self, masks);
+    VEC_EACH (draw, &self->late) {
+        fake_slot *slot = &self->slots[draw->slot];
+        if (slot->mask != draw->mask) {
+            self->results[(self->submitted - 1) % self->window].items[draw->result].token = FAKE_VOCAB;
+            slot->last_sample = PLAN_LAST_SAMPLE;
+        }
+    }
+    self->late.count = 0;
+}
+
 const plan_result_vec *fake_model_collect(fake_model *self) {
-    require(self->collected < self->submitted);
+    require(self->collected + (self->late.count > 0) < self->submitted);
     return &self->results[self->collected++ % self->window];
 }
 

@@ -19,6 +19,8 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period,
 void fake_model_destroy(fake_model *self);
 
 void fake_model_submit(fake_model *self, const step_plan *plan);
+/* A late draw whose slot then holds the wrong mask gives a token that no generation expects. */
+void fake_model_draw_late(fake_model *self, const plan_masks *masks);
 /* The oldest step's results, valid until the next submit. */
 const plan_result_vec *fake_model_collect(fake_model *self);
 

@@ -102,6 +102,7 @@ void rig_close(rig *self) {
     VEC_FREE(&self->events);
     VEC_FREE(&self->loads);
     step_plan_free(&self->plan);
+    plan_masks_free(&self->late_masks);
     fake_model_destroy(self->model);
     scheduler_destroy(self->scheduler);
 }
@@ -169,7 +170,14 @@ void rig_finish_load(rig *self, size_t index, bool loaded) {
     audit(self);
 }
 
+static void settle(rig *self) {
+    if (scheduler_settle(self->scheduler, &self->late_masks)) {
+        fake_model_draw_late(self->model, &self->late_masks);
+    }
+}
+
 bool rig_plan(rig *self) {
+    settle(self);
     begin_loads(self);
     bool planned = scheduler_plan(self->scheduler, &self->plan);
     if (planned) {
@@ -235,6 +243,7 @@ bool rig_retire(rig *self) {
     if (scheduler_count(self->scheduler).steps_in_flight == 0) {
         return false;
     }
+    settle(self);
     self->events.count = 0;
     require_ok(scheduler_retire(self->scheduler, fake_model_collect(self->model), &self->events));
     VEC_EACH (event, &self->events) {

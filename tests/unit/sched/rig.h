@@ -19,6 +19,7 @@ typedef struct {
     scheduler *scheduler;
     fake_model *model;
     step_plan plan; /* the latest */
+    plan_masks late_masks;
     generation_event_vec events;
     VEC(rig_client) clients; /* by id */
     uint64_t started;        /* one more than the highest id that has had an event */
