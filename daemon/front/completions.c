@@ -228,6 +228,10 @@ static void deliver(completions *self, completion *target, const generation_even
     if (event->finish == FINISH_FAULTS) {
         fail(target, (api_fault){500, NULL, "request_causes_faults"},
              "The ranks failed again and again while they ran this request, also when it ran alone.");
+        if (!target->streamed) {
+            /* OpenAI's clients would send it twice more, and everyone else would pause again. */
+            http_add_header(target->exchange, "x-should-retry", "false");
+        }
         return;
     }
     if (event->finish == FINISH_GRAMMAR) {

@@ -12,10 +12,11 @@ enum {
     /* The first restart comes at once. Each further one without progress waits twice as long as the one before. */
     FIRST_BACK_OFF_MS = 100,
     MAX_BACK_OFF_MS = 10000,
-    SETTLED_MS = 10000, /* ranks that fail with nothing to do count as progress if they were ready for this long */
-    /* Faults that a request explains are forgiven, but a broken device would have every request convicted in turn. */
-    MAX_CONVICTIONS_FORGIVEN = 4,
+    SETTLED_MS = 10000,      /* ranks with nothing to do count as progress once they have been ready for this long */
+    PROBE_FROM_RESTARTS = 2, /* in a row without progress */
 };
+
+#define PROBE_ID UINT64_MAX
 
 struct world {
     uv_timer_t back_off;
@@ -30,7 +31,9 @@ struct world {
     ledger open;
     report_message reported; /* the present leader's last, without its events */
     uint64_t ready_ms;
-    int32_t restarts, convictions; /* since the last progress */
+    int32_t restarts;  /* since the last progress */
+    bool had_requests; /* some ranks have been given one since then, so it may be what brought them down */
+    bool probing;      /* the present ranks have the probe, and nothing else */
     plan_limits limits;
     world_status status;
     world_rank_status rank_statuses[CONFIG_MAX_RANKS];
@@ -44,8 +47,49 @@ static bool is_serving(const world *self) {
 /* Serving. */
 
 static void submit_held(world *self) {
-    for (const generation *next; self->status.state == WORLD_READY && (next = ledger_next(&self->open));) {
+    bool may_submit = self->status.state == WORLD_READY && !self->probing;
+    for (const generation *next; may_submit && (next = ledger_next(&self->open));) {
         supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_SUBMIT, .request = *next});
+    }
+}
+
+static void note_progress(world *self) {
+    self->restarts = 0;
+    self->had_requests = false;
+}
+
+static bool is_settled(const world *self) {
+    return self->status.state == WORLD_READY && !self->probing && !ledger_open(&self->open) &&
+           uv_now(self->loop) - self->ready_ms >= SETTLED_MS;
+}
+
+/* Ranks that fall under every request look the same whether the device is broken or one client keeps sending what
+ * they cannot bear. A request of our own tells the two apart, so that no client can use up the restarts. */
+static void probe_if_due(world *self) {
+    int32_t due = MIN_OF((int32_t)PROBE_FROM_RESTARTS, self->site.settings->world.max_restarts);
+    self->probing = self->had_requests && self->restarts >= due;
+    if (!self->probing) {
+        return;
+    }
+    generation probe = {
+        .id = PROBE_ID,
+        .prompt_tokens = 1,
+        .max_tokens = LEDGER_PROOF_TOKENS,
+        .sampling = {.top_p = 1, .repetition_penalty = 1},
+        .top_logprobs = -1,
+    };
+    VEC_PUSH(&probe.tokens, 0);
+    supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_SUBMIT, .request = probe});
+    generation_free(&probe);
+}
+
+static void hear_probe(world *self, const generation_event_vec *events) {
+    VEC_EACH (event, events) {
+        if (event->id == PROBE_ID && event->finish) {
+            log_info("the ranks have served a probe, so the restarts so far do not count");
+            self->probing = false;
+            note_progress(self);
+        }
     }
 }
 
@@ -58,6 +102,7 @@ static void on_ready(void *context, const ready_message *ready) {
     if (recovered) {
         log_info("recovered: generation %u is ready, with %d KV pages, and takes up %zu open choices",
                  self->status.generation, ready->limits.kv_pages, ledger_open(&self->open));
+        probe_if_due(self);
         submit_held(self);
         return;
     }
@@ -87,6 +132,7 @@ static void on_report(void *context, report_message *report) {
         return;
     }
     add_counts(self, report);
+    hear_probe(self, &report->events);
     ledger_record(&self->open, &report->events);
     if (report->events.count) {
         self->callbacks.events(self->callbacks.context, report->events.items, report->events.count);
@@ -162,15 +208,12 @@ static bool all_nodes_present(const world *self) {
 }
 
 static ledger_verdict take_stock(world *self) {
-    bool was_ready = self->status.state == WORLD_READY;
-    bool settled = was_ready && !ledger_open(&self->open) && uv_now(self->loop) - self->ready_ms >= SETTLED_MS;
-    ledger_verdict verdict = ledger_rewind(&self->open, was_ready && all_nodes_present(self));
+    bool settled = is_settled(self);
+    ledger_verdict verdict = ledger_rewind(&self->open, self->status.state == WORLD_READY && all_nodes_present(self));
     if (verdict.progressed || settled) {
-        self->restarts = self->convictions = 0;
+        note_progress(self);
     }
-    if (verdict.convicted && ++self->convictions <= MAX_CONVICTIONS_FORGIVEN) {
-        self->restarts = 0;
-    }
+    self->had_requests |= verdict.had_requests;
     return verdict;
 }
 
@@ -371,6 +414,9 @@ status world_start(world **out, uv_loop_t *loop, const config *settings, const p
 }
 
 void world_submit(world *self, const generation *request) {
+    if (is_settled(self)) {
+        note_progress(self);
+    }
     if (is_serving(self)) {
         ledger_add(&self->open, request);
         submit_held(self);

@@ -68,6 +68,7 @@ const generation *ledger_next(ledger *self) {
     item->submitted = true;
     self->submitted++;
     self->uncleared++;
+    self->had_requests = true;
     return &item->request;
 }
 
@@ -125,7 +126,7 @@ static void blame(ledger *self, ledger_verdict *verdict) {
 }
 
 ledger_verdict ledger_rewind(ledger *self, bool blames) {
-    ledger_verdict verdict = {.progressed = self->progressed};
+    ledger_verdict verdict = {.progressed = self->progressed, .had_requests = self->had_requests};
     if (blames) {
         blame(self, &verdict);
     }
@@ -136,7 +137,7 @@ ledger_verdict ledger_rewind(ledger *self, bool blames) {
     self->first_held = TAILQ_FIRST(&self->entries);
     self->on_trial = NULL;
     self->submitted = self->uncleared = 0;
-    self->progressed = false;
+    self->progressed = self->had_requests = false;
     if (verdict.convicted) {
         ledger_remove(self, verdict.culprit);
     }

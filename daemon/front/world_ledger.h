@@ -24,13 +24,14 @@ typedef struct {
     TAILQ_HEAD(, ledger_entry) entries; /* those that the leader has, then those that are held back */
     struct ledger_entry *first_held, *on_trial;
     size_t submitted, uncleared; /* the second counts among the first */
-    bool progressed;
+    bool progressed, had_requests;
 } ledger;
 
 typedef struct {
-    bool progressed;  /* these ranks cleared or finished some generation */
-    bool convicted;   /* one was found guilty, and is forgotten */
-    uint64_t culprit; /* its id */
+    bool progressed;   /* these ranks cleared or finished some generation */
+    bool had_requests; /* they were given any, even one that has been cancelled since */
+    bool convicted;    /* one was found guilty, and is forgotten */
+    uint64_t culprit;  /* its id */
 } ledger_verdict;
 
 /* Keeps a copy, and holds it back until ledger_next gives it. */

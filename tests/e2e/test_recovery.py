@@ -7,16 +7,18 @@ import os
 import re
 import shutil
 import signal
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
-from tests.support.daemon import Daemon, Settings, wait_until
+from tests.support.daemon import LONG, Daemon, Settings, wait_until
 from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_generation
 from tests.support.stand_in import POISON, StandIn, install
 
@@ -183,14 +185,40 @@ def test_a_request_that_brings_the_ranks_down_fails_alone(gpus: StandIn) -> None
         assert daemon.status()["generation"] == 1 + 5
 
 
-def test_a_client_that_retries_such_a_request_does_not_end_the_daemon(gpus: StandIn) -> None:
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_openai_client_does_not_retry_such_a_request(gpus: StandIn) -> None:
     gpus.fail("poison", 0)
-    with gpus.start({"world.max_restarts": 4}, world=1) as daemon:
-        for _ in range(3):
+    with gpus.start(world=1) as daemon:
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        client = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", http_client=transport)
+        with client, pytest.raises(openai.InternalServerError, match="also when it ran alone"):
+            client.completions.create(model=daemon.model_name, prompt=[POISON])
+        assert wait_for_generation(daemon, 1)["generation"] == 1 + 3
+
+
+@pytest.mark.parametrize("most", [1, 3])
+def test_a_client_that_sends_nothing_else_does_not_end_the_daemon(gpus: StandIn, most: int) -> None:
+    gpus.fail("poison", 0)
+    with gpus.start({"world.max_restarts": most}, world=1) as daemon:
+        for _ in range(5):
             reply = daemon.post("/v1/completions", {"model": daemon.model_name, "prompt": [POISON]})
             assert reply.error(500)["code"] == "request_causes_faults"
         assert daemon.complete([5], max_tokens=2)["usage"]["completion_tokens"] == 2
-        assert daemon.status()["generation"] == 1 + 3 * 3
+        assert [daemon.status()[key] for key in ("generation", "generated_tokens")] == [1 + 5 * 3, 2]
+
+
+def test_nor_does_one_that_leaves_before_it_is_blamed(gpus: StandIn) -> None:
+    with gpus.start({"world.max_restarts": 2}, world=1) as daemon:
+        for _ in range(4):
+            gpus.hold("step", 0)
+            with daemon.stream("/v1/completions", **ENDLESS):
+                gpus.wait_until_held(0)
+            wait_until(lambda: daemon.log().count("abandoned") == daemon.status()["generation"], "the hang-up")
+            following = kill(daemon)
+            gpus.release("step", 0)
+            wait_for_generation(daemon, following)
+            wait_until(lambda: daemon.log().count("restart 2 of") == daemon.log().count("served a probe"), "a probe")
+            (gpus.folder / "held-0").unlink(missing_ok=True)
 
 
 def test_a_request_that_only_waits_through_faults_is_not_blamed(gpus: StandIn) -> None:
@@ -223,12 +251,20 @@ def test_restarts_back_off_and_then_the_daemon_exits_with_the_cause(gpus: StandI
 
 
 def test_a_device_that_fails_every_request_ends_the_daemon(gpus: StandIn) -> None:
-    gpus.fail("poison", 0)
     daemon = gpus.start({"world.max_restarts": 3}, world=1).ready()
-    body = {"model": daemon.model_name, "prompt": [POISON]}
-    codes = [daemon.post("/v1/completions", body).json()["error"]["code"] for _ in range(5)]
-    assert codes == ["request_causes_faults"] * 4 + ["rank_failed"]
+    gpus.fail("step", 0)
+    assert daemon.post("/v1/completions", {"prompt": [5]}).error(503)["code"] == "rank_failed"
     assert daemon.wait() == 1
+    assert daemon.log().count("recovered: generation") == 3
+
+
+@pytest.mark.skipif(not LONG, reason="waits for 10 s; LOCKSTEP_LONG=1 runs it")
+def test_a_quiet_time_makes_up_for_earlier_restarts(gpus: StandIn) -> None:
+    with gpus.start({"world.max_restarts": 1}, world=1) as daemon:
+        wait_for_generation(daemon, kill(daemon))
+        time.sleep(10.2)
+        gpus.fail("poison", 0)
+        assert daemon.post("/v1/completions", {"prompt": [POISON]}).error(500)["code"] == "request_causes_faults"
 
 
 @pytest.mark.parametrize("verb", ["hold", "fail"], ids=["while it starts", "while it backs off"])
