@@ -9,6 +9,7 @@ typedef struct ledger_entry {
     int32_t cached_tokens; /* as in its first event, and -1 before it */
     int32_t faults;        /* that it was caught in since it was last cleared */
     int32_t own_faults;    /* those of them on trial or alone */
+    size_t company;        /* of a suspect: the most uncleared ones that may run, itself included. Else 0 */
     /* With the present ranks. */
     bool submitted;
     int32_t scores_heard, tokens_heard;
@@ -16,10 +17,6 @@ typedef struct ledger_entry {
 
 static bool is_uncleared(const entry *item) {
     return item->submitted && item->tokens_heard < LEDGER_PROOF_TOKENS;
-}
-
-static bool is_suspect(const entry *item) {
-    return item->faults >= LEDGER_SUSPECT_FAULTS;
 }
 
 void ledger_add(ledger *self, const generation *request) {
@@ -34,9 +31,30 @@ void ledger_add(ledger *self, const generation *request) {
     self->first_held = self->first_held ? self->first_held : added;
 }
 
-static void end_doubt(ledger *self, const entry *item) {
+static void limit_company(ledger *self, const entry *item) {
+    if (item->company && (!self->company || item->company < self->company)) {
+        self->company = item->company;
+        self->strictest = 0;
+    }
+    self->strictest += item->company && item->company == self->company;
+}
+
+static void end_doubt(ledger *self, entry *item) {
+    bool was_strictest = item->company && item->company == self->company;
     self->uncleared--;
-    self->on_trial = self->on_trial == item ? NULL : self->on_trial;
+    item->faults = item->own_faults = 0;
+    item->company = 0;
+    if (was_strictest && --self->strictest == 0) {
+        self->company = 0;
+        for (const entry *other = TAILQ_FIRST(&self->entries); other != self->first_held;
+             other = TAILQ_NEXT(other, link)) {
+            limit_company(self, other);
+        }
+    }
+}
+
+static bool has_room(const ledger *self, size_t company) {
+    return !company || self->uncleared < company;
 }
 
 bool ledger_remove(ledger *self, uint64_t id) {
@@ -60,11 +78,11 @@ bool ledger_remove(ledger *self, uint64_t id) {
 
 const generation *ledger_next(ledger *self) {
     entry *item = self->first_held;
-    if (!item || self->on_trial || (is_suspect(item) && self->uncleared > 0)) {
+    if (!item || !has_room(self, self->company) || !has_room(self, item->company)) {
         return NULL;
     }
     self->first_held = TAILQ_NEXT(item, link);
-    self->on_trial = is_suspect(item) ? item : NULL;
+    limit_company(self, item);
     item->submitted = true;
     self->submitted++;
     self->uncleared++;
@@ -91,7 +109,6 @@ static bool record(ledger *self, entry *item, generation_event *event) {
         VEC_PUSH(&item->request.tokens, event->token);
         if (++item->tokens_heard == LEDGER_PROOF_TOKENS) {
             self->progressed = true;
-            item->faults = item->own_faults = 0;
             end_doubt(self, item);
         }
     }
@@ -111,11 +128,19 @@ void ledger_record(ledger *self, generation_event_vec *events) {
 
 /* One on trial beside others may only have been waiting for their room, so it takes a fault alone to convict it. */
 static void blame(ledger *self, ledger_verdict *verdict) {
-    for (entry *item = TAILQ_FIRST(&self->entries); item; item = TAILQ_NEXT(item, link)) {
-        item->faults += is_uncleared(item);
-    }
     bool alone = self->submitted == 1 && self->uncleared == 1;
-    entry *accused = alone ? TAILQ_FIRST(&self->entries) : self->on_trial;
+    entry *accused = NULL;
+    for (entry *item = TAILQ_FIRST(&self->entries); item != self->first_held; item = TAILQ_NEXT(item, link)) {
+        if (!is_uncleared(item)) {
+            continue;
+        }
+        if (alone || (item->company && self->uncleared == 1)) {
+            accused = item;
+        }
+        if (++item->faults >= LEDGER_SUSPECT_FAULTS) {
+            item->company = MAX_OF(self->uncleared / LEDGER_COMPANY_DIVISOR, (size_t)1);
+        }
+    }
     if (!accused) {
         return;
     }
@@ -135,8 +160,7 @@ ledger_verdict ledger_rewind(ledger *self, bool blames) {
         item->scores_heard = item->tokens_heard = 0;
     }
     self->first_held = TAILQ_FIRST(&self->entries);
-    self->on_trial = NULL;
-    self->submitted = self->uncleared = 0;
+    self->submitted = self->uncleared = self->company = self->strictest = 0;
     self->progressed = self->had_requests = false;
     if (verdict.convicted) {
         ledger_remove(self, verdict.culprit);

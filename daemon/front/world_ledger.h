@@ -3,8 +3,9 @@
  *
  * Blame follows progress, since nothing else tells a crash that a request causes from one that it only suffers. A
  * generation that gets LEDGER_PROOF_TOKENS further is cleared. One that is caught uncleared in LEDGER_SUSPECT_FAULTS in
- * a row is a suspect, and is put on trial: no other uncleared one runs beside it. If the ranks fall then, it runs first
- * and alone on the next ones. */
+ * a row is a suspect, and from then on runs in a smaller company of uncleared ones after each fault. So the guilty one
+ * is soon on trial, in a company of one, while a long queue that was caught by chance loses only a few rounds of
+ * clearing. If the ranks fall during a trial, the accused runs first and alone on the next ones. */
 #pragma once
 
 #include <sys/queue.h>
@@ -15,15 +16,18 @@
 enum {
     LEDGER_PROOF_TOKENS = 4, /* the first comes from the prompt's rows, and the rest from decoding */
     LEDGER_SUSPECT_FAULTS = 2,
-    LEDGER_GUILTY_FAULTS = 3, /* on trial or alone, and the last of them alone */
+    LEDGER_COMPANY_DIVISOR = 8, /* halving would cost everyone a restart for each bit of the queue's length */
+    LEDGER_GUILTY_FAULTS = 3,   /* on trial or alone, and the last of them alone */
 };
 
 /* The fields are private. */
 typedef struct {
     map by_id;
     TAILQ_HEAD(, ledger_entry) entries; /* those that the leader has, then those that are held back */
-    struct ledger_entry *first_held, *on_trial;
+    struct ledger_entry *first_held;
     size_t submitted, uncleared; /* the second counts among the first */
+    size_t company;              /* the smallest of any uncleared suspect, or 0 if there is none */
+    size_t strictest;            /* how many of them have that company */
     bool progressed, had_requests;
 } ledger;
 

@@ -221,6 +221,14 @@ def test_nor_does_one_that_leaves_before_it_is_blamed(gpus: StandIn) -> None:
             (gpus.folder / "held-0").unlink(missing_ok=True)
 
 
+def test_a_request_with_many_choices_is_blamed_too(gpus: StandIn) -> None:
+    gpus.fail("poison", 0)
+    with gpus.start({"scheduler.max_sequences": 8}, world=1) as daemon:
+        reply = daemon.post("/v1/completions", {"prompt": [POISON], "n": 40})
+        assert reply.error(500)["code"] == "request_causes_faults"
+        assert wait_for_generation(daemon, 1)["generation"] <= 1 + 6
+
+
 def test_a_request_that_only_waits_through_faults_is_not_blamed(gpus: StandIn) -> None:
     with gpus.start({"scheduler.max_sequences": 2}, world=1) as daemon, Listeners(daemon, [ENDLESS] * 3) as streams:
         for _ in range(8):
