@@ -117,6 +117,7 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->step_timeout_seconds);
     wire_bool(line, &settings->examines);
     WIRE_PLAIN(line, settings->fingerprint.bytes);
+    WIRE_PLAIN(line, settings->promised_context);
 }
 
 static void code_submit(wire *line, message *self) {

@@ -283,6 +283,7 @@ static void configure(worker *self, const settings_message *settings) {
         .max_sequences = settings->max_sequences,
         .max_batch_tokens = settings->max_batch_tokens,
         .max_context = settings->max_context,
+        .promised_context = settings->promised_context,
         .kv_cache_mb = settings->kv_cache_mb,
         .max_adapter_rank = settings->max_adapter_rank,
         .adapter_mb = settings->adapter_mb,

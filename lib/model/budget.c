@@ -13,6 +13,9 @@ enum { MIN_OUTPUTS = 128 };
 /* Leaves room to add a size to a place. */
 enum { MAX_ADAPTER_UNITS = 1 << 30 };
 
+/* Ranks that replace others may spend a third of the reserve. */
+enum { RESERVE_MARGIN_DIVISOR = 3 };
+
 static const struct {
     int32_t max_sequences, max_batch_tokens;
     size_t reserve_bytes, adapter_bytes;
@@ -39,6 +42,9 @@ static status choose_limits(plan_limits *out, const model_config *config, backen
         .max_outputs = MIN_OF(MAX_OF(sequences, MIN_OUTPUTS), rows),
         .max_context = request->max_context ? request->max_context : config->max_context,
     };
+    if (request->promised_context) {
+        out->max_context = MIN_OF(out->max_context, request->promised_context);
+    }
     return STATUS_OK;
 }
 
@@ -81,18 +87,31 @@ static status too_little_memory(const budget *self, size_t kv_bytes, size_t free
                        self->adapter_bytes ? "lora.memory_mb, " : "");
 }
 
+/* The first ranks may have used every byte, and free memory is never quite the same twice. */
+static void spend_reserve(budget *self, size_t kv_bytes, size_t free_bytes) {
+    size_t needed = fixed_bytes_of(self) + kv_bytes;
+    if (needed > free_bytes) {
+        self->reserve_bytes -= MIN_OF(needed - free_bytes, self->reserve_bytes / RESERVE_MARGIN_DIVISOR);
+    }
+}
+
 static status choose_pages(budget *self, backend_kind kind, const budget_request *request, size_t free_bytes) {
-    size_t fixed_bytes = fixed_bytes_of(self);
     size_t asked_bytes = (size_t)request->kv_cache_mb * MIB;
     if (asked_bytes && asked_bytes < self->page_bytes) {
         return status_fail(STATUS_INVALID, "scheduler.kv_cache_mb is %zu, but one page of %d tokens takes %zu MiB",
                            asked_bytes / MIB, PLAN_PAGE_TOKENS, DIVIDE_UP(self->page_bytes, MIB));
     }
+    size_t promised_bytes = DIVIDE_UP(request->promised_context, PLAN_PAGE_TOKENS) * self->page_bytes;
+    if (promised_bytes) {
+        spend_reserve(self, MAX_OF(asked_bytes, promised_bytes), free_bytes);
+    }
+    size_t fixed_bytes = fixed_bytes_of(self);
     size_t least_bytes = asked_bytes ? asked_bytes : self->page_bytes;
     if (free_bytes < fixed_bytes + least_bytes) {
         return too_little_memory(self, least_bytes, free_bytes);
     }
     size_t kv_bytes = asked_bytes ? asked_bytes : (free_bytes - fixed_bytes) / 100 * defaults[kind].kv_percent;
+    kv_bytes = MAX_OF(kv_bytes, MIN_OF(promised_bytes, free_bytes - fixed_bytes));
     size_t usable_pages = (size_t)self->limits.max_sequences * DIVIDE_UP(self->limits.max_context, PLAN_PAGE_TOKENS);
     size_t pages = MIN_OF(MAX_OF(kv_bytes / self->page_bytes, 1), usable_pages);
     self->limits.kv_pages = (int32_t)MIN_OF(pages, INT32_MAX / PLAN_PAGE_TOKENS);
@@ -134,6 +153,12 @@ status budget_make(budget *out, const model_config *config, const shard *part, i
 
 status budget_agree(budget *self, const budget_request *request, int32_t kv_pages) {
     int32_t held_tokens = kv_pages * PLAN_PAGE_TOKENS;
+    if (request->promised_context > held_tokens) {
+        return status_fail(STATUS_LIMIT,
+                           "clients were promised a context of %d tokens, but the KV cache now holds %d; stop what "
+                           "else has begun to use the device, or restart the daemon",
+                           request->promised_context, held_tokens);
+    }
     if (request->max_context > held_tokens) {
         return status_fail(STATUS_LIMIT,
                            "model.max_context is %d, but the KV cache holds %d tokens; set it to %d or less, or give "

@@ -12,6 +12,9 @@ typedef struct {
     int32_t max_adapter_rank; /* zero for no pool of adapters */
     int64_t adapter_mb;
     bool fp8_weights, fp8_kv;
+    /* After a recovery: the context of the first ranks, which clients rely on. Part of the reserve may be spent on it.
+     */
+    int32_t promised_context;
 } budget_request;
 
 typedef struct {
@@ -30,5 +33,5 @@ MUST_USE status budget_make(budget *out, const model_config *config, const shard
                             backend_kind kind, const budget_request *request, size_t free_bytes);
 
 /* Takes the smallest page count of any rank. A default context that no longer fits is lowered, which the caller sees
- * by comparing it with the model's; an explicit one is refused with the size that fits. */
+ * by comparing it with the model's; an explicit or promised one is refused with the size that fits. */
 MUST_USE status budget_agree(budget *self, const budget_request *request, int32_t kv_pages);

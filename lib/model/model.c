@@ -42,7 +42,7 @@ static status agree_on_budget(model *self, const model_options *options) {
     TRY(budget_agree(&self->budget, &options->request, kv_pages));
     int32_t context = self->budget.limits.max_context;
     if (backend_global_rank(&options->backend) == 0 && !options->request.max_context &&
-        context < net->config.max_context) {
+        !options->request.promised_context && context < net->config.max_context) {
         log_warning("the context is lowered from the model's %d tokens to %d, which is what the KV cache holds",
                     net->config.max_context, context);
     }

@@ -18,7 +18,7 @@ import openai
 import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
-from tests.support.daemon import LONG, Daemon, Settings, wait_until
+from tests.support.daemon import LONG, Daemon, Json, Settings, wait_until
 from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_generation
 from tests.support.stand_in import POISON, StandIn, install
 
@@ -26,6 +26,7 @@ MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 2}
 ROOMY = {"scheduler.kv_cache_mb": 128}
 ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 30_000, "ignore_eos": True, "logprobs": 2, "seed": 1}
 COUNTERS = ("steps", "prefix_cache_queries", "prefix_cache_hits", "drafted_tokens", "accepted_tokens", "preemptions")
+RESERVE_MARGIN = 512 << 20
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,10 @@ def kill(daemon: Daemon, rank: int = 0) -> int:
     now = daemon.status()
     os.kill(now["ranks"][rank]["pid"], signal.SIGKILL)
     return now["generation"] + 1
+
+
+def token_bytes(status: Json) -> int:
+    return status["ranks"][0]["kv_bytes"] // (32 * status["kv_pages_total"])
 
 
 def wait_for_log(daemon: Daemon, text: str) -> None:
@@ -139,13 +144,28 @@ def test_later_ranks_may_have_less_kv_but_no_less_context(gpus: StandIn) -> None
     with gpus.start(settings, world=1) as daemon, Listeners(daemon, [ENDLESS]) as streams:
         first = daemon.status()
         kv_bytes = first["ranks"][0]["kv_bytes"]
-        gpus.take_memory(0, (6 << 30) + kv_bytes - (8 << 20))
+        # Half of the context fits once the margin is spent.
+        gpus.take_memory(0, (6 << 30) + kv_bytes + RESERVE_MARGIN - 16_384 * token_bytes(first))
         kill(daemon)
-        wait_for_log(daemon, "model.max_context is 32768, but the KV cache holds")
+        wait_for_log(daemon, "clients were promised a context of 32768 tokens, but the KV cache now holds")
         gpus.take_memory(0, (6 << 30) + kv_bytes // 2)
         assert wait_for_generation(daemon, 3)["kv_pages_total"] == pytest.approx(first["kv_pages_total"] / 2, abs=1)
         assert daemon.get("/v1/models").ok()["data"][0]["max_model_len"] == 32_768
         streams.wait_for_tokens()
+
+
+def test_a_context_that_was_lowered_to_fit_outlasts_a_loss_of_memory(gpus: StandIn) -> None:
+    settings = {"scheduler.kv_cache_mb": None, "scheduler.max_sequences": 64, "scheduler.max_batch_tokens": 64}
+    gpus.take_memory(0, 6 << 30)
+    with gpus.start(settings, world=1) as daemon:
+        roomy = daemon.status()
+    taken = (6 << 30) + roomy["ranks"][0]["kv_bytes"] - 4096 * token_bytes(roomy)
+    gpus.take_memory(0, taken)
+    with gpus.start(settings | {"world.max_restarts": 1}, world=1) as daemon:
+        pages = daemon.status()["kv_pages_total"]
+        gpus.take_memory(0, taken + (100 << 20))
+        assert wait_for_generation(daemon, kill(daemon))["kv_pages_total"] == pages
+        assert daemon.log().count("the context is lowered") == 1
 
 
 def test_streams_never_go_on_with_other_weights(serve: Callable[..., Daemon], model: Path, tmp_path: Path) -> None:

@@ -128,6 +128,40 @@ START_TEST(a_default_context_is_lowered_and_an_explicit_one_refused) {
 }
 END_TEST
 
+START_TEST(a_promised_context_outlasts_a_small_loss_of_memory) {
+    budget_request request = {0};
+    budget first, later;
+    expect_ok(plan_rank(&first, &LLAMA_8B, 1, 0, _i, request, SIZE_MAX));
+    size_t free_bytes = fixed_bytes(&first) + 4 * GIB;
+    expect_ok(plan_rank(&first, &LLAMA_8B, 1, 0, _i, request, free_bytes));
+    expect_ok(budget_agree(&first, &request, first.limits.kv_pages));
+    request.promised_context = first.limits.max_context;
+    ck_assert_int_lt(request.promised_context, LLAMA_8B.max_context);
+
+    for (size_t then = free_bytes + GIB; then >= free_bytes - 500 * MIB; then -= 127 * MIB) {
+        expect_ok(plan_rank(&later, &LLAMA_8B, 1, 0, _i, request, then));
+        expect_ok(budget_agree(&later, &request, later.limits.kv_pages));
+        ck_assert_int_eq(later.limits.max_context, request.promised_context);
+        ck_assert_uint_le(fixed_bytes(&later) + later.limits.kv_pages * later.page_bytes, then);
+    }
+    expect_ok(plan_rank(&later, &LLAMA_8B, 1, 0, _i, request, free_bytes - 3 * GIB));
+    ck_assert_uint_ge(later.reserve_bytes, first.reserve_bytes / 3 * 2);
+    expect_error(budget_agree(&later, &request, later.limits.kv_pages), "clients were promised a context of");
+}
+END_TEST
+
+START_TEST(a_cache_size_outlasts_it_too) {
+    budget_request request = {.kv_cache_mb = 4096, .max_context = 1024};
+    budget plan;
+    expect_ok(plan_gpu(&plan, request, SIZE_MAX));
+    size_t too_few = fixed_bytes(&plan) + 4 * GIB - 100 * MIB;
+    expect_error(plan_gpu(&plan, request, too_few), "too little memory");
+    request.promised_context = 1024;
+    expect_ok(plan_gpu(&plan, request, too_few));
+    ck_assert_uint_eq(plan.limits.kv_pages * plan.page_bytes, 4 * GIB);
+}
+END_TEST
+
 START_TEST(every_running_sequence_has_a_row_and_an_output) {
     static const int32_t SIZES[] = {0, 1, 45, 129, 2000, 9000};
     for (size_t i = 0; i < COUNT_OF(SIZES) * COUNT_OF(SIZES); i++) {
@@ -163,6 +197,8 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, no_more_pages_than_the_sequences_can_fill);
     tcase_add_test(tests, a_cache_size_is_kept_or_refused_with_figures);
     tcase_add_test(tests, a_default_context_is_lowered_and_an_explicit_one_refused);
+    tcase_add_loop_test(tests, a_promised_context_outlasts_a_small_loss_of_memory, BACKEND_CPU, BACKEND_CUDA + 1);
+    tcase_add_test(tests, a_cache_size_outlasts_it_too);
     tcase_add_loop_test(tests, every_running_sequence_has_a_row_and_an_output, BACKEND_CPU, BACKEND_CUDA + 1);
     tcase_add_test(tests, a_head_size_without_a_kernel_is_refused);
     suite_add_tcase(suite, tests);

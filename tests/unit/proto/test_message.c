@@ -39,7 +39,8 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_SETTINGS,
      .settings =
          {1,  2,         3,         4,          5,  true,        true, 7,    8,  9,  10,
-          11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12, {[31] = 13}, true, true, 14, 15, .fingerprint = {{16, [31] = 17}}}},
+          11, {"/m", 2}, {"{}", 2}, {"::1", 3}, 12, {[31] = 13}, true, true, 14, 15, .fingerprint = {{16, [31] = 17}},
+          18}},
     {MESSAGE_SUBMIT, .request = {1ull << 50,
                                  VEC_OF(tokens),
                                  2,
