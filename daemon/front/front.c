@@ -164,9 +164,7 @@ static void register_adapters(front *self) {
     adapters->loop = &self->loop;
     adapters->pool_units = self->reader.pool_units;
     for (size_t index = 0; index < self->configured.count; index++) {
-        const config_adapter *wanted = &self->settings->adapters.items[index];
-        registry_add(adapters, wanted->name, wanted->path, ADAPTER_FROM_CONFIG, &self->configured.items[index]);
-        log_info("loaded adapter \"%s\" from %s", wanted->name, wanted->path);
+        reload_apply_adapter(&self->reload, &self->settings->adapters.items[index], &self->configured.items[index]);
     }
     VEC_FREE(&self->configured);
 }
@@ -291,6 +289,7 @@ static void serve(front *self, const config_sources *sources) {
     completions_free(&self->service.completions);
     tally_free(&self->service.totals);
     world_free(self->service.world);
+    reload_free(&self->reload);
     registry_free(&self->service.adapters);
     free(self->terms);
     assets_close(&self->assets);

@@ -21,28 +21,53 @@ static void on_worker(uv_work_t *work) {
     self->error = prepare(self);
 }
 
-static void remove_adapters(registry *adapters, const config *next) {
+/* What the config last said of a name. Orders through the API may have changed the name since. */
+typedef struct {
+    char *name, *path;
+    uint8_t hash[PACKED_HASH_BYTES];
+} applied_adapter;
+
+static void free_applied(applied_adapter *known) {
+    free(known->path);
+    free(known->name);
+    free(known);
+}
+
+static void remove_adapters(reload *self) {
+    registry *adapters = &self->service->adapters;
     map kept = {0};
-    VEC_EACH (wanted, &next->adapters) {
-        map_put(&kept, str_of(wanted->name), wanted);
+    VEC_EACH (wanted, &self->next.adapters) {
+        applied_adapter *known = map_remove(&self->applied, str_of(wanted->name));
+        if (known) {
+            map_put(&kept, str_of(known->name), known);
+        }
     }
-    for (size_t index = adapters->listed.count; index-- > 0;) {
-        adapter *listed = adapters->listed.items[index];
-        if (listed->source == ADAPTER_FROM_CONFIG && !map_get(&kept, str_of(listed->name))) {
+    applied_adapter *dropped;
+    for (size_t cursor = 0; (dropped = map_next(&self->applied, &cursor));) {
+        adapter *listed = registry_find(adapters, str_of(dropped->name));
+        if (listed && listed->source == ADAPTER_FROM_CONFIG) {
             log_info("unloaded adapter \"%s\"", listed->name);
             registry_remove(adapters, listed);
         }
     }
-    map_free(&kept);
+    reload_free(self);
+    self->applied = kept;
 }
 
-static void add_adapter(registry *adapters, const config_adapter *wanted, adapter_content *content) {
-    const adapter *listed = registry_find(adapters, str_of(wanted->name));
-    if (listed && listed->source == ADAPTER_FROM_CONFIG && strcmp(listed->path, wanted->path) == 0 &&
-        memcmp(listed->version->content.packed.hash, content->packed.hash, PACKED_HASH_BYTES) == 0) {
+void reload_apply_adapter(reload *self, const config_adapter *wanted, adapter_content *content) {
+    applied_adapter *known = map_get(&self->applied, str_of(wanted->name));
+    if (!known) {
+        known = mem_alloc(1, sizeof *known);
+        known->name = str_copy(str_of(wanted->name));
+        map_put(&self->applied, str_of(known->name), known);
+    } else if (strcmp(known->path, wanted->path) == 0 &&
+               memcmp(known->hash, content->packed.hash, PACKED_HASH_BYTES) == 0) {
         return;
     }
-    registry_add(adapters, wanted->name, wanted->path, ADAPTER_FROM_CONFIG, content);
+    free(known->path);
+    known->path = str_copy(str_of(wanted->path));
+    memcpy(known->hash, content->packed.hash, PACKED_HASH_BYTES);
+    registry_add(&self->service->adapters, wanted->name, wanted->path, ADAPTER_FROM_CONFIG, content);
     log_info("loaded adapter \"%s\" from %s", wanted->name, wanted->path);
 }
 
@@ -51,9 +76,9 @@ static void apply(reload *self) {
     log_configure(&self->next.log);
     access_apply(&target->access, &self->access);
     target->drain_seconds = self->next.server.drain_seconds;
-    remove_adapters(&target->adapters, &self->next);
+    remove_adapters(self);
     for (size_t index = 0; index < self->contents.count; index++) {
-        add_adapter(&target->adapters, &self->next.adapters.items[index], &self->contents.items[index]);
+        reload_apply_adapter(self, &self->next.adapters.items[index], &self->contents.items[index]);
     }
 }
 
@@ -111,4 +136,12 @@ void reload_allow(reload *self, const adapter_reader *reader) {
 
 void reload_close(reload *self) {
     self->closed = true;
+}
+
+void reload_free(reload *self) {
+    applied_adapter *known;
+    for (size_t cursor = 0; (known = map_next(&self->applied, &cursor));) {
+        free_applied(known);
+    }
+    map_free(&self->applied);
 }

@@ -171,6 +171,22 @@ def test_adapters_are_added_replaced_and_removed(site: Site) -> None:
     assert site.daemon.post("/v1/unload_lora_adapter", {"lora_name": "by-api"}).status == 200
 
 
+def test_an_unchanged_adapter_stays_as_the_api_left_it(site: Site) -> None:
+    text = CONFIG + "[adapter.tuned]\npath = adapters/one"
+    site.apply(text)
+    one = site.logprobs("tuned")
+    order = {"lora_name": "tuned", "lora_path": "two", "load_inplace": True}
+    assert site.daemon.post("/v1/load_lora_adapter", order).status == 200
+    site.apply(text)
+    two = site.logprobs("tuned")
+    assert two != one
+    assert site.daemon.post("/v1/unload_lora_adapter", {"lora_name": "tuned"}).status == 200
+    site.apply(text)
+    assert site.adapters() == {"kept"}
+    site.apply(CONFIG + "[adapter.tuned]\npath = adapters/two")
+    assert site.logprobs("tuned") == two
+
+
 def test_new_keys_and_certificates_spare_open_streams(site: Site) -> None:
     def logprobs(events: list[Json]) -> list[float]:
         return [value for event in events for value in event["choices"][0]["logprobs"]["token_logprobs"]]
