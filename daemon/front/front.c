@@ -46,8 +46,9 @@ static void on_request(void *context, http_exchange *exchange) {
     routes_handle(context, exchange);
 }
 
-/* What comes from now on is better off waiting for the next daemon. */
-static void leave_socket_to_successor(front *self) {
+/* What comes from now on is better off with another daemon, or waiting for the next. */
+static void send_clients_on(front *self) {
+    http_server_drain(self->server);
     if (listener_is_passed()) {
         http_server_stop_accepting(self->server);
     }
@@ -68,7 +69,7 @@ static void leave_loop(front *self) {
 static void end_requests(front *self, world_state state) {
     self->service.state = state;
     self->service.draining = false;
-    leave_socket_to_successor(self);
+    send_clients_on(self);
     lobby_close(&self->service.lobby, on_request, &self->service);
     reload_close(&self->reload);
     api_fault fault;
@@ -223,7 +224,7 @@ static void on_signal(uv_signal_t *handle, int number) {
         return;
     }
     self->service.draining = true;
-    leave_socket_to_successor(self);
+    send_clients_on(self);
     reload_close(&self->reload);
     drain_begin(&self->drain, self->service.drain_seconds);
 }

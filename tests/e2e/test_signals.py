@@ -60,11 +60,13 @@ def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(gpus: StandIn) -
     wait_until(lambda: (now := daemon.status())["running"] + now["waiting"] == 2, "both to be open")
     daemon.process.terminate()
     wait_until(lambda: daemon.status()["state"] == "draining", "the drain")
-    assert daemon.post("/v1/completions", body).error(503)["code"] == "shutting_down"
+    refusal = daemon.post("/v1/completions", body)
+    assert (refusal.error(503)["code"], refusal.headers["Connection"]) == ("shutting_down", "close")
     assert [daemon.get(path).status for path in ("/health", "/live", "/metrics")] == [503, 200, 200]
     gpus.release("step", 1)
     with contextlib.closing(whole), contextlib.closing(streamed):
-        assert b'"completion_tokens":50' in whole.getresponse().read()
+        reply = whole.getresponse()
+        assert reply.will_close and b'"completion_tokens":50' in reply.read()
         events = streamed.getresponse().read()
         assert b'"finish_reason":"length"' in events and events.endswith(b"data: [DONE]\n\n")
         assert daemon.wait() == 0, "idle connections do not hold it up"

@@ -206,8 +206,13 @@ def test_no_request_on_a_passed_socket_is_refused_by_a_restart(model: Path) -> N
         old = Daemon(model, {"server.drain_seconds": 1000}, **passing(listener)).ready()
         with old.stream("/v1/completions", **ENDLESS) as stream:
             next(stream)
+            pooled = ask(old.port)
+            assert pooled.getresponse().read()
             old.process.terminate()
             wait_until(lambda: "draining 1 open request" in old.log(), "the drain")
+            with contextlib.closing(pooled):
+                pooled.sock.settimeout(5)
+                assert pooled.sock.recv(1) == b"", "a client's pool must let go of it"
             during = ask(old.port)
             next(stream)
         assert old.wait() == 0

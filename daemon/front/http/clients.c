@@ -15,6 +15,7 @@ typedef struct client {
     tls_identity *identity; /* NULL for plain HTTP */
     handshake handshake;
     bool timed, dropped;
+    bool resting; /* between one request's end and the next one's headers */
     uint64_t since_ms;
     TAILQ_ENTRY(client) queue;
 } client;
@@ -32,6 +33,12 @@ static void forget(client *self) {
     self->dropped = true;
 }
 
+static void drop(client *self) {
+    forget(self);
+    /* libmicrohttpd sees the end of its input, and closes it. */
+    shutdown(self->socket, SHUT_RDWR);
+}
+
 static void on_review(uv_timer_t *timer) {
     clients *self = timer->data;
     for (client *first; (first = TAILQ_FIRST(&self->on_the_clock));) {
@@ -41,9 +48,7 @@ static void on_review(uv_timer_t *timer) {
             uv_timer_start(timer, on_review, allowed_ms - waited_ms, 0);
             return;
         }
-        forget(first);
-        /* libmicrohttpd sees the end of its input, and closes it. */
-        shutdown(first->socket, SHUT_RDWR);
+        drop(first);
     }
 }
 
@@ -66,6 +71,17 @@ void clients_init(clients *self, uv_loop_t *loop, uint64_t timeout_ms, size_t li
     TAILQ_INIT(&self->on_the_clock);
     uv_timer_init(loop, &self->review);
     self->review.data = self;
+}
+
+void clients_drop_resting(clients *self) {
+    for (client *item = TAILQ_FIRST(&self->on_the_clock), *next; item; item = next) {
+        next = TAILQ_NEXT(item, queue);
+        char byte;
+        /* One whose next request has arrived is better off with an answer. */
+        if (item->resting && recv(item->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) <= 0) {
+            drop(item);
+        }
+    }
 }
 
 void clients_close(clients *self) {
@@ -110,6 +126,12 @@ static client *client_of(struct MHD_Connection *connection) {
 }
 
 void clients_restart_clock(struct MHD_Connection *connection) {
+    client_of(connection)->resting = false;
+    restart_clock(client_of(connection));
+}
+
+void clients_rest(struct MHD_Connection *connection) {
+    client_of(connection)->resting = true;
     restart_clock(client_of(connection));
 }
 

@@ -15,6 +15,8 @@ typedef struct {
 } clients;
 
 void clients_init(clients *self, uv_loop_t *loop, uint64_t timeout_ms, size_t limit);
+/* Drops those that are kept open for a further request. */
+void clients_drop_resting(clients *self);
 /* After libmicrohttpd has stopped. */
 void clients_close(clients *self);
 
@@ -23,5 +25,7 @@ void clients_notify(void *context, struct MHD_Connection *connection, void **slo
                     enum MHD_ConnectionNotificationCode code);
 /* Gives the client the whole timeout for its next move. */
 void clients_restart_clock(struct MHD_Connection *connection);
+/* Likewise, when its request has ended. */
+void clients_rest(struct MHD_Connection *connection);
 /* The next move is the server's. */
 void clients_stop_clock(struct MHD_Connection *connection);

@@ -263,8 +263,13 @@ static enum MHD_Result take_data(http_exchange *self, str data) {
 }
 
 static enum MHD_Result send_response(http_exchange *self) {
-    return self->abandoned ? MHD_NO
-                           : MHD_queue_response(self->connection, (unsigned)self->record.http_status, self->response);
+    if (self->abandoned) {
+        return MHD_NO;
+    }
+    if (self->server->draining) {
+        http_add_header(self, MHD_HTTP_HEADER_CONNECTION, "close");
+    }
+    return MHD_queue_response(self->connection, (unsigned)self->record.http_status, self->response);
 }
 
 /* Before libmicrohttpd answers an Expect header, so a client that asks first sends nothing in vain. */
@@ -327,7 +332,7 @@ enum MHD_Result http_exchange_advance(void *server, struct MHD_Connection *conne
 /* The socket is still open here, and libuv must let go of it before it is closed. */
 void http_exchange_complete(void *server, struct MHD_Connection *connection, void **exchange,
                             enum MHD_RequestTerminationCode code) {
-    clients_restart_clock(connection);
+    clients_rest(connection);
     http_server *owner = server;
     http_exchange *self = *exchange;
     if (!self) {

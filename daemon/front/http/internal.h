@@ -19,6 +19,7 @@ struct http_server {
     uv_timer_t farewell;       /* active while stopping */
     map exchanges;             /* the open ones, by address */
     size_t body_bytes;         /* of requests that have no response yet, and of unsent whole responses */
+    bool draining;             /* each response is its connection's last */
     lingering_sockets lingering;
     clients clients;
     handshakes handshakes;

@@ -145,8 +145,13 @@ size_t http_server_open_requests(const http_server *self) {
     return self->exchanges.count;
 }
 
+void http_server_drain(http_server *self) {
+    self->draining = true;
+}
+
 void http_server_stop_accepting(http_server *self) {
     MHD_quiesce_daemon(self->daemon);
+    clients_drop_resting(&self->clients);
 }
 
 static void on_farewell(uv_timer_t *timer) {

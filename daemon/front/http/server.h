@@ -28,7 +28,10 @@ typedef struct {
 MUST_USE status http_server_start(http_server **out, uv_loop_t *loop, const http_options *options);
 /* From their headers until the last byte of their replies. */
 size_t http_server_open_requests(const http_server *self);
-/* Leaves the listener open, and new connections in its queue for another process. Before http_server_stop. */
+/* From now on, each response closes its connection. */
+void http_server_drain(http_server *self);
+/* Leaves the listener open, and new connections in its queue for another process. Idle ones are closed, so that their
+ * clients join that queue. Before http_server_stop. */
 void http_server_stop_accepting(http_server *self);
 /* Gives the open exchanges a moment to end, then drops every connection and leaves the loop. */
 void http_server_stop(http_server *self);
