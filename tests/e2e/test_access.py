@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
+import re
 import resource
 import select
 import socket
@@ -29,6 +31,7 @@ from tests.support.load import allow_many_connections
 KEY, ADMIN_KEY = "sk-user-0123456789abcdef", "sk-admin-0123456789abcdef"
 # As Notepad saves it, after several people have been at it.
 KEY_FILE = f"\ufeff{KEY}\r\n\r\n# retired-key-0123456789\r\n  'quoted-key-0123456789'\t# Ann\rc2VjcmV0#+/Key012345=="
+ENCODINGS = (base64.b64encode, base64.urlsafe_b64encode, base64.b32encode)
 LOAD = {"lora_name": "a", "lora_path": "folder"}
 TIMEOUT = 1
 
@@ -147,6 +150,26 @@ def test_a_bad_key_file_stops_the_start_unquoted(model: Path, tmp_path: Path, te
     assert cause in log
     assert "server.api_key_file" in log
     assert "SECRET" not in log
+
+
+def check_keys(model: Path, folder: Path, *lines: str) -> subprocess.CompletedProcess[str]:
+    keys = written(folder / "keys", "\n".join(lines))
+    return run_lockstepd("check", "--model", model, "--set", f"server.api_key_file={keys}")
+
+
+def test_a_heading_is_no_key(model: Path, tmp_path: Path) -> None:
+    titles = ["api_key", "Token", "OPENAI_API_KEY", "production-keys", "[production-api-keys]", "<yours>", "staging:"]
+    for line in [*titles, "-" * 20, "====", "---staging---", "API_KEY=", "TEAM_2=", "adminKey=", "PASSWORD="]:
+        result = check_keys(model, tmp_path, KEY, line)
+        assert result.returncode and "keys:2 looks like" in result.stderr, line
+        assert line not in result.stderr.split("keys:2")[1] and KEY not in result.stderr
+
+
+def test_padded_keys_are_taken_and_each_short_one_is_warned_of(model: Path, tmp_path: Path) -> None:
+    padded = [encode(bytes(range(200, 200 + size))).decode() for size in range(16, 34) for encode in ENCODINGS]
+    result = check_keys(model, tmp_path, "c2hvcnQ=", "token-abc123", *padded, *(f"sk-{key}" for key in padded))
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"keys:(\d+) is taken as a key, and is short", result.stderr) == ["1", "2"]
 
 
 def test_beyond_loopback_needs_api_keys(model: Path, files: Path) -> None:
