@@ -16,6 +16,8 @@ typedef struct {
     dial *call;   /* for its adapters' socket */
     child *process;
     bool running, ready;
+    bool ending;  /* it has been killed, or told to stop */
+    bool stirred; /* since crew_has_stirred last said so */
     uint64_t ticks;
 } hand;
 
@@ -36,6 +38,7 @@ static void tell(const hand *from, relay_message news) {
 /* Ending. */
 
 static void end_hand(hand *self) {
+    self->ending = true;
     if (self->call) {
         dial_cancel(self->call);
         self->call = NULL;
@@ -106,8 +109,27 @@ static void report_progress(hand *from, const message *incoming) {
     }
 }
 
+/* A rank that is stuck in a step still sends heartbeats. One that starts may wait long for the others. */
+static bool is_sign_of_life(const hand *from, const message *incoming) {
+    return incoming->type == MESSAGE_HEARTBEAT &&
+           (!from->ready || !incoming->heartbeat.busy || incoming->heartbeat.ticks != from->ticks);
+}
+
+bool crew_has_stirred(crew *self) {
+    for (const hand *item = self->hands; item != self->hands + self->count; item++) {
+        if (item->running && !item->ending && !item->stirred) {
+            return false;
+        }
+    }
+    for (hand *item = self->hands; item != self->hands + self->count; item++) {
+        item->stirred = false;
+    }
+    return true;
+}
+
 static status on_message(void *context, message *incoming) {
     hand *from = context;
+    from->stirred |= is_sign_of_life(from, incoming);
     report_progress(from, incoming);
     tether_relay(from->owner->options.front, from->generation, from->rank, incoming);
     return STATUS_OK;

@@ -18,5 +18,7 @@ typedef struct {
 crew *crew_create(uv_loop_t *loop, const crew_options *options);
 /* A settings message starts a rank, in place of any of an earlier generation. A relay is carried out. */
 MUST_USE status crew_obey(crew *self, const message *order);
+/* Whether every rank that should run has been idle or got further since this last returned true. */
+bool crew_has_stirred(crew *self);
 /* Ends the ranks. No callback follows, and the loop frees the crew once they are gone. NULL is ignored. */
 void crew_end(crew *self);

@@ -89,6 +89,12 @@ static void on_dialed(void *context, net_link *link, status error) {
     self->hands = crew_create(&self->loop, &(crew_options){&self->site, self->front, self, on_failed});
 }
 
+/* Calling and leaving have deadlines of their own. */
+static bool is_alive(void *context) {
+    node *self = context;
+    return self->leaving || self->call || (!tether_is_quiet(self->front) && crew_has_stirred(self->hands));
+}
+
 static status join_and_serve(node *self) {
     const config *settings = self->site.settings;
     credentials own = {.hello = {PROTOCOL_VERSION, .rank = settings->world.node_rank, .role = HELLO_NODE,
@@ -104,7 +110,7 @@ static status join_and_serve(node *self) {
         uv_signal_start(&self->signals[i], on_signal, STOP_SIGNALS[i]);
         uv_unref((uv_handle_t *)&self->signals[i]);
     }
-    upkeep_start(&self->upkeep, &self->loop, settings, self->sources);
+    upkeep_start(&self->upkeep, &self->loop, settings, self->sources, is_alive, self);
     uv_run(&self->loop, UV_RUN_DEFAULT);
     upkeep_close(&self->upkeep);
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {

@@ -3,8 +3,10 @@
 #include "daemon/systemd/notify.h"
 
 static void on_timer(uv_timer_t *timer) {
-    (void)timer;
-    notify_alive();
+    const upkeep *self = timer->data;
+    if (self->is_alive(self->context)) {
+        notify_alive();
+    }
 }
 
 static void on_hangup(uv_signal_t *handle, int number) {
@@ -23,11 +25,12 @@ static void on_hangup(uv_signal_t *handle, int number) {
     status_free(error);
 }
 
-void upkeep_start(upkeep *self, uv_loop_t *loop, const config *running, const config_sources *sources) {
-    *self = (upkeep){.sources = sources, .running = running};
+void upkeep_start(upkeep *self, uv_loop_t *loop, const config *running, const config_sources *sources,
+                  bool (*is_alive)(void *context), void *context) {
+    *self = (upkeep){.sources = sources, .running = running, .is_alive = is_alive, .context = context};
     uv_timer_init(loop, &self->timer);
     uv_signal_init(loop, &self->hangup);
-    self->hangup.data = self;
+    self->timer.data = self->hangup.data = self;
     if (notify_is_heard()) {
         uv_timer_start(&self->timer, on_timer, NOTIFY_PERIOD_MS, NOTIFY_PERIOD_MS);
     }

@@ -1,6 +1,5 @@
-/* What a node other than the first owes its operator: it feeds systemd's watchdog, and reloads [log] on SIGHUP. It
- * needs no verdict on the world, since a node ends when the front gives up. The caller owns the struct; only the loop's
- * thread may touch it, and it keeps no loop running. */
+/* What a node other than the first owes its operator: it feeds systemd's watchdog, and reloads [log] on SIGHUP. The
+ * caller owns the struct; only the loop's thread may touch it, and it keeps no loop running. */
 #pragma once
 
 #include <uv.h>
@@ -13,8 +12,11 @@ typedef struct {
     uv_signal_t hangup;
     const config_sources *sources;
     const config *running;
+    bool (*is_alive)(void *context);
+    void *context;
 } upkeep;
 
-/* Without `sources`, SIGHUP is left alone. */
-void upkeep_start(upkeep *self, uv_loop_t *loop, const config *running, const config_sources *sources);
+/* Without `sources`, SIGHUP is left alone. The watchdog is fed only when `is_alive` says so. */
+void upkeep_start(upkeep *self, uv_loop_t *loop, const config *running, const config_sources *sources,
+                  bool (*is_alive)(void *context), void *context);
 void upkeep_close(upkeep *self);

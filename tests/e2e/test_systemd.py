@@ -16,6 +16,7 @@ import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import REQUEST_SECONDS, Daemon, wait_until
+from tests.support.faults import wait_for_generation
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.stand_in import StandIn, install
 from tests.support.systemd import Manager, passing, service_manager
@@ -188,6 +189,29 @@ def test_another_node_reports_and_reloads_too(manager: Manager, tiny_model: Path
         config.write_text("[log]\ndirectory = logs")
         node.process.send_signal(signal.SIGHUP)
         wait_until((tmp_path / "logs/rank-1.log").exists, "its rank's log")
+    assert node.wait() == 0
+
+
+def test_another_node_feeds_the_watchdog_only_while_its_ranks_live(
+    program: Path, model: Path, tmp_path: Path, manager: Manager, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    gpus = StandIn(program, model, tmp_path)
+    (tmp_path / "secret").write_text("a secret")
+    world = {"world.nodes": 2, "world.secret_file": tmp_path / "secret", "world.rendezvous": f"127.0.0.1:{free_port()}"}
+    front = gpus.start(world)
+    for name, value in manager.env.items():
+        monkeypatch.setenv(name, value)
+    node = gpus.start(world | {"world.node_rank": 1})
+    with front, front.stream("/v1/completions", **ENDLESS) as stream:
+        next(stream)
+        gpus.hold("step", 1)
+        manager.wait_for_silence("WATCHDOG")
+        gpus.hold("open", 0)
+        psutil.Process(front.status()["ranks"][0]["pid"]).kill()
+        manager.wait_for("WATCHDOG=1", more=3)
+        gpus.release("step", 1)
+        gpus.release("open", 0)
+        wait_for_generation(front, 2)
     assert node.wait() == 0
 
 
