@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -35,6 +36,7 @@ SETTINGS = {
     "scheduler.max_batch_tokens": 2048,
     "lora.memory_mb": 8,
 }
+ATTEMPTS = 10
 MIB = 1 << 20
 
 
@@ -86,6 +88,7 @@ class Saboteur:
     generation: int = 1  # that the next fault is for
     visitors: list[Future[Listener]] = field(default_factory=list)  # short requests, each cut by a fault
     sent: int = 0
+    cut_short: list[int] = field(default_factory=list)  # the generations that were struck while they started
 
     def settle(self) -> Json:
         """Waits until all is served again."""
@@ -127,12 +130,29 @@ class Saboteur:
         self._visit(20, model=name)
         wait_until(lambda: self.daemon.status()["waiting"] == 1, "the leader to ask for the adapter")
 
-    def strike(self, moment: str, victim: int, number: signal.Signals) -> None:
-        if moment == "a recovery":
+    def _strike_in_recovery(self, victim: int, number: signal.Signals) -> None:
+        """A rank that is stopped before it is ready holds up its generation. After a miss it is killed, for another."""
+        for _ in range(ATTEMPTS):
             while (now := self.daemon.status())["generation"] < self.generation:
                 time.sleep(0.001)
-        else:
-            now = self.settle()
+            self.generation = now["generation"] + 1
+            rank = psutil.Process(now["ranks"][victim]["pid"])
+            rank.suspend()
+            wait_until(lambda rank=rank: rank.status() == psutil.STATUS_STOPPED, "the rank to stop")
+            self.daemon.status()  # the front has then read all that the rank sent
+            held = self.daemon.status()
+            if held["state"] == "recovering" and not held["ranks"][victim]["kv_bytes"]:
+                rank.send_signal(number)
+                self.cut_short.append(now["generation"])
+                return
+            rank.kill()
+        raise AssertionError("no strike hit a recovery")
+
+    def strike(self, moment: str, victim: int, number: signal.Signals) -> None:
+        if moment == "a recovery":
+            self._strike_in_recovery(victim, number)
+            return
+        now = self.settle()
         ranks = [psutil.Process(rank["pid"]) for rank in now["ranks"]]
         holds = {"prefill": self._hold_in_prefill, "an adapter load": self._hold_in_adapter_load}
         if moment in holds:
@@ -209,6 +229,9 @@ def test_no_stream_fails_or_changes_through_many_faults(
     tokens = last["generated_tokens"]
     print(f"{faults} faults, {tokens} tokens in {time.monotonic() - began:.1f} s\nbefore: {before}\nafter: {after}")
     assert last["generation"] > faults
+    recovered = {int(number) for number in re.findall(r"recovered: generation (\d+) is ready", daemon.log())}
+    assert last["generation"] in recovered and len(saboteur.cut_short) == faults // 4
+    assert recovered.isdisjoint(saboteur.cut_short), "a strike came after the recovery that it was meant for"
     assert (after.descriptors[0], after.shared_bytes) == (before.descriptors[0], before.shared_bytes)
     # The front keeps each open stream's tokens and logprobs, and it has seen long prompts.
     assert is_sanitized() or after.resident_bytes[0] - before.resident_bytes[0] < 4 * MIB + 100 * tokens

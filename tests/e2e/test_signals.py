@@ -17,6 +17,7 @@ from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.access import GuardedDaemon, bearer, write_certificate
 from tests.support.adapters import load_adapter
 from tests.support.daemon import Daemon, Json, wait_until
+from tests.support.faults import Listener, wait_for_generation
 from tests.support.stand_in import StandIn, install
 
 MODEL = {"max_position_embeddings": 32_768}
@@ -96,6 +97,47 @@ def test_sighup_during_the_start_is_kept_for_later(gpus: StandIn) -> None:
     gpus.release("open", 0)
     with daemon:
         wait_until(lambda: "reloaded the config" in daemon.log(), "the reload")
+
+
+def begin_recovery(gpus: StandIn, daemon: Daemon) -> None:
+    """It lasts until "open" is released."""
+    gpus.hold("open", 0)
+    daemon.ranks()[0].kill()
+    wait_for_generation(daemon, 2, "recovering")
+    gpus.wait_until_held(0)
+
+
+def test_a_drain_outlasts_a_recovery(gpus: StandIn) -> None:
+    daemon = gpus.start({"server.drain_seconds": 1000}, world=1).ready()
+    gpus.hold("step", 0)
+    stream = Listener(daemon, GREEDY)
+    gpus.wait_until_held(0)
+    (gpus.folder / "held-0").unlink()
+    begin_recovery(gpus, daemon)
+    daemon.process.terminate()
+    wait_until(lambda: "draining 1 open request" in daemon.log(), "the drain")
+    gpus.release("step", 0)
+    gpus.release("open", 0)
+    assert stream.read().fewest_tokens() == 8 and not stream.error and stream.stream.done
+    assert daemon.wait() == 0 and "recovered: generation 2" in daemon.log()
+
+
+def test_sighup_during_a_recovery_applies_at_once(gpus: StandIn, tmp_path: Path) -> None:
+    keys = tmp_path / "keys"
+    keys.write_text(KEY)
+    settings = {"server.admin_key_file": keys, "lora.directory": tmp_path, "lora.memory_mb": 8}
+    with gpus.start(settings, world=1) as daemon:
+        begin_recovery(gpus, daemon)
+        stream = Listener(daemon, GREEDY)
+        keys.write_text(NEW_KEY)
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "reloaded the config" in daemon.log(), "the reload")
+        order = ("POST", "/v1/unload_lora_adapter", {"lora_name": "absent"})
+        assert [daemon.request(*order, bearer(key)).status for key in (KEY, NEW_KEY)] == [401, 404]
+        assert daemon.status()["state"] == "recovering"
+        gpus.release("open", 0)
+        assert stream.read().fewest_tokens() == 8 and not stream.error
+        assert daemon.status()["generation"] == 2
 
 
 def reload(daemon: Daemon, config: Path, text: str) -> str:
