@@ -96,6 +96,7 @@ typedef struct {
     int32_t step_timeout_seconds;
     bool examines;            /* its collectives, in place of opening a model */
     content_hash fingerprint; /* that the checkpoint must have; zeros until some generation has been ready */
+    int32_t promised_context; /* that clients were told of; 0 until then */
 } settings_message;
 
 typedef struct {

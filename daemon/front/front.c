@@ -46,8 +46,9 @@ static void on_request(void *context, http_exchange *exchange) {
     routes_handle(context, exchange);
 }
 
-/* What comes from now on is better off waiting for the next daemon. */
-static void leave_socket_to_successor(front *self) {
+/* What comes from now on is better off with another daemon, or waiting for the next. */
+static void send_clients_on(front *self) {
+    http_server_drain(self->server);
     if (listener_is_passed()) {
         http_server_stop_accepting(self->server);
     }
@@ -68,7 +69,7 @@ static void leave_loop(front *self) {
 static void end_requests(front *self, world_state state) {
     self->service.state = state;
     self->service.draining = false;
-    leave_socket_to_successor(self);
+    send_clients_on(self);
     lobby_close(&self->service.lobby, on_request, &self->service);
     reload_close(&self->reload);
     api_fault fault;
@@ -164,9 +165,7 @@ static void register_adapters(front *self) {
     adapters->loop = &self->loop;
     adapters->pool_units = self->reader.pool_units;
     for (size_t index = 0; index < self->configured.count; index++) {
-        const config_adapter *wanted = &self->settings->adapters.items[index];
-        registry_add(adapters, wanted->name, wanted->path, ADAPTER_FROM_CONFIG, &self->configured.items[index]);
-        log_info("loaded adapter \"%s\" from %s", wanted->name, wanted->path);
+        reload_apply_adapter(&self->reload, &self->settings->adapters.items[index], &self->configured.items[index]);
     }
     VEC_FREE(&self->configured);
 }
@@ -225,7 +224,7 @@ static void on_signal(uv_signal_t *handle, int number) {
         return;
     }
     self->service.draining = true;
-    leave_socket_to_successor(self);
+    send_clients_on(self);
     reload_close(&self->reload);
     drain_begin(&self->drain, self->service.drain_seconds);
 }
@@ -291,6 +290,7 @@ static void serve(front *self, const config_sources *sources) {
     completions_free(&self->service.completions);
     tally_free(&self->service.totals);
     world_free(self->service.world);
+    reload_free(&self->reload);
     registry_free(&self->service.adapters);
     free(self->terms);
     assets_close(&self->assets);

@@ -7,16 +7,18 @@ import os
 import re
 import shutil
 import signal
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
-from tests.support.daemon import Daemon, Settings, wait_until
+from tests.support.daemon import LONG, Daemon, Json, Settings, wait_until
 from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_generation
 from tests.support.stand_in import POISON, StandIn, install
 
@@ -24,6 +26,7 @@ MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 2}
 ROOMY = {"scheduler.kv_cache_mb": 128}
 ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 30_000, "ignore_eos": True, "logprobs": 2, "seed": 1}
 COUNTERS = ("steps", "prefix_cache_queries", "prefix_cache_hits", "drafted_tokens", "accepted_tokens", "preemptions")
+RESERVE_MARGIN = 512 << 20
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +49,10 @@ def kill(daemon: Daemon, rank: int = 0) -> int:
     now = daemon.status()
     os.kill(now["ranks"][rank]["pid"], signal.SIGKILL)
     return now["generation"] + 1
+
+
+def token_bytes(status: Json) -> int:
+    return status["ranks"][0]["kv_bytes"] // (32 * status["kv_pages_total"])
 
 
 def wait_for_log(daemon: Daemon, text: str) -> None:
@@ -137,13 +144,28 @@ def test_later_ranks_may_have_less_kv_but_no_less_context(gpus: StandIn) -> None
     with gpus.start(settings, world=1) as daemon, Listeners(daemon, [ENDLESS]) as streams:
         first = daemon.status()
         kv_bytes = first["ranks"][0]["kv_bytes"]
-        gpus.take_memory(0, (6 << 30) + kv_bytes - (8 << 20))
+        # Half of the context fits once the margin is spent.
+        gpus.take_memory(0, (6 << 30) + kv_bytes + RESERVE_MARGIN - 16_384 * token_bytes(first))
         kill(daemon)
-        wait_for_log(daemon, "model.max_context is 32768, but the KV cache holds")
+        wait_for_log(daemon, "clients were promised a context of 32768 tokens, but the KV cache now holds")
         gpus.take_memory(0, (6 << 30) + kv_bytes // 2)
         assert wait_for_generation(daemon, 3)["kv_pages_total"] == pytest.approx(first["kv_pages_total"] / 2, abs=1)
         assert daemon.get("/v1/models").ok()["data"][0]["max_model_len"] == 32_768
         streams.wait_for_tokens()
+
+
+def test_a_context_that_was_lowered_to_fit_outlasts_a_loss_of_memory(gpus: StandIn) -> None:
+    settings = {"scheduler.kv_cache_mb": None, "scheduler.max_sequences": 64, "scheduler.max_batch_tokens": 64}
+    gpus.take_memory(0, 6 << 30)
+    with gpus.start(settings, world=1) as daemon:
+        roomy = daemon.status()
+    taken = (6 << 30) + roomy["ranks"][0]["kv_bytes"] - 4096 * token_bytes(roomy)
+    gpus.take_memory(0, taken)
+    with gpus.start(settings | {"world.max_restarts": 1}, world=1) as daemon:
+        pages = daemon.status()["kv_pages_total"]
+        gpus.take_memory(0, taken + (100 << 20))
+        assert wait_for_generation(daemon, kill(daemon))["kv_pages_total"] == pages
+        assert daemon.log().count("the context is lowered") == 1
 
 
 def test_streams_never_go_on_with_other_weights(serve: Callable[..., Daemon], model: Path, tmp_path: Path) -> None:
@@ -183,14 +205,48 @@ def test_a_request_that_brings_the_ranks_down_fails_alone(gpus: StandIn) -> None
         assert daemon.status()["generation"] == 1 + 5
 
 
-def test_a_client_that_retries_such_a_request_does_not_end_the_daemon(gpus: StandIn) -> None:
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_openai_client_does_not_retry_such_a_request(gpus: StandIn) -> None:
     gpus.fail("poison", 0)
-    with gpus.start({"world.max_restarts": 4}, world=1) as daemon:
-        for _ in range(3):
+    with gpus.start(world=1) as daemon:
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        client = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", http_client=transport)
+        with client, pytest.raises(openai.InternalServerError, match="also when it ran alone"):
+            client.completions.create(model=daemon.model_name, prompt=[POISON])
+        assert wait_for_generation(daemon, 1)["generation"] == 1 + 3
+
+
+@pytest.mark.parametrize("most", [1, 3])
+def test_a_client_that_sends_nothing_else_does_not_end_the_daemon(gpus: StandIn, most: int) -> None:
+    gpus.fail("poison", 0)
+    with gpus.start({"world.max_restarts": most}, world=1) as daemon:
+        for _ in range(5):
             reply = daemon.post("/v1/completions", {"model": daemon.model_name, "prompt": [POISON]})
             assert reply.error(500)["code"] == "request_causes_faults"
         assert daemon.complete([5], max_tokens=2)["usage"]["completion_tokens"] == 2
-        assert daemon.status()["generation"] == 1 + 3 * 3
+        assert [daemon.status()[key] for key in ("generation", "generated_tokens")] == [1 + 5 * 3, 2]
+
+
+def test_nor_does_one_that_leaves_before_it_is_blamed(gpus: StandIn) -> None:
+    with gpus.start({"world.max_restarts": 2}, world=1) as daemon:
+        for _ in range(4):
+            gpus.hold("step", 0)
+            with daemon.stream("/v1/completions", **ENDLESS):
+                gpus.wait_until_held(0)
+            wait_until(lambda: daemon.log().count("abandoned") == daemon.status()["generation"], "the hang-up")
+            following = kill(daemon)
+            gpus.release("step", 0)
+            wait_for_generation(daemon, following)
+            wait_until(lambda: daemon.log().count("restart 2 of") == daemon.log().count("served a probe"), "a probe")
+            (gpus.folder / "held-0").unlink(missing_ok=True)
+
+
+def test_a_request_with_many_choices_is_blamed_too(gpus: StandIn) -> None:
+    gpus.fail("poison", 0)
+    with gpus.start({"scheduler.max_sequences": 8}, world=1) as daemon:
+        reply = daemon.post("/v1/completions", {"prompt": [POISON], "n": 40})
+        assert reply.error(500)["code"] == "request_causes_faults"
+        assert wait_for_generation(daemon, 1)["generation"] <= 1 + 6
 
 
 def test_a_request_that_only_waits_through_faults_is_not_blamed(gpus: StandIn) -> None:
@@ -223,12 +279,20 @@ def test_restarts_back_off_and_then_the_daemon_exits_with_the_cause(gpus: StandI
 
 
 def test_a_device_that_fails_every_request_ends_the_daemon(gpus: StandIn) -> None:
-    gpus.fail("poison", 0)
     daemon = gpus.start({"world.max_restarts": 3}, world=1).ready()
-    body = {"model": daemon.model_name, "prompt": [POISON]}
-    codes = [daemon.post("/v1/completions", body).json()["error"]["code"] for _ in range(5)]
-    assert codes == ["request_causes_faults"] * 4 + ["rank_failed"]
+    gpus.fail("step", 0)
+    assert daemon.post("/v1/completions", {"prompt": [5]}).error(503)["code"] == "rank_failed"
     assert daemon.wait() == 1
+    assert daemon.log().count("recovered: generation") == 3
+
+
+@pytest.mark.skipif(not LONG, reason="waits for 10 s; LOCKSTEP_LONG=1 runs it")
+def test_a_quiet_time_makes_up_for_earlier_restarts(gpus: StandIn) -> None:
+    with gpus.start({"world.max_restarts": 1}, world=1) as daemon:
+        wait_for_generation(daemon, kill(daemon))
+        time.sleep(10.2)
+        gpus.fail("poison", 0)
+        assert daemon.post("/v1/completions", {"prompt": [POISON]}).error(500)["code"] == "request_causes_faults"
 
 
 @pytest.mark.parametrize("verb", ["hold", "fail"], ids=["while it starts", "while it backs off"])

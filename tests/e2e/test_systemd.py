@@ -16,6 +16,7 @@ import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import REQUEST_SECONDS, Daemon, wait_until
+from tests.support.faults import wait_for_generation
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.stand_in import StandIn, install
 from tests.support.systemd import Manager, passing, service_manager
@@ -191,6 +192,29 @@ def test_another_node_reports_and_reloads_too(manager: Manager, tiny_model: Path
     assert node.wait() == 0
 
 
+def test_another_node_feeds_the_watchdog_only_while_its_ranks_live(
+    program: Path, model: Path, tmp_path: Path, manager: Manager, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    gpus = StandIn(program, model, tmp_path)
+    (tmp_path / "secret").write_text("a secret")
+    world = {"world.nodes": 2, "world.secret_file": tmp_path / "secret", "world.rendezvous": f"127.0.0.1:{free_port()}"}
+    front = gpus.start(world)
+    for name, value in manager.env.items():
+        monkeypatch.setenv(name, value)
+    node = gpus.start(world | {"world.node_rank": 1})
+    with front, front.stream("/v1/completions", **ENDLESS) as stream:
+        next(stream)
+        gpus.hold("step", 1)
+        manager.wait_for_silence("WATCHDOG")
+        gpus.hold("open", 0)
+        psutil.Process(front.status()["ranks"][0]["pid"]).kill()
+        manager.wait_for("WATCHDOG=1", more=3)
+        gpus.release("step", 1)
+        gpus.release("open", 0)
+        wait_for_generation(front, 2)
+    assert node.wait() == 0
+
+
 def test_the_request_that_activates_the_daemon_is_served(tiny_model: Path) -> None:
     port = free_port()
     daemon = Daemon(tiny_model, launcher=["systemd-socket-activate", "--listen", f"127.0.0.1:{port}"])
@@ -206,8 +230,13 @@ def test_no_request_on_a_passed_socket_is_refused_by_a_restart(model: Path) -> N
         old = Daemon(model, {"server.drain_seconds": 1000}, **passing(listener)).ready()
         with old.stream("/v1/completions", **ENDLESS) as stream:
             next(stream)
+            pooled = ask(old.port)
+            assert pooled.getresponse().read()
             old.process.terminate()
             wait_until(lambda: "draining 1 open request" in old.log(), "the drain")
+            with contextlib.closing(pooled):
+                pooled.sock.settimeout(5)
+                assert pooled.sock.recv(1) == b"", "a client's pool must let go of it"
             during = ask(old.port)
             next(stream)
         assert old.wait() == 0
