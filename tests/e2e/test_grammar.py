@@ -267,6 +267,21 @@ def test_numbers_obey_their_bounds_exactly(follower: Follower) -> None:
     assert follower.accepted(of("integer", minimum=1, exclusiveMinimum=True), ["1", "2"]) == [False, True]
 
 
+def assert_judged_alike(follower: Follower, schema: Schema, values: list[Any], meaning: Schema | None = None) -> None:
+    """The masks take those of the values that jsonschema finds valid under `meaning`, or else under the schema."""
+    expected = [validator(meaning or schema).is_valid(value) for value in values]
+    assert follower.accepted(schema, [json.dumps(value) for value in values]) == expected, schema
+
+
+def test_nullable_adds_null_to_any_schema(follower: Follower) -> None:
+    values = [None, "a", "b", 1]
+    for schema in (STRING, of("string", enum=["a"]), {"anyOf": [STRING, INTEGER]}, {"allOf": [ref("a")]}):
+        named = {"$defs": {"a": {"const": "a"}}}
+        assert_judged_alike(follower, named | schema | {"nullable": True}, values, named | {"anyOf": [schema, NULL]})
+        assert_judged_alike(follower, named | schema | {"nullable": False}, values)
+    assert_judged_alike(follower, {"allOf": [STRING, STRING | {"nullable": True}]}, values)
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]

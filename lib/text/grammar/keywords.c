@@ -49,6 +49,7 @@ static const struct {
     [KEYWORD_ALL_OF] = {"allOf", AN_ARRAY},
     [KEYWORD_ANY_OF] = {"anyOf", AN_ARRAY},
     [KEYWORD_ONE_OF] = {"oneOf", AN_ARRAY},
+    [KEYWORD_NULLABLE] = {"nullable", ANY_VALUE},
 };
 
 /* Any other keyword is an annotation, as JSON Schema has it. */
@@ -377,6 +378,14 @@ static void require_apart(schema_reader *self, const json *branches, const alter
     }
 }
 
+static void add_alternatives(schema_reader *self, alternative_vec *all, const alternative_vec *added,
+                             const json *cause) {
+    VEC_APPEND(all, added->items, added->count);
+    if (all->count > MAX_ALTERNATIVES) {
+        SCHEMA_FAIL(self, cause, STATUS_LIMIT, "one value has more than %d alternatives", MAX_ALTERNATIVES);
+    }
+}
+
 static void narrow(schema_reader *self, alternative_vec *alternatives, const json *schema);
 
 static void branch_out(schema_reader *self, alternative_vec *alternatives, const json *branches, bool exclusive) {
@@ -388,10 +397,7 @@ static void branch_out(schema_reader *self, alternative_vec *alternatives, const
         if (exclusive) {
             require_apart(self, branches, &all, &own);
         }
-        VEC_APPEND(&all, own.items, own.count);
-        if (all.count > MAX_ALTERNATIVES) {
-            SCHEMA_FAIL(self, branches, STATUS_LIMIT, "one value has more than %d alternatives", MAX_ALTERNATIVES);
-        }
+        add_alternatives(self, &all, &own, branches);
     }
     VEC_FREE(&own);
     VEC_FREE(alternatives);
@@ -417,6 +423,17 @@ static void add_clause(builder *build, alternative_vec *alternatives, const clau
     alternatives->count = kept;
 }
 
+/* Those of the alternatives that a `nullable` lets pass as null. The caller frees them. */
+static alternative_vec null_alternatives(builder *build, const alternative_vec *alternatives, const json *nullable) {
+    static const clause ONLY_NULL = {.types = TYPE_NULL, .constrains = true};
+    alternative_vec nulls = {0};
+    if (json_is(nullable, JSON_BOOL) && nullable->boolean) {
+        VEC_APPEND(&nulls, alternatives->items, alternatives->count);
+        add_clause(build, &nulls, &ONLY_NULL);
+    }
+    return nulls;
+}
+
 static void narrow(schema_reader *self, alternative_vec *alternatives, const json *schema) {
     if (self->depth == MAX_LOGIC_DEPTH) {
         SCHEMA_FAIL(self, schema, STATUS_LIMIT,
@@ -427,6 +444,7 @@ static void narrow(schema_reader *self, alternative_vec *alternatives, const jso
     }
     const clause *own = clause_of(self, schema);
     const json *all = own->values[KEYWORD_ALL_OF];
+    alternative_vec nulls = null_alternatives(self->build, alternatives, own->values[KEYWORD_NULLABLE]);
     self->depth++;
     if (own->constrains) {
         add_clause(self->build, alternatives, own);
@@ -443,6 +461,8 @@ static void narrow(schema_reader *self, alternative_vec *alternatives, const jso
         }
     }
     self->depth--;
+    add_alternatives(self, alternatives, &nulls, schema);
+    VEC_FREE(&nulls);
 }
 
 alternative_vec schema_alternatives(schema_reader *self, const json *const *schemas, size_t count) {

@@ -1,7 +1,7 @@
 /* A schema's keywords, checked, and its logic multiplied out. Private to the compiler.
  *
- * `$ref`, `allOf`, `anyOf` and `oneOf` vanish here. What remains of a value's schemas is a list of alternatives, and an
- * alternative is a list of clauses: schemas whose other keywords must all hold. */
+ * `$ref`, `allOf`, `anyOf`, `oneOf` and `nullable` vanish here. What remains of a value's schemas is a list of
+ * alternatives, and an alternative is a list of clauses: schemas whose other keywords must all hold. */
 #pragma once
 
 #include "lib/base/json.h"
@@ -38,6 +38,7 @@ typedef enum {
     KEYWORD_ALL_OF,
     KEYWORD_ANY_OF,
     KEYWORD_ONE_OF,
+    KEYWORD_NULLABLE, /* OpenAPI's: null will do, whatever the other keywords say */
     KEYWORD_COUNT,
 } keyword;
 
