@@ -282,6 +282,11 @@ def test_nullable_adds_null_to_any_schema(follower: Follower) -> None:
     assert_judged_alike(follower, {"allOf": [STRING, STRING | {"nullable": True}]}, values)
 
 
+def test_not_of_everything_is_false(follower: Follower) -> None:
+    assert_judged_alike(follower, {"anyOf": [{"not": {}}, STRING]}, ["a", 1, None, {}])
+    assert_judged_alike(follower, of("object", properties={"a": of("null", **{"not": True})}), [{}, {"a": None}])
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]
@@ -298,7 +303,10 @@ def test_text_and_tokens_around_json(follower: Follower) -> None:
 
 
 REFUSED = [
-    *(({keyword: {}}, f"'{keyword}' cannot be enforced") for keyword in ("not", "if", "contains", "patternProperties")),
+    *(
+        ({keyword: NULL}, f"'{keyword}' cannot be enforced")
+        for keyword in ("not", "if", "contains", "patternProperties")
+    ),
     (strict(a=of("array", uniqueItems=True)), "at #/properties/a/uniqueItems: the keyword 'uniqueItems'"),
     ({"oneOf": [INTEGER, of("number")]}, "'oneOf' cannot be enforced"),
     ({"oneOf": [strict(a=NULL), of("object")]}, "'oneOf' cannot be enforced"),

@@ -116,7 +116,7 @@ def test_bad_formats_are_refused(daemon: Daemon) -> None:
         ({"response_format": {"type": "yaml"}}, "json_object or json_schema"),
         ({"response_format": {"type": "json_schema"}}, "'json_schema'"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "it"}}}, "'schema'"),
-        (holding(strict(a={"not": {}})), "#/properties/a/not: the keyword 'not'"),
+        (holding(strict(a={"not": of("null")})), "#/properties/a/not: the keyword 'not'"),
         (holding({"pattern": "^[ab]*a[ab]{40}$"}), "too complex"),
         (holding(large) | {"n": 128}, "times the choices"),
     ):

@@ -196,6 +196,10 @@ static bool is_in_range(keyword which, const json *value) {
            (json_number(value) >= 0 && json_number(value) == floor(json_number(value)));
 }
 
+static bool takes_everything(const json *schema) {
+    return schema->type == JSON_BOOL ? schema->boolean : schema->type == JSON_OBJECT && schema->count == 0;
+}
+
 static void read_keyword(schema_reader *self, clause *into, const json *member) {
     keyword which = 0;
     while (which < KEYWORD_COUNT && !str_is(member->key, KEYWORDS[which].name)) {
@@ -204,7 +208,10 @@ static void read_keyword(schema_reader *self, clause *into, const json *member) 
     if (member->type == JSON_NULL && which != KEYWORD_CONST) {
         return;
     }
-    if (which == KEYWORD_COUNT) {
+    if (str_is(member->key, "not") && takes_everything(member)) {
+        into->types = 0;
+        into->constrains = true;
+    } else if (which == KEYWORD_COUNT) {
         refuse_if_unenforced(self, member);
     } else if (!(KEYWORDS[which].forms >> member->type & 1)) {
         SCHEMA_FAIL(self, member, STATUS_INVALID, "'%s' cannot be %s", KEYWORDS[which].name,
@@ -237,7 +244,7 @@ static const clause *clause_of(schema_reader *self, const json *schema) {
     for (size_t i = 0; i < schema->count && build_spend(self->build, KEYWORD_COST); i++) {
         read_keyword(self, found, &schema->items[i]);
     }
-    found->types = found->values[KEYWORD_TYPE] ? read_types(self, found->values[KEYWORD_TYPE]) : TYPE_ANY;
+    found->types &= found->values[KEYWORD_TYPE] ? read_types(self, found->values[KEYWORD_TYPE]) : TYPE_ANY;
     found->target = found->values[KEYWORD_REF] ? resolve(self, found->values[KEYWORD_REF]) : NULL;
     return found;
 }
