@@ -287,6 +287,16 @@ def test_not_of_everything_is_false(follower: Follower) -> None:
     assert_judged_alike(follower, of("object", properties={"a": of("null", **{"not": True})}), [{}, {"a": None}])
 
 
+def test_the_schemas_of_a_grammar_share_their_strings_but_not_their_references(follower: Follower) -> None:
+    def schema(n: int) -> Schema:
+        return strict(to=of("string", format="email", pattern="^[a-z]"), n=ref("n")) | {"$defs": {"n": {"const": n}}}
+
+    source = json.dumps(["choice", *(["sequence", ["text", f"{n}"], ["object", "it", schema(n)]] for n in range(256))])
+    cases = [(n, {"to": to, "n": m}) for n in (0, 255) for m in (0, 255) for to in ("a@b.cc", "A@b.cc", "a")]
+    answer = follower.ask(source=source, replies=[list(f"{n}{json.dumps(value)}".encode()) for n, value in cases])
+    assert answer.get("accepted") == [validator(schema(n)).is_valid(value) for n, value in cases], answer
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]

@@ -11,6 +11,7 @@ typedef struct {
 
 typedef struct {
     builder build;
+    value_compiler values;
     VEC(schema_call) schemas;
 } compiler;
 
@@ -70,7 +71,7 @@ static int32_t add_space(compiler *self, const json *part, int32_t next) {
 
 static int32_t add_value(compiler *self, const json *part, int32_t next) {
     bool only_objects = json_is_text(&part->items[0], "object");
-    int32_t start = values_compile(&self->build, &part->items[2], only_objects, part->items[1].text, next);
+    int32_t start = values_compile(&self->values, &part->items[2], only_objects, part->items[1].text, next);
     VEC_PUSH(&self->schemas, (schema_call){start, part});
     return start;
 }
@@ -196,12 +197,14 @@ status grammar_compile(grammar_program *out, str source) {
     const json *whole = NULL;
     build->error = parse_source(&whole, &build->pool, source);
     VEC_PUSH(&build->program.nodes, (grammar_node){.kind = NODE_DEAD});
+    values_init(&self.values, build);
     if (!build->error && whole) {
         build->program.start = add_part(&self, whole, build_node(build, (grammar_node){.kind = NODE_END}));
     }
     if (!build->error) {
         finish(&self);
     }
+    values_free(&self.values);
     VEC_FREE(&self.schemas);
     arena_free(&build->pool);
     if (build->error) {

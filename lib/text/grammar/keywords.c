@@ -79,6 +79,7 @@ static const struct {
 };
 
 void schema_reader_free(schema_reader *self) {
+    map_free(&self->intersections);
     map_free(&self->automata);
     map_free(&self->clauses);
 }

@@ -73,12 +73,13 @@ typedef VEC(const json *) schema_vec;
 /* The later clauses come first. */
 #define CLAUSE_EACH(item, list) for (const clause_list *(item) = (list); (item); (item) = (item)->rest)
 
-/* One schema document. Zeroed but for the first two, and freed by schema_reader_free. */
+/* Reads one schema document after another. Zeroed but for `build`, and freed by schema_reader_free. */
 typedef struct {
     builder *build;
-    const json *root;
+    const json *root;     /* of the document in hand */
     map clauses;          /* by the address of their schema */
     map automata;         /* by pattern */
+    map intersections;    /* by the addresses of two automata */
     const json *at_fault; /* the part that the builder's error is about, if any is known */
     int32_t depth;
 } schema_reader;

@@ -16,6 +16,16 @@ static void blame_keyword(value_compiler *self, const json *member) {
     }
 }
 
+/* The same two give the same one, since a string's nodes are shared by its automaton's address. */
+static const dfa *intersection(value_compiler *self, const dfa *one, const dfa *other) {
+    const dfa *pair[] = {one, other};
+    const dfa *both = map_get(&self->reader.intersections, MAP_KEY(pair));
+    if (!both && (both = dfa_intersect(self->build, one, other))) {
+        map_put(&self->reader.intersections, MAP_KEY(pair), (void *)both);
+    }
+    return both;
+}
+
 static const dfa *narrow_by_pattern(value_compiler *self, const dfa *so_far, const json *member, str pattern) {
     if (!build_spend(self->build, pattern.len)) {
         return NULL;
@@ -24,7 +34,7 @@ static const dfa *narrow_by_pattern(value_compiler *self, const dfa *so_far, con
     if (!own && (own = regex_compile(self->build, pattern))) {
         map_put(&self->reader.automata, pattern, (void *)own);
     }
-    so_far = dfa_intersect(self->build, so_far, own);
+    so_far = intersection(self, so_far, own);
     blame_keyword(self, member);
     return so_far;
 }

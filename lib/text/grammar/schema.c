@@ -98,26 +98,33 @@ static void explain_error(value_compiler *self, str label) {
     strbuf_free(&where);
 }
 
-int32_t values_compile(builder *build, const json *schema, bool only_objects, str label, int32_t next) {
-    if (build->error) {
+void values_init(value_compiler *self, builder *build) {
+    *self = (value_compiler){.reader = {.build = build}, .build = build};
+    self->leave = build_node(build, (grammar_node){.kind = NODE_RETURN});
+    self->space = space_rule(self);
+}
+
+void values_free(value_compiler *self) {
+    VEC_FREE(&self->pending);
+    map_free(&self->strings);
+    map_free(&self->numbers);
+    map_free(&self->bodies);
+    map_free(&self->rules);
+    schema_reader_free(&self->reader);
+}
+
+int32_t values_compile(value_compiler *self, const json *schema, bool only_objects, str label, int32_t next) {
+    if (self->build->error) {
         return NOWHERE;
     }
-    value_compiler self = {.reader = {.build = build, .root = schema}, .build = build};
-    self.leave = build_node(build, (grammar_node){.kind = NODE_RETURN});
-    self.space = space_rule(&self);
+    self->reader.root = schema;
     const json *schemas[] = {schema, &ONLY_OBJECTS};
-    int32_t start = values_call(&self, &(schema_vec){.items = schemas, .count = only_objects ? 2 : 1}, next);
-    while (self.pending.count > 0 && !build->error) {
-        build_rule(&self, self.pending.items[--self.pending.count]);
+    int32_t start = values_call(self, &(schema_vec){.items = schemas, .count = only_objects ? 2 : 1}, next);
+    while (self->pending.count > 0 && !self->build->error) {
+        build_rule(self, self->pending.items[--self->pending.count]);
     }
-    if (build->error) {
-        explain_error(&self, label);
+    if (self->build->error) {
+        explain_error(self, label);
     }
-    VEC_FREE(&self.pending);
-    map_free(&self.strings);
-    map_free(&self.numbers);
-    map_free(&self.bodies);
-    map_free(&self.rules);
-    schema_reader_free(&self.reader);
     return start;
 }

@@ -13,6 +13,7 @@ typedef struct {
     size_t count;
 } pending_rule;
 
+/* One for all the schemas of a grammar, so that they share their strings and numbers. */
 typedef struct {
     schema_reader reader;
     builder *build;
@@ -22,8 +23,11 @@ typedef struct {
     int32_t space; /* the rule that reads one run of white space */
 } value_compiler;
 
-/* schema.c. `label` names the schema in the builder's error. */
-int32_t values_compile(builder *build, const json *schema, bool only_objects, str label, int32_t next);
+/* schema.c */
+void values_init(value_compiler *self, builder *build);
+void values_free(value_compiler *self);
+/* `label` names the schema in the builder's error. */
+int32_t values_compile(value_compiler *self, const json *schema, bool only_objects, str label, int32_t next);
 /* One that all of these schemas accept. */
 int32_t values_call(value_compiler *self, const schema_vec *schemas, int32_t next);
 /* White space, or none; after a comma; after a colon. */
