@@ -297,6 +297,15 @@ def test_the_schemas_of_a_grammar_share_their_strings_but_not_their_references(f
     assert answer.get("accepted") == [validator(schema(n)).is_valid(value) for n, value in cases], answer
 
 
+def test_a_reference_under_a_nested_id_is_refused(follower: Follower) -> None:
+    inner = {"$id": "urn:inner", "$defs": {"n": NULL}, "items": ref("n")}
+    for target in ("inner", "inner/items"):
+        error = follower.ask(schema={"$defs": {"inner": inner, "n": STRING}, **ref(target)}).get("error", "")
+        assert "at #/$defs/inner/$id: an '$id' below the root" in error
+    harmless = {"$id": "urn:root", "$defs": {"n": NULL | {"$id": "urn:n"}}, **of("array", items=ref("n"))}
+    assert_judged_alike(follower, harmless, [[None], [1]])
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]

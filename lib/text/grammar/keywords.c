@@ -78,7 +78,28 @@ static const struct {
     {"object", TYPE_OBJECT},
 };
 
+/* An `$id` below the root, unless it is only a fragment, is a new root for the references under it. */
+static void find_nested_ids(schema_reader *self, const json *part, const json *id) {
+    if (part->type != JSON_ARRAY && part->type != JSON_OBJECT) {
+        return;
+    }
+    const json *own = part->type == JSON_OBJECT && part != self->root ? json_get(part, "$id") : NULL;
+    id = json_is(own, JSON_STRING) && own->text.len > 0 && own->text.ptr[0] != '#' ? own : id;
+    JSON_EACH (item, part) {
+        if (id && part->type == JSON_OBJECT && str_is(item->key, "$ref")) {
+            map_put(&self->nested_ids, MAP_KEY(item), (void *)id);
+        }
+        find_nested_ids(self, item, id);
+    }
+}
+
+void schema_reader_open(schema_reader *self, const json *root) {
+    self->root = root;
+    find_nested_ids(self, root, NULL);
+}
+
 void schema_reader_free(schema_reader *self) {
+    map_free(&self->nested_ids);
     map_free(&self->intersections);
     map_free(&self->automata);
     map_free(&self->clauses);
@@ -164,6 +185,11 @@ static const json *child_of(builder *build, const json *parent, str name) {
 static const json *resolve(schema_reader *self, const json *reference) {
     if (!str_is(reference->text, "#") && !str_starts_with(reference->text, STR("#/"))) {
         SCHEMA_FAIL(self, reference, STATUS_UNSUPPORTED, "a '$ref' must point into the same schema, as #/$defs/name");
+        return NULL;
+    }
+    const json *id = map_get(&self->nested_ids, MAP_KEY(reference));
+    if (id) {
+        SCHEMA_FAIL(self, id, STATUS_UNSUPPORTED, "an '$id' below the root cannot have a '$ref' under it");
         return NULL;
     }
     const json *target = self->root;

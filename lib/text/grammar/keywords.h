@@ -80,10 +80,12 @@ typedef struct {
     map clauses;          /* by the address of their schema */
     map automata;         /* by pattern */
     map intersections;    /* by the addresses of two automata */
+    map nested_ids;       /* by the address of a `$ref` that lies under one */
     const json *at_fault; /* the part that the builder's error is about, if any is known */
     int32_t depth;
 } schema_reader;
 
+void schema_reader_open(schema_reader *self, const json *root);
 void schema_reader_free(schema_reader *self);
 /* Notes that `part` is at fault, if there is an error and nothing else is yet. */
 void schema_blame(schema_reader *self, const json *part);

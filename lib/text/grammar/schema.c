@@ -117,7 +117,7 @@ int32_t values_compile(value_compiler *self, const json *schema, bool only_objec
     if (self->build->error) {
         return NOWHERE;
     }
-    self->reader.root = schema;
+    schema_reader_open(&self->reader, schema);
     const json *schemas[] = {schema, &ONLY_OBJECTS};
     int32_t start = values_call(self, &(schema_vec){.items = schemas, .count = only_objects ? 2 : 1}, next);
     while (self->pending.count > 0 && !self->build->error) {
