@@ -306,6 +306,13 @@ def test_a_reference_under_a_nested_id_is_refused(follower: Follower) -> None:
     assert_judged_alike(follower, harmless, [[None], [1]])
 
 
+def test_a_leading_bracket_is_a_member_of_its_class(follower: Follower) -> None:
+    for pattern in ("^[^]]$", "^[]a]+$", "^[]-a]$", r"^[^]\s]$", r"^[\[:]$"):
+        assert_judged_alike(follower, of("string", pattern=pattern), ["a", "]", "a]", "^", ":", " ", ""])
+    # Only ECMA-262 can read this one.
+    assert follower.accepted(of("string", pattern=r"^[^]\]$"), ['"a]"', '"a"']) == [True, False]
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]
@@ -336,6 +343,7 @@ REFUSED = [
     ({"pattern": r"(a)\1"}, "a backreference"),
     ({"pattern": r"\ba"}, "a word boundary"),
     ({"pattern": "(?i)a"}, "a flag"),
+    ({"pattern": "[[:alpha:]]"}, "'[:' in a class"),
     ({"pattern": r"\p{Greek}"}, "'Greek'"),
     *(({"pattern": pattern}, "at byte") for pattern in ("(a", "a)", "[a", "*", "[b-a]", "a{2,1}", "\\", r"\u12")),
     ({"$ref": "other.json"}, "same schema"),

@@ -132,6 +132,9 @@ typedef enum { OUTSIDE_CLASS, IN_CLASS, IN_NEGATED_CLASS } place;
 /* Returns one character, or adds a class such as \d to the set and returns NO_CHARACTER. */
 static int32_t read_member(parser *self, interval_vec *set, place where) {
     static const char LETTERS[] = "tnrfv0b", CONTROLS[] = "\t\n\r\f\v\0\b";
+    if (where != OUTSIDE_CLASS && sees(self, "[:")) {
+        unsupported(self, "'[:' in a class, as in [[:alpha:]],");
+    }
     bool escaped = take(self, "\\");
     if (!has_more(self)) {
         malformed(self, "an early end");
@@ -165,9 +168,22 @@ static void add_character(interval_vec *set, int32_t character) {
     }
 }
 
+/* To Python and Rust a leading ] is a member. Where no other follows, only ECMA-262's [] and [^] can be meant. */
+static bool sees_bracket_as_member(const parser *self) {
+    if (!sees(self, "]")) {
+        return false;
+    }
+    size_t at = self->at + 1;
+    while (at < self->text.len && self->text.ptr[at] != ']') {
+        at += self->text.ptr[at] == '\\' ? 2 : 1;
+    }
+    return at < self->text.len;
+}
+
 static void read_class(parser *self, interval_vec *set) {
     place where = take(self, "^") ? IN_NEGATED_CLASS : IN_CLASS;
-    while (!take(self, "]") && build_spend(self->build, RANGE_COST)) {
+    for (bool goes_on = sees_bracket_as_member(self);
+         (goes_on || !take(self, "]")) && build_spend(self->build, RANGE_COST); goes_on = false) {
         int32_t low = read_member(self, set, where);
         if (low == NO_CHARACTER || sees(self, "-]") || !take(self, "-")) {
             add_character(set, low);
