@@ -206,7 +206,9 @@ def test_patterns_match_as_in_python(follower: Follower) -> None:
     texts = ["".join(letters) for length in range(4) for letters in itertools.product("ab1é ", repeat=length)]
     refusals = []
     for _ in range(150 * ROUNDS):
-        pattern = generator.choice(["{}", "^(?:{})$"]).format(random_pattern(generator))
+        form = generator.choice(["{}", "^(?:{})$"] * 2 + ["^(?!{1})(?:{0})", "^(?={1})(?!{2})(?:{0})$"])
+        # In a negative lookahead \w also holds é.
+        pattern = form.format(random_pattern(generator), random_pattern(generator, 2), random_pattern(generator, 2))
         least, most = generator.choice([(0, 99), (0, 2), (2, 3), (3, 99)])
         schema = of(["string", "null"], pattern=pattern, minLength=least, maxLength=most)
         answer = follower.ask(schema=schema, replies=[list(f'"{text}"'.encode()) for text in texts], walks=3)
@@ -313,6 +315,22 @@ def test_a_leading_bracket_is_a_member_of_its_class(follower: Follower) -> None:
     assert follower.accepted(of("string", pattern=r"^[^]\]$"), ['"a]"', '"a"']) == [True, False]
 
 
+def test_lookaheads_at_the_start(follower: Follower) -> None:
+    zod = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    addresses = ["o'neil.x+y@mail.example.org", ".a@b.cc", "a..b@c.dd", "a.@b.cc", "a!@b.cc", "a@b"]
+    # What Python alone would match must be forbidden too.
+    texts = ["a", "a\n", "٣", "é", "\rb", "aB1", "aB", "-", ""]
+    forbidding = [r"^(?!\d)", r"^(?!\w)", "^(?!.*b)", "^(?!a$)", r"^(?=.*[A-Z])(?=.*1).{3,}$"]
+    for schema, values in [
+        (of("string", pattern=zod), addresses),
+        (of("string", format="email", pattern=zod, maxLength=30), addresses),
+        *((of("string", pattern=pattern), texts) for pattern in forbidding),
+    ]:
+        assert_judged_alike(follower, schema, values)
+        for ids in follower.ask(schema=schema, walks=5)["walks"]:
+            check(schema, joined(ids))
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]
@@ -340,6 +358,8 @@ REFUSED = [
     (strict(a=NULL, b=NULL) | {"maxProperties": 1}, "'maxProperties' cannot"),
     ({"enum": [[1]], "minItems": 2}, "'minItems' cannot"),
     ({"pattern": "(?=a)"}, "at #/pattern: 'pattern': a lookahead"),
+    *(({"pattern": pattern}, "a lookahead") for pattern in ("^a(?!b)", "^(?!a)b|c", "^(?!(?!a))", "(^(?=a))*")),
+    ({"pattern": "^(?<!a)"}, "a lookbehind"),
     ({"pattern": r"(a)\1"}, "a backreference"),
     ({"pattern": r"\ba"}, "a word boundary"),
     ({"pattern": "(?i)a"}, "a flag"),
@@ -392,6 +412,7 @@ def test_explosive_schemas_are_refused_at_once(awkward: Path) -> None:
         "empty repeats": {"pattern": "(((){1000}){1000}){1000}"},
         "optional repeats": {"pattern": "^(a?){9000}$"},
         "groups": {"pattern": "(" * 100_000 + ")" * 100_000},
+        "lookaheads": {"pattern": "^" + "".join(f"(?=.*{letter})" for letter in "abcdefghijklmnopqrst")},
         "classes": {"pattern": r"\W" * 100_000},
         "wide classes": {"pattern": r"^\p{L}{9000}$"},
         "product": {"allOf": [{"pattern": f"^(.{{{prime}}})*$"} for prime in (11, 13, 17, 19, 23)]},

@@ -95,6 +95,51 @@ const dfa *dfa_intersect(builder *build, const dfa *one, const dfa *other) {
     return dfa_explore(build, MAP_KEY(start), visit_pair, &(product){build, one, other});
 }
 
+static bool takes_anything(const dfa_state *state, int32_t number) {
+    bool same = state->accepts && state->edge_count == COUNT_OF(ANY_EDGES);
+    for (size_t i = 0; same && i < state->edge_count; i++) {
+        same = state->edges[i].target == number &&
+               memcmp(&state->edges[i].characters, &ANY_EDGES[i].characters, sizeof(interval)) == 0;
+    }
+    return same;
+}
+
+/* As dfa_add_edge, for a span that may be empty or hold surrogates. */
+static void add_span(dfa_explorer *explorer, interval characters, str target) {
+    for (size_t i = 0; i < COUNT_OF(ANY_EDGES); i++) {
+        interval whole = ANY_EDGES[i].characters;
+        interval part = {MAX_OF(characters.low, whole.low), MIN_OF(characters.high, whole.high)};
+        if (part.low <= part.high) {
+            dfa_add_edge(explorer, part, target);
+        }
+    }
+}
+
+/* A key is a state of the original, or OUTSIDE once that has had no edge. A state that takes anything is left out: it
+ * would be dead, and would multiply the states of an intersection. */
+static bool visit_opposite(void *context, dfa_explorer *explorer, str key) {
+    static const int32_t OUTSIDE = -1;
+    const dfa *original = *(const dfa **)context;
+    int32_t number = *(const int32_t *)key.ptr, from = 0;
+    dfa_state state = number == OUTSIDE ? (dfa_state){0} : original->states[number];
+    for (size_t i = 0; i < state.edge_count && build_spend(explorer->build, 1); i++) {
+        dfa_edge edge = state.edges[i];
+        add_span(explorer, (interval){from, edge.characters.low - 1}, MAP_KEY(OUTSIDE));
+        if (!takes_anything(&original->states[edge.target], edge.target)) {
+            dfa_add_edge(explorer, edge.characters, MAP_KEY(edge.target));
+        }
+        from = edge.characters.high + 1;
+    }
+    add_span(explorer, (interval){from, LAST_CHARACTER}, MAP_KEY(OUTSIDE));
+    return !state.accepts;
+}
+
+const dfa *dfa_complement(builder *build, const dfa *self) {
+    const dfa *original = self ? self : &ANYTHING;
+    int32_t start = 0;
+    return dfa_explore(build, MAP_KEY(start), visit_opposite, (void *)&original);
+}
+
 /* The sorted texts [first, end) share their first `offset` bytes. If there are none, every text has been left. */
 typedef struct {
     size_t first, end, offset;
@@ -111,18 +156,8 @@ static int compare_texts(const void *left, const void *right) {
     return order ? order : (a->len > b->len) - (a->len < b->len);
 }
 
-static void leave_texts(dfa_explorer *explorer, interval characters) {
-    static const branch LEFT = {0};
-    for (size_t i = 0; i < COUNT_OF(ANY_EDGES); i++) {
-        interval whole = ANY_EDGES[i].characters;
-        interval part = {MAX_OF(characters.low, whole.low), MIN_OF(characters.high, whole.high)};
-        if (part.low <= part.high) {
-            dfa_add_edge(explorer, part, MAP_KEY(LEFT));
-        }
-    }
-}
-
 static bool visit_branch(void *context, dfa_explorer *explorer, str key) {
+    static const branch LEFT = {0};
     const sorted_texts *all = context;
     branch at = *(const branch *)key.ptr;
     size_t index = at.first;
@@ -141,11 +176,11 @@ static bool visit_branch(void *context, dfa_explorer *explorer, str key) {
                 break;
             }
         }
-        leave_texts(explorer, (interval){from, character - 1});
+        add_span(explorer, (interval){from, character - 1}, MAP_KEY(LEFT));
         dfa_add_edge(explorer, (interval){character, character}, MAP_KEY(target));
         from = character + 1;
     }
-    leave_texts(explorer, (interval){from, LAST_CHARACTER});
+    add_span(explorer, (interval){from, LAST_CHARACTER}, MAP_KEY(LEFT));
     return accepts;
 }
 
@@ -231,15 +266,6 @@ typedef struct {
 static int compare_targets(const void *left, const void *right) {
     const dfa_edge *a = left, *b = right;
     return a->target != b->target ? a->target - b->target : a->characters.low - b->characters.low;
-}
-
-static bool takes_anything(const dfa_state *state, int32_t number) {
-    bool same = state->accepts && state->edge_count == COUNT_OF(ANY_EDGES);
-    for (size_t i = 0; same && i < state->edge_count; i++) {
-        same = state->edges[i].target == number &&
-               memcmp(&state->edges[i].characters, &ANY_EDGES[i].characters, sizeof(interval)) == 0;
-    }
-    return same;
 }
 
 /* Reads one of self->ranges. */

@@ -29,6 +29,7 @@ void dfa_add_edge(dfa_explorer *explorer, interval characters, str target);
 
 /* NULL stands for the automaton that accepts everything, here and below. */
 const dfa *dfa_intersect(builder *build, const dfa *one, const dfa *other);
+const dfa *dfa_complement(builder *build, const dfa *self);
 /* Accepts all but these texts. */
 const dfa *dfa_excluding(builder *build, const str *texts, size_t count);
 bool dfa_accepts(builder *build, const dfa *self, str text);

@@ -173,9 +173,8 @@ static bool visit_places(void *context, dfa_explorer *explorer, str key) {
     return close_over(self, key.len == 0, true);
 }
 
-const dfa *regex_compile(builder *build, str pattern) {
+static const dfa *compile_tree(builder *build, const regex *tree) {
     machine self = {.build = build};
-    const regex *tree = regex_parse(build, pattern);
     add_place(&self, &ANY_CHARACTER, MATCHED, MATCHED);
     self.start = add_tree(&self, tree, MATCHED);
     const dfa *found = dfa_explore(build, STR(""), visit_places, &self);
@@ -184,4 +183,14 @@ const dfa *regex_compile(builder *build, str pattern) {
     VEC_FREE(&self.pending);
     VEC_FREE(&self.places);
     return found;
+}
+
+const dfa *regex_compile(builder *build, str pattern) {
+    parsed_pattern parsed = regex_parse(build, pattern);
+    const dfa *all = compile_tree(build, parsed.tree);
+    for (const lookahead *ahead = parsed.last_lookahead; ahead && !build->error; ahead = ahead->previous) {
+        const dfa *own = compile_tree(build, ahead->tree);
+        all = dfa_intersect(build, all, ahead->negative ? dfa_complement(build, own) : own);
+    }
+    return build->error ? NULL : all;
 }

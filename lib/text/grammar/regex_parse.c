@@ -1,5 +1,6 @@
 /* Validators disagree about \d, \w and \s: to ECMA-262 the first two are ASCII, and to Python and Rust all are Unicode.
- * So a class is read in both dialects, and holds only the characters on which they agree. */
+ * So a class is read in both dialects, and holds only the characters on which they agree. In a negative
+ * lookahead, where more is stricter, it holds those of either. */
 #include "lib/text/grammar/regex_parse.h"
 
 #include <ctype.h>
@@ -17,6 +18,7 @@ typedef struct {
     int depth;
     bool unicode;      /* the dialect */
     bool dialect_told; /* it has made a difference */
+    bool forbidding;   /* inside a negative lookahead */
 } parser;
 
 static void malformed(parser *self, const char *cause) {
@@ -67,7 +69,7 @@ static void add_shorthand(parser *self, interval_vec *set, int letter, bool nega
                                      {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}};
     static const interval UNICODE_SPACE[] = {{0x1C, 0x1F}, {0x85, 0x85}}, ECMA_SPACE[] = {{0xFEFF, 0xFEFF}};
     static const char *const UNICODE_WORD[] = {"Nd", "L", "N", "M", "Pc"};
-    self->dialect_told |= letter == 's' || negated;
+    self->dialect_told |= letter == 's' || negated || self->forbidding;
     if (letter == 's') {
         VEC_APPEND(set, SPACE, COUNT_OF(SPACE));
         VEC_APPEND(set, self->unicode ? UNICODE_SPACE : ECMA_SPACE, self->unicode ? 2 : 1);
@@ -208,13 +210,21 @@ static void read_set_in_dialect(parser *self, interval_vec *set, bool unicode) {
     static const interval LINE_ENDS[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
     self->unicode = unicode;
     if (take(self, ".")) {
-        VEC_APPEND(set, LINE_ENDS, COUNT_OF(LINE_ENDS));
+        VEC_APPEND(set, LINE_ENDS, self->forbidding ? 1 : COUNT_OF(LINE_ENDS));
         charset_invert(set);
     } else if (take(self, "[")) {
         read_class(self, set);
     } else {
         add_character(set, read_member(self, set, OUTSIDE_CLASS));
     }
+}
+
+/* Spoils `other`. */
+static void keep_common(interval_vec *set, interval_vec *other) {
+    charset_invert(set);
+    charset_invert(other);
+    VEC_APPEND(set, other->items, other->count);
+    charset_invert(set);
 }
 
 static void read_set(parser *self, regex *node) {
@@ -225,10 +235,11 @@ static void read_set(parser *self, regex *node) {
     if (self->dialect_told && !self->build->error) {
         self->at = start;
         read_set_in_dialect(self, &other, true);
-        charset_invert(&set);
-        charset_invert(&other);
-        VEC_APPEND(&set, other.items, other.count);
-        charset_invert(&set);
+        if (self->forbidding) {
+            VEC_APPEND(&set, other.items, other.count);
+        } else {
+            keep_common(&set, &other);
+        }
     }
     charset_tidy(&set);
     interval *ranges = build_alloc(self->build, set.count, sizeof *ranges);
@@ -281,16 +292,7 @@ static bool read_quantifier(parser *self, interval *times) {
 
 static regex *read_choice(parser *self);
 
-static regex *read_group(parser *self) {
-    if (sees(self, "?=") || sees(self, "?!") || sees(self, "?<=") || sees(self, "?<!")) {
-        unsupported(self, "a lookahead or lookbehind");
-    } else if (take(self, "?<") || take(self, "?P<")) {
-        while (has_more(self) && !take(self, ">")) {
-            self->at++;
-        }
-    } else if (!take(self, "?:") && sees(self, "?")) {
-        unsupported(self, "a flag or special group");
-    }
+static regex *read_rest_of_group(parser *self) {
     if (++self->depth > MAX_DEPTH) {
         build_fail(self->build, STATUS_LIMIT, "its groups are nested more than %d deep", MAX_DEPTH);
     }
@@ -302,9 +304,41 @@ static regex *read_group(parser *self) {
     return inner;
 }
 
+static regex *read_group(parser *self) {
+    if (sees(self, "?=") || sees(self, "?!")) {
+        unsupported(self, "a lookahead that does not directly follow the pattern's first ^");
+    } else if (sees(self, "?<=") || sees(self, "?<!")) {
+        unsupported(self, "a lookbehind");
+    } else if (take(self, "?<") || take(self, "?P<")) {
+        while (has_more(self) && !take(self, ">")) {
+            self->at++;
+        }
+    } else if (!take(self, "?:") && sees(self, "?")) {
+        unsupported(self, "a flag or special group");
+    }
+    return read_rest_of_group(self);
+}
+
+/* Python's $ also matches before a last line end. */
+static regex *lenient_end(parser *self) {
+    static const interval LINE_END = {'\n', '\n'};
+    regex *set = new_node(self, REGEX_SET), *optional = new_node(self, REGEX_REPEAT),
+          *both = new_node(self, REGEX_SEQUENCE);
+    set->ranges = &LINE_END;
+    set->range_count = 1;
+    optional->times = (interval){0, 1};
+    add_part(optional, set);
+    add_part(both, optional);
+    add_part(both, new_node(self, REGEX_END));
+    return both;
+}
+
 static regex *read_atom(parser *self) {
     if (take(self, "(")) {
         return read_group(self);
+    }
+    if (self->forbidding && take(self, "$")) {
+        return lenient_end(self);
     }
     regex *node = new_node(self, REGEX_START);
     interval times;
@@ -346,11 +380,38 @@ static regex *read_choice(parser *self) {
     return choice;
 }
 
-const regex *regex_parse(builder *build, str pattern) {
+static regex *anchored(parser *self, regex *tree) {
+    regex *sequence = new_node(self, REGEX_SEQUENCE);
+    add_part(sequence, new_node(self, REGEX_START));
+    add_part(sequence, tree);
+    return sequence;
+}
+
+static const lookahead *read_lookaheads(parser *self) {
+    if (!sees(self, "^(?=") && !sees(self, "^(?!")) {
+        return NULL;
+    }
+    take(self, "^");
+    const lookahead *last = NULL;
+    while (has_more(self) && (sees(self, "(?=") || sees(self, "(?!"))) {
+        lookahead *added = build_alloc(self->build, 1, sizeof *added);
+        self->forbidding = !take(self, "(?=") && take(self, "(?!");
+        *added = (lookahead){anchored(self, read_rest_of_group(self)), self->forbidding, last};
+        last = added;
+    }
+    self->forbidding = false;
+    return last;
+}
+
+parsed_pattern regex_parse(builder *build, str pattern) {
     parser self = {.build = build, .text = pattern};
-    const regex *tree = read_choice(&self);
+    const lookahead *last = read_lookaheads(&self);
+    regex *tree = read_choice(&self);
     if (has_more(&self)) {
         malformed(&self, "a stray )");
     }
-    return tree;
+    if (last && tree->last_part->previous) {
+        unsupported(&self, "a lookahead in a pattern with a | outside its groups");
+    }
+    return (parsed_pattern){last ? anchored(&self, tree) : tree, last};
 }

@@ -14,5 +14,17 @@ typedef struct regex {
     const struct regex *previous;
 } regex;
 
-/* Reads ECMA-262's syntax, and refuses by name what no automaton can do. The tree is unfinished after an error. */
-const regex *regex_parse(builder *build, str pattern);
+/* A lookahead that directly follows the ^ at a pattern's start. Its tree has a ^ of its own. */
+typedef struct lookahead {
+    const regex *tree;
+    bool negative;
+    const struct lookahead *previous;
+} lookahead;
+
+typedef struct {
+    const regex *tree; /* without the lookaheads */
+    const lookahead *last_lookahead;
+} parsed_pattern;
+
+/* Reads ECMA-262's syntax, and refuses by name what it cannot enforce. The trees are unfinished after an error. */
+parsed_pattern regex_parse(builder *build, str pattern);
