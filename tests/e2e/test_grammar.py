@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import random
 import re
 import statistics
@@ -329,6 +330,11 @@ def test_lookaheads_at_the_start(follower: Follower) -> None:
         assert_judged_alike(follower, schema, values)
         for ids in follower.ask(schema=schema, walks=5)["walks"]:
             check(schema, joined(ids))
+
+
+def test_no_number_overflows_a_double(follower: Follower) -> None:
+    texts = ["3333333330e304", "-20E+307", "9" * 28 + "e281", "9" * 28 + "e279", "9.99e307", "1e309", "12.5e-999"]
+    assert follower.accepted(of("number"), texts) == [math.isfinite(json.loads(text)) for text in texts]
 
 
 def test_text_and_tokens_around_json(follower: Follower) -> None:

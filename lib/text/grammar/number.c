@@ -11,6 +11,11 @@
 
 enum { MAX_MULTIPLE = 1 << 20, MAX_DECIMALS = 12, PRINT_COST = 1024 };
 
+/* Below 1e308, so that a double holds it: an exponent up to 279 may follow the 28 digits that fit, and a larger one
+ * only a single digit before the point. */
+static const char ANY_NUMBER[] = "^-?((0|[1-9]\\d*)(\\.\\d+)?([eE](-\\d{1,3}|\\+?([01]?\\d\\d?|2[0-7]\\d)))?"
+                                 "|\\d(\\.\\d+)?[eE]\\+?(2[89]\\d|30[0-7]))$";
+
 number_rule number_rule_of(bool whole) {
     return (number_rule){.least = -INFINITY, .most = INFINITY, .whole = whole};
 }
@@ -186,7 +191,7 @@ static bool visit_progress(void *context, dfa_explorer *explorer, str key) {
 
 const dfa *number_automaton(builder *build, const number_rule *rule) {
     if (!rule->whole && !rule->multiple && rule->least == -INFINITY && rule->most == INFINITY) {
-        return regex_compile(build, STR("^-?(0|[1-9]\\d*)(\\.\\d+)?([eE](-\\d{1,3}|\\+?([0-2]?\\d\\d?|30[0-7])))?$"));
+        return regex_compile(build, str_of(ANY_NUMBER));
     }
     numbers self = {rule,
                     {magnitudes_between(build, rule->least, rule->most, rule->most >= 0),
