@@ -337,6 +337,16 @@ def test_no_number_overflows_a_double(follower: Follower) -> None:
     assert follower.accepted(of("number"), texts) == [math.isfinite(json.loads(text)) for text in texts]
 
 
+def test_round_factors_fit_between_wide_bounds(follower: Follower) -> None:
+    safe = 2**53 - 1  # Zod bounds every integer so
+    for factor, least in ((1000, -safe), (500, 0), (3600, -safe), (10**6, -safe), (64, 1)):
+        schema, last = of("integer", multipleOf=factor, minimum=least, maximum=safe), safe // factor
+        values = [n * factor + off for n in (-last - 1, -last, 0, 1, 17, last, last + 1) for off in (0, 1, factor // 2)]
+        assert_judged_alike(follower, schema, values)
+        for ids in follower.ask(schema=schema, walks=5)["walks"]:
+            check(schema, joined(ids))
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]

@@ -93,9 +93,12 @@ typedef enum { AT_START, AFTER_MINUS, AFTER_ZERO, IN_WHOLE, AFTER_POINT, IN_FRAC
 
 typedef struct {
     int32_t phase, negative;
-    int32_t digits;                /* of the present part, while that still matters */
-    int32_t to_least, to_most;     /* how the digits so far compare with as many of each bound */
-    int32_t remainder, multiplied; /* modulo the multiple, with so many decimals taken in */
+    int32_t digits;            /* of the present part, while that still matters */
+    int32_t to_least, to_most; /* how the digits so far compare with as many of each bound */
+    int32_t multiplied;        /* how many decimals the remainder has taken in */
+    /* `scale` is 10 to the power of the fewest further digits that can make a multiple, and `remainder` is that of the
+     * digits so far times `scale`. Numbers that go on alike then share a state: 1000 has four, and not a thousand. */
+    int64_t scale, remainder;
 } progress;
 
 static magnitudes magnitudes_between(builder *build, long double least, long double most, bool possible) {
@@ -141,6 +144,24 @@ static bool add_fraction_digit(const magnitudes *side, progress *at, char digit)
     return at->to_least >= 0 && at->to_most <= 0;
 }
 
+static void add_to_remainder(progress *at, int64_t multiple, int digit) {
+    at->remainder *= at->scale == 1 ? 10 : 1;
+    at->scale = MAX_OF(at->scale / 10, 1);
+    at->remainder = (at->remainder + digit * at->scale) % multiple;
+    while (at->remainder != 0 && multiple - at->remainder >= at->scale) {
+        at->remainder = at->remainder * 10 % multiple;
+        at->scale *= 10;
+    }
+}
+
+/* Whether the digits so far are a multiple, with zeros for the decimals that they lack. */
+static bool is_multiple(const number_rule *rule, progress at) {
+    for (int32_t i = at.multiplied; i < rule->decimals; i++) {
+        add_to_remainder(&at, rule->multiple, 0);
+    }
+    return at.scale == 1;
+}
+
 static bool add_digit(const numbers *self, progress *at, char digit) {
     const magnitudes *side = &self->sides[at->negative];
     const number_rule *rule = self->rule;
@@ -149,7 +170,7 @@ static bool add_digit(const numbers *self, progress *at, char digit) {
         return false;
     }
     if (rule->multiple && (!in_fraction || at->multiplied < rule->decimals)) {
-        at->remainder = (int32_t)(((int64_t)at->remainder * 10 + digit - '0') % rule->multiple);
+        add_to_remainder(at, rule->multiple, digit - '0');
         at->multiplied += in_fraction;
     } else if (rule->multiple && digit != '0') {
         return false;
@@ -158,14 +179,9 @@ static bool add_digit(const numbers *self, progress *at, char digit) {
 }
 
 static bool may_end(const numbers *self, progress at) {
-    const number_rule *rule = self->rule;
-    int64_t remainder = at.remainder;
-    for (int32_t i = at.multiplied; i < rule->decimals; i++) {
-        remainder = remainder * 10 % rule->multiple;
-    }
     bool reaches_least =
         at.to_least > 0 || (at.to_least == 0 && (size_t)at.digits >= self->sides[at.negative].least.fraction.len);
-    return remainder == 0 && reaches_least && at.to_most <= 0;
+    return is_multiple(self->rule, at) && reaches_least && at.to_most <= 0;
 }
 
 static bool visit_progress(void *context, dfa_explorer *explorer, str key) {
@@ -174,7 +190,7 @@ static bool visit_progress(void *context, dfa_explorer *explorer, str key) {
     bool whole_may_end = at.phase == AFTER_ZERO || at.phase == IN_WHOLE;
     progress ended = whole_may_end ? end_whole(&self->sides[at.negative], at) : at;
     if (at.phase == AT_START && self->sides[1].possible) {
-        progress minus = {.phase = AFTER_MINUS, .negative = 1};
+        progress minus = {.phase = AFTER_MINUS, .negative = 1, .scale = 1};
         dfa_add_edge(explorer, (interval){'-', '-'}, MAP_KEY(minus));
     }
     if (whole_may_end && !self->rule->whole && ended.to_least >= 0 && ended.to_most <= 0) {
@@ -196,7 +212,7 @@ const dfa *number_automaton(builder *build, const number_rule *rule) {
     numbers self = {rule,
                     {magnitudes_between(build, rule->least, rule->most, rule->most >= 0),
                      magnitudes_between(build, -rule->most, -rule->least, rule->least < 0)}};
-    progress start = {0};
+    progress start = {.scale = 1};
     return dfa_explore(build, MAP_KEY(start), visit_progress, &self);
 }
 
