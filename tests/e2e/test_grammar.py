@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import itertools
 import json
 import math
@@ -15,6 +16,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import pytest
 from tokenizers import Tokenizer
 
@@ -345,6 +347,28 @@ def test_round_factors_fit_between_wide_bounds(follower: Follower) -> None:
         assert_judged_alike(follower, schema, values)
         for ids in follower.ask(schema=schema, walks=5)["walks"]:
             check(schema, joined(ids))
+
+
+def test_pydantics_formats(follower: Follower) -> None:
+    def parses(adapter: pydantic.TypeAdapter[Any], text: str | bytes) -> bool:
+        with contextlib.suppress(pydantic.ValidationError):
+            return adapter.validate_json(text) is not None
+        return False
+
+    uuids = [f"123e4567-e89b-{version}2d3-{variant}456-426614174000" for version in range(9) for variant in "78Bc"]
+    hosts = [host + prefix for host in ("10.0.0.1", "1.2.3", "fe80::1") for prefix in ("", "/32", "/33", "/129")]
+    networks = [f"10.{octet}.0.0/{prefix}" for octet in range(257) for prefix in range(8, 17)]
+    networks += [f"{ipaddress.IPv4Address(1 << bit >> 1)}/{prefix}" for bit in range(33) for prefix in range(34)]
+    for kind, values in [
+        *((getattr(pydantic, f"UUID{version}"), uuids) for version in (1, 3, 4, 5, 6, 7, 8)),
+        *((kind, hosts) for kind in (pydantic.IPvAnyAddress, pydantic.IPvAnyInterface)),
+        *((kind, hosts) for kind in (ipaddress.IPv4Interface, ipaddress.IPv6Interface)),
+        (ipaddress.IPv4Network, hosts + networks),
+    ]:
+        adapter, texts = pydantic.TypeAdapter(kind), [json.dumps(value) for value in values]
+        answer = follower.ask(schema=adapter.json_schema(), replies=[list(text.encode()) for text in texts], walks=5)
+        assert answer["accepted"] == [parses(adapter, text) for text in texts], kind
+        assert all(parses(adapter, joined(ids)) for ids in answer["walks"]), kind
 
 
 def test_text_and_tokens_around_json(follower: Follower) -> None:
