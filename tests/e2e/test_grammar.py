@@ -12,9 +12,10 @@ import re
 import statistics
 import subprocess
 from collections.abc import Iterator
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 import pytest
@@ -369,6 +370,15 @@ def test_pydantics_formats(follower: Follower) -> None:
         answer = follower.ask(schema=adapter.json_schema(), replies=[list(text.encode()) for text in texts], walks=5)
         assert answer["accepted"] == [parses(adapter, text) for text in texts], kind
         assert all(parses(adapter, joined(ids)) for ids in answer["walks"]), kind
+
+
+def test_a_fractional_factor_is_exact_in_decimal(follower: Follower) -> None:
+    adapter = pydantic.TypeAdapter(Annotated[float, pydantic.Field(multiple_of=0.01, ge=0, le=1)])
+    judge = validator(json.loads(json.dumps(adapter.json_schema()), parse_float=Decimal))
+    texts = [str(thousandths / 1000) for thousandths in range(0, 1000, 5)]
+    for text, accepted in zip(texts, follower.accepted(adapter.json_schema(), texts), strict=True):
+        assert accepted == judge.is_valid(Decimal(text)), text
+        assert not accepted or adapter.validate_json(text) == float(text)
 
 
 def test_text_and_tokens_around_json(follower: Follower) -> None:
