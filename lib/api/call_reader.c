@@ -89,8 +89,9 @@ static read_result add_punctuation(call_reader *self, tool_call *call, char byte
     }
     strbuf_truncate(&self->piece, 0);
     self->member = MEMBER_KEY;
-    /* A name alone is a call without arguments. Beside an unknown key, they may be under that. */
-    if (byte == '}' && self->members == 1 && call->name.len > 0) {
+    /* A name alone is a call without arguments. Beside an unknown key, they may be under that; and without a marker
+     * it is as likely an answer. */
+    if (byte == '}' && self->members == 1 && !self->only_names && call->name.len > 0) {
         strbuf_add(&call->arguments, STR("{}"));
         call->state = CALL_WHOLE;
     }

@@ -333,6 +333,12 @@ def test_the_habits_of_models_are_understood(models: Models) -> None:
         assert llama.read(answer) == ("", answer, [], "stop")
 
 
+def test_a_name_alone_is_a_call_only_after_a_marker(models: Models) -> None:
+    model, text = models("llama3_1"), '{"name":"look_up"}'
+    assert model.read(text, response_format={"type": "json_object"}) == model.read(text) == ("", text, [], "stop")
+    assert model.read(f"<|python_tag|>{text}") == ("", "", [("look_up", {})], "tool_calls")
+
+
 def test_a_special_marker_is_recognised_by_its_id(models: Models) -> None:
     model, text = models("mistral_v3"), f"[TOOL_CALLS] [{GOOD}]"
     for skip in (True, False):
