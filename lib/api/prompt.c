@@ -4,6 +4,7 @@
 
 #include "lib/api/characters.h"
 #include "lib/api/messages.h"
+#include "lib/base/map.h"
 #include "lib/text/detokenizer.h"
 
 /* A prompt is counted up to this many contexts, so that the usual overflow can say by how much. */
@@ -31,23 +32,53 @@ status api_prompt_overflow(const api_fields *fields, int64_t prompt_tokens, int6
                            prompt_tokens + completion_tokens, prompt_tokens, prompt_field(fields), completion_tokens));
 }
 
+typedef struct {
+    const api_fields *fields;
+    map in_template, not_in_template; /* the tags met so far, so that the source is searched once for each */
+} tag_guard;
+
+static bool template_spells(tag_guard *self, str tag) {
+    if (!map_get(&self->in_template, tag) && !map_get(&self->not_in_template, tag)) {
+        bool found = str_contains(chat_template_source(self->fields->model->chat_template), tag);
+        map_put(found ? &self->in_template : &self->not_in_template, tag, self);
+    }
+    return map_get(&self->in_template, tag);
+}
+
+/* DeepSeek's turn tokens and Qwen's <tool_response> are not special, yet a message must not open a turn, nor a result
+ * close its own. The tags of reasoning do neither, and clients send them back in an assistant's content. */
+static bool tag_stays_text(void *context, int32_t id) {
+    tag_guard *self = context;
+    str name = tokenizer_token_name(self->fields->model->tokenizer, id);
+    if (!str_starts_with(name, STR("<")) && !str_starts_with(name, STR("["))) {
+        return false;
+    }
+    if (self->fields->tools || self->fields->history_format) {
+        return true;
+    }
+    return !str_is(name, marker_spelling(NULL, MARKER_THINK)) &&
+           !str_is(name, marker_spelling(NULL, MARKER_THINK_END)) && template_spells(self, name);
+}
+
 status api_prompt_encode(int32_vec *out, bool *too_long, api_fields *fields, const json *source, size_t max_tokens) {
     bool chat = source == fields->messages;
     chat_prompt rendered = {0};
     if (chat) {
         TRY(api_messages_render(&rendered, fields));
     }
+    tag_guard tags = {.fields = fields};
     encode_options options = {
         /* A template writes its own BOS. */
         .add_special_tokens =
             fields->add_special_tokens == OPTION_UNSET ? !chat : fields->add_special_tokens == OPTION_YES,
         .plain_text = &rendered.request_spans,
-        /* Qwen's <tool_response> and its kin are no special tokens, and a result must not close its own. */
-        .plain_tags = fields->tools || fields->history_format,
+        .guard = {tag_stays_text, &tags},
         .max_tokens = max_tokens,
     };
     status error =
         tokenizer_encode(fields->model->tokenizer, out, chat ? strbuf_view(&rendered.text) : source->text, options);
+    map_free(&tags.not_in_template);
+    map_free(&tags.in_template);
     chat_prompt_free(&rendered);
     *too_long = error && error->code == STATUS_LIMIT;
     if (*too_long) {

@@ -23,7 +23,7 @@ void tokenizer_free(tokenizer *self);
 typedef struct {
     bool add_special_tokens;         /* BOS and the like; off for a rendered chat template, which writes its own */
     const text_span_vec *plain_text; /* no special token that touches one of these ranges is matched; may be NULL */
-    bool plain_tags;                 /* nor is any other added token that starts with < or [, such as <tool_call> */
+    token_guard guard;               /* for the other added tokens there */
     size_t max_tokens;               /* 0 for no bound */
 } encode_options;
 

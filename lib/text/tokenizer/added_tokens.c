@@ -168,11 +168,13 @@ static size_t plain_text_from(token_scan *self, size_t offset) {
     return SIZE_MAX;
 }
 
+static bool stays_text(const token_scan *self, const added_token *token) {
+    return token->special || (self->guard.stays_text && self->guard.stays_text(self->guard.context, token->id));
+}
+
 /* The longest token that may start at match->begin. Sets match->end. */
 static const added_token *longest_match(token_scan *self, text_span *match) {
     size_t plain_begin = plain_text_from(self, match->begin);
-    char first = self->text.ptr[match->begin];
-    bool guarded = self->plain_tags && (first == '<' || first == '[');
     const added_token *longest = NULL;
     int32_t node = 0;
     for (size_t offset = match->begin; offset < self->text.len; offset++) {
@@ -182,7 +184,7 @@ static const added_token *longest_match(token_scan *self, text_span *match) {
         }
         node = edge->id;
         const added_token *token = self->trie->ending.items[node];
-        if (token && (!(token->special || guarded) || offset < plain_begin)) {
+        if (token && (offset < plain_begin || !stays_text(self, token))) {
             longest = token;
             match->end = offset + 1;
         }

@@ -40,7 +40,7 @@ typedef struct {
     const token_trie *trie;
     str text;
     const text_span_vec *plain_text; /* where no special token is matched */
-    bool plain_tags;                 /* as in encode_options */
+    token_guard guard;               /* as in encode_options */
     size_t searched;                 /* the end of the last match */
     size_t consumed;                 /* the same, with the white space that it took in */
     size_t stripped;                 /* the highest `consumed` so far */

@@ -5,7 +5,7 @@ typedef struct {
     const tokenizer *parts;
     size_t max_tokens;
     const text_span_vec *plain_text;
-    bool plain_tags;
+    token_guard guard;
     size_t next_span;
     text_span_vec segment_spans; /* the plain text of the segment in hand */
     normalizer_scratch normalized;
@@ -53,7 +53,7 @@ static status encode_segment(encoding *self, str text, text_span segment) {
     token_scan scan = {.trie = &self->parts->added.normalized,
                        .text = normal,
                        .plain_text = &self->segment_spans,
-                       .plain_tags = self->plain_tags};
+                       .guard = self->guard};
     for (;;) {
         text_span before;
         int32_t id = token_scan_next(&scan, &before);
@@ -68,7 +68,7 @@ static status encode_segment(encoding *self, str text, text_span segment) {
 
 static status encode_text(encoding *self, str text) {
     token_scan scan = {
-        .trie = &self->parts->added.raw, .text = text, .plain_text = self->plain_text, .plain_tags = self->plain_tags};
+        .trie = &self->parts->added.raw, .text = text, .plain_text = self->plain_text, .guard = self->guard};
     for (;;) {
         text_span before;
         int32_t id = token_scan_next(&scan, &before);
@@ -101,7 +101,7 @@ status tokenizer_encode(const tokenizer *self, int32_vec *ids, str text, encode_
         .parts = self,
         .max_tokens = options.max_tokens ? MIN_OF(options.max_tokens, SIZE_MAX - first) : SIZE_MAX - first,
         .plain_text = options.plain_text ? options.plain_text : &no_spans,
-        .plain_tags = options.plain_tags,
+        .guard = options.guard,
         .words = {.rules = &self->pre_tokenizer, .take_word = encode_word, .context = &run},
     };
     run.bpe = (bpe_encoder){.model = &self->model,
