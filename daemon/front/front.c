@@ -105,6 +105,7 @@ static void log_ready(const front *self) {
 static void on_ready(void *context, const plan_limits *limits) {
     front *self = context;
     const config *settings = self->settings;
+    self->service.grammars = CHECKED_GRAMMARS_EMPTY;
     self->service.model = (api_model){
         .names = settings->model.names.items,
         .name_count = settings->model.names.count,
@@ -115,6 +116,7 @@ static void on_ready(void *context, const plan_limits *limits) {
         .template_kwargs = settings->model.template_kwargs.object,
         .generation_config = self->assets.generation_config,
         .stop_tokens = &self->assets.stop_tokens,
+        .grammars = &self->service.grammars,
         .vocab_size = self->assets.config.vocab_size,
         .max_context = limits->max_context,
         .has_adapters = config_has_adapters(settings),

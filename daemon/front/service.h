@@ -10,9 +10,10 @@
 #include "lib/api/model.h"
 
 typedef struct {
-    world_state state; /* also before there is a world */
-    world *world;      /* NULL until the model's files are open */
-    api_model model;   /* set when the state becomes ready */
+    world_state state;         /* also before there is a world */
+    world *world;              /* NULL until the model's files are open */
+    api_model model;           /* set when the state becomes ready */
+    checked_grammars grammars; /* the model's */
     completions completions;
     intake intake;
     lobby lobby;

@@ -2,6 +2,7 @@
  * never changes, so any thread may use it. */
 #pragma once
 
+#include "lib/api/checked_grammars.h"
 #include "lib/api/error.h"
 #include "lib/api/limits.h"
 #include "lib/text/chat_template.h"
@@ -17,6 +18,7 @@ typedef struct {
     const json *template_kwargs;   /* the operator's, or NULL */
     const json *generation_config; /* that api_check_generation_config has passed, or NULL */
     const int32_vec *stop_tokens;  /* that end a turn */
+    checked_grammars *grammars;    /* or NULL; it changes, under its own lock */
     int32_t vocab_size;            /* rows of the embedding, which the tokenizer's ids may exceed or not fill */
     int32_t max_context;
     bool has_adapters; /* a name that is not its own may be an adapter's, which is for the caller to find out */

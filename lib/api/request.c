@@ -243,7 +243,7 @@ static status make_grammar(api_request *request, const api_fields *fields, str a
         return api_refuse(fields->fault, param, "The size of the schemas times the choices may be at most %d bytes.",
                           API_MAX_GRAMMAR_BYTES);
     }
-    return api_blame(fields->fault, param, grammar_check(strbuf_view(&request->grammar)));
+    return api_blame(fields->fault, param, checked_grammars_check(fields->model->grammars, strbuf_view(grammar)));
 }
 
 static status read_grammar(api_request *request, const api_fields *fields) {

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.fixtures import vocabularies
@@ -21,6 +22,7 @@ from tests.support.schemas import check
 
 Serve = Callable[..., Daemon]
 CHAT = "/v1/chat/completions"
+MAX_IDLE_GRAMMARS = 256  # that the leader keeps
 ASKING = [{"role": "user", "content": "Answer in JSON."}]
 BOUNDED = strict(
     name=of("string", minLength=2, maxLength=12),
@@ -202,6 +204,26 @@ def test_compiling_holds_up_no_other_stream(serve: Serve, tmp_path: Path) -> Non
         next(other)
         # On a busy machine the polls may miss a compilation.
         assert any(steps_while_compiling(value) >= 5 for value in range(10))
+
+
+def test_a_schema_is_compiled_again_only_once_it_is_evicted(daemon: Daemon) -> None:
+    processes = [psutil.Process(pid) for pid in (daemon.pid, daemon.status()["ranks"][0]["pid"])]
+    slow = {"allOf": [{"enum": [*range(-5000, 0), 7]}, {"enum": list(range(5000))}]}
+
+    def cpu_seconds() -> list[float]:
+        """That the front and the leader spend on a reply under the slow schema."""
+        before = [sum(process.cpu_times()[:2]) for process in processes]
+        daemon.complete([5], max_tokens=1, **holding(slow))
+        return [sum(process.cpu_times()[:2]) - start for process, start in zip(processes, before, strict=True)]
+
+    daemon.complete([5], max_tokens=1, **holding(BOUNDED))
+    first, again = cpu_seconds(), min((cpu_seconds() for _ in range(3)), key=sum)
+    assert again[0] < first[0] / 2 and again[1] < first[1] / 2
+    for value in range(MAX_IDLE_GRAMMARS + 1):
+        daemon.complete([5], max_tokens=1, **holding({"const": value}))
+    evicted = cpu_seconds()
+    print(f"first {first}, again {again}, evicted {evicted}")
+    assert evicted[1] > 2 * again[1]
 
 
 def test_a_missing_tokenizer_fails_only_requests_with_a_schema(serve: Serve, tmp_path: Path) -> None:
