@@ -84,7 +84,7 @@ static void find_nested_ids(schema_reader *self, const json *part, const json *i
         return;
     }
     const json *own = part->type == JSON_OBJECT && part != self->root ? json_get(part, "$id") : NULL;
-    id = json_is(own, JSON_STRING) && own->text.len > 0 && own->text.ptr[0] != '#' ? own : id;
+    id = own && own->type == JSON_STRING && own->text.len > 0 && own->text.ptr[0] != '#' ? own : id;
     JSON_EACH (item, part) {
         if (id && part->type == JSON_OBJECT && str_is(item->key, "$ref")) {
             map_put(&self->nested_ids, MAP_KEY(item), (void *)id);
@@ -461,7 +461,7 @@ static void add_clause(builder *build, alternative_vec *alternatives, const clau
 static alternative_vec null_alternatives(builder *build, const alternative_vec *alternatives, const json *nullable) {
     static const clause ONLY_NULL = {.types = TYPE_NULL, .constrains = true};
     alternative_vec nulls = {0};
-    if (json_is(nullable, JSON_BOOL) && nullable->boolean) {
+    if (nullable && nullable->type == JSON_BOOL && nullable->boolean) {
         VEC_APPEND(&nulls, alternatives->items, alternatives->count);
         add_clause(build, &nulls, &ONLY_NULL);
     }
