@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import itertools
 import json
+import math
 import random
 import re
 import statistics
 import subprocess
 from collections.abc import Iterator
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import pydantic
 import pytest
 from tokenizers import Tokenizer
 
@@ -206,7 +210,9 @@ def test_patterns_match_as_in_python(follower: Follower) -> None:
     texts = ["".join(letters) for length in range(4) for letters in itertools.product("ab1é ", repeat=length)]
     refusals = []
     for _ in range(150 * ROUNDS):
-        pattern = generator.choice(["{}", "^(?:{})$"]).format(random_pattern(generator))
+        form = generator.choice(["{}", "^(?:{})$"] * 2 + ["^(?!{1})(?:{0})", "^(?={1})(?!{2})(?:{0})$"])
+        # In a negative lookahead \w also holds é.
+        pattern = form.format(random_pattern(generator), random_pattern(generator, 2), random_pattern(generator, 2))
         least, most = generator.choice([(0, 99), (0, 2), (2, 3), (3, 99)])
         schema = of(["string", "null"], pattern=pattern, minLength=least, maxLength=most)
         answer = follower.ask(schema=schema, replies=[list(f'"{text}"'.encode()) for text in texts], walks=3)
@@ -267,6 +273,114 @@ def test_numbers_obey_their_bounds_exactly(follower: Follower) -> None:
     assert follower.accepted(of("integer", minimum=1, exclusiveMinimum=True), ["1", "2"]) == [False, True]
 
 
+def assert_judged_alike(follower: Follower, schema: Schema, values: list[Any], meaning: Schema | None = None) -> None:
+    """The masks take those of the values that jsonschema finds valid under `meaning`, or else under the schema."""
+    expected = [validator(meaning or schema).is_valid(value) for value in values]
+    assert follower.accepted(schema, [json.dumps(value) for value in values]) == expected, schema
+
+
+def test_nullable_adds_null_to_any_schema(follower: Follower) -> None:
+    values = [None, "a", "b", 1]
+    for schema in (STRING, of("string", enum=["a"]), {"anyOf": [STRING, INTEGER]}, {"allOf": [ref("a")]}):
+        named = {"$defs": {"a": {"const": "a"}}}
+        assert_judged_alike(follower, named | schema | {"nullable": True}, values, named | {"anyOf": [schema, NULL]})
+        assert_judged_alike(follower, named | schema | {"nullable": False}, values)
+    assert_judged_alike(follower, {"allOf": [STRING, STRING | {"nullable": True}]}, values)
+
+
+def test_not_of_everything_is_false(follower: Follower) -> None:
+    assert_judged_alike(follower, {"anyOf": [{"not": {}}, STRING]}, ["a", 1, None, {}])
+    assert_judged_alike(follower, of("object", properties={"a": of("null", **{"not": True})}), [{}, {"a": None}])
+
+
+def test_the_schemas_of_a_grammar_share_their_strings_but_not_their_references(follower: Follower) -> None:
+    def schema(n: int) -> Schema:
+        return strict(to=of("string", format="email", pattern="^[a-z]"), n=ref("n")) | {"$defs": {"n": {"const": n}}}
+
+    source = json.dumps(["choice", *(["sequence", ["text", f"{n}"], ["object", "it", schema(n)]] for n in range(256))])
+    cases = [(n, {"to": to, "n": m}) for n in (0, 255) for m in (0, 255) for to in ("a@b.cc", "A@b.cc", "a")]
+    answer = follower.ask(source=source, replies=[list(f"{n}{json.dumps(value)}".encode()) for n, value in cases])
+    assert answer.get("accepted") == [validator(schema(n)).is_valid(value) for n, value in cases], answer
+
+
+def test_a_reference_under_a_nested_id_is_refused(follower: Follower) -> None:
+    inner = {"$id": "urn:inner", "$defs": {"n": NULL}, "items": ref("n")}
+    for target in ("inner", "inner/items"):
+        error = follower.ask(schema={"$defs": {"inner": inner, "n": STRING}, **ref(target)}).get("error", "")
+        assert "at #/$defs/inner/$id: an '$id' below the root" in error
+    harmless = {"$id": "urn:root", "$defs": {"n": NULL | {"$id": "urn:n"}}, **of("array", items=ref("n"))}
+    assert_judged_alike(follower, harmless, [[None], [1]])
+
+
+def test_a_leading_bracket_is_a_member_of_its_class(follower: Follower) -> None:
+    for pattern in ("^[^]]$", "^[]a]+$", "^[]-a]$", r"^[^]\s]$", r"^[\[:]$"):
+        assert_judged_alike(follower, of("string", pattern=pattern), ["a", "]", "a]", "^", ":", " ", ""])
+    # Only ECMA-262 can read this one.
+    assert follower.accepted(of("string", pattern=r"^[^]\]$"), ['"a]"', '"a"']) == [True, False]
+
+
+def test_lookaheads_at_the_start(follower: Follower) -> None:
+    zod = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    addresses = ["o'neil.x+y@mail.example.org", ".a@b.cc", "a..b@c.dd", "a.@b.cc", "a!@b.cc", "a@b"]
+    # What Python alone would match must be forbidden too.
+    texts = ["a", "a\n", "٣", "é", "\rb", "aB1", "aB", "-", ""]
+    forbidding = [r"^(?!\d)", r"^(?!\w)", "^(?!.*b)", "^(?!a$)", r"^(?=.*[A-Z])(?=.*1).{3,}$"]
+    for schema, values in [
+        (of("string", pattern=zod), addresses),
+        (of("string", format="email", pattern=zod, maxLength=30), addresses),
+        *((of("string", pattern=pattern), texts) for pattern in forbidding),
+    ]:
+        assert_judged_alike(follower, schema, values)
+        for ids in follower.ask(schema=schema, walks=5)["walks"]:
+            check(schema, joined(ids))
+
+
+def test_no_number_overflows_a_double(follower: Follower) -> None:
+    texts = ["3333333330e304", "-20E+307", "9" * 28 + "e281", "9" * 28 + "e279", "9.99e307", "1e309", "12.5e-999"]
+    assert follower.accepted(of("number"), texts) == [math.isfinite(json.loads(text)) for text in texts]
+
+
+def test_round_factors_fit_between_wide_bounds(follower: Follower) -> None:
+    safe = 2**53 - 1  # Zod bounds every integer so
+    for factor, least in ((1000, -safe), (500, 0), (3600, -safe), (10**6, -safe), (64, 1)):
+        schema, last = of("integer", multipleOf=factor, minimum=least, maximum=safe), safe // factor
+        values = [n * factor + off for n in (-last - 1, -last, 0, 1, 17, last, last + 1) for off in (0, 1, factor // 2)]
+        assert_judged_alike(follower, schema, values)
+        for ids in follower.ask(schema=schema, walks=5)["walks"]:
+            check(schema, joined(ids))
+
+
+def test_pydantics_formats(follower: Follower) -> None:
+    def parses(adapter: pydantic.TypeAdapter[Any], text: str | bytes) -> bool:
+        with contextlib.suppress(pydantic.ValidationError):
+            return adapter.validate_json(text) is not None
+        return False
+
+    uuids = [f"123e4567-e89b-{version}2d3-{variant}456-426614174000" for version in range(9) for variant in "78Bc"]
+    hosts = [host + prefix for host in ("10.0.0.1", "1.2.3", "fe80::1") for prefix in ("", "/32", "/33", "/129")]
+    networks = [f"10.{octet}.0.0/{prefix}" for octet in range(257) for prefix in range(8, 17)]
+    networks += [f"{ipaddress.IPv4Address(1 << bit >> 1)}/{prefix}" for bit in range(33) for prefix in range(34)]
+    for kind, values in [
+        *((getattr(pydantic, f"UUID{version}"), uuids) for version in (1, 3, 4, 5, 6, 7, 8)),
+        *((kind, hosts) for kind in (pydantic.IPvAnyAddress, pydantic.IPvAnyInterface)),
+        *((kind, hosts) for kind in (ipaddress.IPv4Interface, ipaddress.IPv6Interface)),
+        (ipaddress.IPv4Network, hosts + networks),
+    ]:
+        adapter, texts = pydantic.TypeAdapter(kind), [json.dumps(value) for value in values]
+        answer = follower.ask(schema=adapter.json_schema(), replies=[list(text.encode()) for text in texts], walks=5)
+        assert answer["accepted"] == [parses(adapter, text) for text in texts], kind
+        assert all(parses(adapter, joined(ids)) for ids in answer["walks"]), kind
+
+
+def test_a_fractional_factor_is_exact_in_decimal(follower: Follower) -> None:
+    adapter = pydantic.TypeAdapter(Annotated[float, pydantic.Field(multiple_of=0.01, ge=0, le=1)])
+    judge = validator(json.loads(json.dumps(adapter.json_schema()), parse_float=Decimal))
+    texts = [str(thousandths / 1000) for thousandths in range(0, 1000, 5)]
+    for text, accepted in zip(texts, follower.accepted(adapter.json_schema(), texts), strict=True):
+        assert accepted == judge.is_valid(Decimal(text)), text
+        assert not accepted or adapter.validate_json(text) == float(text)
+
+
 def test_text_and_tokens_around_json(follower: Follower) -> None:
     def accepted(parts: list[object], *replies: list[int]) -> list[bool]:
         return follower.ask(source=json.dumps(parts)[1:-1], replies=replies, audit=True)["accepted"]
@@ -283,7 +397,10 @@ def test_text_and_tokens_around_json(follower: Follower) -> None:
 
 
 REFUSED = [
-    *(({keyword: {}}, f"'{keyword}' cannot be enforced") for keyword in ("not", "if", "contains", "patternProperties")),
+    *(
+        ({keyword: NULL}, f"'{keyword}' cannot be enforced")
+        for keyword in ("not", "if", "contains", "patternProperties")
+    ),
     (strict(a=of("array", uniqueItems=True)), "at #/properties/a/uniqueItems: the keyword 'uniqueItems'"),
     ({"oneOf": [INTEGER, of("number")]}, "'oneOf' cannot be enforced"),
     ({"oneOf": [strict(a=NULL), of("object")]}, "'oneOf' cannot be enforced"),
@@ -291,9 +408,12 @@ REFUSED = [
     (strict(a=NULL, b=NULL) | {"maxProperties": 1}, "'maxProperties' cannot"),
     ({"enum": [[1]], "minItems": 2}, "'minItems' cannot"),
     ({"pattern": "(?=a)"}, "at #/pattern: 'pattern': a lookahead"),
+    *(({"pattern": pattern}, "a lookahead") for pattern in ("^a(?!b)", "^(?!a)b|c", "^(?!(?!a))", "(^(?=a))*")),
+    ({"pattern": "^(?<!a)"}, "a lookbehind"),
     ({"pattern": r"(a)\1"}, "a backreference"),
     ({"pattern": r"\ba"}, "a word boundary"),
     ({"pattern": "(?i)a"}, "a flag"),
+    ({"pattern": "[[:alpha:]]"}, "'[:' in a class"),
     ({"pattern": r"\p{Greek}"}, "'Greek'"),
     *(({"pattern": pattern}, "at byte") for pattern in ("(a", "a)", "[a", "*", "[b-a]", "a{2,1}", "\\", r"\u12")),
     ({"$ref": "other.json"}, "same schema"),
@@ -342,6 +462,7 @@ def test_explosive_schemas_are_refused_at_once(awkward: Path) -> None:
         "empty repeats": {"pattern": "(((){1000}){1000}){1000}"},
         "optional repeats": {"pattern": "^(a?){9000}$"},
         "groups": {"pattern": "(" * 100_000 + ")" * 100_000},
+        "lookaheads": {"pattern": "^" + "".join(f"(?=.*{letter})" for letter in "abcdefghijklmnopqrst")},
         "classes": {"pattern": r"\W" * 100_000},
         "wide classes": {"pattern": r"^\p{L}{9000}$"},
         "product": {"allOf": [{"pattern": f"^(.{{{prime}}})*$"} for prime in (11, 13, 17, 19, 23)]},

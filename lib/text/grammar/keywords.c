@@ -49,6 +49,7 @@ static const struct {
     [KEYWORD_ALL_OF] = {"allOf", AN_ARRAY},
     [KEYWORD_ANY_OF] = {"anyOf", AN_ARRAY},
     [KEYWORD_ONE_OF] = {"oneOf", AN_ARRAY},
+    [KEYWORD_NULLABLE] = {"nullable", ANY_VALUE},
 };
 
 /* Any other keyword is an annotation, as JSON Schema has it. */
@@ -77,7 +78,29 @@ static const struct {
     {"object", TYPE_OBJECT},
 };
 
+/* An `$id` below the root, unless it is only a fragment, is a new root for the references under it. */
+static void find_nested_ids(schema_reader *self, const json *part, const json *id) {
+    if (part->type != JSON_ARRAY && part->type != JSON_OBJECT) {
+        return;
+    }
+    const json *own = part->type == JSON_OBJECT && part != self->root ? json_get(part, "$id") : NULL;
+    id = own && own->type == JSON_STRING && own->text.len > 0 && own->text.ptr[0] != '#' ? own : id;
+    JSON_EACH (item, part) {
+        if (id && part->type == JSON_OBJECT && str_is(item->key, "$ref")) {
+            map_put(&self->nested_ids, MAP_KEY(item), (void *)id);
+        }
+        find_nested_ids(self, item, id);
+    }
+}
+
+void schema_reader_open(schema_reader *self, const json *root) {
+    self->root = root;
+    find_nested_ids(self, root, NULL);
+}
+
 void schema_reader_free(schema_reader *self) {
+    map_free(&self->nested_ids);
+    map_free(&self->intersections);
     map_free(&self->automata);
     map_free(&self->clauses);
 }
@@ -164,6 +187,11 @@ static const json *resolve(schema_reader *self, const json *reference) {
         SCHEMA_FAIL(self, reference, STATUS_UNSUPPORTED, "a '$ref' must point into the same schema, as #/$defs/name");
         return NULL;
     }
+    const json *id = map_get(&self->nested_ids, MAP_KEY(reference));
+    if (id) {
+        SCHEMA_FAIL(self, id, STATUS_UNSUPPORTED, "an '$id' below the root cannot have a '$ref' under it");
+        return NULL;
+    }
     const json *target = self->root;
     strbuf name = {0};
     for (str pointer = str_slice(reference->text, 1, reference->text.len); pointer.len > 0 && target;) {
@@ -195,6 +223,10 @@ static bool is_in_range(keyword which, const json *value) {
            (json_number(value) >= 0 && json_number(value) == floor(json_number(value)));
 }
 
+static bool takes_everything(const json *schema) {
+    return schema->type == JSON_BOOL ? schema->boolean : schema->type == JSON_OBJECT && schema->count == 0;
+}
+
 static void read_keyword(schema_reader *self, clause *into, const json *member) {
     keyword which = 0;
     while (which < KEYWORD_COUNT && !str_is(member->key, KEYWORDS[which].name)) {
@@ -203,7 +235,10 @@ static void read_keyword(schema_reader *self, clause *into, const json *member) 
     if (member->type == JSON_NULL && which != KEYWORD_CONST) {
         return;
     }
-    if (which == KEYWORD_COUNT) {
+    if (str_is(member->key, "not") && takes_everything(member)) {
+        into->types = 0;
+        into->constrains = true;
+    } else if (which == KEYWORD_COUNT) {
         refuse_if_unenforced(self, member);
     } else if (!(KEYWORDS[which].forms >> member->type & 1)) {
         SCHEMA_FAIL(self, member, STATUS_INVALID, "'%s' cannot be %s", KEYWORDS[which].name,
@@ -236,7 +271,7 @@ static const clause *clause_of(schema_reader *self, const json *schema) {
     for (size_t i = 0; i < schema->count && build_spend(self->build, KEYWORD_COST); i++) {
         read_keyword(self, found, &schema->items[i]);
     }
-    found->types = found->values[KEYWORD_TYPE] ? read_types(self, found->values[KEYWORD_TYPE]) : TYPE_ANY;
+    found->types &= found->values[KEYWORD_TYPE] ? read_types(self, found->values[KEYWORD_TYPE]) : TYPE_ANY;
     found->target = found->values[KEYWORD_REF] ? resolve(self, found->values[KEYWORD_REF]) : NULL;
     return found;
 }
@@ -377,6 +412,14 @@ static void require_apart(schema_reader *self, const json *branches, const alter
     }
 }
 
+static void add_alternatives(schema_reader *self, alternative_vec *all, const alternative_vec *added,
+                             const json *cause) {
+    VEC_APPEND(all, added->items, added->count);
+    if (all->count > MAX_ALTERNATIVES) {
+        SCHEMA_FAIL(self, cause, STATUS_LIMIT, "one value has more than %d alternatives", MAX_ALTERNATIVES);
+    }
+}
+
 static void narrow(schema_reader *self, alternative_vec *alternatives, const json *schema);
 
 static void branch_out(schema_reader *self, alternative_vec *alternatives, const json *branches, bool exclusive) {
@@ -388,10 +431,7 @@ static void branch_out(schema_reader *self, alternative_vec *alternatives, const
         if (exclusive) {
             require_apart(self, branches, &all, &own);
         }
-        VEC_APPEND(&all, own.items, own.count);
-        if (all.count > MAX_ALTERNATIVES) {
-            SCHEMA_FAIL(self, branches, STATUS_LIMIT, "one value has more than %d alternatives", MAX_ALTERNATIVES);
-        }
+        add_alternatives(self, &all, &own, branches);
     }
     VEC_FREE(&own);
     VEC_FREE(alternatives);
@@ -417,6 +457,17 @@ static void add_clause(builder *build, alternative_vec *alternatives, const clau
     alternatives->count = kept;
 }
 
+/* Those of the alternatives that a `nullable` lets pass as null. The caller frees them. */
+static alternative_vec null_alternatives(builder *build, const alternative_vec *alternatives, const json *nullable) {
+    static const clause ONLY_NULL = {.types = TYPE_NULL, .constrains = true};
+    alternative_vec nulls = {0};
+    if (nullable && nullable->type == JSON_BOOL && nullable->boolean) {
+        VEC_APPEND(&nulls, alternatives->items, alternatives->count);
+        add_clause(build, &nulls, &ONLY_NULL);
+    }
+    return nulls;
+}
+
 static void narrow(schema_reader *self, alternative_vec *alternatives, const json *schema) {
     if (self->depth == MAX_LOGIC_DEPTH) {
         SCHEMA_FAIL(self, schema, STATUS_LIMIT,
@@ -427,6 +478,7 @@ static void narrow(schema_reader *self, alternative_vec *alternatives, const jso
     }
     const clause *own = clause_of(self, schema);
     const json *all = own->values[KEYWORD_ALL_OF];
+    alternative_vec nulls = null_alternatives(self->build, alternatives, own->values[KEYWORD_NULLABLE]);
     self->depth++;
     if (own->constrains) {
         add_clause(self->build, alternatives, own);
@@ -443,6 +495,8 @@ static void narrow(schema_reader *self, alternative_vec *alternatives, const jso
         }
     }
     self->depth--;
+    add_alternatives(self, alternatives, &nulls, schema);
+    VEC_FREE(&nulls);
 }
 
 alternative_vec schema_alternatives(schema_reader *self, const json *const *schemas, size_t count) {

@@ -1,7 +1,7 @@
 /* A schema's keywords, checked, and its logic multiplied out. Private to the compiler.
  *
- * `$ref`, `allOf`, `anyOf` and `oneOf` vanish here. What remains of a value's schemas is a list of alternatives, and an
- * alternative is a list of clauses: schemas whose other keywords must all hold. */
+ * `$ref`, `allOf`, `anyOf`, `oneOf` and `nullable` vanish here. What remains of a value's schemas is a list of
+ * alternatives, and an alternative is a list of clauses: schemas whose other keywords must all hold. */
 #pragma once
 
 #include "lib/base/json.h"
@@ -38,6 +38,7 @@ typedef enum {
     KEYWORD_ALL_OF,
     KEYWORD_ANY_OF,
     KEYWORD_ONE_OF,
+    KEYWORD_NULLABLE, /* OpenAPI's: null will do, whatever the other keywords say */
     KEYWORD_COUNT,
 } keyword;
 
@@ -72,16 +73,19 @@ typedef VEC(const json *) schema_vec;
 /* The later clauses come first. */
 #define CLAUSE_EACH(item, list) for (const clause_list *(item) = (list); (item); (item) = (item)->rest)
 
-/* One schema document. Zeroed but for the first two, and freed by schema_reader_free. */
+/* Reads one schema document after another. Zeroed but for `build`, and freed by schema_reader_free. */
 typedef struct {
     builder *build;
-    const json *root;
+    const json *root;     /* of the document in hand */
     map clauses;          /* by the address of their schema */
     map automata;         /* by pattern */
+    map intersections;    /* by the addresses of two automata */
+    map nested_ids;       /* by the address of a `$ref` that lies under one */
     const json *at_fault; /* the part that the builder's error is about, if any is known */
     int32_t depth;
 } schema_reader;
 
+void schema_reader_open(schema_reader *self, const json *root);
 void schema_reader_free(schema_reader *self);
 /* Notes that `part` is at fault, if there is an error and nothing else is yet. */
 void schema_blame(schema_reader *self, const json *part);
