@@ -259,3 +259,13 @@ def test_clients_hang_up_and_the_daemon_stops_while_grammars_compile(serve: Serv
     valid(BOUNDED, chat(daemon, BOUNDED))
     with opened(20), opened(30), opened(40):
         daemon.stop()
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_the_daemon_stops_while_a_step_waits_for_its_masks(serve: Serve, tiny_model: Path, world: int) -> None:
+    daemon = serve(tiny_model, {"server.drain_seconds": 0}, world=world)
+    with daemon.stream(CHAT, messages=ASKING, n=8, **holding(of("string", minLength=10_000))) as stream:
+        for _ in range(40):
+            next(stream)
+        daemon.stop()
+    assert "while stopping" not in daemon.log()
