@@ -46,10 +46,11 @@ def sizes(hidden: int, q_heads: int, kv_heads: int, head_dim: object) -> Config:
     return heads | {"hidden_size": hidden, "intermediate_size": 150, "vocab_size": VOCAB_SIZE}
 
 
-def longrope(original_context: int) -> Config:
+def longrope(original_context: int, **more: float) -> Config:
     """For 96 rotated elements."""
     factors = {"short_factor": np.linspace(1.3, 3, 48).tolist(), "long_factor": np.linspace(2, 40, 48).tolist()}
-    return {"original_max_position_embeddings": original_context, "rope_scaling": {"type": "longrope", **factors}}
+    scaling = {"type": "longrope", **factors, **more}
+    return {"original_max_position_embeddings": original_context, "rope_scaling": scaling}
 
 
 FUSED = ["qkv_proj", "gate_up_proj"]
@@ -74,7 +75,11 @@ MODELS = {
     ),
     "phi4": Model(
         "phi3",
-        sizes(512, 4, 2, ...) | longrope(4) | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True},
+        # The factor that follows from so short a context would sharpen scores 5.5 times, against 1.4 in real models.
+        # Rounding to bf16 alone would then flip some heads' attention.
+        sizes(512, 4, 2, ...)
+        | longrope(4, attention_factor=1.2)
+        | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True},
         {"dora": {"use_dora": True, "target_modules": "all-linear", "rank_pattern": {"qkv_proj": 12}}},
     ),
     "gemma2": Model(

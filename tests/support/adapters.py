@@ -59,7 +59,7 @@ def check_all(comparisons: dict[str, Comparison], backend: str) -> None:
     for title, comparison in comparisons.items():
         print(f"{title}: {comparison}")
         faults += [f"{title}: {fault}" for fault in comparison.faults(float32=backend == "cpu")]
-    assert not faults
+    assert not faults, "; ".join(faults)
 
 
 def times_the_tolerance(comparison: Comparison) -> float:
