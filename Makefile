@@ -15,6 +15,8 @@ DEB_FOLDER ?= $(BUILD)
 DEB_VERSION ?= $(shell cut -s -d '"' -f 2 daemon/version.h)
 DEB_MAINTAINER ?= Lockstep <root@localhost>
 JOBS ?= $(shell nproc)
+# Test files that run side by side on the CPU.
+TEST_JOBS ?= 2
 CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(firstword $(realpath $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)))
 # Machine code for Ampere and Hopper, and PTX that the driver compiles for newer GPUs.
 CUDA_ARCHS ?= -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90a,code=sm_90a \
@@ -86,7 +88,7 @@ install: all
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/system" systemd/*.service systemd/*.socket
 	@install -D -m 644 systemd/lockstep.sysusers "$(DESTDIR)$(PREFIX)/lib/sysusers.d/lockstep.conf"
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/man/man8" docs/lockstepd.8
-	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/docs" docs/*.md
+	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/docs" docs/*.md docs/*.svg
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/config" config/*.ini
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/proto" proto/openapi.yaml
 	@sed -i -e 's|/usr/bin/lockstepd|$(PREFIX)/bin/lockstepd|' -e 's|/usr/share/doc/|$(PREFIX)/share/doc/|' \
@@ -106,7 +108,7 @@ LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m pytest tests --junitxml=$(BUILD)/junit.xml 
 endef
 
 test: $(TEST_PACKAGES) build/tools/promtool
-	+$(call pytest)
+	+$(call pytest,--numprocesses=$(TEST_JOBS) --dist=loadfile)
 
 test-long: export LOCKSTEP_LONG := 1
 test-long: test test-clients
