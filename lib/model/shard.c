@@ -34,7 +34,7 @@ static int32_t layers_of_last_stage(const model_config *config, int32_t stages) 
 
 static range layers_of_stage(const model_config *config, int32_t stages, int32_t stage) {
     int32_t earlier = stages == 1 ? 0 : config->layers - layers_of_last_stage(config, stages);
-    if (stage == stages - 1) {
+    if (stages == 1 || stage == stages - 1) {
         return (range){earlier, config->layers - earlier};
     }
     /* From the far end, so that the first stage, which also holds the embedding, takes none of the remainder. */

@@ -52,7 +52,7 @@ static void expect_result(world *self, const exchange *job, size_t total) {
     for (size_t i = 0; i < op->count && op->kind == COLLECTIVE_REDUCE_SCATTER; i++) {
         expect_reduced(self, job, job->rank * op->count + i);
     }
-    for (size_t i = 0; i < total && op->kind == COLLECTIVE_ALL_GATHER; i++) {
+    for (size_t i = 0; op->count > 0 && i < total && op->kind == COLLECTIVE_ALL_GATHER; i++) {
         world_expect(self, "result", i, self->values[i], term(job, (int32_t)(i / op->count), i), 0);
     }
     for (size_t i = 0; i < total && (op->kind == COLLECTIVE_BROADCAST || op->kind == COLLECTIVE_SEND); i++) {
