@@ -15,7 +15,8 @@ DEB_FOLDER ?= $(BUILD)
 DEB_VERSION ?= $(shell cut -s -d '"' -f 2 daemon/version.h)
 DEB_MAINTAINER ?= Lockstep <root@localhost>
 JOBS ?= $(shell nproc)
-# Test files that run side by side on the CPU.
+# What `make test` and `make test-sanitize` run, and how many of its files side by side.
+TESTS ?= tests
 TEST_JOBS ?= 2
 CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(firstword $(realpath $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)))
 # Machine code for Ampere and Hopper, and PTX that the driver compiles for newer GPUs.
@@ -104,7 +105,7 @@ deb: all
 
 define pytest
 @$(MAKE) $(IN_PARALLEL) test-programs
-LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m pytest tests --junitxml=$(BUILD)/junit.xml $(1) $(ARGS)
+LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m pytest $(TESTS) --junitxml=$(BUILD)/junit.xml $(1) $(ARGS)
 endef
 
 test: $(TEST_PACKAGES) build/tools/promtool
@@ -112,6 +113,7 @@ test: $(TEST_PACKAGES) build/tools/promtool
 
 test-long: export LOCKSTEP_LONG := 1
 test-long: test test-clients
+	@$(MAKE) --no-print-directory test-sanitize LOCKSTEP_LONG=
 
 test-clients: $(TEST_PACKAGES) .venv/clients/installed
 	LOCKSTEP_BUILD=$(BUILD) .venv/clients/bin/python -m pytest tests/clients $(ARGS)
@@ -144,9 +146,11 @@ lint: $(TEST_PACKAGES)
 	find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' | xargs clang-format-14 --dry-run --Werror
 	@$(MAKE) $(IN_PARALLEL) $(TIDY_STAMPS)
 
+# The analyzer follows a third of its usual number of paths through each function, which halves the time.
+TIDY_FLAGS ?= -Xclang -analyzer-config -Xclang max-nodes=75000
 $(BUILD)/tidy/%: % .clang-tidy $(BUILD)/obj/%.o
 	@echo "clang-tidy $<"
-	@said=$$(clang-tidy-14 --quiet $< -- $(SOURCE_FLAGS) 2>&1) || { echo "$$said"; exit 1; }
+	@said=$$(clang-tidy-14 --quiet $< -- $(SOURCE_FLAGS) $(TIDY_FLAGS) 2>&1) || { echo "$$said"; exit 1; }
 	@mkdir -p $(@D) && touch $@
 
 .venv/installed: tests/requirements.txt | test-packages
@@ -180,6 +184,11 @@ endef
 
 $(BUILD)/lockstepd: $(call objects,daemon/main.c) $(daemon)
 	$(link)
+
+ifneq ($(findstring address,$(SANITIZE)),)
+# Unrolled and instrumented, these take over a minute to compile.
+$(call objects,$(wildcard lib/backend/cpu/level_*.c)): override CFLAGS := -O1 -g1
+endif
 
 ifeq ($(SANITIZE),thread)
 $(BUILD)/lockstepd: $(call module,tests/threads)
