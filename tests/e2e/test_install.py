@@ -64,8 +64,9 @@ def test_the_template_differs_only_in_its_names() -> None:
 
 
 def test_the_installed_docs_are_whole(prefix: Path) -> None:
-    manual = run("man", "--warnings", "--local-file", prefix / "share/man/man8/lockstepd.8")
-    assert "warning" not in manual
+    # With the usual paths: those of a temporary prefix may not fit a line.
+    assert "warning" not in run("man", "--warnings", "--local-file", ROOT / "docs/lockstepd.8")
+    manual = run("man", "--local-file", prefix / "share/man/man8/lockstepd.8")
     assert [option for option in re.findall(r"--\w+", run_lockstepd("--help").stdout) if option not in manual] == []
     page = prefix / "share/doc/lockstep/docs/operating.md"
     links = re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8"))
