@@ -238,6 +238,14 @@ static status set_rotary_dim(model_config *config, double share) {
     return STATUS_OK;
 }
 
+static bool is_finite(const rope_table *table) {
+    bool finite = isfinite(table->scale);
+    for (size_t pair = 0; pair < COUNT_OF(table->frequencies); pair++) {
+        finite &= isfinite(table->frequencies[pair]) != 0;
+    }
+    return finite;
+}
+
 static status fill_table(rope_table *table, model_config *config, const model_family *kind, const rope_places *in,
                          double theta) {
     /* Gemma 3's files count their scaling in max_position_embeddings. */
@@ -260,7 +268,11 @@ static status fill_table(rope_table *table, model_config *config, const model_fa
     for (int32_t pair = 0; pair < config->rotary_dim / 2; pair++) {
         table->frequencies[pair] = 1.0f / theta_power(config, &rope, pair);
     }
-    return type->scale ? type->scale(config, &rope) : STATUS_OK;
+    TRY(type->scale ? type->scale(config, &rope) : STATUS_OK);
+    return is_finite(table) && is_finite(&config->short_rope)
+               ? STATUS_OK
+               : status_fail(STATUS_INVALID, "the %s rope's factors are so small or large that it overflows",
+                             type->name);
 }
 
 status rope_configure(model_config *config, const model_family *kind, const json *root, const json *override) {

@@ -186,11 +186,12 @@ static const struct {
     {"/v1/unload_lora_adapter", post_adapter, false},
 };
 
-static void check_refusal(api_fault fault, status error) {
+static void check_refusal(api_fault fault, status error, str body) {
     FUZZ_CHECK(fault.http_status >= 400 && fault.http_status < 500);
-    /* JSON that is not the body's is our own. */
-    str message = str_of(error->message);
-    FUZZ_CHECK(!str_contains(message, STR("cannot be read: invalid JSON")) || str_contains(message, STR("body")));
+    /* JSON that is not the body's is our own, unless the message only quotes the request. */
+    str message = str_of(error->message), unreadable = STR("cannot be read: invalid JSON");
+    FUZZ_CHECK(!str_contains(message, unreadable) || str_contains(message, STR("body")) ||
+               str_contains(body, unreadable));
     strbuf out = {0};
     api_error_write(&out, fault, error->message);
     check_object(strbuf_view(&out), "error");
@@ -210,7 +211,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         status error =
             str_is(str_trim(path), routes[index].path) ? routes[index].post(&fault, body, routes[index].variant) : NULL;
         if (error) {
-            check_refusal(fault, error);
+            check_refusal(fault, error, body);
         }
     }
     return 0;

@@ -105,7 +105,7 @@ static void bind_parameters(jinja_evaluator *state, const jinja_node *definition
         jinja_fail(state->run, "the macro '%.*s' does not take these arguments", STR_ARG(*definition->name));
     }
     for (const jinja_node *parameter = definition->first; parameter; parameter = parameter->next) {
-        if (jinja_look_up(state, parameter->name).type == JINJA_ABSENT) {
+        if (parameter->first && jinja_look_up(state, parameter->name).type == JINJA_ABSENT) {
             jinja_bind(state, parameter->name, (jinja_value){.type = JINJA_UNDEFINED, .name = parameter->name});
             jinja_bind(state, parameter->name, jinja_evaluate(state, parameter->first));
         }
