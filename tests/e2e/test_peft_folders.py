@@ -130,6 +130,13 @@ def test_a_folder_that_is_overwritten_gives_a_whole_version_or_an_error(
     whole = {run_pack(tiny_model, version).stdout for version in versions}
     folder = shutil.copytree(versions[1], tmp_path / "changing")
     changed = f"refused: {folder} changed while it was being read; load it again once it is saved\n"
+    # The kernel empties a file before it stamps it, so a reader may find it empty and seemingly at rest.
+    emptied: set[str] = set()
+    for name in FILES if how == "truncating" else ():
+        (folder / name).write_bytes(b"")
+        emptied |= outcomes(tiny_model, folder, 1)
+        shutil.copy(versions[1] / name, folder)
+    assert all(outcome.startswith("refused: ") for outcome in emptied)
     durations: list[float] = []
 
     def save(turn: int) -> None:
@@ -154,5 +161,5 @@ def test_a_folder_that_is_overwritten_gives_a_whole_version_or_an_error(
             results = outcomes(tiny_model, folder, 32)
         # A writer that a busy machine holds up for longer looks finished, so such a round is run again.
         seen = results if max(durations) < 0.9 * SETTLE_SECONDS else set()
-        assert seen <= {*whole, changed}
+        assert seen <= {*whole, changed, *emptied}
     assert run_pack(tiny_model, folder).stdout in whole
