@@ -27,6 +27,8 @@ typedef struct {
     int32_t merged_id;
 } bpe_symbol;
 
+typedef VEC(uint64_t) bpe_band;
+
 /* Set the first four fields and zero the rest. */
 typedef struct {
     const bpe_model *model;
@@ -35,6 +37,9 @@ typedef struct {
     bool avoids_special; /* no special token is put together from its letters */
     VEC(bpe_symbol) symbols;
     VEC(uint64_t) queue; /* a min-heap of rank and position */
+    /* While a long word is merged: its entries by band of ranks. Only bands up to `band` are in the queue. */
+    bpe_band *bands;
+    uint32_t band;
     int32_t last_character;
     strbuf spelling;
 } bpe_encoder;

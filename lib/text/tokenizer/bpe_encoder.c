@@ -1,10 +1,11 @@
 /* Encodes words. A SentencePiece-style model has no pre-tokenizer, so its one word is the whole prompt. A word is
  * therefore cut wherever no merge can cross, which changes no token and keeps each queue small. */
+#include "lib/base/mem.h"
 #include "lib/text/tokenizer/bpe.h"
 #include "lib/text/tokenizer/unicode.h"
 
 #define NO_MERGE UINT32_MAX
-enum { NO_SYMBOL = -1 };
+enum { NO_SYMBOL = -1, LONG_WORD_SYMBOLS = 4096, BAND_BITS = 5, BANDS = 32 << BAND_BITS };
 
 static void queue_push(bpe_encoder *self, uint64_t entry) {
     if (self->queue.count == self->queue.capacity) {
@@ -34,6 +35,21 @@ static uint64_t queue_pop(bpe_encoder *self) {
     return first;
 }
 
+/* Grows with the rank. Low ranks, which are the frequent merges, have the narrowest bands. */
+static uint32_t band_of(uint32_t rank) {
+    uint32_t shift = 31 - BAND_BITS - __builtin_clz(rank | 1u << BAND_BITS);
+    return (shift << BAND_BITS) + (rank >> shift);
+}
+
+static void add_entry(bpe_encoder *self, uint32_t rank, int32_t position) {
+    uint64_t entry = (uint64_t)rank << 32 | (uint64_t)position;
+    if (self->bands && band_of(rank) > self->band) {
+        VEC_PUSH(&self->bands[band_of(rank)], entry);
+    } else {
+        queue_push(self, entry);
+    }
+}
+
 static bool is_avoided(const bpe_encoder *self, int32_t id) {
     return self->avoids_special && self->model->tokens->tokens.items[id].special;
 }
@@ -50,7 +66,7 @@ static void propose_merge(bpe_encoder *self, int32_t position) {
     if (merge && !is_avoided(self, merge->id)) {
         symbol->rank = merge->rank;
         symbol->merged_id = merge->id;
-        queue_push(self, (uint64_t)merge->rank << 32 | (uint64_t)position);
+        add_entry(self, merge->rank, position);
     }
 }
 
@@ -68,6 +84,34 @@ static void merge_with_next(bpe_encoder *self, int32_t position) {
     propose_merge(self, position);
 }
 
+static bool is_current(const bpe_encoder *self, uint64_t entry) {
+    return self->symbols.items[entry & UINT32_MAX].rank == entry >> 32;
+}
+
+static void merge_queued(bpe_encoder *self) {
+    while (self->queue.count) {
+        uint64_t entry = queue_pop(self);
+        if (is_current(self, entry)) {
+            merge_with_next(self, (int32_t)(entry & UINT32_MAX));
+        }
+    }
+}
+
+/* One heap for all of a long word would outgrow the processor's caches. The order of merges is the same. */
+static void merge_bands(bpe_encoder *self) {
+    for (self->band = 1; self->band < BANDS; self->band++) {
+        VEC_EACH (entry, &self->bands[self->band]) {
+            if (is_current(self, *entry)) {
+                queue_push(self, *entry);
+            }
+        }
+        VEC_FREE(&self->bands[self->band]);
+        merge_queued(self);
+    }
+    free(self->bands);
+    self->bands = NULL;
+}
+
 bool bpe_emit(bpe_encoder *self, int32_t id) {
     VEC_PUSH(self->ids, id);
     return self->ids->count <= self->max_count;
@@ -82,15 +126,14 @@ static bool flush_symbols(bpe_encoder *self) {
     self->symbols.count = 0;
     bpe_symbol *symbols = self->symbols.items;
     symbols[count - 1].next = NO_SYMBOL;
+    self->bands = count > LONG_WORD_SYMBOLS ? mem_alloc(BANDS, sizeof *self->bands) : NULL;
+    self->band = 0;
     for (int32_t position = 0; position < count; position++) {
         propose_merge(self, position);
     }
-    while (self->queue.count) {
-        uint64_t entry = queue_pop(self);
-        int32_t position = (int32_t)(entry & UINT32_MAX);
-        if (symbols[position].rank == entry >> 32) {
-            merge_with_next(self, position);
-        }
+    merge_queued(self);
+    if (self->bands) {
+        merge_bands(self);
     }
     for (int32_t position = 0; position != NO_SYMBOL; position = symbols[position].next) {
         if (!bpe_emit(self, symbols[position].id)) {
