@@ -13,6 +13,7 @@ import pytest
 
 from tests.bench import mps
 from tests.fixtures.checkpoints import write_checkpoint
+from tests.support import stand_in
 from tests.support.daemon import Daemon, daemons
 from tests.support.gpu import gpu_name
 from tests.support.load import allow_many_connections
@@ -114,6 +115,12 @@ def backend(pytestconfig: pytest.Config) -> str:
 def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """The default checkpoint. It is shared: to change one, write your own."""
     return write_checkpoint(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def stand_in_program(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The daemon, beside a stand-in for the CUDA backend."""
+    return stand_in.install(tmp_path_factory.mktemp("stand-in"))
 
 
 @pytest.fixture

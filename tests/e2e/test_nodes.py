@@ -23,7 +23,7 @@ from tests.support.faults import Listeners, expect_undisturbed, wait_for_generat
 from tests.support.network import ADDRESSES, CABLE, Network, Resident, two_machines, with_shared_memory
 from tests.support.oracle import Comparison, Oracle, ask_at_once, random_prompts
 from tests.support.rendezvous import PROTOCOL_VERSION, Caller, hello
-from tests.support.stand_in import StandIn, install
+from tests.support.stand_in import StandIn
 
 MODEL = {"max_position_embeddings": 32_768}
 ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 30_000, "ignore_eos": True}
@@ -56,11 +56,6 @@ def files(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.fixture(scope="module")
 def oracle(files: Path) -> Oracle:
     return Oracle(files / "model")
-
-
-@pytest.fixture(scope="module")
-def stand_in_program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return install(tmp_path_factory.mktemp("stand-in"))
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tests.support.daemon import Daemon, Json, Settings, wait_until
 from tests.support.layouts import Layout
 from tests.support.load import run_streams
 from tests.support.oracle import random_prompts
-from tests.support.stand_in import StandIn, install
+from tests.support.stand_in import StandIn
 
 Serve = Callable[..., Daemon]
 
@@ -113,14 +113,9 @@ def test_it_stops_in_order_while_every_stage_works(model: Path, serve: Serve) ->
 # On a stand-in for the GPUs, whose steps take a set time.
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return install(tmp_path_factory.mktemp("stand-in"))
-
-
 @pytest.fixture
-def gpus(program: Path, model: Path, tmp_path: Path) -> StandIn:
-    return StandIn(program, model, tmp_path)
+def gpus(stand_in_program: Path, model: Path, tmp_path: Path) -> StandIn:
+    return StandIn(stand_in_program, model, tmp_path)
 
 
 def start_stages(gpus: StandIn, settings: Settings | None = None, mps: bool = False) -> Daemon:

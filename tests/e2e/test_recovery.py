@@ -20,7 +20,7 @@ import pytest
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import LONG, Daemon, Json, Settings, wait_until
 from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_generation
-from tests.support.stand_in import POISON, StandIn, install
+from tests.support.stand_in import POISON, StandIn
 
 MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 2}
 ROOMY = {"scheduler.kv_cache_mb": 128}
@@ -32,11 +32,6 @@ RESERVE_MARGIN = 512 << 20
 @pytest.fixture(scope="module")
 def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_checkpoint(tmp_path_factory.mktemp("recovery") / "model", overrides=MODEL)
-
-
-@pytest.fixture(scope="module")
-def stand_in_program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return install(tmp_path_factory.mktemp("stand-in"))
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests.support.access import GuardedDaemon, bearer, write_certificate
 from tests.support.adapters import load_adapter
 from tests.support.daemon import Daemon, Json, wait_until
 from tests.support.faults import Listener, wait_for_generation
-from tests.support.stand_in import StandIn, install
+from tests.support.stand_in import StandIn
 
 MODEL = {"max_position_embeddings": 32_768}
 GREEDY = {"prompt": [5, 6, 7], "max_tokens": 8, "ignore_eos": True, "temperature": 0, "logprobs": 0}
@@ -42,14 +42,9 @@ def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_checkpoint(tmp_path_factory.mktemp("model"), overrides=MODEL)
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return install(tmp_path_factory.mktemp("stand-in"))
-
-
 @pytest.fixture
-def gpus(program: Path, model: Path, tmp_path: Path) -> StandIn:
-    return StandIn(program, model, tmp_path)
+def gpus(stand_in_program: Path, model: Path, tmp_path: Path) -> StandIn:
+    return StandIn(stand_in_program, model, tmp_path)
 
 
 def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(gpus: StandIn) -> None:

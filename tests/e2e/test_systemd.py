@@ -18,7 +18,7 @@ from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import REQUEST_SECONDS, Daemon, wait_until
 from tests.support.faults import wait_for_generation
 from tests.support.hub import REPOSITORY, Hub
-from tests.support.stand_in import StandIn, install
+from tests.support.stand_in import StandIn
 from tests.support.systemd import Manager, passing, service_manager
 
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
@@ -37,16 +37,13 @@ def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_checkpoint(tmp_path_factory.mktemp("model"), overrides={"max_position_embeddings": 32_768})
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return install(tmp_path_factory.mktemp("stand-in"))
-
-
 @pytest.fixture
-def gpus(program: Path, model: Path, tmp_path: Path, manager: Manager, monkeypatch: pytest.MonkeyPatch) -> StandIn:
+def gpus(
+    stand_in_program: Path, model: Path, tmp_path: Path, manager: Manager, monkeypatch: pytest.MonkeyPatch
+) -> StandIn:
     for name, value in manager.env.items():
         monkeypatch.setenv(name, value)
-    return StandIn(program, model, tmp_path)
+    return StandIn(stand_in_program, model, tmp_path)
 
 
 def free_port() -> int:
@@ -193,9 +190,9 @@ def test_another_node_reports_and_reloads_too(manager: Manager, tiny_model: Path
 
 
 def test_another_node_feeds_the_watchdog_only_while_its_ranks_live(
-    program: Path, model: Path, tmp_path: Path, manager: Manager, monkeypatch: pytest.MonkeyPatch
+    stand_in_program: Path, model: Path, tmp_path: Path, manager: Manager, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    gpus = StandIn(program, model, tmp_path)
+    gpus = StandIn(stand_in_program, model, tmp_path)
     (tmp_path / "secret").write_text("a secret")
     world = {"world.nodes": 2, "world.secret_file": tmp_path / "secret", "world.rendezvous": f"127.0.0.1:{free_port()}"}
     front = gpus.start(world)
@@ -247,11 +244,11 @@ def test_no_request_on_a_passed_socket_is_refused_by_a_restart(model: Path) -> N
 
 @pytest.mark.parametrize(("end", "code"), [("fails", "rank_failed"), ("is stopped", "shutting_down")])
 def test_waiting_requests_hear_of_a_start_that_ends(
-    program: Path, model: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, end: str, code: str
+    stand_in_program: Path, model: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, end: str, code: str
 ) -> None:
-    gpus = StandIn(program, model, tmp_path)
+    gpus = StandIn(stand_in_program, model, tmp_path)
     gpus.hold("open", 0)
-    monkeypatch.setattr("tests.support.daemon.LOCKSTEPD", program)
+    monkeypatch.setattr("tests.support.daemon.LOCKSTEPD", stand_in_program)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         env = {"STAND_IN_FOLDER": str(tmp_path)}
         daemon = Daemon(model, backend="cuda", env=env, **passing(listener)).listening()

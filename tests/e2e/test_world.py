@@ -20,7 +20,7 @@ from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import Daemon, Stream, is_running, run_lockstepd, wait_until
 from tests.support.load import run_streams
 from tests.support.rendezvous import PROTOCOL_VERSION, Caller, frame, hello
-from tests.support.stand_in import StandIn, install
+from tests.support.stand_in import StandIn
 
 PROMPT = [5, 6, 7]
 ENDLESS = {"prompt": PROMPT, "max_tokens": 30_000, "ignore_eos": True}
@@ -34,11 +34,6 @@ SECRET = "a secret for the tests"
 @pytest.fixture(scope="module")
 def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_checkpoint(tmp_path_factory.mktemp("world"), overrides={"max_position_embeddings": 32_768})
-
-
-@pytest.fixture(scope="module")
-def stand_in_program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return install(tmp_path_factory.mktemp("stand-in"))
 
 
 @pytest.fixture
