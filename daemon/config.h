@@ -19,6 +19,9 @@ typedef enum { CONFIG_SPECULATION_OFF, CONFIG_SPECULATION_NGRAM } config_specula
 
 typedef enum { CONFIG_PRECISION_FULL, CONFIG_PRECISION_FP8 } config_precision;
 
+/* What server.metric_prefix may be, and then NULL. */
+extern const char *const config_metric_prefixes[];
+
 typedef struct {
     const char *host; /* an IPv4 or IPv6 address without brackets, or a name for getaddrinfo */
     int32_t port;     /* 0 asks for a free one */
@@ -63,6 +66,7 @@ typedef struct {
         int32_t drain_seconds;
         int32_t max_body_mb;
         int32_t max_queue; /* generations that may wait beyond those that run */
+        int metric_prefix; /* an index into config_metric_prefixes */
     } server;
     struct {
         config_backend backend;

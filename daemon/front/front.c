@@ -273,6 +273,7 @@ static void serve(front *self, const config_sources *sources) {
     }
     completions_init(&self->service.completions, &self->loop, &self->service.totals);
     self->service.model_name = self->settings->model.names.items[0];
+    self->service.metric_prefix = config_metric_prefixes[self->settings->server.metric_prefix];
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_signal_init(&self->loop, &self->signals[i]);
         self->signals[i].data = self;

@@ -18,7 +18,7 @@ typedef struct {
     intake intake;
     lobby lobby;
     tally totals;
-    const char *model_name; /* from the start */
+    const char *model_name, *metric_prefix; /* from the start */
     access_rules access;
     registry adapters;
     loader *loader; /* while the state is ready */

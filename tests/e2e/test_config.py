@@ -38,6 +38,7 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "server.max_body_mb": (32, "5", 5),
     "server.max_queue": (4096, "0", 0),
     "server.drain_seconds": (30, "0", 0),
+    "server.metric_prefix": ("lockstep:", "vllm:", "vllm:"),
     "world.backend": ("auto", "cuda", "cuda"),
     "world.tensor_parallel": (0, "3", 3),
     "world.devices": ([], "2,0,2", [2, 0, 2]),

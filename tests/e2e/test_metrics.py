@@ -19,7 +19,7 @@ from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import load_adapter
 from tests.support.daemon import ROOT, Daemon, Json, wait_until
-from tests.support.metrics import PREFIX, Scrape
+from tests.support.metrics import Scrape
 
 MODEL = {"max_position_embeddings": 32_768}
 NAME = 'a "quoted\\ name}'
@@ -74,7 +74,18 @@ def test_promtool_objects_only_to_the_colon(shared: Daemon) -> None:
     code, remarks = promtool("check", "metrics", text=now.text)
     assert code == (3 if remarks else 0), "1 would be a page that does not parse"
     assert all(remark.endswith(" metric names should not contain ':'") for remark in remarks), remarks
-    assert promtool("check", "metrics", text=now.text.replace(PREFIX, "lockstep_")) == (0, [])
+
+
+@pytest.mark.parametrize("prefix", ["lockstep_", "vllm:"])
+def test_another_prefix(serve: Callable[..., Daemon], model: Path, directory: Path, prefix: str) -> None:
+    daemon = serve(model, {"server.metric_prefix": prefix, "model.name": NAME, "lora.directory": directory})
+    load_adapter(daemon, ADAPTER, "one")
+    daemon.complete([5, 6], model=ADAPTER, max_tokens=4, ignore_eos=True)
+    now = Scrape(daemon, prefix)
+    assert all(family.name.startswith(prefix) and family.samples for family in now.families)
+    assert now("generation_tokens_total") == now("adapter_generation_tokens_total", adapter=ADAPTER) == 4
+    if ":" not in prefix:
+        assert promtool("check", "metrics", text=now.text) == (0, [])
 
 
 def test_the_docs_list_every_metric_and_their_alerts_are_valid(shared: Daemon, tmp_path: Path) -> None:

@@ -6,11 +6,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.daemon import Daemon
 
-PREFIX = "lockstep:"
-
 
 class Scrape:
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: Daemon, prefix: str = "lockstep:") -> None:
+        self.prefix = prefix
         self.reply = daemon.get("/metrics")
         assert self.reply.status == 200, self.reply.body
         self.text = self.reply.body.decode()
@@ -19,11 +18,13 @@ class Scrape:
 
     def __call__(self, name: str, **labels: str) -> float:
         """The value of the one sample that has these labels."""
-        (value,) = (s.value for s in self.samples if s.name == PREFIX + name and labels.items() <= s.labels.items())
+        (value,) = (
+            s.value for s in self.samples if s.name == self.prefix + name and labels.items() <= s.labels.items()
+        )
         return value
 
     def by(self, label: str, name: str) -> dict[str, float]:
-        return {sample.labels[label]: sample.value for sample in self.samples if sample.name == PREFIX + name}
+        return {sample.labels[label]: sample.value for sample in self.samples if sample.name == self.prefix + name}
 
     def went_back_since(self, earlier: Scrape) -> list[str]:
         """The counters and histograms that are lower now."""

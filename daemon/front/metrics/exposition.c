@@ -9,6 +9,7 @@
 /* All that one scrape reads. */
 typedef struct {
     strbuf *out;
+    const char *prefix;
     strbuf labels; /* that every sample has */
     const tally *totals;
     world_status world;
@@ -40,7 +41,7 @@ static void add_label(strbuf *out, const char *name, const char *value) {
 /* `label` may be NULL. */
 static void add_sample(scrape *self, const metric *row, const char *suffix, const char *label, const char *label_value,
                        double value) {
-    strbuf_printf(self->out, "lockstep:%s%s{%s", row->name, suffix, self->labels.ptr);
+    strbuf_printf(self->out, "%s%s%s{%s", self->prefix, row->name, suffix, self->labels.ptr);
     if (label) {
         add_label(self->out, label, label_value);
     }
@@ -169,7 +170,7 @@ static const metric metrics[] = {
 };
 
 static scrape take_readings(const service *source) {
-    scrape self = {.totals = &source->totals};
+    scrape self = {.prefix = source->metric_prefix, .totals = &source->totals};
     if (source->world) {
         self.world = *world_get_status(source->world);
         self.healthy = source->state == WORLD_READY && world_healthy(source->world);
@@ -195,8 +196,8 @@ void exposition_write(strbuf *out, service *source) {
     strbuf_add(&self.labels, STR("engine=\"0\""));
     add_label(&self.labels, "model_name", source->model_name);
     for (const metric *row = metrics; row != metrics + COUNT_OF(metrics); row++) {
-        strbuf_printf(out, "# HELP lockstep:%s %s\n# TYPE lockstep:%s %s\n", row->name, row->help, row->name,
-                      row->type);
+        strbuf_printf(out, "# HELP %s%s %s\n", self.prefix, row->name, row->help);
+        strbuf_printf(out, "# TYPE %s%s %s\n", self.prefix, row->name, row->type);
         row->write(&self, row);
     }
     strbuf_free(&self.labels);

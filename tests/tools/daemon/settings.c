@@ -99,6 +99,7 @@ static void print_settings(const config *settings) {
     add_number(&out, "server.max_body_mb", settings->server.max_body_mb);
     add_number(&out, "server.max_queue", settings->server.max_queue);
     add_number(&out, "server.drain_seconds", settings->server.drain_seconds);
+    add_text(&out, "server.metric_prefix", config_metric_prefixes[settings->server.metric_prefix]);
     add_world(&out, settings);
     add_number(&out, "scheduler.max_sequences", settings->scheduler.max_sequences);
     add_number(&out, "scheduler.max_batch_tokens", settings->scheduler.max_batch_tokens);
