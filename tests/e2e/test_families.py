@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 from tests.fixtures.adapters import WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.checkpoints import Config, Tensors, make_config, write_checkpoint
 from tests.fixtures.fp8 import rewrite, save_with_torch, vary_rows
-from tests.support.adapters import MARGIN, Served, check_all, judge, times_the_tolerance
+from tests.support.adapters import MARGIN, Served, Suite, Suites, check_all, judge, times_the_tolerance
 from tests.support.daemon import Daemon
 from tests.support.fp8 import Fp8Oracle, faults, score_short_prompts
 from tests.support.oracle import Answer, Oracle, ask, ask_at_once, random_prompts
@@ -100,18 +100,6 @@ FAMILIES = ["phi3", "phi4", "gemma2", "gemma3"]
 # Prompts end on both sides of a page's border. The outputs differ in length, so the batch thins out to one row.
 PROMPT_TOKENS = (5, 6, 8, 17, 30, 33, 70)
 OUTPUT_TOKENS = (9, 7, 7, 7, 7, 6, 6)
-
-
-@dataclass(frozen=True)
-class Suite:
-    """A base, and a directory of its adapters."""
-
-    oracle: Oracle
-    directory: Path
-    settings: dict[str, object]
-
-
-Suites = Callable[[str], Suite]
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,17 @@ from safetensors.numpy import load_file, save_file
 
 from tests.fixtures.adapters import CONFIG_FILE, PROJECTIONS, WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.checkpoints import Config, write_checkpoint
-from tests.support.adapters import MARGIN, Served, answer_of, ask_together, check_all, judge, times_the_tolerance
+from tests.support.adapters import (
+    MARGIN,
+    Served,
+    Suite,
+    Suites,
+    answer_of,
+    ask_together,
+    check_all,
+    judge,
+    times_the_tolerance,
+)
 from tests.support.daemon import Daemon
 from tests.support.load import run_streams
 from tests.support.oracle import Oracle, ask_at_once, random_prompts
@@ -86,16 +96,6 @@ OUTPUT_TOKENS = (8,) * 9 + (11,)
 SETTINGS = {"scheduler.max_sequences": 144, "scheduler.max_batch_tokens": 512, "lora.memory_mb": 32}
 
 
-@dataclass(frozen=True)
-class Suite:
-    """A base, and a directory of its adapters."""
-
-    oracle: Oracle
-    directory: Path
-    settings: dict[str, object]
-
-
-Suites = Callable[[str], Suite]
 Serve = Callable[..., Daemon]
 
 

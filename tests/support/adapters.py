@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.daemon import Daemon
@@ -17,6 +18,18 @@ Served = tuple[str | None, Answer]
 # A mistake must show this many times over the bound on the mean error in bfloat16.
 MARGIN = 5
 ATTEMPTS_TO_OVERLAP = 8
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A base, and a directory of its adapters."""
+
+    oracle: Oracle
+    directory: Path
+    settings: dict[str, object]
+
+
+Suites = Callable[[str], Suite]
 
 
 def load_adapter(daemon: Daemon, name: str, path: str, in_place: bool = False) -> None:
