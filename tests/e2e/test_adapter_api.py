@@ -195,6 +195,7 @@ def test_a_name_is_only_text(daemon: Daemon, directory: Path, name: str) -> None
     assert reply.headers["X-Content-Type-Options"] == "nosniff"
     assert use(daemon, name).ok()["model"] == daemon.get("/v1/models").ok()["data"][-1]["id"] == name
     assert name in listed(daemon)
+    daemon.wait_for_log(reply.headers["X-Request-Id"])
     assert "\x1b" not in daemon.log() and "\nfront ERROR" not in daemon.log()
 
 

@@ -18,7 +18,7 @@ import pytest
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support import stand_in
-from tests.support.daemon import Daemon, Json, wait_until
+from tests.support.daemon import READY, Daemon, Json, wait_until
 from tests.support.metrics import Scrape
 
 MODEL = {"max_position_embeddings": 32_768}
@@ -64,16 +64,18 @@ def shared(tmp_path_factory: pytest.TempPathFactory, folder: Path) -> Iterator[D
 
 
 def test_each_process_has_a_file_with_its_own_level(shared: Daemon, folder: Path) -> None:
-    assert sorted(file.name for file in folder.iterdir()) == ["front.log", "rank-0.log", "rank-1.log"]
-    wait_until(lambda: '"route":"/health"' in contents(folder / "front.log"), "a probe's line")
-    console = entries(shared.log())
-    assert {line["level"] for line in console} == {"info"}
-    for rank, name in {"front": "front.log", "0": "rank-0.log", "1": "rank-1.log"}.items():
-        lines = entries(contents(folder / name))
+    def agrees_with_the_console(rank: str, file: Path) -> bool:
+        shown = [line for line in entries(shared.log()) if line["rank"] == rank]
+        return bool(shown) and shown == [line for line in entries(contents(file)) if line["level"] != "debug"]
+
+    files = {"front": folder / "front.log", "0": folder / "rank-0.log", "1": folder / "rank-1.log"}
+    wait_until(lambda: '"route":"/health"' in contents(files["front"]), "a probe's line")
+    wait_until(lambda: all(map(agrees_with_the_console, files, files.values())), "each file to agree with the console")
+    assert sorted(folder.iterdir()) == list(files.values())
+    assert {line["level"] for line in entries(shared.log())} == {"info"}
+    for rank, file in files.items():
+        lines = entries(contents(file))
         assert {line["rank"] for line in lines} == {rank}
-        assert [line for line in lines if line["level"] != "debug"] == [
-            line for line in console if line["rank"] == rank
-        ]
         written = datetime.strptime(lines[0]["time"], "%Y-%m-%dT%H:%M:%S.%f%z")
         assert 0 <= (datetime.now(timezone.utc) - written).total_seconds() < 300
 
@@ -179,6 +181,7 @@ def test_sighup_reopens_files_and_changes_levels(serve: Serve, tiny_model: Path,
     config, logs, rotated = tmp_path / "lockstep.ini", tmp_path / "logs", tmp_path / "rotated"
     config.write_text(f"[log]\ndirectory = {logs}\n")
     daemon = serve(tiny_model, arguments=["-c", config])
+    wait_until(lambda: READY in contents(logs / "front.log") and contents(logs / "rank-0.log"), "the first files")
     logs.rename(rotated)
     config.write_text(f"[log]\ndirectory = {logs}\nlevel = error\nfile_level = debug\n")
     daemon.process.send_signal(signal.SIGHUP)
@@ -200,7 +203,7 @@ def test_a_full_disk_costs_only_lines(serve: Serve, tiny_model: Path, tmp_path: 
     front.write_text("{}\n" * 100_000)
     (tmp_path / "rank-0.log").symlink_to("/dev/full")
     daemon = serve(tiny_model, {"log.directory": tmp_path, "log.format": "json"})
-    wait_until(lambda: "rank-0.log: No space left on device" in daemon.log(), "a warning")
+    daemon.wait_for_log("rank-0.log: No space left on device")
     send(daemon, "first")
     wait_until(lambda: '"first"' in contents(front), "the first line")
 
@@ -215,7 +218,7 @@ def test_a_full_disk_costs_only_lines(serve: Serve, tiny_model: Path, tmp_path: 
     send(daemon, "last")
     wait_until(lambda: "front.log lost 6 lines" in contents(front), "the count")
     assert [line["id"] for line in entries(contents(front)) if "id" in line] == ["first", "last"]
-    assert daemon.log().count(f"cannot write the log to {front}") == 1
+    assert daemon.wait_for_log("front.log lost 6 lines").log().count(f"cannot write the log to {front}") == 1
 
 
 def test_a_directory_that_cannot_be_written_is_tried_again(serve: Serve, tiny_model: Path, tmp_path: Path) -> None:
@@ -223,7 +226,7 @@ def test_a_directory_that_cannot_be_written_is_tried_again(serve: Serve, tiny_mo
     obstacle.touch()
     daemon = serve(tiny_model, {"log.directory": obstacle / "logs"})
     assert send(daemon, "first") == 200
-    wait_until(lambda: f"warning front: cannot write the log to {obstacle}/logs/front.log" in daemon.log(), "a warning")
+    daemon.wait_for_log(f"warning front: cannot write the log to {obstacle}/logs/front.log")
     obstacle.unlink()
     send(daemon, "second")
     wait_until(lambda: "id=second" in contents(obstacle / "logs/front.log"), "the file")

@@ -95,12 +95,6 @@ def loopback(files: Path, cleanup: None) -> Settings:
     return {"world.nodes": 2, "world.rendezvous": f"127.0.0.1:{port}", "world.secret_file": files / "secret"}
 
 
-def wait_for_line(daemon: Daemon, text: str) -> Daemon:
-    wait_until(lambda: text in daemon.log() or daemon.process.poll() is not None, f"the log to say {text!r}")
-    assert text in daemon.log()
-    return daemon
-
-
 def failure(daemon: Daemon, within_seconds: float = 0) -> str:
     """The last words of a daemon that must exit with an error, and leave no rank."""
     assert daemon.wait(within_seconds + SLACK_SECONDS) == 1, daemon.log()
@@ -135,7 +129,7 @@ def test_two_machines_serve_a_model_and_its_adapters_in_either_start_order(
     shape = {"world.pipeline_parallel": stages}
     # The second machine has the weights elsewhere, and no adapter.
     settings = [shape, shape | {"model.path": files / "copy", "adapter.first.path": "/none", "lora.directory": "/none"}]
-    early = wait_for_line(start(first, settings[first], tensor), "calling node 0" if first else "waiting for 1 more")
+    early = start(first, settings[first], tensor).wait_for_log("calling node 0" if first else "waiting for 1 more")
     if first == 0:
         assert early.listening().get("/health").status == 503
         assert {rank["stage"] for rank in early.status()["ranks"]} == {"waiting for the nodes"}
@@ -195,7 +189,7 @@ def test_tokens_flow_while_a_rank_on_another_node_takes_in_adapters(
 
 def test_a_wrong_secret_is_named_on_both_sides(start: Start, tmp_path: Path) -> None:
     (tmp_path / "secret").write_text("another secret")
-    other = wait_for_line(start(1, {"world.secret_file": tmp_path / "secret"}), "calling node 0")
+    other = start(1, {"world.secret_file": tmp_path / "secret"}).wait_for_log("calling node 0")
     front = start(0, HASTY)
     assert f"{ADDRESSES[0]}:29500 turned this node away: it has the wrong secret" in failure(other)
     last_words = failure(front, DEADLINE_SECONDS)
@@ -215,7 +209,7 @@ def test_a_node_that_differs_is_told_how_and_keeps_no_other_out(start: Start, tm
     ]:
         told = failure(start(1, change)).partition("turned this node away: ")[2]
         assert told.startswith(f"node 1: {difference}")
-        wait_for_line(front, told)
+        front.wait_for_log(told)
     other = start(1)
     front.ready()
     assert f"{ADDRESSES[1]} has already joined with that world.node_rank" in failure(start(1))
@@ -234,7 +228,7 @@ def test_another_release_is_told_so(loopback: Settings, files: Path) -> None:
         caller.expect_proof()
         caller.socket.sendall(greeting)
         assert difference in caller.refusal()
-        wait_for_line(front, difference)
+        front.wait_for_log(difference)
     front.stop()
 
 
@@ -250,8 +244,8 @@ def test_a_node_that_left_before_the_start_may_join_again(loopback: Settings, fi
         return Daemon(files / "model", {**loopback, "world.nodes": 3, "world.node_rank": node}, world=3)
 
     front = spawn(0)
-    wait_for_line(spawn(1), "joined node 0").discard()
-    wait_for_line(front, "lost node 1")
+    spawn(1).wait_for_log("joined node 0").discard()
+    front.wait_for_log("lost node 1")
     second, third = spawn(1), spawn(2)
     assert [rank["node"] for rank in front.ready().status()["ranks"]] == [0, 1, 2]
     stop_both(front, second)
@@ -275,7 +269,7 @@ def test_nine_interfaces_and_a_host_name_that_does_not_resolve(
     nodes = [start(node, {"world.devices": 0}, backend="cuda", env=env, launcher=NAMELESS) for node in (0, 1)]
     assert nodes[0].ready().complete([5], max_tokens=2)["usage"]["completion_tokens"] == 2
     for number, node in enumerate(nodes):
-        assert f"the rendezvous is {ADDRESSES[0]}:29500, on interface {CABLE}\n" in node.log()
+        node.wait_for_log(f"the rendezvous is {ADDRESSES[0]}:29500, on interface {CABLE}\n")
         (variables,) = (rank.environ() for rank in node.ranks())
         assert (variables["NCCL_SOCKET_IFNAME"], variables["NCCL_HOSTID"]) == (f"={CABLE}", f"lockstep-node-{number}")
     stop_both(*nodes)
@@ -379,8 +373,8 @@ def test_streams_outlast_a_rank_on_another_node_and_that_node(loopback: Settings
             wait_for_generation(front, generation)
         streams.wait_for_tokens()
     expect_undisturbed(front, streams.all)
-    assert "rank 1 on node 1" in front.log() and "another has called in its place" in front.log()
     stop_both(front, other)
+    assert "rank 1 on node 1" in front.log() and "another has called in its place" in front.log()
 
 
 @pytest.mark.parametrize("stopped", [0, 1])

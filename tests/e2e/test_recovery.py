@@ -50,10 +50,6 @@ def token_bytes(status: Json) -> int:
     return status["ranks"][0]["kv_bytes"] // (32 * status["kv_pages_total"])
 
 
-def wait_for_log(daemon: Daemon, text: str) -> None:
-    wait_until(lambda: text in daemon.log(), f"the log to say {text!r}")
-
-
 # Going on.
 
 
@@ -99,7 +95,7 @@ def test_limits_and_grammars_count_the_tokens_from_before_a_fault(serve: Callabl
             while daemon.status()["generated_tokens"] < target and not all(reader.done() for reader in readers):
                 pass
             wait_for_generation(daemon, kill(daemon))
-    assert re.search(r"takes up [1-3] open", daemon.log())
+    wait_until(lambda: re.search(r"takes up [1-3] open", daemon.log()), "a recovery with open streams")
     ends = [(len(choice.tokens), choice.finish) for choice in stopping.choices + limited.choices]
     assert ends == [(401, "stop"), (400, "length")]
     assert len(json.loads(held.choices[0].text)) == 40
@@ -112,7 +108,7 @@ def test_a_stuck_rank_is_replaced_while_clients_wait(gpus: StandIn) -> None:
         gpus.hold("open", 0)
         gpus.hold("step", 1)
         wait_for_generation(daemon, 2, "recovering")
-        assert "the world is stuck: no progress for 2 s" in daemon.log()
+        daemon.wait_for_log("the world is stuck: no progress for 2 s")
         assert (daemon.get("/health").status, daemon.get("/live").status) == (503, 200)
 
         short = ENDLESS | {"max_tokens": 5}
@@ -142,7 +138,7 @@ def test_later_ranks_may_have_less_kv_but_no_less_context(gpus: StandIn) -> None
         # Half of the context fits once the margin is spent.
         gpus.take_memory(0, (6 << 30) + kv_bytes + RESERVE_MARGIN - 16_384 * token_bytes(first))
         kill(daemon)
-        wait_for_log(daemon, "clients were promised a context of 32768 tokens, but the KV cache now holds")
+        daemon.wait_for_log("clients were promised a context of 32768 tokens, but the KV cache now holds")
         gpus.take_memory(0, (6 << 30) + kv_bytes // 2)
         assert wait_for_generation(daemon, 3)["kv_pages_total"] == pytest.approx(first["kv_pages_total"] / 2, abs=1)
         assert daemon.get("/v1/models").ok()["data"][0]["max_model_len"] == 32_768
@@ -160,7 +156,7 @@ def test_a_context_that_was_lowered_to_fit_outlasts_a_loss_of_memory(gpus: Stand
         pages = daemon.status()["kv_pages_total"]
         gpus.take_memory(0, taken + (100 << 20))
         assert wait_for_generation(daemon, kill(daemon))["kv_pages_total"] == pages
-        assert daemon.log().count("the context is lowered") == 1
+        assert daemon.wait_for_log("recovered: generation 2").log().count("the context is lowered") == 1
 
 
 def test_streams_never_go_on_with_other_weights(serve: Callable[..., Daemon], model: Path, tmp_path: Path) -> None:
@@ -171,7 +167,7 @@ def test_streams_never_go_on_with_other_weights(serve: Callable[..., Daemon], mo
         (tmp_path / "served").rename(tmp_path / "original")
         retrained.rename(tmp_path / "served")
         kill(daemon)
-        wait_for_log(daemon, "has changed since the daemon started")
+        daemon.wait_for_log("has changed since the daemon started")
         assert daemon.status()["state"] == "recovering"
         (tmp_path / "served").rename(retrained)
         (tmp_path / "original").rename(tmp_path / "served")
@@ -231,7 +227,7 @@ def test_nor_does_one_that_leaves_before_it_is_blamed(gpus: StandIn) -> None:
             wait_until(lambda: daemon.log().count("abandoned") == daemon.status()["generation"], "the hang-up")
             following = kill(daemon)
             gpus.release("step", 0)
-            wait_for_generation(daemon, following)
+            daemon.wait_for_log(f"recovered: generation {following}")
             wait_until(lambda: daemon.log().count("restart 2 of") == daemon.log().count("served a probe"), "a probe")
             (gpus.folder / "held-0").unlink(missing_ok=True)
 
@@ -299,6 +295,6 @@ def test_a_stop_during_a_recovery_is_orderly(gpus: StandIn, verb: str) -> None:
     if verb == "hold":
         gpus.wait_until_held(0)
     else:
-        wait_for_log(daemon, "restart 3 of")
+        daemon.wait_for_log("restart 3 of")
     daemon.stop()
     assert stream.read().error and stream.error["code"] == "shutting_down"

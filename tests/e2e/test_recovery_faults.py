@@ -229,8 +229,9 @@ def test_no_stream_fails_or_changes_through_many_faults(
     tokens = last["generated_tokens"]
     print(f"{faults} faults, {tokens} tokens in {time.monotonic() - began:.1f} s\nbefore: {before}\nafter: {after}")
     assert last["generation"] > faults
+    daemon.wait_for_log(f"recovered: generation {last['generation']} is ready")
     recovered = {int(number) for number in re.findall(r"recovered: generation (\d+) is ready", daemon.log())}
-    assert last["generation"] in recovered and len(saboteur.cut_short) == faults // 4
+    assert len(saboteur.cut_short) == faults // 4
     assert recovered.isdisjoint(saboteur.cut_short), "a strike came after the recovery that it was meant for"
     assert (after.descriptors[0], after.shared_bytes) == (before.descriptors[0], before.shared_bytes)
     # The front keeps each open stream's tokens and logprobs, and it has seen long prompts.

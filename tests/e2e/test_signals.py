@@ -77,7 +77,7 @@ def test_what_outlasts_the_drain_ends_with_an_error(gpus: StandIn, seconds: int,
     next(stream)
     for number in signals:
         daemon.process.send_signal(number)
-        wait_until(lambda: "stopping on" in daemon.log(), "the signal to arrive")
+        daemon.wait_for_log("stopping on")
     assert list(stream)[-1]["error"]["code"] == "shutting_down"
     assert daemon.wait() == 0
     assert ("drain_seconds have passed; ending 1 open request" in daemon.log()) == (seconds == 1)
@@ -88,10 +88,10 @@ def test_sighup_during_the_start_is_kept_for_later(gpus: StandIn) -> None:
     daemon = gpus.start(world=1)
     gpus.wait_until_held(0)
     daemon.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "will be reloaded once the model is ready" in daemon.log(), "the signal to arrive")
+    daemon.wait_for_log("will be reloaded once the model is ready")
     gpus.release("open", 0)
     with daemon:
-        wait_until(lambda: "reloaded the config" in daemon.log(), "the reload")
+        daemon.wait_for_log("reloaded the config")
 
 
 def begin_recovery(gpus: StandIn, daemon: Daemon) -> None:
@@ -110,7 +110,7 @@ def test_a_drain_outlasts_a_recovery(gpus: StandIn) -> None:
     (gpus.folder / "held-0").unlink()
     begin_recovery(gpus, daemon)
     daemon.process.terminate()
-    wait_until(lambda: "draining 1 open request" in daemon.log(), "the drain")
+    daemon.wait_for_log("draining 1 open request")
     gpus.release("step", 0)
     gpus.release("open", 0)
     assert stream.read().fewest_tokens() == 8 and not stream.error and stream.stream.done
@@ -126,7 +126,7 @@ def test_sighup_during_a_recovery_applies_at_once(gpus: StandIn, tmp_path: Path)
         stream = Listener(daemon, GREEDY)
         keys.write_text(NEW_KEY)
         daemon.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: "reloaded the config" in daemon.log(), "the reload")
+        daemon.wait_for_log("reloaded the config")
         order = ("POST", "/v1/unload_lora_adapter", {"lora_name": "absent"})
         assert [daemon.request(*order, bearer(key)).status for key in (KEY, NEW_KEY)] == [401, 404]
         assert daemon.status()["state"] == "recovering"
@@ -285,5 +285,5 @@ def test_a_reload_changes_the_drain_but_cannot_add_the_first_adapter(model: Path
     assert reload(daemon, config, "[server]\ndrain_seconds = 77") == "reloaded the config"
     with daemon.stream("/v1/completions", **ENDLESS):
         daemon.process.terminate()
-        wait_until(lambda: "for up to 77 s" in daemon.log(), "the drain")
+        daemon.wait_for_log("for up to 77 s")
     assert daemon.wait() == 0

@@ -230,7 +230,8 @@ def test_a_missing_tokenizer_fails_only_requests_with_a_schema(serve: Serve, tmp
     daemon = serve(write_checkpoint(tmp_path))
     hidden = (tmp_path / "tokenizer.json").rename(tmp_path / "hidden")
     error = daemon.post(CHAT, {"model": daemon.model_name, "messages": ASKING, **holding(BOUNDED)}).error(500)
-    assert error["code"] == "grammar_failed" and "tokenizer.json" in daemon.log()
+    assert error["code"] == "grammar_failed"
+    daemon.wait_for_log(f"cannot open {tmp_path}/tokenizer.json")
     assert daemon.complete([5], max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
     hidden.rename(tmp_path / "tokenizer.json")
     valid(BOUNDED, chat(daemon, BOUNDED))

@@ -215,7 +215,7 @@ def test_another_node_feeds_the_watchdog_only_while_its_ranks_live(
 def test_the_request_that_activates_the_daemon_is_served(tiny_model: Path) -> None:
     port = free_port()
     daemon = Daemon(tiny_model, launcher=["systemd-socket-activate", "--listen", f"127.0.0.1:{port}"])
-    wait_until(lambda: "Listening on" in daemon.log(), "the socket")
+    daemon.wait_for_log("Listening on")
     assert answer(ask(port)) == (200, "length")
     with daemon:
         assert daemon.port == port
@@ -230,7 +230,7 @@ def test_no_request_on_a_passed_socket_is_refused_by_a_restart(model: Path) -> N
             pooled = ask(old.port)
             assert pooled.getresponse().read()
             old.process.terminate()
-            wait_until(lambda: "draining 1 open request" in old.log(), "the drain")
+            old.wait_for_log("draining 1 open request")
             with contextlib.closing(pooled):
                 pooled.sock.settimeout(5)
                 assert pooled.sock.recv(1) == b"", "a client's pool must let go of it"
@@ -256,7 +256,7 @@ def test_waiting_requests_hear_of_a_start_that_ends(
     first, impatient, last = (ask(daemon.port) for _ in range(3))
     assert daemon.get("/health").status == 503 and daemon.get("/live").status == 200
     impatient.close()
-    wait_until(lambda: "status=499 outcome=abandoned" in daemon.log(), "the hang-up")
+    daemon.wait_for_log("status=499 outcome=abandoned")
     if end == "fails":
         gpus.fail("open", 0)
         gpus.release("open", 0)

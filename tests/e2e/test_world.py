@@ -161,7 +161,7 @@ def test_a_caller_that_does_not_fit_is_told_how_it_differs(gpus: StandIn, secret
             caller.expect_proof()
             caller.socket.sendall(greeting)
             assert reason in caller.refusal()
-            wait_until(lambda reason=reason: reason in daemon.log(), "the refusal to be logged")
+            daemon.wait_for_log(reason)
         assert daemon.complete(PROMPT, max_tokens=3)["usage"]["completion_tokens"] == 3
 
 

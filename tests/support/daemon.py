@@ -40,7 +40,7 @@ REQUEST_SECONDS = 180.0
 SHARED_GPU_KV_MB = 256
 
 LISTENING = re.compile(r"listening on https?://\[?([\w.:-]+?)\]?:(\d+)")
-READY = ": ready after "
+READY = "ready after "
 SANITIZER_REPORT = re.compile(r"\b(?:Address|Leak|Thread|UndefinedBehavior)Sanitizer\b|: runtime error: ")
 
 Json = dict[str, Any]
@@ -214,11 +214,17 @@ class Daemon:
         return self._final_log is not None
 
     def log(self) -> str:
-        """What the front and the ranks have written so far."""
+        """What the front and the ranks have written so far. Until it has ended, this may lag behind its replies."""
         if self._final_log is not None:
             return self._final_log
         descriptor = self._log_file.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def wait_for_log(self, text: str) -> Daemon:
+        """Once a line is there, so are all that the same process wrote before it."""
+        wait_until(lambda: text in self.log() or self.process.poll() is not None, f"the log to say {text!r}")
+        assert text in self.log(), self.log()
+        return self
 
     def ranks(self) -> list[psutil.Process]:
         """The front's living children, in no order; `status` says which rank is which."""
@@ -253,7 +259,7 @@ class Daemon:
     def ready(self) -> Daemon:
         self.listening()._wait_alive(self._is_healthy, "/health to answer 200")
         self.ranks()
-        return self
+        return self.wait_for_log(READY)
 
     def wait(self, seconds: float = STOP_SECONDS) -> int:
         """Waits for the front to end and gives its exit code. No rank may stay, and no sanitizer may have spoken."""
