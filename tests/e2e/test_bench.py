@@ -21,6 +21,7 @@ from tests.support.daemon import Daemon, Json
 from tests.support.oracle import random_prompts
 
 ROW = {row.name: row for row in ROWS}
+SHORT_READ_BYTES = 1024
 
 
 def shrunk(config: Config, layers: int = 1) -> Config:
@@ -42,6 +43,8 @@ def small(name: str, **changes: object) -> Row:
 def run(folder: Path, rows: list[Row], **overrides: object) -> Json:
     report = Report("CPU", {"scheduler.kv_cache_mb": 64}, 1, folder / "figures.json", folder / "chart.svg")
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(Bench(folder, report)) as bench:
+        # A tiny model may end a stream before the client looks, and one that is read in one piece has no rate.
+        patch.setattr("tests.support.load.RECEIVE_BYTES", SHORT_READ_BYTES)
         for name, config in CONFIGS.items():
             patch.setitem(CONFIGS, name, shrunk(config) | overrides)
         bench.prepare(rows)
