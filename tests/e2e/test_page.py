@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import http.server
 import json
@@ -17,6 +16,7 @@ from tests.fixtures.scripted import write_scripted
 from tests.support.access import GuardedDaemon
 from tests.support.browser import Browser
 from tests.support.daemon import Daemon, wait_until
+from tests.support.faults import paused
 
 KEY = "sk-page-0123456789abcdef"
 REPLY = ["<img src=x onerror=window.hacked=1>", "</p><script>window.hacked=1</script>", "&amp;é\u4e00"]
@@ -49,15 +49,6 @@ def locked(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Daemon]:
     settings |= {"model.generation_config": '{"temperature": 0}', "lora.directory": files}
     with GuardedDaemon(model, settings | {"server.api_key_file": files / "keys"}, key=KEY) as daemon:
         yield daemon
-
-
-@contextlib.contextmanager
-def paused(daemon: Daemon) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for rank in daemon.ranks():
-            rank.suspend()
-            stack.callback(rank.resume)
-        yield
 
 
 def wait_for_notes(browser: Browser, count: int) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.daemon import Daemon
+from tests.support.faults import paused
 from tests.support.load import Timeline, run_streams
 from tests.support.oracle import BF16_ALLOWANCE, Answer, Comparison, Oracle
 
@@ -46,7 +47,9 @@ def ask_together(daemon: Daemon, requests: Sequence[Request], max_tokens: int) -
     for _ in range(ATTEMPTS_TO_OVERLAP):
         fields = {"max_tokens": max_tokens, "temperature": 0, "logprobs": 0, "cache_salt": uuid.uuid4().hex}
         bodies = [{"model": name or daemon.model_name, "prompt": list(prompt), **fields} for name, prompt in requests]
-        streams = run_streams(daemon, bodies, len(bodies)).streams
+        # A tiny model would finish the first streams before the last are sent.
+        with paused(daemon) as pause:
+            streams = run_streams(daemon, bodies, len(bodies), pause.close).streams
         if len(streams) == 1 or max(stream.first for stream in streams) < min(stream.last for stream in streams):
             return [(name, answer_of(prompt, stream)) for (name, prompt), stream in zip(requests, streams, strict=True)]
     raise AssertionError(f"{len(requests)} streams never all decoded at once")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,15 @@ def wait_for_generation(daemon: Daemon, generation: int, state: str = "ready") -
     found = wait_until(reached, f"generation {generation} to be {state}", RECOVERY_SECONDS)
     assert found
     return found
+
+
+def paused(daemon: Daemon) -> contextlib.ExitStack:
+    """Stops the ranks until the result is closed. A GPU's go on, since to stop one under MPS can wedge it."""
+    stack = contextlib.ExitStack()
+    for rank in daemon.ranks() if daemon.backend == "cpu" else ():
+        rank.suspend()
+        stack.callback(rank.resume)
+    return stack
 
 
 @dataclass

@@ -10,7 +10,7 @@ import resource
 import select
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tests.support.daemon import REQUEST_SECONDS, Daemon, Json
@@ -69,7 +69,9 @@ def encode_request(daemon: Daemon, fields: Json) -> bytes:
     return head.encode() + body
 
 
-def _record(daemon: Daemon, requests: Sequence[bytes], concurrency: int) -> list[Recording]:
+def _record(
+    daemon: Daemon, requests: Sequence[bytes], concurrency: int, once_sent: Callable[[], object]
+) -> list[Recording]:
     recordings: list[Recording] = []
     open_streams: dict[int, tuple[socket.socket, Recording]] = {}
     poller = select.epoll()
@@ -83,6 +85,8 @@ def _record(daemon: Daemon, requests: Sequence[bytes], concurrency: int) -> list
                 connection.sendall(requests[len(recordings) - 1])
                 connection.setblocking(False)
                 poller.register(connection, select.EPOLLIN)
+                if len(recordings) == len(requests):
+                    once_sent()
             readable = poller.poll(REQUEST_SECONDS)
             assert readable, f"{len(open_streams)} streams were silent for {REQUEST_SECONDS:g} s"
             for descriptor, _ in readable:
@@ -151,11 +155,13 @@ def _timeline(recording: Recording, fields: Json) -> Timeline:
     return Timeline(recording.started, list(arrivals.items()), tokens, logprobs, cached_tokens)
 
 
-def run_streams(daemon: Daemon, requests: Sequence[Json], concurrency: int) -> Load:
+def run_streams(
+    daemon: Daemon, requests: Sequence[Json], concurrency: int, once_sent: Callable[[], object] = lambda: None
+) -> Load:
     """Keeps up to `concurrency` requests open. Each has a `prompt` of token ids and `max_tokens`."""
     encoded = [encode_request(daemon, fields) for fields in requests]
     started, started_cpu = time.perf_counter(), time.thread_time()
-    recordings = _record(daemon, encoded, concurrency)
+    recordings = _record(daemon, encoded, concurrency, once_sent)
     seconds, cpu_seconds = time.perf_counter() - started, time.thread_time() - started_cpu
     streams = [_timeline(recording, fields) for recording, fields in zip(recordings, requests, strict=True)]
     return Load(streams, seconds, cpu_seconds / seconds)
