@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import socket
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -121,6 +122,15 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def stand_in_program(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """The daemon, beside a stand-in for the CUDA backend."""
     return stand_in.install(tmp_path_factory.mktemp("stand-in"))
+
+
+@pytest.fixture
+def port() -> Iterator[int]:
+    """Of 127.0.0.1. It refuses callers until a daemon listens on it, and is given to nobody who asks for a free one."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture

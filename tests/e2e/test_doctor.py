@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -83,11 +82,9 @@ def all_ok(rows: Sequence[str] = ROWS) -> list[tuple[str, str]]:
     return [(row, "ok") for row in rows]
 
 
-def two_nodes(folder: Path) -> dict[str, object]:
+def two_nodes(folder: Path, port: int) -> dict[str, object]:
     (folder / "secret").write_text("0123456789abcdef" * 4)
     (folder / "secret").chmod(0o600)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     return {"world.nodes": 2, "world.secret_file": folder / "secret", "world.rendezvous": f"127.0.0.1:{port}"}
 
 
@@ -146,8 +143,8 @@ def test_stages(tensor: int, stages: int) -> None:
     assert done.results()[-1] == ("fused reduce", "ok")
 
 
-def test_two_nodes_of_one_stage_each(tmp_path: Path) -> None:
-    settings = {**world_settings("cpu", 2), "world.pipeline_parallel": 2, **two_nodes(tmp_path)}
+def test_two_nodes_of_one_stage_each(tmp_path: Path, port: int) -> None:
+    settings = {**world_settings("cpu", 2), "world.pipeline_parallel": 2, **two_nodes(tmp_path, port)}
     second, first = Doctor({**settings, "world.node_rank": 1}), Doctor(settings)
     assert first.ends_with(0).results() == all_ok(ROWS[:-1]) + all_ok()
     assert second.ends_with(0).report.endswith("Node 0 reports on the collectives.\n")
@@ -246,9 +243,9 @@ def test_few_open_files(files: int, level: str, code: int) -> None:
 
 @pytest.mark.parametrize(("disabled", "level"), [("0", "FAULT"), ("1", "warning")])
 def test_little_locked_memory_with_infiniband(
-    stand_in: Path, steering: dict[str, str], tmp_path: Path, disabled: str, level: str
+    stand_in: Path, steering: dict[str, str], tmp_path: Path, port: int, disabled: str, level: str
 ) -> None:
     setup = "ulimit -l 64; mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0"
-    settings = {"world.devices": "5", **two_nodes(tmp_path)}
+    settings = {"world.devices": "5", **two_nodes(tmp_path, port)}
     done = Doctor(settings, stand_in, {**steering, "NCCL_IB_DISABLE": disabled}, setup).ends_with(1)
     assert any("LimitMEMLOCK=infinity" in finding for finding in done.advice(level))

@@ -6,7 +6,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -89,9 +88,7 @@ def start(network: Network, files: Path, cleanup: None) -> Start:
 
 
 @pytest.fixture
-def loopback(files: Path, cleanup: None) -> Settings:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def loopback(files: Path, port: int, cleanup: None) -> Settings:
     return {"world.nodes": 2, "world.rendezvous": f"127.0.0.1:{port}", "world.secret_file": files / "secret"}
 
 

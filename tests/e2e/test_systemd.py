@@ -46,11 +46,6 @@ def gpus(
     return StandIn(stand_in_program, model, tmp_path)
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def ask(port: int) -> http.client.HTTPConnection:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=REQUEST_SECONDS)
     connection.request("POST", "/v1/completions", json.dumps(SHORT))
@@ -172,11 +167,11 @@ def test_a_drain_asks_for_its_time(serve: Serve, manager: Manager, model: Path) 
     assert daemon.wait() == 0
 
 
-def test_another_node_reports_and_reloads_too(manager: Manager, tiny_model: Path, tmp_path: Path) -> None:
+def test_another_node_reports_and_reloads_too(manager: Manager, tiny_model: Path, tmp_path: Path, port: int) -> None:
     secret, config = tmp_path / "secret", tmp_path / "lockstep.ini"
     secret.write_text("a secret")
     config.touch()
-    world = {"world.nodes": 2, "world.secret_file": secret, "world.rendezvous": f"127.0.0.1:{free_port()}"}
+    world = {"world.nodes": 2, "world.secret_file": secret, "world.rendezvous": f"127.0.0.1:{port}"}
     node = Daemon(tiny_model, world | {"world.node_rank": 1}, world=2, arguments=["-c", config], env=manager.env)
     manager.wait_for("STATUS=Calling node 0")
     assert not manager.values("READY")
@@ -190,11 +185,11 @@ def test_another_node_reports_and_reloads_too(manager: Manager, tiny_model: Path
 
 
 def test_another_node_feeds_the_watchdog_only_while_its_ranks_live(
-    stand_in_program: Path, model: Path, tmp_path: Path, manager: Manager, monkeypatch: pytest.MonkeyPatch
+    stand_in_program: Path, model: Path, tmp_path: Path, port: int, manager: Manager, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     gpus = StandIn(stand_in_program, model, tmp_path)
     (tmp_path / "secret").write_text("a secret")
-    world = {"world.nodes": 2, "world.secret_file": tmp_path / "secret", "world.rendezvous": f"127.0.0.1:{free_port()}"}
+    world = {"world.nodes": 2, "world.secret_file": tmp_path / "secret", "world.rendezvous": f"127.0.0.1:{port}"}
     front = gpus.start(world)
     for name, value in manager.env.items():
         monkeypatch.setenv(name, value)
@@ -212,8 +207,7 @@ def test_another_node_feeds_the_watchdog_only_while_its_ranks_live(
     assert node.wait() == 0
 
 
-def test_the_request_that_activates_the_daemon_is_served(tiny_model: Path) -> None:
-    port = free_port()
+def test_the_request_that_activates_the_daemon_is_served(tiny_model: Path, port: int) -> None:
     daemon = Daemon(tiny_model, launcher=["systemd-socket-activate", "--listen", f"127.0.0.1:{port}"])
     daemon.wait_for_log("Listening on")
     assert answer(ask(port)) == (200, "length")
