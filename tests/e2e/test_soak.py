@@ -36,6 +36,7 @@ CLIENTS = 2 * (RUNNING + QUEUED)
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.05, 0.4
 HEALTH_SECONDS = 10
 FLAT_BYTES = 4 << 20
+PAGE_TOKENS = 32
 
 KEY = "sk-soak-0123456789abcdef"
 MODEL = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 3, "hidden_size": 48}
@@ -178,16 +179,32 @@ def operate(daemon: GuardedDaemon, over: threading.Event) -> None:
         assert daemon.get("/metrics").status == 200
 
 
+def outgrow_the_cache(daemon: GuardedDaemon) -> None:
+    """The other requests run out of pages only by chance, a few times in a thousand."""
+    body = {
+        "prompt": [5],
+        "n": 4,
+        "max_tokens": daemon.status()["kv_pages_total"] * PAGE_TOKENS // 3,
+        "ignore_eos": True,
+    }
+    client = Client(daemon, [])
+    with contextlib.closing(client.connection):
+        usage = client.post(COMPLETIONS, json.dumps(body).encode()).ok()["usage"]
+    assert usage["completion_tokens"] == body["n"] * body["max_tokens"]
+
+
 def soak(daemon: GuardedDaemon, cases: list[Case], numbers: range) -> tuple[Counter[str], list[float]]:
     """Gives what the clients counted, and how long each /health took."""
     over, unsent = threading.Event(), iter(numbers)
-    with ThreadPoolExecutor(CLIENTS + 2) as pool:
+    with ThreadPoolExecutor(CLIENTS + 3) as pool:
         health, operator = pool.submit(watch_health, daemon, over), pool.submit(operate, daemon, over)
+        glutton = pool.submit(outgrow_the_cache, daemon)
         try:
             counts = sum(pool.map(lambda _: Client(daemon, cases).run(unsent), range(CLIENTS)), Counter())
         finally:
             over.set()
         operator.result()
+        glutton.result()
         return counts, health.result()
 
 
