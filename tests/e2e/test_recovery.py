@@ -88,6 +88,9 @@ def test_limits_and_grammars_count_the_tokens_from_before_a_fault(serve: Callabl
     formal = {"response_format": {"type": "json_schema", "json_schema": {"name": "flags", "schema": schema}}}
     kinds = eager, {"max_tokens": 400}, formal | {"ignore_eos": False}
     stopping, limited, held = listeners = [Listener(daemon, ENDLESS | fields) for fields in kinds]
+    # The readers slow this thread down so much that all might end before its first blow.
+    wait_until(lambda: daemon.status()["generated_tokens"] >= 100, "the first tokens")
+    wait_for_generation(daemon, kill(daemon))
     with ThreadPoolExecutor() as pool:
         readers = [pool.submit(listener.read) for listener in listeners]
         while not all(reader.done() for reader in readers):
