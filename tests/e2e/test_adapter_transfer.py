@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import time
 from collections.abc import Iterator
@@ -111,8 +112,9 @@ def test_a_slow_transfer_is_not_a_stuck_rank(gpus: StandIn) -> None:
 def test_a_stuck_transfer_is_noticed_although_steps_go_on(gpus: StandIn, pool: ThreadPoolExecutor) -> None:
     daemon = start(gpus, step_timeout=STEP_TIMEOUT_SECONDS)
     replies = hold_upload(gpus, daemon, pool)
-    while use(daemon, daemon.model_name).status == 200 and not replies[0].done():
-        pass
+    with contextlib.suppress(ConnectionError):  # it may end between two requests
+        while use(daemon, daemon.model_name).status == 200 and not replies[0].done():
+            pass
     words = last_words(daemon, replies)
     assert "rank 1 (cuda:1" in words and "placing an adapter got no further for 2 s" in words
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -40,6 +41,15 @@ ATTEMPTS = 10
 MIB = 1 << 20
 
 
+def lasting_descriptors(process: psutil.Process) -> int:
+    """Without the file that a rank opens for a moment at each heartbeat."""
+    count = 0
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += link.readlink() != Path(f"/proc/{process.pid}/stat")
+    return count
+
+
 @dataclass(frozen=True)
 class Usage:
     """Of the front and of the ranks."""
@@ -58,7 +68,7 @@ class Usage:
 
         wait_until(lambda: clients() == open_streams, "the test's other connections to be closed")
         return Usage(
-            (front.num_fds(), sum(rank.num_fds() for rank in ranks)),
+            (lasting_descriptors(front), sum(map(lasting_descriptors, ranks))),
             (front.memory_info().rss, sum(rank.memory_info().rss for rank in ranks)),
             sum(path.stat().st_size for path in Path("/dev/shm").glob("nccl-*")),
         )

@@ -68,7 +68,7 @@ class StandIn:
 
     def take_memory(self, rank: int, size: int) -> None:
         """As another process would, in place of what was taken before."""
-        with (self.folder / f"taken-memory-{rank}").open("wb") as sparse:
+        with (self.folder / f"taken-memory-{rank}").open("ab") as sparse:
             sparse.truncate(size)
 
     def counts(self, rank: int) -> Json:
