@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,9 @@ FUZZ_TARGETS = sorted(source.stem.removeprefix("fuzz_") for source in TESTS.glob
 
 
 def run(program: str, *arguments: str) -> None:
-    done = subprocess.run([BUILD / "tests" / program, *arguments], cwd=TESTS.parent, check=False)
+    # Check's own default is 4 s of wall time, which a sanitized case can take on a busy machine.
+    env = {"CK_DEFAULT_TIMEOUT": "60", **os.environ}
+    done = subprocess.run([BUILD / "tests" / program, *arguments], cwd=TESTS.parent, env=env, check=False)
     assert done.returncode == 0
 
 
