@@ -41,8 +41,8 @@ const config_key config_keys[] = {
     {"server", "tls_key", config_parse_path, FIELD(server.tls_key), .reloads = true},
     {"server", "client_timeout_seconds", config_parse_integer, FIELD(server.client_timeout_seconds), "75", .least = 1,
      .most = DAY_SECONDS},
-    {"server", "metric_prefix", config_parse_choice, FIELD(server.metric_prefix), "lockstep:",
-     .choices = config_metric_prefixes},
+    {"server", "metric_prefix", config_parse_choice, FIELD(server.metric_prefix),
+     "lockstep:", .choices = config_metric_prefixes},
 
     {"world", "backend", config_parse_choice, FIELD(world.backend), "auto", .choices = CHOICES("auto", "cuda", "cpu")},
     {"world", "tensor_parallel", config_parse_integer, FIELD(world.tensor_parallel), .most = CONFIG_MAX_RANKS},

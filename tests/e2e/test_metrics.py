@@ -172,9 +172,12 @@ def test_prefix_hits_are_those_of_the_replies(shared: Daemon) -> None:
 def test_gauges_follow_open_requests_and_hang_ups_count_as_aborts(shared: Daemon) -> None:
     before = idle(shared)
     streams = [shared.stream("/v1/completions", **ENDLESS) for _ in range(6)]
-    wait_until(lambda: Scrape(shared)("num_requests_running") == 4, "four requests to run")
-    during = Scrape(shared)
-    assert during("num_requests_waiting") == 2 and 0 < during("kv_cache_usage_perc") < 1
+
+    def is_full(now: Scrape) -> bool:
+        return (now("num_requests_running"), now("num_requests_waiting")) == (4, 2)
+
+    wait_until(lambda: is_full(Scrape(shared)), "four requests to run and two to wait")
+    assert 0 < Scrape(shared)("kv_cache_usage_perc") < 1
     for stream in streams:
         stream.close()
     after = idle(shared)

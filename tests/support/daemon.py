@@ -235,8 +235,10 @@ class Daemon:
 
     def _wait_alive(self, condition: Callable[[], T], what: str) -> T:
         def step() -> T:
-            assert self.process.poll() is None, f"lockstepd exited with {self.process.returncode}:\n{self.log()}"
-            return condition()
+            alive = self.process.poll() is None
+            result = condition()
+            assert result or alive, f"lockstepd exited with {self.process.returncode}:\n{self.log()}"
+            return result
 
         try:
             return wait_until(step, what, START_SECONDS)
