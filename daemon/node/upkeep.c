@@ -5,6 +5,7 @@
 static void on_timer(uv_timer_t *timer) {
     const upkeep *self = timer->data;
     if (self->is_alive(self->context)) {
+        notify_waiting();
         notify_alive();
     }
 }

@@ -16,7 +16,8 @@ typedef struct {
     void *context;
 } upkeep;
 
-/* Without `sources`, SIGHUP is left alone. The watchdog is fed only when `is_alive` says so. */
+/* Without `sources`, SIGHUP is left alone. The start gets more time, and the watchdog is fed, only when `is_alive` says
+ * so. */
 void upkeep_start(upkeep *self, uv_loop_t *loop, const config *running, const config_sources *sources,
                   bool (*is_alive)(void *context), void *context);
 void upkeep_close(upkeep *self);

@@ -18,7 +18,7 @@ enum {
     MARGIN_SECONDS = 30,
     STOP_SECONDS = 90,
     FEEDS_PER_DEADLINE = 4,
-    DOWNLOAD_PERIOD_US = 250000,
+    PROGRESS_PERIOD_US = 250000,
 };
 
 typedef enum { PHASE_UNHEARD, PHASE_STARTING, PHASE_RUNNING, PHASE_STOPPING } phase;
@@ -27,7 +27,7 @@ static struct {
     pthread_mutex_t lock;
     phase phase;
     uint64_t patience_us, watchdog_us;
-    uint64_t fed_us, downloaded_us;
+    uint64_t fed_us, progressed_us;
     char line[LINE_BYTES], refusal[LINE_BYTES];
 } manager = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -102,13 +102,17 @@ void notify_status(const char *format, ...) {
     va_end(arguments);
 }
 
+static void extend_start(void) {
+    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%" PRIu64, manager.patience_us);
+}
+
 void notify_progress(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     pthread_mutex_lock(&manager.lock);
     if (manager.phase == PHASE_STARTING) {
         set_status(format, arguments);
-        sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%" PRIu64, manager.patience_us);
+        extend_start();
     }
     pthread_mutex_unlock(&manager.lock);
     va_end(arguments);
@@ -124,9 +128,18 @@ static bool is_due(uint64_t *last_us, uint64_t period_us) {
 }
 
 void notify_download(int64_t done_bytes, int64_t total_bytes) {
-    if (is_due(&manager.downloaded_us, DOWNLOAD_PERIOD_US)) {
+    if (is_due(&manager.progressed_us, PROGRESS_PERIOD_US)) {
         notify_progress("Downloading: %s of %s", hub_size_text(done_bytes).text, hub_size_text(total_bytes).text);
     }
+}
+
+void notify_waiting(void) {
+    bool due = is_due(&manager.progressed_us, PROGRESS_PERIOD_US);
+    pthread_mutex_lock(&manager.lock);
+    if (due && manager.phase == PHASE_STARTING) {
+        extend_start();
+    }
+    pthread_mutex_unlock(&manager.lock);
 }
 
 void notify_ready(void) {

@@ -16,6 +16,8 @@ void notify_status(const char *format, ...) PRINTF_LIKE(1, 2);
 /* The start has got further, and so gets more time. Both do nothing once it is over. */
 void notify_progress(const char *format, ...) PRINTF_LIKE(1, 2);
 void notify_download(int64_t done_bytes, int64_t total_bytes);
+/* The start waits for others, who have deadlines of their own. It gets more time, and keeps its status line. */
+void notify_waiting(void);
 /* Only the first call counts. */
 void notify_ready(void);
 /* Feeds the watchdog if that is due. */

@@ -83,7 +83,8 @@ def test_a_slow_load_gets_time_only_while_it_gets_further(gpus: StandIn, manager
     manager.wait_for("STOPPING=1")
 
 
-def test_a_download_gets_time_too(manager: Manager, tiny_model: Path, tmp_path: Path) -> None:
+@pytest.mark.parametrize("by_another", [False, True])
+def test_a_download_gets_time_too(manager: Manager, tiny_model: Path, tmp_path: Path, by_another: bool) -> None:
     finish = threading.Event()
 
     def trickle(body: bytes) -> Iterator[bytes]:
@@ -97,13 +98,17 @@ def test_a_download_gets_time_too(manager: Manager, tiny_model: Path, tmp_path: 
         hub.publish(tiny_model)
         hub.deliver = trickle
         env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        daemon = Daemon(REPOSITORY, env=manager.env | env | {"no_proxy": "*"})
+        env |= {"no_proxy": "*"}
+        started = [Daemon(REPOSITORY, env=env if by_another else env | manager.env)]
         wait_until(hub.weight_requests, "the weights to be asked for")
+        if by_another:
+            started.append(Daemon(REPOSITORY, env=env | manager.env).wait_for_log("waiting for another download"))
         manager.wait_for("EXTEND_TIMEOUT_USEC=", more=3)
         assert manager.values("STATUS")[-1].startswith("Downloading: ") and not manager.values("READY")
         finish.set()
         manager.wait_for("READY=1")
-        daemon.stop()
+        for daemon in started:
+            daemon.ready().stop()
 
 
 def test_a_failed_start_gives_its_cause_and_is_never_ready(manager: Manager, tmp_path: Path) -> None:
@@ -184,16 +189,21 @@ def test_another_node_reports_and_reloads_too(manager: Manager, tiny_model: Path
     assert node.wait() == 0
 
 
-def test_another_node_feeds_the_watchdog_only_while_its_ranks_live(
+def test_another_node_gets_time_to_wait_and_feeds_the_watchdog_only_while_its_ranks_live(
     stand_in_program: Path, model: Path, tmp_path: Path, port: int, manager: Manager, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     gpus = StandIn(stand_in_program, model, tmp_path)
     (tmp_path / "secret").write_text("a secret")
     world = {"world.nodes": 2, "world.secret_file": tmp_path / "secret", "world.rendezvous": f"127.0.0.1:{port}"}
+    (tmp_path / "slow-load-0").touch()
     front = gpus.start(world)
     for name, value in manager.env.items():
         monkeypatch.setenv(name, value)
     node = gpus.start(world | {"world.node_rank": 1})
+    manager.wait_for("STATUS=Starting rank 1")
+    manager.wait_for("EXTEND_TIMEOUT_USEC=", more=8)
+    assert not manager.values("READY")
+    (tmp_path / "slow-load-0").unlink()
     with front, front.stream("/v1/completions", **ENDLESS) as stream:
         next(stream)
         gpus.hold("step", 1)

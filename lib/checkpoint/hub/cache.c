@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "lib/base/file.h"
-#include "lib/base/log.h"
 
 #define WORD_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
@@ -115,19 +114,15 @@ status hub_cache_prepare(const hub_cache *self, const char *snapshot) {
     return STATUS_OK;
 }
 
-status hub_cache_lock(int *descriptor, const hub_cache *self, const char *etag) {
+status hub_cache_open_lock(int *descriptor, const hub_cache *self, const char *etag) {
     const char *path = arena_format(self->pool, "%s/%s.lock", self->locks, etag);
     *descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0664);
-    if (*descriptor < 0) {
-        return status_errno("cannot open %s", path);
-    }
-    /* On a file system without locks the download goes ahead: two writers put the same bytes at the same offsets. */
-    if (flock(*descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        log_info("waiting for another download that holds %s", path);
-        while (flock(*descriptor, LOCK_EX) != 0 && errno == EINTR) {
-        }
-    }
-    return STATUS_OK;
+    return *descriptor < 0 ? status_errno("cannot open %s", path) : STATUS_OK;
+}
+
+/* On a file system without locks the download goes ahead: two writers put the same bytes at the same offsets. */
+bool hub_cache_try_lock(int descriptor) {
+    return flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 status hub_cache_link(const hub_cache *self, const char *snapshot, const char *name, const char *etag) {

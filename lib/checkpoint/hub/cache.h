@@ -30,7 +30,9 @@ MUST_USE status hub_cache_write_ref(const hub_cache *self, const char *revision,
 
 /* Makes the folders that a download into `snapshot` writes to. */
 MUST_USE status hub_cache_prepare(const hub_cache *self, const char *snapshot);
-/* Waits for any other process that writes this blob. Closing `*descriptor` releases the lock. */
-MUST_USE status hub_cache_lock(int *descriptor, const hub_cache *self, const char *etag);
+/* A blob's lock, not yet taken. Closing `*descriptor` releases it. */
+MUST_USE status hub_cache_open_lock(int *descriptor, const hub_cache *self, const char *etag);
+/* False while another process writes the blob. */
+bool hub_cache_try_lock(int descriptor);
 /* Gives a blob a name in a snapshot. The caller holds its lock. */
 MUST_USE status hub_cache_link(const hub_cache *self, const char *snapshot, const char *name, const char *etag);

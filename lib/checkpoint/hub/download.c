@@ -15,7 +15,7 @@
 
 #define MAX_FILE_BYTES ((int64_t)1 << 50)
 
-enum { DOWNLOAD_ATTEMPTS = 7, SHA256_DIGITS = 2 * crypto_hash_sha256_BYTES };
+enum { DOWNLOAD_ATTEMPTS = 7, LOCK_POLL_US = 50000, SHA256_DIGITS = 2 * crypto_hash_sha256_BYTES };
 
 typedef struct {
     const char *name, *url, *blob, *partial;
@@ -71,6 +71,13 @@ static status resume(transfer *self) {
     return error;
 }
 
+static status tell_watcher(const batch *self, int64_t file_bytes) {
+    const hub_watcher *watcher = &self->source->watcher;
+    return watcher->call
+               ? watcher->call(watcher->context, self->finished_bytes + file_bytes, self->progress.total_bytes)
+               : STATUS_OK;
+}
+
 static status receive(void *context, int64_t offset, str bytes) {
     transfer *self = context;
     if (offset < self->bytes) {
@@ -88,10 +95,8 @@ static status receive(void *context, int64_t offset, str bytes) {
         absorb(self, bytes.ptr + done, written);
         done += (size_t)written;
     }
-    int64_t done_bytes = self->owner->finished_bytes + self->bytes;
-    hub_progress_update(&self->owner->progress, done_bytes, (int64_t)bytes.len);
-    const hub_watcher *watcher = &self->owner->source->watcher;
-    return watcher->call ? watcher->call(watcher->context, done_bytes, self->owner->progress.total_bytes) : STATUS_OK;
+    hub_progress_update(&self->owner->progress, self->owner->finished_bytes + self->bytes, (int64_t)bytes.len);
+    return tell_watcher(self->owner, self->bytes);
 }
 
 static status fetch_rest(transfer *self) {
@@ -156,10 +161,27 @@ static status write_blob(batch *self, const remote_file *file) {
     return error;
 }
 
+/* The other writer's progress counts as ours. */
+static status await_lock(const batch *self, const remote_file *file, int lock) {
+    if (hub_cache_try_lock(lock)) {
+        return STATUS_OK;
+    }
+    log_info("waiting for another download of %s", file->blob);
+    for (int64_t seen = -1; !hub_cache_try_lock(lock); usleep(LOCK_POLL_US)) {
+        int64_t bytes = MAX_OF(size_on_disk(file->partial), 0);
+        TRY(bytes == seen ? STATUS_OK : tell_watcher(self, bytes));
+        seen = bytes;
+    }
+    return STATUS_OK;
+}
+
 static status fetch_file(batch *self, const remote_file *file) {
     int lock = -1;
-    TRY(hub_cache_lock(&lock, self->source->cache, file->info.etag));
-    status error = size_on_disk(file->blob) == file->info.bytes ? STATUS_OK : write_blob(self, file);
+    TRY(hub_cache_open_lock(&lock, self->source->cache, file->info.etag));
+    status error = await_lock(self, file, lock);
+    if (!error && size_on_disk(file->blob) != file->info.bytes) {
+        error = write_blob(self, file);
+    }
     if (!error) {
         error = hub_cache_link(self->source->cache, self->snapshot, file->name, file->info.etag);
     }
