@@ -328,6 +328,21 @@ def test_a_client_that_stops_reading_is_dropped_and_its_request_cancelled(keyles
         assert keyless.status()["steps"] < 40_000
 
 
+def test_a_slow_but_steady_reader_keeps_its_stream(serve: Serve, model: Path) -> None:
+    """In one timeout it reads far less than a send buffer of the kernel's own choosing would hold."""
+    daemon = serve(model, {"server.client_timeout_seconds": 3})
+    with socket.socket() as slow:
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
+        slow.connect((daemon.host, daemon.port))
+        body = json.dumps(ENDLESS | {"stream": True, "n": 16, "logprobs": 20, "max_tokens": 40_000}).encode()
+        slow.sendall(head("/v1/completions", f"Content-Length: {len(body)}", "X-Request-Id: steady") + body)
+        for _ in range(80):
+            assert slow.recv(16384)
+            time.sleep(0.06)
+        assert "id=steady" not in daemon.log()
+    daemon.wait_for_log("id=steady")
+
+
 @pytest.mark.parametrize("hard_limit", [None, 1024])
 def test_idle_connections_shut_nobody_out(model: Path, hard_limit: int | None) -> None:
     """The soft limit is 1,024. Where that can be raised all are kept, and otherwise the oldest make room."""

@@ -11,6 +11,9 @@ enum {
     SPARE_DESCRIPTORS = LINGER_MAX_SOCKETS + 192, /* for ranks, files and the loop */
     /* libmicrohttpd takes a connection one state further each time it runs, and a token's chunk needs two. */
     RUNS_IN_A_ROW = 4,
+    /* The kernel would take megabytes, and have room again only when a third of them are read. A slow reader that never
+     * pauses would then look like one that has stopped. */
+    UNSENT_BYTES = 64 << 10,
 };
 
 static const char TLS_PRIORITIES[] = "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1";
@@ -92,9 +95,9 @@ static int have_no_certificate(void) {
 static status start_daemon(http_server *self, unsigned max_connections) {
     bool secure = *self->options.identity;
     int listener = self->options.listener;
-    int on = 1;
-    /* Connections inherit this. */
-    setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    /* Connections inherit these. */
+    setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(listener, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){UNSENT_BYTES}, sizeof(int));
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, listener, NULL},
         {MHD_OPTION_CONNECTION_LIMIT, max_connections, NULL},
