@@ -1,8 +1,10 @@
 /* Reads the command line, and runs the command that it names. */
 #include <ctype.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "daemon/check.h"
 #include "daemon/config_keys.h"
@@ -151,7 +153,17 @@ static void print_error(status error) {
     fprintf(stderr, "lockstepd: %s\n", error->message);
 }
 
+/* A socket would take the number of one that is closed, and get the log. */
+static void fill_standard_streams(void) {
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++) {
+        if (fcntl(stream, F_GETFD) < 0) {
+            open("/dev/null", O_RDWR);
+        }
+    }
+}
+
 int main(int argc, char **argv) {
+    fill_standard_streams();
     if (rank_is_command(argc, argv)) {
         return rank_main(argc, argv);
     }

@@ -232,18 +232,28 @@ def test_a_directory_that_cannot_be_written_is_tried_again(serve: Serve, tiny_mo
     wait_until(lambda: "id=second" in contents(obstacle / "logs/front.log"), "the file")
 
 
+class LoggingToFile(Daemon):
+    def __init__(self, model: Path, folder: Path, launcher: list[str]) -> None:
+        super().__init__(model, {"log.directory": folder}, launcher=launcher)
+        self.file = folder / "front.log"
+
+    def log(self) -> str:
+        return contents(self.file)
+
+
+def test_it_serves_with_its_standard_streams_closed(tiny_model: Path, tmp_path: Path) -> None:
+    with LoggingToFile(tiny_model, tmp_path, ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]) as daemon:
+        assert send(daemon, "served") == 200
+
+
 @pytest.mark.parametrize("then", ["read", "closed", "never read"])
 def test_a_console_that_nobody_reads(tiny_model: Path, tmp_path: Path, then: str) -> None:
-    class LoggingToFile(Daemon):
-        def log(self) -> str:
-            return contents(tmp_path / "front.log")
-
     pipe = tmp_path / "console"
     os.mkfifo(pipe)
     launcher = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(pipe)]
     with (
         open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as console,
-        LoggingToFile(tiny_model, {"log.directory": tmp_path}, launcher=launcher) as daemon,
+        LoggingToFile(tiny_model, tmp_path, launcher) as daemon,
         contextlib.closing(http.client.HTTPConnection(daemon.host, daemon.port, timeout=30)) as connection,
     ):
         if then == "closed":
