@@ -1,4 +1,5 @@
 #include <string.h>
+#include <sys/stat.h>
 
 #include "daemon/config_keys.h"
 
@@ -50,6 +51,10 @@ static status check_changes(const config *next, const config *running) {
 }
 
 status config_reload(config *out, const config_sources *sources, const config *running) {
+    struct stat file;
+    if (sources->file && stat(sources->file, &file) == 0 && !S_ISREG(file.st_mode)) {
+        return status_fail(STATUS_INVALID, "%s is not a regular file, and cannot be read again", sources->file);
+    }
     TRY(config_load(out, sources));
     status error = check_changes(out, running);
     if (error) {

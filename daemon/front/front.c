@@ -18,6 +18,8 @@
 
 /* For the requests that run, and for idle connections. */
 enum { CONNECTIONS_BEYOND_QUEUE = 12288 };
+/* For the last replies and the worker threads, once the ranks are gone. */
+enum { LEAVING_MS = 5000 };
 
 static const int SIGNALS[] = {SIGTERM, SIGINT, SIGHUP};
 
@@ -25,6 +27,7 @@ typedef struct {
     const config *settings;
     uv_loop_t loop;
     uv_signal_t signals[COUNT_OF(SIGNALS)];
+    uv_timer_t leaving;
     uint64_t started_ns;
     net_address address;
     http_server *server;
@@ -54,7 +57,22 @@ static void send_clients_on(front *self) {
     }
 }
 
+/* A read of a pipe or of a dead mount cannot be interrupted, and exit() would wait for its thread too. */
+static void on_left_late(uv_timer_t *timer) {
+    const front *self = timer->data;
+    log_warning("a worker thread is still busy, perhaps with a file that does not answer; exiting without it");
+    if (self->error) {
+        log_error("%s", self->error->message);
+    }
+    log_flush();
+    _exit(self->error ? EXIT_FAILURE : EXIT_SUCCESS);
+}
+
 static void leave_loop(front *self) {
+    uv_timer_init(&self->loop, &self->leaving);
+    self->leaving.data = self;
+    uv_timer_start(&self->leaving, on_left_late, LEAVING_MS, 0);
+    uv_unref((uv_handle_t *)&self->leaving);
     lobby_close(&self->service.lobby, on_request, &self->service);
     http_server_stop(self->server);
     completions_close(&self->service.completions);
@@ -284,6 +302,7 @@ static void serve(front *self, const config_sources *sources) {
     uv_queue_work(&self->loop, &self->opening, open_assets, on_assets_opened);
     uv_run(&self->loop, UV_RUN_DEFAULT);
 
+    uv_close((uv_handle_t *)&self->leaving, NULL);
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_close((uv_handle_t *)&self->signals[i], NULL);
         signal(SIGNALS[i], SIG_IGN);

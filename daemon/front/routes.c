@@ -162,7 +162,7 @@ void routes_handle(service *self, http_exchange *exchange) {
         http_add_header(exchange, "Allow", allowed);
     } else if (!found->in_any_state && found->access != ACCESS_PUBLIC && self->lobby.is_open) {
         lobby_seat(&self->lobby, exchange);
-    } else if (!found->in_any_state && (self->state != WORLD_READY || self->draining)) {
+    } else if (!found->in_any_state && (self->state != WORLD_READY || http_is_late(exchange))) {
         refuse_unavailable(self, exchange);
     } else if (found == &page_route) {
         page_respond(page_find(path), exchange);

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 import re
 import shutil
 import signal
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.test_api_http import head, read_reply
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.access import GuardedDaemon, bearer, write_certificate
@@ -66,6 +69,32 @@ def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(gpus: StandIn) -
         events = streamed.getresponse().read()
         assert b'"finish_reason":"length"' in events and events.endswith(b"data: [DONE]\n\n")
         assert daemon.wait() == 0, "idle connections do not hold it up"
+
+
+def test_a_request_whose_body_is_on_its_way_outlasts_sigterm(model: Path) -> None:
+    daemon = Daemon(model, {"server.drain_seconds": 1000}).ready()
+    body = json.dumps(GREEDY).encode()
+    with daemon.connect() as client:
+        client.sendall(head("/v1/completions", f"Content-Length: {len(body)}", "Expect: 100-continue"))
+        assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        daemon.process.terminate()
+        daemon.wait_for_log("draining 1 open request")
+        client.sendall(body)
+        assert read_reply(client).ok()["usage"]["completion_tokens"] == 8
+    assert daemon.wait() == 0
+
+
+def test_a_reload_that_hangs_on_a_file_does_not_prevent_the_exit(model: Path, tmp_path: Path) -> None:
+    keys = tmp_path / "keys"
+    keys.write_text(KEY)
+    with Daemon(model, {"server.admin_key_file": keys}) as daemon:
+        keys.unlink()
+        os.mkfifo(keys)
+        daemon.process.send_signal(signal.SIGHUP)
+        with keys.open("w"):
+            assert daemon.complete(**GREEDY)["choices"]
+            daemon.stop()
+    assert "exiting without it" in daemon.log()
 
 
 @pytest.mark.parametrize(
@@ -259,6 +288,7 @@ def test_new_keys_and_certificates_spare_open_streams(site: Site) -> None:
         ("[server]\nadmin_key_file = absent", "server.admin_key_file"),
         ("a key of another certificate", "server.tls_cert and server.tls_key"),
         ("no TLS", "turning TLS on or off needs a restart"),
+        ("no keys", "server.api_key_file: turning keys off needs a restart"),
     ],
 )
 def test_one_mistake_leaves_everything_as_it_was(site: Site, mistake: str, message: str) -> None:
@@ -267,6 +297,8 @@ def test_one_mistake_leaves_everything_as_it_was(site: Site, mistake: str, messa
     text = CONFIG + "[adapter.new]\npath = adapters/two\n"
     if mistake == "no TLS":
         text = text.replace("tls_", "#tls_")
+    elif mistake == "no keys":
+        text = text.replace("api_key_file", "#api_key_file")
     elif mistake == "a key of another certificate":
         shutil.copy(site.folder / "one.key", site.folder / "served.key")
     else:
@@ -275,6 +307,19 @@ def test_one_mistake_leaves_everything_as_it_was(site: Site, mistake: str, messa
     assert "nothing has changed" in verdict and message in verdict
     assert site.presents("one") and site.adapters() == {"kept"} and site.logprobs("kept")
     assert "\n{" not in site.daemon.log()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [("file", "admin_key_file: turning keys off"), ("pipe", "is not a regular file")]
+)
+def test_a_config_that_has_run_empty_drops_no_keys(model: Path, tmp_path: Path, source: str, message: str) -> None:
+    config, keys = tmp_path / "lockstep.ini", tmp_path / "keys"
+    keys.write_text(KEY)
+    config.write_text(f"[server]\nadmin_key_file = {keys}")
+    piped = {"launcher": ["bash", "-c", 'exec "$@" -c <(cat "$0")', str(config)]}
+    with Daemon(model, **piped if source == "pipe" else {"arguments": ["-c", config]}) as daemon:
+        assert message in reload(daemon, config, "")
+        assert daemon.post("/v1/unload_lora_adapter", {"lora_name": "a"}).status == 401
 
 
 def test_a_reload_changes_the_drain_but_cannot_add_the_first_adapter(model: Path, tmp_path: Path) -> None:

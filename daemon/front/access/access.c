@@ -34,13 +34,25 @@ static status read_files(access_rules *self, const config *settings) {
     return STATUS_OK;
 }
 
+/* A config that is read while an editor is writing it may lack any line, and that must not open the server to all. */
+static status check_change(const config *settings, const access_rules *current) {
+    if (!current->tls != !settings->server.tls_cert) {
+        return status_fail(STATUS_INVALID, "server.tls_cert: turning TLS on or off needs a restart");
+    }
+    if (current->user_keys.count > 0 && !settings->server.api_key_file) {
+        return status_fail(STATUS_INVALID, "server.api_key_file: turning keys off needs a restart");
+    }
+    if (current->admin_keys.count > 0 && !settings->server.admin_key_file) {
+        return status_fail(STATUS_INVALID, "server.admin_key_file: turning keys off needs a restart");
+    }
+    return STATUS_OK;
+}
+
 status access_prepare(access_rules *out, const config *settings, const net_address *bound,
                       const access_rules *current) {
     *out = (access_rules){.allow_anonymous = settings->server.allow_anonymous};
     TRY(check_listener(settings, bound));
-    if (current && !current->tls != !settings->server.tls_cert) {
-        return status_fail(STATUS_INVALID, "server.tls_cert: turning TLS on or off needs a restart");
-    }
+    TRY(current ? check_change(settings, current) : STATUS_OK);
     status error = read_files(out, settings);
     if (error) {
         access_free(out);
