@@ -155,3 +155,19 @@ void api_history_separate_calls(json *messages, api_fields *fields) {
     messages->type = JSON_ARRAY;
     VEC_FREE(&separated);
 }
+
+bool api_history_drop_remarks(json *messages, api_fields *fields) {
+    json *kept = arena_alloc(&fields->pool, messages->count, sizeof *kept);
+    bool dropped = false;
+    for (size_t i = 0; i < messages->count; i++) {
+        const json *message = &messages->items[i], *calls = json_get(message, "tool_calls");
+        kept[i] = *message;
+        if (calls && json_get(message, "content")->text.len > 0) {
+            json members[] = {*json_get(message, "role"), member(STR("content"), text_of(STR(""))), *calls};
+            kept[i] = object_of(&fields->pool, members, COUNT_OF(members));
+            dropped = true;
+        }
+    }
+    messages->items = kept;
+    return dropped;
+}

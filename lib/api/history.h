@@ -11,3 +11,5 @@ MUST_USE status api_history_read_id(json *out, api_fields *fields, const json *i
 /* For a template that takes one call a turn: gives each call an assistant's message of its own, which its result
  * follows. The messages have been read. */
 void api_history_separate_calls(json *messages, api_fields *fields);
+/* For a template that takes text or calls in a turn, but not both: leaves only the calls. False if no turn has both. */
+bool api_history_drop_remarks(json *messages, api_fields *fields);

@@ -162,7 +162,13 @@ status api_messages_render(chat_prompt *out, api_fields *fields) {
         .default_kwargs = model->template_kwargs,
         .kwargs = fields->template_kwargs,
     };
-    TRY(api_blame(fields->fault, "messages", chat_template_render(out, model->chat_template, &input)));
+    status error = chat_template_render(out, model->chat_template, &input);
+    /* Some of Mistral's templates refuse a turn that their models do write, and that the client only hands back. */
+    if (error && fields->history_format && fields->history_format->listed && api_history_drop_remarks(&list, fields)) {
+        status_free(error);
+        error = chat_template_render(out, model->chat_template, &input);
+    }
+    TRY(api_blame(fields->fault, "messages", error));
     fields->reasoning = reasoning_after(strbuf_view(&out->text), model_reasons(model));
     return STATUS_OK;
 }

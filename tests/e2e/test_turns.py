@@ -174,6 +174,17 @@ def test_mistral_gets_ids_of_nine_characters(models: Models) -> None:
     assert len(set(ids)) == 3 and ids[2] == "abcDEF123" and re.findall(r'"call_id": "(\w+)"', text) == ids
 
 
+@pytest.mark.parametrize(("name", "shown"), [("mistral_v3", ""), ("mistral_v7", "Let me look.")])
+def test_a_turn_of_text_and_calls_can_be_handed_back(models: Models, name: str, shown: str) -> None:
+    def history(content: str) -> list[Json]:
+        made = call("abcdefghi", "other", {})
+        return [*HELLO, turn_of(made) | {"content": content}, result_of(made, "x")]
+
+    model = models(name)
+    [prompt] = model.prompts([{"messages": as_sent(history("Let me look."))}])
+    assert prompt == model.encode(model.render(history(shown), TOOLS))
+
+
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "mistral_v3", "mistral_v13"])
 def test_what_a_tool_says_stays_text(models: Models, name: str) -> None:
     def request(text: str) -> Json:
