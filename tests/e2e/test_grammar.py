@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 import pytest
@@ -335,6 +335,67 @@ def test_lookaheads_at_the_start(follower: Follower) -> None:
             check(schema, joined(ids))
 
 
+def test_lookaheads_further_on(follower: Follower) -> None:
+    generator = random.Random(3)
+    texts = ["".join(letters) for length in range(5) for letters in itertools.product("ab1", repeat=length)]
+    forms = ["^(?:{})(?={})(?:{})$", "(?:{})(?!{})(?:{})", "^(?:{}|(?!{}){})?b$", "a(?={0})(?:{2})(?!{1})"]
+    refusals = []
+    for _ in range(100 * ROUNDS):
+        parts = [re.sub(r"(?<!\[)\^", "", random_pattern(generator, 2)) for _ in range(3)]
+        schema = of(["string", "null"], pattern=generator.choice(forms).format(*parts))
+        if error := follower.ask(schema=schema).get("error"):
+            refusals.append(error)
+        else:
+            assert_judged_alike(follower, schema, texts)
+    print(f"{len(refusals)} of {100 * ROUNDS} were refused")
+    assert len(refusals) < ROUNDS and all("too complex" in error for error in refusals), refusals
+    # A sum of five digits, two of them decimals.
+    money = of("string", pattern=r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}$|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)")
+    assert_judged_alike(follower, money, ["", "-", "123", "1234", "-123.45", "1.234", "001.2300", ".5", "1.2.3"])
+
+
+def test_a_bounded_number_may_have_an_exponent(follower: Follower) -> None:
+    generator = random.Random(4)
+    sizes = ["3e-05", "3.25e-5", "9.99e-1", "1e0", "1.001E+00", "2.5e002", "1e+35", "1.5e35", "4e-300", "1e308"]
+    texts = [sign + size for size in sizes for sign in ("", "-")]
+    for _ in range(100 * ROUNDS):
+        names = generator.sample(
+            ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], generator.randint(1, 2)
+        )
+        schema = of(["number", "null"], **{name: float(generator.choice([*texts[:-2], "0", "0"])) for name in names})
+        assert follower.accepted(schema, texts) == [validator(schema).is_valid(float(text)) for text in texts], schema
+        for ids in follower.ask(schema=schema, walks=5)["walks"]:
+            check(schema, joined(ids))
+    assert not any(follower.accepted(of("number", minimum=0), ["1.8e308", "1e", "1.e1", "1e+", "1e1.0", "1e0001"]))
+
+
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"]
+
+
+class Negation(pydantic.BaseModel):
+    inner: Expression
+    kind: Literal["not"]
+
+
+class Pair(pydantic.BaseModel):
+    inner: Expression
+    other: Expression
+    kind: Literal["pair"]
+
+
+Expression = Annotated[Leaf | Negation | Pair, pydantic.Field(discriminator="kind")]
+
+
+def test_a_discriminated_union_may_hold_itself(follower: Follower) -> None:
+    leaf = {"kind": "leaf"}
+    negation = {"inner": leaf, "kind": "not"}
+    values = [leaf, {"inner": negation, "other": leaf, "kind": "pair"}, negation | {"kind": "pair"}]
+    schema = pydantic.TypeAdapter(Expression).json_schema()
+    assert_judged_alike(follower, schema, values)
+    assert_judged_alike(follower, json.loads(json.dumps(schema).replace('"discriminator"', '"x-note"')), values)
+
+
 def test_no_number_overflows_a_double(follower: Follower) -> None:
     texts = ["3333333330e304", "-20E+307", "9" * 28 + "e281", "9" * 28 + "e279", "9.99e307", "1e309", "12.5e-999"]
     assert follower.accepted(of("number"), texts) == [math.isfinite(json.loads(text)) for text in texts]
@@ -404,11 +465,12 @@ REFUSED = [
     (strict(a=of("array", uniqueItems=True)), "at #/properties/a/uniqueItems: the keyword 'uniqueItems'"),
     ({"oneOf": [INTEGER, of("number")]}, "'oneOf' cannot be enforced"),
     ({"oneOf": [strict(a=NULL), of("object")]}, "'oneOf' cannot be enforced"),
+    ({"oneOf": [strict(a=NULL), strict(a={"oneOf": [INTEGER, of("number")]})]}, "at #/oneOf/1/properties/a/oneOf"),
     (of("object", minProperties=2), "'minProperties' cannot"),
     (strict(a=NULL, b=NULL) | {"maxProperties": 1}, "'maxProperties' cannot"),
     ({"enum": [[1]], "minItems": 2}, "'minItems' cannot"),
-    ({"pattern": "(?=a)"}, "at #/pattern: 'pattern': a lookahead"),
-    *(({"pattern": pattern}, "a lookahead") for pattern in ("^a(?!b)", "^(?!a)b|c", "^(?!(?!a))", "(^(?=a))*")),
+    ({"pattern": "((?=a).)+"}, "at #/pattern: 'pattern': a lookahead"),
+    *(({"pattern": pattern}, "a lookahead") for pattern in ("a*(?!^b)", "^(?!a)b|c", "^(?!(?!a))", "(?=a)^a")),
     ({"pattern": "^(?<!a)"}, "a lookbehind"),
     ({"pattern": r"(a)\1"}, "a backreference"),
     ({"pattern": r"\ba"}, "a word boundary"),
@@ -463,6 +525,7 @@ def test_explosive_schemas_are_refused_at_once(awkward: Path) -> None:
         "optional repeats": {"pattern": "^(a?){9000}$"},
         "groups": {"pattern": "(" * 100_000 + ")" * 100_000},
         "lookaheads": {"pattern": "^" + "".join(f"(?=.*{letter})" for letter in "abcdefghijklmnopqrst")},
+        "later lookaheads": {"pattern": "^" + "".join(f".(?=.*{letter})" for letter in "abcdefghijklmnopqrst")},
         "classes": {"pattern": r"\W" * 100_000},
         "wide classes": {"pattern": r"^\p{L}{9000}$"},
         "product": {"allOf": [{"pattern": f"^(.{{{prime}}})*$"} for prime in (11, 13, 17, 19, 23)]},
@@ -518,9 +581,12 @@ def test_real_vocabularies(name: str) -> None:
             times += answer["mask_us"]
         reply = encoded([SOMEONE])[2]
         answer = real.ask(schema=PERSON, replies=[reply, reply])
+        line = of("string", pattern="^[^<>]*$", maxLength=500)
+        limited = real.ask(schema=line, replies=encoded(["A line of plain words, and so on. " * 5])[:1])["mask_us"]
     first, again = answer["mask_us"][: len(reply)], answer["mask_us"][len(reply) :]
     print(f"{name}: the person compiles in {answer['compile_seconds'] * 1e6:.0f} us")
-    for title, each in (("the person, new", first), ("the person, again", again), ("all schemas", times)):
+    rows = {"the person, new": first, "the person, again": again, "all schemas": times, "a limited pattern": limited}
+    for title, each in rows.items():
         ninety_ninth = statistics.quantiles(each, n=100, method="inclusive")[-1]
         print(f"{title}: mean {statistics.mean(each):.1f} us, 99% {ninety_ninth:.0f}, worst {max(each):.0f}")
     assert statistics.mean(again) < statistics.mean(first)

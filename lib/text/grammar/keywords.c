@@ -361,7 +361,11 @@ static alternative_vec property_alternatives(schema_reader *self, const clause_l
             VEC_PUSH(&schemas, schema);
         }
     }
+    /* A `oneOf` in the property may lead back here. As an `anyOf` it takes no fewer values, so what is apart then is
+     * apart. It is checked when the property itself is compiled. */
+    self->comparing = true;
     alternative_vec found = schema_alternatives(self, schemas.items, schemas.count);
+    self->comparing = false;
     VEC_FREE(&schemas);
     return found;
 }
@@ -491,7 +495,7 @@ static void narrow(schema_reader *self, alternative_vec *alternatives, const jso
     }
     for (keyword which = KEYWORD_ANY_OF; which <= KEYWORD_ONE_OF; which++) {
         if (own->values[which]) {
-            branch_out(self, alternatives, own->values[which], which == KEYWORD_ONE_OF);
+            branch_out(self, alternatives, own->values[which], which == KEYWORD_ONE_OF && !self->comparing);
         }
     }
     self->depth--;

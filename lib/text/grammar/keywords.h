@@ -83,6 +83,7 @@ typedef struct {
     map nested_ids;       /* by the address of a `$ref` that lies under one */
     const json *at_fault; /* the part that the builder's error is about, if any is known */
     int32_t depth;
+    bool comparing; /* the branches of a `oneOf`, by one of their properties */
 } schema_reader;
 
 void schema_reader_open(schema_reader *self, const json *root);

@@ -9,6 +9,7 @@
 
 #include "lib/text/grammar/regex.h"
 
+enum { NUMBER_MAX_CHARACTERS = 32, INTEGER_MAX_CHARACTERS = 20 };
 enum { MAX_MULTIPLE = 1 << 20, MAX_DECIMALS = 12, PRINT_COST = 1024 };
 
 /* Below 1e308, so that a double holds it: an exponent up to 279 may follow the 28 digits that fit, and a larger one
@@ -44,16 +45,23 @@ typedef struct {
     str whole, fraction; /* the latter does not end in 0 */
 } decimal;
 
+scientific number_shortest(builder *build, double magnitude) {
+    char text[32];
+    int decimals = -1;
+    do {
+        build_spend(build, PRINT_COST);
+        snprintf(text, sizeof text, "%.*e", ++decimals, magnitude);
+    } while (strtod(text, NULL) != magnitude && decimals + 1 < DBL_DECIMAL_DIG);
+    return (scientific){str_of(arena_format(&build->pool, "%c%.*s", text[0], decimals, text + 2)),
+                        (int32_t)strtol(strchr(text, 'e') + 1, NULL, 10)};
+}
+
 static decimal decimal_of(builder *build, long double magnitude) {
     int places = 0;
     build_spend(build, PRINT_COST);
-    for (int digits = 1; magnitude != floorl(magnitude) && places == 0; digits++) {
-        char text[32];
-        build_spend(build, PRINT_COST);
-        snprintf(text, sizeof text, "%.*e", digits - 1, (double)magnitude);
-        if (strtod(text, NULL) == (double)magnitude || digits == DBL_DECIMAL_DIG) {
-            places = digits - 1 - (int)strtol(strchr(text, 'e') + 1, NULL, 10);
-        }
+    if (magnitude != floorl(magnitude)) {
+        scientific shortest = number_shortest(build, (double)fabsl(magnitude));
+        places = (int)shortest.digits.len - 1 - shortest.exponent;
     }
     const char *text = arena_format(&build->pool, "%.*Lf", places, fabsl(magnitude));
     size_t whole = strcspn(text, ".");
@@ -110,7 +118,7 @@ static magnitudes magnitudes_between(builder *build, long double least, long dou
     return side;
 }
 
-static int32_t compare_digit(int32_t so_far, str digits, int32_t index, char digit) {
+int32_t number_compare_digit(int32_t so_far, str digits, int32_t index, char digit) {
     char other = (size_t)index < digits.len ? digits.ptr[index] : '0';
     return so_far != 0 ? so_far : (digit > other) - (digit < other);
 }
@@ -127,8 +135,8 @@ static progress end_whole(const magnitudes *side, progress at) {
 
 static bool add_whole_digit(const magnitudes *side, progress *at, char digit) {
     at->phase = at->phase != IN_WHOLE && digit == '0' ? AFTER_ZERO : IN_WHOLE;
-    at->to_least = compare_digit(at->to_least, side->least.whole, at->digits, digit);
-    at->to_most = side->has_most ? compare_digit(at->to_most, side->most.whole, at->digits, digit) : -1;
+    at->to_least = number_compare_digit(at->to_least, side->least.whole, at->digits, digit);
+    at->to_most = side->has_most ? number_compare_digit(at->to_most, side->most.whole, at->digits, digit) : -1;
     int32_t past_least = (int32_t)side->least.whole.len + 1;
     at->digits = side->has_most ? at->digits + 1 : MIN_OF(at->digits + 1, past_least);
     at->to_least = at->digits >= past_least ? 1 : at->to_least;
@@ -137,8 +145,8 @@ static bool add_whole_digit(const magnitudes *side, progress *at, char digit) {
 
 static bool add_fraction_digit(const magnitudes *side, progress *at, char digit) {
     at->phase = IN_FRACTION;
-    at->to_least = compare_digit(at->to_least, side->least.fraction, at->digits, digit);
-    at->to_most = compare_digit(at->to_most, side->most.fraction, at->digits, digit);
+    at->to_least = number_compare_digit(at->to_least, side->least.fraction, at->digits, digit);
+    at->to_most = number_compare_digit(at->to_most, side->most.fraction, at->digits, digit);
     size_t matter = MAX_OF(at->to_least ? 0 : side->least.fraction.len, at->to_most ? 0 : side->most.fraction.len);
     at->digits = MIN_OF(at->digits + 1, (int32_t)matter);
     return at->to_least >= 0 && at->to_most <= 0;
@@ -205,15 +213,25 @@ static bool visit_progress(void *context, dfa_explorer *explorer, str key) {
     return (whole_may_end || at.phase == IN_FRACTION) && may_end(self, ended);
 }
 
-const dfa *number_automaton(builder *build, const number_rule *rule) {
-    if (!rule->whole && !rule->multiple && rule->least == -INFINITY && rule->most == INFINITY) {
-        return regex_compile(build, str_of(ANY_NUMBER));
-    }
+static const dfa *decimal_automaton(builder *build, const number_rule *rule) {
     numbers self = {rule,
                     {magnitudes_between(build, rule->least, rule->most, rule->most >= 0),
                      magnitudes_between(build, -rule->most, -rule->least, rule->least < 0)}};
     progress start = {.scale = 1};
     return dfa_explore(build, MAP_KEY(start), visit_progress, &self);
+}
+
+int32_t number_emit(builder *build, const number_rule *rule, int32_t next) {
+    interval length = {0, rule->whole ? INTEGER_MAX_CHARACTERS : NUMBER_MAX_CHARACTERS};
+    if (rule->whole || rule->multiple) {
+        return dfa_emit(build, decimal_automaton(build, rule), length, SPELT_IN_ASCII, next);
+    }
+    if (rule->least == -INFINITY && rule->most == INFINITY) {
+        return dfa_emit(build, regex_compile(build, str_of(ANY_NUMBER)), length, SPELT_IN_ASCII, next);
+    }
+    int32_t plain = dfa_emit(build, decimal_automaton(build, rule), length, SPELT_IN_ASCII, next);
+    return build_fork(build, plain,
+                      dfa_emit(build, number_scientific_automaton(build, rule), length, SPELT_IN_ASCII, next));
 }
 
 bool number_obeys(builder *build, const number_rule *rule, const json *value) {

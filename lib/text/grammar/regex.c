@@ -31,6 +31,7 @@ static int32_t add_place(machine *self, const regex *test, int32_t next, int32_t
 }
 
 static int32_t add_tree(machine *self, const regex *tree, int32_t next);
+static int32_t add_lookahead(machine *self, const regex *tree, int32_t next);
 
 static int32_t add_repeat(machine *self, const regex *part, interval times, int32_t next) {
     int32_t start = next;
@@ -55,6 +56,9 @@ static int32_t add_tree(machine *self, const regex *tree, int32_t next) {
     }
     if (tree->kind == REGEX_REPEAT) {
         return add_repeat(self, tree->last_part, tree->times, next);
+    }
+    if (tree->kind == REGEX_AHEAD || tree->kind == REGEX_NOT_AHEAD) {
+        return add_lookahead(self, tree, next);
     }
     if (tree->kind != REGEX_SEQUENCE && tree->kind != REGEX_CHOICE) {
         return add_place(self, tree, next, next);
@@ -171,6 +175,43 @@ static bool visit_places(void *context, dfa_explorer *explorer, str key) {
     VEC_APPEND(&self->pending, own.items, own.count);
     VEC_FREE(&own);
     return close_over(self, key.len == 0, true);
+}
+
+/* The texts whose start the pattern matches from this place on. */
+static const dfa *automaton_from(machine *self, int32_t first) {
+    static const regex START = {.kind = REGEX_START};
+    self->start = add_place(self, &START, first, first);
+    return dfa_explore(self->build, STR(""), visit_places, self);
+}
+
+/* Places that match if the automaton accepts all the rest of the text. */
+static int32_t add_automaton(machine *self, const dfa *rest) {
+    static const regex END = {.kind = REGEX_END};
+    int32_t first = (int32_t)self->places.count;
+    for (int32_t own = first; own < first + (int32_t)rest->count; own++) {
+        add_place(self, NULL, own, own);
+    }
+    for (size_t number = 0; number < rest->count && !self->build->error; number++) {
+        const dfa_state *state = &rest->states[number];
+        int32_t own = first + (int32_t)number, start = state->accepts ? add_place(self, &END, MATCHED, MATCHED) : own;
+        for (size_t i = 0; i < state->edge_count; i++) {
+            regex *set = build_alloc(self->build, 1, sizeof *set);
+            *set = (regex){.kind = REGEX_SET, .ranges = &state->edges[i].characters, .range_count = 1};
+            int32_t target = first + state->edges[i].target;
+            start = add_place(self, NULL, add_place(self, set, target, target), start);
+        }
+        self->places.items[own].next = start;
+    }
+    return first;
+}
+
+/* Places are added backwards, so all that follows the lookahead is known, and the rest of a text must satisfy both. */
+static int32_t add_lookahead(machine *self, const regex *tree, int32_t next) {
+    builder *build = self->build;
+    const dfa *own = automaton_from(self, add_tree(self, tree->last_part, MATCHED));
+    own = tree->kind == REGEX_NOT_AHEAD ? dfa_complement(build, own) : own;
+    const dfa *both = dfa_intersect(build, own, automaton_from(self, next));
+    return both && !build->error ? add_automaton(self, both) : next;
 }
 
 static const dfa *compile_tree(builder *build, const regex *tree) {

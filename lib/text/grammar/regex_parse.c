@@ -18,7 +18,9 @@ typedef struct {
     int depth;
     bool unicode;      /* the dialect */
     bool dialect_told; /* it has made a difference */
-    bool forbidding;   /* inside a negative lookahead */
+    bool looking;      /* inside a lookahead */
+    bool forbidding;   /* inside a negative one */
+    int later_lookaheads;
 } parser;
 
 static void malformed(parser *self, const char *cause) {
@@ -304,10 +306,25 @@ static regex *read_rest_of_group(parser *self) {
     return inner;
 }
 
+/* From its question mark on. */
+static regex *read_lookahead(parser *self) {
+    if (self->looking) {
+        unsupported(self, "a lookahead inside another");
+    }
+    self->looking = true;
+    self->forbidding = !take(self, "?=") && take(self, "?!");
+    regex *node = new_node(self, self->forbidding ? REGEX_NOT_AHEAD : REGEX_AHEAD);
+    add_part(node, read_rest_of_group(self));
+    self->looking = self->forbidding = false;
+    return node;
+}
+
 static regex *read_group(parser *self) {
     if (sees(self, "?=") || sees(self, "?!")) {
-        unsupported(self, "a lookahead that does not directly follow the pattern's first ^");
-    } else if (sees(self, "?<=") || sees(self, "?<!")) {
+        self->later_lookaheads++;
+        return read_lookahead(self);
+    }
+    if (sees(self, "?<=") || sees(self, "?<!")) {
         unsupported(self, "a lookbehind");
     } else if (take(self, "?<") || take(self, "?P<")) {
         while (has_more(self) && !take(self, ">")) {
@@ -348,11 +365,14 @@ static regex *read_atom(parser *self) {
         malformed(self, "nothing to repeat");
     } else if (!take(self, "^") && !take(self, "\\A")) {
         read_set(self, node);
+    } else if (self->later_lookaheads > 0) {
+        unsupported(self, "a ^ in or after a lookahead that does not directly follow the pattern's first ^");
     }
     return node;
 }
 
 static regex *read_term(parser *self) {
+    int lookaheads_before = self->later_lookaheads;
     regex *atom = read_atom(self);
     interval times;
     if (!read_quantifier(self, &times)) {
@@ -360,6 +380,9 @@ static regex *read_term(parser *self) {
     }
     if (times.low > times.high) {
         malformed(self, "counts out of order");
+    }
+    if (times.high > 1 && self->later_lookaheads > lookaheads_before) {
+        unsupported(self, "a lookahead that is repeated");
     }
     take(self, "?"); /* a lazy one matches the same texts */
     regex *repeat = new_node(self, REGEX_REPEAT);
@@ -395,11 +418,13 @@ static const lookahead *read_lookaheads(parser *self) {
     const lookahead *last = NULL;
     while (has_more(self) && (sees(self, "(?=") || sees(self, "(?!"))) {
         lookahead *added = build_alloc(self->build, 1, sizeof *added);
-        self->forbidding = !take(self, "(?=") && take(self, "(?!");
-        *added = (lookahead){anchored(self, read_rest_of_group(self)), self->forbidding, last};
+        take(self, "(");
+        regex *node = read_lookahead(self);
+        bool negative = node->kind == REGEX_NOT_AHEAD;
+        node->kind = REGEX_SEQUENCE;
+        *added = (lookahead){anchored(self, node), negative, last};
         last = added;
     }
-    self->forbidding = false;
     return last;
 }
 

@@ -3,7 +3,17 @@
 
 #include "lib/text/grammar/builder.h"
 
-typedef enum { REGEX_SET, REGEX_START, REGEX_END, REGEX_SEQUENCE, REGEX_CHOICE, REGEX_REPEAT } regex_kind;
+typedef enum {
+    REGEX_SET,
+    REGEX_START,
+    REGEX_END,
+    REGEX_SEQUENCE,
+    REGEX_CHOICE,
+    REGEX_REPEAT,
+    /* Lookaheads further on in a pattern. None is repeated or inside another, and no ^ is in one or comes after it. */
+    REGEX_AHEAD,
+    REGEX_NOT_AHEAD,
+} regex_kind;
 
 typedef struct regex {
     regex_kind kind;

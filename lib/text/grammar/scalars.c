@@ -99,8 +99,7 @@ int32_t values_number(value_compiler *self, const clause_list *clauses, bool who
     if (start >= 0 || build->error) {
         return MAX_OF(start, NOWHERE);
     }
-    interval length = {0, whole ? INTEGER_MAX_CHARACTERS : NUMBER_MAX_CHARACTERS};
-    start = dfa_emit(build, number_automaton(build, &rule), length, SPELT_IN_ASCII, self->leave);
+    start = number_emit(build, &rule, self->leave);
     CLAUSE_EACH(item, clauses) {
         if (item->first->values[KEYWORD_MULTIPLE_OF] && !self->reader.at_fault) {
             blame_keyword(self, item->first->values[KEYWORD_MULTIPLE_OF]);
