@@ -343,6 +343,23 @@ def test_a_slow_but_steady_reader_keeps_its_stream(serve: Serve, model: Path) ->
     daemon.wait_for_log("id=steady")
 
 
+def test_a_full_server_with_nothing_to_do_accepts_again(serve: Serve, model: Path) -> None:
+    """All that it holds close at one moment, and no other event follows."""
+    daemon = serve(model, launcher=["prlimit", "--nofile=64"])
+    front = psutil.Process(daemon.pid)
+    daemon.wait_for_log("leaves room for 32 connections")
+    with contextlib.ExitStack() as stack:
+        front.suspend()
+        stack.callback(front.resume)
+        for _ in range(40):
+            stack.enter_context(daemon.connect())
+        late = stack.enter_context(daemon.connect())
+        late.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        late.settimeout(30)
+        front.resume()
+        assert read_reply(late).status == 200
+
+
 @pytest.mark.parametrize("hard_limit", [None, 1024])
 def test_idle_connections_shut_nobody_out(model: Path, hard_limit: int | None) -> None:
     """The soft limit is 1,024. Where that can be raised all are kept, and otherwise the oldest make room."""

@@ -119,6 +119,8 @@ void clients_notify(void *context, struct MHD_Connection *connection, void **slo
         tls_identity_detach(self->identity, session_of(connection));
     }
     free(self);
+    /* If libmicrohttpd was full, it listens again only when it next runs, and nothing else may make it run. */
+    http_server_run_soon(context);
 }
 
 static client *client_of(struct MHD_Connection *connection) {
