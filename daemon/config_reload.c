@@ -52,8 +52,8 @@ static status check_changes(const config *next, const config *running) {
 
 status config_reload(config *out, const config_sources *sources, const config *running) {
     struct stat file;
-    if (sources->file && stat(sources->file, &file) == 0 && !S_ISREG(file.st_mode)) {
-        return status_fail(STATUS_INVALID, "%s is not a regular file, and cannot be read again", sources->file);
+    if (sources->file && stat(sources->file, &file) == 0 && S_ISFIFO(file.st_mode)) {
+        return status_fail(STATUS_INVALID, "%s is a pipe, and cannot be read again", sources->file);
     }
     TRY(config_load(out, sources));
     status error = check_changes(out, running);

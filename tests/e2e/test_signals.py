@@ -309,9 +309,7 @@ def test_one_mistake_leaves_everything_as_it_was(site: Site, mistake: str, messa
     assert "\n{" not in site.daemon.log()
 
 
-@pytest.mark.parametrize(
-    ("source", "message"), [("file", "admin_key_file: turning keys off"), ("pipe", "is not a regular file")]
-)
+@pytest.mark.parametrize(("source", "message"), [("file", "admin_key_file: turning keys off"), ("pipe", "is a pipe")])
 def test_a_config_that_has_run_empty_drops_no_keys(model: Path, tmp_path: Path, source: str, message: str) -> None:
     config, keys = tmp_path / "lockstep.ini", tmp_path / "keys"
     keys.write_text(KEY)
