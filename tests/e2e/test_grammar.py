@@ -324,7 +324,7 @@ def test_lookaheads_at_the_start(follower: Follower) -> None:
     addresses = ["o'neil.x+y@mail.example.org", ".a@b.cc", "a..b@c.dd", "a.@b.cc", "a!@b.cc", "a@b"]
     # What Python alone would match must be forbidden too.
     texts = ["a", "a\n", "٣", "é", "\rb", "aB1", "aB", "-", ""]
-    forbidding = [r"^(?!\d)", r"^(?!\w)", "^(?!.*b)", "^(?!a$)", r"^(?=.*[A-Z])(?=.*1).{3,}$"]
+    forbidding = [r"^(?!\d)", r"^(?!\w)", "^(?!.*b)", "^(?!a$)", r"^a(?!$\s)", r"^(?=.*[A-Z])(?=.*1).{3,}$"]
     for schema, values in [
         (of("string", pattern=zod), addresses),
         (of("string", format="email", pattern=zod, maxLength=30), addresses),
@@ -349,6 +349,8 @@ def test_lookaheads_further_on(follower: Follower) -> None:
             assert_judged_alike(follower, schema, texts)
     print(f"{len(refusals)} of {100 * ROUNDS} were refused")
     assert len(refusals) < ROUNDS and all("too complex" in error for error in refusals), refusals
+    name = of("string", pattern=r"^\p{Lu}(?!.*--)[\p{L}-]{1,10}$")
+    assert follower.accepted(name, ['"Éa-b"', '"Éa--b"', '"éa"']) == [True, False, False]
     # A sum of five digits, two of them decimals.
     money = of("string", pattern=r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}$|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)")
     assert_judged_alike(follower, money, ["", "-", "123", "1234", "-123.45", "1.234", "001.2300", ".5", "1.2.3"])
@@ -366,6 +368,8 @@ def test_a_bounded_number_may_have_an_exponent(follower: Follower) -> None:
         assert follower.accepted(schema, texts) == [validator(schema).is_valid(float(text)) for text in texts], schema
         for ids in follower.ask(schema=schema, walks=5)["walks"]:
             check(schema, joined(ids))
+    tiny = ["0." + "0" * 29 + last for last in "01"] + ["5e-324", "1e-324"]
+    assert follower.accepted(of("number", exclusiveMinimum=0), tiny) == [float(text) > 0 for text in tiny]
     assert not any(follower.accepted(of("number", minimum=0), ["1.8e308", "1e", "1.e1", "1e+", "1e1.0", "1e0001"]))
 
 

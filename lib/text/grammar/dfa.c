@@ -268,6 +268,12 @@ static int compare_targets(const void *left, const void *right) {
     return a->target != b->target ? a->target - b->target : a->characters.low - b->characters.low;
 }
 
+const dfa_edge *dfa_edges_by_target(builder *build, const dfa_state *state) {
+    dfa_edge *edges = pooled(build, state->edges, state->edge_count * sizeof *edges);
+    qsort(edges, state->edge_count, sizeof *edges, compare_targets);
+    return edges;
+}
+
 /* Reads one of self->ranges. */
 static int32_t emit_step(emission *self, int32_t target, bool repeats) {
     builder *build = self->build;
@@ -287,8 +293,7 @@ static int32_t emit_step(emission *self, int32_t target, bool repeats) {
 }
 
 static int32_t emit_edges(emission *self, const dfa_state *state, int32_t number) {
-    dfa_edge *edges = pooled(self->build, state->edges, state->edge_count * sizeof *edges);
-    qsort(edges, state->edge_count, sizeof *edges, compare_targets);
+    const dfa_edge *edges = dfa_edges_by_target(self->build, state);
     int32_t start = NOWHERE;
     for (size_t i = 0; i < state->edge_count; i++) {
         VEC_PUSH(&self->ranges, edges[i].characters);

@@ -33,6 +33,8 @@ const dfa *dfa_complement(builder *build, const dfa *self);
 /* Accepts all but these texts. */
 const dfa *dfa_excluding(builder *build, const str *texts, size_t count);
 bool dfa_accepts(builder *build, const dfa *self, str text);
+/* A copy of the state's edges, in which those with one target are together and in rising order. */
+const dfa_edge *dfa_edges_by_target(builder *build, const dfa_state *state);
 
 typedef enum { SPELT_IN_ASCII, SPELT_IN_STRING } dfa_spelling;
 

@@ -10,6 +10,7 @@
 #include "lib/text/grammar/regex.h"
 
 enum { NUMBER_MAX_CHARACTERS = 32, INTEGER_MAX_CHARACTERS = 20 };
+static const double LEAST_DECIMAL = 1e-30;
 enum { MAX_MULTIPLE = 1 << 20, MAX_DECIMALS = 12, PRINT_COST = 1024 };
 
 /* Below 1e308, so that a double holds it: an exponent up to 279 may follow the 28 digits that fit, and a larger one
@@ -110,6 +111,8 @@ typedef struct {
 } progress;
 
 static magnitudes magnitudes_between(builder *build, long double least, long double most, bool possible) {
+    /* Nothing smaller fits in the characters, and an exclusive bound of 0 would take a state for each of 324 zeros. */
+    least = least > 0 ? fmaxl(least, LEAST_DECIMAL) : least;
     magnitudes side = {.possible = possible && least <= most && least < INFINITY, .has_most = isfinite(most)};
     if (side.possible) {
         side.least = decimal_of(build, fmaxl(least, 0));

@@ -194,10 +194,15 @@ static int32_t add_automaton(machine *self, const dfa *rest) {
     for (size_t number = 0; number < rest->count && !self->build->error; number++) {
         const dfa_state *state = &rest->states[number];
         int32_t own = first + (int32_t)number, start = state->accepts ? add_place(self, &END, MATCHED, MATCHED) : own;
-        for (size_t i = 0; i < state->edge_count; i++) {
+        const dfa_edge *edges = dfa_edges_by_target(self->build, state);
+        interval *ranges = build_alloc(self->build, state->edge_count, sizeof *ranges);
+        for (size_t begin = 0, end = 0; begin < state->edge_count; begin = end) {
+            for (; end < state->edge_count && edges[end].target == edges[begin].target; end++) {
+                ranges[end] = edges[end].characters;
+            }
             regex *set = build_alloc(self->build, 1, sizeof *set);
-            *set = (regex){.kind = REGEX_SET, .ranges = &state->edges[i].characters, .range_count = 1};
-            int32_t target = first + state->edges[i].target;
+            *set = (regex){.kind = REGEX_SET, .ranges = ranges + begin, .range_count = end - begin};
+            int32_t target = first + edges[begin].target;
             start = add_place(self, NULL, add_place(self, set, target, target), start);
         }
         self->places.items[own].next = start;

@@ -336,18 +336,19 @@ static regex *read_group(parser *self) {
     return read_rest_of_group(self);
 }
 
-/* Python's $ also matches before a last line end. */
+/* Python's $ also matches before a last line end, which it leaves for the rest of the pattern. */
 static regex *lenient_end(parser *self) {
     static const interval LINE_END = {'\n', '\n'};
-    regex *set = new_node(self, REGEX_SET), *optional = new_node(self, REGEX_REPEAT),
-          *both = new_node(self, REGEX_SEQUENCE);
+    regex *set = new_node(self, REGEX_SET), *rest = new_node(self, REGEX_SEQUENCE);
+    regex *ahead = new_node(self, REGEX_AHEAD), *either = new_node(self, REGEX_CHOICE);
     set->ranges = &LINE_END;
     set->range_count = 1;
-    optional->times = (interval){0, 1};
-    add_part(optional, set);
-    add_part(both, optional);
-    add_part(both, new_node(self, REGEX_END));
-    return both;
+    add_part(rest, set);
+    add_part(rest, new_node(self, REGEX_END));
+    add_part(ahead, rest);
+    add_part(either, ahead);
+    add_part(either, new_node(self, REGEX_END));
+    return either;
 }
 
 static regex *read_atom(parser *self) {

@@ -10,7 +10,8 @@ typedef enum {
     REGEX_SEQUENCE,
     REGEX_CHOICE,
     REGEX_REPEAT,
-    /* Lookaheads further on in a pattern. None is repeated or inside another, and no ^ is in one or comes after it. */
+    /* Lookaheads further on in a pattern. They do not see the next round of a repetition, and take their own place for
+     * the text's start. So a pattern may not repeat them, or have a ^ in or after them. */
     REGEX_AHEAD,
     REGEX_NOT_AHEAD,
 } regex_kind;
