@@ -58,20 +58,23 @@ CUDA_TRACE := $(if $(CUDA_HOME),$(BUILD)/tests/trace/libcuda-trace.so)
 SOURCE_FOLDERS := daemon lib proto tests
 TIDY_STAMPS = $(addprefix $(BUILD)/tidy/,$(call sources,$(SOURCE_FOLDERS)) \
 	$(if $(CUDA_HOME),$(wildcard lib/backend/cuda/*.c tests/trace/*.c)))
-TEST_PACKAGES := test-packages $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+TEST_PACKAGES := all test-packages $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 PRINT_SITE := import site; print(site.getsitepackages()[0])
 IN_PARALLEL = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 
-.PHONY: all programs test-programs run install deb test test-long test-clients test-sanitize test-threads test-gpu bench lint test-packages clean
+.PHONY: all programs test-programs run install deb test test-long test-clients test-sanitize test-threads test-gpu bench lint \
+	build-packages test-packages clean
 .SECONDARY:
 .SECONDEXPANSION:
 .DELETE_ON_ERROR:
 
 # The packages come first, and only then a second make that asks pkg-config about them.
-all:
+all: build-packages
+	@$(MAKE) $(IN_PARALLEL) programs
+
+build-packages:
 	@.tools/install-packages build
 	@$(if $(CUDA_HOME),.tools/install-packages nccl $(CUDA_HOME))
-	@$(MAKE) $(IN_PARALLEL) programs
 
 programs: $(BUILD)/lockstepd $(CUDA_BACKEND)
 
@@ -123,7 +126,7 @@ test-sanitize:
 
 # libgomp is not instrumented, so each rank computes on one thread.
 test-threads: $(TEST_PACKAGES)
-	@$(MAKE) $(IN_PARALLEL) programs BUILD=$(BUILD)/threads SANITIZE=thread CFLAGS='-O1 -g' CUDA_HOME=
+	@$(MAKE) $(IN_PARALLEL) programs BUILD=$(BUILD)/threads SANITIZE=thread CFLAGS='-O1 -g1' CUDA_HOME=
 	OMP_NUM_THREADS=1 TSAN_OPTIONS=atexit_sleep_ms=0 LOCKSTEP_BUILD=$(BUILD)/threads \
 		$(PYTHON) -m pytest @tests/threads/selection.txt --junitxml=$(BUILD)/threads/junit.xml $(ARGS)
 
@@ -169,7 +172,7 @@ $(BUILD)/tidy/%: % .clang-tidy $(BUILD)/obj/%.o
 build/tools/promtool: | test-packages
 	@.tools/install-packages promtool $(@D)
 
-test-packages: all
+test-packages: build-packages
 	@.tools/install-packages test
 
 # A program looks for the CUDA backend beside itself.
