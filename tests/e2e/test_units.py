@@ -1,101 +1,39 @@
-"""The package under a real systemd, which runs as process 1 of a container over a copy-on-write view of this machine.
-
-It needs root and cgroup2, and so runs only with LOCKSTEP_LONG=1. The container has no network and no GPU.
-"""
+"""The package under a real systemd, on the CPU. It needs root and cgroup2, and so runs only with LOCKSTEP_LONG=1."""
 
 from __future__ import annotations
 
-import json
-import os
-import shlex
-import subprocess
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support import stand_in
-from tests.support.daemon import LONG, is_sanitized, wait_until
+from tests.support.container import Machine, boot, needs_container
+from tests.support.daemon import wait_until
 from tests.support.package import make_deb, next_release, run
 
-CGROUPS = [disk.mountpoint for disk in psutil.disk_partitions(all=True) if disk.fstype == "cgroup2"]
-pytestmark = pytest.mark.skipif(
-    not LONG or os.geteuid() != 0 or not CGROUPS or is_sanitized(), reason="needs LOCKSTEP_LONG=1, root and cgroup2"
-)
+pytestmark = needs_container
 
-# $1 is an empty folder, and $2 appears as /srv. No service of the machine starts, and its sysctls are read-only.
-BOOT = """
-mount -t tmpfs tmpfs "$1"; cd "$1"; mkdir upper work root
-mount -t overlay overlay -o lowerdir=/,upperdir=upper,workdir=work root; cd root
-for folder in dev run tmp var/tmp; do mount -t tmpfs -o mode=755 tmpfs $folder; done
-for node in null zero full random urandom; do touch dev/$node; mount --bind /dev/$node dev/$node; done
-mount -t proc proc proc; mount --bind -o ro proc/sys proc/sys
-mount -t sysfs -o ro sysfs sys; mount -t cgroup2 cgroup2 sys/fs/cgroup
-cp -r "$2"/. srv; chmod -R a+rX srv
-rm -rf etc/systemd/system/* lib/systemd/system/*.wants lib/systemd/system-generators etc/fstab usr/sbin/policy-rc.d
-printf '[Unit]\\nWants=systemd-journald.service dbus.socket\\n' >etc/systemd/system/default.target
-mkdir old; pivot_root . old; umount -l /old
-exec env -i container=test setpriv --bounding-set=-sys_module,-sys_time,-sys_rawio \\
-    /lib/systemd/systemd
-"""
 CONFIG = (
     "[model]\npath = /srv/model\n[world]\nbackend = cpu\ntensor_parallel = 2\n[log]\ndirectory = /var/log/lockstep\n"
 )
 
 
-class Machine:
-    def __init__(self, pid: int) -> None:
-        self._enter = ["nsenter", "--target", pid, "--mount", "--pid", "--net", "--ipc", "--uts", "--cgroup"]
-
-    def sh(self, script: str) -> str:
-        return run(*self._enter, "sh", "-ec", script).strip()
-
-    def write(self, path: str, text: str) -> None:
-        self.sh(f"mkdir -p {Path(path).parent}; printf %s {shlex.quote(text)} >{path}")
-
-    def show(self, name: str, unit: str = "lockstep") -> str:
-        return self.sh(f"systemctl show --value -p {name} {unit}")
-
-    def serves(self, port: int = 8000) -> bool:
-        body = json.dumps({"prompt": "Hello", "max_tokens": 3, "ignore_eos": True})
-        reply = self.sh(f"curl -sS --noproxy '*' --fail-with-body -d '{body}' 127.0.0.1:{port}/v1/completions")
-        return json.loads(reply)["usage"]["completion_tokens"] == 3
-
-
 @pytest.fixture(scope="module")
 def booted(tmp_path_factory: pytest.TempPathFactory, tiny_model: Path) -> Iterator[Machine]:
-    files, group = tmp_path_factory.mktemp("srv"), Path(CGROUPS[0], f"lockstep-test-{uuid.uuid4().hex}")
+    files = tmp_path_factory.mktemp("srv")
     next_release(make_deb(files), files)
     run("cp", "-r", tiny_model, files / "model")
     stand_in.install(files)
-    group.mkdir()
-    command = ["sh", "-ec", f'echo $$ >{group}/cgroup.procs; exec "$@"', "sh", "unshare", "-mpniuC", "--kill-child"]
-    command += ["sh", "-ec", BOOT, "sh", str(tmp_path_factory.mktemp("layers")), str(files)]
-    container = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-    try:
-        (init,) = wait_until(
-            lambda: [p for p in psutil.Process(container.pid).children() if p.name() == "systemd"], "it"
-        )
-        wait_until(Path(f"/proc/{init.pid}/root/run/systemd/private").exists, "systemd to listen")
-        machine = Machine(init.pid)
-        machine.sh("dpkg --install /srv/lockstep_*.deb")
+    with boot(files) as machine:
         yield machine
-    finally:
-        container.kill()
-        container.wait()
-        wait_until(lambda: "populated 0" in (group / "cgroup.events").read_text(), "the container to end")
-        for folder, _, _ in os.walk(group, topdown=False):
-            Path(folder).rmdir()
 
 
 @pytest.fixture
 def machine(booted: Machine) -> Iterator[Machine]:
     booted.write("/etc/lockstep/lockstep.ini", CONFIG)
     yield booted
-    print(booted.sh("journalctl -n 60; systemctl stop 'lockstep*'; systemctl reset-failed"))
-    booted.sh("rm -rf /etc/systemd/system/lockstep*; systemctl daemon-reload")
+    booted.reset()
 
 
 def test_the_unit_serves_confined_reloads_and_stops(machine: Machine) -> None:
