@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <float.h>
 #include <math.h>
+#include <string.h>
 
 #include "lib/base/file.h"
 #include "lib/checkpoint/peft/base.h"
@@ -170,12 +171,30 @@ static status read_one_version(reader *self, packed_adapter *out) {
                        request->path);
 }
 
+/* The base's files may have been overwritten since, and gains from other weights would give wrong tokens. */
+static status expect_same_base(const peft_request *request) {
+    uint8_t found[CHECKPOINT_FINGERPRINT_BYTES];
+    checkpoint_fingerprint(request->base, found);
+    if (memcmp(found, request->base_fingerprint, sizeof found) != 0) {
+        return status_fail(STATUS_INVALID,
+                           "DoRA needs the weights of %s, whose files have changed since the daemon started; restart "
+                           "the daemon",
+                           request->base_name);
+    }
+    return STATUS_OK;
+}
+
+static status finish_dora(const reader *self, packed_adapter *out) {
+    TRY(peft_finish_gains(self->request, out->bytes, &self->modules));
+    return self->request->base_fingerprint ? expect_same_base(self->request) : STATUS_OK;
+}
+
 status peft_read(packed_adapter *out, const peft_request *request) {
     *out = (packed_adapter){0};
     reader self = {.request = request};
     status error = read_one_version(&self, out);
     if (!error && self.options.dora && request->base) {
-        error = peft_finish_gains(request, out->bytes, &self.modules);
+        error = finish_dora(&self, out);
     }
     if (error) {
         free(out->bytes);

@@ -22,7 +22,8 @@ typedef struct {
     /* NULL if the base's weights are not at hand. What depends on them is then skipped, and the result is only good for
      * its size. */
     const checkpoint *base;
-    const char *base_name; /* for messages */
+    const uint8_t *base_fingerprint; /* optional: what `base` had when its weights were loaded */
+    const char *base_name;           /* for messages */
     int32_t max_rank;
     size_t max_bytes;             /* of the result, judged before any tensor is read; 0 for PACKED_MAX_BYTES */
     const atomic_bool *cancelled; /* optional: once it is set, the call soon fails */

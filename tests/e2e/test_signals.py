@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.test_api_http import head, read_reply
-from tests.fixtures.adapters import write_adapter
+from tests.fixtures.adapters import save_with_peft, write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.access import GuardedDaemon, bearer, write_certificate
 from tests.support.adapters import load_adapter
@@ -330,3 +330,17 @@ def test_a_reload_changes_the_drain_but_cannot_add_the_first_adapter(model: Path
         daemon.process.terminate()
         daemon.wait_for_log("for up to 77 s")
     assert daemon.wait() == 0
+
+
+def test_a_reload_never_fits_dora_to_weights_that_are_not_served(tmp_path: Path) -> None:
+    served, config = write_checkpoint(tmp_path / "served"), tmp_path / "lockstep.ini"
+    plain = f"[adapter.plain]\npath = {write_adapter(tmp_path / 'plain', make_config())}\n"
+    dora = f"[adapter.dora]\npath = {save_with_peft(tmp_path / 'dora', served, {'use_dora': True})}\n"
+    config.write_text(dora)
+    with Daemon(served, arguments=["-c", config]) as daemon:
+        before = daemon.complete(model="dora", **GREEDY)["choices"]
+        assert reload(daemon, config, dora) == "reloaded the config"
+        write_checkpoint(served, seed=1)
+        assert "whose files have changed since the daemon started" in reload(daemon, config, dora)
+        assert daemon.complete(model="dora", **GREEDY)["choices"] == before
+        assert reload(daemon, config, plain) == "reloaded the config"
