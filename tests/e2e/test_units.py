@@ -115,3 +115,11 @@ def test_a_bad_config_fails_the_start(machine: Machine) -> None:
     machine.write("/etc/lockstep/lockstep.ini", CONFIG.replace("/srv/model", "/srv/absent"))
     assert "refused" in machine.sh("systemctl start lockstep || echo refused")
     wait_until(lambda: "/srv/absent" in machine.sh("journalctl -u lockstep"), "the cause")
+
+
+def test_removal_stops_the_socket_of_an_instance(machine: Machine) -> None:
+    machine.sh("cp /usr/lib/systemd/system/lockstep.socket /etc/systemd/system/lockstep@second.socket")
+    machine.sh("systemctl daemon-reload; systemctl start lockstep@second.socket; dpkg --remove lockstep")
+    state = machine.show("ActiveState", "lockstep@second.socket")
+    machine.sh("dpkg --force-confdef --install /srv/lockstep_*.deb")
+    assert state == "inactive"
