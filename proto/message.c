@@ -127,6 +127,7 @@ static void code_settings(wire *line, message *self) {
     wire_bool(line, &settings->examines);
     WIRE_PLAIN(line, settings->fingerprint.bytes);
     WIRE_PLAIN(line, settings->promised_context);
+    WIRE_PLAIN(line, settings->vocabulary.bytes);
 }
 
 static void code_submit(wire *line, message *self) {

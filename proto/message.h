@@ -10,7 +10,7 @@
 enum {
     /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
      * that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 6,
+    PROTOCOL_VERSION = 7,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */
@@ -97,6 +97,7 @@ typedef struct {
     bool examines;            /* its collectives, in place of opening a model */
     content_hash fingerprint; /* that the checkpoint must have; zeros until some generation has been ready */
     int32_t promised_context; /* that clients were told of; 0 until then */
+    content_hash vocabulary;  /* the fingerprint of the front's tokenizer */
 } settings_message;
 
 typedef struct {

@@ -203,7 +203,7 @@ static void on_assets_opened(uv_work_t *work, int cancelled) {
     register_adapters(self);
     if (!self->error) {
         world_callbacks callbacks = {self, on_ready, on_events, on_failed, on_stopped, NULL};
-        self->error = world_start(&self->service.world, &self->loop, self->settings, &self->ranks, self->assets.folder,
+        self->error = world_start(&self->service.world, &self->loop, self->settings, &self->ranks, &self->assets,
                                   self->terms, &self->service.adapters, &callbacks);
     }
     if (self->error) {

@@ -384,16 +384,19 @@ static status begin(world *self) {
     return nodes_open(&self->others, self->loop, listener, site, self->terms, &callbacks);
 }
 
-status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
-                   const char *model_folder, const char *terms, registry *adapters, const world_callbacks *callbacks) {
+status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks, const assets *model,
+                   const char *terms, registry *adapters, const world_callbacks *callbacks) {
     world *self = mem_alloc(1, sizeof *self);
     self->callbacks = *callbacks;
     self->ranks = *ranks;
     self->loop = loop;
     self->adapters = adapters;
-    self->model_folder = model_folder ? str_copy(str_of(model_folder)) : NULL;
+    self->model_folder = model ? str_copy(str_of(model->folder)) : NULL;
     self->terms = str_copy(str_of(terms));
     self->site = (spawn_site){settings, &self->ranks, .model_folder = self->model_folder};
+    if (model) {
+        tokenizer_fingerprint(model->tokenizer, self->site.vocabulary.bytes);
+    }
     self->status = (world_status){
         .state = WORLD_STARTING,
         .generation = 1,

@@ -8,6 +8,7 @@
 
 #include <uv.h>
 
+#include "daemon/assets.h"
 #include "daemon/front/adapters/registry.h"
 #include "daemon/placement.h"
 #include "proto/plan.h"
@@ -66,10 +67,10 @@ typedef struct {
 
 /* Starts the ranks, which take adapters from `adapters` as they need them. With several nodes it first waits for
  * the others, which must show the same `terms`, from terms_describe. `adapters` and `settings` outlive the world; the
- * rest is copied. After an error there is no world and no callback. Without `model_folder`, the ranks examine their
+ * rest is copied. After an error there is no world and no callback. Without `model`, the ranks examine their
  * collectives before they are ready, and take no requests. */
 MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
-                            const char *model_folder, const char *terms, registry *adapters,
+                            const assets *model, const char *terms, registry *adapters,
                             const world_callbacks *callbacks);
 
 /* Sends a copy to the leader. The caller bounds how many are open, and has checked this one against the limits and the

@@ -47,6 +47,7 @@ settings_message spawn_order(const spawn_site *site, uint32_t generation_number,
         .rope_scaling = str_of(rope_scaling ? rope_scaling : ""),
         .examines = !site->model_folder,
         .fingerprint = site->fingerprint,
+        .vocabulary = site->vocabulary,
         .rendezvous_port = leader_port,
     };
 }

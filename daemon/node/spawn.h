@@ -23,6 +23,7 @@ typedef struct {
     /* On the front, once a generation has been ready: what clients were promised, and later ones must keep. */
     int32_t max_context;
     content_hash fingerprint;
+    content_hash vocabulary; /* on the front: its tokenizer's fingerprint */
 } spawn_site;
 
 /* Before a generation's first rank: checks that the machine can hold them, and logs how they will meet. */

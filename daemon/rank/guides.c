@@ -1,6 +1,7 @@
 #include "daemon/rank/guides.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "daemon/rank/guide.h"
 #include "lib/base/log.h"
@@ -17,6 +18,8 @@ enum {
     MAX_BYTES = 256 << 20,
     WORTH_FORGETTING_BYTES = 1 << 20,
 };
+
+_Static_assert((int)TOKENIZER_FINGERPRINT_BYTES == (int)CONTENT_HASH_BYTES, "the options carry the fingerprint");
 
 typedef struct grammar grammar;
 
@@ -265,12 +268,26 @@ static void start_job(guides *self, grammar *rules) {
     uv_queue_work(self->loop, &rules->work, work_on_grammar, on_grammar_worked);
 }
 
+/* The front turns ids into text by the file as it was at the start. */
+static status take_tokens(guides *self, const tokenizer *source) {
+    content_hash found;
+    tokenizer_fingerprint(source, found.bytes);
+    if (memcmp(found.bytes, self->options.vocabulary.bytes, sizeof found.bytes) != 0) {
+        return status_fail(
+            STATUS_INVALID,
+            "the tokenizer in %s has changed since the daemon started; put it back, or restart the daemon",
+            self->model_folder);
+    }
+    lexicon_init(&self->tokens, source, self->options.vocab_size);
+    return STATUS_OK;
+}
+
 static void read_tokens(uv_work_t *work) {
     guides *self = work->data;
     tokenizer *source;
     self->read_error = tokenizer_load(&source, self->model_folder);
     if (!self->read_error) {
-        lexicon_init(&self->tokens, source, self->options.vocab_size);
+        self->read_error = take_tokens(self, source);
         tokenizer_free(source);
     }
 }

@@ -18,6 +18,7 @@ typedef struct {
     void (*failed)(void *context, status cause);
     scheduler_options scheduling;
     const char *model_folder;
+    content_hash vocabulary;
 } leader_options;
 
 /* What the options point to outlives the leader. */

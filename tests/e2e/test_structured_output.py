@@ -237,6 +237,20 @@ def test_a_missing_tokenizer_fails_only_requests_with_a_schema(serve: Serve, tmp
     valid(BOUNDED, chat(daemon, BOUNDED))
 
 
+def test_a_changed_tokenizer_is_not_followed_after_a_recovery(serve: Serve, tmp_path: Path) -> None:
+    daemon, path = serve(write_checkpoint(tmp_path)), tmp_path / "tokenizer.json"
+    before, changed = chat(daemon, BOUNDED), json.loads(path.read_text())
+    original, ids = json.dumps(changed, indent=1), changed["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    path.write_text(json.dumps(changed))
+    os.kill(daemon.status()["ranks"][0]["pid"], signal.SIGKILL)
+    error = daemon.post(CHAT, {"model": daemon.model_name, "messages": ASKING, **holding(BOUNDED)}).error(500)
+    assert error["code"] == "grammar_failed"
+    daemon.wait_for_log(f"the tokenizer in {tmp_path} has changed since the daemon started")
+    path.write_text(original)
+    assert chat(daemon, BOUNDED) == before
+
+
 def test_a_heavy_grammar_is_followed_off_the_loop(daemon: Daemon) -> None:
     """So many readings at once take more effort than the loop's thread grants."""
     wide = of("object", properties={f"{n:04}": of("null") for n in range(4000)})
