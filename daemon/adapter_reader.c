@@ -17,7 +17,7 @@ static status check_directory(const char *directory) {
 }
 
 status adapter_reader_init(adapter_reader *out, const config *settings, const assets *model, const placement *ranks) {
-    *out = (adapter_reader){settings, model, ranks->backend, .grid = placement_grid(ranks)};
+    *out = (adapter_reader){settings, model, ranks->backend, placement_grid(ranks), 0, NULL};
     if (!config_has_adapters(settings)) {
         return STATUS_OK;
     }
@@ -30,9 +30,6 @@ status adapter_reader_init(adapter_reader *out, const config *settings, const as
     TRY(shard_make(&part, &model->config, out->grid, 0));
     TRY(budget_make(&plan, &model->config, &part, out->grid.stage_ranks, ranks->backend, &request, SIZE_MAX));
     out->pool_units = plan.limits.adapter_units;
-    if (model->checkpoint) {
-        checkpoint_fingerprint(model->checkpoint, out->base_fingerprint);
-    }
     return STATUS_OK;
 }
 
@@ -57,7 +54,7 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         .confined_to = confined_to,
         .config = &self->model->config,
         .base = self->model->checkpoint,
-        .base_fingerprint = self->base_fingerprint,
+        .base_fingerprint = self->model->fingerprint,
         .base_name = self->settings->model.names.items[0],
         .max_rank = self->settings->lora.max_rank,
         /* Packed tensors are uncut, and up to twice as wide as those in the pool. */

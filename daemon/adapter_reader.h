@@ -17,7 +17,6 @@ typedef struct {
     shard_grid grid;
     int32_t pool_units;
     const atomic_bool *cancelled; /* optional: once it is set, reads soon fail */
-    uint8_t base_fingerprint[CHECKPOINT_FINGERPRINT_BYTES];
 } adapter_reader;
 
 typedef struct {

@@ -100,6 +100,7 @@ static status open_all(opening *self, bool skip_weights) {
     TRY(open_small_files(self, out->folder));
     if (out->checkpoint) {
         out->config = *checkpoint_config(out->checkpoint);
+        checkpoint_fingerprint(out->checkpoint, out->fingerprint);
         gather_stop_tokens(out);
     }
     return STATUS_OK;

@@ -11,6 +11,7 @@ typedef struct {
     char *folder; /* on this machine: the configured one, or a snapshot in the hub's cache */
     model_config config;
     checkpoint *checkpoint;
+    uint8_t fingerprint[CHECKPOINT_FINGERPRINT_BYTES]; /* that it had when it was opened */
     tokenizer *tokenizer;
     chat_template *chat_template;  /* also if the model has none: then rendering says so */
     int32_vec stop_tokens;         /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */

@@ -11,11 +11,9 @@ enum { SHOWN_BYTES = 40, FINGERPRINT_BYTES = 16 };
 char *terms_describe(const config *settings, const placement *ranks, const assets *model) {
     static const char *const collectives[] = {
         [COLLECTIVES_AUTO] = "auto", [COLLECTIVES_NCCL] = "nccl", [COLLECTIVES_PEER] = "peer"};
-    uint8_t fingerprint[CHECKPOINT_FINGERPRINT_BYTES];
     char hex[2 * FINGERPRINT_BYTES + 1] = "";
     if (model) {
-        checkpoint_fingerprint(model->checkpoint, fingerprint);
-        sodium_bin2hex(hex, sizeof hex, fingerprint, FINGERPRINT_BYTES);
+        sodium_bin2hex(hex, sizeof hex, model->fingerprint, FINGERPRINT_BYTES);
     }
     /* A term with no text is a number. Causes come before what follows from them. */
     const struct {
