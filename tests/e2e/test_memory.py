@@ -15,7 +15,7 @@ import pytest
 from tests.fixtures import vocabularies
 from tests.fixtures.checkpoints import TINY, write_checkpoint
 from tests.fixtures.full_size import CONFIGS, write_full_size
-from tests.support.daemon import Daemon, is_sanitized, wait_until
+from tests.support.daemon import Daemon, context_of, is_sanitized, wait_until
 from tests.support.load import run_streams
 from tests.support.oracle import random_prompts
 
@@ -31,10 +31,6 @@ CLIENTS = 40
 BATCH_TOKENS = 256
 
 Serve = Callable[..., Daemon]
-
-
-def context_of(daemon: Daemon) -> int:
-    return daemon.get("/v1/models").ok()["data"][0]["max_model_len"]
 
 
 def free_and_needed_mib(log: str) -> tuple[int, int]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
-import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +17,7 @@ import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import LONG, Daemon, Json, Settings, wait_until
-from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_generation
+from tests.support.faults import Listener, Listeners, expect_undisturbed, kill, wait_for_generation
 from tests.support.stand_in import POISON, StandIn
 
 MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 2}
@@ -37,13 +35,6 @@ def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.fixture
 def gpus(stand_in_program: Path, model: Path, tmp_path: Path) -> StandIn:
     return StandIn(stand_in_program, model, tmp_path)
-
-
-def kill(daemon: Daemon, rank: int = 0) -> int:
-    """Returns the generation that is to follow."""
-    now = daemon.status()
-    os.kill(now["ranks"][rank]["pid"], signal.SIGKILL)
-    return now["generation"] + 1
 
 
 def token_bytes(status: Json) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from tests.bench import mps
 from tests.fixtures.checkpoints import strong_distribution
 from tests.fixtures.full_size import CONFIGS, write_full_size
 from tests.support.adapters import answer_of
-from tests.support.daemon import Daemon, Json, wait_until
-from tests.support.faults import Listeners, wait_for_generation
+from tests.support.daemon import Daemon, context_of, wait_until
+from tests.support.faults import Listeners, kill, wait_for_generation
 from tests.support.load import run_streams
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
 
@@ -62,12 +61,6 @@ def neighbour() -> Iterator[Neighbour]:
     made.give_back()
 
 
-def kill_last_rank(daemon: Daemon) -> Json:
-    before = daemon.status()
-    os.kill(before["ranks"][-1]["pid"], signal.SIGKILL)
-    return before
-
-
 def fill_a_batch(daemon: Daemon) -> list[Answer]:
     """Gives some of the answers. The leader is held until all are sent, or the first would end before the last came."""
     prompts, tokens = random_prompts([8] * FULL_BATCH, CONFIG["vocab_size"], seed=2), PAGE_TOKENS - 8
@@ -96,7 +89,7 @@ def test_new_ranks_spend_their_reserve_to_keep_the_context(
     neighbour.take(world * page_bytes * (now["kv_pages_total"] - LEFT_PAGES))
 
     daemon = serve(model, SETTINGS, world=world)
-    context = daemon.get("/v1/models").ok()["data"][0]["max_model_len"]
+    context = context_of(daemon)
     assert FULL_BATCH * PAGE_TOKENS <= context < CONFIG["max_position_embeddings"]
     short, longest = random_prompts([20, context - 8], CONFIG["vocab_size"])
     undisturbed = ask(daemon, longest, 8, echo=False)
@@ -106,10 +99,11 @@ def test_new_ranks_spend_their_reserve_to_keep_the_context(
         streams.wait_for_tokens()
         neighbour.take(world * BORNE_MIB * MIB)
         neighbour.take(world * EXCESS_MIB * MIB)
-        before = kill_last_rank(daemon)
+        before = daemon.status()
+        refused = kill(daemon, world - 1)
         daemon.wait_for_log(f"clients were promised a context of {context} tokens")
         neighbour.give_back(only_last=True)
-        after = wait_for_generation(daemon, before["generation"] + 2)
+        after = wait_for_generation(daemon, refused + 1)
         streams.wait_for_tokens()
     assert after["kv_pages_total"] == before["kv_pages_total"]
 

@@ -17,6 +17,7 @@ from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.fixtures.schemas import CASES, PERSON, Schema, of, strict
 from tests.support.daemon import LONG, Daemon, Json, Stream, wait_until
+from tests.support.faults import kill
 from tests.support.layouts import Layout
 from tests.support.schemas import check
 
@@ -243,7 +244,7 @@ def test_a_changed_tokenizer_is_not_followed_after_a_recovery(serve: Serve, tmp_
     original, ids = json.dumps(changed, indent=1), changed["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     path.write_text(json.dumps(changed))
-    os.kill(daemon.status()["ranks"][0]["pid"], signal.SIGKILL)
+    kill(daemon)
     error = daemon.post(CHAT, {"model": daemon.model_name, "messages": ASKING, **holding(BOUNDED)}).error(500)
     assert error["code"] == "grammar_failed"
     daemon.wait_for_log(f"the tokenizer in {tmp_path} has changed since the daemon started")

@@ -370,6 +370,10 @@ class Daemon:
         return Stream(self.send("POST", path, {"model": self.model_name, "stream": True, **fields}))
 
 
+def context_of(daemon: Daemon) -> int:
+    return daemon.get("/v1/models").ok()["data"][0]["max_model_len"]
+
+
 @contextlib.contextmanager
 def daemons(backend: str) -> Iterator[Callable[..., Daemon]]:
     """Gives a function that takes Daemon's arguments and returns it ready. All are stopped and checked at the end."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import os
+import signal
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +15,13 @@ from tests.support.daemon import Daemon, Json, Stream, wait_until
 # Enough for a request to be cleared of having caused the last fault.
 PROOF_TOKENS = 4
 RECOVERY_SECONDS = 120
+
+
+def kill(daemon: Daemon, rank: int = 0) -> int:
+    """Returns the generation that is to follow."""
+    now = daemon.status()
+    os.kill(now["ranks"][rank]["pid"], signal.SIGKILL)
+    return now["generation"] + 1
 
 
 def wait_for_generation(daemon: Daemon, generation: int, state: str = "ready") -> Json:
