@@ -43,7 +43,7 @@ SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover
 LIBS = -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -fopenmp -pthread -ldl -lm
 
 # Their C files need CUDA's headers.
-CUDA_FOLDERS := lib/backend/cuda tests/simulated tests/trace
+CUDA_FOLDERS := $(wildcard lib/backend/cuda/*) tests/simulated tests/trace
 sources = $(sort $(shell find $(1) -name '*.c' $(CUDA_FOLDERS:%=-not -path '%/*')))
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 module = $(call objects,$(call sources,$(1)))
@@ -52,15 +52,16 @@ module = $(call objects,$(call sources,$(1)))
 base := $(call module,lib/base)
 proto := $(call module,proto) $(base)
 text := $(call module,lib/text) $(base)
-checkpoint := $(call module,lib/checkpoint) $(base)
+chat := $(call module,lib/chat) $(text)
 backend := $(call module,lib/backend) $(base)
-model := $(call module,lib/model) $(proto) $(checkpoint) $(backend)
+model := $(call module,lib/model lib/lora lib/checkpoint lib/arch) $(proto) $(backend)
+hub := $(call module,lib/hub) $(model)
 sched := $(call module,lib/sched) $(proto)
-api := $(call module,lib/api) $(proto) $(text)
-daemon := $(filter-out %/main.c.o,$(call module,daemon)) $(model) $(sched) $(api)
+api := $(call module,lib/api) $(proto) $(chat)
+daemon := $(filter-out %/main.c.o,$(call module,daemon)) $(hub) $(sched) $(api)
 
 CUDA_BACKEND := $(if $(CUDA_HOME),$(BUILD)/liblockstep-cuda.so)
-CUDA_OBJECTS := $(call objects,$(wildcard lib/backend/cuda/*.c lib/backend/cuda/*.cu)) \
+CUDA_OBJECTS := $(call objects,$(wildcard lib/backend/cuda/*/*.c lib/backend/cuda/*/*.cu)) \
 	$(call objects,$(addprefix lib/backend/,method_choice.c nvidia.c cpu/machine.c)) \
 	$(call objects,$(addprefix lib/base/,status.c mem.c str.c vec.c file.c))
 
@@ -210,7 +211,7 @@ endif
 ifeq ($(SANITIZE),thread)
 $(BUILD)/lockstepd: $(call module,tests/threads)
 # The arithmetic synchronizes with nothing, and would take most of the time.
-arithmetic := $(call objects,$(wildcard $(patsubst %,lib/backend/cpu/%.c,level_* attend lora project sample)))
+arithmetic := $(call objects,$(wildcard $(patsubst %,lib/backend/cpu/%.c,level_* attend gemm lora sample)))
 $(arithmetic): SANITIZER_FLAGS :=
 $(arithmetic): override CFLAGS := -O2 -g
 endif

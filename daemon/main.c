@@ -6,11 +6,11 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "daemon/check.h"
-#include "daemon/config_keys.h"
-#include "daemon/doctor/doctor.h"
+#include "daemon/cluster/node/node.h"
+#include "daemon/commands/check.h"
+#include "daemon/commands/doctor.h"
+#include "daemon/config/keys.h"
 #include "daemon/front/front.h"
-#include "daemon/node/node.h"
 #include "daemon/rank/rank.h"
 #include "daemon/systemd/notify.h"
 #include "daemon/version.h"

@@ -8,9 +8,9 @@
  * The caller owns the queue and the tickets. Only the loop's thread may touch them. */
 #pragma once
 
+#include "daemon/cluster/world.h"
 #include "daemon/front/quota.h"
-#include "daemon/front/world.h"
-#include "lib/api/reply.h"
+#include "lib/api/openai/reply.h"
 
 typedef TAILQ_HEAD(queued_choice_list, queued_choice) queued_choice_list;
 

@@ -4,7 +4,7 @@
  * thread may touch it. */
 #pragma once
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 #include "daemon/front/http/server.h"
 
 typedef enum { DRAIN_NOT_BEGUN, DRAIN_GIVING_NOTICE, DRAIN_REFUSING } drain_phase;

@@ -7,12 +7,12 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "daemon/assets.h"
+#include "daemon/cluster/assets.h"
+#include "daemon/cluster/terms.h"
 #include "daemon/front/http/server.h"
 #include "daemon/front/reload.h"
 #include "daemon/front/routes.h"
 #include "daemon/front/vitals.h"
-#include "daemon/node/terms.h"
 #include "daemon/systemd/listener.h"
 #include "daemon/systemd/notify.h"
 
@@ -63,7 +63,7 @@ static void leave_loop(front *self) {
     self->leaving.data = self;
     uv_timer_start(&self->leaving, on_left_late, LEAVING_MS, 0);
     uv_unref((uv_handle_t *)&self->leaving);
-    lobby_close(&self->service.lobby, on_request, &self->service);
+    startup_queue_close(&self->service.startup_queue, on_request, &self->service);
     http_server_stop(self->server);
     completions_close(&self->service.completions);
     drain_close(&self->service.drain);
@@ -78,7 +78,7 @@ static void leave_loop(front *self) {
 static void end_requests(front *self, world_state state) {
     self->service.state = state;
     drain_skip(&self->service.drain);
-    lobby_close(&self->service.lobby, on_request, &self->service);
+    startup_queue_close(&self->service.startup_queue, on_request, &self->service);
     reload_keys_only(&self->reload);
     api_fault fault;
     status reason = service_unavailable(&self->service, &fault);
@@ -157,7 +157,7 @@ static void on_ready(void *context, const plan_limits *limits) {
     log_ready(self);
     vitals_report(&self->vitals);
     reload_allow(&self->reload);
-    lobby_close(&self->service.lobby, on_request, &self->service);
+    startup_queue_close(&self->service.startup_queue, on_request, &self->service);
 }
 
 static void on_events(void *context, const generation_event *events, size_t count) {
@@ -279,7 +279,7 @@ static void serve(front *self, const config_sources *sources) {
     vitals_start(&self->vitals, &self->loop, &self->service);
     intake_init(&self->service.intake, &self->loop);
     if (listener_is_passed()) {
-        lobby_open(&self->service.lobby);
+        startup_queue_open(&self->service.startup_queue);
     }
     completions_init(&self->service.completions, &self->loop, &self->service.totals);
     self->service.model_name = self->settings->model.names.items[0];

@@ -3,7 +3,7 @@
 #include <sodium.h>
 #include <time.h>
 
-#include "lib/api/tokenize.h"
+#include "lib/api/openai/tokenize.h"
 
 typedef struct posted posted;
 /* On any thread. */

@@ -178,8 +178,8 @@ void routes_handle(service *self, http_exchange *exchange) {
         http_respond_error(exchange, (api_fault){405, NULL, "method_not_allowed"},
                            status_fail(STATUS_INVALID, "%s takes only %s.", found->path, allowed));
         http_add_header(exchange, "Allow", allowed);
-    } else if (!found->in_any_state && found->access != ACCESS_PUBLIC && self->lobby.is_open) {
-        lobby_seat(&self->lobby, exchange);
+    } else if (!found->in_any_state && found->access != ACCESS_PUBLIC && self->startup_queue.is_open) {
+        startup_queue_seat(&self->startup_queue, exchange);
     } else if (!found->in_any_state && (self->state != WORLD_READY || http_record(exchange)->is_late)) {
         refuse_unavailable(self, exchange);
     } else if (found == &page_route) {

@@ -2,12 +2,12 @@
  * any thread may read once they are set. */
 #pragma once
 
+#include "daemon/cluster/world.h"
 #include "daemon/front/access/access.h"
 #include "daemon/front/completions.h"
 #include "daemon/front/drain.h"
 #include "daemon/front/intake.h"
-#include "daemon/front/lobby.h"
-#include "daemon/front/world.h"
+#include "daemon/front/startup_queue.h"
 #include "lib/api/model.h"
 
 /* What became of SIGHUPs. The reload writes it. */
@@ -25,7 +25,7 @@ typedef struct {
     checked_grammars grammars; /* the model's */
     completions completions;
     intake intake;
-    lobby lobby;
+    startup_queue startup_queue;
     tally totals;
     const char *model_name, *public_model_name, *metric_prefix; /* from the start */
     access_rules access;

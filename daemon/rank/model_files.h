@@ -1,7 +1,7 @@
 /* How a model gets from a node's main process to its ranks: as inherited descriptors, and never by a path. So ranks go
  * on with the files that the daemon started with, even after the folder was deleted or replaced. The configuration and
  * the vocabulary travel as the parent parsed them, in sealed files. The weights are too large to copy, so
- * daemon/node/weight_check.h watches that nobody has written to them.
+ * daemon/cluster/weight_check.h watches that nobody has written to them.
  *
  * The parent owns a model_files, which does not change once it is open. Any thread may call these. */
 #pragma once

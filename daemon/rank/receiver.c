@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 
 #include "lib/base/mem.h"
-#include "lib/checkpoint/packed.h"
+#include "lib/lora/packed.h"
 #include "proto/message.h"
 
 enum { MAX_LABEL_BYTES = 64 };

@@ -3,10 +3,10 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "daemon/doctor/examination.h"
 #include "daemon/net/child.h"
 #include "daemon/net/handle.h"
 #include "daemon/net/mesh.h"
+#include "daemon/rank/doctor/examination.h"
 #include "daemon/rank/model_files.h"
 #include "daemon/rank/process.h"
 #include "daemon/rank/receiver.h"

@@ -1,7 +1,7 @@
 /* The socket for HTTP: the one that systemd has passed, or else a new one on server.listen. */
 #pragma once
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 #include "daemon/net/address.h"
 
 /* Whether systemd holds the socket, which then outlives this process. */

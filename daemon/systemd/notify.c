@@ -8,7 +8,7 @@
 #include <systemd/sd-daemon.h>
 #include <uv.h>
 
-#include "lib/checkpoint/hub/progress.h"
+#include "lib/hub/progress.h"
 
 #define SECOND_US UINT64_C(1000000)
 

@@ -2,7 +2,7 @@
  * nothing before notify_start, or without a service manager. */
 #pragma once
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 
 enum { NOTIFY_PERIOD_MS = 100 }; /* how often a loop should consider calling notify_alive */
 

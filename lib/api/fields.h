@@ -3,7 +3,7 @@
 #pragma once
 
 #include "lib/api/model.h"
-#include "lib/api/request.h"
+#include "lib/api/openai/request.h"
 
 typedef enum {
     BODY_CHAT = 1 << 0,

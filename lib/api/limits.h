@@ -1,12 +1,14 @@
 /* What one request may ask for. Each is above real use, and docs/api.md lists them. */
 #pragma once
 
+#include "lib/chat/limits.h"
+
 enum {
-    API_MAX_JSON_VALUES = 1 << 20,
+    API_MAX_JSON_VALUES = CHAT_MAX_JSON_VALUES,
     API_MAX_ADAPTER_NAME_BYTES = 255,
     API_MAX_ADAPTER_PATH_BYTES = 4095,
     API_MAX_TOOLS = 1024,
-    API_MAX_TOOL_NAME_BYTES = 256,
+    API_MAX_TOOL_NAME_BYTES = CHAT_MAX_TOOL_NAME_BYTES,
     API_MAX_N = 128,
     API_MAX_CHOICES = 2048, /* prompts times n */
     API_MAX_STOP_STRINGS = 128,

@@ -5,7 +5,7 @@
 #include "lib/api/checked_grammars.h"
 #include "lib/api/error.h"
 #include "lib/api/limits.h"
-#include "lib/text/chat_template.h"
+#include "lib/chat/chat_template.h"
 #include "lib/text/tokenizer.h"
 
 typedef struct {

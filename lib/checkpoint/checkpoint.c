@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "lib/arch/family.h"
 #include "lib/base/map.h"
-#include "lib/checkpoint/family.h"
-#include "lib/checkpoint/quantization.h"
+#include "lib/checkpoint/schemes/scheme.h"
 #include "lib/checkpoint/weight_files.h"
 
 enum { MAX_NAME_BYTES = 128 };

@@ -2,9 +2,9 @@
  * every tensor that the architecture needs is there, whole and of the right shape. Once open, any thread may use it. */
 #pragma once
 
+#include "lib/arch/roles.h"
 #include "lib/base/status.h"
 #include "lib/base/vec.h"
-#include "lib/checkpoint/roles.h"
 #include "lib/checkpoint/safetensors.h"
 
 enum { CHECKPOINT_FINGERPRINT_BYTES = 32 };

@@ -4,9 +4,9 @@
 #include <limits.h>
 #include <string.h>
 
+#include "lib/base/json_fields.h"
 #include "lib/base/map.h"
-#include "lib/checkpoint/fields.h"
-#include "lib/checkpoint/quantization.h"
+#include "lib/checkpoint/schemes/scheme.h"
 
 /* Each shard stays open. The largest published models have about 200. */
 enum { MAX_SHARDS = 900 };

@@ -5,7 +5,7 @@
 
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
-#include "lib/checkpoint/packed.h"
+#include "lib/lora/packed.h"
 #include "lib/model/buffers.h"
 #include "lib/model/weights.h"
 

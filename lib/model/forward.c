@@ -1,6 +1,6 @@
 #include "lib/model/forward.h"
 
-#include "lib/model/image.h"
+#include "lib/lora/layout.h"
 
 static adapter_site site_of(const network *net, int32_t layer, const projection *by) {
     adapter_site site = {.pool = net->adapters, .first_module = image_module_index(by->first_role, layer)};

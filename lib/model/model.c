@@ -1,7 +1,7 @@
 #include "lib/model/model.h"
 
+#include "lib/arch/rope.h"
 #include "lib/base/mem.h"
-#include "lib/checkpoint/rope.h"
 #include "lib/model/step.h"
 
 struct model {

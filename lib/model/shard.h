@@ -2,9 +2,9 @@
  * cannot disagree. Pure: any thread may call it. */
 #pragma once
 
+#include "lib/arch/roles.h"
 #include "lib/backend/operations.h"
 #include "lib/base/status.h"
-#include "lib/checkpoint/roles.h"
 
 typedef struct {
     int32_t first, count;

@@ -2,8 +2,8 @@
  * trust their indexes, so each index is checked here. Only the model's submitting thread uses this. */
 #pragma once
 
+#include "lib/lora/pool.h"
 #include "lib/model/forward.h"
-#include "lib/model/pool.h"
 
 /* Host memory, sized once for the limits. */
 typedef struct {

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "lib/base/map.h"
-#include "lib/sched/prefix.h"
+#include "lib/sched/cache/prefix.h"
 
 /* Requests of one tenant whose shares lie in the same eighth of the whole count as equals. */
 enum { FAIR_BANDS = 8 };

@@ -9,7 +9,7 @@
  * token comes back through the host, so a sequence sits out until then, and drafts need not wait for other steps. */
 #include <string.h>
 
-#include "lib/sched/drafts.h"
+#include "lib/sched/drafts/drafts.h"
 #include "lib/sched/pacing.h"
 #include "lib/sched/state.h"
 

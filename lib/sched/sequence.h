@@ -8,8 +8,8 @@
 
 #include "lib/base/status.h"
 #include "lib/sched/adapters.h"
+#include "lib/sched/drafts/predictor.h"
 #include "lib/sched/heap.h"
-#include "lib/sched/predictor.h"
 #include "proto/plan.h"
 
 enum { SEQUENCE_NO_SLOT = -1 };

@@ -19,7 +19,7 @@ from tests.fixtures import vocabularies
 from tests.fixtures.checkpoints import ARCHITECTURES, DTYPES, Config, Tensors, make_config, write_checkpoint
 from tests.support.daemon import BUILD, LONG, SANITIZER_REPORT, Daemon, Json
 
-INSPECT = BUILD / "tests/tools/checkpoint/inspect"
+INSPECT = BUILD / "tests/tools/model/inspect"
 WEIGHTS, INDEX, SECOND_SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 269060552\n"
 # The numbers of tensor_role and dtype.

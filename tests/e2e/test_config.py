@@ -382,7 +382,7 @@ def test_the_full_example_shows_every_key_with_its_default(tmp_path: Path) -> No
 
 
 def test_the_docs_and_these_tests_know_every_key() -> None:
-    table = (ROOT / "daemon/config_keys.c").read_text().replace("{ADAPTER_SECTION", '{"adapter.NAME"')
+    table = (ROOT / "daemon/config/keys.c").read_text().replace("{ADAPTER_SECTION", '{"adapter.NAME"')
     keys = {f"{section}.{name}" for section, name in re.findall(r'(?m)^    \{"([\w.]+)", "(\w+)"', table)}
     assert keys == {*KEYS, "adapter.NAME.path"}
     rows = re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs/configuration.md").read_text())

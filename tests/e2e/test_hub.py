@@ -24,7 +24,7 @@ from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.daemon import BUILD, LONG, SANITIZER_REPORT, Daemon, wait_until
 from tests.support.hub import REPOSITORY, Hub
 
-RESOLVE = BUILD / "tests/tools/checkpoint/resolve"
+RESOLVE = BUILD / "tests/tools/hub/resolve"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 FOLDER_NAME = "models--owner--tiny"

@@ -1,4 +1,4 @@
-"""Chat templates against transformers and Jinja2, through tests/tools/text/render_chat.c."""
+"""Chat templates against transformers and Jinja2, through tests/tools/chat/render_chat.c."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tests.support.vocabularies import real_vocabulary
 
 Json = dict[str, Any]
 
-DRIVER = BUILD / "tests/tools/text/render_chat"
+DRIVER = BUILD / "tests/tools/chat/render_chat"
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 FAMILIES = [

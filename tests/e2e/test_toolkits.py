@@ -42,7 +42,7 @@ def test_blackwell_has_machine_code_where_nvcc_knows_it() -> None:
     known = run(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc", "--list-gpu-code").split()
     wanted = {number for number in (80, 90, 100, 120) if f"sm_{number}" in known}
     found = architectures((BUILD / "liblockstep-cuda.so").read_bytes())
-    assert found.count(wanted) >= len(list(ROOT.glob("lib/backend/cuda/*.cu")))
+    assert found.count(wanted) >= len(list(ROOT.glob("lib/backend/cuda/*/*.cu")))
 
 
 def script(path: Path, text: str) -> None:

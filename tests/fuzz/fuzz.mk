@@ -2,12 +2,12 @@
 # An ordinary build links each with replay.c, and `make fuzz` with libFuzzer.
 
 # What each target links.
-fuzzed_checkpoint := $(checkpoint)
-fuzzed_config := $(call objects,$(wildcard daemon/config*.c) daemon/front/access/keys.c) $(base)
+fuzzed_checkpoint := $(model)
+fuzzed_config := $(call module,daemon/config) $(call objects,daemon/front/access/keys.c) $(base)
 fuzzed_grammar := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_messages := $(proto)
 fuzzed_requests := $(call objects,tests/fuzz/vocabularies.c) $(api)
-fuzzed_template := $(text)
+fuzzed_template := $(chat)
 fuzzed_tokenizer := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_turns := $(api)
 # The functions that it stands in front of.

@@ -5,8 +5,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "lib/checkpoint/peft/folder.h"
 #include "lib/checkpoint/safetensors.h"
+#include "lib/lora/peft/folder.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MAX_DATA_BYTES = 4096, MAX_RANK = 16 };

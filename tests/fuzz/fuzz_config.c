@@ -3,7 +3,7 @@
 #include <sodium.h>
 #include <string.h>
 
-#include "daemon/config_keys.h"
+#include "daemon/config/keys.h"
 #include "daemon/front/access/keys.h"
 #include "lib/base/log.h"
 #include "tests/fuzz/fuzz.h"

@@ -3,9 +3,9 @@
 #include <ctype.h>
 #include <math.h>
 
-#include "lib/api/adapters.h"
-#include "lib/api/reply.h"
-#include "lib/api/tokenize.h"
+#include "lib/api/admin/adapters.h"
+#include "lib/api/openai/reply.h"
+#include "lib/api/openai/tokenize.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/vocabularies.h"
 

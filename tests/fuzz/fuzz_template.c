@@ -1,5 +1,5 @@
 /* The input is a chat template, then perhaps other files of a model's folder. It renders one fixed conversation. */
-#include "lib/text/chat_template.h"
+#include "lib/chat/chat_template.h"
 #include "lib/text/jinja/jinja.h"
 #include "tests/fuzz/fuzz.h"
 

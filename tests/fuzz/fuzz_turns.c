@@ -3,7 +3,7 @@
  * reasoning, 1 one call only, * special markers. */
 #include <string.h>
 
-#include "lib/api/turn_parser.h"
+#include "lib/chat/turn_parser.h"
 #include "tests/fuzz/fuzz.h"
 
 static bool has(str options, char letter) {

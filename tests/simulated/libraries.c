@@ -18,7 +18,7 @@
 #include <sys/mman.h>
 #include <sys/statvfs.h>
 
-#include "lib/backend/cuda/kernels.h"
+#include "lib/backend/cuda/runtime/kernels.h"
 #include "lib/base/mem.h"
 #include "lib/base/str.h"
 

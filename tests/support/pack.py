@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.support.daemon import BUILD, SANITIZER_REPORT, Json
 
-PACK = BUILD / "tests/tools/checkpoint/pack"
+PACK = BUILD / "tests/tools/model/pack"
 
 
 def run_pack(model: Path, adapter: Path | str, **options: object) -> subprocess.CompletedProcess[str]:

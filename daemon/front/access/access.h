@@ -2,7 +2,7 @@
  * rules in force, and only the loop's thread may touch those. Rules keep no pointer into the config. */
 #pragma once
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 #include "daemon/front/access/keys.h"
 #include "daemon/front/http/exchange.h"
 #include "daemon/front/http/tls.h"

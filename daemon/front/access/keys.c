@@ -7,7 +7,7 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-#include "daemon/config_keys.h"
+#include "daemon/config/keys.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 

@@ -5,7 +5,7 @@
  * during a reload the worker only reads `sections`, so nothing here is locked. */
 #pragma once
 
-#include "daemon/front/adapters/registry.h"
+#include "daemon/cluster/adapter_registry.h"
 #include "daemon/front/adapters/state.h"
 #include "daemon/net/address.h"
 

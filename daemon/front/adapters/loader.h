@@ -6,7 +6,7 @@
 #include "daemon/front/access/caller.h"
 #include "daemon/front/adapters/configured.h"
 #include "daemon/front/adapters/key_queue.h"
-#include "lib/api/adapters.h"
+#include "lib/api/admin/adapters.h"
 
 typedef struct loader loader;
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "daemon/front/adapters/state_file.h"
-#include "daemon/state_folder.h"
+#include "daemon/front/state_folder.h"
 
 typedef struct {
     state_record record; /* owns its texts */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/front/access/keys.h"
-#include "lib/checkpoint/peft.h"
+#include "lib/lora/peft.h"
 
 #define STATE_FILE_NAME "adapters.json"
 

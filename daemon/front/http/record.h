@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #include "daemon/front/access/caller.h"
-#include "lib/api/reply.h"
+#include "lib/api/openai/reply.h"
 
 enum {
     RECORD_MAX_ID_BYTES = 128,

@@ -150,7 +150,7 @@ status cpu_attend(backend *self, const attend_op *op) {
                                                  : sizeof(float) * 2 * BATCH_PAGE_TOKENS * op->heads.head_dim,
                      .tasks_per_group = DIVIDE_UP(op->heads.group, KERNEL_MAX_QUERIES)};
     job.page_bytes = job.head_bytes * op->heads.kv_heads;
-    crew_run(&self->crew, step->rows, store_row, &job);
-    crew_run(&self->crew, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries, &job);
+    thread_pool_run(&self->thread_pool, step->rows, store_row, &job);
+    thread_pool_run(&self->thread_pool, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries, &job);
     return STATUS_OK;
 }

@@ -184,7 +184,7 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
 static status run_step(backend *self, const batch *step, backend_pass *pass, void *context) {
     bool shared = self->threads_forced || self->products_per_row * step->rows >= MIN_SHARED_PRODUCTS;
     self->step = step;
-    status result = crew_lead(&self->crew, shared ? self->threads : 1, pass, context);
+    status result = thread_pool_lead(&self->thread_pool, shared ? self->threads : 1, pass, context);
     self->step = NULL;
     return result;
 }

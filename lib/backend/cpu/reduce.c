@@ -41,7 +41,7 @@ status cpu_reduce(backend *self, const reduce_op *op) {
     size_t count = (size_t)self->step->rows * op->width;
     TRY(peers_run(&self->peers, &(collective_op){.data = op->partial, .count = count, .type = DTYPE_F32}));
     if (op->residual) {
-        crew_run(&self->crew, self->step->rows, add_and_norm_row, &(reduced_rows){self->kernels, op});
+        thread_pool_run(&self->thread_pool, self->step->rows, add_and_norm_row, &(reduced_rows){self->kernels, op});
     }
     return STATUS_OK;
 }

@@ -234,11 +234,11 @@ status cpu_sample(backend *self, const sample_op *op) {
     if (outputs && self->peers.stage.size > 1) {
         TRY(peers_all_gather(&self->peers, op->gathered, op->logits, sizeof(float) * outputs * op->shard_width));
     }
-    crew_run(&self->crew, outputs, sample_output, &job);
+    thread_pool_run(&self->thread_pool, outputs, sample_output, &job);
     return STATUS_OK;
 }
 
 void cpu_sample_late(backend *self, const sample_op *op) {
     sampling job = {self, op, (size_t)self->peers.stage.size * op->shard_width, true};
-    crew_run(&self->crew, self->step->output_count, sample_output, &job);
+    thread_pool_run(&self->thread_pool, self->step->output_count, sample_output, &job);
 }

@@ -1,13 +1,13 @@
-/* What the CPU backend's operations share. The thread that opened the backend owns it; a crew's tasks only read it, and
- * write their own parts of the scratch. */
+/* What the CPU backend's operations share. The thread that opened the backend owns it; a thread pool's tasks only read
+ * it, and write their own parts of the scratch. */
 #pragma once
 
 #include <stdatomic.h>
 
 #include "lib/backend/cpu/cpu.h"
-#include "lib/backend/cpu/crew.h"
 #include "lib/backend/cpu/kernels.h"
 #include "lib/backend/cpu/peers.h"
+#include "lib/backend/cpu/thread_pool.h"
 
 typedef struct mapping mapping;
 
@@ -15,7 +15,7 @@ struct backend {
     const cpu_kernels *kernels;
     int32_t threads;
     bool threads_forced;
-    crew crew;
+    thread_pool thread_pool;
     peers peers;
     bool is_last_stage;
     mapping *mappings;

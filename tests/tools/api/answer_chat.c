@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "lib/api/reply.h"
+#include "lib/api/openai/reply.h"
 
 static void recite(api_reply *reply, strbuf *body, const json *order) {
     const json *ids = json_get(order, "say");

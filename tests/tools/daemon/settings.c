@@ -2,7 +2,7 @@
  * FILE or MODEL is not given. Nothing is opened but FILE. */
 #include <stdio.h>
 
-#include "daemon/config.h"
+#include "daemon/config/config.h"
 
 static void add_string(strbuf *out, const char *text) {
     if (text) {

@@ -9,8 +9,8 @@
 #include <time.h>
 
 #include "lib/base/mem.h"
-#include "lib/checkpoint/peft.h"
-#include "lib/model/image.h"
+#include "lib/lora/layout.h"
+#include "lib/lora/peft.h"
 #include "lib/model/model.h"
 
 enum { WARM_STEPS = 3, LEAST_STEPS = 3, USUAL_MAX_RANK = 64 };

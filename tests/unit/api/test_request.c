@@ -1,5 +1,5 @@
 /* Prompts of token ids need no tokenizer, so the model here has none. */
-#include "lib/api/request.h"
+#include "lib/api/openai/request.h"
 #include "tests/unit/unit.h"
 
 enum { END_OF_TURN = 2 };

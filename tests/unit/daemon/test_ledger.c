@@ -1,5 +1,5 @@
 /* Blame among more choices than a test of the real processes has time for. */
-#include "daemon/front/world_ledger.h"
+#include "daemon/cluster/ledger.h"
 #include "lib/base/mem.h"
 #include "tests/unit/unit.h"
 

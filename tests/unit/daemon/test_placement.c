@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <sys/statvfs.h>
 
-#include "daemon/front/world_environment.h"
+#include "daemon/cluster/environment.h"
 #include "tests/unit/unit.h"
 
 static const placement SHARED = {BACKEND_CUDA, 3, {0, 1, 0}, 1, 1}, APART = {BACKEND_CUDA, 2, {0, 1}, 1, 1},

@@ -1,5 +1,5 @@
 /* The deadlines that are too long, or too fine, to wait out in a test of the real processes. */
-#include "daemon/front/world_watchdog.h"
+#include "daemon/cluster/watchdog.h"
 #include "tests/unit/unit.h"
 
 enum { BEAT_MS = 200, STEP_MS = 60000, START_MS = 120000, FOR_EVER_MS = 10 * START_MS };

@@ -1,6 +1,6 @@
 /* When drafts are made, and when not. That they change no event is the rig's to check. */
 #include "lib/base/mem.h"
-#include "lib/sched/drafts.h"
+#include "lib/sched/drafts/drafts.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/unit.h"
 

@@ -1,6 +1,6 @@
 /* The scheduler's policy, one rule at a time. The rig checks the tokens of every generation along the way. */
 #include "lib/base/mem.h"
-#include "lib/sched/pages.h"
+#include "lib/sched/cache/pages.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/unit.h"
 

@@ -1,0 +1,73 @@
+#include "daemon/cluster/spawn.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "daemon/cluster/environment.h"
+
+status spawn_prepare(const spawn_site *site) {
+    const placement *ranks = site->ranks;
+    TRY(environment_check_shared_memory(ranks, "/dev/shm"));
+    int32_t count = placement_ranks_per_node(ranks);
+    char share[32] = "";
+    if (ranks->nodes > 1) {
+        snprintf(share, sizeof share, " of %d", ranks->world_size);
+    }
+    log_info("starting %d %s rank%s%s%s; the rendezvous is %s, on interface %s", count, backend_name(ranks->backend),
+             count == 1 ? "" : "s", share, environment_under_mps(ranks) ? " under MPS" : "",
+             address_format(&site->rendezvous).text, site->interface);
+    const char *chosen = getenv("NCCL_SOCKET_IFNAME");
+    if (chosen && ranks->backend == BACKEND_CUDA) {
+        log_info("NCCL takes its interface from NCCL_SOCKET_IFNAME=%s instead", chosen);
+    }
+    return STATUS_OK;
+}
+
+settings_message spawn_order(const spawn_site *site, uint32_t generation_number, int32_t leader_port) {
+    const config *settings = site->settings;
+    return (settings_message){
+        .generation = generation_number,
+        .world_size = site->ranks->world_size,
+        .cuda = site->ranks->backend == BACKEND_CUDA,
+        .join_timeout_seconds = settings->world.join_timeout_seconds,
+        .max_sequences = settings->scheduler.max_sequences,
+        .max_batch_tokens = settings->scheduler.max_batch_tokens,
+        .max_context = settings->model.max_context,
+        .promised_context = site->max_context,
+        .peer_sizes = site->peer_sizes,
+        .prefix_cache = settings->scheduler.prefix_cache,
+        .speculates = settings->scheduler.speculation == CONFIG_SPECULATION_NGRAM,
+        .max_adapter_rank = config_has_adapters(settings) ? settings->lora.max_rank : 0,
+        .adapter_mb = settings->lora.memory_mb,
+        .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8,
+        .fp8_kv = settings->model.kv_dtype == CONFIG_PRECISION_FP8,
+        .stages = site->ranks->stages,
+        .collectives = settings->world.collectives,
+        .step_timeout_seconds = settings->world.step_timeout_seconds,
+        .examines = !site->model,
+        .rendezvous_port = leader_port,
+    };
+}
+
+status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings_message order, child_options options) {
+    order.node = site->settings->world.node_rank;
+    order.device = site->ranks->devices[order.rank];
+    order.ranks_on_device = placement_ranks_on_device(site->ranks, order.rank);
+    order.under_mps = environment_under_mps(site->ranks);
+    order.kv_cache_mb = site->settings->scheduler.kv_cache_mb;
+    order.rendezvous_host = str_of(site->rendezvous.host);
+    memcpy(order.secret, site->secret, sizeof order.secret);
+
+    char number[16];
+    snprintf(number, sizeof number, "%d", order.rank);
+    environment variables = environment_for_rank(site->ranks, order.rank, site->interface);
+    options.command = CHILD_COMMAND_RANK;
+    options.argument = number;
+    options.environment = variables.items;
+    model_files files = site->model ? site->model->rank_files : (model_files){0};
+    status error = child_spawn_with_files(out, loop, &options, files.items, files.count);
+    environment_free(&variables);
+    TRY(status_context(error, "rank %d", order.rank));
+    child_send(*out, &(message){.type = MESSAGE_SETTINGS, .settings = order});
+    return STATUS_OK;
+}

@@ -1,0 +1,504 @@
+#include "daemon/cluster/supervisor.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+#include "daemon/cluster/adapter_sender.h"
+#include "daemon/cluster/environment.h"
+#include "daemon/cluster/watchdog.h"
+
+enum {
+    WATCH_MS = 100,
+    ECHO_WAIT_MS = 300,   /* after an error, for news of what may have caused it */
+    DEATH_WAIT_MS = 3000, /* after a link closes, for the exit status: giving back a GPU's memory takes a while */
+    MAX_RANKS_NAMED = 8,
+};
+
+/* When one rank fails, the others soon fail too. The weightiest evidence is the root cause; of equals, the first. */
+typedef enum { EVIDENCE_NONE, EVIDENCE_ECHO, EVIDENCE_ERROR, EVIDENCE_CLOSED_LINK, EVIDENCE_FINAL } evidence;
+
+typedef enum {
+    PHASE_WATCHING,
+    PHASE_WEIGHING, /* something failed; more evidence may come until the deadline */
+    PHASE_DRAINING, /* the ranks were told to stop */
+    PHASE_KILLED,
+    PHASE_CLOSING,
+} phase;
+
+typedef struct {
+    supervisor *owner;
+    child *process; /* NULL on another node */
+    world_rank_status *status;
+    uint64_t finished_step, step_ns;
+    bool ready, exited;
+} member;
+
+struct supervisor {
+    uv_timer_t timer;
+    supervisor_options options;
+    phase phase;
+    uint64_t deadline_ms, watched_ms;
+    bool under_mps;
+    watchdog watch;
+    adapter_sender *adapters; /* NULL if the ranks have no pool */
+    evidence weight;
+    strbuf cause;
+    int32_t rank_count, ready_count, exited_count;
+    member members[CONFIG_MAX_RANKS];
+};
+
+static void enter(supervisor *self, phase next, uint64_t wait_ms) {
+    self->phase = next;
+    uv_update_time(self->timer.loop);
+    self->deadline_ms = uv_now(self->timer.loop) + wait_ms;
+}
+
+static void send_to(const member *peer, const message *outgoing) {
+    const supervisor_options *options = &peer->owner->options;
+    int32_t rank = peer->status->rank;
+    if (peer->process) {
+        child_send(peer->process, outgoing);
+    } else {
+        node_link_relay(nodes_node_link(options->others, rank), options->generation, rank, outgoing);
+    }
+}
+
+/* Ending the ranks. */
+
+static void on_closed(uv_handle_t *timer) {
+    supervisor *self = timer->data;
+    supervisor_options options = self->options;
+    bool all_exited = self->exited_count == self->rank_count;
+    strbuf_free(&self->cause);
+    free(self);
+    if (options.ended) {
+        options.ended(options.context, all_exited);
+    }
+}
+
+static void close_all(supervisor *self) {
+    self->phase = PHASE_CLOSING;
+    /* First, since libuv finishes closing handles in reverse order. */
+    uv_close((uv_handle_t *)&self->timer, on_closed);
+    for (int32_t rank = 0; rank < self->rank_count; rank++) {
+        child_release(self->members[rank].process);
+    }
+    adapter_sender_close(self->adapters);
+}
+
+static void kill_all(supervisor *self) {
+    for (int32_t rank = 0; rank < self->rank_count; rank++) {
+        if (self->members[rank].process) {
+            child_kill(self->members[rank].process);
+        } else {
+            relay_message order = {RELAY_KILL, self->options.generation, .rank = rank};
+            node_link_send(nodes_node_link(self->options.others, rank),
+                           &(message){.type = MESSAGE_RELAY, .relay = order});
+        }
+    }
+    enter(self, PHASE_KILLED, SPAWN_REAP_WAIT_MS);
+}
+
+/* Killing a client of MPS can wedge the GPU for everyone, so those are only ever asked. */
+static void end_ranks(supervisor *self, bool orderly) {
+    if (!orderly && !self->under_mps) {
+        kill_all(self);
+        return;
+    }
+    for (int32_t rank = 0; rank < self->rank_count; rank++) {
+        send_to(&self->members[rank], &(message){.type = MESSAGE_STOP});
+    }
+    uint64_t patience_ms = MIN_OF(self->watch.step_timeout_ms, (uint64_t)RANK_STOP_MS);
+    enter(self, PHASE_DRAINING, self->under_mps ? SPAWN_MPS_WAIT_MS : patience_ms);
+}
+
+static void give_up_waiting(supervisor *self) {
+    bool may_kill = self->phase == PHASE_DRAINING && !self->under_mps;
+    for (int32_t rank = 0; rank < self->rank_count; rank++) {
+        if (!self->members[rank].exited) {
+            log_warning("rank %d (pid %d) has not exited in time; %s", rank, self->members[rank].status->pid,
+                        may_kill ? "killing it" : "leaving it behind");
+        }
+    }
+    if (may_kill) {
+        kill_all(self);
+    } else {
+        close_all(self);
+    }
+}
+
+void supervisor_make_way(supervisor *self) {
+    enter(self, PHASE_KILLED, self->watch.start_timeout_ms + SPAWN_REAP_WAIT_MS);
+}
+
+void supervisor_stop(supervisor *self) {
+    if (self->phase == PHASE_KILLED) {
+        self->deadline_ms = MIN_OF(self->deadline_ms, uv_now(self->timer.loop) + SPAWN_REAP_WAIT_MS);
+    }
+    if (self->phase <= PHASE_WEIGHING) {
+        end_ranks(self, self->phase == PHASE_WATCHING && self->watch.ready);
+    }
+}
+
+/* Finding the cause. */
+
+static void pronounce(supervisor *self) {
+    end_ranks(self, false);
+    self->options.failed(self->options.context, self->cause.ptr);
+}
+
+/* `suspect` is NULL for the world as a whole. */
+PRINTF_LIKE(4, 5) static void weigh(supervisor *self, evidence weight, const member *suspect, const char *format, ...) {
+    if (self->phase > PHASE_WEIGHING) {
+        return;
+    }
+    strbuf text = {0};
+    if (suspect) {
+        const world_rank_status *known = suspect->status;
+        strbuf_printf(&text, "rank %d ", known->rank);
+        if (self->options.others) {
+            strbuf_printf(&text, "on node %d ", known->node);
+        }
+        strbuf_printf(&text, "(%s, pid %d, %s) ", known->device, known->pid, known->stage);
+    }
+    va_list arguments;
+    va_start(arguments, format);
+    strbuf_vprintf(&text, format, arguments);
+    va_end(arguments);
+    log_debug("%s", text.ptr);
+    if (weight <= self->weight) {
+        strbuf_free(&text);
+        return;
+    }
+    strbuf_free(&self->cause);
+    self->cause = text;
+    self->weight = weight;
+    if (weight == EVIDENCE_FINAL) {
+        pronounce(self);
+    } else {
+        enter(self, PHASE_WEIGHING, weight == EVIDENCE_CLOSED_LINK ? DEATH_WAIT_MS : ECHO_WAIT_MS);
+    }
+}
+
+static const char *remedy_for_stall(const supervisor *self) {
+    if (self->options.site->ranks->backend == BACKEND_CPU) {
+        return "Look for swapping or a stalled disk";
+    }
+    if (self->options.others) {
+        return "Look for a firewall between the nodes, since NCCL takes ports of its own, and run with "
+               "NCCL_DEBUG=INFO. "
+               "Try NCCL_IB_DISABLE=1 and NCCL_P2P_DISABLE=1, and turn off ACS and the IOMMU";
+    }
+    if (self->rank_count == 1) {
+        return "Look for a stalled disk, and for Xid errors in dmesg";
+    }
+    return "A faulty path between GPUs is the usual cause: try NCCL_P2P_DISABLE=1, turn off ACS and the IOMMU, and run "
+           "with NCCL_DEBUG=INFO. Look also for Xid errors in dmesg";
+}
+
+static void report_stall(supervisor *self, uint64_t timeout_ms) {
+    strbuf places = {0};
+    for (int32_t rank = 0; rank < MIN_OF(self->rank_count, MAX_RANKS_NAMED); rank++) {
+        const member *peer = &self->members[rank];
+        strbuf_printf(&places, "%srank %d (%s, %s", rank ? ", " : "", rank, peer->status->device, peer->status->stage);
+        if (peer->ready) {
+            strbuf_printf(&places, ", %llu steps done", (unsigned long long)peer->finished_step);
+        }
+        strbuf_add_char(&places, ')');
+    }
+    weigh(self, EVIDENCE_FINAL, NULL,
+          "the world is stuck: no progress for %g s at %s%s. %s. If the work is only slow, raise "
+          "world.step_timeout_seconds",
+          (double)timeout_ms / 1000, places.ptr, self->rank_count > MAX_RANKS_NAMED ? " and the rest" : "",
+          remedy_for_stall(self));
+    strbuf_free(&places);
+}
+
+static void watch(supervisor *self, uint64_t now_ms) {
+    watchdog_verdict verdict = watchdog_advance(&self->watch, now_ms - self->watched_ms);
+    self->watched_ms = now_ms;
+    if (self->options.others && nodes_in_doubt(self->options.others)) {
+        return; /* a silent node would explain any of these, and has its own deadline */
+    }
+    if (verdict.finding == WATCHDOG_STUCK) {
+        report_stall(self, verdict.timeout_ms);
+    } else if (verdict.finding == WATCHDOG_FROZEN) {
+        weigh(self, EVIDENCE_FINAL, &self->members[verdict.rank],
+              "is frozen: no heartbeat for %g s. Look for a SIGSTOP, a debugger or heavy swapping",
+              (double)verdict.timeout_ms / 1000);
+    } else if (verdict.finding == WATCHDOG_PLACING_STUCK) {
+        weigh(self, EVIDENCE_FINAL, &self->members[verdict.rank],
+              "is stuck: placing an adapter got no further for %g s. Look for swapping, and for Xid errors in dmesg",
+              (double)verdict.timeout_ms / 1000);
+    }
+}
+
+static void on_timer(uv_timer_t *timer) {
+    supervisor *self = timer->data;
+    uint64_t now_ms = uv_now(timer->loop);
+    if (self->phase == PHASE_WATCHING) {
+        watch(self, now_ms);
+    } else if (now_ms < self->deadline_ms) {
+        return;
+    } else if (self->phase == PHASE_WEIGHING) {
+        pronounce(self);
+    } else {
+        give_up_waiting(self);
+    }
+}
+
+void supervisor_fail(supervisor *self, const char *cause) {
+    weigh(self, EVIDENCE_FINAL, NULL, "%s", cause);
+}
+
+bool supervisor_healthy(const supervisor *self) {
+    return self->phase == PHASE_WATCHING && !watchdog_in_doubt(&self->watch);
+}
+
+/* Hearing from the ranks. */
+
+static void note_stage(member *from, str stage) {
+    snprintf(from->status->stage, sizeof from->status->stage, "%.*s", STR_ARG(stage));
+}
+
+static void on_heartbeat(member *from, const heartbeat_message *beat) {
+    supervisor *self = from->owner;
+    bool progressed = watchdog_hear(&self->watch, from->status->rank, beat);
+    if (progressed && self->under_mps && self->phase == PHASE_DRAINING) {
+        enter(self, PHASE_DRAINING, SPAWN_MPS_WAIT_MS);
+    }
+    from->status->steps += beat->finished_step - from->finished_step;
+    from->status->step_ns += beat->step_ns - from->step_ns;
+    from->finished_step = beat->finished_step;
+    from->step_ns = beat->step_ns;
+    from->status->resident_bytes = beat->resident_bytes;
+    from->status->ticks = beat->ticks;
+    note_stage(from, beat->stage);
+}
+
+static void on_ready(member *from, const ready_message *ready) {
+    supervisor *self = from->owner;
+    world_rank_status *known = from->status;
+    snprintf(known->device_name, sizeof known->device_name, "%.*s", STR_ARG(ready->device.name));
+    known->weight_bytes = ready->weight_bytes;
+    known->kv_bytes = ready->kv_bytes;
+    known->buffer_bytes = ready->buffer_bytes;
+    known->adapter_bytes = ready->adapter_bytes;
+    known->pipeline_stage = ready->pipeline_stage;
+    known->first_layer = ready->first_layer;
+    known->layer_count = ready->layer_count;
+    known->device_free_bytes = ready->device.free_bytes;
+    known->device_total_bytes = ready->device.total_bytes;
+    from->ready = true;
+    if (++self->ready_count == self->rank_count && self->phase == PHASE_WATCHING) {
+        self->watch.ready = true;
+        self->watch.stalled_ms = 0;
+        self->options.ready(self->options.context, ready);
+    }
+}
+
+static status on_message(void *context, message *incoming) {
+    member *from = context;
+    supervisor *self = from->owner;
+    if (incoming->type == MESSAGE_REPORT) {
+        self->options.report(self->options.context, &incoming->report);
+    } else if (incoming->type == MESSAGE_HEARTBEAT) {
+        on_heartbeat(from, &incoming->heartbeat);
+    } else if (incoming->type == MESSAGE_READY && !from->ready) {
+        on_ready(from, &incoming->ready);
+    } else if (incoming->type == MESSAGE_FETCH && self->adapters) {
+        adapter_sender_send(self->adapters, &incoming->fetch);
+    } else if (incoming->type == MESSAGE_PLACED && self->adapters) {
+        return adapter_sender_placed(self->adapters, from->status->rank);
+    } else if (incoming->type == MESSAGE_FINDING && !self->options.site->model) {
+        self->options.finding(self->options.context, incoming->text);
+    } else if (incoming->type == MESSAGE_FAILURE) {
+        note_stage(from, incoming->failure.stage);
+        weigh(self, incoming->failure.may_be_echo ? EVIDENCE_ECHO : EVIDENCE_ERROR, from, "failed: %.*s",
+              STR_ARG(incoming->failure.cause));
+    } else {
+        return link_unexpected(incoming);
+    }
+    return STATUS_OK;
+}
+
+static void on_link_lost(void *context, status cause) {
+    member *from = context;
+    /* A rank exits when its link closes, so unless it was the rank that closed it, the exit says nothing. */
+    weigh(from->owner, cause->code == STATUS_IO ? EVIDENCE_CLOSED_LINK : EVIDENCE_FINAL, from, "was lost: %s",
+          cause->message);
+    status_free(cause);
+}
+
+static void count_exit(member *gone) {
+    gone->exited = true;
+    if (++gone->owner->exited_count == gone->owner->rank_count) {
+        close_all(gone->owner);
+    }
+}
+
+static void on_exited(void *context, const char *how) {
+    member *from = context;
+    supervisor *self = from->owner;
+    if (self->phase == PHASE_DRAINING && how && !self->weight) {
+        log_warning("rank %d %s while stopping", from->status->rank, how);
+    }
+    weigh(self, EVIDENCE_FINAL, from, "%s. Look above for its last words, and in dmesg for the out-of-memory killer",
+          how ? how : "exited");
+    count_exit(from);
+}
+
+void supervisor_send_to_leader(supervisor *self, const message *outgoing) {
+    if (self->phase == PHASE_WATCHING) {
+        send_to(&self->members[0], outgoing);
+    }
+}
+
+static void on_delivered(void *context, const fetched_message *result) {
+    supervisor *self = context;
+    supervisor_send_to_leader(self, &(message){.type = MESSAGE_FETCHED, .fetched = *result});
+    if (result->placed) {
+        self->options.placed(self->options.context);
+    }
+}
+
+static void on_undeliverable(void *context, int32_t rank, status cause) {
+    supervisor *self = context;
+    weigh(self, EVIDENCE_ECHO, &self->members[rank], "cannot be sent an adapter: %s", cause->message);
+    status_free(cause);
+}
+
+/* Hearing from the other nodes. */
+
+static void note_start(member *peer, int32_t pid, int32_t device) {
+    peer->status->pid = pid;
+    if (peer->owner->options.site->ranks->backend == BACKEND_CUDA) {
+        snprintf(peer->status->device, sizeof peer->status->device, "cuda:%d", device);
+    }
+}
+
+static status on_relayed(member *from, str body) {
+    message inner;
+    TRY(message_decode(&inner, body));
+    status error = on_message(from, &inner);
+    message_free(&inner);
+    return error;
+}
+
+void supervisor_hear(supervisor *self, const relay_message *news) {
+    member *from = &self->members[news->rank];
+    if (self->phase == PHASE_CLOSING || news->generation != self->options.generation) {
+        return;
+    }
+    if (news->kind == RELAY_MESSAGE) {
+        status error = on_relayed(from, news->text);
+        if (error) {
+            on_link_lost(from, error);
+        }
+    } else if (news->kind == RELAY_STARTED) {
+        note_start(from, news->pid, news->device);
+    } else if (news->kind == RELAY_LOST) {
+        on_link_lost(from, status_fail(STATUS_IO, "%.*s", STR_ARG(news->text)));
+    } else if (news->kind == RELAY_EXITED && !from->exited) {
+        char *how = news->text.len ? str_copy(news->text) : NULL;
+        on_exited(from, how);
+        free(how);
+    }
+}
+
+void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, int32_t rank, int socket) {
+    if (self->phase != PHASE_WATCHING || generation_number != self->options.generation || !self->adapters) {
+        close(socket);
+        return;
+    }
+    status error = adapter_sender_adopt(self->adapters, rank, socket);
+    if (error) {
+        on_undeliverable(self, rank, error);
+    }
+}
+
+bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause) {
+    bool is_cause = self->phase <= PHASE_WEIGHING;
+    supervisor_fail(self, cause);
+    for (int32_t rank = 0; rank < self->rank_count && self->phase != PHASE_CLOSING; rank++) {
+        if (self->members[rank].status->node == node && !self->members[rank].exited) {
+            count_exit(&self->members[rank]);
+        }
+    }
+    return is_cause;
+}
+
+/* Starting the ranks. */
+
+static status start_here(member *peer, const settings_message *order) {
+    supervisor *self = peer->owner;
+    child_options options = {
+        .listener = order->rank == 0 ? self->options.listener : -1,
+        .adapters = -1,
+        .context = peer,
+        .received = on_message,
+        .lost = on_link_lost,
+        .exited = on_exited,
+    };
+    if (self->adapters) {
+        TRY(adapter_sender_connect(self->adapters, order->rank, &options.adapters));
+    }
+    status error = spawn_rank(&peer->process, self->timer.loop, self->options.site, *order, options);
+    if (options.adapters >= 0) {
+        close(options.adapters);
+    }
+    TRY(error);
+    peer->status->pid = child_pid(peer->process);
+    return STATUS_OK;
+}
+
+static status start_all(supervisor *self) {
+    settings_message order = spawn_order(self->options.site, self->options.generation, self->options.leader_port);
+    for (order.rank = 0; order.rank < self->rank_count; order.rank++) {
+        member *peer = &self->members[order.rank];
+        *peer = (member){.owner = self, .status = &self->options.statuses[order.rank]};
+        note_stage(peer, STR("starting"));
+        if (peer->status->node == 0) {
+            TRY(start_here(peer, &order));
+        } else {
+            node_link_send(nodes_node_link(self->options.others, order.rank),
+                           &(message){.type = MESSAGE_SETTINGS, .settings = order});
+        }
+    }
+    return STATUS_OK;
+}
+
+static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
+    supervisor *self = mem_alloc(1, sizeof *self);
+    self->options = *options;
+    self->under_mps = environment_under_mps(options->site->ranks);
+    self->rank_count = self->watch.rank_count = options->site->ranks->world_size;
+    if (config_has_adapters(options->site->settings)) {
+        adapter_sender_callbacks callbacks = {self, on_delivered, on_undeliverable};
+        self->adapters = adapter_sender_create(options->adapters, self->rank_count, &callbacks);
+    }
+    uint64_t step_seconds = options->site->settings->world.step_timeout_seconds;
+    uint64_t join_seconds = options->site->settings->world.join_timeout_seconds;
+    self->watch.step_timeout_ms = step_seconds * 1000;
+    /* CUDA and NCCL take many seconds to start without a sign of life, which a tight step timeout must not forbid. */
+    self->watch.start_timeout_ms = MAX_OF(step_seconds, join_seconds) * 1000;
+    self->watch.restarted = options->generation > 1;
+    uv_timer_init(loop, &self->timer);
+    self->timer.data = self;
+    self->watched_ms = uv_now(loop);
+    uv_timer_start(&self->timer, on_timer, WATCH_MS, WATCH_MS);
+    return self;
+}
+
+status supervisor_start(supervisor **out, uv_loop_t *loop, const supervisor_options *options) {
+    TRY(spawn_prepare(options->site));
+    supervisor *self = create(loop, options);
+    status error = start_all(self);
+    if (error) {
+        self->options.ended = NULL;
+        close_all(self); /* those already started exit when their links close */
+        return error;
+    }
+    *out = self;
+    return STATUS_OK;
+}

@@ -1,0 +1,52 @@
+/* One generation of ranks, on all nodes: it starts them, watches them, finds out why they failed, and ends them.
+ * Only the loop's thread may touch it, and no callback runs from within a call to this module. */
+#pragma once
+
+#include "daemon/cluster/nodes.h"
+#include "daemon/cluster/world.h"
+#include "proto/message.h"
+
+typedef struct supervisor supervisor;
+
+typedef struct {
+    const spawn_site *site;
+    nodes *others;       /* NULL with one node; otherwise all have joined */
+    int listener;        /* the leader's, which stays the caller's */
+    int32_t leader_port; /* on the host of the rendezvous */
+    registry *adapters;
+    uint32_t generation;
+    world_rank_status *statuses; /* one for each rank, which the supervisor keeps up to date */
+
+    void *context;
+    /* Every rank is; this is the last one's word. */
+    void (*ready)(void *context, const ready_message *ready);
+    /* The callee may change it. */
+    void (*report)(void *context, report_message *report);
+    /* Every rank has put one more adapter in its pool. */
+    void (*placed)(void *context);
+    /* Only in a world without a model. */
+    void (*finding)(void *context, str text);
+    /* Not after supervisor_stop. The ranks are already being ended. */
+    void (*failed)(void *context, const char *cause);
+    /* Last: the supervisor is gone, and so are the ranks, unless it had to leave some behind. */
+    void (*ended)(void *context, bool all_exited);
+} supervisor_options;
+
+/* What the options point to outlives the supervisor. */
+MUST_USE status supervisor_start(supervisor **out, uv_loop_t *loop, const supervisor_options *options);
+void supervisor_send_to_leader(supervisor *self, const message *outgoing);
+/* False from the first sign of trouble, which may be a moment before `failed`. */
+bool supervisor_healthy(const supervisor *self);
+/* What the callbacks of the other nodes bring. Whatever belongs to another generation is dropped. Unlike the rest,
+ * these may run the supervisor's own callbacks. */
+void supervisor_hear(supervisor *self, const relay_message *news);
+void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, int32_t rank, int socket);
+/* A fault that the caller has found. It is dropped if the ranks are being ended already. */
+void supervisor_fail(supervisor *self, const char *cause);
+/* Returns whether that is the cause which `failed` was given. */
+bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause);
+/* During `failed`: other ranks are to follow, so it waits for these to give their memory back as long as for a start.
+ */
+void supervisor_make_way(supervisor *self);
+/* Any number of times before `ended`. */
+void supervisor_stop(supervisor *self);

@@ -1,0 +1,307 @@
+#include "daemon/commands/check.h"
+
+#include <dirent.h>
+#include <stdio.h>
+
+#include "daemon/cluster/adapter_reader.h"
+#include "daemon/cluster/placement.h"
+#include "daemon/front/access/access.h"
+#include "daemon/net/credentials.h"
+#include "lib/model/budget.h"
+
+typedef struct {
+    shard part;
+    budget memory;
+    size_t free_bytes; /* its share of its device; SIZE_MAX if that is not at hand */
+} rank_plan;
+
+typedef struct {
+    const config *settings;
+    assets model;
+    placement place;
+    gpu_list found;      /* on the CPU, the machine is the one device */
+    status missing_gpus; /* why there are none, if they are wanted */
+    budget_request request;
+    rank_plan ranks[CONFIG_MAX_RANKS];
+} survey;
+
+static void print_template(const survey *self) {
+    static const char greeting[] = "[{\"role\": \"user\", \"content\": \"Hello\"}]";
+    if (!chat_template_source(self->model.chat_template).ptr) {
+        printf("template    none, so chat requests will be refused; model.chat_template can supply one\n");
+        return;
+    }
+    arena pool = {0};
+    chat_prompt prompt = {0};
+    chat_template_input input = {
+        .add_generation_prompt = true,
+        .default_kwargs = self->settings->model.template_kwargs.object,
+    };
+    status error = json_parse(&input.messages, &pool, str_of(greeting), sizeof greeting);
+    if (!error) {
+        error = chat_template_render(&prompt, self->model.chat_template, &input);
+    }
+    /* A template may insist on a system message or a keyword that its clients send, so this is no reason to fail. */
+    if (error) {
+        log_warning("the chat template refuses a lone user message: %s", error->message);
+    }
+    printf("template    %s\n", error ? "loads, but refuses a lone user message" : "renders a chat");
+    status_free(error);
+    chat_prompt_free(&prompt);
+    arena_free(&pool);
+}
+
+static void print_model(const survey *self) {
+    const assets *model = &self->model;
+    const model_config *shape = &model->config;
+    printf("model       %s\n", self->settings->model.names.items[0]);
+    printf("folder      %s\n", model->folder);
+    printf("shape       %s, %d layers, hidden %d, MLP %d, %d query and %d KV heads of %d, vocabulary %d\n",
+           shape->family, shape->layers, shape->hidden_size, shape->mlp_size, shape->q_heads, shape->kv_heads,
+           shape->head_dim, shape->vocab_size);
+    const char *projections = projections_are_stored_in_fp8(shape) ? " with projections stored in fp8"
+                              : self->settings->model.quantization == CONFIG_PRECISION_FP8
+                                  ? " with projections quantized to fp8"
+                                  : "";
+    printf("weights     %s%s, %s\n", dtype_name(shape->weight_type), projections,
+           model->checkpoint ? "all tensors present" : "not downloaded yet, so not checked");
+    printf("tokenizer   %d tokens", tokenizer_vocab_size(model->tokenizer));
+    for (size_t index = 0; index < model->stop_tokens.count; index++) {
+        printf("%s %d", index ? "," : "; a reply stops at", model->stop_tokens.items[index]);
+    }
+    printf("\n");
+    print_template(self);
+    if (model->sampling_defaults.len > 0) {
+        printf("sampling    by default %s\n", model->sampling_defaults.ptr);
+    }
+}
+
+static status place_ranks(survey *self) {
+    config settings = *self->settings;
+    if (settings.world.backend == CONFIG_BACKEND_CUDA) {
+        /* One may plan for another machine's GPUs. Only their number cannot be guessed. */
+        self->missing_gpus = placement_list_gpus(&self->found);
+        if (settings.world.tensor_parallel == 0) {
+            settings.world.tensor_parallel = placement_fill(&settings, self->missing_gpus ? 1 : self->found.count);
+        }
+        return placement_resolve(&self->place, &settings);
+    }
+    TRY(placement_resolve(&self->place, &settings));
+    if (self->place.backend == BACKEND_CUDA) {
+        return placement_list_gpus(&self->found);
+    }
+    const backend_interface *cpu;
+    TRY(backend_find(&cpu, BACKEND_CPU));
+    return cpu->list_devices(self->found.devices, &self->found.count);
+}
+
+static status plan_rank(survey *self, int32_t rank) {
+    const placement *place = &self->place;
+    rank_plan *plan = &self->ranks[rank];
+    int32_t device = place->devices[rank];
+    budget_request request = self->request;
+    if (self->missing_gpus) {
+        plan->free_bytes = SIZE_MAX;
+    } else if (device < self->found.count) {
+        plan->free_bytes = self->found.devices[device].free_bytes / placement_ranks_on_device(place, rank);
+        request.unified_memory = self->found.devices[device].unified_memory;
+    } else {
+        return status_fail(STATUS_INVALID, "it needs GPU %d, but this machine shows %d", device, self->found.count);
+    }
+    shard_grid grid = placement_grid(place);
+    TRY(shard_make(&plan->part, &self->model.config, grid, rank));
+    return budget_make(&plan->memory, &self->model.config, &plan->part, grid.stage_ranks, place->backend, &request,
+                       plan->free_bytes);
+}
+
+static status plan_ranks(survey *self) {
+    const config *settings = self->settings;
+    self->request = (budget_request){
+        .max_sequences = settings->scheduler.max_sequences,
+        .max_batch_tokens = settings->scheduler.max_batch_tokens,
+        .max_context = settings->model.max_context,
+        .kv_cache_mb = settings->scheduler.kv_cache_mb,
+        .max_adapter_rank = config_has_adapters(settings) ? settings->lora.max_rank : 0,
+        .adapter_mb = settings->lora.memory_mb,
+        .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8,
+        .fp8_kv = settings->model.kv_dtype == CONFIG_PRECISION_FP8,
+    };
+    int32_t kv_pages = INT32_MAX;
+    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+        TRY(status_context(plan_rank(self, rank), "rank %d", rank));
+        kv_pages = MIN_OF(kv_pages, self->ranks[rank].memory.limits.kv_pages);
+    }
+    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+        TRY(budget_agree(&self->ranks[rank].memory, &self->request, kv_pages));
+    }
+    return STATUS_OK;
+}
+
+static bool knows_kv_size(const survey *self) {
+    return !self->missing_gpus || self->request.kv_cache_mb > 0;
+}
+
+static void print_limits(const survey *self) {
+    const plan_limits *limits = &self->ranks[0].memory.limits;
+    int32_t world_size = self->place.world_size;
+    printf("backend     %s, %d rank%s\n", backend_name(self->place.backend), world_size, world_size == 1 ? "" : "s");
+    shard_grid grid = placement_grid(&self->place);
+    if (grid.stages > 1) {
+        printf("pipeline    %d stages of %d rank%s, with", grid.stages, grid.stage_ranks,
+               grid.stage_ranks == 1 ? "" : "s");
+        for (int32_t rank = 0; rank < world_size; rank += grid.stage_ranks) {
+            printf("%s %d", rank ? " +" : "", self->ranks[rank].part.layers.count);
+        }
+        printf(" layers\n");
+    }
+    printf("%-10s  at most %d sequences and %d tokens\n", grid.stages > 1 ? "in flight" : "step", limits->max_sequences,
+           limits->max_rows);
+    printf("context     %d tokens", limits->max_context);
+    if (!self->request.max_context && limits->max_context < self->model.config.max_context) {
+        printf(", lowered from the model's %d to what the KV cache holds", self->model.config.max_context);
+    }
+    const char *precision = self->request.fp8_kv ? "fp8, " : "";
+    if (knows_kv_size(self)) {
+        printf("\nKV cache    %s%d tokens, in %d pages\n", precision, limits->kv_pages * PLAN_PAGE_TOKENS,
+               limits->kv_pages);
+    } else {
+        printf(", if the KV cache holds as many\nKV cache    %ssized from free memory at the start\n", precision);
+    }
+}
+
+static void print_rank(const survey *self, int32_t rank) {
+    if (self->place.backend == BACKEND_CUDA) {
+        printf("%4d  cuda:%-2d", rank, self->place.devices[rank]);
+    } else {
+        printf("%4d  %-7s", rank, "cpu");
+    }
+}
+
+static void print_range(range rows) {
+    char text[32] = "-";
+    if (rows.count > 0) {
+        snprintf(text, sizeof text, "%d-%d", rows.first, rows.first + rows.count - 1);
+    }
+    printf("  %15s", text);
+}
+
+static void print_shards(const survey *self) {
+    printf("\nShards (first-last)\nrank  device   %15s  %15s  %15s  %15s  %15s\n", "layers", "query heads", "KV heads",
+           "MLP rows", "vocabulary rows");
+    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+        const shard *part = &self->ranks[rank].part;
+        range vocab_rows = part->embeds || part->samples ? part->vocab_rows : (range){0};
+        const range columns[] = {part->layers, part->q_heads, part->kv_heads, part->mlp_rows, vocab_rows};
+        print_rank(self, rank);
+        for (size_t column = 0; column < COUNT_OF(columns); column++) {
+            print_range(columns[column]);
+        }
+        printf("\n");
+    }
+}
+
+static void print_size(size_t bytes) {
+    if (bytes == SIZE_MAX) {
+        printf("  %10s", "?");
+    } else {
+        printf("  %10.1f", in_mib(bytes));
+    }
+}
+
+static void print_memory(const survey *self) {
+    bool has_pool = config_has_adapters(self->settings);
+    printf("\nMemory (MiB)\nrank  device   %10s%s  %10s  %10s  %10s  %10s  %10s  %13s\n", "weights",
+           has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache", "total", "free", "KV per token");
+    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+        const budget *memory = &self->ranks[rank].memory;
+        size_t kv_bytes = knows_kv_size(self) ? memory->page_bytes * memory->limits.kv_pages : 0;
+        print_rank(self, rank);
+        print_size(memory->weight_bytes);
+        if (has_pool) {
+            print_size(memory->adapter_bytes);
+        }
+        print_size(memory->buffer_bytes);
+        print_size(memory->reserve_bytes);
+        print_size(knows_kv_size(self) ? kv_bytes : SIZE_MAX);
+        print_size(memory->weight_bytes + memory->adapter_bytes + memory->buffer_bytes + memory->reserve_bytes +
+                   kv_bytes);
+        print_size(self->ranks[rank].free_bytes);
+        printf("  %7zu bytes\n", memory->page_bytes / PLAN_PAGE_TOKENS);
+    }
+    if (self->missing_gpus) {
+        printf("\nThe plan could not be compared with free memory: %s\n", self->missing_gpus->message);
+    }
+}
+
+/* As a JSON string, since a folder's name may hold anything. */
+static void print_adapter(const char *name, const adapter_content *content) {
+    strbuf quoted = {0};
+    json_write_string(&quoted, str_of(name));
+    printf("%4d  %8d  %10.1f  %s\n", content->packed.max_rank, content->packed.modules,
+           (double)content->units * ADAPTER_UNIT_BYTES / (double)MIB, quoted.ptr);
+    strbuf_free(&quoted);
+    free(content->packed.bytes);
+}
+
+/* The daemon would start with a bad adapter in the directory, so that is only a warning. */
+static status check_directory(const adapter_reader *reader) {
+    const char *directory = reader->settings->lora.directory;
+    struct dirent **entries;
+    int count = scandir(directory, &entries, NULL, alphasort);
+    if (count < 0) {
+        return status_errno("lora.directory is %s", directory);
+    }
+    for (int index = 0; index < count; index++) {
+        const char *name = entries[index]->d_name;
+        if (adapter_is_in_directory(reader, name)) {
+            adapter_content content;
+            status error = adapter_read_confined(&content, reader, name, name, NULL);
+            if (error) {
+                log_warning("in lora.directory, %s", error->message);
+            } else {
+                print_adapter(name, &content);
+            }
+            status_free(error);
+        }
+        free(entries[index]);
+    }
+    free(entries);
+    return STATUS_OK;
+}
+
+static status check_adapters(const survey *self) {
+    const config *settings = self->settings;
+    adapter_reader reader;
+    TRY(adapter_reader_init(&reader, settings, &self->model, &self->place));
+    printf("\nAdapters (MiB in each rank's pool)\nrank  matrices        size  name\n");
+    VEC_EACH (wanted, &settings->adapters) {
+        adapter_content content;
+        TRY(adapter_read_configured(&content, &reader, wanted, NULL));
+        print_adapter(wanted->name, &content);
+    }
+    return settings->lora.directory ? check_directory(&reader) : STATUS_OK;
+}
+
+static status survey_and_print(survey *self) {
+    uint8_t secret[MESSAGE_DIGEST_BYTES];
+    TRY(credentials_load_secret(secret, self->settings->world.secret_file));
+    access_rules rules;
+    TRY(access_prepare(&rules, self->settings, NULL));
+    access_free(&rules);
+    TRY(assets_inspect(&self->model, self->settings));
+    print_model(self);
+    TRY(place_ranks(self));
+    TRY(plan_ranks(self));
+    print_limits(self);
+    print_shards(self);
+    print_memory(self);
+    return config_has_adapters(self->settings) ? check_adapters(self) : STATUS_OK;
+}
+
+status check_run(const config *settings) {
+    survey self = {.settings = settings};
+    status error = survey_and_print(&self);
+    status_free(self.missing_gpus);
+    assets_close(&self.model);
+    return error;
+}

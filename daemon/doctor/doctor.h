@@ -1,7 +1,0 @@
-/* `lockstepd doctor`: reports on this machine, then forms the configured world and has it examine its collectives. */
-#pragma once
-
-#include "daemon/config.h"
-
-/* Prints to standard output, and fails if it found a fault. It reads nothing of the model or its adapters. */
-MUST_USE status doctor_run(const config *settings);

@@ -1,0 +1,169 @@
+#include "lib/api/openai/prompt.h"
+
+#include <inttypes.h>
+
+#include "lib/api/characters.h"
+#include "lib/api/openai/messages.h"
+#include "lib/base/map.h"
+#include "lib/text/detokenizer.h"
+
+/* A prompt is counted up to this many contexts, so that the usual overflow can say by how much. */
+enum { CONTEXTS_COUNTED = 2 };
+
+static const char *prompt_field(const api_fields *fields) {
+    return fields->options.chat ? "messages" : "prompt";
+}
+
+/* Gateways recognise the error by these first words. */
+static status context_exceeded(const api_fields *fields, char *detail) {
+    const char *field = prompt_field(fields);
+    *fields->fault = (api_fault){400, field, "context_length_exceeded"};
+    status error = status_fail(STATUS_LIMIT,
+                               "This model's maximum context length is %d tokens. However, you requested %s. Please "
+                               "reduce the length of the %s or completion.",
+                               fields->model->max_context, detail, field);
+    free(detail);
+    return error;
+}
+
+status api_prompt_overflow(const api_fields *fields, int64_t prompt_tokens, int64_t completion_tokens) {
+    return context_exceeded(
+        fields, str_format("%" PRId64 " tokens (%" PRId64 " in the %s, %" PRId64 " in the completion)",
+                           prompt_tokens + completion_tokens, prompt_tokens, prompt_field(fields), completion_tokens));
+}
+
+typedef struct {
+    const api_fields *fields;
+    map in_template, not_in_template; /* the tags met so far, so that the source is searched once for each */
+} tag_guard;
+
+static bool template_spells(tag_guard *self, str tag) {
+    if (!map_get(&self->in_template, tag) && !map_get(&self->not_in_template, tag)) {
+        bool found = str_contains(chat_template_source(self->fields->model->chat_template), tag);
+        map_put(found ? &self->in_template : &self->not_in_template, tag, self);
+    }
+    return map_get(&self->in_template, tag);
+}
+
+/* DeepSeek's turn tokens and Qwen's <tool_response> are not special, yet a message must not open a turn, nor a result
+ * close its own. The tags of reasoning do neither, and clients send them back in an assistant's content. */
+static bool tag_stays_text(void *context, int32_t id) {
+    tag_guard *self = context;
+    str name = tokenizer_token_name(self->fields->model->tokenizer, id);
+    if (!str_starts_with(name, STR("<")) && !str_starts_with(name, STR("["))) {
+        return false;
+    }
+    if (self->fields->tools || self->fields->history_format) {
+        return true;
+    }
+    return !str_is(name, marker_spelling(NULL, MARKER_THINK)) &&
+           !str_is(name, marker_spelling(NULL, MARKER_THINK_END)) && template_spells(self, name);
+}
+
+status api_prompt_encode(int32_vec *out, bool *too_long, api_fields *fields, const json *source, size_t max_tokens) {
+    bool chat = source == fields->messages;
+    chat_prompt rendered = {0};
+    if (chat) {
+        TRY(api_messages_render(&rendered, fields));
+    }
+    tag_guard tags = {.fields = fields};
+    encode_options options = {
+        /* A template writes its own BOS. */
+        .add_special_tokens =
+            fields->add_special_tokens == OPTION_UNSET ? !chat : fields->add_special_tokens == OPTION_YES,
+        .plain_text = &rendered.request_spans,
+        .guard = {tag_stays_text, &tags},
+        .max_tokens = max_tokens,
+    };
+    status error =
+        tokenizer_encode(fields->model->tokenizer, out, chat ? strbuf_view(&rendered.text) : source->text, options);
+    map_free(&tags.not_in_template);
+    map_free(&tags.in_template);
+    chat_prompt_free(&rendered);
+    *too_long = error && error->code == STATUS_LIMIT;
+    if (*too_long) {
+        status_free(error);
+        return STATUS_OK;
+    }
+    return api_blame(fields->fault, chat ? "messages" : "prompt", error);
+}
+
+static status read_text(api_prompt *out, api_fields *fields, const json *source) {
+    const api_model *model = fields->model;
+    const char *field = prompt_field(fields);
+    size_t counted = CONTEXTS_COUNTED * (size_t)model->max_context;
+    bool too_long = false;
+    TRY(api_prompt_encode(&out->tokens, &too_long, fields, source, counted));
+    if (too_long) {
+        return context_exceeded(fields, str_format("more than %zu tokens in the %s", counted, field));
+    }
+    VEC_EACH (id, &out->tokens) {
+        if (*id >= model->vocab_size) {
+            return api_refuse(fields->fault, field,
+                              "'%s' holds the token %.*s (id %d), but this model's ids end at %d.", field,
+                              STR_ARG(tokenizer_token_name(model->tokenizer, *id)), *id, model->vocab_size - 1);
+        }
+    }
+    return STATUS_OK;
+}
+
+/* How many bytes at the start of `rest` a token stands for. The tokenizer may have added the token, or its space. */
+static size_t width_in_text(const tokenizer *vocabulary, int32_t id, str rest) {
+    str bytes = tokenizer_token_bytes(vocabulary, id);
+    if (str_starts_with(rest, bytes)) {
+        return bytes.len;
+    }
+    if (tokenizer_is_special(vocabulary, id)) {
+        return 0;
+    }
+    size_t added_space = str_starts_with(bytes, STR(" ")) && !str_starts_with(rest, STR(" "));
+    return MIN_OF(bytes.len - added_space, rest.len);
+}
+
+/* Text is echoed as it was sent, which decoding its tokens would not always give. */
+static void echo_text(api_prompt *prompt, const tokenizer *vocabulary, str text) {
+    strbuf_add(&prompt->text, text);
+    str rest = text;
+    size_t begun = 0;
+    VEC_EACH (id, &prompt->tokens) {
+        bool inside_character = rest.len > 0 && continues_character(rest.ptr[0]);
+        VEC_PUSH(&prompt->offsets, (int32_t)(begun - inside_character));
+        size_t width = width_in_text(vocabulary, *id, rest);
+        begun += count_characters(str_slice(rest, 0, width));
+        rest = str_slice(rest, width, rest.len);
+    }
+    VEC_PUSH(&prompt->offsets, (int32_t)(begun + count_characters(rest)));
+}
+
+static void echo_ids(api_prompt *prompt, const tokenizer *vocabulary) {
+    detokenizer decoder = detokenizer_start(vocabulary, false, NULL, 0);
+    size_t characters = 0;
+    VEC_EACH (id, &prompt->tokens) {
+        VEC_PUSH(&prompt->offsets, (int32_t)characters);
+        size_t before = prompt->text.len;
+        detokenizer_push(&decoder, &prompt->text, *id);
+        characters += count_characters(str_slice(strbuf_view(&prompt->text), before, prompt->text.len));
+    }
+    detokenizer_flush(&decoder, &prompt->text);
+    VEC_PUSH(&prompt->offsets, (int32_t)count_characters(strbuf_view(&prompt->text)));
+}
+
+status api_prompt_read(api_prompt *out, api_fields *fields, const json *source) {
+    const api_model *model = fields->model;
+    bool is_text = json_is(source, JSON_STRING);
+    if (is_text || fields->options.chat) {
+        TRY(read_text(out, fields, source));
+    } else if (json_is(source, JSON_ARRAY)) {
+        TRY(api_fields_read_ids(&out->tokens, fields->fault, "prompt", source, model->vocab_size));
+    } else {
+        return api_refuse(fields->fault, "prompt", "Each prompt must be a string or an array of token ids, not %s.",
+                          json_type_name(source->type));
+    }
+    if (out->tokens.count == 0) {
+        return api_refuse(fields->fault, prompt_field(fields), "The prompt is empty: it needs at least one token.");
+    }
+    if (fields->options.echo && out->tokens.count <= (size_t)model->max_context) {
+        is_text ? echo_text(out, model->tokenizer, source->text) : echo_ids(out, model->tokenizer);
+    }
+    return STATUS_OK;
+}

@@ -1,0 +1,214 @@
+/* What the attention kernels share: where a head lies, and its norm and rotation. D is the head size. */
+#pragma once
+
+#include <type_traits>
+
+#include "lib/backend/cuda/gemm/fp8.cuh"
+
+/* The instance of a kernel template <D, FP8> that an op needs, if attention_is_plain. */
+#define KERNEL_FOR(op, kernel)                                                                                         \
+    ((op)->heads.head_dim == 64 ? ((op)->kv_is_fp8 ? kernel<64, true> : kernel<64, false>)                             \
+                                : ((op)->kv_is_fp8 ? kernel<128, true> : kernel<128, false>))
+
+/* The parameters of a kernel's instance. One with CAPS heeds score_cap, which may still be 0. */
+template <int HEAD_DIM, bool KV_IS_FP8, bool MAY_CAP> struct attention_kind {
+    static constexpr int D = HEAD_DIM;
+    static constexpr bool FP8 = KV_IS_FP8, CAPS = MAY_CAP;
+};
+
+template <int D, bool CAPS, typename Launch> cudaError_t launch_for_pages(const attend_op *op, Launch launch_kind) {
+    return op->kv_is_fp8 ? launch_kind(attention_kind<D, true, CAPS>()) : launch_kind(attention_kind<D, false, CAPS>());
+}
+
+/* Calls launch_kind with the attention_kind that an op needs. */
+template <typename Launch> cudaError_t launch_for_op(const attend_op *op, Launch launch_kind) {
+    switch (op->heads.head_dim) {
+    case 64:
+        return launch_for_pages<64, false>(op, launch_kind);
+    case 96:
+        return launch_for_pages<96, false>(op, launch_kind);
+    case 128:
+        return op->score_cap ? launch_for_pages<128, true>(op, launch_kind)
+                             : launch_for_pages<128, false>(op, launch_kind);
+    default:
+        return launch_for_pages<256, true>(op, launch_kind);
+    }
+}
+
+/* Lanes share a head out as if it filled whole cache lines. Those past its end hold zeros, and touch no memory. */
+template <int D> constexpr int PADDED = divide_up(D, LINE) * LINE;
+
+template <int D> __device__ inline bool head_has_vector(int vector) {
+    return D == PADDED<D> || vector < D / VECTOR;
+}
+
+/* Caps a product q . k that score_scale has yet to multiply. */
+struct score_capper {
+    float limit, inverse;
+
+    __device__ explicit score_capper(const attend_op &op) {
+        limit = __fdividef(op.score_cap, op.score_scale);
+        inverse = __fdividef(op.score_scale, op.score_cap);
+    }
+
+    __device__ float operator()(float product) const {
+        return limit * tanh_fast(product * inverse);
+    }
+};
+
+/* Head `index` of a row, counting its queries, then its keys, then its values. */
+template <int D> __device__ inline bf16 *qkv_head(const attend_op &op, int row, int index) {
+    return (bf16 *)op.qkv + ((size_t)row * (op.heads.q_heads + 2 * op.heads.kv_heads) + index) * D;
+}
+
+enum { KEY, VALUE };
+
+/* One KV head's part of a page. */
+template <int D, bool FP8> struct kv_page {
+    using vector = std::conditional_t<FP8, uint2, uint4>;
+    static constexpr int ROW = D / VECTOR;
+    char *base;
+
+    kv_page() = default;
+
+    __device__ kv_page(const attend_op &op, int page, int kv_head) {
+        size_t bytes = FP8 ? fp8_kv_head_bytes(D) : 2 * BATCH_PAGE_TOKENS * D * sizeof(bf16);
+        base = (char *)op.kv + ((size_t)page * op.heads.kv_heads + kv_head) * bytes;
+    }
+
+    __device__ vector *row(int side, unsigned position) const {
+        return (vector *)base + (side * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS) * ROW;
+    }
+
+    __device__ float *scale(int side, unsigned position) const {
+        return (float *)row(2, 0) + side * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS;
+    }
+};
+
+/* The first position that the row at `position` sees. */
+__device__ inline int window_start(const attend_op &op, int position) {
+    return op.window ? max(0, position + 1 - op.window) : 0;
+}
+
+/* A head spread over a warp, so that each lane has both elements of the pairs that it rotates. */
+template <int D> struct warp_head {
+    static constexpr int PAIRS = PADDED<D> / 2 / WARP, LANES = D / 2 / PAIRS;
+    struct alignas(PAIRS * sizeof(bf16)) packed {
+        bf16 values[PAIRS];
+    };
+    packed halves[2];
+
+    __device__ static bool has_lane() {
+        return LANES == WARP || threadIdx.x % WARP < LANES;
+    }
+
+    __device__ void load(const void *head) {
+        if (has_lane()) {
+            halves[0] = ((const packed *)head)[threadIdx.x % WARP];
+            halves[1] = ((const packed *)head)[threadIdx.x % WARP + LANES];
+        } else {
+            halves[0] = halves[1] = packed{};
+        }
+    }
+
+    __device__ void store(void *head) const {
+        if (has_lane()) {
+            ((packed *)head)[threadIdx.x % WARP] = halves[0];
+            ((packed *)head)[threadIdx.x % WARP + LANES] = halves[1];
+        }
+    }
+};
+
+/* A key or value as a page holds it. */
+template <int D, bool FP8> struct cached_head {
+    warp_head<D> head;
+
+    __device__ explicit cached_head(const warp_head<D> &from) : head(from) {}
+
+    __device__ void store(void *row, float *) const {
+        head.store(row);
+    }
+};
+
+template <int D> struct cached_head<D, true> {
+    static constexpr int PAIRS = warp_head<D>::PAIRS;
+    using packed = std::conditional_t<PAIRS == 1, uint8_t, std::conditional_t<PAIRS == 2, uint16_t, uint32_t>>;
+    packed halves[2];
+    float scale;
+
+    __device__ explicit cached_head(const warp_head<D> &from) {
+        float x[2][4] = {}, largest = 0;
+        bool finite = true;
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            float value = x[i / PAIRS][i % PAIRS] = from.halves[i / PAIRS].values[i % PAIRS];
+            largest = fmaxf(largest, fabsf(value));
+            finite &= isfinite(value);
+        }
+        scale = fp8_kv_scale(lanes_max(largest));
+        float inverse = 1 / scale;
+        scale = __all_sync(ALL_LANES, finite) ? scale : NAN;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            halves[i] = (packed)narrow_pair(x[i][0] * inverse, x[i][1] * inverse);
+            if constexpr (PAIRS == 4) {
+                halves[i] |= narrow_pair(x[i][2] * inverse, x[i][3] * inverse) << 16;
+            }
+        }
+    }
+
+    __device__ void store(void *row, float *row_scale) const {
+        if (warp_head<D>::has_lane()) {
+            ((packed *)row)[threadIdx.x % WARP] = halves[0];
+            ((packed *)row)[threadIdx.x % WARP + warp_head<D>::LANES] = halves[1];
+        }
+        *row_scale = scale;
+    }
+};
+
+/* Reduced in double: the fast sine is exact enough only within a turn, and angles reach 100,000. */
+__device__ inline void turn_by(float &cosine, float &sine, const attend_op &op, int position, bool short_rope,
+                               unsigned pair) {
+    double turns = position * (short_rope ? op.short_frequencies : op.rope_frequencies)[pair] * 0.15915494309189535;
+    __sincosf((float)(turns - rint(turns)) * 6.28318531f, &sine, &cosine);
+    sine *= op.rope_scale;
+    cosine *= op.rope_scale;
+}
+
+/* One position's rotation. It reads no activation, so it can be made before wait_for_inputs(). */
+template <int D> struct rotation {
+    static constexpr int PAIRS = warp_head<D>::PAIRS;
+    float cosines[PAIRS], sines[PAIRS];
+
+    __device__ rotation(const attend_op &op, int position, bool short_rope) {
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++) {
+            turn_by(cosines[i], sines[i], op, position, short_rope,
+                    warp_head<D>::has_lane() ? threadIdx.x % WARP * PAIRS + i : 0);
+        }
+    }
+
+    /* `norm` may be NULL. */
+    __device__ void apply(warp_head<D> &head, const void *norm, float epsilon) const {
+        float x[2][PAIRS], squares = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            float value = x[i / PAIRS][i % PAIRS] = head.halves[i / PAIRS].values[i % PAIRS];
+            squares += value * value;
+        }
+        if (norm) {
+            warp_head<D> gain;
+            gain.load(norm);
+            float scale = rms_scale(lanes_sum(squares), D, epsilon);
+#pragma unroll
+            for (int i = 0; i < 2 * PAIRS; i++) {
+                x[i / PAIRS][i % PAIRS] *= scale * (float)gain.halves[i / PAIRS].values[i % PAIRS];
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++) {
+            head.halves[0].values[i] = x[0][i] * cosines[i] - x[1][i] * sines[i];
+            head.halves[1].values[i] = x[1][i] * cosines[i] + x[0][i] * sines[i];
+        }
+    }
+};

@@ -1,0 +1,216 @@
+/* Attention for long chunks on Hopper. One warpgroup brings keys and values in from the pages, and two others take 64
+ * rows each. They turn one block of scores into weights while the tensor cores add up the block before. */
+#include <cudaTypedefs.h>
+
+#include "lib/backend/cuda/attention/flash.cuh"
+#include "lib/backend/cuda/runtime/hopper.cuh"
+
+namespace {
+
+constexpr int KEYS = 4 * BATCH_PAGE_TOKENS;
+constexpr int STAGES = 2;
+constexpr int GROUP_ROWS = 64, THREADS = (1 + PREFILL_TILE_ROWS / GROUP_ROWS) * GROUP_THREADS;
+constexpr int SWIZZLE_ALIGN_BYTES = 1024;
+
+template <int D> struct shared_memory {
+    swizzled<PREFILL_TILE_ROWS, D> queries;
+    swizzled<KEYS, D> blocks[2][STAGES]; /* keys, values */
+    phase_barrier filled[2][STAGES], emptied[2][STAGES];
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int FETCH_REGISTERS = 72, COMPUTE_REGISTERS = 216;
+constexpr int PANEL_BYTES = KEYS * LINE * sizeof(bf16);
+static_assert(KEYS == PREFILL_TILE_ROWS, "queries and keys have panels of one size");
+
+/* The copy engine takes whole blocks of bf16. A last block, which ends in garbage, and FP8 go through the threads. */
+template <int D, bool FP8>
+__device__ void fetch_blocks(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
+                             const CUtensorMap *map) {
+    constexpr int PAGES = KEYS / BATCH_PAGE_TOKENS;
+    fence_all_for_engines();
+    for (int n = 0; first_key < work.end; n++, first_key += KEYS) {
+        int page = work.page_at(first_key + threadIdx.x % PAGES * BATCH_PAGE_TOKENS), stage = n % STAGES;
+#pragma unroll 1
+        for (int side = KEY; side <= VALUE; side++) {
+            swizzled<KEYS, D> &block = shared.blocks[side][stage];
+            phase_barrier &filled = shared.filled[side][stage];
+            shared.emptied[side][stage].wait_for_end_of(n / STAGES - 1);
+            if (FP8 || first_key + KEYS > work.end) {
+                kv_page<D, FP8> pages[PAGES];
+#pragma unroll
+                for (int i = 0; i < PAGES; i++) {
+                    pages[i] = {op, __shfl_sync(ALL_LANES, page, i), work.kv_head};
+                }
+                block.fetch(pages, side, work.end - first_key);
+                wait_for_copies();
+                fence_shared_for_engines();
+            } else if (int panel = threadIdx.x / PAGES; panel < D / LINE) {
+                filled.expect(PANEL_BYTES / PAGES);
+                copy_box(block.panels[panel][threadIdx.x % PAGES * BATCH_PAGE_TOKENS], map, panel * LINE,
+                         ((page * op.heads.kv_heads + work.kv_head) * 2 + side) * BATCH_PAGE_TOKENS, &filled);
+            }
+            filled.arrive();
+        }
+    }
+}
+
+template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
+    shared_memory<D> &shared;
+    uint64_t queries;
+    uint4 packed[KEYS / 16];
+
+    __device__ group_rows(shared_memory<D> &memory, int group)
+        : warp_rows<D, 1, KEYS>((threadIdx.x - GROUP_THREADS) / WARP), shared(memory),
+          queries(describe_operand(memory.queries.panels[0][group * GROUP_ROWS], PANEL_BYTES)) {}
+
+    __device__ uint64_t take(int side, int n) {
+        shared.filled[side][n % STAGES].wait_for_end_of(n / STAGES);
+        return describe_operand(&shared.blocks[side][n % STAGES], PANEL_BYTES);
+    }
+
+    __device__ void give_back(int side, int n) {
+        if (this->lane == 0) {
+            shared.emptied[side][n % STAGES].arrive();
+        }
+    }
+
+    __device__ void start_scores(int n) {
+        uint64_t keys = take(KEY, n);
+        begin_products();
+#pragma unroll
+        for (int k = 0; k < D / 16; k++) {
+            int vectors = k * 16 / LINE * PANEL_BYTES / sizeof(uint4) + k * 16 % LINE / VECTOR;
+            product_transposed(this->scores[0], queries + vectors, keys + vectors, k > 0);
+        }
+        commit_products();
+    }
+
+    __device__ void start_sums(int n) {
+        uint64_t values = take(VALUE, n);
+        pin(this->sums[0]);
+        begin_products();
+#pragma unroll
+        for (int k = 0; k < KEYS / 16; k++) {
+            add_product(this->sums[0], packed[k], values + k * 16 * LINE / VECTOR);
+        }
+        commit_products();
+    }
+
+    template <int PENDING> __device__ void finish_scores(const attend_op &op, int tile_position, int first_key, int n) {
+        wait_for_products<PENDING>(this->scores[0]);
+        give_back(KEY, n);
+        this->mask(op, tile_position, first_key + n * KEYS);
+        this->soften(op.score_scale * LOG2_E);
+    }
+
+    __device__ void finish_sums(int n) {
+        wait_for_products<0>(this->sums[0]);
+        give_back(VALUE, n);
+    }
+
+    __device__ void pack_weights() {
+        pin(this->scores[0]);
+#pragma unroll
+        for (int k = 0; k < KEYS / 16; k++) {
+            packed[k] = this->weights(0, k);
+        }
+    }
+};
+
+template <int D>
+__device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
+                            int group) {
+    shared.queries.template fetch_queries<GROUP_ROWS>(op, work, group * GROUP_ROWS);
+    wait_for_copies();
+    fence_shared_for_engines();
+    sync_warpgroup(group);
+
+    group_rows<D> rows(shared, group);
+    int blocks = divide_up(work.end - first_key, KEYS);
+    rows.start_scores(0);
+    rows.template finish_scores<0>(op, work.tile.position, first_key, 0);
+    rows.pack_weights();
+    for (int n = 1; n < blocks; n++) {
+        rows.start_scores(n);
+        rows.start_sums(n - 1);
+        rows.template finish_scores<1>(op, work.tile.position, first_key, n);
+        rows.finish_sums(n - 1);
+        rows.shrink_sums();
+        rows.pack_weights();
+    }
+    rows.start_sums(blocks - 1);
+    rows.finish_sums(blocks - 1);
+    sync_warpgroup(group); /* nobody still reads the queries */
+    rows.store(shared.queries, op, work);
+}
+
+__device__ bool is_compiled = true;
+#else
+__device__ bool is_compiled = false;
+#endif
+
+template <int D, bool FP8>
+__global__ void __launch_bounds__(THREADS, 1)
+    attend_hopper(attend_op op, const prefill_tile *tiles, const int32_t *pages,
+                  const __grid_constant__ CUtensorMap map) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    extern __shared__ uint4 dynamic_shared[];
+    auto &shared =
+        *(shared_memory<D> *)((char *)dynamic_shared + -shared_address(dynamic_shared) % SWIZZLE_ALIGN_BYTES);
+    let_next_kernel_start();
+    if (threadIdx.x < 2 * STAGES) {
+        shared.filled[threadIdx.x / STAGES][threadIdx.x % STAGES].init(GROUP_THREADS);
+        shared.emptied[threadIdx.x / STAGES][threadIdx.x % STAGES].init((THREADS - GROUP_THREADS) / WARP);
+        fence_shared_for_engines();
+    }
+    flash_work work(op, tiles, pages);
+    int first_key = window_start(op, work.tile.position) / KEYS * KEYS;
+    int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP_THREADS, 0);
+    __syncthreads();
+    wait_for_inputs();
+    if (group == 0) {
+        give_up_registers<FETCH_REGISTERS>();
+        fetch_blocks<D, FP8>(shared, op, work, first_key, &map);
+    } else {
+        take_registers<COMPUTE_REGISTERS>();
+        attend_rows(shared, op, work, first_key, group - 1);
+    }
+#endif
+}
+
+/* A layer's pages as rows of head_dim, in boxes of one panel of a page. */
+cudaError_t map_pages(CUtensorMap *map, const attend_op *op) {
+    void *encode = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
+#else
+    cudaError_t error = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault);
+#endif
+    cuuint64_t sizes[] = {(cuuint64_t)op->heads.head_dim, INT32_MAX}, row_bytes = op->heads.head_dim * sizeof(bf16);
+    cuuint32_t box[] = {LINE, BATCH_PAGE_TOKENS}, steps[] = {1, 1};
+    if (error || !encode) {
+        return error ? error : cudaErrorSymbolNotFound;
+    }
+    return ((PFN_cuTensorMapEncodeTiled_v12000)encode)(map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, op->kv, sizes,
+                                                       &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+               ? cudaErrorInvalidValue
+               : cudaSuccess;
+}
+
+} // namespace
+
+cudaError_t hopper_setup(bool *available) {
+    return cudaMemcpyFromSymbol(available, is_compiled, sizeof *available);
+}
+
+cudaError_t launch_attend_hopper(const attend_op *op, const device_batch *step, kernel_queue *queue) {
+    CUtensorMap map;
+    cudaError_t error = map_pages(&map, op);
+    size_t shared_bytes = op->heads.head_dim == 64 ? sizeof(shared_memory<64>) : sizeof(shared_memory<128>);
+    return error ? error
+                 : launch(KERNEL_FOR(op, attend_hopper), step->attended_tiles * op->heads.q_heads, THREADS,
+                          shared_bytes + SWIZZLE_ALIGN_BYTES, queue, *op, step->tiles, step->pages, map);
+}

@@ -1,0 +1,132 @@
+/* The product for one row. A block's threads span a few weight rows, each lane with its own columns. The tensor cores
+ * still do the sums, so that the time between a kernel's input and its result stays short. */
+#include "lib/backend/cuda/gemm/streamed.cuh"
+
+namespace {
+
+constexpr int LOADS = 8; /* of weights, that a thread holds */
+constexpr int THREADS = 256, MAX_THREADS = 512;
+
+/* Four blocks fit a multiprocessor with the first, and three with the second. */
+constexpr int registers_for(int depth, bool fp8) {
+    return depth <= 2 && !fp8 ? 64 : 72;
+}
+
+/* Before CUDA 12.4, registers can only be limited by asking for a block so large that it takes all 65,536. */
+#if CUDART_VERSION >= 12040
+#define MAX_REGISTERS(count) __maxnreg__(count)
+#else
+#define MAX_REGISTERS(count) __launch_bounds__(65536 / (count) / WARP * WARP, 1)
+#endif
+
+/* The threads span a weight row in DEPTH loads each. */
+template <int DEPTH, bool FP8, bool NORM, bool ADAPTED>
+__global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
+    one_row(project_op op, const batch_output *gather, const row_term *terms) {
+    constexpr int TILE = LOADS / DEPTH;
+    __shared__ float2 of_quads[TILE + 1][MAX_THREADS / QUAD / 2 + QUAD]; /* the last is of the input's squares */
+    __shared__ row_term adapted[TILE];
+    let_next_kernel_start();
+    weight_tile<TILE> tile(op);
+    int loads = weight_loads(op.weight);
+
+    uint4 weights[TILE][DEPTH];
+#pragma unroll
+    for (int r = 0; r < TILE; r++) {
+        const uint4 *row = (const uint4 *)op.weight.data + (size_t)tile.weight_row(r) * loads;
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            weights[r][d] = load_streaming(row + min(d * blockDim.x + threadIdx.x, loads - 1));
+        }
+    }
+    prefetch_norm<NORM>(op);
+    const uint4 *in = (const uint4 *)op.in + (size_t)(gather ? gather->row : 0) * (op.weight.columns / VECTOR);
+    wait_for_inputs();
+
+    int mine = min((int)threadIdx.x / QUAD, TILE - 1); /* the weight row that a quad of the first warp finishes */
+    epilogue result;
+    constexpr bool FETCHES_EARLY = FP8 || !NORM; /* after a norm there is at most a bias, and no register for it */
+    if (FETCHES_EARLY && threadIdx.x < WARP) {
+        result.fetch(op, 0, tile.weight_row(mine));
+    }
+    if (ADAPTED && threadIdx.x < TILE) {
+        copy_pair_async(&adapted[threadIdx.x], terms + tile.weight_row(threadIdx.x));
+    }
+    quad_sum squares;
+    input_span<FP8, NORM> x[DEPTH];
+#pragma unroll
+    for (int d = 0; d < DEPTH; d++) {
+        x[d].load(op, in, d * blockDim.x + threadIdx.x, squares);
+    }
+    auto publish = [&](int r, const quad_sum &sum) {
+        if (sum.is_mine()) {
+            ((float *)of_quads[r])[threadIdx.x / QUAD] = sum.value();
+        }
+    };
+    publish(TILE, squares);
+#pragma unroll
+    for (int r = 0; r < TILE; r++) {
+        quad_sum sum;
+#pragma unroll
+        for (int i = 0; i < DEPTH * x[0].VECTORS; i++) {
+            int d = i / x[0].VECTORS, v = i % x[0].VECTORS;
+            sum.add(weights_of<FP8>(weights[r][d], v), x[d].vectors[v]);
+        }
+        publish(r, sum);
+    }
+    if (ADAPTED) {
+        wait_for_copies();
+    }
+    __syncthreads();
+    if (threadIdx.x >= WARP) {
+        return;
+    }
+
+    if (!FETCHES_EARLY) {
+        result.fetch(op, 0, tile.weight_row(mine));
+    }
+    float y = 0, all_squares = 0;
+    for (int at = threadIdx.x % QUAD; at < blockDim.x / QUAD / 2; at += QUAD) {
+        y += of_quads[mine][at].x + of_quads[mine][at].y;
+        all_squares += NORM ? of_quads[TILE][at].x + of_quads[TILE][at].y : 0;
+    }
+    y = lanes_sum<QUAD>(y) * result.weight_scale;
+    y = ADAPTED ? (y + adapted[mine].term) * adapted[mine].gain : y;
+    y = y * (NORM ? rms_scale(lanes_sum<QUAD>(all_squares), op.weight.columns, op.norm_epsilon) : 1) + result.offset;
+    float up = __shfl_down_sync(ALL_LANES, y, TILE / 2 * QUAD);
+    if (threadIdx.x % QUAD == 0 && threadIdx.x / QUAD < tile.columns) {
+        epilogue::store(op, 0, tile.first_column + mine, y, up);
+    }
+}
+
+int depth_of(const project_op *op) {
+    int deepest = op->epilogue == PROJECT_GATED ? LOADS / 2 : LOADS, depth = 1;
+    while (depth < deepest && depth * THREADS < weight_loads(op->weight)) {
+        depth *= 2;
+    }
+    return depth;
+}
+
+template <bool... FLAGS> auto kernel_for(int depth) {
+    return depth == 1   ? one_row<1, FLAGS...>
+           : depth == 2 ? one_row<2, FLAGS...>
+           : depth == 4 ? one_row<4, FLAGS...>
+                        : one_row<8, FLAGS...>;
+}
+
+template <bool... FLAGS, typename... Rest> auto kernel_for(int depth, bool flag, Rest... rest) {
+    return flag ? kernel_for<FLAGS..., true>(depth, rest...) : kernel_for<FLAGS..., false>(depth, rest...);
+}
+
+} // namespace
+
+bool project_one_row_fits(const project_op *op) {
+    return weight_loads(op->weight) <= depth_of(op) * MAX_THREADS;
+}
+
+cudaError_t launch_project_one_row(const project_op *op, const batch_output *gather, const row_term *terms,
+                                   kernel_queue *queue) {
+    int depth = depth_of(op), threads = divide_up(weight_loads(op->weight), depth * WARP) * WARP;
+    return launch(kernel_for(depth, op->weight.scales != nullptr, op->norm != nullptr, terms != nullptr),
+                  op->weight.rows / (LOADS / depth), threads, 0, queue, *op, gather, terms);
+}

@@ -1,0 +1,51 @@
+/* How kernels find a row's adapter. No step writes the pool, so all of it may be read before wait_for_inputs(). */
+#pragma once
+
+#include "lib/backend/cuda/runtime/primitives.cuh"
+
+constexpr int TILE_GROUP = ADAPTER_TILE_ROWS / 2; /* a lane has the tile's rows quad and quad + TILE_GROUP */
+constexpr int MAX_TILES_AT_ONCE = 256; /* blocks take further tiles in turn, and stop at the first of padding */
+
+/* One part of a weight, as one adapter changes it. */
+struct adapted_part {
+    const char *image;
+    adapter_module module = {};
+    int part, first_row;
+
+    __device__ adapted_part(const adapter_site &site, int adapter, int part_index)
+        : image((const char *)site.pool + (size_t)adapter * ADAPTER_UNIT_BYTES), part(part_index),
+          first_row(part == 0   ? 0
+                    : part == 1 ? site.part_ends[0]
+                                : site.part_ends[1]) {
+        if (adapter != ADAPTER_NONE) {
+            const uint4 *at = (const uint4 *)((const adapter_module *)image + site.first_module + part);
+            uint4 head = at[0];
+            module = {(int)head.x, __uint_as_float(head.y), head.z, head.w, at[1].x, {}};
+        }
+    }
+
+    __device__ const bf16 *a() const {
+        return (const bf16 *)(image + (size_t)module.a * ADAPTER_UNIT_BYTES);
+    }
+
+    __device__ const bf16 *b_row(int weight_row) const {
+        return (const bf16 *)(image + (size_t)module.b * ADAPTER_UNIT_BYTES) +
+               (size_t)(weight_row - first_row) * module.rank;
+    }
+
+    __device__ float gain(int weight_row) const {
+        return module.gains
+                   ? ((const float *)(image + (size_t)module.gains * ADAPTER_UNIT_BYTES))[weight_row - first_row]
+                   : 1;
+    }
+};
+
+__device__ inline int part_of_row(const adapter_site &site, int weight_row) {
+    static_assert(ADAPTER_MAX_PARTS == 3);
+    return (site.parts > 1 && weight_row >= site.part_ends[0]) + (site.parts > 2 && weight_row >= site.part_ends[1]);
+}
+
+/* One split's term of scale * a x. */
+__device__ inline float *shrunk_row(const shrunk_rows &shrunk, int split, int row, int part) {
+    return shrunk.values + ((size_t)(row * ADAPTER_MAX_PARTS + part) * shrunk.splits + split) * shrunk.max_rank;
+}

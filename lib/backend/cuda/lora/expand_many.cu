@@ -1,0 +1,183 @@
+/* Expands adapters for many rows, on the tensor cores. A block takes one tile of rows, and each of its warps a few
+ * strips of columns. */
+#include "lib/backend/cuda/lora/expand.cuh"
+
+namespace {
+
+constexpr int WARPS = EXPAND_THREADS / WARP;
+constexpr int STRIP = ADAPTER_PART_MULTIPLE; /* weight rows that a warp finishes at once */
+constexpr int STRIP_MMAS = STRIP / 8;
+constexpr int MAX_STRIPS = 4, BLOCKS_ACROSS = 8;
+
+/* VECTOR adjacent values, as they lie in memory. */
+template <bool FLOATS> struct stored_vector {
+    uint4 words[FLOATS ? 2 : 1] = {};
+
+    __device__ void load(const void *from, size_t index) {
+#pragma unroll
+        for (int i = 0; i < (FLOATS ? 2 : 1); i++) {
+            words[i] = ((const uint4 *)from)[index / (FLOATS ? 4 : VECTOR) + i];
+        }
+    }
+
+    __device__ float operator[](int e) const {
+        return FLOATS ? __uint_as_float(word_of(words[FLOATS ? e / 4 : 0], e % 4)) : element_of(words[0], e);
+    }
+};
+
+/* A lane's share of a strip: VECTOR adjacent columns of two rows. The rows of b are dealt to the mma to make them so.
+ */
+template <bool FLOATS> struct strip {
+    adapted_part part;
+    int first_row, end_row, mine;
+    stored_vector<FLOATS> product[2];
+    uint2 b[STRIP_MMAS];
+    float y[2][VECTOR] = {};
+
+    __device__ strip(const project_op &op, int adapter, int first, int end)
+        : part(op.adapters, adapter, part_of_row(op.adapters, first)), first_row(first), end_row(end),
+          mine(first + threadIdx.x % QUAD * VECTOR) {}
+
+    __device__ void prefetch() const {
+        for (int at = threadIdx.x % WARP * LINE; at < min(STRIP, end_row - first_row) * part.module.rank;
+             at += WARP * LINE) {
+            prefetch_to_l2(part.b_row(first_row) + at);
+        }
+    }
+
+    __device__ void load_product(const project_op &op, const void *from, const int (&rows)[2]) {
+#pragma unroll
+        for (int g = 0; g < 2; g++) {
+            if (rows[g] >= 0 && mine < end_row) {
+                product[g].load(from, (size_t)rows[g] * op.weight.rows + mine);
+            }
+        }
+    }
+
+    __device__ void load_b(int rank) {
+        int quad = threadIdx.x % WARP / QUAD;
+#pragma unroll
+        for (int j = 0; j < STRIP_MMAS; j++) {
+            int row = first_row + quad / 2 * VECTOR + 2 * j + quad % 2;
+            b[j] = rank < part.module.rank && row < end_row ? *(const uint2 *)(part.b_row(row) + rank) : uint2{};
+        }
+    }
+
+    __device__ void add_term(const shrunk_tile &shrunk, int rank) {
+        int quad = threadIdx.x % WARP / QUAD;
+        uint2 top = rank < part.module.rank ? *shrunk.at(part.part, quad, rank) : uint2{};
+        uint2 bottom = rank < part.module.rank ? *shrunk.at(part.part, quad + TILE_GROUP, rank) : uint2{};
+#pragma unroll
+        for (int j = 0; j < STRIP_MMAS; j++) {
+            float c[4] = {y[0][2 * j], y[0][2 * j + 1], y[1][2 * j], y[1][2 * j + 1]};
+            mma(c, {top.x, bottom.x, top.y, bottom.y}, b[j].x, b[j].y);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                y[i / 2][2 * j + i % 2] = c[i];
+            }
+        }
+    }
+
+    /* gains * (product + term) + bias */
+    __device__ void finish(const project_op &op) {
+        stored_vector<false> bias;
+        if (op.bias) {
+            bias.load(op.bias, mine);
+        }
+#pragma unroll
+        for (int e = 0; e < VECTOR; e++) {
+            float gain = part.gain(mine + e);
+            y[0][e] = (y[0][e] + product[0][e]) * gain + bias[e];
+            y[1][e] = (y[1][e] + product[1][e]) * gain + bias[e];
+        }
+    }
+};
+
+template <project_epilogue EPILOGUE>
+__device__ void expand_strip(const project_op &op, const void *product, const shrunk_tile &shrunk, int adapter,
+                             const int (&rows)[2], int first_row, int width) {
+    constexpr bool GATED = EPILOGUE == PROJECT_GATED, FLOATS = EPILOGUE == PROJECT_LOGITS;
+    strip<FLOATS> own(op, adapter, first_row, width),
+        up(op, GATED ? adapter : ADAPTER_NONE, width + first_row, 2 * width);
+    if (product == op.out && !own.part.module.rank && !op.bias) {
+        return;
+    }
+    stored_vector<false> residual[2];
+    own.load_product(op, product, rows);
+    if (GATED) {
+        up.load_product(op, product, rows);
+    }
+#pragma unroll
+    for (int g = 0; g < 2; g++) {
+        if (EPILOGUE == PROJECT_ADD && rows[g] >= 0 && own.mine < width) {
+            residual[g].load(op.out, (size_t)rows[g] * width + own.mine);
+        }
+    }
+#pragma unroll 1
+    for (int first = 0; first < max(own.part.module.rank, up.part.module.rank); first += MMA_RANKS) {
+        int rank = first + threadIdx.x % QUAD * 4;
+        own.load_b(rank);
+        if (GATED) {
+            up.load_b(rank);
+            up.add_term(shrunk, rank);
+        }
+        own.add_term(shrunk, rank);
+    }
+    if (own.mine >= width) {
+        return;
+    }
+    own.finish(op);
+    if (GATED) {
+        up.finish(op);
+    }
+#pragma unroll
+    for (int g = 0; g < 2; g++) {
+        const float(&y)[VECTOR] = own.y[g];
+        size_t index = (size_t)rows[g] * width + own.mine;
+        if (rows[g] >= 0 && FLOATS) {
+            ((float4 *)op.out)[index / 4] = {y[0], y[1], y[2], y[3]};
+            ((float4 *)op.out)[index / 4 + 1] = {y[4], y[5], y[6], y[7]};
+        } else if (rows[g] >= 0) {
+            ((uint4 *)op.out)[index / VECTOR] =
+                pack_vector([&](int e) { return GATED ? silu_gate(y[e], up.y[g][e]) : y[e] + residual[g][e]; });
+        }
+    }
+}
+
+/* The grid is [columns, tiles]. */
+template <project_epilogue EPILOGUE>
+__global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == PROJECT_GATED ? 2 : 3)
+    expand(project_op op, const void *product, adapter_tiles list, shrunk_rows shrunk, int strips) {
+    shrunk_tile shared(shrunk);
+    let_next_kernel_start();
+    int width = output_width(op), quad = threadIdx.x % WARP / QUAD;
+    int first_row = (blockIdx.x * strips * WARPS + threadIdx.x / WARP) * STRIP;
+    int end_row = min(first_row + strips * WARPS * STRIP, width);
+    for (int t = blockIdx.y; t < list.count; t += gridDim.y) {
+        const adapter_tile &tile = list.tiles[t];
+        int rows[2] = {tile.rows[quad], tile.rows[TILE_GROUP + quad]};
+        int adapter = tile.adapter;
+        if (tile.rows[0] < 0) {
+            break;
+        }
+        for (int row = first_row; row < end_row; row += WARPS * STRIP) {
+            strip<false>(op, adapter, row, width).prefetch();
+            strip<false>(op, EPILOGUE == PROJECT_GATED ? adapter : ADAPTER_NONE, width + row, 2 * width).prefetch();
+        }
+        shared.wait_and_fill(op.adapters, tile, shrunk);
+#pragma unroll 1
+        for (int row = first_row; row < end_row; row += WARPS * STRIP) {
+            expand_strip<EPILOGUE>(op, product, shared, adapter, rows, row, width);
+        }
+    }
+}
+
+} // namespace
+
+cudaError_t launch_expand_many(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+                               kernel_queue *queue) {
+    int strips = min(divide_up(output_width(*op), BLOCKS_ACROSS * WARPS * STRIP), MAX_STRIPS);
+    return launch(KERNEL_FOR_EPILOGUE(op, expand),
+                  dim3(divide_up(output_width(*op), strips * WARPS * STRIP), min(list.count, MAX_TILES_AT_ONCE)),
+                  EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue, *op, product, list, shrunk, strips);
+}

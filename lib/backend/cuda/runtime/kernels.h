@@ -1,0 +1,172 @@
+/* The kernels' launchers, and the batch as they read it from device memory. Activations and weights are bf16. Only the
+ * backend's submitting thread calls these. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "lib/backend/batch.h"
+#include "lib/backend/cuda/comm/peer_links.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "lib/backend/operations.h"
+
+enum {
+    DECODE_BLOCK_HEADS = 8,   /* query heads that one decode block serves */
+    DECODE_PARTIAL_EXTRA = 4, /* floats after a partial result's head_dim: its maximum, its sum, and padding */
+    FUSED_NORM_ROWS = 8,      /* with more, a norm in every block of a product costs more than a pass of its own */
+    PREFILL_TILE_ROWS = 128,
+    ADAPTER_TILE_ROWS = 16,
+    MAX_ROW_TERMS = 1 << 19,
+    SHRINK_MAX_SPLITS = 16,
+    SHRINK_SPLIT_ROWS = 2048, /* splits times rows, unless there is only one split */
+};
+
+/* Resident at once. The widest heads take twice the registers. */
+#define DECODE_BLOCKS_PER_SM(head_dim) ((head_dim) > 128 ? 2 : 4)
+
+typedef struct {
+    int32_t token, slot, adapter;
+} device_row;
+
+/* One part of one row's context. A row's parts are adjacent. */
+typedef struct {
+    int32_t row, position, first_page;
+    int16_t part, parts; /* no parts: padding */
+    bool rotated;        /* it is a row of a tile, and launch_rotate_tiles has dealt with it */
+    bool short_rope;
+} decode_item;
+
+/* Up to PREFILL_TILE_ROWS rows of a sequence with several. */
+typedef struct {
+    int32_t first_row, rows, position, first_page;
+    bool short_rope;
+} prefill_tile;
+
+/* Rows that have the same adapter, or none. Unused places hold -1, and tiles without rows come last. */
+typedef struct {
+    int32_t adapter;
+    int32_t rows[ADAPTER_TILE_ROWS];
+} adapter_tile;
+
+typedef struct {
+    const adapter_tile *tiles;
+    int32_t count; /* 0 in a step without adapters */
+} adapter_tiles;
+
+/* The counts are those of the launches, so in a graph they include padding. A padding output has a slot of -1. */
+typedef struct {
+    int32_t row_count, output_count, item_count, tile_count;
+    int32_t attended_tiles; /* the first so many; the others are so short that their rows are decode items */
+    adapter_tiles adapted_rows, adapted_outputs;
+    batch_result *const *results; /* where this step's go, in mapped host memory */
+    const device_row *rows;
+    const batch_output *outputs;
+    const decode_item *items;
+    const prefill_tile *tiles;
+    const int32_t *pages;
+} device_batch;
+
+typedef struct {
+    cudaStream_t stream;
+    int32_t multiprocessors;
+    bool can_overlap;      /* the device has programmatic dependent launch */
+    bool after_collective; /* the last work queued is NCCL's or a graph, which the next kernel must not overlap */
+} kernel_queue;
+
+/* Where the blocks of a split context meet. */
+typedef struct {
+    float *partials;    /* [items, q_heads, head_dim + DECODE_PARTIAL_EXTRA] */
+    uint32_t *arrivals; /* [items, decode_head_blocks]; zero between launches */
+} decode_scratch;
+
+/* scale * a x of every row's adapter, as a sum over splits of the columns. */
+typedef struct {
+    float *values; /* [rows, ADAPTER_MAX_PARTS, splits, max_rank] */
+    int32_t splits, max_rank;
+} shrunk_rows;
+
+/* What an adapter does to one weight row of a lone input row, before a norm's scale. */
+typedef struct __attribute__((aligned(8))) {
+    float term, gain;
+} row_term;
+
+/* A product's input in FP8. */
+typedef struct {
+    void *values;  /* [rows, columns] */
+    float *scales; /* [rows] */
+} rounded_rows;
+
+static inline int32_t decode_head_blocks(const head_layout *heads) {
+    return heads->kv_heads * ((heads->group + DECODE_BLOCK_HEADS - 1) / DECODE_BLOCK_HEADS);
+}
+
+/* Hopper's own kernel takes only these. */
+static inline bool attention_is_plain(const attend_op *op) {
+    return (op->heads.head_dim == 64 || op->heads.head_dim == 128) && !op->score_cap;
+}
+
+/* Before any launch. The first gives the architecture that the loaded kernels were compiled for, such as 90. */
+cudaError_t kernels_setup(int *architecture);
+cudaError_t hopper_setup(bool *available);
+
+cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_queue *queue);
+
+/* The whole of a project_op in one kernel. `gather`, if not NULL, gives the input row of each of the `rows`. `terms`
+ * are those of launch_expand_one, or NULL. */
+bool project_one_row_fits(const project_op *op);
+cudaError_t launch_project_one_row(const project_op *op, const batch_output *gather, const row_term *terms,
+                                   kernel_queue *queue);
+cudaError_t launch_project_few_rows(const project_op *op, int32_t rows, const batch_output *gather,
+                                    kernel_queue *queue);
+
+/* The stages around a product. `in`, normed if the op has a norm, goes to whichever of `normed` and `rounded` is set.
+ * launch_gate takes product_scratch to `out`, or to `rounded` in its place if that is set. */
+cudaError_t launch_prepare_input(const project_op *op, int32_t rows, const batch_output *gather, void *normed,
+                                 rounded_rows rounded, kernel_queue *queue);
+cudaError_t launch_gate(const project_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
+bool gate_can_round(const project_op *op);
+cudaError_t launch_cap_logits(const project_op *op, int32_t rows, kernel_queue *queue);
+
+/* A whole reduce_op, and what is left of one once `partial` holds the sum. `rounded`, if set, also gets `normed`. */
+cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, rounded_rows rounded,
+                               kernel_queue *queue);
+cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
+/* The latter for an op with a sum_norm. */
+cudaError_t launch_norm_and_add(const reduce_op *op, int32_t rows, kernel_queue *queue);
+/* all[rank, count] receives each rank's `mine`. The count is even, and all of it fits PEER_GATHER_PACKETS. */
+cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, const peer_links *links,
+                               kernel_queue *queue);
+
+/* Up to here, expanding adapters costs only the wait for their weights, and the tensor cores would just lengthen it. */
+enum { FEW_EXPANDED_ROWS = 256 };
+
+/* Shrinking applies a norm's gains but not its scale. `product` is [rows, weight.rows], and may be the op's `out`. */
+int32_t shrink_splits(const project_op *op, int32_t rows);
+cudaError_t launch_shrink(const project_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
+                          kernel_queue *queue);
+cudaError_t launch_expand_one(const project_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
+                              kernel_queue *queue);
+cudaError_t launch_expand_few(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+                              kernel_queue *queue);
+cudaError_t launch_expand_many(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+                               kernel_queue *queue);
+
+cudaError_t launch_attend_decode(const attend_op *op, const device_batch *step, decode_scratch scratch,
+                                 kernel_queue *queue);
+/* Rotates every row's queries and keys in place. No other kernel heeds `unrotated`. */
+cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue);
+/* Rotates and stores for the tiles, which must all be done before any of their rows attends. */
+cudaError_t launch_rotate_tiles(const attend_op *op, const device_batch *step, kernel_queue *queue);
+cudaError_t launch_attend_prefill(const attend_op *op, const device_batch *step, kernel_queue *queue);
+cudaError_t launch_attend_hopper(const attend_op *op, const device_batch *step, kernel_queue *queue);
+
+/* `logits` is [world_size, output_count, shard_width]. */
+cudaError_t launch_sample(const sample_op *op, int32_t world_size, bool late, const device_batch *step,
+                          kernel_queue *queue);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,49 @@
+/* Chooses the kernels for embedding, attention and sampling, from the counts of the batch being queued. */
+#include "lib/backend/cuda/runtime/state.h"
+
+status operation_embed(backend *self, const embed_op *op) {
+    CUDA_TRY(launch_embed(op, &self->steps.batch, &self->queue));
+    return STATUS_OK;
+}
+
+static status attend_with_whole_rotation(backend *self, const attend_op *op) {
+    const device_batch *step = &self->steps.batch;
+    if (step->tile_count) {
+        CUDA_TRY(launch_rotate_tiles(op, step, &self->queue));
+    }
+    if (step->attended_tiles) {
+        bool on_hopper = self->has_hopper_kernels && attention_is_plain(op);
+        CUDA_TRY((on_hopper ? launch_attend_hopper : launch_attend_prefill)(op, step, &self->queue));
+    }
+    if (step->item_count) {
+        CUDA_TRY(launch_attend_decode(op, step, self->steps.scratch, &self->queue));
+    }
+    return STATUS_OK;
+}
+
+status operation_attend(backend *self, const attend_op *op) {
+    const device_batch *step = &self->steps.batch;
+    if (op->score_cap && op->heads.head_dim < 128) {
+        return status_fail(STATUS_UNSUPPORTED, "no kernel caps the scores of head size %d", op->heads.head_dim);
+    }
+    if (!op->unrotated) {
+        return attend_with_whole_rotation(self, op);
+    }
+    CUDA_TRY(launch_rotate_parts(op, step, &self->queue));
+    attend_op rest = *op;
+    rest.rope_frequencies = rest.short_frequencies = self->steps.zero_frequencies;
+    rest.rope_scale = 1;
+    return attend_with_whole_rotation(self, &rest);
+}
+
+status operation_sample(backend *self, const sample_op *op) {
+    const device_batch *step = &self->steps.batch;
+    if (!step->output_count) {
+        return STATUS_OK;
+    }
+    if (self->options.world_size > 1) {
+        TRY(gather_logits(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
+    }
+    CUDA_TRY(launch_sample(op, self->options.world_size, false, step, &self->queue));
+    return STATUS_OK;
+}

@@ -1,0 +1,39 @@
+/* Packs a batch, and the kernels' work lists, into one block for a single copy to the device. Where each array lies
+ * follows from the shape alone, so a graph recorded for a shape finds every later batch of that shape. One thread at a
+ * time. */
+#pragma once
+
+#include "lib/backend/backend.h"
+#include "lib/backend/cuda/runtime/kernels.h"
+
+/* The counts of a device_batch, which may exceed a batch's own. */
+typedef struct {
+    int32_t rows, outputs, items, tiles, attended_tiles, row_adapter_tiles, output_adapter_tiles;
+} staging_shape;
+
+/* The work lists of the batch that was planned last. */
+typedef struct {
+    backend_limits limits;
+    int32_t wave_items; /* decode items that the device runs at once */
+    staging_shape shape;
+    device_row *rows;
+    decode_item *items;
+    prefill_tile *tiles, *short_tiles;
+    adapter_tile *row_adapter_tiles, *output_adapter_tiles;
+    uint64_t *sort_keys;
+} staging;
+
+void staging_init(staging *self, const backend_limits *limits, int32_t wave_items);
+void staging_free(staging *self);
+
+/* Makes the lists, and sets `shape` to their exact counts. */
+void staging_plan(staging *self, const batch *step);
+/* Holds any batch of at most `rows` sequences with one row and one output each. */
+staging_shape staging_decode_shape(const staging *self, int32_t rows, bool adapted);
+/* No batch within the limits needs more of anything. */
+staging_shape staging_largest_shape(const staging *self);
+
+size_t staging_bytes(staging_shape shape, int32_t pages);
+device_batch staging_view(void *block, staging_shape shape);
+/* `step` is the batch that was planned last. */
+void staging_pack(const staging *self, void *block, staging_shape shape, const batch *step, batch_result *results);

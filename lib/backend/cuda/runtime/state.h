@@ -1,0 +1,182 @@
+/* The CUDA backend's state, shared by its files. See backend.h for which thread may do what. */
+#pragma once
+
+#include <cublasLt.h>
+#include <nccl.h>
+
+#include "lib/backend/backend.h"
+#include "lib/backend/cuda/gemm/tuning_cache.h"
+#include "lib/backend/cuda/runtime/staging.h"
+#include "lib/backend/method_choice.h"
+#include "lib/backend/nvidia.h"
+#include "lib/base/vec.h"
+
+#if CUDART_VERSION < NVIDIA_OLDEST_CUDA
+#error "This CUDA toolkit is too old: see docs/machines.md. `make CUDA_HOME=` builds without the CUDA backend."
+#endif
+#if NCCL_VERSION_CODE < NVIDIA_OLDEST_NCCL
+#error "This NCCL is too old: see docs/machines.md. `make CUDA_HOME=` builds without the CUDA backend."
+#endif
+
+enum {
+    WRITE_BUFFERS = 8,
+    WRITE_BUFFER_BYTES = 2 << 20,
+    MATMUL_RECENT = 8, /* more than the distinct products of a step */
+};
+
+/* Pinned buffers, used in turn, through which `write` copies without waiting for the device. */
+typedef struct {
+    char *memory; /* [WRITE_BUFFERS][WRITE_BUFFER_BYTES] */
+    cudaEvent_t drained[WRITE_BUFFERS];
+    int32_t current;
+    size_t used_bytes;
+} write_ring;
+
+/* The pinned buffer of `upload`, which belongs to the thread that calls it. */
+typedef struct {
+    char *memory; /* [WRITE_BUFFER_BYTES] */
+    cudaStream_t stream;
+    cudaEvent_t drained;
+} upload_path;
+
+typedef struct {
+    char *start;
+    size_t bytes;
+} allocation;
+
+typedef struct {
+    cublasLtHandle_t handle;
+    void *workspace;
+    matmul_choices choices;
+    bool may_time;
+    cudaEvent_t trial_ends[2];
+    size_t trial_runs;
+    /* Every layer asks for the same few shapes, so the latest algorithms are kept. */
+    matmul_shape shapes[MATMUL_RECENT];
+    cublasLtMatmulAlgo_t algorithms[MATMUL_RECENT];
+    int32_t oldest;
+} matmul_state;
+
+/* The pass, recorded for steps that only decode and have at most `rows` rows. */
+typedef struct {
+    int32_t rows;
+    bool adapted;
+    cudaGraphExec_t graph;
+} recording;
+
+typedef struct {
+    void *staged;          /* pinned: the batch on its way to the device */
+    batch_result *results; /* pinned, and written by the device */
+    int32_t result_count;
+    cudaEvent_t done;
+} step_slot;
+
+/* All that `prepare` makes. */
+typedef struct {
+    backend_pass *pass;
+    void *context;
+    staging staging;
+    void *batch_memory;
+    device_batch batch; /* what the operations now being queued work on */
+    decode_scratch scratch;
+    float *zero_frequencies; /* [head_dim / 2]: a rotation that changes nothing */
+    shrunk_rows shrunk;
+    row_term *terms; /* [MAX_ROW_TERMS] */
+    rounded_rows rounded;
+    const void *rounded_already; /* the output of the last product, if it went to `rounded` instead */
+    VEC(void *) allocations;
+    VEC(recording) recordings; /* by rising rows */
+    step_slot slots[BACKEND_STEPS_IN_FLIGHT];
+    uint64_t submitted, collected;
+} step_state;
+
+typedef struct {
+    void *memory, *registration;
+    size_t bytes;
+    bool taken;
+} shared_buffer;
+
+struct backend {
+    backend_options options;
+    struct cudaDeviceProp properties;
+    kernel_queue queue;
+    ncclComm_t all_ranks, stage_ranks; /* each is NULL where a rank would be alone in it */
+    int32_t ranks_on_node;
+    bool stage_spans_nodes;
+    size_t free_shared_bytes; /* of /dev/shm, before NCCL took any */
+    VEC(shared_buffer) buffers;
+    peer_links peers;
+    method_choice reduces, gathers;
+    bool uses_peers; /* for any size of either */
+    bool has_hopper_kernels;
+    VEC(allocation) allocations;
+    write_ring writes;
+    upload_path uploads;
+    matmul_state matmul;
+    step_state steps;
+};
+
+MUST_USE status cuda_check(cudaError_t error, const char *call);
+#define CUDA_TRY(call) TRY(cuda_check(call, #call))
+
+/* memory.c */
+MUST_USE status memory_open(backend *self);
+void memory_close(backend *self);
+status memory_allocate(backend *self, void **out, size_t bytes);
+status memory_load(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context);
+status memory_write(backend *self, void *to, const void *from, size_t bytes);
+status memory_upload(backend *self, void *to, const void *from, size_t bytes);
+allocation memory_holding(const backend *self, const void *address);
+status memory_read(backend *self, void *to, const void *from, size_t bytes);
+
+/* matmul.c */
+MUST_USE status matmul_open(backend *self);
+void matmul_close(backend *self);
+MUST_USE status matmul_check_fp8(const backend *self);
+/* Before any step: a new shape is then timed with each algorithm, which leaves garbage in its `out`. */
+void matmul_allow_timing(backend *self, bool allowed);
+/* For an op that has no norm and is not gated. `rounded`, if set, stands for its input. */
+MUST_USE status matmul_run(backend *self, const project_op *op, int32_t rows, rounded_rows rounded);
+
+/* collectives.c */
+int32_t collectives_version(void);
+MUST_USE status collectives_open(backend *self);
+void collectives_close(backend *self, bool in_order);
+status collectives_take_buffer(backend *self, void **out, size_t bytes);
+void collectives_return_buffer(backend *self, void *buffer);
+status collectives_run(backend *self, const collective_op *op);
+MUST_USE status collectives_gather(backend *self, float *all, const float *mine, size_t count);
+
+/* peers.c */
+MUST_USE status peers_open(backend *self);
+void peers_close(backend *self);
+/* Fails if a finished kernel gave up waiting for another rank. */
+MUST_USE status peers_check(const backend *self);
+
+/* peer_timing.c. The first three set `reduces` and `gathers`: to one method; collectively, to the faster at each size;
+ * and to what peer_timing_encode gave in an earlier world, which is never 0. */
+void peer_timing_assume(backend *self, bool by_peers);
+MUST_USE status peer_timing_choose(backend *self);
+void peer_timing_restore(backend *self, uint32_t peer_sizes);
+uint32_t peer_timing_encode(const backend *self);
+
+/* steps.c */
+/* Records what `pass` queues, without running it. The caller destroys the graph. */
+MUST_USE status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, void *context);
+status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
+status steps_submit(backend *self, const batch *step);
+status steps_draw_late(backend *self, const batch *step, const sample_op *op);
+status steps_collect(backend *self, const batch_result **results, int32_t *count);
+void steps_close(backend *self);
+
+/* operations.c, project.c, reduce.c */
+status operation_embed(backend *self, const embed_op *op);
+status operation_project(backend *self, const project_op *op);
+status operation_attend(backend *self, const attend_op *op);
+status operation_reduce(backend *self, const reduce_op *op);
+status operation_relay(backend *self, const relay_op *op);
+/* By the given method, which must be able to take that size. */
+MUST_USE status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, rounded_rows rounded, bool by_peers);
+MUST_USE status gather_floats(backend *self, float *all, const float *mine, size_t count, bool by_peers);
+MUST_USE status gather_logits(backend *self, float *all, const float *mine, size_t count);
+status operation_sample(backend *self, const sample_op *op);

@@ -1,0 +1,201 @@
+/* Queues steps. One that only decodes replays a graph; any other is long enough to hide its launches. */
+#include "lib/backend/cuda/runtime/state.h"
+#include "lib/base/mem.h"
+
+/* Beyond this, too, a step hides its launches. */
+enum { MAX_RECORDED_ROWS = 1024 };
+
+/* 1, 2, 4, 8, 16, 24, 32, 48, 64, then by 32 to 512, then by 64. */
+static int32_t next_bucket(int32_t rows) {
+    return rows + (rows < 16 ? rows : rows < 32 ? 8 : rows < 64 ? 16 : rows < 512 ? 32 : 64);
+}
+
+/* Of the batch that was planned last. */
+static status upload(backend *self, step_slot *slot, staging_shape shape, const batch *step) {
+    step_state *steps = &self->steps;
+    staging_pack(&steps->staging, slot->staged, shape, step, slot->results);
+    steps->batch = staging_view(steps->batch_memory, shape);
+    CUDA_TRY(cudaMemcpyAsync(steps->batch_memory, slot->staged, staging_bytes(shape, step->page_count),
+                             cudaMemcpyHostToDevice, self->queue.stream));
+    return STATUS_OK;
+}
+
+/* Loads the kernels and lets NCCL connect, which must not wait for a capture or for the first request. */
+static status run_on_padding(backend *self, int32_t rows) {
+    step_state *steps = &self->steps;
+    TRY(upload(self, &steps->slots[0], staging_decode_shape(&steps->staging, rows, false), &(batch){0}));
+    TRY(steps->pass(steps->context));
+    CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
+    return STATUS_OK;
+}
+
+status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, void *context) {
+    CUDA_TRY(cudaStreamBeginCapture(self->queue.stream, cudaStreamCaptureModeRelaxed));
+    status result = pass(context);
+    cudaGraph_t graph = NULL;
+    cudaError_t error = cudaStreamEndCapture(self->queue.stream, &graph);
+    if (!result && !error) {
+        error = cudaGraphInstantiate(out, graph, 0);
+    }
+    if (graph) {
+        cudaGraphDestroy(graph);
+    }
+    TRY(result);
+    return cuda_check(error, "recording a graph");
+}
+
+static status record(backend *self, int32_t rows, bool adapted) {
+    step_state *steps = &self->steps;
+    steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->staging, rows, adapted));
+    recording made = {.rows = rows, .adapted = adapted};
+    TRY(steps_capture(self, &made.graph, steps->pass, steps->context));
+    VEC_PUSH(&steps->recordings, made);
+    CUDA_TRY(cudaGraphUpload(made.graph, self->queue.stream));
+    return STATUS_OK;
+}
+
+static status record_buckets(backend *self, int32_t most_rows) {
+    for (int32_t rows = 1, last = 0; last < most_rows; rows = next_bucket(rows)) {
+        last = MIN_OF(rows, most_rows);
+        TRY(record(self, last, false));
+        if (self->steps.staging.limits.max_adapter_rank) {
+            TRY(record(self, last, true));
+        }
+    }
+    return STATUS_OK;
+}
+
+/* `out` points to a pointer. */
+static status allocate_zeros(backend *self, void *out, size_t bytes) {
+    void **memory = out;
+    if (bytes) {
+        CUDA_TRY(cudaMalloc(memory, bytes));
+        VEC_PUSH(&self->steps.allocations, *memory);
+        CUDA_TRY(cudaMemsetAsync(*memory, 0, bytes, self->queue.stream));
+    }
+    return STATUS_OK;
+}
+
+static status allocate_step_memory(backend *self) {
+    step_state *steps = &self->steps;
+    const backend_limits *limits = &steps->staging.limits;
+    staging_shape largest = staging_largest_shape(&steps->staging);
+    size_t batch_bytes = staging_bytes(largest, limits->max_pages), items = largest.items, rows = largest.rows;
+    size_t partials = items * limits->heads.q_heads * (limits->heads.head_dim + DECODE_PARTIAL_EXTRA);
+    size_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 0;
+    steps->shrunk.max_rank = ROUND_UP(limits->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
+    size_t shrunk = MAX_OF(rows, SHRINK_SPLIT_ROWS) * ADAPTER_MAX_PARTS * steps->shrunk.max_rank;
+    TRY(allocate_zeros(self, &steps->batch_memory, batch_bytes));
+    TRY(allocate_zeros(self, &steps->scratch.partials, partials * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->scratch.arrivals, items * head_blocks * sizeof(uint32_t)));
+    TRY(allocate_zeros(self, &steps->zero_frequencies, limits->heads.head_dim / 2 * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->shrunk.values, shrunk * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->terms, shrunk ? MAX_ROW_TERMS * sizeof(row_term) : 0));
+    TRY(allocate_zeros(self, &steps->rounded.values, rows * limits->max_fp8_columns));
+    TRY(allocate_zeros(self, &steps->rounded.scales, ROUND_UP(rows * sizeof(float), BACKEND_ALIGN_BYTES)));
+    for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
+        CUDA_TRY(cudaMallocHost(&slot->staged, batch_bytes));
+        CUDA_TRY(cudaMallocHost((void **)&slot->results, MAX_OF(limits->max_outputs, 1) * sizeof *slot->results));
+        CUDA_TRY(cudaEventCreateWithFlags(&slot->done, cudaEventBlockingSync | cudaEventDisableTiming));
+    }
+    return STATUS_OK;
+}
+
+status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context) {
+    CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
+    steps_close(self);
+    self->steps = (step_state){.pass = pass, .context = context};
+    if (limits->max_fp8_columns) {
+        TRY(matmul_check_fp8(self));
+    }
+    int32_t resident_blocks = self->properties.multiProcessorCount * DECODE_BLOCKS_PER_SM(limits->heads.head_dim);
+    int32_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 1;
+    staging_init(&self->steps.staging, limits, MAX_OF(resident_blocks / head_blocks, 1));
+    TRY(allocate_step_memory(self));
+
+    int32_t most =
+        MIN_OF(MIN_OF(limits->max_sequences, limits->max_rows), MIN_OF(limits->max_outputs, MAX_RECORDED_ROWS));
+    if (most > 0) {
+        TRY(run_on_padding(self, 1));
+        TRY(run_on_padding(self, most));
+        TRY(self->uses_peers ? peers_check(self) : STATUS_OK);
+    }
+    /* On a shared GPU, the times would be those of the other ranks' work. */
+    matmul_allow_timing(self, self->options.ranks_on_device == 1);
+    TRY(record_buckets(self, most));
+    matmul_allow_timing(self, false);
+    CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
+    return STATUS_OK;
+}
+
+static const recording *recording_for(const step_state *steps, const batch *step) {
+    if (step->sequence_count == step->rows && step->output_count == step->rows) {
+        VEC_EACH (candidate, &steps->recordings) {
+            if (candidate->rows >= step->rows && candidate->adapted == (steps->staging.shape.row_adapter_tiles > 0)) {
+                return candidate;
+            }
+        }
+    }
+    return NULL;
+}
+
+status steps_submit(backend *self, const batch *step) {
+    step_state *steps = &self->steps;
+    if (step->page_count > steps->staging.limits.max_pages) {
+        return status_fail(STATUS_INVALID, "a step names %d pages, and at most %d were planned for", step->page_count,
+                           steps->staging.limits.max_pages);
+    }
+    step_slot *slot = &steps->slots[steps->submitted++ % BACKEND_STEPS_IN_FLIGHT];
+    staging_plan(&steps->staging, step);
+    const recording *recorded = recording_for(steps, step);
+    if (recorded) {
+        TRY(upload(self, slot, staging_decode_shape(&steps->staging, recorded->rows, recorded->adapted), step));
+        CUDA_TRY(cudaGraphLaunch(recorded->graph, self->queue.stream));
+    } else {
+        TRY(upload(self, slot, steps->staging.shape, step));
+        TRY(steps->pass(steps->context));
+    }
+    slot->result_count = self->options.later_stages ? 0 : step->output_count;
+    if (!step->draws_late) {
+        CUDA_TRY(cudaEventRecord(slot->done, self->queue.stream));
+    }
+    return STATUS_OK;
+}
+
+status steps_draw_late(backend *self, const batch *step, const sample_op *op) {
+    (void)step; /* it is still on the device */
+    step_state *steps = &self->steps;
+    self->queue.after_collective = true;
+    CUDA_TRY(launch_sample(op, self->options.world_size, true, &steps->batch, &self->queue));
+    CUDA_TRY(cudaEventRecord(steps->slots[(steps->submitted - 1) % BACKEND_STEPS_IN_FLIGHT].done, self->queue.stream));
+    return STATUS_OK;
+}
+
+status steps_collect(backend *self, const batch_result **results, int32_t *count) {
+    const step_slot *slot = &self->steps.slots[self->steps.collected++ % BACKEND_STEPS_IN_FLIGHT];
+    CUDA_TRY(cudaSetDevice(self->options.device));
+    TRY(cuda_check(cudaEventSynchronize(slot->done), "running a step"));
+    *results = slot->results;
+    *count = slot->result_count;
+    return self->uses_peers ? peers_check(self) : STATUS_OK;
+}
+
+void steps_close(backend *self) {
+    step_state *steps = &self->steps;
+    VEC_EACH (recorded, &steps->recordings) {
+        cudaGraphExecDestroy(recorded->graph);
+    }
+    VEC_FREE(&steps->recordings);
+    for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
+        if (slot->done) {
+            cudaEventDestroy(slot->done);
+        }
+        cudaFreeHost(slot->results);
+        cudaFreeHost(slot->staged);
+    }
+    VEC_EACH (memory, &steps->allocations) {
+        cudaFree(*memory);
+    }
+    VEC_FREE(&steps->allocations);
+    staging_free(&steps->staging);
+}

@@ -1,0 +1,265 @@
+/* Sampling and logprobs by the rules of draw.h, a block for each output. Nothing is sorted, and every sum has a fixed
+ * order, so all ranks draw the same token. */
+#include "lib/backend/cuda/runtime/primitives.cuh"
+#include "lib/backend/draw.h"
+
+namespace {
+
+constexpr int THREADS = 1024;
+constexpr int LOADS = 4; /* vectors that a thread has in flight */
+
+/* Integers in the order of the floats. */
+__device__ unsigned ordered(float value) {
+    unsigned bits = __float_as_uint(value + 0.0f); /* minus zero equals zero */
+    return bits ^ (bits >> 31 ? ~0u : 1u << 31);
+}
+
+__device__ float unordered(unsigned key) {
+    return __uint_as_float(key ^ (key >> 31 ? 1u << 31 : ~0u));
+}
+
+struct candidate {
+    float value = -INFINITY;
+    int token = 0;
+
+    /* Tokens come in rising order, so the lowest of equals stays. */
+    __device__ void offer(float other_value, int other_token) {
+        if (other_value > value) {
+            *this = {other_value, other_token};
+        }
+    }
+};
+
+__device__ candidate warp_best(candidate mine) {
+    unsigned key = __reduce_max_sync(ALL_LANES, ordered(mine.value));
+    return {unordered(key), __reduce_min_sync(ALL_LANES, ordered(mine.value) == key ? mine.token : INT_MAX)};
+}
+
+__device__ candidate block_best(candidate mine) {
+    __shared__ float values[THREADS / WARP];
+    __shared__ int tokens[THREADS / WARP];
+    mine = warp_best(mine);
+    __syncthreads();
+    if (threadIdx.x % WARP == 0) {
+        values[threadIdx.x / WARP] = mine.value;
+        tokens[threadIdx.x / WARP] = mine.token;
+    }
+    __syncthreads();
+    return warp_best({values[threadIdx.x % WARP], tokens[threadIdx.x % WARP]});
+}
+
+/* One output's logits, which lie in a piece for each rank. */
+struct vocabulary {
+    const float *logits;
+    size_t rank_stride;
+    int shard_width, size;
+    const uint32_t *marks; /* NULL without a history */
+    const float *biases;
+    const uint32_t *mask; /* NULL if any token may be drawn */
+    const batch_output &output;
+
+    __device__ float logit(int token) const {
+        return logits[token / shard_width * rank_stride + token % shard_width];
+    }
+
+    __device__ float adjusted(int token) const {
+        if (mask && !(draw_mask_bits(mask, token) & 1)) {
+            return -INFINITY;
+        }
+        return marks ? draw_adjust(logit(token), marks[token], biases, &output) : logit(token);
+    }
+
+    /* Calls visit(token, logit, adjusted logit) for this thread's tokens, in rising order. */
+    template <bool ADJUST, bool MASK = false, typename Visit> __device__ void scan(Visit visit) const {
+        const float *piece = logits;
+        for (int first = 0; first < size; first += shard_width, piece += rank_stride) {
+            int count = min(shard_width, size - first);
+            for (int base = threadIdx.x * 4; base < count; base += LOADS * THREADS * 4) {
+                uint4 values[LOADS], token_marks[LOADS];
+                uint32_t allowed = 0; /* a bit for each of the values */
+#pragma unroll
+                for (int i = 0; i < LOADS; i++) {
+                    int at = base + i * THREADS * 4;
+                    values[i] = at < count ? *(const uint4 *)(piece + at) : uint4{};
+                    token_marks[i] = ADJUST && at < count ? *(const uint4 *)(marks + first + at) : uint4{};
+                    allowed |= MASK && at < count ? (draw_mask_bits(mask, first + at) & 0xF) << i * 4 : 0;
+                }
+#pragma unroll
+                for (int i = 0; i < LOADS * 4; i++) {
+                    int at = base + i / 4 * THREADS * 4 + i % 4;
+                    float value = __uint_as_float(word_of(values[i / 4], i % 4));
+                    if (at < count) {
+                        float adjusted = draw_adjust(value, word_of(token_marks[i / 4], i % 4), biases, &output);
+                        visit(first + at, value, !MASK || (allowed >> i & 1) ? adjusted : -INFINITY);
+                    }
+                }
+            }
+        }
+    }
+
+    template <typename Visit> __device__ void each(Visit visit) const {
+        if (mask) {
+            marks ? scan<true, true>(visit) : scan<false, true>(visit);
+        } else {
+            marks ? scan<true>(visit) : scan<false>(visit);
+        }
+    }
+};
+
+/* The k-th largest adjusted logit, found a digit at a time by counting. */
+__device__ float kth_largest(const vocabulary &tokens, unsigned k) {
+    constexpr int DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS;
+    __shared__ unsigned counts[DIGITS], chosen, larger;
+    unsigned prefix = 0;
+#pragma unroll 1
+    for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        if (threadIdx.x < DIGITS) {
+            counts[threadIdx.x] = 0;
+        }
+        __syncthreads();
+        tokens.each([&](int, float, float adjusted) {
+            unsigned key = ordered(adjusted) >> shift;
+            if (key >> DIGIT_BITS == prefix) {
+                atomicAdd(&counts[key % DIGITS], 1);
+            }
+        });
+        __syncthreads();
+        if (threadIdx.x < DIGITS) {
+            unsigned above = 0;
+            for (int digit = threadIdx.x + 1; digit < DIGITS; digit++) {
+                above += counts[digit];
+            }
+            if (above < k && above + counts[threadIdx.x] >= k) {
+                chosen = threadIdx.x;
+                larger = above;
+            }
+        }
+        __syncthreads();
+        prefix = prefix << DIGIT_BITS | chosen;
+        k -= larger;
+    }
+    return unordered(prefix);
+}
+
+/* The best noisy score over a superset of top-p's tokens is their best too, provided that it is one of them. So draw,
+ * check, and only on a miss draw again from the tokens above the one that missed: seldom more than once. */
+__device__ int draw(const vocabulary &tokens, float largest) {
+    const batch_output &output = tokens.output;
+    float floor = output.top_k > 0 && output.top_k < tokens.size ? kth_largest(tokens, output.top_k) : -INFINITY;
+    float coolness = 1 / output.temperature, least_score = logf(output.min_p), pool_floor = floor;
+    for (;;) {
+        candidate best;
+        tokens.each([&](int token, float, float adjusted) {
+            float score = (adjusted - largest) * coolness;
+            if (adjusted >= pool_floor && score >= fmaxf(least_score, -DRAW_NOISE_SPAN)) {
+                best.offer(score + draw_noise(output.noise_key, token), token);
+            }
+        });
+        int token = block_best(best).token;
+        float drawn = tokens.adjusted(token), above = 0, total = 0;
+        if (output.top_p >= 1 || drawn >= largest) {
+            return token;
+        }
+        tokens.each([&](int, float, float adjusted) {
+            float score = (adjusted - largest) * coolness;
+            float weight = adjusted >= floor && score >= least_score ? __expf(score) : 0;
+            total += weight;
+            above += adjusted > drawn ? weight : 0;
+        });
+        above = block_sum(above);
+        if (above < output.top_p * block_sum(total)) {
+            return token;
+        }
+        pool_floor = nextafterf(drawn, INFINITY);
+    }
+}
+
+/* `mine` is the best of this thread's tokens. Only the thread whose token was taken looks for its next. */
+__device__ void report_logprobs(batch_result *result, const vocabulary &tokens, candidate mine, int token) {
+    candidate best = block_best(mine);
+    float largest = best.value, total = 0;
+    tokens.scan<false>([&](int, float logit, float) { total += __expf(logit - largest); });
+    float log_total = logf(block_sum(total));
+    int count = min(tokens.output.top_logprobs, tokens.size);
+    if (threadIdx.x == 0) {
+        result->logprob = tokens.logit(token) - largest - log_total;
+        result->top_count = count;
+    }
+    for (int i = 0; i < count; i++, best = block_best(mine)) {
+        if (mine.token == best.token && mine.value == best.value) {
+            result->top_tokens[i] = best.token;
+            result->top_logprobs[i] = best.value - largest - log_total;
+            mine = {};
+            tokens.scan<false>([&](int other, float logit, float) {
+                if (logit < best.value || (logit == best.value && other > best.token)) {
+                    mine.offer(logit, other);
+                }
+            });
+        }
+    }
+}
+
+__global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *logits, int world_size, bool late,
+                                                  const batch_output *outputs, batch_result *const *results) {
+    __shared__ batch_output output;
+    if (threadIdx.x == 0) {
+        output = outputs[blockIdx.x];
+    }
+    batch_result *result = *results + blockIdx.x;
+    __syncthreads();
+    wait_for_inputs();
+    if (output.slot < 0 || output.late != late) {
+        return;
+    }
+    uint32_t *marks = output.uses_history ? op.marks + (size_t)output.slot * world_size * op.shard_width : nullptr;
+    vocabulary tokens = {logits + (size_t)blockIdx.x * op.shard_width,
+                         (size_t)gridDim.x * op.shard_width,
+                         op.shard_width,
+                         op.vocab_size,
+                         marks,
+                         op.biases + output.slot * DRAW_BIAS_SLOTS,
+                         output.masked ? op.masks + (size_t)output.slot * draw_mask_words(op.vocab_size) : nullptr,
+                         output};
+
+    candidate likeliest, greedy;
+    float poison = 0; /* NaN once any logit is not finite */
+    tokens.each([&](int token, float logit, float adjusted) {
+        poison = fmaf(logit, 0, poison);
+        likeliest.offer(logit, token);
+        greedy.offer(adjusted, token);
+    });
+    bool finite = !__syncthreads_or(isnan(poison));
+    bool draws = output.target == BATCH_DRAW;
+    int token = finite && !draws ? output.target : 0;
+    if (finite && draws) {
+        greedy = block_best(greedy);
+        token = output.temperature > 0 && greedy.value > -INFINITY ? draw(tokens, greedy.value) : greedy.token;
+    }
+    if (finite && output.top_logprobs >= 0) {
+        report_logprobs(result, tokens, likeliest, token);
+    } else if (threadIdx.x == 0) {
+        result->logprob = 0;
+        result->top_count = 0;
+    }
+
+    __syncthreads(); /* nobody still reads the marks */
+    if (threadIdx.x == 0) {
+        result->token = token;
+        result->finite = finite;
+        if (draws) {
+            op.last_tokens[output.slot] = token;
+        }
+        if (draws && marks && finite) {
+            marks[token] = draw_mark_generated(marks[token]);
+        }
+    }
+}
+
+} // namespace
+
+cudaError_t launch_sample(const sample_op *op, int32_t world_size, bool late, const device_batch *step,
+                          kernel_queue *queue) {
+    const float *logits = world_size == 1 ? op->logits : op->gathered;
+    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, world_size, late, step->outputs,
+                  step->results);
+}

@@ -1,0 +1,7 @@
+/* Bounds on a conversation and on the calls that a model writes. Each is above real use, and docs/api.md lists them. */
+#pragma once
+
+enum {
+    CHAT_MAX_JSON_VALUES = 1 << 20,
+    CHAT_MAX_TOOL_NAME_BYTES = 256,
+};

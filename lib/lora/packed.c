@@ -1,0 +1,119 @@
+#include "lib/lora/packed.h"
+
+#include <math.h>
+#include <sodium.h>
+#include <string.h>
+
+#include "lib/base/mem.h"
+
+enum { MAGIC = 0x3141534C /* "LSA1" */, TENSOR_ALIGN_BYTES = 16 };
+
+/* The string is a header, a record for each module, and then each module's a, b and gains. */
+typedef struct {
+    uint32_t magic, modules;
+} header;
+
+typedef struct {
+    int32_t role, layer, rank;
+    float scale;
+    int32_t outputs, inputs;
+    int32_t a_type, b_type, dora;
+} record;
+
+bool packed_can_adapt(tensor_role role, int32_t layer) {
+    return (role >= TENSOR_Q && role <= TENSOR_DOWN) ||
+           (layer == 0 && (role == TENSOR_EMBEDDING || role == TENSOR_HEAD));
+}
+
+packed_module packed_module_make(const model_config *config, tensor_role role, int32_t layer, int32_t rank, bool dora) {
+    role_shape shape = role_shape_of(config, role == TENSOR_HEAD ? TENSOR_EMBEDDING : role);
+    int32_t outputs = role == TENSOR_EMBEDDING ? shape.columns : shape.rows;
+    int32_t inputs = role == TENSOR_EMBEDDING ? shape.rows : shape.columns;
+    return (packed_module){.role = role,
+                           .layer = layer,
+                           .rank = rank,
+                           .a = {.type = DTYPE_F32, .rows = rank, .columns = inputs},
+                           .b = {.type = DTYPE_F32, .rows = outputs, .columns = rank},
+                           .gains = {.type = DTYPE_F32, .rows = dora ? outputs : 0, .columns = 1}};
+}
+
+static size_t place(packed_tensor *tensor, size_t end) {
+    tensor->offset = ROUND_UP(end, TENSOR_ALIGN_BYTES);
+    return tensor->offset + (size_t)tensor->rows * tensor->columns * dtype_size(tensor->type);
+}
+
+static size_t lay_out(packed_modules *modules) {
+    size_t end = sizeof(header) + modules->count * sizeof(record);
+    VEC_EACH (module, modules) {
+        end = place(&module->gains, place(&module->b, place(&module->a, end)));
+    }
+    return end;
+}
+
+status packed_create(packed_adapter *out, packed_modules *modules, size_t max_bytes) {
+    *out = (packed_adapter){.size = lay_out(modules), .modules = (int32_t)modules->count};
+    size_t limit = max_bytes ? MIN_OF(max_bytes, PACKED_MAX_BYTES) : PACKED_MAX_BYTES;
+    if (out->size > limit) {
+        return status_fail(STATUS_LIMIT, "its tensors take %zu MiB, and the limit is %zu MiB%s",
+                           DIVIDE_UP(out->size, MIB), limit / MIB,
+                           limit < PACKED_MAX_BYTES ? "; raise lora.memory_mb" : "");
+    }
+    out->bytes = calloc(out->size, 1);
+    if (!out->bytes) {
+        return status_fail(STATUS_LIMIT, "too little memory to hold its %zu MiB", DIVIDE_UP(out->size, MIB));
+    }
+    header *start = out->bytes;
+    *start = (header){MAGIC, (uint32_t)modules->count};
+    record *next = (record *)(start + 1);
+    VEC_EACH (in, modules) {
+        *next++ = (record){in->role,      in->layer,  in->rank,   in->scale,         in->b.rows,
+                           in->a.columns, in->a.type, in->b.type, in->gains.rows > 0};
+        out->max_rank = MAX_OF(out->max_rank, in->rank);
+    }
+    return STATUS_OK;
+}
+
+void packed_hash(uint8_t out[PACKED_HASH_BYTES], const void *bytes, size_t size) {
+    crypto_generichash(out, PACKED_HASH_BYTES, bytes, size, NULL, 0);
+}
+
+static bool is_stored_type(int32_t type) {
+    return type == DTYPE_F32 || type == DTYPE_BF16 || type == DTYPE_F16;
+}
+
+static bool follows(const record *in, const packed_modules *earlier) {
+    const packed_module *last = earlier->count ? &earlier->items[earlier->count - 1] : NULL;
+    return !last || in->layer > last->layer || (in->layer == last->layer && in->role > (int32_t)last->role);
+}
+
+static bool add_record(packed_modules *out, const model_config *config, const record *in) {
+    if (in->layer < 0 || in->layer >= config->layers || !packed_can_adapt((tensor_role)in->role, in->layer) ||
+        !follows(in, out) || in->rank < 1 || in->rank > PACKED_MAX_RANK || !isfinite(in->scale) ||
+        !is_stored_type(in->a_type) || !is_stored_type(in->b_type)) {
+        return false;
+    }
+    packed_module module = packed_module_make(config, (tensor_role)in->role, in->layer, in->rank, in->dora);
+    module.scale = in->scale;
+    module.a.type = (dtype)in->a_type;
+    module.b.type = (dtype)in->b_type;
+    VEC_PUSH(out, module);
+    return module.b.rows == in->outputs && module.a.columns == in->inputs;
+}
+
+status packed_parse(packed_modules *out, const model_config *config, const void *bytes, size_t size) {
+    header start = {0};
+    if (size >= sizeof start) {
+        memcpy(&start, bytes, sizeof start);
+    }
+    bool ok =
+        start.magic == MAGIC && size <= PACKED_MAX_BYTES && start.modules <= (size - sizeof start) / sizeof(record);
+    out->count = 0;
+    for (size_t i = 0; ok && i < start.modules; i++) {
+        record in;
+        memcpy(&in, (const char *)bytes + sizeof start + i * sizeof in, sizeof in);
+        ok = add_record(out, config, &in);
+    }
+    return ok && lay_out(out) == size
+               ? STATUS_OK
+               : status_fail(STATUS_INVALID, "the packed adapter is damaged, or was made for another model");
+}

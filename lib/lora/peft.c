@@ -1,0 +1,265 @@
+#include "lib/lora/peft.h"
+
+#include <ctype.h>
+#include <fcntl.h>
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "lib/base/file.h"
+#include "lib/lora/peft/base.h"
+#include "lib/lora/peft/folder.h"
+#include "lib/lora/peft/targets.h"
+#include "lib/lora/peft/tensors.h"
+
+enum { MAX_CONFIG_BYTES = 1 << 20, MAX_CONFIG_VALUES = 1 << 14, CHECKED_AT_ONCE = 2048, QUOTED_BYTES = 200 };
+
+typedef struct {
+    const peft_request *request;
+    folder_file config_file, weights_file;
+    arena pool;
+    peft_options options;
+    packed_modules modules;
+    safetensors *weights;
+    peft_tensors tensors;
+} reader;
+
+static status explain_missing_weights(const peft_request *request) {
+    folder_file pickle;
+    status absent = folder_open(&pickle, request, PEFT_PICKLE_FILE);
+    status error = absent ? status_fail(STATUS_INVALID, "%s has no " PEFT_WEIGHTS_FILE, request->path)
+                          : status_fail(STATUS_UNSUPPORTED, "%s " PEFT_PICKLE_COMPLAINT, pickle.path);
+    status_free(absent);
+    folder_close(&pickle);
+    return error;
+}
+
+static status open_files(reader *self) {
+    TRY(folder_open(&self->config_file, self->request, PEFT_CONFIG_FILE));
+    status error = folder_open(&self->weights_file, self->request, PEFT_WEIGHTS_FILE);
+    if (error && error->code == STATUS_NOT_FOUND) {
+        status_free(error);
+        return explain_missing_weights(self->request);
+    }
+    return error;
+}
+
+static status parse_options(reader *self, str text) {
+    const json *root = NULL;
+    TRY(json_parse(&root, &self->pool, text, MAX_CONFIG_VALUES));
+    return peft_options_read(&self->options, root);
+}
+
+static status read_config(reader *self) {
+    const folder_file *file = &self->config_file;
+    strbuf text = {0};
+    status error = file_read_descriptor(&text, file->descriptor, file->path, MAX_CONFIG_BYTES);
+    error = error ? error : status_context(parse_options(self, strbuf_view(&text)), "%s", file->path);
+    strbuf_free(&text);
+    return error;
+}
+
+/* PEFT records the base as the trainer wrote it: a hub id, which has one slash and starts with a word, or a path. */
+static str without_folders(str base) {
+    while (base.len > 1 && str_ends_with(base, STR("/"))) {
+        base.len--;
+    }
+    const char *last = memrchr(base.ptr, '/', base.len);
+    bool is_id = isalnum((unsigned char)base.ptr[0]) && last == memchr(base.ptr, '/', base.len);
+    return is_id || !last ? base : str_slice(base, (size_t)(last + 1 - base.ptr), base.len);
+}
+
+/* Names prove nothing, since a model has many, so they only explain an adapter that does not fit. */
+static status name_both_bases(const reader *self, status misfit) {
+    str trained_on = self->options.trained_on;
+    const char *running = self->request->base_name;
+    if (!misfit || misfit->code == STATUS_IO || !trained_on.len || !running || str_is(trained_on, running)) {
+        return misfit;
+    }
+    trained_on = self->request->hides_paths ? without_folders(trained_on) : trained_on;
+    status error = status_fail(misfit->code, "%s. It was trained on %.*s; this server runs %s", misfit->message,
+                               STR_ARG(str_excerpt(trained_on, QUOTED_BYTES)), running);
+    status_free(misfit);
+    return error;
+}
+
+static bool all_finite(const char *data, dtype type, size_t count) {
+    float values[CHECKED_AT_ONCE];
+    int finite = 1;
+    for (size_t done = 0; done < count; done += CHECKED_AT_ONCE) {
+        size_t now = MIN_OF(count - done, (size_t)CHECKED_AT_ONCE);
+        dtype_convert(values, DTYPE_F32, data + done * dtype_size(type), type, now);
+#pragma omp simd reduction(& : finite)
+        for (size_t i = 0; i < now; i++) {
+            finite &= fabsf(values[i]) <= FLT_MAX;
+        }
+    }
+    return finite;
+}
+
+static status copy_tensor(char *packed, const packed_tensor *to, const safetensor *from, int32_t first_row) {
+    char *data = packed + to->offset;
+    TRY(safetensor_read(from, data, to->type, to->columns, (safetensor_window){first_row, to->rows, 0, to->columns}));
+    return all_finite(data, to->type, (size_t)to->rows * to->columns)
+               ? STATUS_OK
+               : status_fail(STATUS_INVALID, "%s holds values that are not finite (NaN or infinity)",
+                             peft_tensor_name(from));
+}
+
+static status copy_tensors(const reader *self, char *packed) {
+    for (size_t i = 0; i < self->modules.count; i++) {
+        const packed_module *to = &self->modules.items[i];
+        const module_tensors *from = &self->tensors.modules.items[i];
+        TRY(peft_go_on(self->request));
+        TRY(copy_tensor(packed, &to->a, from->a, 0));
+        TRY(copy_tensor(packed, &to->b, from->b, from->first_output));
+        TRY(from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes, from->first_output) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+static float element(const char *packed, const packed_tensor *tensor, size_t row, size_t column) {
+    float value;
+    dtype_convert(&value, DTYPE_F32,
+                  packed + tensor->offset + (row * tensor->columns + column) * dtype_size(tensor->type), tensor->type,
+                  1);
+    return value;
+}
+
+static bool are_transposes(const char *packed, const packed_tensor *tall, const packed_tensor *wide) {
+    bool same = tall->columns == wide->rows;
+    for (int32_t y = 0; same && y < tall->rows; y++) {
+        for (int32_t x = 0; x < tall->columns; x++) {
+            same &= element(packed, tall, y, x) == element(packed, wide, x, y);
+        }
+    }
+    return same;
+}
+
+/* PEFT loads tied factors into shared memory unless it casts them, so what unequal ones mean depends on the type. */
+static status check_tie(const reader *self, const char *packed) {
+    const packed_module *embedding = &self->modules.items[0], *head = embedding + 1;
+    bool tied =
+        self->options.ties_head && self->request->config->declares_tied_head && embedding->role == TENSOR_EMBEDDING;
+    if (!tied || (are_transposes(packed, &head->b, &embedding->a) && are_transposes(packed, &embedding->b, &head->a))) {
+        return STATUS_OK;
+    }
+    return status_fail(STATUS_INVALID,
+                       "ensure_weight_tying is true, but the factors of lm_head are not those of embed_tokens; to use "
+                       "each as it is, set it to false and name both in target_modules");
+}
+
+static status read_files(reader *self, packed_adapter *out) {
+    const peft_request *request = self->request;
+    TRY(read_config(self));
+    TRY(safetensors_adopt(&self->weights, fcntl(self->weights_file.descriptor, F_DUPFD_CLOEXEC, 0),
+                          self->weights_file.path));
+    module_naming naming = peft_naming(self->weights, request->config);
+    TRY(status_context(peft_targets(&self->modules, &self->options, request->config, naming, request->max_rank), "%s",
+                       self->config_file.path));
+    TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->config)));
+    TRY(packed_create(out, &self->modules, request->max_bytes));
+    TRY(copy_tensors(self, out->bytes));
+    TRY(check_tie(self, out->bytes));
+    for (tensor_role role = TENSOR_EMBEDDING; request->base && role <= TENSOR_HEAD; role++) {
+        const safetensor *copy = self->tensors.base_copies[role];
+        TRY(copy ? name_both_bases(self, peft_compare_with_base(request, role, copy)) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+static status hash_files(const reader *self, peft_hashes *out) {
+    TRY(folder_hash(out->config, &self->config_file, self->request));
+    return folder_hash(out->weights, &self->weights_file, self->request);
+}
+
+peft_stamp peft_stamp_now(const peft_request *request) {
+    return (peft_stamp){folder_stamp_now(request, PEFT_CONFIG_FILE), folder_stamp_now(request, PEFT_WEIGHTS_FILE)};
+}
+
+bool peft_stamps_equal(const peft_stamp *one, const peft_stamp *other) {
+    return memcmp(one, other, sizeof *one) == 0;
+}
+
+/* Whatever was read from files that changed meanwhile, an error included, may be a mix of two versions. */
+static status read_one_version(reader *self, packed_adapter *out) {
+    const peft_request *request = self->request;
+    TRY(open_files(self));
+    folder_let_settle(&self->config_file);
+    folder_let_settle(&self->weights_file);
+    status error = read_files(self, out);
+    if (!error && request->hashes) {
+        error = hash_files(self, request->hashes);
+    }
+    peft_stamp opened = {folder_stamp(&self->config_file), folder_stamp(&self->weights_file)};
+    peft_stamp now = peft_stamp_now(request);
+    if (request->stamp) {
+        *request->stamp = opened;
+    }
+    if (peft_stamps_equal(&opened, &now)) {
+        return error;
+    }
+    status_free(error);
+    return status_fail(STATUS_INVALID, "%s changed while it was being read; load it again once it is saved",
+                       request->path);
+}
+
+typedef struct {
+    const reader *source;
+    char *packed;
+    VEC(float) magnitudes; /* of all modules. The gains replace them, and the adapter's file may change from here on */
+    status error;
+} dora_pass;
+
+static status compute_gains(void *context) {
+    dora_pass *pass = context;
+    const float *next = pass->magnitudes.items;
+    VEC_EACH (module, &pass->source->modules) {
+        memcpy(pass->packed + module->gains.offset, next, (size_t)module->gains.rows * sizeof *next);
+        next += module->gains.rows;
+    }
+    status_free(pass->error);
+    pass->error = peft_finish_gains(pass->source->request, pass->packed, &pass->source->modules);
+    return STATUS_OK;
+}
+
+/* The base's files may have been overwritten since the start, and gains from other weights would give wrong tokens. */
+static status finish_dora(const reader *self, packed_adapter *out) {
+    const peft_request *request = self->request;
+    if (!request->base_digest) {
+        return peft_finish_gains(request, out->bytes, &self->modules);
+    }
+    dora_pass pass = {.source = self, .packed = out->bytes};
+    VEC_EACH (module, &self->modules) {
+        VEC_APPEND(&pass.magnitudes, pass.packed + module->gains.offset, (size_t)module->gains.rows);
+    }
+    status error = digest_guard(request->base_digest, compute_gains, &pass, request->cancelled);
+    VEC_FREE(&pass.magnitudes);
+    if (!error) {
+        return pass.error;
+    }
+    status_free(pass.error);
+    return status_context(peft_blame_base(request, error), "DoRA needs the weights of %s", request->base_name);
+}
+
+status peft_read(packed_adapter *out, const peft_request *request) {
+    *out = (packed_adapter){0};
+    reader self = {.request = request};
+    status error = read_one_version(&self, out);
+    if (!error && self.options.dora && request->base) {
+        error = finish_dora(&self, out);
+    }
+    if (error) {
+        free(out->bytes);
+        *out = (packed_adapter){0};
+    } else {
+        packed_hash(out->hash, out->bytes, out->size);
+    }
+    VEC_FREE(&self.tensors.modules);
+    safetensors_close(self.weights);
+    VEC_FREE(&self.modules);
+    arena_free(&self.pool);
+    folder_close(&self.weights_file);
+    folder_close(&self.config_file);
+    return error;
+}

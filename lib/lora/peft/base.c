@@ -1,0 +1,154 @@
+#include "lib/lora/peft/base.h"
+
+#include <math.h>
+#include <omp.h>
+#include <pthread.h>
+#include <sys/resource.h>
+
+#include "lib/base/log.h"
+#include "lib/lora/peft/low_rank.h"
+#include "lib/lora/peft/tensors.h"
+
+enum { BLOCK_ROWS = 32, MAX_THREADS = 16, THREAD_NICENESS = 5 };
+
+/* A bf16 base that was loaded as f16 for training differs by this much in its smallest numbers. */
+#define F16_SUBNORMAL_ERROR 0x1p-25f
+
+status peft_go_on(const peft_request *request) {
+    return request->cancelled && *request->cancelled ? status_fail(STATUS_IO, "the load was cancelled") : STATUS_OK;
+}
+
+status peft_blame_base(const peft_request *request, status cause) {
+    if (!cause || !request->hides_paths) {
+        return cause;
+    }
+    log_warning("%s", cause->message);
+    status_free(cause);
+    return status_fail(STATUS_IO, "the model's files have changed or cannot be read; the server's log has the cause");
+}
+
+static status read_base_rows(const peft_request *request, float *to, size_t stride, tensor_slice slice) {
+    TRY(peft_go_on(request));
+    slice.role = slice.role == TENSOR_HEAD && request->config->tied_head ? TENSOR_EMBEDDING : slice.role;
+    return peft_blame_base(request, checkpoint_read(request->base, to, DTYPE_F32, stride, &slice));
+}
+
+static status compare_block(const peft_request *request, const safetensor *copy, tensor_slice slice, float *scratch) {
+    size_t count = (size_t)slice.rows * slice.columns;
+    float *ours = scratch, *theirs = scratch + count;
+    TRY(read_base_rows(request, ours, slice.columns, slice));
+    TRY(safetensor_read(copy, theirs, DTYPE_F32, slice.columns,
+                        (safetensor_window){slice.first_row, slice.rows, 0, slice.columns}));
+    for (size_t i = 0; i < count; i++) {
+        if (!(fabsf(ours[i] - theirs[i]) <= F16_SUBNORMAL_ERROR)) {
+            return status_fail(STATUS_UNSUPPORTED,
+                               "%s differs from the model's own at token %zu, and replacing base weights is not "
+                               "supported",
+                               peft_tensor_name(copy), slice.first_row + i / slice.columns);
+        }
+    }
+    return STATUS_OK;
+}
+
+status peft_compare_with_base(const peft_request *request, tensor_role role, const safetensor *copy) {
+    const model_config *config = request->config;
+    float *scratch = mem_alloc((size_t)2 * BLOCK_ROWS * config->hidden_size, sizeof *scratch);
+    status error = STATUS_OK;
+    for (int32_t first = 0; first < config->vocab_size && !error; first += BLOCK_ROWS) {
+        tensor_slice slice = {.role = role, .first_row = first, .columns = config->hidden_size};
+        slice.rows = MIN_OF(BLOCK_ROWS, config->vocab_size - first);
+        error = compare_block(request, copy, slice, scratch);
+    }
+    free(scratch);
+    return error;
+}
+
+/* Threads take whole modules in turn. */
+typedef struct {
+    const peft_request *request;
+    char *packed;
+    const packed_modules *modules;
+    atomic_size_t next;
+    atomic_bool failed;
+    status *errors; /* [modules] */
+} gain_job;
+
+static low_rank_factor factor_of(const char *packed, const packed_tensor *tensor, bool transposed) {
+    return (low_rank_factor){packed + tensor->offset, tensor->type, tensor->rows, tensor->columns, transposed};
+}
+
+/* The checkpoint holds the embedding with its outputs as columns, and every other matrix with them as rows. */
+static status sum_squares(double *sums, const gain_job *job, const packed_module *module) {
+    bool embeds = module->role == TENSOR_EMBEDDING;
+    low_rank_factor a = factor_of(job->packed, &module->a, embeds), b = factor_of(job->packed, &module->b, embeds);
+    low_rank change = low_rank_make(embeds ? &a : &b, embeds ? &b : &a, module->scale);
+    float *block = mem_alloc(BLOCK_ROWS * change.stride, sizeof *block);
+    status error = STATUS_OK;
+    for (int32_t first = 0; first < change.rows && !error; first += BLOCK_ROWS) {
+        tensor_slice slice = {.role = module->role, .layer = module->layer, .first_row = first};
+        slice.rows = MIN_OF(BLOCK_ROWS, change.rows - first);
+        slice.columns = change.columns;
+        error = read_base_rows(job->request, block, change.stride, slice);
+        if (!error) {
+            low_rank_add_squares(sums, &change, block, first, slice.rows, embeds);
+        }
+    }
+    free(block);
+    low_rank_free(&change);
+    return error;
+}
+
+static status finish_module(const gain_job *job, const packed_module *module) {
+    float *gains = (float *)(job->packed + module->gains.offset);
+    double *sums = mem_alloc(module->gains.rows, sizeof *sums);
+    status error = sum_squares(sums, job, module);
+    for (int32_t i = 0; i < module->gains.rows && !error; i++) {
+        double norm = sqrt(sums[i]);
+        gains[i] = (float)(gains[i] / norm);
+        if (!isfinite(norm) || !isfinite(gains[i])) {
+            error = status_fail(STATUS_INVALID, "DoRA divides output %d of %s by its norm, which is %g", i,
+                                role_module_name(job->request->config, NAMING_PLAIN, module->role, module->layer).text,
+                                norm);
+        }
+    }
+    free(sums);
+    return error;
+}
+
+static void work(gain_job *job) {
+    for (size_t index = 0; !job->failed && (index = job->next++) < job->modules->count;) {
+        job->errors[index] = finish_module(job, &job->modules->items[index]);
+        if (job->errors[index]) {
+            job->failed = true;
+        }
+    }
+}
+
+/* On Linux the priority is the thread's own, so the threads that serve requests go first. */
+static void *work_politely(void *job) {
+    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + THREAD_NICENESS);
+    work(job);
+    return NULL;
+}
+
+status peft_finish_gains(const peft_request *request, void *packed, const packed_modules *modules) {
+    gain_job job = {request, packed, modules, .errors = mem_alloc(modules->count, sizeof(status))};
+    pthread_t threads[MAX_THREADS];
+    int wanted = MIN_OF(omp_get_num_procs(), MAX_THREADS), started = 0;
+    while (started < wanted && pthread_create(&threads[started], NULL, work_politely, &job) == 0) {
+        started++;
+    }
+    while (started > 0) {
+        pthread_join(threads[--started], NULL);
+    }
+    work(&job); /* all of it, if no thread could be started */
+    status first = STATUS_OK;
+    for (size_t i = modules->count; i-- > 0;) {
+        if (job.errors[i]) {
+            status_free(first);
+            first = job.errors[i];
+        }
+    }
+    free(job.errors);
+    return first;
+}

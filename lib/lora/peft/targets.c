@@ -1,0 +1,151 @@
+#include "lib/lora/peft/targets.h"
+
+#include <math.h>
+#include <strings.h>
+
+#include "lib/lora/peft/pattern.h"
+
+typedef struct {
+    const peft_options *options;
+    const model_config *config;
+    module_naming naming;
+    int32_t max_rank;
+    name_matcher *expressions;
+} selector;
+
+/* A lone value counts as a list of one. */
+static json as_list(const json *value) {
+    return value->type == JSON_ARRAY ? *value : (json){.type = JSON_ARRAY, .items = value, .count = 1};
+}
+
+static bool lists_whole(const json *names, str name) {
+    JSON_EACH (item, names) {
+        if (str_equal(name, item->text)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool lists_ending(const json *names, str name) {
+    JSON_EACH (item, names) {
+        if (name.len > item->text.len && name.ptr[name.len - item->text.len - 1] == '.' &&
+            str_ends_with(name, item->text)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* As Python's re.fullmatch. Flags such as (?i) stay in force inside the group. */
+static status matches_whole(bool *out, selector *self, const json *expression, const char *name) {
+    return status_context(name_matcher_test(out, self->expressions, "(?:", expression->text, ")\\z", name), "%.*s",
+                          STR_ARG(expression->key));
+}
+
+static status is_excluded(bool *out, selector *self, const char *name) {
+    const json *excluded = self->options->excluded;
+    if (json_is(excluded, JSON_STRING)) {
+        return matches_whole(out, self, excluded, name);
+    }
+    *out = excluded && (lists_whole(excluded, str_of(name)) || lists_ending(excluded, str_of(name)));
+    return STATUS_OK;
+}
+
+static status is_in_chosen_layer(bool *out, selector *self, tensor_role role, int32_t layer, const char *name) {
+    const peft_options *options = self->options;
+    *out = false;
+    json layers = as_list(options->layers);
+    JSON_EACH (index, &layers) {
+        *out |= role_is_in_layers(role) && index->integer == layer;
+    }
+    if (!*out || !options->layer_names) {
+        return STATUS_OK;
+    }
+    *out = false;
+    json names = as_list(options->layer_names);
+    for (size_t i = 0; i < names.count && !*out; i++) {
+        TRY(status_context(
+            name_matcher_test(out, self->expressions, ".*?\\.", names.items[i].text, "\\.(\\d+)\\.", name),
+            "layers_pattern"));
+    }
+    return STATUS_OK;
+}
+
+static status is_target(bool *out, selector *self, tensor_role role, int32_t layer) {
+    const json *targets = self->options->targets;
+    module_name name = role_module_name(self->config, self->naming, role, layer);
+    bool excluded = false;
+    TRY(is_excluded(&excluded, self, name.text));
+    if (excluded) {
+        *out = false;
+        return STATUS_OK;
+    }
+    if (json_is(targets, JSON_STRING)) {
+        *out = role_is_in_layers(role);
+        return strcasecmp(targets->text.ptr, "all-linear") == 0 ? STATUS_OK
+                                                                : matches_whole(out, self, targets, name.text);
+    }
+    /* A module that is named in full ignores the choice of layers. */
+    if (targets && lists_whole(targets, str_of(name.text))) {
+        *out = true;
+        return STATUS_OK;
+    }
+    *out = targets ? lists_ending(targets, str_of(name.text))
+                   : !self->config->fused_matrices && (role == TENSOR_Q || role == TENSOR_V);
+    return *out && self->options->layers ? is_in_chosen_layer(out, self, role, layer, name.text) : STATUS_OK;
+}
+
+/* With ensure_weight_tying, adapting the embedding or the head of a tied model adapts both. */
+static status is_adapted(bool *out, selector *self, tensor_role role, int32_t layer) {
+    TRY(is_target(out, self, role, layer));
+    bool tied = self->options->ties_head && self->config->declares_tied_head && !role_is_in_layers(role);
+    return !*out && tied ? is_target(out, self, role == TENSOR_HEAD ? TENSOR_EMBEDDING : TENSOR_HEAD, 0) : STATUS_OK;
+}
+
+/* The first entry that matches replaces `*value`. A repeated key keeps its first place and its last value. */
+static status look_up(double *value, selector *self, const json *pattern, const char *name) {
+    bool matches = false;
+    for (size_t i = 0; pattern && i < pattern->count && !matches; i++) {
+        str key = pattern->items[i].key;
+        TRY(status_context(name_matcher_test(&matches, self->expressions, "(.*\\.)?(", key, ")$", name), "%.*s",
+                           STR_ARG(pattern->key)));
+        *value = matches ? json_number(json_member(pattern, key)) : *value;
+    }
+    return STATUS_OK;
+}
+
+static status add_module(packed_modules *out, selector *self, tensor_role role, int32_t layer) {
+    const peft_options *options = self->options;
+    module_name name = role_module_name(self->config, self->naming, role, layer);
+    double rank = options->rank, alpha = options->alpha;
+    TRY(look_up(&rank, self, options->rank_pattern, name.text));
+    TRY(look_up(&alpha, self, options->alpha_pattern, name.text));
+    if (rank > self->max_rank) {
+        return status_fail(STATUS_LIMIT, "the rank of %s is %.0f, but lora.max_rank is %d", name.text, rank,
+                           self->max_rank);
+    }
+    packed_module module = packed_module_make(self->config, role, layer, (int32_t)rank, options->dora);
+    module.scale = (float)(alpha / (options->rslora ? sqrt(rank) : rank));
+    VEC_PUSH(out, module);
+    return STATUS_OK;
+}
+
+static status select_modules(packed_modules *out, selector *self) {
+    for (int32_t layer = 0; layer < self->config->layers; layer++) {
+        for (tensor_role role = TENSOR_EMBEDDING; (int)role < ROLE_COUNT; role++) {
+            bool adapted = false;
+            TRY(packed_can_adapt(role, layer) ? is_adapted(&adapted, self, role, layer) : STATUS_OK);
+            TRY(adapted ? add_module(out, self, role, layer) : STATUS_OK);
+        }
+    }
+    return STATUS_OK;
+}
+
+status peft_targets(packed_modules *out, const peft_options *options, const model_config *config, module_naming naming,
+                    int32_t max_rank) {
+    selector self = {options, config, naming, MIN_OF(max_rank, PACKED_MAX_RANK), name_matcher_create()};
+    status error = select_modules(out, &self);
+    name_matcher_free(self.expressions);
+    return error;
+}
