@@ -8,6 +8,7 @@
 
 #include "lib/backend/batch.h"
 #include "lib/backend/collective.h"
+#include "lib/backend/embed.h"
 #include "lib/backend/operations.h"
 #include "lib/base/log.h"
 #include "lib/base/status.h"

@@ -9,6 +9,7 @@
 #include <stdint.h>
 
 #include "lib/backend/adapter.h"
+#include "lib/backend/attend.h"
 #include "lib/base/dtype.h"
 
 enum {
@@ -24,16 +25,6 @@ typedef struct {
     int32_t rows, columns;
     const float *scales; /* [rows], by which an FP8 matrix's rows are multiplied; otherwise NULL */
 } matrix;
-
-/* Looks up each row's token. One outside this rank's part of the vocabulary gives zeros, so ranks can be summed. */
-typedef struct {
-    void *out;    /* [rows, table.columns] */
-    matrix table; /* tokens [first_token, first_token + table.rows) */
-    int32_t first_token;
-    float scale;                /* multiplies each row, after its adapter; 0 for none */
-    const int32_t *last_tokens; /* [slots] */
-    adapter_site adapters;      /* of one part; a row becomes gains * (table[token] + scale * b a[token]) */
-} embed_op;
 
 typedef enum {
     PROJECT_STORE,  /* out[rows, weight.rows] = y + bias */
@@ -64,33 +55,6 @@ typedef struct {
     void *normed_scratch;  /* [rows, weight.columns], with a norm */
     void *product_scratch; /* [rows, weight.rows], for PROJECT_GATED, and for PROJECT_ADD with a pool of adapters */
 } project_op;
-
-/* A rank's heads. Query head i reads KV head (i + group_offset) / group, so the first and last groups may be partial.
- */
-typedef struct {
-    int32_t q_heads, kv_heads, head_dim;
-    int32_t group, group_offset;
-} head_layout;
-
-/* Normalises and rotates each row's queries and key, stores its key and value, and attends causally. Pages hold
- * garbage past a sequence's last position. */
-typedef struct {
-    void *out;      /* [rows, q_heads, head_dim] */
-    void *qkv;      /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
-    void *kv;       /* this layer's [pages, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
-    bool kv_is_fp8; /* its pages are then laid out as in fp8.h, and a row sees its own key and value rounded too */
-    head_layout heads;
-    const void *q_norm, *k_norm; /* [head_dim] for an RMSNorm of each head before the rotation, or both NULL */
-    float norm_epsilon;
-    int32_t unrotated; /* so many of a head's last elements stay as they are; only without norms */
-    /* [pairs], half of the other elements: i and i + pairs turn by the float product position * rope_frequencies[i]. */
-    const float *rope_frequencies;
-    const float *short_frequencies; /* in their place, for a sequence with short_rope */
-    float rope_scale;               /* multiplies the cosine and the sine */
-    float score_scale;              /* multiplies q . k */
-    int32_t window;                 /* a row sees this many positions, its own included; 0 for all */
-    float score_cap;                /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
-} attend_op;
 
 /* Sums `partial` over the stage's ranks, to the same bits on each, and adds the sum to `residual`. With a norm it also
  * makes the next product's input, and `residual` is then good only for the next reduce: each rank may hold just a share

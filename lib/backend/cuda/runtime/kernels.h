@@ -11,6 +11,7 @@
 extern "C" {
 #endif
 
+#include "lib/backend/embed.h"
 #include "lib/backend/operations.h"
 
 enum {
