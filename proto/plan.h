@@ -10,7 +10,7 @@ enum {
     PLAN_MAX_DRAFT_TOKENS = 7, /* a GPU attends fastest to sequences of up to 8 rows */
     PLAN_LAST_SAMPLE = -1,     /* in `tokens`: whatever the slot sampled last; never in a pipeline */
     PLAN_NO_ADAPTER = 0,       /* the base model */
-    PLAN_DRAW = -1,            /* as a target: sample a token, rather than score a given one */
+    PLAN_SAMPLE = -1,          /* as a target: sample a token, rather than score a given one */
 };
 
 /* A run of rows at consecutive positions: one decoded token with any drafts, or a chunk of a prompt. It may start past
@@ -31,7 +31,7 @@ typedef struct {
     int32_t sequence;      /* index into `sequences` */
     int32_t row;           /* within that sequence */
     int32_t slot;          /* its sequence's; but a draft's row that uses a history borrows a free one */
-    int32_t target;        /* the token to score, or PLAN_DRAW */
+    int32_t target;        /* the token to score, or PLAN_SAMPLE */
     int32_t top_logprobs;  /* -1 for no logprobs */
     bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first draw */
     bool bans_stop_tokens; /* min_tokens is not reached yet */
@@ -98,11 +98,11 @@ typedef struct {
 } plan_limits;
 
 /* How many steps may be sent and not yet retired: one for each stage of a pipeline. */
-static inline int32_t plan_window(int32_t stages) {
+static inline int32_t plan_max_in_flight(int32_t stages) {
     return stages > PLAN_STEPS_IN_FLIGHT ? stages : PLAN_STEPS_IN_FLIGHT;
 }
 
-static inline bool plan_draws_late(const step_plan *plan) {
+static inline bool plan_samples_late(const step_plan *plan) {
     VEC_EACH (output, &plan->outputs) {
         if (output->late) {
             return true;

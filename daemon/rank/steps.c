@@ -117,7 +117,7 @@ void steps_run(steps *self, model *runner) {
     while (await(self, has_plan_and_room, &self->submitted, &self->can_submit)) {
         size_t slot = self->submitted % self->capacity;
         check(self, model_submit(runner, &self->plans[slot]));
-        if (plan_draws_late(&self->plans[slot]) && await(self, has_late_masks, &self->submitted, &self->can_submit)) {
+        if (plan_samples_late(&self->plans[slot]) && await(self, has_late_masks, &self->submitted, &self->can_submit)) {
             check(self, model_draw_late(runner, &self->late_masks[slot]));
         }
         advance(self, &self->submitted, &self->can_collect);
@@ -151,7 +151,7 @@ status steps_push(steps *self, step_plan *plan) {
     step_plan old = *slot;
     *slot = *plan;
     *plan = old;
-    if (!plan_draws_late(slot)) {
+    if (!plan_samples_late(slot)) {
         advance(self, &self->settled, &self->can_submit);
     }
     advance(self, &self->pushed, &self->can_submit);

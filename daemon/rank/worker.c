@@ -312,7 +312,7 @@ status worker_start(worker **out, uv_loop_t *loop, const settings_message *setti
     configure(self, settings);
     self->callbacks = *callbacks;
     self->progress.stage = "opening the checkpoint";
-    self->queue = steps_create(plan_window(settings->stages), notify, self);
+    self->queue = steps_create(plan_max_in_flight(settings->stages), notify, self);
     uv_sem_init(&self->answered, 0);
     uv_async_init(loop, &self->wake, on_wake);
     self->wake.data = self;

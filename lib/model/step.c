@@ -7,7 +7,7 @@
 #include "lib/base/mem.h"
 
 _Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
-                   (int)PLAN_DRAW == BATCH_DRAW && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
+                   (int)PLAN_SAMPLE == BATCH_DRAW && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
                    (int)PLAN_NO_ADAPTER == ADAPTER_NONE && (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
                    (int)GENERATION_MAX_BIASES < DRAW_BIAS_SLOTS,
                "plans and batches must agree");
@@ -71,7 +71,7 @@ static batch_output stage_output(const plan_output *in, const batch_sequence *se
         .repetition_penalty = sampling->repetition_penalty,
         .presence_penalty = sampling->presence_penalty,
         .frequency_penalty = sampling->frequency_penalty,
-        .uses_history = in->uses_history && in->target == PLAN_DRAW,
+        .uses_history = in->uses_history && in->target == PLAN_SAMPLE,
         .bans_stop_tokens = in->bans_stop_tokens,
         .masked = in->masked,
         .late = in->late,
@@ -82,7 +82,7 @@ static status stage_outputs(step_staging *self, const step_plan *plan, int32_t v
     for (size_t i = 0; i < plan->outputs.count; i++) {
         const plan_output *in = &plan->outputs.items[i];
         if (!within(in->sequence, 0, (int64_t)plan->sequences.count) ||
-            !within(in->row, 0, self->sequences[in->sequence].rows) || !within(in->target, PLAN_DRAW, vocab_size) ||
+            !within(in->row, 0, self->sequences[in->sequence].rows) || !within(in->target, PLAN_SAMPLE, vocab_size) ||
             !within(in->slot, 0, self->limits.max_sequences) ||
             !within(in->top_logprobs, -1, BATCH_MAX_TOP_LOGPROBS + 1)) {
             return bad_plan("outputs");
@@ -157,7 +157,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
         return bad_plan("counts");
     }
     /* Only a rank that both samples and embeds knows a slot's last draw. */
-    bool is_only_stage = net->part.embeds && net->part.samples, draws_late = plan_draws_late(plan);
+    bool is_only_stage = net->part.embeds && net->part.samples, draws_late = plan_samples_late(plan);
     int32_t least_token = is_only_stage ? PLAN_LAST_SAMPLE : 0;
     if (draws_late && !is_only_stage) {
         return bad_plan("late draws");

@@ -14,7 +14,7 @@ scheduler *scheduler_create(const plan_limits *limits, scheduler_options options
     self->limits = *limits;
     self->stages = MAX_OF(options.stages, 1);
     self->limits.max_rows = DIVIDE_UP(limits->max_rows, self->stages);
-    self->window = plan_window(self->stages);
+    self->window = plan_max_in_flight(self->stages);
     self->steps = mem_alloc(self->window, sizeof *self->steps);
     self->speculates = options.speculates;
     for (int state = 0; state < SEQUENCE_STATES; state++) {

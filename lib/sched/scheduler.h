@@ -64,8 +64,8 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
 
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
  * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
- * retire, mask or finished load, as when plan_window steps are unretired or, without a pipeline, the step before is a
- * long one, it or the step after has drafts, or a draw that cannot be late needs a mask that follows from the step
+ * retire, mask or finished load, as when plan_max_in_flight steps are unretired or, without a pipeline, the step before
+ * is a long one, it or the step after has drafts, or a draw that cannot be late needs a mask that follows from the step
  * before. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
 /* Retires the oldest step in flight, given one result for each of its outputs from the last stage, and appends what

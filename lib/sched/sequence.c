@@ -192,7 +192,7 @@ static void plan_draw(const sequence *self, step_plan *plan, int32_t position, i
                                  .sequence = (int32_t)plan->sequences.count - 1,
                                  .row = position - 1 - self->planned_rows,
                                  .slot = slot,
-                                 .target = PLAN_DRAW,
+                                 .target = PLAN_SAMPLE,
                                  .top_logprobs = request->top_logprobs,
                                  .uses_history = self->uses_history,
                                  .bans_stop_tokens = too_short && !self->mask.only_stops,

@@ -54,7 +54,7 @@ static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, 
         VEC_PUSH(
             &plan->outputs,
             (plan_output){
-                .sequence = slot, .row = (int32_t)rows - 1, .slot = slot, .target = PLAN_DRAW, .top_logprobs = -1});
+                .sequence = slot, .row = (int32_t)rows - 1, .slot = slot, .target = PLAN_SAMPLE, .top_logprobs = -1});
     }
     for (long i = 0; i < sequences * rows; i++) {
         VEC_PUSH(&plan->tokens, (int32_t)(random() % vocab_size));

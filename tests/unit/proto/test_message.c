@@ -15,7 +15,7 @@ static int32_t tokens[] = {5, PLAN_LAST_SAMPLE, INT32_MAX}, pages[] = {9, 8}, st
 static uint32_t mask_words[] = {1, UINT32_MAX, 3, 4};
 static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
 static plan_sequence sequences[] = {{1, 0, 2, 1, 7, 1}, {0, 31, 1, 1, PLAN_NO_ADAPTER, 0}};
-static plan_output outputs[] = {{0, 1, 5, PLAN_DRAW, -1, true, false, true, true, SAMPLING},
+static plan_output outputs[] = {{0, 1, 5, PLAN_SAMPLE, -1, true, false, true, true, SAMPLING},
                                 {1, 0, 3, 17, 20, false, true, false, false, SAMPLING}};
 static plan_history histories[] = {{1, 1, 0, 0, 2}};
 static generation_event events[] = {

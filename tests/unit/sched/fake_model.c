@@ -70,7 +70,7 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period,
     self->limits = *limits;
     self->poison_period = poison_period;
     self->pipelined = stages > 1;
-    self->window = plan_window(stages);
+    self->window = plan_max_in_flight(stages);
     self->results = mem_alloc(self->window, sizeof *self->results);
     self->pages = mem_alloc(limits->kv_pages, sizeof *self->pages);
     self->slots = mem_alloc(limits->max_sequences, sizeof *self->slots);
@@ -178,7 +178,7 @@ static plan_result make_result(const fake_model *self, uint64_t logits, int32_t 
         return (plan_result){.finite = false};
     }
     plan_result result = {.finite = true, .top_count = MAX_OF(output->top_logprobs, 0)};
-    result.token = output->target == PLAN_DRAW ? draw(logits, position, output, history) : output->target;
+    result.token = output->target == PLAN_SAMPLE ? draw(logits, position, output, history) : output->target;
     result.logprob = output->top_logprobs < 0 ? 0 : -(float)(fake_mix(logits, result.token) % 100000);
     for (int32_t rank = 0; rank < result.top_count; rank++) {
         result.top[rank] = (token_value){(int32_t)(fake_mix(logits, rank) % FAKE_VOCAB), (float)-rank};
@@ -286,7 +286,7 @@ static plan_result run_output(fake_model *self, uint64_t logits, int32_t positio
     bool races = slot->drawing_step == self->submitted;
     require(slot->last_step == self->submitted && (!output->uses_history || (slot->has_history && !races)));
     plan_result result = make_result(self, logits, position, output, &slot->history);
-    if (output->target == PLAN_DRAW) {
+    if (output->target == PLAN_SAMPLE) {
         require(output->masked == (output->sampling.min_p > 0));
         require(!output->masked || output->late || slot->mask == fake_mask(output->sampling.seed, position));
         slot->drew_late = output->late;
@@ -326,10 +326,10 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
                                                    fake_mask(output->sampling.seed, rows->position + 1)});
         }
         VEC_PUSH(results, result);
-        bool probes = output->target != PLAN_DRAW && output->top_logprobs < 0;
+        bool probes = output->target != PLAN_SAMPLE && output->top_logprobs < 0;
         probe_failed |= probes && !result.finite;
         slot->poisoned |= !probes && !result.finite && row < good_rows;
-        if (output->target == PLAN_DRAW && row + 1 < good_rows) {
+        if (output->target == PLAN_SAMPLE && row + 1 < good_rows) {
             require(rows->rows <= 1 + PLAN_MAX_DRAFT_TOKENS);
             require(self->pipelined || self->collected + 1 == self->submitted);
             good_rows = result.finite && result.token == tokens[row + 1] ? good_rows : row + 1;
@@ -417,7 +417,7 @@ static void expect_draws(const fake_model *self, const generation *request, uint
     fake_history history = make_history((fake_history){0}, &sizes, request->tokens.items, request->stop_tokens.items,
                                         request->biases.items);
     const sampling_params *sampling = &request->sampling;
-    plan_output output = {.target = PLAN_DRAW, .top_logprobs = request->top_logprobs, .sampling = *sampling};
+    plan_output output = {.target = PLAN_SAMPLE, .top_logprobs = request->top_logprobs, .sampling = *sampling};
     output.uses_history = sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 ||
                           sampling->frequency_penalty != 0 || sizes.biases > 0 || request->min_tokens > 0;
     for (finish_reason finish = FINISH_NONE; finish == FINISH_NONE;) {

@@ -23,7 +23,7 @@ START_TEST(others_go_on_while_a_mask_is_owed) {
     rig_give_mask(&test, masked);
     rig_retire(&test);
     rig_expect_step(&test, "13+1 5+1");
-    ck_assert(!plan_draws_late(&test.plan));
+    ck_assert(!plan_samples_late(&test.plan));
     rig_retire(&test);
     rig_expect_step(&test, "14+1 6+1");
     rig_cancel(&test, masked);
@@ -39,7 +39,7 @@ START_TEST(steps_overlap_while_masks_are_in_time) {
     rig_give_mask(&test, masked);
     rig_expect_step(&test, "0+4");
     for (int32_t position = 4; position < 11; position++) {
-        ck_assert(rig_plan(&test) && plan_draws_late(&test.plan));
+        ck_assert(rig_plan(&test) && plan_samples_late(&test.plan));
         ck_assert_int_eq(scheduler_count(test.scheduler).steps_in_flight, 2);
         rig_retire(&test);
         rig_give_mask(&test, masked);

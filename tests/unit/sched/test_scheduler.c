@@ -162,7 +162,7 @@ START_TEST(a_prompt_is_scored_in_slices_of_max_outputs) {
     rig_expect_step(&test, "8+8");
     rig_retire(&test);
     rig_expect_step(&test, "16+1");
-    ck_assert_int_eq(test.plan.outputs.items[0].target, PLAN_DRAW);
+    ck_assert_int_eq(test.plan.outputs.items[0].target, PLAN_SAMPLE);
     rig_close(&test);
 }
 END_TEST
