@@ -1,8 +1,9 @@
 /* The attention operation: plain data that CUDA kernels read too. The rules at the top of operations.h apply. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include <math.h>
+
+#include "lib/backend/batch.h"
 
 /* A rank's heads. Query head i reads KV head (i + group_offset) / group, so the first and last groups may be partial.
  */
@@ -10,6 +11,18 @@ typedef struct {
     int32_t q_heads, kv_heads, head_dim;
     int32_t group, group_offset;
 } head_layout;
+
+/* Makes attention sharper at far positions: see query_growth_at. A `beta` of 0 changes nothing. */
+typedef struct {
+    float beta;
+    int32_t period;
+} query_growth;
+
+/* What multiplies the queries of the row at `position`. */
+SHARED_FUNCTION float query_growth_at(query_growth growth, int32_t position) {
+    int32_t whole_periods = position / growth.period;
+    return 1 + growth.beta * logf((float)(1 + whole_periods));
+}
 
 /* Normalises and rotates each row's queries and key, stores its key and value, and attends causally. Pages hold
  * garbage past a sequence's last position. */
@@ -29,4 +42,5 @@ typedef struct {
     float score_scale;              /* multiplies q . k */
     int32_t window;                 /* a row sees this many positions, its own included; 0 for all */
     float score_cap;                /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
+    query_growth growth;            /* only without norms */
 } attend_op;

@@ -11,4 +11,7 @@ typedef struct {
     float scale;                /* multiplies each row, after its adapter; 0 for none */
     const int32_t *last_tokens; /* [slots] */
     adapter_site adapters;      /* of one part; a row becomes gains * (table[token] + scale * b a[token]) */
+    /* [positions, table.columns], or NULL: the row of each row's position is added last, whoever holds its token. Since
+     * ranks are summed, only one rank of the stage is given it. It covers every position of the context. */
+    const void *position_table;
 } embed_op;

@@ -222,7 +222,7 @@ static void build(scene *self) {
     /* The short ones follow the others. */
     float *frequencies = scene_add(self, FREQUENCIES, (tensor){"frequencies", INPUT, AS_FLOAT, .count = head_dim});
     for (size_t i = 0; i < head_dim / 2; i++) {
-        frequencies[i] = powf(10000, -2 * (float)i / (float)head_dim);
+        frequencies[i] = self->shape->no_rope ? 0 : powf(10000, -2 * (float)i / (float)head_dim);
         frequencies[head_dim / 2 + i] = frequencies[i] * 0.75f;
     }
     for (int32_t row = 0; row < self->step.rows; row++) {
@@ -254,7 +254,8 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                                     .rope_scale = rope_scale(self),
                                     .score_scale = score_scale(self),
                                     .window = self->shape->window,
-                                    .score_cap = self->shape->cap});
+                                    .score_cap = self->shape->cap,
+                                    .growth = self->shape->growth});
 }
 
 /* Scores are small here, so a double holds their exponentials as they are. */
@@ -306,8 +307,13 @@ static void attend_row(const scene *self, outcome *out, const batch_sequence *se
         reference_norm(turned, values + head * head_dim, NULL, head_dim, 0);
         store_head(stored + BATCH_PAGE_TOKENS * head_dim, self, turned);
     }
+    query_growth growth = self->shape->growth;
+    double factor = growth.beta ? 1 + growth.beta * log(1 + floor((double)position / growth.period)) : 1;
     for (int32_t head = 0; head < heads->q_heads; head++) {
         rotate(turned, self, queries + head * head_dim, Q_NORM, sequence, position);
+        for (size_t i = 0; i < head_dim; i++) {
+            turned[i] *= factor;
+        }
         attend_head(out->values[OUT] + row * self->tensors[OUT].count + head * head_dim, self, out->values[KV],
                     sequence, position, (head + heads->group_offset) / heads->group, turned);
     }

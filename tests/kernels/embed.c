@@ -1,10 +1,22 @@
+#include "lib/base/mem.h"
 #include "tests/kernels/pool.h"
 
-enum { OUT, TABLE, LAST_TOKENS, POOL };
+enum { OUT, TABLE, LAST_TOKENS, POOL, POSITIONS };
 
 /* Odd variants hold the middle third of a vocabulary. */
 static int32_t first_token(const scene *self) {
     return self->variant % 2 * self->shape->weight_rows;
+}
+
+/* It ends with the last position of the batch, so that a read past that meets the guard. */
+static void add_positions(scene *self) {
+    size_t end = 0;
+    for (int32_t i = 0; i < self->step.sequence_count; i++) {
+        end = MAX_OF(end, (size_t)self->sequences[i].position + self->sequences[i].rows);
+    }
+    scene_add_random(self, POSITIONS,
+                     (tensor){"positions", INPUT, AS_ACTIVATION, FIXED, .count = end * self->shape->columns}, 0, 1);
+    self->bf16_tolerance += 0x1p-8;
 }
 
 static void build(scene *self) {
@@ -31,20 +43,25 @@ static void build(scene *self) {
                  &(pool_layout){.a_length = rows, .parts = 1, .part_ends = {self->shape->columns}, .a_deviation = 1});
         self->bf16_tolerance = 0.01;
     }
+    if (self->shape->learned_positions) {
+        add_positions(self);
+    }
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     matrix table = {at[TABLE], self->weight_type, self->shape->weight_rows, self->shape->columns, NULL};
     return api->embed(device, &(embed_op){at[OUT], table, first_token(self), self->shape->scale, at[LAST_TOKENS],
-                                          pool_site(self, at[POOL])});
+                                          pool_site(self, at[POOL]), at[POSITIONS]});
 }
 
 static void reference(const scene *self, outcome *out) {
     const int32_t *last_tokens = (const int32_t *)self->tensors[LAST_TOKENS].values;
     size_t columns = self->shape->columns;
+    const float *positions = self->tensors[POSITIONS].values;
     double scale = self->shape->scale ? self->shape->scale : 1;
     for (int32_t row = 0; row < self->step.rows; row++) {
-        int32_t slot = scene_sequence_of(self, row)->slot;
+        const batch_sequence *sequence = scene_sequence_of(self, row);
+        int32_t slot = sequence->slot, position = sequence->position + row - sequence->first_row;
         int32_t entry =
             (self->tokens[row] == BATCH_LAST_SAMPLE ? last_tokens[slot] : self->tokens[row]) - first_token(self);
         bool is_held = entry >= 0 && entry < self->shape->weight_rows;
@@ -54,10 +71,10 @@ static void reference(const scene *self, outcome *out) {
             shrunk[i] = module.a[entry * module.rank + i];
         }
         for (size_t i = 0; i < columns; i++) {
-            out->values[OUT][row * columns + i] =
-                is_held
-                    ? (float)(scale * pool_adapt(&module, i, self->tensors[TABLE].values[entry * columns + i], shrunk))
-                    : 0;
+            double token =
+                is_held ? pool_adapt(&module, i, self->tensors[TABLE].values[entry * columns + i], shrunk) : 0;
+            double learned = positions ? positions[position * columns + i] : 0;
+            out->values[OUT][row * columns + i] = (float)(scale * token + learned);
         }
     }
 }

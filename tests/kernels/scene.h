@@ -79,7 +79,8 @@ typedef struct {
     enum { WEIGHTS_BF16, WEIGHTS_F16, WEIGHTS_F32, WEIGHTS_FP8 } weights;
     bool rounds_input, gelu;
     float scale; /* of an embedding */
-    float cap;   /* of logits or scores */
+    bool learned_positions;
+    float cap; /* of logits or scores */
 
     /* Sequences take turns among `adapters` of them and, with `base`, none. Either field makes a pool. */
     int32_t adapters;
@@ -90,6 +91,8 @@ typedef struct {
     int32_t window, unrotated;
     bool head_norm;
     float rope_scale;
+    bool no_rope; /* its frequencies are all zero */
+    query_growth growth;
     bool fp8_kv;
     bool uneven_heads; /* their magnitudes differ by many powers of two */
 
@@ -100,7 +103,7 @@ typedef struct {
 } shape;
 
 /* Each ends with a NULL operation. */
-extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], TIMED_SHAPES[];
+extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], ATTENTION_SHAPES[], TIMED_SHAPES[];
 
 struct scene {
     const shape *shape;

@@ -74,6 +74,13 @@ static void store_head(char *page, const attention *job, size_t index, const flo
     }
 }
 
+static void grow_queries(const attend_op *op, int32_t row, int32_t position) {
+    float factor = query_growth_at(op->growth, position), *queries = head_of(op, row, 0);
+    for (int32_t i = 0; i < op->heads.q_heads * op->heads.head_dim; i++) {
+        queries[i] *= factor;
+    }
+}
+
 static void store_row(void *context, int32_t row, int32_t thread) {
     (void)thread;
     const attention *job = context;
@@ -89,6 +96,9 @@ static void store_row(void *context, int32_t row, int32_t thread) {
     }
     for (int32_t head = 0; head < heads->q_heads + heads->kv_heads; head++) {
         normalise_and_rotate(head_of(op, row, head), job, head < heads->q_heads ? op->q_norm : op->k_norm, &turn);
+    }
+    if (op->growth.beta) {
+        grow_queries(op, row, place.position);
     }
     char *page = (char *)op->kv + place.pages[place.position / BATCH_PAGE_TOKENS] * job->page_bytes;
     size_t token = place.position % BATCH_PAGE_TOKENS;

@@ -1,3 +1,4 @@
+/* The embedding, on the calling thread, since it is little work beside a layer. */
 #include <string.h>
 
 #include "lib/backend/cpu/lora.h"
@@ -23,6 +24,15 @@ static void embed_row(const backend *self, const embed_op *op, const lora_module
     }
 }
 
+static void add_position(const embed_op *op, int32_t row, int32_t position) {
+    size_t columns = op->table.columns;
+    float *out = (float *)op->out + row * columns;
+    const float *learned = (const float *)op->position_table + position * columns;
+    for (size_t i = 0; i < columns; i++) {
+        out[i] += learned[i];
+    }
+}
+
 status cpu_embed(backend *self, const embed_op *op) {
     const batch *step = self->step;
     for (int32_t i = 0; step && i < step->sequence_count; i++) {
@@ -31,6 +41,9 @@ status cpu_embed(backend *self, const embed_op *op) {
         for (int32_t row = sequence->first_row; row < sequence->first_row + sequence->rows; row++) {
             int32_t token = step->tokens[row];
             embed_row(self, op, &module, row, token == BATCH_LAST_SAMPLE ? op->last_tokens[sequence->slot] : token);
+            if (op->position_table) {
+                add_position(op, row, sequence->position + row - sequence->first_row);
+            }
         }
     }
     return STATUS_OK;

@@ -33,6 +33,10 @@ template <bool SCALES> static __global__ void embed(embed_op op, const device_ro
         if (SCALES) {
             x = pack_vector([&](int e) { return element_of(x, e) * op.scale; });
         }
+        if (op.position_table) {
+            uint4 learned = ((const uint4 *)op.position_table)[row.position * vectors + i];
+            x = pack_vector([&](int e) { return element_of(x, e) + element_of(learned, e); });
+        }
         ((uint4 *)op.out)[blockIdx.x * vectors + i] = x;
     }
 }

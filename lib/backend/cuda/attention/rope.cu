@@ -1,11 +1,11 @@
-/* The rotations that no attention kernel folds in. */
+/* What happens to queries and keys before attention, where no attention kernel folds it in. */
 #include "lib/backend/cuda/attention/heads.cuh"
 
 namespace {
 
 constexpr int WARPS = 4;
 constexpr int HEADS = 4; /* that a warp has in flight */
-constexpr int PART_THREADS = 512, MAX_PAIRS = 128;
+constexpr int ROW_THREADS = 512, MAX_PAIRS = 128;
 
 /* For sequences with several rows: rotates the queries in place, and stores the keys and values in their pages. */
 template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const prefill_tile *tiles, const int32_t *pages) {
@@ -43,36 +43,17 @@ template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const pref
     }
 }
 
-/* A block for each decode item, and then for each row of each tile. */
-__global__ void rotate_parts(attend_op op, device_batch step) {
+/* A block for each row. Its first threads work out the angles, and then all take pairs of all heads in turn. */
+__global__ void rotate_parts(attend_op op, const device_row *rows) {
     __shared__ float cosines[MAX_PAIRS], sines[MAX_PAIRS];
     let_next_kernel_start();
-    int row, position, index = blockIdx.x;
-    bool short_rope;
-    if (index < step.item_count) {
-        decode_item item = step.items[index];
-        if (item.parts == 0 || item.part > 0 || item.rotated) {
-            return;
-        }
-        row = item.row;
-        position = item.position;
-        short_rope = item.short_rope;
-    } else {
-        prefill_tile tile = step.tiles[(index - step.item_count) / PREFILL_TILE_ROWS];
-        int in_tile = (index - step.item_count) % PREFILL_TILE_ROWS;
-        if (in_tile >= tile.rows) {
-            return;
-        }
-        row = tile.first_row + in_tile;
-        position = tile.position + in_tile;
-        short_rope = tile.short_rope;
-    }
+    device_row row = rows[blockIdx.x];
     int pairs = (op.heads.head_dim - op.unrotated) / 2, heads = op.heads.q_heads + op.heads.kv_heads;
     if (threadIdx.x < pairs) {
-        turn_by(cosines[threadIdx.x], sines[threadIdx.x], op, position, short_rope, threadIdx.x);
+        turn_by(cosines[threadIdx.x], sines[threadIdx.x], op, row.position, row.short_rope, threadIdx.x);
     }
     __syncthreads();
-    bf16 *first = (bf16 *)op.qkv + (size_t)row * (heads + op.heads.kv_heads) * op.heads.head_dim;
+    bf16 *first = (bf16 *)op.qkv + (size_t)blockIdx.x * (heads + op.heads.kv_heads) * op.heads.head_dim;
     wait_for_inputs();
     for (int at = threadIdx.x; at < heads * pairs; at += blockDim.x) {
         int pair = at % pairs;
@@ -83,11 +64,27 @@ __global__ void rotate_parts(attend_op op, device_batch step) {
     }
 }
 
+/* A block for each row. A rotation is linear, so the factor may come before it. */
+__global__ void grow_queries(attend_op op, const device_row *rows) {
+    let_next_kernel_start();
+    float factor = query_growth_at(op.growth, rows[blockIdx.x].position);
+    int head_vectors = op.heads.head_dim / VECTOR;
+    uint4 *queries = (uint4 *)op.qkv + (size_t)blockIdx.x * (op.heads.q_heads + 2 * op.heads.kv_heads) * head_vectors;
+    wait_for_inputs();
+    for (int i = threadIdx.x; factor != 1 && i < op.heads.q_heads * head_vectors; i += blockDim.x) {
+        uint4 x = queries[i];
+        queries[i] = pack_vector([&](int e) { return element_of(x, e) * factor; });
+    }
+}
+
 } // namespace
 
+cudaError_t launch_grow_queries(const attend_op *op, const device_batch *step, kernel_queue *queue) {
+    return launch(grow_queries, step->row_count, ROW_THREADS, 0, queue, *op, step->rows);
+}
+
 cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue) {
-    return launch(rotate_parts, step->item_count + step->tile_count * PREFILL_TILE_ROWS, PART_THREADS, 0, queue, *op,
-                  *step);
+    return launch(rotate_parts, step->row_count, ROW_THREADS, 0, queue, *op, step->rows);
 }
 
 cudaError_t launch_rotate_tiles(const attend_op *op, const device_batch *step, kernel_queue *queue) {

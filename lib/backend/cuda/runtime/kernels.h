@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "lib/backend/attend.h"
 #include "lib/backend/batch.h"
 #include "lib/backend/cuda/comm/peer_links.h"
 
@@ -28,8 +29,10 @@ enum {
 /* Resident at once. The widest heads take twice the registers. */
 #define DECODE_BLOCKS_PER_SM(head_dim) ((head_dim) > 128 ? 2 : 4)
 
+/* A padding row is all zeros, so each of its indices is in bounds. */
 typedef struct {
-    int32_t token, slot, adapter;
+    int32_t token, slot, adapter, position;
+    bool short_rope;
 } device_row;
 
 /* One part of one row's context. A row's parts are adjacent. */
@@ -159,6 +162,8 @@ cudaError_t launch_attend_decode(const attend_op *op, const device_batch *step, 
                                  kernel_queue *queue);
 /* Rotates every row's queries and keys in place. No other kernel heeds `unrotated`. */
 cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue);
+/* Multiplies every row's queries in place. No other kernel heeds `growth`. */
+cudaError_t launch_grow_queries(const attend_op *op, const device_batch *step, kernel_queue *queue);
 /* Rotates and stores for the tiles, which must all be done before any of their rows attends. */
 cudaError_t launch_rotate_tiles(const attend_op *op, const device_batch *step, kernel_queue *queue);
 cudaError_t launch_attend_prefill(const attend_op *op, const device_batch *step, kernel_queue *queue);

@@ -26,6 +26,9 @@ status operation_attend(backend *self, const attend_op *op) {
     if (op->score_cap && op->heads.head_dim < 128) {
         return status_fail(STATUS_UNSUPPORTED, "no kernel caps the scores of head size %d", op->heads.head_dim);
     }
+    if (op->growth.beta) {
+        CUDA_TRY(launch_grow_queries(op, step, &self->queue));
+    }
     if (!op->unrotated) {
         return attend_with_whole_rotation(self, op);
     }

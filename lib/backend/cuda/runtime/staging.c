@@ -120,7 +120,8 @@ void staging_plan(staging *self, const batch *step) {
     for (const batch_sequence *in = step->sequences; in < step->sequences + step->sequence_count; in++) {
         adapted |= in->adapter != ADAPTER_NONE && self->limits.max_adapter_rank;
         for (int32_t row = in->first_row; row < in->first_row + in->rows; row++) {
-            self->rows[row] = (device_row){step->tokens[row], in->slot, in->adapter};
+            self->rows[row] = (device_row){step->tokens[row], in->slot, in->adapter, in->position + row - in->first_row,
+                                           in->short_rope};
         }
     }
     plan_attention(self, step);

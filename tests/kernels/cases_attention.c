@@ -1,0 +1,30 @@
+/* The ways in which a model learns of positions, other than by a whole rope. */
+#include "tests/kernels/cases.h"
+
+// clang-format off
+#define LEARNED(name, batch, ...) \
+    {&EMBED, "positions, " name, batch, .variants = 2, .weight_rows = 64, \
+     .learned_positions = true, __VA_ARGS__}
+/* Once launched as it is, and once from a graph with padding rows. */
+#define BOTH_WAYS(name, ...) \
+    {&ATTEND, "positions, " name ", mixed", MIXED, __VA_ARGS__}, \
+    {&ATTEND, "positions, " name ", decodes", SEQUENCES(CONTEXTS(5, 31, 1), CONTEXT(300)), __VA_ARGS__}
+
+const shape ATTENTION_SHAPES[] = {
+    LEARNED("1 row", DECODES(1), .columns = 8),
+    LEARNED("11 decodes", SEQUENCES(CONTEXTS(11, 1, 7)), .columns = 2056),
+    LEARNED("mixed", MIXED, .columns = 768),
+    LEARNED("scale, lora", MIXED, .columns = 72, .scale = 1.7f, BASE_AND(2)),
+
+    BOTH_WAYS("growth", HEADS(4, 2, 128), .growth = {0.1f, 32}),
+    BOTH_WAYS("growth, 32 of 64 turn, fp8", HEADS(3, 1, 64), .growth = {0.1f, 33}, .unrotated = 32, FP8_KV),
+    {&ATTEND, "positions, growth, drafts, 40 heads", EARLY_DRAFTS, HEADS(40, 2, 128), .growth = {0.2f, 16}, GPU_ONLY},
+    BOTH_WAYS("no rope, group 1", HEADS(3, 3, 64), .no_rope = true),
+    BOTH_WAYS("64 of 128 turn, group 16", HEADS(16, 1, 128), .unrotated = 64),
+    BOTH_WAYS("64 of 256 turn, group 1", HEADS(2, 2, 256), .unrotated = 192),
+    {&ATTEND, "positions, 64 of 256 turn, drafts, fp8", EARLY_DRAFTS, HEADS(2, 2, 256), .unrotated = 192, FP8_KV,
+     GPU_ONLY},
+    LONG_CHUNK("positions, 64 of 128 turn, group 16, ", 203, 77, 32, 2, 128, 0, .unrotated = 64),
+    {0},
+};
+// clang-format on
