@@ -116,6 +116,15 @@ static status compile_config(chat_template *template, const json *entry) {
                     : STATUS_OK;
 }
 
+/* Some models for images have a template only in the file of their processor. */
+static status compile_embedded(chat_template *template, const char *folder, const json *config, const char *path) {
+    if (!json_get(config, "chat_template")) {
+        path = arena_format(&template->pool, "%s/chat_template.json", folder);
+        TRY(read_object(&config, &template->pool, path));
+    }
+    return status_context(compile_config(template, json_get(config, "chat_template")), "%s: chat_template", path);
+}
+
 static status load(chat_template *template, const char *folder, const char *override_path) {
     arena *pool = &template->pool;
     const char *config_path = arena_format(pool, "%s/tokenizer_config.json", folder);
@@ -127,8 +136,7 @@ static status load(chat_template *template, const char *folder, const char *over
     }
     status error = compile_file(&template->plain, arena_format(pool, "%s/chat_template.jinja", folder));
     if (is_missing(&error)) {
-        return status_context(compile_config(template, json_get(config, "chat_template")), "%s: chat_template",
-                              config_path);
+        return compile_embedded(template, folder, config, config_path);
     }
     if (!error) {
         const char *path = arena_format(pool, "%s/additional_chat_templates/tool_use.jinja", folder);

@@ -8,9 +8,9 @@
 typedef struct chat_template chat_template;
 
 /* Reads the template and the special tokens' names from a model's folder. The template is the file `override_path`
- * unless that is NULL or empty, else chat_template.jinja, else the entry in tokenizer_config.json. A model that has
- * none still loads, and chat_template_render then says so. A template that uses something unsupported is refused by
- * name and line. */
+ * unless that is NULL or empty, else chat_template.jinja, else the entry in tokenizer_config.json, else the one in
+ * chat_template.json. A model that has none still loads, and chat_template_render then says so. A template that uses
+ * something unsupported is refused by name and line. */
 MUST_USE status chat_template_load(chat_template **out, const char *folder, const char *override_path);
 /* Accepts NULL. */
 void chat_template_free(chat_template *template);

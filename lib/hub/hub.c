@@ -24,6 +24,7 @@ static const struct {
     {"tokenizer.json", true},
     {"tokenizer_config.json", false},
     {"chat_template.jinja", false},
+    {"chat_template.json", false},
     {"additional_chat_templates/tool_use.jinja", false},
     {"special_tokens_map.json", false},
     {"generation_config.json", false},

@@ -27,7 +27,7 @@ TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 FAMILIES = [
     *("llama2", "llama3", "llama3_1", "llama3_2", "qwen2", "qwen2_5", "qwen3", "qwen3_coder", "mistral", "mistral_v3"),
-    *("phi3", "phi3_5", "phi4", "phi4_mini", "smollm2_hub", "gemma", "gemma3", "gemma4"),
+    *("phi3", "phi3_5", "phi4", "phi4_mini", "smollm2_hub", "gemma", "gemma3", "gemma4", "qwen3_vl"),
 ]
 
 
@@ -226,6 +226,8 @@ def test_where_the_template_comes_from(tmp_path: Path) -> None:
     loaded, answer = drive([{"folder": str(tmp_path)}, CHAT])
     assert loaded == {"source": None, "special_tokens": {}}
     assert answer["code"] == "unsupported" and "no chat template" in answer["error"]
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "processor"}))
+    assert texts(write_config(tmp_path)) == ["processor", "processor"]
     assert texts(write_config(tmp_path, chat_template="one")) == ["one", "one"]
     named = [{"name": name, "template": name} for name in ("rag", "tool_use", "default")]
     load = write_config(tmp_path, chat_template=named)
@@ -262,6 +264,7 @@ def test_files_saved_on_windows(tmp_path: Path) -> None:
         ("chat_template.jinja", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("chat_template.jinja", b"\n", "is empty"),
         ("chat_template.jinja", b"x" * (2**20 + 1), "larger than the limit"),
+        ("chat_template.json", b'{"chat_template": 1}', "must be a string"),
         ("tokenizer_config.json", b"[]", "must hold a JSON object"),
         ("tokenizer_config.json", b'{"chat_template": 1}', "must be a string"),
         ("tokenizer_config.json", b'{"chat_template": [{"name": "rag", "template": "x"}]}', '"default"'),
