@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from tests.fixtures.checkpoints import auto_class
 from tests.fixtures.vocabularies import SPECIAL_TOKENS
 from tests.support.daemon import Daemon
 
@@ -119,7 +120,7 @@ class Oracle:
         # More threads gain little at these sizes, and their spinning starves the daemon's ranks.
         torch.set_num_threads(1)
         transformers.logging.disable_progress_bar()
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading = auto_class(self.model).from_pretrained(
             self.model, dtype=getattr(torch, dtype), output_loading_info=True
         )
         assert not any(loading.values()), f"transformers does not take the checkpoint as it is: {loading}"
