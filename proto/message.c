@@ -73,7 +73,7 @@ static void code_plan(wire *line, message *self) {
     WIRE_PLAIN(line, plan->step);
     WIRE_PLAIN_VEC(line, &plan->sequences);
     WIRE_PLAIN_VEC(line, &plan->tokens);
-    WIRE_PLAIN_VEC(line, &plan->pages);
+    WIRE_PLAIN_VEC(line, &plan->blocks);
     WIRE_COUNT(line, &plan->outputs, MIN_OUTPUT_BYTES);
     VEC_EACH (output, &plan->outputs) {
         code_output(line, output);

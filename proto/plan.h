@@ -6,6 +6,7 @@
 
 enum {
     PLAN_PAGE_TOKENS = 32,     /* positions in one KV page */
+    PLAN_MAX_GROUPS = 4,       /* of the KV cache */
     PLAN_STEPS_IN_FLIGHT = 2,  /* submitted on a rank and not yet collected */
     PLAN_MAX_DRAFT_TOKENS = 7, /* a GPU attends fastest to sequences of up to 8 rows */
     PLAN_LAST_SAMPLE = -1,     /* in `tokens`: whatever the slot sampled last; never in a pipeline */
@@ -13,14 +14,30 @@ enum {
     PLAN_SAMPLE = -1,          /* as a target: sample a token, rather than score a given one */
 };
 
+typedef enum {
+    PLAN_GROUP_FULL,   /* a row attends to every position up to its own */
+    PLAN_GROUP_WINDOW, /* to the last `window` of them, its own included */
+} plan_group_kind;
+
+/* Layers that keep the same positions in the KV cache. All groups share one pool of equal blocks, so that no mix of
+ * long and short sequences strands memory. A page is PLAN_PAGE_TOKENS positions of one group, and takes `tables`
+ * blocks. Which layers lie in which of them is the ranks' business. */
+typedef struct {
+    int32_t kind;   /* a plan_group_kind */
+    int32_t window; /* 0 in a full group */
+    int32_t tables;
+} plan_group;
+
 /* A run of rows at consecutive positions: one decoded token with any drafts, or a chunk of a prompt. It may start past
  * position 0 in a new slot: sequences share full pages that earlier steps wrote, and no step writes those again. After
  * drafts, it starts at the first that was rejected. */
 typedef struct {
-    int32_t slot;       /* below max_sequences; once in a plan */
-    int32_t position;   /* of its first row */
-    int32_t rows;       /* its share of `tokens`, which follows that of the sequence before */
-    int32_t page_count; /* its share of `pages`, likewise: exactly those that cover positions [0, position + rows) */
+    int32_t slot;     /* below max_sequences; once in a plan */
+    int32_t position; /* of its first row */
+    int32_t rows;     /* its share of `tokens`, which follows that of the sequence before */
+    /* Its share of `blocks`, likewise. For each group in order that is [live pages, tables], where the live pages run
+     * from plan_first_page to the page of its last row. */
+    int32_t block_count;
     int32_t adapter;    /* the unit of the pool at which its adapter starts, or PLAN_NO_ADAPTER */
     int32_t short_rope; /* 1 if its rows, and all its pages, take longrope's short factors; otherwise 0 */
 } plan_sequence;
@@ -63,7 +80,7 @@ typedef struct {
     uint64_t step;
     VEC(plan_sequence) sequences;
     int32_vec tokens; /* [rows] */
-    int32_vec pages;
+    int32_vec blocks;
     VEC(plan_output) outputs;
     VEC(plan_history) histories;
     int32_vec history_tokens;
@@ -82,13 +99,15 @@ typedef struct {
 
 typedef VEC(plan_result) plan_result_vec;
 
-/* What the scheduler may put in a plan, and ranks size their buffers for. */
+/* What the scheduler may put in a plan, and ranks size their buffers for. It is sent whole, so it has no padding. */
 typedef struct {
     int32_t max_sequences;
     int32_t max_rows;
     int32_t max_outputs; /* at least max_sequences; bounds the slices in which a prompt is scored */
-    int32_t max_context; /* no longer than the KV pages hold */
-    int32_t kv_pages;
+    int32_t max_context; /* one sequence of this length fits kv_blocks at its peak */
+    int32_t kv_blocks;
+    int32_t group_count; /* at least 1 */
+    plan_group groups[PLAN_MAX_GROUPS];
     int32_t adapter_units; /* the pool's, numbered from 1; 0 if there is no pool */
     int32_t short_context; /* a sequence of at most so many tokens takes longrope's short factors; 0 if none does */
     /* What a step costs on this device; see lib/sched/pacing.h. With all three 0, only max_rows bounds a step. */
@@ -96,6 +115,64 @@ typedef struct {
     int32_t attention_parity; /* the position at which a row's attention takes as long as its GEMMs */
     int32_t wave_rows;        /* the rows of one sequence whose attention occupies the device exactly once */
 } plan_limits;
+
+/* The first of the group's pages that a row at `position` reads. */
+static inline int32_t plan_first_page(const plan_group *group, int32_t position) {
+    return group->kind == PLAN_GROUP_WINDOW ? MAX_OF(position + 1 - group->window, 0) / PLAN_PAGE_TOKENS : 0;
+}
+
+/* How many of the group's pages a plan lists for a run of rows. */
+static inline int32_t plan_live_pages(const plan_group *group, int32_t position, int32_t rows) {
+    return DIVIDE_UP(position + rows, PLAN_PAGE_TOKENS) - plan_first_page(group, position);
+}
+
+/* The blocks that one page of every group takes. Users are shown the cache's size and use in this unit. */
+static inline int32_t plan_page_blocks(const plan_limits *limits) {
+    int32_t blocks = 0;
+    for (int32_t index = 0; index < limits->group_count; index++) {
+        blocks += limits->groups[index].tables;
+    }
+    return blocks;
+}
+
+/* How many of the group's pages a sequence needs to compute `rows` at once, wherever in a page they start. It keeps the
+ * window of that page's first row, so that the prefix cache can offer every page that is complete. */
+static inline int32_t plan_span_pages(const plan_group *group, int32_t rows) {
+    if (group->kind == PLAN_GROUP_FULL) {
+        return INT32_MAX / PLAN_PAGE_TOKENS;
+    }
+    return (int32_t)(DIVIDE_UP((int64_t)group->window - 1, PLAN_PAGE_TOKENS) +
+                     DIVIDE_UP((int64_t)rows + PLAN_PAGE_TOKENS - 1, PLAN_PAGE_TOKENS));
+}
+
+/* The rows for which a sequence always has pages while it decodes. */
+static inline int32_t plan_decode_rows(const plan_limits *limits) {
+    return MIN_OF(1 + PLAN_MAX_DRAFT_TOKENS, limits->max_rows);
+}
+
+/* The same during its prefill. A chunk is longer only if blocks are spare. */
+static inline int32_t plan_prefill_rows(const plan_limits *limits) {
+    int32_t rows = limits->paced_rows ? MIN_OF(limits->paced_rows, limits->max_rows) : limits->max_rows;
+    return MAX_OF(rows, plan_decode_rows(limits));
+}
+
+/* In blocks. */
+typedef struct {
+    int64_t peak;     /* during its prefill. It can be served if kv_blocks is at least this */
+    int64_t decoding; /* afterwards */
+} plan_footprint;
+
+/* What one sequence of `tokens` needs. It never falls as `tokens` grows. Reads the groups, max_rows and paced_rows. */
+static inline plan_footprint plan_sequence_footprint(const plan_limits *limits, int32_t tokens) {
+    int64_t pages = DIVIDE_UP((int64_t)tokens, PLAN_PAGE_TOKENS);
+    plan_footprint need = {0, 0};
+    for (int32_t index = 0; index < limits->group_count; index++) {
+        const plan_group *group = &limits->groups[index];
+        need.peak += group->tables * MIN_OF(pages, plan_span_pages(group, plan_prefill_rows(limits)));
+        need.decoding += group->tables * MIN_OF(pages, plan_span_pages(group, plan_decode_rows(limits)));
+    }
+    return need;
+}
 
 /* How many steps may be sent and not yet retired: one for each stage of a pipeline. */
 static inline int32_t plan_max_in_flight(int32_t stages) {
@@ -123,7 +200,7 @@ static inline void plan_masks_free(plan_masks *masks) {
 static inline void step_plan_free(step_plan *plan) {
     VEC_FREE(&plan->sequences);
     VEC_FREE(&plan->tokens);
-    VEC_FREE(&plan->pages);
+    VEC_FREE(&plan->blocks);
     VEC_FREE(&plan->outputs);
     VEC_FREE(&plan->histories);
     VEC_FREE(&plan->history_tokens);

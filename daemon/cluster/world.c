@@ -104,11 +104,11 @@ static void begin_serving(void *context) {
     }
     bool recovered = self->status.state == WORLD_RECOVERING;
     self->status.state = WORLD_READY;
-    self->status.kv_pages_total = self->offered.kv_pages;
+    self->status.kv_pages_total = self->offered.kv_blocks / MAX_OF(plan_page_blocks(&self->offered), 1);
     self->ready_ms = uv_now(self->loop);
     if (recovered) {
         log_info("recovered: generation %u is ready, with %d KV pages, and takes up %zu open choices",
-                 self->status.generation, self->offered.kv_pages, ledger_open(&self->open));
+                 self->status.generation, self->status.kv_pages_total, ledger_open(&self->open));
         probe_if_due(self);
         submit_held(self);
         return;

@@ -20,7 +20,7 @@ typedef enum { WORLD_STARTING, WORLD_READY, WORLD_RECOVERING, WORLD_STOPPING, WO
 typedef struct {
     void *context;
     /* At most once: every rank is loaded and warm, and the model's content hash is known. `limits` lasts until
-     * world_free, and all but its kv_pages hold after any recovery. */
+     * world_free, and all but its kv_blocks hold after any recovery. */
     void (*ready)(void *context, const plan_limits *limits);
     /* One step's events, borrowed for the call. Some may belong to generations that are cancelled during it. One that
      * ends with FINISH_FAULTS comes from the world itself. */

@@ -126,13 +126,13 @@ static status plan_ranks(survey *self) {
         .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8,
         .fp8_kv = settings->model.kv_dtype == CONFIG_PRECISION_FP8,
     };
-    int32_t kv_pages = INT32_MAX;
+    int32_t kv_blocks = INT32_MAX;
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
         TRY(status_context(plan_rank(self, rank), "rank %d", rank));
-        kv_pages = MIN_OF(kv_pages, self->ranks[rank].memory.limits.kv_pages);
+        kv_blocks = MIN_OF(kv_blocks, self->ranks[rank].memory.limits.kv_blocks);
     }
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
-        TRY(budget_agree(&self->ranks[rank].memory, &self->request, kv_pages));
+        TRY(budget_agree(&self->ranks[rank].memory, &self->request, kv_blocks));
     }
     return STATUS_OK;
 }
@@ -162,8 +162,8 @@ static void print_limits(const survey *self) {
     }
     const char *precision = self->request.fp8_kv ? "fp8, " : "";
     if (knows_kv_size(self)) {
-        printf("\nKV cache    %s%d tokens, in %d pages\n", precision, limits->kv_pages * PLAN_PAGE_TOKENS,
-               limits->kv_pages);
+        printf("\nKV cache    %s%d tokens, in %d pages\n", precision, limits->kv_blocks * PLAN_PAGE_TOKENS,
+               limits->kv_blocks);
     } else {
         printf(", if the KV cache holds as many\nKV cache    %ssized from free memory at the start\n", precision);
     }
@@ -214,7 +214,7 @@ static void print_memory(const survey *self) {
            has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache", "total", "free", "KV per token");
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
         const budget *memory = &self->ranks[rank].memory;
-        size_t kv_bytes = knows_kv_size(self) ? memory->page_bytes * memory->limits.kv_pages : 0;
+        size_t kv_bytes = knows_kv_size(self) ? memory->page_bytes * memory->limits.kv_blocks : 0;
         print_rank(self, rank);
         print_size(memory->weight_bytes);
         if (has_pool) {

@@ -106,7 +106,7 @@ static ready_message describe(const worker *self, const model *runner) {
     return (ready_message){
         .limits = plan->limits,
         .weight_bytes = plan->weight_bytes,
-        .kv_bytes = plan->page_bytes * plan->limits.kv_pages,
+        .kv_bytes = plan->page_bytes * plan->limits.kv_blocks,
         .buffer_bytes = plan->buffer_bytes,
         .device = {str_of(device->name), device->free_bytes, device->total_bytes, 0, device->unified_memory},
         .adapter_bytes = plan->adapter_bytes,
@@ -141,7 +141,8 @@ static void log_share(const worker *self, const shard *part) {
     log_info("shard: %s", held.ptr);
     strbuf_free(&held);
     log_info("memory in MiB: weights %.1f, KV cache %.1f (%lld tokens), buffers %.1f, adapters %.1f; %.0f of %.0f free",
-             in_mib(ready->weight_bytes), in_mib(ready->kv_bytes), (long long)ready->limits.kv_pages * PLAN_PAGE_TOKENS,
+             in_mib(ready->weight_bytes), in_mib(ready->kv_bytes),
+             (long long)(ready->limits.kv_blocks / plan_page_blocks(&ready->limits)) * PLAN_PAGE_TOKENS,
              in_mib(ready->buffer_bytes), in_mib(ready->adapter_bytes), in_mib(ready->device.free_bytes),
              in_mib(ready->device.total_bytes));
 }
@@ -187,7 +188,12 @@ static void *run_examination(void *context) {
         notify(self, error);
         return NULL;
     }
-    self->ready.limits = (plan_limits){.max_sequences = 1, .max_rows = 1, .max_outputs = 1, .kv_pages = 1};
+    self->ready.limits = (plan_limits){.max_sequences = 1,
+                                       .max_rows = 1,
+                                       .max_outputs = 1,
+                                       .kv_blocks = 1,
+                                       .group_count = 1,
+                                       .groups = {{.tables = 1}}};
     ask(self, ERRAND_READY);
     steps_run(self->queue, NULL);
     post(self, ERRAND_CLOSED);

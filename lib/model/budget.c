@@ -77,6 +77,8 @@ static status choose_limits(plan_limits *out, const model_config *config, backen
         .max_rows = rows,
         .max_outputs = MIN_OF(MAX_OF(sequences, MIN_OUTPUTS), rows),
         .max_context = request->max_context ? request->max_context : config->max_context,
+        .group_count = 1,
+        .groups = {{.kind = PLAN_GROUP_FULL, .tables = 1}},
         .short_context = config->short_context,
     };
     if (request->promised_context) {
@@ -152,7 +154,7 @@ static status choose_pages(budget *self, backend_kind kind, const budget_request
     kv_bytes = MAX_OF(kv_bytes, MIN_OF(promised_bytes, free_bytes - fixed_bytes));
     size_t usable_pages = (size_t)self->limits.max_sequences * DIVIDE_UP(self->limits.max_context, PLAN_PAGE_TOKENS);
     size_t pages = MIN_OF(MAX_OF(kv_bytes / self->page_bytes, 1), usable_pages);
-    self->limits.kv_pages = (int32_t)MIN_OF(pages, INT32_MAX / PLAN_PAGE_TOKENS);
+    self->limits.kv_blocks = (int32_t)MIN_OF(pages, INT32_MAX / PLAN_PAGE_TOKENS);
     return STATUS_OK;
 }
 
@@ -191,8 +193,8 @@ status budget_make(budget *out, const model_config *config, const shard *part, i
     return choose_pages(out, kind, request, free_bytes);
 }
 
-status budget_agree(budget *self, const budget_request *request, int32_t kv_pages) {
-    int32_t held_tokens = kv_pages * PLAN_PAGE_TOKENS;
+status budget_agree(budget *self, const budget_request *request, int32_t kv_blocks) {
+    int32_t held_tokens = kv_blocks * PLAN_PAGE_TOKENS;
     if (request->promised_context > held_tokens) {
         return status_fail(STATUS_LIMIT,
                            "clients were promised a context of %d tokens, but the KV cache now holds %d; stop what "
@@ -205,7 +207,7 @@ status budget_agree(budget *self, const budget_request *request, int32_t kv_page
                            "the cache more memory",
                            request->max_context, held_tokens, held_tokens);
     }
-    self->limits.kv_pages = kv_pages;
+    self->limits.kv_blocks = kv_blocks;
     self->limits.max_context = MIN_OF(self->limits.max_context, held_tokens);
     return STATUS_OK;
 }

@@ -25,7 +25,7 @@ typedef struct {
     size_t adapter_bytes;   /* the pool, with its unused first unit */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
     size_t page_bytes;      /* one KV page, over the rank's layers */
-    plan_limits limits;     /* kv_pages and max_context are this rank's own until budget_agree */
+    plan_limits limits;     /* kv_blocks and max_context are this rank's own until budget_agree */
 } budget;
 
 /* `world_size` counts the ranks of its stage. `free_bytes` is this rank's share of its device; if that is too little,
@@ -35,4 +35,4 @@ MUST_USE status budget_make(budget *out, const model_config *config, const shard
 
 /* Takes the smallest page count of any rank. A default context that no longer fits is lowered, which the caller sees
  * by comparing it with the model's; an explicit or promised one is refused with the size that fits. */
-MUST_USE status budget_agree(budget *self, const budget_request *request, int32_t kv_pages);
+MUST_USE status budget_agree(budget *self, const budget_request *request, int32_t kv_blocks);

@@ -39,9 +39,9 @@ static status agree_on_budget(model *self, const model_options *options) {
     TRY(status_context(budget_make(&self->budget, &net->config, &net->part, net->world_size, net->interface->kind,
                                    &request, free_bytes),
                        "%s", self->device.name));
-    int32_t kv_pages = self->budget.limits.kv_pages;
-    TRY(least_over_ranks(&kv_pages, &options->backend));
-    TRY(budget_agree(&self->budget, &options->request, kv_pages));
+    int32_t kv_blocks = self->budget.limits.kv_blocks;
+    TRY(least_over_ranks(&kv_blocks, &options->backend));
+    TRY(budget_agree(&self->budget, &options->request, kv_blocks));
     int32_t context = self->budget.limits.max_context;
     if (backend_global_rank(&options->backend) == 0 && !options->request.max_context &&
         !options->request.promised_context && context < net->config.max_context) {
@@ -61,9 +61,9 @@ static status allocate_state(model *self) {
     buffer_memory memory = {{.base = own}, {.base = exchanged}};
     buffers_carve(&net->buffers, &memory, &net->config, &net->part, net->world_size, net->interface->kind,
                   &plan->limits);
-    TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_pages));
+    TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_blocks));
     net->kv = kv;
-    net->layer_kv_bytes = plan->page_bytes / net->part.layers.count * plan->limits.kv_pages;
+    net->layer_kv_bytes = plan->page_bytes / net->part.layers.count * plan->limits.kv_blocks;
     step_staging_init(&self->staging, net, &plan->limits, &self->adapters);
     size_t rope_bytes = net->config.head_dim / 2 * sizeof(float);
     TRY(net->interface->write(net->device, net->buffers.rope_frequencies, net->config.rope.frequencies, rope_bytes));

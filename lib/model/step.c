@@ -42,7 +42,7 @@ static status stage_sequences(step_staging *self, const step_plan *plan) {
         const plan_sequence *in = &plan->sequences.items[i];
         int64_t end = (int64_t)in->position + in->rows;
         if (!within(in->slot, 0, limits->max_sequences) || !within(in->position, 0, end) || end > limits->max_context ||
-            in->page_count != DIVIDE_UP(end, PLAN_PAGE_TOKENS)) {
+            in->block_count != DIVIDE_UP(end, PLAN_PAGE_TOKENS)) {
             return bad_plan("sequences");
         }
         if (in->adapter != PLAN_NO_ADAPTER && !image_pool_holds(self->adapters, in->adapter)) {
@@ -51,9 +51,9 @@ static status stage_sequences(step_staging *self, const step_plan *plan) {
         self->sequences[i] = (batch_sequence){in->slot,       in->position, (int32_t)rows,      in->rows,
                                               (int32_t)pages, in->adapter,  in->short_rope != 0};
         rows += in->rows;
-        pages += in->page_count;
+        pages += in->block_count;
     }
-    return rows == (int64_t)plan->tokens.count && pages == (int64_t)plan->pages.count ? STATUS_OK : bad_plan("shares");
+    return rows == (int64_t)plan->tokens.count && pages == (int64_t)plan->blocks.count ? STATUS_OK : bad_plan("shares");
 }
 
 static batch_output stage_output(const plan_output *in, const batch_sequence *sequence) {
@@ -162,7 +162,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     if (draws_late && !is_only_stage) {
         return bad_plan("late draws");
     }
-    if (!all_within(&plan->tokens, least_token, vocab_size) || !all_within(&plan->pages, 0, limits->kv_pages)) {
+    if (!all_within(&plan->tokens, least_token, vocab_size) || !all_within(&plan->blocks, 0, limits->kv_blocks)) {
         return bad_plan("tokens or pages");
     }
     TRY(stage_sequences(self, plan));
@@ -177,11 +177,11 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     }
     self->step = (batch){.rows = (int32_t)plan->tokens.count,
                          .sequence_count = (int32_t)plan->sequences.count,
-                         .page_count = (int32_t)plan->pages.count,
+                         .page_count = (int32_t)plan->blocks.count,
                          .output_count = (int32_t)plan->outputs.count,
                          .tokens = plan->tokens.items,
                          .sequences = self->sequences,
-                         .pages = plan->pages.items,
+                         .pages = plan->blocks.items,
                          .outputs = self->outputs,
                          .draws_late = draws_late};
     return net->interface->submit(net->device, &self->step);

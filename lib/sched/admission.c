@@ -49,7 +49,7 @@ static holding free_now(const scheduler *self) {
 /* Once the steps in flight have retired. */
 static holding free_soon(const scheduler *self) {
     return (holding){self->limits.max_sequences - self->running,
-                     self->limits.kv_pages - page_pool_in_use(&self->pages)};
+                     self->limits.kv_blocks - page_pool_in_use(&self->pages)};
 }
 
 static holding need_of(const sequence *item) {
@@ -179,7 +179,7 @@ static bool make_claim(scheduler *self) {
 
 /* What would be free without the sequences that backfill. A shared page counts once for each of its holders. */
 static holding free_without_backfill(const scheduler *self) {
-    holding left = {self->limits.max_sequences, self->limits.kv_pages};
+    holding left = {self->limits.max_sequences, self->limits.kv_blocks};
     const sequence *item;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
         left = item->backfills ? left : holding_add(left, (holding){-1, -(int32_t)item->pages.count});
@@ -209,7 +209,7 @@ static void claim_from_backfill(scheduler *self, sequence *giant) {
 static void backfill(scheduler *self) {
     const fair_tenant *tenant, *neediest = shares_neediest(&self->turns);
     sequence *giant = neediest ? fair_queue_head(&self->turns, neediest) : NULL;
-    if (!giant || giant->fair.need <= MAX_OF(self->limits.kv_pages / GIANT_DIVISOR, free_soon(self).pages)) {
+    if (!giant || giant->fair.need <= MAX_OF(self->limits.kv_blocks / GIANT_DIVISOR, free_soon(self).pages)) {
         return;
     }
     if (covers(free_without_backfill(self), holding_add(self->claimed, need_of(giant)))) {
@@ -221,7 +221,7 @@ static void backfill(scheduler *self) {
         bool keeps_its_place = tenant == neediest && shares_is_overdue(&self->turns, tenant);
         sequence *item = keeps_its_place ? NULL : fair_tenant_first(tenant, BY_SIZE);
         if (item && has_room(self, item, tenant->held) && !fair_queue_price(&self->turns, item).wait &&
-            item->fair.need <= self->limits.kv_pages / FAIR_BANDS && has_room(self, item, tenant->held)) {
+            item->fair.need <= self->limits.kv_blocks / FAIR_BANDS && has_room(self, item, tenant->held)) {
             start(self, item);
             item->backfills = true;
         }

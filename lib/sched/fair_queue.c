@@ -17,11 +17,11 @@ void fair_queue_free(fair_queue *self) {
 
 int64_t fair_share(const fair_queue *self, holding held) {
     return FAIR_BANDS *
-           MAX_OF((int64_t)held.slots * self->limits->kv_pages, (int64_t)held.pages * self->limits->max_sequences);
+           MAX_OF((int64_t)held.slots * self->limits->kv_blocks, (int64_t)held.pages * self->limits->max_sequences);
 }
 
 int64_t fair_band(const fair_queue *self) {
-    return (int64_t)self->limits->kv_pages * self->limits->max_sequences;
+    return (int64_t)self->limits->kv_blocks * self->limits->max_sequences;
 }
 
 static fair_tenant *find_tenant(fair_queue *self, uint64_t id) {

@@ -195,7 +195,7 @@ static void plan_prompts(scheduler *self, planning *pass, step_pace *pace) {
 static void clear_plan(step_plan *plan) {
     plan->sequences.count = 0;
     plan->tokens.count = 0;
-    plan->pages.count = 0;
+    plan->blocks.count = 0;
     plan->outputs.count = 0;
     plan->histories.count = 0;
     plan->history_tokens.count = 0;

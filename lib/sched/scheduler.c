@@ -9,7 +9,7 @@
 
 scheduler *scheduler_create(const plan_limits *limits, scheduler_options options) {
     assert(limits->max_sequences > 0 && limits->max_rows > 0 && limits->max_outputs >= limits->max_sequences);
-    assert(DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS) <= limits->kv_pages);
+    assert(DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS) <= limits->kv_blocks);
     scheduler *self = mem_alloc(1, sizeof *self);
     self->limits = *limits;
     self->stages = MAX_OF(options.stages, 1);
@@ -20,7 +20,7 @@ scheduler *scheduler_create(const plan_limits *limits, scheduler_options options
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         TAILQ_INIT(&self->queues[state]);
     }
-    page_pool_init(&self->pages, limits->kv_pages);
+    page_pool_init(&self->pages, limits->kv_blocks);
     prefix_cache_init(&self->cache, &self->pages, options.caches_prefixes);
     fair_queue_init(&self->turns, &self->limits, &self->cache);
     adapter_pool_init(&self->adapters, limits->adapter_units);
@@ -273,7 +273,7 @@ scheduler_counts scheduler_count(const scheduler *self) {
         .waiting = self->waiting,
         .steps_in_flight = (int32_t)(self->planned_steps - self->retired_steps),
         .loads_in_flight = self->adapters.loading,
-        .total_pages = self->limits.kv_pages,
+        .total_pages = self->limits.kv_blocks,
         .free_pages = page_pool_available(&self->pages),
         .cached_pages = self->pages.idle_count,
         .preemptions = self->preemptions,
@@ -294,7 +294,7 @@ status scheduler_check(const scheduler *self) {
                    : status_fail(STATUS_INVALID, "the scheduler plans nothing for %zu open generations",
                                  self->open.count);
     }
-    int32_t pages = self->limits.kv_pages - page_pool_available(&self->pages);
+    int32_t pages = self->limits.kv_blocks - page_pool_available(&self->pages);
     int32_t slots = self->limits.max_sequences - (int32_t)self->free_slots.count;
     if (pages != 0 || slots != 0 || self->adapters.claims != 0) {
         return status_fail(STATUS_INVALID, "the idle scheduler holds %d KV pages, %d slots and %d claims on adapters",

@@ -125,13 +125,13 @@ static void plan_rows(const sequence *self, step_plan *plan, int32_t end, int32_
         .slot = self->slot,
         .position = self->planned_rows,
         .rows = end - self->planned_rows,
-        .page_count = DIVIDE_UP(end, PLAN_PAGE_TOKENS),
+        .block_count = DIVIDE_UP(end, PLAN_PAGE_TOKENS),
         .adapter = self->adapter.unit,
         .short_rope = self->short_rope,
     };
-    assert(rows.rows > 0 && (size_t)rows.page_count <= self->pages.count);
+    assert(rows.rows > 0 && (size_t)rows.block_count <= self->pages.count);
     VEC_PUSH(&plan->sequences, rows);
-    VEC_APPEND(&plan->pages, self->pages.items, rows.page_count);
+    VEC_APPEND(&plan->blocks, self->pages.items, rows.block_count);
     if (self->draws_in_flight > 0) {
         VEC_PUSH(&plan->tokens, PLAN_LAST_SAMPLE);
     } else {

@@ -49,7 +49,7 @@ static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, 
                  (plan_sequence){.slot = slot,
                                  .position = (int32_t)position,
                                  .rows = (int32_t)rows,
-                                 .page_count = pages,
+                                 .block_count = pages,
                                  .adapter = copies ? 1 + (int32_t)(slot % copies) * adapters->units : PLAN_NO_ADAPTER});
         VEC_PUSH(
             &plan->outputs,
@@ -60,7 +60,7 @@ static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, 
         VEC_PUSH(&plan->tokens, (int32_t)(random() % vocab_size));
     }
     for (int32_t page = 0; page < sequences * pages; page++) {
-        VEC_PUSH(&plan->pages, page);
+        VEC_PUSH(&plan->blocks, page);
     }
     return STATUS_OK;
 }

@@ -174,11 +174,11 @@ static status submit_with(image_pool *pool, int32_t adapter) {
     static const network NET = {.interface = &UPLOADER, .config.vocab_size = 1};
     step_plan plan = {0};
     step_staging staging;
-    VEC_PUSH(&plan.sequences, (plan_sequence){.rows = 1, .page_count = 1, .adapter = adapter});
+    VEC_PUSH(&plan.sequences, (plan_sequence){.rows = 1, .block_count = 1, .adapter = adapter});
     VEC_PUSH(&plan.tokens, 0);
-    VEC_PUSH(&plan.pages, 0);
+    VEC_PUSH(&plan.blocks, 0);
     step_staging_init(&staging, &NET,
-                      &(plan_limits){.max_sequences = 1, .max_rows = 1, .max_context = 1, .kv_pages = 1}, pool);
+                      &(plan_limits){.max_sequences = 1, .max_rows = 1, .max_context = 1, .kv_blocks = 1}, pool);
     status error = step_submit(&staging, &NET, &plan);
     step_staging_free(&staging);
     step_plan_free(&plan);

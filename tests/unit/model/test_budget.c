@@ -71,7 +71,7 @@ START_TEST(kv_takes_what_remains_and_never_more) {
     expect_error(plan_gpu(&plan, (budget_request){0}, least - 1), "too little memory");
     for (size_t free_bytes = least; free_bytes < 200 * GIB; free_bytes += free_bytes / 7) {
         expect_ok(plan_gpu(&plan, (budget_request){0}, free_bytes));
-        size_t used = fixed_bytes(&plan) + plan.limits.kv_pages * plan.page_bytes;
+        size_t used = fixed_bytes(&plan) + plan.limits.kv_blocks * plan.page_bytes;
         ck_assert(used <= free_bytes && free_bytes - used <= 2 * plan.page_bytes);
     }
 }
@@ -85,7 +85,7 @@ START_TEST(the_pool_of_adapters_comes_out_of_the_cache) {
     expect_ok(plan_gpu(&with, request, 80 * GIB));
     ck_assert_int_eq(with.limits.adapter_units, 400 * MIB / ADAPTER_UNIT_BYTES);
     ck_assert_uint_eq(with.adapter_bytes, 400 * MIB + ADAPTER_UNIT_BYTES);
-    ck_assert_int_eq(without.limits.kv_pages - with.limits.kv_pages, 100);
+    ck_assert_int_eq(without.limits.kv_blocks - with.limits.kv_blocks, 100);
 
     request.adapter_mb = 70000;
     expect_error(plan_gpu(&with, request, 80 * GIB), "adapters 70000");
@@ -98,14 +98,14 @@ END_TEST
 START_TEST(no_more_pages_than_the_sequences_can_fill) {
     budget plan;
     expect_ok(plan_gpu(&plan, (budget_request){.max_sequences = 3, .max_context = 65}, 80 * GIB));
-    ck_assert_int_eq(plan.limits.kv_pages, 9);
+    ck_assert_int_eq(plan.limits.kv_blocks, 9);
 }
 END_TEST
 
 START_TEST(a_cache_size_is_kept_or_refused_with_figures) {
     budget plan;
     expect_ok(plan_gpu(&plan, (budget_request){.kv_cache_mb = 43}, 80 * GIB));
-    ck_assert_int_eq(plan.limits.kv_pages, 10);
+    ck_assert_int_eq(plan.limits.kv_blocks, 10);
     expect_error(plan_gpu(&plan, (budget_request){.kv_cache_mb = 3}, 80 * GIB), "one page of 32 tokens takes 4 MiB");
     expect_error(plan_gpu(&plan, (budget_request){.kv_cache_mb = 70000}, 80 * GIB), "81920 MiB are free");
 }
@@ -116,7 +116,7 @@ START_TEST(a_default_context_is_lowered_and_an_explicit_one_refused) {
     budget_request request = {0};
     expect_ok(plan_gpu(&plan, request, 80 * GIB));
     expect_ok(budget_agree(&plan, &request, 100));
-    ck_assert(plan.limits.kv_pages == 100 && plan.limits.max_context == 3200);
+    ck_assert(plan.limits.kv_blocks == 100 && plan.limits.max_context == 3200);
 
     request.max_context = 3201;
     expect_ok(plan_gpu(&plan, request, 80 * GIB));
@@ -134,19 +134,19 @@ START_TEST(a_promised_context_outlasts_a_small_loss_of_memory) {
     expect_ok(plan_rank(&first, &LLAMA_8B, 1, 0, _i, request, SIZE_MAX));
     size_t free_bytes = fixed_bytes(&first) + 4 * GIB;
     expect_ok(plan_rank(&first, &LLAMA_8B, 1, 0, _i, request, free_bytes));
-    expect_ok(budget_agree(&first, &request, first.limits.kv_pages));
+    expect_ok(budget_agree(&first, &request, first.limits.kv_blocks));
     request.promised_context = first.limits.max_context;
     ck_assert_int_lt(request.promised_context, LLAMA_8B.max_context);
 
     for (size_t then = free_bytes + GIB; then >= free_bytes - 500 * MIB; then -= 127 * MIB) {
         expect_ok(plan_rank(&later, &LLAMA_8B, 1, 0, _i, request, then));
-        expect_ok(budget_agree(&later, &request, later.limits.kv_pages));
+        expect_ok(budget_agree(&later, &request, later.limits.kv_blocks));
         ck_assert_int_eq(later.limits.max_context, request.promised_context);
-        ck_assert_uint_le(fixed_bytes(&later) + later.limits.kv_pages * later.page_bytes, then);
+        ck_assert_uint_le(fixed_bytes(&later) + later.limits.kv_blocks * later.page_bytes, then);
     }
     expect_ok(plan_rank(&later, &LLAMA_8B, 1, 0, _i, request, free_bytes - 3 * GIB));
     ck_assert_uint_ge(later.reserve_bytes, first.reserve_bytes / 3 * 2);
-    expect_error(budget_agree(&later, &request, later.limits.kv_pages), "clients were promised a context of");
+    expect_error(budget_agree(&later, &request, later.limits.kv_blocks), "clients were promised a context of");
 }
 END_TEST
 
@@ -158,7 +158,7 @@ START_TEST(a_cache_size_outlasts_it_too) {
     expect_error(plan_gpu(&plan, request, too_few), "too little memory");
     request.promised_context = 1024;
     expect_ok(plan_gpu(&plan, request, too_few));
-    ck_assert_uint_eq(plan.limits.kv_pages * plan.page_bytes, 4 * GIB);
+    ck_assert_uint_eq(plan.limits.kv_blocks * plan.page_bytes, 4 * GIB);
 }
 END_TEST
 

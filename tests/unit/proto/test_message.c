@@ -85,7 +85,7 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_HEARTBEAT, .heartbeat = {1, 2, 3, true, {"idle", 4}, 5, true, 6}},
     {MESSAGE_READY,
      .ready =
-         {{.max_sequences = 1, .max_rows = 2, .max_outputs = 3, .max_context = 4, .kv_pages = 5, .adapter_units = 11},
+         {{.max_sequences = 1, .max_rows = 2, .max_outputs = 3, .max_context = 4, .kv_blocks = 5, .adapter_units = 11},
           6,
           7,
           8,
@@ -139,7 +139,7 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
     expect_same(got->step, sent->step);
     expect_same_vec(got->sequences, sent->sequences);
     expect_same_vec(got->tokens, sent->tokens);
-    expect_same_vec(got->pages, sent->pages);
+    expect_same_vec(got->blocks, sent->blocks);
     expect_same_vec(got->outputs, sent->outputs);
     expect_same_vec(got->histories, sent->histories);
     expect_same_vec(got->history_tokens, sent->history_tokens);

@@ -72,7 +72,7 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period,
     self->pipelined = stages > 1;
     self->window = plan_max_in_flight(stages);
     self->results = mem_alloc(self->window, sizeof *self->results);
-    self->pages = mem_alloc(limits->kv_pages, sizeof *self->pages);
+    self->pages = mem_alloc(limits->kv_blocks, sizeof *self->pages);
     self->slots = mem_alloc(limits->max_sequences, sizeof *self->slots);
     self->units = mem_alloc(limits->adapter_units + 1, sizeof *self->units);
     return self;
@@ -202,7 +202,7 @@ static void write_page(fake_model *self, fake_page *page, int32_t slot) {
 static void claim(fake_model *self, const plan_sequence *rows, const int32_t *pages) {
     require(rows->slot >= 0 && rows->slot < self->limits.max_sequences);
     require(rows->rows > 0 && rows->position + rows->rows <= self->limits.max_context);
-    require(rows->page_count == DIVIDE_UP(rows->position + rows->rows, PLAN_PAGE_TOKENS));
+    require(rows->block_count == DIVIDE_UP(rows->position + rows->rows, PLAN_PAGE_TOKENS));
     fake_slot *slot = &self->slots[rows->slot];
     require(slot->last_step < self->submitted);
     bool goes_on = rows->position > 0 && rows->position == slot->next_position &&
@@ -216,8 +216,8 @@ static void claim(fake_model *self, const plan_sequence *rows, const int32_t *pa
         *slot = (fake_slot){.last_sample = PLAN_LAST_SAMPLE};
     }
     slot->last_step = self->submitted;
-    for (int32_t index = 0; index < rows->page_count; index++) {
-        require(pages[index] >= 0 && pages[index] < self->limits.kv_pages);
+    for (int32_t index = 0; index < rows->block_count; index++) {
+        require(pages[index] >= 0 && pages[index] < self->limits.kv_blocks);
         fake_page *page = &self->pages[pages[index]];
         if (index >= rows->position / PLAN_PAGE_TOKENS) {
             write_page(self, page, rows->slot);
@@ -234,12 +234,12 @@ static void claim_all(fake_model *self, const step_plan *plan) {
     size_t pages = 0;
     for (size_t index = 0; index < plan->sequences.count; index++) {
         const plan_sequence *item = &plan->sequences.items[index];
-        require(pages + item->page_count <= plan->pages.count);
-        claim(self, item, plan->pages.items + pages);
+        require(pages + item->block_count <= plan->blocks.count);
+        claim(self, item, plan->blocks.items + pages);
         rows += item->rows;
-        pages += item->page_count;
+        pages += item->block_count;
     }
-    require(rows == plan->tokens.count && pages == plan->pages.count);
+    require(rows == plan->tokens.count && pages == plan->blocks.count);
     require(rows > 0 && rows <= (size_t)self->limits.max_rows);
     require(plan->outputs.count <= (size_t)self->limits.max_outputs);
 }
@@ -358,11 +358,11 @@ void fake_model_submit(fake_model *self, const step_plan *plan) {
     set_masks(self, &plan->masks);
     results->count = 0;
     const int32_t *tokens = plan->tokens.items;
-    const int32_t *pages = plan->pages.items;
+    const int32_t *pages = plan->blocks.items;
     for (int32_t index = 0; index < (int32_t)plan->sequences.count; index++) {
         run_sequence(self, plan, index, tokens, pages, results);
         tokens += plan->sequences.items[index].rows;
-        pages += plan->sequences.items[index].page_count;
+        pages += plan->sequences.items[index].block_count;
     }
     require(results->count == plan->outputs.count);
 }

@@ -3,7 +3,7 @@
 #include "tests/unit/unit.h"
 
 static const plan_limits LIMITS = {
-    .max_sequences = 4, .max_rows = 64, .max_outputs = 8, .max_context = 256, .kv_pages = 64, .adapter_units = 12};
+    .max_sequences = 4, .max_rows = 64, .max_outputs = 8, .max_context = 256, .kv_blocks = 64, .adapter_units = 12};
 
 /* Its prompt is as long as its adapter's number, so a step shows whose rows it has. */
 static uint64_t add(rig *test, int32_t adapter, int32_t units, int32_t max_tokens) {

@@ -12,7 +12,7 @@ enum { MAX_ROWS = 8192, STEPS = 400, FILLER_TOKENS = 4096 };
 /* As soon as a generation ends, another arrives. */
 typedef struct {
     const char *name;
-    int32_t running, waiting, kv_pages;
+    int32_t running, waiting, kv_blocks;
     int32_t prompt_tokens, max_tokens;
     int32_t choices;  /* this many in a row have the same prompt */
     int32_t adapters; /* used in turn; the pool holds 32 */
@@ -72,8 +72,8 @@ static double step(leader *self) {
 }
 
 /* So that every page taken later evicts one. */
-static void fill_cache(leader *self, int32_t kv_pages) {
-    while (scheduler_count(self->schedule).cached_pages < kv_pages - 1) {
+static void fill_cache(leader *self, int32_t kv_blocks) {
+    while (scheduler_count(self->schedule).cached_pages < kv_blocks - 1) {
         arrive(self, &(workload){.prompt_tokens = FILLER_TOKENS, .max_tokens = 1});
         step(self);
         step(self);
@@ -97,13 +97,13 @@ static void run(double *times, const workload *work) {
                           .max_rows = MAX_ROWS,
                           .max_outputs = work->running,
                           .max_context = 16384,
-                          .kv_pages = work->kv_pages,
+                          .kv_blocks = work->kv_blocks,
                           .adapter_units = 3200};
     leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.caches_prefixes = true})};
     for (int32_t output = 0; output < work->running; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});
     }
-    fill_cache(&self, work->kv_pages);
+    fill_cache(&self, work->kv_blocks);
     for (int index = 0; index < STEPS; index++) {
         scheduler_counts counts = scheduler_count(self.schedule);
         for (int32_t open = counts.running + counts.waiting; open < work->running + work->waiting; open++) {
@@ -158,7 +158,7 @@ END_TEST
 /* Its draws are all one token. So is its prompt, so that all hashes are equal, or else no token of it comes twice. */
 static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     plan_limits limits = {
-        .max_sequences = 8, .max_rows = MAX_ROWS, .max_outputs = 8, .max_context = 1 << 18, .kv_pages = 1 << 13};
+        .max_sequences = 8, .max_rows = MAX_ROWS, .max_outputs = 8, .max_context = 1 << 18, .kv_blocks = 1 << 13};
     leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.speculates = true})};
     for (int32_t output = 0; output < limits.max_outputs; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});

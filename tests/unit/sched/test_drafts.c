@@ -7,7 +7,7 @@
 enum { NEVER = 1 << 24 }; /* as a period of strays */
 
 static const plan_limits LIMITS = {
-    .max_sequences = 16, .max_rows = 512, .max_outputs = 32, .max_context = 4096, .kv_pages = 256};
+    .max_sequences = 16, .max_rows = 512, .max_outputs = 32, .max_context = 4096, .kv_blocks = 256};
 
 static rig open_drafting(plan_limits limits) {
     return rig_open_with(limits, 0, (scheduler_options){.caches_prefixes = true, .speculates = true});

@@ -7,7 +7,7 @@
 enum { A = 1, B, C, A_FEW_STEPS = 4 };
 
 static const plan_limits SMALL = {
-    .max_sequences = 16, .max_rows = 128, .max_outputs = 16, .max_context = 2048, .kv_pages = 256};
+    .max_sequences = 16, .max_rows = 128, .max_outputs = 16, .max_context = 2048, .kv_blocks = 256};
 
 static plan_limits paced(void) {
     plan_limits limits = SMALL;
@@ -122,7 +122,7 @@ END_TEST
 
 START_TEST(the_last_in_priority_is_preempted_first) {
     plan_limits limits = SMALL;
-    limits.kv_pages = 9;
+    limits.kv_blocks = 9;
     limits.max_context = 256;
     rig test = rig_open(limits, 0);
     static const int64_t priorities[] = {0, 1, -1};
@@ -164,7 +164,7 @@ END_TEST
 
 START_TEST(a_prompt_that_needs_most_of_the_pages_gets_them_in_the_end) {
     plan_limits limits = SMALL;
-    limits.kv_pages = 64;
+    limits.kv_blocks = 64;
     rig test = rig_open(limits, 0);
     uint64_t giant = 0;
     for (int32_t step = 0; !giant || test.clients.items[giant].open; step++) {
@@ -216,7 +216,7 @@ END_TEST
 START_TEST(small_prompts_use_the_pages_that_a_giant_waits_for_and_do_not_delay_it) {
     enum { REPLY = 600 };
     plan_limits limits = SMALL;
-    limits.kv_pages = 64;
+    limits.kv_blocks = 64;
     rig test = rig_open(limits, 0);
     rig_add(&test, rig_sent_by(rig_request(1, 40, REPLY), _i ? A : B, 0, 0));
     run_steps(&test, 1);
@@ -261,7 +261,8 @@ END_TEST
 /* As in reinforcement learning: many requests with several choices each, and no pages left over for the cache. */
 START_TEST(equal_requests_keep_their_choices_together) {
     enum { REQUESTS = 60, CHOICES = 4, PROMPT = 200, REPLY = 20 };
-    plan_limits limits = {.max_sequences = 64, .max_rows = 256, .max_outputs = 64, .max_context = 256, .kv_pages = 120};
+    plan_limits limits = {
+        .max_sequences = 64, .max_rows = 256, .max_outputs = 64, .max_context = 256, .kv_blocks = 120};
     rig test = rig_open(limits, 0);
     for (uint64_t request = 1; request <= REQUESTS; request++) {
         add_bulk(&test, (bulk){CHOICES, PROMPT, REPLY, true}, A, request, 0);
@@ -371,7 +372,7 @@ END_TEST
 /* The newer one needs a page that is not there, in the step in which the older one gives all of its own up. */
 START_TEST(pages_that_the_short_rope_frees_serve_in_the_same_step) {
     plan_limits limits = SMALL;
-    limits.kv_pages = 7;
+    limits.kv_blocks = 7;
     limits.max_context = 224;
     limits.short_context = 140;
     rig test = rig_open_without_cache(limits, 0);

@@ -4,7 +4,7 @@
 
 static rig open_rig(void) {
     return rig_open(
-        (plan_limits){.max_sequences = 4, .max_rows = 64, .max_outputs = 4, .max_context = 64, .kv_pages = 8}, 0);
+        (plan_limits){.max_sequences = 4, .max_rows = 64, .max_outputs = 4, .max_context = 64, .kv_blocks = 8}, 0);
 }
 
 START_TEST(others_go_on_while_a_mask_is_owed) {

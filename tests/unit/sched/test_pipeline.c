@@ -7,7 +7,7 @@ enum { STAGES = 4 };
 
 static rig open_pipeline(bool speculates) {
     plan_limits limits = {
-        .max_sequences = 32, .max_rows = 256, .max_outputs = 32, .max_context = 1024, .kv_pages = 256};
+        .max_sequences = 32, .max_rows = 256, .max_outputs = 32, .max_context = 1024, .kv_blocks = 256};
     return rig_open_with(limits, 0, (scheduler_options){.speculates = speculates, .stages = STAGES});
 }
 

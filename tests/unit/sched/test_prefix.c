@@ -3,12 +3,12 @@
 #include "tests/unit/unit.h"
 
 static const plan_limits ROOMY = {
-    .max_sequences = 8, .max_rows = 256, .max_outputs = 8, .max_context = 256, .kv_pages = 64, .adapter_units = 10};
+    .max_sequences = 8, .max_rows = 256, .max_outputs = 8, .max_context = 256, .kv_blocks = 64, .adapter_units = 10};
 
-static plan_limits with_pages(int32_t kv_pages) {
+static plan_limits with_pages(int32_t kv_blocks) {
     plan_limits limits = ROOMY;
-    limits.kv_pages = kv_pages;
-    limits.max_context = kv_pages * PLAN_PAGE_TOKENS;
+    limits.kv_blocks = kv_blocks;
+    limits.max_context = kv_blocks * PLAN_PAGE_TOKENS;
     return limits;
 }
 
@@ -82,7 +82,7 @@ START_TEST(equal_prompts_wait_for_the_first_and_let_others_pass) {
     rig_expect_step(&test, "100+1 110+1");
     rig_retire(&test);
     rig_expect_step(&test, "101+1 111+1 96+4 96+4");
-    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, ROOMY.kv_pages - (3 + 3 + 4));
+    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, ROOMY.kv_blocks - (3 + 3 + 4));
     rig_close(&test);
 }
 END_TEST

@@ -21,7 +21,7 @@ static plan_limits pick_limits(uint64_t *state) {
     limits.max_context = one_in(state, 3) ? pick(state, 1, 8) * PLAN_PAGE_TOKENS : pick(state, 2, 300);
     limits.max_rows = one_in(state, 6) ? pick(state, 1, 4) : pick(state, 5, 200);
     limits.max_outputs = limits.max_sequences + (one_in(state, 2) ? 0 : pick(state, 1, 50));
-    limits.kv_pages = DIVIDE_UP(limits.max_context, PLAN_PAGE_TOKENS) + (one_in(state, 3) ? 0 : pick(state, 1, 20));
+    limits.kv_blocks = DIVIDE_UP(limits.max_context, PLAN_PAGE_TOKENS) + (one_in(state, 3) ? 0 : pick(state, 1, 20));
     return limits;
 }
 
@@ -31,7 +31,7 @@ static plan_limits pick_crowded_limits(uint64_t *state) {
     limits.max_sequences = pick(state, 6, 16);
     limits.max_outputs = limits.max_sequences + pick(state, 0, 8);
     limits.max_context = pick(state, 150, 300);
-    limits.kv_pages = DIVIDE_UP(limits.max_context, PLAN_PAGE_TOKENS) + pick(state, 0, 20);
+    limits.kv_blocks = DIVIDE_UP(limits.max_context, PLAN_PAGE_TOKENS) + pick(state, 0, 20);
     return limits;
 }
 
@@ -226,7 +226,7 @@ START_TEST(nobody_starves_under_endless_traffic) {
                           .max_rows = 200,
                           .max_outputs = CLIENTS,
                           .max_context = 128,
-                          .kv_pages = pick(&state, 12, 64),
+                          .kv_blocks = pick(&state, 12, 64),
                           .adapter_units = pick(&state, 8, 20)};
     scheduler_options options = {.caches_prefixes = true, .speculates = _i % 2, .stages = 1 + _i % 3};
     rig test = rig_open_with(limits, 0, options);

@@ -5,12 +5,12 @@
 #include "tests/unit/unit.h"
 
 static const plan_limits ROOMY = {
-    .max_sequences = 4, .max_rows = 64, .max_outputs = 8, .max_context = 256, .kv_pages = 64};
+    .max_sequences = 4, .max_rows = 64, .max_outputs = 8, .max_context = 256, .kv_blocks = 64};
 
-static plan_limits with_pages(int32_t kv_pages) {
+static plan_limits with_pages(int32_t kv_blocks) {
     plan_limits limits = ROOMY;
-    limits.kv_pages = kv_pages;
-    limits.max_context = kv_pages * PLAN_PAGE_TOKENS;
+    limits.kv_blocks = kv_blocks;
+    limits.max_context = kv_blocks * PLAN_PAGE_TOKENS;
     return limits;
 }
 
@@ -54,7 +54,7 @@ START_TEST(the_step_after_a_stop_token_is_discarded_and_keeps_the_pages) {
     rig_retire(&test);
     ck_assert_int_eq(test.events.items[0].finish, FINISH_STOP);
     ck_assert_int_eq(scheduler_count(test.scheduler).running, 0);
-    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, ROOMY.kv_pages - 2);
+    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, ROOMY.kv_blocks - 2);
     ck_assert(!rig_plan(&test));
     rig_retire(&test);
     ck_assert_uint_eq(test.events.count, 0);
@@ -139,7 +139,7 @@ START_TEST(pages_on_their_way_back_prevent_a_preemption) {
 END_TEST
 
 START_TEST(overload_does_not_thrash) {
-    plan_limits limits = {.max_sequences = 32, .max_rows = 128, .max_outputs = 32, .max_context = 256, .kv_pages = 40};
+    plan_limits limits = {.max_sequences = 32, .max_rows = 128, .max_outputs = 32, .max_context = 256, .kv_blocks = 40};
     rig test = rig_open(limits, 0);
     for (uint64_t seed = 0; seed < 200; seed++) {
         rig_add(&test, rig_request(seed, 30, 100 + (int32_t)seed % 100));
@@ -202,7 +202,7 @@ START_TEST(without_the_cache_only_as_many_pages_are_touched_as_are_held_at_once)
     }
     int32_t highest = 0;
     while (rig_plan(&test) || rig_retire(&test)) {
-        VEC_EACH (page, &test.plan.pages) {
+        VEC_EACH (page, &test.plan.blocks) {
             highest = MAX_OF(highest, *page);
         }
     }

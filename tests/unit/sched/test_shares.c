@@ -37,7 +37,7 @@ static overload begin(uint64_t seed) {
         .max_rows = self.lacking == ROWS ? pick(state, 80, 160) : 400,
         .max_outputs = 64,
         .max_context = 512,
-        .kv_pages = self.lacking == PAGES ? pick(state, 100, 140) : 700,
+        .kv_blocks = self.lacking == PAGES ? pick(state, 100, 140) : 700,
     };
     for (int32_t tenant = 0; tenant < self.tenants; tenant++) {
         self.of[tenant] = (habits){
@@ -114,7 +114,7 @@ static void check_shares(const overload *self) {
 static double work_of(const overload *self, const generation *request) {
     double reply = request->max_tokens + PLAN_STEPS_IN_FLIGHT;
     int32_t pages = DIVIDE_UP(request->prompt_tokens + request->max_tokens, PLAN_PAGE_TOKENS) + 1;
-    double held = MAX_OF(1.0 / self->limits.max_sequences, (double)pages / self->limits.kv_pages);
+    double held = MAX_OF(1.0 / self->limits.max_sequences, (double)pages / self->limits.kv_blocks);
     return self->stages * MAX_OF((double)request->prompt_tokens / self->limits.max_rows, reply * held);
 }
 
