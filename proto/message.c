@@ -97,32 +97,20 @@ static void code_results(wire *line, message *self) {
 
 static void code_settings(wire *line, message *self) {
     settings_message *settings = &self->settings;
+    /* Only a process of the same release sends this, so the struct has the same layout at both ends. */
+    WIRE_PLAIN(line, settings->engine);
     WIRE_PLAIN(line, settings->generation);
     WIRE_PLAIN(line, settings->rank);
     WIRE_PLAIN(line, settings->world_size);
+    WIRE_PLAIN(line, settings->node);
     WIRE_PLAIN(line, settings->device);
     WIRE_PLAIN(line, settings->ranks_on_device);
     wire_bool(line, &settings->cuda);
     wire_bool(line, &settings->under_mps);
-    WIRE_PLAIN(line, settings->join_timeout_seconds);
-    WIRE_PLAIN(line, settings->max_sequences);
-    WIRE_PLAIN(line, settings->max_batch_tokens);
-    WIRE_PLAIN(line, settings->max_context);
-    WIRE_PLAIN(line, settings->kv_cache_mb);
-    WIRE_PLAIN(line, settings->max_adapter_rank);
-    WIRE_PLAIN(line, settings->adapter_mb);
+    wire_bool(line, &settings->examines);
     wire_text(line, &settings->rendezvous_host);
     WIRE_PLAIN(line, settings->rendezvous_port);
     WIRE_PLAIN(line, settings->secret);
-    wire_bool(line, &settings->prefix_cache);
-    wire_bool(line, &settings->speculates);
-    wire_bool(line, &settings->fp8_weights);
-    wire_bool(line, &settings->fp8_kv);
-    WIRE_PLAIN(line, settings->stages);
-    WIRE_PLAIN(line, settings->node);
-    WIRE_PLAIN(line, settings->collectives);
-    WIRE_PLAIN(line, settings->step_timeout_seconds);
-    wire_bool(line, &settings->examines);
     WIRE_PLAIN(line, settings->promised_context);
     WIRE_PLAIN(line, settings->peer_sizes);
 }
@@ -204,16 +192,7 @@ static void code_event(wire *line, generation_event *event) {
 
 static void code_report(wire *line, message *self) {
     report_message *report = &self->report;
-    WIRE_PLAIN(line, report->running);
-    WIRE_PLAIN(line, report->waiting);
-    WIRE_PLAIN(line, report->kv_pages_used);
-    WIRE_PLAIN(line, report->preemptions);
-    WIRE_PLAIN(line, report->steps);
-    WIRE_PLAIN(line, report->kv_pages_cached);
-    WIRE_PLAIN(line, report->prompt_tokens);
-    WIRE_PLAIN(line, report->cached_tokens);
-    WIRE_PLAIN(line, report->drafted_tokens);
-    WIRE_PLAIN(line, report->accepted_tokens);
+    WIRE_PLAIN(line, report->counters);
     WIRE_COUNT(line, &report->events, MIN_EVENT_BYTES);
     VEC_EACH (event, &report->events) {
         code_event(line, event);

@@ -5,12 +5,14 @@
 
 #include "lib/base/status.h"
 #include "lib/base/str.h"
+#include "proto/counters.h"
 #include "proto/plan.h"
+#include "proto/settings.h"
 
 enum {
     /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
      * that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 8,
+    PROTOCOL_VERSION = 9,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */
@@ -80,24 +82,20 @@ typedef struct {
     str terms;
 } hello_message;
 
+/* All that a rank needs to start: the operator's settings, and its place in the world. */
 typedef struct {
+    engine_settings engine;
     uint32_t generation;
-    int32_t rank, world_size, device, ranks_on_device;
+    int32_t rank, world_size; /* both span all stages and nodes */
+    int32_t node, device, ranks_on_device;
     bool cuda, under_mps;
-    int32_t join_timeout_seconds;
-    int32_t max_sequences, max_batch_tokens, max_context, kv_cache_mb;
+    bool examines; /* its collectives, in place of opening a model */
     str rendezvous_host;
     int32_t rendezvous_port;
     uint8_t secret[MESSAGE_DIGEST_BYTES];
-    bool prefix_cache, speculates;
-    int32_t max_adapter_rank, adapter_mb; /* the first is 0 for no pool */
-    bool fp8_weights, fp8_kv;
-    int32_t stages, node; /* `rank` and `world_size` span all stages and nodes */
-    uint32_t collectives; /* a collectives_choice */
-    int32_t step_timeout_seconds;
-    bool examines;            /* its collectives, in place of opening a model */
-    int32_t promised_context; /* that clients were told of; 0 until then */
-    uint32_t peer_sizes;      /* the first generation's choice of collectives, which later ones keep; 0 until then */
+    /* What the first generation decided, and later ones must keep. Both are 0 until it is ready. */
+    int32_t promised_context; /* that clients were told of */
+    uint32_t peer_sizes;      /* its choice of collectives, as in backend_device */
 } settings_message;
 
 typedef struct {
@@ -135,12 +133,8 @@ typedef struct {
 
 /* From the leader, once a step, and whenever else its counts change. */
 typedef struct {
-    int32_t running, waiting, kv_pages_used;
-    uint64_t preemptions, steps;
+    engine_counters counters;
     generation_event_vec events;
-    int32_t kv_pages_cached;
-    uint64_t prompt_tokens, cached_tokens;
-    uint64_t drafted_tokens, accepted_tokens;
 } report_message;
 
 typedef struct {

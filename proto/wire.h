@@ -23,7 +23,7 @@ void wire_text(wire *self, str *text);
 /* For WIRE_COUNT. */
 void *wire_count(wire *self, void *items, size_t *count, size_t *capacity, size_t item_size, size_t min_wire_bytes);
 
-/* An integer, a float, or an array of them. */
+/* Anything without pointers, as it lies in memory. */
 #define WIRE_PLAIN(self, lvalue) wire_bytes(self, &(lvalue), sizeof(lvalue))
 #define WIRE_SMALL(self, lvalue, max) wire_small(self, (uint32_t *)&(lvalue), max)
 /* A vec's length. Reading gives an empty vec that many zeroed items, but only if the rest of the input can hold them at

@@ -27,13 +27,14 @@ static size_t host_memory_limit(const config *settings) {
 status adapter_reader_init(adapter_reader *out, const config *settings, const assets *model, const placement *ranks) {
     *out = (adapter_reader){settings, model, ranks->backend, placement_grid(ranks),
                             .host_bytes = host_memory_limit(settings)};
-    if (!config_has_adapters(settings)) {
+    if (!settings->engine.has_adapters) {
         return STATUS_OK;
     }
     if (settings->lora.directory) {
         TRY(check_directory(settings->lora.directory));
     }
-    budget_request request = {.max_adapter_rank = settings->lora.max_rank, .adapter_mb = settings->lora.memory_mb};
+    budget_request request = {.max_adapter_rank = settings->engine.max_adapter_rank,
+                              .adapter_mb = settings->engine.adapter_mb};
     shard part;
     budget plan;
     TRY(shard_make(&part, &model->config, out->grid, 0));
@@ -67,7 +68,7 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         .base_digest = self->model->digest,
         .base_name = self->hides_paths ? self->settings->model.public_name : self->settings->model.names.items[0],
         .hides_paths = self->hides_paths,
-        .max_rank = self->settings->lora.max_rank,
+        .max_rank = self->settings->engine.max_adapter_rank,
         /* Packed tensors are uncut, and up to twice as wide as those in the pool. */
         .max_bytes = MIN_OF((size_t)self->pool_units * ADAPTER_UNIT_BYTES * ranks * 2, PACKED_MAX_BYTES),
         .cancelled = self->cancelled,

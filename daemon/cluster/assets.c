@@ -19,11 +19,11 @@ typedef struct {
 /* The settings that this model could not be served with on any backend or machine. */
 static status check_settings(const model_config *model, const config *settings) {
     int32_t world_size = MAX_OF(settings->world.tensor_parallel, 1);
-    budget_request request = {.max_context = settings->model.max_context,
-                              .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8};
+    budget_request request = {.max_context = settings->engine.max_context,
+                              .fp8_weights = settings->engine.quantization == PRECISION_FP8};
     shard part;
     budget plan;
-    TRY(shard_make(&part, model, (shard_grid){world_size, settings->world.pipeline_parallel}, 0));
+    TRY(shard_make(&part, model, (shard_grid){world_size, settings->engine.pipeline_parallel}, 0));
     return budget_make(&plan, model, &part, world_size, BACKEND_CPU, &request, SIZE_MAX);
 }
 

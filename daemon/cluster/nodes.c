@@ -160,7 +160,7 @@ static void on_overdue(uv_timer_t *deadline);
 
 static void await_nodes(nodes *self) {
     uv_update_time(self->deadline.loop);
-    uv_timer_start(&self->deadline, on_overdue, self->site->settings->world.join_timeout_seconds * UINT64_C(1000), 0);
+    uv_timer_start(&self->deadline, on_overdue, self->site->settings->engine.join_timeout_seconds * UINT64_C(1000), 0);
 }
 
 static void on_lost(void *context, status cause) {
@@ -253,7 +253,7 @@ static void admit(void *context, const hello_message *hello, net_link *link) {
     }
     *place = (remote){self, hello->rank, .address = address_of_peer(link_socket(link))};
     place->line =
-        node_link_adopt(self->deadline.loop, link, self->site->settings->world.step_timeout_seconds * UINT64_C(1000),
+        node_link_adopt(self->deadline.loop, link, self->site->settings->engine.step_timeout_seconds * UINT64_C(1000),
                         &(link_handler){place, on_message, on_lost, FRAME_MAX_BYTES});
     log_info("node %d has joined from %s", place->number, place->address.host);
     self->present++;
@@ -278,7 +278,7 @@ static void on_overdue(uv_timer_t *deadline) {
         return;
     }
     strbuf_printf(&text, " did not join at %s, on interface %s, within %d s (world.join_timeout_seconds). ",
-                  address_format(&site->rendezvous).text, site->interface, site->settings->world.join_timeout_seconds);
+                  address_format(&site->rendezvous).text, site->interface, site->settings->engine.join_timeout_seconds);
     const char *refusal = self->refusal ? self->refusal : gate_last_refusal(self->entrance);
     if (refusal) {
         strbuf_printf(&text, "The last caller to be turned away was %s", refusal);

@@ -110,7 +110,7 @@ status placement_list_gpus(gpu_list *out) {
 /* Every node uses the GPUs that `devices` names, or else its first ones. */
 static status place(placement *out, const config *settings, backend_kind kind, int32_t tensor_parallel) {
     TRY(config_check_shape(settings, tensor_parallel));
-    int32_t stages = settings->world.pipeline_parallel;
+    int32_t stages = settings->engine.pipeline_parallel;
     *out = (placement){kind, tensor_parallel * stages, .stages = stages, .nodes = settings->world.nodes};
     const config_devices *named = &settings->world.devices;
     for (int32_t rank = 0; kind == BACKEND_CUDA && rank < out->world_size; rank++) {
@@ -123,7 +123,7 @@ static status place(placement *out, const config *settings, backend_kind kind, i
 /* The smallest stage with which every node gets the same number of ranks. */
 static int32_t least_stage(const config *settings) {
     int32_t ranks = 1;
-    while (ranks * settings->world.pipeline_parallel % settings->world.nodes) {
+    while (ranks * settings->engine.pipeline_parallel % settings->world.nodes) {
         ranks++;
     }
     return ranks;
@@ -136,7 +136,7 @@ static status place_on_cpu(placement *out, const config *settings) {
 
 int32_t placement_fill(const config *settings, int32_t gpus) {
     int32_t least = least_stage(settings);
-    int32_t most = MIN_OF(gpus * settings->world.nodes, CONFIG_MAX_RANKS) / settings->world.pipeline_parallel;
+    int32_t most = MIN_OF(gpus * settings->world.nodes, CONFIG_MAX_RANKS) / settings->engine.pipeline_parallel;
     return MAX_OF(most - most % least, least);
 }
 

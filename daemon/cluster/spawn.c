@@ -24,37 +24,24 @@ status spawn_prepare(const spawn_site *site) {
 }
 
 settings_message spawn_order(const spawn_site *site, uint32_t generation_number, int32_t leader_port) {
-    const config *settings = site->settings;
     return (settings_message){
+        .engine = site->settings->engine,
         .generation = generation_number,
         .world_size = site->ranks->world_size,
         .cuda = site->ranks->backend == BACKEND_CUDA,
-        .join_timeout_seconds = settings->world.join_timeout_seconds,
-        .max_sequences = settings->scheduler.max_sequences,
-        .max_batch_tokens = settings->scheduler.max_batch_tokens,
-        .max_context = settings->model.max_context,
-        .promised_context = site->max_context,
-        .peer_sizes = site->peer_sizes,
-        .prefix_cache = settings->scheduler.prefix_cache,
-        .speculates = settings->scheduler.speculation == CONFIG_SPECULATION_NGRAM,
-        .max_adapter_rank = config_has_adapters(settings) ? settings->lora.max_rank : 0,
-        .adapter_mb = settings->lora.memory_mb,
-        .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8,
-        .fp8_kv = settings->model.kv_dtype == CONFIG_PRECISION_FP8,
-        .stages = site->ranks->stages,
-        .collectives = settings->world.collectives,
-        .step_timeout_seconds = settings->world.step_timeout_seconds,
         .examines = !site->model,
         .rendezvous_port = leader_port,
+        .promised_context = site->max_context,
+        .peer_sizes = site->peer_sizes,
     };
 }
 
 status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings_message order, child_options options) {
+    config_apply_per_node(&order.engine, site->settings);
     order.node = site->settings->world.node_rank;
     order.device = site->ranks->devices[order.rank];
     order.ranks_on_device = placement_ranks_on_device(site->ranks, order.rank);
     order.under_mps = environment_under_mps(site->ranks);
-    order.kv_cache_mb = site->settings->scheduler.kv_cache_mb;
     order.rendezvous_host = str_of(site->rendezvous.host);
     memcpy(order.secret, site->secret, sizeof order.secret);
 

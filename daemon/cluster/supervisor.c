@@ -473,12 +473,12 @@ static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     self->options = *options;
     self->under_mps = environment_under_mps(options->site->ranks);
     self->rank_count = self->watch.rank_count = options->site->ranks->world_size;
-    if (config_has_adapters(options->site->settings)) {
+    if (options->site->settings->engine.has_adapters) {
         adapter_sender_callbacks callbacks = {self, on_delivered, on_undeliverable};
         self->adapters = adapter_sender_create(options->adapters, self->rank_count, &callbacks);
     }
-    uint64_t step_seconds = options->site->settings->world.step_timeout_seconds;
-    uint64_t join_seconds = options->site->settings->world.join_timeout_seconds;
+    uint64_t step_seconds = options->site->settings->engine.step_timeout_seconds;
+    uint64_t join_seconds = options->site->settings->engine.join_timeout_seconds;
     self->watch.step_timeout_ms = step_seconds * 1000;
     /* CUDA and NCCL take many seconds to start without a sign of life, which a tight step timeout must not forbid. */
     self->watch.start_timeout_ms = MAX_OF(step_seconds, join_seconds) * 1000;

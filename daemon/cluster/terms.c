@@ -9,48 +9,23 @@
 enum { SHOWN_BYTES = 40, FINGERPRINT_BYTES = 16 };
 
 char *terms_describe(const config *settings, const placement *ranks, const assets *model) {
-    static const char *const collectives[] = {
-        [COLLECTIVES_AUTO] = "auto", [COLLECTIVES_NCCL] = "nccl", [COLLECTIVES_PEER] = "peer"};
     char hex[2 * FINGERPRINT_BYTES + 1] = "";
     if (model) {
         uint8_t fingerprint[CHECKPOINT_FINGERPRINT_BYTES];
         checkpoint_fingerprint(model->checkpoint, fingerprint);
         sodium_bin2hex(hex, sizeof hex, fingerprint, FINGERPRINT_BYTES);
     }
-    /* A term with no text is a number. Causes come before what follows from them. */
-    const struct {
-        const char *name, *text;
-        int32_t number;
-    } terms[] = {
-        {"version", .text = LOCKSTEP_VERSION},
-        {"command", .text = model ? "to serve" : "doctor"},
-        {"world.nodes", .number = ranks->nodes},
-        {"world.backend", .text = backend_name(ranks->backend)},
-        {"world.pipeline_parallel", .number = ranks->stages},
-        {"world.tensor_parallel", .number = ranks->world_size / ranks->stages},
-        {"world.collectives", .text = collectives[settings->world.collectives]},
-        {"world.step_timeout_seconds", .number = settings->world.step_timeout_seconds},
-        {"use of MPS", .text = environment_under_mps(ranks) ? "on" : "off"},
-        {"model.max_context", .number = settings->model.max_context},
-        {"model.quantization", .text = settings->model.quantization == CONFIG_PRECISION_FP8 ? "fp8" : "none"},
-        {"model.kv_dtype", .text = settings->model.kv_dtype == CONFIG_PRECISION_FP8 ? "fp8" : "auto"},
-        {"scheduler.max_sequences", .number = settings->scheduler.max_sequences},
-        {"scheduler.max_batch_tokens", .number = settings->scheduler.max_batch_tokens},
-        {"scheduler.prefix_cache", .text = settings->scheduler.prefix_cache ? "true" : "false"},
-        {"scheduler.speculation",
-         .text = settings->scheduler.speculation == CONFIG_SPECULATION_NGRAM ? "ngram" : "off"},
-        {"lora.max_rank", .number = settings->lora.max_rank},
-        {"lora.memory_mb", .number = settings->lora.memory_mb},
-        {"checkpoint's fingerprint (of config.json, model.rope_scaling and the tensors' types)", .text = hex},
-    };
+    /* Only the first difference is reported, so a setting comes before the values that are derived from it. */
     strbuf out = {0};
-    for (size_t index = 0; index < COUNT_OF(terms); index++) {
-        if (terms[index].text) {
-            strbuf_printf(&out, "%s=%s\n", terms[index].name, terms[index].text);
-        } else {
-            strbuf_printf(&out, "%s=%d\n", terms[index].name, terms[index].number);
-        }
-    }
+    strbuf_printf(&out, "version=%s\n", LOCKSTEP_VERSION);
+    strbuf_printf(&out, "command=%s\n", model ? "to serve" : "doctor");
+    strbuf_printf(&out, "world.nodes=%d\n", ranks->nodes);
+    strbuf_printf(&out, "world.backend=%s\n", backend_name(ranks->backend));
+    config_write_shared(&out, settings);
+    strbuf_printf(&out, "world.tensor_parallel=%d\n", ranks->world_size / ranks->stages);
+    strbuf_printf(&out, "use of MPS=%s\n", environment_under_mps(ranks) ? "on" : "off");
+    strbuf_printf(&out, "checkpoint's fingerprint (of config.json, model.rope_scaling and the tensors' types)=%s\n",
+                  hex);
     return out.ptr;
 }
 

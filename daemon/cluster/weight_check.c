@@ -136,7 +136,7 @@ static void start_polling(weight_check *self) {
 weight_check *weight_check_create(uv_loop_t *loop, const config *settings, const assets *model,
                                   const weight_check_callbacks *callbacks) {
     weight_check *self = mem_alloc(1, sizeof *self);
-    uint64_t seconds = MAX_OF(settings->world.step_timeout_seconds, settings->world.join_timeout_seconds);
+    uint64_t seconds = MAX_OF(settings->engine.step_timeout_seconds, settings->engine.join_timeout_seconds);
     *self = (weight_check){
         .model = model, .callbacks = *callbacks, .reading = model->digest, .stall_limit_ms = seconds * 1000};
     uv_timer_init(loop, &self->timer);

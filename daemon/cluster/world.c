@@ -33,7 +33,8 @@ struct world {
     bool is_loaded;        /* the present ranks are ready, with `offered`, and wait for the check of their weights */
     plan_limits offered;
     ledger open;
-    report_message reported; /* the present leader's last, without its events */
+    engine_counters reported; /* by the present leader, in its last message */
+    engine_counters earlier;  /* the totals of the leaders before it */
     uint64_t ready_ms;
     int32_t restarts;  /* since the last progress */
     bool had_requests; /* some ranks have been given one since then, so it may be what brought them down */
@@ -133,18 +134,10 @@ static void on_ready(void *context, const ready_message *ready) {
     }
 }
 
-/* Each leader counts from zero. */
-static void add_counts(world *self, const report_message *report) {
-    world_status *totals = &self->status;
-    const report_message *before = &self->reported;
-    totals->preemptions += report->preemptions - before->preemptions;
-    totals->steps += report->steps - before->steps;
-    totals->prompt_tokens += report->prompt_tokens - before->prompt_tokens;
-    totals->cached_tokens += report->cached_tokens - before->cached_tokens;
-    totals->drafted_tokens += report->drafted_tokens - before->drafted_tokens;
-    totals->accepted_tokens += report->accepted_tokens - before->accepted_tokens;
-    self->reported = *report;
-    self->reported.events = (generation_event_vec){0};
+/* The next leader counts from zero, so the totals so far are set aside. */
+static void forget_leader(world *self) {
+    self->earlier = counters_combine(&self->earlier, &self->reported);
+    self->reported = (engine_counters){0};
 }
 
 static void on_report(void *context, report_message *report) {
@@ -152,7 +145,7 @@ static void on_report(void *context, report_message *report) {
     if (self->status.state != WORLD_READY) {
         return;
     }
-    add_counts(self, report);
+    self->reported = report->counters;
     hear_probe(self, &report->events);
     ledger_record(&self->open, &report->events);
     if (report->events.count) {
@@ -197,7 +190,7 @@ static void close_all(world *self) {
 
 static void end(world *self, world_state last) {
     self->status.state = last;
-    self->reported = (report_message){0};
+    forget_leader(self);
     ledger_clear(&self->open);
     uv_timer_stop(&self->back_off);
     weight_check_close(self->weights);
@@ -248,7 +241,7 @@ static void begin_recovery(world *self, const char *cause) {
     log_warning("recovering: restart %d of at most %d (world.max_restarts), in %g s", self->restarts,
                 self->site.settings->world.max_restarts, (double)wait_ms / 1000);
     self->status.state = WORLD_RECOVERING;
-    self->reported = (report_message){0};
+    forget_leader(self);
     uv_timer_start(&self->back_off, on_back_off, wait_ms, 0);
     if (self->processes) {
         supervisor_make_way(self->processes);
@@ -487,10 +480,8 @@ bool world_healthy(const world *self) {
 }
 
 const world_status *world_get_status(world *self) {
-    self->status.running = self->reported.running;
-    self->status.waiting = self->reported.waiting + (int32_t)ledger_held(&self->open);
-    self->status.kv_pages_used = self->reported.kv_pages_used;
-    self->status.kv_pages_cached = self->reported.kv_pages_cached;
+    self->status.counters = counters_combine(&self->earlier, &self->reported);
+    self->status.counters.waiting += ledger_held(&self->open);
     return &self->status;
 }
 

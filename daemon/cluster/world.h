@@ -11,6 +11,7 @@
 #include "daemon/cluster/adapter_registry.h"
 #include "daemon/cluster/assets.h"
 #include "daemon/cluster/placement.h"
+#include "proto/counters.h"
 #include "proto/plan.h"
 
 typedef struct world world;
@@ -54,13 +55,9 @@ typedef struct {
     world_state state;
     uint32_t generation; /* counts the times that the ranks were started, from 1 */
     const char *backend; /* "cpu" or "cuda" */
-    int32_t running, waiting;
-    int32_t kv_pages_used, kv_pages_cached, kv_pages_total;
-    /* The rest count over all generations of ranks. */
-    uint64_t preemptions, steps;
-    uint64_t prompt_tokens, cached_tokens; /* of the generations that began, and of those, found in the prefix cache */
-    uint64_t drafted_tokens, accepted_tokens;
-    uint64_t placements; /* of an adapter in every rank's pool */
+    engine_counters counters;
+    int32_t kv_pages_total;
+    uint64_t placements; /* of an adapter in every rank's pool, since the daemon started */
     int32_t rank_count;
     const world_rank_status *ranks;
 } world_status;

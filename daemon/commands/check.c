@@ -60,7 +60,7 @@ static void print_model(const survey *self) {
            shape->family, shape->layers, shape->hidden_size, shape->mlp_size, shape->q_heads, shape->kv_heads,
            shape->head_dim, shape->vocab_size);
     const char *projections = projections_are_stored_in_fp8(shape) ? " with projections stored in fp8"
-                              : self->settings->model.quantization == CONFIG_PRECISION_FP8
+                              : self->settings->engine.quantization == PRECISION_FP8
                                   ? " with projections quantized to fp8"
                                   : "";
     printf("weights     %s%s, %s\n", dtype_name(shape->weight_type), projections,
@@ -117,14 +117,14 @@ static status plan_rank(survey *self, int32_t rank) {
 static status plan_ranks(survey *self) {
     const config *settings = self->settings;
     self->request = (budget_request){
-        .max_sequences = settings->scheduler.max_sequences,
-        .max_batch_tokens = settings->scheduler.max_batch_tokens,
-        .max_context = settings->model.max_context,
-        .kv_cache_mb = settings->scheduler.kv_cache_mb,
-        .max_adapter_rank = config_has_adapters(settings) ? settings->lora.max_rank : 0,
-        .adapter_mb = settings->lora.memory_mb,
-        .fp8_weights = settings->model.quantization == CONFIG_PRECISION_FP8,
-        .fp8_kv = settings->model.kv_dtype == CONFIG_PRECISION_FP8,
+        .max_sequences = settings->engine.max_sequences,
+        .max_batch_tokens = settings->engine.max_batch_tokens,
+        .max_context = settings->engine.max_context,
+        .kv_cache_mb = settings->engine.kv_cache_mb,
+        .max_adapter_rank = settings->engine.has_adapters ? settings->engine.max_adapter_rank : 0,
+        .adapter_mb = settings->engine.adapter_mb,
+        .fp8_weights = settings->engine.quantization == PRECISION_FP8,
+        .fp8_kv = settings->engine.kv_dtype == PRECISION_FP8,
     };
     int32_t kv_blocks = INT32_MAX;
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
@@ -209,7 +209,7 @@ static void print_size(size_t bytes) {
 }
 
 static void print_memory(const survey *self) {
-    bool has_pool = config_has_adapters(self->settings);
+    bool has_pool = self->settings->engine.has_adapters;
     printf("\nMemory (MiB)\nrank  device   %10s%s  %10s  %10s  %10s  %10s  %10s  %13s\n", "weights",
            has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache", "total", "free", "KV per token");
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
@@ -295,7 +295,7 @@ static status survey_and_print(survey *self) {
     print_limits(self);
     print_shards(self);
     print_memory(self);
-    return config_has_adapters(self->settings) ? check_adapters(self) : STATUS_OK;
+    return self->settings->engine.has_adapters ? check_adapters(self) : STATUS_OK;
 }
 
 status check_run(const config *settings) {

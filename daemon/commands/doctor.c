@@ -83,6 +83,7 @@ status doctor_run(const config *settings) {
     config bare = *settings;
     bare.model.path = bare.lora.directory = NULL;
     bare.adapters.count = 0;
+    bare.engine.has_adapters = false;
     bool is_first_node = settings->world.node_rank == 0;
     if (machine.can_form) {
         TRY(is_first_node ? examine_world(&bare, &machine.ranks) : node_examine(&bare, &machine.ranks));

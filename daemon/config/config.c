@@ -272,7 +272,7 @@ static status settle_nodes(const loader *self) {
 
 static status settle_devices(loader *self) {
     config *settings = self->settings;
-    int32_t devices = settings->world.devices.count, stages = settings->world.pipeline_parallel;
+    int32_t devices = settings->world.devices.count, stages = settings->engine.pipeline_parallel;
     int32_t ranks = devices * settings->world.nodes, given = settings->world.tensor_parallel;
     if (devices == 0) {
         return STATUS_OK;
@@ -341,6 +341,8 @@ static status settle_adapters(const loader *self) {
     VEC_EACH (section, &self->adapters) {
         TRY(locate(&(*section)->named, settle_adapter(self, *section)));
     }
+    config *settings = self->settings;
+    settings->engine.has_adapters = settings->lora.directory || settings->adapters.count > 0;
     return STATUS_OK;
 }
 
@@ -372,7 +374,7 @@ void config_free(config *self) {
 }
 
 status config_check_shape(const config *self, int32_t tensor_parallel) {
-    int32_t stages = self->world.pipeline_parallel, ranks = tensor_parallel * stages;
+    int32_t stages = self->engine.pipeline_parallel, ranks = tensor_parallel * stages;
     status error = STATUS_OK;
     if (ranks > CONFIG_MAX_RANKS) {
         error = status_fail(STATUS_INVALID, "a world has at most %d", CONFIG_MAX_RANKS);
@@ -381,10 +383,6 @@ status config_check_shape(const config *self, int32_t tensor_parallel) {
     }
     return status_context(error, "world.tensor_parallel = %d and world.pipeline_parallel = %d make %d rank%s",
                           tensor_parallel, stages, ranks, ranks == 1 ? "" : "s");
-}
-
-bool config_has_adapters(const config *self) {
-    return self->lora.directory || self->adapters.count > 0;
 }
 
 bool config_is_model_name(const config *self, const char *name) {

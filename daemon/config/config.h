@@ -10,14 +10,12 @@
 #include "lib/base/log.h"
 #include "lib/base/mem.h"
 #include "lib/base/vec.h"
+#include "proto/settings.h"
 
 enum { CONFIG_MAX_RANKS = 64 };
 _Static_assert((int)CONFIG_MAX_RANKS <= LOG_MAX_RANKS, "each rank has a log");
 
 typedef enum { CONFIG_BACKEND_AUTO, CONFIG_BACKEND_CUDA, CONFIG_BACKEND_CPU } config_backend;
-typedef enum { CONFIG_SPECULATION_OFF, CONFIG_SPECULATION_NGRAM } config_speculation;
-
-typedef enum { CONFIG_PRECISION_FULL, CONFIG_PRECISION_FP8 } config_precision;
 
 /* What server.metric_prefix may be, and then NULL. */
 extern const char *const config_metric_prefixes[];
@@ -58,10 +56,8 @@ typedef struct {
         /* What a caller who may see no path knows the model as: the first name, or local/FOLDER if that is a path by
          * default. */
         const char *public_name;
-        int32_t max_context; /* 0: the model's, lowered to what fits */
         config_json rope_scaling, template_kwargs, generation_config;
         const char *chat_template; /* a file that replaces the model's template, or NULL */
-        config_precision quantization, kv_dtype;
     } model;
     struct {
         config_address listen; /* beyond loopback only with api_key_file or allow_anonymous */
@@ -81,22 +77,14 @@ typedef struct {
         config_devices devices;    /* one GPU ordinal for each rank of a node; none if not set */
         config_address rendezvous; /* by default 127.0.0.1 and a free port */
         const char *secret_file;   /* NULL for a random secret */
-        int32_t join_timeout_seconds, step_timeout_seconds, max_restarts;
-        int32_t pipeline_parallel;
-        collectives_choice collectives;
+        int32_t max_restarts;
         int32_t nodes, node_rank; /* with several nodes, there is a secret file and the rendezvous has a port */
     } world;
     struct {
-        int32_t max_sequences, max_batch_tokens, kv_cache_mb; /* 0: the backend's default */
-        bool prefix_cache;
-        config_speculation speculation;
-    } scheduler;
-    struct {
-        const char *directory; /* NULL turns off loading through the API */
-        int32_t max_rank;
-        int32_t memory_mb;      /* 0: the backend's default */
+        const char *directory;  /* NULL turns off loading through the API */
         int32_t host_memory_mb; /* 0: a quarter of the host's */
     } lora;
+    engine_settings engine; /* the keys of any section that the ranks work by */
     VEC(config_adapter) adapters;
     const char *file; /* that was given with -c, or NULL */
     log_options log;
@@ -118,11 +106,14 @@ MUST_USE status config_load(config *out, const config_sources *sources);
 MUST_USE status config_reload(config *out, const config_sources *sources, const config *running);
 void config_free(config *self);
 
+/* Appends a line "SECTION.KEY=VALUE" for each engine setting that must be the same on all nodes of a world. */
+void config_write_shared(strbuf *out, const config *self);
+/* `engine` comes from node 0. Replaces the settings that each node decides for itself with this node's. */
+void config_apply_per_node(engine_settings *engine, const config *self);
+
 /* Whether stages of so many ranks make a world that these nodes can hold. */
 MUST_USE status config_check_shape(const config *self, int32_t tensor_parallel);
 /* Whether only this machine reaches an address. Names are not looked up: what they resolve to may change. */
 bool config_is_loopback(const char *host);
-/* Whether the ranks keep a pool for adapters. */
-bool config_has_adapters(const config *self);
 /* Whether requests with that `model` go to the base, so that no adapter can have it. */
 bool config_is_model_name(const config *self, const char *name);

@@ -1,4 +1,4 @@
-/* The table of configuration keys, and how their values are read. Private to daemon/config*.c. Pure: any thread may
+/* The table of configuration keys, and how their values are read. Private to daemon/config. Pure: any thread may
  * call these. */
 #pragma once
 
@@ -19,6 +19,13 @@ typedef struct {
 /* Its error says what is wrong with the value; the caller adds the key and the place. */
 typedef status config_parser(void *field, const config_value *value);
 
+/* What becomes of an engine setting in a world of several nodes, each of which has a config of its own. */
+typedef enum {
+    NODES_AGREE,      /* a node whose value differs from node 0's is turned away */
+    NODES_FOLLOW,     /* it may differ, and all ranks get node 0's */
+    NODES_KEEP_THEIRS /* it may differ, and ranks get that of their own node */
+} config_node_rule;
+
 struct config_key {
     const char *section, *name;
     config_parser *parse;
@@ -27,6 +34,7 @@ struct config_key {
     int32_t least, most;        /* of an integer */
     const char *const *choices; /* NULL-terminated; for an enum, in the order of its values */
     bool reloads;               /* SIGHUP applies it */
+    config_node_rule nodes;     /* only for a field of `engine` */
 };
 
 config_parser config_parse_text, config_parse_path, config_parse_model, config_parse_names, config_parse_integer,

@@ -41,7 +41,7 @@ static status check_changes(const config *next, const config *running) {
     }
     status error = changed.len ? status_fail(STATUS_INVALID, "a restart is needed to change %s", changed.ptr) : NULL;
     strbuf_free(&changed);
-    if (!error && next->adapters.count > 0 && !config_has_adapters(running)) {
+    if (!error && next->adapters.count > 0 && !running->engine.has_adapters) {
         error = status_fail(STATUS_INVALID,
                             "a restart is needed to add [adapter.%s]: the ranks keep a pool for adapters only if they "
                             "start with one, or with lora.directory",

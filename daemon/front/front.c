@@ -145,7 +145,7 @@ static void on_ready(void *context, const plan_limits *limits) {
         .grammars = &self->service.grammars,
         .vocab_size = self->assets.config.vocab_size,
         .max_context = limits->max_context,
-        .has_adapters = config_has_adapters(settings),
+        .has_adapters = settings->engine.has_adapters,
     };
     hide_paths(&self->service, settings);
     self->service.loader =

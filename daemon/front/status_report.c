@@ -80,19 +80,12 @@ void status_report_write(strbuf *out, const service *source, const caller *reade
     strbuf_add(out, STR(",\"model\":{"));
     api_model_write_identity(out, &source->model);
     strbuf_add_char(out, '}');
-    write_count(out, "running", (uint64_t)now.running);
-    write_count(out, "waiting", (uint64_t)now.waiting);
-    write_count(out, "kv_pages_used", (uint64_t)now.kv_pages_used);
-    write_count(out, "kv_pages_cached", (uint64_t)now.kv_pages_cached);
+    for (const counter_row *row = counter_rows; row != counter_rows + ENGINE_COUNTER_COUNT; row++) {
+        write_count(out, row->status_name, counters_get(&now.counters, row));
+    }
     write_count(out, "kv_pages_total", (uint64_t)now.kv_pages_total);
-    write_count(out, "prefix_cache_queries", now.prompt_tokens);
-    write_count(out, "prefix_cache_hits", now.cached_tokens);
     write_count(out, "prompt_tokens", source->totals.prompt_tokens);
     write_count(out, "generated_tokens", source->totals.generation_tokens);
-    write_count(out, "drafted_tokens", now.drafted_tokens);
-    write_count(out, "accepted_tokens", now.accepted_tokens);
-    write_count(out, "preemptions", now.preemptions);
-    write_count(out, "steps", now.steps);
     write_count(out, "adapter_placements", now.placements);
     write_reloads(out, &source->reloads, reader);
     write_adapters(out, source, reader);

@@ -53,7 +53,7 @@ void vitals_report(vitals *self) {
         notify_ready();
     }
     /* Heartbeats alone prove nothing while there is work: a rank that is stuck in a step still sends them. */
-    if (recovering || (healthy && (progressed || now->running == 0))) {
+    if (recovering || (healthy && (progressed || now->counters.running == 0))) {
         notify_alive();
     }
 }

@@ -61,17 +61,17 @@ void leader_close(leader *self) {
 }
 
 static void send_report(leader *self, const scheduler_counts *counts) {
-    report_message *report = &self->report;
-    report->running = counts->running;
-    report->waiting = counts->waiting;
-    report->kv_pages_used = counts->total_pages - counts->free_pages;
-    report->kv_pages_cached = counts->cached_pages;
-    report->preemptions = counts->preemptions;
-    report->prompt_tokens = counts->prompt_tokens;
-    report->cached_tokens = counts->cached_tokens;
-    report->drafted_tokens = counts->drafted_tokens;
-    report->accepted_tokens = counts->accepted_tokens;
-    link_send(self->options.front, &(message){.type = MESSAGE_REPORT, .report = *report});
+    engine_counters *counters = &self->report.counters;
+    counters->running = counts->running;
+    counters->waiting = counts->waiting;
+    counters->kv_pages_used = counts->total_pages - counts->free_pages;
+    counters->kv_pages_cached = counts->cached_pages;
+    counters->preemptions = counts->preemptions;
+    counters->prompt_tokens = counts->prompt_tokens;
+    counters->cached_tokens = counts->cached_tokens;
+    counters->drafted_tokens = counts->drafted_tokens;
+    counters->accepted_tokens = counts->accepted_tokens;
+    link_send(self->options.front, &(message){.type = MESSAGE_REPORT, .report = self->report});
     clear_events(self);
 }
 
@@ -79,7 +79,7 @@ static void fetch_adapters(leader *self) {
     adapter_load load;
     while (scheduler_count(self->schedule).loads_in_flight < MAX_FETCHES_IN_FLIGHT &&
            scheduler_next_load(self->schedule, &load)) {
-        fetch_message order = {load.adapter, load.unit, self->report.steps};
+        fetch_message order = {load.adapter, load.unit, self->report.counters.steps};
         link_send(self->options.front, &(message){.type = MESSAGE_FETCH, .fetch = order});
     }
 }
@@ -147,7 +147,7 @@ int32_t leader_steps_in_flight(const leader *self) {
 }
 
 void leader_retire(leader *self, const plan_result_vec *results) {
-    self->report.steps++;
+    self->report.counters.steps++;
     generation_event_vec *events = &self->report.events;
     size_t first = events->count;
     status error = scheduler_retire(self->schedule, results, events);

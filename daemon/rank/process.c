@@ -254,10 +254,13 @@ static void on_closed(void *context) {
 
 static void start(rank_process *self, const settings_message *settings) {
     self->is_leader = settings->rank == 0;
-    self->gives_results = settings->rank == settings->world_size - settings->world_size / settings->stages;
+    self->gives_results =
+        settings->rank == settings->world_size - settings->world_size / settings->engine.pipeline_parallel;
     self->under_mps = settings->under_mps;
-    self->scheduling = (scheduler_options){settings->prefix_cache, settings->speculates, settings->stages};
-    self->join_timeout_ms = (uint64_t)settings->join_timeout_seconds * 1000;
+    self->scheduling =
+        (scheduler_options){settings->engine.prefix_cache, settings->engine.speculation == SPECULATION_NGRAM,
+                            settings->engine.pipeline_parallel};
+    self->join_timeout_ms = (uint64_t)settings->engine.join_timeout_seconds * 1000;
     self->leader_address.port = settings->rendezvous_port;
     snprintf(self->leader_address.host, sizeof self->leader_address.host, "%.*s", STR_ARG(settings->rendezvous_host));
     if (self->under_mps) {

@@ -273,19 +273,20 @@ static void on_wake(uv_async_t *wake) {
 /* Nothing may kill a rank under MPS, so its kernels must have stopped waiting by the time that it gives up. */
 static int32_t peer_timeout_ms(const settings_message *settings) {
     int64_t most_ms = settings->under_mps ? RANK_STOP_MS * 4 / 5 : INT32_MAX;
-    return (int32_t)MIN_OF((int64_t)settings->step_timeout_seconds * 1000, most_ms);
+    return (int32_t)MIN_OF((int64_t)settings->engine.step_timeout_seconds * 1000, most_ms);
 }
 
 static void configure(worker *self, const settings_message *settings) {
-    int32_t stage_ranks = settings->world_size / settings->stages, stage = settings->rank / stage_ranks;
+    int32_t stage_ranks = settings->world_size / settings->engine.pipeline_parallel,
+            stage = settings->rank / stage_ranks;
     self->options.progress = &self->progress;
     self->options.backend = (backend_options){
         .rank = settings->rank % stage_ranks,
         .world_size = stage_ranks,
         .stage = stage,
-        .later_stages = settings->stages - 1 - stage,
+        .later_stages = settings->engine.pipeline_parallel - 1 - stage,
         .node = settings->node,
-        .collectives = (collectives_choice)settings->collectives,
+        .collectives = (collectives_choice)settings->engine.collectives,
         .peer_sizes = settings->peer_sizes,
         .peer_timeout_ms = peer_timeout_ms(settings),
         .device = settings->device,
@@ -293,19 +294,19 @@ static void configure(worker *self, const settings_message *settings) {
         .host = {.context = self, .log = log_write, .all_gather = all_gather, .connect_peers = connect_peers},
     };
     self->options.request = (budget_request){
-        .max_sequences = settings->max_sequences,
-        .max_batch_tokens = settings->max_batch_tokens,
-        .max_context = settings->max_context,
+        .max_sequences = settings->engine.max_sequences,
+        .max_batch_tokens = settings->engine.max_batch_tokens,
+        .max_context = settings->engine.max_context,
         .promised_context = settings->promised_context,
-        .kv_cache_mb = settings->kv_cache_mb,
-        .max_adapter_rank = settings->max_adapter_rank,
-        .adapter_mb = settings->adapter_mb,
-        .fp8_weights = settings->fp8_weights,
-        .fp8_kv = settings->fp8_kv,
+        .kv_cache_mb = settings->engine.kv_cache_mb,
+        .max_adapter_rank = settings->engine.has_adapters ? settings->engine.max_adapter_rank : 0,
+        .adapter_mb = settings->engine.adapter_mb,
+        .fp8_weights = settings->engine.quantization == PRECISION_FP8,
+        .fp8_kv = settings->engine.kv_dtype == PRECISION_FP8,
     };
     self->mesh = (mesh_options){
         .own.hello = {PROTOCOL_VERSION, settings->generation, settings->rank, settings->world_size, settings->cuda},
-        .timeout_ms = (uint64_t)settings->join_timeout_seconds * 1000,
+        .timeout_ms = (uint64_t)settings->engine.join_timeout_seconds * 1000,
         .context = self,
         .all_gather = all_gather,
     };
@@ -318,7 +319,7 @@ status worker_start(worker **out, uv_loop_t *loop, const settings_message *setti
     configure(self, settings);
     self->callbacks = *callbacks;
     self->progress.stage = "opening the checkpoint";
-    self->queue = steps_create(plan_max_in_flight(settings->stages), notify, self);
+    self->queue = steps_create(plan_max_in_flight(settings->engine.pipeline_parallel), notify, self);
     uv_sem_init(&self->answered, 0);
     uv_async_init(loop, &self->wake, on_wake);
     self->wake.data = self;

@@ -65,9 +65,9 @@ void notify_start(const config *settings) {
     if (!getenv("NOTIFY_SOCKET")) {
         return;
     }
-    int32_t step_seconds = settings->world.step_timeout_seconds;
+    int32_t step_seconds = settings->engine.step_timeout_seconds;
     manager.phase = PHASE_STARTING;
-    manager.patience_us = (MAX_OF(step_seconds, settings->world.join_timeout_seconds) + MARGIN_SECONDS) * SECOND_US;
+    manager.patience_us = (MAX_OF(step_seconds, settings->engine.join_timeout_seconds) + MARGIN_SECONDS) * SECOND_US;
     sd_watchdog_enabled(0, &manager.watchdog_us);
     uint64_t unfed_us = step_seconds * SECOND_US + manager.watchdog_us / FEEDS_PER_DEADLINE;
     if (manager.watchdog_us && manager.watchdog_us < unfed_us) {

@@ -251,14 +251,14 @@ static status start(hand *self, const message *order) {
     end_hand(self);
     release(self);
     self->generation = order->settings.generation;
-    if (order->settings.max_adapter_rank == 0) {
+    if (!order->settings.engine.has_adapters) {
         return spawn(self, &order->settings, -1);
     }
     message_encode(&self->order, order);
     credentials own = {.hello = {PROTOCOL_VERSION, self->generation, self->rank, .role = HELLO_ADAPTERS}};
     memcpy(own.secret, site->secret, sizeof own.secret);
     return dial_start(&self->call, self->owner->deadline.loop, &site->rendezvous, &own,
-                      site->settings->world.join_timeout_seconds * UINT64_C(1000), on_dialed, self);
+                      site->settings->engine.join_timeout_seconds * UINT64_C(1000), on_dialed, self);
 }
 
 static status pass_on(hand *to, str body) {

@@ -89,7 +89,7 @@ static void on_dialed(void *context, net_link *link, status error) {
     address_interface(self->site.interface, &local);
     notify_progress("Waiting for the other nodes");
     log_info("joined node 0 from %s, on interface %s", local.host, self->site.interface);
-    self->front = node_link_adopt(&self->loop, link, self->site.settings->world.step_timeout_seconds * UINT64_C(1000),
+    self->front = node_link_adopt(&self->loop, link, self->site.settings->engine.step_timeout_seconds * UINT64_C(1000),
                                   &(link_handler){self, on_message, on_lost, FRAME_MAX_BYTES});
     self->hands = local_ranks_create(&self->loop, &(local_ranks_options){&self->site, self->front, self, on_failed});
 }
@@ -108,7 +108,7 @@ static status join_and_serve(node *self) {
     notify_progress("Calling node 0");
     log_info("calling node 0 at %s", address_format(&self->site.rendezvous).text);
     TRY(dial_start(&self->call, &self->loop, &self->site.rendezvous, &own,
-                   settings->world.join_timeout_seconds * UINT64_C(1000), on_dialed, self));
+                   settings->engine.join_timeout_seconds * UINT64_C(1000), on_dialed, self));
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_signal_init(&self->loop, &self->signals[i]);
         self->signals[i].data = self;
@@ -130,13 +130,13 @@ static status join_and_serve(node *self) {
 static status find_front(net_address *out, const config *settings) {
     const config_address *wanted = &settings->world.rendezvous;
     status error = address_resolve(out, wanted->host, wanted->port);
-    uint64_t deadline_ns = uv_hrtime() + settings->world.join_timeout_seconds * UINT64_C(1000000000);
+    uint64_t deadline_ns = uv_hrtime() + settings->engine.join_timeout_seconds * UINT64_C(1000000000);
     while (error && uv_hrtime() < deadline_ns) {
         status_free(error);
         uv_sleep(500);
         error = address_resolve(out, wanted->host, wanted->port);
     }
-    return status_context(error, "world.rendezvous, tried for %d s", settings->world.join_timeout_seconds);
+    return status_context(error, "world.rendezvous, tried for %d s", settings->engine.join_timeout_seconds);
 }
 
 static status take_part(const config *settings, const config_sources *sources, const placement *ranks,

@@ -66,7 +66,8 @@ static void write_field(scrape *self, const metric *row) {
 }
 
 static void write_kv_use(scrape *self, const metric *row) {
-    add_sample(self, row, "", NULL, NULL, (double)self->world.kv_pages_used / MAX_OF(self->world.kv_pages_total, 1));
+    add_sample(self, row, "", NULL, NULL,
+               (double)self->world.counters.kv_pages_used / MAX_OF(self->world.kv_pages_total, 1));
 }
 
 static void write_backend(scrape *self, const metric *row) {
@@ -142,6 +143,24 @@ static void write_keys(scrape *self, const metric *row) {
     }
 }
 
+static void write_metric(scrape *self, const metric *row) {
+    if (row->name) {
+        strbuf_printf(self->out, "# HELP %s%s %s\n", self->prefix, row->name, row->help);
+        strbuf_printf(self->out, "# TYPE %s%s %s\n", self->prefix, row->name, row->type);
+    }
+    row->write(self, row);
+}
+
+static void write_engine_counters(scrape *self, const metric *unnamed) {
+    (void)unnamed;
+    for (const counter_row *row = counter_rows; row != counter_rows + ENGINE_COUNTER_COUNT; row++) {
+        if (row->metric_name) {
+            write_metric(self, &(metric){row->metric_name, row->kind == COUNTER_TOTAL ? "counter" : "gauge",
+                                         write_field, offsetof(scrape, world.counters) + row->offset, row->help});
+        }
+    }
+}
+
 #define GAUGE(member) "gauge", write_field, offsetof(scrape, member)
 #define COUNTER(member) "counter", write_field, offsetof(scrape, member)
 #define HISTOGRAM(which) "histogram", write_histogram, which
@@ -156,11 +175,7 @@ static const metric metrics[] = {
     {"kv_cache_usage_perc", "gauge", write_kv_use, 0, "The share of the KV cache that requests hold, from 0 to 1."},
     {"prompt_tokens_total", COUNTER(prompt_tokens), "Tokens of the prompts that were read, cached ones included."},
     {"generation_tokens_total", COUNTER(generation_tokens), "Tokens generated."},
-    {"prefix_cache_queries_total", COUNTER(world.prompt_tokens), "Tokens looked up in the prefix cache."},
-    {"prefix_cache_hits_total", COUNTER(world.cached_tokens), "Tokens found in the prefix cache."},
-    {"num_preemptions_total", COUNTER(world.preemptions), "Times that a request had to give up its KV pages."},
-    {"spec_decode_num_draft_tokens_total", COUNTER(world.drafted_tokens), "Tokens drafted by speculation."},
-    {"spec_decode_num_accepted_tokens_total", COUNTER(world.accepted_tokens), "Drafted tokens that were accepted."},
+    {.write = write_engine_counters}, /* stands for the rows of proto/counters.h */
     {"request_success_total", "counter", write_endings, 0, "Requests that have ended, by the reason."},
     {"time_to_first_token_seconds", HISTOGRAM(TALLY_FIRST_TOKEN), "From a request's arrival to its first token."},
     {"inter_token_latency_seconds", HISTOGRAM(TALLY_BETWEEN_TOKENS), "From one token of a request to its next."},
@@ -206,7 +221,7 @@ static scrape take_readings(const service *source) {
         self.recoveries = self.world.generation - 1;
     }
     /* The leader does not know of those that wait for an adapter to be read, or for the ranks to come back. */
-    self.running = MIN_OF((uint64_t)self.world.running, self.totals->open_choices);
+    self.running = MIN_OF(self.world.counters.running, self.totals->open_choices);
     self.waiting = self.totals->open_choices - self.running;
     self.prompt_tokens = self.totals->prompt_tokens;
     self.generation_tokens = self.totals->generation_tokens;
@@ -242,9 +257,7 @@ void exposition_write(strbuf *out, service *source, const caller *reader) {
     strbuf_add(&self.labels, STR("engine=\"0\""));
     add_label(&self.labels, "model_name", reader->is_operator ? source->model_name : source->public_model_name);
     for (const metric *row = metrics; row != metrics + COUNT_OF(metrics); row++) {
-        strbuf_printf(out, "# HELP %s%s %s\n", self.prefix, row->name, row->help);
-        strbuf_printf(out, "# TYPE %s%s %s\n", self.prefix, row->name, row->type);
-        row->write(&self, row);
+        write_metric(&self, row);
     }
     strbuf_free(&self.labels);
     forget_reported(source, reader);

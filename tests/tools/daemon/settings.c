@@ -35,7 +35,7 @@ static void add_model(strbuf *out, const config *settings) {
         add_string(out, settings->model.names.items[index]);
     }
     strbuf_add(out, STR("],\n"));
-    add_number(out, "model.max_context", settings->model.max_context);
+    add_number(out, "model.max_context", settings->engine.max_context);
     add_text(out, "model.rope_scaling", settings->model.rope_scaling.text);
     add_text(out, "model.template_kwargs", settings->model.template_kwargs.text);
     add_text(out, "model.generation_config", settings->model.generation_config.text);
@@ -54,21 +54,21 @@ static void add_world(strbuf *out, const config *settings) {
     strbuf_add(out, STR("],\n"));
     static const char *const collectives[] = {
         [COLLECTIVES_AUTO] = "auto", [COLLECTIVES_NCCL] = "nccl", [COLLECTIVES_PEER] = "peer"};
-    add_number(out, "world.pipeline_parallel", settings->world.pipeline_parallel);
-    add_text(out, "world.collectives", collectives[settings->world.collectives]);
+    add_number(out, "world.pipeline_parallel", settings->engine.pipeline_parallel);
+    add_text(out, "world.collectives", collectives[settings->engine.collectives]);
     add_number(out, "world.nodes", settings->world.nodes);
     add_number(out, "world.node_rank", settings->world.node_rank);
     add_address(out, "world.rendezvous", settings->world.rendezvous);
     add_text(out, "world.secret_file", settings->world.secret_file);
-    add_number(out, "world.join_timeout_seconds", settings->world.join_timeout_seconds);
-    add_number(out, "world.step_timeout_seconds", settings->world.step_timeout_seconds);
+    add_number(out, "world.join_timeout_seconds", settings->engine.join_timeout_seconds);
+    add_number(out, "world.step_timeout_seconds", settings->engine.step_timeout_seconds);
     add_number(out, "world.max_restarts", settings->world.max_restarts);
 }
 
 static void add_adapters(strbuf *out, const config *settings) {
     add_text(out, "lora.directory", settings->lora.directory);
-    add_number(out, "lora.max_rank", settings->lora.max_rank);
-    add_number(out, "lora.memory_mb", settings->lora.memory_mb);
+    add_number(out, "lora.max_rank", settings->engine.max_adapter_rank);
+    add_number(out, "lora.memory_mb", settings->engine.adapter_mb);
     add_number(out, "lora.host_memory_mb", settings->lora.host_memory_mb);
     VEC_EACH (adapter, &settings->adapters) {
         char *key = str_format("adapter.%s.path", adapter->name);
@@ -87,8 +87,8 @@ static void print_settings(const config *settings) {
                                          [LOG_LEVEL_ERROR] = "error"};
     strbuf out = {0};
     add_model(&out, settings);
-    add_number(&out, "model.quantization", settings->model.quantization == CONFIG_PRECISION_FP8);
-    add_number(&out, "model.kv_dtype", settings->model.kv_dtype == CONFIG_PRECISION_FP8);
+    add_number(&out, "model.quantization", settings->engine.quantization == PRECISION_FP8);
+    add_number(&out, "model.kv_dtype", settings->engine.kv_dtype == PRECISION_FP8);
     add_address(&out, "server.listen", settings->server.listen);
     add_number(&out, "server.allow_anonymous", settings->server.allow_anonymous);
     add_text(&out, "server.api_key_file", settings->server.api_key_file);
@@ -104,12 +104,11 @@ static void print_settings(const config *settings) {
     add_number(&out, "server.drain_seconds", settings->server.drain_seconds);
     add_text(&out, "server.metric_prefix", config_metric_prefixes[settings->server.metric_prefix]);
     add_world(&out, settings);
-    add_number(&out, "scheduler.max_sequences", settings->scheduler.max_sequences);
-    add_number(&out, "scheduler.max_batch_tokens", settings->scheduler.max_batch_tokens);
-    add_number(&out, "scheduler.kv_cache_mb", settings->scheduler.kv_cache_mb);
-    add_number(&out, "scheduler.prefix_cache", settings->scheduler.prefix_cache);
-    add_text(&out, "scheduler.speculation",
-             settings->scheduler.speculation == CONFIG_SPECULATION_NGRAM ? "ngram" : "off");
+    add_number(&out, "scheduler.max_sequences", settings->engine.max_sequences);
+    add_number(&out, "scheduler.max_batch_tokens", settings->engine.max_batch_tokens);
+    add_number(&out, "scheduler.kv_cache_mb", settings->engine.kv_cache_mb);
+    add_number(&out, "scheduler.prefix_cache", settings->engine.prefix_cache);
+    add_text(&out, "scheduler.speculation", settings->engine.speculation == SPECULATION_NGRAM ? "ngram" : "off");
     add_adapters(&out, settings);
     add_text(&out, "log.file_level", levels[settings->log.file_level]);
     add_text(&out, "log.directory", settings->log.directory);

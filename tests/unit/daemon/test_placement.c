@@ -56,8 +56,8 @@ static const struct {
 
 START_TEST(the_settings_and_the_gpus_decide) {
     log_setup("test", LOG_LEVEL_ERROR);
-    config settings = {.world = {CASES[_i].backend, CASES[_i].tensor_parallel, CASES[_i].devices,
-                                 .pipeline_parallel = MAX_OF(CASES[_i].stages, 1),
+    config settings = {.engine.pipeline_parallel = MAX_OF(CASES[_i].stages, 1),
+                       .world = {CASES[_i].backend, CASES[_i].tensor_parallel, CASES[_i].devices,
                                  .nodes = MAX_OF(CASES[_i].nodes, 1)}};
     placement ranks;
     status result = placement_resolve_with(&ranks, &settings, CASES[_i].listing);
