@@ -24,13 +24,15 @@ SHARED_FUNCTION float query_growth_at(query_growth growth, int32_t position) {
     return 1 + growth.beta * logf((float)(1 + whole_periods));
 }
 
-/* Normalises and rotates each row's queries and key, stores its key and value, and attends causally. Pages hold
- * garbage past a sequence's last position. */
+/* Normalises and rotates each row's queries and key, stores its key and value, and attends causally. A page holds
+ * garbage past a sequence's last position. One that lies wholly before the window of its first row is never read, and
+ * neither is its entry in the batch's `blocks`. */
 typedef struct {
-    void *out;      /* [rows, q_heads, head_dim] */
-    void *qkv;      /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
-    void *kv;       /* this layer's [pages, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
+    void *out; /* [rows, q_heads, head_dim] */
+    void *qkv; /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
+    void *kv;  /* this layer's part of each block: [blocks, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
     bool kv_is_fp8; /* its pages are then laid out as in fp8.h, and a row sees its own key and value rounded too */
+    int32_t cache_group, table; /* which of the batch's blocks are this layer's */
     head_layout heads;
     const void *q_norm, *k_norm; /* [head_dim] for an RMSNorm of each head before the rotation, or both NULL */
     float norm_epsilon;
@@ -40,7 +42,7 @@ typedef struct {
     const float *short_frequencies; /* in their place, for a sequence with short_rope */
     float rope_scale;               /* multiplies the cosine and the sine */
     float score_scale;              /* multiplies q . k */
-    int32_t window;                 /* a row sees this many positions, its own included; 0 for all */
-    float score_cap;                /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
-    query_growth growth;            /* only without norms */
+    int32_t window;      /* a row sees this many positions, its own included; 0 for all. Within its group's */
+    float score_cap;     /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
+    query_growth growth; /* only without norms */
 } attend_op;

@@ -79,10 +79,12 @@ typedef struct {
 
 typedef struct {
     int32_t max_sequences, max_rows, max_outputs;
-    int32_t max_pages; /* in one batch's `pages` */
+    int32_t max_blocks; /* in one batch's `blocks` */
     head_layout heads;
     int32_t max_adapter_rank; /* 0 without a pool of adapters */
     int32_t max_fp8_columns;  /* of the widest FP8 matrix; 0 if there is none */
+    int32_t group_count;      /* of the KV cache; 0 for a pass without attention */
+    batch_group groups[BATCH_MAX_GROUPS];
 } backend_limits;
 
 /* A part of the weights, of at most BACKEND_PIECE_BYTES. */

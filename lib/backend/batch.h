@@ -1,4 +1,7 @@
-/* One step as a backend sees it: plain data that CUDA kernels read too. */
+/* One step as a backend sees it: plain data that CUDA kernels read too. Whoever submits it owns it.
+ *
+ * The KV cache is one pool of equal blocks. Layers that see the same positions form a cache group. A page is
+ * BATCH_PAGE_TOKENS positions of one sequence in one group, and takes a block for each of the group's tables. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,18 +15,31 @@
 
 enum {
     BATCH_PAGE_TOKENS = 32,
+    BATCH_MAX_GROUPS = 4,
     BATCH_MAX_TOP_LOGPROBS = 20,
     BATCH_LAST_SAMPLE = -1,
     BATCH_DRAW = -1,
 };
 
 typedef struct {
+    int32_t window; /* no layer of the group sees more positions; 0 for no bound */
+    int32_t tables;
+} batch_group;
+
+/* The first position that the row at `position` sees. */
+SHARED_FUNCTION int32_t window_start(int32_t window, int32_t position) {
+    return window && position >= window ? position + 1 - window : 0;
+}
+
+typedef struct {
     int32_t slot;
     int32_t position;        /* of its first row */
     int32_t first_row, rows; /* sequences cover the batch's rows in order */
-    int32_t first_page;      /* position p lies in page pages[first_page + p / BATCH_PAGE_TOKENS] */
-    int32_t adapter;         /* the unit of the pool at which its image starts, or ADAPTER_NONE */
-    bool short_rope;         /* it turns by short_frequencies in place of rope_frequencies */
+    /* In group g, page p of table t is blocks[origins[g] + p * tables + t]. Only the pages from that of its first row's
+     * window_start on are listed, so an origin may be negative. */
+    int32_t origins[BATCH_MAX_GROUPS];
+    int32_t adapter; /* the unit of the pool at which its resident adapter starts, or ADAPTER_NONE */
+    bool short_rope; /* it turns by short_frequencies in place of rope_frequencies */
 } batch_sequence;
 
 typedef struct {
@@ -44,10 +60,10 @@ typedef struct {
 
 /* In host memory, borrowed only until submit returns. */
 typedef struct {
-    int32_t rows, sequence_count, page_count, output_count;
+    int32_t rows, sequence_count, block_count, output_count;
     const int32_t *tokens; /* [rows]; BATCH_LAST_SAMPLE stands for the slot's last draw */
     const batch_sequence *sequences;
-    const int32_t *pages;
+    const int32_t *blocks;
     const batch_output *outputs;
     bool draws_late; /* some output is late */
 } batch;

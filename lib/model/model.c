@@ -89,7 +89,9 @@ static status prepare(model *self) {
                             .max_rows = limits->max_rows,
                             .max_outputs = limits->max_outputs,
                             /* No page belongs to two sequences. */
-                            .max_pages = (int32_t)MIN_OF(max_pages, INT32_MAX),
+                            .max_blocks = (int32_t)MIN_OF(max_pages, INT32_MAX),
+                            .group_count = 1,
+                            .groups = {{.tables = 1}},
                             .heads = self->net.part.heads,
                             .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE),
                             .max_fp8_columns = self->net.weights.max_fp8_columns};

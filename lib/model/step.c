@@ -48,8 +48,8 @@ static status stage_sequences(step_staging *self, const step_plan *plan) {
         if (in->adapter != PLAN_NO_ADAPTER && !image_pool_holds(self->adapters, in->adapter)) {
             return bad_plan("adapters");
         }
-        self->sequences[i] = (batch_sequence){in->slot,       in->position, (int32_t)rows,      in->rows,
-                                              (int32_t)pages, in->adapter,  in->short_rope != 0};
+        self->sequences[i] = (batch_sequence){in->slot,         in->position, (int32_t)rows,      in->rows,
+                                              {(int32_t)pages}, in->adapter,  in->short_rope != 0};
         rows += in->rows;
         pages += in->block_count;
     }
@@ -177,11 +177,11 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     }
     self->step = (batch){.rows = (int32_t)plan->tokens.count,
                          .sequence_count = (int32_t)plan->sequences.count,
-                         .page_count = (int32_t)plan->blocks.count,
+                         .block_count = (int32_t)plan->blocks.count,
                          .output_count = (int32_t)plan->outputs.count,
                          .tokens = plan->tokens.items,
                          .sequences = self->sequences,
-                         .pages = plan->blocks.items,
+                         .blocks = plan->blocks.items,
                          .outputs = self->outputs,
                          .draws_late = draws_late};
     return net->interface->submit(net->device, &self->step);

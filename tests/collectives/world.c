@@ -112,10 +112,10 @@ status world_get(world *self, const void *from, dtype type, size_t count) {
 
 void world_batch_init(world_batch *out, int32_t rows, batch_form form) {
     int32_t sequences = form == AS_DECODES ? rows : 1;
-    *out = (world_batch){.step = {rows, sequences, rows, rows, out->tokens, out->sequences, out->pages, out->outputs}};
+    *out = (world_batch){.step = {rows, sequences, 0, rows, out->tokens, out->sequences, NULL, out->outputs}};
     for (int32_t i = 0; i < sequences; i++) {
-        out->sequences[i] = (batch_sequence){
-            .slot = i, .first_row = i, .rows = rows / sequences, .first_page = i, .adapter = ADAPTER_NONE};
+        out->sequences[i] =
+            (batch_sequence){.slot = i, .first_row = i, .rows = rows / sequences, .adapter = ADAPTER_NONE};
     }
     for (int32_t row = 0; row < rows; row++) {
         out->outputs[row] = (batch_output){
@@ -124,7 +124,7 @@ void world_batch_init(world_batch *out, int32_t rows, batch_form form) {
 }
 
 status world_prepare(world *self, int32_t max_rows, backend_pass *pass, void *context) {
-    backend_limits limits = {max_rows, max_rows, max_rows, max_rows, .heads = {1, 1, 64, 1, 0}};
+    backend_limits limits = {max_rows, max_rows, max_rows, .heads = {1, 1, 64, 1, 0}};
     TRY(world_agree(self, STATUS_OK));
     return world_agree(self, self->api->prepare(self->device, &limits, pass, context));
 }

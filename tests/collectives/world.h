@@ -43,7 +43,7 @@ typedef enum { AS_DECODES, AS_PROMPT } batch_form; /* a GPU pads the first and r
 /* Every row has an output. */
 typedef struct {
     batch step;
-    int32_t tokens[WORLD_MAX_ROWS], pages[WORLD_MAX_ROWS];
+    int32_t tokens[WORLD_MAX_ROWS];
     batch_sequence sequences[WORLD_MAX_ROWS];
     batch_output outputs[WORLD_MAX_ROWS];
 } world_batch;

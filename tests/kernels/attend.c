@@ -1,5 +1,8 @@
+/* Attention over a cache in which all that the layer must not read is NaN: the rest of a sequence's last page, and the
+ * blocks of other tables, of other groups and of pages that have left the window. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
@@ -8,7 +11,8 @@
 enum { OUT, QKV, KV, Q_NORM, K_NORM, FREQUENCIES };
 
 enum {
-    SPARE_PAGES = 2,
+    SPARE_PAGES = 2, /* the first blocks, which are full of NaN */
+    FREED_PAGES = 4, /* so many entries before a sequence's first live page name one of those */
     OWN_PAGES = 260, /* a sequence's older pages are all one shared page, which keeps far positions cheap */
     MAX_HEAD_DIM = 256,
 };
@@ -32,8 +36,25 @@ static size_t key_offset(const scene *self, int32_t page, int32_t kv_head, int32
            heads->head_dim;
 }
 
+static int32_t own_group(const scene *self) {
+    return self->group_count - 1;
+}
+
+static int32_t own_table(const scene *self) {
+    return self->groups[own_group(self)].tables / 2;
+}
+
+static int32_t *table_entry(const scene *self, const batch_sequence *sequence, int32_t page) {
+    int32_t group = own_group(self);
+    return &self->blocks[sequence->origins[group] + page * self->groups[group].tables + own_table(self)];
+}
+
 static int32_t page_of(const scene *self, const batch_sequence *sequence, int32_t position) {
-    return self->pages[sequence->first_page + position / BATCH_PAGE_TOKENS];
+    return *table_entry(self, sequence, position / BATCH_PAGE_TOKENS);
+}
+
+static int32_t first_live_page(const batch_group *group, const batch_sequence *sequence) {
+    return group->window ? MAX_OF(sequence->position - group->window + 1, 0) / BATCH_PAGE_TOKENS : 0;
 }
 
 static int32_t page_count(const batch_sequence *sequence) {
@@ -171,11 +192,33 @@ static void fill_pages(scene *self, int32_t pages) {
     }
 }
 
+/* The other groups have other windows, so that work lists which were made for them would show. Every entry names block
+ * 0 for now. */
+static void add_tables(scene *self) {
+    static const batch_group OTHERS[BATCH_MAX_GROUPS] = {{0, 2}, {3, 1}, {70, 5}};
+    const shape *from = self->shape;
+    self->group_count = MAX_OF(from->groups, 1);
+    memcpy(self->groups, OTHERS, sizeof OTHERS);
+    self->groups[own_group(self)] = (batch_group){from->in_full_group ? 0 : from->window, MAX_OF(from->tables, 1)};
+    for (batch_sequence *sequence = self->sequences; sequence < self->sequences + self->step.sequence_count;
+         sequence++) {
+        for (int32_t i = 0; i < self->group_count; i++) {
+            const batch_group *group = &self->groups[i];
+            int32_t first = first_live_page(group, sequence), absent = MAX_OF(first - FREED_PAGES, 0);
+            sequence->origins[i] = self->step.block_count - absent * group->tables;
+            self->step.block_count += (page_count(sequence) - absent) * group->tables;
+        }
+    }
+    self->step.blocks = self->blocks = mem_alloc(self->step.block_count, sizeof *self->blocks);
+}
+
 /* The first pages belong to nobody and the next is the shared one. The rest are dealt out shuffled. */
 static void add_kv(scene *self) {
+    add_tables(self);
+    const batch_group *group = &self->groups[own_group(self)];
     int32_t owned = 0, dealt = 0;
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
-        owned += MIN_OF(page_count(&self->sequences[i]), OWN_PAGES);
+        owned += MIN_OF(page_count(&self->sequences[i]) - first_live_page(group, &self->sequences[i]), OWN_PAGES);
     }
     int32_t *order = mem_alloc(owned, sizeof *order);
     scene_shuffle(self, order, owned);
@@ -186,9 +229,8 @@ static void add_kv(scene *self) {
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
         const batch_sequence *sequence = &self->sequences[i];
         int32_t pages = page_count(sequence);
-        for (int32_t page = 0; page < pages; page++) {
-            self->pages[sequence->first_page + page] =
-                SPARE_PAGES + (page < pages - OWN_PAGES ? 0 : 1 + order[dealt++]);
+        for (int32_t page = first_live_page(group, sequence); page < pages; page++) {
+            *table_entry(self, sequence, page) = SPARE_PAGES + (page < pages - OWN_PAGES ? 0 : 1 + order[dealt++]);
         }
         for (int32_t position = sequence->position; position < pages * BATCH_PAGE_TOKENS; position++) {
             poison(self, page_of(self, sequence, position), position);
@@ -244,6 +286,8 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                                     .qkv = at[QKV],
                                     .kv = at[KV],
                                     .kv_is_fp8 = self->shape->fp8_kv,
+                                    .cache_group = own_group(self),
+                                    .table = own_table(self),
                                     .heads = self->shape->heads,
                                     .q_norm = at[Q_NORM],
                                     .k_norm = at[K_NORM],

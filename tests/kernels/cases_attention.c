@@ -1,4 +1,4 @@
-/* The ways in which a model learns of positions, other than by a whole rope. */
+/* The ways in which a model learns of positions, other than by a whole rope; and the groups of the KV cache. */
 #include "tests/kernels/cases.h"
 
 // clang-format off
@@ -9,6 +9,15 @@
 #define BOTH_WAYS(name, ...) \
     {&ATTEND, "positions, " name ", mixed", MIXED, __VA_ARGS__}, \
     {&ATTEND, "positions, " name ", decodes", SEQUENCES(CONTEXTS(5, 31, 1), CONTEXT(300)), __VA_ARGS__}
+
+/* Windows start at every place in a page and in 128 keys, in a graph, beside drafts, and for chunks of several tiles. */
+#define GROUPS(name, dim, span, ...) \
+    {&ATTEND, "groups, " name ", decodes", SEQUENCES(CONTEXTS(19, (span) - 2, 7), CONTEXT(9000)), HEADS(2, 1, dim), \
+     .window = (span), __VA_ARGS__}, \
+    {&ATTEND, "groups, " name ", mixed", SEQUENCES({9, (span) + 30, 4, 33}, CONTEXT(2000), {3, (span) + 125, 3, 1}), \
+     HEADS(4, 2, dim), .window = (span), __VA_ARGS__}, \
+    {&ATTEND, "groups, " name ", chunks", SEQUENCES({270, (span) + 127, 4, 43}), HEADS(2, 1, dim), .window = (span), \
+     GPU_ONLY, __VA_ARGS__}
 
 const shape ATTENTION_SHAPES[] = {
     LEARNED("1 row", DECODES(1), .columns = 8),
@@ -25,6 +34,18 @@ const shape ATTENTION_SHAPES[] = {
     {&ATTEND, "positions, 64 of 256 turn, drafts, fp8", EARLY_DRAFTS, HEADS(2, 2, 256), .unrotated = 192, FP8_KV,
      GPU_ONLY},
     LONG_CHUNK("positions, 64 of 128 turn, group 16, ", 203, 77, 32, 2, 128, 0, .unrotated = 64),
+
+    GROUPS("window 33, 3 tables", 64, 33, .tables = 3),
+    GROUPS("window 100, second group", 128, 100, .tables = 11, .groups = 2),
+    GROUPS("window 257, fourth group, fp8", 128, 257, .tables = 2, .groups = 4, FP8_KV),
+    GROUPS("window 128, size 256, cap", 256, 128, .tables = 5, .groups = 2, .cap = 2),
+    GROUPS("window 47, size 96", 96, 47, .tables = 2, .groups = 3),
+    {&ATTEND, "groups, window 1024, one decode", SEQUENCES(CONTEXT(32000)), HEADS(4, 2, 128), .window = 1024,
+     .tables = 11, .groups = 2},
+    {&ATTEND, "groups, full after windows, decodes", SEQUENCES(CONTEXTS(3, 40, 700)), HEADS(4, 2, 64), .tables = 2,
+     .groups = 4},
+    {&ATTEND, "groups, full after windows, mixed", MIXED, HEADS(4, 2, 128), .tables = 3, .groups = 3},
+    {&ATTEND, "groups, a window in a full group", MIXED, HEADS(4, 2, 64), .window = 20, .in_full_group = true},
     {0},
 };
 // clang-format on

@@ -143,7 +143,7 @@ static void run_all(session *self) {
     run_table(self, "adapted", ADAPTED_SHAPES);
     run_table(self, "fp8", FP8_SHAPES);
     run_table(self, "family", FAMILY_SHAPES);
-    run_table(self, "position", ATTENTION_SHAPES);
+    run_table(self, "context", ATTENTION_SHAPES);
 }
 
 static bool parse_arguments(session *self, int count, char **arguments) {

@@ -56,11 +56,9 @@ static void build_batch(scene *self) {
             self->sequences[step->sequence_count++] = (batch_sequence){.position = position,
                                                                        .first_row = step->rows,
                                                                        .rows = from->rows,
-                                                                       .first_page = step->page_count,
                                                                        .adapter = ADAPTER_NONE,
                                                                        .short_rope = (run + i) % 2 == 1};
             step->rows += from->rows;
-            step->page_count += DIVIDE_UP(position + from->rows, BATCH_PAGE_TOKENS);
         }
     }
     int32_t slots[SCENE_MAX_SEQUENCES + SPARE_SLOTS] = {0};
@@ -71,7 +69,6 @@ static void build_batch(scene *self) {
     }
     step->sequences = self->sequences;
     step->tokens = self->tokens = mem_alloc(step->rows, sizeof *self->tokens);
-    step->pages = self->pages = mem_alloc(step->page_count, sizeof *self->pages);
     step->outputs = self->outputs = mem_alloc(step->rows, sizeof *self->outputs);
     scene_spread_outputs(self, step->rows);
 }
@@ -94,7 +91,7 @@ void scene_free(scene *self) {
         free(self->tensors[i].values);
     }
     free(self->outputs);
-    free(self->pages);
+    free(self->blocks);
     free(self->tokens);
     strbuf_free(&self->name);
 }

@@ -89,6 +89,9 @@ typedef struct {
 
     head_layout heads;
     int32_t window, unrotated;
+    int32_t tables;     /* of the layer's cache group; 0 means one */
+    int32_t groups;     /* how many there are, of which the layer's is the last; 0 means one */
+    bool in_full_group; /* although the layer has a window */
     bool head_norm;
     float rope_scale;
     bool no_rope; /* its frequencies are all zero */
@@ -115,7 +118,9 @@ struct scene {
     uint64_t random_state;
 
     batch step;
-    int32_t *tokens, *pages;
+    int32_t *tokens, *blocks;
+    int32_t group_count;
+    batch_group groups[BATCH_MAX_GROUPS];
     batch_sequence sequences[SCENE_MAX_SEQUENCES];
     batch_output *outputs;
     int32_t slots;
@@ -130,7 +135,7 @@ struct scene {
     double bytes, flops;   /* the least that the operation moves and computes */
 };
 
-/* The batch gets one output for each sequence, shuffled slots, and pages that are all 0. */
+/* The batch gets one output for each sequence, shuffled slots, and no blocks. */
 void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject);
 void scene_free(scene *self);
 

@@ -87,13 +87,16 @@ static backend_limits limits_for(const scene *from) {
     int32_t sequences = step->sequence_count <= 2 ? step->sequence_count : ROUND_UP(step->sequence_count, 8);
     sequences = sequences > 32 ? ROUND_UP(sequences, 16) : sequences;
     head_layout heads = from->shape->heads.head_dim ? from->shape->heads : (head_layout){1, 1, 64, 1, 0};
-    return (backend_limits){.max_sequences = sequences,
-                            .max_rows = MAX_OF(step->rows + SPARE_ROWS, sequences),
-                            .max_outputs = MAX_OF(step->output_count, sequences),
-                            .max_pages = step->page_count,
-                            .heads = heads,
-                            .max_adapter_rank = from->max_adapter_rank,
-                            .max_fp8_columns = from->weight_type == DTYPE_F8 ? from->shape->columns : 0};
+    backend_limits limits = {.max_sequences = sequences,
+                             .max_rows = MAX_OF(step->rows + SPARE_ROWS, sequences),
+                             .max_outputs = MAX_OF(step->output_count, sequences),
+                             .max_blocks = step->block_count,
+                             .group_count = from->group_count,
+                             .heads = heads,
+                             .max_adapter_rank = from->max_adapter_rank,
+                             .max_fp8_columns = from->weight_type == DTYPE_F8 ? from->shape->columns : 0};
+    memcpy(limits.groups, from->groups, sizeof limits.groups);
+    return limits;
 }
 
 static status place_copy(performance *run) {

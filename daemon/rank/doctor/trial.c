@@ -4,8 +4,7 @@
 
 #include "lib/base/mem.h"
 
-enum { MAX_DECODE_ROWS = 32, MAX_PAGES = 32 };
-_Static_assert(MAX_PAGES >= MAX_DECODE_ROWS && MAX_PAGES * BATCH_PAGE_TOKENS >= TRIAL_MAX_ROWS, "a batch's pages fit");
+enum { MAX_DECODE_ROWS = 32 };
 
 static const float NORM_EPSILON = 1e-5F;
 
@@ -109,11 +108,10 @@ static status run_step(const trial *self) {
     batch_output outputs[MAX_DECODE_ROWS];
     int32_t count = sequence_count(self), each = row_count(self) / count;
     for (int32_t i = 0; i < count; i++) {
-        sequences[i] =
-            (batch_sequence){.slot = i, .first_row = i * each, .rows = each, .first_page = i, .adapter = ADAPTER_NONE};
+        sequences[i] = (batch_sequence){.slot = i, .first_row = i * each, .rows = each, .adapter = ADAPTER_NONE};
         outputs[i] = (batch_output){.row = (i + 1) * each - 1, .slot = i, .target = BATCH_DRAW, .top_logprobs = -1};
     }
-    batch step = {row_count(self), count, MAX_PAGES, count, ZEROS, sequences, ZEROS, outputs, false};
+    batch step = {row_count(self), count, 0, count, ZEROS, sequences, NULL, outputs, false};
     const batch_result *results;
     TRY(self->bench->interface->submit(self->bench->device, &step));
     return self->bench->interface->collect(self->bench->device, &results, &count);
@@ -128,7 +126,8 @@ status trial_prepare(trial *self, int32_t repeats) {
     trial_bench *bench = self->bench;
     self->repeats = repeats;
     if (self->fused) {
-        backend_limits limits = {sequence_count(self), row_count(self), sequence_count(self), .max_pages = MAX_PAGES};
+        backend_limits limits = {
+            .max_sequences = sequence_count(self), .max_rows = row_count(self), .max_outputs = sequence_count(self)};
         TRY(bench->interface->prepare(bench->device, &limits, fused_pass, self));
     }
     /* Zeros stay zeros however often they are combined, and no earlier result can pass for the next one. */

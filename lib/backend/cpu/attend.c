@@ -1,4 +1,4 @@
-/* Every row's key and value are stored first, so that the rows can then attend in any order. */
+/* Attention on the CPU. Every row's key and value are stored first, so that the rows can then attend in any order. */
 #include <math.h>
 #include <string.h>
 
@@ -8,7 +8,7 @@
 
 typedef struct {
     int32_t position;
-    const int32_t *pages; /* its sequence's */
+    int32_t origin; /* its sequence's, in the layer's cache group */
     bool short_rope;
 } row_place;
 
@@ -17,6 +17,7 @@ typedef struct {
     const attend_op *op;
     const row_place *places;
     size_t head_bytes, page_bytes; /* of a head's keys and values in a page, and of the page */
+    int32_t tables;                /* of the layer's cache group */
     int32_t tasks_per_group;
 } attention;
 
@@ -27,6 +28,12 @@ typedef struct {
 static float *head_of(const attend_op *op, int32_t row, int32_t head) {
     const head_layout *heads = &op->heads;
     return (float *)op->qkv + ((size_t)row * (heads->q_heads + 2 * heads->kv_heads) + head) * heads->head_dim;
+}
+
+/* Where the batch names the block in which this layer keeps `position` of a row's sequence. */
+static const int32_t *table_entry(const attention *job, int32_t row, int32_t position) {
+    int32_t entry = job->places[row].origin + position / BATCH_PAGE_TOKENS * job->tables + job->op->table;
+    return &job->self->step->blocks[entry];
 }
 
 static void normalise_and_rotate(float *head, const attention *job, const float *norm, const rotation *turn) {
@@ -100,7 +107,7 @@ static void store_row(void *context, int32_t row, int32_t thread) {
     if (op->growth.beta) {
         grow_queries(op, row, place.position);
     }
-    char *page = (char *)op->kv + place.pages[place.position / BATCH_PAGE_TOKENS] * job->page_bytes;
+    char *page = (char *)op->kv + *table_entry(job, row, place.position) * job->page_bytes;
     size_t token = place.position % BATCH_PAGE_TOKENS;
     for (int32_t head = 0; head < heads->kv_heads; head++, page += job->head_bytes) {
         store_head(page, job, token, head_of(op, row, heads->q_heads + head));
@@ -122,7 +129,7 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
     if (left <= 0) {
         return;
     }
-    int32_t end = job->places[row].position + 1;
+    int32_t position = job->places[row].position, begin = window_start(op->window, position);
     job->self->kernels->attend(&(kernel_attention){
         .out = (float *)op->out + ((size_t)row * heads->q_heads + first) * heads->head_dim,
         .queries = head_of(op, row, first),
@@ -131,9 +138,10 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
         .kv = (const char *)op->kv + kv_head * job->head_bytes,
         .kv_is_fp8 = op->kv_is_fp8,
         .page_bytes = job->page_bytes,
-        .pages = job->places[row].pages,
-        .begin = op->window ? MAX_OF(end - op->window, 0) : 0,
-        .end = end,
+        .blocks = table_entry(job, row, begin),
+        .tables = job->tables,
+        .begin = begin,
+        .end = position + 1,
         .score_scale = op->score_scale,
         .score_cap = op->score_cap,
     });
@@ -150,7 +158,7 @@ status cpu_attend(backend *self, const attend_op *op) {
         const batch_sequence *sequence = &step->sequences[i];
         for (int32_t row = 0; row < sequence->rows; row++) {
             places[sequence->first_row + row] =
-                (row_place){sequence->position + row, step->pages + sequence->first_page, sequence->short_rope};
+                (row_place){sequence->position + row, sequence->origins[op->cache_group], sequence->short_rope};
         }
     }
     attention job = {.self = self,
@@ -158,6 +166,7 @@ status cpu_attend(backend *self, const attend_op *op) {
                      .places = places,
                      .head_bytes = op->kv_is_fp8 ? (size_t)fp8_kv_head_bytes(op->heads.head_dim)
                                                  : sizeof(float) * 2 * BATCH_PAGE_TOKENS * op->heads.head_dim,
+                     .tables = self->limits.groups[op->cache_group].tables,
                      .tasks_per_group = DIVIDE_UP(op->heads.group, KERNEL_MAX_QUERIES)};
     job.page_bytes = job.head_bytes * op->heads.kv_heads;
     thread_pool_run(&self->thread_pool, step->rows, store_row, &job);

@@ -193,9 +193,9 @@ static status submit(backend *self, const batch *step) {
     assert(self->pass);
     const backend_limits *limits = &self->limits;
     if (step->rows < 1 || step->rows > limits->max_rows || step->sequence_count > limits->max_sequences ||
-        step->output_count > limits->max_outputs || step->page_count > limits->max_pages) {
-        return status_fail(STATUS_LIMIT, "a batch of %d rows, %d sequences, %d outputs and %d pages is out of bounds",
-                           step->rows, step->sequence_count, step->output_count, step->page_count);
+        step->output_count > limits->max_outputs || step->block_count > limits->max_blocks) {
+        return status_fail(STATUS_LIMIT, "a batch of %d rows, %d sequences, %d outputs and %d blocks is out of bounds",
+                           step->rows, step->sequence_count, step->output_count, step->block_count);
     }
     self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = self->is_last_stage ? step->output_count : 0;
     TRY(run_step(self, step, self->pass, self->pass_context));

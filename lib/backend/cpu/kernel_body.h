@@ -349,7 +349,8 @@ LEVEL_INLINE void widen_page(float *to, const char *page, int32_t head_dim, int3
 LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states, int32_t page) {
     int32_t head_dim = job->head_dim, start = page * BATCH_PAGE_TOKENS;
     int32_t first = MAX_OF(job->begin - start, 0), last = MIN_OF(job->end - start, BATCH_PAGE_TOKENS);
-    const char *stored = job->kv + job->pages[page] * job->page_bytes;
+    int32_t entry = (page - job->begin / BATCH_PAGE_TOKENS) * job->tables;
+    const char *stored = job->kv + job->blocks[entry] * job->page_bytes;
     _Alignas(CACHE_LINE_BYTES) float widened[2 * BATCH_PAGE_TOKENS * CPU_MAX_HEAD_DIM];
     if (job->kv_is_fp8) {
         widen_page(widened, stored, head_dim, first - first % TILE_WEIGHTS, ROUND_UP(last, TILE_WEIGHTS));

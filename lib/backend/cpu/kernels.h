@@ -30,10 +30,11 @@ typedef struct {
     float *out;           /* [query_count, head_dim] */
     const float *queries; /* [query_count, head_dim] */
     int32_t query_count, head_dim;
-    const char *kv; /* the head's keys and values in page 0 */
+    const char *kv; /* the head's keys and values in block 0 */
     bool kv_is_fp8;
     size_t page_bytes;
-    const int32_t *pages;
+    const int32_t *blocks; /* of the page that holds `begin`, and `tables` entries further on of each next one */
+    int32_t tables;
     int32_t begin, end;
     float score_scale, score_cap;
 } kernel_attention;

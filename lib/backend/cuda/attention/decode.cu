@@ -1,6 +1,6 @@
-/* Attention for sequences with one row or a few, with the rotation and the KV write folded in. A block takes one part
- * of one context for the query heads of one KV head. Its warps take tiles of the part in turn, straight from the pages
- * into the tensor cores' registers, and the last block of a context to finish merges the parts. */
+/* Attention for sequences with one row or a few, with the rotation and the KV write folded in. A thread block takes one
+ * part of what one row sees, for the query heads of one KV head. Its warps take tiles of the part in turn, straight
+ * from the pages into the tensor cores' registers, and the last block of a context to finish merges the parts. */
 #include "lib/backend/cuda/attention/heads.cuh"
 
 namespace {
@@ -41,12 +41,12 @@ template <int D> struct shared_memory {
 /* What one block does. */
 struct work {
     decode_item item;
-    const int32_t *pages;
+    sequence_blocks pages;
     int kv_head, first_head, heads;
     int first_position, first_tile, end_tile;
 
     __device__ int page_of(int tile) const {
-        return pages[tile / (BATCH_PAGE_TOKENS / TILE_TOKENS)];
+        return pages.at(tile * TILE_TOKENS);
     }
 };
 
@@ -156,7 +156,7 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
     int warp = threadIdx.x / WARP, position = block.item.position;
     bool stores = block.item.part == block.item.parts - 1 && warp < 2 && !block.item.rotated;
     rotation<D> turn(op, position, block.item.short_rope);
-    kv_page<D, FP8> page(op, block.pages[position / BATCH_PAGE_TOKENS], block.kv_head);
+    kv_page<D, FP8> page(op, block.pages.at(position), block.kv_head);
     wait_for_inputs();
 
     warp_head<D> queries[EACH] = {}, key_or_value = {};
@@ -334,8 +334,7 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
 
 template <int D, bool FP8, bool CAPS>
 __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
-    attend_decode(attend_op op, const decode_item *items, const int32_t *pages, decode_scratch scratch,
-                  int head_blocks) {
+    attend_decode(attend_op op, const decode_item *items, block_table table, decode_scratch scratch, int head_blocks) {
     __shared__ shared_memory<D> shared;
     let_next_kernel_start();
     int item_index = blockIdx.x / head_blocks, head_block = blockIdx.x % head_blocks;
@@ -343,7 +342,7 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
 
     work block;
     block.item = items[item_index];
-    block.pages = pages + block.item.first_page;
+    block.pages = {table, block.item.origin};
     block.kv_head = head_block / blocks_in_group;
     int group_start = block.kv_head * op.heads.group - op.heads.group_offset;
     block.first_head = max(group_start, 0) + head_block % blocks_in_group * HEADS;
@@ -351,7 +350,7 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
     if (block.item.parts == 0 || block.heads <= 0) {
         return;
     }
-    block.first_position = window_start(op, block.item.position);
+    block.first_position = window_start(op.window, block.item.position);
     int first_tile = block.first_position / TILE_TOKENS, tiles = block.item.position / TILE_TOKENS + 1 - first_tile;
     block.first_tile = first_tile + tiles * block.item.part / block.item.parts;
     block.end_tile = first_tile + tiles * (block.item.part + 1) / block.item.parts;
@@ -363,11 +362,11 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
 
 } // namespace
 
-cudaError_t launch_attend_decode(const attend_op *op, const device_batch *step, decode_scratch scratch,
-                                 kernel_queue *queue) {
+cudaError_t launch_attend_decode(const attend_op *op, const attention_work *lists, block_table table,
+                                 decode_scratch scratch, kernel_queue *queue) {
     int head_blocks = decode_head_blocks(&op->heads);
     return launch_for_op(op, [&](auto kind) {
-        return launch(attend_decode<kind.D, kind.FP8, kind.CAPS>, step->item_count * head_blocks, WARPS * WARP, 0,
-                      queue, *op, step->items, step->pages, scratch, head_blocks);
+        return launch(attend_decode<kind.D, kind.FP8, kind.CAPS>, lists->counts.items * head_blocks, WARPS * WARP, 0,
+                      queue, *op, lists->items, table, scratch, head_blocks);
     });
 }

@@ -1,24 +1,29 @@
-/* What the two kernels for long chunks share. Both run flash attention over the pages, with a block for each tile of
- * rows and query head. */
+/* What the two kernels for long chunks share. Both run flash attention over the pages, with a thread block for each
+ * tile of rows and query head. */
 #pragma once
 
 #include "lib/backend/cuda/attention/heads.cuh"
 
 constexpr int GROUP_THREADS = 4 * WARP; /* that fill a tile together */
 
-/* What one block does. Later tiles see more keys, so they go first. */
+/* What one thread block does. Later tiles see more keys, so they go first. */
 struct flash_work {
     prefill_tile tile;
-    const int32_t *pages;
+    sequence_blocks blocks;
     int head, kv_head, end;
 
-    __device__ flash_work(const attend_op &op, const prefill_tile *tiles, const int32_t *all_pages)
-        : tile(tiles[(gridDim.x - 1 - blockIdx.x) / op.heads.q_heads]), pages(all_pages + tile.first_page),
+    __device__ flash_work(const attend_op &op, const prefill_tile *tiles, block_table table)
+        : tile(tiles[(gridDim.x - 1 - blockIdx.x) / op.heads.q_heads]), blocks(table, tile.origin),
           head(blockIdx.x % op.heads.q_heads), kv_head((head + op.heads.group_offset) / op.heads.group),
           end(tile.position + tile.rows) {}
 
-    __device__ int page_at(int position) const {
-        return pages[min(position, end - 1) / BATCH_PAGE_TOKENS];
+    /* Keys are read by whole pages. Those before this one may have been freed, so it rounds down no further. */
+    __device__ int first_key(const attend_op &op) const {
+        return window_start(op.window, tile.position) / BATCH_PAGE_TOKENS * BATCH_PAGE_TOKENS;
+    }
+
+    __device__ int block_at(int position) const {
+        return blocks.at(min(position, end - 1));
     }
 };
 
@@ -114,13 +119,13 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
 
     __device__ void mask(const attend_op &op, int tile_position, int first_key) {
         int lowest = tile_position + first_row;
-        if (first_key + KEYS - 1 <= lowest && first_key >= window_start(op, lowest + ROWS - 1)) {
+        if (first_key + KEYS - 1 <= lowest && first_key >= window_start(op.window, lowest + ROWS - 1)) {
             return;
         }
 #pragma unroll
         for (int r = 0; r < 2 * BANDS; r++) {
             int position = tile_position + row_of(r), mine = first_key + lane % 4 * 2;
-            int least = window_start(op, position) - mine, most = position - mine;
+            int least = window_start(op.window, position) - mine, most = position - mine;
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
                 int key = i / 2 * 8 + i % 2;

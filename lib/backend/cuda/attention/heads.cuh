@@ -5,7 +5,7 @@
 
 #include "lib/backend/cuda/gemm/fp8.cuh"
 
-/* The instance of a kernel template <D, FP8> that an op needs, if attention_is_plain. */
+/* The instance of a kernel template <D, FP8> that an op needs, if attention_prefill_kernel chose Hopper's. */
 #define KERNEL_FOR(op, kernel)                                                                                         \
     ((op)->heads.head_dim == 64 ? ((op)->kv_is_fp8 ? kernel<64, true> : kernel<64, false>)                             \
                                 : ((op)->kv_is_fp8 ? kernel<128, true> : kernel<128, false>))
@@ -63,7 +63,21 @@ template <int D> __device__ inline bf16 *qkv_head(const attend_op &op, int row, 
 
 enum { KEY, VALUE };
 
-/* One KV head's part of a page. */
+/* One sequence's blocks in one table. */
+struct sequence_blocks {
+    const int32_t *entries; /* where page 0 would be, though only the live pages are there */
+    int stride;
+
+    sequence_blocks() = default;
+
+    __device__ sequence_blocks(block_table table, int origin) : entries(table.entries + origin), stride(table.stride) {}
+
+    __device__ int at(unsigned position) const {
+        return entries[position / BATCH_PAGE_TOKENS * stride];
+    }
+};
+
+/* One KV head's part of a page, in the layer's part of a block. */
 template <int D, bool FP8> struct kv_page {
     using vector = std::conditional_t<FP8, uint2, uint4>;
     static constexpr int ROW = D / VECTOR;
@@ -71,9 +85,9 @@ template <int D, bool FP8> struct kv_page {
 
     kv_page() = default;
 
-    __device__ kv_page(const attend_op &op, int page, int kv_head) {
+    __device__ kv_page(const attend_op &op, int block, int kv_head) {
         size_t bytes = FP8 ? fp8_kv_head_bytes(D) : 2 * BATCH_PAGE_TOKENS * D * sizeof(bf16);
-        base = (char *)op.kv + ((size_t)page * op.heads.kv_heads + kv_head) * bytes;
+        base = (char *)op.kv + ((size_t)block * op.heads.kv_heads + kv_head) * bytes;
     }
 
     __device__ vector *row(int side, unsigned position) const {
@@ -84,11 +98,6 @@ template <int D, bool FP8> struct kv_page {
         return (float *)row(2, 0) + side * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS;
     }
 };
-
-/* The first position that the row at `position` sees. */
-__device__ inline int window_start(const attend_op &op, int position) {
-    return op.window ? max(0, position + 1 - op.window) : 0;
-}
 
 /* A head spread over a warp, so that each lane has both elements of the pairs that it rotates. */
 template <int D> struct warp_head {

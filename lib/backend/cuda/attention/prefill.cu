@@ -64,21 +64,21 @@ __device__ void add_values(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &sh
 /* Values arrive while keys are scored, and the next keys while values are added. Of two groups, one fetches each. */
 template <int D, bool FP8, bool CAPS>
 __global__ void __launch_bounds__(GROUPS_FOR<D> *GROUP_THREADS, 2 / GROUPS_FOR<D>)
-    attend_prefill(attend_op op, const prefill_tile *tiles, const int32_t *all_pages) {
+    attend_prefill(attend_op op, const prefill_tile *tiles, block_table table) {
     constexpr int GROUPS = GROUPS_FOR<D>, KEYS = KEYS_FOR<D>, GROUP_ROWS = PREFILL_TILE_ROWS / GROUPS;
     int group = GROUPS == 1 ? 0 : threadIdx.x / GROUP_THREADS;
     bool fetches_keys = group == 0, fetches_values = group == GROUPS - 1;
     extern __shared__ uint4 dynamic_shared[];
     auto &shared = *(shared_memory<D> *)dynamic_shared;
     let_next_kernel_start();
-    flash_work work(op, tiles, all_pages);
-    int first_key = window_start(op, work.tile.position) / KEYS * KEYS;
+    flash_work work(op, tiles, table);
+    int first_key = work.first_key(op);
 
     kv_page<D, FP8> pages[KEYS / BATCH_PAGE_TOKENS];
     auto look_up_pages = [&](int first) {
 #pragma unroll
         for (int i = 0; i < KEYS / BATCH_PAGE_TOKENS; i++) {
-            pages[i] = {op, work.page_at(first + i * BATCH_PAGE_TOKENS), work.kv_head};
+            pages[i] = {op, work.block_at(first + i * BATCH_PAGE_TOKENS), work.kv_head};
         }
     };
     look_up_pages(first_key);
@@ -127,10 +127,11 @@ cudaError_t kernels_setup(int *architecture) {
     return error;
 }
 
-cudaError_t launch_attend_prefill(const attend_op *op, const device_batch *step, kernel_queue *queue) {
+cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *work, block_table table,
+                                  kernel_queue *queue) {
     return launch_for_op(op, [&](auto kind) {
         constexpr int D = kind.D;
-        return launch(attend_prefill<D, kind.FP8, kind.CAPS>, step->attended_tiles * op->heads.q_heads,
-                      GROUPS_FOR<D> * GROUP_THREADS, sizeof(shared_memory<D>), queue, *op, step->tiles, step->pages);
+        return launch(attend_prefill<D, kind.FP8, kind.CAPS>, work->counts.attended_tiles * op->heads.q_heads,
+                      GROUPS_FOR<D> * GROUP_THREADS, sizeof(shared_memory<D>), queue, *op, work->tiles, table);
     });
 }

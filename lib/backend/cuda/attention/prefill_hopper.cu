@@ -30,7 +30,7 @@ __device__ void fetch_blocks(shared_memory<D> &shared, const attend_op &op, cons
     constexpr int PAGES = KEYS / BATCH_PAGE_TOKENS;
     fence_all_for_engines();
     for (int n = 0; first_key < work.end; n++, first_key += KEYS) {
-        int page = work.page_at(first_key + threadIdx.x % PAGES * BATCH_PAGE_TOKENS), stage = n % STAGES;
+        int page = work.block_at(first_key + threadIdx.x % PAGES * BATCH_PAGE_TOKENS), stage = n % STAGES;
 #pragma unroll 1
         for (int side = KEY; side <= VALUE; side++) {
             swizzled<KEYS, D> &block = shared.blocks[side][stage];
@@ -152,8 +152,7 @@ __device__ bool is_compiled = false;
 
 template <int D, bool FP8>
 __global__ void __launch_bounds__(THREADS, 1)
-    attend_hopper(attend_op op, const prefill_tile *tiles, const int32_t *pages,
-                  const __grid_constant__ CUtensorMap map) {
+    attend_hopper(attend_op op, const prefill_tile *tiles, block_table table, const __grid_constant__ CUtensorMap map) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ uint4 dynamic_shared[];
     auto &shared =
@@ -164,8 +163,8 @@ __global__ void __launch_bounds__(THREADS, 1)
         shared.emptied[threadIdx.x / STAGES][threadIdx.x % STAGES].init((THREADS - GROUP_THREADS) / WARP);
         fence_shared_for_engines();
     }
-    flash_work work(op, tiles, pages);
-    int first_key = window_start(op, work.tile.position) / KEYS * KEYS;
+    flash_work work(op, tiles, table);
+    int first_key = work.first_key(op);
     int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP_THREADS, 0);
     __syncthreads();
     wait_for_inputs();
@@ -206,11 +205,12 @@ cudaError_t hopper_setup(bool *available) {
     return cudaMemcpyFromSymbol(available, is_compiled, sizeof *available);
 }
 
-cudaError_t launch_attend_hopper(const attend_op *op, const device_batch *step, kernel_queue *queue) {
+cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
+                                 kernel_queue *queue) {
     CUtensorMap map;
     cudaError_t error = map_pages(&map, op);
     size_t shared_bytes = op->heads.head_dim == 64 ? sizeof(shared_memory<64>) : sizeof(shared_memory<128>);
     return error ? error
-                 : launch(KERNEL_FOR(op, attend_hopper), step->attended_tiles * op->heads.q_heads, THREADS,
-                          shared_bytes + SWIZZLE_ALIGN_BYTES, queue, *op, step->tiles, step->pages, map);
+                 : launch(KERNEL_FOR(op, attend_hopper), work->counts.attended_tiles * op->heads.q_heads, THREADS,
+                          shared_bytes + SWIZZLE_ALIGN_BYTES, queue, *op, work->tiles, table, map);
 }

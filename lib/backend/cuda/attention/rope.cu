@@ -8,7 +8,7 @@ constexpr int HEADS = 4; /* that a warp has in flight */
 constexpr int ROW_THREADS = 512, MAX_PAIRS = 128;
 
 /* For sequences with several rows: rotates the queries in place, and stores the keys and values in their pages. */
-template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const prefill_tile *tiles, const int32_t *pages) {
+template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const prefill_tile *tiles, block_table table) {
     let_next_kernel_start();
     prefill_tile tile = tiles[blockIdx.x / PREFILL_TILE_ROWS];
     int in_tile = blockIdx.x % PREFILL_TILE_ROWS;
@@ -16,7 +16,7 @@ template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const pref
         return;
     }
     int row = tile.first_row + in_tile, position = tile.position + in_tile;
-    int page = pages[tile.first_page + position / BATCH_PAGE_TOKENS];
+    int block = sequence_blocks(table, tile.origin).at(position);
     int first_key = op.heads.q_heads, first_value = first_key + op.heads.kv_heads,
         end = first_value + op.heads.kv_heads;
     rotation<D> turn(op, position, tile.short_rope);
@@ -36,14 +36,14 @@ template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const pref
             if (index < first_key) {
                 heads[i].store(qkv_head<D>(op, row, index));
             } else if (index < end) {
-                kv_page<D, FP8> to(op, page, index - (side == KEY ? first_key : first_value));
+                kv_page<D, FP8> to(op, block, index - (side == KEY ? first_key : first_value));
                 cached_head<D, FP8>(heads[i]).store(to.row(side, position), to.scale(side, position));
             }
         }
     }
 }
 
-/* A block for each row. Its first threads work out the angles, and then all take pairs of all heads in turn. */
+/* A thread block for each row. Its first threads work out the angles, and then all take pairs of all heads in turn. */
 __global__ void rotate_parts(attend_op op, const device_row *rows) {
     __shared__ float cosines[MAX_PAIRS], sines[MAX_PAIRS];
     let_next_kernel_start();
@@ -64,7 +64,7 @@ __global__ void rotate_parts(attend_op op, const device_row *rows) {
     }
 }
 
-/* A block for each row. A rotation is linear, so the factor may come before it. */
+/* A thread block for each row. A rotation is linear, so the factor may come before it. */
 __global__ void grow_queries(attend_op op, const device_row *rows) {
     let_next_kernel_start();
     float factor = query_growth_at(op.growth, rows[blockIdx.x].position);
@@ -87,9 +87,10 @@ cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, k
     return launch(rotate_parts, step->row_count, ROW_THREADS, 0, queue, *op, step->rows);
 }
 
-cudaError_t launch_rotate_tiles(const attend_op *op, const device_batch *step, kernel_queue *queue) {
+cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work, block_table table,
+                                kernel_queue *queue) {
     return launch_for_op(op, [&](auto kind) {
-        return launch(rotate_tiles<kind.D, kind.FP8>, step->tile_count * PREFILL_TILE_ROWS, WARPS * WARP, 0, queue, *op,
-                      step->tiles, step->pages);
+        return launch(rotate_tiles<kind.D, kind.FP8>, work->counts.tiles * PREFILL_TILE_ROWS, WARPS * WARP, 0, queue,
+                      *op, work->tiles, table);
     });
 }

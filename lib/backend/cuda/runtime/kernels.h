@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "lib/backend/attend.h"
+#include "lib/backend/attention_work.h"
 #include "lib/backend/batch.h"
 #include "lib/backend/cuda/comm/peer_links.h"
 
@@ -19,7 +19,6 @@ enum {
     DECODE_BLOCK_HEADS = 8,   /* query heads that one decode block serves */
     DECODE_PARTIAL_EXTRA = 4, /* floats after a partial result's head_dim: its maximum, its sum, and padding */
     FUSED_NORM_ROWS = 8,      /* with more, a norm in every block of a product costs more than a pass of its own */
-    PREFILL_TILE_ROWS = 128,
     ADAPTER_TILE_ROWS = 16,
     MAX_ROW_TERMS = 1 << 19,
     SHRINK_MAX_SPLITS = 16,
@@ -35,19 +34,11 @@ typedef struct {
     bool short_rope;
 } device_row;
 
-/* One part of one row's context. A row's parts are adjacent. */
+/* One table of a cache group. A sequence's page p is in block entries[its origin + p * stride]. */
 typedef struct {
-    int32_t row, position, first_page;
-    int16_t part, parts; /* no parts: padding */
-    bool rotated;        /* it is a row of a tile, and launch_rotate_tiles has dealt with it */
-    bool short_rope;
-} decode_item;
-
-/* Up to PREFILL_TILE_ROWS rows of a sequence with several. */
-typedef struct {
-    int32_t first_row, rows, position, first_page;
-    bool short_rope;
-} prefill_tile;
+    const int32_t *entries;
+    int32_t stride;
+} block_table;
 
 /* Rows that have the same adapter, or none. Unused places hold -1, and tiles without rows come last. */
 typedef struct {
@@ -62,15 +53,13 @@ typedef struct {
 
 /* The counts are those of the launches, so in a graph they include padding. A padding output has a slot of -1. */
 typedef struct {
-    int32_t row_count, output_count, item_count, tile_count;
-    int32_t attended_tiles; /* the first so many; the others are so short that their rows are decode items */
+    int32_t row_count, output_count;
     adapter_tiles adapted_rows, adapted_outputs;
     batch_result *const *results; /* where this step's go, in mapped host memory */
     const device_row *rows;
     const batch_output *outputs;
-    const decode_item *items;
-    const prefill_tile *tiles;
-    const int32_t *pages;
+    attention_work attention[BATCH_MAX_GROUPS];
+    const int32_t *blocks;
 } device_batch;
 
 typedef struct {
@@ -105,11 +94,6 @@ typedef struct {
 
 static inline int32_t decode_head_blocks(const head_layout *heads) {
     return heads->kv_heads * ((heads->group + DECODE_BLOCK_HEADS - 1) / DECODE_BLOCK_HEADS);
-}
-
-/* Hopper's own kernel takes only these. */
-static inline bool attention_is_plain(const attend_op *op) {
-    return (op->heads.head_dim == 64 || op->heads.head_dim == 128) && !op->score_cap;
 }
 
 /* Before any launch. The first gives the architecture that the loaded kernels were compiled for, such as 90. */
@@ -158,16 +142,19 @@ cudaError_t launch_expand_few(const project_op *op, const void *product, adapter
 cudaError_t launch_expand_many(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
                                kernel_queue *queue);
 
-cudaError_t launch_attend_decode(const attend_op *op, const device_batch *step, decode_scratch scratch,
-                                 kernel_queue *queue);
+cudaError_t launch_attend_decode(const attend_op *op, const attention_work *work, block_table table,
+                                 decode_scratch scratch, kernel_queue *queue);
 /* Rotates every row's queries and keys in place. No other kernel heeds `unrotated`. */
 cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue);
 /* Multiplies every row's queries in place. No other kernel heeds `growth`. */
 cudaError_t launch_grow_queries(const attend_op *op, const device_batch *step, kernel_queue *queue);
 /* Rotates and stores for the tiles, which must all be done before any of their rows attends. */
-cudaError_t launch_rotate_tiles(const attend_op *op, const device_batch *step, kernel_queue *queue);
-cudaError_t launch_attend_prefill(const attend_op *op, const device_batch *step, kernel_queue *queue);
-cudaError_t launch_attend_hopper(const attend_op *op, const device_batch *step, kernel_queue *queue);
+cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work, block_table table,
+                                kernel_queue *queue);
+cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *work, block_table table,
+                                  kernel_queue *queue);
+cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
+                                 kernel_queue *queue);
 
 /* `logits` is [world_size, output_count, shard_width]. */
 cudaError_t launch_sample(const sample_op *op, int32_t world_size, bool late, const device_batch *step,

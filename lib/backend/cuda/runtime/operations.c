@@ -1,4 +1,4 @@
-/* Chooses the kernels for embedding, attention and sampling, from the counts of the batch being queued. */
+/* Queues the kernels for embedding, attention and sampling, as the lists of the batch being queued need them. */
 #include "lib/backend/cuda/runtime/state.h"
 
 status operation_embed(backend *self, const embed_op *op) {
@@ -8,15 +8,17 @@ status operation_embed(backend *self, const embed_op *op) {
 
 static status attend_with_whole_rotation(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
-    if (step->tile_count) {
-        CUDA_TRY(launch_rotate_tiles(op, step, &self->queue));
+    const attention_work *work = &step->attention[op->cache_group];
+    block_table table = {step->blocks + op->table, self->steps.staging.limits.groups[op->cache_group].tables};
+    if (work->counts.tiles) {
+        CUDA_TRY(launch_rotate_tiles(op, work, table, &self->queue));
     }
-    if (step->attended_tiles) {
-        bool on_hopper = self->has_hopper_kernels && attention_is_plain(op);
-        CUDA_TRY((on_hopper ? launch_attend_hopper : launch_attend_prefill)(op, step, &self->queue));
+    if (work->counts.attended_tiles) {
+        bool on_hopper = attention_prefill_kernel(op, self->has_hopper_kernels) == PREFILL_HOPPER;
+        CUDA_TRY((on_hopper ? launch_attend_hopper : launch_attend_prefill)(op, work, table, &self->queue));
     }
-    if (step->item_count) {
-        CUDA_TRY(launch_attend_decode(op, step, self->steps.scratch, &self->queue));
+    if (work->counts.items) {
+        CUDA_TRY(launch_attend_decode(op, work, table, self->steps.scratch, &self->queue));
     }
     return STATUS_OK;
 }

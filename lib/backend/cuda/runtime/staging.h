@@ -1,6 +1,6 @@
-/* Packs a batch, and the kernels' work lists, into one block for a single copy to the device. Where each array lies
- * follows from the shape alone, so a graph recorded for a shape finds every later batch of that shape. One thread at a
- * time. */
+/* Packs a batch, and the kernels' work lists, into one buffer for a single copy to the device. Where each array lies
+ * follows from the shape alone, so a CUDA graph captured for a shape finds every later batch of that shape. One thread
+ * at a time. */
 #pragma once
 
 #include "lib/backend/backend.h"
@@ -8,7 +8,8 @@
 
 /* The counts of a device_batch, which may exceed a batch's own. */
 typedef struct {
-    int32_t rows, outputs, items, tiles, attended_tiles, row_adapter_tiles, output_adapter_tiles;
+    int32_t rows, outputs, row_adapter_tiles, output_adapter_tiles;
+    attention_counts attention[BATCH_MAX_GROUPS];
 } staging_shape;
 
 /* The work lists of the batch that was planned last. */
@@ -17,8 +18,7 @@ typedef struct {
     int32_t wave_items; /* decode items that the device runs at once */
     staging_shape shape;
     device_row *rows;
-    decode_item *items;
-    prefill_tile *tiles, *short_tiles;
+    attention_work attention[BATCH_MAX_GROUPS];
     adapter_tile *row_adapter_tiles, *output_adapter_tiles;
     uint64_t *sort_keys;
 } staging;
@@ -33,7 +33,7 @@ staging_shape staging_decode_shape(const staging *self, int32_t rows, bool adapt
 /* No batch within the limits needs more of anything. */
 staging_shape staging_largest_shape(const staging *self);
 
-size_t staging_bytes(staging_shape shape, int32_t pages);
-device_batch staging_view(void *block, staging_shape shape);
+size_t staging_bytes(staging_shape shape, int32_t blocks);
+device_batch staging_view(void *buffer, staging_shape shape);
 /* `step` is the batch that was planned last. */
-void staging_pack(const staging *self, void *block, staging_shape shape, const batch *step, batch_result *results);
+void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, batch_result *results);

@@ -15,7 +15,7 @@ static status upload(backend *self, step_slot *slot, staging_shape shape, const 
     step_state *steps = &self->steps;
     staging_pack(&steps->staging, slot->staged, shape, step, slot->results);
     steps->batch = staging_view(steps->batch_memory, shape);
-    CUDA_TRY(cudaMemcpyAsync(steps->batch_memory, slot->staged, staging_bytes(shape, step->page_count),
+    CUDA_TRY(cudaMemcpyAsync(steps->batch_memory, slot->staged, staging_bytes(shape, step->block_count),
                              cudaMemcpyHostToDevice, self->queue.stream));
     return STATUS_OK;
 }
@@ -80,7 +80,8 @@ static status allocate_step_memory(backend *self) {
     step_state *steps = &self->steps;
     const backend_limits *limits = &steps->staging.limits;
     staging_shape largest = staging_largest_shape(&steps->staging);
-    size_t batch_bytes = staging_bytes(largest, limits->max_pages), items = largest.items, rows = largest.rows;
+    size_t batch_bytes = staging_bytes(largest, limits->max_blocks), rows = largest.rows;
+    size_t items = largest.attention[0].items; /* layers attend one after another, so the groups share the scratch */
     size_t partials = items * limits->heads.q_heads * (limits->heads.head_dim + DECODE_PARTIAL_EXTRA);
     size_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 0;
     steps->shrunk.max_rank = ROUND_UP(limits->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
@@ -141,9 +142,9 @@ static const recording *recording_for(const step_state *steps, const batch *step
 
 status steps_submit(backend *self, const batch *step) {
     step_state *steps = &self->steps;
-    if (step->page_count > steps->staging.limits.max_pages) {
-        return status_fail(STATUS_INVALID, "a step names %d pages, and at most %d were planned for", step->page_count,
-                           steps->staging.limits.max_pages);
+    if (step->block_count > steps->staging.limits.max_blocks) {
+        return status_fail(STATUS_INVALID, "a step names %d blocks, and at most %d were planned for", step->block_count,
+                           steps->staging.limits.max_blocks);
     }
     step_slot *slot = &steps->slots[steps->submitted++ % BACKEND_STEPS_IN_FLIGHT];
     staging_plan(&steps->staging, step);
