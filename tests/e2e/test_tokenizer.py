@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tests.support.daemon import BUILD, LONG
 from tests.support.vocabularies import NAMES, real_vocabulary
@@ -215,6 +215,21 @@ LAYOUTS: dict[str, Json] = {
         "decoder": fallback_decoder(0),
     },
     "no-unknown-token": {"byte_level": False, "model": {"unk_token": None}},
+    "granite": {
+        "byte_level": True,
+        "pre_tokenizer": pre_tokenizers.Sequence(
+            [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+        ),
+    },
+    "two-tokens-first": then_bytes()
+    | {
+        "post_processor": processors.Sequence(
+            [
+                processors.ByteLevel(),
+                processors.TemplateProcessing(single="</s> <s> $A", special_tokens=[("<s>", 1500), ("</s>", 1501)]),
+            ]
+        )
+    },
     "digit-runs": then_bytes(pre_tokenizers.Digits(individual_digits=False), prefix=True),
     "prefix-space": {"byte_level": True, "normalizer": normalizers.NFC(), "pre_tokenizer": pre_tokenizers.ByteLevel()},
 }
