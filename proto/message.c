@@ -32,14 +32,14 @@ static void code_hello(wire *line, message *self) {
         line->input.len = 0;
         return;
     }
-    WIRE_PLAIN(line, hello->generation);
+    WIRE_PLAIN(line, hello->incarnation);
     WIRE_PLAIN(line, hello->rank);
     WIRE_PLAIN(line, hello->world_size);
     wire_bool(line, &hello->cuda);
     WIRE_PLAIN(line, hello->collectives_version);
     WIRE_PLAIN(line, hello->fingerprint);
     WIRE_SMALL(line, hello->role, HELLO_ADAPTERS);
-    wire_text(line, &hello->terms);
+    wire_text(line, &hello->shared_config);
 }
 
 static void code_text(wire *line, message *self) {
@@ -99,7 +99,7 @@ static void code_settings(wire *line, message *self) {
     settings_message *settings = &self->settings;
     /* Only a process of the same release sends this, so the struct has the same layout at both ends. */
     WIRE_PLAIN(line, settings->engine);
-    WIRE_PLAIN(line, settings->generation);
+    WIRE_PLAIN(line, settings->incarnation);
     WIRE_PLAIN(line, settings->rank);
     WIRE_PLAIN(line, settings->world_size);
     WIRE_PLAIN(line, settings->node);
@@ -107,7 +107,7 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->ranks_on_device);
     wire_bool(line, &settings->cuda);
     wire_bool(line, &settings->under_mps);
-    wire_bool(line, &settings->examines);
+    wire_bool(line, &settings->tests_collectives);
     wire_text(line, &settings->rendezvous_host);
     WIRE_PLAIN(line, settings->rendezvous_port);
     WIRE_PLAIN(line, settings->secret);
@@ -146,7 +146,7 @@ static void code_heartbeat(wire *line, message *self) {
     WIRE_PLAIN(line, heartbeat->finished_step);
     WIRE_PLAIN(line, heartbeat->resident_bytes);
     wire_bool(line, &heartbeat->busy);
-    wire_text(line, &heartbeat->stage);
+    wire_text(line, &heartbeat->phase);
     WIRE_PLAIN(line, heartbeat->placing_ticks);
     wire_bool(line, &heartbeat->placing);
     WIRE_PLAIN(line, heartbeat->step_ns);
@@ -201,7 +201,7 @@ static void code_report(wire *line, message *self) {
 
 static void code_failure(wire *line, message *self) {
     wire_bool(line, &self->failure.may_be_echo);
-    wire_text(line, &self->failure.stage);
+    wire_text(line, &self->failure.phase);
     wire_text(line, &self->failure.cause);
 }
 
@@ -238,7 +238,7 @@ static void code_versions(wire *line, message *self) {
 static void code_relay(wire *line, message *self) {
     relay_message *relay = &self->relay;
     WIRE_SMALL(line, relay->kind, RELAY_EXITED);
-    WIRE_PLAIN(line, relay->generation);
+    WIRE_PLAIN(line, relay->incarnation);
     WIRE_PLAIN(line, relay->rank);
     WIRE_PLAIN(line, relay->pid);
     WIRE_PLAIN(line, relay->device);
@@ -271,8 +271,8 @@ static const struct {
     [MESSAGE_PLACED] = {"placed", code_nothing},
     [MESSAGE_FETCHED] = {"fetched", code_fetched},
     [MESSAGE_VERSIONS] = {"versions", code_versions},
-    [MESSAGE_FINDING] = {"finding", code_text},
-    [MESSAGE_PULSE] = {"pulse", code_nothing},
+    [MESSAGE_DOCTOR_LINE] = {"finding", code_text},
+    [MESSAGE_KEEPALIVE] = {"pulse", code_nothing},
     [MESSAGE_RELAY] = {"relay", code_relay},
     [MESSAGE_FAREWELL] = {"farewell", code_text},
     [MESSAGE_MASKS] = {"masks", code_masks},

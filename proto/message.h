@@ -48,10 +48,10 @@ typedef enum {
     MESSAGE_PLACED,  /* each rank to front */
     MESSAGE_FETCHED, /* front to leader */
     /* For `lockstepd doctor`. */
-    MESSAGE_VERSIONS, /* to the front, before the devices or the failure to list them */
-    MESSAGE_FINDING,  /* leader to front: text, a part of the report */
+    MESSAGE_VERSIONS,    /* to the front, before the devices or the failure to list them */
+    MESSAGE_DOCTOR_LINE, /* leader to front: text, a part of the report */
     /* Between the front and another node, either way. The front also sends settings, to have a rank started. */
-    MESSAGE_PULSE,
+    MESSAGE_KEEPALIVE,
     MESSAGE_RELAY,
     MESSAGE_FAREWELL, /* text: why the sender is leaving; empty if the front stops in order */
     /* From the leader to the other ranks, after a plan with late outputs. */
@@ -67,29 +67,29 @@ typedef struct {
 
 typedef enum {
     HELLO_RANK,     /* a rank calls another. All but `rank` must be the same throughout a world */
-    HELLO_NODE,     /* a node calls the front, with its number as `rank`, and its `terms` */
+    HELLO_NODE,     /* a node calls the front, with its number as `rank`, and its `shared_config` */
     HELLO_ADAPTERS, /* a node calls the front for the adapters of one `rank` in one `generation` */
 } hello_role;
 
 typedef struct {
     uint32_t version; /* if it is not ours, the rest is zero */
-    uint32_t generation;
+    uint32_t incarnation;
     int32_t rank, world_size;
     bool cuda;
     int32_t collectives_version;
     uint8_t fingerprint[MESSAGE_DIGEST_BYTES];
     hello_role role;
-    str terms;
+    str shared_config;
 } hello_message;
 
 /* All that a rank needs to start: the operator's settings, and its place in the world. */
 typedef struct {
     engine_settings engine;
-    uint32_t generation;
+    uint32_t incarnation;
     int32_t rank, world_size; /* both span all stages and nodes */
     int32_t node, device, ranks_on_device;
     bool cuda, under_mps;
-    bool examines; /* its collectives, in place of opening a model */
+    bool tests_collectives; /* its collectives, in place of opening a model */
     str rendezvous_host;
     int32_t rendezvous_port;
     uint8_t secret[MESSAGE_DIGEST_BYTES];
@@ -103,7 +103,7 @@ typedef struct {
     uint64_t finished_step;
     uint64_t resident_bytes;
     bool busy; /* it has work, so `ticks` ought to change */
-    str stage;
+    str phase;
     /* The same for placing an adapter, which goes on beside the steps. */
     uint64_t placing_ticks;
     bool placing;
@@ -139,7 +139,7 @@ typedef struct {
 
 typedef struct {
     bool may_be_echo; /* an input or output error, as the failure of another rank also causes */
-    str stage, cause;
+    str phase, cause;
 } failure_message;
 
 typedef struct {
@@ -169,7 +169,7 @@ typedef enum {
 /* About a rank on another node. */
 typedef struct {
     relay_kind kind;
-    uint32_t generation;
+    uint32_t incarnation;
     int32_t rank, pid, device;
     str text;
 } relay_message;

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "daemon/cluster/terms.h"
-#include "daemon/net/gate.h"
+#include "daemon/cluster/shared_config.h"
+#include "daemon/net/acceptor.h"
 #include "daemon/systemd/notify.h"
 
 /* Closing a socket first could lose the farewell to a reset, so the nodes get this long to hang up. */
@@ -17,7 +17,7 @@ typedef enum { WEIGHTS_UNKNOWN, WEIGHTS_SAME, WEIGHTS_OTHER } weights_verdict;
 typedef struct {
     nodes *owner;
     int32_t number;
-    node_link *line; /* NULL while it is away */
+    node_link *link; /* NULL while it is away */
     net_address address;
     weights_verdict weights;
     char *manifest; /* from its arrival until the front has its own to compare it with */
@@ -26,11 +26,11 @@ typedef struct {
 struct nodes {
     uv_timer_t deadline; /* for joining, and then for hanging up */
     const spawn_site *site;
-    const char *terms;
+    const char *shared_config;
     nodes_callbacks callbacks;
-    gate *entrance;
+    acceptor *listening;
     bool has_manifest;             /* the front's own */
-    char *refusal;                 /* of the last node that had other weights, as gate_last_refusal would give it */
+    char *refusal;                 /* of the last node that had other weights, as acceptor_last_refusal would give it */
     void (*closed)(void *context); /* set once it is closing */
     int32_t count, present;        /* the front's own is in the first, and not in the second */
     remote remotes[];              /* by number; the first is unused */
@@ -53,9 +53,9 @@ static void hang_up(uv_timer_t *deadline) {
     nodes *self = deadline->data;
     /* First, since libuv finishes closing handles in reverse order. */
     uv_close((uv_handle_t *)deadline, on_closed);
-    gate_close(self->entrance);
+    acceptor_close(self->listening);
     for (int32_t number = 1; number < self->count; number++) {
-        node_link_close(self->remotes[number].line);
+        node_link_close(self->remotes[number].link);
         free(self->remotes[number].manifest);
     }
 }
@@ -63,7 +63,7 @@ static void hang_up(uv_timer_t *deadline) {
 void nodes_close(nodes *self, const char *cause, void (*closed)(void *context)) {
     self->closed = closed;
     for (int32_t number = 1; number < self->count; number++) {
-        node_link_send(self->remotes[number].line,
+        node_link_send(self->remotes[number].link,
                        &(message){.type = MESSAGE_FAREWELL, .text = str_of(cause ? cause : "")});
     }
     uv_timer_start(&self->deadline, hang_up, self->present ? FAREWELL_MS : 0, 0);
@@ -72,7 +72,7 @@ void nodes_close(nodes *self, const char *cause, void (*closed)(void *context)) 
 /* Comparing their weights. */
 
 static bool may_work(const remote *node) {
-    return node->line && node->weights == WEIGHTS_SAME;
+    return node->link && node->weights == WEIGHTS_SAME;
 }
 
 bool nodes_complete(const nodes *self) {
@@ -101,7 +101,7 @@ static void refuse_weights(remote *node, const char *path) {
     node->weights = WEIGHTS_OTHER;
     char *reason = str_format("node %d: its weights differ from node 0's, first in %s. Copy node 0's files to it",
                               node->number, strrchr(path, '/') + 1);
-    node_link_send(node->line, &(message){.type = MESSAGE_REFUSAL, .text = str_of(reason)});
+    node_link_send(node->link, &(message){.type = MESSAGE_REFUSAL, .text = str_of(reason)});
     free(self->refusal);
     self->refusal = str_format("%s: %s", node->address.host, reason);
     log_warning("turned away %s", self->refusal);
@@ -169,7 +169,7 @@ static void on_lost(void *context, status cause) {
     if (nodes_complete(self) && !self->closed) {
         await_nodes(self);
     }
-    from->line = NULL;
+    from->link = NULL;
     free(from->manifest);
     from->manifest = NULL;
     self->present--;
@@ -182,13 +182,13 @@ static void on_lost(void *context, status cause) {
     status_free(cause);
 }
 
-node_link *nodes_node_link(const nodes *self, int32_t rank) {
-    return self->remotes[placement_node_of(self->site->ranks, rank)].line;
+node_link *nodes_link_to(const nodes *self, int32_t rank) {
+    return self->remotes[placement_node_of(self->site->ranks, rank)].link;
 }
 
 bool nodes_in_doubt(const nodes *self) {
     for (int32_t number = 1; number < self->count; number++) {
-        if (self->remotes[number].line && node_link_in_doubt(self->remotes[number].line)) {
+        if (self->remotes[number].link && node_link_in_doubt(self->remotes[number].link)) {
             return true;
         }
     }
@@ -198,13 +198,13 @@ bool nodes_in_doubt(const nodes *self) {
 /* Letting them in. */
 
 static status vet_node(const nodes *self, const hello_message *hello) {
-    TRY(terms_compare(hello->terms, str_of(self->terms)));
+    TRY(shared_config_compare(hello->shared_config, str_of(self->shared_config)));
     if (hello->rank < 1 || hello->rank >= self->count) {
         return status_fail(STATUS_INVALID, "it has no place among %d nodes", self->count);
     }
     const remote *place = &self->remotes[hello->rank];
     /* A machine that has lost power says no farewell, and may be back before it is missed. */
-    return place->line && place->weights != WEIGHTS_OTHER && !node_link_is_quiet(place->line)
+    return place->link && place->weights != WEIGHTS_OTHER && !node_link_is_quiet(place->link)
                ? status_fail(STATUS_INVALID, "%s has already joined with that world.node_rank", place->address.host)
                : STATUS_OK;
 }
@@ -232,7 +232,7 @@ static void admit_adapters(const nodes *self, const hello_message *hello, net_li
         log_error("rank %d's socket for adapters: %s", hello->rank, error->message);
         status_free(error);
     } else {
-        self->callbacks.adapters_connected(self->callbacks.context, hello->generation, hello->rank, socket);
+        self->callbacks.adapters_connected(self->callbacks.context, hello->incarnation, hello->rank, socket);
     }
 }
 
@@ -243,8 +243,8 @@ static void admit(void *context, const hello_message *hello, net_link *link) {
         return;
     }
     remote *place = &self->remotes[hello->rank];
-    if (place->line) {
-        node_link_close(place->line);
+    if (place->link) {
+        node_link_close(place->link);
         on_lost(place, status_fail(STATUS_IO, "it fell silent, and another has called in its place"));
     }
     if (self->closed) {
@@ -252,7 +252,7 @@ static void admit(void *context, const hello_message *hello, net_link *link) {
         return;
     }
     *place = (remote){self, hello->rank, .address = address_of_peer(link_socket(link))};
-    place->line =
+    place->link =
         node_link_adopt(self->deadline.loop, link, self->site->settings->engine.step_timeout_seconds * UINT64_C(1000),
                         &(link_handler){place, on_message, on_lost, FRAME_MAX_BYTES});
     log_info("node %d has joined from %s", place->number, place->address.host);
@@ -267,7 +267,7 @@ static void on_overdue(uv_timer_t *deadline) {
     const spawn_site *site = self->site;
     strbuf text = {0};
     for (int32_t number = 1; number < self->count; number++) {
-        if (!self->remotes[number].line || self->remotes[number].weights == WEIGHTS_OTHER) {
+        if (!self->remotes[number].link || self->remotes[number].weights == WEIGHTS_OTHER) {
             strbuf_printf(&text, "%snode %d", text.len ? ", " : "", number);
         }
     }
@@ -279,7 +279,7 @@ static void on_overdue(uv_timer_t *deadline) {
     }
     strbuf_printf(&text, " did not join at %s, on interface %s, within %d s (world.join_timeout_seconds). ",
                   address_format(&site->rendezvous).text, site->interface, site->settings->engine.join_timeout_seconds);
-    const char *refusal = self->refusal ? self->refusal : gate_last_refusal(self->entrance);
+    const char *refusal = self->refusal ? self->refusal : acceptor_last_refusal(self->listening);
     if (refusal) {
         strbuf_printf(&text, "The last caller to be turned away was %s", refusal);
     } else {
@@ -289,14 +289,14 @@ static void on_overdue(uv_timer_t *deadline) {
     strbuf_free(&text);
 }
 
-status nodes_open(nodes **out, uv_loop_t *loop, int listener, const spawn_site *site, const char *terms,
+status nodes_open(nodes **out, uv_loop_t *loop, int listener, const spawn_site *site, const char *shared_config,
                   const nodes_callbacks *callbacks) {
     int32_t count = site->ranks->nodes;
     nodes *self = mem_alloc(1, sizeof *self + count * sizeof(remote));
-    *self = (nodes){.site = site, .terms = terms, .callbacks = *callbacks, .count = count};
+    *self = (nodes){.site = site, .shared_config = shared_config, .callbacks = *callbacks, .count = count};
     credentials own = {.hello.version = PROTOCOL_VERSION};
     memcpy(own.secret, site->secret, sizeof own.secret);
-    status error = gate_open(&self->entrance, loop, listener, &own, &(gate_callbacks){self, vet, admit});
+    status error = acceptor_open(&self->listening, loop, listener, &own, &(acceptor_callbacks){self, vet, admit});
     if (error) {
         free(self);
         return error;

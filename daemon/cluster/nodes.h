@@ -19,12 +19,12 @@ typedef struct {
     /* About a rank of the node that says so, in any generation. */
     void (*heard)(void *context, const relay_message *news);
     /* The callee owns this socket, which leads to a rank on another node, in any generation. */
-    void (*adapters_connected)(void *context, uint32_t generation_number, int32_t rank, int socket);
+    void (*adapters_connected)(void *context, uint32_t incarnation, int32_t rank, int socket);
 } nodes_callbacks;
 
-/* Takes over the listening socket, also on failure. `site` and `terms` outlive the nodes. */
-MUST_USE status nodes_open(nodes **out, uv_loop_t *loop, int listener, const spawn_site *site, const char *terms,
-                           const nodes_callbacks *callbacks);
+/* Takes over the listening socket, also on failure. `site` and `shared_config` outlive the nodes. */
+MUST_USE status nodes_open(nodes **out, uv_loop_t *loop, int listener, const spawn_site *site,
+                           const char *shared_config, const nodes_callbacks *callbacks);
 /* Tells the nodes to exit, with `cause` unless it is NULL. Only `closed` follows, when this is gone. */
 void nodes_close(nodes *self, const char *cause, void (*closed)(void *context));
 
@@ -32,7 +32,7 @@ void nodes_close(nodes *self, const char *cause, void (*closed)(void *context));
 void nodes_compare_weights(nodes *self);
 
 /* To the node of a rank that is not on the first, or NULL while it is away. Valid until the loop runs again. */
-node_link *nodes_node_link(const nodes *self, int32_t rank);
+node_link *nodes_link_to(const nodes *self, int32_t rank);
 /* Whether `complete` holds now. */
 bool nodes_complete(const nodes *self);
 /* Whether one has been silent for so long that it may soon be lost. */

@@ -121,7 +121,7 @@ static status place(placement *out, const config *settings, backend_kind kind, i
 }
 
 /* The smallest stage with which every node gets the same number of ranks. */
-static int32_t least_stage(const config *settings) {
+static int32_t least_tp_size(const config *settings) {
     int32_t ranks = 1;
     while (ranks * settings->engine.pipeline_parallel % settings->world.nodes) {
         ranks++;
@@ -131,11 +131,11 @@ static int32_t least_stage(const config *settings) {
 
 static status place_on_cpu(placement *out, const config *settings) {
     int32_t wanted = settings->world.tensor_parallel;
-    return place(out, settings, BACKEND_CPU, wanted ? wanted : least_stage(settings));
+    return place(out, settings, BACKEND_CPU, wanted ? wanted : least_tp_size(settings));
 }
 
 int32_t placement_fill(const config *settings, int32_t gpus) {
-    int32_t least = least_stage(settings);
+    int32_t least = least_tp_size(settings);
     int32_t most = MIN_OF(gpus * settings->world.nodes, CONFIG_MAX_RANKS) / settings->engine.pipeline_parallel;
     return MAX_OF(most - most % least, least);
 }

@@ -23,13 +23,13 @@ status spawn_prepare(const spawn_site *site) {
     return STATUS_OK;
 }
 
-settings_message spawn_order(const spawn_site *site, uint32_t generation_number, int32_t leader_port) {
+settings_message spawn_settings(const spawn_site *site, uint32_t incarnation, int32_t leader_port) {
     return (settings_message){
         .engine = site->settings->engine,
-        .generation = generation_number,
+        .incarnation = incarnation,
         .world_size = site->ranks->world_size,
         .cuda = site->ranks->backend == BACKEND_CUDA,
-        .examines = !site->model,
+        .tests_collectives = !site->model,
         .rendezvous_port = leader_port,
         .promised_context = site->max_context,
         .peer_sizes = site->peer_sizes,

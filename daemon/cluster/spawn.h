@@ -1,8 +1,8 @@
 /* Starting a rank on this machine, as the front and the other nodes both do. Only the loop's thread may call these. */
 #pragma once
 
-#include "daemon/cluster/assets.h"
 #include "daemon/cluster/placement.h"
+#include "daemon/cluster/served_model.h"
 #include "daemon/net/address.h"
 #include "daemon/net/child.h"
 #include "daemon/rank/process.h"
@@ -17,7 +17,7 @@ enum {
 typedef struct {
     const config *settings;
     const placement *ranks;
-    const assets *model; /* NULL for ranks that only examine their collectives */
+    const served_model *model; /* NULL for ranks that only examine their collectives */
     uint8_t secret[MESSAGE_DIGEST_BYTES];
     net_address rendezvous;      /* as this node reaches it */
     char interface[IF_NAMESIZE]; /* over which it does */
@@ -29,7 +29,7 @@ typedef struct {
 /* Before a generation's first rank: checks that the machine can hold them, and logs how they will meet. */
 MUST_USE status spawn_prepare(const spawn_site *site);
 /* On the front: what all ranks of a generation are told alike. */
-settings_message spawn_order(const spawn_site *site, uint32_t generation_number, int32_t leader_port);
+settings_message spawn_settings(const spawn_site *site, uint32_t incarnation, int32_t leader_port);
 /* `order` is the front's, and gets this node's part filled in. Of `options`, the caller sets the sockets, which stay
  * its own, and the callbacks. */
 MUST_USE status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings_message order,

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "daemon/cluster/adapter_sender.h"
+#include "daemon/cluster/adapters/sender.h"
 #include "daemon/cluster/environment.h"
 #include "daemon/cluster/watchdog.h"
 
@@ -18,12 +18,12 @@ enum {
 typedef enum { EVIDENCE_NONE, EVIDENCE_ECHO, EVIDENCE_ERROR, EVIDENCE_CLOSED_LINK, EVIDENCE_FINAL } evidence;
 
 typedef enum {
-    PHASE_WATCHING,
-    PHASE_WEIGHING, /* something failed; more evidence may come until the deadline */
-    PHASE_DRAINING, /* the ranks were told to stop */
-    PHASE_KILLED,
-    PHASE_CLOSING,
-} phase;
+    STATE_WATCHING,
+    STATE_FINDING_CAUSE, /* something failed; more evidence may come until the deadline */
+    STATE_DRAINING,      /* the ranks were told to stop */
+    STATE_KILLED,
+    STATE_CLOSING,
+} supervisor_state;
 
 typedef struct {
     supervisor *owner;
@@ -31,12 +31,12 @@ typedef struct {
     world_rank_status *status;
     uint64_t finished_step, step_ns;
     bool ready, exited;
-} member;
+} watched_rank;
 
 struct supervisor {
     uv_timer_t timer;
     supervisor_options options;
-    phase phase;
+    supervisor_state state;
     uint64_t deadline_ms, watched_ms;
     bool under_mps;
     watchdog watch;
@@ -44,22 +44,22 @@ struct supervisor {
     evidence weight;
     strbuf cause;
     int32_t rank_count, ready_count, exited_count;
-    member members[CONFIG_MAX_RANKS];
+    watched_rank watched[CONFIG_MAX_RANKS];
 };
 
-static void enter(supervisor *self, phase next, uint64_t wait_ms) {
-    self->phase = next;
+static void enter(supervisor *self, supervisor_state next, uint64_t wait_ms) {
+    self->state = next;
     uv_update_time(self->timer.loop);
     self->deadline_ms = uv_now(self->timer.loop) + wait_ms;
 }
 
-static void send_to(const member *peer, const message *outgoing) {
+static void send_to(const watched_rank *peer, const message *outgoing) {
     const supervisor_options *options = &peer->owner->options;
     int32_t rank = peer->status->rank;
     if (peer->process) {
         child_send(peer->process, outgoing);
     } else {
-        node_link_relay(nodes_node_link(options->others, rank), options->generation, rank, outgoing);
+        node_link_relay(nodes_link_to(options->others, rank), options->incarnation, rank, outgoing);
     }
 }
 
@@ -77,26 +77,26 @@ static void on_closed(uv_handle_t *timer) {
 }
 
 static void close_all(supervisor *self) {
-    self->phase = PHASE_CLOSING;
+    self->state = STATE_CLOSING;
     /* First, since libuv finishes closing handles in reverse order. */
     uv_close((uv_handle_t *)&self->timer, on_closed);
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
-        child_release(self->members[rank].process);
+        child_release(self->watched[rank].process);
     }
     adapter_sender_close(self->adapters);
 }
 
 static void kill_all(supervisor *self) {
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
-        if (self->members[rank].process) {
-            child_kill(self->members[rank].process);
+        if (self->watched[rank].process) {
+            child_kill(self->watched[rank].process);
         } else {
-            relay_message order = {RELAY_KILL, self->options.generation, .rank = rank};
-            node_link_send(nodes_node_link(self->options.others, rank),
+            relay_message order = {RELAY_KILL, self->options.incarnation, .rank = rank};
+            node_link_send(nodes_link_to(self->options.others, rank),
                            &(message){.type = MESSAGE_RELAY, .relay = order});
         }
     }
-    enter(self, PHASE_KILLED, SPAWN_REAP_WAIT_MS);
+    enter(self, STATE_KILLED, SPAWN_REAP_WAIT_MS);
 }
 
 /* Killing a client of MPS can wedge the GPU for everyone, so those are only ever asked. */
@@ -106,17 +106,17 @@ static void end_ranks(supervisor *self, bool orderly) {
         return;
     }
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
-        send_to(&self->members[rank], &(message){.type = MESSAGE_STOP});
+        send_to(&self->watched[rank], &(message){.type = MESSAGE_STOP});
     }
     uint64_t patience_ms = MIN_OF(self->watch.step_timeout_ms, (uint64_t)RANK_STOP_MS);
-    enter(self, PHASE_DRAINING, self->under_mps ? SPAWN_MPS_WAIT_MS : patience_ms);
+    enter(self, STATE_DRAINING, self->under_mps ? SPAWN_MPS_WAIT_MS : patience_ms);
 }
 
 static void give_up_waiting(supervisor *self) {
-    bool may_kill = self->phase == PHASE_DRAINING && !self->under_mps;
+    bool may_kill = self->state == STATE_DRAINING && !self->under_mps;
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
-        if (!self->members[rank].exited) {
-            log_warning("rank %d (pid %d) has not exited in time; %s", rank, self->members[rank].status->pid,
+        if (!self->watched[rank].exited) {
+            log_warning("rank %d (pid %d) has not exited in time; %s", rank, self->watched[rank].status->pid,
                         may_kill ? "killing it" : "leaving it behind");
         }
     }
@@ -127,29 +127,30 @@ static void give_up_waiting(supervisor *self) {
     }
 }
 
-void supervisor_make_way(supervisor *self) {
-    enter(self, PHASE_KILLED, self->watch.start_timeout_ms + SPAWN_REAP_WAIT_MS);
+void supervisor_expect_restart(supervisor *self) {
+    enter(self, STATE_KILLED, self->watch.start_timeout_ms + SPAWN_REAP_WAIT_MS);
 }
 
 void supervisor_stop(supervisor *self) {
-    if (self->phase == PHASE_KILLED) {
+    if (self->state == STATE_KILLED) {
         self->deadline_ms = MIN_OF(self->deadline_ms, uv_now(self->timer.loop) + SPAWN_REAP_WAIT_MS);
     }
-    if (self->phase <= PHASE_WEIGHING) {
-        end_ranks(self, self->phase == PHASE_WATCHING && self->watch.ready);
+    if (self->state <= STATE_FINDING_CAUSE) {
+        end_ranks(self, self->state == STATE_WATCHING && self->watch.ready);
     }
 }
 
 /* Finding the cause. */
 
-static void pronounce(supervisor *self) {
+static void report_root_cause(supervisor *self) {
     end_ranks(self, false);
     self->options.failed(self->options.context, self->cause.ptr);
 }
 
 /* `suspect` is NULL for the world as a whole. */
-PRINTF_LIKE(4, 5) static void weigh(supervisor *self, evidence weight, const member *suspect, const char *format, ...) {
-    if (self->phase > PHASE_WEIGHING) {
+PRINTF_LIKE(4, 5)
+static void note_failure(supervisor *self, evidence weight, const watched_rank *suspect, const char *format, ...) {
+    if (self->state > STATE_FINDING_CAUSE) {
         return;
     }
     strbuf text = {0};
@@ -159,7 +160,7 @@ PRINTF_LIKE(4, 5) static void weigh(supervisor *self, evidence weight, const mem
         if (self->options.others) {
             strbuf_printf(&text, "on node %d ", known->node);
         }
-        strbuf_printf(&text, "(%s, pid %d, %s) ", known->device, known->pid, known->stage);
+        strbuf_printf(&text, "(%s, pid %d, %s) ", known->device, known->pid, known->phase);
     }
     va_list arguments;
     va_start(arguments, format);
@@ -174,9 +175,9 @@ PRINTF_LIKE(4, 5) static void weigh(supervisor *self, evidence weight, const mem
     self->cause = text;
     self->weight = weight;
     if (weight == EVIDENCE_FINAL) {
-        pronounce(self);
+        report_root_cause(self);
     } else {
-        enter(self, PHASE_WEIGHING, weight == EVIDENCE_CLOSED_LINK ? DEATH_WAIT_MS : ECHO_WAIT_MS);
+        enter(self, STATE_FINDING_CAUSE, weight == EVIDENCE_CLOSED_LINK ? DEATH_WAIT_MS : ECHO_WAIT_MS);
     }
 }
 
@@ -199,18 +200,18 @@ static const char *remedy_for_stall(const supervisor *self) {
 static void report_stall(supervisor *self, uint64_t timeout_ms) {
     strbuf places = {0};
     for (int32_t rank = 0; rank < MIN_OF(self->rank_count, MAX_RANKS_NAMED); rank++) {
-        const member *peer = &self->members[rank];
-        strbuf_printf(&places, "%srank %d (%s, %s", rank ? ", " : "", rank, peer->status->device, peer->status->stage);
+        const watched_rank *peer = &self->watched[rank];
+        strbuf_printf(&places, "%srank %d (%s, %s", rank ? ", " : "", rank, peer->status->device, peer->status->phase);
         if (peer->ready) {
             strbuf_printf(&places, ", %llu steps done", (unsigned long long)peer->finished_step);
         }
         strbuf_add_char(&places, ')');
     }
-    weigh(self, EVIDENCE_FINAL, NULL,
-          "the world is stuck: no progress for %g s at %s%s. %s. If the work is only slow, raise "
-          "world.step_timeout_seconds",
-          (double)timeout_ms / 1000, places.ptr, self->rank_count > MAX_RANKS_NAMED ? " and the rest" : "",
-          remedy_for_stall(self));
+    note_failure(self, EVIDENCE_FINAL, NULL,
+                 "the world is stuck: no progress for %g s at %s%s. %s. If the work is only slow, raise "
+                 "world.step_timeout_seconds",
+                 (double)timeout_ms / 1000, places.ptr, self->rank_count > MAX_RANKS_NAMED ? " and the rest" : "",
+                 remedy_for_stall(self));
     strbuf_free(&places);
 }
 
@@ -223,49 +224,50 @@ static void watch(supervisor *self, uint64_t now_ms) {
     if (verdict.finding == WATCHDOG_STUCK) {
         report_stall(self, verdict.timeout_ms);
     } else if (verdict.finding == WATCHDOG_FROZEN) {
-        weigh(self, EVIDENCE_FINAL, &self->members[verdict.rank],
-              "is frozen: no heartbeat for %g s. Look for a SIGSTOP, a debugger or heavy swapping",
-              (double)verdict.timeout_ms / 1000);
+        note_failure(self, EVIDENCE_FINAL, &self->watched[verdict.rank],
+                     "is frozen: no heartbeat for %g s. Look for a SIGSTOP, a debugger or heavy swapping",
+                     (double)verdict.timeout_ms / 1000);
     } else if (verdict.finding == WATCHDOG_PLACING_STUCK) {
-        weigh(self, EVIDENCE_FINAL, &self->members[verdict.rank],
-              "is stuck: placing an adapter got no further for %g s. Look for swapping, and for Xid errors in dmesg",
-              (double)verdict.timeout_ms / 1000);
+        note_failure(
+            self, EVIDENCE_FINAL, &self->watched[verdict.rank],
+            "is stuck: placing an adapter got no further for %g s. Look for swapping, and for Xid errors in dmesg",
+            (double)verdict.timeout_ms / 1000);
     }
 }
 
 static void on_timer(uv_timer_t *timer) {
     supervisor *self = timer->data;
     uint64_t now_ms = uv_now(timer->loop);
-    if (self->phase == PHASE_WATCHING) {
+    if (self->state == STATE_WATCHING) {
         watch(self, now_ms);
     } else if (now_ms < self->deadline_ms) {
         return;
-    } else if (self->phase == PHASE_WEIGHING) {
-        pronounce(self);
+    } else if (self->state == STATE_FINDING_CAUSE) {
+        report_root_cause(self);
     } else {
         give_up_waiting(self);
     }
 }
 
 void supervisor_fail(supervisor *self, const char *cause) {
-    weigh(self, EVIDENCE_FINAL, NULL, "%s", cause);
+    note_failure(self, EVIDENCE_FINAL, NULL, "%s", cause);
 }
 
 bool supervisor_healthy(const supervisor *self) {
-    return self->phase == PHASE_WATCHING && !watchdog_in_doubt(&self->watch);
+    return self->state == STATE_WATCHING && !watchdog_in_doubt(&self->watch);
 }
 
 /* Hearing from the ranks. */
 
-static void note_stage(member *from, str stage) {
-    snprintf(from->status->stage, sizeof from->status->stage, "%.*s", STR_ARG(stage));
+static void note_phase(watched_rank *from, str phase) {
+    snprintf(from->status->phase, sizeof from->status->phase, "%.*s", STR_ARG(phase));
 }
 
-static void on_heartbeat(member *from, const heartbeat_message *beat) {
+static void on_heartbeat(watched_rank *from, const heartbeat_message *beat) {
     supervisor *self = from->owner;
     bool progressed = watchdog_hear(&self->watch, from->status->rank, beat);
-    if (progressed && self->under_mps && self->phase == PHASE_DRAINING) {
-        enter(self, PHASE_DRAINING, SPAWN_MPS_WAIT_MS);
+    if (progressed && self->under_mps && self->state == STATE_DRAINING) {
+        enter(self, STATE_DRAINING, SPAWN_MPS_WAIT_MS);
     }
     from->status->steps += beat->finished_step - from->finished_step;
     from->status->step_ns += beat->step_ns - from->step_ns;
@@ -273,10 +275,10 @@ static void on_heartbeat(member *from, const heartbeat_message *beat) {
     from->step_ns = beat->step_ns;
     from->status->resident_bytes = beat->resident_bytes;
     from->status->ticks = beat->ticks;
-    note_stage(from, beat->stage);
+    note_phase(from, beat->phase);
 }
 
-static void on_ready(member *from, const ready_message *ready) {
+static void on_ready(watched_rank *from, const ready_message *ready) {
     supervisor *self = from->owner;
     world_rank_status *known = from->status;
     snprintf(known->device_name, sizeof known->device_name, "%.*s", STR_ARG(ready->device.name));
@@ -290,7 +292,7 @@ static void on_ready(member *from, const ready_message *ready) {
     known->device_free_bytes = ready->device.free_bytes;
     known->device_total_bytes = ready->device.total_bytes;
     from->ready = true;
-    if (++self->ready_count == self->rank_count && self->phase == PHASE_WATCHING) {
+    if (++self->ready_count == self->rank_count && self->state == STATE_WATCHING) {
         self->watch.ready = true;
         self->watch.stalled_ms = 0;
         self->options.ready(self->options.context, ready);
@@ -298,7 +300,7 @@ static void on_ready(member *from, const ready_message *ready) {
 }
 
 static status on_message(void *context, message *incoming) {
-    member *from = context;
+    watched_rank *from = context;
     supervisor *self = from->owner;
     if (incoming->type == MESSAGE_REPORT) {
         self->options.report(self->options.context, &incoming->report);
@@ -310,12 +312,12 @@ static status on_message(void *context, message *incoming) {
         adapter_sender_send(self->adapters, &incoming->fetch);
     } else if (incoming->type == MESSAGE_PLACED && self->adapters) {
         return adapter_sender_placed(self->adapters, from->status->rank);
-    } else if (incoming->type == MESSAGE_FINDING && !self->options.site->model) {
-        self->options.finding(self->options.context, incoming->text);
+    } else if (incoming->type == MESSAGE_DOCTOR_LINE && !self->options.site->model) {
+        self->options.doctor_line(self->options.context, incoming->text);
     } else if (incoming->type == MESSAGE_FAILURE) {
-        note_stage(from, incoming->failure.stage);
-        weigh(self, incoming->failure.may_be_echo ? EVIDENCE_ECHO : EVIDENCE_ERROR, from, "failed: %.*s",
-              STR_ARG(incoming->failure.cause));
+        note_phase(from, incoming->failure.phase);
+        note_failure(self, incoming->failure.may_be_echo ? EVIDENCE_ECHO : EVIDENCE_ERROR, from, "failed: %.*s",
+                     STR_ARG(incoming->failure.cause));
     } else {
         return link_unexpected(incoming);
     }
@@ -323,14 +325,14 @@ static status on_message(void *context, message *incoming) {
 }
 
 static void on_link_lost(void *context, status cause) {
-    member *from = context;
+    watched_rank *from = context;
     /* A rank exits when its link closes, so unless it was the rank that closed it, the exit says nothing. */
-    weigh(from->owner, cause->code == STATUS_IO ? EVIDENCE_CLOSED_LINK : EVIDENCE_FINAL, from, "was lost: %s",
-          cause->message);
+    note_failure(from->owner, cause->code == STATUS_IO ? EVIDENCE_CLOSED_LINK : EVIDENCE_FINAL, from, "was lost: %s",
+                 cause->message);
     status_free(cause);
 }
 
-static void count_exit(member *gone) {
+static void count_exit(watched_rank *gone) {
     gone->exited = true;
     if (++gone->owner->exited_count == gone->owner->rank_count) {
         close_all(gone->owner);
@@ -338,19 +340,19 @@ static void count_exit(member *gone) {
 }
 
 static void on_exited(void *context, const char *how) {
-    member *from = context;
+    watched_rank *from = context;
     supervisor *self = from->owner;
-    if (self->phase == PHASE_DRAINING && how && !self->weight) {
+    if (self->state == STATE_DRAINING && how && !self->weight) {
         log_warning("rank %d %s while stopping", from->status->rank, how);
     }
-    weigh(self, EVIDENCE_FINAL, from, "%s. Look above for its last words, and in dmesg for the out-of-memory killer",
-          how ? how : "exited");
+    note_failure(self, EVIDENCE_FINAL, from,
+                 "%s. Look above for its last words, and in dmesg for the out-of-memory killer", how ? how : "exited");
     count_exit(from);
 }
 
 void supervisor_send_to_leader(supervisor *self, const message *outgoing) {
-    if (self->phase == PHASE_WATCHING) {
-        send_to(&self->members[0], outgoing);
+    if (self->state == STATE_WATCHING) {
+        send_to(&self->watched[0], outgoing);
     }
 }
 
@@ -364,20 +366,20 @@ static void on_delivered(void *context, const fetched_message *result) {
 
 static void on_undeliverable(void *context, int32_t rank, status cause) {
     supervisor *self = context;
-    weigh(self, EVIDENCE_ECHO, &self->members[rank], "cannot be sent an adapter: %s", cause->message);
+    note_failure(self, EVIDENCE_ECHO, &self->watched[rank], "cannot be sent an adapter: %s", cause->message);
     status_free(cause);
 }
 
 /* Hearing from the other nodes. */
 
-static void note_start(member *peer, int32_t pid, int32_t device) {
+static void note_start(watched_rank *peer, int32_t pid, int32_t device) {
     peer->status->pid = pid;
     if (peer->owner->options.site->ranks->backend == BACKEND_CUDA) {
         snprintf(peer->status->device, sizeof peer->status->device, "cuda:%d", device);
     }
 }
 
-static status on_relayed(member *from, str body) {
+static status on_relayed(watched_rank *from, str body) {
     message inner;
     TRY(message_decode(&inner, body));
     status error = on_message(from, &inner);
@@ -385,29 +387,29 @@ static status on_relayed(member *from, str body) {
     return error;
 }
 
-void supervisor_hear(supervisor *self, const relay_message *news) {
-    member *from = &self->members[news->rank];
-    if (self->phase == PHASE_CLOSING || news->generation != self->options.generation) {
+void supervisor_take_relay(supervisor *self, const relay_message *relay) {
+    watched_rank *from = &self->watched[relay->rank];
+    if (self->state == STATE_CLOSING || relay->incarnation != self->options.incarnation) {
         return;
     }
-    if (news->kind == RELAY_MESSAGE) {
-        status error = on_relayed(from, news->text);
+    if (relay->kind == RELAY_MESSAGE) {
+        status error = on_relayed(from, relay->text);
         if (error) {
             on_link_lost(from, error);
         }
-    } else if (news->kind == RELAY_STARTED) {
-        note_start(from, news->pid, news->device);
-    } else if (news->kind == RELAY_LOST) {
-        on_link_lost(from, status_fail(STATUS_IO, "%.*s", STR_ARG(news->text)));
-    } else if (news->kind == RELAY_EXITED && !from->exited) {
-        char *how = news->text.len ? str_copy(news->text) : NULL;
+    } else if (relay->kind == RELAY_STARTED) {
+        note_start(from, relay->pid, relay->device);
+    } else if (relay->kind == RELAY_LOST) {
+        on_link_lost(from, status_fail(STATUS_IO, "%.*s", STR_ARG(relay->text)));
+    } else if (relay->kind == RELAY_EXITED && !from->exited) {
+        char *how = relay->text.len ? str_copy(relay->text) : NULL;
         on_exited(from, how);
         free(how);
     }
 }
 
-void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, int32_t rank, int socket) {
-    if (self->phase != PHASE_WATCHING || generation_number != self->options.generation || !self->adapters) {
+void supervisor_connect_adapters(supervisor *self, uint32_t incarnation, int32_t rank, int socket) {
+    if (self->state != STATE_WATCHING || incarnation != self->options.incarnation || !self->adapters) {
         close(socket);
         return;
     }
@@ -418,11 +420,11 @@ void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, i
 }
 
 bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause) {
-    bool is_cause = self->phase <= PHASE_WEIGHING;
+    bool is_cause = self->state <= STATE_FINDING_CAUSE;
     supervisor_fail(self, cause);
-    for (int32_t rank = 0; rank < self->rank_count && self->phase != PHASE_CLOSING; rank++) {
-        if (self->members[rank].status->node == node && !self->members[rank].exited) {
-            count_exit(&self->members[rank]);
+    for (int32_t rank = 0; rank < self->rank_count && self->state != STATE_CLOSING; rank++) {
+        if (self->watched[rank].status->node == node && !self->watched[rank].exited) {
+            count_exit(&self->watched[rank]);
         }
     }
     return is_cause;
@@ -430,7 +432,7 @@ bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause) {
 
 /* Starting the ranks. */
 
-static status start_here(member *peer, const settings_message *order) {
+static status start_here(watched_rank *peer, const settings_message *order) {
     supervisor *self = peer->owner;
     child_options options = {
         .listener = order->rank == 0 ? self->options.listener : -1,
@@ -453,15 +455,15 @@ static status start_here(member *peer, const settings_message *order) {
 }
 
 static status start_all(supervisor *self) {
-    settings_message order = spawn_order(self->options.site, self->options.generation, self->options.leader_port);
+    settings_message order = spawn_settings(self->options.site, self->options.incarnation, self->options.leader_port);
     for (order.rank = 0; order.rank < self->rank_count; order.rank++) {
-        member *peer = &self->members[order.rank];
-        *peer = (member){.owner = self, .status = &self->options.statuses[order.rank]};
-        note_stage(peer, STR("starting"));
+        watched_rank *peer = &self->watched[order.rank];
+        *peer = (watched_rank){.owner = self, .status = &self->options.statuses[order.rank]};
+        note_phase(peer, STR("starting"));
         if (peer->status->node == 0) {
             TRY(start_here(peer, &order));
         } else {
-            node_link_send(nodes_node_link(self->options.others, order.rank),
+            node_link_send(nodes_link_to(self->options.others, order.rank),
                            &(message){.type = MESSAGE_SETTINGS, .settings = order});
         }
     }
@@ -482,7 +484,7 @@ static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     self->watch.step_timeout_ms = step_seconds * 1000;
     /* CUDA and NCCL take many seconds to start without a sign of life, which a tight step timeout must not forbid. */
     self->watch.start_timeout_ms = MAX_OF(step_seconds, join_seconds) * 1000;
-    self->watch.restarted = options->generation > 1;
+    self->watch.restarted = options->incarnation > 1;
     uv_timer_init(loop, &self->timer);
     self->timer.data = self;
     self->watched_ms = uv_now(loop);

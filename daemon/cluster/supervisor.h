@@ -14,7 +14,7 @@ typedef struct {
     int listener;        /* the leader's, which stays the caller's */
     int32_t leader_port; /* on the host of the rendezvous */
     registry *adapters;
-    uint32_t generation;
+    uint32_t incarnation;
     world_rank_status *statuses; /* one for each rank, which the supervisor keeps up to date */
 
     void *context;
@@ -25,7 +25,7 @@ typedef struct {
     /* Every rank has put one more adapter in its pool. */
     void (*placed)(void *context);
     /* Only in a world without a model. */
-    void (*finding)(void *context, str text);
+    void (*doctor_line)(void *context, str text);
     /* Not after supervisor_stop. The ranks are already being ended. */
     void (*failed)(void *context, const char *cause);
     /* Last: the supervisor is gone, and so are the ranks, unless it had to leave some behind. */
@@ -39,14 +39,14 @@ void supervisor_send_to_leader(supervisor *self, const message *outgoing);
 bool supervisor_healthy(const supervisor *self);
 /* What the callbacks of the other nodes bring. Whatever belongs to another generation is dropped. Unlike the rest,
  * these may run the supervisor's own callbacks. */
-void supervisor_hear(supervisor *self, const relay_message *news);
-void supervisor_connect_adapters(supervisor *self, uint32_t generation_number, int32_t rank, int socket);
+void supervisor_take_relay(supervisor *self, const relay_message *relay);
+void supervisor_connect_adapters(supervisor *self, uint32_t incarnation, int32_t rank, int socket);
 /* A fault that the caller has found. It is dropped if the ranks are being ended already. */
 void supervisor_fail(supervisor *self, const char *cause);
 /* Returns whether that is the cause which `failed` was given. */
 bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause);
 /* During `failed`: other ranks are to follow, so it waits for these to give their memory back as long as for a start.
  */
-void supervisor_make_way(supervisor *self);
+void supervisor_expect_restart(supervisor *self);
 /* Any number of times before `ended`. */
 void supervisor_stop(supervisor *self);

@@ -8,7 +8,7 @@ enum { POLL_MS = 5 };
 
 struct weight_check {
     uv_timer_t timer; /* runs while there is something to wait for */
-    const assets *model;
+    const served_model *model;
     weight_check_callbacks callbacks;
     bool is_hashed; /* the first reading is over, and has been announced */
     bool has_begun;
@@ -50,7 +50,7 @@ static void refuse(weight_check *self, status cause) {
 }
 
 static void announce(weight_check *self) {
-    const assets *model = self->model;
+    const served_model *model = self->model;
     status error = digest_wait(model->digest, NULL);
     if (error) {
         refuse(self, error);
@@ -133,7 +133,7 @@ static void start_polling(weight_check *self) {
     uv_timer_start(&self->timer, on_poll, 0, POLL_MS);
 }
 
-weight_check *weight_check_create(uv_loop_t *loop, const config *settings, const assets *model,
+weight_check *weight_check_create(uv_loop_t *loop, const config *settings, const served_model *model,
                                   const weight_check_callbacks *callbacks) {
     weight_check *self = mem_alloc(1, sizeof *self);
     uint64_t seconds = MAX_OF(settings->engine.step_timeout_seconds, settings->engine.join_timeout_seconds);

@@ -10,7 +10,7 @@
 
 #include <uv.h>
 
-#include "daemon/cluster/assets.h"
+#include "daemon/cluster/served_model.h"
 
 typedef struct weight_check weight_check;
 
@@ -26,8 +26,8 @@ typedef struct {
     void (*refused)(void *context, status cause);
 } weight_check_callbacks;
 
-/* `model` comes from assets_open, and outlives the check. */
-weight_check *weight_check_create(uv_loop_t *loop, const config *settings, const assets *model,
+/* `model` comes from served_model_open, and outlives the check. */
+weight_check *weight_check_create(uv_loop_t *loop, const config *settings, const served_model *model,
                                   const weight_check_callbacks *callbacks);
 /* No callback follows, and the loop frees it. NULL is ignored. */
 void weight_check_close(weight_check *self);

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "daemon/cluster/environment.h"
-#include "daemon/cluster/ledger.h"
+#include "daemon/cluster/open_generations.h"
 #include "daemon/cluster/supervisor.h"
 #include "daemon/cluster/weight_check.h"
 #include "daemon/net/credentials.h"
@@ -25,14 +25,14 @@ struct world {
     placement ranks;
     uv_loop_t *loop;
     registry *adapters;
-    char *terms;
+    char *shared_config;
     spawn_site site;
     nodes *others;         /* NULL with one node */
     supervisor *processes; /* NULL while the nodes are awaited, and once the ranks are gone */
     weight_check *weights; /* NULL without a model, and once the world is ending */
     bool is_loaded;        /* the present ranks are ready, with `offered`, and wait for the check of their weights */
     plan_limits offered;
-    ledger open;
+    open_generations open;
     engine_counters reported; /* by the present leader, in its last message */
     engine_counters earlier;  /* the totals of the leaders before it */
     uint64_t ready_ms;
@@ -53,7 +53,7 @@ static bool is_serving(const world *self) {
 
 static void submit_held(world *self) {
     bool may_submit = self->status.state == WORLD_READY && !self->probing;
-    for (const generation *next; may_submit && (next = ledger_next(&self->open));) {
+    for (const generation *next; may_submit && (next = open_generations_next(&self->open));) {
         supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_SUBMIT, .request = *next});
     }
 }
@@ -64,7 +64,7 @@ static void note_progress(world *self) {
 }
 
 static bool is_settled(const world *self) {
-    return self->status.state == WORLD_READY && !self->probing && !ledger_open(&self->open) &&
+    return self->status.state == WORLD_READY && !self->probing && !open_generations_count(&self->open) &&
            uv_now(self->loop) - self->ready_ms >= SETTLED_MS;
 }
 
@@ -79,7 +79,7 @@ static void probe_if_due(world *self) {
     generation probe = {
         .id = PROBE_ID,
         .prompt_tokens = 1,
-        .max_tokens = LEDGER_PROOF_TOKENS,
+        .max_tokens = BLAME_CLEARING_TOKENS,
         .sampling = {.top_p = 1, .repetition_penalty = 1},
         .top_logprobs = -1,
     };
@@ -88,7 +88,7 @@ static void probe_if_due(world *self) {
     generation_free(&probe);
 }
 
-static void hear_probe(world *self, const generation_event_vec *events) {
+static void check_probe(world *self, const generation_event_vec *events) {
     VEC_EACH (event, events) {
         if (event->id == PROBE_ID && event->finish) {
             log_info("the ranks have served a probe, so the restarts so far do not count");
@@ -109,7 +109,7 @@ static void begin_serving(void *context) {
     self->ready_ms = uv_now(self->loop);
     if (recovered) {
         log_info("recovered: generation %u is ready, with %d KV pages, and takes up %zu open choices",
-                 self->status.generation, self->status.kv_pages_total, ledger_open(&self->open));
+                 self->status.incarnation, self->status.kv_pages_total, open_generations_count(&self->open));
         probe_if_due(self);
         submit_held(self);
         return;
@@ -146,8 +146,8 @@ static void on_report(void *context, report_message *report) {
         return;
     }
     self->reported = report->counters;
-    hear_probe(self, &report->events);
-    ledger_record(&self->open, &report->events);
+    check_probe(self, &report->events);
+    open_generations_record(&self->open, &report->events);
     if (report->events.count) {
         self->callbacks.events(self->callbacks.context, report->events.items, report->events.count);
     }
@@ -159,9 +159,9 @@ static void on_placed(void *context) {
     self->status.placements++;
 }
 
-static void on_finding(void *context, str text) {
+static void on_doctor_line(void *context, str text) {
     const world *self = context;
-    self->callbacks.finding(self->callbacks.context, text);
+    self->callbacks.doctor_line(self->callbacks.context, text);
 }
 
 /* Ending. */
@@ -191,7 +191,7 @@ static void close_all(world *self) {
 static void end(world *self, world_state last) {
     self->status.state = last;
     forget_leader(self);
-    ledger_clear(&self->open);
+    open_generations_clear(&self->open);
     uv_timer_stop(&self->back_off);
     weight_check_close(self->weights);
     self->weights = NULL;
@@ -223,9 +223,10 @@ static bool all_nodes_present(const world *self) {
     return !self->others || nodes_complete(self->others);
 }
 
-static ledger_verdict take_stock(world *self) {
+static fault_verdict assign_blame(world *self) {
     bool settled = is_settled(self);
-    ledger_verdict verdict = ledger_rewind(&self->open, self->status.state == WORLD_READY && all_nodes_present(self));
+    fault_verdict verdict =
+        open_generations_rewind(&self->open, self->status.state == WORLD_READY && all_nodes_present(self));
     if (verdict.progressed || settled) {
         note_progress(self);
     }
@@ -244,7 +245,7 @@ static void begin_recovery(world *self, const char *cause) {
     forget_leader(self);
     uv_timer_start(&self->back_off, on_back_off, wait_ms, 0);
     if (self->processes) {
-        supervisor_make_way(self->processes);
+        supervisor_expect_restart(self->processes);
     }
 }
 
@@ -256,7 +257,7 @@ static void on_fault(void *context, const char *cause) {
         give_up(self, cause);
         return;
     }
-    ledger_verdict verdict = take_stock(self);
+    fault_verdict verdict = assign_blame(self);
     if (self->restarts >= most) {
         char *text =
             str_format("gave up after %d restarts without progress (world.max_restarts): %s", self->restarts, cause);
@@ -265,21 +266,21 @@ static void on_fault(void *context, const char *cause) {
         return;
     }
     begin_recovery(self, cause);
-    if (verdict.convicted) {
+    if (verdict.has_culprit) {
         log_error("failing a request that the ranks fell under %d times in a row, also when it ran alone",
-                  LEDGER_GUILTY_FAULTS);
+                  BLAME_GUILTY_FAULTS);
         generation_event last = {.id = verdict.culprit, .kind = EVENT_END, .finish = FINISH_FAULTS};
         self->callbacks.events(self->callbacks.context, &last, 1);
     }
 }
 
 /* A pid stays until there is a new one: a script that signals pid 0 would hit its own process group. */
-static void list_ranks(world *self, const char *stage) {
+static void list_ranks(world *self, const char *phase) {
     for (int32_t rank = 0; rank < self->ranks.world_size; rank++) {
         world_rank_status *known = &self->rank_statuses[rank];
         *known = (world_rank_status){rank, placement_node_of(&self->ranks, rank), known->pid, .steps = known->steps,
                                      .step_ns = known->step_ns};
-        snprintf(known->stage, sizeof known->stage, "%s", stage);
+        snprintf(known->phase, sizeof known->phase, "%s", phase);
         snprintf(known->device, sizeof known->device, self->ranks.backend == BACKEND_CUDA ? "cuda:%d" : "cpu",
                  self->ranks.devices[rank]);
     }
@@ -309,13 +310,13 @@ static status start_ranks(world *self, int listener, int32_t port) {
         .listener = listener,
         .leader_port = port,
         .adapters = self->adapters,
-        .generation = self->status.generation,
+        .incarnation = self->status.incarnation,
         .statuses = self->rank_statuses,
         .context = self,
         .ready = on_ready,
         .report = on_report,
         .placed = on_placed,
-        .finding = on_finding,
+        .doctor_line = on_doctor_line,
         .failed = on_fault,
         .ended = on_ended,
     };
@@ -335,7 +336,7 @@ static status listen_and_start(world *self) {
     return start_ranks(self, listener, bound.port);
 }
 
-static void start_generation(world *self) {
+static void start_incarnation(world *self) {
     status error = listen_and_start(self);
     if (error) {
         on_fault(self, error->message);
@@ -347,8 +348,8 @@ static void start_generation(world *self) {
 static void restart_if_due(world *self) {
     if (self->status.state == WORLD_RECOVERING && !self->processes && !uv_is_active((uv_handle_t *)&self->back_off) &&
         all_nodes_present(self)) {
-        self->status.generation++;
-        start_generation(self);
+        self->status.incarnation++;
+        start_incarnation(self);
     }
 }
 
@@ -379,7 +380,7 @@ static void on_weights_refused(void *context, status cause) {
 static void on_nodes_complete(void *context) {
     world *self = context;
     if (self->status.state == WORLD_STARTING && !self->processes) {
-        start_generation(self);
+        start_incarnation(self);
     } else {
         restart_if_due(self);
     }
@@ -392,17 +393,17 @@ static void on_node_lost(void *context, int32_t node, const char *cause) {
     }
 }
 
-static void on_node_heard(void *context, const relay_message *news) {
+static void on_node_heard(void *context, const relay_message *relay) {
     world *self = context;
     if (self->processes) {
-        supervisor_hear(self->processes, news);
+        supervisor_take_relay(self->processes, relay);
     }
 }
 
-static void on_adapters_connected(void *context, uint32_t generation_number, int32_t rank, int socket) {
+static void on_adapters_connected(void *context, uint32_t incarnation, int32_t rank, int socket) {
     world *self = context;
     if (self->processes) {
-        supervisor_connect_adapters(self->processes, generation_number, rank, socket);
+        supervisor_connect_adapters(self->processes, incarnation, rank, socket);
     } else {
         close(socket);
     }
@@ -421,17 +422,18 @@ static status begin(world *self) {
         return start_ranks(self, listener, site->rendezvous.port);
     }
     nodes_callbacks callbacks = {self, on_nodes_complete, give_up, on_node_lost, on_node_heard, on_adapters_connected};
-    return nodes_open(&self->others, self->loop, listener, site, self->terms, &callbacks);
+    return nodes_open(&self->others, self->loop, listener, site, self->shared_config, &callbacks);
 }
 
-status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks, const assets *model,
-                   const char *terms, registry *adapters, const world_callbacks *callbacks) {
+status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
+                   const served_model *model, const char *shared_config, registry *adapters,
+                   const world_callbacks *callbacks) {
     world *self = mem_alloc(1, sizeof *self);
     self->callbacks = *callbacks;
     self->ranks = *ranks;
     self->loop = loop;
     self->adapters = adapters;
-    self->terms = str_copy(str_of(terms));
+    self->shared_config = str_copy(str_of(shared_config));
     self->site = (spawn_site){settings, &self->ranks, .model = model};
     if (model) {
         weight_check_callbacks verdicts = {self, on_weights_hashed, begin_serving, on_weights_doubted,
@@ -440,7 +442,7 @@ status world_start(world **out, uv_loop_t *loop, const config *settings, const p
     }
     self->status = (world_status){
         .state = WORLD_STARTING,
-        .generation = 1,
+        .incarnation = 1,
         .backend = backend_name(ranks->backend),
         .rank_count = ranks->world_size,
         .ranks = self->rank_statuses,
@@ -463,13 +465,13 @@ void world_submit(world *self, const generation *request) {
         note_progress(self);
     }
     if (is_serving(self)) {
-        ledger_add(&self->open, request);
+        open_generations_add(&self->open, request);
         submit_held(self);
     }
 }
 
 void world_cancel(world *self, uint64_t id) {
-    if (ledger_remove(&self->open, id)) {
+    if (open_generations_remove(&self->open, id)) {
         supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_CANCEL, .id = id});
     }
     submit_held(self);
@@ -481,7 +483,7 @@ bool world_healthy(const world *self) {
 
 const world_status *world_get_status(world *self) {
     self->status.counters = counters_combine(&self->earlier, &self->reported);
-    self->status.counters.waiting += ledger_held(&self->open);
+    self->status.counters.waiting += open_generations_held(&self->open);
     return &self->status;
 }
 
@@ -502,7 +504,7 @@ void world_stop(world *self) {
 void world_free(world *self) {
     if (self) {
         free(self->cause);
-        free(self->terms);
+        free(self->shared_config);
         free(self);
     }
 }

@@ -8,9 +8,9 @@
 
 #include <uv.h>
 
-#include "daemon/cluster/adapter_registry.h"
-#include "daemon/cluster/assets.h"
+#include "daemon/cluster/adapters/registry.h"
 #include "daemon/cluster/placement.h"
+#include "daemon/cluster/served_model.h"
 #include "proto/counters.h"
 #include "proto/plan.h"
 
@@ -34,14 +34,14 @@ typedef struct {
      * loop. */
     void (*stopped)(void *context);
     /* Only in a world without a model: the next part of its report, borrowed for the call. */
-    void (*finding)(void *context, str text);
+    void (*doctor_line)(void *context, str text);
 } world_callbacks;
 
 typedef struct {
     int32_t rank, node, pid; /* the pid is on that node, and 0 until the rank has first been started */
     char device[16];         /* "cpu" or "cuda:0" */
     char device_name[96];    /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
-    char stage[64];          /* what it last said it was doing, such as "loading weights" */
+    char phase[64];          /* what it last said it was doing, such as "loading weights" */
     /* All but the last are zero until the rank is ready. */
     uint64_t weight_bytes, kv_bytes, buffer_bytes, adapter_bytes;
     int32_t pipeline_stage, first_layer, layer_count;
@@ -53,8 +53,8 @@ typedef struct {
 
 typedef struct {
     world_state state;
-    uint32_t generation; /* counts the times that the ranks were started, from 1 */
-    const char *backend; /* "cpu" or "cuda" */
+    uint32_t incarnation; /* counts the times that the ranks were started, from 1 */
+    const char *backend;  /* "cpu" or "cuda" */
     engine_counters counters;
     int32_t kv_pages_total;
     uint64_t placements; /* of an adapter in every rank's pool, since the daemon started */
@@ -63,11 +63,11 @@ typedef struct {
 } world_status;
 
 /* Starts the ranks, which take adapters from `adapters` as they need them. With several nodes it first waits for
- * the others, which must show the same `terms`, from terms_describe. `settings`, `model` and `adapters` outlive the
- * world; the rest is copied. After an error there is no world and no callback. Without `model`, the ranks examine their
- * collectives before they are ready, and take no requests. */
+ * the others, which must show the same `shared_config`, from shared_config_describe. `settings`, `model` and `adapters`
+ * outlive the world; the rest is copied. After an error there is no world and no callback. Without `model`, the ranks
+ * examine their collectives before they are ready, and take no requests. */
 MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
-                            const assets *model, const char *terms, registry *adapters,
+                            const served_model *model, const char *shared_config, registry *adapters,
                             const world_callbacks *callbacks);
 
 /* Sends a copy to the leader. The caller bounds how many are open, and has checked this one against the limits and the

@@ -3,7 +3,7 @@
 #include <dirent.h>
 #include <stdio.h>
 
-#include "daemon/cluster/adapter_reader.h"
+#include "daemon/cluster/adapters/reader.h"
 #include "daemon/cluster/placement.h"
 #include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     const config *settings;
-    assets model;
+    served_model model;
     placement place;
     gpu_list found;      /* on the CPU, the machine is the one device */
     status missing_gpus; /* why there are none, if they are wanted */
@@ -52,7 +52,7 @@ static void print_template(const survey *self) {
 }
 
 static void print_model(const survey *self) {
-    const assets *model = &self->model;
+    const served_model *model = &self->model;
     const model_config *shape = &model->config;
     printf("model       %s\n", self->settings->model.names.items[0]);
     printf("folder      %s\n", model->folder);
@@ -288,7 +288,7 @@ static status survey_and_print(survey *self) {
     access_rules rules;
     TRY(access_prepare(&rules, self->settings, NULL));
     access_free(&rules);
-    TRY(assets_inspect(&self->model, self->settings));
+    TRY(served_model_inspect(&self->model, self->settings));
     print_model(self);
     TRY(place_ranks(self));
     TRY(plan_ranks(self));
@@ -302,6 +302,6 @@ status check_run(const config *settings) {
     survey self = {.settings = settings};
     status error = survey_and_print(&self);
     status_free(self.missing_gpus);
-    assets_close(&self.model);
+    served_model_close(&self.model);
     return error;
 }

@@ -5,9 +5,9 @@
 #include <stdio.h>
 
 #include "daemon/cluster/node/node.h"
-#include "daemon/cluster/terms.h"
+#include "daemon/cluster/shared_config.h"
 #include "daemon/cluster/world.h"
-#include "daemon/commands/survey.h"
+#include "daemon/commands/machine_report.h"
 
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 
@@ -16,27 +16,27 @@ typedef struct {
     uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
     world *ranks;
     status error;
-} visit;
+} doctor_run_state;
 
 /* A rank is ready only once it has been examined, and has found nothing wrong. */
 static void on_ready(void *context, const plan_limits *limits) {
     (void)limits;
-    const visit *self = context;
+    const doctor_run_state *self = context;
     world_stop(self->ranks);
 }
 
-static void on_finding(void *context, str finding) {
+static void on_doctor_line(void *context, str doctor_line) {
     (void)context;
-    printf("%.*s\n", STR_ARG(finding));
+    printf("%.*s\n", STR_ARG(doctor_line));
 }
 
 static void on_failed(void *context, const char *cause) {
-    visit *self = context;
+    doctor_run_state *self = context;
     self->error = status_fail(STATUS_DEVICE, "%s", cause);
 }
 
 static void on_stopped(void *context) {
-    visit *self = context;
+    doctor_run_state *self = context;
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_close((uv_handle_t *)&self->signals[i], NULL);
     }
@@ -44,24 +44,24 @@ static void on_stopped(void *context) {
 
 static void on_signal(uv_signal_t *handle, int number) {
     (void)number;
-    visit *self = handle->data;
+    doctor_run_state *self = handle->data;
     if (world_get_status(self->ranks)->state == WORLD_STARTING) {
         self->error = status_fail(STATUS_IO, "interrupted before the collectives were examined");
         world_stop(self->ranks);
     }
 }
 
-static status examine_world(const config *settings, const placement *ranks) {
-    visit self = {0};
+static status test_collectives(const config *settings, const placement *ranks) {
+    doctor_run_state self = {0};
     int code = uv_loop_init(&self.loop);
     if (code) {
         return status_fail(STATUS_IO, "cannot create the event loop: %s", uv_strerror(code));
     }
     world_callbacks callbacks = {
-        .context = &self, .ready = on_ready, .failed = on_failed, .stopped = on_stopped, .finding = on_finding};
-    char *terms = terms_describe(settings, ranks, NULL);
-    self.error = world_start(&self.ranks, &self.loop, settings, ranks, NULL, terms, NULL, &callbacks);
-    free(terms);
+        .context = &self, .ready = on_ready, .failed = on_failed, .stopped = on_stopped, .doctor_line = on_doctor_line};
+    char *shared_config = shared_config_describe(settings, ranks, NULL);
+    self.error = world_start(&self.ranks, &self.loop, settings, ranks, NULL, shared_config, NULL, &callbacks);
+    free(shared_config);
     for (size_t i = 0; i < COUNT_OF(self.signals) && !self.error; i++) {
         uv_signal_init(&self.loop, &self.signals[i]);
         self.signals[i].data = &self;
@@ -79,14 +79,14 @@ status doctor_run(const config *settings) {
     }
     signal(SIGPIPE, SIG_IGN);
     setvbuf(stdout, NULL, _IOLBF, 0); /* so that what precedes a stall can be read during it */
-    survey machine = survey_machine(settings);
+    machine_report machine = machine_report_print(settings);
     config bare = *settings;
     bare.model.path = bare.lora.directory = NULL;
     bare.adapters.count = 0;
     bare.engine.has_adapters = false;
     bool is_first_node = settings->world.node_rank == 0;
     if (machine.can_form) {
-        TRY(is_first_node ? examine_world(&bare, &machine.ranks) : node_examine(&bare, &machine.ranks));
+        TRY(is_first_node ? test_collectives(&bare, &machine.ranks) : node_test_collectives(&bare, &machine.ranks));
     }
     if (machine.faults) {
         return status_fail(STATUS_DEVICE, "found %d fault%s%s; see the report for what to do", machine.faults,

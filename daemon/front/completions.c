@@ -1,6 +1,6 @@
 #include "daemon/front/completions.h"
 
-#include "daemon/front/metrics/meter.h"
+#include "daemon/front/metrics/request.h"
 #include "lib/base/log.h"
 
 enum {
@@ -21,7 +21,7 @@ typedef struct {
     completions *owner;
     http_exchange *exchange;
     api_reply *reply;
-    meter meter;
+    request_metrics request_metrics;
     queue_ticket ticket;
     quota_claim admitted, generated;
     adapter_wait wait;
@@ -49,7 +49,7 @@ static void destroy(void *context) {
     map_remove(&self->owner->open, MAP_KEY(self));
     quota_release(&self->owner->admitted_memory, &self->admitted);
     quota_release(&self->owner->generated_memory, &self->generated);
-    meter_end(&self->meter);
+    request_metrics_end(&self->request_metrics);
     api_reply_free(self->reply);
     free(self);
 }
@@ -94,7 +94,7 @@ static void send_news(completion *self) {
 
 static void fail(completion *self, api_fault fault, const char *message) {
     self->failed = true;
-    meter_fail(&self->meter, fault);
+    request_metrics_fail(&self->request_metrics, fault);
     cancel_generations(self);
     if (self->streamed) {
         api_reply_fail(self->reply, fault, message);
@@ -127,7 +127,7 @@ static void evict(completion *self, api_fault fault, status error) {
     bool unanswered = !http_has_response(exchange);
     strbuf last_event = {0};
     if (unanswered || self->writing) {
-        meter_fail(&self->meter, fault);
+        request_metrics_fail(&self->request_metrics, fault);
     }
     if (self->writing && api_reply_break_off(self->reply, &last_event, fault, error->message)) {
         http_end_with(exchange, strbuf_view(&last_event));
@@ -176,7 +176,7 @@ static void on_keep_alive(uv_timer_t *timer) {
     }
 }
 
-void completions_init(completions *self, uv_loop_t *loop, tally *totals) {
+void completions_init(completions *self, uv_loop_t *loop, metric_totals *totals) {
     quota memory = {.limit = MAX_OPEN_MIB * MIB, .displaced = on_displaced};
     *self = (completions){.totals = totals, .admitted_memory = memory, .generated_memory = memory};
     self->admitted_memory.margin = margin_of;
@@ -215,7 +215,7 @@ static void start(void *context, adapter *found, api_fault fault, status error) 
         return;
     }
     self->adapter = found;
-    meter_start(&self->meter);
+    request_metrics_start(&self->request_metrics);
     choice_queue_start(&self->ticket, found);
     if (api_reply_request(self->reply)->options.stream && !self->streamed) {
         begin_stream(self);
@@ -256,7 +256,7 @@ void completions_add(completions *self, http_exchange *exchange, api_request *re
         http_respond_error(exchange, fault, error);
         return;
     }
-    meter_begin(&added->meter, self->totals, http_record(exchange), added->reply);
+    request_metrics_begin(&added->request_metrics, self->totals, http_record(exchange), added->reply);
     map_put(&self->open, MAP_KEY(added), added);
     http_watch(exchange, destroy, added);
     const char *adapter_name = api_reply_request(added->reply)->options.adapter.text;
@@ -298,7 +298,7 @@ static void deliver(completion *target, size_t choice, const generation_event *e
     api_fault fault;
     size_t bytes = api_reply_generated_bytes(target->reply);
     status error = hold_memory(&target->owner->generated_memory, &target->generated, &fault, bytes);
-    meter_event(&target->meter, choice, event);
+    request_metrics_event(&target->request_metrics, choice, event);
     if (finished) {
         choice_queue_finish(&target->ticket, choice);
     }

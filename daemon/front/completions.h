@@ -6,12 +6,12 @@
 #include "daemon/front/adapters/loader.h"
 #include "daemon/front/choice_queue.h"
 #include "daemon/front/http/exchange.h"
-#include "daemon/front/metrics/tally.h"
+#include "daemon/front/metrics/totals.h"
 
 /* The fields are private. */
 typedef struct {
     loader *loader;
-    tally *totals;
+    metric_totals *totals;
     choice_queue queue;
     /* Apart, or a request that has generated anything would be larger than a newcomer like it, and give way to it. */
     quota admitted_memory, generated_memory;
@@ -19,7 +19,7 @@ typedef struct {
     uv_timer_t keep_alive;
 } completions;
 
-void completions_init(completions *self, uv_loop_t *loop, tally *totals);
+void completions_init(completions *self, uv_loop_t *loop, metric_totals *totals);
 void completions_begin(completions *self, world *ranks, loader *adapters, size_t capacity);
 /* Leaves the loop. */
 void completions_close(completions *self);

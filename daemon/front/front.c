@@ -7,12 +7,12 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "daemon/cluster/assets.h"
-#include "daemon/cluster/terms.h"
+#include "daemon/cluster/served_model.h"
+#include "daemon/cluster/shared_config.h"
 #include "daemon/front/http/server.h"
 #include "daemon/front/reload.h"
 #include "daemon/front/routes.h"
-#include "daemon/front/vitals.h"
+#include "daemon/front/systemd_status.h"
 #include "daemon/systemd/listener.h"
 #include "daemon/systemd/notify.h"
 
@@ -33,13 +33,13 @@ typedef struct {
     http_server *server;
     /* A worker thread fills the next four. */
     uv_work_t opening;
-    assets assets;
+    served_model model;
     placement ranks;
-    char *terms;
+    char *shared_config;
     configured_adapters adapters;
     service service;
     reload reload;
-    vitals vitals;
+    systemd_status systemd_status;
     status error;
 } front;
 
@@ -68,7 +68,7 @@ static void leave_loop(front *self) {
     completions_close(&self->service.completions);
     drain_close(&self->service.drain);
     reload_close(&self->reload);
-    vitals_close(&self->vitals);
+    systemd_status_close(&self->systemd_status);
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         /* Still caught, so that one more cannot change the exit status. */
         uv_unref((uv_handle_t *)&self->signals[i]);
@@ -96,8 +96,8 @@ static void log_ready(const front *self) {
     const api_model *model = &self->service.model;
     const world_status *ranks = world_get_status(self->service.world);
     bool chat = chat_template_source(model->chat_template).ptr;
-    if (self->assets.sampling_defaults.len > 0) {
-        log_info("requests default to %s (model.generation_config)", self->assets.sampling_defaults.ptr);
+    if (self->model.sampling_defaults.len > 0) {
+        log_info("requests default to %s (model.generation_config)", self->model.sampling_defaults.ptr);
     }
     log_info("serving %s on %d %s rank%s, with a context of %d tokens", model->names[0], ranks->rank_count,
              ranks->backend, ranks->rank_count == 1 ? "" : "s", model->max_context);
@@ -134,16 +134,16 @@ static void on_ready(void *context, const plan_limits *limits) {
         .names = settings->model.names.items,
         .name_count = settings->model.names.count,
         .root = settings->model.path,
-        .commit = self->assets.commit,
-        .content_hash = self->assets.content_hash,
+        .commit = self->model.commit,
+        .content_hash = self->model.content_hash,
         .created = time(NULL),
-        .tokenizer = self->assets.tokenizer,
-        .chat_template = self->assets.chat_template,
+        .tokenizer = self->model.tokenizer,
+        .chat_template = self->model.chat_template,
         .template_kwargs = settings->model.template_kwargs.object,
-        .generation_config = self->assets.generation_config,
-        .stop_tokens = &self->assets.stop_tokens,
+        .generation_config = self->model.generation_config,
+        .stop_tokens = &self->model.stop_tokens,
         .grammars = &self->service.grammars,
-        .vocab_size = self->assets.config.vocab_size,
+        .vocab_size = self->model.config.vocab_size,
         .max_context = limits->max_context,
         .has_adapters = settings->engine.has_adapters,
     };
@@ -155,7 +155,7 @@ static void on_ready(void *context, const plan_limits *limits) {
                       (size_t)limits->max_sequences + (size_t)settings->server.max_queue);
     self->service.state = WORLD_READY;
     log_ready(self);
-    vitals_report(&self->vitals);
+    systemd_status_report(&self->systemd_status);
     reload_allow(&self->reload);
     startup_queue_close(&self->service.startup_queue, on_request, &self->service);
 }
@@ -176,27 +176,27 @@ static void on_stopped(void *context) {
 }
 
 static status open_model_and_adapters(front *self) {
-    TRY(assets_open(&self->assets, self->settings));
+    TRY(served_model_open(&self->model, self->settings));
     TRY(placement_resolve(&self->ranks, self->settings));
-    self->terms = terms_describe(self->settings, &self->ranks, &self->assets);
-    return configured_open(&self->adapters, self->settings, &self->assets, &self->ranks, &self->address);
+    self->shared_config = shared_config_describe(self->settings, &self->ranks, &self->model);
+    return configured_open(&self->adapters, self->settings, &self->model, &self->ranks, &self->address);
 }
 
 /* On a worker thread, so that /live answers during a download. */
-static void open_assets(uv_work_t *work) {
+static void open_in_background(uv_work_t *work) {
     front *self = work->data;
     self->error = open_model_and_adapters(self);
     malloc_trim(0);
 }
 
-static void on_assets_opened(uv_work_t *work, int cancelled) {
+static void on_model_opened(uv_work_t *work, int cancelled) {
     (void)cancelled;
     front *self = work->data;
     if (!self->error) {
         configured_start(&self->adapters, &self->loop, &self->service.adapters);
         world_callbacks callbacks = {self, on_ready, on_events, on_failed, on_stopped, NULL};
-        self->error = world_start(&self->service.world, &self->loop, self->settings, &self->ranks, &self->assets,
-                                  self->terms, &self->service.adapters, &callbacks);
+        self->error = world_start(&self->service.world, &self->loop, self->settings, &self->ranks, &self->model,
+                                  self->shared_config, &self->service.adapters, &callbacks);
     }
     if (self->error) {
         self->service.state = WORLD_FAILED;
@@ -245,7 +245,7 @@ static void on_headers(void *context, http_exchange *exchange) {
 
 static void on_request_finished(void *context, const request_record *record) {
     service *owner = context;
-    tally_response(&owner->totals, record->http_status, record->caller.label.text);
+    metric_totals_add_response(&owner->totals, record->http_status, record->caller.label.text);
 }
 
 static status listen_for_http(front *self) {
@@ -276,8 +276,8 @@ static void serve(front *self, const config_sources *sources) {
     self->service.drain =
         (drain){self->server, listener_is_passed(), drain_times_of(self->settings), self, .over = stop};
     drain_init(&self->service.drain, &self->loop);
-    vitals_start(&self->vitals, &self->loop, &self->service);
-    intake_init(&self->service.intake, &self->loop);
+    systemd_status_start(&self->systemd_status, &self->loop, &self->service);
+    parse_queue_init(&self->service.parse_queue, &self->loop);
     if (listener_is_passed()) {
         startup_queue_open(&self->service.startup_queue);
     }
@@ -292,7 +292,7 @@ static void serve(front *self, const config_sources *sources) {
     }
     log_info("listening on %s://%s", scheme(self), address_format(&self->address).text);
     self->opening.data = self;
-    uv_queue_work(&self->loop, &self->opening, open_assets, on_assets_opened);
+    uv_queue_work(&self->loop, &self->opening, open_in_background, on_model_opened);
     uv_run(&self->loop, UV_RUN_DEFAULT);
 
     uv_close((uv_handle_t *)&self->leaving, NULL);
@@ -304,12 +304,12 @@ static void serve(front *self, const config_sources *sources) {
     reload_free(&self->reload);
     http_server_free(self->server);
     completions_free(&self->service.completions);
-    tally_free(&self->service.totals);
+    metric_totals_free(&self->service.totals);
     world_free(self->service.world);
     configured_free(&self->adapters);
     registry_free(&self->service.adapters);
-    free(self->terms);
-    assets_close(&self->assets);
+    free(self->shared_config);
+    served_model_close(&self->model);
 }
 
 /* glibc would raise both thresholds after one large request, and each worker thread would then keep tens of MiB. */

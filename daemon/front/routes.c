@@ -4,7 +4,7 @@
 
 #include "daemon/front/metrics/exposition.h"
 #include "daemon/front/page.h"
-#include "daemon/front/posted.h"
+#include "daemon/front/post_routes.h"
 #include "daemon/front/status_report.h"
 
 #define MODEL_PATH "/v1/models/"
@@ -179,7 +179,7 @@ void routes_handle(service *self, http_exchange *exchange) {
                            status_fail(STATUS_INVALID, "%s takes only %s.", found->path, allowed));
         http_add_header(exchange, "Allow", allowed);
     } else if (!found->in_any_state && found->access != ACCESS_PUBLIC && self->startup_queue.is_open) {
-        startup_queue_seat(&self->startup_queue, exchange);
+        startup_queue_add(&self->startup_queue, exchange);
     } else if (!found->in_any_state && (self->state != WORLD_READY || http_record(exchange)->is_late)) {
         refuse_unavailable(self, exchange);
     } else if (found == &page_route) {

@@ -6,7 +6,7 @@
 #include "daemon/front/access/access.h"
 #include "daemon/front/completions.h"
 #include "daemon/front/drain.h"
-#include "daemon/front/intake.h"
+#include "daemon/front/parse_queue.h"
 #include "daemon/front/startup_queue.h"
 #include "lib/api/model.h"
 
@@ -24,9 +24,9 @@ typedef struct {
     api_model public_model;    /* the same, without any path on the server */
     checked_grammars grammars; /* the model's */
     completions completions;
-    intake intake;
+    parse_queue parse_queue;
     startup_queue startup_queue;
-    tally totals;
+    metric_totals totals;
     const char *model_name, *public_model_name, *metric_prefix; /* from the start */
     access_rules access;
     registry adapters;

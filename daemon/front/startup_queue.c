@@ -4,38 +4,38 @@
 
 #include "lib/base/mem.h"
 
-struct startup_queue_seat {
-    TAILQ_ENTRY(startup_queue_seat) links;
+struct startup_queue_entry {
+    TAILQ_ENTRY(startup_queue_entry) links;
     startup_queue *owner;
     http_exchange *exchange;
 };
 
 void startup_queue_open(startup_queue *self) {
     self->is_open = true;
-    TAILQ_INIT(&self->seats);
+    TAILQ_INIT(&self->entries);
 }
 
-static void vacate(void *context) {
-    struct startup_queue_seat *seat = context;
-    TAILQ_REMOVE(&seat->owner->seats, seat, links);
-    free(seat);
+static void on_client_gone(void *context) {
+    struct startup_queue_entry *entry = context;
+    TAILQ_REMOVE(&entry->owner->entries, entry, links);
+    free(entry);
 }
 
-void startup_queue_seat(startup_queue *self, http_exchange *exchange) {
-    struct startup_queue_seat *seat = mem_alloc(1, sizeof *seat);
-    *seat = (struct startup_queue_seat){.owner = self, .exchange = exchange};
-    TAILQ_INSERT_TAIL(&self->seats, seat, links);
-    http_watch(exchange, vacate, seat);
+void startup_queue_add(startup_queue *self, http_exchange *exchange) {
+    struct startup_queue_entry *entry = mem_alloc(1, sizeof *entry);
+    *entry = (struct startup_queue_entry){.owner = self, .exchange = exchange};
+    TAILQ_INSERT_TAIL(&self->entries, entry, links);
+    http_watch(exchange, on_client_gone, entry);
 }
 
 void startup_queue_close(startup_queue *self, void (*handle)(void *context, http_exchange *exchange), void *context) {
-    struct startup_queue_seat *seat = TAILQ_FIRST(&self->seats);
+    struct startup_queue_entry *entry = TAILQ_FIRST(&self->entries);
     *self = (startup_queue){0};
-    while (seat) {
-        struct startup_queue_seat *next = TAILQ_NEXT(seat, links);
-        http_watch(seat->exchange, NULL, NULL);
-        handle(context, seat->exchange);
-        free(seat);
-        seat = next;
+    while (entry) {
+        struct startup_queue_entry *next = TAILQ_NEXT(entry, links);
+        http_watch(entry->exchange, NULL, NULL);
+        handle(context, entry->exchange);
+        free(entry);
+        entry = next;
     }
 }

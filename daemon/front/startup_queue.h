@@ -10,11 +10,11 @@
 /* A zeroed one is closed. */
 typedef struct {
     bool is_open;
-    TAILQ_HEAD(, startup_queue_seat) seats;
+    TAILQ_HEAD(, startup_queue_entry) entries;
 } startup_queue;
 
 void startup_queue_open(startup_queue *self);
 /* Keeps the exchange until the start-up queue closes or the client leaves. */
-void startup_queue_seat(startup_queue *self, http_exchange *exchange);
+void startup_queue_add(startup_queue *self, http_exchange *exchange);
 /* Hands each over in the order of arrival. */
 void startup_queue_close(startup_queue *self, void (*handle)(void *context, http_exchange *exchange), void *context);

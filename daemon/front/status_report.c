@@ -20,7 +20,7 @@ static void write_rank(strbuf *out, const world_rank_status *rank) {
     strbuf_printf(out, "{\"rank\":%d,\"node\":%d,\"pid\":%d", rank->rank, rank->node, rank->pid);
     write_text(out, "device", rank->device);
     write_text(out, "device_name", rank->device_name);
-    write_text(out, "stage", rank->stage);
+    write_text(out, "stage", rank->phase);
     write_count(out, "pipeline_stage", (uint64_t)rank->pipeline_stage);
     write_count(out, "first_layer", (uint64_t)rank->first_layer);
     write_count(out, "layer_count", (uint64_t)rank->layer_count);
@@ -75,7 +75,7 @@ void status_report_write(strbuf *out, const service *source, const caller *reade
     world_status now = source->world ? *world_get_status(source->world) : (world_status){0};
     world_state state = now.state == WORLD_RECOVERING ? now.state : source->state;
     strbuf_printf(out, "{\"state\":\"%s\"", service_is_draining(source) ? "draining" : world_state_name(state));
-    write_count(out, "generation", now.generation);
+    write_count(out, "generation", now.incarnation);
     write_text(out, "backend", now.backend);
     strbuf_add(out, STR(",\"model\":{"));
     api_model_write_identity(out, &source->model);

@@ -2,8 +2,8 @@
 
 #include <unistd.h>
 
-#include "daemon/net/dial.h"
-#include "daemon/net/gate.h"
+#include "daemon/net/acceptor.h"
+#include "daemon/net/connector.h"
 #include "lib/base/mem.h"
 
 typedef struct mesh mesh;
@@ -11,7 +11,7 @@ typedef struct mesh mesh;
 typedef struct {
     mesh *owner;
     int32_t rank;
-    dial *call;
+    connector *call;
 } callee;
 
 struct mesh {
@@ -21,8 +21,8 @@ struct mesh {
     status error;
     uv_loop_t loop;
     uv_timer_t deadline;
-    gate *entrance;  /* for the ranks above this one */
-    callee *callees; /* the ranks below it */
+    acceptor *listening; /* for the ranks above this one */
+    callee *callees;     /* the ranks below it */
 };
 
 static void fail(mesh *self, status error) {
@@ -54,7 +54,7 @@ static void admit(void *context, const hello_message *hello, net_link *link) {
     keep_socket(context, hello->rank, link);
 }
 
-static void on_dialed(void *context, net_link *link, status error) {
+static void on_connected(void *context, net_link *link, status error) {
     callee *peer = context;
     peer->call = NULL;
     if (error) {
@@ -80,14 +80,14 @@ static status meet(mesh *self, net_address *addresses) {
     int listener;
     net_address bound;
     TRY(address_listen(&listener, &bound, options->local.host, 0));
-    TRY(gate_open(&self->entrance, &self->loop, listener, &options->own, &(gate_callbacks){self, vet, admit}));
+    TRY(acceptor_open(&self->listening, &self->loop, listener, &options->own, &(acceptor_callbacks){self, vet, admit}));
     TRY(options->all_gather(options->context, addresses, &bound, sizeof bound));
     for (int32_t rank = 0; rank < options->own.hello.rank; rank++) {
         callee *peer = &self->callees[rank];
         *peer = (callee){.owner = self, .rank = rank};
         addresses[rank].host[sizeof bound.host - 1] = '\0';
-        TRY(dial_start(&peer->call, &self->loop, &addresses[rank], &options->own, options->timeout_ms, on_dialed,
-                       peer));
+        TRY(connector_start(&peer->call, &self->loop, &addresses[rank], &options->own, options->timeout_ms,
+                            on_connected, peer));
     }
     uv_update_time(&self->loop);
     uv_timer_start(&self->deadline, on_deadline, options->timeout_ms, 0);
@@ -110,9 +110,9 @@ static status connect_all(int *sockets, const mesh_options *options) {
     status error = meet(&self, addresses);
 
     for (int32_t rank = 0; rank < world_size; rank++) {
-        dial_cancel(self.callees[rank].call);
+        connector_cancel(self.callees[rank].call);
     }
-    gate_close(self.entrance);
+    acceptor_close(self.listening);
     uv_close((uv_handle_t *)&self.deadline, NULL);
     uv_run(&self.loop, UV_RUN_DEFAULT);
     uv_loop_close(&self.loop);

@@ -3,13 +3,13 @@
 #include "daemon/net/handle.h"
 #include "lib/base/mem.h"
 
-enum { PULSE_MS = 100, QUIET_MS = 2000 };
+enum { KEEPALIVE_MS = 100, QUIET_MS = 2000 };
 
 struct node_link {
     uv_timer_t timer;
     net_link *link;
     link_handler handler;
-    uint64_t timeout_ms, silent_ms, pulsed_ms;
+    uint64_t timeout_ms, silent_ms, last_tick_ms;
 };
 
 void node_link_close(node_link *self) {
@@ -28,16 +28,16 @@ static void on_lost(void *context, status cause) {
 static status on_message(void *context, message *incoming) {
     node_link *self = context;
     self->silent_ms = 0;
-    return incoming->type == MESSAGE_PULSE ? STATUS_OK : self->handler.received(self->handler.context, incoming);
+    return incoming->type == MESSAGE_KEEPALIVE ? STATUS_OK : self->handler.received(self->handler.context, incoming);
 }
 
 static void on_timer(uv_timer_t *timer) {
     node_link *self = timer->data;
     /* A longer gap means that this process was held up, with pulses still unread. */
-    self->silent_ms += MIN_OF(uv_now(timer->loop) - self->pulsed_ms, UINT64_C(2) * PULSE_MS);
-    self->pulsed_ms = uv_now(timer->loop);
+    self->silent_ms += MIN_OF(uv_now(timer->loop) - self->last_tick_ms, UINT64_C(2) * KEEPALIVE_MS);
+    self->last_tick_ms = uv_now(timer->loop);
     if (self->silent_ms < self->timeout_ms) {
-        link_send(self->link, &(message){.type = MESSAGE_PULSE});
+        link_send(self->link, &(message){.type = MESSAGE_KEEPALIVE});
         return;
     }
     on_lost(self, status_fail(STATUS_IO,
@@ -48,11 +48,11 @@ static void on_timer(uv_timer_t *timer) {
 
 node_link *node_link_adopt(uv_loop_t *loop, net_link *link, uint64_t timeout_ms, const link_handler *handler) {
     node_link *self = mem_alloc(1, sizeof *self);
-    *self = (node_link){.link = link, .handler = *handler, .timeout_ms = timeout_ms, .pulsed_ms = uv_now(loop)};
+    *self = (node_link){.link = link, .handler = *handler, .timeout_ms = timeout_ms, .last_tick_ms = uv_now(loop)};
     link_set_handler(link, &(link_handler){self, on_message, on_lost, handler->max_frame_bytes});
     uv_timer_init(loop, &self->timer);
     self->timer.data = self;
-    uv_timer_start(&self->timer, on_timer, PULSE_MS, PULSE_MS);
+    uv_timer_start(&self->timer, on_timer, KEEPALIVE_MS, KEEPALIVE_MS);
     return self;
 }
 
@@ -62,12 +62,11 @@ void node_link_send(node_link *self, const message *outgoing) {
     }
 }
 
-void node_link_relay(node_link *self, uint32_t generation_number, int32_t rank, const message *inner) {
+void node_link_relay(node_link *self, uint32_t incarnation, int32_t rank, const message *inner) {
     strbuf frame = {0};
     message_encode(&frame, inner);
     str body = str_slice(strbuf_view(&frame), FRAME_HEADER_BYTES, frame.len);
-    node_link_send(self,
-                   &(message){.type = MESSAGE_RELAY, .relay = {RELAY_MESSAGE, generation_number, rank, .text = body}});
+    node_link_send(self, &(message){.type = MESSAGE_RELAY, .relay = {RELAY_MESSAGE, incarnation, rank, .text = body}});
     strbuf_free(&frame);
 }
 

@@ -13,7 +13,7 @@ void node_link_close(node_link *self);
 
 void node_link_send(node_link *self, const message *outgoing);
 /* Sends a message of one rank's link inside a relay. */
-void node_link_relay(node_link *self, uint32_t generation_number, int32_t rank, const message *inner);
+void node_link_relay(node_link *self, uint32_t incarnation, int32_t rank, const message *inner);
 /* Whether half the timeout has passed without a word. */
 bool node_link_in_doubt(const node_link *self);
 /* Whether it has missed so many pulses that the other end is hardly running. */

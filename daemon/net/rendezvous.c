@@ -1,7 +1,7 @@
 #include "daemon/net/rendezvous.h"
 
-#include "daemon/net/dial.h"
-#include "daemon/net/gate.h"
+#include "daemon/net/acceptor.h"
+#include "daemon/net/connector.h"
 #include "daemon/net/handle.h"
 #include "lib/base/mem.h"
 
@@ -16,8 +16,8 @@ typedef struct {
 struct rendezvous {
     uv_timer_t deadline;
     rendezvous_options options;
-    gate *entrance;
-    dial *call;
+    acceptor *listening;
+    connector *call;
     net_address local;
     int32_t world_size, missing_ranks, missing_shares;
     strbuf scratch;
@@ -130,7 +130,7 @@ static void admit(void *context, const hello_message *hello, net_link *link) {
     keep_link(context, hello->rank, link);
 }
 
-static void on_dialed(void *context, net_link *link, status error) {
+static void on_connected(void *context, net_link *link, status error) {
     rendezvous *self = context;
     self->call = NULL;
     if (error) {
@@ -159,8 +159,8 @@ static void on_deadline(uv_timer_t *deadline) {
 }
 
 static status await_ranks(rendezvous *self, uv_loop_t *loop) {
-    TRY(gate_open(&self->entrance, loop, self->options.listener, &self->options.own,
-                  &(gate_callbacks){self, vet, admit}));
+    TRY(acceptor_open(&self->listening, loop, self->options.listener, &self->options.own,
+                      &(acceptor_callbacks){self, vet, admit}));
     uv_update_time(loop);
     uv_timer_start(&self->deadline, on_deadline, self->missing_ranks ? self->options.join_timeout_ms : 0, 0);
     return STATUS_OK;
@@ -178,8 +178,8 @@ status rendezvous_start(rendezvous **out, uv_loop_t *loop, const rendezvous_opti
     uv_timer_init(loop, &self->deadline);
     self->deadline.data = self;
     status error = is_leader(self) ? await_ranks(self, loop)
-                                   : dial_start(&self->call, loop, &options->leader, &options->own,
-                                                options->join_timeout_ms, on_dialed, self);
+                                   : connector_start(&self->call, loop, &options->leader, &options->own,
+                                                     options->join_timeout_ms, on_connected, self);
     if (error) {
         rendezvous_close(self);
         return error;
@@ -192,8 +192,8 @@ void rendezvous_close(rendezvous *self) {
     if (!self) {
         return;
     }
-    gate_close(self->entrance);
-    dial_cancel(self->call);
+    acceptor_close(self->listening);
+    connector_cancel(self->call);
     for (int32_t rank = 0; rank < self->world_size; rank++) {
         link_close(self->members[rank].link);
         strbuf_free(&self->members[rank].share);

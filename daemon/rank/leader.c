@@ -1,7 +1,7 @@
 #include "daemon/rank/leader.h"
 
 #include "daemon/net/handle.h"
-#include "daemon/rank/guides.h"
+#include "daemon/rank/grammar/masks.h"
 #include "lib/base/mem.h"
 
 /* Enough to keep the ranks busy placing. More would only evict early, for requests that may yet be cancelled. */
@@ -11,7 +11,7 @@ struct leader {
     uv_idle_t after_reading; /* so that generations which arrive together share a step */
     leader_options options;
     scheduler *schedule;
-    guides *grammars;
+    grammar_masks *grammars;
     step_plan plan;
     plan_masks late_masks;
     report_message report;
@@ -24,8 +24,9 @@ leader *leader_create(uv_loop_t *loop, const ready_message *ready, const leader_
     leader *self = mem_alloc(1, sizeof *self);
     self->options = *options;
     self->schedule = scheduler_create(&ready->limits, options->scheduling);
-    self->grammars = guides_create(
-        loop, &(guides_options){self->schedule, &self->report.events, ready->vocab_size, self, on_grammars_progressed});
+    self->grammars =
+        grammar_masks_create(loop, &(grammar_masks_options){self->schedule, &self->report.events, ready->vocab_size,
+                                                            self, on_grammars_progressed});
     uv_idle_init(loop, &self->after_reading);
     self->after_reading.data = self;
     return self;
@@ -49,7 +50,7 @@ void leader_close(leader *self) {
             plan_masks_clear(&self->late_masks); /* so that the last step ends; nobody reads its results */
             status_free(send_late_masks(self));
         }
-        guides_close(self->grammars);
+        grammar_masks_close(self->grammars);
         scheduler_destroy(self->schedule);
         step_plan_free(&self->plan);
         plan_masks_free(&self->late_masks);
@@ -85,7 +86,7 @@ static void fetch_adapters(leader *self) {
 }
 
 static status plan_and_report(leader *self) {
-    guides_run(self->grammars);
+    grammar_masks_run(self->grammars);
     TRY(scheduler_settle(self->schedule, &self->late_masks) ? send_late_masks(self) : STATUS_OK);
     fetch_adapters(self);
     while (scheduler_plan(self->schedule, &self->plan)) {
@@ -116,10 +117,10 @@ static void on_grammars_progressed(void *context) {
 
 void leader_submit(leader *self, generation *request) {
     uint64_t id = request->id;
-    bool guided = guides_add(self->grammars, request);
+    bool has_grammar = grammar_masks_add(self->grammars, request);
     status error = scheduler_add(self->schedule, request);
-    if (error && guided) {
-        guides_drop(self->grammars, id);
+    if (error && has_grammar) {
+        grammar_masks_drop(self->grammars, id);
     }
     if (error) {
         /* The front let through what it should not have. That generation alone fails. */
@@ -134,7 +135,7 @@ void leader_submit(leader *self, generation *request) {
 
 void leader_cancel(leader *self, uint64_t id) {
     scheduler_cancel(self->schedule, id);
-    guides_drop(self->grammars, id);
+    grammar_masks_drop(self->grammars, id);
     uv_idle_start(&self->after_reading, on_after_reading);
 }
 
@@ -152,7 +153,7 @@ void leader_retire(leader *self, const plan_result_vec *results) {
     size_t first = events->count;
     status error = scheduler_retire(self->schedule, results, events);
     for (size_t i = first; i < events->count; i++) {
-        guides_hear(self->grammars, &events->items[i]);
+        grammar_masks_note_event(self->grammars, &events->items[i]);
     }
     advance(self, error);
 }

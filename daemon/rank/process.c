@@ -32,7 +32,7 @@ typedef struct {
 } rank_process;
 
 static heartbeat_message current_heartbeat(rank_process *self) {
-    return self->work ? worker_heartbeat(self->work) : (heartbeat_message){.stage = STR("starting")};
+    return self->work ? worker_heartbeat(self->work) : (heartbeat_message){.phase = STR("starting")};
 }
 
 static uint64_t all_ticks(rank_process *self) {
@@ -65,7 +65,7 @@ static void fail(void *context, status cause) {
     if (!self->failed) {
         self->failed = true;
         stop_leading(self);
-        failure_message failure = {cause->code == STATUS_IO, current_heartbeat(self).stage, str_of(cause->message)};
+        failure_message failure = {cause->code == STATUS_IO, current_heartbeat(self).phase, str_of(cause->message)};
         link_send(self->front, &(message){.type = MESSAGE_FAILURE, .failure = failure});
     }
     status_free(cause);
@@ -235,9 +235,9 @@ static void on_placed(void *context) {
     link_send(self->front, &(message){.type = MESSAGE_PLACED});
 }
 
-static void on_found(void *context, str finding) {
+static void on_doctor_line(void *context, str doctor_line) {
     rank_process *self = context;
-    link_send(self->front, &(message){.type = MESSAGE_FINDING, .text = finding});
+    link_send(self->front, &(message){.type = MESSAGE_DOCTOR_LINE, .text = doctor_line});
 }
 
 static void on_closed(void *context) {
@@ -266,8 +266,8 @@ static void start(rank_process *self, const settings_message *settings) {
     if (self->under_mps) {
         child_outlast_parent();
     }
-    worker_callbacks callbacks = {self,      on_join, on_gather, on_ready, on_finished,
-                                  on_placed, fail,    on_closed, on_found};
+    worker_callbacks callbacks = {self,      on_join, on_gather, on_ready,      on_finished,
+                                  on_placed, fail,    on_closed, on_doctor_line};
     status error = worker_start(&self->work, &self->loop, settings, &callbacks);
     if (error) {
         fail(self, error);

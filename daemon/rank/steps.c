@@ -8,7 +8,7 @@
 #include "lib/base/mem.h"
 
 /* The leader retires a step when one rank has its results, so another may hold more than a window of plans. */
-enum { WINDOWS_HELD = 4 };
+enum { CAPACITY_FACTOR = 4 };
 
 /* Step n lies in slot n % capacity, and passes the four counters in order. Each counter has one writer, and a
  * slot belongs to the thread whose counter it passes next. */
@@ -28,9 +28,9 @@ struct steps {
     void *context;
 };
 
-steps *steps_create(int32_t window, steps_notify *notify, void *context) {
+steps *steps_create(int32_t max_in_flight, steps_notify *notify, void *context) {
     steps *self = mem_alloc(1, sizeof *self);
-    self->capacity = (size_t)WINDOWS_HELD * window;
+    self->capacity = (size_t)CAPACITY_FACTOR * max_in_flight;
     self->plans = mem_alloc(self->capacity, sizeof *self->plans);
     self->late_masks = mem_alloc(self->capacity, sizeof *self->late_masks);
     self->results = mem_alloc(self->capacity, sizeof *self->results);

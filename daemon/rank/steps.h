@@ -9,8 +9,8 @@ typedef struct steps steps;
 /* Called on the other two threads: with STATUS_OK when a result is there to take, or with an error to own. */
 typedef void steps_notify(void *context, status error);
 
-/* `window` is the world's plan_max_in_flight. */
-__attribute__((returns_nonnull)) steps *steps_create(int32_t window, steps_notify *notify, void *context);
+/* `max_in_flight` is the world's plan_max_in_flight. */
+__attribute__((returns_nonnull)) steps *steps_create(int32_t max_in_flight, steps_notify *notify, void *context);
 /* After steps_run has returned. */
 void steps_destroy(steps *self);
 

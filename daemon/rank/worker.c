@@ -6,52 +6,59 @@
 #include "daemon/net/child.h"
 #include "daemon/net/handle.h"
 #include "daemon/net/mesh.h"
-#include "daemon/rank/doctor/examination.h"
+#include "daemon/rank/adapter_receiver.h"
+#include "daemon/rank/doctor/collectives_test.h"
 #include "daemon/rank/model_files.h"
 #include "daemon/rank/process.h"
-#include "daemon/rank/receiver.h"
 #include "lib/base/mem.h"
 
 _Static_assert((int)CHECKPOINT_FINGERPRINT_BYTES == (int)MESSAGE_DIGEST_BYTES, "a hello carries the fingerprint");
 
 /* What the step thread wants of the loop thread. It waits for each but the last. */
-typedef enum { ERRAND_NONE, ERRAND_JOIN, ERRAND_GATHER, ERRAND_TELL, ERRAND_READY, ERRAND_CLOSED } errand;
+typedef enum {
+    REQUEST_NONE,
+    REQUEST_JOIN,
+    REQUEST_GATHER,
+    REQUEST_DOCTOR_LINE,
+    REQUEST_READY,
+    REQUEST_CLOSED
+} loop_request;
 
 struct worker {
     uv_async_t wake;
     uv_sem_t answered;
-    _Atomic errand wanted;
+    _Atomic loop_request wanted;
     _Atomic status failure;
     pthread_t thread;
     steps *queue;
     model_progress progress;
-    receiver adapters;
+    adapter_receiver adapters;
 
     /* The step thread's, and the loop thread's during an errand. */
     model_options options;
     mesh_options mesh;
     str gather_mine;
     void *gather_all;
-    str finding;
+    str doctor_line;
     ready_message ready;
 
     /* The loop thread's. */
     worker_callbacks callbacks;
-    errand serving;
+    loop_request serving;
     bool is_ready;
-    const char *last_stage;
+    const char *last_phase;
     uint64_t reported_placements;
     uint64_t milestones; /* progress that the model does not count */
 };
 
 /* The step thread. */
 
-static void post(worker *self, errand wanted) {
+static void post(worker *self, loop_request wanted) {
     atomic_store(&self->wanted, wanted);
     uv_async_send(&self->wake);
 }
 
-static void ask(worker *self, errand wanted) {
+static void ask(worker *self, loop_request wanted) {
     post(self, wanted);
     uv_sem_wait(&self->answered);
 }
@@ -70,7 +77,7 @@ static status all_gather(void *context, void *all, const void *mine, size_t byte
     worker *self = context;
     self->gather_mine = (str){mine, bytes};
     self->gather_all = all;
-    ask(self, ERRAND_GATHER);
+    ask(self, REQUEST_GATHER);
     return STATUS_OK;
 }
 
@@ -85,7 +92,7 @@ static status join(worker *self) {
     TRY(backend_find(&self->options.interface, hello->cuda ? BACKEND_CUDA : BACKEND_CPU));
     hello->collectives_version = self->options.interface->collectives_version();
     self->progress.stage = "joining the world";
-    ask(self, ERRAND_JOIN);
+    ask(self, REQUEST_JOIN);
     return STATUS_OK;
 }
 
@@ -154,7 +161,7 @@ static void *run(void *context) {
     bool has_pool = self->options.request.max_adapter_rank > 0;
     status error = open_model(&runner, self);
     if (!error && has_pool) {
-        error = receiver_start(&self->adapters, CHILD_ADAPTERS_FD, runner, self->queue, notify, self);
+        error = adapter_receiver_start(&self->adapters, CHILD_ADAPTERS_FD, runner, self->queue, notify, self);
     }
     if (error) {
         notify(self, error);
@@ -162,28 +169,28 @@ static void *run(void *context) {
     }
     self->ready = describe(self, runner);
     log_share(self, model_shard(runner));
-    ask(self, ERRAND_READY);
+    ask(self, REQUEST_READY);
     steps_run(self->queue, runner);
     if (has_pool) {
-        receiver_stop(&self->adapters);
+        adapter_receiver_stop(&self->adapters);
     }
     model_close(runner);
-    post(self, ERRAND_CLOSED);
+    post(self, REQUEST_CLOSED);
     return NULL;
 }
 
-static void tell(void *context, str finding) {
+static void send_doctor_line(void *context, str doctor_line) {
     worker *self = context;
-    self->finding = finding;
-    ask(self, ERRAND_TELL);
+    self->doctor_line = doctor_line;
+    ask(self, REQUEST_DOCTOR_LINE);
 }
 
 /* In place of `run`. The rank then stops as any other does, and the leader's scheduler is never given a request. */
-static void *run_examination(void *context) {
+static void *run_collectives_test(void *context) {
     worker *self = context;
     pthread_setname_np(pthread_self(), "step");
     status error = join(self);
-    error = error ? error : examination_run(&self->options, tell);
+    error = error ? error : collectives_test_run(&self->options, send_doctor_line);
     if (error) {
         notify(self, error);
         return NULL;
@@ -194,16 +201,16 @@ static void *run_examination(void *context) {
                                        .kv_blocks = 1,
                                        .group_count = 1,
                                        .groups = {{.tables = 1}}};
-    ask(self, ERRAND_READY);
+    ask(self, REQUEST_READY);
     steps_run(self->queue, NULL);
-    post(self, ERRAND_CLOSED);
+    post(self, REQUEST_CLOSED);
     return NULL;
 }
 
 /* The loop thread. */
 
 static void answer(worker *self) {
-    self->serving = ERRAND_NONE;
+    self->serving = REQUEST_NONE;
     self->milestones++;
     uv_sem_post(&self->answered);
 }
@@ -215,7 +222,7 @@ void worker_joined(worker *self, const net_address *local) {
 
 status worker_gathered(worker *self, str all) {
     size_t ranks = backend_global_size(&self->options.backend);
-    if (self->serving != ERRAND_GATHER || all.len != self->gather_mine.len * ranks) {
+    if (self->serving != REQUEST_GATHER || all.len != self->gather_mine.len * ranks) {
         return status_fail(STATUS_INVALID, "an all-gather's result that this rank did not ask for");
     }
     memcpy(self->gather_all, all.ptr, all.len);
@@ -229,17 +236,17 @@ static void destroy(worker *self) {
     handle_close_and_free(&self->wake);
 }
 
-static void serve(worker *self, errand wanted) {
+static void serve(worker *self, loop_request wanted) {
     const worker_callbacks *callbacks = &self->callbacks;
     self->serving = wanted;
-    if (wanted == ERRAND_JOIN) {
+    if (wanted == REQUEST_JOIN) {
         callbacks->join(callbacks->context, &self->mesh.own);
-    } else if (wanted == ERRAND_GATHER) {
+    } else if (wanted == REQUEST_GATHER) {
         callbacks->gather(callbacks->context, self->gather_mine);
-    } else if (wanted == ERRAND_TELL) {
-        callbacks->found(callbacks->context, self->finding);
+    } else if (wanted == REQUEST_DOCTOR_LINE) {
+        callbacks->doctor_line(callbacks->context, self->doctor_line);
         answer(self);
-    } else if (wanted == ERRAND_READY) {
+    } else if (wanted == REQUEST_READY) {
         self->is_ready = true;
         callbacks->ready(callbacks->context, &self->ready);
         answer(self);
@@ -254,7 +261,7 @@ static void on_wake(uv_async_t *wake) {
     worker *self = wake->data;
     const worker_callbacks *callbacks = &self->callbacks;
     /* Read first, so that all results from before the last errand are handed over before it. */
-    errand wanted = atomic_exchange(&self->wanted, ERRAND_NONE);
+    loop_request wanted = atomic_exchange(&self->wanted, REQUEST_NONE);
     for (const plan_result_vec *results; (results = steps_take(self->queue));) {
         callbacks->finished(callbacks->context, results);
     }
@@ -265,7 +272,7 @@ static void on_wake(uv_async_t *wake) {
     if (failure) {
         callbacks->failed(callbacks->context, failure);
     }
-    if (wanted != ERRAND_NONE) {
+    if (wanted != REQUEST_NONE) {
         serve(self, wanted);
     }
 }
@@ -305,7 +312,7 @@ static void configure(worker *self, const settings_message *settings) {
         .fp8_kv = settings->engine.kv_dtype == PRECISION_FP8,
     };
     self->mesh = (mesh_options){
-        .own.hello = {PROTOCOL_VERSION, settings->generation, settings->rank, settings->world_size, settings->cuda},
+        .own.hello = {PROTOCOL_VERSION, settings->incarnation, settings->rank, settings->world_size, settings->cuda},
         .timeout_ms = (uint64_t)settings->engine.join_timeout_seconds * 1000,
         .context = self,
         .all_gather = all_gather,
@@ -323,7 +330,7 @@ status worker_start(worker **out, uv_loop_t *loop, const settings_message *setti
     uv_sem_init(&self->answered, 0);
     uv_async_init(loop, &self->wake, on_wake);
     self->wake.data = self;
-    int code = pthread_create(&self->thread, NULL, settings->examines ? run_examination : run, self);
+    int code = pthread_create(&self->thread, NULL, settings->tests_collectives ? run_collectives_test : run, self);
     if (code) {
         destroy(self);
         return status_fail(STATUS_LIMIT, "cannot start a thread: %s", strerror(code));
@@ -338,18 +345,18 @@ steps *worker_steps(worker *self) {
 
 heartbeat_message worker_heartbeat(worker *self) {
     bool pending = steps_pending(self->queue);
-    const char *stage = pending ? "running a step" : "idle";
+    const char *phase = pending ? "running a step" : "idle";
     if (!self->is_ready) {
-        stage = self->progress.stage;
-        self->milestones += stage != self->last_stage;
-        self->last_stage = stage;
+        phase = self->progress.stage;
+        self->milestones += phase != self->last_phase;
+        self->last_phase = phase;
     }
     return (heartbeat_message){
         .ticks = self->progress.ticks + self->milestones,
         .finished_step = steps_taken(self->queue),
         /* Joining has a deadline of its own, whose error says more. */
-        .busy = self->is_ready ? pending : self->serving != ERRAND_JOIN,
-        .stage = str_of(stage),
+        .busy = self->is_ready ? pending : self->serving != REQUEST_JOIN,
+        .phase = str_of(phase),
         .placing_ticks = self->adapters.ticks,
         .placing = self->adapters.busy,
         .step_ns = steps_taken_ns(self->queue),

@@ -25,7 +25,7 @@ typedef struct {
     /* After steps_finish: the model is closed, and the loop frees the worker. */
     void (*closed)(void *context);
     /* Only in an examination: the next part of the report. */
-    void (*found)(void *context, str finding);
+    void (*doctor_line)(void *context, str doctor_line);
 } worker_callbacks;
 
 /* The settings are copied. */

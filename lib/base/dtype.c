@@ -19,7 +19,7 @@ enum {
     F8_LARGEST = 0x7E,
     F8_SHIFT = 20,
     F8_REBIAS = (127 - 7) << 23,
-    STAGE_COUNT = 2048,
+    STAGING_COUNT = 2048,
 };
 
 static const struct {
@@ -148,11 +148,11 @@ static inline __attribute__((always_inline)) void convert(void *to, dtype to_typ
     } else if (from_type == DTYPE_F32) {
         narrow(to, to_type, from, count);
     } else {
-        float stage[STAGE_COUNT];
-        for (size_t done = 0; done < count; done += STAGE_COUNT) {
-            size_t now = MIN_OF(count - done, (size_t)STAGE_COUNT);
-            widen(stage, (const char *)from + done * dtype_size(from_type), from_type, now);
-            narrow((char *)to + done * dtype_size(to_type), to_type, stage, now);
+        float staging[STAGING_COUNT];
+        for (size_t done = 0; done < count; done += STAGING_COUNT) {
+            size_t now = MIN_OF(count - done, (size_t)STAGING_COUNT);
+            widen(staging, (const char *)from + done * dtype_size(from_type), from_type, now);
+            narrow((char *)to + done * dtype_size(to_type), to_type, staging, now);
         }
     }
 }

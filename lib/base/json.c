@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "lib/base/file.h"
-#include "lib/base/json_scan.h"
+#include "lib/base/json/scan.h"
 
 /* The largest tokenizers are about 35 MiB and 2 million values. */
 enum { FILE_MAX_BYTES = 256 << 20, FILE_MAX_VALUES = 16 << 20 };

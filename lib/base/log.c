@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "lib/base/log_line.h"
-#include "lib/base/log_sink.h"
+#include "lib/base/log/line.h"
+#include "lib/base/log/sink.h"
 #include "lib/base/mem.h"
 
 /* The console's, the front's file's, and those of the ranks' files. */

@@ -20,7 +20,7 @@ struct map_entry {
 static unsigned char secret[crypto_shorthash_KEYBYTES];
 static pthread_once_t secret_once = PTHREAD_ONCE_INIT;
 
-static void draw_secret(void) {
+static void choose_secret(void) {
     if (sodium_init() < 0) {
         abort();
     }
@@ -28,7 +28,7 @@ static void draw_secret(void) {
 }
 
 static uint64_t hash_of(str key) {
-    pthread_once(&secret_once, draw_secret);
+    pthread_once(&secret_once, choose_secret);
     uint64_t hash;
     crypto_shorthash((unsigned char *)&hash, (const unsigned char *)(key.len ? key.ptr : ""), key.len, secret);
     return hash;

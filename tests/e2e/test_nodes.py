@@ -218,7 +218,7 @@ def test_another_release_is_told_so(loopback: Settings, files: Path) -> None:
     front = Daemon(files / "model", loopback, world=2)
     for greeting, difference in {
         hello(version=1): f"its protocol version is 1, but the world's is {PROTOCOL_VERSION}",
-        hello(terms=b"version=0.0.1\n"): "node 1: its version is 0.0.1, but node 0's is",
+        hello(shared_config=b"version=0.0.1\n"): "node 1: its version is 0.0.1, but node 0's is",
     }.items():
         caller = Caller(front)
         caller.prove(SECRET)

@@ -151,7 +151,7 @@ def test_a_caller_that_does_not_fit_is_told_how_it_differs(gpus: StandIn, secret
     with gpus.start(secret_file) as daemon:
         for greeting, reason in {
             hello(version=1): f"its protocol version is 1, but the world's is {PROTOCOL_VERSION}",
-            hello(generation=7): "its generation is 7, but the world's is 1",
+            hello(incarnation=7): "its generation is 7, but the world's is 1",
             hello(world=4): "its number of ranks is 4, but the world's is 2",
             hello(cuda=False): "its backend is cpu, but the world's is cuda",
             hello(): "it has another checkpoint: its fingerprint is abababababab",

@@ -21,16 +21,16 @@ def frame(kind: int, fields: bytes = b"") -> bytes:
 
 def hello(
     version: int = PROTOCOL_VERSION,
-    generation: int = 1,
+    incarnation: int = 1,
     rank: int = 1,
     world: int = 2,
     cuda: bool = True,
     nccl: int = 22809,
-    terms: bytes = b"",
+    shared_config: bytes = b"",
 ) -> bytes:
-    """A node's if it has terms, and otherwise a rank's. Its fingerprint is that of no checkpoint."""
-    fields = struct.pack("<IIii?i", version, generation, rank, world, cuda, nccl) + b"\xab" * 32
-    return frame(HELLO, fields + struct.pack("<BI", bool(terms), len(terms)) + terms)
+    """A node's if it has shared_config, and otherwise a rank's. Its fingerprint is that of no checkpoint."""
+    fields = struct.pack("<IIii?i", version, incarnation, rank, world, cuda, nccl) + b"\xab" * 32
+    return frame(HELLO, fields + struct.pack("<BI", bool(shared_config), len(shared_config)) + shared_config)
 
 
 class Caller:

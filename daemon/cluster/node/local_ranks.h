@@ -17,8 +17,8 @@ typedef struct {
 
 local_ranks *local_ranks_create(uv_loop_t *loop, const local_ranks_options *options);
 /* A settings message starts a rank, in place of any of an earlier generation. A relay is carried out. */
-MUST_USE status local_ranks_obey(local_ranks *self, const message *order);
+MUST_USE status local_ranks_handle(local_ranks *self, const message *order);
 /* Whether every rank that should run has been idle or got further since this last returned true. */
-bool local_ranks_has_stirred(local_ranks *self);
+bool local_ranks_have_progressed(local_ranks *self);
 /* Ends the ranks. No callback follows, and the loop frees the object once they are gone. NULL is ignored. */
 void local_ranks_end(local_ranks *self);

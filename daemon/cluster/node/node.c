@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include "daemon/cluster/node/local_ranks.h"
-#include "daemon/cluster/node/upkeep.h"
-#include "daemon/cluster/terms.h"
-#include "daemon/net/dial.h"
+#include "daemon/cluster/node/systemd.h"
+#include "daemon/cluster/shared_config.h"
+#include "daemon/net/connector.h"
 #include "daemon/systemd/notify.h"
 #include "lib/base/file.h"
 
@@ -18,12 +18,12 @@ typedef struct {
     uv_loop_t loop;
     uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
     spawn_site site;
-    const char *terms;
+    const char *shared_config;
     const config_sources *sources;
-    upkeep upkeep;
-    dial *call;
+    node_systemd node_systemd;
+    connector *call;
     node_link *front;
-    local_ranks *hands;
+    local_ranks *ranks;
     bool leaving;
     status error;
 } node;
@@ -33,9 +33,9 @@ static void leave(node *self, status error) {
     self->leaving = true;
     notify_stopping(0);
     self->error = error;
-    dial_cancel(self->call);
+    connector_cancel(self->call);
     node_link_close(self->front);
-    local_ranks_end(self->hands);
+    local_ranks_end(self->ranks);
 }
 
 static void on_failed(void *context, status cause) {
@@ -61,7 +61,7 @@ static status on_message(void *context, message *incoming) {
         return STATUS_OK;
     }
     if (incoming->type != MESSAGE_FAREWELL) {
-        return local_ranks_obey(self->hands, incoming);
+        return local_ranks_handle(self->ranks, incoming);
     }
     if (incoming->text.len) {
         leave(self, status_fail(STATUS_DEVICE, "node 0 has failed: %.*s", STR_ARG(incoming->text)));
@@ -78,7 +78,7 @@ static void on_lost(void *context, status cause) {
     leave(self, status_context(cause, "lost node 0 (%s)", self->site.rendezvous.host));
 }
 
-static void on_dialed(void *context, net_link *link, status error) {
+static void on_connected(void *context, net_link *link, status error) {
     node *self = context;
     self->call = NULL;
     if (error) {
@@ -91,33 +91,34 @@ static void on_dialed(void *context, net_link *link, status error) {
     log_info("joined node 0 from %s, on interface %s", local.host, self->site.interface);
     self->front = node_link_adopt(&self->loop, link, self->site.settings->engine.step_timeout_seconds * UINT64_C(1000),
                                   &(link_handler){self, on_message, on_lost, FRAME_MAX_BYTES});
-    self->hands = local_ranks_create(&self->loop, &(local_ranks_options){&self->site, self->front, self, on_failed});
+    self->ranks = local_ranks_create(&self->loop, &(local_ranks_options){&self->site, self->front, self, on_failed});
 }
 
 /* Calling and leaving have deadlines of their own. */
 static bool is_alive(void *context) {
     node *self = context;
-    return self->leaving || self->call || (!node_link_is_quiet(self->front) && local_ranks_has_stirred(self->hands));
+    return self->leaving || self->call ||
+           (!node_link_is_quiet(self->front) && local_ranks_have_progressed(self->ranks));
 }
 
 static status join_and_serve(node *self) {
     const config *settings = self->site.settings;
     credentials own = {.hello = {PROTOCOL_VERSION, .rank = settings->world.node_rank, .role = HELLO_NODE,
-                                 .terms = str_of(self->terms)}};
+                                 .shared_config = str_of(self->shared_config)}};
     memcpy(own.secret, self->site.secret, sizeof own.secret);
     notify_progress("Calling node 0");
     log_info("calling node 0 at %s", address_format(&self->site.rendezvous).text);
-    TRY(dial_start(&self->call, &self->loop, &self->site.rendezvous, &own,
-                   settings->engine.join_timeout_seconds * UINT64_C(1000), on_dialed, self));
+    TRY(connector_start(&self->call, &self->loop, &self->site.rendezvous, &own,
+                        settings->engine.join_timeout_seconds * UINT64_C(1000), on_connected, self));
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_signal_init(&self->loop, &self->signals[i]);
         self->signals[i].data = self;
         uv_signal_start(&self->signals[i], on_signal, STOP_SIGNALS[i]);
         uv_unref((uv_handle_t *)&self->signals[i]);
     }
-    upkeep_start(&self->upkeep, &self->loop, settings, self->sources, is_alive, self);
+    node_systemd_start(&self->node_systemd, &self->loop, settings, self->sources, is_alive, self);
     uv_run(&self->loop, UV_RUN_DEFAULT);
-    upkeep_close(&self->upkeep);
+    node_systemd_close(&self->node_systemd);
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_close((uv_handle_t *)&self->signals[i], NULL);
         signal(STOP_SIGNALS[i], SIG_IGN);
@@ -140,8 +141,8 @@ static status find_front(net_address *out, const config *settings) {
 }
 
 static status take_part(const config *settings, const config_sources *sources, const placement *ranks,
-                        const assets *model, const char *terms) {
-    node self = {.site = {settings, ranks, .model = model}, .terms = terms, .sources = sources};
+                        const served_model *model, const char *shared_config) {
+    node self = {.site = {settings, ranks, .model = model}, .shared_config = shared_config, .sources = sources};
     signal(SIGPIPE, SIG_IGN);
     TRY(credentials_load_secret(self.site.secret, settings->world.secret_file));
     notify_progress("Looking up node 0");
@@ -155,10 +156,10 @@ static status take_part(const config *settings, const config_sources *sources, c
     return error;
 }
 
-status node_examine(const config *settings, const placement *ranks) {
-    char *terms = terms_describe(settings, ranks, NULL);
-    status error = take_part(settings, NULL, ranks, NULL, terms);
-    free(terms);
+status node_test_collectives(const config *settings, const placement *ranks) {
+    char *shared_config = shared_config_describe(settings, ranks, NULL);
+    status error = take_part(settings, NULL, ranks, NULL, shared_config);
+    free(shared_config);
     return error;
 }
 
@@ -177,12 +178,12 @@ status node_serve(const config *settings, const config_sources *sources) {
     }
     file_raise_open_limit(); /* starting a rank takes two descriptors for each weight file, for a moment */
     placement ranks;
-    assets model;
+    served_model model;
     TRY(placement_resolve(&ranks, settings));
-    TRY(assets_open(&model, settings));
-    char *terms = terms_describe(settings, &ranks, &model);
-    status error = take_part(settings, sources, &ranks, &model, terms);
-    free(terms);
-    assets_close(&model);
+    TRY(served_model_open(&model, settings));
+    char *shared_config = shared_config_describe(settings, &ranks, &model);
+    status error = take_part(settings, sources, &ranks, &model, shared_config);
+    free(shared_config);
+    served_model_close(&model);
     return error;
 }

@@ -6,4 +6,4 @@
 /* Returns once the front has ended or is lost, or on SIGTERM or SIGINT, and the ranks are gone. */
 MUST_USE status node_serve(const config *settings, const config_sources *sources);
 /* The same for `lockstepd doctor`, whose ranks open no model. */
-MUST_USE status node_examine(const config *settings, const placement *ranks);
+MUST_USE status node_test_collectives(const config *settings, const placement *ranks);

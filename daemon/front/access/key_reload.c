@@ -37,7 +37,7 @@ static void move_error(status *to, status *from) {
 static bool is_reading(const key_reload *self) {
     bool found = self->awaits_config;
     for (const key_source *source = self->sources; source != self->sources + KEY_KINDS; source++) {
-        found |= source->ended < source->begun || source->is_due || source->trial;
+        found |= source->ended < source->begun || source->is_due || source->candidate;
     }
     return found;
 }
@@ -125,9 +125,9 @@ static void read_again_if_due(key_reload *self, key_kind kind) {
  * of its kind must be faultless, since it has no keys to revoke. */
 static bool passes_trial(key_reload *self, key_reading *reading) {
     key_source *source = &self->sources[reading->kind];
-    source->trial = NULL;
+    source->candidate = NULL;
     if (!was_read(reading) || (reading->error && !current_path(self, reading->kind))) {
-        move_error(&source->bad_trial, &reading->error);
+        move_error(&source->candidate_fault, &reading->error);
         return false;
     }
     /* Readings of the former file no longer count. One that began after this trial is repeated on the new file. */
@@ -142,7 +142,8 @@ static void on_file_read(void *context) {
     key_kind kind = reading->kind;
     key_source *source = &self->sources[kind];
     source->threads--;
-    if (reading->is_trial ? reading == source->trial && passes_trial(self, reading) : reading->number > source->ended) {
+    if (reading->is_trial ? reading == source->candidate && passes_trial(self, reading)
+                          : reading->number > source->ended) {
         source->ended = MAX_OF(source->ended, reading->number);
         free_reading(source->result);
         source->result = reading;
@@ -166,7 +167,7 @@ void key_reload_free(key_reload *self) {
     for (key_source *source = self->sources; source != self->sources + KEY_KINDS; source++) {
         free_reading(source->result);
         status_free(source->fault);
-        status_free(source->bad_trial);
+        status_free(source->candidate_fault);
     }
 }
 
@@ -186,17 +187,17 @@ void key_reload_follow(key_reload *self, const config *next) {
     for (key_kind kind = 0; next && kind < KEY_KINDS; kind++) {
         key_source *source = &self->sources[kind];
         const char *wanted = access_key_path(next, kind), *current = current_path(self, kind);
-        source->trial = NULL;
-        status_free(source->bad_trial);
-        source->bad_trial = STATUS_OK;
+        source->candidate = NULL;
+        status_free(source->candidate_fault);
+        source->candidate_fault = STATUS_OK;
         if (!wanted || (current && strcmp(wanted, current) == 0)) {
             continue;
         }
         /* Beyond the limit for the file in force, which may be the one that hangs. */
         if (source->threads < 2 * (size_t)MAX_THREADS) {
-            source->trial = begin_reading(self, kind, wanted, true);
+            source->candidate = begin_reading(self, kind, wanted, true);
         } else {
-            source->bad_trial =
+            source->candidate_fault =
                 status_fail(STATUS_LIMIT, "cannot read %s, since earlier readings still hang; restart", wanted);
         }
     }
@@ -209,7 +210,7 @@ bool key_reload_is_busy(const key_reload *self) {
 
 status key_reload_fault(const key_reload *self) {
     for (const key_source *source = self->sources; source != self->sources + KEY_KINDS; source++) {
-        status found = source->bad_trial ? source->bad_trial : source->fault;
+        status found = source->candidate_fault ? source->candidate_fault : source->fault;
         if (found) {
             return status_fail(found->code, "%s", found->message);
         }

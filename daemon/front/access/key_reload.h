@@ -15,12 +15,12 @@ typedef struct key_reading key_reading;
 
 /* The state of one kind of key file. Readings are numbered as they begin, and the later one wins. */
 typedef struct {
-    uint64_t begun, ended;   /* the last reading of the file in force that has begun, and that has ended */
-    size_t threads;          /* readings under way, superseded ones included */
-    bool is_due;             /* one more is wanted once a thread is free */
-    key_reading *trial;      /* under way, of another file that the config now names */
-    key_reading *result;     /* ended, and not yet in force */
-    status fault, bad_trial; /* of the last result and the last trial */
+    uint64_t begun, ended;         /* the last reading of the file in force that has begun, and that has ended */
+    size_t threads;                /* readings under way, superseded ones included */
+    bool is_due;                   /* one more is wanted once a thread is free */
+    key_reading *candidate;        /* under way, of another file that the config now names */
+    key_reading *result;           /* ended, and not yet in force */
+    status fault, candidate_fault; /* of the last result and the last trial */
 } key_source;
 
 /* The owner zeroes it and sets the first three fields. */

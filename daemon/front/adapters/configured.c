@@ -157,8 +157,8 @@ static void warn_of_ambiguous_path(const configured_adapters *self, const config
     }
 }
 
-status configured_open(configured_adapters *self, const config *settings, const assets *model, const placement *ranks,
-                       const net_address *bound) {
+status configured_open(configured_adapters *self, const config *settings, const served_model *model,
+                       const placement *ranks, const net_address *bound) {
     TRY(adapter_reader_init(&self->reader, settings, model, ranks));
     TRY(settings->lora.directory ? adapter_state_open(&self->state, settings, bound->port) : STATUS_OK);
     TRY(read_sections(self, settings));

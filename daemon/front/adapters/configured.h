@@ -5,7 +5,7 @@
  * during a reload the worker only reads `sections`, so nothing here is locked. */
 #pragma once
 
-#include "daemon/cluster/adapter_registry.h"
+#include "daemon/cluster/adapters/registry.h"
 #include "daemon/front/adapters/state.h"
 #include "daemon/net/address.h"
 
@@ -39,7 +39,7 @@ typedef struct {
 
 /* The start: first on a worker thread, and then, if that succeeded, on the loop's. `bound` is where the server listens.
  * The arguments outlive `self`. */
-MUST_USE status configured_open(configured_adapters *self, const config *settings, const assets *model,
+MUST_USE status configured_open(configured_adapters *self, const config *settings, const served_model *model,
                                 const placement *ranks, const net_address *bound);
 void configured_start(configured_adapters *self, uv_loop_t *loop, registry *adapters);
 

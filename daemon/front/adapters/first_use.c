@@ -8,7 +8,7 @@
 
 typedef struct first_use_job {
     loader *owner;
-    first_use_stage stage;
+    first_use_phase phase;
     TAILQ_ENTRY(first_use_job) link;
     TAILQ_HEAD(, adapter_wait) waits;
     char *name;
@@ -25,11 +25,11 @@ typedef struct first_use_job {
 /* Jobs and their waits. */
 
 static key_queue *queue_of(const first_use_job *job) {
-    return &job->owner->first_uses.stages[job->stage].queue;
+    return &job->owner->first_uses.phases[job->phase].queue;
 }
 
 static void close_to_newcomers(first_use_job *job) {
-    map *open_jobs = &job->owner->first_uses.stages[job->stage].open_jobs;
+    map *open_jobs = &job->owner->first_uses.phases[job->phase].open_jobs;
     if (map_get(open_jobs, str_of(job->name)) == job) {
         map_remove(open_jobs, str_of(job->name));
     }
@@ -72,12 +72,12 @@ static void leave(adapter_wait *wait) {
 
 /* A look that has begun may already have missed a change, so nobody joins it. A read can be joined for as long as it is
  * of the files that the wait's own look has found. */
-static void join(loader *self, first_use_stage stage, const char *name, const peft_stamp *stamp, adapter_wait *wait) {
-    map *open_jobs = &self->first_uses.stages[stage].open_jobs;
+static void join(loader *self, first_use_phase phase, const char *name, const peft_stamp *stamp, adapter_wait *wait) {
+    map *open_jobs = &self->first_uses.phases[phase].open_jobs;
     first_use_job *job = map_get(open_jobs, str_of(name));
-    if (!job || (job->started && (stage == STAGE_LOOK || !peft_stamps_equal(&job->stamp, stamp)))) {
+    if (!job || (job->started && (phase == PHASE_LOOK || !peft_stamps_equal(&job->stamp, stamp)))) {
         job = mem_alloc(1, sizeof *job);
-        *job = (first_use_job){.owner = self, .stage = stage, .name = str_copy(str_of(name))};
+        *job = (first_use_job){.owner = self, .phase = phase, .name = str_copy(str_of(name))};
         TAILQ_INIT(&job->waits);
         TAILQ_INSERT_TAIL(&self->first_uses.jobs, job, link);
         map_put(open_jobs, str_of(name), job);
@@ -169,7 +169,7 @@ static void on_looked(void *context) {
         if (current) {
             wait_succeed(wait, current);
         } else if (job->exists) {
-            join(self, STAGE_READ, job->name, &job->stamp, wait);
+            join(self, PHASE_READ, job->name, &job->stamp, wait);
         } else {
             refuse_unknown(self, job->name, wait);
         }
@@ -246,10 +246,10 @@ static first_use_job *start(const key_ticket *ticket) {
 
 void first_uses_advance(loader *self) {
     uv_loop_t *loop = self->wake.loop;
-    for (key_ticket *ticket; (ticket = key_queue_start_next(&self->first_uses.stages[STAGE_LOOK].queue, NULL));) {
+    for (key_ticket *ticket; (ticket = key_queue_start_next(&self->first_uses.phases[PHASE_LOOK].queue, NULL));) {
         thread_job_start(loop, look, on_looked, start(ticket));
     }
-    for (key_ticket *ticket; (ticket = key_queue_start_next(&self->first_uses.stages[STAGE_READ].queue, may_read));) {
+    for (key_ticket *ticket; (ticket = key_queue_start_next(&self->first_uses.phases[PHASE_READ].queue, may_read));) {
         first_use_job *job = start(ticket);
         if (needs_no_read(job)) {
             end_read(job, find_current(self, job->name, &job->stamp));
@@ -265,7 +265,7 @@ void loader_find(loader *self, const char *name, adapter_wait *wait) {
         return;
     }
     if (self->reader.settings->lora.directory) {
-        join(self, STAGE_LOOK, name, &(peft_stamp){0}, wait);
+        join(self, PHASE_LOOK, name, &(peft_stamp){0}, wait);
     } else {
         refuse_unknown(self, name, wait);
     }
@@ -277,7 +277,7 @@ bool first_use_has_served(const loader *self, const char *name) {
 
 void first_use_give_way(loader *self, const char *name) {
     map_remove(&self->first_uses.served, str_of(name));
-    first_use_job *job = map_get(&self->first_uses.stages[STAGE_READ].open_jobs, str_of(name));
+    first_use_job *job = map_get(&self->first_uses.phases[PHASE_READ].open_jobs, str_of(name));
     if (!job || is_left_to_folder(self, name)) {
         return;
     }
@@ -292,8 +292,8 @@ void first_use_give_way(loader *self, const char *name) {
 
 void first_uses_init(loader *self) {
     TAILQ_INIT(&self->first_uses.jobs);
-    for (first_use_stage stage = 0; stage < STAGE_COUNT; stage++) {
-        key_queue_init(&self->first_uses.stages[stage].queue, LOADER_THREADS, LOADER_THREADS_FOR_KEY);
+    for (first_use_phase phase = 0; phase < PHASE_COUNT; phase++) {
+        key_queue_init(&self->first_uses.phases[phase].queue, LOADER_THREADS, LOADER_THREADS_FOR_KEY);
     }
 }
 
@@ -311,8 +311,8 @@ void first_uses_close(loader *self, api_fault fault, const char *message) {
 }
 
 void first_uses_free(loader *self) {
-    for (first_use_stage stage = 0; stage < STAGE_COUNT; stage++) {
-        map_free(&self->first_uses.stages[stage].open_jobs);
+    for (first_use_phase phase = 0; phase < PHASE_COUNT; phase++) {
+        map_free(&self->first_uses.phases[phase].open_jobs);
     }
     map_free(&self->first_uses.served);
 }

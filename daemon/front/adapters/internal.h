@@ -9,13 +9,13 @@
 enum { LOADER_THREADS = 4, LOADER_THREADS_FOR_KEY = 2 };
 
 /* A first use has two stages, so that a folder that is loaded, or a mistyped name, is not kept waiting behind reads. */
-typedef enum { STAGE_LOOK, STAGE_READ, STAGE_COUNT } first_use_stage;
+typedef enum { PHASE_LOOK, PHASE_READ, PHASE_COUNT } first_use_phase;
 
 typedef struct {
     struct {
         key_queue queue; /* of waits: a job starts as soon as any of those who share it has its turn */
         map open_jobs;   /* by name, those that another wait may join */
-    } stages[STAGE_COUNT];
+    } phases[PHASE_COUNT];
     TAILQ_HEAD(, first_use_job) jobs;
     /* The folders that have served since the start and still exist, as far as is known. Such a name counts as loaded
      * even while its bytes are evicted, or an order's outcome would depend on other traffic. */

@@ -29,9 +29,9 @@ void record_begin(request_record *self, const char *wanted_id, bool is_post) {
         memcpy(self->id, wanted.ptr, wanted.len);
         return;
     }
-    uint8_t drawn[RANDOM_ID_BYTES];
-    randombytes_buf(drawn, sizeof drawn);
-    sodium_bin2hex(self->id, sizeof self->id, drawn, sizeof drawn);
+    uint8_t random_bytes[RANDOM_ID_BYTES];
+    randombytes_buf(random_bytes, sizeof random_bytes);
+    sodium_bin2hex(self->id, sizeof self->id, random_bytes, sizeof random_bytes);
 }
 
 static void add_text(field_list *fields, const char *name, const char *text) {

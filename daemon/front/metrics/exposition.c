@@ -12,7 +12,7 @@ typedef struct {
     const caller *reader;
     const char *prefix;
     strbuf labels; /* that every sample has */
-    const tally *totals;
+    const metric_totals *totals;
     world_status world;
     uint64_t running, waiting, healthy, recoveries, adapters, resident_bytes, lost_log_lines;
     uint64_t prompt_tokens, generation_tokens, reload_refused, reloads_refused;
@@ -77,16 +77,16 @@ static void write_backend(scrape *self, const metric *row) {
 }
 
 static void write_endings(scrape *self, const metric *row) {
-    static const char *const reasons[TALLY_ENDINGS] = {
-        [TALLY_STOP] = "stop", [TALLY_LENGTH] = "length", [TALLY_ABORT] = "abort", [TALLY_ERROR] = "error"};
-    for (size_t ending = 0; ending < TALLY_ENDINGS; ending++) {
+    static const char *const reasons[ENDING_COUNT] = {
+        [ENDING_STOP] = "stop", [ENDING_LENGTH] = "length", [ENDING_ABORT] = "abort", [ENDING_ERROR] = "error"};
+    for (size_t ending = 0; ending < ENDING_COUNT; ending++) {
         add_sample(self, row, "", "finished_reason", reasons[ending], (double)self->totals->endings[ending]);
     }
 }
 
 /* Those to alert on are there from the start, since a rate needs a sample from before the first. */
 static void write_responses(scrape *self, const metric *row) {
-    for (int code = 0; code < TALLY_HTTP_STATUSES; code++) {
+    for (int code = 0; code < HTTP_STATUS_COUNT; code++) {
         if (self->totals->responses[code] > 0 || code == 200 || code == 429 || code == 500 || code == 503) {
             add_numbered_sample(self, row, "status", code, (double)self->totals->responses[code]);
         }
@@ -95,7 +95,7 @@ static void write_responses(scrape *self, const metric *row) {
 
 static void write_histogram(scrape *self, const metric *row) {
     const histogram *counted = &self->totals->histograms[row->which];
-    const double *bounds = tally_bounds((tally_histogram)row->which);
+    const double *bounds = histogram_bounds((histogram_kind)row->which);
     double count = (double)counted->counts[0];
     for (size_t bucket = 0; isfinite(bounds[bucket]); count += (double)counted->counts[++bucket]) {
         /* vLLM writes 1 as "1.0", and Prometheus 2 matches the label as text. */
@@ -177,11 +177,11 @@ static const metric metrics[] = {
     {"generation_tokens_total", COUNTER(generation_tokens), "Tokens generated."},
     {.write = write_engine_counters}, /* stands for the rows of proto/counters.h */
     {"request_success_total", "counter", write_endings, 0, "Requests that have ended, by the reason."},
-    {"time_to_first_token_seconds", HISTOGRAM(TALLY_FIRST_TOKEN), "From a request's arrival to its first token."},
-    {"inter_token_latency_seconds", HISTOGRAM(TALLY_BETWEEN_TOKENS), "From one token of a request to its next."},
-    {"e2e_request_latency_seconds", HISTOGRAM(TALLY_WHOLE_REQUEST), "From a request's arrival to its last token."},
-    {"request_prompt_tokens", HISTOGRAM(TALLY_PROMPT_LENGTH), "Prompt tokens of each finished request."},
-    {"request_generation_tokens", HISTOGRAM(TALLY_GENERATION_LENGTH), "Generated tokens of each finished request."},
+    {"time_to_first_token_seconds", HISTOGRAM(HISTOGRAM_FIRST_TOKEN), "From a request's arrival to its first token."},
+    {"inter_token_latency_seconds", HISTOGRAM(HISTOGRAM_BETWEEN_TOKENS), "From one token of a request to its next."},
+    {"e2e_request_latency_seconds", HISTOGRAM(HISTOGRAM_WHOLE_REQUEST), "From a request's arrival to its last token."},
+    {"request_prompt_tokens", HISTOGRAM(HISTOGRAM_PROMPT_LENGTH), "Prompt tokens of each finished request."},
+    {"request_generation_tokens", HISTOGRAM(HISTOGRAM_GENERATION_LENGTH), "Generated tokens of each finished request."},
 
     {"healthy", GAUGE(healthy), "1 while the ranks are ready and making progress, else 0."},
     {"backend_info", "gauge", write_backend, 0, "Always 1. Its label says what the ranks compute on: cuda or cpu."},
@@ -218,7 +218,7 @@ static scrape take_readings(const service *source) {
     if (source->world) {
         self.world = *world_get_status(source->world);
         self.healthy = source->state == WORLD_READY && world_healthy(source->world);
-        self.recoveries = self.world.generation - 1;
+        self.recoveries = self.world.incarnation - 1;
     }
     /* The leader does not know of those that wait for an adapter to be read, or for the ranks to come back. */
     self.running = MIN_OF(self.world.counters.running, self.totals->open_choices);
@@ -237,7 +237,7 @@ static scrape take_readings(const service *source) {
 
 /* A full table makes room for new names, once the last counts of those that are gone have been reported. */
 static void forget_reported(service *source, const caller *reader) {
-    tally *totals = &source->totals;
+    metric_totals *totals = &source->totals;
     if (use_table_is_full(&totals->adapters)) {
         use_table_forget(&totals->adapters, &source->adapters.by_name);
     }

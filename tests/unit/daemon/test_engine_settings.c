@@ -1,5 +1,5 @@
 /* What follows from the table of keys for a world of several nodes. */
-#include "daemon/cluster/terms.h"
+#include "daemon/cluster/shared_config.h"
 #include "daemon/config/keys.h"
 #include "tests/unit/unit.h"
 
@@ -35,8 +35,8 @@ static config load(const char *const *settings, size_t count) {
 
 START_TEST(a_node_that_differs_is_told_the_key) {
     config front = load(NULL, 0), other = load(&CASES[_i].setting, 1);
-    char *ours = terms_describe(&front, &RANKS, NULL), *theirs = terms_describe(&other, &RANKS, NULL);
-    status verdict = terms_compare(str_of(theirs), str_of(ours));
+    char *ours = shared_config_describe(&front, &RANKS, NULL), *theirs = shared_config_describe(&other, &RANKS, NULL);
+    status verdict = shared_config_compare(str_of(theirs), str_of(ours));
     if (CASES[_i].refusal) {
         expect_error(verdict, CASES[_i].refusal);
     } else {

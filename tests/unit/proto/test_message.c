@@ -98,8 +98,8 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {.type = MESSAGE_PLACED},
     {MESSAGE_FETCHED, .fetched = {{{1, [31] = 2}}, true}},
     {MESSAGE_VERSIONS, .versions = {13010, 12080, 22809}},
-    {MESSAGE_FINDING, .text = {"ok", 2}},
-    {.type = MESSAGE_PULSE},
+    {MESSAGE_DOCTOR_LINE, .text = {"ok", 2}},
+    {.type = MESSAGE_KEEPALIVE},
     {MESSAGE_RELAY, .relay = {RELAY_EXITED, 1, 2, 3, 4, {"how", 3}}},
     {MESSAGE_FAREWELL, .text = {"why", 3}},
     {MESSAGE_MASKS, .masks = {VEC_OF(pages), VEC_OF(mask_words)}},
@@ -144,10 +144,10 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
 /* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */
 static void expect_same_parts(message *got, const message *sent) {
     if (sent->type == MESSAGE_REFUSAL || sent->type == MESSAGE_FAREWELL || sent->type == MESSAGE_GATHER ||
-        sent->type == MESSAGE_FINDING || sent->type == MESSAGE_MANIFEST) {
+        sent->type == MESSAGE_DOCTOR_LINE || sent->type == MESSAGE_MANIFEST) {
         expect_same_text(&got->text, sent->text);
     } else if (sent->type == MESSAGE_HELLO) {
-        expect_same_text(&got->hello.terms, sent->hello.terms);
+        expect_same_text(&got->hello.shared_config, sent->hello.shared_config);
     } else if (sent->type == MESSAGE_RELAY) {
         expect_same_text(&got->relay.text, sent->relay.text);
     } else if (sent->type == MESSAGE_PLAN) {
@@ -169,14 +169,14 @@ static void expect_same_parts(message *got, const message *sent) {
         got->request.stop_tokens = sent->request.stop_tokens;
         got->request.biases = sent->request.biases;
     } else if (sent->type == MESSAGE_HEARTBEAT) {
-        expect_same_text(&got->heartbeat.stage, sent->heartbeat.stage);
+        expect_same_text(&got->heartbeat.phase, sent->heartbeat.phase);
     } else if (sent->type == MESSAGE_READY) {
         expect_same_text(&got->ready.device.name, sent->ready.device.name);
     } else if (sent->type == MESSAGE_REPORT) {
         expect_same_vec(got->report.events, sent->report.events);
         got->report.events = sent->report.events;
     } else if (sent->type == MESSAGE_FAILURE) {
-        expect_same_text(&got->failure.stage, sent->failure.stage);
+        expect_same_text(&got->failure.phase, sent->failure.phase);
         expect_same_text(&got->failure.cause, sent->failure.cause);
     } else if (sent->type == MESSAGE_DEVICES) {
         for (size_t i = 0; i < got->devices.count; i++) {

@@ -1,0 +1,50 @@
+/* Reads adapters under the operator's settings, for serving and for `lockstepd check`: it finds the folder, has it
+ * validated and packed, and refuses what the pool could never hold. A reader borrows the settings and the model and
+ * does not change, so any number of threads may use it. Every call blocks. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "daemon/cluster/placement.h"
+#include "daemon/cluster/served_model.h"
+#include "lib/lora/peft.h"
+#include "lib/model/budget.h"
+
+typedef struct {
+    const config *settings;
+    const served_model *model;
+    backend_kind backend;
+    shard_grid grid;
+    int32_t pool_units;
+    size_t host_bytes; /* lora.host_memory_mb, or its default */
+    /* A copy of the reader may have its own of these two. */
+    const atomic_bool *cancelled; /* optional: once it is set, reads soon fail */
+    bool hides_paths;             /* errors show no path but the one that was asked for */
+} adapter_reader;
+
+typedef struct {
+    packed_adapter packed;
+    int32_t units; /* that it takes in each rank's pool */
+    peft_stamp stamp;
+} adapter_content;
+
+/* Fails if lora.directory is set and is no folder. */
+MUST_USE status adapter_reader_init(adapter_reader *out, const config *settings, const served_model *model,
+                                    const placement *ranks);
+
+/* Errors name the adapter, and are STATUS_NOT_FOUND if its folder holds none. This one may download. If its files still
+ * have the stamp `known`, which may be NULL, they are not read, and `out` gets nothing but that stamp. */
+MUST_USE status adapter_read_configured(adapter_content *out, const adapter_reader *self, const config_adapter *wanted,
+                                        const peft_stamp *known);
+/* Reads nothing outside lora.directory, where a relative `path` starts. `hashes` may be NULL. */
+MUST_USE status adapter_read_confined(adapter_content *out, const adapter_reader *self, const char *name,
+                                      const char *path, peft_hashes *hashes);
+/* The stamp that reading it now would give. */
+peft_stamp adapter_stamp_confined(const adapter_reader *self, const char *path);
+
+/* Whether `name` is that of a folder directly in lora.directory which holds an adapter, good or bad. Hidden folders and
+ * links that lead out do not count. */
+bool adapter_is_in_directory(const adapter_reader *self, const char *name);
+/* Where `path` leads, compared with the folder `name` in lora.directory. */
+typedef enum { ADAPTER_IS_FOLDER, ADAPTER_INSIDE_FOLDER, ADAPTER_ELSEWHERE } adapter_place;
+adapter_place adapter_place_of(const adapter_reader *self, const char *path, const char *name);

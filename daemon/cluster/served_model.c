@@ -1,0 +1,160 @@
+#include "daemon/cluster/served_model.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "daemon/systemd/notify.h"
+#include "lib/api/model.h"
+#include "lib/base/file.h"
+#include "lib/hub/hub.h"
+#include "lib/model/budget.h"
+
+enum { MAX_CONFIG_BYTES = 256 << 20 };
+
+typedef struct {
+    served_model *out;
+    const config *settings;
+} opening;
+
+/* The settings that this model could not be served with on any backend or machine. */
+static status check_settings(const model_config *model, const config *settings) {
+    int32_t tp_size = MAX_OF(settings->world.tensor_parallel, 1);
+    budget_request request = {.max_context = settings->engine.max_context,
+                              .fp8_weights = settings->engine.quantization == PRECISION_FP8};
+    shard part;
+    budget plan;
+    TRY(shard_make(&part, model, (shard_grid){tp_size, settings->engine.pipeline_parallel}, 0));
+    return budget_make(&plan, model, &part, tp_size, BACKEND_CPU, &request, SIZE_MAX);
+}
+
+static status open_generation_config(served_model *out, const char *folder, const json *replacement) {
+    if (replacement) {
+        out->generation_config = replacement;
+        return status_context(api_check_generation_config(&out->sampling_defaults, replacement),
+                              "model.generation_config");
+    }
+    const char *path = arena_format(&out->pool, "%s/generation_config.json", folder);
+    status error = json_parse_file(&out->generation_config, &out->pool, path);
+    if (error && error->code != STATUS_NOT_FOUND) {
+        return error;
+    }
+    status_free(error);
+    return status_context(api_check_generation_config(&out->sampling_defaults, out->generation_config),
+                          "%s, which model.generation_config can replace", path);
+}
+
+static status open_small_files(void *context, const char *folder) {
+    const opening *self = context;
+    served_model *out = self->out;
+    if (out->tokenizer) {
+        return STATUS_OK;
+    }
+    TRY(model_config_load(&out->config, folder, self->settings->model.rope_scaling.text));
+    TRY(check_settings(&out->config, self->settings));
+    TRY(open_generation_config(out, folder, self->settings->model.generation_config.object));
+    TRY(tokenizer_load(&out->tokenizer, folder));
+    return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
+}
+
+/* An id outside the vocabulary is left out: the model cannot draw it. */
+static void add_stop_token(served_model *self, int32_t token) {
+    VEC_EACH (known, &self->stop_tokens) {
+        if (*known == token) {
+            return;
+        }
+    }
+    if (token >= 0 && token < self->config.vocab_size) {
+        VEC_PUSH(&self->stop_tokens, token);
+    }
+}
+
+static void gather_stop_tokens(served_model *self) {
+    const int32_vec *declared = checkpoint_stop_tokens(self->checkpoint);
+    for (size_t index = 0; index < declared->count; index++) {
+        add_stop_token(self, declared->items[index]);
+    }
+    const json *name = json_get(chat_template_special_tokens(self->chat_template), "eos_token");
+    if (json_is(name, JSON_STRING)) {
+        add_stop_token(self, tokenizer_find(self->tokenizer, name->text));
+    }
+}
+
+status served_model_watch_download(const void *cancelled, int64_t done_bytes, int64_t total_bytes) {
+    if (total_bytes > 0) {
+        notify_download(done_bytes, total_bytes);
+    } else {
+        notify_waiting();
+    }
+    return cancelled && *(const atomic_bool *)cancelled ? status_fail(STATUS_IO, "cancelled") : STATUS_OK;
+}
+
+static status start_hashing(served_model *self) {
+    strbuf config_text = {0};
+    status error =
+        file_read_text(&config_text, arena_format(&self->pool, "%s/config.json", self->folder), MAX_CONFIG_BYTES);
+    error = error ? error : digest_start(&self->digest, self->checkpoint, strbuf_view(&config_text));
+    strbuf_free(&config_text);
+    self->content_hash = error ? NULL : digest_content_hash(self->digest);
+    return error;
+}
+
+static status open_all(opening *self, bool skip_weights) {
+    served_model *out = self->out;
+    hub_request request = {
+        .name = self->settings->model.path,
+        .revision = self->settings->model.revision,
+        .rope_scaling = self->settings->model.rope_scaling.text,
+        .skip_weights = skip_weights,
+        .vet = open_small_files,
+        .context = self,
+        .watcher = {served_model_watch_download, NULL},
+    };
+    hub_model found;
+    TRY(hub_resolve(&found, &request));
+    out->folder = found.folder;
+    memcpy(out->commit, found.commit, sizeof out->commit);
+    if (found.has_weights) {
+        TRY(checkpoint_open(&out->checkpoint, out->folder, request.rope_scaling));
+    }
+    TRY(open_small_files(self, out->folder));
+    if (out->checkpoint) {
+        out->config = *checkpoint_config(out->checkpoint);
+        gather_stop_tokens(out);
+    }
+    if (skip_weights) {
+        return STATUS_OK;
+    }
+    TRY(model_files_open(&out->rank_files, out->checkpoint, out->tokenizer));
+    /* Last, since it takes every core: the ranks wait for the work above, and leave the cores idle as CUDA starts. */
+    return start_hashing(out);
+}
+
+static status open_or_close(served_model *out, const config *settings, bool skip_weights) {
+    *out = (served_model){0};
+    status error = open_all(&(opening){out, settings}, skip_weights);
+    if (error) {
+        served_model_close(out);
+    }
+    return error;
+}
+
+status served_model_open(served_model *out, const config *settings) {
+    return open_or_close(out, settings, false);
+}
+
+status served_model_inspect(served_model *out, const config *settings) {
+    return open_or_close(out, settings, true);
+}
+
+void served_model_close(served_model *self) {
+    VEC_FREE(&self->stop_tokens);
+    strbuf_free(&self->sampling_defaults);
+    arena_free(&self->pool);
+    chat_template_free(self->chat_template);
+    tokenizer_free(self->tokenizer);
+    model_files_close(&self->rank_files);
+    digest_free(self->digest);
+    checkpoint_close(self->checkpoint);
+    free(self->folder);
+    *self = (served_model){0};
+}

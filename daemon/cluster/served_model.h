@@ -1,0 +1,38 @@
+/* A model's open files and parsed settings, as both serving and `lockstepd check` need it. The caller owns the struct
+ * and closes it; in between it does not change, so any thread may read it. */
+#pragma once
+
+#include "daemon/config/config.h"
+#include "daemon/rank/model_files.h"
+#include "lib/chat/chat_template.h"
+#include "lib/checkpoint/digest.h"
+#include "lib/text/tokenizer.h"
+
+typedef struct {
+    char *folder; /* on this machine: the configured one, or a snapshot in the hub's cache */
+    model_config config;
+    checkpoint *checkpoint;
+    /* The first reading of the weights, which says what they must be from then on. served_model_open starts it, and
+     * does not wait for it. NULL after served_model_inspect. */
+    digest *digest;
+    /* What the operator is shown, in hexadecimal. Both are set by the time that the ranks are first ready. */
+    char commit[41];          /* of the hub's repository; empty for a folder */
+    const char *content_hash; /* of the checkpoint's bytes; `digest` fills it in when it is over */
+    model_files rank_files;   /* none after served_model_inspect */
+    tokenizer *tokenizer;
+    chat_template *chat_template;  /* also if the model has none: then rendering says so */
+    int32_vec stop_tokens;         /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */
+    const json *generation_config; /* the model's, the settings' replacement, or NULL */
+    strbuf sampling_defaults;      /* what requests take from it, in words; empty if nothing */
+    arena pool;
+} served_model;
+
+/* Blocks while a hub id downloads. A configuration, tokenizer or template that cannot be used is refused before any
+ * weights are fetched. An error leaves nothing to close. */
+MUST_USE status served_model_open(served_model *out, const config *settings);
+/* As served_model_open, but fetches no weights. If they are not at hand, there is no checkpoint and no stop token. */
+MUST_USE status served_model_inspect(served_model *out, const config *settings);
+void served_model_close(served_model *self);
+
+/* A hub_watcher that tells systemd of the progress. Its context is NULL, or an atomic_bool that ends the download. */
+MUST_USE status served_model_watch_download(const void *cancelled, int64_t done_bytes, int64_t total_bytes);

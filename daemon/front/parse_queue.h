@@ -1,0 +1,42 @@
+/* Decides where and when a request's body is parsed and tokenized. A small one without a schema is done at once. The
+ * others go to worker threads, so that no stream waits for them.
+ *
+ * A thread cannot be taken back, so jobs are sorted into lanes by how long they may take, and the long lanes together
+ * never have every thread. How long a schema takes cannot be seen from its size: each is first given a moment, and
+ * moves to a lane of its own if that was not enough. Within a lane keys take turns, and a key's small bodies pass its
+ * large ones without starving them. The server's limits on connections and bodies bound the jobs that wait.
+ *
+ * Only the loop's thread may call these. */
+#pragma once
+
+#include <sys/queue.h>
+#include <uv.h>
+
+#include "daemon/front/http/exchange.h"
+
+typedef struct {
+    void *context;
+    /* On any thread. It is skipped if the client is gone before its turn. Unless `ran_out` is NULL it must give up on a
+     * schema that takes more than a moment, and set that. It is then called again later, with NULL. */
+    void (*work)(void *context, str body, bool *ran_out);
+    /* Always, on the loop's thread, and maybe from within parse_queue_run. `exchange` is NULL if the client is gone. */
+    void (*done)(void *context, http_exchange *exchange);
+} parse_task;
+
+typedef enum { LANE_SHORT, LANE_LONG, LANE_HUGE, LANE_SLOW_SCHEMA, LANE_COUNT } parse_lane_kind;
+
+typedef struct {
+    TAILQ_HEAD(, parse_queue_sender) senders; /* the keys with jobs here, the next in turn first */
+    size_t running;
+} parse_lane;
+
+/* The fields are private. Nothing is left to free once the loop has run out. */
+typedef struct {
+    uv_loop_t *loop;
+    parse_lane lanes[LANE_COUNT];
+    size_t running;
+    parse_lane_kind last_lane; /* that got a thread */
+} parse_queue;
+
+void parse_queue_init(parse_queue *self, uv_loop_t *loop);
+void parse_queue_run(parse_queue *self, http_exchange *exchange, parse_task task);

@@ -1,0 +1,76 @@
+#include "daemon/front/systemd_status.h"
+
+#include "daemon/systemd/notify.h"
+
+/* The rank that the others wait for, as far as can be told. */
+static const world_rank_status *slowest_rank(const world_status *now) {
+    const world_rank_status *slowest = now->ranks;
+    for (const world_rank_status *rank = now->ranks; rank != now->ranks + now->rank_count; rank++) {
+        bool loads = !rank->weight_bytes;
+        slowest = loads && (slowest->weight_bytes || rank->ticks < slowest->ticks) ? rank : slowest;
+    }
+    return slowest;
+}
+
+/* Whether any rank has got further since the last call. */
+static bool has_progressed(systemd_status *self, const world_status *now) {
+    uint64_t ticks = 0;
+    for (int32_t rank = 0; rank < now->rank_count; rank++) {
+        ticks += now->ranks[rank].ticks + (now->ranks[rank].pid > 0);
+    }
+    bool progressed = !self->begun || ticks != self->ticks;
+    self->begun = true;
+    self->ticks = ticks;
+    return progressed;
+}
+
+void systemd_status_report(systemd_status *self) {
+    const service *source = self->source;
+    if (!source->world) {
+        return;
+    }
+    const world_status *now = world_get_status(source->world);
+    bool healthy = world_healthy(source->world), recovering = source->state == WORLD_READY && now->state != WORLD_READY;
+    bool progressed = has_progressed(self, now);
+    if (source->state == WORLD_STARTING) {
+        if (progressed) {
+            const world_rank_status *rank = slowest_rank(now);
+            notify_progress("Starting rank %d of %d: %s", rank->rank, now->rank_count, rank->phase);
+        }
+        return;
+    }
+    if (now->state != WORLD_READY && !recovering) {
+        notify_status("Stopping");
+    } else if (service_is_draining(source)) {
+        notify_status("Draining");
+    } else if (recovering) {
+        notify_status("Recovering: %s", slowest_rank(now)->phase);
+    } else if (!healthy) {
+        notify_status("A rank does not answer");
+    } else {
+        notify_status("Serving %s on %d %s rank%s, generation %u", source->model.names[0], now->rank_count,
+                      now->backend, now->rank_count == 1 ? "" : "s", now->incarnation);
+        notify_ready();
+    }
+    /* Heartbeats alone prove nothing while there is work: a rank that is stuck in a step still sends them. */
+    if (recovering || (healthy && (progressed || now->counters.running == 0))) {
+        notify_alive();
+    }
+}
+
+static void on_timer(uv_timer_t *timer) {
+    systemd_status_report(timer->data);
+}
+
+void systemd_status_start(systemd_status *self, uv_loop_t *loop, const service *source) {
+    *self = (systemd_status){.source = source};
+    uv_timer_init(loop, &self->timer);
+    self->timer.data = self;
+    if (notify_is_heard()) {
+        uv_timer_start(&self->timer, on_timer, NOTIFY_PERIOD_MS, NOTIFY_PERIOD_MS);
+    }
+}
+
+void systemd_status_close(systemd_status *self) {
+    uv_close((uv_handle_t *)&self->timer, NULL);
+}
