@@ -31,7 +31,7 @@ typedef struct {
     void *out; /* [rows, q_heads, head_dim] */
     void *qkv; /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
     void *kv;  /* this layer's part of each block: [blocks, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
-    bool kv_is_fp8; /* its pages are then laid out as in fp8.h, and a row sees its own key and value rounded too */
+    bool kv_is_fp8; /* its pages are then laid out as in fp8.h, and a row sees its own key and value quantized too */
     int32_t cache_group, table; /* which of the batch's blocks are this layer's */
     head_layout heads;
     const void *q_norm, *k_norm; /* [head_dim] for an RMSNorm of each head before the rotation, or both NULL */

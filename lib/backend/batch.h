@@ -18,7 +18,7 @@ enum {
     BATCH_MAX_GROUPS = 4,
     BATCH_MAX_TOP_LOGPROBS = 20,
     BATCH_LAST_SAMPLE = -1,
-    BATCH_DRAW = -1,
+    BATCH_SAMPLE = -1,
 };
 
 typedef struct {
@@ -46,26 +46,26 @@ typedef struct {
     uint64_t noise_key;
     int32_t row; /* in the batch; outputs are in row order */
     int32_t slot;
-    int32_t target;       /* the token to score, or BATCH_DRAW */
+    int32_t target;       /* the token to score, or BATCH_SAMPLE */
     int32_t top_logprobs; /* -1: not even the token's own logprob is needed */
     int32_t top_k;        /* 0 keeps every token */
     float temperature;    /* 0 is greedy; otherwise at least 1e-5 */
     float top_p, min_p;
     float repetition_penalty, presence_penalty, frequency_penalty;
-    bool uses_history; /* apply the slot's marks, and count the draw in them */
+    bool uses_history; /* apply the slot's marks, and count the sample in them */
     bool bans_stop_tokens;
-    bool masked; /* draw only a token that the slot's mask allows */
+    bool masked; /* sample only a token that the slot's mask allows */
     bool late;   /* left out by the pass's `sample`, for `draw_late` */
 } batch_output;
 
 /* In host memory, borrowed only until submit returns. */
 typedef struct {
     int32_t rows, sequence_count, block_count, output_count;
-    const int32_t *tokens; /* [rows]; BATCH_LAST_SAMPLE stands for the slot's last draw */
+    const int32_t *tokens; /* [rows]; BATCH_LAST_SAMPLE stands for the slot's last sample */
     const batch_sequence *sequences;
     const int32_t *blocks;
     const batch_output *outputs;
-    bool draws_late; /* some output is late */
+    bool samples_late; /* some output is late */
 } batch;
 
 typedef struct {

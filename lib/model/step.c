@@ -7,7 +7,7 @@
 #include "lib/base/mem.h"
 
 _Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
-                   (int)PLAN_SAMPLE == BATCH_DRAW && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
+                   (int)PLAN_SAMPLE == BATCH_SAMPLE && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
                    (int)PLAN_NO_ADAPTER == ADAPTER_NONE && (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
                    (int)GENERATION_MAX_BIASES < DRAW_BIAS_SLOTS,
                "plans and batches must agree");
@@ -157,9 +157,9 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
         return bad_plan("counts");
     }
     /* Only a rank that both samples and embeds knows a slot's last draw. */
-    bool is_only_stage = net->part.embeds && net->part.samples, draws_late = plan_samples_late(plan);
+    bool is_only_stage = net->part.embeds && net->part.samples, samples_late = plan_samples_late(plan);
     int32_t least_token = is_only_stage ? PLAN_LAST_SAMPLE : 0;
-    if (draws_late && !is_only_stage) {
+    if (samples_late && !is_only_stage) {
         return bad_plan("late draws");
     }
     if (!all_within(&plan->tokens, least_token, vocab_size) || !all_within(&plan->blocks, 0, limits->kv_blocks)) {
@@ -183,12 +183,12 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
                          .sequences = self->sequences,
                          .blocks = plan->blocks.items,
                          .outputs = self->outputs,
-                         .draws_late = draws_late};
+                         .samples_late = samples_late};
     return net->interface->submit(net->device, &self->step);
 }
 
 status step_draw_late(step_staging *self, const network *net, const plan_masks *masks) {
-    assert(self->step.draws_late);
+    assert(self->step.samples_late);
     TRY(write_masks(net, masks, &self->limits));
     sample_op op = forward_sample_op(net);
     return net->interface->draw_late(net->device, &self->step, &op);

@@ -119,7 +119,7 @@ void world_batch_init(world_batch *out, int32_t rows, batch_form form) {
     }
     for (int32_t row = 0; row < rows; row++) {
         out->outputs[row] = (batch_output){
-            .row = row, .slot = row % sequences, .target = BATCH_DRAW, .top_p = 1, .repetition_penalty = 1};
+            .row = row, .slot = row % sequences, .target = BATCH_SAMPLE, .top_p = 1, .repetition_penalty = 1};
     }
 }
 

@@ -84,7 +84,7 @@ static void rotate(double *out, const scene *self, const float *head, int norm, 
 }
 
 /* What an FP8 page gives back for a head whose every magnitude was first raised by `shift`. */
-static void round_to_fp8(float *out, const double *head, size_t head_dim, double shift) {
+static void quantize_head(float *out, const double *head, size_t head_dim, double shift) {
     double rounded[MAX_HEAD_DIM], largest = 0, scale = ldexp(1, FP8_KV_LEAST_EXPONENT);
     for (size_t i = 0; i < head_dim; i++) {
         rounded[i] = reference_round(head[i] + copysign(1, head[i]) * shift, DTYPE_BF16);
@@ -107,8 +107,8 @@ static int32_t doubtful_element(const scene *self, const float *key, const batch
     for (int32_t i = 0; i < head_dim; i++) {
         error = MAX_OF(error, KEY_ERROR * fabs(turned[i]));
     }
-    round_to_fp8(low, turned, head_dim, -error);
-    round_to_fp8(high, turned, head_dim, error);
+    quantize_head(low, turned, head_dim, -error);
+    quantize_head(high, turned, head_dim, error);
     for (int32_t i = 0; i < head_dim; i++) {
         if (low[i] != high[i] && !isnan(low[i])) {
             return i;
@@ -333,7 +333,7 @@ static void store_head(float *stored, const scene *self, const double *head) {
         stored[i] = (float)head[i];
     }
     if (self->shape->fp8_kv) {
-        round_to_fp8(stored, head, head_dim, 0);
+        quantize_head(stored, head, head_dim, 0);
     }
 }
 

@@ -102,7 +102,7 @@ static void set_output(scene *self, int32_t index) {
     output->top_logprobs = SETTINGS[setting].top_logprobs;
     output->masked = self->shape->masked && index % 7 != 6;
     output->late = self->shape->late && index % 3 != 1;
-    self->step.draws_late |= output->late;
+    self->step.samples_late |= output->late;
     if (index + 1 < self->step.output_count && output[1].slot == output->slot) {
         output->target = scene_random(self, self->shape->vocab_size);
         output->top_logprobs = MAX_OF(output->top_logprobs, 0);
@@ -230,7 +230,7 @@ static batch_result sample_row(const scene *self, outcome *out, const float *log
         }
     }
     batch_result result = {.token = output->target, .finite = true};
-    if (output->target == BATCH_DRAW) {
+    if (output->target == BATCH_SAMPLE) {
         size_t slot = output->slot;
         uint32_t *marks = output->uses_history ? (uint32_t *)out->values[MARKS] + slot * shard_width(self) : NULL;
         ranked *sorted =
@@ -254,7 +254,7 @@ static void reference(const scene *self, outcome *out) {
     for (int32_t i = 0; i < self->step.output_count; i++) {
         const batch_output *output = &self->outputs[i];
         out->results[i] = sample_row(self, out, self->tensors[LOGITS].values + (size_t)i * shard_width(self), output);
-        if (output->target == BATCH_DRAW) {
+        if (output->target == BATCH_SAMPLE) {
             ((int32_t *)out->values[LAST_TOKENS])[output->slot] = out->results[i].token;
         }
     }

@@ -30,7 +30,7 @@ void scene_spread_outputs(scene *self, int32_t stride) {
         for (int32_t row = (sequence->rows - 1) % stride; row < sequence->rows; row += stride) {
             self->outputs[self->step.output_count++] = (batch_output){.row = sequence->first_row + row,
                                                                       .slot = sequence->slot,
-                                                                      .target = BATCH_DRAW,
+                                                                      .target = BATCH_SAMPLE,
                                                                       .top_logprobs = -1,
                                                                       .top_p = 1,
                                                                       .repetition_penalty = 1};

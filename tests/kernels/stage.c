@@ -216,7 +216,7 @@ static status download(const performance *run, const chunk *part, int index, out
 static status run_step(const performance *run, const batch *step, const batch_result **results) {
     int32_t count;
     TRY(run->stage->api->submit(run->stage->device, step));
-    if (step->draws_late) {
+    if (step->samples_late) {
         sample_op op = sample_op_of(run->scene, run->at[0]);
         TRY(run->stage->api->draw_late(run->stage->device, step, &op));
     }

@@ -109,7 +109,7 @@ static status run_step(const collective_case *self) {
     int32_t count = sequence_count(self), each = row_count(self) / count;
     for (int32_t i = 0; i < count; i++) {
         sequences[i] = (batch_sequence){.slot = i, .first_row = i * each, .rows = each, .adapter = ADAPTER_NONE};
-        outputs[i] = (batch_output){.row = (i + 1) * each - 1, .slot = i, .target = BATCH_DRAW, .top_logprobs = -1};
+        outputs[i] = (batch_output){.row = (i + 1) * each - 1, .slot = i, .target = BATCH_SAMPLE, .top_logprobs = -1};
     }
     batch step = {row_count(self), count, 0, count, ZEROS, sequences, NULL, outputs, false};
     const batch_result *results;

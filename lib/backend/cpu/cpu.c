@@ -199,7 +199,7 @@ static status submit(backend *self, const batch *step) {
     }
     self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = self->is_last_stage ? step->output_count : 0;
     TRY(run_step(self, step, self->pass, self->pass_context));
-    self->submitted += !step->draws_late;
+    self->submitted += !step->samples_late;
     return STATUS_OK;
 }
 

@@ -214,12 +214,12 @@ static void sample_output(void *context, int32_t index, int32_t thread) {
     const float *logits = logits_of(job, index, row);
     batch_result result = {.finite = all_finite(logits, job->op->vocab_size)};
     if (result.finite) {
-        result.token = output->target == BATCH_DRAW ? adjust_and_draw(job, output, logits, row) : output->target;
+        result.token = output->target == BATCH_SAMPLE ? adjust_and_draw(job, output, logits, row) : output->target;
         if (output->top_logprobs >= 0) {
             add_logprobs(&result, logits_of(job, index, row), job->op->vocab_size, output->top_logprobs);
         }
     }
-    if (output->target == BATCH_DRAW) {
+    if (output->target == BATCH_SAMPLE) {
         job->op->last_tokens[output->slot] = result.token;
     }
     self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].items[index] = result;

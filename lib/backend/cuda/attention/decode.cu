@@ -1,6 +1,6 @@
 /* Attention for sequences with one row or a few, with the rotation and the KV write folded in. A thread block takes one
  * part of what one row sees, for the query heads of one KV head. Its warps take tiles of the part in turn, straight
- * from the pages into the tensor cores' registers, and the last block of a context to finish merges the parts. */
+ * from the pages into the tensor cores' registers, and the last thread block of a row to finish merges the parts. */
 #include "lib/backend/cuda/attention/heads.cuh"
 
 namespace {
@@ -38,15 +38,15 @@ template <int D> struct shared_memory {
     bool merges;
 };
 
-/* What one block does. */
+/* What one thread block does. */
 struct work {
     decode_item item;
-    sequence_blocks pages;
+    sequence_blocks blocks;
     int kv_head, first_head, heads;
     int first_position, first_tile, end_tile;
 
-    __device__ int page_of(int tile) const {
-        return pages.at(tile * TILE_TOKENS);
+    __device__ int block_of(int tile) const {
+        return blocks.at(tile * TILE_TOKENS);
     }
 };
 
@@ -151,23 +151,23 @@ template <int D, bool FP8> struct kv_tile {
 
 /* Leaves the rotated queries in shared memory. The last part, which alone reads them, stores the key and value. */
 template <int D, bool FP8>
-__device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, const work &block) {
+__device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, const work &job) {
     constexpr int EACH = HEADS / WARPS;
-    int warp = threadIdx.x / WARP, position = block.item.position;
-    bool stores = block.item.part == block.item.parts - 1 && warp < 2 && !block.item.rotated;
-    rotation<D> turn(op, position, block.item.short_rope);
-    kv_page<D, FP8> page(op, block.pages.at(position), block.kv_head);
+    int warp = threadIdx.x / WARP, position = job.item.position;
+    bool stores = job.item.part == job.item.parts - 1 && warp < 2 && !job.item.rotated;
+    rotation<D> turn(op, position, job.item.short_rope);
+    kv_page<D, FP8> page(op, job.blocks.at(position), job.kv_head);
     wait_for_inputs();
 
     warp_head<D> queries[EACH] = {}, key_or_value = {};
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        if (i * WARPS + warp < block.heads) {
-            queries[i].load(qkv_head<D>(op, block.item.row, block.first_head + i * WARPS + warp));
+        if (i * WARPS + warp < job.heads) {
+            queries[i].load(qkv_head<D>(op, job.item.row, job.first_head + i * WARPS + warp));
         }
     }
     if (stores) {
-        key_or_value.load(qkv_head<D>(op, block.item.row, op.heads.q_heads + warp * op.heads.kv_heads + block.kv_head));
+        key_or_value.load(qkv_head<D>(op, job.item.row, op.heads.q_heads + warp * op.heads.kv_heads + job.kv_head));
         if (warp == KEY) {
             turn.apply(key_or_value, op.k_norm, op.norm_epsilon);
         }
@@ -177,7 +177,7 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
     }
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        if (i * WARPS + warp < block.heads && !block.item.rotated) {
+        if (i * WARPS + warp < job.heads && !job.item.rotated) {
             turn.apply(queries[i], op.q_norm, op.norm_epsilon);
         }
         queries[i].store(shared.queries[i * WARPS + warp]);
@@ -261,69 +261,69 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
 
 /* Leaves each warp's sums in shared memory. Its first tile is loaded while the kernel before this one still runs. */
 template <int D, bool FP8, bool CAPS>
-__device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, const work &block) {
-    int index = block.first_tile + threadIdx.x / WARP, position = block.item.position;
-    int page = index < block.end_tile ? block.page_of(index) : 0;
+__device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, const work &job) {
+    int index = job.first_tile + threadIdx.x / WARP, position = job.item.position;
+    int block = index < job.end_tile ? job.block_of(index) : 0;
     kv_tile<D, FP8> tile;
     auto load = [&] {
-        if (index < block.end_tile) {
-            tile.load({op, page, block.kv_head}, index * TILE_TOKENS);
+        if (index < job.end_tile) {
+            tile.load({op, block, job.kv_head}, index * TILE_TOKENS);
         }
-        page = index + WARPS < block.end_tile ? block.page_of(index + WARPS) : 0;
+        block = index + WARPS < job.end_tile ? job.block_of(index + WARPS) : 0;
     };
-    if (block.item.rotated) {
+    if (job.item.rotated) {
         wait_for_inputs();
     }
     load();
-    take_new_token<D, FP8>(shared, op, block);
+    take_new_token<D, FP8>(shared, op, job);
 
     warp_sums<D, FP8, CAPS> sums;
-    for (; index < block.end_tile; index += WARPS, load()) {
+    for (; index < job.end_tile; index += WARPS, load()) {
         int first = index * TILE_TOKENS;
         if (position - first < TILE_TOKENS) {
-            tile.end_with(shared, position - first, !block.item.rotated);
+            tile.end_with(shared, position - first, !job.item.rotated);
         }
-        sums.add(tile, shared, op, block.first_position - first, position - first);
+        sums.add(tile, shared, op, job.first_position - first, position - first);
     }
     sums.publish(shared);
 }
 
 template <int D>
-__device__ void write_result(shared_memory<D> &shared, const attend_op &op, const work &block, int item_index,
+__device__ void write_result(shared_memory<D> &shared, const attend_op &op, const work &job, int item_index,
                              uint32_t *arrivals, float *partials) {
     constexpr int WIDTH = D + DECODE_PARTIAL_EXTRA;
     size_t item_stride = (size_t)op.heads.q_heads * WIDTH;
-    bf16 *out = (bf16 *)op.out + ((size_t)block.item.row * op.heads.q_heads + block.first_head) * D;
-    partials += (item_index - block.item.part) * item_stride + block.first_head * WIDTH;
+    bf16 *out = (bf16 *)op.out + ((size_t)job.item.row * op.heads.q_heads + job.first_head) * D;
+    partials += (item_index - job.item.part) * item_stride + job.first_head * WIDTH;
 
-    for (int at = threadIdx.x * 4; at < block.heads * D; at += WARPS * WARP * 4) {
+    for (int at = threadIdx.x * 4; at < job.heads * D; at += WARPS * WARP * 4) {
         int head = at / D;
         partial_sum sum;
 #pragma unroll
         for (int w = 0; w < WARPS; w++) {
             sum.merge(shared.maxima[w][head], shared.totals[w][head], *(float4 *)&shared.values[w][head][at % D]);
         }
-        if (block.item.parts == 1) {
+        if (job.item.parts == 1) {
             sum.store_result(out + at);
         } else {
-            float *mine = partials + block.item.part * item_stride + head * WIDTH;
+            float *mine = partials + job.item.part * item_stride + head * WIDTH;
             *(float4 *)(mine + at % D) = sum.values;
             *(float2 *)(mine + D) = {sum.maximum, sum.total};
         }
     }
-    if (block.item.parts == 1) {
+    if (job.item.parts == 1) {
         return;
     }
 
     __syncthreads();
     if (threadIdx.x == 0) {
-        shared.merges = arrive_last(arrivals, block.item.parts);
+        shared.merges = arrive_last(arrivals, job.item.parts);
     }
     __syncthreads();
-    for (int at = threadIdx.x * 4; shared.merges && at < block.heads * D; at += WARPS * WARP * 4) {
+    for (int at = threadIdx.x * 4; shared.merges && at < job.heads * D; at += WARPS * WARP * 4) {
         partial_sum sum;
 #pragma unroll 8
-        for (int part = 0; part < block.item.parts; part++) {
+        for (int part = 0; part < job.item.parts; part++) {
             const float *theirs = partials + part * item_stride + at / D * WIDTH;
             float2 statistics = __ldcg((const float2 *)(theirs + D));
             sum.merge(statistics.x, statistics.y, __ldcg((const float4 *)(theirs + at % D)));
@@ -340,24 +340,24 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
     int item_index = blockIdx.x / head_blocks, head_block = blockIdx.x % head_blocks;
     int blocks_in_group = head_blocks / op.heads.kv_heads;
 
-    work block;
-    block.item = items[item_index];
-    block.pages = {table, block.item.origin};
-    block.kv_head = head_block / blocks_in_group;
-    int group_start = block.kv_head * op.heads.group - op.heads.group_offset;
-    block.first_head = max(group_start, 0) + head_block % blocks_in_group * HEADS;
-    block.heads = min(min(group_start + op.heads.group, op.heads.q_heads) - block.first_head, HEADS);
-    if (block.item.parts == 0 || block.heads <= 0) {
+    work job;
+    job.item = items[item_index];
+    job.blocks = {table, job.item.origin};
+    job.kv_head = head_block / blocks_in_group;
+    int group_start = job.kv_head * op.heads.group - op.heads.group_offset;
+    job.first_head = max(group_start, 0) + head_block % blocks_in_group * HEADS;
+    job.heads = min(min(group_start + op.heads.group, op.heads.q_heads) - job.first_head, HEADS);
+    if (job.item.parts == 0 || job.heads <= 0) {
         return;
     }
-    block.first_position = window_start(op.window, block.item.position);
-    int first_tile = block.first_position / TILE_TOKENS, tiles = block.item.position / TILE_TOKENS + 1 - first_tile;
-    block.first_tile = first_tile + tiles * block.item.part / block.item.parts;
-    block.end_tile = first_tile + tiles * (block.item.part + 1) / block.item.parts;
+    job.first_position = window_start(op.window, job.item.position);
+    int first_tile = job.first_position / TILE_TOKENS, tiles = job.item.position / TILE_TOKENS + 1 - first_tile;
+    job.first_tile = first_tile + tiles * job.item.part / job.item.parts;
+    job.end_tile = first_tile + tiles * (job.item.part + 1) / job.item.parts;
 
-    attend_tiles<D, FP8, CAPS>(shared, op, block);
-    write_result(shared, op, block, item_index,
-                 scratch.arrivals + (item_index - block.item.part) * head_blocks + head_block, scratch.partials);
+    attend_tiles<D, FP8, CAPS>(shared, op, job);
+    write_result(shared, op, job, item_index,
+                 scratch.arrivals + (item_index - job.item.part) * head_blocks + head_block, scratch.partials);
 }
 
 } // namespace

@@ -1,4 +1,4 @@
-/* The embedding. A block copies one row of the table, and changes it on the way as the operation asks. */
+/* The embedding. A thread block copies one row of the table, and changes it on the way as the operation asks. */
 #include "lib/backend/cuda/lora/adapters.cuh"
 
 constexpr int THREADS = 256;

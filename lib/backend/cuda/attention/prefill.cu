@@ -4,7 +4,7 @@
 namespace {
 
 /* The sums of the widest heads need the registers of two groups of threads. With half as many keys in one step of the
- * loop, such a block still fits the 99 KiB of shared memory that the smaller GPUs have. */
+ * loop, such a thread block still fits the 99 KiB of shared memory that the smaller GPUs have. */
 template <int D> constexpr int GROUPS_FOR = D > 128 ? 2 : 1;
 template <int D> constexpr int KEYS_FOR = 2 * BATCH_PAGE_TOKENS / GROUPS_FOR<D>;
 template <int D> constexpr int BANDS_FOR = PREFILL_TILE_ROWS / (GROUPS_FOR<D> * GROUP_THREADS / WARP) / 16;

@@ -1,5 +1,5 @@
 /* Attention for long chunks on Hopper. One warpgroup brings keys and values in from the pages, and two others take 64
- * rows each. They turn one block of scores into weights while the tensor cores add up the block before. */
+ * rows each. They turn the scores of one tile of keys into weights while the tensor cores add up the tile before. */
 #include <cudaTypedefs.h>
 
 #include "lib/backend/cuda/attention/flash.cuh"
@@ -8,14 +8,14 @@
 namespace {
 
 constexpr int KEYS = 4 * BATCH_PAGE_TOKENS;
-constexpr int STAGES = 2;
+constexpr int BUFFERS = 2;
 constexpr int GROUP_ROWS = 64, THREADS = (1 + PREFILL_TILE_ROWS / GROUP_ROWS) * GROUP_THREADS;
 constexpr int SWIZZLE_ALIGN_BYTES = 1024;
 
 template <int D> struct shared_memory {
     swizzled<PREFILL_TILE_ROWS, D> queries;
-    swizzled<KEYS, D> blocks[2][STAGES]; /* keys, values */
-    phase_barrier filled[2][STAGES], emptied[2][STAGES];
+    swizzled<KEYS, D> tiles[2][BUFFERS]; /* keys, values */
+    phase_barrier filled[2][BUFFERS], emptied[2][BUFFERS];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -23,32 +23,32 @@ constexpr int FETCH_REGISTERS = 72, COMPUTE_REGISTERS = 216;
 constexpr int PANEL_BYTES = KEYS * LINE * sizeof(bf16);
 static_assert(KEYS == PREFILL_TILE_ROWS, "queries and keys have panels of one size");
 
-/* The copy engine takes whole blocks of bf16. A last block, which ends in garbage, and FP8 go through the threads. */
+/* The copy engine takes whole tiles of bf16. A last tile, which ends in garbage, and FP8 go through the threads. */
 template <int D, bool FP8>
-__device__ void fetch_blocks(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
-                             const CUtensorMap *map) {
+__device__ void fetch_tiles(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
+                            const CUtensorMap *map) {
     constexpr int PAGES = KEYS / BATCH_PAGE_TOKENS;
     fence_all_for_engines();
     for (int n = 0; first_key < work.end; n++, first_key += KEYS) {
-        int page = work.block_at(first_key + threadIdx.x % PAGES * BATCH_PAGE_TOKENS), stage = n % STAGES;
+        int block = work.block_at(first_key + threadIdx.x % PAGES * BATCH_PAGE_TOKENS), buffer = n % BUFFERS;
 #pragma unroll 1
         for (int side = KEY; side <= VALUE; side++) {
-            swizzled<KEYS, D> &block = shared.blocks[side][stage];
-            phase_barrier &filled = shared.filled[side][stage];
-            shared.emptied[side][stage].wait_for_end_of(n / STAGES - 1);
+            swizzled<KEYS, D> &tile = shared.tiles[side][buffer];
+            phase_barrier &filled = shared.filled[side][buffer];
+            shared.emptied[side][buffer].wait_for_end_of(n / BUFFERS - 1);
             if (FP8 || first_key + KEYS > work.end) {
                 kv_page<D, FP8> pages[PAGES];
 #pragma unroll
                 for (int i = 0; i < PAGES; i++) {
-                    pages[i] = {op, __shfl_sync(ALL_LANES, page, i), work.kv_head};
+                    pages[i] = {op, __shfl_sync(ALL_LANES, block, i), work.kv_head};
                 }
-                block.fetch(pages, side, work.end - first_key);
+                tile.fetch(pages, side, work.end - first_key);
                 wait_for_copies();
                 fence_shared_for_engines();
             } else if (int panel = threadIdx.x / PAGES; panel < D / LINE) {
                 filled.expect(PANEL_BYTES / PAGES);
-                copy_box(block.panels[panel][threadIdx.x % PAGES * BATCH_PAGE_TOKENS], map, panel * LINE,
-                         ((page * op.heads.kv_heads + work.kv_head) * 2 + side) * BATCH_PAGE_TOKENS, &filled);
+                copy_box(tile.panels[panel][threadIdx.x % PAGES * BATCH_PAGE_TOKENS], map, panel * LINE,
+                         ((block * op.heads.kv_heads + work.kv_head) * 2 + side) * BATCH_PAGE_TOKENS, &filled);
             }
             filled.arrive();
         }
@@ -65,13 +65,13 @@ template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
           queries(describe_operand(memory.queries.panels[0][group * GROUP_ROWS], PANEL_BYTES)) {}
 
     __device__ uint64_t take(int side, int n) {
-        shared.filled[side][n % STAGES].wait_for_end_of(n / STAGES);
-        return describe_operand(&shared.blocks[side][n % STAGES], PANEL_BYTES);
+        shared.filled[side][n % BUFFERS].wait_for_end_of(n / BUFFERS);
+        return describe_operand(&shared.tiles[side][n % BUFFERS], PANEL_BYTES);
     }
 
     __device__ void give_back(int side, int n) {
         if (this->lane == 0) {
-            shared.emptied[side][n % STAGES].arrive();
+            shared.emptied[side][n % BUFFERS].arrive();
         }
     }
 
@@ -127,11 +127,11 @@ __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const
     sync_warpgroup(group);
 
     group_rows<D> rows(shared, group);
-    int blocks = divide_up(work.end - first_key, KEYS);
+    int tiles = divide_up(work.end - first_key, KEYS);
     rows.start_scores(0);
     rows.template finish_scores<0>(op, work.tile.position, first_key, 0);
     rows.pack_weights();
-    for (int n = 1; n < blocks; n++) {
+    for (int n = 1; n < tiles; n++) {
         rows.start_scores(n);
         rows.start_sums(n - 1);
         rows.template finish_scores<1>(op, work.tile.position, first_key, n);
@@ -139,8 +139,8 @@ __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const
         rows.shrink_sums();
         rows.pack_weights();
     }
-    rows.start_sums(blocks - 1);
-    rows.finish_sums(blocks - 1);
+    rows.start_sums(tiles - 1);
+    rows.finish_sums(tiles - 1);
     sync_warpgroup(group); /* nobody still reads the queries */
     rows.store(shared.queries, op, work);
 }
@@ -158,9 +158,9 @@ __global__ void __launch_bounds__(THREADS, 1)
     auto &shared =
         *(shared_memory<D> *)((char *)dynamic_shared + -shared_address(dynamic_shared) % SWIZZLE_ALIGN_BYTES);
     let_next_kernel_start();
-    if (threadIdx.x < 2 * STAGES) {
-        shared.filled[threadIdx.x / STAGES][threadIdx.x % STAGES].init(GROUP_THREADS);
-        shared.emptied[threadIdx.x / STAGES][threadIdx.x % STAGES].init((THREADS - GROUP_THREADS) / WARP);
+    if (threadIdx.x < 2 * BUFFERS) {
+        shared.filled[threadIdx.x / BUFFERS][threadIdx.x % BUFFERS].init(GROUP_THREADS);
+        shared.emptied[threadIdx.x / BUFFERS][threadIdx.x % BUFFERS].init((THREADS - GROUP_THREADS) / WARP);
         fence_shared_for_engines();
     }
     flash_work work(op, tiles, table);
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     wait_for_inputs();
     if (group == 0) {
         give_up_registers<FETCH_REGISTERS>();
-        fetch_blocks<D, FP8>(shared, op, work, first_key, &map);
+        fetch_tiles<D, FP8>(shared, op, work, first_key, &map);
     } else {
         take_registers<COMPUTE_REGISTERS>();
         attend_rows(shared, op, work, first_key, group - 1);

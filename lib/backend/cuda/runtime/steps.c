@@ -157,7 +157,7 @@ status steps_submit(backend *self, const batch *step) {
         TRY(steps->pass(steps->context));
     }
     slot->result_count = self->options.later_stages ? 0 : step->output_count;
-    if (!step->draws_late) {
+    if (!step->samples_late) {
         CUDA_TRY(cudaEventRecord(slot->done, self->queue.stream));
     }
     return STATUS_OK;

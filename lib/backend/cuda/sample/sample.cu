@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
         greedy.offer(adjusted, token);
     });
     bool finite = !__syncthreads_or(isnan(poison));
-    bool draws = output.target == BATCH_DRAW;
+    bool draws = output.target == BATCH_SAMPLE;
     int token = finite && !draws ? output.target : 0;
     if (finite && draws) {
         greedy = block_best(greedy);
