@@ -1,20 +1,15 @@
-/* Slots and KV pages: when a sequence gets them, and when it is preempted.
+/* Slots and KV blocks: when a sequence gets them, and when it is preempted.
  *
- * A sequence normally starts in its turn, with pages for all its tokens. If there is no room and another party holds
- * far more (shares.h), some of that party's sequences are preempted. Their slots and pages come back only when their
- * steps retire, so the newcomer has a claim until then, which nobody else may take. */
+ * A sequence normally starts in its turn, with the blocks that its prompt needs (cache/cache.h). If there is no room
+ * and another party holds far more (shares.h), some of that party's sequences are preempted. Their slots and blocks
+ * come back only when their steps retire, so the newcomer has a claim until then, which nobody else may take. */
 #include "lib/sched/shares.h"
 #include "lib/sched/state.h"
 
 /* Each claim searches the running sequences for victims, so this bounds the time to plan a step. */
 enum { MAX_CLAIMS_PER_STEP = 32 };
-/* A prompt is a giant if it needs over a quarter of the pages. */
+/* A prompt is a giant if it needs over a quarter of the blocks. */
 enum { GIANT_DIVISOR = 4 };
-
-void admission_take_pages(scheduler *self, sequence *item, int32_t count) {
-    page_pool_take(&self->pages, &item->pages, count);
-    fair_queue_hold(&self->turns, item, (holding){0, count});
-}
 
 static void count_first_start(scheduler *self, sequence *item) {
     item->began = true;
@@ -29,27 +24,24 @@ static void count_first_start(scheduler *self, sequence *item) {
 /* Takes the pages that its match has just found. Its own are promised before its request's next sequence is priced. */
 static void start(scheduler *self, sequence *item) {
     item->slot = self->free_slots.items[--self->free_slots.count];
-    item->history_sent = item->mask_sent = item->decodes = item->backfills = false;
-    int32_t in_use = page_pool_in_use(&self->pages);
-    item->planned_rows = prefix_cache_share(&self->cache, item);
-    page_pool_take(&self->pages, &item->pages, sequence_pages_needed(item) - (int32_t)item->pages.count);
-    prefix_cache_promise(&self->cache, item);
+    item->history_sent = item->mask_sent = item->decodes = item->backfills = item->sits_out = false;
+    int32_t in_use = cache_in_use(&self->cache);
+    item->planned_rows = cache_start(&self->cache, item);
     adapter_pool_use(&item->adapter, self->planned_steps);
     scheduler_change_state(self, item, SEQUENCE_RUNNING);
-    fair_queue_hold(&self->turns, item, (holding){1, page_pool_in_use(&self->pages) - in_use});
+    fair_queue_hold(&self->turns, item, (holding){1, cache_in_use(&self->cache) - in_use});
     if (!item->began) {
         count_first_start(self, item);
     }
 }
 
 static holding free_now(const scheduler *self) {
-    return (holding){(int32_t)self->free_slots.count, page_pool_available(&self->pages)};
+    return (holding){(int32_t)self->free_slots.count, cache_available(&self->cache)};
 }
 
 /* Once the steps in flight have retired. */
 static holding free_soon(const scheduler *self) {
-    return (holding){self->limits.max_sequences - self->running,
-                     self->limits.kv_blocks - page_pool_in_use(&self->pages)};
+    return (holding){self->limits.max_sequences - self->running, self->limits.kv_blocks - cache_in_use(&self->cache)};
 }
 
 static holding need_of(const sequence *item) {
@@ -57,17 +49,21 @@ static holding need_of(const sequence *item) {
 }
 
 static holding lack(holding wanted, holding there) {
-    return (holding){MAX_OF(wanted.slots - there.slots, 0), MAX_OF(wanted.pages - there.pages, 0)};
+    return (holding){MAX_OF(wanted.slots - there.slots, 0), MAX_OF(wanted.blocks - there.blocks, 0)};
 }
 
 static bool covers(holding there, holding wanted) {
-    return there.slots >= wanted.slots && there.pages >= wanted.pages;
+    return there.slots >= wanted.slots && there.blocks >= wanted.blocks;
 }
 
-/* A sequence starts only if all its tokens fit, and then a page is still free for each sequence that may grow. So a
+static int32_t growth_reserve(const scheduler *self) {
+    return self->growing * self->cache.page_blocks;
+}
+
+/* A sequence starts only if its prompt fits, and then a page is still free for each sequence that may grow. So a
  * prefill is not begun just to be thrown away, and a preempted sequence stays out until another has ended. */
 static bool has_room(const scheduler *self, const sequence *item, holding taken) {
-    holding others = holding_add(holding_add(self->claimed, taken), (holding){0, self->growing});
+    holding others = holding_add(holding_add(self->claimed, taken), (holding){0, growth_reserve(self)});
     return covers(free_now(self), holding_add(need_of(item), others));
 }
 
@@ -93,6 +89,33 @@ bool admission_try(scheduler *self, sequence *item, holding taken) {
         }
     }
     return false;
+}
+
+static void reserve(scheduler *self, sequence *item, int32_t end) {
+    fair_queue_hold(&self->turns, item, (holding){0, cache_reserve(&self->cache, item, end)});
+}
+
+int32_t admission_cover_chunk(scheduler *self, sequence *item, int32_t rows, int32_t missing_blocks) {
+    int32_t end = item->planned_rows + rows;
+    if (end > item->kv.covered_rows) {
+        int32_t kept = shares_reserve(&self->turns, shares_neediest(&self->turns), item).blocks;
+        int64_t spare =
+            (int64_t)free_now(self).blocks - self->claimed.blocks - missing_blocks - growth_reserve(self) - kept;
+        int64_t spare_rows = MAX_OF(spare, 0) / self->cache.page_blocks * PLAN_PAGE_TOKENS;
+        end = (int32_t)MIN_OF(end, item->kv.covered_rows + spare_rows);
+        reserve(self, item, end);
+    }
+    return end - item->planned_rows;
+}
+
+/* Drafts take no page for which a running sequence might have to preempt. */
+int32_t admission_cover_drafts(scheduler *self, sequence *item) {
+    int32_t first = item->planned_rows + 1;
+    int32_t spare_pages = (free_now(self).blocks - self->claimed.blocks) / self->cache.page_blocks;
+    if (first + item->drafts > item->kv.covered_rows && spare_pages >= scheduler_count(self).running) {
+        reserve(self, item, first + item->drafts);
+    }
+    return MIN_OF(item->drafts, item->kv.covered_rows - first);
 }
 
 static void preempt(scheduler *self, sequence *item) {
@@ -182,7 +205,7 @@ static holding free_without_backfill(const scheduler *self) {
     holding left = {self->limits.max_sequences, self->limits.kv_blocks};
     const sequence *item;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
-        left = item->backfills ? left : holding_add(left, (holding){-1, -(int32_t)item->pages.count});
+        left = item->backfills ? left : holding_add(left, (holding){-1, -item->kv.blocks});
     }
     return left;
 }
@@ -203,13 +226,13 @@ static void claim_from_backfill(scheduler *self, sequence *giant) {
     scheduler_change_state(self, giant, SEQUENCE_CLAIMING);
 }
 
-/* Pages pile up unused while a giant prompt waits for running sequences to end, which can take minutes. Meanwhile each
+/* Blocks pile up unused while a giant prompt waits for running sequences to end, which can take minutes. Meanwhile each
  * tenant may start a small prompt a step, and take up to half of what is free. These never delay the giant: they are
  * preempted once they are all that is in its way. */
 static void backfill(scheduler *self) {
     const fair_tenant *tenant, *neediest = shares_neediest(&self->turns);
     sequence *giant = neediest ? fair_queue_head(&self->turns, neediest) : NULL;
-    if (!giant || giant->fair.need <= MAX_OF(self->limits.kv_blocks / GIANT_DIVISOR, free_soon(self).pages)) {
+    if (!giant || giant->fair.need <= MAX_OF(self->limits.kv_blocks / GIANT_DIVISOR, free_soon(self).blocks)) {
         return;
     }
     if (covers(free_without_backfill(self), holding_add(self->claimed, need_of(giant)))) {
@@ -228,23 +251,25 @@ static void backfill(scheduler *self) {
     }
 }
 
-/* If the pages for its next row are neither free nor on their way back, others are preempted. If it is the first victim
- * itself, it sits out instead, and loses its pages only when another needs them. `spoken_for` counts the pages that
- * others wait for. Returns the pages that it lacks. */
+/* If the blocks that it lacks are neither free nor on their way back, others are preempted. If it is the first victim
+ * itself, it goes as far as its pages reach and then sits out, and loses them only when another needs them. The oldest
+ * sequence is never a victim, and what is due to it fits the pool, so it always gets on. `spoken_for` counts the blocks
+ * that others wait for. Returns the blocks that it still lacks. */
 static int32_t grow(scheduler *self, sequence *item, int32_t *spoken_for) {
-    int32_t wanted = sequence_pages_needed(item) - (int32_t)item->pages.count;
-    while (free_soon(self).pages < *spoken_for + wanted) {
+    int32_t wanted = cache_lack(&self->cache, item);
+    while (free_soon(self).blocks < *spoken_for + wanted) {
         sequence *victim = shares_victim(&self->turns, (shares_donor){0});
         if (!victim || victim == item) {
             return wanted;
         }
         preempt(self, victim);
     }
-    if (free_now(self).pages < *spoken_for + wanted) {
+    if (free_now(self).blocks < *spoken_for + wanted) {
         *spoken_for += wanted;
         return wanted;
     }
-    admission_take_pages(self, item, wanted);
+    cache_reserve_due(&self->cache, item);
+    fair_queue_hold(&self->turns, item, (holding){0, wanted});
     return 0;
 }
 
@@ -252,11 +277,11 @@ static int32_t grow_all(scheduler *self) {
     self->scratch.count = 0;
     sequence *item;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
-        if (sequence_lacks_page(item)) {
+        if (sequence_lacks_page(item) && cache_lack(&self->cache, item) > 0) {
             VEC_PUSH(&self->scratch, item);
         }
     }
-    int32_t missing = 0, spoken_for = self->claimed.pages;
+    int32_t missing = 0, spoken_for = self->claimed.blocks;
     VEC_EACH (each, &self->scratch) {
         if ((*each)->state == SEQUENCE_RUNNING) {
             missing += grow(self, *each, &spoken_for);

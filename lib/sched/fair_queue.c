@@ -5,7 +5,7 @@
 /* With less in use, what a request holds harms nobody, and must not put it behind others' long prompts. */
 enum { CROWDED_BANDS = 6 };
 
-void fair_queue_init(fair_queue *self, const plan_limits *limits, prefix_cache *cache) {
+void fair_queue_init(fair_queue *self, const plan_limits *limits, paged_cache *cache) {
     *self = (fair_queue){.limits = limits, .cache = cache};
     TAILQ_INIT(&self->tenants);
 }
@@ -17,7 +17,7 @@ void fair_queue_free(fair_queue *self) {
 
 int64_t fair_share(const fair_queue *self, holding held) {
     return FAIR_BANDS *
-           MAX_OF((int64_t)held.slots * self->limits->kv_blocks, (int64_t)held.pages * self->limits->max_sequences);
+           MAX_OF((int64_t)held.slots * self->limits->kv_blocks, (int64_t)held.blocks * self->limits->max_sequences);
 }
 
 int64_t fair_band(const fair_queue *self) {
@@ -97,7 +97,7 @@ static void place_request(fair_queue *self, fair_request *request) {
         request->ticket = self->tickets++;
         request->round_cost = 0;
     }
-    holding held = {request->held.slots, follows ? 0 : request->held.pages};
+    holding held = {request->held.slots, follows ? 0 : request->held.blocks};
     int64_t band = self->crowded ? fair_share(self, held) / fair_band(self) : 0;
     /* A stream that was preempted, and a choice whose prompt is at hand, go on before anything new begins. */
     int64_t size = head->began || (follows && request->running_count > 0) ? 0 : size_with(self, head);
@@ -106,14 +106,14 @@ static void place_request(fair_queue *self, fair_request *request) {
     }
 }
 
-prefix_match fair_queue_price(fair_queue *self, sequence *item) {
-    prefix_match match = prefix_cache_match(self->cache, item);
-    int32_t rows = sequence_ready_rows(item) - match.rows;
-    item->fair.cost = pacing_cost(self->limits, match.rows, rows);
-    item->fair.nearly_cached = match.rows > 0 && rows <= PLAN_PAGE_TOKENS;
-    item->fair.need = sequence_pages_needed(item) - match.held_pages + sequence_may_grow(item);
+cache_hit fair_queue_price(fair_queue *self, sequence *item) {
+    cache_hit hit = cache_match(self->cache, item);
+    int32_t rows = sequence_ready_rows(item) - hit.rows;
+    item->fair.cost = pacing_cost(self->limits, hit.rows, rows);
+    item->fair.nearly_cached = hit.rows > 0 && rows <= PLAN_PAGE_TOKENS;
+    item->fair.need = hit.need;
     place_request(self, item->fair.request);
-    return match;
+    return hit;
 }
 
 /* Newcomers go to the tail and the preempted near the head, so the walk is short. */
@@ -145,7 +145,7 @@ void fair_queue_list(fair_queue *self, sequence *item, bool listed) {
         TAILQ_REMOVE(&request->listed, item, fair.link);
     }
     int32_t sign = listed ? 1 : -1;
-    tenant->wanted = holding_add(tenant->wanted, (holding){sign, sign * sequence_pages_needed(item)});
+    tenant->wanted = holding_add(tenant->wanted, (holding){sign, sign * cache_unshared_need(self->cache, item)});
     sequence *head = TAILQ_FIRST(&request->listed);
     if (head && head != old_head) {
         fair_queue_price(self, head);
@@ -186,15 +186,30 @@ static void end_prefill(sequence *item) {
     }
 }
 
-void fair_queue_stop(fair_queue *self, sequence *item, int32_t freed_pages) {
+/* The tenant's count falls by exactly the blocks that came free, whatever the sequence was counted for. */
+static void give_up(fair_queue *self, sequence *item, holding counted, int32_t freed_blocks) {
+    item->fair.request->tenant->held.blocks += counted.blocks - freed_blocks;
+    fair_queue_hold(self, item, holding_negate(counted));
+}
+
+void fair_queue_stop(fair_queue *self, sequence *item, int32_t freed_blocks) {
     fair_request *request = item->fair.request;
     fair_tenant *tenant = request->tenant;
     end_prefill(item);
     TAILQ_REMOVE(&tenant->running, item, fair.link);
     request->running_count--;
     tenant->running_count--;
-    tenant->held.pages += item->fair.held.pages - freed_pages;
-    fair_queue_hold(self, item, holding_negate(item->fair.held));
+    give_up(self, item, item->fair.held, freed_blocks);
+}
+
+/* A shared page counts for the sequence that brought it in, and is freed by whichever leaves it last. So a sequence's
+ * count is kept between nothing and what it still holds. */
+void fair_queue_shrink(fair_queue *self, sequence *item, int32_t freed_blocks) {
+    int32_t counted = item->fair.held.blocks;
+    int32_t left = MIN_OF(MAX_OF(counted - freed_blocks, 0), item->kv.blocks);
+    if (freed_blocks > 0 || left < counted) {
+        give_up(self, item, (holding){0, counted - left}, freed_blocks);
+    }
 }
 
 void fair_queue_begin_step(fair_queue *self, uint64_t step) {
@@ -236,7 +251,9 @@ sequence *fair_queue_head(const fair_queue *self, const fair_tenant *tenant) {
 static sequence *first_prompt(const fair_tenant *tenant, turn_order order) {
     sequence *best = NULL, *item;
     TAILQ_FOREACH (item, &tenant->prefilling, fair.prefill_link) {
-        best = !best || heap_key_less(&item->fair.turns[order], &best->fair.turns[order]) ? item : best;
+        if (!item->sits_out && (!best || heap_key_less(&item->fair.turns[order], &best->fair.turns[order]))) {
+            best = item;
+        }
     }
     const heap_node *listed = tenant->closed ? NULL : heap_first(&tenant->requests[order]);
     bool listed_first = listed && (!best || heap_key_less(&listed->key, &best->fair.turns[order]));
@@ -244,7 +261,11 @@ static sequence *first_prompt(const fair_tenant *tenant, turn_order order) {
 }
 
 static bool competes(const fair_tenant *tenant) {
-    return !TAILQ_EMPTY(&tenant->prefilling) || (tenant->wanted.slots > 0 && !tenant->closed);
+    const sequence *item = TAILQ_FIRST(&tenant->prefilling);
+    while (item && item->sits_out) {
+        item = TAILQ_NEXT(item, fair.prefill_link);
+    }
+    return item || (tenant->wanted.slots > 0 && !tenant->closed);
 }
 
 /* As in weighted fair queueing, the tenant goes first that will be least far ahead after its turn. */

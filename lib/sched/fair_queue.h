@@ -10,7 +10,7 @@
 #pragma once
 
 #include "lib/base/map.h"
-#include "lib/sched/cache/prefix.h"
+#include "lib/sched/cache/cache.h"
 
 /* Requests of one tenant whose shares lie in the same eighth of the whole count as equals. */
 enum { FAIR_BANDS = 8 };
@@ -50,21 +50,21 @@ typedef struct fair_request {
 
 typedef struct {
     const plan_limits *limits;
-    prefix_cache *cache;
+    paged_cache *cache;
     map tenants_by_id, requests_by_id;
     TAILQ_HEAD(, fair_tenant) tenants;
     int64_t tickets;
     uint64_t step;
-    bool crowded; /* three quarters of the slots or pages are held */
+    bool crowded; /* three quarters of the slots or blocks are held */
 } fair_queue;
 
 /* Whose turn it is. */
 typedef struct {
-    sequence *item; /* listed or prefilling; NULL if there is none */
+    sequence *item; /* listed, or prefilling and not sitting out; NULL if there is none */
     int passes;     /* 1 if it passes an older one, -1 if it holds up a shorter one, and otherwise 0 */
 } fair_turn;
 
-void fair_queue_init(fair_queue *self, const plan_limits *limits, prefix_cache *cache);
+void fair_queue_init(fair_queue *self, const plan_limits *limits, paged_cache *cache);
 /* Once every sequence has left. */
 void fair_queue_free(fair_queue *self);
 
@@ -74,14 +74,16 @@ void fair_queue_leave(fair_queue *self, sequence *item);
 /* A sequence is listed while it lacks nothing but its turn and room. Listing it twice changes nothing. */
 void fair_queue_list(fair_queue *self, sequence *item, bool listed);
 /* Looks up a sequence that holds nothing in the prefix cache, and updates its `cost` and `need`. */
-prefix_match fair_queue_price(fair_queue *self, sequence *item);
+cache_hit fair_queue_price(fair_queue *self, sequence *item);
 
 /* Adds to what the sequence holds. Negative amounts take away. */
 void fair_queue_hold(fair_queue *self, sequence *item, holding change);
-/* For one that has just got its slot and pages, and is listed or had a claim. */
+/* For one that has just got its slot and blocks, and is listed or had a claim. */
 void fair_queue_start(fair_queue *self, sequence *item);
-/* For one that runs no longer. It holds nothing from now on, although only `freed_pages` of its pages come free. */
-void fair_queue_stop(fair_queue *self, sequence *item, int32_t freed_pages);
+/* For one that runs no longer. It holds nothing from now on, although only `freed_blocks` come free. */
+void fair_queue_stop(fair_queue *self, sequence *item, int32_t freed_blocks);
+/* For a running one whose windows have moved on, so that `freed_blocks` came free. */
+void fair_queue_shrink(fair_queue *self, sequence *item, int32_t freed_blocks);
 
 void fair_queue_begin_step(fair_queue *self, uint64_t step);
 /* `budget` is the most that one turn can spend. */
@@ -92,7 +94,7 @@ void fair_queue_charge(fair_queue *self, fair_turn turn, int64_t cost, bool ends
 /* The tenant's listed sequence that comes first in one order, or in the order whose turn it is. NULL without any. */
 sequence *fair_tenant_first(const fair_tenant *tenant, turn_order order);
 sequence *fair_queue_head(const fair_queue *self, const fair_tenant *tenant);
-/* The larger of its parts of the slots and of the pages, as in dominant resource fairness. */
+/* The larger of its parts of the slots and of the blocks, as in dominant resource fairness. */
 int64_t fair_share(const fair_queue *self, holding held);
 /* One eighth of the whole, in the same unit. */
 int64_t fair_band(const fair_queue *self);

@@ -23,12 +23,12 @@ enum {
 typedef struct {
     step_plan *plan;
     step_record *record;
-    int32_t missing_pages; /* for want of which sequences sit this step out */
-    int32_t lent_slots;    /* to drafts, from the far end of the free ones */
+    int32_t missing_blocks; /* for want of which sequences sit this step out */
+    int32_t lent_slots;     /* to drafts, from the far end of the free ones */
 } planning;
 
 static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, int32_t rows, int32_t drafts) {
-    sequence_quota quota = {rows, drafts, self->free_slots.items + pass->lent_slots, self->cache.enabled};
+    sequence_quota quota = {rows, drafts, self->free_slots.items + pass->lent_slots, self->cache.caches_prefixes};
     self->lacking_masks -= sequence_lacks_mask(item);
     sequence_step step = sequence_plan(item, pass->plan, &self->limits, quota);
     pass->lent_slots += item->uses_history ? drafts : 0;
@@ -36,20 +36,9 @@ static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, 
     self->lacking_masks += sequence_lacks_mask(item);
     self->owes_masks |= item->draws_late;
     VEC_PUSH(&pass->record->sequences, step);
-    prefix_cache_promise(&self->cache, item);
+    cache_promise(&self->cache, item);
     scheduler_count_growth(self, item);
     return step;
-}
-
-/* Returns how many of the drafts have a page. They take none for which a running sequence might have to preempt. */
-static int32_t provide_draft_page(scheduler *self, sequence *item) {
-    int32_t room = (int32_t)item->pages.count * PLAN_PAGE_TOKENS - item->planned_rows - 1;
-    int32_t spare_pages = page_pool_available(&self->pages) - self->claimed.pages;
-    if (item->drafts > room && spare_pages >= scheduler_count(self).running) {
-        admission_take_pages(self, item, 1);
-        return item->drafts;
-    }
-    return MIN_OF(item->drafts, room);
 }
 
 /* Without a pipeline: whether it cannot run until its mask has come. */
@@ -114,20 +103,18 @@ static bool plan_decodes(scheduler *self, planning *pass) {
         if (!item->decodes || item->sits_out || !has_space(self, pass->plan)) {
             continue;
         }
-        if (plan_rows(self, pass, item, 1, item->drafts > 0 ? provide_draft_page(self, item) : 0).last) {
+        if (plan_rows(self, pass, item, 1, item->drafts > 0 ? admission_cover_drafts(self, item) : 0).last) {
             scheduler_change_state(self, item, SEQUENCE_LEAVING);
         }
     }
     return any;
 }
 
-/* The sequence that has promised the page which `waiter` awaits, if it has yet to plan the page's rows. */
-static sequence *find_promiser(const sequence *waiter) {
-    int32_t index = waiter->awaited.rows / PLAN_PAGE_TOKENS - 1;
+/* The sequence that has promised the page which `waiter` awaits, if it has yet to plan the page's rows, and can. */
+static sequence *find_promiser(const scheduler *self, const sequence *waiter) {
     sequence *item;
     TAILQ_FOREACH (item, &waiter->fair.request->tenant->prefilling, fair.prefill_link) {
-        if (item->planned_rows < waiter->awaited.rows && (size_t)index < item->pages.count &&
-            item->pages.items[index] == waiter->awaited.promised_page) {
+        if (!item->sits_out && cache_owes_page(&self->cache, item, waiter)) {
             return item;
         }
     }
@@ -137,7 +124,7 @@ static sequence *find_promiser(const sequence *waiter) {
 /* One that waits for pages lends its turn to the sequence that computes them, which may stand far back. If they are
  * already in flight, it steps aside and keeps a slot. Returns the sequence that uses the turn, if any does. */
 static sequence *wait_for_pages(scheduler *self, const planning *pass, sequence *item) {
-    sequence *promiser = find_promiser(item);
+    sequence *promiser = find_promiser(self, item);
     fair_tenant *tenant = item->fair.request->tenant;
     if (promiser) {
         return promiser;
@@ -155,12 +142,12 @@ static sequence *wait_for_pages(scheduler *self, const planning *pass, sequence 
 /* Returns false if the step is full. */
 static bool take_turn(scheduler *self, planning *pass, step_pace *pace, fair_turn turn) {
     if (turn.item->state == SEQUENCE_WAITING) {
-        prefix_match match = fair_queue_price(&self->turns, turn.item);
-        if (match.wait) {
+        cache_hit hit = fair_queue_price(&self->turns, turn.item);
+        if (hit.wait) {
             turn.item = wait_for_pages(self, pass, turn.item);
-        } else if (pacing_chunk(pace, match.rows, sequence_ready_rows(turn.item) - match.rows) == 0) {
+        } else if (pacing_chunk(pace, hit.rows, sequence_ready_rows(turn.item) - hit.rows) == 0) {
             return false;
-        } else if (!admission_try(self, turn.item, (holding){pass->lent_slots, pass->missing_pages})) {
+        } else if (!admission_try(self, turn.item, (holding){pass->lent_slots, pass->missing_blocks})) {
             turn.item = NULL;
         }
     }
@@ -173,12 +160,19 @@ static bool take_turn(scheduler *self, planning *pass, step_pace *pace, fair_tur
     if (rows == 0) {
         return false;
     }
-    sequence_step step = plan_rows(self, pass, item, rows, 0);
+    /* A prompt that is short of pages lets others have the rest of the step: it may be waiting for one of them to end.
+     */
+    int32_t covered = admission_cover_chunk(self, item, rows, pass->missing_blocks);
+    item->sits_out = covered < rows;
+    if (covered == 0) {
+        return true;
+    }
+    sequence_step step = plan_rows(self, pass, item, covered, 0);
     fair_queue_charge(&self->turns, turn, pacing_spend(pace, position, step.end - position), step.end == end);
     if (step.last) {
         scheduler_change_state(self, item, SEQUENCE_LEAVING);
     }
-    return step.end == end;
+    return step.end == end || covered < rows;
 }
 
 static void plan_prompts(scheduler *self, planning *pass, step_pace *pace) {
@@ -236,14 +230,14 @@ static bool may_overlap(scheduler *self) {
 bool scheduler_plan(scheduler *self, step_plan *plan) {
     size_t in_flight = self->planned_steps - self->retired_steps;
     bool overlaps = self->stages == 1 && in_flight > 0;
-    if (in_flight == self->window || self->owes_masks || (overlaps && !may_overlap(self))) {
+    if (in_flight == self->max_in_flight || self->owes_masks || (overlaps && !may_overlap(self))) {
         return false;
     }
-    planning pass = {.plan = plan, .record = &self->steps[self->planned_steps % self->window]};
+    planning pass = {.plan = plan, .record = &self->steps[self->planned_steps % self->max_in_flight]};
     clear_plan(plan);
     pass.record->sequences.count = 0;
     fair_queue_begin_step(&self->turns, self->planned_steps);
-    pass.missing_pages = admission_make_room(self);
+    pass.missing_blocks = admission_make_room(self);
     deal_decodes(self);
     if (self->speculates && !overlaps) {
         deal_drafts(self);

@@ -9,19 +9,19 @@
 
 scheduler *scheduler_create(const plan_limits *limits, scheduler_options options) {
     assert(limits->max_sequences > 0 && limits->max_rows > 0 && limits->max_outputs >= limits->max_sequences);
-    assert(DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS) <= limits->kv_blocks);
+    assert(limits->group_count > 0 && limits->group_count <= PLAN_MAX_GROUPS);
+    assert(plan_sequence_footprint(limits, limits->max_context).peak <= limits->kv_blocks);
     scheduler *self = mem_alloc(1, sizeof *self);
     self->limits = *limits;
     self->stages = MAX_OF(options.stages, 1);
     self->limits.max_rows = DIVIDE_UP(limits->max_rows, self->stages);
-    self->window = plan_max_in_flight(self->stages);
-    self->steps = mem_alloc(self->window, sizeof *self->steps);
+    self->max_in_flight = plan_max_in_flight(self->stages);
+    self->steps = mem_alloc(self->max_in_flight, sizeof *self->steps);
     self->speculates = options.speculates;
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         TAILQ_INIT(&self->queues[state]);
     }
-    page_pool_init(&self->pages, limits->kv_blocks);
-    prefix_cache_init(&self->cache, &self->pages, options.caches_prefixes);
+    cache_init(&self->cache, limits, options.caches_prefixes);
     fair_queue_init(&self->turns, &self->limits, &self->cache);
     adapter_pool_init(&self->adapters, limits->adapter_units);
     for (int32_t slot = limits->max_sequences - 1; slot >= 0; slot--) {
@@ -41,7 +41,7 @@ void scheduler_destroy(scheduler *self) {
             sequence_destroy(item);
         }
     }
-    for (size_t step = 0; step < self->window; step++) {
+    for (size_t step = 0; step < self->max_in_flight; step++) {
         VEC_FREE(&self->steps[step].sequences);
         VEC_FREE(&self->steps[step].lent_slots);
     }
@@ -50,8 +50,7 @@ void scheduler_destroy(scheduler *self) {
     fair_queue_free(&self->turns);
     VEC_FREE(&self->scratch);
     adapter_pool_free(&self->adapters);
-    prefix_cache_free(&self->cache);
-    page_pool_free(&self->pages);
+    cache_free(&self->cache);
     VEC_FREE(&self->free_slots);
     free(self);
 }
@@ -89,9 +88,7 @@ static void enter_state(scheduler *self, sequence *item, sequence_state state) {
 
 static void leave_state(scheduler *self, sequence *item) {
     if (item->state == SEQUENCE_RUNNING) {
-        int32_t in_use = page_pool_in_use(&self->pages);
-        page_pool_stop(&self->pages, &item->pages);
-        fair_queue_stop(&self->turns, item, in_use - page_pool_in_use(&self->pages));
+        fair_queue_stop(&self->turns, item, cache_stop(&self->cache, item));
     } else if (item->state == SEQUENCE_CLAIMING) {
         self->claimed = holding_add(self->claimed, holding_negate(item->fair.held));
         fair_queue_hold(&self->turns, item, holding_negate(item->fair.held));
@@ -109,14 +106,14 @@ static void unpark_granted(scheduler *self) {
     self->adapters.granted.count = 0;
 }
 
-/* Takes back the slot and pages of a sequence that no longer runs, once no step uses them, and frees one that ended.
+/* Takes back the slot and blocks of a sequence that no longer runs, once no step uses them, and frees one that ended.
  * A preempted one keeps its adapter. */
 static void release_if_unused(scheduler *self, sequence *item) {
     if (item->state == SEQUENCE_RUNNING || item->steps_in_flight > 0) {
         return;
     }
     if (item->slot != SEQUENCE_NO_SLOT) {
-        page_pool_release(&self->pages, &item->pages);
+        cache_release(&self->cache, item);
         VEC_PUSH(&self->free_slots, item->slot);
         item->slot = SEQUENCE_NO_SLOT;
         list_if_ready(self, item);
@@ -216,7 +213,7 @@ bool scheduler_settle(scheduler *self, plan_masks *masks) {
         return false;
     }
     plan_masks_clear(masks);
-    VEC_EACH (step, &self->steps[self->retired_steps % self->window].sequences) {
+    VEC_EACH (step, &self->steps[self->retired_steps % self->max_in_flight].sequences) {
         sequence *item = step->owner;
         if (item->draws_late) {
             self->lacking_masks += !item->ended && !sequence_lacks_mask(item);
@@ -236,7 +233,11 @@ static void retire_sequence(scheduler *self, const sequence_step *step, const pl
     bool ends = sequence_retire(&kept, results, events);
     /* Only now does it have the tokens of its accepted rows, for their pages' keys. */
     if (sequence_proves_rows(&kept, results)) {
-        prefix_cache_publish(&self->cache, kept.owner, kept.end);
+        cache_publish(&self->cache, kept.owner, kept.position, kept.end);
+    }
+    /* A row that was taken back is computed again, and needs its window until then. */
+    if (self->cache.has_windows && !kept.undone && !kept.owner->ended) {
+        fair_queue_shrink(&self->turns, kept.owner, cache_advance(&self->cache, kept.owner, kept.end));
     }
     if (ends) {
         end_sequence(self, kept.owner);
@@ -249,7 +250,7 @@ status scheduler_retire(scheduler *self, const plan_result_vec *results, generat
     if (self->retired_steps == self->planned_steps) {
         return status_fail(STATUS_INVALID, "results came with no step in flight");
     }
-    step_record *record = &self->steps[self->retired_steps % self->window];
+    step_record *record = &self->steps[self->retired_steps % self->max_in_flight];
     if (results->count != record->outputs) {
         return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu outputs, but %zu results came",
                            self->retired_steps + 1, record->outputs, results->count);
@@ -268,14 +269,18 @@ status scheduler_retire(scheduler *self, const plan_result_vec *results, generat
 }
 
 scheduler_counts scheduler_count(const scheduler *self) {
+    const paged_cache *cache = &self->cache;
+    int32_t total_pages = self->limits.kv_blocks / cache->page_blocks;
+    int32_t held_pages = DIVIDE_UP(self->limits.kv_blocks - cache_available(cache), cache->page_blocks);
+    int32_t free_pages = MAX_OF(total_pages - held_pages, 0);
     return (scheduler_counts){
         .running = (int32_t)self->open.count - self->waiting,
         .waiting = self->waiting,
         .steps_in_flight = (int32_t)(self->planned_steps - self->retired_steps),
         .loads_in_flight = self->adapters.loading,
-        .total_pages = self->limits.kv_blocks,
-        .free_pages = page_pool_available(&self->pages),
-        .cached_pages = self->pages.idle_count,
+        .total_pages = total_pages,
+        .free_pages = free_pages,
+        .cached_pages = MIN_OF(DIVIDE_UP(cache_idle(cache), cache->page_blocks), free_pages),
         .preemptions = self->preemptions,
         .prompt_tokens = self->prompt_tokens,
         .cached_tokens = self->cached_tokens,
@@ -294,33 +299,32 @@ status scheduler_check(const scheduler *self) {
                    : status_fail(STATUS_INVALID, "the scheduler plans nothing for %zu open generations",
                                  self->open.count);
     }
-    int32_t pages = self->limits.kv_blocks - page_pool_available(&self->pages);
+    int32_t blocks = self->limits.kv_blocks - cache_available(&self->cache);
     int32_t slots = self->limits.max_sequences - (int32_t)self->free_slots.count;
-    if (pages != 0 || slots != 0 || self->adapters.claims != 0) {
-        return status_fail(STATUS_INVALID, "the idle scheduler holds %d KV pages, %d slots and %d claims on adapters",
-                           pages, slots, self->adapters.claims);
+    if (blocks != 0 || slots != 0 || self->adapters.claims != 0) {
+        return status_fail(STATUS_INVALID, "the idle scheduler holds %d KV blocks, %d slots and %d claims on adapters",
+                           blocks, slots, self->adapters.claims);
     }
     return STATUS_OK;
 }
 
 /* What the sequences of all queues hold. */
 typedef struct {
-    int32_vec running_pages, stopped_pages;
+    sequence_vec sequences;
     int32_t *slot_owners; /* [max_sequences] how many, the free list and a step that borrows it each counting as one */
     int32_t granted_claims, waiting_claims;
     int32_t stranded; /* sequences that hold something, although they neither run nor have a step in flight */
 } holdings;
 
-static void count_holdings(holdings *held, const sequence *item) {
-    int32_vec *pages = item->state == SEQUENCE_RUNNING ? &held->running_pages : &held->stopped_pages;
-    VEC_APPEND(pages, item->pages.items, item->pages.count);
+static void count_holdings(holdings *held, sequence *item) {
+    VEC_PUSH(&held->sequences, item);
     if (item->slot != SEQUENCE_NO_SLOT) {
         held->slot_owners[item->slot]++;
     }
     held->waiting_claims += item->state == SEQUENCE_PARKED;
     held->granted_claims += item->state != SEQUENCE_PARKED && item->request.adapter_units > 0;
     if (item->state != SEQUENCE_RUNNING) {
-        held->stranded += item->steps_in_flight == 0 && (item->state == SEQUENCE_LEAVING || item->pages.count > 0);
+        held->stranded += item->steps_in_flight == 0 && (item->state == SEQUENCE_LEAVING || item->kv.blocks > 0);
     }
 }
 
@@ -334,19 +338,19 @@ static status audit_holdings(const scheduler *self, const holdings *held) {
         return status_fail(STATUS_INVALID, "%d sequences were not released after their last step", held->stranded);
     }
     TRY(adapter_pool_audit(&self->adapters, held->granted_claims, held->waiting_claims));
-    return page_pool_audit(&self->pages, &held->running_pages, &held->stopped_pages);
+    return cache_audit(&self->cache, &held->sequences);
 }
 
-/* A tenant's count of pages is of distinct ones, so the counts add up to the pool's. */
+/* A tenant's count of blocks is of distinct ones, so the counts add up to the pool's. */
 static status audit_shares(const scheduler *self) {
     holding sum = holding_negate(self->claimed);
     const fair_tenant *tenant;
     TAILQ_FOREACH (tenant, &self->turns.tenants, link) {
         sum = holding_add(sum, tenant->held);
     }
-    if (sum.slots != self->running || sum.pages != page_pool_in_use(&self->pages)) {
-        return status_fail(STATUS_INVALID, "tenants count %d slots and %d KV pages, in place of %d and %d", sum.slots,
-                           sum.pages, self->running, page_pool_in_use(&self->pages));
+    if (sum.slots != self->running || sum.blocks != cache_in_use(&self->cache)) {
+        return status_fail(STATUS_INVALID, "tenants count %d slots and %d KV blocks, in place of %d and %d", sum.slots,
+                           sum.blocks, self->running, cache_in_use(&self->cache));
     }
     return STATUS_OK;
 }
@@ -357,19 +361,18 @@ status scheduler_audit(const scheduler *self) {
     for (size_t index = 0; index < self->free_slots.count; index++) {
         held.slot_owners[self->free_slots.items[index]]++;
     }
-    for (size_t step = 0; step < self->window; step++) {
+    for (size_t step = 0; step < self->max_in_flight; step++) {
         VEC_EACH (slot, &self->steps[step].lent_slots) {
             held.slot_owners[*slot]++;
         }
     }
     for (int state = 0; state < SEQUENCE_STATES; state++) {
-        for (const sequence *item = TAILQ_FIRST(&self->queues[state]); item; item = TAILQ_NEXT(item, link)) {
+        for (sequence *item = TAILQ_FIRST(&self->queues[state]); item; item = TAILQ_NEXT(item, link)) {
             count_holdings(&held, item);
         }
     }
     status error = audit_holdings(self, &held);
     free(held.slot_owners);
-    VEC_FREE(&held.running_pages);
-    VEC_FREE(&held.stopped_pages);
+    VEC_FREE(&held.sequences);
     return error;
 }

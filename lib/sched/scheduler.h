@@ -24,6 +24,7 @@ typedef struct {
     int32_t waiting;         /* generations that wait for one or for their adapter, the preempted included */
     int32_t steps_in_flight; /* planned and not yet retired */
     int32_t loads_in_flight; /* begun and not yet finished */
+    /* In pages of all layers (plan_page_blocks). Where groups hold different positions, these are rounded. */
     int32_t total_pages;
     int32_t free_pages;   /* that no sequence holds */
     int32_t cached_pages; /* those of the free ones that the prefix cache keeps until they are needed */
@@ -77,5 +78,6 @@ scheduler_counts scheduler_count(const scheduler *self);
 /* Fails if generations are open although no step or load is in flight and no mask is owed, or if none is open and a
  * page, slot or adapter is still held. For the leader, after its round of calls. In constant time. */
 MUST_USE status scheduler_check(const scheduler *self);
-/* Proves that every count of a page's, slot's or adapter's users is right. Its time grows with the pages: for tests. */
+/* Proves that every count of a page's, slot's or adapter's users is right. Its time grows with the blocks: for tests.
+ */
 MUST_USE status scheduler_audit(const scheduler *self);

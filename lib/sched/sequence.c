@@ -71,8 +71,7 @@ status sequence_create(sequence **out, generation *request, const plan_limits *l
 
 void sequence_destroy(sequence *self) {
     generation_free(&self->request);
-    VEC_FREE(&self->pages);
-    VEC_FREE(&self->chain);
+    cache_entry_free(&self->kv);
     predictor_free(&self->guesses);
     free(self);
 }
@@ -86,7 +85,7 @@ int32_t sequence_pages_needed(const sequence *self) {
 }
 
 bool sequence_lacks_page(const sequence *self) {
-    return sequence_pages_needed(self) > (int32_t)self->pages.count;
+    return sequence_ready_rows(self) > self->kv.covered_rows;
 }
 
 bool sequence_may_grow(const sequence *self) {
@@ -120,18 +119,17 @@ static int32_t chunk_end(const sequence *self, const step_plan *plan, const plan
     return end;
 }
 
-static void plan_rows(const sequence *self, step_plan *plan, int32_t end, int32_t drafts) {
+static void plan_rows(const sequence *self, step_plan *plan, const plan_limits *limits, int32_t end, int32_t drafts) {
     plan_sequence rows = {
         .slot = self->slot,
         .position = self->planned_rows,
         .rows = end - self->planned_rows,
-        .block_count = DIVIDE_UP(end, PLAN_PAGE_TOKENS),
         .adapter = self->adapter.unit,
         .short_rope = self->short_rope,
     };
-    assert(rows.rows > 0 && (size_t)rows.block_count <= self->pages.count);
+    assert(rows.rows > 0);
+    rows.block_count = cache_entry_list(&self->kv, limits, rows.position, rows.rows, &plan->blocks);
     VEC_PUSH(&plan->sequences, rows);
-    VEC_APPEND(&plan->blocks, self->pages.items, rows.block_count);
     if (self->draws_in_flight > 0) {
         VEC_PUSH(&plan->tokens, PLAN_LAST_SAMPLE);
     } else {
@@ -254,6 +252,7 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
     int32_t end = chunk_end(self, plan, limits, quota.rows);
     sequence_step step = {
         .owner = self,
+        .position = self->planned_rows,
         .end = end + quota.drafts,
         .drafts = quota.drafts,
         .draws = end == sequence_ready_rows(self) && self->request.max_tokens > 0,
@@ -263,7 +262,7 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
         assert(step.draws && self->steps_in_flight == 0);
         predictor_guess(&self->guesses, &self->request.tokens, self->draft, quota.drafts);
     }
-    plan_rows(self, plan, step.end, quota.drafts);
+    plan_rows(self, plan, limits, step.end, quota.drafts);
     step.scores = plan_scores(self, plan, end);
     if (step.draws) {
         plan_draws(self, plan, end, quota);

@@ -8,6 +8,7 @@
 
 #include "lib/base/status.h"
 #include "lib/sched/adapters.h"
+#include "lib/sched/cache/entry.h"
 #include "lib/sched/drafts/predictor.h"
 #include "lib/sched/heap.h"
 #include "proto/plan.h"
@@ -33,15 +34,15 @@ typedef struct {
 
 /* An amount of the two things that a sequence holds while it runs. */
 typedef struct {
-    int32_t slots, pages;
+    int32_t slots, blocks;
 } holding;
 
 static inline holding holding_add(holding a, holding b) {
-    return (holding){a.slots + b.slots, a.pages + b.pages};
+    return (holding){a.slots + b.slots, a.blocks + b.blocks};
 }
 
 static inline holding holding_negate(holding a) {
-    return (holding){-a.slots, -a.pages};
+    return (holding){-a.slots, -a.blocks};
 }
 
 typedef enum { BY_SIZE, BY_AGE, TURN_ORDERS } turn_order;
@@ -54,19 +55,11 @@ typedef struct {
     bool listed, prefills;
     /* Its price, when it was last looked up in the prefix cache. */
     bool nearly_cached; /* at most a page of rows is left to compute */
-    int32_t need;       /* the pages that it would add to those in use, with one to grow into */
+    int32_t need;       /* as in cache_hit */
     int64_t cost;       /* of the rest of its prompt */
     holding held;
     heap_key turns[TURN_ORDERS]; /* while it prefills */
 } fair_place;
-
-/* What the prefix cache has of a sequence's first pages. */
-typedef struct {
-    int32_t rows;          /* that cached and promised pages cover */
-    int32_t held_pages;    /* those of them that others hold, and that therefore cost nothing */
-    bool wait;             /* the last of them are promised: another sequence is computing them */
-    int32_t promised_page; /* the very last, if so */
-} prefix_match;
 
 typedef struct sequence {
     TAILQ_ENTRY(sequence) link; /* in the queue of its state */
@@ -79,7 +72,7 @@ typedef struct sequence {
     bool decodes;      /* a draw has been planned in its present slot */
     bool sits_out;     /* of the step being planned: in a pipeline, or for want of a mask or a page */
     bool short_rope;   /* as in plan_sequence, for the pages that it holds or was last matched with */
-    bool backfills;    /* it runs on pages that a giant prompt waits for */
+    bool backfills;    /* it runs on blocks that a giant prompt waits for */
     bool counts_as_growing;
     bool masked;     /* as in plan_output */
     bool mask_sent;  /* its present slot holds the last one that it was given */
@@ -93,12 +86,8 @@ typedef struct sequence {
     int32_t next_score, score_end;
     int64_t calm_steps; /* in which it decoded while few of its tenant's requests waited */
     int32_t draws_in_flight, steps_in_flight;
-    int32_vec pages;
-    /* For the prefix cache. */
-    VEC(content_hash) chain; /* its start, then the keys of its first pages */
-    int32_t promised_pages, published_pages;
-    int32_t cached_tokens; /* found when it began */
-    prefix_match awaited;  /* its latest match */
+    int32_t cached_tokens; /* found in the prefix cache when it began */
+    cache_entry kv;
     /* For speculation. */
     predictor guesses;
     int32_t drafts;                       /* dealt to it for the step being planned */
@@ -115,7 +104,7 @@ typedef VEC(sequence *) sequence_vec;
  * probe. */
 typedef struct {
     sequence *owner;
-    int32_t end; /* the position after its last row */
+    int32_t position, end; /* of its first row, and after its last */
     int32_t scores, drafts;
     bool draws;
     bool probes; /* its last row is scored only to see that the logits are finite, so that its pages may be cached */
@@ -158,7 +147,7 @@ static inline bool sequence_outgrows_rope(const sequence *self) {
 int32_t sequence_ready_rows(const sequence *self);
 /* The pages that cover those. */
 int32_t sequence_pages_needed(const sequence *self);
-/* Whether it holds fewer than that. */
+/* Whether some group has no page for the last of them. */
 bool sequence_lacks_page(const sequence *self);
 /* Whether it may come to need more. */
 bool sequence_may_grow(const sequence *self);

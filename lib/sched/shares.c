@@ -43,7 +43,7 @@ holding shares_reserve(const fair_queue *queue, const fair_tenant *neediest, con
     holding behind = holding_add(with_sequence(own->held, item), holding_negate(neediest->held));
     return (holding){
         MAX_OF(MIN_OF(behind.slots, neediest->wanted.slots), 1),
-        MAX_OF(MIN_OF(behind.pages, neediest->wanted.pages), fair_queue_head(queue, neediest)->fair.need),
+        MAX_OF(MIN_OF(behind.blocks, neediest->wanted.blocks), fair_queue_head(queue, neediest)->fair.need),
     };
 }
 
@@ -69,7 +69,7 @@ static const sequence *oldest_of(const fair_queue *queue, shares_donor donor) {
     return oldest;
 }
 
-/* Whether the donor, without `missing`, still has a share of `least`, and all the pages of the sequence that it keeps.
+/* Whether the donor, without `missing`, still has a share of `least`, and all the blocks of the sequence that it keeps.
  */
 static bool can_spare(const fair_queue *queue, shares_donor donor, holding missing, int64_t least) {
     holding left = holding_add(donor.request ? donor.request->held : donor.tenant->held, holding_negate(missing));
@@ -77,7 +77,7 @@ static bool can_spare(const fair_queue *queue, shares_donor donor, holding missi
         return false;
     }
     const sequence *kept = oldest_of(queue, donor);
-    return left.pages >= (donor.request ? kept->fair.held.pages : (int32_t)kept->pages.count);
+    return left.blocks >= (donor.request ? kept->fair.held.blocks : kept->kv.blocks);
 }
 
 shares_donor shares_richer_tenant(const fair_queue *queue, const sequence *item, holding missing) {

@@ -1,5 +1,5 @@
-/* Who gets slots and KV pages when they are short, and who gives them up. A party's share is the larger of its parts of
- * the two, and whoever would hold least comes first. These functions only decide, from the counts in the fair queue;
+/* Who gets slots and KV blocks when they are short, and who gives them up. A party's share is the larger of its parts
+ * of the two, and whoever would hold least comes first. These functions only decide, from the counts in the fair queue;
  * admission.c acts on what they say. The scheduler calls them, on its one thread. */
 #pragma once
 

@@ -1,5 +1,5 @@
 /* The scheduler's state, for its three parts: scheduler.c keeps sequences from their arrival to their end, admission.c
- * gives and takes their slots and pages, and planning.c fills a step with their rows. */
+ * gives and takes their slots and KV blocks, and planning.c fills a step with their rows. */
 #pragma once
 
 #include "lib/sched/fair_queue.h"
@@ -14,7 +14,7 @@ typedef struct {
 struct scheduler {
     plan_limits limits; /* max_rows is one step's share */
     int32_t stages;
-    size_t window;
+    size_t max_in_flight;
     bool speculates;
     int32_t drafts_in_flight;
     int32_t lacking_masks; /* of the open sequences */
@@ -27,11 +27,10 @@ struct scheduler {
     holding claimed; /* by those with a claim */
     map open;        /* id to sequence, until it ends */
     fair_queue turns;
-    page_pool pages;
-    prefix_cache cache;
+    paged_cache cache;
     adapter_pool adapters;
     int32_vec free_slots;
-    step_record *steps; /* [window], by step number modulo that */
+    step_record *steps; /* [max_in_flight], by step number modulo that */
     sequence_vec scratch;
     uint64_t planned_steps, retired_steps;
     uint64_t arrivals, preemptions, prompt_tokens, cached_tokens, drafted_tokens, accepted_tokens;
@@ -39,8 +38,8 @@ struct scheduler {
 
 /* Of scheduler.c. */
 
-/* One that stops running or claiming holds nothing from then on, as far as shares go. Its slot and pages come back once
- * no step uses them, and then one that has ended is destroyed. */
+/* One that stops running or claiming holds nothing from then on, as far as shares go. Its slot and blocks come back
+ * once no step uses them, and then one that has ended is destroyed. */
 void scheduler_change_state(scheduler *self, sequence *item, sequence_state state);
 /* Keeps `growing` true, after a running sequence's rows have changed. */
 void scheduler_count_growth(scheduler *self, sequence *item);
@@ -48,9 +47,13 @@ void scheduler_count_growth(scheduler *self, sequence *item);
 /* Of admission.c. */
 
 /* Before any row of a step is planned. Starts the sequences whose claims can be met, preempts for new claims, and gives
- * decoding sequences the pages for their next rows. Returns the pages for want of which some must sit the step out. */
+ * running sequences the pages that are due to them. Returns the blocks that some still lack. */
 int32_t admission_make_room(scheduler *self);
 /* Starts a listed sequence whose price is fresh, if there is room for it beyond `taken`. Otherwise its tenant gets no
  * more slots in this step. */
 bool admission_try(scheduler *self, sequence *item, holding taken);
-void admission_take_pages(scheduler *self, sequence *item, int32_t count);
+/* Returns how many of a running sequence's `rows` next rows have pages. Those beyond its spans get them only from
+ * blocks that nobody else waits for, of which `missing_blocks` are known to the step being planned. */
+int32_t admission_cover_chunk(scheduler *self, sequence *item, int32_t rows, int32_t missing_blocks);
+/* The same for a decoding sequence's drafts. */
+int32_t admission_cover_drafts(scheduler *self, sequence *item);

@@ -11,21 +11,35 @@ typedef struct {
     bool stops[FAKE_VOCAB];
 } fake_history;
 
+/* One position in one block: the state before and after its row. */
 typedef struct {
-    int32_t last_sample, next_position, last_page; /* the last two after its accepted rows */
+    uint64_t before, after;
+} fake_cell;
+
+/* Which part of a sequence's KV a block holds. */
+typedef struct {
+    int32_t group, page, table;
+} fake_place;
+
+typedef struct {
+    fake_cell cells[PLAN_PAGE_TOKENS];
+    fake_place place;
+    uint64_t origin; /* its sequence's state before the first row */
+    uint64_t last_step;
+    int32_t last_slot, writer;
+    uint64_t proving_step; /* the first with finite results that depend on it, since it was written; or 0 */
+    int32_t salt;          /* of that step's sequence */
+} fake_block;
+
+typedef struct {
+    int32_t last_sample;
+    int32_t next_position;  /* after its accepted rows */
+    fake_block *last_block; /* of the last of those */
     uint64_t last_step, drawing_step;
     bool has_history, poisoned, drew_late;
     fake_history history;
     uint32_t mask;
 } fake_slot;
-
-typedef struct {
-    uint64_t cells[PLAN_PAGE_TOKENS];
-    uint64_t last_step;
-    int32_t last_slot, writer;
-    uint64_t proving_step; /* the first with finite results that depend on it, since it was written; or 0 */
-    int32_t salt;          /* of that step's sequence */
-} fake_page;
 
 typedef struct {
     adapter_load load; /* that wrote it last; zero if that one is not whole */
@@ -39,16 +53,23 @@ typedef struct {
     uint32_t mask; /* that it needs */
 } fake_late_draw;
 
+/* One of the blocks that a plan lists for a sequence. */
+typedef struct {
+    fake_block *block;
+    fake_place place;
+} listed_block;
+
 struct fake_model {
     plan_limits limits;
     uint64_t poison_period;
-    fake_page *pages;
+    fake_block *blocks;
+    VEC(listed_block) listed; /* of the sequence at hand */
     fake_slot *slots;
     fake_unit *units;
     uint64_t submitted, collected;
     bool pipelined;
-    size_t window;
-    plan_result_vec *results; /* [window] */
+    size_t max_in_flight;
+    plan_result_vec *results; /* [max_in_flight] */
     VEC(fake_late_draw) late; /* of the last step, until its masks come */
 };
 
@@ -70,21 +91,22 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period,
     self->limits = *limits;
     self->poison_period = poison_period;
     self->pipelined = stages > 1;
-    self->window = plan_max_in_flight(stages);
-    self->results = mem_alloc(self->window, sizeof *self->results);
-    self->pages = mem_alloc(limits->kv_blocks, sizeof *self->pages);
+    self->max_in_flight = plan_max_in_flight(stages);
+    self->results = mem_alloc(self->max_in_flight, sizeof *self->results);
+    self->blocks = mem_alloc(limits->kv_blocks, sizeof *self->blocks);
     self->slots = mem_alloc(limits->max_sequences, sizeof *self->slots);
     self->units = mem_alloc(limits->adapter_units + 1, sizeof *self->units);
     return self;
 }
 
 void fake_model_destroy(fake_model *self) {
-    for (size_t step = 0; step < self->window; step++) {
+    for (size_t step = 0; step < self->max_in_flight; step++) {
         VEC_FREE(&self->results[step]);
     }
     VEC_FREE(&self->late);
     free(self->results);
-    free(self->pages);
+    VEC_FREE(&self->listed);
+    free(self->blocks);
     free(self->slots);
     free(self->units);
     free(self);
@@ -113,9 +135,9 @@ static uint64_t first_logits(const content_hash *adapter, bool short_rope) {
     return logits;
 }
 
-/* As real KV does, a cell depends on the adapter and on every token before it. */
-static uint64_t make_cell(uint64_t logits, size_t position, int32_t token) {
-    return fake_mix(fake_mix(logits, position), (uint64_t)token << 32);
+/* As real KV does, a state depends on the adapter and on every token before it. */
+static uint64_t state_after(uint64_t logits, size_t position, int32_t token) {
+    return fake_mix(logits, fake_mix(fake_mix(logits, position), (uint64_t)token << 32));
 }
 
 static const content_hash *use_adapter(fake_model *self, int32_t first_unit) {
@@ -186,60 +208,125 @@ static plan_result make_result(const fake_model *self, uint64_t logits, int32_t 
     return result;
 }
 
-static uint64_t *cell_at(fake_model *self, const int32_t *pages, int32_t position) {
-    return &self->pages[pages[position / PLAN_PAGE_TOKENS]].cells[position % PLAN_PAGE_TOKENS];
+/* Replaces `self->listed` with the blocks of one run of rows. Where a window starts is worked out anew here. */
+static void list_blocks(fake_model *self, const plan_sequence *rows, const int32_t *blocks) {
+    self->listed.count = 0;
+    for (int32_t group = 0; group < self->limits.group_count; group++) {
+        const plan_group *shape = &self->limits.groups[group];
+        int32_t first_key = shape->kind == PLAN_GROUP_WINDOW ? MAX_OF(rows->position - (shape->window - 1), 0) : 0;
+        int32_t last_key = rows->position + rows->rows - 1;
+        for (int32_t page = first_key / PLAN_PAGE_TOKENS; page <= last_key / PLAN_PAGE_TOKENS; page++) {
+            for (int32_t table = 0; table < shape->tables; table++) {
+                require(self->listed.count < (size_t)rows->block_count);
+                int32_t block = blocks[self->listed.count];
+                require(block >= 0 && block < self->limits.kv_blocks);
+                VEC_PUSH(&self->listed, (listed_block){&self->blocks[block], {group, page, table}});
+            }
+        }
+    }
+    require(self->listed.count == (size_t)rows->block_count);
 }
 
-/* A page does not change hands while a step that uses it is in flight. */
-static void write_page(fake_model *self, fake_page *page, int32_t slot) {
-    require(page->last_step < self->submitted);
-    require(page->last_step <= self->collected || (page->last_slot == slot && page->writer == slot));
-    page->writer = slot;
-    page->proving_step = 0;
+/* The first of the listed blocks that has this position. */
+static fake_block *block_at(const fake_model *self, int32_t position) {
+    VEC_EACH (item, &self->listed) {
+        if (item->place.page == position / PLAN_PAGE_TOKENS) {
+            return item->block;
+        }
+    }
+    return NULL;
 }
 
-/* Nor does a slot. Another sequence's page may be read only after finite results have come from it. */
-static void claim(fake_model *self, const plan_sequence *rows, const int32_t *pages) {
+static bool is_in_place(const listed_block *item) {
+    return memcmp(&item->block->place, &item->place, sizeof item->place) == 0;
+}
+
+/* A block does not change hands, or its place in a sequence, while a step that uses it is in flight. */
+static void write_block(fake_model *self, const listed_block *item, const plan_sequence *rows) {
+    fake_block *block = item->block;
+    bool is_own = block->last_slot == rows->slot && block->writer == rows->slot && is_in_place(item);
+    require(block->last_step < self->submitted);
+    require(block->last_step <= self->collected || is_own);
+    if (item->place.page * PLAN_PAGE_TOKENS >= rows->position) {
+        *block = (fake_block){.place = item->place};
+    }
+    block->writer = rows->slot;
+    block->proving_step = 0;
+}
+
+/* Nor does a slot. Another sequence's block may be read only after finite results have come from it. */
+static void claim(fake_model *self, const plan_sequence *rows, const int32_t *blocks) {
     require(rows->slot >= 0 && rows->slot < self->limits.max_sequences);
     require(rows->rows > 0 && rows->position + rows->rows <= self->limits.max_context);
-    require(rows->block_count == DIVIDE_UP(rows->position + rows->rows, PLAN_PAGE_TOKENS));
+    list_blocks(self, rows, blocks);
     fake_slot *slot = &self->slots[rows->slot];
     require(slot->last_step < self->submitted);
-    bool goes_on = rows->position > 0 && rows->position == slot->next_position &&
-                   pages[(rows->position - 1) / PLAN_PAGE_TOKENS] == slot->last_page &&
-                   self->pages[slot->last_page].writer == rows->slot;
-    goes_on |= slot->drew_late && rows->position == slot->next_position - 1 &&
-               pages[rows->position / PLAN_PAGE_TOKENS] == slot->last_page &&
-               self->pages[slot->last_page].writer == rows->slot;
+    bool repeats_row = slot->drew_late && rows->position == slot->next_position - 1;
+    bool goes_on = (repeats_row || (rows->position > 0 && rows->position == slot->next_position)) &&
+                   block_at(self, slot->next_position - 1) == slot->last_block &&
+                   slot->last_block->writer == rows->slot;
     if (!goes_on) {
         require(slot->last_step <= self->collected && rows->position % PLAN_PAGE_TOKENS == 0);
         *slot = (fake_slot){.last_sample = PLAN_LAST_SAMPLE};
     }
     slot->last_step = self->submitted;
-    for (int32_t index = 0; index < rows->block_count; index++) {
-        require(pages[index] >= 0 && pages[index] < self->limits.kv_blocks);
-        fake_page *page = &self->pages[pages[index]];
-        if (index >= rows->position / PLAN_PAGE_TOKENS) {
-            write_page(self, page, rows->slot);
-        } else if (!goes_on || page->writer != rows->slot) {
-            require(page->proving_step > 0 && page->proving_step <= self->collected);
+    VEC_EACH (item, &self->listed) {
+        fake_block *block = item->block;
+        if (item->place.page >= rows->position / PLAN_PAGE_TOKENS) {
+            write_block(self, item, rows);
+        } else if (!goes_on || block->writer != rows->slot) {
+            require(block->proving_step > 0 && block->proving_step <= self->collected);
         }
-        page->last_step = self->submitted;
-        page->last_slot = rows->slot;
+        require(is_in_place(item));
+        block->last_step = self->submitted;
+        block->last_slot = rows->slot;
+    }
+}
+
+/* Returns the state before the first row. Kernels read whole pages, so every earlier position in a listed block must
+ * be this sequence's: each follows from the one before it, and all tables and groups end in the same state. */
+static uint64_t read_cells(const fake_model *self, const plan_sequence *rows, uint64_t origin) {
+    int32_t last = rows->position - 1;
+    uint64_t state = last < 0 ? origin : block_at(self, last)->cells[last % PLAN_PAGE_TOKENS].after;
+    VEC_EACH (item, &self->listed) {
+        int32_t start = item->place.page * PLAN_PAGE_TOKENS, count = MIN_OF(rows->position - start, PLAN_PAGE_TOKENS);
+        if (count <= 0) {
+            continue;
+        }
+        const fake_cell *cells = item->block->cells;
+        require(item->block->origin == origin && (start > 0 || cells[0].before == origin));
+        for (int32_t index = 0; index < count; index++) {
+            require(cells[index].after != 0 && (index == 0 || cells[index].before == cells[index - 1].after));
+        }
+        const listed_block *next = item + self->limits.groups[item->place.group].tables;
+        require(cells[count - 1].after == (start + count > last ? state : next->block->cells[0].before));
+    }
+    return state;
+}
+
+/* `cells` has one for each row. */
+static void write_cells(const fake_model *self, const plan_sequence *rows, uint64_t origin, const fake_cell *cells) {
+    VEC_EACH (item, &self->listed) {
+        int32_t start = item->place.page * PLAN_PAGE_TOKENS;
+        int32_t end = MIN_OF(start + PLAN_PAGE_TOKENS, rows->position + rows->rows);
+        for (int32_t position = MAX_OF(start, rows->position); position < end; position++) {
+            item->block->cells[position - start] = cells[position - rows->position];
+            item->block->origin = origin;
+        }
     }
 }
 
 static void claim_all(fake_model *self, const step_plan *plan) {
     size_t rows = 0;
-    size_t pages = 0;
+    size_t blocks = 0;
     for (size_t index = 0; index < plan->sequences.count; index++) {
         const plan_sequence *item = &plan->sequences.items[index];
-        require(pages + item->block_count <= plan->blocks.count);
-        claim(self, item, plan->blocks.items + pages);
+        require(blocks + item->block_count <= plan->blocks.count);
+        claim(self, item, plan->blocks.items + blocks);
         rows += item->rows;
-        pages += item->block_count;
+        blocks += item->block_count;
     }
-    require(rows == plan->tokens.count && pages == plan->blocks.count);
+    require(rows == plan->tokens.count && blocks == plan->blocks.count);
     require(rows > 0 && rows <= (size_t)self->limits.max_rows);
     require(plan->outputs.count <= (size_t)self->limits.max_outputs);
 }
@@ -268,13 +355,16 @@ static void set_histories(fake_model *self, const step_plan *plan) {
     require(tokens == plan->history_tokens.count && biases == plan->biases.count);
 }
 
-static void prove_pages(fake_model *self, const plan_sequence *rows, const int32_t *pages, int32_t salt) {
-    for (int32_t index = 0; index < self->slots[rows->slot].next_position / PLAN_PAGE_TOKENS; index++) {
-        fake_page *page = &self->pages[pages[index]];
-        require(page->proving_step == 0 || page->salt == salt);
-        if (page->proving_step == 0 && !self->slots[rows->slot].poisoned) {
-            page->proving_step = self->submitted;
-            page->salt = salt;
+static void prove_blocks(fake_model *self, const fake_slot *slot, int32_t salt) {
+    VEC_EACH (item, &self->listed) {
+        fake_block *block = item->block;
+        if (item->place.page >= slot->next_position / PLAN_PAGE_TOKENS) {
+            continue;
+        }
+        require(block->proving_step == 0 || block->salt == salt);
+        if (block->proving_step == 0 && !slot->poisoned) {
+            block->proving_step = self->submitted;
+            block->salt = salt;
         }
     }
 }
@@ -298,23 +388,22 @@ static plan_result run_output(fake_model *self, uint64_t logits, int32_t positio
 
 /* Runs one sequence's rows, and appends the results of those of the plan's next outputs that are its own. */
 static void run_sequence(fake_model *self, const step_plan *plan, int32_t index, const int32_t *tokens,
-                         const int32_t *pages, plan_result_vec *results) {
+                         const int32_t *blocks, plan_result_vec *results) {
     const plan_sequence *rows = &plan->sequences.items[index];
     fake_slot *slot = &self->slots[rows->slot];
     size_t first_output = results->count;
     bool probe_failed = false;
     int32_t good_rows = rows->rows; /* those before the first rejected draft */
-    uint64_t logits = first_logits(use_adapter(self, rows->adapter), rows->short_rope);
-    for (int32_t position = 0; position < rows->position; position++) {
-        logits = fake_mix(logits, *cell_at(self, pages, position));
-    }
+    uint64_t origin = first_logits(use_adapter(self, rows->adapter), rows->short_rope);
+    list_blocks(self, rows, blocks);
+    uint64_t logits = read_cells(self, rows, origin);
+    fake_cell *cells = mem_alloc(rows->rows, sizeof *cells);
     for (int32_t row = 0; row < rows->rows; row++) {
         require(tokens[row] != PLAN_LAST_SAMPLE || !self->pipelined);
         int32_t token = tokens[row] == PLAN_LAST_SAMPLE ? slot->last_sample : tokens[row];
         require(token >= 0 && token < FAKE_VOCAB);
-        uint64_t *cell = cell_at(self, pages, rows->position + row);
-        *cell = make_cell(logits, rows->position + row, token);
-        logits = fake_mix(logits, *cell);
+        cells[row] = (fake_cell){logits, state_after(logits, rows->position + row, token)};
+        logits = cells[row].after;
         const plan_output *output = results->count < plan->outputs.count ? &plan->outputs.items[results->count] : NULL;
         if (!output || output->sequence != index || output->row != row) {
             continue;
@@ -335,10 +424,12 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
             good_rows = result.finite && result.token == tokens[row + 1] ? good_rows : row + 1;
         }
     }
+    write_cells(self, rows, origin, cells);
+    free(cells);
     slot->next_position = rows->position + good_rows;
-    slot->last_page = pages[(slot->next_position - 1) / PLAN_PAGE_TOKENS];
+    slot->last_block = block_at(self, slot->next_position - 1);
     if (results->count > first_output && !probe_failed) {
-        prove_pages(self, rows, pages, plan->outputs.items[first_output].sampling.top_k);
+        prove_blocks(self, slot, plan->outputs.items[first_output].sampling.top_k);
     }
 }
 
@@ -350,19 +441,19 @@ static void set_masks(fake_model *self, const plan_masks *masks) {
 }
 
 void fake_model_submit(fake_model *self, const step_plan *plan) {
-    require(self->submitted - self->collected < self->window && self->late.count == 0);
-    plan_result_vec *results = &self->results[self->submitted++ % self->window];
+    require(self->submitted - self->collected < self->max_in_flight && self->late.count == 0);
+    plan_result_vec *results = &self->results[self->submitted++ % self->max_in_flight];
     require(plan->step == self->submitted);
     claim_all(self, plan);
     set_histories(self, plan);
     set_masks(self, &plan->masks);
     results->count = 0;
     const int32_t *tokens = plan->tokens.items;
-    const int32_t *pages = plan->blocks.items;
+    const int32_t *blocks = plan->blocks.items;
     for (int32_t index = 0; index < (int32_t)plan->sequences.count; index++) {
-        run_sequence(self, plan, index, tokens, pages, results);
+        run_sequence(self, plan, index, tokens, blocks, results);
         tokens += plan->sequences.items[index].rows;
-        pages += plan->sequences.items[index].block_count;
+        blocks += plan->sequences.items[index].block_count;
     }
     require(results->count == plan->outputs.count);
 }
@@ -373,7 +464,7 @@ void fake_model_draw_late(fake_model *self, const plan_masks *masks) {
     VEC_EACH (draw, &self->late) {
         fake_slot *slot = &self->slots[draw->slot];
         if (slot->mask != draw->mask) {
-            self->results[(self->submitted - 1) % self->window].items[draw->result].token = FAKE_VOCAB;
+            self->results[(self->submitted - 1) % self->max_in_flight].items[draw->result].token = FAKE_VOCAB;
             slot->last_sample = PLAN_LAST_SAMPLE;
         }
     }
@@ -382,7 +473,7 @@ void fake_model_draw_late(fake_model *self, const plan_masks *masks) {
 
 const plan_result_vec *fake_model_collect(fake_model *self) {
     require(self->collected + (self->late.count > 0) < self->submitted);
-    return &self->results[self->collected++ % self->window];
+    return &self->results[self->collected++ % self->max_in_flight];
 }
 
 /* False if the result is not finite, which ends the generation. */
@@ -402,7 +493,7 @@ static bool expect_result(const generation *request, event_kind kind, const plan
 static uint64_t logits_after(const fake_model *self, const generation *request, const int32_vec *tokens, size_t rows) {
     uint64_t logits = first_logits(&request->adapter, tokens->count <= (size_t)self->limits.short_context);
     for (size_t position = 0; position < rows; position++) {
-        logits = fake_mix(logits, make_cell(logits, position, tokens->items[position]));
+        logits = state_after(logits, position, tokens->items[position]);
     }
     return logits;
 }
@@ -428,7 +519,7 @@ static void expect_draws(const fake_model *self, const generation *request, uint
         }
         VEC_PUSH(&tokens, result.token);
         logits = length == self->limits.short_context ? logits_after(self, request, &tokens, tokens.count)
-                                                      : fake_mix(logits, make_cell(logits, length, result.token));
+                                                      : state_after(logits, length, result.token);
         length++;
         if (history.stops[result.token]) {
             finish = FINISH_STOP;
@@ -452,7 +543,7 @@ void fake_model_expect(const fake_model *self, const generation *request, genera
                 return;
             }
         }
-        logits = fake_mix(logits, make_cell(logits, position, token));
+        logits = state_after(logits, position, token);
     }
     if (request->max_tokens == 0) {
         VEC_PUSH(events, (generation_event){.id = request->id, .kind = EVENT_END, .finish = FINISH_LENGTH});

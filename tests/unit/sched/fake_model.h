@@ -1,6 +1,7 @@
-/* A stand-in for the ranks. It keeps what they keep (KV pages, adapters, each slot's last draw and history), and its
+/* A stand-in for the ranks. It keeps what they keep (KV blocks, adapters, each slot's last draw and history), and its
  * "logits" are a hash of all that a real row would read. So one wrong page, position, token, adapter or history changes
- * its answers. It also fails the test on any plan or load that breaks the rules. The test owns it.
+ * its answers. It also fails the test on any plan or load that breaks the rules, and on a listed block that holds
+ * anything but the sequence's own KV before its first row. A window must have at least 2 positions. The test owns it.
  *
  * A plan does not carry salts, so a test repeats a generation's salt in its top_k, which is otherwise unused. A
  * min_p above 0 likewise marks one with a grammar.

@@ -81,7 +81,14 @@ static void audit(const rig *self) {
     }
 }
 
+plan_limits rig_without_windows(plan_limits limits) {
+    limits.group_count = 1;
+    limits.groups[0] = (plan_group){.kind = PLAN_GROUP_FULL, .tables = 1};
+    return limits;
+}
+
 rig rig_open_with(plan_limits limits, uint64_t poison_period, scheduler_options options) {
+    limits = limits.group_count > 0 ? limits : rig_without_windows(limits);
     return (rig){.scheduler = scheduler_create(&limits, options),
                  .model = fake_model_create(&limits, poison_period, options.stages),
                  .caches = options.caches_prefixes};

@@ -44,6 +44,8 @@ generation rig_looping(generation request, int32_t stray_period);
 /* Its first tokens become those that client `id` has so far, as many as both have and at most `tokens`. */
 generation rig_continuing(generation request, const rig *self, uint64_t id, size_t tokens);
 
+/* With one full group, whose pages are single blocks. The rig opens so if the limits have no group. */
+plan_limits rig_without_windows(plan_limits limits);
 rig rig_open_with(plan_limits limits, uint64_t poison_period, scheduler_options options);
 rig rig_open(plan_limits limits, uint64_t poison_period);
 rig rig_open_without_cache(plan_limits limits, uint64_t poison_period);

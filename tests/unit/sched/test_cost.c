@@ -99,6 +99,7 @@ static void run(double *times, const workload *work) {
                           .max_context = 16384,
                           .kv_blocks = work->kv_blocks,
                           .adapter_units = 3200};
+    limits = rig_without_windows(limits);
     leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.caches_prefixes = true})};
     for (int32_t output = 0; output < work->running; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});
@@ -159,6 +160,7 @@ END_TEST
 static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     plan_limits limits = {
         .max_sequences = 8, .max_rows = MAX_ROWS, .max_outputs = 8, .max_context = 1 << 18, .kv_blocks = 1 << 13};
+    limits = rig_without_windows(limits);
     leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.speculates = true})};
     for (int32_t output = 0; output < limits.max_outputs; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});

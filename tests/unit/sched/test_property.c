@@ -1,5 +1,6 @@
-/* Random limits, stages, tenants, priorities, arrivals, shared prompts, adapters, drafts, masks, cancellations and
- * pacing. The rig and the fake model hold most of the assertions. A failure names its loop index, which is the seed. */
+/* Random limits, groups, stages, tenants, priorities, arrivals, shared prompts, adapters, drafts, masks, cancellations
+ * and pacing. The rig and the fake model hold most of the assertions. A failure names its loop index, which is the
+ * seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/sched/seeded.h"
@@ -42,6 +43,25 @@ static void pick_device(uint64_t *state, plan_limits *limits) {
         limits->attention_parity = pick(state, 20, 2000);
         limits->wave_rows = 1 << pick(state, 1, 5);
     }
+}
+
+/* Windows alone, or beside a full group, in any order. The pool is often the least that serves the context. */
+static void pick_groups(uint64_t *state, plan_limits *limits) {
+    limits->max_context *= pick(state, 1, 3);
+    limits->group_count = one_in(state, 8) ? pick(state, 3, PLAN_MAX_GROUPS) : pick(state, 1, 2);
+    for (int32_t index = 0; index < limits->group_count; index++) {
+        int32_t window =
+            one_in(state, 2) ? pick(state, 1, 3) * PLAN_PAGE_TOKENS + pick(state, -1, 2) : pick(state, 2, 150);
+        limits->groups[index] = (plan_group){PLAN_GROUP_WINDOW, window, pick(state, 1, 3)};
+    }
+    for (int32_t left = limits->group_count - 1; left > 0; left--) {
+        if (!one_in(state, 4)) {
+            limits->groups[pick(state, 0, limits->group_count - 1)] =
+                (plan_group){PLAN_GROUP_FULL, 0, pick(state, 1, 2)};
+        }
+    }
+    int32_t spare = one_in(state, 3) ? 0 : pick(state, 1, 20 * plan_page_blocks(limits));
+    limits->kv_blocks = (int32_t)plan_sequence_footprint(limits, limits->max_context).peak + spare;
 }
 
 static void pick_sampling(uint64_t *state, generation *request) {
@@ -154,12 +174,15 @@ typedef struct {
     uint64_t preemptions, cached_tokens, loads, accepted_drafts, rejected_drafts;
 } tally;
 
-static void run_seed(uint64_t seed, int32_t stages, tally *total) {
+static void run_seed(uint64_t seed, int32_t stages, bool windows, tally *total) {
     uint64_t state = seed;
     bool crowded = seed % 2, masks = seed >= SOME_SEEDS && seed % 5 < 2;
     plan_limits limits = crowded ? pick_crowded_limits(&state) : pick_limits(&state);
     limits.adapter_units = one_in(&state, 3) ? 0 : pick(&state, 1, 40);
     pick_device(&state, &limits);
+    if (windows) {
+        pick_groups(&state, &limits);
+    }
     int32_t tenants = one_in(&state, 3) ? 1 : pick(&state, 2, 6);
     scheduler_options options = {.caches_prefixes = !one_in(&state, 6), .speculates = seed % 3 > 0, .stages = stages};
     rig test = rig_open_with(limits, one_in(&state, 3) ? 200 : 0, options);
@@ -195,19 +218,24 @@ static void run_seed(uint64_t seed, int32_t stages, tally *total) {
 }
 
 START_TEST(every_request_gets_what_it_gets_alone) {
-    run_seed(_i, 1, &(tally){0});
+    run_seed(_i, 1, false, &(tally){0});
 }
 END_TEST
 
 START_TEST(every_request_gets_what_it_gets_alone_in_a_pipeline) {
-    run_seed(_i, 2 + _i % 7, &(tally){0});
+    run_seed(_i, 2 + _i % 7, false, &(tally){0});
+}
+END_TEST
+
+START_TEST(every_request_gets_what_it_gets_alone_with_windows) {
+    run_seed(_i, _i % 7 < 5 ? 1 : 2 + _i % 4, true, &(tally){0});
 }
 END_TEST
 
 START_TEST(the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts) {
     tally total = {0};
     for (uint64_t seed = 0; seed < SOME_SEEDS; seed++) {
-        run_seed(seed, _i, &total);
+        run_seed(seed, 1 + _i % 2, _i / 2, &total);
     }
     ck_assert_uint_gt(total.preemptions, 100);
     ck_assert_uint_gt(total.cached_tokens, 5000);
@@ -228,6 +256,12 @@ START_TEST(nobody_starves_under_endless_traffic) {
                           .max_context = 128,
                           .kv_blocks = pick(&state, 12, 64),
                           .adapter_units = pick(&state, 8, 20)};
+    if (_i % 4 >= 2) {
+        limits.group_count = pick(&state, 1, 2);
+        limits.groups[0] = (plan_group){PLAN_GROUP_WINDOW, pick(&state, 2, 40), 2};
+        limits.groups[1] = (plan_group){PLAN_GROUP_FULL, 0, 1};
+        limits.kv_blocks *= plan_page_blocks(&limits);
+    }
     scheduler_options options = {.caches_prefixes = true, .speculates = _i % 2, .stages = 1 + _i % 3};
     rig test = rig_open_with(limits, 0, options);
     size_t oldest = 0;
@@ -262,8 +296,9 @@ Suite *unit_suite(void) {
     tcase_set_timeout(tests, 120);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone, 0, seeds);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_in_a_pipeline, 0, seeds / 2);
-    tcase_add_loop_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts, 1, 3);
-    tcase_add_loop_test(tests, nobody_starves_under_endless_traffic, 0, seeds / 10);
+    tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_with_windows, 0, seeds);
+    tcase_add_loop_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts, 0, 4);
+    tcase_add_loop_test(tests, nobody_starves_under_endless_traffic, 0, seeds / 5);
     suite_add_tcase(suite, tests);
     return suite;
 }

@@ -241,15 +241,19 @@ END_TEST
 
 START_TEST(the_page_audit_finds_lost_and_shared_pages) {
     page_pool pool;
-    int32_vec held = {0}, none = {0};
+    int32_vec blocks = {0}, held = {0}, none = {0};
     page_pool_init(&pool, 4);
-    page_pool_take(&pool, &held, 2);
+    for (int32_t size = 1; size <= 2; size++) {
+        page_pool_take(&pool, &blocks, 0, size);
+        VEC_PUSH(&held, blocks.items[size - 1]);
+    }
     expect_ok(page_pool_audit(&pool, &held, &none));
     expect_error(page_pool_audit(&pool, &none, &held), "page 0 counts 1 holders and 1 runners, but has 1 and 0");
-    held.items[1] = 0;
-    expect_error(page_pool_audit(&pool, &held, &none), "page 0 has 2 owners");
-    held.count = 1;
-    expect_error(page_pool_audit(&pool, &held, &none), "page 1 has 0 owners");
+    pool.free.items[0] = 1; /* the second block of the second page */
+    expect_error(page_pool_audit(&pool, &held, &none), "block 1 has 2 owners");
+    pool.free.count = 0;
+    expect_error(page_pool_audit(&pool, &held, &none), "block 3 has 0 owners");
+    VEC_FREE(&blocks);
     VEC_FREE(&held);
     page_pool_free(&pool);
 }

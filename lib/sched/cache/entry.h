@@ -1,0 +1,37 @@
+/* A sequence's part of the KV cache. The sequence owns it, and only the cache (cache.h) changes it, on the scheduler's
+ * one thread. */
+#pragma once
+
+#include "proto/plan.h"
+
+/* The pages that it holds in one group. They are numbered by position, from the sequence's start. */
+typedef struct {
+    int32_vec blocks; /* [end - first, the group's tables] */
+    int32_t first, end;
+    int32_t promised; /* the pages before this one need no promise any more */
+} page_table;
+
+/* What the prefix cache offers a sequence that holds nothing. */
+typedef struct {
+    int32_t rows; /* that it need not compute */
+    int32_t need; /* the blocks that it would add to those in use, with a page to grow into */
+    bool wait;    /* some of the pages are only promised: another sequence is computing them */
+    struct {
+        int32_t group, index, page;
+    } awaited; /* the last of those, if so */
+} cache_hit;
+
+typedef struct {
+    int32_t covered_rows; /* it has pages in every group for the rows before this one */
+    int32_t blocks;       /* in all its tables */
+    int32_t published;    /* the pages before this one have been offered to the prefix cache */
+    bool stopped;
+    page_table tables[PLAN_MAX_GROUPS];
+    VEC(content_hash) chain; /* its start, then the keys of its first pages */
+    cache_hit hit;           /* its latest */
+} cache_entry;
+
+/* Appends what a plan lists for a run of rows, and returns how many blocks that is. */
+int32_t cache_entry_list(const cache_entry *self, const plan_limits *limits, int32_t position, int32_t rows,
+                         int32_vec *blocks);
+void cache_entry_free(cache_entry *self);

@@ -1,0 +1,37 @@
+/* The keys by which the prefix cache finds pages.
+ *
+ * A complete page's key is a BLAKE2b hash of its tokens and of the key before it. The chain starts from the adapter and
+ * the rope factors, so a key stands for all that the page's KV depends on, and from the tenant and the salt, which keep
+ * clients apart. All groups use the same keys. The cache owns this, on the scheduler's one thread. */
+#pragma once
+
+#include "lib/sched/sequence.h"
+
+typedef struct {
+    content_hash secret; /* so that clients cannot crowd one of the pool's buckets */
+    content_hash adapter, salt;
+    uint64_t tenant, short_rope;
+} key_origin;
+
+typedef struct {
+    content_hash before;
+    int32_t tokens[PLAN_PAGE_TOKENS];
+    content_hash key;
+} key_link;
+
+/* What was hashed last: the start of a chain, and the link at each position. The choices of a request, and requests
+ * with one system prompt, come in a row and repeat these. */
+typedef struct {
+    key_origin origin;
+    content_hash start;
+    VEC(key_link) recent;
+} page_keys;
+
+void page_keys_init(page_keys *self);
+void page_keys_free(page_keys *self);
+
+/* For a sequence whose chain is empty. */
+void page_keys_start(page_keys *self, sequence *item);
+/* The key of the sequence's page number `index`, whose tokens are all known. It is worked out when first needed, and
+ * kept through a preemption. The pointer is valid until the next call. */
+const content_hash *page_keys_get(page_keys *self, sequence *item, int32_t index);
