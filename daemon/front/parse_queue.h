@@ -9,10 +9,10 @@
  * Only the loop's thread may call these. */
 #pragma once
 
-#include <sys/queue.h>
 #include <uv.h>
 
 #include "daemon/front/http/exchange.h"
+#include "daemon/front/key_queue.h"
 
 typedef struct {
     void *context;
@@ -25,15 +25,10 @@ typedef struct {
 
 typedef enum { LANE_SHORT, LANE_LONG, LANE_HUGE, LANE_SLOW_SCHEMA, LANE_COUNT } parse_lane_kind;
 
-typedef struct {
-    TAILQ_HEAD(, parse_queue_sender) senders; /* the keys with jobs here, the next in turn first */
-    size_t running;
-} parse_lane;
-
 /* The fields are private. Nothing is left to free once the loop has run out. */
 typedef struct {
     uv_loop_t *loop;
-    parse_lane lanes[LANE_COUNT];
+    key_queue lanes[LANE_COUNT];
     size_t running;
     parse_lane_kind last_lane; /* that got a thread */
 } parse_queue;

@@ -5,7 +5,7 @@
 
 #include "daemon/front/access/caller.h"
 #include "daemon/front/adapters/configured.h"
-#include "daemon/front/adapters/key_queue.h"
+#include "daemon/front/key_queue.h"
 #include "lib/api/admin/adapters.h"
 
 typedef struct loader loader;
