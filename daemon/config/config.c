@@ -11,6 +11,7 @@
 #include "daemon/config/file.h"
 #include "daemon/config/keys.h"
 #include "lib/api/limits.h"
+#include "lib/base/file.h"
 #include "lib/base/map.h"
 
 /* Where a key got its present value. */
@@ -200,17 +201,12 @@ static status read_as_folder(const char **out, const loader *self, const origin 
     return STATUS_OK;
 }
 
-/* A hub id, or a folder's bare name, tells nothing about this machine. */
+/* The model's name for callers who may see no paths. A hub id, or a folder's bare name, tells nothing about this
+ * machine, so it stays as it is. */
 static const char *name_without_path(config *settings, const char *written) {
-    str path = str_of(written);
-    while (path.len > 1 && str_ends_with(path, STR("/"))) {
-        path.len--;
-    }
-    const char *slash = memrchr(path.ptr, '/', path.len);
-    if (!slash || (isalnum((unsigned char)*written) && access(settings->model.path, F_OK) != 0)) {
-        return written;
-    }
-    return arena_format(&settings->pool, "local/%.*s", (int)(path.ptr + path.len - slash - 1), slash + 1);
+    str name = file_name_of(str_of(written));
+    bool is_hub_id = isalnum((unsigned char)*written) && access(settings->model.path, F_OK) != 0;
+    return is_hub_id || name.ptr == written ? written : arena_format(&settings->pool, "local/%.*s", STR_ARG(name));
 }
 
 static status settle_model(loader *self) {

@@ -104,6 +104,14 @@ size_t file_raise_open_limit(void) {
     return raised ? files.rlim_max : files.rlim_cur;
 }
 
+str file_name_of(str path) {
+    while (path.len > 1 && str_ends_with(path, STR("/"))) {
+        path.len--;
+    }
+    const char *slash = memrchr(path.ptr, '/', path.len);
+    return slash ? str_slice(path, (size_t)(slash + 1 - path.ptr), path.len) : path;
+}
+
 char *file_absolute_path(const char *path) {
     char *here = *path == '/' ? NULL : getcwd(NULL, 0);
     char *whole = str_format("%s/%s", here ? here : "", path), *rest = NULL;

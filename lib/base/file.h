@@ -21,5 +21,7 @@ bool file_create_parents(const char *path, mode_t mode);
 int file_write_all(int descriptor, str bytes, size_t *written);
 /* Raises the process's limit on open files as far as it may, and returns the limit. */
 size_t file_raise_open_limit(void);
+/* The last name in a path, without any slashes after it. It points into `path`. */
+str file_name_of(str path);
 /* From the root, without "." or doubled or final slashes. Links and ".." stay as they are. The caller frees it. */
 char *file_absolute_path(const char *path);
