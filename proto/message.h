@@ -20,6 +20,12 @@ enum {
     MESSAGE_DIGEST_BYTES = 32,
 };
 
+/* The times that ranks keep, and that whoever watches them relies on. */
+enum {
+    RANK_HEARTBEAT_MS = 200,
+    RANK_STOP_MS = 10000, /* a rank that is stopping gives up once it has made no progress for this long */
+};
+
 typedef enum {
     /* The handshake on every TCP connection, in order. */
     MESSAGE_CHALLENGE, /* listener: digest.nonce */

@@ -5,7 +5,6 @@
 #include "daemon/cluster/served_model.h"
 #include "daemon/net/address.h"
 #include "daemon/net/child.h"
-#include "daemon/rank/process.h"
 
 enum {
     SPAWN_REAP_WAIT_MS = 5000, /* for a process that was killed, or whose own deadline has passed */

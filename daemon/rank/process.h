@@ -2,10 +2,5 @@
  * to the step thread, sends heartbeats, and stops or fails. */
 #pragma once
 
-enum {
-    RANK_HEARTBEAT_MS = 200,
-    RANK_STOP_MS = 10000, /* how long a rank that is stopping may get no further */
-};
-
 /* Returns the exit status after an orderly stop. Any other end is by _exit, since the step thread may be anywhere. */
 int rank_process_run(void);

@@ -9,7 +9,6 @@
 #include "daemon/rank/adapter_receiver.h"
 #include "daemon/rank/doctor/collectives_test.h"
 #include "daemon/rank/model_files.h"
-#include "daemon/rank/process.h"
 #include "lib/base/mem.h"
 
 _Static_assert((int)CHECKPOINT_FINGERPRINT_BYTES == (int)MESSAGE_DIGEST_BYTES, "a hello carries the fingerprint");

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "daemon/config/config.h"
+#include "lib/backend/backend.h"
 
 static void add_string(strbuf *out, const char *text) {
     if (text) {
