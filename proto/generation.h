@@ -45,7 +45,7 @@ typedef struct {
     int32_vec tokens;       /* the prompt, then any tokens generated so far; never empty */
     int32_t prompt_tokens;  /* how many of them are the prompt */
     int32_t max_tokens;     /* counted from the prompt's end; 0 only with score_prompt */
-    int32_t min_tokens;     /* stop tokens cannot be drawn until this many are generated */
+    int32_t min_tokens;     /* stop tokens cannot be sampled until this many are generated */
     int32_vec stop_tokens;  /* the request's, and the model's end-of-turn ids unless it ignores those */
     token_value_vec biases; /* no token twice */
     sampling_params sampling;
@@ -70,7 +70,7 @@ typedef enum {
     FINISH_NOT_FINITE, /* the logits held NaN or infinity */
     FINISH_GRAMMAR,    /* its grammar could not be followed, and the leader has logged why */
     FINISH_REFUSED,    /* the scheduler would not take it, for the event's `cause` */
-    FINISH_FAULTS,     /* it made the ranks fall again and again; only the front says so */
+    FINISH_FAULTS,     /* it made the ranks crash again and again; only the front says so */
 } finish_reason;
 
 /* A generation's last event is the first whose `finish` is set. A cancelled one just stops. */
@@ -88,7 +88,7 @@ typedef struct {
 
 typedef VEC(generation_event) generation_event_vec;
 
-/* Whether its draws are held to masks. */
+/* Whether a grammar's masks limit the tokens that may be sampled for it. */
 static inline bool generation_is_masked(const generation *request) {
     return request->grammar.count > 0 && request->max_tokens > 0;
 }

@@ -1,6 +1,10 @@
 /* Everything that the daemon's processes say to each other. A frame is a 32-bit length, then that many bytes: the
  * message's type and its fields. Decoding checks the form of a message; whether its values make sense is for the
- * receiver to judge. Pure: any thread may call these. */
+ * receiver to judge. Pure: any thread may call these.
+ *
+ * An incarnation is one set of rank processes, from their start to their end. The first has the number 1, and each
+ * recovery starts the next. Messages that can cross a recovery carry that number, so that those of ranks that are
+ * gone can be dropped. */
 #pragma once
 
 #include "lib/base/status.h"
@@ -10,8 +14,8 @@
 #include "proto/settings.h"
 
 enum {
-    /* Changes with any message. Those up to MESSAGE_REFUSAL never do, except for what follows a hello's version, so
-     * that two releases can always tell each other why they do not fit. */
+    /* Changes whenever a message does. The messages up to MESSAGE_REFUSAL never change, except for what follows a
+     * hello's version, so that two releases can always tell each other why they do not fit. */
     PROTOCOL_VERSION = 9,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
@@ -74,7 +78,7 @@ typedef struct {
 typedef enum {
     HELLO_RANK,     /* a rank calls another. All but `rank` must be the same throughout a world */
     HELLO_NODE,     /* a node calls the front, with its number as `rank`, and its `shared_config` */
-    HELLO_ADAPTERS, /* a node calls the front for the adapters of one `rank` in one `generation` */
+    HELLO_ADAPTERS, /* a node calls the front for the adapters of one `rank` in one `incarnation` */
 } hello_role;
 
 typedef struct {
@@ -95,11 +99,11 @@ typedef struct {
     int32_t rank, world_size; /* both span all stages and nodes */
     int32_t node, device, ranks_on_device;
     bool cuda, under_mps;
-    bool tests_collectives; /* its collectives, in place of opening a model */
+    bool tests_collectives; /* for `lockstepd doctor`, in place of opening a model */
     str rendezvous_host;
     int32_t rendezvous_port;
     uint8_t secret[MESSAGE_DIGEST_BYTES];
-    /* What the first generation decided, and later ones must keep. Both are 0 until it is ready. */
+    /* What the first incarnation decided, and later ones must keep. Both are 0 until the first is ready. */
     int32_t promised_context; /* that clients were told of */
     uint32_t peer_sizes;      /* its choice of collectives, as in backend_device */
 } settings_message;
@@ -109,7 +113,7 @@ typedef struct {
     uint64_t finished_step;
     uint64_t resident_bytes;
     bool busy; /* it has work, so `ticks` ought to change */
-    str phase;
+    str phase; /* what it is doing, such as "loading weights" */
     /* The same for placing an adapter, which goes on beside the steps. */
     uint64_t placing_ticks;
     bool placing;
@@ -144,14 +148,14 @@ typedef struct {
 } report_message;
 
 typedef struct {
-    bool may_be_echo; /* an input or output error, as the failure of another rank also causes */
+    bool may_be_echo; /* it is an input or output error, which the failure of another rank also causes */
     str phase, cause;
 } failure_message;
 
 typedef struct {
     content_hash adapter;
     int32_t unit;
-    uint64_t after_steps; /* so many may have read what lay there */
+    uint64_t after_steps; /* the steps up to this one may read the adapter that lay there, so they must end first */
 } fetch_message;
 
 typedef struct {

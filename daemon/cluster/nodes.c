@@ -151,7 +151,7 @@ static status on_message(void *context, message *incoming) {
         return link_unexpected(incoming);
     }
     if (!self->closed) {
-        self->callbacks.heard(self->callbacks.context, &incoming->relay);
+        self->callbacks.relayed(self->callbacks.context, &incoming->relay);
     }
     return STATUS_OK;
 }
@@ -197,7 +197,7 @@ bool nodes_in_doubt(const nodes *self) {
 
 /* Letting them in. */
 
-static status vet_node(const nodes *self, const hello_message *hello) {
+static status check_node(const nodes *self, const hello_message *hello) {
     TRY(shared_config_compare(hello->shared_config, str_of(self->shared_config)));
     if (hello->rank < 1 || hello->rank >= self->count) {
         return status_fail(STATUS_INVALID, "it has no place among %d nodes", self->count);
@@ -209,14 +209,14 @@ static status vet_node(const nodes *self, const hello_message *hello) {
                : STATUS_OK;
 }
 
-static status vet(void *context, const hello_message *hello) {
+static status check_hello(void *context, const hello_message *hello) {
     const nodes *self = context;
     const placement *ranks = self->site->ranks;
     if (self->closed) {
         return status_fail(STATUS_INVALID, "node 0 is stopping");
     }
     if (hello->role == HELLO_NODE) {
-        return status_context(vet_node(self, hello), "node %d", hello->rank);
+        return status_context(check_node(self, hello), "node %d", hello->rank);
     }
     if (hello->role != HELLO_ADAPTERS || hello->rank < placement_ranks_per_node(ranks) ||
         hello->rank >= ranks->world_size) {
@@ -296,7 +296,8 @@ status nodes_open(nodes **out, uv_loop_t *loop, int listener, const spawn_site *
     *self = (nodes){.site = site, .shared_config = shared_config, .callbacks = *callbacks, .count = count};
     credentials own = {.hello.version = PROTOCOL_VERSION};
     memcpy(own.secret, site->secret, sizeof own.secret);
-    status error = acceptor_open(&self->listening, loop, listener, &own, &(acceptor_callbacks){self, vet, admit});
+    status error =
+        acceptor_open(&self->listening, loop, listener, &own, &(acceptor_callbacks){self, check_hello, admit});
     if (error) {
         free(self);
         return error;

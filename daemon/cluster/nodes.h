@@ -1,5 +1,5 @@
 /* The other nodes, as the front sees them: the listener at world.rendezvous, and a node link to each that has joined.
- * Both outlast any generation of ranks, and a node that was lost may join again. Only the loop's thread may touch this,
+ * Both outlast any incarnation, and a node that was lost may join again. Only the loop's thread may touch this,
  * and no callback runs from within a call to it. */
 #pragma once
 
@@ -16,9 +16,9 @@ typedef struct {
     void (*overdue)(void *context, const char *cause);
     /* `cause` names the node. */
     void (*lost)(void *context, int32_t node, const char *cause);
-    /* About a rank of the node that says so, in any generation. */
-    void (*heard)(void *context, const relay_message *news);
-    /* The callee owns this socket, which leads to a rank on another node, in any generation. */
+    /* About a rank of the node that says so, in any incarnation. */
+    void (*relayed)(void *context, const relay_message *relay);
+    /* The callee owns this socket, which leads to a rank on another node, in any incarnation. */
     void (*adapters_connected)(void *context, uint32_t incarnation, int32_t rank, int socket);
 } nodes_callbacks;
 
@@ -28,7 +28,7 @@ MUST_USE status nodes_open(nodes **out, uv_loop_t *loop, int listener, const spa
 /* Tells the nodes to exit, with `cause` unless it is NULL. Only `closed` follows, when this is gone. */
 void nodes_close(nodes *self, const char *cause, void (*closed)(void *context));
 
-/* Once the digest of the site's model is over. Unlike the rest, this may run `complete`. */
+/* Call it once the site's model has been hashed. Unlike the rest, this may run `complete`. */
 void nodes_compare_weights(nodes *self);
 
 /* To the node of a rank that is not on the first, or NULL while it is away. Valid until the loop runs again. */

@@ -5,11 +5,11 @@
 typedef struct open_generation {
     TAILQ_ENTRY(open_generation) link;
     generation request;
-    int32_t scores;        /* of its prompt, that were passed on */
-    int32_t cached_tokens; /* as in its first event, and -1 before it */
-    int32_t faults;        /* that it was caught in since it was last cleared */
-    int32_t own_faults;    /* those of them on trial or alone */
-    size_t running_limit;  /* of a suspect: the most uncleared ones that may run, itself included. Else 0 */
+    int32_t scores;          /* of its prompt, that were passed on */
+    int32_t cached_tokens;   /* as in its first event, and -1 before it */
+    int32_t faults;          /* that it was caught in since it was last cleared */
+    int32_t isolated_faults; /* those of them in isolation or alone */
+    size_t running_limit;    /* of a suspect: the most uncleared ones that may run, itself included. Else 0 */
     /* With the present ranks. */
     bool submitted;
     int32_t scores_heard, tokens_heard;
@@ -43,7 +43,7 @@ static void apply_running_limit(open_generations *self, const entry *item) {
 static void clear_of_blame(open_generations *self, entry *item) {
     bool was_strictest = item->running_limit && item->running_limit == self->running_limit;
     self->uncleared--;
-    item->faults = item->own_faults = 0;
+    item->faults = item->isolated_faults = 0;
     item->running_limit = 0;
     if (was_strictest && --self->strictest == 0) {
         self->running_limit = 0;
@@ -85,9 +85,9 @@ typedef struct {
 
 #define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
 
-/* The leader has the submitted ones already, and an accused one must run before the others. */
+/* The leader has the submitted ones already, and one that was isolated in a fault must run before the others. */
 static bool keeps_its_place(const place *self) {
-    return self->item->submitted || self->item->own_faults > 0;
+    return self->item->submitted || self->item->isolated_faults > 0;
 }
 
 static int by_turn(const void *left, const void *right) {
@@ -192,7 +192,8 @@ void open_generations_record(open_generations *self, generation_event_vec *event
     events->count = kept;
 }
 
-/* One on trial beside others may only have been waiting for their room, so it takes a fault alone to convict it. */
+/* A suspect that is isolated among cleared generations may only have been waiting for their room when the ranks failed.
+ * So it is named the culprit only after a fault in which it ran alone. */
 static void blame(open_generations *self, fault_verdict *verdict) {
     bool alone = self->submitted == 1 && self->uncleared == 1;
     entry *isolated = NULL;
@@ -212,7 +213,7 @@ static void blame(open_generations *self, fault_verdict *verdict) {
     }
     TAILQ_REMOVE(&self->entries, isolated, link);
     TAILQ_INSERT_HEAD(&self->entries, isolated, link);
-    verdict->has_culprit = ++isolated->own_faults >= BLAME_GUILTY_FAULTS && alone;
+    verdict->has_culprit = ++isolated->isolated_faults >= BLAME_CULPRIT_FAULTS && alone;
     verdict->culprit = isolated->request.id;
 }
 

@@ -1,14 +1,16 @@
-/* The open generations, each with its tokens so far, so that new ranks can go on where the old ones fell. It also finds
- * the one that makes them fall. Pure: no I/O or clock, and one thread at a time. A zeroed ledger is empty.
+/* The front's copy of every open generation, with its tokens so far, so that new ranks can go on where the old ones
+ * failed. It also finds a generation that makes the ranks fail. The world owns it. Pure: no I/O or clock, and one
+ * thread at a time. A zeroed one is empty.
  *
- * Blame follows progress, since nothing else tells a crash that a request causes from one that it only suffers. A
- * generation that gets BLAME_CLEARING_TOKENS further is cleared. One that is caught uncleared in BLAME_SUSPECT_FAULTS
- * in a row is a suspect, and from then on runs in a smaller company of uncleared ones after each fault. So the guilty
- * one is soon on trial, in a company of one, while a long queue that was caught by chance loses only a few rounds of
- * clearing. If the ranks fall during a trial, the accused runs first and alone on the next ones.
+ * Only progress tells a crash that a request causes from one that it suffers. So a generation is cleared once it has
+ * got BLAME_CLEARING_TOKENS further on the present ranks. One that is running uncleared in BLAME_SUSPECT_FAULTS
+ * faults in a row is a suspect, and gets a running limit: the most uncleared generations that may run while it does.
+ * The limit shrinks with each fault, so the culprit soon runs in isolation, with a limit of one, while a long queue
+ * that was hit by chance loses only a few rounds. If the ranks fail while a suspect is isolated, it runs first and
+ * alone on the next ones.
  *
- * Those that are held back go to the leader by turns among keys, and among a key's requests. Its scheduler can be fair
- * only to what it has been given. */
+ * The leader's scheduler can be fair only among the generations that it has been given. So those that are held back
+ * here go to it by turns among keys, and among a key's requests. */
 #pragma once
 
 #include <sys/queue.h>
@@ -19,8 +21,8 @@
 enum {
     BLAME_CLEARING_TOKENS = 4, /* the first comes from the prompt's rows, and the rest from decoding */
     BLAME_SUSPECT_FAULTS = 2,
-    BLAME_LIMIT_DIVISOR = 8, /* halving would cost everyone a restart for each bit of the queue's length */
-    BLAME_GUILTY_FAULTS = 3, /* on trial or alone, and the last of them alone */
+    BLAME_LIMIT_DIVISOR = 8,  /* with 2, finding the culprit would take a restart for each bit of the queue's length */
+    BLAME_CULPRIT_FAULTS = 3, /* in isolation or alone, and the last of them alone */
 };
 
 /* The fields are private. */
@@ -28,9 +30,9 @@ typedef struct {
     map by_id;
     TAILQ_HEAD(, open_generation) entries; /* those that the leader has, then those that are held back */
     struct open_generation *first_held;
-    size_t submitted, uncleared; /* the second counts among the first */
+    size_t submitted, uncleared; /* how many the leader has, and how many of those are not cleared */
     size_t running_limit;        /* the smallest of any uncleared suspect, or 0 if there is none */
-    size_t strictest;            /* how many of them have that company */
+    size_t strictest;            /* how many suspects have that limit */
     bool progressed, had_requests;
     bool needs_order; /* the held ones have changed since they were put in their turns */
 } open_generations;
@@ -38,7 +40,7 @@ typedef struct {
 typedef struct {
     bool progressed;   /* these ranks cleared or finished some generation */
     bool had_requests; /* they were given any, even one that has been cancelled since */
-    bool has_culprit;  /* one was found guilty, and is forgotten */
+    bool has_culprit;  /* one generation caused the faults, and has been removed */
     uint64_t culprit;  /* its id */
 } fault_verdict;
 
@@ -46,7 +48,7 @@ typedef struct {
 void open_generations_add(open_generations *self, const generation *request);
 /* Forgets a generation, if it is open. Returns whether the leader has it. */
 bool open_generations_remove(open_generations *self, uint64_t id);
-/* The next one for the leader, valid until the ledger changes, or NULL if none may go yet. */
+/* The next one for the leader, valid until any other call, or NULL if none may go yet. */
 const generation *open_generations_next(open_generations *self);
 /* Takes note of the leader's events, and makes them those of an undisturbed run: it drops what was reported before a
  * fault or is no longer wanted, and keeps `cached_tokens` as it was. */

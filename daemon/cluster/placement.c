@@ -120,7 +120,7 @@ static status place(placement *out, const config *settings, backend_kind kind, i
     return STATUS_OK;
 }
 
-/* The smallest stage with which every node gets the same number of ranks. */
+/* The smallest world.tensor_parallel with which every node gets the same number of ranks. */
 static int32_t least_tp_size(const config *settings) {
     int32_t ranks = 1;
     while (ranks * settings->engine.pipeline_parallel % settings->world.nodes) {

@@ -56,7 +56,7 @@ static status open_small_files(void *context, const char *folder) {
     return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
 }
 
-/* An id outside the vocabulary is left out: the model cannot draw it. */
+/* An id outside the vocabulary is left out: the model cannot sample it. */
 static void add_stop_token(served_model *self, int32_t token) {
     VEC_EACH (known, &self->stop_tokens) {
         if (*known == token) {
@@ -105,7 +105,7 @@ static status open_all(opening *self, bool skip_weights) {
         .revision = self->settings->model.revision,
         .rope_scaling = self->settings->model.rope_scaling.text,
         .skip_weights = skip_weights,
-        .vet = open_small_files,
+        .check_small_files = open_small_files,
         .context = self,
         .watcher = {served_model_watch_download, NULL},
     };

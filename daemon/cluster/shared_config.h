@@ -1,6 +1,6 @@
-/* What all nodes of a world must have in common, as lines of "name=value": the release, the world's shape, the settings
- * that the ranks work by, and the checkpoint's fingerprint. The weights are compared later, once they are hashed. Any
- * thread may call these. */
+/* What all nodes of a world must have in common, as lines of "name=value": the release, the world's shape, the
+ * engine settings, and the checkpoint's fingerprint. A node sends its text when it joins, and node 0 turns it away
+ * if a line differs. The weights are compared later, once they are hashed. Any thread may call these. */
 #pragma once
 
 #include "daemon/cluster/placement.h"

@@ -36,25 +36,26 @@ settings_message spawn_settings(const spawn_site *site, uint32_t incarnation, in
     };
 }
 
-status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings_message order, child_options options) {
-    config_apply_per_node(&order.engine, site->settings);
-    order.node = site->settings->world.node_rank;
-    order.device = site->ranks->devices[order.rank];
-    order.ranks_on_device = placement_ranks_on_device(site->ranks, order.rank);
-    order.under_mps = environment_under_mps(site->ranks);
-    order.rendezvous_host = str_of(site->rendezvous.host);
-    memcpy(order.secret, site->secret, sizeof order.secret);
+status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings_message rank_settings,
+                  child_options options) {
+    config_apply_per_node(&rank_settings.engine, site->settings);
+    rank_settings.node = site->settings->world.node_rank;
+    rank_settings.device = site->ranks->devices[rank_settings.rank];
+    rank_settings.ranks_on_device = placement_ranks_on_device(site->ranks, rank_settings.rank);
+    rank_settings.under_mps = environment_under_mps(site->ranks);
+    rank_settings.rendezvous_host = str_of(site->rendezvous.host);
+    memcpy(rank_settings.secret, site->secret, sizeof rank_settings.secret);
 
     char number[16];
-    snprintf(number, sizeof number, "%d", order.rank);
-    environment variables = environment_for_rank(site->ranks, order.rank, site->interface);
+    snprintf(number, sizeof number, "%d", rank_settings.rank);
+    environment variables = environment_for_rank(site->ranks, rank_settings.rank, site->interface);
     options.command = CHILD_COMMAND_RANK;
     options.argument = number;
     options.environment = variables.items;
     model_files files = site->model ? site->model->rank_files : (model_files){0};
     status error = child_spawn_with_files(out, loop, &options, files.items, files.count);
     environment_free(&variables);
-    TRY(status_context(error, "rank %d", order.rank));
-    child_send(*out, &(message){.type = MESSAGE_SETTINGS, .settings = order});
+    TRY(status_context(error, "rank %d", rank_settings.rank));
+    child_send(*out, &(message){.type = MESSAGE_SETTINGS, .settings = rank_settings});
     return STATUS_OK;
 }

@@ -8,7 +8,8 @@
 
 enum {
     SPAWN_REAP_WAIT_MS = 5000, /* for a process that was killed, or whose own deadline has passed */
-    /* For one under MPS, from its last progress, which it checks every RANK_STOP_MS. */
+    /* For a rank under MPS, counted from its last progress. It looks for progress only every RANK_STOP_MS, so it may
+     * take two such periods to give up. */
     SPAWN_MPS_WAIT_MS = 2 * RANK_STOP_MS + SPAWN_REAP_WAIT_MS,
 };
 
@@ -16,20 +17,21 @@ enum {
 typedef struct {
     const config *settings;
     const placement *ranks;
-    const served_model *model; /* NULL for ranks that only examine their collectives */
+    const served_model *model; /* NULL for ranks that only test their collectives */
     uint8_t secret[MESSAGE_DIGEST_BYTES];
     net_address rendezvous;      /* as this node reaches it */
     char interface[IF_NAMESIZE]; /* over which it does */
-    /* On the front, once a generation has been ready: what clients were promised, and later ones must keep. */
+    /* Only on the front: what the first incarnation decided, and later ones must keep. Clients have been told of the
+     * context, and other collectives would round sums differently. */
     int32_t max_context;
-    uint32_t peer_sizes; /* peer memory and NCCL round differently */
+    uint32_t peer_sizes;
 } spawn_site;
 
-/* Before a generation's first rank: checks that the machine can hold them, and logs how they will meet. */
+/* Before an incarnation's first rank: checks that the machine can hold them, and logs how they will meet. */
 MUST_USE status spawn_prepare(const spawn_site *site);
-/* On the front: what all ranks of a generation are told alike. */
+/* On the front: what all ranks of an incarnation are told alike. */
 settings_message spawn_settings(const spawn_site *site, uint32_t incarnation, int32_t leader_port);
-/* `order` is the front's, and gets this node's part filled in. Of `options`, the caller sets the sockets, which stay
- * its own, and the callbacks. */
-MUST_USE status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings_message order,
+/* `rank_settings` is the front's, and gets this node's part filled in. Of `options`, the caller sets the sockets, which
+ * stay its own, and the callbacks. */
+MUST_USE status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings_message rank_settings,
                            child_options options);

@@ -14,7 +14,8 @@ enum {
     MAX_RANKS_NAMED = 8,
 };
 
-/* When one rank fails, the others soon fail too. The weightiest evidence is the root cause; of equals, the first. */
+/* When one rank fails, the others soon fail too, in any order. So the failure of the highest kind here is taken for the
+ * root cause, and of equal ones the first. An echo is an error that the failure of another rank would also cause. */
 typedef enum { EVIDENCE_NONE, EVIDENCE_ECHO, EVIDENCE_ERROR, EVIDENCE_CLOSED_LINK, EVIDENCE_FINAL } evidence;
 
 typedef enum {
@@ -91,9 +92,9 @@ static void kill_all(supervisor *self) {
         if (self->watched[rank].process) {
             child_kill(self->watched[rank].process);
         } else {
-            relay_message order = {RELAY_KILL, self->options.incarnation, .rank = rank};
+            relay_message command = {RELAY_KILL, self->options.incarnation, .rank = rank};
             node_link_send(nodes_link_to(self->options.others, rank),
-                           &(message){.type = MESSAGE_RELAY, .relay = order});
+                           &(message){.type = MESSAGE_RELAY, .relay = command});
         }
     }
     enter(self, STATE_KILLED, SPAWN_REAP_WAIT_MS);
@@ -221,13 +222,13 @@ static void watch(supervisor *self, uint64_t now_ms) {
     if (self->options.others && nodes_in_doubt(self->options.others)) {
         return; /* a silent node would explain any of these, and has its own deadline */
     }
-    if (verdict.finding == WATCHDOG_STUCK) {
+    if (verdict.kind == WATCHDOG_STUCK) {
         report_stall(self, verdict.timeout_ms);
-    } else if (verdict.finding == WATCHDOG_FROZEN) {
+    } else if (verdict.kind == WATCHDOG_FROZEN) {
         note_failure(self, EVIDENCE_FINAL, &self->watched[verdict.rank],
                      "is frozen: no heartbeat for %g s. Look for a SIGSTOP, a debugger or heavy swapping",
                      (double)verdict.timeout_ms / 1000);
-    } else if (verdict.finding == WATCHDOG_PLACING_STUCK) {
+    } else if (verdict.kind == WATCHDOG_PLACING_STUCK) {
         note_failure(
             self, EVIDENCE_FINAL, &self->watched[verdict.rank],
             "is stuck: placing an adapter got no further for %g s. Look for swapping, and for Xid errors in dmesg",
@@ -432,10 +433,10 @@ bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause) {
 
 /* Starting the ranks. */
 
-static status start_here(watched_rank *peer, const settings_message *order) {
+static status start_here(watched_rank *peer, const settings_message *rank_settings) {
     supervisor *self = peer->owner;
     child_options options = {
-        .listener = order->rank == 0 ? self->options.listener : -1,
+        .listener = rank_settings->rank == 0 ? self->options.listener : -1,
         .adapters = -1,
         .context = peer,
         .received = on_message,
@@ -443,9 +444,9 @@ static status start_here(watched_rank *peer, const settings_message *order) {
         .exited = on_exited,
     };
     if (self->adapters) {
-        TRY(adapter_sender_connect(self->adapters, order->rank, &options.adapters));
+        TRY(adapter_sender_connect(self->adapters, rank_settings->rank, &options.adapters));
     }
-    status error = spawn_rank(&peer->process, self->timer.loop, self->options.site, *order, options);
+    status error = spawn_rank(&peer->process, self->timer.loop, self->options.site, *rank_settings, options);
     if (options.adapters >= 0) {
         close(options.adapters);
     }
@@ -455,16 +456,17 @@ static status start_here(watched_rank *peer, const settings_message *order) {
 }
 
 static status start_all(supervisor *self) {
-    settings_message order = spawn_settings(self->options.site, self->options.incarnation, self->options.leader_port);
-    for (order.rank = 0; order.rank < self->rank_count; order.rank++) {
-        watched_rank *peer = &self->watched[order.rank];
-        *peer = (watched_rank){.owner = self, .status = &self->options.statuses[order.rank]};
+    settings_message rank_settings =
+        spawn_settings(self->options.site, self->options.incarnation, self->options.leader_port);
+    for (rank_settings.rank = 0; rank_settings.rank < self->rank_count; rank_settings.rank++) {
+        watched_rank *peer = &self->watched[rank_settings.rank];
+        *peer = (watched_rank){.owner = self, .status = &self->options.statuses[rank_settings.rank]};
         note_phase(peer, STR("starting"));
         if (peer->status->node == 0) {
-            TRY(start_here(peer, &order));
+            TRY(start_here(peer, &rank_settings));
         } else {
-            node_link_send(nodes_link_to(self->options.others, order.rank),
-                           &(message){.type = MESSAGE_SETTINGS, .settings = order});
+            node_link_send(nodes_link_to(self->options.others, rank_settings.rank),
+                           &(message){.type = MESSAGE_SETTINGS, .settings = rank_settings});
         }
     }
     return STATUS_OK;

@@ -1,5 +1,7 @@
-/* One generation of ranks, on all nodes: it starts them, watches them, finds out why they failed, and ends them.
- * Only the loop's thread may touch it, and no callback runs from within a call to this module. */
+/* One incarnation: the rank processes of all nodes, from their start to their end. The supervisor starts them,
+ * watches them, finds out why they failed, and ends them. The world creates one for each incarnation, and it frees
+ * itself before `ended`. Only the loop's thread may touch it, and no callback runs from within a call to this
+ * module. */
 #pragma once
 
 #include "daemon/cluster/nodes.h"
@@ -18,9 +20,9 @@ typedef struct {
     world_rank_status *statuses; /* one for each rank, which the supervisor keeps up to date */
 
     void *context;
-    /* Every rank is; this is the last one's word. */
+    /* Every rank is ready. This is the message of the last one. */
     void (*ready)(void *context, const ready_message *ready);
-    /* The callee may change it. */
+    /* The leader has sent a report, which the callee may change. */
     void (*report)(void *context, report_message *report);
     /* Every rank has put one more adapter in its pool. */
     void (*placed)(void *context);
@@ -37,16 +39,17 @@ MUST_USE status supervisor_start(supervisor **out, uv_loop_t *loop, const superv
 void supervisor_send_to_leader(supervisor *self, const message *outgoing);
 /* False from the first sign of trouble, which may be a moment before `failed`. */
 bool supervisor_healthy(const supervisor *self);
-/* What the callbacks of the other nodes bring. Whatever belongs to another generation is dropped. Unlike the rest,
- * these may run the supervisor's own callbacks. */
+/* These two take what the other nodes send, and drop whatever belongs to another incarnation. Unlike the rest, they may
+ * run the supervisor's own callbacks. */
 void supervisor_take_relay(supervisor *self, const relay_message *relay);
 void supervisor_connect_adapters(supervisor *self, uint32_t incarnation, int32_t rank, int socket);
 /* A fault that the caller has found. It is dropped if the ranks are being ended already. */
 void supervisor_fail(supervisor *self, const char *cause);
-/* Returns whether that is the cause which `failed` was given. */
+/* Counts the node's ranks as gone. Returns whether the loss is the cause that `failed` was given, and not a later
+ * event. */
 bool supervisor_lose_node(supervisor *self, int32_t node, const char *cause);
-/* During `failed`: other ranks are to follow, so it waits for these to give their memory back as long as for a start.
- */
+/* Call it during `failed` if another incarnation is to follow. That one needs the memory of these ranks, so the
+ * supervisor then waits for their exit as long as it would for a start. */
 void supervisor_expect_restart(supervisor *self);
 /* Any number of times before `ended`. */
 void supervisor_stop(supervisor *self);

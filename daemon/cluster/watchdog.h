@@ -31,7 +31,7 @@ typedef struct {
 } watchdog;
 
 typedef struct {
-    enum { WATCHDOG_WELL, WATCHDOG_FROZEN, WATCHDOG_STUCK, WATCHDOG_PLACING_STUCK } finding;
+    enum { WATCHDOG_WELL, WATCHDOG_FROZEN, WATCHDOG_STUCK, WATCHDOG_PLACING_STUCK } kind;
     int32_t rank; /* at fault, unless the whole world is stuck */
     uint64_t timeout_ms;
 } watchdog_verdict;

@@ -68,8 +68,8 @@ static bool is_settled(const world *self) {
            uv_now(self->loop) - self->ready_ms >= SETTLED_MS;
 }
 
-/* Ranks that fall under every request look the same whether the device is broken or one client keeps sending what
- * they cannot bear. A request of our own tells the two apart, so that no client can use up the restarts. */
+/* Ranks that fail on every request look the same whether the device is broken or one client keeps sending what makes
+ * them fail. A request of our own, the probe, tells the two apart, so that no client can use up the restarts. */
 static void probe_if_due(world *self) {
     int32_t due = MIN_OF((int32_t)PROBE_FROM_RESTARTS, self->site.settings->world.max_restarts);
     self->probing = self->had_requests && self->restarts >= due;
@@ -119,7 +119,8 @@ static void begin_serving(void *context) {
     self->callbacks.ready(self->callbacks.context, &self->limits);
 }
 
-/* Another node passes on its ranks' word only once it has checked its own files. */
+/* Only this node's weights need checking here: another node reports its ranks as ready only once its own have passed.
+ */
 static void on_ready(void *context, const ready_message *ready) {
     world *self = context;
     self->is_loaded = true;
@@ -268,7 +269,7 @@ static void on_fault(void *context, const char *cause) {
     begin_recovery(self, cause);
     if (verdict.has_culprit) {
         log_error("failing a request that the ranks fell under %d times in a row, also when it ran alone",
-                  BLAME_GUILTY_FAULTS);
+                  BLAME_CULPRIT_FAULTS);
         generation_event last = {.id = verdict.culprit, .kind = EVENT_END, .finish = FINISH_FAULTS};
         self->callbacks.events(self->callbacks.context, &last, 1);
     }
@@ -326,7 +327,7 @@ static status start_ranks(world *self, int listener, int32_t port) {
     return error;
 }
 
-/* With several nodes the rendezvous is theirs, so the leader gets a free port beside it. */
+/* With several nodes, the port of world.rendezvous is where the nodes join, so the leader gets a free port instead. */
 static status listen_and_start(world *self) {
     net_address *rendezvous = &self->site.rendezvous, bound;
     int listener;
@@ -344,7 +345,7 @@ static void start_incarnation(world *self) {
     }
 }
 
-/* Only once the old ranks have been reaped, since the new ones size their KV from the memory that is free. */
+/* New ranks size their KV cache from the memory that is free, so they start only once the old ones have exited. */
 static void restart_if_due(world *self) {
     if (self->status.state == WORLD_RECOVERING && !self->processes && !uv_is_active((uv_handle_t *)&self->back_off) &&
         all_nodes_present(self)) {
@@ -393,7 +394,7 @@ static void on_node_lost(void *context, int32_t node, const char *cause) {
     }
 }
 
-static void on_node_heard(void *context, const relay_message *relay) {
+static void on_node_relayed(void *context, const relay_message *relay) {
     world *self = context;
     if (self->processes) {
         supervisor_take_relay(self->processes, relay);
@@ -421,7 +422,8 @@ static status begin(world *self) {
     if (self->ranks.nodes == 1) {
         return start_ranks(self, listener, site->rendezvous.port);
     }
-    nodes_callbacks callbacks = {self, on_nodes_complete, give_up, on_node_lost, on_node_heard, on_adapters_connected};
+    nodes_callbacks callbacks = {self,         on_nodes_complete, give_up,
+                                 on_node_lost, on_node_relayed,   on_adapters_connected};
     return nodes_open(&self->others, self->loop, listener, site, self->shared_config, &callbacks);
 }
 

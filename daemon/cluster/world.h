@@ -33,7 +33,7 @@ typedef struct {
     /* Exactly once and last, after world_stop or `failed`: the ranks are gone, and nothing of the world is left on the
      * loop. */
     void (*stopped)(void *context);
-    /* Only in a world without a model: the next part of its report, borrowed for the call. */
+    /* Only in a world without a model: the next line of the doctor's report, borrowed for the call. */
     void (*doctor_line)(void *context, str text);
 } world_callbacks;
 
@@ -47,7 +47,7 @@ typedef struct {
     int32_t pipeline_stage, first_layer, layer_count;
     uint64_t device_free_bytes, device_total_bytes; /* as they were when it became ready */
     uint64_t resident_bytes;                        /* of host memory, at its last heartbeat */
-    uint64_t steps, step_ns;                        /* as of then, over all generations */
+    uint64_t steps, step_ns;                        /* as of then, over all incarnations */
     uint64_t ticks;                                 /* changes whenever it gets further */
 } world_rank_status;
 
@@ -65,7 +65,7 @@ typedef struct {
 /* Starts the ranks, which take adapters from `adapters` as they need them. With several nodes it first waits for
  * the others, which must show the same `shared_config`, from shared_config_describe. `settings`, `model` and `adapters`
  * outlive the world; the rest is copied. After an error there is no world and no callback. Without `model`, the ranks
- * examine their collectives before they are ready, and take no requests. */
+ * test their collectives before they are ready, and take no requests. */
 MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
                             const served_model *model, const char *shared_config, registry *adapters,
                             const world_callbacks *callbacks);

@@ -18,7 +18,7 @@ typedef struct {
     status error;
 } doctor_run_state;
 
-/* A rank is ready only once it has been examined, and has found nothing wrong. */
+/* A rank is ready only once it has tested its collectives, and has found nothing wrong. */
 static void on_ready(void *context, const plan_limits *limits) {
     (void)limits;
     const doctor_run_state *self = context;

@@ -1,4 +1,4 @@
-/* `lockstepd doctor`: reports on this machine, then forms the configured world and has it examine its collectives. */
+/* `lockstepd doctor`: reports on this machine, then forms the configured world and has it test its collectives. */
 #pragma once
 
 #include "daemon/config/config.h"

@@ -1,5 +1,5 @@
-/* The table of configuration keys, and how their values are read. Private to daemon/config. Pure: any thread may
- * call these. */
+/* The table of configuration keys, and how their values are read. The table is private to daemon/config; the
+ * functions on text at the end also serve the command line and the key files. Pure: any thread may call these. */
 #pragma once
 
 #include "daemon/config/config.h"

@@ -1,12 +1,13 @@
 /* Decides where and when a request's body is parsed and tokenized. A small one without a schema is done at once. The
  * others go to worker threads, so that no stream waits for them.
  *
- * A thread cannot be taken back, so jobs are sorted into lanes by how long they may take, and the long lanes together
- * never have every thread. How long a schema takes cannot be seen from its size: each is first given a moment, and
- * moves to a lane of its own if that was not enough. Within a lane keys take turns, and a key's small bodies pass its
- * large ones without starving them. The server's limits on connections and bodies bound the jobs that wait.
+ * A job cannot be interrupted once it runs. So jobs are sorted into lanes by how long they may take, and the long
+ * lanes together never have every thread. The size of a schema does not tell how long it takes to compile, so each
+ * first gets a short time, and moves to a lane for slow schemas if that was not enough. Each lane is a key_queue:
+ * keys take turns, and a key's small bodies pass its large ones without starving them. The server's limits on
+ * connections and bodies bound the jobs that wait.
  *
- * Only the loop's thread may call these. */
+ * The service owns the queue, and only the loop's thread may call these. */
 #pragma once
 
 #include <uv.h>

@@ -15,7 +15,7 @@ struct post_job {
     service *service;
     const api_model *model; /* as the caller may see it */
     http_exchange *exchange;
-    bool *ran_out; /* the intake's, while the body is read */
+    bool *ran_out; /* the parse queue's, while the body is read */
     body_reader *read;
     body_action *act;
     status error;

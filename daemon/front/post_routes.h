@@ -1,5 +1,5 @@
-/* The routes with a body. Each parses it through the intake, and then acts on the loop's thread, maybe after waiting
- * for an adapter. The world is ready when one of these is called. */
+/* The routes with a body. Each parses it through the parse queue, and then acts on the loop's thread, maybe after
+ * waiting for an adapter. The world is ready when one of these is called. */
 #pragma once
 
 #include "daemon/front/service.h"

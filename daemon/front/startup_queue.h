@@ -1,6 +1,6 @@
 /* Requests that wait for the model to load. With a socket from systemd, a request may be what started the daemon, or
- * may have come during a restart. The server's limits on connections and bodies bound them, and share the seats among
- * keys. The caller owns the struct; only the loop's thread may touch it. */
+ * may have come during a restart. The server's limits on connections and bodies bound them, and share those limits
+ * among keys. The caller owns the struct; only the loop's thread may touch it. */
 #pragma once
 
 #include <sys/queue.h>

@@ -1,5 +1,6 @@
-/* Watches the service for systemd: passes on the ranks' progress and the state, and feeds the watchdog while the world
- * is idle, gets further or recovers. The caller owns the struct; only the loop's thread may touch it. */
+/* Tells systemd how the service is doing: the ranks' progress during the start, and the state afterwards. It pings
+ * systemd's watchdog as long as the ranks are idle and respond, make progress, or are being restarted. The caller
+ * owns the struct; only the loop's thread may touch it. */
 #pragma once
 
 #include "daemon/front/service.h"

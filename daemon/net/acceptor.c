@@ -62,7 +62,7 @@ const char *acceptor_last_refusal(const acceptor *self) {
 static status on_message(void *context, message *incoming);
 static void on_lost(void *context, status cause);
 
-static void check_proof(pending_peer *peer, const digest_message *shown) {
+static void on_proof(pending_peer *peer, const digest_message *shown) {
     const credentials *own = &peer->owner->own;
     memcpy(peer->nonces.caller, shown->nonce, MESSAGE_DIGEST_BYTES);
     if (!credentials_verify(own, PROVER_CALLER, &peer->nonces, shown)) {
@@ -75,10 +75,10 @@ static void check_proof(pending_peer *peer, const digest_message *shown) {
     link_send(peer->link, &proof);
 }
 
-static void check_hello(pending_peer *peer, const hello_message *hello) {
+static void on_hello(pending_peer *peer, const hello_message *hello) {
     const acceptor_callbacks *callbacks = &peer->owner->callbacks;
     status error = credentials_compare_version(hello);
-    error = error ? error : callbacks->vet(callbacks->context, hello);
+    error = error ? error : callbacks->check_hello(callbacks->context, hello);
     if (error) {
         refuse(peer, error->message);
         status_free(error);
@@ -96,9 +96,9 @@ static status on_message(void *context, message *incoming) {
         return link_unexpected(incoming);
     }
     if (peer->proved) {
-        check_hello(peer, &incoming->hello);
+        on_hello(peer, &incoming->hello);
     } else {
-        check_proof(peer, &incoming->digest);
+        on_proof(peer, &incoming->digest);
     }
     return STATUS_OK;
 }
@@ -119,7 +119,8 @@ static void on_sweep(uv_timer_t *sweeper) {
     }
 }
 
-/* A rank needs milliseconds, so the oldest visitor is the least likely to be one; and if it is, it calls again. */
+/* A rank finishes its handshake in milliseconds, so the oldest pending peer is the least likely to be one; and if it
+ * is, it calls again. */
 static pending_peer *make_room(acceptor *self) {
     pending_peer *oldest = self->peers;
     for (pending_peer *peer = self->peers; peer != self->peers + ACCEPTOR_MAX_HANDSHAKES; peer++) {

@@ -1,7 +1,7 @@
-/* This program, run again as a child process with a link to its parent. The child is executed from the running image,
- * and inherits the pinned CUDA backend, so installing another release does not change it. It has a session of its own,
- * so that a terminal's signals reach only the parent. Only the loop's thread may touch a child, and the child dies with
- * that thread. */
+/* This program, run again as a child process with a link to its parent. The child is executed from the running
+ * executable, and inherits the pinned CUDA backend, so installing another release does not change it. It has a session
+ * of its own, so that a terminal's signals reach only the parent. Only the loop's thread may touch a child, and the
+ * child dies with that thread. */
 #pragma once
 
 #include "daemon/net/link.h"

@@ -1,6 +1,6 @@
 /* The calling side of the handshake. It tries again until its deadline whenever the listener is absent, silent or
  * drops the connection, so processes may start in any order; only a refusal is final. Only the loop's thread may touch
- * a dial. */
+ * a connector. */
 #pragma once
 
 #include "daemon/net/address.h"
@@ -9,8 +9,8 @@
 
 typedef struct connector connector;
 
-/* Called once, from the loop, after which the dial is gone. The callee owns the error, or else the link, whose handler
- * it sets or which it closes. */
+/* Called once, from the loop, after which the connector is gone. The callee owns the error, or else the link, whose
+ * handler it sets or which it closes. */
 typedef void connector_done(void *context, net_link *link, status error);
 
 MUST_USE status connector_start(connector **out, uv_loop_t *loop, const net_address *listener, const credentials *own,

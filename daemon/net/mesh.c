@@ -34,7 +34,7 @@ static void fail(mesh *self, status error) {
     uv_stop(&self->loop);
 }
 
-static status vet(void *context, const hello_message *hello) {
+static status check_hello(void *context, const hello_message *hello) {
     const mesh *self = context;
     TRY(credentials_compare(&self->options->own, hello));
     return self->sockets[hello->rank] >= 0 ? status_fail(STATUS_INVALID, "rank %d has already joined", hello->rank)
@@ -80,7 +80,8 @@ static status meet(mesh *self, net_address *addresses) {
     int listener;
     net_address bound;
     TRY(address_listen(&listener, &bound, options->local.host, 0));
-    TRY(acceptor_open(&self->listening, &self->loop, listener, &options->own, &(acceptor_callbacks){self, vet, admit}));
+    TRY(acceptor_open(&self->listening, &self->loop, listener, &options->own,
+                      &(acceptor_callbacks){self, check_hello, admit}));
     TRY(options->all_gather(options->context, addresses, &bound, sizeof bound));
     for (int32_t rank = 0; rank < options->own.hello.rank; rank++) {
         callee *peer = &self->callees[rank];

@@ -33,7 +33,7 @@ static status on_message(void *context, message *incoming) {
 
 static void on_timer(uv_timer_t *timer) {
     node_link *self = timer->data;
-    /* A longer gap means that this process was held up, with pulses still unread. */
+    /* A longer gap means that this process was held up, with keepalives still unread. */
     self->silent_ms += MIN_OF(uv_now(timer->loop) - self->last_tick_ms, UINT64_C(2) * KEEPALIVE_MS);
     self->last_tick_ms = uv_now(timer->loop);
     if (self->silent_ms < self->timeout_ms) {

@@ -107,7 +107,7 @@ static void on_lost(void *context, status cause) {
     options->failed(options->context, status_context(cause, "lost rank %d", peer->rank));
 }
 
-static status vet(void *context, const hello_message *hello) {
+static status check_hello(void *context, const hello_message *hello) {
     const rendezvous *self = context;
     TRY(credentials_compare(&self->options.own, hello));
     return self->members[hello->rank].joined ? status_fail(STATUS_INVALID, "rank %d has already joined", hello->rank)
@@ -160,7 +160,7 @@ static void on_deadline(uv_timer_t *deadline) {
 
 static status await_ranks(rendezvous *self, uv_loop_t *loop) {
     TRY(acceptor_open(&self->listening, loop, self->options.listener, &self->options.own,
-                      &(acceptor_callbacks){self, vet, admit}));
+                      &(acceptor_callbacks){self, check_hello, admit}));
     uv_update_time(loop);
     uv_timer_start(&self->deadline, on_deadline, self->missing_ranks ? self->options.join_timeout_ms : 0, 0);
     return STATUS_OK;

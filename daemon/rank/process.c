@@ -81,8 +81,8 @@ static void on_stop_deadline(uv_timer_t *timer) {
     self->stop_ticks = ticks;
 }
 
-/* The leader's word follows its last plan, so all ranks end after the same step. It waits for that step's results, so
- * that no stage leaves while a later one still needs its rows or its connections. */
+/* The leader sends its stop after its last plan, so all ranks end after the same step. It first waits for that step's
+ * results, so that no stage leaves while a later one still needs its rows or its connections. */
 static void finish_leading(rank_process *self) {
     if (self->draining_steps > 0) {
         return;

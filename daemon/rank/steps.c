@@ -7,7 +7,8 @@
 
 #include "lib/base/mem.h"
 
-/* The leader retires a step when one rank has its results, so another may hold more than a window of plans. */
+/* The leader retires a step as soon as one rank has its results, so a slower rank may hold more plans than the leader
+ * has in flight. The queue has room for this many times that number. */
 enum { CAPACITY_FACTOR = 4 };
 
 /* Step n lies in slot n % capacity, and passes the four counters in order. Each counter has one writer, and a

@@ -33,7 +33,7 @@ struct worker {
     model_progress progress;
     adapter_receiver adapters;
 
-    /* The step thread's, and the loop thread's during an errand. */
+    /* The step thread's, and the loop thread's while it serves a request. */
     model_options options;
     mesh_options mesh;
     str gather_mine;
@@ -259,7 +259,7 @@ static void serve(worker *self, loop_request wanted) {
 static void on_wake(uv_async_t *wake) {
     worker *self = wake->data;
     const worker_callbacks *callbacks = &self->callbacks;
-    /* Read first, so that all results from before the last errand are handed over before it. */
+    /* The request is read first, so that all results that came before it are handed over before it is served. */
     loop_request wanted = atomic_exchange(&self->wanted, REQUEST_NONE);
     for (const plan_result_vec *results; (results = steps_take(self->queue));) {
         callbacks->finished(callbacks->context, results);

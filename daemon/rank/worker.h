@@ -24,7 +24,7 @@ typedef struct {
     void (*failed)(void *context, status cause);
     /* After steps_finish: the model is closed, and the loop frees the worker. */
     void (*closed)(void *context);
-    /* Only in an examination: the next part of the report. */
+    /* Only in a test of the collectives: the next line of the doctor's report. */
     void (*doctor_line)(void *context, str doctor_line);
 } worker_callbacks;
 

@@ -160,7 +160,7 @@ static status update_cache(resolver *self, holding before) {
     TRY(self->is_adapter ? fetch_adapter_config(self) : fetch_small_files(self, snapshot));
     if (!request->skip_weights && cache_holding(self, commit) != HOLDS_WEIGHTS) {
         self->vetted = !self->is_adapter;
-        TRY(request->vet ? request->vet(request->context, snapshot) : STATUS_OK);
+        TRY(request->check_small_files ? request->check_small_files(request->context, snapshot) : STATUS_OK);
         TRY(hub_download(&self->source, &self->weights, self->is_adapter ? "adapter weights" : "weights"));
     }
     /* The ref moves last, and never to a lesser copy, so that a start without a network still finds the old one. */

@@ -22,7 +22,7 @@ typedef struct {
     bool skip_weights;        /* fetch the small files only, for a caller that plans and does not serve */
     /* Optional. Called only when weights are about to be fetched, once `folder` holds the configuration, tokenizer and
      * template. Its error ends the download, and after it no other folder is given. */
-    status (*vet)(void *context, const char *folder);
+    status (*check_small_files)(void *context, const char *folder);
     void *context;
     hub_watcher watcher;
 } hub_request;

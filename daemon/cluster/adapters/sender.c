@@ -10,7 +10,7 @@ typedef struct transfer {
     STAILQ_ENTRY(transfer) link;
     adapter_version *version;
     strbuf header; /* the message that its bytes follow */
-    /* Two for each rank, whose answer may be read before the loop tells of the end of the last write. */
+    /* Confirmations still to come. Each rank gives two, the end of the last write and its answer, in either order. */
     int32_t missing;
 } transfer;
 
@@ -18,7 +18,7 @@ typedef struct {
     adapter_sender *owner;
     uv_pipe_t socket;
     uv_write_t write;
-    transfer *sending, *awaited; /* the oldest that it has not been sent whole, and has not placed */
+    transfer *sending, *awaited; /* the oldest not yet sent whole to this rank, and not yet placed by it */
     size_t sent_bytes;           /* of `sending`, with the piece being written */
 } destination;
 
@@ -39,7 +39,8 @@ static void drop_oldest(adapter_sender *self) {
     free(oldest);
 }
 
-/* Not before, since libuv may read a parcel until its socket is closed. */
+/* libuv may read a transfer's bytes until its socket is closed, so the transfers are freed only after the last one is.
+ */
 static void on_socket_closed(uv_handle_t *socket) {
     adapter_sender *self = ((destination *)socket->data)->owner;
     if (--self->open_sockets > 0) {
@@ -60,7 +61,7 @@ void adapter_sender_close(adapter_sender *self) {
     }
 }
 
-/* Each rank takes parcels in order, so only the oldest can become complete. */
+/* Each rank takes adapters in order, so only the oldest transfer can become complete. */
 static void count_confirmation(adapter_sender *self, transfer *underway) {
     if (--underway->missing == 0) {
         fetched_message result = {adapter_version_hash(underway->version), true};

@@ -1,6 +1,6 @@
-/* Carries adapters from the registry to one generation of ranks. Each rank has a socket for this alone, so no plan or
- * token queues behind an adapter. The bytes are written from where they lie, one piece in each pass of the loop, and as
- * fast as the rank takes them. Only the loop's thread may touch an adapter sender. */
+/* Carries adapters from the registry to the ranks of one incarnation. Each rank has a socket for this alone, so no plan
+ * or token queues behind an adapter. The bytes are written from where they lie, one piece in each pass of the loop, and
+ * as fast as the rank takes them. Only the loop's thread may touch an adapter sender. */
 #pragma once
 
 #include "daemon/cluster/adapters/registry.h"

@@ -13,7 +13,7 @@ typedef struct {
     local_ranks *owner;
     int32_t rank;
     uint32_t incarnation;
-    strbuf order;    /* the frame of its settings, while `call` is under way */
+    strbuf command;  /* the frame of its settings, while `call` is under way */
     connector *call; /* for its adapters' socket */
     child *process;
     bool running, ready;
@@ -60,7 +60,7 @@ static void release(local_rank *self) {
         log_warning("rank %d (pid %d) has not exited in time; leaving it behind", self->rank, child_pid(self->process));
     }
     child_release(self->process);
-    strbuf_free(&self->order);
+    strbuf_free(&self->command);
     *self = (local_rank){.owner = self->owner, .rank = self->rank};
 }
 
@@ -97,7 +97,8 @@ void local_ranks_end(local_ranks *self) {
     await_exits(self);
 }
 
-/* The weights. The front serves once every rank is ready, so one rank's word is held back until they have passed. */
+/* The weights. The front starts serving once every rank is ready, so the last rank's message is held back until this
+ * node's weights have passed their check. */
 
 static bool all_are_ready(const local_ranks *self) {
     for (int32_t index = 0; index < self->count; index++) {
@@ -158,7 +159,8 @@ static void report_progress(local_rank *from, const message *incoming) {
     }
 }
 
-/* A rank that is stuck in a step still sends heartbeats. One that starts may wait long for the others. */
+/* A rank that is stuck in a step still sends heartbeats, so a busy one must also have made progress. A rank that is
+ * starting need not, since it may wait long for the others. */
 static bool is_sign_of_life(const local_rank *from, const message *incoming) {
     return incoming->type == MESSAGE_HEARTBEAT &&
            (!from->ready || !incoming->heartbeat.busy || incoming->heartbeat.ticks != from->ticks);
@@ -205,7 +207,7 @@ static void on_exited(void *context, const char *how) {
 
 /* Starting. */
 
-static status spawn(local_rank *self, const settings_message *order, int adapters) {
+static status spawn(local_rank *self, const settings_message *command, int adapters) {
     const spawn_site *site = self->owner->options.site;
     child_options options = {
         .listener = -1,
@@ -215,7 +217,7 @@ static status spawn(local_rank *self, const settings_message *order, int adapter
         .lost = on_lost,
         .exited = on_exited,
     };
-    TRY(spawn_rank(&self->process, self->owner->deadline.loop, site, *order, options));
+    TRY(spawn_rank(&self->process, self->owner->deadline.loop, site, *command, options));
     self->running = true;
     tell_front(self, (relay_message){RELAY_STARTED, .pid = child_pid(self->process),
                                      .device = site->ranks->devices[self->rank]});
@@ -225,9 +227,10 @@ static status spawn(local_rank *self, const settings_message *order, int adapter
 static status spawn_with_link(local_rank *self, net_link *link) {
     int adapters;
     TRY(link_take_socket(&adapters, link));
-    message order;
-    status error = message_decode(&order, str_slice(strbuf_view(&self->order), FRAME_HEADER_BYTES, self->order.len));
-    error = error ? error : spawn(self, &order.settings, adapters);
+    message command;
+    status error =
+        message_decode(&command, str_slice(strbuf_view(&self->command), FRAME_HEADER_BYTES, self->command.len));
+    error = error ? error : spawn(self, &command.settings, adapters);
     close(adapters);
     return error;
 }
@@ -243,7 +246,7 @@ static void on_connected(void *context, net_link *link, status error) {
 }
 
 /* Adapters go from the front straight to the rank, over a connection that carries nothing else. */
-static status start(local_rank *self, const message *order) {
+static status start(local_rank *self, const message *command) {
     const spawn_site *site = self->owner->options.site;
     if (self == self->owner->ranks) {
         TRY(spawn_prepare(site));
@@ -251,11 +254,11 @@ static status start(local_rank *self, const message *order) {
     }
     end_rank(self);
     release(self);
-    self->incarnation = order->settings.incarnation;
-    if (!order->settings.engine.has_adapters) {
-        return spawn(self, &order->settings, -1);
+    self->incarnation = command->settings.incarnation;
+    if (!command->settings.engine.has_adapters) {
+        return spawn(self, &command->settings, -1);
     }
-    message_encode(&self->order, order);
+    message_encode(&self->command, command);
     credentials own = {.hello = {PROTOCOL_VERSION, self->incarnation, self->rank, .role = HELLO_ADAPTERS}};
     memcpy(own.secret, site->secret, sizeof own.secret);
     return connector_start(&self->call, self->owner->deadline.loop, &site->rendezvous, &own,
@@ -274,29 +277,29 @@ static status pass_on(local_rank *to, str body) {
     return STATUS_OK;
 }
 
-status local_ranks_handle(local_ranks *self, const message *order) {
-    if (order->type != MESSAGE_SETTINGS && order->type != MESSAGE_RELAY) {
-        return link_unexpected(order);
+status local_ranks_handle(local_ranks *self, const message *command) {
+    if (command->type != MESSAGE_SETTINGS && command->type != MESSAGE_RELAY) {
+        return link_unexpected(command);
     }
-    int32_t rank = order->type == MESSAGE_SETTINGS ? order->settings.rank : order->relay.rank;
+    int32_t rank = command->type == MESSAGE_SETTINGS ? command->settings.rank : command->relay.rank;
     int32_t first = self->ranks[0].rank;
     if (rank < first || rank >= first + self->count) {
         return status_fail(STATUS_INVALID, "an order for rank %d, which is not on this node", rank);
     }
     local_rank *to = &self->ranks[rank - first];
-    if (order->type == MESSAGE_SETTINGS) {
-        status error = start(to, order);
+    if (command->type == MESSAGE_SETTINGS) {
+        status error = start(to, command);
         if (error) {
             self->options.failed(self->options.context, error);
         }
-    } else if (order->relay.incarnation != to->incarnation) {
+    } else if (command->relay.incarnation != to->incarnation) {
         return STATUS_OK;
-    } else if (order->relay.kind == RELAY_MESSAGE) {
-        return pass_on(to, order->relay.text);
-    } else if (order->relay.kind == RELAY_KILL) {
+    } else if (command->relay.kind == RELAY_MESSAGE) {
+        return pass_on(to, command->relay.text);
+    } else if (command->relay.kind == RELAY_KILL) {
         end_rank(to);
     } else {
-        return link_unexpected(order);
+        return link_unexpected(command);
     }
     return STATUS_OK;
 }

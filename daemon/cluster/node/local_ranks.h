@@ -1,5 +1,6 @@
-/* The ranks of a node other than the first. It starts and ends them as the front orders, and relays all that they say;
- * it judges only this node's weight files. Only the loop's thread may touch them. */
+/* The ranks of a node other than the first. This starts and ends them as the front commands, and relays all that
+ * they say. The front judges their health; only this node's weight files are checked here. The node owns the object
+ * until local_ranks_end, and only the loop's thread may touch it. */
 #pragma once
 
 #include "daemon/cluster/spawn.h"
@@ -16,8 +17,8 @@ typedef struct {
 } local_ranks_options;
 
 local_ranks *local_ranks_create(uv_loop_t *loop, const local_ranks_options *options);
-/* A settings message starts a rank, in place of any of an earlier generation. A relay is carried out. */
-MUST_USE status local_ranks_handle(local_ranks *self, const message *order);
+/* A settings message starts a rank, in place of any of an earlier incarnation. A relay is carried out. */
+MUST_USE status local_ranks_handle(local_ranks *self, const message *command);
 /* Whether every rank that should run has been idle or got further since this last returned true. */
 bool local_ranks_have_progressed(local_ranks *self);
 /* Ends the ranks. No callback follows, and the loop frees the object once they are gone. NULL is ignored. */

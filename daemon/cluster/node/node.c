@@ -94,7 +94,7 @@ static void on_connected(void *context, net_link *link, status error) {
     self->ranks = local_ranks_create(&self->loop, &(local_ranks_options){&self->site, self->front, self, on_failed});
 }
 
-/* Calling and leaving have deadlines of their own. */
+/* While it connects or leaves, the node counts as alive, since both have deadlines of their own. */
 static bool is_alive(void *context) {
     node *self = context;
     return self->leaving || self->call ||

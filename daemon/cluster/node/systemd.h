@@ -1,5 +1,6 @@
-/* What a node other than the first owes its operator: it feeds systemd's watchdog, and reloads [log] on SIGHUP. The
- * caller owns the struct; only the loop's thread may touch it, and it keeps no loop running. */
+/* The duties of a service on a node other than the first: it pings systemd's watchdog while the node works, and
+ * reloads the keys of [log] on SIGHUP. The caller owns the struct, and only the loop's thread may touch it. It does
+ * not keep the loop running. */
 #pragma once
 
 #include <uv.h>
@@ -16,8 +17,8 @@ typedef struct {
     void *context;
 } node_systemd;
 
-/* Without `sources`, SIGHUP is left alone. The start gets more time, and the watchdog is fed, only when `is_alive` says
- * so. */
+/* Without `sources`, SIGHUP is left alone. Only while `is_alive` returns true is the watchdog pinged, and systemd asked
+ * for more time to start. */
 void node_systemd_start(node_systemd *self, uv_loop_t *loop, const config *running, const config_sources *sources,
                         bool (*is_alive)(void *context), void *context);
 void node_systemd_close(node_systemd *self);

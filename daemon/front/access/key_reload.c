@@ -13,7 +13,7 @@ struct key_reading {
     key_kind kind;
     char *path;
     bool is_trial;
-    uint64_t number; /* for a trial, the source's `begun` when it began */
+    uint64_t number; /* for a candidate, the source's `begun` when it began */
     /* The thread's, until it has ended. */
     key_set keys;
     status error;
@@ -130,7 +130,7 @@ static bool passes_trial(key_reload *self, key_reading *reading) {
         move_error(&source->candidate_fault, &reading->error);
         return false;
     }
-    /* Readings of the former file no longer count. One that began after this trial is repeated on the new file. */
+    /* Readings of the former file no longer count. One that began after this candidate is repeated on the new file. */
     source->is_due |= source->begun > reading->number;
     source->ended = source->begun;
     return true;

@@ -20,7 +20,7 @@ typedef struct {
     bool is_due;                   /* one more is wanted once a thread is free */
     key_reading *candidate;        /* under way, of another file that the config now names */
     key_reading *result;           /* ended, and not yet in force */
-    status fault, candidate_fault; /* of the last result and the last trial */
+    status fault, candidate_fault; /* of the last result and the last candidate */
 } key_source;
 
 /* The owner zeroes it and sets the first three fields. */

@@ -8,7 +8,7 @@
 /* Of each kind of job. One key gets only half of the threads, so its slow reads cannot hold up another's. */
 enum { LOADER_THREADS = 4, LOADER_THREADS_FOR_KEY = 2 };
 
-/* A first use has two stages, so that a folder that is loaded, or a mistyped name, is not kept waiting behind reads. */
+/* A first use has two phases, so that a folder that is loaded, or a mistyped name, is not kept waiting behind reads. */
 typedef enum { PHASE_LOOK, PHASE_READ, PHASE_COUNT } first_use_phase;
 
 typedef struct {

@@ -1,6 +1,6 @@
-/* Counts and times one chat or completion, into the tally and into its record for the log. As in vLLM, each choice is a
- * request of its own to the tally, but a prompt's tokens count once, as in `usage`. Only the loop's thread may touch
- * it. */
+/* Counts and times one chat or completion, into the metric totals and into its record for the log. As in vLLM, the
+ * metrics count each choice as a request, but a prompt's tokens count once, as in `usage`. The request owns the
+ * struct, and only the loop's thread may touch it. */
 #pragma once
 
 #include "daemon/front/http/record.h"

@@ -1,5 +1,5 @@
-/* What the front has counted since its start, whatever became of the ranks. A zeroed tally is empty. Only the loop's
- * thread may touch it. */
+/* What the front has counted since its start, across any recoveries. The service owns the struct, which is empty
+ * when zeroed. Only the loop's thread may touch it. */
 #pragma once
 
 #include <stdint.h>

@@ -24,7 +24,7 @@ void case_fixture_close(case_fixture *self) {
     free(self->staged);
 }
 
-/* The shape of a trial. */
+/* The shape of a case. */
 
 rank_group collective_case_ranks(const collective_case *self) {
     const backend_options *options = self->fixture->options;

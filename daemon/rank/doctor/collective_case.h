@@ -6,10 +6,10 @@
 #include "lib/backend/backend.h"
 #include "lib/model/model.h"
 
-/* A trial's size is in rows, each as long as 4096 values in bf16. */
+/* A case's size is in rows, each as long as 4096 values in bf16. */
 enum { CASE_ROW_BYTES = 8192, CASE_MAX_ROWS = 512 };
 
-/* What all the trials of a rank use. */
+/* What all the cases of a rank use. */
 typedef struct {
     const backend_interface *interface;
     const backend_options *options;
@@ -31,14 +31,14 @@ typedef struct {
     int32_t repeats;
 } collective_case;
 
-/* Opens the device. The caller has set the first three fields and zeroed the rest. Only an open bench is closed. */
+/* Opens the device. The caller has set the first three fields and zeroed the rest. Only an open fixture is closed. */
 MUST_USE status case_fixture_open(case_fixture *self);
 void case_fixture_close(case_fixture *self);
 
 rank_group collective_case_ranks(const collective_case *self);
 /* Runs it once on known values. A wrong result is no error, but is described in *wrong for the caller to free. */
 MUST_USE status collective_case_check(collective_case *self, status *wrong);
-/* Before each collective_case_run. The trial stays where it is until then. */
+/* Before each collective_case_run. The case must not move until then. */
 MUST_USE status collective_case_prepare(collective_case *self, int32_t repeats);
 /* Returns when the device has finished. */
 MUST_USE status collective_case_run(const collective_case *self);

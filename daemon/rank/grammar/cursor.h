@@ -1,5 +1,5 @@
-/* One generation's way through its grammar: from its tokens to the mask for its next. The thread that has the grammar's
- * matcher may touch it. */
+/* One generation's position in its grammar: it follows the generated tokens, and gives the mask for the next one.
+ * The grammar masks own it, and only the thread that has the grammar's matcher at the time may touch it. */
 #pragma once
 
 #include "lib/sched/sequence.h"

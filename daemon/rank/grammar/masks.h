@@ -1,8 +1,9 @@
-/* The leader's grammars: it gives the scheduler a mask for each next token of the generations that have one.
+/* The leader's grammars: this gives the scheduler a mask for each next token of the generations that have one.
  *
- * What is cached, or takes only a moment, is done on the loop's thread. Reading the vocabulary, compiling and any
- * longer work go to libuv's pool, while only the generations of that grammar sit out. Compiled grammars are kept by
- * their source and cache salt, since a hit shows in the timing. Only the loop's thread may call these. */
+ * Work that is cached, or takes only a moment, is done on the loop's thread. Reading the vocabulary, compiling and
+ * any longer work go to libuv's pool, and only the generations of that grammar wait for it. Compiled grammars are
+ * kept by their source and cache salt, since the time of a hit would otherwise tell one key what another has sent.
+ * The leader owns the object, and only the loop's thread may call these. */
 #pragma once
 
 #include <uv.h>

@@ -6,7 +6,7 @@
 #include "lib/api/openai/logprobs.h"
 #include "lib/api/openai/turn.h"
 
-/* What the front keeps of a choice outside its reply: in the queue, in the meter, and for a recovery. */
+/* What the front keeps of a choice outside its reply: in the queue, in the metrics, and for a recovery. */
 enum { CHOICE_RECORD_BYTES = 768 };
 
 typedef struct {

@@ -13,7 +13,7 @@
 
 enum { COMPLETION_DEFAULT_MAX_TOKENS = 16, MAX_BIAS = 100 };
 
-/* Dividing logits by less than this could overflow them, and the draw is greedy by then. */
+/* Dividing logits by less than this could overflow them, and sampling is as good as greedy by then. */
 static const float MIN_TEMPERATURE = 1e-5F;
 
 static status settle_options(api_request *request, const api_fields *fields) {

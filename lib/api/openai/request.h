@@ -26,7 +26,7 @@ typedef struct {
     int32_vec offsets; /* of each token in `text`, in characters; then the length of `text` */
 } api_prompt;
 
-/* What a request's body does not say. The caller draws the random parts. */
+/* What a request's body does not say. The caller chooses the random parts. */
 typedef struct {
     uint64_t id[2];
     uint64_t seed;       /* for a request that has none */

@@ -43,7 +43,7 @@ static status detokenize(strbuf *out, int32_vec *ids, api_fields *fields) {
     if (!fields->tokens) {
         return api_refuse(fields->fault, "tokens", "'tokens' is required.");
     }
-    /* Whatever the model can draw or /tokenize can give. */
+    /* Whatever the model can sample or /tokenize can give. */
     int32_t id_limit = MAX_OF(fields->model->vocab_size, tokenizer_vocab_size(vocabulary));
     TRY(api_fields_read_ids(ids, fields->fault, "tokens", fields->tokens, id_limit));
     size_t bytes = 0;

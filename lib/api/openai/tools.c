@@ -106,7 +106,7 @@ status api_tools_read(api_fields *fields) {
     return read_choice(fields);
 }
 
-/* TOKEN_NONE unless the marker is one token that the model can draw. */
+/* TOKEN_NONE unless the marker is one token that the model can sample. */
 static int32_t token_of(const api_fields *fields, marker_kind kind) {
     int32_t token = tokenizer_find(fields->model->tokenizer, str_of(marker_spelling(fields->calls.format, kind)));
     return token < fields->model->vocab_size ? token : TOKEN_NONE;

@@ -23,7 +23,7 @@ int main(int argc, char **argv) {
     hub_request request = {.name = argv[1],
                            .revision = argv[2],
                            .skip_weights = strcmp(argv[3], "plan") == 0,
-                           .vet = strcmp(argv[3], "veto") == 0 ? veto : NULL};
+                           .check_small_files = strcmp(argv[3], "veto") == 0 ? veto : NULL};
     hub_model model = {.has_weights = true};
     status error = strcmp(argv[3], "adapter") == 0 ? hub_resolve_adapter(&model.folder, argv[1], (hub_watcher){0})
                                                    : hub_resolve(&model, &request);

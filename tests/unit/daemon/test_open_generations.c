@@ -78,7 +78,7 @@ static const struct {
     {MOST, 0, 0, 8}, {MOST, 999, 999, 8}, {MOST, 40, 167, 8}, {MOST, MOST - 1, MOST - 1, 8},
 };
 
-START_TEST(the_guilty_one_is_found_in_few_faults) {
+START_TEST(the_culprit_is_found_in_few_faults) {
     uint64_t first = HUNTS[_i].first_poison, last = HUNTS[_i].last_poison;
     add(HUNTS[_i].choices);
     fault_verdict verdict = {0};
@@ -121,7 +121,7 @@ Suite *unit_suite(void) {
     TCase *tests = tcase_create("blame");
     tcase_add_checked_fixture(tests, NULL, tear_down);
     tcase_add_loop_test(tests, unrelated_faults_cost_a_long_queue_few_steps, 0, 7);
-    tcase_add_loop_test(tests, the_guilty_one_is_found_in_few_faults, 0, COUNT_OF(HUNTS));
+    tcase_add_loop_test(tests, the_culprit_is_found_in_few_faults, 0, COUNT_OF(HUNTS));
     tcase_add_loop_test(tests, a_newcomer_does_not_wait_for_a_queue_of_suspects, 0, 2);
     suite_add_tcase(suite, tests);
     return suite;

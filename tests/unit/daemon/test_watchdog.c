@@ -26,7 +26,7 @@ static uint64_t observe(conduct first, conduct second, uint64_t most_ms) {
         }
         now_ms += BEAT_MS;
         verdict = watchdog_advance(&watch, BEAT_MS);
-    } while (verdict.finding == WATCHDOG_WELL && now_ms < most_ms);
+    } while (verdict.kind == WATCHDOG_WELL && now_ms < most_ms);
     return now_ms;
 }
 
@@ -40,7 +40,7 @@ END_TEST
 START_TEST(the_start_has_the_longer_deadline) {
     watch.ready = _i;
     ck_assert_uint_eq(observe(WAITING, IDLE, FOR_EVER_MS), watch.ready ? STEP_MS : START_MS);
-    ck_assert_int_eq(verdict.finding, WATCHDOG_STUCK);
+    ck_assert_int_eq(verdict.kind, WATCHDOG_STUCK);
 }
 END_TEST
 
@@ -53,7 +53,7 @@ START_TEST(a_silent_rank_is_doubted_first_and_blamed_for_the_stall) {
 
     observe(WAITING, WAITING, 1000);
     ck_assert_uint_le(observe(WAITING, SILENT, FOR_EVER_MS), STEP_MS - 1000);
-    ck_assert_int_eq(verdict.finding, WATCHDOG_FROZEN);
+    ck_assert_int_eq(verdict.kind, WATCHDOG_FROZEN);
     ck_assert_int_eq(verdict.rank, 1);
 }
 END_TEST
@@ -68,9 +68,9 @@ START_TEST(placing_an_adapter_is_timed_apart_from_the_steps) {
         beat.placing_ticks = MIN_OF(now_ms, (uint64_t)FOR_EVER_MS) / (STEP_MS / 2);
         watchdog_hear(&watch, 1, &beat);
         verdict = watchdog_advance(&watch, BEAT_MS);
-    } while (verdict.finding == WATCHDOG_WELL && now_ms < UINT64_C(2) * FOR_EVER_MS);
+    } while (verdict.kind == WATCHDOG_WELL && now_ms < UINT64_C(2) * FOR_EVER_MS);
     ck_assert_uint_eq(now_ms, FOR_EVER_MS + STEP_MS - BEAT_MS);
-    ck_assert_int_eq(verdict.finding, WATCHDOG_PLACING_STUCK);
+    ck_assert_int_eq(verdict.kind, WATCHDOG_PLACING_STUCK);
     ck_assert_int_eq(verdict.rank, 1);
 }
 END_TEST
