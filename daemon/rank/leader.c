@@ -23,7 +23,7 @@ static void on_grammars_progressed(void *context);
 leader *leader_create(uv_loop_t *loop, const ready_message *ready, const leader_options *options) {
     leader *self = mem_alloc(1, sizeof *self);
     self->options = *options;
-    self->schedule = scheduler_create(&ready->limits, options->scheduling);
+    self->schedule = scheduler_create(&ready->limits, options->settings);
     self->grammars =
         grammar_masks_create(loop, &(grammar_masks_options){self->schedule, &self->report.events, ready->vocab_size,
                                                             self, on_grammars_progressed});
@@ -61,17 +61,8 @@ void leader_close(leader *self) {
     }
 }
 
-static void send_report(leader *self, const scheduler_counts *counts) {
-    engine_counters *counters = &self->report.counters;
-    counters->running = counts->running;
-    counters->waiting = counts->waiting;
-    counters->kv_pages_used = counts->total_pages - counts->free_pages;
-    counters->kv_pages_cached = counts->cached_pages;
-    counters->preemptions = counts->preemptions;
-    counters->prompt_tokens = counts->prompt_tokens;
-    counters->cached_tokens = counts->cached_tokens;
-    counters->drafted_tokens = counts->drafted_tokens;
-    counters->accepted_tokens = counts->accepted_tokens;
+static void send_report(leader *self) {
+    self->report.counters = scheduler_count(self->schedule).reported;
     link_send(self->options.front, &(message){.type = MESSAGE_REPORT, .report = self->report});
     clear_events(self);
 }
@@ -80,7 +71,7 @@ static void fetch_adapters(leader *self) {
     adapter_load load;
     while (scheduler_count(self->schedule).loads_in_flight < MAX_FETCHES_IN_FLIGHT &&
            scheduler_next_load(self->schedule, &load)) {
-        fetch_message order = {load.adapter, load.unit, self->report.counters.steps};
+        fetch_message order = {load.adapter, load.unit, scheduler_count(self->schedule).reported.steps};
         link_send(self->options.front, &(message){.type = MESSAGE_FETCH, .fetch = order});
     }
 }
@@ -93,8 +84,7 @@ static status plan_and_report(leader *self) {
         rendezvous_broadcast(self->options.ranks, &(message){.type = MESSAGE_PLAN, .plan = self->plan});
         TRY(steps_push(self->options.queue, &self->plan));
     }
-    scheduler_counts counts = scheduler_count(self->schedule);
-    send_report(self, &counts);
+    send_report(self);
     /* No heartbeat would show a stuck scheduler, since the rank looks idle. */
     return scheduler_check(self->schedule);
 }
@@ -148,7 +138,6 @@ int32_t leader_steps_in_flight(const leader *self) {
 }
 
 void leader_retire(leader *self, const plan_result_vec *results) {
-    self->report.counters.steps++;
     generation_event_vec *events = &self->report.events;
     size_t first = events->count;
     status error = scheduler_retire(self->schedule, results, events);

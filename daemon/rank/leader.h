@@ -16,7 +16,7 @@ typedef struct {
     void *context;
     /* The callee owns `cause`. */
     void (*failed)(void *context, status cause);
-    scheduler_options scheduling;
+    const engine_settings *settings;
 } leader_options;
 
 /* What the options point to outlives the leader. */

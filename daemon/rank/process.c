@@ -25,7 +25,7 @@ typedef struct {
     int32_t draining_steps; /* on a leader that is stopping: those whose results have yet to come */
     bool is_leader, under_mps;
     bool gives_results; /* it is the first rank of the last stage */
-    scheduler_options scheduling;
+    engine_settings settings;
     bool joined;  /* until then it has not touched its device */
     bool started; /* its start needs nothing more from the other ranks */
     bool stopping, failed;
@@ -214,7 +214,7 @@ static void on_ready(void *context, const ready_message *ready) {
     if (self->is_leader && self->stopping) {
         finish_leading(self);
     } else if (self->is_leader && !self->failed) {
-        leader_options options = {self->front, self->ranks, worker_steps(self->work), self, fail, self->scheduling};
+        leader_options options = {self->front, self->ranks, worker_steps(self->work), self, fail, &self->settings};
         self->lead = leader_create(&self->loop, ready, &options);
     }
     on_heartbeat(&self->heartbeat);
@@ -257,9 +257,7 @@ static void start(rank_process *self, const settings_message *settings) {
     self->gives_results =
         settings->rank == settings->world_size - settings->world_size / settings->engine.pipeline_parallel;
     self->under_mps = settings->under_mps;
-    self->scheduling =
-        (scheduler_options){settings->engine.prefix_cache, settings->engine.speculation == SPECULATION_NGRAM,
-                            settings->engine.pipeline_parallel};
+    self->settings = settings->engine;
     self->join_timeout_ms = (uint64_t)settings->engine.join_timeout_seconds * 1000;
     self->leader_address.port = settings->rendezvous_port;
     snprintf(self->leader_address.host, sizeof self->leader_address.host, "%.*s", STR_ARG(settings->rendezvous_host));

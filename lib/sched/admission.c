@@ -16,8 +16,8 @@ static void count_first_start(scheduler *self, sequence *item) {
     item->cached_tokens = MIN_OF(item->planned_rows, item->request.prompt_tokens);
     /* One that comes with generated tokens began, and was counted, before a recovery. */
     if (item->request.tokens.count == (size_t)item->request.prompt_tokens) {
-        self->prompt_tokens += item->request.prompt_tokens;
-        self->cached_tokens += item->cached_tokens;
+        self->totals.prompt_tokens += item->request.prompt_tokens;
+        self->totals.cached_tokens += item->cached_tokens;
     }
 }
 
@@ -112,14 +112,14 @@ int32_t admission_cover_chunk(scheduler *self, sequence *item, int32_t rows, int
 int32_t admission_cover_drafts(scheduler *self, sequence *item) {
     int32_t first = item->planned_rows + 1;
     int32_t spare_pages = (free_now(self).blocks - self->claimed.blocks) / self->cache.page_blocks;
-    if (first + item->drafts > item->kv.covered_rows && spare_pages >= scheduler_count(self).running) {
+    if (first + item->drafts > item->kv.covered_rows && spare_pages >= (int32_t)self->open.count - self->waiting) {
         reserve(self, item, first + item->drafts);
     }
     return MIN_OF(item->drafts, item->kv.covered_rows - first);
 }
 
 static void preempt(scheduler *self, sequence *item) {
-    self->preemptions++;
+    self->totals.preemptions++;
     scheduler_change_state(self, item, SEQUENCE_WAITING);
 }
 

@@ -7,21 +7,21 @@
 #include "lib/base/mem.h"
 #include "lib/sched/state.h"
 
-scheduler *scheduler_create(const plan_limits *limits, scheduler_options options) {
+scheduler *scheduler_create(const plan_limits *limits, const engine_settings *settings) {
     assert(limits->max_sequences > 0 && limits->max_rows > 0 && limits->max_outputs >= limits->max_sequences);
     assert(limits->group_count > 0 && limits->group_count <= PLAN_MAX_GROUPS);
     assert(plan_sequence_footprint(limits, limits->max_context).peak <= limits->kv_blocks);
     scheduler *self = mem_alloc(1, sizeof *self);
     self->limits = *limits;
-    self->stages = MAX_OF(options.stages, 1);
+    self->stages = MAX_OF(settings->pipeline_parallel, 1);
     self->limits.max_rows = DIVIDE_UP(limits->max_rows, self->stages);
     self->max_in_flight = plan_max_in_flight(self->stages);
     self->steps = mem_alloc(self->max_in_flight, sizeof *self->steps);
-    self->speculates = options.speculates;
+    self->speculates = settings->speculation == SPECULATION_NGRAM;
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         TAILQ_INIT(&self->queues[state]);
     }
-    cache_init(&self->cache, limits, options.caches_prefixes);
+    cache_init(&self->cache, limits, settings->prefix_cache);
     fair_queue_init(&self->turns, &self->limits, &self->cache);
     adapter_pool_init(&self->adapters, limits->adapter_units);
     for (int32_t slot = limits->max_sequences - 1; slot >= 0; slot--) {
@@ -228,8 +228,8 @@ static void retire_sequence(scheduler *self, const sequence_step *step, const pl
                             generation_event_vec *events) {
     sequence_step kept = sequence_accept(step, results);
     self->drafts_in_flight -= step->drafts;
-    self->drafted_tokens += step->drafts;
-    self->accepted_tokens += kept.drafts;
+    self->totals.drafted_tokens += step->drafts;
+    self->totals.accepted_tokens += kept.drafts;
     bool ends = sequence_retire(&kept, results, events);
     /* Only now does it have the tokens of its accepted rows, for their pages' keys. */
     if (sequence_proves_rows(&kept, results)) {
@@ -271,22 +271,20 @@ status scheduler_retire(scheduler *self, const plan_result_vec *results, generat
 scheduler_counts scheduler_count(const scheduler *self) {
     const paged_cache *cache = &self->cache;
     int32_t total_pages = self->limits.kv_blocks / cache->page_blocks;
-    int32_t held_pages = DIVIDE_UP(self->limits.kv_blocks - cache_available(cache), cache->page_blocks);
-    int32_t free_pages = MAX_OF(total_pages - held_pages, 0);
-    return (scheduler_counts){
-        .running = (int32_t)self->open.count - self->waiting,
-        .waiting = self->waiting,
+    int32_t held_blocks = self->limits.kv_blocks - cache_available(cache);
+    int32_t used_pages = MIN_OF(DIVIDE_UP(held_blocks, cache->page_blocks), total_pages);
+    scheduler_counts counts = {
+        .reported = self->totals,
         .steps_in_flight = (int32_t)(self->planned_steps - self->retired_steps),
         .loads_in_flight = self->adapters.loading,
-        .total_pages = total_pages,
-        .free_pages = free_pages,
-        .cached_pages = MIN_OF(DIVIDE_UP(cache_idle(cache), cache->page_blocks), free_pages),
-        .preemptions = self->preemptions,
-        .prompt_tokens = self->prompt_tokens,
-        .cached_tokens = self->cached_tokens,
-        .drafted_tokens = self->drafted_tokens,
-        .accepted_tokens = self->accepted_tokens,
     };
+    counts.reported.running = self->open.count - self->waiting;
+    counts.reported.waiting = self->waiting;
+    counts.reported.kv_pages_used = used_pages;
+    counts.reported.kv_pages_cached =
+        MIN_OF(DIVIDE_UP(cache_idle(cache), cache->page_blocks), total_pages - used_pages);
+    counts.reported.steps = self->retired_steps;
+    return counts;
 }
 
 status scheduler_check(const scheduler *self) {

@@ -9,33 +9,24 @@
 #include "lib/base/status.h"
 #include "lib/sched/adapters.h"
 #include "lib/sched/sequence.h"
+#include "proto/counters.h"
 #include "proto/plan.h"
+#include "proto/settings.h"
 
 typedef struct scheduler scheduler;
 
 typedef struct {
-    bool caches_prefixes;
-    bool speculates; /* drafts from each generation's own tokens */
-    int32_t stages;  /* of the pipeline; 0 or 1 without one */
-} scheduler_options;
-
-typedef struct {
-    int32_t running;         /* generations that hold a slot and have not ended */
-    int32_t waiting;         /* generations that wait for one or for their adapter, the preempted included */
+    /* Its pages are of all layers (plan_page_blocks), and rounded up where groups hold different positions. Its steps
+     * are those that have retired. */
+    engine_counters reported;
     int32_t steps_in_flight; /* planned and not yet retired */
     int32_t loads_in_flight; /* begun and not yet finished */
-    /* In pages of all layers (plan_page_blocks). Where groups hold different positions, these are rounded. */
-    int32_t total_pages;
-    int32_t free_pages;   /* that no sequence holds */
-    int32_t cached_pages; /* those of the free ones that the prefix cache keeps until they are needed */
-    /* Since the start. */
-    uint64_t preemptions;
-    uint64_t prompt_tokens, cached_tokens;    /* of the generations that began, and of those, found in the cache */
-    uint64_t drafted_tokens, accepted_tokens; /* of the steps that have retired */
 } scheduler_counts;
 
-/* The limits are those that the ranks agreed on. */
-__attribute__((returns_nonnull)) scheduler *scheduler_create(const plan_limits *limits, scheduler_options options);
+/* The limits are those that the ranks agreed on. Of the settings it reads prefix_cache, speculation and
+ * pipeline_parallel. */
+__attribute__((returns_nonnull)) scheduler *scheduler_create(const plan_limits *limits,
+                                                             const engine_settings *settings);
 /* Drops whatever is queued or in flight. */
 void scheduler_destroy(scheduler *self);
 

@@ -32,8 +32,8 @@ struct scheduler {
     int32_vec free_slots;
     step_record *steps; /* [max_in_flight], by step number modulo that */
     sequence_vec scratch;
-    uint64_t planned_steps, retired_steps;
-    uint64_t arrivals, preemptions, prompt_tokens, cached_tokens, drafted_tokens, accepted_tokens;
+    uint64_t arrivals, planned_steps, retired_steps;
+    engine_counters totals; /* but for the steps; scheduler_count adds those and the gauges */
 };
 
 /* Of scheduler.c. */

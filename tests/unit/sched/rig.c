@@ -75,9 +75,10 @@ static void require_ok(status error) {
 
 static void audit(const rig *self) {
     require_ok(scheduler_audit(self->scheduler));
-    scheduler_counts counts = scheduler_count(self->scheduler);
-    if (counts.running < 0 || counts.waiting < 0 || counts.running + counts.waiting != self->open) {
-        ck_abort_msg("%d run and %d wait, but %d are open", counts.running, counts.waiting, self->open);
+    engine_counters counts = scheduler_count(self->scheduler).reported;
+    if (counts.waiting > (uint64_t)self->open || counts.running + counts.waiting != (uint64_t)self->open) {
+        ck_abort_msg("%" PRIu64 " run and %" PRIu64 " wait, but %d are open", counts.running, counts.waiting,
+                     self->open);
     }
 }
 
@@ -87,26 +88,26 @@ plan_limits rig_without_windows(plan_limits limits) {
     return limits;
 }
 
-rig rig_open_with(plan_limits limits, uint64_t poison_period, scheduler_options options) {
+rig rig_open_with(plan_limits limits, uint64_t poison_period, engine_settings settings) {
     limits = limits.group_count > 0 ? limits : rig_without_windows(limits);
-    return (rig){.scheduler = scheduler_create(&limits, options),
-                 .model = fake_model_create(&limits, poison_period, options.stages),
-                 .caches = options.caches_prefixes};
+    return (rig){.scheduler = scheduler_create(&limits, &settings),
+                 .model = fake_model_create(&limits, poison_period, settings.pipeline_parallel),
+                 .caches = settings.prefix_cache};
 }
 
 rig rig_open(plan_limits limits, uint64_t poison_period) {
-    return rig_open_with(limits, poison_period, (scheduler_options){.caches_prefixes = true});
+    return rig_open_with(limits, poison_period, (engine_settings){.prefix_cache = true});
 }
 
 rig rig_open_without_cache(plan_limits limits, uint64_t poison_period) {
-    return rig_open_with(limits, poison_period, (scheduler_options){0});
+    return rig_open_with(limits, poison_period, (engine_settings){0});
 }
 
 void rig_close(rig *self) {
     rig_drain(self);
-    scheduler_counts counts = scheduler_count(self->scheduler);
+    engine_counters counts = scheduler_count(self->scheduler).reported;
     ck_assert_int_eq(self->open, 0);
-    ck_assert_int_eq(counts.free_pages, counts.total_pages);
+    ck_assert_uint_eq(counts.kv_pages_used, 0);
     VEC_EACH (client, &self->clients) {
         generation_free(&client->request);
         VEC_FREE(&client->expected);

@@ -46,7 +46,7 @@ generation rig_continuing(generation request, const rig *self, uint64_t id, size
 
 /* With one full group, whose pages are single blocks. The rig opens so if the limits have no group. */
 plan_limits rig_without_windows(plan_limits limits);
-rig rig_open_with(plan_limits limits, uint64_t poison_period, scheduler_options options);
+rig rig_open_with(plan_limits limits, uint64_t poison_period, engine_settings settings);
 rig rig_open(plan_limits limits, uint64_t poison_period);
 rig rig_open_without_cache(plan_limits limits, uint64_t poison_period);
 /* Runs to the end, and proves that every generation ended and every page came back. */

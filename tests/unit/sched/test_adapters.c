@@ -27,7 +27,7 @@ START_TEST(others_go_on_while_an_adapter_loads) {
     rig_add(&test, rig_request(2, 20, 5));
     rig_expect_step(&test, "0+20");
     rig_run(&test);
-    ck_assert_int_eq(scheduler_count(test.scheduler).waiting, 5);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.waiting, 5);
     ck_assert_int_eq(scheduler_count(test.scheduler).loads_in_flight, 1);
     rig_add(&test, rig_request(2, 20, 5));
     rig_finish_load(&test, 0, true);

@@ -73,7 +73,7 @@ static double step(leader *self) {
 
 /* So that every page taken later evicts one. */
 static void fill_cache(leader *self, int32_t kv_blocks) {
-    while (scheduler_count(self->schedule).cached_pages < kv_blocks - 1) {
+    while (scheduler_count(self->schedule).reported.kv_pages_cached < (uint64_t)kv_blocks - 1) {
         arrive(self, &(workload){.prompt_tokens = FILLER_TOKENS, .max_tokens = 1});
         step(self);
         step(self);
@@ -100,14 +100,14 @@ static void run(double *times, const workload *work) {
                           .kv_blocks = work->kv_blocks,
                           .adapter_units = 3200};
     limits = rig_without_windows(limits);
-    leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.caches_prefixes = true})};
+    leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.prefix_cache = true})};
     for (int32_t output = 0; output < work->running; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});
     }
     fill_cache(&self, work->kv_blocks);
     for (int index = 0; index < STEPS; index++) {
-        scheduler_counts counts = scheduler_count(self.schedule);
-        for (int32_t open = counts.running + counts.waiting; open < work->running + work->waiting; open++) {
+        engine_counters counts = scheduler_count(self.schedule).reported;
+        for (int32_t open = (int32_t)(counts.running + counts.waiting); open < work->running + work->waiting; open++) {
             arrive(&self, work);
         }
         times[index] = step(&self);
@@ -161,7 +161,7 @@ static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     plan_limits limits = {
         .max_sequences = 8, .max_rows = MAX_ROWS, .max_outputs = 8, .max_context = 1 << 18, .kv_blocks = 1 << 13};
     limits = rig_without_windows(limits);
-    leader self = {.schedule = scheduler_create(&limits, (scheduler_options){.speculates = true})};
+    leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.speculation = SPECULATION_NGRAM})};
     for (int32_t output = 0; output < limits.max_outputs; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});
     }
@@ -171,11 +171,11 @@ static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     }
     ck_assert(!scheduler_add(self.schedule, &request));
     double worst = step(&self);
-    while (scheduler_count(self.schedule).running > 0) {
+    while (scheduler_count(self.schedule).reported.running > 0) {
         double time = step(&self);
         worst = MAX_OF(worst, time);
     }
-    ck_assert_uint_gt(scheduler_count(self.schedule).accepted_tokens, 0);
+    ck_assert_uint_gt(scheduler_count(self.schedule).reported.accepted_tokens, 0);
     leader_free(&self);
     return worst;
 }

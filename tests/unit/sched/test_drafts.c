@@ -10,7 +10,7 @@ static const plan_limits LIMITS = {
     .max_sequences = 16, .max_rows = 512, .max_outputs = 32, .max_context = 4096, .kv_blocks = 256};
 
 static rig open_drafting(plan_limits limits) {
-    return rig_open_with(limits, 0, (scheduler_options){.caches_prefixes = true, .speculates = true});
+    return rig_open_with(limits, 0, (engine_settings){.prefix_cache = true, .speculation = SPECULATION_NGRAM});
 }
 
 static generation looping(uint64_t seed, int32_t max_tokens) {
@@ -33,7 +33,7 @@ START_TEST(drafts_wait_for_the_host_and_grow_up_to_max_tokens) {
     expect_lone_step(&test, "20+5");
     expect_lone_step(&test, "25+8");
     expect_lone_step(&test, "33+3");
-    scheduler_counts counts = scheduler_count(test.scheduler);
+    engine_counters counts = scheduler_count(test.scheduler).reported;
     ck_assert(test.open == 0 && counts.drafted_tokens == 13 && counts.accepted_tokens == 13);
     rig_close(&test);
 }
@@ -48,7 +48,7 @@ START_TEST(a_stop_token_inside_a_draft_ends_it_unless_min_tokens_bans_it) {
     rig_add(&test, request);
     rig_run(&test);
     ck_assert_uint_eq(test.clients.items[0].received, 8 + _i);
-    ck_assert_uint_eq(scheduler_count(test.scheduler).accepted_tokens, 4 + 1);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.accepted_tokens, 4 + 1);
     rig_close(&test);
 }
 END_TEST
@@ -60,7 +60,7 @@ START_TEST(a_page_with_rejected_rows_is_not_cached) {
     rig_add(&test, request);
     rig_run(&test);
     ck_assert_uint_gt(test.rows, PLAN_PAGE_TOKENS);
-    ck_assert_int_eq(scheduler_count(test.scheduler).cached_pages, 0);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_cached, 0);
     rig_close(&test);
 }
 END_TEST

@@ -59,7 +59,7 @@ START_TEST(a_newcomer_starts_within_a_few_steps_beside_a_large_request) {
     rig test = rig_open(SMALL, 0);
     add_bulk(&test, HOGS[_i / 2], A, 1, 0);
     run_steps(&test, 80);
-    ck_assert_int_gt(scheduler_count(test.scheduler).waiting, 0);
+    ck_assert_uint_gt(scheduler_count(test.scheduler).reported.waiting, 0);
     uint64_t id = rig_add(&test, rig_sent_by(rig_request(999, _i / 2 == 3 ? 100 : 20, 1), _i % 2 ? A : B, 2, 0));
     ck_assert_uint_le(wait_of(&test, id), A_FEW_STEPS);
     rig_close(&test);
@@ -364,7 +364,7 @@ START_TEST(a_sequence_that_outgrows_the_short_rope_is_computed_again) {
     ck_assert(!rig_plan(&test));
     rig_retire(&test);
     rig_expect_step(&test, "0+71");
-    ck_assert(!test.plan.sequences.items[0].short_rope && scheduler_count(test.scheduler).preemptions == 0);
+    ck_assert(!test.plan.sequences.items[0].short_rope && scheduler_count(test.scheduler).reported.preemptions == 0);
     rig_close(&test);
 }
 END_TEST

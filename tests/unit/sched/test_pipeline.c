@@ -8,7 +8,9 @@ enum { STAGES = 4 };
 static rig open_pipeline(bool speculates) {
     plan_limits limits = {
         .max_sequences = 32, .max_rows = 256, .max_outputs = 32, .max_context = 1024, .kv_blocks = 256};
-    return rig_open_with(limits, 0, (scheduler_options){.speculates = speculates, .stages = STAGES});
+    return rig_open_with(limits, 0,
+                         (engine_settings){.speculation = speculates ? SPECULATION_NGRAM : SPECULATION_OFF,
+                                           .pipeline_parallel = STAGES});
 }
 
 static int32_t fill(rig *test) {
@@ -68,7 +70,7 @@ START_TEST(steps_with_drafts_overlap) {
         ck_assert(step < STAGES || in_flight == STAGES);
         rig_retire(&test);
     }
-    ck_assert_uint_gt(scheduler_count(test.scheduler).accepted_tokens, 200);
+    ck_assert_uint_gt(scheduler_count(test.scheduler).reported.accepted_tokens, 200);
     rig_close(&test);
 }
 END_TEST

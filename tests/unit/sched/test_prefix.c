@@ -30,8 +30,8 @@ START_TEST(full_pages_are_reused_but_never_the_last_token) {
     ck_assert_int_eq(cached_for(&test, rig_request(1, prompts[_i], 1)), 0);
     ck_assert_int_eq(cached_for(&test, rig_request(1, prompts[_i], 1)), cached[_i]);
     ck_assert_uint_eq(test.rows, 2 * prompts[_i] - cached[_i]);
-    scheduler_counts counts = scheduler_count(test.scheduler);
-    ck_assert_int_eq(counts.cached_pages, prompts[_i] / PLAN_PAGE_TOKENS);
+    engine_counters counts = scheduler_count(test.scheduler).reported;
+    ck_assert_uint_eq(counts.kv_pages_cached, prompts[_i] / PLAN_PAGE_TOKENS);
     ck_assert_uint_eq(counts.prompt_tokens, prompts[_i] + prompts[_i]);
     ck_assert_uint_eq(counts.cached_tokens, cached[_i]);
     rig_close(&test);
@@ -82,7 +82,7 @@ START_TEST(equal_prompts_wait_for_the_first_and_let_others_pass) {
     rig_expect_step(&test, "100+1 110+1");
     rig_retire(&test);
     rig_expect_step(&test, "101+1 111+1 96+4 96+4");
-    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, ROOMY.kv_blocks - (3 + 3 + 4));
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_used, 3 + 3 + 4);
     rig_close(&test);
 }
 END_TEST
@@ -148,7 +148,7 @@ START_TEST(pages_behind_a_result_that_is_not_finite_are_not_cached) {
     rig test = rig_open(limits, 1);
     rig_add(&test, rig_request(1, 200, 5));
     ck_assert_int_eq(cached_for(&test, rig_request(1, 200, 5)), 0);
-    ck_assert_int_eq(scheduler_count(test.scheduler).cached_pages, 0);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_cached, 0);
     rig_close(&test);
 }
 END_TEST
@@ -181,7 +181,7 @@ static size_t rows_with_one_preemption(rig test) {
     rig_add(&test, rig_request(1, 20, 120));
     rig_add(&test, rig_request(2, 20, 120));
     rig_drain(&test);
-    ck_assert_uint_eq(scheduler_count(test.scheduler).preemptions, 1);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.preemptions, 1);
     ck_assert_int_eq(test.clients.items[1].cached_tokens, 0);
     size_t rows = test.rows;
     rig_close(&test);

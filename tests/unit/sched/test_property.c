@@ -184,8 +184,10 @@ static void run_seed(uint64_t seed, int32_t stages, bool windows, tally *total) 
         pick_groups(&state, &limits);
     }
     int32_t tenants = one_in(&state, 3) ? 1 : pick(&state, 2, 6);
-    scheduler_options options = {.caches_prefixes = !one_in(&state, 6), .speculates = seed % 3 > 0, .stages = stages};
-    rig test = rig_open_with(limits, one_in(&state, 3) ? 200 : 0, options);
+    engine_settings settings = {.prefix_cache = !one_in(&state, 6),
+                                .speculation = seed % 3 > 0 ? SPECULATION_NGRAM : SPECULATION_OFF,
+                                .pipeline_parallel = stages};
+    rig test = rig_open_with(limits, one_in(&state, 3) ? 200 : 0, settings);
     int32_t arrival_period = pick(&state, 1, crowded ? 10 : 60);
     int32_t disturbance_period = pick(&state, 20, 400);
     int32_t load_period = pick(&state, 1, 50);
@@ -208,7 +210,7 @@ static void run_seed(uint64_t seed, int32_t stages, bool windows, tally *total) 
         }
         advance(&test, &state, load_period);
     }
-    scheduler_counts counts = scheduler_count(test.scheduler);
+    engine_counters counts = scheduler_count(test.scheduler).reported;
     total->preemptions += counts.preemptions;
     total->cached_tokens += counts.cached_tokens;
     total->accepted_drafts += counts.accepted_tokens;
@@ -262,8 +264,10 @@ START_TEST(nobody_starves_under_endless_traffic) {
         limits.groups[1] = (plan_group){PLAN_GROUP_FULL, 0, 1};
         limits.kv_blocks *= plan_page_blocks(&limits);
     }
-    scheduler_options options = {.caches_prefixes = true, .speculates = _i % 2, .stages = 1 + _i % 3};
-    rig test = rig_open_with(limits, 0, options);
+    engine_settings settings = {.prefix_cache = true,
+                                .speculation = _i % 2 ? SPECULATION_NGRAM : SPECULATION_OFF,
+                                .pipeline_parallel = 1 + _i % 3};
+    rig test = rig_open_with(limits, 0, settings);
     size_t oldest = 0;
     int32_vec arrivals = {0}; /* the round of each, by id */
     VEC_RESERVE(&arrivals, CLIENTS);

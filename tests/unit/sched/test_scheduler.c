@@ -53,8 +53,8 @@ START_TEST(the_step_after_a_stop_token_is_discarded_and_keeps_the_pages) {
     rig_expect_step(&test, "40+1");
     rig_retire(&test);
     ck_assert_int_eq(test.events.items[0].finish, FINISH_STOP);
-    ck_assert_int_eq(scheduler_count(test.scheduler).running, 0);
-    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, ROOMY.kv_blocks - 2);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.running, 0);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_used, 2);
     ck_assert(!rig_plan(&test));
     rig_retire(&test);
     ck_assert_uint_eq(test.events.count, 0);
@@ -69,13 +69,13 @@ START_TEST(cancelling_frees_pages_as_soon_as_no_step_uses_them) {
     uint64_t queued = rig_add(&test, rig_request(3, 150, 50));
     rig_expect_step(&test, "0+10 0+54");
     rig_cancel(&test, queued);
-    ck_assert_int_eq(scheduler_count(test.scheduler).waiting, 0);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.waiting, 0);
     rig_cancel(&test, prefilling);
-    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, 2);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_used, 6);
     rig_retire(&test);
-    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, 7);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_used, 1);
     rig_cancel(&test, decoding);
-    ck_assert_int_eq(scheduler_count(test.scheduler).free_pages, 8);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_used, 0);
     rig_cancel(&test, decoding);
     ck_assert(!rig_plan(&test));
     rig_close(&test);
@@ -90,7 +90,7 @@ START_TEST(a_lone_sequence_may_fill_the_whole_cache) {
     rig_add(&test, request);
     rig_drain(&test);
     ck_assert_uint_eq(test.rows, 127);
-    ck_assert_uint_eq(scheduler_count(test.scheduler).preemptions, 0);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.preemptions, 0);
     rig_close(&test);
 }
 END_TEST
@@ -103,19 +103,19 @@ START_TEST(the_newest_is_preempted_and_stays_out_until_there_is_room) {
         request.score_prompt = true;
         rig_add(&test, request);
     }
-    while (scheduler_count(test.scheduler).preemptions == 0) {
+    while (scheduler_count(test.scheduler).reported.preemptions == 0) {
         ck_assert(rig_plan(&test) || rig_retire(&test));
     }
     while (rig_retire(&test)) {
     }
     size_t received = test.clients.items[1].received;
     while (test.clients.items[0].open) {
-        ck_assert_int_eq(scheduler_count(test.scheduler).waiting, 1);
+        ck_assert_uint_eq(scheduler_count(test.scheduler).reported.waiting, 1);
         ck_assert(rig_plan(&test) && rig_retire(&test));
     }
     ck_assert_uint_eq(test.clients.items[1].received, received);
     rig_drain(&test);
-    ck_assert_uint_eq(scheduler_count(test.scheduler).preemptions, 1);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.preemptions, 1);
     ck_assert_uint_le(test.rows, 2 * 249 + 128);
     rig_close(&test);
 }
@@ -133,7 +133,7 @@ START_TEST(pages_on_their_way_back_prevent_a_preemption) {
     /* Each holds two pages and now wants a third. */
     rig_cancel(&test, leaving);
     rig_drain(&test);
-    ck_assert_uint_eq(scheduler_count(test.scheduler).preemptions, 0);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.preemptions, 0);
     rig_close(&test);
 }
 END_TEST
@@ -146,8 +146,8 @@ START_TEST(overload_does_not_thrash) {
     }
     rig_drain(&test);
     size_t useful_rows = 200 * 29 + 2 * (100 * 100 + 99 * 50);
-    ck_assert_uint_gt(scheduler_count(test.scheduler).preemptions, 0);
-    ck_assert_uint_lt(scheduler_count(test.scheduler).preemptions, 200);
+    ck_assert_uint_gt(scheduler_count(test.scheduler).reported.preemptions, 0);
+    ck_assert_uint_lt(scheduler_count(test.scheduler).reported.preemptions, 200);
     ck_assert_uint_lt(test.rows, useful_rows * 3 / 2);
     rig_close(&test);
 }

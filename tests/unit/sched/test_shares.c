@@ -51,8 +51,8 @@ static overload begin(uint64_t seed) {
         };
     }
     self.stages = one_in(state, 4) ? 2 : 1;
-    scheduler_options options = {.caches_prefixes = true, .stages = self.stages};
-    self.test = rig_open_with(self.limits, 0, options);
+    engine_settings settings = {.prefix_cache = true, .pipeline_parallel = self.stages};
+    self.test = rig_open_with(self.limits, 0, settings);
     return self;
 }
 
