@@ -42,23 +42,23 @@ typedef struct {
     int32_t short_rope; /* 1 if its rows, and all its pages, take longrope's short factors; otherwise 0 */
 } plan_sequence;
 
-/* A row whose logits are wanted. Outputs are in row order, but run at once: after several draws in one slot its last
- * sample is undefined, and a draw that uses a history must have the slot to itself. */
+/* A row whose logits are wanted. Outputs are in row order, but run at once: after several samples in one slot
+ * PLAN_LAST_SAMPLE is undefined, and a sample that uses a history must have the slot to itself. */
 typedef struct {
     int32_t sequence;      /* index into `sequences` */
     int32_t row;           /* within that sequence */
     int32_t slot;          /* its sequence's; but a draft's row that uses a history borrows a free one */
     int32_t target;        /* the token to score, or PLAN_SAMPLE */
     int32_t top_logprobs;  /* -1 for no logprobs */
-    bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first draw */
+    bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first sample */
     bool bans_stop_tokens; /* min_tokens is not reached yet */
     bool masked;           /* a grammar holds it to the tokens of its slot's mask */
     bool late;             /* that mask follows from the step before, so it comes after the plan, as plan_masks */
     sampling_params sampling;
 } plan_output;
 
-/* Replaces a slot's history before the step. Sent with a sequence's first draw in its slot, so again after a
- * preemption, and with and after drafts; ranks add each other draw themselves.
+/* Replaces a slot's history before the step. Sent with a sequence's first sample in its slot, so again after a
+ * preemption, and with and after drafts; ranks add each other sample themselves.
  *
  * One without prompt tokens adds its generated ones to the history before it in the plan, and repeats that one's
  * biases. That is how each of a draft's rows gets its own. */
@@ -70,7 +70,7 @@ typedef struct {
 } plan_history;
 
 /* Replaces some slots' masks. After a plan with late outputs, and before the next, the leader sends exactly one of
- * these, which may be empty. Only the late draws wait for it. */
+ * these, which may be empty. Only the late samples wait for it. */
 typedef struct {
     int32_vec slots;
     VEC(uint32_t) words; /* [slots, vocab_size / 32 rounded up]: a bit for each token, from the lowest */
@@ -90,7 +90,7 @@ typedef struct {
 
 /* What became of one plan_output. */
 typedef struct {
-    int32_t token; /* drawn, or the target */
+    int32_t token; /* sampled, or the target */
     bool finite;   /* if not, the other fields mean nothing */
     float logprob;
     int32_t top_count;

@@ -220,7 +220,7 @@ static bool is_better(room a, room b) {
     return a.cost != b.cost ? a.cost < b.cost : a.end - a.first < b.end - b.first;
 }
 
-/* Slides a window over the pool, from the end of one adapter to the end of the next. `peaks` lists those in the window
+/* Slides a range over the pool, from the end of one adapter to the end of the next. `peaks` lists those in the range
  * that cost more than every later one there, so its first is the costliest, and the search is linear. */
 static room find_room(const adapter_pool *self, int32_t units) {
     pooled_adapter **placed = self->placed.items;

@@ -5,7 +5,7 @@
  * prefill goes to the shortest request, so that a short prompt passes a long one, and half to the oldest, so that a
  * long one cannot starve.
  *
- * It also counts what each party holds; shares.h draws the consequences. No call takes more than logarithmic time in
+ * It also counts what each party holds; shares.h decides what follows. No call takes more than logarithmic time in
  * the number of sequences that wait. The scheduler owns it, on its one thread. */
 #pragma once
 

@@ -2,10 +2,10 @@
  * of the fair queue and up to the budget of pacing.h. Drafts take only what is left once each running sequence has a
  * row and an output, and a step with drafts is the only one in flight.
  *
- * A mask follows from the token before, so a step that is planned while that is in flight draws late: the ranks run
- * all but the draw, and get the mask meanwhile. It never waits for a slow mask: that row is taken back instead.
+ * A mask follows from the token before, so a step that is planned while that is in flight samples late: the ranks run
+ * all but the sample, and get the mask meanwhile. It never waits for a slow mask: that row is taken back instead.
  *
- * A pipeline has a step in flight for each stage, and each takes its share of the rows and of the decodes. A drawn
+ * A pipeline has a step in flight for each stage, and each takes its share of the rows and of the decodes. A sampled
  * token comes back through the host, so a sequence sits out until then, and drafts need not wait for other steps. */
 #include <string.h>
 
@@ -34,7 +34,7 @@ static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, 
     pass->lent_slots += item->uses_history ? drafts : 0;
     self->drafts_in_flight += drafts;
     self->lacking_masks += sequence_lacks_mask(item);
-    self->owes_masks |= item->draws_late;
+    self->owes_masks |= item->samples_late;
     VEC_PUSH(&pass->record->sequences, step);
     cache_promise(&self->cache, item);
     scheduler_count_growth(self, item);
@@ -43,7 +43,7 @@ static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, 
 
 /* Without a pipeline: whether it cannot run until its mask has come. */
 static bool waits_for_mask(const sequence *item) {
-    return sequence_lacks_mask(item) && !sequence_may_draw_late(item);
+    return sequence_lacks_mask(item) && !sequence_may_sample_late(item);
 }
 
 /* Decides which sequences sit the step out. In a pipeline the shares add up to all that run, so one that is left over
@@ -211,7 +211,7 @@ static void withhold_lent_slots(scheduler *self, const planning *pass) {
 static bool mask_is_coming(const scheduler *self) {
     const sequence *item;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
-        if (waits_for_mask(item) && item->draws_in_flight > 0) {
+        if (waits_for_mask(item) && item->samples_in_flight > 0) {
             return true;
         }
     }

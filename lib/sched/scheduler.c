@@ -179,7 +179,7 @@ void scheduler_cancel(scheduler *self, uint64_t id) {
 
 void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask) {
     sequence *item = map_get(&self->open, MAP_KEY(id));
-    assert(item && sequence_lacks_mask(item) && item->draws_in_flight == item->draws_late && mask.words);
+    assert(item && sequence_lacks_mask(item) && item->samples_in_flight == item->samples_late && mask.words);
     item->mask = mask;
     item->mask_sent &= mask.as_before;
     self->lacking_masks--;
@@ -215,7 +215,7 @@ bool scheduler_settle(scheduler *self, plan_masks *masks) {
     plan_masks_clear(masks);
     VEC_EACH (step, &self->steps[self->retired_steps % self->max_in_flight].sequences) {
         sequence *item = step->owner;
-        if (item->draws_late) {
+        if (item->samples_late) {
             self->lacking_masks += !item->ended && !sequence_lacks_mask(item);
             sequence_settle(step, masks);
         }

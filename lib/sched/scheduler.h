@@ -43,7 +43,7 @@ void scheduler_cancel(scheduler *self, uint64_t id);
  * Until then it lets the others pass. */
 void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask);
 /* Once the step before a plan with late outputs has retired: replaces `masks` with those that have been given since.
- * A late draw without one is made again in a later step. False if no step waits for this. */
+ * A late sample without one is made again in a later step. False if no step waits for this. */
 bool scheduler_settle(scheduler *self, plan_masks *masks);
 
 /* Sets room aside for the next adapter that a generation waits for. No running generation or unretired step uses what
@@ -57,8 +57,8 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
  * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
  * retire, mask or finished load, as when plan_max_in_flight steps are unretired or, without a pipeline, the step before
- * is a long one, it or the step after has drafts, or a draw that cannot be late needs a mask that follows from the step
- * before. */
+ * is a long one, it or the step after has drafts, or a sample that cannot be late needs a mask that follows from the
+ * step before. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
 /* Retires the oldest step in flight, given one result for each of its outputs from the last stage, and appends what
  * follows from them to `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */

@@ -77,7 +77,7 @@ void sequence_destroy(sequence *self) {
 }
 
 int32_t sequence_ready_rows(const sequence *self) {
-    return MIN_OF((int32_t)self->request.tokens.count + self->draws_in_flight, self->total_rows);
+    return MIN_OF((int32_t)self->request.tokens.count + self->samples_in_flight, self->total_rows);
 }
 
 int32_t sequence_pages_needed(const sequence *self) {
@@ -113,7 +113,7 @@ static int32_t chunk_end(const sequence *self, const step_plan *plan, const plan
     assert(rows > 0 && free_outputs > 0);
     int32_t end = self->planned_rows + rows;
     if (self->next_score < self->score_end && end - self->next_score > free_outputs) {
-        /* Each row from next_score on has an output: a score or, after the last score, the first draw. */
+        /* Each row from next_score on has an output: a score or, after the last score, the first sample. */
         return self->next_score + free_outputs;
     }
     return end;
@@ -130,7 +130,7 @@ static void plan_rows(const sequence *self, step_plan *plan, const plan_limits *
     assert(rows.rows > 0);
     rows.block_count = cache_entry_list(&self->kv, limits, rows.position, rows.rows, &plan->blocks);
     VEC_PUSH(&plan->sequences, rows);
-    if (self->draws_in_flight > 0) {
+    if (self->samples_in_flight > 0) {
         VEC_PUSH(&plan->tokens, PLAN_LAST_SAMPLE);
     } else {
         VEC_APPEND(&plan->tokens, self->request.tokens.items + rows.position, rows.rows - drafts);
@@ -159,7 +159,7 @@ static int32_t plan_scores(sequence *self, step_plan *plan, int32_t end) {
 
 static void plan_slot_history(sequence *self, step_plan *plan) {
     const generation *request = &self->request;
-    assert(self->draws_in_flight == 0);
+    assert(self->samples_in_flight == 0);
     plan_history history = {
         .slot = self->slot,
         .prompt_tokens = request->prompt_tokens,
@@ -183,7 +183,7 @@ static void plan_draft_history(const sequence *self, step_plan *plan, int32_t sl
 }
 
 /* Of the token at `position`. */
-static void plan_draw(const sequence *self, step_plan *plan, int32_t position, int32_t slot) {
+static void plan_sample(const sequence *self, step_plan *plan, int32_t position, int32_t slot) {
     const generation *request = &self->request;
     bool too_short = position - request->prompt_tokens < request->min_tokens;
     VEC_PUSH(&plan->outputs, (plan_output){
@@ -210,31 +210,31 @@ static void plan_mask(sequence *self, plan_masks *masks) {
 }
 
 /* A last row cannot be taken back, and the mask decides whether min_tokens bans the stop tokens. */
-bool sequence_may_draw_late(const sequence *self) {
+bool sequence_may_sample_late(const sequence *self) {
     int32_t position = self->planned_rows + 1;
-    return self->draws_in_flight == 1 && position < self->total_rows &&
+    return self->samples_in_flight == 1 && position < self->total_rows &&
            position - self->request.prompt_tokens >= self->request.min_tokens;
 }
 
 void sequence_settle(sequence_step *step, plan_masks *masks) {
     sequence *self = step->owner;
-    self->draws_late = false;
+    self->samples_late = false;
     if (!self->ended && self->mask.words) {
         plan_mask(self, masks);
         return;
     }
     step->undone = true;
-    self->draws_in_flight--;
+    self->samples_in_flight--;
     self->planned_rows--;
-    self->history_sent = false; /* its slot counts the draw */
+    self->history_sent = false; /* its slot counts the sample */
 }
 
-static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequence_quota quota) {
+static void plan_samples(sequence *self, step_plan *plan, int32_t position, sequence_quota quota) {
     if (self->uses_history && (!self->history_sent || quota.drafts > 0)) {
         plan_slot_history(self, plan);
     }
-    plan_draw(self, plan, position, self->slot);
-    self->draws_late = sequence_lacks_mask(self);
+    plan_sample(self, plan, position, self->slot);
+    self->samples_late = sequence_lacks_mask(self);
     if (self->mask.words) {
         plan_mask(self, &plan->masks);
     }
@@ -242,9 +242,9 @@ static void plan_draws(sequence *self, step_plan *plan, int32_t position, sequen
         if (self->uses_history) {
             plan_draft_history(self, plan, quota.draft_slots[index], self->draft[index]);
         }
-        plan_draw(self, plan, position + 1 + index, self->uses_history ? quota.draft_slots[index] : self->slot);
+        plan_sample(self, plan, position + 1 + index, self->uses_history ? quota.draft_slots[index] : self->slot);
     }
-    self->draws_in_flight++;
+    self->samples_in_flight++;
     self->decodes = true;
 }
 
@@ -255,17 +255,17 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
         .position = self->planned_rows,
         .end = end + quota.drafts,
         .drafts = quota.drafts,
-        .draws = end == sequence_ready_rows(self) && self->request.max_tokens > 0,
+        .samples = end == sequence_ready_rows(self) && self->request.max_tokens > 0,
         .last = end == self->total_rows,
     };
     if (quota.drafts > 0) {
-        assert(step.draws && self->steps_in_flight == 0);
+        assert(step.samples && self->steps_in_flight == 0);
         predictor_guess(&self->guesses, &self->request.tokens, self->draft, quota.drafts);
     }
     plan_rows(self, plan, limits, step.end, quota.drafts);
     step.scores = plan_scores(self, plan, end);
-    if (step.draws) {
-        plan_draws(self, plan, end, quota);
+    if (step.samples) {
+        plan_samples(self, plan, end, quota);
     } else if (quota.may_probe && step.scores == 0 && end / PLAN_PAGE_TOKENS > self->planned_rows / PLAN_PAGE_TOKENS) {
         step.probes = true;
         plan_score(self, plan, end - 1, -1);
@@ -317,11 +317,12 @@ sequence_step sequence_accept(const sequence_step *step, const plan_result *resu
 }
 
 int32_t sequence_step_outputs(const sequence_step *step) {
-    return step->scores + step->draws + step->drafts + step->probes;
+    return step->scores + step->samples + step->drafts + step->probes;
 }
 
 bool sequence_proves_rows(const sequence_step *step, const plan_result *results) {
-    /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or unknown draw. */
+    /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or unknown sample.
+     */
     bool proves = !step->owner->ended && !step->undone && sequence_step_outputs(step) > 0;
     for (int32_t output = 0; proves && output < sequence_step_outputs(step); output++) {
         proves = results[output].finite;
@@ -329,7 +330,7 @@ bool sequence_proves_rows(const sequence_step *step, const plan_result *results)
     return proves;
 }
 
-static bool retire_draw(sequence *self, const plan_result *result, generation_event_vec *events) {
+static bool retire_sample(sequence *self, const plan_result *result, generation_event_vec *events) {
     VEC_PUSH(&self->request.tokens, result->token);
     finish_reason finish = self->request.tokens.count > (size_t)self->total_rows ? FINISH_LENGTH : FINISH_NONE;
     if (is_stop_token(&self->request, result->token)) {
@@ -345,9 +346,9 @@ bool sequence_retire(const sequence_step *step, const plan_result *results, gene
     if (self->ended || step->undone || step->probes) {
         return false;
     }
-    self->draws_in_flight -= step->draws;
+    self->samples_in_flight -= step->samples;
     self->planned_rows += step->drafts;
-    self->history_sent &= step->drafts == 0; /* its slot has counted only the first draw */
+    self->history_sent &= step->drafts == 0; /* its slot has counted only the first sample */
     for (int32_t output = 0; output < sequence_step_outputs(step); output++) {
         if (!results[output].finite) {
             report_end(self, FINISH_NOT_FINITE, events);
@@ -355,7 +356,7 @@ bool sequence_retire(const sequence_step *step, const plan_result *results, gene
         }
         if (output < step->scores) {
             report_result(self, EVENT_PROMPT_SCORE, FINISH_NONE, &results[output], events);
-        } else if (retire_draw(self, &results[output], events)) {
+        } else if (retire_sample(self, &results[output], events)) {
             return true;
         }
     }

@@ -1,7 +1,7 @@
 /* One generation inside the scheduler: which of its rows come next, and what their results mean. It knows nothing of
  * other sequences. The scheduler owns it, on its one thread.
  *
- * Row p reads token p, and its logits score or draw token p + 1. So a generation's last token never gets a row. */
+ * Row p reads token p, and its logits score or sample token p + 1. So a generation's last token never gets a row. */
 #pragma once
 
 #include <sys/queue.h>
@@ -69,15 +69,15 @@ typedef struct sequence {
     bool ended;        /* its last event is out, or it was cancelled */
     bool uses_history; /* as in plan_output */
     bool history_sent; /* to its present slot */
-    bool decodes;      /* a draw has been planned in its present slot */
+    bool decodes;      /* a sample has been planned in its present slot */
     bool sits_out;     /* of the step being planned: in a pipeline, or for want of a mask or a page */
     bool short_rope;   /* as in plan_sequence, for the pages that it holds or was last matched with */
     bool backfills;    /* it runs on blocks that a giant prompt waits for */
     bool counts_as_growing;
-    bool masked;     /* as in plan_output */
-    bool mask_sent;  /* its present slot holds the last one that it was given */
-    bool draws_late; /* a draw is planned whose mask has not been sent */
-    token_mask mask; /* for its next draw; without words from when that is planned until it is given another */
+    bool masked;       /* as in plan_output */
+    bool mask_sent;    /* its present slot holds the last one that it was given */
+    bool samples_late; /* a sample is planned whose mask has not been sent */
+    token_mask mask;   /* for its next sample; without words from when that is planned until it is given another */
     int32_t slot;
     int32_t planned_rows;  /* cached, or planned since it took the slot: the position of its next row */
     int32_t total_rows;    /* if no stop token ends it sooner */
@@ -85,7 +85,7 @@ typedef struct sequence {
     /* Rows [next_score, score_end) are yet to be scored. A preemption leaves these alone. */
     int32_t next_score, score_end;
     int64_t calm_steps; /* in which it decoded while few of its tenant's requests waited */
-    int32_t draws_in_flight, steps_in_flight;
+    int32_t samples_in_flight, steps_in_flight;
     int32_t cached_tokens; /* found in the prefix cache when it began */
     cache_entry kv;
     /* For speculation. */
@@ -94,22 +94,22 @@ typedef struct sequence {
     int32_t draft[PLAN_MAX_DRAFT_TOKENS]; /* in flight */
     adapter_claim adapter;
     fair_place fair;
-    generation request; /* its tokens grow as draws retire; its stop tokens are sorted */
+    generation request; /* its tokens grow as samples retire; its stop tokens are sorted */
 } sequence;
 
 typedef TAILQ_HEAD(sequence_list, sequence) sequence_list;
 typedef VEC(sequence *) sequence_vec;
 
-/* A sequence's share of one step. Its outputs are the scores, then the draw, then one more for each draft; or else a
+/* A sequence's share of one step. Its outputs are the scores, then the sample, then one more for each draft; or else a
  * probe. */
 typedef struct {
     sequence *owner;
     int32_t position, end; /* of its first row, and after its last */
     int32_t scores, drafts;
-    bool draws;
+    bool samples;
     bool probes; /* its last row is scored only to see that the logits are finite, so that its pages may be cached */
     bool last;   /* it has the generation's last row, and not as a draft */
-    bool undone; /* its late draw had no mask in time, so its result means nothing */
+    bool undone; /* its late sample had no mask in time, so its result means nothing */
 } sequence_step;
 
 /* What a step gives a sequence. */
@@ -128,14 +128,14 @@ static inline bool sequence_lacks_mask(const sequence *self) {
     return self->masked && !self->mask.words;
 }
 
-/* Whether its next row may be planned although its mask follows from the draw in flight. */
-bool sequence_may_draw_late(const sequence *self);
-/* For a step whose draw is late: adds its mask if that has come, and otherwise takes its row back. */
+/* Whether its next row may be planned although its mask follows from the sample in flight. */
+bool sequence_may_sample_late(const sequence *self);
+/* For a step whose sample is late: adds its mask if that has come, and otherwise takes its row back. */
 void sequence_settle(sequence_step *step, plan_masks *masks);
 
 /* Longrope turns all of a sequence's keys by the factors for its present length. */
 static inline bool sequence_is_short(const sequence *self) {
-    return (int32_t)self->request.tokens.count + self->draws_in_flight <= self->short_context;
+    return (int32_t)self->request.tokens.count + self->samples_in_flight <= self->short_context;
 }
 
 /* Whether its KV is of no use for its next row. */
@@ -143,7 +143,7 @@ static inline bool sequence_outgrows_rope(const sequence *self) {
     return self->short_rope && !sequence_is_short(self);
 }
 
-/* The rows whose tokens are known or being drawn. */
+/* The rows whose tokens are known or being sampled. */
 int32_t sequence_ready_rows(const sequence *self);
 /* The pages that cover those. */
 int32_t sequence_pages_needed(const sequence *self);

@@ -33,7 +33,7 @@ fair_tenant *shares_neediest(const fair_queue *queue) {
     return best;
 }
 
-/* Enough for the neediest to draw level, if it wants that much, and always for its next sequence. Its prompts may wait
+/* Enough for the neediest to catch up, if it wants that much, and always for its next sequence. Its prompts may wait
  * for rows a while, and what others took meanwhile would have to be preempted. */
 holding shares_reserve(const fair_queue *queue, const fair_tenant *neediest, const sequence *item) {
     const fair_tenant *own = item->fair.request->tenant;

@@ -35,8 +35,8 @@ typedef struct {
     int32_t last_sample;
     int32_t next_position;  /* after its accepted rows */
     fake_block *last_block; /* of the last of those */
-    uint64_t last_step, drawing_step;
-    bool has_history, poisoned, drew_late;
+    uint64_t last_step, sampling_step;
+    bool has_history, poisoned, sampled_late;
     fake_history history;
     uint32_t mask;
 } fake_slot;
@@ -51,7 +51,7 @@ typedef struct {
     size_t result;
     int32_t slot;
     uint32_t mask; /* that it needs */
-} fake_late_draw;
+} fake_late_sample;
 
 /* One of the blocks that a plan lists for a sequence. */
 typedef struct {
@@ -69,8 +69,8 @@ struct fake_model {
     uint64_t submitted, collected;
     bool pipelined;
     size_t max_in_flight;
-    plan_result_vec *results; /* [max_in_flight] */
-    VEC(fake_late_draw) late; /* of the last step, until its masks come */
+    plan_result_vec *results;   /* [max_in_flight] */
+    VEC(fake_late_sample) late; /* of the last step, until its masks come */
 };
 
 uint64_t fake_mix(uint64_t state, uint64_t value) {
@@ -176,7 +176,7 @@ static fake_history make_history(fake_history history, const plan_history *sizes
 }
 
 /* As in a real model, a history matters only to an output with a penalty, a bias or a ban. */
-static int32_t draw(uint64_t logits, int32_t position, const plan_output *output, fake_history *history) {
+static int32_t sample(uint64_t logits, int32_t position, const plan_output *output, fake_history *history) {
     const sampling_params *sampling = &output->sampling;
     uint64_t noise = fake_mix(fake_mix(logits, sampling->seed), sampling->choice);
     if (output->uses_history) {
@@ -200,7 +200,7 @@ static plan_result make_result(const fake_model *self, uint64_t logits, int32_t 
         return (plan_result){.finite = false};
     }
     plan_result result = {.finite = true, .top_count = MAX_OF(output->top_logprobs, 0)};
-    result.token = output->target == PLAN_SAMPLE ? draw(logits, position, output, history) : output->target;
+    result.token = output->target == PLAN_SAMPLE ? sample(logits, position, output, history) : output->target;
     result.logprob = output->top_logprobs < 0 ? 0 : -(float)(fake_mix(logits, result.token) % 100000);
     for (int32_t rank = 0; rank < result.top_count; rank++) {
         result.top[rank] = (token_value){(int32_t)(fake_mix(logits, rank) % FAKE_VOCAB), (float)-rank};
@@ -261,7 +261,7 @@ static void claim(fake_model *self, const plan_sequence *rows, const int32_t *bl
     list_blocks(self, rows, blocks);
     fake_slot *slot = &self->slots[rows->slot];
     require(slot->last_step < self->submitted);
-    bool repeats_row = slot->drew_late && rows->position == slot->next_position - 1;
+    bool repeats_row = slot->sampled_late && rows->position == slot->next_position - 1;
     bool goes_on = (repeats_row || (rows->position > 0 && rows->position == slot->next_position)) &&
                    block_at(self, slot->next_position - 1) == slot->last_block &&
                    slot->last_block->writer == rows->slot;
@@ -369,19 +369,19 @@ static void prove_blocks(fake_model *self, const fake_slot *slot, int32_t salt) 
     }
 }
 
-/* Draws in one slot race, as they do on a device. */
+/* Samples in one slot race, as they do on a device. */
 static plan_result run_output(fake_model *self, uint64_t logits, int32_t position, const plan_output *output) {
     require(output->slot >= 0 && output->slot < self->limits.max_sequences);
     fake_slot *slot = &self->slots[output->slot];
-    bool races = slot->drawing_step == self->submitted;
+    bool races = slot->sampling_step == self->submitted;
     require(slot->last_step == self->submitted && (!output->uses_history || (slot->has_history && !races)));
     plan_result result = make_result(self, logits, position, output, &slot->history);
     if (output->target == PLAN_SAMPLE) {
         require(output->masked == (output->sampling.min_p > 0));
         require(!output->masked || output->late || slot->mask == fake_mask(output->sampling.seed, position));
-        slot->drew_late = output->late;
+        slot->sampled_late = output->late;
         slot->last_sample = races ? PLAN_LAST_SAMPLE : result.token;
-        slot->drawing_step = self->submitted;
+        slot->sampling_step = self->submitted;
     }
     return result;
 }
@@ -411,8 +411,8 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         plan_result result = run_output(self, logits, rows->position + row + 1, output);
         if (output->late) {
             require(!self->pipelined && rows->rows == 1 && self->collected + 2 == self->submitted);
-            VEC_PUSH(&self->late, (fake_late_draw){results->count, output->slot,
-                                                   fake_mask(output->sampling.seed, rows->position + 1)});
+            VEC_PUSH(&self->late, (fake_late_sample){results->count, output->slot,
+                                                     fake_mask(output->sampling.seed, rows->position + 1)});
         }
         VEC_PUSH(results, result);
         bool probes = output->target != PLAN_SAMPLE && output->top_logprobs < 0;
@@ -458,13 +458,13 @@ void fake_model_submit(fake_model *self, const step_plan *plan) {
     require(results->count == plan->outputs.count);
 }
 
-void fake_model_draw_late(fake_model *self, const plan_masks *masks) {
+void fake_model_sample_late(fake_model *self, const plan_masks *masks) {
     require(self->late.count > 0);
     set_masks(self, masks);
-    VEC_EACH (draw, &self->late) {
-        fake_slot *slot = &self->slots[draw->slot];
-        if (slot->mask != draw->mask) {
-            self->results[(self->submitted - 1) % self->max_in_flight].items[draw->result].token = FAKE_VOCAB;
+    VEC_EACH (sample, &self->late) {
+        fake_slot *slot = &self->slots[sample->slot];
+        if (slot->mask != sample->mask) {
+            self->results[(self->submitted - 1) % self->max_in_flight].items[sample->result].token = FAKE_VOCAB;
             slot->last_sample = PLAN_LAST_SAMPLE;
         }
     }
@@ -498,8 +498,8 @@ static uint64_t logits_after(const fake_model *self, const generation *request, 
     return logits;
 }
 
-static void expect_draws(const fake_model *self, const generation *request, uint64_t logits,
-                         generation_event_vec *events) {
+static void expect_samples(const fake_model *self, const generation *request, uint64_t logits,
+                           generation_event_vec *events) {
     int32_t length = (int32_t)request->tokens.count;
     int32_vec tokens = request->tokens;
     VEC_DETACH(&tokens);
@@ -548,6 +548,6 @@ void fake_model_expect(const fake_model *self, const generation *request, genera
     if (request->max_tokens == 0) {
         VEC_PUSH(events, (generation_event){.id = request->id, .kind = EVENT_END, .finish = FINISH_LENGTH});
     } else {
-        expect_draws(self, request, logits, events);
+        expect_samples(self, request, logits, events);
     }
 }

@@ -1,4 +1,4 @@
-/* A stand-in for the ranks. It keeps what they keep (KV blocks, adapters, each slot's last draw and history), and its
+/* A stand-in for the ranks. It keeps what they keep (KV blocks, adapters, each slot's last sample and history), and its
  * "logits" are a hash of all that a real row would read. So one wrong page, position, token, adapter or history changes
  * its answers. It also fails the test on any plan or load that breaks the rules, and on a listed block that holds
  * anything but the sequence's own KV before its first row. A window must have at least 2 positions. The test owns it.
@@ -6,7 +6,7 @@
  * A plan does not carry salts, so a test repeats a generation's salt in its top_k, which is otherwise unused. A
  * min_p above 0 likewise marks one with a grammar.
  *
- * With a temperature above 0, a generation's draws go round a loop, and about one in that many strays from it. */
+ * With a temperature above 0, a generation's samples go round a loop, and about one in that many strays from it. */
 #pragma once
 
 #include "lib/sched/adapters.h"
@@ -20,8 +20,8 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period,
 void fake_model_destroy(fake_model *self);
 
 void fake_model_submit(fake_model *self, const step_plan *plan);
-/* A late draw whose slot then holds the wrong mask gives a token that no generation expects. */
-void fake_model_draw_late(fake_model *self, const plan_masks *masks);
+/* A late sample whose slot then holds the wrong mask gives a token that no generation expects. */
+void fake_model_sample_late(fake_model *self, const plan_masks *masks);
 /* The oldest step's results, valid until the next submit. */
 const plan_result_vec *fake_model_collect(fake_model *self);
 

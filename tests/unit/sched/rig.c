@@ -189,7 +189,7 @@ void rig_finish_load(rig *self, size_t index, bool loaded) {
 
 static void settle(rig *self) {
     if (scheduler_settle(self->scheduler, &self->late_masks)) {
-        fake_model_draw_late(self->model, &self->late_masks);
+        fake_model_sample_late(self->model, &self->late_masks);
     }
 }
 

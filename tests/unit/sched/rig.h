@@ -39,7 +39,7 @@ generation rig_salted(generation request, int32_t salt);
 generation rig_masked(generation request);
 /* With a `request_id` of 0, as without this call, it is a request of its own. */
 generation rig_sent_by(generation request, uint64_t tenant, uint64_t request_id, int64_t priority);
-/* Its prompt and draws follow the fake model's loop, and about one draw in `stray_period` leaves it. */
+/* Its prompt and samples follow the fake model's loop, and about one sample in `stray_period` leaves it. */
 generation rig_looping(generation request, int32_t stray_period);
 /* Its first tokens become those that client `id` has so far, as many as both have and at most `tokens`. */
 generation rig_continuing(generation request, const rig *self, uint64_t id, size_t tokens);

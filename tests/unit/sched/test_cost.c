@@ -156,7 +156,7 @@ START_TEST(a_step_costs_in_proportion_to_its_sequences_and_pages) {
 }
 END_TEST
 
-/* Its draws are all one token. So is its prompt, so that all hashes are equal, or else no token of it comes twice. */
+/* Its samples are all one token. So is its prompt, so that all hashes are equal, or else no token of it comes twice. */
 static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     plan_limits limits = {
         .max_sequences = 8, .max_rows = MAX_ROWS, .max_outputs = 8, .max_context = 1 << 18, .kv_blocks = 1 << 13};
