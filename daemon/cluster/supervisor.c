@@ -109,8 +109,8 @@ static void end_ranks(supervisor *self, bool orderly) {
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
         send_to(&self->watched[rank], &(message){.type = MESSAGE_STOP});
     }
-    uint64_t patience_ms = MIN_OF(self->watch.step_timeout_ms, (uint64_t)RANK_STOP_MS);
-    enter(self, STATE_DRAINING, self->under_mps ? SPAWN_MPS_WAIT_MS : patience_ms);
+    uint64_t wait_ms = MIN_OF(self->watch.step_timeout_ms, (uint64_t)RANK_STOP_MS);
+    enter(self, STATE_DRAINING, self->under_mps ? SPAWN_MPS_WAIT_MS : wait_ms);
 }
 
 static void give_up_waiting(supervisor *self) {

@@ -165,8 +165,8 @@ static void on_order_done(void *context, adapter *found, api_fault fault, status
 static void give_order(post_job *self) {
     http_watch(self->exchange, destroy, self);
     self->wait.done = on_order_done;
-    bool has_rivals = self->service->access.files[KEYS_API].keys.by_digest.count > 1;
-    loader_order(self->service->loader, &self->order, has_rivals, &self->wait);
+    bool has_other_keys = self->service->access.files[KEYS_API].keys.by_digest.count > 1;
+    loader_order(self->service->loader, &self->order, has_other_keys, &self->wait);
 }
 
 static void post_order(service *self, http_exchange *exchange, body_reader *read) {

@@ -26,7 +26,7 @@ typedef enum { PHASE_UNHEARD, PHASE_STARTING, PHASE_RUNNING, PHASE_STOPPING } ph
 static struct {
     pthread_mutex_t lock;
     phase phase;
-    uint64_t patience_us, watchdog_us;
+    uint64_t extension_us, watchdog_us;
     uint64_t fed_us, progressed_us;
     char line[LINE_BYTES], refusal[LINE_BYTES];
 } manager = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -67,7 +67,7 @@ void notify_start(const config *settings) {
     }
     int32_t step_seconds = settings->engine.step_timeout_seconds;
     manager.phase = PHASE_STARTING;
-    manager.patience_us = (MAX_OF(step_seconds, settings->engine.join_timeout_seconds) + MARGIN_SECONDS) * SECOND_US;
+    manager.extension_us = (MAX_OF(step_seconds, settings->engine.join_timeout_seconds) + MARGIN_SECONDS) * SECOND_US;
     sd_watchdog_enabled(0, &manager.watchdog_us);
     uint64_t unfed_us = step_seconds * SECOND_US + manager.watchdog_us / FEEDS_PER_DEADLINE;
     if (manager.watchdog_us && manager.watchdog_us < unfed_us) {
@@ -79,7 +79,7 @@ void notify_start(const config *settings) {
 }
 
 bool notify_is_heard(void) {
-    return manager.patience_us > 0;
+    return manager.extension_us > 0;
 }
 
 bool notify_owns_variable(const char *entry) {
@@ -103,7 +103,7 @@ void notify_status(const char *format, ...) {
 }
 
 static void extend_start(void) {
-    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%" PRIu64, manager.patience_us);
+    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%" PRIu64, manager.extension_us);
 }
 
 void notify_progress(const char *format, ...) {

@@ -82,7 +82,8 @@ static int64_t first_use_room(const registry *self) {
     return (int64_t)self->pool_units * REGISTRY_FIRST_USE_POOLS;
 }
 
-/* The least charge is what bounds their number. */
+/* What an adapter loaded on first use counts against their room. A tiny one counts as a minimum, which bounds their
+ * number. */
 static int64_t charge(const adapter *self) {
     const adapter_version *version = self->version;
     int64_t least = DIVIDE_UP(first_use_room(version->owner), REGISTRY_MAX_FIRST_USE);

@@ -9,7 +9,7 @@
 #include "lib/base/map.h"
 
 enum {
-    REGISTRY_MAX_LASTING = 16384, /* adapters from the configuration and the API */
+    REGISTRY_MAX_LASTING = 16384, /* lasting adapters come from the config or the API, and are never evicted */
     /* Those loaded on first use are kept up to this many pools' worth, and this number. */
     REGISTRY_FIRST_USE_POOLS = 2,
     REGISTRY_MAX_FIRST_USE = 4096,

@@ -3,7 +3,7 @@
 #include "daemon/front/thread_job.h"
 
 enum {
-    PATIENCE_MS = 250,
+    COMMIT_WAIT_MS = 250,
     /* For each kind of file. A reading that hangs keeps its thread for good. */
     MAX_THREADS = 32,
 };
@@ -88,11 +88,11 @@ static void on_results_due(uv_timer_t *timer) {
     self->changed(self->context);
 }
 
-/* A result that comes after the patience has run out waits for nothing. */
+/* A result that comes after COMMIT_WAIT_MS takes effect at once, without waiting for the other files. */
 static void hurry_if_complete(key_reload *self) {
-    if (!is_reading(self) || !uv_is_active((uv_handle_t *)&self->patience)) {
+    if (!is_reading(self) || !uv_is_active((uv_handle_t *)&self->commit_timer)) {
         /* This does nothing once the timer is closed. */
-        uv_timer_start(&self->patience, on_results_due, 0, 0);
+        uv_timer_start(&self->commit_timer, on_results_due, 0, 0);
     }
 }
 
@@ -109,7 +109,7 @@ static key_reading *begin_reading(key_reload *self, key_kind kind, const char *p
     source->begun += !is_trial;
     source->threads++;
     *reading = (key_reading){self, kind, str_copy(str_of(path)), is_trial, .number = source->begun};
-    thread_job_start(self->patience.loop, read_file, on_file_read, reading);
+    thread_job_start(self->commit_timer.loop, read_file, on_file_read, reading);
     return reading;
 }
 
@@ -155,12 +155,12 @@ static void on_file_read(void *context) {
 }
 
 void key_reload_init(key_reload *self, uv_loop_t *loop) {
-    uv_timer_init(loop, &self->patience);
-    self->patience.data = self;
+    uv_timer_init(loop, &self->commit_timer);
+    self->commit_timer.data = self;
 }
 
 void key_reload_close(key_reload *self) {
-    uv_close((uv_handle_t *)&self->patience, NULL);
+    uv_close((uv_handle_t *)&self->commit_timer, NULL);
 }
 
 void key_reload_free(key_reload *self) {
@@ -177,8 +177,8 @@ void key_reload_begin(key_reload *self) {
         self->sources[kind].is_due = current_path(self, kind);
         read_again_if_due(self, kind);
     }
-    if (!uv_is_active((uv_handle_t *)&self->patience)) {
-        uv_timer_start(&self->patience, on_results_due, PATIENCE_MS, 0);
+    if (!uv_is_active((uv_handle_t *)&self->commit_timer)) {
+        uv_timer_start(&self->commit_timer, on_results_due, COMMIT_WAIT_MS, 0);
     }
 }
 
@@ -205,7 +205,7 @@ void key_reload_follow(key_reload *self, const config *next) {
 }
 
 bool key_reload_is_busy(const key_reload *self) {
-    return is_reading(self) || uv_is_active((const uv_handle_t *)&self->patience);
+    return is_reading(self) || uv_is_active((const uv_handle_t *)&self->commit_timer);
 }
 
 status key_reload_fault(const key_reload *self) {

@@ -32,7 +32,7 @@ typedef struct {
 
     key_source sources[KEY_KINDS];
     bool awaits_config;
-    uv_timer_t patience; /* active while results wait for each other */
+    uv_timer_t commit_timer; /* active while results wait for each other */
 } key_reload;
 
 void key_reload_init(key_reload *self, uv_loop_t *loop);

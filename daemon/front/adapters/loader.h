@@ -40,8 +40,8 @@ void loader_close(loader *self, api_fault fault, const char *message);
 /* The adapter that a request names: one from the config or the API, or else what the folder of that name holds now. */
 void loader_find(loader *self, const char *name, adapter_wait *wait);
 /* A load, or without a path an unload. One key's loads of one name take effect in turn. An order that has been accepted
- * is carried out even if its wait is cancelled. With `has_rivals` the caller must leave room for other keys. */
-void loader_order(loader *self, const api_adapter_order *order, bool has_rivals, adapter_wait *wait);
+ * is carried out even if its wait is cancelled. With `has_other_keys` the caller must leave room for other keys. */
+void loader_order(loader *self, const api_adapter_order *order, bool has_other_keys, adapter_wait *wait);
 /* Gives a reload that configured_read has prepared its turn among the orders. The orders that it overrules leave the
  * state file first, or a restart could bring them back. `ready` is called once, never from within this call, and owns
  * the error. Without one it may call configured_apply. One reload at a time. */

@@ -13,7 +13,7 @@ typedef struct order_job {
     loader *owner;
     adapter_wait *wait; /* NULL once its client has gone */
     caller sender;
-    bool in_place, has_rivals;
+    bool in_place, has_other_keys;
     char *name, *path; /* an unload has no path */
     char *former_path; /* of the name's last load, as of the start of this one. May be NULL */
     key_ticket ticket;
@@ -69,7 +69,7 @@ static bool is_loaded(const order_job *job) {
     return registry_find(job->owner->adapters, str_of(job->name)) || first_use_has_served(job->owner, job->name);
 }
 
-static status refuse_stranger(api_fault *fault, const order_job *job, const char *why) {
+static status refuse_not_owner(api_fault *fault, const order_job *job, const char *why) {
     *fault = (api_fault){403, "lora_name", "adapter_not_yours"};
     return status_fail(STATUS_INVALID,
                        "The name '%s' %s. Choose another name, or use a key from server.admin_key_file.", job->name,
@@ -79,13 +79,14 @@ static status refuse_stranger(api_fault *fault, const order_job *job, const char
 static status check_rights(api_fault *fault, const order_job *job) {
     const saved_order *last = last_order(job);
     bool is_own = last && last->record.path && memcmp(&last->record.key, &job->sender.key, sizeof(key_digest)) == 0;
-    if (job->sender.is_operator || (is_own && !(job->has_rivals && job->was_folder))) {
+    if (job->sender.is_operator || (is_own && !(job->has_other_keys && job->was_folder))) {
         return STATUS_OK;
     }
     if (!is_own && (last || is_loaded(job) || configured_find(job->owner->configured, job->name))) {
-        return refuse_stranger(fault, job, "belongs to an adapter that this key did not load");
+        return refuse_not_owner(fault, job, "belongs to an adapter that this key did not load");
     }
-    return job->shadows_folder ? refuse_stranger(fault, job, "is that of another folder in lora.directory") : STATUS_OK;
+    return job->shadows_folder ? refuse_not_owner(fault, job, "is that of another folder in lora.directory")
+                               : STATUS_OK;
 }
 
 /* A client cannot know that the server has restarted, and may load its adapters after every start. So the first load of
@@ -117,7 +118,7 @@ static status check_name(api_fault *fault, const order_job *job) {
  * something may grow only to the size of what it leaves. One key then gets up to half, the next up to a quarter, and so
  * on. `own` and `all` are without the addition. */
 static bool is_fair(const order_job *job, size_t own, size_t all, size_t addition, size_t limit) {
-    return !job->has_rivals || own == 0 || own + addition <= limit - all - addition;
+    return !job->has_other_keys || own == 0 || own + addition <= limit - all - addition;
 }
 
 static status check_count(api_fault *fault, const order_job *job) {
@@ -293,7 +294,7 @@ static void read_files(void *context) {
     if (!job->error && adapter_is_in_directory(&reader, job->name)) {
         /* Only a key that has the server to itself may serve a folder's checkpoint under the folder's name. */
         adapter_place place = adapter_place_of(&reader, job->path, job->name);
-        job->shadows_folder = place == ADAPTER_ELSEWHERE || (place == ADAPTER_INSIDE_FOLDER && job->has_rivals);
+        job->shadows_folder = place == ADAPTER_ELSEWHERE || (place == ADAPTER_INSIDE_FOLDER && job->has_other_keys);
         job->was_folder =
             job->former_path && adapter_place_of(&reader, job->former_path, job->name) == ADAPTER_IS_FOLDER;
     }
@@ -380,7 +381,7 @@ static void leave(adapter_wait *wait) {
     job->wait = NULL;
 }
 
-void loader_order(loader *self, const api_adapter_order *order, bool has_rivals, adapter_wait *wait) {
+void loader_order(loader *self, const api_adapter_order *order, bool has_other_keys, adapter_wait *wait) {
     order_job *job = mem_alloc(1, sizeof *job);
     uint64_t tenant = caller_tenant(&wait->caller);
     *job = (order_job){
@@ -388,7 +389,7 @@ void loader_order(loader *self, const api_adapter_order *order, bool has_rivals,
         .wait = wait,
         .sender = wait->caller,
         .in_place = order->in_place,
-        .has_rivals = has_rivals && !wait->caller.is_operator,
+        .has_other_keys = has_other_keys && !wait->caller.is_operator,
         .name = str_copy(str_of(order->name.text)),
         .path = order->path ? str_copy(str_of(order->path)) : NULL,
         .ticket = {.tenant = tenant, .context = job},

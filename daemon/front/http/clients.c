@@ -6,7 +6,7 @@
 #include "daemon/front/http/internal.h"
 #include "lib/base/mem.h"
 
-/* Even in a crowd, a client has this long to shake hands and ask. */
+/* Even when connections are short, a client has this long for its TLS handshake and its request. */
 enum { CROWDED_TIMEOUT_MS = 500 };
 
 typedef struct client {
@@ -15,7 +15,7 @@ typedef struct client {
     tls_identity *identity; /* NULL for plain HTTP */
     handshake handshake;
     bool timed, dropped;
-    bool resting; /* between one request's end and the next one's headers */
+    bool is_idle; /* between one request's end and the next one's headers */
     uint64_t since_ms;
     TAILQ_ENTRY(client) queue;
     quota_claim claim; /* while it is timed */
@@ -24,7 +24,7 @@ typedef struct client {
 static void stop_clock(client *self) {
     if (self->timed) {
         self->timed = false;
-        TAILQ_REMOVE(&self->owner->on_the_clock, self, queue);
+        TAILQ_REMOVE(&self->owner->awaited, self, queue);
         quota_release(&self->owner->by_key, &self->claim);
     }
 }
@@ -43,12 +43,12 @@ static void drop(client *self) {
 
 static void on_review(uv_timer_t *timer) {
     clients *self = timer->data;
-    for (client *first; (first = TAILQ_FIRST(&self->on_the_clock));) {
+    for (client *first; (first = TAILQ_FIRST(&self->awaited));) {
         uint64_t allowed_ms = self->timeout_ms;
-        if (self->count > self->crowd && uv_now(timer->loop) - first->since_ms < allowed_ms) {
+        if (self->count > self->crowded_count && uv_now(timer->loop) - first->since_ms < allowed_ms) {
             first = quota_oldest_of_largest(&self->by_key)->context;
             /* A key could otherwise keep every connection, by asking on each more often than the timeout. */
-            allowed_ms = self->count >= self->limit && first->resting ? 0 : CROWDED_TIMEOUT_MS;
+            allowed_ms = self->count >= self->limit && first->is_idle ? 0 : CROWDED_TIMEOUT_MS;
         }
         uint64_t waited_ms = uv_now(timer->loop) - first->since_ms;
         if (waited_ms < allowed_ms) {
@@ -67,27 +67,29 @@ static void restart_clock(client *self) {
     stop_clock(self);
     self->timed = true;
     self->since_ms = uv_now(owner->review.loop);
-    TAILQ_INSERT_TAIL(&owner->on_the_clock, self, queue);
+    TAILQ_INSERT_TAIL(&owner->awaited, self, queue);
     quota_grow(&owner->by_key, &self->claim, 1);
-    if (owner->count > owner->crowd || !uv_is_active((uv_handle_t *)&owner->review)) {
+    if (owner->count > owner->crowded_count || !uv_is_active((uv_handle_t *)&owner->review)) {
         uv_timer_start(&owner->review, on_review, 0, 0);
     }
 }
 
 void clients_init(clients *self, uv_loop_t *loop, uint64_t timeout_ms, size_t limit) {
-    *self = (clients){
-        .timeout_ms = timeout_ms, .crowd = limit - DIVIDE_UP(limit, 16), .limit = limit, .by_key.limit = SIZE_MAX};
-    TAILQ_INIT(&self->on_the_clock);
+    *self = (clients){.timeout_ms = timeout_ms,
+                      .crowded_count = limit - DIVIDE_UP(limit, 16),
+                      .limit = limit,
+                      .by_key.limit = SIZE_MAX};
+    TAILQ_INIT(&self->awaited);
     uv_timer_init(loop, &self->review);
     self->review.data = self;
 }
 
-void clients_drop_resting(clients *self) {
-    for (client *item = TAILQ_FIRST(&self->on_the_clock), *next; item; item = next) {
+void clients_drop_idle(clients *self) {
+    for (client *item = TAILQ_FIRST(&self->awaited), *next; item; item = next) {
         next = TAILQ_NEXT(item, queue);
         char byte;
         /* One whose next request has arrived is better off with an answer. */
-        if (item->resting && recv(item->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) <= 0) {
+        if (item->is_idle && recv(item->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) <= 0) {
             drop(item);
         }
     }
@@ -141,12 +143,12 @@ void clients_restart_clock(struct MHD_Connection *connection, uint64_t tenant) {
     client *self = client_of(connection);
     stop_clock(self);
     self->claim.tenant = tenant;
-    self->resting = false;
+    self->is_idle = false;
     restart_clock(self);
 }
 
-void clients_rest(struct MHD_Connection *connection) {
-    client_of(connection)->resting = true;
+void clients_mark_idle(struct MHD_Connection *connection) {
+    client_of(connection)->is_idle = true;
     restart_clock(client_of(connection));
 }
 

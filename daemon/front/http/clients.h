@@ -13,23 +13,23 @@
 typedef struct {
     uv_timer_t review;
     uint64_t timeout_ms;
-    size_t count, crowd, limit;        /* those not dropped; how many of them make room short; the most */
-    TAILQ_HEAD(, client) on_the_clock; /* the longest wait first */
-    quota by_key;                      /* the same, one for each and without a limit */
+    size_t count, crowded_count, limit; /* those not dropped; how many of them make room short; the most */
+    TAILQ_HEAD(, client) awaited;       /* those whose clock runs, the longest wait first */
+    quota by_key;                       /* the same, one for each and without a limit */
 } clients;
 
 void clients_init(clients *self, uv_loop_t *loop, uint64_t timeout_ms, size_t limit);
 /* Drops those that are kept open for a further request. */
-void clients_drop_resting(clients *self);
+void clients_drop_idle(clients *self);
 /* After libmicrohttpd has stopped. */
 void clients_close(clients *self);
 
-/* libmicrohttpd's callback, whose context is the server. A new connection is on the clock. */
+/* libmicrohttpd's callback, whose context is the server. A new connection's clock starts at once. */
 void clients_notify(void *context, struct MHD_Connection *connection, void **slot,
                     enum MHD_ConnectionNotificationCode code);
 /* Gives the client the whole timeout for its next move. */
 void clients_restart_clock(struct MHD_Connection *connection, uint64_t tenant);
 /* Likewise, when its request has ended. */
-void clients_rest(struct MHD_Connection *connection);
+void clients_mark_idle(struct MHD_Connection *connection);
 /* The next move is the server's. */
 void clients_stop_clock(struct MHD_Connection *connection);

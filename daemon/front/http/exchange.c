@@ -431,7 +431,7 @@ enum MHD_Result http_exchange_advance(void *server, struct MHD_Connection *conne
 /* The socket is still open here, and libuv must let go of it before it is closed. */
 void http_exchange_complete(void *server, struct MHD_Connection *connection, void **exchange,
                             enum MHD_RequestTerminationCode code) {
-    clients_rest(connection);
+    clients_mark_idle(connection);
     http_server *owner = server;
     http_exchange *self = *exchange;
     if (!self) {

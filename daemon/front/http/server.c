@@ -150,12 +150,12 @@ void http_server_drain(http_server *self) {
 }
 
 void http_server_close_idle(http_server *self) {
-    clients_drop_resting(&self->clients);
+    clients_drop_idle(&self->clients);
 }
 
 void http_server_stop_accepting(http_server *self) {
     MHD_quiesce_daemon(self->daemon);
-    clients_drop_resting(&self->clients);
+    clients_drop_idle(&self->clients);
 }
 
 static void on_farewell(uv_timer_t *timer) {

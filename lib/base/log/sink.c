@@ -202,8 +202,8 @@ void log_sink_add(log_sink *self, str line) {
 }
 
 /* With the lock held. */
-static bool await_queue(log_sink *self, int64_t patience_ms) {
-    int64_t deadline_ms = now_ms() + patience_ms;
+static bool await_queue(log_sink *self, int64_t wait_ms) {
+    int64_t deadline_ms = now_ms() + wait_ms;
     struct timespec deadline = {deadline_ms / 1000, deadline_ms % 1000 * 1000000};
     for (uint64_t wanted = self->asked; self->done < wanted;) {
         if (pthread_cond_clockwait(&self->did_work, &self->lock, CLOCK_MONOTONIC, &deadline)) {

@@ -20,6 +20,6 @@ void log_sink_open(log_sink *self, const char *path);
 void log_sink_add(log_sink *self, str line);
 /* Waits until all that is queued has been dealt with. A sink that takes longer is not waited for again for a while. */
 void log_sink_await(log_sink *self);
-/* The same with more patience, and whatever happened before. False if that ran out. */
+/* The same, but it waits longer, and also for a sink that was slow before. False if the time ran out. */
 bool log_sink_flush(log_sink *self);
 uint64_t log_sink_lost_lines(log_sink *self);
