@@ -3,8 +3,8 @@
 #pragma once
 
 #include "daemon/config/config.h"
+#include "lib/arch/shard.h"
 #include "lib/backend/nvidia.h"
-#include "lib/model/shard.h"
 
 typedef struct {
     backend_kind backend;

@@ -5,9 +5,11 @@
 
 #include "daemon/systemd/notify.h"
 #include "lib/api/model.h"
+#include "lib/arch/stop_tokens.h"
 #include "lib/base/file.h"
 #include "lib/hub/hub.h"
 #include "lib/model/budget.h"
+#include "lib/model/folder.h"
 
 enum { MAX_CONFIG_BYTES = 256 << 20 };
 
@@ -17,14 +19,14 @@ typedef struct {
 } opening;
 
 /* The settings that this model could not be served with on any backend or machine. */
-static status check_settings(const model_config *model, const config *settings) {
+static status check_settings(const architecture *model, const config *settings) {
     int32_t tp_size = MAX_OF(settings->world.tensor_parallel, 1);
     budget_request request = {.max_context = settings->engine.max_context,
                               .fp8_weights = settings->engine.quantization == PRECISION_FP8};
     shard part;
     budget plan;
     TRY(shard_make(&part, model, (shard_grid){tp_size, settings->engine.pipeline_parallel}, 0));
-    return budget_make(&plan, model, &part, tp_size, BACKEND_CPU, &request, SIZE_MAX);
+    return budget_make(&plan, model, &part, BACKEND_CPU, &request, SIZE_MAX);
 }
 
 static status open_generation_config(served_model *out, const char *folder, const json *replacement) {
@@ -49,8 +51,8 @@ static status open_small_files(void *context, const char *folder) {
     if (out->tokenizer) {
         return STATUS_OK;
     }
-    TRY(model_config_load(&out->config, folder, self->settings->model.rope_scaling.text));
-    TRY(check_settings(&out->config, self->settings));
+    TRY(model_folder_describe(&out->architecture, folder, self->settings->model.rope_scaling.text));
+    TRY(check_settings(out->architecture, self->settings));
     TRY(open_generation_config(out, folder, self->settings->model.generation_config.object));
     TRY(tokenizer_load(&out->tokenizer, folder));
     return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
@@ -63,20 +65,19 @@ static void add_stop_token(served_model *self, int32_t token) {
             return;
         }
     }
-    if (token >= 0 && token < self->config.vocab_size) {
+    if (token >= 0 && token < self->architecture->spec.vocab_size) {
         VEC_PUSH(&self->stop_tokens, token);
     }
 }
 
-static void gather_stop_tokens(served_model *self) {
-    const int32_vec *declared = checkpoint_stop_tokens(self->checkpoint);
-    for (size_t index = 0; index < declared->count; index++) {
-        add_stop_token(self, declared->items[index]);
-    }
+static status gather_stop_tokens(served_model *self) {
+    const architecture *model = self->architecture;
+    TRY(stop_tokens_read(&self->stop_tokens, model->family, model->spec.vocab_size, self->folder));
     const json *name = json_get(chat_template_special_tokens(self->chat_template), "eos_token");
     if (json_is(name, JSON_STRING)) {
         add_stop_token(self, tokenizer_find(self->tokenizer, name->text));
     }
+    return STATUS_OK;
 }
 
 status served_model_watch_download(const void *cancelled, int64_t done_bytes, int64_t total_bytes) {
@@ -114,12 +115,13 @@ static status open_all(opening *self, bool skip_weights) {
     out->folder = found.folder;
     memcpy(out->commit, found.commit, sizeof out->commit);
     if (found.has_weights) {
-        TRY(checkpoint_open(&out->checkpoint, out->folder, request.rope_scaling));
+        TRY(model_folder_open(&out->checkpoint, out->folder, request.rope_scaling));
     }
     TRY(open_small_files(self, out->folder));
     if (out->checkpoint) {
-        out->config = *checkpoint_config(out->checkpoint);
-        gather_stop_tokens(out);
+        free(out->architecture);
+        out->architecture = architecture_copy(checkpoint_architecture(out->checkpoint));
+        TRY(gather_stop_tokens(out));
     }
     if (skip_weights) {
         return STATUS_OK;
@@ -155,6 +157,7 @@ void served_model_close(served_model *self) {
     model_files_close(&self->rank_files);
     digest_free(self->digest);
     checkpoint_close(self->checkpoint);
+    free(self->architecture);
     free(self->folder);
     *self = (served_model){0};
 }

@@ -9,8 +9,8 @@
 #include "lib/text/tokenizer.h"
 
 typedef struct {
-    char *folder; /* on this machine: the configured one, or a snapshot in the hub's cache */
-    model_config config;
+    char *folder;               /* on this machine: the configured one, or a snapshot in the hub's cache */
+    architecture *architecture; /* from config.json, and corrected from the weight files if they are at hand */
     checkpoint *checkpoint;
     /* The first reading of the weights, which says what they must be from then on. served_model_open starts it, and
      * does not wait for it. NULL after served_model_inspect. */

@@ -51,15 +51,21 @@ static void print_template(const survey *self) {
     arena_free(&pool);
 }
 
+/* The first layer stands for all. */
+static void print_shape(const model_spec *spec) {
+    const attention_spec *attention = &spec->layers[0].mixer.attention;
+    printf("shape       %s, %d layers, hidden %d, MLP %d, %d query and %d KV heads of %d, vocabulary %d\n",
+           spec->model_type, spec->layer_count, spec->hidden_size, spec->layers[0].feed_forward.mlp.width,
+           attention->q_heads, attention->kv_heads, attention->head_dim, spec->vocab_size);
+}
+
 static void print_model(const survey *self) {
     const served_model *model = &self->model;
-    const model_config *shape = &model->config;
+    const architecture *shape = model->architecture;
     printf("model       %s\n", self->settings->model.names.items[0]);
     printf("folder      %s\n", model->folder);
-    printf("shape       %s, %d layers, hidden %d, MLP %d, %d query and %d KV heads of %d, vocabulary %d\n",
-           shape->family, shape->layers, shape->hidden_size, shape->mlp_size, shape->q_heads, shape->kv_heads,
-           shape->head_dim, shape->vocab_size);
-    const char *projections = projections_are_stored_in_fp8(shape) ? " with projections stored in fp8"
+    print_shape(&shape->spec);
+    const char *projections = architecture_stores_fp8(shape) ? " with projections stored in fp8"
                               : self->settings->engine.quantization == PRECISION_FP8
                                   ? " with projections quantized to fp8"
                                   : "";
@@ -109,8 +115,8 @@ static status plan_rank(survey *self, int32_t rank) {
         return status_fail(STATUS_INVALID, "it needs GPU %d, but this machine shows %d", device, self->found.count);
     }
     shard_grid grid = placement_grid(place);
-    TRY(shard_make(&plan->part, &self->model.config, grid, rank));
-    return budget_make(&plan->memory, &self->model.config, &plan->part, grid.stage_ranks, place->backend, &request,
+    TRY(shard_make(&plan->part, self->model.architecture, grid, rank));
+    return budget_make(&plan->memory, self->model.architecture, &plan->part, place->backend, &request,
                        plan->free_bytes);
 }
 
@@ -147,9 +153,8 @@ static void print_limits(const survey *self) {
     printf("backend     %s, %d rank%s\n", backend_name(self->place.backend), world_size, world_size == 1 ? "" : "s");
     shard_grid grid = placement_grid(&self->place);
     if (grid.stages > 1) {
-        printf("pipeline    %d stages of %d rank%s, with", grid.stages, grid.stage_ranks,
-               grid.stage_ranks == 1 ? "" : "s");
-        for (int32_t rank = 0; rank < world_size; rank += grid.stage_ranks) {
+        printf("pipeline    %d stages of %d rank%s, with", grid.stages, grid.tp_size, grid.tp_size == 1 ? "" : "s");
+        for (int32_t rank = 0; rank < world_size; rank += grid.tp_size) {
             printf("%s %d", rank ? " +" : "", self->ranks[rank].part.layers.count);
         }
         printf(" layers\n");
@@ -157,8 +162,8 @@ static void print_limits(const survey *self) {
     printf("%-10s  at most %d sequences and %d tokens\n", grid.stages > 1 ? "in flight" : "step", limits->max_sequences,
            limits->max_rows);
     printf("context     %d tokens", limits->max_context);
-    if (!self->request.max_context && limits->max_context < self->model.config.max_context) {
-        printf(", lowered from the model's %d to what the KV cache holds", self->model.config.max_context);
+    if (!self->request.max_context && limits->max_context < self->model.architecture->spec.max_context) {
+        printf(", lowered from the model's %d to what the KV cache holds", self->model.architecture->spec.max_context);
     }
     const char *precision = self->request.fp8_kv ? "fp8, " : "";
     if (knows_kv_size(self)) {
@@ -186,17 +191,21 @@ static void print_range(range rows) {
 }
 
 static void print_shards(const survey *self) {
-    printf("\nShards (first-last)\nrank  device   %15s  %15s  %15s  %15s  %15s\n", "layers", "query heads", "KV heads",
-           "MLP rows", "vocabulary rows");
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
-        const shard *part = &self->ranks[rank].part;
-        range vocab_rows = part->embeds || part->samples ? part->vocab_rows : (range){0};
-        const range columns[] = {part->layers, part->q_heads, part->kv_heads, part->mlp_rows, vocab_rows};
+        shard_shares shares = shard_describe(&self->ranks[rank].part, self->model.architecture);
+        if (rank == 0) {
+            printf("\nShards (first-last)\nrank  device ");
+            VEC_EACH (share, &shares) {
+                printf("  %15s", share->name);
+            }
+            printf("\n");
+        }
         print_rank(self, rank);
-        for (size_t column = 0; column < COUNT_OF(columns); column++) {
-            print_range(columns[column]);
+        VEC_EACH (share, &shares) {
+            print_range(share->held);
         }
         printf("\n");
+        VEC_FREE(&shares);
     }
 }
 

@@ -214,7 +214,7 @@ static void judge_room_without_p2p(machine_check *self) {
     shard_grid grid = placement_grid(ranks);
     status shortage =
         nvidia_check_shared_bytes(nvidia_free_shared_bytes(SHARED_MEMORY), placement_ranks_per_node(ranks),
-                                  grid.stages > 1 && grid.stage_ranks > 1);
+                                  grid.stages > 1 && grid.tp_size > 1);
     if (shortage) {
         advise(self, WARNING, ENLARGE_SHARED_MEMORY, "%s", shortage->message);
         status_free(shortage);

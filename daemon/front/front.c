@@ -143,7 +143,7 @@ static void on_ready(void *context, const plan_limits *limits) {
         .generation_config = self->model.generation_config,
         .stop_tokens = &self->model.stop_tokens,
         .grammars = &self->service.grammars,
-        .vocab_size = self->model.config.vocab_size,
+        .vocab_size = self->model.architecture->spec.vocab_size,
         .max_context = limits->max_context,
         .has_adapters = settings->engine.has_adapters,
     };

@@ -85,8 +85,8 @@ static void *run(void *context) {
     return NULL;
 }
 
-status adapter_receiver_start(adapter_receiver *self, int socket, model *runner, steps *queue, steps_notify *notify,
-                              void *context) {
+status adapter_receiver_start(adapter_receiver *self, int socket, model_runner *runner, steps *queue,
+                              steps_notify *notify, void *context) {
     self->socket = socket;
     self->runner = runner;
     self->queue = queue;

@@ -10,7 +10,7 @@
 typedef struct {
     pthread_t thread;
     int socket;
-    model *runner;
+    model_runner *runner;
     steps *queue;
     steps_notify *notify;
     void *context;
@@ -22,7 +22,7 @@ typedef struct {
 
 /* On the step thread. `socket` blocks, and stays the caller's. `notify` is called on the new thread whenever `placed`
  * has grown, or with its last word, an error. */
-MUST_USE status adapter_receiver_start(adapter_receiver *self, int socket, model *runner, steps *queue,
+MUST_USE status adapter_receiver_start(adapter_receiver *self, int socket, model_runner *runner, steps *queue,
                                        steps_notify *notify, void *context);
 /* After steps_run has returned, and before the model is closed. An adapter that has not arrived whole is dropped. */
 void adapter_receiver_stop(adapter_receiver *self);

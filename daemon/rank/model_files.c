@@ -4,6 +4,7 @@
 
 #include "daemon/net/child.h"
 #include "lib/base/sealed_file.h"
+#include "lib/model/folder.h"
 
 /* The order of the descriptors. */
 enum { FILE_DESCRIPTION, FILE_VOCABULARY, FILE_FIRST_WEIGHTS };
@@ -20,9 +21,9 @@ static status add_sealed(model_files *self, const char *name, strbuf *bytes) {
 
 status model_files_open(model_files *out, const checkpoint *source, const tokenizer *vocabulary) {
     strbuf description = {0}, tokens = {0};
-    checkpoint_export(source, &description);
+    model_folder_export(source, &description);
     TRY(add_sealed(out, "the model's configuration", &description));
-    lexicon_pack(&tokens, vocabulary, checkpoint_config(source)->vocab_size);
+    lexicon_pack(&tokens, vocabulary, checkpoint_architecture(source)->spec.vocab_size);
     TRY(add_sealed(out, "the vocabulary", &tokens));
     size_t count;
     const safetensors *const *files = checkpoint_files(source, &count);
@@ -42,7 +43,7 @@ void model_files_close(model_files *self) {
 status model_files_take_checkpoint(checkpoint **out) {
     str description;
     TRY(sealed_file_map(&description, CHILD_FIRST_FILE_FD + FILE_DESCRIPTION));
-    status error = checkpoint_import(out, description, CHILD_FIRST_FILE_FD + FILE_FIRST_WEIGHTS);
+    status error = model_folder_import(out, description, CHILD_FIRST_FILE_FD + FILE_FIRST_WEIGHTS);
     sealed_file_unmap(description);
     return error;
 }

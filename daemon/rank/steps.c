@@ -24,7 +24,7 @@ struct steps {
     step_plan *plans;         /* [capacity] */
     plan_masks *late_masks;   /* [capacity] */
     plan_result_vec *results; /* [capacity] */
-    model *runner;
+    model_runner *runner;
     steps_notify *notify;
     void *context;
 };
@@ -110,7 +110,7 @@ static void *collect_all(void *context) {
     return NULL;
 }
 
-void steps_run(steps *self, model *runner) {
+void steps_run(steps *self, model_runner *runner) {
     self->runner = runner;
     pthread_t collector;
     int code = pthread_create(&collector, NULL, collect_all, self);

@@ -16,7 +16,7 @@ void steps_destroy(steps *self);
 
 /* On the step thread. Returns after steps_finish, once every step is collected; after an error it never does, since
  * the model cannot be closed. */
-void steps_run(steps *self, model *runner);
+void steps_run(steps *self, model_runner *runner);
 /* On any other thread: waits until `count` steps are collected. False if the last step comes before that. */
 bool steps_await_collected(steps *self, uint64_t count);
 

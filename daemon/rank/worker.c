@@ -95,7 +95,7 @@ static status join(worker *self) {
     return STATUS_OK;
 }
 
-static status open_model(model **out, worker *self) {
+static status open_model(model_runner **out, worker *self) {
     checkpoint *source;
     TRY(model_files_take_checkpoint(&source));
     checkpoint_fingerprint(source, self->mesh.own.hello.fingerprint);
@@ -105,7 +105,7 @@ static status open_model(model **out, worker *self) {
     return error;
 }
 
-static ready_message describe(const worker *self, const model *runner) {
+static ready_message describe(const worker *self, const model_runner *runner) {
     range layers = model_shard(runner)->layers;
     const budget *plan = model_budget(runner);
     const backend_device *device = model_device(runner);
@@ -119,7 +119,7 @@ static ready_message describe(const worker *self, const model *runner) {
         .pipeline_stage = self->options.backend.stage,
         .first_layer = layers.first,
         .layer_count = layers.count,
-        .vocab_size = model_vocab_size(runner),
+        .vocab_size = model_architecture(runner)->spec.vocab_size,
         .peer_sizes = device->peer_sizes,
     };
 }
@@ -131,7 +131,7 @@ static void add_range(strbuf *out, const char *name, range part) {
 }
 
 /* The backend has logged its collectives. */
-static void log_share(const worker *self, const shard *part) {
+static void log_share(const worker *self, const model_runner *runner) {
     const ready_message *ready = &self->ready;
     if (self->options.interface->kind == BACKEND_CUDA) {
         log_info("device: cuda:%d, %.*s", self->options.backend.device, STR_ARG(ready->device.name));
@@ -139,11 +139,11 @@ static void log_share(const worker *self, const shard *part) {
         log_info("device: cpu, %.*s", STR_ARG(ready->device.name));
     }
     strbuf held = {0};
-    add_range(&held, "layers", part->layers);
-    add_range(&held, "query heads", part->q_heads);
-    add_range(&held, "KV heads", part->kv_heads);
-    add_range(&held, "MLP rows", part->mlp_rows);
-    add_range(&held, "vocabulary rows", part->embeds || part->samples ? part->vocab_rows : (range){0});
+    shard_shares shares = shard_describe(model_shard(runner), model_architecture(runner));
+    VEC_EACH (share, &shares) {
+        add_range(&held, share->name, share->held);
+    }
+    VEC_FREE(&shares);
     log_info("shard: %s", held.ptr);
     strbuf_free(&held);
     log_info("memory in MiB: weights %.1f, KV cache %.1f (%lld tokens), buffers %.1f, adapters %.1f; %.0f of %.0f free",
@@ -156,7 +156,7 @@ static void log_share(const worker *self, const shard *part) {
 static void *run(void *context) {
     worker *self = context;
     pthread_setname_np(pthread_self(), "step");
-    model *runner = NULL;
+    model_runner *runner = NULL;
     bool has_pool = self->options.request.max_adapter_rank > 0;
     status error = open_model(&runner, self);
     if (!error && has_pool) {
@@ -167,7 +167,7 @@ static void *run(void *context) {
         return NULL;
     }
     self->ready = describe(self, runner);
-    log_share(self, model_shard(runner));
+    log_share(self, runner);
     ask(self, REQUEST_READY);
     steps_run(self->queue, runner);
     if (has_pool) {

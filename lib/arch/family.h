@@ -1,38 +1,56 @@
-/* What tells the supported architectures apart. Static data: any thread may use it. */
+/* A family is one `model_type` of transformers: how its config.json becomes a spec, and what its checkpoints call their
+ * tensors. Each has a file in families/ and a row in families/table.h. All of this is static, for any thread. */
 #pragma once
 
+#include "lib/arch/spec.h"
 #include "lib/base/json.h"
 
-typedef enum {
-    WINDOW_NEVER,
-    WINDOW_UNLESS_NULL, /* sliding_window, in every layer */
-    WINDOW_ON_REQUEST,  /* with use_sliding_window, after the first max_window_layers */
-    WINDOW_IN_TURNS,    /* in all layers but the last of each period */
-} window_rule;
+enum { FAMILY_MAX_STOP_TOKENS = 4 };
 
-/* The numbers are transformers' defaults. */
 typedef struct {
-    const char *name, *architecture;
-    const char *activation_key; /* NULL for hidden_act */
-    const char *period_key;     /* NULL if config.json cannot change window_period */
-    double norm_epsilon, rope_theta;
-    double window_rope_theta;    /* 0: layers with a window have the same rope as the others */
-    double score_divisor;        /* query_pre_attn_scalar; 0 if scores always follow head_dim */
-    double score_cap, logit_cap; /* 0 for none */
-    int32_t layers, hidden_size, mlp_size, vocab_size, max_context, q_heads;
-    int32_t kv_heads, head_dim; /* 0 if they follow from the query heads */
-    int32_t stop_token;         /* 0 for none */
-    int32_t window, window_period;
-    int32_t longrope_context; /* if set, it is the original context, and "su" and "yarn" are old names of longrope */
-    window_rule windows;
-    bool has_vision; /* the keys of the text model are in text_config */
-    bool tied_head, qkv_bias, qk_norm, fused_matrices, gates_by_gelu;
-    bool output_norms, norms_add_one, scales_embedding;
-    bool reads_attention_bias, reads_mlp_bias, reads_partial_rotary, reads_score_cap, reads_logit_cap;
-    bool reads_bidirectional;
+    const json *root; /* config.json */
+    /* The keys of the text model. They are `root` itself, unless the checkpoint holds other models too; then they are
+     * its text_config, which may be NULL. */
+    const json *text;
+    const json *rope_override; /* the operator's replacement for the rope's scaling, or NULL */
+} family_config;
+
+typedef struct {
+    const char *role;   /* as a block declares it, or "layers" for the list of layers */
+    const char *module; /* its name within the layer, or within the model */
+} module_alias;
+
+/* What stands before the modules' names. */
+typedef struct {
+    const char *body; /* before all but the head's, such as "model." */
+    const char *head;
+} name_prefixes;
+
+/* Each list ends with a zeroed entry, and may be NULL. */
+typedef struct {
+    const char *model_type;
+    const char *architecture; /* the one class that config.json's `architectures` may name */
+    /* Fills a zeroed spec, with transformers' defaults for what the file leaves out. A key that would change the result
+     * is either applied or refused by name. */
+    status (*read)(model_spec *spec, const family_config *config);
+    int32_t stop_tokens[FAMILY_MAX_STOP_TOKENS]; /* transformers' default for eos_token_id */
+
+    const module_alias *modules;   /* where the names differ from Llama's; roles that have one name are fused */
+    const name_prefixes *prefixes; /* each form that files have, the usual one first; by default Llama's */
+    /* Those of the tensors of other models in the same files, which are not read. A family that has such models keeps
+     * the keys of the text model in text_config. */
+    const char *const *foreign_prefixes;
+    const char *const *buffer_suffixes; /* of stored tensors that follow from config.json, and are not read */
+    const char *const *lora_targets;    /* PEFT's default for target_modules; by default q_proj and v_proj */
+    bool transposes_layers;             /* the layers' matrices are stored as [inputs, outputs] */
+    bool norms_add_one;                 /* a norm multiplies by one plus its stored weight */
 } model_family;
 
 /* NULL for an unknown model_type. */
 const model_family *family_named(str model_type);
-/* By the model_type and architectures of config.json. */
-MUST_USE status family_of(const model_family **out, const json *root);
+/* Finds the family of a config.json, and has it fill a zeroed spec. `rope_override` may be NULL. */
+MUST_USE status family_read(model_spec *spec, const json *root, const json *rope_override);
+
+/* The name of the module that has a role. */
+const char *family_module(const model_family *self, const char *role);
+const name_prefixes *family_prefixes(const model_family *self);

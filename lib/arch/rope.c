@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "lib/arch/transformer.h"
 #include "lib/base/json_fields.h"
 
 #define ORIGINAL_CONTEXT_KEY "original_max_position_embeddings"
@@ -16,34 +17,35 @@ typedef struct {
     double rotary_share;
     int32_t original_context;
     bool extends; /* max_position_embeddings does not count the scaling yet */
-    rope_table *table;
+    model_spec *spec;
+    rope_spec *table; /* one of its ropes */
 } rope_options;
 
-static float theta_power(const model_config *config, const rope_options *rope, int32_t pair) {
-    float exponent = (float)(2 * pair) / (float)config->rotary_dim;
+static float theta_power(const rope_options *rope, int32_t pair) {
+    float exponent = (float)(2 * pair) / (float)rope->table->rotary_dim;
     return (float)pow((double)(float)rope->theta, (double)exponent);
 }
 
-static void extend_context(model_config *config, const rope_options *rope) {
+static void extend_context(const rope_options *rope) {
     double reach = fmin(round(rope->original_context * rope->factor), ROPE_MAX_POSITIONS);
-    config->max_context = MAX_OF(config->max_context, rope->extends ? (int32_t)reach : 0);
+    rope->spec->max_context = MAX_OF(rope->spec->max_context, rope->extends ? (int32_t)reach : 0);
 }
 
 static status need_factor(const rope_options *rope) {
     return rope->factor > 0 ? STATUS_OK : status_fail(STATUS_INVALID, "this rope type needs a factor above 0");
 }
 
-static status scale_linear(model_config *config, rope_options *rope) {
+static status scale_linear(rope_options *rope) {
     TRY(need_factor(rope));
-    for (int32_t pair = 0; pair < config->rotary_dim / 2; pair++) {
+    for (int32_t pair = 0; pair < rope->table->rotary_dim / 2; pair++) {
         rope->table->frequencies[pair] /= (float)rope->factor;
     }
-    extend_context(config, rope);
+    extend_context(rope);
     return STATUS_OK;
 }
 
 /* Slows the long wavelengths, keeps the short ones, and blends those between. */
-static status scale_llama3(model_config *config, rope_options *rope) {
+static status scale_llama3(rope_options *rope) {
     double low = 0, high = 0;
     TRY(need_factor(rope));
     TRY(field_number(&low, rope->scaling, "low_freq_factor"));
@@ -52,7 +54,7 @@ static status scale_llama3(model_config *config, rope_options *rope) {
         return status_fail(STATUS_INVALID, "llama3 rope needs 0 < low_freq_factor <= high_freq_factor");
     }
     float factor = (float)rope->factor;
-    for (int32_t pair = 0; pair < config->rotary_dim / 2; pair++) {
+    for (int32_t pair = 0; pair < rope->table->rotary_dim / 2; pair++) {
         float *frequency = &rope->table->frequencies[pair];
         float wavelength = 1.0f / *frequency * (float)(2 * M_PI);
         if (wavelength > (float)(rope->original_context / low)) {
@@ -82,13 +84,13 @@ static status set_yarn_scale(const rope_options *rope) {
 }
 
 /* The pair that turns so many times over the original context. */
-static double pair_of_turns(const model_config *config, const rope_options *rope, double turns) {
-    return config->rotary_dim * log(rope->original_context / (turns * 2 * M_PI)) / (2 * log(rope->theta));
+static double pair_of_turns(const rope_options *rope, double turns) {
+    return rope->table->rotary_dim * log(rope->original_context / (turns * 2 * M_PI)) / (2 * log(rope->theta));
 }
 
-static status scale_yarn(model_config *config, rope_options *rope) {
+static status scale_yarn(rope_options *rope) {
     if (json_is(json_member(rope->scaling, STR("factor")), JSON_NULL)) {
-        rope->factor = (double)config->max_context / rope->original_context;
+        rope->factor = (double)rope->spec->max_context / rope->original_context;
     }
     double fast = 0, slow = 0;
     bool truncate = true;
@@ -96,52 +98,52 @@ static status scale_yarn(model_config *config, rope_options *rope) {
     TRY(field_number(&fast, rope->scaling, "beta_fast"));
     TRY(field_number(&slow, rope->scaling, "beta_slow"));
     TRY(field_bool(&truncate, rope->scaling, "truncate"));
-    double low = pair_of_turns(config, rope, fast > 0 ? fast : 32);
-    double high = pair_of_turns(config, rope, slow > 0 ? slow : 1);
+    double low = pair_of_turns(rope, fast > 0 ? fast : 32);
+    double high = pair_of_turns(rope, slow > 0 ? slow : 1);
     low = fmax(truncate ? floor(low) : low, 0);
-    high = fmin(truncate ? ceil(high) : high, config->rotary_dim - 1);
+    high = fmin(truncate ? ceil(high) : high, rope->table->rotary_dim - 1);
     high += low == high ? 0.001 : 0;
-    for (int32_t pair = 0; pair < config->rotary_dim / 2; pair++) {
+    for (int32_t pair = 0; pair < rope->table->rotary_dim / 2; pair++) {
         float kept = 1 - fminf(fmaxf(((float)pair - (float)low) / (float)(high - low), 0), 1);
-        float slowed = 1.0f / ((float)rope->factor * theta_power(config, rope, pair));
+        float slowed = 1.0f / ((float)rope->factor * theta_power(rope, pair));
         rope->table->frequencies[pair] = slowed * (1 - kept) + rope->table->frequencies[pair] * kept;
     }
-    extend_context(config, rope);
+    extend_context(rope);
     return set_yarn_scale(rope);
 }
 
-static status divide_by_list(rope_table *out, const model_config *config, const rope_options *rope, const char *key) {
+static status divide_by_list(float *out, const rope_options *rope, const char *key) {
     const json *factors = json_get(rope->scaling, key);
-    int32_t pairs = config->rotary_dim / 2;
+    int32_t pairs = rope->table->rotary_dim / 2;
     bool is_valid = json_is(factors, JSON_ARRAY) && factors->count == (size_t)pairs;
     for (int32_t pair = 0; is_valid && pair < pairs; pair++) {
         float factor = json_is_number(&factors->items[pair]) ? (float)json_number(&factors->items[pair]) : 0;
-        out->frequencies[pair] = 1.0f / (factor * theta_power(config, rope, pair));
-        is_valid = factor > 0 && isfinite(factor) && isfinite(out->frequencies[pair]);
+        out[pair] = 1.0f / (factor * theta_power(rope, pair));
+        is_valid = factor > 0 && isfinite(factor) && isfinite(out[pair]);
     }
     return is_valid ? STATUS_OK
                     : status_fail(STATUS_INVALID, "rope type \"longrope\" needs %s, a list of %d numbers above 0", key,
                                   pairs);
 }
 
-static status scale_longrope(model_config *config, rope_options *rope) {
-    TRY(divide_by_list(&config->short_rope, config, rope, "short_factor"));
-    TRY(divide_by_list(rope->table, config, rope, "long_factor"));
+static status scale_longrope(rope_options *rope) {
+    TRY(divide_by_list(rope->table->short_frequencies, rope, "short_factor"));
+    TRY(divide_by_list(rope->table->frequencies, rope, "long_factor"));
     if (rope->original_context == 1) {
         return status_fail(STATUS_INVALID, "longrope needs an " ORIGINAL_CONTEXT_KEY " above 1");
     }
-    double factor = rope->factor > 0 ? rope->factor : (double)config->max_context / rope->original_context;
+    double factor = rope->factor > 0 ? rope->factor : (double)rope->spec->max_context / rope->original_context;
     double scale = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(rope->original_context));
     TRY(field_number(&scale, rope->scaling, "attention_factor"));
-    rope->table->scale = config->short_rope.scale = (float)scale;
-    config->short_context = rope->original_context;
+    rope->table->scale = (float)scale;
+    rope->spec->short_context = rope->original_context;
     return STATUS_OK;
 }
 
 typedef struct {
     const char *name;
-    status (*scale)(model_config *config, rope_options *rope); /* NULL for none */
-    const char *keys[MAX_TYPE_KEYS];                           /* besides common_keys */
+    status (*scale)(rope_options *rope); /* NULL for none */
+    const char *keys[MAX_TYPE_KEYS];     /* besides common_keys */
 } rope_type;
 
 static const char *const common_keys[MAX_TYPE_KEYS] = {"rope_type", "type", "rope_theta", "partial_rotary_factor"};
@@ -194,14 +196,14 @@ static status check_keys(const json *scaling, const rope_type *type, bool strict
 }
 
 /* The keys that may stand at the top level or among the rope's own. `place` may be NULL. */
-static status read_shared_keys(rope_options *rope, const model_family *kind, const json *place) {
+static status read_shared_keys(rope_options *rope, const rope_defaults *defaults, const json *place) {
     if (place && place->type != JSON_OBJECT) {
         return field_refuse(STATUS_INVALID, place->key.ptr, place, "must be an object");
     }
     TRY(field_number(&rope->rotary_share, place, "partial_rotary_factor"));
-    if (rope->rotary_share != 1 && !kind->reads_partial_rotary) {
+    if (rope->rotary_share != 1 && !defaults->rotary_share) {
         return status_fail(STATUS_UNSUPPORTED, "partial_rotary_factor is %g, but only 1 is supported for %s",
-                           rope->rotary_share, kind->name);
+                           rope->rotary_share, rope->spec->model_type);
     }
     TRY(field_number(&rope->theta, place, "rope_theta"));
     return rope->theta > 1 ? STATUS_OK : status_fail(STATUS_INVALID, "rope_theta must be above 1");
@@ -212,15 +214,15 @@ typedef struct {
     const json *root, *parameters, *legacy, *override;
 } rope_places;
 
-static status read_options(rope_options *rope, const model_family *kind, const rope_places *in) {
+static status read_options(rope_options *rope, const rope_defaults *defaults, const rope_places *in) {
     const json *places[] = {in->root, in->parameters, in->legacy, in->override};
     for (size_t i = 0; i < COUNT_OF(places); i++) {
-        TRY(read_shared_keys(rope, kind, places[i]));
+        TRY(read_shared_keys(rope, defaults, places[i]));
     }
     rope->scaling = in->override ? in->override : in->legacy && in->legacy->count ? in->legacy : in->parameters;
     TRY(field_number(&rope->factor, rope->scaling, "factor"));
     /* In the file, the top level's wins, as in transformers, and so does a family's default for it. */
-    const json *file_own = in->override || kind->longrope_context ? NULL : rope->scaling;
+    const json *file_own = in->override || defaults->longrope_context ? NULL : rope->scaling;
     const json *contexts[] = {file_own, in->root, in->override};
     for (size_t i = 0; i < COUNT_OF(contexts); i++) {
         TRY(field_integer(&rope->original_context, contexts[i], ORIGINAL_CONTEXT_KEY, 1, ROPE_MAX_POSITIONS));
@@ -228,70 +230,83 @@ static status read_options(rope_options *rope, const model_family *kind, const r
     return STATUS_OK;
 }
 
-static status set_rotary_dim(model_config *config, double share) {
-    config->rotary_dim = share <= 1 ? (int32_t)(config->head_dim * share) : 0;
-    if (config->rotary_dim == 0 || config->rotary_dim % 2 != 0) {
+static status set_rotary_dim(rope_options *rope) {
+    int32_t head_dim = transformer_attention(rope->spec, 0)->head_dim;
+    rope->table->rotary_dim = rope->rotary_share <= 1 ? (int32_t)(head_dim * rope->rotary_share) : 0;
+    if (rope->table->rotary_dim == 0 || rope->table->rotary_dim % 2 != 0) {
         return status_fail(STATUS_UNSUPPORTED,
-                           "partial_rotary_factor is %g, but must choose an even number of a head's %d elements", share,
-                           config->head_dim);
+                           "partial_rotary_factor is %g, but must choose an even number of a head's %d elements",
+                           rope->rotary_share, head_dim);
     }
     return STATUS_OK;
 }
 
-static bool is_finite(const rope_table *table) {
+static bool is_finite(const rope_spec *table) {
     bool finite = isfinite(table->scale);
     for (size_t pair = 0; pair < COUNT_OF(table->frequencies); pair++) {
-        finite &= isfinite(table->frequencies[pair]) != 0;
+        finite &= isfinite(table->frequencies[pair]) && isfinite(table->short_frequencies[pair]);
     }
     return finite;
 }
 
-static status fill_table(rope_table *table, model_config *config, const model_family *kind, const rope_places *in,
-                         double theta) {
-    /* Gemma 3's files count their scaling in max_position_embeddings. */
-    rope_options rope = {.theta = theta,
-                         .rotary_share = 1,
-                         .original_context = kind->longrope_context ? kind->longrope_context : config->max_context,
-                         .extends = !kind->window_rope_theta || in->override,
-                         .table = table};
+/* `extends` is as in rope_options. */
+static status fill_table(model_spec *spec, rope_index index, rope_defaults defaults, const rope_places *in,
+                         bool extends) {
+    rope_options rope = {.theta = defaults.theta,
+                         .rotary_share = defaults.rotary_share ? defaults.rotary_share : 1,
+                         .original_context = defaults.longrope_context ? defaults.longrope_context : spec->max_context,
+                         .extends = extends,
+                         .spec = spec,
+                         .table = &spec->ropes[index]};
     const rope_type *type = rope_types;
-    TRY(read_options(&rope, kind, in));
-    TRY(find_type(&type, rope.scaling, kind->longrope_context && !in->override));
+    TRY(read_options(&rope, &defaults, in));
+    TRY(find_type(&type, rope.scaling, defaults.longrope_context && !in->override));
     if (rope.scaling) {
         TRY(check_keys(rope.scaling, type, in->override != NULL));
     }
-    if (kind->window_rope_theta && type->scale == scale_longrope) {
-        return status_fail(STATUS_UNSUPPORTED, "longrope is not supported for %s", kind->name);
+    TRY(set_rotary_dim(&rope));
+    rope.table->scale = 1;
+    for (int32_t pair = 0; pair < rope.table->rotary_dim / 2; pair++) {
+        rope.table->frequencies[pair] = 1.0f / theta_power(&rope, pair);
     }
-    TRY(set_rotary_dim(config, rope.rotary_share));
-    table->scale = 1;
-    for (int32_t pair = 0; pair < config->rotary_dim / 2; pair++) {
-        table->frequencies[pair] = 1.0f / theta_power(config, &rope, pair);
-    }
-    TRY(type->scale ? type->scale(config, &rope) : STATUS_OK);
-    return is_finite(table) && is_finite(&config->short_rope)
+    TRY(type->scale ? type->scale(&rope) : STATUS_OK);
+    return is_finite(rope.table)
                ? STATUS_OK
                : status_fail(STATUS_INVALID, "the %s rope's factors are so small or large that it overflows",
                              type->name);
 }
 
-status rope_configure(model_config *config, const model_family *kind, const json *root, const json *override) {
-    const json *parameters = json_get(root, "rope_parameters");
-    rope_places full = {root, parameters, json_get(root, "rope_scaling"), override};
-    if (!kind->window_rope_theta) {
-        TRY(fill_table(&config->rope, config, kind, &full, kind->rope_theta));
-        config->window_rope = config->rope;
-        return STATUS_OK;
-    }
-    full.parameters = json_get(parameters, "full_attention");
-    rope_places sliding = {.parameters = json_get(parameters, "sliding_attention")};
-    if (parameters && !full.parameters && !sliding.parameters) {
+/* The main rope, whose parameters stand in `parameters`. */
+static status fill_main_table(model_spec *spec, const family_config *config, rope_defaults defaults,
+                              const json *parameters, bool extends) {
+    const json *override = config->rope_override;
+    rope_places places = {config->text, parameters, json_get(config->text, "rope_scaling"), override};
+    status error = fill_table(spec, ROPE_MAIN, defaults, &places, extends || override);
+    return override ? status_context(error, "with the rope_scaling override") : error;
+}
+
+status rope_read(model_spec *spec, const family_config *config, rope_defaults defaults) {
+    return fill_main_table(spec, config, defaults, json_get(config->text, "rope_parameters"), true);
+}
+
+status rope_read_by_layer_type(model_spec *spec, const family_config *config, double theta, double local_theta) {
+    const json *parameters = json_get(config->text, "rope_parameters"), *full = json_get(parameters, "full_attention");
+    rope_places local = {.parameters = json_get(parameters, "sliding_attention")};
+    if (parameters && !full && !local.parameters) {
         return field_refuse(STATUS_INVALID, "rope_parameters", parameters,
-                            "%s needs it for full_attention and sliding_attention", kind->name);
+                            "%s needs it for full_attention and sliding_attention", spec->model_type);
     }
-    double window_theta = kind->window_rope_theta;
-    TRY(field_number(&window_theta, root, "rope_local_base_freq"));
-    TRY(status_context(fill_table(&config->window_rope, config, kind, &sliding, window_theta),
+    TRY(field_number(&local_theta, config->text, "rope_local_base_freq"));
+    TRY(status_context(fill_table(spec, ROPE_LOCAL, (rope_defaults){.theta = local_theta}, &local, false),
                        "the rope of layers with a window"));
-    return fill_table(&config->rope, config, kind, &full, kind->rope_theta);
+    TRY(fill_main_table(spec, config, (rope_defaults){.theta = theta}, full, false));
+    /* A short sequence takes the short frequencies in every layer, and only one of these ropes would have any. */
+    if (spec->short_context) {
+        return status_fail(STATUS_UNSUPPORTED, "longrope is not supported for %s", spec->model_type);
+    }
+    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        attention_spec *attention = transformer_attention(spec, layer);
+        attention->rope = attention->window ? ROPE_LOCAL : ROPE_MAIN;
+    }
+    return STATUS_OK;
 }

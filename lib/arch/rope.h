@@ -1,12 +1,24 @@
-/* The rotary position embedding that a configuration describes. Pure: any thread may call it. */
+/* The rotary position embeddings that a configuration describes. Each reader is called after transformer_read, since it
+ * needs the head size, and raises the spec's max_context to what the scaling reaches. The operator's override replaces
+ * the scaling of ROPE_MAIN, and keeps its rope_theta. Pure: any thread may call these. */
 #pragma once
 
 #include "lib/arch/family.h"
-#include "lib/arch/model_config.h"
 
 /* Positions become floats, which count no further. */
 enum { ROPE_MAX_POSITIONS = 1 << 24 };
 
-/* Fills rotary_dim and the ropes from head_dim, and raises max_context to what the scaling reaches. `root` holds the
- * text model's keys. `override` replaces its scaling but keeps its rope_theta, and may be NULL. */
-MUST_USE status rope_configure(model_config *config, const model_family *kind, const json *root, const json *override);
+typedef struct {
+    double theta;        /* the default for rope_theta */
+    double rotary_share; /* that for partial_rotary_factor; 0 if the family always turns the whole head */
+    /* If set, it is the default original context, and "su" and "yarn" in the file are old names of longrope. */
+    int32_t longrope_context;
+} rope_defaults;
+
+/* Fills ROPE_MAIN from rope_parameters, rope_scaling and the keys at the top level. */
+MUST_USE status rope_read(model_spec *spec, const family_config *config, rope_defaults defaults);
+/* For a family whose rope_parameters has one rope for each type of layer, after its windows are read. It also fills
+ * ROPE_LOCAL, and gives that to the layers with a window. The file's max_position_embeddings counts the scaling
+ * already. */
+MUST_USE status rope_read_by_layer_type(model_spec *spec, const family_config *config, double theta,
+                                        double local_theta);

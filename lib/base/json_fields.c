@@ -56,3 +56,7 @@ status field_bool(bool *value, const json *object, const char *key) {
     *value = member ? member->boolean : *value;
     return STATUS_OK;
 }
+
+bool field_is_null(const json *object, const char *key) {
+    return json_is(json_member(object, str_of(key)), JSON_NULL);
+}

@@ -9,6 +9,8 @@ MUST_USE status field_integer(int32_t *value, const json *object, const char *ke
 /* Finite, and not negative. */
 MUST_USE status field_number(double *value, const json *object, const char *key);
 MUST_USE status field_bool(bool *value, const json *object, const char *key);
+/* Whether the member is there, and null. For some keys that means "none", where absence means a default. */
+bool field_is_null(const json *object, const char *key);
 
 /* "<key> is <the value, cut short>, but <rule>". */
 MUST_USE __attribute__((returns_nonnull)) status field_refuse(status_code code, const char *key, const json *value,

@@ -1,44 +1,36 @@
-/* A Hugging Face model folder: its configuration, and its tensors by role. Opening reads only headers, and proves that
- * every tensor that the architecture needs is there, whole and of the right shape. Once open, any thread may use it. */
+/* A model's weight files, matched with the tensors that its architecture declares. Opening reads only headers, and
+ * proves that every declared tensor is there, whole and of the right shape, and that the files hold no other. The
+ * caller owns the checkpoint; once it is open, any thread may use it. slices.h reads from it. */
 #pragma once
 
-#include "lib/arch/roles.h"
-#include "lib/base/status.h"
-#include "lib/base/vec.h"
+#include "lib/arch/tensors.h"
 #include "lib/checkpoint/safetensors.h"
 
 enum { CHECKPOINT_FINGERPRINT_BYTES = 32 };
 
 typedef struct checkpoint checkpoint;
 
+/* Where a declared tensor lies in the files, and in what form. The parts of a fused module all have the same. */
 typedef struct {
-    tensor_role role;
-    int32_t layer; /* 0 for the roles outside layers */
-    bool bias;     /* the projection's bias, rather than its weight */
-    int32_t first_row, rows, first_column, columns;
-} tensor_slice;
+    const safetensor *weight;
+    const safetensor *bias, *scales; /* each may be NULL */
+    bool transposed;                 /* the weight is stored as [columns, rows] */
+    bool adds_one;                   /* the gains of this norm are one more than what is stored */
+} stored_module;
 
-/* `rope_scaling` is a JSON object that replaces the file's, or NULL. */
-MUST_USE status checkpoint_open(checkpoint **out, const char *folder, const char *rope_scaling);
-/* For a child process of this executable, which inherits the descriptors of checkpoint_files as consecutive numbers.
- * Its checkpoint takes them over, opens no path, and has no stop tokens. */
-void checkpoint_export(const checkpoint *self, strbuf *out);
-MUST_USE status checkpoint_import(checkpoint **out, str exported, int first_descriptor);
+/* Takes over `model`, also after an error, and corrects what it says of the stored types from the files. */
+MUST_USE status checkpoint_open(checkpoint **out, architecture *model, const char *folder);
+/* The same for files that are open already, as consecutive descriptors, which it takes over. `paths` has a name for
+ * each, ended by a NUL, which serves only for messages. */
+MUST_USE status checkpoint_adopt(checkpoint **out, architecture *model, str paths, int first_descriptor);
 /* Accepts NULL. */
 void checkpoint_close(checkpoint *self);
 
-const model_config *checkpoint_config(const checkpoint *self);
-/* The union of the end-of-sequence ids in config.json and generation_config.json. */
-const int32_vec *checkpoint_stop_tokens(const checkpoint *self);
+const architecture *checkpoint_architecture(const checkpoint *self);
+/* `tensor` is an index among the architecture's. */
+const stored_module *checkpoint_module(const checkpoint *self, int32_t tensor);
 /* The open weight files, at least one, in the order of their names. */
 const safetensors *const *checkpoint_files(const checkpoint *self, size_t *count);
-/* Covers the configuration as it is applied, and each tensor's name, type and shape. It reads no file: the weights
- * themselves are for digest.h. */
+/* Covers the spec, which is the configuration as it is applied, and each tensor's name, type and shape. It reads no
+ * file: the weights themselves are for digest.h. */
 void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGERPRINT_BYTES]);
-
-/* Reads a slice into rows that are `stride` elements apart, converted to `type`; the gaps are left alone. It reads and
- * does not map, so the weights never count as this process's memory. An FP8 matrix is multiplied by its
- * scales, unless `type` is FP8 too. A norm is read as the gains that it multiplies by. */
-MUST_USE status checkpoint_read(const checkpoint *self, void *to, dtype type, size_t stride, const tensor_slice *slice);
-/* Of a matrix that is stored in FP8: one for each of the slice's rows. */
-MUST_USE status checkpoint_read_scales(const checkpoint *self, float *to, const tensor_slice *slice);

@@ -16,7 +16,7 @@ enum {
     LENGTH_BYTES = 8,
     MAX_HEADER_BYTES = 100000000, /* the format's own limit */
     MAX_HEADER_VALUES = 1 << 20,
-    STAGE_BYTES = 1 << 20,
+    BUFFER_BYTES = 1 << 20,
     SKIP_BYTES = 16 << 10, /* a gap between rows that costs more to copy than a system call does */
     QUOTED_BYTES = 200,
 };
@@ -255,7 +255,7 @@ status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns
     return safetensor_expect_shape(tensor, rows, columns);
 }
 
-/* A window in bytes, and where it goes. */
+/* A slice in bytes, and where it goes. */
 typedef struct {
     const safetensor *tensor;
     int64_t offset;
@@ -266,45 +266,45 @@ typedef struct {
     size_t to_pitch;
 } transfer;
 
-static status read_through_stage(const transfer *job) {
+static status read_through_buffer(const transfer *job) {
     bool skip_gaps = job->file_pitch - job->row_bytes >= SKIP_BYTES;
-    size_t batch = skip_gaps ? 1 : MIN_OF(job->rows, DIVIDE_UP(STAGE_BYTES, job->file_pitch));
-    char *stage = mem_resize(NULL, batch, job->file_pitch);
+    size_t batch = skip_gaps ? 1 : MIN_OF(job->rows, DIVIDE_UP(BUFFER_BYTES, job->file_pitch));
+    char *buffer = mem_resize(NULL, batch, job->file_pitch);
     status error = STATUS_OK;
     for (size_t first = 0; first < job->rows && !error; first += batch) {
         size_t rows = MIN_OF(batch, job->rows - first);
-        error = safetensors_read_bytes(job->tensor->file, stage, (rows - 1) * job->file_pitch + job->row_bytes,
+        error = safetensors_read_bytes(job->tensor->file, buffer, (rows - 1) * job->file_pitch + job->row_bytes,
                                        job->offset + (int64_t)(first * job->file_pitch));
         for (size_t row = 0; row < rows && !error; row++) {
-            dtype_convert(job->to + (first + row) * job->to_pitch, job->to_type, stage + row * job->file_pitch,
+            dtype_convert(job->to + (first + row) * job->to_pitch, job->to_type, buffer + row * job->file_pitch,
                           job->tensor->type, job->columns);
         }
     }
-    free(stage);
+    free(buffer);
     return error;
 }
 
-status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride, safetensor_window window) {
+status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride, safetensor_slice slice) {
     int64_t width = tensor->dimensions == 2 ? tensor->shape[1] : 1;
-    assert(window.first_row >= 0 && window.rows >= 0 && window.first_row + window.rows <= safetensor_rows(tensor));
-    assert(window.first_column >= 0 && window.columns >= 0 && window.first_column + window.columns <= width);
-    if (window.rows == 0 || window.columns == 0) {
+    assert(slice.first_row >= 0 && slice.rows >= 0 && slice.first_row + slice.rows <= safetensor_rows(tensor));
+    assert(slice.first_column >= 0 && slice.columns >= 0 && slice.first_column + slice.columns <= width);
+    if (slice.rows == 0 || slice.columns == 0) {
         return STATUS_OK;
     }
     size_t size = dtype_size(tensor->type);
     transfer job = {
         .tensor = tensor,
-        .offset = tensor->offset + (window.first_row * width + window.first_column) * (int64_t)size,
-        .rows = (size_t)window.rows,
-        .columns = (size_t)window.columns,
-        .row_bytes = (size_t)window.columns * size,
+        .offset = tensor->offset + (slice.first_row * width + slice.first_column) * (int64_t)size,
+        .rows = (size_t)slice.rows,
+        .columns = (size_t)slice.columns,
+        .row_bytes = (size_t)slice.columns * size,
         .file_pitch = (size_t)width * size,
         .to = to,
         .to_type = type,
         .to_pitch = stride * dtype_size(type),
     };
-    if (type == tensor->type && window.columns == width && stride == job.columns) {
+    if (type == tensor->type && slice.columns == width && stride == job.columns) {
         return safetensors_read_bytes(tensor->file, to, job.rows * job.row_bytes, job.offset);
     }
-    return read_through_stage(&job);
+    return read_through_buffer(&job);
 }

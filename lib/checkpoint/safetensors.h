@@ -35,7 +35,7 @@ typedef struct safetensors {
 /* Part of a matrix. A vector counts as a matrix of one column. */
 typedef struct {
     int64_t first_row, rows, first_column, columns;
-} safetensor_window;
+} safetensor_slice;
 
 /* Every error names the path. */
 MUST_USE status safetensors_open(safetensors **out, const char *path);
@@ -54,7 +54,6 @@ MUST_USE status safetensor_expect_wide(const safetensor *tensor);
 MUST_USE status safetensor_expect_shape(const safetensor *tensor, int64_t rows, int64_t columns);
 /* Both of these. */
 MUST_USE status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns);
-/* Reads a window of a readable tensor of up to two dimensions, into rows that are `stride` elements apart, converted
+/* Reads a slice of a readable tensor of up to two dimensions, into rows that are `stride` elements apart, converted
  * to `type`. */
-MUST_USE status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride,
-                                safetensor_window window);
+MUST_USE status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride, safetensor_slice slice);

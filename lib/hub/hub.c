@@ -5,11 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "lib/arch/model_config.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"
 #include "lib/hub/download.h"
 #include "lib/lora/peft.h"
+#include "lib/model/folder.h"
 
 #define DEFAULT_REVISION "main"
 #define CONFIG_FILE "config.json"
@@ -113,9 +113,11 @@ static status check_config(resolver *self, const char *snapshot) {
     if (!file_names_have(&self->listed, CONFIG_FILE)) {
         return STATUS_OK;
     }
-    model_config config;
     TRY(hub_download(&self->source, &(file_names){.items = (const char *[]){CONFIG_FILE}, .count = 1}, NULL));
-    return model_config_load(&config, snapshot, self->request->rope_scaling);
+    architecture *model = NULL;
+    status error = model_folder_describe(&model, snapshot, self->request->rope_scaling);
+    free(model);
+    return error;
 }
 
 static status fetch_small_files(resolver *self, const char *snapshot) {

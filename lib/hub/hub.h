@@ -16,10 +16,11 @@ typedef struct {
 } hub_watcher;
 
 typedef struct {
-    const char *name;         /* a folder, or a hub id such as "owner/model" */
-    const char *revision;     /* a branch, tag or commit; NULL or empty for "main". A folder has none */
-    const char *rope_scaling; /* as for checkpoint_open, so that a bad one is refused before the weights are fetched */
-    bool skip_weights;        /* fetch the small files only, for a caller that plans and does not serve */
+    const char *name;     /* a folder, or a hub id such as "owner/model" */
+    const char *revision; /* a branch, tag or commit; NULL or empty for "main". A folder has none */
+    const char
+        *rope_scaling; /* as for model_folder_open, so that a bad one is refused before the weights are fetched */
+    bool skip_weights; /* fetch the small files only, for a caller that plans and does not serve */
     /* Optional. Called only when weights are about to be fetched, once `folder` holds the configuration, tokenizer and
      * template. Its error ends the download, and after it no other folder is given. */
     status (*check_small_files)(void *context, const char *folder);
@@ -30,8 +31,8 @@ typedef struct {
 typedef struct {
     char *folder;    /* absolute, and fixed to one commit; the caller frees it */
     char commit[41]; /* in hexadecimal; empty for a folder */
-    /* False only with skip_weights, for a hub id whose weights are not all cached. Then checkpoint_open would fail, and
-     * model_config_load gives the architecture. */
+    /* False only with skip_weights, for a hub id whose weights are not all cached. Then model_folder_open would fail,
+     * and model_folder_describe gives the architecture. */
     bool has_weights;
 } hub_model;
 

@@ -6,13 +6,9 @@
 
 _Static_assert((int)PACKED_MAX_RANK <= ADAPTER_MAX_RANK, "the backends must take every rank that can be packed");
 
-enum {
-    OUTER_MODULES = TENSOR_HEAD + 1,
-    LAYER_MODULES = TENSOR_DOWN - TENSOR_Q + 1,
-    FLUSH_BYTES = 4 << 20,
-};
+enum { FLUSH_BYTES = 4 << 20 };
 
-/* A window of a packed tensor, and the padded matrix that it becomes. */
+/* A part of a packed tensor, and the padded matrix that it becomes. */
 typedef struct {
     const packed_tensor *from;
     shard_span rows, columns;
@@ -24,20 +20,16 @@ typedef struct {
     cut a, b, gains;
 } module_cuts;
 
-int32_t image_module_index(tensor_role role, int32_t layer) {
-    return role_is_in_layers(role) ? OUTER_MODULES + layer * LAYER_MODULES + (int32_t)role - TENSOR_Q : (int32_t)role;
-}
-
 static shard_span whole(int32_t count, int32_t multiple) {
     return (shard_span){{0, count}, ROUND_UP(count, multiple)};
 }
 
-static module_cuts cuts_of(const image_source *source, const packed_module *module) {
-    bool embeds = module->role == TENSOR_EMBEDDING;
-    bool cuts_inputs = embeds || module->role == TENSOR_O || module->role == TENSOR_DOWN;
-    shard_span mine = shard_span_of(source->part, module->role), rank = whole(module->rank, ADAPTER_RANK_MULTIPLE);
-    shard_span inputs = cuts_inputs ? mine : whole(module->a.columns, 1);
-    shard_span outputs = cuts_inputs ? whole(module->b.rows, 1) : mine;
+static module_cuts cuts_of(const layout_source *source, const packed_module *module) {
+    const tensor_spec *base = &source->model->tensors[module->tensor];
+    bool embeds = base->use == TENSOR_TABLE;
+    shard_span rows = shard_rows(source->part, base), columns = shard_columns(source->part, base);
+    shard_span inputs = embeds ? rows : columns, outputs = embeds ? columns : rows;
+    shard_span rank = whole(module->rank, ADAPTER_RANK_MULTIPLE);
     dtype type = backend_activation_type(source->kind);
     return (module_cuts){{&module->a, rank, inputs, type, embeds},
                          {&module->b, outputs, rank, type, false},
@@ -48,16 +40,12 @@ static size_t cut_bytes(const cut *self) {
     return ROUND_UP((size_t)self->rows.room * self->columns.room * dtype_size(self->type), ADAPTER_UNIT_BYTES);
 }
 
-static bool is_mine(const shard *part, const packed_module *module) {
-    int32_t layer = module->layer - part->layers.first;
-    if (role_is_in_layers(module->role)) {
-        return layer >= 0 && layer < part->layers.count;
-    }
-    return module->role == TENSOR_EMBEDDING ? part->embeds : part->samples;
+static bool is_mine(const layout_source *source, const packed_module *module) {
+    return shard_holds(source->part, &source->model->tensors[module->tensor]);
 }
 
-static size_t table_bytes(const shard *part) {
-    return ROUND_UP(image_module_index(TENSOR_Q, part->layers.count) * sizeof(adapter_module), ADAPTER_UNIT_BYTES);
+static size_t table_bytes(const architecture *model) {
+    return ROUND_UP(model->adaptable_count * sizeof(adapter_module), ADAPTER_UNIT_BYTES);
 }
 
 static uint32_t reserve(size_t *end, const cut *tensor) {
@@ -66,11 +54,11 @@ static uint32_t reserve(size_t *end, const cut *tensor) {
     return tensor->rows.room ? unit : 0;
 }
 
-/* Returns the image's bytes. `table` is NULL to measure only. */
-static size_t lay_out(adapter_module *table, const image_source *source) {
-    size_t end = table_bytes(source->part);
+/* Returns the resident adapter's bytes. `table` is NULL to measure only. */
+static size_t lay_out(adapter_module *table, const layout_source *source) {
+    size_t end = table_bytes(source->model);
     VEC_EACH (module, source->modules) {
-        if (!is_mine(source->part, module)) {
+        if (!is_mine(source, module)) {
             continue;
         }
         module_cuts cuts = cuts_of(source, module);
@@ -79,25 +67,25 @@ static size_t lay_out(adapter_module *table, const image_source *source) {
         entry.b = reserve(&end, &cuts.b);
         entry.gains = reserve(&end, &cuts.gains);
         if (table) {
-            table[image_module_index(module->role, module->layer - source->part->layers.first)] = entry;
+            table[source->model->tensors[module->tensor].adapter_module] = entry;
         }
     }
     return end;
 }
 
-size_t image_bytes(const image_source *source) {
+size_t layout_bytes(const layout_source *source) {
     return lay_out(NULL, source);
 }
 
-status image_units(int32_t *out, const model_config *config, shard_grid grid, backend_kind kind, const void *packed,
-                   size_t packed_bytes) {
+status layout_units(int32_t *out, const architecture *model, shard_grid grid, backend_kind kind, const void *packed,
+                    size_t packed_bytes) {
     packed_modules modules = {0};
-    status error = packed_parse(&modules, config, packed, packed_bytes);
+    status error = packed_parse(&modules, model, packed, packed_bytes);
     size_t largest = 0;
-    for (int32_t rank = 0; rank < grid.stage_ranks * grid.stages && !error; rank++) {
+    for (int32_t rank = 0; rank < grid.tp_size * grid.stages && !error; rank++) {
         shard part;
-        error = shard_make(&part, config, grid, rank);
-        size_t bytes = error ? 0 : image_bytes(&(image_source){packed, &modules, &part, kind});
+        error = shard_make(&part, model, grid, rank);
+        size_t bytes = error ? 0 : layout_bytes(&(layout_source){packed, &modules, model, &part, kind});
         largest = MAX_OF(largest, bytes);
     }
     VEC_FREE(&modules);
@@ -110,7 +98,7 @@ typedef struct {
     const char *packed;
     VEC(char) pending;
     size_t offset; /* of the pending bytes */
-    image_sink *sink;
+    layout_sink *sink;
     void *context;
 } writer;
 
@@ -149,10 +137,10 @@ static status write_cut(writer *self, const cut *tensor) {
     return self->pending.count >= FLUSH_BYTES ? flush(self) : STATUS_OK;
 }
 
-static status write_all(writer *self, const image_source *source) {
-    lay_out(append_zeros(self, table_bytes(source->part)), source);
+static status write_all(writer *self, const layout_source *source) {
+    lay_out(append_zeros(self, table_bytes(source->model)), source);
     VEC_EACH (module, source->modules) {
-        if (is_mine(source->part, module)) {
+        if (is_mine(source, module)) {
             module_cuts cuts = cuts_of(source, module);
             TRY(write_cut(self, &cuts.a));
             TRY(write_cut(self, &cuts.b));
@@ -162,7 +150,7 @@ static status write_all(writer *self, const image_source *source) {
     return flush(self);
 }
 
-status image_write(const image_source *source, image_sink *sink, void *context) {
+status layout_write(const layout_source *source, layout_sink *sink, void *context) {
     writer self = {.packed = source->packed, .sink = sink, .context = context};
     status error = write_all(&self, source);
     VEC_FREE(&self.pending);

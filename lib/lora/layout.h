@@ -1,28 +1,27 @@
-/* Cuts a packed adapter, by the shard map, into the image that lib/backend/adapter.h describes. Pure: any thread may
- * call these. */
+/* Cuts a packed adapter down to one rank's part of it, and lays that out as it lies in the pool: the resident adapter
+ * that lib/backend/adapter.h describes. A module is cut just as the matrix that it adapts. Pure: any thread may call
+ * these. */
 #pragma once
 
+#include "lib/arch/shard.h"
 #include "lib/backend/backend.h"
 #include "lib/lora/packed.h"
-#include "lib/model/shard.h"
 
-/* An adapter's size in the pool: that of its largest image, so that every rank can keep it at the same unit. It reads
+/* An adapter's size in the pool: that of its largest part, so that every rank can keep it at the same unit. It reads
  * only the list of modules. */
-MUST_USE status image_units(int32_t *out, const model_config *config, shard_grid grid, backend_kind kind,
-                            const void *packed, size_t packed_bytes);
+MUST_USE status layout_units(int32_t *out, const architecture *model, shard_grid grid, backend_kind kind,
+                             const void *packed, size_t packed_bytes);
 
-/* A matrix's place among an image's modules. `layer` counts from the rank's first. */
-int32_t image_module_index(tensor_role role, int32_t layer);
-
-/* Takes an image's bytes in order, a few MiB at a time. */
-typedef status image_sink(void *context, size_t offset, const void *bytes, size_t count);
+/* Takes a resident adapter's bytes in order, a few MiB at a time. */
+typedef status layout_sink(void *context, size_t offset, const void *bytes, size_t count);
 
 typedef struct {
     const void *packed;            /* aligned for a float */
     const packed_modules *modules; /* from packed_parse */
+    const architecture *model;
     const shard *part;
     backend_kind kind;
-} image_source;
+} layout_source;
 
-size_t image_bytes(const image_source *source);
-MUST_USE status image_write(const image_source *source, image_sink *sink, void *context);
+size_t layout_bytes(const layout_source *source);
+MUST_USE status layout_write(const layout_source *source, layout_sink *sink, void *context);

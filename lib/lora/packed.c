@@ -14,23 +14,16 @@ typedef struct {
 } header;
 
 typedef struct {
-    int32_t role, layer, rank;
+    int32_t tensor, rank;
     float scale;
     int32_t outputs, inputs;
     int32_t a_type, b_type, dora;
 } record;
 
-bool packed_can_adapt(tensor_role role, int32_t layer) {
-    return (role >= TENSOR_Q && role <= TENSOR_DOWN) ||
-           (layer == 0 && (role == TENSOR_EMBEDDING || role == TENSOR_HEAD));
-}
-
-packed_module packed_module_make(const model_config *config, tensor_role role, int32_t layer, int32_t rank, bool dora) {
-    role_shape shape = role_shape_of(config, role == TENSOR_HEAD ? TENSOR_EMBEDDING : role);
-    int32_t outputs = role == TENSOR_EMBEDDING ? shape.columns : shape.rows;
-    int32_t inputs = role == TENSOR_EMBEDDING ? shape.rows : shape.columns;
-    return (packed_module){.role = role,
-                           .layer = layer,
+packed_module packed_module_make(const architecture *model, int32_t tensor, int32_t rank, bool dora) {
+    const tensor_spec *base = &model->tensors[tensor];
+    int32_t outputs = tensor_outputs(base).size, inputs = tensor_inputs(base).size;
+    return (packed_module){.tensor = tensor,
                            .rank = rank,
                            .a = {.type = DTYPE_F32, .rows = rank, .columns = inputs},
                            .b = {.type = DTYPE_F32, .rows = outputs, .columns = rank},
@@ -66,7 +59,7 @@ status packed_create(packed_adapter *out, packed_modules *modules, size_t max_by
     *start = (header){MAGIC, (uint32_t)modules->count};
     record *next = (record *)(start + 1);
     VEC_EACH (in, modules) {
-        *next++ = (record){in->role,      in->layer,  in->rank,   in->scale,         in->b.rows,
+        *next++ = (record){in->tensor,    in->rank,   in->scale,  in->b.rows,
                            in->a.columns, in->a.type, in->b.type, in->gains.rows > 0};
         out->max_rank = MAX_OF(out->max_rank, in->rank);
     }
@@ -81,18 +74,14 @@ static bool is_stored_type(int32_t type) {
     return type == DTYPE_F32 || type == DTYPE_BF16 || type == DTYPE_F16;
 }
 
-static bool follows(const record *in, const packed_modules *earlier) {
-    const packed_module *last = earlier->count ? &earlier->items[earlier->count - 1] : NULL;
-    return !last || in->layer > last->layer || (in->layer == last->layer && in->role > (int32_t)last->role);
-}
-
-static bool add_record(packed_modules *out, const model_config *config, const record *in) {
-    if (in->layer < 0 || in->layer >= config->layers || !packed_can_adapt((tensor_role)in->role, in->layer) ||
-        !follows(in, out) || in->rank < 1 || in->rank > PACKED_MAX_RANK || !isfinite(in->scale) ||
-        !is_stored_type(in->a_type) || !is_stored_type(in->b_type)) {
+static bool add_record(packed_modules *out, const architecture *model, const record *in) {
+    int32_t least = out->count ? out->items[out->count - 1].tensor + 1 : 0;
+    if (in->tensor < least || in->tensor >= model->tensor_count || !model->tensors[in->tensor].adaptable ||
+        in->rank < 1 || in->rank > PACKED_MAX_RANK || !isfinite(in->scale) || !is_stored_type(in->a_type) ||
+        !is_stored_type(in->b_type)) {
         return false;
     }
-    packed_module module = packed_module_make(config, (tensor_role)in->role, in->layer, in->rank, in->dora);
+    packed_module module = packed_module_make(model, in->tensor, in->rank, in->dora);
     module.scale = in->scale;
     module.a.type = (dtype)in->a_type;
     module.b.type = (dtype)in->b_type;
@@ -100,7 +89,7 @@ static bool add_record(packed_modules *out, const model_config *config, const re
     return module.b.rows == in->outputs && module.a.columns == in->inputs;
 }
 
-status packed_parse(packed_modules *out, const model_config *config, const void *bytes, size_t size) {
+status packed_parse(packed_modules *out, const architecture *model, const void *bytes, size_t size) {
     header start = {0};
     if (size >= sizeof start) {
         memcpy(&start, bytes, sizeof start);
@@ -111,7 +100,7 @@ status packed_parse(packed_modules *out, const model_config *config, const void 
     for (size_t i = 0; ok && i < start.modules; i++) {
         record in;
         memcpy(&in, (const char *)bytes + sizeof start + i * sizeof in, sizeof in);
-        ok = add_record(out, config, &in);
+        ok = add_record(out, model, &in);
     }
     return ok && lay_out(out) == size
                ? STATUS_OK

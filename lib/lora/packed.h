@@ -2,7 +2,8 @@
  * norms are all settled before it is made, so a rank only has to cut it. Pure: any thread may call these. */
 #pragma once
 
-#include "lib/checkpoint/checkpoint.h"
+#include "lib/arch/tensors.h"
+#include "lib/base/vec.h"
 
 enum { PACKED_HASH_BYTES = 32, PACKED_MAX_RANK = 512 };
 #define PACKED_MAX_BYTES ((size_t)4 << 30)
@@ -20,27 +21,26 @@ typedef struct {
     int32_t rows, columns;
 } packed_tensor;
 
-/* A matrix's product y = W x becomes gains * (y + scale * b (a x)). The embedding counts as [hidden, vocab] here. */
+/* A GEMM y = W x becomes gains * (y + scale * b (a x)). A table of tokens counts as [outputs, tokens] here. The rows
+ * of b and gains are in the kernels' order, and each part of a fused module is a module of its own. */
 typedef struct {
-    tensor_role role;
-    int32_t layer, rank;
+    int32_t tensor; /* an index among the architecture's */
+    int32_t rank;
     float scale;
     packed_tensor a;     /* [rank, inputs] */
     packed_tensor b;     /* [outputs, rank] */
     packed_tensor gains; /* f32 [outputs, 1] with DoRA; otherwise it has no rows */
 } packed_module;
 
-/* Ordered by layer and then by role. The caller frees it, also after an error. */
+/* In the order of the architecture's tensors. The caller frees it, also after an error. */
 typedef VEC(packed_module) packed_modules;
 
-/* The embedding, the head, or one of a layer's seven projections. */
-bool packed_can_adapt(tensor_role role, int32_t layer);
 /* With the tensors' shapes, f32 as their type, and no offsets yet. */
-packed_module packed_module_make(const model_config *config, tensor_role role, int32_t layer, int32_t rank, bool dora);
+packed_module packed_module_make(const architecture *model, int32_t tensor, int32_t rank, bool dora);
 
 /* Gives the modules their offsets, and allocates a byte string whose tensors are zeros for the caller to fill. */
 MUST_USE status packed_create(packed_adapter *out, packed_modules *modules, size_t max_bytes);
 /* BLAKE2b. */
 void packed_hash(uint8_t out[PACKED_HASH_BYTES], const void *bytes, size_t size);
 /* Proves that the modules fit the model and fill the string exactly. It reads no tensor, so it is quick. */
-MUST_USE status packed_parse(packed_modules *out, const model_config *config, const void *bytes, size_t size);
+MUST_USE status packed_parse(packed_modules *out, const architecture *model, const void *bytes, size_t size);

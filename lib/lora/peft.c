@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "lib/base/file.h"
+#include "lib/checkpoint/slices.h"
 #include "lib/lora/peft/base.h"
 #include "lib/lora/peft/folder.h"
 #include "lib/lora/peft/targets.h"
@@ -61,12 +62,10 @@ static status read_config(reader *self) {
 
 /* PEFT records the base as the trainer wrote it: a hub id, which has one slash and starts with a word, or a path. */
 static str without_folders(str base) {
-    while (base.len > 1 && str_ends_with(base, STR("/"))) {
-        base.len--;
-    }
-    const char *last = memrchr(base.ptr, '/', base.len);
-    bool is_id = isalnum((unsigned char)base.ptr[0]) && last == memchr(base.ptr, '/', base.len);
-    return is_id || !last ? base : str_slice(base, (size_t)(last + 1 - base.ptr), base.len);
+    str name = file_name_of(base);
+    size_t before = (size_t)(name.ptr - base.ptr);
+    bool is_id = before && isalnum((unsigned char)base.ptr[0]) && memchr(base.ptr, '/', before) == name.ptr - 1;
+    return is_id ? str_slice(base, 0, before + name.len) : name;
 }
 
 /* Names prove nothing, since a model has many, so they only explain an adapter that does not fit. */
@@ -97,9 +96,12 @@ static bool all_finite(const char *data, dtype type, size_t count) {
     return finite;
 }
 
-static status copy_tensor(char *packed, const packed_tensor *to, const safetensor *from, int32_t first_row) {
+/* `base` is set for a tensor that has a row for each of the base's outputs, which it then follows. */
+static status copy_tensor(char *packed, const packed_tensor *to, const safetensor *from, const tensor_spec *base) {
     char *data = packed + to->offset;
-    TRY(safetensor_read(from, data, to->type, to->columns, (safetensor_window){first_row, to->rows, 0, to->columns}));
+    safetensor_slice all = {0, to->rows, 0, to->columns};
+    TRY(base ? slice_read_rows(from, base, data, to->type, to->columns, all)
+             : safetensor_read(from, data, to->type, to->columns, all));
     return all_finite(data, to->type, (size_t)to->rows * to->columns)
                ? STATUS_OK
                : status_fail(STATUS_INVALID, "%s holds values that are not finite (NaN or infinity)",
@@ -110,10 +112,11 @@ static status copy_tensors(const reader *self, char *packed) {
     for (size_t i = 0; i < self->modules.count; i++) {
         const packed_module *to = &self->modules.items[i];
         const module_tensors *from = &self->tensors.modules.items[i];
+        const tensor_spec *base = &self->request->model->tensors[to->tensor];
         TRY(peft_go_on(self->request));
-        TRY(copy_tensor(packed, &to->a, from->a, 0));
-        TRY(copy_tensor(packed, &to->b, from->b, from->first_output));
-        TRY(from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes, from->first_output) : STATUS_OK);
+        TRY(copy_tensor(packed, &to->a, from->a, NULL));
+        TRY(copy_tensor(packed, &to->b, from->b, base));
+        TRY(from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes, base) : STATUS_OK);
     }
     return STATUS_OK;
 }
@@ -139,8 +142,9 @@ static bool are_transposes(const char *packed, const packed_tensor *tall, const 
 /* PEFT loads tied factors into shared memory unless it casts them, so what unequal ones mean depends on the type. */
 static status check_tie(const reader *self, const char *packed) {
     const packed_module *embedding = &self->modules.items[0], *head = embedding + 1;
-    bool tied =
-        self->options.ties_head && self->request->config->declares_tied_head && embedding->role == TENSOR_EMBEDDING;
+    const architecture *model = self->request->model;
+    bool tied = self->options.ties_head && model->spec.head.tied &&
+                &model->tensors[embedding->tensor] == architecture_embedding(model);
     if (!tied || (are_transposes(packed, &head->b, &embedding->a) && are_transposes(packed, &embedding->b, &head->a))) {
         return STATUS_OK;
     }
@@ -154,16 +158,15 @@ static status read_files(reader *self, packed_adapter *out) {
     TRY(read_config(self));
     TRY(safetensors_adopt(&self->weights, fcntl(self->weights_file.descriptor, F_DUPFD_CLOEXEC, 0),
                           self->weights_file.path));
-    module_naming naming = peft_naming(self->weights, request->config);
-    TRY(status_context(peft_targets(&self->modules, &self->options, request->config, naming, request->max_rank), "%s",
+    const name_prefixes *prefixes = peft_prefixes(self->weights, request->model);
+    TRY(status_context(peft_targets(&self->modules, &self->options, request->model, prefixes, request->max_rank), "%s",
                        self->config_file.path));
-    TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->config)));
+    TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->model)));
     TRY(packed_create(out, &self->modules, request->max_bytes));
     TRY(copy_tensors(self, out->bytes));
     TRY(check_tie(self, out->bytes));
-    for (tensor_role role = TENSOR_EMBEDDING; request->base && role <= TENSOR_HEAD; role++) {
-        const safetensor *copy = self->tensors.base_copies[role];
-        TRY(copy ? name_both_bases(self, peft_compare_with_base(request, role, copy)) : STATUS_OK);
+    VEC_EACH (copy, &self->tensors.base_copies) {
+        TRY(request->base ? name_both_bases(self, peft_compare_with_base(request, copy)) : STATUS_OK);
     }
     return STATUS_OK;
 }
@@ -256,6 +259,7 @@ status peft_read(packed_adapter *out, const peft_request *request) {
         packed_hash(out->hash, out->bytes, out->size);
     }
     VEC_FREE(&self.tensors.modules);
+    VEC_FREE(&self.tensors.base_copies);
     safetensors_close(self.weights);
     VEC_FREE(&self.modules);
     arena_free(&self.pool);

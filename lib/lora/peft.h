@@ -34,7 +34,7 @@ typedef struct {
     /* If set, nothing outside this folder is read, through ".." or a link either. `path` is then relative to it, or
      * absolute and starts with it. */
     const char *confined_to;
-    const model_config *config;
+    const architecture *model;
     /* NULL if the base's weights are not at hand. What depends on them is then skipped, and the result is only good for
      * its size. */
     const checkpoint *base;

@@ -4,22 +4,22 @@
 
 #include "lib/base/mem.h"
 
-void image_pool_init(image_pool *self, const backend_interface *interface, backend *device, void *memory, int32_t units,
-                     int32_t max_rank) {
-    *self = (image_pool){interface, device, memory, units, max_rank, .lock = PTHREAD_MUTEX_INITIALIZER};
+void resident_pool_init(resident_pool *self, const backend_interface *interface, backend *device, void *memory,
+                        int32_t units, int32_t max_rank) {
+    *self = (resident_pool){interface, device, memory, units, max_rank, .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
-void image_pool_free(image_pool *self) {
-    VEC_FREE(&self->images);
+void resident_pool_free(resident_pool *self) {
+    VEC_FREE(&self->residents);
 }
 
-/* The first image that ends after `unit`, or their count. */
-static size_t search(const image_pool *self, int32_t unit) {
-    size_t low = 0, high = self->images.count;
+/* The first adapter that ends after `unit`, or their count. */
+static size_t search(const resident_pool *self, int32_t unit) {
+    size_t low = 0, high = self->residents.count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        const range *image = &self->images.items[middle];
-        if (image->first + image->count > unit) {
+        const range *resident = &self->residents.items[middle];
+        if (resident->first + resident->count > unit) {
             high = middle;
         } else {
             low = middle + 1;
@@ -28,33 +28,33 @@ static size_t search(const image_pool *self, int32_t unit) {
     return low;
 }
 
-bool image_pool_holds(image_pool *self, int32_t unit) {
+bool resident_pool_holds(resident_pool *self, int32_t unit) {
     pthread_mutex_lock(&self->lock);
     size_t at = search(self, unit);
-    bool holds = at < self->images.count && self->images.items[at].first == unit;
+    bool holds = at < self->residents.count && self->residents.items[at].first == unit;
     pthread_mutex_unlock(&self->lock);
     return holds;
 }
 
-/* Forgets the images that `units` overlaps, and with `is_image` remembers it in their place. */
-static void replace(image_pool *self, range units, bool is_image) {
+/* Forgets the adapters that `units` overlaps, and with `is_whole` remembers it in their place. */
+static void replace(resident_pool *self, range units, bool is_whole) {
     pthread_mutex_lock(&self->lock);
-    VEC_RESERVE(&self->images, 1);
-    range *images = self->images.items;
+    VEC_RESERVE(&self->residents, 1);
+    range *residents = self->residents.items;
     size_t first = search(self, units.first), end = first;
-    while (end < self->images.count && images[end].first < units.first + units.count) {
+    while (end < self->residents.count && residents[end].first < units.first + units.count) {
         end++;
     }
-    memmove(images + first + is_image, images + end, (self->images.count - end) * sizeof *images);
-    self->images.count = self->images.count - (end - first) + is_image;
-    if (is_image) {
-        images[first] = units;
+    memmove(residents + first + is_whole, residents + end, (self->residents.count - end) * sizeof *residents);
+    self->residents.count = self->residents.count - (end - first) + is_whole;
+    if (is_whole) {
+        residents[first] = units;
     }
     pthread_mutex_unlock(&self->lock);
 }
 
 typedef struct {
-    const image_pool *pool;
+    const resident_pool *pool;
     char *start;
     _Atomic uint64_t *ticks;
 } destination;
@@ -67,8 +67,8 @@ static status upload(void *context, size_t offset, const void *bytes, size_t cou
     return to->pool->interface->upload(to->pool->device, to->start + offset, bytes, count);
 }
 
-status image_pool_put(image_pool *self, int32_t unit, const image_source *source, _Atomic uint64_t *ticks) {
-    range units = {unit, (int32_t)(image_bytes(source) / ADAPTER_UNIT_BYTES)};
+status resident_pool_put(resident_pool *self, int32_t unit, const layout_source *source, _Atomic uint64_t *ticks) {
+    range units = {unit, (int32_t)(layout_bytes(source) / ADAPTER_UNIT_BYTES)};
     if (unit < 1 || (int64_t)unit - 1 + units.count > self->units) {
         return status_fail(STATUS_LIMIT, "an adapter of %d units does not fit at unit %d of a pool of %d", units.count,
                            unit, self->units);
@@ -80,7 +80,7 @@ status image_pool_put(image_pool *self, int32_t unit, const image_source *source
         }
     }
     replace(self, units, false);
-    TRY(image_write(source, upload, &(destination){self, self->memory + (size_t)unit * ADAPTER_UNIT_BYTES, ticks}));
+    TRY(layout_write(source, upload, &(destination){self, self->memory + (size_t)unit * ADAPTER_UNIT_BYTES, ticks}));
     replace(self, units, true);
     return STATUS_OK;
 }

@@ -1,5 +1,5 @@
-/* A rank's pool of adapters. The scheduler chooses where each lies; this only remembers where whole images start, since
- * kernels trust the offsets in one. One thread puts adapters while another asks. */
+/* A rank's pool of adapters. The scheduler chooses where each lies; this only remembers where whole adapters start,
+ * since kernels trust the offsets in one. One thread puts adapters while another asks. */
 #pragma once
 
 #include <pthread.h>
@@ -14,13 +14,14 @@ typedef struct {
     int32_t units; /* numbered from 1 */
     int32_t max_rank;
     pthread_mutex_t lock;
-    VEC(range) images; /* in units, in order */
-} image_pool;
+    VEC(range) residents; /* in units, in order */
+} resident_pool;
 
-void image_pool_init(image_pool *self, const backend_interface *interface, backend *device, void *memory, int32_t units,
-                     int32_t max_rank);
+void resident_pool_init(resident_pool *self, const backend_interface *interface, backend *device, void *memory,
+                        int32_t units, int32_t max_rank);
 /* Accepts a zeroed pool. The memory is the backend's. */
-void image_pool_free(image_pool *self);
+void resident_pool_free(resident_pool *self);
 
-MUST_USE status image_pool_put(image_pool *self, int32_t unit, const image_source *source, _Atomic uint64_t *ticks);
-bool image_pool_holds(image_pool *self, int32_t unit);
+MUST_USE status resident_pool_put(resident_pool *self, int32_t unit, const layout_source *source,
+                                  _Atomic uint64_t *ticks);
+bool resident_pool_holds(resident_pool *self, int32_t unit);

@@ -6,8 +6,7 @@
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 #include "lib/lora/packed.h"
-#include "lib/model/buffers.h"
-#include "lib/model/weights.h"
+#include "lib/model/blocks/block.h"
 
 /* A prompt is scored in slices of at least this many rows. */
 enum { MIN_OUTPUTS = 128 };
@@ -41,33 +40,33 @@ static const struct {
 enum { MIN_WAVE_ROWS = 16, MAX_WAVE_ROWS = 2048 };
 
 /* From the whole model, so that every rank gets the same figures. A token waits for all stages of a pipeline, so only
- * the `world_size` ranks of one stage share a step's time. */
-static void choose_pace(plan_limits *out, const model_config *config, int32_t world_size, backend_kind kind, bool fp8) {
-    double query_size = (double)config->q_heads * config->head_dim;
-    double kv_size = (double)config->kv_heads * config->head_dim;
-    double row_flops =
-        2.0 * config->layers * config->hidden_size * (2 * query_size + 2 * kv_size + 3.0 * config->mlp_size);
-    row_flops /= fp8 ? speeds[kind].fp8_speed : 1;
+ * the `tp_size` ranks of one stage share a step's time. */
+static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_size, backend_kind kind, bool fp8) {
+    double row_flops = 2.0 * (double)architecture_layer_weights(model) / (fp8 ? speeds[kind].fp8_speed : 1);
     double position_flops = 0;
-    for (int32_t layer = 0; layer < config->layers; layer++) {
+    int32_t q_heads = 1;
+    for (int32_t layer = 0; layer < model->spec.layer_count; layer++) {
+        const block_spec *mixer = &model->spec.layers[layer].mixer;
+        block_needs needs = block_type_of(mixer)->needs(mixer, &(shard){.tp_size = 1});
         /* A window's cost ends with the window, but a long one counts as no bound. */
-        int32_t seen = config->windows[layer] ? MIN_OF(config->windows[layer], out->max_context) : out->max_context;
-        position_flops += 4 * query_size * seen / out->max_context;
+        int32_t seen = needs.window ? MIN_OF(needs.window, out->max_context) : out->max_context;
+        position_flops += 4.0 * needs.heads.q_heads * needs.heads.head_dim * seen / out->max_context;
+        q_heads = MAX_OF(q_heads, needs.heads.q_heads);
     }
     out->attention_parity = (int32_t)fmin(ceil(speeds[kind].attention_speed * row_flops / position_flops), INT32_MAX);
-    double paced_rows = fmax(speeds[kind].paced_flops * world_size / row_flops, speeds[kind].least_rows);
+    double paced_rows = fmax(speeds[kind].paced_flops * tp_size / row_flops, speeds[kind].least_rows);
     out->paced_rows = (int32_t)fmin(paced_rows, INT32_MAX);
-    int32_t wave_rows = speeds[kind].wave_head_rows / DIVIDE_UP(config->q_heads, world_size);
+    int32_t wave_rows = speeds[kind].wave_head_rows / DIVIDE_UP(q_heads, tp_size);
     out->wave_rows = MIN_OF(MAX_OF(wave_rows, MIN_WAVE_ROWS), MAX_WAVE_ROWS);
 }
 
-static status choose_limits(plan_limits *out, const model_config *config, backend_kind kind,
+static status choose_limits(plan_limits *out, const model_spec *spec, backend_kind kind,
                             const budget_request *request) {
-    if (request->max_context > config->max_context) {
+    if (request->max_context > spec->max_context) {
         return status_fail(STATUS_INVALID,
                            "model.max_context is %d, but the model supports %d tokens; model.rope_scaling can extend "
                            "a model that was trained for it",
-                           request->max_context, config->max_context);
+                           request->max_context, spec->max_context);
     }
     int32_t sequences = request->max_sequences ? request->max_sequences : defaults[kind].max_sequences;
     int32_t rows =
@@ -76,10 +75,10 @@ static status choose_limits(plan_limits *out, const model_config *config, backen
         .max_sequences = MIN_OF(sequences, rows),
         .max_rows = rows,
         .max_outputs = MIN_OF(MAX_OF(sequences, MIN_OUTPUTS), rows),
-        .max_context = request->max_context ? request->max_context : config->max_context,
+        .max_context = request->max_context ? request->max_context : spec->max_context,
         .group_count = 1,
         .groups = {{.kind = PLAN_GROUP_FULL, .tables = 1}},
-        .short_context = config->short_context,
+        .short_context = spec->short_context,
     };
     if (request->promised_context) {
         out->max_context = MIN_OF(out->max_context, request->promised_context);
@@ -158,15 +157,17 @@ static status choose_pages(budget *self, backend_kind kind, const budget_request
     return STATUS_OK;
 }
 
-/* The MLP's size does not matter, since it is padded. */
-static status check_fp8_sizes(const model_config *config) {
-    bool hidden_fits = config->hidden_size % FP8_MULTIPLE == 0;
-    if (hidden_fits && config->head_dim % FP8_MULTIPLE == 0) {
-        return STATUS_OK;
+static status check_kernels(const model_spec *spec, backend_kind kind, bool fp8_weights) {
+    if (fp8_weights && spec->hidden_size % FP8_MULTIPLE != 0) {
+        return status_fail(STATUS_UNSUPPORTED, "hidden_size is %d, but FP8 weights need a multiple of %d",
+                           spec->hidden_size, FP8_MULTIPLE);
     }
-    return status_fail(STATUS_UNSUPPORTED, "%s is %d, but FP8 weights need a multiple of %d",
-                       hidden_fits ? "head_dim" : "hidden_size", hidden_fits ? config->head_dim : config->hidden_size,
-                       FP8_MULTIPLE);
+    for (int32_t index = BLOCK_INDEX_LAYERS; index < spec_block_count(spec); index++) {
+        const block_spec *block = spec_block(spec, index);
+        const block_type *type = block_type_of(block);
+        TRY(type->check ? type->check(block, kind, fp8_weights) : STATUS_OK);
+    }
+    return STATUS_OK;
 }
 
 static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
@@ -174,22 +175,23 @@ static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
                : dtype_size(backend_activation_type(kind)) * 2 * PLAN_PAGE_TOKENS * head_dim;
 }
 
-status budget_make(budget *out, const model_config *config, const shard *part, int32_t world_size, backend_kind kind,
+status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
                    const budget_request *request, size_t free_bytes) {
-    TRY(backend_check_head_dim(kind, config->head_dim));
-    TRY(config->score_cap ? backend_check_capped_head_dim(kind, config->head_dim) : STATUS_OK);
-    TRY(weights_use_fp8(config, request->fp8_weights) ? check_fp8_sizes(config) : STATUS_OK);
-    TRY(choose_limits(&out->limits, config, kind, request));
-    choose_pace(&out->limits, config, world_size, kind, weights_use_fp8(config, request->fp8_weights));
+    bool fp8_weights = weights_use_fp8(model, request->fp8_weights);
+    TRY(check_kernels(&model->spec, kind, fp8_weights));
+    TRY(choose_limits(&out->limits, &model->spec, kind, request));
+    choose_pace(&out->limits, model, part->tp_size, kind, fp8_weights);
     TRY(size_pool(out, kind, request));
     buffer_memory sizes = {0};
-    buffers_carve(&(buffers){0}, &sizes, config, part, world_size, kind, &out->limits);
-    out->weight_bytes = weights_bytes(config, part, kind, request->fp8_weights);
+    buffers_carve(&(buffers){0}, &sizes, model, part, kind, &out->limits);
+    out->weight_bytes = weights_bytes(model, part, kind, request->fp8_weights);
     out->buffer_bytes = sizes.own.used_bytes + sizes.exchanged.used_bytes;
     out->exchanged_bytes = sizes.exchanged.used_bytes;
     out->reserve_bytes = defaults[kind].reserve_bytes;
+    const block_spec *mixer = &model->spec.layers[part->layers.first].mixer;
+    head_layout heads = block_type_of(mixer)->needs(mixer, part).heads;
     out->page_bytes =
-        (size_t)part->layers.count * part->kv_heads.count * head_page_bytes(config->head_dim, kind, request->fp8_kv);
+        (size_t)part->layers.count * heads.kv_heads * head_page_bytes(heads.head_dim, kind, request->fp8_kv);
     return choose_pages(out, kind, request, free_bytes);
 }
 

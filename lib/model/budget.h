@@ -1,8 +1,8 @@
 /* How a rank spends its device's memory, worked out before anything is loaded. Pure: any thread may call it. */
 #pragma once
 
+#include "lib/arch/shard.h"
 #include "lib/backend/backend.h"
-#include "lib/model/shard.h"
 #include "proto/plan.h"
 
 /* The operator's wishes, the same on every rank. Zero asks for the backend's default. */
@@ -28,10 +28,10 @@ typedef struct {
     plan_limits limits;     /* kv_blocks and max_context are this rank's own until budget_agree */
 } budget;
 
-/* `world_size` counts the ranks of its stage. `free_bytes` is this rank's share of its device; if that is too little,
+/* `free_bytes` is this rank's share of its device; if that is too little,
  * the error gives free against needed memory. SIZE_MAX stands for a device that is not at hand. */
-MUST_USE status budget_make(budget *out, const model_config *config, const shard *part, int32_t world_size,
-                            backend_kind kind, const budget_request *request, size_t free_bytes);
+MUST_USE status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
+                            const budget_request *request, size_t free_bytes);
 
 /* Takes the smallest page count of any rank. A default context that no longer fits is lowered, which the caller sees
  * by comparing it with the model's; an explicit or promised one is refused with the size that fits. */

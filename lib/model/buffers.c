@@ -1,36 +1,55 @@
 #include "lib/model/buffers.h"
 
 #include "lib/backend/draw.h"
+#include "lib/model/blocks/vocabulary.h"
 
-void buffers_carve(buffers *out, buffer_memory *memory, const model_config *config, const shard *part,
-                   int32_t world_size, backend_kind kind, const plan_limits *limits) {
+typedef struct {
+    int32_t wide_columns, inner_columns;
+    bool reduces; /* some block's result goes through `partial` even on a lone rank */
+} scratch_sizes;
+
+static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
+    scratch_sizes most = {.wide_columns = spec->hidden_size};
+    for (int32_t index = BLOCK_INDEX_LAYERS; index < spec_block_count(spec); index++) {
+        const block_spec *block = spec_block(spec, index);
+        if (shard_holds_block(part, index)) {
+            block_needs needs = block_type_of(block)->needs(block, part);
+            most.wide_columns = MAX_OF(most.wide_columns, needs.wide_columns);
+            most.inner_columns = MAX_OF(most.inner_columns, needs.inner_columns);
+            most.reduces |= block->after.kind != NORM_NONE || spec->layers[spec_layer_of(index)].parallel;
+        }
+    }
+    return most;
+}
+
+void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,
+                   const plan_limits *limits) {
+    const model_spec *spec = &model->spec;
+    scratch_sizes scratch = size_scratch(spec, part);
     size_t element = dtype_size(backend_activation_type(kind));
     size_t rows = limits->max_rows, outputs = limits->max_outputs, slots = limits->max_sequences;
-    size_t q_width = (size_t)part->q_heads.count * config->head_dim;
-    size_t kv_width = (size_t)part->kv_heads.count * config->head_dim;
-    size_t vocab_width = (size_t)world_size * part->vocab_width;
-    bool alone = world_size == 1, relays = !part->embeds || !part->samples;
+    size_t shard_width = vocabulary_shard_width(model, part), vocab_width = part->tp_size * shard_width;
+    bool alone = part->tp_size == 1, relays = !part->embeds || !part->samples;
     /* A reduce may pad its rows to equal shares. */
-    size_t summed_rows = rows + (alone ? 0 : world_size);
+    size_t summed_rows = rows + (alone ? 0 : part->tp_size);
     carver *own = &memory->own, *summed = alone ? own : &memory->exchanged;
 
     *out = (buffers){0};
-    out->residual = carve(relays ? &memory->exchanged : summed, summed_rows, config->hidden_size, element);
-    out->partial = alone && !config->output_norms ? NULL : carve(summed, summed_rows, config->hidden_size, element);
-    out->normed = carve(summed, summed_rows, config->hidden_size, element);
-    out->qkv = carve(own, rows, q_width + 2 * kv_width, element);
-    out->attended = carve(own, rows, q_width, element);
-    out->product = carve(own, rows, MAX_OF(2 * part->mlp_width, config->hidden_size), element);
-    out->activated = carve(own, rows, part->mlp_width, element);
-    out->rope_frequencies = carve(own, 1, config->head_dim / 2, sizeof(float));
-    out->short_frequencies = carve(own, 1, config->head_dim / 2, sizeof(float));
-    out->window_frequencies = carve(own, 1, config->head_dim / 2, sizeof(float));
+    out->residual = carve(relays ? &memory->exchanged : summed, summed_rows, spec->hidden_size, element);
+    out->partial = alone && !scratch.reduces ? NULL : carve(summed, summed_rows, spec->hidden_size, element);
+    out->normed = carve(summed, summed_rows, spec->hidden_size, element);
+    out->wide = carve(own, rows, scratch.wide_columns, element);
+    out->inner = carve(own, rows, scratch.inner_columns, element);
+    for (int rope = 0; rope < MODEL_MAX_ROPES; rope++) {
+        out->ropes[rope].frequencies = carve(own, 1, 1, sizeof spec->ropes->frequencies);
+        out->ropes[rope].short_frequencies = carve(own, 1, 1, sizeof spec->ropes->short_frequencies);
+    }
     out->last_tokens = carve(own, slots, 1, sizeof(int32_t));
     if (part->samples) {
-        out->logits = carve(summed, outputs, part->vocab_width, sizeof(float));
+        out->logits = carve(summed, outputs, shard_width, sizeof(float));
         out->gathered = alone ? NULL : carve(summed, outputs, vocab_width, sizeof(float));
         out->marks = carve(own, slots, vocab_width, sizeof(uint32_t));
         out->biases = carve(own, slots, DRAW_BIAS_SLOTS, sizeof(float));
-        out->masks = carve(own, slots, draw_mask_words(config->vocab_size), sizeof(uint32_t));
+        out->masks = carve(own, slots, draw_mask_words(spec->vocab_size), sizeof(uint32_t));
     }
 }

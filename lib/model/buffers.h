@@ -5,20 +5,20 @@
 #include "lib/model/carver.h"
 
 typedef struct {
-    void *residual;  /* [rows, hidden] */
-    void *partial;   /* [rows, hidden]: this rank's term of a sum over ranks */
-    void *normed;    /* [rows, hidden] */
-    void *qkv;       /* [rows, (q_heads + 2 * kv_heads) * head_dim] */
-    void *attended;  /* [rows, q_heads * head_dim] */
-    void *product;   /* [rows, the larger of 2 * mlp_width and hidden]: a product before its epilogue */
-    void *activated; /* [rows, mlp_width] */
-    float *rope_frequencies, *window_frequencies; /* [head_dim / 2], for layers without a window and with one */
-    float *short_frequencies;                     /* the same, with longrope's short factors */
-    int32_t *last_tokens;                         /* [slots] */
+    void *residual; /* [rows, hidden] */
+    void *partial;  /* [rows, hidden]: this rank's term of a sum over ranks */
+    void *normed;   /* [rows, hidden] */
+    /* Scratch for whichever block runs, as wide as the widest needs. */
+    void *wide;  /* what a block's first GEMM computes, and any GEMM before its epilogue */
+    void *inner; /* what its last GEMM reads */
+    struct {
+        float *frequencies, *short_frequencies;
+    } ropes[MODEL_MAX_ROPES]; /* copies of the spec's */
+    int32_t *last_tokens;     /* [slots] */
     /* The rest only on the last stage. */
     float *logits;   /* [outputs, vocab_width] */
-    float *gathered; /* [world_size, outputs, vocab_width] */
-    uint32_t *marks; /* [slots, world_size * vocab_width] */
+    float *gathered; /* [tp_size, outputs, vocab_width] */
+    uint32_t *marks; /* [slots, tp_size * vocab_width] */
     float *biases;   /* [slots, DRAW_BIAS_SLOTS] */
     uint32_t *masks; /* [slots, draw_mask_words(vocab_size)] */
 } buffers;
@@ -29,5 +29,5 @@ typedef struct {
     carver exchanged; /* what passes between ranks, laid out alike on all of a stage; empty in a world of one */
 } buffer_memory;
 
-void buffers_carve(buffers *out, buffer_memory *memory, const model_config *config, const shard *part,
-                   int32_t world_size, backend_kind kind, const plan_limits *limits);
+void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,
+                   const plan_limits *limits);

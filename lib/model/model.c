@@ -1,18 +1,18 @@
 #include "lib/model/model.h"
 
-#include "lib/arch/rope.h"
 #include "lib/base/mem.h"
+#include "lib/model/blocks/block.h"
 #include "lib/model/step.h"
 
-struct model {
+struct model_runner {
     network net;
     budget budget;
     backend_device device;
     step_staging staging;
-    image_pool adapters;
+    resident_pool adapters;
 };
 
-static void enter_stage(model *self, const char *stage) {
+static void enter_stage(model_runner *self, const char *stage) {
     self->net.progress->stage = stage;
     self->net.progress->ticks++;
 }
@@ -29,29 +29,28 @@ static status least_over_ranks(int32_t *value, const backend_options *options) {
 }
 
 /* Ranks that share a device all look at it after each has opened it, and before any has allocated. */
-static status agree_on_budget(model *self, const model_options *options) {
+static status agree_on_budget(model_runner *self, const model_options *options) {
     network *net = &self->net;
     TRY(least_over_ranks(&(int32_t){0}, &options->backend));
     TRY(net->interface->describe(net->device, &self->device));
     size_t free_bytes = self->device.free_bytes / options->backend.ranks_on_device;
     budget_request request = options->request;
     request.unified_memory = self->device.unified_memory;
-    TRY(status_context(budget_make(&self->budget, &net->config, &net->part, net->world_size, net->interface->kind,
-                                   &request, free_bytes),
+    TRY(status_context(budget_make(&self->budget, net->model, &net->part, net->interface->kind, &request, free_bytes),
                        "%s", self->device.name));
     int32_t kv_blocks = self->budget.limits.kv_blocks;
     TRY(least_over_ranks(&kv_blocks, &options->backend));
     TRY(budget_agree(&self->budget, &options->request, kv_blocks));
     int32_t context = self->budget.limits.max_context;
     if (backend_global_rank(&options->backend) == 0 && !options->request.max_context &&
-        !options->request.promised_context && context < net->config.max_context) {
+        !options->request.promised_context && context < net->model->spec.max_context) {
         log_warning("the context is lowered from the model's %d tokens to %d, which is what the KV cache holds",
-                    net->config.max_context, context);
+                    net->model->spec.max_context, context);
     }
     return STATUS_OK;
 }
 
-static status allocate_state(model *self) {
+static status allocate_state(model_runner *self) {
     network *net = &self->net;
     const budget *plan = &self->budget;
     void *own, *exchanged = NULL, *kv;
@@ -59,31 +58,33 @@ static status allocate_state(model *self) {
     TRY(plan->exchanged_bytes ? net->interface->take_buffer(net->device, &exchanged, plan->exchanged_bytes)
                               : STATUS_OK);
     buffer_memory memory = {{.base = own}, {.base = exchanged}};
-    buffers_carve(&net->buffers, &memory, &net->config, &net->part, net->world_size, net->interface->kind,
-                  &plan->limits);
+    buffers_carve(&net->buffers, &memory, net->model, &net->part, net->interface->kind, &plan->limits);
     TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_blocks));
     net->kv = kv;
     net->layer_kv_bytes = plan->page_bytes / net->part.layers.count * plan->limits.kv_blocks;
     step_staging_init(&self->staging, net, &plan->limits, &self->adapters);
-    size_t rope_bytes = net->config.head_dim / 2 * sizeof(float);
-    TRY(net->interface->write(net->device, net->buffers.rope_frequencies, net->config.rope.frequencies, rope_bytes));
-    TRY(net->interface->write(net->device, net->buffers.short_frequencies, net->config.short_rope.frequencies,
-                              rope_bytes));
-    return net->interface->write(net->device, net->buffers.window_frequencies, net->config.window_rope.frequencies,
-                                 rope_bytes);
-}
-
-static status allocate_pool(model *self, int32_t max_rank) {
-    network *net = &self->net;
-    void *memory = NULL;
-    TRY(max_rank ? net->interface->allocate(net->device, &memory, self->budget.adapter_bytes) : STATUS_OK);
-    image_pool_init(&self->adapters, net->interface, net->device, memory, self->budget.limits.adapter_units, max_rank);
-    net->adapters = memory;
+    for (int index = 0; index < MODEL_MAX_ROPES; index++) {
+        const rope_spec *rope = &net->model->spec.ropes[index];
+        TRY(net->interface->write(net->device, net->buffers.ropes[index].frequencies, rope->frequencies,
+                                  sizeof rope->frequencies));
+        TRY(net->interface->write(net->device, net->buffers.ropes[index].short_frequencies, rope->short_frequencies,
+                                  sizeof rope->short_frequencies));
+    }
     return STATUS_OK;
 }
 
-static status prepare(model *self) {
+static status allocate_pool(model_runner *self, int32_t max_rank) {
+    network *net = &self->net;
+    void *memory = NULL;
+    TRY(max_rank ? net->interface->allocate(net->device, &memory, self->budget.adapter_bytes) : STATUS_OK);
+    resident_pool_init(&self->adapters, net->interface, net->device, memory, self->budget.limits.adapter_units,
+                       max_rank);
+    return STATUS_OK;
+}
+
+static status prepare(model_runner *self) {
     const plan_limits *limits = &self->budget.limits;
+    const block_spec *mixer = &self->net.model->spec.layers[self->net.part.layers.first].mixer;
     int64_t max_pages = (int64_t)limits->max_sequences * DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
     backend_limits sizes = {.max_sequences = limits->max_sequences,
                             .max_rows = limits->max_rows,
@@ -92,26 +93,27 @@ static status prepare(model *self) {
                             .max_blocks = (int32_t)MIN_OF(max_pages, INT32_MAX),
                             .group_count = 1,
                             .groups = {{.tables = 1}},
-                            .heads = self->net.part.heads,
+                            .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
                             .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE),
                             .max_fp8_columns = self->net.weights.max_fp8_columns};
     return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);
 }
 
-static status start(model *self, const checkpoint *source, const model_options *options) {
+static status start(model_runner *self, const checkpoint *source, const model_options *options) {
     network *net = &self->net;
-    shard_grid grid = {net->world_size, backend_global_size(&options->backend) / net->world_size};
-    TRY(shard_make(&net->part, &net->config, grid, backend_global_rank(&options->backend)));
+    shard_grid grid = {options->backend.world_size,
+                       backend_global_size(&options->backend) / options->backend.world_size};
+    TRY(shard_make(&net->part, net->model, grid, backend_global_rank(&options->backend)));
     enter_stage(self, "opening the device and making the first collective");
     backend_options wanted = options->backend;
-    wanted.fp8_weights = weights_use_fp8(&net->config, options->request.fp8_weights);
+    wanted.fp8_weights = weights_use_fp8(net->model, options->request.fp8_weights);
     TRY(net->interface->open(&net->device, &wanted));
     enter_stage(self, "planning memory");
     TRY(agree_on_budget(self, options));
     TRY(allocate_state(self));
     TRY(allocate_pool(self, options->request.max_adapter_rank));
     enter_stage(self, "loading weights");
-    TRY(weights_load(&net->weights, source, &net->part, net->device, options));
+    TRY(weights_load(&net->weights, source, &net->part, self->adapters.memory, net->device, options));
     /* A rank that waited for a slower loader inside a device collective would look stuck. */
     TRY(least_over_ranks(&(int32_t){0}, &options->backend));
     enter_stage(self, "warming up");
@@ -120,13 +122,11 @@ static status start(model *self, const checkpoint *source, const model_options *
     return net->interface->describe(net->device, &self->device);
 }
 
-status model_open(model **out, const checkpoint *source, const model_options *options) {
-    model *self = mem_alloc(1, sizeof *self);
+status model_open(model_runner **out, const checkpoint *source, const model_options *options) {
+    model_runner *self = mem_alloc(1, sizeof *self);
     network *net = &self->net;
     net->interface = options->interface;
-    net->rank = options->backend.rank;
-    net->world_size = options->backend.world_size;
-    net->config = *checkpoint_config(source);
+    net->model = architecture_copy(checkpoint_architecture(source));
     net->kv_is_fp8 = options->request.fp8_kv;
     net->progress = options->progress;
     status result = start(self, source, options);
@@ -138,40 +138,42 @@ status model_open(model **out, const checkpoint *source, const model_options *op
     return STATUS_OK;
 }
 
-void model_close(model *self) {
+void model_close(model_runner *self) {
     step_staging_free(&self->staging);
-    image_pool_free(&self->adapters);
+    resident_pool_free(&self->adapters);
     if (self->net.device) {
         self->net.interface->close(self->net.device);
     }
+    free(self->net.weights.blocks);
+    free(self->net.model);
     free(self);
 }
 
-const budget *model_budget(const model *self) {
+const budget *model_budget(const model_runner *self) {
     return &self->budget;
 }
 
-const shard *model_shard(const model *self) {
+const shard *model_shard(const model_runner *self) {
     return &self->net.part;
 }
 
-int32_t model_vocab_size(const model *self) {
-    return self->net.config.vocab_size;
+const architecture *model_architecture(const model_runner *self) {
+    return self->net.model;
 }
 
-const backend_device *model_device(const model *self) {
+const backend_device *model_device(const model_runner *self) {
     return &self->device;
 }
 
-status model_submit(model *self, const step_plan *plan) {
+status model_submit(model_runner *self, const step_plan *plan) {
     return step_submit(&self->staging, &self->net, plan);
 }
 
-status model_draw_late(model *self, const plan_masks *masks) {
+status model_draw_late(model_runner *self, const plan_masks *masks) {
     return step_draw_late(&self->staging, &self->net, masks);
 }
 
-status model_collect(model *self, plan_result_vec *results) {
+status model_collect(model_runner *self, plan_result_vec *results) {
     const batch_result *from;
     int32_t count;
     TRY(self->net.interface->collect(self->net.device, &from, &count));
@@ -191,13 +193,14 @@ status model_collect(model *self, plan_result_vec *results) {
     return STATUS_OK;
 }
 
-status model_put_adapter(model *self, int32_t unit, const void *packed, size_t packed_bytes, _Atomic uint64_t *ticks) {
+status model_put_adapter(model_runner *self, int32_t unit, const void *packed, size_t packed_bytes,
+                         _Atomic uint64_t *ticks) {
     const network *net = &self->net;
     packed_modules modules = {0};
-    status error = packed_parse(&modules, &net->config, packed, packed_bytes);
+    status error = packed_parse(&modules, net->model, packed, packed_bytes);
     if (!error) {
-        image_source source = {packed, &modules, &net->part, net->interface->kind};
-        error = image_pool_put(&self->adapters, unit, &source, ticks);
+        layout_source source = {packed, &modules, net->model, &net->part, net->interface->kind};
+        error = resident_pool_put(&self->adapters, unit, &source, ticks);
     }
     VEC_FREE(&modules);
     return error;

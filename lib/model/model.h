@@ -9,7 +9,7 @@
 #include "lib/checkpoint/checkpoint.h"
 #include "lib/model/budget.h"
 
-typedef struct model model;
+typedef struct model_runner model_runner;
 
 /* Written by the model, for any thread to watch. */
 typedef struct {
@@ -26,29 +26,29 @@ typedef struct {
 
 /* Opens the backend, agrees on the limits with the other ranks, loads the weights and warms up. The checkpoint is not
  * used afterwards. */
-MUST_USE status model_open(model **out, const checkpoint *source, const model_options *options);
+MUST_USE status model_open(model_runner **out, const checkpoint *source, const model_options *options);
 /* Every step has been collected. */
-void model_close(model *self);
+void model_close(model_runner *self);
 
 /* Its limits are the same on every rank. */
-const budget *model_budget(const model *self);
-const shard *model_shard(const model *self);
-int32_t model_vocab_size(const model *self);
+const budget *model_budget(const model_runner *self);
+const shard *model_shard(const model_runner *self);
+const architecture *model_architecture(const model_runner *self);
 /* The device as it was once the model was ready. */
-const backend_device *model_device(const model *self);
+const backend_device *model_device(const model_runner *self);
 
 /* At most PLAN_STEPS_IN_FLIGHT steps are submitted and not collected. The plan is borrowed only for the call, which on
  * the CPU lasts as long as the step. A plan outside the limits is refused. */
-MUST_USE status model_submit(model *self, const step_plan *plan);
+MUST_USE status model_submit(model_runner *self, const step_plan *plan);
 /* Must follow the submission of a plan with late outputs, which is then borrowed until this returns. */
-MUST_USE status model_draw_late(model *self, const plan_masks *masks);
+MUST_USE status model_draw_late(model_runner *self, const plan_masks *masks);
 /* Waits for the oldest step that is completely submitted, and replaces `results` with one for each output, or
  * with none before the last stage. */
-MUST_USE status model_collect(model *self, plan_result_vec *results);
+MUST_USE status model_collect(model_runner *self, plan_result_vec *results);
 
 /* Cuts a packed adapter, which is aligned for a float and borrowed only for the call, and returns once steps may name
- * it by `unit`. It takes image_units from there on, and replaces every adapter that it overlaps: no step in flight may
+ * it by `unit`. It takes layout_units from there on, and replaces every adapter that it overlaps: no step in flight may
  * use those. One that does not fit the model or the pool is refused, and changes nothing. `ticks` grows every few MiB,
  * and may be NULL. */
-MUST_USE status model_put_adapter(model *self, int32_t unit, const void *packed, size_t packed_bytes,
+MUST_USE status model_put_adapter(model_runner *self, int32_t unit, const void *packed, size_t packed_bytes,
                                   _Atomic uint64_t *ticks);

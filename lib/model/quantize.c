@@ -1,5 +1,7 @@
 #include "lib/model/quantize.h"
 
+#include <stdlib.h>
+
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 #include "lib/base/simd.h"
@@ -39,8 +41,8 @@ WIDE_VECTORS static float scale_row_wide(float *row, row_cut cut) {
 
 static status round_rows(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
                          const tensor_slice *slice) {
-    dtype type = checkpoint_config(source)->weight_type;
-    int32_t columns = role_shape_of(checkpoint_config(source), slice->role).columns;
+    dtype type = checkpoint_architecture(source)->weight_type;
+    int32_t columns = checkpoint_architecture(source)->tensors[slice->tensor].columns.size;
     size_t row_bytes = columns * dtype_size(type);
     int32_t block_rows = (int32_t)DIVIDE_UP(BLOCK_BYTES, row_bytes);
     char *block = mem_resize(NULL, MIN_OF(block_rows, slice->rows), row_bytes);
@@ -48,10 +50,10 @@ static status round_rows(const checkpoint *source, uint8_t *codes, size_t stride
     row_cut cut = {columns, slice->first_column, slice->columns};
     status error = STATUS_OK;
     for (int32_t done = 0; done < slice->rows && !error; done += block_rows) {
-        tensor_slice whole = {.role = slice->role, .layer = slice->layer, .columns = columns};
+        tensor_slice whole = {.tensor = slice->tensor, .columns = columns};
         whole.first_row = slice->first_row + done;
         whole.rows = MIN_OF(block_rows, slice->rows - done);
-        error = checkpoint_read(source, block, type, columns, &whole);
+        error = slice_read(source, block, type, columns, &whole);
         for (int32_t i = 0; i < whole.rows && !error; i++) {
             dtype_convert(row, DTYPE_F32, block + i * row_bytes, type, columns);
             scales[done + i] = has_wide_vectors() ? scale_row_wide(row, cut) : scale_row(row, cut);
@@ -65,9 +67,9 @@ static status round_rows(const checkpoint *source, uint8_t *codes, size_t stride
 
 status quantize_read(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
                      const tensor_slice *slice) {
-    if (!role_is_stored_in_fp8(checkpoint_config(source), slice->role, slice->layer)) {
+    if (!checkpoint_module(source, slice->tensor)->scales) {
         return round_rows(source, codes, stride, scales, slice);
     }
-    TRY(checkpoint_read_scales(source, scales, slice));
-    return checkpoint_read(source, codes, DTYPE_F8, stride, slice);
+    TRY(slice_read_scales(source, scales, slice));
+    return slice_read(source, codes, DTYPE_F8, stride, slice);
 }

@@ -1,7 +1,7 @@
 /* Reads a matrix as FP8, with a scale for each row. Any thread may call it. */
 #pragma once
 
-#include "lib/checkpoint/checkpoint.h"
+#include "lib/checkpoint/slices.h"
 
 /* Fills rows of `codes` that are `stride` apart, and `scales`. What is stored in FP8 is taken as it is. Otherwise a
  * scale comes from the whole row, also where the slice is a part of it, so that every world holds the same numbers. */

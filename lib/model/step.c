@@ -5,6 +5,7 @@
 
 #include "lib/backend/draw.h"
 #include "lib/base/mem.h"
+#include "lib/model/blocks/vocabulary.h"
 
 _Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
                    (int)PLAN_SAMPLE == BATCH_SAMPLE && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
@@ -32,7 +33,7 @@ static bool all_within(const int32_vec *values, int32_t least, int32_t end) {
 }
 
 static size_t mark_count(const network *net) {
-    return (size_t)net->world_size * net->part.vocab_width;
+    return (size_t)net->part.tp_size * vocabulary_shard_width(net->model, &net->part);
 }
 
 static status stage_sequences(step_staging *self, const step_plan *plan) {
@@ -45,7 +46,7 @@ static status stage_sequences(step_staging *self, const step_plan *plan) {
             in->block_count != DIVIDE_UP(end, PLAN_PAGE_TOKENS)) {
             return bad_plan("sequences");
         }
-        if (in->adapter != PLAN_NO_ADAPTER && !image_pool_holds(self->adapters, in->adapter)) {
+        if (in->adapter != PLAN_NO_ADAPTER && !resident_pool_holds(self->adapters, in->adapter)) {
             return bad_plan("adapters");
         }
         self->sequences[i] = (batch_sequence){in->slot,         in->position, (int32_t)rows,      in->rows,
@@ -138,7 +139,7 @@ static status write_history(step_staging *self, const network *net, const plan_h
 }
 
 static status write_masks(const network *net, const plan_masks *masks, const plan_limits *limits) {
-    size_t words = draw_mask_words(net->config.vocab_size);
+    size_t words = draw_mask_words(net->model->spec.vocab_size);
     if (!all_within(&masks->slots, 0, limits->max_sequences) || masks->words.count != masks->slots.count * words) {
         return bad_plan("masks");
     }
@@ -151,7 +152,7 @@ static status write_masks(const network *net, const plan_masks *masks, const pla
 
 status step_submit(step_staging *self, const network *net, const step_plan *plan) {
     const plan_limits *limits = &self->limits;
-    int32_t vocab_size = net->config.vocab_size;
+    int32_t vocab_size = net->model->spec.vocab_size;
     if (!within((int64_t)plan->tokens.count, 1, limits->max_rows + 1) ||
         plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs) {
         return bad_plan("counts");
@@ -194,7 +195,7 @@ status step_draw_late(step_staging *self, const network *net, const plan_masks *
     return net->interface->draw_late(net->device, &self->step, &op);
 }
 
-void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, image_pool *adapters) {
+void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, resident_pool *adapters) {
     *self = (step_staging){.limits = *limits,
                            .adapters = adapters,
                            .sequences = mem_alloc(limits->max_sequences, sizeof *self->sequences),

@@ -8,14 +8,14 @@
 /* Host memory, sized once for the limits. */
 typedef struct {
     plan_limits limits;
-    image_pool *adapters;
+    resident_pool *adapters;
     batch_sequence *sequences; /* [max_sequences] */
     batch_output *outputs;     /* [max_outputs] */
     uint32_t *marks;           /* one slot's */
     batch step;                /* submitted last */
 } step_staging;
 
-void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, image_pool *adapters);
+void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, resident_pool *adapters);
 void step_staging_free(step_staging *self);
 
 MUST_USE status step_submit(step_staging *self, const network *net, const step_plan *plan);

@@ -15,14 +15,14 @@ typedef struct {
 
 /* Lays the weights out, and notes how to fill them. With a NULL base it only measures. */
 typedef struct {
-    const model_config *config;
+    const architecture *model;
     const shard *part;
     dtype matrix_type, vector_type;
-    bool quantizes; /* every projection, as it is read */
+    bool quantizes; /* every quantizable matrix, as it is read */
     carver memory, scale_memory;
     float *staged_scales; /* the readers fill this copy of scale_memory, which is then written at once */
     int32_t max_fp8_columns;
-    int32_t layer;
+    const void *adapter_pool;
     VEC(backend_piece) pieces;
     VEC(piece_source) sources;
     const checkpoint *source;
@@ -38,11 +38,19 @@ static matrix carve_matrix(layout *self, dtype type, int32_t rows, int32_t colum
     return out;
 }
 
+/* Declared tensors that lie one under the other in memory. */
+typedef struct {
+    const tensor_spec *first, *end;
+} stack;
+
 /* A stack has one type, so where only a part of it is stored in FP8, that part is widened. */
-static dtype type_of_stack(const layout *self, tensor_role first, tensor_role last) {
-    bool is_fp8 = first >= TENSOR_Q;
-    for (tensor_role role = first; role <= last; role++) {
-        is_fp8 &= self->quantizes || role_is_stored_in_fp8(self->config, role, self->layer);
+static dtype type_of(const layout *self, stack parts) {
+    if (parts.first->use == TENSOR_NORM || parts.first->use == TENSOR_ADDEND) {
+        return self->vector_type;
+    }
+    bool is_fp8 = true;
+    for (const tensor_spec *tensor = parts.first; tensor < parts.end; tensor++) {
+        is_fp8 &= tensor_is_quantizable(tensor) && (self->quantizes || tensor->is_fp8);
     }
     return is_fp8 ? DTYPE_F8 : self->matrix_type;
 }
@@ -54,7 +62,6 @@ static void fill(layout *self, matrix to, int32_t at, tensor_slice slice) {
     }
     size_t row_bytes = to.columns * dtype_size(to.type);
     int32_t piece_rows = (int32_t)(BACKEND_PIECE_BYTES / row_bytes);
-    slice.layer = self->layer;
     for (int32_t done = 0; done < slice.rows; done += piece_rows) {
         piece_source source = {slice, to.type, to.columns, NULL};
         if (to.scales) {
@@ -68,110 +75,84 @@ static void fill(layout *self, matrix to, int32_t at, tensor_slice slice) {
     }
 }
 
-static void *whole_vector(layout *self, tensor_role role, bool bias, int32_t size) {
-    matrix vector = carve_matrix(self, self->vector_type, size, 1);
-    fill(self, vector, 0, (tensor_slice){.role = role, .bias = bias, .rows = size, .columns = 1});
-    return vector.data;
-}
-
-/* NULL if the model has no such norm. */
-static void *norm(layout *self, tensor_role role) {
-    int32_t size = role_shape_of(self->config, role).rows;
-    return size ? whole_vector(self, role, false, size) : NULL;
-}
-
-/* The rank's rows of the roles from `first` to `last`, one under the other. */
-static matrix stack(layout *self, tensor_role first, tensor_role last, bool bias) {
-    int32_t rows = 0, columns = bias ? 1 : self->config->hidden_size;
-    for (tensor_role role = first; role <= last; role++) {
-        rows += shard_span_of(self->part, role).room;
+/* The rank's share of the stack's weights, or of its biases. */
+static matrix place(layout *self, stack parts, bool bias) {
+    shard_span columns = bias ? (shard_span){{0, 1}, 1} : shard_columns(self->part, parts.first);
+    int32_t rows = 0, at = 0;
+    for (const tensor_spec *tensor = parts.first; tensor < parts.end; tensor++) {
+        rows += shard_rows(self->part, tensor).room;
     }
-    matrix out = carve_matrix(self, bias ? self->vector_type : type_of_stack(self, first, last), rows, columns);
-    int32_t at = 0;
-    for (tensor_role role = first; role <= last; role++) {
-        shard_span span = shard_span_of(self->part, role);
-        tensor_slice slice = {.role = role, .bias = bias, .columns = columns};
-        slice.first_row = span.held.first;
-        slice.rows = span.held.count;
-        fill(self, out, at, slice);
+    matrix out = carve_matrix(self, bias ? self->vector_type : type_of(self, parts), rows, columns.room);
+    for (const tensor_spec *tensor = parts.first; tensor < parts.end; tensor++) {
+        shard_span span = shard_rows(self->part, tensor);
+        fill(self, out, at,
+             (tensor_slice){architecture_index(self->model, tensor), bias, span.held.first, span.held.count,
+                            columns.held.first, columns.held.count});
         at += span.room;
     }
     return out;
 }
 
-static projection split_by_rows(layout *self, tensor_role first, tensor_role last, bool has_bias) {
-    projection out = {.weight = stack(self, first, last, false), .first_role = first, .last_role = last};
-    out.bias = has_bias ? stack(self, first, last, true).data : NULL;
-    return out;
-}
-
-static projection split_by_columns(layout *self, tensor_role role, bool has_bias) {
-    int32_t hidden = self->config->hidden_size;
-    shard_span span = shard_span_of(self->part, role);
-    projection out = {.weight = carve_matrix(self, type_of_stack(self, role, role), hidden, span.room),
-                      .first_role = role,
-                      .last_role = role};
-    fill(self, out.weight, 0,
-         (tensor_slice){.role = role, .rows = hidden, .first_column = span.held.first, .columns = span.held.count});
-    /* The ranks' products are summed, so only the first adds the bias. */
-    out.bias = has_bias && self->part->q_heads.first == 0 ? whole_vector(self, role, true, hidden) : NULL;
-    return out;
-}
-
-static void lay_out_layer(layout *self, layer_weights *out) {
-    const model_config *config = self->config;
-    out->attention_norm = norm(self, TENSOR_ATTENTION_NORM);
-    out->mlp_norm = norm(self, TENSOR_MLP_NORM);
-    out->attention_output_norm = norm(self, TENSOR_ATTENTION_OUTPUT_NORM);
-    out->mlp_output_norm = norm(self, TENSOR_MLP_OUTPUT_NORM);
-    out->q_norm = norm(self, TENSOR_Q_NORM);
-    out->k_norm = norm(self, TENSOR_K_NORM);
-    out->qkv = split_by_rows(self, TENSOR_Q, TENSOR_V, config->qkv_bias);
-    out->o = split_by_columns(self, TENSOR_O, config->o_bias);
-    out->gate_up = split_by_rows(self, TENSOR_GATE, TENSOR_UP, config->mlp_bias);
-    out->down = split_by_columns(self, TENSOR_DOWN, config->mlp_bias);
-}
-
-static matrix vocabulary_matrix(layout *self, tensor_role role) {
-    return stack(self, role, role, false);
-}
-
-static void lay_out(layout *self, weights *out) {
-    const shard *part = self->part;
-    out->embedding = part->embeds ? vocabulary_matrix(self, TENSOR_EMBEDDING) : (matrix){0};
-    if (part->samples) {
-        bool tied = self->config->tied_head;
-        out->head =
-            tied && part->embeds ? out->embedding : vocabulary_matrix(self, tied ? TENSOR_EMBEDDING : TENSOR_HEAD);
-        out->final_norm = norm(self, TENSOR_FINAL_NORM);
+static adapter_site site_of(const layout *self, stack parts) {
+    adapter_site site = {.pool = self->adapter_pool, .first_module = parts.first->adapter_module};
+    int32_t end = 0;
+    for (const tensor_spec *tensor = parts.first; tensor < parts.end; tensor++) {
+        end += shard_rows(self->part, tensor).room;
+        site.part_ends[site.parts++] = end;
     }
-    for (int32_t i = 0; i < self->part->layers.count; i++) {
-        self->layer = self->part->layers.first + i;
-        lay_out_layer(self, &out->layers[i]);
+    return site;
+}
+
+static void lay_out_stack(layout *self, rank_weights *out, stack parts) {
+    const tensor_spec *first = parts.first, *table = architecture_embedding(self->model);
+    weight *to = &out->blocks[first->block].slots[first->slot];
+    bool is_held_already = self->model->shares_matrix && first == architecture_head(self->model) && self->part->embeds;
+    to->matrix = is_held_already ? out->blocks[table->block].slots[table->slot].matrix : place(self, parts, false);
+    /* Where the columns are shared out, the ranks' results are summed, so only the first rank adds the bias. */
+    if (first->has_bias && (!first->cut.of_columns || self->part->tp_rank == 0)) {
+        to->bias = place(self, parts, true).data;
+    }
+    if (first->adaptable) {
+        to->adapters = site_of(self, parts);
+    }
+}
+
+static void lay_out(layout *self, rank_weights *out) {
+    const tensor_spec *end = self->model->tensors + self->model->tensor_count;
+    out->blocks = mem_alloc(spec_block_count(&self->model->spec), sizeof *out->blocks);
+    for (stack parts = {.first = self->model->tensors}; parts.first < end; parts.first = parts.end) {
+        parts.end = parts.first + 1;
+        while (parts.end < end && parts.end->stacked) {
+            parts.end++;
+        }
+        if (shard_holds(self->part, parts.first)) {
+            lay_out_stack(self, out, parts);
+        }
     }
     out->max_fp8_columns = self->max_fp8_columns;
 }
 
-bool weights_use_fp8(const model_config *config, bool quantize) {
-    return quantize || projections_are_stored_in_fp8(config);
+bool weights_use_fp8(const architecture *model, bool quantize) {
+    return quantize || architecture_stores_fp8(model);
 }
 
-static layout start_layout(const model_config *config, const shard *part, backend_kind kind, bool quantize) {
-    return (layout){.config = config,
+static layout start_layout(const architecture *model, const shard *part, backend_kind kind, bool quantize) {
+    return (layout){.model = model,
                     .part = part,
-                    .matrix_type = backend_weight_type(kind, config->weight_type),
+                    .matrix_type = backend_weight_type(kind, model->weight_type),
                     .vector_type = backend_activation_type(kind),
-                    .quantizes = quantize && !projections_are_stored_in_fp8(config)};
+                    .quantizes = quantize && !architecture_stores_fp8(model)};
 }
 
 static layout measure(layout self) {
-    weights unused;
+    rank_weights unused;
     lay_out(&self, &unused);
+    free(unused.blocks);
     return self;
 }
 
-size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind, bool quantize) {
-    layout sizes = measure(start_layout(config, part, kind, quantize));
+size_t weights_bytes(const architecture *model, const shard *part, backend_kind kind, bool quantize) {
+    layout sizes = measure(start_layout(model, part, kind, quantize));
     return sizes.memory.used_bytes + sizes.scale_memory.used_bytes;
 }
 
@@ -185,13 +166,13 @@ static status read_piece(void *context, size_t index, void *buffer) {
     if (piece->scales) {
         return quantize_read(self->source, buffer, piece->stride, piece->scales, &piece->slice);
     }
-    return checkpoint_read(self->source, buffer, piece->type, piece->stride, &piece->slice);
+    return slice_read(self->source, buffer, piece->type, piece->stride, &piece->slice);
 }
 
-status weights_load(weights *out, const checkpoint *source, const shard *part, backend *device,
-                    const model_options *options) {
+status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,
+                    backend *device, const model_options *options) {
     const backend_interface *interface = options->interface;
-    layout self = start_layout(checkpoint_config(source), part, interface->kind, options->request.fp8_weights);
+    layout self = start_layout(checkpoint_architecture(source), part, interface->kind, options->request.fp8_weights);
     layout sizes = measure(self);
     size_t scale_bytes = sizes.scale_memory.used_bytes;
     void *memory;
@@ -200,6 +181,7 @@ status weights_load(weights *out, const checkpoint *source, const shard *part, b
     self.scale_memory.base = self.memory.base + sizes.memory.used_bytes;
     self.staged_scales = mem_alloc(scale_bytes, 1);
     self.source = source;
+    self.adapter_pool = adapter_pool;
     self.progress = options->progress;
     lay_out(&self, out);
     status result = interface->load(device, self.pieces.items, self.pieces.count, read_piece, &self);

@@ -1,36 +1,33 @@
-/* One rank's weights in backend memory, which the backend owns. Immutable once loaded. */
+/* One rank's weights in backend memory, laid out from the list of declared tensors. The backend owns that memory, and
+ * the caller the table of where each weight lies. Once loaded, neither changes. */
 #pragma once
 
-#include "lib/checkpoint/checkpoint.h"
 #include "lib/model/model.h"
 
+enum { BLOCK_MAX_SLOTS = 8 };
+
+/* A declared tensor with those that are stacked under it, cut to the rank's share and padded with zeros. It is zeroed
+ * where the model or the rank has no such tensor. */
 typedef struct {
-    matrix weight;
-    void *bias;                        /* [weight.rows], or NULL */
-    tensor_role first_role, last_role; /* of the matrices that it stacks */
-} projection;
+    matrix matrix; /* a norm's gains are its one column */
+    void *bias;    /* [matrix.rows], or NULL */
+    adapter_site adapters;
+} weight;
 
 typedef struct {
-    void *attention_norm, *mlp_norm;               /* [hidden] */
-    void *attention_output_norm, *mlp_output_norm; /* [hidden], or NULL */
-    void *q_norm, *k_norm;                         /* [head_dim], or NULL */
-    projection qkv;                                /* [(q_heads + 2 * kv_heads) * head_dim, hidden] */
-    projection o;                                  /* [hidden, q_heads * head_dim] */
-    projection gate_up;                            /* [2 * mlp_width, hidden] */
-    projection down;                               /* [hidden, mlp_width] */
-} layer_weights;
+    weight slots[BLOCK_MAX_SLOTS];
+} block_weights;
 
 typedef struct {
-    matrix embedding, head; /* [vocab_width, hidden]; each only on its stage; the same memory when tied on one */
-    void *final_norm;       /* [hidden] */
-    layer_weights layers[MODEL_MAX_LAYERS];
+    block_weights *blocks;   /* for every block of the model, as spec.h counts them; the caller frees it */
     int32_t max_fp8_columns; /* of the widest FP8 matrix, or 0 */
-} weights;
+} rank_weights;
 
-/* `quantize` asks for the projections in FP8. A checkpoint that stores any in FP8 is held as it is stored instead. */
-bool weights_use_fp8(const model_config *config, bool quantize);
-size_t weights_bytes(const model_config *config, const shard *part, backend_kind kind, bool quantize);
+/* `quantize` asks for the layers' matrices in FP8. A checkpoint that stores any in FP8 is held as it is stored instead.
+ */
+bool weights_use_fp8(const architecture *model, bool quantize);
+size_t weights_bytes(const architecture *model, const shard *part, backend_kind kind, bool quantize);
 
-/* Reads this rank's slices, and nothing else, from the checkpoint. */
-MUST_USE status weights_load(weights *out, const checkpoint *source, const shard *part, backend *device,
-                             const model_options *options);
+/* Reads this rank's slices, and nothing else, from the checkpoint. `adapter_pool` is NULL if there is none. */
+MUST_USE status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,
+                             backend *device, const model_options *options);

@@ -22,8 +22,7 @@ from tests.support.daemon import BUILD, LONG, SANITIZER_REPORT, Daemon, Json
 INSPECT = BUILD / "tests/tools/model/inspect"
 WEIGHTS, INDEX, SECOND_SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 269060552\n"
-# The numbers of tensor_role and dtype.
-EMBEDDING, K_NORM, Q, DOWN = 0, 8, 9, 15
+# The numbers of the enum dtype.
 DTYPE_NUMBERS = {"f32": 0, "bf16": 1, "f16": 2}
 # Two float32 steps. torch's own vector and scalar pow differ by one.
 ROPE_TOLERANCE = 2.4e-7
@@ -239,7 +238,6 @@ def test_rope_override_replaces_the_scaling_and_keeps_theta(tmp_path: Path) -> N
         ({"num_hidden_layers": 2**40}, "num_hidden_layers"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"head_dim": 1024}, "head_dim"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
     ],
@@ -258,6 +256,12 @@ def test_files_saved_on_windows_give_the_same_model(tmp_path: Path) -> None:
 
 
 # The end of a turn.
+
+
+def test_a_stop_token_that_is_no_id_is_refused(tmp_path: Path) -> None:
+    edit_json(write_checkpoint(tmp_path) / "config.json", eos_token_id="</s>")
+    message = refusal("open", tmp_path)
+    assert "config.json" in message and "eos_token_id" in message
 
 
 @pytest.mark.parametrize(
@@ -315,18 +319,18 @@ def test_slices_equal_those_of_safetensors(stored: str, tmp_path: Path) -> None:
     sizes = {"num_hidden_layers": 1, "intermediate_size": 9001, "vocab_size": 5003}
     tensors = load_file(write_checkpoint(tmp_path, "qwen3", sizes | {"attention_bias": True}, dtype=stored) / WEIGHTS)
     slices = [
-        ("model.embed_tokens.weight", EMBEDDING, 3, 5000, 0, 128, 128),
-        ("model.layers.0.mlp.down_proj.weight", DOWN, 0, 128, 8990, 11, 16),
-        ("model.layers.0.mlp.down_proj.weight", DOWN, 1, 127, 1, 9000, 9008),
-        ("model.layers.0.self_attn.q_proj.bias", Q, 64, 128, 0, 1, 1),
-        ("model.layers.0.self_attn.k_norm.weight", K_NORM, 0, 64, 0, 1, 1),
+        ("model.embed_tokens.weight", "embedding.tokens", 3, 5000, 0, 128, 128),
+        ("model.layers.0.mlp.down_proj.weight", "mlp.down", 0, 128, 8990, 11, 16),
+        ("model.layers.0.mlp.down_proj.weight", "mlp.down", 1, 127, 1, 9000, 9008),
+        ("model.layers.0.self_attn.q_proj.bias", "attention.query", 64, 128, 0, 1, 1),
+        ("model.layers.0.self_attn.k_norm.weight", "attention.key_norm", 0, 64, 0, 1, 1),
     ]
     for name, role, row, rows, column, columns, stride in slices:
         matrix = tensors[name].reshape(len(tensors[name]), -1)
         for wanted, (torch_name, size) in DTYPES.items():
             expected = torch.full((rows, stride * size), 0xEE, dtype=torch.uint8).view(getattr(torch, torch_name))
             expected[:, :columns] = matrix[row : row + rows, column : column + columns]
-            place = (role, 0, int(name.endswith("bias")), row, rows, column, columns)
+            place = (role, int(name.endswith("bias")), row, rows, column, columns)
             done = run_inspect("read", tmp_path, *place, DTYPE_NUMBERS[wanted], stride)
             assert done.stdout == expected.view(torch.uint8).numpy().tobytes(), (name, wanted)
 

@@ -5,24 +5,14 @@
 #include <math.h>
 #include <string.h>
 
-#include "lib/checkpoint/safetensors.h"
+#include "lib/arch/stop_tokens.h"
+#include "lib/arch/transformer.h"
+#include "lib/checkpoint/slices.h"
 #include "lib/lora/peft/folder.h"
+#include "lib/model/folder.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MAX_DATA_BYTES = 4096, MAX_RANK = 16 };
-
-static const model_config TINY = {
-    .family = "llama",
-    .layers = 2,
-    .hidden_size = 8,
-    .mlp_size = 2,
-    .vocab_size = 2,
-    .q_heads = 1,
-    .kv_heads = 1,
-    .head_dim = 2,
-    .tied_head = true,
-    .declares_tied_head = true,
-};
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses this name. */
 void __wrap_folder_let_settle(const folder_file *file);
@@ -50,8 +40,8 @@ static void check_tensor(const safetensor *tensor, int64_t file_bytes) {
     }
     int64_t rows = safetensor_rows(tensor), columns = tensor->dimensions == 2 ? tensor->shape[1] : 1;
     float *whole = mem_alloc(rows * columns, sizeof *whole), corner;
-    fuzz_require(safetensor_read(tensor, whole, DTYPE_F32, columns, (safetensor_window){0, rows, 0, columns}));
-    fuzz_require(safetensor_read(tensor, &corner, DTYPE_F32, 1, (safetensor_window){rows - 1, 1, columns - 1, 1}));
+    fuzz_require(safetensor_read(tensor, whole, DTYPE_F32, columns, (safetensor_slice){0, rows, 0, columns}));
+    fuzz_require(safetensor_read(tensor, &corner, DTYPE_F32, 1, (safetensor_slice){rows - 1, 1, columns - 1, 1}));
     FUZZ_CHECK(isnan(corner) || corner == whole[rows * columns - 1]);
     free(whole);
 }
@@ -81,60 +71,68 @@ static void write_file(const char *name, str content) {
     (str_ends_with(str_of(name), STR(".safetensors")) ? write_weights : fuzz_write_file)(name, content);
 }
 
-static void check_rope(const rope_table *table, int32_t rotary_dim) {
-    FUZZ_CHECK(isfinite(table->scale));
-    for (int32_t pair = 0; pair < rotary_dim / 2; pair++) {
-        FUZZ_CHECK(isfinite(table->frequencies[pair]));
+static void check_rope(const rope_spec *rope) {
+    FUZZ_CHECK(isfinite(rope->scale));
+    for (int32_t pair = 0; pair < rope->rotary_dim / 2; pair++) {
+        FUZZ_CHECK(isfinite(rope->frequencies[pair]) && isfinite(rope->short_frequencies[pair]));
     }
 }
 
-static void check_config(const model_config *config) {
-    FUZZ_CHECK(config->layers > 0 && config->layers <= MODEL_MAX_LAYERS && config->max_context > 0);
-    FUZZ_CHECK(config->head_dim > 0 && config->head_dim <= MODEL_MAX_HEAD_DIM && config->head_dim % 2 == 0);
-    FUZZ_CHECK(config->kv_heads > 0 && config->q_heads % config->kv_heads == 0);
-    FUZZ_CHECK(isfinite(config->norm_epsilon) && config->rotary_dim <= config->head_dim);
-    check_rope(&config->rope, config->rotary_dim);
-    check_rope(&config->window_rope, config->rotary_dim);
-    check_rope(&config->short_rope, config->rotary_dim);
+static void check_config(architecture *model) {
+    model_spec *spec = &model->spec;
+    FUZZ_CHECK(spec->layer_count > 0 && spec->layer_count <= MODEL_MAX_LAYERS && spec->max_context > 0);
+    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        const attention_spec *attention = transformer_attention(spec, layer);
+        FUZZ_CHECK(attention->head_dim > 0 && attention->head_dim <= MODEL_MAX_HEAD_DIM &&
+                   attention->head_dim % 2 == 0);
+        FUZZ_CHECK(attention->kv_heads > 0 && attention->q_heads % attention->kv_heads == 0);
+        FUZZ_CHECK(isfinite(spec->layers[layer].mixer.before.epsilon) && isfinite(attention->score_scale));
+        FUZZ_CHECK(spec->ropes[attention->rope].rotary_dim <= attention->head_dim);
+        check_rope(&spec->ropes[attention->rope]);
+    }
     int32_vec stop_tokens = {0};
-    fuzz_ok(model_config_stop_tokens(&stop_tokens, config, fuzz_folder()));
+    fuzz_ok(stop_tokens_read(&stop_tokens, model->family, spec->vocab_size, fuzz_folder()));
     VEC_EACH (id, &stop_tokens) {
-        FUZZ_CHECK(*id >= 0 && *id < config->vocab_size);
+        FUZZ_CHECK(*id >= 0 && *id < spec->vocab_size);
     }
     VEC_FREE(&stop_tokens);
 }
 
 /* Opening has promised that every tensor is there, in its shape. */
-static void read_weights(const checkpoint *model) {
-    const model_config *config = checkpoint_config(model);
+static void read_weights(const checkpoint *source) {
+    const architecture *model = checkpoint_architecture(source);
     uint8_t fingerprint[CHECKPOINT_FINGERPRINT_BYTES];
-    checkpoint_fingerprint(model, fingerprint);
-    for (tensor_role role = 0; (int)role < ROLE_COUNT; role++) {
-        role_shape shape = role_shape_of(config, role);
-        tensor_slice slice = {.role = role,
-                              .layer = role_is_in_layers(role) ? config->layers - 1 : 0,
-                              .rows = shape.rows,
-                              .columns = MAX_OF(shape.columns, 1)};
+    checkpoint_fingerprint(source, fingerprint);
+    TENSORS_EACH (tensor, model) {
+        tensor_slice slice = {
+            .tensor = architecture_index(model, tensor), .rows = tensor->rows.size, .columns = tensor->columns.size};
         float *values = mem_alloc((size_t)slice.rows * slice.columns, sizeof *values);
-        status error = shape.rows ? checkpoint_read(model, values, DTYPE_F32, slice.columns, &slice) : STATUS_OK;
-        FUZZ_CHECK(fuzz_ok(error) || role_is_stored_in_fp8(config, role, slice.layer));
+        FUZZ_CHECK(fuzz_ok(slice_read(source, values, DTYPE_F32, slice.columns, &slice)) || tensor->is_fp8);
         free(values);
     }
 }
 
-/* What the front packs, a rank must accept, and refuse once it is cut short. */
-static void check_adapter(const checkpoint *base) {
-    const model_config *config = base ? checkpoint_config(base) : &TINY;
+static architecture *declare_tiny(void) {
+    static model_spec spec = {.model_type = "llama"};
+    transformer_shape shape = {
+        .layers = 2, .hidden_size = 8, .mlp_size = 2, .vocab_size = 2, .q_heads = 1, .head_dim = 2, .tied_head = true};
+    fuzz_require(transformer_build(&spec, &shape));
+    transformer_repeat_layer(&spec);
+    return model_declare(&spec);
+}
+
+/* What the front packs, a rank must accept, and refuse once it is cut short. `base` may be NULL. */
+static void check_adapter(const architecture *model, const checkpoint *base) {
     peft_request request = {
-        .path = fuzz_folder(), .config = config, .base = base, .base_name = "tiny", .max_rank = MAX_RANK};
+        .path = fuzz_folder(), .model = model, .base = base, .base_name = "tiny", .max_rank = MAX_RANK};
     packed_adapter adapter;
     if (!fuzz_ok(peft_read(&adapter, &request))) {
         return;
     }
     packed_modules modules = {0};
-    fuzz_require(packed_parse(&modules, config, adapter.bytes, adapter.size));
+    fuzz_require(packed_parse(&modules, model, adapter.bytes, adapter.size));
     FUZZ_CHECK(modules.count == (size_t)adapter.modules && adapter.max_rank <= MAX_RANK);
-    status error = packed_parse(&modules, config, adapter.bytes, adapter.size - 1);
+    status error = packed_parse(&modules, model, adapter.bytes, adapter.size - 1);
     FUZZ_CHECK(error);
     status_free(error);
     VEC_FREE(&modules);
@@ -143,18 +141,20 @@ static void check_adapter(const checkpoint *base) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     char *rope_scaling = str_copy(fuzz_unpack((str){(const char *)data, size}, write_file));
-    checkpoint *model = NULL;
-    model_config config;
-    if (fuzz_has_file("config.json") && fuzz_ok(model_config_load(&config, fuzz_folder(), rope_scaling))) {
-        check_config(&config);
-        if (fuzz_ok(checkpoint_open(&model, fuzz_folder(), rope_scaling))) {
-            read_weights(model);
+    checkpoint *source = NULL;
+    architecture *described = NULL, *tiny = declare_tiny();
+    if (fuzz_has_file("config.json") && fuzz_ok(model_folder_describe(&described, fuzz_folder(), rope_scaling))) {
+        check_config(described);
+        if (fuzz_ok(model_folder_open(&source, fuzz_folder(), rope_scaling))) {
+            read_weights(source);
         }
     }
     if (fuzz_has_file(PEFT_CONFIG_FILE)) {
-        check_adapter(model);
+        check_adapter(source ? checkpoint_architecture(source) : tiny, source);
     }
-    checkpoint_close(model);
+    checkpoint_close(source);
+    free(described);
+    free(tiny);
     free(rope_scaling);
     return 0;
 }

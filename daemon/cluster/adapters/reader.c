@@ -38,8 +38,8 @@ status adapter_reader_init(adapter_reader *out, const config *settings, const se
                               .adapter_mb = settings->engine.adapter_mb};
     shard part;
     budget plan;
-    TRY(shard_make(&part, &model->config, out->grid, 0));
-    TRY(budget_make(&plan, &model->config, &part, out->grid.stage_ranks, ranks->backend, &request, SIZE_MAX));
+    TRY(shard_make(&part, model->architecture, out->grid, 0));
+    TRY(budget_make(&plan, model->architecture, &part, ranks->backend, &request, SIZE_MAX));
     out->pool_units = plan.limits.adapter_units;
     return STATUS_OK;
 }
@@ -49,8 +49,8 @@ static double units_in_mib(int32_t units) {
 }
 
 static status measure(adapter_content *content, const adapter_reader *self) {
-    TRY(image_units(&content->units, &self->model->config, self->grid, self->backend, content->packed.bytes,
-                    content->packed.size));
+    TRY(layout_units(&content->units, self->model->architecture, self->grid, self->backend, content->packed.bytes,
+                     content->packed.size));
     if (content->units > self->pool_units) {
         return status_fail(STATUS_LIMIT, "it takes %.1f MiB on a rank, but the pool has %.1f MiB (lora.memory_mb)",
                            units_in_mib(content->units), units_in_mib(self->pool_units));
@@ -60,11 +60,11 @@ static status measure(adapter_content *content, const adapter_reader *self) {
 
 static status read_folder(adapter_content *out, const adapter_reader *self, const char *path, const char *confined_to,
                           peft_hashes *hashes) {
-    int32_t ranks = self->grid.stage_ranks * self->grid.stages;
+    int32_t ranks = self->grid.tp_size * self->grid.stages;
     peft_request request = {
         .path = path,
         .confined_to = confined_to,
-        .config = &self->model->config,
+        .model = self->model->architecture,
         .base = self->model->checkpoint,
         .base_digest = self->model->digest,
         .base_name = self->hides_paths ? self->settings->model.public_name : self->settings->model.names.items[0],

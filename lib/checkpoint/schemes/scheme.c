@@ -153,8 +153,8 @@ status quantization_expect_scales(const safetensor *scales, int64_t rows) {
 
 status quantization_read_scales(float *to, const safetensor *scales, int32_t first_row, int32_t rows) {
     bool is_shared = safetensor_rows(scales) == 1;
-    safetensor_window window = {is_shared ? 0 : first_row, is_shared ? MIN_OF(rows, 1) : rows, 0, 1};
-    TRY(safetensor_read(scales, to, DTYPE_F32, 1, window));
+    safetensor_slice slice = {is_shared ? 0 : first_row, is_shared ? MIN_OF(rows, 1) : rows, 0, 1};
+    TRY(safetensor_read(scales, to, DTYPE_F32, 1, slice));
     for (int32_t row = 0; row < rows; row++) {
         to[row] = to[is_shared ? 0 : row];
         if (!isfinite(to[row])) {

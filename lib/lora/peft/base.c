@@ -6,8 +6,8 @@
 #include <sys/resource.h>
 
 #include "lib/base/log.h"
+#include "lib/checkpoint/slices.h"
 #include "lib/lora/peft/low_rank.h"
-#include "lib/lora/peft/tensors.h"
 
 enum { BLOCK_ROWS = 32, MAX_THREADS = 16, THREAD_NICENESS = 5 };
 
@@ -29,8 +29,7 @@ status peft_blame_base(const peft_request *request, status cause) {
 
 static status read_base_rows(const peft_request *request, float *to, size_t stride, tensor_slice slice) {
     TRY(peft_go_on(request));
-    slice.role = slice.role == TENSOR_HEAD && request->config->tied_head ? TENSOR_EMBEDDING : slice.role;
-    return peft_blame_base(request, checkpoint_read(request->base, to, DTYPE_F32, stride, &slice));
+    return peft_blame_base(request, slice_read(request->base, to, DTYPE_F32, stride, &slice));
 }
 
 static status compare_block(const peft_request *request, const safetensor *copy, tensor_slice slice, float *scratch) {
@@ -38,7 +37,7 @@ static status compare_block(const peft_request *request, const safetensor *copy,
     float *ours = scratch, *theirs = scratch + count;
     TRY(read_base_rows(request, ours, slice.columns, slice));
     TRY(safetensor_read(copy, theirs, DTYPE_F32, slice.columns,
-                        (safetensor_window){slice.first_row, slice.rows, 0, slice.columns}));
+                        (safetensor_slice){slice.first_row, slice.rows, 0, slice.columns}));
     for (size_t i = 0; i < count; i++) {
         if (!(fabsf(ours[i] - theirs[i]) <= F16_SUBNORMAL_ERROR)) {
             return status_fail(STATUS_UNSUPPORTED,
@@ -50,14 +49,14 @@ static status compare_block(const peft_request *request, const safetensor *copy,
     return STATUS_OK;
 }
 
-status peft_compare_with_base(const peft_request *request, tensor_role role, const safetensor *copy) {
-    const model_config *config = request->config;
-    float *scratch = mem_alloc((size_t)2 * BLOCK_ROWS * config->hidden_size, sizeof *scratch);
+status peft_compare_with_base(const peft_request *request, const base_copy *copy) {
+    const tensor_spec *base = &request->model->tensors[copy->tensor];
+    tensor_slice slice = {.tensor = copy->tensor, .bias = copy->bias, .columns = copy->bias ? 1 : base->columns.size};
+    float *scratch = mem_alloc((size_t)2 * BLOCK_ROWS * slice.columns, sizeof *scratch);
     status error = STATUS_OK;
-    for (int32_t first = 0; first < config->vocab_size && !error; first += BLOCK_ROWS) {
-        tensor_slice slice = {.role = role, .first_row = first, .columns = config->hidden_size};
-        slice.rows = MIN_OF(BLOCK_ROWS, config->vocab_size - first);
-        error = compare_block(request, copy, slice, scratch);
+    for (; slice.first_row < base->rows.size && !error; slice.first_row += BLOCK_ROWS) {
+        slice.rows = MIN_OF(BLOCK_ROWS, base->rows.size - slice.first_row);
+        error = compare_block(request, copy->stored, slice, scratch);
     }
     free(scratch);
     return error;
@@ -77,15 +76,15 @@ static low_rank_factor factor_of(const char *packed, const packed_tensor *tensor
     return (low_rank_factor){packed + tensor->offset, tensor->type, tensor->rows, tensor->columns, transposed};
 }
 
-/* The checkpoint holds the embedding with its outputs as columns, and every other matrix with them as rows. */
+/* A table has its outputs as columns, and every other matrix has them as rows. */
 static status sum_squares(double *sums, const gain_job *job, const packed_module *module) {
-    bool embeds = module->role == TENSOR_EMBEDDING;
+    bool embeds = job->request->model->tensors[module->tensor].use == TENSOR_TABLE;
     low_rank_factor a = factor_of(job->packed, &module->a, embeds), b = factor_of(job->packed, &module->b, embeds);
     low_rank change = low_rank_make(embeds ? &a : &b, embeds ? &b : &a, module->scale);
     float *block = mem_alloc(BLOCK_ROWS * change.stride, sizeof *block);
     status error = STATUS_OK;
     for (int32_t first = 0; first < change.rows && !error; first += BLOCK_ROWS) {
-        tensor_slice slice = {.role = module->role, .layer = module->layer, .first_row = first};
+        tensor_slice slice = {.tensor = module->tensor, .first_row = first};
         slice.rows = MIN_OF(BLOCK_ROWS, change.rows - first);
         slice.columns = change.columns;
         error = read_base_rows(job->request, block, change.stride, slice);
@@ -106,9 +105,11 @@ static status finish_module(const gain_job *job, const packed_module *module) {
         double norm = sqrt(sums[i]);
         gains[i] = (float)(gains[i] / norm);
         if (!isfinite(norm) || !isfinite(gains[i])) {
-            error = status_fail(STATUS_INVALID, "DoRA divides output %d of %s by its norm, which is %g", i,
-                                role_module_name(job->request->config, NAMING_PLAIN, module->role, module->layer).text,
-                                norm);
+            const architecture *model = job->request->model;
+            const tensor_spec *base = &model->tensors[module->tensor];
+            error = status_fail(STATUS_INVALID, "DoRA divides output %d of %s by its norm, which is %g",
+                                tensor_stored_row(base, i),
+                                tensor_module_name(model, family_prefixes(model->family), base).text, norm);
         }
     }
     free(sums);

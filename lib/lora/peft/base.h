@@ -1,8 +1,8 @@
 /* The two things about an adapter that take the base's weights. Any thread may call these. */
 #pragma once
 
-#include "lib/checkpoint/safetensors.h"
 #include "lib/lora/peft.h"
+#include "lib/lora/peft/tensors.h"
 
 /* Fails once the request is cancelled. */
 MUST_USE status peft_go_on(const peft_request *request);
@@ -10,7 +10,7 @@ MUST_USE status peft_go_on(const peft_request *request);
 MUST_USE status peft_blame_base(const peft_request *request, status cause);
 
 /* Fails unless `copy`, which has the right shape, holds the base's embedding or head. */
-MUST_USE status peft_compare_with_base(const peft_request *request, tensor_role role, const safetensor *copy);
+MUST_USE status peft_compare_with_base(const peft_request *request, const base_copy *copy);
 
 /* Divides DoRA's magnitudes, which the modules' gains hold on entry, by the norms of the adapted matrices' outputs. The
  * result does not depend on the number of threads. */

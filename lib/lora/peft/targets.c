@@ -7,8 +7,8 @@
 
 typedef struct {
     const peft_options *options;
-    const model_config *config;
-    module_naming naming;
+    const architecture *model;
+    const name_prefixes *prefixes;
     int32_t max_rank;
     name_matcher *expressions;
 } selector;
@@ -27,14 +27,26 @@ static bool lists_whole(const json *names, str name) {
     return false;
 }
 
+static bool has_ending(str name, str ending) {
+    return name.len > ending.len && name.ptr[name.len - ending.len - 1] == '.' && str_ends_with(name, ending);
+}
+
 static bool lists_ending(const json *names, str name) {
     JSON_EACH (item, names) {
-        if (name.len > item->text.len && name.ptr[name.len - item->text.len - 1] == '.' &&
-            str_ends_with(name, item->text)) {
+        if (has_ending(name, item->text)) {
             return true;
         }
     }
     return false;
+}
+
+static bool is_default_target(const model_family *family, str name) {
+    static const char *const usual[] = {"q_proj", "v_proj", NULL};
+    bool found = false;
+    for (const char *const *ending = family->lora_targets ? family->lora_targets : usual; *ending; ending++) {
+        found |= has_ending(name, str_of(*ending));
+    }
+    return found;
 }
 
 /* As Python's re.fullmatch. Flags such as (?i) stay in force inside the group. */
@@ -52,12 +64,12 @@ static status is_excluded(bool *out, selector *self, const char *name) {
     return STATUS_OK;
 }
 
-static status is_in_chosen_layer(bool *out, selector *self, tensor_role role, int32_t layer, const char *name) {
+static status is_in_chosen_layer(bool *out, selector *self, const tensor_spec *tensor, const char *name) {
     const peft_options *options = self->options;
     *out = false;
     json layers = as_list(options->layers);
     JSON_EACH (index, &layers) {
-        *out |= role_is_in_layers(role) && index->integer == layer;
+        *out |= tensor_is_in_layer(tensor) && index->integer == spec_layer_of(tensor->block);
     }
     if (!*out || !options->layer_names) {
         return STATUS_OK;
@@ -72,9 +84,9 @@ static status is_in_chosen_layer(bool *out, selector *self, tensor_role role, in
     return STATUS_OK;
 }
 
-static status is_target(bool *out, selector *self, tensor_role role, int32_t layer) {
+static status is_target(bool *out, selector *self, const tensor_spec *tensor) {
     const json *targets = self->options->targets;
-    module_name name = role_module_name(self->config, self->naming, role, layer);
+    module_name name = tensor_module_name(self->model, self->prefixes, tensor);
     bool excluded = false;
     TRY(is_excluded(&excluded, self, name.text));
     if (excluded) {
@@ -82,7 +94,7 @@ static status is_target(bool *out, selector *self, tensor_role role, int32_t lay
         return STATUS_OK;
     }
     if (json_is(targets, JSON_STRING)) {
-        *out = role_is_in_layers(role);
+        *out = tensor_is_in_layer(tensor);
         return strcasecmp(targets->text.ptr, "all-linear") == 0 ? STATUS_OK
                                                                 : matches_whole(out, self, targets, name.text);
     }
@@ -91,16 +103,17 @@ static status is_target(bool *out, selector *self, tensor_role role, int32_t lay
         *out = true;
         return STATUS_OK;
     }
-    *out = targets ? lists_ending(targets, str_of(name.text))
-                   : !self->config->fused_matrices && (role == TENSOR_Q || role == TENSOR_V);
-    return *out && self->options->layers ? is_in_chosen_layer(out, self, role, layer, name.text) : STATUS_OK;
+    *out =
+        targets ? lists_ending(targets, str_of(name.text)) : is_default_target(self->model->family, str_of(name.text));
+    return *out && self->options->layers ? is_in_chosen_layer(out, self, tensor, name.text) : STATUS_OK;
 }
 
 /* With ensure_weight_tying, adapting the embedding or the head of a tied model adapts both. */
-static status is_adapted(bool *out, selector *self, tensor_role role, int32_t layer) {
-    TRY(is_target(out, self, role, layer));
-    bool tied = self->options->ties_head && self->config->declares_tied_head && !role_is_in_layers(role);
-    return !*out && tied ? is_target(out, self, role == TENSOR_HEAD ? TENSOR_EMBEDDING : TENSOR_HEAD, 0) : STATUS_OK;
+static status is_adapted(bool *out, selector *self, const tensor_spec *tensor) {
+    TRY(is_target(out, self, tensor));
+    const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
+    bool tied = self->options->ties_head && self->model->spec.head.tied && (tensor == embedding || tensor == head);
+    return !*out && tied ? is_target(out, self, tensor == head ? embedding : head) : STATUS_OK;
 }
 
 /* The first entry that matches replaces `*value`. A repeated key keeps its first place and its last value. */
@@ -115,9 +128,13 @@ static status look_up(double *value, selector *self, const json *pattern, const 
     return STATUS_OK;
 }
 
-static status add_module(packed_modules *out, selector *self, tensor_role role, int32_t layer) {
+static status add_module(packed_modules *out, selector *self, const tensor_spec *tensor) {
     const peft_options *options = self->options;
-    module_name name = role_module_name(self->config, self->naming, role, layer);
+    module_name name = tensor_module_name(self->model, self->prefixes, tensor);
+    if (!tensor->adaptable) {
+        return status_fail(STATUS_UNSUPPORTED, "target_modules selects %s, on which an adapter is not supported",
+                           name.text);
+    }
     double rank = options->rank, alpha = options->alpha;
     TRY(look_up(&rank, self, options->rank_pattern, name.text));
     TRY(look_up(&alpha, self, options->alpha_pattern, name.text));
@@ -125,26 +142,25 @@ static status add_module(packed_modules *out, selector *self, tensor_role role, 
         return status_fail(STATUS_LIMIT, "the rank of %s is %.0f, but lora.max_rank is %d", name.text, rank,
                            self->max_rank);
     }
-    packed_module module = packed_module_make(self->config, role, layer, (int32_t)rank, options->dora);
+    packed_module module =
+        packed_module_make(self->model, architecture_index(self->model, tensor), (int32_t)rank, options->dora);
     module.scale = (float)(alpha / (options->rslora ? sqrt(rank) : rank));
     VEC_PUSH(out, module);
     return STATUS_OK;
 }
 
 static status select_modules(packed_modules *out, selector *self) {
-    for (int32_t layer = 0; layer < self->config->layers; layer++) {
-        for (tensor_role role = TENSOR_EMBEDDING; (int)role < ROLE_COUNT; role++) {
-            bool adapted = false;
-            TRY(packed_can_adapt(role, layer) ? is_adapted(&adapted, self, role, layer) : STATUS_OK);
-            TRY(adapted ? add_module(out, self, role, layer) : STATUS_OK);
-        }
+    TENSORS_EACH (tensor, self->model) {
+        bool adapted = false;
+        TRY(tensor->use == TENSOR_NORM ? STATUS_OK : is_adapted(&adapted, self, tensor));
+        TRY(adapted ? add_module(out, self, tensor) : STATUS_OK);
     }
     return STATUS_OK;
 }
 
-status peft_targets(packed_modules *out, const peft_options *options, const model_config *config, module_naming naming,
-                    int32_t max_rank) {
-    selector self = {options, config, naming, MIN_OF(max_rank, PACKED_MAX_RANK), name_matcher_create()};
+status peft_targets(packed_modules *out, const peft_options *options, const architecture *model,
+                    const name_prefixes *prefixes, int32_t max_rank) {
+    selector self = {options, model, prefixes, MIN_OF(max_rank, PACKED_MAX_RANK), name_matcher_create()};
     status error = select_modules(out, &self);
     name_matcher_free(self.expressions);
     return error;

@@ -7,5 +7,5 @@
 
 /* The modules are as from packed_module_make, with their scales. There may be none. A fused matrix gives
  * one for each of its parts. */
-MUST_USE status peft_targets(packed_modules *out, const peft_options *options, const model_config *config,
-                             module_naming naming, int32_t max_rank);
+MUST_USE status peft_targets(packed_modules *out, const peft_options *options, const architecture *model,
+                             const name_prefixes *prefixes, int32_t max_rank);

@@ -10,32 +10,13 @@
 
 enum { QUOTED_BYTES = 200 };
 
-/* What sets the outputs and the inputs of each matrix. */
-static const char *const size_names[ROLE_COUNT][2] = {
-    [TENSOR_EMBEDDING] = {"hidden size", "vocabulary size"},
-    [TENSOR_HEAD] = {"vocabulary size", "hidden size"},
-    [TENSOR_Q] = {"query width", "hidden size"},
-    [TENSOR_K] = {"key width", "hidden size"},
-    [TENSOR_V] = {"value width", "hidden size"},
-    [TENSOR_O] = {"hidden size", "query width"},
-    [TENSOR_GATE] = {"MLP size", "hidden size"},
-    [TENSOR_UP] = {"MLP size", "hidden size"},
-    [TENSOR_DOWN] = {"hidden size", "MLP size"},
-};
-
 typedef struct {
     map unclaimed; /* of tensors, by name */
     arena pool;
     const char *first_missing;
-    const model_config *config;
-    module_naming naming;
+    const architecture *model;
+    const name_prefixes *prefixes;
 } finder;
-
-/* One dimension that a tensor must have. */
-typedef struct {
-    int32_t size;
-    const char *name; /* NULL for the rank */
-} extent;
 
 const char *peft_tensor_name(const safetensor *tensor) {
     return tensor->name.ptr + strlen(PREFIX);
@@ -48,12 +29,12 @@ static str name_in_model(const safetensor *tensor) {
                : STR("");
 }
 
-module_naming peft_naming(const safetensors *file, const model_config *config) {
-    module_naming naming = NAMING_PLAIN;
-    for (size_t i = 0; i < file->count && naming == NAMING_PLAIN; i++) {
-        naming = naming_of_tensor(config, name_in_model(&file->tensors[i]));
+const name_prefixes *peft_prefixes(const safetensors *file, const architecture *model) {
+    const name_prefixes *prefixes = NULL;
+    for (size_t i = 0; i < file->count && !prefixes; i++) {
+        prefixes = tensor_name_prefixes(model, name_in_model(&file->tensors[i]));
     }
-    return naming;
+    return prefixes ? prefixes : family_prefixes(model->family);
 }
 
 static const safetensor *take(finder *self, const module_name *module, const char *suffix) {
@@ -68,7 +49,8 @@ static const safetensor *take_required(finder *self, const module_name *module, 
     return tensor;
 }
 
-static status expect_extent(const safetensor *tensor, int32_t dimension, extent wanted) {
+/* An extent without a name is the rank. */
+static status expect_extent(const safetensor *tensor, int32_t dimension, tensor_extent wanted) {
     if (tensor->dimensions != 2 || tensor->shape[dimension] == wanted.size) {
         return STATUS_OK;
     }
@@ -78,7 +60,7 @@ static status expect_extent(const safetensor *tensor, int32_t dimension, extent 
 }
 
 /* Accepts NULL: a tensor that is missing is reported last, since a stray one or a shape says more about the cause. */
-static status expect_matrix(const safetensor *tensor, extent rows, extent columns) {
+static status expect_matrix(const safetensor *tensor, tensor_extent rows, tensor_extent columns) {
     if (!tensor) {
         return STATUS_OK;
     }
@@ -88,16 +70,16 @@ static status expect_matrix(const safetensor *tensor, extent rows, extent column
 }
 
 static status find_module(module_tensors *out, finder *self, const packed_module *module) {
-    module_name name = role_module_name(self->config, self->naming, module->role, module->layer);
-    bool embeds = module->role == TENSOR_EMBEDDING;
-    extent rank = {module->rank, NULL}, outputs = {module->b.rows, size_names[module->role][0]};
-    int32_t stored_rows = role_place_of(self->config, module->role).stored_rows;
-    if (role_is_in_layers(module->role) && stored_rows > outputs.size) {
-        outputs = (extent){stored_rows, "fused width"};
+    const tensor_spec *base = &self->model->tensors[module->tensor];
+    module_name name = tensor_module_name(self->model, self->prefixes, base);
+    bool embeds = base->use == TENSOR_TABLE;
+    tensor_extent rank = {module->rank, NULL}, outputs = tensor_outputs(base);
+    if (base->module_rows > base->rows.size) {
+        outputs = (tensor_extent){base->module_rows, "fused width"};
     }
     out->a = take_required(self, &name, embeds ? "lora_embedding_A" : "lora_A.weight");
     out->b = take_required(self, &name, embeds ? "lora_embedding_B" : "lora_B.weight");
-    TRY(expect_matrix(out->a, rank, (extent){module->a.columns, size_names[module->role][1]}));
+    TRY(expect_matrix(out->a, rank, tensor_inputs(base)));
     TRY(expect_matrix(out->b, outputs, rank));
     if (module->gains.rows) {
         out->magnitudes = take(self, &name, "lora_magnitude_vector.weight");
@@ -106,31 +88,43 @@ static status find_module(module_tensors *out, finder *self, const packed_module
     return out->magnitudes ? safetensor_expect(out->magnitudes, outputs.size, 0) : STATUS_OK;
 }
 
-/* PEFT saves the first name for a matrix that is adapted, and the second on request or after a resize. */
-static status find_base_copy(peft_tensors *out, finder *self, tensor_role role, const model_config *config) {
-    module_name name = role_module_name(config, self->naming, role, 0);
-    const safetensor *copy = take(self, &name, "base_layer.weight");
-    out->base_copies[role] = copy ? copy : take(self, &name, "weight");
-    return expect_matrix(out->base_copies[role], (extent){config->vocab_size, "vocabulary size"},
-                         (extent){config->hidden_size, "hidden size"});
+/* PEFT saves the first name for a module that is adapted, and the second on request or after a resize. */
+static const safetensor *take_copy(peft_tensors *out, finder *self, const tensor_spec *base, bool bias) {
+    module_name name = tensor_module_name(self->model, self->prefixes, base);
+    const safetensor *copy = take(self, &name, bias ? "base_layer.bias" : "base_layer.weight");
+    copy = copy ? copy : take(self, &name, bias ? "bias" : "weight");
+    if (copy) {
+        VEC_PUSH(&out->base_copies, (base_copy){copy, architecture_index(self->model, base), bias});
+    }
+    return copy;
 }
 
-static status refuse_strays(const finder *self, const safetensors *file, const model_config *config) {
+static status find_base_copies(peft_tensors *out, finder *self, const tensor_spec *base) {
+    TRY(expect_matrix(take_copy(out, self, base, false), base->rows, base->columns));
+    const safetensor *bias = base->has_bias ? take_copy(out, self, base, true) : NULL;
+    return bias ? safetensor_expect(bias, base->rows.size, 0) : STATUS_OK;
+}
+
+static status refuse_strays(const finder *self, const safetensors *file) {
+    const architecture *model = self->model;
+    const tensor_spec *example = model->tensors;
+    while (!example->adaptable || !tensor_is_in_layer(example)) {
+        example++;
+    }
     for (size_t i = 0; i < file->count; i++) {
         str name = file->tensors[i].name;
-        if (map_get(&self->unclaimed, name) && !tensor_is_for_images(config, name_in_model(&file->tensors[i]))) {
+        if (map_get(&self->unclaimed, name) && !tensor_name_is_foreign(model, name_in_model(&file->tensors[i]))) {
             return status_fail(STATUS_INVALID,
                                "the tensor %.*s is no part of the adapter that " PEFT_CONFIG_FILE
                                " describes for this %s model, whose %d layers have names such as " PREFIX "%s",
-                               STR_ARG(str_excerpt(name, QUOTED_BYTES)), config->family, config->layers,
-                               role_module_name(config, self->naming, TENSOR_Q, 0).text);
+                               STR_ARG(str_excerpt(name, QUOTED_BYTES)), model->spec.model_type,
+                               model->spec.layer_count, tensor_module_name(model, self->prefixes, example).text);
         }
     }
     return STATUS_OK;
 }
 
-static status find_all(peft_tensors *out, finder *self, packed_modules *modules, const safetensors *file,
-                       const model_config *config) {
+static status find_all(peft_tensors *out, finder *self, packed_modules *modules, const safetensors *file) {
     for (size_t i = 0; i < file->count; i++) {
         str name = file->tensors[i].name;
         if (map_get(&self->unclaimed, name)) {
@@ -142,17 +136,16 @@ static status find_all(peft_tensors *out, finder *self, packed_modules *modules,
     module_tensors found = {0};
     VEC_EACH (module, modules) {
         /* A later part of a fused matrix has the tensors of the part before it. */
-        found.first_output = role_place_of(config, module->role).first_row;
-        TRY(found.first_output ? STATUS_OK : find_module(&found, self, module));
+        TRY(self->model->tensors[module->tensor].first_row ? STATUS_OK : find_module(&found, self, module));
         if (found.a && found.b) {
             module->a.type = found.a->type;
             module->b.type = found.b->type;
         }
         VEC_PUSH(&out->modules, found);
     }
-    TRY(find_base_copy(out, self, TENSOR_EMBEDDING, config));
-    TRY(find_base_copy(out, self, TENSOR_HEAD, config));
-    TRY(refuse_strays(self, file, config));
+    TRY(find_base_copies(out, self, architecture_embedding(self->model)));
+    TRY(find_base_copies(out, self, architecture_head(self->model)));
+    TRY(refuse_strays(self, file));
     if (self->first_missing) {
         return status_fail(STATUS_INVALID,
                            PEFT_WEIGHTS_FILE " lacks the tensor %s, which " PEFT_CONFIG_FILE " calls for",
@@ -162,9 +155,9 @@ static status find_all(peft_tensors *out, finder *self, packed_modules *modules,
 }
 
 status peft_tensors_find(peft_tensors *out, packed_modules *modules, const safetensors *file,
-                         const model_config *config) {
-    finder self = {.config = config, .naming = peft_naming(file, config)};
-    status error = find_all(out, &self, modules, file, config);
+                         const architecture *model) {
+    finder self = {.model = model, .prefixes = peft_prefixes(file, model)};
+    status error = find_all(out, &self, modules, file);
     map_free(&self.unclaimed);
     arena_free(&self.pool);
     return error;

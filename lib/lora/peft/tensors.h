@@ -4,23 +4,30 @@
 #include "lib/checkpoint/safetensors.h"
 #include "lib/lora/packed.h"
 
+/* The parts of a fused module all have the same. */
 typedef struct {
     const safetensor *a, *b, *magnitudes; /* the last only with DoRA */
-    int32_t first_output;                 /* in b and magnitudes, which the parts of a fused matrix share */
 } module_tensors;
 
-/* It borrows from the file. The caller frees `modules`, also after an error. */
+/* PEFT saves the base's embedding or head whole beside an adapter on it. */
+typedef struct {
+    const safetensor *stored;
+    int32_t tensor; /* an index among the architecture's */
+    bool bias;
+} base_copy;
+
+/* It borrows from the file. The caller frees both lists, also after an error. */
 typedef struct {
     VEC(module_tensors) modules;
-    const safetensor *base_copies[TENSOR_HEAD + 1]; /* of the whole embedding and head; NULL where there is none */
+    VEC(base_copy) base_copies;
 } peft_tensors;
 
-/* The names that the model's modules had when the adapter was trained. */
-module_naming peft_naming(const safetensors *file, const model_config *config);
+/* Those that the model's modules had when the adapter was trained, which need not be the checkpoint's. */
+const name_prefixes *peft_prefixes(const safetensors *file, const architecture *model);
 
 /* Fails unless the file holds exactly these modules' tensors, in their shapes. Gives the modules their types. */
 MUST_USE status peft_tensors_find(peft_tensors *out, packed_modules *modules, const safetensors *file,
-                                  const model_config *config);
+                                  const architecture *model);
 
 /* Without the prefix that PEFT puts before all names: for messages. */
 const char *peft_tensor_name(const safetensor *tensor);

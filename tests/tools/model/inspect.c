@@ -1,14 +1,16 @@
 /* inspect config FOLDER [ROPE_SCALING]: prints config.json as the library understands it, in JSON.
  * inspect open FOLDER: the same after opening the weights, with the stop tokens and the fingerprint.
- * inspect read FOLDER ROLE LAYER BIAS FIRST_ROW ROWS FIRST_COLUMN COLUMNS DTYPE STRIDE: writes a slice's bytes, over a
- * background of 0xEE. Roles and types are their enums' numbers. */
+ * inspect read FOLDER ROLE BIAS FIRST_ROW ROWS FIRST_COLUMN COLUMNS DTYPE STRIDE: writes a slice's bytes, over a
+ * background of 0xEE. The slice is of the first tensor with that role, and a type is its enum's number. */
 #include <stdio.h>
 #include <string.h>
+#include <xxhash.h>
 
-#include "lib/base/mem.h"
-#include "lib/checkpoint/checkpoint.h"
+#include "lib/arch/stop_tokens.h"
+#include "lib/checkpoint/slices.h"
+#include "lib/model/folder.h"
 
-enum { READ_NUMBERS = 9 };
+enum { READ_NUMBERS = 7 };
 
 static void print_integers(const char *key, const int32_t *values, size_t count) {
     printf("\"%s\": [", key);
@@ -18,32 +20,51 @@ static void print_integers(const char *key, const int32_t *values, size_t count)
     printf("], ");
 }
 
-static void print_rope(const char *key, const rope_table *rope, int32_t rotary_dim) {
+static void print_rope(const char *key, const rope_spec *rope, const float *frequencies) {
     printf("\"%s_scale\": %.17g, \"%s_frequencies\": [", key, (double)rope->scale, key);
-    for (int32_t pair = 0; pair < rotary_dim / 2; pair++) {
-        printf("%s%.17g", pair ? ", " : "", (double)rope->frequencies[pair]);
+    for (int32_t pair = 0; pair < rope->rotary_dim / 2; pair++) {
+        printf("%s%.17g", pair ? ", " : "", (double)frequencies[pair]);
     }
     printf("], ");
 }
 
-static void print_config(const model_config *config) {
-    printf("\"family\": \"%s\", \"weight_type\": \"%s\", ", config->family, dtype_name(config->weight_type));
-    printf("\"layers\": %d, \"hidden_size\": %d, \"mlp_size\": %d, \"vocab_size\": %d, \"max_context\": %d, ",
-           config->layers, config->hidden_size, config->mlp_size, config->vocab_size, config->max_context);
-    printf("\"q_heads\": %d, \"kv_heads\": %d, \"head_dim\": %d, ", config->q_heads, config->kv_heads,
-           config->head_dim);
-    printf("\"tied_head\": %d, \"qkv_bias\": %d, \"o_bias\": %d, \"mlp_bias\": %d, \"qk_norm\": %d, ",
-           config->tied_head, config->qkv_bias, config->o_bias, config->mlp_bias, config->qk_norm);
-    print_integers("windows", config->windows, (size_t)config->layers);
-    print_rope("rope", &config->rope, config->rotary_dim);
-    print_rope("window_rope", &config->window_rope, config->rotary_dim);
-    print_rope("short_rope", &config->short_rope, config->rotary_dim);
-    printf("\"score_scale\": %.17g, \"score_cap\": %.17g, \"logit_cap\": %.17g, ", (double)config->score_scale,
-           (double)config->score_cap, (double)config->logit_cap);
-    printf("\"gates_by_gelu\": %d, \"norm_epsilon\": %.17g}\n", config->gates_by_gelu, (double)config->norm_epsilon);
+static void print_layers(const model_spec *spec) {
+    int32_t windows[MODEL_MAX_LAYERS], ropes[MODEL_MAX_LAYERS];
+    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        windows[layer] = spec->layers[layer].mixer.attention.window;
+        ropes[layer] = (int32_t)spec->layers[layer].mixer.attention.rope;
+    }
+    print_integers("windows", windows, (size_t)spec->layer_count);
+    print_integers("ropes", ropes, (size_t)spec->layer_count);
 }
 
-static void print_checkpoint(const checkpoint *source) {
+/* The first layer stands for all, but `spec_hash` covers every field of every layer. */
+static void print_config(const architecture *model) {
+    const model_spec *spec = &model->spec;
+    const attention_spec *attention = &spec->layers[0].mixer.attention;
+    const mlp_spec *mlp = &spec->layers[0].feed_forward.mlp;
+    const rope_spec *rope = &spec->ropes[ROPE_MAIN];
+    const rope_spec *local = spec->ropes[ROPE_LOCAL].rotary_dim ? &spec->ropes[ROPE_LOCAL] : rope;
+    printf("\"spec_hash\": \"%llx\", ", (unsigned long long)XXH3_64bits(spec, sizeof *spec));
+    printf("\"family\": \"%s\", \"weight_type\": \"%s\", ", spec->model_type, dtype_name(model->weight_type));
+    printf("\"layers\": %d, \"hidden_size\": %d, \"mlp_size\": %d, \"vocab_size\": %d, \"max_context\": %d, ",
+           spec->layer_count, spec->hidden_size, mlp->width, spec->vocab_size, spec->max_context);
+    printf("\"q_heads\": %d, \"kv_heads\": %d, \"head_dim\": %d, ", attention->q_heads, attention->kv_heads,
+           attention->head_dim);
+    printf("\"tied_head\": %d, \"qkv_bias\": %d, \"o_bias\": %d, \"mlp_bias\": %d, \"qk_norm\": %d, ",
+           model->shares_matrix, attention->qkv_bias, attention->output_bias, mlp->bias,
+           attention->head_norm.kind != NORM_NONE);
+    print_layers(spec);
+    print_rope("rope", rope, rope->frequencies);
+    print_rope("window_rope", local, local->frequencies);
+    print_rope("short_rope", rope, rope->short_frequencies);
+    printf("\"score_scale\": %.17g, \"score_cap\": %.17g, \"logit_cap\": %.17g, ", (double)attention->score_scale,
+           (double)attention->score_cap, (double)spec->head.logit_cap);
+    printf("\"gates_by_gelu\": %d, \"norm_epsilon\": %.17g}\n", mlp->activation == ACTIVATION_GELU_TANH,
+           (double)spec->head.norm.epsilon);
+}
+
+static void print_checkpoint(const checkpoint *source, const int32_vec *stop_tokens) {
     uint8_t fingerprint[CHECKPOINT_FINGERPRINT_BYTES];
     checkpoint_fingerprint(source, fingerprint);
     printf("{\"fingerprint\": \"");
@@ -51,21 +72,23 @@ static void print_checkpoint(const checkpoint *source) {
         printf("%02x", fingerprint[i]);
     }
     printf("\", ");
-    print_integers("stop_tokens", checkpoint_stop_tokens(source)->items, checkpoint_stop_tokens(source)->count);
-    print_config(checkpoint_config(source));
+    print_integers("stop_tokens", stop_tokens->items, stop_tokens->count);
+    print_config(checkpoint_architecture(source));
 }
 
 static status write_slice(const checkpoint *source, char **arguments) {
     int32_t numbers[READ_NUMBERS];
     for (int i = 0; i < READ_NUMBERS; i++) {
-        numbers[i] = (int32_t)strtol(arguments[i], NULL, 10);
+        numbers[i] = (int32_t)strtol(arguments[1 + i], NULL, 10);
     }
-    tensor_slice slice = {
-        (tensor_role)numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5], numbers[6]};
-    dtype type = (dtype)numbers[7];
-    size_t stride = (size_t)numbers[8], bytes = (size_t)slice.rows * stride * dtype_size(type);
+    tensor_slice slice = {0, numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]};
+    while (strcmp(checkpoint_architecture(source)->tensors[slice.tensor].role, arguments[0]) != 0) {
+        slice.tensor++;
+    }
+    dtype type = (dtype)numbers[5];
+    size_t stride = (size_t)numbers[6], bytes = (size_t)slice.rows * stride * dtype_size(type);
     void *buffer = memset(mem_alloc(bytes, 1), 0xEE, bytes);
-    status error = checkpoint_read(source, buffer, type, stride, &slice);
+    status error = slice_read(source, buffer, type, stride, &slice);
     fwrite(buffer, 1, bytes, stdout);
     free(buffer);
     return error;
@@ -73,20 +96,24 @@ static status write_slice(const checkpoint *source, char **arguments) {
 
 static status run(int argc, char **argv) {
     if (strcmp(argv[1], "config") == 0) {
-        model_config config;
-        TRY(model_config_load(&config, argv[2], argv[3]));
+        architecture *model = NULL;
+        TRY(model_folder_describe(&model, argv[2], argv[3]));
         printf("{");
-        print_config(&config);
+        print_config(model);
+        free(model);
         return STATUS_OK;
     }
     checkpoint *source = NULL;
-    TRY(checkpoint_open(&source, argv[2], NULL));
-    status error = STATUS_OK;
-    if (argc == 3 + READ_NUMBERS) {
+    TRY(model_folder_open(&source, argv[2], NULL));
+    const architecture *model = checkpoint_architecture(source);
+    int32_vec stop_tokens = {0};
+    status error = stop_tokens_read(&stop_tokens, model->family, model->spec.vocab_size, argv[2]);
+    if (!error && argc == 4 + READ_NUMBERS) {
         error = write_slice(source, argv + 3);
-    } else {
-        print_checkpoint(source);
+    } else if (!error) {
+        print_checkpoint(source, &stop_tokens);
     }
+    VEC_FREE(&stop_tokens);
     checkpoint_close(source);
     return error;
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "lib/lora/peft.h"
+#include "lib/model/folder.h"
 
 static const char *option(char **arguments, const char *key, const char *otherwise) {
     for (size_t length = strlen(key); *arguments; arguments++) {
@@ -21,16 +22,16 @@ static void print_tensor(const char *key, const packed_tensor *tensor) {
            dtype_name(tensor->type), tensor->rows, tensor->columns);
 }
 
-static status describe(const packed_adapter *packed, const model_config *config) {
+static status describe(const packed_adapter *packed, const architecture *model) {
     packed_modules modules = {0};
-    status error = packed_parse(&modules, config, packed->bytes, packed->size);
+    status error = packed_parse(&modules, model, packed->bytes, packed->size);
     char hash[2 * PACKED_HASH_BYTES + 1];
     printf("{\"hash\": \"%s\", \"size\": %zu, \"max_rank\": %d, \"modules\": {",
            sodium_bin2hex(hash, sizeof hash, packed->hash, sizeof packed->hash), packed->size, packed->max_rank);
     VEC_EACH (module, &modules) {
         printf("%s\"%s\": {\"rank\": %d, \"scale\": %.9g", module == modules.items ? "" : ", ",
-               role_module_name(config, NAMING_PLAIN, module->role, module->layer).text, module->rank,
-               (double)module->scale);
+               tensor_module_name(model, family_prefixes(model->family), &model->tensors[module->tensor]).text,
+               module->rank, (double)module->scale);
         print_tensor("a", &module->a);
         print_tensor("b", &module->b);
         print_tensor("gains", &module->gains);
@@ -54,7 +55,7 @@ static status run(const checkpoint *base, const char *path, char **options) {
     atomic_bool cancelled = strcmp(option(options, "cancelled", "no"), "yes") == 0;
     peft_request request = {.path = path,
                             .confined_to = option(options, "within", NULL),
-                            .config = checkpoint_config(base),
+                            .model = checkpoint_architecture(base),
                             .base = strcmp(option(options, "weights", "yes"), "no") == 0 ? NULL : base,
                             .base_name = "owner/served",
                             .max_rank = (int32_t)strtol(option(options, "max_rank", "64"), NULL, 10),
@@ -64,7 +65,7 @@ static status run(const checkpoint *base, const char *path, char **options) {
     TRY(peft_read(&packed, &request));
     const char *out = option(options, "out", NULL);
     status error = out ? save(&packed, out) : STATUS_OK;
-    error = error ? error : describe(&packed, request.config);
+    error = error ? error : describe(&packed, request.model);
     free(packed.bytes);
     return error;
 }
@@ -74,7 +75,7 @@ int main(int argc, char **argv) {
         return 2;
     }
     checkpoint *base = NULL;
-    status error = checkpoint_open(&base, argv[1], NULL);
+    status error = model_folder_open(&base, argv[1], NULL);
     error = error ? error : run(base, argv[2], argv + 3);
     checkpoint_close(base);
     if (!error) {

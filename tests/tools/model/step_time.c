@@ -11,6 +11,7 @@
 #include "lib/base/mem.h"
 #include "lib/lora/layout.h"
 #include "lib/lora/peft.h"
+#include "lib/model/folder.h"
 #include "lib/model/model.h"
 
 enum { WARM_STEPS = 3, LEAST_STEPS = 3, USUAL_MAX_RANK = 64 };
@@ -66,7 +67,7 @@ static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, 
 }
 
 /* As in the daemon, the next step is queued before the last is collected. */
-static status time_plan(model *net, const step_plan *plan, plan_result_vec *results, double *step_seconds) {
+static status time_plan(model_runner *net, const step_plan *plan, plan_result_vec *results, double *step_seconds) {
     double start = 0;
     int timed = -WARM_STEPS;
     TRY(model_submit(net, plan));
@@ -79,7 +80,7 @@ static status time_plan(model *net, const step_plan *plan, plan_result_vec *resu
     return model_collect(net, results);
 }
 
-static status run_case(model *net, const char *text, int32_t vocab_size, const adapter_set *adapters) {
+static status run_case(model_runner *net, const char *text, int32_t vocab_size, const adapter_set *adapters) {
     step_plan plan = {0};
     plan_result_vec results = {0};
     double seconds = 0;
@@ -95,10 +96,10 @@ static status run_case(model *net, const char *text, int32_t vocab_size, const a
 
 static status read_adapter(adapter_set *out, backend_kind kind, const checkpoint *source, const char *folder,
                            char **cases) {
-    const model_config *config = checkpoint_config(source);
+    const architecture *model = checkpoint_architecture(source);
     double start = now_seconds();
     TRY(peft_read(&out->packed,
-                  &(peft_request){.path = folder, .config = config, .base = source, .max_rank = PACKED_MAX_RANK}));
+                  &(peft_request){.path = folder, .model = model, .base = source, .max_rank = PACKED_MAX_RANK}));
     printf("%-16s %9.3f s\n", "read adapter", now_seconds() - start);
     out->copies = 1;
     for (; *cases; cases++) {
@@ -106,10 +107,10 @@ static status read_adapter(adapter_set *out, backend_kind kind, const checkpoint
         int32_t copies = slash ? (int32_t)strtol(slash + 1, NULL, 10) : 0;
         out->copies = MAX_OF(out->copies, copies);
     }
-    return image_units(&out->units, config, (shard_grid){1, 1}, kind, out->packed.bytes, out->packed.size);
+    return layout_units(&out->units, model, (shard_grid){1, 1}, kind, out->packed.bytes, out->packed.size);
 }
 
-static status put_adapters(model *net, const adapter_set *adapters) {
+static status put_adapters(model_runner *net, const adapter_set *adapters) {
     double start = now_seconds();
     for (int32_t copy = 0; copy < adapters->copies; copy++) {
         TRY(model_put_adapter(net, 1 + copy * adapters->units, adapters->packed.bytes, adapters->packed.size, NULL));
@@ -132,12 +133,12 @@ static status run(backend_kind kind, bool fp8, const checkpoint *source, const a
         .progress = &progress};
     TRY(backend_find(&options.interface, kind));
     double start = now_seconds();
-    model *net;
+    model_runner *net;
     TRY(model_open(&net, source, &options));
     printf("%-16s %9.3f s\n", "open", now_seconds() - start);
     status result = adapters->copies ? put_adapters(net, adapters) : STATUS_OK;
     for (; *cases && !result; cases++) {
-        result = run_case(net, *cases, checkpoint_config(source)->vocab_size, adapters);
+        result = run_case(net, *cases, checkpoint_architecture(source)->spec.vocab_size, adapters);
     }
     model_close(net);
     return result;
@@ -164,7 +165,7 @@ int main(int argc, char **argv) {
     }
     checkpoint *source;
     adapter_set adapters = {0};
-    status result = checkpoint_open(&source, argv[2], NULL);
+    status result = model_folder_open(&source, argv[2], NULL);
     if (!result && adapter_folder) {
         result = read_adapter(&adapters, kind, source, adapter_folder, cases);
     }

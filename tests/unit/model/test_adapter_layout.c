@@ -3,10 +3,11 @@
 #include "lib/base/mem.h"
 #include "lib/base/str.h"
 #include "lib/model/step.h"
+#include "tests/unit/model/llama.h"
 #include "tests/unit/unit.h"
 
 /* On five ranks the heads are cut unevenly, and the last ranks have no MLP or vocabulary rows. */
-static const model_config MODEL = {
+static const transformer_shape SHAPE = {
     .layers = 2, .hidden_size = 24, .mlp_size = 140, .vocab_size = 150, .q_heads = 6, .kv_heads = 2, .head_dim = 8};
 
 typedef struct {
@@ -27,12 +28,11 @@ static void fill(char *packed, const packed_tensor *tensor) {
 }
 
 /* Every matrix but the second layer's k, with ranks, types and DoRA in turn. */
-static sample make_sample(const model_config *config, int32_t least_rank) {
+static sample make_sample(const architecture *model, int32_t least_rank) {
     sample out = {0};
-    for (int32_t i = 0; i < config->layers * ROLE_COUNT; i++) {
-        tensor_role role = (tensor_role)(i % ROLE_COUNT);
-        if (packed_can_adapt(role, i / ROLE_COUNT) && i != ROLE_COUNT + TENSOR_K) {
-            packed_module module = packed_module_make(config, role, i / ROLE_COUNT, least_rank + i % 11, i % 3 != 2);
+    for (int32_t i = 0; i < model->tensor_count; i++) {
+        if (model->tensors[i].adaptable && &model->tensors[i] != tensor_with_role(model, 1, "attention.key")) {
+            packed_module module = packed_module_make(model, i, least_rank + i % 11, i % 3 != 2);
             module.scale = (float)i;
             module.a.type = (dtype)(i % 3);
             module.b.type = (dtype)(i / 2 % 3);
@@ -54,16 +54,16 @@ static void free_sample(sample *self) {
 }
 
 static status collect(void *context, size_t offset, const void *bytes, size_t count) {
-    strbuf *image = context;
-    ck_assert_uint_eq(offset, image->len);
-    strbuf_add(image, (str){bytes, count});
+    strbuf *resident = context;
+    ck_assert_uint_eq(offset, resident->len);
+    strbuf_add(resident, (str){bytes, count});
     return STATUS_OK;
 }
 
-static float read_image(const strbuf *image, uint32_t unit, dtype type, size_t index) {
+static float read_resident(const strbuf *resident, uint32_t unit, dtype type, size_t index) {
     float value;
     size_t offset = (size_t)unit * ADAPTER_UNIT_BYTES + index * dtype_size(type);
-    dtype_convert(&value, DTYPE_F32, image->ptr + offset, type, 1);
+    dtype_convert(&value, DTYPE_F32, resident->ptr + offset, type, 1);
     return value;
 }
 
@@ -74,13 +74,16 @@ static bool is_held(shard_span span, int32_t local, int32_t *whole) {
 }
 
 /* Compares gains * b a, element by element, with the same part of the whole adapter's. */
-static void check_module(const strbuf *image, dtype type, const shard *part, const packed_module *whole) {
-    const adapter_module *entry = (const adapter_module *)image->ptr + image_module_index(whole->role, whole->layer);
+static void check_module(const strbuf *resident, dtype type, const shard *part, const tensor_spec *base,
+                         const packed_module *whole) {
+    const adapter_module *entry = (const adapter_module *)resident->ptr + base->adapter_module;
     ck_assert(entry->rank == ROUND_UP(whole->rank, ADAPTER_RANK_MULTIPLE) && entry->scale == whole->scale);
     ck_assert(!entry->gains == !whole->gains.rows);
-    bool embeds = whole->role == TENSOR_EMBEDDING;
-    shard_span mine = shard_span_of(part, whole->role), hidden = {{0, MODEL.hidden_size}, MODEL.hidden_size};
-    bool cuts_inputs = embeds || whole->role == TENSOR_O || whole->role == TENSOR_DOWN;
+    bool embeds = strcmp(base->role, "embedding.tokens") == 0;
+    bool is_summed = strcmp(base->role, "attention.output") == 0 || strcmp(base->role, "mlp.down") == 0;
+    bool cuts_inputs = embeds || is_summed;
+    shard_span mine = is_summed ? shard_columns(part, base) : shard_rows(part, base);
+    shard_span hidden = {{0, SHAPE.hidden_size}, SHAPE.hidden_size};
     shard_span outputs = cuts_inputs ? hidden : mine, inputs = cuts_inputs ? mine : hidden;
     size_t wrong = 0;
     for (int32_t i = 0; i < outputs.room * inputs.room; i++) {
@@ -88,60 +91,64 @@ static void check_module(const strbuf *image, dtype type, const shard *part, con
         bool held = is_held(outputs, y, &row) && is_held(inputs, x, &column);
         float got = 0, expected = 0;
         for (int32_t k = 0; k < entry->rank; k++) {
-            got += read_image(image, entry->b, type, y * entry->rank + k) *
-                   read_image(image, entry->a, type, embeds ? x * entry->rank + k : k * inputs.room + x);
+            got += read_resident(resident, entry->b, type, y * entry->rank + k) *
+                   read_resident(resident, entry->a, type, embeds ? x * entry->rank + k : k * inputs.room + x);
             expected += held && k < whole->rank ? value_at(&whole->b, row, k) * value_at(&whole->a, k, column) : 0;
         }
         wrong += got != expected;
-        wrong +=
-            held && entry->gains && read_image(image, entry->gains, DTYPE_F32, y) != value_at(&whole->gains, row, 0);
+        wrong += held && entry->gains &&
+                 read_resident(resident, entry->gains, DTYPE_F32, y) != value_at(&whole->gains, row, 0);
     }
-    ck_assert_msg(wrong == 0, "role %d of layer %d", whole->role, whole->layer);
+    ck_assert_msg(wrong == 0, "%s of block %d", base->role, base->block);
 }
 
 START_TEST(each_rank_holds_its_part_of_every_term) {
-    int32_t world_size = _i / 2 + 1, units = 0;
+    int32_t tp_size = _i / 2 + 1, units = 0;
     backend_kind kind = _i % 2 ? BACKEND_CUDA : BACKEND_CPU;
-    sample adapter = make_sample(&MODEL, 1);
+    const architecture *model = llama_of(SHAPE);
+    sample adapter = make_sample(model, 1);
     size_t largest = 0;
-    for (int32_t rank = 0; rank < world_size; rank++) {
+    for (int32_t rank = 0; rank < tp_size; rank++) {
         shard part;
-        strbuf image = {0};
-        expect_ok(shard_make(&part, &MODEL, (shard_grid){world_size, 1}, rank));
-        expect_ok(image_write(&(image_source){adapter.packed.bytes, &adapter.modules, &part, kind}, collect, &image));
+        strbuf resident = {0};
+        expect_ok(shard_make(&part, model, (shard_grid){tp_size, 1}, rank));
+        expect_ok(layout_write(&(layout_source){adapter.packed.bytes, &adapter.modules, model, &part, kind}, collect,
+                               &resident));
         VEC_EACH (module, &adapter.modules) {
-            check_module(&image, backend_activation_type(kind), &part, module);
+            check_module(&resident, backend_activation_type(kind), &part, &model->tensors[module->tensor], module);
         }
-        ck_assert_int_eq(((const adapter_module *)image.ptr)[image_module_index(TENSOR_K, 1)].rank, 0);
-        largest = MAX_OF(largest, image.len);
-        strbuf_free(&image);
+        ck_assert_int_eq(
+            ((const adapter_module *)resident.ptr)[tensor_with_role(model, 1, "attention.key")->adapter_module].rank,
+            0);
+        largest = MAX_OF(largest, resident.len);
+        strbuf_free(&resident);
     }
-    expect_ok(
-        image_units(&units, &MODEL, (shard_grid){world_size, 1}, kind, adapter.packed.bytes, adapter.packed.size));
+    expect_ok(layout_units(&units, model, (shard_grid){tp_size, 1}, kind, adapter.packed.bytes, adapter.packed.size));
     ck_assert_uint_eq((size_t)units * ADAPTER_UNIT_BYTES, largest);
     free_sample(&adapter);
 }
 END_TEST
 
 START_TEST(a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds) {
-    sample adapter = make_sample(&MODEL, 1);
+    const architecture *model = llama_of(SHAPE);
+    sample adapter = make_sample(model, 1);
     char *bytes = adapter.packed.bytes;
     size_t size = adapter.packed.size, accepted = 0, table_bytes = adapter.modules.items[0].a.offset;
     packed_modules parsed = {0};
-    model_config other = MODEL;
+    transformer_shape other = SHAPE;
     other.vocab_size++;
-    expect_error(packed_parse(&parsed, &other, bytes, size), "another model");
+    expect_error(packed_parse(&parsed, llama_of(other), bytes, size), "another model");
     for (size_t cut = 0; cut < size; cut += cut < table_bytes ? 1 : 997) {
-        expect_error(packed_parse(&parsed, &MODEL, bytes, cut), "damaged");
+        expect_error(packed_parse(&parsed, model, bytes, cut), "damaged");
     }
     for (size_t bit = 0; bit < table_bytes * 8; bit++) {
         bytes[bit / 8] = (char)(bytes[bit / 8] ^ 1 << bit % 8);
-        status error = packed_parse(&parsed, &MODEL, bytes, size);
+        status error = packed_parse(&parsed, model, bytes, size);
         accepted += !error;
         for (size_t i = 0; !error && i < parsed.count; i++) {
             const packed_module *module = &parsed.items[i];
             ck_assert(module->gains.offset + module->gains.rows * sizeof(float) <= size && isfinite(module->scale));
-            ck_assert(module->layer < MODEL.layers && packed_can_adapt(module->role, module->layer));
+            ck_assert(module->tensor < model->tensor_count && model->tensors[module->tensor].adaptable);
         }
         status_free(error);
         bytes[bit / 8] = (char)(bytes[bit / 8] ^ 1 << bit % 8);
@@ -170,90 +177,93 @@ static status submit(backend *device, const batch *step) {
 
 static const backend_interface UPLOADER = {.upload = upload, .submit = submit};
 
-static status submit_with(image_pool *pool, int32_t adapter) {
-    static const network NET = {.interface = &UPLOADER, .config.vocab_size = 1};
+static status submit_with(resident_pool *pool, int32_t adapter) {
+    network net = {.interface = &UPLOADER, .model = llama_of(SHAPE), .part.tp_size = 1};
     step_plan plan = {0};
     step_staging staging;
     VEC_PUSH(&plan.sequences, (plan_sequence){.rows = 1, .block_count = 1, .adapter = adapter});
     VEC_PUSH(&plan.tokens, 0);
     VEC_PUSH(&plan.blocks, 0);
-    step_staging_init(&staging, &NET,
+    step_staging_init(&staging, &net,
                       &(plan_limits){.max_sequences = 1, .max_rows = 1, .max_context = 1, .kv_blocks = 1}, pool);
-    status error = step_submit(&staging, &NET, &plan);
+    status error = step_submit(&staging, &net, &plan);
     step_staging_free(&staging);
     step_plan_free(&plan);
     return error;
 }
 
-START_TEST(the_pool_knows_where_whole_images_start) {
-    sample adapter = make_sample(&MODEL, 1);
+START_TEST(the_pool_knows_where_whole_adapters_start) {
+    const architecture *model = llama_of(SHAPE);
+    sample adapter = make_sample(model, 1);
     shard part;
-    expect_ok(shard_make(&part, &MODEL, (shard_grid){1, 1}, 0));
-    image_source source = {adapter.packed.bytes, &adapter.modules, &part, BACKEND_CPU};
-    int32_t size = (int32_t)(image_bytes(&source) / ADAPTER_UNIT_BYTES), third = 1 + 2 * size, fourth = third + size;
-    image_pool pool;
-    image_pool_init(&pool, &UPLOADER, NULL, mem_alloc(4 * size + 1, ADAPTER_UNIT_BYTES), 4 * size, 11);
+    expect_ok(shard_make(&part, model, (shard_grid){1, 1}, 0));
+    layout_source source = {adapter.packed.bytes, &adapter.modules, model, &part, BACKEND_CPU};
+    int32_t size = (int32_t)(layout_bytes(&source) / ADAPTER_UNIT_BYTES), third = 1 + 2 * size, fourth = third + size;
+    resident_pool pool;
+    resident_pool_init(&pool, &UPLOADER, NULL, mem_alloc(4 * size + 1, ADAPTER_UNIT_BYTES), 4 * size, 11);
     for (int32_t unit = fourth; unit > 0; unit -= size) {
-        ck_assert(!image_pool_holds(&pool, unit));
-        expect_ok(image_pool_put(&pool, unit, &source, NULL));
-        ck_assert(image_pool_holds(&pool, unit) && !image_pool_holds(&pool, unit + 1));
+        ck_assert(!resident_pool_holds(&pool, unit));
+        expect_ok(resident_pool_put(&pool, unit, &source, NULL));
+        ck_assert(resident_pool_holds(&pool, unit) && !resident_pool_holds(&pool, unit + 1));
     }
     expect_ok(submit_with(&pool, PLAN_NO_ADAPTER));
     expect_ok(submit_with(&pool, third));
     ck_assert_int_eq(submitted_adapter, third);
     expect_error(submit_with(&pool, third + 1), "adapters are out of bounds");
     expect_error(submit_with(&pool, -1), "adapters are out of bounds");
-    expect_error(image_pool_put(&pool, fourth + 1, &source, NULL), "does not fit");
-    expect_error(image_pool_put(&pool, ADAPTER_NONE, &source, NULL), "does not fit");
-    expect_error(image_pool_put(&pool, INT32_MAX, &source, NULL), "does not fit");
+    expect_error(resident_pool_put(&pool, fourth + 1, &source, NULL), "does not fit");
+    expect_error(resident_pool_put(&pool, ADAPTER_NONE, &source, NULL), "does not fit");
+    expect_error(resident_pool_put(&pool, INT32_MAX, &source, NULL), "does not fit");
 
-    expect_ok(image_pool_put(&pool, third - 1, &source, NULL));
-    ck_assert(!image_pool_holds(&pool, 1 + size) && !image_pool_holds(&pool, third));
-    ck_assert(image_pool_holds(&pool, 1) && image_pool_holds(&pool, third - 1) && image_pool_holds(&pool, fourth));
+    expect_ok(resident_pool_put(&pool, third - 1, &source, NULL));
+    ck_assert(!resident_pool_holds(&pool, 1 + size) && !resident_pool_holds(&pool, third));
+    ck_assert(resident_pool_holds(&pool, 1) && resident_pool_holds(&pool, third - 1) &&
+              resident_pool_holds(&pool, fourth));
     uploads_fail = true;
-    expect_error(image_pool_put(&pool, 1, &source, NULL), "gone");
+    expect_error(resident_pool_put(&pool, 1, &source, NULL), "gone");
     uploads_fail = false;
     pool.max_rank--;
-    expect_error(image_pool_put(&pool, fourth, &source, NULL), "lora.max_rank is 10");
-    ck_assert(!image_pool_holds(&pool, 1) && image_pool_holds(&pool, fourth));
+    expect_error(resident_pool_put(&pool, fourth, &source, NULL), "lora.max_rank is 10");
+    ck_assert(!resident_pool_holds(&pool, 1) && resident_pool_holds(&pool, fourth));
     free(pool.memory);
-    image_pool_free(&pool);
+    resident_pool_free(&pool);
     free_sample(&adapter);
 }
 END_TEST
 
-START_TEST(a_large_image_goes_up_in_pieces) {
-    model_config config = MODEL;
-    config.mlp_size = 4096;
-    sample adapter = make_sample(&config, 120);
+START_TEST(a_large_adapter_goes_up_in_pieces) {
+    transformer_shape shape = SHAPE;
+    shape.mlp_size = 4096;
+    const architecture *model = llama_of(shape);
+    sample adapter = make_sample(model, 120);
     shard part;
-    strbuf image = {0};
-    expect_ok(shard_make(&part, &config, (shard_grid){1, 1}, 0));
-    image_source source = {adapter.packed.bytes, &adapter.modules, &part, BACKEND_CPU};
-    expect_ok(image_write(&source, collect, &image));
-    ck_assert_uint_eq(image.len, image_bytes(&source));
+    strbuf resident = {0};
+    expect_ok(shard_make(&part, model, (shard_grid){1, 1}, 0));
+    layout_source source = {adapter.packed.bytes, &adapter.modules, model, &part, BACKEND_CPU};
+    expect_ok(layout_write(&source, collect, &resident));
+    ck_assert_uint_eq(resident.len, layout_bytes(&source));
 
-    image_pool pool;
+    resident_pool pool;
     _Atomic uint64_t ticks = 0;
-    int32_t units = (int32_t)(image.len / ADAPTER_UNIT_BYTES);
-    image_pool_init(&pool, &UPLOADER, NULL, mem_alloc(units + 1, ADAPTER_UNIT_BYTES), units, PACKED_MAX_RANK);
-    expect_ok(image_pool_put(&pool, 1, &source, &ticks));
-    ck_assert(ticks > 1 && memcmp(pool.memory + ADAPTER_UNIT_BYTES, image.ptr, image.len) == 0);
+    int32_t units = (int32_t)(resident.len / ADAPTER_UNIT_BYTES);
+    resident_pool_init(&pool, &UPLOADER, NULL, mem_alloc(units + 1, ADAPTER_UNIT_BYTES), units, PACKED_MAX_RANK);
+    expect_ok(resident_pool_put(&pool, 1, &source, &ticks));
+    ck_assert(ticks > 1 && memcmp(pool.memory + ADAPTER_UNIT_BYTES, resident.ptr, resident.len) == 0);
     free(pool.memory);
-    image_pool_free(&pool);
-    strbuf_free(&image);
+    resident_pool_free(&pool);
+    strbuf_free(&resident);
     free_sample(&adapter);
 }
 END_TEST
 
 Suite *unit_suite(void) {
-    Suite *suite = suite_create("adapter images");
-    TCase *cases = tcase_create("images");
+    Suite *suite = suite_create("adapter layout");
+    TCase *cases = tcase_create("pool");
     tcase_set_timeout(cases, 60);
     tcase_add_loop_test(cases, each_rank_holds_its_part_of_every_term, 0, 10);
     tcase_add_test(cases, a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds);
-    tcase_add_test(cases, the_pool_knows_where_whole_images_start);
-    tcase_add_test(cases, a_large_image_goes_up_in_pieces);
+    tcase_add_test(cases, the_pool_knows_where_whole_adapters_start);
+    tcase_add_test(cases, a_large_adapter_goes_up_in_pieces);
     suite_add_tcase(suite, cases);
     return suite;
 }

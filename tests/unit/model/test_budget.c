@@ -1,5 +1,6 @@
 #include "lib/base/mem.h"
 #include "lib/model/budget.h"
+#include "tests/unit/model/llama.h"
 #include "tests/unit/unit.h"
 
 #define GIB (1024 * MIB)
@@ -7,26 +8,25 @@
 #define PARAMETERS ((size_t)8030261248)
 #define TOKEN_BYTES ((size_t)128 << 10)
 
-static const model_config LLAMA_8B = {.layers = 32,
-                                      .hidden_size = 4096,
-                                      .mlp_size = 14336,
-                                      .vocab_size = 128256,
-                                      .q_heads = 32,
-                                      .kv_heads = 8,
-                                      .head_dim = 128,
-                                      .max_context = 131072,
-                                      .weight_type = DTYPE_BF16};
+static const transformer_shape LLAMA_8B = {.layers = 32,
+                                           .hidden_size = 4096,
+                                           .mlp_size = 14336,
+                                           .vocab_size = 128256,
+                                           .q_heads = 32,
+                                           .kv_heads = 8,
+                                           .head_dim = 128,
+                                           .max_context = 131072};
 
-static status plan_rank(budget *out, const model_config *config, int32_t world_size, int32_t rank, backend_kind kind,
+static status plan_rank(budget *out, const architecture *model, int32_t tp_size, int32_t rank, backend_kind kind,
                         budget_request request, size_t free_bytes) {
     *out = (budget){0};
     shard part;
-    TRY(shard_make(&part, config, (shard_grid){world_size, 1}, rank));
-    return budget_make(out, config, &part, world_size, kind, &request, free_bytes);
+    TRY(shard_make(&part, model, (shard_grid){tp_size, 1}, rank));
+    return budget_make(out, model, &part, kind, &request, free_bytes);
 }
 
 static status plan_gpu(budget *out, budget_request request, size_t free_bytes) {
-    return plan_rank(out, &LLAMA_8B, 1, 0, BACKEND_CUDA, request, free_bytes);
+    return plan_rank(out, llama_of(LLAMA_8B), 1, 0, BACKEND_CUDA, request, free_bytes);
 }
 
 static size_t fixed_bytes(const budget *plan) {
@@ -39,13 +39,13 @@ START_TEST(weights_and_pages_have_the_models_size) {
     ck_assert_uint_eq(plan.weight_bytes, 2 * PARAMETERS);
     ck_assert_uint_eq(plan.page_bytes, PLAN_PAGE_TOKENS * TOKEN_BYTES);
 
-    model_config config = LLAMA_8B;
-    config.tied_head = true;
-    config.weight_type = DTYPE_F32;
-    size_t parameters = PARAMETERS - (size_t)config.vocab_size * config.hidden_size;
-    expect_ok(plan_rank(&plan, &config, 1, 0, BACKEND_CUDA, (budget_request){0}, 80 * GIB));
+    architecture *tied = llama_of(LLAMA_8B);
+    tied->shares_matrix = true;
+    tied->weight_type = DTYPE_F32;
+    size_t parameters = PARAMETERS - (size_t)LLAMA_8B.vocab_size * LLAMA_8B.hidden_size;
+    expect_ok(plan_rank(&plan, tied, 1, 0, BACKEND_CUDA, (budget_request){0}, 80 * GIB));
     ck_assert_uint_eq(plan.weight_bytes, 2 * parameters);
-    expect_ok(plan_rank(&plan, &config, 1, 0, BACKEND_CPU, (budget_request){0}, 80 * GIB));
+    expect_ok(plan_rank(&plan, tied, 1, 0, BACKEND_CPU, (budget_request){0}, 80 * GIB));
     ck_assert_uint_eq(plan.weight_bytes, 4 * parameters);
     ck_assert_uint_eq(plan.page_bytes, 2 * TOKEN_BYTES * PLAN_PAGE_TOKENS);
 }
@@ -56,7 +56,7 @@ START_TEST(ranks_together_hold_the_weights_about_once) {
     size_t total = 0;
     for (int32_t rank = 0; rank < _i; rank++) {
         budget plan;
-        expect_ok(plan_rank(&plan, &LLAMA_8B, _i, rank, BACKEND_CUDA, (budget_request){0}, 80 * GIB));
+        expect_ok(plan_rank(&plan, llama_of(LLAMA_8B), _i, rank, BACKEND_CUDA, (budget_request){0}, 80 * GIB));
         total += plan.weight_bytes;
     }
     ck_assert_uint_ge(total, 2 * PARAMETERS);
@@ -131,20 +131,20 @@ END_TEST
 START_TEST(a_promised_context_outlasts_a_small_loss_of_memory) {
     budget_request request = {0};
     budget first, later;
-    expect_ok(plan_rank(&first, &LLAMA_8B, 1, 0, _i, request, SIZE_MAX));
+    expect_ok(plan_rank(&first, llama_of(LLAMA_8B), 1, 0, _i, request, SIZE_MAX));
     size_t free_bytes = fixed_bytes(&first) + 4 * GIB;
-    expect_ok(plan_rank(&first, &LLAMA_8B, 1, 0, _i, request, free_bytes));
+    expect_ok(plan_rank(&first, llama_of(LLAMA_8B), 1, 0, _i, request, free_bytes));
     expect_ok(budget_agree(&first, &request, first.limits.kv_blocks));
     request.promised_context = first.limits.max_context;
     ck_assert_int_lt(request.promised_context, LLAMA_8B.max_context);
 
     for (size_t then = free_bytes + GIB; then >= free_bytes - 500 * MIB; then -= 127 * MIB) {
-        expect_ok(plan_rank(&later, &LLAMA_8B, 1, 0, _i, request, then));
+        expect_ok(plan_rank(&later, llama_of(LLAMA_8B), 1, 0, _i, request, then));
         expect_ok(budget_agree(&later, &request, later.limits.kv_blocks));
         ck_assert_int_eq(later.limits.max_context, request.promised_context);
         ck_assert_uint_le(fixed_bytes(&later) + later.limits.kv_blocks * later.page_bytes, then);
     }
-    expect_ok(plan_rank(&later, &LLAMA_8B, 1, 0, _i, request, free_bytes - 3 * GIB));
+    expect_ok(plan_rank(&later, llama_of(LLAMA_8B), 1, 0, _i, request, free_bytes - 3 * GIB));
     ck_assert_uint_ge(later.reserve_bytes, first.reserve_bytes / 3 * 2);
     expect_error(budget_agree(&later, &request, later.limits.kv_blocks), "clients were promised a context of");
 }
@@ -168,7 +168,7 @@ START_TEST(every_running_sequence_has_a_row_and_an_output) {
         budget_request request = {.max_sequences = SIZES[i / COUNT_OF(SIZES)],
                                   .max_batch_tokens = SIZES[i % COUNT_OF(SIZES)]};
         budget plan;
-        expect_ok(plan_rank(&plan, &LLAMA_8B, 1, 0, _i, request, SIZE_MAX));
+        expect_ok(plan_rank(&plan, llama_of(LLAMA_8B), 1, 0, _i, request, SIZE_MAX));
         const plan_limits *limits = &plan.limits;
         ck_assert(0 < limits->max_sequences && limits->max_sequences <= limits->max_outputs &&
                   limits->max_outputs <= limits->max_rows);
@@ -179,11 +179,11 @@ START_TEST(every_running_sequence_has_a_row_and_an_output) {
 END_TEST
 
 START_TEST(a_head_size_without_a_kernel_is_refused) {
-    model_config config = LLAMA_8B;
-    config.head_dim = 80;
+    transformer_shape shape = LLAMA_8B;
+    shape.head_dim = 80;
     budget plan;
-    expect_error(plan_rank(&plan, &config, 1, 0, BACKEND_CUDA, (budget_request){0}, SIZE_MAX), "head size 80");
-    expect_ok(plan_rank(&plan, &config, 1, 0, BACKEND_CPU, (budget_request){0}, SIZE_MAX));
+    expect_error(plan_rank(&plan, llama_of(shape), 1, 0, BACKEND_CUDA, (budget_request){0}, SIZE_MAX), "head size 80");
+    expect_ok(plan_rank(&plan, llama_of(shape), 1, 0, BACKEND_CPU, (budget_request){0}, SIZE_MAX));
 }
 END_TEST
 

@@ -1,7 +1,8 @@
 #include <stdlib.h>
 
 #include "lib/base/mem.h"
-#include "lib/model/shard.h"
+#include "lib/model/blocks/block.h"
+#include "tests/unit/model/llama.h"
 #include "tests/unit/unit.h"
 
 enum { MOST_RANKS = 64 };
@@ -15,14 +16,39 @@ static const int32_t SHAPES[][7] = {
     {1, 64, 65, 129, 40, 8, 64},
 };
 
-static model_config config_of(const int32_t *shape) {
-    return (model_config){.layers = shape[0],
-                          .hidden_size = shape[1],
-                          .mlp_size = shape[2],
-                          .vocab_size = shape[3],
-                          .q_heads = shape[4],
-                          .kv_heads = shape[5],
-                          .head_dim = shape[6]};
+static transformer_shape config_of(const int32_t *shape) {
+    return (transformer_shape){.layers = shape[0],
+                               .hidden_size = shape[1],
+                               .mlp_size = shape[2],
+                               .vocab_size = shape[3],
+                               .q_heads = shape[4],
+                               .kv_heads = shape[5],
+                               .head_dim = shape[6]};
+}
+
+/* A rank's share of a dense layer, in the terms of the model's configuration. */
+typedef struct {
+    shard part;
+    range q_heads, kv_heads;
+    shard_span mlp, vocabulary;
+    head_layout heads;
+} share;
+
+static range heads_held(const architecture *model, const shard *part, const char *role) {
+    const tensor_spec *tensor = tensor_with_role(model, 0, role);
+    range rows = shard_rows(part, tensor).held;
+    return (range){rows.first / tensor->cut.head_dim, rows.count / tensor->cut.head_dim};
+}
+
+static share share_of(const architecture *model, shard_grid grid, int32_t rank) {
+    share out;
+    expect_ok(shard_make(&out.part, model, grid, rank));
+    out.q_heads = heads_held(model, &out.part, "attention.query");
+    out.kv_heads = heads_held(model, &out.part, "attention.key");
+    out.mlp = shard_columns(&out.part, tensor_with_role(model, 0, "mlp.down"));
+    out.vocabulary = shard_rows(&out.part, architecture_head(model));
+    out.heads = attention_block.needs(&model->spec.layers[0].mixer, &out.part).heads;
+    return out;
 }
 
 static void expect_next(int32_t *covered, range part) {
@@ -33,7 +59,7 @@ static void expect_next(int32_t *covered, range part) {
 
 /* By the rule of head_layout, each query head finds the KV head that it has in the whole model, and no other is held.
  */
-static void expect_heads_stay_together(const shard *part, const model_config *config) {
+static void expect_heads_stay_together(const share *part, const transformer_shape *config) {
     const head_layout *heads = &part->heads;
     ck_assert(heads->q_heads == part->q_heads.count && heads->kv_heads == part->kv_heads.count);
     for (int32_t i = 0; i < heads->q_heads; i++) {
@@ -44,30 +70,32 @@ static void expect_heads_stay_together(const shard *part, const model_config *co
     ck_assert_int_eq((heads->q_heads - 1 + heads->group_offset) / heads->group, heads->kv_heads - 1);
 }
 
-static void expect_fit_for_kernels(const shard *part, int32_t rank) {
-    ck_assert(part->mlp_width >= MAX_OF(part->mlp_rows.count, 1) && part->vocab_width >= part->vocab_rows.count);
-    ck_assert(part->mlp_width % BACKEND_COLUMN_MULTIPLE == 0 && part->vocab_width % BACKEND_ROW_MULTIPLE == 0);
+static void expect_fit_for_kernels(const share *part, int32_t rank) {
+    ck_assert(part->mlp.room >= MAX_OF(part->mlp.held.count, 1) &&
+              part->vocabulary.room >= part->vocabulary.held.count);
+    ck_assert(part->mlp.room % BACKEND_COLUMN_MULTIPLE == 0 && part->vocabulary.room % BACKEND_ROW_MULTIPLE == 0);
     /* Gathered logits are indexed by token. */
-    ck_assert(!part->vocab_rows.count || part->vocab_rows.first == rank * part->vocab_width);
+    ck_assert(!part->vocabulary.held.count || part->vocabulary.held.first == rank * part->vocabulary.room);
 }
 
 START_TEST(every_row_has_one_rank) {
-    model_config config = config_of(SHAPES[_i]);
-    for (int32_t world_size = 1; world_size <= config.q_heads; world_size++) {
-        shard parts[MOST_RANKS];
+    transformer_shape config = config_of(SHAPES[_i]);
+    const architecture *model = llama_of(config);
+    for (int32_t tp_size = 1; tp_size <= config.q_heads; tp_size++) {
+        share parts[MOST_RANKS];
         int32_t q_heads = 0, mlp_rows = 0, vocab_rows = 0;
-        for (int32_t rank = 0; rank < world_size; rank++) {
-            shard *part = &parts[rank];
-            expect_ok(shard_make(part, &config, (shard_grid){world_size, 1}, rank));
+        for (int32_t rank = 0; rank < tp_size; rank++) {
+            share *part = &parts[rank];
+            *part = share_of(model, (shard_grid){tp_size, 1}, rank);
             expect_next(&q_heads, part->q_heads);
-            expect_next(&mlp_rows, part->mlp_rows);
-            expect_next(&vocab_rows, part->vocab_rows);
+            expect_next(&mlp_rows, part->mlp.held);
+            expect_next(&vocab_rows, part->vocabulary.held);
             expect_heads_stay_together(part, &config);
             expect_fit_for_kernels(part, rank);
-            ck_assert(part->layers.first == 0 && part->layers.count == config.layers);
-            ck_assert_int_eq(part->vocab_width, parts[0].vocab_width);
+            ck_assert(part->part.layers.first == 0 && part->part.layers.count == config.layers);
+            ck_assert_int_eq(part->vocabulary.room, parts[0].vocabulary.room);
             ck_assert_int_le(abs(parts[0].q_heads.count - part->q_heads.count), 1);
-            ck_assert_int_le(abs(parts[0].mlp_width - part->mlp_width), 64);
+            ck_assert_int_le(abs(parts[0].mlp.room - part->mlp.room), 64);
         }
         ck_assert_int_eq(q_heads, config.q_heads);
         ck_assert_int_eq(mlp_rows, config.mlp_size);
@@ -78,9 +106,8 @@ END_TEST
 
 START_TEST(three_ranks_share_32_query_and_8_kv_heads) {
     static const int32_t GROUPS[3][4] = {{4, 4, 3}, {1, 4, 4, 2}, {2, 4, 4}}, FIRST_KV_HEADS[] = {0, 2, 5};
-    model_config config = config_of(SHAPES[0]);
-    shard part;
-    expect_ok(shard_make(&part, &config, (shard_grid){3, 1}, _i));
+    transformer_shape config = config_of(SHAPES[0]);
+    share part = share_of(llama_of(config), (shard_grid){3, 1}, _i);
     int32_t groups[4] = {0};
     for (int32_t i = 0; i < part.heads.q_heads; i++) {
         groups[(i + part.heads.group_offset) / part.heads.group]++;
@@ -91,26 +118,28 @@ START_TEST(three_ranks_share_32_query_and_8_kv_heads) {
 END_TEST
 
 START_TEST(more_ranks_than_query_heads_are_refused) {
-    model_config config = config_of(SHAPES[0]);
+    transformer_shape config = config_of(SHAPES[0]);
     shard part;
-    expect_error(shard_make(&part, &config, (shard_grid){33, 1}, 0), "is 33, but the model has only 32 query heads");
+    expect_error(shard_make(&part, llama_of(config), (shard_grid){33, 1}, 0),
+                 "is 33, but the model has only 32 query heads");
 }
 END_TEST
 
 START_TEST(every_layer_has_one_stage) {
-    model_config config = config_of(SHAPES[_i]);
+    transformer_shape config = config_of(SHAPES[_i]);
+    const architecture *model = llama_of(config);
     for (int32_t stages = 1; stages <= config.layers; stages++) {
         int32_t layers = 0, first_count = 0;
         for (int32_t stage = 0; stage < stages; stage++) {
             shard part, neighbour;
-            expect_ok(shard_make(&part, &config, (shard_grid){2, stages}, 2 * stage));
-            expect_ok(shard_make(&neighbour, &config, (shard_grid){2, stages}, 2 * stage + 1));
+            expect_ok(shard_make(&part, model, (shard_grid){2, stages}, 2 * stage));
+            expect_ok(shard_make(&neighbour, model, (shard_grid){2, stages}, 2 * stage + 1));
             expect_next(&layers, part.layers);
             first_count = stage == 0 ? part.layers.count : first_count;
             ck_assert(part.layers.count >= 1 && part.layers.count <= first_count + 1);
             ck_assert(part.embeds == (stage == 0) && part.samples == (stage == stages - 1));
             ck_assert_mem_eq(&part.layers, &neighbour.layers, sizeof part.layers);
-            ck_assert(part.q_heads.first == 0 && neighbour.q_heads.first == part.q_heads.count);
+            ck_assert(part.tp_rank == 0 && neighbour.tp_rank == 1);
         }
         ck_assert_int_eq(layers, config.layers);
     }
@@ -122,19 +151,20 @@ START_TEST(the_stage_with_the_head_has_fewer_layers) {
     static const struct {
         int32_t shape, stages, layers[4];
     } SPLITS[] = {{0, 2, {17, 15}}, {0, 3, {11, 12, 9}}, {1, 4, {20, 20, 21, 19}}, {5, 4, {7, 8, 8, 1}}};
-    model_config config = config_of(SHAPES[SPLITS[_i].shape]);
+    transformer_shape config = config_of(SHAPES[SPLITS[_i].shape]);
     for (int32_t stage = 0; stage < SPLITS[_i].stages; stage++) {
         shard part;
-        expect_ok(shard_make(&part, &config, (shard_grid){1, SPLITS[_i].stages}, stage));
+        expect_ok(shard_make(&part, llama_of(config), (shard_grid){1, SPLITS[_i].stages}, stage));
         ck_assert_int_eq(part.layers.count, SPLITS[_i].layers[stage]);
     }
 }
 END_TEST
 
 START_TEST(more_stages_than_layers_are_refused) {
-    model_config config = config_of(SHAPES[0]);
+    transformer_shape config = config_of(SHAPES[0]);
     shard part;
-    expect_error(shard_make(&part, &config, (shard_grid){1, 33}, 0), "is 33, but the model has only 32 layers");
+    expect_error(shard_make(&part, llama_of(config), (shard_grid){1, 33}, 0),
+                 "is 33, but the model has only 32 layers");
 }
 END_TEST
 

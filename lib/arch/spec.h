@@ -1,0 +1,130 @@
+/* What a model computes: a list of typed layers between an embedding and a head. A family fills it in from config.json.
+ *
+ * It is plain data, which any thread may read. Its bytes are sent to the ranks, and hashed to prove that all nodes run
+ * the same model, so it holds no pointer and no padding, and it starts out zeroed. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "lib/backend/functions.h"
+
+enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256, MODEL_TYPE_BYTES = 32 };
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wpadded"
+
+typedef struct {
+    norm_kind kind; /* NORM_NONE where the model has none */
+    float epsilon;
+} norm_spec;
+
+/* A model's rotary embeddings. ROPE_NONE stays zeroed, and turns nothing. Few models have a second rope, which is then
+ * that of their layers with a sliding window. */
+typedef enum { ROPE_NONE, ROPE_MAIN, ROPE_LOCAL } rope_index;
+enum { MODEL_MAX_ROPES = ROPE_LOCAL + 1 };
+
+/* Pair i of a head turns by the angle position * frequencies[i]. */
+typedef struct {
+    int32_t rotary_dim; /* how many of a head's first elements turn */
+    float scale;        /* multiplies the cosine and the sine */
+    float frequencies[MODEL_MAX_HEAD_DIM / 2];
+    float short_frequencies[MODEL_MAX_HEAD_DIM / 2]; /* longrope's, for a sequence within the model's short_context */
+} rope_spec;
+
+/* Causal attention over a paged KV cache, in which several query heads may share a KV head. */
+typedef struct {
+    int32_t q_heads, kv_heads, head_dim;
+    int32_t window; /* the positions that a row sees, its own included; 0 for all */
+    rope_index rope;
+    norm_spec head_norm; /* of each query and key, before the rope */
+    float score_scale;   /* multiplies q . k */
+    float score_cap;     /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
+    /* If set, a query is multiplied by 1 + growth * log(1 + floor(position / growth_period)). */
+    float growth;
+    int32_t growth_period;
+    bool qkv_bias, output_bias;
+    bool interleaved_rope; /* the rope pairs adjacent elements, and not element i with element i + rotary_dim / 2 */
+    bool unused;
+} attention_spec;
+
+/* down(activation(gate(x)) * up(x)), or without the gate down(activation(up(x))). */
+typedef struct {
+    int32_t width;
+    activation_function activation;
+    bool gated, bias;
+    bool unused[2];
+} mlp_spec;
+
+/* Each has a file in lib/model/blocks. */
+typedef enum { BLOCK_ATTENTION, BLOCK_MLP } block_kind;
+
+/* residual += after(block(before(residual))) */
+typedef struct {
+    norm_spec before, after;
+    block_kind kind;
+    union {
+        attention_spec attention;
+        mlp_spec mlp;
+    };
+} block_spec;
+
+typedef struct {
+    block_spec mixer;        /* mixes the positions of a sequence */
+    block_spec feed_forward; /* works on each position alone */
+    /* Both blocks read the same input, under the mixer's norm, and their sum joins the residual. The layer then has no
+     * other norm. */
+    bool parallel;
+    bool unused[3];
+} layer_spec;
+
+typedef struct {
+    float scale;       /* multiplies a token's row; 0 for none */
+    int32_t positions; /* the rows of a learned table, of which that of each position is added; 0 for none */
+} embedding_spec;
+
+typedef struct {
+    norm_spec norm;
+    float logit_scale; /* 0 for none */
+    float logit_cap;   /* a scaled logit x becomes cap * tanh(x / cap); 0 for none */
+    bool tied;         /* config.json says that its matrix is the embedding's */
+    bool bias;
+    bool unused[2];
+} head_spec;
+
+typedef struct {
+    char model_type[MODEL_TYPE_BYTES]; /* names its family */
+    int32_t layer_count, hidden_size, vocab_size;
+    int32_t max_context;   /* the longest that the model supports, after rope scaling */
+    int32_t short_context; /* with longrope, the longest sequence that takes the short frequencies; otherwise 0 */
+    embedding_spec embedding;
+    head_spec head;
+    rope_spec ropes[MODEL_MAX_ROPES];
+    layer_spec layers[MODEL_MAX_LAYERS];
+} model_spec;
+
+#pragma GCC diagnostic pop
+
+/* Where a model's weights are counted, the embedding and the head are blocks too. The layers' blocks follow, in the
+ * order in which they run. */
+enum { BLOCK_INDEX_EMBEDDING, BLOCK_INDEX_HEAD, BLOCK_INDEX_LAYERS };
+
+static inline int32_t spec_block_count(const model_spec *spec) {
+    return BLOCK_INDEX_LAYERS + 2 * spec->layer_count;
+}
+
+/* That of the layer's mixer. Its feed-forward block has the next. */
+static inline int32_t spec_block_index(int32_t layer) {
+    return BLOCK_INDEX_LAYERS + 2 * layer;
+}
+
+/* -1 for the embedding and the head. */
+static inline int32_t spec_layer_of(int32_t block) {
+    return block < BLOCK_INDEX_LAYERS ? -1 : (block - BLOCK_INDEX_LAYERS) / 2;
+}
+
+/* Only for a layer's blocks. */
+static inline const block_spec *spec_block(const model_spec *spec, int32_t block) {
+    const layer_spec *layer = &spec->layers[spec_layer_of(block)];
+    return block == spec_block_index(spec_layer_of(block)) ? &layer->mixer : &layer->feed_forward;
+}

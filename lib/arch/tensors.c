@@ -1,0 +1,122 @@
+#include "lib/arch/tensors.h"
+
+#include <assert.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/base/mem.h"
+
+static size_t bytes_for(int32_t tensor_count) {
+    return sizeof(architecture) + (size_t)tensor_count * sizeof(tensor_spec);
+}
+
+/* Gives the last tensor its place in its module, which it may share with the tensors before it. */
+static void place_in_module(architecture *self) {
+    tensor_spec *last = &self->tensors[self->tensor_count - 1], *first = last;
+    const char *name = family_module(self->family, last->role);
+    while (first > self->tensors && first[-1].block == last->block &&
+           strcmp(family_module(self->family, first[-1].role), name) == 0) {
+        first--;
+    }
+    last->first_row = first == last ? 0 : first->module_rows;
+    for (tensor_spec *part = first; part <= last; part++) {
+        part->module_rows = last->first_row + last->rows.size;
+    }
+}
+
+void architecture_add(architecture **self, int32_t block, const tensor_spec *slots, int32_t slot_count) {
+    architecture *model = *self = mem_resize(*self, 1, bytes_for((*self)->tensor_count + slot_count));
+    for (int32_t slot = 0; slot < slot_count; slot++) {
+        if (slots[slot].rows.size) {
+            tensor_spec *tensor = &model->tensors[model->tensor_count++];
+            *tensor = slots[slot];
+            tensor->block = block;
+            tensor->slot = slot;
+            tensor->adapter_module = model->adaptable_count;
+            model->adaptable_count += tensor->adaptable;
+            place_in_module(model);
+        }
+    }
+}
+
+architecture *architecture_copy(const architecture *self) {
+    return mem_copy(self, 1, bytes_for(self->tensor_count));
+}
+
+const tensor_spec *architecture_head(const architecture *self) {
+    const tensor_spec *head = self->tensors;
+    while (head->use != TENSOR_LINEAR) {
+        head++;
+    }
+    assert(head->block == BLOCK_INDEX_HEAD);
+    return head;
+}
+
+bool architecture_stores_fp8(const architecture *self) {
+    bool any = false;
+    TENSORS_EACH (tensor, self) {
+        any |= tensor->is_fp8 && tensor_is_in_layer(tensor);
+    }
+    return any;
+}
+
+int64_t architecture_layer_weights(const architecture *self) {
+    int64_t count = 0;
+    TENSORS_EACH (tensor, self) {
+        if (tensor->use == TENSOR_LINEAR && tensor_is_in_layer(tensor)) {
+            count += (int64_t)tensor->rows.size * tensor->columns.size;
+        }
+    }
+    return count;
+}
+
+int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row) {
+    int32_t pairs = tensor->interleave.rotary_dim / 2;
+    int32_t element = pairs ? row % tensor->interleave.head_dim : 0;
+    if (element < 2 * pairs) {
+        row += 2 * (element % pairs) + element / pairs - element;
+    }
+    return tensor->first_row + row;
+}
+
+module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor) {
+    const char *own = family_module(model->family, tensor->role);
+    module_name name;
+    if (tensor_is_in_layer(tensor)) {
+        snprintf(name.text, sizeof name.text, "%s%s.%d.%s", prefixes->body, family_module(model->family, "layers"),
+                 spec_layer_of(tensor->block), own);
+    } else {
+        bool is_head = tensor == architecture_head(model);
+        snprintf(name.text, sizeof name.text, "%s%s", is_head ? prefixes->head : prefixes->body, own);
+    }
+    return name;
+}
+
+static bool starts_with_module(str name, const char *prefix, const char *module) {
+    module_name start;
+    snprintf(start.text, sizeof start.text, "%s%s.", prefix, module);
+    return str_starts_with(name, str_of(start.text));
+}
+
+/* A prefix alone proves nothing, since one may be empty, or the start of another. */
+const name_prefixes *tensor_name_prefixes(const architecture *model, str name) {
+    const model_family *family = model->family;
+    for (const name_prefixes *prefixes = family_prefixes(family); prefixes->body; prefixes++) {
+        if (starts_with_module(name, prefixes->body, family_module(family, "layers")) ||
+            starts_with_module(name, prefixes->body, family_module(family, architecture_embedding(model)->role)) ||
+            (*prefixes->head &&
+             starts_with_module(name, prefixes->head, family_module(family, architecture_head(model)->role)))) {
+            return prefixes;
+        }
+    }
+    return NULL;
+}
+
+bool tensor_name_is_foreign(const architecture *model, str name) {
+    for (const char *const *prefix = model->family->foreign_prefixes; prefix && *prefix; prefix++) {
+        if (str_starts_with(name, str_of(*prefix))) {
+            return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,140 @@
+/* A model's spec together with the list of its tensors. Each kind of block declares its tensors once, and that list
+ * drives everything else: what a checkpoint must hold, what a rank loads, the memory plan, and what an adapter may
+ * target.
+ *
+ * An architecture is one allocation, which its owner releases with free(). Once a checkpoint has been opened with it,
+ * it does not change, and any thread may read it. */
+#pragma once
+
+#include "lib/arch/family.h"
+#include "lib/base/dtype.h"
+
+typedef enum {
+    TENSOR_NORM,   /* a vector of gains */
+    TENSOR_LINEAR, /* [outputs, inputs], for a GEMM */
+    TENSOR_TABLE,  /* [tokens, outputs], of which a row is looked up */
+    TENSOR_ADDEND, /* [entries, outputs], of which a row is added to the activations, so it is held in their type */
+} tensor_use;
+
+typedef struct {
+    int32_t size;
+    const char *name; /* for messages, such as "hidden size" */
+} tensor_extent;
+
+typedef enum {
+    CUT_NONE,       /* every rank of the stage holds all of it */
+    CUT_FIRST_RANK, /* its result is summed over the ranks, so only the first holds it */
+    CUT_HEADS,      /* by whole heads, which follow the query heads that they serve */
+    CUT_TILES,      /* as evenly as the kernels' tiles allow */
+    CUT_VOCABULARY, /* into parts of one size, so that gathered logits are indexed by token */
+} cut_rule;
+
+/* How the ranks of a stage share out a tensor. shard.h applies it. */
+typedef struct {
+    cut_rule rule;
+    bool of_columns;  /* otherwise the rows are shared out */
+    const char *name; /* of what is shared out, such as "KV heads"; for reports */
+    int32_t head_dim; /* CUT_HEADS: the size of a head, */
+    int32_t group;    /* and how many query heads each serves */
+} tensor_cut;
+
+/* Kernels pair element i of a head with element i + rotary_dim / 2. A checkpoint that pairs adjacent elements has the
+ * rows of its query and key reordered as they are read. Both move alike, so their products stay the same. */
+typedef struct {
+    int32_t head_dim;
+    int32_t rotary_dim; /* 0 if the rows are stored in the kernels' order */
+} row_interleave;
+
+/* One module's weight, and its bias if it has one. The shape is the one in which kernels take it, whatever the stored
+ * form is. A vector counts as a matrix of one column. */
+typedef struct {
+    /* The block declares these. */
+    const char *role; /* such as "attention.query"; the family gives each role its module's name */
+    tensor_use use;
+    tensor_extent rows, columns;
+    tensor_cut cut;
+    row_interleave interleave;
+    bool has_bias;  /* [rows] */
+    bool adaptable; /* an adapter may target it */
+    bool stacked;   /* in memory it lies under the tensor before it, so that one GEMM computes both */
+
+    /* architecture_add fills in these. */
+    int32_t block; /* as spec.h counts them */
+    int32_t slot;  /* its place among that block's tensors */
+    /* Neighbours whose roles have one name share a fused module, in which this tensor's rows start at `first_row`. */
+    int32_t first_row, module_rows;
+    int32_t adapter_module; /* how many adaptable tensors come before it */
+
+    /* What config.json suggests, until a checkpoint is opened. */
+    bool is_fp8; /* it is stored so, with a scale for each row */
+} tensor_spec;
+
+typedef struct {
+    model_spec spec;
+    /* These three too are what config.json suggests, until a checkpoint is opened. */
+    dtype weight_type;  /* holds every matrix but the FP8 ones without loss: their common type, or else f32 */
+    bool is_quantized;  /* config.json has a quantization scheme, so the checkpoint may hold scales */
+    bool shares_matrix; /* the head's matrix is the embedding's */
+
+    /* The rest follows from the spec and the files, so it is made again in each process, and not sent. */
+    const model_family *family;
+    int32_t tensor_count, adaptable_count;
+    tensor_spec tensors[]; /* by block and then by slot; the first is the tokens' embedding */
+} architecture;
+
+/* `tensor` points at each in turn. */
+#define TENSORS_EACH(tensor, model)                                                                                    \
+    /* NOLINTNEXTLINE(bugprone-macro-parentheses) */                                                                   \
+    for (__typeof__(&*(model)->tensors) tensor = (model)->tensors;                                                     \
+         (tensor) != (model)->tensors + (model)->tensor_count; (tensor)++)
+
+/* Appends a block's tensors, and moves `*self`. A slot without rows is one that this model lacks. */
+void architecture_add(architecture **self, int32_t block, const tensor_spec *slots, int32_t slot_count);
+architecture *architecture_copy(const architecture *self);
+
+static inline int32_t architecture_index(const architecture *self, const tensor_spec *tensor) {
+    return (int32_t)(tensor - self->tensors);
+}
+
+static inline const tensor_spec *architecture_embedding(const architecture *self) {
+    return self->tensors;
+}
+
+/* The head's matrix. */
+const tensor_spec *architecture_head(const architecture *self);
+/* Whether any of the layers' matrices is stored in FP8. */
+bool architecture_stores_fp8(const architecture *self);
+/* The elements of the matrices of all layers, each of which a GEMM multiplies once for a row. */
+int64_t architecture_layer_weights(const architecture *self);
+
+static inline bool tensor_is_in_layer(const tensor_spec *tensor) {
+    return tensor->block >= BLOCK_INDEX_LAYERS;
+}
+
+/* The embedding and the head are always held in a wide type. */
+static inline bool tensor_is_quantizable(const tensor_spec *tensor) {
+    return tensor->use == TENSOR_LINEAR && tensor_is_in_layer(tensor);
+}
+
+/* A table's rows are its inputs, since looking one up is a GEMM with a one-hot vector. */
+static inline tensor_extent tensor_inputs(const tensor_spec *tensor) {
+    return tensor->use == TENSOR_LINEAR ? tensor->columns : tensor->rows;
+}
+
+static inline tensor_extent tensor_outputs(const tensor_spec *tensor) {
+    return tensor->use == TENSOR_LINEAR ? tensor->rows : tensor->columns;
+}
+
+/* The row of its module that holds the tensor's row `row`. */
+int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row);
+
+typedef struct {
+    char text[96];
+} module_name;
+
+/* Such as "model.layers.3.self_attn.q_proj". `prefixes` is one of the family's. */
+module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor);
+/* Those of the family's prefixes that a stored tensor's name shows, or NULL if it shows none. */
+const name_prefixes *tensor_name_prefixes(const architecture *model, str name);
+/* Whether a stored tensor belongs to another model in the same files, such as one for images. */
+bool tensor_name_is_foreign(const architecture *model, str name);

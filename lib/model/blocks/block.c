@@ -1,0 +1,31 @@
+#include "lib/model/blocks/block.h"
+
+static const block_type *const types[] = {
+    [BLOCK_ATTENTION] = &attention_block,
+    [BLOCK_MLP] = &mlp_block,
+};
+
+const block_type *block_type_of(const block_spec *spec) {
+    return types[spec->kind];
+}
+
+tensor_spec block_declare_norm(const char *role, norm_spec norm, tensor_extent size) {
+    if (norm.kind == NORM_NONE) {
+        return (tensor_spec){0};
+    }
+    return (tensor_spec){
+        .role = role, .use = TENSOR_NORM, .rows = size, .columns.size = 1, .has_bias = norm.kind == NORM_LAYER};
+}
+
+tensor_extent block_hidden_extent(const model_spec *model) {
+    return (tensor_extent){model->hidden_size, "hidden size"};
+}
+
+status block_gemm(const network *net, project_op op, const weight *by) {
+    op.weight = by->matrix;
+    op.bias = by->bias;
+    op.adapters = by->adapters;
+    op.rounds_input = by->matrix.type == DTYPE_F8;
+    op.product_scratch = net->buffers.wide;
+    return net->interface->project(net->device, &op);
+}

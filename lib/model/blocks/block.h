@@ -1,0 +1,51 @@
+/* What a kind of block is. Each kind is one file of this folder, which declares its tensors, says what memory it needs,
+ * and runs. The residual, the norms around a block and the sum over ranks are the forward pass's job, so a block only
+ * turns its input into this rank's term of its output.
+ *
+ * `declare`, `check` and `needs` are pure. `run` is called only by the thread that submits steps. */
+#pragma once
+
+#include "lib/model/network.h"
+
+/* A block's tensors are numbered by slot. Those of its own kind start with the matrix that reads its input. */
+enum { SLOT_NORM_BEFORE, SLOT_NORM_AFTER, SLOT_FIRST_OWN };
+
+/* What a block needs on one rank. */
+typedef struct {
+    /* The columns that it uses of the two scratch activations, which all blocks share. */
+    int32_t wide_columns, inner_columns;
+    /* What it keeps in the KV cache for each position. A block without kv_heads keeps nothing. */
+    head_layout heads;
+    int32_t window; /* how many of the last positions it reads; 0 for all */
+} block_needs;
+
+/* One run of a block. */
+typedef struct {
+    const network *net;
+    const block_spec *spec;
+    const weight *weights; /* by slot */
+    int32_t layer;         /* counted from the rank's first */
+    /* The forward pass has begun the block's first GEMM, with its input and any norm, and its last, with where the
+     * result goes. block_gemm gives each the rest. */
+    project_op first, last;
+} block_call;
+
+typedef struct {
+    /* Fills the slots from SLOT_FIRST_OWN on, which are zeroed. */
+    void (*declare)(tensor_spec *slots, const model_spec *model, const block_spec *spec);
+    /* Fails if the backend has no kernel for it. NULL if that cannot happen. */
+    status (*check)(const block_spec *spec, backend_kind kind, bool fp8_weights);
+    block_needs (*needs)(const block_spec *spec, const shard *part);
+    status (*run)(const block_call *call);
+} block_type;
+
+extern const block_type attention_block, mlp_block;
+
+const block_type *block_type_of(const block_spec *spec);
+
+/* For `declare`. A norm of kind NORM_NONE gives an empty slot. */
+tensor_spec block_declare_norm(const char *role, norm_spec norm, tensor_extent size);
+tensor_extent block_hidden_extent(const model_spec *model);
+
+/* For `run`: runs `op` with this weight, its bias and its adapters. */
+MUST_USE status block_gemm(const network *net, project_op op, const weight *by);

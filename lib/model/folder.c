@@ -1,0 +1,123 @@
+#include "lib/model/folder.h"
+
+#include <string.h>
+
+#include "lib/base/json_fields.h"
+#include "lib/checkpoint/schemes/scheme.h"
+#include "lib/checkpoint/weight_files.h"
+#include "lib/model/blocks/vocabulary.h"
+
+enum { MAX_OVERRIDE_VALUES = 1024 };
+
+static void declare_block(tensor_spec *slots, const model_spec *spec, int32_t index) {
+    if (index < BLOCK_INDEX_LAYERS) {
+        (index == BLOCK_INDEX_EMBEDDING ? embedding_declare : head_declare)(slots, spec);
+        return;
+    }
+    const block_spec *block = spec_block(spec, index);
+    bool is_mixer = index == spec_block_index(spec_layer_of(index));
+    tensor_extent hidden = block_hidden_extent(spec);
+    slots[SLOT_NORM_BEFORE] =
+        block_declare_norm(is_mixer ? "mixer.norm_before" : "feed_forward.norm_before", block->before, hidden);
+    slots[SLOT_NORM_AFTER] =
+        block_declare_norm(is_mixer ? "mixer.norm_after" : "feed_forward.norm_after", block->after, hidden);
+    block_type_of(block)->declare(slots, spec, block);
+}
+
+architecture *model_declare(const model_spec *spec) {
+    architecture *model = mem_alloc(1, sizeof *model);
+    memcpy(&model->spec, spec, sizeof *spec);
+    model->family = family_named(str_of(spec->model_type));
+    model->weight_type = DTYPE_F32;
+    model->shares_matrix = spec->head.tied;
+    for (int32_t index = 0; index < spec_block_count(spec); index++) {
+        tensor_spec slots[BLOCK_MAX_SLOTS] = {0};
+        declare_block(slots, spec, index);
+        architecture_add(&model, index, slots, BLOCK_MAX_SLOTS);
+    }
+    return model;
+}
+
+static dtype declared_type(const json *root) {
+    const json *name = json_get(root, "dtype");
+    name = name ? name : json_get(root, "torch_dtype");
+    return json_is_text(name, "bfloat16") ? DTYPE_BF16 : json_is_text(name, "float16") ? DTYPE_F16 : DTYPE_F32;
+}
+
+static status parse_override(const json **out, arena *pool, const char *text) {
+    if (!text || !*text) {
+        return STATUS_OK;
+    }
+    TRY(status_context(json_parse(out, pool, str_of(text), MAX_OVERRIDE_VALUES), "the rope_scaling override"));
+    if (!json_is(*out, JSON_OBJECT)) {
+        return field_refuse(STATUS_INVALID, "the rope_scaling override", *out, "must be an object");
+    }
+    return STATUS_OK;
+}
+
+static status describe(architecture **out, arena *pool, const char *folder, const char *rope_scaling) {
+    const char *path = arena_format(pool, "%s/config.json", folder);
+    const json *root = NULL, *override = NULL;
+    TRY(json_parse_file(&root, pool, path));
+    TRY(parse_override(&override, pool, rope_scaling));
+    model_spec *spec = arena_alloc(pool, 1, sizeof *spec);
+    quantization_kind quantization;
+    TRY(status_context(family_read(spec, root, override), "%s", path));
+    TRY(status_context(quantization_read(&quantization, root), "%s", path));
+    architecture *model = *out = model_declare(spec);
+    model->weight_type = declared_type(root);
+    model->is_quantized = quantization != QUANTIZATION_NONE;
+    TENSORS_EACH (tensor, model) {
+        tensor->is_fp8 = quantization == QUANTIZATION_FP8 && tensor_is_quantizable(tensor);
+    }
+    return STATUS_OK;
+}
+
+status model_folder_describe(architecture **out, const char *folder, const char *rope_scaling) {
+    arena pool = {0};
+    status error = describe(out, &pool, folder, rope_scaling);
+    arena_free(&pool);
+    return error;
+}
+
+/* The configuration gives the best reason to refuse a model. But a folder in another format often has none, and then
+ * its weight files say more. */
+static status explain_missing_config(status missing, const char *folder) {
+    arena pool = {0};
+    file_names names = {0};
+    status files_error = weight_files_of_folder(&names, &pool, folder);
+    VEC_FREE(&names);
+    arena_free(&pool);
+    if (files_error) {
+        status_free(missing);
+    }
+    return files_error ? files_error : missing;
+}
+
+status model_folder_open(checkpoint **out, const char *folder, const char *rope_scaling) {
+    architecture *model = NULL;
+    status error = model_folder_describe(&model, folder, rope_scaling);
+    if (error) {
+        return error->code == STATUS_NOT_FOUND ? explain_missing_config(error, folder) : error;
+    }
+    return checkpoint_open(out, model, folder);
+}
+
+/* The architecture's bytes before `family`, whose address means nothing in another process, and then each file's path
+ * with its NUL. */
+void model_folder_export(const checkpoint *source, strbuf *out) {
+    strbuf_add(out, (str){(const char *)checkpoint_architecture(source), offsetof(architecture, family)});
+    size_t count;
+    const safetensors *const *files = checkpoint_files(source, &count);
+    for (size_t i = 0; i < count; i++) {
+        strbuf_add(out, (str){files[i]->path, strlen(files[i]->path) + 1});
+    }
+}
+
+status model_folder_import(checkpoint **out, str exported, int first_descriptor) {
+    size_t bytes = offsetof(architecture, family);
+    architecture *sent = memcpy(mem_alloc(1, sizeof *sent), exported.ptr, bytes);
+    architecture *model = memcpy(model_declare(&sent->spec), sent, bytes);
+    free(sent);
+    return checkpoint_adopt(out, model, str_slice(exported, bytes, exported.len), first_descriptor);
+}

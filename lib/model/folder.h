@@ -1,0 +1,19 @@
+/* From a Hugging Face model folder to an architecture and a checkpoint: the family reads config.json, the blocks
+ * declare their tensors, and the checkpoint finds them. The caller owns each result. Any thread may call these.
+ *
+ * `rope_scaling` is a JSON object that replaces the file's, or NULL. */
+#pragma once
+
+#include "lib/checkpoint/checkpoint.h"
+
+/* The tensors of a spec, whose model_type names a family. Its matrices count as f32. */
+architecture *model_declare(const model_spec *spec);
+
+/* Reads config.json alone, so it works before any weights are downloaded. */
+MUST_USE status model_folder_describe(architecture **out, const char *folder, const char *rope_scaling);
+MUST_USE status model_folder_open(checkpoint **out, const char *folder, const char *rope_scaling);
+
+/* For a child process of this executable, which inherits the descriptors of checkpoint_files as consecutive numbers.
+ * Its checkpoint takes them over, and opens no path. */
+void model_folder_export(const checkpoint *source, strbuf *out);
+MUST_USE status model_folder_import(checkpoint **out, str exported, int first_descriptor);

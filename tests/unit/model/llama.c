@@ -1,0 +1,27 @@
+#include "tests/unit/model/llama.h"
+
+#include "lib/base/vec.h"
+#include "lib/model/folder.h"
+#include "tests/unit/unit.h"
+
+architecture *llama_of(transformer_shape shape) {
+    static VEC(void *) kept; /* reachable, so the leak checker accepts them */
+    model_spec *spec = mem_alloc(1, sizeof *spec);
+    memcpy(spec->model_type, "llama", sizeof "llama");
+    expect_ok(transformer_build(spec, &shape));
+    transformer_repeat_layer(spec);
+    architecture *model = model_declare(spec);
+    model->weight_type = DTYPE_BF16;
+    free(spec);
+    VEC_PUSH(&kept, model);
+    return model;
+}
+
+const tensor_spec *tensor_with_role(const architecture *model, int32_t layer, const char *role) {
+    const tensor_spec *tensor = model->tensors;
+    while (spec_layer_of(tensor->block) != layer || strcmp(tensor->role, role) != 0) {
+        tensor++;
+        ck_assert_int_lt(architecture_index(model, tensor), model->tensor_count);
+    }
+    return tensor;
+}
