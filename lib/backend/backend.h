@@ -146,9 +146,9 @@ typedef struct {
     /* Collective, within the pass or between steps. It may return before the work is done, which `read` waits for. */
     status (*collective)(backend *self, const collective_op *op);
 
-    /* Only within the pass. PROJECT_LOGITS and `sample` do nothing for a batch without outputs. */
+    /* Only within the pass. GEMM_LOGITS and `sample` do nothing for a batch without outputs. */
     status (*embed)(backend *self, const embed_op *op);
-    status (*project)(backend *self, const project_op *op);
+    status (*gemm)(backend *self, const gemm_op *op);
     status (*attend)(backend *self, const attend_op *op);
     status (*reduce)(backend *self, const reduce_op *op);
     status (*relay)(backend *self, const relay_op *op);

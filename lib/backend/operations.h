@@ -27,11 +27,11 @@ typedef struct {
 } matrix;
 
 typedef enum {
-    PROJECT_STORE,  /* out[rows, weight.rows] = y + bias */
-    PROJECT_ADD,    /* out[rows, weight.rows] += y + bias */
-    PROJECT_GATED,  /* out[rows, weight.rows / 2] = silu(first half of y + bias) * second half of y + bias */
-    PROJECT_LOGITS, /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; it has a norm */
-} project_epilogue;
+    GEMM_STORE,  /* out[rows, weight.rows] = y + bias */
+    GEMM_ADD,    /* out[rows, weight.rows] += y + bias */
+    GEMM_GATED,  /* out[rows, weight.rows / 2] = silu(first half of y + bias) * second half of y + bias */
+    GEMM_LOGITS, /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; it has a norm */
+} gemm_epilogue;
 
 /* y = weight * (norm ? RMSNorm(in) * norm : in), for each row, as changed by that row's adapter. */
 typedef struct {
@@ -41,7 +41,7 @@ typedef struct {
     const void *norm; /* [weight.columns], or NULL */
     const void *bias; /* [weight.rows], or NULL */
     float norm_epsilon;
-    project_epilogue epilogue;
+    gemm_epilogue epilogue;
     adapter_site adapters;
     /* With FP8 weights: their input is rounded to FP8 too, under a scale for each row. A GPU takes no notice, and
      * rounds just when there are more than BACKEND_STREAMED_ROWS, where it saves time. An adapter's input is never
@@ -49,12 +49,12 @@ typedef struct {
     bool rounds_input;
     /* Nothing reads `out` but the next product, which has no norm and rounds its input, so it may be kept rounded. */
     bool only_feeds_next;
-    bool gates_by_gelu; /* PROJECT_GATED takes GELU, in its tanh form, in place of silu */
-    float logit_cap;    /* PROJECT_LOGITS gives cap * tanh(y / cap); 0 for none */
+    bool gates_by_gelu; /* GEMM_GATED takes GELU, in its tanh form, in place of silu */
+    float logit_cap;    /* GEMM_LOGITS gives cap * tanh(y / cap); 0 for none */
     /* For a backend that does not fuse these stages. */
-    void *normed_scratch;  /* [rows, weight.columns], with a norm */
-    void *product_scratch; /* [rows, weight.rows], for PROJECT_GATED, and for PROJECT_ADD with a pool of adapters */
-} project_op;
+    void *normed_scratch; /* [rows, weight.columns], with a norm */
+    void *result_scratch; /* [rows, weight.rows], for GEMM_GATED, and for GEMM_ADD with a pool of adapters */
+} gemm_op;
 
 /* Sums `partial` over the stage's ranks, to the same bits on each, and adds the sum to `residual`. With a norm it also
  * makes the next product's input, and `residual` is then good only for the next reduce: each rank may hold just a share

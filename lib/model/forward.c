@@ -28,18 +28,18 @@ static status relay(const network *net, bool receives) {
 }
 
 /* The start of a GEMM that reads a block's input. */
-static project_op read_input(const network *net, block_input input) {
+static gemm_op read_input(const network *net, block_input input) {
     if (input.is_normed) {
-        return (project_op){.in = net->buffers.normed};
+        return (gemm_op){.in = net->buffers.normed};
     }
-    return (project_op){.in = net->buffers.residual,
-                        .norm = weights_of(net, input.index)[SLOT_NORM_BEFORE].matrix.data,
-                        .norm_epsilon = spec_of(net, input.index)->before.epsilon,
-                        .normed_scratch = net->buffers.normed};
+    return (gemm_op){.in = net->buffers.residual,
+                     .norm = weights_of(net, input.index)[SLOT_NORM_BEFORE].matrix.data,
+                     .norm_epsilon = spec_of(net, input.index)->before.epsilon,
+                     .normed_scratch = net->buffers.normed};
 }
 
 /* Runs a block, whose last GEMM stores its result in `out` or adds it there. */
-static status run_block(const network *net, int32_t block, block_input input, void *out, project_epilogue epilogue) {
+static status run_block(const network *net, int32_t block, block_input input, void *out, gemm_epilogue epilogue) {
     block_call call = {.net = net,
                        .spec = spec_of(net, block),
                        .weights = weights_of(net, block),
@@ -77,10 +77,10 @@ static status add_partial(const network *net, int32_t block, block_input *input)
 static status run_in_turn(const network *net, block_input *input) {
     int32_t block = input->index;
     if (net->part.tp_size > 1 || spec_of(net, block)->after.kind != NORM_NONE) {
-        TRY(run_block(net, block, *input, net->buffers.partial, PROJECT_STORE));
+        TRY(run_block(net, block, *input, net->buffers.partial, GEMM_STORE));
         return add_partial(net, block, input);
     }
-    TRY(run_block(net, block, *input, net->buffers.residual, PROJECT_ADD));
+    TRY(run_block(net, block, *input, net->buffers.residual, GEMM_ADD));
     *input = (block_input){block + 1, false};
     return STATUS_OK;
 }
@@ -93,8 +93,8 @@ static status run_layer(const network *net, int32_t layer, block_input *input) {
         TRY(run_in_turn(net, input));
         return run_in_turn(net, input);
     }
-    TRY(run_block(net, mixer, *input, net->buffers.partial, PROJECT_STORE));
-    TRY(run_block(net, feed_forward, *input, net->buffers.partial, PROJECT_ADD));
+    TRY(run_block(net, mixer, *input, net->buffers.partial, GEMM_STORE));
+    TRY(run_block(net, feed_forward, *input, net->buffers.partial, GEMM_ADD));
     return add_partial(net, feed_forward, input);
 }
 

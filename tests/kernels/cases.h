@@ -14,8 +14,8 @@
 #define CHUNK(rows, position) {rows, position, 1, 0}
 #define HEADS(q, kv, dim) .heads = {q, kv, dim, (q) / (kv), 0}
 
-#define PRODUCT(batch, rows, width, ...) \
-    {&PROJECT, #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), __VA_ARGS__}
+#define PLAIN_GEMM(batch, rows, width, ...) \
+    {&GEMM, #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), __VA_ARGS__}
 #define PLAIN .variants = 4
 #define BIASED .variants = 7
 #define EVERY .variants = 14
@@ -23,8 +23,8 @@
 
 #define MIXED SEQUENCES(CONTEXTS(3, 5, 70), CHUNK(45, 19), CONTEXT(600), CHUNK(3, 0))
 
-#define NAMED_PRODUCT(name, batch, rows, width, ...) \
-    {&PROJECT, name " " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), __VA_ARGS__}
+#define NAMED_GEMM(name, batch, rows, width, ...) \
+    {&GEMM, name " " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), __VA_ARGS__}
 #define ONE_ADAPTER .adapters = 1
 #define BASE_AND(count) .adapters = (count), .base = true
 #define FP8 .weights = WEIGHTS_FP8, .rounds_input = true

@@ -3,7 +3,7 @@
 
 // clang-format off
 #define LORA(batch, rows, width, ...) \
-    {&PROJECT, "lora " #rows "x" #width " " #batch " " #__VA_ARGS__, batch, .weight_rows = (rows), .columns = (width), \
+    {&GEMM, "lora " #rows "x" #width " " #batch " " #__VA_ARGS__, batch, .weight_rows = (rows), .columns = (width), \
      __VA_ARGS__}
 #define LONG_MIXED SEQUENCES(CONTEXTS(9, 9, 1), {101, 0, 8, 3})
 #define LONG_PROMPTS SEQUENCES({401, 0, 4, 0}, CONTEXTS(5, 9, 1), {33, 0, 3, 0})

@@ -2,12 +2,12 @@
 
 // clang-format off
 #define NARROW(batch, rows, width, ...) \
-    {&PROJECT, "fp8 " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), FP8, __VA_ARGS__}
+    {&GEMM, "fp8 " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), FP8, __VA_ARGS__}
 #define NARROW_LORA(batch, rows, width, ...) \
-    {&PROJECT, "fp8 lora " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), FP8, \
+    {&GEMM, "fp8 lora " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), FP8, \
      __VA_ARGS__}
 #define UNROUNDED(batch, rows, width, ...) \
-    {&PROJECT, "fp8 unrounded " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), \
+    {&GEMM, "fp8 unrounded " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), \
      .weights = WEIGHTS_FP8, __VA_ARGS__}
 #define FEEDS(batch, hidden, width, ...) \
     {&CHAIN, "fp8 " #hidden "x" #width " " #batch, batch, .weight_rows = (hidden), .columns = (width), FP8, __VA_ARGS__}

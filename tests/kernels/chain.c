@@ -9,7 +9,7 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { OUT, IN, GATED, GATED_SCALES, DOWN, DOWN_SCALES, BETWEEN, PRODUCT_SCRATCH };
+enum { OUT, IN, GATED, GATED_SCALES, DOWN, DOWN_SCALES, BETWEEN, RESULT_SCRATCH };
 
 static const float GATE_SCALE = 0x1p-4f, UP_SCALE = 0x1p-6f;
 /* The gate, the factor and their product are each rounded to bf16, and silu magnifies an error by at most 1.3. */
@@ -64,7 +64,7 @@ static void build(scene *self) {
     scene_add_random(self, DOWN, (tensor){"down", INPUT, AS_WEIGHT, FIXED, .count = hidden * width}, 0, code_deviation);
     scene_add_random(self, DOWN_SCALES, (tensor){"down scales", INPUT, AS_FLOAT, .count = hidden}, mean, mean / 4);
     scene_add(self, BETWEEN, (tensor){"between", SCRATCH, AS_ACTIVATION, PER_ROW, .count = width});
-    scene_add(self, PRODUCT_SCRATCH, (tensor){"product_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = 2 * width});
+    scene_add(self, RESULT_SCRATCH, (tensor){"result_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = 2 * width});
     role kind = scene_spoil_sequence(self, IN) ? STATE : OUTPUT;
     scene_add_random(self, OUT, (tensor){"out", kind, AS_ACTIVATION, PER_ROW, .count = hidden}, 0, 0.5f);
     /* That of one product, since the second gets the same codes as its twin. */
@@ -75,19 +75,19 @@ static void build(scene *self) {
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     int32_t hidden = self->shape->weight_rows, width = self->shape->columns;
     bool rounds = api->kind != BACKEND_CPU || rounds_input(self);
-    TRY(api->project(device, &(project_op){.out = at[BETWEEN],
-                                           .in = at[IN],
-                                           .weight = {at[GATED], DTYPE_F8, 2 * width, hidden, at[GATED_SCALES]},
-                                           .epilogue = PROJECT_GATED,
-                                           .rounds_input = rounds,
-                                           .only_feeds_next = rounds,
-                                           .gates_by_gelu = self->shape->gelu,
-                                           .product_scratch = at[PRODUCT_SCRATCH]}));
-    return api->project(device, &(project_op){.out = at[OUT],
-                                              .in = at[BETWEEN],
-                                              .weight = {at[DOWN], DTYPE_F8, hidden, width, at[DOWN_SCALES]},
-                                              .epilogue = PROJECT_ADD,
-                                              .rounds_input = rounds});
+    TRY(api->gemm(device, &(gemm_op){.out = at[BETWEEN],
+                                     .in = at[IN],
+                                     .weight = {at[GATED], DTYPE_F8, 2 * width, hidden, at[GATED_SCALES]},
+                                     .epilogue = GEMM_GATED,
+                                     .rounds_input = rounds,
+                                     .only_feeds_next = rounds,
+                                     .gates_by_gelu = self->shape->gelu,
+                                     .result_scratch = at[RESULT_SCRATCH]}));
+    return api->gemm(device, &(gemm_op){.out = at[OUT],
+                                        .in = at[BETWEEN],
+                                        .weight = {at[DOWN], DTYPE_F8, hidden, width, at[DOWN_SCALES]},
+                                        .epilogue = GEMM_ADD,
+                                        .rounds_input = rounds});
 }
 
 static void reference(const scene *self, outcome *out) {

@@ -6,23 +6,23 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/pool.h"
 
-enum { OUT, IN, WEIGHT, NORM, BIAS, NORMED_SCRATCH, PRODUCT_SCRATCH, SCALES, POOL };
+enum { OUT, IN, WEIGHT, NORM, BIAS, NORMED_SCRATCH, RESULT_SCRATCH, SCALES, POOL };
 
 static const float NORM_EPSILON = 0.05f; /* large enough that leaving it out fails */
 
 typedef struct {
-    project_epilogue epilogue;
+    gemm_epilogue epilogue;
     bool norm, bias;
     int32_t parts; /* for adapters, if the weight has rows enough */
 } variant;
 
 /* The first four are those of a plain model, and the first seven use every epilogue with a bias. */
 static const variant VARIANTS[] = {
-    {PROJECT_STORE, true, false, 3},  {PROJECT_ADD, false, false, 1},   {PROJECT_GATED, true, false, 2},
-    {PROJECT_LOGITS, true, false, 1}, {PROJECT_STORE, true, true, 3},   {PROJECT_ADD, false, true, 1},
-    {PROJECT_GATED, true, true, 2},   {PROJECT_STORE, false, false, 1}, {PROJECT_STORE, false, true, 2},
-    {PROJECT_ADD, true, false, 2},    {PROJECT_ADD, true, true, 3},     {PROJECT_GATED, false, false, 2},
-    {PROJECT_GATED, false, true, 2},  {PROJECT_LOGITS, true, false, 1},
+    {GEMM_STORE, true, false, 3},  {GEMM_ADD, false, false, 1},   {GEMM_GATED, true, false, 2},
+    {GEMM_LOGITS, true, false, 1}, {GEMM_STORE, true, true, 3},   {GEMM_ADD, false, true, 1},
+    {GEMM_GATED, true, true, 2},   {GEMM_STORE, false, false, 1}, {GEMM_STORE, false, true, 2},
+    {GEMM_ADD, true, false, 2},    {GEMM_ADD, true, true, 3},     {GEMM_GATED, false, false, 2},
+    {GEMM_GATED, false, true, 2},  {GEMM_LOGITS, true, false, 1},
 };
 
 enum { FIRST_LOGITS = 3, WITHOUT_OUTPUTS = COUNT_OF(VARIANTS) - 1 };
@@ -32,7 +32,7 @@ static const variant *variant_of(const scene *self) {
     return &VARIANTS[self->variant + (self->weight_type == DTYPE_F8 && self->variant >= FIRST_LOGITS)];
 }
 
-static project_epilogue epilogue_of(const scene *self) {
+static gemm_epilogue epilogue_of(const scene *self) {
     return variant_of(self)->epilogue;
 }
 
@@ -41,12 +41,12 @@ static int32_t border_multiple(const scene *self) {
 }
 
 static int32_t out_width(const scene *self) {
-    bool is_border = epilogue_of(self) == PROJECT_GATED && pool_is_wanted(self->shape);
+    bool is_border = epilogue_of(self) == GEMM_GATED && pool_is_wanted(self->shape);
     return is_border ? ROUND_UP(self->shape->weight_rows, border_multiple(self)) : self->shape->weight_rows;
 }
 
 static int32_t weight_rows(const scene *self) {
-    return out_width(self) * (epilogue_of(self) == PROJECT_GATED ? 2 : 1);
+    return out_width(self) * (epilogue_of(self) == GEMM_GATED ? 2 : 1);
 }
 
 /* Whether the subject rounds, and so must the twin. */
@@ -56,11 +56,11 @@ static bool rounds_input(const scene *self) {
 
 static void add_out(scene *self, role kind) {
     tensor out = {"out", kind, AS_ACTIVATION, PER_ROW, .count = out_width(self)};
-    if (epilogue_of(self) == PROJECT_ADD) {
+    if (epilogue_of(self) == GEMM_ADD) {
         scene_add_random(self, OUT, out, 0, 1);
         return;
     }
-    if (epilogue_of(self) == PROJECT_LOGITS) {
+    if (epilogue_of(self) == GEMM_LOGITS) {
         scene_spread_outputs(self, 3);
         self->step.output_count = self->variant == WITHOUT_OUTPUTS ? 0 : self->step.output_count;
         out.storage = AS_FLOAT;
@@ -135,7 +135,7 @@ static void add_pool(scene *self) {
                           .a_deviation = 1 / sqrtf((float)self->shape->columns)};
     for (int32_t part = 0; part < layout.parts; part++) {
         int32_t end = (units - (layout.parts - 1 - part) * MAX_OF(units / 6, 1)) * multiple;
-        layout.part_ends[part] = epilogue_of(self) == PROJECT_GATED ? (part + 1) * rows / 2 : MIN_OF(end, rows);
+        layout.part_ends[part] = epilogue_of(self) == GEMM_GATED ? (part + 1) * rows / 2 : MIN_OF(end, rows);
     }
     strbuf_printf(&self->name, ", %d-part", layout.parts);
     pool_add(self, POOL, &layout);
@@ -165,35 +165,35 @@ static void build(scene *self) {
         strbuf_add(&self->name, STR(" bias"));
         scene_add_random(self, BIAS, (tensor){"bias", INPUT, AS_ACTIVATION, FIXED, .count = rows}, 0, 0.5f);
     }
-    if (epilogue_of(self) == PROJECT_GATED || (epilogue_of(self) == PROJECT_ADD && has_pool)) {
-        scene_add(self, PRODUCT_SCRATCH, (tensor){"product_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = rows});
+    if (epilogue_of(self) == GEMM_GATED || (epilogue_of(self) == GEMM_ADD && has_pool)) {
+        scene_add(self, RESULT_SCRATCH, (tensor){"result_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = rows});
     }
     if (has_pool) {
         add_pool(self);
     }
     /* Each rounding to bf16 costs 0.17% RMS, and 0.4% at worst. A gated product has more of them. */
-    self->bf16_tolerance = epilogue_of(self) == PROJECT_GATED ? 0.015 : 0.01;
+    self->bf16_tolerance = epilogue_of(self) == GEMM_GATED ? 0.015 : 0.01;
     self->least_rms = 1;
     self->bytes = (double)(rows * columns * dtype_size(self->weight_type));
     self->flops = 2.0 * (double)(scene_elements(self, OUT) * rows * columns) / out_width(self);
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    return api->project(
+    return api->gemm(
         device,
-        &(project_op){.out = at[OUT],
-                      .in = at[IN],
-                      .weight = {at[WEIGHT], self->weight_type, weight_rows(self), self->shape->columns, at[SCALES]},
-                      .norm = at[NORM],
-                      .bias = at[BIAS],
-                      .norm_epsilon = NORM_EPSILON,
-                      .epilogue = epilogue_of(self),
-                      .adapters = pool_site(self, at[POOL]),
-                      .rounds_input = api->kind == BACKEND_CPU ? rounds_input(self) : self->shape->rounds_input,
-                      .gates_by_gelu = self->shape->gelu,
-                      .logit_cap = self->shape->cap,
-                      .normed_scratch = at[NORMED_SCRATCH],
-                      .product_scratch = at[PRODUCT_SCRATCH]});
+        &(gemm_op){.out = at[OUT],
+                   .in = at[IN],
+                   .weight = {at[WEIGHT], self->weight_type, weight_rows(self), self->shape->columns, at[SCALES]},
+                   .norm = at[NORM],
+                   .bias = at[BIAS],
+                   .norm_epsilon = NORM_EPSILON,
+                   .epilogue = epilogue_of(self),
+                   .adapters = pool_site(self, at[POOL]),
+                   .rounds_input = api->kind == BACKEND_CPU ? rounds_input(self) : self->shape->rounds_input,
+                   .gates_by_gelu = self->shape->gelu,
+                   .logit_cap = self->shape->cap,
+                   .normed_scratch = at[NORMED_SCRATCH],
+                   .result_scratch = at[RESULT_SCRATCH]});
 }
 
 static void adapt(double *y, const scene *self, int32_t row, const double *input) {
@@ -233,18 +233,17 @@ static void reference(const scene *self, outcome *out) {
     size_t width = out_width(self);
     double *input = mem_alloc(self->shape->columns, 2 * sizeof *input), *y = mem_alloc(weight_rows(self), sizeof *y);
     for (size_t index = 0; index < scene_elements(self, OUT) / width; index++) {
-        multiply_row(y, self, epilogue_of(self) == PROJECT_LOGITS ? self->outputs[index].row : (int32_t)index, input);
+        multiply_row(y, self, epilogue_of(self) == GEMM_LOGITS ? self->outputs[index].row : (int32_t)index, input);
         float *to = out->values[OUT] + index * width;
         for (size_t i = 0; i < width; i++) {
-            double value = epilogue_of(self) == PROJECT_GATED
-                               ? reference_activation(y[i], self->shape->gelu) * y[width + i]
-                               : y[i];
-            value = epilogue_of(self) == PROJECT_LOGITS ? reference_cap(value, self->shape->cap) : value;
-            to[i] = (float)(epilogue_of(self) == PROJECT_ADD ? to[i] + value : value);
+            double value =
+                epilogue_of(self) == GEMM_GATED ? reference_activation(y[i], self->shape->gelu) * y[width + i] : y[i];
+            value = epilogue_of(self) == GEMM_LOGITS ? reference_cap(value, self->shape->cap) : value;
+            to[i] = (float)(epilogue_of(self) == GEMM_ADD ? to[i] + value : value);
         }
     }
     free(y);
     free(input);
 }
 
-const operation PROJECT = {"project", build, call, reference};
+const operation GEMM = {"gemm", build, call, reference};

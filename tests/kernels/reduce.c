@@ -139,8 +139,8 @@ static status call_feeding(const scene *self, const backend_interface *api, back
     op.feeds_rounded = api->kind != BACKEND_CPU || rounds_input(self);
     matrix weight = {at[WEIGHT], DTYPE_F8, self->shape->weight_rows, op.width, at[WEIGHT_SCALES]};
     TRY(api->reduce(device, &op));
-    return api->project(
-        device, &(project_op){.out = at[OUT], .in = op.normed, .weight = weight, .rounds_input = op.feeds_rounded});
+    return api->gemm(device,
+                     &(gemm_op){.out = at[OUT], .in = op.normed, .weight = weight, .rounds_input = op.feeds_rounded});
 }
 
 static void reference_feeding(const scene *self, outcome *out) {

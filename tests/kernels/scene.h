@@ -52,7 +52,7 @@ typedef struct {
     void (*reference)(const scene *self, outcome *out);
 } operation;
 
-extern const operation EMBED, PROJECT, CHAIN, ATTEND, REDUCE, FEEDING_REDUCE, SAMPLE;
+extern const operation EMBED, GEMM, CHAIN, ATTEND, REDUCE, FEEDING_REDUCE, SAMPLE;
 /* Of a scene of SAMPLE, for the draws that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 

@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     const backend *self;
-    const project_op *op;
+    const gemm_op *op;
     int32_t inputs, outputs; /* rows and columns of op->out */
     int32_t strip, strip_count;
     int32_t run_count, rank_strips;
@@ -38,10 +38,10 @@ static int32_t block_size(const projection *job, int32_t first_input) {
 }
 
 static int32_t row_of(const projection *job, int32_t input) {
-    return job->op->epilogue == PROJECT_LOGITS ? job->self->step->outputs[input].row : input;
+    return job->op->epilogue == GEMM_LOGITS ? job->self->step->outputs[input].row : input;
 }
 
-static bool rounds_inputs(const project_op *op) {
+static bool rounds_inputs(const gemm_op *op) {
     return op->rounds_input && op->weight.type == DTYPE_F8;
 }
 
@@ -55,7 +55,7 @@ static float *packed_span(const projection *job, int32_t input, int32_t column, 
 static void pack_input(void *context, int32_t input, int32_t thread) {
     (void)thread;
     const projection *job = context;
-    const project_op *op = job->op;
+    const gemm_op *op = job->op;
     int32_t columns = op->weight.columns, span = kernel_span(columns);
     const float *in = (const float *)op->in + (size_t)row_of(job, input) * columns, *norm = op->norm;
     float scale = norm ? job->self->kernels->inverse_rms(in, columns, op->norm_epsilon) : 1;
@@ -101,13 +101,13 @@ static void round_input(void *context, int32_t input, int32_t thread) {
 static void multiply_packed(float *sums, int32_t sums_stride, const projection *job, matrix weight, int32_t first_input,
                             int32_t inputs) {
     int32_t block_start = first_input - first_input % BLOCK_INPUTS;
-    job->self->kernels->multiply(&(kernel_product){.sums = sums,
-                                                   .sums_stride = sums_stride,
-                                                   .weight = weight,
-                                                   .inputs = job->packed + (size_t)block_start * weight.columns,
-                                                   .packed_count = block_size(job, block_start),
-                                                   .first_input = first_input - block_start,
-                                                   .input_count = inputs});
+    job->self->kernels->multiply(&(kernel_gemm){.sums = sums,
+                                                .sums_stride = sums_stride,
+                                                .weight = weight,
+                                                .inputs = job->packed + (size_t)block_start * weight.columns,
+                                                .packed_count = block_size(job, block_start),
+                                                .first_input = first_input - block_start,
+                                                .input_count = inputs});
 }
 
 static void find_runs(projection *job) {
@@ -188,7 +188,7 @@ static void scale_sums(float *sums, float input_scale, const float *row_scales, 
 
 /* sums[block's inputs, rows] = y + bias */
 static void multiply_strip(float *sums, const projection *job, int32_t first_input, int32_t first_row, int32_t rows) {
-    const project_op *op = job->op;
+    const gemm_op *op = job->op;
     int32_t inputs = block_size(job, first_input);
     matrix strip = op->weight;
     strip.data = (char *)strip.data + dtype_size(strip.type) * first_row * strip.columns;
@@ -211,21 +211,21 @@ static void multiply_strip(float *sums, const projection *job, int32_t first_inp
 static void project_strip(void *context, int32_t index, int32_t thread) {
     (void)thread;
     const projection *job = context;
-    project_epilogue epilogue = job->op->epilogue;
+    gemm_epilogue epilogue = job->op->epilogue;
     int32_t first_input = index / job->strip_count * BLOCK_INPUTS, first_row = index % job->strip_count * job->strip;
     int32_t rows = MIN_OF(job->strip, job->outputs - first_row);
     float sums[BLOCK_INPUTS * WIDE_STRIP], ups[BLOCK_INPUTS * WIDE_STRIP];
     multiply_strip(sums, job, first_input, first_row, rows);
-    if (epilogue == PROJECT_GATED) {
+    if (epilogue == GEMM_GATED) {
         multiply_strip(ups, job, first_input, job->outputs + first_row, rows);
     }
     for (size_t i = 0; i < (size_t)block_size(job, first_input); i++) {
         float *out = (float *)job->op->out + (first_input + i) * job->outputs + first_row;
-        if (epilogue == PROJECT_GATED) {
+        if (epilogue == GEMM_GATED) {
             job->self->kernels->gate(out, sums + i * rows, ups + i * rows, rows, job->op->gates_by_gelu);
-        } else if (epilogue == PROJECT_LOGITS && job->op->logit_cap) {
+        } else if (epilogue == GEMM_LOGITS && job->op->logit_cap) {
             job->self->kernels->cap(out, sums + i * rows, rows, job->op->logit_cap);
-        } else if (epilogue == PROJECT_ADD) {
+        } else if (epilogue == GEMM_ADD) {
             add_to(out, sums + i * rows, rows);
         } else {
             memcpy(out, sums + i * rows, rows * sizeof *out);
@@ -233,7 +233,7 @@ static void project_strip(void *context, int32_t index, int32_t thread) {
     }
 }
 
-status cpu_project(backend *self, const project_op *op) {
+status cpu_gemm(backend *self, const gemm_op *op) {
     size_t max_rows = self->limits.max_rows, packed_floats = max_rows * op->weight.columns;
     size_t shrunk_floats = op->adapters.pool ? max_rows * op->adapters.parts * self->limits.max_adapter_rank : 0;
     if (!self->step) {
@@ -243,8 +243,8 @@ status cpu_project(backend *self, const project_op *op) {
     }
     projection job = {.self = self,
                       .op = op,
-                      .inputs = op->epilogue == PROJECT_LOGITS ? self->step->output_count : self->step->rows,
-                      .outputs = op->epilogue == PROJECT_GATED ? op->weight.rows / 2 : op->weight.rows,
+                      .inputs = op->epilogue == GEMM_LOGITS ? self->step->output_count : self->step->rows,
+                      .outputs = op->epilogue == GEMM_GATED ? op->weight.rows / 2 : op->weight.rows,
                       .packed = self->scratch};
     job.shrunk = job.packed + packed_floats;
     job.input_scales = job.shrunk + shrunk_floats;

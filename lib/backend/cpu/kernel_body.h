@@ -167,7 +167,7 @@ LEVEL_INLINE void multiply_inputs(tile part, dtype type, int32_t count, bool pre
     }
 }
 
-LEVEL_INLINE tile tile_at(const kernel_product *product, dtype type, int32_t row, int32_t column, int32_t span) {
+LEVEL_INLINE tile tile_at(const kernel_gemm *product, dtype type, int32_t row, int32_t column, int32_t span) {
     const matrix *weight = &product->weight;
     size_t row_bytes = weight->columns * size_of(type);
     int32_t width = MIN_OF(span, weight->columns - column);
@@ -182,7 +182,7 @@ LEVEL_INLINE tile tile_at(const kernel_product *product, dtype type, int32_t row
 
 /* Few inputs: memory sets the pace. A tile reads several rows side by side, which hardware prefetchers follow poorly,
  * so the rows after them are fetched as one stream. */
-LEVEL_INLINE void multiply_streaming(const kernel_product *product, dtype type) {
+LEVEL_INLINE void multiply_streaming(const kernel_gemm *product, dtype type) {
     int32_t span = kernel_span(product->weight.columns);
     for (int32_t row = 0; row < product->weight.rows; row += TILE_WEIGHTS) {
         for (int32_t column = 0; column < product->weight.columns; column += span) {
@@ -208,7 +208,7 @@ LEVEL_INLINE void widen_tile(float *panel, const tile *part, dtype type) {
 
 /* Many inputs: arithmetic sets the pace. A panel of weights stays in the first cache, and a span of the inputs in the
  * second. */
-LEVEL_INLINE void multiply_blocked(const kernel_product *product, dtype type) {
+LEVEL_INLINE void multiply_blocked(const kernel_gemm *product, dtype type) {
     _Alignas(CACHE_LINE_BYTES) float panel[TILE_WEIGHTS * KERNEL_MAX_SPAN];
     int32_t span = kernel_span(product->weight.columns);
     for (int32_t column = 0; column < product->weight.columns; column += span) {
@@ -222,7 +222,7 @@ LEVEL_INLINE void multiply_blocked(const kernel_product *product, dtype type) {
     }
 }
 
-LEVEL_INLINE void multiply_as(const kernel_product *product, dtype type) {
+LEVEL_INLINE void multiply_as(const kernel_gemm *product, dtype type) {
     if (product->input_count <= MAX_STREAMED_INPUTS) {
         multiply_streaming(product, type);
     } else {
@@ -230,7 +230,7 @@ LEVEL_INLINE void multiply_as(const kernel_product *product, dtype type) {
     }
 }
 
-LEVEL_TARGET static void multiply(const kernel_product *product) {
+LEVEL_TARGET static void multiply(const kernel_gemm *product) {
     for (size_t i = 0; i < (size_t)product->input_count; i++) {
         memset(product->sums + i * product->sums_stride, 0, sizeof(float) * product->weight.rows);
     }

@@ -23,7 +23,7 @@ typedef struct {
     matrix weight;
     const float *inputs; /* for each span in turn, [packed_count, its columns] */
     int32_t packed_count, first_input, input_count;
-} kernel_product;
+} kernel_gemm;
 
 /* Attention of one row's queries that share a KV head, over positions [begin, end). */
 typedef struct {
@@ -40,7 +40,7 @@ typedef struct {
 } kernel_attention;
 
 typedef struct {
-    void (*multiply)(const kernel_product *product);
+    void (*multiply)(const kernel_gemm *product);
     void (*attend)(const kernel_attention *attention);
     /* What RMSNorm multiplies by. */
     float (*inverse_rms)(const float *values, int32_t count, float epsilon);

@@ -28,7 +28,7 @@ static void expand_tile(const cpu_kernels *kernels, const lora_module *module, c
     int32_t rows = MIN_OF(job->rows - offset, TILE_ROWS), count = MIN_OF(job->input_count - first_input, TILE_INPUTS);
     size_t first_row = (size_t)job->first_row + offset;
     float terms[TILE_INPUTS][TILE_ROWS];
-    kernels->multiply(&(kernel_product){
+    kernels->multiply(&(kernel_gemm){
         .sums = (float *)terms,
         .sums_stride = TILE_ROWS,
         .weight = {(float *)module->b + first_row * module->rank, DTYPE_F32, rows, module->rank, NULL},

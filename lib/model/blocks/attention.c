@@ -99,9 +99,9 @@ static status attend(const block_call *call) {
 }
 
 static status run(const block_call *call) {
-    project_op qkv = call->first, output = call->last;
+    gemm_op qkv = call->first, output = call->last;
     qkv.out = call->net->buffers.wide;
-    qkv.epilogue = PROJECT_STORE;
+    qkv.epilogue = GEMM_STORE;
     TRY(block_gemm(call->net, qkv, &call->weights[QUERY]));
     TRY(attend(call));
     output.in = call->net->buffers.inner;

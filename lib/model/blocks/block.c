@@ -21,11 +21,11 @@ tensor_extent block_hidden_extent(const model_spec *model) {
     return (tensor_extent){model->hidden_size, "hidden size"};
 }
 
-status block_gemm(const network *net, project_op op, const weight *by) {
+status block_gemm(const network *net, gemm_op op, const weight *by) {
     op.weight = by->matrix;
     op.bias = by->bias;
     op.adapters = by->adapters;
     op.rounds_input = by->matrix.type == DTYPE_F8;
-    op.product_scratch = net->buffers.wide;
-    return net->interface->project(net->device, &op);
+    op.result_scratch = net->buffers.wide;
+    return net->interface->gemm(net->device, &op);
 }

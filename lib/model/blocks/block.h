@@ -27,7 +27,7 @@ typedef struct {
     int32_t layer;         /* counted from the rank's first */
     /* The forward pass has begun the block's first GEMM, with its input and any norm, and its last, with where the
      * result goes. block_gemm gives each the rest. */
-    project_op first, last;
+    gemm_op first, last;
 } block_call;
 
 typedef struct {
@@ -48,4 +48,4 @@ tensor_spec block_declare_norm(const char *role, norm_spec norm, tensor_extent s
 tensor_extent block_hidden_extent(const model_spec *model);
 
 /* For `run`: runs `op` with this weight, its bias and its adapters. */
-MUST_USE status block_gemm(const network *net, project_op op, const weight *by);
+MUST_USE status block_gemm(const network *net, gemm_op op, const weight *by);

@@ -35,9 +35,9 @@ static block_needs needs(const block_spec *block, const shard *part) {
 }
 
 static status run(const block_call *call) {
-    project_op widen = call->first, down = call->last;
+    gemm_op widen = call->first, down = call->last;
     widen.out = call->net->buffers.inner;
-    widen.epilogue = PROJECT_GATED;
+    widen.epilogue = GEMM_GATED;
     widen.gates_by_gelu = call->spec->mlp.activation == ACTIVATION_GELU_TANH;
     widen.only_feeds_next = call->weights[WIDEN].matrix.type == DTYPE_F8 && call->weights[DOWN].matrix.type == DTYPE_F8;
     TRY(block_gemm(call->net, widen, &call->weights[WIDEN]));

@@ -46,12 +46,12 @@ status embedding_run(const network *net) {
 status head_run(const network *net) {
     const weight *weights = net->weights.blocks[BLOCK_INDEX_HEAD].slots;
     const head_spec *spec = &net->model->spec.head;
-    project_op op = {.out = net->buffers.logits,
-                     .in = net->buffers.residual,
-                     .norm = weights[HEAD_NORM].matrix.data,
-                     .norm_epsilon = spec->norm.epsilon,
-                     .epilogue = PROJECT_LOGITS,
-                     .logit_cap = spec->logit_cap,
-                     .normed_scratch = net->buffers.normed};
+    gemm_op op = {.out = net->buffers.logits,
+                  .in = net->buffers.residual,
+                  .norm = weights[HEAD_NORM].matrix.data,
+                  .norm_epsilon = spec->norm.epsilon,
+                  .epilogue = GEMM_LOGITS,
+                  .logit_cap = spec->logit_cap,
+                  .normed_scratch = net->buffers.normed};
     return block_gemm(net, op, &weights[HEAD_OUTPUT]);
 }

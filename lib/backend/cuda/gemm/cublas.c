@@ -28,7 +28,7 @@ static status blas_check(cublasStatus_t error, const char *call) {
     BLAS_TRY(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_##name, &(value), sizeof(value)))
 
 typedef struct {
-    const project_op *op;
+    const gemm_op *op;
     const void *in;
     matmul_shape shape;
     cublasLtMatmulDescOpaque_t operation;
@@ -46,7 +46,7 @@ static status describe_scales(cublasLtMatmulDesc_t operation, const float *of_we
     return STATUS_OK;
 }
 
-static status describe(product *out, const project_op *op, int32_t rows, rounded_rows rounded) {
+static status describe(product *out, const gemm_op *op, int32_t rows, rounded_rows rounded) {
     int32_t outputs = op->weight.rows, inputs = op->weight.columns;
     out->op = op;
     out->in = rounded.values ? rounded.values : op->in;
@@ -67,14 +67,14 @@ static status describe(product *out, const project_op *op, int32_t rows, rounded
     cudaDataType_t type = rounded.values ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->weight_layout, type, inputs, outputs, inputs));
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->in_layout, type, inputs, rows, inputs));
-    BLAS_TRY(cublasLtMatrixLayoutInit(&out->out_layout, op->epilogue == PROJECT_LOGITS ? CUDA_R_32F : CUDA_R_16BF,
-                                      outputs, rows, outputs));
+    BLAS_TRY(cublasLtMatrixLayoutInit(&out->out_layout, op->epilogue == GEMM_LOGITS ? CUDA_R_32F : CUDA_R_16BF, outputs,
+                                      rows, outputs));
     return STATUS_OK;
 }
 
 static cublasStatus_t queue(matmul_state *self, product *wanted, const void *weights,
                             const cublasLtMatmulAlgo_t *algorithm, cudaStream_t stream) {
-    float one = 1, keep = wanted->op->epilogue == PROJECT_ADD ? 1 : 0;
+    float one = 1, keep = wanted->op->epilogue == GEMM_ADD ? 1 : 0;
     return cublasLtMatmul(self->handle, &wanted->operation, &one, weights, &wanted->weight_layout, wanted->in,
                           &wanted->in_layout, &keep, wanted->op->out, &wanted->out_layout, wanted->op->out,
                           &wanted->out_layout, algorithm, self->workspace, WORKSPACE_BYTES, stream);
@@ -155,7 +155,7 @@ static status choose(backend *self, cublasLtMatmulAlgo_t *out, product *wanted) 
     return STATUS_OK;
 }
 
-status matmul_run(backend *self, const project_op *op, int32_t rows, rounded_rows rounded) {
+status matmul_run(backend *self, const gemm_op *op, int32_t rows, rounded_rows rounded) {
     matmul_state *state = &self->matmul;
     product wanted;
     TRY(describe(&wanted, op, rows, rounded));

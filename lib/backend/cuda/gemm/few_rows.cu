@@ -12,7 +12,7 @@ constexpr int DEPTH = 4; /* loads of each of its two weight rows that a thread h
 
 template <int GROUPS, bool FP8, bool NORM>
 __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
-    few_rows(project_op op, int rows, const batch_output *gather) {
+    few_rows(gemm_op op, int rows, const batch_output *gather) {
     static_assert(GROUPS == 1 || !NORM);
     constexpr int ROUND = WARPS * DEPTH * QUAD;
     __shared__ float of_warp[WARPS][GROUPS * GROUP][TILE + 1]; /* the last is of the input's squares */
@@ -90,14 +90,13 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
     }
 }
 
-template <bool FP8> auto kernel_for(const project_op *op, int rows) {
+template <bool FP8> auto kernel_for(const gemm_op *op, int rows) {
     return op->norm ? few_rows<1, FP8, true> : rows <= GROUP ? few_rows<1, FP8, false> : few_rows<2, FP8, false>;
 }
 
 } // namespace
 
-cudaError_t launch_project_few_rows(const project_op *op, int32_t rows, const batch_output *gather,
-                                    kernel_queue *queue) {
+cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_output *gather, kernel_queue *queue) {
     static_assert(BACKEND_STREAMED_ROWS == 2 * GROUP && BACKEND_STREAMED_ROWS * TILE <= WARPS * WARP);
     static_assert(FUSED_NORM_ROWS == GROUP);
     return launch(op->weight.scales ? kernel_for<true>(op, rows) : kernel_for<false>(op, rows),

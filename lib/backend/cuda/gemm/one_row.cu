@@ -22,7 +22,7 @@ constexpr int registers_for(int depth, bool fp8) {
 /* The threads span a weight row in DEPTH loads each. */
 template <int DEPTH, bool FP8, bool NORM, bool ADAPTED>
 __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
-    one_row(project_op op, const batch_output *gather, const row_term *terms) {
+    one_row(gemm_op op, const batch_output *gather, const row_term *terms) {
     constexpr int TILE = LOADS / DEPTH;
     __shared__ float2 of_quads[TILE + 1][MAX_THREADS / QUAD / 2 + QUAD]; /* the last is of the input's squares */
     __shared__ row_term adapted[TILE];
@@ -99,8 +99,8 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
     }
 }
 
-int depth_of(const project_op *op) {
-    int deepest = op->epilogue == PROJECT_GATED ? LOADS / 2 : LOADS, depth = 1;
+int depth_of(const gemm_op *op) {
+    int deepest = op->epilogue == GEMM_GATED ? LOADS / 2 : LOADS, depth = 1;
     while (depth < deepest && depth * THREADS < weight_loads(op->weight)) {
         depth *= 2;
     }
@@ -120,12 +120,12 @@ template <bool... FLAGS, typename... Rest> auto kernel_for(int depth, bool flag,
 
 } // namespace
 
-bool project_one_row_fits(const project_op *op) {
+bool gemm_one_row_fits(const gemm_op *op) {
     return weight_loads(op->weight) <= depth_of(op) * MAX_THREADS;
 }
 
-cudaError_t launch_project_one_row(const project_op *op, const batch_output *gather, const row_term *terms,
-                                   kernel_queue *queue) {
+cudaError_t launch_gemm_one_row(const gemm_op *op, const batch_output *gather, const row_term *terms,
+                                kernel_queue *queue) {
     int depth = depth_of(op), threads = divide_up(weight_loads(op->weight), depth * WARP) * WARP;
     return launch(kernel_for(depth, op->weight.scales != nullptr, op->norm != nullptr, terms != nullptr),
                   op->weight.rows / (LOADS / depth), threads, 0, queue, *op, gather, terms);

@@ -5,7 +5,7 @@
 constexpr int THREADS = 256;
 
 template <bool NORM, bool ROUNDS>
-static __global__ void prepare_rows(project_op op, const batch_output *gather, uint4 *normed, rounded_rows rounded) {
+static __global__ void prepare_rows(gemm_op op, const batch_output *gather, uint4 *normed, rounded_rows rounded) {
     let_next_kernel_start();
     size_t vectors = op.weight.columns / VECTOR;
     const uint4 *in = (const uint4 *)op.in + (gather ? gather[blockIdx.x].row : blockIdx.x) * vectors;
@@ -38,7 +38,7 @@ static __global__ void prepare_rows(project_op op, const batch_output *gather, u
     }
 }
 
-cudaError_t launch_prepare_input(const project_op *op, int32_t rows, const batch_output *gather, void *normed,
+cudaError_t launch_prepare_input(const gemm_op *op, int32_t rows, const batch_output *gather, void *normed,
                                  rounded_rows rounded, kernel_queue *queue) {
     auto kernel = !rounded.values ? prepare_rows<true, false>
                   : op->norm      ? prepare_rows<true, true>
@@ -118,13 +118,13 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     }
 }
 
-bool gate_can_round(const project_op *op) {
+bool gate_can_round(const gemm_op *op) {
     return op->weight.rows / 2 <= MAX_THREADS * HELD_VECTORS * VECTOR;
 }
 
-cudaError_t launch_gate(const project_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue) {
+cudaError_t launch_gate(const gemm_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue) {
     int vectors = op->weight.rows / 2 / VECTOR;
-    const uint4 *gate_up = (const uint4 *)op->product_scratch;
+    const uint4 *gate_up = (const uint4 *)op->result_scratch;
     if (rounded.values) {
         return launch(op->gates_by_gelu ? gate_and_round_rows<true> : gate_and_round_rows<false>, rows,
                       divide_up(vectors, HELD_VECTORS * WARP) * WARP, 0, queue, rounded, gate_up, vectors);
@@ -144,7 +144,7 @@ static __global__ void cap_logits(float4 *logits, int quads, float cap) {
     }
 }
 
-cudaError_t launch_cap_logits(const project_op *op, int32_t rows, kernel_queue *queue) {
+cudaError_t launch_cap_logits(const gemm_op *op, int32_t rows, kernel_queue *queue) {
     int quads = op->weight.rows / 4;
     return launch(cap_logits, dim3(rows, divide_up(quads, THREADS)), THREADS, 0, queue, (float4 *)op->out, quads,
                   op->logit_cap);

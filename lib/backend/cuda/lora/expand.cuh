@@ -5,10 +5,10 @@
 #include "lib/backend/cuda/lora/adapters.cuh"
 
 #define KERNEL_FOR_EPILOGUE(op, kernel)                                                                                \
-    ((op)->epilogue == PROJECT_STORE   ? kernel<PROJECT_STORE>                                                         \
-     : (op)->epilogue == PROJECT_ADD   ? kernel<PROJECT_ADD>                                                           \
-     : (op)->epilogue == PROJECT_GATED ? kernel<PROJECT_GATED>                                                         \
-                                       : kernel<PROJECT_LOGITS>)
+    ((op)->epilogue == GEMM_STORE   ? kernel<GEMM_STORE>                                                               \
+     : (op)->epilogue == GEMM_ADD   ? kernel<GEMM_ADD>                                                                 \
+     : (op)->epilogue == GEMM_GATED ? kernel<GEMM_GATED>                                                               \
+                                    : kernel<GEMM_LOGITS>)
 
 constexpr int EXPAND_THREADS = 256;
 constexpr int MMA_RANKS = 16;
@@ -22,7 +22,7 @@ struct shrunk_tile {
         return divide_up(shrunk.max_rank, LINE) * LINE + MMA_RANKS;
     }
 
-    static size_t bytes(const project_op *op, const shrunk_rows &shrunk) {
+    static size_t bytes(const gemm_op *op, const shrunk_rows &shrunk) {
         return sizeof(bf16) * op->adapters.parts * ADAPTER_TILE_ROWS * stride_for(shrunk);
     }
 

@@ -9,7 +9,7 @@ namespace {
 constexpr int PLACES = 2; /* of a tile, at once */
 constexpr int BLOCKS_PER_SM = 4;
 
-__device__ void prefetch_b(const project_op &op, int adapter, int weight_row) {
+__device__ void prefetch_b(const gemm_op &op, int adapter, int weight_row) {
     int row = min(weight_row, op.weight.rows - 1);
     adapted_part from(op.adapters, adapter, part_of_row(op.adapters, row));
     for (int at = 0; at < from.module.rank / VECTOR; at += 2) {
@@ -23,7 +23,7 @@ struct expansion {
     int row, part, vectors;
     float gain, bias;
 
-    __device__ expansion(const project_op &op, int adapter, int weight_row) : row(min(weight_row, op.weight.rows - 1)) {
+    __device__ expansion(const gemm_op &op, int adapter, int weight_row) : row(min(weight_row, op.weight.rows - 1)) {
         adapted_part from(op.adapters, adapter, part_of_row(op.adapters, row));
         b = (const uint4 *)from.b_row(row);
         part = from.part;
@@ -45,10 +45,10 @@ struct expansion {
     }
 };
 
-template <project_epilogue EPILOGUE>
-__device__ void expand_places(const project_op &op, const void *product, const expansion (&mine)[2],
+template <gemm_epilogue EPILOGUE>
+__device__ void expand_places(const gemm_op &op, const void *product, const expansion (&mine)[2],
                               const shrunk_tile &shrunk, const adapter_tile &tile, int first_place, int second_row) {
-    using stored = std::conditional_t<EPILOGUE == PROJECT_LOGITS, float, bf16>;
+    using stored = std::conditional_t<EPILOGUE == GEMM_LOGITS, float, bf16>;
     stored bare[2][PLACES], residual[2][PLACES];
     float y[2][PLACES] = {};
     int rows[PLACES];
@@ -58,7 +58,7 @@ __device__ void expand_places(const project_op &op, const void *product, const e
         rows[p] = tile.rows[first_place + p];
         size_t index = (size_t)max(rows[p], 0) * op.weight.rows + mine[i / PLACES].row;
         bare[i / PLACES][p] = ((const stored *)product)[index];
-        residual[i / PLACES][p] = EPILOGUE == PROJECT_ADD ? ((const stored *)op.out)[index] : stored(0.f);
+        residual[i / PLACES][p] = EPILOGUE == GEMM_ADD ? ((const stored *)op.out)[index] : stored(0.f);
     }
 #pragma unroll 1
     for (int at = 0; at < max(mine[0].vectors, mine[1].vectors); at++) {
@@ -75,24 +75,24 @@ __device__ void expand_places(const project_op &op, const void *product, const e
             return (y[i][p] + (float)bare[i][p]) * mine[i].gain + mine[i].bias + (float)residual[i][p];
         };
         stored *out = (stored *)op.out + (size_t)rows[p] * output_width(op);
-        out[mine[0].row] = EPILOGUE == PROJECT_GATED ? silu_gate(result(0), result(1)) : result(0);
-        if (EPILOGUE != PROJECT_GATED && second_row < op.weight.rows) {
+        out[mine[0].row] = EPILOGUE == GEMM_GATED ? silu_gate(result(0), result(1)) : result(0);
+        if (EPILOGUE != GEMM_GATED && second_row < op.weight.rows) {
             out[second_row] = result(1);
         }
     }
 }
 
 /* A block's threads span a chunk of the weight rows. */
-__host__ __device__ int chunks_of(const project_op &op) {
+__host__ __device__ int chunks_of(const gemm_op &op) {
     return divide_up(op.weight.rows, 2 * EXPAND_THREADS);
 }
 
 /* The blocks divide themselves among the tiles that are not padding, and a tile's blocks take its chunks in turn. So
  * all are resident at once, and each follows the pointers to its adapter only once. */
-template <project_epilogue EPILOGUE>
+template <gemm_epilogue EPILOGUE>
 __global__ void __launch_bounds__(EXPAND_THREADS, BLOCKS_PER_SM)
-    expand_few(project_op op, const void *product, adapter_tiles list, shrunk_rows shrunk) {
-    constexpr bool GATED = EPILOGUE == PROJECT_GATED;
+    expand_few(gemm_op op, const void *product, adapter_tiles list, shrunk_rows shrunk) {
+    constexpr bool GATED = EPILOGUE == GEMM_GATED;
     constexpr int CHUNK_ROWS = EXPAND_THREADS * (GATED ? 1 : 2);
     shrunk_tile shared(shrunk);
     let_next_kernel_start();
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(EXPAND_THREADS, BLOCKS_PER_SM)
 
 } // namespace
 
-cudaError_t launch_expand_few(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_few(const gemm_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue) {
     static_assert(FEW_EXPANDED_ROWS <= EXPAND_THREADS, "a thread counts one tile");
     int blocks = min(chunks_of(*op) * list.count, max(list.count, BLOCKS_PER_SM * queue->multiprocessors));

@@ -34,7 +34,7 @@ template <bool FLOATS> struct strip {
     uint2 b[STRIP_MMAS];
     float y[2][VECTOR] = {};
 
-    __device__ strip(const project_op &op, int adapter, int first, int end)
+    __device__ strip(const gemm_op &op, int adapter, int first, int end)
         : part(op.adapters, adapter, part_of_row(op.adapters, first)), first_row(first), end_row(end),
           mine(first + threadIdx.x % QUAD * VECTOR) {}
 
@@ -45,7 +45,7 @@ template <bool FLOATS> struct strip {
         }
     }
 
-    __device__ void load_product(const project_op &op, const void *from, const int (&rows)[2]) {
+    __device__ void load_product(const gemm_op &op, const void *from, const int (&rows)[2]) {
 #pragma unroll
         for (int g = 0; g < 2; g++) {
             if (rows[g] >= 0 && mine < end_row) {
@@ -79,7 +79,7 @@ template <bool FLOATS> struct strip {
     }
 
     /* gains * (product + term) + bias */
-    __device__ void finish(const project_op &op) {
+    __device__ void finish(const gemm_op &op) {
         stored_vector<false> bias;
         if (op.bias) {
             bias.load(op.bias, mine);
@@ -93,10 +93,10 @@ template <bool FLOATS> struct strip {
     }
 };
 
-template <project_epilogue EPILOGUE>
-__device__ void expand_strip(const project_op &op, const void *product, const shrunk_tile &shrunk, int adapter,
+template <gemm_epilogue EPILOGUE>
+__device__ void expand_strip(const gemm_op &op, const void *product, const shrunk_tile &shrunk, int adapter,
                              const int (&rows)[2], int first_row, int width) {
-    constexpr bool GATED = EPILOGUE == PROJECT_GATED, FLOATS = EPILOGUE == PROJECT_LOGITS;
+    constexpr bool GATED = EPILOGUE == GEMM_GATED, FLOATS = EPILOGUE == GEMM_LOGITS;
     strip<FLOATS> own(op, adapter, first_row, width),
         up(op, GATED ? adapter : ADAPTER_NONE, width + first_row, 2 * width);
     if (product == op.out && !own.part.module.rank && !op.bias) {
@@ -109,7 +109,7 @@ __device__ void expand_strip(const project_op &op, const void *product, const sh
     }
 #pragma unroll
     for (int g = 0; g < 2; g++) {
-        if (EPILOGUE == PROJECT_ADD && rows[g] >= 0 && own.mine < width) {
+        if (EPILOGUE == GEMM_ADD && rows[g] >= 0 && own.mine < width) {
             residual[g].load(op.out, (size_t)rows[g] * width + own.mine);
         }
     }
@@ -145,9 +145,9 @@ __device__ void expand_strip(const project_op &op, const void *product, const sh
 }
 
 /* The grid is [columns, tiles]. */
-template <project_epilogue EPILOGUE>
-__global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == PROJECT_GATED ? 2 : 3)
-    expand(project_op op, const void *product, adapter_tiles list, shrunk_rows shrunk, int strips) {
+template <gemm_epilogue EPILOGUE>
+__global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == GEMM_GATED ? 2 : 3)
+    expand(gemm_op op, const void *product, adapter_tiles list, shrunk_rows shrunk, int strips) {
     shrunk_tile shared(shrunk);
     let_next_kernel_start();
     int width = output_width(op), quad = threadIdx.x % WARP / QUAD;
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == PROJECT_GATED ? 2 : 3
         }
         for (int row = first_row; row < end_row; row += WARPS * STRIP) {
             strip<false>(op, adapter, row, width).prefetch();
-            strip<false>(op, EPILOGUE == PROJECT_GATED ? adapter : ADAPTER_NONE, width + row, 2 * width).prefetch();
+            strip<false>(op, EPILOGUE == GEMM_GATED ? adapter : ADAPTER_NONE, width + row, 2 * width).prefetch();
         }
         shared.wait_and_fill(op.adapters, tile, shrunk);
 #pragma unroll 1
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == PROJECT_GATED ? 2 : 3
 
 } // namespace
 
-cudaError_t launch_expand_many(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_many(const gemm_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
                                kernel_queue *queue) {
     int strips = min(divide_up(output_width(*op), BLOCKS_ACROSS * WARPS * STRIP), MAX_STRIPS);
     return launch(KERNEL_FOR_EPILOGUE(op, expand),

@@ -26,7 +26,7 @@ __device__ float add_products(float sum, uint4 b, const float4 *t) {
 }
 
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    expand_one(project_op op, row_term *terms, const adapter_tile *tile, shrunk_rows shrunk) {
+    expand_one(gemm_op op, row_term *terms, const adapter_tile *tile, shrunk_rows shrunk) {
     __shared__ float4 t[ADAPTER_MAX_PARTS][ADAPTER_MAX_RANK / 4];
     let_next_kernel_start();
     int row = min(blockIdx.x * THREADS + threadIdx.x, op.weight.rows - 1);
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
 } // namespace
 
-cudaError_t launch_expand_one(const project_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_one(const gemm_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue) {
     return launch(expand_one, divide_up(op->weight.rows, THREADS), THREADS, 0, queue, *op, terms, list.tiles, shrunk);
 }

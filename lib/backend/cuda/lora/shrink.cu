@@ -10,7 +10,7 @@ constexpr int SHRINK_DEPTH = 4;
 constexpr int SHRINK_ROUND = WARPS * SHRINK_DEPTH * QUAD; /* vectors of a row that a block loads at once */
 
 /* This block's rounds of the columns, for SHRINK_RANKS rows of `a`. */
-__device__ void shrink_ranks(float (&sums)[2][4], const project_op &op, const adapted_part &part, int first_rank,
+__device__ void shrink_ranks(float (&sums)[2][4], const gemm_op &op, const adapted_part &part, int first_rank,
                              const int (&rows)[2], bool second_group) {
     int vectors = op.weight.columns / VECTOR, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
     const uint4 *top_row = (const uint4 *)part.a() + (size_t)(first_rank + quad) * vectors;
@@ -41,7 +41,7 @@ __device__ void shrink_ranks(float (&sums)[2][4], const project_op &op, const ad
 
 /* The grid is [splits, parts, tiles]. */
 __global__ void __launch_bounds__(WARPS *WARP, 2)
-    shrink(project_op op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk) {
+    shrink(gemm_op op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk) {
     __shared__ float of_warp[WARPS][ADAPTER_TILE_ROWS][SHRINK_RANKS + 1];
     let_next_kernel_start();
     int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
@@ -83,12 +83,12 @@ __global__ void __launch_bounds__(WARPS *WARP, 2)
 
 } // namespace
 
-int32_t shrink_splits(const project_op *op, int32_t rows) {
+int32_t shrink_splits(const gemm_op *op, int32_t rows) {
     return max(
         1, min(min(divide_up(op->weight.columns / VECTOR, SHRINK_ROUND), SHRINK_MAX_SPLITS), SHRINK_SPLIT_ROWS / rows));
 }
 
-cudaError_t launch_shrink(const project_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_shrink(const gemm_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
                           kernel_queue *queue) {
     static_assert(ADAPTER_TILE_ROWS * SHRINK_RANKS == WARPS * WARP);
     return launch(shrink, dim3(shrunk.splits, op->adapters.parts, min(list.count, MAX_TILES_AT_ONCE)), WARPS * WARP, 0,

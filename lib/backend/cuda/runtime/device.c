@@ -185,7 +185,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .collect = steps_collect,
     .collective = collectives_run,
     .embed = operation_embed,
-    .project = operation_project,
+    .gemm = operation_gemm,
     .attend = operation_attend,
     .reduce = operation_reduce,
     .relay = operation_relay,

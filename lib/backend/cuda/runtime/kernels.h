@@ -102,21 +102,20 @@ cudaError_t hopper_setup(bool *available);
 
 cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_queue *queue);
 
-/* The whole of a project_op in one kernel. `gather`, if not NULL, gives the input row of each of the `rows`. `terms`
+/* The whole of a gemm_op in one kernel. `gather`, if not NULL, gives the input row of each of the `rows`. `terms`
  * are those of launch_expand_one, or NULL. */
-bool project_one_row_fits(const project_op *op);
-cudaError_t launch_project_one_row(const project_op *op, const batch_output *gather, const row_term *terms,
-                                   kernel_queue *queue);
-cudaError_t launch_project_few_rows(const project_op *op, int32_t rows, const batch_output *gather,
-                                    kernel_queue *queue);
+bool gemm_one_row_fits(const gemm_op *op);
+cudaError_t launch_gemm_one_row(const gemm_op *op, const batch_output *gather, const row_term *terms,
+                                kernel_queue *queue);
+cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_output *gather, kernel_queue *queue);
 
 /* The stages around a product. `in`, normed if the op has a norm, goes to whichever of `normed` and `rounded` is set.
- * launch_gate takes product_scratch to `out`, or to `rounded` in its place if that is set. */
-cudaError_t launch_prepare_input(const project_op *op, int32_t rows, const batch_output *gather, void *normed,
+ * launch_gate takes result_scratch to `out`, or to `rounded` in its place if that is set. */
+cudaError_t launch_prepare_input(const gemm_op *op, int32_t rows, const batch_output *gather, void *normed,
                                  rounded_rows rounded, kernel_queue *queue);
-cudaError_t launch_gate(const project_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
-bool gate_can_round(const project_op *op);
-cudaError_t launch_cap_logits(const project_op *op, int32_t rows, kernel_queue *queue);
+cudaError_t launch_gate(const gemm_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
+bool gate_can_round(const gemm_op *op);
+cudaError_t launch_cap_logits(const gemm_op *op, int32_t rows, kernel_queue *queue);
 
 /* A whole reduce_op, and what is left of one once `partial` holds the sum. `rounded`, if set, also gets `normed`. */
 cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, rounded_rows rounded,
@@ -132,14 +131,14 @@ cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, cons
 enum { FEW_EXPANDED_ROWS = 256 };
 
 /* Shrinking applies a norm's gains but not its scale. `product` is [rows, weight.rows], and may be the op's `out`. */
-int32_t shrink_splits(const project_op *op, int32_t rows);
-cudaError_t launch_shrink(const project_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
+int32_t shrink_splits(const gemm_op *op, int32_t rows);
+cudaError_t launch_shrink(const gemm_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
                           kernel_queue *queue);
-cudaError_t launch_expand_one(const project_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_one(const gemm_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue);
-cudaError_t launch_expand_few(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_few(const gemm_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue);
-cudaError_t launch_expand_many(const project_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_many(const gemm_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
                                kernel_queue *queue);
 
 cudaError_t launch_attend_decode(const attend_op *op, const attention_work *work, block_table table,

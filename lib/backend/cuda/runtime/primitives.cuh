@@ -23,8 +23,8 @@ __host__ __device__ constexpr int divide_up(int n, int unit) {
     return (n + unit - 1) / unit;
 }
 
-__host__ __device__ inline int output_width(const project_op &op) {
-    return op.epilogue == PROJECT_GATED ? op.weight.rows / 2 : op.weight.rows;
+__host__ __device__ inline int output_width(const gemm_op &op) {
+    return op.epilogue == GEMM_GATED ? op.weight.rows / 2 : op.weight.rows;
 }
 
 template <typename... Parameters, typename... Arguments>

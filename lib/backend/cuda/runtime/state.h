@@ -136,7 +136,7 @@ MUST_USE status matmul_check_fp8(const backend *self);
 /* Before any step: a new shape is then timed with each algorithm, which leaves garbage in its `out`. */
 void matmul_allow_timing(backend *self, bool allowed);
 /* For an op that has no norm and is not gated. `rounded`, if set, stands for its input. */
-MUST_USE status matmul_run(backend *self, const project_op *op, int32_t rows, rounded_rows rounded);
+MUST_USE status matmul_run(backend *self, const gemm_op *op, int32_t rows, rounded_rows rounded);
 
 /* collectives.c */
 int32_t collectives_version(void);
@@ -171,7 +171,7 @@ void steps_close(backend *self);
 
 /* operations.c, project.c, reduce.c */
 status operation_embed(backend *self, const embed_op *op);
-status operation_project(backend *self, const project_op *op);
+status operation_gemm(backend *self, const gemm_op *op);
 status operation_attend(backend *self, const attend_op *op);
 status operation_reduce(backend *self, const reduce_op *op);
 status operation_relay(backend *self, const relay_op *op);
