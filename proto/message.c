@@ -158,6 +158,7 @@ static void code_device(wire *line, device_message *device) {
     WIRE_PLAIN(line, device->total_bytes);
     WIRE_PLAIN(line, device->peer_access);
     wire_bool(line, &device->unified_memory);
+    wire_bool(line, &device->multiplies_fp8);
 }
 
 static void code_ready(wire *line, message *self) {

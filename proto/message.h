@@ -124,7 +124,7 @@ typedef struct {
     str name;
     uint64_t free_bytes, total_bytes;
     uint64_t peer_access;
-    bool unified_memory;
+    bool unified_memory, multiplies_fp8;
 } device_message;
 
 typedef struct {

@@ -43,6 +43,7 @@ static status on_answer(void *context, message *incoming) {
         *gpu = (backend_device){.free_bytes = device->free_bytes,
                                 .total_bytes = device->total_bytes,
                                 .unified_memory = device->unified_memory,
+                                .multiplies_fp8 = device->multiplies_fp8,
                                 .peer_access = device->peer_access};
         snprintf(gpu->name, sizeof gpu->name, "%.*s", STR_ARG(device->name));
     }

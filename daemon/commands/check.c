@@ -111,6 +111,7 @@ static status plan_rank(survey *self, int32_t rank) {
     } else if (device < self->found.count) {
         plan->free_bytes = self->found.devices[device].free_bytes / placement_ranks_on_device(place, rank);
         request.unified_memory = self->found.devices[device].unified_memory;
+        request.lacks_fp8_gemm = !self->found.devices[device].multiplies_fp8;
     } else {
         return status_fail(STATUS_INVALID, "it needs GPU %d, but this machine shows %d", device, self->found.count);
     }

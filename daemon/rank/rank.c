@@ -28,7 +28,7 @@ static int report_gpus(void) {
     for (int32_t i = 0; i < count && !error; i++) {
         VEC_PUSH(&answer.devices,
                  (device_message){str_of(devices[i].name), devices[i].free_bytes, devices[i].total_bytes,
-                                  devices[i].peer_access, devices[i].unified_memory});
+                                  devices[i].peer_access, devices[i].unified_memory, devices[i].multiplies_fp8});
     }
     message_encode(&frame, &answer);
     bool sent = write(CHILD_LINK_FD, frame.ptr, frame.len) == (ssize_t)frame.len;

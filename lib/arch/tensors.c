@@ -55,7 +55,7 @@ const tensor_spec *architecture_head(const architecture *self) {
 bool architecture_stores_fp8(const architecture *self) {
     bool any = false;
     TENSORS_EACH (tensor, self) {
-        any |= tensor->is_fp8 && tensor_is_in_layer(tensor);
+        any |= tensor->format == FORMAT_FP8_ROWS && tensor_is_in_layer(tensor);
     }
     return any;
 }

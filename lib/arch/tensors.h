@@ -7,7 +7,7 @@
 #pragma once
 
 #include "lib/arch/family.h"
-#include "lib/base/dtype.h"
+#include "lib/backend/formats.h"
 
 typedef enum {
     TENSOR_NORM,   /* a vector of gains */
@@ -66,15 +66,16 @@ typedef struct {
     int32_t adapter_module; /* how many adaptable tensors come before it */
 
     /* What config.json suggests, until a checkpoint is opened. */
-    bool is_fp8; /* it is stored so, with a scale for each row */
+    weight_format format; /* that holds it as it is stored */
 } tensor_spec;
 
 typedef struct {
     model_spec spec;
-    /* These three too are what config.json suggests, until a checkpoint is opened. */
-    dtype weight_type;  /* holds every matrix but the FP8 ones without loss: their common type, or else f32 */
-    bool is_quantized;  /* config.json has a quantization scheme, so the checkpoint may hold scales */
-    bool shares_matrix; /* the head's matrix is the embedding's */
+    /* These four too are what config.json suggests, until a checkpoint is opened. */
+    dtype weight_type;          /* holds every matrix but the FP8 ones without loss: their common type, or else f32 */
+    bool is_quantized;          /* config.json has a quantization scheme, so the checkpoint may hold scales */
+    bool quantizes_activations; /* that scheme also quantizes the inputs of its matrices */
+    bool shares_matrix;         /* the head's matrix is the embedding's */
 
     /* The rest follows from the spec and the files, so it is made again in each process, and not sent. */
     const model_family *family;

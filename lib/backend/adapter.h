@@ -16,7 +16,7 @@ enum {
     ADAPTER_PART_MULTIPLE = 32, /* divides the borders between parts on the GPU */
 };
 
-/* The matrix's product y = W x becomes gains * (y + scale * b (a x)); its bias is added afterwards. `a` and `b` have
+/* The matrix's GEMM y = W x becomes gains * (y + scale * b (a x)); its bias is added afterwards. `a` and `b` have
  * the backend's activation type, and zeros wherever the rank or W is padded. */
 typedef struct {
     int32_t rank; /* a multiple of ADAPTER_RANK_MULTIPLE; 0 leaves the matrix as it is */

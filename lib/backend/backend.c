@@ -2,6 +2,7 @@
 
 #include "lib/backend/cpu/cpu.h"
 #include "lib/backend/cuda_library.h"
+#include "lib/backend/kernel_choice.h"
 
 status backend_find(const backend_interface **out, backend_kind kind) {
     if (kind == BACKEND_CUDA) {
@@ -19,8 +20,13 @@ dtype backend_activation_type(backend_kind kind) {
     return kind == BACKEND_CUDA ? DTYPE_BF16 : DTYPE_F32;
 }
 
-dtype backend_weight_type(backend_kind kind, dtype stored) {
-    return kind == BACKEND_CUDA ? DTYPE_BF16 : stored;
+weight_format backend_weight_format(backend_kind kind, dtype stored) {
+    return kind == BACKEND_CUDA ? FORMAT_BF16 : format_of_type(stored);
+}
+
+size_t backend_weight_scratch_bytes(backend_kind kind, const matrix *weight, bool input_has_codes) {
+    bool dequantizes = kind == BACKEND_CUDA && gemm_needs_dequantizing(weight->format, input_has_codes);
+    return dequantizes ? (size_t)weight->rows * weight->columns * dtype_size(DTYPE_BF16) : 0;
 }
 
 status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim) {

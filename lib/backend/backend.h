@@ -14,7 +14,7 @@
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 8,             /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 9,             /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -47,7 +47,6 @@ typedef struct {
     int32_t peer_timeout_ms; /* how long a kernel waits for another rank before the step fails; 0 for a minute */
     int32_t device;          /* the GPU's ordinal */
     int32_t ranks_on_device; /* this one included; CPU ranks of a node all share one device */
-    bool fp8_weights;        /* a device that cannot multiply by them refuses to open */
     /* 0, or the `peer_sizes` of the world that this one replaces. Peer memory and NCCL round a sum differently, so a
      * recovered world keeps that choice instead of timing them again. The same on every rank. */
     uint32_t peer_sizes;
@@ -65,7 +64,8 @@ static inline int32_t backend_global_size(const backend_options *options) {
 typedef struct {
     char name[96];
     size_t free_bytes, total_bytes;
-    bool unified_memory;   /* a GPU whose memory is the host's; the two sizes are then the host's too */
+    bool unified_memory; /* a GPU whose memory is the host's; the two sizes are then the host's too */
+    bool multiplies_fp8; /* it has a GEMM for FP8 weights and activations; elsewhere an activation's codes are unused */
     bool peer_collectives; /* only from `describe`: some reduces go over the other ranks' memory */
     uint32_t peer_sizes;  /* only from `describe`: which sizes of which collectives do, in the backend's own encoding */
     uint64_t peer_access; /* only from `list_devices`: a bit for each other device whose memory it can reach */
@@ -82,7 +82,6 @@ typedef struct {
     int32_t max_blocks; /* in one batch's `blocks` */
     head_layout heads;
     int32_t max_adapter_rank; /* 0 without a pool of adapters */
-    int32_t max_fp8_columns;  /* of the widest FP8 matrix; 0 if there is none */
     int32_t group_count;      /* of the KV cache; 0 for a pass without attention */
     batch_group groups[BATCH_MAX_GROUPS];
 } backend_limits;
@@ -149,6 +148,7 @@ typedef struct {
     /* Only within the pass. GEMM_LOGITS and `sample` do nothing for a batch without outputs. */
     status (*embed)(backend *self, const embed_op *op);
     status (*gemm)(backend *self, const gemm_op *op);
+    status (*quantize)(backend *self, const quantize_op *op);
     status (*attend)(backend *self, const attend_op *op);
     status (*reduce)(backend *self, const reduce_op *op);
     status (*relay)(backend *self, const relay_op *op);
@@ -162,8 +162,10 @@ MUST_USE status backend_find(const backend_interface **out, backend_kind kind);
 const char *backend_name(backend_kind kind);
 /* The type of activations, norms, biases and KV. */
 dtype backend_activation_type(backend_kind kind);
-/* The type in which a matrix is held, given the type in which the checkpoint stores it. */
-dtype backend_weight_type(backend_kind kind, dtype stored);
+/* The format in which a matrix is held, given the type in which the checkpoint stores it unquantized. */
+weight_format backend_weight_format(backend_kind kind, dtype stored);
+/* What a GEMM needs as its `weight_scratch`. `input_has_codes` is true only on a device with `multiplies_fp8`. */
+size_t backend_weight_scratch_bytes(backend_kind kind, const matrix *weight, bool input_has_codes);
 /* These fail, naming the sizes that work, if the backend has no attention kernel for this one. */
 MUST_USE status backend_check_head_dim(backend_kind kind, int32_t head_dim);
 MUST_USE status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim);

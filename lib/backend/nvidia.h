@@ -11,7 +11,7 @@
 
 #include "lib/backend/backend.h"
 
-/* docs/machines.md states these. They are macros so that the preprocessor can check the headers against them. */
+/* docs/requirements.md states these. They are macros so that the preprocessor can check the headers against them. */
 #define NVIDIA_OLDEST_CUDA 12000
 #define NVIDIA_OLDEST_NCCL 21800
 

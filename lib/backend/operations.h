@@ -10,65 +10,84 @@
 
 #include "lib/backend/adapter.h"
 #include "lib/backend/attend.h"
-#include "lib/base/dtype.h"
+#include "lib/backend/batch.h"
+#include "lib/backend/formats.h"
+#include "lib/backend/functions.h"
 
 enum {
     BACKEND_ALIGN_BYTES = 256,
     BACKEND_ROW_MULTIPLE = 8,    /* divides a matrix's rows, and each half of a gated one */
     BACKEND_COLUMN_MULTIPLE = 8, /* divides its columns */
-    BACKEND_STREAMED_ROWS = 16,  /* up to this many rows, a GPU's product costs only the reading of its weights */
+    BACKEND_STREAMED_ROWS = 16,  /* up to this many rows, a GPU's GEMM costs only the reading of its weights */
 };
 
+/* The rows that one operation makes and any number of GEMMs read. The caller owns the memory, and the backend remembers
+ * nothing about it between operations.
+ *
+ * The caller gives an activation codes to ask that GEMMs with FP8 weights multiply in FP8. Whether a step then
+ * quantizes is the backend's choice, and is the same for all of its operations: the CPU always does, and a GPU does if
+ * it has `multiplies_fp8` and the step has more than BACKEND_STREAMED_ROWS rows. In such a step the operation that
+ * makes the activation also fills its codes and scales. A GEMM with other weights, and every adapter, reads the values.
+ */
 typedef struct {
-    void *data; /* [rows, columns] */
-    dtype type;
-    int32_t rows, columns;
-    const float *scales; /* [rows], by which an FP8 matrix's rows are multiplied; otherwise NULL */
-} matrix;
+    void *values;  /* [rows, width] */
+    void *codes;   /* [rows, width] of e4m3, or NULL */
+    float *scales; /* [rows], by which the codes are multiplied; with codes */
+    /* Every reader is a GEMM that takes the codes. In a step that quantizes and has no adapters, nobody then reads the
+     * values, and they may be left undefined. */
+    bool codes_suffice;
+} activation;
 
 typedef enum {
-    GEMM_STORE,  /* out[rows, weight.rows] = y + bias */
-    GEMM_ADD,    /* out[rows, weight.rows] += y + bias */
-    GEMM_GATED,  /* out[rows, weight.rows / 2] = silu(first half of y + bias) * second half of y + bias */
-    GEMM_LOGITS, /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; it has a norm */
+    GEMM_STORE,     /* out[rows, weight.rows] = y */
+    GEMM_ADD,       /* out[rows, weight.rows] += y */
+    GEMM_GATED,     /* out[rows, weight.rows / 2] = function(first half of y) * second half of y */
+    GEMM_LOGITS,    /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; it has a norm */
+    GEMM_ACTIVATED, /* out[rows, weight.rows] = function(y) */
 } gemm_epilogue;
 
-/* y = weight * (norm ? RMSNorm(in) * norm : in), for each row, as changed by that row's adapter. */
+/* y = weight * norm(in) + bias for each row, where that row's adapter changes the weight. */
 typedef struct {
-    void *out;
-    const void *in; /* [rows, weight.columns] */
+    activation out; /* without codes for GEMM_LOGITS */
+    activation in;  /* [rows, weight.columns]; with a norm, only its values are read */
     matrix weight;
-    const void *norm; /* [weight.columns], or NULL */
+    norm_params norm;
+    /* With a norm: scratch of the shape of `in`, which then stands for it as the input. So it is this one's codes that
+     * ask for a GEMM in FP8. It is undefined afterwards, since a backend may fuse the norm. */
+    activation normed;
     const void *bias; /* [weight.rows], or NULL */
-    float norm_epsilon;
     gemm_epilogue epilogue;
+    activation_function function; /* of GEMM_GATED and GEMM_ACTIVATED */
+    float logit_scale;            /* GEMM_LOGITS multiplies y by it; 0 for none */
+    float logit_cap;              /* and then gives cap * tanh(y / cap); 0 for none */
     adapter_site adapters;
-    /* With FP8 weights: their input is rounded to FP8 too, under a scale for each row. A GPU takes no notice, and
-     * rounds just when there are more than BACKEND_STREAMED_ROWS, where it saves time. An adapter's input is never
-     * rounded. */
-    bool rounds_input;
-    /* Nothing reads `out` but the next product, which has no norm and rounds its input, so it may be kept rounded. */
-    bool only_feeds_next;
-    bool gates_by_gelu; /* GEMM_GATED takes GELU, in its tanh form, in place of silu */
-    float logit_cap;    /* GEMM_LOGITS gives cap * tanh(y / cap); 0 for none */
-    /* For a backend that does not fuse these stages. */
-    void *normed_scratch; /* [rows, weight.columns], with a norm */
-    void *result_scratch; /* [rows, weight.rows], for GEMM_GATED, and for GEMM_ADD with a pool of adapters */
+    /* [rows, weight.rows], for GEMM_GATED and GEMM_ACTIVATED, and for GEMM_ADD with a pool of adapters. */
+    void *result_scratch;
+    void *weight_scratch; /* of backend_weight_scratch_bytes, or NULL if those are 0 */
 } gemm_op;
 
+SHARED_FUNCTION int32_t gemm_out_width(const gemm_op *op) {
+    return op->epilogue == GEMM_GATED ? op->weight.rows / 2 : op->weight.rows;
+}
+
+/* Fills the codes of an activation whose maker cannot, as attention's output. It does nothing to one without codes, or
+ * in a step that does not quantize. */
+typedef struct {
+    activation rows;
+    int32_t width;
+} quantize_op;
+
 /* Sums `partial` over the stage's ranks, to the same bits on each, and adds the sum to `residual`. With a norm it also
- * makes the next product's input, and `residual` is then good only for the next reduce: each rank may hold just a share
+ * makes the next GEMM's input, and `residual` is then good only for the next reduce: each rank may hold just a share
  * of its rows. Every buffer has room for world_size rows beyond the limit. */
 typedef struct {
     void *residual; /* [rows, width], or NULL to leave the sum in `partial` */
     void *partial;  /* [rows, width]; otherwise undefined afterwards */
     int32_t width;
-    const void *norm; /* [width], or NULL; only with a residual */
-    float norm_epsilon;
-    void *normed;       /* [rows, width]: RMSNorm(residual) * norm */
-    bool feeds_rounded; /* the next operation is a product of `normed` with FP8 weights, which rounds its input */
-    /* [width], or NULL: what is added is RMSNorm(sum) * sum_norm. Only with a residual, and without `norm`. */
-    const void *sum_norm;
+    /* Each is NORM_NONE or NORM_RMS. At most one is set, and only with a residual. */
+    norm_params norm;     /* makes `normed` from the new residual */
+    norm_params sum_norm; /* is applied to the sum before that is added */
+    activation normed;    /* [rows, width] */
 } reduce_op;
 
 /* Passes the rows from each rank to the same rank of the next stage. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "lib/base/map.h"
+#include "lib/checkpoint/schemes/row_scales.h"
 #include "lib/checkpoint/schemes/scheme.h"
 #include "lib/checkpoint/weight_files.h"
 
@@ -45,7 +46,7 @@ static bool ends_with_any(str name, const char *const *suffixes) {
 
 static bool is_skipped(const architecture *model, str name) {
     return ends_with_any(name, rope_buffers) || ends_with_any(name, model->family->buffer_suffixes) ||
-           tensor_name_is_foreign(model, name) || (model->is_quantized && quantization_is_calibration(name));
+           tensor_name_is_foreign(model, name) || (model->is_quantized && scheme_is_calibration(name));
 }
 
 /* Takes over the file. */
@@ -96,7 +97,7 @@ static status claim_scales(stored_module *out, opener *self, const tensor_spec *
     char buffer[MAX_NAME_BYTES];
     out->scales = map_remove(&self->unclaimed, name_of(buffer, self, tensor, "weight_scale_inv"));
     TRY(out->scales ? STATUS_OK : take(&out->scales, self, tensor, "weight_scale", ", which an FP8 matrix needs"));
-    return quantization_expect_scales(out->scales, tensor->module_rows);
+    return row_scales_expect(out->scales, tensor->module_rows);
 }
 
 static status claim_weight(stored_module *out, opener *self, const tensor_spec *tensor) {
@@ -165,7 +166,7 @@ static status claim_all(opener *self) {
     TENSORS_EACH (tensor, self->model) {
         stored_module *module = &self->result->modules[architecture_index(self->model, tensor)];
         TRY(claim(module, self, tensor));
-        tensor->is_fp8 = module->scales != NULL;
+        tensor->format = module->scales ? FORMAT_FP8_ROWS : format_of_type(module->weight->type);
     }
     TRY(refuse_strays(self));
     self->model->weight_type = common_matrix_type(self->result);
@@ -270,6 +271,7 @@ void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGE
     crypto_generichash_state hash;
     crypto_generichash_init(&hash, NULL, 0, CHECKPOINT_FINGERPRINT_BYTES);
     hash_bytes(&hash, &self->model->spec, sizeof self->model->spec);
+    hash_bytes(&hash, &self->model->quantizes_activations, sizeof self->model->quantizes_activations);
     for (const stored_module *module = self->modules; module < self->modules + self->model->tensor_count; module++) {
         hash_tensor(&hash, module->weight);
         hash_tensor(&hash, module->bias);

@@ -31,6 +31,6 @@ const architecture *checkpoint_architecture(const checkpoint *self);
 const stored_module *checkpoint_module(const checkpoint *self, int32_t tensor);
 /* The open weight files, at least one, in the order of their names. */
 const safetensors *const *checkpoint_files(const checkpoint *self, size_t *count);
-/* Covers the spec, which is the configuration as it is applied, and each tensor's name, type and shape. It reads no
- * file: the weights themselves are for digest.h. */
+/* Covers the spec, which is the configuration as it is applied, whether activations are quantized, and each tensor's
+ * name, type and shape. It reads no file: the weights themselves are for digest.h. */
 void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGERPRINT_BYTES]);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/checkpoint/schemes/scheme.h"
+#include "lib/checkpoint/schemes/row_scales.h"
 
 /* The stored rows that hold some of a tensor's. Interleaving moves a row only within its head, so these are whole
  * heads.
@@ -71,7 +71,7 @@ status slice_read_scales(const checkpoint *source, float *to, const tensor_slice
     assert(scales);
     safetensor_slice part = {slice->first_row, slice->rows, 0, 1}, stored = stored_part(tensor, part);
     float *buffer = mem_alloc((size_t)stored.rows, sizeof *buffer);
-    status error = quantization_read_scales(buffer, scales, (int32_t)stored.first_row, (int32_t)stored.rows);
+    status error = row_scales_read(buffer, scales, (int32_t)stored.first_row, (int32_t)stored.rows);
     rearrange((char *)to, 1, tensor, part, (const char *)buffer, 1, 1, sizeof *to);
     free(buffer);
     return error;

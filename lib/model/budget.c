@@ -180,11 +180,11 @@ status budget_make(budget *out, const architecture *model, const shard *part, ba
     bool fp8_weights = weights_use_fp8(model, request->fp8_weights);
     TRY(check_kernels(&model->spec, kind, fp8_weights));
     TRY(choose_limits(&out->limits, &model->spec, kind, request));
-    choose_pace(&out->limits, model, part->tp_size, kind, fp8_weights);
+    choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, request->fp8_weights));
     TRY(size_pool(out, kind, request));
     buffer_memory sizes = {0};
-    buffers_carve(&(buffers){0}, &sizes, model, part, kind, &out->limits);
-    out->weight_bytes = weights_bytes(model, part, kind, request->fp8_weights);
+    out->weight_bytes = weights_measure(&out->gemms, model, part, kind, request);
+    buffers_carve(&(buffers){0}, &sizes, model, part, kind, out);
     out->buffer_bytes = sizes.own.used_bytes + sizes.exchanged.used_bytes;
     out->exchanged_bytes = sizes.exchanged.used_bytes;
     out->reserve_bytes = defaults[kind].reserve_bytes;

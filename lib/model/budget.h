@@ -16,7 +16,14 @@ typedef struct {
      */
     int32_t promised_context;
     bool unified_memory; /* of the device, not a wish: its memory is the host's, so the KV cache is sized as there */
+    bool lacks_fp8_gemm; /* of the device too: it has no `multiplies_fp8` */
 } budget_request;
+
+/* What the GEMMs of a rank's weights need beside their activations' values. */
+typedef struct {
+    bool take_codes;             /* those with FP8 weights multiply in FP8 */
+    size_t weight_scratch_bytes; /* for the largest matrix that must be dequantized */
+} gemm_needs;
 
 typedef struct {
     size_t weight_bytes;
@@ -25,7 +32,8 @@ typedef struct {
     size_t adapter_bytes;   /* the pool, with its unused first unit */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
     size_t page_bytes;      /* one KV page, over the rank's layers */
-    plan_limits limits;     /* kv_blocks and max_context are this rank's own until budget_agree */
+    gemm_needs gemms;
+    plan_limits limits; /* kv_blocks and max_context are this rank's own until budget_agree */
 } budget;
 
 /* `free_bytes` is this rank's share of its device; if that is too little,

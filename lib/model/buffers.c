@@ -22,9 +22,15 @@ static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
     return most;
 }
 
+static void carve_codes(activation *out, carver *from, size_t rows, size_t columns) {
+    out->codes = carve(from, rows, columns, dtype_size(DTYPE_F8));
+    out->scales = carve(from, rows, 1, sizeof *out->scales);
+}
+
 void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,
-                   const plan_limits *limits) {
+                   const budget *plan) {
     const model_spec *spec = &model->spec;
+    const plan_limits *limits = &plan->limits;
     scratch_sizes scratch = size_scratch(spec, part);
     size_t element = dtype_size(backend_activation_type(kind));
     size_t rows = limits->max_rows, outputs = limits->max_outputs, slots = limits->max_sequences;
@@ -37,9 +43,16 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
     *out = (buffers){0};
     out->residual = carve(relays ? &memory->exchanged : summed, summed_rows, spec->hidden_size, element);
     out->partial = alone && !scratch.reduces ? NULL : carve(summed, summed_rows, spec->hidden_size, element);
-    out->normed = carve(summed, summed_rows, spec->hidden_size, element);
+    out->normed.values = carve(summed, summed_rows, spec->hidden_size, element);
     out->wide = carve(own, rows, scratch.wide_columns, element);
-    out->inner = carve(own, rows, scratch.inner_columns, element);
+    out->inner.values = carve(own, rows, scratch.inner_columns, element);
+    if (plan->gemms.take_codes) {
+        carve_codes(&out->normed, own, rows, spec->hidden_size);
+        carve_codes(&out->inner, own, rows, scratch.inner_columns);
+    }
+    if (plan->gemms.weight_scratch_bytes) {
+        out->weight_scratch = carve(own, 1, 1, plan->gemms.weight_scratch_bytes);
+    }
     for (int rope = 0; rope < MODEL_MAX_ROPES; rope++) {
         out->ropes[rope].frequencies = carve(own, 1, 1, sizeof spec->ropes->frequencies);
         out->ropes[rope].short_frequencies = carve(own, 1, 1, sizeof spec->ropes->short_frequencies);

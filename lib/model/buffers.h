@@ -5,12 +5,13 @@
 #include "lib/model/carver.h"
 
 typedef struct {
-    void *residual; /* [rows, hidden] */
-    void *partial;  /* [rows, hidden]: this rank's term of a sum over ranks */
-    void *normed;   /* [rows, hidden] */
+    void *residual;    /* [rows, hidden] */
+    void *partial;     /* [rows, hidden]: this rank's term of a sum over ranks */
+    activation normed; /* [rows, hidden]; like `inner`, it has codes only if the budget says so */
     /* Scratch for whichever block runs, as wide as the widest needs. */
-    void *wide;  /* what a block's first GEMM computes, and any GEMM before its epilogue */
-    void *inner; /* what its last GEMM reads */
+    void *wide;           /* what a block's first GEMM computes, and any GEMM before its epilogue */
+    activation inner;     /* what its last GEMM reads */
+    void *weight_scratch; /* where a GPU dequantizes one matrix at a time, or NULL */
     struct {
         float *frequencies, *short_frequencies;
     } ropes[MODEL_MAX_ROPES]; /* copies of the spec's */
@@ -29,5 +30,6 @@ typedef struct {
     carver exchanged; /* what passes between ranks, laid out alike on all of a stage; empty in a world of one */
 } buffer_memory;
 
+/* Of the plan it reads the limits and the GEMMs' needs. */
 void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,
-                   const plan_limits *limits);
+                   const budget *plan);

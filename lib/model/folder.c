@@ -61,14 +61,16 @@ static status describe(architecture **out, arena *pool, const char *folder, cons
     TRY(json_parse_file(&root, pool, path));
     TRY(parse_override(&override, pool, rope_scaling));
     model_spec *spec = arena_alloc(pool, 1, sizeof *spec);
-    quantization_kind quantization;
+    scheme quantization;
     TRY(status_context(family_read(spec, root, override), "%s", path));
-    TRY(status_context(quantization_read(&quantization, root), "%s", path));
+    TRY(status_context(scheme_read(&quantization, root), "%s", path));
     architecture *model = *out = model_declare(spec);
     model->weight_type = declared_type(root);
-    model->is_quantized = quantization != QUANTIZATION_NONE;
+    model->is_quantized = quantization.is_declared;
+    model->quantizes_activations = quantization.quantizes_activations;
     TENSORS_EACH (tensor, model) {
-        tensor->is_fp8 = quantization == QUANTIZATION_FP8 && tensor_is_quantizable(tensor);
+        bool is_quantized = format_is_quantized(quantization.format) && tensor_is_quantizable(tensor);
+        tensor->format = is_quantized ? quantization.format : format_of_type(model->weight_type);
     }
     return STATUS_OK;
 }

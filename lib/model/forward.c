@@ -27,15 +27,27 @@ static status relay(const network *net, bool receives) {
     return net->interface->relay(net->device, &op);
 }
 
+static norm_params norm_before(const network *net, int32_t block) {
+    return block_norm(spec_of(net, block)->before, &weights_of(net, block)[SLOT_NORM_BEFORE]);
+}
+
+/* Where a reduce leaves a block's normed input. It has codes if a GEMM that reads it takes them: the block's first, or
+ * in a parallel layer that of the other block. */
+static activation normed_for(const network *net, int32_t block) {
+    activation normed = block_activation_for(net->buffers.normed, &weights_of(net, block)[SLOT_FIRST_OWN]);
+    if (!normed.codes && net->model->spec.layers[spec_layer_of(block)].parallel) {
+        return block_activation_for(net->buffers.normed, &weights_of(net, block + 1)[SLOT_FIRST_OWN]);
+    }
+    return normed;
+}
+
 /* The start of a GEMM that reads a block's input. */
 static gemm_op read_input(const network *net, block_input input) {
     if (input.is_normed) {
-        return (gemm_op){.in = net->buffers.normed};
+        return (gemm_op){.in = normed_for(net, input.index)};
     }
-    return (gemm_op){.in = net->buffers.residual,
-                     .norm = weights_of(net, input.index)[SLOT_NORM_BEFORE].matrix.data,
-                     .norm_epsilon = spec_of(net, input.index)->before.epsilon,
-                     .normed_scratch = net->buffers.normed};
+    return (gemm_op){
+        .in.values = net->buffers.residual, .norm = norm_before(net, input.index), .normed = net->buffers.normed};
 }
 
 /* Runs a block, whose last GEMM stores its result in `out` or adds it there. */
@@ -45,7 +57,7 @@ static status run_block(const network *net, int32_t block, block_input input, vo
                        .weights = weights_of(net, block),
                        .layer = spec_layer_of(block) - net->part.layers.first,
                        .first = read_input(net, input),
-                       .last = {.out = out, .epilogue = epilogue}};
+                       .last = {.out.values = out, .epilogue = epilogue}};
     return block_type_of(call.spec)->run(&call);
 }
 
@@ -61,13 +73,10 @@ static status add_partial(const network *net, int32_t block, block_input *input)
     reduce_op op = {.residual = net->buffers.residual,
                     .partial = net->buffers.partial,
                     .width = net->model->spec.hidden_size,
-                    .norm_epsilon = after->epsilon,
-                    .sum_norm = weights_of(net, block)[SLOT_NORM_AFTER].matrix.data};
+                    .sum_norm = block_norm(*after, &weights_of(net, block)[SLOT_NORM_AFTER])};
     if (norms_next) {
-        op.norm = weights_of(net, next)[SLOT_NORM_BEFORE].matrix.data;
-        op.norm_epsilon = spec_of(net, next)->before.epsilon;
-        op.normed = net->buffers.normed;
-        op.feeds_rounded = weights_of(net, next)[SLOT_FIRST_OWN].matrix.type == DTYPE_F8;
+        op.norm = norm_before(net, next);
+        op.normed = normed_for(net, next);
     }
     *input = (block_input){next, norms_next};
     return net->interface->reduce(net->device, &op);

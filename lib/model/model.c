@@ -36,6 +36,7 @@ static status agree_on_budget(model_runner *self, const model_options *options) 
     size_t free_bytes = self->device.free_bytes / options->backend.ranks_on_device;
     budget_request request = options->request;
     request.unified_memory = self->device.unified_memory;
+    request.lacks_fp8_gemm = !self->device.multiplies_fp8;
     TRY(status_context(budget_make(&self->budget, net->model, &net->part, net->interface->kind, &request, free_bytes),
                        "%s", self->device.name));
     int32_t kv_blocks = self->budget.limits.kv_blocks;
@@ -58,7 +59,7 @@ static status allocate_state(model_runner *self) {
     TRY(plan->exchanged_bytes ? net->interface->take_buffer(net->device, &exchanged, plan->exchanged_bytes)
                               : STATUS_OK);
     buffer_memory memory = {{.base = own}, {.base = exchanged}};
-    buffers_carve(&net->buffers, &memory, net->model, &net->part, net->interface->kind, &plan->limits);
+    buffers_carve(&net->buffers, &memory, net->model, &net->part, net->interface->kind, plan);
     TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_blocks));
     net->kv = kv;
     net->layer_kv_bytes = plan->page_bytes / net->part.layers.count * plan->limits.kv_blocks;
@@ -94,8 +95,7 @@ static status prepare(model_runner *self) {
                             .group_count = 1,
                             .groups = {{.tables = 1}},
                             .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
-                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE),
-                            .max_fp8_columns = self->net.weights.max_fp8_columns};
+                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE)};
     return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);
 }
 
@@ -105,9 +105,7 @@ static status start(model_runner *self, const checkpoint *source, const model_op
                        backend_global_size(&options->backend) / options->backend.world_size};
     TRY(shard_make(&net->part, net->model, grid, backend_global_rank(&options->backend)));
     enter_stage(self, "opening the device and making the first collective");
-    backend_options wanted = options->backend;
-    wanted.fp8_weights = weights_use_fp8(net->model, options->request.fp8_weights);
-    TRY(net->interface->open(&net->device, &wanted));
+    TRY(net->interface->open(&net->device, &options->backend));
     enter_stage(self, "planning memory");
     TRY(agree_on_budget(self, options));
     TRY(allocate_state(self));

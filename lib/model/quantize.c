@@ -6,7 +6,7 @@
 #include "lib/base/mem.h"
 #include "lib/base/simd.h"
 
-/* Read at a time. It is still in the core's cache when it is rounded. */
+/* Read at a time. It is still in the core's cache when it is quantized. */
 enum { BLOCK_BYTES = 512 << 10 };
 
 typedef struct {
@@ -39,8 +39,8 @@ WIDE_VECTORS static float scale_row_wide(float *row, row_cut cut) {
     return scale_row(row, cut);
 }
 
-static status round_rows(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
-                         const tensor_slice *slice) {
+static status quantize_rows(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
+                            const tensor_slice *slice) {
     dtype type = checkpoint_architecture(source)->weight_type;
     int32_t columns = checkpoint_architecture(source)->tensors[slice->tensor].columns.size;
     size_t row_bytes = columns * dtype_size(type);
@@ -68,7 +68,7 @@ static status round_rows(const checkpoint *source, uint8_t *codes, size_t stride
 status quantize_read(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
                      const tensor_slice *slice) {
     if (!checkpoint_module(source, slice->tensor)->scales) {
-        return round_rows(source, codes, stride, scales, slice);
+        return quantize_rows(source, codes, stride, scales, slice);
     }
     TRY(slice_read_scales(source, scales, slice));
     return slice_read(source, codes, DTYPE_F8, stride, slice);

@@ -8,7 +8,7 @@
 /* What fills one backend_piece. */
 typedef struct {
     tensor_slice slice;
-    dtype type;
+    weight_format format;
     size_t stride;
     float *scales; /* of an FP8 matrix: where its rows' go in the staged copy */
 } piece_source;
@@ -17,11 +17,11 @@ typedef struct {
 typedef struct {
     const architecture *model;
     const shard *part;
-    dtype matrix_type, vector_type;
+    backend_kind kind;
     bool quantizes; /* every quantizable matrix, as it is read */
     carver memory, scale_memory;
     float *staged_scales; /* the readers fill this copy of scale_memory, which is then written at once */
-    int32_t max_fp8_columns;
+    gemm_needs needs;
     const void *adapter_pool;
     VEC(backend_piece) pieces;
     VEC(piece_source) sources;
@@ -29,11 +29,13 @@ typedef struct {
     model_progress *progress;
 } layout;
 
-static matrix carve_matrix(layout *self, dtype type, int32_t rows, int32_t columns) {
-    matrix out = {carve(&self->memory, rows, columns, dtype_size(type)), type, rows, columns, NULL};
-    if (type == DTYPE_F8) {
-        out.scales = carve(&self->scale_memory, rows, 1, sizeof(float));
-        self->max_fp8_columns = MAX_OF(self->max_fp8_columns, columns);
+static matrix carve_matrix(layout *self, weight_format format, int32_t rows, int32_t columns) {
+    matrix out = {.format = format, .rows = rows, .columns = columns};
+    out.data = carve(&self->memory, 1, 1, matrix_data_bytes(&out));
+    if (format_is_quantized(format)) {
+        out.scales = carve(&self->scale_memory, 1, 1, matrix_scale_bytes(&out));
+        size_t scratch_bytes = backend_weight_scratch_bytes(self->kind, &out, self->needs.take_codes);
+        self->needs.weight_scratch_bytes = MAX_OF(self->needs.weight_scratch_bytes, scratch_bytes);
     }
     return out;
 }
@@ -43,16 +45,17 @@ typedef struct {
     const tensor_spec *first, *end;
 } stack;
 
-/* A stack has one type, so where only a part of it is stored in FP8, that part is widened. */
-static dtype type_of(const layout *self, stack parts) {
-    if (parts.first->use == TENSOR_NORM || parts.first->use == TENSOR_ADDEND) {
-        return self->vector_type;
+/* A stack is one matrix with one format, so where its parts are stored in different ones, all are dequantized. */
+static weight_format format_of(const layout *self, stack parts, bool bias) {
+    if (bias || parts.first->use == TENSOR_NORM || parts.first->use == TENSOR_ADDEND) {
+        return format_of_type(backend_activation_type(self->kind));
     }
-    bool is_fp8 = true;
+    weight_format format = self->quantizes ? FORMAT_FP8_ROWS : parts.first->format;
+    bool keeps = format_is_quantized(format);
     for (const tensor_spec *tensor = parts.first; tensor < parts.end; tensor++) {
-        is_fp8 &= tensor_is_quantizable(tensor) && (self->quantizes || tensor->is_fp8);
+        keeps &= tensor_is_quantizable(tensor) && (self->quantizes || tensor->format == format);
     }
-    return is_fp8 ? DTYPE_F8 : self->matrix_type;
+    return keeps ? format : backend_weight_format(self->kind, self->model->weight_type);
 }
 
 /* Fills `to` from its row `at` on. Padding is left as the zeros that it was allocated with. */
@@ -60,12 +63,13 @@ static void fill(layout *self, matrix to, int32_t at, tensor_slice slice) {
     if (!to.data || slice.columns == 0) {
         return;
     }
-    size_t row_bytes = to.columns * dtype_size(to.type);
+    size_t row_bytes = matrix_data_bytes(&(matrix){.format = to.format, .rows = 1, .columns = to.columns});
     int32_t piece_rows = (int32_t)(BACKEND_PIECE_BYTES / row_bytes);
     for (int32_t done = 0; done < slice.rows; done += piece_rows) {
-        piece_source source = {slice, to.type, to.columns, NULL};
+        piece_source source = {slice, to.format, to.columns, NULL};
         if (to.scales) {
-            source.scales = self->staged_scales + (to.scales - (const float *)self->scale_memory.base) + at + done;
+            ptrdiff_t first = (const float *)to.scales - (const float *)self->scale_memory.base;
+            source.scales = self->staged_scales + first + at + done;
         }
         source.slice.first_row += done;
         source.slice.rows = MIN_OF(piece_rows, slice.rows - done);
@@ -82,7 +86,7 @@ static matrix place(layout *self, stack parts, bool bias) {
     for (const tensor_spec *tensor = parts.first; tensor < parts.end; tensor++) {
         rows += shard_rows(self->part, tensor).room;
     }
-    matrix out = carve_matrix(self, bias ? self->vector_type : type_of(self, parts), rows, columns.room);
+    matrix out = carve_matrix(self, format_of(self, parts, bias), rows, columns.room);
     for (const tensor_spec *tensor = parts.first; tensor < parts.end; tensor++) {
         shard_span span = shard_rows(self->part, tensor);
         fill(self, out, at,
@@ -129,19 +133,19 @@ static void lay_out(layout *self, rank_weights *out) {
             lay_out_stack(self, out, parts);
         }
     }
-    out->max_fp8_columns = self->max_fp8_columns;
 }
 
 bool weights_use_fp8(const architecture *model, bool quantize) {
     return quantize || architecture_stores_fp8(model);
 }
 
+bool weights_want_codes(const architecture *model, bool quantize) {
+    return quantize || (model->quantizes_activations && architecture_stores_fp8(model));
+}
+
 static layout start_layout(const architecture *model, const shard *part, backend_kind kind, bool quantize) {
-    return (layout){.model = model,
-                    .part = part,
-                    .matrix_type = backend_weight_type(kind, model->weight_type),
-                    .vector_type = backend_activation_type(kind),
-                    .quantizes = quantize && !architecture_stores_fp8(model)};
+    return (layout){
+        .model = model, .part = part, .kind = kind, .quantizes = quantize && !architecture_stores_fp8(model)};
 }
 
 static layout measure(layout self) {
@@ -151,8 +155,12 @@ static layout measure(layout self) {
     return self;
 }
 
-size_t weights_bytes(const architecture *model, const shard *part, backend_kind kind, bool quantize) {
-    layout sizes = measure(start_layout(model, part, kind, quantize));
+size_t weights_measure(gemm_needs *needs, const architecture *model, const shard *part, backend_kind kind,
+                       const budget_request *request) {
+    layout empty = start_layout(model, part, kind, request->fp8_weights);
+    empty.needs.take_codes = weights_want_codes(model, request->fp8_weights) && !request->lacks_fp8_gemm;
+    layout sizes = measure(empty);
+    *needs = sizes.needs;
     return sizes.memory.used_bytes + sizes.scale_memory.used_bytes;
 }
 
@@ -166,7 +174,7 @@ static status read_piece(void *context, size_t index, void *buffer) {
     if (piece->scales) {
         return quantize_read(self->source, buffer, piece->stride, piece->scales, &piece->slice);
     }
-    return slice_read(self->source, buffer, piece->type, piece->stride, &piece->slice);
+    return slice_read(self->source, buffer, format_info_of(piece->format)->type, piece->stride, &piece->slice);
 }
 
 status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,

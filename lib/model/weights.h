@@ -19,14 +19,17 @@ typedef struct {
 } block_weights;
 
 typedef struct {
-    block_weights *blocks;   /* for every block of the model, as spec.h counts them; the caller frees it */
-    int32_t max_fp8_columns; /* of the widest FP8 matrix, or 0 */
+    block_weights *blocks; /* for every block of the model, as spec.h counts them; the caller frees it */
 } rank_weights;
 
 /* `quantize` asks for the layers' matrices in FP8. A checkpoint that stores any in FP8 is held as it is stored instead.
  */
 bool weights_use_fp8(const architecture *model, bool quantize);
-size_t weights_bytes(const architecture *model, const shard *part, backend_kind kind, bool quantize);
+/* Whether the operator, by `quantize`, or the checkpoint asks that the inputs of FP8 matrices be quantized too. */
+bool weights_want_codes(const architecture *model, bool quantize);
+/* Returns their bytes. */
+size_t weights_measure(gemm_needs *needs, const architecture *model, const shard *part, backend_kind kind,
+                       const budget_request *request);
 
 /* Reads this rank's slices, and nothing else, from the checkpoint. `adapter_pool` is NULL if there is none. */
 MUST_USE status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,

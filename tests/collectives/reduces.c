@@ -19,13 +19,13 @@ static status run_chain(void *context) {
     const chain *job = context;
     const world *self = job->world;
     for (int link = 0; link < LINKS; link++) {
-        bool norms = link > 0 && link < LINKS - 1;
-        TRY(self->api->reduce(self->device, &(reduce_op){.residual = link ? self->buffers[RESIDUAL] : NULL,
-                                                         .partial = self->buffers[link],
-                                                         .width = job->width,
-                                                         .norm = norms ? job->norm : NULL,
-                                                         .norm_epsilon = EPSILON,
-                                                         .normed = norms ? self->buffers[RESIDUAL + link] : NULL}));
+        reduce_op op = {
+            .residual = link ? self->buffers[RESIDUAL] : NULL, .partial = self->buffers[link], .width = job->width};
+        if (link > 0 && link < LINKS - 1) {
+            op.norm = (norm_params){.kind = NORM_RMS, .epsilon = EPSILON, .gains = job->norm};
+            op.normed.values = self->buffers[RESIDUAL + link];
+        }
+        TRY(self->api->reduce(self->device, &op));
     }
     return STATUS_OK;
 }

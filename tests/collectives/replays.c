@@ -32,9 +32,8 @@ static status reduce_and_norm(void *context) {
     return self->api->reduce(self->device, &(reduce_op){.residual = self->buffers[RESIDUAL],
                                                         .partial = self->buffers[PARTIAL],
                                                         .width = WIDTH,
-                                                        .norm = self->buffers[NORM],
-                                                        .norm_epsilon = EPSILON,
-                                                        .normed = self->buffers[NORMED]});
+                                                        .norm = {NORM_RMS, EPSILON, self->buffers[NORM], NULL},
+                                                        .normed.values = self->buffers[NORMED]});
 }
 
 /* Repeated lookups make another rank the last to arrive at each reduce. */
@@ -42,7 +41,7 @@ static status run_links(void *context) {
     const world *self = context;
     for (int32_t link = 0; link < LINKS; link++) {
         embed_op lookup = {.out = self->buffers[PARTIAL],
-                           .table = {self->buffers[FIRST_TABLE + link], DTYPE_BF16, TOKENS, WIDTH, NULL},
+                           .table = {self->buffers[FIRST_TABLE + link], FORMAT_BF16, TOKENS, WIDTH, NULL},
                            .last_tokens = self->buffers[NORM]};
         for (int32_t i = 0; i <= (self->options.rank + link) % LINKS; i++) {
             TRY(self->api->embed(self->device, &lookup));

@@ -107,7 +107,8 @@ static void read_weights(const checkpoint *source) {
         tensor_slice slice = {
             .tensor = architecture_index(model, tensor), .rows = tensor->rows.size, .columns = tensor->columns.size};
         float *values = mem_alloc((size_t)slice.rows * slice.columns, sizeof *values);
-        FUZZ_CHECK(fuzz_ok(slice_read(source, values, DTYPE_F32, slice.columns, &slice)) || tensor->is_fp8);
+        FUZZ_CHECK(fuzz_ok(slice_read(source, values, DTYPE_F32, slice.columns, &slice)) ||
+                   format_is_quantized(tensor->format));
         free(values);
     }
 }

@@ -159,6 +159,8 @@ const shape TIMED_SHAPES[] = {
     NAMED_GEMM("fp8", DECODES(16), 4096, 14336, ONLY(1), FP8),
     NAMED_GEMM("fp8", DECODES(64), 4096, 14336, ONLY(1), FP8),
     NAMED_GEMM("fp8", PROMPT(512), 6144, 4096, ONLY(0), FP8),
+    NAMED_GEMM("fp8 weight-only", DECODES(64), 4096, 14336, ONLY(1), .weights = WEIGHTS_FP8),
+    NAMED_GEMM("fp8 weight-only", PROMPT(512), 6144, 4096, ONLY(0), .weights = WEIGHTS_FP8),
     {&ATTEND, "decode 1 x 256", SEQUENCES(CONTEXT(256)), HEADS(32, 8, 128)},
     {&ATTEND, "decode 1 x 8192", SEQUENCES(CONTEXT(8192)), HEADS(32, 8, 128)},
     {&ATTEND, "decode 64 x 512", SEQUENCES(CONTEXTS(64, 512, 0)), HEADS(32, 8, 128)},

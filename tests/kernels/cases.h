@@ -27,7 +27,7 @@
     {&GEMM, name " " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), __VA_ARGS__}
 #define ONE_ADAPTER .adapters = 1
 #define BASE_AND(count) .adapters = (count), .base = true
-#define FP8 .weights = WEIGHTS_FP8, .rounds_input = true
+#define FP8 .weights = WEIGHTS_FP8, .quantizes = true
 #define FP8_KV .fp8_kv = true
 #define GPU_ONLY .gpu_only = true
 

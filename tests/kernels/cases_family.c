@@ -4,7 +4,7 @@
 // clang-format off
 #define GELU(batch, rows, width, ...) \
     {&GEMM, "family gelu " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), \
-     .gelu = true, __VA_ARGS__}
+     .function = ACTIVATION_GELU_TANH, __VA_ARGS__}
 #define CAPPED(batch, rows, width, ...) \
     {&GEMM, "family cap " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), \
      .cap = 1.5f, __VA_ARGS__}
@@ -43,9 +43,9 @@ const shape FAMILY_SHAPES[] = {
     GELU(DECODES(11), 96, 72, ONLY(6), BASE_AND(2)),
     GELU(MIXED, 96, 72, GATED, BASE_AND(2)),
     GELU(PROMPT(301), 96, 72, GATED, ONE_ADAPTER),
-    NAMED_GEMM("family gelu fp8", DECODES(1), 208, 576, .gelu = true, GATED, FP8),
-    NAMED_GEMM("family gelu fp8", DECODES(33), 208, 576, .gelu = true, GATED, FP8),
-    NAMED_GEMM("family gelu fp8 lora", DECODES(17), 112, 80, .gelu = true, GATED, FP8, BASE_AND(2)),
+    NAMED_GEMM("family gelu fp8", DECODES(1), 208, 576, .function = ACTIVATION_GELU_TANH, GATED, FP8),
+    NAMED_GEMM("family gelu fp8", DECODES(33), 208, 576, .function = ACTIVATION_GELU_TANH, GATED, FP8),
+    NAMED_GEMM("family gelu fp8 lora", DECODES(17), 112, 80, .function = ACTIVATION_GELU_TANH, GATED, FP8, BASE_AND(2)),
     CAPPED(DECODES(1), 2056, 72, PLAIN),
     CAPPED(DECODES(5), 200, 72, LOGITS),
     CAPPED(DECODES(33), 1032, 72, LOGITS),
@@ -54,8 +54,8 @@ const shape FAMILY_SHAPES[] = {
     CAPPED(DECODES(5), 24, 72, LOGITS, .nan_sequence = true),
     NAMED_GEMM("family cap of 30", DECODES(3), 200, 72, .cap = 30, LOGITS),
 
-    {&CHAIN, "family gelu fp8 48x1024", DECODES(33), .weight_rows = 48, .columns = 1024, .gelu = true, FP8},
-    {&CHAIN, "family gelu fp8 32x208", DECODES(3), .weight_rows = 32, .columns = 208, .gelu = true, FP8},
+    {&CHAIN, "family gelu fp8 48x1024", DECODES(33), .weight_rows = 48, .columns = 1024, .function = ACTIVATION_GELU_TANH, FP8},
+    {&CHAIN, "family gelu fp8 32x208", DECODES(3), .weight_rows = 32, .columns = 208, .function = ACTIVATION_GELU_TANH, FP8},
 
     ATTENTION("size 96", 96, .rope_scale = 1.19f),
     ATTENTION("size 96 fp8", 96, FP8_KV, UNEVEN),

@@ -6,8 +6,8 @@
 #define NARROW_LORA(batch, rows, width, ...) \
     {&GEMM, "fp8 lora " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), FP8, \
      __VA_ARGS__}
-#define UNROUNDED(batch, rows, width, ...) \
-    {&GEMM, "fp8 unrounded " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), \
+#define WEIGHT_ONLY(batch, rows, width, ...) \
+    {&GEMM, "fp8 weight-only " #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), \
      .weights = WEIGHTS_FP8, __VA_ARGS__}
 #define FEEDS(batch, hidden, width, ...) \
     {&CHAIN, "fp8 " #hidden "x" #width " " #batch, batch, .weight_rows = (hidden), .columns = (width), FP8, __VA_ARGS__}
@@ -58,10 +58,18 @@ const shape FP8_SHAPES[] = {
     NARROW(PROMPT(301), 208, 80, BIASED_6),
     NARROW(DECODES(5), 48, 80, PLAIN_3, .nan_sequence = true),
     NARROW(DECODES(20), 48, 80, PLAIN_3, .nan_sequence = true),
-    UNROUNDED(DECODES(1), 48, 784, PLAIN_3),
-    UNROUNDED(DECODES(9), 48, 784, PLAIN_3),
-    UNROUNDED(DECODES(16), 208, 576, BIASED_6),
-    UNROUNDED(PROMPT(13), 112, 80, EVERY_12, BASE_AND(2)),
+    WEIGHT_ONLY(DECODES(1), 48, 784, PLAIN_3),
+    WEIGHT_ONLY(DECODES(9), 48, 784, PLAIN_3),
+    WEIGHT_ONLY(DECODES(16), 208, 576, BIASED_6),
+    WEIGHT_ONLY(PROMPT(13), 112, 80, EVERY_12, BASE_AND(2)),
+    /* A GPU dequantizes these. A block of that kernel spans 8,192 columns. */
+    WEIGHT_ONLY(DECODES(17), 16, 16, PLAIN_3),
+    WEIGHT_ONLY(DECODES(33), 208, 576, EVERY_12),
+    WEIGHT_ONLY(DECODES(64), 1008, 4096, PLAIN_3, GPU_ONLY),
+    WEIGHT_ONLY(PROMPT(35), 48, 8208, PLAIN_3, GPU_ONLY),
+    WEIGHT_ONLY(MIXED, 112, 80, BIASED_6, BASE_AND(2)),
+    WEIGHT_ONLY(PROMPT(301), 112, 80, PLAIN_3, ONE_ADAPTER),
+    WEIGHT_ONLY(DECODES(20), 48, 80, PLAIN_3, .nan_sequence = true),
     NARROW_LORA(DECODES(1), 112, 80, EVERY_12, ONE_ADAPTER),
     NARROW_LORA(DECODES(1), 208, 4096, BIASED_6, ONE_ADAPTER),
     NARROW_LORA(DECODES(1), 96, 18944, PLAIN_3, ONE_ADAPTER),
@@ -76,16 +84,16 @@ const shape FP8_SHAPES[] = {
     FEEDS(DECODES(1), 32, 208, ),
     FEEDS(DECODES(16), 32, 1040, ),
     FEEDS(DECODES(17), 16, 16, ),
-    FEEDS(DECODES(33), 48, 1024, ),
+    FEEDS(DECODES(33), 48, 1024, .variants = 2),
     FEEDS(PROMPT(17), 32, 1040, ),
     FEEDS(MIXED, 64, 4864, GPU_ONLY),
     FEEDS(PROMPT(301), 80, 5136, GPU_ONLY),
     FEEDS(DECODES(64), 64, 14336, GPU_ONLY),
     FEEDS(PROMPT(35), 48, 14336, GPU_ONLY),
-    /* The widest row that a GPU rounds as it gates, and one beyond. */
+    /* The widest row that a GPU quantizes as it gates, and one beyond. */
     FEEDS(PROMPT(18), 32, 32768, GPU_ONLY),
     FEEDS(PROMPT(18), 32, 32784, GPU_ONLY),
-    FEEDS(DECODES(20), 32, 208, .nan_sequence = true),
+    FEEDS(DECODES(20), 32, 208, .variants = 2, .nan_sequence = true),
 
     REDUCE_FEEDS(DECODES(1), 64, 128, ),
     REDUCE_FEEDS(DECODES(16), 64, 576, ),

@@ -49,7 +49,7 @@ static void build(scene *self) {
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    matrix table = {at[TABLE], self->weight_type, self->shape->weight_rows, self->shape->columns, NULL};
+    matrix table = {at[TABLE], scene_format(self), self->shape->weight_rows, self->shape->columns, NULL};
     return api->embed(device, &(embed_op){at[OUT], table, first_token(self), self->shape->scale, at[LAST_TOKENS],
                                           pool_site(self, at[POOL]), at[POSITIONS]});
 }

@@ -6,7 +6,21 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/pool.h"
 
-enum { OUT, IN, WEIGHT, NORM, BIAS, NORMED_SCRATCH, RESULT_SCRATCH, SCALES, POOL };
+enum {
+    OUT,
+    IN,
+    WEIGHT,
+    NORM,
+    BIAS,
+    NORMED_SCRATCH,
+    RESULT_SCRATCH,
+    SCALES,
+    POOL,
+    NORM_BIAS,
+    WEIGHT_SCRATCH,
+    CODES,
+    CODE_SCALES
+};
 
 static const float NORM_EPSILON = 0.05f; /* large enough that leaving it out fails */
 
@@ -33,7 +47,8 @@ static const variant *variant_of(const scene *self) {
 }
 
 static gemm_epilogue epilogue_of(const scene *self) {
-    return variant_of(self)->epilogue;
+    gemm_epilogue epilogue = variant_of(self)->epilogue;
+    return epilogue == GEMM_GATED && self->shape->ungated ? GEMM_ACTIVATED : epilogue;
 }
 
 static int32_t border_multiple(const scene *self) {
@@ -47,11 +62,6 @@ static int32_t out_width(const scene *self) {
 
 static int32_t weight_rows(const scene *self) {
     return out_width(self) * (epilogue_of(self) == GEMM_GATED ? 2 : 1);
-}
-
-/* Whether the subject rounds, and so must the twin. */
-static bool rounds_input(const scene *self) {
-    return self->shape->rounds_input && (self->subject == BACKEND_CPU || self->step.rows > BACKEND_STREAMED_ROWS);
 }
 
 static void add_out(scene *self, role kind) {
@@ -69,14 +79,33 @@ static void add_out(scene *self, role kind) {
     scene_add(self, OUT, out);
 }
 
-/* Inputs differ in size from row to row, so that a row needs its own norm. */
+/* Inputs differ in size from row to row, so that a row needs its own norm. For a LayerNorm they also differ in their
+ * mean, and every third variant has no bias. */
 static void add_norm(scene *self) {
     size_t columns = self->shape->columns;
     strbuf_add(&self->name, STR(" norm"));
     scene_add_random(self, NORM, (tensor){"norm", INPUT, AS_ACTIVATION, FIXED, .count = columns}, 1, 0.3f);
-    scene_add(self, NORMED_SCRATCH, (tensor){"normed_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = columns});
+    scene_add(self, NORMED_SCRATCH, (tensor){"normed", SCRATCH, AS_ACTIVATION, PER_ROW, .count = columns});
+    if (self->shape->layer_norm && self->variant % 3 != 1) {
+        scene_add_random(self, NORM_BIAS, (tensor){"norm's bias", INPUT, AS_ACTIVATION, .count = columns}, 0, 0.3f);
+    }
+    float *in = self->tensors[IN].values;
     for (size_t i = 0; i < scene_elements(self, IN); i++) {
-        self->tensors[IN].values[i] *= 0.5f * (float)(1 << i / columns % 4);
+        double mean = self->shape->layer_norm ? 2 - 5.0 * (double)(i / columns % 3) : 0;
+        in[i] = (float)reference_round(in[i] * 0.5 * (1 << i / columns % 4) + mean, self->precision);
+    }
+}
+
+static bool has_layer_norm(const scene *self) {
+    return self->shape->layer_norm && variant_of(self)->norm;
+}
+
+static void normalise(double *out, const scene *self, const float *in) {
+    const float *gains = self->tensors[NORM].values;
+    if (has_layer_norm(self)) {
+        reference_layer_norm(out, in, gains, self->tensors[NORM_BIAS].values, self->shape->columns, NORM_EPSILON);
+    } else {
+        reference_norm(out, in, gains, self->shape->columns, NORM_EPSILON);
     }
 }
 
@@ -98,7 +127,7 @@ static double normed(const scene *self, const float *in, size_t column) {
 
 /* Gives a row a largest value of its own, and moves its others away from where FP8's rounding changes: far enough that
  * the error of holding a normed value in bf16 cannot flip one. */
-static void shape_for_rounding(scene *self, float *in) {
+static void shape_for_quantizing(scene *self, float *in) {
     const double margin = 0x1p-7 * 1.1;
     size_t columns = self->shape->columns;
     in[scene_random(self, (int32_t)columns)] = (float)(scene_random(self, 15) - 7);
@@ -114,15 +143,38 @@ static void shape_for_rounding(scene *self, float *in) {
     }
 }
 
+/* Under a LayerNorm each value moves all the others, so the whole row is made anew until no code is near a border. Both
+ * backends quantize this norm's floats, so the margin need only cover a float's error. */
+static void shape_for_layer_norm(scene *self, float *in) {
+    size_t columns = self->shape->columns;
+    double *values = mem_alloc(columns, sizeof *values);
+    for (bool is_clear = false; !is_clear;) {
+        scene_fill(self, in, columns, self->precision, 1, 1);
+        normalise(values, self, in);
+        double largest = 0;
+        for (size_t i = 0; i < columns; i++) {
+            largest = MAX_OF(largest, fabs(values[i]));
+        }
+        is_clear = true;
+        for (size_t i = 0; i < columns; i++) {
+            double code = values[i] / largest * FP8_LARGEST, margin = 2e-4 + 2e-5 * fabs(code);
+            is_clear &= reference_round(code - margin, DTYPE_F8) == reference_round(code + margin, DTYPE_F8);
+        }
+    }
+    free(values);
+}
+
 /* A row of zeros needs the scale's lower bound. */
-static void shape_rows_for_rounding(scene *self) {
+static void shape_rows_for_quantizing(scene *self) {
     size_t columns = self->shape->columns;
     for (int32_t row = 0; row < self->step.rows; row++) {
         float *in = self->tensors[IN].values + row * columns;
-        if (row == 5) {
+        if (has_layer_norm(self)) {
+            shape_for_layer_norm(self, in);
+        } else if (row == 5) {
             memset(in, 0, columns * sizeof *in);
         } else {
-            shape_for_rounding(self, in);
+            shape_for_quantizing(self, in);
         }
     }
 }
@@ -142,7 +194,7 @@ static void add_pool(scene *self) {
 }
 
 static void build(scene *self) {
-    static const char *const NAMES[] = {"store", "add", "gated", "logits"};
+    static const char *const NAMES[] = {"store", "add", "gated", "logits", "activated"};
     size_t rows = weight_rows(self), columns = self->shape->columns;
     bool has_pool = pool_is_wanted(self->shape);
     strbuf_printf(&self->name, ", %s", NAMES[epilogue_of(self)]);
@@ -157,21 +209,23 @@ static void build(scene *self) {
     if (variant_of(self)->norm) {
         add_norm(self);
     }
-    if (self->shape->rounds_input) {
-        shape_rows_for_rounding(self);
+    scene_add_codes(self, CODES, columns);
+    scene_add_weight_scratch(self, WEIGHT_SCRATCH, rows, columns);
+    if (self->shape->quantizes) {
+        shape_rows_for_quantizing(self);
     }
     add_out(self, scene_spoil_sequence(self, IN) ? STATE : OUTPUT);
-    if (variant_of(self)->bias) {
+    if (variant_of(self)->bias || self->shape->head_bias) {
         strbuf_add(&self->name, STR(" bias"));
         scene_add_random(self, BIAS, (tensor){"bias", INPUT, AS_ACTIVATION, FIXED, .count = rows}, 0, 0.5f);
     }
-    if (epilogue_of(self) == GEMM_GATED || (epilogue_of(self) == GEMM_ADD && has_pool)) {
+    if (variant_of(self)->epilogue == GEMM_GATED || (epilogue_of(self) == GEMM_ADD && has_pool)) {
         scene_add(self, RESULT_SCRATCH, (tensor){"result_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = rows});
     }
     if (has_pool) {
         add_pool(self);
     }
-    /* Each rounding to bf16 costs 0.17% RMS, and 0.4% at worst. A gated product has more of them. */
+    /* Each rounding to bf16 costs 0.17% RMS, and 0.4% at worst. A gated GEMM has more of them. */
     self->bf16_tolerance = epilogue_of(self) == GEMM_GATED ? 0.015 : 0.01;
     self->least_rms = 1;
     self->bytes = (double)(rows * columns * dtype_size(self->weight_type));
@@ -179,21 +233,26 @@ static void build(scene *self) {
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    return api->gemm(
-        device,
-        &(gemm_op){.out = at[OUT],
-                   .in = at[IN],
-                   .weight = {at[WEIGHT], self->weight_type, weight_rows(self), self->shape->columns, at[SCALES]},
-                   .norm = at[NORM],
-                   .bias = at[BIAS],
-                   .norm_epsilon = NORM_EPSILON,
-                   .epilogue = epilogue_of(self),
-                   .adapters = pool_site(self, at[POOL]),
-                   .rounds_input = api->kind == BACKEND_CPU ? rounds_input(self) : self->shape->rounds_input,
-                   .gates_by_gelu = self->shape->gelu,
-                   .logit_cap = self->shape->cap,
-                   .normed_scratch = at[NORMED_SCRATCH],
-                   .result_scratch = at[RESULT_SCRATCH]});
+    int32_t columns = self->shape->columns;
+    gemm_op op = {.out.values = at[OUT],
+                  .in.values = at[IN],
+                  .weight = {at[WEIGHT], scene_format(self), weight_rows(self), columns, at[SCALES]},
+                  .bias = at[BIAS],
+                  .epilogue = epilogue_of(self),
+                  .function = self->shape->function,
+                  .logit_scale = self->shape->scale,
+                  .logit_cap = self->shape->cap,
+                  .adapters = pool_site(self, at[POOL]),
+                  .result_scratch = at[RESULT_SCRATCH],
+                  .weight_scratch = at[WEIGHT_SCRATCH]};
+    if (variant_of(self)->norm) {
+        op.norm = (norm_params){has_layer_norm(self) ? NORM_LAYER : NORM_RMS, NORM_EPSILON, at[NORM], at[NORM_BIAS]};
+        op.normed = scene_activation(self, api, at[NORMED_SCRATCH], at + CODES);
+    } else {
+        op.in = scene_activation(self, api, at[IN], at + CODES);
+        TRY(api->quantize(device, &(quantize_op){op.in, columns}));
+    }
+    return api->gemm(device, &op);
 }
 
 static void adapt(double *y, const scene *self, int32_t row, const double *input) {
@@ -214,11 +273,11 @@ static void adapt(double *y, const scene *self, int32_t row, const double *input
 static void multiply_row(double *y, const scene *self, int32_t row, double *input) {
     size_t columns = self->shape->columns, rows = weight_rows(self);
     const float *scales = self->tensors[SCALES].values, *bias = self->tensors[BIAS].values;
-    reference_norm(input, self->tensors[IN].values + row * columns, self->tensors[NORM].values, columns, NORM_EPSILON);
+    normalise(input, self, self->tensors[IN].values + row * columns);
     double *factors = input;
-    if (rounds_input(self)) {
+    if (scene_quantizes(self)) {
         factors = input + columns;
-        reference_round_row(factors, input, columns);
+        reference_quantize_row(factors, input, columns);
     }
     for (size_t i = 0; i < rows; i++) {
         y[i] = reference_dot(factors, self->tensors[WEIGHT].values + i * columns, columns) * (scales ? scales[i] : 1);
@@ -229,6 +288,24 @@ static void multiply_row(double *y, const scene *self, int32_t row, double *inpu
     }
 }
 
+/* `y` points into a row of results, and `before` is what the output held. */
+static double finish(const scene *self, const double *y, double before) {
+    const shape *from = self->shape;
+    switch (epilogue_of(self)) {
+    case GEMM_ADD:
+        return before + *y;
+    case GEMM_GATED:
+        return reference_activation(*y, from->function) * y[out_width(self)];
+    case GEMM_ACTIVATED:
+        return reference_activation(*y, from->function);
+    case GEMM_LOGITS:
+        return reference_cap(*y * (from->scale ? from->scale : 1), from->cap);
+    case GEMM_STORE:
+        break;
+    }
+    return *y;
+}
+
 static void reference(const scene *self, outcome *out) {
     size_t width = out_width(self);
     double *input = mem_alloc(self->shape->columns, 2 * sizeof *input), *y = mem_alloc(weight_rows(self), sizeof *y);
@@ -236,10 +313,7 @@ static void reference(const scene *self, outcome *out) {
         multiply_row(y, self, epilogue_of(self) == GEMM_LOGITS ? self->outputs[index].row : (int32_t)index, input);
         float *to = out->values[OUT] + index * width;
         for (size_t i = 0; i < width; i++) {
-            double value =
-                epilogue_of(self) == GEMM_GATED ? reference_activation(y[i], self->shape->gelu) * y[width + i] : y[i];
-            value = epilogue_of(self) == GEMM_LOGITS ? reference_cap(value, self->shape->cap) : value;
-            to[i] = (float)(epilogue_of(self) == GEMM_ADD ? to[i] + value : value);
+            to[i] = (float)finish(self, y + i, to[i]);
         }
     }
     free(y);

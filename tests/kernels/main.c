@@ -19,6 +19,7 @@ static const bool IS_THINNED = false;
 typedef struct {
     backend_kind kind; /* whose cases these are */
     bool on_gpu;
+    bool multiplies_fp8; /* of the subject; without a GPU, the twin stands for one that does */
     bool times;
     const char *filter;
     stage cpu, cuda;
@@ -108,7 +109,7 @@ static void run_shape(session *self, const shape *from) {
     int32_t variants = MAX_OF(from->variants, 1), stride = IS_THINNED && !self->on_gpu && variants > 2 ? 2 : 1;
     for (int32_t i = self->shapes++ % stride; wanted && i < variants; i += stride) {
         scene current;
-        scene_build(&current, from, from->first_variant + i, self->kind);
+        scene_build(&current, from, from->first_variant + i, self->kind, self->multiplies_fp8);
         status result = self->times ? time_scene(subject, &current) : check(self, &current);
         if (result) {
             printf("FAIL %s: %s\n", current.name.ptr, result->message);
@@ -143,6 +144,7 @@ static void run_all(session *self) {
     run_table(self, "adapted", ADAPTED_SHAPES);
     run_table(self, "fp8", FP8_SHAPES);
     run_table(self, "family", FAMILY_SHAPES);
+    run_table(self, "function", FUNCTION_SHAPES);
     run_table(self, "context", ATTENTION_SHAPES);
 }
 
@@ -163,7 +165,7 @@ static bool parse_arguments(session *self, int count, char **arguments) {
 }
 
 int main(int count, char **arguments) {
-    session self = {.filter = ""};
+    session self = {.filter = "", .multiplies_fp8 = true};
     if (!parse_arguments(&self, count, arguments)) {
         fprintf(stderr, "usage: kernels cpu|cuda|twin [--time] [PART_OF_A_NAME]\n");
         return 2;
@@ -173,6 +175,7 @@ int main(int count, char **arguments) {
     status result = stage_open(&self.cpu, BACKEND_CPU);
     if (!result && self.on_gpu) {
         result = stage_open(&self.cuda, BACKEND_CUDA);
+        self.multiplies_fp8 = self.cuda.multiplies_fp8;
     }
     if (result) {
         printf("FAIL %s\n", result->message);

@@ -6,7 +6,21 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { RESIDUAL, PARTIAL, NORM, NORMED, WEIGHT, WEIGHT_SCALES, OUT, SUM_NORM };
+enum {
+    RESIDUAL,
+    PARTIAL,
+    NORM,
+    NORMED,
+    WEIGHT,
+    WEIGHT_SCALES,
+    OUT,
+    SUM_NORM,
+    ROUTER,
+    ROUTED,
+    WEIGHT_SCRATCH,
+    CODES,
+    CODE_SCALES
+};
 enum { INTO_RESIDUAL, IN_PLACE, WITH_NORM, WITH_SUM_NORM };
 
 static const float EPSILON = 0.01f;
@@ -50,10 +64,9 @@ static reduce_op op_for(const scene *self, void *const *at) {
     return (reduce_op){.residual = at[RESIDUAL],
                        .partial = at[PARTIAL],
                        .width = self->shape->columns,
-                       .norm = at[NORM],
-                       .norm_epsilon = EPSILON,
-                       .normed = at[NORMED],
-                       .sum_norm = at[SUM_NORM]};
+                       .norm = {at[NORM] ? NORM_RMS : NORM_NONE, EPSILON, at[NORM], NULL},
+                       .sum_norm = {at[SUM_NORM] ? NORM_RMS : NORM_NONE, EPSILON, at[SUM_NORM], NULL},
+                       .normed.values = at[NORMED]};
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
@@ -86,13 +99,12 @@ static void reference(const scene *self, outcome *out) {
 
 const operation REDUCE = {"reduce", build, call, reference};
 
-/* A reduce that feeds an FP8 product. As in chain.c, no value between the two lies near a border of FP8's rounding. */
+/* A reduce whose result has two readers, as in a mixture of experts: a router with plain weights takes its values, and
+ * then a GEMM with FP8 weights its codes. As in chain.c, no value lies near a border of FP8's rounding. */
 
-static bool rounds_input(const scene *self) {
-    return self->subject == BACKEND_CPU || self->step.rows > BACKEND_STREAMED_ROWS;
-}
+enum { ROUTER_ROWS = 16 };
 
-static float draw_clear_of_borders(scene *self) {
+static float random_clear_of_borders(scene *self) {
     for (;;) {
         double value = reference_round(scene_random(self, 1 << 16) * 0x1p-7 - 256, DTYPE_BF16);
         if (reference_round(value * (1 - MARGIN), DTYPE_F8) == reference_round(value * (1 + MARGIN), DTYPE_F8)) {
@@ -101,13 +113,13 @@ static float draw_clear_of_borders(scene *self) {
     }
 }
 
-/* The gains are powers of two, so the normed row is the drawn one times a factor that FP8's scale takes out again. */
-static void draw_row(scene *self, size_t row) {
+/* The gains are powers of two, so the normed row is the random one times a factor that FP8's scale takes out again. */
+static void make_row(scene *self, size_t row) {
     size_t width = self->shape->columns,
            peak = row < 2 ? row * (width - 1) : (size_t)scene_random(self, (int32_t)width);
     for (size_t i = 0; i < width; i++) {
-        float drawn = i == peak ? FP8_LARGEST : draw_clear_of_borders(self);
-        float sum = ldexpf(drawn, (int)(row % 4) - 10) / self->tensors[NORM].values[i];
+        float wanted = i == peak ? FP8_LARGEST : random_clear_of_borders(self);
+        float sum = ldexpf(wanted, (int)(row % 4) - 10) / self->tensors[NORM].values[i];
         float share = (float)(scene_random(self, 4) - 1);
         self->tensors[PARTIAL].values[row * width + i] = share * sum;
         self->tensors[RESIDUAL].values[row * width + i] = (1 - share) * sum;
@@ -123,24 +135,32 @@ static void build_feeding(scene *self) {
         self->tensors[NORM].values[i] = ldexpf(i % 3 ? 1 : -1, scene_random(self, 3) - 1);
     }
     for (size_t row = 0; row < (size_t)self->step.rows; row++) {
-        draw_row(self, row);
+        make_row(self, row);
     }
     const float code_deviation = 250, mean = 1 / (code_deviation * sqrtf((float)width));
     scene_add_random(self, WEIGHT, (tensor){"weight", INPUT, AS_WEIGHT, .count = outputs * width}, 0, code_deviation);
     scene_add_random(self, WEIGHT_SCALES, (tensor){"scales", INPUT, AS_FLOAT, .count = outputs}, mean, mean / 4);
     role kind = scene_spoil_sequence(self, PARTIAL) ? STATE : OUTPUT;
     scene_add(self, OUT, (tensor){"out", kind, AS_ACTIVATION, PER_ROW, .count = outputs});
-    self->bf16_tolerance = 0.01; /* that of one product */
+    scene_add_random(self, ROUTER, (tensor){"router", INPUT, AS_ACTIVATION, .count = ROUTER_ROWS * width}, 0,
+                     1 / sqrtf((float)width));
+    scene_add(self, ROUTED, (tensor){"routed", kind, AS_ACTIVATION, PER_ROW, .count = ROUTER_ROWS});
+    scene_add_codes(self, CODES, width);
+    scene_add_weight_scratch(self, WEIGHT_SCRATCH, outputs, width);
+    self->bf16_tolerance = 0.01; /* that of one GEMM */
     self->least_rms = 1;
 }
 
 static status call_feeding(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     reduce_op op = op_for(self, at);
-    op.feeds_rounded = api->kind != BACKEND_CPU || rounds_input(self);
-    matrix weight = {at[WEIGHT], DTYPE_F8, self->shape->weight_rows, op.width, at[WEIGHT_SCALES]};
+    op.normed = scene_activation(self, api, at[NORMED], at + CODES);
+    matrix router = {at[ROUTER], format_of_type(backend_activation_type(api->kind)), ROUTER_ROWS, op.width, NULL};
+    matrix weight = {at[WEIGHT], FORMAT_FP8_ROWS, self->shape->weight_rows, op.width, at[WEIGHT_SCALES]};
     TRY(api->reduce(device, &op));
-    return api->gemm(device,
-                     &(gemm_op){.out = at[OUT], .in = op.normed, .weight = weight, .rounds_input = op.feeds_rounded});
+    TRY(api->gemm(device, &(gemm_op){.out.values = at[ROUTED], .in = op.normed, .weight = router}));
+    return api->gemm(
+        device,
+        &(gemm_op){.out.values = at[OUT], .in = op.normed, .weight = weight, .weight_scratch = at[WEIGHT_SCRATCH]});
 }
 
 static void reference_feeding(const scene *self, outcome *out) {
@@ -148,8 +168,12 @@ static void reference_feeding(const scene *self, outcome *out) {
     double *normed = mem_alloc(width, sizeof *normed);
     for (size_t row = 0; row < (size_t)self->step.rows; row++) {
         reference_row(normed, self, row);
-        if (rounds_input(self)) {
-            reference_round_row(normed, normed, width);
+        for (size_t i = 0; i < ROUTER_ROWS; i++) {
+            out->values[ROUTED][row * ROUTER_ROWS + i] =
+                (float)reference_dot(normed, self->tensors[ROUTER].values + i * width, width);
+        }
+        if (scene_quantizes(self)) {
+            reference_quantize_row(normed, normed, width);
         }
         for (size_t i = 0; i < outputs; i++) {
             double sum = reference_dot(normed, self->tensors[WEIGHT].values + i * width, width);

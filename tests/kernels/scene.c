@@ -73,10 +73,13 @@ static void build_batch(scene *self) {
     scene_spread_outputs(self, step->rows);
 }
 
-void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject) {
+void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject, bool multiplies_fp8) {
     static const dtype WEIGHT_TYPES[] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_F8};
-    *self =
-        (scene){.shape = from, .variant = variant, .subject = subject, .precision = backend_activation_type(subject)};
+    *self = (scene){.shape = from,
+                    .variant = variant,
+                    .subject = subject,
+                    .multiplies_fp8 = multiplies_fp8,
+                    .precision = backend_activation_type(subject)};
     self->weight_type = WEIGHT_TYPES[from->weights];
     strbuf_printf(&self->name, "%s %s", from->operation->name, from->name);
     for (size_t i = 0; i < self->name.len; i++) {
@@ -106,6 +109,36 @@ size_t scene_elements(const scene *self, int index) {
 dtype scene_type(const scene *self, int index) {
     storage kind = self->tensors[index].storage;
     return kind == AS_WEIGHT ? self->weight_type : kind == AS_ACTIVATION ? self->precision : DTYPE_F32;
+}
+
+weight_format scene_format(const scene *self) {
+    return self->weight_type == DTYPE_F8 ? FORMAT_FP8_ROWS : format_of_type(self->weight_type);
+}
+
+bool scene_quantizes(const scene *self) {
+    return self->shape->quantizes && self->multiplies_fp8 &&
+           (self->subject == BACKEND_CPU || self->step.rows > BACKEND_STREAMED_ROWS);
+}
+
+void scene_add_codes(scene *self, int index, size_t width) {
+    if (self->shape->quantizes) {
+        scene_add(self, index, (tensor){"codes", SCRATCH, AS_WEIGHT, PER_ROW, .count = width});
+        scene_add(self, index + 1, (tensor){"scales of codes", SCRATCH, AS_FLOAT, PER_ROW, .count = 1});
+    }
+}
+
+activation scene_activation(const scene *self, const backend_interface *api, void *values, void *const *codes) {
+    bool has_codes = api->kind != BACKEND_CPU || scene_quantizes(self);
+    return (activation){.values = values, .codes = has_codes ? codes[0] : NULL, .scales = codes[1]};
+}
+
+void scene_add_weight_scratch(scene *self, int index, size_t rows, size_t columns) {
+    matrix weight = {.format = scene_format(self), .rows = (int32_t)rows, .columns = (int32_t)columns};
+    size_t bytes = backend_weight_scratch_bytes(self->subject, &weight, self->shape->quantizes && self->multiplies_fp8);
+    if (bytes) {
+        scene_add(self, index,
+                  (tensor){"weight scratch", SCRATCH, AS_ACTIVATION, .count = bytes / dtype_size(self->precision)});
+    }
 }
 
 static float *add_zeroed(scene *self, int index, tensor description) {
@@ -189,8 +222,32 @@ double reference_round(double value, dtype type) {
     return is_fp8 && fabs(rounded) > FP8_LARGEST ? copysign(FP8_LARGEST, value) : rounded;
 }
 
-double reference_activation(double x, bool gelu) {
-    return gelu ? x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) : x / (1 + exp(-x));
+void reference_layer_norm(double *out, const float *in, const float *gains, const float *bias, size_t count,
+                          double epsilon) {
+    double mean = 0, variance = 0;
+    for (size_t i = 0; i < count; i++) {
+        mean += in[i] / (double)count;
+    }
+    for (size_t i = 0; i < count; i++) {
+        variance += (in[i] - mean) * (in[i] - mean) / (double)count;
+    }
+    for (size_t i = 0; i < count; i++) {
+        out[i] = (in[i] - mean) / sqrt(variance + epsilon) * gains[i] + (bias ? bias[i] : 0);
+    }
+}
+
+double reference_activation(double x, activation_function function) {
+    switch (function) {
+    case ACTIVATION_SILU:
+        return x / (1 + exp(-x));
+    case ACTIVATION_GELU_TANH:
+        return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case ACTIVATION_GELU:
+        return x / 2 * (1 + erf(x / sqrt(2)));
+    case ACTIVATION_RELU:
+        break;
+    }
+    return (x + fabs(x)) / 2;
 }
 
 double reference_cap(double value, double cap) {
@@ -206,7 +263,7 @@ double reference_dot(const double *input, const float *weights, size_t count) {
     return sum;
 }
 
-void reference_round_row(double *out, const double *input, size_t count) {
+void reference_quantize_row(double *out, const double *input, size_t count) {
     double largest = 0;
     for (size_t i = 0; i < count; i++) {
         largest = MAX_OF(fabs(input[i]), largest);

@@ -5,7 +5,7 @@
 #include "lib/backend/backend.h"
 #include "lib/base/str.h"
 
-enum { SCENE_MAX_TENSORS = 9, SCENE_MAX_SEQUENCES = 128 };
+enum { SCENE_MAX_TENSORS = 14, SCENE_MAX_SEQUENCES = 128 };
 
 typedef enum {
     AS_ACTIVATION,
@@ -77,8 +77,12 @@ typedef struct {
 
     int32_t weight_rows, columns;
     enum { WEIGHTS_BF16, WEIGHTS_F16, WEIGHTS_F32, WEIGHTS_FP8 } weights;
-    bool rounds_input, gelu;
-    float scale; /* of an embedding */
+    bool quantizes; /* its input is given codes */
+    activation_function function;
+    bool ungated;    /* GEMM_ACTIVATED takes the place of GEMM_GATED */
+    bool layer_norm; /* and LayerNorm that of RMSNorm */
+    bool head_bias;
+    float scale; /* of an embedding or of logits */
     bool learned_positions;
     float cap; /* of logits or scores */
 
@@ -106,14 +110,16 @@ typedef struct {
 } shape;
 
 /* Each ends with a NULL operation. */
-extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], ATTENTION_SHAPES[], TIMED_SHAPES[];
+extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], FUNCTION_SHAPES[],
+    ATTENTION_SHAPES[], TIMED_SHAPES[];
 
 struct scene {
     const shape *shape;
     int32_t variant;
     strbuf name;
     backend_kind subject;
-    dtype precision; /* in which activations are exact */
+    bool multiplies_fp8; /* of the subject */
+    dtype precision;     /* in which activations are exact */
     dtype weight_type;
     uint64_t random_state;
 
@@ -136,7 +142,7 @@ struct scene {
 };
 
 /* The batch gets one output for each sequence, shuffled slots, and no blocks. */
-void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject);
+void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject, bool multiplies_fp8);
 void scene_free(scene *self);
 
 /* Adds a tensor full of NaN, or of zeros if AS_INTEGER, and returns its values. */
@@ -154,6 +160,17 @@ int32_t scene_random(scene *self, int32_t bound);
 void scene_shuffle(scene *self, int32_t *values, int32_t count);
 size_t scene_elements(const scene *self, int index);
 dtype scene_type(const scene *self, int index);
+weight_format scene_format(const scene *self);
+
+/* Whether the subject quantizes the scene's activations, so that the twin and the reference must too. */
+bool scene_quantizes(const scene *self);
+/* If the shape quantizes, adds codes for rows of `width` at `index`, and their scales after it. */
+void scene_add_codes(scene *self, int index, size_t width);
+/* `codes` points to the addresses of those two. A GPU gets them whenever the shape has them, and the CPU only if
+ * scene_quantizes. */
+activation scene_activation(const scene *self, const backend_interface *api, void *values, void *const *codes);
+/* Adds the scratch for a matrix of this size, if the subject needs one. */
+void scene_add_weight_scratch(scene *self, int index, size_t rows, size_t columns);
 
 void outcome_start(outcome *self, const scene *from);
 void outcome_free(outcome *self);
@@ -166,12 +183,14 @@ MUST_USE status outcome_compare(const scene *from, const outcome *actual, const 
 
 /* out = norm ? RMSNorm(in) * norm : in */
 void reference_norm(double *out, const float *in, const float *norm, size_t count, double epsilon);
+/* `bias` may be NULL. */
+void reference_layer_norm(double *out, const float *in, const float *gains, const float *bias, size_t count,
+                          double epsilon);
 /* The nearest value of a type, from its definition and not from dtype_convert. */
 double reference_round(double value, dtype type);
-/* silu, or the tanh form of GELU. */
-double reference_activation(double x, bool gelu);
+double reference_activation(double x, activation_function function);
 /* cap * tanh(value / cap), or the value itself for a cap of 0. */
 double reference_cap(double value, double cap);
 double reference_dot(const double *input, const float *weights, size_t count);
 /* To FP8, under the row's own scale. `out` may be `input`. */
-void reference_round_row(double *out, const double *input, size_t count);
+void reference_quantize_row(double *out, const double *input, size_t count);

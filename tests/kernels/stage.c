@@ -55,6 +55,7 @@ status stage_open(stage *self, backend_kind kind) {
     int32_t count;
     TRY(backend_find(&self->api, kind));
     TRY(self->api->list_devices(devices, &count));
+    self->multiplies_fp8 = devices[0].multiplies_fp8;
     TRY(self->api->open(&self->device, &options));
     return self->api->allocate(self->device, (void **)&self->memory, STAGE_BYTES);
 }
@@ -93,8 +94,7 @@ static backend_limits limits_for(const scene *from) {
                              .max_blocks = step->block_count,
                              .group_count = from->group_count,
                              .heads = heads,
-                             .max_adapter_rank = from->max_adapter_rank,
-                             .max_fp8_columns = from->weight_type == DTYPE_F8 ? from->shape->columns : 0};
+                             .max_adapter_rank = from->max_adapter_rank};
     memcpy(limits.groups, from->groups, sizeof limits.groups);
     return limits;
 }

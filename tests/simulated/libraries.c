@@ -269,9 +269,8 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
 
 /* The kernels. A rank sends its part to every other, and half of each packet is its epoch. */
 
-cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, rounded_rows rounded,
-                               kernel_queue *queue) {
-    (void)rounded, (void)queue;
+cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, kernel_queue *queue) {
+    (void)queue;
     size_t bytes = (size_t)rows * op->width * 2;
     if (runs_model) {
         note_call("peer", bytes);

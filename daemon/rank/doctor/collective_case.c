@@ -87,9 +87,8 @@ static status fused_pass(void *context) {
     reduce_op op = {.residual = fixture->residual,
                     .partial = fixture->data,
                     .width = row_width(self),
-                    .norm = fixture->norm,
-                    .norm_epsilon = NORM_EPSILON,
-                    .normed = fixture->output};
+                    .norm = {.kind = NORM_RMS, .epsilon = NORM_EPSILON, .gains = fixture->norm},
+                    .normed.values = fixture->output};
     for (int32_t i = 0; i < self->repeats; i++) {
         TRY(fixture->interface->reduce(fixture->device, &op));
         fixture->progress->ticks++;

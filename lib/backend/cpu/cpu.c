@@ -25,14 +25,16 @@ static int32_t collectives_version(void) {
     return 0;
 }
 
-static status list_devices(backend_device *devices, int32_t *count) {
-    *count = 1;
-    return machine_describe(devices, "");
-}
-
 static status describe(backend *self, backend_device *out) {
     (void)self;
-    return machine_describe(out, "");
+    TRY(machine_describe(out, ""));
+    out->multiplies_fp8 = true; /* in float32, but on the same codes as a GPU */
+    return STATUS_OK;
+}
+
+static status list_devices(backend_device *devices, int32_t *count) {
+    *count = 1;
+    return describe(NULL, devices);
 }
 
 static void release_step_memory(backend *self) {
@@ -257,6 +259,7 @@ const backend_interface cpu_backend = {
     .collective = collective,
     .embed = cpu_embed,
     .gemm = cpu_gemm,
+    .quantize = cpu_quantize,
     .attend = cpu_attend,
     .reduce = cpu_reduce,
     .relay = cpu_relay,

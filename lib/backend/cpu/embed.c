@@ -12,8 +12,7 @@ static void embed_row(const backend *self, const embed_op *op, const lora_module
         memset(out, 0, columns * sizeof *out);
         return;
     }
-    const char *entry = (const char *)table->data + (token - op->first_token) * columns * dtype_size(table->type);
-    dtype_convert(out, DTYPE_F32, entry, table->type, columns);
+    format_info_of(table->format)->to_float(out, table, token - op->first_token, 0, table->columns);
     if (module->rank) {
         const float *shrunk = module->a + (size_t)(token - op->first_token) * module->rank;
         lora_expand(self->kernels, module,

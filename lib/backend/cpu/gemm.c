@@ -1,11 +1,12 @@
-/* The inputs are first normalised and packed in blocks, then shrunk by their adapters, and only then rounded for FP8
- * weights. A task then takes one block through a strip of the weights. */
+/* The CPU's GEMM. The inputs are normalised and packed in blocks, and shrunk by their adapters. Only then do their
+ * codes take their place, if the GEMM is in FP8, since an adapter reads the values. A task then takes one block through
+ * a strip of the weights. */
 #include <assert.h>
 #include <string.h>
 
 #include "lib/backend/cpu/lora.h"
+#include "lib/backend/cpu/rows.h"
 #include "lib/backend/cpu/state.h"
-#include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 
 enum {
@@ -23,94 +24,70 @@ typedef struct {
 typedef struct {
     const backend *self;
     const gemm_op *op;
+    activation input;        /* op->in or op->normed, with codes only if the GEMM takes them */
     int32_t inputs, outputs; /* rows and columns of op->out */
     int32_t strip, strip_count;
     int32_t run_count, rank_strips;
     /* In the scratch. */
     float *packed;
-    float *shrunk;       /* room for [parts, inputs, max_adapter_rank]; a run's share is [its inputs, its rank] */
-    float *input_scales; /* [inputs], if they are rounded */
+    float *shrunk; /* room for [parts, inputs, max_adapter_rank]; a run's share is [its inputs, its rank] */
     adapted_run *runs;
-} projection;
+} gemm_job;
 
-static int32_t block_size(const projection *job, int32_t first_input) {
+static int32_t block_size(const gemm_job *job, int32_t first_input) {
     return MIN_OF(job->inputs - first_input, BLOCK_INPUTS);
 }
 
-static int32_t row_of(const projection *job, int32_t input) {
+static int32_t row_of(const gemm_job *job, int32_t input) {
     return job->op->epilogue == GEMM_LOGITS ? job->self->step->outputs[input].row : input;
 }
 
-static bool rounds_inputs(const gemm_op *op) {
-    return op->rounds_input && op->weight.type == DTYPE_F8;
-}
-
 /* Where the span of an input that starts at `column` is packed. */
-static float *packed_span(const projection *job, int32_t input, int32_t column, int32_t width) {
+static float *packed_span(const gemm_job *job, int32_t input, int32_t column, int32_t width) {
     size_t first_input = input - input % BLOCK_INPUTS;
     return job->packed + first_input * job->op->weight.columns +
            (size_t)column * block_size(job, (int32_t)first_input) + (input - first_input) * width;
 }
 
-static void pack_input(void *context, int32_t input, int32_t thread) {
+static void pack_values(void *context, int32_t input, int32_t thread) {
     (void)thread;
-    const projection *job = context;
+    const gemm_job *job = context;
     const gemm_op *op = job->op;
     int32_t columns = op->weight.columns, span = kernel_span(columns);
-    const float *in = (const float *)op->in + (size_t)row_of(job, input) * columns, *norm = op->norm;
-    float scale = norm ? job->self->kernels->inverse_rms(in, columns, op->norm_epsilon) : 1;
+    float *values = (float *)job->input.values + (size_t)input * columns;
+    if (op->norm.kind) {
+        const float *in = (const float *)op->in.values + (size_t)row_of(job, input) * columns;
+        row_normalise(job->self->kernels, values, in, columns, &op->norm);
+        row_quantize(job->self->kernels, &job->input, input, columns);
+    }
     for (int32_t column = 0; column < columns; column += span) {
         int32_t width = MIN_OF(span, columns - column);
-        float *to = packed_span(job, input, column, width);
-        if (!norm) {
-            memcpy(to, in + column, width * sizeof *to);
-            continue;
-        }
-#pragma omp simd
-        for (int32_t i = 0; i < width; i++) {
-            to[i] = in[column + i] * scale * norm[column + i];
-        }
+        memcpy(packed_span(job, input, column, width), values + column, width * sizeof *values);
     }
 }
 
-static void round_input(void *context, int32_t input, int32_t thread) {
+static void pack_codes(void *context, int32_t input, int32_t thread) {
     (void)thread;
-    const projection *job = context;
+    const gemm_job *job = context;
     int32_t columns = job->op->weight.columns, span = kernel_span(columns);
-    float largest = 0;
+    const uint8_t *codes = (const uint8_t *)job->input.codes + (size_t)input * columns;
     for (int32_t column = 0; column < columns; column += span) {
         int32_t width = MIN_OF(span, columns - column);
-        largest = fmaxf(largest, job->self->kernels->largest(packed_span(job, input, column, width), width));
-    }
-    job->input_scales[input] = fp8_row_scale(largest);
-    float inverse = 1 / job->input_scales[input];
-    for (int32_t column = 0; column < columns; column += span) {
-        int32_t width = MIN_OF(span, columns - column);
-        float *values = packed_span(job, input, column, width);
-        uint8_t codes[KERNEL_MAX_SPAN];
-#pragma omp simd
-        for (int32_t i = 0; i < width; i++) {
-            values[i] *= inverse;
-        }
-        dtype_convert(codes, DTYPE_F8, values, DTYPE_F32, width);
-        dtype_convert(values, DTYPE_F32, codes, DTYPE_F8, width);
+        dtype_convert(packed_span(job, input, column, width), DTYPE_F32, codes + column, DTYPE_F8, width);
     }
 }
 
-/* sums[inputs, weight.rows] = weight * inputs, which lie in one block */
-static void multiply_packed(float *sums, int32_t sums_stride, const projection *job, matrix weight, int32_t first_input,
-                            int32_t inputs) {
+/* Runs a GEMM that lacks only its inputs: `inputs` of the packed ones, which lie in one block. */
+static void multiply_packed(const gemm_job *job, kernel_gemm gemm, int32_t first_input, int32_t inputs) {
     int32_t block_start = first_input - first_input % BLOCK_INPUTS;
-    job->self->kernels->multiply(&(kernel_gemm){.sums = sums,
-                                                .sums_stride = sums_stride,
-                                                .weight = weight,
-                                                .inputs = job->packed + (size_t)block_start * weight.columns,
-                                                .packed_count = block_size(job, block_start),
-                                                .first_input = first_input - block_start,
-                                                .input_count = inputs});
+    gemm.inputs = job->packed + (size_t)block_start * gemm.weight.columns;
+    gemm.packed_count = block_size(job, block_start);
+    gemm.first_input = first_input - block_start;
+    gemm.input_count = inputs;
+    job->self->kernels->multiply(&gemm);
 }
 
-static void find_runs(projection *job) {
+static void find_runs(gemm_job *job) {
     const batch_sequence *sequence = job->self->step->sequences;
     int32_t previous = ADAPTER_NONE, highest_rank = 0;
     for (int32_t input = 0; input < job->inputs; input++) {
@@ -133,27 +110,30 @@ static void find_runs(projection *job) {
     job->rank_strips = DIVIDE_UP(highest_rank, ADAPTER_RANK_MULTIPLE);
 }
 
-static float *shrunk_of(const projection *job, const adapted_run *run, int32_t part) {
+static float *shrunk_of(const gemm_job *job, const adapted_run *run, int32_t part) {
     return job->shrunk + ((size_t)part * job->inputs + run->first_input) * job->self->limits.max_adapter_rank;
 }
 
 /* Takes a run through a few rows of one part's `a`. */
 static void shrink_strip(void *context, int32_t index, int32_t thread) {
     (void)thread;
-    const projection *job = context;
+    const gemm_job *job = context;
     const adapter_site *site = &job->op->adapters;
     int32_t first = index % job->rank_strips * ADAPTER_RANK_MULTIPLE, part = index / job->rank_strips % site->parts;
     const adapted_run *run = &job->runs[index / job->rank_strips / site->parts];
     lora_module module = lora_find(site, run->adapter, part);
     if (first < module.rank) {
-        int32_t columns = job->op->weight.columns;
-        matrix a = {(float *)module.a + (size_t)first * columns, DTYPE_F32, ADAPTER_RANK_MULTIPLE, columns, NULL};
-        multiply_packed(shrunk_of(job, run, part) + first, module.rank, job, a, run->first_input, run->inputs);
+        kernel_gemm gemm = {.sums = shrunk_of(job, run, part) + first,
+                            .sums_stride = module.rank,
+                            .weight = {(float *)module.a, FORMAT_F32, module.rank, job->op->weight.columns, NULL},
+                            .first_row = first,
+                            .rows = ADAPTER_RANK_MULTIPLE};
+        multiply_packed(job, gemm, run->first_input, run->inputs);
     }
 }
 
 /* sums[run's inputs, rows] hold a strip, which may cross the borders between parts. */
-static void adapt_strip(float *sums, const projection *job, const adapted_run *run, int32_t first_row, int32_t rows) {
+static void adapt_strip(float *sums, const gemm_job *job, const adapted_run *run, int32_t first_row, int32_t rows) {
     const adapter_site *site = &job->op->adapters;
     for (int32_t part = 0; part < site->parts; part++) {
         int32_t part_start = part ? site->part_ends[part - 1] : 0;
@@ -186,17 +166,15 @@ static void scale_sums(float *sums, float input_scale, const float *row_scales, 
     }
 }
 
-/* sums[block's inputs, rows] = y + bias */
-static void multiply_strip(float *sums, const projection *job, int32_t first_input, int32_t first_row, int32_t rows) {
+/* sums[block's inputs, rows] = y */
+static void multiply_strip(float *sums, const gemm_job *job, int32_t first_input, int32_t first_row, int32_t rows) {
     const gemm_op *op = job->op;
     int32_t inputs = block_size(job, first_input);
-    matrix strip = op->weight;
-    strip.data = (char *)strip.data + dtype_size(strip.type) * first_row * strip.columns;
-    strip.rows = rows;
-    multiply_packed(sums, rows, job, strip, first_input, inputs);
-    for (int32_t i = 0; strip.scales && i < inputs; i++) {
-        float input_scale = rounds_inputs(op) ? job->input_scales[first_input + i] : 1;
-        scale_sums(sums + (size_t)i * rows, input_scale, strip.scales + first_row, rows);
+    kernel_gemm gemm = {.sums = sums, .sums_stride = rows, .weight = op->weight, .first_row = first_row, .rows = rows};
+    multiply_packed(job, gemm, first_input, inputs);
+    for (int32_t i = 0; op->weight.format == FORMAT_FP8_ROWS && i < inputs; i++) {
+        float input_scale = job->input.codes ? job->input.scales[first_input + i] : 1;
+        scale_sums(sums + (size_t)i * rows, input_scale, (const float *)op->weight.scales + first_row, rows);
     }
     for (const adapted_run *run = job->runs; run < job->runs + job->run_count; run++) {
         if (run->first_input / BLOCK_INPUTS == first_input / BLOCK_INPUTS) {
@@ -208,9 +186,20 @@ static void multiply_strip(float *sums, const projection *job, int32_t first_inp
     }
 }
 
-static void project_strip(void *context, int32_t index, int32_t thread) {
+static void store_logits(const gemm_job *job, float *out, const float *sums, int32_t count) {
+    float scale = job->op->logit_scale ? job->op->logit_scale : 1;
+#pragma omp simd
+    for (int32_t i = 0; i < count; i++) {
+        out[i] = sums[i] * scale;
+    }
+    if (job->op->logit_cap) {
+        job->self->kernels->cap(out, out, count, job->op->logit_cap);
+    }
+}
+
+static void finish_strip(void *context, int32_t index, int32_t thread) {
     (void)thread;
-    const projection *job = context;
+    const gemm_job *job = context;
     gemm_epilogue epilogue = job->op->epilogue;
     int32_t first_input = index / job->strip_count * BLOCK_INPUTS, first_row = index % job->strip_count * job->strip;
     int32_t rows = MIN_OF(job->strip, job->outputs - first_row);
@@ -220,11 +209,12 @@ static void project_strip(void *context, int32_t index, int32_t thread) {
         multiply_strip(ups, job, first_input, job->outputs + first_row, rows);
     }
     for (size_t i = 0; i < (size_t)block_size(job, first_input); i++) {
-        float *out = (float *)job->op->out + (first_input + i) * job->outputs + first_row;
-        if (epilogue == GEMM_GATED) {
-            job->self->kernels->gate(out, sums + i * rows, ups + i * rows, rows, job->op->gates_by_gelu);
-        } else if (epilogue == GEMM_LOGITS && job->op->logit_cap) {
-            job->self->kernels->cap(out, sums + i * rows, rows, job->op->logit_cap);
+        float *out = (float *)job->op->out.values + (first_input + i) * job->outputs + first_row;
+        if (epilogue == GEMM_GATED || epilogue == GEMM_ACTIVATED) {
+            const float *factors = epilogue == GEMM_GATED ? ups + i * rows : NULL;
+            job->self->kernels->activate(out, sums + i * rows, factors, rows, job->op->function);
+        } else if (epilogue == GEMM_LOGITS) {
+            store_logits(job, out, sums + i * rows, rows);
         } else if (epilogue == GEMM_ADD) {
             add_to(out, sums + i * rows, rows);
         } else {
@@ -238,27 +228,27 @@ status cpu_gemm(backend *self, const gemm_op *op) {
     size_t shrunk_floats = op->adapters.pool ? max_rows * op->adapters.parts * self->limits.max_adapter_rank : 0;
     if (!self->step) {
         self->products_per_row += (size_t)op->weight.rows * op->weight.columns;
-        return cpu_need_scratch(self, sizeof(float) * (packed_floats + shrunk_floats + max_rows) +
-                                          sizeof(adapted_run) * max_rows);
+        return cpu_need_scratch(self, sizeof(float) * (packed_floats + shrunk_floats) + sizeof(adapted_run) * max_rows);
     }
-    projection job = {.self = self,
-                      .op = op,
-                      .inputs = op->epilogue == GEMM_LOGITS ? self->step->output_count : self->step->rows,
-                      .outputs = op->epilogue == GEMM_GATED ? op->weight.rows / 2 : op->weight.rows,
-                      .packed = self->scratch};
+    gemm_job job = {.self = self,
+                    .op = op,
+                    .input = op->norm.kind ? op->normed : op->in,
+                    .inputs = op->epilogue == GEMM_LOGITS ? self->step->output_count : self->step->rows,
+                    .outputs = gemm_out_width(op),
+                    .packed = self->scratch};
     job.shrunk = job.packed + packed_floats;
-    job.input_scales = job.shrunk + shrunk_floats;
-    job.runs = (adapted_run *)(job.input_scales + max_rows);
+    job.runs = (adapted_run *)(job.shrunk + shrunk_floats);
+    job.input.codes = op->weight.format == FORMAT_FP8_ROWS ? job.input.codes : NULL;
     job.strip = job.inputs <= MAX_NARROW_INPUTS ? NARROW_STRIP : WIDE_STRIP;
     job.strip_count = DIVIDE_UP(job.outputs, job.strip);
-    thread_pool_run(&self->thread_pool, job.inputs, pack_input, &job);
+    thread_pool_run(&self->thread_pool, job.inputs, pack_values, &job);
     if (op->adapters.pool) {
         find_runs(&job);
         thread_pool_run(&self->thread_pool, job.run_count * op->adapters.parts * job.rank_strips, shrink_strip, &job);
     }
-    if (rounds_inputs(op)) {
-        thread_pool_run(&self->thread_pool, job.inputs, round_input, &job);
+    if (job.input.codes) {
+        thread_pool_run(&self->thread_pool, job.inputs, pack_codes, &job);
     }
-    thread_pool_run(&self->thread_pool, DIVIDE_UP(job.inputs, BLOCK_INPUTS) * job.strip_count, project_strip, &job);
-    return STATUS_OK;
+    thread_pool_run(&self->thread_pool, DIVIDE_UP(job.inputs, BLOCK_INPUTS) * job.strip_count, finish_strip, &job);
+    return cpu_quantize(self, &(quantize_op){op->out, job.outputs});
 }

@@ -1,5 +1,5 @@
 /* The kernels of kernels.h, written once. A level_*.c includes this after defining its vector `floats` of LANES lanes,
- * `quad` of four, and the helpers multiply_add, widen_bf16, widen_f16, extend_bytes and sum_each.
+ * `quad` of four, HAS_F16_INSTRUCTION, and the helpers multiply_add, widen_bf16, widen_f16, extend_bytes and sum_each.
  *
  * Functions marked LEVEL_INLINE are called with constant types and counts, and so become loops over registers. */
 #include <math.h>
@@ -167,29 +167,33 @@ LEVEL_INLINE void multiply_inputs(tile part, dtype type, int32_t count, bool pre
     }
 }
 
-LEVEL_INLINE tile tile_at(const kernel_gemm *product, dtype type, int32_t row, int32_t column, int32_t span) {
-    const matrix *weight = &product->weight;
-    size_t row_bytes = weight->columns * size_of(type);
-    int32_t width = MIN_OF(span, weight->columns - column);
-    return (tile){.sums = product->sums + row,
-                  .sums_stride = product->sums_stride,
-                  .weights = (const char *)weight->data + row * row_bytes + column * size_of(type),
-                  .weight_stride_bytes = row_bytes,
-                  .inputs =
-                      product->inputs + (size_t)column * product->packed_count + (size_t)product->first_input * width,
+/* All of a tile but its weights. */
+LEVEL_INLINE tile tile_over(const kernel_gemm *gemm, int32_t row, int32_t column, int32_t span) {
+    int32_t width = MIN_OF(span, gemm->weight.columns - column);
+    return (tile){.sums = gemm->sums + row,
+                  .sums_stride = gemm->sums_stride,
+                  .inputs = gemm->inputs + (size_t)column * gemm->packed_count + (size_t)gemm->first_input * width,
                   .width = width};
+}
+
+LEVEL_INLINE tile tile_at(const kernel_gemm *gemm, dtype type, int32_t row, int32_t column, int32_t span) {
+    tile part = tile_over(gemm, row, column, span);
+    part.weight_stride_bytes = gemm->weight.columns * size_of(type);
+    part.weights =
+        (const char *)gemm->weight.data + (gemm->first_row + row) * part.weight_stride_bytes + column * size_of(type);
+    return part;
 }
 
 /* Few inputs: memory sets the pace. A tile reads several rows side by side, which hardware prefetchers follow poorly,
  * so the rows after them are fetched as one stream. */
-LEVEL_INLINE void multiply_streaming(const kernel_gemm *product, dtype type) {
-    int32_t span = kernel_span(product->weight.columns);
-    for (int32_t row = 0; row < product->weight.rows; row += TILE_WEIGHTS) {
-        for (int32_t column = 0; column < product->weight.columns; column += span) {
-            tile part = tile_at(product, type, row, column, span);
+LEVEL_INLINE void multiply_streaming(const kernel_gemm *gemm, dtype type) {
+    int32_t span = kernel_span(gemm->weight.columns);
+    for (int32_t row = 0; row < gemm->rows; row += TILE_WEIGHTS) {
+        for (int32_t column = 0; column < gemm->weight.columns; column += span) {
+            tile part = tile_at(gemm, type, row, column, span);
             size_t lead_bytes = MAX_OF(TILE_WEIGHTS * part.weight_stride_bytes, (size_t)MIN_PREFETCH_BYTES);
             part.upcoming = part.weights + lead_bytes + size_of(type) * column * (TILE_WEIGHTS - 1);
-            multiply_inputs(part, type, product->input_count, true);
+            multiply_inputs(part, type, gemm->input_count, true);
         }
     }
 }
@@ -208,45 +212,62 @@ LEVEL_INLINE void widen_tile(float *panel, const tile *part, dtype type) {
 
 /* Many inputs: arithmetic sets the pace. A panel of weights stays in the first cache, and a span of the inputs in the
  * second. */
-LEVEL_INLINE void multiply_blocked(const kernel_gemm *product, dtype type) {
+LEVEL_INLINE void multiply_blocked(const kernel_gemm *gemm, dtype type) {
     _Alignas(CACHE_LINE_BYTES) float panel[TILE_WEIGHTS * KERNEL_MAX_SPAN];
-    int32_t span = kernel_span(product->weight.columns);
-    for (int32_t column = 0; column < product->weight.columns; column += span) {
-        for (int32_t row = 0; row < product->weight.rows; row += TILE_WEIGHTS) {
-            tile part = tile_at(product, type, row, column, span);
+    int32_t span = kernel_span(gemm->weight.columns);
+    for (int32_t column = 0; column < gemm->weight.columns; column += span) {
+        for (int32_t row = 0; row < gemm->rows; row += TILE_WEIGHTS) {
+            tile part = tile_at(gemm, type, row, column, span);
             widen_tile(panel, &part, type);
             part.weights = (const char *)panel;
             part.weight_stride_bytes = KERNEL_MAX_SPAN * sizeof *panel;
-            multiply_inputs(part, DTYPE_F32, product->input_count, false);
+            multiply_inputs(part, DTYPE_F32, gemm->input_count, false);
         }
     }
 }
 
-LEVEL_INLINE void multiply_as(const kernel_gemm *product, dtype type) {
-    if (product->input_count <= MAX_STREAMED_INPUTS) {
-        multiply_streaming(product, type);
+LEVEL_INLINE void multiply_as(const kernel_gemm *gemm, dtype type) {
+    if (gemm->input_count <= MAX_STREAMED_INPUTS) {
+        multiply_streaming(gemm, type);
     } else {
-        multiply_blocked(product, type);
+        multiply_blocked(gemm, type);
     }
 }
 
-LEVEL_TARGET static void multiply(const kernel_gemm *product) {
-    for (size_t i = 0; i < (size_t)product->input_count; i++) {
-        memset(product->sums + i * product->sums_stride, 0, sizeof(float) * product->weight.rows);
+/* The general path, for a format that no loop above reads: as multiply_blocked, with the format's own conversion. */
+LEVEL_INLINE void multiply_converted(const kernel_gemm *gemm) {
+    _Alignas(CACHE_LINE_BYTES) float panel[TILE_WEIGHTS * KERNEL_MAX_SPAN];
+    const format_info *format = format_info_of(gemm->weight.format);
+    int32_t span = kernel_span(gemm->weight.columns);
+    for (int32_t column = 0; column < gemm->weight.columns; column += span) {
+        for (int32_t row = 0; row < gemm->rows; row += TILE_WEIGHTS) {
+            tile part = tile_over(gemm, row, column, span);
+            for (int32_t w = 0; w < TILE_WEIGHTS; w++) {
+                format->to_float(panel + (size_t)w * KERNEL_MAX_SPAN, &gemm->weight, gemm->first_row + row + w, column,
+                                 part.width);
+            }
+            part.weights = (const char *)panel;
+            part.weight_stride_bytes = KERNEL_MAX_SPAN * sizeof *panel;
+            multiply_inputs(part, DTYPE_F32, gemm->input_count, false);
+        }
     }
-    switch (product->weight.type) {
-    case DTYPE_F32:
-        multiply_as(product, DTYPE_F32);
-        break;
-    case DTYPE_BF16:
-        multiply_as(product, DTYPE_BF16);
-        break;
-    case DTYPE_F16:
-        multiply_as(product, DTYPE_F16);
-        break;
-    case DTYPE_F8:
-        multiply_as(product, DTYPE_F8);
-        break;
+}
+
+LEVEL_TARGET static void multiply(const kernel_gemm *gemm) {
+    for (size_t i = 0; i < (size_t)gemm->input_count; i++) {
+        memset(gemm->sums + i * gemm->sums_stride, 0, sizeof(float) * gemm->rows);
+    }
+    weight_format format = gemm->weight.format;
+    if (format == FORMAT_F32) {
+        multiply_as(gemm, DTYPE_F32);
+    } else if (format == FORMAT_BF16) {
+        multiply_as(gemm, DTYPE_BF16);
+    } else if (format == FORMAT_F16 && HAS_F16_INSTRUCTION) {
+        multiply_as(gemm, DTYPE_F16);
+    } else if (format == FORMAT_FP8_ROWS) {
+        multiply_as(gemm, DTYPE_F8);
+    } else {
+        multiply_converted(gemm);
     }
 }
 
@@ -419,19 +440,39 @@ LEVEL_TARGET static float largest(const float *values, int32_t count) {
     return result;
 }
 
-/* GELU's x (1 + tanh(u)) / 2 is x times the sigmoid of 2u. */
-LEVEL_TARGET static void gate(float *out, const float *gates, const float *ups, int32_t count, bool by_gelu) {
+LEVEL_INLINE floats sigmoid(floats x) {
+    integers negative = x < 0.0f;
+    floats small = exponential(choose(negative, x, -x));
+    return choose(negative, small, splat(1)) / (1.0f + small);
+}
+
+/* Each keeps NaN, so that a fault reaches the logits and is reported. */
+LEVEL_INLINE floats apply(activation_function function, floats x) {
+    switch (function) {
+    case ACTIVATION_SILU:
+        return x * sigmoid(x);
+    case ACTIVATION_GELU_TANH: /* x (1 + tanh(u)) / 2 is x times the sigmoid of 2u */
+        return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case ACTIVATION_GELU: /* erfc, since 1 + erf would cancel for negative x */
+        for (int32_t lane = 0; lane < LANES; lane++) {
+            x[lane] *= 0.5f * erfcf(x[lane] * (float)-M_SQRT1_2);
+        }
+        return x;
+    case ACTIVATION_RELU:
+        break;
+    }
+    return choose(x < 0.0f, splat(0), x);
+}
+
+LEVEL_TARGET static void activate(float *out, const float *in, const float *ups, int32_t count,
+                                  activation_function function) {
     for (int32_t i = 0; i < count; i += LANES) {
         int32_t lanes = lanes_for(count - i);
-        floats x = load(gates + i, lanes);
-        floats argument = x;
-        if (by_gelu) {
-            argument = 1.59576912f * (x + 0.044715f * x * x * x);
+        floats y = apply(function, load(in + i, lanes));
+        if (ups) {
+            y *= load(ups + i, lanes);
         }
-        integers negative = argument < 0.0f;
-        floats small = exponential(choose(negative, argument, -argument));
-        floats sigmoid = choose(negative, small, splat(1)) / (1.0f + small);
-        store(out + i, x * sigmoid * load(ups + i, lanes), lanes);
+        store(out + i, y, lanes);
     }
 }
 
@@ -442,5 +483,9 @@ LEVEL_TARGET static void cap(float *out, const float *in, int32_t count, float l
     }
 }
 
-const cpu_kernels LEVEL_KERNELS = {
-    .multiply = multiply, .attend = attend, .inverse_rms = inverse_rms, .largest = largest, .gate = gate, .cap = cap};
+const cpu_kernels LEVEL_KERNELS = {.multiply = multiply,
+                                   .attend = attend,
+                                   .inverse_rms = inverse_rms,
+                                   .largest = largest,
+                                   .activate = activate,
+                                   .cap = cap};

@@ -16,11 +16,13 @@ static inline int32_t kernel_span(int32_t columns) {
     return ((columns + spans - 1) / spans + 31) / 32 * 32;
 }
 
-/* sums[i, r] = weight[r] . inputs[first_input + i], without an FP8 weight's scales. */
+/* sums[i, r] = weight[first_row + r] . inputs[first_input + i]. The scales of FORMAT_FP8_ROWS are left to the caller,
+ * who can apply them to the sums. */
 typedef struct {
     float *sums; /* [input_count, sums_stride] */
     int32_t sums_stride;
     matrix weight;
+    int32_t first_row, rows;
     const float *inputs; /* for each span in turn, [packed_count, its columns] */
     int32_t packed_count, first_input, input_count;
 } kernel_gemm;
@@ -40,14 +42,14 @@ typedef struct {
 } kernel_attention;
 
 typedef struct {
-    void (*multiply)(const kernel_gemm *product);
+    void (*multiply)(const kernel_gemm *gemm);
     void (*attend)(const kernel_attention *attention);
     /* What RMSNorm multiplies by. */
     float (*inverse_rms)(const float *values, int32_t count, float epsilon);
     /* The largest magnitude, passing over NaN. */
     float (*largest)(const float *values, int32_t count);
-    /* out = silu(gate) * up, or GELU's tanh form in place of silu */
-    void (*gate)(float *out, const float *gate, const float *up, int32_t count, bool by_gelu);
+    /* out = function(in) * ups, or function(in) if `ups` is NULL */
+    void (*activate)(float *out, const float *in, const float *ups, int32_t count, activation_function function);
     /* out = limit * tanh(in / limit) */
     void (*cap)(float *out, const float *in, int32_t count, float limit);
 } cpu_kernels;

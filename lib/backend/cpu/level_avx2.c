@@ -8,7 +8,7 @@
 #define LEVEL_INLINE static inline __attribute__((always_inline)) LEVEL_TARGET
 
 /* 12 sums, 3 inputs and a weight fill the 16 registers. */
-enum { LANES = 8, TILE_INPUTS = 3 };
+enum { LANES = 8, TILE_INPUTS = 3, HAS_F16_INSTRUCTION = 1 };
 
 typedef __m256 floats;
 typedef __m128 quad;

@@ -8,7 +8,7 @@
 #define LEVEL_INLINE static inline __attribute__((always_inline)) LEVEL_TARGET
 
 /* 24 sums, 6 inputs and a weight take 31 of the 32 registers. */
-enum { LANES = 16, TILE_INPUTS = 6 };
+enum { LANES = 16, TILE_INPUTS = 6, HAS_F16_INSTRUCTION = 1 };
 
 typedef __m512 floats;
 typedef __m128 quad;

@@ -7,7 +7,7 @@
 #define LEVEL_TARGET
 #define LEVEL_INLINE static inline __attribute__((always_inline))
 
-enum { LANES = 4, TILE_INPUTS = 2 };
+enum { LANES = 4, TILE_INPUTS = 2, HAS_F16_INSTRUCTION = 0 };
 
 typedef float floats __attribute__((vector_size(16)));
 typedef floats quad;

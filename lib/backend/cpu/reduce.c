@@ -1,4 +1,7 @@
 /* The operations that exchange rows between ranks. */
+#include <assert.h>
+
+#include "lib/backend/cpu/rows.h"
 #include "lib/backend/cpu/state.h"
 
 typedef struct {
@@ -6,35 +9,27 @@ typedef struct {
     const reduce_op *op;
 } reduced_rows;
 
-static void normalise(float *out, const reduced_rows *job, const float *in, const float *gains) {
-    int32_t width = job->op->width;
-    float scale = job->kernels->inverse_rms(in, width, job->op->norm_epsilon);
-#pragma omp simd
-    for (int32_t i = 0; i < width; i++) {
-        out[i] = in[i] * scale * gains[i];
-    }
-}
-
 static void add_and_norm_row(void *context, int32_t row, int32_t thread) {
     (void)thread;
     const reduced_rows *job = context;
     const reduce_op *op = job->op;
     size_t width = op->width, start = row * width;
-    const float *norm = op->norm, *sum_norm = op->sum_norm;
     float *sums = (float *)op->partial + start, *residual = (float *)op->residual + start;
-    if (sum_norm) {
-        normalise(sums, job, sums, sum_norm);
+    if (op->sum_norm.kind) {
+        row_normalise(job->kernels, sums, sums, op->width, &op->sum_norm);
     }
 #pragma omp simd
     for (size_t i = 0; i < width; i++) {
         residual[i] += sums[i];
     }
-    if (norm) {
-        normalise((float *)op->normed + start, job, residual, norm);
+    if (op->norm.kind) {
+        row_normalise(job->kernels, (float *)op->normed.values + start, residual, op->width, &op->norm);
+        row_quantize(job->kernels, &op->normed, row, op->width);
     }
 }
 
 status cpu_reduce(backend *self, const reduce_op *op) {
+    assert(op->norm.kind != NORM_LAYER && op->sum_norm.kind != NORM_LAYER); /* which a GPU could not do */
     if (!self->step) {
         return STATUS_OK;
     }

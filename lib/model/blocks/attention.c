@@ -79,7 +79,7 @@ static status attend(const block_call *call) {
     const network *net = call->net;
     const attention_spec *spec = &call->spec->attention;
     const rope_spec *rope = &net->model->spec.ropes[spec->rope];
-    attend_op op = {.out = net->buffers.inner,
+    attend_op op = {.out = net->buffers.inner.values,
                     .qkv = net->buffers.wide,
                     .kv = net->kv + call->layer * net->layer_kv_bytes,
                     .kv_is_fp8 = net->kv_is_fp8,
@@ -99,13 +99,15 @@ static status attend(const block_call *call) {
 }
 
 static status run(const block_call *call) {
+    const network *net = call->net;
     gemm_op qkv = call->first, output = call->last;
-    qkv.out = call->net->buffers.wide;
+    qkv.out.values = net->buffers.wide;
     qkv.epilogue = GEMM_STORE;
-    TRY(block_gemm(call->net, qkv, &call->weights[QUERY]));
+    TRY(block_gemm(net, qkv, &call->weights[QUERY]));
     TRY(attend(call));
-    output.in = call->net->buffers.inner;
-    return block_gemm(call->net, output, &call->weights[OUTPUT]);
+    output.in = block_activation_for(net->buffers.inner, &call->weights[OUTPUT]);
+    TRY(net->interface->quantize(net->device, &(quantize_op){output.in, call->weights[OUTPUT].matrix.columns}));
+    return block_gemm(net, output, &call->weights[OUTPUT]);
 }
 
 const block_type attention_block = {declare, check, needs, run};

@@ -21,11 +21,19 @@ tensor_extent block_hidden_extent(const model_spec *model) {
     return (tensor_extent){model->hidden_size, "hidden size"};
 }
 
+norm_params block_norm(norm_spec norm, const weight *gains) {
+    return (norm_params){norm.kind, norm.epsilon, gains->matrix.data, gains->bias};
+}
+
+activation block_activation_for(activation buffer, const weight *reader) {
+    return reader->matrix.format == FORMAT_FP8_ROWS ? buffer : (activation){.values = buffer.values};
+}
+
 status block_gemm(const network *net, gemm_op op, const weight *by) {
     op.weight = by->matrix;
     op.bias = by->bias;
     op.adapters = by->adapters;
-    op.rounds_input = by->matrix.type == DTYPE_F8;
     op.result_scratch = net->buffers.wide;
+    op.weight_scratch = net->buffers.weight_scratch;
     return net->interface->gemm(net->device, &op);
 }

@@ -47,5 +47,9 @@ const block_type *block_type_of(const block_spec *spec);
 tensor_spec block_declare_norm(const char *role, norm_spec norm, tensor_extent size);
 tensor_extent block_hidden_extent(const model_spec *model);
 
-/* For `run`: runs `op` with this weight, its bias and its adapters. */
+/* For `run`. A norm with its loaded gains and bias. */
+norm_params block_norm(norm_spec norm, const weight *gains);
+/* One of the buffers, with its codes only if this reader would take them, so that none are made in vain. */
+activation block_activation_for(activation buffer, const weight *reader);
+/* Runs `op` with this weight, its bias and its adapters. */
 MUST_USE status block_gemm(const network *net, gemm_op op, const weight *by);

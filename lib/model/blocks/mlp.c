@@ -36,10 +36,10 @@ static block_needs needs(const block_spec *block, const shard *part) {
 
 static status run(const block_call *call) {
     gemm_op widen = call->first, down = call->last;
-    widen.out = call->net->buffers.inner;
-    widen.epilogue = GEMM_GATED;
-    widen.gates_by_gelu = call->spec->mlp.activation == ACTIVATION_GELU_TANH;
-    widen.only_feeds_next = call->weights[WIDEN].matrix.type == DTYPE_F8 && call->weights[DOWN].matrix.type == DTYPE_F8;
+    widen.out = block_activation_for(call->net->buffers.inner, &call->weights[DOWN]);
+    widen.out.codes_suffice = true; /* `down` is its only reader */
+    widen.epilogue = call->spec->mlp.gated ? GEMM_GATED : GEMM_ACTIVATED;
+    widen.function = call->spec->mlp.activation;
     TRY(block_gemm(call->net, widen, &call->weights[WIDEN]));
     down.in = widen.out;
     return block_gemm(call->net, down, &call->weights[DOWN]);

@@ -46,12 +46,12 @@ status embedding_run(const network *net) {
 status head_run(const network *net) {
     const weight *weights = net->weights.blocks[BLOCK_INDEX_HEAD].slots;
     const head_spec *spec = &net->model->spec.head;
-    gemm_op op = {.out = net->buffers.logits,
-                  .in = net->buffers.residual,
-                  .norm = weights[HEAD_NORM].matrix.data,
-                  .norm_epsilon = spec->norm.epsilon,
+    gemm_op op = {.out.values = net->buffers.logits,
+                  .in.values = net->buffers.residual,
+                  .norm = block_norm(spec->norm, &weights[HEAD_NORM]),
+                  .normed.values = net->buffers.normed.values,
                   .epilogue = GEMM_LOGITS,
-                  .logit_cap = spec->logit_cap,
-                  .normed_scratch = net->buffers.normed};
+                  .logit_scale = spec->logit_scale,
+                  .logit_cap = spec->logit_cap};
     return block_gemm(net, op, &weights[HEAD_OUTPUT]);
 }

@@ -23,7 +23,8 @@ static generation_event events[] = {
     {6, EVENT_END, FINISH_NOT_FINITE, 0, 0, 0, {{0}}, 0, {0}},
 };
 static plan_result results[] = {{7, true, -0.5f, 2, {{7, -0.5f}, {1, -2.0f}}}, {0, false, 0, 0, {{0}}}};
-static device_message devices[] = {{{"H100", 4}, 1ull << 36, 1ull << 37, 2, true}, {{"", 0}, 1, 2, 1, false}};
+static device_message devices[] = {{{"H100", 4}, 1ull << 36, 1ull << 37, 2, true, false},
+                                   {{"", 0}, 1, 2, 1, false, true}};
 
 /* No field is zero, except for the second of two flags. */
 static const message SAMPLES[MESSAGE_TYPE_COUNT] = {

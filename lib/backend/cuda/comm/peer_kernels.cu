@@ -109,25 +109,26 @@ struct row_exchange {
 };
 
 /* Each thread reads back only what it wrote itself. */
-__device__ void norm_row(const reduce_op &op, int row, float squares, rounded_rows rounded) {
+__device__ void norm_row(const reduce_op &op, int row, float squares) {
     size_t vectors = op.width / VECTOR;
     const uint4 *in = (const uint4 *)op.residual + row * vectors;
-    uint4 *normed = (uint4 *)op.normed + row * vectors;
-    float scale = rms_scale(block_sum(squares), op.width, op.norm_epsilon), largest = 0;
+    uint4 *normed = (uint4 *)op.normed.values + row * vectors;
+    float scale = rms_scale(block_sum(squares), op.width, op.norm.epsilon), largest = 0;
     auto value = [&](uint4 x, uint4 gain, int e) { return element_of(x, e) * element_of(gain, e) * scale; };
     for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
-        uint4 x = in[i], gain = ((const uint4 *)op.norm)[i], y = pack_vector([&](int e) { return value(x, gain, e); });
+        uint4 x = in[i], gain = ((const uint4 *)op.norm.gains)[i],
+              y = pack_vector([&](int e) { return value(x, gain, e); });
         normed[i] = y;
 #pragma unroll
         for (int e = 0; e < VECTOR; e++) {
             largest = fmaxf(largest, fabsf(element_of(y, e)));
         }
     }
-    if (rounded.values) {
-        float factor = scale_row(rounded, row, largest);
+    if (op.normed.codes) {
+        float factor = scale_row(op.normed.scales, row, largest);
         for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
             uint4 y = normed[i];
-            ((uint2 *)rounded.values)[row * vectors + i] =
+            ((uint2 *)op.normed.codes)[row * vectors + i] =
                 narrow_vector([&](int e) { return element_of(y, e) * factor; });
         }
     }
@@ -136,11 +137,11 @@ __device__ void norm_row(const reduce_op &op, int row, float squares, rounded_ro
 /* Blocks take the rows in turn, in the same order on every rank. RANKS is at least the world's size. */
 template <int RANKS>
 __global__ void __launch_bounds__(MAX_THREADS)
-    reduce_rows(reduce_op op, int rows, const __grid_constant__ peer_links links, rounded_rows rounded) {
+    reduce_rows(reduce_op op, int rows, const __grid_constant__ peer_links links) {
     let_next_start_if(links, false);
     size_t vectors = op.width / VECTOR;
-    for (int at = threadIdx.x * LINE; op.norm && at < op.width; at += blockDim.x * LINE) {
-        prefetch_to_l2((const bf16 *)op.norm + at);
+    for (int at = threadIdx.x * LINE; op.norm.kind && at < op.width; at += blockDim.x * LINE) {
+        prefetch_to_l2((const bf16 *)op.norm.gains + at);
     }
     wait_for_inputs();
     for (int row = blockIdx.x; row < rows; row += gridDim.x) {
@@ -163,8 +164,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
         if (row + gridDim.x >= rows) {
             let_next_start_if(links, true);
         }
-        if (op.norm) {
-            norm_row(op, row, squares, rounded);
+        if (op.norm.kind) {
+            norm_row(op, row, squares);
         }
         __syncthreads(); /* all have read the epoch */
         if (RANKS > 1 && threadIdx.x == 0) {
@@ -209,18 +210,17 @@ int threads_for(const reduce_op *op) {
 
 } // namespace
 
-cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue) {
+cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, kernel_queue *queue) {
     peer_links alone = {};
     alone.world_size = 1;
-    return launch(reduce_rows<1>, rows, threads_for(op), 0, queue, *op, rows, alone, rounded);
+    return launch(reduce_rows<1>, rows, threads_for(op), 0, queue, *op, rows, alone);
 }
 
-cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, rounded_rows rounded,
-                               kernel_queue *queue) {
+cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, kernel_queue *queue) {
     auto kernel = links->world_size == 2   ? reduce_rows<2>
                   : links->world_size <= 4 ? reduce_rows<4>
                                            : reduce_rows<PEER_MAX_RANKS>;
-    return launch(kernel, min(rows, links->max_blocks), threads_for(op), 0, queue, *op, rows, *links, rounded);
+    return launch(kernel, min(rows, links->max_blocks), threads_for(op), 0, queue, *op, rows, *links);
 }
 
 cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, const peer_links *links,

@@ -30,11 +30,10 @@ static status queue_reduce(void *context) {
     int32_t values = (int32_t)(job->bytes / 2), width = MAX_OF(TYPICAL_WIDTH, values / PEER_MAX_ROWS);
     reduce_op op = {.partial = job->scratch,
                     .residual = job->scratch + LARGEST_REDUCE_BYTES,
-                    .normed = job->scratch + (size_t)2 * LARGEST_REDUCE_BYTES,
-                    .norm = job->scratch + (size_t)3 * LARGEST_REDUCE_BYTES,
-                    .norm_epsilon = 1,
+                    .normed.values = job->scratch + (size_t)2 * LARGEST_REDUCE_BYTES,
+                    .norm = {.kind = NORM_RMS, .epsilon = 1, .gains = job->scratch + (size_t)3 * LARGEST_REDUCE_BYTES},
                     .width = width};
-    return reduce_all_rows(job->self, &op, values / width, (rounded_rows){0}, job->by_peers);
+    return reduce_all_rows(job->self, &op, values / width, job->by_peers);
 }
 
 static status queue_gather(void *context) {

@@ -116,7 +116,7 @@ static status compare_with_nccl(backend *self, bool *agrees) {
         TRY(collectives_run(self,
                             &(collective_op){.data = on_device, .count = COUNT_OF(values[0]), .type = DTYPE_BF16}));
         reduce_op ours = {.partial = on_device + sizeof values[0], .width = TEST_WIDTH};
-        CUDA_TRY(launch_peer_reduce(&ours, TEST_ROWS, &self->peers, (rounded_rows){0}, &self->queue));
+        CUDA_TRY(launch_peer_reduce(&ours, TEST_ROWS, &self->peers, &self->queue));
         TRY(memory_read(self, values, on_device, sizeof values));
         *agrees &= memcmp(values[0], values[1], sizeof values[0]) == 0;
         TRY(compare_gathers(self, agrees, (float *)on_device, round));

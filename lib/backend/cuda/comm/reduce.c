@@ -1,9 +1,8 @@
-/* Chooses how the ranks sum and gather, from the batch being queued. */
+/* The operations that exchange rows between ranks, by the methods that kernel_choice.h picks. */
 #include "lib/backend/cuda/runtime/state.h"
 #include "lib/base/mem.h"
 
-/* Up to here NCCL's time is mostly latency, so one collective beats two that move the same bytes. */
-enum { MAX_UNSCATTERED_ROWS = 256, BF16_BYTES = 2 };
+enum { BF16_BYTES = 2 };
 
 static status exchange_rows(backend *self, collective_kind kind, void *data, int32_t rows, int32_t width) {
     return collectives_run(
@@ -15,46 +14,43 @@ static void *skip_bytes(void *start, size_t bytes) {
 }
 
 /* What is left of an op with a residual once `partial` holds the sum. */
-static status add_sum(backend *self, const reduce_op *op, int32_t rows, rounded_rows rounded) {
-    CUDA_TRY(op->sum_norm ? launch_norm_and_add(op, rows, &self->queue)
-                          : launch_add_and_norm(op, rows, rounded, &self->queue));
+static status add_sum(backend *self, const reduce_op *op, int32_t rows) {
+    CUDA_TRY((op->sum_norm.kind ? launch_norm_and_add : launch_add_and_norm)(op, rows, &self->queue));
     return STATUS_OK;
 }
 
-/* Each rank adds and norms only its share of the rows. */
+/* Each rank adds and norms only its share of the rows. Only values are gathered, so the codes are made afterwards. */
 static status reduce_by_shares(backend *self, const reduce_op *op, int32_t rows) {
     int32_t share = DIVIDE_UP(rows, self->options.world_size);
     size_t before = (size_t)self->options.rank * share * op->width * BF16_BYTES;
     reduce_op mine = *op;
     mine.residual = skip_bytes(op->residual, before);
     mine.partial = skip_bytes(op->partial, before);
-    mine.normed = skip_bytes(op->normed, before);
+    mine.normed = (activation){.values = skip_bytes(op->normed.values, before)};
     TRY(exchange_rows(self, COLLECTIVE_REDUCE_SCATTER, op->partial, share, op->width));
-    TRY(add_sum(self, &mine, share, (rounded_rows){0}));
-    return exchange_rows(self, COLLECTIVE_ALL_GATHER, op->norm ? op->normed : op->residual, share, op->width);
+    TRY(add_sum(self, &mine, share));
+    TRY(exchange_rows(self, COLLECTIVE_ALL_GATHER, op->norm.kind ? op->normed.values : op->residual, share, op->width));
+    return op->norm.kind ? operation_quantize(self, &(quantize_op){op->normed, op->width}) : STATUS_OK;
 }
 
-status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, rounded_rows rounded, bool by_peers) {
+status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, bool by_peers) {
     if (by_peers) {
         reduce_op sum_alone = {.partial = op->partial, .width = op->width};
-        CUDA_TRY(launch_peer_reduce(op->sum_norm ? &sum_alone : op, rows, &self->peers, rounded, &self->queue));
-        return op->sum_norm ? add_sum(self, op, rows, rounded) : STATUS_OK;
+        CUDA_TRY(launch_peer_reduce(op->sum_norm.kind ? &sum_alone : op, rows, &self->peers, &self->queue));
+        return op->sum_norm.kind ? add_sum(self, op, rows) : STATUS_OK;
     }
     TRY(exchange_rows(self, COLLECTIVE_ALL_REDUCE, op->partial, rows, op->width));
-    return op->residual ? add_sum(self, op, rows, rounded) : STATUS_OK;
+    return op->residual ? add_sum(self, op, rows) : STATUS_OK;
 }
 
 status operation_reduce(backend *self, const reduce_op *op) {
-    int32_t rows = self->steps.batch.row_count;
-    if (self->options.world_size > 1 && op->residual && rows > MAX_UNSCATTERED_ROWS) {
-        return reduce_by_shares(self, op, rows);
-    }
-    bool rounds = op->norm && op->feeds_rounded && rows > BACKEND_STREAMED_ROWS;
-    rounded_rows rounded = rounds ? self->steps.rounded : (rounded_rows){0};
-    self->steps.rounded_already = rounds ? op->normed : NULL;
-    bool by_peers = rows <= PEER_MAX_ROWS && op->width <= PEER_MAX_WIDTH &&
-                    method_is_peers(&self->reduces, (size_t)rows * op->width * BF16_BYTES);
-    return reduce_all_rows(self, op, rows, rounded, by_peers);
+    step_facts step = facts_of_rows(self);
+    bool peers_are_faster = method_is_peers(&self->reduces, (size_t)step.rows * op->width * BF16_BYTES);
+    reduce_method method = choose_reduce(op, step.rows, self->options.world_size, peers_are_faster);
+    reduce_op wanted = *op;
+    wanted.normed.codes = step_quantizes(step, &op->normed) ? op->normed.codes : NULL;
+    return method == REDUCE_BY_SHARES ? reduce_by_shares(self, &wanted, step.rows)
+                                      : reduce_all_rows(self, &wanted, step.rows, method == REDUCE_BY_PEERS);
 }
 
 status operation_relay(backend *self, const relay_op *op) {

@@ -1,4 +1,4 @@
-/* Products of many rows, by cuBLASLt. It thinks in columns, so it is asked for out^T = weight * in^T. */
+/* GEMMs of many rows, by cuBLASLt. It thinks in columns, so it is asked for out^T = weight * in^T. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,7 +7,7 @@
 #include "lib/base/mem.h"
 
 #define WORKSPACE_BYTES (32 * MIB) /* what NVIDIA recommends for Hopper */
-/* A product with smaller weights is not worth timing, and one with larger needs no repeats. */
+/* A GEMM with smaller weights is not worth timing, and one with larger needs no repeats. */
 #define LEAST_TIMED_BYTES (4 * MIB)
 #define TRIAL_BYTES (400 * MIB)
 /* The library's first suggestion stands unless another beats it by more than the noise. */
@@ -29,11 +29,11 @@ static status blas_check(cublasStatus_t error, const char *call) {
 
 typedef struct {
     const gemm_op *op;
-    const void *in;
+    const void *in; /* its values or its codes */
     matmul_shape shape;
     cublasLtMatmulDescOpaque_t operation;
     cublasLtMatrixLayoutOpaque_t weight_layout, in_layout, out_layout;
-} product;
+} matmul;
 
 static status describe_scales(cublasLtMatmulDesc_t operation, const float *of_weights, const float *of_rows) {
 #if CUBLAS_VERSION >= 120900
@@ -46,11 +46,12 @@ static status describe_scales(cublasLtMatmulDesc_t operation, const float *of_we
     return STATUS_OK;
 }
 
-static status describe(product *out, const gemm_op *op, int32_t rows, rounded_rows rounded) {
+static status describe(matmul *out, const gemm_op *op, int32_t rows) {
     int32_t outputs = op->weight.rows, inputs = op->weight.columns;
+    bool in_fp8 = op->weight.format == FORMAT_FP8_ROWS;
     out->op = op;
-    out->in = rounded.values ? rounded.values : op->in;
-    out->shape = (matmul_shape){rows, outputs, inputs, (int32_t)op->epilogue * 4 + !!rounded.values * 2 + !!op->bias};
+    out->in = in_fp8 ? op->in.codes : op->in.values;
+    out->shape = (matmul_shape){rows, outputs, inputs, (int32_t)op->epilogue * 4 + in_fp8 * 2 + !!op->bias};
     cublasOperation_t transpose = CUBLAS_OP_T;
     cublasLtEpilogue_t add_bias = CUBLASLT_EPILOGUE_BIAS;
     BLAS_TRY(cublasLtMatmulDescInit(&out->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
@@ -59,12 +60,12 @@ static status describe(product *out, const gemm_op *op, int32_t rows, rounded_ro
         SET(&out->operation, EPILOGUE, add_bias);
         SET(&out->operation, BIAS_POINTER, op->bias);
     }
-    if (rounded.values) {
+    if (in_fp8) {
         int8_t fast = inputs <= MAX_FAST_SUM_COLUMNS ? 1 : 0;
         SET(&out->operation, FAST_ACCUM, fast);
-        TRY(describe_scales(&out->operation, op->weight.scales, rounded.scales));
+        TRY(describe_scales(&out->operation, op->weight.scales, op->in.scales));
     }
-    cudaDataType_t type = rounded.values ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+    cudaDataType_t type = in_fp8 ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->weight_layout, type, inputs, outputs, inputs));
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->in_layout, type, inputs, rows, inputs));
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->out_layout, op->epilogue == GEMM_LOGITS ? CUDA_R_32F : CUDA_R_16BF, outputs,
@@ -72,15 +73,16 @@ static status describe(product *out, const gemm_op *op, int32_t rows, rounded_ro
     return STATUS_OK;
 }
 
-static cublasStatus_t queue(matmul_state *self, product *wanted, const void *weights,
+static cublasStatus_t queue(matmul_state *self, matmul *wanted, const void *weights,
                             const cublasLtMatmulAlgo_t *algorithm, cudaStream_t stream) {
     float one = 1, keep = wanted->op->epilogue == GEMM_ADD ? 1 : 0;
     return cublasLtMatmul(self->handle, &wanted->operation, &one, weights, &wanted->weight_layout, wanted->in,
-                          &wanted->in_layout, &keep, wanted->op->out, &wanted->out_layout, wanted->op->out,
-                          &wanted->out_layout, algorithm, self->workspace, WORKSPACE_BYTES, stream);
+                          &wanted->in_layout, &keep, wanted->op->out.values, &wanted->out_layout,
+                          wanted->op->out.values, &wanted->out_layout, algorithm, self->workspace, WORKSPACE_BYTES,
+                          stream);
 }
 
-static status suggest(matmul_state *self, cublasLtMatmulHeuristicResult_t *suggestions, int *count, product *wanted) {
+static status suggest(matmul_state *self, cublasLtMatmulHeuristicResult_t *suggestions, int *count, matmul *wanted) {
     cublasLtMatmulPreferenceOpaque_t wishes;
     uint64_t workspace_bytes = WORKSPACE_BYTES;
     /* The other schemes for a split sum round its parts to bf16. */
@@ -100,16 +102,13 @@ static status suggest(matmul_state *self, cublasLtMatmulHeuristicResult_t *sugge
     return STATUS_OK;
 }
 
-static size_t weight_bytes(const product *wanted) {
-    return (size_t)wanted->shape.outputs * wanted->shape.inputs * (wanted->op->weight.scales ? 1 : 2);
-}
-
 /* In a step the weights are never in the cache, so each run takes other bytes of the model for them. The stream is one
  * of its own, since the backend's is being recorded. */
-static status time_algorithm(backend *self, float *ms, product *wanted, const cublasLtMatmulAlgo_t *algorithm) {
+static status time_algorithm(backend *self, float *ms, matmul *wanted, const cublasLtMatmulAlgo_t *algorithm) {
     matmul_state *state = &self->matmul;
     allocation model = memory_holding(self, wanted->op->weight.data);
-    size_t bytes = ROUND_UP(weight_bytes(wanted), BACKEND_ALIGN_BYTES), places = MAX_OF(model.bytes / bytes, 1);
+    size_t bytes = ROUND_UP(matrix_data_bytes(&wanted->op->weight), BACKEND_ALIGN_BYTES),
+           places = MAX_OF(model.bytes / bytes, 1);
     size_t repeats = MIN_OF(DIVIDE_UP(TRIAL_BYTES, bytes), MAX_TRIAL_REPEATS);
     for (size_t run = 0; run <= repeats; run++) {
         if (queue(state, wanted, model.start + state->trial_runs++ % places * bytes, algorithm, cudaStreamPerThread)) {
@@ -125,7 +124,7 @@ static status time_algorithm(backend *self, float *ms, product *wanted, const cu
     return STATUS_OK;
 }
 
-static status find_fastest(backend *self, int32_t *place, product *wanted,
+static status find_fastest(backend *self, int32_t *place, matmul *wanted,
                            const cublasLtMatmulHeuristicResult_t *suggestions, int count) {
     float to_beat = INFINITY;
     *place = 0;
@@ -141,10 +140,10 @@ static status find_fastest(backend *self, int32_t *place, product *wanted,
     return STATUS_OK;
 }
 
-static status choose(backend *self, cublasLtMatmulAlgo_t *out, product *wanted) {
+static status choose(backend *self, cublasLtMatmulAlgo_t *out, matmul *wanted) {
     matmul_state *state = &self->matmul;
     int32_t place = choices_find(&state->choices, wanted->shape);
-    bool times = place < 0 && state->may_time && weight_bytes(wanted) >= LEAST_TIMED_BYTES;
+    bool times = place < 0 && state->may_time && matrix_data_bytes(&wanted->op->weight) >= LEAST_TIMED_BYTES;
     cublasLtMatmulHeuristicResult_t suggestions[SUGGESTIONS];
     int count = times || place > 0 ? SUGGESTIONS : 1;
     TRY(suggest(state, suggestions, &count, wanted));
@@ -155,10 +154,10 @@ static status choose(backend *self, cublasLtMatmulAlgo_t *out, product *wanted) 
     return STATUS_OK;
 }
 
-status matmul_run(backend *self, const gemm_op *op, int32_t rows, rounded_rows rounded) {
+status matmul_run(backend *self, const gemm_op *op, int32_t rows) {
     matmul_state *state = &self->matmul;
-    product wanted;
-    TRY(describe(&wanted, op, rows, rounded));
+    matmul wanted;
+    TRY(describe(&wanted, op, rows));
     int32_t at = 0;
     while (at < MATMUL_RECENT && memcmp(&state->shapes[at], &wanted.shape, sizeof wanted.shape) != 0) {
         at++;
@@ -178,15 +177,8 @@ void matmul_allow_timing(backend *self, bool allowed) {
     memset(self->matmul.shapes, 0, sizeof self->matmul.shapes);
 }
 
-status matmul_check_fp8(const backend *self) {
-    size_t version = MIN_OF(cublasLtGetVersion(), CUBLAS_VERSION);
-    if (self->properties.major == FP8_ARCHITECTURE && version >= ROW_SCALES_VERSION) {
-        return STATUS_OK;
-    }
-    return status_fail(
-        STATUS_UNSUPPORTED,
-        "FP8 weights need a Hopper GPU (sm_90) and cuBLAS 12.9 or newer; this is %s (sm_%d%d) with cuBLAS %zu.%zu",
-        self->properties.name, self->properties.major, self->properties.minor, version / 10000, version / 100 % 100);
+bool matmul_has_fp8(const struct cudaDeviceProp *properties) {
+    return properties->major == FP8_ARCHITECTURE && MIN_OF(cublasLtGetVersion(), CUBLAS_VERSION) >= ROW_SCALES_VERSION;
 }
 
 status matmul_open(backend *self) {

@@ -1,4 +1,4 @@
-/* The product for up to BACKEND_STREAMED_ROWS rows. The warps split the columns. A product sums over k in any order, so
+/* The GEMM for up to BACKEND_STREAMED_ROWS rows. The warps split the columns. A GEMM sums over k in any order, so
  * a lane feeds the tensor cores 16 adjacent bytes of weights and of input just as it loaded them, and nothing passes
  * through shared memory. */
 #include "lib/backend/cuda/gemm/streamed.cuh"
@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
 #pragma unroll
     for (int g = 0; g < GROUPS; g++) {
         int row = min(g * GROUP + quad, rows - 1);
-        inputs[g] = (const uint4 *)op.in + (size_t)(gather ? gather[row].row : row) * (op.weight.columns / VECTOR);
+        inputs[g] =
+            (const uint4 *)op.in.values + (size_t)(gather ? gather[row].row : row) * (op.weight.columns / VECTOR);
     }
     wait_for_inputs();
 
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
         y += of_warp[w][row][column];
         all_squares += of_warp[w][row][TILE];
     }
-    y = y * result.weight_scale * (NORM ? rms_scale(all_squares, op.weight.columns, op.norm_epsilon) : 1) +
+    y = y * result.weight_scale * (NORM ? rms_scale(all_squares, op.weight.columns, op.norm.epsilon) : 1) +
         result.offset;
     float up = __shfl_down_sync(ALL_LANES, y, TILE / 2);
     if (threadIdx.x / TILE < rows && column < tile.columns && tile.first_column + column < op.weight.rows) {
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
 }
 
 template <bool FP8> auto kernel_for(const gemm_op *op, int rows) {
-    return op->norm ? few_rows<1, FP8, true> : rows <= GROUP ? few_rows<1, FP8, false> : few_rows<2, FP8, false>;
+    return op->norm.kind ? few_rows<1, FP8, true> : rows <= GROUP ? few_rows<1, FP8, false> : few_rows<2, FP8, false>;
 }
 
 } // namespace
@@ -99,6 +100,6 @@ template <bool FP8> auto kernel_for(const gemm_op *op, int rows) {
 cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_output *gather, kernel_queue *queue) {
     static_assert(BACKEND_STREAMED_ROWS == 2 * GROUP && BACKEND_STREAMED_ROWS * TILE <= WARPS * WARP);
     static_assert(FUSED_NORM_ROWS == GROUP);
-    return launch(op->weight.scales ? kernel_for<true>(op, rows) : kernel_for<false>(op, rows),
+    return launch(op->weight.format == FORMAT_FP8_ROWS ? kernel_for<true>(op, rows) : kernel_for<false>(op, rows),
                   divide_up(op->weight.rows, TILE), WARPS * WARP, 0, queue, *op, rows, gather);
 }

@@ -41,11 +41,11 @@ template <typename Value> __device__ inline uint2 narrow_vector(Value value) {
             narrow_pair(value(4), value(5)) | narrow_pair(value(6), value(7)) << 16};
 }
 
-/* Every thread gets the factor that brings the block's row within FP8's range. */
-__device__ inline float scale_row(rounded_rows rounded, int row, float my_largest) {
+/* Stores the scale of the block's row. Every thread gets the factor that brings the row within FP8's range. */
+__device__ inline float scale_row(float *scales, int row, float my_largest) {
     float scale = fp8_row_scale(block_max(my_largest));
     if (threadIdx.x == 0) {
-        rounded.scales[row] = scale;
+        scales[row] = scale;
     }
     return 1 / scale;
 }

@@ -1,127 +1,128 @@
-/* Chooses the kernels for a product, from the batch being queued. */
+/* Launches the kernels that kernel_choice.h picks for a GEMM. Each pass takes a part of the operation, and the next is
+ * given a copy of the operation without that part. */
+#include <assert.h>
+
 #include "lib/backend/cuda/runtime/state.h"
-#include "lib/base/mem.h"
 
 typedef struct {
+    gemm_choice choice;
     int32_t rows;
-    const batch_output *gather;
+    const batch_output *gather; /* gives each row's place in the input, or is NULL */
     adapter_tiles adapted;
     shrunk_rows shrunk;
-} product_rows;
+} gemm_launch;
 
-/* The adapter's kernels run while the product already loads its weights. */
-static status project_one_row(backend *self, const gemm_op *op, const product_rows *in) {
-    row_term *terms = in->adapted.count ? self->steps.terms : NULL;
-    if (terms) {
-        CUDA_TRY(launch_shrink(op, in->gather, in->adapted, in->shrunk, &self->queue));
-        CUDA_TRY(launch_expand_one(op, terms, in->adapted, in->shrunk, &self->queue));
-    }
-    CUDA_TRY(launch_gemm_one_row(op, in->gather, terms, &self->queue));
-    return STATUS_OK;
-}
-
-/* `op` has no norm left to apply, and `rounded` is its input if it is set. */
-static status multiply(backend *self, const gemm_op *op, int32_t rows, rounded_rows rounded) {
-    if (rows > BACKEND_STREAMED_ROWS) {
-        return matmul_run(self, op, rows, rounded);
-    }
-    CUDA_TRY(launch_gemm_few_rows(op, rows, NULL, &self->queue));
-    return STATUS_OK;
-}
-
-/* The product alone, left where a later kernel finishes it. */
-static gemm_op bare(gemm_op op) {
-    if (op.epilogue == GEMM_ADD || op.epilogue == GEMM_GATED) {
-        op.out = op.result_scratch;
+/* The same operation with its result stored as it is, where a later kernel finishes it. */
+static gemm_op without_epilogue(gemm_op op) {
+    if (op.epilogue != GEMM_STORE && op.epilogue != GEMM_LOGITS) {
+        op.out = (activation){.values = op.result_scratch};
         op.epilogue = GEMM_STORE;
     }
     return op;
 }
 
-static status multiply_adapted(backend *self, const gemm_op *op, const product_rows *in, rounded_rows rounded) {
-    gemm_op product = bare(*op);
-    product.bias = NULL;
-    /* The library's kernels empty the cache, and let nothing overlap them. After them, expanding at least overlaps
-     * shrinking. A streaming product does neither, and hides its own start behind the shrinking. */
-    bool is_streamed = in->rows <= BACKEND_STREAMED_ROWS;
-    if (!is_streamed) {
-        TRY(multiply(self, &product, in->rows, rounded));
-    }
-    CUDA_TRY(launch_shrink(op, NULL, in->adapted, in->shrunk, &self->queue));
-    if (is_streamed) {
-        TRY(multiply(self, &product, in->rows, rounded));
-    }
-    CUDA_TRY((in->rows <= FEW_EXPANDED_ROWS ? launch_expand_few : launch_expand_many)(op, product.out, in->adapted,
-                                                                                      in->shrunk, &self->queue));
-    return STATUS_OK;
+/* The general path of a quantized format. */
+static status multiply_dequantized(backend *self, const gemm_op *op, int32_t rows) {
+    assert(op->weight_scratch);
+    CUDA_TRY(launch_dequantize(op, &self->queue));
+    gemm_op wide = *op;
+    wide.weight = (matrix){op->weight_scratch, FORMAT_BF16, op->weight.rows, op->weight.columns, NULL};
+    return matmul_run(self, &wide, rows);
 }
 
-/* Finishes a bare gated product. `rounded` is set if its input was rounded, and no adapter needs its output. */
-static status gate(backend *self, const gemm_op *op, int32_t rows, rounded_rows rounded) {
-    bool rounds = rounded.values && op->only_feeds_next && gate_can_round(op);
-    self->steps.rounded_already = rounds ? op->out : NULL;
-    CUDA_TRY(launch_gate(op, rows, rounds ? rounded : (rounded_rows){0}, &self->queue));
-    return STATUS_OK;
-}
-
-static status multiply_gated(backend *self, const gemm_op *op, int32_t rows, rounded_rows rounded) {
-    gemm_op product = bare(*op);
-    TRY(multiply(self, &product, rows, rounded));
-    return gate(self, op, rows, rounded);
-}
-
-static rounded_rows rounded_input(const backend *self, const gemm_op *op, int32_t rows) {
-    return rows > BACKEND_STREAMED_ROWS && op->weight.scales ? self->steps.rounded : (rounded_rows){0};
-}
-
-static status project_in_stages(backend *self, const gemm_op *op, const product_rows *in) {
-    bool is_many = in->rows > BACKEND_STREAMED_ROWS;
-    rounded_rows rounded = rounded_input(self, op, in->rows);
-    void *normed = op->norm && (in->adapted.count || !rounded.values) ? op->normed_scratch : NULL;
-    if (normed || (rounded.values && op->in != self->steps.rounded_already)) {
-        CUDA_TRY(launch_prepare_input(op, in->rows, in->gather, normed, rounded, &self->queue));
-    }
-    self->steps.rounded_already = NULL;
-    gemm_op rest = *op;
-    rest.in = normed ? normed : op->in;
-    rest.norm = NULL;
-    if (in->adapted.count) {
-        return multiply_adapted(self, &rest, in, rounded);
-    }
-    return is_many && op->epilogue == GEMM_GATED ? multiply_gated(self, &rest, in->rows, rounded)
-                                                 : multiply(self, &rest, in->rows, rounded);
-}
-
-static status project(backend *self, const gemm_op *op, const product_rows *in) {
-    if (in->rows == 1 && gemm_one_row_fits(op) && op->weight.rows <= MAX_ROW_TERMS) {
-        return project_one_row(self, op, in);
-    }
-    if (in->rows > FUSED_NORM_ROWS || in->adapted.count) {
-        return project_in_stages(self, op, in);
-    }
-    CUDA_TRY(launch_gemm_few_rows(op, in->rows, in->gather, &self->queue));
-    return STATUS_OK;
-}
-
-/* The products' own epilogues have neither GELU nor a cap, so each of these is a pass of its own. */
-status operation_gemm(backend *self, const gemm_op *op) {
-    const device_batch *step = &self->steps.batch;
-    product_rows in = op->epilogue == GEMM_LOGITS
-                          ? (product_rows){step->output_count, step->outputs, step->adapted_outputs, self->steps.shrunk}
-                          : (product_rows){step->row_count, NULL, step->adapted_rows, self->steps.shrunk};
-    if (in.rows == 0) {
+static status multiply(backend *self, const gemm_op *op, const gemm_launch *job) {
+    switch (job->choice.gemm) {
+    case GEMM_BY_ONE_ROW: {
+        const row_term *terms = job->choice.expand ? self->steps.terms : NULL;
+        CUDA_TRY(launch_gemm_one_row(op, job->choice.depth, job->gather, terms, &self->queue));
         return STATUS_OK;
     }
-    in.adapted.count = op->adapters.pool ? in.adapted.count : 0;
-    in.shrunk.splits = shrink_splits(op, in.rows);
-    if (op->epilogue == GEMM_GATED && op->gates_by_gelu) {
-        gemm_op product = bare(*op);
-        TRY(project(self, &product, &in));
-        return gate(self, op, in.rows, in.adapted.count ? (rounded_rows){0} : rounded_input(self, op, in.rows));
+    case GEMM_BY_FEW_ROWS:
+        CUDA_TRY(launch_gemm_few_rows(op, job->rows, job->gather, &self->queue));
+        return STATUS_OK;
+    case GEMM_BY_DEQUANTIZING:
+        return multiply_dequantized(self, op, job->rows);
+    case GEMM_BY_CUBLAS:
+    case GEMM_BY_CUBLAS_FP8:
+        break;
     }
-    TRY(project(self, op, &in));
-    if (op->epilogue == GEMM_LOGITS && op->logit_cap) {
-        CUDA_TRY(launch_cap_logits(op, in.rows, &self->queue));
+    return matmul_run(self, op, job->rows);
+}
+
+/* The adapter's kernels run while the GEMM already loads its weights, and leave it a term for each result. */
+static status multiply_one_adapted(backend *self, const gemm_op *op, const gemm_launch *job) {
+    CUDA_TRY(launch_shrink(op, job->gather, job->adapted, job->shrunk, &self->queue));
+    CUDA_TRY(launch_expand_one(op, self->steps.terms, job->adapted, job->shrunk, &self->queue));
+    return multiply(self, op, job);
+}
+
+/* The expanding kernel adds the bias and does the epilogue. */
+static status multiply_adapted(backend *self, const gemm_op *op, const gemm_launch *job) {
+    gemm_op bare = without_epilogue(*op);
+    bare.bias = NULL;
+    /* The library's kernels empty the cache, and let nothing overlap them. After them, expanding at least overlaps
+     * shrinking. A streaming GEMM does neither, and hides its own start behind the shrinking. */
+    bool is_streamed = job->choice.gemm == GEMM_BY_FEW_ROWS;
+    TRY(is_streamed ? STATUS_OK : multiply(self, &bare, job));
+    CUDA_TRY(launch_shrink(op, job->gather, job->adapted, job->shrunk, &self->queue));
+    TRY(is_streamed ? multiply(self, &bare, job) : STATUS_OK);
+    CUDA_TRY((job->choice.expand == EXPAND_FEW ? launch_expand_few : launch_expand_many)(
+        op, bare.out.values, job->adapted, job->shrunk, &self->queue));
+    return STATUS_OK;
+}
+
+/* Leaves `op` and `job` with the normed rows as their input, which are already gathered. */
+static status apply_norm(backend *self, gemm_op *op, gemm_launch *job) {
+    activation wanted = {.values = job->choice.norms_to_values ? op->normed.values : NULL,
+                         .codes = job->choice.norms_to_codes ? op->normed.codes : NULL,
+                         .scales = op->normed.scales};
+    CUDA_TRY(launch_norm(op, wanted, job->rows, job->gather, &self->queue));
+    op->in = wanted;
+    op->norm = (norm_params){0};
+    job->gather = NULL;
+    return STATUS_OK;
+}
+
+static status launch_choice(backend *self, const gemm_op *op, gemm_launch job) {
+    finish_kernel finish = job.choice.finish;
+    gemm_op rest = finish ? without_epilogue(*op) : *op;
+    rest.bias = finish == FINISH_LOGITS ? NULL : op->bias;
+    if (job.choice.norms_to_values || job.choice.norms_to_codes) {
+        TRY(apply_norm(self, &rest, &job));
+    }
+    TRY(job.choice.expand == EXPAND_NONE  ? multiply(self, &rest, &job)
+        : job.choice.expand == EXPAND_ONE ? multiply_one_adapted(self, &rest, &job)
+                                          : multiply_adapted(self, &rest, &job));
+    if (finish == FINISH_LOGITS) {
+        CUDA_TRY(launch_finish_logits(op, job.rows, &self->queue));
+    } else if (finish) {
+        CUDA_TRY(launch_activate(op, job.rows, finish == FINISH_ACTIVATE_TO_CODES, &self->queue));
+    }
+    if (job.choice.quantizes_out) {
+        CUDA_TRY(launch_quantize(&(quantize_op){op->out, gemm_out_width(op)}, job.rows, &self->queue));
+    }
+    return STATUS_OK;
+}
+
+status operation_gemm(backend *self, const gemm_op *op) {
+    const device_batch *step = &self->steps.batch;
+    bool of_outputs = op->epilogue == GEMM_LOGITS;
+    gemm_launch job = {.rows = of_outputs ? step->output_count : step->row_count,
+                       .gather = of_outputs ? step->outputs : NULL,
+                       .adapted = of_outputs ? step->adapted_outputs : step->adapted_rows,
+                       .shrunk = self->steps.shrunk};
+    if (job.rows == 0) {
+        return STATUS_OK;
+    }
+    job.choice = choose_gemm(op, (step_facts){job.rows, op->adapters.pool && job.adapted.count, self->multiplies_fp8});
+    job.shrunk.splits = job.choice.shrink_splits;
+    return launch_choice(self, op, job);
+}
+
+status operation_quantize(backend *self, const quantize_op *op) {
+    step_facts step = facts_of_rows(self);
+    if (step_quantizes(step, &op->rows)) {
+        CUDA_TRY(launch_quantize(op, step.rows, &self->queue));
     }
     return STATUS_OK;
 }

@@ -1,11 +1,8 @@
-/* The product for one row. A block's threads span a few weight rows, each lane with its own columns. The tensor cores
+/* The GEMM for one row. A block's threads span a few weight rows, each lane with its own columns. The tensor cores
  * still do the sums, so that the time between a kernel's input and its result stays short. */
 #include "lib/backend/cuda/gemm/streamed.cuh"
 
 namespace {
-
-constexpr int LOADS = 8; /* of weights, that a thread holds */
-constexpr int THREADS = 256, MAX_THREADS = 512;
 
 /* Four blocks fit a multiprocessor with the first, and three with the second. */
 constexpr int registers_for(int depth, bool fp8) {
@@ -23,8 +20,9 @@ constexpr int registers_for(int depth, bool fp8) {
 template <int DEPTH, bool FP8, bool NORM, bool ADAPTED>
 __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
     one_row(gemm_op op, const batch_output *gather, const row_term *terms) {
-    constexpr int TILE = LOADS / DEPTH;
-    __shared__ float2 of_quads[TILE + 1][MAX_THREADS / QUAD / 2 + QUAD]; /* the last is of the input's squares */
+    constexpr int TILE = ONE_ROW_LOADS / DEPTH;
+    __shared__ float2
+        of_quads[TILE + 1][ONE_ROW_MAX_THREADS / QUAD / 2 + QUAD]; /* the last is of the input's squares */
     __shared__ row_term adapted[TILE];
     let_next_kernel_start();
     weight_tile<TILE> tile(op);
@@ -40,7 +38,7 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
         }
     }
     prefetch_norm<NORM>(op);
-    const uint4 *in = (const uint4 *)op.in + (size_t)(gather ? gather->row : 0) * (op.weight.columns / VECTOR);
+    const uint4 *in = (const uint4 *)op.in.values + (size_t)(gather ? gather->row : 0) * (op.weight.columns / VECTOR);
     wait_for_inputs();
 
     int mine = min((int)threadIdx.x / QUAD, TILE - 1); /* the weight row that a quad of the first warp finishes */
@@ -92,19 +90,11 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
     }
     y = lanes_sum<QUAD>(y) * result.weight_scale;
     y = ADAPTED ? (y + adapted[mine].term) * adapted[mine].gain : y;
-    y = y * (NORM ? rms_scale(lanes_sum<QUAD>(all_squares), op.weight.columns, op.norm_epsilon) : 1) + result.offset;
+    y = y * (NORM ? rms_scale(lanes_sum<QUAD>(all_squares), op.weight.columns, op.norm.epsilon) : 1) + result.offset;
     float up = __shfl_down_sync(ALL_LANES, y, TILE / 2 * QUAD);
     if (threadIdx.x % QUAD == 0 && threadIdx.x / QUAD < tile.columns) {
         epilogue::store(op, 0, tile.first_column + mine, y, up);
     }
-}
-
-int depth_of(const gemm_op *op) {
-    int deepest = op->epilogue == GEMM_GATED ? LOADS / 2 : LOADS, depth = 1;
-    while (depth < deepest && depth * THREADS < weight_loads(op->weight)) {
-        depth *= 2;
-    }
-    return depth;
 }
 
 template <bool... FLAGS> auto kernel_for(int depth) {
@@ -120,13 +110,9 @@ template <bool... FLAGS, typename... Rest> auto kernel_for(int depth, bool flag,
 
 } // namespace
 
-bool gemm_one_row_fits(const gemm_op *op) {
-    return weight_loads(op->weight) <= depth_of(op) * MAX_THREADS;
-}
-
-cudaError_t launch_gemm_one_row(const gemm_op *op, const batch_output *gather, const row_term *terms,
+cudaError_t launch_gemm_one_row(const gemm_op *op, int32_t depth, const batch_output *gather, const row_term *terms,
                                 kernel_queue *queue) {
-    int depth = depth_of(op), threads = divide_up(weight_loads(op->weight), depth * WARP) * WARP;
-    return launch(kernel_for(depth, op->weight.scales != nullptr, op->norm != nullptr, terms != nullptr),
-                  op->weight.rows / (LOADS / depth), threads, 0, queue, *op, gather, terms);
+    int threads = divide_up(weight_loads(op->weight), depth * WARP) * WARP;
+    return launch(kernel_for(depth, op->weight.format == FORMAT_FP8_ROWS, op->norm.kind != NORM_NONE, terms != nullptr),
+                  op->weight.rows / (ONE_ROW_LOADS / depth), threads, 0, queue, *op, gather, terms);
 }

@@ -1,11 +1,11 @@
-/* What the products for few rows share. Reading the weights is all their cost, so a block loads its weights into
+/* What the GEMMs for few rows share. Reading the weights is all their cost, so a block loads its weights into
  * registers while the kernels before it still run, and the memory bus stays busy across kernels. The norm costs no pass
  * of its own: its gain multiplies the input on the way in, and its scale, one number for each row, the result. */
 #pragma once
 
 #include "lib/backend/cuda/gemm/fp8.cuh"
 
-/* A block makes TILE weight rows' results. In a gated product its first half are gate rows, and the rest their ups. */
+/* A block makes TILE weight rows' results. In a gated GEMM its first half are gate rows, and the rest their ups. */
 template <int TILE> struct weight_tile {
     int columns, first_column, up_row;
 
@@ -40,7 +40,7 @@ struct quad_sum {
 
 /* 16-byte loads in a row of the weight. */
 __host__ __device__ inline int weight_loads(const matrix &weight) {
-    return weight.columns / (weight.scales ? 2 * VECTOR : VECTOR);
+    return weight.columns / (weight.format == FORMAT_FP8_ROWS ? 2 * VECTOR : VECTOR);
 }
 
 /* Vector v of those in one load of weights. */
@@ -60,32 +60,32 @@ template <bool FP8, bool NORM> struct input_span {
             uint4 x = within ? row[at * VECTORS + v] : uint4{};
             if (NORM) {
                 squares.add(x, x);
-                x = multiply(x, within ? ((const uint4 *)op.norm)[at * VECTORS + v] : uint4{});
+                x = multiply(x, within ? ((const uint4 *)op.norm.gains)[at * VECTORS + v] : uint4{});
             }
             vectors[v] = FP8 ? scale_vector(x, HALF_GAP) : x;
         }
     }
 };
 
-/* What turns one weight row's sum into its result. Fetched early, it arrives with the product. */
+/* What turns one weight row's sum into its result. Fetched early, it arrives with the GEMM. */
 struct epilogue {
     float weight_scale = 1, offset = 0;
 
     __device__ static size_t index_of(const gemm_op &op, int row, int column) {
-        return (size_t)row * output_width(op) + column;
+        return (size_t)row * gemm_out_width(&op) + column;
     }
 
     __device__ void fetch(const gemm_op &op, int row, int weight_row) {
-        weight_scale = op.weight.scales ? op.weight.scales[weight_row] * HALF_GAP : 1;
-        offset = op.epilogue == GEMM_ADD ? (float)((const bf16 *)op.out)[index_of(op, row, weight_row)] : 0;
+        weight_scale = op.weight.scales ? ((const float *)op.weight.scales)[weight_row] * HALF_GAP : 1;
+        offset = op.epilogue == GEMM_ADD ? (float)((const bf16 *)op.out.values)[index_of(op, row, weight_row)] : 0;
         offset += op.bias ? (float)((const bf16 *)op.bias)[weight_row] : 0;
     }
 
     __device__ static void store(const gemm_op &op, int row, int column, float y, float up) {
         if (op.epilogue == GEMM_LOGITS) {
-            ((float *)op.out)[index_of(op, row, column)] = y;
+            ((float *)op.out.values)[index_of(op, row, column)] = y;
         } else {
-            ((bf16 *)op.out)[index_of(op, row, column)] = op.epilogue == GEMM_GATED ? silu_gate(y, up) : y;
+            ((bf16 *)op.out.values)[index_of(op, row, column)] = op.epilogue == GEMM_GATED ? silu_gate(y, up) : y;
         }
     }
 };
@@ -93,6 +93,6 @@ struct epilogue {
 /* Every block needs the gains the moment its input is ready, and a step's weights have long since evicted them. */
 template <bool NORM> __device__ inline void prefetch_norm(const gemm_op &op) {
     for (int at = threadIdx.x * LINE; NORM && blockIdx.x == 0 && at < op.weight.columns; at += blockDim.x * LINE) {
-        prefetch_to_l2((const bf16 *)op.norm + at);
+        prefetch_to_l2((const bf16 *)op.norm.gains + at);
     }
 }

@@ -1,5 +1,5 @@
-/* The second half of the adapters' terms: add b times the shrunk input to a bare product, and then do what the
- * product's epilogue would have. This is what the kernels for few and for many rows share. */
+/* The second half of the adapters' terms: add b times the shrunk input to a bare GEMM, and then do what the
+ * GEMM's epilogue would have. This is what the kernels for few and for many rows share. */
 #pragma once
 
 #include "lib/backend/cuda/lora/adapters.cuh"

@@ -30,7 +30,7 @@ template <bool FLOATS> struct stored_vector {
 template <bool FLOATS> struct strip {
     adapted_part part;
     int first_row, end_row, mine;
-    stored_vector<FLOATS> product[2];
+    stored_vector<FLOATS> bare[2];
     uint2 b[STRIP_MMAS];
     float y[2][VECTOR] = {};
 
@@ -45,11 +45,11 @@ template <bool FLOATS> struct strip {
         }
     }
 
-    __device__ void load_product(const gemm_op &op, const void *from, const int (&rows)[2]) {
+    __device__ void load_bare(const gemm_op &op, const void *from, const int (&rows)[2]) {
 #pragma unroll
         for (int g = 0; g < 2; g++) {
             if (rows[g] >= 0 && mine < end_row) {
-                product[g].load(from, (size_t)rows[g] * op.weight.rows + mine);
+                bare[g].load(from, (size_t)rows[g] * op.weight.rows + mine);
             }
         }
     }
@@ -78,7 +78,7 @@ template <bool FLOATS> struct strip {
         }
     }
 
-    /* gains * (product + term) + bias */
+    /* gains * (bare + term) + bias */
     __device__ void finish(const gemm_op &op) {
         stored_vector<false> bias;
         if (op.bias) {
@@ -87,30 +87,30 @@ template <bool FLOATS> struct strip {
 #pragma unroll
         for (int e = 0; e < VECTOR; e++) {
             float gain = part.gain(mine + e);
-            y[0][e] = (y[0][e] + product[0][e]) * gain + bias[e];
-            y[1][e] = (y[1][e] + product[1][e]) * gain + bias[e];
+            y[0][e] = (y[0][e] + bare[0][e]) * gain + bias[e];
+            y[1][e] = (y[1][e] + bare[1][e]) * gain + bias[e];
         }
     }
 };
 
 template <gemm_epilogue EPILOGUE>
-__device__ void expand_strip(const gemm_op &op, const void *product, const shrunk_tile &shrunk, int adapter,
+__device__ void expand_strip(const gemm_op &op, const void *bare, const shrunk_tile &shrunk, int adapter,
                              const int (&rows)[2], int first_row, int width) {
     constexpr bool GATED = EPILOGUE == GEMM_GATED, FLOATS = EPILOGUE == GEMM_LOGITS;
     strip<FLOATS> own(op, adapter, first_row, width),
         up(op, GATED ? adapter : ADAPTER_NONE, width + first_row, 2 * width);
-    if (product == op.out && !own.part.module.rank && !op.bias) {
+    if (bare == op.out.values && !own.part.module.rank && !op.bias) {
         return;
     }
     stored_vector<false> residual[2];
-    own.load_product(op, product, rows);
+    own.load_bare(op, bare, rows);
     if (GATED) {
-        up.load_product(op, product, rows);
+        up.load_bare(op, bare, rows);
     }
 #pragma unroll
     for (int g = 0; g < 2; g++) {
         if (EPILOGUE == GEMM_ADD && rows[g] >= 0 && own.mine < width) {
-            residual[g].load(op.out, (size_t)rows[g] * width + own.mine);
+            residual[g].load(op.out.values, (size_t)rows[g] * width + own.mine);
         }
     }
 #pragma unroll 1
@@ -135,10 +135,10 @@ __device__ void expand_strip(const gemm_op &op, const void *product, const shrun
         const float(&y)[VECTOR] = own.y[g];
         size_t index = (size_t)rows[g] * width + own.mine;
         if (rows[g] >= 0 && FLOATS) {
-            ((float4 *)op.out)[index / 4] = {y[0], y[1], y[2], y[3]};
-            ((float4 *)op.out)[index / 4 + 1] = {y[4], y[5], y[6], y[7]};
+            ((float4 *)op.out.values)[index / 4] = {y[0], y[1], y[2], y[3]};
+            ((float4 *)op.out.values)[index / 4 + 1] = {y[4], y[5], y[6], y[7]};
         } else if (rows[g] >= 0) {
-            ((uint4 *)op.out)[index / VECTOR] =
+            ((uint4 *)op.out.values)[index / VECTOR] =
                 pack_vector([&](int e) { return GATED ? silu_gate(y[e], up.y[g][e]) : y[e] + residual[g][e]; });
         }
     }
@@ -147,10 +147,10 @@ __device__ void expand_strip(const gemm_op &op, const void *product, const shrun
 /* The grid is [columns, tiles]. */
 template <gemm_epilogue EPILOGUE>
 __global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == GEMM_GATED ? 2 : 3)
-    expand(gemm_op op, const void *product, adapter_tiles list, shrunk_rows shrunk, int strips) {
+    expand(gemm_op op, const void *bare, adapter_tiles list, shrunk_rows shrunk, int strips) {
     shrunk_tile shared(shrunk);
     let_next_kernel_start();
-    int width = output_width(op), quad = threadIdx.x % WARP / QUAD;
+    int width = gemm_out_width(&op), quad = threadIdx.x % WARP / QUAD;
     int first_row = (blockIdx.x * strips * WARPS + threadIdx.x / WARP) * STRIP;
     int end_row = min(first_row + strips * WARPS * STRIP, width);
     for (int t = blockIdx.y; t < list.count; t += gridDim.y) {
@@ -167,17 +167,17 @@ __global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == GEMM_GATED ? 2 : 3)
         shared.wait_and_fill(op.adapters, tile, shrunk);
 #pragma unroll 1
         for (int row = first_row; row < end_row; row += WARPS * STRIP) {
-            expand_strip<EPILOGUE>(op, product, shared, adapter, rows, row, width);
+            expand_strip<EPILOGUE>(op, bare, shared, adapter, rows, row, width);
         }
     }
 }
 
 } // namespace
 
-cudaError_t launch_expand_many(const gemm_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_many(const gemm_op *op, const void *bare, adapter_tiles list, shrunk_rows shrunk,
                                kernel_queue *queue) {
-    int strips = min(divide_up(output_width(*op), BLOCKS_ACROSS * WARPS * STRIP), MAX_STRIPS);
+    int strips = min(divide_up(gemm_out_width(op), BLOCKS_ACROSS * WARPS * STRIP), MAX_STRIPS);
     return launch(KERNEL_FOR_EPILOGUE(op, expand),
-                  dim3(divide_up(output_width(*op), strips * WARPS * STRIP), min(list.count, MAX_TILES_AT_ONCE)),
-                  EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue, *op, product, list, shrunk, strips);
+                  dim3(divide_up(gemm_out_width(op), strips * WARPS * STRIP), min(list.count, MAX_TILES_AT_ONCE)),
+                  EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue, *op, bare, list, shrunk, strips);
 }

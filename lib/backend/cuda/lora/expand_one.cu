@@ -1,4 +1,4 @@
-/* Expands the adapter of a lone row into terms for the product's own epilogue. A thread has one weight row, and holds
+/* Expands the adapter of a lone row into terms for the GEMM's own epilogue. A thread has one weight row, and holds
  * the start of its b before the shrunk input is ready. */
 #include "lib/backend/cuda/lora/adapters.cuh"
 

@@ -1,5 +1,5 @@
 /* The first half of the adapters' terms: scale * a x, for rows grouped into tiles of one adapter. It feeds the tensor
- * cores straight from memory, since a product sums over k in any order. */
+ * cores straight from memory, since a GEMM sums over k in any order. */
 #include "lib/backend/cuda/lora/adapters.cuh"
 
 namespace {
@@ -23,7 +23,7 @@ __device__ void shrink_ranks(float (&sums)[2][4], const gemm_op &op, const adapt
             int at = base + d * QUAD + in_quad;
             top[d] = at < vectors ? load_early(top_row + at) : uint4{};
             bottom[d] = at < vectors && has_bottom ? load_early(top_row + (size_t)TILE_GROUP * vectors + at) : uint4{};
-            gains[d] = at < vectors && op.norm ? load_early((const uint4 *)op.norm + at) : uint4{};
+            gains[d] = at < vectors && op.norm.kind ? load_early((const uint4 *)op.norm.gains + at) : uint4{};
         }
         wait_for_inputs();
 #pragma unroll
@@ -31,9 +31,9 @@ __device__ void shrink_ranks(float (&sums)[2][4], const gemm_op &op, const adapt
 #pragma unroll
             for (int d = 0; d < SHRINK_DEPTH && (g == 0 || second_group); d++) {
                 int at = base + d * QUAD + in_quad;
-                uint4 x =
-                    at < vectors && rows[g] >= 0 ? ((const uint4 *)op.in)[(size_t)rows[g] * vectors + at] : uint4{};
-                mma_vectors(sums[g], top[d], bottom[d], op.norm ? multiply(x, gains[d]) : x);
+                uint4 x = at < vectors && rows[g] >= 0 ? ((const uint4 *)op.in.values)[(size_t)rows[g] * vectors + at]
+                                                       : uint4{};
+                mma_vectors(sums[g], top[d], bottom[d], op.norm.kind ? multiply(x, gains[d]) : x);
             }
         }
     }
@@ -83,14 +83,9 @@ __global__ void __launch_bounds__(WARPS *WARP, 2)
 
 } // namespace
 
-int32_t shrink_splits(const gemm_op *op, int32_t rows) {
-    return max(
-        1, min(min(divide_up(op->weight.columns / VECTOR, SHRINK_ROUND), SHRINK_MAX_SPLITS), SHRINK_SPLIT_ROWS / rows));
-}
-
 cudaError_t launch_shrink(const gemm_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
                           kernel_queue *queue) {
-    static_assert(ADAPTER_TILE_ROWS * SHRINK_RANKS == WARPS * WARP);
+    static_assert(ADAPTER_TILE_ROWS * SHRINK_RANKS == WARPS * WARP && SHRINK_ROUND * VECTOR == SHRINK_ROUND_COLUMNS);
     return launch(shrink, dim3(shrunk.splits, op->adapters.parts, min(list.count, MAX_TILES_AT_ONCE)), WARPS * WARP, 0,
                   queue, *op, gather, list, shrunk);
 }

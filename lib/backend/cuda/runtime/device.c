@@ -56,9 +56,19 @@ static status read_memory(backend_device *out) {
     return STATUS_OK;
 }
 
+/* The kernels that every GPU from sm_80 on runs, so that one machine can test them all. */
+static bool wants_portable_kernels(void) {
+    return getenv("LOCKSTEP_PORTABLE_KERNELS") != NULL;
+}
+
+static bool multiplies_fp8(const struct cudaDeviceProp *properties) {
+    return matmul_has_fp8(properties) && !wants_portable_kernels();
+}
+
 static status describe_current(backend_device *out, int32_t device, const struct cudaDeviceProp *properties) {
     snprintf(out->name, sizeof out->name, "GPU %d (%.64s)", device, properties->name);
     out->unified_memory = properties->integrated;
+    out->multiplies_fp8 = multiplies_fp8(properties);
     return status_context(read_memory(out), "%s", out->name);
 }
 
@@ -119,7 +129,8 @@ static status take_device(backend *self) {
     int compiled_for = 0;
     TRY(status_context(cuda_check(kernels_setup(&compiled_for), "loading the kernels"), "GPU %d (%s) is sm_%d%d",
                        device, self->properties.name, self->properties.major, self->properties.minor));
-    if (getenv("LOCKSTEP_PORTABLE_KERNELS")) {
+    self->multiplies_fp8 = multiplies_fp8(&self->properties);
+    if (wants_portable_kernels()) {
         return STATUS_OK;
     }
     CUDA_TRY(hopper_setup(&self->has_hopper_kernels));
@@ -144,7 +155,6 @@ static void close_backend(backend *self) {
 
 static status open_parts(backend *self) {
     TRY(take_device(self));
-    TRY(self->options.fp8_weights ? matmul_check_fp8(self) : STATUS_OK);
     TRY(memory_open(self));
     TRY(matmul_open(self));
     TRY(collectives_open(self));
@@ -186,6 +196,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .collective = collectives_run,
     .embed = operation_embed,
     .gemm = operation_gemm,
+    .quantize = operation_quantize,
     .attend = operation_attend,
     .reduce = operation_reduce,
     .relay = operation_relay,

@@ -13,16 +13,12 @@ extern "C" {
 #endif
 
 #include "lib/backend/embed.h"
-#include "lib/backend/operations.h"
+#include "lib/backend/kernel_choice.h"
 
 enum {
     DECODE_BLOCK_HEADS = 8,   /* query heads that one decode block serves */
     DECODE_PARTIAL_EXTRA = 4, /* floats after a partial result's head_dim: its maximum, its sum, and padding */
-    FUSED_NORM_ROWS = 8,      /* with more, a norm in every block of a product costs more than a pass of its own */
     ADAPTER_TILE_ROWS = 16,
-    MAX_ROW_TERMS = 1 << 19,
-    SHRINK_MAX_SPLITS = 16,
-    SHRINK_SPLIT_ROWS = 2048, /* splits times rows, unless there is only one split */
 };
 
 /* Resident at once. The widest heads take twice the registers. */
@@ -86,12 +82,6 @@ typedef struct __attribute__((aligned(8))) {
     float term, gain;
 } row_term;
 
-/* A product's input in FP8. */
-typedef struct {
-    void *values;  /* [rows, columns] */
-    float *scales; /* [rows] */
-} rounded_rows;
-
 static inline int32_t decode_head_blocks(const head_layout *heads) {
     return heads->kv_heads * ((heads->group + DECODE_BLOCK_HEADS - 1) / DECODE_BLOCK_HEADS);
 }
@@ -102,43 +92,43 @@ cudaError_t hopper_setup(bool *available);
 
 cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_queue *queue);
 
-/* The whole of a gemm_op in one kernel. `gather`, if not NULL, gives the input row of each of the `rows`. `terms`
- * are those of launch_expand_one, or NULL. */
-bool gemm_one_row_fits(const gemm_op *op);
-cudaError_t launch_gemm_one_row(const gemm_op *op, const batch_output *gather, const row_term *terms,
+/* A GEMM with its RMSNorm, if it has one, and its epilogue, which is not GEMM_ACTIVATED. They gate only by SiLU, and
+ * neither scale nor cap logits. `gather`, if not NULL, gives the input row of each of the `rows`. `terms` are those of
+ * launch_expand_one, or NULL. */
+cudaError_t launch_gemm_one_row(const gemm_op *op, int32_t depth, const batch_output *gather, const row_term *terms,
                                 kernel_queue *queue);
 cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_output *gather, kernel_queue *queue);
 
-/* The stages around a product. `in`, normed if the op has a norm, goes to whichever of `normed` and `rounded` is set.
- * launch_gate takes result_scratch to `out`, or to `rounded` in its place if that is set. */
-cudaError_t launch_prepare_input(const gemm_op *op, int32_t rows, const batch_output *gather, void *normed,
-                                 rounded_rows rounded, kernel_queue *queue);
-cudaError_t launch_gate(const gemm_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
-bool gate_can_round(const gemm_op *op);
-cudaError_t launch_cap_logits(const gemm_op *op, int32_t rows, kernel_queue *queue);
+/* The passes around a GEMM. The first fills whichever of `out`'s values and codes are not NULL. */
+cudaError_t launch_norm(const gemm_op *op, activation out, int32_t rows, const batch_output *gather,
+                        kernel_queue *queue);
+cudaError_t launch_quantize(const quantize_op *op, int32_t rows, kernel_queue *queue);
+/* From the weight to the weight scratch. */
+cudaError_t launch_dequantize(const gemm_op *op, kernel_queue *queue);
+/* From the result scratch to the output's values, or to its codes in their place. */
+cudaError_t launch_activate(const gemm_op *op, int32_t rows, bool to_codes, kernel_queue *queue);
+/* Applies the bias, the scale and the cap, in place. */
+cudaError_t launch_finish_logits(const gemm_op *op, int32_t rows, kernel_queue *queue);
 
-/* A whole reduce_op, and what is left of one once `partial` holds the sum. `rounded`, if set, also gets `normed`. */
-cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, rounded_rows rounded,
-                               kernel_queue *queue);
-cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, rounded_rows rounded, kernel_queue *queue);
+/* A whole reduce_op, and what is left of one once `partial` holds the sum. Both fill the codes of `normed` if it has
+ * any. */
+cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, kernel_queue *queue);
+cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, kernel_queue *queue);
 /* The latter for an op with a sum_norm. */
 cudaError_t launch_norm_and_add(const reduce_op *op, int32_t rows, kernel_queue *queue);
 /* all[rank, count] receives each rank's `mine`. The count is even, and all of it fits PEER_GATHER_PACKETS. */
 cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, const peer_links *links,
                                kernel_queue *queue);
 
-/* Up to here, expanding adapters costs only the wait for their weights, and the tensor cores would just lengthen it. */
-enum { FEW_EXPANDED_ROWS = 256 };
-
-/* Shrinking applies a norm's gains but not its scale. `product` is [rows, weight.rows], and may be the op's `out`. */
-int32_t shrink_splits(const gemm_op *op, int32_t rows);
+/* Shrinking applies an RMSNorm's gains but not its scale. `bare` is the GEMM's result without its bias and epilogue,
+ * [rows, weight.rows], and may be the op's `out`. */
 cudaError_t launch_shrink(const gemm_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
                           kernel_queue *queue);
 cudaError_t launch_expand_one(const gemm_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue);
-cudaError_t launch_expand_few(const gemm_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_few(const gemm_op *op, const void *bare, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue);
-cudaError_t launch_expand_many(const gemm_op *op, const void *product, adapter_tiles list, shrunk_rows shrunk,
+cudaError_t launch_expand_many(const gemm_op *op, const void *bare, adapter_tiles list, shrunk_rows shrunk,
                                kernel_queue *queue);
 
 cudaError_t launch_attend_decode(const attend_op *op, const attention_work *work, block_table table,

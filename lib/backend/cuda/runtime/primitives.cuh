@@ -23,10 +23,6 @@ __host__ __device__ constexpr int divide_up(int n, int unit) {
     return (n + unit - 1) / unit;
 }
 
-__host__ __device__ inline int output_width(const gemm_op &op) {
-    return op.epilogue == GEMM_GATED ? op.weight.rows / 2 : op.weight.rows;
-}
-
 template <typename... Parameters, typename... Arguments>
 cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, kernel_queue *queue,
                    Arguments... arguments) {
@@ -236,11 +232,19 @@ __device__ inline float tanh_fast(float x) {
     return 1 - __fdividef(2, 1 + exp2_fast(2 * LOG2_E * x));
 }
 
-/* x (1 + tanh(u)) / 2 is x times the sigmoid of 2u. */
-__device__ inline float gelu_gate(float gate, float up) {
-    return __fdividef(gate, 1 + __expf(-1.59576912f * (gate + 0.044715f * gate * gate * gate))) * up;
+/* Each keeps NaN, so that a fault reaches the logits and is reported. */
+template <activation_function FUNCTION> __device__ inline float activate(float x) {
+    if constexpr (FUNCTION == ACTIVATION_SILU) {
+        return __fdividef(x, 1 + __expf(-x));
+    } else if constexpr (FUNCTION == ACTIVATION_GELU_TANH) { /* x (1 + tanh(u)) / 2 is x times the sigmoid of 2u */
+        return __fdividef(x, 1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x)));
+    } else if constexpr (FUNCTION == ACTIVATION_GELU) {
+        return 0.5f * x * (1 + erff(0.70710678f * x));
+    } else {
+        return x < 0 ? 0 : x;
+    }
 }
 
 __device__ inline float silu_gate(float gate, float up) {
-    return __fdividef(gate, 1 + __expf(-gate)) * up;
+    return activate<ACTIVATION_SILU>(gate) * up;
 }

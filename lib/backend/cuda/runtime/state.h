@@ -12,16 +12,16 @@
 #include "lib/base/vec.h"
 
 #if CUDART_VERSION < NVIDIA_OLDEST_CUDA
-#error "This CUDA toolkit is too old: see docs/machines.md. `make CUDA_HOME=` builds without the CUDA backend."
+#error "This CUDA toolkit is too old: see docs/requirements.md. `make CUDA_HOME=` builds without the CUDA backend."
 #endif
 #if NCCL_VERSION_CODE < NVIDIA_OLDEST_NCCL
-#error "This NCCL is too old: see docs/machines.md. `make CUDA_HOME=` builds without the CUDA backend."
+#error "This NCCL is too old: see docs/requirements.md. `make CUDA_HOME=` builds without the CUDA backend."
 #endif
 
 enum {
     WRITE_BUFFERS = 8,
     WRITE_BUFFER_BYTES = 2 << 20,
-    MATMUL_RECENT = 8, /* more than the distinct products of a step */
+    MATMUL_RECENT = 8, /* more than the distinct GEMMs of a step */
 };
 
 /* Pinned buffers, used in turn, through which `write` copies without waiting for the device. */
@@ -82,8 +82,6 @@ typedef struct {
     float *zero_frequencies; /* [head_dim / 2]: a rotation that changes nothing */
     shrunk_rows shrunk;
     row_term *terms; /* [MAX_ROW_TERMS] */
-    rounded_rows rounded;
-    const void *rounded_already; /* the output of the last product, if it went to `rounded` instead */
     VEC(void *) allocations;
     VEC(recording) recordings; /* by rising rows */
     step_slot slots[BACKEND_STEPS_IN_FLIGHT];
@@ -109,12 +107,19 @@ struct backend {
     method_choice reduces, gathers;
     bool uses_peers; /* for any size of either */
     bool has_hopper_kernels;
+    bool multiplies_fp8;
     VEC(allocation) allocations;
     write_ring writes;
     upload_path uploads;
     matmul_state matmul;
     step_state steps;
 };
+
+/* Of the batch being queued, for operations on all of its rows. */
+static inline step_facts facts_of_rows(const backend *self) {
+    const device_batch *step = &self->steps.batch;
+    return (step_facts){step->row_count, step->adapted_rows.count > 0, self->multiplies_fp8};
+}
 
 MUST_USE status cuda_check(cudaError_t error, const char *call);
 #define CUDA_TRY(call) TRY(cuda_check(call, #call))
@@ -129,14 +134,15 @@ status memory_upload(backend *self, void *to, const void *from, size_t bytes);
 allocation memory_holding(const backend *self, const void *address);
 status memory_read(backend *self, void *to, const void *from, size_t bytes);
 
-/* matmul.c */
+/* cublas.c */
 MUST_USE status matmul_open(backend *self);
 void matmul_close(backend *self);
-MUST_USE status matmul_check_fp8(const backend *self);
+/* Whether the library multiplies FP8 with a scale for each row of both operands on such a device. */
+bool matmul_has_fp8(const struct cudaDeviceProp *properties);
 /* Before any step: a new shape is then timed with each algorithm, which leaves garbage in its `out`. */
 void matmul_allow_timing(backend *self, bool allowed);
-/* For an op that has no norm and is not gated. `rounded`, if set, stands for its input. */
-MUST_USE status matmul_run(backend *self, const gemm_op *op, int32_t rows, rounded_rows rounded);
+/* For an op that has no norm and only stores or adds. With FP8 weights it reads the input's codes. */
+MUST_USE status matmul_run(backend *self, const gemm_op *op, int32_t rows);
 
 /* collectives.c */
 int32_t collectives_version(void);
@@ -169,14 +175,15 @@ status steps_draw_late(backend *self, const batch *step, const sample_op *op);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
 void steps_close(backend *self);
 
-/* operations.c, project.c, reduce.c */
+/* operations.c, gemm.c, reduce.c */
 status operation_embed(backend *self, const embed_op *op);
 status operation_gemm(backend *self, const gemm_op *op);
+status operation_quantize(backend *self, const quantize_op *op);
 status operation_attend(backend *self, const attend_op *op);
 status operation_reduce(backend *self, const reduce_op *op);
 status operation_relay(backend *self, const relay_op *op);
 /* By the given method, which must be able to take that size. */
-MUST_USE status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, rounded_rows rounded, bool by_peers);
+MUST_USE status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, bool by_peers);
 MUST_USE status gather_floats(backend *self, float *all, const float *mine, size_t count, bool by_peers);
 MUST_USE status gather_logits(backend *self, float *all, const float *mine, size_t count);
 status operation_sample(backend *self, const sample_op *op);

@@ -92,8 +92,6 @@ static status allocate_step_memory(backend *self) {
     TRY(allocate_zeros(self, &steps->zero_frequencies, limits->heads.head_dim / 2 * sizeof(float)));
     TRY(allocate_zeros(self, &steps->shrunk.values, shrunk * sizeof(float)));
     TRY(allocate_zeros(self, &steps->terms, shrunk ? MAX_ROW_TERMS * sizeof(row_term) : 0));
-    TRY(allocate_zeros(self, &steps->rounded.values, rows * limits->max_fp8_columns));
-    TRY(allocate_zeros(self, &steps->rounded.scales, ROUND_UP(rows * sizeof(float), BACKEND_ALIGN_BYTES)));
     for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
         CUDA_TRY(cudaMallocHost(&slot->staged, batch_bytes));
         CUDA_TRY(cudaMallocHost((void **)&slot->results, MAX_OF(limits->max_outputs, 1) * sizeof *slot->results));
@@ -106,9 +104,6 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     steps_close(self);
     self->steps = (step_state){.pass = pass, .context = context};
-    if (limits->max_fp8_columns) {
-        TRY(matmul_check_fp8(self));
-    }
     int32_t resident_blocks = self->properties.multiProcessorCount * DECODE_BLOCKS_PER_SM(limits->heads.head_dim);
     int32_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 1;
     staging_init(&self->steps.staging, limits, MAX_OF(resident_blocks / head_blocks, 1));

@@ -1,0 +1,112 @@
+/* The passes that make a GEMM's input: a norm, quantizing to FP8, or both at once. A block takes one row, and reads it
+ * once for each statistic and once more for the result; the cache serves all reads but the first. */
+#include "lib/backend/cuda/gemm/fp8.cuh"
+
+namespace {
+
+constexpr int THREADS = 256;
+
+/* Whichever of out's values and codes are not NULL get the rows of `in`, after their norm. */
+struct row_pass {
+    activation out;
+    const void *in;
+    const batch_output *gather;
+    norm_params norm;
+    int width;
+
+    __device__ const uint4 *in_row() const {
+        return (const uint4 *)in + (size_t)(gather ? gather[blockIdx.x].row : blockIdx.x) * (width / VECTOR);
+    }
+
+    /* Vector i of the block's row, whose element e is value(e). */
+    template <bool QUANTIZES, typename Value> __device__ void store(int i, float fp8_factor, Value value) const {
+        size_t at = (size_t)blockIdx.x * (width / VECTOR) + i;
+        if (out.values) {
+            ((uint4 *)out.values)[at] = pack_vector(value);
+        }
+        if (QUANTIZES) {
+            ((uint2 *)out.codes)[at] = narrow_vector([&](int e) { return value(e) * fp8_factor; });
+        }
+    }
+};
+
+/* RMSNorm only scales the row, so its largest result is known from the same reading as its squares. */
+template <bool NORM, bool QUANTIZES> __global__ void scale_rows(row_pass pass) {
+    let_next_kernel_start();
+    int vectors = pass.width / VECTOR;
+    const uint4 *in = pass.in_row(), *gains = (const uint4 *)pass.norm.gains;
+    auto gained = [&](uint4 x, uint4 gain, int e) {
+        return NORM ? element_of(x, e) * element_of(gain, e) : element_of(x, e);
+    };
+    wait_for_inputs();
+    float squares = 0, largest = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < vectors; i += THREADS) {
+        uint4 x = in[i], gain = NORM && QUANTIZES ? gains[i] : uint4{};
+        squares = add_squares(squares, x);
+#pragma unroll
+        for (int e = 0; e < VECTOR; e++) {
+            largest = fmaxf(largest, fabsf(gained(x, gain, e)));
+        }
+    }
+    float scale = NORM ? rms_scale(block_sum(squares), pass.width, pass.norm.epsilon) : 1;
+    float factor = QUANTIZES ? scale_row(pass.out.scales, blockIdx.x, largest * scale) : 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < vectors; i += THREADS) {
+        uint4 x = in[i], gain = NORM ? gains[i] : uint4{};
+        pass.store<QUANTIZES>(i, factor, [&](int e) { return gained(x, gain, e) * scale; });
+    }
+}
+
+/* The variance is summed around the mean, since the difference of two sums would cancel where the mean is large. */
+template <bool QUANTIZES> __global__ void layer_norm_rows(row_pass pass) {
+    let_next_kernel_start();
+    int vectors = pass.width / VECTOR;
+    const uint4 *in = pass.in_row(), *gains = (const uint4 *)pass.norm.gains, *bias = (const uint4 *)pass.norm.bias;
+    wait_for_inputs();
+    auto row_sum = [&](auto term) {
+        float sum = 0;
+        for (int i = threadIdx.x; i < vectors; i += THREADS) {
+            uint4 x = in[i];
+#pragma unroll
+            for (int e = 0; e < VECTOR; e++) {
+                sum += term(element_of(x, e));
+            }
+        }
+        return block_sum(sum);
+    };
+    float mean = row_sum([](float x) { return x; }) / pass.width;
+    float scale = rms_scale(row_sum([&](float x) { return (x - mean) * (x - mean); }), pass.width, pass.norm.epsilon);
+    auto normed_vector = [&](int i) {
+        uint4 x = in[i], gain = gains[i], offset = bias ? bias[i] : uint4{};
+        return [=](int e) { return (element_of(x, e) - mean) * scale * element_of(gain, e) + element_of(offset, e); };
+    };
+    float largest = 0;
+    for (int i = threadIdx.x; QUANTIZES && i < vectors; i += THREADS) {
+        auto value = normed_vector(i);
+#pragma unroll
+        for (int e = 0; e < VECTOR; e++) {
+            largest = fmaxf(largest, fabsf(value(e)));
+        }
+    }
+    float factor = QUANTIZES ? scale_row(pass.out.scales, blockIdx.x, largest) : 0;
+    for (int i = threadIdx.x; i < vectors; i += THREADS) {
+        pass.store<QUANTIZES>(i, factor, normed_vector(i));
+    }
+}
+
+} // namespace
+
+cudaError_t launch_norm(const gemm_op *op, activation out, int32_t rows, const batch_output *gather,
+                        kernel_queue *queue) {
+    auto kernel = op->norm.kind == NORM_LAYER ? (out.codes ? layer_norm_rows<true> : layer_norm_rows<false>)
+                                              : (out.codes ? scale_rows<true, true> : scale_rows<true, false>);
+    return launch(kernel, rows, THREADS, 0, queue, row_pass{out, op->in.values, gather, op->norm, op->weight.columns});
+}
+
+cudaError_t launch_quantize(const quantize_op *op, int32_t rows, kernel_queue *queue) {
+    activation codes = op->rows;
+    codes.values = nullptr;
+    return launch(scale_rows<false, true>, rows, THREADS, 0, queue,
+                  row_pass{codes, op->rows.values, nullptr, {}, op->width});
+}

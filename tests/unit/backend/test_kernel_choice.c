@@ -1,0 +1,147 @@
+#include "lib/backend/kernel_choice.h"
+#include "lib/base/mem.h"
+#include "lib/base/str.h"
+#include "tests/unit/unit.h"
+
+static char memory; /* for a pointer that is not NULL */
+
+#define CODES .codes = &memory
+#define BF16(height, width) .weight = {.format = FORMAT_BF16, .rows = (height), .columns = (width)}
+#define FP8(height, width) .weight = {.format = FORMAT_FP8_ROWS, .rows = (height), .columns = (width)}
+#define RMS .norm.kind = NORM_RMS
+#define LAYER .norm.kind = NORM_LAYER
+#define GATED .epilogue = GEMM_GATED
+#define GELU .function = ACTIVATION_GELU_TANH
+#define FEEDS_FP8 .normed = {CODES}, .out = {CODES, .codes_suffice = true}
+
+/* Llama 3.1 8B. */
+#define QKV BF16(6144, 4096), RMS
+#define GATE_UP BF16(28672, 4096), RMS, GATED
+#define DOWN BF16(4096, 14336), .epilogue = GEMM_ADD
+#define HEAD BF16(128256, 4096), RMS, .epilogue = GEMM_LOGITS
+#define FP8_GATE_UP FP8(28672, 4096), RMS, GATED, FEEDS_FP8
+#define FP8_DOWN FP8(4096, 14336), .epilogue = GEMM_ADD, .in = {CODES}
+
+// clang-format off
+#define HOPPER(rows) {rows, false, true}
+#define ADAPTED(rows) {rows, true, true}
+#define AMPERE(rows) {rows, false, false}
+
+static const struct {
+    gemm_op op;
+    step_facts step;
+    const char *kernels;
+} GEMMS[] = {
+    {{QKV}, HOPPER(1), "one row at depth 2"},
+    {{QKV}, HOPPER(2), "few rows"},
+    {{QKV}, HOPPER(8), "few rows"},
+    {{QKV}, HOPPER(9), "norm, few rows"},
+    {{QKV}, HOPPER(16), "norm, few rows"},
+    {{QKV}, HOPPER(17), "norm, cublas"},
+    {{GATE_UP}, HOPPER(1), "one row at depth 2"},
+    {{GATE_UP}, HOPPER(16), "norm, few rows"},
+    {{GATE_UP}, HOPPER(17), "norm, cublas, activate"},
+    {{DOWN}, HOPPER(1), "one row at depth 8"},
+    {{DOWN}, HOPPER(16), "few rows"},
+    {{DOWN}, HOPPER(8192), "cublas"},
+    {{HEAD}, HOPPER(1), "one row at depth 2"},
+    {{HEAD}, HOPPER(64), "norm, cublas"},
+
+    /* The limits of the one-row GEMM. */
+    {{BF16(8, 2048)}, HOPPER(1), "one row at depth 1"},
+    {{BF16(8, 2056)}, HOPPER(1), "one row at depth 2"},
+    {{BF16(8, 32768)}, HOPPER(1), "one row at depth 8"},
+    {{BF16(8, 32776)}, HOPPER(1), "few rows"},
+    {{BF16(16, 16384), GATED}, HOPPER(1), "one row at depth 4"},
+    {{BF16(16, 16392), GATED}, HOPPER(1), "few rows"},
+    {{BF16(16, 16392), GATED, GELU}, HOPPER(1), "one row at depth 8, activate"},
+    {{BF16(524288, 64)}, HOPPER(1), "one row at depth 1"},
+    {{BF16(524296, 64), RMS}, ADAPTED(1), "norm, few rows, shrink in 1, expand few"},
+
+    {{QKV}, ADAPTED(1), "one row at depth 2, shrink in 4, expand one"},
+    {{QKV}, ADAPTED(2), "norm, few rows, shrink in 4, expand few"},
+    {{GATE_UP}, ADAPTED(256), "norm, cublas, shrink in 4, expand few"},
+    {{GATE_UP, GELU}, ADAPTED(64), "norm, cublas, shrink in 4, expand few, activate"},
+    {{DOWN}, ADAPTED(64), "cublas, shrink in 14, expand few"},
+    {{DOWN}, ADAPTED(257), "cublas, shrink in 7, expand many"},
+    {{DOWN}, ADAPTED(4096), "cublas, shrink in 1, expand many"},
+    {{BF16(8, 28672)}, ADAPTED(2), "few rows, shrink in 16, expand few"},
+
+    {{FP8_GATE_UP}, HOPPER(1), "one row at depth 1"},
+    {{FP8_GATE_UP}, HOPPER(16), "norm, few rows"},
+    {{FP8_GATE_UP}, HOPPER(17), "norm to codes, cublas fp8, activate to codes"},
+    {{FP8_GATE_UP, GELU}, HOPPER(17), "norm to codes, cublas fp8, activate to codes"},
+    {{FP8_GATE_UP}, ADAPTED(17), "norm, norm to codes, cublas fp8, shrink in 4, expand few, quantize"},
+    {{FP8_DOWN}, HOPPER(1), "one row at depth 4"},
+    {{FP8_DOWN}, HOPPER(17), "cublas fp8"},
+    {{FP8(65536, 64), RMS, GATED, FEEDS_FP8}, HOPPER(17), "norm to codes, cublas fp8, activate to codes"},
+    {{FP8(65568, 64), RMS, GATED, FEEDS_FP8}, HOPPER(17), "norm to codes, cublas fp8, activate, quantize"},
+    /* Another reader needs the values; and a router ignores the codes that are there for the experts. */
+    {{FP8(64, 64), GATED, .in = {CODES}, .out = {CODES}}, HOPPER(17), "cublas fp8, activate, quantize"},
+    {{BF16(64, 64), .in = {CODES}}, HOPPER(17), "cublas"},
+
+    /* The general path: on a GPU without the FP8 GEMM, without codes, and for a format that nothing streams. */
+    {{FP8_GATE_UP}, AMPERE(16), "norm, few rows"},
+    {{FP8_GATE_UP}, AMPERE(17), "norm, dequantize, activate"},
+    {{FP8_DOWN}, AMPERE(17), "dequantize"},
+    {{FP8(4096, 4096)}, HOPPER(1), "one row at depth 1"},
+    {{FP8(4096, 4096)}, HOPPER(17), "dequantize"},
+    {{.weight = {.format = FORMAT_F16, .rows = 64, .columns = 64}, RMS}, ADAPTED(1),
+     "norm, dequantize, shrink in 1, expand few"},
+
+    {{BF16(2304, 768), LAYER}, HOPPER(1), "norm, one row at depth 1"},
+    {{BF16(2304, 768), LAYER}, ADAPTED(1), "norm, one row at depth 1, shrink in 1, expand one"},
+    {{BF16(2304, 768), LAYER}, HOPPER(2), "norm, few rows"},
+    {{BF16(3072, 768), .epilogue = GEMM_ACTIVATED}, HOPPER(2), "few rows, activate"},
+    {{GATE_UP, GELU}, HOPPER(2), "few rows, activate"},
+    {{HEAD, .logit_cap = 30}, HOPPER(2), "few rows, finish logits"},
+    {{HEAD, .logit_scale = 0.125f}, HOPPER(2), "few rows, finish logits"},
+    {{HEAD, .bias = &memory}, HOPPER(17), "norm, cublas, finish logits"},
+};
+// clang-format on
+
+static void describe(strbuf *out, gemm_choice choice) {
+    static const char *const KERNELS[] = {"one row", "few rows", "cublas", "cublas fp8", "dequantize"};
+    static const char *const EXPANSIONS[] = {"", ", expand one", ", expand few", ", expand many"};
+    static const char *const FINISHES[] = {"", ", activate", ", activate to codes", ", finish logits"};
+    strbuf_printf(out, "%s%s%s", choice.norms_to_values ? "norm, " : "", choice.norms_to_codes ? "norm to codes, " : "",
+                  KERNELS[choice.gemm]);
+    if (choice.depth) {
+        strbuf_printf(out, " at depth %d", choice.depth);
+    }
+    if (choice.shrink_splits) {
+        strbuf_printf(out, ", shrink in %d", choice.shrink_splits);
+    }
+    strbuf_printf(out, "%s%s%s", EXPANSIONS[choice.expand], FINISHES[choice.finish],
+                  choice.quantizes_out ? ", quantize" : "");
+}
+
+START_TEST(a_gemm_gets_its_kernels) {
+    strbuf text = {0};
+    describe(&text, choose_gemm(&GEMMS[_i].op, GEMMS[_i].step));
+    ck_assert_str_eq(text.ptr, GEMMS[_i].kernels);
+    strbuf_free(&text);
+}
+END_TEST
+
+START_TEST(a_reduce_gets_its_method) {
+    reduce_op op = {.residual = &memory, .width = 16384}, wide = {.width = 16392}, sum_alone = {.width = 8};
+    ck_assert_int_eq(choose_reduce(&op, 32, 2, true), REDUCE_BY_PEERS);
+    ck_assert_int_eq(choose_reduce(&op, 32, 2, false), REDUCE_BY_NCCL);
+    ck_assert_int_eq(choose_reduce(&op, 33, 2, true), REDUCE_BY_NCCL);
+    ck_assert_int_eq(choose_reduce(&wide, 1, 2, true), REDUCE_BY_NCCL);
+    ck_assert_int_eq(choose_reduce(&op, 256, 2, false), REDUCE_BY_NCCL);
+    ck_assert_int_eq(choose_reduce(&op, 257, 2, true), REDUCE_BY_SHARES);
+    ck_assert_int_eq(choose_reduce(&op, 257, 1, false), REDUCE_BY_NCCL);
+    ck_assert_int_eq(choose_reduce(&sum_alone, 257, 2, false), REDUCE_BY_NCCL);
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("choosing kernels");
+    TCase *tests = tcase_create("shapes");
+    tcase_add_loop_test(tests, a_gemm_gets_its_kernels, 0, COUNT_OF(GEMMS));
+    tcase_add_test(tests, a_reduce_gets_its_method);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
