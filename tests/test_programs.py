@@ -39,7 +39,8 @@ def test_kernels(backend: str) -> None:
 
 @pytest.mark.gpu
 @pytest.mark.gpu_only
-def test_portable_attention(monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.mark.parametrize("cases", ["attend", "fp8"])
+def test_portable_kernels(cases: str, monkeypatch: pytest.MonkeyPatch) -> None:
     """What a GPU other than Hopper runs."""
     monkeypatch.setenv("LOCKSTEP_PORTABLE_KERNELS", "1")
-    run("kernels/kernels", "cuda", "attend")
+    run("kernels/kernels", "cuda", cases)

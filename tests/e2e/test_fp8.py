@@ -34,8 +34,8 @@ def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_checkpoint(tmp_path_factory.mktemp("fp8"), "llama", SHAPE | BIASES, edit=vary_rows)
 
 
-def oracle_for(model: Path, mode: str, world: int, rounds_inputs: bool = True) -> Fp8Oracle:
-    return Fp8Oracle(model, weights=mode != "kv", kv=mode != "weights", world=world, rounds_inputs=rounds_inputs)
+def oracle_for(model: Path, mode: str, world: int, quantizes_inputs: bool = True) -> Fp8Oracle:
+    return Fp8Oracle(model, weights=mode != "kv", kv=mode != "weights", world=world, quantizes_inputs=quantizes_inputs)
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])
@@ -103,7 +103,7 @@ def test_one_stream_a_few_and_many(
     small = {"one": ask_in_small_steps(daemon, 1, names), "a few": ask_in_small_steps(daemon, 3, names)}
     large = {"many": ask_in_large_steps(daemon, names)}
     daemon.stop()
-    comparisons = judge(oracle_for(model, mode, world, rounds_inputs=backend == "cpu"), tmp_path, small)
+    comparisons = judge(oracle_for(model, mode, world, quantizes_inputs=backend == "cpu"), tmp_path, small)
     comparisons |= judge(oracle_for(model, mode, world), tmp_path, large)
     found = {title: faults(comparison, backend) for title, comparison in comparisons.items()}
     assert not any(found.values()), found

@@ -18,6 +18,7 @@ from tests.fixtures.fp8 import Matrices
 from tests.support import pack
 from tests.support.daemon import Daemon
 from tests.support.fp8 import Fp8Oracle, faults, score_short_prompts
+from tests.support.oracle import ask
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -33,6 +34,8 @@ def compressed(groups: Config, ignore: list[str], **more: object) -> Callable[[P
     return functools.partial(fp8.save_with_compressed_tensors, settings=settings)
 
 
+WEIGHTS_ONLY = compressed({"all": {"targets": ["Linear"], "weights": BY_CHANNEL}}, ["lm_head"])
+
 # The writer, the world, and the modules that are stored in FP8 but widened.
 FORMATS: dict[str, tuple[Callable[[Path, Path], Matrices], int, list[str]]] = {
     "compressed by channel": (compressed({"FP8_DYNAMIC": ["Linear"]}, ["lm_head"]), 3, []),
@@ -41,11 +44,7 @@ FORMATS: dict[str, tuple[Callable[[Path, Path], Matrices], int, list[str]]] = {
         2,
         [],
     ),
-    "compressed weights only": (
-        compressed({"all": {"targets": ["Linear"], "weights": BY_CHANNEL}}, ["lm_head"]),
-        1,
-        [],
-    ),
+    "compressed weights only": (WEIGHTS_ONLY, 1, []),
     "compressed with ignored layers and its head": (
         compressed({"FP8_DYNAMIC": ["Linear"]}, [r"re:.*layers\.1\.mlp.*", Q]),
         2,
@@ -70,12 +69,20 @@ def stored(source: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_format_is_served_as_stored(name: str, source: Path, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """With the setting, inputs are quantized even where the checkpoint does not ask for that."""
     save, world, widened = FORMATS[name]
     matrices = save(tmp_path / "fp8", source)
     answers = score_short_prompts(serve(tmp_path / "fp8", {"model.quantization": "fp8"}, world=world), VOCAB_SIZE)
     wide = fp8.write_widened(tmp_path / "wide", source, matrices | {key: matrices[key].bfloat16() for key in widened})
     oracle = Fp8Oracle(wide, stored=set(matrices) - set(widened), world=world)
     assert not faults(oracle.compare(answers), backend)
+
+
+@pytest.mark.parametrize("name", ["compressed by channel", "compressed static with KV scales", "fp8 by transformers"])
+def test_checkpoint_asks_for_quantized_inputs(name: str, source: Path, serve: Serve, tmp_path: Path) -> None:
+    FORMATS[name][0](tmp_path / "fp8", source)
+    by_itself, told = serve(tmp_path / "fp8"), serve(tmp_path / "fp8", {"model.quantization": "fp8"})
+    assert ask(by_itself, range(5, 25), 3) == ask(told, range(5, 25), 3)
 
 
 def test_adapter_sees_the_dequantized_base(source: Path, serve: Serve, backend: str, tmp_path: Path) -> None:

@@ -5,11 +5,13 @@
  * Files in SIMULATED_FOLDER describe the machine, each with one number:
  *
  *   gpus, driver, nccl   how many there are (2), and the versions (the toolkit's, and 22809)
+ *   major                of the GPUs' compute capability (9)
  *   link, link-RANK      GB/s between GPUs (400), and for that rank alone
  *   unified              1 if the GPU's memory is the host's. CUDA then reports 1 GiB free, as with a full page cache
  *   no-p2p               1 if GPUs cannot reach each other's memory. NCCL then needs 40 MiB of /dev/shm for each rank
  *
- * `calls-RANK` gets a line for each registration, and for each reduce of the model with its method and bytes. */
+ * `calls-RANK` gets a line for each registration, for each reduce of the model with its method and bytes, and for each
+ * matrix that is dequantized. */
 #include <cublasLt.h>
 #include <nccl.h>
 #include <stdio.h>
@@ -96,7 +98,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
     (void)device;
     *prop = (struct cudaDeviceProp){.name = "Simulated GPU",
                                     .totalGlobalMem = (size_t)GPU_GIB << 30,
-                                    .major = 9,
+                                    .major = setting("major", 9),
                                     .multiProcessorCount = 132,
                                     .integrated = setting("unified", 0)};
     return cudaSuccess;
@@ -291,6 +293,19 @@ cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_qu
     (void)op, (void)step, (void)queue;
     runs_model = true;
     return cudaSuccess;
+}
+
+/* It writes all that the kernel would. */
+cudaError_t launch_dequantize(const gemm_op *op, kernel_queue *queue) {
+    (void)queue;
+    size_t bytes = (size_t)op->weight.rows * op->weight.columns * 2;
+    memset(op->weight_scratch, 0, bytes);
+    note_call("dequantize", bytes);
+    return cudaSuccess;
+}
+
+size_t cublasLtGetVersion(void) {
+    return CUBLAS_VERSION;
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t operationDesc,

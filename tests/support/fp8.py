@@ -72,10 +72,16 @@ class Fp8Oracle(Oracle):
         stored: Collection[str] = (),
         kv: bool = False,
         world: int = 1,
-        rounds_inputs: bool = True,
+        quantizes_inputs: bool = True,
     ) -> None:
         super().__init__(model)
-        self.weights, self.stored, self.kv, self.world, self.rounds_inputs = weights, stored, kv, world, rounds_inputs
+        self.weights, self.stored, self.kv, self.world, self.quantizes_inputs = (
+            weights,
+            stored,
+            kv,
+            world,
+            quantizes_inputs,
+        )
 
     def _cuts(self, kind: str, columns: int, config: Any) -> list[int]:
         unit = {"o_proj": columns // config.num_attention_heads, "down_proj": MLP_CUT_ROWS}.get(kind, columns)
@@ -92,7 +98,7 @@ class Fp8Oracle(Oracle):
             kind = name.rpartition(".")[2]
             if name in self.stored or (self.weights and kind in PROJECTIONS + FUSED_PROJECTIONS):
                 weight = exact.get_submodule(name).weight
-                cuts = self._cuts(kind, module.in_features, model.config) if self.rounds_inputs else None
+                cuts = self._cuts(kind, module.in_features, model.config) if self.quantizes_inputs else None
                 rounded = weight if name in self.stored else round_rows(weight)
                 module.forward = functools.partial(multiply, module, rounded, cuts)
         if self.kv:
