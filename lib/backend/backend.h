@@ -135,9 +135,9 @@ typedef struct {
     status (*prepare)(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
     /* Collective: runs the pass on a batch of at least one row. It may return before the work is done. */
     status (*submit)(backend *self, const batch *step);
-    /* Completes the step just submitted, if that draws late, and is given the same batch and the pass's `op`. Only
+    /* Completes the step just submitted, if that samples late, and is given the same batch and the pass's `op`. Only
      * `write` may come between the two. */
-    status (*draw_late)(backend *self, const batch *step, const sample_op *op);
+    status (*sample_late)(backend *self, const batch *step, const sample_op *op);
     /* Waits for the oldest step that is completely submitted, and gives its results, one for each output, or none
      * before the last stage. They stay valid until the second `submit` after that step's own. */
     status (*collect)(backend *self, const batch_result **results, int32_t *count);

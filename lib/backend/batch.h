@@ -55,7 +55,7 @@ typedef struct {
     bool uses_history; /* apply the slot's marks, and count the sample in them */
     bool bans_stop_tokens;
     bool masked; /* sample only a token that the slot's mask allows */
-    bool late;   /* left out by the pass's `sample`, for `draw_late` */
+    bool late;   /* left out by the pass's `sample`, for `sample_late` */
 } batch_output;
 
 /* In host memory, borrowed only until submit returns. */

@@ -97,8 +97,8 @@ typedef struct {
     bool receives; /* from the stage before; otherwise it sends */
 } relay_op;
 
-/* Gathers the ranks' logits, and gives each of the batch's outputs its result, by the rules of draw.h. A draw is stored
- * in last_tokens, and counted in the slot's marks if it uses them. */
+/* Gathers the ranks' logits, and gives each of the batch's outputs its result, by the rules of sampling.h. A sample is
+ * stored in last_tokens, and counted in the slot's marks if it uses them. */
 typedef struct {
     const float *logits; /* [outputs, shard_width]: tokens from rank * shard_width on */
     float *gathered;     /* [world_size, outputs, shard_width] scratch; unused in a world of one */
@@ -106,6 +106,6 @@ typedef struct {
     int32_t vocab_size;    /* logits from here on are padding */
     int32_t *last_tokens;  /* [slots] */
     uint32_t *marks;       /* [slots, world_size * shard_width] */
-    const float *biases;   /* [slots, DRAW_BIAS_SLOTS] */
-    const uint32_t *masks; /* [slots, draw_mask_words(vocab_size)] */
+    const float *biases;   /* [slots, SAMPLING_BIAS_SLOTS] */
+    const uint32_t *masks; /* [slots, sampling_mask_words(vocab_size)] */
 } sample_op;

@@ -1,6 +1,6 @@
 #include "lib/model/buffers.h"
 
-#include "lib/backend/draw.h"
+#include "lib/backend/sampling.h"
 #include "lib/model/blocks/vocabulary.h"
 
 typedef struct {
@@ -62,7 +62,7 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
         out->logits = carve(summed, outputs, shard_width, sizeof(float));
         out->gathered = alone ? NULL : carve(summed, outputs, vocab_width, sizeof(float));
         out->marks = carve(own, slots, vocab_width, sizeof(uint32_t));
-        out->biases = carve(own, slots, DRAW_BIAS_SLOTS, sizeof(float));
-        out->masks = carve(own, slots, draw_mask_words(spec->vocab_size), sizeof(uint32_t));
+        out->biases = carve(own, slots, SAMPLING_BIAS_SLOTS, sizeof(float));
+        out->masks = carve(own, slots, sampling_mask_words(spec->vocab_size), sizeof(uint32_t));
     }
 }

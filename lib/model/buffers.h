@@ -20,8 +20,8 @@ typedef struct {
     float *logits;   /* [outputs, vocab_width] */
     float *gathered; /* [tp_size, outputs, vocab_width] */
     uint32_t *marks; /* [slots, tp_size * vocab_width] */
-    float *biases;   /* [slots, DRAW_BIAS_SLOTS] */
-    uint32_t *masks; /* [slots, draw_mask_words(vocab_size)] */
+    float *biases;   /* [slots, SAMPLING_BIAS_SLOTS] */
+    uint32_t *masks; /* [slots, sampling_mask_words(vocab_size)] */
 } buffers;
 
 /* The two allocations that they are cut from. With NULL bases, they are only measured. */

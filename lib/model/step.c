@@ -3,14 +3,14 @@
 #include <assert.h>
 #include <string.h>
 
-#include "lib/backend/draw.h"
+#include "lib/backend/sampling.h"
 #include "lib/base/mem.h"
 #include "lib/model/blocks/vocabulary.h"
 
 _Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
                    (int)PLAN_SAMPLE == BATCH_SAMPLE && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
                    (int)PLAN_NO_ADAPTER == ADAPTER_NONE && (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
-                   (int)GENERATION_MAX_BIASES < DRAW_BIAS_SLOTS,
+                   (int)GENERATION_MAX_BIASES < SAMPLING_BIAS_SLOTS,
                "plans and batches must agree");
 
 /* Below this the scaled logits could overflow, and the draw is the greedy one anyway. */
@@ -60,7 +60,7 @@ static status stage_sequences(step_staging *self, const step_plan *plan) {
 static batch_output stage_output(const plan_output *in, const batch_sequence *sequence) {
     const sampling_params *sampling = &in->sampling;
     return (batch_output){
-        .noise_key = draw_noise_key(sampling->seed, sampling->choice, sequence->position + in->row + 1),
+        .noise_key = sampling_noise_key(sampling->seed, sampling->choice, sequence->position + in->row + 1),
         .row = sequence->first_row + in->row,
         .slot = in->slot,
         .target = in->target,
@@ -98,7 +98,7 @@ static status check_histories(const step_plan *plan, const plan_limits *limits, 
     bool ok = all_within(&plan->history_tokens, 0, vocab_size) &&
               (plan->histories.count == 0 || plan->histories.items[0].prompt_tokens > 0);
     VEC_EACH (history, &plan->histories) {
-        ok &= within(history->slot, 0, limits->max_sequences) && within(history->biases, 0, DRAW_BIAS_SLOTS) &&
+        ok &= within(history->slot, 0, limits->max_sequences) && within(history->biases, 0, SAMPLING_BIAS_SLOTS) &&
               history->prompt_tokens >= 0 && history->generated_tokens >= 0 && history->stop_tokens >= 0;
         tokens += (int64_t)history->prompt_tokens + history->generated_tokens + history->stop_tokens;
         biases += history->biases;
@@ -117,29 +117,29 @@ static status write_history(step_staging *self, const network *net, const plan_h
     /* One without a prompt goes on from the history before. */
     uint32_t *marks = history->prompt_tokens > 0 ? memset(self->marks, 0, count * sizeof *marks) : self->marks;
     for (int32_t i = 0; i < history->prompt_tokens; i++) {
-        marks[*(*tokens)++] |= DRAW_MARK_IN_PROMPT;
+        marks[*(*tokens)++] |= SAMPLING_MARK_IN_PROMPT;
     }
     for (int32_t i = 0; i < history->generated_tokens; i++, (*tokens)++) {
-        marks[**tokens] = draw_mark_generated(marks[**tokens]);
+        marks[**tokens] = sampling_mark_generated(marks[**tokens]);
     }
     for (int32_t i = 0; i < history->stop_tokens; i++) {
-        marks[*(*tokens)++] |= DRAW_MARK_STOP;
+        marks[*(*tokens)++] |= SAMPLING_MARK_STOP;
     }
-    float values[DRAW_BIAS_SLOTS] = {0};
+    float values[SAMPLING_BIAS_SLOTS] = {0};
     for (uint32_t index = 1; index <= (uint32_t)history->biases; index++, (*biases)++) {
         assert(*biases); /* check_histories has counted them */
         uint32_t *mark = &marks[(*biases)->token];
-        *mark = (*mark & ((1u << DRAW_MARK_BIAS_SHIFT) - 1)) | index << DRAW_MARK_BIAS_SHIFT;
+        *mark = (*mark & ((1u << SAMPLING_MARK_BIAS_SHIFT) - 1)) | index << SAMPLING_MARK_BIAS_SHIFT;
         values[index] = (*biases)->value;
     }
     size_t slot = history->slot;
     TRY(net->interface->write(net->device, net->buffers.marks + slot * count, marks, count * sizeof *marks));
-    return net->interface->write(net->device, net->buffers.biases + slot * DRAW_BIAS_SLOTS, values,
+    return net->interface->write(net->device, net->buffers.biases + slot * SAMPLING_BIAS_SLOTS, values,
                                  (history->biases + 1) * sizeof *values);
 }
 
 static status write_masks(const network *net, const plan_masks *masks, const plan_limits *limits) {
-    size_t words = draw_mask_words(net->model->spec.vocab_size);
+    size_t words = sampling_mask_words(net->model->spec.vocab_size);
     if (!all_within(&masks->slots, 0, limits->max_sequences) || masks->words.count != masks->slots.count * words) {
         return bad_plan("masks");
     }
@@ -192,7 +192,7 @@ status step_draw_late(step_staging *self, const network *net, const plan_masks *
     assert(self->step.samples_late);
     TRY(write_masks(net, masks, &self->limits));
     sample_op op = forward_sample_op(net);
-    return net->interface->draw_late(net->device, &self->step, &op);
+    return net->interface->sample_late(net->device, &self->step, &op);
 }
 
 void step_staging_init(step_staging *self, const network *net, const plan_limits *limits, resident_pool *adapters) {

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "lib/backend/cpu/cpu.h"
-#include "lib/backend/draw.h"
 #include "lib/backend/fp8.h"
+#include "lib/backend/sampling.h"
 #include "lib/base/mem.h"
 #include "tests/kernels/pool.h"
 
@@ -29,7 +29,7 @@ static float encode_garbage(char *codes, size_t head, size_t head_dim) {
     static const float SCALES[] = {NAN, INFINITY, 3e38f};
     size_t kind = head % COUNT_OF(SCALES);
     for (size_t i = 0; i < head_dim; i++) {
-        codes[i] = (char)(kind == 0 ? draw_mix(head * head_dim + i) : kind == 1 ? 0 : FP8_NAN);
+        codes[i] = (char)(kind == 0 ? sampling_mix(head * head_dim + i) : kind == 1 ? 0 : FP8_NAN);
     }
     return SCALES[kind];
 }

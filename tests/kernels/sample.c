@@ -1,7 +1,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "lib/backend/draw.h"
+#include "lib/backend/sampling.h"
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
@@ -51,11 +51,13 @@ static void add_logits(scene *self) {
 
 static uint32_t random_mark(scene *self) {
     if (self->shape->history == HISTORY_ALL_BANNED) {
-        return DRAW_MARK_STOP;
+        return SAMPLING_MARK_STOP;
     }
-    static const uint32_t MARK_KINDS[] = {0, 0, 1, 3, DRAW_MARK_IN_PROMPT, DRAW_MARK_STOP, DRAW_MARK_COUNT_MASK};
+    static const uint32_t MARK_KINDS[] = {
+        0, 0, 1, 3, SAMPLING_MARK_IN_PROMPT, SAMPLING_MARK_STOP, SAMPLING_MARK_COUNT_MASK};
     uint32_t mark = MARK_KINDS[scene_random(self, COUNT_OF(MARK_KINDS))];
-    return scene_random(self, 4) ? mark : mark | (uint32_t)scene_random(self, DRAW_BIAS_SLOTS) << DRAW_MARK_BIAS_SHIFT;
+    return scene_random(self, 4) ? mark
+                                 : mark | (uint32_t)scene_random(self, SAMPLING_BIAS_SLOTS) << SAMPLING_MARK_BIAS_SHIFT;
 }
 
 static void add_history(scene *self) {
@@ -65,10 +67,10 @@ static void add_history(scene *self) {
     uint32_t *marks =
         (uint32_t *)scene_add(self, MARKS, (tensor){"marks", OUTPUT, AS_INTEGER, FIXED, slots * width, width, NULL});
     float *biases =
-        scene_add_random(self, BIASES, (tensor){"biases", INPUT, AS_FLOAT, .count = slots * DRAW_BIAS_SLOTS}, 0, 2);
+        scene_add_random(self, BIASES, (tensor){"biases", INPUT, AS_FLOAT, .count = slots * SAMPLING_BIAS_SLOTS}, 0, 2);
     for (size_t slot = 0; slot < slots; slot++) {
         last_tokens[slot] = 1;
-        biases[slot * DRAW_BIAS_SLOTS] = 0;
+        biases[slot * SAMPLING_BIAS_SLOTS] = 0;
     }
     for (size_t i = 0; self->shape->history != HISTORY_NONE && i < slots * width; i++) {
         marks[i] = random_mark(self);
@@ -79,7 +81,7 @@ static void add_history(scene *self) {
 static void add_masks(scene *self) {
     static const int32_t PERCENT[] = {50, 1, 0, 99};
     int32_t vocab_size = self->shape->vocab_size;
-    size_t words = draw_mask_words(vocab_size), slots = self->slots;
+    size_t words = sampling_mask_words(vocab_size), slots = self->slots;
     uint32_t *mask = (uint32_t *)scene_add(self, MASKS, (tensor){"masks", INPUT, AS_INTEGER, .count = slots * words});
     for (size_t slot = 0; self->shape->masked && slot < slots; slot++, mask += words) {
         int32_t sure = slot % 3 ? scene_random(self, vocab_size) : vocab_size - 1;
@@ -90,11 +92,11 @@ static void add_masks(scene *self) {
     }
 }
 
-/* Only a sequence's last row draws. The others score a token, as a prompt's rows do. */
+/* Only a sequence's last row samples. The others score a token, as a prompt's rows do. */
 static void set_output(scene *self, int32_t index) {
     batch_output *output = &self->outputs[index];
     size_t setting = (self->variant + index) % COUNT_OF(SETTINGS);
-    output->noise_key = draw_noise_key(self->random_state, 0, index);
+    output->noise_key = sampling_noise_key(self->random_state, 0, index);
     output->temperature = SETTINGS[setting].temperature;
     output->top_k = SETTINGS[setting].top_k;
     output->top_p = SETTINGS[setting].top_p;
@@ -154,7 +156,7 @@ static ranked *sort_tokens(const float *logits, int32_t count, const uint32_t *m
     ranked *sorted = mem_alloc(count, sizeof *sorted);
     for (int32_t token = 0; token < count; token++) {
         sorted[token] =
-            (ranked){marks ? draw_adjust(logits[token], marks[token], biases, output) : logits[token], token};
+            (ranked){marks ? sampling_adjust(logits[token], marks[token], biases, output) : logits[token], token};
     }
     qsort(sorted, count, sizeof *sorted, by_rank);
     return sorted;
@@ -180,7 +182,7 @@ static int32_t with_ties(const ranked *sorted, int32_t kept, int32_t count) {
     return kept;
 }
 
-static int32_t draw(const ranked *sorted, int32_t count, const batch_output *output) {
+static int32_t sample_token(const ranked *sorted, int32_t count, const batch_output *output) {
     double temperature = output->temperature, total = 0, reached = 0, best_score = -INFINITY;
     if (temperature == 0 || isinf(sorted[0].logit)) {
         return sorted[0].token;
@@ -198,7 +200,7 @@ static int32_t draw(const ranked *sorted, int32_t count, const batch_output *out
     } while (kept < count && reached < output->top_p * total);
     count = with_ties(sorted, kept, count);
     for (int32_t i = 0; i < count; i++) {
-        double score = scaled(sorted, i, temperature) + draw_noise(output->noise_key, sorted[i].token);
+        double score = scaled(sorted, i, temperature) + sampling_noise(output->noise_key, sorted[i].token);
         if (score > best_score) {
             best_score = score;
             best = sorted[i].token;
@@ -234,14 +236,15 @@ static batch_result sample_row(const scene *self, outcome *out, const float *log
         size_t slot = output->slot;
         uint32_t *marks = output->uses_history ? (uint32_t *)out->values[MARKS] + slot * shard_width(self) : NULL;
         ranked *sorted =
-            sort_tokens(logits, count, marks, self->tensors[BIASES].values + slot * DRAW_BIAS_SLOTS, output);
+            sort_tokens(logits, count, marks, self->tensors[BIASES].values + slot * SAMPLING_BIAS_SLOTS, output);
         if (output->masked) {
-            keep_allowed(sorted, count, (const uint32_t *)self->tensors[MASKS].values + slot * draw_mask_words(count));
+            keep_allowed(sorted, count,
+                         (const uint32_t *)self->tensors[MASKS].values + slot * sampling_mask_words(count));
         }
-        result.token = draw(sorted, count, output);
+        result.token = sample_token(sorted, count, output);
         free(sorted);
         if (marks) {
-            marks[result.token] = draw_mark_generated(marks[result.token]);
+            marks[result.token] = sampling_mark_generated(marks[result.token]);
         }
     }
     if (output->top_logprobs >= 0) {

@@ -5,14 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/backend/draw.h"
 #include "lib/backend/fp8.h"
+#include "lib/backend/sampling.h"
 #include "lib/base/mem.h"
 
 enum { SPARE_SLOTS = 3, RANDOM_BLOCK = 4096 };
 
 int32_t scene_random(scene *self, int32_t bound) {
-    return (int32_t)(draw_mix(self->random_state++) % (uint64_t)bound);
+    return (int32_t)(sampling_mix(self->random_state++) % (uint64_t)bound);
 }
 
 void scene_shuffle(scene *self, int32_t *values, int32_t count) {
@@ -83,7 +83,7 @@ void scene_build(scene *self, const shape *from, int32_t variant, backend_kind s
     self->weight_type = WEIGHT_TYPES[from->weights];
     strbuf_printf(&self->name, "%s %s", from->operation->name, from->name);
     for (size_t i = 0; i < self->name.len; i++) {
-        self->random_state = draw_mix(self->random_state + (uint8_t)self->name.ptr[i] + variant);
+        self->random_state = sampling_mix(self->random_state + (uint8_t)self->name.ptr[i] + variant);
     }
     build_batch(self);
     from->operation->build(self);
@@ -157,13 +157,13 @@ float *scene_add(scene *self, int index, tensor description) {
 
 void scene_fill(scene *self, float *values, size_t count, dtype type, float mean, float deviation) {
     float half_range = deviation * sqrtf(3);
-    uint64_t seed = draw_mix(self->random_state++);
+    uint64_t seed = sampling_mix(self->random_state++);
 #pragma omp parallel for if (count > MIB)
     for (size_t start = 0; start < count; start += RANDOM_BLOCK) {
         float exact[RANDOM_BLOCK], rounded[RANDOM_BLOCK];
         size_t length = MIN_OF(count - start, RANDOM_BLOCK);
         for (size_t i = 0; i < length; i++) {
-            exact[i] = mean + half_range * 0x1p-31f * (float)(int32_t)draw_mix(seed + start + i);
+            exact[i] = mean + half_range * 0x1p-31f * (float)(int32_t)sampling_mix(seed + start + i);
         }
         dtype_convert(rounded, type, exact, DTYPE_F32, length);
         dtype_convert(values + start, DTYPE_F32, rounded, type, length);

@@ -53,7 +53,7 @@ typedef struct {
 } operation;
 
 extern const operation EMBED, GEMM, CHAIN, ATTEND, REDUCE, FEEDING_REDUCE, SAMPLE;
-/* Of a scene of SAMPLE, for the draws that are late. */
+/* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
 /* `repeat` sequences (at least one), each `step` positions further along than the one before. */

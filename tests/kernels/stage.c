@@ -218,7 +218,7 @@ static status run_step(const performance *run, const batch *step, const batch_re
     TRY(run->stage->api->submit(run->stage->device, step));
     if (step->samples_late) {
         sample_op op = sample_op_of(run->scene, run->at[0]);
-        TRY(run->stage->api->draw_late(run->stage->device, step, &op));
+        TRY(run->stage->api->sample_late(run->stage->device, step, &op));
     }
     TRY(run->stage->api->collect(run->stage->device, results, &count));
     return count == step->output_count ? STATUS_OK

@@ -216,7 +216,7 @@ static status run_late_pass(void *context) {
     return STATUS_OK;
 }
 
-static status draw_late(backend *self, const batch *step, const sample_op *op) {
+static status sample_late(backend *self, const batch *step, const sample_op *op) {
     TRY(run_step(self, step, run_late_pass, &(late_pass){self, op}));
     self->submitted++;
     return STATUS_OK;
@@ -254,7 +254,7 @@ const backend_interface cpu_backend = {
     .read = copy,
     .prepare = prepare,
     .submit = submit,
-    .draw_late = draw_late,
+    .sample_late = sample_late,
     .collect = collect,
     .collective = collective,
     .embed = cpu_embed,

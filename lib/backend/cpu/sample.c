@@ -1,9 +1,9 @@
-/* The rules of draw.h, one output a task. It uses no level's kernels, so that ranks on unlike processors agree. */
+/* The rules of sampling.h, one output a task. It uses no level's kernels, so that ranks on unlike processors agree. */
 #include <float.h>
 #include <string.h>
 
 #include "lib/backend/cpu/state.h"
-#include "lib/backend/draw.h"
+#include "lib/backend/sampling.h"
 #include "lib/base/mem.h"
 
 enum { RADIX_BITS = 8, RADIX_BINS = 1 << RADIX_BITS };
@@ -110,7 +110,8 @@ static int32_t filter(candidate *candidates, const float *logits, int32_t vocab_
     return count;
 }
 
-static int32_t draw(candidate *candidates, const float *logits, int32_t vocab_size, const batch_output *output) {
+static int32_t sample_token(candidate *candidates, const float *logits, int32_t vocab_size,
+                            const batch_output *output) {
     int32_t best = best_token(logits, vocab_size);
     float highest = logits[best];
     if (output->temperature == 0 || highest == -INFINITY) {
@@ -120,10 +121,10 @@ static int32_t draw(candidate *candidates, const float *logits, int32_t vocab_si
     float best_score = -INFINITY;
     for (int32_t i = 0; i < count; i++) {
         float score = (candidates[i].logit - highest) / output->temperature;
-        if (score < -DRAW_NOISE_SPAN) {
+        if (score < -SAMPLING_NOISE_SPAN) {
             continue;
         }
-        score += draw_noise(output->noise_key, candidates[i].token);
+        score += sampling_noise(output->noise_key, candidates[i].token);
         if (score > best_score) {
             best_score = score;
             best = candidates[i].token;
@@ -182,23 +183,23 @@ static int32_t adjust_and_draw(const sampling *job, const batch_output *output, 
     const sample_op *op = job->op;
     candidate *candidates = (candidate *)(row + job->width);
     uint32_t *marks = op->marks + output->slot * job->width;
-    const float *biases = op->biases + (size_t)output->slot * DRAW_BIAS_SLOTS;
+    const float *biases = op->biases + (size_t)output->slot * SAMPLING_BIAS_SLOTS;
     if (output->uses_history) {
         for (int32_t token = 0; token < op->vocab_size; token++) {
-            row[token] = draw_adjust(logits[token], marks[token], biases, output);
+            row[token] = sampling_adjust(logits[token], marks[token], biases, output);
         }
         logits = row;
     }
     if (output->masked) {
-        const uint32_t *mask = op->masks + (size_t)output->slot * draw_mask_words(op->vocab_size);
+        const uint32_t *mask = op->masks + (size_t)output->slot * sampling_mask_words(op->vocab_size);
         for (int32_t token = 0; token < op->vocab_size; token++) {
-            row[token] = draw_mask_bits(mask, token) & 1 ? logits[token] : -INFINITY;
+            row[token] = sampling_mask_bits(mask, token) & 1 ? logits[token] : -INFINITY;
         }
         logits = row;
     }
-    int32_t token = draw(candidates, logits, op->vocab_size, output);
+    int32_t token = sample_token(candidates, logits, op->vocab_size, output);
     if (output->uses_history) {
-        marks[token] = draw_mark_generated(marks[token]);
+        marks[token] = sampling_mark_generated(marks[token]);
     }
     return token;
 }

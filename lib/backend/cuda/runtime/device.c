@@ -191,7 +191,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .read = memory_read,
     .prepare = steps_prepare,
     .submit = steps_submit,
-    .draw_late = steps_draw_late,
+    .sample_late = steps_sample_late,
     .collect = steps_collect,
     .collective = collectives_run,
     .embed = operation_embed,

@@ -171,7 +171,7 @@ uint32_t peer_timing_encode(const backend *self);
 MUST_USE status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, void *context);
 status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
 status steps_submit(backend *self, const batch *step);
-status steps_draw_late(backend *self, const batch *step, const sample_op *op);
+status steps_sample_late(backend *self, const batch *step, const sample_op *op);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
 void steps_close(backend *self);
 

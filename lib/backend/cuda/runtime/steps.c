@@ -158,7 +158,7 @@ status steps_submit(backend *self, const batch *step) {
     return STATUS_OK;
 }
 
-status steps_draw_late(backend *self, const batch *step, const sample_op *op) {
+status steps_sample_late(backend *self, const batch *step, const sample_op *op) {
     (void)step; /* it is still on the device */
     step_state *steps = &self->steps;
     self->queue.after_collective = true;

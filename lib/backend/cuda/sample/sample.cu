@@ -1,7 +1,7 @@
-/* Sampling and logprobs by the rules of draw.h, a block for each output. Nothing is sorted, and every sum has a fixed
- * order, so all ranks draw the same token. */
+/* Sampling and logprobs by the rules of sampling.h, a block for each output. Nothing is sorted, and every sum has a
+ * fixed order, so all ranks sample the same token. */
 #include "lib/backend/cuda/runtime/primitives.cuh"
-#include "lib/backend/draw.h"
+#include "lib/backend/sampling.h"
 
 namespace {
 
@@ -55,7 +55,7 @@ struct vocabulary {
     int shard_width, size;
     const uint32_t *marks; /* NULL without a history */
     const float *biases;
-    const uint32_t *mask; /* NULL if any token may be drawn */
+    const uint32_t *mask; /* NULL if any token may be sampled */
     const batch_output &output;
 
     __device__ float logit(int token) const {
@@ -63,10 +63,10 @@ struct vocabulary {
     }
 
     __device__ float adjusted(int token) const {
-        if (mask && !(draw_mask_bits(mask, token) & 1)) {
+        if (mask && !(sampling_mask_bits(mask, token) & 1)) {
             return -INFINITY;
         }
-        return marks ? draw_adjust(logit(token), marks[token], biases, &output) : logit(token);
+        return marks ? sampling_adjust(logit(token), marks[token], biases, &output) : logit(token);
     }
 
     /* Calls visit(token, logit, adjusted logit) for this thread's tokens, in rising order. */
@@ -82,14 +82,14 @@ struct vocabulary {
                     int at = base + i * THREADS * 4;
                     values[i] = at < count ? *(const uint4 *)(piece + at) : uint4{};
                     token_marks[i] = ADJUST && at < count ? *(const uint4 *)(marks + first + at) : uint4{};
-                    allowed |= MASK && at < count ? (draw_mask_bits(mask, first + at) & 0xF) << i * 4 : 0;
+                    allowed |= MASK && at < count ? (sampling_mask_bits(mask, first + at) & 0xF) << i * 4 : 0;
                 }
 #pragma unroll
                 for (int i = 0; i < LOADS * 4; i++) {
                     int at = base + i / 4 * THREADS * 4 + i % 4;
                     float value = __uint_as_float(word_of(values[i / 4], i % 4));
                     if (at < count) {
-                        float adjusted = draw_adjust(value, word_of(token_marks[i / 4], i % 4), biases, &output);
+                        float adjusted = sampling_adjust(value, word_of(token_marks[i / 4], i % 4), biases, &output);
                         visit(first + at, value, !MASK || (allowed >> i & 1) ? adjusted : -INFINITY);
                     }
                 }
@@ -141,9 +141,9 @@ __device__ float kth_largest(const vocabulary &tokens, unsigned k) {
     return unordered(prefix);
 }
 
-/* The best noisy score over a superset of top-p's tokens is their best too, provided that it is one of them. So draw,
- * check, and only on a miss draw again from the tokens above the one that missed: seldom more than once. */
-__device__ int draw(const vocabulary &tokens, float largest) {
+/* The best noisy score over a superset of top-p's tokens is their best too, provided that it is one of them. So sample,
+ * check, and only on a miss sample again from the tokens above the one that missed: seldom more than once. */
+__device__ int sample_token(const vocabulary &tokens, float largest) {
     const batch_output &output = tokens.output;
     float floor = output.top_k > 0 && output.top_k < tokens.size ? kth_largest(tokens, output.top_k) : -INFINITY;
     float coolness = 1 / output.temperature, least_score = logf(output.min_p), pool_floor = floor;
@@ -151,26 +151,26 @@ __device__ int draw(const vocabulary &tokens, float largest) {
         candidate best;
         tokens.each([&](int token, float, float adjusted) {
             float score = (adjusted - largest) * coolness;
-            if (adjusted >= pool_floor && score >= fmaxf(least_score, -DRAW_NOISE_SPAN)) {
-                best.offer(score + draw_noise(output.noise_key, token), token);
+            if (adjusted >= pool_floor && score >= fmaxf(least_score, -SAMPLING_NOISE_SPAN)) {
+                best.offer(score + sampling_noise(output.noise_key, token), token);
             }
         });
         int token = block_best(best).token;
-        float drawn = tokens.adjusted(token), above = 0, total = 0;
-        if (output.top_p >= 1 || drawn >= largest) {
+        float picked = tokens.adjusted(token), above = 0, total = 0;
+        if (output.top_p >= 1 || picked >= largest) {
             return token;
         }
         tokens.each([&](int, float, float adjusted) {
             float score = (adjusted - largest) * coolness;
             float weight = adjusted >= floor && score >= least_score ? __expf(score) : 0;
             total += weight;
-            above += adjusted > drawn ? weight : 0;
+            above += adjusted > picked ? weight : 0;
         });
         above = block_sum(above);
         if (above < output.top_p * block_sum(total)) {
             return token;
         }
-        pool_floor = nextafterf(drawn, INFINITY);
+        pool_floor = nextafterf(picked, INFINITY);
     }
 }
 
@@ -217,8 +217,8 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
                          op.shard_width,
                          op.vocab_size,
                          marks,
-                         op.biases + output.slot * DRAW_BIAS_SLOTS,
-                         output.masked ? op.masks + (size_t)output.slot * draw_mask_words(op.vocab_size) : nullptr,
+                         op.biases + output.slot * SAMPLING_BIAS_SLOTS,
+                         output.masked ? op.masks + (size_t)output.slot * sampling_mask_words(op.vocab_size) : nullptr,
                          output};
 
     candidate likeliest, greedy;
@@ -229,11 +229,11 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
         greedy.offer(adjusted, token);
     });
     bool finite = !__syncthreads_or(isnan(poison));
-    bool draws = output.target == BATCH_SAMPLE;
-    int token = finite && !draws ? output.target : 0;
-    if (finite && draws) {
+    bool samples = output.target == BATCH_SAMPLE;
+    int token = finite && !samples ? output.target : 0;
+    if (finite && samples) {
         greedy = block_best(greedy);
-        token = output.temperature > 0 && greedy.value > -INFINITY ? draw(tokens, greedy.value) : greedy.token;
+        token = output.temperature > 0 && greedy.value > -INFINITY ? sample_token(tokens, greedy.value) : greedy.token;
     }
     if (finite && output.top_logprobs >= 0) {
         report_logprobs(result, tokens, likeliest, token);
@@ -246,11 +246,11 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
     if (threadIdx.x == 0) {
         result->token = token;
         result->finite = finite;
-        if (draws) {
+        if (samples) {
             op.last_tokens[output.slot] = token;
         }
-        if (draws && marks && finite) {
-            marks[token] = draw_mark_generated(marks[token]);
+        if (samples && marks && finite) {
+            marks[token] = sampling_mark_generated(marks[token]);
         }
     }
 }
