@@ -1,15 +1,15 @@
 /* A LoRA adapter as it lies in backend memory: plain data that CUDA kernels read too.
  *
- * A rank's part of an adapter is one image in a pool. The image starts with an adapter_module for every matrix that
- * could be adapted, and the tensors follow. A sequence names its adapter by where the image starts, so one step can mix
- * any number of them, and a recorded step needs no other table. */
+ * A rank's part of an adapter lies in a pool as one resident adapter. That starts with an adapter_module for every
+ * matrix that could be adapted, and the tensors follow. A sequence names its adapter by where it starts, so one step
+ * can mix any number of them, and a captured step needs no other table. */
 #pragma once
 
 #include <stdint.h>
 
 enum {
     ADAPTER_UNIT_BYTES = 256, /* of every offset here */
-    ADAPTER_NONE = 0,         /* no image starts at the pool's first unit */
+    ADAPTER_NONE = 0,         /* no adapter starts at the pool's first unit */
     ADAPTER_RANK_MULTIPLE = 8,
     ADAPTER_MAX_RANK = 512,
     ADAPTER_MAX_PARTS = 3,
@@ -21,7 +21,7 @@ enum {
 typedef struct {
     int32_t rank; /* a multiple of ADAPTER_RANK_MULTIPLE; 0 leaves the matrix as it is */
     float scale;
-    /* From the image's start. */
+    /* From the resident adapter's start. */
     uint32_t a;     /* [rank, columns]; for an embedding, [table rows, rank] */
     uint32_t b;     /* [the part's rows, rank]; for an embedding, [table columns, rank] */
     uint32_t gains; /* DoRA's float for each row of b, or 0 for none */

@@ -95,7 +95,8 @@ typedef struct {
 /* Fills all of `buffer`, in host memory, with piece `index`. Several threads call it at once. */
 typedef status backend_reader(void *context, size_t index, void *buffer);
 
-/* Calls a step's operations. It must make the same calls every time: a backend may record them once and replay them. */
+/* Calls a step's operations. It must make the same calls every time: a backend may capture them once and replay them.
+ */
 typedef status backend_pass(void *context);
 
 typedef struct {
@@ -130,7 +131,7 @@ typedef struct {
     /* Waits for all earlier work. */
     status (*read)(backend *self, void *to, const void *from, size_t bytes);
 
-    /* Collective, between steps: sets the pass that every later step runs, and may record it or run it on padding.
+    /* Collective, between steps: sets the pass that every later step runs, and may capture it or run it on padding.
      * After this, a step allocates nothing. */
     status (*prepare)(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
     /* Collective: runs the pass on a batch of at least one row. It may return before the work is done. */

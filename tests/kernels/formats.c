@@ -47,21 +47,21 @@ static float encode_head(char *codes, const float *values, size_t head_dim) {
     return scale;
 }
 
-static void encode_pages(char *image, const float *values, size_t count, size_t head_dim) {
+static void encode_pages(char *encoded, const float *values, size_t count, size_t head_dim) {
     for (size_t head = 0; head < count / head_dim; head++, values += head_dim) {
         head_offsets at = locate_head(head, head_dim);
-        float scale = isnan(*values) ? encode_garbage(image + at.codes, head, head_dim)
-                                     : encode_head(image + at.codes, values, head_dim);
-        memcpy(image + at.scale, &scale, sizeof scale);
+        float scale = isnan(*values) ? encode_garbage(encoded + at.codes, head, head_dim)
+                                     : encode_head(encoded + at.codes, values, head_dim);
+        memcpy(encoded + at.scale, &scale, sizeof scale);
     }
 }
 
-static void decode_pages(float *values, const char *image, size_t count, size_t head_dim) {
+static void decode_pages(float *values, const char *encoded, size_t count, size_t head_dim) {
     for (size_t head = 0; head < count / head_dim; head++, values += head_dim) {
         head_offsets at = locate_head(head, head_dim);
         float scale;
-        memcpy(&scale, image + at.scale, sizeof scale);
-        dtype_convert(values, DTYPE_F32, image + at.codes, DTYPE_F8, head_dim);
+        memcpy(&scale, encoded + at.scale, sizeof scale);
+        dtype_convert(values, DTYPE_F32, encoded + at.codes, DTYPE_F8, head_dim);
         for (size_t i = 0; i < head_dim; i++) {
             values[i] *= scale;
         }
@@ -77,21 +77,21 @@ size_t format_bytes(const scene *from, int index, backend_kind kind, size_t coun
 }
 
 /* Integers pass as f32, which is a plain copy. */
-void format_encode(char *image, const scene *from, int index, backend_kind kind, const float *values, size_t count) {
+void format_encode(char *encoded, const scene *from, int index, backend_kind kind, const float *values, size_t count) {
     storage held = from->tensors[index].storage;
     if (held == AS_POOL) {
-        pool_encode(image, from, index, backend_activation_type(kind));
+        pool_encode(encoded, from, index, backend_activation_type(kind));
     } else if (held == AS_FP8_KV) {
-        encode_pages(image, values, count, from->shape->heads.head_dim);
+        encode_pages(encoded, values, count, from->shape->heads.head_dim);
     } else {
-        dtype_convert(image, held_type(from, index, kind), values, DTYPE_F32, count);
+        dtype_convert(encoded, held_type(from, index, kind), values, DTYPE_F32, count);
     }
 }
 
-void format_decode(float *values, const scene *from, int index, backend_kind kind, const char *image, size_t count) {
+void format_decode(float *values, const scene *from, int index, backend_kind kind, const char *encoded, size_t count) {
     if (from->tensors[index].storage == AS_FP8_KV) {
-        decode_pages(values, image, count, from->shape->heads.head_dim);
+        decode_pages(values, encoded, count, from->shape->heads.head_dim);
     } else {
-        dtype_convert(values, DTYPE_F32, image, held_type(from, index, kind), count);
+        dtype_convert(values, DTYPE_F32, encoded, held_type(from, index, kind), count);
     }
 }

@@ -4,5 +4,5 @@
 #include "tests/kernels/scene.h"
 
 size_t format_bytes(const scene *from, int index, backend_kind kind, size_t count);
-void format_encode(char *image, const scene *from, int index, backend_kind kind, const float *values, size_t count);
-void format_decode(float *values, const scene *from, int index, backend_kind kind, const char *image, size_t count);
+void format_encode(char *encoded, const scene *from, int index, backend_kind kind, const float *values, size_t count);
+void format_decode(float *values, const scene *from, int index, backend_kind kind, const char *encoded, size_t count);

@@ -7,7 +7,7 @@
 
 enum {
     UNIT_FLOATS = ADAPTER_UNIT_BYTES / sizeof(float),
-    FIRST_MODULE = 9, /* past the image's first unit */
+    FIRST_MODULE = 9, /* past the adapter's first unit */
     MODULES = FIRST_MODULE + ADAPTER_MAX_PARTS + 1,
     TABLE_UNITS = DIVIDE_UP(MODULES * sizeof(adapter_module), ADAPTER_UNIT_BYTES),
 };
@@ -18,14 +18,14 @@ static const float SCALES[] = {2, 0.5f, 1.3f};
 typedef struct {
     adapter_module modules[MODULES];
     uint32_t start, units;
-} image_plan;
+} adapter_plan;
 
 bool pool_is_wanted(const shape *from) {
     return from->adapters || from->base;
 }
 
 /* Leaves a gap of NaN after each tensor. */
-static uint32_t reserve(image_plan *plan, size_t floats) {
+static uint32_t reserve(adapter_plan *plan, size_t floats) {
     uint32_t first = plan->units;
     plan->units += (uint32_t)DIVIDE_UP(floats, UNIT_FLOATS) + 1;
     return first;
@@ -36,7 +36,7 @@ static size_t part_rows(const pool_layout *layout, int32_t part) {
 }
 
 /* Consecutive numbers differ in every trait. The modules of other matrices give NaN if they are applied. */
-static void plan_image(image_plan *plan, const shape *from, const pool_layout *layout, int32_t number) {
+static void plan_adapter(adapter_plan *plan, const shape *from, const pool_layout *layout, int32_t number) {
     plan->units = TABLE_UNITS;
     for (int32_t i = 0; i < MODULES; i++) {
         plan->modules[i] = (adapter_module){.rank = ADAPTER_RANK_MULTIPLE, .scale = NAN};
@@ -56,30 +56,30 @@ static void plan_image(image_plan *plan, const shape *from, const pool_layout *l
 }
 
 /* An adapter's term is about as large as the product that it changes. */
-static void fill_image(scene *self, float *image, const image_plan *plan, const pool_layout *layout) {
-    memcpy(image, plan->modules, sizeof plan->modules);
+static void fill_adapter(scene *self, float *resident, const adapter_plan *plan, const pool_layout *layout) {
+    memcpy(resident, plan->modules, sizeof plan->modules);
     for (int32_t part = 0; part < layout->parts; part++) {
         const adapter_module *module = &plan->modules[FIRST_MODULE + part];
         size_t rank = module->rank, rows = part_rows(layout, part);
         if (rank) {
-            scene_fill(self, image + (size_t)module->a * UNIT_FLOATS, layout->a_length * rank, self->precision, 0,
+            scene_fill(self, resident + (size_t)module->a * UNIT_FLOATS, layout->a_length * rank, self->precision, 0,
                        layout->a_deviation);
-            scene_fill(self, image + (size_t)module->b * UNIT_FLOATS, rows * rank, self->precision, 0,
+            scene_fill(self, resident + (size_t)module->b * UNIT_FLOATS, rows * rank, self->precision, 0,
                        0.6f / module->scale / sqrtf((float)rank));
         }
         if (module->gains) {
-            scene_fill(self, image + (size_t)module->gains * UNIT_FLOATS, rows, DTYPE_F32, 0.9f, 0.2f);
+            scene_fill(self, resident + (size_t)module->gains * UNIT_FLOATS, rows, DTYPE_F32, 0.9f, 0.2f);
         }
     }
 }
 
 void pool_add(scene *self, int index, const pool_layout *layout) {
     const shape *from = self->shape;
-    image_plan plans[SCENE_MAX_SEQUENCES];
+    adapter_plan plans[SCENE_MAX_SEQUENCES];
     int32_t first_number = scene_random(self, 2 * 3 * 5 * 7), turns = from->adapters + from->base;
     uint32_t units = 1;
     for (int32_t i = 0; i < from->adapters; i++) {
-        plan_image(&plans[i], from, layout, first_number + i);
+        plan_adapter(&plans[i], from, layout, first_number + i);
         plans[i].start = units;
         units += plans[i].units;
     }
@@ -89,7 +89,7 @@ void pool_add(scene *self, int index, const pool_layout *layout) {
     self->a_length = layout->a_length;
     float *pool = scene_add(self, index, (tensor){"pool", INPUT, AS_POOL, FIXED, .count = (size_t)units * UNIT_FLOATS});
     for (int32_t i = 0; i < from->adapters; i++) {
-        fill_image(self, pool + (size_t)plans[i].start * UNIT_FLOATS, &plans[i], layout);
+        fill_adapter(self, pool + (size_t)plans[i].start * UNIT_FLOATS, &plans[i], layout);
     }
     int32_t first_turn = scene_random(self, turns);
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
@@ -109,12 +109,12 @@ pool_module pool_find(const scene *self, int index, int32_t row, int32_t part) {
     if (adapter == ADAPTER_NONE) {
         return (pool_module){0};
     }
-    const float *image = self->tensors[index].values + (size_t)adapter * UNIT_FLOATS;
+    const float *resident = self->tensors[index].values + (size_t)adapter * UNIT_FLOATS;
     adapter_module module;
-    memcpy(&module, (const char *)image + (FIRST_MODULE + part) * sizeof module, sizeof module);
-    return (pool_module){module.rank, module.scale, image + (size_t)module.a * UNIT_FLOATS,
-                         image + (size_t)module.b * UNIT_FLOATS,
-                         module.gains ? image + (size_t)module.gains * UNIT_FLOATS : NULL};
+    memcpy(&module, (const char *)resident + (FIRST_MODULE + part) * sizeof module, sizeof module);
+    return (pool_module){module.rank, module.scale, resident + (size_t)module.a * UNIT_FLOATS,
+                         resident + (size_t)module.b * UNIT_FLOATS,
+                         module.gains ? resident + (size_t)module.gains * UNIT_FLOATS : NULL};
 }
 
 double pool_adapt(const pool_module *module, size_t row, double y, const double *shrunk) {
@@ -151,24 +151,24 @@ void pool_copy_adapted_rows(outcome *to, const scene *from, const outcome *adapt
     }
 }
 
-static void narrow(char *image, const float *pool, const float *values, size_t count, dtype type) {
-    char *to = image + (values - pool) * sizeof *pool;
+static void narrow(char *encoded, const float *pool, const float *values, size_t count, dtype type) {
+    char *to = encoded + (values - pool) * sizeof *pool;
     memset(to, 0xff, ROUND_UP(count + UNIT_FLOATS, UNIT_FLOATS) * sizeof *pool);
     dtype_convert(to, type, values, DTYPE_F32, count);
 }
 
-void pool_encode(char *image, const scene *from, int index, dtype activation_type) {
+void pool_encode(char *encoded, const scene *from, int index, dtype activation_type) {
     const float *pool = from->tensors[index].values;
     const adapter_site *site = &from->site;
-    memcpy(image, pool, from->tensors[index].count * sizeof *pool);
+    memcpy(encoded, pool, from->tensors[index].count * sizeof *pool);
     int32_t turns = from->shape->adapters + from->shape->base;
     for (int32_t i = 0; i < MIN_OF(from->step.sequence_count, turns); i++) {
         for (int32_t part = 0; part < site->parts; part++) {
             pool_module module = pool_find(from, index, from->sequences[i].first_row, part);
             size_t rows = site->part_ends[part] - (part ? site->part_ends[part - 1] : 0);
             if (module.rank) {
-                narrow(image, pool, module.a, from->a_length * module.rank, activation_type);
-                narrow(image, pool, module.b, rows * module.rank, activation_type);
+                narrow(encoded, pool, module.a, from->a_length * module.rank, activation_type);
+                narrow(encoded, pool, module.b, rows * module.rank, activation_type);
             }
         }
     }

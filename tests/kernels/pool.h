@@ -29,4 +29,4 @@ void pool_remove(scene *out, const scene *from);
 /* Copies the outputs of the rows that have an adapter. */
 void pool_copy_adapted_rows(outcome *to, const scene *from, const outcome *adapted);
 /* Writes the pool with `a` and `b` in the given type. What a narrower type frees is filled with NaN. */
-void pool_encode(char *image, const scene *from, int index, dtype activation_type);
+void pool_encode(char *encoded, const scene *from, int index, dtype activation_type);

@@ -167,15 +167,15 @@ static status upload(const performance *run, const chunk *part, int index) {
     const backend_interface *api = run->stage->api;
     size_t bytes = held_bytes(run, index) + GUARD_BYTES;
     size_t live_bytes = format_bytes(run->scene, index, api->kind, span.count);
-    char *image = mem_resize(NULL, bytes, 1);
-    format_encode(image, run->scene, index, api->kind, item->values + span.first, span.count);
-    memset(image + live_bytes, POISON, bytes - live_bytes);
+    char *encoded = mem_resize(NULL, bytes, 1);
+    format_encode(encoded, run->scene, index, api->kind, item->values + span.first, span.count);
+    memset(encoded + live_bytes, POISON, bytes - live_bytes);
     status result = STATUS_OK;
     for (int32_t copy = 0; !result && copy < run->copies; copy++) {
-        result = (item->storage == AS_POOL ? api->upload : api->write)(run->stage->device, run->at[copy][index], image,
-                                                                       bytes);
+        result = (item->storage == AS_POOL ? api->upload : api->write)(run->stage->device, run->at[copy][index],
+                                                                       encoded, bytes);
     }
-    free(image);
+    free(encoded);
     return result;
 }
 
@@ -204,12 +204,12 @@ static status check_guard(const performance *run, int index) {
 static status download(const performance *run, const chunk *part, int index, outcome *out) {
     elements span = elements_in(part, &run->scene->tensors[index]);
     size_t bytes = format_bytes(run->scene, index, run->stage->api->kind, span.count);
-    char *image = mem_resize(NULL, bytes, 1);
-    status result = bytes ? run->stage->api->read(run->stage->device, image, run->at[0][index], bytes) : STATUS_OK;
+    char *encoded = mem_resize(NULL, bytes, 1);
+    status result = bytes ? run->stage->api->read(run->stage->device, encoded, run->at[0][index], bytes) : STATUS_OK;
     if (!result) {
-        format_decode(out->values[index] + span.first, run->scene, index, run->stage->api->kind, image, span.count);
+        format_decode(out->values[index] + span.first, run->scene, index, run->stage->api->kind, encoded, span.count);
     }
-    free(image);
+    free(encoded);
     return result;
 }
 

@@ -11,16 +11,16 @@ lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part) {
         return (lora_module){0};
     }
     const size_t unit_floats = ADAPTER_UNIT_BYTES / sizeof(float);
-    const float *image = (const float *)site->pool + adapter * unit_floats;
-    const adapter_module *module = (const adapter_module *)image + site->first_module + part;
+    const float *resident = (const float *)site->pool + adapter * unit_floats;
+    const adapter_module *module = (const adapter_module *)resident + site->first_module + part;
     if (!module->rank) {
         return (lora_module){0};
     }
     return (lora_module){.rank = module->rank,
                          .scale = module->scale,
-                         .a = image + module->a * unit_floats,
-                         .b = image + module->b * unit_floats,
-                         .gains = module->gains ? image + module->gains * unit_floats : NULL};
+                         .a = resident + module->a * unit_floats,
+                         .b = resident + module->b * unit_floats,
+                         .gains = module->gains ? resident + module->gains * unit_floats : NULL};
 }
 
 static void expand_tile(const cpu_kernels *kernels, const lora_module *module, const lora_expansion *job,

@@ -103,7 +103,7 @@ static status suggest(matmul_state *self, cublasLtMatmulHeuristicResult_t *sugge
 }
 
 /* In a step the weights are never in the cache, so each run takes other bytes of the model for them. The stream is one
- * of its own, since the backend's is being recorded. */
+ * of its own, since the backend's is being captured. */
 static status time_algorithm(backend *self, float *ms, matmul *wanted, const cublasLtMatmulAlgo_t *algorithm) {
     matmul_state *state = &self->matmul;
     allocation model = memory_holding(self, wanted->op->weight.data);

@@ -1,4 +1,4 @@
-/* Which of cuBLASLt's suggestions was fastest for each product, kept on disk between starts. A choice is only a place
+/* Which of cuBLASLt's suggestions was fastest for each GEMM, kept on disk between starts. A choice is only a place
  * in the library's own list, so a stale or damaged file can cost time but never change what is valid. One thread at a
  * time.
  */

@@ -8,34 +8,34 @@ constexpr int MAX_TILES_AT_ONCE = 256; /* blocks take further tiles in turn, and
 
 /* One part of a weight, as one adapter changes it. */
 struct adapted_part {
-    const char *image;
+    const char *resident;
     adapter_module module = {};
     int part, first_row;
 
     __device__ adapted_part(const adapter_site &site, int adapter, int part_index)
-        : image((const char *)site.pool + (size_t)adapter * ADAPTER_UNIT_BYTES), part(part_index),
+        : resident((const char *)site.pool + (size_t)adapter * ADAPTER_UNIT_BYTES), part(part_index),
           first_row(part == 0   ? 0
                     : part == 1 ? site.part_ends[0]
                                 : site.part_ends[1]) {
         if (adapter != ADAPTER_NONE) {
-            const uint4 *at = (const uint4 *)((const adapter_module *)image + site.first_module + part);
+            const uint4 *at = (const uint4 *)((const adapter_module *)resident + site.first_module + part);
             uint4 head = at[0];
             module = {(int)head.x, __uint_as_float(head.y), head.z, head.w, at[1].x, {}};
         }
     }
 
     __device__ const bf16 *a() const {
-        return (const bf16 *)(image + (size_t)module.a * ADAPTER_UNIT_BYTES);
+        return (const bf16 *)(resident + (size_t)module.a * ADAPTER_UNIT_BYTES);
     }
 
     __device__ const bf16 *b_row(int weight_row) const {
-        return (const bf16 *)(image + (size_t)module.b * ADAPTER_UNIT_BYTES) +
+        return (const bf16 *)(resident + (size_t)module.b * ADAPTER_UNIT_BYTES) +
                (size_t)(weight_row - first_row) * module.rank;
     }
 
     __device__ float gain(int weight_row) const {
         return module.gains
-                   ? ((const float *)(image + (size_t)module.gains * ADAPTER_UNIT_BYTES))[weight_row - first_row]
+                   ? ((const float *)(resident + (size_t)module.gains * ADAPTER_UNIT_BYTES))[weight_row - first_row]
                    : 1;
     }
 };

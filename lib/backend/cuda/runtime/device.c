@@ -8,7 +8,7 @@
 
 enum { OLDEST_ARCHITECTURE = 8, FIRST_OVERLAPPING_ARCHITECTURE = 9 };
 
-/* An older driver cannot record a kernel in a graph so that it starts before the one before it has ended. */
+/* An older driver cannot capture a kernel in a CUDA graph so that it starts before the one before it has ended. */
 enum { FIRST_OVERLAPPING_DRIVER = 12030 };
 
 /* For the errors that are the machine's, and not ours. */
@@ -141,7 +141,7 @@ static status take_device(backend *self) {
 }
 
 static void close_backend(backend *self) {
-    bool started_whole = self->steps.recordings.count > 0;
+    bool started_whole = self->steps.graphs.count > 0;
     steps_close(self); /* NCCL waits for every graph that captured it */
     peers_close(self);
     collectives_close(self, started_whole);

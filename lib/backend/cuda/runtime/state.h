@@ -57,12 +57,12 @@ typedef struct {
     int32_t oldest;
 } matmul_state;
 
-/* The pass, recorded for steps that only decode and have at most `rows` rows. */
+/* The pass as a CUDA graph, for steps that only decode and have at most `rows` rows. */
 typedef struct {
     int32_t rows;
     bool adapted;
     cudaGraphExec_t graph;
-} recording;
+} decode_graph;
 
 typedef struct {
     void *staged;          /* pinned: the batch on its way to the device */
@@ -83,7 +83,7 @@ typedef struct {
     shrunk_rows shrunk;
     row_term *terms; /* [MAX_ROW_TERMS] */
     VEC(void *) allocations;
-    VEC(recording) recordings; /* by rising rows */
+    VEC(decode_graph) graphs; /* by rising rows */
     step_slot slots[BACKEND_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
 } step_state;
@@ -167,7 +167,7 @@ void peer_timing_restore(backend *self, uint32_t peer_sizes);
 uint32_t peer_timing_encode(const backend *self);
 
 /* steps.c */
-/* Records what `pass` queues, without running it. The caller destroys the graph. */
+/* Captures what `pass` queues, without running it. The caller destroys the graph. */
 MUST_USE status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, void *context);
 status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
 status steps_submit(backend *self, const batch *step);

@@ -1,9 +1,9 @@
-/* Queues steps. One that only decodes replays a graph; any other is long enough to hide its launches. */
+/* Queues steps. One that only decodes replays a CUDA graph; any other is long enough to hide its launches. */
 #include "lib/backend/cuda/runtime/state.h"
 #include "lib/base/mem.h"
 
 /* Beyond this, too, a step hides its launches. */
-enum { MAX_RECORDED_ROWS = 1024 };
+enum { MAX_CAPTURED_ROWS = 1024 };
 
 /* 1, 2, 4, 8, 16, 24, 32, 48, 64, then by 32 to 512, then by 64. */
 static int32_t next_bucket(int32_t rows) {
@@ -41,25 +41,25 @@ status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, vo
         cudaGraphDestroy(graph);
     }
     TRY(result);
-    return cuda_check(error, "recording a graph");
+    return cuda_check(error, "capturing a CUDA graph");
 }
 
-static status record(backend *self, int32_t rows, bool adapted) {
+static status capture_bucket(backend *self, int32_t rows, bool adapted) {
     step_state *steps = &self->steps;
     steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->staging, rows, adapted));
-    recording made = {.rows = rows, .adapted = adapted};
+    decode_graph made = {.rows = rows, .adapted = adapted};
     TRY(steps_capture(self, &made.graph, steps->pass, steps->context));
-    VEC_PUSH(&steps->recordings, made);
+    VEC_PUSH(&steps->graphs, made);
     CUDA_TRY(cudaGraphUpload(made.graph, self->queue.stream));
     return STATUS_OK;
 }
 
-static status record_buckets(backend *self, int32_t most_rows) {
+static status capture_buckets(backend *self, int32_t most_rows) {
     for (int32_t rows = 1, last = 0; last < most_rows; rows = next_bucket(rows)) {
         last = MIN_OF(rows, most_rows);
-        TRY(record(self, last, false));
+        TRY(capture_bucket(self, last, false));
         if (self->steps.staging.limits.max_adapter_rank) {
-            TRY(record(self, last, true));
+            TRY(capture_bucket(self, last, true));
         }
     }
     return STATUS_OK;
@@ -110,7 +110,7 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     TRY(allocate_step_memory(self));
 
     int32_t most =
-        MIN_OF(MIN_OF(limits->max_sequences, limits->max_rows), MIN_OF(limits->max_outputs, MAX_RECORDED_ROWS));
+        MIN_OF(MIN_OF(limits->max_sequences, limits->max_rows), MIN_OF(limits->max_outputs, MAX_CAPTURED_ROWS));
     if (most > 0) {
         TRY(run_on_padding(self, 1));
         TRY(run_on_padding(self, most));
@@ -118,15 +118,15 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     }
     /* On a shared GPU, the times would be those of the other ranks' work. */
     matmul_allow_timing(self, self->options.ranks_on_device == 1);
-    TRY(record_buckets(self, most));
+    TRY(capture_buckets(self, most));
     matmul_allow_timing(self, false);
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     return STATUS_OK;
 }
 
-static const recording *recording_for(const step_state *steps, const batch *step) {
+static const decode_graph *graph_for(const step_state *steps, const batch *step) {
     if (step->sequence_count == step->rows && step->output_count == step->rows) {
-        VEC_EACH (candidate, &steps->recordings) {
+        VEC_EACH (candidate, &steps->graphs) {
             if (candidate->rows >= step->rows && candidate->adapted == (steps->staging.shape.row_adapter_tiles > 0)) {
                 return candidate;
             }
@@ -143,10 +143,10 @@ status steps_submit(backend *self, const batch *step) {
     }
     step_slot *slot = &steps->slots[steps->submitted++ % BACKEND_STEPS_IN_FLIGHT];
     staging_plan(&steps->staging, step);
-    const recording *recorded = recording_for(steps, step);
-    if (recorded) {
-        TRY(upload(self, slot, staging_decode_shape(&steps->staging, recorded->rows, recorded->adapted), step));
-        CUDA_TRY(cudaGraphLaunch(recorded->graph, self->queue.stream));
+    const decode_graph *captured = graph_for(steps, step);
+    if (captured) {
+        TRY(upload(self, slot, staging_decode_shape(&steps->staging, captured->rows, captured->adapted), step));
+        CUDA_TRY(cudaGraphLaunch(captured->graph, self->queue.stream));
     } else {
         TRY(upload(self, slot, steps->staging.shape, step));
         TRY(steps->pass(steps->context));
@@ -178,10 +178,10 @@ status steps_collect(backend *self, const batch_result **results, int32_t *count
 
 void steps_close(backend *self) {
     step_state *steps = &self->steps;
-    VEC_EACH (recorded, &steps->recordings) {
-        cudaGraphExecDestroy(recorded->graph);
+    VEC_EACH (captured, &steps->graphs) {
+        cudaGraphExecDestroy(captured->graph);
     }
-    VEC_FREE(&steps->recordings);
+    VEC_FREE(&steps->graphs);
     for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
         if (slot->done) {
             cudaEventDestroy(slot->done);
