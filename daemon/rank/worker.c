@@ -221,7 +221,7 @@ void worker_joined(worker *self, const net_address *local) {
 }
 
 status worker_gathered(worker *self, str all) {
-    size_t ranks = backend_global_size(&self->options.backend);
+    size_t ranks = backend_world_size(&self->options.backend);
     if (self->serving != REQUEST_GATHER || all.len != self->gather_mine.len * ranks) {
         return status_fail(STATUS_INVALID, "an all-gather's result that this rank did not ask for");
     }
@@ -288,8 +288,8 @@ static void configure(worker *self, const settings_message *settings) {
             stage = settings->rank / stage_ranks;
     self->options.progress = &self->progress;
     self->options.backend = (backend_options){
-        .rank = settings->rank % stage_ranks,
-        .world_size = stage_ranks,
+        .tp_rank = settings->rank % stage_ranks,
+        .tp_size = stage_ranks,
         .stage = stage,
         .later_stages = settings->engine.pipeline_parallel - 1 - stage,
         .node = settings->node,

@@ -28,7 +28,7 @@ typedef struct backend backend;
 typedef struct {
     void *context;
     void (*log)(log_level level, const char *format, ...) PRINTF_LIKE(2, 3);
-    /* Both span the ranks of all stages, numbered as by backend_global_rank.
+    /* Both span the ranks of all stages, numbered as by backend_world_rank.
      * all[rank * bytes ...] receives each rank's `mine`. */
     status (*all_gather)(void *context, void *all, const void *mine, size_t bytes);
     /* sockets[rank] becomes a connected, blocking stream to each other rank, and -1 for this one. The backend closes
@@ -40,7 +40,7 @@ typedef struct {
 typedef enum { COLLECTIVES_AUTO, COLLECTIVES_NCCL, COLLECTIVES_PEER } collectives_choice;
 
 typedef struct {
-    int32_t rank, world_size;    /* within the pipeline stage, whose ranks share out each of its layers */
+    int32_t tp_rank, tp_size;    /* within the pipeline stage, whose ranks share out each of its layers */
     int32_t stage, later_stages; /* how many come before this one, and after it */
     int32_t node;                /* ranks with the same one run on one machine */
     collectives_choice collectives;
@@ -53,12 +53,12 @@ typedef struct {
     backend_host host;
 } backend_options;
 
-static inline int32_t backend_global_rank(const backend_options *options) {
-    return options->stage * options->world_size + options->rank;
+static inline int32_t backend_world_rank(const backend_options *options) {
+    return options->stage * options->tp_size + options->tp_rank;
 }
 
-static inline int32_t backend_global_size(const backend_options *options) {
-    return (options->stage + 1 + options->later_stages) * options->world_size;
+static inline int32_t backend_world_size(const backend_options *options) {
+    return (options->stage + 1 + options->later_stages) * options->tp_size;
 }
 
 typedef struct {

@@ -20,9 +20,9 @@ static void keep_slower(method_time *slowest, method_time other) {
 
 /* A step waits for its slowest rank. All ranks see the same numbers here, and so go on to make the same calls. */
 static status agree_on_slowest(both_times *times, const backend_options *options) {
-    both_times *all = mem_alloc(backend_global_size(options), sizeof *all);
+    both_times *all = mem_alloc(backend_world_size(options), sizeof *all);
     status result = options->host.all_gather(options->host.context, all, times, sizeof *times);
-    for (int32_t rank = 0; rank < backend_global_size(options); rank++) {
+    for (int32_t rank = 0; rank < backend_world_size(options); rank++) {
         keep_slower(&times->peers, all[rank].peers);
         keep_slower(&times->nccl, all[rank].nccl);
     }

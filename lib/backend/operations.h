@@ -79,7 +79,7 @@ typedef struct {
 
 /* Sums `partial` over the stage's ranks, to the same bits on each, and adds the sum to `residual`. With a norm it also
  * makes the next GEMM's input, and `residual` is then good only for the next reduce: each rank may hold just a share
- * of its rows. Every buffer has room for world_size rows beyond the limit. */
+ * of its rows. Every buffer has room for tp_size rows beyond the limit. */
 typedef struct {
     void *residual; /* [rows, width], or NULL to leave the sum in `partial` */
     void *partial;  /* [rows, width]; otherwise undefined afterwards */
@@ -100,12 +100,12 @@ typedef struct {
 /* Gathers the ranks' logits, and gives each of the batch's outputs its result, by the rules of sampling.h. A sample is
  * stored in last_tokens, and counted in the slot's marks if it uses them. */
 typedef struct {
-    const float *logits; /* [outputs, shard_width]: tokens from rank * shard_width on */
-    float *gathered;     /* [world_size, outputs, shard_width] scratch; unused in a world of one */
+    const float *logits; /* [outputs, shard_width]: tokens from tp_rank * shard_width on */
+    float *gathered;     /* [tp_size, outputs, shard_width] scratch; unused in a world of one */
     int32_t shard_width;
     int32_t vocab_size;    /* logits from here on are padding */
     int32_t *last_tokens;  /* [slots] */
-    uint32_t *marks;       /* [slots, world_size * shard_width] */
+    uint32_t *marks;       /* [slots, tp_size * shard_width] */
     const float *biases;   /* [slots, SAMPLING_BIAS_SLOTS] */
     const uint32_t *masks; /* [slots, sampling_mask_words(vocab_size)] */
 } sample_op;

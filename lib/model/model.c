@@ -19,9 +19,9 @@ static void enter_stage(model_runner *self, const char *stage) {
 
 /* Collective, so it is also a barrier. */
 static status least_over_ranks(int32_t *value, const backend_options *options) {
-    int32_t *all = mem_alloc(backend_global_size(options), sizeof *all);
+    int32_t *all = mem_alloc(backend_world_size(options), sizeof *all);
     status result = options->host.all_gather(options->host.context, all, value, sizeof *value);
-    for (int32_t rank = 0; !result && rank < backend_global_size(options); rank++) {
+    for (int32_t rank = 0; !result && rank < backend_world_size(options); rank++) {
         *value = MIN_OF(*value, all[rank]);
     }
     free(all);
@@ -43,7 +43,7 @@ static status agree_on_budget(model_runner *self, const model_options *options) 
     TRY(least_over_ranks(&kv_blocks, &options->backend));
     TRY(budget_agree(&self->budget, &options->request, kv_blocks));
     int32_t context = self->budget.limits.max_context;
-    if (backend_global_rank(&options->backend) == 0 && !options->request.max_context &&
+    if (backend_world_rank(&options->backend) == 0 && !options->request.max_context &&
         !options->request.promised_context && context < net->model->spec.max_context) {
         log_warning("the context is lowered from the model's %d tokens to %d, which is what the KV cache holds",
                     net->model->spec.max_context, context);
@@ -101,9 +101,8 @@ static status prepare(model_runner *self) {
 
 static status start(model_runner *self, const checkpoint *source, const model_options *options) {
     network *net = &self->net;
-    shard_grid grid = {options->backend.world_size,
-                       backend_global_size(&options->backend) / options->backend.world_size};
-    TRY(shard_make(&net->part, net->model, grid, backend_global_rank(&options->backend)));
+    shard_grid grid = {options->backend.tp_size, backend_world_size(&options->backend) / options->backend.tp_size};
+    TRY(shard_make(&net->part, net->model, grid, backend_world_rank(&options->backend)));
     enter_stage(self, "opening the device and making the first collective");
     TRY(net->interface->open(&net->device, &options->backend));
     enter_stage(self, "planning memory");

@@ -96,9 +96,9 @@ static status run_exchange(world *self, const exchange *job) {
 static status check_every_kind(world *self, bool all_stages, dtype type, size_t count) {
     const backend_options *options = &self->options;
     exchange job = {.op = {.all_stages = all_stages, .data = self->buffers[0], .count = count, .type = type},
-                    .first = all_stages ? 0 : options->stage * options->world_size,
-                    .size = all_stages ? backend_global_size(options) : options->world_size,
-                    .rank = all_stages ? backend_global_rank(options) : options->rank};
+                    .first = all_stages ? 0 : options->stage * options->tp_size,
+                    .size = all_stages ? backend_world_size(options) : options->tp_size,
+                    .rank = all_stages ? backend_world_rank(options) : options->tp_rank};
     job.op.peer = (int32_t)((count / 2 + type) % job.size);
     for (job.op.kind = 0; job.op.kind <= COLLECTIVE_SEND; job.op.kind++) {
         bool reduces = job.op.kind == COLLECTIVE_ALL_REDUCE || job.op.kind == COLLECTIVE_REDUCE_SCATTER;

@@ -32,12 +32,12 @@ static int32_t number(const char *text, long most) {
 static bool parse_plan(world *plan, char **arguments) {
     bool peer = strcmp(arguments[1], "peer") == 0, on_gpu = peer || strcmp(arguments[1], "nccl") == 0;
     *plan = (world){.kind = on_gpu ? BACKEND_CUDA : BACKEND_CPU,
-                    .options = {.world_size = number(arguments[2], WORLD_MAX_RANKS),
+                    .options = {.tp_size = number(arguments[2], WORLD_MAX_RANKS),
                                 .later_stages = number(arguments[3], WORLD_MAX_RANKS) - 1,
                                 .collectives = peer ? COLLECTIVES_PEER : COLLECTIVES_NCCL},
                     .takes_turns = on_gpu && !getenv("CUDA_MPS_PIPE_DIRECTORY"),
                     .replays = number(arguments[4], INT32_MAX)};
-    int32_t size = backend_global_size(&plan->options);
+    int32_t size = backend_world_size(&plan->options);
     return (on_gpu || strcmp(arguments[1], "cpu") == 0) && size > 1 && size <= WORLD_MAX_RANKS && plan->replays;
 }
 

@@ -49,7 +49,7 @@ typedef struct {
 
 /* What is in the residual after `link`, or in the first link's own buffer. Each rank's addition may be rounded. */
 static expectation expect_sum(const chain *job, int link, size_t row, size_t column) {
-    int32_t ranks = job->world->options.world_size;
+    int32_t ranks = job->world->options.tp_size;
     double first = link ? term(job, RESIDUAL, 0, row, column) : 0;
     expectation sum = {first, fabs(first), 0};
     for (int added = MIN_OF(link, 1); added <= link; added++) {
@@ -92,7 +92,8 @@ static status check_chain(const chain *job, batch_form form) {
     for (int buffer = 0; buffer <= RESIDUAL; buffer++) {
         for (size_t row = 0; row < rows; row++) {
             for (size_t i = 0; i < width; i++) {
-                self->values[row * width + i] = term(job, buffer, buffer == RESIDUAL ? 0 : self->options.rank, row, i);
+                self->values[row * width + i] =
+                    term(job, buffer, buffer == RESIDUAL ? 0 : self->options.tp_rank, row, i);
             }
         }
         TRY(world_put(self, self->buffers[buffer], self->activations, rows * width));
@@ -104,7 +105,7 @@ static status check_chain(const chain *job, batch_form form) {
     for (int link = 0; link < LINKS; link++) {
         TRY(world_get(self, self->buffers[RESULTS[link]], self->activations, rows * width));
         world_digest(self, self->values, rows * width * sizeof *self->values);
-        for (size_t row = self->options.rank; row < rows; row += self->options.world_size) {
+        for (size_t row = self->options.tp_rank; row < rows; row += self->options.tp_size) {
             expect_row(job, link, row);
         }
     }

@@ -43,7 +43,7 @@ static status run_links(void *context) {
         embed_op lookup = {.out = self->buffers[PARTIAL],
                            .table = {self->buffers[FIRST_TABLE + link], FORMAT_BF16, TOKENS, WIDTH, NULL},
                            .last_tokens = self->buffers[NORM]};
-        for (int32_t i = 0; i <= (self->options.rank + link) % LINKS; i++) {
+        for (int32_t i = 0; i <= (self->options.tp_rank + link) % LINKS; i++) {
             TRY(self->api->embed(self->device, &lookup));
         }
         TRY(reduce_and_norm(context));
@@ -59,7 +59,7 @@ static float waypoint(size_t token, size_t link, size_t column) {
 
 /* Each rank adds noise of its own, and takes its neighbour's away. */
 static status write_tables(world *self) {
-    size_t ranks = self->options.world_size, rank = self->options.rank;
+    size_t ranks = self->options.tp_size, rank = self->options.tp_rank;
     for (size_t link = 0; link < LINKS; link++) {
         size_t noise = (size_t)LINKS * TOKENS + link * ranks;
         for (size_t i = 0; i < (size_t)TOKENS * WIDTH; i++) {
@@ -93,7 +93,7 @@ static status replay(world *self, world_batch *work, int32_t replays, size_t see
             int32_t next = (int32_t)(world_random(seed, (size_t)i * MOST_ROWS + row) % STATES);
             work->tokens[row] = work->tokens[row] % STATES * STATES + next;
         }
-        uint32_t luck = world_random((seed + ROUNDS) * WORLD_MAX_RANKS + self->options.rank, i);
+        uint32_t luck = world_random((seed + ROUNDS) * WORLD_MAX_RANKS + self->options.tp_rank, i);
         if (seed && luck % DELAY_ONE_IN == 0) {
             usleep(luck / DELAY_ONE_IN % LONGEST_DELAY_US);
         }
@@ -148,9 +148,9 @@ status check_replays(world *self) {
 
 /* The last rank submits nothing, and waits for the others on the host. */
 status check_absence(world *self) {
-    int32_t absent = self->options.world_size - 1;
+    int32_t absent = self->options.tp_size - 1;
     TRY(world_prepare(self, 1, run_links, self));
-    if (self->options.rank != absent) {
+    if (self->options.tp_rank != absent) {
         world_batch one;
         world_batch_init(&one, 1, AS_DECODES);
         double start = omp_get_wtime(), timeout = self->options.peer_timeout_ms / 1e3;
@@ -186,7 +186,7 @@ status time_reduce(world *self) {
         status result = replay(self, &one, self->replays, 0);
         double seconds = omp_get_wtime() - start;
         TRY(world_agree(self, result));
-        if (backend_global_rank(&self->options) == 0) {
+        if (backend_world_rank(&self->options) == 0) {
             printf("%.3f us\n", 1e6 * seconds / self->replays / TIMED_REDUCES);
         }
     }

@@ -16,7 +16,7 @@ static status run_sample(void *context) {
     return self->api->sample(self->device, &(sample_op){.logits = self->buffers[LOGITS],
                                                         .gathered = self->buffers[GATHERED],
                                                         .shard_width = SHARD_WIDTH,
-                                                        .vocab_size = SHARD_WIDTH * self->options.world_size,
+                                                        .vocab_size = SHARD_WIDTH * self->options.tp_size,
                                                         .last_tokens = self->buffers[LAST_TOKENS]});
 }
 
@@ -36,7 +36,7 @@ static float logit(int32_t ranks, int32_t turn, int32_t token) {
 }
 
 static void expect_result(world *self, const batch_result *result, int32_t turn) {
-    int32_t ranks = self->options.world_size;
+    int32_t ranks = self->options.tp_size;
     double total = 0;
     for (int32_t token = 0; token < ranks * SHARD_WIDTH; token++) {
         total += exp((double)logit(ranks, turn, token));
@@ -49,7 +49,7 @@ static void expect_result(world *self, const batch_result *result, int32_t turn)
 }
 
 static status sample_once(world *self, int32_t outputs) {
-    int32_t ranks = self->options.world_size, rank = self->options.rank;
+    int32_t ranks = self->options.tp_size, rank = self->options.tp_rank;
     world_batch work;
     world_batch_init(&work, outputs, AS_DECODES);
     for (int32_t output = 0; output < outputs; output++) {
@@ -94,7 +94,7 @@ static status run_relay(void *context) {
 static status relay_once(world *self, int32_t rows, batch_form form) {
     size_t count = (size_t)rows * RELAY_WIDTH, stream = ((size_t)rows * 2 + form) * WORLD_MAX_RANKS;
     for (size_t i = 0; i < count; i++) {
-        self->values[i] = world_fraction(stream + backend_global_rank(&self->options), i);
+        self->values[i] = world_fraction(stream + backend_world_rank(&self->options), i);
     }
     TRY(world_put(self, self->buffers[0], self->activations, count));
     world_batch work;
@@ -102,7 +102,7 @@ static status relay_once(world *self, int32_t rows, batch_form form) {
     TRY(world_step(self, &work.step, NULL));
     TRY(world_get(self, self->buffers[0], self->activations, count));
     for (size_t i = 0; i < count; i++) {
-        world_expect(self, "rows", i, self->values[i], world_fraction(stream + self->options.rank, i), 0);
+        world_expect(self, "rows", i, self->values[i], world_fraction(stream + self->options.tp_rank, i), 0);
     }
     return STATUS_OK;
 }

@@ -17,7 +17,7 @@ typedef int mesh[WORLD_MAX_RANKS][WORLD_MAX_RANKS]; /* [owner][the rank that it 
 /* The messages are far smaller than a socket's buffer. */
 static status all_gather(void *context, void *all, const void *mine, size_t bytes) {
     const world *self = context;
-    int32_t size = backend_global_size(&self->options), me = backend_global_rank(&self->options);
+    int32_t size = backend_world_size(&self->options), me = backend_world_rank(&self->options);
     bool whole = true;
     for (int32_t rank = 0; rank < size; rank++) {
         whole &= rank == me || send(self->host_sockets[rank], mine, bytes, MSG_NOSIGNAL) == (ssize_t)bytes;
@@ -32,7 +32,7 @@ static status all_gather(void *context, void *all, const void *mine, size_t byte
 
 static status connect_peers(void *context, int *sockets) {
     const world *self = context;
-    memcpy(sockets, self->peer_sockets, backend_global_size(&self->options) * sizeof *sockets);
+    memcpy(sockets, self->peer_sockets, backend_world_size(&self->options) * sizeof *sockets);
     return STATUS_OK;
 }
 
@@ -48,8 +48,8 @@ typedef struct {
 } verdict;
 
 static status judge(const world *self, const verdict *all) {
-    int32_t stage_size = self->options.world_size;
-    for (int32_t rank = 0; rank < backend_global_size(&self->options); rank++) {
+    int32_t stage_size = self->options.tp_size;
+    for (int32_t rank = 0; rank < backend_world_size(&self->options); rank++) {
         if (all[rank].failed) {
             return status_fail(STATUS_INVALID, "rank %d failed", rank);
         }
@@ -156,7 +156,7 @@ static status play_parts(world *self, world_part *const *parts) {
     TRY(self->api->open(&self->device, &self->options));
     TRY(self->api->describe(self->device, &device));
     world_expect(self, "uses peer memory", 0, device.peer_collectives,
-                 self->options.collectives == COLLECTIVES_PEER && self->options.world_size > 1, 0);
+                 self->options.collectives == COLLECTIVES_PEER && self->options.tp_size > 1, 0);
     status result = STATUS_OK;
     for (size_t i = 0; !result && i < WORLD_BUFFERS; i++) {
         result = self->api->take_buffer(self->device, &self->buffers[i], WORLD_BUFFER_BYTES);
@@ -183,9 +183,9 @@ static void keep_ends(mesh ends, int32_t size, int32_t rank, int *kept) {
 
 static bool play_rank(world *self, int32_t rank, world_part *const *parts) {
     backend_options *options = &self->options;
-    options->ranks_on_device = backend_global_size(options);
-    options->rank = rank % options->world_size;
-    options->stage = rank / options->world_size;
+    options->ranks_on_device = backend_world_size(options);
+    options->tp_rank = rank % options->tp_size;
+    options->stage = rank / options->tp_size;
     options->later_stages -= options->stage;
     options->host = (backend_host){self, log_write, all_gather, connect_peers};
     self->activations = backend_activation_type(self->kind);
@@ -229,7 +229,7 @@ static bool make_mesh(mesh ends, int32_t size) {
 }
 
 bool world_run(const world *plan, world_part *const *parts) {
-    int32_t size = backend_global_size(&plan->options), passed = 0;
+    int32_t size = backend_world_size(&plan->options), passed = 0;
     mesh host_ends, peer_ends;
     if (!make_mesh(host_ends, size) || !make_mesh(peer_ends, size)) {
         perror("socketpair");

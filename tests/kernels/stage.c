@@ -48,7 +48,7 @@ static status connect_alone(void *context, int *sockets) {
 }
 
 status stage_open(stage *self, backend_kind kind) {
-    backend_options options = {.world_size = 1,
+    backend_options options = {.tp_size = 1,
                                .ranks_on_device = 1,
                                .host = {.log = log_write, .all_gather = gather_alone, .connect_peers = connect_alone}};
     backend_device devices[BACKEND_MAX_DEVICES];

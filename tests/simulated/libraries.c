@@ -277,15 +277,15 @@ cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_lin
     if (runs_model) {
         note_call("peer", bytes);
     }
-    spend(PEER_LATENCY_US, 2.0 * (double)bytes * (links->world_size - 1));
+    spend(PEER_LATENCY_US, 2.0 * (double)bytes * (links->tp_size - 1));
     return cudaSuccess;
 }
 
 cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, const peer_links *links,
                                kernel_queue *queue) {
     (void)mine, (void)queue;
-    memset(all, 0, count * links->world_size * sizeof *all);
-    spend(PEER_LATENCY_US, 2.0 * (double)(count * sizeof *all) * (links->world_size - 1));
+    memset(all, 0, count * links->tp_size * sizeof *all);
+    spend(PEER_LATENCY_US, 2.0 * (double)(count * sizeof *all) * (links->tp_size - 1));
     return cudaSuccess;
 }
 

@@ -10,7 +10,7 @@ static const float NORM_EPSILON = 1e-5F;
 
 status case_fixture_open(case_fixture *self) {
     const backend_interface *calls = self->interface;
-    size_t bytes = (size_t)(CASE_MAX_ROWS + self->options->world_size) * CASE_ROW_BYTES;
+    size_t bytes = (size_t)(CASE_MAX_ROWS + self->options->tp_size) * CASE_ROW_BYTES;
     self->staged = mem_alloc(bytes, 1);
     TRY(calls->open(&self->device, self->options));
     TRY(calls->take_buffer(self->device, &self->data, bytes));
@@ -28,18 +28,18 @@ void case_fixture_close(case_fixture *self) {
 
 rank_group collective_case_ranks(const collective_case *self) {
     const backend_options *options = self->fixture->options;
-    return self->all_stages ? (rank_group){0, backend_global_size(options)}
-                            : (rank_group){options->stage * options->world_size, options->world_size};
+    return self->all_stages ? (rank_group){0, backend_world_size(options)}
+                            : (rank_group){options->stage * options->tp_size, options->tp_size};
 }
 
 static int32_t own_place(const collective_case *self) {
-    return backend_global_rank(self->fixture->options) - collective_case_ranks(self).first;
+    return backend_world_rank(self->fixture->options) - collective_case_ranks(self).first;
 }
 
 /* Between stages, rows go to the same rank of the next one. */
 static int32_t ring_stride(const collective_case *self) {
     const backend_options *options = self->fixture->options;
-    return collective_case_ranks(self).count > options->world_size ? options->world_size : 1;
+    return collective_case_ranks(self).count > options->tp_size ? options->tp_size : 1;
 }
 
 static int32_t ring_neighbour(const collective_case *self, int32_t direction) {

@@ -48,7 +48,7 @@ typedef struct {
 
 static void end_line(collectives_test *self) {
     const backend_options *options = self->fixture.options;
-    if (backend_global_rank(options) == 0) {
+    if (backend_world_rank(options) == 0) {
         self->write_line(options->host.context, strbuf_view(&self->line));
     }
     strbuf_truncate(&self->line, 0);
@@ -58,9 +58,9 @@ static void end_line(collectives_test *self) {
 static status agree_on_most(const collectives_test *self, uint64_t *number) {
     const backend_options *options = self->fixture.options;
     const char *phase = atomic_exchange(&self->fixture.progress->stage, "waiting for the other ranks");
-    uint64_t *all = mem_alloc(backend_global_size(options), sizeof *all);
+    uint64_t *all = mem_alloc(backend_world_size(options), sizeof *all);
     status error = options->host.all_gather(options->host.context, all, number, sizeof *number);
-    for (int32_t rank = 0; rank < backend_global_size(options); rank++) {
+    for (int32_t rank = 0; rank < backend_world_size(options); rank++) {
         *number = MAX_OF(*number, all[rank]);
     }
     free(all);
@@ -143,8 +143,8 @@ static status test_row(collectives_test *self, const table_row *row, bool all_st
 
 static void write_heading(collectives_test *self, bool all_stages) {
     const backend_options *options = self->fixture.options;
-    int32_t ranks = all_stages ? backend_global_size(options) : options->world_size;
-    bool is_whole = ranks == backend_global_size(options);
+    int32_t ranks = all_stages ? backend_world_size(options) : options->tp_size;
+    bool is_whole = ranks == backend_world_size(options);
     strbuf_printf(&self->line, "\nCollectives on %d %s rank%s%s\n%-*sresult", ranks,
                   backend_name(self->fixture.interface->kind), ranks == 1 ? "" : "s",
                   all_stages ? ", across the stages"
@@ -173,7 +173,7 @@ static status write_method(collectives_test *self) {
     backend_device device = {0};
     TRY(fixture->interface->describe(fixture->device, &device));
     strbuf_printf(&self->line, "The fused reduce uses %s.",
-                  fixture->options->world_size == 1         ? "no exchange, since a stage has one rank"
+                  fixture->options->tp_size == 1            ? "no exchange, since a stage has one rank"
                   : fixture->interface->kind == BACKEND_CPU ? "sockets"
                   : device.peer_collectives                 ? "peer memory for small sizes, and NCCL for large ones"
                                                             : "NCCL");
@@ -185,7 +185,7 @@ static status test_all(collectives_test *self) {
     const backend_options *options = self->fixture.options;
     self->fixture.progress->stage = "opening the device";
     TRY(case_fixture_open(&self->fixture));
-    TRY(backend_global_size(options) > options->world_size ? test_table(self, true) : STATUS_OK);
+    TRY(backend_world_size(options) > options->tp_size ? test_table(self, true) : STATUS_OK);
     TRY(test_table(self, false));
     return write_method(self);
 }

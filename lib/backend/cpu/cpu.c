@@ -82,7 +82,7 @@ static status open_backend(backend **out, const backend_options *options) {
         options->host.log(LOG_LEVEL_INFO, "computing on %d CPU thread%s with %s instructions", self->threads,
                           self->threads == 1 ? "" : "s", cpu_level_name(level));
         options->host.log(LOG_LEVEL_INFO, "collectives: %s",
-                          backend_global_size(options) == 1 ? "none, since there is one rank" : "over sockets");
+                          backend_world_size(options) == 1 ? "none, since there is one rank" : "over sockets");
     }
     *out = self;
     return STATUS_OK;

@@ -210,9 +210,9 @@ static status check_ranks(peers *self) {
 }
 
 status peers_open(peers *self, const backend_options *options) {
-    int32_t size = backend_global_size(options);
-    *self = (peers){.all = {0, size, backend_global_rank(options)},
-                    .stage = {options->stage * options->world_size, options->world_size, options->rank},
+    int32_t size = backend_world_size(options);
+    *self = (peers){.all = {0, size, backend_world_rank(options)},
+                    .stage = {options->stage * options->tp_size, options->tp_size, options->tp_rank},
                     .sockets = mem_alloc(size, sizeof *self->sockets),
                     .transfers = mem_alloc(size, sizeof *self->transfers),
                     .polls = mem_alloc(size, sizeof *self->polls),

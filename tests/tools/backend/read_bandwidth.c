@@ -79,7 +79,7 @@ static status measure(backend *device) {
 
 int main(void) {
     backend *device = NULL;
-    status result = cpu_backend.open(&device, &(backend_options){.world_size = 1, .ranks_on_device = 1});
+    status result = cpu_backend.open(&device, &(backend_options){.tp_size = 1, .ranks_on_device = 1});
     if (!result) {
         result = measure(device);
         cpu_backend.close(device);

@@ -123,7 +123,7 @@ static status put_adapters(model_runner *net, const adapter_set *adapters) {
 static status run(backend_kind kind, bool fp8, const checkpoint *source, const adapter_set *adapters, char **cases) {
     model_progress progress = {0};
     model_options options = {
-        .backend = {.world_size = 1, .ranks_on_device = 1, .host = {.log = log_write, .all_gather = gather_alone}},
+        .backend = {.tp_size = 1, .ranks_on_device = 1, .host = {.log = log_write, .all_gather = gather_alone}},
         /* As in a daemon, the limit on ranks may be above the adapter's own. */
         .request = {.max_adapter_rank = adapters->copies ? MAX_OF(adapters->packed.max_rank, USUAL_MAX_RANK) : 0,
                     .adapter_mb =

@@ -40,7 +40,7 @@ static status connect_peers(void *context, int *sockets) {
 static status play(mesh wires, int32_t rank, rank_part *part) {
     wires.rank = rank;
     backend_options options = {
-        .rank = rank, .world_size = wires.size, .host = {.context = &wires, .connect_peers = connect_peers}};
+        .tp_rank = rank, .tp_size = wires.size, .host = {.context = &wires, .connect_peers = connect_peers}};
     peers self;
     status result = peers_open(&self, &options);
     result = result ? result : part(&self);

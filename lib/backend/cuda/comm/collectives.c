@@ -27,7 +27,7 @@ enum { NCCL_REPORTS_FULL_SHARED_MEMORY = 21900 };
 
 static status check_shared_memory(const backend *self) {
     const backend_options *options = &self->options;
-    bool splits = options->world_size > 1 && backend_global_size(options) > options->world_size;
+    bool splits = options->tp_size > 1 && backend_world_size(options) > options->tp_size;
     return nvidia_check_shared_bytes(self->free_shared_bytes, self->ranks_on_node, splits);
 }
 
@@ -90,7 +90,7 @@ status collectives_run(backend *self, const collective_op *op) {
         return STATUS_OK; /* a rank alone has the result already */
     }
     self->queue.after_collective = true;
-    return queue_collective(self, among, op->all_stages ? backend_global_rank(options) : options->rank, op);
+    return queue_collective(self, among, op->all_stages ? backend_world_rank(options) : options->tp_rank, op);
 }
 
 status collectives_gather(backend *self, float *all, const float *mine, size_t count) {
@@ -142,11 +142,11 @@ void collectives_return_buffer(backend *self, void *buffer) {
 static status survey_nodes(backend *self) {
     const backend_options *options = &self->options;
     self->free_shared_bytes = nvidia_free_shared_bytes("/dev/shm");
-    int32_t *nodes = mem_alloc(backend_global_size(options), sizeof *nodes);
+    int32_t *nodes = mem_alloc(backend_world_size(options), sizeof *nodes);
     status result = options->host.all_gather(options->host.context, nodes, &options->node, sizeof *nodes);
-    for (int32_t rank = 0; rank < backend_global_size(options); rank++) {
+    for (int32_t rank = 0; rank < backend_world_size(options); rank++) {
         self->ranks_on_node += nodes[rank] == options->node;
-        self->stage_spans_nodes |= rank / options->world_size == options->stage && nodes[rank] != options->node;
+        self->stage_spans_nodes |= rank / options->tp_size == options->stage && nodes[rank] != options->node;
     }
     free(nodes);
     TRY(result);
@@ -156,10 +156,10 @@ static status survey_nodes(backend *self) {
 
 static status share_unique_id(const backend *self, ncclUniqueId *id) {
     const backend_options *options = &self->options;
-    if (backend_global_rank(options) == 0) {
+    if (backend_world_rank(options) == 0) {
         TRY(nccl_check(self, ncclGetUniqueId(id), "ncclGetUniqueId"));
     }
-    ncclUniqueId *all = mem_alloc(backend_global_size(options), sizeof *all);
+    ncclUniqueId *all = mem_alloc(backend_world_size(options), sizeof *all);
     status result = options->host.all_gather(options->host.context, all, id, sizeof *id);
     *id = all[0];
     free(all);
@@ -168,8 +168,8 @@ static status share_unique_id(const backend *self, ncclUniqueId *id) {
 
 /* A faulty path between GPUs shows here, before minutes are spent on loading. */
 static status check_first_sum(backend *self) {
-    int32_t ranks = backend_global_size(&self->options), expected = ranks * (ranks + 1) / 2;
-    float value = (float)(backend_global_rank(&self->options) + 1);
+    int32_t ranks = backend_world_size(&self->options), expected = ranks * (ranks + 1) / 2;
+    float value = (float)(backend_world_rank(&self->options) + 1);
     collective_op sum = {.all_stages = true, .count = 1, .type = DTYPE_F32};
     TRY(memory_allocate(self, &sum.data, sizeof value));
     TRY(memory_write(self, sum.data, &value, sizeof value));
@@ -184,7 +184,7 @@ static status check_first_sum(backend *self) {
 
 status collectives_open(backend *self) {
     const backend_options *options = &self->options;
-    int32_t ranks = backend_global_size(options), rank = backend_global_rank(options);
+    int32_t ranks = backend_world_size(options), rank = backend_world_rank(options);
     if (ranks == 1) {
         return STATUS_OK;
     }
@@ -193,10 +193,10 @@ status collectives_open(backend *self) {
     TRY(share_unique_id(self, &id));
     TRY(nccl_check(self, ncclCommInitRank(&self->all_ranks, ranks, id, rank), "ncclCommInitRank"));
     TRY(check_first_sum(self));
-    if (ranks == options->world_size) {
+    if (ranks == options->tp_size) {
         self->stage_ranks = self->all_ranks;
-    } else if (options->world_size > 1) {
-        TRY(nccl_check(self, ncclCommSplit(self->all_ranks, options->stage, options->rank, &self->stage_ranks, NULL),
+    } else if (options->tp_size > 1) {
+        TRY(nccl_check(self, ncclCommSplit(self->all_ranks, options->stage, options->tp_rank, &self->stage_ranks, NULL),
                        "ncclCommSplit"));
     }
     if (rank == 0) {

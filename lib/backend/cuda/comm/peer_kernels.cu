@@ -71,12 +71,12 @@ struct row_exchange {
     /* A vector travels as two packets, PEER_ROW_PACKETS / 2 apart. */
     __device__ uint4 *packet(int receiver, int sender, int vector) const {
         return (uint4 *)links.inboxes[receiver] +
-               ((epoch % 2 * links.world_size + sender) * PEER_MAX_ROWS + row) * PEER_ROW_PACKETS + vector;
+               ((epoch % 2 * links.tp_size + sender) * PEER_MAX_ROWS + row) * PEER_ROW_PACKETS + vector;
     }
 
     __device__ void send(uint4 mine, int vector, bool pushes) const {
-        for (int step = 1; pushes && step < links.world_size; step++) {
-            uint4 *to = packet((links.rank + step) % links.world_size, links.rank, vector);
+        for (int step = 1; pushes && step < links.tp_size; step++) {
+            uint4 *to = packet((links.tp_rank + step) % links.tp_size, links.tp_rank, vector);
             push(to, {mine.x, mine.y}, epoch);
             push(to + PEER_ROW_PACKETS / 2, {mine.z, mine.w}, epoch);
         }
@@ -87,17 +87,18 @@ struct row_exchange {
         uint4 seen[RANKS][2];
 #pragma unroll
         for (int r = 0; r < RANKS; r++) {
-            if (r < links.world_size && r != links.rank) {
-                seen[r][0] = peek(packet(links.rank, r, vector));
-                seen[r][1] = peek(packet(links.rank, r, vector) + PEER_ROW_PACKETS / 2);
+            if (r < links.tp_size && r != links.tp_rank) {
+                seen[r][0] = peek(packet(links.tp_rank, r, vector));
+                seen[r][1] = peek(packet(links.tp_rank, r, vector) + PEER_ROW_PACKETS / 2);
             }
         }
 #pragma unroll
         for (int r = 0; r < RANKS; r++) {
-            uint4 theirs = r == links.rank ? mine : uint4{};
-            if (r < links.world_size && r != links.rank) {
-                uint2 low = await(links, packet(links.rank, r, vector), seen[r][0], epoch, r);
-                uint2 high = await(links, packet(links.rank, r, vector) + PEER_ROW_PACKETS / 2, seen[r][1], epoch, r);
+            uint4 theirs = r == links.tp_rank ? mine : uint4{};
+            if (r < links.tp_size && r != links.tp_rank) {
+                uint2 low = await(links, packet(links.tp_rank, r, vector), seen[r][0], epoch, r);
+                uint2 high =
+                    await(links, packet(links.tp_rank, r, vector) + PEER_ROW_PACKETS / 2, seen[r][1], epoch, r);
                 theirs = {low.x, low.y, high.x, high.y};
             }
 #pragma unroll
@@ -181,20 +182,20 @@ __global__ void __launch_bounds__(MAX_THREADS)
     let_next_start_if(links, false);
     wait_for_inputs();
     unsigned epoch = links.counters->gather_epochs[blockIdx.x] + 1;
-    size_t start = peer_reduce_packets(links.world_size) + epoch % 2 * PEER_GATHER_PACKETS;
+    size_t start = peer_reduce_packets(links.tp_size) + epoch % 2 * PEER_GATHER_PACKETS;
     bool pushes = may_push(links);
     int first = blockIdx.x * MAX_THREADS + threadIdx.x;
     for (int i = first; i < packets; i += STRIDE) {
-        uint2 words = all[links.rank * packets + i] = mine[i];
-        for (int step = 1; pushes && step < links.world_size; step++) {
-            push((uint4 *)links.inboxes[(links.rank + step) % links.world_size] + start + links.rank * packets + i,
+        uint2 words = all[links.tp_rank * packets + i] = mine[i];
+        for (int step = 1; pushes && step < links.tp_size; step++) {
+            push((uint4 *)links.inboxes[(links.tp_rank + step) % links.tp_size] + start + links.tp_rank * packets + i,
                  words, epoch);
         }
     }
-    for (int step = 1; step < links.world_size; step++) {
-        int sender = (links.rank + step) % links.world_size;
+    for (int step = 1; step < links.tp_size; step++) {
+        int sender = (links.tp_rank + step) % links.tp_size;
         for (int i = sender * packets + first; i < (sender + 1) * packets; i += STRIDE) {
-            const uint4 *packet = (const uint4 *)links.inboxes[links.rank] + start + i;
+            const uint4 *packet = (const uint4 *)links.inboxes[links.tp_rank] + start + i;
             all[i] = await(links, packet, peek(packet), epoch, sender);
         }
     }
@@ -212,14 +213,14 @@ int threads_for(const reduce_op *op) {
 
 cudaError_t launch_add_and_norm(const reduce_op *op, int32_t rows, kernel_queue *queue) {
     peer_links alone = {};
-    alone.world_size = 1;
+    alone.tp_size = 1;
     return launch(reduce_rows<1>, rows, threads_for(op), 0, queue, *op, rows, alone);
 }
 
 cudaError_t launch_peer_reduce(const reduce_op *op, int32_t rows, const peer_links *links, kernel_queue *queue) {
-    auto kernel = links->world_size == 2   ? reduce_rows<2>
-                  : links->world_size <= 4 ? reduce_rows<4>
-                                           : reduce_rows<PEER_MAX_RANKS>;
+    auto kernel = links->tp_size == 2   ? reduce_rows<2>
+                  : links->tp_size <= 4 ? reduce_rows<4>
+                                        : reduce_rows<PEER_MAX_RANKS>;
     return launch(kernel, min(rows, links->max_blocks), threads_for(op), 0, queue, *op, rows, *links);
 }
 

@@ -17,8 +17,8 @@ enum {
     PEER_GATHER_BLOCKS = 16,
 };
 
-SHARED_FUNCTION size_t peer_reduce_packets(int32_t world_size) {
-    return (size_t)2 * world_size * PEER_MAX_ROWS * PEER_ROW_PACKETS;
+SHARED_FUNCTION size_t peer_reduce_packets(int32_t tp_size) {
+    return (size_t)2 * tp_size * PEER_MAX_ROWS * PEER_ROW_PACKETS;
 }
 
 /* In device memory, since a graph would freeze an argument. */
@@ -32,6 +32,6 @@ typedef struct {
     peer_counters *counters;
     int32_t *silent_rank; /* in host memory: -1, or the rank for which a wait passed its deadline */
     uint64_t timeout_ns;
-    int32_t rank, world_size, max_blocks;
+    int32_t tp_rank, tp_size, max_blocks;
     bool shares_device;
 } peer_links;

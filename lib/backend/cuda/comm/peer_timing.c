@@ -38,7 +38,7 @@ static status queue_reduce(void *context) {
 
 static status queue_gather(void *context) {
     const timing *job = context;
-    size_t pairs = job->bytes / (2 * sizeof(float)) / job->self->options.world_size;
+    size_t pairs = job->bytes / (2 * sizeof(float)) / job->self->options.tp_size;
     return gather_floats(job->self, (float *)job->scratch, (float *)(job->scratch + LARGEST_GATHER_BYTES), 2 * pairs,
                          job->by_peers);
 }

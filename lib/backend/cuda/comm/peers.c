@@ -28,10 +28,10 @@ typedef struct {
  * and whether any takes turns. */
 static status compare_offers(const backend *self, offer *of_stage, offer *mine) {
     const backend_options *options = &self->options;
-    offer *all = mem_alloc(backend_global_size(options), sizeof *all);
+    offer *all = mem_alloc(backend_world_size(options), sizeof *all);
     status result = options->host.all_gather(options->host.context, all, mine, sizeof *mine);
-    memcpy(of_stage, all + (size_t)options->stage * options->world_size, options->world_size * sizeof *all);
-    for (int32_t rank = backend_global_size(options) - 1; rank >= 0; rank--) {
+    memcpy(of_stage, all + (size_t)options->stage * options->tp_size, options->tp_size * sizeof *all);
+    for (int32_t rank = backend_world_size(options) - 1; rank >= 0; rank--) {
         mine->takes_turns |= all[rank].takes_turns;
         if (*all[rank].obstacle) {
             memcpy(mine->obstacle, all[rank].obstacle, sizeof mine->obstacle - 1);
@@ -43,7 +43,7 @@ static status compare_offers(const backend *self, offer *of_stage, offer *mine) 
 
 static void note_obstacle(offer *mine, const backend *self, status cause) {
     if (cause && !*mine->obstacle) {
-        snprintf(mine->obstacle, sizeof mine->obstacle, "rank %d: %s", backend_global_rank(&self->options),
+        snprintf(mine->obstacle, sizeof mine->obstacle, "rank %d: %s", backend_world_rank(&self->options),
                  cause->message);
     }
     status_free(cause);
@@ -59,18 +59,18 @@ static status make_inbox(backend *self, offer *mine) {
         return status_fail(STATUS_UNSUPPORTED, "its stage spans several nodes");
     }
     peer_links *links = &self->peers;
-    size_t packets = peer_reduce_packets(links->world_size) + (size_t)2 * PEER_GATHER_PACKETS;
-    TRY(memory_allocate(self, &links->inboxes[links->rank], packets * PEER_PACKET_BYTES));
+    size_t packets = peer_reduce_packets(links->tp_size) + (size_t)2 * PEER_GATHER_PACKETS;
+    TRY(memory_allocate(self, &links->inboxes[links->tp_rank], packets * PEER_PACKET_BYTES));
     TRY(memory_allocate(self, (void **)&links->counters, sizeof *links->counters));
     CUDA_TRY(cudaMallocHost((void **)&links->silent_rank, sizeof *links->silent_rank));
     *links->silent_rank = -1;
-    return cuda_check(cudaIpcGetMemHandle(&mine->inbox, links->inboxes[links->rank]), "sharing its memory");
+    return cuda_check(cudaIpcGetMemHandle(&mine->inbox, links->inboxes[links->tp_rank]), "sharing its memory");
 }
 
 static status map_inboxes(backend *self, const offer *offers) {
     peer_links *links = &self->peers;
-    for (int32_t rank = 0; rank < links->world_size; rank++) {
-        if (rank != links->rank) {
+    for (int32_t rank = 0; rank < links->tp_size; rank++) {
+        if (rank != links->tp_rank) {
             TRY(cuda_check(
                 cudaIpcOpenMemHandle(&links->inboxes[rank], offers[rank].inbox, cudaIpcMemLazyEnablePeerAccess),
                 "mapping another rank's memory"));
@@ -92,14 +92,14 @@ static void fill_with_test_values(uint16_t *bf16_values, int32_t rank, int32_t r
 static status compare_gathers(backend *self, bool *agrees, float *on_device, int32_t round) {
     float mine[TEST_GATHERED], all[2][PEER_MAX_RANKS * TEST_GATHERED];
     for (int32_t i = 0; i < TEST_GATHERED; i++) {
-        mine[i] = (float)((round * PEER_MAX_RANKS + self->peers.rank) * TEST_GATHERED + i);
+        mine[i] = (float)((round * PEER_MAX_RANKS + self->peers.tp_rank) * TEST_GATHERED + i);
     }
     float *source = on_device + sizeof all / sizeof(float);
     TRY(memory_write(self, source, mine, sizeof mine));
     TRY(collectives_gather(self, on_device, source, TEST_GATHERED));
     CUDA_TRY(launch_peer_gather(on_device + COUNT_OF(all[0]), source, TEST_GATHERED, &self->peers, &self->queue));
     TRY(memory_read(self, all, on_device, sizeof all));
-    *agrees &= memcmp((void *)all[0], all[1], self->peers.world_size * sizeof mine) == 0;
+    *agrees &= memcmp((void *)all[0], all[1], self->peers.tp_size * sizeof mine) == 0;
     return STATUS_OK;
 }
 
@@ -110,7 +110,7 @@ static status compare_with_nccl(backend *self, bool *agrees) {
     char *on_device;
     TRY(memory_allocate(self, (void **)&on_device, sizeof values));
     for (int32_t round = 0; round < TEST_ROUNDS; round++) {
-        fill_with_test_values(values[0], self->peers.rank, round);
+        fill_with_test_values(values[0], self->peers.tp_rank, round);
         memcpy(values[1], values[0], sizeof values[0]);
         TRY(memory_write(self, on_device, values, sizeof values));
         TRY(collectives_run(self,
@@ -178,7 +178,7 @@ static void log_choice(const backend *self, const char *reason) {
 
 status peers_open(backend *self) {
     const backend_options *options = &self->options;
-    if (options->world_size == 1) {
+    if (options->tp_size == 1) {
         options->host.log(LOG_LEVEL_INFO, "collectives: %s",
                           self->all_ranks ? "NCCL, between stages" : "none, since there is one rank");
         return STATUS_OK;
@@ -187,14 +187,14 @@ status peers_open(backend *self) {
     /* All waiting blocks of the ranks that share a device must fit it at once, under MPS beside other worlds'. */
     int32_t sharers = options->ranks_on_device > 1 ? options->ranks_on_device * WORLDS_ON_SHARED_DEVICE : 1;
     int32_t max_blocks = MAX_OF(self->properties.multiProcessorCount / sharers, 1);
-    self->peers = (peer_links){.rank = options->rank,
-                               .world_size = options->world_size,
+    self->peers = (peer_links){.tp_rank = options->tp_rank,
+                               .tp_size = options->tp_size,
                                .max_blocks = max_blocks,
                                .shares_device = options->ranks_on_device > 1,
                                .timeout_ns = TEST_TIMEOUT_MS * NS_PER_MS};
     if (options->collectives == COLLECTIVES_NCCL) {
         snprintf(mine.obstacle, sizeof mine.obstacle, "world.collectives says so");
-    } else if (options->world_size > PEER_MAX_RANKS) {
+    } else if (options->tp_size > PEER_MAX_RANKS) {
         snprintf(mine.obstacle, sizeof mine.obstacle, "a stage has more than %d ranks", PEER_MAX_RANKS);
     } else {
         TRY(try_peers(self, &mine, offers));
@@ -221,13 +221,13 @@ status peers_check(const backend *self) {
     return status_fail(
         STATUS_DEVICE,
         "rank %d did not answer over peer memory within %.3g s; if it is alive, try world.collectives = nccl",
-        self->options.stage * self->options.world_size + rank, (double)self->peers.timeout_ns / 1e9);
+        self->options.stage * self->options.tp_size + rank, (double)self->peers.timeout_ns / 1e9);
 }
 
 void peers_close(backend *self) {
     peer_links *links = &self->peers;
     for (int32_t rank = 0; rank < PEER_MAX_RANKS; rank++) {
-        if (links->inboxes[rank] && rank != links->rank) {
+        if (links->inboxes[rank] && rank != links->tp_rank) {
             cudaIpcCloseMemHandle(links->inboxes[rank]);
         }
     }

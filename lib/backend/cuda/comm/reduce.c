@@ -21,8 +21,8 @@ static status add_sum(backend *self, const reduce_op *op, int32_t rows) {
 
 /* Each rank adds and norms only its share of the rows. Only values are gathered, so the codes are made afterwards. */
 static status reduce_by_shares(backend *self, const reduce_op *op, int32_t rows) {
-    int32_t share = DIVIDE_UP(rows, self->options.world_size);
-    size_t before = (size_t)self->options.rank * share * op->width * BF16_BYTES;
+    int32_t share = DIVIDE_UP(rows, self->options.tp_size);
+    size_t before = (size_t)self->options.tp_rank * share * op->width * BF16_BYTES;
     reduce_op mine = *op;
     mine.residual = skip_bytes(op->residual, before);
     mine.partial = skip_bytes(op->partial, before);
@@ -46,7 +46,7 @@ status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, bool by
 status operation_reduce(backend *self, const reduce_op *op) {
     step_facts step = facts_of_rows(self);
     bool peers_are_faster = method_is_peers(&self->reduces, (size_t)step.rows * op->width * BF16_BYTES);
-    reduce_method method = choose_reduce(op, step.rows, self->options.world_size, peers_are_faster);
+    reduce_method method = choose_reduce(op, step.rows, self->options.tp_size, peers_are_faster);
     reduce_op wanted = *op;
     wanted.normed.codes = step_quantizes(step, &op->normed) ? op->normed.codes : NULL;
     return method == REDUCE_BY_SHARES ? reduce_by_shares(self, &wanted, step.rows)
@@ -54,13 +54,13 @@ status operation_reduce(backend *self, const reduce_op *op) {
 }
 
 status operation_relay(backend *self, const relay_op *op) {
-    int32_t step = op->receives ? -self->options.world_size : self->options.world_size;
+    int32_t step = op->receives ? -self->options.tp_size : self->options.tp_size;
     return collectives_run(self, &(collective_op){.kind = op->receives ? COLLECTIVE_RECEIVE : COLLECTIVE_SEND,
                                                   .all_stages = true,
                                                   .data = op->rows,
                                                   .count = (size_t)self->steps.batch.row_count * op->width,
                                                   .type = DTYPE_BF16,
-                                                  .peer = backend_global_rank(&self->options) + step});
+                                                  .peer = backend_world_rank(&self->options) + step});
 }
 
 status gather_floats(backend *self, float *all, const float *mine, size_t count, bool by_peers) {
@@ -73,6 +73,6 @@ status gather_floats(backend *self, float *all, const float *mine, size_t count,
 
 /* The largest size of `gathers` is what an inbox holds. */
 status gather_logits(backend *self, float *all, const float *mine, size_t count) {
-    size_t bytes = count * self->options.world_size * sizeof(float);
+    size_t bytes = count * self->options.tp_size * sizeof(float);
     return gather_floats(self, all, mine, count, count % 2 == 0 && method_is_peers(&self->gathers, bytes));
 }

@@ -145,8 +145,8 @@ cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *wor
 cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
                                  kernel_queue *queue);
 
-/* `logits` is [world_size, output_count, shard_width]. */
-cudaError_t launch_sample(const sample_op *op, int32_t world_size, bool late, const device_batch *step,
+/* `logits` is [tp_size, output_count, shard_width]. */
+cudaError_t launch_sample(const sample_op *op, int32_t tp_size, bool late, const device_batch *step,
                           kernel_queue *queue);
 
 #ifdef __cplusplus

@@ -46,9 +46,9 @@ status operation_sample(backend *self, const sample_op *op) {
     if (!step->output_count) {
         return STATUS_OK;
     }
-    if (self->options.world_size > 1) {
+    if (self->options.tp_size > 1) {
         TRY(gather_logits(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
     }
-    CUDA_TRY(launch_sample(op, self->options.world_size, false, step, &self->queue));
+    CUDA_TRY(launch_sample(op, self->options.tp_size, false, step, &self->queue));
     return STATUS_OK;
 }

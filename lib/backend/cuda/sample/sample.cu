@@ -199,7 +199,7 @@ __device__ void report_logprobs(batch_result *result, const vocabulary &tokens, 
     }
 }
 
-__global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *logits, int world_size, bool late,
+__global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *logits, int tp_size, bool late,
                                                   const batch_output *outputs, batch_result *const *results) {
     __shared__ batch_output output;
     if (threadIdx.x == 0) {
@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
     if (output.slot < 0 || output.late != late) {
         return;
     }
-    uint32_t *marks = output.uses_history ? op.marks + (size_t)output.slot * world_size * op.shard_width : nullptr;
+    uint32_t *marks = output.uses_history ? op.marks + (size_t)output.slot * tp_size * op.shard_width : nullptr;
     vocabulary tokens = {logits + (size_t)blockIdx.x * op.shard_width,
                          (size_t)gridDim.x * op.shard_width,
                          op.shard_width,
@@ -257,9 +257,9 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
 
 } // namespace
 
-cudaError_t launch_sample(const sample_op *op, int32_t world_size, bool late, const device_batch *step,
+cudaError_t launch_sample(const sample_op *op, int32_t tp_size, bool late, const device_batch *step,
                           kernel_queue *queue) {
-    const float *logits = world_size == 1 ? op->logits : op->gathered;
-    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, world_size, late, step->outputs,
+    const float *logits = tp_size == 1 ? op->logits : op->gathered;
+    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, tp_size, late, step->outputs,
                   step->results);
 }
