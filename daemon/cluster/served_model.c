@@ -21,8 +21,8 @@ typedef struct {
 /* The settings that this model could not be served with on any backend or machine. */
 static status check_settings(const architecture *model, const config *settings) {
     int32_t tp_size = MAX_OF(settings->world.tensor_parallel, 1);
-    budget_request request = {.max_context = settings->engine.max_context,
-                              .fp8_weights = settings->engine.quantization == PRECISION_FP8};
+    budget_request request = {
+        .settings = {.max_context = settings->engine.max_context, .quantization = settings->engine.quantization}};
     shard part;
     budget plan;
     TRY(shard_make(&part, model, (shard_grid){tp_size, settings->engine.pipeline_parallel}, 0));

@@ -1,3 +1,4 @@
+/* `lockstepd check`: plans every rank as it would plan itself, and prints the result without loading any weight. */
 #include "daemon/commands/check.h"
 
 #include <dirent.h>
@@ -21,7 +22,6 @@ typedef struct {
     placement place;
     gpu_list found;      /* on the CPU, the machine is the one device */
     status missing_gpus; /* why there are none, if they are wanted */
-    budget_request request;
     rank_plan ranks[CONFIG_MAX_RANKS];
 } survey;
 
@@ -105,7 +105,7 @@ static status plan_rank(survey *self, int32_t rank) {
     const placement *place = &self->place;
     rank_plan *plan = &self->ranks[rank];
     int32_t device = place->devices[rank];
-    budget_request request = self->request;
+    budget_request request = {.settings = self->settings->engine};
     if (self->missing_gpus) {
         plan->free_bytes = SIZE_MAX;
     } else if (device < self->found.count) {
@@ -122,30 +122,19 @@ static status plan_rank(survey *self, int32_t rank) {
 }
 
 static status plan_ranks(survey *self) {
-    const config *settings = self->settings;
-    self->request = (budget_request){
-        .max_sequences = settings->engine.max_sequences,
-        .max_batch_tokens = settings->engine.max_batch_tokens,
-        .max_context = settings->engine.max_context,
-        .kv_cache_mb = settings->engine.kv_cache_mb,
-        .max_adapter_rank = settings->engine.has_adapters ? settings->engine.max_adapter_rank : 0,
-        .adapter_mb = settings->engine.adapter_mb,
-        .fp8_weights = settings->engine.quantization == PRECISION_FP8,
-        .fp8_kv = settings->engine.kv_dtype == PRECISION_FP8,
-    };
     int32_t kv_blocks = INT32_MAX;
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
         TRY(status_context(plan_rank(self, rank), "rank %d", rank));
         kv_blocks = MIN_OF(kv_blocks, self->ranks[rank].memory.limits.kv_blocks);
     }
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
-        TRY(budget_agree(&self->ranks[rank].memory, &self->request, kv_blocks));
+        TRY(budget_agree(&self->ranks[rank].memory, &(budget_request){.settings = self->settings->engine}, kv_blocks));
     }
     return STATUS_OK;
 }
 
 static bool knows_kv_size(const survey *self) {
-    return !self->missing_gpus || self->request.kv_cache_mb > 0;
+    return !self->missing_gpus || self->settings->engine.kv_cache_mb > 0;
 }
 
 static void print_limits(const survey *self) {
@@ -163,15 +152,32 @@ static void print_limits(const survey *self) {
     printf("%-10s  at most %d sequences and %d tokens\n", grid.stages > 1 ? "in flight" : "step", limits->max_sequences,
            limits->max_rows);
     printf("context     %d tokens", limits->max_context);
-    if (!self->request.max_context && limits->max_context < self->model.architecture->spec.max_context) {
+    if (!self->settings->engine.max_context && limits->max_context < self->model.architecture->spec.max_context) {
         printf(", lowered from the model's %d to what the KV cache holds", self->model.architecture->spec.max_context);
     }
-    const char *precision = self->request.fp8_kv ? "fp8, " : "";
+    const char *precision = self->settings->engine.kv_dtype == PRECISION_FP8 ? "fp8, " : "";
     if (knows_kv_size(self)) {
-        printf("\nKV cache    %s%d tokens, in %d pages\n", precision, limits->kv_blocks * PLAN_PAGE_TOKENS,
-               limits->kv_blocks);
+        int32_t pages = limits->kv_blocks / plan_page_blocks(limits);
+        printf("\nKV cache    %s%d tokens, in %d pages\n", precision, pages * PLAN_PAGE_TOKENS, pages);
+        printf("sequences   %lld of the whole context fit in the KV cache\n", (long long)kv_whole_sequences(limits));
     } else {
         printf(", if the KV cache holds as many\nKV cache    %ssized from free memory at the start\n", precision);
+    }
+}
+
+static void print_windows(const survey *self) {
+    const budget *memory = &self->ranks[0].memory;
+    int32_t layer_count = self->model.architecture->spec.layer_count;
+    for (int32_t group = 0; group < memory->limits.group_count; group++) {
+        int32_t layers = 0, window = memory->limits.groups[group].window;
+        for (int32_t layer = 0; layer < layer_count; layer++) {
+            layers += memory->kv.places[layer].group == group;
+        }
+        if (window) {
+            printf(
+                "window      %d of %d layers keep only their last %d tokens, so longer sequences cost less a token\n",
+                layers, layer_count, window);
+        }
     }
 }
 
@@ -224,7 +230,7 @@ static void print_memory(const survey *self) {
            has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache", "total", "free", "KV per token");
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
         const budget *memory = &self->ranks[rank].memory;
-        size_t kv_bytes = knows_kv_size(self) ? memory->page_bytes * memory->limits.kv_blocks : 0;
+        size_t kv_bytes = knows_kv_size(self) ? budget_kv_bytes(memory) : 0;
         print_rank(self, rank);
         print_size(memory->weight_bytes);
         if (has_pool) {
@@ -236,7 +242,7 @@ static void print_memory(const survey *self) {
         print_size(memory->weight_bytes + memory->adapter_bytes + memory->buffer_bytes + memory->reserve_bytes +
                    kv_bytes);
         print_size(self->ranks[rank].free_bytes);
-        printf("  %7zu bytes\n", memory->page_bytes / PLAN_PAGE_TOKENS);
+        printf("  %7zu bytes\n", budget_page_bytes(memory) / PLAN_PAGE_TOKENS);
     }
     if (self->missing_gpus) {
         printf("\nThe plan could not be compared with free memory: %s\n", self->missing_gpus->message);
@@ -303,6 +309,7 @@ static status survey_and_print(survey *self) {
     TRY(place_ranks(self));
     TRY(plan_ranks(self));
     print_limits(self);
+    print_windows(self);
     print_shards(self);
     print_memory(self);
     return self->settings->engine.has_adapters ? check_adapters(self) : STATUS_OK;

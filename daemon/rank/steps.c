@@ -119,7 +119,7 @@ void steps_run(steps *self, model_runner *runner) {
         size_t slot = self->submitted % self->capacity;
         check(self, model_submit(runner, &self->plans[slot]));
         if (plan_samples_late(&self->plans[slot]) && await(self, has_late_masks, &self->submitted, &self->can_submit)) {
-            check(self, model_draw_late(runner, &self->late_masks[slot]));
+            check(self, model_sample_late(runner, &self->late_masks[slot]));
         }
         advance(self, &self->submitted, &self->can_collect);
     }

@@ -87,10 +87,10 @@ static status connect_peers(void *context, int *sockets) {
 
 static status join(worker *self) {
     hello_message *hello = &self->mesh.own.hello;
-    self->progress.stage = "loading the backend";
+    self->progress.phase = "loading the backend";
     TRY(backend_find(&self->options.interface, hello->cuda ? BACKEND_CUDA : BACKEND_CPU));
     hello->collectives_version = self->options.interface->collectives_version();
-    self->progress.stage = "joining the world";
+    self->progress.phase = "joining the world";
     ask(self, REQUEST_JOIN);
     return STATUS_OK;
 }
@@ -112,7 +112,7 @@ static ready_message describe(const worker *self, const model_runner *runner) {
     return (ready_message){
         .limits = plan->limits,
         .weight_bytes = plan->weight_bytes,
-        .kv_bytes = plan->page_bytes * plan->limits.kv_blocks,
+        .kv_bytes = budget_kv_bytes(plan),
         .buffer_bytes = plan->buffer_bytes,
         .device = {str_of(device->name), device->free_bytes, device->total_bytes, 0, device->unified_memory,
                    device->multiplies_fp8},
@@ -158,7 +158,7 @@ static void *run(void *context) {
     worker *self = context;
     pthread_setname_np(pthread_self(), "step");
     model_runner *runner = NULL;
-    bool has_pool = self->options.request.max_adapter_rank > 0;
+    bool has_pool = self->options.request.settings.has_adapters;
     status error = open_model(&runner, self);
     if (!error && has_pool) {
         error = adapter_receiver_start(&self->adapters, CHILD_ADAPTERS_FD, runner, self->queue, notify, self);
@@ -300,17 +300,8 @@ static void configure(worker *self, const settings_message *settings) {
         .ranks_on_device = settings->ranks_on_device,
         .host = {.context = self, .log = log_write, .all_gather = all_gather, .connect_peers = connect_peers},
     };
-    self->options.request = (budget_request){
-        .max_sequences = settings->engine.max_sequences,
-        .max_batch_tokens = settings->engine.max_batch_tokens,
-        .max_context = settings->engine.max_context,
-        .promised_context = settings->promised_context,
-        .kv_cache_mb = settings->engine.kv_cache_mb,
-        .max_adapter_rank = settings->engine.has_adapters ? settings->engine.max_adapter_rank : 0,
-        .adapter_mb = settings->engine.adapter_mb,
-        .fp8_weights = settings->engine.quantization == PRECISION_FP8,
-        .fp8_kv = settings->engine.kv_dtype == PRECISION_FP8,
-    };
+    self->options.request =
+        (budget_request){.settings = settings->engine, .promised_context = settings->promised_context};
     self->mesh = (mesh_options){
         .own.hello = {PROTOCOL_VERSION, settings->incarnation, settings->rank, settings->world_size, settings->cuda},
         .timeout_ms = (uint64_t)settings->engine.join_timeout_seconds * 1000,
@@ -325,7 +316,7 @@ status worker_start(worker **out, uv_loop_t *loop, const settings_message *setti
     worker *self = mem_alloc(1, sizeof *self);
     configure(self, settings);
     self->callbacks = *callbacks;
-    self->progress.stage = "opening the checkpoint";
+    self->progress.phase = "opening the checkpoint";
     self->queue = steps_create(plan_max_in_flight(settings->engine.pipeline_parallel), notify, self);
     uv_sem_init(&self->answered, 0);
     uv_async_init(loop, &self->wake, on_wake);
@@ -347,7 +338,7 @@ heartbeat_message worker_heartbeat(worker *self) {
     bool pending = steps_pending(self->queue);
     const char *phase = pending ? "running a step" : "idle";
     if (!self->is_ready) {
-        phase = self->progress.stage;
+        phase = self->progress.phase;
         self->milestones += phase != self->last_phase;
         self->last_phase = phase;
     }

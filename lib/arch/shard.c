@@ -67,6 +67,7 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
     }
     *out = (shard){.tp_rank = rank % grid.tp_size,
                    .tp_size = grid.tp_size,
+                   .stages = grid.stages,
                    .layers = layers_of_stage(model, grid.stages, stage),
                    .embeds = stage == 0,
                    .samples = stage == grid.stages - 1};

@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     int32_t tp_rank, tp_size;
+    int32_t stages; /* of the whole pipeline */
     range layers;
     bool embeds;  /* its stage is the first, which holds the embedding */
     bool samples; /* its stage is the last, which holds the head */

@@ -62,22 +62,21 @@ static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_
 
 static status choose_limits(plan_limits *out, const model_spec *spec, backend_kind kind,
                             const budget_request *request) {
-    if (request->max_context > spec->max_context) {
+    const engine_settings *settings = &request->settings;
+    if (settings->max_context > spec->max_context) {
         return status_fail(STATUS_INVALID,
                            "model.max_context is %d, but the model supports %d tokens; model.rope_scaling can extend "
                            "a model that was trained for it",
-                           request->max_context, spec->max_context);
+                           settings->max_context, spec->max_context);
     }
-    int32_t sequences = request->max_sequences ? request->max_sequences : defaults[kind].max_sequences;
+    int32_t sequences = settings->max_sequences ? settings->max_sequences : defaults[kind].max_sequences;
     int32_t rows =
-        request->max_batch_tokens ? request->max_batch_tokens : MAX_OF(defaults[kind].max_batch_tokens, sequences);
+        settings->max_batch_tokens ? settings->max_batch_tokens : MAX_OF(defaults[kind].max_batch_tokens, sequences);
     *out = (plan_limits){
         .max_sequences = MIN_OF(sequences, rows),
         .max_rows = rows,
         .max_outputs = MIN_OF(MAX_OF(sequences, MIN_OUTPUTS), rows),
-        .max_context = request->max_context ? request->max_context : spec->max_context,
-        .group_count = 1,
-        .groups = {{.kind = PLAN_GROUP_FULL, .tables = 1}},
+        .max_context = settings->max_context ? settings->max_context : spec->max_context,
         .short_context = spec->short_context,
     };
     if (request->promised_context) {
@@ -86,15 +85,15 @@ static status choose_limits(plan_limits *out, const model_spec *spec, backend_ki
     return STATUS_OK;
 }
 
-static status size_pool(budget *self, backend_kind kind, const budget_request *request) {
-    size_t bytes = request->adapter_mb ? (size_t)request->adapter_mb * MIB : defaults[kind].adapter_bytes;
+static status size_pool(budget *self, backend_kind kind, const engine_settings *settings) {
+    size_t bytes = settings->adapter_mb ? (size_t)settings->adapter_mb * MIB : defaults[kind].adapter_bytes;
     size_t most_bytes = (size_t)MAX_ADAPTER_UNITS * ADAPTER_UNIT_BYTES;
     self->adapter_bytes = 0;
-    if (!request->max_adapter_rank) {
+    if (!settings->has_adapters) {
         return STATUS_OK;
     }
-    if (request->max_adapter_rank > PACKED_MAX_RANK) {
-        return status_fail(STATUS_INVALID, "lora.max_rank is %d, but the most is %d", request->max_adapter_rank,
+    if (settings->max_adapter_rank > PACKED_MAX_RANK) {
+        return status_fail(STATUS_INVALID, "lora.max_rank is %d, but the most is %d", settings->max_adapter_rank,
                            PACKED_MAX_RANK);
     }
     if (bytes > most_bytes) {
@@ -133,27 +132,32 @@ static void spend_reserve(budget *self, size_t kv_bytes, size_t free_bytes) {
     }
 }
 
-static status choose_pages(budget *self, backend_kind kind, const budget_request *request, size_t free_bytes) {
-    size_t asked_bytes = (size_t)request->kv_cache_mb * MIB;
-    if (asked_bytes && asked_bytes < self->page_bytes) {
+/* With windows the running sequences need far less than this, but the prefix cache can use the pages that they left. */
+static size_t usable_blocks(const plan_limits *limits) {
+    size_t pages = (size_t)limits->max_sequences * DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
+    return MIN_OF(pages * plan_page_blocks(limits), INT32_MAX / PLAN_PAGE_TOKENS);
+}
+
+static status choose_blocks(budget *self, backend_kind kind, const budget_request *request, size_t free_bytes) {
+    size_t asked_bytes = (size_t)request->settings.kv_cache_mb * MIB;
+    size_t block_bytes = kv_block_bytes(&self->kv), page_bytes = budget_page_bytes(self);
+    if (asked_bytes && asked_bytes < page_bytes) {
         return status_fail(STATUS_INVALID, "scheduler.kv_cache_mb is %zu, but one page of %d tokens takes %zu MiB",
-                           asked_bytes / MIB, PLAN_PAGE_TOKENS, DIVIDE_UP(self->page_bytes, MIB));
+                           asked_bytes / MIB, PLAN_PAGE_TOKENS, DIVIDE_UP(page_bytes, MIB));
     }
-    size_t promised_bytes = DIVIDE_UP(request->promised_context, PLAN_PAGE_TOKENS) * self->page_bytes;
+    size_t promised_bytes = plan_sequence_footprint(&self->limits, request->promised_context).peak * block_bytes;
     if (promised_bytes) {
         spend_reserve(self, MAX_OF(asked_bytes, promised_bytes), free_bytes);
     }
     size_t fixed_bytes = fixed_bytes_of(self);
-    size_t least_bytes = asked_bytes ? asked_bytes : self->page_bytes;
+    size_t least_bytes = asked_bytes ? asked_bytes : page_bytes;
     if (free_bytes < fixed_bytes + least_bytes) {
         return too_little_memory(self, least_bytes, free_bytes);
     }
     size_t kv_percent = defaults[request->unified_memory ? BACKEND_CPU : kind].kv_percent;
     size_t kv_bytes = asked_bytes ? asked_bytes : (free_bytes - fixed_bytes) / 100 * kv_percent;
     kv_bytes = MAX_OF(kv_bytes, MIN_OF(promised_bytes, free_bytes - fixed_bytes));
-    size_t usable_pages = (size_t)self->limits.max_sequences * DIVIDE_UP(self->limits.max_context, PLAN_PAGE_TOKENS);
-    size_t pages = MIN_OF(MAX_OF(kv_bytes / self->page_bytes, 1), usable_pages);
-    self->limits.kv_blocks = (int32_t)MIN_OF(pages, INT32_MAX / PLAN_PAGE_TOKENS);
+    self->limits.kv_blocks = (int32_t)MIN_OF(MAX_OF(kv_bytes, page_bytes) / block_bytes, usable_blocks(&self->limits));
     return STATUS_OK;
 }
 
@@ -175,41 +179,55 @@ static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
                : dtype_size(backend_activation_type(kind)) * 2 * PLAN_PAGE_TOKENS * head_dim;
 }
 
+/* The groups depend on what every stage holds, so this asks the layers of all stages. */
+static status lay_out_kv(budget *self, const architecture *model, const shard *part, backend_kind kind, bool fp8) {
+    kv_need layers[MODEL_MAX_LAYERS] = {0};
+    for (int32_t stage = 0; stage < part->stages; stage++) {
+        shard peer;
+        TRY(shard_make(&peer, model, (shard_grid){part->tp_size, part->stages}, stage * part->tp_size + part->tp_rank));
+        for (int32_t layer = peer.layers.first; layer < peer.layers.first + peer.layers.count; layer++) {
+            const block_spec *mixer = &model->spec.layers[layer].mixer;
+            block_needs needs = block_type_of(mixer)->needs(mixer, &peer);
+            layers[layer] =
+                (kv_need){stage, needs.window, needs.heads.kv_heads * head_page_bytes(needs.heads.head_dim, kind, fp8)};
+        }
+    }
+    return kv_layout_make(&self->kv, &self->limits, layers, model->spec.layer_count, layers[part->layers.first].stage);
+}
+
 status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
                    const budget_request *request, size_t free_bytes) {
-    bool fp8_weights = weights_use_fp8(model, request->fp8_weights);
+    const engine_settings *settings = &request->settings;
+    bool quantizes = settings->quantization == PRECISION_FP8, fp8_weights = weights_use_fp8(model, quantizes);
     TRY(check_kernels(&model->spec, kind, fp8_weights));
     TRY(choose_limits(&out->limits, &model->spec, kind, request));
-    choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, request->fp8_weights));
-    TRY(size_pool(out, kind, request));
+    choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, quantizes));
+    TRY(size_pool(out, kind, settings));
     buffer_memory sizes = {0};
     out->weight_bytes = weights_measure(&out->gemms, model, part, kind, request);
     buffers_carve(&(buffers){0}, &sizes, model, part, kind, out);
     out->buffer_bytes = sizes.own.used_bytes + sizes.exchanged.used_bytes;
     out->exchanged_bytes = sizes.exchanged.used_bytes;
     out->reserve_bytes = defaults[kind].reserve_bytes;
-    const block_spec *mixer = &model->spec.layers[part->layers.first].mixer;
-    head_layout heads = block_type_of(mixer)->needs(mixer, part).heads;
-    out->page_bytes =
-        (size_t)part->layers.count * heads.kv_heads * head_page_bytes(heads.head_dim, kind, request->fp8_kv);
-    return choose_pages(out, kind, request, free_bytes);
+    TRY(lay_out_kv(out, model, part, kind, settings->kv_dtype == PRECISION_FP8));
+    return choose_blocks(out, kind, request, free_bytes);
 }
 
 status budget_agree(budget *self, const budget_request *request, int32_t kv_blocks) {
-    int32_t held_tokens = kv_blocks * PLAN_PAGE_TOKENS;
+    self->limits.kv_blocks = kv_blocks;
+    int32_t held_tokens = kv_longest_context(&self->limits);
     if (request->promised_context > held_tokens) {
         return status_fail(STATUS_LIMIT,
                            "clients were promised a context of %d tokens, but the KV cache now holds %d; stop what "
                            "else has begun to use the device, or restart the daemon",
                            request->promised_context, held_tokens);
     }
-    if (request->max_context > held_tokens) {
+    if (request->settings.max_context > held_tokens) {
         return status_fail(STATUS_LIMIT,
                            "model.max_context is %d, but the KV cache holds %d tokens; set it to %d or less, or give "
                            "the cache more memory",
-                           request->max_context, held_tokens, held_tokens);
+                           request->settings.max_context, held_tokens, held_tokens);
     }
-    self->limits.kv_blocks = kv_blocks;
-    self->limits.max_context = MIN_OF(self->limits.max_context, held_tokens);
+    self->limits.max_context = held_tokens;
     return STATUS_OK;
 }

@@ -3,20 +3,16 @@
 
 #include "lib/arch/shard.h"
 #include "lib/backend/backend.h"
-#include "proto/plan.h"
+#include "lib/model/kv_cache.h"
+#include "proto/settings.h"
 
-/* The operator's wishes, the same on every rank. Zero asks for the backend's default. */
 typedef struct {
-    int32_t max_sequences, max_batch_tokens, max_context;
-    int64_t kv_cache_mb;
-    int32_t max_adapter_rank; /* zero for no pool of adapters */
-    int64_t adapter_mb;
-    bool fp8_weights, fp8_kv;
-    /* After a recovery: the context of the first ranks, which clients rely on. Part of the reserve may be spent on it.
-     */
+    engine_settings settings;
+    /* After a recovery: the context of the first ranks, which clients rely on, and for which a part of the reserve may
+     * be spent. Otherwise 0. */
     int32_t promised_context;
-    bool unified_memory; /* of the device, not a wish: its memory is the host's, so the KV cache is sized as there */
-    bool lacks_fp8_gemm; /* of the device too: it has no `multiplies_fp8` */
+    bool unified_memory; /* the device's memory is the host's, so the KV cache is sized as there */
+    bool lacks_fp8_gemm; /* the device has no `multiplies_fp8` */
 } budget_request;
 
 /* What the GEMMs of a rank's weights need beside their activations' values. */
@@ -31,16 +27,25 @@ typedef struct {
     size_t exchanged_bytes; /* those of them that pass between ranks */
     size_t adapter_bytes;   /* the pool, with its unused first unit */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
-    size_t page_bytes;      /* one KV page, over the rank's layers */
+    kv_layout kv;
     gemm_needs gemms;
     plan_limits limits; /* kv_blocks and max_context are this rank's own until budget_agree */
 } budget;
 
-/* `free_bytes` is this rank's share of its device; if that is too little,
- * the error gives free against needed memory. SIZE_MAX stands for a device that is not at hand. */
+static inline size_t budget_kv_bytes(const budget *self) {
+    return kv_block_bytes(&self->kv) * self->limits.kv_blocks;
+}
+
+/* What PLAN_PAGE_TOKENS positions take in all of the rank's layers. */
+static inline size_t budget_page_bytes(const budget *self) {
+    return kv_block_bytes(&self->kv) * plan_page_blocks(&self->limits);
+}
+
+/* `free_bytes` is this rank's share of its device; if that is too little, the error gives free against needed memory.
+ * SIZE_MAX stands for a device that is not at hand. */
 MUST_USE status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
                             const budget_request *request, size_t free_bytes);
 
-/* Takes the smallest page count of any rank. A default context that no longer fits is lowered, which the caller sees
- * by comparing it with the model's; an explicit or promised one is refused with the size that fits. */
+/* Takes the smallest count of blocks of any rank. A default context that no longer fits is lowered, which the caller
+ * sees by comparing it with the model's; an explicit or promised one is refused with the size that fits. */
 MUST_USE status budget_agree(budget *self, const budget_request *request, int32_t kv_blocks);

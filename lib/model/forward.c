@@ -55,7 +55,7 @@ static status run_block(const network *net, int32_t block, block_input input, vo
     block_call call = {.net = net,
                        .spec = spec_of(net, block),
                        .weights = weights_of(net, block),
-                       .layer = spec_layer_of(block) - net->part.layers.first,
+                       .layer = spec_layer_of(block),
                        .first = read_input(net, input),
                        .last = {.out.values = out, .epilogue = epilogue}};
     return block_type_of(call.spec)->run(&call);

@@ -1,3 +1,5 @@
+/* Starts a rank: it opens the device, agrees with the other ranks on the limits, allocates, loads and warms up. Steps
+ * are then step.c's job. */
 #include "lib/model/model.h"
 
 #include "lib/base/mem.h"
@@ -12,8 +14,8 @@ struct model_runner {
     resident_pool adapters;
 };
 
-static void enter_stage(model_runner *self, const char *stage) {
-    self->net.progress->stage = stage;
+static void enter_phase(model_runner *self, const char *phase) {
+    self->net.progress->phase = phase;
     self->net.progress->ticks++;
 }
 
@@ -43,7 +45,7 @@ static status agree_on_budget(model_runner *self, const model_options *options) 
     TRY(least_over_ranks(&kv_blocks, &options->backend));
     TRY(budget_agree(&self->budget, &options->request, kv_blocks));
     int32_t context = self->budget.limits.max_context;
-    if (backend_world_rank(&options->backend) == 0 && !options->request.max_context &&
+    if (backend_world_rank(&options->backend) == 0 && !options->request.settings.max_context &&
         !options->request.promised_context && context < net->model->spec.max_context) {
         log_warning("the context is lowered from the model's %d tokens to %d, which is what the KV cache holds",
                     net->model->spec.max_context, context);
@@ -60,9 +62,10 @@ static status allocate_state(model_runner *self) {
                               : STATUS_OK);
     buffer_memory memory = {{.base = own}, {.base = exchanged}};
     buffers_carve(&net->buffers, &memory, net->model, &net->part, net->interface->kind, plan);
-    TRY(net->interface->allocate(net->device, &kv, plan->page_bytes * plan->limits.kv_blocks));
+    TRY(net->interface->allocate(net->device, &kv, budget_kv_bytes(plan)));
     net->kv = kv;
-    net->layer_kv_bytes = plan->page_bytes / net->part.layers.count * plan->limits.kv_blocks;
+    net->kv_layout = plan->kv;
+    net->kv_blocks = plan->limits.kv_blocks;
     step_staging_init(&self->staging, net, &plan->limits, &self->adapters);
     for (int index = 0; index < MODEL_MAX_ROPES; index++) {
         const rope_spec *rope = &net->model->spec.ropes[index];
@@ -74,8 +77,9 @@ static status allocate_state(model_runner *self) {
     return STATUS_OK;
 }
 
-static status allocate_pool(model_runner *self, int32_t max_rank) {
+static status allocate_pool(model_runner *self, const engine_settings *settings) {
     network *net = &self->net;
+    int32_t max_rank = settings->has_adapters ? settings->max_adapter_rank : 0;
     void *memory = NULL;
     TRY(max_rank ? net->interface->allocate(net->device, &memory, self->budget.adapter_bytes) : STATUS_OK);
     resident_pool_init(&self->adapters, net->interface, net->device, memory, self->budget.limits.adapter_units,
@@ -83,19 +87,20 @@ static status allocate_pool(model_runner *self, int32_t max_rank) {
     return STATUS_OK;
 }
 
+/* kv_layout_make has refused layers with unequal heads, so the first stands for all. */
 static status prepare(model_runner *self) {
     const plan_limits *limits = &self->budget.limits;
     const block_spec *mixer = &self->net.model->spec.layers[self->net.part.layers.first].mixer;
-    int64_t max_pages = (int64_t)limits->max_sequences * DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
     backend_limits sizes = {.max_sequences = limits->max_sequences,
                             .max_rows = limits->max_rows,
                             .max_outputs = limits->max_outputs,
-                            /* No page belongs to two sequences. */
-                            .max_blocks = (int32_t)MIN_OF(max_pages, INT32_MAX),
-                            .group_count = 1,
-                            .groups = {{.tables = 1}},
+                            .max_blocks = (int32_t)MIN_OF(kv_most_plan_blocks(limits), INT32_MAX),
                             .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
-                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE)};
+                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE),
+                            .group_count = limits->group_count};
+    for (int32_t group = 0; group < limits->group_count; group++) {
+        sizes.groups[group] = (batch_group){limits->groups[group].window, limits->groups[group].tables};
+    }
     return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);
 }
 
@@ -103,19 +108,19 @@ static status start(model_runner *self, const checkpoint *source, const model_op
     network *net = &self->net;
     shard_grid grid = {options->backend.tp_size, backend_world_size(&options->backend) / options->backend.tp_size};
     TRY(shard_make(&net->part, net->model, grid, backend_world_rank(&options->backend)));
-    enter_stage(self, "opening the device and making the first collective");
+    enter_phase(self, "opening the device and making the first collective");
     TRY(net->interface->open(&net->device, &options->backend));
-    enter_stage(self, "planning memory");
+    enter_phase(self, "planning memory");
     TRY(agree_on_budget(self, options));
     TRY(allocate_state(self));
-    TRY(allocate_pool(self, options->request.max_adapter_rank));
-    enter_stage(self, "loading weights");
+    TRY(allocate_pool(self, &options->request.settings));
+    enter_phase(self, "loading weights");
     TRY(weights_load(&net->weights, source, &net->part, self->adapters.memory, net->device, options));
     /* A rank that waited for a slower loader inside a device collective would look stuck. */
     TRY(least_over_ranks(&(int32_t){0}, &options->backend));
-    enter_stage(self, "warming up");
+    enter_phase(self, "warming up");
     TRY(prepare(self));
-    enter_stage(self, "running a step");
+    enter_phase(self, "running a step");
     return net->interface->describe(net->device, &self->device);
 }
 
@@ -124,7 +129,7 @@ status model_open(model_runner **out, const checkpoint *source, const model_opti
     network *net = &self->net;
     net->interface = options->interface;
     net->model = architecture_copy(checkpoint_architecture(source));
-    net->kv_is_fp8 = options->request.fp8_kv;
+    net->kv_is_fp8 = options->request.settings.kv_dtype == PRECISION_FP8;
     net->progress = options->progress;
     status result = start(self, source, options);
     if (result) {
@@ -166,8 +171,8 @@ status model_submit(model_runner *self, const step_plan *plan) {
     return step_submit(&self->staging, &self->net, plan);
 }
 
-status model_draw_late(model_runner *self, const plan_masks *masks) {
-    return step_draw_late(&self->staging, &self->net, masks);
+status model_sample_late(model_runner *self, const plan_masks *masks) {
+    return step_sample_late(&self->staging, &self->net, masks);
 }
 
 status model_collect(model_runner *self, plan_result_vec *results) {

@@ -14,7 +14,7 @@ typedef struct model_runner model_runner;
 /* Written by the model, for any thread to watch. */
 typedef struct {
     _Atomic uint64_t ticks;      /* grows with each piece loaded, layer run and step collected: it stops when stuck */
-    _Atomic(const char *) stage; /* static text, such as "loading weights" */
+    _Atomic(const char *) phase; /* static text, such as "loading weights" */
 } model_progress;
 
 typedef struct {
@@ -41,7 +41,7 @@ const backend_device *model_device(const model_runner *self);
  * the CPU lasts as long as the step. A plan outside the limits is refused. */
 MUST_USE status model_submit(model_runner *self, const step_plan *plan);
 /* Must follow the submission of a plan with late outputs, which is then borrowed until this returns. */
-MUST_USE status model_draw_late(model_runner *self, const plan_masks *masks);
+MUST_USE status model_sample_late(model_runner *self, const plan_masks *masks);
 /* Waits for the oldest step that is completely submitted, and replaces `results` with one for each output, or
  * with none before the last stage. */
 MUST_USE status model_collect(model_runner *self, plan_result_vec *results);

@@ -12,8 +12,9 @@ typedef struct {
     shard part;
     rank_weights weights;
     buffers buffers;
-    char *kv; /* [layers][layer_kv_bytes] */
-    size_t layer_kv_bytes;
+    char *kv; /* kv_blocks blocks, as kv_layout has them */
+    kv_layout kv_layout;
+    int32_t kv_blocks;
     bool kv_is_fp8;
     model_progress *progress;
 } network;

@@ -10,10 +10,10 @@
 _Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
                    (int)PLAN_SAMPLE == BATCH_SAMPLE && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
                    (int)PLAN_NO_ADAPTER == ADAPTER_NONE && (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
-                   (int)GENERATION_MAX_BIASES < SAMPLING_BIAS_SLOTS,
+                   (int)PLAN_MAX_GROUPS == BATCH_MAX_GROUPS && (int)GENERATION_MAX_BIASES < SAMPLING_BIAS_SLOTS,
                "plans and batches must agree");
 
-/* Below this the scaled logits could overflow, and the draw is the greedy one anyway. */
+/* Below this the scaled logits could overflow, and the sample is the greedy one anyway. */
 #define MIN_TEMPERATURE 1e-5f
 
 static status bad_plan(const char *part) {
@@ -36,28 +36,46 @@ static size_t mark_count(const network *net) {
     return (size_t)net->part.tp_size * vocabulary_shard_width(net->model, &net->part);
 }
 
-static status stage_sequences(step_staging *self, const step_plan *plan) {
+/* Sets the origins of a sequence whose share of the plan's blocks begins at `start`. Returns where it ends. */
+static int64_t locate_groups(batch_sequence *sequence, const plan_limits *limits, int64_t start) {
+    for (int32_t index = 0; index < limits->group_count; index++) {
+        const plan_group *group = &limits->groups[index];
+        sequence->origins[index] =
+            (int32_t)(start - (int64_t)plan_first_page(group, sequence->position) * group->tables);
+        start += (int64_t)plan_live_pages(group, sequence->position, sequence->rows) * group->tables;
+    }
+    return start;
+}
+
+static status convert_sequences(step_staging *self, const step_plan *plan) {
     const plan_limits *limits = &self->limits;
-    int64_t rows = 0, pages = 0;
+    int64_t rows = 0, blocks = 0;
     for (size_t i = 0; i < plan->sequences.count; i++) {
         const plan_sequence *in = &plan->sequences.items[i];
         int64_t end = (int64_t)in->position + in->rows;
-        if (!within(in->slot, 0, limits->max_sequences) || !within(in->position, 0, end) || end > limits->max_context ||
-            in->block_count != DIVIDE_UP(end, PLAN_PAGE_TOKENS)) {
+        if (!within(in->slot, 0, limits->max_sequences) || !within(in->position, 0, end) || end > limits->max_context) {
             return bad_plan("sequences");
         }
         if (in->adapter != PLAN_NO_ADAPTER && !resident_pool_holds(self->adapters, in->adapter)) {
             return bad_plan("adapters");
         }
-        self->sequences[i] = (batch_sequence){in->slot,         in->position, (int32_t)rows,      in->rows,
-                                              {(int32_t)pages}, in->adapter,  in->short_rope != 0};
+        self->sequences[i] = (batch_sequence){.slot = in->slot,
+                                              .position = in->position,
+                                              .first_row = (int32_t)rows,
+                                              .rows = in->rows,
+                                              .adapter = in->adapter,
+                                              .short_rope = in->short_rope != 0};
+        if (locate_groups(&self->sequences[i], limits, blocks) != blocks + in->block_count) {
+            return bad_plan("counts of blocks");
+        }
         rows += in->rows;
-        pages += in->block_count;
+        blocks += in->block_count;
     }
-    return rows == (int64_t)plan->tokens.count && pages == (int64_t)plan->blocks.count ? STATUS_OK : bad_plan("shares");
+    return rows == (int64_t)plan->tokens.count && blocks == (int64_t)plan->blocks.count ? STATUS_OK
+                                                                                        : bad_plan("shares");
 }
 
-static batch_output stage_output(const plan_output *in, const batch_sequence *sequence) {
+static batch_output convert_output(const plan_output *in, const batch_sequence *sequence) {
     const sampling_params *sampling = &in->sampling;
     return (batch_output){
         .noise_key = sampling_noise_key(sampling->seed, sampling->choice, sequence->position + in->row + 1),
@@ -79,7 +97,7 @@ static batch_output stage_output(const plan_output *in, const batch_sequence *se
     };
 }
 
-static status stage_outputs(step_staging *self, const step_plan *plan, int32_t vocab_size) {
+static status convert_outputs(step_staging *self, const step_plan *plan, int32_t vocab_size) {
     for (size_t i = 0; i < plan->outputs.count; i++) {
         const plan_output *in = &plan->outputs.items[i];
         if (!within(in->sequence, 0, (int64_t)plan->sequences.count) ||
@@ -88,7 +106,7 @@ static status stage_outputs(step_staging *self, const step_plan *plan, int32_t v
             !within(in->top_logprobs, -1, BATCH_MAX_TOP_LOGPROBS + 1)) {
             return bad_plan("outputs");
         }
-        self->outputs[i] = stage_output(in, &self->sequences[in->sequence]);
+        self->outputs[i] = convert_output(in, &self->sequences[in->sequence]);
     }
     return STATUS_OK;
 }
@@ -157,17 +175,17 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
         plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs) {
         return bad_plan("counts");
     }
-    /* Only a rank that both samples and embeds knows a slot's last draw. */
+    /* Only a rank that both samples and embeds knows a slot's last sample. */
     bool is_only_stage = net->part.embeds && net->part.samples, samples_late = plan_samples_late(plan);
     int32_t least_token = is_only_stage ? PLAN_LAST_SAMPLE : 0;
     if (samples_late && !is_only_stage) {
-        return bad_plan("late draws");
+        return bad_plan("late samples");
     }
     if (!all_within(&plan->tokens, least_token, vocab_size) || !all_within(&plan->blocks, 0, limits->kv_blocks)) {
-        return bad_plan("tokens or pages");
+        return bad_plan("tokens or blocks");
     }
-    TRY(stage_sequences(self, plan));
-    TRY(stage_outputs(self, plan, vocab_size));
+    TRY(convert_sequences(self, plan));
+    TRY(convert_outputs(self, plan, vocab_size));
     TRY(check_histories(plan, limits, vocab_size));
     TRY(write_masks(net, &plan->masks, limits));
 
@@ -188,7 +206,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     return net->interface->submit(net->device, &self->step);
 }
 
-status step_draw_late(step_staging *self, const network *net, const plan_masks *masks) {
+status step_sample_late(step_staging *self, const network *net, const plan_masks *masks) {
     assert(self->step.samples_late);
     TRY(write_masks(net, masks, &self->limits));
     sample_op op = forward_sample_op(net);

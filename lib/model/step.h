@@ -19,4 +19,4 @@ void step_staging_init(step_staging *self, const network *net, const plan_limits
 void step_staging_free(step_staging *self);
 
 MUST_USE status step_submit(step_staging *self, const network *net, const step_plan *plan);
-MUST_USE status step_draw_late(step_staging *self, const network *net, const plan_masks *masks);
+MUST_USE status step_sample_late(step_staging *self, const network *net, const plan_masks *masks);

@@ -157,8 +157,9 @@ static layout measure(layout self) {
 
 size_t weights_measure(gemm_needs *needs, const architecture *model, const shard *part, backend_kind kind,
                        const budget_request *request) {
-    layout empty = start_layout(model, part, kind, request->fp8_weights);
-    empty.needs.take_codes = weights_want_codes(model, request->fp8_weights) && !request->lacks_fp8_gemm;
+    layout empty = start_layout(model, part, kind, request->settings.quantization == PRECISION_FP8);
+    empty.needs.take_codes =
+        weights_want_codes(model, request->settings.quantization == PRECISION_FP8) && !request->lacks_fp8_gemm;
     layout sizes = measure(empty);
     *needs = sizes.needs;
     return sizes.memory.used_bytes + sizes.scale_memory.used_bytes;
@@ -180,7 +181,8 @@ static status read_piece(void *context, size_t index, void *buffer) {
 status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,
                     backend *device, const model_options *options) {
     const backend_interface *interface = options->interface;
-    layout self = start_layout(checkpoint_architecture(source), part, interface->kind, options->request.fp8_weights);
+    layout self = start_layout(checkpoint_architecture(source), part, interface->kind,
+                               options->request.settings.quantization == PRECISION_FP8);
     layout sizes = measure(self);
     size_t scale_bytes = sizes.scale_memory.used_bytes;
     void *memory;

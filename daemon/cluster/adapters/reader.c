@@ -34,8 +34,9 @@ status adapter_reader_init(adapter_reader *out, const config *settings, const se
     if (settings->lora.directory) {
         TRY(check_directory(settings->lora.directory));
     }
-    budget_request request = {.max_adapter_rank = settings->engine.max_adapter_rank,
-                              .adapter_mb = settings->engine.adapter_mb};
+    budget_request request = {.settings = {.has_adapters = true,
+                                           .max_adapter_rank = settings->engine.max_adapter_rank,
+                                           .adapter_mb = settings->engine.adapter_mb}};
     shard part;
     budget plan;
     TRY(shard_make(&part, model->architecture, out->grid, 0));

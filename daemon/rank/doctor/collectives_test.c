@@ -57,14 +57,14 @@ static void end_line(collectives_test *self) {
 /* Gives every rank the largest of their numbers. No rank leaves before all have come. */
 static status agree_on_most(const collectives_test *self, uint64_t *number) {
     const backend_options *options = self->fixture.options;
-    const char *phase = atomic_exchange(&self->fixture.progress->stage, "waiting for the other ranks");
+    const char *phase = atomic_exchange(&self->fixture.progress->phase, "waiting for the other ranks");
     uint64_t *all = mem_alloc(backend_world_size(options), sizeof *all);
     status error = options->host.all_gather(options->host.context, all, number, sizeof *number);
     for (int32_t rank = 0; rank < backend_world_size(options); rank++) {
         *number = MAX_OF(*number, all[rank]);
     }
     free(all);
-    self->fixture.progress->stage = phase;
+    self->fixture.progress->phase = phase;
     return error;
 }
 
@@ -127,7 +127,7 @@ static status test_row(collectives_test *self, const table_row *row, bool all_st
     collective_case tested = row->model;
     tested.fixture = &self->fixture;
     tested.all_stages = all_stages;
-    self->fixture.progress->stage = row->phase;
+    self->fixture.progress->phase = row->phase;
     strbuf_printf(&self->line, "%-*s", NAME_COLUMNS, row->name);
     if (tested.kind == COLLECTIVE_SEND && collective_case_ranks(&tested).count == 1) {
         strbuf_printf(&self->line, "needs two ranks");
@@ -183,7 +183,7 @@ static status write_method(collectives_test *self) {
 
 static status test_all(collectives_test *self) {
     const backend_options *options = self->fixture.options;
-    self->fixture.progress->stage = "opening the device";
+    self->fixture.progress->phase = "opening the device";
     TRY(case_fixture_open(&self->fixture));
     TRY(backend_world_size(options) > options->tp_size ? test_table(self, true) : STATUS_OK);
     TRY(test_table(self, false));
@@ -209,9 +209,9 @@ status collectives_test_run(const model_options *options, report_line_writer *wr
     self->write_line = write_line;
     /* After an error the device stays open, as a model's does: closing it could wait for ranks that never come. */
     TRY(test_all(self)); /* NOLINT(clang-analyzer-unix.Malloc): the process can only be ended */
-    options->progress->stage = "closing the device";
+    options->progress->phase = "closing the device";
     case_fixture_close(&self->fixture);
-    options->progress->stage = "examined";
+    options->progress->phase = "examined";
     /* A failure ends all ranks, so it waits until the report is out and no device is in use. */
     status error = barrier(self);
     error = error ? error : verdict(self);

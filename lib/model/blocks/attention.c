@@ -79,10 +79,13 @@ static status attend(const block_call *call) {
     const network *net = call->net;
     const attention_spec *spec = &call->spec->attention;
     const rope_spec *rope = &net->model->spec.ropes[spec->rope];
+    const kv_place *place = &net->kv_layout.places[call->layer];
     attend_op op = {.out = net->buffers.inner.values,
                     .qkv = net->buffers.wide,
-                    .kv = net->kv + call->layer * net->layer_kv_bytes,
+                    .kv = net->kv + kv_layer_offset(&net->kv_layout, call->layer, net->kv_blocks),
                     .kv_is_fp8 = net->kv_is_fp8,
+                    .cache_group = place->group,
+                    .table = place->table,
                     .heads = heads_of(spec, &net->part),
                     .q_norm = call->weights[QUERY_NORM].matrix.data,
                     .k_norm = call->weights[KEY_NORM].matrix.data,

@@ -24,7 +24,7 @@ typedef struct {
     const network *net;
     const block_spec *spec;
     const weight *weights; /* by slot */
-    int32_t layer;         /* counted from the rank's first */
+    int32_t layer;         /* counted from the model's first */
     /* The forward pass has begun the block's first GEMM, with its input and any norm, and its last, with where the
      * result goes. block_gemm gives each the rest. */
     gemm_op first, last;

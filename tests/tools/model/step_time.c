@@ -34,7 +34,8 @@ static status gather_alone(void *context, void *all, const void *mine, size_t by
     return STATUS_OK;
 }
 
-static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, const adapter_set *adapters) {
+static status parse_case(step_plan *plan, const char *text, const plan_limits *limits, int32_t vocab_size,
+                         const adapter_set *adapters) {
     char *end;
     long sequences = strtol(text, &end, 10);
     long rows = *end == 'x' ? strtol(end + 1, &end, 10) : 0;
@@ -44,13 +45,16 @@ static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, 
         return status_fail(STATUS_INVALID, "\"%s\" is not SEQUENCESxROWS@POSITION, or that and /COPIES with --adapter",
                            text);
     }
-    int32_t pages = (int32_t)DIVIDE_UP(position + rows, PLAN_PAGE_TOKENS);
+    int32_t blocks = 0;
+    for (const plan_group *group = limits->groups; group < limits->groups + limits->group_count; group++) {
+        blocks += plan_live_pages(group, (int32_t)position, (int32_t)rows) * group->tables;
+    }
     for (int32_t slot = 0; slot < sequences; slot++) {
         VEC_PUSH(&plan->sequences,
                  (plan_sequence){.slot = slot,
                                  .position = (int32_t)position,
                                  .rows = (int32_t)rows,
-                                 .block_count = pages,
+                                 .block_count = blocks,
                                  .adapter = copies ? 1 + (int32_t)(slot % copies) * adapters->units : PLAN_NO_ADAPTER});
         VEC_PUSH(
             &plan->outputs,
@@ -60,8 +64,8 @@ static status parse_case(step_plan *plan, const char *text, int32_t vocab_size, 
     for (long i = 0; i < sequences * rows; i++) {
         VEC_PUSH(&plan->tokens, (int32_t)(random() % vocab_size));
     }
-    for (int32_t page = 0; page < sequences * pages; page++) {
-        VEC_PUSH(&plan->blocks, page);
+    for (int32_t block = 0; block < sequences * blocks; block++) {
+        VEC_PUSH(&plan->blocks, block);
     }
     return STATUS_OK;
 }
@@ -84,7 +88,7 @@ static status run_case(model_runner *net, const char *text, int32_t vocab_size, 
     step_plan plan = {0};
     plan_result_vec results = {0};
     double seconds = 0;
-    status result = parse_case(&plan, text, vocab_size, adapters);
+    status result = parse_case(&plan, text, &model_budget(net)->limits, vocab_size, adapters);
     result = result ? result : time_plan(net, &plan, &results, &seconds);
     if (!result) {
         printf("%-16s %9.3f ms %9.0f tokens/s\n", text, seconds * 1e3, (double)plan.tokens.count / seconds);
@@ -121,15 +125,17 @@ static status put_adapters(model_runner *net, const adapter_set *adapters) {
 }
 
 static status run(backend_kind kind, bool fp8, const checkpoint *source, const adapter_set *adapters, char **cases) {
+    precision_choice precision = fp8 ? PRECISION_FP8 : PRECISION_FULL;
     model_progress progress = {0};
     model_options options = {
         .backend = {.tp_size = 1, .ranks_on_device = 1, .host = {.log = log_write, .all_gather = gather_alone}},
         /* As in a daemon, the limit on ranks may be above the adapter's own. */
-        .request = {.max_adapter_rank = adapters->copies ? MAX_OF(adapters->packed.max_rank, USUAL_MAX_RANK) : 0,
-                    .adapter_mb =
-                        (int64_t)DIVIDE_UP((size_t)adapters->copies * adapters->units * ADAPTER_UNIT_BYTES, MIB),
-                    .fp8_weights = fp8,
-                    .fp8_kv = fp8},
+        .request.settings = {.has_adapters = adapters->copies > 0,
+                             .max_adapter_rank = MAX_OF(adapters->packed.max_rank, USUAL_MAX_RANK),
+                             .adapter_mb = (int32_t)DIVIDE_UP(
+                                 (size_t)adapters->copies * adapters->units * ADAPTER_UNIT_BYTES, MIB),
+                             .quantization = precision,
+                             .kv_dtype = precision},
         .progress = &progress};
     TRY(backend_find(&options.interface, kind));
     double start = now_seconds();

@@ -185,7 +185,13 @@ static status submit_with(resident_pool *pool, int32_t adapter) {
     VEC_PUSH(&plan.tokens, 0);
     VEC_PUSH(&plan.blocks, 0);
     step_staging_init(&staging, &net,
-                      &(plan_limits){.max_sequences = 1, .max_rows = 1, .max_context = 1, .kv_blocks = 1}, pool);
+                      &(plan_limits){.max_sequences = 1,
+                                     .max_rows = 1,
+                                     .max_context = 1,
+                                     .kv_blocks = 1,
+                                     .group_count = 1,
+                                     .groups = {{.tables = 1}}},
+                      pool);
     status error = step_submit(&staging, &net, &plan);
     step_staging_free(&staging);
     step_plan_free(&plan);

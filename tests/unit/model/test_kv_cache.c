@@ -1,0 +1,164 @@
+#include "lib/base/mem.h"
+#include "lib/model/kv_cache.h"
+#include "tests/unit/unit.h"
+
+enum { PAGE_BYTES = 4096, WINDOW = 1024, CONTEXT = 32768 };
+
+static kv_need needs[MODEL_MAX_LAYERS];
+static kv_layout layout;
+static plan_limits limits;
+
+/* As in Gemma, every `period`-th layer has no window. */
+static void describe(int32_t layers, int32_t period, int32_t stages) {
+    for (int32_t layer = 0; layer < layers; layer++) {
+        needs[layer] = (kv_need){layer * stages / layers, (layer + 1) % period ? WINDOW : 0, PAGE_BYTES};
+    }
+    limits = (plan_limits){.max_sequences = 8, .max_rows = 4096, .max_context = CONTEXT, .paced_rows = 1024};
+}
+
+static void lay_out(int32_t layers, int32_t period) {
+    describe(layers, period, 1);
+    expect_ok(kv_layout_make(&layout, &limits, needs, layers, 0));
+}
+
+START_TEST(a_model_without_windows_has_one_table_on_every_stage) {
+    describe(80, 1, 3);
+    expect_ok(kv_layout_make(&layout, &limits, needs, 80, _i));
+    ck_assert(limits.group_count == 1 && limits.groups[0].kind == PLAN_GROUP_FULL && limits.groups[0].tables == 1);
+    ck_assert_uint_eq(kv_block_bytes(&layout), (size_t)(_i == 2 ? 26 : 27) * PAGE_BYTES);
+}
+END_TEST
+
+START_TEST(gemmas_shapes_take_few_tables) {
+    static const struct {
+        int32_t layers, period, block_layers, window_tables, full_tables;
+    } SHAPES[] = {{62, 6, 5, 11, 2}, {48, 6, 8, 5, 1}, {34, 6, 5, 6, 1}, {26, 6, 2, 11, 2}, {46, 2, 23, 1, 1}};
+    for (size_t i = 0; i < COUNT_OF(SHAPES); i++) {
+        lay_out(SHAPES[i].layers, SHAPES[i].period);
+        ck_assert(limits.group_count == 2 && limits.groups[0].window == WINDOW && limits.groups[1].window == 0);
+        ck_assert_int_eq(layout.block_layers, SHAPES[i].block_layers);
+        ck_assert_int_eq(limits.groups[0].tables, SHAPES[i].window_tables);
+        ck_assert_int_eq(limits.groups[1].tables, SHAPES[i].full_tables);
+    }
+}
+END_TEST
+
+START_TEST(windows_count_only_if_the_context_is_clearly_longer) {
+    describe(62, 6, 1);
+    limits.max_context = WINDOW + _i * 64;
+    expect_ok(kv_layout_make(&layout, &limits, needs, 62, 0));
+    ck_assert_int_eq(limits.group_count, _i == 2 ? 2 : 1);
+    ck_assert_int_eq(layout.block_layers, _i == 2 ? 5 : 62);
+}
+END_TEST
+
+/* As in Qwen2 with use_sliding_window. The first stage would hold the second's blocks for nothing. */
+START_TEST(windows_that_spare_only_one_stage_do_not_count) {
+    describe(28, 1, 2);
+    for (int32_t layer = 14; layer < 28; layer++) {
+        needs[layer].window = WINDOW;
+    }
+    expect_ok(kv_layout_make(&layout, &limits, needs, 28, 1));
+    ck_assert(limits.group_count == 1 && limits.groups[0].window == 0 && layout.block_layers == 14);
+}
+END_TEST
+
+static void check_stage(int32_t layers, int32_t stage) {
+    for (int32_t layer = 0; layer < layers; layer++) {
+        const kv_place *place = &layout.places[layer];
+        const plan_group *group = &limits.groups[place->group];
+        bool is_own = needs[layer].stage == stage, is_shared = false;
+        for (int32_t other = 0; other < layer; other++) {
+            is_shared |= needs[other].stage == stage && memcmp(place, &layout.places[other], sizeof *place) == 0;
+        }
+        if (is_own &&
+            (is_shared || (group->window && group->window != needs[layer].window) || place->table >= group->tables ||
+             kv_layer_offset(&layout, layer, 7) + 7 * (size_t)PAGE_BYTES > 7 * kv_block_bytes(&layout))) {
+            ck_abort_msg("layer %d of %d has no place of its own", layer, layers);
+        }
+    }
+}
+
+START_TEST(stages_agree_and_each_layer_has_its_own_place) {
+    int32_t stages = 1 + _i % 4, period = 2 + _i / 4;
+    for (int32_t layers = stages; layers < 100; layers++) {
+        describe(layers, period, stages);
+        plan_limits first = limits;
+        expect_ok(kv_layout_make(&layout, &first, needs, layers, 0));
+        for (int32_t stage = 0; stage < stages; stage++) {
+            expect_ok(kv_layout_make(&layout, &limits, needs, layers, stage));
+            ck_assert_mem_eq(&limits, &first, sizeof limits);
+            check_stage(layers, stage);
+        }
+        ck_assert(stages > 1 || plan_page_blocks(&limits) * layout.block_layers <= layers + layers / 16);
+    }
+}
+END_TEST
+
+START_TEST(layers_that_one_pool_cannot_serve_are_refused) {
+    describe(8, 1, 1);
+    needs[3].page_bytes *= 2;
+    expect_error(kv_layout_make(&layout, &limits, needs, 8, 0), "layer 3 has other KV heads");
+    for (int32_t layer = 0; layer < 8; layer++) {
+        needs[layer] = (kv_need){0, layer * 100, PAGE_BYTES};
+    }
+    expect_ok(kv_layout_make(&layout, &limits, needs, PLAN_MAX_GROUPS, 0));
+    expect_error(kv_layout_make(&layout, &limits, needs, PLAN_MAX_GROUPS + 1, 0), "different windows");
+}
+END_TEST
+
+/* At its peak a sequence has, in each of 11 tables, 32 pages of window and 33 for a chunk; 34 pages in all later on. */
+START_TEST(past_the_window_only_the_full_layers_grow) {
+    lay_out(62, 6);
+    limits.kv_blocks = 13 * 10;
+    ck_assert_int_eq(kv_longest_context(&limits), 320);
+    limits.kv_blocks = 11 * 65 + 2 * 500 + 1;
+    ck_assert_int_eq(kv_longest_context(&limits), 16000);
+    ck_assert_int_eq(kv_whole_sequences(&limits), 0);
+    limits.kv_blocks = 11 * 65 + 2 * 1024 + 3 * (11 * 34 + 2 * 1024);
+    ck_assert_int_eq(kv_longest_context(&limits), CONTEXT);
+    ck_assert_int_eq(kv_whole_sequences(&limits), 4);
+    limits.kv_blocks--;
+    ck_assert_int_eq(kv_whole_sequences(&limits), 3);
+}
+END_TEST
+
+START_TEST(with_windows_everywhere_a_small_cache_holds_any_context) {
+    lay_out(32, MODEL_MAX_LAYERS);
+    limits.kv_blocks = 65;
+    ck_assert_int_eq(kv_longest_context(&limits), CONTEXT);
+    limits.kv_blocks = 64;
+    ck_assert_int_eq(kv_longest_context(&limits), 2048);
+}
+END_TEST
+
+START_TEST(no_plan_lists_more_blocks_than_the_bound) {
+    lay_out(32, MODEL_MAX_LAYERS);
+    plan_group *group = &limits.groups[0];
+    for (group->window = 1; group->window < 70; group->window++) {
+        int32_t rows = 1 + _i * 11, most = 0;
+        limits.max_rows = rows * limits.max_sequences;
+        for (int32_t position = 0; position < 200; position++) {
+            most = MAX_OF(most, plan_live_pages(group, position, rows));
+        }
+        ck_assert_int_ge(kv_most_plan_blocks(&limits), (int64_t)most * limits.max_sequences);
+        ck_assert_int_le(kv_most_plan_blocks(&limits), (int64_t)(most + 2) * limits.max_sequences);
+    }
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("layout of the KV cache");
+    TCase *tests = tcase_create("groups");
+    tcase_add_loop_test(tests, a_model_without_windows_has_one_table_on_every_stage, 0, 3);
+    tcase_add_test(tests, gemmas_shapes_take_few_tables);
+    tcase_add_loop_test(tests, windows_count_only_if_the_context_is_clearly_longer, 0, 3);
+    tcase_add_test(tests, windows_that_spare_only_one_stage_do_not_count);
+    tcase_add_loop_test(tests, stages_agree_and_each_layer_has_its_own_place, 0, 20);
+    tcase_add_test(tests, layers_that_one_pool_cannot_serve_are_refused);
+    tcase_add_test(tests, past_the_window_only_the_full_layers_grow);
+    tcase_add_test(tests, with_windows_everywhere_a_small_cache_holds_any_context);
+    tcase_add_loop_test(tests, no_plan_lists_more_blocks_than_the_bound, 0, 6);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
