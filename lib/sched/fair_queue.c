@@ -260,12 +260,14 @@ static sequence *first_prompt(const fair_tenant *tenant, turn_order order) {
     return listed_first ? fair_tenant_first(tenant, order) : best;
 }
 
-static bool competes(const fair_tenant *tenant) {
-    const sequence *item = TAILQ_FIRST(&tenant->prefilling);
-    while (item && item->sits_out) {
-        item = TAILQ_NEXT(item, fair.prefill_link);
+static inline bool competes(const fair_tenant *tenant) {
+    const sequence *item;
+    TAILQ_FOREACH (item, &tenant->prefilling, fair.prefill_link) {
+        if (!item->sits_out) {
+            return true;
+        }
     }
-    return item || (tenant->wanted.slots > 0 && !tenant->closed);
+    return tenant->wanted.slots > 0 && !tenant->closed;
 }
 
 /* As in weighted fair queueing, the tenant goes first that will be least far ahead after its turn. */

@@ -1,13 +1,5 @@
 #include "lib/sched/heap.h"
 
-bool heap_key_less(const heap_key *a, const heap_key *b) {
-    size_t part = 0;
-    while (part + 1 < COUNT_OF(a->parts) && a->parts[part] == b->parts[part]) {
-        part++;
-    }
-    return a->parts[part] < b->parts[part];
-}
-
 static heap_node *at(const heap *self, size_t place) {
     return self->items[place - 1];
 }

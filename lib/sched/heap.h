@@ -19,7 +19,14 @@ typedef struct {
 
 typedef VEC(heap_node *) heap;
 
-bool heap_key_less(const heap_key *a, const heap_key *b);
+static inline bool heap_key_less(const heap_key *a, const heap_key *b) {
+    size_t part = 0;
+    while (part + 1 < COUNT_OF(a->parts) && a->parts[part] == b->parts[part]) {
+        part++;
+    }
+    return a->parts[part] < b->parts[part];
+}
+
 /* Adds the node, or moves it to the place of its new key. */
 void heap_put(heap *self, heap_node *node, heap_key key);
 /* Does nothing if the node is outside. */

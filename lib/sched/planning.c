@@ -36,7 +36,9 @@ static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, 
     self->lacking_masks += sequence_lacks_mask(item);
     self->owes_masks |= item->samples_late;
     VEC_PUSH(&pass->record->sequences, step);
-    cache_promise(&self->cache, item);
+    if (cache_entry_fills_page(&item->kv, (int32_t)item->request.tokens.count)) {
+        cache_promise(&self->cache, item);
+    }
     scheduler_count_growth(self, item);
     return step;
 }

@@ -232,7 +232,7 @@ static void retire_sequence(scheduler *self, const sequence_step *step, const pl
     self->totals.accepted_tokens += kept.drafts;
     bool ends = sequence_retire(&kept, results, events);
     /* Only now does it have the tokens of its accepted rows, for their pages' keys. */
-    if (sequence_proves_rows(&kept, results)) {
+    if (cache_entry_fills_page(&kept.owner->kv, kept.end) && sequence_proves_rows(&kept, results)) {
         cache_publish(&self->cache, kept.owner, kept.position, kept.end);
     }
     /* A row that was taken back is computed again, and needs its window until then. */

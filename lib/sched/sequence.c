@@ -76,22 +76,6 @@ void sequence_destroy(sequence *self) {
     free(self);
 }
 
-int32_t sequence_ready_rows(const sequence *self) {
-    return MIN_OF((int32_t)self->request.tokens.count + self->samples_in_flight, self->total_rows);
-}
-
-int32_t sequence_pages_needed(const sequence *self) {
-    return DIVIDE_UP(sequence_ready_rows(self), PLAN_PAGE_TOKENS);
-}
-
-bool sequence_lacks_page(const sequence *self) {
-    return sequence_ready_rows(self) > self->kv.covered_rows;
-}
-
-bool sequence_may_grow(const sequence *self) {
-    return DIVIDE_UP(self->total_rows, PLAN_PAGE_TOKENS) > sequence_pages_needed(self);
-}
-
 int32_t sequence_reusable_pages(const sequence *self) {
     return self->next_score < self->score_end ? 0 : (sequence_ready_rows(self) - 1) / PLAN_PAGE_TOKENS;
 }

@@ -144,13 +144,25 @@ static inline bool sequence_outgrows_rope(const sequence *self) {
 }
 
 /* The rows whose tokens are known or being sampled. */
-int32_t sequence_ready_rows(const sequence *self);
+static inline int32_t sequence_ready_rows(const sequence *self) {
+    return MIN_OF((int32_t)self->request.tokens.count + self->samples_in_flight, self->total_rows);
+}
+
 /* The pages that cover those. */
-int32_t sequence_pages_needed(const sequence *self);
+static inline int32_t sequence_pages_needed(const sequence *self) {
+    return DIVIDE_UP(sequence_ready_rows(self), PLAN_PAGE_TOKENS);
+}
+
 /* Whether some group has no page for the last of them. */
-bool sequence_lacks_page(const sequence *self);
+static inline bool sequence_lacks_page(const sequence *self) {
+    return sequence_ready_rows(self) > self->kv.covered_rows;
+}
+
 /* Whether it may come to need more. */
-bool sequence_may_grow(const sequence *self);
+static inline bool sequence_may_grow(const sequence *self) {
+    return self->total_rows > sequence_pages_needed(self) * PLAN_PAGE_TOKENS;
+}
+
 /* How many of its first pages may come from the cache. A row whose logits it needs must be computed: its last, and
  * those of a prompt that is yet to be scored. */
 int32_t sequence_reusable_pages(const sequence *self);

@@ -18,7 +18,7 @@ void cache_init(paged_cache *self, const plan_limits *limits, bool caches_prefix
         self->has_windows |= limits->groups[group].kind == PLAN_GROUP_WINDOW;
         self->prefill_spans[group] = plan_span_pages(&limits->groups[group], plan_prefill_rows(limits));
     }
-    page_pool_init(&self->pool, limits->kv_blocks);
+    page_pool_init(&self->pool, limits);
     page_keys_init(&self->keys);
     if (self->has_windows && caches_prefixes) {
         size_t context_pages = DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
@@ -59,8 +59,10 @@ static void recount(const paged_cache *self, cache_entry *entry) {
 }
 
 static void extend(paged_cache *self, sequence *item, int32_t group, int32_t end) {
-    for (page_table *table = &item->kv.tables[group]; table->end < end; table->end++) {
-        page_pool_take(&self->pool, &table->blocks, group, self->limits.groups[group].tables);
+    page_table *table = &item->kv.tables[group];
+    if (end > table->end) {
+        page_pool_take(&self->pool, &table->blocks, group, end - table->end);
+        table->end = end;
     }
 }
 

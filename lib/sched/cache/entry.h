@@ -31,6 +31,12 @@ typedef struct {
     cache_hit hit;           /* its latest */
 } cache_entry;
 
+/* Whether its first `rows` fill a page that has not been published. In most steps of a reply they do not, and then the
+ * cache has nothing to promise or publish. */
+static inline bool cache_entry_fills_page(const cache_entry *self, int32_t rows) {
+    return rows >= (self->published + 1) * PLAN_PAGE_TOKENS;
+}
+
 /* Appends what a plan lists for a run of rows, and returns how many blocks that is. */
 int32_t cache_entry_list(const cache_entry *self, const plan_limits *limits, int32_t position, int32_t rows,
                          int32_vec *blocks);

@@ -5,7 +5,8 @@
 
 #include "lib/base/mem.h"
 
-void page_pool_init(page_pool *self, int32_t total) {
+void page_pool_init(page_pool *self, const plan_limits *limits) {
+    int32_t total = limits->kv_blocks;
     size_t buckets = 1;
     while (buckets < (size_t)total) {
         buckets *= 2;
@@ -16,6 +17,9 @@ void page_pool_init(page_pool *self, int32_t total) {
         .buckets = mem_alloc(buckets, sizeof *self->buckets),
         .bucket_mask = buckets - 1,
     };
+    for (int32_t group = 0; group < limits->group_count; group++) {
+        self->sizes[group] = limits->groups[group].tables;
+    }
     TAILQ_INIT(&self->idle[false]);
     TAILQ_INIT(&self->idle[true]);
     for (int32_t block = total - 1; block >= 0; block--) {
@@ -38,7 +42,7 @@ static struct page_bucket *bucket_of(const page_pool *self, int32_t group, const
 int32_t page_pool_find(const page_pool *self, int32_t group, const content_hash *key) {
     const page_record *item;
     LIST_FOREACH (item, bucket_of(self, group, key), in_bucket) {
-        if (item->group == group && memcmp(&item->key, key, sizeof *key) == 0) {
+        if (memcmp(&item->key, key, sizeof *key) == 0 && item->group == group) {
             return (int32_t)(item - self->pages);
         }
     }
@@ -65,16 +69,16 @@ static bool enter(page_pool *self, page_record *item) {
 
 static void begin_idle(page_pool *self, page_record *item) {
     TAILQ_INSERT_TAIL(&self->idle[item->useful], item, in_idle);
-    self->idle_count += item->size;
+    self->idle_count += self->sizes[item->group];
 }
 
 static void end_idle(page_pool *self, page_record *item) {
     TAILQ_REMOVE(&self->idle[item->useful], item, in_idle);
-    self->idle_count -= item->size;
+    self->idle_count -= self->sizes[item->group];
 }
 
+/* `blocks` has room for them, as the free stack has for all. */
 static void append_blocks(const page_pool *self, int32_vec *blocks, int32_t page) {
-    VEC_RESERVE(blocks, self->pages[page].size);
     for (int32_t block = page; block != PAGE_NONE; block = self->pages[block].next_block) {
         blocks->items[blocks->count++] = block;
     }
@@ -93,24 +97,32 @@ static void evict(page_pool *self, page_record *item) {
     free_page(self, item);
 }
 
-void page_pool_take(page_pool *self, int32_vec *blocks, int32_t group, int32_t size) {
-    assert(size <= page_pool_available(self));
+/* Writes the page's blocks to `out`. */
+static void make_page(page_pool *self, int32_t *out, int32_t group, int32_t size) {
     while (self->free.count < (size_t)size) {
         bool useful = TAILQ_EMPTY(&self->idle[false]);
         evict(self, TAILQ_FIRST(&self->idle[useful]));
     }
     int32_t page = PAGE_NONE;
-    for (int32_t taken = 0; taken < size; taken++) {
-        int32_t block = self->free.items[--self->free.count];
-        self->pages[block].next_block = page;
-        page = block;
+    for (int32_t table = size - 1; table >= 0; table--) {
+        out[table] = self->free.items[--self->free.count];
+        self->pages[out[table]].next_block = page;
+        page = out[table];
     }
     page_record *item = &self->pages[page];
     item->group = (uint8_t)group;
-    item->size = size;
     item->useful = false;
     item->holders = item->runners = 1;
-    append_blocks(self, blocks, page);
+}
+
+void page_pool_take(page_pool *self, int32_vec *blocks, int32_t group, int32_t count) {
+    int32_t size = self->sizes[group];
+    assert(count * size <= page_pool_available(self));
+    VEC_RESERVE(blocks, (size_t)count * size);
+    for (int32_t made = 0; made < count; made++) {
+        make_page(self, blocks->items + blocks->count, group, size);
+        blocks->count += size;
+    }
 }
 
 void page_pool_share(page_pool *self, int32_vec *blocks, int32_t page) {
@@ -119,16 +131,17 @@ void page_pool_share(page_pool *self, int32_vec *blocks, int32_t page) {
     if (item->holders == 0) {
         end_idle(self, item);
     } else if (item->runners == 0) {
-        self->returning -= item->size;
+        self->returning -= self->sizes[item->group];
     }
     item->holders++;
     item->runners++;
+    VEC_RESERVE(blocks, self->sizes[item->group]);
     append_blocks(self, blocks, page);
 }
 
 void page_pool_stop(page_pool *self, int32_t page) {
     page_record *item = &self->pages[page];
-    self->returning += --item->runners == 0 ? item->size : 0;
+    self->returning += --item->runners == 0 ? self->sizes[item->group] : 0;
 }
 
 /* An idle page also becomes the one used most recently. */
@@ -164,7 +177,7 @@ void page_pool_release(page_pool *self, int32_t page) {
     if (--item->holders > 0) {
         return;
     }
-    self->returning -= item->size;
+    self->returning -= self->sizes[item->group];
     if (item->state == PAGE_COPY) {
         settle_copy(self, item);
     }

@@ -9,7 +9,7 @@
 #include <sys/queue.h>
 
 #include "lib/base/status.h"
-#include "proto/generation.h"
+#include "proto/plan.h"
 
 enum { PAGE_NONE = -1 };
 
@@ -28,7 +28,6 @@ typedef struct page_record {
     uint8_t state; /* a page_state */
     uint8_t group;
     bool useful;     /* it is evicted only after all idle pages that are not */
-    int32_t size;    /* in blocks */
     int32_t holders; /* sequences */
     int32_t runners; /* those of them that are not stopped */
     int32_t next_block;
@@ -41,6 +40,7 @@ TAILQ_HEAD(page_queue, page_record);
 typedef struct {
     page_record *pages;
     int32_t total;
+    int32_t sizes[PLAN_MAX_GROUPS]; /* of a page in each group */
     /* A stack, used up before any cached page is evicted. The block freed last is taken first, so a rank touches only
      * as many blocks as were ever held or cached at once, and the rest of a CPU rank's KV never becomes resident. */
     int32_vec free;
@@ -52,7 +52,7 @@ typedef struct {
     size_t bucket_mask;
 } page_pool;
 
-void page_pool_init(page_pool *self, int32_t total);
+void page_pool_init(page_pool *self, const plan_limits *limits);
 void page_pool_free(page_pool *self);
 
 /* The blocks that are free, or in idle pages. */
@@ -65,8 +65,8 @@ static inline int32_t page_pool_in_use(const page_pool *self) {
     return self->total - page_pool_available(self) - self->returning;
 }
 
-/* Makes a plain page of `size` blocks, which are available, and appends them to `blocks`. */
-void page_pool_take(page_pool *self, int32_vec *blocks, int32_t group, int32_t size);
+/* Makes `count` plain pages of the group, for which blocks are available, and appends their blocks to `blocks`. */
+void page_pool_take(page_pool *self, int32_vec *blocks, int32_t group, int32_t count);
 /* Adds a holder to a cached page, and appends its blocks. */
 void page_pool_share(page_pool *self, int32_vec *blocks, int32_t page);
 /* Says that one of its holders will release it, without planning another step on it. */

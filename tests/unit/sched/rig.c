@@ -265,6 +265,12 @@ void rig_drain(rig *self) {
     }
 }
 
+int32_t rig_cached_for(rig *self, generation request) {
+    uint64_t id = rig_add(self, request);
+    rig_drain(self);
+    return self->clients.items[id].cached_tokens;
+}
+
 void rig_expect_step(rig *self, const char *expected) {
     ck_assert(rig_plan(self));
     char text[256] = "";

@@ -70,6 +70,8 @@ void rig_finish_load(rig *self, size_t index, bool loaded);
 void rig_run(rig *self);
 /* The same, but it finishes those too. */
 void rig_drain(rig *self);
+/* Adds it, drains, and returns how many of its tokens were cached. */
+int32_t rig_cached_for(rig *self, generation request);
 
 /* Plans a step, and compares its sequences with a list of "position+rows". */
 void rig_expect_step(rig *self, const char *expected);

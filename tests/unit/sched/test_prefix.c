@@ -12,13 +12,6 @@ static plan_limits with_pages(int32_t kv_blocks) {
     return limits;
 }
 
-/* Runs it to its end, and returns how many of its tokens were cached. */
-static int32_t cached_for(rig *test, generation request) {
-    uint64_t id = rig_add(test, request);
-    rig_drain(test);
-    return test->clients.items[id].cached_tokens;
-}
-
 static generation scored(generation request) {
     request.score_prompt = true;
     return request;
@@ -27,8 +20,8 @@ static generation scored(generation request) {
 START_TEST(full_pages_are_reused_but_never_the_last_token) {
     static const int32_t prompts[] = {1, 32, 33, 64, 65, 100}, cached[] = {0, 0, 32, 32, 64, 96};
     rig test = rig_open(ROOMY, 0);
-    ck_assert_int_eq(cached_for(&test, rig_request(1, prompts[_i], 1)), 0);
-    ck_assert_int_eq(cached_for(&test, rig_request(1, prompts[_i], 1)), cached[_i]);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, prompts[_i], 1)), 0);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, prompts[_i], 1)), cached[_i]);
     ck_assert_uint_eq(test.rows, 2 * prompts[_i] - cached[_i]);
     engine_counters counts = scheduler_count(test.scheduler).reported;
     ck_assert_uint_eq(counts.kv_pages_cached, prompts[_i] / PLAN_PAGE_TOKENS);
@@ -41,33 +34,33 @@ END_TEST
 START_TEST(a_page_is_found_only_after_the_same_tokens_adapter_and_salt) {
     rig test = rig_open(ROOMY, 0);
     for (int32_t again = 0; again <= 96; again += 96) {
-        ck_assert_int_eq(cached_for(&test, rig_request(1, 100, 1)), again);
-        ck_assert_int_eq(cached_for(&test, rig_salted(rig_request(1, 100, 1), 1)), again);
-        ck_assert_int_eq(cached_for(&test, rig_salted(rig_request(1, 100, 1), 2)), again);
+        ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 100, 1)), again);
+        ck_assert_int_eq(rig_cached_for(&test, rig_salted(rig_request(1, 100, 1), 1)), again);
+        ck_assert_int_eq(rig_cached_for(&test, rig_salted(rig_request(1, 100, 1), 2)), again);
         /* Each evicts the other from the pool, which does not touch their pages. */
-        ck_assert_int_eq(cached_for(&test, rig_adapted(rig_request(1, 100, 1), 1, 10)), again);
-        ck_assert_int_eq(cached_for(&test, rig_adapted(rig_request(1, 100, 1), 2, 10)), again);
+        ck_assert_int_eq(rig_cached_for(&test, rig_adapted(rig_request(1, 100, 1), 1, 10)), again);
+        ck_assert_int_eq(rig_cached_for(&test, rig_adapted(rig_request(1, 100, 1), 2, 10)), again);
     }
     generation changed = rig_request(1, 100, 1);
     changed.tokens.items[63] = (changed.tokens.items[63] + 1) % FAKE_VOCAB;
-    ck_assert_int_eq(cached_for(&test, changed), 32);
+    ck_assert_int_eq(rig_cached_for(&test, changed), 32);
     rig_close(&test);
 }
 END_TEST
 
 START_TEST(the_next_turn_of_a_chat_reuses_the_reply) {
     rig test = rig_open(ROOMY, 0);
-    cached_for(&test, rig_request(1, 10, 87));
-    ck_assert_int_eq(cached_for(&test, rig_continuing(rig_request(2, 120, 1), &test, 0, 97)), 96);
+    rig_cached_for(&test, rig_request(1, 10, 87));
+    ck_assert_int_eq(rig_cached_for(&test, rig_continuing(rig_request(2, 120, 1), &test, 0, 97)), 96);
     rig_close(&test);
 }
 END_TEST
 
 START_TEST(a_scored_prompt_fills_the_cache_but_does_not_use_it) {
     rig test = rig_open(ROOMY, 0);
-    ck_assert_int_eq(cached_for(&test, scored(rig_request(1, 100, 0))), 0);
-    ck_assert_int_eq(cached_for(&test, scored(rig_request(1, 100, 2))), 0);
-    ck_assert_int_eq(cached_for(&test, rig_request(1, 100, 1)), 96);
+    ck_assert_int_eq(rig_cached_for(&test, scored(rig_request(1, 100, 0))), 0);
+    ck_assert_int_eq(rig_cached_for(&test, scored(rig_request(1, 100, 2))), 0);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 100, 1)), 96);
     rig_close(&test);
 }
 END_TEST
@@ -137,7 +130,7 @@ START_TEST(a_prompt_is_cached_chunk_by_chunk) {
     rig_expect_step(&test, "0+64");
     rig_retire(&test);
     rig_cancel(&test, 0);
-    ck_assert_int_eq(cached_for(&test, rig_request(1, 200, 1)), 64);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 200, 1)), 64);
     rig_close(&test);
 }
 END_TEST
@@ -147,7 +140,7 @@ START_TEST(pages_behind_a_result_that_is_not_finite_are_not_cached) {
     limits.max_rows = 64;
     rig test = rig_open(limits, 1);
     rig_add(&test, rig_request(1, 200, 5));
-    ck_assert_int_eq(cached_for(&test, rig_request(1, 200, 5)), 0);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 200, 5)), 0);
     ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_cached, 0);
     rig_close(&test);
 }
@@ -155,13 +148,13 @@ END_TEST
 
 START_TEST(the_least_recently_used_go_first_and_tails_before_heads) {
     rig test = rig_open(with_pages(8), 0);
-    cached_for(&test, rig_request(1, 97, 1));
-    cached_for(&test, rig_request(2, 97, 1));
-    ck_assert_int_eq(cached_for(&test, rig_request(1, 97, 1)), 96);
+    rig_cached_for(&test, rig_request(1, 97, 1));
+    rig_cached_for(&test, rig_request(2, 97, 1));
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 97, 1)), 96);
     /* Two pages are free, and this takes three. */
-    cached_for(&test, rig_request(3, 65, 1));
-    ck_assert_int_eq(cached_for(&test, rig_request(1, 97, 1)), 96);
-    ck_assert_int_eq(cached_for(&test, rig_request(2, 97, 1)), 64);
+    rig_cached_for(&test, rig_request(3, 65, 1));
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 97, 1)), 96);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(2, 97, 1)), 64);
     rig_close(&test);
 }
 END_TEST
@@ -169,10 +162,10 @@ END_TEST
 /* The second computes the prompt's last page again, and its reply is found through the first one's page. */
 START_TEST(a_page_that_was_computed_twice_outlasts_its_tail) {
     rig test = rig_open(with_pages(8), 0);
-    cached_for(&test, rig_request(1, 64, 1));
-    cached_for(&test, rig_request(1, 64, 65));
-    cached_for(&test, rig_request(2, 129, 1));
-    ck_assert_int_eq(cached_for(&test, rig_continuing(rig_request(3, 129, 1), &test, 1, 129)), 96);
+    rig_cached_for(&test, rig_request(1, 64, 1));
+    rig_cached_for(&test, rig_request(1, 64, 65));
+    rig_cached_for(&test, rig_request(2, 129, 1));
+    ck_assert_int_eq(rig_cached_for(&test, rig_continuing(rig_request(3, 129, 1), &test, 1, 129)), 96);
     rig_close(&test);
 }
 END_TEST

@@ -242,10 +242,10 @@ END_TEST
 START_TEST(the_page_audit_finds_lost_and_shared_pages) {
     page_pool pool;
     int32_vec blocks = {0}, held = {0}, none = {0};
-    page_pool_init(&pool, 4);
-    for (int32_t size = 1; size <= 2; size++) {
-        page_pool_take(&pool, &blocks, 0, size);
-        VEC_PUSH(&held, blocks.items[size - 1]);
+    page_pool_init(&pool, &(plan_limits){.kv_blocks = 4, .group_count = 2, .groups = {{.tables = 1}, {.tables = 2}}});
+    for (int32_t group = 0; group < 2; group++) {
+        page_pool_take(&pool, &blocks, group, 1);
+        VEC_PUSH(&held, blocks.items[group]);
     }
     expect_ok(page_pool_audit(&pool, &held, &none));
     expect_error(page_pool_audit(&pool, &none, &held), "page 0 counts 1 holders and 1 runners, but has 1 and 0");
