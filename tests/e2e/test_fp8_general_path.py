@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
+from tests.e2e.test_check import MIB, Report
 from tests.e2e.test_fp8 import BIASES, SHAPE, SMALL_BATCHES, VOCAB_SIZE, WEIGHTS, ask_in_large_steps
 from tests.e2e.test_fp8_checkpoints import FORMATS, WEIGHTS_ONLY, group
 from tests.fixtures import fp8
@@ -16,8 +18,9 @@ from tests.support.adapters import judge
 from tests.support.daemon import Daemon
 from tests.support.fp8 import Fp8Oracle
 from tests.support.oracle import Answer, Oracle, ask, ask_at_once, random_prompts
+from tests.support.simulated import Machine
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 Serve = Callable[..., Daemon]
 
@@ -55,6 +58,7 @@ def ask_long_prompts(daemon: Daemon) -> list[Answer]:
     return [ask(daemon, first, 8), *ask_at_once(daemon, [(prompt, 8) for prompt in others])]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("world", [1, 2])
 def test_weight_only_checkpoint_is_its_dequantized_weights(
     world: int, source: Path, serve: Serve, backend: str, tmp_path: Path
@@ -64,6 +68,7 @@ def test_weight_only_checkpoint_is_its_dequantized_weights(
     Oracle(fp8.write_widened(tmp_path / "wide", source, matrices)).compare(answers).check(backend)
 
 
+@pytest.mark.gpu
 @pytest.mark.gpu_only
 @pytest.mark.usefixtures("portable")
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -74,6 +79,7 @@ def test_checkpoint_on_portable_kernels(name: str, source: Path, serve: Serve, b
     Oracle(fp8.write_widened(tmp_path / "wide", source, matrices)).compare(answers).check(backend)
 
 
+@pytest.mark.gpu
 @pytest.mark.gpu_only
 @pytest.mark.usefixtures("portable")
 def test_quantizing_at_load_with_adapters_on_portable_kernels(
@@ -86,3 +92,21 @@ def test_quantizing_at_load_with_adapters_on_portable_kernels(
     oracle = Fp8Oracle(source, weights=True, quantizes_inputs=False)
     for comparison in judge(oracle, tmp_path, {"many": served}).values():
         comparison.check(backend)
+
+
+def test_only_gpus_without_the_fp8_gemm_dequantize_and_plan_for_it(tmp_path: Path) -> None:
+    hidden, width = 512, 2048
+    model = write_checkpoint(tmp_path / "model", overrides={"hidden_size": hidden, "intermediate_size": width})
+    machine = Machine(model, tmp_path)
+    gate_up_bytes = 2 * width * hidden * 2
+    planned = {}
+    for major in (8, 9, 10):
+        machine.describe({"gpus": 1, "major": major})
+        with machine.start(WEIGHTS | SMALL_BATCHES, world=1):
+            dequantized = [size for what, size in machine.take_calls(0) if what == "dequantize"]
+        assert max(dequantized, default=0) == (0 if major == 9 else gate_up_bytes)
+        command = [machine.program, "check", "--model", model, "--set", "model.quantization=fp8"]
+        command += ["--set", "scheduler.max_batch_tokens=32"]
+        plan = subprocess.run(command, env=machine.env, capture_output=True, text=True, check=True).stdout
+        (planned[major],) = Report(plan).sizes("buffers")
+    assert planned[8] == planned[10] == pytest.approx(planned[9] + gate_up_bytes / MIB, abs=0.2)
