@@ -1,5 +1,6 @@
 #include "lib/model/kv_cache.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "lib/base/mem.h"
@@ -39,12 +40,13 @@ static int32_t choose_tables(plan_limits *limits, const int32_t *group_layers) {
     for (int32_t group = 0; group < limits->group_count; group++) {
         block_layers = MAX_OF(block_layers, group_layers[group]);
     }
-    while (!wastes_little(group_layers, block_layers)) {
+    while (block_layers > 1 && !wastes_little(group_layers, block_layers)) {
         block_layers--;
     }
     int32_t largest = 0;
     for (int32_t group = 0; group < limits->group_count; group++) {
         limits->groups[group].tables = DIVIDE_UP(group_layers[group], block_layers);
+        assert(limits->groups[group].tables > 0); /* a layer made the group */
         largest = MAX_OF(largest, DIVIDE_UP(group_layers[group], limits->groups[group].tables));
     }
     return largest;
@@ -124,6 +126,7 @@ int32_t kv_longest_context(const plan_limits *limits) {
 
 int64_t kv_whole_sequences(const plan_limits *limits) {
     plan_footprint need = plan_sequence_footprint(limits, limits->max_context);
+    assert(need.decoding > 0);
     return limits->kv_blocks < need.peak ? 0 : 1 + (limits->kv_blocks - need.peak) / need.decoding;
 }
 

@@ -50,6 +50,9 @@ static status check(const block_spec *block, backend_kind kind, bool fp8_weights
     const attention_spec *spec = &block->attention;
     TRY(backend_check_head_dim(kind, spec->head_dim));
     TRY(spec->score_cap ? backend_check_capped_head_dim(kind, spec->head_dim) : STATUS_OK);
+    if (spec->head_norm.kind == NORM_LAYER) {
+        return status_fail(STATUS_UNSUPPORTED, "a LayerNorm of queries and keys is not supported, only an RMSNorm");
+    }
     if (fp8_weights && spec->head_dim % FP8_MULTIPLE != 0) {
         return status_fail(STATUS_UNSUPPORTED, "head_dim is %d, but FP8 weights need a multiple of %d", spec->head_dim,
                            FP8_MULTIPLE);

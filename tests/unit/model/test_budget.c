@@ -171,9 +171,9 @@ START_TEST(windows_lengthen_the_context_that_a_cache_holds) {
     expect_ok(budget_agree(&plan, &request, plan.limits.kv_blocks));
     ck_assert_uint_eq(budget_kv_bytes(&plan), GIB);
     ck_assert_uint_eq(budget_page_bytes(&plan), PLAN_PAGE_TOKENS * TOKEN_BYTES);
-    int32_t context = plan.limits.max_context, window_tokens = 1024 + plan.limits.paced_rows;
-    ck_assert_int_le(4 * context + 28 * window_tokens, 32 * 8192);
-    ck_assert_int_gt(4 * context + 28 * (window_tokens + 2 * PLAN_PAGE_TOKENS), 32 * 8192);
+    int32_t context = plan.limits.max_context, window_tokens = 1024 + plan.limits.paced_rows, layer_tokens = 32 * 8192;
+    ck_assert_int_le(4 * context + 28 * window_tokens, layer_tokens);
+    ck_assert_int_gt(4 * context + 28 * (window_tokens + 2 * PLAN_PAGE_TOKENS), layer_tokens);
 
     request.settings.max_context = context + 1;
     expect_ok(plan_rank(&plan, windowed_model(), 1, 0, BACKEND_CUDA, request, 80 * GIB));
@@ -249,6 +249,14 @@ START_TEST(a_head_size_without_a_kernel_is_refused) {
 }
 END_TEST
 
+START_TEST(a_head_norm_without_a_kernel_is_refused) {
+    architecture *model = llama_of(LLAMA_8B);
+    model->spec.layers[3].mixer.attention.head_norm.kind = NORM_LAYER;
+    budget plan;
+    expect_error(plan_rank(&plan, model, 1, 0, BACKEND_CPU, (budget_request){0}, SIZE_MAX), "LayerNorm of queries");
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("memory budget");
     TCase *tests = tcase_create("plans");
@@ -266,6 +274,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_cache_size_outlasts_it_too);
     tcase_add_loop_test(tests, every_running_sequence_has_a_row_and_an_output, BACKEND_CPU, BACKEND_CUDA + 1);
     tcase_add_test(tests, a_head_size_without_a_kernel_is_refused);
+    tcase_add_test(tests, a_head_norm_without_a_kernel_is_refused);
     suite_add_tcase(suite, tests);
     return suite;
 }

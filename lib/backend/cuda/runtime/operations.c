@@ -28,6 +28,11 @@ status operation_attend(backend *self, const attend_op *op) {
     if (op->score_cap && op->heads.head_dim < 128) {
         return status_fail(STATUS_UNSUPPORTED, "no kernel caps the scores of head size %d", op->heads.head_dim);
     }
+    /* Both are passes of their own before the kernels that apply the norms, so they would come in the wrong order. */
+    if (op->q_norm && (op->unrotated || op->growth.beta)) {
+        return status_fail(STATUS_UNSUPPORTED,
+                           "no kernel has norms on queries and keys with a partial rope or with queries that grow");
+    }
     if (op->growth.beta) {
         CUDA_TRY(launch_grow_queries(op, step, &self->queue));
     }
