@@ -308,15 +308,15 @@ status scheduler_check(const scheduler *self) {
 
 /* What the sequences of all queues hold. */
 typedef struct {
-    sequence_vec sequences;
+    sequence_vec sequences; /* those with a slot */
     int32_t *slot_owners; /* [max_sequences] how many, the free list and a step that borrows it each counting as one */
     int32_t granted_claims, waiting_claims;
     int32_t stranded; /* sequences that hold something, although they neither run nor have a step in flight */
 } holdings;
 
 static void count_holdings(holdings *held, sequence *item) {
-    VEC_PUSH(&held->sequences, item);
     if (item->slot != SEQUENCE_NO_SLOT) {
+        VEC_PUSH(&held->sequences, item);
         held->slot_owners[item->slot]++;
     }
     held->waiting_claims += item->state == SEQUENCE_PARKED;

@@ -79,5 +79,5 @@ int32_t cache_stop(paged_cache *self, sequence *item);
 /* Takes back all pages of a stopped sequence, once no step uses them. */
 void cache_release(paged_cache *self, sequence *item);
 
-/* Given all sequences, fails unless their tables and the pool agree. */
+/* Given all sequences that may hold pages, fails unless their tables and the pool agree. */
 MUST_USE status cache_audit(const paged_cache *self, const sequence_vec *sequences);
