@@ -2,7 +2,6 @@
 
 #include <assert.h>
 
-#include "lib/backend/fp8.h"
 #include "lib/backend/operations.h"
 #include "lib/base/mem.h"
 
@@ -30,13 +29,13 @@ static const format_info FORMATS[FORMAT_COUNT] = {
                      .to_float = plain_to_float},
     [FORMAT_F16] =
         {.name = "f16", .type = DTYPE_F16, .bits = 16, .multiple = BACKEND_COLUMN_MULTIPLE, .to_float = plain_to_float},
-    [FORMAT_FP8_ROWS] = {.name = "fp8",
+    [FORMAT_FP8_ROWS] = {.name = "FP8",
                          .type = DTYPE_F8,
                          .bits = 8,
                          .block_rows = 1,
                          .block_columns = FORMAT_WHOLE_ROW,
                          .scale_type = DTYPE_F32,
-                         .multiple = FP8_MULTIPLE,
+                         .multiple = 16, /* a kernel loads 16 bytes at once */
                          .to_float = fp8_rows_to_float},
 };
 

@@ -8,7 +8,6 @@
 #define FP8_LARGEST 448.0f
 
 enum {
-    FP8_MULTIPLE = 16, /* divides an FP8 matrix's rows and columns */
     /* The bounds of a KV scale's exponent. The upper one lets a kernel widen FP8 with one bf16 product. */
     FP8_KV_LEAST_EXPONENT = -40,
     FP8_KV_MOST_EXPONENT = 7,

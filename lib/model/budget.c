@@ -161,15 +161,15 @@ static status choose_blocks(budget *self, backend_kind kind, const budget_reques
     return STATUS_OK;
 }
 
-static status check_kernels(const model_spec *spec, backend_kind kind, bool fp8_weights) {
-    if (fp8_weights && spec->hidden_size % FP8_MULTIPLE != 0) {
-        return status_fail(STATUS_UNSUPPORTED, "hidden_size is %d, but FP8 weights need a multiple of %d",
-                           spec->hidden_size, FP8_MULTIPLE);
+static status check_kernels(const model_spec *spec, backend_kind kind, const format_info *format) {
+    if (spec->hidden_size % format->multiple != 0) {
+        return status_fail(STATUS_UNSUPPORTED, "hidden_size is %d, but %s weights need a multiple of %d",
+                           spec->hidden_size, format->name, format->multiple);
     }
     for (int32_t index = BLOCK_INDEX_LAYERS; index < spec_block_count(spec); index++) {
         const block_spec *block = spec_block(spec, index);
         const block_type *type = block_type_of(block);
-        TRY(type->check ? type->check(block, kind, fp8_weights) : STATUS_OK);
+        TRY(type->check ? type->check(block, kind, format) : STATUS_OK);
     }
     return STATUS_OK;
 }
@@ -198,8 +198,8 @@ static status lay_out_kv(budget *self, const architecture *model, const shard *p
 status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
                    const budget_request *request, size_t free_bytes) {
     const engine_settings *settings = &request->settings;
-    bool quantizes = settings->quantization == PRECISION_FP8, fp8_weights = weights_use_fp8(model, quantizes);
-    TRY(check_kernels(&model->spec, kind, fp8_weights));
+    bool quantizes = settings->quantization == PRECISION_FP8;
+    TRY(check_kernels(&model->spec, kind, format_info_of(weights_layer_format(model, kind, quantizes))));
     TRY(choose_limits(&out->limits, &model->spec, kind, request));
     choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, quantizes));
     TRY(size_pool(out, kind, settings));

@@ -135,8 +135,9 @@ static void lay_out(layout *self, rank_weights *out) {
     }
 }
 
-bool weights_use_fp8(const architecture *model, bool quantize) {
-    return quantize || architecture_stores_fp8(model);
+weight_format weights_layer_format(const architecture *model, backend_kind kind, bool quantize) {
+    return quantize || architecture_stores_fp8(model) ? FORMAT_FP8_ROWS
+                                                      : backend_weight_format(kind, model->weight_type);
 }
 
 bool weights_want_codes(const architecture *model, bool quantize) {

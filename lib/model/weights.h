@@ -22,9 +22,9 @@ typedef struct {
     block_weights *blocks; /* for every block of the model, as spec.h counts them; the caller frees it */
 } rank_weights;
 
-/* `quantize` asks for the layers' matrices in FP8. A checkpoint that stores any in FP8 is held as it is stored instead.
- */
-bool weights_use_fp8(const architecture *model, bool quantize);
+/* The format of the layers' matrices, but for those that a checkpoint leaves unquantized. `quantize` asks for FP8; a
+ * checkpoint that stores any matrix in FP8 is held as it is stored instead. */
+weight_format weights_layer_format(const architecture *model, backend_kind kind, bool quantize);
 /* Whether the operator, by `quantize`, or the checkpoint asks that the inputs of FP8 matrices be quantized too. */
 bool weights_want_codes(const architecture *model, bool quantize);
 /* Returns their bytes. */

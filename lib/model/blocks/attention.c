@@ -1,7 +1,6 @@
 /* Attention: one GEMM makes the queries, keys and values, the attention operation reads and extends the KV cache, and a
  * second GEMM projects the result. Ranks share out the query heads. A KV head goes to every rank that has one of its
  * query heads, so a model with few KV heads still runs on many ranks. */
-#include "lib/backend/fp8.h"
 #include "lib/model/blocks/block.h"
 
 enum { QUERY = SLOT_FIRST_OWN, KEY, VALUE, OUTPUT, QUERY_NORM, KEY_NORM };
@@ -46,16 +45,16 @@ static void declare(tensor_spec *slots, const model_spec *model, const block_spe
     slots[QUERY_NORM].interleave = slots[KEY_NORM].interleave = turned;
 }
 
-static status check(const block_spec *block, backend_kind kind, bool fp8_weights) {
+static status check(const block_spec *block, backend_kind kind, const format_info *format) {
     const attention_spec *spec = &block->attention;
     TRY(backend_check_head_dim(kind, spec->head_dim));
     TRY(spec->score_cap ? backend_check_capped_head_dim(kind, spec->head_dim) : STATUS_OK);
     if (spec->head_norm.kind == NORM_LAYER) {
         return status_fail(STATUS_UNSUPPORTED, "a LayerNorm of queries and keys is not supported, only an RMSNorm");
     }
-    if (fp8_weights && spec->head_dim % FP8_MULTIPLE != 0) {
-        return status_fail(STATUS_UNSUPPORTED, "head_dim is %d, but FP8 weights need a multiple of %d", spec->head_dim,
-                           FP8_MULTIPLE);
+    if (spec->head_dim % format->multiple != 0) {
+        return status_fail(STATUS_UNSUPPORTED, "head_dim is %d, but %s weights need a multiple of %d", spec->head_dim,
+                           format->name, format->multiple);
     }
     return STATUS_OK;
 }

@@ -33,8 +33,8 @@ typedef struct {
 typedef struct {
     /* Fills the slots from SLOT_FIRST_OWN on, which are zeroed. */
     void (*declare)(tensor_spec *slots, const model_spec *model, const block_spec *spec);
-    /* Fails if the backend has no kernel for it. NULL if that cannot happen. */
-    status (*check)(const block_spec *spec, backend_kind kind, bool fp8_weights);
+    /* Fails if the backend has no kernel for it with weights of this format. NULL if that cannot happen. */
+    status (*check)(const block_spec *spec, backend_kind kind, const format_info *format);
     block_needs (*needs)(const block_spec *spec, const shard *part);
     status (*run)(const block_call *call);
 } block_type;

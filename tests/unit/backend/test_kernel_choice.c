@@ -5,7 +5,7 @@
 
 static char memory; /* for a pointer that is not NULL */
 
-#define CODES .codes = &memory
+#define CODES .codes = (&memory)
 #define BF16(height, width) .weight = {.format = FORMAT_BF16, .rows = (height), .columns = (width)}
 #define FP8(height, width) .weight = {.format = FORMAT_FP8_ROWS, .rows = (height), .columns = (width)}
 #define RMS .norm.kind = NORM_RMS
