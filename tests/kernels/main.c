@@ -7,7 +7,7 @@
 #include "lib/backend/cpu/cpu.h"
 #include "lib/base/mem.h"
 #include "tests/kernels/pool.h"
-#include "tests/kernels/stage.h"
+#include "tests/kernels/runner.h"
 
 /* A sanitized case costs several times as much, so the levels take turns at the cases, and play half the variants. */
 #ifdef __SANITIZE_ADDRESS__
@@ -22,16 +22,16 @@ typedef struct {
     bool multiplies_fp8; /* of the subject; without a GPU, the twin stands for one that does */
     bool times;
     const char *filter;
-    stage cpu, cuda;
+    runner cpu, cuda;
     int shapes, passed, failed;
     double worst; /* among the current operation's cases, as a share of the bound */
 } session;
 
-static status play_and_compare(session *self, stage *on, const scene *from, int32_t chunk_rows, const outcome *expected,
-                               strictness level) {
+static status play_and_compare(session *self, runner *on, const scene *from, int32_t chunk_rows,
+                               const outcome *expected, strictness level) {
     outcome actual;
     outcome_start(&actual, from);
-    status result = stage_play(on, from, chunk_rows, &actual);
+    status result = runner_play(on, from, chunk_rows, &actual);
     result = result ? result : outcome_compare(from, &actual, expected, level, &self->worst);
     outcome_free(&actual);
     return result;
@@ -42,7 +42,7 @@ static status check_without_pool(session *self, const scene *from, const outcome
     outcome actual;
     pool_remove(&bare, from);
     outcome_start(&actual, &bare);
-    status result = stage_play(&self->cpu, &bare, from->step.rows, &actual);
+    status result = runner_play(&self->cpu, &bare, from->step.rows, &actual);
     pool_copy_adapted_rows(&actual, from, whole);
     result = result ? result : outcome_compare(from, &actual, whole, SAME_BITS, &self->worst);
     outcome_free(&actual);
@@ -57,7 +57,7 @@ static status check_cpu_level(session *self, const scene *from, cpu_level level,
     outcome whole;
     outcome_start(&whole, from);
     cpu_force(self->cpu.device, level, 1);
-    status result = stage_play(&self->cpu, from, rows, &whole);
+    status result = runner_play(&self->cpu, from, rows, &whole);
     result = result ? result : outcome_compare(from, &whole, reference, WITHIN_F32, &self->worst);
     if (!result && from->shape->base && turn == 0) {
         result = check_without_pool(self, from, &whole);
@@ -76,7 +76,7 @@ static status check(session *self, const scene *from) {
     outcome expected;
     outcome_start(&expected, from);
     if (self->on_gpu) {
-        result = status_context(stage_play(&self->cpu, from, from->step.rows, &expected), "the CPU twin");
+        result = status_context(runner_play(&self->cpu, from, from->step.rows, &expected), "the CPU twin");
         result = result ? result : play_and_compare(self, &self->cuda, from, from->step.rows, &expected, WITHIN_BF16);
     } else if (self->kind == BACKEND_CUDA) {
         from->shape->operation->reference(from, &expected);
@@ -93,18 +93,18 @@ static status check(session *self, const scene *from) {
     return result;
 }
 
-static status time_scene(stage *on, const scene *from) {
+static status time_scene(runner *on, const scene *from) {
     double seconds;
-    TRY(stage_time(on, from, &seconds));
+    TRY(runner_time(on, from, &seconds));
     printf("%-52s %10.1f us %8.1f GB/s %8.3f TFLOP/s\n", from->name.ptr, seconds * 1e6, from->bytes / seconds / 1e9,
            from->flops / seconds / 1e12);
     return STATUS_OK;
 }
 
 static void run_shape(session *self, const shape *from) {
-    stage *subject = self->on_gpu ? &self->cuda : &self->cpu;
+    runner *subject = self->on_gpu ? &self->cuda : &self->cpu;
     char *name = str_format("%s %s", from->operation->name, from->name);
-    bool wanted = strstr(name, self->filter) && stage_supports(self->kind, from);
+    bool wanted = strstr(name, self->filter) && runner_supports(self->kind, from);
     free(name);
     int32_t variants = MAX_OF(from->variants, 1), stride = IS_THINNED && !self->on_gpu && variants > 2 ? 2 : 1;
     for (int32_t i = self->shapes++ % stride; wanted && i < variants; i += stride) {
@@ -172,9 +172,9 @@ int main(int count, char **arguments) {
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     log_setup("kernels", LOG_LEVEL_WARNING);
-    status result = stage_open(&self.cpu, BACKEND_CPU);
+    status result = runner_open(&self.cpu, BACKEND_CPU);
     if (!result && self.on_gpu) {
-        result = stage_open(&self.cuda, BACKEND_CUDA);
+        result = runner_open(&self.cuda, BACKEND_CUDA);
         self.multiplies_fp8 = self.cuda.multiplies_fp8;
     }
     if (result) {
@@ -188,7 +188,7 @@ int main(int count, char **arguments) {
         run_all(&self);
     }
     printf("%d passed, %d failed\n", self.passed, self.failed);
-    stage_close(&self.cuda);
-    stage_close(&self.cpu);
+    runner_close(&self.cuda);
+    runner_close(&self.cpu);
     return self.failed || !self.passed ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -1,4 +1,4 @@
-#include "tests/kernels/stage.h"
+#include "tests/kernels/runner.h"
 
 #include <math.h>
 #include <omp.h>
@@ -16,17 +16,17 @@ enum {
     TIMED_STEPS = 5,
 };
 
-static const size_t STAGE_BYTES = 2048 * MIB;
+static const size_t RUNNER_BYTES = 2048 * MIB;
 static const size_t UNCACHED_BYTES = 200 * MIB;
 
 typedef struct {
-    stage *stage;
+    runner *runner;
     const scene *scene;
     backend_limits limits;
     void *at[MAX_COPIES][SCENE_MAX_TENSORS];
     int32_t copies, calls;
     size_t used_bytes;
-} performance;
+} scene_run;
 
 /* Rows [first_row, first_row + step.rows) of a scene, as a batch of their own. */
 typedef struct {
@@ -47,7 +47,7 @@ static status connect_alone(void *context, int *sockets) {
     return STATUS_OK;
 }
 
-status stage_open(stage *self, backend_kind kind) {
+status runner_open(runner *self, backend_kind kind) {
     backend_options options = {.tp_size = 1,
                                .ranks_on_device = 1,
                                .host = {.log = log_write, .all_gather = gather_alone, .connect_peers = connect_alone}};
@@ -57,16 +57,16 @@ status stage_open(stage *self, backend_kind kind) {
     TRY(self->api->list_devices(devices, &count));
     self->multiplies_fp8 = devices[0].multiplies_fp8;
     TRY(self->api->open(&self->device, &options));
-    return self->api->allocate(self->device, (void **)&self->memory, STAGE_BYTES);
+    return self->api->allocate(self->device, (void **)&self->memory, RUNNER_BYTES);
 }
 
-void stage_close(stage *self) {
+void runner_close(runner *self) {
     if (self->device) {
         self->api->close(self->device);
     }
 }
 
-bool stage_supports(backend_kind kind, const shape *wanted) {
+bool runner_supports(backend_kind kind, const shape *wanted) {
     status refusal = wanted->heads.head_dim ? backend_check_head_dim(kind, wanted->heads.head_dim) : NULL;
     bool has_weights = wanted->weights == WEIGHTS_BF16 || wanted->weights == WEIGHTS_FP8;
     bool supported = !refusal && (kind == BACKEND_CPU ? !wanted->gpu_only : has_weights);
@@ -74,12 +74,12 @@ bool stage_supports(backend_kind kind, const shape *wanted) {
     return supported;
 }
 
-static size_t held_bytes(const performance *run, int index) {
+static size_t held_bytes(const scene_run *run, int index) {
     const tensor *item = &run->scene->tensors[index];
     size_t units = item->extent == PER_ROW      ? run->limits.max_rows
                    : item->extent == PER_OUTPUT ? run->limits.max_outputs
                                                 : 1;
-    return format_bytes(run->scene, index, run->stage->api->kind, units * item->count);
+    return format_bytes(run->scene, index, run->runner->api->kind, units * item->count);
 }
 
 /* Leaves room for a backend to pad the batch. */
@@ -99,21 +99,21 @@ static backend_limits limits_for(const scene *from) {
     return limits;
 }
 
-static status place_copy(performance *run) {
+static status place_copy(scene_run *run) {
     for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
         if (run->scene->tensors[i].name) {
-            run->at[run->copies][i] = run->stage->memory + run->used_bytes;
+            run->at[run->copies][i] = run->runner->memory + run->used_bytes;
             run->used_bytes += ROUND_UP(held_bytes(run, i) + GUARD_BYTES, BACKEND_ALIGN_BYTES);
         }
     }
     run->copies++;
-    return run->used_bytes > STAGE_BYTES ? status_fail(STATUS_LIMIT, "the case does not fit") : STATUS_OK;
+    return run->used_bytes > RUNNER_BYTES ? status_fail(STATUS_LIMIT, "the case does not fit") : STATUS_OK;
 }
 
 static status pass(void *context) {
-    const performance *run = context;
+    const scene_run *run = context;
     for (int32_t i = 0; i < run->calls; i++) {
-        TRY(run->scene->shape->operation->call(run->scene, run->stage->api, run->stage->device,
+        TRY(run->scene->shape->operation->call(run->scene, run->runner->api, run->runner->device,
                                                run->at[i % run->copies]));
     }
     return STATUS_OK;
@@ -161,10 +161,10 @@ static elements elements_in(const chunk *part, const tensor *item) {
                : (elements){part->first_output * item->count, part->step.output_count * item->count};
 }
 
-static status upload(const performance *run, const chunk *part, int index) {
+static status upload(const scene_run *run, const chunk *part, int index) {
     const tensor *item = &run->scene->tensors[index];
     elements span = elements_in(part, item);
-    const backend_interface *api = run->stage->api;
+    const backend_interface *api = run->runner->api;
     size_t bytes = held_bytes(run, index) + GUARD_BYTES;
     size_t live_bytes = format_bytes(run->scene, index, api->kind, span.count);
     char *encoded = mem_resize(NULL, bytes, 1);
@@ -172,14 +172,14 @@ static status upload(const performance *run, const chunk *part, int index) {
     memset(encoded + live_bytes, POISON, bytes - live_bytes);
     status result = STATUS_OK;
     for (int32_t copy = 0; !result && copy < run->copies; copy++) {
-        result = (item->storage == AS_POOL ? api->upload : api->write)(run->stage->device, run->at[copy][index],
+        result = (item->storage == AS_POOL ? api->upload : api->write)(run->runner->device, run->at[copy][index],
                                                                        encoded, bytes);
     }
     free(encoded);
     return result;
 }
 
-static status upload_all(const performance *run, const chunk *part) {
+static status upload_all(const scene_run *run, const chunk *part) {
     for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
         const tensor *item = &run->scene->tensors[i];
         if (item->name && (item->extent != FIXED || part->first_row == 0)) {
@@ -189,10 +189,10 @@ static status upload_all(const performance *run, const chunk *part) {
     return STATUS_OK;
 }
 
-static status check_guard(const performance *run, int index) {
+static status check_guard(const scene_run *run, int index) {
     unsigned char guard[GUARD_BYTES];
-    TRY(run->stage->api->read(run->stage->device, guard, (char *)run->at[0][index] + held_bytes(run, index),
-                              sizeof guard));
+    TRY(run->runner->api->read(run->runner->device, guard, (char *)run->at[0][index] + held_bytes(run, index),
+                               sizeof guard));
     for (size_t i = 0; i < sizeof guard; i++) {
         if (guard[i] != POISON) {
             return status_fail(STATUS_INVALID, "byte %zu after %s was overwritten", i, run->scene->tensors[index].name);
@@ -201,31 +201,31 @@ static status check_guard(const performance *run, int index) {
     return STATUS_OK;
 }
 
-static status download(const performance *run, const chunk *part, int index, outcome *out) {
+static status download(const scene_run *run, const chunk *part, int index, outcome *out) {
     elements span = elements_in(part, &run->scene->tensors[index]);
-    size_t bytes = format_bytes(run->scene, index, run->stage->api->kind, span.count);
+    size_t bytes = format_bytes(run->scene, index, run->runner->api->kind, span.count);
     char *encoded = mem_resize(NULL, bytes, 1);
-    status result = bytes ? run->stage->api->read(run->stage->device, encoded, run->at[0][index], bytes) : STATUS_OK;
+    status result = bytes ? run->runner->api->read(run->runner->device, encoded, run->at[0][index], bytes) : STATUS_OK;
     if (!result) {
-        format_decode(out->values[index] + span.first, run->scene, index, run->stage->api->kind, encoded, span.count);
+        format_decode(out->values[index] + span.first, run->scene, index, run->runner->api->kind, encoded, span.count);
     }
     free(encoded);
     return result;
 }
 
-static status run_step(const performance *run, const batch *step, const batch_result **results) {
+static status run_step(const scene_run *run, const batch *step, const batch_result **results) {
     int32_t count;
-    TRY(run->stage->api->submit(run->stage->device, step));
+    TRY(run->runner->api->submit(run->runner->device, step));
     if (step->samples_late) {
         sample_op op = sample_op_of(run->scene, run->at[0]);
-        TRY(run->stage->api->sample_late(run->stage->device, step, &op));
+        TRY(run->runner->api->sample_late(run->runner->device, step, &op));
     }
-    TRY(run->stage->api->collect(run->stage->device, results, &count));
+    TRY(run->runner->api->collect(run->runner->device, results, &count));
     return count == step->output_count ? STATUS_OK
                                        : status_fail(STATUS_INVALID, "%d results, not %d", count, step->output_count);
 }
 
-static status play_chunk(const performance *run, const chunk *part, outcome *out) {
+static status play_chunk(const scene_run *run, const chunk *part, outcome *out) {
     const batch_result *results;
     TRY(upload_all(run, part));
     TRY(run_step(run, &part->step, &results));
@@ -246,18 +246,18 @@ static status play_chunk(const performance *run, const chunk *part, outcome *out
 }
 
 /* `prepare` may run the pass, which needs valid tables, and may change what the step then starts from. */
-static status prepare(performance *run, chunk *whole, batch_output *outputs) {
+static status prepare(scene_run *run, chunk *whole, batch_output *outputs) {
     cut_chunk(whole, run->scene, 0, run->scene->step.rows, outputs);
     for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
         if (run->scene->tensors[i].storage == AS_INTEGER) {
             TRY(upload(run, whole, i));
         }
     }
-    return run->stage->api->prepare(run->stage->device, &run->limits, pass, run);
+    return run->runner->api->prepare(run->runner->device, &run->limits, pass, run);
 }
 
-status stage_play(stage *self, const scene *from, int32_t chunk_rows, outcome *out) {
-    performance run = {.stage = self, .scene = from, .limits = limits_for(from), .calls = 1};
+status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome *out) {
+    scene_run run = {.runner = self, .scene = from, .limits = limits_for(from), .calls = 1};
     TRY(place_copy(&run));
     batch_output *outputs = mem_alloc(from->step.output_count, sizeof *outputs);
     chunk part;
@@ -270,8 +270,8 @@ status stage_play(stage *self, const scene *from, int32_t chunk_rows, outcome *o
     return result;
 }
 
-status stage_time(stage *self, const scene *from, double *seconds) {
-    performance run = {.stage = self, .scene = from, .limits = limits_for(from)};
+status runner_time(runner *self, const scene *from, double *seconds) {
+    scene_run run = {.runner = self, .scene = from, .limits = limits_for(from)};
     do {
         TRY(place_copy(&run));
     } while (run.copies < MAX_COPIES && run.used_bytes < UNCACHED_BYTES);

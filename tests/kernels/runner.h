@@ -8,13 +8,13 @@ typedef struct {
     backend *device;
     bool multiplies_fp8;
     char *memory; /* a backend frees nothing before it closes, so every scene is carved from this */
-} stage;
+} runner;
 
-MUST_USE status stage_open(stage *self, backend_kind kind);
-void stage_close(stage *self);
-bool stage_supports(backend_kind kind, const shape *wanted);
+MUST_USE status runner_open(runner *self, backend_kind kind);
+void runner_close(runner *self);
+bool runner_supports(backend_kind kind, const shape *wanted);
 
 /* Plays the batch in steps of up to `chunk_rows`, into a started outcome. A damaged guard is an error. */
-MUST_USE status stage_play(stage *self, const scene *from, int32_t chunk_rows, outcome *out);
+MUST_USE status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome *out);
 /* The best time of one call, among calls that follow each other within a step and find their inputs out of cache. */
-MUST_USE status stage_time(stage *self, const scene *from, double *seconds);
+MUST_USE status runner_time(runner *self, const scene *from, double *seconds);
