@@ -13,7 +13,15 @@ status transformer_read_activation(activation_function *value, const json *text,
     static const struct {
         const char *name;
         activation_function function;
-    } names[] = {{"silu", ACTIVATION_SILU}, {"swish", ACTIVATION_SILU}, {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH}};
+    } names[] = {
+        {"silu", ACTIVATION_SILU},
+        {"swish", ACTIVATION_SILU},
+        {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
+        {"gelu_new", ACTIVATION_GELU_TANH},
+        {"gelu_fast", ACTIVATION_GELU_TANH},
+        {"gelu", ACTIVATION_GELU},
+        {"relu", ACTIVATION_RELU},
+    };
     const json *name = json_get(text, key);
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         if (json_is_text(name, names[i].name)) {
@@ -21,14 +29,17 @@ status transformer_read_activation(activation_function *value, const json *text,
             return STATUS_OK;
         }
     }
-    return name ? field_refuse(STATUS_UNSUPPORTED, key, name, "only silu and gelu_pytorch_tanh are supported")
+    return name ? field_refuse(STATUS_UNSUPPORTED, key, name,
+                               "only silu, gelu, gelu_new, gelu_fast, gelu_pytorch_tanh and relu are supported")
                 : STATUS_OK;
 }
 
 status transformer_read_positive(double *value, const json *text, const char *key) {
     TRY(field_number(value, text, key));
     const json *given = json_get(text, key);
-    return given && (float)*value < FLT_MIN ? field_refuse(STATUS_INVALID, key, given, "must be above 0") : STATUS_OK;
+    return given && (*value < (double)FLT_MIN || *value > (double)FLT_MAX)
+               ? field_refuse(STATUS_INVALID, key, given, "must be above 0 and fit a float")
+               : STATUS_OK;
 }
 
 status transformer_read_cap(float *out, const json *text, const char *key, double usual) {

@@ -39,7 +39,7 @@ static inline mlp_spec *transformer_mlp(model_spec *spec, int32_t layer) {
 /* attention_bias, which puts a bias on all four matrices of the first layer's attention. */
 MUST_USE status transformer_read_attention_bias(model_spec *spec, const json *text);
 MUST_USE status transformer_read_activation(activation_function *value, const json *text, const char *key);
-/* A number above 0. */
+/* A number above 0 that a float can hold. */
 MUST_USE status transformer_read_positive(double *value, const json *text, const char *key);
 /* A cap on scores or logits, which is `usual` where the key is absent. null, like a `usual` of 0, gives 0 for none. */
 MUST_USE status transformer_read_cap(float *out, const json *text, const char *key, double usual);

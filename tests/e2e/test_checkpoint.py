@@ -233,7 +233,7 @@ def test_rope_override_replaces_the_scaling_and_keeps_theta(tmp_path: Path) -> N
         ({"model_type": "gemma2", "architectures": ..., "sliding_window": None}, "sliding_window"),
         ({"model_type": "gemma3_text", "architectures": ..., "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gemma3", "architectures": ..., "text_config": []}, "text_config"),
-        ({"hidden_act": "gelu"}, '"gelu"'),
+        ({"hidden_act": "mish"}, '"mish"'),
         ({"hidden_size": "128"}, "hidden_size"),
         ({"num_hidden_layers": 2**40}, "num_hidden_layers"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
