@@ -39,6 +39,11 @@ static const module_alias usual_modules[] = {
 
 static const name_prefixes usual_prefixes[] = {{"model.", ""}, {0}};
 
+const name_prefixes family_llava_prefixes[] = {
+    {"model.", ""}, {"language_model.model.", "language_model."}, {"model.language_model.", ""}, {0}};
+const char *const family_llava_image_prefixes[] = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",
+                                                   "model.multi_modal_projector.", NULL};
+
 const model_family *family_named(str model_type) {
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         if (str_is(model_type, families[i]->model_type)) {

@@ -46,6 +46,11 @@ typedef struct {
     bool norms_add_one;                 /* a norm multiplies by one plus its stored weight */
 } model_family;
 
+/* For a family that holds its text model beside one for images as transformers' LLaVA does. Each has had two places
+ * in the files, and an adapter may also have been made for the text model alone. */
+extern const name_prefixes family_llava_prefixes[];
+extern const char *const family_llava_image_prefixes[];
+
 /* NULL for an unknown model_type. */
 const model_family *family_named(str model_type);
 /* Finds the family of a config.json, and has it fill a zeroed spec. `rope_override` may be NULL. */

@@ -26,6 +26,13 @@ static float theta_power(const rope_options *rope, int32_t pair) {
     return (float)pow((double)(float)rope->theta, (double)exponent);
 }
 
+static void fill_unscaled(const rope_options *rope) {
+    rope->table->scale = 1;
+    for (int32_t pair = 0; pair < rope->table->rotary_dim / 2; pair++) {
+        rope->table->frequencies[pair] = 1.0f / theta_power(rope, pair);
+    }
+}
+
 static void extend_context(const rope_options *rope) {
     double reach = fmin(round(rope->original_context * rope->factor), ROPE_MAX_POSITIONS);
     rope->spec->max_context = MAX_OF(rope->spec->max_context, rope->extends ? (int32_t)reach : 0);
@@ -147,6 +154,7 @@ typedef struct {
 } rope_type;
 
 static const char *const common_keys[MAX_TYPE_KEYS] = {"rope_type", "type", "rope_theta", "partial_rotary_factor"};
+static const char *const mrope_keys[MAX_TYPE_KEYS] = {"mrope_section", "mrope_interleaved"};
 
 static const rope_type rope_types[] = {
     {"default", NULL, {NULL}},
@@ -183,12 +191,14 @@ static bool is_listed(const char *const keys[MAX_TYPE_KEYS], str key) {
 }
 
 /* Published files carry keys that transformers ignores. In an operator's override, such a key is a mistake. */
-static status check_keys(const json *scaling, const rope_type *type, bool strict) {
+static status check_keys(const json *scaling, const rope_type *type, bool strict, bool has_mrope) {
     JSON_EACH (member, scaling) {
         if (member->type == JSON_OBJECT) {
             return field_refuse(STATUS_UNSUPPORTED, member->key.ptr, member, "a rope for each layer is not supported");
         }
-        if (strict && !is_listed(common_keys, member->key) && !is_listed(type->keys, member->key)) {
+        bool is_known = is_listed(common_keys, member->key) || is_listed(type->keys, member->key) ||
+                        (has_mrope && is_listed(mrope_keys, member->key));
+        if (strict && !is_known) {
             return field_refuse(STATUS_INVALID, member->key.ptr, member, "rope_type %s has no such key", type->name);
         }
     }
@@ -262,13 +272,10 @@ static status fill_table(model_spec *spec, rope_index index, rope_defaults defau
     TRY(read_options(&rope, &defaults, in));
     TRY(find_type(&type, rope.scaling, defaults.longrope_context && !in->override));
     if (rope.scaling) {
-        TRY(check_keys(rope.scaling, type, in->override != NULL));
+        TRY(check_keys(rope.scaling, type, in->override != NULL, defaults.has_mrope));
     }
     TRY(set_rotary_dim(&rope));
-    rope.table->scale = 1;
-    for (int32_t pair = 0; pair < rope.table->rotary_dim / 2; pair++) {
-        rope.table->frequencies[pair] = 1.0f / theta_power(&rope, pair);
-    }
+    fill_unscaled(&rope);
     TRY(type->scale ? type->scale(&rope) : STATUS_OK);
     return is_finite(rope.table)
                ? STATUS_OK
@@ -286,7 +293,19 @@ static status fill_main_table(model_spec *spec, const family_config *config, rop
 }
 
 status rope_read(model_spec *spec, const family_config *config, rope_defaults defaults) {
-    return fill_main_table(spec, config, defaults, json_get(config->text, "rope_parameters"), true);
+    const json *parameters =
+        rope_file_scaling(config->text) ? json_get(config->text, "rope_parameters") : defaults.parameters;
+    return fill_main_table(spec, config, defaults, parameters, true);
+}
+
+const json *rope_file_scaling(const json *text) {
+    const json *legacy = json_get(text, "rope_scaling");
+    return legacy && legacy->count ? legacy : json_get(text, "rope_parameters");
+}
+
+void rope_fill_unscaled(model_spec *spec, double theta, int32_t rotary_dim) {
+    spec->ropes[ROPE_MAIN].rotary_dim = rotary_dim;
+    fill_unscaled(&(rope_options){.theta = theta, .table = &spec->ropes[ROPE_MAIN]});
 }
 
 status rope_read_by_layer_type(model_spec *spec, const family_config *config, double theta, double local_theta) {

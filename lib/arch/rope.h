@@ -13,10 +13,18 @@ typedef struct {
     double rotary_share; /* that for partial_rotary_factor; 0 if the family always turns the whole head */
     /* If set, it is the default original context, and "su" and "yarn" in the file are old names of longrope. */
     int32_t longrope_context;
+    /* The family's rope also has keys that share its pairs among time, height and width. A token of text has one
+     * position on all three axes, so those keys change nothing, and an override may have them. */
+    bool has_mrope;
+    const json *parameters; /* the default for rope_parameters, if the file has no rope_scaling either; may be NULL */
 } rope_defaults;
 
 /* Fills ROPE_MAIN from rope_parameters, rope_scaling and the keys at the top level. */
 MUST_USE status rope_read(model_spec *spec, const family_config *config, rope_defaults defaults);
+/* The object in which the file has the scaling of its one rope, or NULL. */
+const json *rope_file_scaling(const json *text);
+/* Fills ROPE_MAIN without scaling, for a family that has none of those keys. `rotary_dim` is even, and fits a head. */
+void rope_fill_unscaled(model_spec *spec, double theta, int32_t rotary_dim);
 /* For a family whose rope_parameters has one rope for each type of layer, after its windows are read. It also fills
  * ROPE_LOCAL, and gives that to the layers with a window. The file's max_position_embeddings counts the scaling
  * already. */

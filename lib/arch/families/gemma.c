@@ -17,12 +17,6 @@ static const module_alias modules[] = {
     {0},
 };
 
-/* Beside the model for images, the text model has had two places. */
-static const name_prefixes gemma3_prefixes[] = {
-    {"model.", ""}, {"language_model.model.", "language_model."}, {"model.language_model.", ""}, {0}};
-static const char *const image_prefixes[] = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",
-                                             "model.multi_modal_projector.", NULL};
-
 /* Describes the first layer, as far as the two agree. */
 static status read_common(model_spec *spec, const family_config *config, int32_t vocab_size, int32_t max_context) {
     transformer_shape defaults = {
@@ -104,7 +98,7 @@ const model_family gemma3_family = {
     .read = read_gemma3,
     .stop_tokens = {END_OF_SEQUENCE},
     .modules = modules,
-    .prefixes = gemma3_prefixes,
-    .foreign_prefixes = image_prefixes,
+    .prefixes = family_llava_prefixes,
+    .foreign_prefixes = family_llava_image_prefixes,
     .norms_add_one = true,
 };
