@@ -1,0 +1,146 @@
+"""Each architecture of MODELS against transformers, and its adapters against PEFT. Llama and its nearest kin are in
+test_parity.py, and Phi and Gemma in test_families.py."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.test_check import refusal
+from tests.e2e.test_checkpoint import inspect, write_config
+from tests.e2e.test_families import VOCAB_SIZE, examine_together
+from tests.fixtures.adapters import Options, save_with_peft
+from tests.fixtures.architectures import write_architecture
+from tests.fixtures.checkpoints import Config
+from tests.support.adapters import MARGIN, Suite, Suites, check_all, judge, times_the_tolerance
+from tests.support.daemon import LONG, Daemon
+from tests.support.layouts import Layout
+from tests.support.oracle import Oracle, ask, random_prompts
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+Serve = Callable[..., Daemon]
+
+SETTINGS = {"scheduler.max_sequences": 32, "scheduler.max_batch_tokens": 256, "lora.memory_mb": 16}
+TOKENS: Config = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+# Four heads split unevenly on three ranks, which also share KV heads.
+LLAMA_SIZES: Config = TOKENS | {
+    "hidden_size": 128,
+    "intermediate_size": 150,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+}
+
+
+MODELS: dict[str, Config] = {
+    # The epsilon is large enough to show whether it is scaled with the residual.
+    "granite": LLAMA_SIZES
+    | {"model_type": "granite", "tie_word_embeddings": True, "rms_norm_eps": 0.05, "logits_scaling": 1.5}
+    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.08},
+}
+
+ENDS = r"(.*\.)?(embed_tokens|wte|lm_head)"
+ADAPTERS: dict[str, Options] = {
+    "linear": {"r": 5, "target_modules": "all-linear"},
+    "ends": {"target_modules": ENDS},
+    "dora": {"use_dora": True, "target_modules": rf"{ENDS}|.*\.(h|layers)\.\d+\..*(_proj|c_attn|c_fc|fc_in|fc_out)"},
+}
+# The CPU runs the same code for these as for cases that it does run, so they are left to a GPU and to the long run.
+SELDOM = [] if LONG else [pytest.mark.gpu_only]
+LAYOUTS = [*(pytest.param(Layout(ranks, 1), marks=SELDOM) for ranks in (1, 2)), Layout(3, 1), Layout(1, 2)]
+(PROMPT,) = random_prompts([70], VOCAB_SIZE)
+
+
+@pytest.fixture(scope="module")
+def suites(tmp_path_factory: pytest.TempPathFactory) -> Suites:
+    @functools.cache
+    def write(name: str) -> Suite:
+        folder = tmp_path_factory.mktemp(name)
+        model = write_architecture(folder / "model", MODELS[name])
+        paths = {f"adapter.{kind}.path": save_with_peft(folder / kind, model, ADAPTERS[kind]) for kind in ADAPTERS}
+        return Suite(Oracle(model), folder, SETTINGS | paths)
+
+    return write
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_base_and_adapters_match(name: str, layout: Layout, suites: Suites, serve: Serve, backend: str) -> None:
+    suite = suites(name)
+    daemon = serve(suite.oracle.model, suite.settings | layout.settings, world=layout.ranks)
+    assert len(daemon.ranks()) == layout.ranks
+    groups = examine_together(daemon, [None, *ADAPTERS])
+    daemon.stop()
+    check_all(judge(suite.oracle, suite.directory, groups), backend)
+    for kind in ADAPTERS:
+        assert times_the_tolerance(suite.oracle.compare([answer for _, answer in groups[kind]])) >= MARGIN, kind
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SELDOM) for name in MODELS])
+def test_long_prompt_in_chunks(name: str, suites: Suites, serve: Serve, backend: str) -> None:
+    """On a GPU, ranks share out the rows of so large a step when they sum them."""
+    oracle = suites(name).oracle
+    daemon = serve(oracle.model, SETTINGS | {"scheduler.max_batch_tokens": 301}, world=2)
+    answers = [ask(daemon, *random_prompts([330], VOCAB_SIZE), 8)]
+    daemon.stop()
+    oracle.compare(answers).check(backend)
+
+
+@pytest.mark.parametrize("model_type", dict.fromkeys(config["model_type"] for config in MODELS.values()))
+def test_omitted_keys_have_transformers_defaults(model_type: str, tmp_path: Path) -> None:
+    import transformers
+
+    config = {"model_type": model_type} | ({"text_config": {}} if "text_config" in MODELS[model_type] else {})
+    found = inspect("config", write_config(tmp_path, config))
+    transformers.AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "config.json", use_diff=False)
+    assert inspect("config", tmp_path) == found
+
+
+def changed(name: str, changes: Config) -> Config:
+    """One of MODELS, with changes to the keys of its text model. A value of `...` leaves its key out."""
+    config = MODELS[name]
+    text = {key: value for key, value in (config.get("text_config", config) | changes).items() if value is not ...}
+    return config | {"text_config": text} if "text_config" in config else text
+
+
+BIASES: Config = {"attention_bias": True, "mlp_bias": True}
+WINDOW: Config = {"use_sliding_window": True, "sliding_window": 12}
+YARN: Config = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+
+# Other values of the keys that a family reads, and keys of other families that transformers ignores in this one.
+VARIANTS: dict[str, Config] = {
+    "granite-biases": changed("granite", BIASES | WINDOW | {"tie_word_embeddings": ..., "rope_scaling": YARN}),
+    "granite-gelu": changed("granite", {"hidden_act": "gelu"}),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.gpu] if name.endswith("-256") else []) for name in VARIANTS]
+)
+def test_keys_mean_what_they_do_in_transformers(name: str, serve: Serve, backend: str, tmp_path: Path) -> None:
+    model = write_architecture(tmp_path, VARIANTS[name])
+    Oracle(model).compare([ask(serve(model, SETTINGS), PROMPT, 8)]).check(backend)
+
+
+REFUSED: list[tuple[str, Config]] = [
+    ("granite", {"residual_multiplier": 0}),
+    ("granite", {"residual_multiplier": 1e-30}),
+    ("granite", {"attention_multiplier": 1e300}),
+    ("granite", {"logits_scaling": "8"}),
+    ("granite", {"is_causal": False}),
+]
+
+
+@pytest.mark.parametrize(("name", "change"), REFUSED, ids=str)
+def test_key_is_refused_by_name(name: str, change: Config, tmp_path: Path) -> None:
+    (tmp_path / "model.safetensors").touch()
+    message = refusal(write_config(tmp_path, changed(name, change)))
+    assert "config.json" in message and all(key in message for key in change)
