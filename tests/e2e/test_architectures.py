@@ -4,6 +4,7 @@ test_parity.py, and Phi and Gemma in test_families.py."""
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -37,12 +38,20 @@ LLAMA_SIZES: Config = TOKENS | {
     "max_position_embeddings": 512,
 }
 
+QWEN_VISION: Config = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+MROPE: Config = {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True}
 
 MODELS: dict[str, Config] = {
     # The epsilon is large enough to show whether it is scaled with the residual.
     "granite": LLAMA_SIZES
     | {"model_type": "granite", "tie_word_embeddings": True, "rms_norm_eps": 0.05, "logits_scaling": 1.5}
     | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.08},
+    "qwen3_vl": {
+        "model_type": "qwen3_vl",
+        "text_config": LLAMA_SIZES | {"rope_scaling": MROPE},
+        "vision_config": QWEN_VISION,
+    },
 }
 
 ENDS = r"(.*\.)?(embed_tokens|wte|lm_head)"
@@ -119,6 +128,8 @@ YARN: Config = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embe
 VARIANTS: dict[str, Config] = {
     "granite-biases": changed("granite", BIASES | WINDOW | {"tie_word_embeddings": ..., "rope_scaling": YARN}),
     "granite-gelu": changed("granite", {"hidden_act": "gelu"}),
+    "qwen3_vl-tied": changed("qwen3_vl", BIASES | WINDOW | {"rope_scaling": MROPE | YARN, "max_window_layers": 0})
+    | {"tie_word_embeddings": True},
 }
 
 
@@ -136,6 +147,7 @@ REFUSED: list[tuple[str, Config]] = [
     ("granite", {"attention_multiplier": 1e300}),
     ("granite", {"logits_scaling": "8"}),
     ("granite", {"is_causal": False}),
+    ("qwen3_vl", {"hidden_act": "mish"}),
 ]
 
 
@@ -144,3 +156,15 @@ def test_key_is_refused_by_name(name: str, change: Config, tmp_path: Path) -> No
     (tmp_path / "model.safetensors").touch()
     message = refusal(write_config(tmp_path, changed(name, change)))
     assert "config.json" in message and all(key in message for key in change)
+
+
+def test_yarn_may_be_set_with_the_keys_for_images(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    daemon = serve(suites("qwen3_vl").oracle.model, SETTINGS | {"model.rope_scaling": json.dumps(MROPE | YARN)})
+    oracle = Oracle(write_architecture(tmp_path, changed("qwen3_vl", {"rope_scaling": MROPE | YARN})))
+    oracle.compare([ask(daemon, PROMPT, 8)]).check(backend)
+
+
+def test_text_config_names_the_end_of_a_turn(suites: Suites, serve: Serve) -> None:
+    daemon = serve(suites("qwen3_vl").oracle.model)
+    reply = daemon.complete([5, 6], max_tokens=3, temperature=0, logit_bias={TOKENS["eos_token_id"]: 100})
+    assert reply["choices"][0]["finish_reason"] == "stop"
