@@ -5,17 +5,20 @@ from __future__ import annotations
 
 import functools
 import json
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.e2e.test_check import refusal
 from tests.e2e.test_checkpoint import inspect, write_config
-from tests.e2e.test_families import VOCAB_SIZE, examine_together
-from tests.fixtures.adapters import Options, save_with_peft
+from tests.e2e.test_families import VOCAB_SIZE, examine_together, rename
+from tests.fixtures.adapters import WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import Config
+from tests.fixtures.fp8 import Matrices, rewrite
 from tests.support.adapters import MARGIN, Suite, Suites, check_all, judge, times_the_tolerance
 from tests.support.daemon import LONG, Daemon
 from tests.support.layouts import Layout
@@ -41,6 +44,12 @@ LLAMA_SIZES: Config = TOKENS | {
 QWEN_VISION: Config = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 MROPE: Config = {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True}
+PIXTRAL: Config = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+PIXTRAL |= {"head_dim": 8, "image_size": 8, "patch_size": 4}
+# The original context is shorter than the prompts, so that the scale of queries takes several steps in them.
+QUERY_SCALE: Config = {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 16}
+MINISTRAL_ROPE: Config = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL: Config = LLAMA_SIZES | {"model_type": "ministral3", "rope_parameters": MINISTRAL_ROPE | QUERY_SCALE}
 
 MODELS: dict[str, Config] = {
     # The epsilon is large enough to show whether it is scaled with the residual.
@@ -52,6 +61,14 @@ MODELS: dict[str, Config] = {
         "text_config": LLAMA_SIZES | {"rope_scaling": MROPE},
         "vision_config": QWEN_VISION,
     },
+    "mistral3": {
+        "model_type": "mistral3",
+        "text_config": LLAMA_SIZES | {"model_type": "mistral", "rope_theta": 1e9, "sliding_window": None},
+        "vision_config": PIXTRAL,
+        "tie_word_embeddings": False,
+    },
+    "mistral3-ministral3": {"model_type": "mistral3", "text_config": MINISTRAL, "vision_config": PIXTRAL},
+    "ministral3": MINISTRAL,
 }
 
 ENDS = r"(.*\.)?(embed_tokens|wte|lm_head)"
@@ -130,6 +147,9 @@ VARIANTS: dict[str, Config] = {
     "granite-gelu": changed("granite", {"hidden_act": "gelu"}),
     "qwen3_vl-tied": changed("qwen3_vl", BIASES | WINDOW | {"rope_scaling": MROPE | YARN, "max_window_layers": 0})
     | {"tie_word_embeddings": True},
+    "mistral3-window": changed("mistral3", WINDOW | {"model_type": ...}),
+    "ministral3-window": changed("ministral3", BIASES | WINDOW | {"rope_parameters": ...}),
+    "ministral3-unscaled-rope": changed("ministral3", {"rope_parameters": {"rope_type": "default"} | QUERY_SCALE}),
 }
 
 
@@ -148,6 +168,7 @@ REFUSED: list[tuple[str, Config]] = [
     ("granite", {"logits_scaling": "8"}),
     ("granite", {"is_causal": False}),
     ("qwen3_vl", {"hidden_act": "mish"}),
+    ("mistral3", {"model_type": "mistral4"}),
 ]
 
 
@@ -168,3 +189,31 @@ def test_text_config_names_the_end_of_a_turn(suites: Suites, serve: Serve) -> No
     daemon = serve(suites("qwen3_vl").oracle.model)
     reply = daemon.complete([5, 6], max_tokens=3, temperature=0, logit_bias={TOKENS["eos_token_id"]: 100})
     assert reply["choices"][0]["finish_reason"] == "stop"
+
+
+def test_scale_of_queries_outlasts_another_rope(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    linear = {"rope_type": "linear", "factor": 2.0}
+    daemon = serve(suites("ministral3").oracle.model, SETTINGS | {"model.rope_scaling": json.dumps(linear)})
+    config = changed("ministral3", {"rope_parameters": linear | QUERY_SCALE | {"rope_theta": 1e4}})
+    Oracle(write_architecture(tmp_path, config)).compare([ask(daemon, PROMPT, 8)]).check(backend)
+
+
+def test_mistral3_under_its_other_names(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """transformers saves weights under their names from before its version 4.52, but PEFT saves adapters under the
+    later ones. This is the reverse."""
+
+    def use_later_names(tensors: Matrices) -> None:
+        rename(tensors, "language_model.model.", "model.language_model.")
+        rename(tensors, "language_model.lm_head.", "lm_head.")
+        rename(tensors, "vision_tower.", "model.vision_tower.")
+        rename(tensors, "multi_modal_projector.", "model.multi_modal_projector.")
+
+    suite = suites("mistral3")
+    model = rewrite(tmp_path / "model", Path(suite.oracle.model), use_later_names)
+    tensors = load_file(suite.directory / "linear" / WEIGHTS_FILE)
+    rename(tensors, ".model.language_model.", ".language_model.model.")
+    rename(tensors, ".model.vision_tower.", ".vision_tower.")
+    rename(tensors, ".model.multi_modal_projector.", ".multi_modal_projector.")
+    save_file(tensors, shutil.copytree(suite.directory / "linear", tmp_path / "linear") / WEIGHTS_FILE)
+    groups = examine_together(serve(model, SETTINGS | {"adapter.linear.path": tmp_path / "linear"}), [None, "linear"])
+    check_all(judge(suite.oracle, suite.directory, groups), backend)
