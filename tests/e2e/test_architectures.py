@@ -18,11 +18,12 @@ from tests.e2e.test_families import VOCAB_SIZE, examine_together, rename
 from tests.fixtures.adapters import WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import Config
-from tests.fixtures.fp8 import Matrices, rewrite
+from tests.fixtures.fp8 import Matrices, rewrite, save_with_torch
 from tests.support.adapters import MARGIN, Suite, Suites, check_all, judge, times_the_tolerance
 from tests.support.daemon import LONG, Daemon
+from tests.support.fp8 import Fp8Oracle, faults
 from tests.support.layouts import Layout
-from tests.support.oracle import Oracle, ask, random_prompts
+from tests.support.oracle import Answer, Oracle, ask, random_prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -52,6 +53,8 @@ MINISTRAL_ROPE: Config = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0
 MINISTRAL: Config = LLAMA_SIZES | {"model_type": "ministral3", "rope_parameters": MINISTRAL_ROPE | QUERY_SCALE}
 
 MODELS: dict[str, Config] = {
+    "glm": LLAMA_SIZES | {"model_type": "glm", "head_dim": 128},
+    "glm4": LLAMA_SIZES | {"model_type": "glm4"},
     # The epsilon is large enough to show whether it is scaled with the residual.
     "granite": LLAMA_SIZES
     | {"model_type": "granite", "tie_word_embeddings": True, "rms_norm_eps": 0.05, "logits_scaling": 1.5}
@@ -143,6 +146,8 @@ YARN: Config = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embe
 
 # Other values of the keys that a family reads, and keys of other families that transformers ignores in this one.
 VARIANTS: dict[str, Config] = {
+    "glm-whole-rope": changed("glm", {"attention_bias": False, "partial_rotary_factor": 1.0, "mlp_bias": True}),
+    "glm4-yarn": changed("glm4", WINDOW | {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}}),
     "granite-biases": changed("granite", BIASES | WINDOW | {"tie_word_embeddings": ..., "rope_scaling": YARN}),
     "granite-gelu": changed("granite", {"hidden_act": "gelu"}),
     "qwen3_vl-tied": changed("qwen3_vl", BIASES | WINDOW | {"rope_scaling": MROPE | YARN, "max_window_layers": 0})
@@ -162,6 +167,7 @@ def test_keys_mean_what_they_do_in_transformers(name: str, serve: Serve, backend
 
 
 REFUSED: list[tuple[str, Config]] = [
+    ("glm4", {"partial_rotary_factor": 0.3}),
     ("granite", {"residual_multiplier": 0}),
     ("granite", {"residual_multiplier": 1e-30}),
     ("granite", {"attention_multiplier": 1e300}),
@@ -217,3 +223,18 @@ def test_mistral3_under_its_other_names(suites: Suites, serve: Serve, backend: s
     save_file(tensors, shutil.copytree(suite.directory / "linear", tmp_path / "linear") / WEIGHTS_FILE)
     groups = examine_together(serve(model, SETTINGS | {"adapter.linear.path": tmp_path / "linear"}), [None, "linear"])
     check_all(judge(suite.oracle, suite.directory, groups), backend)
+
+
+def score_prompts(daemon: Daemon) -> list[Answer]:
+    """Each is one step, with rows enough that a GPU quantizes its inputs too."""
+    return [ask(daemon, prompt, 1) for prompt in random_prompts([18, 19, 20, 22, 25, 28] * 2, VOCAB_SIZE)]
+
+
+@pytest.mark.gpu
+def test_interleaved_rope_in_fp8(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """Stored scales follow their rows to the new order, and quantizing at load gives the same bits."""
+    source = Path(suites("glm4").oracle.model)
+    save_with_torch(tmp_path / "fp8", source)
+    answers = score_prompts(serve(source, SETTINGS | {"model.quantization": "fp8"}))
+    assert not faults(Fp8Oracle(source, weights=True).compare(answers), backend)
+    assert score_prompts(serve(tmp_path / "fp8", SETTINGS)) == answers
