@@ -8,20 +8,21 @@ import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.e2e.test_check import refusal
-from tests.e2e.test_checkpoint import inspect, write_config
+from tests.e2e.test_checkpoint import edit_json, inspect, write_config
 from tests.e2e.test_families import VOCAB_SIZE, examine_together, rename
-from tests.fixtures.adapters import WEIGHTS_FILE, Options, save_with_peft
+from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import Config
 from tests.fixtures.fp8 import Matrices, rewrite, save_with_torch
 from tests.support.adapters import MARGIN, Suite, Suites, check_all, judge, times_the_tolerance
-from tests.support.daemon import LONG, Daemon
-from tests.support.fp8 import Fp8Oracle, faults
+from tests.support.daemon import LONG, Daemon, context_of
+from tests.support.fp8 import Fp8Oracle, faults, multiply, round_rows
 from tests.support.layouts import Layout
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
 
@@ -41,6 +42,7 @@ LLAMA_SIZES: Config = TOKENS | {
     "head_dim": 64,
     "max_position_embeddings": 512,
 }
+GPT_SIZES: Config = TOKENS | {"n_embd": 256, "n_inner": 200, "n_layer": 2, "n_head": 4, "n_positions": 512}
 
 QWEN_VISION: Config = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
@@ -53,6 +55,7 @@ MINISTRAL_ROPE: Config = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0
 MINISTRAL: Config = LLAMA_SIZES | {"model_type": "ministral3", "rope_parameters": MINISTRAL_ROPE | QUERY_SCALE}
 
 MODELS: dict[str, Config] = {
+    "gpt2": GPT_SIZES | {"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "glm": LLAMA_SIZES | {"model_type": "glm", "head_dim": 128},
     "glm4": LLAMA_SIZES | {"model_type": "glm4"},
     # The epsilon is large enough to show whether it is scaled with the residual.
@@ -146,6 +149,15 @@ YARN: Config = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embe
 
 # Other values of the keys that a family reads, and keys of other families that transformers ignores in this one.
 VARIANTS: dict[str, Config] = {
+    "gpt2-usual": changed("gpt2", {"n_inner": None, "scale_attn_by_inverse_layer_idx": ..., "n_ctx": 64}),
+    "gpt2-unscaled-untied": changed(
+        "gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}
+    ),
+    "gpt2-aliases": changed(
+        "gpt2", {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1, "max_position_embeddings": 80}
+    ),
+    **{f"gpt2-{name}": changed("gpt2", {"activation_function": name}) for name in ("gelu", "gelu_fast", "relu")},
+    "gpt2-foreign-keys": changed("gpt2", WINDOW | {"head_dim": 32, "num_key_value_heads": 1, "intermediate_size": 8}),
     "glm-whole-rope": changed("glm", {"attention_bias": False, "partial_rotary_factor": 1.0, "mlp_bias": True}),
     "glm4-yarn": changed("glm4", WINDOW | {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}}),
     "granite-biases": changed("granite", BIASES | WINDOW | {"tie_word_embeddings": ..., "rope_scaling": YARN}),
@@ -167,6 +179,10 @@ def test_keys_mean_what_they_do_in_transformers(name: str, serve: Serve, backend
 
 
 REFUSED: list[tuple[str, Config]] = [
+    ("gpt2", {"add_cross_attention": True}),
+    ("gpt2", {"activation_function": "mish"}),
+    ("gpt2", {"n_head": 3}),
+    ("gpt2", {"n_inner": "200"}),
     ("glm4", {"partial_rotary_factor": 0.3}),
     ("granite", {"residual_multiplier": 0}),
     ("granite", {"residual_multiplier": 1e-30}),
@@ -238,3 +254,76 @@ def test_interleaved_rope_in_fp8(suites: Suites, serve: Serve, backend: str, tmp
     answers = score_prompts(serve(source, SETTINGS | {"model.quantization": "fp8"}))
     assert not faults(Fp8Oracle(source, weights=True).compare(answers), backend)
     assert score_prompts(serve(tmp_path / "fp8", SETTINGS)) == answers
+
+
+class TransposedFp8Oracle(Oracle):
+    """Each output of a Conv1D has a scale, and it is a column of the stored matrix."""
+
+    def _load(self, dtype: str) -> Any:
+        from transformers.pytorch_utils import Conv1D
+
+        model = super()._load(dtype)
+        for module in model.modules():
+            if isinstance(module, Conv1D):
+                module.forward = functools.partial(multiply, module, round_rows(module.weight.float().T), [])
+        return model
+
+
+@pytest.mark.gpu
+def test_transposed_matrices_in_fp8(suites: Suites, serve: Serve, backend: str) -> None:
+    model = suites("gpt2").oracle.model
+    answers = score_prompts(serve(model, SETTINGS | {"model.quantization": "fp8"}))
+    assert not faults(TransposedFp8Oracle(model).compare(answers), backend)
+
+
+def add_masks(tensors: Matrices) -> None:
+    """Buffers that older versions of transformers saved."""
+    import torch
+
+    for layer in range(GPT_SIZES["n_layer"]):
+        tensors[f"transformer.h.{layer}.attn.bias"] = torch.ones(1, 1, 512, 512, dtype=torch.bool).tril()
+        tensors[f"transformer.h.{layer}.attn.masked_bias"] = torch.tensor(-1e9)
+
+
+def test_gpt2_as_first_published(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """Its tensors lack the prefix that its adapters have."""
+
+    def edit(tensors: Matrices) -> None:
+        add_masks(tensors)
+        rename(tensors, "transformer.", "")
+
+    suite = suites("gpt2")
+    daemon = serve(rewrite(tmp_path / "model", Path(suite.oracle.model), edit), suite.settings)
+    check_all(judge(suite.oracle, suite.directory, examine_together(daemon, [None, "dora"])), backend)
+
+
+@pytest.mark.gpu
+def test_context_ends_with_the_learned_positions(suites: Suites, serve: Serve, backend: str) -> None:
+    oracle, context = suites("gpt2").oracle, GPT_SIZES["n_positions"]
+    daemon = serve(oracle.model, SETTINGS | {"scheduler.speculation": "ngram"})
+    assert context_of(daemon) == context
+    oracle.compare([ask(daemon, (PROMPT * 8)[: context - 8], 8, False)]).check(backend)
+    too_long = daemon.post("/v1/completions", {"prompt": [5] * context, "max_tokens": 1})
+    assert str(context) in too_long.error(400)["message"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"model.max_context": 513}, "512"), ({"model.rope_scaling": json.dumps(YARN)}, "rope")]
+)
+def test_learned_positions_cannot_be_extended(settings: Config, cause: str, suites: Suites) -> None:
+    assert cause in refusal(Path(suites("gpt2").oracle.model), settings)
+
+
+def test_adapter_with_pefts_default_targets(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """It is saved without target_modules, and with the fan_in_fan_out that PEFT corrects as it loads."""
+    oracle = suites("gpt2").oracle
+    adapter = save_with_peft(tmp_path, Path(oracle.model), {"target_modules": None})
+    edit_json(adapter / CONFIG_FILE, target_modules=None, fan_in_fan_out=False)
+    daemon = serve(oracle.model, SETTINGS | {"adapter.default.path": adapter})
+    oracle.compare([ask(daemon, PROMPT, 8, True, "default")], adapter).check(backend)
+
+
+def test_adapter_on_the_positions_is_refused(suites: Suites, tmp_path: Path) -> None:
+    model = Path(suites("gpt2").oracle.model)
+    adapter = save_with_peft(tmp_path, model, {"target_modules": ["wpe", "c_attn"]})
+    assert "wpe" in Daemon(model, {"adapter.positions.path": adapter}).refusal()
