@@ -56,6 +56,7 @@ MINISTRAL: Config = LLAMA_SIZES | {"model_type": "ministral3", "rope_parameters"
 
 MODELS: dict[str, Config] = {
     "gpt2": GPT_SIZES | {"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True},
+    "gptj": GPT_SIZES | {"model_type": "gptj", "rotary_dim": 16},
     "glm": LLAMA_SIZES | {"model_type": "glm", "head_dim": 128},
     "glm4": LLAMA_SIZES | {"model_type": "glm4"},
     # The epsilon is large enough to show whether it is scaled with the residual.
@@ -158,6 +159,8 @@ VARIANTS: dict[str, Config] = {
     ),
     **{f"gpt2-{name}": changed("gpt2", {"activation_function": name}) for name in ("gelu", "gelu_fast", "relu")},
     "gpt2-foreign-keys": changed("gpt2", WINDOW | {"head_dim": 32, "num_key_value_heads": 1, "intermediate_size": 8}),
+    "gptj-256": changed("gptj", {"n_embd": 512, "n_head": 2, "rotary_dim": ...}),
+    "gptj-tied-whole-rope": changed("gptj", {"tie_word_embeddings": True, "rotary_dim": 64, "rope_theta": 100.0}),
     "glm-whole-rope": changed("glm", {"attention_bias": False, "partial_rotary_factor": 1.0, "mlp_bias": True}),
     "glm4-yarn": changed("glm4", WINDOW | {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}}),
     "granite-biases": changed("granite", BIASES | WINDOW | {"tie_word_embeddings": ..., "rope_scaling": YARN}),
@@ -183,6 +186,9 @@ REFUSED: list[tuple[str, Config]] = [
     ("gpt2", {"activation_function": "mish"}),
     ("gpt2", {"n_head": 3}),
     ("gpt2", {"n_inner": "200"}),
+    ("gptj", {"rotary_dim": 15}),
+    ("gptj", {"rotary_dim": 66}),
+    ("gptj", {"rotary_dim": None}),
     ("glm4", {"partial_rotary_factor": 0.3}),
     ("granite", {"residual_multiplier": 0}),
     ("granite", {"residual_multiplier": 1e-30}),
@@ -327,3 +333,9 @@ def test_adapter_on_the_positions_is_refused(suites: Suites, tmp_path: Path) -> 
     model = Path(suites("gpt2").oracle.model)
     adapter = save_with_peft(tmp_path, model, {"target_modules": ["wpe", "c_attn"]})
     assert "wpe" in Daemon(model, {"adapter.positions.path": adapter}).refusal()
+
+
+def test_gptj_as_first_published(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    oracle = suites("gptj").oracle
+    daemon = serve(rewrite(tmp_path / "model", Path(oracle.model), add_masks), SETTINGS)
+    oracle.compare([ask(daemon, PROMPT, 8)]).check(backend)
