@@ -3,7 +3,7 @@
  * row and an output, and a step with drafts is the only one in flight.
  *
  * A mask follows from the token before, so a step that is planned while that is in flight samples late: the ranks run
- * all but the sample, and get the mask meanwhile. It never waits for a slow mask: that row is taken back instead.
+ * all but the sampling, and get the mask meanwhile. It never waits for a slow mask: that row is taken back instead.
  *
  * A pipeline has a step in flight for each stage, and each takes its share of the rows and of the decodes. A sampled
  * token comes back through the host, so a sequence sits out until then, and drafts need not wait for other steps. */

@@ -305,8 +305,7 @@ int32_t sequence_step_outputs(const sequence_step *step) {
 }
 
 bool sequence_proves_rows(const sequence_step *step, const plan_result *results) {
-    /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or unknown sample.
-     */
+    /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or lost token. */
     bool proves = !step->owner->ended && !step->undone && sequence_step_outputs(step) > 0;
     for (int32_t output = 0; proves && output < sequence_step_outputs(step); output++) {
         proves = results[output].finite;

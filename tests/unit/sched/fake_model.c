@@ -262,7 +262,7 @@ static void claim(fake_model *self, const plan_sequence *rows, const int32_t *bl
     fake_slot *slot = &self->slots[rows->slot];
     require(slot->last_step < self->submitted);
     bool repeats_row = slot->sampled_late && rows->position == slot->next_position - 1;
-    bool goes_on = (repeats_row || (rows->position > 0 && rows->position == slot->next_position)) &&
+    bool goes_on = (repeats_row || (rows->position > 0 && rows->position == slot->next_position)) && slot->last_block &&
                    block_at(self, slot->next_position - 1) == slot->last_block &&
                    slot->last_block->writer == rows->slot;
     if (!goes_on) {

@@ -60,7 +60,7 @@ static void pick_groups(uint64_t *state, plan_limits *limits) {
                 (plan_group){PLAN_GROUP_FULL, 0, pick(state, 1, 2)};
         }
     }
-    int32_t spare = one_in(state, 3) ? 0 : pick(state, 1, 20 * plan_page_blocks(limits));
+    int32_t spare = one_in(state, 3) ? 0 : pick(state, 0, 20) * plan_page_blocks(limits) + pick(state, 0, 3);
     limits->kv_blocks = (int32_t)plan_sequence_footprint(limits, limits->max_context).peak + spare;
 }
 
