@@ -52,8 +52,8 @@ static int32_t choose_tables(plan_limits *limits, const int32_t *group_layers) {
     return largest;
 }
 
-/* Windows of `least_full` positions or more count as none. `cost` is what a decoding sequence of the whole context then
- * takes on the stage with the largest blocks, in pages of one layer. */
+/* Windows of `least_full` positions or more count as none. `cost` is what a sequence of the whole context then takes at
+ * its peak on the stage with the largest blocks, in pages of one layer. */
 static status make_groups(kv_layout *out, int64_t *cost, plan_limits *limits, const kv_need *layers,
                           int32_t layer_count, int32_t least_full) {
     int32_t by_stage[MODEL_MAX_LAYERS][PLAN_MAX_GROUPS] = {0}, most[PLAN_MAX_GROUPS] = {0};
@@ -71,12 +71,13 @@ static status make_groups(kv_layout *out, int64_t *cost, plan_limits *limits, co
         most[group] = MAX_OF(most[group], on_stage);
     }
     int32_t block_layers = choose_tables(limits, most);
-    *cost = block_layers * plan_sequence_footprint(limits, limits->max_context).decoding;
+    *cost = block_layers * plan_sequence_footprint(limits, limits->max_context).peak;
     return STATUS_OK;
 }
 
 /* Every stage has memory for the blocks of every group, even of one in which it has few layers or none. So groups can
- * cost more than they save: with a context that barely exceeds the window, or a stage whose layers have no window. */
+ * cost more than they save: with a context that barely exceeds the window, or a stage whose layers have no window.
+ * Comparing the peaks means that groups never make a context need a larger cache than it would without them. */
 static status choose_groups(kv_layout *out, plan_limits *limits, const kv_need *layers, int32_t layer_count) {
     int64_t without_windows = 0, with_windows = 0;
     TRY(make_groups(out, &without_windows, limits, layers, layer_count, 0));
