@@ -43,9 +43,10 @@ START_TEST(gemmas_shapes_take_few_tables) {
 }
 END_TEST
 
+/* During its prefill a sequence holds the window and a chunk, so up to that length the window saves nothing. */
 START_TEST(windows_count_only_if_the_context_is_clearly_longer) {
     describe(62, 6, 1);
-    limits.max_context = WINDOW + _i * 64;
+    limits.max_context = WINDOW + _i * limits.paced_rows;
     expect_ok(kv_layout_make(&layout, &limits, needs, 62, 0));
     ck_assert_int_eq(limits.group_count, _i == 2 ? 2 : 1);
     ck_assert_int_eq(layout.block_layers, _i == 2 ? 5 : 62);
