@@ -59,6 +59,7 @@ static status refuse_family(const json *model_type) {
     }
     strbuf names = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it takes family_named's NULL for a row of the table */
         strbuf_printf(&names, "%s%s", i ? ", " : "", families[i]->model_type);
     }
     status error =
