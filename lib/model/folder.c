@@ -38,9 +38,14 @@ architecture *model_declare(const model_spec *spec) {
     return model;
 }
 
+static const json *type_name(const json *object) {
+    const json *name = json_get(object, "dtype");
+    return name ? name : json_get(object, "torch_dtype");
+}
+
+/* Qwen3-VL names its type only in text_config. */
 static dtype declared_type(const json *root) {
-    const json *name = json_get(root, "dtype");
-    name = name ? name : json_get(root, "torch_dtype");
+    const json *name = type_name(root) ? type_name(root) : type_name(json_get(root, "text_config"));
     return json_is_text(name, "bfloat16") ? DTYPE_BF16 : json_is_text(name, "float16") ? DTYPE_F16 : DTYPE_F32;
 }
 

@@ -213,6 +213,12 @@ def test_yarn_may_be_set_with_the_keys_for_images(suites: Suites, serve: Serve, 
     oracle.compare([ask(daemon, PROMPT, 8)]).check(backend)
 
 
+def test_text_config_names_the_type_before_weights_are_downloaded(tmp_path: Path) -> None:
+    assert (
+        inspect("config", write_config(tmp_path, changed("qwen3_vl", {"dtype": "bfloat16"})))["weight_type"] == "bf16"
+    )
+
+
 def test_text_config_names_the_end_of_a_turn(suites: Suites, serve: Serve) -> None:
     daemon = serve(suites("qwen3_vl").oracle.model)
     reply = daemon.complete([5, 6], max_tokens=3, temperature=0, logit_bias={TOKENS["eos_token_id"]: 100})
@@ -253,9 +259,11 @@ def score_prompts(daemon: Daemon) -> list[Answer]:
 
 
 @pytest.mark.gpu
-def test_interleaved_rope_in_fp8(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
-    """Stored scales follow their rows to the new order, and quantizing at load gives the same bits."""
-    source = Path(suites("glm4").oracle.model)
+@pytest.mark.parametrize("name", ["glm4", "mistral3-ministral3"])
+def test_saved_in_fp8(name: str, suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """Quantizing at load gives the same bits. With GLM's interleaved rope, scales must follow their rows to the new
+    order. Ministral 3 is published in FP8, under the names of its wrapper."""
+    source = Path(suites(name).oracle.model)
     save_with_torch(tmp_path / "fp8", source)
     answers = score_prompts(serve(source, SETTINGS | {"model.quantization": "fp8"}))
     assert not faults(Fp8Oracle(source, weights=True).compare(answers), backend)

@@ -98,7 +98,11 @@ class Fp8Oracle(Oracle):
             kind = name.rpartition(".")[2]
             if name in self.stored or (self.weights and kind in PROJECTIONS + FUSED_PROJECTIONS):
                 weight = exact.get_submodule(name).weight
-                cuts = self._cuts(kind, module.in_features, model.config) if self.quantizes_inputs else None
+                cuts = (
+                    self._cuts(kind, module.in_features, model.config.get_text_config())
+                    if self.quantizes_inputs
+                    else None
+                )
                 rounded = weight if name in self.stored else round_rows(weight)
                 module.forward = functools.partial(multiply, module, rounded, cuts)
         if self.kv:
