@@ -50,10 +50,10 @@ typedef struct {
 typedef struct {
     /* The block declares these. */
     const char *role; /* such as "attention.query"; the family gives each role its module's name */
-    tensor_use use;
     tensor_extent rows, columns;
     tensor_cut cut;
     row_interleave interleave;
+    tensor_use use;
     bool has_bias;  /* [rows] */
     bool adaptable; /* an adapter may target it */
     bool stacked;   /* in memory it lies under the tensor before it, so that one GEMM computes both */
