@@ -76,6 +76,7 @@ MODELS: dict[str, Config] = {
     },
     "mistral3-ministral3": {"model_type": "mistral3", "text_config": MINISTRAL, "vision_config": PIXTRAL},
     "ministral3": MINISTRAL,
+    "smollm3": LLAMA_SIZES | {"model_type": "smollm3", "num_hidden_layers": 3, "no_rope_layers": [1, 0, 1]},
 }
 
 ENDS = r"(.*\.)?(embed_tokens|wte|lm_head)"
@@ -170,6 +171,11 @@ VARIANTS: dict[str, Config] = {
     "mistral3-window": changed("mistral3", WINDOW | {"model_type": ...}),
     "ministral3-window": changed("ministral3", BIASES | WINDOW | {"rope_parameters": ...}),
     "ministral3-unscaled-rope": changed("ministral3", {"rope_parameters": {"rope_type": "default"} | QUERY_SCALE}),
+    "smollm3-interval": changed("smollm3", BIASES | WINDOW | {"no_rope_layers": ..., "no_rope_layer_interval": 3}),
+    "smollm3-layer-types": changed(
+        "smollm3", WINDOW | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+    ),
+    "smollm3-yarn": changed("smollm3", {"rope_scaling": YARN, "sliding_window": 12}),
 }
 
 
@@ -197,6 +203,9 @@ REFUSED: list[tuple[str, Config]] = [
     ("granite", {"is_causal": False}),
     ("qwen3_vl", {"hidden_act": "mish"}),
     ("mistral3", {"model_type": "mistral4"}),
+    ("smollm3", {"no_rope_layers": [1, 0]}),
+    ("smollm3", {"no_rope_layers": [1, "0", 1]}),
+    ("smollm3", {"no_rope_layer_interval": 0}),
 ]
 
 
