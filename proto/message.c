@@ -6,10 +6,11 @@
 
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
 _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 24 &&
-                   sizeof(plan_history) == 20,
+                   sizeof(plan_history) == 20 && sizeof(plan_limits) == 44 + PLAN_MAX_GROUPS * 12 &&
+                   sizeof(engine_settings) == 56 && sizeof(engine_counters) == 80,
                "a structure on the wire has changed");
 
-enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 64, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 29 };
+enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 64, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 30 };
 
 static void code_nothing(wire *line, message *self) {
     (void)line;
@@ -99,6 +100,8 @@ static void code_settings(wire *line, message *self) {
     settings_message *settings = &self->settings;
     /* Only a process of the same release sends this, so the struct has the same layout at both ends. */
     WIRE_PLAIN(line, settings->engine);
+    wire_require_bool(line, &settings->engine.prefix_cache);
+    wire_require_bool(line, &settings->engine.has_adapters);
     WIRE_PLAIN(line, settings->incarnation);
     WIRE_PLAIN(line, settings->rank);
     WIRE_PLAIN(line, settings->world_size);
@@ -164,6 +167,7 @@ static void code_device(wire *line, device_message *device) {
 static void code_ready(wire *line, message *self) {
     ready_message *ready = &self->ready;
     WIRE_PLAIN(line, ready->limits);
+    wire_require(line, (uint32_t)ready->limits.group_count <= PLAN_MAX_GROUPS);
     WIRE_PLAIN(line, ready->weight_bytes);
     WIRE_PLAIN(line, ready->kv_bytes);
     WIRE_PLAIN(line, ready->buffer_bytes);

@@ -1,6 +1,7 @@
 /* The operator's settings that the ranks work by. The config holds this struct, the front sends it to every rank as it
- * lies in memory, and the model and the scheduler read it directly. So a new setting takes a field here and a row in
- * daemon/config/keys.c, and nothing else; the nodes of a world must then agree on it, unless its row says otherwise.
+ * lies in memory, and the model and the scheduler read it directly. So a new setting takes a field here, a row in
+ * daemon/config/keys.c and a new PROTOCOL_VERSION. The nodes of a world must agree on it, unless its row says
+ * otherwise.
  *
  * Plain data without pointers, which never changes once the config is loaded: any thread may read it. The config has
  * checked every value against the range in its row. */
@@ -30,6 +31,7 @@ typedef struct {
 
     /* [lora] */
     bool has_adapters;        /* the ranks keep a pool, since lora.directory is set or an [adapter.NAME] exists */
+    uint8_t unused[2];        /* in place of padding, whose bytes would be sent with any value */
     int32_t max_adapter_rank; /* lora.max_rank */
     int32_t adapter_mb;       /* lora.memory_mb; 0: the backend's default */
 } engine_settings;

@@ -50,6 +50,14 @@ void wire_bool(wire *self, bool *value) {
     }
 }
 
+void wire_require(wire *self, bool condition) {
+    self->failed |= !self->output && !condition;
+}
+
+void wire_require_bool(wire *self, const bool *flag) {
+    wire_require(self, *(const uint8_t *)flag <= 1);
+}
+
 void wire_text(wire *self, str *text) {
     uint32_t len = (uint32_t)text->len;
     WIRE_PLAIN(self, len);

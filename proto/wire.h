@@ -20,6 +20,9 @@ void wire_bool(wire *self, bool *value);
 void wire_small(wire *self, uint32_t *value, uint8_t max);
 /* Reading borrows the text from the input. */
 void wire_text(wire *self, str *text);
+/* For the fields of a struct that was copied whole: reading fails unless the condition holds, or the flag is 0 or 1. */
+void wire_require(wire *self, bool condition);
+void wire_require_bool(wire *self, const bool *flag);
 /* For WIRE_COUNT. */
 void *wire_count(wire *self, void *items, size_t *count, size_t *capacity, size_t item_size, size_t min_wire_bytes);
 

@@ -271,6 +271,22 @@ START_TEST(counts_beyond_the_frame_or_an_array_are_refused) {
 }
 END_TEST
 
+/* The front reads as many groups as a rank says that it has. */
+START_TEST(limits_with_more_groups_than_their_array_are_refused) {
+    message decoded, sent = {MESSAGE_READY, .ready.limits.group_count = PLAN_MAX_GROUPS};
+    expect_ok(message_decode(&decoded, encode(&sent)));
+    sent.ready.limits.group_count = _i ? -1 : PLAN_MAX_GROUPS + 1;
+    expect_error(message_decode(&decoded, encode(&sent)), "malformed ready");
+}
+END_TEST
+
+START_TEST(an_engine_flag_that_is_neither_true_nor_false_is_refused) {
+    message decoded, sent = {.type = MESSAGE_SETTINGS};
+    memset(_i ? &sent.settings.engine.prefix_cache : &sent.settings.engine.has_adapters, 2, sizeof(bool));
+    expect_error(message_decode(&decoded, encode(&sent)), "malformed settings");
+}
+END_TEST
+
 START_TEST(the_hello_of_another_version_gives_its_version_whatever_follows) {
     message decoded;
     expect_ok(message_decode(&decoded, STR("\2\x63\0\0\0 fields of the future")));
@@ -290,6 +306,8 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, a_short_or_long_frame_is_refused, 0, MESSAGE_TYPE_COUNT);
     tcase_add_loop_test(tests, a_corrupt_frame_is_refused_or_means_exactly_its_bytes, 0, MESSAGE_TYPE_COUNT);
     tcase_add_test(tests, counts_beyond_the_frame_or_an_array_are_refused);
+    tcase_add_loop_test(tests, limits_with_more_groups_than_their_array_are_refused, 0, 2);
+    tcase_add_loop_test(tests, an_engine_flag_that_is_neither_true_nor_false_is_refused, 0, 2);
     tcase_add_test(tests, the_hello_of_another_version_gives_its_version_whatever_follows);
     suite_add_tcase(suite, tests);
     return suite;
