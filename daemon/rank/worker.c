@@ -284,12 +284,11 @@ static int32_t peer_timeout_ms(const settings_message *settings) {
 }
 
 static void configure(worker *self, const settings_message *settings) {
-    int32_t stage_ranks = settings->world_size / settings->engine.pipeline_parallel,
-            stage = settings->rank / stage_ranks;
+    int32_t tp_size = settings->world_size / settings->engine.pipeline_parallel, stage = settings->rank / tp_size;
     self->options.progress = &self->progress;
     self->options.backend = (backend_options){
-        .tp_rank = settings->rank % stage_ranks,
-        .tp_size = stage_ranks,
+        .tp_rank = settings->rank % tp_size,
+        .tp_size = tp_size,
         .stage = stage,
         .later_stages = settings->engine.pipeline_parallel - 1 - stage,
         .node = settings->node,

@@ -1,6 +1,6 @@
 """Prompts whose drafts hit or miss by design, for models with random weights, which copy nothing.
 
-At the highest temperature noise decides nearly every draw, and noise depends only on the seed and the position. So a
+At the highest temperature noise decides nearly every token, and noise depends only on the seed and the position. So a
 request's reply can be learnt beforehand, and put into its prompt: whole, or spoilt just where a draft would begin.
 """
 
@@ -13,7 +13,7 @@ from tests.support.daemon import Daemon, Json
 from tests.support.load import run_streams
 
 NOISY = {"temperature": 100}
-# Each is just long enough to be trusted after the misses before it, and comes twice in case a draw differs.
+# Each is just long enough to be trusted after the misses before it, and comes twice in case a token differs.
 RUNS_THAT_MISS = (4, 4, 6, 6, 9, 9, 13, 13, 19, 19)
 
 

@@ -1,6 +1,6 @@
 """What FP8 costs a trained model: perplexity and top-token agreement against its bf16 weights, through the daemon.
 
-    python -m tests.bench.fp8_accuracy MODEL... [--text FILE] [--tokens 4096] [--window 1024] [--backend cuda]
+    python -m tests.bench.fp8_accuracy MODEL... [--text FILE] [--tokens 4096] [--prompt-tokens 1024] [--backend cuda]
 
 Without --text it scores the Python language reference (Python Software Foundation), as this Python's pydoc holds it.
 """
@@ -26,7 +26,7 @@ TOPICS = ("execmodel", "objects", "types")
 
 @dataclass(frozen=True)
 class Scores:
-    """For each token but the first of a window."""
+    """For each token but the first of a prompt."""
 
     logprobs: np.ndarray
     top_tokens: np.ndarray
@@ -49,13 +49,13 @@ def default_text() -> str:
     return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
-def score(daemon: Daemon, text: str, tokens: int, window: int) -> Scores:
+def score(daemon: Daemon, text: str, tokens: int, prompt_tokens: int) -> Scores:
     ids = daemon.post("/tokenize", {"model": daemon.model_name, "prompt": text}).ok()["tokens"]
     if len(ids) < tokens:
         raise ValueError(f"the text has {len(ids)} tokens, and {tokens} are to be scored")
     logprobs, top_tokens = [], []
-    for first in range(0, tokens, window):
-        reply = daemon.complete(ids[first : min(first + window, tokens)], max_tokens=0, echo=True, logprobs=1)
+    for first in range(0, tokens, prompt_tokens):
+        reply = daemon.complete(ids[first : min(first + prompt_tokens, tokens)], max_tokens=0, echo=True, logprobs=1)
         found = reply["choices"][0]["logprobs"]
         logprobs += found["token_logprobs"][1:]
         top_tokens += [max(top, key=top.get) for top in found["top_logprobs"][1:]]
@@ -63,14 +63,16 @@ def score(daemon: Daemon, text: str, tokens: int, window: int) -> Scores:
 
 
 def measure(
-    model: str, text: str, tokens: int, window: int, backend: str, modes: Iterable[str] = MODES
+    model: str, text: str, tokens: int, prompt_tokens: int, backend: str, modes: Iterable[str] = MODES
 ) -> dict[str, Scores]:
     scores = {}
     for mode in modes:
         with Daemon(
-            model, {"scheduler.max_sequences": 1, "model.max_context": window + 1, **MODES[mode]}, backend=backend
+            model,
+            {"scheduler.max_sequences": 1, "model.max_context": prompt_tokens + 1, **MODES[mode]},
+            backend=backend,
         ) as daemon:
-            scores[mode] = score(daemon, text, tokens, window)
+            scores[mode] = score(daemon, text, tokens, prompt_tokens)
     return scores
 
 
@@ -88,12 +90,12 @@ def main() -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help="a folder or a hub id")
     parser.add_argument("--text", type=Path, help="a file in UTF-8")
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--window", type=int, default=1024, help="the tokens of one request")
+    parser.add_argument("--prompt-tokens", type=int, default=1024, help="the tokens of one request")
     parser.add_argument("--backend", choices=("cpu", "cuda"), default="cpu")
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8-sig") if options.text else default_text()
     for model in options.models:
-        print(report(model, measure(model, text, options.tokens, options.window, options.backend)), flush=True)
+        print(report(model, measure(model, text, options.tokens, options.prompt_tokens, options.backend)), flush=True)
 
 
 if __name__ == "__main__":

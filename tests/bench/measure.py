@@ -163,7 +163,7 @@ class Bench:
 
     @property
     def _cache(self) -> Path:
-        """Where the daemons keep their timed matrix products."""
+        """Where the daemons keep their timings of GEMMs."""
         return self.models.absolute() / "cache"
 
     def _serve(self, row: Row) -> Daemon:
@@ -202,11 +202,11 @@ class Bench:
 
     # The measurements.
 
-    def _draw(self, row: Row, work: Work) -> list[Json]:
-        return work.draw(self._generator, CONFIGS[row.model]["vocab_size"])
+    def _make_requests(self, row: Row, work: Work) -> list[Json]:
+        return work.make_requests(self._generator, CONFIGS[row.model]["vocab_size"])
 
     def _load(self, daemon: Daemon, row: Row, work: Work) -> Load:
-        return run_new_prompts(daemon, self._draw(row, work), work.concurrency)
+        return run_new_prompts(daemon, self._make_requests(row, work), work.concurrency)
 
     def _s1(self) -> Json:
         assert "S1" in self.report.rows, "S1 was not measured"
@@ -214,7 +214,7 @@ class Bench:
 
     def _run_once(self, daemon: Daemon, row: Row) -> tuple[float, str | None, Load]:
         """The figure in the row's unit, what it was computed from, and the load that gave it."""
-        requests = self._draw(row, row.work)
+        requests = self._make_requests(row, row.work)
         load = run_new_prompts(daemon, requests, row.work.concurrency)
         figure = row.figure(load)
         if row.unit == OF_S1:
@@ -248,7 +248,7 @@ class Bench:
         self.report.add(row, list(runs), list(filter(None, notes)), max(load.client_share for load in loads))
 
     def _run_traffic(self, daemon: Daemon, row: Row, arrivals: Sequence[Arrival]) -> Load:
-        requests = [self._draw(row, Work(each.prompt_tokens, each.output_tokens))[0] for each in arrivals]
+        requests = [self._make_requests(row, Work(each.prompt_tokens, each.output_tokens))[0] for each in arrivals]
         return run_new_prompts(daemon, requests, len(requests), [each.seconds for each in arrivals])
 
     def _measure_mixed(self, row: Row) -> None:
@@ -268,7 +268,7 @@ class Bench:
         daemon = self._serve(row)
         requests = [
             request | {"prompt": row.prompt_from_reply(reply)}
-            for request, reply in with_replies(daemon, self._draw(row, row.work))
+            for request, reply in with_replies(daemon, self._make_requests(row, row.work))
         ]
         before = daemon.status()
         loads = [
@@ -312,7 +312,7 @@ class Bench:
         assert row.backend == "cpu" or not mps.may_be_running(), "no rank may be killed under MPS"
         daemon = self._serve(row)
         runs, pages = [], [daemon.status()["kv_pages_total"]]
-        for request in self._draw(row, replace(row.work, requests=self.report.repeats)):
+        for request in self._make_requests(row, replace(row.work, requests=self.report.repeats)):
             runs.append(time_a_recovery(daemon, request))
             pages.append(daemon.status()["kv_pages_total"])
         self.report.add(row, runs, [*map(show, runs), f"KV pages: {', '.join(map(str, pages))}"], kv_pages=pages)
@@ -330,7 +330,9 @@ class Bench:
     def _measure_torch(self, row: Row) -> None:
         assert self._baseline
         self._stop()
-        prompts = [request["prompt"] for request in self._draw(row, replace(row.work, requests=self.report.repeats))]
+        prompts = [
+            request["prompt"] for request in self._make_requests(row, replace(row.work, requests=self.report.repeats))
+        ]
         with contextlib.closing(self._baseline) as baseline:
             runs = baseline.decode_rates(self.models / row.model, row.backend, prompts, row.work.output_tokens)
         notes = list(map(show, runs))

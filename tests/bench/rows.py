@@ -49,7 +49,7 @@ class Work:
     adapters: int = 0  # how many the requests go through, in turn
     held: int = 0  # how many of the first requests are held to RECORDS
 
-    def draw(self, generator: np.random.Generator, vocab_size: int) -> list[Json]:
+    def make_requests(self, generator: np.random.Generator, vocab_size: int) -> list[Json]:
         """New random prompts each time, so that none is ever cached."""
         prompts = generator.integers(len(SPECIAL_TOKENS), vocab_size, (self.requests, self.prompt_tokens)).tolist()
         requests = [{"prompt": prompt, "max_tokens": self.output_tokens, **self.sampling} for prompt in prompts]

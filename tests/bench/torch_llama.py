@@ -21,7 +21,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 STEPS_BEFORE_CAPTURE = 3
 WARM_UP_TOKENS = 16
-# Matrices that share an input make one product.
+# Matrices that share an input make one GEMM.
 JOINED = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "out": ("self_attn.o_proj",),

@@ -25,7 +25,7 @@ from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.access import GuardedDaemon, bearer, write_certificate
 from tests.support.daemon import Daemon, run_lockstepd
-from tests.support.faults import wait_for_generation
+from tests.support.faults import wait_for_incarnation
 from tests.support.load import allow_many_connections
 
 KEY, ADMIN_KEY = "sk-user-0123456789abcdef", "sk-admin-0123456789abcdef"
@@ -382,7 +382,7 @@ def test_idle_connections_shut_nobody_out(model: Path, hard_limit: int | None) -
         # What is left over is for ranks and files.
         assert front.num_fds() < hard_limit - 128 if hard_limit else front.num_fds() > count
         daemon.ranks()[0].kill()
-        wait_for_generation(daemon, 2)
+        wait_for_incarnation(daemon, 2)
         assert daemon.complete(**SHORT)["choices"]
         (rank,) = daemon.ranks()
         assert rank.num_fds() < 64, "the new rank inherited connections"

@@ -118,12 +118,12 @@ def test_without_a_seed_equal_prompts_differ(daemon: Daemon) -> None:
 
 
 def test_every_bit_of_a_seed_counts(daemon: Daemon) -> None:
-    def draw(seed: int) -> tuple[int, ...]:
+    def sample(seed: int) -> tuple[int, ...]:
         return tuple(ids_of(daemon.complete([5], seed=seed, **EXACT))[0])
 
     seeds = [2**63 - 1, 2**63 - 2, -1, -(2**63), 0, 2**32]
-    assert list(map(draw, seeds)) == list(map(draw, seeds))
-    assert len(set(map(draw, seeds))) == len(seeds)
+    assert list(map(sample, seeds)) == list(map(sample, seeds))
+    assert len(set(map(sample, seeds))) == len(seeds)
     assert daemon.post("/v1/completions", {"prompt": [5], "seed": 2**64}).error(400)["param"] == "seed"
 
 
@@ -308,13 +308,13 @@ def test_the_generation_config_gives_the_sampling_defaults(serve: Callable[..., 
     (model / "generation_config.json").write_text(json.dumps(own | {"do_sample": True, "max_new_tokens": 2}))
     applied, replaced = serve(model), serve(model, {"model.generation_config": "{}"})
 
-    def drawn(daemon: Daemon, fields: Json) -> list[list[int]]:
+    def sampled(daemon: Daemon, fields: Json) -> list[list[int]]:
         return ids_of(daemon.complete([5, 6, 7], max_tokens=32, n=4, seed=1, **EXACT, **fields))
 
-    assert drawn(applied, {}) == drawn(applied, dict.fromkeys(own)) == drawn(replaced, own)
-    assert drawn(applied, neutral) == drawn(replaced, {})
+    assert sampled(applied, {}) == sampled(applied, dict.fromkeys(own)) == sampled(replaced, own)
+    assert sampled(applied, neutral) == sampled(replaced, {})
     for name, value in neutral.items():
-        assert drawn(applied, {}) != drawn(applied, {name: value}) == drawn(replaced, own | {name: value})
+        assert sampled(applied, {}) != sampled(applied, {name: value}) == sampled(replaced, own | {name: value})
     assert "requests default to temperature 1.5, top_p 0.8, top_k 5, min_p 0.3, repetition_penalty 3" in applied.log()
 
     (model / "generation_config.json").write_text('{"top_p": 7}')

@@ -22,7 +22,7 @@ from tests.fixtures.checkpoints import Config
 from tests.fixtures.fp8 import Matrices, rewrite, save_with_torch
 from tests.support.adapters import MARGIN, Suite, Suites, check_all, judge, times_the_tolerance
 from tests.support.daemon import LONG, Daemon, context_of
-from tests.support.fp8 import Fp8Oracle, faults, multiply, round_rows
+from tests.support.fp8 import Fp8Oracle, fake_quantize_rows, faults, multiply
 from tests.support.layouts import Layout
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
 
@@ -288,7 +288,7 @@ class TransposedFp8Oracle(Oracle):
         model = super()._load(dtype)
         for module in model.modules():
             if isinstance(module, Conv1D):
-                module.forward = functools.partial(multiply, module, round_rows(module.weight.float().T), [])
+                module.forward = functools.partial(multiply, module, fake_quantize_rows(module.weight.float().T), [])
         return model
 
 

@@ -111,7 +111,7 @@ def test_one_stream_a_few_and_many(
 
 @pytest.mark.gpu
 def test_stored_weights_with_an_ignored_matrix(model: Path, serve: Serve, backend: str, tmp_path: Path) -> None:
-    """The gated product of the first layer then feeds one that is not in FP8."""
+    """The gated GEMM of the first layer then feeds one that is not in FP8."""
     matrices = save_with_torch(tmp_path / "fp8", model, by_rows=False, ignored=["model.layers.0.mlp.down_proj"])
     daemon = serve(tmp_path / "fp8", SMALL_BATCHES)
     served = ask_in_large_steps(daemon, [None])

@@ -19,7 +19,7 @@ import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import ROOT, Daemon, Json, Settings
-from tests.support.faults import Listener, Listeners, expect_undisturbed, kill, wait_for_generation
+from tests.support.faults import Listener, Listeners, expect_undisturbed, kill, wait_for_incarnation
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.stand_in import StandIn
 
@@ -205,7 +205,7 @@ def test_a_change_after_the_hash_and_before_the_load_is_noticed(
     if change == "overwritten":
         assert f"{path} has been overwritten" in last_words(daemon) and "recovered" not in daemon.log()
         return
-    assert wait_for_generation(daemon, 2)["generation"] == (2 if change == "deleted" else 3)
+    assert wait_for_incarnation(daemon, 2)["generation"] == (2 if change == "deleted" else 3)
     daemon.stop()
     assert (f"{path} was written to while the ranks loaded it" in daemon.log()) == (change != "deleted")
 
@@ -248,7 +248,7 @@ def test_the_daemon_goes_on_with_the_files_that_it_started_with(model: Path, cha
         assert set(json.loads(formal[0]["text"])) <= {"a", "b"}
         with Listeners(daemon, [ENDLESS]) as streams:
             streams.wait_for_tokens()
-            assert wait_for_generation(daemon, kill(daemon))["generation"] == 2
+            assert wait_for_incarnation(daemon, kill(daemon))["generation"] == 2
             streams.wait_for_tokens()
         expect_undisturbed(daemon, streams.all)
         assert (answer(daemon), answer(daemon, **FORMAL), daemon.status()["model"]) == (before, formal, identity)
@@ -265,7 +265,7 @@ def test_new_ranks_run_the_release_that_the_daemon_started_with(
             if how == "renamed over":
                 path.unlink()
             path.write_text("a release that does not fit")
-        assert wait_for_generation(daemon, kill(daemon))["generation"] == 2
+        assert wait_for_incarnation(daemon, kill(daemon))["generation"] == 2
         assert daemon.complete([5], max_tokens=2)["usage"]["completion_tokens"] == 2
 
 
@@ -295,9 +295,9 @@ def test_a_node_with_other_weights_never_serves(original: Path, model: Path, two
 
     path.write_bytes(saved)
     other = join()
-    generation = wait_for_generation(front, 2)["generation"]
+    generation = wait_for_incarnation(front, 2)["generation"]
     shutil.rmtree(model)
-    assert wait_for_generation(front, kill(front, 1))["generation"] == generation + 1
+    assert wait_for_incarnation(front, kill(front, 1))["generation"] == generation + 1
     assert answer(front) == before
     front.stop()
     assert other.wait() == 0

@@ -13,7 +13,7 @@ import pytest
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import LOCKSTEPD, Daemon
 from tests.support.doctor import Doctor, two_nodes
-from tests.support.faults import kill, wait_for_generation
+from tests.support.faults import kill, wait_for_incarnation
 from tests.support.network import unshare, with_shared_memory
 from tests.support.simulated import Machine
 
@@ -131,7 +131,7 @@ def test_a_recovered_world_keeps_the_first_ones_methods(machine: Machine) -> Non
     with machine.start(SMALL, world=4) as daemon:
         assert take_reduces(machine, 0) == reduces(64)
         machine.describe({"link": NVLINK})
-        wait_for_generation(daemon, kill(daemon, 1))
+        wait_for_incarnation(daemon, kill(daemon, 1))
         assert take_reduces(machine, 0) == reduces(64)
 
 

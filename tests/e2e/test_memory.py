@@ -127,7 +127,7 @@ def test_gpu_rank_keeps_no_weights_in_host_memory(tiny_model: Path, backend: str
     small, large = peak_of_rank(tiny_model), peak_of_rank(large_model)
     print(f"a rank's peak: {small // MIB} MiB with a tiny model, {large // MIB} MiB with {weight_bytes // MIB} MiB")
     assert small > 0
-    # What does grow is the staging buffers, and the code of the kernels that larger products use.
+    # What does grow is the staging buffers, and the code of the kernels that larger GEMMs use.
     assert large - small < weight_bytes / 4
 
 

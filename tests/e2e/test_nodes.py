@@ -18,7 +18,7 @@ from tests.fixtures.adapters import write_adapter, write_large_adapters
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import MARGIN, load_adapter, times_the_tolerance
 from tests.support.daemon import LONG, Daemon, Settings, is_running, wait_until
-from tests.support.faults import Listeners, expect_undisturbed, wait_for_generation
+from tests.support.faults import Listeners, expect_undisturbed, wait_for_incarnation
 from tests.support.network import ADDRESSES, CABLE, Network, Resident, two_machines, with_shared_memory
 from tests.support.oracle import Comparison, Oracle, ask_at_once, random_prompts
 from tests.support.rendezvous import PROTOCOL_VERSION, Caller, hello
@@ -364,10 +364,10 @@ def test_streams_outlast_a_rank_on_another_node_and_that_node(loopback: Settings
     front, other = spawn(0), spawn(1)
     requests = [{**ENDLESS, "model": name, "seed": 3, "logprobs": 1} for name in (front.ready().model_name, "first")]
     with Listeners(front, requests) as streams:
-        for generation, fault in enumerate((kill_rank, kill_node, replace_silent_node), 2):
+        for incarnation, fault in enumerate((kill_rank, kill_node, replace_silent_node), 2):
             streams.wait_for_tokens()
             other = fault()
-            wait_for_generation(front, generation)
+            wait_for_incarnation(front, incarnation)
         streams.wait_for_tokens()
     expect_undisturbed(front, streams.all)
     stop_both(front, other)

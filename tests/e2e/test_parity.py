@@ -194,7 +194,7 @@ def test_logits_that_are_not_finite_fail_one_request(world: int, serve: Serve, b
 
     def edit(tensors: Tensors) -> None:
         tensors["model.embed_tokens.weight"][poison] = np.nan
-        # With a logit of zero it is never the likeliest, so no healthy request draws it.
+        # With a logit of zero it is never the likeliest, so no healthy request samples it.
         tensors["lm_head.weight"][poison] = 0
 
     model = Model("llama", {}, edit=edit)

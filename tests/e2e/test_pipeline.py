@@ -62,9 +62,9 @@ def test_stages_change_no_bit(layout: Layout, precision: str, model: Path, serve
         "adapter.b.path": write_adapter(tmp_path / "b", config, {"layers_to_transform": [4]}, seed=1),
     }
     whole = start(serve, model, Layout(layout.tensor, 1), settings)
-    staged = start(serve, model, layout, settings | {"scheduler.speculation": "ngram"})
-    assert varied_choices(staged) == varied_choices(whole)
-    counts = staged.status()
+    pipelined = start(serve, model, layout, settings | {"scheduler.speculation": "ngram"})
+    assert varied_choices(pipelined) == varied_choices(whole)
+    counts = pipelined.status()
     assert counts["drafted_tokens"] > counts["accepted_tokens"] > 0
     assert counts["prefix_cache_hits"] > 0
 

@@ -131,7 +131,7 @@ def test_choices_compute_their_prompt_once(tiny_model: Path, serve: Serve, backe
     check(answers, tiny_model, serve, backend)
 
 
-def test_sampled_choices_keep_their_own_draws_and_penalties(daemon: Daemon, uncached: Daemon) -> None:
+def test_sampled_choices_keep_their_own_noise_and_penalties(daemon: Daemon, uncached: Daemon) -> None:
     fields = {"n": 16, "max_tokens": 40, "seed": 5, "repetition_penalty": 1.7, "frequency_penalty": 1, **EXACT}
     prompt = prompt_of(100, 8)
     cold, warm, plain = (server.complete(prompt, **fields) for server in (daemon, daemon, uncached))
@@ -165,7 +165,7 @@ def test_kv_behind_logits_that_are_not_finite_is_not_cached(serve: Serve, backen
 
     def edit(tensors: Tensors) -> None:
         tensors["model.embed_tokens.weight"][poison] = np.nan
-        # With a logit of zero it is never the likeliest, so no healthy request draws it.
+        # With a logit of zero it is never the likeliest, so no healthy request samples it.
         tensors["lm_head.weight"][poison] = 0
 
     model = write_checkpoint(tmp_path, edit=edit)

@@ -16,7 +16,7 @@ import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import LONG, Daemon, Json, Settings, wait_until
-from tests.support.faults import Listener, Listeners, expect_undisturbed, kill, wait_for_generation
+from tests.support.faults import Listener, Listeners, expect_undisturbed, kill, wait_for_incarnation
 from tests.support.stand_in import POISON, StandIn
 
 MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 2}
@@ -60,7 +60,7 @@ def test_every_kind_of_stream_goes_on_as_if_undisturbed(
         for rank in (0, -1, 0):
             streams.wait_for_tokens()
             counts.append(daemon.status())
-            counts.append(wait_for_generation(daemon, kill(daemon, rank)))
+            counts.append(wait_for_incarnation(daemon, kill(daemon, rank)))
         streams.wait_for_tokens()
     last = daemon.status()
     assert all(a[name] <= b[name] for a, b in pairwise([*counts, last]) for name in COUNTERS)
@@ -71,7 +71,7 @@ def test_every_kind_of_stream_goes_on_as_if_undisturbed(
 
 
 def test_limits_and_grammars_count_the_tokens_from_before_a_fault(serve: Callable[..., Daemon], model: Path) -> None:
-    """The first choice's stop token wins as soon as it may be drawn. Short lives of the ranks cut all many times."""
+    """The first choice's stop token wins as soon as it may be sampled. Short lives of the ranks cut all many times."""
     daemon = serve(model, ROOMY | {"world.max_restarts": 1000})
     eager = {"min_tokens": 400, "stop_token_ids": [40], "logit_bias": {"40": 100}}
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 40, "maxItems": 40}
@@ -80,14 +80,14 @@ def test_limits_and_grammars_count_the_tokens_from_before_a_fault(serve: Callabl
     stopping, limited, held = listeners = [Listener(daemon, ENDLESS | fields) for fields in kinds]
     # The readers slow this thread down so much that all might end before its first blow.
     wait_until(lambda: daemon.status()["generated_tokens"] >= 100, "the first tokens")
-    wait_for_generation(daemon, kill(daemon))
+    wait_for_incarnation(daemon, kill(daemon))
     with ThreadPoolExecutor() as pool:
         readers = [pool.submit(listener.read) for listener in listeners]
         while not all(reader.done() for reader in readers):
             target = daemon.status()["generated_tokens"] + 100
             while daemon.status()["generated_tokens"] < target and not all(reader.done() for reader in readers):
                 pass
-            wait_for_generation(daemon, kill(daemon))
+            wait_for_incarnation(daemon, kill(daemon))
     wait_until(lambda: re.search(r"takes up [1-3] open", daemon.log()), "a recovery with open streams")
     ends = [(len(choice.tokens), choice.finish) for choice in stopping.choices + limited.choices]
     assert ends == [(401, "stop"), (400, "length")]
@@ -100,7 +100,7 @@ def test_a_stuck_rank_is_replaced_while_clients_wait(gpus: StandIn) -> None:
         streams.wait_for_tokens()
         gpus.hold("open", 0)
         gpus.hold("step", 1)
-        wait_for_generation(daemon, 2, "recovering")
+        wait_for_incarnation(daemon, 2, "recovering")
         daemon.wait_for_log("the world is stuck: no progress for 2 s")
         assert (daemon.get("/health").status, daemon.get("/live").status) == (503, 200)
 
@@ -133,7 +133,7 @@ def test_later_ranks_may_have_less_kv_but_no_less_context(gpus: StandIn) -> None
         kill(daemon)
         daemon.wait_for_log("clients were promised a context of 32768 tokens, but the KV cache now holds")
         gpus.take_memory(0, (6 << 30) + kv_bytes // 2)
-        assert wait_for_generation(daemon, 3)["kv_pages_total"] == pytest.approx(first["kv_pages_total"] / 2, abs=1)
+        assert wait_for_incarnation(daemon, 3)["kv_pages_total"] == pytest.approx(first["kv_pages_total"] / 2, abs=1)
         assert daemon.get("/v1/models").ok()["data"][0]["max_model_len"] == 32_768
         streams.wait_for_tokens()
 
@@ -148,7 +148,7 @@ def test_a_context_that_was_lowered_to_fit_outlasts_a_loss_of_memory(gpus: Stand
     with gpus.start(settings | {"world.max_restarts": 1}, world=1) as daemon:
         pages = daemon.status()["kv_pages_total"]
         gpus.take_memory(0, taken + (100 << 20))
-        assert wait_for_generation(daemon, kill(daemon))["kv_pages_total"] == pages
+        assert wait_for_incarnation(daemon, kill(daemon))["kv_pages_total"] == pages
         assert daemon.wait_for_log("recovered: generation 2").log().count("the context is lowered") == 1
 
 
@@ -180,7 +180,7 @@ def test_the_openai_client_does_not_retry_such_a_request(gpus: StandIn) -> None:
         client = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", http_client=transport)
         with client, pytest.raises(openai.InternalServerError, match="also when it ran alone"):
             client.completions.create(model=daemon.model_name, prompt=[POISON])
-        assert wait_for_generation(daemon, 1)["generation"] == 1 + 3
+        assert wait_for_incarnation(daemon, 1)["generation"] == 1 + 3
 
 
 @pytest.mark.parametrize("most", [1, 3])
@@ -213,7 +213,7 @@ def test_a_request_with_many_choices_is_blamed_too(gpus: StandIn) -> None:
     with gpus.start({"scheduler.max_sequences": 8}, world=1) as daemon:
         reply = daemon.post("/v1/completions", {"prompt": [POISON], "n": 40})
         assert reply.error(500)["code"] == "request_causes_faults"
-        assert wait_for_generation(daemon, 1)["generation"] <= 1 + 6
+        assert wait_for_incarnation(daemon, 1)["generation"] <= 1 + 6
 
 
 def test_a_request_that_only_waits_through_faults_is_not_blamed(gpus: StandIn) -> None:
@@ -221,7 +221,7 @@ def test_a_request_that_only_waits_through_faults_is_not_blamed(gpus: StandIn) -
         for _ in range(8):
             target = daemon.status()["generated_tokens"] + 40
             wait_until(lambda target=target: daemon.status()["generated_tokens"] > target, "two streams to go on")
-            wait_for_generation(daemon, kill(daemon))
+            wait_for_incarnation(daemon, kill(daemon))
         streams.expect_all_open()
 
 
@@ -256,7 +256,7 @@ def test_a_device_that_fails_every_request_ends_the_daemon(gpus: StandIn) -> Non
 @pytest.mark.skipif(not LONG, reason="waits for 10 s; LOCKSTEP_LONG=1 runs it")
 def test_a_quiet_time_makes_up_for_earlier_restarts(gpus: StandIn) -> None:
     with gpus.start({"world.max_restarts": 1}, world=1) as daemon:
-        wait_for_generation(daemon, kill(daemon))
+        wait_for_incarnation(daemon, kill(daemon))
         time.sleep(10.2)
         gpus.fail("poison", 0)
         assert daemon.post("/v1/completions", {"prompt": [POISON]}).error(500)["code"] == "request_causes_faults"

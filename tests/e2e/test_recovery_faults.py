@@ -21,7 +21,7 @@ from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import load_adapter
 from tests.support.daemon import LONG, Daemon, Json, is_sanitized, wait_until
-from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_generation
+from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_incarnation
 from tests.support.oracle import Answer, Comparison, Oracle, random_prompts
 
 MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 1}
@@ -95,19 +95,19 @@ class Saboteur:
     streams: Listeners
     originals: Path  # of the adapters
     pool: ThreadPoolExecutor
-    generation: int = 1  # that the next fault is for
+    incarnation: int = 1  # that the next fault is for
     visitors: list[Future[Listener]] = field(default_factory=list)  # short requests, each cut by a fault
     sent: int = 0
-    cut_short: list[int] = field(default_factory=list)  # the generations that were struck while they started
+    cut_short: list[int] = field(default_factory=list)  # the incarnations that were struck while they started
 
     def settle(self) -> Json:
         """Waits until all is served again."""
-        wait_for_generation(self.daemon, self.generation)
+        wait_for_incarnation(self.daemon, self.incarnation)
         self.streams.wait_for_tokens()
         for visitor in self.visitors:
             assert not visitor.result().error
         now = self.daemon.status()
-        self.generation = now["generation"]
+        self.incarnation = now["generation"]
         return now
 
     def _visit(self, length: int, **fields: object) -> Listener:
@@ -141,11 +141,11 @@ class Saboteur:
         wait_until(lambda: self.daemon.status()["waiting"] == 1, "the leader to ask for the adapter")
 
     def _strike_in_recovery(self, victim: int, number: signal.Signals) -> None:
-        """A rank that is stopped before it is ready holds up its generation. After a miss it is killed, for another."""
+        """A rank stopped before it is ready holds up its incarnation. After a miss it is killed, for another."""
         for _ in range(ATTEMPTS):
-            while (now := self.daemon.status())["generation"] < self.generation:
+            while (now := self.daemon.status())["generation"] < self.incarnation:
                 time.sleep(0.001)
-            self.generation = now["generation"] + 1
+            self.incarnation = now["generation"] + 1
             rank = psutil.Process(now["ranks"][victim]["pid"])
             rank.suspend()
             wait_until(lambda rank=rank: rank.status() == psutil.STATUS_STOPPED, "the rank to stop")
@@ -170,7 +170,7 @@ class Saboteur:
         ranks[victim].send_signal(number)
         if moment in holds and (victim, number) == (0, signal.SIGSTOP):
             ranks[1].resume()
-        self.generation = now["generation"] + 1
+        self.incarnation = now["generation"] + 1
 
 
 def endless_requests(base: str) -> list[Json]:

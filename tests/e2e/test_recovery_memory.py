@@ -14,7 +14,7 @@ from tests.fixtures.checkpoints import strong_distribution
 from tests.fixtures.full_size import CONFIGS, write_full_size
 from tests.support.adapters import answer_of
 from tests.support.daemon import Daemon, context_of, wait_until
-from tests.support.faults import Listeners, kill, wait_for_generation
+from tests.support.faults import Listeners, kill, wait_for_incarnation
 from tests.support.load import run_streams
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
 
@@ -103,7 +103,7 @@ def test_new_ranks_spend_their_reserve_to_keep_the_context(
         refused = kill(daemon, world - 1)
         daemon.wait_for_log(f"clients were promised a context of {context} tokens")
         neighbour.give_back(only_last=True)
-        after = wait_for_generation(daemon, refused + 1)
+        after = wait_for_incarnation(daemon, refused + 1)
         streams.wait_for_tokens()
     assert after["kv_pages_total"] == before["kv_pages_total"]
 

@@ -63,7 +63,7 @@ def ladder(request: pytest.FixtureRequest, ladder_model: Path, backend: str) -> 
         yield daemon
 
 
-def draw(daemon: Daemon, prompt: list[int] = PROMPT, **fields: object) -> list[list[int]]:
+def sample(daemon: Daemon, prompt: list[int] = PROMPT, **fields: object) -> list[list[int]]:
     reply = daemon.complete(prompt, **{"ignore_eos": True, "return_token_ids": True, **fields})
     return [choice["token_ids"] for choice in reply["choices"]]
 
@@ -109,23 +109,23 @@ PENALTIES: dict[str, Json] = {
 @pytest.mark.gpu
 def test_penalties_and_biases_in_one_batch(ladder: Daemon, logits: Any) -> None:
     with ThreadPoolExecutor(len(PENALTIES)) as pool:
-        drawn = pool.map(lambda fields: draw(ladder, temperature=0, max_tokens=24, **fields)[0], PENALTIES.values())
-    for (name, fields), tokens in zip(PENALTIES.items(), drawn, strict=True):
+        sampled = pool.map(lambda fields: sample(ladder, temperature=0, max_tokens=24, **fields)[0], PENALTIES.values())
+    for (name, fields), tokens in zip(PENALTIES.items(), sampled, strict=True):
         expected: list[int] = []
         for _ in range(24):
             expected.append(int(process(logits, fields, expected).argmax()))
         assert set(expected) != {LADDER[0]}, f"{name} has no effect"
         assert tokens == expected, name
     # The slots' next users inherit nothing.
-    assert draw(ladder, temperature=0, max_tokens=3, presence_penalty=0.01) == [[LADDER[0]] * 3]
+    assert sample(ladder, temperature=0, max_tokens=3, presence_penalty=0.01) == [[LADDER[0]] * 3]
 
 
 @pytest.mark.gpu
 def test_min_tokens_holds_back_stop_tokens(ladder: Daemon) -> None:
     fields = {"temperature": 0, "max_tokens": 20, "min_tokens": 5, "ignore_eos": False}
-    assert draw(ladder, stop_token_ids=LADDER[:2], **fields) == [[LADDER[2]] * 5 + [LADDER[0]]]
+    assert sample(ladder, stop_token_ids=LADDER[:2], **fields) == [[LADDER[2]] * 5 + [LADDER[0]]]
     eager_to_end = {str(vocabularies.EOS_ID): 100}
-    assert draw(ladder, logit_bias=eager_to_end, **fields) == [[LADDER[0]] * 5 + [vocabularies.EOS_ID]]
+    assert sample(ladder, logit_bias=eager_to_end, **fields) == [[LADDER[0]] * 5 + [vocabularies.EOS_ID]]
 
 
 @pytest.mark.gpu
@@ -164,48 +164,48 @@ FILTERS: list[Json] = [
 
 
 @pytest.mark.gpu
-def test_draws_follow_the_filtered_distribution(ladder: Daemon, logits: Any) -> None:
-    """The draws differ in seed, choice and position, so noise that ignored one of the three would show too."""
+def test_samples_follow_the_filtered_distribution(ladder: Daemon, logits: Any) -> None:
+    """The samples differ in seed, choice and position, so noise that ignored one of the three would show too."""
     for fields in FILTERS:
         with ladder.turn(), ThreadPoolExecutor(8) as pool:
-            requests = [pool.submit(draw, ladder, seed=seed, n=32, max_tokens=10, **fields) for seed in range(8)]
+            requests = [pool.submit(sample, ladder, seed=seed, n=32, max_tokens=10, **fields) for seed in range(8)]
         tokens = np.ravel([request.result() for request in requests])
         counts = np.bincount(tokens, minlength=VOCAB_SIZE)
         expected = process(logits, fields, []).softmax(-1).numpy() * len(tokens)
-        assert not counts[expected == 0].any(), f"{fields} drew a token that it rules out"
-        assert counts[expected >= LEAST_EXPECTED_COUNT].all(), f"{fields} never drew a token that it keeps"
+        assert not counts[expected == 0].any(), f"{fields} sampled a token that it rules out"
+        assert counts[expected >= LEAST_EXPECTED_COUNT].all(), f"{fields} never sampled a token that it keeps"
         assert chi_square_excess(counts, expected) < CHI_SQUARE_LIMIT, fields
 
 
 @pytest.mark.gpu
 def test_extreme_filters_keep_the_best_token(ladder: Daemon) -> None:
     for fields in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}, {"temperature": 1e-4}):
-        assert draw(ladder, n=4, max_tokens=3, **fields) == [[LADDER[0]] * 3] * 4, fields
+        assert sample(ladder, n=4, max_tokens=3, **fields) == [[LADDER[0]] * 3] * 4, fields
 
 
 @pytest.mark.gpu
 def test_a_seed_means_the_same_on_any_backend_and_world(ladder_model: Path, serve: Serve) -> None:
     fields = {"n": 4, "max_tokens": 8, "temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.4}
     lone = serve(ladder_model, backend="cpu")
-    expected = draw(lone, seed=7, **fields)
+    expected = sample(lone, seed=7, **fields)
     assert len({tuple(choice) for choice in expected}) == 4
-    assert draw(lone, seed=7, **fields) == expected
-    assert draw(lone, seed=8, **fields) != expected
-    assert draw(lone, **fields) != draw(lone, **fields)
+    assert sample(lone, seed=7, **fields) == expected
+    assert sample(lone, seed=8, **fields) != expected
+    assert sample(lone, **fields) != sample(lone, **fields)
     for world in (1, 3, 4):
         daemon = serve(ladder_model, {"scheduler.max_sequences": 4, "scheduler.max_batch_tokens": 16}, world=world)
         with daemon.turn():
-            assert draw(daemon, seed=7, **fields) == expected, f"{world} ranks"
+            assert sample(daemon, seed=7, **fields) == expected, f"{world} ranks"
         daemon.stop()
 
 
-def test_seeded_draws_survive_batching_preemption_and_sharding(tiny_model: Path, serve: Serve) -> None:
+def test_seeded_samples_survive_batching_preemption_and_sharding(tiny_model: Path, serve: Serve) -> None:
     fields = {"max_tokens": 70, "top_k": 20, "repetition_penalty": 1.2, "frequency_penalty": 0.5, "min_tokens": 30}
     prompts = random_prompts(range(10, 30, 2), vocabularies.TOKENS)
     roomy = serve(tiny_model)
-    alone = [draw(roomy, prompt, seed=prompt[0], **fields) for prompt in prompts]
+    alone = [sample(roomy, prompt, seed=prompt[0], **fields) for prompt in prompts]
     for world in (1, 3):
         cramped = serve(tiny_model, {"scheduler.kv_cache_mb": 1, "scheduler.max_batch_tokens": 24}, world=world)
         with ThreadPoolExecutor(len(prompts)) as pool:
-            requests = [pool.submit(draw, cramped, prompt, seed=prompt[0], **fields) for prompt in prompts]
+            requests = [pool.submit(sample, cramped, prompt, seed=prompt[0], **fields) for prompt in prompts]
         assert [request.result() for request in requests] == alone, f"{world} ranks"

@@ -20,7 +20,7 @@ from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.access import GuardedDaemon, bearer, write_certificate
 from tests.support.adapters import load_adapter
 from tests.support.daemon import Daemon, Json, wait_until
-from tests.support.faults import Listener, wait_for_generation
+from tests.support.faults import Listener, wait_for_incarnation
 from tests.support.stand_in import StandIn
 
 MODEL = {"max_position_embeddings": 32_768}
@@ -129,7 +129,7 @@ def begin_recovery(gpus: StandIn, daemon: Daemon) -> None:
     """It lasts until "open" is released."""
     gpus.hold("open", 0)
     daemon.ranks()[0].kill()
-    wait_for_generation(daemon, 2, "recovering")
+    wait_for_incarnation(daemon, 2, "recovering")
     gpus.wait_until_held(0)
 
 

@@ -70,16 +70,16 @@ class Case:
     answer: Choices
 
 
-def draw_request(draw: random.Random) -> tuple[str, Json]:
-    text = " ".join(draw.choices(WORDS, k=draw.choice([1, 4, 12, 40])))
-    fields = {"max_tokens": draw.choice([1, 3, 8, 40]), "n": draw.choice([1, 1, 1, 2, 3]), "seed": draw.randrange(1000)}
-    fields |= {"model": draw.choice([None, None, *ADAPTERS]), "return_token_ids": True}
-    fields |= draw.choice([{"temperature": 0}, {"top_p": 0.9}, {"top_k": 5, "presence_penalty": 1}, {"stop": ["e"]}])
-    if draw.random() < 0.5:
-        fields |= draw.choice([{}, {"logprobs": True, "top_logprobs": 3}])
+def random_request(rng: random.Random) -> tuple[str, Json]:
+    text = " ".join(rng.choices(WORDS, k=rng.choice([1, 4, 12, 40])))
+    fields = {"max_tokens": rng.choice([1, 3, 8, 40]), "n": rng.choice([1, 1, 1, 2, 3]), "seed": rng.randrange(1000)}
+    fields |= {"model": rng.choice([None, None, *ADAPTERS]), "return_token_ids": True}
+    fields |= rng.choice([{"temperature": 0}, {"top_p": 0.9}, {"top_k": 5, "presence_penalty": 1}, {"stop": ["e"]}])
+    if rng.random() < 0.5:
+        fields |= rng.choice([{}, {"logprobs": True, "top_logprobs": 3}])
         return CHAT, fields | {"messages": [{"role": "user", "content": text}]}
-    fields |= draw.choice([{}, {"logprobs": 2}, {"logprobs": 0, "echo": True}])
-    return COMPLETIONS, fields | {"prompt": draw.choice([text, [text, "Hi"], list(range(5, 5 + len(text)))])}
+    fields |= rng.choice([{}, {"logprobs": 2}, {"logprobs": 0, "echo": True}])
+    return COMPLETIONS, fields | {"prompt": rng.choice([text, [text, "Hi"], list(range(5, 5 + len(text)))])}
 
 
 def choices_of(reply: Reply) -> Choices:
@@ -124,11 +124,11 @@ class Client:
         response = self.begin(path, body, key)
         return Reply(response.status, response.headers, response.read())
 
-    def ask_badly(self, draw: random.Random, case: Case, fields: Json) -> None:
+    def ask_badly(self, rng: random.Random, case: Case, fields: Json) -> None:
         def changed(**changes: object) -> bytes:
             return json.dumps(fields | changes).encode()
 
-        status, request = draw.choice(
+        status, request = rng.choice(
             [
                 (400, lambda: self.post(case.path, changed()[:-3])),
                 (400, lambda: self.post(case.path, b"[" * 5000)),
@@ -137,15 +137,15 @@ class Client:
                 (400, lambda: self.post(case.path, changed(messages=[{"role": 5}], prompt=[1 << 30]))),
                 (400, lambda: self.post(case.path, changed(model="damaged"))),
                 (401, lambda: self.post(case.path, changed(), key="wrong")),
-                (404, lambda: self.post(case.path, changed(model=f"missing-{draw.random()}"))),
+                (404, lambda: self.post(case.path, changed(model=f"missing-{rng.random()}"))),
                 (404, lambda: self.post("/v1/%ff", changed())),
             ]
         )
         assert request().error(status)["message"]
 
-    def abandon(self, draw: random.Random, case: Case, fields: Json) -> None:
+    def abandon(self, rng: random.Random, case: Case, fields: Json) -> None:
         """Hangs up within the body, at its end, or after the first event, by a close or a reset."""
-        moment = draw.choice(["upload", "sent", "streaming"])
+        moment = rng.choice(["upload", "sent", "streaming"])
         fields = fields | {"max_tokens": 200, "ignore_eos": True, "stop": None}
         body = json.dumps(fields | ({"stream": True} if moment == "streaming" else {})).encode()
         if moment == "streaming":
@@ -155,21 +155,21 @@ class Client:
         else:
             sent = body[: len(body) // 2] if moment == "upload" else body
             self.connection.request("POST", case.path, sent, bearer(KEY) | {"Content-Length": str(len(body))})
-        self.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", draw.randrange(2), 0))
+        self.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", rng.randrange(2), 0))
         self.connection.close()
 
     def run(self, numbers: Iterator[int]) -> Counter[str]:
         with contextlib.closing(self.connection):
             for number in numbers:
-                draw = random.Random(number)
-                case = draw.choice(self.cases)
-                fields = case.fields | {"stream": draw.random() < 0.5, "cache_salt": draw.choice([None, str(number)])}
-                fields["user"] = "x" * draw.choice([1, 1, INLINE_BODY_BYTES])
+                rng = random.Random(number)
+                case = rng.choice(self.cases)
+                fields = case.fields | {"stream": rng.random() < 0.5, "cache_salt": rng.choice([None, str(number)])}
+                fields["user"] = "x" * rng.choice([1, 1, INLINE_BODY_BYTES])
                 kind = {0: "bad", 5: "abandoned"}.get(number % 10, "good")
                 if kind == "good":
                     assert choices_of(self.post(case.path, json.dumps(fields).encode())) == case.answer, fields
                 else:
-                    (self.ask_badly if kind == "bad" else self.abandon)(draw, case, fields)
+                    (self.ask_badly if kind == "bad" else self.abandon)(rng, case, fields)
                 self.counts[kind] += 1
         return self.counts
 
@@ -258,8 +258,8 @@ def is_idle(status: Json) -> bool:
 
 @pytest.mark.timeout(3600 if LONG else 300)
 def test_mixed_requests_at_twice_the_capacity(crowded: GuardedDaemon) -> None:
-    draw = random.Random(0)
-    requests = [draw_request(draw) for _ in range(DISTINCT_REQUESTS)]
+    rng = random.Random(0)
+    requests = [random_request(rng) for _ in range(DISTINCT_REQUESTS)]
     cases = [Case(path, fields, choices_of(crowded.post(path, fields))) for path, fields in requests]
     processes = [psutil.Process(crowded.pid), *crowded.ranks()]
     descriptors = processes[0].num_fds()

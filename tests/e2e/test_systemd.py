@@ -16,7 +16,7 @@ import pytest
 
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.support.daemon import REQUEST_SECONDS, Daemon, wait_until
-from tests.support.faults import wait_for_generation
+from tests.support.faults import wait_for_incarnation
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.stand_in import StandIn
 from tests.support.systemd import Manager, passing, service_manager
@@ -214,7 +214,7 @@ def test_another_node_gets_time_to_wait_and_feeds_the_watchdog_only_while_its_ra
         manager.wait_for("WATCHDOG=1", more=3)
         gpus.release("step", 1)
         gpus.release("open", 0)
-        wait_for_generation(front, 2)
+        wait_for_incarnation(front, 2)
     assert node.wait() == 0
 
 

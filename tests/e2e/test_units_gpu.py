@@ -26,7 +26,7 @@ WORLDS = {"one rank": "devices = 0", "peer memory": TWO_RANKS + "peer", "NCCL": 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Wide enough for its products to be timed."""
+    """Wide enough for its GEMMs to be timed."""
     return write_checkpoint(tmp_path_factory.mktemp("srv") / "model", overrides={"intermediate_size": 32_768})
 
 
@@ -70,7 +70,7 @@ def test_the_unit_serves_on_a_gpu_and_replaces_a_rank(machine: Machine, model: P
     assert [machine.show(name) for name in ("Result", "ExecMainStatus", "NRestarts")] == ["success", "0", "0"]
     Oracle(model).compare(answers).check("cuda")
     kept = machine.sh("find /var/cache/lockstep -type f -not -path '*/cuda/*'")
-    assert bool(kept) == (world == "one rank"), "timed products are kept, and ranks that share a GPU time none"
+    assert bool(kept) == (world == "one rank"), "timed GEMMs are kept, and ranks that share a GPU time none"
 
 
 def test_the_gpu_is_shut_without_its_line_in_the_unit(machine: Machine) -> None:

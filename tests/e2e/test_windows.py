@@ -11,7 +11,7 @@ import pytest
 
 from tests.fixtures.checkpoints import TINY, Config, write_checkpoint
 from tests.support.daemon import Daemon, Settings, context_of
-from tests.support.faults import Listeners, kill, wait_for_generation
+from tests.support.faults import Listeners, kill, wait_for_incarnation
 from tests.support.layouts import Layout
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
 
@@ -153,7 +153,7 @@ def test_recovery(oracle: Oracle, start: Start, backend: str) -> None:
     with Listeners(daemon, [{"prompt": prompt, "max_tokens": 30_000, **GREEDY}]) as streams:
         (choice,) = streams.all[0].choices
         streams.wait_for_tokens()
-        wait_for_generation(daemon, kill(daemon))
+        wait_for_incarnation(daemon, kill(daemon))
         streams.wait_for_tokens()
         tokens = len(choice.tokens)
     daemon.stop()

@@ -1,5 +1,5 @@
 /* The schema compiler and the matcher. An input is a schema; one that is no JSON object is tried as a pattern, and as a
- * grammar's source. Replies are drawn from the masks: none may run into a corner, and each that ends must be JSON. */
+ * grammar's source. Replies are sampled from the masks: none may run into a corner, and each that ends must be JSON. */
 #include "lib/text/grammar.h"
 #include "lib/text/grammar/matcher.h"
 #include "tests/fuzz/fuzz.h"
@@ -9,16 +9,16 @@ enum { WALKS = 3, WALK_TOKENS = 100, CACHE_BYTES = 1 << 18 };
 
 static lexicon tokens;
 
-static int32_t draw(const uint32_t *mask, unsigned *seed) {
-    int32_t drawn = TOKEN_NONE, seen = 0;
+static int32_t sample(const uint32_t *mask, unsigned *seed) {
+    int32_t sampled = TOKEN_NONE, seen = 0;
     for (int32_t token = 0; token < tokens.size; token++) {
         if (mask_has(mask, token)) {
             int32_t weight = str_is(lexicon_text(&tokens, token), "\"") ? 1 + seen / 3 : 1;
             seen += weight;
-            drawn = rand_r(seed) % seen < weight ? token : drawn;
+            sampled = rand_r(seed) % seen < weight ? token : sampled;
         }
     }
-    return drawn;
+    return sampled;
 }
 
 /* Returns whether the reply ended. */
@@ -26,7 +26,7 @@ static bool walk(matcher *rules, int32_t reply, strbuf *text, bool is_json, unsi
     int64_t effort = MATCH_ANY_EFFORT;
     match_choices choices;
     for (int32_t step = 0; step < WALK_TOKENS && matcher_choices(rules, reply, &choices, &effort) == MATCH_OK; step++) {
-        int32_t token = draw(choices.tokens, &seed), other = rand_r(&seed) % tokens.size;
+        int32_t token = sample(choices.tokens, &seed), other = rand_r(&seed) % tokens.size;
         /* Only a source can ask for a token that the vocabulary lacks. */
         FUZZ_CHECK(token != TOKEN_NONE || choices.may_end || !is_json);
         if (token == TOKEN_NONE || (choices.may_end && rand_r(&seed) % 4 == 0)) {

@@ -80,7 +80,7 @@ static void check_text(const tokenizer *self, str text, const str *expected) {
         check_decoding(self, &ids, expected);
         check_plain_text(self, text, expected);
     }
-    /* A model may draw any ids. */
+    /* A model may sample any ids. */
     ids.count = 0;
     for (size_t at = 0; at < text.len; at++) {
         VEC_PUSH(&ids, (uint8_t)text.ptr[at] % (tokenizer_vocab_size(self) + 1));

@@ -55,7 +55,7 @@ static void plan_adapter(adapter_plan *plan, const shape *from, const pool_layou
     }
 }
 
-/* An adapter's term is about as large as the product that it changes. */
+/* An adapter's term is about as large as the output that it changes. */
 static void fill_adapter(scene *self, float *resident, const adapter_plan *plan, const pool_layout *layout) {
     memcpy(resident, plan->modules, sizeof plan->modules);
     for (int32_t part = 0; part < layout->parts; part++) {

@@ -18,18 +18,18 @@ RECOVERY_SECONDS = 120
 
 
 def kill(daemon: Daemon, rank: int = 0) -> int:
-    """Returns the generation that is to follow."""
+    """Returns the number of the incarnation that is to follow, which /status calls `generation`."""
     now = daemon.status()
     os.kill(now["ranks"][rank]["pid"], signal.SIGKILL)
     return now["generation"] + 1
 
 
-def wait_for_generation(daemon: Daemon, generation: int, state: str = "ready") -> Json:
+def wait_for_incarnation(daemon: Daemon, incarnation: int, state: str = "ready") -> Json:
     def reached() -> Json | None:
         now = daemon.status()
-        return now if now["generation"] >= generation and now["state"] == state else None
+        return now if now["generation"] >= incarnation and now["state"] == state else None
 
-    found = wait_until(reached, f"generation {generation} to be {state}", RECOVERY_SECONDS)
+    found = wait_until(reached, f"generation {incarnation} to be {state}", RECOVERY_SECONDS)
     assert found
     return found
 
@@ -130,7 +130,7 @@ class Listeners:
 
 def expect_undisturbed(judge: Daemon, listeners: Sequence[Listener]) -> None:
     """Each has got what `judge` answers without a fault: bit for bit, as only the CPU promises."""
-    generation = judge.status()["generation"]
+    incarnation = judge.status()["generation"]
 
     def again(listener: Listener) -> Listener:
         length = max(len(choice.tokens) for choice in listener.choices)
@@ -139,7 +139,7 @@ def expect_undisturbed(judge: Daemon, listeners: Sequence[Listener]) -> None:
 
     with ThreadPoolExecutor(len(listeners)) as pool:
         repeats = list(pool.map(again, listeners))
-    assert judge.status()["generation"] == generation
+    assert judge.status()["generation"] == incarnation
     for listener, repeat in zip(listeners, repeats, strict=True):
         assert not listener.error
         assert not listener.stream.done or listener.choices == repeat.choices

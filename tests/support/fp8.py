@@ -31,12 +31,12 @@ def quantize_rows(values: Any) -> tuple[Any, Any]:
     return (values * (1 / scales)).to(torch.float8_e4m3fn), scales
 
 
-def round_rows(values: Any) -> Any:
+def fake_quantize_rows(values: Any) -> Any:
     codes, scales = quantize_rows(values)
     return codes.to(values.dtype) * scales
 
 
-def round_heads(heads: Any) -> Any:
+def fake_quantize_heads(heads: Any) -> Any:
     """Through bfloat16, under the least power of two that fits."""
     import torch
 
@@ -45,19 +45,19 @@ def round_heads(heads: Any) -> Any:
     return ((values / scales).float().to(torch.float8_e4m3fn).double() * scales).to(heads.dtype)
 
 
-def attend_to_rounded(module: Any, query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
+def attend_to_quantized(module: Any, query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    return sdpa_attention_forward(module, query, round_heads(key), round_heads(value), *rest, **options)
+    return sdpa_attention_forward(module, query, fake_quantize_heads(key), fake_quantize_heads(value), *rest, **options)
 
 
 def multiply(linear: Any, weight: Any, cuts: list[int] | None, inputs: Any) -> Any:
-    """Each rank rounds its own part of an input. None leaves the input as it is."""
+    """Each rank quantizes its own part of an input. None leaves the input as it is."""
     import torch
 
     values = inputs.to(weight.dtype)
     if cuts is not None:
-        values = torch.cat([round_rows(part) for part in values.tensor_split(cuts, -1) if part.numel()], -1)
+        values = torch.cat([fake_quantize_rows(part) for part in values.tensor_split(cuts, -1) if part.numel()], -1)
     return (values @ weight.T + (0 if linear.bias is None else linear.bias)).to(inputs.dtype)
 
 
@@ -103,10 +103,10 @@ class Fp8Oracle(Oracle):
                     if self.quantizes_inputs
                     else None
                 )
-                rounded = weight if name in self.stored else round_rows(weight)
+                rounded = weight if name in self.stored else fake_quantize_rows(weight)
                 module.forward = functools.partial(multiply, module, rounded, cuts)
         if self.kv:
-            transformers.AttentionInterface.register("fp8_kv", attend_to_rounded)
+            transformers.AttentionInterface.register("fp8_kv", attend_to_quantized)
             transformers.AttentionMaskInterface.register("fp8_kv", sdpa_mask)
             model.set_attn_implementation("fp8_kv")
         return model

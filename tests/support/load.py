@@ -19,7 +19,7 @@ RECEIVE_BYTES = 1 << 16
 
 
 @dataclass
-class Recording:
+class RawReply:
     """One reply as it came off the socket."""
 
     started: float
@@ -71,35 +71,35 @@ def encode_request(daemon: Daemon, fields: Json) -> bytes:
 
 def _record(
     daemon: Daemon, requests: Sequence[bytes], concurrency: int, once_sent: Callable[[], object], due: Sequence[float]
-) -> list[Recording]:
-    recordings: list[Recording] = []
-    open_streams: dict[int, tuple[socket.socket, Recording]] = {}
+) -> list[RawReply]:
+    replies: list[RawReply] = []
+    open_streams: dict[int, tuple[socket.socket, RawReply]] = {}
     poller = select.epoll()
 
     def until_next() -> float | None:
         """None if the next request waits for a stream to end, or there is none."""
-        may_send = len(open_streams) < concurrency and len(recordings) < len(requests)
-        return max(due[len(recordings)] - time.perf_counter(), 0) if may_send else None
+        may_send = len(open_streams) < concurrency and len(replies) < len(requests)
+        return max(due[len(replies)] - time.perf_counter(), 0) if may_send else None
 
     try:
-        while open_streams or len(recordings) < len(requests):
+        while open_streams or len(replies) < len(requests):
             while (pause := until_next()) == 0:
-                recordings.append(Recording(time.perf_counter()))
+                replies.append(RawReply(time.perf_counter()))
                 connection = daemon.connect()
-                open_streams[connection.fileno()] = connection, recordings[-1]
+                open_streams[connection.fileno()] = connection, replies[-1]
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.sendall(requests[len(recordings) - 1])
+                connection.sendall(requests[len(replies) - 1])
                 connection.setblocking(False)
                 poller.register(connection, select.EPOLLIN)
-                if len(recordings) == len(requests):
+                if len(replies) == len(requests):
                     once_sent()
             readable = poller.poll(pause or REQUEST_SECONDS)
             assert readable or pause, f"{len(open_streams)} streams were silent for {REQUEST_SECONDS:g} s"
             for descriptor, _ in readable:
-                connection, recording = open_streams[descriptor]
+                connection, reply = open_streams[descriptor]
                 if piece := connection.recv(RECEIVE_BYTES):
-                    recording.times.append(time.perf_counter())
-                    recording.pieces.append(piece)
+                    reply.times.append(time.perf_counter())
+                    reply.pieces.append(piece)
                 else:
                     poller.unregister(connection)
                     open_streams.pop(descriptor)[0].close()
@@ -107,7 +107,7 @@ def _record(
         poller.close()
         for connection, _ in open_streams.values():
             connection.close()
-    return recordings
+    return replies
 
 
 def _body_spans(raw: bytes) -> Iterator[tuple[int, int]]:
@@ -124,10 +124,10 @@ def _body_spans(raw: bytes) -> Iterator[tuple[int, int]]:
         at = end + 2
 
 
-def _events(recording: Recording) -> Iterator[tuple[float, bytes]]:
+def _events(reply: RawReply) -> Iterator[tuple[float, bytes]]:
     """Each event's data, with the time at which its last byte was read."""
-    raw = b"".join(recording.pieces)
-    piece_ends = list(itertools.accumulate(map(len, recording.pieces)))
+    raw = b"".join(reply.pieces)
+    piece_ends = list(itertools.accumulate(map(len, reply.pieces)))
     pending = b""
     for start, end in _body_spans(raw):
         at = start - len(pending)
@@ -135,12 +135,12 @@ def _events(recording: Recording) -> Iterator[tuple[float, bytes]]:
         for line in lines:
             at += len(line) + 1
             if line.startswith(b"data:"):
-                yield recording.times[bisect.bisect_left(piece_ends, at)], line.removeprefix(b"data:").strip()
+                yield reply.times[bisect.bisect_left(piece_ends, at)], line.removeprefix(b"data:").strip()
 
 
-def _timeline(recording: Recording, fields: Json) -> Timeline:
+def _timeline(reply: RawReply, fields: Json) -> Timeline:
     """Fails unless the stream ended well and held as many tokens as were asked for."""
-    events = list(_events(recording))
+    events = list(_events(reply))
     assert events and events[-1][1] == b"[DONE]", f"the stream broke off: {events[-2:]}"
     arrivals: dict[float, int] = {}
     tokens, logprobs, usage = [], [], {}
@@ -158,7 +158,7 @@ def _timeline(recording: Recording, fields: Json) -> Timeline:
     asked = (len(fields["prompt"]), fields["max_tokens"], fields["max_tokens"])
     assert counted == asked, f"prompt, completion and streamed tokens were {counted}, not {asked}"
     cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    return Timeline(recording.started, list(arrivals.items()), tokens, logprobs, cached_tokens)
+    return Timeline(reply.started, list(arrivals.items()), tokens, logprobs, cached_tokens)
 
 
 def run_streams(
@@ -173,7 +173,7 @@ def run_streams(
     encoded = [encode_request(daemon, fields) for fields in requests]
     started, started_cpu = time.perf_counter(), time.thread_time()
     due = [started + delay for delay in delays or [0] * len(requests)]
-    recordings = _record(daemon, encoded, concurrency, once_sent, due)
+    replies = _record(daemon, encoded, concurrency, once_sent, due)
     seconds, cpu_seconds = time.perf_counter() - started, time.thread_time() - started_cpu
-    streams = [_timeline(recording, fields) for recording, fields in zip(recordings, requests, strict=True)]
+    streams = [_timeline(reply, fields) for reply, fields in zip(replies, requests, strict=True)]
     return Load(streams, seconds, cpu_seconds / seconds)

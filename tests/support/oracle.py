@@ -1,6 +1,6 @@
 """transformers, and PEFT for adapters, as the judge of what the daemon computes.
 
-Every token that the daemon scored or drew is fed back through transformers, in float32 for the truth and in bfloat16
+Every token that the daemon scored or sampled is fed back through transformers, in float32 for the truth and in bfloat16
 for the error that is to be expected. So one early difference does not spoil the tokens after it.
 """
 

@@ -120,15 +120,15 @@ def real_vocabulary(name: str) -> Path:
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            staged = Path(scratch) / name
-            staged.mkdir()
+            partial = Path(scratch) / name
+            partial.mkdir()
             if name in HUB_MODELS:
                 from huggingface_hub import hf_hub_download
 
                 for file in ("tokenizer.json", "tokenizer_config.json"):
-                    (staged / file).write_bytes(Path(hf_hub_download(HUB_MODELS[name], file)).read_bytes())
+                    (partial / file).write_bytes(Path(hf_hub_download(HUB_MODELS[name], file)).read_bytes())
             else:
-                CONVERTED[name]().save(str(staged / "tokenizer.json"))
+                CONVERTED[name]().save(str(partial / "tokenizer.json"))
             if not folder.exists():
-                staged.rename(folder)
+                partial.rename(folder)
     return folder

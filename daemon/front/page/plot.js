@@ -3,9 +3,9 @@
 
 import { find, make } from "./common.js";
 
-const WINDOW_MS = 120_000;
+const MAX_SPAN_MS = 120_000;
 // Until there is that much, the axis grows by this.
-const WINDOW_STEP_MS = 15_000;
+const SPAN_STEP_MS = 15_000;
 // A longer silence is shown as a gap.
 const GAP_MS = 5000;
 const SVG = "http://www.w3.org/2000/svg";
@@ -65,9 +65,9 @@ export class Plot {
    * @returns {void}
    */
   add(ms, values) {
-    this.#samples = [...this.#samples.filter((sample) => ms - sample.ms <= WINDOW_MS), { ms, values }];
+    this.#samples = [...this.#samples.filter((sample) => ms - sample.ms <= MAX_SPAN_MS), { ms, values }];
     const top = roundUp(Math.max(...this.#samples.flatMap((sample) => sample.values)));
-    const spanMs = WINDOW_STEP_MS * Math.max(Math.ceil((ms - this.#samples[0].ms) / WINDOW_STEP_MS), 1);
+    const spanMs = SPAN_STEP_MS * Math.max(Math.ceil((ms - this.#samples[0].ms) / SPAN_STEP_MS), 1);
     this.#scale.textContent = this.#format(top);
     this.#start.textContent = `${spanMs / 1000} s ago`;
     this.#legend.forEach((figure, series) => (figure.textContent = this.#format(values[series])));

@@ -11,7 +11,7 @@ static const float NORM_EPSILON = 1e-5F;
 status case_fixture_open(case_fixture *self) {
     const backend_interface *calls = self->interface;
     size_t bytes = (size_t)(CASE_MAX_ROWS + self->options->tp_size) * CASE_ROW_BYTES;
-    self->staged = mem_alloc(bytes, 1);
+    self->staging = mem_alloc(bytes, 1);
     TRY(calls->open(&self->device, self->options));
     TRY(calls->take_buffer(self->device, &self->data, bytes));
     TRY(calls->take_buffer(self->device, &self->output, bytes));
@@ -21,7 +21,7 @@ status case_fixture_open(case_fixture *self) {
 
 void case_fixture_close(case_fixture *self) {
     self->interface->close(self->device);
-    free(self->staged);
+    free(self->staging);
 }
 
 /* The shape of a case. */
@@ -130,9 +130,9 @@ status collective_case_prepare(collective_case *self, int32_t repeats) {
         TRY(fixture->interface->prepare(fixture->device, &limits, fused_pass, self));
     }
     /* Zeros stay zeros however often they are combined, and no earlier result can pass for the next one. */
-    memset(fixture->staged, 0, self->bytes);
-    TRY(fixture->interface->write(fixture->device, fixture->data, fixture->staged, self->bytes));
-    TRY(fixture->interface->write(fixture->device, fixture->output, fixture->staged, self->bytes));
+    memset(fixture->staging, 0, self->bytes);
+    TRY(fixture->interface->write(fixture->device, fixture->data, fixture->staging, self->bytes));
+    TRY(fixture->interface->write(fixture->device, fixture->output, fixture->staging, self->bytes));
     return await_device(fixture);
 }
 
@@ -152,8 +152,8 @@ status collective_case_run(const collective_case *self) {
 
 static status write_given(const collective_case *self, void *to, size_t count) {
     case_fixture *fixture = self->fixture;
-    pattern_fill(fixture->staged, self->type, &fixture->given, 0, count);
-    return fixture->interface->write(fixture->device, to, fixture->staged, count * dtype_size(self->type));
+    pattern_fill(fixture->staging, self->type, &fixture->given, 0, count);
+    return fixture->interface->write(fixture->device, to, fixture->staging, count * dtype_size(self->type));
 }
 
 static bool is_reduction(const collective_case *self) {
@@ -181,7 +181,7 @@ static status write_residual_and_norm(const collective_case *self) {
 
 static status compare_part(const collective_case *self, int32_t part) {
     size_t count = part_count(self), first = part * count;
-    const char *found = self->fixture->staged + first * dtype_size(self->type);
+    const char *found = self->fixture->staging + first * dtype_size(self->type);
     return pattern_compare(found, self->type, &self->fixture->expected, first, count);
 }
 
@@ -189,8 +189,8 @@ static status compare_result(const collective_case *self) {
     case_fixture *fixture = self->fixture;
     rank_group among = collective_case_ranks(self);
     if (self->fused) {
-        return pattern_compare_normed(fixture->staged, self->type, &fixture->expected, &fixture->given, row_count(self),
-                                      row_width(self), NORM_EPSILON);
+        return pattern_compare_normed(fixture->staging, self->type, &fixture->expected, &fixture->given,
+                                      row_count(self), row_width(self), NORM_EPSILON);
     }
     if (is_reduction(self)) {
         pattern_reduced(&fixture->expected, among, self->reduction, self->type);
@@ -212,7 +212,7 @@ status collective_case_check(collective_case *self, status *wrong) {
     TRY(self->fused ? write_residual_and_norm(self) : STATUS_OK);
     TRY(collective_case_run(self));
     const void *result = self->fused || self->kind == COLLECTIVE_SEND ? fixture->output : fixture->data;
-    TRY(fixture->interface->read(fixture->device, fixture->staged, result, self->bytes));
+    TRY(fixture->interface->read(fixture->device, fixture->staging, result, self->bytes));
     *wrong = compare_result(self);
     return STATUS_OK;
 }

@@ -16,7 +16,7 @@ typedef struct {
     model_progress *progress;
     backend *device;
     void *data, *output, *residual, *norm; /* on the device */
-    char *staged;                          /* on the host */
+    char *staging;                         /* on the host */
     pattern given, expected;
 } case_fixture;
 

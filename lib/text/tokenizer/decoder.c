@@ -7,21 +7,21 @@
 #include "lib/text/tokenizer/unicode.h"
 
 /* In any other order, a token's text would depend on its neighbours. */
-enum { STAGE_REPLACE = 1, STAGE_BYTES, STAGE_FUSE, STAGE_STRIP };
+enum { PHASE_REPLACE = 1, PHASE_BYTES, PHASE_FUSE, PHASE_STRIP };
 
-static status enter_stage(decoder *self, int stage) {
-    if (stage <= self->stage || (stage == STAGE_STRIP && self->stage != STAGE_FUSE)) {
+static status enter_phase(decoder *self, int phase) {
+    if (phase <= self->phase || (phase == PHASE_STRIP && self->phase != PHASE_FUSE)) {
         return status_fail(STATUS_UNSUPPORTED, "this order of steps is not supported; the supported one is Replace or "
                                                "Metaspace, ByteFallback or ByteLevel, Fuse, Strip");
     }
-    self->stage = stage;
+    self->phase = phase;
     return STATUS_OK;
 }
 
 static status set_replacement(decoder *self, str from, str to) {
     self->from = keep_text(&self->pool, from);
     self->to = keep_text(&self->pool, to);
-    return enter_stage(self, STAGE_REPLACE);
+    return enter_phase(self, PHASE_REPLACE);
 }
 
 static status read_replace(void *self, const json *description) {
@@ -47,12 +47,12 @@ static status read_bytes(void *target, const json *description) {
     if (self->byte_level && self->first_token_drops) {
         return status_fail(STATUS_UNSUPPORTED, "it is not supported after Metaspace");
     }
-    return enter_stage(self, STAGE_BYTES);
+    return enter_phase(self, PHASE_BYTES);
 }
 
 static status read_fuse(void *self, const json *description) {
     (void)description;
-    return enter_stage(self, STAGE_FUSE);
+    return enter_phase(self, PHASE_FUSE);
 }
 
 static status read_strip(void *target, const json *description) {
@@ -65,7 +65,7 @@ static status read_strip(void *target, const json *description) {
         return status_fail(STATUS_UNSUPPORTED, "more than one leading space is not supported");
     }
     self->strips_first_space = start->integer;
-    return enter_stage(self, STAGE_STRIP);
+    return enter_phase(self, PHASE_STRIP);
 }
 
 static str replace_marks(const decoder *self, strbuf *buffer, str text, str replacement) {

@@ -10,7 +10,7 @@ typedef struct {
     str from, to;            /* replaced in every token; `from` is empty if nothing is */
     bool first_token_drops;  /* Metaspace: the first token loses every `from` instead */
     bool strips_first_space; /* Strip: the text loses one leading space */
-    int stage;               /* while reading: how far along the one supported order the steps are */
+    int phase;               /* while reading: how far along the one supported order the steps are */
     arena pool;
 } decoder;
 

@@ -1,4 +1,4 @@
-/* The first stage of encoding: NFC, and SentencePiece's marks for spaces. Part of a tokenizer, which owns it. */
+/* The first step of encoding: NFC, and SentencePiece's marks for spaces. Part of a tokenizer, which owns it. */
 #pragma once
 
 #include "lib/text/span.h"

@@ -1,9 +1,9 @@
 /* Usage: follow FOLDER. Loads a tokenizer, then answers each line of JSON on standard input with one line:
  *   {"schema" or "source", "replies": [[ids]], "walks", "cache_bytes", "effort", "audit"}
  *   -> {"error"} or {"accepted": [bool], "walks": [[ids]], "mask_us": [each mask's time], "bytes"}
- * A reply is accepted if each mask allows its next token and it may end after the last. A walk is drawn from the masks,
- * and left out if it gets too long. With "effort", each call is first tried with only that much. With "audit", each
- * mask is compared with what the matcher does with every single token. Every answer also has "compile_seconds" and
+ * A reply is accepted if each mask allows its next token and it may end after the last. A walk is sampled from the
+ * masks, and left out if it gets too long. With "effort", each call is first tried with only that much. With "audit",
+ * each mask is compared with what the matcher does with every single token. Every answer also has "compile_seconds" and
  * "peak_bytes". */
 #include <stdio.h>
 #include <time.h>
@@ -93,25 +93,25 @@ static bool accepts(trial *self, const json *ids) {
 }
 
 /* Each allowed token is as likely as the end, but one that closes something is far likelier. */
-static int32_t draw(trial *self, match_choices choices) {
-    int32_t drawn = TOKEN_NONE, total = choices.may_end;
+static int32_t sample(trial *self, match_choices choices) {
+    int32_t sampled = TOKEN_NONE, total = choices.may_end;
     for (int32_t token = 0; token < self->tokens->size; token++) {
         if (mask_has(choices.tokens, token)) {
             str text = lexicon_text(self->tokens, token);
             int32_t weight = str_is(text, "\"") || str_is(text, "]") || str_is(text, "}") ? 1 + total / 4 : 1;
             total += weight;
-            drawn = rand_r(&self->seed) % total < weight ? token : drawn;
+            sampled = rand_r(&self->seed) % total < weight ? token : sampled;
         }
     }
     require(total > 0, "a walk ran into a corner");
-    return drawn;
+    return sampled;
 }
 
 static void walk(trial *self, strbuf *answer) {
     int32_t reply = matcher_open(self->rules), token = TOKEN_NONE;
     size_t before = answer->len, count = 0;
     strbuf_add(answer, answer->ptr[before - 1] == '[' ? STR("[") : STR(",["));
-    for (; count < MAX_WALK_TOKENS && (token = draw(self, choices_of(self, reply))) != TOKEN_NONE; count++) {
+    for (; count < MAX_WALK_TOKENS && (token = sample(self, choices_of(self, reply))) != TOKEN_NONE; count++) {
         require(advance(self, reply, token), "an allowed token is refused");
         strbuf_printf(answer, "%s%d", count ? "," : "", token);
     }
