@@ -1,6 +1,7 @@
 /* The processor time that the leader spends in the scheduler for one step. It prints its figures, and asserts only how
  * they grow, which holds on any machine. */
 #include <stdio.h>
+#include <string.h>
 #include <time.h>
 
 #include "lib/base/mem.h"
@@ -12,7 +13,7 @@ enum { MAX_ROWS = 8192, STEPS = 400, FILLER_TOKENS = 4096 };
 /* As soon as a generation ends, another arrives. */
 typedef struct {
     const char *name;
-    int32_t running, waiting, kv_blocks;
+    int32_t running, waiting, kv_pages;
     int32_t prompt_tokens, max_tokens;
     int32_t choices;  /* this many in a row have the same prompt */
     int32_t adapters; /* used in turn; the pool holds 32 */
@@ -72,8 +73,8 @@ static double step(leader *self) {
 }
 
 /* So that every page taken later evicts one. */
-static void fill_cache(leader *self, int32_t kv_blocks) {
-    while (scheduler_count(self->schedule).reported.kv_pages_cached < (uint64_t)kv_blocks - 1) {
+static void fill_cache(leader *self, int32_t kv_pages) {
+    while (scheduler_count(self->schedule).reported.kv_pages_cached < (uint64_t)kv_pages - 1) {
         arrive(self, &(workload){.prompt_tokens = FILLER_TOKENS, .max_tokens = 1});
         step(self);
         step(self);
@@ -92,19 +93,20 @@ static void leader_free(leader *self) {
     scheduler_destroy(self->schedule);
 }
 
-static void run(double *times, const workload *work) {
+static void run(double *times, const workload *work, plan_limits groups) {
     plan_limits limits = {.max_sequences = work->running,
                           .max_rows = MAX_ROWS,
                           .max_outputs = work->running,
                           .max_context = 16384,
-                          .kv_blocks = work->kv_blocks,
+                          .kv_blocks = work->kv_pages * plan_page_blocks(&groups),
+                          .group_count = groups.group_count,
                           .adapter_units = 3200};
-    limits = rig_without_windows(limits);
+    memcpy(limits.groups, groups.groups, sizeof limits.groups);
     leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.prefix_cache = true})};
     for (int32_t output = 0; output < work->running; output++) {
         VEC_PUSH(&self.results, (plan_result){.finite = true});
     }
-    fill_cache(&self, work->kv_blocks);
+    fill_cache(&self, work->kv_pages);
     for (int index = 0; index < STEPS; index++) {
         engine_counters counts = scheduler_count(self.schedule).reported;
         for (int32_t open = (int32_t)(counts.running + counts.waiting); open < work->running + work->waiting; open++) {
@@ -116,10 +118,10 @@ static void run(double *times, const workload *work) {
 }
 
 /* Each step counts with its better time of two runs, since a busy machine can only lengthen it. */
-static microseconds measure(workload work) {
+static microseconds measure_with_groups(workload work, plan_limits groups) {
     double times[STEPS], again[STEPS];
-    run(times, &work);
-    run(again, &work);
+    run(times, &work, groups);
+    run(again, &work, groups);
     for (int index = 0; index < STEPS; index++) {
         times[index] = MIN_OF(times[index], again[index]);
     }
@@ -128,6 +130,10 @@ static microseconds measure(workload work) {
     printf("%-48s median %6.1f us, worst %6.1f us\n", work.name, result.median, result.worst);
     fflush(stdout);
     return result;
+}
+
+static microseconds measure(workload work) {
+    return measure_with_groups(work, rig_without_windows((plan_limits){0}));
 }
 
 START_TEST(a_step_costs_nothing_for_the_queue_or_the_size_of_the_pool) {
@@ -153,6 +159,16 @@ START_TEST(a_step_costs_in_proportion_to_its_sequences_and_pages) {
     measure((workload){"1,024 streams of 128/128 from 1,000 tenants", 1024, 1024, 16384, 128, 128, 1, 0, 1000});
     measure((workload){"1,024 streams of 8/128: all fill a page at once", 1024, 0, 16384, 8, 128, 1, 0, 1});
     measure((workload){"128 choices of one prompt of 8,192/128", 128, 0, 16384, 8192, 128, 128, 0, 1});
+}
+END_TEST
+
+/* The groups are those of Gemma 3 27B. Its plans list ten times as many blocks. */
+START_TEST(thirteen_tables_cost_far_less_than_thirteen_times_one) {
+    plan_limits gemma = {.group_count = 2, .groups = {{PLAN_GROUP_WINDOW, 1024, 11}, {PLAN_GROUP_FULL, 0, 2}}};
+    workload work = {"1,024 streams of 1,100/400", 1024, 0, 49152, 1100, 400, 1, 0, 1};
+    double one = measure(work).median;
+    work.name = "the same, with Gemma 3 27B's 13 tables";
+    ck_assert_double_lt(measure_with_groups(work, gemma).median, 8 * one);
 }
 END_TEST
 
@@ -202,6 +218,7 @@ Suite *unit_suite(void) {
     tcase_set_timeout(tests, 120);
     tcase_add_test(tests, a_step_costs_nothing_for_the_queue_or_the_size_of_the_pool);
     tcase_add_test(tests, a_step_costs_in_proportion_to_its_sequences_and_pages);
+    tcase_add_test(tests, thirteen_tables_cost_far_less_than_thirteen_times_one);
     tcase_add_test(tests, equal_hashes_do_not_slow_the_search_for_drafts);
     suite_add_tcase(suite, tests);
     return suite;
