@@ -50,8 +50,9 @@ static void pick_groups(uint64_t *state, plan_limits *limits) {
     limits->max_context *= pick(state, 1, 3);
     limits->group_count = one_in(state, 8) ? pick(state, 3, PLAN_MAX_GROUPS) : pick(state, 1, 2);
     for (int32_t index = 0; index < limits->group_count; index++) {
-        int32_t window =
-            one_in(state, 2) ? pick(state, 1, 3) * PLAN_PAGE_TOKENS + pick(state, -1, 2) : pick(state, 2, 150);
+        int32_t near_page_end = pick(state, 0, 3) * PLAN_PAGE_TOKENS + pick(state, -1, 2);
+        /* The fake model reads the position before each row, so one group must keep that. */
+        int32_t window = one_in(state, 2) ? MAX_OF(near_page_end, index == 0 ? 2 : 1) : pick(state, 2, 150);
         limits->groups[index] = (plan_group){PLAN_GROUP_WINDOW, window, pick(state, 1, 3)};
     }
     for (int32_t left = limits->group_count - 1; left > 0; left--) {
