@@ -162,8 +162,7 @@ static bool take_turn(scheduler *self, planning *pass, step_pace *pace, fair_tur
     if (rows == 0) {
         return false;
     }
-    /* A prompt that is short of pages lets others have the rest of the step: it may be waiting for one of them to end.
-     */
+    /* A prompt that is short of pages leaves the rest of the step to others, whose end may be what frees them. */
     int32_t covered = admission_cover_chunk(self, item, rows, pass->missing_blocks);
     item->sits_out = covered < rows;
     if (covered == 0) {

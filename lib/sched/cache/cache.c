@@ -140,8 +140,9 @@ static void keep_windows(paged_cache *self, const sequence *item, int32_t index)
     }
 }
 
-/* Without windows, a page is seldom computed while it is cached. With them, all of a prompt is when one window is lost,
- * and the new pages replace the old so that the prompt does not lie in the pool twice. */
+/* `position` is the first row of the step whose results were finite. Once the window that a hit needs is evicted, a
+ * prompt is computed again from its start, although most of its pages are still cached. So with windows a new page
+ * replaces the idle one with its key, or the prompt would lie in the pool twice. */
 static void publish_page(paged_cache *self, sequence *item, int32_t index, int32_t position) {
     const content_hash *key = page_keys_get(&self->keys, item, index);
     for (int32_t group = 0; group < self->limits.group_count; group++) {
@@ -183,8 +184,8 @@ static void drop_before(paged_cache *self, sequence *item, int32_t group, int32_
     table->promised = MAX_OF(table->promised, first);
 }
 
-/* Takes up to `blocks` for the front of a window. A decoding sequence takes its next page early: it would need it
- * within a page's rows, and might have to preempt whoever had taken it meanwhile. */
+/* Extends the front of a window with up to `blocks`, which its back has just freed. A decoding sequence takes its next
+ * page now, before it needs it: otherwise a newcomer could take the blocks, only to be preempted for them. */
 static void refill(paged_cache *self, sequence *item, int32_t group, int32_t blocks) {
     const plan_group *shape = &self->limits.groups[group];
     const page_table *table = &item->kv.tables[group];

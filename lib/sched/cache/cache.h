@@ -8,8 +8,9 @@
  * prompt, unless others share the pages that it leaves.
  *
  * A hit at a position needs each full group's pages up to there, and each window group's window before it. Pages that a
- * window has passed stay cached, but are evicted first. The exceptions are the windows at which a hit is likely: before
- * the end of a prompt, the end of a reply, an earlier hit, and a point where prompts branch (branches.h).
+ * window has passed stay cached, but are evicted sooner than those marked useful (pages.h). Useful are all full pages,
+ * and the windows at which a hit is likely: before the end of a prompt, the end of a reply, an earlier hit, and a point
+ * where prompts branch (branches.h).
  *
  * The scheduler owns the cache, on its one thread. match.c finds hits, and cache.c does the rest. */
 #pragma once

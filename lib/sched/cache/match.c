@@ -107,14 +107,14 @@ static cache_hit describe(paged_cache *self, const sequence *item, int32_t pages
             }
             index++;
         }
-        /* Pages that others hold cost nothing now, but free nothing when its window leaves them. */
+        /* It adds the hit's idle pages and all pages after the hit, but never holds more than a span at once. */
         int32_t added = MIN_OF(idle + final_pages - pages, self->prefill_spans[group]);
         hit.need += added * self->limits.groups[group].tables;
     }
     return hit;
 }
 
-/* It may wait in the queue for a while, and where one sequence has a hit, others tend to follow. */
+/* The hit must last while its sequence waits in the queue, and where one sequence has a hit, others tend to follow. */
 static void keep_found_windows(paged_cache *self) {
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         if (self->limits.groups[group].kind == PLAN_GROUP_WINDOW) {

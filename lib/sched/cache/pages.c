@@ -5,6 +5,11 @@
 
 #include "lib/base/mem.h"
 
+/* A useful page may be idle for so many times as long as another. Without a bound, a server that has run for a while
+ * would hold nothing but old useful pages, and lose every other page at once. At 4, Gemma 3's useful pages last over
+ * twice as long as if all pages were equal, and the others over half as long. */
+enum { USEFUL_LIFETIMES = 4 };
+
 void page_pool_init(page_pool *self, const plan_limits *limits) {
     int32_t total = limits->kv_blocks;
     size_t buckets = 1;
@@ -68,6 +73,7 @@ static bool enter(page_pool *self, page_record *item) {
 }
 
 static void begin_idle(page_pool *self, page_record *item) {
+    item->idle_since = self->clock;
     TAILQ_INSERT_TAIL(&self->idle[item->useful], item, in_idle);
     self->idle_count += self->sizes[item->group];
 }
@@ -97,12 +103,20 @@ static void evict(page_pool *self, page_record *item) {
     free_page(self, item);
 }
 
+static page_record *next_victim(const page_pool *self) {
+    page_record *useful = TAILQ_FIRST(&self->idle[true]), *other = TAILQ_FIRST(&self->idle[false]);
+    if (!useful || !other) {
+        return useful ? useful : other;
+    }
+    return self->clock - useful->idle_since > USEFUL_LIFETIMES * (self->clock - other->idle_since) ? useful : other;
+}
+
 /* Writes the page's blocks to `out`. */
 static void make_page(page_pool *self, int32_t *out, int32_t group, int32_t size) {
     while (self->free.count < (size_t)size) {
-        bool useful = TAILQ_EMPTY(&self->idle[false]);
-        evict(self, TAILQ_FIRST(&self->idle[useful]));
+        evict(self, next_victim(self));
     }
+    self->clock += size;
     int32_t page = PAGE_NONE;
     for (int32_t table = size - 1; table >= 0; table--) {
         out[table] = self->free.items[--self->free.count];

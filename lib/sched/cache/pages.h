@@ -25,9 +25,10 @@ typedef struct page_record {
     LIST_ENTRY(page_record) in_bucket;
     TAILQ_ENTRY(page_record) in_idle;
     content_hash key;
-    uint8_t state; /* a page_state */
+    uint64_t idle_since; /* by the pool's clock */
+    uint8_t state;       /* a page_state */
     uint8_t group;
-    bool useful;     /* it is evicted only after all idle pages that are not */
+    bool useful;     /* a hit on it is likely, so it may be idle for several times as long as other pages */
     int32_t holders; /* sequences */
     int32_t runners; /* those of them that are not stopped */
     int32_t next_block;
@@ -46,6 +47,7 @@ typedef struct {
     int32_vec free;
     struct page_queue idle[2]; /* by whether they are useful; the least recently used first */
     int32_t idle_count;
+    uint64_t clock;    /* how many blocks have ever been taken */
     int32_t returning; /* held by stopped sequences alone */
     /* Not a map, which would allocate for each key and now and then stop to move them all. */
     struct page_bucket *buckets;

@@ -7,7 +7,7 @@
 
 enum {
     DRAFTS_MAX_SEQUENCES = 8,
-    DRAFTS_MAX_ROWS = 16, /* in all; up to here a GPU's product costs only the reading of its weights */
+    DRAFTS_MAX_ROWS = 16, /* in all; up to here a GEMM on a GPU costs only the reading of its weights */
 };
 
 /* What the step has left once each running sequence has a row and an output, and each waiting one a slot. */

@@ -172,9 +172,34 @@ END_TEST
 START_TEST(a_system_prompt_hits_once_two_prompts_have_shared_it) {
     rig test = rig_open(cramped(_i), 0);
     fill_pool(&test);
-    for (uint64_t seed = 0; seed < 8; seed++) {
-        ck_assert_int_eq(rig_cached_for(&test, with_system_prompt(seed, 1000, 1000)), seed < 2 ? 0 : 992);
+    for (uint64_t seed = 0; seed < 5; seed++) {
+        ck_assert_int_eq(rig_cached_for(&test, with_system_prompt(seed, 1000, 2000)), seed < 2 ? 0 : 992);
     }
+    rig_close(&test);
+}
+END_TEST
+
+/* The cache holds several such prompts, but is full of older pages that were worth keeping. */
+START_TEST(a_second_question_about_a_document_hits_on_a_full_cache) {
+    rig test = rig_open(shape(_i, 400), 0);
+    for (uint64_t seed = 500; seed < 750; seed++) {
+        rig_cached_for(&test, rig_request(seed, 65, 1));
+    }
+    ck_assert_int_eq(rig_cached_for(&test, with_system_prompt(1, PROMPT, 200)), 0);
+    rig_cached_for(&test, rig_request(3, 500, 1));
+    ck_assert_int_eq(rig_cached_for(&test, with_system_prompt(2, PROMPT, 200)), 1984);
+    rig_close(&test);
+}
+END_TEST
+
+/* Between two turns, other prompts write over twice as many pages as the cache holds. */
+START_TEST(a_chat_outlasts_more_traffic_than_whole_layers_would_hold) {
+    rig test = rig_open(shape(_i, 400), 0);
+    rig_cached_for(&test, rig_request(1, PROMPT, 1));
+    for (uint64_t seed = 2; seed < 17; seed++) {
+        rig_cached_for(&test, rig_request(seed, PROMPT, 1));
+    }
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, PROMPT + 100, 1)), 1984);
     rig_close(&test);
 }
 END_TEST
@@ -257,6 +282,8 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, any_prefix_hits_while_there_is_room, 0, 2);
     tcase_add_loop_test(tests, the_ends_of_a_prompt_and_of_a_reply_outlast_what_a_window_passed, 0, 2);
     tcase_add_loop_test(tests, a_system_prompt_hits_once_two_prompts_have_shared_it, 0, 2);
+    tcase_add_loop_test(tests, a_second_question_about_a_document_hits_on_a_full_cache, 0, 2);
+    tcase_add_loop_test(tests, a_chat_outlasts_more_traffic_than_whole_layers_would_hold, 0, 2);
     tcase_add_loop_test(tests, prompts_that_come_together_compute_their_system_prompt_once, 0, 2);
     tcase_add_loop_test(tests, choices_compute_a_long_prompt_once_and_share_its_window, 0, 2);
     tcase_add_loop_test(tests, a_resubmitted_sequence_goes_on_from_its_last_window, 0, 2);
