@@ -104,7 +104,8 @@ status family_read(model_spec *spec, const json *root, const json *rope_override
     }
     TRY(check_causal(text));
     snprintf(spec->model_type, sizeof spec->model_type, "%s", family->model_type);
-    return family->read(spec, &(family_config){root, text, rope_override});
+    TRY(family->read(spec, &(family_config){root, text, rope_override}));
+    return spec_check(spec);
 }
 
 static const char *find_module(const module_alias *modules, const char *role) {

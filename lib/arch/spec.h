@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "lib/backend/functions.h"
+#include "lib/base/status.h"
 
 enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256, MODEL_TYPE_BYTES = 32 };
 
@@ -104,6 +105,10 @@ typedef struct {
 } model_spec;
 
 #pragma GCC diagnostic pop
+
+/* These types can describe more than the forward pass computes. This refuses the rest, which would give wrong tokens.
+ */
+MUST_USE status spec_check(const model_spec *spec);
 
 /* Where a model's weights are counted, the embedding and the head are blocks too. The layers' blocks follow, in the
  * order in which they run. */

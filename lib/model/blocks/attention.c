@@ -49,9 +49,6 @@ static status check(const block_spec *block, backend_kind kind, const format_inf
     const attention_spec *spec = &block->attention;
     TRY(backend_check_head_dim(kind, spec->head_dim));
     TRY(spec->score_cap ? backend_check_capped_head_dim(kind, spec->head_dim) : STATUS_OK);
-    if (spec->head_norm.kind == NORM_LAYER) {
-        return status_fail(STATUS_UNSUPPORTED, "a LayerNorm of queries and keys is not supported, only an RMSNorm");
-    }
     if (spec->head_dim % format->multiple != 0) {
         return status_fail(STATUS_UNSUPPORTED, "head_dim is %d, but %s weights need a multiple of %d", spec->head_dim,
                            format->name, format->multiple);

@@ -1,0 +1,45 @@
+#include "lib/arch/spec.h"
+
+static status refuse(const char *what) {
+    return status_fail(STATUS_UNSUPPORTED, "%s is not supported", what);
+}
+
+static status check_attention(const model_spec *spec, const attention_spec *attention) {
+    if (attention->head_norm.kind == NORM_LAYER) {
+        return refuse("a LayerNorm of queries and keys");
+    }
+    /* A GPU does each of these in a pass before the kernel that applies the norm, which is the wrong order. */
+    bool turns_part = attention->rope != ROPE_NONE && spec->ropes[attention->rope].rotary_dim < attention->head_dim;
+    if (attention->head_norm.kind != NORM_NONE && (turns_part || attention->growth != 0)) {
+        return refuse("a norm of queries and keys with a partial rope, or with queries that grow,");
+    }
+    return STATUS_OK;
+}
+
+/* The norm before a block makes its input, and in FP8 its codes, so no block can do without. The norm after it is
+ * applied by the sum over ranks, which knows only RMSNorm. */
+static status check_norms(const layer_spec *layer) {
+    const block_spec *mixer = &layer->mixer, *feed_forward = &layer->feed_forward;
+    if (!mixer->before.kind || (!layer->parallel && !feed_forward->before.kind)) {
+        return refuse("a block without a norm before it");
+    }
+    if (layer->parallel && (feed_forward->before.kind || mixer->after.kind || feed_forward->after.kind)) {
+        return refuse("a parallel layer with more than one norm");
+    }
+    if (mixer->after.kind == NORM_LAYER || feed_forward->after.kind == NORM_LAYER) {
+        return refuse("a LayerNorm after a block");
+    }
+    return STATUS_OK;
+}
+
+static status check_layer(const model_spec *spec, const layer_spec *layer) {
+    TRY(check_norms(layer));
+    return layer->mixer.kind == BLOCK_ATTENTION ? check_attention(spec, &layer->mixer.attention) : STATUS_OK;
+}
+
+status spec_check(const model_spec *spec) {
+    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        TRY(status_context(check_layer(spec, &spec->layers[layer]), "layer %d", layer));
+    }
+    return spec->head.norm.kind ? STATUS_OK : refuse("a head without a norm");
+}
