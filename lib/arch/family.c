@@ -83,10 +83,11 @@ static status check_architecture(const json *root, const model_family *family) {
                         family->architecture, family->model_type);
 }
 
-/* In transformers this key lets every row of any family see the whole prompt. */
-static status check_causal(const json *text) {
+/* In transformers this key lets every row of any family see the whole prompt. A model that holds the text model
+ * passes its own value down. */
+static status check_causal(const json *keys) {
     bool is_causal = true;
-    TRY(field_bool(&is_causal, text, "is_causal"));
+    TRY(field_bool(&is_causal, keys, "is_causal"));
     return is_causal ? STATUS_OK
                      : status_fail(STATUS_UNSUPPORTED, "is_causal is false, but only causal models are supported");
 }
@@ -102,6 +103,7 @@ status family_read(model_spec *spec, const json *root, const json *rope_override
     if (text && text->type != JSON_OBJECT) {
         return field_refuse(STATUS_INVALID, "text_config", text, "must be an object");
     }
+    TRY(check_causal(root));
     TRY(check_causal(text));
     snprintf(spec->model_type, sizeof spec->model_type, "%s", family->model_type);
     TRY(family->read(spec, &(family_config){root, text, rope_override}));

@@ -19,10 +19,10 @@ from tests.e2e.test_families import VOCAB_SIZE, examine_together, rename
 from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import Config
-from tests.fixtures.fp8 import Matrices, rewrite, save_with_torch
+from tests.fixtures.fp8 import Matrices, rewrite, save_with_torch, write_widened
 from tests.support.adapters import MARGIN, Suite, Suites, check_all, judge, times_the_tolerance
 from tests.support.daemon import LONG, Daemon, context_of
-from tests.support.fp8 import Fp8Oracle, fake_quantize_rows, faults, multiply
+from tests.support.fp8 import Fp8Oracle, fake_quantize_rows, faults, multiply, quantize_rows
 from tests.support.layouts import Layout
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
 
@@ -203,6 +203,7 @@ REFUSED: list[tuple[str, Config]] = [
     ("granite", {"is_causal": False}),
     ("qwen3_vl", {"hidden_act": "mish"}),
     ("mistral3", {"model_type": "mistral4"}),
+    ("mistral3", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
     ("smollm3", {"no_rope_layers": [1, 0]}),
     ("smollm3", {"no_rope_layers": [1, "0", 1]}),
     ("smollm3", {"no_rope_layer_interval": 0}),
@@ -214,6 +215,11 @@ def test_key_is_refused_by_name(name: str, change: Config, tmp_path: Path) -> No
     (tmp_path / "model.safetensors").touch()
     message = refusal(write_config(tmp_path, changed(name, change)))
     assert "config.json" in message and all(key in message for key in change)
+
+
+def test_wrapper_that_is_not_causal_is_refused(tmp_path: Path) -> None:
+    (tmp_path / "model.safetensors").touch()
+    assert "is_causal" in refusal(write_config(tmp_path, MODELS["mistral3"] | {"is_causal": False}))
 
 
 def test_yarn_may_be_set_with_the_keys_for_images(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
@@ -277,6 +283,35 @@ def test_saved_in_fp8(name: str, suites: Suites, serve: Serve, backend: str, tmp
     answers = score_prompts(serve(source, SETTINGS | {"model.quantization": "fp8"}))
     assert not faults(Fp8Oracle(source, weights=True).compare(answers), backend)
     assert score_prompts(serve(tmp_path / "fp8", SETTINGS)) == answers
+
+
+def test_text_config_may_hold_the_quantization(suites: Suites, serve: Serve, tmp_path: Path) -> None:
+    model = tmp_path / "fp8"
+    save_with_torch(model, Path(suites("mistral3").oracle.model))
+    expected = ask(serve(model, SETTINGS), PROMPT, 2)
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    assert ask(serve(write_config(model, config), SETTINGS), PROMPT, 2) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", ["attn", "mlp"])
+def test_one_block_of_a_parallel_layer_in_fp8(
+    block: str, suites: Suites, serve: Serve, backend: str, tmp_path: Path
+) -> None:
+    """Both blocks read the same input, but only one of them takes its codes."""
+    matrices: Matrices = {}
+
+    def quantize(tensors: Matrices) -> None:
+        for name in [name for name in tensors if f".{block}." in name and name.endswith(".weight")]:
+            codes, scales = quantize_rows(tensors[name].float())
+            matrices[name.removesuffix(".weight")] = codes.float() * scales
+            tensors.update({name: codes, f"{name}_scale": scales})
+
+    source = Path(suites("gptj").oracle.model)
+    model = rewrite(tmp_path / "fp8", source, quantize, quantization_config={"quant_method": "fp8"})
+    oracle = Fp8Oracle(write_widened(tmp_path / "widened", source, matrices), stored=matrices)
+    assert not faults(oracle.compare(score_prompts(serve(model, SETTINGS))), backend)
 
 
 class TransposedFp8Oracle(Oracle):

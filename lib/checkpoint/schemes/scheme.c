@@ -44,7 +44,9 @@ status scheme_read(scheme *out, const json *root) {
             return read_settings(out, settings, keys[i]);
         }
     }
-    return STATUS_OK;
+    /* transformers looks here too, for a checkpoint of which only the text model was quantized. */
+    const json *settings = json_get(json_get(root, "text_config"), keys[0]);
+    return settings ? read_settings(out, settings, "text_config.quantization_config") : STATUS_OK;
 }
 
 bool scheme_is_calibration(str tensor_name) {
