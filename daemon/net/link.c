@@ -8,7 +8,9 @@
 
 enum {
     READ_BYTES = 64 << 10,
-    KEPT_BUFFER_BYTES = 1 << 20, /* a buffer that a burst grew past this is given back */
+    /* A buffer that a burst grew past this is given back. It exceeds a large plan, which is 2 MB for 1,024 sequences
+     * of a model with several page tables, since freeing the buffer at every step would cost more than sending it. */
+    KEPT_BUFFER_BYTES = 16 << 20,
 };
 
 struct net_link {
