@@ -143,14 +143,21 @@ static bool are_transposes(const char *packed, const packed_tensor *tall, const 
 static status check_tie(const reader *self, const char *packed) {
     const packed_module *embedding = &self->modules.items[0], *head = embedding + 1;
     const architecture *model = self->request->model;
-    bool tied = self->options.ties_head && model->spec.head.tied &&
-                &model->tensors[embedding->tensor] == architecture_embedding(model);
+    bool tied = self->options.ties_head && &model->tensors[embedding->tensor] == architecture_embedding(model);
     if (!tied || (are_transposes(packed, &head->b, &embedding->a) && are_transposes(packed, &embedding->b, &head->a))) {
         return STATUS_OK;
     }
     return status_fail(STATUS_INVALID,
-                       "ensure_weight_tying is true, but the factors of lm_head are not those of embed_tokens; to use "
-                       "each as it is, set it to false and name both in target_modules");
+                       "ensure_weight_tying is true, but the factors of lm_head are not those of %s; to use "
+                       "each as it is, set it to false and name both in target_modules",
+                       family_module(model->family, architecture_embedding(model)->role));
+}
+
+static status choose_modules(reader *self) {
+    const architecture *model = self->request->model;
+    TRY(peft_settle_tie(&self->options, model, peft_stores_head(self->weights, model)));
+    return peft_targets(&self->modules, &self->options, model, peft_prefixes(self->weights, model),
+                        self->request->max_rank);
 }
 
 static status read_files(reader *self, packed_adapter *out) {
@@ -158,9 +165,7 @@ static status read_files(reader *self, packed_adapter *out) {
     TRY(read_config(self));
     TRY(safetensors_adopt(&self->weights, fcntl(self->weights_file.descriptor, F_DUPFD_CLOEXEC, 0),
                           self->weights_file.path));
-    const name_prefixes *prefixes = peft_prefixes(self->weights, request->model);
-    TRY(status_context(peft_targets(&self->modules, &self->options, request->model, prefixes, request->max_rank), "%s",
-                       self->config_file.path));
+    TRY(status_context(choose_modules(self), "%s", self->config_file.path));
     TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->model)));
     TRY(packed_create(out, &self->modules, request->max_bytes));
     TRY(copy_tensors(self, out->bytes));

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 from tests.e2e.test_check import refusal
 from tests.e2e.test_checkpoint import edit_json, inspect, write_config
 from tests.e2e.test_families import VOCAB_SIZE, examine_together, rename
+from tests.e2e.test_peft import load_with_peft
 from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import Config
@@ -379,6 +380,27 @@ def test_adapter_with_pefts_default_targets(suites: Suites, serve: Serve, backen
     edit_json(adapter / CONFIG_FILE, target_modules=None, fan_in_fan_out=False)
     daemon = serve(oracle.model, SETTINGS | {"adapter.default.path": adapter})
     oracle.compare([ask(daemon, PROMPT, 8, True, "default")], adapter).check(backend)
+
+
+@pytest.mark.parametrize("targets", [["wte", "c_attn"], r".*\.wte"], ids=str)
+def test_wte_alone_is_not_tied(targets: object, suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """PEFT ties only by the names embed_tokens and lm_head, so it trains and saves no factors for the head here."""
+    oracle = suites("gpt2").oracle
+    adapter = save_with_peft(tmp_path, Path(oracle.model), {"target_modules": targets, "ensure_weight_tying": True})
+    daemon = serve(oracle.model, SETTINGS | {"adapter.wte.path": adapter})
+    oracle.compare([ask(daemon, PROMPT, 8, True, "wte")], adapter).check(backend)
+
+
+def test_head_tied_to_wte(suites: Suites, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """PEFT saves target_modules without lm_head, and must be told it again to load the adapter as it was trained."""
+    oracle, options = suites("gpt2").oracle, {"target_modules": ["lm_head"], "ensure_weight_tying": True}
+    adapter = save_with_peft(tmp_path, Path(oracle.model), options)
+    edit_json(adapter / CONFIG_FILE, **options)
+    load_with_peft(Path(oracle.model), adapter).save_pretrained(adapter)
+    assert json.loads((adapter / CONFIG_FILE).read_text())["target_modules"] == ["transformer.wte"]
+    answer = ask(serve(oracle.model, SETTINGS | {"adapter.tied.path": adapter}), PROMPT, 8, True, "tied")
+    edit_json(adapter / CONFIG_FILE, **options)
+    oracle.compare([answer], adapter).check(backend)
 
 
 def test_adapter_on_the_positions_is_refused(suites: Suites, tmp_path: Path) -> None:

@@ -141,6 +141,13 @@ def test_tied_factors_must_be_equal(saved: Path) -> None:
     assert "ensure_weight_tying is true, but" in refusal(saved / "bases/tied", saved / "tied, but unequal")
 
 
+def test_a_tie_needs_the_factors_of_the_head(saved: Path, tmp_path: Path) -> None:
+    """PEFT would give the head the embedding's factors, so serving the embedding's alone would differ from it."""
+    path = save_with_peft(tmp_path, saved / "bases/tied", {"target_modules": ["embed_tokens"]}) / CONFIG_FILE
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"ensure_weight_tying": True}))
+    assert "lacks the tensor lm_head" in refusal(saved / "bases/tied", tmp_path)
+
+
 def test_the_hash_names_the_content(saved: Path) -> None:
     """These differ in options that matter only in training, or not at all, or in their scales alone."""
     plain, same, other = (pack(saved / "bases/plain", saved / name) for name in ("plain", "eva", "first pattern wins"))

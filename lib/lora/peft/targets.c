@@ -108,11 +108,11 @@ static status is_target(bool *out, selector *self, const tensor_spec *tensor) {
     return *out && self->options->layers ? is_in_chosen_layer(out, self, tensor, name.text) : STATUS_OK;
 }
 
-/* With ensure_weight_tying, adapting the embedding or the head of a tied model adapts both. */
+/* With a tie, adapting the embedding or the head adapts both. */
 static status is_adapted(bool *out, selector *self, const tensor_spec *tensor) {
     TRY(is_target(out, self, tensor));
     const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
-    bool tied = self->options->ties_head && self->model->spec.head.tied && (tensor == embedding || tensor == head);
+    bool tied = self->options->ties_head && (tensor == embedding || tensor == head);
     return !*out && tied ? is_target(out, self, tensor == head ? embedding : head) : STATUS_OK;
 }
 
@@ -156,6 +156,34 @@ static status select_modules(packed_modules *out, selector *self) {
         TRY(adapted ? add_module(out, self, tensor) : STATUS_OK);
     }
     return STATUS_OK;
+}
+
+/* Whether target_modules has this last part of a name, or as a regular expression matches it alone. */
+static status names_module(bool *out, selector *self, const char *module) {
+    const json *targets = self->options->targets;
+    if (json_is(targets, JSON_STRING)) {
+        return matches_whole(out, self, targets, module);
+    }
+    *out = false;
+    for (size_t i = 0; targets && i < targets->count; i++) {
+        *out |= str_is(targets->items[i].text, module) || has_ending(targets->items[i].text, str_of(module));
+    }
+    return STATUS_OK;
+}
+
+/* PEFT ties only if target_modules has one of these two names, so not for GPT-2's `wte`. But when it does tie, it saves
+ * the embedding's name in place of the head's, and then only the head's factors in the file show the tie. */
+status peft_settle_tie(peft_options *options, const architecture *model, bool stores_head) {
+    static const char *const names[] = {"embed_tokens", "lm_head"};
+    bool is_asked = options->ties_head && model->spec.head.tied;
+    selector self = {.options = options, .expressions = name_matcher_create()};
+    status error = STATUS_OK;
+    options->ties_head = is_asked && stores_head;
+    for (size_t i = 0; i < COUNT_OF(names) && is_asked && !options->ties_head && !error; i++) {
+        error = names_module(&options->ties_head, &self, names[i]);
+    }
+    name_matcher_free(self.expressions);
+    return error;
 }
 
 status peft_targets(packed_modules *out, const peft_options *options, const architecture *model,

@@ -37,6 +37,17 @@ const name_prefixes *peft_prefixes(const safetensors *file, const architecture *
     return prefixes ? prefixes : family_prefixes(model->family);
 }
 
+bool peft_stores_head(const safetensors *file, const architecture *model) {
+    module_name head = tensor_module_name(model, peft_prefixes(file, model), architecture_head(model));
+    char *factor = str_format("%s.lora_A.weight", head.text);
+    bool found = false;
+    for (size_t i = 0; i < file->count; i++) {
+        found |= str_is(name_in_model(&file->tensors[i]), factor);
+    }
+    free(factor);
+    return found;
+}
+
 static const safetensor *take(finder *self, const module_name *module, const char *suffix) {
     return map_remove(&self->unclaimed, str_of(arena_format(&self->pool, PREFIX "%s.%s", module->text, suffix)));
 }

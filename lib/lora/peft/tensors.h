@@ -25,6 +25,9 @@ typedef struct {
 /* Those that the model's modules had when the adapter was trained, which need not be the checkpoint's. */
 const name_prefixes *peft_prefixes(const safetensors *file, const architecture *model);
 
+/* Whether the file has factors for the model's head. */
+bool peft_stores_head(const safetensors *file, const architecture *model);
+
 /* Fails unless the file holds exactly these modules' tensors, in their shapes. Gives the modules their types. */
 MUST_USE status peft_tensors_find(peft_tensors *out, packed_modules *modules, const safetensors *file,
                                   const architecture *model);
