@@ -37,8 +37,8 @@ typedef struct {
 
     const module_alias *modules;   /* where the names differ from Llama's; roles that have one name are fused */
     const name_prefixes *prefixes; /* each form that files have, the usual one first; by default Llama's */
-    /* Those of the tensors of other models in the same files, which are not read. A family that has such models keeps
-     * the keys of the text model in text_config. */
+    /* The prefixes of other models in the same files, such as one for images, whose tensors are not read. A family that
+     * has such models keeps the keys of the text model in text_config. */
     const char *const *foreign_prefixes;
     const char *const *buffer_suffixes; /* of stored tensors that follow from config.json, and are not read */
     const char *const *lora_targets;    /* PEFT's default for target_modules; by default q_proj and v_proj */
@@ -46,8 +46,8 @@ typedef struct {
     bool norms_add_one;                 /* a norm multiplies by one plus its stored weight */
 } model_family;
 
-/* For a family that holds its text model beside one for images as transformers' LLaVA does. Each has had two places
- * in the files, and an adapter may also have been made for the text model alone. */
+/* For a family that holds its text model beside one for images, as transformers' LLaVA does. transformers has saved
+ * both models under two different prefixes, and an adapter may also have been made for the text model alone. */
 extern const name_prefixes family_llava_prefixes[];
 extern const char *const family_llava_image_prefixes[];
 
@@ -56,6 +56,6 @@ const model_family *family_named(str model_type);
 /* Finds the family of a config.json, and has it fill a zeroed spec. `rope_override` may be NULL. */
 MUST_USE status family_read(model_spec *spec, const json *root, const json *rope_override);
 
-/* The name of the module that has a role. */
+/* The name of the module that has a role. A role that Llama and Qwen lack must be among the family's `modules`. */
 const char *family_module(const model_family *self, const char *role);
 const name_prefixes *family_prefixes(const model_family *self);

@@ -1,5 +1,5 @@
-/* The frequencies are rounded to float at the same steps as transformers', since a position multiplies any difference.
- */
+/* A position multiplies any error in a frequency, so frequencies are rounded to float at the same steps as in
+ * transformers. */
 #include "lib/arch/rope.h"
 
 #include <math.h>

@@ -65,13 +65,13 @@ typedef struct {
     int32_t first_row, module_rows;
     int32_t adapter_module; /* how many adaptable tensors come before it */
 
-    /* What config.json suggests, until a checkpoint is opened. */
-    weight_format format; /* that holds it as it is stored */
+    /* The format that holds it as it is stored. Until a checkpoint is opened, it is what config.json suggests. */
+    weight_format format;
 } tensor_spec;
 
 typedef struct {
     model_spec spec;
-    /* These four too are what config.json suggests, until a checkpoint is opened. */
+    /* Until a checkpoint is opened, these four are what config.json suggests. */
     dtype weight_type;          /* holds every matrix but the FP8 ones without loss: their common type, or else f32 */
     bool is_quantized;          /* config.json has a quantization scheme, so the checkpoint may hold scales */
     bool quantizes_activations; /* that scheme also quantizes the inputs of its matrices */

@@ -36,8 +36,8 @@ static bool is_nvidia_gpu(const char *pci_device) {
 }
 
 bool nvidia_find_gpu(char sign[NVIDIA_SIGN_BYTES], const char *root) {
-    /* libcuda.so.1 is no sign by itself, since images carry it to machines without a GPU. The kernel module is one,
-     * since it loads only where it finds a GPU. */
+    /* libcuda.so.1 is no sign by itself, since container images carry it to machines without a GPU. The kernel
+     * module is one, since it loads only where it finds a GPU. */
     static const struct {
         const char *pattern;
         bool (*confirms)(const char *path); /* NULL if any match counts */

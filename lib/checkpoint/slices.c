@@ -7,8 +7,7 @@
 #include "lib/checkpoint/schemes/row_scales.h"
 
 /* The stored rows that hold some of a tensor's. Interleaving moves a row only within its head, so these are whole
- * heads.
- */
+ * heads. */
 static safetensor_slice stored_part(const tensor_spec *tensor, safetensor_slice part) {
     int64_t unit = tensor->interleave.rotary_dim ? tensor->interleave.head_dim : 1;
     int64_t first = part.first_row / unit * unit, end = ROUND_UP(part.first_row + part.rows, unit);

@@ -12,7 +12,7 @@
 #include "lib/base/mem.h"
 
 /* A step with fewer multiplications is over before other threads would have woken. */
-enum { MIN_SHARED_PRODUCTS = 4 << 20 };
+enum { MIN_SHARED_MULTIPLY_ADDS = 4 << 20 };
 
 struct mapping {
     mapping *next;
@@ -169,7 +169,7 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
     self->pass = NULL;
     self->limits = *limits;
     self->scratch_bytes = BACKEND_ALIGN_BYTES;
-    self->products_per_row = 0;
+    self->multiply_adds_per_row = 0;
     TRY(pass(context));
     self->scratch = aligned_alloc(BACKEND_ALIGN_BYTES, ROUND_UP(self->scratch_bytes, BACKEND_ALIGN_BYTES));
     if (!self->scratch) {
@@ -184,7 +184,7 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
 }
 
 static status run_step(backend *self, const batch *step, backend_pass *pass, void *context) {
-    bool shared = self->threads_forced || self->products_per_row * step->rows >= MIN_SHARED_PRODUCTS;
+    bool shared = self->threads_forced || self->multiply_adds_per_row * step->rows >= MIN_SHARED_MULTIPLY_ADDS;
     self->step = step;
     status result = thread_pool_lead(&self->thread_pool, shared ? self->threads : 1, pass, context);
     self->step = NULL;

@@ -227,7 +227,7 @@ status cpu_gemm(backend *self, const gemm_op *op) {
     size_t max_rows = self->limits.max_rows, packed_floats = max_rows * op->weight.columns;
     size_t shrunk_floats = op->adapters.pool ? max_rows * op->adapters.parts * self->limits.max_adapter_rank : 0;
     if (!self->step) {
-        self->products_per_row += (size_t)op->weight.rows * op->weight.columns;
+        self->multiply_adds_per_row += (size_t)op->weight.rows * op->weight.columns;
         return cpu_need_scratch(self, sizeof(float) * (packed_floats + shrunk_floats) + sizeof(adapted_run) * max_rows);
     }
     gemm_job job = {.self = self,

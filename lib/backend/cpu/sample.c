@@ -179,7 +179,7 @@ static const float *logits_of(const sampling *job, int32_t index, float *row) {
 }
 
 /* `row` may hold `logits`, and may be overwritten. */
-static int32_t adjust_and_draw(const sampling *job, const batch_output *output, const float *logits, float *row) {
+static int32_t adjust_and_sample(const sampling *job, const batch_output *output, const float *logits, float *row) {
     const sample_op *op = job->op;
     candidate *candidates = (candidate *)(row + job->width);
     uint32_t *marks = op->marks + output->slot * job->width;
@@ -215,7 +215,7 @@ static void sample_output(void *context, int32_t index, int32_t thread) {
     const float *logits = logits_of(job, index, row);
     batch_result result = {.finite = all_finite(logits, job->op->vocab_size)};
     if (result.finite) {
-        result.token = output->target == BATCH_SAMPLE ? adjust_and_draw(job, output, logits, row) : output->target;
+        result.token = output->target == BATCH_SAMPLE ? adjust_and_sample(job, output, logits, row) : output->target;
         if (output->top_logprobs >= 0) {
             add_logprobs(&result, logits_of(job, index, row), job->op->vocab_size, output->top_logprobs);
         }

@@ -26,7 +26,7 @@ struct backend {
     /* NULL while `prepare` runs the pass, when an operation only declares its needs in the next two fields. */
     const batch *step;
     size_t scratch_bytes;
-    size_t products_per_row;
+    size_t multiply_adds_per_row;
     void *scratch; /* lent to one operation at a time */
 
     struct {

@@ -4,7 +4,7 @@
 #include "lib/checkpoint/safetensors.h"
 #include "lib/lora/packed.h"
 
-/* The parts of a fused module all have the same. */
+/* One module's tensors in the file. The parts of a fused module share them. */
 typedef struct {
     const safetensor *a, *b, *magnitudes; /* the last only with DoRA */
 } module_tensors;
@@ -22,7 +22,7 @@ typedef struct {
     VEC(base_copy) base_copies;
 } peft_tensors;
 
-/* Those that the model's modules had when the adapter was trained, which need not be the checkpoint's. */
+/* The prefixes that the model's modules had when the adapter was trained, which need not be the checkpoint's. */
 const name_prefixes *peft_prefixes(const safetensors *file, const architecture *model);
 
 /* Whether the file has factors for the model's head. */
