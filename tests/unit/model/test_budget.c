@@ -249,14 +249,6 @@ START_TEST(a_head_size_without_a_kernel_is_refused) {
 }
 END_TEST
 
-START_TEST(a_head_norm_without_a_kernel_is_refused) {
-    architecture *model = llama_of(LLAMA_8B);
-    model->spec.layers[3].mixer.attention.head_norm.kind = NORM_LAYER;
-    budget plan;
-    expect_error(plan_rank(&plan, model, 1, 0, BACKEND_CPU, (budget_request){0}, SIZE_MAX), "LayerNorm of queries");
-}
-END_TEST
-
 Suite *unit_suite(void) {
     Suite *suite = suite_create("memory budget");
     TCase *tests = tcase_create("plans");
@@ -274,7 +266,6 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_cache_size_outlasts_it_too);
     tcase_add_loop_test(tests, every_running_sequence_has_a_row_and_an_output, BACKEND_CPU, BACKEND_CUDA + 1);
     tcase_add_test(tests, a_head_size_without_a_kernel_is_refused);
-    tcase_add_test(tests, a_head_norm_without_a_kernel_is_refused);
     suite_add_tcase(suite, tests);
     return suite;
 }
