@@ -12,7 +12,7 @@ constexpr int DEPTH = 4; /* loads of each of its two weight rows that a thread h
 
 template <int GROUPS, bool FP8, bool NORM>
 __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
-    few_rows(gemm_op op, int rows, const batch_output *gather) {
+    few_rows(gemm_arguments op, int rows, const batch_output *gather) {
     static_assert(GROUPS == 1 || !NORM);
     constexpr int ROUND = WARPS * DEPTH * QUAD;
     __shared__ float of_warp[WARPS][GROUPS * GROUP][TILE + 1]; /* the last is of the input's squares */
@@ -39,8 +39,7 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
 #pragma unroll
     for (int g = 0; g < GROUPS; g++) {
         int row = min(g * GROUP + quad, rows - 1);
-        inputs[g] =
-            (const uint4 *)op.in.values + (size_t)(gather ? gather[row].row : row) * (op.weight.columns / VECTOR);
+        inputs[g] = (const uint4 *)op.in + (size_t)(gather ? gather[row].row : row) * (op.weight.columns / VECTOR);
     }
     wait_for_inputs();
 
@@ -101,5 +100,5 @@ cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_ou
     static_assert(BACKEND_STREAMED_ROWS == 2 * GROUP && BACKEND_STREAMED_ROWS * TILE <= WARPS * WARP);
     static_assert(FUSED_NORM_ROWS == GROUP);
     return launch(op->weight.format == FORMAT_FP8_ROWS ? kernel_for<true>(op, rows) : kernel_for<false>(op, rows),
-                  divide_up(op->weight.rows, TILE), WARPS * WARP, 0, queue, *op, rows, gather);
+                  divide_up(op->weight.rows, TILE), WARPS * WARP, 0, queue, gemm_arguments(op), rows, gather);
 }

@@ -19,7 +19,7 @@ constexpr int registers_for(int depth, bool fp8) {
 /* The threads span a weight row in DEPTH loads each. */
 template <int DEPTH, bool FP8, bool NORM, bool ADAPTED>
 __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
-    one_row(gemm_op op, const batch_output *gather, const row_term *terms) {
+    one_row(gemm_arguments op, const batch_output *gather, const row_term *terms) {
     constexpr int TILE = ONE_ROW_LOADS / DEPTH;
     __shared__ float2
         of_quads[TILE + 1][ONE_ROW_MAX_THREADS / QUAD / 2 + QUAD]; /* the last is of the input's squares */
@@ -38,7 +38,7 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
         }
     }
     prefetch_norm<NORM>(op);
-    const uint4 *in = (const uint4 *)op.in.values + (size_t)(gather ? gather->row : 0) * (op.weight.columns / VECTOR);
+    const uint4 *in = (const uint4 *)op.in + (size_t)(gather ? gather->row : 0) * (op.weight.columns / VECTOR);
     wait_for_inputs();
 
     int mine = min((int)threadIdx.x / QUAD, TILE - 1); /* the weight row that a quad of the first warp finishes */
@@ -114,5 +114,5 @@ cudaError_t launch_gemm_one_row(const gemm_op *op, int32_t depth, const batch_ou
                                 kernel_queue *queue) {
     int threads = divide_up(weight_loads(op->weight), depth * WARP) * WARP;
     return launch(kernel_for(depth, op->weight.format == FORMAT_FP8_ROWS, op->norm.kind != NORM_NONE, terms != nullptr),
-                  op->weight.rows / (ONE_ROW_LOADS / depth), threads, 0, queue, *op, gather, terms);
+                  op->weight.rows / (ONE_ROW_LOADS / depth), threads, 0, queue, gemm_arguments(op), gather, terms);
 }

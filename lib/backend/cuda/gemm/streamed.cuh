@@ -3,13 +3,14 @@
  * of its own: its gain multiplies the input on the way in, and its scale, one number for each row, the result. */
 #pragma once
 
+#include "lib/backend/cuda/gemm/arguments.cuh"
 #include "lib/backend/cuda/gemm/fp8.cuh"
 
 /* A block makes TILE weight rows' results. In a gated GEMM its first half are gate rows, and the rest their ups. */
 template <int TILE> struct weight_tile {
     int columns, first_column, up_row;
 
-    __device__ explicit weight_tile(const gemm_op &op)
+    __device__ explicit weight_tile(const gemm_arguments &op)
         : columns(op.epilogue == GEMM_GATED ? TILE / 2 : TILE), first_column(blockIdx.x * columns),
           up_row(op.weight.rows / 2 - columns) {}
 
@@ -53,7 +54,7 @@ template <bool FP8, bool NORM> struct input_span {
     static constexpr int VECTORS = FP8 ? 2 : 1;
     uint4 vectors[VECTORS];
 
-    __device__ void load(const gemm_op &op, const uint4 *row, int at, quad_sum &squares) {
+    __device__ void load(const gemm_arguments &op, const uint4 *row, int at, quad_sum &squares) {
         bool within = at < op.weight.columns / (VECTORS * VECTOR);
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
@@ -71,27 +72,27 @@ template <bool FP8, bool NORM> struct input_span {
 struct epilogue {
     float weight_scale = 1, offset = 0;
 
-    __device__ static size_t index_of(const gemm_op &op, int row, int column) {
-        return (size_t)row * gemm_out_width(&op) + column;
+    __device__ static size_t index_of(const gemm_arguments &op, int row, int column) {
+        return (size_t)row * op.out_width + column;
     }
 
-    __device__ void fetch(const gemm_op &op, int row, int weight_row) {
+    __device__ void fetch(const gemm_arguments &op, int row, int weight_row) {
         weight_scale = op.weight.scales ? ((const float *)op.weight.scales)[weight_row] * HALF_GAP : 1;
-        offset = op.epilogue == GEMM_ADD ? (float)((const bf16 *)op.out.values)[index_of(op, row, weight_row)] : 0;
+        offset = op.epilogue == GEMM_ADD ? (float)((const bf16 *)op.out)[index_of(op, row, weight_row)] : 0;
         offset += op.bias ? (float)((const bf16 *)op.bias)[weight_row] : 0;
     }
 
-    __device__ static void store(const gemm_op &op, int row, int column, float y, float up) {
+    __device__ static void store(const gemm_arguments &op, int row, int column, float y, float up) {
         if (op.epilogue == GEMM_LOGITS) {
-            ((float *)op.out.values)[index_of(op, row, column)] = y;
+            ((float *)op.out)[index_of(op, row, column)] = y;
         } else {
-            ((bf16 *)op.out.values)[index_of(op, row, column)] = op.epilogue == GEMM_GATED ? silu_gate(y, up) : y;
+            ((bf16 *)op.out)[index_of(op, row, column)] = op.epilogue == GEMM_GATED ? silu_gate(y, up) : y;
         }
     }
 };
 
 /* Every block needs the gains the moment its input is ready, and a step's weights have long since evicted them. */
-template <bool NORM> __device__ inline void prefetch_norm(const gemm_op &op) {
+template <bool NORM> __device__ inline void prefetch_norm(const gemm_arguments &op) {
     for (int at = threadIdx.x * LINE; NORM && blockIdx.x == 0 && at < op.weight.columns; at += blockDim.x * LINE) {
         prefetch_to_l2((const bf16 *)op.norm.gains + at);
     }

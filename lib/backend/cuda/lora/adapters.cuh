@@ -1,7 +1,7 @@
 /* How kernels find a row's adapter. No step writes the pool, so all of it may be read before wait_for_inputs(). */
 #pragma once
 
-#include "lib/backend/cuda/runtime/primitives.cuh"
+#include "lib/backend/cuda/gemm/arguments.cuh"
 
 constexpr int TILE_GROUP = ADAPTER_TILE_ROWS / 2; /* a lane has the tile's rows quad and quad + TILE_GROUP */
 constexpr int MAX_TILES_AT_ONCE = 256; /* blocks take further tiles in turn, and stop at the first of padding */

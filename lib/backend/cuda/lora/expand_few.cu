@@ -9,7 +9,7 @@ namespace {
 constexpr int PLACES = 2; /* of a tile, at once */
 constexpr int BLOCKS_PER_SM = 4;
 
-__device__ void prefetch_b(const gemm_op &op, int adapter, int weight_row) {
+__device__ void prefetch_b(const gemm_arguments &op, int adapter, int weight_row) {
     int row = min(weight_row, op.weight.rows - 1);
     adapted_part from(op.adapters, adapter, part_of_row(op.adapters, row));
     for (int at = 0; at < from.module.rank / VECTOR; at += 2) {
@@ -23,7 +23,8 @@ struct expansion {
     int row, part, vectors;
     float gain, bias;
 
-    __device__ expansion(const gemm_op &op, int adapter, int weight_row) : row(min(weight_row, op.weight.rows - 1)) {
+    __device__ expansion(const gemm_arguments &op, int adapter, int weight_row)
+        : row(min(weight_row, op.weight.rows - 1)) {
         adapted_part from(op.adapters, adapter, part_of_row(op.adapters, row));
         b = (const uint4 *)from.b_row(row);
         part = from.part;
@@ -46,7 +47,7 @@ struct expansion {
 };
 
 template <gemm_epilogue EPILOGUE>
-__device__ void expand_places(const gemm_op &op, const void *bare, const expansion (&mine)[2],
+__device__ void expand_places(const gemm_arguments &op, const void *bare, const expansion (&mine)[2],
                               const shrunk_tile &shrunk, const adapter_tile &tile, int first_place, int second_row) {
     using stored = std::conditional_t<EPILOGUE == GEMM_LOGITS, float, bf16>;
     stored results[2][PLACES], residual[2][PLACES];
@@ -58,7 +59,7 @@ __device__ void expand_places(const gemm_op &op, const void *bare, const expansi
         rows[p] = tile.rows[first_place + p];
         size_t index = (size_t)max(rows[p], 0) * op.weight.rows + mine[i / PLACES].row;
         results[i / PLACES][p] = ((const stored *)bare)[index];
-        residual[i / PLACES][p] = EPILOGUE == GEMM_ADD ? ((const stored *)op.out.values)[index] : stored(0.f);
+        residual[i / PLACES][p] = EPILOGUE == GEMM_ADD ? ((const stored *)op.out)[index] : stored(0.f);
     }
 #pragma unroll 1
     for (int at = 0; at < max(mine[0].vectors, mine[1].vectors); at++) {
@@ -74,7 +75,7 @@ __device__ void expand_places(const gemm_op &op, const void *bare, const expansi
         auto result = [&](int i) {
             return (y[i][p] + (float)results[i][p]) * mine[i].gain + mine[i].bias + (float)residual[i][p];
         };
-        stored *out = (stored *)op.out.values + (size_t)rows[p] * gemm_out_width(&op);
+        stored *out = (stored *)op.out + (size_t)rows[p] * op.out_width;
         out[mine[0].row] = EPILOGUE == GEMM_GATED ? silu_gate(result(0), result(1)) : result(0);
         if (EPILOGUE != GEMM_GATED && second_row < op.weight.rows) {
             out[second_row] = result(1);
@@ -83,7 +84,7 @@ __device__ void expand_places(const gemm_op &op, const void *bare, const expansi
 }
 
 /* A block's threads span a chunk of the weight rows. */
-__host__ __device__ int chunks_of(const gemm_op &op) {
+__host__ __device__ int chunks_of(const gemm_arguments &op) {
     return divide_up(op.weight.rows, 2 * EXPAND_THREADS);
 }
 
@@ -91,7 +92,7 @@ __host__ __device__ int chunks_of(const gemm_op &op) {
  * all are resident at once, and each follows the pointers to its adapter only once. */
 template <gemm_epilogue EPILOGUE>
 __global__ void __launch_bounds__(EXPAND_THREADS, BLOCKS_PER_SM)
-    expand_few(gemm_op op, const void *bare, adapter_tiles list, shrunk_rows shrunk) {
+    expand_few(gemm_arguments op, const void *bare, adapter_tiles list, shrunk_rows shrunk) {
     constexpr bool GATED = EPILOGUE == GEMM_GATED;
     constexpr int CHUNK_ROWS = EXPAND_THREADS * (GATED ? 1 : 2);
     shrunk_tile shared(shrunk);
@@ -102,24 +103,24 @@ __global__ void __launch_bounds__(EXPAND_THREADS, BLOCKS_PER_SM)
         return;
     }
     const adapter_tile &tile = list.tiles[blockIdx.x / tile_blocks];
-    int adapter = tile.adapter, apart = GATED ? gemm_out_width(&op) : EXPAND_THREADS;
+    int adapter = tile.adapter, apart = GATED ? op.out_width : EXPAND_THREADS;
     int row = blockIdx.x % tile_blocks * CHUNK_ROWS + threadIdx.x, stride = tile_blocks * CHUNK_ROWS;
 #pragma unroll 1
-    for (int ahead = row; ahead < gemm_out_width(&op); ahead += stride) {
+    for (int ahead = row; ahead < op.out_width; ahead += stride) {
         prefetch_b(op, adapter, ahead);
         prefetch_b(op, adapter, ahead + apart);
     }
     expansion mine[2] = {{op, adapter, row}, {op, adapter, row + apart}};
     shared.wait_and_fill(op.adapters, tile, shrunk);
 #pragma unroll 1
-    while (row < gemm_out_width(&op)) {
-        bool changes = bare != op.out.values || op.bias || mine[0].vectors || mine[1].vectors;
+    while (row < op.out_width) {
+        bool changes = bare != op.out || op.bias || mine[0].vectors || mine[1].vectors;
 #pragma unroll 1
         for (int place = 0; changes && place < ADAPTER_TILE_ROWS && tile.rows[place] >= 0; place += PLACES) {
             expand_places<EPILOGUE>(op, bare, mine, shared, tile, place, row + apart);
         }
         row += stride;
-        if (row < gemm_out_width(&op)) {
+        if (row < op.out_width) {
             mine[0] = {op, adapter, row};
             mine[1] = {op, adapter, row + apart};
         }
@@ -131,7 +132,8 @@ __global__ void __launch_bounds__(EXPAND_THREADS, BLOCKS_PER_SM)
 cudaError_t launch_expand_few(const gemm_op *op, const void *bare, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue) {
     static_assert(FEW_EXPANDED_ROWS <= EXPAND_THREADS, "a thread counts one tile");
-    int blocks = min(chunks_of(*op) * list.count, max(list.count, BLOCKS_PER_SM * queue->multiprocessors));
+    int blocks =
+        min(chunks_of(gemm_arguments(op)) * list.count, max(list.count, BLOCKS_PER_SM * queue->multiprocessors));
     return launch(KERNEL_FOR_EPILOGUE(op, expand_few), blocks, EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue,
-                  *op, bare, list, shrunk);
+                  gemm_arguments(op), bare, list, shrunk);
 }

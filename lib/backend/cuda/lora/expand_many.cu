@@ -34,7 +34,7 @@ template <bool FLOATS> struct strip {
     uint2 b[STRIP_MMAS];
     float y[2][VECTOR] = {};
 
-    __device__ strip(const gemm_op &op, int adapter, int first, int end)
+    __device__ strip(const gemm_arguments &op, int adapter, int first, int end)
         : part(op.adapters, adapter, part_of_row(op.adapters, first)), first_row(first), end_row(end),
           mine(first + threadIdx.x % QUAD * VECTOR) {}
 
@@ -45,7 +45,7 @@ template <bool FLOATS> struct strip {
         }
     }
 
-    __device__ void load_bare(const gemm_op &op, const void *from, const int (&rows)[2]) {
+    __device__ void load_bare(const gemm_arguments &op, const void *from, const int (&rows)[2]) {
 #pragma unroll
         for (int g = 0; g < 2; g++) {
             if (rows[g] >= 0 && mine < end_row) {
@@ -79,7 +79,7 @@ template <bool FLOATS> struct strip {
     }
 
     /* gains * (bare + term) + bias */
-    __device__ void finish(const gemm_op &op) {
+    __device__ void finish(const gemm_arguments &op) {
         stored_vector<false> bias;
         if (op.bias) {
             bias.load(op.bias, mine);
@@ -94,12 +94,12 @@ template <bool FLOATS> struct strip {
 };
 
 template <gemm_epilogue EPILOGUE>
-__device__ void expand_strip(const gemm_op &op, const void *bare, const shrunk_tile &shrunk, int adapter,
+__device__ void expand_strip(const gemm_arguments &op, const void *bare, const shrunk_tile &shrunk, int adapter,
                              const int (&rows)[2], int first_row, int width) {
     constexpr bool GATED = EPILOGUE == GEMM_GATED, FLOATS = EPILOGUE == GEMM_LOGITS;
     strip<FLOATS> own(op, adapter, first_row, width),
         up(op, GATED ? adapter : ADAPTER_NONE, width + first_row, 2 * width);
-    if (bare == op.out.values && !own.part.module.rank && !op.bias) {
+    if (bare == op.out && !own.part.module.rank && !op.bias) {
         return;
     }
     stored_vector<false> residual[2];
@@ -110,7 +110,7 @@ __device__ void expand_strip(const gemm_op &op, const void *bare, const shrunk_t
 #pragma unroll
     for (int g = 0; g < 2; g++) {
         if (EPILOGUE == GEMM_ADD && rows[g] >= 0 && own.mine < width) {
-            residual[g].load(op.out.values, (size_t)rows[g] * width + own.mine);
+            residual[g].load(op.out, (size_t)rows[g] * width + own.mine);
         }
     }
 #pragma unroll 1
@@ -135,10 +135,10 @@ __device__ void expand_strip(const gemm_op &op, const void *bare, const shrunk_t
         const float(&y)[VECTOR] = own.y[g];
         size_t index = (size_t)rows[g] * width + own.mine;
         if (rows[g] >= 0 && FLOATS) {
-            ((float4 *)op.out.values)[index / 4] = {y[0], y[1], y[2], y[3]};
-            ((float4 *)op.out.values)[index / 4 + 1] = {y[4], y[5], y[6], y[7]};
+            ((float4 *)op.out)[index / 4] = {y[0], y[1], y[2], y[3]};
+            ((float4 *)op.out)[index / 4 + 1] = {y[4], y[5], y[6], y[7]};
         } else if (rows[g] >= 0) {
-            ((uint4 *)op.out.values)[index / VECTOR] =
+            ((uint4 *)op.out)[index / VECTOR] =
                 pack_vector([&](int e) { return GATED ? silu_gate(y[e], up.y[g][e]) : y[e] + residual[g][e]; });
         }
     }
@@ -147,10 +147,10 @@ __device__ void expand_strip(const gemm_op &op, const void *bare, const shrunk_t
 /* The grid is [columns, tiles]. */
 template <gemm_epilogue EPILOGUE>
 __global__ void __launch_bounds__(WARPS *WARP, EPILOGUE == GEMM_GATED ? 2 : 3)
-    expand(gemm_op op, const void *bare, adapter_tiles list, shrunk_rows shrunk, int strips) {
+    expand(gemm_arguments op, const void *bare, adapter_tiles list, shrunk_rows shrunk, int strips) {
     shrunk_tile shared(shrunk);
     let_next_kernel_start();
-    int width = gemm_out_width(&op), quad = threadIdx.x % WARP / QUAD;
+    int width = op.out_width, quad = threadIdx.x % WARP / QUAD;
     int first_row = (blockIdx.x * strips * WARPS + threadIdx.x / WARP) * STRIP;
     int end_row = min(first_row + strips * WARPS * STRIP, width);
     for (int t = blockIdx.y; t < list.count; t += gridDim.y) {
@@ -179,5 +179,6 @@ cudaError_t launch_expand_many(const gemm_op *op, const void *bare, adapter_tile
     int strips = min(divide_up(gemm_out_width(op), BLOCKS_ACROSS * WARPS * STRIP), MAX_STRIPS);
     return launch(KERNEL_FOR_EPILOGUE(op, expand),
                   dim3(divide_up(gemm_out_width(op), strips * WARPS * STRIP), min(list.count, MAX_TILES_AT_ONCE)),
-                  EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue, *op, bare, list, shrunk, strips);
+                  EXPAND_THREADS, shrunk_tile::bytes(op, shrunk), queue, gemm_arguments(op), bare, list, shrunk,
+                  strips);
 }

@@ -26,7 +26,7 @@ __device__ float add_products(float sum, uint4 b, const float4 *t) {
 }
 
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    expand_one(gemm_op op, row_term *terms, const adapter_tile *tile, shrunk_rows shrunk) {
+    expand_one(gemm_arguments op, row_term *terms, const adapter_tile *tile, shrunk_rows shrunk) {
     __shared__ float4 t[ADAPTER_MAX_PARTS][ADAPTER_MAX_RANK / 4];
     let_next_kernel_start();
     int row = min(blockIdx.x * THREADS + threadIdx.x, op.weight.rows - 1);
@@ -75,5 +75,6 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
 cudaError_t launch_expand_one(const gemm_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue) {
-    return launch(expand_one, divide_up(op->weight.rows, THREADS), THREADS, 0, queue, *op, terms, list.tiles, shrunk);
+    return launch(expand_one, divide_up(op->weight.rows, THREADS), THREADS, 0, queue, gemm_arguments(op), terms,
+                  list.tiles, shrunk);
 }

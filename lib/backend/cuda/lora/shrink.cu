@@ -10,7 +10,7 @@ constexpr int SHRINK_DEPTH = 4;
 constexpr int SHRINK_ROUND = WARPS * SHRINK_DEPTH * QUAD; /* vectors of a row that a block loads at once */
 
 /* This block's rounds of the columns, for SHRINK_RANKS rows of `a`. */
-__device__ void shrink_ranks(float (&sums)[2][4], const gemm_op &op, const adapted_part &part, int first_rank,
+__device__ void shrink_ranks(float (&sums)[2][4], const gemm_arguments &op, const adapted_part &part, int first_rank,
                              const int (&rows)[2], bool second_group) {
     int vectors = op.weight.columns / VECTOR, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
     const uint4 *top_row = (const uint4 *)part.a() + (size_t)(first_rank + quad) * vectors;
@@ -31,8 +31,8 @@ __device__ void shrink_ranks(float (&sums)[2][4], const gemm_op &op, const adapt
 #pragma unroll
             for (int d = 0; d < SHRINK_DEPTH && (g == 0 || second_group); d++) {
                 int at = base + d * QUAD + in_quad;
-                uint4 x = at < vectors && rows[g] >= 0 ? ((const uint4 *)op.in.values)[(size_t)rows[g] * vectors + at]
-                                                       : uint4{};
+                uint4 x =
+                    at < vectors && rows[g] >= 0 ? ((const uint4 *)op.in)[(size_t)rows[g] * vectors + at] : uint4{};
                 mma_vectors(sums[g], top[d], bottom[d], op.norm.kind ? multiply(x, gains[d]) : x);
             }
         }
@@ -41,7 +41,7 @@ __device__ void shrink_ranks(float (&sums)[2][4], const gemm_op &op, const adapt
 
 /* The grid is [splits, parts, tiles]. */
 __global__ void __launch_bounds__(WARPS *WARP, 2)
-    shrink(gemm_op op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk) {
+    shrink(gemm_arguments op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk) {
     __shared__ float of_warp[WARPS][ADAPTER_TILE_ROWS][SHRINK_RANKS + 1];
     let_next_kernel_start();
     int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
@@ -87,5 +87,5 @@ cudaError_t launch_shrink(const gemm_op *op, const batch_output *gather, adapter
                           kernel_queue *queue) {
     static_assert(ADAPTER_TILE_ROWS * SHRINK_RANKS == WARPS * WARP && SHRINK_ROUND * VECTOR == SHRINK_ROUND_COLUMNS);
     return launch(shrink, dim3(shrunk.splits, op->adapters.parts, min(list.count, MAX_TILES_AT_ONCE)), WARPS * WARP, 0,
-                  queue, *op, gather, list, shrunk);
+                  queue, gemm_arguments(op), gather, list, shrunk);
 }
