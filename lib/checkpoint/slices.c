@@ -6,6 +6,8 @@
 
 #include "lib/checkpoint/schemes/row_scales.h"
 
+enum { TRANSPOSED_AT_ONCE = 16 };
+
 /* The stored rows that hold some of a tensor's. Interleaving moves a row only within its head, so these are whole
  * heads. */
 static safetensor_slice stored_part(const tensor_spec *tensor, safetensor_slice part) {
@@ -14,18 +16,43 @@ static safetensor_slice stored_part(const tensor_spec *tensor, safetensor_slice 
     return (safetensor_slice){tensor->first_row + first, end - first, part.first_column, part.columns};
 }
 
-/* Copies the rows of `part` to `to`, from a buffer with its stored_part in which an element's neighbours lie `row_step`
- * and `column_step` elements on. */
-static void rearrange(char *to, size_t stride, const tensor_spec *tensor, safetensor_slice part, const char *stored,
-                      size_t row_step, size_t column_step, size_t size) {
+/* Copies the rows of `part` to `to`, in the kernels' order, from a buffer that holds its stored_part. */
+static void reorder(char *to, size_t stride, const tensor_spec *tensor, safetensor_slice part, const char *stored,
+                    size_t size) {
     int64_t first = stored_part(tensor, part).first_row;
-    size_t run = column_step == 1 ? (size_t)part.columns : 1;
+    size_t row_bytes = (size_t)part.columns * size;
     for (size_t y = 0; y < (size_t)part.rows; y++) {
         size_t row = (size_t)(tensor_stored_row(tensor, (int32_t)(part.first_row + y)) - first);
-        for (size_t x = 0; x < (size_t)part.columns; x += run) {
-            memcpy(to + (y * stride + x) * size, stored + (row * row_step + x * column_step) * size, run * size);
+        memcpy(to + y * stride * size, stored + row * row_bytes, row_bytes);
+    }
+}
+
+/* to[rows, columns] from from[columns, rows]. It takes a few columns at a time, so that the lines that it reads stay in
+ * the cache. It is inlined for each size, which makes the copy a single move. */
+static inline __attribute__((always_inline)) void transpose(char *to, const char *from, size_t rows, size_t columns,
+                                                            size_t size) {
+    for (size_t first = 0; first < columns; first += TRANSPOSED_AT_ONCE) {
+        for (size_t y = 0; y < rows; y++) {
+            for (size_t x = first; x < MIN_OF(first + TRANSPOSED_AT_ONCE, columns); x++) {
+                memcpy(to + (y * columns + x) * size, from + (x * rows + y) * size, size);
+            }
         }
     }
+}
+
+/* `part` counts the rows and columns of the matrix as it would be if it were not transposed. `type` is not FP8. */
+static status read_transposed(const safetensor *from, char *to, dtype type, safetensor_slice part) {
+    size_t rows = (size_t)part.rows, columns = (size_t)part.columns;
+    char *buffer = mem_resize(NULL, rows * columns, dtype_size(type));
+    status error = safetensor_read(from, buffer, type, rows,
+                                   (safetensor_slice){part.first_column, part.columns, part.first_row, part.rows});
+    if (!error && type == DTYPE_F32) {
+        transpose(to, buffer, rows, columns, sizeof(float));
+    } else if (!error) {
+        transpose(to, buffer, rows, columns, sizeof(uint16_t));
+    }
+    free(buffer);
+    return error;
 }
 
 static status read_part(const safetensor *from, bool transposed, const tensor_spec *tensor, void *to, dtype type,
@@ -34,14 +61,12 @@ static status read_part(const safetensor *from, bool transposed, const tensor_sp
     if (!transposed && !tensor->interleave.rotary_dim) {
         return safetensor_read(from, to, type, stride, stored);
     }
-    if (transposed) {
-        stored = (safetensor_slice){stored.first_column, stored.columns, stored.first_row, stored.rows};
-    }
-    size_t width = (size_t)stored.columns, size = dtype_size(type);
-    char *buffer = mem_resize(NULL, (size_t)stored.rows * width, size);
-    status error = safetensor_read(from, buffer, type, width, stored);
+    size_t columns = (size_t)stored.columns, size = dtype_size(type);
+    char *buffer = mem_resize(NULL, (size_t)stored.rows * columns, size);
+    status error =
+        transposed ? read_transposed(from, buffer, type, stored) : safetensor_read(from, buffer, type, columns, stored);
     if (!error) {
-        rearrange(to, stride, tensor, part, buffer, transposed ? 1 : width, transposed ? width : 1, size);
+        reorder(to, stride, tensor, part, buffer, size);
     }
     free(buffer);
     return error;
@@ -71,7 +96,7 @@ status slice_read_scales(const checkpoint *source, float *to, const tensor_slice
     safetensor_slice part = {slice->first_row, slice->rows, 0, 1}, stored = stored_part(tensor, part);
     float *buffer = mem_alloc((size_t)stored.rows, sizeof *buffer);
     status error = row_scales_read(buffer, scales, (int32_t)stored.first_row, (int32_t)stored.rows);
-    rearrange((char *)to, 1, tensor, part, (const char *)buffer, 1, 1, sizeof *to);
+    reorder((char *)to, 1, tensor, part, (const char *)buffer, sizeof *to);
     free(buffer);
     return error;
 }
