@@ -51,7 +51,7 @@ struct work {
 };
 
 /* A tile's keys and values, in the registers of a warp. In the scores and in the values a lane has the same four
- * tokens. The products sum over k in any order, so lanes take whichever columns make their loads 16 bytes wide. */
+ * tokens. The GEMMs sum over k in any order, so lanes take whichever columns make their loads 16 bytes wide. */
 template <int D, bool FP8> struct kv_tile {
     using vector = typename kv_page<D, FP8>::vector;
     static constexpr int KEY_VECTORS = PADDED<D> / VECTOR / QUAD, VALUE_VECTORS = PADDED<D> / VECTOR / (WARP / QUAD);
@@ -185,7 +185,7 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
     __syncthreads();
 }
 
-/* One warp's softmax-weighted sums. Scores come out as [head, token], which is just how the second product, values
+/* One warp's softmax-weighted sums. Scores come out as [head, token], which is just how the second GEMM, values
  * transposed times weights transposed, wants them. */
 template <int D, bool FP8, bool CAPS> struct warp_sums {
     using tile_type = kv_tile<D, FP8>;

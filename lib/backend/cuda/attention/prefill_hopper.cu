@@ -77,35 +77,35 @@ template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
 
     __device__ void start_scores(int n) {
         uint64_t keys = take(KEY, n);
-        begin_products();
+        wgmma_begin();
 #pragma unroll
         for (int k = 0; k < D / 16; k++) {
             int vectors = k * 16 / LINE * PANEL_BYTES / sizeof(uint4) + k * 16 % LINE / VECTOR;
-            product_transposed(this->scores[0], queries + vectors, keys + vectors, k > 0);
+            wgmma_transposed(this->scores[0], queries + vectors, keys + vectors, k > 0);
         }
-        commit_products();
+        wgmma_commit();
     }
 
     __device__ void start_sums(int n) {
         uint64_t values = take(VALUE, n);
         pin(this->sums[0]);
-        begin_products();
+        wgmma_begin();
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++) {
-            add_product(this->sums[0], packed[k], values + k * 16 * LINE / VECTOR);
+            wgmma_add(this->sums[0], packed[k], values + k * 16 * LINE / VECTOR);
         }
-        commit_products();
+        wgmma_commit();
     }
 
     template <int PENDING> __device__ void finish_scores(const attend_op &op, int tile_position, int first_key, int n) {
-        wait_for_products<PENDING>(this->scores[0]);
+        wgmma_wait<PENDING>(this->scores[0]);
         give_back(KEY, n);
         this->mask(op, tile_position, first_key + n * KEYS);
         this->soften(op.score_scale * LOG2_E);
     }
 
     __device__ void finish_sums(int n) {
-        wait_for_products<0>(this->sums[0]);
+        wgmma_wait<0>(this->sums[0]);
         give_back(VALUE, n);
     }
 

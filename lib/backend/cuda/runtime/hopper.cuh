@@ -1,4 +1,4 @@
-/* Hopper's PTX behind names: barriers in shared memory, the copy engine (TMA) and the warpgroup products (wgmma). */
+/* Hopper's PTX behind names: barriers in shared memory, the copy engine (TMA) and the warpgroup GEMMs (wgmma). */
 #pragma once
 
 #include <cuda.h>
@@ -67,11 +67,11 @@ __device__ inline uint64_t describe_operand(const void *start, int panel_bytes) 
     return SWIZZLE_128 | EIGHT_ROWS | (uint64_t)(panel_bytes / 16) << 16 | (shared_address(start) & 0x3ffff) / 16;
 }
 
-__device__ inline void begin_products() {
+__device__ inline void wgmma_begin() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void commit_products() {
+__device__ inline void wgmma_commit() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -84,7 +84,7 @@ template <int TILES> __device__ inline void pin(float (&d)[TILES][4]) {
 }
 
 /* Until at most PENDING commits are unfinished, and so `d` is ready. */
-template <int PENDING, int TILES> __device__ inline void wait_for_products(float (&d)[TILES][4]) {
+template <int PENDING, int TILES> __device__ inline void wgmma_wait(float (&d)[TILES][4]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     pin(d);
 }
@@ -99,19 +99,19 @@ template <int PENDING, int TILES> __device__ inline void wait_for_products(float
                 "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
 /* d[64, 128] = a[64, 16] * b[128, 16] transposed, added to d if `add`. A warp holds its 16 rows of d as for an mma. */
-__device__ inline void product_transposed(float (&d)[16][4], uint64_t a, uint64_t b, bool add) {
+__device__ inline void wgmma_transposed(float (&d)[16][4], uint64_t a, uint64_t b, bool add) {
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;"
                  "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 "," NEXT_32 "}, %64, %65, add, 1, 1, 0, 0; }"
                  : TILES_OF(d, 0), TILES_OF(d, 8) : "l"(a), "l"(b), "r"((int)add));
 }
 
 /* d[64, n] += a[64, 16] * b[16, n], with `a` in registers as for an mma. */
-__device__ inline void add_product(float (&d)[16][4], uint4 a, uint64_t b) {
+__device__ inline void wgmma_add(float (&d)[16][4], uint4 a, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 "," NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
                  : TILES_OF(d, 0), TILES_OF(d, 8) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 
-__device__ inline void add_product(float (&d)[8][4], uint4 a, uint64_t b) {
+__device__ inline void wgmma_add(float (&d)[8][4], uint4 a, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
                  : TILES_OF(d, 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }

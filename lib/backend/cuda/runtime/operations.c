@@ -1,4 +1,6 @@
 /* Queues the kernels for embedding, attention and sampling, as the lists of the batch being queued need them. */
+#include <assert.h>
+
 #include "lib/backend/cuda/runtime/state.h"
 
 status operation_embed(backend *self, const embed_op *op) {
@@ -25,14 +27,9 @@ static status attend_with_whole_rotation(backend *self, const attend_op *op) {
 
 status operation_attend(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
-    if (op->score_cap && op->heads.head_dim < 128) {
-        return status_fail(STATUS_UNSUPPORTED, "no kernel caps the scores of head size %d", op->heads.head_dim);
-    }
-    /* Both are passes of their own before the kernels that apply the norms, so they would come in the wrong order. */
-    if (op->q_norm && (op->unrotated || op->growth.beta)) {
-        return status_fail(STATUS_UNSUPPORTED,
-                           "no kernel has norms on queries and keys with a partial rope or with queries that grow");
-    }
+    /* A model that needs either is refused before it is loaded. */
+    assert(!op->score_cap || op->heads.head_dim >= 128);
+    assert(!op->q_norm || (!op->unrotated && !op->growth.beta));
     if (op->growth.beta) {
         CUDA_TRY(launch_grow_queries(op, step, &self->queue));
     }
