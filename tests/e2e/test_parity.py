@@ -141,12 +141,14 @@ def test_preemption_changes_nothing(world: int, oracles: Oracles, serve: Serve, 
     kv_mb = (4 if backend == "cpu" else 2) // world
     settings = {"scheduler.max_sequences": 12, "scheduler.max_batch_tokens": 45, "scheduler.kv_cache_mb": kv_mb}
     oracle = oracles("mistral")
-    daemon = serve(oracle.model, settings, world=world)
-    # The cache holds 16 pages. Each request starts with one or two, and grows to three or four.
-    assert daemon.get("/v1/models").ok()["data"][0]["max_model_len"] == 512
+    # In so short a context the window would save no memory, so the layers keep every page.
+    daemon = serve(oracle.model, settings | {"model.max_context": 128}, world=world)
+    # Each request starts with one or two pages, and grows to three or four.
+    assert daemon.status()["kv_pages_total"] == 16
     prompts = random_prompts(range(19, 63, 4), MODELS["mistral"].vocab_size)
     requests = [(prompt, 48, index % 2 == 0) for index, prompt in enumerate(prompts)]
     crowded = ask_at_once(daemon, requests)
+    assert daemon.status()["preemptions"] > 0
     oracle.compare(crowded).check(backend)
     if backend == "cpu":
         roomy = serve(oracle.model, world=world)
