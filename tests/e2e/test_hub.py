@@ -25,6 +25,7 @@ from tests.support.daemon import BUILD, LONG, SANITIZER_REPORT, Daemon, wait_unt
 from tests.support.hub import REPOSITORY, Hub
 
 RESOLVE = BUILD / "tests/tools/hub/resolve"
+INSPECT = BUILD / "tests/tools/model/inspect"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 FOLDER_NAME = "models--owner--tiny"
@@ -489,7 +490,7 @@ def test_real_download(user: User) -> None:
     weights = folder / WEIGHTS
     assert hashlib.sha256(weights.read_bytes()).hexdigest() == weights.resolve().name
     assert user.python(f"print(hf.hf_hub_download('{REAL_MODEL}', '{WEIGHTS}', local_files_only=True))") == str(weights)
-    opened = subprocess.run([RESOLVE.with_name("inspect"), "open", folder], capture_output=True, check=True)
+    opened = subprocess.run([INSPECT, "open", folder], capture_output=True, check=True)
     assert json.loads(opened.stdout)["layers"] == 30
 
 
