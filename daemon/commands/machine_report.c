@@ -212,9 +212,8 @@ static void print_largest_files(void) {
 static void judge_room_without_p2p(machine_check *self) {
     const placement *ranks = &self->found.ranks;
     shard_grid grid = placement_grid(ranks);
-    status shortage =
-        nvidia_check_shared_bytes(nvidia_free_shared_bytes(SHARED_MEMORY), placement_ranks_per_node(ranks),
-                                  grid.stages > 1 && grid.tp_size > 1);
+    status shortage = nvidia_check_shared_bytes(nvidia_free_shared_bytes(SHARED_MEMORY),
+                                                placement_ranks_per_node(ranks), grid.stages > 1 && grid.tp_size > 1);
     if (shortage) {
         advise(self, WARNING, ENLARGE_SHARED_MEMORY, "%s", shortage->message);
         status_free(shortage);
