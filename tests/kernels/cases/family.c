@@ -1,5 +1,5 @@
 /* What only Phi and Gemma need. Every name starts with "family". */
-#include "tests/kernels/cases.h"
+#include "tests/kernels/cases/cases.h"
 
 // clang-format off
 #define GELU(batch, rows, width, ...) \

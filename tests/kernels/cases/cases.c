@@ -1,4 +1,4 @@
-#include "tests/kernels/cases.h"
+#include "tests/kernels/cases/cases.h"
 
 // clang-format off
 const shape PLAIN_SHAPES[] = {

@@ -1,5 +1,5 @@
 /* The ways in which a model learns of positions, other than by a whole rope; and the groups of the KV cache. */
-#include "tests/kernels/cases.h"
+#include "tests/kernels/cases/cases.h"
 
 // clang-format off
 #define LEARNED(name, batch, ...) \

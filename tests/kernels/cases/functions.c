@@ -1,6 +1,6 @@
 /* LayerNorm, the activation functions with and without a gate, and a head's bias and scale. Each meets the GEMMs for
  * one row, a few and many, and each kernel that expands adapters. */
-#include "tests/kernels/cases.h"
+#include "tests/kernels/cases/cases.h"
 
 // clang-format off
 #define GATED ONLY(2)

@@ -1,5 +1,5 @@
 /* Sequences take turns among the adapters, so the rows of one are not adjacent. */
-#include "tests/kernels/cases.h"
+#include "tests/kernels/cases/cases.h"
 
 // clang-format off
 #define LORA(batch, rows, width, ...) \
