@@ -135,6 +135,11 @@ static inline int32_t plan_page_blocks(const plan_limits *limits) {
     return blocks;
 }
 
+/* The cache's size in that unit; 0 for limits that are still zeroed. */
+static inline int32_t plan_cache_pages(const plan_limits *limits) {
+    return limits->kv_blocks / MAX_OF(plan_page_blocks(limits), 1);
+}
+
 /* How many of the group's pages a sequence needs to compute `rows` at once, wherever in a page they start. It keeps the
  * window of that page's first row, so that the prefix cache can offer every page that is complete. */
 static inline int32_t plan_span_pages(const plan_group *group, int32_t rows) {

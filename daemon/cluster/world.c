@@ -105,7 +105,7 @@ static void begin_serving(void *context) {
     }
     bool recovered = self->status.state == WORLD_RECOVERING;
     self->status.state = WORLD_READY;
-    self->status.kv_pages_total = self->offered.kv_blocks / MAX_OF(plan_page_blocks(&self->offered), 1);
+    self->status.kv_pages_total = plan_cache_pages(&self->offered);
     self->ready_ms = uv_now(self->loop);
     if (recovered) {
         log_info("recovered: generation %u is ready, with %d KV pages, and takes up %zu open choices",

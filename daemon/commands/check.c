@@ -157,7 +157,7 @@ static void print_limits(const survey *self) {
     }
     const char *precision = self->settings->engine.kv_dtype == PRECISION_FP8 ? "fp8, " : "";
     if (knows_kv_size(self)) {
-        int32_t pages = limits->kv_blocks / MAX_OF(plan_page_blocks(limits), 1);
+        int32_t pages = plan_cache_pages(limits);
         printf("\nKV cache    %s%d tokens, in %d pages\n", precision, pages * PLAN_PAGE_TOKENS, pages);
         printf("sequences   %lld of the whole context fit in the KV cache\n", (long long)kv_whole_sequences(limits));
     } else {

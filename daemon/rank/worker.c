@@ -149,9 +149,8 @@ static void log_share(const worker *self, const model_runner *runner) {
     strbuf_free(&held);
     log_info("memory in MiB: weights %.1f, KV cache %.1f (%lld tokens), buffers %.1f, adapters %.1f; %.0f of %.0f free",
              in_mib(ready->weight_bytes), in_mib(ready->kv_bytes),
-             (long long)(ready->limits.kv_blocks / plan_page_blocks(&ready->limits)) * PLAN_PAGE_TOKENS,
-             in_mib(ready->buffer_bytes), in_mib(ready->adapter_bytes), in_mib(ready->device.free_bytes),
-             in_mib(ready->device.total_bytes));
+             (long long)plan_cache_pages(&ready->limits) * PLAN_PAGE_TOKENS, in_mib(ready->buffer_bytes),
+             in_mib(ready->adapter_bytes), in_mib(ready->device.free_bytes), in_mib(ready->device.total_bytes));
 }
 
 static void *run(void *context) {

@@ -65,7 +65,7 @@ typedef enum { LOGITS_RANDOM, LOGITS_TIED, LOGITS_FLAT, LOGITS_NOT_FINITE } logi
 typedef enum { HISTORY_NONE, HISTORY_MIXED, HISTORY_ALL_BANNED } history_pattern;
 
 /* A row of the table of cases. Each operation reads its own fields. */
-/* NOLINTNEXTLINE(clang-analyzer-optin.scene_run.Padding): the fields are grouped by meaning */
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the fields are grouped by meaning */
 typedef struct {
     const operation *operation;
     const char *name;
