@@ -137,7 +137,8 @@ static inline int32_t plan_page_blocks(const plan_limits *limits) {
 
 /* The cache's size in that unit; 0 for limits that are still zeroed. */
 static inline int32_t plan_cache_pages(const plan_limits *limits) {
-    return limits->kv_blocks / MAX_OF(plan_page_blocks(limits), 1);
+    int32_t page_blocks = plan_page_blocks(limits);
+    return page_blocks ? limits->kv_blocks / page_blocks : 0;
 }
 
 /* How many of the group's pages a sequence needs to compute `rows` at once, wherever in a page they start. It keeps the
