@@ -58,24 +58,12 @@ static status open_small_files(void *context, const char *folder) {
     return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
 }
 
-/* An id outside the vocabulary is left out: the model cannot sample it. */
-static void add_stop_token(served_model *self, int32_t token) {
-    VEC_EACH (known, &self->stop_tokens) {
-        if (*known == token) {
-            return;
-        }
-    }
-    if (token >= 0 && token < self->architecture->spec.vocab_size) {
-        VEC_PUSH(&self->stop_tokens, token);
-    }
-}
-
 static status gather_stop_tokens(served_model *self) {
     const architecture *model = self->architecture;
     TRY(stop_tokens_read(&self->stop_tokens, model->family, model->spec.vocab_size, self->folder));
     const json *name = json_get(chat_template_special_tokens(self->chat_template), "eos_token");
     if (json_is(name, JSON_STRING)) {
-        add_stop_token(self, tokenizer_find(self->tokenizer, name->text));
+        stop_tokens_add(&self->stop_tokens, model->spec.vocab_size, tokenizer_find(self->tokenizer, name->text));
     }
     return STATUS_OK;
 }

@@ -13,13 +13,13 @@ typedef struct {
     arena pool;
 } collector;
 
-static void add_token(collector *self, double id) {
-    bool wanted = id >= 0 && id < self->vocab_size;
-    VEC_EACH (token, self->tokens) {
+void stop_tokens_add(int32_vec *tokens, int32_t vocab_size, double id) {
+    bool wanted = id >= 0 && id < vocab_size;
+    VEC_EACH (token, tokens) {
         wanted &= *token != id;
     }
     if (wanted) {
-        VEC_PUSH(self->tokens, (int32_t)id);
+        VEC_PUSH(tokens, (int32_t)id);
     }
 }
 
@@ -36,7 +36,7 @@ static status add_declared(collector *self, const json *object, const char *path
                                         MAX_STOP_TOKENS);
             return status_context(error, "%s", path);
         }
-        add_token(self, json_number(id));
+        stop_tokens_add(self->tokens, self->vocab_size, json_number(id));
     }
     return STATUS_OK;
 }
@@ -58,7 +58,7 @@ static status collect(collector *self, const model_family *family, const char *f
     TRY(add_file(self, &generation, arena_format(&self->pool, "%s/generation_config.json", folder)));
     TRY(self->declared ? STATUS_OK : add_declared(self, json_get(config, "text_config"), config_path));
     for (int i = 0; !self->declared && i < FAMILY_MAX_STOP_TOKENS && family->stop_tokens[i]; i++) {
-        add_token(self, family->stop_tokens[i]);
+        stop_tokens_add(self->tokens, self->vocab_size, family->stop_tokens[i]);
     }
     return STATUS_OK;
 }
