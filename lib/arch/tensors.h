@@ -14,6 +14,8 @@ typedef enum {
     TENSOR_LINEAR, /* [outputs, inputs], for a GEMM */
     TENSOR_TABLE,  /* [tokens, outputs], of which a row is looked up */
     TENSOR_ADDEND, /* [entries, outputs], of which a row is added to the activations, so it is held in their type */
+    TENSOR_FLOATS, /* a vector that an operation takes in float32 */
+    TENSOR_ROUTER, /* like TENSOR_LINEAR, but never held quantized, since a small error would choose another expert */
 } tensor_use;
 
 typedef struct {
@@ -54,9 +56,10 @@ typedef struct {
     tensor_cut cut;
     row_interleave interleave;
     tensor_use use;
-    bool has_bias;  /* [rows] */
-    bool adaptable; /* an adapter may target it */
-    bool stacked;   /* in memory it lies under the tensor before it, so that one GEMM computes both */
+    int32_t experts; /* how many experts each have such a matrix, and bias; 0 for a tensor that is not an expert's */
+    bool has_bias;   /* [rows] */
+    bool adaptable;  /* an adapter may target it */
+    bool stacked;    /* in memory it lies under the tensor before it, so that one GEMM computes both */
 
     /* architecture_add fills in these. */
     int32_t block; /* as spec.h counts them */

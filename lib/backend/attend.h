@@ -45,4 +45,5 @@ typedef struct {
     int32_t window;      /* a row sees this many positions, its own included; 0 for all. Within its group's */
     float score_cap;     /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
     query_growth growth; /* only without norms */
+    const float *sinks;  /* [q_heads], or NULL: one more score for each head, unscaled, whose value is zero */
 } attend_op;

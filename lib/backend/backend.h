@@ -9,12 +9,13 @@
 #include "lib/backend/batch.h"
 #include "lib/backend/collective.h"
 #include "lib/backend/embed.h"
+#include "lib/backend/experts.h"
 #include "lib/backend/operations.h"
 #include "lib/base/log.h"
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 9,             /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 10,            /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -124,6 +125,9 @@ typedef struct {
     void (*return_buffer)(backend *self, void *buffer);
     /* Reads the pieces in parallel, and returns when all are in place. */
     status (*load)(backend *self, const backend_piece *pieces, size_t count, backend_reader *reader, void *context);
+    /* Once for each quantized matrix, when all of its arrays are loaded and before any GEMM reads it: puts it, and the
+     * `count` - 1 that follow it as by matrix_at, into the order that the backend's kernels read, in place. */
+    status (*arrange)(backend *self, const matrix *first, int32_t count);
     /* `from` may be reused at once; steps that were submitted earlier still see the old bytes. */
     status (*write)(backend *self, void *to, const void *from, size_t bytes);
     /* Beside the steps, and without delaying them: no step in flight may touch `to`. Returns when it is in place. */
@@ -142,6 +146,8 @@ typedef struct {
     /* Waits for the oldest step that is completely submitted, and gives its results, one for each output, or none
      * before the last stage. They stay valid until the second `submit` after that step's own. */
     status (*collect)(backend *self, const batch_result **results, int32_t *count);
+    /* For the thread that collects: how many different experts each `route` chose, summed over all collected steps. */
+    uint64_t (*touched_experts)(backend *self);
 
     /* Collective, within the pass or between steps. It may return before the work is done, which `read` waits for. */
     status (*collective)(backend *self, const collective_op *op);
@@ -151,6 +157,8 @@ typedef struct {
     status (*gemm)(backend *self, const gemm_op *op);
     status (*quantize)(backend *self, const quantize_op *op);
     status (*attend)(backend *self, const attend_op *op);
+    status (*route)(backend *self, const route_op *op);
+    status (*experts)(backend *self, const experts_op *op);
     status (*reduce)(backend *self, const reduce_op *op);
     status (*relay)(backend *self, const relay_op *op);
     status (*sample)(backend *self, const sample_op *op);
@@ -167,6 +175,8 @@ dtype backend_activation_type(backend_kind kind);
 weight_format backend_weight_format(backend_kind kind, dtype stored);
 /* What a GEMM needs as its `weight_scratch`. `input_has_codes` is true only on a device with `multiplies_fp8`. */
 size_t backend_weight_scratch_bytes(backend_kind kind, const matrix *weight, bool input_has_codes);
+size_t backend_block_scratch_bytes(backend_kind kind, int32_t max_rows, int32_t columns);
+size_t backend_experts_scratch_bytes(backend_kind kind, const experts_shape *shape);
 /* These fail, naming the sizes that work, if the backend has no attention kernel for this one. */
 MUST_USE status backend_check_head_dim(backend_kind kind, int32_t head_dim);
 MUST_USE status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim);

@@ -1,6 +1,9 @@
 /* The functions that a model's description chooses and that a backend computes. */
 #pragma once
 
+#include <stdbool.h>
+#include <stdint.h>
+
 typedef enum {
     NORM_NONE,
     NORM_RMS,  /* x / sqrt(mean(x^2) + epsilon) * gains */
@@ -22,3 +25,29 @@ typedef enum {
     ACTIVATION_GELU,      /* the exact form, by erf */
     ACTIVATION_RELU
 } activation_function;
+
+/* How an expert joins a row of its gate, g, with the same row of `up`, u. */
+typedef enum {
+    GATE_SILU,      /* silu(g) * u */
+    GATE_GELU_TANH, /* gelu(g) * u */
+    GATE_CLAMPED    /* gpt-oss's: with g at most GATE_LIMIT and u within it, g * sigmoid(GATE_SLOPE * g) * (u + 1) */
+} gate_function;
+
+#define GATE_LIMIT 7.0f
+#define GATE_SLOPE 1.702f
+
+typedef enum { SCORING_SOFTMAX, SCORING_SIGMOID } expert_scoring;
+
+/* How a router's logits become a row's experts and their weights. The logits give scores, and the `chosen` experts with
+ * the highest are taken, with their scores as weights. A softmax over only the chosen logits is the same as
+ * SCORING_SOFTMAX with `normalizes`. It has no padding, since it is a part of a model's spec. */
+typedef struct {
+    int32_t count, chosen;
+    expert_scoring scoring;
+    /* With more than one group, the experts form that many equal runs. A run scores the sum of its best two experts,
+     * and only the best `chosen_groups` runs are chosen from. */
+    int32_t groups, chosen_groups;
+    float scale;     /* multiplies the weights, last of all */
+    bool normalizes; /* the weights are divided by their sum plus 1e-20 */
+    bool unused[3];
+} routing_rule;

@@ -19,6 +19,7 @@ enum {
     BACKEND_ROW_MULTIPLE = 8,    /* divides a matrix's rows, and each half of a gated one */
     BACKEND_COLUMN_MULTIPLE = 8, /* divides its columns */
     BACKEND_STREAMED_ROWS = 16,  /* up to this many rows, a GPU's GEMM costs only the reading of its weights */
+    BACKEND_BLOCK_COLUMNS = 128, /* of an input that is quantized in blocks; a row's last block may be shorter */
 };
 
 /* The rows that one operation makes and any number of GEMMs read. The caller owns the memory, and the backend remembers
@@ -64,6 +65,10 @@ typedef struct {
     /* [rows, weight.rows], for GEMM_GATED and GEMM_ACTIVATED, and for GEMM_ADD with a pool of adapters. */
     void *result_scratch;
     void *weight_scratch; /* of backend_weight_scratch_bytes, or NULL if those are 0 */
+    /* Of backend_block_scratch_bytes, to ask that the input of FORMAT_FP8_BLOCKS be quantized to e4m3 with a scale for
+     * each BACKEND_BLOCK_COLUMNS of a row; otherwise NULL. Such blocks are local, so the GEMM makes them itself from
+     * the input's values. The CPU always does as asked, and a GPU only where kernel_choice.h says that it pays. */
+    void *block_scratch;
 } gemm_op;
 
 SHARED_FUNCTION int32_t gemm_out_width(const gemm_op *op) {

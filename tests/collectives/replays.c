@@ -41,7 +41,10 @@ static status run_links(void *context) {
     const world *self = context;
     for (int32_t link = 0; link < LINKS; link++) {
         embed_op lookup = {.out = self->buffers[PARTIAL],
-                           .table = {self->buffers[FIRST_TABLE + link], FORMAT_BF16, TOKENS, WIDTH, NULL},
+                           .table = {.data = self->buffers[FIRST_TABLE + link],
+                                     .format = FORMAT_BF16,
+                                     .rows = TOKENS,
+                                     .columns = WIDTH},
                            .last_tokens = self->buffers[NORM]};
         for (int32_t i = 0; i <= (self->options.tp_rank + link) % LINKS; i++) {
             TRY(self->api->embed(self->device, &lookup));

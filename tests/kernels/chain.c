@@ -99,14 +99,22 @@ static status call(const scene *self, const backend_interface *api, backend *dev
     between.codes_suffice = self->variant == CODES_SUFFICE;
     gemm_op up = {.out = between,
                   .in = in,
-                  .weight = {at[GATED], FORMAT_FP8_ROWS, gated ? 2 * width : width, hidden, at[GATED_SCALES]},
+                  .weight = {.data = at[GATED],
+                             .format = FORMAT_FP8_ROWS,
+                             .rows = gated ? 2 * width : width,
+                             .columns = hidden,
+                             .scales = at[GATED_SCALES]},
                   .epilogue = gated ? GEMM_GATED : GEMM_ACTIVATED,
                   .function = self->shape->function,
                   .result_scratch = at[RESULT_SCRATCH],
                   .weight_scratch = at[WEIGHT_SCRATCH]};
     gemm_op down = {.out.values = at[OUT],
                     .in = between,
-                    .weight = {at[DOWN], FORMAT_FP8_ROWS, hidden, width, at[DOWN_SCALES]},
+                    .weight = {.data = at[DOWN],
+                               .format = FORMAT_FP8_ROWS,
+                               .rows = hidden,
+                               .columns = width,
+                               .scales = at[DOWN_SCALES]},
                     .epilogue = GEMM_ADD,
                     .weight_scratch = at[WEIGHT_SCRATCH]};
     TRY(api->quantize(device, &(quantize_op){in, hidden}));

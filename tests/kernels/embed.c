@@ -49,7 +49,10 @@ static void build(scene *self) {
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    matrix table = {at[TABLE], scene_format(self), self->shape->weight_rows, self->shape->columns, NULL};
+    matrix table = {.data = at[TABLE],
+                    .format = scene_format(self),
+                    .rows = self->shape->weight_rows,
+                    .columns = self->shape->columns};
     return api->embed(device, &(embed_op){at[OUT], table, first_token(self), self->shape->scale, at[LAST_TOKENS],
                                           pool_site(self, at[POOL]), at[POSITIONS]});
 }

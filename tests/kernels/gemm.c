@@ -236,7 +236,11 @@ static status call(const scene *self, const backend_interface *api, backend *dev
     int32_t columns = self->shape->columns;
     gemm_op op = {.out.values = at[OUT],
                   .in.values = at[IN],
-                  .weight = {at[WEIGHT], scene_format(self), weight_rows(self), columns, at[SCALES]},
+                  .weight = {.data = at[WEIGHT],
+                             .format = scene_format(self),
+                             .rows = weight_rows(self),
+                             .columns = columns,
+                             .scales = at[SCALES]},
                   .bias = at[BIAS],
                   .epilogue = epilogue_of(self),
                   .function = self->shape->function,

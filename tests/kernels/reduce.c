@@ -154,8 +154,15 @@ static void build_feeding(scene *self) {
 static status call_feeding(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     reduce_op op = op_for(self, at);
     op.normed = scene_activation(self, api, at[NORMED], at + CODES);
-    matrix router = {at[ROUTER], format_of_type(backend_activation_type(api->kind)), ROUTER_ROWS, op.width, NULL};
-    matrix weight = {at[WEIGHT], FORMAT_FP8_ROWS, self->shape->weight_rows, op.width, at[WEIGHT_SCALES]};
+    matrix router = {.data = at[ROUTER],
+                     .format = format_of_type(backend_activation_type(api->kind)),
+                     .rows = ROUTER_ROWS,
+                     .columns = op.width};
+    matrix weight = {.data = at[WEIGHT],
+                     .format = FORMAT_FP8_ROWS,
+                     .rows = self->shape->weight_rows,
+                     .columns = op.width,
+                     .scales = at[WEIGHT_SCALES]};
     TRY(api->reduce(device, &op));
     TRY(api->gemm(device, &(gemm_op){.out.values = at[ROUTED], .in = op.normed, .weight = router}));
     return api->gemm(

@@ -125,7 +125,10 @@ static void shrink_strip(void *context, int32_t index, int32_t thread) {
     if (first < module.rank) {
         kernel_gemm gemm = {.sums = shrunk_of(job, run, part) + first,
                             .sums_stride = module.rank,
-                            .weight = {(float *)module.a, FORMAT_F32, module.rank, job->op->weight.columns, NULL},
+                            .weight = {.data = (float *)module.a,
+                                       .format = FORMAT_F32,
+                                       .rows = module.rank,
+                                       .columns = job->op->weight.columns},
                             .first_row = first,
                             .rows = ADAPTER_RANK_MULTIPLE};
         multiply_packed(job, gemm, run->first_input, run->inputs);

@@ -31,7 +31,10 @@ static void expand_tile(const cpu_kernels *kernels, const lora_module *module, c
     kernels->multiply(&(kernel_gemm){
         .sums = (float *)terms,
         .sums_stride = TILE_ROWS,
-        .weight = {(float *)module->b + first_row * module->rank, FORMAT_F32, rows, module->rank, NULL},
+        .weight = {.data = (float *)module->b + first_row * module->rank,
+                   .format = FORMAT_F32,
+                   .rows = rows,
+                   .columns = module->rank},
         .rows = rows,
         .inputs = job->shrunk,
         .packed_count = job->input_count,

@@ -24,7 +24,8 @@ static const struct {
 
 START_TEST(every_format_gives_its_sizes_and_values) {
     ck_assert_msg(SAMPLES[_i].data, "%s needs a sample here", format_info_of(_i)->name);
-    matrix weight = {(void *)SAMPLES[_i].data, _i, ROWS, COLUMNS, SAMPLES[_i].scales};
+    matrix weight = {
+        .data = (void *)SAMPLES[_i].data, .format = _i, .rows = ROWS, .columns = COLUMNS, .scales = SAMPLES[_i].scales};
     ck_assert_uint_eq(matrix_data_bytes(&weight), SAMPLES[_i].data_bytes);
     ck_assert_uint_eq(matrix_scale_bytes(&weight), SAMPLES[_i].scale_bytes);
     float values[COLUMNS] = {0};

@@ -26,7 +26,8 @@ static status multiply_dequantized(backend *self, const gemm_op *op, int32_t row
     assert(op->weight_scratch);
     CUDA_TRY(launch_dequantize(op, &self->queue));
     gemm_op wide = *op;
-    wide.weight = (matrix){op->weight_scratch, FORMAT_BF16, op->weight.rows, op->weight.columns, NULL};
+    wide.weight = (matrix){
+        .data = op->weight_scratch, .format = FORMAT_BF16, .rows = op->weight.rows, .columns = op->weight.columns};
     return matmul_run(self, &wide, rows);
 }
 
