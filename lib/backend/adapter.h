@@ -2,7 +2,11 @@
  *
  * A rank's part of an adapter lies in a pool as one resident adapter. That starts with an adapter_module for every
  * matrix that could be adapted, and the tensors follow. A sequence names its adapter by where it starts, so one step
- * can mix any number of them, and a captured step needs no other table. */
+ * can mix any number of them, and a captured step needs no other table.
+ *
+ * A matrix that every expert of a layer has takes just one of those modules, so that an adapter pays nothing for
+ * experts that it leaves alone. That module only points at a second table, which has a module for each expert of the
+ * rank. */
 #pragma once
 
 #include <stdint.h>
@@ -17,7 +21,8 @@ enum {
 };
 
 /* The matrix's GEMM y = W x becomes gains * (y + scale * b (a x)); its bias is added afterwards. `a` and `b` have
- * the backend's activation type, and zeros wherever the rank or W is padded. */
+ * the backend's activation type, and zeros wherever the rank or W is padded. The parts of a fused matrix have the same
+ * `a`. An expert's matrix or a router that has a bias never has gains, so there the bias may as well be added first. */
 typedef struct {
     int32_t rank; /* a multiple of ADAPTER_RANK_MULTIPLE; 0 leaves the matrix as it is */
     float scale;
@@ -25,7 +30,9 @@ typedef struct {
     uint32_t a;     /* [rank, columns]; for an embedding, [table rows, rank] */
     uint32_t b;     /* [the part's rows, rank]; for an embedding, [table columns, rank] */
     uint32_t gains; /* DoRA's float for each row of b, or 0 for none */
-    uint32_t unused[3];
+    /* In place of all the above, for a matrix of experts: adapter_module[the rank's experts], or 0 for none. */
+    uint32_t experts;
+    uint32_t unused[2];
 } adapter_module;
 
 /* Where an operation finds its modules. A weight that stacks q, k and v, or gate and up, has a module for each part. */
