@@ -62,7 +62,7 @@ daemon := $(filter-out %/main.c.o,$(call module,daemon)) $(hub) $(sched) $(api)
 
 CUDA_BACKEND := $(if $(CUDA_HOME),$(BUILD)/liblockstep-cuda.so)
 CUDA_OBJECTS := $(call objects,$(wildcard lib/backend/cuda/*/*.c lib/backend/cuda/*/*.cu)) \
-	$(call objects,$(addprefix lib/backend/,attention_work.c formats.c kernel_choice.c method_choice.c nvidia.c)) \
+	$(call objects,$(addprefix lib/backend/,attention_work.c formats.c nvidia.c) $(wildcard lib/backend/*_choice.c)) \
 	$(call objects,lib/backend/cpu/machine.c) \
 	$(call objects,$(addprefix lib/base/,status.c mem.c str.c vec.c file.c dtype.c))
 

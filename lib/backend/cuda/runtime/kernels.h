@@ -13,7 +13,7 @@ extern "C" {
 #endif
 
 #include "lib/backend/embed.h"
-#include "lib/backend/experts.h"
+#include "lib/backend/experts_choice.h"
 #include "lib/backend/kernel_choice.h"
 
 enum {

@@ -248,3 +248,13 @@ template <activation_function FUNCTION> __device__ inline float activate(float x
 __device__ inline float silu_gate(float gate, float up) {
     return activate<ACTIVATION_SILU>(gate) * up;
 }
+
+/* An expert's gate. It clamps by comparing, since fminf would turn NaN into the limit. */
+__device__ inline float apply_gate(gate_function function, float gate, float up) {
+    if (function == GATE_CLAMPED) {
+        gate = gate > GATE_LIMIT ? GATE_LIMIT : gate;
+        up = fabsf(up) > GATE_LIMIT ? copysignf(GATE_LIMIT, up) : up;
+        return __fdividef(gate, 1 + __expf(-GATE_SLOPE * gate)) * (up + 1);
+    }
+    return function == GATE_SILU ? silu_gate(gate, up) : activate<ACTIVATION_GELU_TANH>(gate) * up;
+}

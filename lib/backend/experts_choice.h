@@ -1,0 +1,60 @@
+/* Which kernels the CUDA backend launches for the operations of experts.h, and where in the scratch they meet. As in
+ * kernel_choice.h, the functions are pure and need no CUDA, and of an operation's pointers they look only at which are
+ * NULL. */
+#pragma once
+
+#include <stddef.h>
+
+#include "lib/backend/experts.h"
+#include "lib/backend/kernel_choice.h"
+
+enum {
+    FUSED_ROUTE_ROWS = 512, /* the most that are routed in one launch */
+    LEAST_TILE_ROWS = 8,
+    PORTABLE_TILE_ROWS = 64, /* the most that the portable tiled GEMM takes */
+};
+
+typedef enum {
+    ROUTE_FUSED,     /* one kernel for the norm, the logits and the choice */
+    ROUTE_IN_PASSES, /* a norm, a tiled GEMM to logits in the scratch, the adapters' terms, and the choice */
+} route_method;
+
+typedef enum {
+    EXPERTS_NONE_HELD, /* only the sum, which is zero */
+    EXPERTS_BY_PAIRS,  /* streaming kernels read an expert once for each of its pairs */
+    EXPERTS_BY_GROUPS, /* the pairs are sorted by expert, and tiled GEMMs read an expert once for each tile */
+} experts_method;
+
+/* How one of the two GEMMs of EXPERTS_BY_GROUPS runs. */
+typedef struct {
+    bool on_hopper; /* by Hopper's tiled kernel, and not by the portable one */
+    bool quantizes; /* a pass first turns its input into e4m3 codes, with a scale for each block */
+} grouped_choice;
+
+typedef struct {
+    experts_method method;
+    /* The rest is zeros unless the method is EXPERTS_BY_GROUPS. Both GEMMs work on the same tiles. */
+    int32_t tile_rows;
+    int32_t max_tiles; /* whatever the routes are */
+    grouped_choice widen, down;
+} experts_choice;
+
+/* Offsets into the scratch, in bytes. Sorting gives each pair whose expert the rank holds a place, which is its row in
+ * the buffers between the GEMMs. */
+typedef struct {
+    size_t logits;         /* [rows, expert_count] of float; only `route` uses it, so it shares its bytes */
+    size_t counts;         /* int32_t: how many tiles there are, and then how many places */
+    size_t tiles;          /* row_tile for each */
+    size_t sources, pairs; /* [places] of int32_t: the row and the pair in each place */
+    size_t places;         /* [pairs] of int32_t, with -1 for a pair that has none */
+    size_t ungated;        /* [places, 2 * width] of bf16; only with adapters */
+    size_t gated;          /* [places, width] of bf16 */
+    size_t results;        /* [places, hidden] of bf16 */
+    size_t codes, scales;  /* of the input that was quantized last: [rows, hidden] or [places, width] */
+    size_t bytes;          /* of it all */
+} experts_layout;
+
+route_method choose_route(step_facts step);
+experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_kernels);
+/* No offset shrinks as a member of the shape grows, so a step may lay out its own shape in the scratch of a larger. */
+experts_layout experts_layout_of(const experts_shape *shape);
