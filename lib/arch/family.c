@@ -31,6 +31,7 @@ static const module_alias usual_modules[] = {
     {"attention.output", "self_attn.o_proj"},
     {"attention.query_norm", "self_attn.q_norm"},
     {"attention.key_norm", "self_attn.k_norm"},
+    {"attention.sinks", "self_attn.sinks"},
     {"mlp.gate", "mlp.gate_proj"},
     {"mlp.up", "mlp.up_proj"},
     {"mlp.down", "mlp.down_proj"},

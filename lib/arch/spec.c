@@ -4,14 +4,13 @@ static status refuse(const char *what) {
     return status_fail(STATUS_UNSUPPORTED, "%s is not supported", what);
 }
 
-static status check_attention(const model_spec *spec, const attention_spec *attention) {
+static status check_attention(const attention_spec *attention) {
     if (attention->head_norm.kind == NORM_LAYER) {
         return refuse("a LayerNorm of queries and keys");
     }
-    /* A GPU does each of these in a pass before the kernel that applies the norm, which is the wrong order. */
-    bool turns_part = attention->rope != ROPE_NONE && spec->ropes[attention->rope].rotary_dim < attention->head_dim;
-    if (attention->head_norm.kind != NORM_NONE && (turns_part || attention->growth != 0)) {
-        return refuse("a norm of queries and keys with a partial rope, or with queries that grow,");
+    /* A GPU grows queries in a pass before the kernel that applies the norm, which is the wrong order. */
+    if (attention->head_norm.kind != NORM_NONE && attention->growth != 0) {
+        return refuse("a norm of queries and keys, with queries that grow,");
     }
     return STATUS_OK;
 }
@@ -32,14 +31,14 @@ static status check_norms(const layer_spec *layer) {
     return STATUS_OK;
 }
 
-static status check_layer(const model_spec *spec, const layer_spec *layer) {
+static status check_layer(const layer_spec *layer) {
     TRY(check_norms(layer));
-    return layer->mixer.kind == BLOCK_ATTENTION ? check_attention(spec, &layer->mixer.attention) : STATUS_OK;
+    return layer->mixer.kind == BLOCK_ATTENTION ? check_attention(&layer->mixer.attention) : STATUS_OK;
 }
 
 status spec_check(const model_spec *spec) {
     for (int32_t layer = 0; layer < spec->layer_count; layer++) {
-        TRY(status_context(check_layer(spec, &spec->layers[layer]), "layer %d", layer));
+        TRY(status_context(check_layer(&spec->layers[layer]), "layer %d", layer));
     }
     return spec->head.norm.kind ? STATUS_OK : refuse("a head without a norm");
 }

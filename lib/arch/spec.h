@@ -45,8 +45,10 @@ typedef struct {
     float growth;
     int32_t growth_period;
     bool qkv_bias, output_bias;
-    bool interleaved_rope; /* the rope pairs adjacent elements, and not element i with element i + rotary_dim / 2 */
-    bool unused;
+    bool interleaved_rope;   /* the rope pairs adjacent elements, and not element i with element i + rotary_dim / 2 */
+    bool norms_across_heads; /* head_norm takes all of a row's queries as one vector, and likewise its keys */
+    bool sinks;              /* each query head has a learned score, which takes its share of the softmax */
+    bool unused[3];
 } attention_spec;
 
 /* down(activation(gate(x)) * up(x)), or without the gate down(activation(up(x))). */

@@ -1,4 +1,4 @@
-/* The attention operation: plain data that CUDA kernels read too. The rules at the top of operations.h apply. */
+/* The operations of attention: plain data that CUDA kernels read too. The rules at the top of operations.h apply. */
 #pragma once
 
 #include <math.h>
@@ -36,7 +36,7 @@ typedef struct {
     head_layout heads;
     const void *q_norm, *k_norm; /* [head_dim] for an RMSNorm of each head before the rotation, or both NULL */
     float norm_epsilon;
-    int32_t unrotated; /* so many of a head's last elements stay as they are; only without norms */
+    int32_t unrotated; /* so many of a head's last elements stay as they are */
     /* [pairs], half of the other elements: i and i + pairs turn by the float product position * rope_frequencies[i]. */
     const float *rope_frequencies;
     const float *short_frequencies; /* in their place, for a sequence with short_rope */
@@ -47,3 +47,19 @@ typedef struct {
     query_growth growth; /* only without norms */
     const float *sinks;  /* [q_heads], or NULL: one more score for each head, unscaled, whose value is zero */
 } attend_op;
+
+/* An RMSNorm of all of a row's queries as one vector, and another of its keys, in place. Both vectors span the ranks of
+ * the stage, so it is collective. */
+typedef struct {
+    void *qkv; /* as in attend_op */
+    head_layout heads;
+    int32_t query_width, key_width; /* of all ranks together, with each KV head counted once */
+    const void *q_gains, *k_gains;  /* [this rank's heads, head_dim] */
+    float epsilon;
+    float *squares; /* [1 + tp_size, rows, 2] scratch */
+} wide_norm_op;
+
+/* Neighbouring ranks may hold the same KV head. The one that has its first query head counts it in a sum over ranks. */
+SHARED_FUNCTION int32_t first_counted_kv_head(head_layout heads) {
+    return heads.group_offset ? 1 : 0;
+}

@@ -156,6 +156,7 @@ typedef struct {
     status (*embed)(backend *self, const embed_op *op);
     status (*gemm)(backend *self, const gemm_op *op);
     status (*quantize)(backend *self, const quantize_op *op);
+    status (*wide_norm)(backend *self, const wide_norm_op *op);
     status (*attend)(backend *self, const attend_op *op);
     status (*route)(backend *self, const route_op *op);
     status (*experts)(backend *self, const experts_op *op);

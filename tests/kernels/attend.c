@@ -8,7 +8,7 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { OUT, QKV, KV, Q_NORM, K_NORM, FREQUENCIES };
+enum { OUT, QKV, KV, Q_NORM, K_NORM, FREQUENCIES, SINKS };
 
 enum {
     SPARE_PAGES = 2, /* the first blocks, which are full of NaN */
@@ -261,6 +261,9 @@ static void build(scene *self) {
         scene_add_random(self, Q_NORM, (tensor){"q_norm", INPUT, AS_ACTIVATION, FIXED, .count = head_dim}, 1, 0.3f);
         scene_add_random(self, K_NORM, (tensor){"k_norm", INPUT, AS_ACTIVATION, FIXED, .count = head_dim}, 1, 0.3f);
     }
+    if (self->shape->sinks) { /* They range from negligible to the largest of thousands of scores. */
+        scene_add_random(self, SINKS, (tensor){"sinks", INPUT, AS_FLOAT, FIXED, .count = heads->q_heads}, 3, 3);
+    }
     /* The short ones follow the others. */
     float *frequencies = scene_add(self, FREQUENCIES, (tensor){"frequencies", INPUT, AS_FLOAT, .count = head_dim});
     for (size_t i = 0; i < head_dim / 2; i++) {
@@ -299,14 +302,16 @@ static status call(const scene *self, const backend_interface *api, backend *dev
                                     .score_scale = score_scale(self),
                                     .window = self->shape->window,
                                     .score_cap = self->shape->cap,
-                                    .growth = self->shape->growth});
+                                    .growth = self->shape->growth,
+                                    .sinks = at[SINKS]});
 }
 
 /* Scores are small here, so a double holds their exponentials as they are. */
 static void attend_head(float *out, const scene *self, const float *kv, const batch_sequence *sequence,
-                        int32_t position, int32_t kv_head, const double *query) {
+                        int32_t position, int32_t head, const double *query) {
     size_t head_dim = self->shape->heads.head_dim;
-    double sums[MAX_HEAD_DIM] = {0}, total = 0;
+    int32_t kv_head = (head + self->shape->heads.group_offset) / self->shape->heads.group;
+    double sums[MAX_HEAD_DIM] = {0}, total = self->shape->sinks ? exp((double)self->tensors[SINKS].values[head]) : 0;
     int32_t window = self->shape->window;
     for (int32_t seen = position; seen >= 0 && (!window || position - seen < window); seen--) {
         const float *key = kv + key_offset(self, page_of(self, sequence, seen), kv_head, seen);
@@ -359,7 +364,7 @@ static void attend_row(const scene *self, outcome *out, const batch_sequence *se
             turned[i] *= factor;
         }
         attend_head(out->values[OUT] + row * self->tensors[OUT].count + head * head_dim, self, out->values[KV],
-                    sequence, position, (head + heads->group_offset) / heads->group, turned);
+                    sequence, position, head, turned);
     }
 }
 

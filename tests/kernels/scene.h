@@ -52,7 +52,7 @@ typedef struct {
     void (*reference)(const scene *self, outcome *out);
 } operation;
 
-extern const operation EMBED, GEMM, CHAIN, ATTEND, REDUCE, FEEDING_REDUCE, SAMPLE;
+extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE;
 /* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
@@ -96,7 +96,7 @@ typedef struct {
     int32_t tables;     /* of the layer's cache group; 0 means one */
     int32_t groups;     /* how many there are, of which the layer's is the last; 0 means one */
     bool in_full_group; /* although the layer has a window */
-    bool head_norm;
+    bool head_norm, sinks;
     float rope_scale;
     bool no_rope; /* its frequencies are all zero */
     query_growth growth;

@@ -144,6 +144,7 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
         .end = position + 1,
         .score_scale = op->score_scale,
         .score_cap = op->score_cap,
+        .sinks = op->sinks ? op->sinks + first : NULL,
     });
 }
 
@@ -171,5 +172,41 @@ status cpu_attend(backend *self, const attend_op *op) {
     job.page_bytes = job.head_bytes * op->heads.kv_heads;
     thread_pool_run(&self->thread_pool, step->rows, store_row, &job);
     thread_pool_run(&self->thread_pool, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries, &job);
+    return STATUS_OK;
+}
+
+static float sum_of_squares(const float *values, size_t count) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        sum += (double)values[i] * values[i];
+    }
+    return (float)sum;
+}
+
+static void apply_gains(float *values, const float *gains, size_t count, float mean_square) {
+    float scale = 1 / sqrtf(mean_square);
+#pragma omp simd
+    for (size_t i = 0; i < count; i++) {
+        values[i] = values[i] * scale * gains[i];
+    }
+}
+
+status cpu_wide_norm(backend *self, const wide_norm_op *op) {
+    if (!self->step) {
+        return STATUS_OK;
+    }
+    size_t head_dim = op->heads.head_dim, queries = op->heads.q_heads * head_dim, keys = op->heads.kv_heads * head_dim;
+    size_t rows = self->step->rows, uncounted = first_counted_kv_head(op->heads) * head_dim;
+    for (size_t row = 0; row < rows; row++) {
+        const float *qkv = (const float *)op->qkv + row * (queries + 2 * keys);
+        op->squares[2 * row] = sum_of_squares(qkv, queries);
+        op->squares[2 * row + 1] = sum_of_squares(qkv + queries + uncounted, keys - uncounted);
+    }
+    TRY(peers_run(&self->peers, &(collective_op){.data = op->squares, .count = 2 * rows, .type = DTYPE_F32}));
+    for (size_t row = 0; row < rows; row++) {
+        float *qkv = (float *)op->qkv + row * (queries + 2 * keys);
+        apply_gains(qkv, op->q_gains, queries, op->squares[2 * row] / (float)op->query_width + op->epsilon);
+        apply_gains(qkv + queries, op->k_gains, keys, op->squares[2 * row + 1] / (float)op->key_width + op->epsilon);
+    }
     return STATUS_OK;
 }

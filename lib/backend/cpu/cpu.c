@@ -260,6 +260,7 @@ const backend_interface cpu_backend = {
     .embed = cpu_embed,
     .gemm = cpu_gemm,
     .quantize = cpu_quantize,
+    .wide_norm = cpu_wide_norm,
     .attend = cpu_attend,
     .reduce = cpu_reduce,
     .relay = cpu_relay,

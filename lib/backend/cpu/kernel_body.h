@@ -402,7 +402,8 @@ LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states
 LEVEL_TARGET static void attend(const kernel_attention *job) {
     softmax_state states[KERNEL_MAX_QUERIES];
     for (int32_t query = 0; query < job->query_count; query++) {
-        states[query] = (softmax_state){.highest = -INFINITY};
+        states[query] = job->sinks ? (softmax_state){.highest = job->sinks[query], .total = 1}
+                                   : (softmax_state){.highest = -INFINITY};
     }
     for (int32_t page = job->begin / BATCH_PAGE_TOKENS; page * BATCH_PAGE_TOKENS < job->end; page++) {
         attend_page(job, states, page);

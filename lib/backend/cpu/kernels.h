@@ -39,6 +39,7 @@ typedef struct {
     int32_t tables;
     int32_t begin, end;
     float score_scale, score_cap;
+    const float *sinks; /* [query_count], or NULL */
 } kernel_attention;
 
 typedef struct {

@@ -46,6 +46,7 @@ static inline status cpu_need_scratch(backend *self, size_t bytes) {
 status cpu_embed(backend *self, const embed_op *op);
 status cpu_gemm(backend *self, const gemm_op *op);
 status cpu_quantize(backend *self, const quantize_op *op);
+status cpu_wide_norm(backend *self, const wide_norm_op *op);
 status cpu_attend(backend *self, const attend_op *op);
 status cpu_reduce(backend *self, const reduce_op *op);
 status cpu_relay(backend *self, const relay_op *op);

@@ -3,7 +3,7 @@
  * query heads, so a model with few KV heads still runs on many ranks. */
 #include "lib/model/blocks/block.h"
 
-enum { QUERY = SLOT_FIRST_OWN, KEY, VALUE, OUTPUT, QUERY_NORM, KEY_NORM };
+enum { QUERY = SLOT_FIRST_OWN, KEY, VALUE, OUTPUT, QUERY_NORM, KEY_NORM, SINKS };
 
 static tensor_cut query_cut(const attention_spec *spec) {
     return (tensor_cut){.rule = CUT_HEADS, .name = "query heads", .head_dim = spec->head_dim, .group = 1};
@@ -43,6 +43,18 @@ static void declare(tensor_spec *slots, const model_spec *model, const block_spe
     slots[QUERY_NORM] = block_declare_norm("attention.query_norm", spec->head_norm, head);
     slots[KEY_NORM] = block_declare_norm("attention.key_norm", spec->head_norm, head);
     slots[QUERY_NORM].interleave = slots[KEY_NORM].interleave = turned;
+    for (int i = 0; spec->norms_across_heads && i < 2; i++) {
+        slots[QUERY_NORM + i].rows = slots[QUERY + i].rows;
+        slots[QUERY_NORM + i].cut = slots[QUERY + i].cut;
+    }
+    if (spec->sinks) {
+        slots[SINKS] = (tensor_spec){.role = "attention.sinks",
+                                     .use = TENSOR_FLOATS,
+                                     .rows = {spec->q_heads, "number of query heads"},
+                                     .columns.size = 1,
+                                     .cut = query_cut(spec)};
+        slots[SINKS].cut.head_dim = 1;
+    }
 }
 
 static status check(const block_spec *block, backend_kind kind, const format_info *format) {
@@ -67,10 +79,26 @@ static head_layout heads_of(const attention_spec *spec, const shard *part) {
 
 static block_needs needs(const block_spec *block, const shard *part) {
     head_layout heads = heads_of(&block->attention, part);
+    /* The norm across heads borrows the output's room for its sums: two floats a row, of up to two columns each. */
+    int32_t squares_columns = block->attention.norms_across_heads ? 4 * (1 + part->tp_size) : 0;
     return (block_needs){.wide_columns = (heads.q_heads + 2 * heads.kv_heads) * heads.head_dim,
-                         .inner_columns = heads.q_heads * heads.head_dim,
+                         .inner_columns = MAX_OF(heads.q_heads * heads.head_dim, squares_columns),
                          .heads = heads,
                          .window = block->attention.window};
+}
+
+static status norm_across_heads(const block_call *call) {
+    const network *net = call->net;
+    const attention_spec *spec = &call->spec->attention;
+    wide_norm_op op = {.qkv = net->buffers.wide,
+                       .heads = heads_of(spec, &net->part),
+                       .query_width = spec->q_heads * spec->head_dim,
+                       .key_width = spec->kv_heads * spec->head_dim,
+                       .q_gains = call->weights[QUERY_NORM].matrix.data,
+                       .k_gains = call->weights[KEY_NORM].matrix.data,
+                       .epsilon = spec->head_norm.epsilon,
+                       .squares = net->buffers.inner.values};
+    return net->interface->wide_norm(net->device, &op);
 }
 
 /* A layer without a rope turns whole heads by frequencies of zero, which changes nothing and needs no other kernel. */
@@ -86,8 +114,8 @@ static status attend(const block_call *call) {
                     .cache_group = place->group,
                     .table = place->table,
                     .heads = heads_of(spec, &net->part),
-                    .q_norm = call->weights[QUERY_NORM].matrix.data,
-                    .k_norm = call->weights[KEY_NORM].matrix.data,
+                    .q_norm = spec->norms_across_heads ? NULL : call->weights[QUERY_NORM].matrix.data,
+                    .k_norm = spec->norms_across_heads ? NULL : call->weights[KEY_NORM].matrix.data,
                     .norm_epsilon = spec->head_norm.epsilon,
                     .unrotated = spec->rope == ROPE_NONE ? 0 : spec->head_dim - rope->rotary_dim,
                     .rope_frequencies = net->buffers.ropes[spec->rope].frequencies,
@@ -96,7 +124,8 @@ static status attend(const block_call *call) {
                     .score_scale = spec->score_scale,
                     .window = spec->window,
                     .score_cap = spec->score_cap,
-                    .growth = {spec->growth, spec->growth_period}};
+                    .growth = {spec->growth, spec->growth_period},
+                    .sinks = call->weights[SINKS].matrix.data};
     return net->interface->attend(net->device, &op);
 }
 
@@ -106,6 +135,7 @@ static status run(const block_call *call) {
     qkv.out.values = net->buffers.wide;
     qkv.epilogue = GEMM_STORE;
     TRY(block_gemm(net, qkv, &call->weights[QUERY]));
+    TRY(call->spec->attention.norms_across_heads ? norm_across_heads(call) : STATUS_OK);
     TRY(attend(call));
     output.in = block_activation_for(net->buffers.inner, &call->weights[OUTPUT]);
     TRY(net->interface->quantize(net->device, &(quantize_op){output.in, call->weights[OUTPUT].matrix.columns}));

@@ -1,4 +1,5 @@
-/* The ways in which a model learns of positions, other than by a whole rope; and the groups of the KV cache. */
+/* The ways in which a model learns of positions, other than by a whole rope; sinks; the norm across heads; and the
+ * groups of the KV cache. */
 #include "tests/kernels/cases/cases.h"
 
 // clang-format off
@@ -34,6 +35,19 @@ const shape ATTENTION_SHAPES[] = {
     {&ATTEND, "positions, 64 of 256 turn, drafts, fp8", EARLY_DRAFTS, HEADS(2, 2, 256), .unrotated = 192, FP8_KV,
      GPU_ONLY},
     LONG_CHUNK("positions, 64 of 128 turn, group 16, ", 203, 77, 32, 2, 128, 0, .unrotated = 64),
+
+    BOTH_WAYS("norm, 64 of 128 turn", HEADS(24, 2, 128), .unrotated = 64, .head_norm = true),
+    BOTH_WAYS("norm, 64 of 256 turn, fp8", HEADS(2, 1, 256), .unrotated = 192, .head_norm = true, FP8_KV, GPU_ONLY),
+
+    {&ATTEND, "sinks, mixed", MIXED, .heads = {5, 2, 64, 7, 4}, .sinks = true},
+    {&ATTEND, "sinks, decodes", SEQUENCES(CONTEXTS(5, 1, 9), CONTEXT(1500)), HEADS(18, 2, 64), .sinks = true},
+    {&ATTEND, "sinks, one decode, fp8", SEQUENCES(CONTEXT(700)), HEADS(8, 1, 64), .sinks = true, FP8_KV, GPU_ONLY},
+    LONG_CHUNK("sinks, ", 300, 0, 8, 1, 64, 128, .sinks = true),
+    LONG_CHUNK("sinks, size 96, ", 203, 77, 4, 2, 96, 0, .sinks = true),
+
+    {&WIDE_NORM, "1 row", DECODES(1), HEADS(48, 8, 128)},
+    {&WIDE_NORM, "mixed, a shared KV head", MIXED, .heads = {5, 2, 64, 7, 4}},
+    {&WIDE_NORM, "NaN", DECODES(5), HEADS(2, 1, 96), .nan_sequence = true},
 
     GROUPS("window 33, 3 tables", 64, 33, .tables = 3),
     GROUPS("window 100, second group", 128, 100, .tables = 11, .groups = 2),

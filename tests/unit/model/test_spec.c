@@ -40,15 +40,6 @@ START_TEST(some_norms_must_be_rms) {
     expect_error(spec_check(&spec), "LayerNorm");
 }
 
-START_TEST(normed_heads_take_a_whole_rope_or_none) {
-    rope_fill_unscaled(&spec, 1e4, HEAD_DIM / 2);
-    expect_ok(spec_check(&spec));
-    last->mixer.attention.head_norm = RMS;
-    expect_error(spec_check(&spec), "partial rope");
-    last->mixer.attention.rope = ROPE_NONE;
-    expect_ok(spec_check(&spec));
-}
-
 START_TEST(normed_queries_do_not_grow) {
     last->mixer.attention.growth = 0.1f;
     expect_ok(spec_check(&spec));
@@ -63,7 +54,6 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, every_block_and_the_head_need_a_norm, 0, 3);
     tcase_add_loop_test(tests, a_parallel_layer_has_one_norm, 0, 3);
     tcase_add_loop_test(tests, some_norms_must_be_rms, 0, 3);
-    tcase_add_test(tests, normed_heads_take_a_whole_rope_or_none);
     tcase_add_test(tests, normed_queries_do_not_grow);
     suite_add_tcase(suite, tests);
     return suite;

@@ -35,6 +35,7 @@ template <int D> struct shared_memory {
     alignas(16) bf16 new_token[2][D]; /* its key and value, as a page holds them */
     float new_scales[2];
     float maxima[WARPS][HEADS], totals[WARPS][HEADS];
+    float sinks[HEADS]; /* scores without a value, which only a row's first part counts; otherwise -INFINITY */
     bool merges;
 };
 
@@ -275,6 +276,10 @@ __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, cons
         wait_for_inputs();
     }
     load();
+    if (threadIdx.x < job.heads) {
+        shared.sinks[threadIdx.x] =
+            op.sinks && job.item.part == 0 ? op.sinks[job.first_head + threadIdx.x] * LOG2_E : -INFINITY;
+    }
     take_new_token<D, FP8>(shared, op, job);
 
     warp_sums<D, FP8, CAPS> sums;
@@ -298,7 +303,7 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
 
     for (int at = threadIdx.x * 4; at < job.heads * D; at += WARPS * WARP * 4) {
         int head = at / D;
-        partial_sum sum;
+        partial_sum sum = {shared.sinks[head], 1};
 #pragma unroll
         for (int w = 0; w < WARPS; w++) {
             sum.merge(shared.maxima[w][head], shared.totals[w][head], *(float4 *)&shared.values[w][head][at % D]);

@@ -173,9 +173,12 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
     /* Through the warp's own rows of the query tile, so that global stores are whole vectors. */
     __device__ void store(swizzled<PREFILL_TILE_ROWS, D> &queries, const attend_op &op, const flash_work &work) {
         constexpr int ROW = D / VECTOR, PADDED_ROW = PADDED<D> / VECTOR;
+        float sink = op.sinks ? op.sinks[work.head] : -INFINITY;
 #pragma unroll
         for (int r = 0; r < 2 * BANDS; r++) {
-            float scale = 1 / lanes_sum<QUAD>(totals[r]);
+            /* A sink so far above the scores that its weight overflows rightly leaves a result of zero. */
+            float sunk = exp2_fast((sink - maxima[r] * op.score_scale) * LOG2_E);
+            float scale = 1 / (lanes_sum<QUAD>(totals[r]) + sunk);
 #pragma unroll
             for (int n = 0; n < ROW; n++) {
                 const float *pair = &sums[r / 2][n][r % 2 * 2];

@@ -43,6 +43,22 @@ template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const pref
     }
 }
 
+/* The warps take the row's queries and keys in turn. */
+__device__ void normalise_heads(bf16 *first, const attend_op &op) {
+    int head_dim = op.heads.head_dim, lane = threadIdx.x % WARP;
+    bool has_vector = lane < head_dim / VECTOR;
+    for (int index = threadIdx.x / WARP; index < op.heads.q_heads + op.heads.kv_heads; index += blockDim.x / WARP) {
+        uint4 *mine = (uint4 *)(first + index * head_dim) + lane;
+        const uint4 *gains = (const uint4 *)(index < op.heads.q_heads ? op.q_norm : op.k_norm);
+        uint4 x = has_vector ? *mine : uint4{}, gain = has_vector ? gains[lane] : uint4{};
+        float scale = rms_scale(lanes_sum(add_squares(0, x)), head_dim, op.norm_epsilon);
+        if (has_vector) {
+            *mine = pack_vector([&](int e) { return element_of(x, e) * scale * element_of(gain, e); });
+        }
+    }
+    __syncthreads();
+}
+
 /* A thread block for each row. Its first threads work out the angles, and then all take pairs of all heads in turn. */
 __global__ void rotate_parts(attend_op op, const device_row *rows) {
     __shared__ float cosines[MAX_PAIRS], sines[MAX_PAIRS];
@@ -55,6 +71,9 @@ __global__ void rotate_parts(attend_op op, const device_row *rows) {
     __syncthreads();
     bf16 *first = (bf16 *)op.qkv + (size_t)blockIdx.x * (heads + op.heads.kv_heads) * op.heads.head_dim;
     wait_for_inputs();
+    if (op.q_norm) {
+        normalise_heads(first, op);
+    }
     for (int at = threadIdx.x; at < heads * pairs; at += blockDim.x) {
         int pair = at % pairs;
         bf16 *low = first + at / pairs * op.heads.head_dim + pair;
@@ -77,7 +96,61 @@ __global__ void grow_queries(attend_op op, const device_row *rows) {
     }
 }
 
+/* A row's queries if blockIdx.y is 0, and its keys if it is 1. */
+struct head_run {
+    uint4 *vectors;
+    int count;
+
+    __device__ explicit head_run(const wide_norm_op &op) {
+        int head_vectors = op.heads.head_dim / VECTOR;
+        size_t row_start = (size_t)blockIdx.x * (op.heads.q_heads + 2 * op.heads.kv_heads);
+        vectors = (uint4 *)op.qkv + (row_start + blockIdx.y * op.heads.q_heads) * head_vectors;
+        count = (blockIdx.y ? op.heads.kv_heads : op.heads.q_heads) * head_vectors;
+    }
+};
+
+/* The grid of both is [rows, 2]. */
+__global__ void square_heads(wide_norm_op op) {
+    let_next_kernel_start();
+    head_run run(op);
+    int first = blockIdx.y ? first_counted_kv_head(op.heads) * op.heads.head_dim / VECTOR : 0;
+    wait_for_inputs();
+    float squares = 0;
+    for (int i = first + threadIdx.x; i < run.count; i += blockDim.x) {
+        squares = add_squares(squares, run.vectors[i]);
+    }
+    squares = block_sum(squares);
+    if (threadIdx.x == 0) {
+        op.squares[2 * blockIdx.x + blockIdx.y] = squares;
+    }
+}
+
+__global__ void scale_heads(wide_norm_op op, const float *of_ranks, int ranks) {
+    let_next_kernel_start();
+    head_run run(op);
+    const uint4 *gains = (const uint4 *)(blockIdx.y ? op.k_gains : op.q_gains);
+    wait_for_inputs();
+    float squares = 0;
+    for (int rank = 0; rank < ranks; rank++) {
+        squares += __ldcg(of_ranks + 2 * (rank * gridDim.x + blockIdx.x) + blockIdx.y);
+    }
+    float scale = rms_scale(squares, blockIdx.y ? op.key_width : op.query_width, op.epsilon);
+    for (int i = threadIdx.x; i < run.count; i += blockDim.x) {
+        uint4 x = run.vectors[i], gain = gains[i];
+        run.vectors[i] = pack_vector([&](int e) { return element_of(x, e) * scale * element_of(gain, e); });
+    }
+}
+
 } // namespace
+
+cudaError_t launch_square_heads(const wide_norm_op *op, int32_t rows, kernel_queue *queue) {
+    return launch(square_heads, dim3(rows, 2), WARPS * WARP, 0, queue, *op);
+}
+
+cudaError_t launch_scale_heads(const wide_norm_op *op, const float *squares, int32_t ranks, int32_t rows,
+                               kernel_queue *queue) {
+    return launch(scale_heads, dim3(rows, 2), WARPS * WARP, 0, queue, *op, squares, ranks);
+}
 
 cudaError_t launch_grow_queries(const attend_op *op, const device_batch *step, kernel_queue *queue) {
     return launch(grow_queries, step->row_count, ROW_THREADS, 0, queue, *op, step->rows);

@@ -72,7 +72,7 @@ status gather_floats(backend *self, float *all, const float *mine, size_t count,
 }
 
 /* The largest size of `gathers` is what an inbox holds. */
-status gather_logits(backend *self, float *all, const float *mine, size_t count) {
+status gather_over_stage(backend *self, float *all, const float *mine, size_t count) {
     size_t bytes = count * self->options.tp_size * sizeof(float);
     return gather_floats(self, all, mine, count, count % 2 == 0 && method_is_peers(&self->gathers, bytes));
 }

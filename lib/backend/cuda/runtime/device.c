@@ -197,6 +197,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .embed = operation_embed,
     .gemm = operation_gemm,
     .quantize = operation_quantize,
+    .wide_norm = operation_wide_norm,
     .attend = operation_attend,
     .reduce = operation_reduce,
     .relay = operation_relay,

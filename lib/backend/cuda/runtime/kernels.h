@@ -134,7 +134,12 @@ cudaError_t launch_expand_many(const gemm_op *op, const void *bare, adapter_tile
 
 cudaError_t launch_attend_decode(const attend_op *op, const attention_work *work, block_table table,
                                  decode_scratch scratch, kernel_queue *queue);
-/* Rotates every row's queries and keys in place. No other kernel heeds `unrotated`. */
+/* The two halves of a wide_norm_op. The first fills its `squares` with [rows, 2], and the second takes those of all
+ * ranks, [ranks, rows, 2]. */
+cudaError_t launch_square_heads(const wide_norm_op *op, int32_t rows, kernel_queue *queue);
+cudaError_t launch_scale_heads(const wide_norm_op *op, const float *squares, int32_t ranks, int32_t rows,
+                               kernel_queue *queue);
+/* Normalises and rotates every row's queries and keys in place. No other kernel heeds `unrotated`. */
 cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue);
 /* Multiplies every row's queries in place. No other kernel heeds `growth`. */
 cudaError_t launch_grow_queries(const attend_op *op, const device_batch *step, kernel_queue *queue);

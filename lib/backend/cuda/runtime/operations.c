@@ -8,6 +8,17 @@ status operation_embed(backend *self, const embed_op *op) {
     return STATUS_OK;
 }
 
+/* Every rank adds up the same gathered sums in the same order, so those that share a KV head give it the same bits. */
+status operation_wide_norm(backend *self, const wide_norm_op *op) {
+    int32_t rows = self->steps.batch.row_count, ranks = self->options.tp_size;
+    size_t count = 2 * (size_t)rows;
+    float *of_ranks = ranks > 1 ? op->squares + count : op->squares;
+    CUDA_TRY(launch_square_heads(op, rows, &self->queue));
+    TRY(ranks > 1 ? gather_over_stage(self, of_ranks, op->squares, count) : STATUS_OK);
+    CUDA_TRY(launch_scale_heads(op, of_ranks, ranks, rows, &self->queue));
+    return STATUS_OK;
+}
+
 static status attend_with_whole_rotation(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
     const attention_work *work = &step->attention[op->cache_group];
@@ -29,7 +40,7 @@ status operation_attend(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
     /* A model that needs either is refused before it is loaded. */
     assert(!op->score_cap || op->heads.head_dim >= 128);
-    assert(!op->q_norm || (!op->unrotated && !op->growth.beta));
+    assert(!op->q_norm || !op->growth.beta);
     if (op->growth.beta) {
         CUDA_TRY(launch_grow_queries(op, step, &self->queue));
     }
@@ -40,6 +51,7 @@ status operation_attend(backend *self, const attend_op *op) {
     attend_op rest = *op;
     rest.rope_frequencies = rest.short_frequencies = self->steps.zero_frequencies;
     rest.rope_scale = 1;
+    rest.q_norm = rest.k_norm = NULL;
     return attend_with_whole_rotation(self, &rest);
 }
 
@@ -49,7 +61,7 @@ status operation_sample(backend *self, const sample_op *op) {
         return STATUS_OK;
     }
     if (self->options.tp_size > 1) {
-        TRY(gather_logits(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
+        TRY(gather_over_stage(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
     }
     CUDA_TRY(launch_sample(op, self->options.tp_size, false, step, &self->queue));
     return STATUS_OK;

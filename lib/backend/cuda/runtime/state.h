@@ -179,11 +179,12 @@ void steps_close(backend *self);
 status operation_embed(backend *self, const embed_op *op);
 status operation_gemm(backend *self, const gemm_op *op);
 status operation_quantize(backend *self, const quantize_op *op);
+status operation_wide_norm(backend *self, const wide_norm_op *op);
 status operation_attend(backend *self, const attend_op *op);
 status operation_reduce(backend *self, const reduce_op *op);
 status operation_relay(backend *self, const relay_op *op);
 /* By the given method, which must be able to take that size. */
 MUST_USE status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, bool by_peers);
 MUST_USE status gather_floats(backend *self, float *all, const float *mine, size_t count, bool by_peers);
-MUST_USE status gather_logits(backend *self, float *all, const float *mine, size_t count);
+MUST_USE status gather_over_stage(backend *self, float *all, const float *mine, size_t count);
 status operation_sample(backend *self, const sample_op *op);
