@@ -22,6 +22,7 @@ typedef struct {
     const int32_t *count;
     int32_t max_count;
     int32_t matrices;
+    uint32_t *cursor; /* by which the Hopper kernel's blocks share out the work; it is zero between launches */
 } row_groups;
 
 typedef enum {
@@ -54,6 +55,8 @@ typedef struct {
 
 /* The kernel that every GPU runs. It takes every format, and tiles of up to PORTABLE_TILE_ROWS. */
 cudaError_t launch_tiled_portable(const tiled_gemm *gemm, kernel_queue *queue);
+/* Hopper's kernel, for what hopper_tiles_take accepts (tile_choice.h). It reads `tile_rows` only with groups. */
+cudaError_t launch_tiled_hopper(const tiled_gemm *gemm, kernel_queue *queue);
 /* Quantizes in[rows, width] to e4m3 codes[rows, width], with scales[rows, blocks] for each BACKEND_BLOCK_COLUMNS.
  * `norm` is NORM_NONE or NORM_RMS, and comes first; `normed`, if not NULL, then receives its result in bf16. */
 cudaError_t launch_quantize_blocks(void *codes, float *scales, void *normed, const void *in, norm_params norm,

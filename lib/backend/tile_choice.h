@@ -1,0 +1,39 @@
+/* Which GEMMs Hopper's tiled kernel takes (cuda/gemm/tiled_hopper.cu), and how it cuts them into tiles. The functions
+ * are pure and need no CUDA, so that their tests run anywhere. Of a matrix they read only the format and the sizes.
+ *
+ * Everywhere, `quantized` says that the input is given as e4m3 codes. */
+#pragma once
+
+#include "lib/backend/formats.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The sizes that the kernel is built for. */
+enum {
+    HOPPER_WEIGHT_ROWS = 128, /* of a tile */
+    HOPPER_SMALL_ROWS = 64,   /* with tiles of at most so many input rows, two blocks share a multiprocessor */
+    HOPPER_MAX_ROWS = 256,    /* of the input, in a tile */
+    HOPPER_ROW_STEP = 32,     /* a tile of more than 16 rows takes as long as the next multiple of this */
+    HOPPER_MAX_SPLITS = 8,    /* the largest cluster that every Hopper GPU has */
+};
+
+/* How one matrix meets all rows. */
+typedef struct {
+    int32_t tile_rows;
+    int32_t splits; /* of the columns, among the blocks of a cluster */
+} tile_choice;
+
+/* Whether the kernel can take such matrices at all. */
+bool hopper_tiles_take(const matrix *weight, bool quantized);
+/* Whether it takes one matrix with so many rows, and beats cuBLASLt with whatever passes that needs around it. */
+bool hopper_tiles_pay(const matrix *weight, bool quantized, int32_t rows);
+/* The `tile_rows` for `rows` in all that are spread over `matrices`. Where two GEMMs share their tiles, the lesser of
+ * their answers serves both. */
+int32_t choose_group_tile_rows(const matrix *weight, bool quantized, int32_t rows, int32_t matrices);
+tile_choice choose_tiles(const matrix *weight, bool quantized, int32_t rows, int32_t multiprocessors);
+
+#ifdef __cplusplus
+}
+#endif
