@@ -4,6 +4,7 @@
 #include "lib/backend/cuda/gemm/arguments.cuh"
 
 constexpr int TILE_GROUP = ADAPTER_TILE_ROWS / 2; /* a lane has the tile's rows quad and quad + TILE_GROUP */
+constexpr int MMA_RANKS = 16;
 constexpr int MAX_TILES_AT_ONCE = 256; /* blocks take further tiles in turn, and stop at the first of padding */
 
 /* One part of a weight, as one adapter changes it. */
@@ -18,9 +19,19 @@ struct adapted_part {
                     : part == 1 ? site.part_ends[0]
                                 : site.part_ends[1]) {
         if (adapter != ADAPTER_NONE) {
-            const uint4 *at = (const uint4 *)((const adapter_module *)resident + site.first_module + part);
-            uint4 head = at[0];
-            module = {(int)head.x, __uint_as_float(head.y), head.z, head.w, at[1].x, {}};
+            load((const adapter_module *)resident + site.first_module + part);
+        }
+    }
+
+    __device__ void load(const adapter_module *from) {
+        uint4 head = *(const uint4 *)from;
+        module = {(int)head.x, __uint_as_float(head.y), head.z, head.w, from->gains, from->experts, {}};
+    }
+
+    /* Goes on from a matrix of experts to one of those that the rank holds. */
+    __device__ void enter_expert(int held_expert) {
+        if (module.experts) {
+            load((const adapter_module *)(resident + (size_t)module.experts * ADAPTER_UNIT_BYTES) + held_expert);
         }
     }
 

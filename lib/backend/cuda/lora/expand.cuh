@@ -11,7 +11,6 @@
                                     : kernel<GEMM_LOGITS>)
 
 constexpr int EXPAND_THREADS = 256;
-constexpr int MMA_RANKS = 16;
 
 /* A tile's shrunk input in shared memory: [parts, ADAPTER_TILE_ROWS, max_rank], padded against bank conflicts. */
 struct shrunk_tile {
