@@ -160,16 +160,16 @@ __device__ void load_bare(float (&y)[VECTOR], const arguments &op, int place, in
 template <adapted_matrix MATRIX>
 __device__ void store(const arguments &op, int place, int output, const float (&y)[VECTOR], const float (&up)[VECTOR]) {
     size_t at = (size_t)place * op.outputs + output;
-    if (MATRIX != ROUTER) {
+    if constexpr (MATRIX == ROUTER) {
+#pragma unroll
+        for (int e = 0; e < VECTOR; e++) {
+            if (output + e < op.outputs) {
+                ((float *)op.out)[at + e] = y[e];
+            }
+        }
+    } else {
         ((uint4 *)op.out)[at / VECTOR] =
             pack_vector([&](int e) { return MATRIX == WIDEN ? apply_gate(op.gate, y[e], up[e]) : y[e]; });
-        return;
-    }
-#pragma unroll
-    for (int e = 0; e < VECTOR; e++) {
-        if (output + e < op.outputs) {
-            ((float *)op.out)[at + e] = y[e];
-        }
     }
 }
 
