@@ -2,7 +2,9 @@
 
 #include "lib/backend/cpu/cpu.h"
 #include "lib/backend/cuda_library.h"
+#include "lib/backend/experts_choice.h"
 #include "lib/backend/kernel_choice.h"
+#include "lib/base/mem.h"
 
 status backend_find(const backend_interface **out, backend_kind kind) {
     if (kind == BACKEND_CUDA) {
@@ -27,6 +29,18 @@ weight_format backend_weight_format(backend_kind kind, dtype stored) {
 size_t backend_weight_scratch_bytes(backend_kind kind, const matrix *weight, bool input_has_codes) {
     bool dequantizes = kind == BACKEND_CUDA && gemm_needs_dequantizing(weight->format, input_has_codes);
     return dequantizes ? (size_t)weight->rows * weight->columns * dtype_size(DTYPE_BF16) : 0;
+}
+
+size_t backend_block_scratch_bytes(backend_kind kind, int32_t max_rows, int32_t columns) {
+    if (kind == BACKEND_CPU) {
+        return BACKEND_ALIGN_BYTES; /* it rounds the input as it packs it, so the scratch only has to exist */
+    }
+    size_t codes = (size_t)max_rows * columns, scales = (size_t)max_rows * DIVIDE_UP(columns, BACKEND_BLOCK_COLUMNS);
+    return ROUND_UP(codes, BACKEND_ALIGN_BYTES) + ROUND_UP(scales * sizeof(float), BACKEND_ALIGN_BYTES);
+}
+
+size_t backend_experts_scratch_bytes(backend_kind kind, const experts_shape *shape) {
+    return kind == BACKEND_CUDA ? experts_layout_of(shape).bytes : cpu_experts_scratch_bytes(shape);
 }
 
 status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim) {

@@ -1,10 +1,15 @@
 #include "lib/backend/formats.h"
 
 #include <assert.h>
-#include <math.h>
+#include <string.h>
 
 #include "lib/backend/operations.h"
 #include "lib/base/mem.h"
+#include "lib/base/simd.h"
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+enum { WINDOW_BLOCKS = 256 };
 
 static void plain_to_float(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
     dtype type = format_info_of(from->format)->type;
@@ -20,45 +25,135 @@ static void fp8_rows_to_float(float *to, const matrix *from, int32_t row, int32_
     }
 }
 
-static size_t block_of(const matrix *self, int32_t row, int32_t column) {
-    int32_t across = self->column_blocks ? self->column_blocks[column] : column / matrix_block_columns(self);
-    return (size_t)(row / format_info_of(self->format)->block_rows) * matrix_blocks_across(self) + across;
-}
+/* The formats with blocks take two passes over a part of a row, so that both vectorize whatever the size of a block.
+ * The first gives the codes' own values, and the second makes each (value - zero) * scale * factor. */
 
-static float float_at(const void *numbers, dtype type, size_t index) {
+/* Some neighbouring blocks of one row. */
+typedef struct {
+    int32_t count;
+    float scales[WINDOW_BLOCKS], zeros[WINDOW_BLOCKS];
+    float factor;
+} block_window;
+
+ALWAYS_INLINE float float_of(uint32_t bits) {
     float value;
-    dtype_convert(&value, DTYPE_F32, (const char *)numbers + index * dtype_size(type), type, 1);
+    memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-static int32_t code_at(const matrix *self, int32_t row, int32_t column) {
-    size_t index = (size_t)row * self->columns + column;
-    const uint8_t *codes = self->data;
-    return self->format == FORMAT_INT8 ? codes[index] : codes[index / 2] >> index % 2 * 4 & 15;
+/* From 1 on, an e2m1 code's exponent and mantissa only need a float's bias. Below it are just 0 and 0.5. */
+ALWAYS_INLINE float nibble_value(int32_t code, bool is_e2m1) {
+    int32_t magnitude = code & 7, bits = (magnitude + 252 - (magnitude == 1)) << 22 & -(magnitude != 0);
+    return is_e2m1 ? float_of((uint32_t)bits | (uint32_t)(code & 8) << 28) : (float)code;
 }
 
-static void fp8_blocks_to_float(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
-    plain_to_float(to, from, row, first_column, count);
-    for (int32_t i = 0; i < count; i++) {
-        to[i] *= ((const float *)from->scales)[block_of(from, row, first_column + i)];
+ALWAYS_INLINE void unpack_nibbles(float *restrict to, const uint8_t *restrict row, int32_t first, int32_t count,
+                                  bool is_e2m1) {
+    if (first % 2 && count) {
+        *to++ = nibble_value(row[first++ / 2] >> 4, is_e2m1);
+        count--;
+    }
+    const uint8_t *pairs = row + first / 2;
+#pragma omp simd
+    for (size_t i = 0; i < (size_t)count / 2; i++) {
+        to[2 * i] = nibble_value(pairs[i] & 15, is_e2m1);
+        to[2 * i + 1] = nibble_value(pairs[i] >> 4, is_e2m1);
+    }
+    if (count % 2) {
+        to[count - 1] = nibble_value(pairs[count / 2] & 15, is_e2m1);
     }
 }
 
-static void integers_to_float(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
-    for (int32_t i = 0; i < count; i++) {
-        size_t block = block_of(from, row, first_column + i);
-        int32_t zero = from->zeros ? from->zeros[block] : 1 << (format_info_of(from->format)->bits - 1);
-        to[i] = (float)(code_at(from, row, first_column + i) - zero) * float_at(from->scales, from->scale_type, block);
+ALWAYS_INLINE void unpack_codes(float *restrict to, const matrix *from, int32_t row, int32_t first, int32_t count) {
+    const uint8_t *codes = (uint8_t *)from->data + (size_t)row * from->columns * format_info_of(from->format)->bits / 8;
+    if (from->format == FORMAT_FP8_BLOCKS) {
+        plain_to_float(to, from, row, first, count);
+    } else if (from->format == FORMAT_INT8) {
+#pragma omp simd
+        for (size_t i = 0; i < (size_t)count; i++) {
+            to[i] = codes[first + i];
+        }
+    } else if (from->format == FORMAT_INT4) {
+        unpack_nibbles(to, codes, first, count, false);
+    } else {
+        unpack_nibbles(to, codes, first, count, true);
     }
 }
 
-static void e2m1_to_float(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
-    static const float values[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-    for (int32_t i = 0; i < count; i++) {
-        size_t block = block_of(from, row, first_column + i);
-        float value = values[code_at(from, row, first_column + i)];
-        to[i] = from->format == FORMAT_MXFP4 ? ldexpf(value, ((const uint8_t *)from->scales)[block] - 127)
-                                             : value * float_at(from->scales, DTYPE_F8, block) * from->factors[row];
+/* Reads as many of a row's blocks [first, end) as the window holds. */
+ALWAYS_INLINE void read_window(block_window *out, const matrix *from, int32_t row, int32_t first, int32_t end) {
+    const format_info *info = format_info_of(from->format);
+    size_t start = (size_t)(row / info->block_rows) * matrix_blocks_across(from) + first;
+    bool is_integer = from->format == FORMAT_INT4 || from->format == FORMAT_INT8;
+    out->count = MIN_OF(end - first, WINDOW_BLOCKS);
+    out->factor = from->factors ? from->factors[row] : 1;
+    if (from->format == FORMAT_MXFP4) {
+        /* 2^128 is no float, so each scale is halved and the factor is 2. The two least are then subnormal. */
+        out->factor = 2;
+        for (int32_t i = 0; i < out->count; i++) {
+            uint32_t exponent = ((const uint8_t *)from->scales)[start + i];
+            out->scales[i] = float_of(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+        }
+    } else {
+        dtype type = is_integer ? from->scale_type : from->format == FORMAT_NVFP4 ? DTYPE_F8 : DTYPE_F32;
+        dtype_convert(out->scales, DTYPE_F32, (const char *)from->scales + start * dtype_size(type), type, out->count);
+    }
+    int32_t usual_zero = is_integer ? 1 << (info->bits - 1) : 0;
+    for (int32_t i = 0; i < out->count; i++) {
+        out->zeros[i] = (float)(from->zeros ? from->zeros[start + i] : usual_zero);
+    }
+}
+
+ALWAYS_INLINE void scale_blocks(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
+    int64_t width = matrix_block_columns(from), end_column = first_column + count;
+    int32_t end = (int32_t)DIVIDE_UP(end_column, width);
+    block_window window;
+    for (int32_t first = (int32_t)(first_column / width); first < end; first += WINDOW_BLOCKS) {
+        read_window(&window, from, row, first, end);
+        for (int32_t block = 0; block < window.count; block++) {
+            int64_t begin = MAX_OF((first + block) * width, first_column) - first_column;
+            int64_t stop = MIN_OF((first + block + 1) * width, end_column) - first_column;
+            float zero = window.zeros[block], scale = window.scales[block], factor = window.factor;
+#pragma omp simd
+            for (int64_t i = begin; i < stop; i++) {
+                to[i] = (to[i] - zero) * scale * factor;
+            }
+        }
+    }
+}
+
+ALWAYS_INLINE void scale_scattered(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
+    block_window window;
+    for (int32_t first = 0; first < from->scattered_blocks; first += WINDOW_BLOCKS) {
+        read_window(&window, from, row, first, from->scattered_blocks);
+        for (int32_t i = 0; i < count; i++) {
+            int32_t block = from->column_blocks[first_column + i] - first;
+            if (block >= 0 && block < window.count) {
+                to[i] = (to[i] - window.zeros[block]) * window.scales[block];
+            }
+        }
+    }
+}
+
+ALWAYS_INLINE void convert_blocks(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
+    unpack_codes(to, from, row, first_column, count);
+    if (from->column_blocks) {
+        scale_scattered(to, from, row, first_column, count);
+    } else {
+        scale_blocks(to, from, row, first_column, count);
+    }
+}
+
+WIDE_VECTORS static void convert_blocks_wide(float *to, const matrix *from, int32_t row, int32_t first_column,
+                                             int32_t count) {
+    convert_blocks(to, from, row, first_column, count);
+}
+
+static void blocks_to_float(float *to, const matrix *from, int32_t row, int32_t first_column, int32_t count) {
+    if (has_wide_vectors()) {
+        convert_blocks_wide(to, from, row, first_column, count);
+    } else {
+        convert_blocks(to, from, row, first_column, count);
     }
 }
 
@@ -86,23 +181,23 @@ static const format_info FORMATS[FORMAT_COUNT] = {
                            .block_rows = FORMAT_BAND_ROWS,
                            .scale_bytes = 4,
                            .multiple = 16,
-                           .to_float = fp8_blocks_to_float},
-    [FORMAT_INT4] = {.name = "int4", .bits = 4, .block_rows = 1, .multiple = 64, .to_float = integers_to_float},
-    [FORMAT_INT8] = {.name = "int8", .bits = 8, .block_rows = 1, .multiple = 64, .to_float = integers_to_float},
+                           .to_float = blocks_to_float},
+    [FORMAT_INT4] = {.name = "int4", .bits = 4, .block_rows = 1, .multiple = 64, .to_float = blocks_to_float},
+    [FORMAT_INT8] = {.name = "int8", .bits = 8, .block_rows = 1, .multiple = 64, .to_float = blocks_to_float},
     [FORMAT_MXFP4] = {.name = "MXFP4",
                       .bits = 4,
                       .block_rows = 1,
                       .block_columns = 32,
                       .scale_bytes = 1,
                       .multiple = 64,
-                      .to_float = e2m1_to_float},
+                      .to_float = blocks_to_float},
     [FORMAT_NVFP4] = {.name = "NVFP4",
                       .bits = 4,
                       .block_rows = 1,
                       .block_columns = 16,
                       .scale_bytes = 1,
                       .multiple = 64,
-                      .to_float = e2m1_to_float},
+                      .to_float = blocks_to_float},
 };
 
 const format_info *format_info_of(weight_format format) {

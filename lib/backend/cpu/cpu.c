@@ -40,6 +40,8 @@ static status list_devices(backend_device *devices, int32_t *count) {
 static void release_step_memory(backend *self) {
     free(self->scratch);
     self->scratch = NULL;
+    free(self->output_rows);
+    self->output_rows = NULL;
     for (size_t i = 0; i < COUNT_OF(self->results); i++) {
         free(self->results[i].items);
         self->results[i].items = NULL;
@@ -155,6 +157,12 @@ static status load(backend *self, const backend_piece *pieces, size_t count, bac
     return atomic_load(&first_error);
 }
 
+/* The CPU's kernels read a matrix as it was loaded. */
+static status arrange(backend *self, const matrix *first, int32_t count) {
+    (void)self, (void)first, (void)count;
+    return STATUS_OK;
+}
+
 /* Steps finish within `submit`, so there is never earlier work to wait for. */
 static status copy(backend *self, void *to, const void *from, size_t bytes) {
     (void)self;
@@ -178,6 +186,7 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
     for (size_t i = 0; i < COUNT_OF(self->results); i++) {
         self->results[i].items = mem_alloc(limits->max_outputs, sizeof(batch_result));
     }
+    self->output_rows = mem_alloc(limits->max_outputs, sizeof *self->output_rows);
     self->pass = pass;
     self->pass_context = context;
     return STATUS_OK;
@@ -200,6 +209,10 @@ static status submit(backend *self, const batch *step) {
                            step->rows, step->sequence_count, step->output_count, step->block_count);
     }
     self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = self->is_last_stage ? step->output_count : 0;
+    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].touched_experts = 0;
+    for (int32_t i = 0; i < step->output_count; i++) {
+        self->output_rows[i] = step->outputs[i].row;
+    }
     TRY(run_step(self, step, self->pass, self->pass_context));
     self->submitted += !step->samples_late;
     return STATUS_OK;
@@ -229,8 +242,13 @@ static status collect(backend *self, const batch_result **results, int32_t *coun
     size_t index = self->collected % BACKEND_STEPS_IN_FLIGHT;
     *results = self->results[index].items;
     *count = self->results[index].count;
+    self->touched_experts += self->results[index].touched_experts;
     self->collected++;
     return STATUS_OK;
+}
+
+static uint64_t touched_experts(backend *self) {
+    return self->touched_experts;
 }
 
 static status collective(backend *self, const collective_op *op) {
@@ -249,6 +267,7 @@ const backend_interface cpu_backend = {
     .take_buffer = take_buffer,
     .return_buffer = return_buffer,
     .load = load,
+    .arrange = arrange,
     .write = copy,
     .upload = copy,
     .read = copy,
@@ -256,12 +275,15 @@ const backend_interface cpu_backend = {
     .submit = submit,
     .sample_late = sample_late,
     .collect = collect,
+    .touched_experts = touched_experts,
     .collective = collective,
     .embed = cpu_embed,
     .gemm = cpu_gemm,
     .quantize = cpu_quantize,
     .wide_norm = cpu_wide_norm,
     .attend = cpu_attend,
+    .route = cpu_route,
+    .experts = cpu_experts,
     .reduce = cpu_reduce,
     .relay = cpu_relay,
     .sample = cpu_sample,

@@ -17,6 +17,8 @@ extern const backend_interface cpu_backend;
 cpu_level cpu_best_level(void);
 const char *cpu_level_name(cpu_level level);
 
+size_t cpu_experts_scratch_bytes(const experts_shape *shape);
+
 int32_t cpu_thread_count(const backend *self);
 /* Uses this level, and this many threads however small a step is. Call `prepare` again before the next step. */
 void cpu_force(backend *self, cpu_level level, int32_t threads);

@@ -234,7 +234,8 @@ LEVEL_INLINE void multiply_as(const kernel_gemm *gemm, dtype type) {
     }
 }
 
-/* The general path, for a format that no loop above reads: as multiply_blocked, with the format's own conversion. */
+/* The general path, for a format that no loop above reads, or rows that do not fill their last tile: as
+ * multiply_blocked, with the format's own conversion. The last row stands in for those that the tile lacks. */
 LEVEL_INLINE void multiply_converted(const kernel_gemm *gemm) {
     _Alignas(CACHE_LINE_BYTES) float panel[TILE_WEIGHTS * KERNEL_MAX_SPAN];
     const format_info *format = format_info_of(gemm->weight.format);
@@ -243,8 +244,8 @@ LEVEL_INLINE void multiply_converted(const kernel_gemm *gemm) {
         for (int32_t row = 0; row < gemm->rows; row += TILE_WEIGHTS) {
             tile part = tile_over(gemm, row, column, span);
             for (int32_t w = 0; w < TILE_WEIGHTS; w++) {
-                format->to_float(panel + (size_t)w * KERNEL_MAX_SPAN, &gemm->weight, gemm->first_row + row + w, column,
-                                 part.width);
+                format->to_float(panel + (size_t)w * KERNEL_MAX_SPAN, &gemm->weight,
+                                 gemm->first_row + MIN_OF(row + w, gemm->rows - 1), column, part.width);
             }
             part.weights = (const char *)panel;
             part.weight_stride_bytes = KERNEL_MAX_SPAN * sizeof *panel;
@@ -255,9 +256,9 @@ LEVEL_INLINE void multiply_converted(const kernel_gemm *gemm) {
 
 LEVEL_TARGET static void multiply(const kernel_gemm *gemm) {
     for (size_t i = 0; i < (size_t)gemm->input_count; i++) {
-        memset(gemm->sums + i * gemm->sums_stride, 0, sizeof(float) * gemm->rows);
+        memset(gemm->sums + i * gemm->sums_stride, 0, sizeof(float) * ROUND_UP(gemm->rows, TILE_WEIGHTS));
     }
-    weight_format format = gemm->weight.format;
+    weight_format format = gemm->rows % TILE_WEIGHTS ? FORMAT_COUNT : gemm->weight.format;
     if (format == FORMAT_F32) {
         multiply_as(gemm, DTYPE_F32);
     } else if (format == FORMAT_BF16) {
@@ -477,6 +478,21 @@ LEVEL_TARGET static void activate(float *out, const float *in, const float *ups,
     }
 }
 
+LEVEL_TARGET static void gate(float *out, const float *gates, const float *ups, int32_t count, gate_function function) {
+    if (function != GATE_CLAMPED) {
+        activate(out, gates, ups, count, function == GATE_SILU ? ACTIVATION_SILU : ACTIVATION_GELU_TANH);
+        return;
+    }
+    for (int32_t i = 0; i < count; i += LANES) {
+        int32_t lanes = lanes_for(count - i);
+        floats g = load(gates + i, lanes), u = load(ups + i, lanes), limit = splat(GATE_LIMIT);
+        /* NaN fails each comparison, and so is kept. */
+        g = choose(g > limit, limit, g);
+        u = choose(u > limit, limit, choose(u < -limit, -limit, u));
+        store(out + i, g * sigmoid(GATE_SLOPE * g) * (u + 1.0f), lanes);
+    }
+}
+
 LEVEL_TARGET static void cap(float *out, const float *in, int32_t count, float limit) {
     for (int32_t i = 0; i < count; i += LANES) {
         int32_t lanes = lanes_for(count - i);
@@ -489,4 +505,5 @@ const cpu_kernels LEVEL_KERNELS = {.multiply = multiply,
                                    .inverse_rms = inverse_rms,
                                    .largest = largest,
                                    .activate = activate,
+                                   .gate = gate,
                                    .cap = cap};

@@ -17,7 +17,8 @@ static inline int32_t kernel_span(int32_t columns) {
 }
 
 /* sums[i, r] = weight[first_row + r] . inputs[first_input + i]. The scales of FORMAT_FP8_ROWS are left to the caller,
- * who can apply them to the sums. */
+ * who can apply them to the sums. In a format without scales `rows` may be any number, and the sums are then written up
+ * to the next multiple of 4. */
 typedef struct {
     float *sums; /* [input_count, sums_stride] */
     int32_t sums_stride;
@@ -51,6 +52,7 @@ typedef struct {
     float (*largest)(const float *values, int32_t count);
     /* out = function(in) * ups, or function(in) if `ups` is NULL */
     void (*activate)(float *out, const float *in, const float *ups, int32_t count, activation_function function);
+    void (*gate)(float *out, const float *gates, const float *ups, int32_t count, gate_function function);
     /* out = limit * tanh(in / limit) */
     void (*cap)(float *out, const float *in, int32_t count, float limit);
 } cpu_kernels;

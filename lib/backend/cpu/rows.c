@@ -51,6 +51,33 @@ void row_quantize(const cpu_kernels *kernels, const activation *rows, int32_t ro
     }
 }
 
+void row_round_blocks(const cpu_kernels *kernels, float *out, const float *row, int32_t width, int32_t first,
+                      int32_t count) {
+    for (int32_t start = first - first % BACKEND_BLOCK_COLUMNS; start < first + count; start += BACKEND_BLOCK_COLUMNS) {
+        float scale = fp8_row_scale(kernels->largest(row + start, MIN_OF(width - start, BACKEND_BLOCK_COLUMNS)));
+        int32_t begin = MAX_OF(start, first), length = MIN_OF(start + BACKEND_BLOCK_COLUMNS, first + count) - begin;
+        float inverse = 1 / scale, *part = out + (begin - first);
+        uint8_t codes[BACKEND_BLOCK_COLUMNS];
+#pragma omp simd
+        for (int32_t i = 0; i < length; i++) {
+            part[i] = row[begin + i] * inverse;
+        }
+        dtype_convert(codes, DTYPE_F8, part, DTYPE_F32, length);
+        dtype_convert(part, DTYPE_F32, codes, DTYPE_F8, length);
+#pragma omp simd
+        for (int32_t i = 0; i < length; i++) {
+            part[i] *= scale;
+        }
+    }
+}
+
+void row_add(float *to, const float *from, int32_t count) {
+#pragma omp simd
+    for (int32_t i = 0; i < count; i++) {
+        to[i] += from[i];
+    }
+}
+
 typedef struct {
     const cpu_kernels *kernels;
     const quantize_op *op;

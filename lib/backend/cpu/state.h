@@ -27,13 +27,16 @@ struct backend {
     const batch *step;
     size_t scratch_bytes;
     size_t multiply_adds_per_row;
-    void *scratch; /* lent to one operation at a time */
+    void *scratch;        /* lent to one operation at a time */
+    int32_t *output_rows; /* [max_outputs]: the row of each of the step's outputs */
 
     struct {
         batch_result *items;
         int32_t count;
+        uint64_t touched_experts;
     } results[BACKEND_STEPS_IN_FLIGHT];
     atomic_size_t submitted, collected;
+    uint64_t touched_experts; /* of the collected steps; the thread that collects owns it */
 };
 
 static inline status cpu_need_scratch(backend *self, size_t bytes) {
@@ -48,6 +51,8 @@ status cpu_gemm(backend *self, const gemm_op *op);
 status cpu_quantize(backend *self, const quantize_op *op);
 status cpu_wide_norm(backend *self, const wide_norm_op *op);
 status cpu_attend(backend *self, const attend_op *op);
+status cpu_route(backend *self, const route_op *op);
+status cpu_experts(backend *self, const experts_op *op);
 status cpu_reduce(backend *self, const reduce_op *op);
 status cpu_relay(backend *self, const relay_op *op);
 status cpu_sample(backend *self, const sample_op *op);
