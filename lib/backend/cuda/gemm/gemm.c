@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "lib/backend/cuda/runtime/state.h"
+#include "lib/base/mem.h"
 
 typedef struct {
     gemm_choice choice;
@@ -118,6 +119,18 @@ status operation_gemm(backend *self, const gemm_op *op) {
     job.choice = choose_gemm(op, (step_facts){job.rows, op->adapters.pool && job.adapted.count, self->multiplies_fp8});
     job.shrunk.splits = job.choice.shrink_splits;
     return launch_choice(self, op, job);
+}
+
+/* The scratch is small enough for the L2 cache to hold, and lives only for this call. */
+status operation_arrange(backend *self, const matrix *first, int32_t count) {
+    size_t band_bytes = matrix_data_bytes(first) / first->rows * FORMAT_BAND_ROWS;
+    size_t scratch_bytes = MAX_OF(band_bytes, (size_t)16 * MIB);
+    void *scratch = NULL;
+    CUDA_TRY(cudaMalloc(&scratch, scratch_bytes));
+    cudaError_t error = launch_arrange(first, count, scratch, scratch_bytes, &self->queue);
+    error = error ? error : cudaStreamSynchronize(self->queue.stream);
+    cudaFree(scratch);
+    return cuda_check(error, "arranging quantized weights");
 }
 
 status operation_quantize(backend *self, const quantize_op *op) {

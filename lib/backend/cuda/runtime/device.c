@@ -186,6 +186,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .take_buffer = collectives_take_buffer,
     .return_buffer = collectives_return_buffer,
     .load = memory_load,
+    .arrange = operation_arrange,
     .write = memory_write,
     .upload = memory_upload,
     .read = memory_read,

@@ -104,6 +104,9 @@ cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_ou
 cudaError_t launch_norm(const gemm_op *op, activation out, int32_t rows, const batch_output *gather,
                         kernel_queue *queue);
 cudaError_t launch_quantize(const quantize_op *op, int32_t rows, kernel_queue *queue);
+/* The backend's `arrange`, through a scratch that holds at least one band of codes. */
+cudaError_t launch_arrange(const matrix *first, int32_t count, void *scratch, size_t scratch_bytes,
+                           kernel_queue *queue);
 /* From the weight to the weight scratch. */
 cudaError_t launch_dequantize(const gemm_op *op, kernel_queue *queue);
 /* From the result scratch to the output's values, or to its codes in their place. */

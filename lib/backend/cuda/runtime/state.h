@@ -177,6 +177,7 @@ void steps_close(backend *self);
 
 /* operations.c, gemm.c, reduce.c */
 status operation_embed(backend *self, const embed_op *op);
+status operation_arrange(backend *self, const matrix *first, int32_t count);
 status operation_gemm(backend *self, const gemm_op *op);
 status operation_quantize(backend *self, const quantize_op *op);
 status operation_wide_norm(backend *self, const wide_norm_op *op);
