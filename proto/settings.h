@@ -21,7 +21,8 @@ typedef struct {
 
     /* [world] */
     int32_t pipeline_parallel;
-    uint32_t collectives; /* a collectives_choice of lib/backend, which proto may not include */
+    int32_t expert_parallel; /* 0: chosen from the model's shapes */
+    uint32_t collectives;    /* a collectives_choice of lib/backend, which proto may not include */
     int32_t join_timeout_seconds, step_timeout_seconds;
 
     /* [scheduler] */

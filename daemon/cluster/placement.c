@@ -112,7 +112,8 @@ status placement_list_gpus(gpu_list *out) {
 static status place(placement *out, const config *settings, backend_kind kind, int32_t tensor_parallel) {
     TRY(config_check_shape(settings, tensor_parallel));
     int32_t stages = settings->engine.pipeline_parallel;
-    *out = (placement){kind, tensor_parallel * stages, .stages = stages, .nodes = settings->world.nodes};
+    *out = (placement){kind, tensor_parallel * stages, .stages = stages, .nodes = settings->world.nodes,
+                       .expert_parallel = settings->engine.expert_parallel};
     const config_devices *named = &settings->world.devices;
     for (int32_t rank = 0; kind == BACKEND_CUDA && rank < out->world_size; rank++) {
         int32_t local = rank % placement_ranks_per_node(out);

@@ -11,6 +11,7 @@ typedef struct {
     int32_t world_size;                /* of all stages and nodes */
     int32_t devices[CONFIG_MAX_RANKS]; /* each rank's GPU on its node; 0 on the CPU */
     int32_t stages, nodes;             /* each takes an equal run of consecutive ranks */
+    int32_t expert_parallel;           /* as the configuration has it */
 } placement;
 
 typedef struct {
@@ -35,7 +36,7 @@ MUST_USE status placement_list_gpus(gpu_list *out);
 int32_t placement_fill(const config *settings, int32_t gpus);
 
 static inline shard_grid placement_grid(const placement *self) {
-    return (shard_grid){self->world_size / self->stages, self->stages};
+    return (shard_grid){self->world_size / self->stages, self->stages, self->expert_parallel};
 }
 
 int32_t placement_ranks_per_node(const placement *self);

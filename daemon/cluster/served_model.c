@@ -25,7 +25,7 @@ static status check_settings(const architecture *model, const config *settings) 
         .settings = {.max_context = settings->engine.max_context, .quantization = settings->engine.quantization}};
     shard part;
     budget plan;
-    TRY(shard_make(&part, model, (shard_grid){tp_size, settings->engine.pipeline_parallel}, 0));
+    TRY(shard_make(&part, model, (shard_grid){.tp_size = tp_size, .stages = settings->engine.pipeline_parallel}, 0));
     return budget_make(&plan, model, &part, BACKEND_CPU, &request, SIZE_MAX);
 }
 
@@ -64,6 +64,9 @@ static status gather_stop_tokens(served_model *self) {
     const json *name = json_get(chat_template_special_tokens(self->chat_template), "eos_token");
     if (json_is(name, JSON_STRING)) {
         stop_tokens_add(&self->stop_tokens, model->spec.vocab_size, tokenizer_find(self->tokenizer, name->text));
+    }
+    for (const char *const *stop = model->family->stop_names; stop && *stop; stop++) {
+        stop_tokens_add(&self->stop_tokens, model->spec.vocab_size, tokenizer_find(self->tokenizer, str_of(*stop)));
     }
     return STATUS_OK;
 }

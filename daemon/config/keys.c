@@ -60,6 +60,7 @@ const config_key config_keys[] = {
     {"world", "max_restarts", config_parse_integer, FIELD(world.max_restarts), "10", .most = 1000000},
     {"world", "pipeline_parallel", config_parse_integer, FIELD(engine.pipeline_parallel), "1", .least = 1,
      .most = CONFIG_MAX_RANKS},
+    {"world", "expert_parallel", config_parse_integer, FIELD(engine.expert_parallel), .most = CONFIG_MAX_RANKS},
     {"world", "collectives", config_parse_choice, FIELD(engine.collectives), "auto",
      .choices = CHOICES("auto", "nccl", "peer")},
     {"world", "nodes", config_parse_integer, FIELD(world.nodes), "1", .least = 1, .most = CONFIG_MAX_RANKS},

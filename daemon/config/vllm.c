@@ -37,6 +37,7 @@ static const vllm_option options[] = {
     {"device_ids", "world.devices", "0,1", NULL},
     {"tensor_parallel_size tp", "world.tensor_parallel", "N", NULL},
     {"pipeline_parallel_size pp", "world.pipeline_parallel", "N", NULL},
+    {"enable_expert_parallel ep", "world.expert_parallel", "N", "which by default follows from the model's shapes"},
     {"nnodes", "world.nodes", "N", NULL},
     {"node_rank", "world.node_rank", "N", NULL},
     {"master_addr master_port", "world.rendezvous", "HOST:PORT", NULL},

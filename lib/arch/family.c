@@ -17,7 +17,7 @@ static const model_family *const families[] = {
 #undef FAMILY
 };
 
-/* Most families have Llama's names, and Qwen's for the norms of queries and keys. */
+/* Most families have Llama's names, Qwen's for the norms of queries and keys, and DeepSeek's for experts. */
 static const module_alias usual_modules[] = {
     {"embedding.tokens", "embed_tokens"},
     {"head.norm", "norm"},
@@ -35,6 +35,22 @@ static const module_alias usual_modules[] = {
     {"mlp.gate", "mlp.gate_proj"},
     {"mlp.up", "mlp.up_proj"},
     {"mlp.down", "mlp.down_proj"},
+    {"experts.router", "mlp.gate"},
+    {"experts.choice_bias", "mlp.gate.e_score_correction_bias"},
+    {"experts.gate", "mlp.experts.gate_up_proj"},
+    {"experts.up", "mlp.experts.gate_up_proj"},
+    {"experts.down", "mlp.experts.down_proj"},
+    {"shared_expert.gate", "mlp.shared_experts.gate_proj"},
+    {"shared_expert.up", "mlp.shared_experts.up_proj"},
+    {"shared_expert.down", "mlp.shared_experts.down_proj"},
+    {0},
+};
+
+/* Most checkpoints are published with a module for each expert, and quantizers give the others that form too. */
+static const module_alias usual_file_modules[] = {
+    {"experts.gate", "mlp.experts.*.gate_proj"},
+    {"experts.up", "mlp.experts.*.up_proj"},
+    {"experts.down", "mlp.experts.*.down_proj"},
     {0},
 };
 
@@ -44,6 +60,24 @@ const name_prefixes family_llava_prefixes[] = {
     {"model.", ""}, {"language_model.model.", "language_model."}, {"model.language_model.", ""}, {0}};
 const char *const family_llava_image_prefixes[] = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",
                                                    "model.multi_modal_projector.", NULL};
+const name_prefixes family_qwen_vl_prefixes[] = {{"model.language_model.", ""}, {0}};
+const char *const family_qwen_vl_image_prefixes[] = {"model.visual.", NULL};
+
+/* Much used architectures that have no family here, with what they would need. */
+static const struct {
+    const char *model_types[8];
+    const char *missing;
+} unserved[] = {
+    {{"qwen3_5", "qwen3_5_text"}, "gated DeltaNet layers and gated attention"},
+    {{"qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"},
+     "gated DeltaNet layers, gated attention and a gated shared expert"},
+    {{"qwen2_moe"}, "a gated shared expert"},
+    {{"deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25", "glm4_moe_lite"}, "multi-head latent attention"},
+    {{"deepseek_v32", "glm_moe_dsa"}, "multi-head latent attention with a sparse indexer"},
+    {{"gemma4", "gemma4_text"},
+     "heads whose size differs between layers, a norm of values, and experts beside a dense MLP"},
+    {{"nemotron_h", "granitemoehybrid"}, "Mamba-2 layers"},
+};
 
 const model_family *family_named(str model_type) {
     for (size_t i = 0; i < COUNT_OF(families); i++) {
@@ -57,6 +91,14 @@ const model_family *family_named(str model_type) {
 static status refuse_family(const json *model_type) {
     if (!model_type) {
         return status_fail(STATUS_INVALID, "model_type is missing");
+    }
+    for (size_t i = 0; i < COUNT_OF(unserved); i++) {
+        for (const char *const *name = unserved[i].model_types; *name; name++) {
+            if (json_is_text(model_type, *name)) {
+                return field_refuse(STATUS_UNSUPPORTED, "model_type", model_type,
+                                    "that architecture has what is not supported: %s", unserved[i].missing);
+            }
+        }
     }
     strbuf names = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++) {
@@ -125,6 +167,17 @@ const char *family_module(const model_family *self, const char *role) {
     module = module ? module : find_module(usual_modules, role);
     assert(module); /* a family names each role that it uses and Llama lacks */
     return module;
+}
+
+const char *family_file_module(const model_family *self, const char *role, int32_t form) {
+    const module_alias *const lists[] = {self->file_modules, usual_file_modules};
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        const char *module = find_module(lists[i], role);
+        if (module && form-- == 0) {
+            return module;
+        }
+    }
+    return NULL;
 }
 
 const name_prefixes *family_prefixes(const model_family *self) {

@@ -26,6 +26,13 @@ typedef struct {
     const char *head;
 } name_prefixes;
 
+/* How a tensor that holds an unquantized matrix for every expert is stored. */
+typedef enum {
+    EXPERTS_PLAIN,      /* [experts, outputs, inputs] */
+    EXPERTS_TRANSPOSED, /* [experts, inputs, outputs] */
+    EXPERTS_BY_SHAPE,   /* plain if it has that shape, and otherwise transposed */
+} experts_layout;
+
 /* Each list ends with a zeroed entry, and may be NULL. */
 typedef struct {
     const char *model_type;
@@ -34,22 +41,31 @@ typedef struct {
      * is either applied or refused by name. */
     status (*read)(model_spec *spec, const family_config *config);
     int32_t stop_tokens[FAMILY_MAX_STOP_TOKENS]; /* transformers' default for eos_token_id */
+    const char *const *stop_names;               /* of tokens that end a reply even where the files do not list them */
 
-    const module_alias *modules;   /* where the names differ from Llama's; roles that have one name are fused */
+    const module_alias *modules; /* where the names differ from Llama's; roles that have one name are fused */
+    /* `modules` has the names of transformers' model in memory, which adapters use. These are the names that files may
+     * have instead, since transformers converts them as it loads. A `*` stands for an expert's number. */
+    const module_alias *file_modules;
     const name_prefixes *prefixes; /* each form that files have, the usual one first; by default Llama's */
     /* The prefixes of other models in the same files, such as one for images, whose tensors are not read. A family that
      * has such models keeps the keys of the text model in text_config. */
     const char *const *foreign_prefixes;
     const char *const *buffer_suffixes; /* of stored tensors that follow from config.json, and are not read */
     const char *const *lora_targets;    /* PEFT's default for target_modules; by default q_proj and v_proj */
-    bool transposes_layers;             /* the layers' matrices are stored as [inputs, outputs] */
-    bool norms_add_one;                 /* a norm multiplies by one plus its stored weight */
+    experts_layout fused_experts;
+    bool alternates_gate_and_up; /* a module that fuses an expert's gate and up has their rows in turn */
+    bool transposes_layers;      /* the layers' matrices are stored as [inputs, outputs] */
+    bool norms_add_one;          /* a norm multiplies by one plus its stored weight */
 } model_family;
 
 /* For a family that holds its text model beside one for images, as transformers' LLaVA does. transformers has saved
  * both models under two different prefixes, and an adapter may also have been made for the text model alone. */
 extern const name_prefixes family_llava_prefixes[];
 extern const char *const family_llava_image_prefixes[];
+/* The same for Qwen's models that see images. */
+extern const name_prefixes family_qwen_vl_prefixes[];
+extern const char *const family_qwen_vl_image_prefixes[];
 
 /* NULL for an unknown model_type. */
 const model_family *family_named(str model_type);
@@ -58,4 +74,6 @@ MUST_USE status family_read(model_spec *spec, const json *root, const json *rope
 
 /* The name of the module that has a role. A role that Llama and Qwen lack must be among the family's `modules`. */
 const char *family_module(const model_family *self, const char *role);
+/* Counting `form` from 0, each other name under which files may have that role, and then NULL. */
+const char *family_file_module(const model_family *self, const char *role, int32_t form);
 const name_prefixes *family_prefixes(const model_family *self);

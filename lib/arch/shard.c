@@ -2,8 +2,11 @@
 
 #include <string.h>
 
-/* CUT_TILES and CUT_VOCABULARY fall on multiples of this, which every kernel's tile divides. */
-enum { TILE_SIZE = 64 };
+enum {
+    TILE_SIZE = 64,     /* cuts that are not by heads fall on multiples of this, which every kernel's tile divides */
+    UNEVEN_DIVISOR = 8, /* a share still counts as even if it is too large by an eighth */
+    LEAST_EXPERT_WIDTH = 256, /* a GEMM with fewer inputs spends much of its time in starting and in writing results */
+};
 
 /* As even as can be; the first ranks take the remainder. */
 static range split(int32_t total, int32_t parts, int32_t part) {
@@ -16,31 +19,97 @@ static range clip(int32_t first, int32_t count, int32_t total) {
     return (range){first, MIN_OF(count, total - first)};
 }
 
-/* The count that makes the slowest stage as fast as can be. A matrix costs what it weighs, and each layer is taken to
- * weigh the same. */
-static int32_t layers_of_last_stage(const architecture *model, int32_t stages) {
-    int32_t layers = model->spec.layer_count, best = 1;
-    int64_t layer_cost = architecture_layer_weights(model) / layers, least_cost = INT64_MAX;
-    int64_t head_cost = (int64_t)model->spec.vocab_size * model->spec.hidden_size;
-    for (int32_t count = 1; count <= layers - (stages - 1); count++) {
-        int64_t slowest = MAX_OF(DIVIDE_UP(layers - count, stages - 1) * layer_cost, count * layer_cost + head_cost);
-        if (slowest <= least_cost) {
-            least_cost = slowest;
-            best = count;
-        }
-    }
-    return best;
+/* What the layers before each one weigh together, and last what all do. Experts count in full: they decide whether a
+ * stage fits its device, and a step of many rows reads nearly all of them. */
+typedef struct {
+    int64_t before[MODEL_MAX_LAYERS + 1];
+    int32_t count;
+} layer_costs;
+
+static int64_t cost_of(const layer_costs *costs, int32_t first, int32_t end) {
+    return costs->before[end] - costs->before[first];
 }
 
-static range layers_of_stage(const architecture *model, int32_t stages, int32_t stage) {
-    int32_t layers = model->spec.layer_count;
-    int32_t earlier = stages == 1 ? 0 : layers - layers_of_last_stage(model, stages);
-    if (stages == 1 || stage == stages - 1) {
-        return (range){earlier, layers - earlier};
+/* Fills the stages from the last to the first, each with as many layers as cost at most `bound`, but with one at least.
+ * So the first stage, which also holds the embedding, gets what is left. Returns whether all stages keep the bound. */
+static bool fill_stages(range *layers, const layer_costs *costs, int32_t stages, int64_t head_cost, int64_t bound) {
+    bool fits = true;
+    int32_t end = costs->count;
+    for (int32_t stage = stages - 1; stage >= 0; stage--) {
+        int64_t room = bound - (stage == stages - 1 ? head_cost : 0);
+        int32_t first = stage ? end - 1 : 0;
+        /* The earlier stages share the rest evenly, so this one takes no layer that only makes it the slowest of them.
+         */
+        while (first > stage && cost_of(costs, first - 1, end) <= room &&
+               (stage == stages - 1 || cost_of(costs, first, end) * (stage + 1) < cost_of(costs, 0, end))) {
+            first--;
+        }
+        fits &= cost_of(costs, first, end) <= room;
+        layers[stage] = (range){first, end - first};
+        end = first;
     }
-    /* From the far end, so that the first stage, which also holds the embedding, takes none of the remainder. */
-    range mirrored = split(earlier, stages - 1, stages - 2 - stage);
-    return (range){earlier - mirrored.first - mirrored.count, mirrored.count};
+    return fits;
+}
+
+/* Bisects for the least bound that all stages can keep. A matrix costs what it weighs. */
+static range layers_of_stage(const architecture *model, int32_t stages, int32_t stage) {
+    layer_costs costs = {.count = model->spec.layer_count};
+    TENSORS_EACH (tensor, model) {
+        if (tensor_is_multiplied(tensor) && tensor_is_in_layer(tensor)) {
+            costs.before[spec_layer_of(tensor->block) + 1] += tensor_weights(tensor);
+        }
+    }
+    for (int32_t layer = 0; layer < costs.count; layer++) {
+        costs.before[layer + 1] += costs.before[layer];
+    }
+    int64_t head_cost = tensor_weights(architecture_head(model));
+    int64_t too_low = 0, enough = cost_of(&costs, 0, costs.count) + head_cost;
+    range layers[MODEL_MAX_LAYERS];
+    while (enough - too_low > 1) {
+        int64_t bound = too_low + (enough - too_low) / 2;
+        *(fill_stages(layers, &costs, stages, head_cost, bound) ? &enough : &too_low) = bound;
+    }
+    fill_stages(layers, &costs, stages, head_cost, enough);
+    return layers[stage];
+}
+
+/* Whether the largest of `parts` shares, made of whole units, is close to an even share. */
+static bool is_nearly_even(int32_t size, int32_t unit, int32_t parts) {
+    int64_t largest = (int64_t)DIVIDE_UP(DIVIDE_UP(size, unit), parts) * unit;
+    return largest * parts <= size + size / UNEVEN_DIVISOR;
+}
+
+static int32_t longest_scale_block(const architecture *model) {
+    int32_t longest = 0;
+    TENSORS_EACH (tensor, model) {
+        longest = MAX_OF(longest, tensor->block_columns);
+    }
+    return longest;
+}
+
+/* Cutting by width gives all ranks the same work whichever experts a row chooses, so it is best for few rows. But it
+ * must not make the GEMMs narrow, pad them much, or cut inside the blocks of a format. So the experts are dealt over
+ * the fewest runs of ranks that avoid those, and never over more runs than there are experts. */
+static int32_t choose_expert_parallel(const tensor_spec *down, int32_t tp_size) {
+    int32_t width = down->columns.size, unit = ROUND_UP(MAX_OF(down->block_columns, 1), TILE_SIZE), chosen = 1;
+    for (int32_t runs = 1; runs <= MIN_OF(tp_size, down->experts); runs++) {
+        if (tp_size % runs == 0) {
+            chosen = runs;
+            if (width / (tp_size / runs) >= LEAST_EXPERT_WIDTH && is_nearly_even(width, unit, tp_size / runs)) {
+                break;
+            }
+        }
+    }
+    return chosen;
+}
+
+static int32_t expert_parallel_of(const architecture *model, shard_grid grid) {
+    TENSORS_EACH (tensor, model) {
+        if (tensor->experts && tensor->cut.of_columns) {
+            return grid.expert_parallel ? grid.expert_parallel : choose_expert_parallel(tensor, grid.tp_size);
+        }
+    }
+    return 1;
 }
 
 static int32_t cut_size(const tensor_spec *tensor) {
@@ -58,6 +127,11 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
                            "world.pipeline_parallel is %d, but the model has only %d layer%s to share out", grid.stages,
                            layers, layers == 1 ? "" : "s");
     }
+    if (grid.expert_parallel && grid.tp_size % grid.expert_parallel != 0) {
+        return status_fail(STATUS_INVALID,
+                           "world.expert_parallel is %d, but must divide world.tensor_parallel, which is %d",
+                           grid.expert_parallel, grid.tp_size);
+    }
     TENSORS_EACH (tensor, model) {
         if (tensor->cut.rule == CUT_HEADS && grid.tp_size > query_heads(&tensor->cut, cut_size(tensor))) {
             return status_fail(STATUS_INVALID,
@@ -68,6 +142,8 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
     *out = (shard){.tp_rank = rank % grid.tp_size,
                    .tp_size = grid.tp_size,
                    .stages = grid.stages,
+                   .expert_parallel = expert_parallel_of(model, grid),
+                   .scale_block = longest_scale_block(model),
                    .layers = layers_of_stage(model, grid.stages, stage),
                    .embeds = stage == 0,
                    .samples = stage == grid.stages - 1};
@@ -86,6 +162,19 @@ bool shard_holds(const shard *self, const tensor_spec *tensor) {
     return shard_holds_block(self, tensor->block) && (tensor->cut.rule != CUT_FIRST_RANK || self->tp_rank == 0);
 }
 
+/* How many ranks share out the width of the same experts. */
+static int32_t ranks_of_expert(const shard *self) {
+    return self->tp_size / self->expert_parallel;
+}
+
+bool shard_holds_bias(const shard *self, const tensor_spec *tensor) {
+    return !tensor->cut.of_columns || self->tp_rank % (tensor->experts ? ranks_of_expert(self) : self->tp_size) == 0;
+}
+
+range shard_experts(const shard *self, int32_t count) {
+    return count ? split(count, self->expert_parallel, self->tp_rank / ranks_of_expert(self)) : (range){0, 1};
+}
+
 static shard_span whole(int32_t size) {
     return (shard_span){{0, size}, size};
 }
@@ -98,15 +187,23 @@ static shard_span cut_heads(const shard *self, const tensor_cut *cut, int32_t si
     return (shard_span){{first * cut->head_dim, count * cut->head_dim}, count * cut->head_dim};
 }
 
+/* Whole blocks of scales are preferred to single tiles, since a share that starts inside a block needs more scales. */
+static shard_span cut_tiles(const shard *self, int32_t size, int32_t parts) {
+    int32_t block = ROUND_UP(MAX_OF(self->scale_block, 1), TILE_SIZE);
+    int32_t unit = is_nearly_even(size, block, parts) ? block : TILE_SIZE;
+    range units = split(DIVIDE_UP(size, unit), parts, self->tp_rank % parts);
+    range held = clip(units.first * unit, units.count * unit, size);
+    return (shard_span){held, ROUND_UP(MAX_OF(held.count, 1), TILE_SIZE)};
+}
+
 shard_span shard_cut(const shard *self, const tensor_cut *cut, int32_t size) {
     switch (cut->rule) {
     case CUT_HEADS:
         return cut_heads(self, cut, size);
-    case CUT_TILES: {
-        range tiles = split(DIVIDE_UP(size, TILE_SIZE), self->tp_size, self->tp_rank);
-        return (shard_span){clip(tiles.first * TILE_SIZE, tiles.count * TILE_SIZE, size),
-                            MAX_OF(tiles.count, 1) * TILE_SIZE};
-    }
+    case CUT_TILES:
+        return cut_tiles(self, size, self->tp_size);
+    case CUT_EXPERT:
+        return cut_tiles(self, size, ranks_of_expert(self));
     case CUT_VOCABULARY: {
         int32_t room = ROUND_UP(DIVIDE_UP(size, self->tp_size), TILE_SIZE);
         return (shard_span){clip(self->tp_rank * room, room, size), room};
@@ -128,6 +225,9 @@ static void add_share(shard_shares *shares, const shard *self, const tensor_spec
     bool is_new = tensor->cut.name != NULL;
     VEC_EACH (share, shares) {
         is_new = is_new && strcmp(share->name, tensor->cut.name) != 0;
+    }
+    if (is_new && tensor->experts) {
+        VEC_PUSH(shares, (shard_share){"experts", shard_experts(self, tensor->experts)});
     }
     if (is_new) {
         range held = shard_cut(self, &tensor->cut, cut_size(tensor)).held;

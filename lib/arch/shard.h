@@ -12,11 +12,16 @@ typedef struct {
 /* Each stage of the pipeline has a run of layers, whose tensors its tp_size ranks share out. */
 typedef struct {
     int32_t tp_size, stages;
+    int32_t expert_parallel; /* as world.expert_parallel; 0 to choose it from the model's shapes */
 } shard_grid;
 
 typedef struct {
     int32_t tp_rank, tp_size;
     int32_t stages; /* of the whole pipeline */
+    /* A stage's ranks form this many equal runs. Each run is dealt a range of the experts, and its ranks share out the
+     * width of those. It is 1 for a model without experts. */
+    int32_t expert_parallel;
+    int32_t scale_block; /* the longest run of a matrix's inputs that share a scale; 0 if there are no such blocks */
     range layers;
     bool embeds;  /* its stage is the first, which holds the embedding */
     bool samples; /* its stage is the last, which holds the head */
@@ -26,10 +31,17 @@ typedef struct {
 MUST_USE status shard_make(shard *out, const architecture *model, shard_grid grid, int32_t rank);
 
 bool shard_holds_block(const shard *self, int32_t block);
-/* Whether the rank has memory for the tensor, if only for padding. */
+/* Whether the rank has memory for the tensor, if only for padding. Of an expert's tensor it may still have no expert.
+ */
 bool shard_holds(const shard *self, const tensor_spec *tensor);
+/* For a tensor that it holds. Where ranks share out the columns, their results are summed, so only the first of them
+ * adds the bias. */
+bool shard_holds_bias(const shard *self, const tensor_spec *tensor);
+/* The rank's range of a layer's `count` experts, which may be empty. A tensor whose `experts` is 0 counts as one
+ * matrix, which every rank has. */
+range shard_experts(const shard *self, int32_t count);
 
-/* A rank's share of a tensor's rows or columns. */
+/* A rank's share of a tensor's rows or columns, which is the same in each of its experts. */
 typedef struct {
     range held;   /* may be empty when a tiny model meets many ranks; neighbours may both hold a KV head */
     int32_t room; /* what they take once they are padded with zeros */

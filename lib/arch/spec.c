@@ -33,6 +33,11 @@ static status check_norms(const layer_spec *layer) {
 
 static status check_layer(const layer_spec *layer) {
     TRY(check_norms(layer));
+    /* The router applies the norm, and knows only RMSNorm. */
+    const block_spec *normed = layer->parallel ? &layer->mixer : &layer->feed_forward;
+    if (layer->feed_forward.kind == BLOCK_EXPERTS && normed->before.kind == NORM_LAYER) {
+        return refuse("a LayerNorm before experts");
+    }
     return layer->mixer.kind == BLOCK_ATTENTION ? check_attention(&layer->mixer.attention) : STATUS_OK;
 }
 

@@ -59,8 +59,21 @@ typedef struct {
     bool unused[2];
 } mlp_spec;
 
+/* A mixture of experts: a router chooses a few of many gated MLPs for each row, and their results are weighed and
+ * summed. */
+typedef struct {
+    routing_rule routing;
+    int32_t width; /* of each expert */
+    gate_function gate;
+    mlp_spec shared;  /* an MLP that every row passes too, and whose result is added as it is; all zeros for none */
+    bool router_bias; /* is added to the router's logits */
+    bool choice_bias; /* is added to the scores for choosing, and not for weighing */
+    bool bias;        /* of each expert's three matrices */
+    bool unused;
+} experts_spec;
+
 /* Each has a file in lib/model/blocks. */
-typedef enum { BLOCK_ATTENTION, BLOCK_MLP } block_kind;
+typedef enum { BLOCK_ATTENTION, BLOCK_MLP, BLOCK_EXPERTS } block_kind;
 
 /* residual += after(block(before(residual))) */
 typedef struct {
@@ -69,6 +82,7 @@ typedef struct {
     union {
         attention_spec attention;
         mlp_spec mlp;
+        experts_spec experts;
     };
 } block_spec;
 
@@ -100,6 +114,9 @@ typedef struct {
     int32_t layer_count, hidden_size, vocab_size;
     int32_t max_context;   /* the longest that the model supports, after rope scaling */
     int32_t short_context; /* with longrope, the longest sequence that takes the short frequencies; otherwise 0 */
+    /* How many layers for multi-token prediction the checkpoint may hold, numbered on from the last of `layers`. They
+     * only draft tokens, and are not read. */
+    int32_t mtp_layers;
     embedding_spec embedding;
     head_spec head;
     rope_spec ropes[MODEL_MAX_ROPES];

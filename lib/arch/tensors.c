@@ -21,6 +21,7 @@ static void place_in_module(architecture *self) {
     last->first_row = first == last ? 0 : first->module_rows;
     for (tensor_spec *part = first; part <= last; part++) {
         part->module_rows = last->first_row + last->rows.size;
+        part->alternates = first != last && last->experts && self->family->alternates_gate_and_up;
     }
 }
 
@@ -60,17 +61,22 @@ bool architecture_stores_fp8(const architecture *self) {
     return any;
 }
 
-int64_t architecture_layer_weights(const architecture *self) {
-    int64_t count = 0;
+weight_count architecture_layer_weights(const architecture *self) {
+    weight_count count = {0};
     TENSORS_EACH (tensor, self) {
-        if (tensor->use == TENSOR_LINEAR && tensor_is_in_layer(tensor)) {
-            count += (int64_t)tensor->rows.size * tensor->columns.size;
+        if (tensor_is_multiplied(tensor) && tensor_is_in_layer(tensor)) {
+            int32_t chosen = tensor->experts ? spec_block(&self->spec, tensor->block)->experts.routing.chosen : 1;
+            count.held += tensor_weights(tensor);
+            count.active += (int64_t)tensor->rows.size * tensor->columns.size * chosen;
         }
     }
     return count;
 }
 
 int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row) {
+    if (tensor->alternates) {
+        return 2 * row + (tensor->first_row > 0);
+    }
     int32_t pairs = tensor->interleave.rotary_dim / 2;
     int32_t element = pairs ? row % tensor->interleave.head_dim : 0;
     if (element < 2 * pairs) {
@@ -79,8 +85,8 @@ int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row) {
     return tensor->first_row + row;
 }
 
-module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor) {
-    const char *own = family_module(model->family, tensor->role);
+static module_name full_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor,
+                             const char *own) {
     module_name name;
     if (tensor_is_in_layer(tensor)) {
         snprintf(name.text, sizeof name.text, "%s%s.%d.%s", prefixes->body, family_module(model->family, "layers"),
@@ -90,6 +96,28 @@ module_name tensor_module_name(const architecture *model, const name_prefixes *p
         snprintf(name.text, sizeof name.text, "%s%s", is_head ? prefixes->head : prefixes->body, own);
     }
     return name;
+}
+
+module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor) {
+    return full_name(model, prefixes, tensor, family_module(model->family, tensor->role));
+}
+
+bool tensor_stored_name(stored_name *out, const architecture *model, const name_prefixes *prefixes,
+                        const tensor_spec *tensor, int32_t form, int32_t expert) {
+    const char *own = family_file_module(model->family, tensor->role, form);
+    bool is_vector = tensor->use == TENSOR_FLOATS;
+    if (!own) {
+        /* In memory, transformers holds a layer's experts as parameters of one module. */
+        *out = (stored_name){tensor_module_name(model, prefixes, tensor), .is_parameter = is_vector || tensor->experts};
+        return form == 0 || family_file_module(model->family, tensor->role, form - 1);
+    }
+    const char *star = strchr(own, '*');
+    module_name numbered;
+    if (star) {
+        snprintf(numbered.text, sizeof numbered.text, "%.*s%d%s", (int)(star - own), own, expert, star + 1);
+    }
+    *out = (stored_name){full_name(model, prefixes, tensor, star ? numbered.text : own), is_vector, star != NULL};
+    return true;
 }
 
 static bool starts_with_module(str name, const char *prefix, const char *module) {
@@ -112,11 +140,24 @@ const name_prefixes *tensor_name_prefixes(const architecture *model, str name) {
     return NULL;
 }
 
+static bool is_in_mtp_layer(const architecture *model, str name) {
+    const model_spec *spec = &model->spec;
+    for (int32_t layer = spec->layer_count; layer < spec->layer_count + spec->mtp_layers; layer++) {
+        module_name start;
+        snprintf(start.text, sizeof start.text, "%s%s.%d.", family_prefixes(model->family)->body,
+                 family_module(model->family, "layers"), layer);
+        if (str_starts_with(name, str_of(start.text))) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool tensor_name_is_foreign(const architecture *model, str name) {
     for (const char *const *prefix = model->family->foreign_prefixes; prefix && *prefix; prefix++) {
         if (str_starts_with(name, str_of(*prefix))) {
             return true;
         }
     }
-    return false;
+    return is_in_mtp_layer(model, name);
 }

@@ -28,6 +28,7 @@ typedef enum {
     CUT_FIRST_RANK, /* its result is summed over the ranks, so only the first holds it */
     CUT_HEADS,      /* by whole heads, which follow the query heads that they serve */
     CUT_TILES,      /* as evenly as the kernels' tiles allow */
+    CUT_EXPERT,     /* the same, but only among the ranks that hold the same experts */
     CUT_VOCABULARY, /* into parts of one size, so that gathered logits are indexed by token */
 } cut_rule;
 
@@ -66,10 +67,12 @@ typedef struct {
     int32_t slot;  /* its place among that block's tensors */
     /* Neighbours whose roles have one name share a fused module, in which this tensor's rows start at `first_row`. */
     int32_t first_row, module_rows;
+    bool alternates; /* the module's two parts have their rows in turn instead; tensor_stored_row knows both ways */
     int32_t adapter_module; /* how many adaptable tensors come before it */
 
     /* The format that holds it as it is stored. Until a checkpoint is opened, it is what config.json suggests. */
     weight_format format;
+    int32_t block_columns; /* how many neighbouring inputs share a scale there; 0 if all or none do */
 } tensor_spec;
 
 typedef struct {
@@ -108,8 +111,14 @@ static inline const tensor_spec *architecture_embedding(const architecture *self
 const tensor_spec *architecture_head(const architecture *self);
 /* Whether any of the layers' matrices is stored in FP8. */
 bool architecture_stores_fp8(const architecture *self);
-/* The elements of the matrices of all layers, each of which a GEMM multiplies once for a row. */
-int64_t architecture_layer_weights(const architecture *self);
+
+/* The elements of the matrices of all layers. */
+typedef struct {
+    int64_t held;
+    int64_t active; /* those that a row is multiplied with, which leaves out the experts that it does not choose */
+} weight_count;
+
+weight_count architecture_layer_weights(const architecture *self);
 
 static inline bool tensor_is_in_layer(const tensor_spec *tensor) {
     return tensor->block >= BLOCK_INDEX_LAYERS;
@@ -120,16 +129,26 @@ static inline bool tensor_is_quantizable(const tensor_spec *tensor) {
     return tensor->use == TENSOR_LINEAR && tensor_is_in_layer(tensor);
 }
 
+/* Its elements, over all of its experts. */
+static inline int64_t tensor_weights(const tensor_spec *tensor) {
+    return (int64_t)tensor->rows.size * tensor->columns.size * (tensor->experts ? tensor->experts : 1);
+}
+
+static inline bool tensor_is_multiplied(const tensor_spec *tensor) {
+    return tensor->use == TENSOR_LINEAR || tensor->use == TENSOR_ROUTER;
+}
+
 /* A table's rows are its inputs, since looking one up is a GEMM with a one-hot vector. */
 static inline tensor_extent tensor_inputs(const tensor_spec *tensor) {
-    return tensor->use == TENSOR_LINEAR ? tensor->columns : tensor->rows;
+    return tensor_is_multiplied(tensor) ? tensor->columns : tensor->rows;
 }
 
 static inline tensor_extent tensor_outputs(const tensor_spec *tensor) {
-    return tensor->use == TENSOR_LINEAR ? tensor->rows : tensor->columns;
+    return tensor_is_multiplied(tensor) ? tensor->rows : tensor->columns;
 }
 
-/* The row of its module that holds the tensor's row `row`. */
+/* The row of its module that holds the tensor's row `row`. A module of one expert is never fused, and needs no such
+ * map. */
 int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row);
 
 typedef struct {
@@ -138,7 +157,22 @@ typedef struct {
 
 /* Such as "model.layers.3.self_attn.q_proj". `prefixes` is one of the family's. */
 module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor);
+
+/* One name under which files may hold a tensor. */
+typedef struct {
+    module_name module;
+    /* The name is the weight's own, and "_bias" is added for its bias. Otherwise ".weight" and ".bias" are added. */
+    bool is_parameter;
+    /* Of an expert's tensor: the module holds this one matrix of one expert. Otherwise it holds those of all, along a
+     * first dimension, with `module_rows` rows each and in the family's `fused_experts` layout. */
+    bool of_one_expert;
+} stored_name;
+
+/* Counting `form` from 0, it gives each such name, and then returns false. The last is tensor_module_name's. `expert`
+ * matters only to a name `of_one_expert`. */
+bool tensor_stored_name(stored_name *out, const architecture *model, const name_prefixes *prefixes,
+                        const tensor_spec *tensor, int32_t form, int32_t expert);
 /* Those of the family's prefixes that a stored tensor's name shows, or NULL if it shows none. */
 const name_prefixes *tensor_name_prefixes(const architecture *model, str name);
-/* Whether a stored tensor belongs to another model in the same files, such as one for images. */
+/* Whether a stored tensor belongs to another model in the same files: one for images, or an MTP layer. */
 bool tensor_name_is_foreign(const architecture *model, str name);

@@ -42,7 +42,7 @@ enum { MIN_WAVE_ROWS = 16, MAX_WAVE_ROWS = 2048 };
 /* From the whole model, so that every rank gets the same figures. A token waits for all stages of a pipeline, so only
  * the `tp_size` ranks of one stage share a step's time. */
 static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_size, backend_kind kind, bool fp8) {
-    double row_flops = 2.0 * (double)architecture_layer_weights(model) / (fp8 ? speeds[kind].fp8_speed : 1);
+    double row_flops = 2.0 * (double)architecture_layer_weights(model).active / (fp8 ? speeds[kind].fp8_speed : 1);
     double position_flops = 0;
     int32_t q_heads = 1;
     for (int32_t layer = 0; layer < model->spec.layer_count; layer++) {
@@ -89,6 +89,7 @@ static status size_pool(budget *self, backend_kind kind, const engine_settings *
     size_t bytes = settings->adapter_mb ? (size_t)settings->adapter_mb * MIB : defaults[kind].adapter_bytes;
     size_t most_bytes = (size_t)MAX_ADAPTER_UNITS * ADAPTER_UNIT_BYTES;
     self->adapter_bytes = 0;
+    self->max_adapter_rank = 0;
     if (!settings->has_adapters) {
         return STATUS_OK;
     }
@@ -101,6 +102,7 @@ static status size_pool(budget *self, backend_kind kind, const engine_settings *
     }
     self->limits.adapter_units = (int32_t)(bytes / ADAPTER_UNIT_BYTES);
     self->adapter_bytes = bytes + ADAPTER_UNIT_BYTES;
+    self->max_adapter_rank = ROUND_UP(settings->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
     return STATUS_OK;
 }
 
@@ -182,9 +184,10 @@ static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
 /* The groups depend on what every stage holds, so this asks the layers of all stages. */
 static status lay_out_kv(budget *self, const architecture *model, const shard *part, backend_kind kind, bool fp8) {
     kv_need layers[MODEL_MAX_LAYERS] = {0};
+    shard_grid grid = {part->tp_size, part->stages, part->expert_parallel};
     for (int32_t stage = 0; stage < part->stages; stage++) {
         shard peer;
-        TRY(shard_make(&peer, model, (shard_grid){part->tp_size, part->stages}, stage * part->tp_size + part->tp_rank));
+        TRY(shard_make(&peer, model, grid, stage * part->tp_size + part->tp_rank));
         for (int32_t layer = peer.layers.first; layer < peer.layers.first + peer.layers.count; layer++) {
             const block_spec *mixer = &model->spec.layers[layer].mixer;
             block_needs needs = block_type_of(mixer)->needs(mixer, &peer);

@@ -17,16 +17,18 @@ typedef struct {
 
 /* What the GEMMs of a rank's weights need beside their activations' values. */
 typedef struct {
-    bool take_codes;             /* those with FP8 weights multiply in FP8 */
+    bool take_codes;             /* those with FORMAT_FP8_ROWS multiply in FP8 */
+    bool quantize_blocks;        /* those with FORMAT_FP8_BLOCKS are asked to */
     size_t weight_scratch_bytes; /* for the largest matrix that must be dequantized */
 } gemm_needs;
 
 typedef struct {
     size_t weight_bytes;
-    size_t buffer_bytes;    /* activations, logits and sampling state */
-    size_t exchanged_bytes; /* those of them that pass between ranks */
-    size_t adapter_bytes;   /* the pool, with its unused first unit */
-    size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
+    size_t buffer_bytes;      /* activations, logits and sampling state */
+    size_t exchanged_bytes;   /* those of them that pass between ranks */
+    size_t adapter_bytes;     /* the pool, with its unused first unit */
+    size_t reserve_bytes;     /* left free for the backend's libraries and graphs */
+    int32_t max_adapter_rank; /* as the kernels pad it; 0 without a pool */
     kv_layout kv;
     gemm_needs gemms;
     plan_limits limits; /* kv_blocks and max_context are this rank's own until budget_agree */

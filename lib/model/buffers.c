@@ -5,7 +5,8 @@
 
 typedef struct {
     int32_t wide_columns, inner_columns;
-    bool reduces; /* some block's result goes through `partial` even on a lone rank */
+    experts_shape experts; /* zeros without experts */
+    bool reduces;          /* some block's result goes through `partial` even on a lone rank */
 } scratch_sizes;
 
 static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
@@ -16,6 +17,9 @@ static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
             block_needs needs = block_type_of(block)->needs(block, part);
             most.wide_columns = MAX_OF(most.wide_columns, needs.wide_columns);
             most.inner_columns = MAX_OF(most.inner_columns, needs.inner_columns);
+            most.experts.expert_count = MAX_OF(most.experts.expert_count, needs.expert_count);
+            most.experts.chosen = MAX_OF(most.experts.chosen, needs.chosen_experts);
+            most.experts.width = MAX_OF(most.experts.width, needs.expert_width);
             most.reduces |= block->after.kind != NORM_NONE || spec->layers[spec_layer_of(index)].parallel;
         }
     }
@@ -25,6 +29,12 @@ static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
 static void carve_codes(activation *out, carver *from, size_t rows, size_t columns) {
     out->codes = carve(from, rows, columns, dtype_size(DTYPE_F8));
     out->scales = carve(from, rows, 1, sizeof *out->scales);
+}
+
+static void carve_experts(buffers *out, carver *from, backend_kind kind, const experts_shape *shape) {
+    out->routes.experts = carve(from, shape->max_rows, shape->chosen, sizeof *out->routes.experts);
+    out->routes.weights = carve(from, shape->max_rows, shape->chosen, sizeof *out->routes.weights);
+    out->experts_scratch = carve(from, 1, 1, backend_experts_scratch_bytes(kind, shape));
 }
 
 void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,
@@ -52,6 +62,16 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
     }
     if (plan->gemms.weight_scratch_bytes) {
         out->weight_scratch = carve(own, 1, 1, plan->gemms.weight_scratch_bytes);
+    }
+    if (plan->gemms.quantize_blocks) {
+        int32_t columns = MAX_OF(spec->hidden_size, scratch.inner_columns);
+        out->block_scratch = carve(own, 1, 1, backend_block_scratch_bytes(kind, limits->max_rows, columns));
+    }
+    if (scratch.experts.chosen) {
+        scratch.experts.max_rows = limits->max_rows;
+        scratch.experts.hidden = spec->hidden_size;
+        scratch.experts.max_adapter_rank = plan->max_adapter_rank;
+        carve_experts(out, own, kind, &scratch.experts);
     }
     for (int rope = 0; rope < MODEL_MAX_ROPES; rope++) {
         out->ropes[rope].frequencies = carve(own, 1, 1, sizeof spec->ropes->frequencies);

@@ -12,6 +12,10 @@ typedef struct {
     void *wide;           /* what a block's first GEMM computes, and any GEMM before its epilogue */
     activation inner;     /* what its last GEMM reads */
     void *weight_scratch; /* where a GPU dequantizes one matrix at a time, or NULL */
+    void *block_scratch;  /* where a GEMM quantizes its input in blocks, or NULL */
+    /* Only on a rank whose layers have experts. */
+    row_routes routes; /* with room for the layer that chooses most */
+    void *experts_scratch;
     struct {
         float *frequencies, *short_frequencies;
     } ropes[MODEL_MAX_ROPES]; /* copies of the spec's */
@@ -30,6 +34,6 @@ typedef struct {
     carver exchanged; /* what passes between ranks, laid out alike on all of a stage; empty in a world of one */
 } buffer_memory;
 
-/* Of the plan it reads the limits and the GEMMs' needs. */
+/* Of the plan it reads the limits, the GEMMs' needs and the adapters' rank. */
 void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,
                    const budget *plan);

@@ -63,6 +63,7 @@ static status allocate_state(model_runner *self) {
     buffer_memory memory = {{.base = own}, {.base = exchanged}};
     buffers_carve(&net->buffers, &memory, net->model, &net->part, net->interface->kind, plan);
     TRY(net->interface->allocate(net->device, &kv, budget_kv_bytes(plan)));
+    net->gemms = plan->gemms;
     net->kv = kv;
     net->kv_layout = plan->kv;
     net->kv_blocks = plan->limits.kv_blocks;
@@ -96,7 +97,7 @@ static status prepare(model_runner *self) {
                             .max_outputs = limits->max_outputs,
                             .max_blocks = (int32_t)MIN_OF(kv_most_plan_blocks(limits), INT32_MAX),
                             .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
-                            .max_adapter_rank = ROUND_UP(self->adapters.max_rank, ADAPTER_RANK_MULTIPLE),
+                            .max_adapter_rank = self->budget.max_adapter_rank,
                             .group_count = limits->group_count};
     for (int32_t group = 0; group < limits->group_count; group++) {
         sizes.groups[group] = (batch_group){limits->groups[group].window, limits->groups[group].tables};
@@ -106,7 +107,8 @@ static status prepare(model_runner *self) {
 
 static status start(model_runner *self, const checkpoint *source, const model_options *options) {
     network *net = &self->net;
-    shard_grid grid = {options->backend.tp_size, backend_world_size(&options->backend) / options->backend.tp_size};
+    shard_grid grid = {options->backend.tp_size, backend_world_size(&options->backend) / options->backend.tp_size,
+                       options->request.settings.expert_parallel};
     TRY(shard_make(&net->part, net->model, grid, backend_world_rank(&options->backend)));
     enter_phase(self, "opening the device and making the first collective");
     TRY(net->interface->open(&net->device, &options->backend));

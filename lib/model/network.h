@@ -12,6 +12,7 @@ typedef struct {
     shard part;
     rank_weights weights;
     buffers buffers;
+    gemm_needs gemms;
     char *kv; /* kv_blocks blocks, as kv_layout has them */
     kv_layout kv_layout;
     int32_t kv_blocks;

@@ -112,8 +112,7 @@ static void lay_out_stack(layout *self, rank_weights *out, stack parts) {
     weight *to = &out->blocks[first->block].slots[first->slot];
     bool is_held_already = self->model->shares_matrix && first == architecture_head(self->model) && self->part->embeds;
     to->matrix = is_held_already ? out->blocks[table->block].slots[table->slot].matrix : place(self, parts, false);
-    /* Where the columns are shared out, the ranks' results are summed, so only the first rank adds the bias. */
-    if (first->has_bias && (!first->cut.of_columns || self->part->tp_rank == 0)) {
+    if (first->has_bias && shard_holds_bias(self->part, first)) {
         to->bias = place(self, parts, true).data;
     }
     if (first->adaptable) {

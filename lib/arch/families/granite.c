@@ -1,7 +1,8 @@
-/* Granite without experts: Llama's layers, with a multiplier each on the embedding, the scores, the blocks' outputs and
- * the logits. */
+/* Granite: Llama's layers, with a multiplier each on the embedding, the scores, the blocks' outputs and the logits.
+ * `granitemoe` has experts in place of every MLP, which are routed as Mixtral's are. */
 #include <math.h>
 
+#include "lib/arch/mixture.h"
 #include "lib/arch/rope.h"
 #include "lib/arch/transformer.h"
 #include "lib/base/json_fields.h"
@@ -14,6 +15,22 @@ static const transformer_shape defaults = {
     .max_context = 2048,
     .q_heads = 32,
     .norm_epsilon = 1e-6,
+};
+
+static const module_alias experts_modules[] = {
+    {"experts.router", "block_sparse_moe.router"},
+    {"experts.gate", "block_sparse_moe.experts.gate_up_proj"},
+    {"experts.up", "block_sparse_moe.experts.gate_up_proj"},
+    {"experts.down", "block_sparse_moe.experts.down_proj"},
+    {0},
+};
+
+static const module_alias experts_file_modules[] = {
+    {"experts.router", "block_sparse_moe.router.layer"},
+    {"experts.gate", "block_sparse_moe.input_linear"},
+    {"experts.up", "block_sparse_moe.input_linear"},
+    {"experts.down", "block_sparse_moe.output_linear"},
+    {0},
 };
 
 /* Each block adds m times its output to the residual. We hold the residual divided by m, so that blocks add their
@@ -48,9 +65,25 @@ static status read_granite(model_spec *spec, const family_config *config) {
     return rope_read(spec, config, (rope_defaults){.theta = 1e4});
 }
 
+static status read_granitemoe(model_spec *spec, const family_config *config) {
+    TRY(read_granite(spec, config));
+    TRY(mixture_read_everywhere(spec, config->text, (experts_spec){.routing = {.count = 8, .chosen = 2}}));
+    transformer_repeat_layer(spec);
+    return STATUS_OK;
+}
+
 const model_family granite_family = {
     .model_type = "granite",
     .architecture = "GraniteForCausalLM",
     .read = read_granite,
     .stop_tokens = {2},
+};
+
+const model_family granitemoe_family = {
+    .model_type = "granitemoe",
+    .architecture = "GraniteMoeForCausalLM",
+    .read = read_granitemoe,
+    .stop_tokens = {2},
+    .modules = experts_modules,
+    .file_modules = experts_file_modules,
 };

@@ -14,9 +14,6 @@ static const transformer_shape defaults = {
     .norm_epsilon = 1e-6,
 };
 
-static const name_prefixes prefixes[] = {{"model.language_model.", ""}, {0}};
-static const char *const image_prefixes[] = {"model.visual.", NULL};
-
 static status read_qwen3_vl(model_spec *spec, const family_config *config) {
     TRY(transformer_read(spec, config, defaults));
     TRY(transformer_read_attention_bias(spec, config->text));
@@ -29,6 +26,6 @@ const model_family qwen3_vl_family = {
     .model_type = "qwen3_vl",
     .architecture = "Qwen3VLForConditionalGeneration",
     .read = read_qwen3_vl,
-    .prefixes = prefixes,
-    .foreign_prefixes = image_prefixes,
+    .prefixes = family_qwen_vl_prefixes,
+    .foreign_prefixes = family_qwen_vl_image_prefixes,
 };

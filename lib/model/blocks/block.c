@@ -3,6 +3,7 @@
 static const block_type *const types[] = {
     [BLOCK_ATTENTION] = &attention_block,
     [BLOCK_MLP] = &mlp_block,
+    [BLOCK_EXPERTS] = &experts_block,
 };
 
 const block_type *block_type_of(const block_spec *spec) {
@@ -35,5 +36,6 @@ status block_gemm(const network *net, gemm_op op, const weight *by) {
     op.adapters = by->adapters;
     op.result_scratch = net->buffers.wide;
     op.weight_scratch = net->buffers.weight_scratch;
+    op.block_scratch = by->matrix.format == FORMAT_FP8_BLOCKS ? net->buffers.block_scratch : NULL;
     return net->interface->gemm(net->device, &op);
 }

@@ -17,6 +17,8 @@ typedef struct {
     /* What it keeps in the KV cache for each position. A block without kv_heads keeps nothing. */
     head_layout heads;
     int32_t window; /* how many of the last positions it reads; 0 for all */
+    /* Of a block that routes its rows; otherwise zeros. The width is this rank's, with padding. */
+    int32_t expert_count, chosen_experts, expert_width;
 } block_needs;
 
 /* One run of a block. */
@@ -39,7 +41,7 @@ typedef struct {
     status (*run)(const block_call *call);
 } block_type;
 
-extern const block_type attention_block, mlp_block;
+extern const block_type attention_block, mlp_block, experts_block;
 
 const block_type *block_type_of(const block_spec *spec);
 

@@ -1,48 +1,57 @@
 /* The MLP: one GEMM widens the input and applies the activation function, and a second narrows it again. With a gate,
  * the first GEMM computes the gate's rows and then those of `up`. Ranks share out the width. */
-#include "lib/model/blocks/block.h"
+#include "lib/model/blocks/mlp.h"
 
 /* An ungated MLP has `up` alone, and in the first of these slots, since that is the matrix that reads its input. */
-enum { WIDEN = SLOT_FIRST_OWN, WIDEN_SECOND, DOWN };
+enum { WIDEN, WIDEN_SECOND, DOWN };
 
-static const tensor_cut width_cut = {.rule = CUT_TILES, .name = "MLP rows"};
-
-static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {
-    const mlp_spec *spec = &block->mlp;
-    tensor_extent hidden = block_hidden_extent(model), width = {spec->width, "MLP size"};
-    tensor_spec up = {.role = "mlp.up",
+void mlp_declare(tensor_spec slots[MLP_SLOTS], const model_spec *model, const mlp_spec *spec, const mlp_names *names) {
+    tensor_extent hidden = block_hidden_extent(model), width = {spec->width, names->size};
+    tensor_spec up = {.role = names->up,
                       .use = TENSOR_LINEAR,
                       .rows = width,
                       .columns = hidden,
-                      .cut = width_cut,
+                      .cut = {.rule = CUT_TILES, .name = names->share},
                       .has_bias = spec->bias,
                       .adaptable = true};
     slots[WIDEN] = slots[DOWN] = up;
     if (spec->gated) {
-        slots[WIDEN].role = "mlp.gate";
+        slots[WIDEN].role = names->gate;
         slots[WIDEN_SECOND] = up;
         slots[WIDEN_SECOND].stacked = true;
     }
-    slots[DOWN].role = "mlp.down";
+    slots[DOWN].role = names->down;
     slots[DOWN].rows = hidden;
     slots[DOWN].columns = width;
     slots[DOWN].cut.of_columns = true;
 }
 
+block_needs mlp_needs(const mlp_spec *spec, const shard *part) {
+    int32_t width = shard_cut(part, &(tensor_cut){.rule = CUT_TILES}, spec->width).room;
+    return (block_needs){.wide_columns = spec->gated ? 2 * width : width, .inner_columns = width};
+}
+
+status mlp_run(const network *net, const mlp_spec *spec, const weight weights[MLP_SLOTS], gemm_op first, gemm_op last) {
+    first.out = block_activation_for(net->buffers.inner, &weights[DOWN]);
+    first.out.codes_suffice = true; /* `down` is its only reader */
+    first.epilogue = spec->gated ? GEMM_GATED : GEMM_ACTIVATED;
+    first.function = spec->activation;
+    TRY(block_gemm(net, first, &weights[WIDEN]));
+    last.in = first.out;
+    return block_gemm(net, last, &weights[DOWN]);
+}
+
+static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {
+    static const mlp_names names = {"mlp.gate", "mlp.up", "mlp.down", "MLP size", "MLP rows"};
+    mlp_declare(slots + SLOT_FIRST_OWN, model, &block->mlp, &names);
+}
+
 static block_needs needs(const block_spec *block, const shard *part) {
-    int32_t width = shard_cut(part, &width_cut, block->mlp.width).room;
-    return (block_needs){.wide_columns = block->mlp.gated ? 2 * width : width, .inner_columns = width};
+    return mlp_needs(&block->mlp, part);
 }
 
 static status run(const block_call *call) {
-    gemm_op widen = call->first, down = call->last;
-    widen.out = block_activation_for(call->net->buffers.inner, &call->weights[DOWN]);
-    widen.out.codes_suffice = true; /* `down` is its only reader */
-    widen.epilogue = call->spec->mlp.gated ? GEMM_GATED : GEMM_ACTIVATED;
-    widen.function = call->spec->mlp.activation;
-    TRY(block_gemm(call->net, widen, &call->weights[WIDEN]));
-    down.in = widen.out;
-    return block_gemm(call->net, down, &call->weights[DOWN]);
+    return mlp_run(call->net, &call->spec->mlp, call->weights + SLOT_FIRST_OWN, call->first, call->last);
 }
 
 const block_type mlp_block = {declare, NULL, needs, run};

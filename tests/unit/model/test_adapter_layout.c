@@ -111,7 +111,7 @@ START_TEST(each_rank_holds_its_part_of_every_term) {
     for (int32_t rank = 0; rank < tp_size; rank++) {
         shard part;
         strbuf resident = {0};
-        expect_ok(shard_make(&part, model, (shard_grid){tp_size, 1}, rank));
+        expect_ok(shard_make(&part, model, (shard_grid){tp_size, 1, 0}, rank));
         expect_ok(layout_write(&(layout_source){adapter.packed.bytes, &adapter.modules, model, &part, kind}, collect,
                                &resident));
         VEC_EACH (module, &adapter.modules) {
@@ -123,7 +123,8 @@ START_TEST(each_rank_holds_its_part_of_every_term) {
         largest = MAX_OF(largest, resident.len);
         strbuf_free(&resident);
     }
-    expect_ok(layout_units(&units, model, (shard_grid){tp_size, 1}, kind, adapter.packed.bytes, adapter.packed.size));
+    expect_ok(
+        layout_units(&units, model, (shard_grid){tp_size, 1, 0}, kind, adapter.packed.bytes, adapter.packed.size));
     ck_assert_uint_eq((size_t)units * ADAPTER_UNIT_BYTES, largest);
     free_sample(&adapter);
 }
@@ -202,7 +203,7 @@ START_TEST(the_pool_knows_where_whole_adapters_start) {
     const architecture *model = llama_of(SHAPE);
     sample adapter = make_sample(model, 1);
     shard part;
-    expect_ok(shard_make(&part, model, (shard_grid){1, 1}, 0));
+    expect_ok(shard_make(&part, model, (shard_grid){1, 1, 0}, 0));
     layout_source source = {adapter.packed.bytes, &adapter.modules, model, &part, BACKEND_CPU};
     int32_t size = (int32_t)(layout_bytes(&source) / ADAPTER_UNIT_BYTES), third = 1 + 2 * size, fourth = third + size;
     resident_pool pool;
@@ -244,7 +245,7 @@ START_TEST(a_large_adapter_goes_up_in_pieces) {
     sample adapter = make_sample(model, 120);
     shard part;
     strbuf resident = {0};
-    expect_ok(shard_make(&part, model, (shard_grid){1, 1}, 0));
+    expect_ok(shard_make(&part, model, (shard_grid){1, 1, 0}, 0));
     layout_source source = {adapter.packed.bytes, &adapter.modules, model, &part, BACKEND_CPU};
     expect_ok(layout_write(&source, collect, &resident));
     ck_assert_uint_eq(resident.len, layout_bytes(&source));

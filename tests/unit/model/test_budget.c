@@ -21,7 +21,7 @@ static status plan_rank(budget *out, const architecture *model, int32_t tp_size,
                         budget_request request, size_t free_bytes) {
     *out = (budget){0};
     shard part;
-    TRY(shard_make(&part, model, (shard_grid){tp_size, 1}, rank));
+    TRY(shard_make(&part, model, (shard_grid){tp_size, 1, 0}, rank));
     return budget_make(out, model, &part, kind, &request, free_bytes);
 }
 
@@ -203,7 +203,7 @@ START_TEST(all_ranks_of_a_pipeline_have_the_same_groups) {
     budget plans[9];
     for (int32_t rank = 0; rank < 9; rank++) {
         shard part;
-        expect_ok(shard_make(&part, model, (shard_grid){3, 3}, rank));
+        expect_ok(shard_make(&part, model, (shard_grid){3, 3, 0}, rank));
         expect_ok(budget_make(&plans[rank], model, &part, BACKEND_CUDA, &(budget_request){0}, 80 * GIB));
         ck_assert_int_eq(plans[rank].limits.group_count, 2);
         ck_assert_mem_eq(plans[rank].limits.groups, plans[0].limits.groups, sizeof plans->limits.groups);

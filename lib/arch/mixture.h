@@ -1,0 +1,22 @@
+/* Readers of the keys that families with experts share. A family first describes a dense model with transformer.h. It
+ * then reads one experts_spec, and puts that in the place of the MLP of each layer that has experts. Pure: any thread
+ * may call these. */
+#pragma once
+
+#include "lib/arch/family.h"
+
+/* Each of these has the family's defaults in `experts`. This one reads how many experts there are, under either
+ * `count_key` or num_local_experts, and how many a row chooses. The gate follows the first layer's MLP, and there is
+ * one group and no scale. */
+MUST_USE status mixture_read(experts_spec *experts, model_spec *spec, const json *text, const char *count_key);
+/* After mixture_read: n_group and topk_group. */
+MUST_USE status mixture_read_groups(experts_spec *experts, const json *text);
+/* Refuses a `key` that is not 0, since it gives the width of a kind of shared expert that the family does not have. */
+MUST_USE status mixture_refuse_shared(const json *text, const char *key);
+/* How many MTP layers the checkpoint may hold. */
+MUST_USE status mixture_read_mtp_layers(model_spec *spec, const json *text, const char *key);
+
+void mixture_place(model_spec *spec, int32_t layer, const experts_spec *experts);
+/* For a family all of whose layers have experts, as wide as intermediate_size says, with normalized weights. It changes
+ * the first layer, so it comes before transformer_repeat_layer. */
+MUST_USE status mixture_read_everywhere(model_spec *spec, const json *text, experts_spec experts);

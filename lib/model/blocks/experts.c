@@ -1,0 +1,104 @@
+/* A mixture of experts: the route operation norms the input and chooses each row's experts, and the experts operation
+ * sums their weighted results. A shared expert is an ordinary MLP, which runs between the two.
+ *
+ * Every rank of a stage has the whole router and every row, so all route alike, and no row travels to its experts. A
+ * rank holds a range of the experts and a range of their width (shard.h), and the reduce after the block sums both. */
+#include "lib/model/blocks/mlp.h"
+
+enum { ROUTER = SLOT_FIRST_OWN, CHOICE_BIAS, GATE, UP, DOWN, SHARED };
+
+_Static_assert(SHARED + MLP_SLOTS <= BLOCK_MAX_SLOTS, "the shared expert needs slots too");
+
+static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {
+    static const mlp_names routed = {"experts.gate", "experts.up", "experts.down", "expert size", "expert rows"};
+    static const mlp_names shared = {"shared_expert.gate", "shared_expert.up", "shared_expert.down",
+                                     "shared expert's size", "shared expert rows"};
+    const experts_spec *spec = &block->experts;
+    tensor_extent count = {spec->routing.count, "number of experts"};
+    slots[ROUTER] = (tensor_spec){.role = "experts.router",
+                                  .use = TENSOR_ROUTER,
+                                  .rows = count,
+                                  .columns = block_hidden_extent(model),
+                                  .has_bias = spec->router_bias,
+                                  .adaptable = true};
+    if (spec->choice_bias) {
+        slots[CHOICE_BIAS] =
+            (tensor_spec){.role = "experts.choice_bias", .use = TENSOR_FLOATS, .rows = count, .columns.size = 1};
+    }
+    mlp_declare(slots + GATE, model, &(mlp_spec){.width = spec->width, .gated = true, .bias = spec->bias}, &routed);
+    for (int slot = GATE; slot <= DOWN; slot++) {
+        slots[slot].experts = count.size;
+        slots[slot].cut.rule = CUT_EXPERT;
+    }
+    if (spec->shared.width) {
+        mlp_declare(slots + SHARED, model, &spec->shared, &shared);
+    }
+}
+
+static block_needs needs(const block_spec *block, const shard *part) {
+    const experts_spec *spec = &block->experts;
+    block_needs needs = spec->shared.width ? mlp_needs(&spec->shared, part) : (block_needs){0};
+    needs.expert_count = spec->routing.count;
+    needs.chosen_experts = spec->routing.chosen;
+    needs.expert_width = shard_cut(part, &(tensor_cut){.rule = CUT_EXPERT}, spec->width).room;
+    return needs;
+}
+
+static row_routes routes_of(const block_call *call) {
+    row_routes routes = call->net->buffers.routes;
+    routes.chosen = call->spec->experts.routing.chosen;
+    return routes;
+}
+
+/* The normed input is in the buffer `normed` afterwards, whether the router has put it there or the reduce before. */
+static status route(const block_call *call) {
+    const network *net = call->net;
+    const weight *router = &call->weights[ROUTER];
+    route_op op = {.out = routes_of(call),
+                   .in = call->first.in.values,
+                   .norm = call->first.norm,
+                   .normed = call->first.normed.values,
+                   .weight = router->matrix,
+                   .bias = router->bias,
+                   .choice_bias = call->weights[CHOICE_BIAS].matrix.data,
+                   .rule = call->spec->experts.routing,
+                   .adapters = router->adapters,
+                   .scratch = net->buffers.experts_scratch};
+    return net->interface->route(net->device, &op);
+}
+
+/* The router takes no codes, so none have been made of the input yet. */
+static status run_shared(const block_call *call) {
+    const network *net = call->net;
+    gemm_op first = {.in = block_activation_for(net->buffers.normed, &call->weights[SHARED])};
+    TRY(net->interface->quantize(net->device, &(quantize_op){first.in, net->model->spec.hidden_size}));
+    return mlp_run(net, &call->spec->experts.shared, call->weights + SHARED, first, call->last);
+}
+
+static status run(const block_call *call) {
+    const network *net = call->net;
+    const experts_spec *spec = &call->spec->experts;
+    const weight *widen = &call->weights[GATE], *down = &call->weights[DOWN];
+    range held = shard_experts(&net->part, spec->routing.count);
+    TRY(route(call));
+    TRY(spec->shared.width ? run_shared(call) : STATUS_OK);
+    experts_op op = {.out = call->last.out.values,
+                     .adds = spec->shared.width || call->last.epilogue == GEMM_ADD,
+                     .in = net->buffers.normed.values,
+                     .routes = routes_of(call),
+                     .expert_count = spec->routing.count,
+                     .first_expert = held.first,
+                     .held = held.count,
+                     .widen = widen->matrix,
+                     .down = down->matrix,
+                     .widen_bias = widen->bias,
+                     .down_bias = down->bias,
+                     .gate = spec->gate,
+                     .quantizes_inputs = net->gemms.take_codes || net->gemms.quantize_blocks,
+                     .widen_adapters = widen->adapters,
+                     .down_adapters = down->adapters,
+                     .scratch = net->buffers.experts_scratch};
+    return net->interface->experts(net->device, &op);
+}
+
+const block_type experts_block = {declare, NULL, needs, run};
