@@ -29,6 +29,11 @@ typedef enum {
         "Tokens drafted by speculation.")                                                                              \
     ROW(accepted_tokens, COUNTER_TOTAL, "accepted_tokens", "spec_decode_num_accepted_tokens_total",                    \
         "Drafted tokens that were accepted.")                                                                          \
+    /* These two count only the layers of the leader's stage. */                                                       \
+    ROW(experts_touched, COUNTER_TOTAL, "experts_touched", "experts_touched_total",                                    \
+        "Experts that had a row, summed over layers and steps.")                                                       \
+    ROW(experts_expected, COUNTER_TOTAL, "experts_expected", "experts_expected_total",                                 \
+        "Experts that would have had a row in those steps if routing were even.")                                      \
     ROW(steps, COUNTER_TOTAL, "steps", NULL, NULL)
 
 typedef struct {

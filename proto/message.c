@@ -7,7 +7,7 @@
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
 _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 24 &&
                    sizeof(plan_history) == 20 && sizeof(plan_limits) == 44 + PLAN_MAX_GROUPS * 12 &&
-                   sizeof(engine_settings) == 60 && sizeof(engine_counters) == 80,
+                   sizeof(engine_settings) == 60 && sizeof(engine_counters) == 96,
                "a structure on the wire has changed");
 
 enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 64, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 30 };
@@ -176,6 +176,9 @@ static void code_ready(wire *line, message *self) {
     WIRE_PLAIN(line, ready->pipeline_stage);
     WIRE_PLAIN(line, ready->first_layer);
     WIRE_PLAIN(line, ready->layer_count);
+    WIRE_PLAIN(line, ready->first_expert);
+    WIRE_PLAIN(line, ready->expert_count);
+    WIRE_PLAIN(line, ready->expert_width);
     WIRE_PLAIN(line, ready->vocab_size);
     WIRE_PLAIN(line, ready->peer_sizes);
 }

@@ -137,6 +137,7 @@ typedef struct {
     device_message device;
     uint64_t adapter_bytes;
     int32_t pipeline_stage, first_layer, layer_count;
+    int32_t first_expert, expert_count, expert_width; /* its share of each layer that has experts */
     int32_t vocab_size;
     uint32_t peer_sizes; /* as in backend_device */
 } ready_message;

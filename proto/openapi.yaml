@@ -580,6 +580,8 @@ components:
         drafted_tokens: {type: integer, description: Tokens that speculation has had verified.}
         accepted_tokens: {type: integer, description: Those of them that were right.}
         preemptions: {type: integer}
+        experts_touched: {type: integer, description: "Experts that had a row, over the first stage's layers and all steps."}
+        experts_expected: {type: integer, description: What that would be if routing were even.}
         steps: {type: integer}
         reload:
           type: object
@@ -624,6 +626,9 @@ components:
               pipeline_stage: {type: integer, description: From 0. Like the layers and sizes it is 0 until the rank is ready.}
               first_layer: {type: integer}
               layer_count: {type: integer}
+              first_expert: {type: integer, description: Like the next two it is 0 for a model without experts.}
+              expert_count: {type: integer, description: How many experts of a layer the rank holds.}
+              expert_width: {type: integer, description: How much of the width of each.}
               weight_bytes: {type: integer}
               kv_bytes: {type: integer}
               buffer_bytes: {type: integer}

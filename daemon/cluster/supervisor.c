@@ -288,6 +288,9 @@ static void on_ready(watched_rank *from, const ready_message *ready) {
     known->buffer_bytes = ready->buffer_bytes;
     known->adapter_bytes = ready->adapter_bytes;
     known->pipeline_stage = ready->pipeline_stage;
+    known->first_expert = ready->first_expert;
+    known->expert_count = ready->expert_count;
+    known->expert_width = ready->expert_width;
     known->first_layer = ready->first_layer;
     known->layer_count = ready->layer_count;
     known->device_free_bytes = ready->device.free_bytes;

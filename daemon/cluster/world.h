@@ -45,6 +45,7 @@ typedef struct {
     /* All but the last are zero until the rank is ready. */
     uint64_t weight_bytes, kv_bytes, buffer_bytes, adapter_bytes;
     int32_t pipeline_stage, first_layer, layer_count;
+    int32_t first_expert, expert_count, expert_width;
     uint64_t device_free_bytes, device_total_bytes; /* as they were when it became ready */
     uint64_t resident_bytes;                        /* of host memory, at its last heartbeat */
     uint64_t steps, step_ns;                        /* as of then, over all incarnations */

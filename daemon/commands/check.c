@@ -51,12 +51,36 @@ static void print_template(const survey *self) {
     arena_free(&pool);
 }
 
-/* The first layer stands for all. */
+static void print_experts(const experts_spec *experts, int32_t layers) {
+    printf("experts     %d of width %d in %d layer%s, of which a token chooses %d", experts->routing.count,
+           experts->width, layers, layers == 1 ? "" : "s", experts->routing.chosen);
+    if (experts->shared.width) {
+        printf(", and a shared one of width %d", experts->shared.width);
+    }
+    printf("\n");
+}
+
+/* A model's blocks of one kind all have the same sizes. */
 static void print_shape(const model_spec *spec) {
     const attention_spec *attention = &spec->layers[0].mixer.attention;
-    printf("shape       %s, %d layers, hidden %d, MLP %d, %d query and %d KV heads of %d, vocabulary %d\n",
-           spec->model_type, spec->layer_count, spec->hidden_size, spec->layers[0].feed_forward.mlp.width,
-           attention->q_heads, attention->kv_heads, attention->head_dim, spec->vocab_size);
+    const experts_spec *experts = NULL;
+    int32_t layers_with_experts = 0;
+    char mlp[32] = "";
+    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        const block_spec *block = &spec->layers[layer].feed_forward;
+        if (block->kind == BLOCK_EXPERTS) {
+            experts = &block->experts;
+            layers_with_experts++;
+        } else {
+            snprintf(mlp, sizeof mlp, " MLP %d,", block->mlp.width);
+        }
+    }
+    printf("shape       %s, %d layers, hidden %d,%s %d query and %d KV heads of %d, vocabulary %d\n", spec->model_type,
+           spec->layer_count, spec->hidden_size, mlp, attention->q_heads, attention->kv_heads, attention->head_dim,
+           spec->vocab_size);
+    if (experts) {
+        print_experts(experts, layers_with_experts);
+    }
 }
 
 static void print_model(const survey *self) {
@@ -148,6 +172,11 @@ static void print_limits(const survey *self) {
             printf("%s %d", rank ? " +" : "", self->ranks[rank].part.layers.count);
         }
         printf(" layers\n");
+    }
+    if (grid.tp_size > 1 && architecture_experts(self->model.architecture)) {
+        int32_t runs = self->ranks[0].part.expert_parallel;
+        printf("dealing     world.expert_parallel is %d%s, so an expert lies on %d rank%s\n", runs,
+               grid.expert_parallel ? "" : " by default", grid.tp_size / runs, grid.tp_size == runs ? "" : "s");
     }
     printf("%-10s  at most %d sequences and %d tokens\n", grid.stages > 1 ? "in flight" : "step", limits->max_sequences,
            limits->max_rows);

@@ -24,6 +24,9 @@ static void write_rank(strbuf *out, const world_rank_status *rank) {
     write_count(out, "pipeline_stage", (uint64_t)rank->pipeline_stage);
     write_count(out, "first_layer", (uint64_t)rank->first_layer);
     write_count(out, "layer_count", (uint64_t)rank->layer_count);
+    write_count(out, "first_expert", (uint64_t)rank->first_expert);
+    write_count(out, "expert_count", (uint64_t)rank->expert_count);
+    write_count(out, "expert_width", (uint64_t)rank->expert_width);
     write_count(out, "weight_bytes", rank->weight_bytes);
     write_count(out, "kv_bytes", rank->kv_bytes);
     write_count(out, "buffer_bytes", rank->buffer_bytes);

@@ -62,7 +62,10 @@ void leader_close(leader *self) {
 }
 
 static void send_report(leader *self) {
+    expert_use experts = steps_expert_use(self->options.queue);
     self->report.counters = scheduler_count(self->schedule).reported;
+    self->report.counters.experts_touched = experts.touched;
+    self->report.counters.experts_expected = experts.expected;
     link_send(self->options.front, &(message){.type = MESSAGE_REPORT, .report = self->report});
     clear_events(self);
 }

@@ -19,11 +19,13 @@ struct steps {
     uint64_t pushed, submitted, collected, taken;
     uint64_t settled;                   /* no step before this one waits for its late masks */
     uint64_t oldest_began_ns, taken_ns; /* the loop thread's */
+    expert_use taken_use;               /* likewise */
     bool finishing;
     size_t capacity;
     step_plan *plans;         /* [capacity] */
     plan_masks *late_masks;   /* [capacity] */
     plan_result_vec *results; /* [capacity] */
+    expert_use *expert_uses;  /* [capacity]: the totals up to and with each step */
     model_runner *runner;
     steps_notify *notify;
     void *context;
@@ -35,6 +37,7 @@ steps *steps_create(int32_t max_in_flight, steps_notify *notify, void *context) 
     self->plans = mem_alloc(self->capacity, sizeof *self->plans);
     self->late_masks = mem_alloc(self->capacity, sizeof *self->late_masks);
     self->results = mem_alloc(self->capacity, sizeof *self->results);
+    self->expert_uses = mem_alloc(self->capacity, sizeof *self->expert_uses);
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->can_submit, NULL);
     pthread_cond_init(&self->can_collect, NULL);
@@ -49,6 +52,7 @@ void steps_destroy(steps *self) {
         plan_masks_free(&self->late_masks[slot]);
         VEC_FREE(&self->results[slot]);
     }
+    free(self->expert_uses);
     free(self->results);
     free(self->late_masks);
     free(self->plans);
@@ -103,7 +107,9 @@ static void *collect_all(void *context) {
     steps *self = context;
     pthread_setname_np(pthread_self(), "collect");
     while (await(self, has_submitted_step, &self->collected, &self->can_collect)) {
-        check(self, model_collect(self->runner, &self->results[self->collected % self->capacity]));
+        size_t slot = self->collected % self->capacity;
+        check(self, model_collect(self->runner, &self->results[slot]));
+        self->expert_uses[slot] = model_expert_use(self->runner);
         advance(self, &self->collected, &self->can_submit);
         self->notify(self->context, STATUS_OK);
     }
@@ -185,6 +191,7 @@ const plan_result_vec *steps_take(steps *self) {
     uint64_t now_ns = uv_hrtime();
     self->taken_ns += now_ns - self->oldest_began_ns;
     self->oldest_began_ns = now_ns;
+    self->taken_use = self->expert_uses[self->taken % self->capacity];
     return &self->results[self->taken++ % self->capacity];
 }
 
@@ -194,6 +201,10 @@ uint64_t steps_taken(const steps *self) {
 
 uint64_t steps_taken_ns(const steps *self) {
     return self->taken_ns;
+}
+
+expert_use steps_expert_use(const steps *self) {
+    return self->taken_use;
 }
 
 bool steps_pending(const steps *self) {

@@ -30,6 +30,8 @@ const plan_result_vec *steps_take(steps *self);
 uint64_t steps_taken(const steps *self);
 /* What those took together, each from its push or, if that was later, from the end of the one before. */
 uint64_t steps_taken_ns(const steps *self);
+/* Over the steps that were taken. */
+expert_use steps_expert_use(const steps *self);
 bool steps_pending(const steps *self);
 /* No more plans will come. */
 void steps_finish(steps *self);

@@ -106,7 +106,9 @@ static status open_model(model_runner **out, worker *self) {
 }
 
 static ready_message describe(const worker *self, const model_runner *runner) {
-    range layers = model_shard(runner)->layers;
+    const shard *part = model_shard(runner);
+    const tensor_spec *down = architecture_experts(model_architecture(runner));
+    range layers = part->layers, experts = down ? shard_experts(part, down->experts) : (range){0};
     const budget *plan = model_budget(runner);
     const backend_device *device = model_device(runner);
     return (ready_message){
@@ -120,6 +122,9 @@ static ready_message describe(const worker *self, const model_runner *runner) {
         .pipeline_stage = self->options.backend.stage,
         .first_layer = layers.first,
         .layer_count = layers.count,
+        .first_expert = experts.first,
+        .expert_count = experts.count,
+        .expert_width = down ? shard_columns(part, down).held.count : 0,
         .vocab_size = model_architecture(runner)->spec.vocab_size,
         .peer_sizes = device->peer_sizes,
     };

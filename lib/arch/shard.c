@@ -104,12 +104,11 @@ static int32_t choose_expert_parallel(const tensor_spec *down, int32_t tp_size) 
 }
 
 static int32_t expert_parallel_of(const architecture *model, shard_grid grid) {
-    TENSORS_EACH (tensor, model) {
-        if (tensor->experts && tensor->cut.of_columns) {
-            return grid.expert_parallel ? grid.expert_parallel : choose_expert_parallel(tensor, grid.tp_size);
-        }
+    const tensor_spec *down = architecture_experts(model);
+    if (!down) {
+        return 1;
     }
-    return 1;
+    return grid.expert_parallel ? grid.expert_parallel : choose_expert_parallel(down, grid.tp_size);
 }
 
 static int32_t cut_size(const tensor_spec *tensor) {

@@ -61,13 +61,24 @@ bool architecture_stores_fp8(const architecture *self) {
     return any;
 }
 
+const tensor_spec *architecture_experts(const architecture *self) {
+    TENSORS_EACH (tensor, self) {
+        if (tensor->experts && tensor->cut.of_columns) {
+            return tensor;
+        }
+    }
+    return NULL;
+}
+
 weight_count architecture_layer_weights(const architecture *self) {
     weight_count count = {0};
     TENSORS_EACH (tensor, self) {
-        if (tensor_is_multiplied(tensor) && tensor_is_in_layer(tensor)) {
-            int32_t chosen = tensor->experts ? spec_block(&self->spec, tensor->block)->experts.routing.chosen : 1;
-            count.held += tensor_weights(tensor);
-            count.active += (int64_t)tensor->rows.size * tensor->columns.size * chosen;
+        if (tensor->experts) {
+            int32_t chosen = spec_block(&self->spec, tensor->block)->experts.routing.chosen;
+            count.experts += tensor_weights(tensor);
+            count.chosen += tensor_weights(tensor) / tensor->experts * chosen;
+        } else if (tensor_is_multiplied(tensor) && tensor_is_in_layer(tensor)) {
+            count.dense += tensor_weights(tensor);
         }
     }
     return count;

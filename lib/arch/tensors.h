@@ -109,13 +109,17 @@ static inline const tensor_spec *architecture_embedding(const architecture *self
 
 /* The head's matrix. */
 const tensor_spec *architecture_head(const architecture *self);
+/* The `down` matrix of the first layer that has experts, or NULL. Every family gives all such layers one shape and one
+ * routing rule, so this stands for all. */
+const tensor_spec *architecture_experts(const architecture *self);
 /* Whether any of the layers' matrices is stored in FP8. */
 bool architecture_stores_fp8(const architecture *self);
 
 /* The elements of the matrices of all layers. */
 typedef struct {
-    int64_t held;
-    int64_t active; /* those that a row is multiplied with, which leaves out the experts that it does not choose */
+    int64_t dense;   /* all but the experts' */
+    int64_t experts; /* of all experts */
+    int64_t chosen;  /* of the experts that one row chooses */
 } weight_count;
 
 weight_count architecture_layer_weights(const architecture *self);

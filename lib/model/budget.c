@@ -32,9 +32,12 @@ static const struct {
     double attention_speed; /* its FLOPs in a second, over those of a GEMM */
     double fp8_speed;       /* of a GEMM in FP8, over one in bf16 */
     int32_t wave_head_rows; /* rows times query heads whose attention occupies the device once; 0 without waves */
+    double
+        experts_speed; /* of the experts' GEMMs, with their gathering and their part-filled tiles, over a dense one */
+    int32_t least_expert_rows; /* what each expert should get of a step, which reads all of them however short it is */
 } speeds[] = {
-    [BACKEND_CPU] = {4e9, 64, 1, 1, 0},
-    [BACKEND_CUDA] = {22e12, 1024, 0.9, 1.6, 128 * 128},
+    [BACKEND_CPU] = {4e9, 64, 1, 1, 0, 1, 16},
+    [BACKEND_CUDA] = {22e12, 1024, 0.9, 1.6, 128 * 128, 0.7, 128},
 };
 
 enum { MIN_WAVE_ROWS = 16, MAX_WAVE_ROWS = 2048 };
@@ -42,7 +45,9 @@ enum { MIN_WAVE_ROWS = 16, MAX_WAVE_ROWS = 2048 };
 /* From the whole model, so that every rank gets the same figures. A token waits for all stages of a pipeline, so only
  * the `tp_size` ranks of one stage share a step's time. */
 static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_size, backend_kind kind, bool fp8) {
-    double row_flops = 2.0 * (double)architecture_layer_weights(model).active / (fp8 ? speeds[kind].fp8_speed : 1);
+    weight_count weights = architecture_layer_weights(model);
+    double row_weights = (double)weights.dense + (double)weights.chosen / speeds[kind].experts_speed;
+    double row_flops = 2 * row_weights / (fp8 ? speeds[kind].fp8_speed : 1);
     double position_flops = 0;
     int32_t q_heads = 1;
     for (int32_t layer = 0; layer < model->spec.layer_count; layer++) {
@@ -55,6 +60,10 @@ static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_
     }
     out->attention_parity = (int32_t)fmin(ceil(speeds[kind].attention_speed * row_flops / position_flops), INT32_MAX);
     double paced_rows = fmax(speeds[kind].paced_flops * tp_size / row_flops, speeds[kind].least_rows);
+    if (weights.experts) {
+        paced_rows =
+            fmax(paced_rows, speeds[kind].least_expert_rows * (double)weights.experts / (double)weights.chosen);
+    }
     out->paced_rows = (int32_t)fmin(paced_rows, INT32_MAX);
     int32_t wave_rows = speeds[kind].wave_head_rows / DIVIDE_UP(q_heads, tp_size);
     out->wave_rows = MIN_OF(MAX_OF(wave_rows, MIN_WAVE_ROWS), MAX_WAVE_ROWS);

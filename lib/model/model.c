@@ -2,6 +2,8 @@
  * are then step.c's job. */
 #include "lib/model/model.h"
 
+#include <math.h>
+
 #include "lib/base/mem.h"
 #include "lib/model/blocks/block.h"
 #include "lib/model/step.h"
@@ -12,6 +14,12 @@ struct model_runner {
     backend_device device;
     step_staging staging;
     resident_pool adapters;
+    /* The rows of step n pass from the submitting thread to the collecting one in slot n % PLAN_STEPS_IN_FLIGHT. */
+    int32_t step_rows[PLAN_STEPS_IN_FLIGHT];
+    uint64_t submitted, collected;
+    const routing_rule *routing; /* of the rank's layers with experts, or NULL */
+    int32_t routed_layers;
+    double expected_experts;
 };
 
 static void enter_phase(model_runner *self, const char *phase) {
@@ -105,11 +113,23 @@ static status prepare(model_runner *self) {
     return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);
 }
 
+static void find_routers(model_runner *self) {
+    range layers = self->net.part.layers;
+    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
+        const block_spec *block = &self->net.model->spec.layers[layer].feed_forward;
+        if (block->kind == BLOCK_EXPERTS) {
+            self->routing = &block->experts.routing;
+            self->routed_layers++;
+        }
+    }
+}
+
 static status start(model_runner *self, const checkpoint *source, const model_options *options) {
     network *net = &self->net;
     shard_grid grid = {options->backend.tp_size, backend_world_size(&options->backend) / options->backend.tp_size,
                        options->request.settings.expert_parallel};
     TRY(shard_make(&net->part, net->model, grid, backend_world_rank(&options->backend)));
+    find_routers(self);
     enter_phase(self, "opening the device and making the first collective");
     TRY(net->interface->open(&net->device, &options->backend));
     enter_phase(self, "planning memory");
@@ -170,6 +190,7 @@ const backend_device *model_device(const model_runner *self) {
 }
 
 status model_submit(model_runner *self, const step_plan *plan) {
+    self->step_rows[self->submitted++ % PLAN_STEPS_IN_FLIGHT] = (int32_t)plan->tokens.count;
     return step_submit(&self->staging, &self->net, plan);
 }
 
@@ -177,10 +198,17 @@ status model_sample_late(model_runner *self, const plan_masks *masks) {
     return step_sample_late(&self->staging, &self->net, masks);
 }
 
+/* A row that chooses at random passes over a given expert with the chance 1 - chosen / count. */
+static double expected_experts(const routing_rule *rule, int32_t rows) {
+    return rule->count * (1 - pow(1 - (double)rule->chosen / rule->count, rows));
+}
+
 status model_collect(model_runner *self, plan_result_vec *results) {
     const batch_result *from;
     int32_t count;
     TRY(self->net.interface->collect(self->net.device, &from, &count));
+    int32_t rows = self->step_rows[self->collected++ % PLAN_STEPS_IN_FLIGHT];
+    self->expected_experts += self->routing ? self->routed_layers * expected_experts(self->routing, rows) : 0;
     results->count = 0;
     VEC_RESERVE(results, count);
     for (const batch_result *in = from; in < from + count; in++) {
@@ -195,6 +223,11 @@ status model_collect(model_runner *self, plan_result_vec *results) {
     }
     self->net.progress->ticks++;
     return STATUS_OK;
+}
+
+expert_use model_expert_use(const model_runner *self) {
+    return (expert_use){self->net.interface->touched_experts(self->net.device),
+                        (uint64_t)round(self->expected_experts)};
 }
 
 status model_put_adapter(model_runner *self, int32_t unit, const void *packed, size_t packed_bytes,

@@ -46,6 +46,15 @@ MUST_USE status model_sample_late(model_runner *self, const plan_masks *masks);
  * with none before the last stage. */
 MUST_USE status model_collect(model_runner *self, plan_result_vec *results);
 
+/* How well the routers spread their rows, summed over the collected steps and the rank's layers. */
+typedef struct {
+    uint64_t touched;  /* experts that had a row */
+    uint64_t expected; /* what that would be on average if every row chose at random */
+} expert_use;
+
+/* Only for the thread that collects. */
+expert_use model_expert_use(const model_runner *self);
+
 /* Cuts a packed adapter, which is aligned for a float and borrowed only for the call, and returns once steps may name
  * it by `unit`. It takes layout_units from there on, and replaces every adapter that it overlaps: no step in flight may
  * use those. One that does not fit the model or the pool is refused, and changes nothing. `ticks` grows every few MiB,

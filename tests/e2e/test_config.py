@@ -51,6 +51,7 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "world.step_timeout_seconds": (60, "8", 8),
     "world.max_restarts": (10, "0", 0),
     "world.pipeline_parallel": (1, "2", 2),
+    "world.expert_parallel": (0, "3", 3),
     "world.collectives": ("auto", "peer", "peer"),
     "world.nodes": (1, "2", 2),
     "world.node_rank": (0, "1", 1),

@@ -12,7 +12,7 @@ _Static_assert(SHARED + MLP_SLOTS <= BLOCK_MAX_SLOTS, "the shared expert needs s
 static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {
     static const mlp_names routed = {"experts.gate", "experts.up", "experts.down", "expert size", "expert rows"};
     static const mlp_names shared = {"shared_expert.gate", "shared_expert.up", "shared_expert.down",
-                                     "shared expert's size", "shared expert rows"};
+                                     "shared expert's size", "shared rows"};
     const experts_spec *spec = &block->experts;
     tensor_extent count = {spec->routing.count, "number of experts"};
     slots[ROUTER] = (tensor_spec){.role = "experts.router",

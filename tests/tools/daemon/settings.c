@@ -56,6 +56,7 @@ static void add_world(strbuf *out, const config *settings) {
     static const char *const collectives[] = {
         [COLLECTIVES_AUTO] = "auto", [COLLECTIVES_NCCL] = "nccl", [COLLECTIVES_PEER] = "peer"};
     add_number(out, "world.pipeline_parallel", settings->engine.pipeline_parallel);
+    add_number(out, "world.expert_parallel", settings->engine.expert_parallel);
     add_text(out, "world.collectives", collectives[settings->engine.collectives]);
     add_number(out, "world.nodes", settings->world.nodes);
     add_number(out, "world.node_rank", settings->world.node_rank);

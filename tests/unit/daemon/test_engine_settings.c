@@ -13,6 +13,7 @@ static const struct {
     {"model.quantization=FP8", "its model.quantization is fp8, but node 0's is none"},
     {"model.kv_dtype=fp8", "its model.kv_dtype is fp8, but node 0's is auto"},
     {"world.pipeline_parallel=2", "its world.pipeline_parallel is 2, but node 0's is 1"},
+    {"world.expert_parallel=2", "its world.expert_parallel is 2, but node 0's is 0"},
     {"world.collectives=peer", "its world.collectives is peer, but node 0's is auto"},
     {"world.step_timeout_seconds=5", "its world.step_timeout_seconds is 5, but node 0's is 60"},
     {"scheduler.max_sequences=3", "its scheduler.max_sequences is 3, but node 0's is 0"},
