@@ -47,6 +47,7 @@ typedef struct {
     /* If either is set, one pass applies the norm. Otherwise the GEMM applies it, if there is one. */
     bool norms_to_values, norms_to_codes;
     gemm_kernel gemm;
+    bool quantizes_blocks; /* the GEMM takes its input as codes in the block scratch */
     int32_t depth;         /* of GEMM_BY_ONE_ROW: the loads in which a thread spans a row of weights */
     int32_t shrink_splits; /* of the columns, with adapters */
     expand_kernel expand;

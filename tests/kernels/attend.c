@@ -178,7 +178,8 @@ static void fill_pages(scene *self, int32_t pages) {
     const shape *from = self->shape;
     size_t head_dim = from->heads.head_dim, count = key_offset(self, pages, 0, 0);
     float *kv = scene_add(
-        self, KV, (tensor){"kv", STATE, from->fp8_kv ? AS_FP8_KV : AS_ACTIVATION, FIXED, count, head_dim, NULL});
+        self, KV,
+        (tensor){"kv", STATE, from->fp8_kv ? AS_FP8_KV : AS_ACTIVATION, FIXED, count, .compare_width = head_dim});
     scene_fill(self, kv, count, from->fp8_kv ? DTYPE_F8 : self->precision, 0, 1);
     for (int32_t token = 0; from->uneven_heads && token < pages * BATCH_PAGE_TOKENS; token++) {
         for (int32_t head = 0; head < from->heads.kv_heads; head++) {
@@ -255,7 +256,8 @@ static void build(scene *self) {
     scene_add_random(self, QKV, (tensor){"qkv", SCRATCH, AS_ACTIVATION, PER_ROW, .count = qkv_width}, 0,
                      self->shape->head_norm ? 0.5f : 1);
     role kind = scene_spoil_sequence(self, QKV) ? STATE : OUTPUT;
-    scene_add(self, OUT, (tensor){"out", kind, AS_ACTIVATION, PER_ROW, heads->q_heads * head_dim, head_dim, NULL});
+    scene_add(self, OUT,
+              (tensor){"out", kind, AS_ACTIVATION, PER_ROW, heads->q_heads * head_dim, .compare_width = head_dim});
     add_kv(self);
     if (self->shape->head_norm) {
         scene_add_random(self, Q_NORM, (tensor){"q_norm", INPUT, AS_ACTIVATION, FIXED, .count = head_dim}, 1, 0.3f);

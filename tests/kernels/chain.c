@@ -9,7 +9,7 @@
 
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
-#include "tests/kernels/scene.h"
+#include "tests/kernels/weights.h"
 
 enum {
     OUT,
@@ -82,7 +82,9 @@ static void build(scene *self) {
     scene_add(self, BETWEEN, (tensor){"between", between, AS_ACTIVATION, PER_ROW, .count = width});
     scene_add_codes(self, IN_CODES, hidden);
     scene_add_codes(self, BETWEEN_CODES, width);
-    scene_add_weight_scratch(self, WEIGHT_SCRATCH, 2 * width, hidden);
+    weights_declare_fp8(self, GATED, (self->shape->ungated ? 1 : 2) * self->shape->columns, self->shape->weight_rows);
+    weights_declare_fp8(self, DOWN, self->shape->weight_rows, self->shape->columns);
+    weights_add_scratch(self, WEIGHT_SCRATCH, &self->tensors[GATED].weight);
     scene_add(self, RESULT_SCRATCH, (tensor){"result_scratch", SCRATCH, AS_ACTIVATION, PER_ROW, .count = 2 * width});
     role kind = scene_spoil_sequence(self, IN) ? STATE : OUTPUT;
     scene_add_random(self, OUT, (tensor){"out", kind, AS_ACTIVATION, PER_ROW, .count = hidden}, 0, 0.5f);
@@ -92,29 +94,21 @@ static void build(scene *self) {
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    int32_t hidden = self->shape->weight_rows, width = self->shape->columns;
+    int32_t hidden = self->shape->weight_rows;
     bool gated = !self->shape->ungated;
-    activation in = scene_activation(self, api, at[IN], at + IN_CODES);
-    activation between = scene_activation(self, api, at[BETWEEN], at + BETWEEN_CODES);
+    activation in = scene_activation(self, api->kind, at[IN], at + IN_CODES);
+    activation between = scene_activation(self, api->kind, at[BETWEEN], at + BETWEEN_CODES);
     between.codes_suffice = self->variant == CODES_SUFFICE;
     gemm_op up = {.out = between,
                   .in = in,
-                  .weight = {.data = at[GATED],
-                             .format = FORMAT_FP8_ROWS,
-                             .rows = gated ? 2 * width : width,
-                             .columns = hidden,
-                             .scales = at[GATED_SCALES]},
+                  .weight = weights_matrix(self, GATED, at),
                   .epilogue = gated ? GEMM_GATED : GEMM_ACTIVATED,
                   .function = self->shape->function,
                   .result_scratch = at[RESULT_SCRATCH],
                   .weight_scratch = at[WEIGHT_SCRATCH]};
     gemm_op down = {.out.values = at[OUT],
                     .in = between,
-                    .weight = {.data = at[DOWN],
-                               .format = FORMAT_FP8_ROWS,
-                               .rows = hidden,
-                               .columns = width,
-                               .scales = at[DOWN_SCALES]},
+                    .weight = weights_matrix(self, DOWN, at),
                     .epilogue = GEMM_ADD,
                     .weight_scratch = at[WEIGHT_SCRATCH]};
     TRY(api->quantize(device, &(quantize_op){in, hidden}));

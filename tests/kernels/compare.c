@@ -14,6 +14,7 @@ static const double ELEMENT_ALLOWANCE = 5;
 typedef struct {
     strbuf text;
     size_t faults;
+    size_t last_row; /* that was wrong */
     double worst;
 } findings;
 
@@ -38,6 +39,7 @@ static void compare_integers(findings *found, const row_pair *row) {
     for (size_t i = 0; i < row->width; i++) {
         if (actual[i] != expected[i]) {
             report(found, "%s[%zu, %zu] is %#x, not %#x", row->item->name, row->index, i, actual[i], expected[i]);
+            found->last_row = row->index;
         }
     }
 }
@@ -52,7 +54,7 @@ static void compare_floats(findings *found, const row_pair *row, double toleranc
         squares += isnan(row->expected[i]) ? 0 : (double)row->expected[i] * row->expected[i];
     }
     double rms = fmax(sqrt(squares / (double)row->width), least_rms);
-    size_t worst_at = 0;
+    size_t worst_at = 0, far_off = 0, first_off = 0, last_off = 0;
     for (size_t i = 0; i < row->width; i++) {
         if (row->item->role == STATE && isnan(row->expected[i]) && isnan(row->actual[i])) {
             continue;
@@ -60,6 +62,10 @@ static void compare_floats(findings *found, const row_pair *row, double toleranc
         double error = fabs((double)row->actual[i] - row->expected[i]);
         double share = share_of(error, ELEMENT_ALLOWANCE * tolerance * (rms + fabsf(row->expected[i])));
         error_squares += error * error;
+        if (share > 1) {
+            first_off = far_off++ ? first_off : i;
+            last_off = i;
+        }
         if (share > worst_element) {
             worst_element = share;
             worst_at = i;
@@ -68,8 +74,12 @@ static void compare_floats(findings *found, const row_pair *row, double toleranc
     double rms_error = sqrt(error_squares / (double)row->width);
     double worst = fmax(worst_element, share_of(rms_error, tolerance * rms));
     if (worst > 1) {
-        report(found, "%s[%zu, %zu] is %.8g, not %.8g; the row's RMS is %.3g and its error %.3g", row->item->name,
-               row->index, worst_at, row->actual[worst_at], row->expected[worst_at], rms, rms_error);
+        report(found,
+               "%s[%zu, %zu] is %.8g, not %.8g; the row's RMS is %.3g and its error %.3g; %zu of its %zu are far off, "
+               "from %zu to %zu",
+               row->item->name, row->index, worst_at, row->actual[worst_at], row->expected[worst_at], rms, rms_error,
+               far_off, row->width, first_off, last_off);
+        found->last_row = row->index;
     } else {
         found->worst = fmax(found->worst, worst);
     }
@@ -130,7 +140,9 @@ status outcome_compare(const scene *from, const outcome *actual, const outcome *
                        level == SAME_BITS ? 0 : LOGPROB_TOLERANCE);
     }
     *worst = found.worst;
-    status result = found.faults ? status_fail(STATUS_INVALID, "%zu wrong%s", found.faults, found.text.ptr) : STATUS_OK;
+    status result = found.faults ? status_fail(STATUS_INVALID, "%zu wrong, up to row %zu%s", found.faults,
+                                               found.last_row, found.text.ptr)
+                                 : STATUS_OK;
     strbuf_free(&found.text);
     return result;
 }

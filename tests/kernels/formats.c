@@ -73,7 +73,7 @@ size_t format_bytes(const scene *from, int index, backend_kind kind, size_t coun
         int32_t head_dim = from->shape->heads.head_dim;
         return count / head_dim / PAGE_HEADS * fp8_kv_head_bytes(head_dim);
     }
-    return count * dtype_size(held_type(from, index, kind));
+    return from->tensors[index].storage == AS_BYTES ? count : count * dtype_size(held_type(from, index, kind));
 }
 
 /* Integers pass as f32, which is a plain copy. */
@@ -81,6 +81,8 @@ void format_encode(char *encoded, const scene *from, int index, backend_kind kin
     storage held = from->tensors[index].storage;
     if (held == AS_POOL) {
         pool_encode(encoded, from, index, backend_activation_type(kind));
+    } else if (held == AS_BYTES) {
+        memcpy(encoded, values, count);
     } else if (held == AS_FP8_KV) {
         encode_pages(encoded, values, count, from->shape->heads.head_dim);
     } else {

@@ -5,21 +5,22 @@
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 #include "tests/kernels/pool.h"
+#include "tests/kernels/weights.h"
 
 enum {
     OUT,
     IN,
-    WEIGHT,
     NORM,
     BIAS,
     NORMED_SCRATCH,
     RESULT_SCRATCH,
-    SCALES,
     POOL,
     NORM_BIAS,
     WEIGHT_SCRATCH,
     CODES,
-    CODE_SCALES
+    CODE_SCALES,
+    BLOCK_SCRATCH,
+    WEIGHT
 };
 
 static const float NORM_EPSILON = 0.05f; /* large enough that leaving it out fails */
@@ -41,9 +42,9 @@ static const variant VARIANTS[] = {
 
 enum { FIRST_LOGITS = 3, WITHOUT_OUTPUTS = COUNT_OF(VARIANTS) - 1 };
 
-/* FP8 weights never give logits, and skip that variant. */
+/* FP8 weights with a scale for each row never give logits, and skip that variant. */
 static const variant *variant_of(const scene *self) {
-    return &VARIANTS[self->variant + (self->weight_type == DTYPE_F8 && self->variant >= FIRST_LOGITS)];
+    return &VARIANTS[self->variant + (self->shape->weights == WEIGHTS_FP8 && self->variant >= FIRST_LOGITS)];
 }
 
 static gemm_epilogue epilogue_of(const scene *self) {
@@ -109,40 +110,6 @@ static void normalise(double *out, const scene *self, const float *in) {
     }
 }
 
-/* Rows differ in scale, and every fifth has so large a one that many of its codes are subnormal. */
-static void add_fp8_weight(scene *self, tensor weight, float deviation) {
-    const float code_deviation = 250, small_share = 0x1p-14f;
-    size_t rows = weight_rows(self), columns = self->shape->columns;
-    float *codes = scene_add_random(self, WEIGHT, weight, 0, code_deviation), mean = deviation / code_deviation;
-    float *scales = scene_add_random(self, SCALES, (tensor){"scales", INPUT, AS_FLOAT, .count = rows}, mean, mean / 4);
-    for (size_t row = 3; row < rows; row += 5) {
-        scene_fill(self, codes + row * columns, columns, DTYPE_F8, 0, code_deviation * small_share);
-        scales[row] /= small_share;
-    }
-}
-
-static double normed(const scene *self, const float *in, size_t column) {
-    return self->tensors[NORM].values ? (double)in[column] * self->tensors[NORM].values[column] : in[column];
-}
-
-/* Gives a row a largest value of its own, and moves its others away from where FP8's rounding changes: far enough that
- * the error of holding a normed value in bf16 cannot flip one. */
-static void shape_for_quantizing(scene *self, float *in) {
-    const double margin = 0x1p-7 * 1.1;
-    size_t columns = self->shape->columns;
-    in[scene_random(self, (int32_t)columns)] = (float)(scene_random(self, 15) - 7);
-    double largest = 0;
-    for (size_t i = 0; i < columns; i++) {
-        largest = MAX_OF(largest, fabs(normed(self, in, i)));
-    }
-    for (size_t i = 0; i < columns; i++) {
-        double code = normed(self, in, i) / largest * FP8_LARGEST;
-        if (reference_round(code * (1 - margin), DTYPE_F8) != reference_round(code * (1 + margin), DTYPE_F8)) {
-            in[i] = (float)reference_round(in[i] * (1 - 3 * margin), self->precision);
-        }
-    }
-}
-
 /* Under a LayerNorm each value moves all the others, so the whole row is made anew until no code is near a border. Both
  * backends quantize this norm's floats, so the margin need only cover a float's error. */
 static void shape_for_layer_norm(scene *self, float *in) {
@@ -164,6 +131,10 @@ static void shape_for_layer_norm(scene *self, float *in) {
     free(values);
 }
 
+static bool asks_for_blocks(const scene *self) {
+    return self->shape->quantizes && self->shape->weights == WEIGHTS_FP8_BLOCKS;
+}
+
 /* A row of zeros needs the scale's lower bound. */
 static void shape_rows_for_quantizing(scene *self) {
     size_t columns = self->shape->columns;
@@ -174,7 +145,8 @@ static void shape_rows_for_quantizing(scene *self) {
         } else if (row == 5) {
             memset(in, 0, columns * sizeof *in);
         } else {
-            shape_for_quantizing(self, in);
+            scene_clear_of_borders(self, in, self->tensors[NORM].values, columns,
+                                   asks_for_blocks(self) ? BACKEND_BLOCK_COLUMNS : columns);
         }
     }
 }
@@ -193,24 +165,61 @@ static void add_pool(scene *self) {
     pool_add(self, POOL, &layout);
 }
 
+static gemm_op op_for(const scene *self, backend_kind kind, void *const *at) {
+    gemm_op op = {.out.values = at[OUT],
+                  .in.values = at[IN],
+                  .weight = weights_matrix(self, WEIGHT, at),
+                  .bias = at[BIAS],
+                  .epilogue = epilogue_of(self),
+                  .function = self->shape->function,
+                  .logit_scale = self->shape->scale,
+                  .logit_cap = self->shape->cap,
+                  .adapters = pool_site(self, at[POOL]),
+                  .result_scratch = at[RESULT_SCRATCH],
+                  .weight_scratch = at[WEIGHT_SCRATCH],
+                  .block_scratch = at[BLOCK_SCRATCH]};
+    if (variant_of(self)->norm) {
+        op.norm = (norm_params){has_layer_norm(self) ? NORM_LAYER : NORM_RMS, NORM_EPSILON, at[NORM], at[NORM_BIAS]};
+        op.normed = scene_activation(self, kind, at[NORMED_SCRATCH], at + CODES);
+    } else {
+        op.in = scene_activation(self, kind, at[IN], at + CODES);
+    }
+    return op;
+}
+
+static gemm_choice gpu_choice(const scene *self) {
+    void *at[SCENE_MAX_TENSORS];
+    scene_host_addresses(self, at);
+    gemm_op op = op_for(self, BACKEND_CUDA, at);
+    int32_t rows = op.epilogue == GEMM_LOGITS ? self->step.output_count : self->step.rows;
+    return rows ? choose_gemm(&op, scene_step_facts(self, rows)) : (gemm_choice){0};
+}
+
+static bool quantizes_blocks(const scene *self) {
+    return asks_for_blocks(self) && (self->subject == BACKEND_CPU || gpu_choice(self).quantizes_blocks);
+}
+
 static void build(scene *self) {
     static const char *const NAMES[] = {"store", "add", "gated", "logits", "activated"};
     size_t rows = weight_rows(self), columns = self->shape->columns;
     bool has_pool = pool_is_wanted(self->shape);
     strbuf_printf(&self->name, ", %s", NAMES[epilogue_of(self)]);
     scene_add_random(self, IN, (tensor){"in", INPUT, AS_ACTIVATION, PER_ROW, .count = columns}, 0, 1);
-    tensor weight = {"weight", INPUT, AS_WEIGHT, FIXED, .count = rows * columns};
-    float deviation = (has_pool ? 0.8f : 1) / sqrtf((float)columns);
-    if (self->weight_type == DTYPE_F8) {
-        add_fp8_weight(self, weight, deviation);
-    } else {
-        scene_add_random(self, WEIGHT, weight, 0, deviation);
-    }
+    weights_add(self, WEIGHT,
+                &(weights_request){.kind = self->shape->weights,
+                                   .rows = weight_rows(self),
+                                   .columns = self->shape->columns,
+                                   .count = 1,
+                                   .deviation = (has_pool ? 0.8f : 1) / sqrtf((float)columns)});
     if (variant_of(self)->norm) {
         add_norm(self);
     }
     scene_add_codes(self, CODES, columns);
-    scene_add_weight_scratch(self, WEIGHT_SCRATCH, rows, columns);
+    weights_add_scratch(self, WEIGHT_SCRATCH, &self->tensors[WEIGHT].weight);
+    if (asks_for_blocks(self)) {
+        scene_add_scratch(self, BLOCK_SCRATCH, "block scratch",
+                          backend_block_scratch_bytes(self->subject, scene_max_rows(self), self->shape->columns));
+    }
     if (self->shape->quantizes) {
         shape_rows_for_quantizing(self);
     }
@@ -228,33 +237,20 @@ static void build(scene *self) {
     /* Each rounding to bf16 costs 0.17% RMS, and 0.4% at worst. A gated GEMM has more of them. */
     self->bf16_tolerance = epilogue_of(self) == GEMM_GATED ? 0.015 : 0.01;
     self->least_rms = 1;
-    self->bytes = (double)(rows * columns * dtype_size(self->weight_type));
+    self->bytes = weights_bytes(self, WEIGHT);
     self->flops = 2.0 * (double)(scene_elements(self, OUT) * rows * columns) / out_width(self);
+    gemm_choice choice = gpu_choice(self);
+    strbuf_printf(&self->method, "gemm_kernel %d, norm pass %d, blocks quantized %d, finish_kernel %d", choice.gemm,
+                  choice.norms_to_values || choice.norms_to_codes, choice.quantizes_blocks, choice.finish);
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    int32_t columns = self->shape->columns;
-    gemm_op op = {.out.values = at[OUT],
-                  .in.values = at[IN],
-                  .weight = {.data = at[WEIGHT],
-                             .format = scene_format(self),
-                             .rows = weight_rows(self),
-                             .columns = columns,
-                             .scales = at[SCALES]},
-                  .bias = at[BIAS],
-                  .epilogue = epilogue_of(self),
-                  .function = self->shape->function,
-                  .logit_scale = self->shape->scale,
-                  .logit_cap = self->shape->cap,
-                  .adapters = pool_site(self, at[POOL]),
-                  .result_scratch = at[RESULT_SCRATCH],
-                  .weight_scratch = at[WEIGHT_SCRATCH]};
-    if (variant_of(self)->norm) {
-        op.norm = (norm_params){has_layer_norm(self) ? NORM_LAYER : NORM_RMS, NORM_EPSILON, at[NORM], at[NORM_BIAS]};
-        op.normed = scene_activation(self, api, at[NORMED_SCRATCH], at + CODES);
-    } else {
-        op.in = scene_activation(self, api, at[IN], at + CODES);
-        TRY(api->quantize(device, &(quantize_op){op.in, columns}));
+    gemm_op op = op_for(self, api->kind, at);
+    if (api->kind == BACKEND_CPU && !quantizes_blocks(self)) {
+        op.block_scratch = NULL;
+    }
+    if (!op.norm.kind) {
+        TRY(api->quantize(device, &(quantize_op){op.in, self->shape->columns}));
     }
     return api->gemm(device, &op);
 }
@@ -274,17 +270,20 @@ static void adapt(double *y, const scene *self, int32_t row, const double *input
 }
 
 /* y[weight rows], with its bias. `input` is scratch for two rows. */
-static void multiply_row(double *y, const scene *self, int32_t row, double *input) {
+static void multiply_row(double *y, const scene *self, const float *weights, int32_t row, double *input) {
     size_t columns = self->shape->columns, rows = weight_rows(self);
-    const float *scales = self->tensors[SCALES].values, *bias = self->tensors[BIAS].values;
+    const float *bias = self->tensors[BIAS].values;
     normalise(input, self, self->tensors[IN].values + row * columns);
     double *factors = input;
     if (scene_quantizes(self)) {
         factors = input + columns;
         reference_quantize_row(factors, input, columns);
+    } else if (quantizes_blocks(self)) {
+        factors = input + columns;
+        reference_quantize_blocks(factors, input, columns);
     }
     for (size_t i = 0; i < rows; i++) {
-        y[i] = reference_dot(factors, self->tensors[WEIGHT].values + i * columns, columns) * (scales ? scales[i] : 1);
+        y[i] = reference_dot(factors, weights + i * columns, columns);
     }
     adapt(y, self, row, input);
     for (size_t i = 0; bias && i < rows; i++) {
@@ -313,13 +312,16 @@ static double finish(const scene *self, const double *y, double before) {
 static void reference(const scene *self, outcome *out) {
     size_t width = out_width(self);
     double *input = mem_alloc(self->shape->columns, 2 * sizeof *input), *y = mem_alloc(weight_rows(self), sizeof *y);
+    float *weights = weights_decode(self, WEIGHT, 0);
     for (size_t index = 0; index < scene_elements(self, OUT) / width; index++) {
-        multiply_row(y, self, epilogue_of(self) == GEMM_LOGITS ? self->outputs[index].row : (int32_t)index, input);
+        multiply_row(y, self, weights, epilogue_of(self) == GEMM_LOGITS ? self->outputs[index].row : (int32_t)index,
+                     input);
         float *to = out->values[OUT] + index * width;
         for (size_t i = 0; i < width; i++) {
             to[i] = (float)finish(self, y + i, to[i]);
         }
     }
+    free(weights);
     free(y);
     free(input);
 }

@@ -1,8 +1,16 @@
 /* Checks or times a backend's operations. The CPU backend answers to a double-precision reference, and the CUDA backend
- * to the CPU backend. `kernels twin` holds the CPU backend to the reference on the GPU's cases, and needs no GPU. */
+ * to the CPU backend. `kernels twin` holds the CPU backend to the reference on the GPU's cases, and needs no GPU.
+ *
+ * The cases run in a child process. A kernel that faults or hangs leaves the GPU's context unusable, so the child then
+ * ends, and a new one goes on with the next shape. */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "lib/backend/cpu/cpu.h"
 #include "lib/base/mem.h"
@@ -16,13 +24,18 @@ static const bool IS_THINNED = true;
 static const bool IS_THINNED = false;
 #endif
 
+enum { GPU_CASE_SECONDS = 20, MAX_CHILDREN = 12 };
+
+/* Shared by the parent and its children, of which only one runs at a time. */
 typedef struct {
-    backend_kind kind; /* whose cases these are */
+    subject_facts subject; /* without a GPU, the twin stands for a Hopper */
     bool on_gpu;
-    bool multiplies_fp8; /* of the subject; without a GPU, the twin stands for one that does */
     bool times;
     const char *filter;
+    int part, parts; /* every `parts`-th shape is played, from number `part` on */
     runner cpu, cuda;
+    int shapes_done;   /* by earlier children */
+    char playing[256]; /* the case in progress, or empty */
     int shapes, passed, failed;
     double worst; /* among the current operation's cases, as a share of the bound */
 } session;
@@ -78,7 +91,7 @@ static status check(session *self, const scene *from) {
     if (self->on_gpu) {
         result = status_context(runner_play(&self->cpu, from, from->step.rows, &expected), "the CPU twin");
         result = result ? result : play_and_compare(self, &self->cuda, from, from->step.rows, &expected, WITHIN_BF16);
-    } else if (self->kind == BACKEND_CUDA) {
+    } else if (self->subject.kind == BACKEND_CUDA) {
         from->shape->operation->reference(from, &expected);
         result = play_and_compare(self, &self->cpu, from, from->step.rows, &expected, WITHIN_F32);
     } else {
@@ -104,16 +117,26 @@ static status time_scene(runner *on, const scene *from) {
 static void run_shape(session *self, const shape *from) {
     runner *subject = self->on_gpu ? &self->cuda : &self->cpu;
     char *name = str_format("%s %s", from->operation->name, from->name);
-    bool wanted = strstr(name, self->filter) && runner_supports(self->kind, from);
+    bool wanted = strstr(name, self->filter) && runner_supports(self->subject.kind, from) &&
+                  self->shapes >= self->shapes_done && self->shapes % self->parts == self->part;
     free(name);
     int32_t variants = MAX_OF(from->variants, 1), stride = IS_THINNED && !self->on_gpu && variants > 2 ? 2 : 1;
     for (int32_t i = self->shapes++ % stride; wanted && i < variants; i += stride) {
         scene current;
-        scene_build(&current, from, from->first_variant + i, self->kind, self->multiplies_fp8);
+        scene_build(&current, from, from->first_variant + i, self->subject);
+        snprintf(self->playing, sizeof self->playing, "%s%s%s", current.name.ptr,
+                 self->on_gpu && current.method.len ? "; " : "",
+                 self->on_gpu && current.method.len ? current.method.ptr : "");
+        alarm(self->on_gpu && !self->times ? GPU_CASE_SECONDS : 0);
         status result = self->times ? time_scene(subject, &current) : check(self, &current);
+        alarm(0);
         if (result) {
-            printf("FAIL %s: %s\n", current.name.ptr, result->message);
+            printf("FAIL %s: %s\n", self->playing, result->message);
         }
+        if (result && result->code == STATUS_DEVICE) {
+            _exit(EXIT_FAILURE);
+        }
+        *self->playing = '\0';
         self->failed += result != STATUS_OK;
         self->passed += result == STATUS_OK;
         status_free(result);
@@ -146,49 +169,93 @@ static void run_all(session *self) {
     run_table(self, "family", FAMILY_SHAPES);
     run_table(self, "function", FUNCTION_SHAPES);
     run_table(self, "context", ATTENTION_SHAPES);
+    run_table(self, "packed", PACKED_SHAPES);
+    run_table(self, "moe", EXPERTS_SHAPES);
 }
 
 static bool parse_arguments(session *self, int count, char **arguments) {
     const char *subject = count > 1 ? arguments[1] : "";
     self->on_gpu = strcmp(subject, "cuda") == 0;
-    self->kind = self->on_gpu || strcmp(subject, "twin") == 0 ? BACKEND_CUDA : BACKEND_CPU;
+    self->subject.kind = self->on_gpu || strcmp(subject, "twin") == 0 ? BACKEND_CUDA : BACKEND_CPU;
     for (int i = 2; i < count; i++) {
         if (strcmp(arguments[i], "--time") == 0) {
             self->times = true;
+        } else if (strncmp(arguments[i], "--part=", strlen("--part=")) == 0) {
+            char *end;
+            self->part = (int)strtol(arguments[i] + strlen("--part="), &end, 10) - 1;
+            self->parts = *end == '/' ? (int)strtol(end + 1, NULL, 10) : 0;
         } else if (*self->filter || arguments[i][0] == '-') {
             return false;
         } else {
             self->filter = arguments[i];
         }
     }
-    return self->kind == BACKEND_CUDA || strcmp(subject, "cpu") == 0;
+    return self->part >= 0 && self->part < self->parts &&
+           (self->subject.kind == BACKEND_CUDA || strcmp(subject, "cpu") == 0);
+}
+
+static void run_child(session *self) {
+    self->cpu = self->cuda = (runner){0};
+    self->shapes = 0;
+    *self->playing = '\0';
+    status result = runner_open(&self->cpu, BACKEND_CPU);
+    if (!result && self->on_gpu) {
+        result = runner_open(&self->cuda, BACKEND_CUDA);
+        self->subject = self->cuda.facts;
+    }
+    if (result) {
+        printf("FAIL %s\n", result->message);
+        self->failed++;
+        status_free(result);
+    } else {
+        run_all(self);
+    }
+    runner_close(&self->cuda);
+    runner_close(&self->cpu);
+}
+
+/* Returns whether a case ended the child, so that others are left to play. */
+static bool run_in_child(session *self) {
+    pid_t child = fork();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        run_child(self);
+        exit(EXIT_SUCCESS);
+    }
+    int ending = 0;
+    if (child > 0 && waitpid(child, &ending, 0) == child && ending == 0) {
+        return false;
+    }
+    printf("FAIL %s: %s\n", *self->playing ? self->playing : "outside any case",
+           !WIFSIGNALED(ending)          ? "the process ended"
+           : WTERMSIG(ending) == SIGALRM ? "it hangs"
+                                         : strsignal(WTERMSIG(ending)));
+    self->failed++;
+    self->shapes_done = self->shapes;
+    return *self->playing;
 }
 
 int main(int count, char **arguments) {
-    session self = {.filter = "", .multiplies_fp8 = true};
-    if (!parse_arguments(&self, count, arguments)) {
-        fprintf(stderr, "usage: kernels cpu|cuda|twin [--time] [PART_OF_A_NAME]\n");
+    session *self = mmap(NULL, sizeof *self, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (self == MAP_FAILED) {
+        perror("mmap");
+        return EXIT_FAILURE;
+    }
+    *self = (session){.filter = "", .parts = 1, .subject = {.multiplies_fp8 = true, .has_hopper_kernels = true}};
+    if (!parse_arguments(self, count, arguments)) {
+        fprintf(stderr, "usage: kernels cpu|cuda|twin [--time] [--part=I/N] [PART_OF_A_NAME]\n");
         return 2;
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     log_setup("kernels", LOG_LEVEL_WARNING);
-    status result = runner_open(&self.cpu, BACKEND_CPU);
-    if (!result && self.on_gpu) {
-        result = runner_open(&self.cuda, BACKEND_CUDA);
-        self.multiplies_fp8 = self.cuda.multiplies_fp8;
+    for (cpu_level level = 0; self->subject.kind == BACKEND_CPU && !self->times && level < CPU_LEVEL_COUNT; level++) {
+        printf("%s: %s\n", cpu_level_name(level), level <= cpu_best_level() ? "tested" : "not on this processor");
     }
-    if (result) {
-        printf("FAIL %s\n", result->message);
-        self.failed++;
-        status_free(result);
-    } else {
-        for (cpu_level level = 0; self.kind == BACKEND_CPU && !self.times && level < CPU_LEVEL_COUNT; level++) {
-            printf("%s: %s\n", cpu_level_name(level), level <= cpu_best_level() ? "tested" : "not on this processor");
-        }
-        run_all(&self);
+    bool is_unfinished = true;
+    for (int children = 0; is_unfinished && children < MAX_CHILDREN; children++) {
+        is_unfinished = run_in_child(self);
     }
-    printf("%d passed, %d failed\n", self.passed, self.failed);
-    runner_close(&self.cuda);
-    runner_close(&self.cpu);
-    return self.failed || !self.passed ? EXIT_FAILURE : EXIT_SUCCESS;
+    printf("%d passed, %d failed%s\n", self->passed, self->failed,
+           is_unfinished ? ", and the rest were not played" : "");
+    return self->failed || !self->passed ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -4,7 +4,7 @@
 
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
-#include "tests/kernels/scene.h"
+#include "tests/kernels/weights.h"
 
 enum {
     RESIDUAL,
@@ -146,23 +146,20 @@ static void build_feeding(scene *self) {
                      1 / sqrtf((float)width));
     scene_add(self, ROUTED, (tensor){"routed", kind, AS_ACTIVATION, PER_ROW, .count = ROUTER_ROWS});
     scene_add_codes(self, CODES, width);
-    scene_add_weight_scratch(self, WEIGHT_SCRATCH, outputs, width);
+    weights_declare_fp8(self, WEIGHT, self->shape->weight_rows, self->shape->columns);
+    weights_add_scratch(self, WEIGHT_SCRATCH, &self->tensors[WEIGHT].weight);
     self->bf16_tolerance = 0.01; /* that of one GEMM */
     self->least_rms = 1;
 }
 
 static status call_feeding(const scene *self, const backend_interface *api, backend *device, void *const *at) {
     reduce_op op = op_for(self, at);
-    op.normed = scene_activation(self, api, at[NORMED], at + CODES);
+    op.normed = scene_activation(self, api->kind, at[NORMED], at + CODES);
     matrix router = {.data = at[ROUTER],
                      .format = format_of_type(backend_activation_type(api->kind)),
                      .rows = ROUTER_ROWS,
                      .columns = op.width};
-    matrix weight = {.data = at[WEIGHT],
-                     .format = FORMAT_FP8_ROWS,
-                     .rows = self->shape->weight_rows,
-                     .columns = op.width,
-                     .scales = at[WEIGHT_SCALES]};
+    matrix weight = weights_matrix(self, WEIGHT, at);
     TRY(api->reduce(device, &op));
     TRY(api->gemm(device, &(gemm_op){.out.values = at[ROUTED], .in = op.normed, .weight = router}));
     return api->gemm(

@@ -7,11 +7,11 @@
 
 #include "lib/base/mem.h"
 #include "tests/kernels/formats.h"
+#include "tests/kernels/weights.h"
 
 enum {
     POISON = 0xff, /* NaN in every type, so that reading a guard or a padding row shows too */
     GUARD_BYTES = 1024,
-    SPARE_ROWS = 5,
     MAX_COPIES = 8,
     TIMED_STEPS = 5,
 };
@@ -55,8 +55,9 @@ status runner_open(runner *self, backend_kind kind) {
     int32_t count;
     TRY(backend_find(&self->api, kind));
     TRY(self->api->list_devices(devices, &count));
-    self->multiplies_fp8 = devices[0].multiplies_fp8;
     TRY(self->api->open(&self->device, &options));
+    TRY(self->api->describe(self->device, devices));
+    self->facts = (subject_facts){kind, devices->multiplies_fp8, devices->has_hopper_kernels};
     return self->api->allocate(self->device, (void **)&self->memory, RUNNER_BYTES);
 }
 
@@ -68,7 +69,7 @@ void runner_close(runner *self) {
 
 bool runner_supports(backend_kind kind, const shape *wanted) {
     status refusal = wanted->heads.head_dim ? backend_check_head_dim(kind, wanted->heads.head_dim) : NULL;
-    bool has_weights = wanted->weights == WEIGHTS_BF16 || wanted->weights == WEIGHTS_FP8;
+    bool has_weights = wanted->weights != WEIGHTS_F16 && wanted->weights != WEIGHTS_F32;
     bool supported = !refusal && (kind == BACKEND_CPU ? !wanted->gpu_only : has_weights);
     status_free(refusal);
     return supported;
@@ -79,17 +80,17 @@ static size_t held_bytes(const scene_run *run, int index) {
     size_t units = item->extent == PER_ROW      ? run->limits.max_rows
                    : item->extent == PER_OUTPUT ? run->limits.max_outputs
                                                 : 1;
-    return format_bytes(run->scene, index, run->runner->api->kind, units * item->count);
+    backend_kind kind = run->runner->api->kind;
+    return format_bytes(run->scene, index, kind,
+                        kind == BACKEND_CPU && item->cpu_count ? item->cpu_count : units * item->count);
 }
 
-/* Leaves room for a backend to pad the batch. */
 static backend_limits limits_for(const scene *from) {
     const batch *step = &from->step;
-    int32_t sequences = step->sequence_count <= 2 ? step->sequence_count : ROUND_UP(step->sequence_count, 8);
-    sequences = sequences > 32 ? ROUND_UP(sequences, 16) : sequences;
+    int32_t sequences = scene_max_sequences(from);
     head_layout heads = from->shape->heads.head_dim ? from->shape->heads : (head_layout){1, 1, 64, 1, 0};
     backend_limits limits = {.max_sequences = sequences,
-                             .max_rows = MAX_OF(step->rows + SPARE_ROWS, sequences),
+                             .max_rows = scene_max_rows(from),
                              .max_outputs = MAX_OF(step->output_count, sequences),
                              .max_blocks = step->block_count,
                              .group_count = from->group_count,
@@ -163,7 +164,7 @@ static elements elements_in(const chunk *part, const tensor *item) {
 
 static status upload(const scene_run *run, const chunk *part, int index) {
     const tensor *item = &run->scene->tensors[index];
-    elements span = elements_in(part, item);
+    elements span = item->storage == AS_BYTES && item->role == SCRATCH ? (elements){0} : elements_in(part, item);
     const backend_interface *api = run->runner->api;
     size_t bytes = held_bytes(run, index) + GUARD_BYTES;
     size_t live_bytes = format_bytes(run->scene, index, api->kind, span.count);
@@ -179,10 +180,15 @@ static status upload(const scene_run *run, const chunk *part, int index) {
     return result;
 }
 
+/* No operation changes it, so it is uploaded only once. Weights must be, since they are then arranged. */
+static bool is_constant(const tensor *item) {
+    return item->role == INPUT && item->extent == FIXED;
+}
+
 static status upload_all(const scene_run *run, const chunk *part) {
     for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
         const tensor *item = &run->scene->tensors[i];
-        if (item->name && (item->extent != FIXED || part->first_row == 0)) {
+        if (item->name && !is_constant(item) && (item->extent != FIXED || part->first_row == 0)) {
             TRY(upload(run, part, i));
         }
     }
@@ -227,7 +233,9 @@ static status run_step(const scene_run *run, const batch *step, const batch_resu
 
 static status play_chunk(const scene_run *run, const chunk *part, outcome *out) {
     const batch_result *results;
+    const runner *on = run->runner;
     TRY(upload_all(run, part));
+    uint64_t touched_before = run->scene->audit ? on->api->touched_experts(on->device) : 0;
     TRY(run_step(run, &part->step, &results));
     for (int32_t i = 0; run->scene->has_results && i < part->step.output_count; i++) {
         out->results[part->first_output + i] = results[i];
@@ -242,15 +250,27 @@ static status play_chunk(const scene_run *run, const chunk *part, outcome *out) 
             TRY(download(run, part, i, out));
         }
     }
-    return STATUS_OK;
+    if (!run->scene->audit) {
+        return STATUS_OK;
+    }
+    return run->scene->audit(run->scene, out, part->first_row, part->step.rows,
+                             on->api->touched_experts(on->device) - touched_before);
 }
 
-/* `prepare` may run the pass, which needs valid tables, and may change what the step then starts from. */
+/* `prepare` may run the pass, which needs valid tables and weights, and may change what the step then starts from. */
 static status prepare(scene_run *run, chunk *whole, batch_output *outputs) {
+    const tensor *tensors = run->scene->tensors;
     cut_chunk(whole, run->scene, 0, run->scene->step.rows, outputs);
     for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
-        if (run->scene->tensors[i].storage == AS_INTEGER) {
+        if (tensors[i].name && (is_constant(&tensors[i]) || tensors[i].storage == AS_INTEGER)) {
             TRY(upload(run, whole, i));
+        }
+    }
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        for (int32_t copy = 0;
+             tensors[i].matrices && format_is_quantized(tensors[i].weight.format) && copy < run->copies; copy++) {
+            matrix first = weights_matrix(run->scene, i, run->at[copy]);
+            TRY(run->runner->api->arrange(run->runner->device, &first, tensors[i].matrices));
         }
     }
     return run->runner->api->prepare(run->runner->device, &run->limits, pass, run);
@@ -262,6 +282,9 @@ status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome 
     batch_output *outputs = mem_alloc(from->step.output_count, sizeof *outputs);
     chunk part;
     status result = prepare(&run, &part, outputs);
+    if (!result && from->is_replayed && self->api->kind == BACKEND_CUDA) {
+        result = status_context(play_chunk(&run, &part, out), "in the first of two steps");
+    }
     for (int32_t row = 0; !result && row < from->step.rows; row += chunk_rows) {
         cut_chunk(&part, from, row, chunk_rows, outputs);
         result = play_chunk(&run, &part, out);
@@ -270,11 +293,18 @@ status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome 
     return result;
 }
 
+/* A call may read only a part of its scene, as that of experts does. */
+static bool is_worth_another_copy(const scene_run *run) {
+    double each = (double)run->used_bytes / run->copies,
+           read = run->scene->bytes ? fmin(run->scene->bytes, each) : each;
+    return read * run->copies < (double)UNCACHED_BYTES && each * (run->copies + 1) <= (double)RUNNER_BYTES;
+}
+
 status runner_time(runner *self, const scene *from, double *seconds) {
     scene_run run = {.runner = self, .scene = from, .limits = limits_for(from)};
     do {
         TRY(place_copy(&run));
-    } while (run.copies < MAX_COPIES && run.used_bytes < UNCACHED_BYTES);
+    } while (run.copies < MAX_COPIES && is_worth_another_copy(&run));
     run.calls = self->api->kind == BACKEND_CUDA ? 4 * MAX_COPIES : run.copies;
     batch_output *outputs = mem_alloc(from->step.output_count, sizeof *outputs);
     chunk whole;

@@ -6,7 +6,7 @@
 typedef struct {
     const backend_interface *api;
     backend *device;
-    bool multiplies_fp8;
+    subject_facts facts;
     char *memory; /* a backend frees nothing before it closes, so every scene is carved from this */
 } runner;
 

@@ -64,8 +64,8 @@ static void add_history(scene *self) {
     size_t width = shard_width(self), slots = self->slots;
     int32_t *last_tokens =
         (int32_t *)scene_add(self, LAST_TOKENS, (tensor){"last_tokens", OUTPUT, AS_INTEGER, .count = slots});
-    uint32_t *marks =
-        (uint32_t *)scene_add(self, MARKS, (tensor){"marks", OUTPUT, AS_INTEGER, FIXED, slots * width, width, NULL});
+    uint32_t *marks = (uint32_t *)scene_add(
+        self, MARKS, (tensor){"marks", OUTPUT, AS_INTEGER, FIXED, slots * width, .compare_width = width});
     float *biases =
         scene_add_random(self, BIASES, (tensor){"biases", INPUT, AS_FLOAT, .count = slots * SAMPLING_BIAS_SLOTS}, 0, 2);
     for (size_t slot = 0; slot < slots; slot++) {

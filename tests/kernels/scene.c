@@ -8,8 +8,9 @@
 #include "lib/backend/fp8.h"
 #include "lib/backend/sampling.h"
 #include "lib/base/mem.h"
+#include "tests/kernels/weights.h"
 
-enum { SPARE_SLOTS = 3, RANDOM_BLOCK = 4096 };
+enum { SPARE_SLOTS = 3, SPARE_ROWS = 5, RANDOM_BLOCK = 4096 };
 
 int32_t scene_random(scene *self, int32_t bound) {
     return (int32_t)(sampling_mix(self->random_state++) % (uint64_t)bound);
@@ -73,14 +74,13 @@ static void build_batch(scene *self) {
     scene_spread_outputs(self, step->rows);
 }
 
-void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject, bool multiplies_fp8) {
-    static const dtype WEIGHT_TYPES[] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_F8};
+void scene_build(scene *self, const shape *from, int32_t variant, subject_facts subject) {
     *self = (scene){.shape = from,
                     .variant = variant,
-                    .subject = subject,
-                    .multiplies_fp8 = multiplies_fp8,
-                    .precision = backend_activation_type(subject)};
-    self->weight_type = WEIGHT_TYPES[from->weights];
+                    .subject = subject.kind,
+                    .multiplies_fp8 = subject.multiplies_fp8,
+                    .has_hopper_kernels = subject.has_hopper_kernels,
+                    .precision = backend_activation_type(subject.kind)};
     strbuf_printf(&self->name, "%s %s", from->operation->name, from->name);
     for (size_t i = 0; i < self->name.len; i++) {
         self->random_state = sampling_mix(self->random_state + (uint8_t)self->name.ptr[i] + variant);
@@ -96,6 +96,7 @@ void scene_free(scene *self) {
     free(self->outputs);
     free(self->blocks);
     free(self->tokens);
+    strbuf_free(&self->method);
     strbuf_free(&self->name);
 }
 
@@ -108,37 +109,93 @@ size_t scene_elements(const scene *self, int index) {
 
 dtype scene_type(const scene *self, int index) {
     storage kind = self->tensors[index].storage;
-    return kind == AS_WEIGHT ? self->weight_type : kind == AS_ACTIVATION ? self->precision : DTYPE_F32;
+    return kind == AS_WEIGHT       ? format_info_of(scene_format(self))->type
+           : kind == AS_ACTIVATION ? self->precision
+                                   : DTYPE_F32;
 }
 
 weight_format scene_format(const scene *self) {
-    return self->weight_type == DTYPE_F8 ? FORMAT_FP8_ROWS : format_of_type(self->weight_type);
+    return weights_format(self->shape->weights);
+}
+
+int32_t scene_max_sequences(const scene *self) {
+    int32_t count = self->step.sequence_count;
+    return count <= 2 ? count : ROUND_UP(count, count <= 32 ? 8 : 16);
+}
+
+int32_t scene_max_rows(const scene *self) {
+    return MAX_OF(self->step.rows + SPARE_ROWS, scene_max_sequences(self));
+}
+
+/* A step that only decodes is padded to its graph's rows. Above 4, the limit is so close that its graph is that one. */
+step_facts scene_step_facts(const scene *self, int32_t rows) {
+    const batch *step = &self->step;
+    step_facts facts = {.rows = rows, .multiplies_fp8 = self->multiplies_fp8};
+    if (step->sequence_count == step->rows && step->output_count == step->rows) {
+        facts.rows = rows == 3 || rows == 4 ? 4 : scene_max_sequences(self);
+    }
+    for (int32_t i = 0; i < step->sequence_count; i++) {
+        facts.adapted |= self->sequences[i].adapter != ADAPTER_NONE;
+    }
+    return facts;
+}
+
+void scene_host_addresses(const scene *self, void **at) {
+    for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
+        at[i] = self->tensors[i].values;
+    }
+}
+
+static bool has_codes(const scene *self) {
+    return self->shape->quantizes && self->shape->weights == WEIGHTS_FP8;
 }
 
 bool scene_quantizes(const scene *self) {
-    return self->shape->quantizes && self->multiplies_fp8 &&
+    return has_codes(self) && self->multiplies_fp8 &&
            (self->subject == BACKEND_CPU || self->step.rows > BACKEND_STREAMED_ROWS);
 }
 
 void scene_add_codes(scene *self, int index, size_t width) {
-    if (self->shape->quantizes) {
+    if (has_codes(self)) {
         scene_add(self, index, (tensor){"codes", SCRATCH, AS_WEIGHT, PER_ROW, .count = width});
         scene_add(self, index + 1, (tensor){"scales of codes", SCRATCH, AS_FLOAT, PER_ROW, .count = 1});
     }
 }
 
-activation scene_activation(const scene *self, const backend_interface *api, void *values, void *const *codes) {
-    bool has_codes = api->kind != BACKEND_CPU || scene_quantizes(self);
-    return (activation){.values = values, .codes = has_codes ? codes[0] : NULL, .scales = codes[1]};
+activation scene_activation(const scene *self, backend_kind kind, void *values, void *const *codes) {
+    bool gets_codes = kind != BACKEND_CPU || scene_quantizes(self);
+    return (activation){.values = values, .codes = gets_codes ? codes[0] : NULL, .scales = codes[1]};
 }
 
-void scene_add_weight_scratch(scene *self, int index, size_t rows, size_t columns) {
-    matrix weight = {.format = scene_format(self), .rows = (int32_t)rows, .columns = (int32_t)columns};
-    size_t bytes = backend_weight_scratch_bytes(self->subject, &weight, self->shape->quantizes && self->multiplies_fp8);
-    if (bytes) {
-        scene_add(self, index,
-                  (tensor){"weight scratch", SCRATCH, AS_ACTIVATION, .count = bytes / dtype_size(self->precision)});
+static void clear_block_of_borders(scene *self, float *in, const float *gains, size_t count) {
+    const double margin = 0x1p-7 * 1.1;
+    in[scene_random(self, (int32_t)count)] = (float)(scene_random(self, 15) - 7);
+    double largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        largest = fmax(largest, fabs((double)in[i] * (gains ? gains[i] : 1)));
     }
+    for (size_t i = 0; i < count; i++) {
+        double code = (double)in[i] * (gains ? gains[i] : 1) / largest * FP8_LARGEST;
+        if (reference_round(code * (1 - margin), DTYPE_F8) != reference_round(code * (1 + margin), DTYPE_F8)) {
+            in[i] = (float)reference_round(in[i] * (1 - 3 * margin), self->precision);
+        }
+    }
+}
+
+void scene_clear_of_borders(scene *self, float *row, const float *gains, size_t count, size_t block) {
+    for (size_t first = 0; first < count; first += block) {
+        clear_block_of_borders(self, row + first, gains ? gains + first : NULL, MIN_OF(count - first, block));
+    }
+}
+
+void *scene_add_bytes(scene *self, int index, tensor description) {
+    description.storage = AS_BYTES;
+    self->tensors[index] = description;
+    return self->tensors[index].values = mem_alloc(description.role == SCRATCH ? 0 : description.count, 1);
+}
+
+void scene_add_scratch(scene *self, int index, const char *name, size_t bytes) {
+    scene_add_bytes(self, index, (tensor){name, SCRATCH, .count = bytes});
 }
 
 static float *add_zeroed(scene *self, int index, tensor description) {
@@ -271,5 +328,11 @@ void reference_quantize_row(double *out, const double *input, size_t count) {
     double scale = largest ? largest / FP8_LARGEST : 1;
     for (size_t i = 0; i < count; i++) {
         out[i] = reference_round(input[i] / scale, DTYPE_F8) * scale;
+    }
+}
+
+void reference_quantize_blocks(double *out, const double *input, size_t count) {
+    for (size_t first = 0; first < count; first += 128) {
+        reference_quantize_row(out + first, input + first, MIN_OF(count - first, 128));
     }
 }

@@ -3,15 +3,17 @@
 #pragma once
 
 #include "lib/backend/backend.h"
+#include "lib/backend/kernel_choice.h"
 #include "lib/base/str.h"
 
-enum { SCENE_MAX_TENSORS = 14, SCENE_MAX_SEQUENCES = 128 };
+enum { SCENE_MAX_TENSORS = 26, SCENE_MAX_SEQUENCES = 128 };
 
 typedef enum {
     AS_ACTIVATION,
     AS_WEIGHT,
     AS_FLOAT,
     AS_INTEGER,
+    AS_BYTES,  /* the values are the very bytes that any backend holds; scratch has none, and starts as poison */
     AS_POOL,   /* the values are a pool of adapters with float activations */
     AS_FP8_KV, /* the values are float pages that FP8 holds exactly; a head of NaN stands for garbage */
 } storage;
@@ -33,6 +35,10 @@ typedef struct {
     size_t count;         /* of elements: for each row or output, or in all if FIXED */
     size_t compare_width; /* errors are judged for each run of this many; 0 for `count` */
     float *values;        /* 32-bit integers if AS_INTEGER */
+    size_t cpu_count;     /* of scratch that the CPU needs in another size than the subject; otherwise 0 */
+    /* Of the first tensor of some matrices (weights.h), whose pointers here are to the scene's own values. */
+    matrix weight;
+    int32_t matrices;
 } tensor;
 
 typedef struct scene scene;
@@ -52,7 +58,7 @@ typedef struct {
     void (*reference)(const scene *self, outcome *out);
 } operation;
 
-extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE;
+extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE, ROUTE, EXPERTS, MIXTURE;
 /* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
@@ -63,6 +69,19 @@ typedef struct {
 
 typedef enum { LOGITS_RANDOM, LOGITS_TIED, LOGITS_FLAT, LOGITS_NOT_FINITE } logit_pattern;
 typedef enum { HISTORY_NONE, HISTORY_MIXED, HISTORY_ALL_BANNED } history_pattern;
+typedef enum { ROUTES_SPREAD, ROUTES_SKEWED, ROUTES_SAME } route_pattern;
+
+typedef enum {
+    WEIGHTS_BF16,
+    WEIGHTS_F16,
+    WEIGHTS_F32,
+    WEIGHTS_FP8,
+    WEIGHTS_FP8_BLOCKS,
+    WEIGHTS_INT4,
+    WEIGHTS_INT8,
+    WEIGHTS_MXFP4,
+    WEIGHTS_NVFP4,
+} weights_kind;
 
 /* A row of the table of cases. Each operation reads its own fields. */
 /* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the fields are grouped by meaning */
@@ -76,8 +95,10 @@ typedef struct {
     bool gpu_only;     /* slow, and at no border of the CPU's */
 
     int32_t weight_rows, columns;
-    enum { WEIGHTS_BF16, WEIGHTS_F16, WEIGHTS_F32, WEIGHTS_FP8 } weights;
-    bool quantizes; /* its input is given codes */
+    weights_kind weights;
+    int32_t block_columns; /* where the format lets a matrix choose; 0 means 128 */
+    bool zeros, scattered; /* of the integer formats */
+    bool quantizes;        /* its input is given codes, or is asked to be quantized in blocks */
     activation_function function;
     bool ungated;    /* GEMM_ACTIVATED takes the place of GEMM_GATED */
     bool layer_norm; /* and LayerNorm that of RMSNorm */
@@ -90,6 +111,17 @@ typedef struct {
     int32_t adapters;
     bool base;
     int32_t rank; /* 0 for a mixture */
+
+    /* Of a mixture of experts, whose hidden size is `columns`. Its router's logits follow the pattern in `logits`. */
+    routing_rule rule;
+    bool choice_bias;
+    float mean_logit; /* with a bias */
+    int32_t width;
+    int32_t experts_before, experts_after; /* that other ranks hold */
+    gate_function gate;
+    route_pattern routes;
+    bool down_differs; /* it has down_weights, and not `weights` */
+    weights_kind down_weights;
 
     head_layout heads;
     int32_t window, unrotated;
@@ -111,16 +143,22 @@ typedef struct {
 
 /* Each ends with a NULL operation. */
 extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], FUNCTION_SHAPES[],
-    ATTENTION_SHAPES[], TIMED_SHAPES[];
+    ATTENTION_SHAPES[], PACKED_SHAPES[], EXPERTS_SHAPES[], TIMED_SHAPES[];
+
+/* The backend whose cases are played. */
+typedef struct {
+    backend_kind kind;
+    bool multiplies_fp8, has_hopper_kernels;
+} subject_facts;
 
 struct scene {
     const shape *shape;
     int32_t variant;
     strbuf name;
+    strbuf method; /* the kernels that a GPU chooses, for the report of a failure */
     backend_kind subject;
-    bool multiplies_fp8; /* of the subject */
-    dtype precision;     /* in which activations are exact */
-    dtype weight_type;
+    bool multiplies_fp8, has_hopper_kernels; /* of the subject */
+    dtype precision;                         /* in which activations are exact */
     uint64_t random_state;
 
     batch step;
@@ -136,19 +174,26 @@ struct scene {
     size_t a_length;   /* as in pool_layout */
     int32_t max_adapter_rank;
     bool has_results;
+    bool is_replayed; /* a GPU plays it twice, since its kernels leave something behind for the next step */
+    /* NULL, or is shown the rows of each step, and how many experts the backend says that it touched. It may make what
+     * the operation leaves open the same in every outcome. */
+    status (*audit)(const scene *self, outcome *out, int32_t first_row, int32_t rows, uint64_t touched_experts);
     double bf16_tolerance; /* of a row's RMS error, relative to its RMS */
     double least_rms;      /* stands in for the RMS of a short row that happens to be small */
     double bytes, flops;   /* the least that the operation moves and computes */
 };
 
 /* The batch gets one output for each sequence, shuffled slots, and no blocks. */
-void scene_build(scene *self, const shape *from, int32_t variant, backend_kind subject, bool multiplies_fp8);
+void scene_build(scene *self, const shape *from, int32_t variant, subject_facts subject);
 void scene_free(scene *self);
 
 /* Adds a tensor full of NaN, or of zeros if AS_INTEGER, and returns its values. */
 float *scene_add(scene *self, int index, tensor description);
 /* Adds a tensor of values spread evenly around `mean`, and exact in the type that will hold them. */
 float *scene_add_random(scene *self, int index, tensor description, float mean, float deviation);
+/* Adds a tensor of zeroed bytes, and returns them. */
+void *scene_add_bytes(scene *self, int index, tensor description);
+void scene_add_scratch(scene *self, int index, const char *name, size_t bytes);
 /* If the shape asks for it, fills the second sequence's rows of a tensor with NaN. Returns whether it did. */
 bool scene_spoil_sequence(scene *self, int index);
 /* Gives an output to every `stride`-th row of a sequence, counting back from its last. */
@@ -161,6 +206,13 @@ void scene_shuffle(scene *self, int32_t *values, int32_t count);
 size_t scene_elements(const scene *self, int index);
 dtype scene_type(const scene *self, int index);
 weight_format scene_format(const scene *self);
+/* The backend's limits, which leave it room to pad the batch. */
+int32_t scene_max_sequences(const scene *self);
+int32_t scene_max_rows(const scene *self);
+/* What a GPU's choice of kernels knows of the step, for an operation on so many rows before any padding. */
+step_facts scene_step_facts(const scene *self, int32_t rows);
+/* Fills at[SCENE_MAX_TENSORS] with the scene's own values, to make an operation that is only shown to a choice. */
+void scene_host_addresses(const scene *self, void **at);
 
 /* Whether the subject quantizes the scene's activations, so that the twin and the reference must too. */
 bool scene_quantizes(const scene *self);
@@ -168,9 +220,10 @@ bool scene_quantizes(const scene *self);
 void scene_add_codes(scene *self, int index, size_t width);
 /* `codes` points to the addresses of those two. A GPU gets them whenever the shape has them, and the CPU only if
  * scene_quantizes. */
-activation scene_activation(const scene *self, const backend_interface *api, void *values, void *const *codes);
-/* Adds the scratch for a matrix of this size, if the subject needs one. */
-void scene_add_weight_scratch(scene *self, int index, size_t rows, size_t columns);
+activation scene_activation(const scene *self, backend_kind kind, void *values, void *const *codes);
+/* Gives each run of `block` values of a row a largest one of its own, and moves the others away from where FP8's
+ * rounding changes: far enough that holding them in bf16 after a norm with these gains, or NULL, cannot flip one. */
+void scene_clear_of_borders(scene *self, float *row, const float *gains, size_t count, size_t block);
 
 void outcome_start(outcome *self, const scene *from);
 void outcome_free(outcome *self);
@@ -194,3 +247,5 @@ double reference_cap(double value, double cap);
 double reference_dot(const double *input, const float *weights, size_t count);
 /* To FP8, under the row's own scale. `out` may be `input`. */
 void reference_quantize_row(double *out, const double *input, size_t count);
+/* The same with a scale for each block of 128. */
+void reference_quantize_blocks(double *out, const double *input, size_t count);

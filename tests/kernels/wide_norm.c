@@ -10,8 +10,10 @@ static const float EPSILON = 0.05f;
 static void build(scene *self) {
     const head_layout *heads = &self->shape->heads;
     size_t head_dim = heads->head_dim, queries = heads->q_heads * head_dim, keys = heads->kv_heads * head_dim;
-    scene_add_random(self, QKV, (tensor){"qkv", STATE, AS_ACTIVATION, PER_ROW, queries + 2 * keys, head_dim, NULL}, 0,
-                     0.5f);
+    scene_add_random(
+        self, QKV,
+        (tensor){"qkv", STATE, AS_ACTIVATION, PER_ROW, .count = queries + 2 * keys, .compare_width = head_dim}, 0,
+        0.5f);
     scene_spoil_sequence(self, QKV);
     scene_add_random(self, Q_GAINS, (tensor){"q_gains", INPUT, AS_ACTIVATION, FIXED, .count = queries}, 1, 0.3f);
     scene_add_random(self, K_GAINS, (tensor){"k_gains", INPUT, AS_ACTIVATION, FIXED, .count = keys}, 1, 0.3f);

@@ -31,6 +31,26 @@
 #define FP8_KV .fp8_kv = true
 #define GPU_ONLY .gpu_only = true
 
+#define BLOCK_FP8 .weights = WEIGHTS_FP8_BLOCKS
+#define INT4 .weights = WEIGHTS_INT4
+#define INT8 .weights = WEIGHTS_INT8
+#define MXFP4 .weights = WEIGHTS_MXFP4
+#define NVFP4 .weights = WEIGHTS_NVFP4
+#define BLOCKS_OF(count) .block_columns = (count)
+#define ZEROS .zeros = true
+#define SCATTERED .scattered = true
+#define QUANTIZING .quantizes = true
+
+/* `k` of `n` experts. */
+#define SOFTMAX(k, n) .rule = {.count = (n), .chosen = (k), .scale = 1, .normalizes = true}
+#define SIGMOID(k, n, kept, runs) \
+    .rule = {(n), (k), SCORING_SIGMOID, (runs), (kept), .scale = 2.5f, .normalizes = true}, .choice_bias = true
+#define ROUTE_CASE(name, batch, routing, hidden, ...) \
+    {&ROUTE, name #routing " " #hidden " " #batch, batch, routing, .columns = (hidden), __VA_ARGS__}
+#define EXPERTS_CASE(name, batch, k, n, hidden, inner, ...) \
+    {&EXPERTS, name " " #k " of " #n " " #hidden "x" #inner " " #batch, batch, SOFTMAX(k, n), .columns = (hidden), \
+     .width = (inner), __VA_ARGS__}
+
 /* Around tiles of 128 rows and 128 keys. */
 #define LONG_CHUNK(name, rows, position, q, kv, dim, span, ...) \
     {&ATTEND, name "chunk " #rows " at " #position ", size " #dim ", window " #span, SEQUENCES(CHUNK(rows, position)), \

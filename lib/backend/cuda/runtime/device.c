@@ -105,6 +105,7 @@ static status list_devices(backend_device *devices, int32_t *count) {
 }
 
 static status describe(backend *self, backend_device *out) {
+    out->has_hopper_kernels = self->has_hopper_kernels;
     out->peer_collectives = self->reduces.by_peers != 0;
     out->peer_sizes = peer_timing_encode(self);
     return describe_current(out, self->options.device, &self->properties);
