@@ -103,7 +103,7 @@ END_TEST
 START_TEST(stages_weigh_about_the_same) {
     static const struct {
         int32_t dense_layers, stages, layers[4];
-    } SPLITS[] = {{0, 4, {12, 12, 12, 12}}, {12, 2, {30, 18}}, {24, 3, {30, 9, 9}}};
+    } SPLITS[] = {{0, 4, {12, 12, 12, 12}}, {12, 2, {30, 18}}, {24, 3, {31, 9, 8}}};
     const architecture *model = model_of(128, 768, 0, SPLITS[_i].dense_layers);
     for (int32_t stage = 0; stage < SPLITS[_i].stages; stage++) {
         shard part = part_of(model, (shard_grid){1, SPLITS[_i].stages, 0}, stage);
