@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.bench import mps
 from tests.bench.measure import Bench
 from tests.bench.report import Report
-from tests.bench.rows import OF_LIMIT, OF_S1, RECOVERY, ROWS, Row
+from tests.bench.rows import RECOVERY, REFERENCES, ROWS, Row
 from tests.support.daemon import BUILD
 from tests.support.gpu import gpu_name
 from tests.support.load import allow_many_connections
@@ -30,7 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "rows",
         nargs="*",
-        help=f"of {names}; S5, S6, M1, M2, T1, T2 and D1 to D3 name all their parts (default: all that apply)",
+        help=f"of {names}; what comes before a dash names all its parts (default: all that apply)",
     )
     parser.add_argument("--models", type=Path, default=BUILD / "bench-models", help="where the checkpoints are kept")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each row, after its warm-up (default: 3)")
@@ -42,7 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--mps",
         action=argparse.BooleanOptionalAction,
         default=shutil.which(mps.CONTROL) is not None,
-        help="start NVIDIA's MPS for T1 and T2, and quit it afterwards (default: if it is installed)",
+        help="start NVIDIA's MPS for the rows with several ranks, and quit it afterwards (default: if it is installed)",
     )
     return parser
 
@@ -61,7 +61,8 @@ def choose_rows(names: list[str], has_gpu: bool, has_mps: bool) -> list[Row]:
             raise ValueError(f"{name} needs a GPU")
         if parts[0].world > 1 and not has_mps:
             raise ValueError(f"{name} needs MPS")
-        chosen |= {row.name for row in parts} | ({"S1"} if parts[0].unit in (OF_S1, OF_LIMIT) else set())
+        parts = [row for row in parts if has_mps or row.world == 1]
+        chosen |= {row.name for row in parts} | {REFERENCES[row.unit] for row in parts if row.unit in REFERENCES}
     return [row for row in ROWS if row.name in chosen]
 
 
@@ -89,7 +90,7 @@ def main() -> int:
             with contextlib.nullcontext() if mps.is_running() else mps.private_service():
                 bench.run(shared)
         elif gpu and not options.rows:
-            print("T1 and T2 were not measured: they need MPS")
+            print("T1, T2 and E1-mps were not measured: they need MPS")
         if gpu and not options.rows and RECOVERY not in rows:
             print("F2 was not measured: no rank may be killed while MPS is running")
     report.print_ending()

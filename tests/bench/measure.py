@@ -21,7 +21,7 @@ from tests.bench import mps
 from tests.bench.baseline import Baseline
 from tests.bench.drafts import spoilt, with_replies
 from tests.bench.mixed import Arrival
-from tests.bench.models import adapter_directory, read_into_page_cache, write_missing
+from tests.bench.models import adapter_directory, expert_layers, read_into_page_cache, write_missing
 from tests.bench.report import Report, show
 from tests.bench.rows import (
     ADAPTER_NAMES,
@@ -29,16 +29,16 @@ from tests.bench.rows import (
     CURVE,
     CURVE_STREAMS,
     GPU_BYTES_PER_SECOND,
+    LEAST_SPREAD,
     OF_BANDWIDTH,
     OF_BASE,
     OF_LIMIT,
     OF_OFF,
-    OF_S1,
     RECOVERY,
     REDUCE_US,
+    REFERENCES,
     SHARE_POINTS,
     SOONER,
-    START,
     Row,
     Work,
     curve_point,
@@ -78,6 +78,14 @@ def run_new_prompts(daemon: Daemon, requests: Sequence[Json], concurrency: int, 
     load = run_streams(daemon, requests, concurrency, delays=delays)
     assert not any(stream.cached_tokens for stream in load.streams), "a new prompt was found in the prefix cache"
     return load
+
+
+def check_spread(before: Json, after: Json, layers: int) -> str:
+    """From the daemon's status around a crowd. Says how many experts a layer touched in the mean step."""
+    touched, even, steps = (after[key] - before[key] for key in ("experts_touched", "experts_expected", "steps"))
+    note = f"a layer touched {touched / steps / layers:.1f} experts in a step, and {even / steps / layers:.1f} is even"
+    assert touched >= LEAST_SPREAD * even > 0, f"routing is not spread: {note}"
+    return note
 
 
 def time_a_recovery(daemon: Daemon, request: Json) -> float:
@@ -120,6 +128,7 @@ class Bench:
     _daemon: Daemon | None = None
     _daemon_row: Row | None = None  # the row that it was started for
     _baseline: Baseline | None = None
+    _large_model: str | None = None  # the one that is on disk now
     _just_written: set[str] = field(default_factory=set)
     _mixed_runs: dict[object, list[Load]] = field(default_factory=dict)  # by traffic
     _generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
@@ -128,7 +137,7 @@ class Bench:
         """Writes the checkpoints while the baseline's process imports torch, and waits for both."""
         if any(row.name == BASELINE.name for row in rows):
             self._baseline = Baseline()
-        self._just_written = write_missing(self.models, rows)
+        self._just_written = write_missing(self.models, [row for row in rows if not row.is_large])
         self.report.step("writing checkpoints")
         if self._baseline:
             self._baseline.wait_until_idle()
@@ -137,16 +146,19 @@ class Bench:
     def close(self) -> None:
         if self._baseline:
             self._baseline.close()
+        self._delete_large_model()
 
     def run(self, rows: Sequence[Row]) -> None:
         """A failure costs only its own row: the next one gets a new daemon."""
-        methods = {START.name: self._measure_start, CURVE.name: self._measure_curve, BASELINE.name: self._measure_torch}
+        methods = {CURVE.name: self._measure_curve, BASELINE.name: self._measure_torch}
         methods[RECOVERY.name] = self._measure_recovery
         methods |= {row.name: self._measure_mixed for row in rows if row.traffic}
+        methods |= {row.name: self._measure_start for row in rows if row.times_start}
         by_unit = {OF_OFF: self._measure_drafts, REDUCE_US: self._measure_reduce}
         try:
             for row in rows:
                 try:
+                    self._provide_model(row)
                     with time_limit(self.row_seconds):
                         methods.get(row.name, by_unit.get(row.unit, self._measure))(row)
                 except Exception as error:
@@ -158,6 +170,19 @@ class Bench:
             self._stop()
         finally:
             self._discard()
+
+    def _delete_large_model(self) -> None:
+        if self._large_model:
+            shutil.rmtree(self.models / self._large_model)
+        self._large_model = None
+
+    def _provide_model(self, row: Row) -> None:
+        if row.is_large and row.model != self._large_model:
+            self._stop()
+            self._delete_large_model()
+            self._large_model = row.model
+            self._just_written |= write_missing(self.models, [row])
+            self.report.step(f"writing {row.model}")
 
     # The daemon.
 
@@ -208,20 +233,21 @@ class Bench:
     def _load(self, daemon: Daemon, row: Row, work: Work) -> Load:
         return run_new_prompts(daemon, self._make_requests(row, work), work.concurrency)
 
-    def _s1(self) -> Json:
-        assert "S1" in self.report.rows, "S1 was not measured"
-        return self.report.rows["S1"]
+    def _reference(self, row: Row) -> Json:
+        name = REFERENCES[row.unit]
+        assert name in self.report.rows, f"{name} was not measured"
+        return self.report.rows[name]
 
     def _run_once(self, daemon: Daemon, row: Row) -> tuple[float, str | None, Load]:
         """The figure in the row's unit, what it was computed from, and the load that gave it."""
         requests = self._make_requests(row, row.work)
         load = run_new_prompts(daemon, requests, row.work.concurrency)
         figure = row.figure(load)
-        if row.unit == OF_S1:
-            return 100 * figure / self._s1()["value"], f"{show(figure)} tok/s", load
         if row.unit == OF_LIMIT:
             limit = one_stream_limit(row.model)
             return 100 * figure / limit, f"{show(figure)} of {show(limit)} tok/s", load
+        if row.unit in REFERENCES:
+            return 100 * figure / self._reference(row)["value"], f"{show(figure)} tok/s", load
         if row.unit == OF_BASE:
             base = row.figure(self._load(daemon, row, row.work.base()))
             return 100 * figure / base, f"{show(figure)} of {show(base)} tok/s", load
@@ -236,16 +262,21 @@ class Bench:
 
     def _measure(self, row: Row) -> None:
         if row.unit == OF_LIMIT:
-            least = 100 * self._s1()["value"] / one_stream_limit(self._s1()["model"]) - SHARE_POINTS
+            s1 = self._reference(row)
+            least = 100 * s1["value"] / one_stream_limit(s1["model"]) - SHARE_POINTS
             row = replace(row, target=least, floor=least)
         daemon = self._serve(row)
         self._load(daemon, row, row.work.warm_up())
         if row.unit == OF_BASE:
             self._load(daemon, row, row.work.warm_up().base())
+        before = daemon.status()
         runs, notes, loads = zip(*(self._run_once(daemon, row) for _ in range(self.report.repeats)), strict=True)
         if row.has_adapters:
             assert daemon.status()["adapter_placements"] == len(ADAPTER_NAMES), "the pool does not hold every adapter"
-        self.report.add(row, list(runs), list(filter(None, notes)), max(load.client_share for load in loads))
+        details = list(filter(None, notes))
+        if expert_layers(row.model) and row.work.concurrency > 1:
+            details = [*map(show, runs), check_spread(before, daemon.status(), expert_layers(row.model))]
+        self.report.add(row, list(runs), details, max(load.client_share for load in loads))
 
     def _run_traffic(self, daemon: Daemon, row: Row, arrivals: Sequence[Arrival]) -> Load:
         requests = [self._make_requests(row, Work(each.prompt_tokens, each.output_tokens))[0] for each in arrivals]
@@ -337,5 +368,5 @@ class Bench:
             runs = baseline.decode_rates(self.models / row.model, row.backend, prompts, row.work.output_tokens)
         notes = list(map(show, runs))
         if "S1" in self.report.rows:
-            notes.append(f"S1 is {self._s1()['value'] / np.median(runs):.2f} times this")
+            notes.append(f"S1 is {self.report.rows['S1']['value'] / np.median(runs):.2f} times this")
         self.report.add(row, runs, notes)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tests.bench.rows import ADAPTER_NAMES, ADAPTER_OPTIONS, Row
 from tests.fixtures.adapters import CONFIG_FILE, write_large_adapters
-from tests.fixtures.full_size import CONFIGS, is_written, write_full_size
+from tests.fixtures.experts import has_experts
+from tests.fixtures.full_size import CONFIGS, is_written, spread_distribution, trained_distribution, write_full_size
 
 READ_BYTES = 1 << 22
 
@@ -17,11 +18,20 @@ def adapter_directory(models: Path, name: str) -> Path:
     return models.absolute() / f"{name}-adapters"
 
 
+def expert_layers(model: str) -> int:
+    config = CONFIGS[model]
+    return sum(has_experts(config, layer) for layer in range(config["num_hidden_layers"]))
+
+
+def write_model(models: Path, name: str) -> None:
+    write_full_size(models / name, CONFIGS[name], spread_distribution if expert_layers(name) else trained_distribution)
+
+
 def write_missing(models: Path, rows: Sequence[Row]) -> set[str]:
     """All side by side. Returns the names of the checkpoints that were missing."""
     names = {row.model for row in rows if not is_written(models / row.model, CONFIGS[row.model])}
     with ThreadPoolExecutor() as pool:
-        writes = [pool.submit(write_full_size, models / name, CONFIGS[name]) for name in names]
+        writes = [pool.submit(write_model, models, name) for name in names]
         for name in {row.model for row in rows if row.has_adapters}:
             folders = [adapter_directory(models, name) / adapter for adapter in ADAPTER_NAMES]
             if missing := [folder for folder in folders if not (folder / CONFIG_FILE).exists()]:

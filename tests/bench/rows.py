@@ -23,6 +23,9 @@ ADAPTER_OPTIONS = {"r": 16, "lora_alpha": 32}
 GPU_BYTES_PER_SECOND = 3243e9
 # How far another model's share of its own limit may lie below S1's.
 SHARE_POINTS = 5
+EXPERT_MODELS = ("Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8", "gpt-oss-20b", "gpt-oss-120b")
+# Of the experts that even routing would touch. With fewer, a crowd would read less than it does on a trained model.
+LEAST_SPREAD = 0.9
 # Of all its prompts together: enough to fill a few steps.
 WIDE_WARM_UP_TOKENS = 16384
 
@@ -134,7 +137,13 @@ class Row:
     has_adapters: bool = False  # its daemon has them all loaded, and in the pool
     settings: Settings = field(default_factory=dict)  # of its daemon
     prompt_from_reply: Callable[[list[int]], list[int]] | None = None  # with speculation
+    times_start: bool = False  # from exec to the first token
     traffic: Callable[[int], list[mixed.Arrival]] | None = None  # of each run; `work` is then only the warm-up
+
+    @property
+    def is_large(self) -> bool:
+        """Its checkpoint is written just before its rows, and deleted after them: together those take 170 GB."""
+        return self.model in EXPERT_MODELS
 
     def shares_daemon(self, other: Row) -> bool:
         names = ("model", "backend", "world", "has_adapters", "settings")
@@ -152,10 +161,13 @@ BELOW_FLOOR = "BELOW FLOOR"
 
 # Rows in these units are a rate, divided by another.
 OF_S1 = "% of S1"
+OF_E1 = "% of E1-1"
 OF_BASE = "% of base"
 OF_OFF = "% of off"  # of the row before with "-off" after its name
 OF_BANDWIDTH = "% of read"
 OF_LIMIT = "% of limit"  # its target and floor follow from S1
+# The row that must be measured before one in such a unit.
+REFERENCES = {OF_S1: "S1", OF_LIMIT: "S1", OF_E1: "E1-1"}
 # The time that new prompts take, divided by the time that they take when they are sent again.
 SOONER = "x sooner"
 
@@ -193,6 +205,29 @@ SHARING = (
     Row("T2-4n", "T2-4 over NCCL", ONE_STREAM, decode_rate, REDUCE_US, world=4, settings=NCCL),
 )
 
+
+def crowd(streams: int, temperature: float = 0) -> Work:
+    return Work(128, 256, streams, streams, {"temperature": temperature})
+
+
+def model_rows(name: str, model: str, title: str, targets: tuple[int, int, int, int], limit: int) -> tuple[Row, ...]:
+    """Where there are experts, a high temperature keeps a crowd's tokens varied, and so its routes."""
+    heat = 2 if model in EXPERT_MODELS else 0
+    one, first_token, some, many = targets
+    return (
+        Row(f"{name}-1", f"{title}, one stream", ONE_STREAM, decode_rate, "tok/s", one, limit, model=model),
+        Row(f"{name}-8k", f"{name}, first token at 8k", Work(8192, 1), first_token_ms, "ms", first_token, model=model),
+        Row(f"{name}-64", f"{name}, 64 of 128/256", crowd(64, heat), output_rate, "tok/s", some, model=model),
+        Row(f"{name}-256", f"{name}, 256 of 128/256", crowd(256, heat), output_rate, "tok/s", many, model=model),
+    )
+
+
+W1 = model_rows("W1", "8B-int4", "8B in int4", (460, 220, 11000, 18000), 697)
+E1 = model_rows("E1", "Qwen3-30B-A3B", "Qwen3-30B-A3B", (350, 150, 2950, 9600), 533)
+E2 = model_rows("E2", "Qwen3-30B-A3B-FP8", "E1 in block FP8", (470, 130, 5200, 15000), 962)
+E3 = model_rows("E3", "gpt-oss-20b", "gpt-oss-20b", (530, 118, 8500, 17000), 874)
+E4 = model_rows("E4", "gpt-oss-120b", "gpt-oss-120b", (380, 195, 2600, 7500), 649)
+
 # Rows with the same traffic take their figures from the same runs.
 BESIDE_STREAMS = Work(2048, 16, 8, 8)
 MIXED = tuple(
@@ -209,8 +244,8 @@ MIXED = tuple(
     )
 )
 
-# These four have a method of their own.
-START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0)
+START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0, times_start=True)
+# These three have a method of their own.
 RECOVERY = Row("F2", "8B, rank killed to next token", Work(128, 16384), first_token_ms, "s", 6)
 BASELINE = Row("B1", "S1 in PyTorch with CUDA graphs", ONE_STREAM, decode_rate, "tok/s", limit=216)
 CURVE = Row("CURVE", "8B, 128/128", Work(128, 128, 1024, 1024), output_rate, "tok/s")
@@ -223,6 +258,7 @@ ROWS = (
     Row("S7", "S1 with top-p and a penalty", SAMPLED, decode_rate, OF_S1, 97),
     Row("G1", "S1 under a schema", replace(ONE_STREAM, held=1), decode_rate, OF_S1, 90),
     Row("G2", "63 of 128/128 beside a schema", Work(128, 128, 64, 64, held=1), others_rate, OF_BASE, 95),
+    Row("R1", "8B, 32 of 128/256", crowd(32), output_rate, "tok/s", 5300, 6000),
     Row("S3", "8B, 64 streams, 1024/128, gap", Work(1024, 128, 64, 64), median_gap_ms, "ms", 9.5, 7.4),
     Row("S5-2k", "8B, first token at 2k", Work(2048, 1), first_token_ms, "ms", 52, 46),
     Row("S5-8k", "8B, first token at 8k", Work(8192, 1), first_token_ms, "ms", 225, 202),
@@ -236,6 +272,8 @@ ROWS = (
     *(replace(row, settings=NGRAM) for row in DRAFTING),
     Row("S6-1", "S1 with FP8 weights and KV", ONE_STREAM, decode_rate, "tok/s", 320, 405, settings=FP8),
     Row("S6-4", "S4 with FP8 weights and KV", MANY_STREAMS, output_rate, "tok/s", 28500, 34000, settings=FP8),
+    Row("R2-16", "16 of 128/256 in FP8", crowd(16), output_rate, "tok/s", 4700, 5980, settings=FP8),
+    Row("R2-64", "64 of 128/256 in FP8", crowd(64), output_rate, "tok/s", 14000, 19700, settings=FP8),
     Row("L1", "S1 through a rank-16 adapter", ADAPTED, decode_rate, OF_S1, 92, 99, floor=85, has_adapters=True),
     Row(
         "L2", "64 of 128/256 over 32 adapters", MANY_ADAPTED, output_rate, OF_BASE, 80, 86, floor=70, has_adapters=True
@@ -245,6 +283,13 @@ ROWS = (
     Row("Q1", "Qwen2.5-7B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen2.5-7B"),
     Row("Q2", "Qwen3-14B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen3-14B"),
     BASELINE,
+    *W1,
+    *E2,
+    replace(START, name="E3-0", title="gpt-oss-20b, exec to first token", target=3, limit=None, model=E3[0].model),
+    *E3,
+    *E4,
+    *E1,
+    replace(E1[0], name="E1-mps", title="E1-1 on 4 ranks under MPS", unit=OF_E1, target=85, limit=100, world=4),
     *SHARING,
     Row("C1", "1B on the CPU, one stream, 32/48", Work(32, 48), decode_rate, OF_BANDWIDTH, 60, 100, None, "1B", "cpu"),
 )

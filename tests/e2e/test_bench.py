@@ -16,7 +16,7 @@ from tests.bench.measure import Bench, one_stream_limit
 from tests.bench.report import Report
 from tests.bench.rows import ROWS, Row
 from tests.fixtures import full_size
-from tests.fixtures.checkpoints import TINY, Config, strong_distribution, tensor_shapes
+from tests.fixtures.checkpoints import TINY, Config, Shape, strong_distribution, tensor_shapes
 from tests.fixtures.full_size import CONFIGS, write_full_size
 from tests.support.daemon import Daemon, Json
 from tests.support.load import Load, Timeline
@@ -27,7 +27,10 @@ SHORT_READ_BYTES = 1024
 
 
 def shrunk(config: Config, layers: int = 1) -> Config:
-    return config | {key: TINY[key] for key in TINY if "rope" not in key} | {"num_hidden_layers": layers}
+    sizes = {key: TINY[key] for key in TINY if "rope" not in key} | {"num_hidden_layers": layers}
+    if "quantization_config" in config:
+        sizes["intermediate_size"] = 128  # whole groups
+    return config | sizes | ({"moe_intermediate_size": 128} if "moe_intermediate_size" in config else {})
 
 
 def small(name: str, **changes: object) -> Row:
@@ -74,6 +77,23 @@ def test_rows_of_each_method(tmp_path: Path) -> None:
     assert rows["Q1"]["floor"] == pytest.approx(s1_share - 5)
     assert [point["streams"] for point in rows["CURVE"]["points"]] == [1, 4, 16, 64]
     assert len(ElementTree.parse(tmp_path / "chart.svg").findall("{*}circle")) == 4
+
+
+def test_rows_of_experts_and_formats_keep_one_large_model_at_a_time(tmp_path: Path) -> None:
+    names = ["W1-1", "E2-64", "E3-0", "E3-64", "E1-1", "E1-mps"]
+    figures = run(tmp_path, list(map(small, names)))
+    assert not figures["failures"] and list(figures["rows"]) == names
+    assert "experts in a step" in figures["rows"]["E3-64"]["notes"][-1]
+    assert {path.parent.name for path in tmp_path.glob("*/config.json")} == {"8B-int4"}
+
+
+def test_a_crowd_whose_rows_choose_alike_fails(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    def alike(name: str, shape: Shape) -> tuple[float, float]:
+        return (1.0, 0.0) if "embed_tokens" in name else full_size.trained_distribution(name, shape)
+
+    monkeypatch.setattr("tests.bench.models.spread_distribution", alike)
+    (failure,) = run(tmp_path, [small("E1-64")])["failures"]
+    assert "routing is not spread: a layer touched 8.0 experts" in failure
 
 
 def test_drafts_miss_and_hit_as_their_rows_say(tmp_path: Path) -> None:
@@ -128,7 +148,9 @@ def test_a_failing_row_costs_only_itself(tmp_path: Path) -> None:
 
 def test_shapes_have_the_published_sizes() -> None:
     sizes = {name: sum(map(math.prod, tensor_shapes(config).values())) for name, config in CONFIGS.items()}
-    assert sizes == {"8B": 8_030_261_248, "1B": 1_235_814_400, "Qwen2.5-7B": 7_615_616_512, "Qwen3-14B": 14_768_307_200}
+    dense = {"8B": 8_030_261_248, "1B": 1_235_814_400, "Qwen2.5-7B": 7_615_616_512, "Qwen3-14B": 14_768_307_200}
+    sparse = {"Qwen3-30B-A3B": 30_532_122_624, "gpt-oss-20b": 20_914_757_184, "gpt-oss-120b": 116_829_156_672}
+    assert sizes == dense | sparse | {"8B-int4": dense["8B"], "Qwen3-30B-A3B-FP8": sparse["Qwen3-30B-A3B"]}
     assert one_stream_limit("8B") == pytest.approx(ROW["S1"].limit, abs=0.5)
 
 
