@@ -1,7 +1,5 @@
 /* Attention for long chunks on Hopper. One warpgroup brings keys and values in from the pages, and two others take 64
  * rows each. They turn the scores of one tile of keys into weights while the tensor cores add up the tile before. */
-#include <cudaTypedefs.h>
-
 #include "lib/backend/cuda/attention/flash.cuh"
 #include "lib/backend/cuda/runtime/hopper.cuh"
 
@@ -10,7 +8,6 @@ namespace {
 constexpr int KEYS = 4 * BATCH_PAGE_TOKENS;
 constexpr int BUFFERS = 2;
 constexpr int GROUP_ROWS = 64, THREADS = (1 + PREFILL_TILE_ROWS / GROUP_ROWS) * GROUP_THREADS;
-constexpr int SWIZZLE_ALIGN_BYTES = 1024;
 
 template <int D> struct shared_memory {
     swizzled<PREFILL_TILE_ROWS, D> queries;
@@ -81,7 +78,7 @@ template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
 #pragma unroll
         for (int k = 0; k < D / 16; k++) {
             int vectors = k * 16 / LINE * PANEL_BYTES / sizeof(uint4) + k * 16 % LINE / VECTOR;
-            wgmma_transposed(this->scores[0], queries + vectors, keys + vectors, k > 0);
+            wgmma<KEYS>::add(this->scores[0], queries + vectors, keys + vectors, k > 0);
         }
         wgmma_commit();
     }
@@ -92,7 +89,7 @@ template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
         wgmma_begin();
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++) {
-            wgmma_add(this->sums[0], packed[k], values + k * 16 * LINE / VECTOR);
+            wgmma<D>::template add_fragment<true>(this->sums[0], packed[k], values + k * 16 * LINE / VECTOR);
         }
         wgmma_commit();
     }
@@ -180,23 +177,9 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 /* A layer's pages as rows of head_dim, in boxes of one panel of a page. */
 cudaError_t map_pages(CUtensorMap *map, const attend_op *op) {
-    void *encode = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
-#else
-    cudaError_t error = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault);
-#endif
-    cuuint64_t sizes[] = {(cuuint64_t)op->heads.head_dim, INT32_MAX}, row_bytes = op->heads.head_dim * sizeof(bf16);
-    cuuint32_t box[] = {LINE, BATCH_PAGE_TOKENS}, steps[] = {1, 1};
-    if (error || !encode) {
-        return error ? error : cudaErrorSymbolNotFound;
-    }
-    return ((PFN_cuTensorMapEncodeTiled_v12000)encode)(map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, op->kv, sizes,
-                                                       &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
-               ? cudaErrorInvalidValue
-               : cudaSuccess;
+    cuuint64_t head_dim = op->heads.head_dim;
+    return map_array<2>(map, op->kv, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {head_dim, INT32_MAX}, {head_dim * sizeof(bf16)},
+                        {LINE, BATCH_PAGE_TOKENS}, true);
 }
 
 } // namespace

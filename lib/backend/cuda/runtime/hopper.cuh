@@ -1,9 +1,34 @@
 /* Hopper's PTX behind names: barriers in shared memory, the copy engine (TMA) and the warpgroup GEMMs (wgmma). */
 #pragma once
 
-#include <cuda.h>
+#include <cudaTypedefs.h>
 
 #include "lib/backend/cuda/runtime/primitives.cuh"
+
+constexpr int SWIZZLE_ALIGN_BYTES = 1024; /* the 128-byte swizzle repeats after eight lines */
+
+/* Describes an array of RANK dimensions to the copy engine, the innermost first. `strides` are in bytes, and leave out
+ * the innermost. What a box holds outside the array arrives as zeros. */
+template <int RANK>
+cudaError_t map_array(CUtensorMap *map, const void *start, CUtensorMapDataType type, const cuuint64_t (&sizes)[RANK],
+                      const cuuint64_t (&strides)[RANK - 1], const cuuint32_t (&box)[RANK], bool swizzles) {
+    void *encode = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
+#else
+    cudaError_t error = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault);
+#endif
+    if (error || !encode) {
+        return error ? error : cudaErrorSymbolNotFound;
+    }
+    cuuint32_t steps[] = {1, 1, 1, 1, 1};
+    return ((PFN_cuTensorMapEncodeTiled_v12000)encode)(
+               map, type, RANK, const_cast<void *>(start), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+               swizzles ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+               ? cudaErrorInvalidValue
+               : cudaSuccess;
+}
 
 /* Its phases are numbered from 0. */
 struct phase_barrier {
@@ -15,6 +40,11 @@ struct phase_barrier {
 
     __device__ void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    /* Arrives in the background, once the thread's earlier copy_async calls have landed. */
+    __device__ void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
     /* The phase then also waits for the copy engine to deliver so much. */
@@ -39,6 +69,34 @@ __device__ inline void copy_box(void *to, const CUtensorMap *map, int column, in
         : "memory");
 }
 
+/* What is read only once should be the first to leave the L2 cache. */
+__device__ inline uint64_t cache_policy(bool read_once) {
+    uint64_t policy;
+    if (read_once) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    } else {
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    }
+    return policy;
+}
+
+/* Of an array of five dimensions, for a box that spans the second and the third. */
+__device__ inline void copy_box(void *to, const CUtensorMap *map, int3 at, uint64_t policy, phase_barrier *done) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, 0, 0, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+                 "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(done)), "l"(policy)
+                 : "memory");
+}
+
+__device__ inline void prefetch_box_to_l2(const CUtensorMap *map, int3 at, uint64_t policy) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, 0, 0, %2, %3}], %4;" ::"l"(map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy));
+}
+
+__device__ inline void prefetch_map(const CUtensorMap *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 /* Between ordinary accesses and those of the copy engine or the tensor cores. */
 __device__ inline void fence_shared_for_engines() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -50,6 +108,34 @@ __device__ inline void fence_all_for_engines() {
 
 __device__ inline void sync_warpgroup(int group) {
     asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
+}
+
+/* All threads of the cluster that have not exited meet, and then see each other's writes. */
+__device__ inline void sync_cluster() {
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/* The same without the writes, so that it does not wait for those to global memory. */
+__device__ inline void meet_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/* What block `rank` of the cluster has at this place of its own shared memory. */
+__device__ inline float4 load_from_block(const float *place, int rank) {
+    float4 v;
+    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5;"
+                 "ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [there]; }"
+                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                 : "r"(shared_address(place)), "r"(rank)
+                 : "memory");
+    return v;
+}
+
+/* The inverse of load_matrices_transposed. */
+__device__ inline void store_matrices_transposed(void *row, uint4 v) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
 }
 
 template <int REGISTERS> __device__ inline void give_up_registers() {
@@ -83,36 +169,76 @@ template <int TILES> __device__ inline void pin(float (&d)[TILES][4]) {
     }
 }
 
-/* Until at most PENDING commits are unfinished, and so `d` is ready. */
-template <int PENDING, int TILES> __device__ inline void wgmma_wait(float (&d)[TILES][4]) {
+/* Until at most PENDING commits are unfinished. */
+template <int PENDING> __device__ inline void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* The same where `d` is then ready, and is about to be used. */
+template <int PENDING, int TILES> __device__ inline void wgmma_wait(float (&d)[TILES][4]) {
+    wgmma_wait<PENDING>();
     pin(d);
 }
 
+/* wgmma<N> adds a product to d[64, N], which is the start of `d`. A warp holds its 16 rows as for an mma.
+ *
+ *   add           a[64, 16] * b[N, 16] transposed, in bf16; unless `keep`, d is first cleared
+ *   add_fp8       the same with 32 columns of e4m3
+ *   add_fragment  with `a` in registers, as for an mma; if B_BY_ROWS, b is [16, N] and is not transposed
+ *
+ * The instruction names each register, so macros spell out the lists. */
+template <int N> struct wgmma;
+
 // clang-format off
-#define TILE_OF(d, i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define TILES_OF(d, i) TILE_OF(d, i), TILE_OF(d, i + 1), TILE_OF(d, i + 2), TILE_OF(d, i + 3), \
-                       TILE_OF(d, i + 4), TILE_OF(d, i + 5), TILE_OF(d, i + 6), TILE_OF(d, i + 7)
-#define FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                 "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NEXT_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TILE_OF(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define TILES_OF(i) TILE_OF(i), TILE_OF(i + 1), TILE_OF(i + 2), TILE_OF(i + 3)
+#define SUMS_16 TILE_OF(0), TILE_OF(1)
+#define SUMS_32 TILES_OF(0)
+#define SUMS_64 SUMS_32, TILES_OF(4)
+#define SUMS_96 SUMS_64, TILES_OF(8)
+#define SUMS_128 SUMS_96, TILES_OF(12)
+#define SUMS_160 SUMS_128, TILES_OF(16)
+#define SUMS_192 SUMS_160, TILES_OF(20)
+#define SUMS_224 SUMS_192, TILES_OF(24)
+#define SUMS_256 SUMS_224, TILES_OF(28)
+#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_64 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_96 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_128 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_160 NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define NAMES_192 NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_224 NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define NAMES_256 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define WGMMA(N, OPERANDS) "wgmma.mma_async.sync.aligned.m64n" #N OPERANDS " {" NAMES_##N "}, "
 
-/* d[64, 128] = a[64, 16] * b[128, 16] transposed, added to d if `add`. A warp holds its 16 rows of d as for an mma. */
-__device__ inline void wgmma_transposed(float (&d)[16][4], uint64_t a, uint64_t b, bool add) {
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 "," NEXT_32 "}, %64, %65, add, 1, 1, 0, 0; }"
-                 : TILES_OF(d, 0), TILES_OF(d, 8) : "l"(a), "l"(b), "r"((int)add));
-}
+/* A to F are the numbers of the operands that follow the sums. */
+#define DEFINE_WGMMA(N, A, B, C, D, E, F)                                                                              \
+    template <> struct wgmma<N> {                                                                                      \
+        template <int TILES> static __device__ void add(float (&d)[TILES][4], uint64_t a, uint64_t b, bool keep) {     \
+            asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #C ", 0;"                                            \
+                         WGMMA(N, "k16.f32.bf16.bf16") "%" #A ", %" #B ", keep, 1, 1, 0, 0; }"                         \
+                         : SUMS_##N : "l"(a), "l"(b), "r"((int)keep));                                                 \
+        }                                                                                                              \
+        template <int TILES> static __device__ void add_fp8(float (&d)[TILES][4], uint64_t a, uint64_t b, bool keep) { \
+            asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #C ", 0;"                                            \
+                         WGMMA(N, "k32.f32.e4m3.e4m3") "%" #A ", %" #B ", keep, 1, 1; }"                               \
+                         : SUMS_##N : "l"(a), "l"(b), "r"((int)keep));                                                 \
+        }                                                                                                              \
+        template <bool B_BY_ROWS = false, int TILES>                                                                   \
+        static __device__ void add_fragment(float (&d)[TILES][4], uint4 a, uint64_t b) {                               \
+            asm volatile(WGMMA(N, "k16.f32.bf16.bf16") "{%" #A ",%" #B ",%" #C ",%" #D "}, %" #E ", 1, 1, 1, %" #F ";" \
+                         : SUMS_##N : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"((int)B_BY_ROWS));            \
+        }                                                                                                              \
+    }
 
-/* d[64, n] += a[64, 16] * b[16, n], with `a` in registers as for an mma. */
-__device__ inline void wgmma_add(float (&d)[16][4], uint4 a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 "," NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
-                 : TILES_OF(d, 0), TILES_OF(d, 8) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-}
-
-__device__ inline void wgmma_add(float (&d)[8][4], uint4 a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-                 : TILES_OF(d, 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
-}
+DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13);
+DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21);
+DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37);
+DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53);
+DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69);
+DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85);
+DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101);
+DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117);
+DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133);
 // clang-format on

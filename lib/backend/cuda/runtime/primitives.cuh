@@ -23,22 +23,36 @@ __host__ __device__ constexpr int divide_up(int n, int unit) {
     return (n + unit - 1) / unit;
 }
 
+/* Each run of `cluster` blocks is resident together, and its blocks can read each other's shared memory. Only Hopper
+ * and later GPUs have clusters of more than one. */
 template <typename... Parameters, typename... Arguments>
-cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, kernel_queue *queue,
-                   Arguments... arguments) {
+cudaError_t launch_clusters(void (*kernel)(Parameters...), dim3 grid, unsigned cluster, int threads,
+                            size_t shared_bytes, kernel_queue *queue, Arguments... arguments) {
     if (shared_bytes > DEFAULT_SHARED_BYTES) {
         if (cudaError_t error =
                 cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)) {
             return error;
         }
     }
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    unsigned attributes = queue->can_overlap && !queue->after_collective ? 1 : 0;
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (queue->can_overlap && !queue->after_collective) {
+        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster > 1) {
+        attributes[count].id = cudaLaunchAttributeClusterDimension;
+        attributes[count++].val.clusterDim = {cluster, 1, 1};
+    }
     queue->after_collective = false;
-    cudaLaunchConfig_t config = {grid, dim3(threads), shared_bytes, queue->stream, &overlap, attributes};
+    cudaLaunchConfig_t config = {grid, dim3(threads), shared_bytes, queue->stream, attributes, count};
     return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, kernel_queue *queue,
+                   Arguments... arguments) {
+    return launch_clusters(kernel, grid, 1, threads, shared_bytes, queue, arguments...);
 }
 
 __device__ inline void let_next_kernel_start() {
