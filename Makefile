@@ -144,7 +144,8 @@ test-sanitize:
 test-threads: $(TEST_PACKAGES)
 	@$(MAKE) $(IN_PARALLEL) programs BUILD=$(BUILD)/threads SANITIZE=thread CFLAGS='-O1 -g1' CUDA_HOME=
 	OMP_NUM_THREADS=1 TSAN_OPTIONS=atexit_sleep_ms=0 LOCKSTEP_BUILD=$(BUILD)/threads \
-		$(PYTHON) -m pytest @tests/threads/selection.txt --junitxml=$(BUILD)/threads/junit.xml $(ARGS)
+		$(PYTHON) -m pytest @tests/threads/selection.txt --junitxml=$(BUILD)/threads/junit.xml \
+		--numprocesses=$(TEST_JOBS) $(ARGS)
 
 # Faults must never be dealt under MPS, and the soak of the collectives would take hours without it.
 test-gpu: $(TEST_PACKAGES)

@@ -19,3 +19,11 @@ static inline bool runs_long(void) {
     const char *longer = getenv("LOCKSTEP_LONG");
     return longer && strcmp(longer, "1") == 0;
 }
+
+/* A sanitized seed costs ten times as much, and the plain build plays the others. */
+static inline int seed_count(int usual, int longer) {
+#ifdef __SANITIZE_ADDRESS__
+    usual /= 4;
+#endif
+    return runs_long() ? longer : usual;
+}

@@ -295,7 +295,7 @@ START_TEST(nobody_starves_under_endless_traffic) {
 END_TEST
 
 Suite *unit_suite(void) {
-    int seeds = runs_long() ? LONG_SEEDS : SEEDS;
+    int seeds = seed_count(SEEDS, LONG_SEEDS);
     Suite *suite = suite_create("scheduler properties");
     TCase *tests = tcase_create("seeded");
     tcase_set_timeout(tests, 120);

@@ -167,7 +167,7 @@ Suite *unit_suite(void) {
     TCase *tests = tcase_create("seeded");
     tcase_set_timeout(tests, 120);
     tcase_add_loop_test(tests, tenants_get_equal_shares_and_nobody_waits_without_bound, 0,
-                        runs_long() ? LONG_SEEDS : SEEDS);
+                        seed_count(SEEDS, LONG_SEEDS));
     suite_add_tcase(suite, tests);
     return suite;
 }
