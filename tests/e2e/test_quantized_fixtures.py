@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pytest
 
-from tests.fixtures import packing
 from tests.fixtures.checkpoints import write_checkpoint
 from tests.fixtures.fp8 import WEIGHTS_FILE, Matrices
 from tests.fixtures.quantized import SCHEMES, Quantized, write_quantized
@@ -64,11 +63,12 @@ def decompress(tensors: Matrices, module: str, config: Any) -> Any:
         if any(target == "Linear" or match_name(module, target) for target in group.targets)
     ]
     own = {name.rpartition(".")[2]: value for name, value in tensors.items() if name.startswith(f"{module}.")}
-    own["weight_scale"] = own["weight_scale"].float()
+    if own["weight_scale"].is_floating_point():
+        own["weight_scale"] = own["weight_scale"].float()
     compressor = BaseCompressor.get_value_from_registry(scheme.format or config.format)
     weight = compressor.decompress(own, scheme)["weight"]
     if "weight_global_scale" not in own:
-        return weight
+        return weight.float()
     # NVFP4's decompressor always gives bfloat16. Its two steps give float32 too.
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 
@@ -78,8 +78,9 @@ def decompress(tensors: Matrices, module: str, config: Any) -> Any:
     return exact
 
 
-@pytest.mark.parametrize("name", named("ct-"))
+@pytest.mark.parametrize("name", [name for name in named("ct-") if name != "ct-int4-actorder"])
 def test_compressed_tensors_decompresses_them(name: str, tmp_path: Path) -> None:
+    """It no longer reads the scattered groups that it once wrote."""
     from compressed_tensors.quantization import QuantizationConfig
 
     written = write(tmp_path, name, PARTIAL_BLOCKS if "fp8" in name else SHAPE)
@@ -125,12 +126,15 @@ def test_compressed_tensors_dequantizes_partial_blocks(tmp_path: Path) -> None:
     assert_reads_alike(written, lambda module: tensors[f"{module}.weight"])
 
 
-def test_transformers_dequantizes_mxfp4() -> None:
+def test_transformers_dequantizes_mxfp4(tmp_path: Path) -> None:
     import torch
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    random = np.random.default_rng(0)
-    tensors, weight = packing.mxfp4(random.standard_normal((48, 96), np.float32), random)
-    (read,) = convert_moe_packed_tensors(tensors["blocks"][None], tensors["scales"][None], dtype=torch.float32)
-    np.testing.assert_array_equal(read.T, weight)
-    assert len(tensors["scales"].unique()) > 2
+    source = write_checkpoint(tmp_path / "source", "gpt_oss", {"num_hidden_layers": 1})
+    written = write_quantized(tmp_path, source, SCHEMES["mxfp4"])
+    tensors, claimed = load(written.model), load(written.dequantized)
+    assert len(written.modules) == 2
+    for module in written.modules:
+        read = convert_moe_packed_tensors(tensors[f"{module}_blocks"], tensors[f"{module}_scales"], dtype=torch.float32)
+        np.testing.assert_array_equal(read, claimed[module])
+        assert len(tensors[f"{module}_scales"].unique()) > 2
