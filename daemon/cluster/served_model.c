@@ -80,10 +80,15 @@ status served_model_watch_download(const void *cancelled, int64_t done_bytes, in
     return cancelled && *(const atomic_bool *)cancelled ? status_fail(STATUS_IO, "cancelled") : STATUS_OK;
 }
 
+static status append_settings(strbuf *text, served_model *self, const char *name) {
+    return file_read_text(text, arena_format(&self->pool, "%s/%s", self->folder, name), MAX_CONFIG_BYTES);
+}
+
 static status start_hashing(served_model *self) {
+    const char *scheme_file = scheme_own_file(checkpoint_scheme(self->checkpoint));
     strbuf config_text = {0};
-    status error =
-        file_read_text(&config_text, arena_format(&self->pool, "%s/config.json", self->folder), MAX_CONFIG_BYTES);
+    status error = append_settings(&config_text, self, "config.json");
+    error = error || !scheme_file ? error : append_settings(&config_text, self, scheme_file);
     error = error ? error : digest_start(&self->digest, self->checkpoint, strbuf_view(&config_text));
     strbuf_free(&config_text);
     self->content_hash = error ? NULL : digest_content_hash(self->digest);

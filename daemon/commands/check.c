@@ -83,18 +83,29 @@ static void print_shape(const model_spec *spec) {
     }
 }
 
+static void print_weights(const survey *self) {
+    const architecture *shape = self->model.architecture;
+    uint32_t formats = architecture_quantized_formats(shape);
+    printf("weights     %s", dtype_name(shape->weight_type));
+    const char *joint = " with projections stored in ";
+    for (weight_format format = 0; format < FORMAT_COUNT; format++) {
+        if (formats >> format & 1) {
+            printf("%s%s", joint, format == FORMAT_FP8_ROWS ? "fp8" : format_info_of(format)->name);
+            joint = " and ";
+        }
+    }
+    printf("%s, %s\n",
+           !formats && self->settings->engine.quantization == PRECISION_FP8 ? " with projections quantized to fp8" : "",
+           self->model.checkpoint ? "all tensors present" : "not downloaded yet, so not checked");
+}
+
 static void print_model(const survey *self) {
     const served_model *model = &self->model;
     const architecture *shape = model->architecture;
     printf("model       %s\n", self->settings->model.names.items[0]);
     printf("folder      %s\n", model->folder);
     print_shape(&shape->spec);
-    const char *projections = architecture_stores_fp8(shape) ? " with projections stored in fp8"
-                              : self->settings->engine.quantization == PRECISION_FP8
-                                  ? " with projections quantized to fp8"
-                                  : "";
-    printf("weights     %s%s, %s\n", dtype_name(shape->weight_type), projections,
-           model->checkpoint ? "all tensors present" : "not downloaded yet, so not checked");
+    print_weights(self);
     printf("tokenizer   %d tokens", tokenizer_vocab_size(model->tokenizer));
     for (size_t index = 0; index < model->stop_tokens.count; index++) {
         printf("%s %d", index ? "," : "; a reply stops at", model->stop_tokens.items[index]);

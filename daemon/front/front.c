@@ -88,7 +88,7 @@ static void end_requests(front *self, world_state state) {
     status_free(reason);
 }
 
-static const char *scheme(const front *self) {
+static const char *url_scheme(const front *self) {
     return self->service.access.tls ? "https" : "http";
 }
 
@@ -103,7 +103,7 @@ static void log_ready(const front *self) {
              ranks->backend, ranks->rank_count == 1 ? "" : "s", model->max_context);
     log_info("ready after %.1f s; try: curl %s://%s/v1/%s%s -H 'Content-Type: application/json' -d '{%s, "
              "\"max_tokens\": %d}'",
-             (double)(uv_hrtime() - self->started_ns) / 1e9, scheme(self), address_format(&self->address).text,
+             (double)(uv_hrtime() - self->started_ns) / 1e9, url_scheme(self), address_format(&self->address).text,
              chat ? "chat/completions" : "completions",
              self->service.access.files[KEYS_API].path ? " -H \"Authorization: Bearer $KEY\"" : "",
              chat ? "\"messages\": [{\"role\": \"user\", \"content\": \"Why is the sky blue?\"}]"
@@ -290,7 +290,7 @@ static void serve(front *self, const config_sources *sources) {
         self->signals[i].data = self;
         uv_signal_start(&self->signals[i], on_signal, SIGNALS[i]);
     }
-    log_info("listening on %s://%s", scheme(self), address_format(&self->address).text);
+    log_info("listening on %s://%s", url_scheme(self), address_format(&self->address).text);
     self->opening.data = self;
     uv_queue_work(&self->loop, &self->opening, open_in_background, on_model_opened);
     uv_run(&self->loop, UV_RUN_DEFAULT);

@@ -82,7 +82,7 @@ static bool is_nearly_even(int32_t size, int32_t unit, int32_t parts) {
 static int32_t longest_scale_block(const architecture *model) {
     int32_t longest = 0;
     TENSORS_EACH (tensor, model) {
-        longest = MAX_OF(longest, tensor->block_columns);
+        longest = MAX_OF(longest, tensor_storage_run(&tensor->stored));
     }
     return longest;
 }
@@ -91,7 +91,8 @@ static int32_t longest_scale_block(const architecture *model) {
  * must not make the GEMMs narrow, pad them much, or cut inside the blocks of a format. So the experts are dealt over
  * the fewest runs of ranks that avoid those, and never over more runs than there are experts. */
 static int32_t choose_expert_parallel(const tensor_spec *down, int32_t tp_size) {
-    int32_t width = down->columns.size, unit = ROUND_UP(MAX_OF(down->block_columns, 1), TILE_SIZE), chosen = 1;
+    int32_t width = down->columns.size, unit = ROUND_UP(MAX_OF(tensor_storage_run(&down->stored), 1), TILE_SIZE),
+            chosen = 1;
     for (int32_t runs = 1; runs <= MIN_OF(tp_size, down->experts); runs++) {
         if (tp_size % runs == 0) {
             chosen = runs;

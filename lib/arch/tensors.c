@@ -53,12 +53,38 @@ const tensor_spec *architecture_head(const architecture *self) {
     return head;
 }
 
-bool architecture_stores_fp8(const architecture *self) {
-    bool any = false;
+uint32_t architecture_quantized_formats(const architecture *self) {
+    uint32_t formats = 0;
     TENSORS_EACH (tensor, self) {
-        any |= tensor->format == FORMAT_FP8_ROWS && tensor_is_in_layer(tensor);
+        if (format_is_quantized(tensor->stored.format) && tensor_is_in_layer(tensor)) {
+            formats |= 1u << tensor->stored.format;
+        }
     }
-    return any;
+    return formats;
+}
+
+/* Blocks of this size lie within those of both. A size of 0 stands for all, and so is a multiple of every other. */
+static int32_t common_block(int32_t size, int32_t other) {
+    while (other) {
+        int32_t rest = size % other;
+        size = other;
+        other = rest;
+    }
+    return size;
+}
+
+tensor_storage tensor_storage_join(tensor_storage first, tensor_storage second) {
+    bool scatters_alike =
+        first.scatter == second.scatter && (!first.scatter || first.block_columns == second.block_columns);
+    return (tensor_storage){
+        .format = format_is_quantized(first.format) ? first.format : second.format,
+        .block_rows = common_block(first.block_rows, second.block_rows),
+        .block_columns = common_block(first.block_columns, second.block_columns),
+        .scale_type = first.scale_type == second.scale_type ? first.scale_type : DTYPE_F32,
+        .scatter = first.scatter,
+        .has_zeros = first.has_zeros || second.has_zeros,
+        .is_mixed = first.is_mixed || second.is_mixed || first.format != second.format || !scatters_alike,
+    };
 }
 
 const tensor_spec *architecture_experts(const architecture *self) {

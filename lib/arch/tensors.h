@@ -48,6 +48,25 @@ typedef struct {
     int32_t rotary_dim; /* 0 if the rows are stored in the kernels' order */
 } row_interleave;
 
+/* How a checkpoint holds a tensor, in all of its experts. All but the format is for a quantized one. */
+typedef struct {
+    weight_format format;              /* the one that holds it as it is stored */
+    int32_t block_rows, block_columns; /* the weights that share a scale; 0 for all */
+    dtype scale_type;                  /* holds the scales without loss */
+    /* 0 if the columns of a block are neighbours. Otherwise a hash of which block each column is in. */
+    uint64_t scatter;
+    bool has_zeros;
+    bool is_mixed; /* its parts differ so that no one matrix can hold them; `format` is then that of some part */
+} tensor_storage;
+
+/* What holds both, one under the other. */
+tensor_storage tensor_storage_join(tensor_storage first, tensor_storage second);
+
+/* How many neighbouring inputs share a scale; 0 if all or none do. A cut is best made between two such runs. */
+static inline int32_t tensor_storage_run(const tensor_storage *self) {
+    return self->scatter ? 0 : self->block_columns;
+}
+
 /* One module's weight, and its bias if it has one. The shape is the one in which kernels take it, whatever the stored
  * form is. A vector counts as a matrix of one column. */
 typedef struct {
@@ -70,17 +89,14 @@ typedef struct {
     bool alternates; /* the module's two parts have their rows in turn instead; tensor_stored_row knows both ways */
     int32_t adapter_module; /* how many adaptable tensors come before it */
 
-    /* The format that holds it as it is stored. Until a checkpoint is opened, it is what config.json suggests. */
-    weight_format format;
-    int32_t block_columns; /* how many neighbouring inputs share a scale there; 0 if all or none do */
+    tensor_storage stored; /* until a checkpoint is opened, it is what config.json suggests */
 } tensor_spec;
 
 typedef struct {
     model_spec spec;
-    /* Until a checkpoint is opened, these four are what config.json suggests. */
-    dtype weight_type;          /* holds every matrix but the FP8 ones without loss: their common type, or else f32 */
-    bool is_quantized;          /* config.json has a quantization scheme, so the checkpoint may hold scales */
-    bool quantizes_activations; /* that scheme also quantizes the inputs of its matrices */
+    /* Until a checkpoint is opened, these three are what config.json suggests. */
+    dtype weight_type;          /* holds the unquantized matrices but the routers without loss: their type, or f32 */
+    bool quantizes_activations; /* the checkpoint's scheme quantizes the inputs of its FP8 matrices */
     bool shares_matrix;         /* the head's matrix is the embedding's */
 
     /* The rest follows from the spec and the files, so it is made again in each process, and not sent. */
@@ -112,8 +128,8 @@ const tensor_spec *architecture_head(const architecture *self);
 /* The `down` matrix of the first layer that has experts, or NULL. Every family gives all such layers one shape and one
  * routing rule, so this stands for all. */
 const tensor_spec *architecture_experts(const architecture *self);
-/* Whether any of the layers' matrices is stored in FP8. */
-bool architecture_stores_fp8(const architecture *self);
+/* A bit, 1 << format, for each quantized format in which one of the layers' matrices is stored. */
+uint32_t architecture_quantized_formats(const architecture *self);
 
 /* The elements of the matrices of all layers. */
 typedef struct {
@@ -128,7 +144,7 @@ static inline bool tensor_is_in_layer(const tensor_spec *tensor) {
     return tensor->block >= BLOCK_INDEX_LAYERS;
 }
 
-/* The embedding and the head are always held in a wide type. */
+/* Whether `model.quantization` applies to it. */
 static inline bool tensor_is_quantizable(const tensor_spec *tensor) {
     return tensor->use == TENSOR_LINEAR && tensor_is_in_layer(tensor);
 }

@@ -3,18 +3,19 @@
 #include <sodium.h>
 #include <stdio.h>
 #include <string.h>
+#include <xxhash.h>
 
-#include "lib/base/map.h"
-#include "lib/checkpoint/schemes/row_scales.h"
-#include "lib/checkpoint/schemes/scheme.h"
+#include "lib/checkpoint/schemes/claim.h"
 #include "lib/checkpoint/weight_files.h"
 
 enum { MAX_NAME_BYTES = 128 };
 
 struct checkpoint {
     architecture *model;
+    scheme quantization;
     VEC(safetensors *) files;
-    stored_module *modules; /* for each of the model's tensors */
+    VEC(stored_module) modules; /* for each of the model's tensors in turn, one or one for each expert */
+    size_t *first_modules;      /* by tensor */
 };
 
 /* Buffers that older versions of transformers saved in any family, and that follow from the configuration. */
@@ -31,11 +32,6 @@ typedef struct {
     const name_prefixes *prefixes; /* NULL until a name has shown them */
 } opener;
 
-static str name_of(char buffer[MAX_NAME_BYTES], const opener *self, const tensor_spec *tensor, const char *part) {
-    snprintf(buffer, MAX_NAME_BYTES, "%s.%s", tensor_module_name(self->model, self->prefixes, tensor).text, part);
-    return str_of(buffer);
-}
-
 static bool ends_with_any(str name, const char *const *suffixes) {
     bool found = false;
     for (const char *const *suffix = suffixes; suffix && *suffix; suffix++) {
@@ -44,9 +40,10 @@ static bool ends_with_any(str name, const char *const *suffixes) {
     return found;
 }
 
-static bool is_skipped(const architecture *model, str name) {
+static bool is_skipped(const opener *self, str name) {
+    const architecture *model = self->model;
     return ends_with_any(name, rope_buffers) || ends_with_any(name, model->family->buffer_suffixes) ||
-           tensor_name_is_foreign(model, name) || (model->is_quantized && scheme_is_calibration(name));
+           tensor_name_is_foreign(model, name) || (self->result->quantization.method && scheme_is_calibration(name));
 }
 
 /* Takes over the file. */
@@ -59,7 +56,7 @@ static status add_file(opener *self, safetensors *file) {
             return status_fail(STATUS_INVALID, "tensor %.*s is in both %s and %s",
                                STR_ARG(str_excerpt(tensor->name, MAX_NAME_BYTES)), twin->file->path, file->path);
         }
-        if (!is_skipped(self->model, tensor->name)) {
+        if (!is_skipped(self, tensor->name)) {
             map_put(&self->unclaimed, tensor->name, tensor);
             self->prefixes = self->prefixes ? self->prefixes : tensor_name_prefixes(self->model, tensor->name);
         }
@@ -67,71 +64,154 @@ static status add_file(opener *self, safetensors *file) {
     return STATUS_OK;
 }
 
+static int32_t matrix_count(const tensor_spec *tensor) {
+    return MAX_OF(tensor->experts, 1);
+}
+
+static stored_module *modules_of(const checkpoint *self, const tensor_spec *tensor) {
+    return self->modules.items + self->first_modules[architecture_index(self->model, tensor)];
+}
+
+/* It borrows `name`. */
+static module_claim claim_of(opener *self, const tensor_spec *tensor, const stored_name *name) {
+    bool is_vector = tensor->use == TENSOR_NORM || tensor->use == TENSOR_FLOATS;
+    return (module_claim){.unclaimed = &self->unclaimed,
+                          .folder = self->folder,
+                          .scheme = &self->result->quantization,
+                          .name = name->module.text,
+                          .is_parameter = name->is_parameter,
+                          .has_bias = tensor->has_bias,
+                          .rows = name->of_one_expert ? tensor->rows.size : tensor->module_rows,
+                          .columns = is_vector ? 0 : tensor->columns.size,
+                          .experts = name->of_one_expert ? 0 : tensor->experts};
+}
+
+/* Which of the tensor's names the files have, as tensor_stored_name counts them; -1 for none. */
+static int32_t find_form(opener *self, const tensor_spec *tensor) {
+    stored_name name;
+    for (int32_t form = 0; tensor_stored_name(&name, self->model, self->prefixes, tensor, form, 0); form++) {
+        module_claim claim = claim_of(self, tensor, &name);
+        if (scheme_has_module(&claim)) {
+            return form;
+        }
+    }
+    return -1;
+}
+
+static str weight_name(opener *self, const tensor_spec *tensor) {
+    return str_of(arena_format(&self->pool, "%s.weight", tensor_module_name(self->model, self->prefixes, tensor).text));
+}
+
 /* transformers ties to whichever of the two is stored. When both are, it ties them only if they are equal, so using
  * each as it is gives the same result without reading them here. */
 static void settle_tied_head(opener *self) {
-    char buffers[2][MAX_NAME_BYTES];
-    str embedding = name_of(buffers[0], self, architecture_embedding(self->model), "weight");
-    str head = name_of(buffers[1], self, architecture_head(self->model), "weight");
-    if (!self->model->shares_matrix || !map_get(&self->unclaimed, head)) {
+    const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
+    if (!self->model->shares_matrix || find_form(self, head) < 0) {
         return;
     }
-    if (map_get(&self->unclaimed, embedding)) {
-        self->model->shares_matrix = false;
-    } else {
-        map_put(&self->unclaimed, embedding, map_remove(&self->unclaimed, head));
+    void *weight = find_form(self, embedding) < 0 ? map_remove(&self->unclaimed, weight_name(self, head)) : NULL;
+    if (weight) {
+        map_put(&self->unclaimed, weight_name(self, embedding), weight);
     }
+    self->model->shares_matrix = weight != NULL;
 }
 
-/* `hint` ends the error. */
-static status take(const safetensor **out, opener *self, const tensor_spec *tensor, const char *part,
-                   const char *hint) {
-    char buffer[MAX_NAME_BYTES];
-    *out = map_remove(&self->unclaimed, name_of(buffer, self, tensor, part));
-    return *out ? STATUS_OK
-                : status_fail(STATUS_INVALID, "%s: the weights lack the tensor %s%s", self->folder, buffer, hint);
+/* Of a weight that has one element for each number. */
+static bool is_transposed(const model_family *family, const tensor_spec *tensor, const module_claim *claim) {
+    if (!claim->experts) {
+        return claim->columns && tensor_is_in_layer(tensor) && family->transposes_layers;
+    }
+    const safetensor *weight = family->fused_experts == EXPERTS_BY_SHAPE ? claim_peek(claim, "weight") : NULL;
+    return weight ? !claim_has_shape(claim, weight, claim->rows, claim->columns)
+                  : family->fused_experts == EXPERTS_TRANSPOSED;
 }
 
-/* Under either name the scales multiply: the first is the inverse of what the quantizer multiplied by. */
-static status claim_scales(stored_module *out, opener *self, const tensor_spec *tensor) {
-    char buffer[MAX_NAME_BYTES];
-    out->scales = map_remove(&self->unclaimed, name_of(buffer, self, tensor, "weight_scale_inv"));
-    TRY(out->scales ? STATUS_OK : take(&out->scales, self, tensor, "weight_scale", ", which an FP8 matrix needs"));
-    return row_scales_expect(out->scales, tensor->module_rows);
-}
-
-static status claim_weight(stored_module *out, opener *self, const tensor_spec *tensor) {
+static status claim_module(stored_module *out, opener *self, const tensor_spec *tensor, const stored_name *name) {
     const architecture *model = self->model;
-    bool is_head = tensor == architecture_head(model), is_norm = tensor->use == TENSOR_NORM;
+    module_claim claim = claim_of(self, tensor, name);
+    bool is_head = tensor == architecture_head(model);
     if (is_head && model->shares_matrix) {
-        *out = self->result->modules[architecture_index(model, architecture_embedding(model))];
-        return STATUS_OK;
+        *out = *modules_of(self->result, architecture_embedding(model));
+    } else {
+        *out = (stored_module){.has_experts = claim.experts > 0,
+                               .of_one_expert = name->of_one_expert,
+                               .transposed = is_transposed(model->family, tensor, &claim),
+                               .adds_one = tensor->use == TENSOR_NORM && model->family->norms_add_one};
+        TRY(scheme_claim(out, &claim, is_head ? ", and tie_word_embeddings is not set" : ""));
     }
-    TRY(take(&out->weight, self, tensor, "weight", is_head ? ", and tie_word_embeddings is not set" : ""));
-    out->adds_one = is_norm && model->family->norms_add_one;
-    out->transposed = !is_norm && tensor_is_in_layer(tensor) && model->family->transposes_layers;
-    /* A transposed matrix is never taken in FP8: a scale for each of its stored rows would be one for each input. */
-    if (out->transposed) {
-        return safetensor_expect(out->weight, tensor->columns.size, tensor->module_rows);
-    }
-    if (model->is_quantized && !is_norm && out->weight->type == DTYPE_F8) {
-        TRY(safetensor_expect_shape(out->weight, tensor->module_rows, tensor->columns.size));
-        return claim_scales(out, self, tensor);
-    }
-    return safetensor_expect(out->weight, tensor->module_rows, is_norm ? 0 : tensor->columns.size);
-}
-
-static status claim(stored_module *out, opener *self, const tensor_spec *tensor) {
-    if (tensor->first_row) {
-        *out = out[-1]; /* a later part of a fused module */
-        return STATUS_OK;
-    }
-    TRY(claim_weight(out, self, tensor));
     if (!tensor->has_bias) {
         return STATUS_OK;
     }
-    TRY(take(&out->bias, self, tensor, "bias", ""));
-    return safetensor_expect(out->bias, tensor->module_rows, 0);
+    TRY(claim_take(&out->bias, &claim, "bias", ""));
+    TRY(safetensor_expect_wide(out->bias));
+    return claim_expect_shape(&claim, out->bias, claim.rows, 0);
+}
+
+/* Fills in one module for each of the tensor's experts. */
+static status claim_modules(stored_module *out, opener *self, const tensor_spec *tensor) {
+    int32_t count = matrix_count(tensor);
+    if (tensor->first_row && !out[-1].of_one_expert) {
+        memcpy(out, out - count, (size_t)count * sizeof *out); /* a later part of a fused module */
+        return STATUS_OK;
+    }
+    int32_t form = find_form(self, tensor);
+    for (int32_t expert = 0; expert < count; expert++) {
+        if (expert && out->has_experts) {
+            out[expert] = *out;
+            out[expert].expert = expert;
+            continue;
+        }
+        stored_name name;
+        tensor_stored_name(&name, self->model, self->prefixes, tensor, MAX_OF(form, 0), expert);
+        TRY(claim_module(&out[expert], self, tensor, &name));
+    }
+    return STATUS_OK;
+}
+
+/* GPTQ saves each column's group even where the groups are in order, and such a matrix needs no list. Otherwise the
+ * list joins `*scatter`. */
+static status settle_groups(uint64_t *scatter, stored_module *module, int32_t columns, int32_t expert) {
+    int32_t *blocks = mem_resize(NULL, (size_t)columns, sizeof *blocks);
+    status error =
+        module_read_column_blocks(module, blocks, 0, columns, module_block_count(columns, module->block_columns));
+    int32_t width = module->block_columns ? module->block_columns : columns, strays = 0;
+    for (int32_t first = 0, block = 0; first < columns && !error; first += width, block++) {
+        for (int32_t column = first; column < MIN_OF(first + width, columns); column++) {
+            strays |= blocks[column] ^ block;
+        }
+    }
+    if (strays) {
+        *scatter = XXH3_64bits_withSeed(blocks, (size_t)columns * sizeof *blocks, *scatter + (uint64_t)expert) | 1;
+    }
+    module->groups = strays ? module->groups : NULL;
+    free(blocks);
+    return error;
+}
+
+static tensor_storage storage_of(const stored_module *module) {
+    const safetensor *scales = module->scales;
+    return (tensor_storage){.format = module->format,
+                            .block_rows = module->block_rows,
+                            .block_columns = module->block_columns,
+                            .scale_type = scales && scales->readable ? scales->type : DTYPE_F32,
+                            .has_zeros = module->zeros != NULL};
+}
+
+/* What holds all of the tensor's experts. */
+static status note_storage(tensor_spec *tensor, stored_module *modules) {
+    tensor_storage all = storage_of(modules);
+    uint64_t scatter = 0;
+    bool blocks_differ = false;
+    for (int32_t expert = 0; expert < matrix_count(tensor); expert++) {
+        stored_module *module = &modules[expert];
+        TRY(module->groups ? settle_groups(&scatter, module, tensor->columns.size, expert) : STATUS_OK);
+        blocks_differ |= module->block_columns != modules->block_columns;
+        all = tensor_storage_join(all, storage_of(module));
+    }
+    all.scatter = scatter;
+    all.is_mixed |= scatter && blocks_differ;
+    tensor->stored = all;
+    return STATUS_OK;
 }
 
 /* A tensor that nothing uses means that the model is not what its configuration says. */
@@ -149,33 +229,41 @@ static status refuse_strays(const opener *self) {
     return STATUS_OK;
 }
 
+/* A router is held in its own type. Some families keep it in float32, which must not widen every other matrix. */
 static dtype common_matrix_type(const checkpoint *self) {
     dtype type = DTYPE_F8;
-    for (int32_t i = 0; i < self->model->tensor_count; i++) {
-        const safetensor *weight = self->modules[i].weight;
-        if (weight->dimensions == 2 && weight->type != DTYPE_F8) {
-            type = type == DTYPE_F8 || type == weight->type ? weight->type : DTYPE_F32;
+    TENSORS_EACH (tensor, self->model) {
+        for (int32_t expert = 0; expert < matrix_count(tensor) && tensor->use != TENSOR_ROUTER; expert++) {
+            const stored_module *module = modules_of(self, tensor) + expert;
+            if (module->weight->dimensions > 1 && !format_is_quantized(module->format)) {
+                type = type == DTYPE_F8 || type == module->weight->type ? module->weight->type : DTYPE_F32;
+            }
         }
     }
     return type == DTYPE_F8 ? DTYPE_F32 : type;
 }
 
 static status claim_all(opener *self) {
+    checkpoint *result = self->result;
     self->prefixes = self->prefixes ? self->prefixes : family_prefixes(self->model->family);
     settle_tied_head(self);
     TENSORS_EACH (tensor, self->model) {
-        stored_module *module = &self->result->modules[architecture_index(self->model, tensor)];
-        TRY(claim(module, self, tensor));
-        tensor->format = module->scales ? FORMAT_FP8_ROWS : format_of_type(module->weight->type);
+        result->first_modules[architecture_index(self->model, tensor)] = result->modules.count;
+        VEC_RESERVE(&result->modules, matrix_count(tensor));
+        result->modules.count += (size_t)matrix_count(tensor);
+        TRY(claim_modules(modules_of(result, tensor), self, tensor));
+        TRY(note_storage(tensor, modules_of(result, tensor)));
     }
     TRY(refuse_strays(self));
-    self->model->weight_type = common_matrix_type(self->result);
+    self->model->weight_type = common_matrix_type(result);
     return STATUS_OK;
 }
 
-static opener start_opening(architecture *model) {
+static opener start_opening(architecture *model, const scheme *quantization) {
     checkpoint *result = mem_alloc(1, sizeof *result);
-    *result = (checkpoint){.model = model, .modules = mem_alloc(model->tensor_count, sizeof *result->modules)};
+    *result = (checkpoint){.model = model,
+                           .quantization = *quantization,
+                           .first_modules = mem_alloc(model->tensor_count, sizeof *result->first_modules)};
     return (opener){.result = result, .model = model};
 }
 
@@ -204,8 +292,8 @@ static status open_files(opener *self, file_names *names) {
     return claim_all(self);
 }
 
-status checkpoint_open(checkpoint **out, architecture *model, const char *folder) {
-    opener self = start_opening(model);
+status checkpoint_open(checkpoint **out, architecture *model, const scheme *quantization, const char *folder) {
+    opener self = start_opening(model, quantization);
     self.folder = folder;
     file_names names = {0};
     status error = open_files(&self, &names);
@@ -223,8 +311,9 @@ static status adopt_files(opener *self, str paths, int descriptor) {
     return claim_all(self);
 }
 
-status checkpoint_adopt(checkpoint **out, architecture *model, str paths, int first_descriptor) {
-    opener self = start_opening(model);
+status checkpoint_adopt(checkpoint **out, architecture *model, const scheme *quantization, str paths,
+                        int first_descriptor) {
+    opener self = start_opening(model, quantization);
     return finish_opening(out, &self, adopt_files(&self, paths, first_descriptor));
 }
 
@@ -236,7 +325,8 @@ void checkpoint_close(checkpoint *self) {
         safetensors_close(*file);
     }
     VEC_FREE(&self->files);
-    free(self->modules);
+    VEC_FREE(&self->modules);
+    free(self->first_modules);
     free(self->model);
     free(self);
 }
@@ -245,8 +335,12 @@ const architecture *checkpoint_architecture(const checkpoint *self) {
     return self->model;
 }
 
-const stored_module *checkpoint_module(const checkpoint *self, int32_t tensor) {
-    return &self->modules[tensor];
+const scheme *checkpoint_scheme(const checkpoint *self) {
+    return &self->quantization;
+}
+
+const stored_module *checkpoint_module(const checkpoint *self, int32_t tensor, int32_t expert) {
+    return modules_of(self, &self->model->tensors[tensor]) + expert;
 }
 
 const safetensors *const *checkpoint_files(const checkpoint *self, size_t *count) {
@@ -271,11 +365,13 @@ void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGE
     crypto_generichash_state hash;
     crypto_generichash_init(&hash, NULL, 0, CHECKPOINT_FINGERPRINT_BYTES);
     hash_bytes(&hash, &self->model->spec, sizeof self->model->spec);
-    hash_bytes(&hash, &self->model->quantizes_activations, sizeof self->model->quantizes_activations);
-    for (const stored_module *module = self->modules; module < self->modules + self->model->tensor_count; module++) {
-        hash_tensor(&hash, module->weight);
-        hash_tensor(&hash, module->bias);
-        hash_tensor(&hash, module->scales);
+    hash_bytes(&hash, &self->quantization, sizeof self->quantization);
+    VEC_EACH (module, &self->modules) {
+        const safetensor *parts[] = {module->weight, module->bias,   module->scales,
+                                     module->zeros,  module->factor, module->groups};
+        for (size_t i = 0; i < COUNT_OF(parts) && module->expert == 0; i++) {
+            hash_tensor(&hash, parts[i]);
+        }
     }
     crypto_generichash_final(&hash, out, CHECKPOINT_FINGERPRINT_BYTES);
 }

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,9 +16,9 @@
 enum {
     LENGTH_BYTES = 8,
     MAX_HEADER_BYTES = 100000000, /* the format's own limit */
-    MAX_HEADER_VALUES = 1 << 20,
-    BUFFER_BYTES = 1 << 20,
-    SKIP_BYTES = 16 << 10, /* a gap between rows that costs more to copy than a system call does */
+    MAX_HEADER_VALUES = 1 << 21,  /* 8 or 9 for each tensor */
+    BUFFER_BYTES = 256 << 10,     /* stays in a core's cache */
+    SKIP_BYTES = 16 << 10,        /* a gap between rows that costs more to copy than a system call does */
     QUOTED_BYTES = 200,
 };
 
@@ -25,6 +26,12 @@ static const struct {
     const char *name;
     dtype type;
 } readable_types[] = {{"F32", DTYPE_F32}, {"BF16", DTYPE_BF16}, {"F16", DTYPE_F16}, {"F8_E4M3", DTYPE_F8}};
+
+/* These hold packed codes, zero points, exponents and indices, whose meaning a quantization scheme gives. */
+static const struct {
+    const char *name;
+    int32_t bytes;
+} raw_types[] = {{"U8", 1}, {"I8", 1}, {"F8_E8M0", 1}, {"I32", 4}};
 
 /* What else ends up under a safetensors name, by its first bytes. */
 static const struct {
@@ -90,7 +97,7 @@ static bool is_size_list(const json *list, size_t max_count) {
 }
 
 static bool shape_fills_bytes(const safetensor *tensor) {
-    int64_t bytes = (int64_t)dtype_size(tensor->type);
+    int64_t bytes = tensor->element_bytes;
     for (int32_t i = 0; i < tensor->dimensions; i++) {
         if (__builtin_mul_overflow(bytes, tensor->shape[i], &bytes)) {
             return false;
@@ -116,9 +123,13 @@ static status parse_tensor(safetensor *tensor, const json *entry, int64_t data_s
         if (str_is(type->text, readable_types[i].name)) {
             tensor->readable = true;
             tensor->type = readable_types[i].type;
+            tensor->element_bytes = (int32_t)dtype_size(tensor->type);
         }
     }
-    if (tensor->readable && !shape_fills_bytes(tensor)) {
+    for (size_t i = 0; i < COUNT_OF(raw_types); i++) {
+        tensor->element_bytes = str_is(type->text, raw_types[i].name) ? raw_types[i].bytes : tensor->element_bytes;
+    }
+    if (tensor->element_bytes && !shape_fills_bytes(tensor)) {
         return status_fail(STATUS_INVALID, "its shape does not match its %" PRId64 " bytes", tensor->bytes);
     }
     return STATUS_OK;
@@ -228,6 +239,29 @@ int64_t safetensor_rows(const safetensor *tensor) {
     return tensor->dimensions ? tensor->shape[0] : 1;
 }
 
+safetensor safetensor_at(const safetensor *tensor, int64_t index) {
+    assert(tensor->dimensions > 0 && index >= 0 && index < tensor->shape[0]);
+    safetensor part = *tensor;
+    part.bytes /= tensor->shape[0];
+    part.offset += index * part.bytes;
+    part.shape[--part.dimensions] = 0;
+    memcpy(part.shape, tensor->shape + 1, (size_t)part.dimensions * sizeof *part.shape);
+    return part;
+}
+
+bool safetensor_is(const safetensor *tensor, const char *type_name) {
+    return str_is(tensor->type_name, type_name);
+}
+
+status safetensor_expect_type(const safetensor *tensor, const char *type_name) {
+    if (!safetensor_is(tensor, type_name)) {
+        return status_fail(STATUS_UNSUPPORTED, "%s: %s is stored as %.*s, but its quantization scheme calls for %s",
+                           tensor->file->path, tensor->name.ptr, STR_ARG(str_excerpt(tensor->type_name, QUOTED_BYTES)),
+                           type_name);
+    }
+    return STATUS_OK;
+}
+
 status safetensor_expect_wide(const safetensor *tensor) {
     if (!tensor->readable || tensor->type == DTYPE_F8) {
         return status_fail(STATUS_UNSUPPORTED, "%s: %s is stored as %.*s; only BF16, F16 and F32 are supported",
@@ -236,18 +270,21 @@ status safetensor_expect_wide(const safetensor *tensor) {
     return STATUS_OK;
 }
 
-status safetensor_expect_shape(const safetensor *tensor, int64_t rows, int64_t columns) {
-    int32_t dimensions = columns ? 2 : 1;
-    if (tensor->dimensions == dimensions && tensor->shape[0] == rows && tensor->shape[1] == columns) {
+status safetensor_expect_sizes(const safetensor *tensor, const int64_t *shape, int32_t dimensions) {
+    if (tensor->dimensions == dimensions && memcmp(tensor->shape, shape, (size_t)dimensions * sizeof *shape) == 0) {
         return STATUS_OK;
     }
     strbuf shapes = {0};
     print_shape(&shapes, tensor->shape, tensor->dimensions);
     strbuf_add(&shapes, STR(", but the configuration calls for "));
-    print_shape(&shapes, (int64_t[]){rows, columns}, dimensions);
+    print_shape(&shapes, shape, dimensions);
     status error = status_fail(STATUS_INVALID, "%s: %s has shape %s", tensor->file->path, tensor->name.ptr, shapes.ptr);
     strbuf_free(&shapes);
     return error;
+}
+
+status safetensor_expect_shape(const safetensor *tensor, int64_t rows, int64_t columns) {
+    return safetensor_expect_sizes(tensor, (int64_t[]){rows, columns}, columns ? 2 : 1);
 }
 
 status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns) {
@@ -255,18 +292,23 @@ status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns
     return safetensor_expect_shape(tensor, rows, columns);
 }
 
-/* A slice in bytes, and where it goes. */
+/* Where a slice's rows go. */
+typedef struct {
+    char *start;
+    size_t pitch;
+    bool converts; /* to `type` */
+    dtype type;
+} destination;
+
+/* A slice in bytes. */
 typedef struct {
     const safetensor *tensor;
     int64_t offset;
     size_t rows, columns;
     size_t row_bytes, file_pitch;
-    char *to;
-    dtype to_type;
-    size_t to_pitch;
 } transfer;
 
-static status read_through_buffer(const transfer *job) {
+static status read_through_buffer(const transfer *job, destination to) {
     bool skip_gaps = job->file_pitch - job->row_bytes >= SKIP_BYTES;
     size_t batch = skip_gaps ? 1 : MIN_OF(job->rows, DIVIDE_UP(BUFFER_BYTES, job->file_pitch));
     char *buffer = mem_resize(NULL, batch, job->file_pitch);
@@ -276,35 +318,44 @@ static status read_through_buffer(const transfer *job) {
         error = safetensors_read_bytes(job->tensor->file, buffer, (rows - 1) * job->file_pitch + job->row_bytes,
                                        job->offset + (int64_t)(first * job->file_pitch));
         for (size_t row = 0; row < rows && !error; row++) {
-            dtype_convert(job->to + (first + row) * job->to_pitch, job->to_type, buffer + row * job->file_pitch,
-                          job->tensor->type, job->columns);
+            char *line = to.start + (first + row) * to.pitch;
+            if (to.converts) {
+                dtype_convert(line, to.type, buffer + row * job->file_pitch, job->tensor->type, job->columns);
+            } else {
+                memcpy(line, buffer + row * job->file_pitch, job->row_bytes);
+            }
         }
     }
     free(buffer);
     return error;
 }
 
-status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride, safetensor_slice slice) {
-    int64_t width = tensor->dimensions == 2 ? tensor->shape[1] : 1;
+static status read_slice(const safetensor *tensor, destination to, safetensor_slice slice) {
     assert(slice.first_row >= 0 && slice.rows >= 0 && slice.first_row + slice.rows <= safetensor_rows(tensor));
-    assert(slice.first_column >= 0 && slice.columns >= 0 && slice.first_column + slice.columns <= width);
     if (slice.rows == 0 || slice.columns == 0) {
         return STATUS_OK;
     }
-    size_t size = dtype_size(tensor->type);
+    int64_t size = tensor->element_bytes, pitch = tensor->bytes / safetensor_rows(tensor);
+    assert(size && slice.first_column >= 0 && slice.columns > 0 &&
+           (slice.first_column + slice.columns) * size <= pitch);
     transfer job = {
         .tensor = tensor,
-        .offset = tensor->offset + (slice.first_row * width + slice.first_column) * (int64_t)size,
+        .offset = tensor->offset + slice.first_row * pitch + slice.first_column * size,
         .rows = (size_t)slice.rows,
         .columns = (size_t)slice.columns,
-        .row_bytes = (size_t)slice.columns * size,
-        .file_pitch = (size_t)width * size,
-        .to = to,
-        .to_type = type,
-        .to_pitch = stride * dtype_size(type),
+        .row_bytes = (size_t)(slice.columns * size),
+        .file_pitch = (size_t)pitch,
     };
-    if (type == tensor->type && slice.columns == width && stride == job.columns) {
-        return safetensors_read_bytes(tensor->file, to, job.rows * job.row_bytes, job.offset);
+    if (!to.converts && job.row_bytes == job.file_pitch && to.pitch == job.file_pitch) {
+        return safetensors_read_bytes(tensor->file, to.start, job.rows * job.row_bytes, job.offset);
     }
-    return read_through_buffer(&job);
+    return read_through_buffer(&job, to);
+}
+
+status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride, safetensor_slice slice) {
+    return read_slice(tensor, (destination){to, stride * dtype_size(type), type != tensor->type, type}, slice);
+}
+
+status safetensor_read_raw(const safetensor *tensor, void *to, size_t pitch, safetensor_slice slice) {
+    return read_slice(tensor, (destination){.start = to, .pitch = pitch}, slice);
 }

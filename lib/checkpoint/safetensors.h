@@ -17,6 +17,7 @@ typedef struct {
     str type_name; /* as the file spells it, such as "BF16" */
     bool readable; /* false for the number formats that dtype lacks */
     dtype type;
+    int32_t element_bytes; /* also of the integers that hold packed codes; 0 for a type that nothing here reads */
     int32_t dimensions;
     int64_t shape[SAFETENSORS_MAX_DIMENSIONS];
     int64_t offset, bytes; /* from the start of the file */
@@ -32,7 +33,7 @@ typedef struct safetensors {
     arena pool;
 } safetensors;
 
-/* Part of a matrix. A vector counts as a matrix of one column. */
+/* Part of a matrix. A vector counts as a matrix of one column, and all dimensions after the first as one. */
 typedef struct {
     int64_t first_row, rows, first_column, columns;
 } safetensor_slice;
@@ -48,12 +49,19 @@ MUST_USE status safetensors_read_bytes(const safetensors *file, void *to, size_t
 
 /* Its first dimension, and 1 for a scalar. */
 int64_t safetensor_rows(const safetensor *tensor);
+/* One of the tensors that lie along its first dimension, such as one expert's matrix. It keeps the whole's name. */
+safetensor safetensor_at(const safetensor *tensor, int64_t index);
+/* `type_name` is as the files spell it. */
+bool safetensor_is(const safetensor *tensor, const char *type_name);
+MUST_USE status safetensor_expect_type(const safetensor *tensor, const char *type_name);
 /* Fails unless it is BF16, F16 or F32: FP8 means nothing without scales. */
 MUST_USE status safetensor_expect_wide(const safetensor *tensor);
+MUST_USE status safetensor_expect_sizes(const safetensor *tensor, const int64_t *shape, int32_t dimensions);
 /* `columns` is 0 for a vector. */
 MUST_USE status safetensor_expect_shape(const safetensor *tensor, int64_t rows, int64_t columns);
-/* Both of these. */
+/* It is wide, and has that shape. */
 MUST_USE status safetensor_expect(const safetensor *tensor, int64_t rows, int64_t columns);
-/* Reads a slice of a readable tensor of up to two dimensions, into rows that are `stride` elements apart, converted
- * to `type`. */
+/* Reads a slice of a readable tensor into rows that are `stride` elements apart, converted to `type`. */
 MUST_USE status safetensor_read(const safetensor *tensor, void *to, dtype type, size_t stride, safetensor_slice slice);
+/* The same without converting, for any tensor that has element_bytes. The rows of `to` are `pitch` bytes apart. */
+MUST_USE status safetensor_read_raw(const safetensor *tensor, void *to, size_t pitch, safetensor_slice slice);

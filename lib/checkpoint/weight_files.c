@@ -6,7 +6,6 @@
 
 #include "lib/base/json_fields.h"
 #include "lib/base/map.h"
-#include "lib/checkpoint/schemes/scheme.h"
 
 /* Each shard stays open. The largest published models have about 200. */
 enum { MAX_SHARDS = 900 };
@@ -29,11 +28,6 @@ static const struct {
     {"snapshots", "belongs to the Hugging Face cache; name the hub id, or a folder inside snapshots"},
 };
 
-/* Early releases declare their quantization only in a file of its own. */
-static const struct {
-    const char *name, *method;
-} quantization_files[] = {{"quantize_config.json", "GPTQ"}, {"quant_config.json", "AWQ"}};
-
 bool file_names_have(const file_names *names, const char *name) {
     VEC_EACH (entry, names) {
         if (strcmp(*entry, name) == 0) {
@@ -44,12 +38,6 @@ bool file_names_have(const file_names *names, const char *name) {
 }
 
 status weight_files_choose(bool *indexed, const file_names *present) {
-    for (size_t i = 0; i < COUNT_OF(quantization_files); i++) {
-        if (file_names_have(present, quantization_files[i].name)) {
-            return status_fail(STATUS_UNSUPPORTED, "%s marks the weights as %s, but " SUPPORTED_WEIGHTS,
-                               quantization_files[i].name, quantization_files[i].method);
-        }
-    }
     *indexed = !file_names_have(present, WEIGHTS_FILE);
     if (!*indexed || file_names_have(present, WEIGHTS_INDEX_FILE)) {
         return STATUS_OK;

@@ -108,14 +108,23 @@ static status fetch_listing(resolver *self, int attempts) {
     return STATUS_OK;
 }
 
-/* The configuration comes first and alone, since it gives the best reason to refuse a model. */
+/* The configuration comes first, with only a quantization scheme's own settings, since those give the best reason to
+ * refuse a model. */
 static status check_config(resolver *self, const char *snapshot) {
     if (!file_names_have(&self->listed, CONFIG_FILE)) {
         return STATUS_OK;
     }
-    TRY(hub_download(&self->source, &(file_names){.items = (const char *[]){CONFIG_FILE}, .count = 1}, NULL));
+    file_names names = {0};
+    VEC_PUSH(&names, CONFIG_FILE);
+    for (int32_t i = 0; scheme_file_at(i); i++) {
+        if (file_names_have(&self->listed, scheme_file_at(i))) {
+            VEC_PUSH(&names, scheme_file_at(i));
+        }
+    }
+    status error = hub_download(&self->source, &names, NULL);
+    VEC_FREE(&names);
     architecture *model = NULL;
-    status error = model_folder_describe(&model, snapshot, self->request->rope_scaling);
+    error = error ? error : model_folder_describe(&model, snapshot, self->request->rope_scaling);
     free(model);
     return error;
 }

@@ -7,6 +7,7 @@
 #include "lib/base/mem.h"
 #include "lib/lora/packed.h"
 #include "lib/model/blocks/block.h"
+#include "lib/model/holding.h"
 
 /* A prompt is scored in slices of at least this many rows. */
 enum { MIN_OUTPUTS = 128 };
@@ -210,13 +211,12 @@ static status lay_out_kv(budget *self, const architecture *model, const shard *p
 status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
                    const budget_request *request, size_t free_bytes) {
     const engine_settings *settings = &request->settings;
-    bool quantizes = settings->quantization == PRECISION_FP8;
-    TRY(check_kernels(&model->spec, kind, format_info_of(weights_layer_format(model, kind, quantizes))));
+    TRY(check_kernels(&model->spec, kind, format_info_of(holding_layer_format(model, kind, settings))));
     TRY(choose_limits(&out->limits, &model->spec, kind, request));
-    choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, quantizes));
+    choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, settings));
     TRY(size_pool(out, kind, settings));
     buffer_memory sizes = {0};
-    out->weight_bytes = weights_measure(&out->gemms, model, part, kind, request);
+    TRY(weights_measure(&out->weight_bytes, &out->gemms, model, part, kind, request));
     buffers_carve(&(buffers){0}, &sizes, model, part, kind, out);
     out->buffer_bytes = sizes.own.used_bytes + sizes.exchanged.used_bytes;
     out->exchanged_bytes = sizes.exchanged.used_bytes;

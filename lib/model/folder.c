@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "lib/base/json_fields.h"
-#include "lib/checkpoint/schemes/scheme.h"
 #include "lib/checkpoint/weight_files.h"
 #include "lib/model/blocks/vocabulary.h"
+#include "lib/model/forecast.h"
 
 enum { MAX_OVERRIDE_VALUES = 1024 };
 
@@ -60,30 +60,39 @@ static status parse_override(const json **out, arena *pool, const char *text) {
     return STATUS_OK;
 }
 
-static status describe(architecture **out, arena *pool, const char *folder, const char *rope_scaling) {
-    const char *path = arena_format(pool, "%s/config.json", folder);
-    const json *root = NULL, *override = NULL;
-    TRY(json_parse_file(&root, pool, path));
-    TRY(parse_override(&override, pool, rope_scaling));
-    model_spec *spec = arena_alloc(pool, 1, sizeof *spec);
+/* A model's settings while they are being read. */
+typedef struct {
+    arena pool;
     scheme quantization;
+    module_rules rules;
+} description;
+
+static status describe(architecture **out, description *self, const char *folder, const char *rope_scaling) {
+    const char *path = arena_format(&self->pool, "%s/config.json", folder);
+    const json *root = NULL, *override = NULL;
+    TRY(json_parse_file(&root, &self->pool, path));
+    TRY(parse_override(&override, &self->pool, rope_scaling));
+    model_spec *spec = arena_alloc(&self->pool, 1, sizeof *spec);
     TRY(status_context(family_read(spec, root, override), "%s", path));
-    TRY(status_context(scheme_read(&quantization, root), "%s", path));
+    TRY(scheme_read(&self->quantization, &self->rules, &self->pool, folder, root));
     architecture *model = *out = model_declare(spec);
     model->weight_type = declared_type(root);
-    model->is_quantized = quantization.is_declared;
-    model->quantizes_activations = quantization.quantizes_activations;
-    TENSORS_EACH (tensor, model) {
-        bool is_quantized = format_is_quantized(quantization.format) && tensor_is_quantizable(tensor);
-        tensor->format = is_quantized ? quantization.format : format_of_type(model->weight_type);
-    }
+    model->quantizes_activations = self->quantization.quantizes_activations;
     return STATUS_OK;
 }
 
+static void description_free(description *self) {
+    VEC_FREE(&self->rules);
+    arena_free(&self->pool);
+}
+
 status model_folder_describe(architecture **out, const char *folder, const char *rope_scaling) {
-    arena pool = {0};
-    status error = describe(out, &pool, folder, rope_scaling);
-    arena_free(&pool);
+    description settings = {0};
+    status error = describe(out, &settings, folder, rope_scaling);
+    if (!error) {
+        forecast_storage(*out, &settings.rules);
+    }
+    description_free(&settings);
     return error;
 }
 
@@ -103,17 +112,20 @@ static status explain_missing_config(status missing, const char *folder) {
 
 status model_folder_open(checkpoint **out, const char *folder, const char *rope_scaling) {
     architecture *model = NULL;
-    status error = model_folder_describe(&model, folder, rope_scaling);
+    description settings = {0};
+    status error = describe(&model, &settings, folder, rope_scaling);
+    description_free(&settings);
     if (error) {
         return error->code == STATUS_NOT_FOUND ? explain_missing_config(error, folder) : error;
     }
-    return checkpoint_open(out, model, folder);
+    return checkpoint_open(out, model, &settings.quantization, folder);
 }
 
-/* The architecture's bytes before `family`, whose address means nothing in another process, and then each file's path
- * with its NUL. */
+/* The architecture's bytes before `family`, whose address means nothing in another process; the scheme's; and then
+ * each file's path with its NUL. */
 void model_folder_export(const checkpoint *source, strbuf *out) {
     strbuf_add(out, (str){(const char *)checkpoint_architecture(source), offsetof(architecture, family)});
+    strbuf_add(out, (str){(const char *)checkpoint_scheme(source), sizeof(scheme)});
     size_t count;
     const safetensors *const *files = checkpoint_files(source, &count);
     for (size_t i = 0; i < count; i++) {
@@ -126,5 +138,8 @@ status model_folder_import(checkpoint **out, str exported, int first_descriptor)
     architecture *sent = memcpy(mem_alloc(1, sizeof *sent), exported.ptr, bytes);
     architecture *model = memcpy(model_declare(&sent->spec), sent, bytes);
     free(sent);
-    return checkpoint_adopt(out, model, str_slice(exported, bytes, exported.len), first_descriptor);
+    scheme quantization;
+    memcpy(&quantization, exported.ptr + bytes, sizeof quantization);
+    str paths = str_slice(exported, bytes + sizeof quantization, exported.len);
+    return checkpoint_adopt(out, model, &quantization, paths, first_descriptor);
 }

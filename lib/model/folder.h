@@ -9,7 +9,7 @@
 /* The tensors of a spec, whose model_type names a family. Its matrices count as f32. */
 architecture *model_declare(const model_spec *spec);
 
-/* Reads config.json alone, so it works before any weights are downloaded. */
+/* Reads only config.json, and a quantization scheme's own settings, so it works before any weights are downloaded. */
 MUST_USE status model_folder_describe(architecture **out, const char *folder, const char *rope_scaling);
 MUST_USE status model_folder_open(checkpoint **out, const char *folder, const char *rope_scaling);
 

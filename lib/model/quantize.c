@@ -39,18 +39,20 @@ WIDE_VECTORS static float scale_row_wide(float *row, row_cut cut) {
     return scale_row(row, cut);
 }
 
-static status quantize_rows(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
-                            const tensor_slice *slice) {
+status quantize_read(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
+                     const tensor_slice *slice) {
     dtype type = checkpoint_architecture(source)->weight_type;
     int32_t columns = checkpoint_architecture(source)->tensors[slice->tensor].columns.size;
     size_t row_bytes = columns * dtype_size(type);
-    int32_t block_rows = (int32_t)DIVIDE_UP(BLOCK_BYTES, row_bytes);
+    /* Every block of a transposed matrix's rows is a pass over all of its bytes, so there is only one. */
+    bool is_transposed = checkpoint_module(source, slice->tensor, slice->expert)->transposed;
+    int32_t block_rows = is_transposed ? slice->rows : (int32_t)DIVIDE_UP(BLOCK_BYTES, row_bytes);
     char *block = mem_resize(NULL, MIN_OF(block_rows, slice->rows), row_bytes);
     float *row = mem_resize(NULL, columns, sizeof *row);
     row_cut cut = {columns, slice->first_column, slice->columns};
     status error = STATUS_OK;
     for (int32_t done = 0; done < slice->rows && !error; done += block_rows) {
-        tensor_slice whole = {.tensor = slice->tensor, .columns = columns};
+        tensor_slice whole = {.tensor = slice->tensor, .columns = columns, .expert = slice->expert};
         whole.first_row = slice->first_row + done;
         whole.rows = MIN_OF(block_rows, slice->rows - done);
         error = slice_read(source, block, type, columns, &whole);
@@ -63,13 +65,4 @@ static status quantize_rows(const checkpoint *source, uint8_t *codes, size_t str
     free(row);
     free(block);
     return error;
-}
-
-status quantize_read(const checkpoint *source, uint8_t *codes, size_t stride, float *scales,
-                     const tensor_slice *slice) {
-    if (!checkpoint_module(source, slice->tensor)->scales) {
-        return quantize_rows(source, codes, stride, scales, slice);
-    }
-    TRY(slice_read_scales(source, scales, slice));
-    return slice_read(source, codes, DTYPE_F8, stride, slice);
 }

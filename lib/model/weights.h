@@ -9,8 +9,8 @@ enum { BLOCK_MAX_SLOTS = 12 };
 /* A declared tensor with those that are stacked under it, cut to the rank's share and padded with zeros. It is zeroed
  * where the model or the rank has no such tensor. */
 typedef struct {
-    matrix matrix; /* a norm's gains are its one column */
-    void *bias;    /* [matrix.rows], or NULL */
+    matrix matrix; /* a vector is its one column; of experts it is the first that the rank holds, as matrix_at says */
+    void *bias;    /* [matrix.rows] for each held expert, or NULL */
     adapter_site adapters;
 } weight;
 
@@ -22,14 +22,12 @@ typedef struct {
     block_weights *blocks; /* for every block of the model, as spec.h counts them; the caller frees it */
 } rank_weights;
 
-/* The format of the layers' matrices, but for those that a checkpoint leaves unquantized. `quantize` asks for FP8; a
- * checkpoint that stores any matrix in FP8 is held as it is stored instead. */
-weight_format weights_layer_format(const architecture *model, backend_kind kind, bool quantize);
-/* Whether the operator, by `quantize`, or the checkpoint asks that the inputs of FP8 matrices be quantized too. */
-bool weights_want_codes(const architecture *model, bool quantize);
-/* Returns their bytes. */
-size_t weights_measure(gemm_needs *needs, const architecture *model, const shard *part, backend_kind kind,
-                       const budget_request *request);
+/* Whether the operator or the checkpoint asks that the inputs of FP8 matrices be quantized too, and there are such. */
+bool weights_want_codes(const architecture *model, const engine_settings *settings);
+/* Gives their bytes. Fails if the backend cannot hold the rank's share of a matrix in the format that it is stored in.
+ */
+MUST_USE status weights_measure(size_t *bytes, gemm_needs *needs, const architecture *model, const shard *part,
+                                backend_kind kind, const budget_request *request);
 
 /* Reads this rank's slices, and nothing else, from the checkpoint. `adapter_pool` is NULL if there is none. */
 MUST_USE status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,

@@ -108,7 +108,7 @@ static void read_weights(const checkpoint *source) {
             .tensor = architecture_index(model, tensor), .rows = tensor->rows.size, .columns = tensor->columns.size};
         float *values = mem_alloc((size_t)slice.rows * slice.columns, sizeof *values);
         FUZZ_CHECK(fuzz_ok(slice_read(source, values, DTYPE_F32, slice.columns, &slice)) ||
-                   format_is_quantized(tensor->format));
+                   format_is_quantized(tensor->stored.format));
         free(values);
     }
 }

@@ -1,17 +1,29 @@
-/* The `fp8` method of transformers and vLLM. Its activation_scheme, static or dynamic, always quantizes the inputs. */
+/* The `fp8` method of transformers, vLLM and DeepSeek: e4m3 weights with a scale for the tensor, for each row, or for
+ * each block of `weight_block_size`. Its activation_scheme, static or dynamic, always quantizes the inputs. With
+ * `scale_fmt: ue8m0` the scales are powers of two, which their tensor's type tells how to read. */
 #include "lib/base/json_fields.h"
-#include "lib/checkpoint/schemes/row_scales.h"
 #include "lib/checkpoint/schemes/table.h"
 
-status fp8_method_read(scheme *out, const json *settings) {
+static status read(scheme_reader *self, const json *settings) {
     const json *blocks = json_get(settings, "weight_block_size"), *format = json_get(settings, "fmt");
-    if (blocks) {
-        return field_refuse(STATUS_UNSUPPORTED, "weight_block_size", blocks, BY_TENSOR_OR_CHANNEL);
-    }
-    if (format && !scheme_is_word(format, "e4m3")) {
+    const json *scale_format = json_get(settings, "scale_fmt");
+    if (format && !scheme_is_word(format, "e4m3") && !scheme_is_word(format, "float8_e4m3fn")) {
         return field_refuse(STATUS_UNSUPPORTED, "fmt", format, "only e4m3 is supported");
     }
-    out->format = FORMAT_FP8_ROWS;
-    out->quantizes_activations = true;
-    return STATUS_OK;
+    if (scale_format && !scheme_is_word(scale_format, "ue8m0") && !scheme_is_word(scale_format, "float")) {
+        return field_refuse(STATUS_UNSUPPORTED, "scale_fmt", scale_format, "only float and ue8m0 are supported");
+    }
+    coding how = scheme_fixed_coding(FORMAT_FP8_ROWS);
+    TRY(blocks ? scheme_read_fp8_blocks(&how, blocks, "weight_block_size") : STATUS_OK);
+    self->out->quantizes_activations = true;
+    TRY(scheme_add(self, MODULES_OF_LAYERS, STR(""), how));
+    TRY(scheme_add_named(self, json_get(settings, "modules_to_not_convert"), (coding){0}));
+    return scheme_add_named(self, json_get(settings, "ignored_layers"), (coding){0});
 }
+
+static status claim(stored_module *out, const module_claim *module, bool is_packed) {
+    (void)is_packed;
+    return safetensor_is(out->weight, "F8_E4M3") ? claim_fp8(out, module) : STATUS_OK;
+}
+
+const scheme_type fp8_scheme = {.method = "fp8", .read = read, .claim = claim};
