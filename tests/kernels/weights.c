@@ -111,7 +111,7 @@ static void scatter_blocks(scene *self, matrix *weight, int index, size_t count)
     for (size_t which = 0; which < count; which++) {
         scene_shuffle(self, order, weight->columns);
         for (size_t i = 0; i < columns; i++) {
-            blocks[which * columns + i] = (uint16_t)(order[i] / weight->block_columns);
+            blocks[which * columns + i] = (uint16_t)(order[i] / block_width(weight));
         }
     }
     free(order);

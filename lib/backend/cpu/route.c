@@ -72,8 +72,10 @@ static void drop_groups(float *keys, const routing_rule *rule) {
     for (int32_t i = 0; i < rule->chosen_groups; i++) {
         take_best(kept, group_keys, rule->groups);
     }
-    for (int32_t i = 0; i < rule->count; i++) {
-        keys[i] = kept[i / size] ? keys[i] : -INFINITY;
+    for (int32_t group = 0; group < rule->groups; group++) {
+        for (int32_t i = 0; !kept[group] && i < size; i++) {
+            keys[group * size + i] = -INFINITY;
+        }
     }
 }
 
