@@ -81,7 +81,7 @@ static status write_slice(const checkpoint *source, char **arguments) {
     for (int i = 0; i < READ_NUMBERS; i++) {
         numbers[i] = (int32_t)strtol(arguments[1 + i], NULL, 10);
     }
-    tensor_slice slice = {0, numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]};
+    tensor_slice slice = {0, numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], 0};
     while (strcmp(checkpoint_architecture(source)->tensors[slice.tensor].role, arguments[0]) != 0) {
         slice.tensor++;
     }
