@@ -87,11 +87,11 @@ static module_claim claim_of(opener *self, const tensor_spec *tensor, const stor
 }
 
 /* Which of the tensor's names the files have, as tensor_stored_name counts them; -1 for none. */
-static int32_t find_form(opener *self, const tensor_spec *tensor) {
+static int32_t find_form(opener *self, const tensor_spec *tensor, bool (*is_there)(const module_claim *claim)) {
     stored_name name;
     for (int32_t form = 0; tensor_stored_name(&name, self->model, self->prefixes, tensor, form, 0); form++) {
         module_claim claim = claim_of(self, tensor, &name);
-        if (scheme_has_module(&claim)) {
+        if (is_there(&claim)) {
             return form;
         }
     }
@@ -106,10 +106,12 @@ static str weight_name(opener *self, const tensor_spec *tensor) {
  * each as it is gives the same result without reading them here. */
 static void settle_tied_head(opener *self) {
     const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
-    if (!self->model->shares_matrix || find_form(self, head) < 0) {
+    if (!self->model->shares_matrix || find_form(self, head, scheme_has_module) < 0) {
         return;
     }
-    void *weight = find_form(self, embedding) < 0 ? map_remove(&self->unclaimed, weight_name(self, head)) : NULL;
+    void *weight = find_form(self, embedding, scheme_has_module) < 0
+                       ? map_remove(&self->unclaimed, weight_name(self, head))
+                       : NULL;
     if (weight) {
         map_put(&self->unclaimed, weight_name(self, embedding), weight);
     }
@@ -147,6 +149,16 @@ static status claim_module(stored_module *out, opener *self, const tensor_spec *
     return claim_expect_shape(&claim, out->bias, claim.rows, 0);
 }
 
+/* Where a weight is missing, what belongs beside it shows under which name to miss it. */
+static bool has_companion(const module_claim *claim) {
+    static const char *const parts[] = {"bias", "scales", "weight_scale", "weight_scale_inv"};
+    bool any = false;
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        any |= claim_peek(claim, parts[i]) != NULL;
+    }
+    return any;
+}
+
 /* Fills in one module for each of the tensor's experts. */
 static status claim_modules(stored_module *out, opener *self, const tensor_spec *tensor) {
     int32_t count = matrix_count(tensor);
@@ -154,7 +166,8 @@ static status claim_modules(stored_module *out, opener *self, const tensor_spec 
         memcpy(out, out - count, (size_t)count * sizeof *out); /* a later part of a fused module */
         return STATUS_OK;
     }
-    int32_t form = find_form(self, tensor);
+    int32_t form = find_form(self, tensor, scheme_has_module);
+    form = form < 0 ? find_form(self, tensor, has_companion) : form;
     for (int32_t expert = 0; expert < count; expert++) {
         if (expert && out->has_experts) {
             out[expert] = *out;

@@ -8,6 +8,7 @@
 
 enum {
     LINE_BYTES = 64, /* of a cache */
+    PREFETCHED_ROWS = 8,
     WORD_BITS = 32,
     WORD_NIBBLES = 8,
     E8M0_BIAS = 127,
@@ -22,11 +23,13 @@ static safetensor own_part(const stored_module *self, const safetensor *tensor) 
     return self->has_experts && tensor->dimensions ? safetensor_at(tensor, is_shared ? 0 : self->expert) : *tensor;
 }
 
-/* to[rows, columns] from from[columns, rows]. It is inlined for each size, which makes the copy a single move. */
+/* to[rows, columns] from from[columns, rows]. It is inlined for each size, which makes the copy a single move.
+ * The lines that it writes lie a row apart, which is too far for the processor to foresee. */
 static inline __attribute__((always_inline)) void
 transpose(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t rows, size_t columns, size_t size) {
     for (size_t y = 0; y < rows; y++) {
-#pragma GCC unroll 4
+        __builtin_prefetch(to + (y + PREFETCHED_ROWS) * to_pitch, 1);
+#pragma GCC unroll 8
         for (size_t x = 0; x < columns; x++) {
             memcpy(to + y * to_pitch + x * size, from + x * from_pitch + y * size, size);
         }
@@ -142,8 +145,8 @@ static status read_packed_rows(const safetensor *from, char *to, size_t pitch, s
         for (int64_t y = 0; y < part.rows && !error; y++) {
             int64_t row = part.first_row + y;
             const uint32_t *first = strip + awq_place(row) * stride + (row / WORD_NIBBLES - first_word);
-            transpose(to + (size_t)y * pitch + done / 2, 0, (const char *)first, WORD_NIBBLES * strip_pitch, 1, squares,
-                      sizeof *first);
+            transpose(to + (size_t)y * pitch + done / 2, pitch, (const char *)first, WORD_NIBBLES * strip_pitch, 1,
+                      squares, sizeof *first);
         }
     }
     free(strip);

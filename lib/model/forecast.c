@@ -14,6 +14,7 @@ typedef struct {
     map by_name; /* the last rule that has each plain name; settings may list every module of every expert */
     VEC(const module_rule *) others;
     name_matcher *matcher;
+    bool gave_up; /* on the regular expressions, since they take too long */
 } rule_index;
 
 static bool has_wildcards(str pattern) {
@@ -43,8 +44,15 @@ static bool matches_wildcards(str pattern, const char *name) {
     return pattern.len + strlen(".*") < sizeof within && (!fnmatch(pattern.ptr, name, 0) || !fnmatch(within, name, 0));
 }
 
-static bool chooses(const rule_index *self, const module_rule *rule, const tensor_spec *tensor, const char *name) {
+static bool matches_expression(rule_index *self, str pattern, const char *name) {
     bool matches = false;
+    status error = self->gave_up ? STATUS_OK : name_matcher_test(&matches, self->matcher, "", pattern, "", name);
+    self->gave_up |= error && error->code == STATUS_LIMIT;
+    status_free(error);
+    return matches;
+}
+
+static bool chooses(rule_index *self, const module_rule *rule, const tensor_spec *tensor, const char *name) {
     switch (rule->choice) {
     case MODULES_OF_LAYERS:
         return tensor_is_in_layer(tensor);
@@ -53,12 +61,11 @@ static bool chooses(const rule_index *self, const module_rule *rule, const tenso
     case MODULES_NAMED:
         return matches_wildcards(rule->pattern, name);
     default:
-        status_free(name_matcher_test(&matches, self->matcher, "", rule->pattern, "", name));
-        return matches;
+        return matches_expression(self, rule->pattern, name);
     }
 }
 
-static const module_rule *find_rule(const rule_index *self, const tensor_spec *tensor, const char *name) {
+static const module_rule *find_rule(rule_index *self, const tensor_spec *tensor, const char *name) {
     const module_rule *found = find_named(self, name);
     for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
         found = later_of(found, find_named(self, dot + 1));
@@ -70,7 +77,7 @@ static const module_rule *find_rule(const rule_index *self, const tensor_spec *t
 }
 
 /* It is not known yet which of a tensor's names the files use, so it has all of them. One expert stands for all. */
-static const module_rule *rule_of(const rule_index *self, const architecture *model, const tensor_spec *tensor) {
+static const module_rule *rule_of(rule_index *self, const architecture *model, const tensor_spec *tensor) {
     const module_rule *found = NULL;
     stored_name name;
     for (const name_prefixes *prefixes = family_prefixes(model->family); prefixes->body; prefixes++) {

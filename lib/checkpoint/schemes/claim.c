@@ -113,7 +113,8 @@ static bool scales_fit(const stored_module *out, const module_claim *self, const
     if (!blocks->block_rows && claim_is_single(self, out->scales)) {
         return true;
     }
-    if (!blocks->block_columns && claim_has_shape(self, out->scales, down, 0)) {
+    /* With a transposed layer, a vector of scales might as well be one for each input. */
+    if (!blocks->block_columns && (!out->transposed || self->experts) && claim_has_shape(self, out->scales, down, 0)) {
         return true;
     }
     return out->transposed ? claim_has_shape(self, out->scales, across, down)
