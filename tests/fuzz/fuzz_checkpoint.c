@@ -1,6 +1,11 @@
 /* The input is a rope_scaling override, then the files of a model's folder or an adapter's. An adapter is for the model
  * beside it, or else for a fixed tiny one. A safetensors file that starts with "{" is only a header: it gets its
- * length, and as many bytes of data as its largest number says. */
+ * length, and as many bytes of data as its largest number says. Since hardly any change to a shape leaves a header's
+ * offsets right, one that starts with "[" is an outline, from which both header and data are made:
+ *
+ *     [{"NAME": ["DTYPE", [SIZE, ...]], "NAME": ["DTYPE", [SIZE, ...], [BYTE, ...]], ...}]
+ *
+ * A tensor repeats its bytes, if it has any, and is otherwise random. */
 #include <ctype.h>
 #include <math.h>
 #include <string.h>
@@ -11,8 +16,9 @@
 #include "lib/lora/peft/folder.h"
 #include "lib/model/folder.h"
 #include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/rank_weights.h"
 
-enum { MAX_DATA_BYTES = 4096, MAX_RANK = 16 };
+enum { MAX_DATA_BYTES = 4096, MAX_OUTLINED_BYTES = 1 << 15, MAX_RANK = 16 };
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses this name. */
 void __wrap_folder_let_settle(const folder_file *file);
@@ -46,16 +52,73 @@ static void check_tensor(const safetensor *tensor, int64_t file_bytes) {
     free(whole);
 }
 
-static void write_weights(const char *name, str content) {
-    strbuf bytes = {0};
-    bool is_header = str_starts_with(content, STR("{"));
-    uint64_t length = content.len;
-    strbuf_add(&bytes, (str){(const char *)&length, is_header ? sizeof length : 0});
-    strbuf_add(&bytes, content);
-    /* Finite numbers in every format. */
-    for (size_t left = is_header ? largest_number(content) : 0; left > 0; left--) {
-        strbuf_add_char(&bytes, (char)(0x38 + left % 4));
+/* From these bytes, every format makes finite numbers. */
+static char random_byte(size_t place) {
+    return (char)(0x30 + ((uint32_t)(place * place * 2654435761u) >> 28));
+}
+
+static size_t element_bytes(str type) {
+    return str_ends_with(type, STR("64"))   ? 8
+           : str_ends_with(type, STR("32")) ? 4
+           : str_ends_with(type, STR("16")) ? 2
+                                            : 1;
+}
+
+static void add_outlined(strbuf *header, strbuf *data, const json *tensor) {
+    if (!json_is(tensor, JSON_ARRAY) || tensor->count < 2 || !json_is(&tensor->items[1], JSON_ARRAY)) {
+        return;
     }
+    const json *type = &tensor->items[0], *shape = &tensor->items[1], *fill = &tensor->items[tensor->count - 1];
+    bool is_filled = fill != shape && json_is(fill, JSON_ARRAY) && fill->count;
+    size_t bytes = element_bytes(json_is(type, JSON_STRING) ? type->text : STR(""));
+    JSON_EACH (size, shape) {
+        bytes *= json_is(size, JSON_INTEGER) ? MIN_OF((uint64_t)size->integer, MAX_OUTLINED_BYTES) : 0;
+        bytes = MIN_OF(bytes, MAX_OUTLINED_BYTES);
+    }
+    strbuf_add_char(header, ',');
+    json_write_string(header, tensor->key);
+    strbuf_add(header, STR(":{\"dtype\":"));
+    json_write(header, type);
+    strbuf_add(header, STR(",\"shape\":"));
+    json_write(header, shape);
+    strbuf_printf(header, ",\"data_offsets\":[%zu,%zu]}", data->len, data->len + bytes);
+    for (size_t at = 0; at < bytes; at++) {
+        const json *given = is_filled ? &fill->items[at % fill->count] : NULL;
+        strbuf_add_char(data, (char)(json_is(given, JSON_INTEGER) ? given->integer : random_byte(data->len)));
+    }
+}
+
+static void expand_outline(strbuf *header, strbuf *data, str outline) {
+    arena pool = {0};
+    const json *root;
+    strbuf_add(header, STR("{\"__metadata__\":{}"));
+    if (fuzz_ok(json_parse(&root, &pool, outline, outline.len)) && root->count && json_is(root->items, JSON_OBJECT)) {
+        JSON_EACH (tensor, root->items) {
+            add_outlined(header, data, tensor);
+        }
+    }
+    strbuf_add_char(header, '}');
+    arena_free(&pool);
+}
+
+static void write_weights(const char *name, str content) {
+    strbuf header = {0}, data = {0}, bytes = {0};
+    if (str_starts_with(content, STR("["))) {
+        expand_outline(&header, &data, content);
+    } else if (str_starts_with(content, STR("{"))) {
+        strbuf_add(&header, content);
+        for (size_t left = largest_number(content); left > 0; left--) {
+            strbuf_add_char(&data, random_byte(left));
+        }
+    } else {
+        strbuf_add(&data, content);
+    }
+    uint64_t length = header.len;
+    strbuf_add(&bytes, (str){(const char *)&length, length ? sizeof length : 0});
+    strbuf_add(&bytes, strbuf_view(&header));
+    strbuf_add(&bytes, strbuf_view(&data));
+    strbuf_free(&header);
+    strbuf_free(&data);
     fuzz_write_file(name, strbuf_view(&bytes));
     safetensors *file;
     if (fuzz_ok(safetensors_open(&file, fuzz_path(name)))) {
@@ -107,10 +170,13 @@ static void read_weights(const checkpoint *source) {
         tensor_slice slice = {
             .tensor = architecture_index(model, tensor), .rows = tensor->rows.size, .columns = tensor->columns.size};
         float *values = mem_alloc((size_t)slice.rows * slice.columns, sizeof *values);
-        FUZZ_CHECK(fuzz_ok(slice_read(source, values, DTYPE_F32, slice.columns, &slice)) ||
-                   format_is_quantized(tensor->stored.format));
+        for (; slice.expert < MAX_OF(tensor->experts, 1); slice.expert++) {
+            FUZZ_CHECK(fuzz_ok(slice_read(source, values, DTYPE_F32, slice.columns, &slice)) ||
+                       format_is_quantized(tensor->stored.format));
+        }
         free(values);
     }
+    fuzz_check_rank_weights(source);
 }
 
 static architecture *declare_tiny(void) {
