@@ -204,7 +204,7 @@ REFUSED: list[tuple[str, Config]] = [
     ("granite", {"is_causal": False}),
     ("qwen3_vl", {"hidden_act": "mish"}),
     ("mistral3", {"model_type": "mistral4"}),
-    ("mistral3", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
+    ("mistral3", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}),
     ("smollm3", {"no_rope_layers": [1, 0]}),
     ("smollm3", {"no_rope_layers": [1, "0", 1]}),
     ("smollm3", {"no_rope_layer_interval": 0}),

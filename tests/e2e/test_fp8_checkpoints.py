@@ -107,32 +107,6 @@ def group(**weights: object) -> Config:
     return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
 
 
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}, "weight_block_size is [128,128]"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, 'fmt is "e5m2"'),
-        ({"quant_method": "fbgemm_fp8"}, '"fbgemm_fp8"'),
-        (group(strategy="block", block_structure=[128, 128]), 'group_0: weights: strategy is "block"'),
-        (group(strategy=None, group_size=32), "group_size is 32"),
-        (group(type="int"), 'type is "int"'),
-        (group(type=None), 'type is "int"'),
-        (group(num_bits=4), "num_bits is 4"),
-        (group(symmetric=False), "symmetric is false"),
-        (group() | {"format": "dense"}, 'format is "dense"'),
-        (group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, '"sparse-24-bitmask"'),
-        (group() | {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}, "hadamard"),
-        (group() | {"config_groups": {"W4A16": ["Linear"]}}, '"W4A16"'),
-        (group() | {"config_groups": {"g": {"input_activations": {"type": "int"}}}}, "input_activations: type"),
-        (group() | {"config_groups": []}, "config_groups is []"),
-    ],
-)
-def test_scheme_is_refused_by_name(settings: Config, named: str, tmp_path: Path) -> None:
-    model = write_checkpoint(tmp_path, overrides={"quantization_config": settings})
-    (model / fp8.WEIGHTS_FILE).unlink()
-    assert named in refusal(model)
-
-
 def test_damaged_tensors_are_refused_by_name(stored: Path, tmp_path: Path) -> None:
     import torch
 

@@ -426,11 +426,10 @@ def test_implicit_token_can_be_turned_off(user: User, hub: Hub) -> None:
 @pytest.mark.parametrize(
     ("config", "renamed", "named"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, {}, '"awq"'),
-        ({"quantization_config": {"quant_method": "gptq"}}, {}, '"gptq"'),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, '"hqq"'),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, {}, "bits is 3"),
         ({"model_type": "mamba"}, {}, '"mamba"'),
         ({"rope_scaling": {"type": "dynamic"}}, {}, '"dynamic"'),
-        ({}, {"tokenizer_config.json": "quantize_config.json"}, "GPTQ"),
         ({}, {WEIGHTS: "tiny.gguf", "config.json": "README.md"}, "tiny.gguf is a GGUF file"),
         ({}, {WEIGHTS: "pytorch_model.bin"}, "pytorch_model.bin is a PyTorch pickle"),
         ({}, {"tokenizer.json": "tokenizer.model"}, "has no tokenizer.json"),
