@@ -5,11 +5,15 @@
 
 /* A kernel's parameters lie in constant memory, whose cache is cold at each launch. These kernels last microseconds and
  * read some parameters only after their input is ready, so every further cache line shows in the time of a decode step.
- * They therefore take only the members that they read, which is half of the operation. */
+ * They therefore take only the members that they read, which is a fraction of the operation. */
 struct gemm_arguments {
     void *out;
     const void *in;
-    matrix weight;
+    struct {
+        const void *data, *scales;
+        weight_format format;
+        int32_t rows, columns;
+    } weight;
     norm_params norm;
     const void *bias;
     gemm_epilogue epilogue;
@@ -17,6 +21,8 @@ struct gemm_arguments {
     adapter_site adapters;
 
     explicit gemm_arguments(const gemm_op *op)
-        : out(op->out.values), in(op->in.values), weight(op->weight), norm(op->norm), bias(op->bias),
-          epilogue(op->epilogue), out_width(gemm_out_width(op)), adapters(op->adapters) {}
+        : out(op->out.values), in(op->in.values), weight{op->weight.data, op->weight.scales, op->weight.format,
+                                                         op->weight.rows, op->weight.columns},
+          norm(op->norm), bias(op->bias), epilogue(op->epilogue), out_width(gemm_out_width(op)),
+          adapters(op->adapters) {}
 };

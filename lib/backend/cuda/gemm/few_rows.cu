@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
     let_next_kernel_start();
     weight_tile<TILE> tile(op);
     int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
-    int loads = weight_loads(op.weight), first = warp * DEPTH * QUAD + in_quad;
+    int loads = weight_loads(op), first = warp * DEPTH * QUAD + in_quad;
 
     auto weight_row = [&](int i) { return min(tile.weight_row(i), op.weight.rows - 1); };
     const uint4 *top_row = (const uint4 *)op.weight.data + (size_t)weight_row(quad) * loads;
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(WARPS *WARP, GROUPS == 1 && !FP8 ? 3 : 2)
         }
     };
     load_weights(first);
-    prefetch_norm<NORM>(op);
+    prefetch_gains(NORM ? op.norm.gains : nullptr, op.weight.columns);
     const uint4 *inputs[GROUPS];
 #pragma unroll
     for (int g = 0; g < GROUPS; g++) {

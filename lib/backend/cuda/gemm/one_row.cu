@@ -9,13 +9,6 @@ constexpr int registers_for(int depth, bool fp8) {
     return depth <= 2 && !fp8 ? 64 : 72;
 }
 
-/* Before CUDA 12.4, registers can only be limited by asking for a block so large that it takes all 65,536. */
-#if CUDART_VERSION >= 12040
-#define MAX_REGISTERS(count) __maxnreg__(count)
-#else
-#define MAX_REGISTERS(count) __launch_bounds__(65536 / (count) / WARP * WARP, 1)
-#endif
-
 /* The threads span a weight row in DEPTH loads each. */
 template <int DEPTH, bool FP8, bool NORM, bool ADAPTED>
 __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
@@ -26,7 +19,7 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
     __shared__ row_term adapted[TILE];
     let_next_kernel_start();
     weight_tile<TILE> tile(op);
-    int loads = weight_loads(op.weight);
+    int loads = weight_loads(op);
 
     uint4 weights[TILE][DEPTH];
 #pragma unroll
@@ -37,7 +30,7 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH, FP8))
             weights[r][d] = load_streaming(row + min(d * blockDim.x + threadIdx.x, loads - 1));
         }
     }
-    prefetch_norm<NORM>(op);
+    prefetch_gains(NORM ? op.norm.gains : nullptr, op.weight.columns);
     const uint4 *in = (const uint4 *)op.in + (size_t)(gather ? gather->row : 0) * (op.weight.columns / VECTOR);
     wait_for_inputs();
 
@@ -112,7 +105,7 @@ template <bool... FLAGS, typename... Rest> auto kernel_for(int depth, bool flag,
 
 cudaError_t launch_gemm_one_row(const gemm_op *op, int32_t depth, const batch_output *gather, const row_term *terms,
                                 kernel_queue *queue) {
-    int threads = divide_up(weight_loads(op->weight), depth * WARP) * WARP;
+    int threads = divide_up(weight_loads(gemm_arguments(op)), depth * WARP) * WARP;
     return launch(kernel_for(depth, op->weight.format == FORMAT_FP8_ROWS, op->norm.kind != NORM_NONE, terms != nullptr),
                   op->weight.rows / (ONE_ROW_LOADS / depth), threads, 0, queue, gemm_arguments(op), gather, terms);
 }

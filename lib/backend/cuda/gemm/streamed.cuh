@@ -6,6 +6,13 @@
 #include "lib/backend/cuda/gemm/arguments.cuh"
 #include "lib/backend/cuda/gemm/fp8.cuh"
 
+/* Before CUDA 12.4, registers can only be limited by asking for a block so large that it takes all 65,536. */
+#if CUDART_VERSION >= 12040
+#define MAX_REGISTERS(count) __maxnreg__(count)
+#else
+#define MAX_REGISTERS(count) __launch_bounds__(65536 / (count) / WARP * WARP, 1)
+#endif
+
 /* A block makes TILE weight rows' results. In a gated GEMM its first half are gate rows, and the rest their ups. */
 template <int TILE> struct weight_tile {
     int columns, first_column, up_row;
@@ -40,8 +47,8 @@ struct quad_sum {
 };
 
 /* 16-byte loads in a row of the weight. */
-__host__ __device__ inline int weight_loads(const matrix &weight) {
-    return weight.columns / (weight.format == FORMAT_FP8_ROWS ? 2 * VECTOR : VECTOR);
+__host__ __device__ inline int weight_loads(const gemm_arguments &op) {
+    return op.weight.columns / (op.weight.format == FORMAT_FP8_ROWS ? 2 * VECTOR : VECTOR);
 }
 
 /* Vector v of those in one load of weights. */
@@ -68,6 +75,14 @@ template <bool FP8, bool NORM> struct input_span {
     }
 };
 
+__device__ inline void store_result(void *out, size_t index, gemm_epilogue epilogue, float y, float up) {
+    if (epilogue == GEMM_LOGITS) {
+        ((float *)out)[index] = y;
+    } else {
+        ((bf16 *)out)[index] = epilogue == GEMM_GATED ? silu_gate(y, up) : y;
+    }
+}
+
 /* What turns one weight row's sum into its result. Fetched early, it arrives with the GEMM. */
 struct epilogue {
     float weight_scale = 1, offset = 0;
@@ -83,17 +98,14 @@ struct epilogue {
     }
 
     __device__ static void store(const gemm_arguments &op, int row, int column, float y, float up) {
-        if (op.epilogue == GEMM_LOGITS) {
-            ((float *)op.out)[index_of(op, row, column)] = y;
-        } else {
-            ((bf16 *)op.out)[index_of(op, row, column)] = op.epilogue == GEMM_GATED ? silu_gate(y, up) : y;
-        }
+        store_result(op.out, index_of(op, row, column), op.epilogue, y, up);
     }
 };
 
 /* Every block needs the gains the moment its input is ready, and a step's weights have long since evicted them. */
-template <bool NORM> __device__ inline void prefetch_norm(const gemm_arguments &op) {
-    for (int at = threadIdx.x * LINE; NORM && blockIdx.x == 0 && at < op.weight.columns; at += blockDim.x * LINE) {
-        prefetch_to_l2((const bf16 *)op.norm.gains + at);
+__device__ inline void prefetch_gains(const void *gains, int columns) {
+#pragma unroll 1
+    for (int at = threadIdx.x * LINE; gains && blockIdx.x == 0 && at < columns; at += blockDim.x * LINE) {
+        prefetch_to_l2((const bf16 *)gains + at);
     }
 }

@@ -12,6 +12,7 @@
 extern "C" {
 #endif
 
+#include "lib/backend/band_choice.h"
 #include "lib/backend/embed.h"
 #include "lib/backend/experts_choice.h"
 #include "lib/backend/kernel_choice.h"
@@ -99,6 +100,15 @@ cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_qu
 cudaError_t launch_gemm_one_row(const gemm_op *op, int32_t depth, const batch_output *gather, const row_term *terms,
                                 kernel_queue *queue);
 cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_output *gather, kernel_queue *queue);
+/* The same for the quantized formats. */
+cudaError_t launch_bands_one_row(const gemm_op *op, band_plan plan, const batch_output *gather, const row_term *terms,
+                                 kernel_queue *queue);
+cudaError_t launch_bands_few_rows(const gemm_op *op, band_plan plan, int32_t rows, const batch_output *gather,
+                                  kernel_queue *queue);
+/* A whole experts_op without adapters, of a rank that holds some expert. The second must directly follow the first,
+ * which leaves it gated[rows * chosen, width]. */
+cudaError_t launch_widen_pairs(const experts_op *op, int32_t rows, void *gated, kernel_queue *queue);
+cudaError_t launch_down_pairs(const experts_op *op, int32_t rows, const void *gated, kernel_queue *queue);
 
 /* The passes around a GEMM. The first fills whichever of `out`'s values and codes are not NULL. */
 cudaError_t launch_norm(const gemm_op *op, activation out, int32_t rows, const batch_output *gather,
