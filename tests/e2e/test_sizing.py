@@ -1,13 +1,19 @@
-"""`lockstepd check` on pipelines, and the sizing table of docs/scaling.md that comes from it."""
+"""`lockstepd check` on pipelines, and the sizing tables of docs/scaling.md that come from it."""
 
 from __future__ import annotations
 
+import json
+import math
+import os
+import struct
 from pathlib import Path
 
 import pytest
 
 from tests.e2e.test_check import LLAMA_70B, MIB, Report, check, refusal, write_hollow
-from tests.support.daemon import ROOT
+from tests.fixtures import vocabularies
+from tests.fixtures.checkpoints import Config, Shape, make_config, tensor_shapes
+from tests.support.daemon import LONG, ROOT
 from tests.support.layouts import Layout
 
 LLAMA_405B = LLAMA_70B | {
@@ -59,6 +65,67 @@ def test_the_table_is_what_check_gives(models: dict[str, Path], tmp_path: Path) 
             cells += [f"{kv_tokens(report) // 1000:,}k", f"{tokens_per_second(report, layout):.0f}"]
             table += f"| {' | '.join(map(str, cells))} |\n"
     assert f"--- |\n{table}\n" in (ROOT / "docs/scaling.md").read_text(), f"the table should be:\n{table}"
+
+
+GPT_OSS_120B = make_config(
+    "gpt_oss",
+    {"num_hidden_layers": 36, "hidden_size": 2880, "intermediate_size": 2880, "vocab_size": 201088}
+    | {"num_attention_heads": 64, "num_key_value_heads": 8, "num_local_experts": 128, "num_experts_per_tok": 4}
+    | {"sliding_window": 128, "max_position_embeddings": 131072},
+)
+QWEN3_235B = make_config(
+    "qwen3_moe",
+    {"num_hidden_layers": 94, "hidden_size": 4096, "moe_intermediate_size": 1536, "vocab_size": 151936}
+    | {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128}
+    | {"num_experts_per_tok": 8, "max_position_embeddings": 40960},
+)
+QUANTIZATIONS: dict[str, Config] = {
+    "bf16": {},
+    "MXFP4": {"quantization_config": {"quant_method": "mxfp4"}},
+    "FP8": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+}
+EXPERTS_ROWS = [
+    ("gpt-oss-120b", GPT_OSS_120B, "MXFP4", [Layout(1, 1), Layout(2, 1), Layout(4, 1), Layout(8, 1)]),
+    ("Qwen3-235B-A22B", QWEN3_235B, "FP8", [Layout(4, 1), Layout(2, 2), Layout(8, 1)]),
+    ("Qwen3-235B-A22B", QWEN3_235B, "bf16", [Layout(8, 1)]),
+]
+
+
+def stored_as(form: str, name: str, shape: Shape) -> dict[str, tuple[str, Shape]]:
+    """The types and shapes of what a published checkpoint has in the place of one tensor."""
+    if form == "MXFP4" and len(shape) == 3:
+        blocks = (shape[0], shape[2], shape[1] // 32)
+        return {f"{name}_blocks": ("U8", (*blocks, 16)), f"{name}_scales": ("U8", blocks)}
+    if form == "FP8" and name.endswith("_proj.weight"):
+        return {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("BF16", (shape[0] // 128, shape[1] // 128))}
+    return {name: ("BF16", shape)}
+
+
+def write_hollow_in(folder: Path, config: Config, form: str) -> Path:
+    header, offset = {}, 0
+    for name, whole in tensor_shapes(config).items():
+        for part, (dtype, shape) in stored_as(form, name, whole).items():
+            end = offset + math.prod(shape) * (2 if dtype == "BF16" else 1)
+            header[part], offset = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}, end
+    text, path = json.dumps(header).encode(), folder / "model.safetensors"
+    path.write_bytes(struct.pack("<Q", len(text)) + text)
+    os.truncate(path, path.stat().st_size + offset)
+    vocabularies.write_tokenizer(folder, vocabularies.byte_level())
+    (folder / "config.json").write_text(json.dumps(config | QUANTIZATIONS[form]))
+    return folder
+
+
+def test_the_table_of_experts_is_what_check_gives(tmp_path_factory: pytest.TempPathFactory) -> None:
+    """Qwen's 73,000 tensors take seconds, so its rows are checked only with LOCKSTEP_LONG=1."""
+    table = ""
+    for name, config, form, layouts in EXPERTS_ROWS if LONG else EXPERTS_ROWS[:1]:
+        model = write_hollow_in(tmp_path_factory.mktemp(form), config, form)
+        for layout in layouts:
+            report = check(model, {"world.backend": "cuda"} | layout.settings)
+            cells = [name, form, layout.ranks, layout, len(set(report.ranges("experts")))]
+            cells += [f"{max(report.sizes(column)):,.0f}" for column in ("weights", "total", "KV per token")]
+            table += f"| {' | '.join(map(str, cells))} | {kv_tokens(report) // 1000:,}k |\n"
+    assert f"--- |\n{table}" in (ROOT / "docs/scaling.md").read_text(), f"the table should be:\n{table}"
 
 
 def test_check_shows_the_stages(models: dict[str, Path]) -> None:
