@@ -9,13 +9,17 @@
 #include "lib/backend/kernel_choice.h"
 
 enum {
-    FUSED_ROUTE_ROWS = 512, /* the most that are routed in one launch */
-    LEAST_TILE_ROWS = 8,
-    PORTABLE_TILE_ROWS = 64, /* the most that the portable tiled GEMM takes */
+    FUSED_ROUTE_ROWS = 512,    /* the most that are routed in one launch */
+    ROUTED_ROW_COLUMNS = 8192, /* the widest row that a block spans with one load in each thread */
+    PORTABLE_LEAST_ROWS = 8,   /* of a tile of the portable tiled GEMM */
+    PORTABLE_TILE_ROWS = 64,   /* and the most */
+    PORTABLE_MAX_WARPS = 8,
+    PORTABLE_SCALE_BYTES = 384, /* the most that a warp's scales take of a stage */
 };
 
 typedef enum {
-    ROUTE_FUSED,     /* one kernel for the norm, the logits and the choice */
+    ROUTE_BY_ROWS,   /* one kernel for the norm, the logits and the choice, whose blocks take one row each */
+    ROUTE_BY_TILES,  /* the same with eight rows in a block */
     ROUTE_IN_PASSES, /* a norm, a tiled GEMM to logits in the scratch, the adapters' terms, and the choice */
 } route_method;
 
@@ -35,15 +39,14 @@ typedef struct {
     experts_method method;
     /* The rest is zeros unless the method is EXPERTS_BY_GROUPS. Both GEMMs work on the same tiles. */
     int32_t tile_rows;
-    int32_t max_tiles; /* whatever the routes are */
+    int32_t max_tiles, max_places; /* whatever the routes are */
     grouped_choice widen, down;
 } experts_choice;
 
 /* Offsets into the scratch, in bytes. Sorting gives each pair whose expert the rank holds a place, which is its row in
- * the buffers between the GEMMs. */
+ * the buffers between the GEMMs. `route` keeps only its logits in the scratch, at the start. */
 typedef struct {
-    size_t logits;         /* [rows, expert_count] of float; only `route` uses it, so it shares its bytes */
-    size_t counts;         /* int32_t: how many tiles there are, and then how many places */
+    size_t counts;         /* a few words that say how many tiles and places there are */
     size_t tiles;          /* row_tile for each */
     size_t sources, pairs; /* [places] of int32_t: the row and the pair in each place */
     size_t places;         /* [pairs] of int32_t, with -1 for a pair that has none */
@@ -54,7 +57,20 @@ typedef struct {
     size_t bytes;          /* of it all */
 } experts_layout;
 
-route_method choose_route(step_facts step);
+/* How the portable tiled GEMM cuts a launch into blocks. Each member but `stages` is a power of two. */
+typedef struct {
+    int32_t warps;   /* of a block */
+    int32_t splits;  /* how many of them share the columns of the same weight rows */
+    int32_t stages;  /* of its ring in shared memory: 2 to 4 */
+    bool reads_once; /* few matrices meet a second tile, so the weights should not stay in the cache */
+} portable_shape;
+
+route_method choose_route(int32_t hidden, step_facts step);
+/* Of the GEMM of ROUTE_IN_PASSES. */
+int32_t choose_router_tile_rows(int32_t rows);
+/* For up to `tiles` tiles that are spread over `matrices`. */
+portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t matrices,
+                                     int32_t multiprocessors);
 experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_kernels);
 /* No offset shrinks as a member of the shape grows, so a step may lay out its own shape in the scratch of a larger. */
 experts_layout experts_layout_of(const experts_shape *shape);

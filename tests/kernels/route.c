@@ -241,7 +241,8 @@ void router_add(scene *self, bool has_norm, bool has_bias) {
     scene_add_random(self, ROUTER_WEIGHTS, (tensor){"weights", STATE, AS_FLOAT, PER_ROW, .count = chosen}, 0, 0);
     self->audit = audit_routes;
     self->is_replayed = true;
-    strbuf_printf(&self->method, "route_method %d ", choose_route(scene_step_facts(self, self->step.rows)));
+    strbuf_printf(&self->method, "route_method %d ",
+                  choose_route(from->columns, scene_step_facts(self, self->step.rows)));
 }
 
 row_routes router_routes(const scene *self, void *const *at) {

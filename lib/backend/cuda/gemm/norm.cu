@@ -1,6 +1,7 @@
 /* The passes that make a GEMM's input: a norm, quantizing to FP8, or both at once. A block takes one row, and reads it
  * once for each statistic and once more for the result; the cache serves all reads but the first. */
 #include "lib/backend/cuda/gemm/fp8.cuh"
+#include "lib/backend/cuda/gemm/tiles.h"
 
 namespace {
 
@@ -95,6 +96,50 @@ template <bool QUANTIZES> __global__ void layer_norm_rows(row_pass pass) {
     }
 }
 
+/* Half a warp spans a block of the row, so a block's scale needs no barrier. */
+template <bool NORM> __global__ void quantize_blocks(row_pass pass) {
+    constexpr int BLOCK_VECTORS = BACKEND_BLOCK_COLUMNS / VECTOR, HELD = 4;
+    let_next_kernel_start();
+    int vectors = pass.width / VECTOR;
+    const uint4 *in = pass.in_row(), *gains = (const uint4 *)pass.norm.gains;
+    float *scales = pass.out.scales + (size_t)blockIdx.x * divide_up(vectors, BLOCK_VECTORS);
+    wait_for_inputs();
+    float squares = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; NORM && i < vectors; i += blockDim.x) {
+        squares = add_squares(squares, in[i]);
+    }
+    float norm_scale = NORM ? rms_scale(block_sum(squares), pass.width, pass.norm.epsilon) : 1;
+    for (int first = 0; first < vectors; first += HELD * blockDim.x) {
+        uint4 held[HELD];
+#pragma unroll
+        for (int h = 0; h < HELD; h++) {
+            int i = first + h * blockDim.x + threadIdx.x;
+            uint4 x = i < vectors ? in[i] : uint4{}, gain = NORM && i < vectors ? gains[i] : uint4{};
+            held[h] =
+                NORM ? pack_vector([&](int e) { return element_of(x, e) * element_of(gain, e) * norm_scale; }) : x;
+        }
+#pragma unroll
+        for (int h = 0; h < HELD; h++) {
+            if (first + h * blockDim.x >= vectors) {
+                break;
+            }
+            float largest = 0;
+#pragma unroll
+            for (int e = 0; e < VECTOR; e++) {
+                largest = fmaxf(largest, fabsf(element_of(held[h], e)));
+            }
+            float scale = fp8_row_scale(lanes_max<BLOCK_VECTORS>(largest));
+            if (int i = first + h * blockDim.x + threadIdx.x; i < vectors) {
+                pass.store<true>(i, 1 / scale, [&](int e) { return element_of(held[h], e); });
+                if (i % BLOCK_VECTORS == 0) {
+                    scales[i / BLOCK_VECTORS] = scale;
+                }
+            }
+        }
+    }
+}
+
 } // namespace
 
 cudaError_t launch_norm(const gemm_op *op, activation out, int32_t rows, const batch_output *gather,
@@ -109,4 +154,13 @@ cudaError_t launch_quantize(const quantize_op *op, int32_t rows, kernel_queue *q
     codes.values = nullptr;
     return launch(scale_rows<false, true>, rows, THREADS, 0, queue,
                   row_pass{codes, op->rows.values, nullptr, {}, op->width});
+}
+
+/* Few rows get a thread for each vector, for the least latency. Many get more loads in flight in each thread. */
+cudaError_t launch_quantize_blocks(void *codes, float *scales, void *normed, const void *in, norm_params norm,
+                                   int32_t rows, int32_t width, kernel_queue *queue) {
+    int thread_vectors = rows > 8 * queue->multiprocessors ? 4 : 1;
+    int threads = min(divide_up(width / VECTOR, thread_vectors * WARP) * WARP, 2 * THREADS);
+    return launch(norm.kind ? quantize_blocks<true> : quantize_blocks<false>, rows, threads, 0, queue,
+                  row_pass{{norm.kind ? normed : nullptr, codes, scales, false}, in, nullptr, norm, width});
 }

@@ -23,12 +23,16 @@ typedef struct {
     int32_t max_count;
     int32_t matrices;
     uint32_t *cursor; /* by which the Hopper kernel's blocks share out the work; it is zero between launches */
+    /* The portable kernel lets the next start only after its own wait. So any later launch may read the same tiles, and
+     * start on its weights, before it waits. */
+    bool are_settled;
 } row_groups;
 
 typedef enum {
-    TILED_STORE, /* out[rows, weight.rows] = y */
-    TILED_ADD,   /* out[rows, weight.rows] += y */
-    TILED_GATED, /* out[rows, weight.rows / 2] = gate(first half of y, second half of y) */
+    TILED_STORE,  /* out[rows, weight.rows] = y */
+    TILED_ADD,    /* out[rows, weight.rows] += y */
+    TILED_GATED,  /* out[rows, weight.rows / 2] = gate(first half of y, second half of y) */
+    TILED_FLOATS, /* float out[rows, weight.rows] = y, for bf16 weights of any height; only by the portable kernel */
 } tiled_epilogue;
 
 /* Rows in e4m3, with a scale for each row or for each BACKEND_BLOCK_COLUMNS of a row. */

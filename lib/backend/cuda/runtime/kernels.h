@@ -30,6 +30,7 @@ enum {
 typedef struct {
     int32_t token, slot, adapter, position;
     bool short_rope;
+    bool is_real; /* and not padding */
 } device_row;
 
 /* One table of a cache group. A sequence's page p is in block entries[its origin + p * stride]. */
@@ -49,11 +50,17 @@ typedef struct {
     int32_t count; /* 0 in a step without adapters */
 } adapter_tiles;
 
+/* Where a step reports to the host, in mapped memory. */
+typedef struct {
+    batch_result *results;
+    uint64_t *touched_experts; /* the total of all steps so far */
+} step_report;
+
 /* The counts are those of the launches, so in a graph they include padding. A padding output has a slot of -1. */
 typedef struct {
     int32_t row_count, output_count;
     adapter_tiles adapted_rows, adapted_outputs;
-    batch_result *const *results; /* where this step's go, in mapped host memory */
+    const step_report *report;
     const device_row *rows;
     const batch_output *outputs;
     attention_work attention[BATCH_MAX_GROUPS];

@@ -16,11 +16,19 @@ constexpr int QUAD = 4;   /* lanes that share a row of an mma operand */
 constexpr int VECTOR = 8; /* bf16 values in a 16-byte access */
 constexpr int LINE = 64;  /* and in a cache line */
 constexpr unsigned ALL_LANES = 0xffffffffu;
-constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
 constexpr float LOG2_E = 1.44269504f;
 
 __host__ __device__ constexpr int divide_up(int n, int unit) {
     return (n + unit - 1) / unit;
+}
+
+/* The limit only ever rises, since a graph that is being captured may already hold a larger launch of the kernel. */
+inline cudaError_t allow_shared_bytes(const void *kernel, size_t bytes) {
+    cudaFuncAttributes now;
+    cudaError_t error = cudaFuncGetAttributes(&now, kernel);
+    return error || bytes <= (size_t)now.maxDynamicSharedSizeBytes
+               ? error
+               : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
 }
 
 /* Each run of `cluster` blocks is resident together, and its blocks can read each other's shared memory. Only Hopper
@@ -28,11 +36,8 @@ __host__ __device__ constexpr int divide_up(int n, int unit) {
 template <typename... Parameters, typename... Arguments>
 cudaError_t launch_clusters(void (*kernel)(Parameters...), dim3 grid, unsigned cluster, int threads,
                             size_t shared_bytes, kernel_queue *queue, Arguments... arguments) {
-    if (shared_bytes > DEFAULT_SHARED_BYTES) {
-        if (cudaError_t error =
-                cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)) {
-            return error;
-        }
+    if (cudaError_t error = shared_bytes ? allow_shared_bytes((const void *)kernel, shared_bytes) : cudaSuccess) {
+        return error;
     }
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;

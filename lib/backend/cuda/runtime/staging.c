@@ -64,7 +64,7 @@ void staging_plan(staging *self, const batch *step) {
         adapted |= in->adapter != ADAPTER_NONE && self->limits.max_adapter_rank;
         for (int32_t row = in->first_row; row < in->first_row + in->rows; row++) {
             self->rows[row] = (device_row){step->tokens[row], in->slot, in->adapter, in->position + row - in->first_row,
-                                           in->short_rope};
+                                           in->short_rope,    true};
         }
     }
     for (int32_t group = 0; group < self->limits.group_count; group++) {
@@ -114,7 +114,7 @@ static size_t after(size_t start, int32_t count, size_t size) {
 }
 
 static offsets offsets_of(staging_shape shape) {
-    offsets at = {.rows = after(0, 1, sizeof(batch_result *))};
+    offsets at = {.rows = after(0, 1, sizeof(step_report))};
     at.outputs = after(at.rows, shape.rows, sizeof(device_row));
     at.row_adapter_tiles = after(at.outputs, shape.outputs, sizeof(batch_output));
     at.output_adapter_tiles = after(at.row_adapter_tiles, shape.row_adapter_tiles, sizeof(adapter_tile));
@@ -140,7 +140,7 @@ device_batch staging_view(void *buffer, staging_shape shape) {
         .output_count = shape.outputs,
         .adapted_rows = {(adapter_tile *)(base + at.row_adapter_tiles), shape.row_adapter_tiles},
         .adapted_outputs = {(adapter_tile *)(base + at.output_adapter_tiles), shape.output_adapter_tiles},
-        .results = buffer,
+        .report = buffer,
         .rows = (device_row *)(base + at.rows),
         .outputs = (batch_output *)(base + at.outputs),
         .blocks = (int32_t *)(base + at.blocks)};
@@ -158,10 +158,10 @@ static void pack_adapter_tiles(adapter_tile *to, int32_t room, const adapter_til
     }
 }
 
-void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, batch_result *results) {
+void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, step_report report) {
     offsets at = offsets_of(shape);
     char *base = memset(buffer, 0, at.blocks);
-    *(batch_result **)buffer = results;
+    *(step_report *)buffer = report;
     memcpy(base + at.rows, self->rows, self->shape.rows * sizeof *self->rows);
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         const attention_work *work = &self->attention[group];

@@ -36,4 +36,4 @@ staging_shape staging_largest_shape(const staging *self);
 size_t staging_bytes(staging_shape shape, int32_t blocks);
 device_batch staging_view(void *buffer, staging_shape shape);
 /* `step` is the batch that was planned last. */
-void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, batch_result *results);
+void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, step_report report);

@@ -6,6 +6,7 @@
 
 #include "lib/backend/backend.h"
 #include "lib/backend/cuda/gemm/tuning_cache.h"
+#include "lib/backend/cuda/moe/launchers.h"
 #include "lib/backend/cuda/runtime/staging.h"
 #include "lib/backend/method_choice.h"
 #include "lib/backend/nvidia.h"
@@ -65,8 +66,8 @@ typedef struct {
 } decode_graph;
 
 typedef struct {
-    void *staged;          /* pinned: the batch on its way to the device */
-    batch_result *results; /* pinned, and written by the device */
+    void *staged;       /* pinned: the batch on its way to the device */
+    step_report report; /* pinned, and written by the device */
     int32_t result_count;
     cudaEvent_t done;
 } step_slot;
@@ -82,10 +83,12 @@ typedef struct {
     float *zero_frequencies; /* [head_dim / 2]: a rotation that changes nothing */
     shrunk_rows shrunk;
     row_term *terms; /* [MAX_ROW_TERMS] */
+    route_state routes;
     VEC(void *) allocations;
     VEC(decode_graph) graphs; /* by rising rows */
     step_slot slots[BACKEND_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
+    uint64_t touched_experts; /* as the step that was collected last reported it */
 } step_state;
 
 typedef struct {
@@ -173,7 +176,14 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
 status steps_submit(backend *self, const batch *step);
 status steps_sample_late(backend *self, const batch *step, const sample_op *op);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
+uint64_t steps_touched_experts(backend *self);
 void steps_close(backend *self);
+
+/* experts.c */
+status operation_route(backend *self, const route_op *op);
+status operation_experts(backend *self, const experts_op *op);
+/* At the end of a pass. It queues nothing if that has routed nothing. */
+MUST_USE status count_touched_experts(backend *self);
 
 /* operations.c, gemm.c, reduce.c */
 status operation_embed(backend *self, const embed_op *op);

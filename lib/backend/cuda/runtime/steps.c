@@ -13,18 +13,25 @@ static int32_t next_bucket(int32_t rows) {
 /* Of the batch that was planned last. */
 static status upload(backend *self, step_slot *slot, staging_shape shape, const batch *step) {
     step_state *steps = &self->steps;
-    staging_pack(&steps->staging, slot->staged, shape, step, slot->results);
+    staging_pack(&steps->staging, slot->staged, shape, step, slot->report);
     steps->batch = staging_view(steps->batch_memory, shape);
     CUDA_TRY(cudaMemcpyAsync(steps->batch_memory, slot->staged, staging_bytes(shape, step->block_count),
                              cudaMemcpyHostToDevice, self->queue.stream));
     return STATUS_OK;
 }
 
+/* A backend_pass, whose context is the backend. */
+static status queue_step(void *context) {
+    backend *self = context;
+    TRY(self->steps.pass(self->steps.context));
+    return count_touched_experts(self);
+}
+
 /* Loads the kernels and lets NCCL connect, which must not wait for a capture or for the first request. */
 static status run_on_padding(backend *self, int32_t rows) {
     step_state *steps = &self->steps;
     TRY(upload(self, &steps->slots[0], staging_decode_shape(&steps->staging, rows, false), &(batch){0}));
-    TRY(steps->pass(steps->context));
+    TRY(queue_step(self));
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     return STATUS_OK;
 }
@@ -48,7 +55,7 @@ static status capture_bucket(backend *self, int32_t rows, bool adapted) {
     step_state *steps = &self->steps;
     steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->staging, rows, adapted));
     decode_graph made = {.rows = rows, .adapted = adapted};
-    TRY(steps_capture(self, &made.graph, steps->pass, steps->context));
+    TRY(steps_capture(self, &made.graph, queue_step, self));
     VEC_PUSH(&steps->graphs, made);
     CUDA_TRY(cudaGraphUpload(made.graph, self->queue.stream));
     return STATUS_OK;
@@ -92,9 +99,16 @@ static status allocate_step_memory(backend *self) {
     TRY(allocate_zeros(self, &steps->zero_frequencies, limits->heads.head_dim / 2 * sizeof(float)));
     TRY(allocate_zeros(self, &steps->shrunk.values, shrunk * sizeof(float)));
     TRY(allocate_zeros(self, &steps->terms, shrunk ? MAX_ROW_TERMS * sizeof(row_term) : 0));
+    size_t packets = MIN_OF(rows, FUSED_ROUTE_ROWS) * EXPERTS_MAX_COUNT;
+    TRY(allocate_zeros(self, &steps->routes.packets, packets * sizeof(uint32_t)));
+    TRY(allocate_zeros(self, &steps->routes.touched, (size_t)COUNTED_ROUTES * EXPERTS_MAX_COUNT));
+    TRY(allocate_zeros(self, &steps->routes.touched_total, sizeof(uint64_t)));
     for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
+        step_report *report = &slot->report;
         CUDA_TRY(cudaMallocHost(&slot->staged, batch_bytes));
-        CUDA_TRY(cudaMallocHost((void **)&slot->results, MAX_OF(limits->max_outputs, 1) * sizeof *slot->results));
+        CUDA_TRY(cudaMallocHost((void **)&report->results, MAX_OF(limits->max_outputs, 1) * sizeof *report->results));
+        CUDA_TRY(cudaMallocHost((void **)&report->touched_experts, sizeof *report->touched_experts));
+        *report->touched_experts = 0;
         CUDA_TRY(cudaEventCreateWithFlags(&slot->done, cudaEventBlockingSync | cudaEventDisableTiming));
     }
     return STATUS_OK;
@@ -149,7 +163,7 @@ status steps_submit(backend *self, const batch *step) {
         CUDA_TRY(cudaGraphLaunch(captured->graph, self->queue.stream));
     } else {
         TRY(upload(self, slot, steps->staging.shape, step));
-        TRY(steps->pass(steps->context));
+        TRY(queue_step(self));
     }
     slot->result_count = self->options.later_stages ? 0 : step->output_count;
     if (!step->samples_late) {
@@ -171,9 +185,14 @@ status steps_collect(backend *self, const batch_result **results, int32_t *count
     const step_slot *slot = &self->steps.slots[self->steps.collected++ % BACKEND_STEPS_IN_FLIGHT];
     CUDA_TRY(cudaSetDevice(self->options.device));
     TRY(cuda_check(cudaEventSynchronize(slot->done), "running a step"));
-    *results = slot->results;
+    self->steps.touched_experts = *slot->report.touched_experts;
+    *results = slot->report.results;
     *count = slot->result_count;
     return self->uses_peers ? peers_check(self) : STATUS_OK;
+}
+
+uint64_t steps_touched_experts(backend *self) {
+    return self->steps.touched_experts;
 }
 
 void steps_close(backend *self) {
@@ -186,7 +205,8 @@ void steps_close(backend *self) {
         if (slot->done) {
             cudaEventDestroy(slot->done);
         }
-        cudaFreeHost(slot->results);
+        cudaFreeHost(slot->report.touched_experts);
+        cudaFreeHost(slot->report.results);
         cudaFreeHost(slot->staged);
     }
     VEC_EACH (memory, &steps->allocations) {

@@ -261,5 +261,5 @@ cudaError_t launch_sample(const sample_op *op, int32_t tp_size, bool late, const
                           kernel_queue *queue) {
     const float *logits = tp_size == 1 ? op->logits : op->gathered;
     return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, tp_size, late, step->outputs,
-                  step->results);
+                  &step->report->results);
 }
