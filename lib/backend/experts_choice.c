@@ -81,6 +81,9 @@ experts_choice choose_experts(const experts_op *op, step_facts step, bool has_ho
     if (!op->held) {
         return (experts_choice){.method = EXPERTS_NONE_HELD};
     }
+    if (!step.adapted && (step.rows == 1 || 4 * pairs <= op->expert_count)) {
+        return (experts_choice){.method = EXPERTS_BY_PAIRS};
+    }
     bool prefers_hopper = has_hopper_kernels && pairs > MOST_PORTABLE_MEAN * op->expert_count;
     experts_choice choice = {.method = EXPERTS_BY_GROUPS,
                              .max_places = step.rows * MIN_OF(op->routes.chosen, op->held),

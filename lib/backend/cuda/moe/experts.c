@@ -147,6 +147,9 @@ status operation_experts(backend *self, const experts_op *op) {
         CUDA_TRY(launch_combine(op, NULL, NULL, step.rows, &self->queue));
         return STATUS_OK;
     case EXPERTS_BY_PAIRS:
+        CUDA_TRY(launch_widen_pairs(op, step.rows, in_scratch(&job, job.layout.gated), &self->queue));
+        CUDA_TRY(launch_down_pairs(op, step.rows, in_scratch(&job, job.layout.gated), &self->queue));
+        return STATUS_OK;
     case EXPERTS_BY_GROUPS:
         break;
     }
