@@ -1,11 +1,15 @@
 #include "lib/backend/kernel_choice.h"
 
 #include "lib/backend/cuda/comm/peer_links.h"
+#include "lib/backend/tile_choice.h"
 #include "lib/base/mem.h"
 
 enum {
     LOAD_BITS = 128,
     ONE_ROW_THREADS = 256, /* a block is kept to this many by going deeper, for as long as it can */
+    /* The portable tiled kernel decodes the weights once for each tile of rows. Beyond this, doing it once for cuBLASLt
+     * is faster, though it writes them out. */
+    MAX_PORTABLY_TILED_ROWS = 128,
     /* Up to here NCCL's time is mostly latency, so one collective beats two that move the same bytes. */
     MAX_UNSCATTERED_ROWS = 256,
 };
@@ -19,9 +23,13 @@ bool gemm_needs_dequantizing(weight_format format, bool input_has_codes) {
     return format != FORMAT_BF16 && !(format == FORMAT_FP8_ROWS && input_has_codes);
 }
 
-/* The formats that the GEMMs for few rows widen in registers. */
-static bool can_stream(weight_format format) {
-    return format == FORMAT_BF16 || format == FORMAT_FP8_ROWS;
+bool gemm_kernel_streams(gemm_kernel kernel) {
+    return kernel == GEMM_BY_ONE_ROW || kernel == GEMM_BY_FEW_ROWS || kernel == GEMM_BY_BANDS_ONE_ROW ||
+           kernel == GEMM_BY_BANDS_FEW_ROWS;
+}
+
+static bool takes_one_row(gemm_kernel kernel) {
+    return kernel == GEMM_BY_ONE_ROW || kernel == GEMM_BY_BANDS_ONE_ROW;
 }
 
 /* The GEMMs and the expanding kernels have SiLU's gate built in. Any other function is a pass of its own, so that they
@@ -39,21 +47,57 @@ static int32_t one_row_depth(const gemm_op *op) {
     return loads <= depth * ONE_ROW_MAX_THREADS && op->weight.rows <= MAX_ROW_TERMS ? (int32_t)depth : 0;
 }
 
-static gemm_kernel choose_kernel(const gemm_op *op, step_facts step) {
-    if (step.rows <= BACKEND_STREAMED_ROWS && can_stream(op->weight.format)) {
-        return step.rows == 1 && one_row_depth(op) ? GEMM_BY_ONE_ROW : GEMM_BY_FEW_ROWS;
+/* A matrix with at most a scale for each row is summed along whole rows, which is simpler than by bands. */
+static gemm_kernel choose_streaming(const gemm_op *op, int32_t rows) {
+    if (op->weight.format == FORMAT_BF16 || op->weight.format == FORMAT_FP8_ROWS) {
+        return rows == 1 && one_row_depth(op) ? GEMM_BY_ONE_ROW : GEMM_BY_FEW_ROWS;
     }
-    if (gemm_needs_dequantizing(op->weight.format, step_quantizes(step, op->norm.kind ? &op->normed : &op->in))) {
-        return GEMM_BY_DEQUANTIZING;
-    }
-    return op->weight.format == FORMAT_BF16 ? GEMM_BY_CUBLAS : GEMM_BY_CUBLAS_FP8;
+    return rows == 1 && op->weight.rows <= MAX_ROW_TERMS ? GEMM_BY_BANDS_ONE_ROW : GEMM_BY_BANDS_FEW_ROWS;
 }
 
-/* RMSNorm's scale can be applied to a GEMM's result, which LayerNorm's mean and bias cannot. Of the expanding kernels,
- * only that for one row leaves its terms to the GEMM, where they get that scale too. */
-static bool fuses_norm(const gemm_op *op, step_facts step, gemm_kernel kernel) {
-    return op->norm.kind == NORM_RMS &&
-           (kernel == GEMM_BY_ONE_ROW || (kernel == GEMM_BY_FEW_ROWS && step.rows <= FUSED_NORM_ROWS && !step.adapted));
+/* Sets the kernel, and the form in which that takes its input. */
+static gemm_choice choose_kernel(const gemm_op *op, step_facts step, bool has_hopper_kernels) {
+    const matrix *weight = &op->weight;
+    if (step.rows <= BACKEND_STREAMED_ROWS && (weight->format == FORMAT_BF16 || format_is_quantized(weight->format))) {
+        return (gemm_choice){.gemm = choose_streaming(op, step.rows)};
+    }
+    bool reads_codes = weight->format == FORMAT_FP8_ROWS && step_quantizes(step, op->norm.kind ? &op->normed : &op->in);
+    bool may_tile = op->epilogue != GEMM_LOGITS; /* the tiled kernels write only bf16 */
+    if (may_tile && has_hopper_kernels) {
+        if (weight->format == FORMAT_FP8_BLOCKS && op->block_scratch && hopper_tiles_pay(weight, true, step.rows)) {
+            return (gemm_choice){.quantizes_blocks = true, .gemm = GEMM_BY_HOPPER_TILES};
+        }
+        if (hopper_tiles_pay(weight, reads_codes, step.rows)) {
+            return (gemm_choice){.gemm = GEMM_BY_HOPPER_TILES, .reads_codes = reads_codes};
+        }
+    }
+    if (!gemm_needs_dequantizing(weight->format, reads_codes)) {
+        return (gemm_choice){.gemm = reads_codes ? GEMM_BY_CUBLAS_FP8 : GEMM_BY_CUBLAS, .reads_codes = reads_codes};
+    }
+    bool tiles_pay = may_tile && format_is_quantized(weight->format) && step.rows <= MAX_PORTABLY_TILED_ROWS;
+    return (gemm_choice){.gemm = tiles_pay ? GEMM_BY_PORTABLE_TILES : GEMM_BY_DEQUANTIZING};
+}
+
+/* RMSNorm's scale can be applied to a GEMM's result, which LayerNorm's mean and bias cannot, and the pass that
+ * quantizes in blocks has an RMSNorm too. Of the expanding kernels, only that for one row leaves its terms to the GEMM,
+ * where they get that scale too. */
+static bool fuses_norm(const gemm_op *op, step_facts step, gemm_choice choice) {
+    if (op->norm.kind != NORM_RMS || (step.adapted && !takes_one_row(choice.gemm))) {
+        return false;
+    }
+    return choice.quantizes_blocks ||
+           (gemm_kernel_streams(choice.gemm) && (choice.gemm != GEMM_BY_FEW_ROWS || step.rows <= FUSED_NORM_ROWS));
+}
+
+/* With adapters the gate must wait for their terms, which only a GEMM of one row is given. */
+static bool gemm_gates(const gemm_op *op, step_facts step, gemm_kernel kernel) {
+    if (op->epilogue != GEMM_GATED || (step.adapted && !takes_one_row(kernel))) {
+        return false;
+    }
+    if (kernel == GEMM_BY_HOPPER_TILES || kernel == GEMM_BY_PORTABLE_TILES) {
+        return op->function == ACTIVATION_SILU || op->function == ACTIVATION_GELU_TANH;
+    }
+    return gemm_kernel_streams(kernel) && has_builtin_gate(op);
 }
 
 /* Splitting the columns occupies the device when the rows are too few to. */
@@ -62,31 +106,30 @@ static int32_t shrink_splits(int32_t columns, int32_t rows) {
     return MAX_OF(MIN_OF(useful, SHRINK_SPLIT_ROWS / rows), 1);
 }
 
-static finish_kernel choose_finish(const gemm_op *op, step_facts step, gemm_kernel kernel) {
+static finish_kernel choose_finish(const gemm_op *op, step_facts step, bool gates) {
     if (op->epilogue == GEMM_LOGITS) {
         return op->bias || op->logit_scale || op->logit_cap ? FINISH_LOGITS : FINISH_NONE;
     }
-    bool has_own_epilogue = kernel == GEMM_BY_ONE_ROW || kernel == GEMM_BY_FEW_ROWS || step.adapted;
-    if (op->epilogue == GEMM_STORE || op->epilogue == GEMM_ADD || (has_builtin_gate(op) && has_own_epilogue)) {
+    if (op->epilogue == GEMM_STORE || op->epilogue == GEMM_ADD || gates || (step.adapted && has_builtin_gate(op))) {
         return FINISH_NONE;
     }
     bool skips_values = step_quantizes(step, &op->out) && op->out.codes_suffice && !step.adapted;
     return skips_values && gemm_out_width(op) <= MAX_HELD_ACTIVATION ? FINISH_ACTIVATE_TO_CODES : FINISH_ACTIVATE;
 }
 
-gemm_choice choose_gemm(const gemm_op *op, step_facts step) {
-    gemm_choice choice = {.gemm = choose_kernel(op, step)};
-    bool has_norm_pass = op->norm.kind && !fuses_norm(op, step, choice.gemm);
-    choice.norms_to_codes = has_norm_pass && choice.gemm == GEMM_BY_CUBLAS_FP8;
+gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_kernels) {
+    gemm_choice choice = choose_kernel(op, step, has_hopper_kernels);
+    bool has_norm_pass = op->norm.kind && !fuses_norm(op, step, choice);
+    choice.norms_to_codes = has_norm_pass && choice.reads_codes;
     choice.norms_to_values = has_norm_pass && (!choice.norms_to_codes || step.adapted);
     choice.depth = choice.gemm == GEMM_BY_ONE_ROW ? one_row_depth(op) : 0;
     if (step.adapted) {
         choice.shrink_splits = shrink_splits(op->weight.columns, step.rows);
-        choice.expand = choice.gemm == GEMM_BY_ONE_ROW   ? EXPAND_ONE
+        choice.expand = takes_one_row(choice.gemm)       ? EXPAND_ONE
                         : step.rows <= FEW_EXPANDED_ROWS ? EXPAND_FEW
                                                          : EXPAND_MANY;
     }
-    choice.finish = choose_finish(op, step, choice.gemm);
+    choice.finish = choose_finish(op, step, gemm_gates(op, step, choice.gemm));
     choice.quantizes_out = step_quantizes(step, &op->out) && choice.finish != FINISH_ACTIVATE_TO_CODES;
     return choice;
 }

@@ -1,4 +1,5 @@
-/* Which kernels the CUDA backend launches for an operation. Every threshold between two kernels is here. The functions
+/* Which kernels the CUDA backend launches for an operation. Every threshold between two kernels is here or in a file
+ * like it: experts_choice.h for experts, and tile_choice.h and band_choice.h within one family of GEMMs. The functions
  * are pure and need no CUDA, so that their tests run anywhere; the files in cuda/ only launch what they are told. */
 #pragma once
 
@@ -25,11 +26,15 @@ typedef struct {
 } step_facts;
 
 typedef enum {
-    GEMM_BY_ONE_ROW,      /* gemm/one_row.cu */
-    GEMM_BY_FEW_ROWS,     /* gemm/few_rows.cu */
-    GEMM_BY_CUBLAS,       /* bf16 weights and input */
-    GEMM_BY_CUBLAS_FP8,   /* FP8 weights, and the input's codes */
-    GEMM_BY_DEQUANTIZING, /* gemm/dequantize.cu into the weight scratch, and then as GEMM_BY_CUBLAS */
+    GEMM_BY_ONE_ROW,        /* gemm/one_row.cu */
+    GEMM_BY_FEW_ROWS,       /* gemm/few_rows.cu */
+    GEMM_BY_BANDS_ONE_ROW,  /* gemm/bands_one_row.cu */
+    GEMM_BY_BANDS_FEW_ROWS, /* gemm/bands_few_rows.cu */
+    GEMM_BY_HOPPER_TILES,   /* gemm/tiled_hopper.cu */
+    GEMM_BY_PORTABLE_TILES, /* the tiled kernel that every GPU runs */
+    GEMM_BY_CUBLAS,         /* bf16 weights and input */
+    GEMM_BY_CUBLAS_FP8,     /* FP8 weights, and the input's codes */
+    GEMM_BY_DEQUANTIZING,   /* gemm/dequantize.cu into the weight scratch, and then as GEMM_BY_CUBLAS */
 } gemm_kernel;
 
 /* The second half of the adapters' work; each is a file in lora/. */
@@ -44,10 +49,11 @@ typedef enum {
 
 /* In the order of the launches. */
 typedef struct {
-    /* If either is set, one pass applies the norm. Otherwise the GEMM applies it, if there is one. */
+    /* If either is set, one pass applies the norm. Otherwise what comes next applies it, if there is one. */
     bool norms_to_values, norms_to_codes;
+    bool quantizes_blocks; /* a pass fills the block scratch, from which the GEMM takes its input as codes */
     gemm_kernel gemm;
-    bool quantizes_blocks; /* the GEMM takes its input as codes in the block scratch */
+    bool reads_codes;      /* the GEMM takes the codes and row scales of its input activation */
     int32_t depth;         /* of GEMM_BY_ONE_ROW: the loads in which a thread spans a row of weights */
     int32_t shrink_splits; /* of the columns, with adapters */
     expand_kernel expand;
@@ -65,7 +71,9 @@ typedef enum {
 bool step_quantizes(step_facts step, const activation *rows);
 /* Whether cuBLASLt can take a format only through the weight scratch. */
 bool gemm_needs_dequantizing(weight_format format, bool input_has_codes);
+/* Whether the kernel is one of those that only stream the weights, for up to BACKEND_STREAMED_ROWS rows. */
+bool gemm_kernel_streams(gemm_kernel kernel);
 /* Of the operation's pointers it looks only at which are NULL. */
-gemm_choice choose_gemm(const gemm_op *op, step_facts step);
+gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_kernels);
 /* `peers_are_faster` is what the timing at start-up found for this many bytes. */
 reduce_method choose_reduce(const reduce_op *op, int32_t rows, int32_t tp_size, bool peers_are_faster);

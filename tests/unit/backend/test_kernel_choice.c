@@ -8,6 +8,11 @@ static char memory; /* for a pointer that is not NULL */
 #define CODES .codes = (&memory)
 #define BF16(height, width) .weight = {.format = FORMAT_BF16, .rows = (height), .columns = (width)}
 #define FP8(height, width) .weight = {.format = FORMAT_FP8_ROWS, .rows = (height), .columns = (width)}
+#define INT4(height, width)                                                                                            \
+    .weight = {.format = FORMAT_INT4, .rows = (height), .columns = (width), .block_columns = 128}
+#define BLOCKS(columns_each)                                                                                           \
+    .weight = {.format = FORMAT_FP8_BLOCKS, .rows = 4096, .columns = 4096, .block_columns = (columns_each)}
+#define ASKS_FOR_BLOCKS .block_scratch = (&memory)
 #define RMS .norm.kind = NORM_RMS
 #define LAYER .norm.kind = NORM_LAYER
 #define GATED .epilogue = GEMM_GATED
@@ -23,13 +28,17 @@ static char memory; /* for a pointer that is not NULL */
 #define FP8_DOWN FP8(4096, 14336), .epilogue = GEMM_ADD, .in = {CODES}
 
 // clang-format off
-#define HOPPER(rows) {rows, false, true}
-#define ADAPTED(rows) {rows, true, true}
-#define AMPERE(rows) {rows, false, false}
+/* Hopper with only the kernels that every GPU runs, unless it has TILES. */
+#define HOPPER(rows) {rows, false, true}, false
+#define ADAPTED(rows) {rows, true, true}, false
+#define AMPERE(rows) {rows, false, false}, false
+#define TILES(rows) {rows, false, true}, true
+#define ADAPTED_TILES(rows) {rows, true, true}, true
 
 static const struct {
     gemm_op op;
     step_facts step;
+    bool has_hopper_kernels;
     const char *kernels;
 } GEMMS[] = {
     {{QKV}, HOPPER(1), "one row at depth 2"},
@@ -82,12 +91,37 @@ static const struct {
 
     /* The general path: on a GPU without the FP8 GEMM, without codes, and for a format that nothing streams. */
     {{FP8_GATE_UP}, AMPERE(16), "norm, few rows"},
-    {{FP8_GATE_UP}, AMPERE(17), "norm, dequantize, activate"},
-    {{FP8_DOWN}, AMPERE(17), "dequantize"},
+    {{FP8_GATE_UP}, AMPERE(17), "norm, portable tiles"},
+    {{FP8_GATE_UP}, AMPERE(129), "norm, dequantize, activate"},
+    {{FP8_DOWN}, AMPERE(129), "dequantize"},
     {{FP8(4096, 4096)}, HOPPER(1), "one row at depth 1"},
-    {{FP8(4096, 4096)}, HOPPER(17), "dequantize"},
+    {{FP8(4096, 4096)}, HOPPER(129), "dequantize"},
     {{.weight = {.format = FORMAT_F16, .rows = 64, .columns = 64}, RMS}, ADAPTED(1),
      "norm, dequantize, shrink in 1, expand few"},
+
+    {{INT4(28672, 4096), RMS, GATED}, TILES(1), "bands for one row"},
+    {{INT4(28672, 4096), RMS, GATED}, AMPERE(2), "bands for few rows"},
+    {{INT4(28672, 4096), RMS, GATED, GELU}, AMPERE(16), "bands for few rows, activate"},
+    {{INT4(28672, 4096), RMS, GATED, GELU}, AMPERE(128), "norm, portable tiles"},
+    {{INT4(28672, 4096), RMS, GATED}, AMPERE(129), "norm, dequantize, activate"},
+    {{INT4(28672, 4096), RMS, GATED}, TILES(64), "norm, hopper tiles"},
+    {{INT4(28672, 4096), RMS, GATED, .function = ACTIVATION_GELU}, TILES(64), "norm, hopper tiles, activate"},
+    {{INT4(28672, 4096), RMS, GATED}, ADAPTED(1), "bands for one row, shrink in 4, expand one"},
+    {{INT4(28672, 4096), RMS, GATED}, ADAPTED(2), "norm, bands for few rows, shrink in 4, expand few"},
+    {{INT4(28672, 4096), RMS, GATED, GELU}, ADAPTED_TILES(64), "norm, hopper tiles, shrink in 4, expand few, activate"},
+    {{INT4(524352, 64)}, ADAPTED(1), "bands for few rows, shrink in 1, expand few"},
+    {{INT4(4096, 4096), LAYER}, TILES(1), "norm, bands for one row"},
+    {{.weight = {.format = FORMAT_INT4, .rows = 64, .columns = 256, .scattered_blocks = 2}}, TILES(64), "portable tiles"},
+    {{HEAD}, TILES(64), "norm, cublas"},
+
+    /* An input is quantized in blocks only if the checkpoint asks, and the kernel's sums end where the blocks do. */
+    {{BLOCKS(128), RMS, ASKS_FOR_BLOCKS}, TILES(1), "bands for one row"},
+    {{BLOCKS(128), RMS, ASKS_FOR_BLOCKS}, TILES(512), "quantize blocks, hopper tiles"},
+    {{BLOCKS(128), LAYER, ASKS_FOR_BLOCKS}, TILES(512), "norm, quantize blocks, hopper tiles"},
+    {{BLOCKS(128), RMS, ASKS_FOR_BLOCKS}, ADAPTED_TILES(512), "norm, quantize blocks, hopper tiles, shrink in 4, expand many"},
+    {{BLOCKS(128), RMS}, TILES(64), "norm, hopper tiles"},
+    {{BLOCKS(16), ASKS_FOR_BLOCKS}, TILES(64), "portable tiles"},
+    {{BLOCKS(128), ASKS_FOR_BLOCKS}, AMPERE(512), "dequantize"},
 
     {{BF16(2304, 768), LAYER}, HOPPER(1), "norm, one row at depth 1"},
     {{BF16(2304, 768), LAYER}, ADAPTED(1), "norm, one row at depth 1, shrink in 1, expand one"},
@@ -101,10 +135,13 @@ static const struct {
 // clang-format on
 
 static void describe(strbuf *out, gemm_choice choice) {
-    static const char *const KERNELS[] = {"one row", "few rows", "cublas", "cublas fp8", "dequantize"};
+    static const char *const KERNELS[] = {
+        "one row",        "few rows", "bands for one row", "bands for few rows", "hopper tiles",
+        "portable tiles", "cublas",   "cublas fp8",        "dequantize"};
     static const char *const EXPANSIONS[] = {"", ", expand one", ", expand few", ", expand many"};
     static const char *const FINISHES[] = {"", ", activate", ", activate to codes", ", finish logits"};
-    strbuf_printf(out, "%s%s%s", choice.norms_to_values ? "norm, " : "", choice.norms_to_codes ? "norm to codes, " : "",
+    strbuf_printf(out, "%s%s%s%s", choice.norms_to_values ? "norm, " : "",
+                  choice.norms_to_codes ? "norm to codes, " : "", choice.quantizes_blocks ? "quantize blocks, " : "",
                   KERNELS[choice.gemm]);
     if (choice.depth) {
         strbuf_printf(out, " at depth %d", choice.depth);
@@ -118,7 +155,7 @@ static void describe(strbuf *out, gemm_choice choice) {
 
 START_TEST(a_gemm_gets_its_kernels) {
     strbuf text = {0};
-    describe(&text, choose_gemm(&GEMMS[_i].op, GEMMS[_i].step));
+    describe(&text, choose_gemm(&GEMMS[_i].op, GEMMS[_i].step, GEMMS[_i].has_hopper_kernels));
     ck_assert_str_eq(text.ptr, GEMMS[_i].kernels);
     strbuf_free(&text);
 }

@@ -2,6 +2,7 @@
  * given a copy of the operation without that part. */
 #include <assert.h>
 
+#include "lib/backend/cuda/gemm/tiles.h"
 #include "lib/backend/cuda/runtime/state.h"
 #include "lib/base/mem.h"
 
@@ -32,16 +33,48 @@ static status multiply_dequantized(backend *self, const gemm_op *op, int32_t row
     return matmul_run(self, &wide, rows);
 }
 
+static tiled_gemm as_tiled(const gemm_op *op, const gemm_launch *job) {
+    tiled_gemm gemm = {.out = op->out.values,
+                       .in = op->in.values,
+                       .rows = job->rows,
+                       .input_rows = job->rows,
+                       .tile_rows = job->rows <= PORTABLE_TILE_ROWS / 2 ? PORTABLE_TILE_ROWS / 2 : PORTABLE_TILE_ROWS,
+                       .weight = op->weight,
+                       .bias = op->bias,
+                       .epilogue = op->epilogue == GEMM_GATED ? TILED_GATED
+                                   : op->epilogue == GEMM_ADD ? TILED_ADD
+                                                              : TILED_STORE,
+                       .gate = op->function == ACTIVATION_SILU ? GATE_SILU : GATE_GELU_TANH};
+    if (job->choice.reads_codes || job->choice.quantizes_blocks) {
+        gemm.quantized = (quantized_rows){op->in.codes, op->in.scales, job->choice.quantizes_blocks};
+    }
+    return gemm;
+}
+
 static status multiply(backend *self, const gemm_op *op, const gemm_launch *job) {
+    const row_term *terms = job->choice.expand == EXPAND_ONE ? self->steps.terms : NULL;
     switch (job->choice.gemm) {
-    case GEMM_BY_ONE_ROW: {
-        const row_term *terms = job->choice.expand ? self->steps.terms : NULL;
+    case GEMM_BY_ONE_ROW:
         CUDA_TRY(launch_gemm_one_row(op, job->choice.depth, job->gather, terms, &self->queue));
         return STATUS_OK;
-    }
     case GEMM_BY_FEW_ROWS:
         CUDA_TRY(launch_gemm_few_rows(op, job->rows, job->gather, &self->queue));
         return STATUS_OK;
+    case GEMM_BY_BANDS_ONE_ROW:
+    case GEMM_BY_BANDS_FEW_ROWS: {
+        bool is_lone = job->choice.gemm == GEMM_BY_BANDS_ONE_ROW;
+        band_plan plan = plan_dense_bands(op, job->rows, self->queue.multiprocessors);
+        CUDA_TRY(is_lone ? launch_bands_one_row(op, plan, job->gather, terms, &self->queue)
+                         : launch_bands_few_rows(op, plan, job->rows, job->gather, &self->queue));
+        return STATUS_OK;
+    }
+    case GEMM_BY_HOPPER_TILES:
+    case GEMM_BY_PORTABLE_TILES: {
+        tiled_gemm gemm = as_tiled(op, job);
+        CUDA_TRY((job->choice.gemm == GEMM_BY_HOPPER_TILES ? launch_tiled_hopper
+                                                           : launch_tiled_portable)(&gemm, &self->queue));
+        return STATUS_OK;
+    }
     case GEMM_BY_DEQUANTIZING:
         return multiply_dequantized(self, op, job->rows);
     case GEMM_BY_CUBLAS:
@@ -64,7 +97,7 @@ static status multiply_adapted(backend *self, const gemm_op *op, const gemm_laun
     bare.bias = NULL;
     /* The library's kernels empty the cache, and let nothing overlap them. After them, expanding at least overlaps
      * shrinking. A streaming GEMM does neither, and hides its own start behind the shrinking. */
-    bool is_streamed = job->choice.gemm == GEMM_BY_FEW_ROWS;
+    bool is_streamed = gemm_kernel_streams(job->choice.gemm);
     TRY(is_streamed ? STATUS_OK : multiply(self, &bare, job));
     CUDA_TRY(launch_shrink(op, job->gather, job->adapted, job->shrunk, &self->queue));
     TRY(is_streamed ? multiply(self, &bare, job) : STATUS_OK);
@@ -85,12 +118,27 @@ static status apply_norm(backend *self, gemm_op *op, gemm_launch *job) {
     return STATUS_OK;
 }
 
+/* Leaves `op` with codes and block scales for its input, laid out as backend_block_scratch_bytes counts them. It takes
+ * the norm along if that is still to do, and the input's values are then stale. */
+static status quantize_blocks(backend *self, gemm_op *op, int32_t rows) {
+    size_t code_bytes = ROUND_UP((size_t)rows * op->weight.columns, BACKEND_ALIGN_BYTES);
+    op->in.codes = op->block_scratch;
+    op->in.scales = (float *)((char *)op->block_scratch + code_bytes);
+    CUDA_TRY(launch_quantize_blocks(op->in.codes, op->in.scales, NULL, op->in.values, op->norm, rows,
+                                    op->weight.columns, &self->queue));
+    op->norm = (norm_params){0};
+    return STATUS_OK;
+}
+
 static status launch_choice(backend *self, const gemm_op *op, gemm_launch job) {
     finish_kernel finish = job.choice.finish;
     gemm_op rest = finish ? without_epilogue(*op) : *op;
     rest.bias = finish == FINISH_LOGITS ? NULL : op->bias;
     if (job.choice.norms_to_values || job.choice.norms_to_codes) {
         TRY(apply_norm(self, &rest, &job));
+    }
+    if (job.choice.quantizes_blocks) {
+        TRY(quantize_blocks(self, &rest, job.rows));
     }
     TRY(job.choice.expand == EXPAND_NONE  ? multiply(self, &rest, &job)
         : job.choice.expand == EXPAND_ONE ? multiply_one_adapted(self, &rest, &job)
@@ -116,7 +164,8 @@ status operation_gemm(backend *self, const gemm_op *op) {
     if (job.rows == 0) {
         return STATUS_OK;
     }
-    job.choice = choose_gemm(op, (step_facts){job.rows, op->adapters.pool && job.adapted.count, self->multiplies_fp8});
+    step_facts facts = {job.rows, op->adapters.pool && job.adapted.count, self->multiplies_fp8};
+    job.choice = choose_gemm(op, facts, self->has_hopper_kernels);
     job.shrunk.splits = job.choice.shrink_splits;
     return launch_choice(self, op, job);
 }
