@@ -6,7 +6,7 @@
 
 _Static_assert((int)PACKED_MAX_RANK <= ADAPTER_MAX_RANK, "the backends must take every rank that can be packed");
 
-enum { FLUSH_BYTES = 4 << 20 };
+enum { FLUSH_BYTES = 4 << 20, MODULES_PER_UNIT = ADAPTER_UNIT_BYTES / sizeof(adapter_module) };
 
 /* A part of a packed tensor, and the padded matrix that it becomes. */
 typedef struct {
@@ -29,6 +29,7 @@ static module_cuts cuts_of(const layout_source *source, const packed_module *mod
     bool embeds = base->use == TENSOR_TABLE;
     shard_span rows = shard_rows(source->part, base), columns = shard_columns(source->part, base);
     shard_span inputs = embeds ? rows : columns, outputs = embeds ? columns : rows;
+    outputs.room = ROUND_UP(outputs.room, BACKEND_ROW_MULTIPLE); /* which only a router's may not be already */
     shard_span rank = whole(module->rank, ADAPTER_RANK_MULTIPLE);
     dtype type = backend_activation_type(source->kind);
     return (module_cuts){{&module->a, rank, inputs, type, embeds},
@@ -40,12 +41,43 @@ static size_t cut_bytes(const cut *self) {
     return ROUND_UP((size_t)self->rows.room * self->columns.room * dtype_size(self->type), ADAPTER_UNIT_BYTES);
 }
 
-static bool is_mine(const layout_source *source, const packed_module *module) {
-    return shard_holds(source->part, &source->model->tensors[module->tensor]);
+static range held_experts(const layout_source *source, const packed_module *module) {
+    return shard_experts(source->part, source->model->tensors[module->tensor].experts);
 }
 
-static size_t table_bytes(const architecture *model) {
-    return ROUND_UP(model->adaptable_count * sizeof(adapter_module), ADAPTER_UNIT_BYTES);
+static bool is_mine(const layout_source *source, const packed_module *module) {
+    range held = held_experts(source, module);
+    return shard_holds(source->part, &source->model->tensors[module->tensor]) && module->expert >= held.first &&
+           module->expert < held.first + held.count;
+}
+
+/* The start of a resident adapter: its own table, and then one for each matrix of experts that it changes here. */
+typedef VEC(adapter_module) tables;
+
+/* Appends a table of modules that change nothing, and returns its unit. */
+static uint32_t add_table(tables *self, size_t modules) {
+    size_t first = self->count, room = ROUND_UP(modules, MODULES_PER_UNIT);
+    VEC_RESERVE(self, room);
+    memset(self->items + first, 0, room * sizeof *self->items);
+    self->count += room;
+    return (uint32_t)(first / MODULES_PER_UNIT);
+}
+
+static void add_tables(tables *self, const layout_source *source) {
+    add_table(self, source->model->adaptable_count);
+    VEC_EACH (module, source->modules) {
+        const tensor_spec *base = &source->model->tensors[module->tensor];
+        if (base->experts && is_mine(source, module) && !self->items[base->adapter_module].experts) {
+            uint32_t unit = add_table(self, held_experts(source, module).count);
+            self->items[base->adapter_module].experts = unit;
+        }
+    }
+}
+
+static adapter_module *entry_of(const tables *self, const layout_source *source, const packed_module *module) {
+    adapter_module *entry = &self->items[source->model->tensors[module->tensor].adapter_module];
+    size_t held_expert = module->expert - held_experts(source, module).first;
+    return entry->experts ? &self->items[(size_t)entry->experts * MODULES_PER_UNIT + held_expert] : entry;
 }
 
 static uint32_t reserve(size_t *end, const cut *tensor) {
@@ -54,27 +86,30 @@ static uint32_t reserve(size_t *end, const cut *tensor) {
     return tensor->rows.room ? unit : 0;
 }
 
-/* Returns the resident adapter's bytes. `table` is NULL to measure only. */
-static size_t lay_out(adapter_module *table, const layout_source *source) {
-    size_t end = table_bytes(source->model);
+/* Returns the resident adapter's bytes. The caller frees `out`. */
+static size_t lay_out(tables *out, const layout_source *source) {
+    add_tables(out, source);
+    size_t end = out->count * sizeof *out->items;
     VEC_EACH (module, source->modules) {
         if (!is_mine(source, module)) {
             continue;
         }
         module_cuts cuts = cuts_of(source, module);
         adapter_module entry = {.rank = cuts.a.rows.room, .scale = module->scale};
-        entry.a = reserve(&end, &cuts.a);
+        entry.a = module->shares_a ? entry_of(out, source, module - packed_part_distance(source->model, module))->a
+                                   : reserve(&end, &cuts.a);
         entry.b = reserve(&end, &cuts.b);
         entry.gains = reserve(&end, &cuts.gains);
-        if (table) {
-            table[source->model->tensors[module->tensor].adapter_module] = entry;
-        }
+        *entry_of(out, source, module) = entry;
     }
     return end;
 }
 
 size_t layout_bytes(const layout_source *source) {
-    return lay_out(NULL, source);
+    tables unused = {0};
+    size_t bytes = lay_out(&unused, source);
+    VEC_FREE(&unused);
+    return bytes;
 }
 
 status layout_units(int32_t *out, const architecture *model, shard_grid grid, backend_kind kind, const void *packed,
@@ -138,11 +173,14 @@ static status write_cut(writer *self, const cut *tensor) {
 }
 
 static status write_all(writer *self, const layout_source *source) {
-    lay_out(append_zeros(self, table_bytes(source->model)), source);
+    tables start = {0};
+    lay_out(&start, source);
+    VEC_APPEND(&self->pending, (const char *)start.items, start.count * sizeof *start.items);
+    VEC_FREE(&start);
     VEC_EACH (module, source->modules) {
         if (is_mine(source, module)) {
             module_cuts cuts = cuts_of(source, module);
-            TRY(write_cut(self, &cuts.a));
+            TRY(module->shares_a ? STATUS_OK : write_cut(self, &cuts.a));
             TRY(write_cut(self, &cuts.b));
             TRY(write_cut(self, &cuts.gains));
         }

@@ -1,6 +1,6 @@
 /* Cuts a packed adapter down to one rank's part of it, and lays that out as it lies in the pool: the resident adapter
- * that lib/backend/adapter.h describes. A module is cut just as the matrix that it adapts. Pure: any thread may call
- * these. */
+ * that lib/backend/adapter.h describes. A module is cut just as the matrix that it adapts, and one of another rank's
+ * expert is left out. Pure: any thread may call these. */
 #pragma once
 
 #include "lib/arch/shard.h"

@@ -6,7 +6,7 @@
 
 #include "lib/base/mem.h"
 
-enum { MAGIC = 0x3141534C /* "LSA1" */, TENSOR_ALIGN_BYTES = 16 };
+enum { MAGIC = 0x3241534C /* "LSA2" */, TENSOR_ALIGN_BYTES = 16 };
 
 /* The string is a header, a record for each module, and then each module's a, b and gains. */
 typedef struct {
@@ -14,10 +14,10 @@ typedef struct {
 } header;
 
 typedef struct {
-    int32_t tensor, rank;
+    int32_t tensor, expert, rank;
     float scale;
     int32_t outputs, inputs;
-    int32_t a_type, b_type, dora;
+    int32_t a_type, b_type, dora, shares_a;
 } record;
 
 packed_module packed_module_make(const architecture *model, int32_t tensor, int32_t rank, bool dora) {
@@ -30,21 +30,30 @@ packed_module packed_module_make(const architecture *model, int32_t tensor, int3
                            .gains = {.type = DTYPE_F32, .rows = dora ? outputs : 0, .columns = 1}};
 }
 
+size_t packed_part_distance(const architecture *model, const packed_module *module) {
+    return (size_t)MAX_OF(model->tensors[module->tensor].experts, 1);
+}
+
 static size_t place(packed_tensor *tensor, size_t end) {
     tensor->offset = ROUND_UP(end, TENSOR_ALIGN_BYTES);
     return tensor->offset + (size_t)tensor->rows * tensor->columns * dtype_size(tensor->type);
 }
 
-static size_t lay_out(packed_modules *modules) {
+static size_t lay_out(packed_modules *modules, const architecture *model) {
     size_t end = sizeof(header) + modules->count * sizeof(record);
     VEC_EACH (module, modules) {
-        end = place(&module->gains, place(&module->b, place(&module->a, end)));
+        if (module->shares_a) {
+            module->a = (module - packed_part_distance(model, module))->a;
+        } else {
+            end = place(&module->a, end);
+        }
+        end = place(&module->gains, place(&module->b, end));
     }
     return end;
 }
 
-status packed_create(packed_adapter *out, packed_modules *modules, size_t max_bytes) {
-    *out = (packed_adapter){.size = lay_out(modules), .modules = (int32_t)modules->count};
+status packed_create(packed_adapter *out, const architecture *model, packed_modules *modules, size_t max_bytes) {
+    *out = (packed_adapter){.size = lay_out(modules, model), .modules = (int32_t)modules->count};
     size_t limit = max_bytes ? MIN_OF(max_bytes, PACKED_MAX_BYTES) : PACKED_MAX_BYTES;
     if (out->size > limit) {
         return status_fail(STATUS_LIMIT, "its tensors take %zu MiB, and the limit is %zu MiB%s",
@@ -59,8 +68,8 @@ status packed_create(packed_adapter *out, packed_modules *modules, size_t max_by
     *start = (header){MAGIC, (uint32_t)modules->count};
     record *next = (record *)(start + 1);
     VEC_EACH (in, modules) {
-        *next++ = (record){in->tensor,    in->rank,   in->scale,  in->b.rows,
-                           in->a.columns, in->a.type, in->b.type, in->gains.rows > 0};
+        *next++ = (record){in->tensor,    in->expert, in->rank,   in->scale,          in->b.rows,
+                           in->a.columns, in->a.type, in->b.type, in->gains.rows > 0, in->shares_a};
         out->max_rank = MAX_OF(out->max_rank, in->rank);
     }
     return STATUS_OK;
@@ -74,17 +83,39 @@ static bool is_stored_type(int32_t type) {
     return type == DTYPE_F32 || type == DTYPE_BF16 || type == DTYPE_F16;
 }
 
+static bool names_next_matrix(const packed_modules *earlier, const architecture *model, const record *in) {
+    const packed_module *last = earlier->count ? &earlier->items[earlier->count - 1] : NULL;
+    if (in->tensor < 0 || in->tensor >= model->tensor_count || in->expert < 0 ||
+        (last && (in->tensor == last->tensor ? in->expert <= last->expert : in->tensor < last->tensor))) {
+        return false;
+    }
+    const tensor_spec *base = &model->tensors[in->tensor];
+    return base->adaptable && in->expert < MAX_OF(base->experts, 1);
+}
+
+static bool follows_its_part(const packed_modules *earlier, const architecture *model, const packed_module *module) {
+    size_t distance = packed_part_distance(model, module);
+    if (!model->tensors[module->tensor].first_row || distance > earlier->count) {
+        return false;
+    }
+    const packed_module *before = &earlier->items[earlier->count - distance];
+    return before->tensor == module->tensor - 1 && before->expert == module->expert && before->rank == module->rank;
+}
+
 static bool add_record(packed_modules *out, const architecture *model, const record *in) {
-    int32_t least = out->count ? out->items[out->count - 1].tensor + 1 : 0;
-    if (in->tensor < least || in->tensor >= model->tensor_count || !model->tensors[in->tensor].adaptable ||
-        in->rank < 1 || in->rank > PACKED_MAX_RANK || !isfinite(in->scale) || !is_stored_type(in->a_type) ||
-        !is_stored_type(in->b_type)) {
+    if (!names_next_matrix(out, model, in) || in->rank < 1 || in->rank > PACKED_MAX_RANK || !isfinite(in->scale) ||
+        !is_stored_type(in->a_type) || !is_stored_type(in->b_type)) {
         return false;
     }
     packed_module module = packed_module_make(model, in->tensor, in->rank, in->dora);
+    module.expert = in->expert;
     module.scale = in->scale;
+    module.shares_a = in->shares_a;
     module.a.type = (dtype)in->a_type;
     module.b.type = (dtype)in->b_type;
+    if (module.shares_a && !follows_its_part(out, model, &module)) {
+        return false;
+    }
     VEC_PUSH(out, module);
     return module.b.rows == in->outputs && module.a.columns == in->inputs;
 }
@@ -102,7 +133,7 @@ status packed_parse(packed_modules *out, const architecture *model, const void *
         memcpy(&in, (const char *)bytes + sizeof start + i * sizeof in, sizeof in);
         ok = add_record(out, model, &in);
     }
-    return ok && lay_out(out) == size
+    return ok && lay_out(out, model) == size
                ? STATUS_OK
                : status_fail(STATUS_INVALID, "the packed adapter is damaged, or was made for another model");
 }

@@ -22,24 +22,32 @@ typedef struct {
 } packed_tensor;
 
 /* A GEMM y = W x becomes gains * (y + scale * b (a x)). A table of tokens counts as [outputs, tokens] here. The rows
- * of b and gains are in the kernels' order, and each part of a fused module is a module of its own. */
+ * of b and gains are in the kernels' order. Each part of a fused module is a module of its own, and so is each expert's
+ * matrix. */
 typedef struct {
     int32_t tensor; /* an index among the architecture's */
+    int32_t expert; /* 0 for a tensor that is not an expert's */
     int32_t rank;
     float scale;
+    bool shares_a;       /* it is a later part of a fused module, whose `a` is stored only once */
     packed_tensor a;     /* [rank, inputs] */
     packed_tensor b;     /* [outputs, rank] */
     packed_tensor gains; /* f32 [outputs, 1] with DoRA; otherwise it has no rows */
 } packed_module;
 
-/* In the order of the architecture's tensors. The caller frees it, also after an error. */
+/* In the order of the architecture's tensors, and then of their experts. The caller frees it, also after an error. */
 typedef VEC(packed_module) packed_modules;
 
 /* With the tensors' shapes, f32 as their type, and no offsets yet. */
 packed_module packed_module_make(const architecture *model, int32_t tensor, int32_t rank, bool dora);
 
+/* For a module that `shares_a`: how many places before it the part before it stands. A fused matrix of experts is
+ * adapted in all of them. */
+size_t packed_part_distance(const architecture *model, const packed_module *module);
+
 /* Gives the modules their offsets, and allocates a byte string whose tensors are zeros for the caller to fill. */
-MUST_USE status packed_create(packed_adapter *out, packed_modules *modules, size_t max_bytes);
+MUST_USE status packed_create(packed_adapter *out, const architecture *model, packed_modules *modules,
+                              size_t max_bytes);
 /* BLAKE2b. */
 void packed_hash(uint8_t out[PACKED_HASH_BYTES], const void *bytes, size_t size);
 /* Proves that the modules fit the model and fill the string exactly. It reads no tensor, so it is quick. */

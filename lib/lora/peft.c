@@ -10,7 +10,7 @@
 #include "lib/checkpoint/slices.h"
 #include "lib/lora/peft/base.h"
 #include "lib/lora/peft/folder.h"
-#include "lib/lora/peft/targets.h"
+#include "lib/lora/peft/stacked.h"
 #include "lib/lora/peft/tensors.h"
 
 enum { MAX_CONFIG_BYTES = 1 << 20, MAX_CONFIG_VALUES = 1 << 14, CHECKED_AT_ONCE = 2048, QUOTED_BYTES = 200 };
@@ -20,8 +20,9 @@ typedef struct {
     folder_file config_file, weights_file;
     arena pool;
     peft_options options;
-    packed_modules modules;
     safetensors *weights;
+    peft_names names;
+    peft_selection selection;
     peft_tensors tensors;
 } reader;
 
@@ -82,7 +83,7 @@ static status name_both_bases(const reader *self, status misfit) {
     return error;
 }
 
-static bool all_finite(const char *data, dtype type, size_t count) {
+static status check_finite(const char *data, dtype type, size_t count, const safetensor *source) {
     float values[CHECKED_AT_ONCE];
     int finite = 1;
     for (size_t done = 0; done < count; done += CHECKED_AT_ONCE) {
@@ -93,7 +94,9 @@ static bool all_finite(const char *data, dtype type, size_t count) {
             finite &= fabsf(values[i]) <= FLT_MAX;
         }
     }
-    return finite;
+    return finite ? STATUS_OK
+                  : status_fail(STATUS_INVALID, "%s holds values that are not finite (NaN or infinity)",
+                                peft_tensor_name(source));
 }
 
 /* `base` is set for a tensor that has a row for each of the base's outputs, which it then follows. */
@@ -102,21 +105,51 @@ static status copy_tensor(char *packed, const packed_tensor *to, const safetenso
     safetensor_slice all = {0, to->rows, 0, to->columns};
     TRY(base ? slice_read_rows(from, base, data, to->type, to->columns, all)
              : safetensor_read(from, data, to->type, to->columns, all));
-    return all_finite(data, to->type, (size_t)to->rows * to->columns)
-               ? STATUS_OK
-               : status_fail(STATUS_INVALID, "%s holds values that are not finite (NaN or infinity)",
-                             peft_tensor_name(from));
+    return check_finite(data, to->type, (size_t)to->rows * to->columns, from);
+}
+
+static status copy_module(const reader *self, char *packed, const packed_module *to, const module_source *from) {
+    const tensor_spec *base = from->form == FACTORS_OF_MODULE ? &self->request->model->tensors[to->tensor] : NULL;
+    TRY(to->shares_a ? STATUS_OK : copy_tensor(packed, &to->a, from->a, NULL));
+    TRY(copy_tensor(packed, &to->b, from->b, base));
+    return from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes, base) : STATUS_OK;
+}
+
+/* The caller frees `*out`, also after an error. */
+static status read_whole(char **out, const safetensor *from) {
+    int64_t rows = from->shape[0], columns = from->shape[1];
+    *out = malloc((size_t)from->bytes);
+    if (!*out) {
+        return status_fail(STATUS_LIMIT, "too little memory to read %s", peft_tensor_name(from));
+    }
+    TRY(safetensor_read(from, *out, from->type, (size_t)columns, (safetensor_slice){0, rows, 0, columns}));
+    return check_finite(*out, from->type, (size_t)(rows * columns), from);
+}
+
+/* Fills the modules from `*next` on that come from the same stacked factors, and moves it past them. */
+static status copy_stack(const reader *self, char *packed, size_t *next) {
+    const peft_selection *selection = &self->selection;
+    const module_source *from = &selection->sources.items[*next];
+    char *a = NULL, *b = NULL;
+    status error = read_whole(&a, from->a);
+    error = error ? error : read_whole(&b, from->b);
+    while (!error && *next < selection->modules.count && selection->sources.items[*next].a == from->a) {
+        const packed_module *first = &selection->modules.items[*next];
+        const tensor_spec *base = &self->request->model->tensors[first->tensor];
+        stack_unpack(packed, first, base, a, b, self->tensors.transposes_stacks);
+        *next += base->experts;
+    }
+    free(b);
+    free(a);
+    return error;
 }
 
 static status copy_tensors(const reader *self, char *packed) {
-    for (size_t i = 0; i < self->modules.count; i++) {
-        const packed_module *to = &self->modules.items[i];
-        const module_tensors *from = &self->tensors.modules.items[i];
-        const tensor_spec *base = &self->request->model->tensors[to->tensor];
+    for (size_t next = 0; next < self->selection.modules.count;) {
+        const module_source *from = &self->selection.sources.items[next];
         TRY(peft_go_on(self->request));
-        TRY(copy_tensor(packed, &to->a, from->a, NULL));
-        TRY(copy_tensor(packed, &to->b, from->b, base));
-        TRY(from->magnitudes ? copy_tensor(packed, &to->gains, from->magnitudes, base) : STATUS_OK);
+        TRY(from->form == FACTORS_STACKED ? copy_stack(self, packed, &next)
+                                          : copy_module(self, packed, &self->selection.modules.items[next++], from));
     }
     return STATUS_OK;
 }
@@ -141,7 +174,7 @@ static bool are_transposes(const char *packed, const packed_tensor *tall, const 
 
 /* PEFT loads tied factors into shared memory unless it casts them, so what unequal ones mean depends on the type. */
 static status check_tie(const reader *self, const char *packed) {
-    const packed_module *embedding = &self->modules.items[0], *head = embedding + 1;
+    const packed_module *embedding = &self->selection.modules.items[0], *head = embedding + 1;
     const architecture *model = self->request->model;
     bool tied = self->options.ties_head && &model->tensors[embedding->tensor] == architecture_embedding(model);
     if (!tied || (are_transposes(packed, &head->b, &embedding->a) && are_transposes(packed, &embedding->b, &head->a))) {
@@ -155,9 +188,8 @@ static status check_tie(const reader *self, const char *packed) {
 
 static status choose_modules(reader *self) {
     const architecture *model = self->request->model;
-    TRY(peft_settle_tie(&self->options, model, peft_stores_head(self->weights, model)));
-    return peft_targets(&self->modules, &self->options, model, peft_prefixes(self->weights, model),
-                        self->request->max_rank);
+    TRY(peft_settle_tie(&self->options, model, &self->names));
+    return peft_targets(&self->selection, &self->options, model, &self->names, self->request->max_rank);
 }
 
 static status read_files(reader *self, packed_adapter *out) {
@@ -165,9 +197,11 @@ static status read_files(reader *self, packed_adapter *out) {
     TRY(read_config(self));
     TRY(safetensors_adopt(&self->weights, fcntl(self->weights_file.descriptor, F_DUPFD_CLOEXEC, 0),
                           self->weights_file.path));
+    TRY(peft_names_init(&self->names, self->weights, request->model));
     TRY(status_context(choose_modules(self), "%s", self->config_file.path));
-    TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->modules, self->weights, request->model)));
-    TRY(packed_create(out, &self->modules, request->max_bytes));
+    TRY(name_both_bases(
+        self, peft_tensors_find(&self->tensors, &self->selection, &self->names, &self->options, request->model)));
+    TRY(packed_create(out, request->model, &self->selection.modules, request->max_bytes));
     TRY(copy_tensors(self, out->bytes));
     TRY(check_tie(self, out->bytes));
     VEC_EACH (copy, &self->tensors.base_copies) {
@@ -222,12 +256,12 @@ typedef struct {
 static status compute_gains(void *context) {
     dora_pass *pass = context;
     const float *next = pass->magnitudes.items;
-    VEC_EACH (module, &pass->source->modules) {
+    VEC_EACH (module, &pass->source->selection.modules) {
         memcpy(pass->packed + module->gains.offset, next, (size_t)module->gains.rows * sizeof *next);
         next += module->gains.rows;
     }
     status_free(pass->error);
-    pass->error = peft_finish_gains(pass->source->request, pass->packed, &pass->source->modules);
+    pass->error = peft_finish_gains(pass->source->request, pass->packed, &pass->source->selection.modules);
     return STATUS_OK;
 }
 
@@ -235,10 +269,10 @@ static status compute_gains(void *context) {
 static status finish_dora(const reader *self, packed_adapter *out) {
     const peft_request *request = self->request;
     if (!request->base_digest) {
-        return peft_finish_gains(request, out->bytes, &self->modules);
+        return peft_finish_gains(request, out->bytes, &self->selection.modules);
     }
     dora_pass pass = {.source = self, .packed = out->bytes};
-    VEC_EACH (module, &self->modules) {
+    VEC_EACH (module, &self->selection.modules) {
         VEC_APPEND(&pass.magnitudes, pass.packed + module->gains.offset, (size_t)module->gains.rows);
     }
     status error = digest_guard(request->base_digest, compute_gains, &pass, request->cancelled);
@@ -263,10 +297,11 @@ status peft_read(packed_adapter *out, const peft_request *request) {
     } else {
         packed_hash(out->hash, out->bytes, out->size);
     }
-    VEC_FREE(&self.tensors.modules);
     VEC_FREE(&self.tensors.base_copies);
+    VEC_FREE(&self.selection.sources);
+    VEC_FREE(&self.selection.modules);
+    peft_names_free(&self.names);
     safetensors_close(self.weights);
-    VEC_FREE(&self.modules);
     arena_free(&self.pool);
     folder_close(&self.weights_file);
     folder_close(&self.config_file);

@@ -84,7 +84,7 @@ static status sum_squares(double *sums, const gain_job *job, const packed_module
     float *block = mem_alloc(BLOCK_ROWS * change.stride, sizeof *block);
     status error = STATUS_OK;
     for (int32_t first = 0; first < change.rows && !error; first += BLOCK_ROWS) {
-        tensor_slice slice = {.tensor = module->tensor, .first_row = first};
+        tensor_slice slice = {.tensor = module->tensor, .first_row = first, .expert = module->expert};
         slice.rows = MIN_OF(BLOCK_ROWS, change.rows - first);
         slice.columns = change.columns;
         error = read_base_rows(job->request, block, change.stride, slice);
@@ -97,6 +97,17 @@ static status sum_squares(double *sums, const gain_job *job, const packed_module
     return error;
 }
 
+static status refuse_norm(const architecture *model, const packed_module *module, int32_t output, double norm) {
+    const tensor_spec *base = &model->tensors[module->tensor];
+    const name_prefixes *prefixes = family_prefixes(model->family);
+    stored_name name = {.module = tensor_module_name(model, prefixes, base)};
+    for (int32_t form = 0; base->experts && !name.of_one_expert; form++) {
+        tensor_stored_name(&name, model, prefixes, base, form, module->expert); /* only such modules can have DoRA */
+    }
+    return status_fail(STATUS_INVALID, "DoRA divides output %d of %s by its norm, which is %g",
+                       base->experts ? output : tensor_stored_row(base, output), name.module.text, norm);
+}
+
 static status finish_module(const gain_job *job, const packed_module *module) {
     float *gains = (float *)(job->packed + module->gains.offset);
     double *sums = mem_alloc(module->gains.rows, sizeof *sums);
@@ -105,11 +116,7 @@ static status finish_module(const gain_job *job, const packed_module *module) {
         double norm = sqrt(sums[i]);
         gains[i] = (float)(gains[i] / norm);
         if (!isfinite(norm) || !isfinite(gains[i])) {
-            const architecture *model = job->request->model;
-            const tensor_spec *base = &model->tensors[module->tensor];
-            error = status_fail(STATUS_INVALID, "DoRA divides output %d of %s by its norm, which is %g",
-                                tensor_stored_row(base, i),
-                                tensor_module_name(model, family_prefixes(model->family), base).text, norm);
+            error = refuse_norm(job->request->model, module, i, norm);
         }
     }
     free(sums);

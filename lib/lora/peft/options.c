@@ -2,6 +2,7 @@
 
 #include <float.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 #include "lib/base/json_fields.h"
@@ -17,7 +18,6 @@ static const struct {
     {"trainable_token_indices", "trained tokens are"},
     {"lora_bias", "a bias on lora_B is"},
     {"alora_invocation_tokens", "activated LoRA is"},
-    {"target_parameters", "adapting bare parameters is"},
     {"layer_replication", "repeating layers is"},
 };
 
@@ -148,10 +148,35 @@ static status read_pattern(const json **out, const json *root, const char *key, 
     return STATUS_OK;
 }
 
+static status read_parameters(peft_options *out, const json *root) {
+    const json *value = json_get(root, "target_parameters");
+    if (json_is(value, JSON_STRING)) {
+        return field_refuse(STATUS_INVALID, "target_parameters", value, "must be a list of names");
+    }
+    return read_selection(&out->parameters, root, "target_parameters", JSON_STRING);
+}
+
+/* Such as "0.19.1", or "0.18.2.dev0@" and a commit. */
+static void read_release(peft_options *out, const json *version) {
+    const char *next = json_is(version, JSON_STRING) ? version->text.ptr : "";
+    int32_t parts[3];
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        size_t digits = strspn(next, "0123456789");
+        if (digits < 1 || digits > 3) {
+            return;
+        }
+        parts[i] = (int32_t)strtol(next, NULL, 10);
+        next += digits + (next[digits] == '.');
+    }
+    out->release = PEFT_RELEASE(parts[0], parts[1], parts[2]);
+    out->is_development = strncmp(next, "dev", strlen("dev")) == 0;
+}
+
 status peft_options_read(peft_options *out, const json *root) {
     const json *base = json_get(root, "base_model_name_or_path");
     *out = (peft_options){
         .trained_on = json_is(base, JSON_STRING) ? base->text : STR(""), .rank = DEFAULT_RANK, .alpha = DEFAULT_ALPHA};
+    read_release(out, json_get(root, "peft_version"));
     TRY(check_type(root));
     TRY(check_initialisation(root));
     TRY(refuse_unsupported(root));
@@ -161,6 +186,7 @@ status peft_options_read(peft_options *out, const json *root) {
     TRY(field_bool(&out->dora, root, "use_dora"));
     TRY(field_bool(&out->ties_head, root, "ensure_weight_tying"));
     TRY(read_selection(&out->targets, root, "target_modules", JSON_STRING));
+    TRY(read_parameters(out, root));
     TRY(read_selection(&out->excluded, root, "exclude_modules", JSON_STRING));
     TRY(read_selection(&out->layers, root, "layers_to_transform", JSON_INTEGER));
     TRY(read_selection(&out->layer_names, root, "layers_pattern", JSON_STRING));

@@ -1,6 +1,8 @@
 #include "lib/lora/peft/targets.h"
 
 #include <math.h>
+#include <stdio.h>
+#include <string.h>
 #include <strings.h>
 
 #include "lib/lora/peft/pattern.h"
@@ -8,36 +10,47 @@
 typedef struct {
     const peft_options *options;
     const architecture *model;
-    const name_prefixes *prefixes;
+    peft_names *names;
     int32_t max_rank;
     name_matcher *expressions;
+    /* The names in those options that are lists. With a module for each expert, both these and the model's run to
+     * thousands. */
+    map targets, excluded, parameters;
+    peft_selection *out;
 } selector;
+
+/* A matrix that the options may select, under one of its names. */
+typedef struct {
+    const tensor_spec *tensor;
+    int32_t expert;
+    module_source source;
+    module_name parameter; /* the name that target_parameters selected, or empty */
+} candidate;
 
 /* A lone value counts as a list of one. */
 static json as_list(const json *value) {
     return value->type == JSON_ARRAY ? *value : (json){.type = JSON_ARRAY, .items = value, .count = 1};
 }
 
-static bool lists_whole(const json *names, str name) {
-    JSON_EACH (item, names) {
-        if (str_equal(name, item->text)) {
-            return true;
-        }
+static map set_of(const json *names) {
+    map set = {0};
+    for (size_t i = 0; json_is(names, JSON_ARRAY) && i < names->count; i++) {
+        map_put(&set, names->items[i].text, (void *)names);
     }
-    return false;
+    return set;
 }
 
 static bool has_ending(str name, str ending) {
     return name.len > ending.len && name.ptr[name.len - ending.len - 1] == '.' && str_ends_with(name, ending);
 }
 
-static bool lists_ending(const json *names, str name) {
-    JSON_EACH (item, names) {
-        if (has_ending(name, item->text)) {
-            return true;
-        }
+/* Whether the set has the name, or what follows one of its dots. */
+static bool lists(const map *set, const char *name) {
+    bool found = map_get(set, str_of(name));
+    for (const char *dot = strchr(name, '.'); dot && !found; dot = strchr(dot + 1, '.')) {
+        found = map_get(set, str_of(dot + 1));
     }
-    return false;
+    return found;
 }
 
 static bool is_default_target(const model_family *family, str name) {
@@ -60,16 +73,21 @@ static status is_excluded(bool *out, selector *self, const char *name) {
     if (json_is(excluded, JSON_STRING)) {
         return matches_whole(out, self, excluded, name);
     }
-    *out = excluded && (lists_whole(excluded, str_of(name)) || lists_ending(excluded, str_of(name)));
+    *out = lists(&self->excluded, name);
     return STATUS_OK;
 }
 
-static status is_in_chosen_layer(bool *out, selector *self, const tensor_spec *tensor, const char *name) {
+/* Without layers_pattern, PEFT before 0.20 takes the last number in a name for the layer's, even if it is an expert's.
+ */
+static status is_in_chosen_layer(bool *out, selector *self, const candidate *matrix) {
     const peft_options *options = self->options;
+    const char *name = matrix->source.name.text;
+    bool may_count_experts = matrix->source.form == FACTORS_OF_ONE_EXPERT && !options->layer_names;
     *out = false;
     json layers = as_list(options->layers);
     JSON_EACH (index, &layers) {
-        *out |= tensor_is_in_layer(tensor) && index->integer == spec_layer_of(tensor->block);
+        *out |= tensor_is_in_layer(matrix->tensor) && index->integer == spec_layer_of(matrix->tensor->block);
+        *out |= may_count_experts && index->integer == matrix->expert;
     }
     if (!*out || !options->layer_names) {
         return STATUS_OK;
@@ -84,36 +102,40 @@ static status is_in_chosen_layer(bool *out, selector *self, const tensor_spec *t
     return STATUS_OK;
 }
 
-static status is_target(bool *out, selector *self, const tensor_spec *tensor) {
+/* By target_modules. */
+static status is_target(bool *out, selector *self, const candidate *matrix) {
     const json *targets = self->options->targets;
-    module_name name = tensor_module_name(self->model, self->prefixes, tensor);
+    const char *name = matrix->source.name.text;
     bool excluded = false;
-    TRY(is_excluded(&excluded, self, name.text));
+    TRY(is_excluded(&excluded, self, name));
     if (excluded) {
         *out = false;
         return STATUS_OK;
     }
     if (json_is(targets, JSON_STRING)) {
-        *out = tensor_is_in_layer(tensor);
-        return strcasecmp(targets->text.ptr, "all-linear") == 0 ? STATUS_OK
-                                                                : matches_whole(out, self, targets, name.text);
+        *out = tensor_is_in_layer(matrix->tensor);
+        return strcasecmp(targets->text.ptr, "all-linear") == 0 ? STATUS_OK : matches_whole(out, self, targets, name);
     }
     /* A module that is named in full ignores the choice of layers. */
-    if (targets && lists_whole(targets, str_of(name.text))) {
+    if (map_get(&self->targets, str_of(name))) {
         *out = true;
         return STATUS_OK;
     }
-    *out =
-        targets ? lists_ending(targets, str_of(name.text)) : is_default_target(self->model->family, str_of(name.text));
-    return *out && self->options->layers ? is_in_chosen_layer(out, self, tensor, name.text) : STATUS_OK;
+    *out = targets || self->options->parameters ? lists(&self->targets, name)
+                                                : is_default_target(self->model->family, str_of(name));
+    return *out && self->options->layers ? is_in_chosen_layer(out, self, matrix) : STATUS_OK;
 }
 
-/* With a tie, adapting the embedding or the head adapts both. */
-static status is_adapted(bool *out, selector *self, const tensor_spec *tensor) {
-    TRY(is_target(out, self, tensor));
-    const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
-    bool tied = self->options->ties_head && (tensor == embedding || tensor == head);
-    return !*out && tied ? is_target(out, self, tensor == head ? embedding : head) : STATUS_OK;
+/* By target_parameters, which heeds neither exclude_modules nor the choice of layers. */
+static bool selects_parameter(const selector *self, candidate *matrix, bool is_bare) {
+    module_name name = matrix->source.name;
+    size_t length = strlen(name.text);
+    snprintf(name.text + length, sizeof name.text - length, "%s", is_bare ? "" : ".weight");
+    if (!lists(&self->parameters, name.text)) {
+        return false;
+    }
+    matrix->parameter = name;
+    return true;
 }
 
 /* The first entry that matches replaces `*value`. A repeated key keeps its first place and its last value. */
@@ -128,32 +150,137 @@ static status look_up(double *value, selector *self, const json *pattern, const 
     return STATUS_OK;
 }
 
-static status add_module(packed_modules *out, selector *self, const tensor_spec *tensor) {
-    const peft_options *options = self->options;
-    module_name name = tensor_module_name(self->model, self->prefixes, tensor);
-    if (!tensor->adaptable) {
-        return status_fail(STATUS_UNSUPPORTED, "target_modules selects %s, on which an adapter is not supported",
-                           name.text);
+static status check_support(const selector *self, const candidate *matrix, const char *name) {
+    const tensor_spec *tensor = matrix->tensor;
+    bool is_parameter = *matrix->parameter.text;
+    /* PEFT takes a parameter for [outputs, inputs], and changes it only for the module that it wraps. */
+    bool is_plain = tensor_is_in_layer(tensor) && !self->model->family->transposes_layers;
+    if (!tensor->adaptable || (is_parameter && !is_plain)) {
+        return status_fail(STATUS_UNSUPPORTED, "%s selects %s, on which an adapter is not supported",
+                           is_parameter ? "target_parameters" : "target_modules", name);
     }
+    bool has_early_bias = tensor->has_bias && (tensor->experts || tensor->use == TENSOR_ROUTER);
+    if (self->options->dora && (is_parameter || has_early_bias)) {
+        return status_fail(STATUS_UNSUPPORTED, "use_dora is true, but DoRA is not supported on %s", name);
+    }
+    return STATUS_OK;
+}
+
+/* Stacked factors give a module for each expert. */
+static status add_modules(selector *self, const candidate *matrix) {
+    const peft_options *options = self->options;
+    const tensor_spec *tensor = matrix->tensor;
+    factors_form form = matrix->source.form;
+    const char *name = *matrix->parameter.text ? matrix->parameter.text : matrix->source.name.text;
+    TRY(check_support(self, matrix, name));
     double rank = options->rank, alpha = options->alpha;
-    TRY(look_up(&rank, self, options->rank_pattern, name.text));
-    TRY(look_up(&alpha, self, options->alpha_pattern, name.text));
+    TRY(look_up(&rank, self, options->rank_pattern, name));
+    TRY(look_up(&alpha, self, options->alpha_pattern, name));
     if (rank > self->max_rank) {
-        return status_fail(STATUS_LIMIT, "the rank of %s is %.0f, but lora.max_rank is %d", name.text, rank,
-                           self->max_rank);
+        return status_fail(STATUS_LIMIT, "the rank of %s is %.0f, but lora.max_rank is %d", name, rank, self->max_rank);
     }
     packed_module module =
         packed_module_make(self->model, architecture_index(self->model, tensor), (int32_t)rank, options->dora);
     module.scale = (float)(alpha / (options->rslora ? sqrt(rank) : rank));
-    VEC_PUSH(out, module);
+    module.shares_a = tensor->first_row && form != FACTORS_OF_ONE_EXPERT;
+    for (int32_t i = 0; i < (form == FACTORS_STACKED ? tensor->experts : 1); i++) {
+        module.expert = matrix->expert + i;
+        VEC_PUSH(&self->out->modules, module);
+        VEC_PUSH(&self->out->sources, matrix->source);
+    }
     return STATUS_OK;
 }
 
-static status select_modules(packed_modules *out, selector *self) {
-    TENSORS_EACH (tensor, self->model) {
+static candidate as_in_memory(const selector *self, const tensor_spec *tensor) {
+    return (candidate){tensor, .source.name = tensor_module_name(self->model, self->names->prefixes, tensor)};
+}
+
+/* With a tie, adapting the embedding or the head adapts both. */
+static status select_module(selector *self, const tensor_spec *tensor) {
+    candidate matrix = as_in_memory(self, tensor);
+    bool adapted = false;
+    TRY(is_target(&adapted, self, &matrix));
+    const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
+    if (!adapted && self->options->ties_head && (tensor == embedding || tensor == head)) {
+        candidate other = as_in_memory(self, tensor == head ? embedding : head);
+        TRY(is_target(&adapted, self, &other));
+    }
+    return adapted || selects_parameter(self, &matrix, false) ? add_modules(self, &matrix) : STATUS_OK;
+}
+
+/* Gives `matrix` the name under which the file has factors for it, if there is one. Checkpoints have kept the names
+ * that modules had in transformers 4. */
+static bool find_in_file(selector *self, candidate *matrix) {
+    stored_name name;
+    for (int32_t form = 0;
+         tensor_stored_name(&name, self->model, self->names->prefixes, matrix->tensor, form, matrix->expert); form++) {
+        if ((name.of_one_expert || !matrix->tensor->experts) && peft_names_has_factor(self->names, &name.module)) {
+            matrix->source.name = name.module;
+            return true;
+        }
+    }
+    return false;
+}
+
+static status select_router(selector *self, const tensor_spec *tensor) {
+    candidate matrix = as_in_memory(self, tensor);
+    bool is_in_file = find_in_file(self, &matrix), adapted = selects_parameter(self, &matrix, false);
+    TRY(is_in_file && !adapted ? is_target(&adapted, self, &matrix) : STATUS_OK);
+    return adapted ? add_modules(self, &matrix) : STATUS_OK;
+}
+
+/* The factors are named after the module that has the parameter. */
+static bool selects_stack(const selector *self, candidate *out, const tensor_spec *tensor) {
+    stored_name name;
+    for (int32_t form = 0; tensor_stored_name(&name, self->model, self->names->prefixes, tensor, form, 0); form++) {
+        *out = (candidate){tensor, .source = {name.module, FACTORS_STACKED}};
+        if (!name.of_one_expert && selects_parameter(self, out, name.is_parameter)) {
+            out->source.name = out->parameter;
+            *strrchr(out->source.name.text, '.') = '\0';
+            return true;
+        }
+    }
+    return false;
+}
+
+/* PEFT wraps a module once for each of its parameters that it adapts, in their order, and each wrapper calls what it
+ * wraps `base_layer`. So the factors of gate and up move there if `down`, which follows them, is adapted too. */
+static void name_wrapped(const selector *self, candidate *matrix) {
+    const tensor_spec *next = matrix->tensor + 1, *end = self->model->tensors + self->model->tensor_count;
+    while (next < end && next->first_row) {
+        next++;
+    }
+    candidate outer;
+    char *name = matrix->source.name.text;
+    if (next < end && next->experts && selects_stack(self, &outer, next) && strcmp(outer.source.name.text, name) == 0) {
+        snprintf(name + strlen(name), sizeof matrix->source.name.text - strlen(name), ".base_layer");
+    }
+}
+
+static status select_experts(selector *self, const tensor_spec *tensor) {
+    candidate matrix;
+    if (selects_stack(self, &matrix, tensor)) {
+        name_wrapped(self, &matrix);
+        return add_modules(self, &matrix);
+    }
+    for (int32_t expert = 0; expert < tensor->experts; expert++) {
+        matrix = (candidate){tensor, expert, .source.form = FACTORS_OF_ONE_EXPERT};
         bool adapted = false;
-        TRY(tensor->use == TENSOR_NORM ? STATUS_OK : is_adapted(&adapted, self, tensor));
-        TRY(adapted ? add_module(out, self, tensor) : STATUS_OK);
+        TRY(find_in_file(self, &matrix) ? is_target(&adapted, self, &matrix) : STATUS_OK);
+        TRY(adapted ? add_modules(self, &matrix) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+static status select_all(selector *self) {
+    TENSORS_EACH (tensor, self->model) {
+        if (tensor->experts) {
+            TRY(select_experts(self, tensor));
+        } else if (tensor->use == TENSOR_ROUTER) {
+            TRY(select_router(self, tensor));
+        } else if (tensor->use != TENSOR_NORM && tensor->use != TENSOR_FLOATS) {
+            TRY(select_module(self, tensor));
+        }
     }
     return STATUS_OK;
 }
@@ -173,23 +300,35 @@ static status names_module(bool *out, selector *self, const char *module) {
 
 /* PEFT ties only if target_modules has one of these two names, so not for GPT-2's `wte`. But when it does tie, it saves
  * the embedding's name in place of the head's, and then only the head's factors in the file show the tie. */
-status peft_settle_tie(peft_options *options, const architecture *model, bool stores_head) {
-    static const char *const names[] = {"embed_tokens", "lm_head"};
+status peft_settle_tie(peft_options *options, const architecture *model, peft_names *names) {
+    static const char *const tied[] = {"embed_tokens", "lm_head"};
     bool is_asked = options->ties_head && model->spec.head.tied;
     selector self = {.options = options, .expressions = name_matcher_create()};
     status error = STATUS_OK;
-    options->ties_head = is_asked && stores_head;
-    for (size_t i = 0; i < COUNT_OF(names) && is_asked && !options->ties_head && !error; i++) {
-        error = names_module(&options->ties_head, &self, names[i]);
+    module_name head = tensor_module_name(model, names->prefixes, architecture_head(model));
+    options->ties_head = is_asked && peft_names_has_factor(names, &head);
+    for (size_t i = 0; i < COUNT_OF(tied) && is_asked && !options->ties_head && !error; i++) {
+        error = names_module(&options->ties_head, &self, tied[i]);
     }
     name_matcher_free(self.expressions);
     return error;
 }
 
-status peft_targets(packed_modules *out, const peft_options *options, const architecture *model,
-                    const name_prefixes *prefixes, int32_t max_rank) {
-    selector self = {options, model, prefixes, MIN_OF(max_rank, PACKED_MAX_RANK), name_matcher_create()};
-    status error = select_modules(out, &self);
+status peft_targets(peft_selection *out, const peft_options *options, const architecture *model, peft_names *names,
+                    int32_t max_rank) {
+    selector self = {.options = options,
+                     .model = model,
+                     .names = names,
+                     .max_rank = MIN_OF(max_rank, PACKED_MAX_RANK),
+                     .expressions = name_matcher_create(),
+                     .targets = set_of(options->targets),
+                     .excluded = set_of(options->excluded),
+                     .parameters = set_of(options->parameters),
+                     .out = out};
+    status error = select_all(&self);
+    map_free(&self.parameters);
+    map_free(&self.excluded);
+    map_free(&self.targets);
     name_matcher_free(self.expressions);
     return error;
 }

@@ -1,61 +1,22 @@
 #include "lib/lora/peft/tensors.h"
 
 #include <inttypes.h>
-#include <string.h>
 
-#include "lib/base/map.h"
 #include "lib/lora/peft.h"
-
-#define PREFIX "base_model.model."
+#include "lib/lora/peft/stacked.h"
 
 enum { QUOTED_BYTES = 200 };
 
 typedef struct {
-    map unclaimed; /* of tensors, by name */
-    arena pool;
-    const char *first_missing;
+    peft_names *names;
     const architecture *model;
-    const name_prefixes *prefixes;
+    char *first_missing;
 } finder;
 
-const char *peft_tensor_name(const safetensor *tensor) {
-    return tensor->name.ptr + strlen(PREFIX);
-}
-
-/* Empty for a name without the prefix. */
-static str name_in_model(const safetensor *tensor) {
-    return str_starts_with(tensor->name, STR(PREFIX))
-               ? (str){peft_tensor_name(tensor), tensor->name.len - strlen(PREFIX)}
-               : STR("");
-}
-
-const name_prefixes *peft_prefixes(const safetensors *file, const architecture *model) {
-    const name_prefixes *prefixes = NULL;
-    for (size_t i = 0; i < file->count && !prefixes; i++) {
-        prefixes = tensor_name_prefixes(model, name_in_model(&file->tensors[i]));
-    }
-    return prefixes ? prefixes : family_prefixes(model->family);
-}
-
-bool peft_stores_head(const safetensors *file, const architecture *model) {
-    module_name head = tensor_module_name(model, peft_prefixes(file, model), architecture_head(model));
-    char *factor = str_format("%s.lora_A.weight", head.text);
-    bool found = false;
-    for (size_t i = 0; i < file->count; i++) {
-        found |= str_is(name_in_model(&file->tensors[i]), factor);
-    }
-    free(factor);
-    return found;
-}
-
-static const safetensor *take(finder *self, const module_name *module, const char *suffix) {
-    return map_remove(&self->unclaimed, str_of(arena_format(&self->pool, PREFIX "%s.%s", module->text, suffix)));
-}
-
 static const safetensor *take_required(finder *self, const module_name *module, const char *suffix) {
-    const safetensor *tensor = take(self, module, suffix);
+    const safetensor *tensor = peft_names_claim(self->names, module, suffix);
     if (!tensor && !self->first_missing) {
-        self->first_missing = arena_format(&self->pool, "%s.%s", module->text, suffix);
+        self->first_missing = str_format("%s.%s", module->text, suffix);
     }
     return tensor;
 }
@@ -80,30 +41,54 @@ static status expect_matrix(const safetensor *tensor, tensor_extent rows, tensor
     return safetensor_expect(tensor, rows.size, columns.size);
 }
 
-static status find_module(module_tensors *out, finder *self, const packed_module *module) {
-    const tensor_spec *base = &self->model->tensors[module->tensor];
-    module_name name = tensor_module_name(self->model, self->prefixes, base);
-    bool embeds = base->use == TENSOR_TABLE;
-    tensor_extent rank = {module->rank, NULL}, outputs = tensor_outputs(base);
-    if (base->module_rows > base->rows.size) {
+static void take_tensors(finder *self, module_source *source, const packed_module *module) {
+    const module_name *name = &source->name;
+    bool embeds = self->model->tensors[module->tensor].use == TENSOR_TABLE;
+    source->a = take_required(self, name, embeds ? "lora_embedding_A" : "lora_A.weight");
+    source->b = take_required(self, name, embeds ? "lora_embedding_B" : "lora_B.weight");
+    if (module->gains.rows) {
+        const safetensor *found = peft_names_claim(self->names, name, "lora_magnitude_vector.weight");
+        source->magnitudes = found ? found : take_required(self, name, "lora_magnitude_vector");
+    }
+}
+
+/* Modules that come from the same tensors are neighbours. */
+static void take_all(finder *self, peft_selection *selection) {
+    for (size_t i = 0; i < selection->modules.count; i++) {
+        module_source *source = &selection->sources.items[i];
+        const packed_module *module = &selection->modules.items[i];
+        if (module->shares_a || (source->form == FACTORS_STACKED && module->expert)) {
+            *source = source[-1];
+        } else {
+            take_tensors(self, source, module);
+        }
+    }
+}
+
+static status check_shapes(const module_source *source, packed_module *module, const tensor_spec *base,
+                           bool transposes_stacks) {
+    tensor_extent rank = {module->rank, NULL}, inputs = tensor_inputs(base), outputs = tensor_outputs(base);
+    if (base->module_rows > base->rows.size && source->form != FACTORS_OF_ONE_EXPERT) {
         outputs = (tensor_extent){base->module_rows, "fused width"};
     }
-    out->a = take_required(self, &name, embeds ? "lora_embedding_A" : "lora_A.weight");
-    out->b = take_required(self, &name, embeds ? "lora_embedding_B" : "lora_B.weight");
-    TRY(expect_matrix(out->a, rank, tensor_inputs(base)));
-    TRY(expect_matrix(out->b, outputs, rank));
-    if (module->gains.rows) {
-        out->magnitudes = take(self, &name, "lora_magnitude_vector.weight");
-        out->magnitudes = out->magnitudes ? out->magnitudes : take_required(self, &name, "lora_magnitude_vector");
+    if (source->form == FACTORS_STACKED) {
+        rank = (tensor_extent){module->rank * base->experts, "number of experts times the rank in " PEFT_CONFIG_FILE};
     }
-    return out->magnitudes ? safetensor_expect(out->magnitudes, outputs.size, 0) : STATUS_OK;
+    bool transposed = source->form == FACTORS_STACKED && transposes_stacks;
+    TRY(expect_matrix(source->a, rank, transposed ? outputs : inputs));
+    TRY(expect_matrix(source->b, transposed ? inputs : outputs, rank));
+    if (source->a && source->b) {
+        module->a.type = (transposed ? source->b : source->a)->type;
+        module->b.type = (transposed ? source->a : source->b)->type;
+    }
+    return source->magnitudes ? safetensor_expect(source->magnitudes, outputs.size, 0) : STATUS_OK;
 }
 
 /* PEFT saves the first name for a module that is adapted, and the second on request or after a resize. */
 static const safetensor *take_copy(peft_tensors *out, finder *self, const tensor_spec *base, bool bias) {
-    module_name name = tensor_module_name(self->model, self->prefixes, base);
-    const safetensor *copy = take(self, &name, bias ? "base_layer.bias" : "base_layer.weight");
-    copy = copy ? copy : take(self, &name, bias ? "bias" : "weight");
+    module_name name = tensor_module_name(self->model, self->names->prefixes, base);
+    const safetensor *copy = peft_names_claim(self->names, &name, bias ? "base_layer.bias" : "base_layer.weight");
+    copy = copy ? copy : peft_names_claim(self->names, &name, bias ? "bias" : "weight");
     if (copy) {
         VEC_PUSH(&out->base_copies, (base_copy){copy, architecture_index(self->model, base), bias});
     }
@@ -116,60 +101,53 @@ static status find_base_copies(peft_tensors *out, finder *self, const tensor_spe
     return bias ? safetensor_expect(bias, base->rows.size, 0) : STATUS_OK;
 }
 
-static status refuse_strays(const finder *self, const safetensors *file) {
+static status refuse_strays(const finder *self) {
     const architecture *model = self->model;
+    const safetensor *stray = peft_names_stray(self->names, model);
+    if (!stray) {
+        return STATUS_OK;
+    }
     const tensor_spec *example = model->tensors;
     while (!example->adaptable || !tensor_is_in_layer(example)) {
         example++;
     }
-    for (size_t i = 0; i < file->count; i++) {
-        str name = file->tensors[i].name;
-        if (map_get(&self->unclaimed, name) && !tensor_name_is_foreign(model, name_in_model(&file->tensors[i]))) {
-            return status_fail(STATUS_INVALID,
-                               "the tensor %.*s is no part of the adapter that " PEFT_CONFIG_FILE
-                               " describes for this %s model, whose %d layers have names such as " PREFIX "%s",
-                               STR_ARG(str_excerpt(name, QUOTED_BYTES)), model->spec.model_type,
-                               model->spec.layer_count, tensor_module_name(model, self->prefixes, example).text);
-        }
-    }
-    return STATUS_OK;
+    return status_fail(STATUS_INVALID,
+                       "the tensor %.*s is no part of the adapter that " PEFT_CONFIG_FILE
+                       " describes for this %s model, whose %d layers have names such as " PEFT_PREFIX "%s",
+                       STR_ARG(str_excerpt(stray->name, QUOTED_BYTES)), model->spec.model_type, model->spec.layer_count,
+                       tensor_module_name(model, self->names->prefixes, example).text);
 }
 
-static status find_all(peft_tensors *out, finder *self, packed_modules *modules, const safetensors *file) {
-    for (size_t i = 0; i < file->count; i++) {
-        str name = file->tensors[i].name;
-        if (map_get(&self->unclaimed, name)) {
-            return status_fail(STATUS_INVALID, "the tensor %.*s is there twice",
-                               STR_ARG(str_excerpt(name, QUOTED_BYTES)));
-        }
-        map_put(&self->unclaimed, name, &file->tensors[i]);
+static status find_all(peft_tensors *out, finder *self, peft_selection *selection, const peft_options *options) {
+    take_all(self, selection);
+    /* Where the file lacks tensors, that says more than that those which it has could be either way round. */
+    status unsure = stacks_are_transposed(&out->transposes_stacks, selection, options, self->model);
+    if (unsure && !self->first_missing) {
+        return unsure;
     }
-    module_tensors found = {0};
-    VEC_EACH (module, modules) {
-        /* A later part of a fused matrix has the tensors of the part before it. */
-        TRY(self->model->tensors[module->tensor].first_row ? STATUS_OK : find_module(&found, self, module));
-        if (found.a && found.b) {
-            module->a.type = found.a->type;
-            module->b.type = found.b->type;
-        }
-        VEC_PUSH(&out->modules, found);
+    status_free(unsure);
+    for (size_t i = 0; i < selection->modules.count; i++) {
+        packed_module *module = &selection->modules.items[i];
+        TRY(check_shapes(&selection->sources.items[i], module, &self->model->tensors[module->tensor],
+                         out->transposes_stacks));
     }
     TRY(find_base_copies(out, self, architecture_embedding(self->model)));
     TRY(find_base_copies(out, self, architecture_head(self->model)));
-    TRY(refuse_strays(self, file));
+    TRY(refuse_strays(self));
     if (self->first_missing) {
         return status_fail(STATUS_INVALID,
                            PEFT_WEIGHTS_FILE " lacks the tensor %s, which " PEFT_CONFIG_FILE " calls for",
                            self->first_missing);
     }
-    return modules->count ? STATUS_OK : status_fail(STATUS_INVALID, "target_modules selects no matrix of the model");
+    return selection->modules.count ? STATUS_OK
+                                    : status_fail(STATUS_INVALID, "%s selects no matrix of the model",
+                                                  options->parameters ? "target_parameters" : "target_modules");
 }
 
-status peft_tensors_find(peft_tensors *out, packed_modules *modules, const safetensors *file,
+status peft_tensors_find(peft_tensors *out, peft_selection *selection, peft_names *names, const peft_options *options,
                          const architecture *model) {
-    finder self = {.model = model, .prefixes = peft_prefixes(file, model)};
-    status error = find_all(out, &self, modules, file);
-    map_free(&self.unclaimed);
-    arena_free(&self.pool);
+    finder self = {.names = names, .model = model};
+    status error = find_all(out, &self, selection, options);
+    free(self.first_missing);
     return error;
 }

@@ -39,7 +39,7 @@ static sample make_sample(const architecture *model, int32_t least_rank) {
             VEC_PUSH(&out.modules, module);
         }
     }
-    expect_ok(packed_create(&out.packed, &out.modules, 0));
+    expect_ok(packed_create(&out.packed, model, &out.modules, 0));
     VEC_EACH (module, &out.modules) {
         fill(out.packed.bytes, &module->a);
         fill(out.packed.bytes, &module->b);
