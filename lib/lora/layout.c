@@ -29,7 +29,6 @@ static module_cuts cuts_of(const layout_source *source, const packed_module *mod
     bool embeds = base->use == TENSOR_TABLE;
     shard_span rows = shard_rows(source->part, base), columns = shard_columns(source->part, base);
     shard_span inputs = embeds ? rows : columns, outputs = embeds ? columns : rows;
-    outputs.room = ROUND_UP(outputs.room, BACKEND_ROW_MULTIPLE); /* which only a router's may not be already */
     shard_span rank = whole(module->rank, ADAPTER_RANK_MULTIPLE);
     dtype type = backend_activation_type(source->kind);
     return (module_cuts){{&module->a, rank, inputs, type, embeds},

@@ -36,7 +36,7 @@ status cpu_embed(backend *self, const embed_op *op) {
     const batch *step = self->step;
     for (int32_t i = 0; step && i < step->sequence_count; i++) {
         const batch_sequence *sequence = &step->sequences[i];
-        lora_module module = lora_find(&op->adapters, sequence->adapter, 0);
+        lora_module module = lora_find(&op->adapters, sequence->adapter, 0, 0);
         for (int32_t row = sequence->first_row; row < sequence->first_row + sequence->rows; row++) {
             int32_t token = step->tokens[row];
             embed_row(self, op, &module, row, token == BATCH_LAST_SAMPLE ? op->last_tokens[sequence->slot] : token);

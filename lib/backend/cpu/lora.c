@@ -6,13 +6,16 @@ enum { TILE_INPUTS = 24, TILE_ROWS = 64 };
 
 _Static_assert((int)ADAPTER_MAX_RANK <= (int)KERNEL_MAX_SPAN, "shrunk inputs are one span, and so need no packing");
 
-lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part) {
+lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part, int32_t held_expert) {
     if (!site->pool || adapter == ADAPTER_NONE) {
         return (lora_module){0};
     }
     const size_t unit_floats = ADAPTER_UNIT_BYTES / sizeof(float);
     const float *resident = (const float *)site->pool + adapter * unit_floats;
     const adapter_module *module = (const adapter_module *)resident + site->first_module + part;
+    if (module->experts) {
+        module = (const adapter_module *)(resident + module->experts * unit_floats) + held_expert;
+    }
     if (!module->rank) {
         return (lora_module){0};
     }

@@ -17,7 +17,8 @@ typedef struct {
     int32_t input_count, first_row, rows;
 } lora_expansion;
 
-/* `adapter` is a sequence's, and may be ADAPTER_NONE. */
-lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part);
+/* `adapter` is a sequence's, and may be ADAPTER_NONE. `held_expert` counts from the rank's first, and matters only for
+ * a matrix of experts. */
+lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part, int32_t held_expert);
 /* sums = gains * (sums + scale * b shrunk) */
 void lora_expand(const cpu_kernels *kernels, const lora_module *module, const lora_expansion *job);

@@ -143,7 +143,7 @@ static int32_t adapter_of(const batch *step, int32_t row) {
 
 /* The module that changes one part of the matrix that a run meets. */
 static lora_module module_of(const product_job *job, const adapted_run *run, int32_t part) {
-    return lora_find(job->product->adapters, run->adapter, part);
+    return lora_find(job->product->adapters, run->adapter, part, block_of(job, run->first_input)->matrix);
 }
 
 static void find_runs(product_job *job) {

@@ -39,7 +39,7 @@ void peft_names_free(peft_names *self) {
 
 static str stored(peft_names *self, const module_name *module, const char *suffix) {
     strbuf_truncate(&self->name, 0);
-    strbuf_format(&self->name, PEFT_PREFIX "%s.%s", module->text, suffix);
+    strbuf_printf(&self->name, PEFT_PREFIX "%s.%s", module->text, suffix);
     return strbuf_view(&self->name);
 }
 
