@@ -18,6 +18,7 @@ from tests.fixtures.adapters import CONFIG_FILE, PROJECTIONS, WEIGHTS_FILE, Opti
 from tests.fixtures.checkpoints import Config, write_checkpoint
 from tests.support.adapters import (
     MARGIN,
+    Serve,
     Served,
     Suite,
     Suites,
@@ -94,9 +95,6 @@ BASES = {
 PROMPT_TOKENS = (33, 17, 9, 6, 5, 4, 3, 2, 2, 1)
 OUTPUT_TOKENS = (8,) * 9 + (11,)
 SETTINGS = {"scheduler.max_sequences": 144, "scheduler.max_batch_tokens": 512, "lora.memory_mb": 32}
-
-
-Serve = Callable[..., Daemon]
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,7 @@ import pytest
 
 from tests.fixtures.adapters import CONFIG_FILE, PROJECTIONS, Options, save_with_peft
 from tests.fixtures.checkpoints import Tensors, write_checkpoint
-from tests.support.daemon import Json
-from tests.support.pack import pack, refusal
+from tests.support.pack import pack, refusal, values_of
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -103,12 +102,6 @@ def load_with_peft(model: Path, adapter: Path) -> PeftModel:
 
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     return peft.PeftModel.from_pretrained(base, adapter)
-
-
-def values_of(packed: bytes, tensor: Json) -> np.ndarray:
-    stored = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}[tensor["type"]]
-    values = np.frombuffer(packed, stored, np.prod(tensor["shape"]), tensor["offset"]).reshape(tensor["shape"])
-    return (values.astype(np.uint32) << 16).view(np.float32) if tensor["type"] == "bf16" else values
 
 
 @pytest.mark.parametrize("name", KINDS)

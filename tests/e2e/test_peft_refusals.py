@@ -88,7 +88,6 @@ UNSUPPORTED = {
     "bias": "lora_only",
     "lora_bias": True,
     "alora_invocation_tokens": [5, 6],
-    "target_parameters": ["mlp.experts.down_proj"],
     "layer_replication": [[0, 2], [1, 2]],
     "use_qalora": True,
     "use_bdlora": {"nblocks": 2},
@@ -106,6 +105,7 @@ MISTYPED = {
     "use_rslora": 1,
     "target_modules": ["q_proj", 1],
     "exclude_modules": 3,
+    "target_parameters": "down_proj",
     "layers_to_transform": "0",
     "rank_pattern": [],
 }

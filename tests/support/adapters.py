@@ -13,10 +13,11 @@ from pathlib import Path
 from tests.support.daemon import ROOT, Daemon
 from tests.support.faults import paused
 from tests.support.load import Timeline, run_streams
-from tests.support.oracle import BF16_ALLOWANCE, Answer, Comparison, Oracle
+from tests.support.oracle import BF16_ALLOWANCE, Answer, Comparison, Oracle, ask_at_once
 
 Request = tuple[str | None, Sequence[int]]  # an adapter and a prompt
 Served = tuple[str | None, Answer]
+Serve = Callable[..., Daemon]
 
 # A mistake must show this many times over the bound on the mean error in bfloat16.
 MARGIN = 5
@@ -52,6 +53,17 @@ def load_adapter(daemon: Daemon, name: str, path: str, in_place: bool = False) -
 
 def answer_of(prompt: Sequence[int], stream: Timeline) -> Answer:
     return Answer(tuple(prompt), tuple(stream.tokens), tuple(stream.logprobs))
+
+
+def ask_each(
+    daemon: Daemon, names: Sequence[str | None], prompts: Sequence[Sequence[int]], max_tokens: int
+) -> dict[str, list[Served]]:
+    """Scores and continues every prompt through every adapter, all at once. It gives a group for each adapter."""
+    requests = [(prompt, max_tokens, True, name) for prompt in prompts for name in names]
+    groups = defaultdict(list)
+    for (*_, name), answer in zip(requests, ask_at_once(daemon, requests), strict=True):
+        groups[name or "base"].append((name, answer))
+    return groups
 
 
 def ask_together(daemon: Daemon, requests: Sequence[Request], max_tokens: int) -> list[Served]:

@@ -6,6 +6,8 @@ import json
 import subprocess
 from pathlib import Path
 
+import numpy as np
+
 from tests.support.daemon import BUILD, SANITIZER_REPORT, Json
 
 PACK = BUILD / "tests/tools/model/pack"
@@ -28,3 +30,9 @@ def refusal(model: Path, adapter: Path | str, **options: object) -> str:
     done = run_pack(model, adapter, **options)
     assert done.returncode == 1, done.stdout
     return done.stderr
+
+
+def values_of(packed: bytes, tensor: Json) -> np.ndarray:
+    stored = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}[tensor["type"]]
+    values = np.frombuffer(packed, stored, np.prod(tensor["shape"]), tensor["offset"]).reshape(tensor["shape"])
+    return (values.astype(np.uint32) << 16).view(np.float32) if tensor["type"] == "bf16" else values

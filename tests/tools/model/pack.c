@@ -29,9 +29,13 @@ static status describe(const packed_adapter *packed, const architecture *model) 
     printf("{\"hash\": \"%s\", \"size\": %zu, \"max_rank\": %d, \"modules\": {",
            sodium_bin2hex(hash, sizeof hash, packed->hash, sizeof packed->hash), packed->size, packed->max_rank);
     VEC_EACH (module, &modules) {
-        printf("%s\"%s\": {\"rank\": %d, \"scale\": %.9g", module == modules.items ? "" : ", ",
-               tensor_module_name(model, family_prefixes(model->family), &model->tensors[module->tensor]).text,
-               module->rank, (double)module->scale);
+        const tensor_spec *base = &model->tensors[module->tensor];
+        printf("%s\"%s", module == modules.items ? "" : ", ",
+               tensor_module_name(model, family_prefixes(model->family), base).text);
+        if (base->experts) {
+            printf(" %s %d", base->role, module->expert);
+        }
+        printf("\": {\"rank\": %d, \"scale\": %.9g", module->rank, (double)module->scale);
         print_tensor("a", &module->a);
         print_tensor("b", &module->b);
         print_tensor("gains", &module->gains);
