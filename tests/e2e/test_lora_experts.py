@@ -25,6 +25,7 @@ from tests.support.adapters import (
     times_the_tolerance,
 )
 from tests.support.daemon import LONG
+from tests.support.layouts import Layout
 from tests.support.oracle import Oracle, random_prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -139,8 +140,8 @@ def kinds_of(base: str, backend: str) -> list[str]:
 @pytest.mark.parametrize(("base", "world"), cases())
 def test_each_kind_matches_peft(base: str, world: str, suites: Suites, serve: Serve, backend: str) -> None:
     suite, (ranks, dealt, stages), kinds = suites(base), WORLDS[world], kinds_of(base, backend)
-    layout = {"world.expert_parallel": dealt, "world.pipeline_parallel": stages}
-    daemon = serve(suite.oracle.model, suite.settings | layout, world=ranks)
+    layout = Layout(ranks, stages).settings | {"world.expert_parallel": dealt}
+    daemon = serve(suite.oracle.model, suite.settings | layout, world=ranks * stages)
     assert len(daemon.ranks()) == ranks * stages
     groups = ask_each(daemon, [None, *kinds], random_prompts((45, 6), TOKENS), 8)
     daemon.stop()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,15 +89,12 @@ def bases(tmp_path_factory: pytest.TempPathFactory) -> Bases:
 
 
 def rewrite(folder: Path, options: Options | None = None, edit: Callable[[Tensors], object] | None = None) -> Path:
-    """The files are also made old, since a new folder is waited for."""
     path = folder / CONFIG_FILE
     path.write_text(json.dumps({**json.loads(path.read_text()), **(options or {})}))
     if edit:
         tensors = load_file(folder / WEIGHTS_FILE)
         edit(tensors)
         save_file(tensors, folder / WEIGHTS_FILE)
-    for file in folder.iterdir():
-        os.utime(file, (0, 0))
     return folder
 
 
