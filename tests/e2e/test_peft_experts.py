@@ -21,7 +21,7 @@ from tests.support.pack import pack, refusal, values_of
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 HIDDEN = 32
-SMALL = {"hidden_size": HIDDEN, "intermediate_size": 24, "moe_intermediate_size": 24, "num_hidden_layers": 2}
+SMALL = {"hidden_size": HIDDEN, "intermediate_size": 24, "moe_intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 16}
 BASES = {
     **{
         family: (family, SMALL)
@@ -29,7 +29,7 @@ BASES = {
     },
     # Gate and up together are square here, and `down` is in the other.
     "square": ("qwen3_moe", SMALL | {"moe_intermediate_size": HIDDEN // 2}),
-    "square gpt_oss": ("gpt_oss", SMALL | {"intermediate_size": HIDDEN}),
+    "square gpt_oss": ("gpt_oss", SMALL | {"intermediate_size": HIDDEN, "moe_intermediate_size": ...}),
 }
 EVERYTHING: Options = {"target_modules": ["q_proj"], "target_parameters": [*STACKS["target_parameters"], *ROUTERS]}
 GATE_UP: Options = {"target_modules": [], "target_parameters": ["gate_up_proj"]}
@@ -258,7 +258,7 @@ def test_granite_has_the_names_of_either_transformers(bases: Bases, tmp_path: Pa
 
 
 def test_thousands_of_modules_take_the_size_of_their_file(tmp_path: Path) -> None:
-    layers, experts, names = 8, 256, ("gate_proj", "up_proj", "down_proj")
+    layers, experts, names = 8, 128, ("gate_proj", "up_proj", "down_proj")
     shape = SMALL | {"num_hidden_layers": layers, "num_experts": experts, "moe_intermediate_size": HIDDEN}
     model = write_checkpoint(tmp_path / "model", "qwen3_moe", shape)
     modules = [

@@ -68,7 +68,7 @@ static void reference(const scene *self, outcome *out) {
         int32_t entry =
             (self->tokens[row] == BATCH_LAST_SAMPLE ? last_tokens[slot] : self->tokens[row]) - first_token(self);
         bool is_held = entry >= 0 && entry < self->shape->weight_rows;
-        pool_module module = pool_find(self, POOL, row, 0);
+        pool_module module = pool_find(self, POOL, row, 0, 0);
         double shrunk[ADAPTER_MAX_RANK];
         for (size_t i = 0; is_held && i < module.rank; i++) {
             shrunk[i] = module.a[entry * module.rank + i];

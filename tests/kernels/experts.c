@@ -11,6 +11,7 @@
 #include "lib/backend/experts_choice.h"
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
+#include "tests/kernels/pool.h"
 #include "tests/kernels/route.h"
 #include "tests/kernels/weights.h"
 
@@ -30,6 +31,7 @@ enum {
 _Static_assert((int)TENSORS <= (int)SCENE_MAX_TENSORS, "a scene has room for them");
 
 enum { PICKED_COLUMNS = 37 };
+enum { GATE_PART, UP_PART, DOWN_PART, PARTS }; /* of the pool */
 
 /* A gated value, and the largest of its block, are each rounded to bf16. */
 static const double MARGIN = 2 * 0x1p-8 * 1.1;
@@ -71,6 +73,8 @@ static experts_op op_for(const scene *self, void *const *at) {
                         .down_bias = at[DOWN_BIAS],
                         .gate = self->shape->gate,
                         .quantizes_inputs = self->shape->quantizes,
+                        .widen_adapters = pool_site_of_parts(self, at[POOL], GATE_PART, 2),
+                        .down_adapters = pool_site_of_parts(self, at[POOL], DOWN_PART, 1),
                         .scratch = at[ROUTER_SCRATCH]};
 }
 
@@ -138,6 +142,18 @@ static void add_matrices(scene *self) {
                                    ungated_rms / (picks ? 1 : sqrtf((float)hidden)), picks});
     weights_add(self, DOWN,
                 &(weights_request){down_kind(from), hidden, width, held, 1 / gated_rms / sqrtf((float)width), false});
+    if (pool_is_wanted(from)) {
+        assert(!picks && held);
+        pool_add(self, POOL,
+                 &(pool_layout){.a_length = hidden,
+                                .parts = PARTS,
+                                .part_ends = {width, 2 * width, 2 * width + hidden},
+                                .a_deviation = ungated_rms / sqrtf((float)hidden),
+                                .experts = held,
+                                .down_a_length = width,
+                                .down_a_deviation = 1 / gated_rms / sqrtf((float)width),
+                                .without_gains = VARIANTS[self->variant].biases});
+    }
     if (VARIANTS[self->variant].biases) {
         strbuf_add(&self->name, STR(" biases"));
         scene_add_random(self, DOWN_BIAS, (tensor){"down_bias", INPUT, AS_ACTIVATION, .count = (size_t)held * hidden},
@@ -258,25 +274,39 @@ typedef struct {
     float *weights;
     const float *bias;
     bool quantizes;
+    int32_t expert, first_part, end_part;
 } projection;
 
 static projection projection_of(const scene *self, int index, int32_t expert) {
     const matrix *weight = &self->tensors[index].weight;
     const float *bias = self->tensors[index == WIDEN ? WIDEN_BIAS : DOWN_BIAS].values;
     quantized_inputs quantized = quantized_by_subject(self);
-    return (projection){weight->rows, weight->columns, weights_decode(self, index, expert),
+    return (projection){weight->rows,
+                        weight->columns,
+                        weights_decode(self, index, expert),
                         bias ? bias + (size_t)expert * weight->rows : NULL,
-                        index == WIDEN ? quantized.widen : quantized.down};
+                        index == WIDEN ? quantized.widen : quantized.down,
+                        expert,
+                        index == WIDEN ? GATE_PART : DOWN_PART,
+                        index == WIDEN ? DOWN_PART : PARTS};
 }
 
-/* It may change the input. */
-static void project(double *y, const projection *by, double *input) {
+static void project(double *y, const scene *self, const projection *by, int32_t row, const double *input) {
+    double *rounded = mem_copy(input, by->columns, sizeof *input);
     if (by->quantizes) {
-        reference_quantize_blocks(input, input, by->columns);
+        reference_quantize_blocks(rounded, input, by->columns);
     }
     for (size_t i = 0; i < by->rows; i++) {
-        y[i] = reference_dot(input, by->weights + i * by->columns, by->columns) + (by->bias ? by->bias[i] : 0);
+        y[i] = reference_dot(rounded, by->weights + i * by->columns, by->columns);
     }
+    for (int32_t part = by->first_part; part < by->end_part; part++) {
+        pool_module module = pool_find(self, POOL, row, part, by->expert);
+        pool_adapt_part(y + (part == UP_PART ? by->rows / 2 : 0), self, &module, part, input);
+    }
+    for (size_t i = 0; by->bias && i < by->rows; i++) {
+        y[i] += by->bias[i];
+    }
+    free(rounded);
 }
 
 static void add_expert(double *sums, const scene *self, const float *in, row_routes routes, int32_t expert) {
@@ -293,11 +323,11 @@ static void add_expert(double *sums, const scene *self, const float *in, row_rou
         }
         size_t row = pair / chosen;
         reference_norm(outer, in + row * hidden, NULL, hidden, 0);
-        project(inner, &widen, outer);
+        project(inner, self, &widen, (int32_t)row, outer);
         for (size_t i = 0; i < width; i++) {
             inner[i] = gate(self->shape->gate, inner[i], inner[width + i]);
         }
-        project(outer, &down, inner);
+        project(outer, self, &down, (int32_t)row, inner);
         for (size_t i = 0; i < hidden; i++) {
             sums[row * hidden + i] += routes.weights[pair] * outer[i];
         }
@@ -332,7 +362,7 @@ const operation EXPERTS = {"experts", build, call, reference};
  * goes back to the residual. Both share their scratch, and on a GPU each kernel starts before the last has ended. */
 
 static void build_mixture(scene *self) {
-    assert(!self->shape->quantizes);
+    assert(!self->shape->quantizes && !pool_is_wanted(self->shape));
     strbuf_add(&self->name, VARIANTS[self->variant].adds ? STR(", add") : STR(", store"));
     router_add(self, true, VARIANTS[self->variant].biases);
     self->tensors[ROUTER_IN].role = SCRATCH;

@@ -256,16 +256,9 @@ static status call(const scene *self, const backend_interface *api, backend *dev
 }
 
 static void adapt(double *y, const scene *self, int32_t row, const double *input) {
-    size_t columns = self->shape->columns;
     for (int32_t part = 0, start = 0; part < self->site.parts; start = self->site.part_ends[part++]) {
-        pool_module module = pool_find(self, POOL, row, part);
-        double shrunk[ADAPTER_MAX_RANK];
-        for (size_t i = 0; i < module.rank; i++) {
-            shrunk[i] = reference_dot(input, module.a + i * columns, columns);
-        }
-        for (int32_t i = start; i < self->site.part_ends[part]; i++) {
-            y[i] = pool_adapt(&module, i - start, y[i], shrunk);
-        }
+        pool_module module = pool_find(self, POOL, row, part, 0);
+        pool_adapt_part(y + start, self, &module, part, input);
     }
 }
 

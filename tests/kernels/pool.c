@@ -1,6 +1,7 @@
 #include "tests/kernels/pool.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/mem.h"
@@ -17,6 +18,7 @@ static const float SCALES[] = {2, 0.5f, 1.3f};
 
 typedef struct {
     adapter_module modules[MODULES];
+    adapter_module *of_experts; /* [parts, experts] */
     uint32_t start, units;
 } adapter_plan;
 
@@ -31,44 +33,89 @@ static uint32_t reserve(adapter_plan *plan, size_t floats) {
     return first;
 }
 
-static size_t part_rows(const pool_layout *layout, int32_t part) {
-    return layout->part_ends[part] - (part ? layout->part_ends[part - 1] : 0);
+static size_t part_rows(const scene *self, int32_t part) {
+    return self->site.part_ends[part] - (part ? self->site.part_ends[part - 1] : 0);
 }
 
-/* Consecutive numbers differ in every trait. The modules of other matrices give NaN if they are applied. */
-static void plan_adapter(adapter_plan *plan, const shape *from, const pool_layout *layout, int32_t number) {
+/* Consecutive numbers differ in every trait. */
+static adapter_module plan_module(adapter_plan *plan, const scene *self, int32_t number, int32_t part, bool has_gains) {
+    const shape *from = self->shape;
+    adapter_module module = {0};
+    if ((number + part) % 7 < 2 && from->adapters * self->site.parts > 2) {
+        return module;
+    }
+    module.rank = from->rank ? from->rank : RANKS[(number + number % 3 * part) % COUNT_OF(RANKS)];
+    module.scale = SCALES[(number + part) % COUNT_OF(SCALES)];
+    module.a = reserve(plan, self->a_lengths[part] * module.rank);
+    module.b = reserve(plan, part_rows(self, part) * module.rank);
+    module.gains = number % 2 && has_gains ? reserve(plan, part_rows(self, part)) : 0;
+    return module;
+}
+
+/* Each expert counts as the next adapter. Where its gate and up have one rank they are fused, and of several adapters
+ * some have no table for a part. */
+static void plan_experts(adapter_plan *plan, const scene *self, int32_t number, int32_t part, bool has_gains) {
+    size_t experts = self->adapted_experts;
+    if ((number + part) % 5 == 0 && self->shape->adapters > 1) {
+        return;
+    }
+    plan->modules[FIRST_MODULE + part].experts = reserve(plan, experts * sizeof(adapter_module) / sizeof(float));
+    for (size_t expert = 0; expert < experts; expert++) {
+        adapter_module *module = &plan->of_experts[part * experts + expert], *gate = &plan->of_experts[expert];
+        *module = plan_module(plan, self, number + (int32_t)expert, part, has_gains);
+        if (part == 1 && module->rank == gate->rank) {
+            module->a = gate->a;
+            module->scale = expert % 4 ? gate->scale : module->scale;
+        }
+    }
+}
+
+/* The modules of other matrices give NaN if they are applied. */
+static void plan_adapter(adapter_plan *plan, const scene *self, const pool_layout *layout, int32_t number) {
     plan->units = TABLE_UNITS;
+    plan->of_experts = mem_alloc((size_t)layout->parts * layout->experts, sizeof *plan->of_experts);
     for (int32_t i = 0; i < MODULES; i++) {
         plan->modules[i] = (adapter_module){.rank = ADAPTER_RANK_MULTIPLE, .scale = NAN};
     }
     for (int32_t part = 0; part < layout->parts; part++) {
-        adapter_module *module = &plan->modules[FIRST_MODULE + part];
-        *module = (adapter_module){0};
-        if ((number + part) % 7 < 2 && from->adapters * layout->parts > 2) {
-            continue;
+        plan->modules[FIRST_MODULE + part] = (adapter_module){0};
+        if (layout->experts) {
+            plan_experts(plan, self, number, part, !layout->without_gains);
+        } else {
+            plan->modules[FIRST_MODULE + part] = plan_module(plan, self, number, part, !layout->without_gains);
         }
-        module->rank = from->rank ? from->rank : RANKS[(number + number % 3 * part) % COUNT_OF(RANKS)];
-        module->scale = SCALES[(number + part) % COUNT_OF(SCALES)];
-        module->a = reserve(plan, layout->a_length * module->rank);
-        module->b = reserve(plan, part_rows(layout, part) * module->rank);
-        module->gains = number % 2 ? reserve(plan, part_rows(layout, part)) : 0;
     }
 }
 
+static bool is_down(const pool_layout *layout, int32_t part) {
+    return layout->experts && part == layout->parts - 1;
+}
+
 /* An adapter's term is about as large as the output that it changes. */
+static void fill_module(scene *self, float *resident, const adapter_module *module, const pool_layout *layout,
+                        int32_t part) {
+    size_t rank = module->rank, rows = part_rows(self, part);
+    if (rank) {
+        scene_fill(self, resident + (size_t)module->a * UNIT_FLOATS, self->a_lengths[part] * rank, self->precision, 0,
+                   is_down(layout, part) ? layout->down_a_deviation : layout->a_deviation);
+        scene_fill(self, resident + (size_t)module->b * UNIT_FLOATS, rows * rank, self->precision, 0,
+                   0.6f / module->scale / sqrtf((float)rank));
+    }
+    if (module->gains) {
+        scene_fill(self, resident + (size_t)module->gains * UNIT_FLOATS, rows, DTYPE_F32, 0.9f, 0.2f);
+    }
+}
+
 static void fill_adapter(scene *self, float *resident, const adapter_plan *plan, const pool_layout *layout) {
     memcpy(resident, plan->modules, sizeof plan->modules);
     for (int32_t part = 0; part < layout->parts; part++) {
-        const adapter_module *module = &plan->modules[FIRST_MODULE + part];
-        size_t rank = module->rank, rows = part_rows(layout, part);
-        if (rank) {
-            scene_fill(self, resident + (size_t)module->a * UNIT_FLOATS, layout->a_length * rank, self->precision, 0,
-                       layout->a_deviation);
-            scene_fill(self, resident + (size_t)module->b * UNIT_FLOATS, rows * rank, self->precision, 0,
-                       0.6f / module->scale / sqrtf((float)rank));
+        const adapter_module *own = &plan->modules[FIRST_MODULE + part];
+        const adapter_module *table = own->experts ? plan->of_experts + (size_t)part * layout->experts : own;
+        if (own->experts) {
+            memcpy(resident + (size_t)own->experts * UNIT_FLOATS, table, layout->experts * sizeof *table);
         }
-        if (module->gains) {
-            scene_fill(self, resident + (size_t)module->gains * UNIT_FLOATS, rows, DTYPE_F32, 0.9f, 0.2f);
+        for (int32_t i = 0; i < (own->experts ? layout->experts : 1); i++) {
+            fill_module(self, resident, &table[i], layout, part);
         }
     }
 }
@@ -78,18 +125,22 @@ void pool_add(scene *self, int index, const pool_layout *layout) {
     adapter_plan plans[SCENE_MAX_SEQUENCES];
     int32_t first_number = scene_random(self, 2 * 3 * 5 * 7), turns = from->adapters + from->base;
     uint32_t units = 1;
+    self->site = (adapter_site){.first_module = FIRST_MODULE, .parts = layout->parts};
+    memcpy(self->site.part_ends, layout->part_ends, sizeof layout->part_ends);
+    self->adapted_experts = layout->experts;
+    for (int32_t part = 0; part < layout->parts; part++) {
+        self->a_lengths[part] = is_down(layout, part) ? layout->down_a_length : layout->a_length;
+    }
     for (int32_t i = 0; i < from->adapters; i++) {
-        plan_adapter(&plans[i], from, layout, first_number + i);
+        plan_adapter(&plans[i], self, layout, first_number + i);
         plans[i].start = units;
         units += plans[i].units;
     }
-    self->site = (adapter_site){.first_module = FIRST_MODULE, .parts = layout->parts};
-    memcpy(self->site.part_ends, layout->part_ends, sizeof layout->part_ends);
     self->max_adapter_rank = from->rank ? from->rank : RANKS[COUNT_OF(RANKS) - 1];
-    self->a_length = layout->a_length;
     float *pool = scene_add(self, index, (tensor){"pool", INPUT, AS_POOL, FIXED, .count = (size_t)units * UNIT_FLOATS});
     for (int32_t i = 0; i < from->adapters; i++) {
         fill_adapter(self, pool + (size_t)plans[i].start * UNIT_FLOATS, &plans[i], layout);
+        free(plans[i].of_experts);
     }
     int32_t first_turn = scene_random(self, turns);
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
@@ -104,7 +155,15 @@ adapter_site pool_site(const scene *self, const void *pool) {
     return site;
 }
 
-pool_module pool_find(const scene *self, int index, int32_t row, int32_t part) {
+adapter_site pool_site_of_parts(const scene *self, const void *pool, int32_t first, int32_t parts) {
+    adapter_site site = {pool, FIRST_MODULE + first, parts, {0}};
+    for (int32_t part = 0, end = 0; part < parts; part++) {
+        site.part_ends[part] = end += (int32_t)part_rows(self, first + part);
+    }
+    return site;
+}
+
+pool_module pool_find(const scene *self, int index, int32_t row, int32_t part, int32_t held_expert) {
     int32_t adapter = scene_sequence_of(self, row)->adapter;
     if (adapter == ADAPTER_NONE) {
         return (pool_module){0};
@@ -112,6 +171,10 @@ pool_module pool_find(const scene *self, int index, int32_t row, int32_t part) {
     const float *resident = self->tensors[index].values + (size_t)adapter * UNIT_FLOATS;
     adapter_module module;
     memcpy(&module, (const char *)resident + (FIRST_MODULE + part) * sizeof module, sizeof module);
+    if (module.experts) {
+        const float *table = resident + (size_t)module.experts * UNIT_FLOATS;
+        memcpy(&module, (const char *)table + held_expert * sizeof module, sizeof module);
+    }
     return (pool_module){module.rank, module.scale, resident + (size_t)module.a * UNIT_FLOATS,
                          resident + (size_t)module.b * UNIT_FLOATS,
                          module.gains ? resident + (size_t)module.gains * UNIT_FLOATS : NULL};
@@ -122,6 +185,16 @@ double pool_adapt(const pool_module *module, size_t row, double y, const double 
         y += module->scale * shrunk[i] * module->b[row * module->rank + i];
     }
     return module->gains ? module->gains[row] * y : y;
+}
+
+void pool_adapt_part(double *y, const scene *self, const pool_module *module, int32_t part, const double *input) {
+    double shrunk[ADAPTER_MAX_RANK];
+    for (size_t i = 0; i < module->rank; i++) {
+        shrunk[i] = reference_dot(input, module->a + i * self->a_lengths[part], self->a_lengths[part]);
+    }
+    for (size_t i = 0; module->rank && i < part_rows(self, part); i++) {
+        y[i] = pool_adapt(module, i, y[i], shrunk);
+    }
 }
 
 void pool_remove(scene *out, const scene *from) {
@@ -159,16 +232,15 @@ static void narrow(char *encoded, const float *pool, const float *values, size_t
 
 void pool_encode(char *encoded, const scene *from, int index, dtype activation_type) {
     const float *pool = from->tensors[index].values;
-    const adapter_site *site = &from->site;
     memcpy(encoded, pool, from->tensors[index].count * sizeof *pool);
     int32_t turns = from->shape->adapters + from->shape->base;
     for (int32_t i = 0; i < MIN_OF(from->step.sequence_count, turns); i++) {
-        for (int32_t part = 0; part < site->parts; part++) {
-            pool_module module = pool_find(from, index, from->sequences[i].first_row, part);
-            size_t rows = site->part_ends[part] - (part ? site->part_ends[part - 1] : 0);
+        for (int32_t at = 0; at < from->site.parts * MAX_OF(from->adapted_experts, 1); at++) {
+            int32_t part = at % from->site.parts;
+            pool_module module = pool_find(from, index, from->sequences[i].first_row, part, at / from->site.parts);
             if (module.rank) {
-                narrow(encoded, pool, module.a, from->a_length * module.rank, activation_type);
-                narrow(encoded, pool, module.b, rows * module.rank, activation_type);
+                narrow(encoded, pool, module.a, from->a_lengths[part] * module.rank, activation_type);
+                narrow(encoded, pool, module.b, part_rows(from, part) * module.rank, activation_type);
             }
         }
     }

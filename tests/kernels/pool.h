@@ -7,6 +7,11 @@ typedef struct {
     size_t a_length; /* of `a`, along its side that is not the rank */
     int32_t parts, part_ends[ADAPTER_MAX_PARTS];
     float a_deviation;
+    /* Of a layer of experts, whose parts are gate, up and down: how many the rank holds, and the above for `down`. */
+    int32_t experts;
+    size_t down_a_length;
+    float down_a_deviation;
+    bool without_gains;
 } pool_layout;
 
 /* A module in the scene's own values. */
@@ -20,10 +25,14 @@ bool pool_is_wanted(const shape *from);
 /* Adds the pool as a tensor, sets the scene's site, and deals the adapters out to its sequences. */
 void pool_add(scene *self, int index, const pool_layout *layout);
 adapter_site pool_site(const scene *self, const void *pool);
-/* Its rank is 0 if the row is left as it is. */
-pool_module pool_find(const scene *self, int index, int32_t row, int32_t part);
+/* Only the parts from `first` on, as if they were a matrix of their own. */
+adapter_site pool_site_of_parts(const scene *self, const void *pool, int32_t first, int32_t parts);
+/* Its rank is 0 if the row is left as it is. `held_expert` is 0 for a matrix that is not an expert's. */
+pool_module pool_find(const scene *self, int index, int32_t row, int32_t part, int32_t held_expert);
 /* gains * (y + scale * b shrunk), for one row of the module's `b`. */
 double pool_adapt(const pool_module *module, size_t row, double y, const double *shrunk);
+/* The same for all of one part's results, `y`, from the input itself. */
+void pool_adapt_part(double *y, const scene *self, const pool_module *module, int32_t part, const double *input);
 /* The same scene without its pool, which shares everything else with `from`. */
 void pool_remove(scene *out, const scene *from);
 /* Copies the outputs of the rows that have an adapter. */

@@ -12,11 +12,13 @@
 
 #include "lib/backend/experts_choice.h"
 #include "lib/base/mem.h"
+#include "tests/kernels/pool.h"
 #include "tests/kernels/weights.h"
 
-static const float NORM_EPSILON = 0.05f;    /* large enough that leaving it out fails */
-static const double COMMON_ERROR = 0x1p-12; /* the most by which that factor misses 1 */
-static const double LOGIT_ERROR = 5e-5;     /* of a sum in floats, over thousands of columns */
+static const float NORM_EPSILON = 0.05f;        /* large enough that leaving it out fails */
+static const double COMMON_ERROR = 0x1p-12;     /* the most by which that factor misses 1 */
+static const double LOGIT_ERROR = 5e-5;         /* of a sum in floats, over thousands of columns */
+static const double ADAPTED_LOGIT_ERROR = 5e-3; /* where a GPU rounds an adapter's shrunk input to bf16 */
 
 static const struct { bool norm, bias; } VARIANTS[] = {{true, false}, {false, true}, {true, true}, {false, false}};
 
@@ -67,6 +69,10 @@ static int32_t keep_best_groups(candidate *all, const routing_rule *rule, bool *
     return rule->chosen_groups * size;
 }
 
+static double logit_error(const scene *self) {
+    return self->shape->adapters && self->precision != DTYPE_F32 ? ADAPTED_LOGIT_ERROR : LOGIT_ERROR;
+}
+
 /* `products` are the logits before their bias, and are multiplied by `factor`. */
 static decision decide(const scene *self, const double *products, double factor) {
     const routing_rule *rule = &self->shape->rule;
@@ -82,7 +88,7 @@ static decision decide(const scene *self, const double *products, double factor)
     for (int32_t i = 0; i < rule->count; i++) {
         scores[i] /= rule->scoring == SCORING_SOFTMAX ? total : 1;
         double key = scores[i] + (choice_bias ? choice_bias[i] : 0);
-        all[i] = (candidate){i, finite ? key : 0, LOGIT_ERROR * scores[i] + 1e-6 * fabs(key)};
+        all[i] = (candidate){i, finite ? key : 0, logit_error(self) * scores[i] + 1e-6 * fabs(key)};
     }
     decision out = {.is_clear = true};
     int32_t count = rule->groups > 1 ? keep_best_groups(all, rule, &out.is_clear) : rule->count;
@@ -105,6 +111,8 @@ static void multiply_row(double *products, double *normed, const scene *self, co
     for (size_t i = 0; i < (size_t)self->shape->rule.count; i++) {
         products[i] = reference_dot(normed, weights + i * hidden, hidden);
     }
+    pool_module module = pool_find(self, ROUTER_POOL, (int32_t)row, 0, 0);
+    pool_adapt_part(products, self, &module, 0, normed);
 }
 
 static bool is_clear(const scene *self, const double *products) {
@@ -232,6 +240,14 @@ void router_add(scene *self, bool has_norm, bool has_bias) {
     if (from->logits == LOGITS_TIED || from->logits == LOGITS_FLAT) {
         repeat_experts(self);
     }
+    if (pool_is_wanted(from)) {
+        pool_add(self, ROUTER_POOL,
+                 &(pool_layout){.a_length = hidden,
+                                .parts = 1,
+                                .part_ends = {from->rule.count},
+                                .a_deviation = 1 / sqrtf((float)hidden),
+                                .without_gains = has_bias});
+    }
     draw_rows(self);
     scene_spoil_sequence(self, ROUTER_IN);
     if (from->logits == LOGITS_NOT_FINITE) { /* One logit is, though every score would be finite. */
@@ -259,6 +275,7 @@ route_op router_op(const scene *self, void *const *at) {
                       .bias = at[ROUTER_BIAS],
                       .choice_bias = at[ROUTER_CHOICE_BIAS],
                       .rule = self->shape->rule,
+                      .adapters = pool_site(self, at[ROUTER_POOL]),
                       .scratch = at[ROUTER_SCRATCH]};
 }
 
@@ -285,7 +302,7 @@ static void build(scene *self) {
     router_add(self, VARIANTS[self->variant].norm, VARIANTS[self->variant].bias);
     router_add_scratch(self);
     /* A softmax's weight is off by as much as its logit is, and a logit that is chosen reaches 5. */
-    self->bf16_tolerance = 4 * LOGIT_ERROR + (VARIANTS[self->variant].norm ? 8 * COMMON_ERROR : 0);
+    self->bf16_tolerance = 4 * logit_error(self) + (VARIANTS[self->variant].norm ? 8 * COMMON_ERROR : 0);
     self->bytes = weights_bytes(self, ROUTER_MATRIX);
     self->flops = 2.0 * self->step.rows * self->shape->rule.count * self->shape->columns;
 }

@@ -170,8 +170,9 @@ struct scene {
     int32_t slots;
 
     tensor tensors[SCENE_MAX_TENSORS];
-    adapter_site site; /* without its pool */
-    size_t a_length;   /* as in pool_layout */
+    adapter_site site;                   /* without its pool */
+    size_t a_lengths[ADAPTER_MAX_PARTS]; /* of each part, as in pool_layout */
+    int32_t adapted_experts;             /* as in pool_layout */
     int32_t max_adapter_rank;
     bool has_results;
     bool is_replayed; /* a GPU plays it twice, since its kernels leave something behind for the next step */

@@ -79,15 +79,15 @@ static status is_excluded(bool *out, selector *self, const char *name) {
 
 /* Without layers_pattern, PEFT before 0.20 takes the last number in a name for the layer's, even if it is an expert's.
  */
-static status is_in_chosen_layer(bool *out, selector *self, const candidate *matrix) {
+static status is_in_chosen_layer(bool *out, selector *self, const candidate *choice) {
     const peft_options *options = self->options;
-    const char *name = matrix->source.name.text;
-    bool may_count_experts = matrix->source.form == FACTORS_OF_ONE_EXPERT && !options->layer_names;
+    const char *name = choice->source.name.text;
+    bool may_count_experts = choice->source.form == FACTORS_OF_ONE_EXPERT && !options->layer_names;
     *out = false;
     json layers = as_list(options->layers);
     JSON_EACH (index, &layers) {
-        *out |= tensor_is_in_layer(matrix->tensor) && index->integer == spec_layer_of(matrix->tensor->block);
-        *out |= may_count_experts && index->integer == matrix->expert;
+        *out |= tensor_is_in_layer(choice->tensor) && index->integer == spec_layer_of(choice->tensor->block);
+        *out |= may_count_experts && index->integer == choice->expert;
     }
     if (!*out || !options->layer_names) {
         return STATUS_OK;
@@ -103,9 +103,9 @@ static status is_in_chosen_layer(bool *out, selector *self, const candidate *mat
 }
 
 /* By target_modules. */
-static status is_target(bool *out, selector *self, const candidate *matrix) {
+static status is_target(bool *out, selector *self, const candidate *choice) {
     const json *targets = self->options->targets;
-    const char *name = matrix->source.name.text;
+    const char *name = choice->source.name.text;
     bool excluded = false;
     TRY(is_excluded(&excluded, self, name));
     if (excluded) {
@@ -113,7 +113,7 @@ static status is_target(bool *out, selector *self, const candidate *matrix) {
         return STATUS_OK;
     }
     if (json_is(targets, JSON_STRING)) {
-        *out = tensor_is_in_layer(matrix->tensor);
+        *out = tensor_is_in_layer(choice->tensor);
         return strcasecmp(targets->text.ptr, "all-linear") == 0 ? STATUS_OK : matches_whole(out, self, targets, name);
     }
     /* A module that is named in full ignores the choice of layers. */
@@ -123,18 +123,18 @@ static status is_target(bool *out, selector *self, const candidate *matrix) {
     }
     *out = targets || self->options->parameters ? lists(&self->targets, name)
                                                 : is_default_target(self->model->family, str_of(name));
-    return *out && self->options->layers ? is_in_chosen_layer(out, self, matrix) : STATUS_OK;
+    return *out && self->options->layers ? is_in_chosen_layer(out, self, choice) : STATUS_OK;
 }
 
 /* By target_parameters, which heeds neither exclude_modules nor the choice of layers. */
-static bool selects_parameter(const selector *self, candidate *matrix, bool is_bare) {
-    module_name name = matrix->source.name;
+static bool selects_parameter(const selector *self, candidate *choice, bool is_bare) {
+    module_name name = choice->source.name;
     size_t length = strlen(name.text);
     snprintf(name.text + length, sizeof name.text - length, "%s", is_bare ? "" : ".weight");
     if (!lists(&self->parameters, name.text)) {
         return false;
     }
-    matrix->parameter = name;
+    choice->parameter = name;
     return true;
 }
 
@@ -150,9 +150,9 @@ static status look_up(double *value, selector *self, const json *pattern, const 
     return STATUS_OK;
 }
 
-static status check_support(const selector *self, const candidate *matrix, const char *name) {
-    const tensor_spec *tensor = matrix->tensor;
-    bool is_parameter = *matrix->parameter.text;
+static status check_support(const selector *self, const candidate *choice, const char *name) {
+    const tensor_spec *tensor = choice->tensor;
+    bool is_parameter = *choice->parameter.text;
     /* PEFT takes a parameter for [outputs, inputs], and changes it only for the module that it wraps. */
     bool is_plain = tensor_is_in_layer(tensor) && !self->model->family->transposes_layers;
     if (!tensor->adaptable || (is_parameter && !is_plain)) {
@@ -167,12 +167,12 @@ static status check_support(const selector *self, const candidate *matrix, const
 }
 
 /* Stacked factors give a module for each expert. */
-static status add_modules(selector *self, const candidate *matrix) {
+static status add_modules(selector *self, const candidate *choice) {
     const peft_options *options = self->options;
-    const tensor_spec *tensor = matrix->tensor;
-    factors_form form = matrix->source.form;
-    const char *name = *matrix->parameter.text ? matrix->parameter.text : matrix->source.name.text;
-    TRY(check_support(self, matrix, name));
+    const tensor_spec *tensor = choice->tensor;
+    factors_form form = choice->source.form;
+    const char *name = *choice->parameter.text ? choice->parameter.text : choice->source.name.text;
+    TRY(check_support(self, choice, name));
     double rank = options->rank, alpha = options->alpha;
     TRY(look_up(&rank, self, options->rank_pattern, name));
     TRY(look_up(&alpha, self, options->alpha_pattern, name));
@@ -184,9 +184,9 @@ static status add_modules(selector *self, const candidate *matrix) {
     module.scale = (float)(alpha / (options->rslora ? sqrt(rank) : rank));
     module.shares_a = tensor->first_row && form != FACTORS_OF_ONE_EXPERT;
     for (int32_t i = 0; i < (form == FACTORS_STACKED ? tensor->experts : 1); i++) {
-        module.expert = matrix->expert + i;
+        module.expert = choice->expert + i;
         VEC_PUSH(&self->out->modules, module);
-        VEC_PUSH(&self->out->sources, matrix->source);
+        VEC_PUSH(&self->out->sources, choice->source);
     }
     return STATUS_OK;
 }
@@ -197,25 +197,25 @@ static candidate as_in_memory(const selector *self, const tensor_spec *tensor) {
 
 /* With a tie, adapting the embedding or the head adapts both. */
 static status select_module(selector *self, const tensor_spec *tensor) {
-    candidate matrix = as_in_memory(self, tensor);
+    candidate choice = as_in_memory(self, tensor);
     bool adapted = false;
-    TRY(is_target(&adapted, self, &matrix));
+    TRY(is_target(&adapted, self, &choice));
     const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
     if (!adapted && self->options->ties_head && (tensor == embedding || tensor == head)) {
         candidate other = as_in_memory(self, tensor == head ? embedding : head);
         TRY(is_target(&adapted, self, &other));
     }
-    return adapted || selects_parameter(self, &matrix, false) ? add_modules(self, &matrix) : STATUS_OK;
+    return adapted || selects_parameter(self, &choice, false) ? add_modules(self, &choice) : STATUS_OK;
 }
 
-/* Gives `matrix` the name under which the file has factors for it, if there is one. Checkpoints have kept the names
+/* Gives `choice` the name under which the file has factors for it, if there is one. Checkpoints have kept the names
  * that modules had in transformers 4. */
-static bool find_in_file(selector *self, candidate *matrix) {
+static bool find_in_file(selector *self, candidate *choice) {
     stored_name name;
     for (int32_t form = 0;
-         tensor_stored_name(&name, self->model, self->names->prefixes, matrix->tensor, form, matrix->expert); form++) {
-        if ((name.of_one_expert || !matrix->tensor->experts) && peft_names_has_factor(self->names, &name.module)) {
-            matrix->source.name = name.module;
+         tensor_stored_name(&name, self->model, self->names->prefixes, choice->tensor, form, choice->expert); form++) {
+        if ((name.of_one_expert || !choice->tensor->experts) && peft_names_has_factor(self->names, &name.module)) {
+            choice->source.name = name.module;
             return true;
         }
     }
@@ -223,10 +223,10 @@ static bool find_in_file(selector *self, candidate *matrix) {
 }
 
 static status select_router(selector *self, const tensor_spec *tensor) {
-    candidate matrix = as_in_memory(self, tensor);
-    bool is_in_file = find_in_file(self, &matrix), adapted = selects_parameter(self, &matrix, false);
-    TRY(is_in_file && !adapted ? is_target(&adapted, self, &matrix) : STATUS_OK);
-    return adapted ? add_modules(self, &matrix) : STATUS_OK;
+    candidate choice = as_in_memory(self, tensor);
+    bool is_in_file = find_in_file(self, &choice), adapted = selects_parameter(self, &choice, false);
+    TRY(is_in_file && !adapted ? is_target(&adapted, self, &choice) : STATUS_OK);
+    return adapted ? add_modules(self, &choice) : STATUS_OK;
 }
 
 /* The factors are named after the module that has the parameter. */
@@ -245,29 +245,29 @@ static bool selects_stack(const selector *self, candidate *out, const tensor_spe
 
 /* PEFT wraps a module once for each of its parameters that it adapts, in their order, and each wrapper calls what it
  * wraps `base_layer`. So the factors of gate and up move there if `down`, which follows them, is adapted too. */
-static void name_wrapped(const selector *self, candidate *matrix) {
-    const tensor_spec *next = matrix->tensor + 1, *end = self->model->tensors + self->model->tensor_count;
+static void name_wrapped(const selector *self, candidate *choice) {
+    const tensor_spec *next = choice->tensor + 1, *end = self->model->tensors + self->model->tensor_count;
     while (next < end && next->first_row) {
         next++;
     }
     candidate outer;
-    char *name = matrix->source.name.text;
+    char *name = choice->source.name.text;
     if (next < end && next->experts && selects_stack(self, &outer, next) && strcmp(outer.source.name.text, name) == 0) {
-        snprintf(name + strlen(name), sizeof matrix->source.name.text - strlen(name), ".base_layer");
+        snprintf(name + strlen(name), sizeof choice->source.name.text - strlen(name), ".base_layer");
     }
 }
 
 static status select_experts(selector *self, const tensor_spec *tensor) {
-    candidate matrix;
-    if (selects_stack(self, &matrix, tensor)) {
-        name_wrapped(self, &matrix);
-        return add_modules(self, &matrix);
+    candidate choice;
+    if (selects_stack(self, &choice, tensor)) {
+        name_wrapped(self, &choice);
+        return add_modules(self, &choice);
     }
     for (int32_t expert = 0; expert < tensor->experts; expert++) {
-        matrix = (candidate){tensor, expert, .source.form = FACTORS_OF_ONE_EXPERT};
+        choice = (candidate){tensor, expert, .source.form = FACTORS_OF_ONE_EXPERT};
         bool adapted = false;
-        TRY(find_in_file(self, &matrix) ? is_target(&adapted, self, &matrix) : STATUS_OK);
-        TRY(adapted ? add_modules(self, &matrix) : STATUS_OK);
+        TRY(find_in_file(self, &choice) ? is_target(&adapted, self, &choice) : STATUS_OK);
+        TRY(adapted ? add_modules(self, &choice) : STATUS_OK);
     }
     return STATUS_OK;
 }
