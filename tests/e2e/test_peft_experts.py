@@ -21,7 +21,13 @@ from tests.support.pack import pack, refusal, values_of
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 HIDDEN = 32
-SMALL = {"hidden_size": HIDDEN, "intermediate_size": 24, "moe_intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 16}
+SMALL = {
+    "hidden_size": HIDDEN,
+    "intermediate_size": 24,
+    "moe_intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "vocab_size": 16,
+}
 BASES = {
     **{
         family: (family, SMALL)
