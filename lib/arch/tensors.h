@@ -82,11 +82,11 @@ typedef struct {
     bool stacked;    /* in memory it lies under the tensor before it, so that one GEMM computes both */
 
     /* architecture_add fills in these. */
-    int32_t block; /* as spec.h counts them */
-    int32_t slot;  /* its place among that block's tensors */
+    bool alternates; /* a fused module's two parts have their rows in turn; tensor_stored_row knows both ways */
+    int32_t block;   /* as spec.h counts them */
+    int32_t slot;    /* its place among that block's tensors */
     /* Neighbours whose roles have one name share a fused module, in which this tensor's rows start at `first_row`. */
     int32_t first_row, module_rows;
-    bool alternates; /* the module's two parts have their rows in turn instead; tensor_stored_row knows both ways */
     int32_t adapter_module; /* how many adaptable tensors come before it */
 
     tensor_storage stored; /* until a checkpoint is opened, it is what config.json suggests */

@@ -123,10 +123,11 @@ static holding as_stored(const holding_context *context, stack parts, tensor_sto
     return out;
 }
 
-/* The head's GEMM has no kernel for FP8 by rows, and one that dequantizes would need more scratch than it saves. */
-static bool head_stays_quantized(const holding_context *context, const matrix *shape) {
-    return !context->model->shares_matrix && shape->format != FORMAT_FP8_ROWS &&
-           backend_weight_scratch_bytes(context->kind, shape, false) == 0;
+/* The head's GEMM has no kernel for FP8 by rows. And the head is by far the largest matrix, so if a GEMM dequantizes
+ * it, the scratch for that may take more memory than the format saves. */
+static bool head_stays_quantized(const holding_context *context, const matrix *quantized, const matrix *wide) {
+    size_t bytes = matrix_data_bytes(quantized) + backend_weight_scratch_bytes(context->kind, quantized, false);
+    return !context->model->shares_matrix && quantized->format != FORMAT_FP8_ROWS && bytes < matrix_data_bytes(wide);
 }
 
 static status explain(status misfit, const holding_context *context, const tensor_spec *tensor) {
@@ -159,7 +160,7 @@ status holding_choose(holding *out, const holding_context *context, stack parts)
     if (misfit && context->kind == BACKEND_CUDA && tensor_is_in_layer(first)) {
         return explain(misfit, context, first);
     }
-    if (!misfit && (tensor_is_in_layer(first) || head_stays_quantized(context, &quantized.shape))) {
+    if (!misfit && (tensor_is_in_layer(first) || head_stays_quantized(context, &quantized.shape, &out->shape))) {
         *out = quantized;
     }
     status_free(misfit);

@@ -99,7 +99,7 @@ static status read_settings(scheme_reader *self, const json *settings, const sch
     /* Some versions of ModelOpt leave the method out. */
     usual = json_get(settings, "quant_algo") ? &modelopt_scheme : usual;
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        if (method ? scheme_is_word(method, types[i]->method) : types[i] == usual) {
+        if (method ? scheme_is_word(method, types[i]->method) : usual && types[i] == usual) {
             self->out->method = (int32_t)i + 1;
             status error = types[i]->read(self, settings);
             return key ? status_context(error, "%s", key) : error;

@@ -91,14 +91,14 @@ START_TEST(a_stack_is_dequantized_only_if_no_matrix_can_hold_its_parts) {
 static const struct {
     coding how;
     int32_t head_dim, rank, ranks;
-    const char *cause;
     weight_format on_the_cpu;
+    const char *cause;
 } MISFITS[] = {
-    {{FORMAT_INT4, .block_rows = 1, .block_columns = 128}, 96, 1, 2, "share is 384 x 288", FORMAT_INT4},
-    {{FORMAT_INT8, .block_rows = 1, .block_columns = 16}, 64, 0, 1, "16 inputs share a scale", FORMAT_INT8},
-    {{FORMAT_INT4, .block_rows = 1, .block_columns = 4}, 64, 0, 1, "4 inputs share a scale", FORMAT_F32},
-    {{FORMAT_FP8_BLOCKS, .block_rows = 24, .block_columns = 128}, 64, 0, 1, "blocks have 24 rows", FORMAT_F32},
-    {{FORMAT_MXFP4, .block_rows = 1, .block_columns = 32}, 16, 1, 2, "MXFP4 weights need", FORMAT_F32},
+    {{FORMAT_INT4, .block_rows = 1, .block_columns = 128}, 96, 1, 2, FORMAT_INT4, "share is 384 x 288"},
+    {{FORMAT_INT8, .block_rows = 1, .block_columns = 16}, 64, 0, 1, FORMAT_INT8, "16 inputs share a scale"},
+    {{FORMAT_INT4, .block_rows = 1, .block_columns = 4}, 64, 0, 1, FORMAT_F32, "4 inputs share a scale"},
+    {{FORMAT_FP8_BLOCKS, .block_rows = 24, .block_columns = 128}, 64, 0, 1, FORMAT_F32, "blocks have 24 rows"},
+    {{FORMAT_MXFP4, .block_rows = 1, .block_columns = 32}, 16, 1, 2, FORMAT_F32, "MXFP4 weights need"},
 };
 
 START_TEST(the_cpu_serves_what_a_gpu_refuses_by_name) {
