@@ -6,9 +6,9 @@
 enum {
     BF16_BYTES = 2,
     TILE_BYTES = 3 * sizeof(int32_t), /* of a row_tile */
-    MOST_ROUTED_ALONE = 4,            /* with more rows, it pays that eight share a block's weights */
+    MOST_ROUTED_ALONE = 8,            /* with more rows, it pays that eight share a block's weights */
     ROUTER_TILES = 128,               /* about as many as fill a device */
-    MOST_PORTABLE_MEAN = 16,          /* rows for each expert; with more, Hopper's kernel is faster */
+    MOST_PORTABLE_MEAN = 2,           /* rows for each expert; with more, Hopper's kernel is faster */
     WARP_WEIGHT_ROWS = 32,            /* of the portable GEMM */
     PORTABLE_SHARED_BYTES = 96 << 10, /* every supported GPU gives a block this, and the kernel's own few */
 };
@@ -41,19 +41,16 @@ static int32_t stage_bytes(const matrix *weight, int32_t tile_rows, portable_sha
 
 portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t matrices,
                                      int32_t multiprocessors) {
-    portable_shape shape = {.warps = 4, .splits = 1, .stages = 3, .reads_once = tiles < 2 * matrices};
+    portable_shape shape = {.warps = 4, .splits = 1, .stages = 2, .reads_once = tiles < 2 * matrices};
     int64_t warps = (int64_t)tiles * DIVIDE_UP(weight->rows, WARP_WEIGHT_ROWS);
-    while (shape.splits < shape.warps && warps * shape.splits < 16 * multiprocessors) {
-        portable_shape next = shape;
-        next.splits *= 2;
-        if (shape.stages * stage_bytes(weight, tile_rows, next) > PORTABLE_SHARED_BYTES) {
-            break;
-        }
+    portable_shape next = {PORTABLE_MAX_WARPS, 2, shape.stages, shape.reads_once};
+    while (next.splits <= next.warps && warps * next.splits <= 16 * (int64_t)multiprocessors &&
+           weight->columns / next.splits >= 512 &&
+           next.stages * stage_bytes(weight, tile_rows, next) <= PORTABLE_SHARED_BYTES) {
         shape = next;
+        next.splits *= 2;
     }
-    while (shape.stages * stage_bytes(weight, tile_rows, shape) > PORTABLE_SHARED_BYTES) {
-        shape.stages--;
-    }
+    shape.stages += 3 * stage_bytes(weight, tile_rows, shape) <= PORTABLE_SHARED_BYTES / 2;
     return shape;
 }
 

@@ -33,7 +33,7 @@ struct tiled_arguments {
     void *out;
     const bf16 *bias;
     int rows, tile_rows, max_tiles, out_width;
-    int split_shift, stages, stage_bytes;
+    int split_shift, stages, stage_columns, stage_bytes, row_bytes;
     tiled_epilogue epilogue;
     gate_function gate;
     bool knows_tiles_early;
@@ -61,6 +61,39 @@ struct tiled_arguments {
     }
 };
 
+/* A thread copies the same vector of RUN adjacent rows of the tile at a time. The stage's other rows stay as they are,
+ * which is harmless, since each row is its own column of an mma. */
+struct input_copier {
+    static constexpr int RUN = 4;
+    unsigned starts;
+    int first_row, row_step, offset, first_column;
+
+    /* `row_starts` will say where each row of the tile starts in the input, in vectors. */
+    __device__ input_copier(const tiled_arguments &op, const unsigned *row_starts, int to_inputs) {
+        int shift = __ffs(op.stage_columns / VECTOR) - 1, vector = threadIdx.x & ((1 << shift) - 1);
+        starts = kept(shared_address(row_starts));
+        first_row = kept((threadIdx.x >> shift) * RUN);
+        row_step = kept((blockDim.x >> shift) * RUN);
+        offset = kept(to_inputs + vector * VECTOR_BYTES);
+        first_column = kept(vector * VECTOR);
+    }
+
+    __device__ void copy(const tiled_arguments &op, unsigned stage, int column, int rows) const {
+        unsigned mine = column + first_column;
+#pragma unroll 1
+        for (int row = first_row; row < rows && column < op.weight.columns; row += row_step) {
+            uint4 run = *in_shared<uint4>(starts + row * sizeof(unsigned));
+#pragma unroll
+            for (int i = 0; i < RUN; i++) {
+                if (row + i < rows) {
+                    copy_async(in_shared(stage + offset + (row + i) * op.row_bytes),
+                               op.in + (word_of(run, i) + mine / VECTOR), mine < op.weight.columns);
+                }
+            }
+        }
+    }
+};
+
 __device__ void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -76,11 +109,12 @@ __device__ void wait_for_stage(int stages) {
     }
 }
 
-/* `inputs` is the tile's first column in the first row. */
+/* `inputs` is the lane's place in the tile's first group of rows. */
 template <typename Weights, int GROUPS>
-__device__ void multiply_tile(float (&sums)[GROUPS][WARP_BANDS][4], const tile_fragments &a, const char *stage,
-                              int tile, const char *inputs, int row_bytes, int rows) {
+__device__ void multiply_tile(float (&sums)[GROUPS][WARP_BANDS][4], const tile_fragments &a, unsigned stage, int tile,
+                              unsigned inputs, int row_bytes, int rows) {
     constexpr int RUN = Weights::SCALED_STEPS ? Weights::SCALED_STEPS : TILE_STEPS;
+    constexpr int TOGETHER = GROUPS > 1 ? 2 : 1; /* each mma waits for the last on its sums, so more sums hide more */
     float scales[WARP_BANDS][TILE_STEPS / RUN];
     if constexpr (Weights::SCALED_STEPS > 0) {
 #pragma unroll
@@ -90,24 +124,29 @@ __device__ void multiply_tile(float (&sums)[GROUPS][WARP_BANDS][4], const tile_f
         }
     }
 #pragma unroll
-    for (int g = 0; g < GROUPS; g++) {
-        if (g > 0 && g * GROUP >= rows) {
+    for (int first_group = 0; first_group < GROUPS; first_group += TOGETHER) {
+        if (first_group > 0 && first_group * GROUP >= rows) {
             break;
         }
-        tile_inputs b;
-        Weights::load_inputs(b, inputs + g * GROUP * row_bytes, row_bytes, threadIdx.x % WARP);
+        tile_inputs b[TOGETHER];
+#pragma unroll
+        for (int g = 0; g < TOGETHER; g++) {
+            Weights::load_inputs(b[g], inputs + (first_group + g) * GROUP * row_bytes);
+        }
 #pragma unroll
         for (int first = 0; first < TILE_STEPS; first += RUN) {
-            float run[WARP_BANDS][4] = {};
+            float run[TOGETHER][WARP_BANDS][4] = {};
 #pragma unroll
-            for (int i = 0; i < RUN * WARP_BANDS; i++) {
-                int step = first + i / WARP_BANDS, band = i % WARP_BANDS;
-                mma(Weights::SCALED_STEPS ? run[band] : sums[g][band], a[band][step], b[step].x, b[step].y);
+            for (int i = 0; i < RUN * WARP_BANDS * TOGETHER; i++) {
+                int g = i % TOGETHER, band = i / TOGETHER % WARP_BANDS, step = first + i / (TOGETHER * WARP_BANDS);
+                mma(Weights::SCALED_STEPS ? run[g][band] : sums[first_group + g][band], a[band][step], b[g][step].x,
+                    b[g][step].y);
             }
             if constexpr (Weights::SCALED_STEPS > 0) {
 #pragma unroll
-                for (int i = 0; i < WARP_BANDS * 4; i++) {
-                    sums[g][i / 4][i % 4] = fmaf(run[i / 4][i % 4], scales[i / 4][first / RUN], sums[g][i / 4][i % 4]);
+                for (int i = 0; i < TOGETHER * WARP_BANDS * 4; i++) {
+                    int g = i / (WARP_BANDS * 4), band = i / 4 % WARP_BANDS;
+                    sums[first_group + g][band][i % 4] += run[g][band][i % 4] * scales[band][first / RUN];
                 }
             }
         }
@@ -164,8 +203,8 @@ __device__ __noinline__ void store_results(const tiled_arguments &op, const floa
 template <typename Weights, int GROUPS>
 __global__ void __launch_bounds__((GROUPS < MAX_GROUPS ? 16 : 12) * WARP, 1)
     tiled_portable(const __grid_constant__ tiled_arguments op) {
-    extern __shared__ __align__(128) char ring[];
-    __shared__ unsigned input_starts[PORTABLE_TILE_ROWS]; /* in vectors */
+    extern __shared__ __align__(LINE_BYTES) char ring[];
+    __shared__ __align__(16) unsigned input_starts[PORTABLE_TILE_ROWS]; /* in vectors */
     __shared__ row_finish finishes[MAX_THREADS];
     const staged_matrix &weight = op.weight;
     if (!op.knows_tiles_early) {
@@ -177,35 +216,27 @@ __global__ void __launch_bounds__((GROUPS < MAX_GROUPS ? 16 : 12) * WARP, 1)
         return;
     }
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
-    int split = warp & ((1 << op.split_shift) - 1), stage_columns = Weights::COLUMNS << op.split_shift;
+    int split = warp & ((1 << op.split_shift) - 1), first_column = kept(split * Weights::COLUMNS);
     band_pair bands = op.bands_at(tile.matrix, ((blockIdx.y * warps + warp) >> op.split_shift) * op.warp_columns());
     Weights weights(weight, bands, lane);
-    int weights_at = warp * Weights::BYTES, inputs_at = warps * Weights::BYTES;
-    int row_bytes = stage_columns * sizeof(bf16) + Weights::INPUT_PAD_BYTES;
 
-    auto copy_weights = [&](int stage_at, int column) {
-        if (int mine = column + split * Weights::COLUMNS; mine < weight.columns) {
-            weights.copy(ring + stage_at + weights_at, weight, mine, lane);
+    /* A stage has each warp's weights, and then the input's rows. A thread knows it by where its warp's part starts. */
+    unsigned first_stage = kept(shared_address(ring) + warp * Weights::BYTES);
+    int to_inputs = (warps - warp) * Weights::BYTES, ahead = (op.stages - 1) * op.stage_columns;
+    int read_offset = kept(to_inputs + first_column * (int)sizeof(bf16) + Weights::input_offset(op.row_bytes, lane));
+    input_copier inputs(op, input_starts, to_inputs);
+    auto copy_weights = [&](unsigned stage, int column) {
+        if (column + first_column < weight.columns) {
+            weights.copy(stage, weight, column + first_column);
         }
-    };
-    auto copy_inputs = [&](int stage_at, int column) {
-        int shift = __ffs(Weights::COLUMNS / VECTOR) - 1 + op.split_shift, vector = threadIdx.x & ((1 << shift) - 1);
-        char *to = ring + stage_at + inputs_at + vector * VECTOR_BYTES;
-#pragma unroll 1
-        for (int row = threadIdx.x >> shift; row < tile.rows && column < weight.columns; row += blockDim.x >> shift) {
-            copy_async(to + row * row_bytes, op.in + (input_starts[row] + column / VECTOR + vector),
-                       column + vector * VECTOR < weight.columns);
-        }
-        commit_copies();
     };
 
 #pragma unroll 1
     for (int stage = 0; stage < op.stages - 1; stage++) {
-        copy_weights(stage * op.stage_bytes, stage * stage_columns);
+        copy_weights(kept(first_stage + stage * op.stage_bytes), stage * op.stage_columns);
     }
     int rows_left = lane < BAND ? bands.rows_left[0] : bands.rows_left[1];
-    size_t my_row = (lane < BAND ? bands.first_row(weight, 0) : bands.first_row(weight, 1)) +
-                    (lane % BAND < rows_left ? lane % BAND : 0);
+    size_t my_row = bands.first_row(weight, lane >= BAND) + (lane % BAND < rows_left ? lane % BAND : 0);
     row_finish my_finish = {Weights::row_factor(weight, my_row), op.bias && split == 0 ? (float)op.bias[my_row] : 0};
     /* Whatever the kernels before have written is complete for the next kernel too: see row_groups.are_settled. */
     wait_for_inputs();
@@ -217,29 +248,30 @@ __global__ void __launch_bounds__((GROUPS < MAX_GROUPS ? 16 : 12) * WARP, 1)
     __syncthreads();
 #pragma unroll 1
     for (int stage = 0; stage < op.stages - 1; stage++) {
-        copy_inputs(stage * op.stage_bytes, stage * stage_columns);
+        inputs.copy(op, first_stage + stage * op.stage_bytes, stage * op.stage_columns, tile.rows);
+        commit_copies();
     }
     finishes[threadIdx.x] = my_finish;
 
     float sums[GROUPS][WARP_BANDS][4] = {};
-    int stage_at = 0, free_at = (op.stages - 1) * op.stage_bytes;
-    for (int column = 0; column < weight.columns; column += stage_columns) {
+    unsigned last_stage = first_stage + (op.stages - 1) * op.stage_bytes, stage = first_stage, spent = last_stage;
+    for (int column = 0; column < weight.columns; column += op.stage_columns) {
         wait_for_stage(op.stages);
-        __syncthreads(); /* everyone's copies of this stage are there, and nobody reads the last any more */
-        copy_weights(free_at, column + (op.stages - 1) * stage_columns);
-        copy_inputs(free_at, column + (op.stages - 1) * stage_columns);
-#pragma unroll 1
+        __syncthreads(); /* everyone's copies of this stage are there, and nobody reads the one before any more */
+        copy_weights(spent, column + ahead);
+        inputs.copy(op, spent, column + ahead, tile.rows);
+        commit_copies();
+#pragma unroll
         for (int t = 0; t < Weights::COLUMNS / TILE_COLUMNS; t++) {
-            int in_stage = split * Weights::COLUMNS + t * TILE_COLUMNS;
-            if (column + in_stage < weight.columns) {
+            if (int mine = column + first_column + t * TILE_COLUMNS; mine < weight.columns) {
                 tile_fragments a;
-                weights.decode(a, ring + stage_at + weights_at, weight, t, column + in_stage, lane);
-                multiply_tile<Weights>(sums, a, ring + stage_at + weights_at, t,
-                                       ring + stage_at + inputs_at + in_stage * sizeof(bf16), row_bytes, tile.rows);
+                weights.decode(a, stage, weight, t, mine);
+                multiply_tile<Weights>(sums, a, stage, t, stage + read_offset + t * TILE_COLUMNS * sizeof(bf16),
+                                       op.row_bytes, tile.rows);
             }
         }
-        free_at = stage_at;
-        stage_at = stage_at == (op.stages - 1) * op.stage_bytes ? 0 : stage_at + op.stage_bytes;
+        spent = stage;
+        stage = stage == last_stage ? first_stage : stage + op.stage_bytes;
     }
 
     __syncthreads();
@@ -266,33 +298,36 @@ template <typename Weights> cudaError_t launch_for(const tiled_gemm *gemm, porta
     const row_groups &groups = gemm->groups;
     int tiles = groups.tiles ? groups.max_count : divide_up(gemm->rows, gemm->tile_rows);
     int row_bytes = Weights::COLUMNS * shape.splits * sizeof(bf16) + Weights::INPUT_PAD_BYTES;
-    tiled_arguments op = {{(const char *)weight.data, (const char *)weight.scales, weight.zeros, weight.factors,
-                           weight.column_blocks, weight.rows, weight.columns,
-                           format_is_quantized(weight.format) ? matrix_blocks_across(&weight) : 0,
-                           block_shift_of(weight), shape.reads_once},
-                          groups.tiles,
-                          groups.count,
-                          gemm->sources,
-                          (const uint4 *)gemm->in,
-                          gemm->out,
-                          (const bf16 *)gemm->bias,
-                          gemm->rows,
-                          gemm->tile_rows,
-                          tiles,
-                          gemm->epilogue == TILED_GATED ? weight.rows / 2 : weight.rows,
-                          __builtin_ctz(shape.splits),
-                          shape.stages,
-                          divide_up(shape.warps * Weights::BYTES + gemm->tile_rows * row_bytes, 128) * 128,
-                          gemm->epilogue,
-                          gemm->gate,
-                          !groups.tiles || groups.are_settled};
+    tiled_arguments op = {
+        {(const char *)weight.data, (const char *)weight.scales, weight.zeros, weight.factors, weight.column_blocks,
+         weight.rows, weight.columns, format_is_quantized(weight.format) ? matrix_blocks_across(&weight) : 0,
+         block_shift_of(weight), shape.reads_once},
+        groups.tiles,
+        groups.count,
+        gemm->sources,
+        (const uint4 *)gemm->in,
+        gemm->out,
+        (const bf16 *)gemm->bias,
+        gemm->rows,
+        gemm->tile_rows,
+        tiles,
+        gemm->epilogue == TILED_GATED ? weight.rows / 2 : weight.rows,
+        __builtin_ctz(shape.splits),
+        shape.stages,
+        Weights::COLUMNS * shape.splits,
+        divide_up(shape.warps * Weights::BYTES + gemm->tile_rows * row_bytes, LINE_BYTES) * LINE_BYTES,
+        row_bytes,
+        gemm->epilogue,
+        gemm->gate,
+        !groups.tiles || groups.are_settled};
     size_t shared_bytes =
         max(shape.stages * op.stage_bytes, shape.warps * gemm->tile_rows * SUM_STRIDE * (int)sizeof(float));
     int bundle = min(tiles, BUNDLE_TILES),
         slabs = divide_up(op.out_width, shape.warps / shape.splits * op.warp_columns());
-    bool is_small = gemm->tile_rows <= MAX_GROUPS / 2 * GROUP;
-    return launch(is_small ? tiled_portable<Weights, MAX_GROUPS / 2> : tiled_portable<Weights, MAX_GROUPS>,
-                  dim3(bundle, slabs, divide_up(tiles, bundle)), shape.warps * WARP, shared_bytes, queue, op);
+    auto kernel = gemm->tile_rows == GROUP               ? tiled_portable<Weights, 1>
+                  : gemm->tile_rows < PORTABLE_TILE_ROWS ? tiled_portable<Weights, MAX_GROUPS / 2>
+                                                         : tiled_portable<Weights, MAX_GROUPS>;
+    return launch(kernel, dim3(bundle, slabs, divide_up(tiles, bundle)), shape.warps * WARP, shared_bytes, queue, op);
 }
 
 template <weight_format FORMAT> auto integer_launcher(const matrix &weight) {
