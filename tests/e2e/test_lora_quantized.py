@@ -1,4 +1,4 @@
-"""LoRA and DoRA on quantized bases, against PEFT on the dequantized weights. Activations are not quantized here."""
+"""LoRA and DoRA on quantized bases, against PEFT on the dequantized weights."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tests.fixtures.quantized import SCHEMES, write_quantized
 from tests.fixtures.vocabularies import TOKENS
 from tests.support.adapters import MARGIN, Serve, ask_each, check_all, judge, times_the_tolerance
 from tests.support.daemon import LONG
+from tests.support.fp8 import Fp8Oracle, faults, score_short_prompts
 from tests.support.oracle import Oracle, ask, random_prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -68,3 +69,13 @@ def test_adapters_match_peft(family: str, scheme: str, world: int, serve: Serve,
     oracle = Oracle(written.dequantized)
     check_all(judge(oracle, tmp_path, groups), backend)
     assert all(times_the_tolerance(oracle.compare([groups[kind][1][1]])) >= MARGIN for kind in kinds)
+
+
+def test_adapter_reads_the_values_where_the_base_reads_blocks_of_fp8(
+    serve: Serve, backend: str, tmp_path: Path
+) -> None:
+    written = write_quantized(tmp_path, write_checkpoint(tmp_path / "source", overrides=SHAPE), SCHEMES["fp8-blocks"])
+    adapter = save_with_peft(tmp_path / "dora", written.dequantized, {"use_dora": True})
+    answers = score_short_prompts(serve(written.model, {"adapter.a.path": adapter}), TOKENS, "a")
+    oracle = Fp8Oracle(written.dequantized, stored=written.modules, in_blocks=True)
+    assert not faults(oracle.compare(answers, adapter), backend)

@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.fixtures.adapters import CONFIG_FILE, PREFIX, WEIGHTS_FILE, Options, adapt_with_peft, write_adapter
+from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import Tensors, make_config, write_checkpoint
 from tests.fixtures.expert_adapters import ROUTERS, STACKS, with_expert_modules
 from tests.support.oracle import Oracle
@@ -145,10 +146,7 @@ def adapt(kind: Kind, model: Path, folder: Path) -> dict[str, tuple[np.ndarray, 
     return {name: (before[name], after[name]) for name in before if not np.array_equal(before[name], after[name])}
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_changes_each_matrix_as_peft_does(name: str, bases: Bases, tmp_path: Path) -> None:
-    model = bases(KINDS[name].base)
-    changed = adapt(KINDS[name], model, tmp_path / "adapter")
+def check_changes(changed: dict[str, tuple[np.ndarray, np.ndarray]], model: Path, tmp_path: Path) -> None:
     modules = pack(model, tmp_path / "adapter", out=tmp_path / "packed")["modules"]
     packed = (tmp_path / "packed").read_bytes()
     assert modules.keys() == changed.keys() and any(" experts." in key for key in modules)
@@ -156,6 +154,21 @@ def test_changes_each_matrix_as_peft_does(name: str, bases: Bases, tmp_path: Pat
         a, b, gains = (values_of(packed, modules[key][part]) for part in ("a", "b", "gains"))
         ours = (before + modules[key]["scale"] * b @ a) * (gains if gains.size else 1)
         np.testing.assert_allclose(ours, after, rtol=1e-5, atol=1e-6, err_msg=key)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_changes_each_matrix_as_peft_does(name: str, bases: Bases, tmp_path: Path) -> None:
+    model = bases(KINDS[name].base)
+    check_changes(adapt(KINDS[name], model, tmp_path / "adapter"), model, tmp_path)
+
+
+def test_qwen3_vl_moe_has_its_own_prefix(tmp_path: Path) -> None:
+    text = make_config("qwen3_moe", SMALL | {"architectures": ..., "model_type": "qwen3_vl_moe_text", "head_dim": 16})
+    text["rope_scaling"] = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "deepstack_visual_indexes": []}
+    config = {"model_type": "qwen3_vl_moe", "text_config": text, "vision_config": vision | {"out_hidden_size": HIDDEN}}
+    model = write_architecture(tmp_path / "model", config)
+    check_changes(adapt(Kind("", EVERYTHING), model, tmp_path / "adapter"), model, tmp_path)
 
 
 def write_stacks(folder: Path, width: int = 24, experts: int = 8, layers: int = 2, rank: int = 8) -> Path:

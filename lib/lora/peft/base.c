@@ -9,7 +9,7 @@
 #include "lib/checkpoint/slices.h"
 #include "lib/lora/peft/low_rank.h"
 
-enum { BLOCK_ROWS = 32, MAX_THREADS = 16, THREAD_NICENESS = 5 };
+enum { BLOCK_ROWS = 32, QUANTIZED_READ_BYTES = 16 << 20, MAX_THREADS = 16, THREAD_NICENESS = 5 };
 
 /* A bf16 base that was loaded as f16 for training differs by this much in its smallest numbers. */
 #define F16_SUBNORMAL_ERROR 0x1p-25f
@@ -76,23 +76,33 @@ static low_rank_factor factor_of(const char *packed, const packed_tensor *tensor
     return (low_rank_factor){packed + tensor->offset, tensor->type, tensor->rows, tensor->columns, transposed};
 }
 
+/* Some schemes store a matrix transposed, and reading any of its rows then passes over all of it. Otherwise it is best
+ * to read no more than stays in the cache. */
+static int32_t rows_per_read(const tensor_spec *base, size_t stride) {
+    size_t rows = format_is_quantized(base->stored.format) ? QUANTIZED_READ_BYTES / sizeof(float) / stride : 0;
+    return (int32_t)ROUND_UP(MIN_OF(rows + 1, (size_t)base->rows.size), BLOCK_ROWS);
+}
+
 /* A table has its outputs as columns, and every other matrix has them as rows. */
 static status sum_squares(double *sums, const gain_job *job, const packed_module *module) {
-    bool embeds = job->request->model->tensors[module->tensor].use == TENSOR_TABLE;
+    const tensor_spec *base = &job->request->model->tensors[module->tensor];
+    bool embeds = base->use == TENSOR_TABLE;
     low_rank_factor a = factor_of(job->packed, &module->a, embeds), b = factor_of(job->packed, &module->b, embeds);
     low_rank change = low_rank_make(embeds ? &a : &b, embeds ? &b : &a, module->scale);
-    float *block = mem_alloc(BLOCK_ROWS * change.stride, sizeof *block);
+    int32_t at_once = rows_per_read(base, change.stride);
+    float *rows = mem_alloc(at_once * change.stride, sizeof *rows);
     status error = STATUS_OK;
-    for (int32_t first = 0; first < change.rows && !error; first += BLOCK_ROWS) {
+    for (int32_t first = 0; first < change.rows && !error; first += at_once) {
         tensor_slice slice = {.tensor = module->tensor, .first_row = first, .expert = module->expert};
-        slice.rows = MIN_OF(BLOCK_ROWS, change.rows - first);
+        slice.rows = MIN_OF(at_once, change.rows - first);
         slice.columns = change.columns;
-        error = read_base_rows(job->request, block, change.stride, slice);
-        if (!error) {
-            low_rank_add_squares(sums, &change, block, first, slice.rows, embeds);
+        error = read_base_rows(job->request, rows, change.stride, slice);
+        for (int32_t done = 0; done < slice.rows && !error; done += BLOCK_ROWS) {
+            low_rank_add_squares(sums, &change, rows + done * change.stride, first + done,
+                                 MIN_OF(BLOCK_ROWS, slice.rows - done), embeds);
         }
     }
-    free(block);
+    free(rows);
     low_rank_free(&change);
     return error;
 }

@@ -10,6 +10,13 @@
 static const transformer_shape SHAPE = {
     .layers = 2, .hidden_size = 24, .mlp_size = 140, .vocab_size = 150, .q_heads = 6, .kv_heads = 2, .head_dim = 8};
 
+enum { EXPERT_WIDTH = 100, EXPERT_ROOM = 128 };
+
+static const architecture *with_experts(transformer_shape shape, int32_t count) {
+    return llama_with_experts(shape, &(experts_spec){.routing = {.count = count, .chosen = 1}, .width = EXPERT_WIDTH},
+                              0);
+}
+
 typedef struct {
     packed_modules modules;
     packed_adapter packed;
@@ -27,14 +34,19 @@ static void fill(char *packed, const packed_tensor *tensor) {
     }
 }
 
-/* Every matrix but the second layer's k, with ranks, types and DoRA in turn. */
+/* Every matrix but the second layer's k, with ranks, types and DoRA in turn. Experts have gate and up fused. */
 static sample make_sample(const architecture *model, int32_t least_rank) {
     sample out = {0};
     for (int32_t i = 0; i < model->tensor_count; i++) {
-        if (model->tensors[i].adaptable && &model->tensors[i] != tensor_with_role(model, 1, "attention.key")) {
-            packed_module module = packed_module_make(model, i, least_rank + i % 11, i % 3 != 2);
+        const tensor_spec *base = &model->tensors[i];
+        bool is_adapted = base->adaptable && base != tensor_with_role(model, 1, "attention.key");
+        for (int32_t expert = 0; is_adapted && expert < MAX_OF(base->experts, 1); expert++) {
+            int32_t turn = i - (base->first_row > 0) + expert;
+            packed_module module = packed_module_make(model, i, least_rank + turn % 11, turn % 3 != 2);
+            module.expert = expert;
+            module.shares_a = base->first_row > 0;
             module.scale = (float)i;
-            module.a.type = (dtype)(i % 3);
+            module.a.type = (dtype)(turn % 3);
             module.b.type = (dtype)(i / 2 % 3);
             VEC_PUSH(&out.modules, module);
         }
@@ -77,10 +89,18 @@ static bool is_held(shard_span span, int32_t local, int32_t *whole) {
 static void check_module(const strbuf *resident, dtype type, const shard *part, const tensor_spec *base,
                          const packed_module *whole) {
     const adapter_module *entry = (const adapter_module *)resident->ptr + base->adapter_module;
+    if (base->experts) {
+        range held = shard_experts(part, base->experts);
+        if (whole->expert < held.first || whole->expert >= held.first + held.count) {
+            return;
+        }
+        entry = (const adapter_module *)(resident->ptr + (size_t)entry->experts * ADAPTER_UNIT_BYTES);
+        entry += whole->expert - held.first;
+    }
     ck_assert(entry->rank == ROUND_UP(whole->rank, ADAPTER_RANK_MULTIPLE) && entry->scale == whole->scale);
     ck_assert(!entry->gains == !whole->gains.rows);
     bool embeds = strcmp(base->role, "embedding.tokens") == 0;
-    bool is_summed = strcmp(base->role, "attention.output") == 0 || strcmp(base->role, "mlp.down") == 0;
+    bool is_summed = strcmp(base->role, "attention.output") == 0 || strstr(base->role, ".down");
     bool cuts_inputs = embeds || is_summed;
     shard_span mine = is_summed ? shard_columns(part, base) : shard_rows(part, base);
     shard_span hidden = {{0, SHAPE.hidden_size}, SHAPE.hidden_size};
@@ -103,15 +123,19 @@ static void check_module(const strbuf *resident, dtype type, const shard *part, 
 }
 
 START_TEST(each_rank_holds_its_part_of_every_term) {
-    int32_t tp_size = _i / 2 + 1, units = 0;
+    /* With experts: by width, dealt so that a rank has none, and both. */
+    static const shard_grid grids[] = {{1, 1, 0}, {2, 1, 0}, {3, 1, 0}, {4, 1, 0},
+                                       {5, 1, 0}, {3, 1, 1}, {4, 1, 4}, {4, 1, 2}};
+    shard_grid grid = grids[_i / 2];
+    int32_t units = 0;
     backend_kind kind = _i % 2 ? BACKEND_CUDA : BACKEND_CPU;
-    const architecture *model = llama_of(SHAPE);
+    const architecture *model = grid.expert_parallel ? with_experts(SHAPE, 3) : llama_of(SHAPE);
     sample adapter = make_sample(model, 1);
     size_t largest = 0;
-    for (int32_t rank = 0; rank < tp_size; rank++) {
+    for (int32_t rank = 0; rank < grid.tp_size; rank++) {
         shard part;
         strbuf resident = {0};
-        expect_ok(shard_make(&part, model, (shard_grid){tp_size, 1, 0}, rank));
+        expect_ok(shard_make(&part, model, grid, rank));
         expect_ok(layout_write(&(layout_source){adapter.packed.bytes, &adapter.modules, model, &part, kind}, collect,
                                &resident));
         VEC_EACH (module, &adapter.modules) {
@@ -123,15 +147,40 @@ START_TEST(each_rank_holds_its_part_of_every_term) {
         largest = MAX_OF(largest, resident.len);
         strbuf_free(&resident);
     }
-    expect_ok(
-        layout_units(&units, model, (shard_grid){tp_size, 1, 0}, kind, adapter.packed.bytes, adapter.packed.size));
+    expect_ok(layout_units(&units, model, grid, kind, adapter.packed.bytes, adapter.packed.size));
     ck_assert_uint_eq((size_t)units * ADAPTER_UNIT_BYTES, largest);
     free_sample(&adapter);
 }
 END_TEST
 
+static size_t bytes_on_first_rank(const architecture *model, shard_grid grid, const char *role) {
+    packed_modules modules = {0};
+    const tensor_spec *base = tensor_with_role(model, 0, role);
+    for (int32_t expert = 0; expert < MAX_OF(base->experts, 1); expert++) {
+        VEC_PUSH(&modules, packed_module_make(model, architecture_index(model, base), 16, false));
+        modules.items[expert].expert = expert;
+    }
+    shard part;
+    expect_ok(shard_make(&part, model, grid, 0));
+    size_t bytes = layout_bytes(&(layout_source){NULL, &modules, model, &part, BACKEND_CUDA});
+    VEC_FREE(&modules);
+    return bytes;
+}
+
+START_TEST(an_adapter_pays_only_for_the_experts_that_it_changes_on_the_rank) {
+    const architecture *few = with_experts(SHAPE, 2), *many = with_experts(SHAPE, 512);
+    shard_grid alone = {1, 1, 1}, dealt = {4, 1, 4};
+    ck_assert_uint_eq(bytes_on_first_rank(many, alone, "attention.query"),
+                      bytes_on_first_rank(few, alone, "attention.query"));
+    size_t table = ROUND_UP(many->adaptable_count * sizeof(adapter_module), ADAPTER_UNIT_BYTES);
+    size_t each = sizeof(adapter_module) + sizeof(uint16_t) * 16 * (SHAPE.hidden_size + EXPERT_ROOM);
+    ck_assert_uint_eq(bytes_on_first_rank(many, alone, "experts.down"), table + 512 * each);
+    ck_assert_uint_eq(bytes_on_first_rank(many, dealt, "experts.down"), table + 128 * each);
+}
+END_TEST
+
 START_TEST(a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds) {
-    const architecture *model = llama_of(SHAPE);
+    const architecture *model = _i ? with_experts(SHAPE, 3) : llama_of(SHAPE);
     sample adapter = make_sample(model, 1);
     char *bytes = adapter.packed.bytes;
     size_t size = adapter.packed.size, accepted = 0, table_bytes = adapter.modules.items[0].a.offset;
@@ -150,6 +199,8 @@ START_TEST(a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds) {
             const packed_module *module = &parsed.items[i];
             ck_assert(module->gains.offset + module->gains.rows * sizeof(float) <= size && isfinite(module->scale));
             ck_assert(module->tensor < model->tensor_count && model->tensors[module->tensor].adaptable);
+            ck_assert(module->expert >= 0 && module->expert < MAX_OF(model->tensors[module->tensor].experts, 1));
+            ck_assert(module->a.rows == module->rank && module->a.offset < module->b.offset);
         }
         status_free(error);
         bytes[bit / 8] = (char)(bytes[bit / 8] ^ 1 << bit % 8);
@@ -267,8 +318,9 @@ Suite *unit_suite(void) {
     Suite *suite = suite_create("adapter layout");
     TCase *cases = tcase_create("pool");
     tcase_set_timeout(cases, 60);
-    tcase_add_loop_test(cases, each_rank_holds_its_part_of_every_term, 0, 10);
-    tcase_add_test(cases, a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds);
+    tcase_add_loop_test(cases, each_rank_holds_its_part_of_every_term, 0, 16);
+    tcase_add_test(cases, an_adapter_pays_only_for_the_experts_that_it_changes_on_the_rank);
+    tcase_add_loop_test(cases, a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds, 0, 2);
     tcase_add_test(cases, the_pool_knows_where_whole_adapters_start);
     tcase_add_test(cases, a_large_adapter_goes_up_in_pieces);
     suite_add_tcase(suite, cases);
