@@ -107,8 +107,9 @@ class Fp8Oracle(Oracle):
         world: int = 1,
         shares: Callable[[str], list[range]] | None = None,
         quantizes_inputs: bool = True,
+        device: str = "cpu",
     ) -> None:
-        super().__init__(model)
+        super().__init__(model, device)
         self.weights, self.stored, self.in_blocks, self.kv = weights, stored, in_blocks, kv
         self.world, self.shares, self.quantizes_inputs = world, shares, quantizes_inputs
 
