@@ -57,9 +57,31 @@ int32_t choose_group_tile_rows(const matrix *weight, bool quantized, int32_t row
     return tile_rows_for(2 * DIVIDE_UP(rows, matrices), most_tile_rows(weight, quantized));
 }
 
+static bool is_decoded(const matrix *weight, bool quantized) {
+    return !quantized && weight->format != FORMAT_BF16;
+}
+
+/* Decoding hides its latency only with two blocks on a multiprocessor. */
+tile_choice choose_group_tiles(const matrix *weight, bool quantized, int32_t tile_rows, int32_t multiprocessors) {
+    bool doubles = is_decoded(weight, quantized) && tile_rows <= HOPPER_SMALL_ROWS;
+    return (tile_choice){.tile_rows = tile_rows,
+                         .splits = 1,
+                         .most_blocks = (doubles ? 2 : 1) * multiprocessors,
+                         .leaves_room = doubles,
+                         .reads_weights_once = tile_rows < HOPPER_MAX_ROWS};
+}
+
 tile_choice choose_tiles(const matrix *weight, bool quantized, int32_t rows, int32_t multiprocessors) {
+    int64_t weight_tiles = DIVIDE_UP(weight->rows, HOPPER_WEIGHT_ROWS);
     int32_t tile_rows = tile_rows_for(rows, most_tile_rows(weight, quantized));
-    int64_t tiles = (int64_t)DIVIDE_UP(rows, tile_rows) * DIVIDE_UP(weight->rows, HOPPER_WEIGHT_ROWS);
-    int64_t splits = MIN_OF(multiprocessors / tiles, weight->columns / LEAST_SPLIT_COLUMNS);
-    return (tile_choice){tile_rows, (int32_t)MAX_OF(MIN_OF(splits, HOPPER_MAX_SPLITS), 1)};
+    if (tile_rows == HOPPER_MAX_ROWS && 2 * weight_tiles * DIVIDE_UP(rows, tile_rows) <= multiprocessors) {
+        tile_rows /= 2;
+    }
+    tile_choice choice = choose_group_tiles(weight, quantized, tile_rows, multiprocessors);
+    int64_t tiles = weight_tiles * DIVIDE_UP(rows, tile_rows);
+    int64_t splits = MAX_OF(choice.most_blocks * 3 / 4 / tiles, 2 * tiles <= choice.most_blocks ? 2 : 1);
+    choice.splits =
+        (int32_t)MAX_OF(MIN_OF(MIN_OF(splits, weight->columns / LEAST_SPLIT_COLUMNS), HOPPER_MAX_SPLITS), 1);
+    choice.reads_weights_once = rows <= tile_rows;
+    return choice;
 }

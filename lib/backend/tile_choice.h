@@ -19,10 +19,12 @@ enum {
     HOPPER_MAX_SPLITS = 8,    /* the largest cluster that every Hopper GPU has */
 };
 
-/* How one matrix meets all rows. */
 typedef struct {
     int32_t tile_rows;
-    int32_t splits; /* of the columns, among the blocks of a cluster */
+    int32_t splits;          /* of the columns, among the blocks of a cluster; each cluster then takes one tile */
+    int32_t most_blocks;     /* without splits */
+    bool leaves_room;        /* a block takes only half of a multiprocessor's shared memory */
+    bool reads_weights_once; /* so they need not stay in the L2 cache */
 } tile_choice;
 
 /* Whether the kernel can take such matrices at all. */
@@ -32,6 +34,8 @@ bool hopper_tiles_pay(const matrix *weight, bool quantized, int32_t rows);
 /* The `tile_rows` for `rows` in all that are spread over `matrices`. Where two GEMMs share their tiles, the lesser of
  * their answers serves both. */
 int32_t choose_group_tile_rows(const matrix *weight, bool quantized, int32_t rows, int32_t matrices);
+tile_choice choose_group_tiles(const matrix *weight, bool quantized, int32_t tile_rows, int32_t multiprocessors);
+/* For one matrix that all rows meet. */
 tile_choice choose_tiles(const matrix *weight, bool quantized, int32_t rows, int32_t multiprocessors);
 
 #ifdef __cplusplus

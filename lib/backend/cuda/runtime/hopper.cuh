@@ -88,11 +88,6 @@ __device__ inline void copy_box(void *to, const CUtensorMap *map, int3 at, uint6
                  : "memory");
 }
 
-__device__ inline void prefetch_box_to_l2(const CUtensorMap *map, int3 at, uint64_t policy) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, 0, 0, %2, %3}], %4;" ::"l"(map),
-                 "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy));
-}
-
 __device__ inline void prefetch_map(const CUtensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }

@@ -1,0 +1,215 @@
+/* The warps of Hopper's tiled GEMM that fill its buffers (see tiled_hopper.cu): one chooses the tiles and brings their
+ * weights, and up to three bring the input. */
+#pragma once
+
+#include "lib/backend/cuda/gemm/tiled_hopper_ring.cuh"
+
+/* Both of the copy engine's arrays are made of words of 8 bytes, so that one box can span 2 KiB of a band. */
+constexpr int MAP_WORD_BYTES = 8;
+
+/* Numbers the tiles so that those which run together share weights and rows in the L2 cache. Tiles of groups come with
+ * their weights changing fastest. One matrix meets a few tiles of rows at a time, which change fastest. */
+struct tile_order {
+    static constexpr int ROW_TILES_TOGETHER = 8;
+    const hopper_gemm &gemm;
+    unsigned weight_tiles, row_tiles;
+
+    __device__ explicit tile_order(const hopper_gemm &gemm)
+        : gemm(gemm), weight_tiles(divide_up(gemm.weight_rows, HOPPER_WEIGHT_ROWS)),
+          row_tiles(gemm.groups.tiles ? *gemm.groups.count : divide_up(gemm.rows, gemm.tile_rows)) {}
+
+    __device__ work_tile at(unsigned index) const {
+        if (index >= weight_tiles * row_tiles) {
+            return {};
+        }
+        if (gemm.groups.tiles) {
+            return {gemm.groups.tiles[index / weight_tiles], (int)(index % weight_tiles) * MULTIPLYING_GROUPS};
+        }
+        unsigned first = index / (weight_tiles * ROW_TILES_TOGETHER) * ROW_TILES_TOGETHER;
+        unsigned together = min(row_tiles - first, ROW_TILES_TOGETHER), within = index - first * weight_tiles;
+        int first_row = (first + within % together) * gemm.tile_rows;
+        return {{0, first_row, min(gemm.rows - first_row, gemm.tile_rows)},
+                (int)(within / together) * MULTIPLYING_GROUPS};
+    }
+
+    /* Groups' tiles differ in size, so a block takes the next that nobody has. It asks once after each of its tiles,
+     * and therefore the last to ask wraps the cursor round to zero. No result depends on who computes it. */
+    __device__ unsigned after(unsigned index) const {
+        if (!gemm.groups.tiles) {
+            return index + gridDim.x;
+        }
+        unsigned taken = threadIdx.x == 0 ? atomicInc(gemm.groups.cursor, weight_tiles * row_tiles - 1) : 0;
+        return gridDim.x + __shfl_sync(ALL_LANES, taken, 0);
+    }
+};
+
+template <typename Operands> __device__ int3 box_of(const work_tile &tile, int slice, int box) {
+    constexpr int BYTES = Operands::PACKED ? Operands::WEIGHT_BYTES / TILE_BANDS : LINE_BYTES;
+    return {(slice * Operands::BOXES + box) * (BYTES / MAP_WORD_BYTES), tile.first_group, tile.matrix};
+}
+
+/* With one matrix this warp never waits for the kernels before, so the ring is full of weights when they end. */
+template <typename Operands>
+__device__ void fetch_weights(block_memory &memory, const hopper_gemm &gemm, const CUtensorMap *map) {
+    if (gemm.groups.tiles) {
+        wait_for_inputs();
+    }
+    buffer_ring<Operands> ring = {memory, gemm};
+    tile_order order(gemm);
+    uint64_t policy = cache_policy(gemm.reads_weights_once);
+    int lane = threadIdx.x, split = blockIdx.x % gemm.splits;
+    int first = gemm.first_slice(split), end = gemm.first_slice(split + 1);
+    for (unsigned n = 0, index = blockIdx.x / gemm.splits;; n++, index = order.after(index)) {
+        work_tile tile = order.at(index);
+        if (lane == 0) {
+            memory.announce(n, tile);
+        }
+        if (!tile.rows) {
+            break;
+        }
+        size_t band = weight_row_of(gemm, tile, lane / QUAD * BAND) / BAND;
+#pragma unroll 1
+        for (int slice = first; slice < end; slice++, ring.advance()) {
+            ring.wait_until_empty();
+            if (lane == 0) {
+                ring.filled().expect(Operands::WEIGHT_BYTES);
+#pragma unroll
+                for (int box = 0; box < Operands::BOXES; box++) {
+                    copy_box(ring.weights() + box * Operands::WEIGHT_BYTES / Operands::BOXES, map,
+                             box_of<Operands>(tile, slice, box), policy, &ring.filled());
+                }
+            }
+            if (Operands::BAND_SCALE_BYTES && gemm.scales) {
+                Operands::fetch_scales(ring.band_scales(lane / QUAD), gemm, band, slice * Operands::COLUMNS);
+                ring.filled().arrive_after_copies();
+            } else if (lane == 0) {
+                ring.filled().arrive();
+            }
+            __syncwarp();
+        }
+    }
+    /* The next kernel's early reads then fill the gap after this one, and do not compete with it. */
+    let_next_kernel_start();
+    wait_for_copies();
+}
+
+/* Whether the row warps' lanes copy anything. Otherwise one of them leaves it all to the copy engine. */
+template <typename Operands> __device__ bool lanes_copy_rows(const hopper_gemm &gemm) {
+    return Operands::QUANTIZED || gemm.sources;
+}
+
+/* Of the barrier that says that a buffer is filled. */
+template <typename Operands> __device__ int arrivals_to_fill(const hopper_gemm &gemm) {
+    return (gemm.scales ? WARP : 1) + (lanes_copy_rows<Operands>(gemm) ? gemm.row_warps() * WARP : 1);
+}
+
+/* One of the warps that bring the input. Its rows are every third run of a tile. The part of a buffer that lies past
+ * the tile's rows holds anything, which reaches only sums that are not stored. */
+template <typename Operands, int MAX_ROWS> struct row_fetcher {
+    static constexpr int RUNS = divide_up(MAX_ROWS, ROW_WARPS *RUN_ROWS), LANE_ROWS = divide_up(RUNS * RUN_ROWS, WARP);
+    buffer_ring<Operands> ring;
+    const hopper_gemm &gemm;
+    int warp, lane;
+
+    /* The tile's row that is this warp's n-th. */
+    __device__ int row_of(int n) const {
+        return (n / RUN_ROWS * ROW_WARPS + warp) * RUN_ROWS + n % RUN_ROWS;
+    }
+
+    __device__ void note_sources(const work_tile &tile) {
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS; i++) {
+            int row = tile.first_row + min(row_of(i * WARP + lane), tile.rows - 1);
+            ring.memory.sources[warp][i * WARP + lane] = gemm.sources ? gemm.sources[row] : row;
+        }
+        __syncwarp();
+    }
+
+    /* Eight lanes copy a line, and do so for four adjacent rows of each run. */
+    __device__ void gather(const work_tile &tile, int slice) {
+        int vector = lane % LINE_VECTORS, first = lane / LINE_VECTORS * 4;
+        int byte = slice * Operands::PANELS * LINE_BYTES + vector * sizeof(uint4);
+#pragma unroll 2
+        for (int run = 0; row_of(run * RUN_ROWS) < tile.rows; run++) {
+            uint4 sources = *(const uint4 *)&ring.memory.sources[warp][run * RUN_ROWS + first];
+            int row = row_of(run * RUN_ROWS) + first;
+#pragma unroll
+            for (int panel = 0; panel < Operands::PANELS; panel++) {
+                bool inside = byte + panel * LINE_BYTES < gemm.in_row_bytes;
+                const char *column = gemm.in + (inside ? byte + panel * LINE_BYTES : 0);
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    uint4 *line = (uint4 *)ring.panel(panel) + (row + i) * LINE_VECTORS;
+                    if (row + i < tile.rows) {
+                        copy_async(line + (vector ^ (first + i) % 8),
+                                   column + (size_t)word_of(sources, i) * (unsigned)gemm.in_row_bytes, inside);
+                    }
+                }
+            }
+        }
+    }
+
+    __device__ void copy_boxes(const work_tile &tile, int slice, const CUtensorMap *map) {
+#pragma unroll 1
+        for (int row = 0; row < tile.rows; row += gemm.box_rows) {
+            ring.filled().expect(Operands::PANELS * gemm.box_rows * LINE_BYTES);
+#pragma unroll
+            for (int panel = 0; panel < Operands::PANELS; panel++) {
+                copy_box(ring.panel(panel) + row * LINE_BYTES, map,
+                         (slice * Operands::PANELS + panel) * (LINE_BYTES / MAP_WORD_BYTES), tile.first_row + row,
+                         &ring.filled());
+            }
+        }
+    }
+
+    __device__ void copy_scales(const work_tile &tile, int slice) {
+        const float *of_slice = gemm.in_scales + min(slice, gemm.in_blocks - 1);
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS; i++) {
+            if (int row = row_of(i * WARP + lane); row < tile.rows) {
+                copy_float_async(ring.row_scales() + place_of_row_scale(row),
+                                 of_slice + (size_t)ring.memory.sources[warp][i * WARP + lane] * gemm.in_blocks);
+            }
+        }
+    }
+};
+
+template <typename Operands, int MAX_ROWS>
+__device__ void fetch_rows(block_memory &memory, const hopper_gemm &gemm, const CUtensorMap *map, int warp) {
+    bool lanes_copy = lanes_copy_rows<Operands>(gemm);
+    if (warp >= (lanes_copy ? gemm.row_warps() : 1)) {
+        return;
+    }
+    row_fetcher<Operands, MAX_ROWS> rows = {{memory, gemm}, gemm, warp, (int)threadIdx.x % WARP};
+    int split = blockIdx.x % gemm.splits, first = gemm.first_slice(split), end = gemm.first_slice(split + 1);
+    wait_for_inputs();
+    for (unsigned n = 0;; n++) {
+        work_tile tile = memory.wait_for_tile(n);
+        if (!tile.rows) {
+            break;
+        }
+        if (lanes_copy) {
+            rows.note_sources(tile);
+        }
+#pragma unroll 1
+        for (int slice = first; slice < end; slice++, rows.ring.advance()) {
+            rows.ring.wait_until_empty();
+            if (gemm.sources) {
+                rows.gather(tile, slice);
+            } else if (warp == 0 && rows.lane == 0) {
+                rows.copy_boxes(tile, slice, map);
+            }
+            if constexpr (Operands::QUANTIZED) {
+                rows.copy_scales(tile, slice);
+            }
+            if (lanes_copy) {
+                rows.ring.filled().arrive_after_copies();
+            } else if (rows.lane == 0) {
+                rows.ring.filled().arrive();
+            }
+            __syncwarp();
+        }
+    }
+    wait_for_copies();
+}

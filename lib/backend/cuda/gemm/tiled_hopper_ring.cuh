@@ -1,0 +1,155 @@
+/* What the warps of Hopper's tiled GEMM share (see tiled_hopper.cu): the launch's arguments, the tile at hand, and the
+ * ring of buffers in shared memory. */
+#pragma once
+
+#include "lib/backend/cuda/gemm/tiles.h"
+#include "lib/backend/cuda/gemm/weights.cuh"
+#include "lib/backend/cuda/runtime/hopper.cuh"
+#include "lib/backend/tile_choice.h"
+
+constexpr int WARPGROUP = 4 * WARP;
+constexpr int GROUP_WEIGHT_ROWS = 64; /* that one warpgroup multiplies */
+constexpr int MULTIPLYING_GROUPS = HOPPER_WEIGHT_ROWS / GROUP_WEIGHT_ROWS;
+constexpr int TILE_BANDS = HOPPER_WEIGHT_ROWS / BAND;
+constexpr int LINE_BYTES = LINE * sizeof(bf16), LINE_VECTORS = LINE / VECTOR;
+constexpr int ROW_WARPS = 3;    /* that bring the input */
+constexpr int RUN_ROWS = 16;    /* those warps take turns at runs of so many rows */
+constexpr int STORED_ROWS = 32; /* that a warpgroup turns over at once */
+constexpr int MAX_BUFFERS = 14;
+/* A tile takes at least one buffer, so its place is free again by the time that it comes round. */
+constexpr int ANNOUNCED_TILES = MAX_BUFFERS + 2;
+
+struct hopper_gemm {
+    bf16 *out;
+    const char *in;
+    const float *in_scales; /* [input rows, in_blocks] */
+    const int32_t *sources;
+    row_groups groups;
+    const void *scales, *zeros;
+    const float *factors; /* one for each weight row, or NULL */
+    const bf16 *bias;
+    int32_t rows, weight_rows, in_row_bytes, in_blocks;
+    int32_t block_shift, blocks_across; /* of `scales` and `zeros` */
+    int32_t tile_rows, box_rows, slices, splits;
+    int32_t buffers, buffer_bytes, scale_bytes;
+    tiled_epilogue epilogue;
+    gate_function gate;
+    bool reads_weights_once;
+
+    __device__ int row_warps() const {
+        return min(tile_rows / RUN_ROWS, ROW_WARPS);
+    }
+
+    /* Of the slices, those from here to the next split's first belong to a block. */
+    __device__ int first_slice(int split) const {
+        return slices * split / splits;
+    }
+};
+
+/* A block's unit of work. One without rows ends the block. */
+struct __align__(16) work_tile : row_tile {
+    int32_t first_group; /* of weight rows; the tile has this one and the next, if the matrix has it */
+};
+
+/* A group is 64 adjacent rows of the matrix. With a gate it is 32 rows of the first half and the same 32 of the second,
+ * so that each warpgroup can apply the gate by itself. The result counts on through the matrices. A group past the last
+ * stands for the last, and its results are dropped. */
+__device__ inline size_t weight_row_of(const hopper_gemm &gemm, const work_tile &tile, int row_in_tile) {
+    constexpr int HALF = GROUP_WEIGHT_ROWS / 2;
+    int group = min(tile.first_group + row_in_tile / GROUP_WEIGHT_ROWS, gemm.weight_rows / GROUP_WEIGHT_ROWS - 1);
+    int within = row_in_tile % GROUP_WEIGHT_ROWS;
+    int row = gemm.epilogue == TILED_GATED ? within / HALF * (gemm.weight_rows / 2) + group * HALF + within % HALF
+                                           : group * GROUP_WEIGHT_ROWS + within;
+    return (size_t)tile.matrix * gemm.weight_rows + row;
+}
+
+/* The start of a block's shared memory. The buffers follow it, and then the scales of each buffer. */
+struct __align__(SWIZZLE_ALIGN_BYTES) block_memory {
+    uint4 results[MULTIPLYING_GROUPS][STORED_ROWS][LINE_VECTORS];
+    phase_barrier filled[MAX_BUFFERS], emptied[MAX_BUFFERS], announced[ANNOUNCED_TILES];
+    work_tile tiles[ANNOUNCED_TILES];
+    int32_t sources[ROW_WARPS][divide_up(HOPPER_MAX_ROWS, ROW_WARPS * WARP) * WARP];
+
+    __device__ void announce(int n, const work_tile &tile) {
+        tiles[n % ANNOUNCED_TILES] = tile;
+        announced[n % ANNOUNCED_TILES].arrive();
+    }
+
+    __device__ work_tile wait_for_tile(unsigned n) {
+        announced[n % ANNOUNCED_TILES].wait_for_end_of(n / ANNOUNCED_TILES);
+        return tiles[n % ANNOUNCED_TILES];
+    }
+};
+
+/* One warp's way round the buffers. A buffer holds a slice of the columns: the tile's weights, and then its input as
+ * panels of one swizzled line a row. Its scales are those of each band, and then those of the rows. */
+template <typename Operands> struct buffer_ring {
+    block_memory &memory;
+    const hopper_gemm &gemm;
+    int at = 0, lap = 0;
+    int start = 0, scales_start = gemm.buffers * gemm.buffer_bytes; /* of buffer `at`, in bytes after `memory` */
+
+    static int buffer_bytes(int tile_rows) {
+        return Operands::WEIGHT_BYTES + Operands::PANELS * tile_rows * LINE_BYTES;
+    }
+
+    static int scale_bytes(int tile_rows) {
+        return TILE_BANDS * Operands::BAND_SCALE_BYTES + (Operands::QUANTIZED ? tile_rows * (int)sizeof(float) : 0);
+    }
+
+    __device__ char *weights() const {
+        return (char *)(&memory + 1) + start;
+    }
+
+    __device__ char *panel(int index) const {
+        return weights() + Operands::WEIGHT_BYTES + index * gemm.tile_rows * LINE_BYTES;
+    }
+
+    __device__ char *band_scales(int band) const {
+        return (char *)(&memory + 1) + scales_start + band * Operands::BAND_SCALE_BYTES;
+    }
+
+    __device__ float *row_scales() const {
+        return (float *)band_scales(TILE_BANDS);
+    }
+
+    __device__ phase_barrier &filled() const {
+        return memory.filled[at];
+    }
+
+    __device__ void wait_until_empty() const {
+        memory.emptied[at].wait_for_end_of(lap - 1);
+    }
+
+    __device__ void wait_until_filled() const {
+        filled().wait_for_end_of(lap);
+    }
+
+    /* Each multiplying warp does so once it has read all that it needs of the buffer. */
+    __device__ void give_back(int buffer) const {
+        if (threadIdx.x % WARP == 0) {
+            memory.emptied[buffer].arrive();
+        }
+    }
+
+    __device__ void advance() {
+        start += gemm.buffer_bytes;
+        scales_start += gemm.scale_bytes;
+        if (++at == gemm.buffers) {
+            scales_start = start;
+            at = start = 0;
+            lap++;
+        }
+    }
+};
+
+/* A lane scales the sums of rows 2 (lane % 4) and the next, of every eight. This order gives it those of a run in one
+ * load. */
+__device__ inline int place_of_row_scale(int row) {
+    return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
+}
+
+/* Copies a float to shared memory in the background. */
+__device__ inline void copy_float_async(void *to, const float *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
