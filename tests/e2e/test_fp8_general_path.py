@@ -99,10 +99,12 @@ def test_only_gpus_without_the_fp8_gemm_dequantize_and_plan_for_it(tmp_path: Pat
     model = write_checkpoint(tmp_path / "model", overrides={"hidden_size": hidden, "intermediate_size": width})
     machine = Machine(model, tmp_path)
     gate_up_bytes = 2 * width * hidden * 2
+    # The start runs a step of that many rows. A smaller one would take the tiled kernel, which reads FP8 itself.
+    large_steps = {"scheduler.max_sequences": 160}
     planned = {}
     for major in (8, 9, 10):
         machine.describe({"gpus": 1, "major": major})
-        with machine.start(WEIGHTS | SMALL_BATCHES, world=1):
+        with machine.start(WEIGHTS | SMALL_BATCHES | large_steps, world=1):
             dequantized = [size for what, size in machine.take_calls(0) if what == "dequantize"]
         assert max(dequantized, default=0) == (0 if major == 9 else gate_up_bytes)
         command = [machine.program, "check", "--model", model, "--set", "model.quantization=fp8"]

@@ -289,6 +289,11 @@ cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, cons
     return cudaSuccess;
 }
 
+cudaError_t hopper_setup(bool *available) {
+    *available = setting("major", 9) == 9;
+    return cudaSuccess;
+}
+
 cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_queue *queue) {
     (void)op, (void)step, (void)queue;
     runs_model = true;
