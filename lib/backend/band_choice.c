@@ -4,7 +4,7 @@
 
 enum {
     ROUND_BITS = BAND_LOADS * 32 * 128, /* of weights, that a warp holds at once */
-    ONE_ROW_WARPS = 24,                 /* that are wanted on a multiprocessor, which holds 32 */
+    ONE_ROW_WARPS = 84,                 /* that are wanted on a multiprocessor, which holds 32 */
     FEW_ROWS_WARPS = 16,                /* the same, of the kernel that takes twice the registers */
     FEW_ROWS_BANDS = 2,
 };
@@ -14,7 +14,7 @@ enum {
 static band_plan plan_for(const matrix *weight, int32_t bands, int64_t runs, int32_t most_splits, int32_t warps) {
     int64_t bits = (int64_t)bands * FORMAT_BAND_ROWS * weight->columns * format_info_of(weight->format)->bits;
     int64_t rounds = DIVIDE_UP(bits, ROUND_BITS), splits = MIN_OF(MAX_OF(warps / runs, 2), most_splits);
-    return (band_plan){.splits = (uint8_t)DIVIDE_UP(rounds, DIVIDE_UP(rounds, splits))};
+    return (band_plan){.splits = (uint8_t)DIVIDE_UP(rounds, DIVIDE_UP(rounds, splits)), .parts = 1};
 }
 
 static int64_t bands_of(const matrix *weight) {

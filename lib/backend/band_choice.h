@@ -12,8 +12,8 @@ enum {
 
 typedef struct {
     uint8_t splits; /* the warps that take a band's rounds in turn */
-    uint8_t ahead;  /* how many of its later rounds a warp has the L2 cache fetch */
-    uint8_t mode, variant;
+    uint8_t parts;
+    uint8_t variant;
 } band_plan;
 
 band_plan plan_dense_bands(const gemm_op *op, int32_t rows, int32_t multiprocessors);

@@ -14,7 +14,7 @@
 
 constexpr int TILE_VECTORS = TILE_COLUMNS / VECTOR; /* of one input row */
 #ifndef LONE_ROW_REGISTERS
-#define LONE_ROW_REGISTERS 64
+#define LONE_ROW_REGISTERS 72
 #endif
 
 /* As much of a matrix as a reader needs. Rows count on through the experts that follow it. */
@@ -62,24 +62,12 @@ __device__ inline uint4 load_streaming_if(bool valid, const uint4 *from) {
     return v;
 }
 
-__device__ inline void prefetch_run(const void *from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
-/* LANES lanes ask the L2 cache for a run of bytes. */
-template <int LANES> __device__ inline void prefetch_lines(const void *from, int bytes, int mode) {
-    if (mode == 0) {
-        if (threadIdx.x % LANES == 0 && bytes > 0) {
-            prefetch_run(from, bytes);
-        }
-        return;
-    }
-#pragma unroll 1
-    for (int at = threadIdx.x % LANES * 32 * mode; at < bytes; at += LANES * 32 * mode) {
-        prefetch_to_l2((const char *)from + at);
-    }
+/* copy_async through the L1 cache, for what every block reads: the few slices of the L2 cache that hold it would be too
+ * slow for them all. */
+__device__ inline void copy_common_async(void *to, const void *from, bool valid) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
 }
 
 /* A lane's `b` operands of one tile, for eight input rows: each vector is those of two steps. */
@@ -135,17 +123,9 @@ template <weight_format FORMAT, blocking BLOCKING = blocking::ANY, bool ZEROS = 
         }
     }
 
-    __device__ void prefetch(const band_matrix &weight, int tile, int count) const {
-        prefetch_lines<WARP>(my_codes - lane_index() + tile * (LOADS * WARP), count * codes::TILE_BYTES,
-                             weight.plan.mode);
-        if (BLOCKING != blocking::SCATTERED && lane_index() < count) {
-            int shift = is_integer(FORMAT) ? weight.block_shift : FORMAT == FORMAT_MXFP4 ? 5 : 4;
-            int block = (tile + lane_index()) * TILE_COLUMNS >> shift;
-            prefetch_to_l2(band_scales + block * BLOCK_BYTES);
-            if (is_integer(FORMAT) && ZEROS && band_zeros) {
-                prefetch_to_l2(band_zeros + block * BAND);
-            }
-        }
+    /* Which of a tile's vectors of input a lane loads, to pass them through shared memory without conflicts. */
+    __device__ static int input_vector(int half) {
+        return threadIdx.x % QUAD * 2 + half;
     }
 
     template <int GROUPS>
@@ -214,14 +194,6 @@ template <weight_format FORMAT, bool NARROW = false> struct row_major_reader {
         to = FORMAT == FORMAT_FP8_BLOCKS
                  ? band_scales[min(first_load(tile) * LOAD_COLUMNS >> weight.block_shift, weight.blocks - 1)]
                  : 1;
-    }
-
-    __device__ void prefetch(const band_matrix &weight, int tile, int count) const {
-        int first = tile * (LOADS / 2 * QUAD), loads = min(count * (LOADS / 2 * QUAD), row_loads(weight) - first);
-        prefetch_lines<2>((threadIdx.x & 2 ? bottom_row : top_row) + first, loads * sizeof(uint4), weight.plan.mode);
-        if (FORMAT == FORMAT_FP8_BLOCKS && lane_index() == 0) {
-            prefetch_to_l2(band_scales + (tile * TILE_COLUMNS >> weight.block_shift));
-        }
     }
 
     /* Which of a tile's vectors of input meets half of the lane's weights. */
@@ -293,7 +265,8 @@ __device__ inline void fetch_gains(uint4 (&to)[VECTORS], const band_matrix &weig
     for (int i = 0; gains && i < VECTORS; i += WARP) {
         unsigned at = first_tile * TILE_VECTORS + i + lane_index();
         if (i + lane_index() < VECTORS) {
-            copy_async(&to[i + lane_index()], (const uint4 *)gains + min(at, weight.row_vectors() - 1), true);
+            copy_common_async(&to[i + lane_index()], (const uint4 *)gains + min(at, weight.row_vectors() - 1),
+                              at < weight.row_vectors());
         }
     }
 }
@@ -315,27 +288,10 @@ template <typename Reader, int DEPTH> struct band_round {
         }
     }
 
-    __device__ void prefetch(const band_matrix &weight, int first_tile) const {
-        if (first_tile < weight.tiles()) {
-            reader.prefetch(weight, first_tile, min(DEPTH, weight.tiles() - first_tile));
-        }
-    }
-
-    /* Loads the warp's first round, and has the L2 cache fetch those that the plan wants ahead of it. */
+    /* Loads the warp's first round. */
     __device__ void start(const band_matrix &weight, int expert, int first_row, int split) {
         reader.open(weight, expert, first_row);
         load(weight, split * DEPTH);
-#pragma unroll 1
-        for (int round = 1; round <= weight.plan.ahead; round++) {
-            prefetch(weight, (split + round * weight.plan.splits) * DEPTH);
-        }
-    }
-
-    __device__ void advance(const band_matrix &weight, int first_tile) {
-        load(weight, first_tile);
-        if (weight.plan.ahead) {
-            prefetch(weight, first_tile + weight.plan.ahead * weight.plan.splits * DEPTH);
-        }
     }
 
     template <int GROUPS>
@@ -404,7 +360,7 @@ template <typename Reader> struct lone_row_product {
             if (tile >= weight.tiles()) {
                 return;
             }
-            round.advance(weight, tile);
+            round.load(weight, tile);
             load_input(weight, in, tile);
             __syncwarp();
             fetch_gains(staged, weight, gains, tile);
@@ -419,10 +375,12 @@ template <typename Reader> struct lone_row_product {
     }
 };
 
-/* Returns use(reader), for a value of the reader that suits a quantized matrix. */
+/* Returns use(reader), for a value of the reader that suits the matrix. */
 template <typename Use> auto with_reader(const matrix &weight, Use use) {
     bool wide = weight.block_columns >= 2 * TILE_COLUMNS;
     switch (weight.format) {
+    case FORMAT_BF16:
+        return use(row_major_reader<FORMAT_BF16>());
 #ifdef FEW_KINDS
     case FORMAT_INT4:
         return weight.zeros ? use(packed_reader<FORMAT_INT4, blocking::WIDE>())
@@ -474,9 +432,5 @@ struct band_gemm {
     __device__ void fetch_residual(bf16 *to, int row, int column) const {
         bool valid = epilogue == GEMM_ADD && column < weight.rows;
         copy_async(to, (const bf16 *)out + (valid ? (size_t)row * weight.rows + column : 0), valid);
-    }
-
-    __device__ void store(int row, int column, float y, float up) const {
-        store_result(out, (size_t)row * out_width() + column, epilogue, y, up);
     }
 };

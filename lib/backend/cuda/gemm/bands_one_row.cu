@@ -32,7 +32,7 @@ __global__ void MAX_REGISTERS(LONE_ROW_REGISTERS)
     if (threadIdx.x < BAND / VECTOR) {
         op.fetch_residual((bf16 *)&residual[threadIdx.x], 0, first_row + threadIdx.x * VECTOR);
     }
-    if (terms && split == 0 && lane_index() < BAND) {
+    if (terms && split == 0 && lane_index() < min(BAND, op.weight.rows - first_row)) {
         copy_pair_async(&adapted[(warp < splits ? 0 : BAND) + lane_index()], terms + first_row + lane_index());
     }
     mine.run(op.weight, split, in, op.gains, my_staging);
@@ -61,8 +61,8 @@ __global__ void MAX_REGISTERS(LONE_ROW_REGISTERS)
     float offset = (float)finishes[is_up].biases[i] + (float)((const bf16 *)residual)[i];
     y = y * (op.gains ? rms_scale(squares, op.weight.columns, op.epsilon) : 1) + offset;
     float up = __shfl_down_sync(ALL_LANES, y, BAND);
-    if (threadIdx.x < BAND) {
-        op.store(0, blockIdx.x * BAND + i, y, up);
+    if (int column = blockIdx.x * BAND + i; threadIdx.x < BAND && column < op.out_width()) {
+        store_result(op.out, column, op.epilogue, y, up);
     }
 }
 
@@ -73,7 +73,7 @@ cudaError_t launch_bands_one_row(const gemm_op *op, band_plan plan, const batch_
     int warps = plan.splits * (op->epilogue == GEMM_GATED ? 2 : 1);
     return with_reader(op->weight, [&](auto reader) {
         using Reader = decltype(reader);
-        return launch(bands_one_row<Reader>, gemm_out_width(op) / BAND, warps * WARP,
+        return launch(bands_one_row<Reader>, divide_up(gemm_out_width(op), BAND), warps * WARP,
                       warps * sizeof(typename lone_row_product<Reader>::staging), queue, band_gemm(op, plan), gather,
                       terms);
     });

@@ -123,10 +123,6 @@ __global__ void MAX_REGISTERS(LONE_ROW_REGISTERS) down_pairs(pair_gemm op, const
     }
 }
 
-template <typename Use> cudaError_t with_expert_reader(const matrix &weight, Use use) {
-    return weight.format == FORMAT_BF16 ? use(row_major_reader<FORMAT_BF16>()) : with_reader(weight, use);
-}
-
 } // namespace
 
 cudaError_t launch_widen_pairs(const experts_op *op, int32_t rows, void *gated, kernel_queue *queue) {
@@ -135,7 +131,7 @@ cudaError_t launch_widen_pairs(const experts_op *op, int32_t rows, void *gated, 
     band_plan plan = plan_widen_pairs(&op->widen, rows * chosen, queue->multiprocessors);
     pair_gemm gemm = {{op->widen, plan}, op->routes.experts, op->in,   gated,
                       op->widen_bias,    op->first_expert,   op->held, chosen};
-    return with_expert_reader(op->widen, [&](auto reader) {
+    return with_reader(op->widen, [&](auto reader) {
         using Reader = decltype(reader);
         int warps = 2 * plan.splits;
         return launch(widen_pairs<Reader>, dim3(divide_up(op->widen.rows / 2, BAND), chosen, rows), warps * WARP,
@@ -148,7 +144,7 @@ cudaError_t launch_down_pairs(const experts_op *op, int32_t rows, const void *ga
     band_plan plan = plan_down_pairs(&op->down, rows, chosen, queue->multiprocessors);
     pair_gemm gemm = {{op->down, plan}, op->routes.experts, gated,    op->out,
                       op->down_bias,    op->first_expert,   op->held, chosen};
-    return with_expert_reader(op->down, [&](auto reader) {
+    return with_reader(op->down, [&](auto reader) {
         using Reader = decltype(reader);
         int warps = chosen * plan.splits;
         return launch(down_pairs<Reader>, dim3(divide_up(op->down.rows, BAND), rows), warps * WARP,
