@@ -39,11 +39,10 @@ static int32_t stage_bytes(const matrix *weight, int32_t tile_rows, portable_sha
            tile_rows * (shape.splits * columns * BF16_BYTES + 32);
 }
 
-portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t matrices,
-                                     int32_t multiprocessors) {
-    portable_shape shape = {.warps = 4, .splits = 1, .stages = 2, .reads_once = tiles < 2 * matrices};
+portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t multiprocessors) {
+    portable_shape shape = {.warps = 4, .splits = 1, .stages = 2};
     int64_t warps = (int64_t)tiles * DIVIDE_UP(weight->rows, WARP_WEIGHT_ROWS);
-    portable_shape next = {PORTABLE_MAX_WARPS, 2, shape.stages, shape.reads_once};
+    portable_shape next = {PORTABLE_MAX_WARPS, 2, shape.stages};
     while (next.splits <= next.warps && warps * next.splits <= 16 * (int64_t)multiprocessors &&
            weight->columns / next.splits >= 512 &&
            next.stages * stage_bytes(weight, tile_rows, next) <= PORTABLE_SHARED_BYTES) {

@@ -41,6 +41,9 @@ typedef struct {
     int32_t tile_rows;
     int32_t max_tiles, max_places; /* whatever the routes are */
     grouped_choice widen, down;
+    /* Routing and sorting leave the memory idle. Where nearly every expert has rows, that time fetches so much of the
+     * first experts' `widen` into the L2 cache. */
+    int32_t prefetched_bytes;
 } experts_choice;
 
 /* Offsets into the scratch, in bytes. Sorting gives each pair whose expert the rank holds a place, which is its row in
@@ -62,15 +65,13 @@ typedef struct {
     int32_t warps;   /* of a block */
     int32_t splits;  /* how many of them share the columns of the same weight rows */
     int32_t stages;  /* of its ring in shared memory: 2 to 4 */
-    bool reads_once; /* few matrices meet a second tile, so the weights should not stay in the cache */
 } portable_shape;
 
 route_method choose_route(int32_t hidden, step_facts step);
 /* Of the GEMM of ROUTE_IN_PASSES. */
 int32_t choose_router_tile_rows(int32_t rows);
-/* For up to `tiles` tiles that are spread over `matrices`. */
-portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t matrices,
-                                     int32_t multiprocessors);
+/* For up to `tiles` tiles. */
+portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t multiprocessors);
 experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_kernels);
 /* No offset shrinks as a member of the shape grows, so a step may lay out its own shape in the scratch of a larger. */
 experts_layout experts_layout_of(const experts_shape *shape);

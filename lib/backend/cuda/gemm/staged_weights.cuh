@@ -18,7 +18,6 @@ struct staged_matrix {
     const float *factors;
     const uint16_t *column_blocks;
     int rows, columns, blocks, block_shift;
-    bool is_read_once;
 };
 
 /* Where a warp's bands lie. */
@@ -51,18 +50,10 @@ template <typename Value = char> __device__ inline Value *in_shared(unsigned add
     return (Value *)__cvta_shared_to_generic(address);
 }
 
-__device__ inline uint64_t weight_policy(const staged_matrix &weight) {
-    uint64_t once, again;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
-    return weight.is_read_once ? once : again;
-}
-
-/* `to` must come from `kept`, plus only constants. Where an address has a term that is the same for the whole warp,
- * CUDA 13.0 assembles a copy with a cache policy into an illegal instruction. */
-__device__ inline void copy_weights_async(unsigned to, const void *from, bool valid, uint64_t policy) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-                 "r"(valid ? 16 : 0), "l"(policy)
+/* These copies have no cache policy, although weights are read once. Some versions of CUDA 13 assemble one with a
+ * policy into an illegal instruction, depending on the registers that its address happens to get. */
+__device__ inline void copy_weights_async(unsigned to, const void *from, bool valid) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
                  : "memory");
 }
 
@@ -118,7 +109,7 @@ template <int WEIGHT_BYTES> struct staged_lines {
             int band = i / BAND, row = i % BAND;
             copy_weights_async(((stage + copy_offset) ^ row % LINE_VECTORS * VECTOR_BYTES) + i * LINE_BYTES,
                                sources[band] + (unsigned)(row * weight.columns + column) * WEIGHT_BYTES,
-                               column < columns_left && row < rows_left[band], weight_policy(weight));
+                               column < columns_left && row < rows_left[band]);
         }
     }
 
@@ -258,8 +249,7 @@ template <weight_format FORMAT, bool SCATTERED = false> struct staged_packed : n
 #pragma unroll
             for (int at = 0; at < BAND_BYTES; at += WARP * VECTOR_BYTES) {
                 copy_weights_async(stage + lane * VECTOR_BYTES + band * BAND_BYTES + at, from + at,
-                                   at < codes::TILE_BYTES || column + TILE_COLUMNS < weight.columns,
-                                   weight_policy(weight));
+                                   at < codes::TILE_BYTES || column + TILE_COLUMNS < weight.columns);
             }
         }
         if (!SCATTERED && scale_offset && column + scale_column < weight.columns) {

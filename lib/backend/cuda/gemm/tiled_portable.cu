@@ -233,7 +233,7 @@ __global__ void __launch_bounds__((GROUPS < MAX_GROUPS ? 16 : 12) * WARP, 1)
 
 #pragma unroll 1
     for (int stage = 0; stage < op.stages - 1; stage++) {
-        copy_weights(kept(first_stage + stage * op.stage_bytes), stage * op.stage_columns);
+        copy_weights(first_stage + stage * op.stage_bytes, stage * op.stage_columns);
     }
     int rows_left = lane < BAND ? bands.rows_left[0] : bands.rows_left[1];
     size_t my_row = bands.first_row(weight, lane >= BAND) + (lane % BAND < rows_left ? lane % BAND : 0);
@@ -301,7 +301,7 @@ template <typename Weights> cudaError_t launch_for(const tiled_gemm *gemm, porta
     tiled_arguments op = {
         {(const char *)weight.data, (const char *)weight.scales, weight.zeros, weight.factors, weight.column_blocks,
          weight.rows, weight.columns, format_is_quantized(weight.format) ? matrix_blocks_across(&weight) : 0,
-         block_shift_of(weight), shape.reads_once},
+         block_shift_of(weight)},
         groups.tiles,
         groups.count,
         gemm->sources,
@@ -358,6 +358,6 @@ auto launcher_for(const matrix &weight) {
 cudaError_t launch_tiled_portable(const tiled_gemm *gemm, kernel_queue *queue) {
     int32_t tiles = gemm->groups.tiles ? gemm->groups.max_count : divide_up(gemm->rows, gemm->tile_rows);
     portable_shape shape = choose_portable_shape(
-        &gemm->weight, gemm->tile_rows, tiles, gemm->groups.tiles ? gemm->groups.matrices : 1, queue->multiprocessors);
+        &gemm->weight, gemm->tile_rows, tiles, queue->multiprocessors);
     return launcher_for(gemm->weight)(gemm, shape, queue);
 }

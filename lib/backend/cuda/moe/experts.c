@@ -97,7 +97,7 @@ static status run_by_groups(backend *self, const experts_launch *job) {
                          .max_count = job->choice.max_tiles,
                          .matrices = op->held,
                          .cursor = &sorted.counts->cursor};
-    CUDA_TRY(launch_sort_pairs(op, sorted, step->row_count, job->choice.tile_rows, &self->queue));
+    CUDA_TRY(launch_sort_pairs(op, sorted, step->row_count, &job->choice, &self->queue));
 
     tiled_gemm widen = {.out = adapted ? in_scratch(job, at->ungated) : gated,
                         .in = op->in,

@@ -38,7 +38,7 @@ cudaError_t launch_choose(const route_op *op, const float *logits, const route_s
 /* Moves the uncounted routes' marks to the total, and reports that to the host. */
 cudaError_t launch_count_touched(const route_state *state, const device_batch *step, kernel_queue *queue);
 
-cudaError_t launch_sort_pairs(const experts_op *op, sorted_pairs out, int32_t rows, int32_t tile_rows,
+cudaError_t launch_sort_pairs(const experts_op *op, sorted_pairs out, int32_t rows, const experts_choice *choice,
                               kernel_queue *queue);
 /* Weighs and sums results[places, hidden] into the op's `out`. If `places` is NULL, no pair has a place. */
 cudaError_t launch_combine(const experts_op *op, const void *results, const int32_t *places, int32_t rows,

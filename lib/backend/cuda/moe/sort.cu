@@ -7,18 +7,21 @@
  * A block places ROUND_ROWS rows at a time. A row's experts are distinct, so an expert's pairs among these rows are a
  * mask with a bit for each row, and a pair's rank is the number of lower bits. */
 #include "lib/backend/cuda/moe/launchers.h"
-#include "lib/backend/cuda/runtime/primitives.cuh"
+#include "lib/backend/cuda/gemm/bands.cuh"
 #include "lib/backend/tile_choice.h"
 
 namespace {
 
 constexpr int THREADS = EXPERTS_MAX_COUNT; /* one for each expert */
 constexpr int ROUND_ROWS = 32;             /* the bits of a mask */
+constexpr int RUN_BYTES = 8192; /* of one prefetch */
 static_assert(ROUND_ROWS * EXPERTS_MAX_CHOSEN <= THREADS);
 
 struct sort_arguments {
     const int32_t *experts;
     sorted_pairs out;
+    const char *weights;
+    int prefetched_runs, sorting_blocks;
     int rows, chosen, first_expert, held, tile_rows, row_step, block_rows;
 
     /* The expert's index among those that are held, or -1. */
@@ -59,6 +62,13 @@ __global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
     __shared__ int next_place[THREADS];
     __shared__ unsigned masks[THREADS];
     let_next_kernel_start();
+    if (int block = blockIdx.x - op.sorting_blocks; block >= 0) {
+        int blocks = gridDim.x - op.sorting_blocks;
+        for (int run = threadIdx.x * blocks + block; run < op.prefetched_runs; run += THREADS * blocks) {
+            prefetch_run(op.weights + (size_t)run * RUN_BYTES, RUN_BYTES);
+        }
+        return;
+    }
     int me = threadIdx.x, pairs = op.rows * op.chosen, round_pairs = ROUND_ROWS * op.chosen;
     int first_row = blockIdx.x * op.block_rows, end_row = min(first_row + op.block_rows, op.rows);
     int row_in_round = me / op.chosen;
@@ -87,7 +97,7 @@ __global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
     int count = counts[0][me] + counts[1][me], tiles = divide_up(count, op.tile_rows);
     auto [first_place, first_tile] = sums_before({count, tiles});
     next_place[me] = first_place + counts[0][me];
-    for (int t = blockIdx.x; t < tiles; t += gridDim.x) {
+    for (int t = blockIdx.x; t < tiles; t += op.sorting_blocks) {
         int start = op.tile_start(t, tiles, count);
         op.out.tiles[first_tile + t] = {me, first_place + start, op.tile_start(t + 1, tiles, count) - start};
     }
@@ -119,10 +129,12 @@ __global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
 
 } // namespace
 
-cudaError_t launch_sort_pairs(const experts_op *op, sorted_pairs out, int32_t rows, int32_t tile_rows,
+cudaError_t launch_sort_pairs(const experts_op *op, sorted_pairs out, int32_t rows, const experts_choice *choice,
                               kernel_queue *queue) {
     int block_rows = divide_up(rows, ROUND_ROWS * queue->multiprocessors) * ROUND_ROWS;
-    return launch(sort_pairs, divide_up(rows, block_rows), THREADS, 0, queue,
-                  sort_arguments{op->routes.experts, out, rows, op->routes.chosen, op->first_expert, op->held,
-                                 tile_rows, min(tile_rows, (int)HOPPER_ROW_STEP), block_rows});
+    int blocks = divide_up(rows, block_rows), runs = queue->can_overlap ? choice->prefetched_bytes / RUN_BYTES : 0;
+    return launch(sort_pairs, blocks + min(runs, queue->multiprocessors), THREADS, 0, queue,
+                  sort_arguments{op->routes.experts, out, (const char *)op->widen.data, runs, blocks, rows,
+                                 op->routes.chosen, op->first_expert, op->held, choice->tile_rows,
+                                 min(choice->tile_rows, (int)HOPPER_ROW_STEP), block_rows});
 }
