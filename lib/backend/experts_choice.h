@@ -62,9 +62,9 @@ typedef struct {
 
 /* How the portable tiled GEMM cuts a launch into blocks. Each member but `stages` is a power of two. */
 typedef struct {
-    int32_t warps;   /* of a block */
-    int32_t splits;  /* how many of them share the columns of the same weight rows */
-    int32_t stages;  /* of its ring in shared memory: 2 to 4 */
+    int32_t warps;  /* of a block */
+    int32_t splits; /* how many of them share the columns of the same weight rows */
+    int32_t stages; /* of its ring in shared memory: 2 to 4 */
 } portable_shape;
 
 route_method choose_route(int32_t hidden, step_facts step);

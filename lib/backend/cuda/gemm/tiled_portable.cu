@@ -357,7 +357,6 @@ auto launcher_for(const matrix &weight) {
 
 cudaError_t launch_tiled_portable(const tiled_gemm *gemm, kernel_queue *queue) {
     int32_t tiles = gemm->groups.tiles ? gemm->groups.max_count : divide_up(gemm->rows, gemm->tile_rows);
-    portable_shape shape = choose_portable_shape(
-        &gemm->weight, gemm->tile_rows, tiles, queue->multiprocessors);
+    portable_shape shape = choose_portable_shape(&gemm->weight, gemm->tile_rows, tiles, queue->multiprocessors);
     return launcher_for(gemm->weight)(gemm, shape, queue);
 }

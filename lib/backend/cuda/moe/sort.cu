@@ -7,14 +7,14 @@
  * A block places ROUND_ROWS rows at a time. A row's experts are distinct, so an expert's pairs among these rows are a
  * mask with a bit for each row, and a pair's rank is the number of lower bits. */
 #include "lib/backend/cuda/moe/launchers.h"
-#include "lib/backend/cuda/gemm/bands.cuh"
+#include "lib/backend/cuda/runtime/primitives.cuh"
 #include "lib/backend/tile_choice.h"
 
 namespace {
 
 constexpr int THREADS = EXPERTS_MAX_COUNT; /* one for each expert */
 constexpr int ROUND_ROWS = 32;             /* the bits of a mask */
-constexpr int RUN_BYTES = 8192; /* of one prefetch */
+constexpr int RUN_BYTES = 8192;            /* of one prefetch */
 static_assert(ROUND_ROWS * EXPERTS_MAX_CHOSEN <= THREADS);
 
 struct sort_arguments {
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
     if (int block = blockIdx.x - op.sorting_blocks; block >= 0) {
         int blocks = gridDim.x - op.sorting_blocks;
         for (int run = threadIdx.x * blocks + block; run < op.prefetched_runs; run += THREADS * blocks) {
-            prefetch_run(op.weights + (size_t)run * RUN_BYTES, RUN_BYTES);
+            prefetch_run_to_l2(op.weights + (size_t)run * RUN_BYTES, RUN_BYTES);
         }
         return;
     }

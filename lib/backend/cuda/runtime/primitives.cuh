@@ -95,6 +95,13 @@ __device__ inline void prefetch_to_l2(const void *line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+/* Both are multiples of 16 bytes. Before Hopper it does nothing. */
+__device__ inline void prefetch_run_to_l2(const void *start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 /* Publishes the block's writes. The last of `count` to arrive then sees them all, and leaves `arrivals` at zero. */
 __device__ inline bool arrive_last(uint32_t *arrivals, unsigned count) {
     unsigned before;
