@@ -86,7 +86,9 @@ static void print_shape(const model_spec *spec) {
 static void print_weights(const survey *self) {
     const architecture *shape = self->model.architecture;
     uint32_t formats = architecture_quantized_formats(shape);
-    printf("weights     %s", dtype_name(shape->weight_type));
+    /* A config.json that names no type counts as f32, which few checkpoints are. */
+    bool knows_type = self->model.checkpoint || shape->weight_type != DTYPE_F32;
+    printf("weights     %s", knows_type ? dtype_name(shape->weight_type) : "of a type that their files will show");
     const char *joint = " with projections stored in ";
     for (weight_format format = 0; format < FORMAT_COUNT; format++) {
         if (formats >> format & 1) {

@@ -63,6 +63,15 @@ const char *const family_llava_image_prefixes[] = {"vision_tower.", "multi_modal
 const name_prefixes family_qwen_vl_prefixes[] = {{"model.language_model.", ""}, {0}};
 const char *const family_qwen_vl_image_prefixes[] = {"model.visual.", NULL};
 
+const module_alias family_mixtral_file_modules[] = {
+    {"experts.router", "block_sparse_moe.gate"},
+    {"experts.choice_bias", "block_sparse_moe.e_score_correction_bias"},
+    {"experts.gate", "block_sparse_moe.experts.*.w1"},
+    {"experts.up", "block_sparse_moe.experts.*.w3"},
+    {"experts.down", "block_sparse_moe.experts.*.w2"},
+    {0},
+};
+
 /* Much used architectures that have no family here, with what they would need. */
 static const struct {
     const char *model_types[8];
@@ -75,7 +84,7 @@ static const struct {
     {{"deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25", "glm4_moe_lite"}, "multi-head latent attention"},
     {{"deepseek_v32", "glm_moe_dsa"}, "multi-head latent attention with a sparse indexer"},
     {{"gemma4", "gemma4_text"},
-     "heads whose size differs between layers, a norm of values, and experts beside a dense MLP"},
+     "heads whose size differs between layers, a norm of values, and for some sizes experts beside a dense MLP"},
     {{"nemotron_h", "granitemoehybrid"}, "Mamba-2 layers"},
 };
 
@@ -95,8 +104,8 @@ static status refuse_family(const json *model_type) {
     for (size_t i = 0; i < COUNT_OF(unserved); i++) {
         for (const char *const *name = unserved[i].model_types; *name; name++) {
             if (json_is_text(model_type, *name)) {
-                return field_refuse(STATUS_UNSUPPORTED, "model_type", model_type,
-                                    "that architecture has what is not supported: %s", unserved[i].missing);
+                return field_refuse(STATUS_UNSUPPORTED, "model_type", model_type, "Lockstep lacks what it needs: %s",
+                                    unserved[i].missing);
             }
         }
     }

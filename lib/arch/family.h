@@ -66,6 +66,8 @@ extern const char *const family_llava_image_prefixes[];
 /* The same for Qwen's models that see images. */
 extern const name_prefixes family_qwen_vl_prefixes[];
 extern const char *const family_qwen_vl_image_prefixes[];
+/* The `file_modules` of Mixtral, and of families that have kept its names. */
+extern const module_alias family_mixtral_file_modules[];
 
 /* NULL for an unknown model_type. */
 const model_family *family_named(str model_type);

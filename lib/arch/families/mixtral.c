@@ -1,15 +1,8 @@
-/* Mixtral: Mistral's attention, and in every layer a softmax router whose chosen weights are normalized. MiniMax-M2
- * keeps Mixtral's names. Its router is a sigmoid with a bias for choosing, the norms of its queries and keys span all
- * heads, and its rope turns a part of each head. */
-#include <math.h>
-
+/* Mixtral: Mistral's attention, and in every layer a softmax router whose chosen weights are normalized. */
 #include "lib/arch/mixture.h"
 #include "lib/arch/rope.h"
 #include "lib/arch/transformer.h"
 #include "lib/arch/windows.h"
-#include "lib/base/json_fields.h"
-
-enum { MINIMAX_END_OF_TURN = 200020 };
 
 static const transformer_shape defaults = {
     .layers = 32,
@@ -22,29 +15,6 @@ static const transformer_shape defaults = {
     .norm_epsilon = 1e-5,
 };
 
-static const transformer_shape minimax_defaults = {
-    .layers = 62,
-    .hidden_size = 3072,
-    .mlp_size = 1536,
-    .vocab_size = 200064,
-    .max_context = 196608,
-    .q_heads = 48,
-    .kv_heads = 8,
-    .head_dim = 128,
-    .norm_epsilon = 1e-6,
-};
-
-static const module_alias modules[] = {{"experts.choice_bias", "mlp.e_score_correction_bias"}, {0}};
-
-static const module_alias file_modules[] = {
-    {"experts.router", "block_sparse_moe.gate"},
-    {"experts.choice_bias", "block_sparse_moe.e_score_correction_bias"},
-    {"experts.gate", "block_sparse_moe.experts.*.w1"},
-    {"experts.up", "block_sparse_moe.experts.*.w3"},
-    {"experts.down", "block_sparse_moe.experts.*.w2"},
-    {0},
-};
-
 static status read_mixtral(model_spec *spec, const family_config *config) {
     TRY(transformer_read(spec, config, defaults));
     TRY(mixture_read_everywhere(spec, config->text, (experts_spec){.routing = {.count = 8, .chosen = 2}}));
@@ -53,64 +23,10 @@ static status read_mixtral(model_spec *spec, const family_config *config) {
     return rope_read(spec, config, (rope_defaults){.theta = 1e6});
 }
 
-/* The published files have keys for MiniMax's own code, each of which transformers takes to have its one published
- * value. */
-static status check_minimax_keys(const json *text) {
-    static const struct {
-        const char *key, *value;
-    } texts[] = {{"scoring_func", "sigmoid"}, {"qk_norm_type", "per_layer"}};
-    static const char *const switches[] = {"use_qk_norm", "use_routing_bias"};
-    for (size_t i = 0; i < COUNT_OF(texts); i++) {
-        const json *given = json_get(text, texts[i].key);
-        if (given && !json_is_text(given, texts[i].value)) {
-            return field_refuse(STATUS_UNSUPPORTED, texts[i].key, given, "only %s is supported", texts[i].value);
-        }
-    }
-    for (size_t i = 0; i < COUNT_OF(switches); i++) {
-        bool is_on = true;
-        TRY(field_bool(&is_on, text, switches[i]));
-        if (!is_on) {
-            return status_fail(STATUS_UNSUPPORTED, "%s is false, but only true is supported", switches[i]);
-        }
-    }
-    return mixture_refuse_shared(text, "shared_intermediate_size");
-}
-
-/* The published files say how much of a head turns only by rotary_dim. The model was trained so, but transformers 5.17
- * ignores that key, and turns the whole head unless it is given a partial_rotary_factor. */
-static status read_minimax_rope(model_spec *spec, const family_config *config) {
-    int32_t head_dim = transformer_attention(spec, 0)->head_dim, rotary_dim = head_dim;
-    TRY(field_integer(&rotary_dim, config->text, "rotary_dim", 2, head_dim));
-    /* The share is multiplied by head_dim again and then cut to an integer, so it must not be rounded down. */
-    double share = nextafter((double)rotary_dim / head_dim, 1);
-    return rope_read(spec, config, (rope_defaults){.theta = 5e6, .rotary_share = share});
-}
-
-static status read_minimax_m2(model_spec *spec, const family_config *config) {
-    experts_spec experts = {.routing = {.count = 256, .chosen = 8, .scoring = SCORING_SIGMOID}, .choice_bias = true};
-    TRY(check_minimax_keys(config->text));
-    TRY(transformer_read(spec, config, minimax_defaults));
-    TRY(mixture_read_everywhere(spec, config->text, experts));
-    TRY(mixture_read_mtp_layers(spec, config->text, "num_mtp_modules"));
-    transformer_attention(spec, 0)->head_norm = spec->head.norm;
-    transformer_attention(spec, 0)->norms_across_heads = true;
-    transformer_repeat_layer(spec);
-    return read_minimax_rope(spec, config);
-}
-
 const model_family mixtral_family = {
     .model_type = "mixtral",
     .architecture = "MixtralForCausalLM",
     .read = read_mixtral,
     .stop_tokens = {2},
-    .file_modules = file_modules,
-};
-
-const model_family minimax_m2_family = {
-    .model_type = "minimax_m2",
-    .architecture = "MiniMaxM2ForCausalLM",
-    .read = read_minimax_m2,
-    .stop_tokens = {MINIMAX_END_OF_TURN},
-    .modules = modules,
-    .file_modules = file_modules,
+    .file_modules = family_mixtral_file_modules,
 };
