@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -271,19 +272,26 @@ def test_nan_fails_only_its_own_request(name: str, world: World, serve: Serve, b
     oracle.compare(beside + after).check(backend)
 
 
-def test_streams_go_on_after_a_recovery(serve: Serve, tmp_path: Path) -> None:
-    model = write(tmp_path, "glm4_moe", {"max_position_embeddings": 32_768})
-    daemon = World(3).serve(serve, model, **{"scheduler.kv_cache_mb": 256})
-    request = {"prompt": [5, 6, 7], "max_tokens": 30_000, "ignore_eos": True, "logprobs": 2, "seed": 1, "n": 2}
-    with Listeners(daemon, [request]) as streams:
+@pytest.mark.gpu
+def test_a_stream_goes_on_after_a_recovery(serve: Serve, backend: str, tmp_path: Path) -> None:
+    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+        pytest.skip("NOT TESTED: no rank may be killed under MPS")
+    oracle = Oracle(write(tmp_path, "glm4_moe", {"max_position_embeddings": 32_768}))
+    daemon = World(2).serve(serve, oracle.model, **{"scheduler.kv_cache_mb": 256})
+    request = {"prompt": [5, 6, 7], "max_tokens": 30_000, "ignore_eos": True, "logprobs": 0, "temperature": 0}
+    with daemon.turn(), Listeners(daemon, [request]) as streams:
         streams.wait_for_tokens()
         before = daemon.status()
-        wait_for_incarnation(daemon, kill(daemon, 2))
+        wait_for_incarnation(daemon, kill(daemon, 1))
         streams.wait_for_tokens()
-    expect_undisturbed(daemon, streams.all)
     after = daemon.status()
     assert after["experts_touched"] > before["experts_touched"] > 0
-    assert [rank["first_expert"] for rank in after["ranks"]] == [0, 4, 8]
+    assert [rank["first_expert"] for rank in after["ranks"]] == [0, 6]
+    if backend == "cpu":
+        expect_undisturbed(daemon, streams.all)
+    daemon.stop()
+    (choice,) = streams.all[0].choices
+    oracle.compare([Answer((5, 6, 7), tuple(choice.tokens), tuple(map(float, choice.logprobs)))]).check(backend)
 
 
 def test_a_rank_reads_only_its_share(serve: Serve, tmp_path: Path) -> None:

@@ -16,7 +16,7 @@ static architecture *model_of(int32_t count, int32_t width, int32_t block_column
     experts_spec experts = {.routing = {.count = count, .chosen = MIN_OF(count, 8)}, .width = width, .bias = true};
     architecture *model = llama_with_experts(QWEN3_30B, &experts, dense_layers);
     TENSORS_EACH (tensor, model) {
-        tensor->block_columns = tensor_is_quantizable(tensor) ? block_columns : 0;
+        tensor->stored.block_columns = tensor_is_quantizable(tensor) ? block_columns : 0;
     }
     return model;
 }
