@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.bench import mps
 from tests.e2e.test_families import change, swap_halves
 from tests.fixtures import experts, vocabularies
 from tests.fixtures.architectures import write_architecture
@@ -274,7 +274,7 @@ def test_nan_fails_only_its_own_request(name: str, world: World, serve: Serve, b
 
 @pytest.mark.gpu
 def test_a_stream_goes_on_after_a_recovery(serve: Serve, backend: str, tmp_path: Path) -> None:
-    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+    if backend == "cuda" and mps.may_be_running():
         pytest.skip("NOT TESTED: no rank may be killed under MPS")
     oracle = Oracle(write(tmp_path, "glm4_moe", {"max_position_embeddings": 32_768}))
     daemon = World(2).serve(serve, oracle.model, **{"scheduler.kv_cache_mb": 256})

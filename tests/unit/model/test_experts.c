@@ -124,12 +124,12 @@ static plan_limits limits_of(const architecture *model, precision_choice quantiz
 START_TEST(an_idle_gpu_takes_8k_tokens_in_one_step) {
     plan_limits limits = limits_of(model_of(128, 768, 0, 0), _i);
     ck_assert_int_ge(limits.max_rows, 8192);
-    ck_assert_int_le(8192 + 8192 * 4096 / limits.attention_parity, 2 * limits.max_rows);
+    ck_assert_int_le(8192 + 8192L * 4096 / limits.attention_parity, 2L * limits.max_rows);
 }
 END_TEST
 
 START_TEST(a_paced_step_gives_each_expert_a_tile_of_rows) {
-    ck_assert_int_eq(limits_of(model_of(256, 4096, 0, 0), PRECISION_FULL).paced_rows, 128 * 256 / 8);
+    ck_assert_int_eq(limits_of(model_of(256, 4096, 0, 0), PRECISION_FULL).paced_rows, 128L * 256 / 8);
 }
 END_TEST
 
