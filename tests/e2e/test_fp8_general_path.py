@@ -42,7 +42,8 @@ def save_weight_only(folder: Path, source: Path) -> fp8.Matrices:
     fp8.rewrite(folder, plain, len, quantization_config=group() | {"format": "naive-quantized"})
     return matrices
 
-#The writer, and the world.
+
+# The writer, and the world.
 CHECKPOINTS = {
     "by rows": (fp8.save_with_torch, 1),
     "weight-only": (save_weight_only, 2),

@@ -20,14 +20,14 @@ from tests.support.oracle import FLOAT32_MEAN_ERROR, Answer, Comparison, Oracle,
 LARGEST = 448.0
 BLOCK_COLUMNS = 128
 MLP_CUT_ROWS = 64
-#The modules whose inputs the ranks share out, by how their names end, with the heading of those shares in a report.
+# The modules whose inputs the ranks share out, by how their names end, with the heading of those shares in a report.
 CUT_INPUTS = {
     "o_proj": "query heads",
     "shared_experts.down_proj": "shared rows",
     "down_proj": "MLP rows",
     "experts": "expert rows",
 }
-#On the CPU, this share of tokens comes before any flip in its sequence, and so agrees as closely as float32 does.
+# On the CPU, this share of tokens comes before any flip in its sequence, and so agrees as closely as float32 does.
 EXACT_SHARE = 0.25
 
 
@@ -159,14 +159,11 @@ class Fp8Oracle(Oracle):
 def exact_shares(comparison: Comparison) -> dict[str, float]:
     parts = {"prompt": ~comparison.is_generated, "generated": comparison.is_generated}
     is_exact = comparison.error <= FLOAT32_MEAN_ERROR
-    return {
-name: float(is_exact[part].mean()) for name, part in parts.items() if part.any()
-}
+    return {name: float(is_exact[part].mean()) for name, part in parts.items() if part.any()}
 
-def faults(comparison
-           : Comparison, backend
-           : str)
-    ->list[str] : shares = exact_shares(comparison) if backend == "cpu" else {}
+
+def faults(comparison: Comparison, backend: str) -> list[str]:
+    shares = exact_shares(comparison) if backend == "cpu" else {}
     print(comparison, *(f"; {share:.0%} of {name} tokens exact" for name, share in shares.items()), sep="")
     inexact = [f"too few {name} tokens are exact" for name, share in shares.items() if share < EXACT_SHARE]
     return comparison.faults(float32=False) + inexact
