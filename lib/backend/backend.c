@@ -28,7 +28,7 @@ weight_format backend_weight_format(backend_kind kind, dtype stored) {
 
 size_t backend_weight_scratch_bytes(backend_kind kind, const matrix *weight, bool input_has_codes) {
     bool dequantizes = kind == BACKEND_CUDA && gemm_needs_dequantizing(weight->format, input_has_codes);
-    return dequantizes ? (size_t)weight->rows * weight->columns * dtype_size(DTYPE_BF16) : 0;
+    return dequantizes ? (size_t)dequantized_slab_rows(weight) * weight->columns * dtype_size(DTYPE_BF16) : 0;
 }
 
 size_t backend_block_scratch_bytes(backend_kind kind, int32_t max_rows, int32_t columns) {

@@ -10,6 +10,8 @@ enum {
     /* The portable tiled kernel decodes the weights once for each tile of rows. Beyond this, doing it once for cuBLASLt
      * is faster, though it writes them out. */
     MAX_PORTABLY_TILED_ROWS = 128,
+    MAX_SLAB_WEIGHTS = 128 << 20,
+    SLAB_ROW_MULTIPLE = 128, /* which keeps a slab's results aligned to BACKEND_ALIGN_BYTES */
     /* Up to here NCCL's time is mostly latency, so one collective beats two that move the same bytes. */
     MAX_UNSCATTERED_ROWS = 256,
 };
@@ -21,6 +23,14 @@ bool step_quantizes(step_facts step, const activation *rows) {
 
 bool gemm_needs_dequantizing(weight_format format, bool input_has_codes) {
     return format != FORMAT_BF16 && !(format == FORMAT_FP8_ROWS && input_has_codes);
+}
+
+/* A larger scratch would take back much of what a quantized head saves. The slabs are as equal as can be, so that the
+ * last too fills the device. */
+int32_t dequantized_slab_rows(const matrix *weight) {
+    int64_t most_tiles = MAX_OF(MAX_SLAB_WEIGHTS / SLAB_ROW_MULTIPLE / weight->columns, 1);
+    int64_t tiles = DIVIDE_UP(weight->rows, SLAB_ROW_MULTIPLE), slabs = DIVIDE_UP(tiles, most_tiles);
+    return (int32_t)MIN_OF(DIVIDE_UP(tiles, slabs) * SLAB_ROW_MULTIPLE, weight->rows);
 }
 
 bool gemm_kernel_streams(gemm_kernel kernel) {

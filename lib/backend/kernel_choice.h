@@ -71,6 +71,8 @@ typedef enum {
 bool step_quantizes(step_facts step, const activation *rows);
 /* Whether cuBLASLt can take a format only through the weight scratch. */
 bool gemm_needs_dequantizing(weight_format format, bool input_has_codes);
+/* How many of a matrix's rows pass through the weight scratch at once. */
+int32_t dequantized_slab_rows(const matrix *weight);
 /* Whether the kernel is one of those that only stream the weights, for up to BACKEND_STREAMED_ROWS rows. */
 bool gemm_kernel_streams(gemm_kernel kernel);
 /* Of the operation's pointers it looks only at which are NULL. */

@@ -83,6 +83,7 @@ const shape PACKED_SHAPES[] = {
     PACKED("int4 layer norm", MIXED, 64, 192, ONLY(2), .layer_norm = true, .ungated = true, INT4),
     PACKED("NVFP4 capped", DECODES(20), 192, 192, ONLY(3), .cap = 1.5f, .head_bias = true, NVFP4),
     PACKED("int4 head", PROMPT(700), 320, 192, ONLY(3), INT4, GPU_ONLY),
+    PACKED("int4 head in slabs", DECODES(17), 32832, 4096, ONLY(3), INT4, SCATTERED, ZEROS, GPU_ONLY),
     PACKED("int4 head", PROMPT(5), 64, 64, ONLY(13), INT4),
     {0},
 };

@@ -113,7 +113,7 @@ END_TEST
 START_TEST(only_a_gpu_without_codes_needs_scratch_for_fp8) {
     matrix fp8 = {.format = FORMAT_FP8_ROWS, .rows = 57344, .columns = 65536}, bf16 = fp8;
     bf16.format = FORMAT_BF16;
-    ck_assert_uint_eq(backend_weight_scratch_bytes(BACKEND_CUDA, &fp8, false), 7168 * MIB);
+    ck_assert_uint_eq(backend_weight_scratch_bytes(BACKEND_CUDA, &fp8, false), 256 * MIB);
     ck_assert_uint_eq(backend_weight_scratch_bytes(BACKEND_CUDA, &fp8, true), 0);
     ck_assert_uint_eq(backend_weight_scratch_bytes(BACKEND_CUDA, &bf16, false), 0);
     ck_assert_uint_eq(backend_weight_scratch_bytes(BACKEND_CPU, &fp8, false), 0);

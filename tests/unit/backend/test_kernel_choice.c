@@ -161,6 +161,15 @@ START_TEST(a_gemm_gets_its_kernels) {
 }
 END_TEST
 
+START_TEST(a_large_matrix_is_dequantized_in_even_slabs) {
+    ck_assert_int_eq(dequantized_slab_rows(&(matrix){.rows = 48, .columns = 64}), 48);
+    ck_assert_int_eq(dequantized_slab_rows(&(matrix){.rows = 32768, .columns = 4096}), 32768);
+    ck_assert_int_eq(dequantized_slab_rows(&(matrix){.rows = 32832, .columns = 4096}), 16512);
+    ck_assert_int_eq(dequantized_slab_rows(&(matrix){.rows = 128256, .columns = 4096}), 32128);
+    ck_assert_int_eq(dequantized_slab_rows(&(matrix){.rows = 256, .columns = 1 << 21}), 128);
+}
+END_TEST
+
 START_TEST(a_reduce_gets_its_method) {
     reduce_op op = {.residual = &memory, .width = 16384}, wide = {.width = 16392}, sum_alone = {.width = 8};
     ck_assert_int_eq(choose_reduce(&op, 32, 2, true), REDUCE_BY_PEERS);
@@ -178,6 +187,7 @@ Suite *unit_suite(void) {
     Suite *suite = suite_create("choosing kernels");
     TCase *tests = tcase_create("shapes");
     tcase_add_loop_test(tests, a_gemm_gets_its_kernels, 0, COUNT_OF(GEMMS));
+    tcase_add_test(tests, a_large_matrix_is_dequantized_in_even_slabs);
     tcase_add_test(tests, a_reduce_gets_its_method);
     suite_add_tcase(suite, tests);
     return suite;

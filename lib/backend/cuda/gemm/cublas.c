@@ -46,7 +46,7 @@ static status describe_scales(cublasLtMatmulDesc_t operation, const float *of_we
     return STATUS_OK;
 }
 
-static status describe(matmul *out, const gemm_op *op, int32_t rows) {
+static status describe(matmul *out, const gemm_op *op, int32_t rows, int32_t out_width) {
     int32_t outputs = op->weight.rows, inputs = op->weight.columns;
     bool in_fp8 = op->weight.format == FORMAT_FP8_ROWS;
     out->op = op;
@@ -69,7 +69,7 @@ static status describe(matmul *out, const gemm_op *op, int32_t rows) {
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->weight_layout, type, inputs, outputs, inputs));
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->in_layout, type, inputs, rows, inputs));
     BLAS_TRY(cublasLtMatrixLayoutInit(&out->out_layout, op->epilogue == GEMM_LOGITS ? CUDA_R_32F : CUDA_R_16BF, outputs,
-                                      rows, outputs));
+                                      rows, out_width));
     return STATUS_OK;
 }
 
@@ -154,10 +154,10 @@ static status choose(backend *self, cublasLtMatmulAlgo_t *out, matmul *wanted) {
     return STATUS_OK;
 }
 
-status matmul_run(backend *self, const gemm_op *op, int32_t rows) {
+status matmul_run(backend *self, const gemm_op *op, int32_t rows, int32_t out_width) {
     matmul_state *state = &self->matmul;
     matmul wanted;
-    TRY(describe(&wanted, op, rows));
+    TRY(describe(&wanted, op, rows, out_width));
     int32_t at = 0;
     while (at < MATMUL_RECENT && memcmp(&state->shapes[at], &wanted.shape, sizeof wanted.shape) != 0) {
         at++;

@@ -23,14 +23,31 @@ static gemm_op without_epilogue(gemm_op op) {
     return op;
 }
 
+/* The part of an operation that makes the results of one slab of the weight's rows. */
+static gemm_op slab_of(gemm_op op, int32_t slab_rows, int32_t index) {
+    int32_t first = index * slab_rows;
+    matrix whole = op.weight;
+    op.weight.rows = slab_rows;
+    op.weight = matrix_at(&op.weight, index);
+    op.weight.rows = MIN_OF(slab_rows, whole.rows - first);
+    op.weight.column_blocks = whole.column_blocks;
+    op.out.values = (char *)op.out.values + first * dtype_size(op.epilogue == GEMM_LOGITS ? DTYPE_F32 : DTYPE_BF16);
+    op.bias = op.bias ? (const char *)op.bias + first * dtype_size(DTYPE_BF16) : NULL;
+    return op;
+}
+
 /* The general path of a quantized format. */
 static status multiply_dequantized(backend *self, const gemm_op *op, int32_t rows) {
     assert(op->weight_scratch);
-    CUDA_TRY(launch_dequantize(op, &self->queue));
-    gemm_op wide = *op;
-    wide.weight = (matrix){
-        .data = op->weight_scratch, .format = FORMAT_BF16, .rows = op->weight.rows, .columns = op->weight.columns};
-    return matmul_run(self, &wide, rows);
+    int32_t slab_rows = dequantized_slab_rows(&op->weight);
+    for (int32_t i = 0; i < DIVIDE_UP(op->weight.rows, slab_rows); i++) {
+        gemm_op slab = slab_of(*op, slab_rows, i);
+        CUDA_TRY(launch_dequantize(&slab, &self->queue));
+        slab.weight = (matrix){
+            .data = op->weight_scratch, .format = FORMAT_BF16, .rows = slab.weight.rows, .columns = op->weight.columns};
+        TRY(matmul_run(self, &slab, rows, op->weight.rows));
+    }
+    return STATUS_OK;
 }
 
 static tiled_gemm as_tiled(const gemm_op *op, const gemm_launch *job) {
@@ -81,7 +98,7 @@ static status multiply(backend *self, const gemm_op *op, const gemm_launch *job)
     case GEMM_BY_CUBLAS_FP8:
         break;
     }
-    return matmul_run(self, op, job->rows);
+    return matmul_run(self, op, job->rows, op->weight.rows);
 }
 
 /* The adapter's kernels run while the GEMM already loads its weights, and leave it a term for each result. */

@@ -144,8 +144,9 @@ void matmul_close(backend *self);
 bool matmul_has_fp8(const struct cudaDeviceProp *properties);
 /* Before any step: a new shape is then timed with each algorithm, which leaves garbage in its `out`. */
 void matmul_allow_timing(backend *self, bool allowed);
-/* For an op that has no norm and only stores or adds. With FP8 weights it reads the input's codes. */
-MUST_USE status matmul_run(backend *self, const gemm_op *op, int32_t rows);
+/* For an op that has no norm and only stores or adds. With FP8 weights it reads the input's codes. The rows of its
+ * `out` lie `out_width` apart. */
+MUST_USE status matmul_run(backend *self, const gemm_op *op, int32_t rows, int32_t out_width);
 
 /* collectives.c */
 int32_t collectives_version(void);
