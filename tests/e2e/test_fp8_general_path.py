@@ -53,9 +53,9 @@ CHECKPOINTS = {
 
 
 def ask_long_prompts(daemon: Daemon) -> list[Answer]:
-    """Each has more than the 16 rows up to which a GPU never quantizes."""
-    first, *others = random_prompts((17, 35, 70, 130), VOCAB_SIZE)
-    return [ask(daemon, first, 8), *ask_at_once(daemon, [(prompt, 8) for prompt in others])]
+    """Each has more than the 16 rows up to which a GPU never quantizes, and the last more than its tiles take."""
+    first, *others, last = random_prompts((17, 35, 70, 130), VOCAB_SIZE)
+    return [ask(daemon, first, 8), ask(daemon, last, 8), *ask_at_once(daemon, [(prompt, 8) for prompt in others])]
 
 
 @pytest.mark.gpu
@@ -88,6 +88,8 @@ def test_quantizing_at_load_with_adapters_on_portable_kernels(
     adapter = {"adapter.a.path": write_adapter(tmp_path / "a", make_config("llama", SHAPE))}
     daemon = serve(source, WEIGHTS | SMALL_BATCHES | adapter)
     served = ask_in_large_steps(daemon, [None, "a"])
+    # Only a step of over 128 rows is dequantized.
+    served += [("a", ask(daemon, *random_prompts([150], VOCAB_SIZE), 2, True, "a"))]
     daemon.stop()
     oracle = Fp8Oracle(source, weights=True, quantizes_inputs=False)
     for comparison in judge(oracle, tmp_path, {"many": served}).values():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from tests.e2e.test_check import check
-from tests.e2e.test_fp8 import SMALL_BATCHES, VOCAB_SIZE, WEIGHTS, ask_in_large_steps, ask_in_small_steps
+from tests.e2e.test_fp8 import SMALL_BATCHES, VOCAB_SIZE, WEIGHTS, ask_in_large_steps
 from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import TINY, Config, write_checkpoint
 from tests.fixtures.fp8 import Matrices, rewrite, vary_rows
@@ -57,6 +57,8 @@ def _with(name: str, exceptions: dict[str, bool]) -> Scheme:
 ALL_SCHEMES = SCHEMES | {
     "experts-only": _with("ct-int4-32", {r"self_attn|shared_experts|mlp\.\w+_proj": False}),
     "with-head": _with("gptq", {"^lm_head$": True}),
+    # No tool writes this. Such matrices cannot be stacked as they are, but must still be right.
+    "unshared-orders": replace(SCHEMES["gptq-desc-act"], orders="by matrix"),
     "with-router": _with("ct-int8", {r"mlp\.gate$": True}),
 }
 # Is no scheme: the daemon quantizes the plain checkpoint as it loads it.
@@ -108,6 +110,7 @@ ALSO_ON_A_GPU = [
     Case("ct-mxfp4", "dense", 1),
     Case("ct-fp8", "qwen3_moe", 1),
 ]
+PORTABLE = [Case("fp8-blocks", "glm4_moe", 1), Case("awq", "dense", 1), Case("mxfp4", "gpt_oss", 1)]
 DENSE_SCHEMES = [name for name in SCHEMES if name != "mxfp4"]
 BLOCK_SCHEMES = [name for name in SCHEMES if "blocks" in name]
 ONE_OF_EACH = ["fp8-blocks", "awq", "gptq-desc-act", "ct-int8-zeros", "modelopt-nvfp4"]
@@ -124,7 +127,7 @@ MATRIX = [
     # Its experts share a tensor, which is transposed, as those of Qwen3-VL do.
     Case("fp8-blocks", "gpt_oss", 2, 1),
     *(Case(AT_LOAD, model, 2) for model in ("mixtral", "granitemoe", "minimax_m2")),
-    Case("with-router", "qwen3_moe", 2),
+    *(Case(name, "qwen3_moe", 2) for name in ("with-router", "unshared-orders")),
 ]
 
 
@@ -193,30 +196,45 @@ def check_on_the_cpu(daemon: Daemon, oracle: Oracle) -> None:
         oracle.compare(ask_a_few(daemon)).check("cpu")
 
 
-def check_on_a_gpu(daemon: Daemon, case: Case, checkpoints: Checkpoints) -> None:
-    """Steps of one row, of a few, of tens and of hundreds take different kernels. The small ones quantize no input."""
-    served = {streams: ask_in_small_steps(daemon, streams, [None]) for streams in (1, 3)}
-    served[20] = ask_in_large_steps(daemon, [None])
-    served[20] += [(None, ask(daemon, prompt, 1)) for prompt in random_prompts((100, 230), VOCAB_SIZE)]
+def check_on_a_gpu(daemon: Daemon, plain: Oracle, asked_for: Oracle) -> None:
+    """Steps of one row, of a few, of tens and of hundreds take different kernels.
+
+    A GPU quantizes inputs only where that pays, which the smallest steps never do. An input that it spares is about as
+    far from the simulation as that is from itself in bfloat16, so the other steps are held to what was asked for.
+    """
+    tiny = [ask(daemon, prompt, 12, echo=False) for prompt in random_prompts((1, 2, 2, 2), VOCAB_SIZE)]
+    larger = [ask(daemon, prompt, 8) for prompt in random_prompts((7, 16, 40, 100, 230), VOCAB_SIZE)]
+    # Several ranks on one GPU take turns, so a long run of steps would be slow.
+    if daemon.world == 1:
+        larger += [answer for _, answer in ask_in_large_steps(daemon, [None])]
     daemon.stop()
-    small, large = oracle_for(case, checkpoints, quantizes_inputs=False), oracle_for(case, checkpoints)
-    found = {
-        streams: faults((large if streams == 20 else small).compare([answer for _, answer in answers]), "cuda")
-        for streams, answers in served.items()
-    }
+    found = {"tiny": faults(plain.compare(tiny), "cuda"), "larger": faults(asked_for.compare(larger), "cuda")}
     assert not any(found.values()), found
+
+
+def start(case: Case, checkpoints: Checkpoints, serve: Serve, **options: object) -> Daemon:
+    is_plain = case.scheme == AT_LOAD
+    model = checkpoints.source(case.model) if is_plain else checkpoints.quantized(case.scheme, case.model).model
+    return serve(model, SMALL_BATCHES | case.settings, world=case.world, **options)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", list(cases()))
 def test_matches_transformers(case: Case, checkpoints: Checkpoints, serve: Serve, backend: str) -> None:
-    is_plain = case.scheme == AT_LOAD
-    model = checkpoints.source(case.model) if is_plain else checkpoints.quantized(case.scheme, case.model).model
-    daemon = serve(model, SMALL_BATCHES | case.settings, world=case.world)
+    daemon, oracle = start(case, checkpoints, serve), oracle_for(case, checkpoints)
     if backend == "cpu":
-        check_on_the_cpu(daemon, oracle_for(case, checkpoints))
+        check_on_the_cpu(daemon, oracle)
     else:
-        check_on_a_gpu(daemon, case, checkpoints)
+        check_on_a_gpu(daemon, oracle_for(case, checkpoints, quantizes_inputs=False), oracle)
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("case", PORTABLE, ids=str)
+def test_matches_on_portable_kernels(case: Case, checkpoints: Checkpoints, serve: Serve) -> None:
+    """What a GPU other than Hopper runs, which quantizes no input."""
+    oracle = oracle_for(case, checkpoints, quantizes_inputs=False)
+    check_on_a_gpu(start(case, checkpoints, serve, env={"LOCKSTEP_PORTABLE_KERNELS": "1"}), oracle, oracle)
 
 
 def swap_nibbles(codes: Any) -> Any:

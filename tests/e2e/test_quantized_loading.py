@@ -76,7 +76,10 @@ def test_weights_take_what_they_do_on_disk(name: str, family: str, serve: Serve,
         assert planned * MIB == pytest.approx(deep_bytes, rel=SIZE_ALLOWANCE)
     if not is_sanitized():
         before, after = (max(peaks_of_ranks(serve(model, SMALL_BUFFERS, world=2))) for model in (shallow, deep))
-        share = (deep_bytes - shallow_bytes) / 2
+        plans = [max(check(model, {"world.tensor_parallel": 2}).sizes("weights")) for model in (shallow, deep)]
+        share = (plans[1] - plans[0]) * MIB
+        # Over a half, since with desc_act each rank needs all the scales of a matrix whose inputs are cut.
+        assert share < 0.55 * (deep_bytes - shallow_bytes)
         print(f"a rank's peak grows by {(after - before) / share:.1%} of its share")
         assert 0.9 * share < after - before < PEAK_ALLOWANCE * share
 
