@@ -84,6 +84,7 @@ typedef struct {
     int32_t max_blocks; /* in one batch's `blocks` */
     head_layout heads;
     int32_t max_adapter_rank; /* 0 without a pool of adapters */
+    bool has_experts;         /* so that a step whose adapters all spare them is worth preparing for */
     int32_t group_count;      /* of the KV cache; 0 for a pass without attention */
     batch_group groups[BATCH_MAX_GROUPS];
 } backend_limits;

@@ -39,6 +39,9 @@ typedef struct {
      * window_start on are listed, so an origin may be negative. */
     int32_t origins[BATCH_MAX_GROUPS];
     int32_t adapter; /* the unit of the pool at which its resident adapter starts, or ADAPTER_NONE */
+    /* Its adapter changes no router and no expert, on any rank. A backend may then run those as without adapters. The
+     * ranks must agree on this, since they must all route alike. */
+    bool spares_experts;
     bool short_rope; /* it turns by short_frequencies in place of rope_frequencies */
 } batch_sequence;
 

@@ -18,7 +18,7 @@ static size_t search(const resident_pool *self, int32_t unit) {
     size_t low = 0, high = self->residents.count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        const range *resident = &self->residents.items[middle];
+        const range *resident = &self->residents.items[middle].units;
         if (resident->first + resident->count > unit) {
             high = middle;
         } else {
@@ -28,27 +28,29 @@ static size_t search(const resident_pool *self, int32_t unit) {
     return low;
 }
 
-bool resident_pool_holds(resident_pool *self, int32_t unit) {
+resident_adapter resident_pool_find(resident_pool *self, int32_t unit) {
     pthread_mutex_lock(&self->lock);
     size_t at = search(self, unit);
-    bool holds = at < self->residents.count && self->residents.items[at].first == unit;
+    bool holds = at < self->residents.count && self->residents.items[at].units.first == unit;
+    resident_adapter found = holds ? self->residents.items[at] : (resident_adapter){0};
     pthread_mutex_unlock(&self->lock);
-    return holds;
+    return found;
 }
 
-/* Forgets the adapters that `units` overlaps, and with `is_whole` remembers it in their place. */
-static void replace(resident_pool *self, range units, bool is_whole) {
+/* Forgets the adapters that `adapter` overlaps, and with `is_whole` remembers it in their place. */
+static void replace(resident_pool *self, resident_adapter adapter, bool is_whole) {
+    range units = adapter.units;
     pthread_mutex_lock(&self->lock);
     VEC_RESERVE(&self->residents, 1);
-    range *residents = self->residents.items;
+    resident_adapter *residents = self->residents.items;
     size_t first = search(self, units.first), end = first;
-    while (end < self->residents.count && residents[end].first < units.first + units.count) {
+    while (end < self->residents.count && residents[end].units.first < units.first + units.count) {
         end++;
     }
     memmove(residents + first + is_whole, residents + end, (self->residents.count - end) * sizeof *residents);
     self->residents.count = self->residents.count - (end - first) + is_whole;
     if (is_whole) {
-        residents[first] = units;
+        residents[first] = adapter;
     }
     pthread_mutex_unlock(&self->lock);
 }
@@ -73,14 +75,17 @@ status resident_pool_put(resident_pool *self, int32_t unit, const layout_source 
         return status_fail(STATUS_LIMIT, "an adapter of %d units does not fit at unit %d of a pool of %d", units.count,
                            unit, self->units);
     }
+    resident_adapter adapter = {units, .spares_experts = true};
     VEC_EACH (module, source->modules) {
+        const tensor_spec *base = &source->model->tensors[module->tensor];
+        adapter.spares_experts &= !base->experts && base->use != TENSOR_ROUTER;
         if (module->rank > self->max_rank) {
             return status_fail(STATUS_LIMIT, "an adapter has rank %d, but lora.max_rank is %d", module->rank,
                                self->max_rank);
         }
     }
-    replace(self, units, false);
+    replace(self, adapter, false);
     TRY(layout_write(source, upload, &(destination){self, self->memory + (size_t)unit * ADAPTER_UNIT_BYTES, ticks}));
-    replace(self, units, true);
+    replace(self, adapter, true);
     return STATUS_OK;
 }

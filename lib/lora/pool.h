@@ -8,13 +8,18 @@
 #include "lib/lora/layout.h"
 
 typedef struct {
+    range units;
+    bool spares_experts; /* as in batch_sequence */
+} resident_adapter;
+
+typedef struct {
     const backend_interface *interface;
     backend *device;
     char *memory;  /* NULL if there is no pool */
     int32_t units; /* numbered from 1 */
     int32_t max_rank;
     pthread_mutex_t lock;
-    VEC(range) residents; /* in units, in order */
+    VEC(resident_adapter) residents; /* in order */
 } resident_pool;
 
 void resident_pool_init(resident_pool *self, const backend_interface *interface, backend *device, void *memory,
@@ -24,4 +29,5 @@ void resident_pool_free(resident_pool *self);
 
 MUST_USE status resident_pool_put(resident_pool *self, int32_t unit, const layout_source *source,
                                   _Atomic uint64_t *ticks);
-bool resident_pool_holds(resident_pool *self, int32_t unit);
+/* The whole adapter that starts at `unit`. If there is none, it has no units. */
+resident_adapter resident_pool_find(resident_pool *self, int32_t unit);

@@ -107,6 +107,9 @@ static status prepare(model_runner *self) {
                             .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
                             .max_adapter_rank = self->budget.max_adapter_rank,
                             .group_count = limits->group_count};
+    TENSORS_EACH (tensor, self->net.model) {
+        sizes.has_experts |= tensor->experts > 0;
+    }
     for (int32_t group = 0; group < limits->group_count; group++) {
         sizes.groups[group] = (batch_group){limits->groups[group].window, limits->groups[group].tables};
     }

@@ -56,7 +56,9 @@ static status convert_sequences(step_staging *self, const step_plan *plan) {
         if (!within(in->slot, 0, limits->max_sequences) || !within(in->position, 0, end) || end > limits->max_context) {
             return bad_plan("sequences");
         }
-        if (in->adapter != PLAN_NO_ADAPTER && !resident_pool_holds(self->adapters, in->adapter)) {
+        bool is_adapted = in->adapter != PLAN_NO_ADAPTER;
+        resident_adapter adapter = is_adapted ? resident_pool_find(self->adapters, in->adapter) : (resident_adapter){0};
+        if (is_adapted && !adapter.units.count) {
             return bad_plan("adapters");
         }
         self->sequences[i] = (batch_sequence){.slot = in->slot,
@@ -64,6 +66,7 @@ static status convert_sequences(step_staging *self, const step_plan *plan) {
                                               .first_row = (int32_t)rows,
                                               .rows = in->rows,
                                               .adapter = in->adapter,
+                                              .spares_experts = adapter.spares_experts,
                                               .short_rope = in->short_rope != 0};
         if (locate_groups(&self->sequences[i], limits, blocks) != blocks + in->block_count) {
             return bad_plan("counts of blocks");

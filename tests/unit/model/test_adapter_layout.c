@@ -219,11 +219,11 @@ static status upload(backend *device, void *to, const void *from, size_t bytes) 
     return uploads_fail ? status_fail(STATUS_DEVICE, "the device is gone") : STATUS_OK;
 }
 
-static int32_t submitted_adapter;
+static batch_sequence submitted;
 
 static status submit(backend *device, const batch *step) {
     (void)device;
-    submitted_adapter = step->sequences[0].adapter;
+    submitted = step->sequences[0];
     return STATUS_OK;
 }
 
@@ -250,6 +250,37 @@ static status submit_with(resident_pool *pool, int32_t adapter) {
     return error;
 }
 
+static bool holds(resident_pool *pool, int32_t unit) {
+    return resident_pool_find(pool, unit).units.count > 0;
+}
+
+/* Even a rank that has nothing of the one module must know of it, or it would route with other kernels than the rest.
+ */
+START_TEST(every_rank_knows_whether_an_adapter_spares_the_experts) {
+    static const char *const roles[] = {"attention.query", "experts.router", "experts.down"};
+    const architecture *model = with_experts(SHAPE, 2);
+    packed_modules modules = {0};
+    packed_adapter packed;
+    VEC_PUSH(&modules,
+             packed_module_make(model, architecture_index(model, tensor_with_role(model, 0, roles[_i])), 1, false));
+    expect_ok(packed_create(&packed, model, &modules, 0));
+    resident_pool pool;
+    resident_pool_init(&pool, &UPLOADER, NULL, mem_alloc(101, ADAPTER_UNIT_BYTES), 100, 1);
+    for (int32_t rank = 0; rank < 2; rank++) {
+        shard part;
+        expect_ok(shard_make(&part, model, (shard_grid){2, 1, 2}, rank));
+        expect_ok(
+            resident_pool_put(&pool, 1, &(layout_source){packed.bytes, &modules, model, &part, BACKEND_CPU}, NULL));
+        expect_ok(submit_with(&pool, 1));
+        ck_assert(submitted.spares_experts == (_i == 0));
+    }
+    free(pool.memory);
+    resident_pool_free(&pool);
+    free(packed.bytes);
+    VEC_FREE(&modules);
+}
+END_TEST
+
 START_TEST(the_pool_knows_where_whole_adapters_start) {
     const architecture *model = llama_of(SHAPE);
     sample adapter = make_sample(model, 1);
@@ -260,13 +291,13 @@ START_TEST(the_pool_knows_where_whole_adapters_start) {
     resident_pool pool;
     resident_pool_init(&pool, &UPLOADER, NULL, mem_alloc(4 * size + 1, ADAPTER_UNIT_BYTES), 4 * size, 11);
     for (int32_t unit = fourth; unit > 0; unit -= size) {
-        ck_assert(!resident_pool_holds(&pool, unit));
+        ck_assert(!holds(&pool, unit));
         expect_ok(resident_pool_put(&pool, unit, &source, NULL));
-        ck_assert(resident_pool_holds(&pool, unit) && !resident_pool_holds(&pool, unit + 1));
+        ck_assert(holds(&pool, unit) && !holds(&pool, unit + 1));
     }
     expect_ok(submit_with(&pool, PLAN_NO_ADAPTER));
     expect_ok(submit_with(&pool, third));
-    ck_assert_int_eq(submitted_adapter, third);
+    ck_assert_int_eq(submitted.adapter, third);
     expect_error(submit_with(&pool, third + 1), "adapters are out of bounds");
     expect_error(submit_with(&pool, -1), "adapters are out of bounds");
     expect_error(resident_pool_put(&pool, fourth + 1, &source, NULL), "does not fit");
@@ -274,15 +305,14 @@ START_TEST(the_pool_knows_where_whole_adapters_start) {
     expect_error(resident_pool_put(&pool, INT32_MAX, &source, NULL), "does not fit");
 
     expect_ok(resident_pool_put(&pool, third - 1, &source, NULL));
-    ck_assert(!resident_pool_holds(&pool, 1 + size) && !resident_pool_holds(&pool, third));
-    ck_assert(resident_pool_holds(&pool, 1) && resident_pool_holds(&pool, third - 1) &&
-              resident_pool_holds(&pool, fourth));
+    ck_assert(!holds(&pool, 1 + size) && !holds(&pool, third));
+    ck_assert(holds(&pool, 1) && holds(&pool, third - 1) && holds(&pool, fourth));
     uploads_fail = true;
     expect_error(resident_pool_put(&pool, 1, &source, NULL), "gone");
     uploads_fail = false;
     pool.max_rank--;
     expect_error(resident_pool_put(&pool, fourth, &source, NULL), "lora.max_rank is 10");
-    ck_assert(!resident_pool_holds(&pool, 1) && resident_pool_holds(&pool, fourth));
+    ck_assert(!holds(&pool, 1) && holds(&pool, fourth));
     free(pool.memory);
     resident_pool_free(&pool);
     free_sample(&adapter);
@@ -321,6 +351,7 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(cases, each_rank_holds_its_part_of_every_term, 0, 16);
     tcase_add_test(cases, an_adapter_pays_only_for_the_experts_that_it_changes_on_the_rank);
     tcase_add_loop_test(cases, a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds, 0, 2);
+    tcase_add_loop_test(cases, every_rank_knows_whether_an_adapter_spares_the_experts, 0, 3);
     tcase_add_test(cases, the_pool_knows_where_whole_adapters_start);
     tcase_add_test(cases, a_large_adapter_goes_up_in_pieces);
     suite_add_tcase(suite, cases);

@@ -7,7 +7,7 @@
 
 static step_facts facts_for(const backend *self, bool has_pool) {
     step_facts step = facts_of_rows(self);
-    step.adapted &= has_pool;
+    step.adapted &= has_pool && !self->steps.batch.spares_experts;
     return step;
 }
 

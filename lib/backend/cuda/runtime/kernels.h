@@ -60,6 +60,7 @@ typedef struct {
 typedef struct {
     int32_t row_count, output_count;
     adapter_tiles adapted_rows, adapted_outputs;
+    bool spares_experts; /* the step has adapters, but none of them changes a router or an expert */
     const step_report *report;
     const device_row *rows;
     const batch_output *outputs;

@@ -59,9 +59,10 @@ static int32_t group_by_adapter(staging *self, adapter_tile *tiles, int32_t coun
 
 void staging_plan(staging *self, const batch *step) {
     self->shape = (staging_shape){.rows = step->rows, .outputs = step->output_count};
-    bool adapted = false;
+    bool adapted = false, spares_experts = self->limits.has_experts;
     for (const batch_sequence *in = step->sequences; in < step->sequences + step->sequence_count; in++) {
         adapted |= in->adapter != ADAPTER_NONE && self->limits.max_adapter_rank;
+        spares_experts &= in->adapter == ADAPTER_NONE || in->spares_experts;
         for (int32_t row = in->first_row; row < in->first_row + in->rows; row++) {
             self->rows[row] = (device_row){step->tokens[row], in->slot, in->adapter, in->position + row - in->first_row,
                                            in->short_rope,    true};
@@ -71,7 +72,9 @@ void staging_plan(staging *self, const batch *step) {
         attention_plan(&self->attention[group], step, group, self->limits.groups[group].window, self->wave_items);
         self->shape.attention[group] = self->attention[group].counts;
     }
+    self->adapts = !adapted ? ADAPTS_NOTHING : spares_experts ? ADAPTS_ALL_BUT_EXPERTS : ADAPTS_ANYTHING;
     if (adapted) {
+        self->shape.spares_experts = spares_experts;
         self->shape.row_adapter_tiles = group_by_adapter(self, self->row_adapter_tiles, step->rows, NULL);
         self->shape.output_adapter_tiles =
             group_by_adapter(self, self->output_adapter_tiles, step->output_count, step->outputs);
@@ -85,9 +88,13 @@ static staging_shape with_attention(const staging *self, staging_shape shape, at
     return shape;
 }
 
-staging_shape staging_decode_shape(const staging *self, int32_t rows, bool adapted) {
-    int32_t tiles = adapted ? rows : 0;
-    staging_shape shape = {.rows = rows, .outputs = rows, .row_adapter_tiles = tiles, .output_adapter_tiles = tiles};
+staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_matrices adapts) {
+    int32_t tiles = adapts == ADAPTS_NOTHING ? 0 : rows;
+    staging_shape shape = {.rows = rows,
+                           .outputs = rows,
+                           .row_adapter_tiles = tiles,
+                           .output_adapter_tiles = tiles,
+                           .spares_experts = adapts == ADAPTS_ALL_BUT_EXPERTS};
     return with_attention(self, shape, attention_most_decode_work(rows, self->wave_items));
 }
 
@@ -140,6 +147,7 @@ device_batch staging_view(void *buffer, staging_shape shape) {
         .output_count = shape.outputs,
         .adapted_rows = {(adapter_tile *)(base + at.row_adapter_tiles), shape.row_adapter_tiles},
         .adapted_outputs = {(adapter_tile *)(base + at.output_adapter_tiles), shape.output_adapter_tiles},
+        .spares_experts = shape.spares_experts,
         .report = buffer,
         .rows = (device_row *)(base + at.rows),
         .outputs = (batch_output *)(base + at.outputs),

@@ -9,14 +9,19 @@
 /* The counts of a device_batch, which may exceed a batch's own. */
 typedef struct {
     int32_t rows, outputs, row_adapter_tiles, output_adapter_tiles;
+    bool spares_experts;
     attention_counts attention[BATCH_MAX_GROUPS];
 } staging_shape;
+
+/* What a step's adapters change. Each has CUDA graphs of its own, since adapters on experts take the slower kernels. */
+typedef enum { ADAPTS_NOTHING, ADAPTS_ANYTHING, ADAPTS_ALL_BUT_EXPERTS } adapted_matrices;
 
 /* The work lists of the batch that was planned last. */
 typedef struct {
     backend_limits limits;
     int32_t wave_items; /* decode items that the device runs at once */
     staging_shape shape;
+    adapted_matrices adapts;
     device_row *rows;
     attention_work attention[BATCH_MAX_GROUPS];
     adapter_tile *row_adapter_tiles, *output_adapter_tiles;
@@ -29,7 +34,7 @@ void staging_free(staging *self);
 /* Makes the lists, and sets `shape` to their exact counts. */
 void staging_plan(staging *self, const batch *step);
 /* Holds any batch of at most `rows` sequences with one row and one output each. */
-staging_shape staging_decode_shape(const staging *self, int32_t rows, bool adapted);
+staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_matrices adapts);
 /* No batch within the limits needs more of anything. */
 staging_shape staging_largest_shape(const staging *self);
 

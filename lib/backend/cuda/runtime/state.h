@@ -61,7 +61,7 @@ typedef struct {
 /* The pass as a CUDA graph, for steps that only decode and have at most `rows` rows. */
 typedef struct {
     int32_t rows;
-    bool adapted;
+    adapted_matrices adapts;
     cudaGraphExec_t graph;
 } decode_graph;
 

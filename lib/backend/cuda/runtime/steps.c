@@ -30,7 +30,7 @@ static status queue_step(void *context) {
 /* Loads the kernels and lets NCCL connect, which must not wait for a capture or for the first request. */
 static status run_on_padding(backend *self, int32_t rows) {
     step_state *steps = &self->steps;
-    TRY(upload(self, &steps->slots[0], staging_decode_shape(&steps->staging, rows, false), &(batch){0}));
+    TRY(upload(self, &steps->slots[0], staging_decode_shape(&steps->staging, rows, ADAPTS_NOTHING), &(batch){0}));
     TRY(queue_step(self));
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     return STATUS_OK;
@@ -51,10 +51,10 @@ status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, vo
     return cuda_check(error, "capturing a CUDA graph");
 }
 
-static status capture_bucket(backend *self, int32_t rows, bool adapted) {
+static status capture_bucket(backend *self, int32_t rows, adapted_matrices adapts) {
     step_state *steps = &self->steps;
-    steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->staging, rows, adapted));
-    decode_graph made = {.rows = rows, .adapted = adapted};
+    steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->staging, rows, adapts));
+    decode_graph made = {.rows = rows, .adapts = adapts};
     TRY(steps_capture(self, &made.graph, queue_step, self));
     VEC_PUSH(&steps->graphs, made);
     CUDA_TRY(cudaGraphUpload(made.graph, self->queue.stream));
@@ -62,11 +62,13 @@ static status capture_bucket(backend *self, int32_t rows, bool adapted) {
 }
 
 static status capture_buckets(backend *self, int32_t most_rows) {
+    const backend_limits *limits = &self->steps.staging.limits;
     for (int32_t rows = 1, last = 0; last < most_rows; rows = next_bucket(rows)) {
         last = MIN_OF(rows, most_rows);
-        TRY(capture_bucket(self, last, false));
-        if (self->steps.staging.limits.max_adapter_rank) {
-            TRY(capture_bucket(self, last, true));
+        TRY(capture_bucket(self, last, ADAPTS_NOTHING));
+        if (limits->max_adapter_rank) {
+            TRY(capture_bucket(self, last, ADAPTS_ANYTHING));
+            TRY(limits->has_experts ? capture_bucket(self, last, ADAPTS_ALL_BUT_EXPERTS) : STATUS_OK);
         }
     }
     return STATUS_OK;
@@ -141,7 +143,7 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
 static const decode_graph *graph_for(const step_state *steps, const batch *step) {
     if (step->sequence_count == step->rows && step->output_count == step->rows) {
         VEC_EACH (candidate, &steps->graphs) {
-            if (candidate->rows >= step->rows && candidate->adapted == (steps->staging.shape.row_adapter_tiles > 0)) {
+            if (candidate->rows >= step->rows && candidate->adapts == steps->staging.adapts) {
                 return candidate;
             }
         }
@@ -159,7 +161,7 @@ status steps_submit(backend *self, const batch *step) {
     staging_plan(&steps->staging, step);
     const decode_graph *captured = graph_for(steps, step);
     if (captured) {
-        TRY(upload(self, slot, staging_decode_shape(&steps->staging, captured->rows, captured->adapted), step));
+        TRY(upload(self, slot, staging_decode_shape(&steps->staging, captured->rows, captured->adapts), step));
         CUDA_TRY(cudaGraphLaunch(captured->graph, self->queue.stream));
     } else {
         TRY(upload(self, slot, steps->staging.shape, step));
