@@ -43,43 +43,38 @@ template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const pref
     }
 }
 
-/* The warps take the row's queries and keys in turn. */
-__device__ void normalise_heads(bf16 *first, const attend_op &op) {
-    int head_dim = op.heads.head_dim, lane = threadIdx.x % WARP;
-    bool has_vector = lane < head_dim / VECTOR;
-    for (int index = threadIdx.x / WARP; index < op.heads.q_heads + op.heads.kv_heads; index += blockDim.x / WARP) {
-        uint4 *mine = (uint4 *)(first + index * head_dim) + lane;
-        const uint4 *gains = (const uint4 *)(index < op.heads.q_heads ? op.q_norm : op.k_norm);
-        uint4 x = has_vector ? *mine : uint4{}, gain = has_vector ? gains[lane] : uint4{};
-        float scale = rms_scale(lanes_sum(add_squares(0, x)), head_dim, op.norm_epsilon);
-        if (has_vector) {
-            *mine = pack_vector([&](int e) { return element_of(x, e) * scale * element_of(gain, e); });
-        }
-    }
-    __syncthreads();
-}
-
-/* A thread block for each row. Its first threads work out the angles, and then all take pairs of all heads in turn. */
+/* A thread block for each row. Its first threads work out the angles, and then the warps take the heads in turn. An
+ * element is rounded once, after both its norm and its rotation. */
 __global__ void rotate_parts(attend_op op, const device_row *rows) {
     __shared__ float cosines[MAX_PAIRS], sines[MAX_PAIRS];
     let_next_kernel_start();
     device_row row = rows[blockIdx.x];
-    int pairs = (op.heads.head_dim - op.unrotated) / 2, heads = op.heads.q_heads + op.heads.kv_heads;
+    int head_dim = op.heads.head_dim, lane = threadIdx.x % WARP;
+    int pairs = (head_dim - op.unrotated) / 2, heads = op.heads.q_heads + op.heads.kv_heads;
     if (threadIdx.x < pairs) {
         turn_by(cosines[threadIdx.x], sines[threadIdx.x], op, row.position, row.short_rope, threadIdx.x);
     }
     __syncthreads();
-    bf16 *first = (bf16 *)op.qkv + (size_t)blockIdx.x * (heads + op.heads.kv_heads) * op.heads.head_dim;
+    bf16 *first = (bf16 *)op.qkv + (size_t)blockIdx.x * (heads + op.heads.kv_heads) * head_dim;
     wait_for_inputs();
-    if (op.q_norm) {
-        normalise_heads(first, op);
-    }
-    for (int at = threadIdx.x; at < heads * pairs; at += blockDim.x) {
-        int pair = at % pairs;
-        bf16 *low = first + at / pairs * op.heads.head_dim + pair;
-        float x = low[0], y = low[pairs];
-        low[0] = x * cosines[pair] - y * sines[pair];
-        low[pairs] = y * cosines[pair] + x * sines[pair];
+    for (int index = threadIdx.x / WARP; index < heads; index += blockDim.x / WARP) {
+        bf16 *head = first + index * head_dim;
+        const bf16 *gains = (const bf16 *)(index < op.heads.q_heads ? op.q_norm : op.k_norm);
+        float scale = 1;
+        if (gains) {
+            float squares = lane < head_dim / VECTOR ? add_squares(0, ((const uint4 *)head)[lane]) : 0;
+            scale = rms_scale(lanes_sum(squares), head_dim, op.norm_epsilon);
+            __syncwarp();
+        }
+        auto normed = [&](int i) { return gains ? (float)head[i] * scale * (float)gains[i] : (float)head[i]; };
+        for (int pair = lane; pair < pairs; pair += WARP) {
+            float x = normed(pair), y = normed(pair + pairs);
+            head[pair] = x * cosines[pair] - y * sines[pair];
+            head[pair + pairs] = y * cosines[pair] + x * sines[pair];
+        }
+        for (int i = 2 * pairs + lane; gains && i < head_dim; i += WARP) {
+            head[i] = normed(i);
+        }
     }
 }
 
