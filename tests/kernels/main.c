@@ -133,7 +133,7 @@ static void run_shape(session *self, const shape *from) {
         if (result) {
             printf("FAIL %s: %s\n", self->playing, result->message);
         }
-        if (result && result->code == STATUS_DEVICE) {
+        if (result && !runner_still_works(subject)) {
             _exit(EXIT_FAILURE);
         }
         *self->playing = '\0';

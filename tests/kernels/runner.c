@@ -67,6 +67,14 @@ void runner_close(runner *self) {
     }
 }
 
+bool runner_still_works(runner *self) {
+    char byte;
+    status error = self->api->read(self->device, &byte, self->memory, sizeof byte);
+    bool works = !error;
+    status_free(error);
+    return works;
+}
+
 bool runner_supports(backend_kind kind, const shape *wanted) {
     status refusal = wanted->heads.head_dim ? backend_check_head_dim(kind, wanted->heads.head_dim) : NULL;
     bool has_weights = wanted->weights != WEIGHTS_F16 && wanted->weights != WEIGHTS_F32;

@@ -12,6 +12,8 @@ typedef struct {
 
 MUST_USE status runner_open(runner *self, backend_kind kind);
 void runner_close(runner *self);
+/* After an error. A launch that was refused leaves a GPU usable, and a kernel that faulted does not. */
+bool runner_still_works(runner *self);
 bool runner_supports(backend_kind kind, const shape *wanted);
 
 /* Plays the batch in steps of up to `chunk_rows`, into a started outcome. A damaged guard is an error. */
