@@ -3,21 +3,28 @@
 #include "lib/backend/tile_choice.h"
 #include "lib/base/mem.h"
 
+/* The thresholds are where the times of two kernels crossed on an H100. */
 enum {
     BF16_BYTES = 2,
     TILE_BYTES = 3 * sizeof(int32_t), /* of a row_tile */
-    MOST_ROUTED_ALONE = 8,            /* with more rows, it pays that eight share a block's weights */
-    ROUTER_TILES = 128,               /* about as many as fill a device */
-    MOST_PORTABLE_MEAN = 2,           /* rows for each expert; with more, Hopper's kernel is faster */
+    MOST_ROWS_ALONE = 16,             /* that are routed, or meet their experts, each on its own */
+    /* Rows that are routed alone each read the whole router from the L2 cache. This bounds the weights of them all. */
+    MOST_ROUTED_ALONE = 4 << 20,
+    /* Pairs that share an expert each read it. Reading this much again takes as long as what groups add. */
+    MOST_REREAD_BYTES = 48 << 20,
+    MOST_PORTABLE_MEAN = 1,           /* rows for each expert; with more, Hopper's kernel is faster */
     WARP_WEIGHT_ROWS = 32,            /* of the portable GEMM */
+    RESIDENT_WARPS = 16,              /* of it, on a multiprocessor */
+    LEAST_SPLIT_COLUMNS = 384,        /* with fewer, a warp hardly fills its ring */
     PORTABLE_SHARED_BYTES = 96 << 10, /* every supported GPU gives a block this, and the kernel's own few */
 };
 
-route_method choose_route(int32_t hidden, step_facts step) {
+route_method choose_route(int32_t expert_count, int32_t hidden, step_facts step) {
     if (step.rows > FUSED_ROUTE_ROWS || step.adapted) {
         return ROUTE_IN_PASSES;
     }
-    return step.rows <= MOST_ROUTED_ALONE && hidden <= ROUTED_ROW_COLUMNS ? ROUTE_BY_ROWS : ROUTE_BY_TILES;
+    bool are_few = step.rows <= MOST_ROWS_ALONE && (int64_t)step.rows * expert_count * hidden <= MOST_ROUTED_ALONE;
+    return are_few && hidden <= ROUTED_ROW_COLUMNS ? ROUTE_BY_ROWS : ROUTE_BY_TILES;
 }
 
 static int32_t portable_tile_rows(int64_t wanted) {
@@ -28,8 +35,9 @@ static int32_t portable_tile_rows(int64_t wanted) {
     return tile_rows;
 }
 
+/* A router is so low that only small tiles give the device enough blocks. */
 int32_t choose_router_tile_rows(int32_t rows) {
-    return portable_tile_rows(rows / ROUTER_TILES);
+    return rows <= 4096 ? 16 : 32;
 }
 
 /* A bound on one stage of the ring: a line of each weight row, or half of one with 4 bits, and the input for it. */
@@ -39,18 +47,38 @@ static int32_t stage_bytes(const matrix *weight, int32_t tile_rows, portable_sha
            tile_rows * (shape.splits * columns * BF16_BYTES + 32);
 }
 
+/* Whether the blocks of a launch all run at once, as they would on a GPU with room for two of the largest. */
+static bool fits_one_wave(const matrix *weight, int32_t tile_rows, int32_t tiles, portable_shape shape,
+                          int32_t multiprocessors) {
+    int64_t blocks = (int64_t)tiles * DIVIDE_UP(weight->rows, shape.warps / shape.splits * WARP_WEIGHT_ROWS);
+    int32_t ring_bytes = shape.stages * stage_bytes(weight, tile_rows, shape);
+    return blocks <=
+           (int64_t)multiprocessors * MIN_OF(RESIDENT_WARPS / shape.warps, 2 * PORTABLE_SHARED_BYTES / ring_bytes);
+}
+
+/* Splitting gives the memory longer runs of each row, and the device more and shorter blocks. But each stage then holds
+ * more of the input, so that fewer blocks are resident. So small tiles are always split once, and any tile is split
+ * further while that fills an idle device, or warps that would lie past a low matrix's edge. */
 portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t multiprocessors) {
-    portable_shape shape = {.warps = 4, .splits = 1, .stages = 2};
-    int64_t warps = (int64_t)tiles * DIVIDE_UP(weight->rows, WARP_WEIGHT_ROWS);
-    portable_shape next = {PORTABLE_MAX_WARPS, 2, shape.stages};
-    while (next.splits <= next.warps && warps * next.splits <= 16 * (int64_t)multiprocessors &&
-           weight->columns / next.splits >= 512 &&
-           next.stages * stage_bytes(weight, tile_rows, next) <= PORTABLE_SHARED_BYTES) {
-        shape = next;
-        next.splits *= 2;
+    static const portable_shape SHAPES[] = {{4, 1, 2}, {4, 2, 2}, {4, 4, 2}, {PORTABLE_MAX_WARPS, 8, 2}};
+    portable_shape shape = SHAPES[0];
+    for (const portable_shape *next = SHAPES + 1; next < SHAPES + COUNT_OF(SHAPES); next++) {
+        bool is_small = next->splits == 2 && tile_rows <= (weight->format == FORMAT_BF16 ? 32 : 16);
+        bool has_idle_warps =
+            shape.warps / shape.splits * WARP_WEIGHT_ROWS >= 2 * MAX_OF(weight->rows, WARP_WEIGHT_ROWS);
+        if (weight->columns < next->splits * LEAST_SPLIT_COLUMNS ||
+            next->stages * stage_bytes(weight, tile_rows, *next) > PORTABLE_SHARED_BYTES ||
+            !(is_small || has_idle_warps || fits_one_wave(weight, tile_rows, tiles, *next, multiprocessors))) {
+            break;
+        }
+        shape = *next;
     }
-    shape.stages += 3 * stage_bytes(weight, tile_rows, shape) <= PORTABLE_SHARED_BYTES / 2;
-    return shape;
+    portable_shape deeper = {shape.warps, shape.splits, shape.stages + 1};
+    int32_t bytes = deeper.stages * stage_bytes(weight, tile_rows, deeper);
+    bool costs_nothing =
+        bytes <= PORTABLE_SHARED_BYTES / 2 ||
+        (bytes <= PORTABLE_SHARED_BYTES && fits_one_wave(weight, tile_rows, tiles, deeper, multiprocessors));
+    return costs_nothing ? deeper : shape;
 }
 
 /* Each expert that has a pair may end with a tile of one row. */
@@ -72,12 +100,20 @@ static int32_t tile_rows_of(const experts_op *op, const matrix *weight, grouped_
                             : portable_tile_rows(MIN_OF(DIVIDE_UP(2 * pairs, op->expert_count), rows));
 }
 
+/* With even routing, any two rows share chosen * chosen / expert_count experts, of which the rank holds its part. */
+static bool goes_by_pairs(const experts_op *op, step_facts step) {
+    double share = (double)op->routes.chosen / op->expert_count;
+    double rereads = (double)step.rows * (step.rows - 1) / 2 * share * share * op->held;
+    double expert_bytes = (double)(matrix_data_bytes(&op->widen) + matrix_data_bytes(&op->down));
+    return !step.adapted && step.rows <= MOST_ROWS_ALONE && rereads * expert_bytes <= MOST_REREAD_BYTES;
+}
+
 experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_kernels) {
     int32_t pairs = step.rows * op->routes.chosen;
     if (!op->held) {
         return (experts_choice){.method = EXPERTS_NONE_HELD};
     }
-    if (!step.adapted && (step.rows == 1 || 4 * pairs <= op->expert_count)) {
+    if (goes_by_pairs(op, step)) {
         return (experts_choice){.method = EXPERTS_BY_PAIRS};
     }
     bool prefers_hopper = has_hopper_kernels && pairs > MOST_PORTABLE_MEAN * op->expert_count;

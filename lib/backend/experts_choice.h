@@ -64,10 +64,10 @@ typedef struct {
 typedef struct {
     int32_t warps;  /* of a block */
     int32_t splits; /* how many of them share the columns of the same weight rows */
-    int32_t stages; /* of its ring in shared memory: 2 to 4 */
+    int32_t stages; /* of its ring in shared memory: 2 or 3 */
 } portable_shape;
 
-route_method choose_route(int32_t hidden, step_facts step);
+route_method choose_route(int32_t expert_count, int32_t hidden, step_facts step);
 /* Of the GEMM of ROUTE_IN_PASSES. */
 int32_t choose_router_tile_rows(int32_t rows);
 /* For up to `tiles` tiles. */

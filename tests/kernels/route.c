@@ -258,7 +258,7 @@ void router_add(scene *self, bool has_norm, bool has_bias) {
     self->audit = audit_routes;
     self->is_replayed = true;
     strbuf_printf(&self->method, "route_method %d ",
-                  choose_route(from->columns, scene_step_facts(self, self->step.rows)));
+                  choose_route(from->rule.count, from->columns, scene_step_facts(self, self->step.rows)));
 }
 
 row_routes router_routes(const scene *self, void *const *at) {

@@ -102,10 +102,8 @@ __device__ void commit_copies() {
 __device__ void wait_for_stage(int stages) {
     if (stages == 2) {
         asm volatile("cp.async.wait_group 0;" ::: "memory");
-    } else if (stages == 3) {
-        asm volatile("cp.async.wait_group 1;" ::: "memory");
     } else {
-        asm volatile("cp.async.wait_group 2;" ::: "memory");
+        asm volatile("cp.async.wait_group 1;" ::: "memory");
     }
 }
 

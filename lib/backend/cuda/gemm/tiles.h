@@ -23,7 +23,7 @@ typedef struct {
     int32_t max_count;
     int32_t matrices;
     uint32_t *cursor; /* by which the Hopper kernel's blocks share out the work; it is zero between launches */
-    /* The portable kernel lets the next start only after its own wait. So any later launch may read the same tiles, and
+    /* Each tiled kernel lets the next start only after its own wait. So any later launch may read the same tiles, and
      * start on its weights, before it waits. */
     bool are_settled;
 } row_groups;

@@ -40,7 +40,7 @@ status operation_route(backend *self, const route_op *op) {
         TRY(count_touched_experts(self));
     }
     step_facts step = facts_for(self, op->adapters.pool);
-    route_method method = choose_route(op->weight.columns, step);
+    route_method method = choose_route(op->rule.count, op->weight.columns, step);
     if (method == ROUTE_IN_PASSES) {
         TRY(route_in_passes(self, op, step));
     } else {
@@ -115,7 +115,7 @@ static status run_by_groups(backend *self, const experts_launch *job) {
         CUDA_TRY(launch_adapt_widen(op, gated, widen.out, places, step, &self->queue));
     }
 
-    groups.are_settled = !job->choice.widen.on_hopper;
+    groups.are_settled = true;
     tiled_gemm down = {.out = results,
                        .in = gated,
                        .rows = places.max_count,

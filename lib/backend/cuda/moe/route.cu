@@ -17,9 +17,7 @@
 
 namespace {
 
-#ifndef ROW_EXPERTS
-#define ROW_EXPERTS 4
-#endif
+constexpr int ROW_EXPERTS = 4; /* of a block that takes one row */
 constexpr int MAX_THREADS = 1024;
 constexpr int TILE_EXPERTS = 16; /* of a block that takes a tile of rows: the m of an mma */
 constexpr int TILE_ROWS = 8;     /* and its n */
