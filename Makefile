@@ -77,8 +77,8 @@ TEST_PACKAGES := all test-packages $(if $(filter .venv/%,$(PYTHON)),.venv/instal
 PRINT_SITE := import site; print(site.getsitepackages()[0])
 IN_PARALLEL = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 
-.PHONY: all programs test-programs run install deb test test-long test-clients test-sanitize test-threads test-gpu bench lint \
-	build-packages test-packages clean
+.PHONY: all programs test-programs run install deb test test-long test-clients test-quantizers test-sanitize test-threads \
+	test-gpu bench lint build-packages test-packages clean
 .SECONDARY:
 .SECONDEXPANSION:
 .DELETE_ON_ERROR:
@@ -131,11 +131,11 @@ test: $(TEST_PACKAGES) build/tools/promtool build/tools/haproxy
 	+$(call pytest,--numprocesses=$(TEST_JOBS) --dist=loadfile)
 
 test-long: export LOCKSTEP_LONG := 1
-test-long: test test-clients
+test-long: test test-clients test-quantizers
 	@$(MAKE) --no-print-directory test-sanitize LOCKSTEP_LONG=
 
-test-clients: $(TEST_PACKAGES) .venv/clients/installed
-	LOCKSTEP_BUILD=$(BUILD) .venv/clients/bin/python -m pytest tests/clients $(ARGS)
+test-clients test-quantizers: test-%: $(TEST_PACKAGES) .venv/%/installed
+	LOCKSTEP_BUILD=$(BUILD) .venv/$*/bin/python -m pytest tests/$* $(ARGS)
 
 test-sanitize:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CUDA_HOME=
@@ -178,8 +178,8 @@ $(BUILD)/tidy/%: % .clang-tidy $(BUILD)/obj/%.o
 	@python3 -m venv .venv && .venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	@touch $@
 
-# An environment over that of the tests: it shares torch, and the clients' pins change nothing there.
-.venv/clients/installed: tests/clients/requirements.txt | $(TEST_PACKAGES)
+# An environment over that of the tests: it shares torch, and the outside tools' pins change nothing there.
+.venv/clients/installed .venv/quantizers/installed: .venv/%/installed: tests/%/requirements.txt | $(TEST_PACKAGES)
 	@echo "Installing into $(@D) with pip: $$(cut -d= -f1 $< | xargs)"
 	@$(PYTHON) -m venv $(@D)
 	@$(PYTHON) -c '$(PRINT_SITE)' > "$$($(@D)/bin/python -c '$(PRINT_SITE)')/tests.pth"
