@@ -5,11 +5,22 @@
 
 enum {
     LEAST_TILE_ROWS = 16,
-    GROUP_WEIGHT_ROWS = 64,    /* that a warpgroup multiplies */
-    LEAST_BLOCK_COLUMNS = 32,  /* that share a scale, where the matrix chooses them */
-    LEAST_SPLIT_COLUMNS = 512, /* with fewer, a block spends more on the sum of the splits than it saves */
-    MOST_PLAIN_ROWS = 128,     /* beyond this, cuBLASLt is as fast on the formats that it reads itself */
-    MOST_DECODED_ROWS = 2048,  /* beyond this, decoding the weights once for cuBLASLt is faster */
+    GROUP_WEIGHT_ROWS = 64,   /* that a warpgroup multiplies */
+    TILE_COLUMNS = 64,        /* of the packed formats */
+    LEAST_BLOCK_COLUMNS = 32, /* that share a scale, where the matrix chooses them */
+    MOST_PLAIN_ROWS = 128,    /* beyond this, cuBLASLt is faster on the formats that it reads itself */
+    MOST_DECODED_ROWS = 2048, /* beyond this, decoding the weights once for cuBLASLt is faster */
+};
+
+/* What a block's work costs, as timed on an H100. The unit is the time in which it multiplies one more row by one
+ * column of its weights, and about 32,000 of them are a microsecond. */
+enum {
+    DECODING_COST = 36, /* of a column, at least */
+    BIT_COST = 6,       /* of a column, for each bit of a weight that is loaded */
+    TILE_COST = 16000,  /* of starting and storing a tile */
+    TILE_ROW_COST = 250,
+    SPLIT_COST = 16000, /* of adding the splits' sums */
+    SPLIT_ROW_COST = 570,
 };
 
 static bool is_fp8(const matrix *weight) {
@@ -44,44 +55,69 @@ static int32_t most_tile_rows(const matrix *weight, bool quantized) {
     return is_fp8(weight) && !quantized ? HOPPER_MAX_ROWS / 2 : HOPPER_MAX_ROWS;
 }
 
-static int32_t tile_rows_for(int32_t rows, int32_t most) {
+int32_t hopper_row_step(const matrix *weight, bool quantized) {
+    bool is_plain_int4 = weight->format == FORMAT_INT4 && !weight->zeros && weight->block_columns >= TILE_COLUMNS;
+    bool is_fine = !quantized && (weight->format == FORMAT_BF16 || weight->format == FORMAT_MXFP4 || is_plain_int4);
+    return is_fine ? HOPPER_ROW_STEP : 2 * HOPPER_ROW_STEP;
+}
+
+/* A second tile reads the matrix again, whereas unused rows cost only buffers. So there is room for twice the mean. */
+int32_t choose_group_tile_rows(const matrix *weight, bool quantized, int32_t rows, int32_t matrices) {
     int32_t tile_rows = LEAST_TILE_ROWS;
-    while (tile_rows < rows && tile_rows < most) {
+    while (tile_rows / 2 < DIVIDE_UP(rows, matrices) && tile_rows < most_tile_rows(weight, quantized)) {
         tile_rows *= 2;
     }
     return tile_rows;
 }
 
-/* A second tile reads the matrix again, whereas unused rows cost only buffers. So there is room for twice the mean. */
-int32_t choose_group_tile_rows(const matrix *weight, bool quantized, int32_t rows, int32_t matrices) {
-    return tile_rows_for(2 * DIVIDE_UP(rows, matrices), most_tile_rows(weight, quantized));
+/* Two blocks on a multiprocessor hide the latency of each other's decoding. What needs no decoding is better served by
+ * one block with twice the buffers. */
+static bool wants_two_blocks(const matrix *weight, bool quantized, int32_t tile_rows) {
+    return !quantized && weight->format != FORMAT_BF16 && tile_rows <= HOPPER_SMALL_ROWS;
 }
 
-static bool is_decoded(const matrix *weight, bool quantized) {
-    return !quantized && weight->format != FORMAT_BF16;
-}
-
-/* Decoding hides its latency only with two blocks on a multiprocessor. */
-tile_choice choose_group_tiles(const matrix *weight, bool quantized, int32_t tile_rows, int32_t multiprocessors) {
-    bool doubles = is_decoded(weight, quantized) && tile_rows <= HOPPER_SMALL_ROWS;
+tile_choice choose_group_tiles(const matrix *weight, bool quantized, int32_t tile_rows) {
     return (tile_choice){.tile_rows = tile_rows,
                          .splits = 1,
-                         .most_blocks = (doubles ? 2 : 1) * multiprocessors,
-                         .leaves_room = doubles,
+                         .resident = wants_two_blocks(weight, quantized, tile_rows) ? 2 : 1,
                          .reads_weights_once = tile_rows < HOPPER_MAX_ROWS};
 }
 
+/* A cluster lies within one GPC. Those have up to 18 multiprocessors, in numbers that differ from chip to chip but are
+ * even, so clusters of more than two leave some unused. */
+static int32_t resident_clusters(int32_t splits, int32_t multiprocessors) {
+    int32_t eighths = splits <= 2 ? 8 : splits <= 4 ? 7 : 6;
+    return multiprocessors * eighths / 8 / splits;
+}
+
+static int64_t count_tiles(const matrix *weight, int32_t rows, int32_t tile_rows) {
+    return (int64_t)DIVIDE_UP(weight->rows, HOPPER_WEIGHT_ROWS) * DIVIDE_UP(rows, tile_rows);
+}
+
+static int64_t cost_of_tile(const matrix *weight, int32_t tile_rows, int32_t splits) {
+    int64_t of_column = tile_rows + MAX_OF(DECODING_COST, BIT_COST * format_info_of(weight->format)->bits);
+    return of_column * DIVIDE_UP(weight->columns, splits) + TILE_COST + TILE_ROW_COST * tile_rows +
+           (splits > 1 ? SPLIT_COST + SPLIT_ROW_COST * tile_rows : 0);
+}
+
+/* Tries every size, and takes that with which the busiest block ends first. Splits must all run at once. */
 tile_choice choose_tiles(const matrix *weight, bool quantized, int32_t rows, int32_t multiprocessors) {
-    int64_t weight_tiles = DIVIDE_UP(weight->rows, HOPPER_WEIGHT_ROWS);
-    int32_t tile_rows = tile_rows_for(rows, most_tile_rows(weight, quantized));
-    if (tile_rows == HOPPER_MAX_ROWS && 2 * weight_tiles * DIVIDE_UP(rows, tile_rows) <= multiprocessors) {
-        tile_rows /= 2;
+    tile_choice best = {.reads_weights_once = rows <= HOPPER_MAX_ROWS};
+    int64_t least = INT64_MAX;
+    for (int32_t tile_rows = LEAST_TILE_ROWS; tile_rows <= most_tile_rows(weight, quantized);
+         tile_rows += tile_rows < HOPPER_SMALL_ROWS ? tile_rows : hopper_row_step(weight, quantized)) {
+        int64_t tiles = count_tiles(weight, rows, tile_rows);
+        for (int32_t splits = 1; splits <= HOPPER_MAX_SPLITS; splits++) {
+            int64_t cost = DIVIDE_UP(tiles, multiprocessors) * cost_of_tile(weight, tile_rows, splits);
+            if (cost < least && (splits == 1 || tiles <= resident_clusters(splits, multiprocessors))) {
+                least = cost;
+                best.tile_rows = tile_rows;
+                best.splits = splits;
+            }
+        }
     }
-    tile_choice choice = choose_group_tiles(weight, quantized, tile_rows, multiprocessors);
-    int64_t tiles = weight_tiles * DIVIDE_UP(rows, tile_rows);
-    int64_t splits = MAX_OF(choice.most_blocks * 3 / 4 / tiles, 2 * tiles <= choice.most_blocks ? 2 : 1);
-    choice.splits =
-        (int32_t)MAX_OF(MIN_OF(MIN_OF(splits, weight->columns / LEAST_SPLIT_COLUMNS), HOPPER_MAX_SPLITS), 1);
-    choice.reads_weights_once = rows <= tile_rows;
-    return choice;
+    /* The GPU fills a multiprocessor before it turns to the next, so few blocks must each claim a whole one. */
+    bool are_many = count_tiles(weight, rows, best.tile_rows) > multiprocessors * 3 / 2;
+    best.resident = are_many && wants_two_blocks(weight, quantized, best.tile_rows) ? 2 : 1;
+    return best;
 }

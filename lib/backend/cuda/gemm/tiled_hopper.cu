@@ -56,6 +56,7 @@ __device__ void multiply_tiles(block_memory &memory, const hopper_gemm &gemm, in
             return;
         }
         row_terms terms(gemm, tile, band);
+        prefetch_output(gemm, tile, band / 4);
         float sums[MAX_ROWS / 8][4] = {};
         pin(sums);
         multiply_tile<Operands, MAX_ROWS <= HOPPER_SMALL_ROWS ? RUN_ROWS : ROW_STEP, ROW_STEP>(sums, ring, rows, slices,
@@ -82,6 +83,10 @@ __global__ void __launch_bounds__(THREADS, blocks_per_multiprocessor(MAX_ROWS))
             memory.filled[threadIdx.x].init(arrivals_to_fill<Operands>(gemm));
             memory.emptied[threadIdx.x].init(TILE_BANDS);
         }
+        if (threadIdx.x < MULTIPLYING_GROUPS) {
+            memory.summed[threadIdx.x].init(1);
+        }
+        fence_barriers_for_cluster();
         fence_shared_for_engines();
     } else if (threadIdx.x == WARP) {
         prefetch_map(&weights);
@@ -89,14 +94,14 @@ __global__ void __launch_bounds__(THREADS, blocks_per_multiprocessor(MAX_ROWS))
     }
     __syncthreads();
     if (warp < WARPGROUP / WARP) {
-        give_up_registers<SMALL ? 48 : 40>();
+        give_up_registers<SMALL ? 48 : Operands::QUANTIZED ? 40 : 56>();
         if (warp == 0) {
             fetch_weights<Operands>(memory, gemm, &weights);
         } else {
-            fetch_rows<Operands, MAX_ROWS>(memory, gemm, &rows, warp - 1);
+            fetch_rows<Operands, MAX_ROWS>(memory, gemm, &rows);
         }
     } else {
-        take_registers<SMALL ? 96 : 232>();
+        take_registers<SMALL ? 96 : Operands::QUANTIZED ? 232 : 224>();
         multiply_tiles<Operands, MAX_ROWS, ROW_STEP>(memory, gemm, warp - WARPGROUP / WARP);
     }
 #endif
@@ -146,23 +151,23 @@ hopper_gemm arguments_of(const tiled_gemm &gemm) {
 
 template <typename Operands, int MAX_ROWS, int ROW_STEP = HOPPER_ROW_STEP>
 cudaError_t launch_with(const tiled_gemm &gemm, tile_choice choice, kernel_queue *queue) {
-    int room =
-        MULTIPROCESSOR_SHARED_BYTES / (choice.leaves_room ? 2 : 1) - RESERVED_SHARED_BYTES - sizeof(block_memory);
+    int room = MULTIPROCESSOR_SHARED_BYTES / choice.resident - RESERVED_SHARED_BYTES;
     bool grouped = gemm.groups.tiles;
     hopper_gemm arguments = arguments_of(gemm);
     int tile_rows = choice.tile_rows <= RUN_ROWS ? RUN_ROWS : divide_up(choice.tile_rows, ROW_STEP) * ROW_STEP;
     arguments.buffer_bytes = buffer_ring<Operands>::buffer_bytes(tile_rows);
-    arguments.scale_bytes = buffer_ring<Operands>::scale_bytes(tile_rows);
-    int bytes = arguments.buffer_bytes + arguments.scale_bytes;
     int row_tiles = grouped ? gemm.groups.max_count : divide_up(gemm.rows, tile_rows);
     int tiles = row_tiles * divide_up(gemm.weight.rows, HOPPER_WEIGHT_ROWS);
     arguments.tile_rows = tile_rows;
     arguments.box_rows = grouped ? std::min<int>(tile_rows, HOPPER_SMALL_ROWS) : tile_rows;
     arguments.slices = divide_up(gemm.weight.columns, Operands::COLUMNS);
     arguments.splits = choice.splits;
-    arguments.buffers = std::min(room / bytes, MAX_BUFFERS);
+    arguments.buffers = MAX_BUFFERS;
+    while (buffer_ring<Operands>::shared_bytes(tile_rows, arguments.buffers) > room) {
+        arguments.buffers--;
+    }
     arguments.reads_weights_once = choice.reads_weights_once;
-    int blocks = choice.splits > 1 ? tiles * choice.splits : std::min(tiles, choice.most_blocks);
+    int blocks = choice.splits > 1 ? tiles * choice.splits : std::min(tiles, choice.resident * queue->multiprocessors);
 
     CUtensorMap weights, rows;
     cuuint64_t row_bytes = arguments.in_row_bytes;
@@ -175,7 +180,8 @@ cudaError_t launch_with(const tiled_gemm &gemm, tile_choice choice, kernel_queue
         return error;
     }
     return launch_clusters(tiled_hopper<Operands, MAX_ROWS, ROW_STEP>, blocks, choice.splits, THREADS,
-                           sizeof(block_memory) + arguments.buffers * bytes, queue, arguments, weights, rows);
+                           buffer_ring<Operands>::shared_bytes(tile_rows, arguments.buffers), queue, arguments, weights,
+                           rows);
 }
 
 template <weight_format FORMAT, bool GENERAL, int ROW_STEP> auto packed_launcher(bool small) {
@@ -215,8 +221,7 @@ auto launcher_for(const matrix &weight, bool quantized, bool small) {
 cudaError_t launch_tiled_hopper(const tiled_gemm *gemm, kernel_queue *queue) {
     const matrix &weight = gemm->weight;
     bool quantized = gemm->quantized.codes;
-    tile_choice choice = gemm->groups.tiles
-                             ? choose_group_tiles(&weight, quantized, gemm->tile_rows, queue->multiprocessors)
-                             : choose_tiles(&weight, quantized, gemm->rows, queue->multiprocessors);
+    tile_choice choice = gemm->groups.tiles ? choose_group_tiles(&weight, quantized, gemm->tile_rows)
+                                            : choose_tiles(&weight, quantized, gemm->rows, queue->multiprocessors);
     return launcher_for(weight, quantized, choice.tile_rows <= HOPPER_SMALL_ROWS)(*gemm, choice, queue);
 }

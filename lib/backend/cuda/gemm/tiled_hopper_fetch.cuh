@@ -38,6 +38,7 @@ struct tile_order {
         if (!gemm.groups.tiles) {
             return index + gridDim.x;
         }
+        wait_for_inputs(); /* the launch before may have the same cursor */
         unsigned taken = threadIdx.x == 0 ? atomicInc(gemm.groups.cursor, weight_tiles * row_tiles - 1) : 0;
         return gridDim.x + __shfl_sync(ALL_LANES, taken, 0);
     }
@@ -51,7 +52,7 @@ template <typename Operands> __device__ int3 box_of(const work_tile &tile, int s
 /* With one matrix this warp never waits for the kernels before, so the ring is full of weights when they end. */
 template <typename Operands>
 __device__ void fetch_weights(block_memory &memory, const hopper_gemm &gemm, const CUtensorMap *map) {
-    if (gemm.groups.tiles) {
+    if (gemm.groups.tiles && !gemm.groups.are_settled) {
         wait_for_inputs();
     }
     buffer_ring<Operands> ring = {memory, gemm};
@@ -88,8 +89,6 @@ __device__ void fetch_weights(block_memory &memory, const hopper_gemm &gemm, con
             __syncwarp();
         }
     }
-    /* The next kernel's early reads then fill the gap after this one, and do not compete with it. */
-    let_next_kernel_start();
     wait_for_copies();
 }
 
@@ -100,52 +99,49 @@ template <typename Operands> __device__ bool lanes_copy_rows(const hopper_gemm &
 
 /* Of the barrier that says that a buffer is filled. */
 template <typename Operands> __device__ int arrivals_to_fill(const hopper_gemm &gemm) {
-    return (gemm.scales ? WARP : 1) + (lanes_copy_rows<Operands>(gemm) ? gemm.row_warps() * WARP : 1);
+    return (gemm.scales ? WARP : 1) + (lanes_copy_rows<Operands>(gemm) ? ROW_WARPS * WARP : 1);
 }
 
-/* One of the warps that bring the input. Its rows are every third run of a tile. The part of a buffer that lies past
- * the tile's rows holds anything, which reaches only sums that are not stored. */
+/* One of the warps that bring the input. Eight lanes copy a line, so the warps together copy twelve rows at once. A
+ * lone warp is slow to issue instructions, and therefore a lane keeps its rows' sources in registers. The part of a
+ * buffer that lies past the tile's rows holds anything, which reaches only sums that are not stored. */
 template <typename Operands, int MAX_ROWS> struct row_fetcher {
-    static constexpr int RUNS = divide_up(MAX_ROWS, ROW_WARPS *RUN_ROWS), LANE_ROWS = divide_up(RUNS * RUN_ROWS, WARP);
+    static constexpr int PASS_ROWS = ROW_WARPS * WARP / LINE_VECTORS, PASSES = divide_up(MAX_ROWS, PASS_ROWS);
+    static_assert(SCALED_SLICES == LINE_VECTORS);
     buffer_ring<Operands> ring;
     const hopper_gemm &gemm;
-    int warp, lane;
-
-    /* The tile's row that is this warp's n-th. */
-    __device__ int row_of(int n) const {
-        return (n / RUN_ROWS * ROW_WARPS + warp) * RUN_ROWS + n % RUN_ROWS;
-    }
+    int first_row, vector; /* of this lane */
+    int rows;              /* of the tile, from the lane's first on */
+    unsigned sources[PASSES];
 
     __device__ void note_sources(const work_tile &tile) {
-        __syncwarp();
 #pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            int row = tile.first_row + min(row_of(i * WARP + lane), tile.rows - 1);
-            ring.memory.sources[warp][i * WARP + lane] = gemm.sources ? gemm.sources[row] : row;
+        for (int i = 0; i < PASSES; i++) {
+            int row = tile.first_row + first_row + i * PASS_ROWS;
+            sources[i] = gemm.sources && i * PASS_ROWS < rows ? gemm.sources[row] : row;
         }
-        __syncwarp();
     }
 
-    /* Eight lanes copy a line, and do so for four adjacent rows of each run. */
+    /* Each copy is one statement of PTX. Otherwise the compiler keeps every address and condition from slice to slice,
+     * and runs out of registers. */
     __device__ void gather(const work_tile &tile, int slice) {
-        int vector = lane % LINE_VECTORS, first = lane / LINE_VECTORS * 4;
-        int byte = slice * Operands::PANELS * LINE_BYTES + vector * sizeof(uint4);
-#pragma unroll 2
-        for (int run = 0; row_of(run * RUN_ROWS) < tile.rows; run++) {
-            uint4 sources = *(const uint4 *)&ring.memory.sources[warp][run * RUN_ROWS + first];
-            int row = row_of(run * RUN_ROWS) + first;
 #pragma unroll
-            for (int panel = 0; panel < Operands::PANELS; panel++) {
-                bool inside = byte + panel * LINE_BYTES < gemm.in_row_bytes;
-                const char *column = gemm.in + (inside ? byte + panel * LINE_BYTES : 0);
+        for (int panel = 0; panel < Operands::PANELS; panel++) {
+            int byte = (slice * Operands::PANELS + panel) * LINE_BYTES + vector * sizeof(uint4);
+            bool inside = byte < gemm.in_row_bytes;
+            const char *column = gemm.in + (inside ? byte : 0);
+            unsigned to =
+                shared_address(ring.panel(panel)) + first_row * LINE_BYTES + (vector ^ first_row % 8) * sizeof(uint4);
 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    uint4 *line = (uint4 *)ring.panel(panel) + (row + i) * LINE_VECTORS;
-                    if (row + i < tile.rows) {
-                        copy_async(line + (vector ^ (first + i) % 8),
-                                   column + (size_t)word_of(sources, i) * (unsigned)gemm.in_row_bytes, inside);
-                    }
+            for (int i = 0; i < PASSES; i++) {
+                if (i % (PASSES / 3) == 0 && i && i * PASS_ROWS >= tile.rows) {
+                    break;
                 }
+                asm volatile("{ .reg .pred has; .reg .b64 from; setp.lt.s32 has, %0, %1; mad.wide.u32 from, %2, %3, %4;"
+                             "@has cp.async.cg.shared.global [%5], [from], 16, %6; }" ::"r"(i * PASS_ROWS),
+                             "r"(rows), "r"(sources[i]), "r"(gemm.in_row_bytes), "l"(column),
+                             "r"((to ^ i % 2 * LINE_BYTES / 2) + i * PASS_ROWS * LINE_BYTES), "r"(inside ? 16 : 0)
+                             : "memory");
             }
         }
     }
@@ -163,49 +159,60 @@ template <typename Operands, int MAX_ROWS> struct row_fetcher {
         }
     }
 
-    __device__ void copy_scales(const work_tile &tile, int slice) {
-        const float *of_slice = gemm.in_scales + min(slice, gemm.in_blocks - 1);
+    /* The lanes of a row take the next slices, whose scales are adjacent in memory. */
+    __device__ void copy_scales(int slice, int end) {
+        const float *of_slice = gemm.in_scales + min(slice + vector, gemm.in_blocks - 1);
+        float *to = ring.row_scales(ring.row_scales_after(vector));
 #pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            if (int row = row_of(i * WARP + lane); row < tile.rows) {
-                copy_float_async(ring.row_scales() + place_of_row_scale(row),
-                                 of_slice + (size_t)ring.memory.sources[warp][i * WARP + lane] * gemm.in_blocks);
-            }
+        for (int i = 0; i < PASSES; i++) {
+            asm volatile("{ .reg .pred has; .reg .b64 from; setp.lt.s32 has, %0, %1; mad.wide.u32 from, %2, %3, %4;"
+                         "@has cp.async.ca.shared.global [%5], [from], 4; }" ::"r"(i * PASS_ROWS),
+                         "r"(slice + vector < end ? rows : 0), "r"(sources[i]),
+                         "r"(gemm.in_blocks * (int)sizeof(float)), "l"(of_slice),
+                         "r"(shared_address(to + place_of_row_scale(first_row + i % 4 * PASS_ROWS)) +
+                             i / 4 * 4 * PASS_ROWS * (int)sizeof(float))
+                         : "memory");
         }
     }
 };
 
 template <typename Operands, int MAX_ROWS>
-__device__ void fetch_rows(block_memory &memory, const hopper_gemm &gemm, const CUtensorMap *map, int warp) {
+__device__ void fetch_rows(block_memory &memory, const hopper_gemm &gemm, const CUtensorMap *map) {
+    int thread = threadIdx.x - WARP;
     bool lanes_copy = lanes_copy_rows<Operands>(gemm);
-    if (warp >= (lanes_copy ? gemm.row_warps() : 1)) {
+    if (!lanes_copy && thread >= WARP) {
         return;
     }
-    row_fetcher<Operands, MAX_ROWS> rows = {{memory, gemm}, gemm, warp, (int)threadIdx.x % WARP};
+    row_fetcher<Operands, MAX_ROWS> rows = {{memory, gemm}, gemm, thread / LINE_VECTORS, thread % LINE_VECTORS};
     int split = blockIdx.x % gemm.splits, first = gemm.first_slice(split), end = gemm.first_slice(split + 1);
+    /* With groups the next kernel starts only after the wait, which is what `are_settled` promises to later launches.
+     */
+    if (!gemm.groups.tiles) {
+        let_next_kernel_start();
+    }
     wait_for_inputs();
+    let_next_kernel_start();
     for (unsigned n = 0;; n++) {
         work_tile tile = memory.wait_for_tile(n);
         if (!tile.rows) {
             break;
         }
-        if (lanes_copy) {
-            rows.note_sources(tile);
-        }
+        rows.rows = tile.rows - rows.first_row;
+        rows.note_sources(tile);
 #pragma unroll 1
         for (int slice = first; slice < end; slice++, rows.ring.advance()) {
             rows.ring.wait_until_empty();
             if (gemm.sources) {
                 rows.gather(tile, slice);
-            } else if (warp == 0 && rows.lane == 0) {
+            } else if (thread == 0) {
                 rows.copy_boxes(tile, slice, map);
             }
-            if constexpr (Operands::QUANTIZED) {
-                rows.copy_scales(tile, slice);
+            if (Operands::QUANTIZED && (slice - first) % SCALED_SLICES == 0) {
+                rows.copy_scales(slice, end);
             }
             if (lanes_copy) {
                 rows.ring.filled().arrive_after_copies();
-            } else if (rows.lane == 0) {
+            } else if (thread == 0) {
                 rows.ring.filled().arrive();
             }
             __syncwarp();

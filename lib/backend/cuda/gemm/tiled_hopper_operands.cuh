@@ -43,7 +43,7 @@ struct bf16_operands {
         }
         wgmma_commit();
         wgmma_wait<0>();
-        ring.give_back(ring.at);
+        ring.give_back();
     }
 };
 
@@ -80,7 +80,7 @@ struct fp8_operands {
         }
         wgmma_commit();
         float of_band = ring.gemm.scales ? *(const float *)ring.band_scales(band) : 1;
-        const float4 *of_rows = (const float4 *)(ring.row_scales() + FIRST) + threadIdx.x % QUAD;
+        const float4 *of_rows = (const float4 *)(ring.row_scales(ring.row_scales_at) + FIRST) + threadIdx.x % QUAD;
         constexpr int RUNS = N / RUN_ROWS, EARLY = RUNS < 3 ? RUNS : 3;
         float4 scales[RUNS];
         auto load = [&](int run) {
@@ -115,7 +115,7 @@ struct fp8_operands {
             multiply_part<FIRST_PART, N - FIRST_PART>(sums, ring, band);
         }
         __syncwarp();
-        ring.give_back(ring.at);
+        ring.give_back();
     }
 };
 
@@ -142,7 +142,7 @@ __device__ void multiply_fragments(float (&sums)[TILES][4], Ring &ring, Fragment
         wgmma_wait<1>();
     }
     wgmma_wait<0>();
-    ring.give_back(ring.at);
+    ring.give_back();
 }
 
 /* FP8 weights that are widened for an input in bf16. A block's scale is applied as the sum of two bf16 numbers, so that

@@ -12,9 +12,10 @@ constexpr int GROUP_WEIGHT_ROWS = 64; /* that one warpgroup multiplies */
 constexpr int MULTIPLYING_GROUPS = HOPPER_WEIGHT_ROWS / GROUP_WEIGHT_ROWS;
 constexpr int TILE_BANDS = HOPPER_WEIGHT_ROWS / BAND;
 constexpr int LINE_BYTES = LINE * sizeof(bf16), LINE_VECTORS = LINE / VECTOR;
-constexpr int ROW_WARPS = 3;    /* that bring the input */
-constexpr int RUN_ROWS = 16;    /* those warps take turns at runs of so many rows */
-constexpr int STORED_ROWS = 32; /* that a warpgroup turns over at once */
+constexpr int ROW_WARPS = 3;     /* that bring the input */
+constexpr int RUN_ROWS = 16;     /* whose scales a lane loads at once; also the narrowest wgmma */
+constexpr int STORED_ROWS = 32;  /* that a warpgroup turns over at once */
+constexpr int SCALED_SLICES = 8; /* for which the rows' scales are fetched at once */
 constexpr int MAX_BUFFERS = 14;
 /* A tile takes at least one buffer, so its place is free again by the time that it comes round. */
 constexpr int ANNOUNCED_TILES = MAX_BUFFERS + 2;
@@ -31,14 +32,10 @@ struct hopper_gemm {
     int32_t rows, weight_rows, in_row_bytes, in_blocks;
     int32_t block_shift, blocks_across; /* of `scales` and `zeros` */
     int32_t tile_rows, box_rows, slices, splits;
-    int32_t buffers, buffer_bytes, scale_bytes;
+    int32_t buffers, buffer_bytes;
     tiled_epilogue epilogue;
     gate_function gate;
     bool reads_weights_once;
-
-    __device__ int row_warps() const {
-        return min(tile_rows / RUN_ROWS, ROW_WARPS);
-    }
 
     /* Of the slices, those from here to the next split's first belong to a block. */
     __device__ int first_slice(int split) const {
@@ -63,12 +60,12 @@ __device__ inline size_t weight_row_of(const hopper_gemm &gemm, const work_tile 
     return (size_t)tile.matrix * gemm.weight_rows + row;
 }
 
-/* The start of a block's shared memory. The buffers follow it, and then the scales of each buffer. */
+/* The start of a block's shared memory. The buffers follow it, then their bands' scales, and then the rows'. */
 struct __align__(SWIZZLE_ALIGN_BYTES) block_memory {
     uint4 results[MULTIPLYING_GROUPS][STORED_ROWS][LINE_VECTORS];
     phase_barrier filled[MAX_BUFFERS], emptied[MAX_BUFFERS], announced[ANNOUNCED_TILES];
+    phase_barrier summed[MULTIPLYING_GROUPS]; /* all splits' sums have arrived */
     work_tile tiles[ANNOUNCED_TILES];
-    int32_t sources[ROW_WARPS][divide_up(HOPPER_MAX_ROWS, ROW_WARPS * WARP) * WARP];
 
     __device__ void announce(int n, const work_tile &tile) {
         tiles[n % ANNOUNCED_TILES] = tile;
@@ -82,23 +79,30 @@ struct __align__(SWIZZLE_ALIGN_BYTES) block_memory {
 };
 
 /* One warp's way round the buffers. A buffer holds a slice of the columns: the tile's weights, and then its input as
- * panels of one swizzled line a row. Its scales are those of each band, and then those of the rows. */
+ * panels of one swizzled line a row. The scales of quantized rows arrive up to SCALED_SLICES - 1 slices early, so they
+ * have a longer ring of their own. */
 template <typename Operands> struct buffer_ring {
+    static constexpr int SCALE_BYTES = TILE_BANDS * Operands::BAND_SCALE_BYTES;
     block_memory &memory;
     const hopper_gemm &gemm;
-    int at = 0, lap = 0;
-    int start = 0, scales_start = gemm.buffers * gemm.buffer_bytes; /* of buffer `at`, in bytes after `memory` */
+    int at = 0, lap = 0, row_scales_at = 0;
+
+    /* The padding puts neighbouring slices in different banks. */
+    static __host__ __device__ int row_scale_bytes(int tile_rows) {
+        return Operands::QUANTIZED ? (tile_rows + 8) * sizeof(float) : 0;
+    }
 
     static int buffer_bytes(int tile_rows) {
         return Operands::WEIGHT_BYTES + Operands::PANELS * tile_rows * LINE_BYTES;
     }
 
-    static int scale_bytes(int tile_rows) {
-        return TILE_BANDS * Operands::BAND_SCALE_BYTES + (Operands::QUANTIZED ? tile_rows * (int)sizeof(float) : 0);
+    static int shared_bytes(int tile_rows, int buffers) {
+        return sizeof(block_memory) + buffers * (buffer_bytes(tile_rows) + SCALE_BYTES) +
+               (buffers + SCALED_SLICES - 1) * row_scale_bytes(tile_rows);
     }
 
     __device__ char *weights() const {
-        return (char *)(&memory + 1) + start;
+        return (char *)(&memory + 1) + at * gemm.buffer_bytes;
     }
 
     __device__ char *panel(int index) const {
@@ -106,11 +110,18 @@ template <typename Operands> struct buffer_ring {
     }
 
     __device__ char *band_scales(int band) const {
-        return (char *)(&memory + 1) + scales_start + band * Operands::BAND_SCALE_BYTES;
+        return (char *)(&memory + 1) + gemm.buffers * gemm.buffer_bytes + at * SCALE_BYTES +
+               band * Operands::BAND_SCALE_BYTES;
     }
 
-    __device__ float *row_scales() const {
-        return (float *)band_scales(TILE_BANDS);
+    __device__ int row_scales_after(int slices) const {
+        int place = row_scales_at + slices, places = gemm.buffers + SCALED_SLICES - 1;
+        return place < places ? place : place - places;
+    }
+
+    __device__ float *row_scales(int place) const {
+        return (float *)((char *)(&memory + 1) + gemm.buffers * (gemm.buffer_bytes + SCALE_BYTES) +
+                         place * row_scale_bytes(gemm.tile_rows));
     }
 
     __device__ phase_barrier &filled() const {
@@ -126,18 +137,16 @@ template <typename Operands> struct buffer_ring {
     }
 
     /* Each multiplying warp does so once it has read all that it needs of the buffer. */
-    __device__ void give_back(int buffer) const {
+    __device__ void give_back() const {
         if (threadIdx.x % WARP == 0) {
-            memory.emptied[buffer].arrive();
+            memory.emptied[at].arrive();
         }
     }
 
     __device__ void advance() {
-        start += gemm.buffer_bytes;
-        scales_start += gemm.scale_bytes;
+        row_scales_at = row_scales_after(1);
         if (++at == gemm.buffers) {
-            scales_start = start;
-            at = start = 0;
+            at = 0;
             lap++;
         }
     }

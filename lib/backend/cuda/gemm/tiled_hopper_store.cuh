@@ -6,8 +6,12 @@
 
 #include "lib/backend/cuda/gemm/tiled_hopper_ring.cuh"
 
-/* Of a split's sums in shared memory. The padding puts the lanes' floats in different banks. */
-constexpr int SPLIT_ROW_FLOATS = GROUP_WEIGHT_ROWS + 4;
+/* The compiler cannot move this, and so does not keep the epilogue's addresses in registers that the sums need. */
+__device__ inline unsigned thread_in_group() {
+    unsigned thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread % WARPGROUP;
+}
 
 /* What turns a lane's sums into y, for its top row and its bottom row. It is loaded long before it is needed. */
 struct row_terms {
@@ -15,11 +19,11 @@ struct row_terms {
     bf16 biases[2];
 
     __device__ row_terms(const hopper_gemm &gemm, const work_tile &tile, int band) {
-        size_t top = weight_row_of(gemm, tile, band * BAND + threadIdx.x % WARP / QUAD);
+        size_t top = weight_row_of(gemm, tile, band * BAND + thread_in_group() % WARP / QUAD);
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             factors[i] = gemm.factors ? gemm.factors[top + i * BAND / 2] : 1;
-            biases[i] = gemm.bias && blockIdx.x % gemm.splits == 0 ? gemm.bias[top + i * BAND / 2] : bf16{};
+            biases[i] = gemm.bias ? gemm.bias[top + i * BAND / 2] : bf16{};
         }
     }
 
@@ -27,6 +31,17 @@ struct row_terms {
         return fmaf(sums[i], factors[i / 2] * Operands::FACTOR, __bfloat162float(biases[i / 2]));
     }
 };
+
+/* What TILED_ADD adds to has usually left the L2 cache. A thread asks for a line of each of its rows. */
+__device__ inline void prefetch_output(const hopper_gemm &gemm, const work_tile &tile, int group) {
+    int column = (tile.first_group + group) * GROUP_WEIGHT_ROWS;
+    if (gemm.epilogue == TILED_ADD && column < gemm.weight_rows) {
+#pragma unroll 1
+        for (int row = thread_in_group(); row < tile.rows; row += WARPGROUP) {
+            prefetch_to_l2(gemm.out + (size_t)(tile.first_row + row) * gemm.weight_rows + column);
+        }
+    }
+}
 
 /* A thread's two vectors of y in each turn of 32 rows. With a gate they are a gate's and its `up`'s; otherwise they are
  * the same vector of two rows. The blocks of a split take the tile's rows in turn. */
@@ -38,8 +53,9 @@ struct output_share {
     uint4 old[2]; /* what TILED_ADD adds to, loaded a turn ahead */
 
     __device__ output_share(const hopper_gemm &gemm, const work_tile &tile, int group)
-        : gemm(gemm), gated(gemm.epilogue == TILED_GATED), thread(threadIdx.x % WARPGROUP),
-          width(gemm.weight_rows / (gated ? 2 * VECTOR : VECTOR)), split(blockIdx.x % gemm.splits),
+        : gemm(gemm), gated(gemm.epilogue == TILED_GATED), thread(thread_in_group()),
+          width(gemm.weight_rows / (gated ? 2 * VECTOR : VECTOR)),
+          split((blockIdx.x + group * (gemm.splits / 2)) % gemm.splits),
           rows((tile.first_group + group) * GROUP_WEIGHT_ROWS < gemm.weight_rows ? tile.rows : 0),
           start((uint4 *)gemm.out + (size_t)tile.first_row * width +
                 (tile.first_group + group) * (gated ? LINE_VECTORS / 2 : LINE_VECTORS) + vector(0)) {
@@ -50,13 +66,17 @@ struct output_share {
         return gated ? thread % (LINE_VECTORS / 2) + i * LINE_VECTORS / 2 : thread % LINE_VECTORS;
     }
 
+    __device__ int row_in_turn(int i) const {
+        return gated ? thread / (LINE_VECTORS / 2) : thread / LINE_VECTORS + i * STORED_ROWS / 2;
+    }
+
     __device__ int row(int turn, int i) const {
-        int within = gated ? thread / (LINE_VECTORS / 2) : thread / LINE_VECTORS + i * STORED_ROWS / 2;
-        return (turn * STORED_ROWS + within) * gemm.splits + split;
+        unsigned mine = turn * STORED_ROWS + row_in_turn(i);
+        return (mine / 8 * gemm.splits + split) * 8 + mine % 8;
     }
 
     __device__ bool has_turn(int turn) const {
-        return turn * STORED_ROWS * gemm.splits < rows;
+        return turn * STORED_ROWS * gemm.splits + split * 8 < rows;
     }
 
     __device__ void load_old(int turn) {
@@ -100,7 +120,7 @@ struct output_share {
 template <typename Operands, int TILES>
 __device__ void turn_over(uint4 (&y)[2], const float (&sums)[TILES][4], const row_terms &terms, int turn,
                           uint4 (&results)[STORED_ROWS][LINE_VECTORS], const output_share &share, int band) {
-    int lane = threadIdx.x % WARP, row = lane / 16 * 8 + lane % 8, vector = band % 4 * 2 + lane / 8 % 2;
+    int lane = share.thread % WARP, row = lane / 16 * 8 + lane % 8, vector = band % 4 * 2 + lane / 8 % 2;
 #pragma unroll
     for (int first = 0; first < TILES; first += STORED_ROWS / 8) {
         if (first == turn * STORED_ROWS / 8) {
@@ -115,54 +135,9 @@ __device__ void turn_over(uint4 (&y)[2], const float (&sums)[TILES][4], const ro
     sync_warpgroup(band / 4);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        y[i] = results[share.row(0, i)][share.vector(i) ^ share.row(0, i) % 8];
+        y[i] = results[share.row_in_turn(i)][share.vector(i) ^ share.row_in_turn(i) % 8];
     }
     sync_warpgroup(band / 4);
-}
-
-/* A block of a split has one tile, so its sums can take the place of the buffers once both warpgroups are done. */
-template <typename Operands, int TILES>
-__device__ void publish_split(float *split_sums, const float (&sums)[TILES][4], const row_terms &terms, int rows,
-                              int band) {
-    int lane = threadIdx.x % WARP;
-    float *mine = split_sums + lane % QUAD * 2 * SPLIT_ROW_FLOATS + band % 4 * BAND + lane / QUAD;
-    asm volatile("bar.sync %0, %1;" ::"n"(1 + MULTIPLYING_GROUPS), "n"(MULTIPLYING_GROUPS * WARPGROUP) : "memory");
-#pragma unroll
-    for (int t = 0; t < TILES; t++) {
-        if (t / 2 * 16 < rows) {
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                mine[(8 * t + i % 2) * SPLIT_ROW_FLOATS + i / 2 * BAND / 2] = terms.result<Operands>(sums[t], i);
-            }
-        }
-    }
-    sync_cluster();
-}
-
-/* In the order of the splits, whichever block does it. */
-__device__ inline void add_splits(uint4 (&y)[2], const float *split_sums, int turn, const output_share &share) {
-    float4 totals[4] = {};
-#pragma unroll 2
-    for (int split = 0; split < share.gemm.splits; split++) {
-        float4 parts[4] = {};
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            if (int row = share.row(turn, i / 2); row < share.rows) {
-                parts[i] = load_from_block(
-                    split_sums + row * SPLIT_ROW_FLOATS + share.vector(i / 2) * VECTOR + i % 2 * 4, split);
-            }
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            totals[i] = {totals[i].x + parts[i].x, totals[i].y + parts[i].y, totals[i].z + parts[i].z,
-                         totals[i].w + parts[i].w};
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        float4 low = totals[2 * i], high = totals[2 * i + 1];
-        y[i] = {pack_pair(low.x, low.y), pack_pair(low.z, low.w), pack_pair(high.x, high.y), pack_pair(high.z, high.w)};
-    }
 }
 
 template <typename Operands, int TILES>
@@ -179,12 +154,40 @@ __device__ void store_tile(block_memory &memory, const hopper_gemm &gemm, const 
         }
         return;
     }
-    float *split_sums = (float *)(&memory + 1) + group * gemm.tile_rows * SPLIT_ROW_FLOATS;
-    publish_split<Operands>(split_sums, sums, terms, tile.rows, band);
+    float4 *received =
+        (float4 *)(&memory + 1) + group * (gemm.tile_rows / 8 + gemm.splits - 1) * WARPGROUP + share.thread;
+    int octets = divide_up(share.rows, 8), me = blockIdx.x % gemm.splits;
+    meet_cluster();
+    int owner = group ? (gemm.splits - gemm.splits / 2) : 0, place = me, count = 0;
+#pragma unroll
+    for (int t = 0; t < TILES; t++) {
+        if (t < octets) {
+            send_to_block(received + place * WARPGROUP, sums[t], &memory.summed[group], owner);
+        }
+        owner = owner + 1 == gemm.splits ? 0 : owner + 1;
+        if (++count == gemm.splits)
+            count = 0, place += gemm.splits;
+    }
+    if (share.thread == 0) {
+        memory.summed[group].expect(divide_up(octets - share.split, gemm.splits) * gemm.splits * WARPGROUP *
+                                    sizeof(float4));
+        memory.summed[group].arrive();
+    }
+    memory.summed[group].wait_for_end_of(0);
 #pragma unroll 1
     for (int turn = 0; share.has_turn(turn); turn++) {
-        add_splits(y, split_sums, turn, share);
+        float totals[4][4] = {};
+#pragma unroll 2
+        for (int split = 0; split < gemm.splits; split++) {
+#pragma unroll
+            for (int t = 0; t < 4; t++) {
+                if (int first = (turn * 4 + t) * gemm.splits; first + share.split < octets) {
+                    float4 v = received[(first + split) * WARPGROUP];
+                    totals[t][0] += v.x, totals[t][1] += v.y, totals[t][2] += v.z, totals[t][3] += v.w;
+                }
+            }
+        }
+        turn_over<Operands>(y, totals, terms, 0, memory.results[group], share, band);
         share.store(turn, y);
     }
-    meet_cluster(); /* a block's shared memory ends with it */
 }

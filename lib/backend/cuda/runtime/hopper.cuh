@@ -105,25 +105,25 @@ __device__ inline void sync_warpgroup(int group) {
     asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
-/* All threads of the cluster that have not exited meet, and then see each other's writes. */
-__device__ inline void sync_cluster() {
-    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-/* The same without the writes, so that it does not wait for those to global memory. */
+/* All threads of the cluster that have not exited meet. It orders no memory, since that would wait for global memory.
+ */
 __device__ inline void meet_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/* What block `rank` of the cluster has at this place of its own shared memory. */
-__device__ inline float4 load_from_block(const float *place, int rank) {
-    float4 v;
-    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5;"
-                 "ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [there]; }"
-                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-                 : "r"(shared_address(place)), "r"(rank)
-                 : "memory");
-    return v;
+/* Stores at this place of block `rank` of the cluster, in the background, and counts the bytes on its `done`. */
+__device__ inline void send_to_block(float4 *place, const float (&v)[4], phase_barrier *done, int rank) {
+    asm volatile(
+        "{ .reg .b32 place, done; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [place], {%3,%4,%5,%6}, [done]; }" ::"r"(
+            shared_address(place)),
+        "r"(shared_address(done)), "r"(rank), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+        : "memory");
+}
+
+/* After barriers are initialised, and before meet_cluster lets other blocks use them. */
+__device__ inline void fence_barriers_for_cluster() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 /* The inverse of load_matrices_transposed. */
