@@ -4,36 +4,46 @@
 
 enum {
     ROUND_BITS = BAND_LOADS * 32 * 128, /* of weights, that a warp holds at once */
-    ONE_ROW_WARPS = 84,                 /* that are wanted on a multiprocessor, which holds 32 */
-    FEW_ROWS_WARPS = 16,                /* the same, of the kernel that takes twice the registers */
-    FEW_ROWS_BANDS = 2,
+    /* The warps for which a multiprocessor has registers. */
+    ONE_ROW_WARPS = 32,
+    FEW_ROWS_WARPS = 16,
+    /* With fewer, a block lasts so long that the last ones leave most of the device idle. */
+    LEAST_SPLITS = 4,
+    WIDEN_SPLITS = 6, /* two such blocks of a gate and its `up` fit a multiprocessor */
 };
 
-/* `runs` bands, or sets of `bands` that a warp takes together, are split until they fill the device. A band's warps
- * then get equally many rounds, as nearly as can be. */
-static band_plan plan_for(const matrix *weight, int32_t bands, int64_t runs, int32_t most_splits, int32_t warps) {
+/* A warp waits for each round's loads, so a band is done when the warp with the most rounds is. This gives the fewest
+ * warps, up to `most`, with which that is soonest. */
+static int32_t even_splits(const matrix *weight, int32_t bands, int32_t most) {
     int64_t bits = (int64_t)bands * FORMAT_BAND_ROWS * weight->columns * format_info_of(weight->format)->bits;
-    int64_t rounds = DIVIDE_UP(bits, ROUND_BITS), splits = MIN_OF(MAX_OF(warps / runs, 2), most_splits);
-    return (band_plan){.splits = (uint8_t)DIVIDE_UP(rounds, DIVIDE_UP(rounds, splits)), .parts = 1};
+    int64_t rounds = DIVIDE_UP(bits, ROUND_BITS);
+    return (int32_t)DIVIDE_UP(rounds, DIVIDE_UP(rounds, most));
 }
 
-static int64_t bands_of(const matrix *weight) {
-    return DIVIDE_UP(weight->rows, FORMAT_BAND_ROWS);
+/* The other kinds of matrices leave no registers for the sums of four bands. */
+static bool can_take_four_bands(const matrix *weight) {
+    return weight->format == FORMAT_FP8_ROWS || (weight->format == FORMAT_FP8_BLOCKS && weight->block_columns >= 64) ||
+           (weight->format == FORMAT_INT4 && !weight->scattered_blocks && weight->block_columns >= 128);
 }
 
-band_plan plan_dense_bands(const gemm_op *op, int32_t rows, int32_t multiprocessors) {
-    if (rows == 1) {
-        int32_t most_splits = op->epilogue == GEMM_GATED ? BAND_MAX_WARPS / 2 : BAND_MAX_WARPS;
-        return plan_for(&op->weight, 1, bands_of(&op->weight), most_splits, multiprocessors * ONE_ROW_WARPS);
-    }
-    return plan_for(&op->weight, FEW_ROWS_BANDS, DIVIDE_UP(bands_of(&op->weight), FEW_ROWS_BANDS), BAND_MAX_WARPS,
-                    multiprocessors * FEW_ROWS_WARPS);
+/* Every block reads all of the input. Four bands halve that traffic, and pay once they still give most multiprocessors
+ * a block. The blocks are then made small enough to be resident together. */
+band_plan choose_few_rows_plan(const matrix *weight, int32_t multiprocessors) {
+    bool is_tall = weight->rows / (4 * FORMAT_BAND_ROWS) >= multiprocessors * 3 / 4;
+    int32_t bands = is_tall && can_take_four_bands(weight) ? 4 : 2;
+    int32_t blocks_each = DIVIDE_UP(DIVIDE_UP(weight->rows, bands * FORMAT_BAND_ROWS), multiprocessors);
+    return (band_plan){bands, even_splits(weight, bands, MAX_OF(FEW_ROWS_WARPS / blocks_each, LEAST_SPLITS))};
 }
 
-band_plan plan_widen_pairs(const matrix *widen, int32_t pairs, int32_t multiprocessors) {
-    return plan_for(widen, 1, pairs * bands_of(widen), BAND_MAX_WARPS / 2, multiprocessors * ONE_ROW_WARPS);
+int32_t choose_one_row_splits(const matrix *weight, bool gated, int32_t multiprocessors) {
+    int32_t filling = multiprocessors * ONE_ROW_WARPS / DIVIDE_UP(weight->rows, FORMAT_BAND_ROWS);
+    return even_splits(weight, 1, MIN_OF(MAX_OF(filling, LEAST_SPLITS), BAND_MAX_WARPS / (gated ? 2 : 1)));
 }
 
-band_plan plan_down_pairs(const matrix *down, int32_t rows, int32_t chosen, int32_t multiprocessors) {
-    return plan_for(down, 1, bands_of(down) * rows * chosen, BAND_MAX_WARPS / chosen, multiprocessors * ONE_ROW_WARPS);
+int32_t choose_widen_splits(const matrix *widen) {
+    return even_splits(widen, 1, WIDEN_SPLITS);
+}
+
+int32_t choose_down_splits(const matrix *down, int32_t chosen) {
+    return even_splits(down, 1, BAND_MAX_WARPS / chosen);
 }

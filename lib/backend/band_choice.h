@@ -2,7 +2,7 @@
  * so that their tests run anywhere. Of a matrix they read only the format and the sizes. */
 #pragma once
 
-#include "lib/backend/operations.h"
+#include "lib/backend/formats.h"
 
 /* The sizes that the kernels are built for. */
 enum {
@@ -10,13 +10,15 @@ enum {
     BAND_MAX_WARPS = 16, /* of a block */
 };
 
+/* Of a block of the GEMM for few rows. */
 typedef struct {
-    uint8_t splits; /* the warps that take a band's rounds in turn */
-    uint8_t parts;
-    uint8_t variant;
+    int32_t bands;  /* 2 or 4, which each warp multiplies together */
+    int32_t splits; /* its warps */
 } band_plan;
 
-band_plan plan_dense_bands(const gemm_op *op, int32_t rows, int32_t multiprocessors);
-/* For the two kernels of cuda/moe/by_pairs.cu. */
-band_plan plan_widen_pairs(const matrix *widen, int32_t pairs, int32_t multiprocessors);
-band_plan plan_down_pairs(const matrix *down, int32_t rows, int32_t chosen, int32_t multiprocessors);
+band_plan choose_few_rows_plan(const matrix *weight, int32_t multiprocessors);
+/* Each of these gives the warps that take one band's rounds in turn: for the GEMM of one row, and for the two kernels
+ * of cuda/moe/by_pairs.cu. */
+int32_t choose_one_row_splits(const matrix *weight, bool gated, int32_t multiprocessors);
+int32_t choose_widen_splits(const matrix *widen);
+int32_t choose_down_splits(const matrix *down, int32_t chosen);

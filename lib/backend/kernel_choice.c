@@ -5,7 +5,7 @@
 #include "lib/base/mem.h"
 
 enum {
-    LOAD_BITS = 128,
+    LOAD_COLUMNS = 8,      /* of bf16 */
     ONE_ROW_THREADS = 256, /* a block is kept to this many by going deeper, for as long as it can */
     /* The portable tiled kernel decodes the weights once for each tile of rows. Beyond this, doing it once for cuBLASLt
      * is faster, though it writes them out. */
@@ -33,13 +33,12 @@ int32_t dequantized_slab_rows(const matrix *weight) {
     return (int32_t)MIN_OF(DIVIDE_UP(tiles, slabs) * SLAB_ROW_MULTIPLE, weight->rows);
 }
 
-bool gemm_kernel_streams(gemm_kernel kernel) {
-    return kernel == GEMM_BY_ONE_ROW || kernel == GEMM_BY_FEW_ROWS || kernel == GEMM_BY_BANDS_ONE_ROW ||
-           kernel == GEMM_BY_BANDS_FEW_ROWS;
-}
-
 static bool takes_one_row(gemm_kernel kernel) {
     return kernel == GEMM_BY_ONE_ROW || kernel == GEMM_BY_BANDS_ONE_ROW;
+}
+
+static bool streams(gemm_kernel kernel) {
+    return takes_one_row(kernel) || kernel == GEMM_BY_FEW_ROWS;
 }
 
 /* The GEMMs and the expanding kernels have SiLU's gate built in. Any other function is a pass of its own, so that they
@@ -50,19 +49,18 @@ static bool has_builtin_gate(const gemm_op *op) {
 
 /* 0 if the one-row GEMM cannot take the matrix. A gate needs two weight rows in each thread, which halves the depth. */
 static int32_t one_row_depth(const gemm_op *op) {
-    int64_t loads = (int64_t)op->weight.columns * format_info_of(op->weight.format)->bits / LOAD_BITS, depth = 1;
+    int64_t loads = op->weight.columns / LOAD_COLUMNS, depth = 1;
     while (depth < (has_builtin_gate(op) ? ONE_ROW_LOADS / 2 : ONE_ROW_LOADS) && depth * ONE_ROW_THREADS < loads) {
         depth *= 2;
     }
-    return loads <= depth * ONE_ROW_MAX_THREADS && op->weight.rows <= MAX_ROW_TERMS ? (int32_t)depth : 0;
+    return loads <= depth * ONE_ROW_MAX_THREADS ? (int32_t)depth : 0;
 }
 
-/* A matrix with at most a scale for each row is summed along whole rows, which is simpler than by bands. */
 static gemm_kernel choose_streaming(const gemm_op *op, int32_t rows) {
-    if (op->weight.format == FORMAT_BF16 || op->weight.format == FORMAT_FP8_ROWS) {
-        return rows == 1 && one_row_depth(op) ? GEMM_BY_ONE_ROW : GEMM_BY_FEW_ROWS;
+    if (rows > 1 || op->weight.rows > MAX_ROW_TERMS) {
+        return GEMM_BY_FEW_ROWS;
     }
-    return rows == 1 && op->weight.rows <= MAX_ROW_TERMS ? GEMM_BY_BANDS_ONE_ROW : GEMM_BY_BANDS_FEW_ROWS;
+    return op->weight.format == FORMAT_BF16 && one_row_depth(op) ? GEMM_BY_ONE_ROW : GEMM_BY_BANDS_ONE_ROW;
 }
 
 /* Sets the kernel, and the form in which that takes its input. */
@@ -95,8 +93,7 @@ static bool fuses_norm(const gemm_op *op, step_facts step, gemm_choice choice) {
     if (op->norm.kind != NORM_RMS || (step.adapted && !takes_one_row(choice.gemm))) {
         return false;
     }
-    return choice.quantizes_blocks ||
-           (gemm_kernel_streams(choice.gemm) && (choice.gemm != GEMM_BY_FEW_ROWS || step.rows <= FUSED_NORM_ROWS));
+    return choice.quantizes_blocks || streams(choice.gemm);
 }
 
 /* With adapters the gate must wait for their terms, which only a GEMM of one row is given. */
@@ -107,7 +104,7 @@ static bool gemm_gates(const gemm_op *op, step_facts step, gemm_kernel kernel) {
     if (kernel == GEMM_BY_HOPPER_TILES || kernel == GEMM_BY_PORTABLE_TILES) {
         return op->function == ACTIVATION_SILU || op->function == ACTIVATION_GELU_TANH;
     }
-    return gemm_kernel_streams(kernel) && has_builtin_gate(op);
+    return streams(kernel) && has_builtin_gate(op);
 }
 
 /* Splitting the columns occupies the device when the rows are too few to. */

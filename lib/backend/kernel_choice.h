@@ -9,7 +9,6 @@
 enum {
     ONE_ROW_LOADS = 8, /* of 16 bytes of weights, that a thread of the one-row GEMM holds */
     ONE_ROW_MAX_THREADS = 512,
-    FUSED_NORM_ROWS = 8,         /* with more, a norm in every block of a GEMM costs more than a pass of its own */
     MAX_ROW_TERMS = 1 << 19,     /* weight rows for which EXPAND_ONE has room */
     FEW_EXPANDED_ROWS = 256,     /* up to here the wait for an adapter's weights is all the cost of expanding */
     SHRINK_ROUND_COLUMNS = 1024, /* that a block of the shrinking kernel loads at once */
@@ -27,9 +26,8 @@ typedef struct {
 
 typedef enum {
     GEMM_BY_ONE_ROW,        /* gemm/one_row.cu */
-    GEMM_BY_FEW_ROWS,       /* gemm/few_rows.cu */
     GEMM_BY_BANDS_ONE_ROW,  /* gemm/bands_one_row.cu */
-    GEMM_BY_BANDS_FEW_ROWS, /* gemm/bands_few_rows.cu */
+    GEMM_BY_FEW_ROWS,       /* gemm/few_rows.cu */
     GEMM_BY_HOPPER_TILES,   /* gemm/tiled_hopper.cu */
     GEMM_BY_PORTABLE_TILES, /* the tiled kernel that every GPU runs */
     GEMM_BY_CUBLAS,         /* bf16 weights and input */
@@ -73,8 +71,6 @@ bool step_quantizes(step_facts step, const activation *rows);
 bool gemm_needs_dequantizing(weight_format format, bool input_has_codes);
 /* How many of a matrix's rows pass through the weight scratch at once. */
 int32_t dequantized_slab_rows(const matrix *weight);
-/* Whether the kernel is one of those that only stream the weights, for up to BACKEND_STREAMED_ROWS rows. */
-bool gemm_kernel_streams(gemm_kernel kernel);
 /* Of the operation's pointers it looks only at which are NULL. */
 gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_kernels);
 /* `peers_are_faster` is what the timing at start-up found for this many bytes. */

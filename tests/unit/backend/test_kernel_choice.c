@@ -1,3 +1,5 @@
+#include "lib/backend/band_choice.h"
+#include "lib/backend/experts.h"
 #include "lib/backend/kernel_choice.h"
 #include "lib/base/mem.h"
 #include "lib/base/str.h"
@@ -43,12 +45,10 @@ static const struct {
 } GEMMS[] = {
     {{QKV}, HOPPER(1), "one row at depth 2"},
     {{QKV}, HOPPER(2), "few rows"},
-    {{QKV}, HOPPER(8), "few rows"},
-    {{QKV}, HOPPER(9), "norm, few rows"},
-    {{QKV}, HOPPER(16), "norm, few rows"},
+    {{QKV}, HOPPER(16), "few rows"},
     {{QKV}, HOPPER(17), "norm, cublas"},
     {{GATE_UP}, HOPPER(1), "one row at depth 2"},
-    {{GATE_UP}, HOPPER(16), "norm, few rows"},
+    {{GATE_UP}, HOPPER(16), "few rows"},
     {{GATE_UP}, HOPPER(17), "norm, cublas, activate"},
     {{DOWN}, HOPPER(1), "one row at depth 8"},
     {{DOWN}, HOPPER(16), "few rows"},
@@ -60,9 +60,9 @@ static const struct {
     {{BF16(8, 2048)}, HOPPER(1), "one row at depth 1"},
     {{BF16(8, 2056)}, HOPPER(1), "one row at depth 2"},
     {{BF16(8, 32768)}, HOPPER(1), "one row at depth 8"},
-    {{BF16(8, 32776)}, HOPPER(1), "few rows"},
+    {{BF16(8, 32776)}, HOPPER(1), "bands for one row"},
     {{BF16(16, 16384), GATED}, HOPPER(1), "one row at depth 4"},
-    {{BF16(16, 16392), GATED}, HOPPER(1), "few rows"},
+    {{BF16(16, 16392), GATED}, HOPPER(1), "bands for one row"},
     {{BF16(16, 16392), GATED, GELU}, HOPPER(1), "one row at depth 8, activate"},
     {{BF16(524288, 64)}, HOPPER(1), "one row at depth 1"},
     {{BF16(524296, 64), RMS}, ADAPTED(1), "norm, few rows, shrink in 1, expand few"},
@@ -76,12 +76,12 @@ static const struct {
     {{DOWN}, ADAPTED(4096), "cublas, shrink in 1, expand many"},
     {{BF16(8, 28672)}, ADAPTED(2), "few rows, shrink in 16, expand few"},
 
-    {{FP8_GATE_UP}, HOPPER(1), "one row at depth 1"},
-    {{FP8_GATE_UP}, HOPPER(16), "norm, few rows"},
+    {{FP8_GATE_UP}, HOPPER(1), "bands for one row"},
+    {{FP8_GATE_UP}, HOPPER(16), "few rows"},
     {{FP8_GATE_UP}, HOPPER(17), "norm to codes, cublas fp8, activate to codes"},
     {{FP8_GATE_UP, GELU}, HOPPER(17), "norm to codes, cublas fp8, activate to codes"},
     {{FP8_GATE_UP}, ADAPTED(17), "norm, norm to codes, cublas fp8, shrink in 4, expand few, quantize"},
-    {{FP8_DOWN}, HOPPER(1), "one row at depth 4"},
+    {{FP8_DOWN}, HOPPER(1), "bands for one row"},
     {{FP8_DOWN}, HOPPER(17), "cublas fp8"},
     {{FP8(65536, 64), RMS, GATED, FEEDS_FP8}, HOPPER(17), "norm to codes, cublas fp8, activate to codes"},
     {{FP8(65568, 64), RMS, GATED, FEEDS_FP8}, HOPPER(17), "norm to codes, cublas fp8, activate, quantize"},
@@ -90,26 +90,26 @@ static const struct {
     {{BF16(64, 64), .in = {CODES}}, HOPPER(17), "cublas"},
 
     /* The general path: on a GPU without the FP8 GEMM, without codes, and for a format that nothing streams. */
-    {{FP8_GATE_UP}, AMPERE(16), "norm, few rows"},
+    {{FP8_GATE_UP}, AMPERE(16), "few rows"},
     {{FP8_GATE_UP}, AMPERE(17), "norm, portable tiles"},
     {{FP8_GATE_UP}, AMPERE(129), "norm, dequantize, activate"},
     {{FP8_DOWN}, AMPERE(129), "dequantize"},
-    {{FP8(4096, 4096)}, HOPPER(1), "one row at depth 1"},
+    {{FP8(4096, 4096)}, HOPPER(1), "bands for one row"},
     {{FP8(4096, 4096)}, HOPPER(129), "dequantize"},
     {{.weight = {.format = FORMAT_F16, .rows = 64, .columns = 64}, RMS}, ADAPTED(1),
      "norm, dequantize, shrink in 1, expand few"},
 
     {{INT4(28672, 4096), RMS, GATED}, TILES(1), "bands for one row"},
-    {{INT4(28672, 4096), RMS, GATED}, AMPERE(2), "bands for few rows"},
-    {{INT4(28672, 4096), RMS, GATED, GELU}, AMPERE(16), "bands for few rows, activate"},
+    {{INT4(28672, 4096), RMS, GATED}, AMPERE(2), "few rows"},
+    {{INT4(28672, 4096), RMS, GATED, GELU}, AMPERE(16), "few rows, activate"},
     {{INT4(28672, 4096), RMS, GATED, GELU}, AMPERE(128), "norm, portable tiles"},
     {{INT4(28672, 4096), RMS, GATED}, AMPERE(129), "norm, dequantize, activate"},
     {{INT4(28672, 4096), RMS, GATED}, TILES(64), "norm, hopper tiles"},
     {{INT4(28672, 4096), RMS, GATED, .function = ACTIVATION_GELU}, TILES(64), "norm, hopper tiles, activate"},
     {{INT4(28672, 4096), RMS, GATED}, ADAPTED(1), "bands for one row, shrink in 4, expand one"},
-    {{INT4(28672, 4096), RMS, GATED}, ADAPTED(2), "norm, bands for few rows, shrink in 4, expand few"},
+    {{INT4(28672, 4096), RMS, GATED}, ADAPTED(2), "norm, few rows, shrink in 4, expand few"},
     {{INT4(28672, 4096), RMS, GATED, GELU}, ADAPTED_TILES(64), "norm, hopper tiles, shrink in 4, expand few, activate"},
-    {{INT4(524352, 64)}, ADAPTED(1), "bands for few rows, shrink in 1, expand few"},
+    {{INT4(524352, 64)}, ADAPTED(1), "few rows, shrink in 1, expand few"},
     {{INT4(4096, 4096), LAYER}, TILES(1), "norm, bands for one row"},
     {{.weight = {.format = FORMAT_INT4, .rows = 64, .columns = 256, .scattered_blocks = 2}}, TILES(64), "portable tiles"},
     {{HEAD}, TILES(64), "norm, cublas"},
@@ -135,9 +135,8 @@ static const struct {
 // clang-format on
 
 static void describe(strbuf *out, gemm_choice choice) {
-    static const char *const KERNELS[] = {
-        "one row",        "few rows", "bands for one row", "bands for few rows", "hopper tiles",
-        "portable tiles", "cublas",   "cublas fp8",        "dequantize"};
+    static const char *const KERNELS[] = {"one row", "bands for one row", "few rows",  "hopper tiles", "portable tiles",
+                                          "cublas",  "cublas fp8",        "dequantize"};
     static const char *const EXPANSIONS[] = {"", ", expand one", ", expand few", ", expand many"};
     static const char *const FINISHES[] = {"", ", activate", ", activate to codes", ", finish logits"};
     strbuf_printf(out, "%s%s%s%s", choice.norms_to_values ? "norm, " : "",
@@ -170,6 +169,42 @@ START_TEST(a_large_matrix_is_dequantized_in_even_slabs) {
 }
 END_TEST
 
+// clang-format off
+static const struct {
+    gemm_op op;
+    int32_t one_row_splits;
+    band_plan few_rows;
+} SPLITS[] = {
+    {{INT4(6144, 4096)}, 8, {2, 8}},
+    {{INT4(28672, 4096), GATED}, 4, {4, 4}},
+    {{INT4(4096, 14336)}, 14, {2, 14}}, /* 16 warps would be no sooner done with 28 or 56 rounds */
+    {{INT4(64, 64)}, 1, {2, 1}},
+    {{FP8(7168, 4096), GATED}, 8, {4, 16}},
+    {{BF16(28672, 4096), GATED}, 4, {2, 4}},
+    {{BF16(16, 1 << 20), GATED}, 8, {2, 16}},
+};
+// clang-format on
+
+START_TEST(a_band_is_split_until_an_h100_is_full) {
+    const gemm_op *op = &SPLITS[_i].op;
+    ck_assert_int_eq(choose_one_row_splits(&op->weight, op->epilogue == GEMM_GATED, 132), SPLITS[_i].one_row_splits);
+    band_plan plan = choose_few_rows_plan(&op->weight, 132);
+    ck_assert_int_eq(plan.bands, SPLITS[_i].few_rows.bands);
+    ck_assert_int_eq(plan.splits, SPLITS[_i].few_rows.splits);
+}
+END_TEST
+
+START_TEST(the_pairs_of_a_row_fit_one_block) {
+    matrix gpt_oss = {.format = FORMAT_MXFP4, .rows = 2880, .columns = 2880};
+    ck_assert_int_eq(choose_widen_splits(&gpt_oss), 6);
+    ck_assert_int_eq(choose_down_splits(&gpt_oss, 4), 3);
+    for (int32_t chosen = 1; chosen <= EXPERTS_MAX_CHOSEN; chosen++) {
+        int32_t splits = choose_down_splits(&gpt_oss, chosen);
+        ck_assert(splits >= 1 && splits * chosen <= BAND_MAX_WARPS);
+    }
+}
+END_TEST
+
 START_TEST(a_reduce_gets_its_method) {
     reduce_op op = {.residual = &memory, .width = 16384}, wide = {.width = 16392}, sum_alone = {.width = 8};
     ck_assert_int_eq(choose_reduce(&op, 32, 2, true), REDUCE_BY_PEERS);
@@ -188,6 +223,8 @@ Suite *unit_suite(void) {
     TCase *tests = tcase_create("shapes");
     tcase_add_loop_test(tests, a_gemm_gets_its_kernels, 0, COUNT_OF(GEMMS));
     tcase_add_test(tests, a_large_matrix_is_dequantized_in_even_slabs);
+    tcase_add_loop_test(tests, a_band_is_split_until_an_h100_is_full, 0, COUNT_OF(SPLITS));
+    tcase_add_test(tests, the_pairs_of_a_row_fit_one_block);
     tcase_add_test(tests, a_reduce_gets_its_method);
     suite_add_tcase(suite, tests);
     return suite;

@@ -10,8 +10,7 @@ struct gemm_arguments {
     void *out;
     const void *in;
     struct {
-        const void *data, *scales;
-        weight_format format;
+        const void *data;
         int32_t rows, columns;
     } weight;
     norm_params norm;
@@ -21,8 +20,7 @@ struct gemm_arguments {
     adapter_site adapters;
 
     explicit gemm_arguments(const gemm_op *op)
-        : out(op->out.values), in(op->in.values), weight{op->weight.data, op->weight.scales, op->weight.format,
-                                                         op->weight.rows, op->weight.columns},
+        : out(op->out.values), in(op->in.values), weight{op->weight.data, op->weight.rows, op->weight.columns},
           norm(op->norm), bias(op->bias), epilogue(op->epilogue), out_width(gemm_out_width(op)),
           adapters(op->adapters) {}
 };

@@ -1,12 +1,17 @@
-/* The GEMM of one row with a matrix that has scales along its rows. A block takes one band, or in a gated GEMM a band
- * of the gate and the same band of `up`. Each band's warps split its columns as bands.cuh shows, and the first warp
- * adds their sums in order. */
+/* The GEMM of one row with a quantized matrix, or with one in bf16 that is too wide for one_row.cu. A block takes one
+ * band, or in a gated GEMM a band of the gate and the same band of `up`. Each band's warps split its columns as
+ * bands.cuh shows, and the first warp adds their sums in order. */
 #include "lib/backend/cuda/gemm/bands.cuh"
 
 namespace {
 
+/* With the first a multiprocessor holds 32 warps. The other formats would spill, which costs more than four warps. */
+constexpr int registers_for(weight_format format) {
+    return format == FORMAT_FP8_BLOCKS || format == FORMAT_MXFP4 || format == FORMAT_INT8 ? 72 : 64;
+}
+
 template <typename Reader>
-__global__ void MAX_REGISTERS(LONE_ROW_REGISTERS)
+__global__ void MAX_REGISTERS(registers_for(Reader::OF_FORMAT))
     bands_one_row(band_gemm op, const batch_output *gather, const row_term *terms) {
     using product = lone_row_product<Reader>;
     extern __shared__ uint4 staged[];
@@ -15,7 +20,7 @@ __global__ void MAX_REGISTERS(LONE_ROW_REGISTERS)
     __shared__ row_term adapted[WARP];
     __shared__ uint4 residual[BAND / VECTOR];
     let_next_kernel_start();
-    int warp = warp_index(), splits = op.weight.plan.splits, split = warp < splits ? warp : warp - splits;
+    int warp = warp_index(), splits = op.weight.splits, split = warp < splits ? warp : warp - splits;
     product mine;
     int first_row = blockIdx.x * BAND + (warp < splits ? 0 : op.out_width());
     mine.round.start(op.weight, 0, first_row, split);
@@ -68,13 +73,13 @@ __global__ void MAX_REGISTERS(LONE_ROW_REGISTERS)
 
 } // namespace
 
-cudaError_t launch_bands_one_row(const gemm_op *op, band_plan plan, const batch_output *gather, const row_term *terms,
+cudaError_t launch_bands_one_row(const gemm_op *op, int32_t splits, const batch_output *gather, const row_term *terms,
                                  kernel_queue *queue) {
-    int warps = plan.splits * (op->epilogue == GEMM_GATED ? 2 : 1);
+    int warps = splits * (op->epilogue == GEMM_GATED ? 2 : 1);
     return with_reader(op->weight, [&](auto reader) {
         using Reader = decltype(reader);
         return launch(bands_one_row<Reader>, divide_up(gemm_out_width(op), BAND), warps * WARP,
-                      warps * sizeof(typename lone_row_product<Reader>::staging), queue, band_gemm(op, plan), gather,
+                      warps * sizeof(typename lone_row_product<Reader>::staging), queue, band_gemm(op, splits), gather,
                       terms);
     });
 }

@@ -74,15 +74,14 @@ static status multiply(backend *self, const gemm_op *op, const gemm_launch *job)
     case GEMM_BY_ONE_ROW:
         CUDA_TRY(launch_gemm_one_row(op, job->choice.depth, job->gather, terms, &self->queue));
         return STATUS_OK;
-    case GEMM_BY_FEW_ROWS:
-        CUDA_TRY(launch_gemm_few_rows(op, job->rows, job->gather, &self->queue));
+    case GEMM_BY_BANDS_ONE_ROW: {
+        int32_t splits = choose_one_row_splits(&op->weight, op->epilogue == GEMM_GATED, self->queue.multiprocessors);
+        CUDA_TRY(launch_bands_one_row(op, splits, job->gather, terms, &self->queue));
         return STATUS_OK;
-    case GEMM_BY_BANDS_ONE_ROW:
-    case GEMM_BY_BANDS_FEW_ROWS: {
-        bool is_lone = job->choice.gemm == GEMM_BY_BANDS_ONE_ROW;
-        band_plan plan = plan_dense_bands(op, job->rows, self->queue.multiprocessors);
-        CUDA_TRY(is_lone ? launch_bands_one_row(op, plan, job->gather, terms, &self->queue)
-                         : launch_bands_few_rows(op, plan, job->rows, job->gather, &self->queue));
+    }
+    case GEMM_BY_FEW_ROWS: {
+        band_plan plan = choose_few_rows_plan(&op->weight, self->queue.multiprocessors);
+        CUDA_TRY(launch_gemm_few_rows(op, plan, job->rows, job->gather, &self->queue));
         return STATUS_OK;
     }
     case GEMM_BY_HOPPER_TILES:
@@ -114,7 +113,7 @@ static status multiply_adapted(backend *self, const gemm_op *op, const gemm_laun
     bare.bias = NULL;
     /* The library's kernels empty the cache, and let nothing overlap them. After them, expanding at least overlaps
      * shrinking. A streaming GEMM does neither, and hides its own start behind the shrinking. */
-    bool is_streamed = gemm_kernel_streams(job->choice.gemm);
+    bool is_streamed = job->choice.gemm == GEMM_BY_FEW_ROWS;
     TRY(is_streamed ? STATUS_OK : multiply(self, &bare, job));
     CUDA_TRY(launch_shrink(op, job->gather, job->adapted, job->shrunk, &self->queue));
     TRY(is_streamed ? multiply(self, &bare, job) : STATUS_OK);

@@ -12,6 +12,8 @@
 
 namespace {
 
+constexpr int REGISTERS = 72; /* with 64, more warps fit, but the tiles of each overlap less */
+
 /* What both kernels are given of an experts_op. */
 struct pair_gemm {
     band_matrix weight;
@@ -34,13 +36,12 @@ struct pair_gemm {
 };
 
 /* The grid is [bands of the gate, chosen, rows]. */
-template <typename Reader>
-__global__ void MAX_REGISTERS(LONE_ROW_REGISTERS) widen_pairs(pair_gemm op, gate_function gate) {
+template <typename Reader> __global__ void MAX_REGISTERS(REGISTERS) widen_pairs(pair_gemm op, gate_function gate) {
     using product = lone_row_product<Reader>;
     extern __shared__ uint4 staged[];
     __shared__ float of_warp[BAND_MAX_WARPS][BAND];
     __shared__ band_finish<Reader> finishes[2];
-    int warp = warp_index(), splits = op.weight.plan.splits, split = warp < splits ? warp : warp - splits;
+    int warp = warp_index(), splits = op.weight.splits, split = warp < splits ? warp : warp - splits;
     int pair = blockIdx.z * op.chosen + blockIdx.y, width = op.weight.rows / 2;
     wait_for_inputs();
     int expert = op.held_expert(pair);
@@ -79,15 +80,14 @@ __global__ void MAX_REGISTERS(LONE_ROW_REGISTERS) widen_pairs(pair_gemm op, gate
 
 /* The grid is [bands, rows]. A block's warps are [chosen, splits]. */
 template <typename Reader>
-__global__ void MAX_REGISTERS(LONE_ROW_REGISTERS) down_pairs(pair_gemm op, const float *route_weights, bool adds) {
+__global__ void MAX_REGISTERS(REGISTERS) down_pairs(pair_gemm op, const float *route_weights, bool adds) {
     using product = lone_row_product<Reader>;
     extern __shared__ uint4 staged[];
     __shared__ float of_warp[BAND_MAX_WARPS][BAND];
     __shared__ band_finish<Reader> finishes[BAND_MAX_WARPS];
     __shared__ uint4 residual[BAND / VECTOR];
     let_next_kernel_start();
-    int warp = warp_index(), split = warp % op.weight.plan.splits,
-        pair = blockIdx.y * op.chosen + warp / op.weight.plan.splits;
+    int warp = warp_index(), split = warp % op.weight.splits, pair = blockIdx.y * op.chosen + warp / op.weight.splits;
     int expert = op.held_expert(pair), first_row = blockIdx.x * BAND;
     product mine;
     if (expert >= 0) {
@@ -128,12 +128,12 @@ __global__ void MAX_REGISTERS(LONE_ROW_REGISTERS) down_pairs(pair_gemm op, const
 cudaError_t launch_widen_pairs(const experts_op *op, int32_t rows, void *gated, kernel_queue *queue) {
     static_assert((int)EXPERTS_MAX_CHOSEN <= BAND_MAX_WARPS);
     int chosen = op->routes.chosen;
-    band_plan plan = plan_widen_pairs(&op->widen, rows * chosen, queue->multiprocessors);
-    pair_gemm gemm = {{op->widen, plan}, op->routes.experts, op->in,   gated,
-                      op->widen_bias,    op->first_expert,   op->held, chosen};
+    int splits = choose_widen_splits(&op->widen);
+    pair_gemm gemm = {{op->widen, splits}, op->routes.experts, op->in,   gated,
+                      op->widen_bias,      op->first_expert,   op->held, chosen};
     return with_reader(op->widen, [&](auto reader) {
         using Reader = decltype(reader);
-        int warps = 2 * plan.splits;
+        int warps = 2 * splits;
         return launch(widen_pairs<Reader>, dim3(divide_up(op->widen.rows / 2, BAND), chosen, rows), warps * WARP,
                       warps * sizeof(typename lone_row_product<Reader>::staging), queue, gemm, op->gate);
     });
@@ -141,12 +141,12 @@ cudaError_t launch_widen_pairs(const experts_op *op, int32_t rows, void *gated, 
 
 cudaError_t launch_down_pairs(const experts_op *op, int32_t rows, const void *gated, kernel_queue *queue) {
     int chosen = op->routes.chosen;
-    band_plan plan = plan_down_pairs(&op->down, rows, chosen, queue->multiprocessors);
-    pair_gemm gemm = {{op->down, plan}, op->routes.experts, gated,    op->out,
-                      op->down_bias,    op->first_expert,   op->held, chosen};
+    int splits = choose_down_splits(&op->down, chosen);
+    pair_gemm gemm = {{op->down, splits}, op->routes.experts, gated,    op->out,
+                      op->down_bias,      op->first_expert,   op->held, chosen};
     return with_reader(op->down, [&](auto reader) {
         using Reader = decltype(reader);
-        int warps = chosen * plan.splits;
+        int warps = chosen * splits;
         return launch(down_pairs<Reader>, dim3(divide_up(op->down.rows, BAND), rows), warps * WARP,
                       warps * sizeof(typename lone_row_product<Reader>::staging), queue, gemm, op->routes.weights,
                       op->adds);

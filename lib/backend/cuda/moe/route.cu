@@ -148,7 +148,7 @@ template <int SHARE> __global__ void __launch_bounds__(MAX_THREADS) route_row(ro
     }
 }
 
-/* The warps split the columns, as in few_rows.cu. Afterwards each has one row. */
+/* The warps split the columns. Afterwards each has one row. */
 template <int SHARE> __global__ void __launch_bounds__(TILE_ROWS *WARP, 2) route_tile(route_arguments op) {
     constexpr int WARPS = TILE_ROWS, ROUND = WARPS * DEPTH * QUAD;
     static_assert(WARPS <= CHOOSING_WARPS);

@@ -104,15 +104,13 @@ cudaError_t launch_embed(const embed_op *op, const device_batch *step, kernel_qu
 
 /* A GEMM with its RMSNorm, if it has one, and its epilogue, which is not GEMM_ACTIVATED. They gate only by SiLU, and
  * neither scale nor cap logits. `gather`, if not NULL, gives the input row of each of the `rows`. `terms` are those of
- * launch_expand_one, or NULL. */
+ * launch_expand_one, or NULL. The first takes only bf16 weights. */
 cudaError_t launch_gemm_one_row(const gemm_op *op, int32_t depth, const batch_output *gather, const row_term *terms,
                                 kernel_queue *queue);
-cudaError_t launch_gemm_few_rows(const gemm_op *op, int32_t rows, const batch_output *gather, kernel_queue *queue);
-/* The same for the quantized formats. */
-cudaError_t launch_bands_one_row(const gemm_op *op, band_plan plan, const batch_output *gather, const row_term *terms,
+cudaError_t launch_bands_one_row(const gemm_op *op, int32_t splits, const batch_output *gather, const row_term *terms,
                                  kernel_queue *queue);
-cudaError_t launch_bands_few_rows(const gemm_op *op, band_plan plan, int32_t rows, const batch_output *gather,
-                                  kernel_queue *queue);
+cudaError_t launch_gemm_few_rows(const gemm_op *op, band_plan plan, int32_t rows, const batch_output *gather,
+                                 kernel_queue *queue);
 /* A whole experts_op without adapters, of a rank that holds some expert. The second must directly follow the first,
  * which leaves it gated[rows * chosen, width]. */
 cudaError_t launch_widen_pairs(const experts_op *op, int32_t rows, void *gated, kernel_queue *queue);
