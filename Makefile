@@ -134,8 +134,11 @@ test-long: export LOCKSTEP_LONG := 1
 test-long: test test-clients test-quantizers
 	@$(MAKE) --no-print-directory test-sanitize LOCKSTEP_LONG=
 
-test-clients test-quantizers: test-%: $(TEST_PACKAGES) .venv/%/installed
-	LOCKSTEP_BUILD=$(BUILD) .venv/$*/bin/python -m pytest tests/$* $(ARGS)
+test-clients: $(TEST_PACKAGES) .venv/clients/installed
+	LOCKSTEP_BUILD=$(BUILD) .venv/clients/bin/python -m pytest tests/clients $(ARGS)
+
+test-quantizers: $(TEST_PACKAGES) .venv/quantizers/installed
+	LOCKSTEP_BUILD=$(BUILD) .venv/quantizers/bin/python -m pytest tests/quantizers $(ARGS)
 
 test-sanitize:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CUDA_HOME=

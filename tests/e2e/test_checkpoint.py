@@ -84,14 +84,17 @@ def as_transformers_reads(folder: Path) -> Json:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     layers = model.model.layers
-    attention, mlp, norm = layers[0].self_attn, layers[0].mlp, model.model.norm
-    shared_window = config.sliding_window if config.model_type in ("mistral", "phi3") else None
+    attention, mlp, norm = layers[0].self_attn, getattr(layers[0], "mlp", None), model.model.norm
+    shared_window = config.sliding_window if config.model_type in ("mistral", "mixtral", "phi3") else None
     projections = [module for name, module in attention.named_children() if name.endswith("_proj") and name != "o_proj"]
     queries = attention.o_proj.in_features
-    return ropes_of(model) | {
+    found = ropes_of(model)
+    if hasattr(mlp, "down_proj"):  # and not experts
+        found |= {"mlp_size": mlp.down_proj.in_features, "mlp_bias": mlp.down_proj.bias is not None}
+        found["gates_by_gelu"] = "GELU" in str(mlp)
+    return found | {
         "layers": len(layers),
         "hidden_size": attention.o_proj.out_features,
-        "mlp_size": mlp.down_proj.in_features,
         "vocab_size": model.lm_head.out_features,
         "q_heads": queries // attention.head_dim,
         "kv_heads": (sum(module.out_features for module in projections) - queries) // (2 * attention.head_dim),
@@ -99,14 +102,12 @@ def as_transformers_reads(folder: Path) -> Json:
         "tied_head": model.lm_head.weight is model.model.embed_tokens.weight,
         "qkv_bias": projections[0].bias is not None,
         "o_bias": attention.o_proj.bias is not None,
-        "mlp_bias": mlp.down_proj.bias is not None,
         "qk_norm": hasattr(attention, "q_norm"),
         "windows": [getattr(layer.self_attn, "sliding_window", shared_window) or 0 for layer in layers],
         "norm_epsilon": float(np.float32(getattr(norm, "eps", None) or norm.variance_epsilon)),
         "score_scale": pytest.approx(attention.scaling, rel=ROPE_TOLERANCE),
         "score_cap": getattr(config, "attn_logit_softcapping", None) or 0,
         "logit_cap": getattr(config, "final_logit_softcapping", None) or 0,
-        "gates_by_gelu": "GELU" in str(mlp),
         "weight_type": {torch.bfloat16: "bf16", torch.float16: "f16"}.get(config.dtype, "f32"),
     }
 
@@ -121,10 +122,16 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
 
 CONFIGS: dict[str, Config] = {
     **{f"{family}-all-defaults": {"model_type": family} for family in ARCHITECTURES},
+    # Its own defaults give heads of 42, half of which no rope can turn.
+    "glm4_moe-all-defaults": {"model_type": "glm4_moe", "head_dim": 128},
     **{
         f"{family}-bias-and-window-keys": make_config(family, {"attention_bias": True, "mlp_bias": True, **FOUR_LAYERS})
         for family in ARCHITECTURES
     },
+    # Lockstep folds this multiplier into the norms' epsilon, which then differs from transformers'.
+    "granitemoe-bias-and-window-keys": make_config(
+        "granitemoe", {"attention_bias": True, "residual_multiplier": 1.0, **FOUR_LAYERS}
+    ),
     "tied": make_config("qwen2", {"tie_word_embeddings": True}),
     "head-dim-wins": make_config("mistral", {"hidden_size": 640, "head_dim": 128}),
     "head-dim-null": make_config("mistral", {"hidden_size": 256, "head_dim": None}),
@@ -440,7 +447,7 @@ HOSTILE_HEADERS: dict[str, tuple[Callable[[], bytes], str]] = {
     "array": (lambda: framed(b"[]"), "does not start with a header"),
     "not-utf8": (lambda: framed(b'{"\xff": 1}'), "not UTF-8"),
     "deep": (lambda: framed(b'{"a":' * 100_000), "nested"),
-    "wide": (lambda: framed(b'{"a": [' + b"0," * 2_000_000 + b"0]}"), "more than 1048576 values"),
+    "wide": (lambda: framed(b'{"a": [' + b"0," * 3_000_000 + b"0]}"), "more than 2097152 values"),
     "no-object": (lambda: framed(b'{"a": 1}'), "malformed"),
     "overlap": (lambda: framed(b'{"a": %b, "b": %b}' % (EIGHT_BYTES, EIGHT_BYTES)), "does not start where"),
     "hole": (lambda: one_tensor(shape=[1], data_offsets=[4, 8]), "does not start where"),

@@ -114,9 +114,9 @@ def test_damaged_tensors_are_refused_by_name(stored: Path, tmp_path: Path) -> No
     norm = "model.norm.weight"
     cases: list[tuple[Callable[[Matrices], object], str]] = [
         (lambda held: held.pop(scales), f"lack the tensor {scales}"),
-        (lambda held: held.update({scales: torch.ones(2, 1)}), f"{scales} has 2 x 1 scales for 256 rows"),
+        (lambda held: held.update({scales: torch.ones(2, 1)}), f"{scales} has shape [2, 1] for 256 outputs"),
         (lambda held: held.update({scales: torch.ones(256, 4)}), "not per block"),
-        (lambda held: held.update({scales: torch.ones(0)}), "has 0 x 1 scales"),
+        (lambda held: held.update({scales: torch.ones(0)}), "has shape [0]"),
         (lambda held: held.update({scales: torch.ones(1, dtype=torch.uint8)}), f"{scales} is stored as U8"),
         (lambda held: held.update({scales: torch.tensor(math.nan)}), f"{scales} holds nan"),
         (lambda held: held.update({weight: held[weight].to(torch.float8_e5m2)}), f"{weight} is stored as F8_E5M2"),

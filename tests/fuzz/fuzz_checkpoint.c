@@ -83,8 +83,8 @@ static void add_outlined(strbuf *header, strbuf *data, const json *tensor) {
     json_write(header, shape);
     strbuf_printf(header, ",\"data_offsets\":[%zu,%zu]}", data->len, data->len + bytes);
     for (size_t at = 0; at < bytes; at++) {
-        const json *given = is_filled ? &fill->items[at % fill->count] : NULL;
-        strbuf_add_char(data, (char)(json_is(given, JSON_INTEGER) ? given->integer : random_byte(data->len)));
+        bool is_given = is_filled && fill->items[at % fill->count].type == JSON_INTEGER;
+        strbuf_add_char(data, (char)(is_given ? fill->items[at % fill->count].integer : random_byte(data->len)));
     }
 }
 
