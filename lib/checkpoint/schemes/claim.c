@@ -189,11 +189,13 @@ status claim_fp8(stored_module *out, const module_claim *self) {
     coding blocks;
     TRY(match_coding(&blocks, out, self, FORMAT_FP8_BLOCKS));
     bool has_blocks = format_is_quantized(blocks.format);
-    TRY(has_blocks && holds_exponents(out->scales) ? STATUS_OK : safetensor_expect_wide(out->scales));
+    bool may_be_exponents = states_format(self->scheme, FORMAT_FP8_BLOCKS) && holds_exponents(out->scales);
+    TRY(may_be_exponents ? STATUS_OK : safetensor_expect_wide(out->scales));
     if (!has_blocks) {
         blocks = (coding){FORMAT_FP8_ROWS, .block_rows = 1};
         bool by_row = scales_fit(out, self, &blocks);
         TRY(by_row || claim_is_single(self, out->scales) ? STATUS_OK : refuse_scales(out, self, FORMAT_FP8_BLOCKS));
+        TRY(safetensor_expect_wide(out->scales));
         blocks.block_rows = by_row;
     }
     out->format = blocks.format;
