@@ -28,13 +28,13 @@ ADAPTERS = ("first", "second")
 ADAPTED_LOADS = {1: 64, 5: 32, 16: 32, 40: 32}
 
 
-def under_load(daemon: Daemon, streams: int, max_tokens: int) -> list[Answer]:
+def under_load(daemon: Daemon, streams: int, max_tokens: int, compared: int = COMPARED_STREAMS) -> list[Answer]:
     lengths = [20 + (index + 3) * 37 % 300 for index in range(streams)]
     prompts = random_prompts(lengths, CONFIG["vocab_size"], seed=streams)
     requests = [{"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "logprobs": 0} for prompt in prompts]
     timelines = run_streams(daemon, requests, streams).streams
     answers = list(map(answer_of, prompts, timelines))
-    return answers[:: -(-streams // COMPARED_STREAMS)]
+    return answers[:: -(-streams // compared)]
 
 
 def through_adapters(daemon: Daemon) -> dict[str, list[Served]]:

@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.gpu_only]
 LONG_PROMPT_TOKENS = 4096
 # Streams, and the tokens that each generates. Different kernels serve one row, a few, and many.
 LOADS = {1: 64, 3: 24, 12: 16, 64: 16, 250: 16}
+COMPARED_STREAMS = 13  # transformers takes the experts one by one
 # Steps of so few rows never quantize their inputs.
 FEW_ROWS = 16
 KEY_RANGE, KEY_WEIGHT, ROUTER_NOISE = (24, 32), 0.4, 0.15
@@ -57,11 +58,15 @@ def test_shape_matches_transformers(name: str, serve: Callable[..., Daemon], bac
     daemon = serve(folder, {"scheduler.kv_cache_mb": 1024})
     vocab_size = config["vocab_size"]
     small = {
-        "alone": [ask(daemon, random_prompts([FEW_ROWS], vocab_size)[0], 64)],
-        "five short ones": ask_at_once(daemon, [(prompt, 24) for prompt in random_prompts([3] * 5, vocab_size, 1)]),
+        "alone": [ask(daemon, random_prompts([FEW_ROWS], vocab_size)[0], 64, echo=False)],
+        "five short ones": ask_at_once(
+            daemon, [(prompt, 24, False) for prompt in random_prompts([3] * 5, vocab_size, 1)]
+        ),
     }
     large = {"4k prompt": [ask(daemon, random_prompts([LONG_PROMPT_TOKENS], vocab_size, 2)[0], 32)]}
-    large |= {f"{streams} at once": under_load(daemon, streams, tokens) for streams, tokens in LOADS.items()}
+    large |= {
+        f"{streams} at once": under_load(daemon, streams, tokens, COMPARED_STREAMS) for streams, tokens in LOADS.items()
+    }
     daemon.stop()
 
     plain, modules = write_dequantized(tmp_path / "dequantized", folder, backend)
