@@ -12,6 +12,9 @@ enum {
     MOST_ROUTED_ALONE = 4 << 20,
     /* Pairs that share an expert each read it. Reading this much again takes as long as what groups add. */
     MOST_REREAD_BYTES = 48 << 20,
+    /* Gathering its largest tiles slows Hopper's kernel by a seventh. From this height of `widen` on, a copy costs
+       less. */
+    LEAST_SPREAD_HEIGHT = 3072,
     MOST_PORTABLE_MEAN = 1,           /* rows for each expert; with more, Hopper's kernel is faster */
     WARP_WEIGHT_ROWS = 32,            /* of the portable GEMM */
     RESIDENT_WARPS = 16,              /* of it, on a multiprocessor */
@@ -100,6 +103,10 @@ static int32_t tile_rows_of(const experts_op *op, const matrix *weight, grouped_
                             : portable_tile_rows(MIN_OF(DIVIDE_UP(2 * pairs, op->expert_count), rows));
 }
 
+static int32_t row_step_of(const matrix *weight, grouped_choice choice) {
+    return choice.on_hopper ? hopper_row_step(weight, choice.quantizes) : 2 * PORTABLE_LEAST_ROWS;
+}
+
 /* With even routing, any two rows share chosen * chosen / expert_count experts, of which the rank holds its part. */
 static bool goes_by_pairs(const experts_op *op, step_facts step) {
     double share = (double)op->routes.chosen / op->expert_count;
@@ -123,6 +130,10 @@ experts_choice choose_experts(const experts_op *op, step_facts step, bool has_ho
                              .down = choose_grouped(op, &op->down, prefers_hopper)};
     choice.tile_rows = MIN_OF(tile_rows_of(op, &op->widen, choice.widen, step.rows),
                               tile_rows_of(op, &op->down, choice.down, step.rows));
+    choice.row_step =
+        MIN_OF(MAX_OF(row_step_of(&op->widen, choice.widen), row_step_of(&op->down, choice.down)), choice.tile_rows);
+    choice.spreads_rows =
+        choice.tile_rows == HOPPER_MAX_ROWS && !choice.widen.quantizes && op->widen.rows >= LEAST_SPREAD_HEIGHT;
     choice.max_tiles = (int32_t)most_tiles(choice.max_places, op->held, choice.tile_rows);
     return choice;
 }

@@ -39,8 +39,10 @@ typedef struct {
     experts_method method;
     /* The rest is zeros unless the method is EXPERTS_BY_GROUPS. Both GEMMs work on the same tiles. */
     int32_t tile_rows;
+    int32_t row_step;              /* an expert's rows are cut into tiles at multiples of this */
     int32_t max_tiles, max_places; /* whatever the routes are */
     grouped_choice widen, down;
+    bool spreads_rows; /* a pass copies each row to its places, so that `widen` need not gather them */
     /* Routing and sorting leave the memory idle. Where nearly every expert has rows, that time fetches so much of the
      * first experts' `widen` into the L2 cache. */
     int32_t prefetched_bytes;
@@ -55,7 +57,7 @@ typedef struct {
     size_t places;         /* [pairs] of int32_t, with -1 for a pair that has none */
     size_t ungated;        /* [places, 2 * width] of bf16; only with adapters */
     size_t gated;          /* [places, width] of bf16 */
-    size_t results;        /* [places, hidden] of bf16 */
+    size_t results;        /* [places, hidden] of bf16; before that, the rows that are spread */
     size_t codes, scales;  /* of the input that was quantized last: [rows, hidden] or [places, width] */
     size_t bytes;          /* of it all */
 } experts_layout;

@@ -122,6 +122,8 @@ const shape EXPERTS_SHAPES[] = {
     EXPERTS_CASE("bf16 one held", PROMPT(300), 2, 8, 64, 64, .variants = 2, OTHERS_HOLD(7, 0), GPU_ONLY),
     EXPERTS_CASE("bf16 all alike", DECODES(16), 1, 8, 64, 64, SAME),
     EXPERTS_CASE("bf16 all alike", DECODES(128), 1, 128, 64, 64, SAME, GPU_ONLY),
+    /* `widen` is so tall that Hopper gets its rows spread to their places. */
+    EXPERTS_CASE("bf16 tall range", PROMPT(400), 2, 5, 192, 1536, .variants = 2, OTHERS_HOLD(1, 1), GPU_ONLY),
     EXPERTS_CASE("bf16 all alike", PROMPT(3000), 1, 8, 64, 64, SAME, GPU_ONLY),
     EXPERTS_CASE("bf16", DECODES(1), 16, 512, 64, 64, GPU_ONLY),
     EXPERTS_CASE("bf16", DECODES(2), 16, 512, 64, 64, GPU_ONLY),

@@ -46,6 +46,10 @@ static const struct {
     {{QWEN(FP8_BLOCKS), .held = 128}, HOPPER(8192), "128 rows: hopper, hopper"},
     {{QWEN(INT4), .held = 128, .quantizes_inputs = true}, HOPPER(8192), "256 rows: hopper, hopper"},
 
+    /* Only a tall `widen` repays a copy of a prompt's rows. */
+    {{GPT_OSS, .held = 32}, HOPPER(8192), "256 rows: hopper, hopper, spread"},
+    {{GPT_OSS, .held = 32}, HOPPER(256), "64 rows: hopper, hopper"},
+
     /* Where only one matrix suits Hopper's kernel, the tiles suit the portable one. */
     {{LAYER(BF16, 8, 2, 72, 64), .held = 8}, HOPPER(8192), "64 rows: hopper, portable"},
 };
@@ -60,6 +64,8 @@ START_TEST(experts_get_their_kernels) {
     strbuf text = {0};
     if (choice.method == EXPERTS_BY_GROUPS) {
         strbuf_printf(&text, "%d rows: %s, %s", choice.tile_rows, name_of(choice.widen), name_of(choice.down));
+        strbuf_printf(&text, "%s", choice.spreads_rows ? ", spread" : "");
+        ck_assert_int_eq(choice.tile_rows % choice.row_step, 0);
     } else {
         strbuf_printf(&text, "%s", choice.method == EXPERTS_BY_PAIRS ? "pairs" : "none");
     }

@@ -1,5 +1,5 @@
-/* The last pass of the experts: each row's results, weighed and summed in the order of its routes. A thread makes one
- * vector of a row, and loads that vector of many results before it adds any. */
+/* The passes between a step's rows and the places of their pairs. A thread takes one vector of a row, and the grid is
+ * [rows, parts of a row]. Each warp reads the row's routes with a lane for each. */
 #include "lib/backend/cuda/moe/launchers.h"
 #include "lib/backend/cuda/runtime/primitives.cuh"
 
@@ -8,7 +8,20 @@ namespace {
 constexpr int THREADS = 128;
 constexpr int BATCH = 8; /* results that a thread has in flight */
 
-/* The grid is [rows, parts of a row]. */
+__global__ void spread_rows(uint4 *out, const uint4 *in, const int32_t *places, int chosen, int vectors) {
+    let_next_kernel_start();
+    int lane = threadIdx.x % WARP, at = blockIdx.y * THREADS + threadIdx.x;
+    wait_for_inputs();
+    int my_place = lane < chosen ? places[blockIdx.x * chosen + lane] : -1;
+    uint4 values = in[(size_t)blockIdx.x * vectors + min(at, vectors - 1)];
+    for (int i = 0; i < chosen; i++) {
+        if (int place = __shfl_sync(ALL_LANES, my_place, i); place >= 0 && at < vectors) {
+            out[(size_t)place * vectors + at] = values;
+        }
+    }
+}
+
+/* Weighs a row's results, and sums them in the order of its routes. */
 __global__ void combine(uint4 *out, bool adds, const uint4 *results, const int32_t *places, const float *weights,
                         int chosen, int vectors) {
     let_next_kernel_start();
@@ -43,6 +56,13 @@ __global__ void combine(uint4 *out, bool adds, const uint4 *results, const int32
 }
 
 } // namespace
+
+cudaError_t launch_spread(const experts_op *op, void *spread, const int32_t *places, int32_t rows,
+                          kernel_queue *queue) {
+    int vectors = op->widen.columns / VECTOR;
+    return launch(spread_rows, dim3(rows, divide_up(vectors, THREADS)), THREADS, 0, queue, (uint4 *)spread,
+                  (const uint4 *)op->in, places, op->routes.chosen, vectors);
+}
 
 cudaError_t launch_combine(const experts_op *op, const void *results, const int32_t *places, int32_t rows,
                            kernel_queue *queue) {

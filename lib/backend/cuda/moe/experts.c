@@ -110,6 +110,12 @@ static status run_by_groups(backend *self, const experts_launch *job) {
                         .bias = op->widen_bias,
                         .epilogue = adapted ? TILED_STORE : TILED_GATED,
                         .gate = op->gate};
+    if (job->choice.spreads_rows) {
+        CUDA_TRY(launch_spread(op, results, sorted.places, step->row_count, &self->queue));
+        widen.in = results;
+        widen.sources = NULL;
+        widen.input_rows = places.max_count;
+    }
     TRY(multiply_groups(self, job, job->choice.widen, widen));
     if (adapted) {
         CUDA_TRY(launch_adapt_widen(op, gated, widen.out, places, step, &self->queue));

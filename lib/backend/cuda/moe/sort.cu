@@ -8,7 +8,6 @@
  * mask with a bit for each row, and a pair's rank is the number of lower bits. */
 #include "lib/backend/cuda/moe/launchers.h"
 #include "lib/backend/cuda/runtime/primitives.cuh"
-#include "lib/backend/tile_choice.h"
 
 namespace {
 
@@ -135,6 +134,6 @@ cudaError_t launch_sort_pairs(const experts_op *op, sorted_pairs out, int32_t ro
     int blocks = divide_up(rows, block_rows), runs = queue->can_overlap ? choice->prefetched_bytes / RUN_BYTES : 0;
     return launch(sort_pairs, blocks + min(runs, queue->multiprocessors), THREADS, 0, queue,
                   sort_arguments{op->routes.experts, out, (const char *)op->widen.data, runs, blocks, rows,
-                                 op->routes.chosen, op->first_expert, op->held, choice->tile_rows,
-                                 min(choice->tile_rows, (int)HOPPER_ROW_STEP), block_rows});
+                                 op->routes.chosen, op->first_expert, op->held, choice->tile_rows, choice->row_step,
+                                 block_rows});
 }
