@@ -7,9 +7,10 @@ enum {
     /* The warps for which a multiprocessor has registers. */
     ONE_ROW_WARPS = 32,
     FEW_ROWS_WARPS = 16,
-    /* With fewer, a block lasts so long that the last ones leave most of the device idle. */
-    LEAST_SPLITS = 4,
-    WIDEN_SPLITS = 6, /* two such blocks of a gate and its `up` fit a multiprocessor */
+    /* Where blocks run in several waves. With fewer, the last blocks leave most of the device idle for long. */
+    WAVE_SPLITS = 4,
+    LEAST_FITTING_SPLITS = 3, /* with fewer, one wave is slower than several */
+    WIDEN_SPLITS = 6,         /* two such blocks of a gate and its `up` fit a multiprocessor */
 };
 
 /* A warp waits for each round's loads, so a band is done when the warp with the most rounds is. This gives the fewest
@@ -32,12 +33,13 @@ band_plan choose_few_rows_plan(const matrix *weight, int32_t multiprocessors) {
     bool is_tall = weight->rows / (4 * FORMAT_BAND_ROWS) >= multiprocessors * 3 / 4;
     int32_t bands = is_tall && can_take_four_bands(weight) ? 4 : 2;
     int32_t blocks_each = DIVIDE_UP(DIVIDE_UP(weight->rows, bands * FORMAT_BAND_ROWS), multiprocessors);
-    return (band_plan){bands, even_splits(weight, bands, MAX_OF(FEW_ROWS_WARPS / blocks_each, LEAST_SPLITS))};
+    int32_t fitting = FEW_ROWS_WARPS / blocks_each;
+    return (band_plan){bands, even_splits(weight, bands, fitting >= LEAST_FITTING_SPLITS ? fitting : WAVE_SPLITS)};
 }
 
 int32_t choose_one_row_splits(const matrix *weight, bool gated, int32_t multiprocessors) {
     int32_t filling = multiprocessors * ONE_ROW_WARPS / DIVIDE_UP(weight->rows, FORMAT_BAND_ROWS);
-    return even_splits(weight, 1, MIN_OF(MAX_OF(filling, LEAST_SPLITS), BAND_MAX_WARPS / (gated ? 2 : 1)));
+    return even_splits(weight, 1, MIN_OF(MAX_OF(filling, WAVE_SPLITS), BAND_MAX_WARPS / (gated ? 2 : 1)));
 }
 
 int32_t choose_widen_splits(const matrix *widen) {

@@ -176,9 +176,10 @@ __global__ void __launch_bounds__(BAND_MAX_WARPS *WARP, 1)
 #pragma unroll
     for (int b = 0; b < BANDS; b++) {
         rounds[b].start(op.weight, 0, set.first_row(b), warp);
-        if (warp == 0) {
-            common.finishes[b].fetch(op.weight, op.bias, 0, set.first_row(b));
-        }
+    }
+#pragma unroll 1
+    for (int b = warp; b < BANDS; b += op.weight.splits) {
+        common.finishes[b].fetch(op.weight, op.bias, 0, set.first_row(b));
     }
     prefetch_gains(op.gains, op.weight.columns);
     fetch_gains(of_warp[warp].gains, op.weight, op.gains, warp * DEPTH);
@@ -190,6 +191,8 @@ __global__ void __launch_bounds__(BAND_MAX_WARPS *WARP, 1)
     }
     wait_for_inputs();
 
+    input_tiles<Reader, GROUPS, AT_ONCE> input;
+    input.load(op, row_starts, warp * DEPTH);
     constexpr int ROW_VECTORS = BANDS * BAND / VECTOR;
 #pragma unroll 1
     for (unsigned at = threadIdx.x; op.epilogue == GEMM_ADD && at < rows * ROW_VECTORS; at += blockDim.x) {
@@ -199,19 +202,18 @@ __global__ void __launch_bounds__(BAND_MAX_WARPS *WARP, 1)
     float sums[BANDS][GROUPS][4] = {};
     float squares[GROUPS] = {};
     for (int tile = warp * DEPTH; tile < op.weight.tiles();) {
-        input_tiles<Reader, GROUPS, AT_ONCE> input;
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
             if (tile + d >= op.weight.tiles()) {
                 break;
             }
-            if (d % AT_ONCE == 0) {
+            if (d % AT_ONCE == 0 && d > 0) {
                 input.load(op, row_starts, tile + d);
-                if (op.gains) {
-                    wait_for_copies();
-                    __syncwarp();
-                    input.apply_gains(of_warp[warp].gains + d * TILE_VECTORS, squares);
-                }
+            }
+            if (d % AT_ONCE == 0 && op.gains) {
+                wait_for_copies();
+                __syncwarp();
+                input.apply_gains(of_warp[warp].gains + d * TILE_VECTORS, squares);
             }
             input.deal(d % AT_ONCE, of_warp[warp].staged);
 #pragma unroll
@@ -227,6 +229,7 @@ __global__ void __launch_bounds__(BAND_MAX_WARPS *WARP, 1)
         for (int b = 0; b < BANDS; b++) {
             rounds[b].load(op.weight, tile);
         }
+        input.load(op, row_starts, tile);
         __syncwarp();
         fetch_gains(of_warp[warp].gains, op.weight, op.gains, tile);
     }
