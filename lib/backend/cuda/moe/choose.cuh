@@ -60,6 +60,7 @@ template <int SHARE> __device__ inline void drop_groups(unsigned (&keys)[SHARE],
         groups[i] = (lane * SHARE + i) / size;
     }
     unsigned group_key[1] = {KEY_ABSENT};
+#pragma unroll 1
     for (int g = 0; g < rule.groups; g++) {
         unsigned members[SHARE];
 #pragma unroll
@@ -72,6 +73,7 @@ template <int SHARE> __device__ inline void drop_groups(unsigned (&keys)[SHARE],
         group_key[0] = lane == g ? key_of(score) : group_key[0];
     }
     bool is_kept = false;
+#pragma unroll 1
     for (int g = 0; g < rule.chosen_groups; g++) {
         is_kept |= take_best(group_key) == 0;
     }
@@ -154,7 +156,7 @@ template <int SHARE> struct expert_chooser {
         for (int i = 0; i < SHARE; i++) {
             keys[i] = expert_at(i) < rule.count ? key_of(values[i] + choice_bias[i]) : KEY_ABSENT;
         }
-        if (rule.groups > 1) {
+        if (__builtin_expect(rule.groups > 1, false)) {
             drop_groups(keys, rule);
         }
         route *routes = of_warp[threadIdx.x / WARP];

@@ -21,17 +21,23 @@ __global__ void spread_rows(uint4 *out, const uint4 *in, const int32_t *places, 
     }
 }
 
-/* Weighs a row's results, and sums them in the order of its routes. */
-__global__ void combine(uint4 *out, bool adds, const uint4 *results, const int32_t *places, const float *weights,
-                        int chosen, int vectors) {
+/* Weighs a row's results, and sums them in the order of its routes. It follows a tiled GEMM, whose start says that
+ * all else is complete (see row_groups.are_settled). So it fetches what the weights have evicted while that runs.
+ * Without its bounds, the assembler would save registers by loading one result at a time. */
+__global__ void __launch_bounds__(THREADS, 8)
+    combine(uint4 *out, bool adds, const uint4 *results, const int32_t *places, const float *weights, int chosen,
+            int vectors) {
     let_next_kernel_start();
     int lane = threadIdx.x % WARP, at = blockIdx.y * THREADS + threadIdx.x;
     bool within = at < vectors, has_route = places && lane < chosen;
     uint4 *mine = out + (size_t)blockIdx.x * vectors + at;
+    if (!places) {
+        wait_for_inputs();
+    }
+    int my_place = has_route ? __ldcg(places + blockIdx.x * chosen + lane) : -1;
+    float my_weight = has_route ? __ldcg(weights + blockIdx.x * chosen + lane) : 0;
+    uint4 before = adds && within ? load_early(mine) : uint4{};
     wait_for_inputs();
-    int my_place = has_route ? places[blockIdx.x * chosen + lane] : -1;
-    float my_weight = has_route ? weights[blockIdx.x * chosen + lane] : 0;
-    uint4 before = adds && within ? *mine : uint4{};
     my_weight = my_place >= 0 ? my_weight : 0; /* a weight of NaN is for the rank that holds the expert */
     float sums[VECTOR] = {};
     for (int first = 0; first < chosen; first += BATCH) {

@@ -42,7 +42,8 @@ cudaError_t launch_sort_pairs(const experts_op *op, sorted_pairs out, int32_t ro
                               kernel_queue *queue);
 /* Copies each row of the op's `in` to its places in spread[places, hidden]. */
 cudaError_t launch_spread(const experts_op *op, void *spread, const int32_t *places, int32_t rows, kernel_queue *queue);
-/* Weighs and sums results[places, hidden] into the op's `out`. If `places` is NULL, no pair has a place. */
+/* Weighs and sums results[places, hidden] into the op's `out`. If `places` is NULL, no pair has a place. Otherwise a
+ * tiled GEMM must have been launched since they were sorted. */
 cudaError_t launch_combine(const experts_op *op, const void *results, const int32_t *places, int32_t rows,
                            kernel_queue *queue);
 

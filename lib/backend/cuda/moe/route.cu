@@ -131,6 +131,7 @@ template <int SHARE> __global__ void __launch_bounds__(MAX_THREADS) route_row(ro
     }
     __syncthreads();
     float logit = 0, squares = 0;
+#pragma unroll 1
     for (int quad = threadIdx.x % WARP; quad < blockDim.x / QUAD; quad += WARP) {
         logit += of_quads[warp % ROW_EXPERTS][quad];
         squares += of_quads[ROW_EXPERTS][quad];
@@ -170,6 +171,7 @@ template <int SHARE> __global__ void __launch_bounds__(TILE_ROWS *WARP, 2) route
         }
     };
     load_round(first);
+#pragma unroll 1
     for (int at = ROUND + (warp * QUAD + in_quad) * QUAD; blockIdx.y == 0 && at < op.vectors; at += ROUND) {
         prefetch_to_l2(top + at);
         prefetch_to_l2(bottom + at);
@@ -221,9 +223,21 @@ template <int SHARE> __global__ void __launch_bounds__(TILE_ROWS *WARP, 2) route
     }
     int writers = max((int)gridDim.x - 1, 1); /* the blocks that do not choose share the normed row */
     if (op.gains && blockIdx.x < writers && row < op.rows) {
-#pragma unroll 4
-        for (int at = blockIdx.x * WARP + lane; at < op.vectors; at += writers * WARP) {
-            op.store_normed(row, at, op.in[(size_t)row * op.vectors + at], op.gains[at], scale);
+#pragma unroll 1
+        for (int base = blockIdx.x * WARP + lane; base < op.vectors; base += DEPTH * writers * WARP) {
+            uint4 x[DEPTH];
+#pragma unroll
+            for (int d = 0; d < DEPTH; d++) {
+                int at = min(base + d * writers * WARP, op.vectors - 1);
+                x[d] = op.in[(size_t)row * op.vectors + at];
+                gains[d] = op.gains[at];
+            }
+#pragma unroll
+            for (int d = 0; d < DEPTH; d++) {
+                if (int at = base + d * writers * WARP; at < op.vectors) {
+                    op.store_normed(row, at, x[d], gains[d], scale);
+                }
+            }
         }
     }
     if (chooses) {

@@ -55,7 +55,7 @@ __device__ int2 sums_before(int2 mine) {
             __reduce_add_sync(ALL_LANES, earlier.y) + sums.y - mine.y};
 }
 
-__global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
+__global__ void __launch_bounds__(THREADS, 2) sort_pairs(sort_arguments op) {
     constexpr int BATCH = 8;           /* loads that a thread has in flight */
     __shared__ int counts[2][THREADS]; /* of each expert's pairs before this block's rows, and from them on */
     __shared__ int next_place[THREADS];
@@ -86,9 +86,9 @@ __global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            if (int expert = op.held_index(experts[i]); expert >= 0) {
-                atomicAdd(&counts[base + i * THREADS >= first_row * op.chosen][expert], 1);
-            }
+            /* A constant 1 would become an instruction that takes a turn for each distinct address of the warp. */
+            int expert = op.held_index(experts[i]);
+            atomicAdd(&counts[base + i * THREADS >= first_row * op.chosen][expert >= 0 ? expert : me], expert >= 0);
         }
     }
     __syncthreads();
@@ -96,6 +96,7 @@ __global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
     int count = counts[0][me] + counts[1][me], tiles = divide_up(count, op.tile_rows);
     auto [first_place, first_tile] = sums_before({count, tiles});
     next_place[me] = first_place + counts[0][me];
+#pragma unroll 1
     for (int t = blockIdx.x; t < tiles; t += op.sorting_blocks) {
         int start = op.tile_start(t, tiles, count);
         op.out.tiles[first_tile + t] = {me, first_place + start, op.tile_start(t + 1, tiles, count) - start};
@@ -104,6 +105,7 @@ __global__ void __launch_bounds__(THREADS) sort_pairs(sort_arguments op) {
         *op.out.counts = {first_tile + tiles, first_place + count, 0};
     }
 
+#pragma unroll 1
     for (int round_row = first_row; round_row < end_row; round_row += ROUND_ROWS) {
         int expert = op.held_index(next_expert), pair = round_row * op.chosen + me, place = -1;
         next_expert = expert_in(round_row + ROUND_ROWS);
