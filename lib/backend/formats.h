@@ -2,7 +2,8 @@
  * packs them is its scheme (lib/checkpoint/schemes). The table is constant, and any thread may call these functions.
  *
  * Every format has a general path: the CPU converts its weights by `to_float` and multiplies in float32, and a GPU
- * dequantizes them to bf16 (cuda/gemm/dequantize.cu) for cuBLASLt. Kernels that read a format directly are optional. */
+ * dequantizes them to bf16 (cuda/gemm/dequantize.cu) for cuBLASLt. For fewer rows a GPU's kernels read each format
+ * directly. */
 #pragma once
 
 #include <stdbool.h>

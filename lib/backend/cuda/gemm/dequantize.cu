@@ -55,9 +55,10 @@ __global__ void dequantize_packed(uint4 *out, matrix weight, int blocks, int blo
         codes.loads[i] = load_streaming((const uint4 *)weight.data +
                                         (((size_t)blockIdx.x * tiles + tile) * codes.LOADS + i) * WARP + lane);
     }
-    tile_scales<FORMAT> scales;
-    scales.load(band_scales, band_zeros, weight.column_blocks ? 0 : tile, weight.column_blocks ? 31 : block_shift,
-                lane);
+    tile_scales<FORMAT> scales = {};
+    if (!weight.column_blocks) {
+        scales.load(band_scales, band_zeros, tile, block_shift, lane);
+    }
     auto &rows = of_warp[threadIdx.x / WARP];
 #pragma unroll
     for (int step = 0; step < TILE_STEPS; step++) {
@@ -85,13 +86,15 @@ __global__ void dequantize_packed(uint4 *out, matrix weight, int blocks, int blo
     }
 }
 
+/* NULL, which no launch accepts, for a format without scales. */
 auto kernel_for(weight_format format) {
     return format == FORMAT_FP8_ROWS     ? dequantize_fp8<FORMAT_FP8_ROWS>
            : format == FORMAT_FP8_BLOCKS ? dequantize_fp8<FORMAT_FP8_BLOCKS>
            : format == FORMAT_INT4       ? dequantize_packed<FORMAT_INT4>
            : format == FORMAT_INT8       ? dequantize_packed<FORMAT_INT8>
            : format == FORMAT_MXFP4      ? dequantize_packed<FORMAT_MXFP4>
-                                         : dequantize_packed<FORMAT_NVFP4>;
+           : format == FORMAT_NVFP4      ? dequantize_packed<FORMAT_NVFP4>
+                                         : nullptr;
 }
 
 } // namespace

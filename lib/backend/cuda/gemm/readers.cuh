@@ -223,7 +223,7 @@ template <typename Reader> __device__ inline uint4 input_for(uint4 x) {
 }
 
 /* Returns use(reader), for a value of the reader that suits the matrix. */
-template <typename Use> auto with_reader(const matrix &weight, Use use) {
+template <typename Use> cudaError_t with_reader(const matrix &weight, Use use) {
     bool wide = weight.block_columns >= 2 * TILE_COLUMNS;
     switch (weight.format) {
     case FORMAT_BF16:
@@ -243,7 +243,9 @@ template <typename Use> auto with_reader(const matrix &weight, Use use) {
     case FORMAT_FP8_BLOCKS:
         return weight.block_columns < TILE_COLUMNS ? use(row_major_reader<FORMAT_FP8_BLOCKS, true>())
                                                    : use(row_major_reader<FORMAT_FP8_BLOCKS>());
-    default:
+    case FORMAT_FP8_ROWS:
         return use(row_major_reader<FORMAT_FP8_ROWS>());
+    default:
+        return cudaErrorInvalidValue;
     }
 }
