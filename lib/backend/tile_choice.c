@@ -5,11 +5,15 @@
 
 enum {
     LEAST_TILE_ROWS = 16,
-    GROUP_WEIGHT_ROWS = 64,   /* that a warpgroup multiplies */
     TILE_COLUMNS = 64,        /* of the packed formats */
+    SLICE_COLUMNS = 128,      /* the most that a buffer holds; splits do not cut them */
     LEAST_BLOCK_COLUMNS = 32, /* that share a scale, where the matrix chooses them */
-    MOST_PLAIN_ROWS = 128,    /* beyond this, cuBLASLt is faster on the formats that it reads itself */
-    MOST_DECODED_ROWS = 2048, /* beyond this, decoding the weights once for cuBLASLt is faster */
+    /* Beyond these, cuBLASLt is faster. With bf16, a large matrix makes up for a slower start for longer. */
+    MOST_BF16_ROWS = 96,
+    MOST_LARGE_BF16_ROWS = 192,
+    LARGE_WEIGHTS = 32 << 20,
+    MOST_FP8_ROWS = 128,
+    MOST_WIDENED_ROWS = 512, /* even with the pass that widens the weights for it */
 };
 
 /* What a block's work costs, as timed on an H100. The unit is the time in which it multiplies one more row by one
@@ -17,6 +21,7 @@ enum {
 enum {
     DECODING_COST = 36, /* of a column, at least */
     BIT_COST = 6,       /* of a column, for each bit of a weight that is loaded */
+    LEAST_COST = 94,    /* of a column: narrower wgmmas are bound by their latency */
     TILE_COST = 16000,  /* of starting and storing a tile */
     TILE_ROW_COST = 250,
     SPLIT_COST = 16000, /* of adding the splits' sums */
@@ -28,7 +33,7 @@ static bool is_fp8(const matrix *weight) {
 }
 
 bool hopper_tiles_take(const matrix *weight, bool quantized) {
-    if (weight->rows % GROUP_WEIGHT_ROWS || weight->scattered_blocks) {
+    if (weight->rows % HOPPER_STRIP_ROWS || weight->scattered_blocks) {
         return false;
     }
     if (quantized) { /* the sums are scaled once for each block of the input */
@@ -44,10 +49,14 @@ bool hopper_tiles_pay(const matrix *weight, bool quantized, int32_t rows) {
     if (!hopper_tiles_take(weight, quantized)) {
         return false;
     }
-    if (weight->format == FORMAT_BF16 || (weight->format == FORMAT_FP8_ROWS && quantized)) {
-        return rows <= MOST_PLAIN_ROWS;
+    if (weight->format == FORMAT_BF16) {
+        return rows <=
+               ((int64_t)weight->rows * weight->columns >= LARGE_WEIGHTS ? MOST_LARGE_BF16_ROWS : MOST_BF16_ROWS);
     }
-    return quantized || rows <= MOST_DECODED_ROWS;
+    if (quantized) {
+        return weight->format == FORMAT_FP8_BLOCKS || rows <= MOST_FP8_ROWS;
+    }
+    return !is_fp8(weight) || rows <= MOST_WIDENED_ROWS;
 }
 
 /* A line of FP8 weights spans two lines of bf16 rows, so the buffers have room for only half as many of those. */
@@ -86,8 +95,7 @@ tile_choice choose_group_tiles(const matrix *weight, bool quantized, int32_t til
 /* A cluster lies within one GPC. Those have up to 18 multiprocessors, in numbers that differ from chip to chip but are
  * even, so clusters of more than two leave some unused. */
 static int32_t resident_clusters(int32_t splits, int32_t multiprocessors) {
-    int32_t eighths = splits <= 2 ? 8 : splits <= 4 ? 7 : 6;
-    return multiprocessors * eighths / 8 / splits;
+    return (splits <= 2 ? multiprocessors : multiprocessors * 7 / 8) / splits;
 }
 
 static int64_t count_tiles(const matrix *weight, int32_t rows, int32_t tile_rows) {
@@ -96,7 +104,8 @@ static int64_t count_tiles(const matrix *weight, int32_t rows, int32_t tile_rows
 
 static int64_t cost_of_tile(const matrix *weight, int32_t tile_rows, int32_t splits) {
     int64_t of_column = tile_rows + MAX_OF(DECODING_COST, BIT_COST * format_info_of(weight->format)->bits);
-    return of_column * DIVIDE_UP(weight->columns, splits) + TILE_COST + TILE_ROW_COST * tile_rows +
+    int32_t columns = DIVIDE_UP(weight->columns, splits * SLICE_COLUMNS) * SLICE_COLUMNS;
+    return MAX_OF(of_column, LEAST_COST) * columns + TILE_COST + TILE_ROW_COST * tile_rows +
            (splits > 1 ? SPLIT_COST + SPLIT_ROW_COST * tile_rows : 0);
 }
 

@@ -13,10 +13,11 @@ extern "C" {
 /* The sizes that the kernel is built for. */
 enum {
     HOPPER_WEIGHT_ROWS = 128, /* of a tile */
+    HOPPER_STRIP_ROWS = 64,   /* of those, that one warpgroup multiplies; they divide a matrix's */
     HOPPER_SMALL_ROWS = 64,   /* with tiles of at most so many input rows, two blocks can share a multiprocessor */
     HOPPER_MAX_ROWS = 256,    /* of the input, in a tile */
     HOPPER_ROW_STEP = 32,     /* the least by which widths of wgmma differ, beyond the narrowest */
-    HOPPER_MAX_SPLITS = 8,    /* the largest cluster that every Hopper GPU has */
+    HOPPER_MAX_SPLITS = 4,    /* more gain nothing, and their clusters are hard to place on a GPU that ranks share */
 };
 
 typedef struct {

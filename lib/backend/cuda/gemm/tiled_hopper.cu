@@ -2,17 +2,18 @@
  * by 16 to 256 input rows. The weights are wgmma's M side, whose size is fixed, and the input its N side, which can be
  * narrow: so few rows waste little, and quantized weights can be decoded in registers on their way to the tensor cores.
  *
- *                        a slice of the columns              input rows, N
- *     warp 0: TMA   -->  | 64 weight rows |  x  | input |  =  | warpgroup 1 |  -->  bias, gate or add  -->  out
- *                        | 64 weight rows |         ^         | warpgroup 2 |
- *                                          warps 1 to 3: TMA, or cp.async for rows that are gathered
+ *                       one slice of the columns            input rows
+ *     warp 0: TMA  -->  | strip of 64 rows |  x  input  =  | warpgroup 1 |  -->  bias, gate or add  -->  out
+ *                       | strip of 64 rows |       ^       | warpgroup 2 |
+ *                                    warps 1 to 3: TMA, or cp.async for rows that are gathered
  *
  * Slices pass through a ring of buffers in shared memory, which runs on from one tile into the next, so the memory bus
- * stays busy during an epilogue. With tiles of few rows the ring takes only half of the multiprocessor's memory: groups
- * then run two blocks on it, and one matrix leaves the other half to the next kernel, which starts on its own weights.
+ * stays busy during an epilogue. Weights depend on no earlier kernel, so a block fills its ring with them while the
+ * kernel before it ends.
  *
  * A matrix with too few tiles for the GPU is split by columns among the blocks of a cluster, which then add their sums
- * in a fixed order through each other's shared memory. tile_choice.c chooses the sizes. */
+ * in a fixed order through each other's shared memory. tile_choice.c chooses the sizes. This file has the kernel's
+ * outline and its launch; the headers of the same name have the ring, the fetching, the operands and the epilogue. */
 #include <algorithm>
 
 #include "lib/backend/cuda/gemm/tiled_hopper_fetch.cuh"
@@ -21,7 +22,7 @@
 
 namespace {
 
-constexpr int THREADS = (1 + MULTIPLYING_GROUPS) * WARPGROUP;
+constexpr int THREADS = (1 + TILE_STRIPS) * WARPGROUP;
 constexpr int MULTIPROCESSOR_SHARED_BYTES = 228 << 10, RESERVED_SHARED_BYTES = 1 << 10; /* the latter of each block */
 
 constexpr int blocks_per_multiprocessor(int max_rows) {
@@ -30,12 +31,12 @@ constexpr int blocks_per_multiprocessor(int max_rows) {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 /* With the narrowest wgmma that has the tile's rows, from N on. */
-template <typename Operands, int N, int ROW_STEP, int TILES>
-__device__ void multiply_tile(float (&sums)[TILES][4], buffer_ring<Operands> &ring, int rows, int slices, int band) {
+template <typename Operands, int N, int ROW_STEP, typename Ring, int TILES>
+__device__ void multiply_tile(float (&sums)[TILES][4], Ring &ring, int rows, int slices, int band) {
     if constexpr (N < 8 * TILES) {
+        constexpr int WIDER = N < ROW_STEP ? 2 * N : N + ROW_STEP;
         if (rows > N) {
-            return multiply_tile < Operands, N < ROW_STEP ? 2 * N : N + ROW_STEP,
-                   ROW_STEP > (sums, ring, rows, slices, band);
+            return multiply_tile<Operands, WIDER, ROW_STEP>(sums, ring, rows, slices, band);
         }
     }
 #pragma unroll 1
@@ -45,9 +46,11 @@ __device__ void multiply_tile(float (&sums)[TILES][4], buffer_ring<Operands> &ri
     }
 }
 
+/* A warp of the two warpgroups that multiply. Its sums are those of one band of the tile. */
 template <typename Operands, int MAX_ROWS, int ROW_STEP>
 __device__ void multiply_tiles(block_memory &memory, const hopper_gemm &gemm, int band) {
-    buffer_ring<Operands> ring = {memory, gemm};
+    constexpr int NARROWEST = MAX_ROWS <= HOPPER_SMALL_ROWS ? RUN_ROWS : ROW_STEP;
+    buffer_ring<Operands, MAX_ROWS> ring = {memory, gemm};
     int split = blockIdx.x % gemm.splits, slices = gemm.first_slice(split + 1) - gemm.first_slice(split);
     for (unsigned n = 0;; n++) {
         work_tile tile = memory.wait_for_tile(n);
@@ -56,18 +59,18 @@ __device__ void multiply_tiles(block_memory &memory, const hopper_gemm &gemm, in
             return;
         }
         row_terms terms(gemm, tile, band);
-        prefetch_output(gemm, tile, band / 4);
+        prefetch_output(gemm, tile, band / STRIP_BANDS);
         float sums[MAX_ROWS / 8][4] = {};
         pin(sums);
-        multiply_tile<Operands, MAX_ROWS <= HOPPER_SMALL_ROWS ? RUN_ROWS : ROW_STEP, ROW_STEP>(sums, ring, rows, slices,
-                                                                                               band);
+        multiply_tile<Operands, NARROWEST, ROW_STEP>(sums, ring, rows, slices, band);
         pin(sums);
         wait_for_inputs();
-        store_tile<Operands>(memory, gemm, tile, sums, terms, band);
+        store_tile(ring, tile, sums, terms.times(Operands::FACTOR), band / STRIP_BANDS);
     }
 }
 #endif
 
+/* The warpgroup that fetches hands its spare registers to those that multiply. FP8's two sets of sums need the most. */
 template <typename Operands, int MAX_ROWS, int ROW_STEP>
 __global__ void __launch_bounds__(THREADS, blocks_per_multiprocessor(MAX_ROWS))
     tiled_hopper(const __grid_constant__ hopper_gemm gemm, const __grid_constant__ CUtensorMap weights,
@@ -83,7 +86,7 @@ __global__ void __launch_bounds__(THREADS, blocks_per_multiprocessor(MAX_ROWS))
             memory.filled[threadIdx.x].init(arrivals_to_fill<Operands>(gemm));
             memory.emptied[threadIdx.x].init(TILE_BANDS);
         }
-        if (threadIdx.x < MULTIPLYING_GROUPS) {
+        if (threadIdx.x < TILE_STRIPS) {
             memory.summed[threadIdx.x].init(1);
         }
         fence_barriers_for_cluster();
@@ -96,7 +99,7 @@ __global__ void __launch_bounds__(THREADS, blocks_per_multiprocessor(MAX_ROWS))
     if (warp < WARPGROUP / WARP) {
         give_up_registers<SMALL ? 48 : Operands::QUANTIZED ? 40 : 56>();
         if (warp == 0) {
-            fetch_weights<Operands>(memory, gemm, &weights);
+            fetch_weights<Operands, MAX_ROWS>(memory, gemm, &weights);
         } else {
             fetch_rows<Operands, MAX_ROWS>(memory, gemm, &rows);
         }
@@ -107,19 +110,19 @@ __global__ void __launch_bounds__(THREADS, blocks_per_multiprocessor(MAX_ROWS))
 #endif
 }
 
-/* As [matrices][groups][2 halves][rows or bands of a half][bytes], so that one box is a tile's slice: see
+/* As [matrices][strips][2 halves][rows or bands of a half][bytes], so that one box is a tile's slice: see
  * weight_row_of. */
 template <typename Operands> cudaError_t map_weights(CUtensorMap *map, const tiled_gemm &gemm) {
-    constexpr unsigned UNIT_ROWS = Operands::PACKED ? BAND : 1, HALF = GROUP_WEIGHT_ROWS / 2;
+    constexpr unsigned UNIT_ROWS = Operands::PACKED ? BAND : 1, HALF = HOPPER_STRIP_ROWS / 2;
     constexpr unsigned BOX_BYTES = Operands::WEIGHT_BYTES / Operands::BOXES / (HOPPER_WEIGHT_ROWS / UNIT_ROWS);
     cuuint64_t rows = gemm.weight.rows, bytes = matrix_data_bytes(&gemm.weight), row_bytes = bytes / rows;
     cuuint64_t matrices = gemm.groups.tiles ? gemm.groups.matrices : 1;
     bool gated = gemm.epilogue == TILED_GATED;
     return map_array<5>(
         map, gemm.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
-        {UNIT_ROWS * row_bytes / MAP_WORD_BYTES, HALF / UNIT_ROWS, 2, rows / GROUP_WEIGHT_ROWS, matrices},
+        {UNIT_ROWS * row_bytes / MAP_WORD_BYTES, HALF / UNIT_ROWS, 2, rows / HOPPER_STRIP_ROWS, matrices},
         {UNIT_ROWS * row_bytes, gated ? bytes / 2 : HALF * row_bytes, (gated ? 1 : 2) * HALF * row_bytes, bytes},
-        {BOX_BYTES / MAP_WORD_BYTES, HALF / UNIT_ROWS, 2, MULTIPLYING_GROUPS, 1}, !Operands::PACKED);
+        {BOX_BYTES / MAP_WORD_BYTES, HALF / UNIT_ROWS, 2, TILE_STRIPS, 1}, !Operands::PACKED);
 }
 
 hopper_gemm arguments_of(const tiled_gemm &gemm) {
@@ -151,11 +154,12 @@ hopper_gemm arguments_of(const tiled_gemm &gemm) {
 
 template <typename Operands, int MAX_ROWS, int ROW_STEP = HOPPER_ROW_STEP>
 cudaError_t launch_with(const tiled_gemm &gemm, tile_choice choice, kernel_queue *queue) {
+    using ring = buffer_ring<Operands, MAX_ROWS>;
     int room = MULTIPROCESSOR_SHARED_BYTES / choice.resident - RESERVED_SHARED_BYTES;
     bool grouped = gemm.groups.tiles;
     hopper_gemm arguments = arguments_of(gemm);
     int tile_rows = choice.tile_rows <= RUN_ROWS ? RUN_ROWS : divide_up(choice.tile_rows, ROW_STEP) * ROW_STEP;
-    arguments.buffer_bytes = buffer_ring<Operands>::buffer_bytes(tile_rows);
+    arguments.buffer_bytes = ring::buffer_bytes(tile_rows);
     int row_tiles = grouped ? gemm.groups.max_count : divide_up(gemm.rows, tile_rows);
     int tiles = row_tiles * divide_up(gemm.weight.rows, HOPPER_WEIGHT_ROWS);
     arguments.tile_rows = tile_rows;
@@ -163,7 +167,7 @@ cudaError_t launch_with(const tiled_gemm &gemm, tile_choice choice, kernel_queue
     arguments.slices = divide_up(gemm.weight.columns, Operands::COLUMNS);
     arguments.splits = choice.splits;
     arguments.buffers = MAX_BUFFERS;
-    while (buffer_ring<Operands>::shared_bytes(tile_rows, arguments.buffers) > room) {
+    while (ring::shared_bytes(tile_rows, arguments.buffers) > room) {
         arguments.buffers--;
     }
     arguments.reads_weights_once = choice.reads_weights_once;
@@ -180,8 +184,7 @@ cudaError_t launch_with(const tiled_gemm &gemm, tile_choice choice, kernel_queue
         return error;
     }
     return launch_clusters(tiled_hopper<Operands, MAX_ROWS, ROW_STEP>, blocks, choice.splits, THREADS,
-                           buffer_ring<Operands>::shared_bytes(tile_rows, arguments.buffers), queue, arguments, weights,
-                           rows);
+                           ring::shared_bytes(tile_rows, arguments.buffers), queue, arguments, weights, rows);
 }
 
 template <weight_format FORMAT, bool GENERAL, int ROW_STEP> auto packed_launcher(bool small) {
@@ -189,8 +192,8 @@ template <weight_format FORMAT, bool GENERAL, int ROW_STEP> auto packed_launcher
                  : launch_with<packed_operands<FORMAT, 1, GENERAL>, HOPPER_MAX_ROWS, ROW_STEP>;
 }
 
-/* Formats that are seldom met have fewer widths of wgmma, which saves time in compiling. So has FP8, whose sums would
- * otherwise not fit the registers. */
+/* This must agree with hopper_row_step. Formats that are seldom met have fewer widths of wgmma, which saves time in
+ * compiling. So has FP8, whose sums would otherwise not fit the registers. */
 auto launcher_for(const matrix &weight, bool quantized, bool small) {
     constexpr int FINE = HOPPER_ROW_STEP, COARSE = 2 * HOPPER_ROW_STEP;
     if (quantized) {

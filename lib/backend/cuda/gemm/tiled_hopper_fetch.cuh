@@ -16,20 +16,21 @@ struct tile_order {
 
     __device__ explicit tile_order(const hopper_gemm &gemm)
         : gemm(gemm), weight_tiles(divide_up(gemm.weight_rows, HOPPER_WEIGHT_ROWS)),
-          row_tiles(gemm.groups.tiles ? *gemm.groups.count : divide_up(gemm.rows, gemm.tile_rows)) {}
+          row_tiles(gemm.groups.tiles ? __ldcg(gemm.groups.count) : divide_up(gemm.rows, gemm.tile_rows)) {}
 
     __device__ work_tile at(unsigned index) const {
         if (index >= weight_tiles * row_tiles) {
             return {};
         }
         if (gemm.groups.tiles) {
-            return {gemm.groups.tiles[index / weight_tiles], (int)(index % weight_tiles) * MULTIPLYING_GROUPS};
+            const row_tile *rows = &gemm.groups.tiles[index / weight_tiles];
+            return {{__ldcg(&rows->matrix), __ldcg(&rows->first_row), __ldcg(&rows->rows)},
+                    (int)(index % weight_tiles) * TILE_STRIPS};
         }
         unsigned first = index / (weight_tiles * ROW_TILES_TOGETHER) * ROW_TILES_TOGETHER;
         unsigned together = min(row_tiles - first, ROW_TILES_TOGETHER), within = index - first * weight_tiles;
         int first_row = (first + within % together) * gemm.tile_rows;
-        return {{0, first_row, min(gemm.rows - first_row, gemm.tile_rows)},
-                (int)(within / together) * MULTIPLYING_GROUPS};
+        return {{0, first_row, min(gemm.rows - first_row, gemm.tile_rows)}, (int)(within / together) * TILE_STRIPS};
     }
 
     /* Groups' tiles differ in size, so a block takes the next that nobody has. It asks once after each of its tiles,
@@ -46,16 +47,17 @@ struct tile_order {
 
 template <typename Operands> __device__ int3 box_of(const work_tile &tile, int slice, int box) {
     constexpr int BYTES = Operands::PACKED ? Operands::WEIGHT_BYTES / TILE_BANDS : LINE_BYTES;
-    return {(slice * Operands::BOXES + box) * (BYTES / MAP_WORD_BYTES), tile.first_group, tile.matrix};
+    return {(slice * Operands::BOXES + box) * (BYTES / MAP_WORD_BYTES), tile.first_strip, tile.matrix};
 }
 
-/* With one matrix this warp never waits for the kernels before, so the ring is full of weights when they end. */
-template <typename Operands>
+/* The first warp chooses the block's tiles and brings their weights. It waits for the kernels before only to learn what
+ * they decide of the tiles, so the ring can be full when they end. */
+template <typename Operands, int MAX_ROWS>
 __device__ void fetch_weights(block_memory &memory, const hopper_gemm &gemm, const CUtensorMap *map) {
     if (gemm.groups.tiles && !gemm.groups.are_settled) {
         wait_for_inputs();
     }
-    buffer_ring<Operands> ring = {memory, gemm};
+    buffer_ring<Operands, MAX_ROWS> ring = {memory, gemm};
     tile_order order(gemm);
     uint64_t policy = cache_policy(gemm.reads_weights_once);
     int lane = threadIdx.x, split = blockIdx.x % gemm.splits;
@@ -108,7 +110,7 @@ template <typename Operands> __device__ int arrivals_to_fill(const hopper_gemm &
 template <typename Operands, int MAX_ROWS> struct row_fetcher {
     static constexpr int PASS_ROWS = ROW_WARPS * WARP / LINE_VECTORS, PASSES = divide_up(MAX_ROWS, PASS_ROWS);
     static_assert(SCALED_SLICES == LINE_VECTORS);
-    buffer_ring<Operands> ring;
+    buffer_ring<Operands, MAX_ROWS> ring;
     const hopper_gemm &gemm;
     int first_row, vector; /* of this lane */
     int rows;              /* of the tile, from the lane's first on */
@@ -176,6 +178,7 @@ template <typename Operands, int MAX_ROWS> struct row_fetcher {
     }
 };
 
+/* The other three warps of the first warpgroup bring the input. */
 template <typename Operands, int MAX_ROWS>
 __device__ void fetch_rows(block_memory &memory, const hopper_gemm &gemm, const CUtensorMap *map) {
     int thread = threadIdx.x - WARP;

@@ -30,7 +30,7 @@ struct bf16_operands {
 
     template <int N, typename Ring, int TILES>
     static __device__ void multiply(float (&sums)[TILES][4], Ring &ring, int band) {
-        uint64_t weights = describe_lines(ring.weights() + band / 4 * GROUP_WEIGHT_ROWS * LINE_BYTES);
+        uint64_t weights = describe_lines(ring.weights() + band / STRIP_BANDS * HOPPER_STRIP_ROWS * LINE_BYTES);
         wgmma_begin();
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
@@ -51,7 +51,9 @@ struct bf16_operands {
 __device__ inline void fetch_fp8_scales(char *to, const hopper_gemm &gemm, size_t band, int column) {
     int quarter = threadIdx.x % QUAD;
     int block = min((column + quarter * LINE_BYTES / QUAD) >> gemm.block_shift, gemm.blocks_across - 1);
-    copy_float_async((float *)to + quarter, (const float *)gemm.scales + band * gemm.blocks_across + block);
+    const float *from = (const float *)gemm.scales + band * gemm.blocks_across + block;
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address((float *)to + quarter)), "l"(from)
+                 : "memory");
 }
 
 /* FP8 times FP8, from shared memory. The tensor cores keep fewer bits of such a sum than a float has, so each slice is
@@ -70,7 +72,7 @@ struct fp8_operands {
 
     template <int FIRST, int N, typename Ring, int TILES>
     static __device__ void multiply_part(float (&sums)[TILES][4], const Ring &ring, int band) {
-        uint64_t weights = describe_lines(ring.weights() + band / 4 * GROUP_WEIGHT_ROWS * LINE_BYTES);
+        uint64_t weights = describe_lines(ring.weights() + band / STRIP_BANDS * HOPPER_STRIP_ROWS * LINE_BYTES);
         uint64_t rows = describe_lines(ring.panel(0) + FIRST * LINE_BYTES);
         float part[N / 8][4];
         wgmma_begin();
@@ -81,6 +83,7 @@ struct fp8_operands {
         wgmma_commit();
         float of_band = ring.gemm.scales ? *(const float *)ring.band_scales(band) : 1;
         const float4 *of_rows = (const float4 *)(ring.row_scales(ring.row_scales_at) + FIRST) + threadIdx.x % QUAD;
+        /* There are registers for three runs' scales while the tensor cores work. */
         constexpr int RUNS = N / RUN_ROWS, EARLY = RUNS < 3 ? RUNS : 3;
         float4 scales[RUNS];
         auto load = [&](int run) {
@@ -178,7 +181,8 @@ struct widened_operands {
     }
 };
 
-/* The formats of weights.cuh. The e2m1 formats' scales are copied as if each 64 columns were a block. */
+/* The formats of weights.cuh. The e2m1 formats' scales are copied as if each 64 columns were a block. Without GENERAL,
+ * an integer format has no zeros and no blocks under 64 columns, and takes a third fewer instructions to decode. */
 template <weight_format FORMAT, int PANELS_, bool GENERAL = true> struct packed_operands {
     using codes = tile_codes<FORMAT>;
     using scales = tile_scales<FORMAT, GENERAL, GENERAL>;

@@ -8,18 +8,17 @@
 #include "lib/backend/tile_choice.h"
 
 constexpr int WARPGROUP = 4 * WARP;
-constexpr int GROUP_WEIGHT_ROWS = 64; /* that one warpgroup multiplies */
-constexpr int MULTIPLYING_GROUPS = HOPPER_WEIGHT_ROWS / GROUP_WEIGHT_ROWS;
-constexpr int TILE_BANDS = HOPPER_WEIGHT_ROWS / BAND;
+constexpr int TILE_STRIPS = HOPPER_WEIGHT_ROWS / HOPPER_STRIP_ROWS;
+constexpr int TILE_BANDS = HOPPER_WEIGHT_ROWS / BAND, STRIP_BANDS = HOPPER_STRIP_ROWS / BAND;
 constexpr int LINE_BYTES = LINE * sizeof(bf16), LINE_VECTORS = LINE / VECTOR;
 constexpr int ROW_WARPS = 3;     /* that bring the input */
 constexpr int RUN_ROWS = 16;     /* whose scales a lane loads at once; also the narrowest wgmma */
-constexpr int STORED_ROWS = 32;  /* that a warpgroup turns over at once */
 constexpr int SCALED_SLICES = 8; /* for which the rows' scales are fetched at once */
 constexpr int MAX_BUFFERS = 14;
 /* A tile takes at least one buffer, so its place is free again by the time that it comes round. */
 constexpr int ANNOUNCED_TILES = MAX_BUFFERS + 2;
 
+/* A tiled_gemm as the kernel reads it, with the sizes that its launch has chosen. */
 struct hopper_gemm {
     bf16 *out;
     const char *in;
@@ -31,7 +30,8 @@ struct hopper_gemm {
     const bf16 *bias;
     int32_t rows, weight_rows, in_row_bytes, in_blocks;
     int32_t block_shift, blocks_across; /* of `scales` and `zeros` */
-    int32_t tile_rows, box_rows, slices, splits;
+    int32_t tile_rows, box_rows;        /* of the input: room in a buffer, and what the copy engine brings at once */
+    int32_t slices, splits;             /* of the columns */
     int32_t buffers, buffer_bytes;
     tiled_epilogue epilogue;
     gate_function gate;
@@ -45,26 +45,27 @@ struct hopper_gemm {
 
 /* A block's unit of work. One without rows ends the block. */
 struct __align__(16) work_tile : row_tile {
-    int32_t first_group; /* of weight rows; the tile has this one and the next, if the matrix has it */
+    int32_t first_strip; /* the tile has this one and the next, if the matrix has that */
 };
 
-/* A group is 64 adjacent rows of the matrix. With a gate it is 32 rows of the first half and the same 32 of the second,
- * so that each warpgroup can apply the gate by itself. The result counts on through the matrices. A group past the last
+/* A strip is 64 adjacent rows of the matrix. With a gate it is 32 rows of the first half and the same 32 of the second,
+ * so that each warpgroup can apply the gate by itself. The result counts on through the matrices. A strip past the last
  * stands for the last, and its results are dropped. */
 __device__ inline size_t weight_row_of(const hopper_gemm &gemm, const work_tile &tile, int row_in_tile) {
-    constexpr int HALF = GROUP_WEIGHT_ROWS / 2;
-    int group = min(tile.first_group + row_in_tile / GROUP_WEIGHT_ROWS, gemm.weight_rows / GROUP_WEIGHT_ROWS - 1);
-    int within = row_in_tile % GROUP_WEIGHT_ROWS;
-    int row = gemm.epilogue == TILED_GATED ? within / HALF * (gemm.weight_rows / 2) + group * HALF + within % HALF
-                                           : group * GROUP_WEIGHT_ROWS + within;
+    constexpr int HALF = HOPPER_STRIP_ROWS / 2;
+    int strip = min(tile.first_strip + row_in_tile / HOPPER_STRIP_ROWS, gemm.weight_rows / HOPPER_STRIP_ROWS - 1);
+    int within = row_in_tile % HOPPER_STRIP_ROWS;
+    int row = gemm.epilogue == TILED_GATED ? within / HALF * (gemm.weight_rows / 2) + strip * HALF + within % HALF
+                                           : strip * HOPPER_STRIP_ROWS + within;
     return (size_t)tile.matrix * gemm.weight_rows + row;
 }
 
-/* The start of a block's shared memory. The buffers follow it, then their bands' scales, and then the rows'. */
+/* The start of a block's shared memory. After it come the warpgroups' results, the buffers, the bands' scales and the
+ * rows' scales. */
 struct __align__(SWIZZLE_ALIGN_BYTES) block_memory {
-    uint4 results[MULTIPLYING_GROUPS][STORED_ROWS][LINE_VECTORS];
-    phase_barrier filled[MAX_BUFFERS], emptied[MAX_BUFFERS], announced[ANNOUNCED_TILES];
-    phase_barrier summed[MULTIPLYING_GROUPS]; /* all splits' sums have arrived */
+    phase_barrier filled[MAX_BUFFERS], emptied[MAX_BUFFERS];
+    phase_barrier announced[ANNOUNCED_TILES]; /* the weights' warp has written the block's next tile to `tiles` */
+    phase_barrier summed[TILE_STRIPS];        /* all splits' sums have arrived */
     work_tile tiles[ANNOUNCED_TILES];
 
     __device__ void announce(int n, const work_tile &tile) {
@@ -81,7 +82,11 @@ struct __align__(SWIZZLE_ALIGN_BYTES) block_memory {
 /* One warp's way round the buffers. A buffer holds a slice of the columns: the tile's weights, and then its input as
  * panels of one swizzled line a row. The scales of quantized rows arrive up to SCALED_SLICES - 1 slices early, so they
  * have a longer ring of their own. */
-template <typename Operands> struct buffer_ring {
+template <typename Operands, int MAX_ROWS> struct buffer_ring {
+    /* Rows of results that a warpgroup stores in one turn. Two blocks on a multiprocessor have no room for more
+     * than 32. */
+    static constexpr int TURN_ROWS = MAX_ROWS <= HOPPER_SMALL_ROWS ? 32 : 64;
+    static constexpr int RESULT_BYTES = TILE_STRIPS * TURN_ROWS * LINE_BYTES;
     static constexpr int SCALE_BYTES = TILE_BANDS * Operands::BAND_SCALE_BYTES;
     block_memory &memory;
     const hopper_gemm &gemm;
@@ -97,12 +102,20 @@ template <typename Operands> struct buffer_ring {
     }
 
     static int shared_bytes(int tile_rows, int buffers) {
-        return sizeof(block_memory) + buffers * (buffer_bytes(tile_rows) + SCALE_BYTES) +
+        return sizeof(block_memory) + RESULT_BYTES + buffers * (buffer_bytes(tile_rows) + SCALE_BYTES) +
                (buffers + SCALED_SLICES - 1) * row_scale_bytes(tile_rows);
     }
 
+    __device__ char *results(int strip) const {
+        return (char *)(&memory + 1) + strip * TURN_ROWS * LINE_BYTES;
+    }
+
+    __device__ char *first_buffer() const {
+        return results(TILE_STRIPS);
+    }
+
     __device__ char *weights() const {
-        return (char *)(&memory + 1) + at * gemm.buffer_bytes;
+        return first_buffer() + at * gemm.buffer_bytes;
     }
 
     __device__ char *panel(int index) const {
@@ -110,8 +123,7 @@ template <typename Operands> struct buffer_ring {
     }
 
     __device__ char *band_scales(int band) const {
-        return (char *)(&memory + 1) + gemm.buffers * gemm.buffer_bytes + at * SCALE_BYTES +
-               band * Operands::BAND_SCALE_BYTES;
+        return first_buffer() + gemm.buffers * gemm.buffer_bytes + at * SCALE_BYTES + band * Operands::BAND_SCALE_BYTES;
     }
 
     __device__ int row_scales_after(int slices) const {
@@ -120,7 +132,7 @@ template <typename Operands> struct buffer_ring {
     }
 
     __device__ float *row_scales(int place) const {
-        return (float *)((char *)(&memory + 1) + gemm.buffers * (gemm.buffer_bytes + SCALE_BYTES) +
+        return (float *)(first_buffer() + gemm.buffers * (gemm.buffer_bytes + SCALE_BYTES) +
                          place * row_scale_bytes(gemm.tile_rows));
     }
 
@@ -156,9 +168,4 @@ template <typename Operands> struct buffer_ring {
  * load. */
 __device__ inline int place_of_row_scale(int row) {
     return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
-}
-
-/* Copies a float to shared memory in the background. */
-__device__ inline void copy_float_async(void *to, const float *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }

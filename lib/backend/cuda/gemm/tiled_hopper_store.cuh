@@ -1,10 +1,14 @@
 /* The epilogue of Hopper's tiled GEMM (see tiled_hopper.cu). A warpgroup's sums are [64 weight rows, input rows], and
- * the output is the other way round, so they pass through shared memory and leave as whole lines, 32 rows at a time.
+ * the output is the other way round, so they pass through shared memory and leave as whole lines, in turns of 32 or 64
+ * rows. The tensor cores are idle meanwhile, and few warps hide little latency, so every branch here shows.
  *
  * y is rounded to bf16 before it is gated or added, as it is where those are operations of their own. */
 #pragma once
 
 #include "lib/backend/cuda/gemm/tiled_hopper_ring.cuh"
+
+constexpr int OCTET = 8;                             /* rows of which a lane holds four sums */
+constexpr int STORE_ROWS = WARPGROUP / LINE_VECTORS; /* that a warpgroup stores with one instruction */
 
 /* The compiler cannot move this, and so does not keep the epilogue's addresses in registers that the sums need. */
 __device__ inline unsigned thread_in_group() {
@@ -13,7 +17,7 @@ __device__ inline unsigned thread_in_group() {
     return thread % WARPGROUP;
 }
 
-/* What turns a lane's sums into y, for its top row and its bottom row. It is loaded long before it is needed. */
+/* What turns a lane's sums into y, for its top row and its bottom row. It is loaded before the tile is multiplied. */
 struct row_terms {
     float factors[2];
     bf16 biases[2];
@@ -27,14 +31,21 @@ struct row_terms {
         }
     }
 
-    template <typename Operands> __device__ float result(const float (&sums)[4], int i) const {
-        return fmaf(sums[i], factors[i / 2] * Operands::FACTOR, __bfloat162float(biases[i / 2]));
+    __device__ row_terms times(float factor) const {
+        row_terms scaled = *this;
+        scaled.factors[0] *= factor;
+        scaled.factors[1] *= factor;
+        return scaled;
+    }
+
+    __device__ float result(const float (&sums)[4], int i) const {
+        return fmaf(sums[i], factors[i / 2], __bfloat162float(biases[i / 2]));
     }
 };
 
 /* What TILED_ADD adds to has usually left the L2 cache. A thread asks for a line of each of its rows. */
-__device__ inline void prefetch_output(const hopper_gemm &gemm, const work_tile &tile, int group) {
-    int column = (tile.first_group + group) * GROUP_WEIGHT_ROWS;
+__device__ inline void prefetch_output(const hopper_gemm &gemm, const work_tile &tile, int strip) {
+    int column = (tile.first_strip + strip) * HOPPER_STRIP_ROWS;
     if (gemm.epilogue == TILED_ADD && column < gemm.weight_rows) {
 #pragma unroll 1
         for (int row = thread_in_group(); row < tile.rows; row += WARPGROUP) {
@@ -43,151 +54,174 @@ __device__ inline void prefetch_output(const hopper_gemm &gemm, const work_tile 
     }
 }
 
-/* A thread's two vectors of y in each turn of 32 rows. With a gate they are a gate's and its `up`'s; otherwise they are
- * the same vector of two rows. The blocks of a split take the tile's rows in turn. */
-struct output_share {
+/* Stores a warpgroup's share of a tile, turn by turn. The share is every octet of rows, or with splits every
+ * `splits`-th from `first_octet` on. A thread takes the same vector of every 16th row of a turn. With a gate it takes
+ * two vectors of every 32nd row, a gate's and its `up`'s. */
+template <int TURN_ROWS> struct tile_writer {
+    static constexpr int VECTORS = TURN_ROWS / STORE_ROWS, OCTETS = TURN_ROWS / OCTET;
     const hopper_gemm &gemm;
-    bool gated;
-    int thread, width, split, rows;
-    uint4 *start; /* of the thread's vector in the tile's first row */
-    uint4 old[2]; /* what TILED_ADD adds to, loaded a turn ahead */
+    int strip;
+    bool gated, adds;
+    uint4 *written;       /* the swizzled results: where the lane's address of an stmatrix points */
+    const uint4 *read[2]; /* and where the thread's first two vectors are */
+    uint4 *out;           /* of the thread's first vector of the turn */
+    int rows_left;        /* of the tile, from that vector's on */
+    int pass_rows, pass_vectors;
+    uint4 old[VECTORS]; /* what TILED_ADD adds to, loaded a turn ahead */
 
-    __device__ output_share(const hopper_gemm &gemm, const work_tile &tile, int group)
-        : gemm(gemm), gated(gemm.epilogue == TILED_GATED), thread(thread_in_group()),
-          width(gemm.weight_rows / (gated ? 2 * VECTOR : VECTOR)),
-          split((blockIdx.x + group * (gemm.splits / 2)) % gemm.splits),
-          rows((tile.first_group + group) * GROUP_WEIGHT_ROWS < gemm.weight_rows ? tile.rows : 0),
-          start((uint4 *)gemm.out + (size_t)tile.first_row * width +
-                (tile.first_group + group) * (gated ? LINE_VECTORS / 2 : LINE_VECTORS) + vector(0)) {
-        load_old(0);
+    __device__ tile_writer(const hopper_gemm &gemm, const work_tile &tile, int strip, int first_octet, uint4 *results)
+        : gemm(gemm), strip(strip), gated(gemm.epilogue == TILED_GATED), adds(gemm.epilogue == TILED_ADD) {
+        auto swizzled = [&](unsigned row, unsigned vector) {
+            return results + row * LINE_VECTORS + (vector ^ row % 8);
+        };
+        unsigned thread = thread_in_group(), lane = thread % WARP;
+        written = swizzled(lane / 16 * OCTET + lane % 8, thread / WARP * 2 + lane / 8 % 2);
+        int halving = gated ? 1 : 0, vectors = LINE_VECTORS >> halving, width = gemm.weight_rows / VECTOR >> halving;
+        unsigned row = gated ? thread / (LINE_VECTORS / 2) : thread / LINE_VECTORS, vector = thread & (vectors - 1);
+        read[0] = swizzled(row, vector);
+        read[1] = gated ? swizzled(row, vector + vectors) : swizzled(row + STORE_ROWS, vector);
+        row = (row / OCTET * gemm.splits + first_octet) * OCTET + row % OCTET;
+        out =
+            (uint4 *)gemm.out + (size_t)(tile.first_row + row) * width + (tile.first_strip + strip) * vectors + vector;
+        rows_left = tile.rows - row;
+        pass_rows = STORE_ROWS * gemm.splits;
+        pass_vectors = pass_rows * width;
+        load_old();
     }
 
-    __device__ int vector(int i) const {
-        return gated ? thread % (LINE_VECTORS / 2) + i * LINE_VECTORS / 2 : thread % LINE_VECTORS;
-    }
-
-    __device__ int row_in_turn(int i) const {
-        return gated ? thread / (LINE_VECTORS / 2) : thread / LINE_VECTORS + i * STORED_ROWS / 2;
-    }
-
-    __device__ int row(int turn, int i) const {
-        unsigned mine = turn * STORED_ROWS + row_in_turn(i);
-        return (mine / 8 * gemm.splits + split) * 8 + mine % 8;
-    }
-
-    __device__ bool has_turn(int turn) const {
-        return turn * STORED_ROWS * gemm.splits + split * 8 < rows;
-    }
-
-    __device__ void load_old(int turn) {
+    __device__ void load_old() {
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            if (gemm.epilogue == TILED_ADD && row(turn, i) < rows) {
-                old[i] = start[row(turn, i) * width];
+        for (int i = 0; i < VECTORS; i++) {
+            if (adds && i * pass_rows < rows_left) {
+                old[i] = out[i * pass_vectors];
             }
         }
     }
 
-    template <gate_function GATE> static __device__ uint4 gate(const uint4 (&y)[2]) {
-        return pack_vector([&](int e) { return apply_gate(GATE, element_of(y[0], e), element_of(y[1], e)); });
+    /* The turn's octets, from sums[FIRST] on, go to shared memory. */
+    template <int FIRST, int TILES> __device__ void put(const float (&sums)[TILES][4], const row_terms &terms) const {
+#pragma unroll
+        for (int i = 0; i < OCTETS; i += 2) {
+            store_matrices_transposed(written + i * OCTET * LINE_VECTORS,
+                                      pack_vector([&](int e) { return terms.result(sums[FIRST + i + e / 4], e % 4); }));
+        }
     }
 
-    __device__ void store(int turn, uint4 (&y)[2]) {
+    /* Registers have no run-time index, so a tree of branches finds those of a turn, among COUNT from FIRST on. */
+    template <int FIRST, int COUNT, int TILES>
+    __device__ void put_turn(const float (&sums)[TILES][4], const row_terms &terms, int turn) const {
+        if constexpr (COUNT == 1) {
+            put<FIRST * OCTETS>(sums, terms);
+        } else if (turn < FIRST + COUNT / 2) {
+            put_turn<FIRST, COUNT / 2>(sums, terms, turn);
+        } else {
+            put_turn<FIRST + COUNT / 2, COUNT / 2>(sums, terms, turn);
+        }
+    }
+
+    template <gate_function GATE> static __device__ void apply(uint4 (&y)[VECTORS]) {
+#pragma unroll
+        for (int i = 0; i < VECTORS; i += 2) {
+            y[i] = pack_vector([&](int e) { return apply_gate(GATE, element_of(y[i], e), element_of(y[i + 1], e)); });
+        }
+    }
+
+    /* Takes the turn that the warpgroup has put, and stores it. */
+    __device__ void finish_turn() {
+        uint4 y[VECTORS];
+        sync_warpgroup(strip);
+#pragma unroll
+        for (int i = 0; i < VECTORS; i++) {
+            y[i] = read[i % 2][i / 2 * 2 * STORE_ROWS * LINE_VECTORS];
+        }
+        sync_warpgroup(strip);
         if (gated) {
-            y[0] = gemm.gate == GATE_SILU      ? gate<GATE_SILU>(y)
-                   : gemm.gate == GATE_CLAMPED ? gate<GATE_CLAMPED>(y)
-                                               : gate<GATE_GELU_TANH>(y);
-        } else if (gemm.epilogue == TILED_ADD) {
+            gemm.gate == GATE_SILU      ? apply<GATE_SILU>(y)
+            : gemm.gate == GATE_CLAMPED ? apply<GATE_CLAMPED>(y)
+                                        : apply<GATE_GELU_TANH>(y);
+        } else if (adds) {
             constexpr unsigned ONES = powers_of_two(0, 0);
 #pragma unroll
-            for (int i = 0; i < 2; i++) {
+            for (int i = 0; i < VECTORS; i++) {
                 y[i] = {multiply_add(y[i].x, ONES, old[i].x), multiply_add(y[i].y, ONES, old[i].y),
                         multiply_add(y[i].z, ONES, old[i].z), multiply_add(y[i].w, ONES, old[i].w)};
             }
-            load_old(turn + 1);
         }
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            if (row(turn, i) < rows && !(gated && i)) {
-                start[row(turn, i) * width] = y[i];
-            }
+        for (int i = 0; i < VECTORS; i++) {
+            asm volatile("{ .reg .pred has; setp.gt.s32 has, %0, 0; @has st.global.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(
+                             gated && i % 2 ? 0 : rows_left),
+                         "l"(out), "r"(y[i].x), "r"(y[i].y), "r"(y[i].z), "r"(y[i].w)
+                         : "memory");
+            out += pass_vectors;
+            rows_left -= pass_rows;
         }
+        load_old();
     }
 };
 
-/* One turn's rows go to `results`, swizzled, and come back as the thread's vectors. Registers have no run-time index,
- * so there is a branch for each turn. */
-template <typename Operands, int TILES>
-__device__ void turn_over(uint4 (&y)[2], const float (&sums)[TILES][4], const row_terms &terms, int turn,
-                          uint4 (&results)[STORED_ROWS][LINE_VECTORS], const output_share &share, int band) {
-    int lane = share.thread % WARP, row = lane / 16 * 8 + lane % 8, vector = band % 4 * 2 + lane / 8 % 2;
-#pragma unroll
-    for (int first = 0; first < TILES; first += STORED_ROWS / 8) {
-        if (first == turn * STORED_ROWS / 8) {
-#pragma unroll
-            for (int i = 0; i < STORED_ROWS / 8; i += 2) {
-                store_matrices_transposed(&results[8 * i + row][vector ^ row % 8], pack_vector([&](int e) {
-                    return terms.result<Operands>(sums[first + i + e / 4], e % 4);
-                }));
-            }
-        }
-    }
-    sync_warpgroup(band / 4);
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        y[i] = results[share.row_in_turn(i)][share.vector(i) ^ share.row_in_turn(i) % 8];
-    }
-    sync_warpgroup(band / 4);
-}
-
-template <typename Operands, int TILES>
-__device__ void store_tile(block_memory &memory, const hopper_gemm &gemm, const work_tile &tile,
-                           const float (&sums)[TILES][4], const row_terms &terms, int band) {
-    int group = band / 4;
-    output_share share(gemm, tile, group);
-    uint4 y[2];
-    if (gemm.splits == 1) {
-#pragma unroll 1
-        for (int turn = 0; share.has_turn(turn); turn++) {
-            turn_over<Operands>(y, sums, terms, turn, memory.results[group], share, band);
-            share.store(turn, y);
-        }
-        return;
-    }
+/* The blocks of a cluster have each summed some of the columns of one tile. They deal out its octets of rows, send each
+ * octet's sums to its owner, and the owner adds them in the order of the columns. The second warpgroup starts to deal
+ * at another block, which spreads a tile of few rows. A block has no second tile, so the sums can land in its buffers
+ * once the whole cluster has finished with those. */
+template <typename Ring, int TILES>
+__device__ void store_split_tile(const Ring &ring, const work_tile &tile, const float (&sums)[TILES][4],
+                                 const row_terms &terms, int strip) {
+    using writer_type = tile_writer<Ring::TURN_ROWS>;
+    const hopper_gemm &gemm = ring.gemm;
+    int splits = gemm.splits, split = blockIdx.x % splits, octets = divide_up(tile.rows, OCTET);
+    int first_owner = strip * (splits / 2), first_octet = split - first_owner + (split < first_owner ? splits : 0);
+    phase_barrier &summed = ring.memory.summed[strip];
+    /* [the owner's octets][splits][threads] */
     float4 *received =
-        (float4 *)(&memory + 1) + group * (gemm.tile_rows / 8 + gemm.splits - 1) * WARPGROUP + share.thread;
-    int octets = divide_up(share.rows, 8), me = blockIdx.x % gemm.splits;
+        (float4 *)ring.first_buffer() + strip * (gemm.tile_rows / OCTET + splits - 1) * WARPGROUP + thread_in_group();
+    writer_type writer(gemm, tile, strip, first_octet, (uint4 *)ring.results(strip));
+    if (thread_in_group() == 0) {
+        summed.expect(divide_up(octets - first_octet, splits) * splits * WARPGROUP * sizeof(float4));
+        summed.arrive();
+    }
+    __syncwarp();
     meet_cluster();
-    int owner = group ? (gemm.splits - gemm.splits / 2) : 0, place = me, count = 0;
 #pragma unroll
-    for (int t = 0; t < TILES; t++) {
-        if (t < octets) {
-            send_to_block(received + place * WARPGROUP, sums[t], &memory.summed[group], owner);
+    for (int octet = 0, owner = first_owner, place = split; octet < TILES; octet++) {
+        if (octet < octets) {
+            send_to_block(received + place * WARPGROUP, sums[octet], &summed, owner);
         }
-        owner = owner + 1 == gemm.splits ? 0 : owner + 1;
-        if (++count == gemm.splits)
-            count = 0, place += gemm.splits;
+        owner = owner + 1 == splits ? 0 : owner + 1;
+        place += owner == first_owner ? splits : 0;
     }
-    if (share.thread == 0) {
-        memory.summed[group].expect(divide_up(octets - share.split, gemm.splits) * gemm.splits * WARPGROUP *
-                                    sizeof(float4));
-        memory.summed[group].arrive();
-    }
-    memory.summed[group].wait_for_end_of(0);
+    summed.wait_for_end_of(0);
 #pragma unroll 1
-    for (int turn = 0; share.has_turn(turn); turn++) {
-        float totals[4][4] = {};
-#pragma unroll 2
-        for (int split = 0; split < gemm.splits; split++) {
+    for (int first = 0; first + first_octet < octets; first += writer_type::OCTETS * splits) {
+        float totals[writer_type::OCTETS][4] = {};
+#pragma unroll 1
+        for (int from = 0; from < splits; from++) {
 #pragma unroll
-            for (int t = 0; t < 4; t++) {
-                if (int first = (turn * 4 + t) * gemm.splits; first + share.split < octets) {
-                    float4 v = received[(first + split) * WARPGROUP];
-                    totals[t][0] += v.x, totals[t][1] += v.y, totals[t][2] += v.z, totals[t][3] += v.w;
+            for (int i = 0; i < writer_type::OCTETS; i++) {
+                if (int place = first + i * splits; place + first_octet < octets) {
+                    float4 part = received[(place + from) * WARPGROUP];
+                    totals[i][0] += part.x, totals[i][1] += part.y, totals[i][2] += part.z, totals[i][3] += part.w;
                 }
             }
         }
-        turn_over<Operands>(y, totals, terms, 0, memory.results[group], share, band);
-        share.store(turn, y);
+        writer.template put<0>(totals, terms);
+        writer.finish_turn();
+    }
+}
+
+template <typename Ring, int TILES>
+__device__ void store_tile(const Ring &ring, work_tile tile, const float (&sums)[TILES][4], const row_terms &terms,
+                           int strip) {
+    if ((tile.first_strip + strip) * HOPPER_STRIP_ROWS >= ring.gemm.weight_rows) {
+        tile.rows = 0;
+    }
+    if (ring.gemm.splits > 1) {
+        return store_split_tile(ring, tile, sums, terms, strip);
+    }
+    tile_writer<Ring::TURN_ROWS> writer(ring.gemm, tile, strip, 0, (uint4 *)ring.results(strip));
+#pragma unroll 1
+    for (int turn = 0; turn * Ring::TURN_ROWS < tile.rows; turn++) {
+        writer.template put_turn<0, TILES * OCTET / Ring::TURN_ROWS>(sums, terms, turn);
+        writer.finish_turn();
     }
 }
