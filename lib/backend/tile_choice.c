@@ -105,8 +105,9 @@ static int64_t count_tiles(const matrix *weight, int32_t rows, int32_t tile_rows
 static int64_t cost_of_tile(const matrix *weight, int32_t tile_rows, int32_t splits) {
     int64_t of_column = tile_rows + MAX_OF(DECODING_COST, BIT_COST * format_info_of(weight->format)->bits);
     int32_t columns = DIVIDE_UP(weight->columns, splits * SLICE_COLUMNS) * SLICE_COLUMNS;
-    return MAX_OF(of_column, LEAST_COST) * columns + TILE_COST + TILE_ROW_COST * tile_rows +
-           (splits > 1 ? SPLIT_COST + SPLIT_ROW_COST * tile_rows : 0);
+    int32_t of_ending =
+        TILE_COST + TILE_ROW_COST * tile_rows + (splits > 1 ? SPLIT_COST + SPLIT_ROW_COST * tile_rows : 0);
+    return MAX_OF(of_column, LEAST_COST) * columns + of_ending;
 }
 
 /* Tries every size, and takes that with which the busiest block ends first. Splits must all run at once. */

@@ -1,4 +1,4 @@
-/* Which GEMMs Hopper's tiled kernel takes (cuda/gemm/tiled_hopper.cu), and how it cuts them into tiles. The functions
+/* Which GEMMs Hopper's tiled kernel takes (cuda/tiled_hopper/), and how it cuts them into tiles. The functions
  * are pure and need no CUDA, so that their tests run anywhere. Of a matrix they read only the format and the sizes.
  *
  * Everywhere, `quantized` says that the input is given as e4m3 codes. */

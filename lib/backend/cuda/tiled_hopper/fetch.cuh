@@ -1,8 +1,8 @@
-/* The warps of Hopper's tiled GEMM that fill its buffers (see tiled_hopper.cu): one chooses the tiles and brings their
+/* The warps of Hopper's tiled GEMM that fill its buffers (see kernel.cu): one chooses the tiles and brings their
  * weights, and up to three bring the input. */
 #pragma once
 
-#include "lib/backend/cuda/gemm/tiled_hopper_ring.cuh"
+#include "lib/backend/cuda/tiled_hopper/ring.cuh"
 
 /* Both of the copy engine's arrays are made of words of 8 bytes, so that one box can span 2 KiB of a band. */
 constexpr int MAP_WORD_BYTES = 8;

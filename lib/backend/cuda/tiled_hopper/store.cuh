@@ -1,11 +1,11 @@
-/* The epilogue of Hopper's tiled GEMM (see tiled_hopper.cu). A warpgroup's sums are [64 weight rows, input rows], and
+/* The epilogue of Hopper's tiled GEMM (see kernel.cu). A warpgroup's sums are [64 weight rows, input rows], and
  * the output is the other way round, so they pass through shared memory and leave as whole lines, in turns of 32 or 64
  * rows. The tensor cores are idle meanwhile, and few warps hide little latency, so every branch here shows.
  *
  * y is rounded to bf16 before it is gated or added, as it is where those are operations of their own. */
 #pragma once
 
-#include "lib/backend/cuda/gemm/tiled_hopper_ring.cuh"
+#include "lib/backend/cuda/tiled_hopper/ring.cuh"
 
 constexpr int OCTET = 8;                             /* rows of which a lane holds four sums */
 constexpr int STORE_ROWS = WARPGROUP / LINE_VECTORS; /* that a warpgroup stores with one instruction */

@@ -1,4 +1,4 @@
-/* How Hopper's tiled GEMM (see tiled_hopper.cu) multiplies each kind of weights and input. Each struct here has
+/* How Hopper's tiled GEMM (see kernel.cu) multiplies each kind of weights and input. Each struct here has
  *
  *   PANELS, COLUMNS      a slice's lines of each input row, and the columns that those are
  *   WEIGHT_BYTES         a slice of the tile's weights, which arrives as BOXES boxes of the copy engine
@@ -10,7 +10,7 @@
  */
 #pragma once
 
-#include "lib/backend/cuda/gemm/tiled_hopper_ring.cuh"
+#include "lib/backend/cuda/tiled_hopper/ring.cuh"
 
 constexpr int PANEL_BYTES = HOPPER_WEIGHT_ROWS * LINE_BYTES; /* of weights in rows */
 constexpr int STEP_VECTORS = STEP_COLUMNS / VECTOR;          /* by which one wgmma moves along a line */

@@ -1,4 +1,4 @@
-/* What the warps of Hopper's tiled GEMM share (see tiled_hopper.cu): the launch's arguments, the tile at hand, and the
+/* What the warps of Hopper's tiled GEMM share (see kernel.cu): the launch's arguments, the tile at hand, and the
  * ring of buffers in shared memory. */
 #pragma once
 

@@ -13,12 +13,12 @@
  *
  * A matrix with too few tiles for the GPU is split by columns among the blocks of a cluster, which then add their sums
  * in a fixed order through each other's shared memory. tile_choice.c chooses the sizes. This file has the kernel's
- * outline and its launch; the headers of the same name have the ring, the fetching, the operands and the epilogue. */
+ * outline and its launch; the headers beside it have the ring, the fetching, the operands and the epilogue. */
 #include <algorithm>
 
-#include "lib/backend/cuda/gemm/tiled_hopper_fetch.cuh"
-#include "lib/backend/cuda/gemm/tiled_hopper_operands.cuh"
-#include "lib/backend/cuda/gemm/tiled_hopper_store.cuh"
+#include "lib/backend/cuda/tiled_hopper/fetch.cuh"
+#include "lib/backend/cuda/tiled_hopper/operands.cuh"
+#include "lib/backend/cuda/tiled_hopper/store.cuh"
 
 namespace {
 
