@@ -9,6 +9,7 @@
 #include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
 #include "lib/model/budget.h"
+#include "lib/model/holding.h"
 
 typedef struct {
     shard part;
@@ -96,9 +97,12 @@ static void print_weights(const survey *self) {
             joint = " and ";
         }
     }
-    printf("%s, %s\n",
-           !formats && self->settings->engine.quantization == PRECISION_FP8 ? " with projections quantized to fp8" : "",
-           self->model.checkpoint ? "all tensors present" : "not downloaded yet, so not checked");
+    if (holding_quantizes(shape, &self->settings->engine)) {
+        printf("%s quantized to fp8", formats ? " and the other projections" : " with projections");
+    } else if (self->settings->engine.quantization == PRECISION_FP8) {
+        printf(", which model.quantization leaves as they are");
+    }
+    printf(", %s\n", self->model.checkpoint ? "all tensors present" : "not downloaded yet, so not checked");
 }
 
 static void print_model(const survey *self) {

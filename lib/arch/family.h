@@ -30,7 +30,7 @@ typedef struct {
 typedef enum {
     EXPERTS_PLAIN,      /* [experts, outputs, inputs] */
     EXPERTS_TRANSPOSED, /* [experts, inputs, outputs] */
-    EXPERTS_BY_SHAPE,   /* plain if it has that shape, and otherwise transposed */
+    EXPERTS_BY_SHAPE,   /* either, as the shapes of the checkpoint's experts show */
 } experts_layout;
 
 /* Each list ends with a zeroed entry, and may be NULL. */

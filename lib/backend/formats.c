@@ -84,7 +84,7 @@ ALWAYS_INLINE void unpack_codes(float *restrict to, const matrix *from, int32_t 
 ALWAYS_INLINE void read_window(block_window *out, const matrix *from, int32_t row, int32_t first, int32_t end) {
     const format_info *info = format_info_of(from->format);
     size_t start = (size_t)(row / info->block_rows) * matrix_blocks_across(from) + first;
-    bool is_integer = from->format == FORMAT_INT4 || from->format == FORMAT_INT8;
+    bool is_integer = format_has_integers(from->format);
     out->count = MIN_OF(end - first, WINDOW_BLOCKS);
     out->factor = from->factors ? from->factors[row] : 1;
     if (from->format == FORMAT_MXFP4) {
@@ -211,6 +211,14 @@ weight_format format_of_type(dtype type) {
 
 bool format_is_quantized(weight_format format) {
     return FORMATS[format].block_rows > 0;
+}
+
+bool format_is_fp8(weight_format format) {
+    return format == FORMAT_FP8_ROWS || format == FORMAT_FP8_BLOCKS;
+}
+
+bool format_has_integers(weight_format format) {
+    return format == FORMAT_INT4 || format == FORMAT_INT8;
 }
 
 size_t matrix_data_bytes(const matrix *self) {

@@ -69,6 +69,9 @@ const format_info *format_info_of(weight_format format);
 /* The format that holds plain numbers of a type, which is not FP8. */
 weight_format format_of_type(dtype type);
 bool format_is_quantized(weight_format format);
+/* By rows or in blocks. */
+bool format_is_fp8(weight_format format);
+bool format_has_integers(weight_format format);
 
 int32_t matrix_blocks_across(const matrix *self);
 /* Of equal matrices whose arrays each lie one after the other with no gaps, as those of a layer's experts do. */

@@ -30,6 +30,7 @@ typedef struct {
     arena pool;
     map unclaimed;                 /* of stored tensors, by name */
     const name_prefixes *prefixes; /* NULL until a name has shown them */
+    bool transposes_experts;       /* in the modules that hold all of a layer's */
 } opener;
 
 static bool ends_with_any(str name, const char *const *suffixes) {
@@ -118,14 +119,29 @@ static void settle_tied_head(opener *self) {
     self->model->shares_matrix = weight != NULL;
 }
 
-/* Of a weight that has one element for each number. */
-static bool is_transposed(const model_family *family, const tensor_spec *tensor, const module_claim *claim) {
-    if (!claim->experts) {
-        return claim->columns && tensor_is_in_layer(tensor) && family->transposes_layers;
+/* A square matrix does not show its layout. But gate and up together and down are never both square, so the first
+ * fused module whose shape tells speaks for all. If none does, the family's published layout names what is wrong. */
+static bool are_experts_transposed(opener *self) {
+    experts_layout layout = self->model->family->fused_experts;
+    TENSORS_EACH (tensor, self->model) {
+        stored_name name;
+        int32_t form = layout == EXPERTS_BY_SHAPE && tensor->experts ? find_form(self, tensor, scheme_has_module) : -1;
+        if (form < 0 || !tensor_stored_name(&name, self->model, self->prefixes, tensor, form, 0)) {
+            continue;
+        }
+        module_claim claim = claim_of(self, tensor, &name);
+        const safetensor *weight = claim_peek(&claim, "weight");
+        if (weight && claim.experts && claim.rows != claim.columns) {
+            return !claim_has_shape(&claim, weight, claim.rows, claim.columns);
+        }
     }
-    const safetensor *weight = family->fused_experts == EXPERTS_BY_SHAPE ? claim_peek(claim, "weight") : NULL;
-    return weight ? !claim_has_shape(claim, weight, claim->rows, claim->columns)
-                  : family->fused_experts == EXPERTS_TRANSPOSED;
+    return layout != EXPERTS_PLAIN;
+}
+
+/* Of a weight that has one element for each number. */
+static bool is_transposed(const opener *self, const tensor_spec *tensor, const module_claim *claim) {
+    return claim->experts ? self->transposes_experts
+                          : claim->columns && tensor_is_in_layer(tensor) && self->model->family->transposes_layers;
 }
 
 static status claim_module(stored_module *out, opener *self, const tensor_spec *tensor, const stored_name *name) {
@@ -137,7 +153,7 @@ static status claim_module(stored_module *out, opener *self, const tensor_spec *
     } else {
         *out = (stored_module){.has_experts = claim.experts > 0,
                                .of_one_expert = name->of_one_expert,
-                               .transposed = is_transposed(model->family, tensor, &claim),
+                               .transposed = is_transposed(self, tensor, &claim),
                                .adds_one = tensor->use == TENSOR_NORM && model->family->norms_add_one};
         TRY(scheme_claim(out, &claim, is_head ? ", and tie_word_embeddings is not set" : ""));
     }
@@ -260,6 +276,7 @@ static status claim_all(opener *self) {
     checkpoint *result = self->result;
     self->prefixes = self->prefixes ? self->prefixes : family_prefixes(self->model->family);
     settle_tied_head(self);
+    self->transposes_experts = are_experts_transposed(self);
     TENSORS_EACH (tensor, self->model) {
         result->first_modules[architecture_index(self->model, tensor)] = result->modules.count;
         VEC_RESERVE(&result->modules, matrix_count(tensor));

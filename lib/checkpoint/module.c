@@ -189,6 +189,13 @@ static status refuse_number(const safetensor *tensor, float number) {
     return status_fail(STATUS_INVALID, "%s: %s holds %g", tensor->file->path, tensor->name.ptr, number);
 }
 
+/* `*number` is one of the tensor's, which divides the codes or multiplies them. */
+static status make_multiplier(float *number, const safetensor *tensor, bool divides) {
+    float stored = *number;
+    *number = divides ? 1 / stored : stored;
+    return isfinite(stored) && isfinite(*number) ? STATUS_OK : refuse_number(tensor, stored);
+}
+
 status module_read_scale_bytes(const stored_module *self, uint8_t *to, safetensor_slice blocks) {
     size_t count = (size_t)(blocks.rows * blocks.columns);
     TRY(read_elements(self, self->scales, to, (size_t)blocks.columns, blocks));
@@ -213,9 +220,7 @@ status module_read_scales(const stored_module *self, float *to, safetensor_slice
     }
     TRY(read_numbers(self, self->scales, (char *)to, DTYPE_F32, (size_t)blocks.columns * sizeof *to, blocks));
     for (int64_t i = 0; i < blocks.rows * blocks.columns; i++) {
-        if (!isfinite(to[i])) {
-            return refuse_number(self->scales, to[i]);
-        }
+        TRY(make_multiplier(&to[i], self->scales, self->divides && !self->factor));
     }
     return STATUS_OK;
 }
@@ -228,14 +233,15 @@ static status read_packed_zeros(const stored_module *self, uint8_t *to, safetens
     packed.rows = DIVIDE_UP(blocks.first_row + blocks.rows, per_word) - packed.first_row;
     size_t columns = (size_t)blocks.columns;
     uint32_t *words = mem_alloc((size_t)packed.rows * columns, sizeof *words);
-    uint32_t offset = (uint32_t)self->zero_offset, mask = (1u << bits) - 1;
+    uint32_t mask = (1u << bits) - 1, own_one = self->zero_storage == ZEROS_LESS_ONE;
+    uint32_t word_of_ones = self->zero_storage == ZEROS_LESS_ONE_BORROWING ? UINT32_MAX / mask : 0;
     status error = read_elements(self, self->zeros, words, columns * sizeof *words, packed);
     for (int64_t row = blocks.first_row; row < blocks.first_row + blocks.rows; row++, to += columns) {
         const uint32_t *from = words + (row / per_word - packed.first_row) * blocks.columns;
         size_t shift = (self->packs_rows ? awq_place(row) : (size_t)(row % per_word)) * (size_t)bits;
 #pragma omp simd
         for (size_t x = 0; x < columns; x++) {
-            to[x] = (uint8_t)(((from[x] >> shift) + offset) & mask);
+            to[x] = (uint8_t)((((from[x] + word_of_ones) >> shift) + own_one) & mask);
         }
     }
     free(words);
@@ -264,13 +270,13 @@ status module_read_zeros(const stored_module *self, uint8_t *to, safetensor_slic
 }
 
 status module_read_factor(const stored_module *self, float *out) {
-    float stored = 1;
-    if (self->factor) {
-        safetensor own = own_part(self, self->factor);
-        TRY(safetensor_read(&own, &stored, DTYPE_F32, 1, (safetensor_slice){0, 1, 0, 1}));
+    *out = 1;
+    if (!self->factor) {
+        return STATUS_OK;
     }
-    *out = self->divides ? 1 / stored : stored;
-    return self->factor && !(isfinite(stored) && isfinite(*out)) ? refuse_number(self->factor, stored) : STATUS_OK;
+    safetensor own = own_part(self, self->factor);
+    TRY(safetensor_read(&own, out, DTYPE_F32, 1, (safetensor_slice){0, 1, 0, 1}));
+    return make_multiplier(out, self->factor, self->divides);
 }
 
 status module_read_column_blocks(const stored_module *self, int32_t *to, int32_t first_column, int32_t columns,

@@ -7,6 +7,14 @@
 #include "lib/backend/formats.h"
 #include "lib/checkpoint/safetensors.h"
 
+/* How zero points lie in their packed words. The first version of GPTQ stores each less one, and its writers differ in
+ * what a zero point of 0 then does to its neighbour. */
+typedef enum {
+    ZEROS_AS_THEY_ARE,
+    ZEROS_LESS_ONE,           /* 0 wraps around within its own bits */
+    ZEROS_LESS_ONE_BORROWING, /* the ones were subtracted from the whole word, so 0 borrows from the next zero point */
+} zero_storage;
+
 typedef struct {
     /* Each but the first may be NULL. */
     const safetensor *weight; /* numbers, or codes */
@@ -17,14 +25,14 @@ typedef struct {
 
     weight_format format;              /* the one that holds it without loss */
     int32_t block_rows, block_columns; /* the weights that share a scale; 0 for all */
-    int32_t zero_offset;               /* is added to each stored zero point, which then wraps around */
+    zero_storage zero_storage;
     /* The tensors of a module that `has_experts` have one more dimension in front, in which this is the place. */
     int32_t expert;
     bool has_experts;
     bool of_one_expert; /* it holds one matrix of one expert, and so is never fused */
     bool transposed;    /* the weight, the scales and the zeros are stored as [columns, rows] */
     bool packs_rows;    /* as in AWQ, a word of the weight holds one column of 8 rows, in the order 0 2 4 6 1 3 5 7 */
-    bool divides;       /* by `factor`; otherwise it multiplies */
+    bool divides;       /* by `factor`, or by the scales if it has none; otherwise they multiply */
     bool adds_one;      /* the gains of this norm are one more than what is stored */
 } stored_module;
 
@@ -44,7 +52,8 @@ size_t module_row_bytes(const stored_module *self, dtype type, int64_t columns);
  * The columns of codes that come packed in words must start and end at multiples of 8. */
 MUST_USE status module_read(const stored_module *self, void *to, dtype type, size_t pitch, safetensor_slice part);
 
-/* In these three `blocks` counts blocks and not weights, and `to` has no gaps. A scale that is not finite is an error.
+/* In these three `blocks` counts blocks and not weights, and `to` has no gaps. The scales that they give multiply, and
+ * one that is not finite is an error.
  * Only the formats whose scales are bytes have the second, and only the integer ones the third. */
 MUST_USE status module_read_scales(const stored_module *self, float *to, safetensor_slice blocks);
 MUST_USE status module_read_scale_bytes(const stored_module *self, uint8_t *to, safetensor_slice blocks);

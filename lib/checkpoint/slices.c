@@ -113,10 +113,6 @@ static size_t first_block_of(const selection *self, safetensor_slice blocks, int
                     blocks.columns);
 }
 
-static bool has_integers(weight_format format) {
-    return format == FORMAT_INT4 || format == FORMAT_INT8;
-}
-
 static status read_column_blocks(const selection *self, int32_t *to) {
     return module_read_column_blocks(self->module, to, (int32_t)self->part.first_column, (int32_t)self->part.columns,
                                      blocks_across(self));
@@ -140,7 +136,7 @@ static status read_parts(quantized_parts *out, const selection *self, size_t row
     out->zeros = mem_alloc(count, 1);
     out->column_blocks = mem_alloc((size_t)self->part.columns, sizeof *out->column_blocks);
     TRY(module_read_scales(module, out->scales, out->blocks));
-    TRY(has_integers(module->format) ? module_read_zeros(module, out->zeros, out->blocks) : STATUS_OK);
+    TRY(format_has_integers(module->format) ? module_read_zeros(module, out->zeros, out->blocks) : STATUS_OK);
     TRY(module_read_factor(module, &out->factor));
     TRY(read_column_blocks(self, out->column_blocks));
     return read_stored(self, out->codes, DTYPE_F8, row_bytes);
@@ -149,13 +145,13 @@ static status read_parts(quantized_parts *out, const selection *self, size_t row
 /* The number that each code stands for, before its zero and its scale. */
 static void decode(float *to, weight_format format, const uint8_t *codes, size_t count) {
     static const float e2m1[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-    if (format == FORMAT_FP8_ROWS || format == FORMAT_FP8_BLOCKS) {
+    if (format_is_fp8(format)) {
         dtype_convert(to, DTYPE_F32, codes, DTYPE_F8, count);
         return;
     }
     for (size_t i = 0; i < count; i++) {
         int code = format == FORMAT_INT8 ? codes[i] : codes[i / 2] >> i % 2 * 4 & 15;
-        to[i] = has_integers(format) ? (float)code : e2m1[code];
+        to[i] = format_has_integers(format) ? (float)code : e2m1[code];
     }
 }
 
@@ -241,7 +237,8 @@ static status pad_integers(const selection *self, uint8_t *to, const matrix *lik
 
 static status read_codes(const selection *self, uint8_t *to, const matrix *like) {
     TRY(read_stored(self, to, DTYPE_F8, data_pitch(like)));
-    return has_integers(like->format) && like->columns > self->part.columns ? pad_integers(self, to, like) : STATUS_OK;
+    return format_has_integers(like->format) && like->columns > self->part.columns ? pad_integers(self, to, like)
+                                                                                   : STATUS_OK;
 }
 
 /* Gives each block of `like` the entry of the checkpoint's block that it lies in. `from` is an array of `blocks`, with
@@ -280,7 +277,7 @@ static status read_scales_as(const stored_module *module, void *to, dtype type, 
 /* The scales or the zeros. */
 static status read_by_block(const selection *self, char *to, matrix_array array, const matrix *like) {
     safetensor_slice blocks = blocks_of(self, like->scattered_blocks);
-    dtype type = has_integers(like->format) ? like->scale_type : DTYPE_F32;
+    dtype type = format_has_integers(like->format) ? like->scale_type : DTYPE_F32;
     bool are_bytes = array == ARRAY_ZEROS || format_info_of(like->format)->scale_bytes == 1;
     size_t size = are_bytes ? 1 : dtype_size(type);
     void *stored = mem_resize(NULL, (size_t)(blocks.rows * blocks.columns), size);

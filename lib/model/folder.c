@@ -43,9 +43,13 @@ static const json *type_name(const json *object) {
     return name ? name : json_get(object, "torch_dtype");
 }
 
-/* Qwen3-VL names its type only in text_config. */
-static dtype declared_type(const json *root) {
+/* Qwen3-VL names its type only in text_config. gpt-oss and MiniMax-M2 name none, but a checkpoint that was quantized
+ * to save memory does not keep the rest in float32. */
+static dtype declared_type(const json *root, bool is_quantized) {
     const json *name = type_name(root) ? type_name(root) : type_name(json_get(root, "text_config"));
+    if (!name && is_quantized) {
+        return DTYPE_BF16;
+    }
     return json_is_text(name, "bfloat16") ? DTYPE_BF16 : json_is_text(name, "float16") ? DTYPE_F16 : DTYPE_F32;
 }
 
@@ -76,7 +80,7 @@ static status describe(architecture **out, description *self, const char *folder
     TRY(status_context(family_read(spec, root, override), "%s", path));
     TRY(scheme_read(&self->quantization, &self->rules, &self->pool, folder, root));
     architecture *model = *out = model_declare(spec);
-    model->weight_type = declared_type(root);
+    model->weight_type = declared_type(root, self->quantization.method != 0);
     model->quantizes_activations = self->quantization.quantizes_activations;
     return STATUS_OK;
 }

@@ -3,8 +3,41 @@
 /* The fewest columns that may share a scale. A GPU's kernels apply a scale to a whole step of their loop. */
 enum { LEAST_CPU_BLOCK = 8, LEAST_GPU_FP8_BLOCK = 16, LEAST_GPU_INTEGER_BLOCK = 32 };
 
+bool holding_stores_fp8(const architecture *model) {
+    return architecture_quantized_formats(model) & (1u << FORMAT_FP8_ROWS | 1u << FORMAT_FP8_BLOCKS);
+}
+
+stack stack_at(const architecture *model, const tensor_spec *first) {
+    stack parts = {first, first + 1};
+    while (parts.end < model->tensors + model->tensor_count && parts.end->stacked) {
+        parts.end++;
+    }
+    return parts;
+}
+
+static tensor_storage storage_of(stack parts) {
+    tensor_storage stored = parts.first->stored;
+    STACK_EACH(tensor, parts) {
+        stored = tensor_storage_join(stored, tensor->stored);
+    }
+    return stored;
+}
+
+/* Rounding a second time would add to the error of a matrix that is quantized already. */
+static bool is_quantizable(stack parts) {
+    return tensor_is_quantizable(parts.first) && !format_is_quantized(storage_of(parts).format);
+}
+
 bool holding_quantizes(const architecture *model, const engine_settings *settings) {
-    return settings->quantization == PRECISION_FP8 && !architecture_quantized_formats(model);
+    if (settings->quantization != PRECISION_FP8 || holding_stores_fp8(model)) {
+        return false;
+    }
+    TENSORS_EACH (tensor, model) {
+        if (!tensor->stacked && is_quantizable(stack_at(model, tensor))) {
+            return true;
+        }
+    }
+    return false;
 }
 
 weight_format holding_layer_format(const architecture *model, backend_kind kind, const engine_settings *settings) {
@@ -123,11 +156,10 @@ static holding as_stored(const holding_context *context, stack parts, tensor_sto
     return out;
 }
 
-/* The head's GEMM has no kernel for FP8 by rows. And the head is by far the largest matrix, so if a GEMM dequantizes
- * it, the scratch for that may take more memory than the format saves. */
-static bool head_stays_quantized(const holding_context *context, const matrix *quantized, const matrix *wide) {
-    size_t bytes = matrix_data_bytes(quantized) + backend_weight_scratch_bytes(context->kind, quantized, false);
-    return !context->model->shares_matrix && quantized->format != FORMAT_FP8_ROWS && bytes < matrix_data_bytes(wide);
+/* A tied head is the embedding's table, which is never quantized. And the head's input never has codes, with which
+ * FP8 by rows is planned to need no scratch. */
+static bool head_stays_quantized(const holding_context *context, weight_format format) {
+    return !context->model->shares_matrix && format != FORMAT_FP8_ROWS;
 }
 
 static status explain(status misfit, const holding_context *context, const tensor_spec *tensor) {
@@ -142,15 +174,12 @@ static status explain(status misfit, const holding_context *context, const tenso
 status holding_choose(holding *out, const holding_context *context, stack parts) {
     const tensor_spec *first = parts.first;
     int32_t columns = shard_columns(context->part, first).room;
-    if (context->quantizes && tensor_is_quantizable(first)) {
+    if (context->quantizes && is_quantizable(parts)) {
         *out = plain(context, parts, FORMAT_FP8_ROWS, columns);
         out->quantizes = true;
         return STATUS_OK;
     }
-    tensor_storage stored = first->stored;
-    STACK_EACH(tensor, parts) {
-        stored = tensor_storage_join(stored, tensor->stored);
-    }
+    tensor_storage stored = storage_of(parts);
     *out = plain(context, parts, wide_format(context, first, stored), columns);
     if (!format_is_quantized(stored.format) || stored.is_mixed || first->use != TENSOR_LINEAR) {
         return STATUS_OK;
@@ -160,7 +189,7 @@ status holding_choose(holding *out, const holding_context *context, stack parts)
     if (misfit && context->kind == BACKEND_CUDA && tensor_is_in_layer(first)) {
         return explain(misfit, context, first);
     }
-    if (!misfit && (tensor_is_in_layer(first) || head_stays_quantized(context, &quantized.shape, &out->shape))) {
+    if (!misfit && (tensor_is_in_layer(first) || head_stays_quantized(context, stored.format))) {
         *out = quantized;
     }
     status_free(misfit);

@@ -11,6 +11,9 @@ typedef struct {
     const tensor_spec *first, *end;
 } stack;
 
+/* The one that starts with this tensor of the model. */
+stack stack_at(const architecture *model, const tensor_spec *first);
+
 /* `part` points at each of its tensors in turn. */
 #define STACK_EACH(part, parts)                                                                                        \
     /* NOLINTNEXTLINE(bugprone-macro-parentheses) */                                                                   \
@@ -30,7 +33,10 @@ typedef struct {
     bool quantizes; /* the checkpoint has it wide, and it is quantized as it is read */
 } holding;
 
-/* Whether `model.quantization` asks for FP8 and applies: a checkpoint with any quantized layer is held as it is. */
+/* Whether some layer is stored in one of the FP8 formats. */
+bool holding_stores_fp8(const architecture *model);
+/* Whether `model.quantization` asks for FP8, and there are matrices to quantize: those of the layers that are stored
+ * wide. A checkpoint in FP8 has none, since its maker has chosen which matrices FP8 would harm. */
 bool holding_quantizes(const architecture *model, const engine_settings *settings);
 /* The format whose `multiple` the model's sizes must meet in any world. holding_choose judges all others rank by rank.
  */

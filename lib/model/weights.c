@@ -75,22 +75,18 @@ static status lay_out_stack(layout *self, rank_weights *out, stack parts) {
 /* The caller frees the table and the list, also after an error. */
 static status lay_out(layout *self, rank_weights *out) {
     const architecture *model = self->context.model;
-    const tensor_spec *end = model->tensors + model->tensor_count;
     out->blocks = mem_alloc(spec_block_count(&model->spec), sizeof *out->blocks);
-    for (stack parts = {.first = model->tensors}; parts.first < end; parts.first = parts.end) {
-        parts.end = parts.first + 1;
-        while (parts.end < end && parts.end->stacked) {
-            parts.end++;
+    TENSORS_EACH (tensor, model) {
+        if (!tensor->stacked && shard_holds(self->context.part, tensor)) {
+            TRY(lay_out_stack(self, out, stack_at(model, tensor)));
         }
-        TRY(shard_holds(self->context.part, parts.first) ? lay_out_stack(self, out, parts) : STATUS_OK);
     }
     return STATUS_OK;
 }
 
 bool weights_want_codes(const architecture *model, const engine_settings *settings) {
-    bool stores_fp8 = architecture_quantized_formats(model) & (1u << FORMAT_FP8_ROWS | 1u << FORMAT_FP8_BLOCKS);
-    return stores_fp8 ? model->quantizes_activations || settings->quantization == PRECISION_FP8
-                      : holding_quantizes(model, settings);
+    return holding_stores_fp8(model) ? model->quantizes_activations || settings->quantization == PRECISION_FP8
+                                     : holding_quantizes(model, settings);
 }
 
 static layout start_layout(const architecture *model, const shard *part, backend_kind kind,

@@ -174,6 +174,17 @@ def test_qwen3_vl_in_both_layouts(oracles: Oracles, serve: Serve, backend: str, 
         oracle.compare(examine(world.serve(serve, model))).check(backend)
 
 
+@pytest.mark.parametrize("width", [64, 128], ids=["gate and up", "down"])
+def test_square_experts_take_the_layout_of_the_others(width: int, serve: Serve, tmp_path: Path) -> None:
+    """The hidden size is 128. transformers itself would not transpose the square tensor."""
+    text = Oracle(write(tmp_path / "text", "qwen3_moe", {"moe_intermediate_size": width}))
+    plain = save_with_vision(tmp_path / "plain", text.bfloat16)
+    published = rewrite(tmp_path / "published", plain, transpose_experts)
+    answers = examine(serve(published, SETTINGS))
+    assert answers == examine(serve(plain, SETTINGS))
+    text.compare(answers).check("cpu")
+
+
 def test_minimax_turns_what_rotary_dim_says(oracles: Oracles, serve: Serve, tmp_path: Path) -> None:
     """The published files have that key alone. transformers needs partial_rotary_factor to turn only that part."""
     oracle = oracles("minimax_m2")

@@ -20,7 +20,7 @@ from tests.fixtures.checkpoints import TINY, Config, write_checkpoint
 from tests.fixtures.fp8 import Matrices, rewrite, vary_rows
 from tests.fixtures.quantized import PROJECTION, SCHEMES, Quantized, Scheme, write_quantized
 from tests.support.daemon import LONG, Daemon
-from tests.support.fp8 import Fp8Oracle, faults, score_short_prompts
+from tests.support.fp8 import Fp8Oracle, fake_quantize_rows, faults, score_short_prompts
 from tests.support.oracle import Answer, Oracle, ask, ask_at_once, random_prompts
 
 Serve = Callable[..., Daemon]
@@ -91,6 +91,9 @@ ALWAYS = [
     Case("awq", "dense", 4),
     Case("gptq-desc-act", "qwen3_moe", 2, dealt=1),
     Case("gptq-sym-mislabelled", "dense", 1),
+    Case("gptq-zeros-borrow", "dense", 1),
+    Case("gptq-zeros-wrap", "dense", 1),
+    Case("fp8-scales-divide", "dense", 1),
     Case("ct-int8-zeros", "dense", 2),
     Case("ct-nvfp4", "mixtral", 3, dealt=3),
     Case("modelopt-mixed", "dense", 1),
@@ -235,6 +238,27 @@ def test_matches_on_portable_kernels(case: Case, checkpoints: Checkpoints, serve
     """What a GPU other than Hopper runs, which quantizes no input."""
     oracle = oracle_for(case, checkpoints, quantizes_inputs=False)
     check_on_a_gpu(start(case, checkpoints, serve, env={"LOCKSTEP_PORTABLE_KERNELS": "1"}), oracle, oracle)
+
+
+@pytest.mark.gpu
+def test_fp8_at_load_takes_what_four_bits_left_wide(
+    checkpoints: Checkpoints, serve: Serve, backend: str, tmp_path: Path
+) -> None:
+    """gpt-oss's attention, beside its experts in MXFP4."""
+    written, attention = checkpoints.quantized("mxfp4", "gpt_oss"), []
+
+    def round_attention(tensors: Matrices) -> None:
+        attention.extend(name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight"))
+        for module in attention:
+            tensors[f"{module}.weight"] = fake_quantize_rows(tensors[f"{module}.weight"].float())
+
+    rounded = rewrite(tmp_path / "rounded", written.dequantized, round_attention)
+    assert "MXFP4 and the other projections quantized to fp8" in check(written.model, WEIGHTS).line("weights")
+    daemon, oracle = serve(written.model, SMALL_BATCHES | WEIGHTS), Fp8Oracle(rounded, stored=attention)
+    if backend == "cpu":
+        check_on_the_cpu(daemon, oracle)
+    else:
+        check_on_a_gpu(daemon, Oracle(rounded), oracle)
 
 
 def swap_nibbles(codes: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -172,6 +173,9 @@ def with_weights(name: str, **changes: object) -> Config:
         (changed("fp8-blocks", fmt="e5m2"), 'fmt is "e5m2"'),
         (changed("fp8-blocks", weight_block_size=[128]), "weight_block_size is [128]"),
         (changed("fp8-blocks", weight_block_size=[0, 128]), "weight_block_size is [0,128]"),
+        (changed("fp8-blocks", weight_scale_semantics="log"), 'weight_scale_semantics is "log"'),
+        (changed("gptq", rotation="hadamard"), 'rotation is "hadamard"'),
+        (changed("awq", rotation_config={"block_size": 32}), "rotation_config is"),
         (changed("awq", version="gemv"), 'version is "gemv"'),
         (changed("awq", bits=3), "bits is 3"),
         (changed("awq", group_size=0), "group_size is 0"),
@@ -210,6 +214,35 @@ def test_a_refusal_names_the_file_of_the_settings(tmp_path: Path) -> None:
 def test_packed_weights_without_settings_are_refused(checkpoints: Checkpoints, tmp_path: Path) -> None:
     model = rewrite(tmp_path / "bare", checkpoints.quantized("awq", "dense").model, len, quantization_config=None)
     assert "quantization_config" in refusal(model)
+
+
+def test_a_copy_without_the_file_of_the_settings_is_told_so(checkpoints: Checkpoints, tmp_path: Path) -> None:
+    model = shutil.copytree(checkpoints.quantized("modelopt-nvfp4-own-file", "dense").model, tmp_path / "copy")
+    (model / MODELOPT_FILE).unlink()
+    assert f"is stored as U8, but config.json has no quantization_config, and there is no {MODELOPT_FILE}" in refusal(
+        model
+    )
+
+
+def test_modelopt_is_known_by_sglangs_name(checkpoints: Checkpoints, tmp_path: Path) -> None:
+    source = checkpoints.quantized("modelopt-nvfp4-own-file", "dense").model
+    settings = changed("modelopt-nvfp4", quant_method="modelopt_fp4")
+    assert "NVFP4" in check(rewrite(tmp_path / "renamed", source, len, quantization_config=settings)).line("weights")
+
+
+def test_check_says_when_fp8_has_nothing_to_quantize(checkpoints: Checkpoints) -> None:
+    report = check(checkpoints.quantized("awq", "dense").model, {"model.quantization": "fp8"})
+    assert "int4, which model.quantization leaves as they are" in report.line("weights")
+
+
+def test_a_config_without_a_type_is_planned_as_its_files_are(checkpoints: Checkpoints, tmp_path: Path) -> None:
+    """gpt-oss's names none. The hub's cache holds all but the weights."""
+    model = rewrite(tmp_path / "model", checkpoints.quantized("mxfp4", "gpt_oss").model, len, torch_dtype=None)
+    cached, commit = tmp_path / f"models--{REPOSITORY.replace('/', '--')}", "a" * 40
+    shutil.copytree(model, cached / "snapshots" / commit, ignore=shutil.ignore_patterns(WEIGHTS_FILE))
+    before = check(REPOSITORY, {"model.revision": commit}, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert "not downloaded yet" in before.line("weights")
+    assert before.sizes("weights") == check(model).sizes("weights")
 
 
 @pytest.mark.parametrize("name", few(["modelopt-nvfp4-own-file", "gptq-own-file"], "modelopt-nvfp4-own-file"))

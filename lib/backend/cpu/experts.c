@@ -87,10 +87,6 @@ static void sum_terms(void *context, int32_t row, int32_t thread) {
     }
 }
 
-static bool quantizes_input(const experts_op *op, const matrix *weight) {
-    return op->quantizes_inputs && (weight->format == FORMAT_FP8_ROWS || weight->format == FORMAT_FP8_BLOCKS);
-}
-
 status cpu_experts(backend *self, const experts_op *op) {
     experts_job job = {.self = self, .op = op, .terms = op->scratch};
     cpu_product widen = {.weight = op->widen,
@@ -101,7 +97,7 @@ status cpu_experts(backend *self, const experts_op *op) {
                          .matrix_ends = job.expert_ends,
                          .in.values = (void *)op->in,
                          .in_is_by_row = true,
-                         .quantizes_blocks = quantizes_input(op, &op->widen),
+                         .quantizes_blocks = op->quantizes_inputs && format_is_fp8(op->widen.format),
                          .finish = store_gated,
                          .context = &job};
     cpu_product down = {.weight = op->down,
@@ -109,7 +105,7 @@ status cpu_experts(backend *self, const experts_op *op) {
                         .bias = op->down_bias,
                         .adapters = &op->down_adapters,
                         .matrix_ends = job.expert_ends,
-                        .quantizes_blocks = quantizes_input(op, &op->down),
+                        .quantizes_blocks = op->quantizes_inputs && format_is_fp8(op->down.format),
                         .finish = store_term,
                         .context = &job};
     if (!self->step) {

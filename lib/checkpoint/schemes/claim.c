@@ -174,7 +174,7 @@ static bool holds_exponents(const safetensor *scales) {
     return safetensor_is(scales, "U8") || safetensor_is(scales, "F8_E8M0");
 }
 
-/* Under each name the scales multiply: the first is the inverse of what the quantizer multiplied by. */
+/* The name does not say whether the scales multiply or divide. They usually multiply, also under the first. */
 static status take_fp8_scales(stored_module *out, const module_claim *self) {
     out->scales = claim_find(self, "weight_scale_inv");
     out->scales = out->scales ? out->scales : claim_find(self, "scale");
@@ -189,7 +189,8 @@ status claim_fp8(stored_module *out, const module_claim *self) {
     coding blocks;
     TRY(match_coding(&blocks, out, self, FORMAT_FP8_BLOCKS));
     bool has_blocks = format_is_quantized(blocks.format);
-    bool may_be_exponents = states_format(self->scheme, FORMAT_FP8_BLOCKS) && holds_exponents(out->scales);
+    bool may_be_exponents =
+        states_format(self->scheme, FORMAT_FP8_BLOCKS) && !self->scheme->scales_divide && holds_exponents(out->scales);
     TRY(may_be_exponents ? STATUS_OK : safetensor_expect_wide(out->scales));
     if (!has_blocks) {
         blocks = (coding){FORMAT_FP8_ROWS, .block_rows = 1};
@@ -199,6 +200,7 @@ status claim_fp8(stored_module *out, const module_claim *self) {
         blocks.block_rows = by_row;
     }
     out->format = blocks.format;
+    out->divides = self->scheme->scales_divide;
     out->block_rows = blocks.block_rows;
     out->block_columns = blocks.block_columns;
     return STATUS_OK;

@@ -147,7 +147,7 @@ static status read_group(group_reader *self, const json *group) {
         return STATUS_OK;
     }
     TRY(check_packing(packing ? packing : self->packing));
-    if (how.format == FORMAT_FP8_ROWS || how.format == FORMAT_FP8_BLOCKS) {
+    if (format_is_fp8(how.format)) {
         self->has_fp8 = true;
         self->spares_an_input |= !is_preset && !is_fp8(json_get(group, "input_activations"));
     }
@@ -175,18 +175,11 @@ static status read_groups(scheme_reader *reader, const json *groups, const json 
     return STATUS_OK;
 }
 
-static bool is_filled(const json *object) {
-    return object && (object->type != JSON_OBJECT || object->count > 0);
-}
-
 static status read(scheme_reader *self, const json *settings) {
     const json *sparsity = json_get(json_get(settings, "sparsity_config"), "format");
-    const json *transforms = json_get(settings, "transform_config"), *groups = json_get(settings, "config_groups");
+    const json *groups = json_get(settings, "config_groups");
     if (sparsity && !scheme_is_word(sparsity, "dense")) {
         return field_refuse(STATUS_UNSUPPORTED, "sparsity_config.format", sparsity, "only dense weights are supported");
-    }
-    if (is_filled(transforms)) {
-        return field_refuse(STATUS_UNSUPPORTED, "transform_config", transforms, "transforms are not supported");
     }
     if (groups && groups->type != JSON_OBJECT) {
         return field_refuse(STATUS_INVALID, "config_groups", groups, "must be an object");

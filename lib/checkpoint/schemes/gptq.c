@@ -23,6 +23,19 @@ static status read_coding(coding *how, const json *settings) {
     return scheme_read_group_size(&how->block_columns, settings, "group_size");
 }
 
+/* GPTQModel subtracted from whole words up to its release 7.3. It signs as "gptqmodel:VERSION" in `meta.quantizer`,
+ * which is a list of such signatures, or in early releases just the one. */
+static bool writer_borrows(const json *settings) {
+    const json *writers = json_get(json_get(settings, "meta"), "quantizer");
+    bool is_list = json_is(writers, JSON_ARRAY), borrows = false;
+    for (size_t i = 0; i < (is_list ? writers->count : 1); i++) {
+        const json *writer = is_list ? &writers->items[i] : writers;
+        borrows |= json_is(writer, JSON_STRING) && str_starts_with(writer->text, STR("gptqmodel:")) &&
+                   strverscmp(writer->text.ptr, "gptqmodel:7.4") < 0;
+    }
+    return borrows;
+}
+
 static status read_layout(scheme *out, const json *settings) {
     const char *key = json_get(settings, "checkpoint_format") ? "checkpoint_format" : "format";
     const json *layout = json_get(settings, key), *word = json_get(settings, "pack_dtype");
@@ -37,7 +50,9 @@ static status read_layout(scheme *out, const json *settings) {
     if (word && !scheme_is_word(word, "int32")) {
         return field_refuse(STATUS_UNSUPPORTED, "pack_dtype", word, "only int32 is supported");
     }
-    out->zero_offset = !scheme_is_word(layout, "gptq_v2");
+    out->zero_storage = scheme_is_word(layout, "gptq_v2") ? ZEROS_AS_THEY_ARE
+                        : writer_borrows(settings)        ? ZEROS_LESS_ONE_BORROWING
+                                                          : ZEROS_LESS_ONE;
     return STATUS_OK;
 }
 
@@ -104,7 +119,7 @@ static status claim(stored_module *out, const module_claim *module, bool is_pack
     }
     out->format = claim_packed_format(module, out->weight, true);
     out->transposed = true;
-    out->zero_offset = module->scheme->zero_offset;
+    out->zero_storage = module->scheme->zero_storage;
     int32_t per_word = WORD_BITS / format_info_of(out->format)->bits;
     TRY(claim_expect_multiple(out, module->columns, "inputs", WORD_NIBBLES));
     TRY(claim_expect(module, out->weight, "I32", module->columns / per_word, module->rows));

@@ -93,15 +93,34 @@ static status refuse_method(const json *method) {
     return error;
 }
 
+/* Weights that were rotated before they were rounded need their inputs rotated too, but their tensors look like any
+ * others. These are the keys of compressed-tensors, GPTQModel and auto-round, which each write several methods. */
+static status refuse_transforms(const json *settings) {
+    static const char *const keys[] = {"transform_config", "rotation", "rotation_config", "spinquant_config"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const json *transform = json_get(settings, keys[i]);
+        if (transform && (transform->type != JSON_OBJECT || transform->count > 0)) {
+            return field_refuse(STATUS_UNSUPPORTED, keys[i], transform,
+                                "transforms are not supported; use a checkpoint that was quantized without one");
+        }
+    }
+    return STATUS_OK;
+}
+
 /* `usual` is the scheme to assume if the settings name none, and may be NULL. */
 static status read_settings(scheme_reader *self, const json *settings, const scheme_type *usual, const char *key) {
     const json *method = json_get(settings, "quant_method");
-    /* Some versions of ModelOpt leave the method out. */
-    usual = json_get(settings, "quant_algo") ? &modelopt_scheme : usual;
+    /* Some versions of ModelOpt leave the method out, and checkpoints made for SGLang add to it, as in modelopt_fp4. */
+    if (method ? json_is(method, JSON_STRING) && str_starts_with(method->text, STR("modelopt_"))
+               : json_get(settings, "quant_algo") != NULL) {
+        method = NULL;
+        usual = &modelopt_scheme;
+    }
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         if (method ? scheme_is_word(method, types[i]->method) : usual && types[i] == usual) {
             self->out->method = (int32_t)i + 1;
-            status error = types[i]->read(self, settings);
+            status error = refuse_transforms(settings);
+            error = error ? error : types[i]->read(self, settings);
             return key ? status_context(error, "%s", key) : error;
         }
     }
@@ -199,6 +218,17 @@ static status refuse_missing(const module_claim *claim, const char *hint) {
     return claim_missing(claim, "weight", may_be_packed ? ending : hint);
 }
 
+/* ModelOpt's early releases have their settings only in its own file, which is easily left out of a copy. */
+static status refuse_undeclared_codes(const safetensor *weight) {
+    if (!safetensor_is(weight, "F8_E4M3") && !safetensor_is(weight, "U8") && !safetensor_is(weight, "I8")) {
+        return STATUS_OK;
+    }
+    return status_fail(STATUS_INVALID,
+                       "%s: %s is stored as %s, but config.json has no quantization_config, and there is no %s; "
+                       "copy the checkpoint with all of its files",
+                       weight->file->path, weight->name.ptr, weight->type_name.ptr, modelopt_scheme.own_file);
+}
+
 status scheme_claim(stored_module *out, const module_claim *claim, const char *hint) {
     const scheme_type *type = type_of(claim->scheme);
     bool may_be_quantized = type->claim && claim->columns, may_be_packed = may_be_quantized && type->codes;
@@ -212,6 +242,7 @@ status scheme_claim(stored_module *out, const module_claim *claim, const char *h
     if (format_is_quantized(out->format)) {
         return STATUS_OK;
     }
+    TRY(!type->method && claim->columns ? refuse_undeclared_codes(out->weight) : STATUS_OK);
     TRY(safetensor_expect_wide(out->weight));
     out->format = format_of_type(out->weight->type);
     return claim_expect_unpacked(out, claim);

@@ -6,9 +6,9 @@
  * so precision may vary by layer. Any thread may call these. */
 #pragma once
 
-#include "lib/backend/formats.h"
 #include "lib/base/json.h"
 #include "lib/base/vec.h"
+#include "lib/checkpoint/module.h"
 
 enum { SCHEME_MAX_CODINGS = 16 };
 
@@ -24,13 +24,14 @@ typedef struct {
 /* All zeros for a checkpoint without one. Its bytes are sent to the ranks and hashed, so it has no pointer and no
  * padding. */
 typedef struct {
-    int32_t method;      /* its row in the table, counted from 1 */
-    int32_t own_file;    /* likewise the row whose own file held the settings; 0 if config.json did */
-    int32_t zero_offset; /* is added to each stored zero point */
+    int32_t method;   /* its row in the table, counted from 1 */
+    int32_t own_file; /* likewise the row whose own file held the settings; 0 if config.json did */
+    zero_storage zero_storage;
     int32_t coding_count;
     coding codings[SCHEME_MAX_CODINGS];
     bool quantizes_activations; /* the inputs of all its FP8 matrices */
-    bool unused[3];
+    bool scales_divide;         /* those of its FP8 matrices; otherwise they multiply */
+    bool unused[2];
 } scheme;
 
 typedef enum {

@@ -1,5 +1,7 @@
 /* The format and shape in which a rank holds a quantized matrix, above all on a GPU, which no other test has at hand.
  */
+#include <string.h>
+
 #include "lib/model/forecast.h"
 #include "lib/model/holding.h"
 #include "tests/unit/model/llama.h"
@@ -29,11 +31,7 @@ typedef struct {
 static status hold(holding *out, const architecture *model, const char *role, place at) {
     shard part;
     TRY(shard_make(&part, model, (shard_grid){at.ranks, 1, 0}, at.rank));
-    stack parts = {.first = tensor_with_role(model, 0, role)};
-    parts.end = parts.first + 1;
-    while (parts.end->stacked) {
-        parts.end++;
-    }
+    stack parts = stack_at(model, tensor_with_role(model, strcmp(role, "head.output") ? 0 : -1, role));
     return holding_choose(out, &(holding_context){model, &part, at.kind, false}, parts);
 }
 
@@ -88,6 +86,13 @@ START_TEST(a_stack_is_dequantized_only_if_no_matrix_can_hold_its_parts) {
     ck_assert_int_eq(held(model, "attention.query", gpu).format, FORMAT_BF16);
 }
 
+START_TEST(even_a_small_head_stays_quantized_on_a_gpu) {
+    architecture *model = model_in(INT4, 64);
+    model->shares_matrix = false;
+    *storage(model, -1, "head.output") = *storage(model, 0, "mlp.down");
+    ck_assert_int_eq(held(model, "head.output", (place){BACKEND_CUDA, 2, 3}).format, FORMAT_INT4);
+}
+
 static const struct {
     coding how;
     int32_t head_dim, rank, ranks;
@@ -136,6 +141,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_rank_keeps_all_scales_of_scattered_blocks);
     tcase_add_test(tests, scales_of_integers_are_bf16_only_on_a_gpu);
     tcase_add_test(tests, a_stack_is_dequantized_only_if_no_matrix_can_hold_its_parts);
+    tcase_add_test(tests, even_a_small_head_stays_quantized_on_a_gpu);
     tcase_add_loop_test(tests, the_cpu_serves_what_a_gpu_refuses_by_name, 0, COUNT_OF(MISFITS));
     tcase_add_test(tests, the_forecast_follows_the_last_rule_that_chooses_a_module);
     suite_add_tcase(suite, tests);
