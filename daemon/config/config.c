@@ -370,6 +370,12 @@ void config_free(config *self) {
 }
 
 status config_check_shape(const config *self, int32_t tensor_parallel) {
+    int32_t runs = self->engine.expert_parallel;
+    if (runs && tensor_parallel % runs != 0) {
+        return status_fail(STATUS_INVALID,
+                           "world.expert_parallel is %d, but must divide world.tensor_parallel, which is %d", runs,
+                           tensor_parallel);
+    }
     int32_t stages = self->engine.pipeline_parallel, ranks = tensor_parallel * stages;
     status error = STATUS_OK;
     if (ranks > CONFIG_MAX_RANKS) {

@@ -110,7 +110,7 @@ void config_write_shared(strbuf *out, const config *self);
 /* `engine` comes from node 0. Replaces the settings that each node decides for itself with this node's. */
 void config_apply_per_node(engine_settings *engine, const config *self);
 
-/* Whether stages of so many ranks make a world that these nodes can hold. */
+/* Whether stages of so many ranks make a world that these nodes can hold, and that the experts can be dealt over. */
 MUST_USE status config_check_shape(const config *self, int32_t tensor_parallel);
 /* Whether only this machine reaches an address. Names are not looked up: what they resolve to may change. */
 bool config_is_loopback(const char *host);

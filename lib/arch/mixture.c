@@ -24,7 +24,7 @@ status mixture_read(experts_spec *experts, model_spec *spec, const json *text, c
     TRY(read_count(&rule->count, text, count_key));
     TRY(field_integer(&rule->chosen, text, "num_experts_per_tok", 1, EXPERTS_MAX_CHOSEN));
     if (rule->chosen > rule->count) {
-        return status_fail(STATUS_INVALID, "num_experts_per_tok is %d, but there are only %d experts", rule->chosen,
+        return status_fail(STATUS_INVALID, "num_experts_per_tok is %d, but the number of experts is %d", rule->chosen,
                            rule->count);
     }
     rule->groups = rule->chosen_groups = 1;
@@ -41,7 +41,11 @@ status mixture_read(experts_spec *experts, model_spec *spec, const json *text, c
 status mixture_read_groups(experts_spec *experts, const json *text) {
     routing_rule *rule = &experts->routing;
     TRY(field_integer(&rule->groups, text, "n_group", 1, EXPERTS_MAX_GROUPS));
-    TRY(field_integer(&rule->chosen_groups, text, "topk_group", 1, rule->groups));
+    TRY(field_integer(&rule->chosen_groups, text, "topk_group", 1, EXPERTS_MAX_GROUPS));
+    if (rule->chosen_groups > rule->groups) {
+        return status_fail(STATUS_INVALID, "topk_group is %d, but n_group is only %d", rule->chosen_groups,
+                           rule->groups);
+    }
     if (rule->count % rule->groups != 0 || rule->count / rule->groups < 2) {
         return status_fail(STATUS_INVALID, "n_group is %d, but must divide the %d experts into groups of two or more",
                            rule->groups, rule->count);
@@ -60,6 +64,12 @@ status mixture_refuse_shared(const json *text, const char *key) {
     TRY(field_integer(&width, text, key, 0, INT32_MAX));
     return width ? status_fail(STATUS_UNSUPPORTED, "%s is %d, but such a shared expert is not supported", key, width)
                  : STATUS_OK;
+}
+
+status mixture_require_switch(const json *text, const char *key) {
+    bool is_on = true;
+    TRY(field_bool(&is_on, text, key));
+    return is_on ? STATUS_OK : status_fail(STATUS_UNSUPPORTED, "%s is false, but only true is supported", key);
 }
 
 status mixture_read_mtp_layers(model_spec *spec, const json *text, const char *key) {

@@ -13,6 +13,8 @@ MUST_USE status mixture_read(experts_spec *experts, model_spec *spec, const json
 MUST_USE status mixture_read_groups(experts_spec *experts, const json *text);
 /* Refuses a `key` that is not 0, since it gives the width of a kind of shared expert that the family does not have. */
 MUST_USE status mixture_refuse_shared(const json *text, const char *key);
+/* Refuses a `key` that is false, where transformers ignores it and computes as if it were true. */
+MUST_USE status mixture_require_switch(const json *text, const char *key);
 /* How many MTP layers the checkpoint may hold. */
 MUST_USE status mixture_read_mtp_layers(model_spec *spec, const json *text, const char *key);
 

@@ -1,5 +1,6 @@
 #include "lib/arch/shard.h"
 
+#include <assert.h>
 #include <string.h>
 
 enum {
@@ -17,6 +18,11 @@ static range split(int32_t total, int32_t parts, int32_t part) {
 static range clip(int32_t first, int32_t count, int32_t total) {
     first = MIN_OF(first, total);
     return (range){first, MIN_OF(count, total - first)};
+}
+
+/* Rounded up, to one tile at least. */
+static int32_t whole_tiles(int32_t size) {
+    return ROUND_UP(MAX_OF(size, 1), TILE_SIZE);
 }
 
 /* What the layers before each one weigh together, and last what all do. Experts count in full: they decide whether a
@@ -91,8 +97,7 @@ static int32_t longest_scale_block(const architecture *model) {
  * must not make the GEMMs narrow, pad them much, or cut inside the blocks of a format. So the experts are dealt over
  * the fewest runs of ranks that avoid those, and never over more runs than there are experts. */
 static int32_t choose_expert_parallel(const tensor_spec *down, int32_t tp_size) {
-    int32_t width = down->columns.size, unit = ROUND_UP(MAX_OF(tensor_storage_run(&down->stored), 1), TILE_SIZE),
-            chosen = 1;
+    int32_t width = down->columns.size, unit = whole_tiles(tensor_storage_run(&down->stored)), chosen = 1;
     for (int32_t runs = 1; runs <= MIN_OF(tp_size, down->experts); runs++) {
         if (tp_size % runs == 0) {
             chosen = runs;
@@ -127,11 +132,7 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
                            "world.pipeline_parallel is %d, but the model has only %d layer%s to share out", grid.stages,
                            layers, layers == 1 ? "" : "s");
     }
-    if (grid.expert_parallel && grid.tp_size % grid.expert_parallel != 0) {
-        return status_fail(STATUS_INVALID,
-                           "world.expert_parallel is %d, but must divide world.tensor_parallel, which is %d",
-                           grid.expert_parallel, grid.tp_size);
-    }
+    assert(!grid.expert_parallel || grid.tp_size % grid.expert_parallel == 0);
     TENSORS_EACH (tensor, model) {
         if (tensor->cut.rule == CUT_HEADS && grid.tp_size > query_heads(&tensor->cut, cut_size(tensor))) {
             return status_fail(STATUS_INVALID,
@@ -189,11 +190,11 @@ static shard_span cut_heads(const shard *self, const tensor_cut *cut, int32_t si
 
 /* Whole blocks of scales are preferred to single tiles, since a share that starts inside a block needs more scales. */
 static shard_span cut_tiles(const shard *self, int32_t size, int32_t parts) {
-    int32_t block = ROUND_UP(MAX_OF(self->scale_block, 1), TILE_SIZE);
+    int32_t block = whole_tiles(self->scale_block);
     int32_t unit = is_nearly_even(size, block, parts) ? block : TILE_SIZE;
     range units = split(DIVIDE_UP(size, unit), parts, self->tp_rank % parts);
     range held = clip(units.first * unit, units.count * unit, size);
-    return (shard_span){held, ROUND_UP(MAX_OF(held.count, 1), TILE_SIZE)};
+    return (shard_span){held, whole_tiles(held.count)};
 }
 
 shard_span shard_cut(const shard *self, const tensor_cut *cut, int32_t size) {

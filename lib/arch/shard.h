@@ -12,7 +12,7 @@ typedef struct {
 /* Each stage of the pipeline has a run of layers, whose tensors its tp_size ranks share out. */
 typedef struct {
     int32_t tp_size, stages;
-    int32_t expert_parallel; /* as world.expert_parallel; 0 to choose it from the model's shapes */
+    int32_t expert_parallel; /* as world.expert_parallel, so it divides tp_size; 0 to choose it from the shapes */
 } shard_grid;
 
 typedef struct {

@@ -50,6 +50,21 @@ status windows_read_everywhere(model_spec *spec, const json *text, int32_t usual
     return apply_from(spec, text, window, 0);
 }
 
+status windows_read_uniform(model_spec *spec, const json *text, int32_t usual) {
+    int32_t window;
+    TRY(windows_read_size(&window, text, usual));
+    TRY(apply_from(spec, text, window, 0));
+    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        if (transformer_attention(spec, layer)->window != window) {
+            return status_fail(STATUS_UNSUPPORTED,
+                               "layer_types has full_attention, but in %s sliding_window applies to every layer; "
+                               "remove one of the two",
+                               spec->model_type);
+        }
+    }
+    return STATUS_OK;
+}
+
 status windows_read_on_request(model_spec *spec, const json *text, int32_t usual) {
     bool in_use = false;
     int32_t window = 0, full_layers = DEFAULT_FULL_LAYERS;

@@ -7,6 +7,9 @@
 
 /* sliding_window applies to every layer. */
 MUST_USE status windows_read_everywhere(model_spec *spec, const json *text, int32_t usual);
+/* The same, for a family whose model in transformers has one mask for all layers. It refuses layer_types that say
+ * otherwise, since the file's author and transformers then disagree. */
+MUST_USE status windows_read_uniform(model_spec *spec, const json *text, int32_t usual);
 /* Only with use_sliding_window, and then to the layers after the first max_window_layers. */
 MUST_USE status windows_read_on_request(model_spec *spec, const json *text, int32_t usual);
 /* To all layers but the last of each `period`. */

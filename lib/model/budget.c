@@ -33,8 +33,7 @@ static const struct {
     double attention_speed; /* its FLOPs in a second, over those of a GEMM */
     double fp8_speed;       /* of a GEMM in FP8, over one in bf16 */
     int32_t wave_head_rows; /* rows times query heads whose attention occupies the device once; 0 without waves */
-    double
-        experts_speed; /* of the experts' GEMMs, with their gathering and their part-filled tiles, over a dense one */
+    double experts_speed;   /* of the experts' GEMMs, with their gathering and part-filled tiles, over a dense one */
     int32_t least_expert_rows; /* what each expert should get of a step, which reads all of them however short it is */
 } speeds[] = {
     [BACKEND_CPU] = {4e9, 64, 1, 1, 0, 1, 16},

@@ -106,10 +106,8 @@ static status prepare(model_runner *self) {
                             .max_blocks = (int32_t)MIN_OF(kv_most_plan_blocks(limits), INT32_MAX),
                             .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
                             .max_adapter_rank = self->budget.max_adapter_rank,
-                            .group_count = limits->group_count};
-    TENSORS_EACH (tensor, self->net.model) {
-        sizes.has_experts |= tensor->experts > 0;
-    }
+                            .group_count = limits->group_count,
+                            .has_experts = architecture_experts(self->net.model) != NULL};
     for (int32_t group = 0; group < limits->group_count; group++) {
         sizes.groups[group] = (batch_group){limits->groups[group].window, limits->groups[group].tables};
     }

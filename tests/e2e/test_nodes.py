@@ -201,6 +201,7 @@ def test_a_node_that_differs_is_told_how_and_keeps_no_other_out(start: Start, tm
         ({"model.path": stretched}, "its checkpoint's fingerprint"),
         ({"world.tensor_parallel": 4}, "its world.tensor_parallel is 4, but node 0's is 2"),
         ({"world.pipeline_parallel": 2}, "its world.pipeline_parallel is 2, but node 0's is 1"),
+        ({"world.expert_parallel": 2}, "its world.expert_parallel is 2, but node 0's is 0"),
         ({"world.nodes": 4, "world.tensor_parallel": 4}, "its world.nodes is 4, but node 0's is 2"),
         ({"model.kv_dtype": "fp8"}, "its model.kv_dtype is fp8, but node 0's is auto"),
     ]:

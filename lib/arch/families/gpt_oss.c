@@ -29,7 +29,7 @@ static const module_alias modules[] = {{"experts.router", "mlp.router"}, {0}};
  * tool. config.json lists only the first. <|end|> closes one message of a turn, so it is not among them. */
 static const char *const stop_names[] = {"<|return|>", "<|call|>", NULL};
 
-/* The gate is the same whatever hidden_act says. transformers also ignores swiglu_limit, but OpenAI's code does not. */
+/* The gate does not follow hidden_act. transformers also ignores swiglu_limit, but OpenAI's code does not. */
 static status read_experts(model_spec *spec, const json *text) {
     experts_spec experts = {
         .routing = {.count = 128, .chosen = 4}, .gate = GATE_CLAMPED, .router_bias = true, .bias = true};

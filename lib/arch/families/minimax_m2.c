@@ -29,20 +29,14 @@ static status check_keys(const json *text) {
     static const struct {
         const char *key, *value;
     } texts[] = {{"scoring_func", "sigmoid"}, {"qk_norm_type", "per_layer"}};
-    static const char *const switches[] = {"use_qk_norm", "use_routing_bias"};
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         const json *given = json_get(text, texts[i].key);
         if (given && !json_is_text(given, texts[i].value)) {
             return field_refuse(STATUS_UNSUPPORTED, texts[i].key, given, "only %s is supported", texts[i].value);
         }
     }
-    for (size_t i = 0; i < COUNT_OF(switches); i++) {
-        bool is_on = true;
-        TRY(field_bool(&is_on, text, switches[i]));
-        if (!is_on) {
-            return status_fail(STATUS_UNSUPPORTED, "%s is false, but only true is supported", switches[i]);
-        }
-    }
+    TRY(mixture_require_switch(text, "use_qk_norm"));
+    TRY(mixture_require_switch(text, "use_routing_bias"));
     return mixture_refuse_shared(text, "shared_intermediate_size");
 }
 
@@ -51,6 +45,9 @@ static status check_keys(const json *text) {
 static status read_rope(model_spec *spec, const family_config *config) {
     int32_t head_dim = transformer_attention(spec, 0)->head_dim, rotary_dim = head_dim;
     TRY(field_integer(&rotary_dim, config->text, "rotary_dim", 2, head_dim));
+    if (rotary_dim % 2 != 0) {
+        return status_fail(STATUS_INVALID, "rotary_dim is %d, but must be even", rotary_dim);
+    }
     /* The share is multiplied by head_dim again and then cut to an integer, so it must not be rounded down. */
     double share = nextafter((double)rotary_dim / head_dim, 1);
     return rope_read(spec, config, (rope_defaults){.theta = 5e6, .rotary_share = share});

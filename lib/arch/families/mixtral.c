@@ -19,7 +19,7 @@ static status read_mixtral(model_spec *spec, const family_config *config) {
     TRY(transformer_read(spec, config, defaults));
     TRY(mixture_read_everywhere(spec, config->text, (experts_spec){.routing = {.count = 8, .chosen = 2}}));
     transformer_repeat_layer(spec);
-    TRY(windows_read_everywhere(spec, config->text, 0));
+    TRY(windows_read_uniform(spec, config->text, 0));
     return rope_read(spec, config, (rope_defaults){.theta = 1e6});
 }
 

@@ -28,8 +28,7 @@ static const transformer_shape vl_defaults = {
     .norm_epsilon = 1e-6,
 };
 
-/* As in transformers, a number that is no layer's means nothing, so a file still works when it is cut to fewer layers.
- */
+/* As in transformers, a number that is no layer's means nothing, so a model can be cut to fewer layers. */
 static status read_dense_layers(bool is_dense[MODEL_MAX_LAYERS], const json *text) {
     const json *listed = json_get(text, "mlp_only_layers");
     if (!listed) {
@@ -76,13 +75,14 @@ static status read_qwen3_moe(model_spec *spec, const family_config *config) {
     TRY(field_bool(&experts.routing.normalizes, config->text, "norm_topk_prob"));
     TRY(read_layers(spec, config, defaults, experts));
     TRY(field_bool(&has_window, config->text, "use_sliding_window"));
-    TRY(has_window ? windows_read_everywhere(spec, config->text, 4096) : STATUS_OK);
+    TRY(has_window ? windows_read_uniform(spec, config->text, 4096) : STATUS_OK);
     return rope_read(spec, config, (rope_defaults){.theta = 1e4});
 }
 
-/* transformers always normalizes its weights, and reads no norm_topk_prob. */
+/* transformers always normalizes its weights, so a norm_topk_prob that is false leaves a doubt how it was trained. */
 static status read_qwen3_vl_moe(model_spec *spec, const family_config *config) {
     experts_spec experts = {.routing = {.count = 60, .chosen = 4, .normalizes = true}, .width = 1408};
+    TRY(mixture_require_switch(config->text, "norm_topk_prob"));
     TRY(read_layers(spec, config, vl_defaults, experts));
     return rope_read(spec, config, (rope_defaults){.theta = 5e5, .has_mrope = true});
 }
