@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from tests.fixtures.adapters import Options, adapt_with_peft, save_with_peft
+from tests.fixtures.adapters import Options, adapt_with_peft
 from tests.fixtures.checkpoints import write_checkpoint
-from tests.fixtures.expert_adapters import ROUTERS, STACKS, keep_routes, with_expert_modules
+from tests.fixtures.expert_adapters import ROUTERS, STACKS, keep_routes, with_expert_modules, with_literal_targets
 from tests.fixtures.vocabularies import TOKENS
 from tests.support.adapters import (
     MARGIN,
@@ -22,9 +24,11 @@ from tests.support.adapters import (
     ask_together,
     check_all,
     judge,
+    load_adapter,
     times_the_tolerance,
 )
 from tests.support.daemon import LONG
+from tests.support.faults import kill, wait_for_incarnation
 from tests.support.layouts import Layout
 from tests.support.oracle import Oracle, random_prompts
 
@@ -40,7 +44,7 @@ STRONG_ROUTER = "router"
 class Base:
     family: str
     kinds: dict[str, Options] = field(default_factory=lambda: {"all": EVERY_PARAMETER | {"r": 5}})
-    has_expert_modules: bool = False
+    rebuild: Callable[[Any], Any] = lambda model: model  # what transformers' model becomes before PEFT sees it
     down_gain: float = 1
 
 
@@ -56,7 +60,14 @@ BASES = {
         },
     ),
     # Its shared expert and dense layer are modules, beside the parameters. It has 12 experts, in groups.
-    "glm4_moe": Base("glm4_moe", {"all": EVERY_PARAMETER | {"target_modules": ["gate_proj", "up_proj", "o_proj"]}}),
+    "glm4_moe": Base(
+        "glm4_moe",
+        {
+            "all": EVERY_PARAMETER | {"target_modules": ["gate_proj", "up_proj", "o_proj"]},
+            "shared": {"target_modules": r".*\.shared_experts\..*_proj"},
+        },
+        rebuild=with_literal_targets,
+    ),
     # Gate and up alternate, and the experts and the router have biases.
     "gpt_oss": Base("gpt_oss", down_gain=0.12),
     **{family: Base(family) for family in ("mixtral", "granitemoe", "minimax_m2")},
@@ -71,10 +82,10 @@ BASES = {
             },
             "dora": {"use_dora": True, "target_modules": ["gate_proj", "up_proj", "down_proj"]},
         },
-        has_expert_modules=True,
+        rebuild=with_expert_modules,
     ),
     "mixtral-modules": Base(
-        "mixtral", {"all": {"target_modules": ["w1", "w2", "w3", "gate"]}}, has_expert_modules=True
+        "mixtral", {"all": {"target_modules": ["w1", "w2", "w3", "gate"]}}, rebuild=with_expert_modules
     ),
 }
 
@@ -95,8 +106,9 @@ OFTEN = [
     ("qwen3_moe", "pipeline"),
     ("gpt_oss", "2-by-width"),
     ("qwen3_moe-modules", "3-dealt"),
+    ("glm4_moe", "3-by-width"),
 ]
-ON_GPU = [*OFTEN, ("qwen3_moe", "1"), ("glm4_moe", "3-by-width")]
+ON_GPU = [*OFTEN, ("qwen3_moe", "1")]
 SETTINGS = {"scheduler.max_sequences": 48, "scheduler.max_batch_tokens": 256, "lora.memory_mb": 32}
 
 
@@ -109,9 +121,13 @@ def cases() -> list[Any]:
     return [pytest.param(*case, marks=marks.get(case, [])) for case in chosen]
 
 
-class OracleWithExpertModules(Oracle):
+class RebuiltOracle(Oracle):
+    def __init__(self, model: Path, base: Base) -> None:
+        super().__init__(model)
+        self.base = base
+
     def _load(self, dtype: str) -> Any:
-        return with_expert_modules(super()._load(dtype))
+        return self.base.rebuild(super()._load(dtype))
 
 
 @pytest.fixture(scope="module")
@@ -120,15 +136,15 @@ def suites(tmp_path_factory: pytest.TempPathFactory) -> Suites:
     def write(name: str) -> Suite:
         base, folder = BASES[name], tmp_path_factory.mktemp(name)
         model = write_checkpoint(folder / "model", base.family)
-        oracle = OracleWithExpertModules if base.has_expert_modules else Oracle
         for seed, (kind, options) in enumerate(base.kinds.items()):
-            if base.has_expert_modules:
-                adapt_with_peft(oracle(model).float32, options, seed=seed).save_pretrained(folder / kind)
-            else:
-                save_with_peft(folder / kind, model, options, dtype=("bf16", "f32", "f16")[seed % 3], seed=seed)
+            dtype = ("bf16", "f32", "f16")[seed % 3]
+            adapt_with_peft(RebuiltOracle(model, base).float32, options, dtype=dtype, seed=seed).save_pretrained(
+                folder / kind
+            )
             if kind != STRONG_ROUTER:
                 keep_routes(folder / kind, base.down_gain)
-        return Suite(oracle(model), folder, SETTINGS | {f"adapter.{kind}.path": folder / kind for kind in base.kinds})
+        paths = {f"adapter.{kind}.path": folder / kind for kind in base.kinds}
+        return Suite(RebuiltOracle(model, base), folder, SETTINGS | paths)
 
     return write
 
@@ -167,3 +183,17 @@ def test_mixed_batch_gives_each_what_it_gets_alone(suites: Suites, serve: Serve,
             assert batch == alone[: len(batch)], title
     else:
         check_all(judge(suite.oracle, suite.directory, {"alone": alone, **batches}), backend)
+
+
+def test_adapters_loaded_later_on_unevenly_dealt_experts(suites: Suites, serve: Serve) -> None:
+    """Three ranks hold 3, 3 and 2 experts, and get the adapters again after a recovery."""
+    suite, kinds, prompts = suites("qwen3_moe"), kinds_of("qwen3_moe", "cpu"), random_prompts((45, 6), TOKENS)
+    settings = SETTINGS | {"lora.directory": suite.directory, "lora.memory_mb": 1, "world.expert_parallel": 3}
+    daemon = serve(suite.oracle.model, settings, world=3)
+    for kind in kinds:
+        load_adapter(daemon, kind, kind, in_place=True)
+    groups = ask_each(daemon, kinds, prompts, 8)
+    wait_for_incarnation(daemon, kill(daemon, 2))
+    assert ask_each(daemon, kinds, prompts, 8) == groups
+    daemon.stop()
+    check_all(judge(suite.oracle, suite.directory, groups), "cpu")

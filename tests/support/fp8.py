@@ -55,8 +55,10 @@ def fake_quantize_heads(heads: Any) -> Any:
 
 def attend_to_quantized(module: Any, query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
-    return sdpa_attention_forward(module, query, fake_quantize_heads(key), fake_quantize_heads(value), *rest, **options)
+    attend = eager_attention_forward if hasattr(module, "sinks") else sdpa_attention_forward
+    return attend(module, query, fake_quantize_heads(key), fake_quantize_heads(value), *rest, **options)
 
 
 def fake_quantize_inputs(cuts: Sequence[int], in_blocks: bool, values: Any) -> Any:
@@ -132,7 +134,7 @@ class Fp8Oracle(Oracle):
 
     def _load(self, dtype: str) -> Any:
         import transformers
-        from transformers.masking_utils import sdpa_mask
+        from transformers.masking_utils import eager_mask, sdpa_mask
 
         model = super()._load(dtype)
         exact, config = model if dtype == "float32" else self.float32, model.config.get_text_config()
@@ -151,7 +153,9 @@ class Fp8Oracle(Oracle):
                 module.forward = functools.partial(multiply, module, rounded, cuts, in_blocks=self.in_blocks)
         if self.kv:
             transformers.AttentionInterface.register("fp8_kv", attend_to_quantized)
-            transformers.AttentionMaskInterface.register("fp8_kv", sdpa_mask)
+            transformers.AttentionMaskInterface.register(
+                "fp8_kv", eager_mask if config.model_type == "gpt_oss" else sdpa_mask
+            )
             model.set_attn_implementation("fp8_kv")
         return model
 
