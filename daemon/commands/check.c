@@ -9,7 +9,6 @@
 #include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
 #include "lib/model/budget.h"
-#include "lib/model/holding.h"
 
 typedef struct {
     shard part;
@@ -97,7 +96,7 @@ static void print_weights(const survey *self) {
             joint = " and ";
         }
     }
-    if (holding_quantizes(shape, &self->settings->engine)) {
+    if (budget_quantizes_weights(shape, &self->settings->engine)) {
         printf("%s quantized to fp8", formats ? " and the other projections" : " with projections");
     } else if (self->settings->engine.quantization == PRECISION_FP8) {
         printf(", which model.quantization leaves as they are");

@@ -224,6 +224,10 @@ status budget_make(budget *out, const architecture *model, const shard *part, ba
     return choose_blocks(out, kind, request, free_bytes);
 }
 
+bool budget_quantizes_weights(const architecture *model, const engine_settings *settings) {
+    return holding_quantizes(model, settings);
+}
+
 status budget_agree(budget *self, const budget_request *request, int32_t kv_blocks) {
     self->limits.kv_blocks = kv_blocks;
     int32_t held_tokens = kv_longest_context(&self->limits);

@@ -48,6 +48,9 @@ static inline size_t budget_page_bytes(const budget *self) {
 MUST_USE status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
                             const budget_request *request, size_t free_bytes);
 
+/* Whether `model.quantization` changes any of the model's weights as they are loaded. */
+bool budget_quantizes_weights(const architecture *model, const engine_settings *settings);
+
 /* Takes the smallest count of blocks of any rank. A default context that no longer fits is lowered, which the caller
  * sees by comparing it with the model's; an explicit or promised one is refused with the size that fits. */
 MUST_USE status budget_agree(budget *self, const budget_request *request, int32_t kv_blocks);

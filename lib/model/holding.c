@@ -164,9 +164,12 @@ static bool head_stays_quantized(const holding_context *context, weight_format f
 
 static status explain(status misfit, const holding_context *context, const tensor_spec *tensor) {
     const architecture *model = context->model;
+    const char *other_world = context->part->tp_size == 1 ? ""
+                              : tensor->experts           ? "another world.expert_parallel or world.tensor_parallel, "
+                                                          : "another world.tensor_parallel, ";
     status error = status_fail(misfit->code, "a GPU cannot hold %s: %s; use %sthe CPU backend or another checkpoint",
                                tensor_module_name(model, family_prefixes(model->family), tensor).text, misfit->message,
-                               context->part->tp_size > 1 ? "another world.tensor_parallel, " : "");
+                               other_world);
     status_free(misfit);
     return error;
 }

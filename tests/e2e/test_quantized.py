@@ -317,6 +317,13 @@ def test_planted_mistake_is_caught(plant: str, checkpoints: Checkpoints, serve: 
     assert faults(oracle_for(Case(scheme, model, 1), checkpoints).compare(ask_a_few(daemon)), "cuda")
 
 
+def test_zeros_of_the_other_release_are_caught(checkpoints: Checkpoints, serve: Serve, tmp_path: Path) -> None:
+    """Few zero points differ, so this shows that the fixtures have enough of them."""
+    written, other = checkpoints.quantized("gptq-zeros-borrow", "dense"), SCHEMES["gptq-zeros-wrap"].settings
+    daemon = serve(rewrite(tmp_path / "wrong", written.model, len, quantization_config=other))
+    assert plain_oracle(written.dequantized).compare(ask_a_few(daemon)).faults(float32=True)
+
+
 @pytest.mark.parametrize("name", few(["fp8-blocks", "awq", "ct-fp8", "modelopt-nvfp4"], "fp8-blocks"))
 def test_bits_do_not_depend_on_the_batch(name: str, checkpoints: Checkpoints, serve: Serve) -> None:
     model = checkpoints.quantized(name, "qwen3_moe").model

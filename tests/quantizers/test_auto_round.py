@@ -32,8 +32,9 @@ def read_gptq(tensors: Matrices, module: str, *, less_one: bool) -> Any:
     return layer.float()(torch.eye(inputs)).T.contiguous()
 
 
-@pytest.mark.parametrize("name", named("gptq"))
+@pytest.mark.parametrize("name", [name for name in named("gptq") if "-zeros-" not in name])
 def test_it_reads_the_fixtures(name: str, tmp_path: Path) -> None:
+    """It knows neither of GPTQModel's ways to store a zero point of 0."""
     written = write(tmp_path, name, NEVER_WIDENING)
     tensors, less_one = load(written.model), name not in ("gptq-v2", "gptq-sym-mislabelled")
     assert_reads_alike(written, lambda module: read_gptq(tensors, module, less_one=less_one))
