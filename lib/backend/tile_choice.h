@@ -36,6 +36,7 @@ int32_t hopper_row_step(const matrix *weight, bool quantized);
 /* The `tile_rows` for `rows` in all that are spread over `matrices`. Where two GEMMs share their tiles, the lesser of
  * their answers serves both. */
 int32_t choose_group_tile_rows(const matrix *weight, bool quantized, int32_t rows, int32_t matrices);
+/* For groups whose tiles have been cut to that size. They are never split. */
 tile_choice choose_group_tiles(const matrix *weight, bool quantized, int32_t tile_rows);
 /* For one matrix that all rows meet. */
 tile_choice choose_tiles(const matrix *weight, bool quantized, int32_t rows, int32_t multiprocessors);

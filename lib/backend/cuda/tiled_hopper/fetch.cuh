@@ -135,8 +135,8 @@ template <typename Operands, int MAX_ROWS> struct row_fetcher {
             unsigned to =
                 shared_address(ring.panel(panel)) + first_row * LINE_BYTES + (vector ^ first_row % 8) * sizeof(uint4);
 #pragma unroll
-            for (int i = 0; i < PASSES; i++) {
-                if (i % (PASSES / 3) == 0 && i && i * PASS_ROWS >= tile.rows) {
+            for (int i = 0; i < PASSES; i++) { /* every other pass is four rows further round the swizzle */
+                if (i % (PASSES / 3) == 0 && i && i * PASS_ROWS >= tile.rows) { /* a branch costs several copies */
                     break;
                 }
                 asm volatile("{ .reg .pred has; .reg .b64 from; setp.lt.s32 has, %0, %1; mad.wide.u32 from, %2, %3, %4;"
@@ -188,8 +188,7 @@ __device__ void fetch_rows(block_memory &memory, const hopper_gemm &gemm, const 
     }
     row_fetcher<Operands, MAX_ROWS> rows = {{memory, gemm}, gemm, thread / LINE_VECTORS, thread % LINE_VECTORS};
     int split = blockIdx.x % gemm.splits, first = gemm.first_slice(split), end = gemm.first_slice(split + 1);
-    /* With groups the next kernel starts only after the wait, which is what `are_settled` promises to later launches.
-     */
+    /* With groups the next kernel starts only after the wait, as `are_settled` promises to later launches. */
     if (!gemm.groups.tiles) {
         let_next_kernel_start();
     }

@@ -42,6 +42,9 @@ __device__ void multiply_tile(float (&sums)[TILES][4], Ring &ring, int rows, int
 #pragma unroll 1
     for (int slice = 0; slice < slices; slice++, ring.advance()) {
         ring.wait_until_filled();
+        if (ring.gemm.sources) {
+            fence_shared_for_engines(); /* lanes have written the rows, and the tensor cores read them */
+        }
         Operands::template multiply<N>(sums, ring, band);
     }
 }
@@ -215,7 +218,8 @@ auto launcher_for(const matrix &weight, bool quantized, bool small) {
     case FORMAT_NVFP4:
         return packed_launcher<FORMAT_NVFP4, true, COARSE>(small);
     default:
-        return small ? launch_with<bf16_operands, HOPPER_SMALL_ROWS> : launch_with<bf16_operands, HOPPER_MAX_ROWS>;
+        return small ? launch_with<bf16_operands<2>, HOPPER_SMALL_ROWS>
+                     : launch_with<bf16_operands<1>, HOPPER_MAX_ROWS>;
     }
 }
 

@@ -19,9 +19,10 @@ __device__ inline uint64_t describe_lines(const void *start) {
     return describe_operand(start, sizeof(uint4));
 }
 
-/* The tensor cores read both operands from shared memory. */
-struct bf16_operands {
-    static constexpr int PANELS = 1, COLUMNS = PANELS * LINE, BOXES = PANELS, WEIGHT_BYTES = PANELS * PANEL_BYTES;
+/* The tensor cores read both operands from shared memory. Memory is a little faster when it is asked for two adjacent
+ * lines of a row, which small tiles have room for. */
+template <int PANELS_> struct bf16_operands {
+    static constexpr int PANELS = PANELS_, COLUMNS = PANELS * LINE, BOXES = PANELS, WEIGHT_BYTES = PANELS * PANEL_BYTES;
     static constexpr bool PACKED = false, QUANTIZED = false;
     static constexpr int BAND_SCALE_BYTES = 0;
     static constexpr float FACTOR = 1;
