@@ -39,7 +39,11 @@ band_plan choose_few_rows_plan(const matrix *weight, int32_t multiprocessors) {
 
 int32_t choose_one_row_splits(const matrix *weight, bool gated, int32_t multiprocessors) {
     int32_t filling = multiprocessors * ONE_ROW_WARPS / DIVIDE_UP(weight->rows, FORMAT_BAND_ROWS);
-    return even_splits(weight, 1, MIN_OF(MAX_OF(filling, WAVE_SPLITS), BAND_MAX_WARPS / (gated ? 2 : 1)));
+    /* FP8 rows have twice the rounds of four bits. The other formats of a byte take too many registers for two such
+     * blocks to fit a multiprocessor. */
+    int32_t in_waves = weight->format == FORMAT_FP8_ROWS ? 2 * WAVE_SPLITS : WAVE_SPLITS;
+    return even_splits(weight, 1,
+                       MIN_OF(filling >= WAVE_SPLITS ? filling : in_waves, BAND_MAX_WARPS / (gated ? 2 : 1)));
 }
 
 int32_t choose_widen_splits(const matrix *widen) {

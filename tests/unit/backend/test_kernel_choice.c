@@ -180,7 +180,7 @@ static const struct {
     {{INT4(4096, 14336)}, 14, {2, 14}}, /* 16 warps would be no sooner done with 28 or 56 rounds */
     {{INT4(64, 64)}, 1, {2, 1}},
     {{FP8(7168, 4096), GATED}, 8, {4, 16}},
-    {{FP8(37888, 3584), GATED}, 4, {4, 3}}, /* five blocks to a multiprocessor */
+    {{FP8(37888, 3584), GATED}, 7, {4, 3}}, /* five blocks to a multiprocessor */
     {{BF16(28672, 4096), GATED}, 4, {2, 4}},
     {{BF16(16, 1 << 20), GATED}, 8, {2, 16}},
 };

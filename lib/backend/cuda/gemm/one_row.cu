@@ -52,7 +52,7 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH))
         }
     }
     prefetch_gains(NORM ? op.norm.gains : nullptr, op.weight.columns);
-    const uint4 *in = (const uint4 *)op.in + (size_t)(gather ? gather->row : 0) * loads;
+    const uint4 *in = (const uint4 *)op.in + (gather ? gather->row : 0) * loads;
     wait_for_inputs();
 
     int mine = min((int)threadIdx.x / QUAD, TILE - 1); /* the weight row that a quad of the first warp finishes */
@@ -69,7 +69,7 @@ __global__ void MAX_REGISTERS(registers_for(DEPTH))
         x[d] = at < loads ? in[at] : uint4{};
         if (NORM) {
             squares.add(x[d], x[d]);
-            x[d] = multiply(x[d], at < loads ? ((const uint4 *)op.norm.gains)[at] : uint4{});
+            x[d] = multiply(x[d], ((const uint4 *)op.norm.gains)[min(at, loads - 1)]);
         }
     }
     auto publish = [&](int r, const quad_sum &sum) {
