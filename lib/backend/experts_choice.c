@@ -11,11 +11,11 @@ enum {
     /* Rows that are routed alone each read the whole router from the L2 cache. This bounds the weights of them all. */
     MOST_ROUTED_ALONE = 4 << 20,
     /* Pairs that share an expert each read it. Reading this much again takes as long as what groups add. */
-    MOST_REREAD_BYTES = 48 << 20,
-    /* Gathering its largest tiles slows Hopper's kernel by a seventh. From this height of `widen` on, a copy costs
-       less. */
+    MOST_REREAD_BYTES = 24 << 20,
+    /* Gathering its largest tiles slows Hopper's kernel. From this height of `widen` on, a copy costs less. */
     LEAST_SPREAD_HEIGHT = 3072,
-    MOST_PORTABLE_MEAN = 1,           /* rows for each expert; with more, Hopper's kernel is faster */
+    MOST_PREFETCHING_MEAN = 16,       /* rows for each expert */
+    PREFETCHED_BYTES = 16 << 20,      /* with more, the first of them leave the cache before they are read */
     WARP_WEIGHT_ROWS = 32,            /* of the portable GEMM */
     RESIDENT_WARPS = 16,              /* of it, on a multiprocessor */
     LEAST_SPLIT_COLUMNS = 384,        /* with fewer, a warp hardly fills its ring */
@@ -40,7 +40,7 @@ static int32_t portable_tile_rows(int64_t wanted) {
 
 /* A router is so low that only small tiles give the device enough blocks. */
 int32_t choose_router_tile_rows(int32_t rows) {
-    return rows <= 4096 ? 16 : 32;
+    return rows <= 1024 ? 8 : rows <= 4096 ? 16 : 32;
 }
 
 /* A bound on one stage of the ring: a line of each weight row, or half of one with 4 bits, and the input for it. */
@@ -90,9 +90,12 @@ static int64_t most_tiles(int64_t pairs, int32_t experts, int32_t tile_rows) {
     return with_pairs + (pairs - with_pairs) / tile_rows;
 }
 
-static grouped_choice choose_grouped(const experts_op *op, const matrix *weight, bool prefers_hopper) {
-    bool quantizes = prefers_hopper && op->quantizes_inputs && hopper_tiles_take(weight, true);
-    return (grouped_choice){quantizes || (prefers_hopper && hopper_tiles_take(weight, false)), quantizes};
+/* Inputs are quantized in the same steps as those of the other GEMMs: see step_quantizes. */
+static grouped_choice choose_grouped(const experts_op *op, const matrix *weight, int32_t rows,
+                                     bool has_hopper_kernels) {
+    bool quantizes =
+        has_hopper_kernels && op->quantizes_inputs && rows > BACKEND_STREAMED_ROWS && hopper_tiles_take(weight, true);
+    return (grouped_choice){quantizes || (has_hopper_kernels && hopper_tiles_take(weight, false)), quantizes};
 }
 
 /* An expert with more rows than a tile is read again, while a tile's empty rows cost little. So a tile has room for
@@ -115,25 +118,38 @@ static bool goes_by_pairs(const experts_op *op, step_facts step) {
     return !step.adapted && step.rows <= MOST_ROWS_ALONE && rereads * expert_bytes <= MOST_REREAD_BYTES;
 }
 
+/* A head start helps only a GEMM that waits for nothing but memory: one with few rows and no weights to decode. With a
+ * pair for each expert, two in three of those that are fetched are also read. */
+static int32_t prefetched_bytes(const experts_op *op, int32_t rows, grouped_choice widen) {
+    int32_t mean_rows = rows * op->routes.chosen / op->expert_count;
+    bool decodes = op->widen.format != FORMAT_BF16 && !widen.quantizes;
+    if (!widen.on_hopper || decodes || mean_rows < 1 || mean_rows > MOST_PREFETCHING_MEAN) {
+        return 0;
+    }
+    return (int32_t)MIN_OF(op->held * matrix_data_bytes(&op->widen), PREFETCHED_BYTES);
+}
+
 experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_kernels) {
-    int32_t pairs = step.rows * op->routes.chosen;
     if (!op->held) {
         return (experts_choice){.method = EXPERTS_NONE_HELD};
     }
     if (goes_by_pairs(op, step)) {
         return (experts_choice){.method = EXPERTS_BY_PAIRS};
     }
-    bool prefers_hopper = has_hopper_kernels && pairs > MOST_PORTABLE_MEAN * op->expert_count;
     experts_choice choice = {.method = EXPERTS_BY_GROUPS,
                              .max_places = step.rows * MIN_OF(op->routes.chosen, op->held),
-                             .widen = choose_grouped(op, &op->widen, prefers_hopper),
-                             .down = choose_grouped(op, &op->down, prefers_hopper)};
+                             .widen = choose_grouped(op, &op->widen, step.rows, has_hopper_kernels),
+                             .down = choose_grouped(op, &op->down, step.rows, has_hopper_kernels)};
     choice.tile_rows = MIN_OF(tile_rows_of(op, &op->widen, choice.widen, step.rows),
                               tile_rows_of(op, &op->down, choice.down, step.rows));
+    if (choice.widen.on_hopper != choice.down.on_hopper) { /* Hopper's kernel has no tiles as small as the portable's */
+        choice.tile_rows = MAX_OF(choice.tile_rows, 2 * PORTABLE_LEAST_ROWS);
+    }
     choice.row_step =
         MIN_OF(MAX_OF(row_step_of(&op->widen, choice.widen), row_step_of(&op->down, choice.down)), choice.tile_rows);
     choice.spreads_rows =
         choice.tile_rows == HOPPER_MAX_ROWS && !choice.widen.quantizes && op->widen.rows >= LEAST_SPREAD_HEIGHT;
+    choice.prefetched_bytes = prefetched_bytes(op, step.rows, choice.widen);
     choice.max_tiles = (int32_t)most_tiles(choice.max_places, op->held, choice.tile_rows);
     return choice;
 }

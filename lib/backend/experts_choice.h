@@ -43,7 +43,7 @@ typedef struct {
     int32_t max_tiles, max_places; /* whatever the routes are */
     grouped_choice widen, down;
     bool spreads_rows; /* a pass copies each row to its places, so that `widen` need not gather them */
-    /* Routing and sorting leave the memory idle. Where nearly every expert has rows, that time fetches so much of the
+    /* Routing and sorting leave the memory idle. Where most experts have rows, that time fetches so much of the
      * first experts' `widen` into the L2 cache. */
     int32_t prefetched_bytes;
 } experts_choice;

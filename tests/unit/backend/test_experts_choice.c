@@ -24,25 +24,28 @@ static const struct {
 } EXPERTS[] = {
     {{QWEN(BF16), .held = 0}, HOPPER(64), "none"},
     {{QWEN(BF16), .held = 128}, HOPPER(1), "pairs"},
-    {{QWEN(BF16), .held = 128}, HOPPER(4), "pairs"},
-    {{QWEN(BF16), .held = 128}, HOPPER(8), "8 rows: portable, portable"},
-    {{QWEN(BF16), .held = 128}, HOPPER(64), "16 rows: hopper, hopper"},
+    {{QWEN(BF16), .held = 128}, HOPPER(2), "pairs"},
+    {{QWEN(BF16), .held = 128}, HOPPER(4), "16 rows: hopper, hopper"},
+    {{QWEN(BF16), .held = 128}, AMPERE(4), "8 rows: portable, portable"},
+    {{QWEN(BF16), .held = 128}, HOPPER(64), "16 rows: hopper, hopper, 16 MiB ahead"},
     {{QWEN(BF16), .held = 128}, HOPPER(8192), "256 rows: hopper, hopper"},
     {{QWEN(BF16), .held = 128}, AMPERE(256), "32 rows: portable, portable"},
     {{QWEN(BF16), .held = 128}, AMPERE(8192), "64 rows: portable, portable"},
-    {{QWEN(BF16), .held = 128}, ADAPTED(1), "8 rows: portable, portable"},
+    {{QWEN(BF16), .held = 128}, ADAPTED(1), "16 rows: hopper, hopper"},
 
     /* Pairs last longer where reading an expert again costs less. */
-    {{QWEN(INT4), .held = 128}, HOPPER(8), "pairs"},
+    {{QWEN(INT4), .held = 128}, HOPPER(4), "pairs"},
     {{QWEN(BF16), .held = 16}, HOPPER(8), "pairs"},
-    {{GPT_OSS, .held = 32}, HOPPER(4), "pairs"},
+    {{GPT_OSS, .held = 32}, HOPPER(2), "pairs"},
     {{MIXTRAL, .held = 8}, HOPPER(1), "pairs"},
-    {{MIXTRAL, .held = 8}, HOPPER(2), "8 rows: portable, portable"},
+    {{MIXTRAL, .held = 8}, HOPPER(2), "16 rows: hopper, hopper"},
     {{LAYER(BF16, 8, 2, 64, 64), .held = 8}, AMPERE(17), "16 rows: portable, portable"},
 
     /* Inputs are quantized only on request, and only for Hopper's FP8 kernel. */
     {{QWEN(FP8_BLOCKS), .held = 128, .quantizes_inputs = true}, HOPPER(8192), "256 rows: quantized, quantized"},
     {{QWEN(FP8_BLOCKS), .held = 128, .quantizes_inputs = true}, AMPERE(8192), "64 rows: portable, portable"},
+    {{QWEN(FP8_BLOCKS), .held = 128, .quantizes_inputs = true}, HOPPER(16), "16 rows: hopper, hopper"},
+    {{QWEN(FP8_BLOCKS), .held = 2, .quantizes_inputs = true}, HOPPER(17), "16 rows: quantized, quantized, 6 MiB ahead"},
     {{QWEN(FP8_BLOCKS), .held = 128}, HOPPER(8192), "128 rows: hopper, hopper"},
     {{QWEN(INT4), .held = 128, .quantizes_inputs = true}, HOPPER(8192), "256 rows: hopper, hopper"},
 
@@ -51,6 +54,7 @@ static const struct {
     {{GPT_OSS, .held = 32}, HOPPER(256), "64 rows: hopper, hopper"},
 
     /* Where only one matrix suits Hopper's kernel, the tiles suit the portable one. */
+    {{LAYER(BF16, 8, 2, 72, 64), .held = 8}, ADAPTED(1), "16 rows: hopper, portable"},
     {{LAYER(BF16, 8, 2, 72, 64), .held = 8}, HOPPER(8192), "64 rows: hopper, portable"},
 };
 // clang-format on
@@ -65,6 +69,9 @@ START_TEST(experts_get_their_kernels) {
     if (choice.method == EXPERTS_BY_GROUPS) {
         strbuf_printf(&text, "%d rows: %s, %s", choice.tile_rows, name_of(choice.widen), name_of(choice.down));
         strbuf_printf(&text, "%s", choice.spreads_rows ? ", spread" : "");
+        if (choice.prefetched_bytes) {
+            strbuf_printf(&text, ", %d MiB ahead", choice.prefetched_bytes >> 20);
+        }
         ck_assert_int_eq(choice.tile_rows % choice.row_step, 0);
     } else {
         strbuf_printf(&text, "%s", choice.method == EXPERTS_BY_PAIRS ? "pairs" : "none");

@@ -293,6 +293,7 @@ __global__ void __launch_bounds__((GROUPS < MAX_GROUPS ? 16 : 12) * WARP, 1)
 
 template <typename Weights> cudaError_t launch_for(const tiled_gemm *gemm, portable_shape shape, kernel_queue *queue) {
     const matrix &weight = gemm->weight;
+    static_assert(Weights::BYTES <= Weights::CODE_BYTES + PORTABLE_SCALE_BYTES);
     const row_groups &groups = gemm->groups;
     int tiles = groups.tiles ? groups.max_count : divide_up(gemm->rows, gemm->tile_rows);
     int row_bytes = Weights::COLUMNS * shape.splits * sizeof(bf16) + Weights::INPUT_PAD_BYTES;

@@ -5,7 +5,10 @@
  * fill. There are no more blocks than multiprocessors, so the time is that of one reading of the routes.
  *
  * A block places ROUND_ROWS rows at a time. A row's experts are distinct, so an expert's pairs among these rows are a
- * mask with a bit for each row, and a pair's rank is the number of lower bits. */
+ * mask with a bit for each row, and a pair's rank is the number of lower bits.
+ *
+ * Further blocks may follow those that sort. They wait for nothing, and only ask the L2 cache for the first experts'
+ * weights, while routing leaves the memory idle. */
 #include "lib/backend/cuda/moe/launchers.h"
 #include "lib/backend/cuda/runtime/primitives.cuh"
 
