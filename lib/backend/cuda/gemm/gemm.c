@@ -140,8 +140,8 @@ static status quantize_blocks(backend *self, gemm_op *op, int32_t rows) {
     size_t code_bytes = ROUND_UP((size_t)rows * op->weight.columns, BACKEND_ALIGN_BYTES);
     op->in.codes = op->block_scratch;
     op->in.scales = (float *)((char *)op->block_scratch + code_bytes);
-    CUDA_TRY(launch_quantize_blocks(op->in.codes, op->in.scales, NULL, op->in.values, op->norm, rows,
-                                    op->weight.columns, &self->queue));
+    CUDA_TRY(launch_quantize_blocks(op->in.codes, op->in.scales, op->in.values, op->norm, rows, op->weight.columns,
+                                    &self->queue));
     op->norm = (norm_params){0};
     return STATUS_OK;
 }

@@ -185,15 +185,15 @@ cudaError_t launch_quantize(const quantize_op *op, int32_t rows, kernel_queue *q
 }
 
 /* Few rows get a thread for each vector, for the least latency. Many get more loads in flight in each thread. */
-cudaError_t launch_quantize_blocks(void *codes, float *scales, void *normed, const void *in, norm_params norm,
-                                   int32_t rows, int32_t width, kernel_queue *queue) {
+cudaError_t launch_quantize_blocks(void *codes, float *scales, const void *in, norm_params norm, int32_t rows,
+                                   int32_t width, kernel_queue *queue) {
     int thread_vectors = rows > 8 * queue->multiprocessors ? 4 : 1;
-    /* Short rows would make blocks too small to launch at the memory's rate, and two that end with whole blocks are
-     * one. */
+    /* Short rows would make thread blocks too small to launch at the memory's rate. Without a norm, two rows that end
+     * with whole blocks are quantized just as one of twice the width. */
     while (thread_vectors > 1 && !norm.kind && rows % 2 == 0 && width % BACKEND_BLOCK_COLUMNS == 0 && width < 4096) {
         rows /= 2, width *= 2;
     }
     int threads = min(divide_up(width / VECTOR, thread_vectors * WARP) * WARP, MOST_THREADS);
     return launch(norm.kind ? quantize_blocks<true> : quantize_blocks<false>, rows, threads, 0, queue,
-                  row_pass{{norm.kind ? normed : nullptr, codes, scales, false}, in, nullptr, norm, width});
+                  row_pass{{nullptr, codes, scales, false}, in, nullptr, norm, width});
 }

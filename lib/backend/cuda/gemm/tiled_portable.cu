@@ -356,6 +356,10 @@ auto launcher_for(const matrix &weight) {
 
 cudaError_t launch_tiled_portable(const tiled_gemm *gemm, kernel_queue *queue) {
     int32_t tiles = gemm->groups.tiles ? gemm->groups.max_count : divide_up(gemm->rows, gemm->tile_rows);
-    portable_shape shape = choose_portable_shape(&gemm->weight, gemm->tile_rows, tiles, queue->multiprocessors);
+    /* The shape sets the order of the sums. A router's must be the same on all ranks, even if their GPUs differ in
+     * size. */
+    constexpr int ROUTER_MULTIPROCESSORS = 132;
+    int32_t multiprocessors = gemm->epilogue == TILED_FLOATS ? ROUTER_MULTIPROCESSORS : queue->multiprocessors;
+    portable_shape shape = choose_portable_shape(&gemm->weight, gemm->tile_rows, tiles, multiprocessors);
     return launcher_for(gemm->weight)(gemm, shape, queue);
 }

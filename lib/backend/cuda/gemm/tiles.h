@@ -62,9 +62,9 @@ cudaError_t launch_tiled_portable(const tiled_gemm *gemm, kernel_queue *queue);
 /* Hopper's kernel, for what hopper_tiles_take accepts (tile_choice.h). It reads `tile_rows` only with groups. */
 cudaError_t launch_tiled_hopper(const tiled_gemm *gemm, kernel_queue *queue);
 /* Quantizes in[rows, width] to e4m3 codes[rows, width], with scales[rows, blocks] for each BACKEND_BLOCK_COLUMNS.
- * `norm` is NORM_NONE or NORM_RMS, and comes first; `normed`, if not NULL, then receives its result in bf16. */
-cudaError_t launch_quantize_blocks(void *codes, float *scales, void *normed, const void *in, norm_params norm,
-                                   int32_t rows, int32_t width, kernel_queue *queue);
+ * `norm` is NORM_NONE or NORM_RMS, and comes first; its result is rounded to bf16. */
+cudaError_t launch_quantize_blocks(void *codes, float *scales, const void *in, norm_params norm, int32_t rows,
+                                   int32_t width, kernel_queue *queue);
 
 #ifdef __cplusplus
 }

@@ -74,8 +74,8 @@ static status multiply_groups(backend *self, const experts_launch *job, grouped_
     if (choice.quantizes) {
         void *codes = in_scratch(job, job->layout.codes);
         float *scales = in_scratch(job, job->layout.scales);
-        CUDA_TRY(launch_quantize_blocks(codes, scales, NULL, gemm.in, (norm_params){0}, gemm.input_rows,
-                                        gemm.weight.columns, &self->queue));
+        CUDA_TRY(launch_quantize_blocks(codes, scales, gemm.in, (norm_params){0}, gemm.input_rows, gemm.weight.columns,
+                                        &self->queue));
         gemm.quantized = (quantized_rows){codes, scales, true};
     }
     CUDA_TRY((choice.on_hopper ? launch_tiled_hopper : launch_tiled_portable)(&gemm, &self->queue));

@@ -2,7 +2,11 @@
  *
  * Kernels overlap. Each lets the next start at once, reads what no kernel of the step writes (weights, the batch), and
  * only then waits for those before it. So a kernel touches no activation before wait_for_inputs(), and never reads one
- * through the read-only cache, whose loads the compiler may move above the wait. */
+ * through the read-only cache, whose loads the compiler may move above the wait.
+ *
+ * The tiled GEMMs and the experts' first kernel by pairs let the next start only after their own wait. What earlier
+ * kernels wrote is then complete, so the experts' later kernels read the routes and the residual before they wait. They
+ * read them past the L1 cache, which may still hold those of the layer before. */
 #pragma once
 
 #include <cuda_bf16.h>
