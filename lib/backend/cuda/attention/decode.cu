@@ -104,6 +104,16 @@ template <int D, bool FP8> struct kv_tile {
         }
     }
 
+    /* Registers hold only one tile, so the next waits in the L2 cache, and the memory stays busy during the sums. */
+    __device__ static void prefetch(kv_page<D, FP8> page, int first) {
+        constexpr int LINE_VECTORS = LINE * sizeof(bf16) / sizeof(vector);
+#pragma unroll
+        for (int at = threadIdx.x % WARP * LINE_VECTORS; at < TILE_TOKENS * page.ROW; at += WARP * LINE_VECTORS) {
+            prefetch_to_l2(page.row(KEY, first) + at);
+            prefetch_to_l2(page.row(VALUE, first) + at);
+        }
+    }
+
     /* For the context's last tile, which was loaded before its new token was known, and has garbage after that. */
     __device__ void end_with(const shared_memory<D> &shared, int last, bool is_new) {
         int quad = threadIdx.x % WARP / QUAD;
@@ -270,7 +280,10 @@ __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, cons
         if (index < job.end_tile) {
             tile.load({op, block, job.kv_head}, index * TILE_TOKENS);
         }
-        block = index + WARPS < job.end_tile ? job.block_of(index + WARPS) : 0;
+        if (index + WARPS < job.end_tile) {
+            block = job.block_of(index + WARPS);
+            tile.prefetch({op, block, job.kv_head}, (index + WARPS) * TILE_TOKENS);
+        }
     };
     if (job.item.rotated) {
         wait_for_inputs();
