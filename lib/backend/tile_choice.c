@@ -28,16 +28,12 @@ enum {
     SPLIT_ROW_COST = 570,
 };
 
-static bool is_fp8(const matrix *weight) {
-    return weight->format == FORMAT_FP8_ROWS || weight->format == FORMAT_FP8_BLOCKS;
-}
-
 bool hopper_tiles_take(const matrix *weight, bool quantized) {
     if (weight->rows % HOPPER_STRIP_ROWS || weight->scattered_blocks) {
         return false;
     }
     if (quantized) { /* the sums are scaled once for each block of the input */
-        return is_fp8(weight) && matrix_block_columns(weight) >= BACKEND_BLOCK_COLUMNS;
+        return format_is_fp8(weight->format) && matrix_block_columns(weight) >= BACKEND_BLOCK_COLUMNS;
     }
     if (!format_is_quantized(weight->format)) {
         return weight->format == FORMAT_BF16;
@@ -56,12 +52,12 @@ bool hopper_tiles_pay(const matrix *weight, bool quantized, int32_t rows) {
     if (quantized) {
         return weight->format == FORMAT_FP8_BLOCKS || rows <= MOST_FP8_ROWS;
     }
-    return !is_fp8(weight) || rows <= MOST_WIDENED_ROWS;
+    return !format_is_fp8(weight->format) || rows <= MOST_WIDENED_ROWS;
 }
 
 /* A line of FP8 weights spans two lines of bf16 rows, so the buffers have room for only half as many of those. */
 static int32_t most_tile_rows(const matrix *weight, bool quantized) {
-    return is_fp8(weight) && !quantized ? HOPPER_MAX_ROWS / 2 : HOPPER_MAX_ROWS;
+    return format_is_fp8(weight->format) && !quantized ? HOPPER_MAX_ROWS / 2 : HOPPER_MAX_ROWS;
 }
 
 int32_t hopper_row_step(const matrix *weight, bool quantized) {

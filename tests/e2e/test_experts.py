@@ -20,6 +20,7 @@ from tests.fixtures.architectures import write_architecture
 from tests.fixtures.checkpoints import Config, Tensors, make_config, write_checkpoint
 from tests.fixtures.fp8 import rewrite
 from tests.fixtures.scripted import encode, write_scripted
+from tests.support import fp8
 from tests.support.daemon import LONG, Daemon
 from tests.support.faults import Listeners, expect_undisturbed, kill, wait_for_incarnation
 from tests.support.layouts import Layout
@@ -352,3 +353,15 @@ def test_gpt_oss_stops_at_a_return_or_a_call_and_not_at_an_end(serve: Serve, tmp
     for script in scripts:
         (choice,) = daemon.complete(encode(tokenizer, script[0]), temperature=0, max_tokens=9)["choices"]
         assert (choice["text"], choice["finish_reason"]) == ("".join(script[1:-2]), "stop")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "world"), [("gpt_oss", World(2, 2)), ("minimax_m2", World(3))], ids=str)
+def test_an_fp8_cache_with_sinks_or_a_norm_across_heads(
+    name: str, world: World, serve: Serve, backend: str, tmp_path: Path
+) -> None:
+    oracle = fp8.Fp8Oracle(write(tmp_path, name), kv=True)
+    daemon = world.serve(serve, oracle.model, **{"model.kv_dtype": "fp8"})
+    answers = fp8.score_short_prompts(daemon, TOKENS)
+    daemon.stop()
+    assert not fp8.faults(oracle.compare(answers), backend)

@@ -1,4 +1,4 @@
-"""Experts, sinks and the norm across heads together with the rest of the engine."""
+"""Experts together with the rest of the engine."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from tests.e2e.test_experts import Serve, World, write
 from tests.e2e.test_speculation import among
 from tests.e2e.test_structured_output import holding
 from tests.fixtures.vocabularies import TOKENS
-from tests.support import fp8
 from tests.support.daemon import Daemon, Json
 from tests.support.oracle import random_prompts
 
@@ -48,15 +47,3 @@ def test_drafts_cached_prefixes_preemption_grammars_and_stages_change_no_bit(
     assert exercise(daemon) == expected
     status = daemon.status()
     assert not [key for key in ("accepted_tokens", "prefix_cache_hits", "preemptions") if not status[key]]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "world"), [("gpt_oss", World(2, 2)), ("minimax_m2", World(3))], ids=str)
-def test_an_fp8_cache_with_sinks_or_a_norm_across_heads(
-    name: str, world: World, serve: Serve, backend: str, tmp_path: Path
-) -> None:
-    oracle = fp8.Fp8Oracle(write(tmp_path, name), kv=True)
-    daemon = world.serve(serve, oracle.model, **{"model.kv_dtype": "fp8"})
-    answers = fp8.score_short_prompts(daemon, TOKENS)
-    daemon.stop()
-    assert not fp8.faults(oracle.compare(answers), backend)

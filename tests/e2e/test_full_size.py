@@ -75,7 +75,7 @@ def test_1b_shape_matches_transformers(serve: Callable[..., Daemon], backend: st
 def test_a_damaged_cache_of_timed_gemms_only_costs_time(backend: str, tmp_path: Path) -> None:
     """Of every four lines, one is kept, one names the wrong algorithm, one names none that exists, and one is junk."""
     folder = write_full_size(tmp_path / "model", CONFIG | {"num_hidden_layers": 1}, strong_distribution)
-    settings, env = {"scheduler.max_sequences": 64}, {"CACHE_DIRECTORY": str(tmp_path / "cache")}
+    settings, env = {"scheduler.max_sequences": 192}, {"CACHE_DIRECTORY": str(tmp_path / "cache")}
     Daemon(folder, settings, backend=backend, env=env).ready().stop()
     (cache,) = (tmp_path / "cache").iterdir()
     lines = cache.read_bytes().splitlines()
@@ -86,6 +86,6 @@ def test_a_damaged_cache_of_timed_gemms_only_costs_time(backend: str, tmp_path: 
     cache.write_bytes(b"\n".join(lines)[:-1])
 
     with Daemon(folder, settings, backend=backend, env=env) as daemon:
-        answers = under_load(daemon, 27, 8) + under_load(daemon, 64, 8)
+        answers = under_load(daemon, 27, 8) + under_load(daemon, 192, 8)
     assert cache.read_bytes().count(b"\n") > len(lines), "the lost GEMMs were not timed again"
     Oracle(folder, backend).compare(answers[::4]).check(backend)
