@@ -362,6 +362,6 @@ def test_an_fp8_cache_with_sinks_or_a_norm_across_heads(
 ) -> None:
     oracle = fp8.Fp8Oracle(write(tmp_path, name), kv=True)
     daemon = world.serve(serve, oracle.model, **{"model.kv_dtype": "fp8"})
-    answers = fp8.score_short_prompts(daemon, VOCAB_SIZE)
+    answers = fp8.score_short_prompts(daemon, vocabularies.TOKENS)
     daemon.stop()
     assert not fp8.faults(oracle.compare(answers), backend)
