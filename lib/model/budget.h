@@ -24,14 +24,14 @@ typedef struct {
 
 typedef struct {
     size_t weight_bytes;
-    size_t buffer_bytes;      /* activations, logits and sampling state */
-    size_t exchanged_bytes;   /* those of them that pass between ranks */
-    size_t adapter_bytes;     /* the pool, with its unused first unit */
-    size_t reserve_bytes;     /* left free for the backend's libraries and graphs */
-    int32_t max_adapter_rank; /* as the kernels pad it; 0 without a pool */
-    kv_layout kv;
+    size_t buffer_bytes;    /* activations, logits and sampling state */
+    size_t exchanged_bytes; /* those of them that pass between ranks */
+    size_t adapter_bytes;   /* the pool, with its unused first unit */
+    size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
     gemm_needs gemms;
-    plan_limits limits; /* kv_blocks and max_context are this rank's own until budget_agree */
+    kv_layout kv;
+    int32_t max_adapter_rank; /* as the kernels pad it; 0 without a pool */
+    plan_limits limits;       /* kv_blocks and max_context are this rank's own until budget_agree */
 } budget;
 
 static inline size_t budget_kv_bytes(const budget *self) {

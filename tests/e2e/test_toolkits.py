@@ -38,6 +38,7 @@ def architectures(library: bytes) -> list[set[int]]:
 
 
 @pytest.mark.skipif(not HAS_CUDA_BACKEND, reason="this build has no CUDA backend")
+@pytest.mark.skipif("CUDA_ARCHS" in os.environ, reason="this build has chosen its own architectures")
 def test_blackwell_has_machine_code_where_nvcc_knows_it() -> None:
     known = run(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc", "--list-gpu-code").split()
     wanted = {number for number in (80, 90, 100, 120) if f"sm_{number}" in known}

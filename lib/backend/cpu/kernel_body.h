@@ -256,7 +256,7 @@ LEVEL_INLINE void multiply_converted(const kernel_gemm *gemm) {
 
 LEVEL_TARGET static void multiply(const kernel_gemm *gemm) {
     for (size_t i = 0; i < (size_t)gemm->input_count; i++) {
-        memset(gemm->sums + i * gemm->sums_stride, 0, sizeof(float) * ROUND_UP(gemm->rows, TILE_WEIGHTS));
+        memset(gemm->sums + i * gemm->sums_stride, 0, sizeof(float) * ROUND_UP((size_t)gemm->rows, TILE_WEIGHTS));
     }
     weight_format format = gemm->rows % TILE_WEIGHTS ? FORMAT_COUNT : gemm->weight.format;
     if (format == FORMAT_F32) {

@@ -24,6 +24,7 @@ static status unusable_gpu(gpu_list *out) {
     return status_fail(STATUS_DEVICE, "no NCCL");
 }
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the fields are in the order of the cases' columns */
 static const struct {
     config_backend backend;
     int32_t tensor_parallel;

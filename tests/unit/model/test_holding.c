@@ -77,7 +77,7 @@ START_TEST(a_stack_is_dequantized_only_if_no_matrix_can_hold_its_parts) {
     tensor_storage *up = storage(model, 0, "mlp.up");
     up->block_columns = 32;
     up->has_zeros = true;
-    holding both;
+    holding both = {0};
     expect_ok(hold(&both, model, "mlp.gate", gpu));
     ck_assert(both.shape.format == FORMAT_INT4 && both.shape.block_columns == 32 && both.has_zeros);
     up->format = FORMAT_INT8;
