@@ -119,7 +119,8 @@ template <typename Operands> cudaError_t map_weights(CUtensorMap *map, const til
     constexpr unsigned UNIT_ROWS = Operands::PACKED ? BAND : 1, HALF = HOPPER_STRIP_ROWS / 2;
     constexpr unsigned BOX_BYTES = Operands::WEIGHT_BYTES / Operands::BOXES / (HOPPER_WEIGHT_ROWS / UNIT_ROWS);
     cuuint64_t rows = gemm.weight.rows, bytes = matrix_data_bytes(&gemm.weight), row_bytes = bytes / rows;
-    cuuint64_t matrices = gemm.groups.tiles ? gemm.groups.matrices : 1;
+    /* CUDA 12.0 overlooks its use in the braces below. */
+    [[maybe_unused]] cuuint64_t matrices = gemm.groups.tiles ? gemm.groups.matrices : 1;
     bool gated = gemm.epilogue == TILED_GATED;
     return map_array<5>(
         map, gemm.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
