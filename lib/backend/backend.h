@@ -67,8 +67,8 @@ typedef struct {
     size_t free_bytes, total_bytes;
     bool unified_memory; /* a GPU whose memory is the host's; the two sizes are then the host's too */
     bool multiplies_fp8; /* it has a GEMM for FP8 weights and activations; elsewhere an activation's codes are unused */
-    bool has_hopper_kernels; /* only from `describe`: as the choices of kernels are told */
-    bool peer_collectives;   /* only from `describe`: some reduces go over the other ranks' memory */
+    bool has_hopper_tiles; /* only from `describe`: as the choices of kernels are told */
+    bool peer_collectives; /* only from `describe`: some reduces go over the other ranks' memory */
     uint32_t peer_sizes;  /* only from `describe`: which sizes of which collectives do, in the backend's own encoding */
     uint64_t peer_access; /* only from `list_devices`: a bit for each other device whose memory it can reach */
 } backend_device;

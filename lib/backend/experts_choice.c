@@ -91,11 +91,10 @@ static int64_t most_tiles(int64_t pairs, int32_t experts, int32_t tile_rows) {
 }
 
 /* Inputs are quantized in the same steps as those of the other GEMMs: see step_quantizes. */
-static grouped_choice choose_grouped(const experts_op *op, const matrix *weight, int32_t rows,
-                                     bool has_hopper_kernels) {
+static grouped_choice choose_grouped(const experts_op *op, const matrix *weight, int32_t rows, bool has_hopper_tiles) {
     bool quantizes =
-        has_hopper_kernels && op->quantizes_inputs && rows > BACKEND_STREAMED_ROWS && hopper_tiles_take(weight, true);
-    return (grouped_choice){quantizes || (has_hopper_kernels && hopper_tiles_take(weight, false)), quantizes};
+        has_hopper_tiles && op->quantizes_inputs && rows > BACKEND_STREAMED_ROWS && hopper_tiles_take(weight, true);
+    return (grouped_choice){quantizes || (has_hopper_tiles && hopper_tiles_take(weight, false)), quantizes};
 }
 
 /* An expert with more rows than a tile is read again, while a tile's empty rows cost little. So a tile has room for
@@ -129,7 +128,7 @@ static int32_t prefetched_bytes(const experts_op *op, int32_t rows, grouped_choi
     return (int32_t)MIN_OF(op->held * matrix_data_bytes(&op->widen), PREFETCHED_BYTES);
 }
 
-experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_kernels) {
+experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_tiles) {
     if (!op->held) {
         return (experts_choice){.method = EXPERTS_NONE_HELD};
     }
@@ -138,8 +137,8 @@ experts_choice choose_experts(const experts_op *op, step_facts step, bool has_ho
     }
     experts_choice choice = {.method = EXPERTS_BY_GROUPS,
                              .max_places = step.rows * MIN_OF(op->routes.chosen, op->held),
-                             .widen = choose_grouped(op, &op->widen, step.rows, has_hopper_kernels),
-                             .down = choose_grouped(op, &op->down, step.rows, has_hopper_kernels)};
+                             .widen = choose_grouped(op, &op->widen, step.rows, has_hopper_tiles),
+                             .down = choose_grouped(op, &op->down, step.rows, has_hopper_tiles)};
     choice.tile_rows = MIN_OF(tile_rows_of(op, &op->widen, choice.widen, step.rows),
                               tile_rows_of(op, &op->down, choice.down, step.rows));
     if (choice.widen.on_hopper != choice.down.on_hopper) { /* Hopper's kernel has no tiles as small as the portable's */

@@ -74,6 +74,6 @@ route_method choose_route(int32_t expert_count, int32_t hidden, step_facts step)
 int32_t choose_router_tile_rows(int32_t rows);
 /* For up to `tiles` tiles. */
 portable_shape choose_portable_shape(const matrix *weight, int32_t tile_rows, int32_t tiles, int32_t multiprocessors);
-experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_kernels);
+experts_choice choose_experts(const experts_op *op, step_facts step, bool has_hopper_tiles);
 /* No offset shrinks as a member of the shape grows, so a step may lay out its own shape in the scratch of a larger. */
 experts_layout experts_layout_of(const experts_shape *shape);

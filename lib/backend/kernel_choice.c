@@ -64,14 +64,14 @@ static gemm_kernel choose_streaming(const gemm_op *op, int32_t rows) {
 }
 
 /* Sets the kernel, and the form in which that takes its input. */
-static gemm_choice choose_kernel(const gemm_op *op, step_facts step, bool has_hopper_kernels) {
+static gemm_choice choose_kernel(const gemm_op *op, step_facts step, bool has_hopper_tiles) {
     const matrix *weight = &op->weight;
     if (step.rows <= BACKEND_STREAMED_ROWS && (weight->format == FORMAT_BF16 || format_is_quantized(weight->format))) {
         return (gemm_choice){.gemm = choose_streaming(op, step.rows)};
     }
     bool reads_codes = weight->format == FORMAT_FP8_ROWS && step_quantizes(step, op->norm.kind ? &op->normed : &op->in);
     bool may_tile = op->epilogue != GEMM_LOGITS; /* the tiled kernels write only bf16 */
-    if (may_tile && has_hopper_kernels) {
+    if (may_tile && has_hopper_tiles) {
         if (weight->format == FORMAT_FP8_BLOCKS && op->block_scratch && hopper_tiles_pay(weight, true, step.rows)) {
             return (gemm_choice){.quantizes_blocks = true, .gemm = GEMM_BY_HOPPER_TILES};
         }
@@ -124,8 +124,8 @@ static finish_kernel choose_finish(const gemm_op *op, step_facts step, bool gate
     return skips_values && gemm_out_width(op) <= MAX_HELD_ACTIVATION ? FINISH_ACTIVATE_TO_CODES : FINISH_ACTIVATE;
 }
 
-gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_kernels) {
-    gemm_choice choice = choose_kernel(op, step, has_hopper_kernels);
+gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_tiles) {
+    gemm_choice choice = choose_kernel(op, step, has_hopper_tiles);
     bool has_norm_pass = op->norm.kind && !fuses_norm(op, step, choice);
     choice.norms_to_codes = has_norm_pass && choice.reads_codes;
     choice.norms_to_values = has_norm_pass && (!choice.norms_to_codes || step.adapted);

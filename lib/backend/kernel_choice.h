@@ -72,6 +72,6 @@ bool gemm_needs_dequantizing(weight_format format, bool input_has_codes);
 /* How many of a matrix's rows pass through the weight scratch at once. */
 int32_t dequantized_slab_rows(const matrix *weight);
 /* Of the operation's pointers it looks only at which are NULL. */
-gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_kernels);
+gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_tiles);
 /* `peers_are_faster` is what the timing at start-up found for this many bytes. */
 reduce_method choose_reduce(const reduce_op *op, int32_t rows, int32_t tp_size, bool peers_are_faster);

@@ -82,7 +82,7 @@ static experts_choice gpu_choice(const scene *self) {
     void *at[SCENE_MAX_TENSORS];
     scene_host_addresses(self, at);
     experts_op op = op_for(self, at);
-    return choose_experts(&op, scene_step_facts(self, self->step.rows), self->has_hopper_kernels);
+    return choose_experts(&op, scene_step_facts(self, self->step.rows), self->has_hopper_tiles);
 }
 
 static quantized_inputs quantized_by_subject(const scene *self) {

@@ -192,7 +192,7 @@ static gemm_choice gpu_choice(const scene *self) {
     scene_host_addresses(self, at);
     gemm_op op = op_for(self, BACKEND_CUDA, at);
     int32_t rows = op.epilogue == GEMM_LOGITS ? self->step.output_count : self->step.rows;
-    return rows ? choose_gemm(&op, scene_step_facts(self, rows), self->has_hopper_kernels) : (gemm_choice){0};
+    return rows ? choose_gemm(&op, scene_step_facts(self, rows), self->has_hopper_tiles) : (gemm_choice){0};
 }
 
 static bool quantizes_blocks(const scene *self) {

@@ -241,7 +241,7 @@ int main(int count, char **arguments) {
         perror("mmap");
         return EXIT_FAILURE;
     }
-    *self = (session){.filter = "", .parts = 1, .subject = {.multiplies_fp8 = true, .has_hopper_kernels = true}};
+    *self = (session){.filter = "", .parts = 1, .subject = {.multiplies_fp8 = true, .has_hopper_tiles = true}};
     if (!parse_arguments(self, count, arguments)) {
         fprintf(stderr, "usage: kernels cpu|cuda|twin [--time] [--part=I/N] [PART_OF_A_NAME]\n");
         return 2;

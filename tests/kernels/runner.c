@@ -57,7 +57,7 @@ status runner_open(runner *self, backend_kind kind) {
     TRY(self->api->list_devices(devices, &count));
     TRY(self->api->open(&self->device, &options));
     TRY(self->api->describe(self->device, devices));
-    self->facts = (subject_facts){kind, devices->multiplies_fp8, devices->has_hopper_kernels};
+    self->facts = (subject_facts){kind, devices->multiplies_fp8, devices->has_hopper_tiles};
     return self->api->allocate(self->device, (void **)&self->memory, RUNNER_BYTES);
 }
 

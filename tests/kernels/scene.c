@@ -79,7 +79,7 @@ void scene_build(scene *self, const shape *from, int32_t variant, subject_facts 
                     .variant = variant,
                     .subject = subject.kind,
                     .multiplies_fp8 = subject.multiplies_fp8,
-                    .has_hopper_kernels = subject.has_hopper_kernels,
+                    .has_hopper_tiles = subject.has_hopper_tiles,
                     .precision = backend_activation_type(subject.kind)};
     strbuf_printf(&self->name, "%s %s", from->operation->name, from->name);
     for (size_t i = 0; i < self->name.len; i++) {

@@ -148,7 +148,7 @@ extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES
 /* The backend whose cases are played. */
 typedef struct {
     backend_kind kind;
-    bool multiplies_fp8, has_hopper_kernels;
+    bool multiplies_fp8, has_hopper_tiles;
 } subject_facts;
 
 struct scene {
@@ -157,8 +157,8 @@ struct scene {
     strbuf name;
     strbuf method; /* the kernels that a GPU chooses, for the report of a failure */
     backend_kind subject;
-    bool multiplies_fp8, has_hopper_kernels; /* of the subject */
-    dtype precision;                         /* in which activations are exact */
+    bool multiplies_fp8, has_hopper_tiles; /* of the subject */
+    dtype precision;                       /* in which activations are exact */
     uint64_t random_state;
 
     batch step;

@@ -19,7 +19,7 @@
 static const struct {
     experts_op op;
     step_facts step;
-    bool has_hopper_kernels;
+    bool has_hopper_tiles;
     const char *kernels;
 } EXPERTS[] = {
     {{QWEN(BF16), .held = 0}, HOPPER(64), "none"},
@@ -64,7 +64,7 @@ static const char *name_of(grouped_choice choice) {
 }
 
 START_TEST(experts_get_their_kernels) {
-    experts_choice choice = choose_experts(&EXPERTS[_i].op, EXPERTS[_i].step, EXPERTS[_i].has_hopper_kernels);
+    experts_choice choice = choose_experts(&EXPERTS[_i].op, EXPERTS[_i].step, EXPERTS[_i].has_hopper_tiles);
     strbuf text = {0};
     if (choice.method == EXPERTS_BY_GROUPS) {
         strbuf_printf(&text, "%d rows: %s, %s", choice.tile_rows, name_of(choice.widen), name_of(choice.down));

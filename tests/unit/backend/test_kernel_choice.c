@@ -40,7 +40,7 @@ static char memory; /* for a pointer that is not NULL */
 static const struct {
     gemm_op op;
     step_facts step;
-    bool has_hopper_kernels;
+    bool has_hopper_tiles;
     const char *kernels;
 } GEMMS[] = {
     {{QKV}, HOPPER(1), "one row at depth 2"},
@@ -154,7 +154,7 @@ static void describe(strbuf *out, gemm_choice choice) {
 
 START_TEST(a_gemm_gets_its_kernels) {
     strbuf text = {0};
-    describe(&text, choose_gemm(&GEMMS[_i].op, GEMMS[_i].step, GEMMS[_i].has_hopper_kernels));
+    describe(&text, choose_gemm(&GEMMS[_i].op, GEMMS[_i].step, GEMMS[_i].has_hopper_tiles));
     ck_assert_str_eq(text.ptr, GEMMS[_i].kernels);
     strbuf_free(&text);
 }

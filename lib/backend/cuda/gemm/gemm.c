@@ -181,7 +181,7 @@ status operation_gemm(backend *self, const gemm_op *op) {
         return STATUS_OK;
     }
     step_facts facts = {job.rows, op->adapters.pool && job.adapted.count, self->multiplies_fp8};
-    job.choice = choose_gemm(op, facts, self->has_hopper_kernels);
+    job.choice = choose_gemm(op, facts, self->has_hopper_tiles);
     job.shrunk.splits = job.choice.shrink_splits;
     return launch_choice(self, op, job);
 }

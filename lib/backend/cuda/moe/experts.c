@@ -147,7 +147,7 @@ status operation_experts(backend *self, const experts_op *op) {
                            .expert_count = op->held,
                            .chosen = op->routes.chosen,
                            .max_adapter_rank = step.adapted ? self->steps.shrunk.max_rank : 0};
-    experts_launch job = {op, step, choose_experts(op, step, self->has_hopper_kernels), experts_layout_of(&shape)};
+    experts_launch job = {op, step, choose_experts(op, step, self->has_hopper_tiles), experts_layout_of(&shape)};
     switch (job.choice.method) {
     case EXPERTS_NONE_HELD:
         CUDA_TRY(launch_combine(op, NULL, NULL, step.rows, &self->queue));

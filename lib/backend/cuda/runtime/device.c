@@ -105,7 +105,7 @@ static status list_devices(backend_device *devices, int32_t *count) {
 }
 
 static status describe(backend *self, backend_device *out) {
-    out->has_hopper_kernels = self->has_hopper_kernels;
+    out->has_hopper_tiles = self->has_hopper_tiles;
     out->peer_collectives = self->reduces.by_peers != 0;
     out->peer_sizes = peer_timing_encode(self);
     return describe_current(out, self->options.device, &self->properties);
@@ -135,6 +135,7 @@ static status take_device(backend *self) {
         return STATUS_OK;
     }
     CUDA_TRY(hopper_setup(&self->has_hopper_kernels));
+    self->has_hopper_tiles = self->has_hopper_kernels && TOOLKIT_HAS_HOPPER_TILES;
     /* Kernels built for an older architecture lack the waits that make overlapping safe, whatever they run on. */
     self->queue.can_overlap =
         compiled_for >= FIRST_OVERLAPPING_ARCHITECTURE * 10 && versions().driver >= FIRST_OVERLAPPING_DRIVER;

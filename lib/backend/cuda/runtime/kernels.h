@@ -23,6 +23,9 @@ enum {
     ADAPTER_TILE_ROWS = 16,
 };
 
+/* Hopper's tiled GEMM sums across a cluster with st.async, which came with CUDA 12.1. */
+#define TOOLKIT_HAS_HOPPER_TILES (CUDART_VERSION >= 12010)
+
 /* Resident at once. The widest heads take twice the registers. */
 #define DECODE_BLOCKS_PER_SM(head_dim) ((head_dim) > 128 ? 2 : 4)
 

@@ -110,6 +110,7 @@ struct backend {
     method_choice reduces, gathers;
     bool uses_peers; /* for any size of either */
     bool has_hopper_kernels;
+    bool has_hopper_tiles; /* the tiled GEMM is among them */
     bool multiplies_fp8;
     VEC(allocation) allocations;
     write_ring writes;

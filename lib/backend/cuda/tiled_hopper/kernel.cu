@@ -29,7 +29,7 @@ constexpr int blocks_per_multiprocessor(int max_rows) {
     return max_rows <= HOPPER_SMALL_ROWS ? 2 : 1;
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && TOOLKIT_HAS_HOPPER_TILES
 /* With the narrowest wgmma that has the tile's rows, from N on. */
 template <typename Operands, int N, int ROW_STEP, typename Ring, int TILES>
 __device__ void multiply_tile(float (&sums)[TILES][4], Ring &ring, int rows, int slices, int band) {
@@ -78,7 +78,7 @@ template <typename Operands, int MAX_ROWS, int ROW_STEP>
 __global__ void __launch_bounds__(THREADS, blocks_per_multiprocessor(MAX_ROWS))
     tiled_hopper(const __grid_constant__ hopper_gemm gemm, const __grid_constant__ CUtensorMap weights,
                  const __grid_constant__ CUtensorMap rows) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && TOOLKIT_HAS_HOPPER_TILES
     constexpr bool SMALL = MAX_ROWS <= HOPPER_SMALL_ROWS;
     extern __shared__ block_memory dynamic_shared[];
     block_memory &memory = dynamic_shared[0];
