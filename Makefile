@@ -133,6 +133,7 @@ test: $(TEST_PACKAGES) build/tools/promtool build/tools/haproxy
 test-long: export LOCKSTEP_LONG := 1
 test-long: test test-clients test-quantizers
 	@$(MAKE) --no-print-directory test-sanitize LOCKSTEP_LONG=
+	@$(MAKE) --no-print-directory test-threads LOCKSTEP_LONG=
 
 test-clients: $(TEST_PACKAGES) .venv/clients/installed
 	LOCKSTEP_BUILD=$(BUILD) .venv/clients/bin/python -m pytest tests/clients $(ARGS)
