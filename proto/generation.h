@@ -55,6 +55,9 @@ typedef struct {
     content_hash adapter, cache_salt;
     int32_t adapter_units; /* the room that its adapter takes in the pool; 0 for the base model */
     VEC(char) grammar;     /* the source of the one that holds its generated tokens (lib/text/grammar.h), or empty */
+    /* These narrow the masks too, with or without a grammar. */
+    int32_vec allowed_tokens; /* the only ones that may be generated, in rising order; empty allows all */
+    int32_vec bad_words;      /* runs of tokens that may not be generated, each followed by -1 */
 } generation;
 
 typedef enum {
@@ -88,9 +91,10 @@ typedef struct {
 
 typedef VEC(generation_event) generation_event_vec;
 
-/* Whether a grammar's masks limit the tokens that may be sampled for it. */
+/* Whether masks limit the tokens that may be sampled for it. */
 static inline bool generation_is_masked(const generation *request) {
-    return request->grammar.count > 0 && request->max_tokens > 0;
+    return request->grammar.count + request->allowed_tokens.count + request->bad_words.count > 0 &&
+           request->max_tokens > 0;
 }
 
 static inline generation generation_copy(const generation *request) {
@@ -99,6 +103,8 @@ static inline generation generation_copy(const generation *request) {
     VEC_DETACH(&copy.stop_tokens);
     VEC_DETACH(&copy.biases);
     VEC_DETACH(&copy.grammar);
+    VEC_DETACH(&copy.allowed_tokens);
+    VEC_DETACH(&copy.bad_words);
     return copy;
 }
 
@@ -107,4 +113,6 @@ static inline void generation_free(generation *request) {
     VEC_FREE(&request->stop_tokens);
     VEC_FREE(&request->biases);
     VEC_FREE(&request->grammar);
+    VEC_FREE(&request->allowed_tokens);
+    VEC_FREE(&request->bad_words);
 }

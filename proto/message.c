@@ -137,6 +137,8 @@ static void code_submit(wire *line, message *self) {
     WIRE_PLAIN(line, request->cache_salt.bytes);
     WIRE_PLAIN(line, request->adapter_units);
     WIRE_PLAIN_VEC(line, &request->grammar);
+    WIRE_PLAIN_VEC(line, &request->allowed_tokens);
+    WIRE_PLAIN_VEC(line, &request->bad_words);
 }
 
 static void code_cancel(wire *line, message *self) {
