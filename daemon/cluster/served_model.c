@@ -71,6 +71,16 @@ static status gather_stop_tokens(served_model *self) {
     return STATUS_OK;
 }
 
+static status learn_chat_format(served_model *self, const config *settings) {
+    self->chat = (chat_format){.tokenizer = self->tokenizer,
+                               .template = self->chat_template,
+                               .kwargs = settings->model.template_kwargs.object,
+                               .tool_syntax = settings->model.tool_syntax,
+                               .stop_tokens = &self->stop_tokens,
+                               .vocab_size = self->architecture->spec.vocab_size};
+    return chat_format_learn(&self->chat);
+}
+
 status served_model_watch_download(const void *cancelled, int64_t done_bytes, int64_t total_bytes) {
     if (total_bytes > 0) {
         notify_download(done_bytes, total_bytes);
@@ -119,6 +129,7 @@ static status open_all(opening *self, bool skip_weights) {
         out->architecture = architecture_copy(checkpoint_architecture(out->checkpoint));
         TRY(gather_stop_tokens(out));
     }
+    TRY(learn_chat_format(out, self->settings));
     if (skip_weights) {
         return STATUS_OK;
     }
@@ -148,6 +159,7 @@ void served_model_close(served_model *self) {
     VEC_FREE(&self->stop_tokens);
     strbuf_free(&self->sampling_defaults);
     arena_free(&self->pool);
+    chat_format_free(&self->chat);
     chat_template_free(self->chat_template);
     tokenizer_free(self->tokenizer);
     model_files_close(&self->rank_files);

@@ -4,9 +4,8 @@
 
 #include "daemon/config/config.h"
 #include "daemon/rank/model_files.h"
-#include "lib/chat/chat_template.h"
+#include "lib/chat/format.h"
 #include "lib/checkpoint/digest.h"
-#include "lib/text/tokenizer.h"
 
 typedef struct {
     char *folder;               /* on this machine: the configured one, or a snapshot in the hub's cache */
@@ -21,6 +20,7 @@ typedef struct {
     model_files rank_files;   /* none after served_model_inspect */
     tokenizer *tokenizer;
     chat_template *chat_template;  /* also if the model has none: then rendering says so */
+    chat_format chat;              /* what was learnt from those two */
     int32_vec stop_tokens;         /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */
     const json *generation_config; /* the model's, the settings' replacement, or NULL */
     strbuf sampling_defaults;      /* what requests take from it, in words; empty if nothing */

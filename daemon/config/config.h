@@ -57,6 +57,7 @@ typedef struct {
         const char *public_name;
         config_json rope_scaling, template_kwargs, generation_config;
         const char *chat_template; /* a file that replaces the model's template, or NULL */
+        const char *tool_syntax;   /* replaces the one that is learnt from the template, or NULL */
     } model;
     struct {
         config_address listen; /* beyond loopback only with api_key_file or allow_anonymous */

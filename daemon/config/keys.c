@@ -25,6 +25,7 @@ const config_key config_keys[] = {
     {"model", "template_kwargs", config_parse_json, FIELD(model.template_kwargs)},
     {"model", "generation_config", config_parse_json, FIELD(model.generation_config)},
     {"model", "chat_template", config_parse_path, FIELD(model.chat_template)},
+    {"model", "tool_syntax", config_parse_text, FIELD(model.tool_syntax)},
     {"model", "quantization", config_parse_choice, FIELD(engine.quantization), "none",
      .choices = CHOICES("none", "fp8")},
     {"model", "kv_dtype", config_parse_choice, FIELD(engine.kv_dtype), "auto", .choices = CHOICES("auto", "fp8")},

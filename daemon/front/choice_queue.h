@@ -10,7 +10,7 @@
 
 #include "daemon/cluster/world.h"
 #include "daemon/front/quota.h"
-#include "lib/api/openai/reply.h"
+#include "lib/api/reply.h"
 
 typedef TAILQ_HEAD(queued_choice_list, queued_choice) queued_choice_list;
 

@@ -58,7 +58,7 @@ static bool write_reply(void *context, strbuf *out, size_t enough) {
     completion *self = context;
     bool ended = api_reply_write(self->reply, out, enough);
     if (out->len == 0 && self->comment_due) {
-        strbuf_add(out, STR(": keep-alive\n\n"));
+        strbuf_add(out, str_of(api_reply_request(self->reply)->protocol->keep_alive));
     }
     if (out->len > 0) {
         self->silent = self->comment_due = false;

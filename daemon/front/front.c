@@ -95,7 +95,7 @@ static const char *url_scheme(const front *self) {
 static void log_ready(const front *self) {
     const api_model *model = &self->service.model;
     const world_status *ranks = world_get_status(self->service.world);
-    bool chat = chat_template_source(model->chat_template).ptr;
+    bool chat = chat_template_source(model->chat->template).ptr;
     if (self->model.sampling_defaults.len > 0) {
         log_info("requests default to %s (model.generation_config)", self->model.sampling_defaults.ptr);
     }
@@ -130,6 +130,7 @@ static void on_ready(void *context, const plan_limits *limits) {
     front *self = context;
     const config *settings = self->settings;
     self->service.grammars = CHECKED_GRAMMARS_EMPTY;
+    self->service.responses = response_store_new();
     self->service.model = (api_model){
         .names = settings->model.names.items,
         .name_count = settings->model.names.count,
@@ -138,11 +139,11 @@ static void on_ready(void *context, const plan_limits *limits) {
         .content_hash = self->model.content_hash,
         .created = time(NULL),
         .tokenizer = self->model.tokenizer,
-        .chat_template = self->model.chat_template,
-        .template_kwargs = settings->model.template_kwargs.object,
+        .chat = &self->model.chat,
         .generation_config = self->model.generation_config,
         .stop_tokens = &self->model.stop_tokens,
         .grammars = &self->service.grammars,
+        .responses = self->service.responses,
         .vocab_size = self->model.architecture->spec.vocab_size,
         .max_context = limits->max_context,
         .has_adapters = settings->engine.has_adapters,
@@ -303,6 +304,7 @@ static void serve(front *self, const config_sources *sources) {
     uv_run(&self->loop, UV_RUN_DEFAULT);
     reload_free(&self->reload);
     http_server_free(self->server);
+    response_store_free(self->service.responses);
     completions_free(&self->service.completions);
     metric_totals_free(&self->service.totals);
     world_free(self->service.world);

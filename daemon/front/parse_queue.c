@@ -2,7 +2,7 @@
 
 #include <malloc.h>
 
-#include "lib/api/openai/request.h"
+#include "lib/api/request.h"
 #include "lib/base/mem.h"
 
 enum {

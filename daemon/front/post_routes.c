@@ -3,6 +3,7 @@
 #include <sodium.h>
 #include <time.h>
 
+#include "lib/api/anthropic/count_tokens.h"
 #include "lib/api/openai/tokenize.h"
 
 typedef struct post_job post_job;
@@ -14,6 +15,7 @@ typedef void body_action(post_job *self);
 struct post_job {
     service *service;
     const api_model *model; /* as the caller may see it */
+    const api_protocol *protocol;
     http_exchange *exchange;
     bool *ran_out; /* the parse queue's, while the body is read */
     body_reader *read;
@@ -65,27 +67,20 @@ static void post(service *owner, http_exchange *exchange, body_reader *read, bod
     post_job *job = mem_alloc(1, sizeof *job);
     *job = (post_job){.service = owner, .read = read, .act = act, .wait.context = job};
     job->wait.caller = http_record(exchange)->caller;
+    job->protocol = http_record(exchange)->protocol;
     job->model = service_model(owner, &job->wait.caller);
     parse_queue_run(&owner->parse_queue, exchange, (parse_task){job, read_body, on_body_read});
 }
 
-/* Chats and completions. */
+/* Requests for the model, in the protocol that the route names. */
 
-static status read_request(post_job *self, str body, bool chat) {
+static status read_request(post_job *self, str body) {
     api_stamp stamp;
     randombytes_buf(&stamp, sizeof stamp);
     stamp.created = time(NULL);
     stamp.ran_out = self->ran_out;
     memcpy(stamp.sender.bytes, self->wait.caller.key.bytes, sizeof stamp.sender.bytes);
-    return api_request_parse(&self->request, &self->fault, self->model, chat, body, stamp);
-}
-
-static status read_chat(post_job *self, str body) {
-    return read_request(self, body, true);
-}
-
-static status read_completion(post_job *self, str body) {
-    return read_request(self, body, false);
+    return api_request_parse(&self->request, &self->fault, self->model, self->protocol, body, stamp);
 }
 
 static void generate(post_job *self) {
@@ -93,12 +88,8 @@ static void generate(post_job *self) {
     destroy(self);
 }
 
-void post_chat(service *self, http_exchange *exchange) {
-    post(self, exchange, read_chat, generate);
-}
-
-void post_completion(service *self, http_exchange *exchange) {
-    post(self, exchange, read_completion, generate);
+void post_request(service *self, http_exchange *exchange) {
+    post(self, exchange, read_request, generate);
 }
 
 /* Tokens. An adapter has its base's, so naming one only proves that it can be served. */
@@ -109,6 +100,10 @@ static status read_tokenize(post_job *self, str body) {
 
 static status read_detokenize(post_job *self, str body) {
     return api_detokenize(&self->reply, &self->order.name, &self->fault, self->model, body);
+}
+
+static status read_count_tokens(post_job *self, str body) {
+    return api_count_tokens(&self->reply, &self->order.name, &self->fault, self->model, body);
 }
 
 static void on_adapter_found(void *context, adapter *found, api_fault fault, status error) {
@@ -137,6 +132,10 @@ void post_tokenize(service *self, http_exchange *exchange) {
 
 void post_detokenize(service *self, http_exchange *exchange) {
     post(self, exchange, read_detokenize, send_tokens);
+}
+
+void post_count_tokens(service *self, http_exchange *exchange) {
+    post(self, exchange, read_count_tokens, send_tokens);
 }
 
 /* Loading and unloading. */

@@ -113,13 +113,18 @@ typedef struct {
     page_writer *get;
     const char *content_type; /* of what `get` writes, if that is not JSON */
     post_handler *post;
+    const api_protocol *protocol; /* of its requests and errors; without one, errors are OpenAI's */
     bool in_any_state;
     access_level access;
 } route;
 
 static const route routes[] = {
-    {"/v1/chat/completions", .post = post_chat},
-    {"/v1/completions", .post = post_completion},
+    {"/v1/chat/completions", .post = post_request, .protocol = &api_chat},
+    {"/v1/completions", .post = post_request, .protocol = &api_completions},
+    {"/v1/responses", .post = post_request, .protocol = &api_responses},
+    {"/v1/embeddings", .post = post_request, .protocol = &api_embeddings},
+    {"/v1/messages", .post = post_request, .protocol = &api_messages},
+    {"/v1/messages/count_tokens", .post = post_count_tokens, .protocol = &api_messages},
     {"/v1/models", .get = write_models},
     {MODEL_PATH, .get = write_model},
     {"/v1/load_lora_adapter", .post = post_load_adapter, .access = ACCESS_ADMIN},
@@ -158,6 +163,7 @@ static access_level access_for(const route *found) {
 void routes_admit(const service *self, http_exchange *exchange) {
     const route *found = find_route(str_of(http_path(exchange)));
     http_record(exchange)->route = found ? found->path : NULL;
+    http_record(exchange)->protocol = found ? found->protocol : NULL;
     http_record(exchange)->is_late = self->drain.phase == DRAIN_REFUSING;
     access_admit(&self->access, exchange, access_for(found));
 }

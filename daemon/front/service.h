@@ -8,7 +8,7 @@
 #include "daemon/front/drain.h"
 #include "daemon/front/parse_queue.h"
 #include "daemon/front/startup_queue.h"
-#include "lib/api/model.h"
+#include "lib/api/openai/responses/store.h"
 
 /* What became of SIGHUPs. The reload writes it. */
 typedef struct {
@@ -23,6 +23,7 @@ typedef struct {
     api_model model;           /* set when the state becomes ready */
     api_model public_model;    /* the same, without any path on the server */
     checked_grammars grammars; /* the model's */
+    response_store *responses; /* likewise */
     completions completions;
     parse_queue parse_queue;
     startup_queue startup_queue;

@@ -19,5 +19,8 @@ MUST_USE __attribute__((returns_nonnull)) status api_unsupported(api_fault *faul
 /* Makes `fault` a 400 about `param` if `cause` is an error, and passes `cause` through. */
 MUST_USE status api_blame(api_fault *fault, const char *param, status cause);
 
-/* Appends {"error": {...}}. */
+/* Appends the body of a refusal, in the form of some protocol. */
+typedef void api_error_writer(strbuf *out, api_fault fault, const char *message);
+
+/* OpenAI's form: {"error": {...}}. */
 void api_error_write(strbuf *out, api_fault fault, const char *message);

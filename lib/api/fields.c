@@ -7,9 +7,10 @@
 
 enum {
     BODY_GENERATE = BODY_CHAT | BODY_COMPLETION,
-    BODY_SAMPLING = BODY_GENERATE | BODY_DEFAULTS,
+    BODY_ANY_REPLY = BODY_GENERATE | BODY_AGENT,
+    BODY_SAMPLING = BODY_ANY_REPLY | BODY_DEFAULTS,
     BODY_MESSAGES = BODY_CHAT | BODY_TOKENIZE,
-    BODY_WITH_MODEL = BODY_GENERATE | BODY_TOKENIZE | BODY_DETOKENIZE,
+    BODY_WITH_MODEL = BODY_ANY_REPLY | BODY_EMBEDDINGS | BODY_TOKENIZE | BODY_DETOKENIZE,
 };
 
 typedef struct field field;
@@ -69,13 +70,17 @@ static status read_optional_bool(api_fields *fields, const field *row, const jso
 }
 
 /* Saturates: every count that has no maximum here is far past the context or the vocabulary by then. */
-static status read_integer(api_fields *fields, const field *row, const json *value) {
+static status take_integer(int32_t *out, api_fields *fields, const field *row, const json *value) {
     if (!is_whole(value)) {
         return wrong_type(fields, row, value, "an integer");
     }
     TRY(check_range(fields, row, value));
-    *(int32_t *)target(fields, row) = (int32_t)fmin(json_number(value), INT32_MAX);
+    *out = (int32_t)fmin(json_number(value), INT32_MAX);
     return STATUS_OK;
+}
+
+static status read_integer(api_fields *fields, const field *row, const json *value) {
+    return take_integer(target(fields, row), fields, row, value);
 }
 
 static status read_integer_or_false(api_fields *fields, const field *row, const json *value) {
@@ -200,42 +205,41 @@ static const field body_fields[] = {
     {"messages", BODY_MESSAGES, read_array, AT(messages)},
     {"tokens", BODY_DETOKENIZE, read_array, AT(tokens)},
     {"add_generation_prompt", BODY_MESSAGES, read_bool, AT(add_generation_prompt)},
-    {"add_special_tokens", BODY_GENERATE | BODY_TOKENIZE, read_optional_bool, AT(add_special_tokens)},
-    {"chat_template_kwargs", BODY_MESSAGES, read_object, AT(template_kwargs)},
+    {"add_special_tokens", BODY_GENERATE | BODY_EMBEDDINGS | BODY_TOKENIZE, read_optional_bool, AT(add_special_tokens)},
+    {"chat_template_kwargs", BODY_MESSAGES | BODY_AGENT, read_object, AT(talk.kwargs)},
     {"tools", BODY_MESSAGES, read_array, AT(tools)},
     {"tool_choice", BODY_CHAT, read_string_or_object, AT(tool_choice)},
-    {"parallel_tool_calls", BODY_CHAT, read_bool, AT(calls.parallel)},
     {"return_token_strs", BODY_TOKENIZE, read_bool, AT(return_token_strs)},
 
     {"max_tokens", BODY_COMPLETION, read_integer, AT(max_tokens), 0, INFINITY},
     {"max_tokens", BODY_CHAT, read_integer, AT(max_tokens), 1, INFINITY},
     {"max_completion_tokens", BODY_GENERATE, read_integer, AT(max_tokens), 1, INFINITY},
-    {"min_tokens", BODY_GENERATE, read_integer, AT(options.min_tokens), 0, INFINITY},
+    {"min_tokens", BODY_ANY_REPLY, read_integer, AT(options.min_tokens), 0, INFINITY},
     {"n", BODY_GENERATE, read_integer, AT(options.n), 1, API_MAX_N},
     {"best_of", BODY_GENERATE, read_integer, AT(best_of), 1, INFINITY},
-    {"stop", BODY_GENERATE, read_string_or_array, AT(stop)},
-    {"stop_token_ids", BODY_GENERATE, read_array, AT(stop_token_ids)},
-    {"ignore_eos", BODY_GENERATE, read_bool, AT(ignore_eos)},
+    {"stop", BODY_ANY_REPLY, read_string_or_array, AT(stop)},
+    {"stop_token_ids", BODY_ANY_REPLY, read_array, AT(stop_token_ids)},
+    {"ignore_eos", BODY_ANY_REPLY, read_bool, AT(ignore_eos)},
 
     {"temperature", BODY_SAMPLING, read_float, AT(sampling.temperature), 0, 100},
     {"top_p", BODY_SAMPLING, read_float, AT(sampling.top_p), 0, 1},
     {"top_k", BODY_SAMPLING, read_integer, AT(sampling.top_k), -1, INFINITY},
     {"min_p", BODY_SAMPLING, read_float, AT(sampling.min_p), 0, 1},
-    {"presence_penalty", BODY_GENERATE, read_float, AT(sampling.presence_penalty), -2, 2},
-    {"frequency_penalty", BODY_GENERATE, read_float, AT(sampling.frequency_penalty), -2, 2},
+    {"presence_penalty", BODY_ANY_REPLY, read_float, AT(sampling.presence_penalty), -2, 2},
+    {"frequency_penalty", BODY_ANY_REPLY, read_float, AT(sampling.frequency_penalty), -2, 2},
     {"repetition_penalty", BODY_SAMPLING, read_float, AT(sampling.repetition_penalty), 0.01, 100},
-    {"logit_bias", BODY_GENERATE, read_object, AT(logit_bias)},
-    {"seed", BODY_GENERATE, read_seed, AT(sampling.seed)},
-    {"cache_salt", BODY_GENERATE, read_string, AT(cache_salt)},
-    {"priority", BODY_GENERATE, read_int64, AT(options.priority)},
+    {"logit_bias", BODY_ANY_REPLY, read_object, AT(logit_bias)},
+    {"seed", BODY_ANY_REPLY, read_seed, AT(sampling.seed)},
+    {"cache_salt", BODY_ANY_REPLY | BODY_EMBEDDINGS, read_string, AT(cache_salt)},
+    {"priority", BODY_ANY_REPLY | BODY_EMBEDDINGS, read_int64, AT(options.priority)},
 
-    {"stream", BODY_GENERATE, read_bool, AT(options.stream)},
+    {"stream", BODY_ANY_REPLY, read_bool, AT(options.stream)},
     {"stream_options", BODY_GENERATE, .read = read_stream_options},
     {"echo", BODY_COMPLETION, read_bool, AT(options.echo)},
     {"logprobs", BODY_COMPLETION, read_integer_or_false, AT(options.top_logprobs), 0, GENERATION_MAX_TOP_LOGPROBS},
     {"logprobs", BODY_CHAT, read_bool, AT(chat_logprobs)},
     {"top_logprobs", BODY_CHAT, read_integer, AT(options.top_logprobs), 0, GENERATION_MAX_TOP_LOGPROBS},
-    {"skip_special_tokens", BODY_GENERATE, read_bool, AT(options.skip_special_tokens)},
+    {"skip_special_tokens", BODY_ANY_REPLY, read_bool, AT(options.skip_special_tokens)},
     {"include_stop_str_in_output", BODY_GENERATE, read_bool, AT(options.include_stop)},
     {"return_token_ids", BODY_GENERATE, read_bool, AT(options.return_token_ids)},
 
@@ -245,7 +249,6 @@ static const field body_fields[] = {
 
     {"functions", BODY_CHAT, UNSUPPORTED("[] ")},
     {"function_call", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
-    {"response_format", BODY_GENERATE, read_object, AT(response_format)},
     {"structured_outputs", BODY_GENERATE, UNSUPPORTED("{} ")},
     {"structural_tag", BODY_GENERATE, UNSUPPORTED("")},
     {"guided_json", BODY_GENERATE, UNSUPPORTED("")},
@@ -291,7 +294,7 @@ status api_fields_read(api_fields *out, api_fault *fault, const api_model *model
         .model = model,
         .fault = fault,
         .options = {.model_name = model->names[0],
-                    .chat = kind == BODY_CHAT,
+                    .chat = kind & (BODY_CHAT | BODY_AGENT),
                     .n = 1,
                     .top_logprobs = FIELD_UNSET,
                     .skip_special_tokens = true},
@@ -300,12 +303,11 @@ status api_fields_read(api_fields *out, api_fault *fault, const api_model *model
         .best_of = FIELD_UNSET,
         .add_special_tokens = OPTION_UNSET,
         .add_generation_prompt = true,
-        .calls.parallel = true,
+        .prompt_field = kind & (BODY_CHAT | BODY_AGENT) ? "messages" : "prompt",
     };
-    const json *root = NULL;
-    TRY(parse_object(&root, out, body));
+    TRY(parse_object(&out->body, out, body));
     TRY(read_rows(out, model->generation_config, body_fields, COUNT_OF(body_fields), BODY_DEFAULTS));
-    return read_rows(out, root, body_fields, COUNT_OF(body_fields), kind);
+    return read_rows(out, out->body, body_fields, COUNT_OF(body_fields), kind);
 }
 
 status api_check_generation_config(strbuf *applied, const json *object) {
@@ -321,7 +323,23 @@ status api_check_generation_config(strbuf *applied, const json *object) {
 }
 
 void api_fields_free(api_fields *fields) {
+    conversation_free(&fields->talk);
     arena_free(&fields->pool);
+}
+
+status api_field_get(const json **out, api_fields *fields, const json *object, const char *name, json_type type) {
+    *out = json_get(object, name);
+    if (*out && (*out)->type != type) {
+        return wrong_type(fields, &(field){.name = name}, *out,
+                          type == JSON_BOOL ? "true or false" : json_type_name(type));
+    }
+    return STATUS_OK;
+}
+
+status api_field_integer(int32_t *out, api_fields *fields, const json *object, const char *name, double min,
+                         double max) {
+    const json *value = json_get(object, name);
+    return value ? take_integer(out, fields, &(field){.name = name, .min = min, .max = max}, value) : STATUS_OK;
 }
 
 status api_fields_read_ids(int32_vec *out, api_fault *fault, const char *param, const json *array, int32_t id_limit) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "lib/api/model.h"
-#include "lib/api/openai/request.h"
+#include "lib/api/request.h"
 
 typedef enum {
     BODY_CHAT = 1 << 0,
@@ -13,45 +13,60 @@ typedef enum {
     BODY_LOAD = 1 << 4,
     BODY_UNLOAD = 1 << 5,
     BODY_DEFAULTS = 1 << 6, /* no request, but the model's generation config */
+    BODY_AGENT = 1 << 7,    /* Responses and Anthropic's messages, which share the model, stream and sampling fields */
+    BODY_EMBEDDINGS = 1 << 8,
 } body_kind;
 
 typedef enum { OPTION_UNSET = -1, OPTION_NO, OPTION_YES } optional_bool;
 
 enum { FIELD_UNSET = -1 };
 
-/* What `tools`, `tool_choice` and `parallel_tool_calls` allow a reply. */
+typedef enum { CONSTRAINT_NONE, CONSTRAINT_OBJECT, CONSTRAINT_SCHEMA } constraint_kind;
+
+/* The form that the text of an answer must have. */
 typedef struct {
-    const call_format *format; /* NULL for no calls */
-    json allowed;              /* tools */
-    bool required, parallel;
-} api_calls;
+    constraint_kind kind;
+    const json *value; /* the schema */
+    const char *param; /* the field that asked for it */
+} api_constraint;
 
 /* A field that is absent or null holds its default. The trees are NULL then, and live in `pool`. */
 typedef struct {
     arena pool;
     const api_model *model;
     api_fault *fault;
+    const json *body;
+    const api_stamp *stamp; /* only while a protocol reads */
     api_options options;
     sampling_params sampling;
     int32_t max_tokens; /* or FIELD_UNSET */
     int32_t best_of;    /* or FIELD_UNSET */
     optional_bool add_special_tokens;
     bool seeded, chat_logprobs, ignore_eos, add_generation_prompt, return_token_strs;
-    const json *prompt, *messages, *template_kwargs, *tokens, *stop, *stop_token_ids, *logit_bias, *cache_salt;
-    const json *response_format;
+    const json *prompt, *messages, *tokens, *stop, *stop_token_ids, *logit_bias, *cache_salt;
     const json *lora_name, *lora_path;
     bool load_inplace;
     const json *tools, *tool_choice;
-    /* Found while the messages are read. */
-    api_calls calls;
-    const call_format *history_format; /* if they hold calls or results */
-    size_t argument_values;
-    reasoning_start reasoning;
+
+    /* A protocol fills these, and may change those above. */
+    conversation talk;        /* if `options.chat` */
+    const char *prompt_field; /* what errors call the prompt or the conversation */
+    api_constraint constraint;
+    bool lowers_max_tokens; /* to what fits the context, where a chat would be refused */
+    void *state;            /* as in an api_request */
+    size_t state_bytes;
 } api_fields;
 
 /* `out` must be freed whatever the result. */
 MUST_USE status api_fields_read(api_fields *out, api_fault *fault, const api_model *model, body_kind kind, str body);
 void api_fields_free(api_fields *fields);
+
+/* For a protocol's own fields. Each checks the member `name`, which is static, of an object that may be NULL. If the
+ * member is absent or null, the first sets `out` to NULL and the second leaves it alone. */
+MUST_USE status api_field_get(const json **out, api_fields *fields, const json *object, const char *name,
+                              json_type type);
+MUST_USE status api_field_integer(int32_t *out, api_fields *fields, const json *object, const char *name, double min,
+                                  double max);
 
 /* Appends an array of ids from the field `param`, each below `id_limit`. */
 MUST_USE status api_fields_read_ids(int32_vec *out, api_fault *fault, const char *param, const json *array,

@@ -57,13 +57,13 @@ void api_model_write_adapter(strbuf *out, const api_model *model, const char *na
 
 void api_model_write_tokenizer_info(strbuf *out, const api_model *model) {
     strbuf_printf(out, "{\"tokenizer_class\":\"PreTrainedTokenizerFast\",\"model_max_length\":%d", model->max_context);
-    JSON_EACH (token, chat_template_special_tokens(model->chat_template)) {
+    JSON_EACH (token, chat_template_special_tokens(model->chat->template)) {
         strbuf_add_char(out, ',');
         json_write_string(out, token->key);
         strbuf_add_char(out, ':');
         json_write(out, token);
     }
-    str source = chat_template_source(model->chat_template);
+    str source = chat_template_source(model->chat->template);
     if (source.ptr) {
         strbuf_add(out, STR(",\"chat_template\":"));
         json_write_string(out, source);

@@ -5,8 +5,9 @@
 #include "lib/api/checked_grammars.h"
 #include "lib/api/error.h"
 #include "lib/api/limits.h"
-#include "lib/chat/chat_template.h"
-#include "lib/text/tokenizer.h"
+#include "lib/chat/format.h"
+
+typedef struct response_store response_store;
 
 typedef struct {
     const char *const *names; /* the first is the model's own, the others are aliases */
@@ -16,11 +17,11 @@ typedef struct {
     const char *commit, *content_hash; /* in hexadecimal; the first is empty unless the model came from the hub */
     int64_t created;                   /* Unix time */
     const tokenizer *tokenizer;
-    const chat_template *chat_template;
-    const json *template_kwargs;   /* the operator's, or NULL */
+    const chat_format *chat;
     const json *generation_config; /* that api_check_generation_config has passed, or NULL */
     const int32_vec *stop_tokens;  /* that end a turn */
     checked_grammars *grammars;    /* or NULL; it changes, under its own lock */
+    response_store *responses;     /* likewise */
     int32_t vocab_size;            /* rows of the embedding, which the tokenizer's ids may exceed or not fill */
     int32_t max_context;
     bool has_adapters; /* a name that is not its own may be an adapter's, which is for the caller to find out */

@@ -13,7 +13,7 @@ static const json *parse(arena *pool, str text, json_type type) {
     return json_is(value, type) ? value : NULL;
 }
 
-static bool take_key(call_reader *self, const tool_call *call, const json *key) {
+static bool take_key(call_reader *self, const turn_part *call, const json *key) {
     self->members++;
     if (json_is_text(key, "name") && call->name.len == 0) {
         self->member = MEMBER_NAME;
@@ -22,12 +22,12 @@ static bool take_key(call_reader *self, const tool_call *call, const json *key) 
     } else {
         self->member = MEMBER_OTHER;
         /* An answer in JSON should not wait for its end to be streamed. */
-        return key && (!self->only_names || call->state == CALL_WHOLE || json_is_text(key, "type"));
+        return key && (!self->only_names || call->state == PART_WHOLE || json_is_text(key, "type"));
     }
     return true;
 }
 
-static bool take_name(const call_reader *self, tool_call *call, const json *name) {
+static bool take_name(const call_reader *self, turn_part *call, const json *name) {
     if (!name || name->text.len == 0 || (self->only_names && !map_get(self->only_names, name->text))) {
         return false;
     }
@@ -35,20 +35,20 @@ static bool take_name(const call_reader *self, tool_call *call, const json *name
     return true;
 }
 
-static bool take_arguments(call_reader *self, tool_call *call, arena *pool) {
+static bool take_arguments(call_reader *self, turn_part *call, arena *pool) {
     str text = strbuf_view(&self->piece);
     /* Some models quote the object, as OpenAI's replies do. */
     const json *quoted = text.ptr[0] == '"' ? parse(pool, text, JSON_STRING) : NULL;
     text = quoted ? quoted->text : text;
     self->has_arguments = parse(pool, text, JSON_OBJECT) && !str_starts_with(text, STR(UTF8_BYTE_ORDER_MARK));
     if (self->has_arguments) {
-        strbuf_add(&call->arguments, str_slice(text, call->arguments.len, text.len));
+        strbuf_add(&call->text, str_slice(text, call->text.len, text.len));
     }
     return self->has_arguments;
 }
 
 /* At a key's colon, or at the end of a string, object or array. */
-static bool take_piece(call_reader *self, tool_call *call) {
+static bool take_piece(call_reader *self, turn_part *call) {
     arena pool = {0};
     str text = strbuf_view(&self->piece);
     bool taken = true;
@@ -62,7 +62,7 @@ static bool take_piece(call_reader *self, tool_call *call) {
     arena_free(&pool);
     strbuf_truncate(&self->piece, 0);
     if (self->has_arguments && call->name.len > 0) {
-        call->state = CALL_WHOLE;
+        call->state = PART_WHOLE;
     }
     return taken;
 }
@@ -80,7 +80,7 @@ static bool follow(call_reader *self, char byte) {
 }
 
 /* Between the members of the call's own object. */
-static read_result add_punctuation(call_reader *self, tool_call *call, char byte) {
+static read_result add_punctuation(call_reader *self, turn_part *call, char byte) {
     if (byte == ':') {
         return self->member == MEMBER_KEY && take_piece(self, call) ? READ_ON : READ_REFUSED;
     }
@@ -92,13 +92,13 @@ static read_result add_punctuation(call_reader *self, tool_call *call, char byte
     /* A name alone is a call without arguments. Beside an unknown key, they may be under that; and without a marker
      * it is as likely an answer. */
     if (byte == '}' && self->members == 1 && !self->only_names && call->name.len > 0) {
-        strbuf_add(&call->arguments, STR("{}"));
-        call->state = CALL_WHOLE;
+        strbuf_add(&call->text, STR("{}"));
+        call->state = PART_WHOLE;
     }
     return byte == ',' ? READ_ON : READ_ENDED;
 }
 
-read_result call_reader_add(call_reader *self, tool_call *call, char byte) {
+read_result call_reader_add(call_reader *self, turn_part *call, char byte) {
     if (self->depth == 0) {
         self->depth = 1;
         return READ_ON;
@@ -118,8 +118,8 @@ read_result call_reader_add(call_reader *self, tool_call *call, char byte) {
         return !take_piece(self, call) ? READ_REFUSED : self->bare ? READ_ENDED : READ_ON;
     }
     if (self->member == MEMBER_ARGUMENTS && call->name.len > 0 && self->piece.len > 0 && self->piece.ptr[0] == '{') {
-        call->state = CALL_GROWING;
-        strbuf_add_char(&call->arguments, byte);
+        call->state = PART_GROWING;
+        strbuf_add_char(&call->text, byte);
     }
     return READ_ON;
 }

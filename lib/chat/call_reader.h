@@ -3,18 +3,7 @@
 #pragma once
 
 #include "lib/base/map.h"
-
-typedef enum {
-    CALL_UNNAMED,   /* too little is known to tell a client of it */
-    CALL_GROWING,   /* `name` is final, and `arguments` is the start of an object */
-    CALL_WHOLE,     /* `arguments` is a JSON object */
-    CALL_WITHDRAWN, /* it grew, and then was none. `arguments` is never valid JSON */
-} call_state;
-
-typedef struct {
-    call_state state;
-    strbuf name, arguments;
-} tool_call;
+#include "lib/chat/turn.h"
 
 typedef enum { MEMBER_KEY, MEMBER_NAME, MEMBER_ARGUMENTS, MEMBER_OTHER } call_member;
 
@@ -35,7 +24,7 @@ typedef enum {
 } read_result;
 
 /* The first byte is '{'. */
-read_result call_reader_add(call_reader *self, tool_call *call, char byte);
+read_result call_reader_add(call_reader *self, turn_part *call, char byte);
 /* For a call whose name is known, and whose JSON is its arguments alone. */
 void call_reader_expect_arguments(call_reader *self);
 void call_reader_free(call_reader *self);

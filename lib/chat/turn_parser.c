@@ -37,12 +37,29 @@ static void enter(turn_parser *self, turn_state state) {
     strbuf_truncate(&self->held, 0);
 }
 
+static void end_text(turn_parser *self) {
+    turn_part *last = self->parts.count > 0 ? &self->parts.items[self->parts.count - 1] : NULL;
+    if (last && last->state == PART_GROWING) {
+        last->state = PART_WHOLE;
+    }
+}
+
+static strbuf *text_in_hand(turn_parser *self) {
+    part_kind kind = self->state == TURN_REASONING ? PART_REASONING : PART_TEXT;
+    if (self->parts.count == 0 || self->parts.items[self->parts.count - 1].kind != kind) {
+        end_text(self);
+        VEC_PUSH(&self->parts, (turn_part){.kind = kind, .state = PART_GROWING});
+    }
+    self->has_content |= kind == PART_TEXT;
+    return &self->parts.items[self->parts.count - 1].text;
+}
+
 static void emit(turn_parser *self, str text) {
-    strbuf *out = self->state == TURN_REASONING ? &self->reasoning : &self->content;
     for (size_t i = 0; i < text.len; i++) {
         if ((uint8_t)text.ptr[i] >= MARKER_TOKEN_BYTE) {
             continue;
         }
+        strbuf *out = text_in_hand(self);
         if (self->space.len > 0) {
             strbuf_add(out, strbuf_view(&self->space));
             strbuf_truncate(&self->space, 0);
@@ -104,22 +121,22 @@ static void add_reasoning(turn_parser *self, char byte) {
 
 /* Calls. */
 
-static tool_call *call_in_hand(turn_parser *self) {
-    return self->listed ? &self->calls.items[self->calls.count - 1] : &self->unlisted;
+static turn_part *call_in_hand(turn_parser *self) {
+    return self->listed ? &self->parts.items[self->parts.count - 1] : &self->unlisted;
 }
 
-static void free_call(tool_call *call) {
+static void free_call(turn_part *call) {
     strbuf_free(&call->name);
-    strbuf_free(&call->arguments);
-    *call = (tool_call){0};
+    strbuf_free(&call->text);
+    *call = (turn_part){0};
 }
 
 static void end_call(turn_parser *self) {
-    tool_call *call = call_in_hand(self);
-    if (call->state == CALL_WHOLE) {
+    turn_part *call = call_in_hand(self);
+    if (call->state == PART_WHOLE) {
         enter(self, TURN_AFTER_CALL);
     } else {
-        call->state = CALL_WITHDRAWN;
+        call->state = PART_WITHDRAWN;
         self->state = TURN_CONTENT;
         release_held(self);
     }
@@ -129,14 +146,16 @@ static void end_call(turn_parser *self) {
 }
 
 static void add_to_call(turn_parser *self, char byte) {
-    tool_call *call = call_in_hand(self);
-    bool was_whole = call->state == CALL_WHOLE;
+    turn_part *call = call_in_hand(self);
+    bool was_whole = call->state == PART_WHOLE;
     read_result result = call_reader_add(&self->reader, call, byte);
     bool dropped = self->rules->single_call && self->whole_calls > 0;
-    self->whole_calls += !dropped && !was_whole && call->state == CALL_WHOLE;
-    if (!self->listed && !dropped && call->state != CALL_UNNAMED) {
-        VEC_PUSH(&self->calls, *call);
-        self->unlisted = (tool_call){0};
+    self->whole_calls += !dropped && !was_whole && call->state == PART_WHOLE;
+    if (!self->listed && !dropped && call->state != PART_UNNAMED) {
+        end_text(self);
+        call->kind = PART_CALL;
+        VEC_PUSH(&self->parts, *call);
+        self->unlisted = (turn_part){0};
         self->listed = true;
     }
     if (result != READ_REFUSED) {
@@ -223,7 +242,7 @@ static void add_content(turn_parser *self, char byte) {
         if (hold(self, MARKER_CALL, byte)) {
             pass_call_marker(self);
         }
-    } else if (byte == '{' && format && format->unmarked && self->content.len == 0) {
+    } else if (byte == '{' && format && format->unmarked && !self->has_content) {
         self->marked = false;
         begin_json(self);
     } else if (byte == '\n' && self->skips_space) {
@@ -265,21 +284,33 @@ void turn_parser_end(turn_parser *self) {
         strbuf_truncate(&self->held, 0);
     }
     release_held(self);
-    if (self->state != TURN_REASONING && self->whole_calls == 0) {
-        strbuf_add(&self->content, strbuf_view(&self->space));
+    if (self->state != TURN_REASONING && self->whole_calls == 0 && self->space.len > 0) {
+        strbuf_add(text_in_hand(self), strbuf_view(&self->space));
     }
+    end_text(self);
     strbuf_truncate(&self->space, 0);
 }
 
+bool turn_parser_is_reasoning(const turn_parser *self) {
+    return self->state == TURN_REASONING;
+}
+
+call_id turn_call_id(const turn_parser *self, size_t index, str seed) {
+    (void)index;
+    return call_id_from(self->rules->format, seed);
+}
+
+bool turn_rules_are_plain(const turn_rules *rules) {
+    return !rules->format && rules->reasoning == REASONING_NONE;
+}
+
 void turn_parser_free(turn_parser *self) {
-    VEC_EACH (call, &self->calls) {
+    VEC_EACH (call, &self->parts) {
         free_call(call);
     }
-    VEC_FREE(&self->calls);
+    VEC_FREE(&self->parts);
     free_call(&self->unlisted);
     call_reader_free(&self->reader);
-    strbuf_free(&self->reasoning);
-    strbuf_free(&self->content);
     strbuf_free(&self->space);
     strbuf_free(&self->held);
 }

@@ -36,8 +36,7 @@ typedef enum {
 } turn_state;
 
 typedef struct {
-    strbuf reasoning, content;
-    VEC(tool_call) calls; /* the last may be growing, and the others are whole or withdrawn */
+    turn_parts parts;
     size_t whole_calls;
 
     /* The rest is private. */
@@ -46,9 +45,9 @@ typedef struct {
     strbuf space; /* white space that is dropped unless text follows it */
     strbuf held;  /* what may become a marker, or all of a call that may yet fail */
     size_t name_begin;
-    bool skips_space, marked;
-    bool listed; /* the call in hand is the last of `calls` */
-    tool_call unlisted;
+    bool skips_space, marked, has_content;
+    bool listed; /* the call in hand is the last of `parts` */
+    turn_part unlisted;
     call_reader reader;
 } turn_parser;
 
@@ -57,4 +56,10 @@ turn_parser turn_parser_start(const turn_rules *rules);
 void turn_parser_add(turn_parser *self, str text);
 /* Releases what was held back. A call that is not whole by now is content. */
 void turn_parser_end(turn_parser *self);
+/* Whether the text so far ends inside reasoning. */
+bool turn_parser_is_reasoning(const turn_parser *self);
+/* An id for the call that is part `index`, which follows from `seed` and which the template takes back. */
+call_id turn_call_id(const turn_parser *self, size_t index, str seed);
+/* Whether they make all of a text content. */
+bool turn_rules_are_plain(const turn_rules *rules);
 void turn_parser_free(turn_parser *self);

@@ -4,8 +4,8 @@
 #include <math.h>
 
 #include "lib/api/admin/adapters.h"
-#include "lib/api/openai/reply.h"
 #include "lib/api/openai/tokenize.h"
+#include "lib/api/reply.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/vocabularies.h"
 
@@ -24,6 +24,7 @@ static const char *const CALL_SIGNS[] = {"", "arguments", "[TOOL_CALLS] [ARGS]",
                                          "ipython \"parameters\""};
 
 static chat_template *templates[COUNT_OF(CALL_SIGNS)];
+static chat_format formats[COUNT_OF(CALL_SIGNS)];
 static api_model model = {
     .names = (const char *const[]){"tiny", "alias"},
     .name_count = 2,
@@ -45,6 +46,13 @@ static void load_model(void) {
     model.stop_tokens = &stop_tokens;
     end_token = tokenizer_find(model.tokenizer, STR("<|end|>"));
     unused_token = tokenizer_find(model.tokenizer, STR("<|unused|>"));
+    for (size_t index = 0; index < COUNT_OF(templates); index++) {
+        formats[index] = (chat_format){.tokenizer = model.tokenizer,
+                                       .template = templates[index],
+                                       .stop_tokens = &stop_tokens,
+                                       .vocab_size = model.vocab_size};
+        fuzz_require(chat_format_learn(&formats[index]));
+    }
 }
 
 static void check_object(str text, const char *member) {
@@ -147,7 +155,7 @@ static void answer(api_request *parsed) {
 
 static status post_generation(api_fault *fault, str body, bool chat) {
     api_request request;
-    TRY(api_request_parse(&request, fault, &model, chat, body, (api_stamp){0}));
+    TRY(api_request_parse(&request, fault, &model, chat ? &api_chat : &api_completions, body, (api_stamp){0}));
     answer(&request);
     return STATUS_OK;
 }
@@ -205,7 +213,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     str body = {(const char *)data, size}, path = fuzz_take_line(&body);
     size_t format = path.len && isdigit((unsigned char)path.ptr[path.len - 1]) ? path.ptr[--path.len] - '0' : 0;
-    model.chat_template = templates[format % COUNT_OF(templates)];
+    model.chat = &formats[format % COUNT_OF(templates)];
     for (size_t index = 0; index < COUNT_OF(routes); index++) {
         api_fault fault = {0};
         status error =

@@ -52,18 +52,22 @@ static void check_growth(const strbuf *now, strbuf *sent) {
 
 static turn_parser parse_by_character(const turn_rules *rules, str text) {
     turn_parser parser = turn_parser_start(rules);
-    strbuf reasoning = {0}, content = {0};
+    turn_cursor cursor = {0};
+    strbuf sent = {0};
     for (size_t begin = 0, end = 1; begin < text.len; begin = end++) {
         while (end < text.len && (text.ptr[end] & 0xC0) == 0x80) {
             end++;
         }
         turn_parser_add(&parser, str_slice(text, begin, end));
-        check_growth(&parser.reasoning, &reasoning);
-        check_growth(&parser.content, &content);
+        for (turn_delta delta; turn_next_delta(&delta, &cursor, &parser.parts);) {
+            strbuf_truncate(&sent, delta.kind == DELTA_BEGIN ? 0 : sent.len);
+            if (delta.kind == DELTA_TEXT) {
+                check_growth(&delta.part->text, &sent);
+            }
+        }
     }
     turn_parser_end(&parser);
-    strbuf_free(&reasoning);
-    strbuf_free(&content);
+    strbuf_free(&sent);
     return parser;
 }
 
@@ -71,21 +75,26 @@ static void check_turn(const turn_rules *rules, str text) {
     turn_parser whole = turn_parser_start(rules), cut = parse_by_character(rules, text);
     turn_parser_add(&whole, text);
     turn_parser_end(&whole);
-    FUZZ_CHECK(is_same(&whole.reasoning, &cut.reasoning) && is_same(&whole.content, &cut.content));
-    FUZZ_CHECK(whole.calls.count == cut.calls.count);
+    FUZZ_CHECK(whole.parts.count == cut.parts.count);
     size_t good = 0;
-    for (size_t i = 0; i < whole.calls.count; i++) {
-        const tool_call *call = &whole.calls.items[i], *other = &cut.calls.items[i];
-        FUZZ_CHECK(call->name.len > 0 && is_same(&call->name, &other->name));
-        FUZZ_CHECK(call->state == other->state && is_same(&call->arguments, &other->arguments));
-        FUZZ_CHECK(call->state == (is_object(strbuf_view(&call->arguments)) ? CALL_WHOLE : CALL_WITHDRAWN));
-        good += call->state == CALL_WHOLE;
+    strbuf content = {0};
+    for (size_t i = 0; i < whole.parts.count; i++) {
+        const turn_part *part = &whole.parts.items[i], *other = &cut.parts.items[i];
+        FUZZ_CHECK(part->state == other->state && is_same(&part->text, &other->text));
+        if (part->kind == PART_CALL) {
+            FUZZ_CHECK(part->name.len > 0 && is_same(&part->name, &other->name));
+            FUZZ_CHECK(part->state == (is_object(strbuf_view(&part->text)) ? PART_WHOLE : PART_WITHDRAWN));
+            good += part->state == PART_WHOLE;
+        } else {
+            strbuf_add(&content, strbuf_view(&part->text));
+        }
     }
     FUZZ_CHECK(good == whole.whole_calls && (good <= 1 || !rules->single_call));
     /* Where nothing is recognised, nothing is lost. */
     if (good == 0 && rules->reasoning == REASONING_NONE && fuzz_is_utf8(text)) {
-        FUZZ_CHECK(str_equal(strbuf_view(&whole.content), text));
+        FUZZ_CHECK(str_equal(strbuf_view(&content), text));
     }
+    strbuf_free(&content);
     turn_parser_free(&whole);
     turn_parser_free(&cut);
 }

@@ -270,7 +270,7 @@ void http_respond_static(http_exchange *self, const char *content_type, str body
 void http_respond_error(http_exchange *self, api_fault fault, status error) {
     strbuf body = {0};
     self->record.fault = fault;
-    api_error_write(&body, fault, error->message);
+    (self->record.protocol ? self->record.protocol->write_error : api_error_write)(&body, fault, error->message);
     status_free(error);
     http_respond(self, fault.http_status, &body);
     if (fault.http_status == MHD_HTTP_TOO_MANY_REQUESTS || fault.http_status == MHD_HTTP_SERVICE_UNAVAILABLE) {

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #include "daemon/front/access/caller.h"
-#include "lib/api/openai/reply.h"
+#include "lib/api/reply.h"
 
 enum {
     RECORD_MAX_ID_BYTES = 128,
@@ -17,9 +17,10 @@ typedef struct {
     char id[RECORD_MAX_ID_BYTES + 1];
     uint64_t arrived_ns;
     bool is_post;
-    bool is_late;      /* its headers came after the daemon had stopped taking requests */
-    caller caller;     /* from when its headers are admitted */
-    const char *route; /* static; NULL if there is none */
+    bool is_late;                 /* its headers came after the daemon had stopped taking requests */
+    caller caller;                /* from when its headers are admitted */
+    const char *route;            /* static; NULL if there is none */
+    const api_protocol *protocol; /* the route's; NULL if its errors are OpenAI's */
     int http_status;
     api_fault fault; /* also one that ended a stream, after its 200 */
 

@@ -2,7 +2,7 @@
  * Internal to lib/api; a writer borrows its choice and owns nothing. */
 #pragma once
 
-#include "lib/api/openai/choice.h"
+#include "lib/api/choice.h"
 
 /* Covers the choice's tokens [first, end). The rest starts zeroed. */
 typedef struct {

@@ -1,39 +1,21 @@
 #include "lib/api/openai/messages.h"
 
-#include <string.h>
-
-#include "lib/api/openai/history.h"
-#include "lib/api/openai/tools.h"
-
-static json text_member(str key, str text) {
-    return (json){.type = JSON_STRING, .key = key, .text = text};
-}
-
-/* Few templates know the developer role, which took the place of the system role in OpenAI's API. */
-static bool template_knows_developer(const api_model *model) {
-    str source = chat_template_source(model->chat_template);
-    return str_contains(source, STR("'developer'")) || str_contains(source, STR("\"developer\""));
-}
-
-static bool model_reasons(const api_model *model) {
-    str source = chat_template_source(model->chat_template);
-    str opening = str_of(marker_spelling(NULL, MARKER_THINK));
-    return tokenizer_find(model->tokenizer, opening) != TOKEN_NONE || str_contains(source, opening) ||
-           str_contains(source, str_of(marker_spelling(NULL, MARKER_THINK_END)));
-}
-
-static status read_role(str *out, const api_fields *fields, const json *message, bool keep_developer) {
+static status read_role(chat_role *out, const api_fields *fields, const json *message) {
+    static const char *const names[] = {[ROLE_SYSTEM] = "system",
+                                        [ROLE_DEVELOPER] = "developer",
+                                        [ROLE_USER] = "user",
+                                        [ROLE_ASSISTANT] = "assistant",
+                                        [ROLE_TOOL] = "tool"};
     const json *role = json_get(message, "role");
+    for (*out = 0; *out < COUNT_OF(names); ++*out) {
+        if (json_is_text(role, names[*out])) {
+            return STATUS_OK;
+        }
+    }
     if (json_is_text(role, "function")) {
         return api_unsupported(fields->fault, "messages", STR("role: function"));
     }
-    bool developer = json_is_text(role, "developer");
-    if (!developer && !json_is_text(role, "system") && !json_is_text(role, "user") &&
-        !json_is_text(role, "assistant") && !json_is_text(role, "tool")) {
-        return api_refuse(fields->fault, "messages", "'role' must be system, developer, user, assistant or tool.");
-    }
-    *out = developer && !keep_developer ? STR("system") : role->text;
-    return STATUS_OK;
+    return api_refuse(fields->fault, "messages", "'role' must be system, developer, user, assistant or tool.");
 }
 
 static status read_part(str *out, const api_fields *fields, const json *part) {
@@ -54,121 +36,110 @@ static status read_part(str *out, const api_fields *fields, const json *part) {
     return STATUS_OK;
 }
 
-/* One part a line, as in vLLM. */
-static status join_parts(str *out, api_fields *fields, const json *parts) {
-    str *texts = arena_alloc(&fields->pool, parts->count, sizeof *texts);
-    size_t bytes = 1;
-    for (size_t i = 0; i < parts->count; i++) {
-        TRY(read_part(&texts[i], fields, &parts->items[i]));
-        bytes += texts[i].len + 1;
-    }
-    char *joined = arena_alloc(&fields->pool, bytes, 1);
-    char *end = joined;
-    for (size_t i = 0; i < parts->count; i++) {
-        if (i > 0) {
-            *end++ = '\n';
-        }
-        end = mempcpy(end, texts[i].ptr, texts[i].len);
-    }
-    *out = (str){joined, (size_t)(end - joined)};
-    return STATUS_OK;
-}
-
-static status read_content(str *out, api_fields *fields, const json *message, str role) {
+static status read_content(str *out, api_fields *fields, const json *message, chat_role role) {
     const json *content = json_get(message, "content");
     if (json_is(content, JSON_ARRAY)) {
-        return join_parts(out, fields, content);
+        str *texts = arena_alloc(&fields->pool, content->count, sizeof *texts);
+        for (size_t i = 0; i < content->count; i++) {
+            TRY(read_part(&texts[i], fields, &content->items[i]));
+        }
+        *out = text_of_lines(&fields->pool, texts, content->count);
+        return STATUS_OK;
     }
-    if (!json_is(content, JSON_STRING) && (content || !str_is(role, "assistant"))) {
+    if (!json_is(content, JSON_STRING) && (content || role != ROLE_ASSISTANT)) {
         return api_refuse(fields->fault, "messages", "'content' must be a string or an array of text parts.");
     }
     *out = content ? content->text : STR("");
     return STATUS_OK;
 }
 
-/* Templates test whether a key exists, so a member that says nothing must not reach them. */
-static bool is_passed_on(const json *member) {
-    bool empty = json_is(member, JSON_NULL) || (json_is(member, JSON_ARRAY) && member->count == 0);
-    return !empty && !str_is(member->key, "role") && !str_is(member->key, "content");
-}
-
-static status note_history(api_fields *fields) {
-    return fields->history_format ? STATUS_OK : api_tools_format(&fields->history_format, fields, "messages");
-}
-
-static status read_member(json *out, api_fields *fields, const json *member, str role) {
-    if (str_is(member->key, "function_call") || str_is(member->key, "audio")) {
-        return api_unsupported(fields->fault, "messages", member->key);
+static status read_id(str *out, const api_fields *fields, const json *id) {
+    if (id && !json_is(id, JSON_STRING)) {
+        return api_refuse(fields->fault, "messages", "the id of a tool call must be a string, not %s.",
+                          json_type_name(id->type));
     }
-    if (str_is(member->key, "tool_calls")) {
-        if (!str_is(role, "assistant")) {
-            return api_refuse(fields->fault, "messages", "only an assistant's message may have 'tool_calls'.");
-        }
-        TRY(note_history(fields));
-        return api_history_read_calls(out, fields, member);
-    }
-    if (str_is(member->key, "tool_call_id") && str_is(role, "tool")) {
-        return api_history_read_id(out, fields, member);
-    }
-    *out = *member;
+    *out = id ? id->text : (str){0};
     return STATUS_OK;
 }
 
-/* The plain form: a role, a string of content, and whatever else the client gave, such as a name. */
-static status read_message(json *out, api_fields *fields, const json *message, bool keep_developer) {
+static status read_call(api_fields *fields, const json *call) {
+    const json *function = json_get(call, "function");
+    const json *name = json_get(function, "name");
+    if (!json_is(name, JSON_STRING)) {
+        return api_refuse(fields->fault, "messages", "a call needs the object 'function', with the string 'name'.");
+    }
+    str id = {0};
+    TRY(read_id(&id, fields, json_get(call, "id")));
+    return api_blame(fields->fault, "messages",
+                     conversation_add_call(&fields->talk, id, name->text, json_get(function, "arguments")));
+}
+
+static status read_calls(api_fields *fields, const json *calls, chat_role role) {
+    if (role != ROLE_ASSISTANT) {
+        return api_refuse(fields->fault, "messages", "only an assistant's message may have 'tool_calls'.");
+    }
+    if (!json_is(calls, JSON_ARRAY)) {
+        return api_refuse(fields->fault, "messages", "'tool_calls' must be an array, not %s.",
+                          json_type_name(calls->type));
+    }
+    for (size_t i = 0; i < calls->count; i++) {
+        TRY(status_context(read_call(fields, &calls->items[i]), "tool_calls[%zu]", i));
+    }
+    return STATUS_OK;
+}
+
+/* Templates test whether a key exists, so a member that says nothing must not reach them. */
+static bool says_nothing(const json *member) {
+    return json_is(member, JSON_NULL) || (json_is(member, JSON_ARRAY) && member->count == 0);
+}
+
+/* Whatever else the client gave, such as a name, goes to the template as it is. */
+static status read_members(chat_message *out, api_fields *fields, const json *message) {
+    json *extras = arena_alloc(&fields->pool, message->count, sizeof *extras);
+    out->extras = (json){.type = JSON_OBJECT, .items = extras};
+    JSON_EACH (member, message) {
+        str key = member->key;
+        if (says_nothing(member) || str_is(key, "role") || str_is(key, "content") ||
+            (str_is(key, "tool_call_id") && out->role == ROLE_TOOL)) {
+            continue;
+        }
+        if (str_is(key, "function_call") || str_is(key, "audio")) {
+            return api_unsupported(fields->fault, "messages", key);
+        }
+        if (str_is(key, "tool_calls")) {
+            TRY(read_calls(fields, member, out->role));
+        } else {
+            extras[out->extras.count++] = *member;
+        }
+    }
+    return STATUS_OK;
+}
+
+static status read_message(api_fields *fields, const json *message) {
     if (!json_is(message, JSON_OBJECT)) {
         return api_refuse(fields->fault, "messages", "a message must be an object, not %s.",
                           json_type_name(message->type));
     }
-    str role = {0};
-    str content = {0};
-    TRY(read_role(&role, fields, message, keep_developer));
+    chat_role role = ROLE_USER;
+    str content = {0}, id = {0};
+    TRY(read_role(&role, fields, message));
     TRY(read_content(&content, fields, message, role));
-    TRY(str_is(role, "tool") ? note_history(fields) : STATUS_OK);
-    json *members = arena_alloc(&fields->pool, message->count + 2, sizeof *members);
-    size_t count = 0;
-    members[count++] = text_member(STR("role"), role);
-    members[count++] = text_member(STR("content"), content);
-    JSON_EACH (member, message) {
-        if (is_passed_on(member)) {
-            TRY(read_member(&members[count++], fields, member, role));
-        }
+    if (role == ROLE_TOOL) {
+        TRY(read_id(&id, fields, json_get(message, "tool_call_id")));
+        return read_members(conversation_add_result(&fields->talk, id, content), fields, message);
     }
-    *out = (json){.type = JSON_OBJECT, .items = members, .count = count};
-    return STATUS_OK;
+    chat_message *added = conversation_add(&fields->talk, role);
+    chat_message_add_text(added, PART_TEXT, content);
+    return read_members(added, fields, message);
 }
 
-status api_messages_render(chat_prompt *out, api_fields *fields) {
-    const api_model *model = fields->model;
-    size_t count = fields->messages->count;
-    if (count == 0) {
+status openai_read_messages(api_fields *fields) {
+    if (fields->messages->count == 0) {
         return api_refuse(fields->fault, "messages", "'messages' must hold at least one message.");
     }
-    TRY(api_tools_read(fields));
-    bool keep_developer = template_knows_developer(model);
-    json *messages = arena_alloc(&fields->pool, count, sizeof *messages);
-    for (size_t i = 0; i < count; i++) {
-        status error = read_message(&messages[i], fields, &fields->messages->items[i], keep_developer);
-        TRY(status_context(error, "messages[%zu]", i));
+    fields->talk.ending = fields->add_generation_prompt ? ENDING_NEW_TURN : ENDING_CLOSED;
+    for (size_t i = 0; i < fields->messages->count; i++) {
+        TRY(status_context(read_message(fields, &fields->messages->items[i]), "messages[%zu]", i));
     }
-    json list = {.type = JSON_ARRAY, .items = messages, .count = count};
-    if (fields->history_format && fields->history_format->one_call_turn) {
-        api_history_separate_calls(&list, fields);
-    }
-    chat_template_input input = {
-        .messages = &list,
-        .tools = fields->tools,
-        .add_generation_prompt = fields->add_generation_prompt,
-        .default_kwargs = model->template_kwargs,
-        .kwargs = fields->template_kwargs,
-    };
-    status error = chat_template_render(out, model->chat_template, &input);
-    /* Some of Mistral's templates refuse a turn that their models do write, and that the client only hands back. */
-    if (error && fields->history_format && fields->history_format->listed && api_history_drop_remarks(&list, fields)) {
-        status_free(error);
-        error = chat_template_render(out, model->chat_template, &input);
-    }
-    TRY(api_blame(fields->fault, "messages", error));
-    fields->reasoning = reasoning_after(strbuf_view(&out->text), model_reasons(model));
     return STATUS_OK;
 }

@@ -1,7 +1,7 @@
-/* A request's messages, checked and put through the chat template. Internal to lib/api; any thread may call it. */
+/* The `messages` of OpenAI's chats. Internal to lib/api; any thread may call it. */
 #pragma once
 
 #include "lib/api/fields.h"
 
-/* Fills the empty `out` from the messages and tools, and leaves it empty on failure. Completes `fields`. */
-MUST_USE status api_messages_render(chat_prompt *out, api_fields *fields);
+/* Checks `fields->messages`, and adds them to the fields' conversation. */
+MUST_USE status openai_read_messages(api_fields *fields);

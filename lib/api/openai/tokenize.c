@@ -2,7 +2,9 @@
 
 #include "lib/api/limits.h"
 #include "lib/api/numbers.h"
-#include "lib/api/openai/prompt.h"
+#include "lib/api/openai/messages.h"
+#include "lib/api/openai/tools.h"
+#include "lib/api/prompt.h"
 
 typedef status token_route(strbuf *out, int32_vec *ids, api_fields *fields);
 
@@ -19,12 +21,15 @@ static status tokenize(strbuf *out, int32_vec *ids, api_fields *fields) {
     if (!fields->prompt == !fields->messages) {
         return api_refuse(fields->fault, "prompt", "Give either 'prompt' or 'messages'.");
     }
+    if (fields->messages) {
+        fields->prompt_field = "messages";
+        TRY(openai_read_tools(fields));
+        TRY(openai_read_messages(fields));
+    }
     bool too_long = false;
-    TRY(api_prompt_encode(ids, &too_long, fields, fields->prompt ? fields->prompt : fields->messages,
-                          API_MAX_TOKENIZED));
+    TRY(api_prompt_encode(ids, NULL, &too_long, fields, fields->prompt, API_MAX_TOKENIZED));
     if (too_long) {
-        return api_refuse(fields->fault, fields->prompt ? "prompt" : "messages", "The text has more than %d tokens.",
-                          API_MAX_TOKENIZED);
+        return api_refuse(fields->fault, fields->prompt_field, "The text has more than %d tokens.", API_MAX_TOKENIZED);
     }
     strbuf_printf(out, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":", ids->count, fields->model->max_context);
     api_write_ids(out, ids->items, ids->count);

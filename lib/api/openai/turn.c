@@ -1,87 +1,70 @@
 #include "lib/api/openai/turn.h"
 
-api_turn *api_turn_new(const api_request *request, size_t choice) {
-    if (!request->turn.format && request->turn.reasoning == REASONING_NONE) {
+chat_turn *chat_turn_new(const api_choice *choice, size_t index) {
+    if (turn_rules_are_plain(&choice->request->turn)) {
         return NULL;
     }
-    api_turn *self = mem_alloc(1, sizeof *self);
-    *self = (api_turn){.request = request, .choice = choice, .parser = turn_parser_start(&request->turn)};
+    chat_turn *self = mem_alloc(1, sizeof *self);
+    self->turn = api_turn_start(choice, index, false);
     return self;
 }
 
-void api_turn_free(api_turn *self) {
+void chat_turn_free(chat_turn *self) {
     if (self) {
-        turn_parser_free(&self->parser);
+        api_turn_free(&self->turn);
         free(self);
     }
 }
 
-bool api_turn_has_calls(const api_turn *self) {
-    return self && self->parser.whole_calls > 0;
-}
-
-static void write_news(strbuf *out, const strbuf *text, size_t *sent) {
-    json_write_string(out, str_slice(strbuf_view(text), *sent, text->len));
-    *sent = text->len;
+bool chat_turn_has_calls(const chat_turn *self) {
+    return self && self->turn.parser.whole_calls > 0;
 }
 
 /* A call's first delta names it, and the others only go on with its arguments. */
-static void write_call(api_turn *self, strbuf *out, const tool_call *call) {
-    const api_request *request = self->request;
-    bool is_new = self->arguments_sent == 0;
+static void write_call(chat_turn *self, strbuf *out, const turn_delta *delta) {
+    bool is_new = delta->text.ptr == delta->part->text.ptr;
     self->announced += is_new;
-    strbuf_add_char(out, '{');
-    if (request->options.stream) {
+    strbuf_add(out, out->len > 0 ? STR(",{") : STR("{"));
+    if (self->turn.choice->request->options.stream) {
         strbuf_printf(out, "\"index\":%zu,", self->announced - 1);
     }
     if (is_new) {
-        uint64_t seed[] = {request->stamp.id[0], request->stamp.id[1], self->choice, self->announced};
-        call_id id = call_id_from(request->turn.format, MAP_KEY(seed));
-        strbuf_printf(out, "\"id\":\"%s\",\"type\":\"function\",\"function\":{\"name\":", id.text);
-        json_write_string(out, strbuf_view(&call->name));
+        strbuf_add(out, STR("\"id\":"));
+        json_write_string(out, str_of(api_turn_call_id(&self->turn, delta->index).text));
+        strbuf_add(out, STR(",\"type\":\"function\",\"function\":{\"name\":"));
+        json_write_string(out, strbuf_view(&delta->part->name));
     }
     strbuf_add(out, is_new ? STR(",\"arguments\":") : STR("\"function\":{\"arguments\":"));
-    write_news(out, &call->arguments, &self->arguments_sent);
+    json_write_string(out, delta->text);
     strbuf_add(out, STR("}}"));
 }
 
-static void write_calls(api_turn *self, strbuf *out) {
-    size_t written = 0;
-    while (self->calls_done < self->parser.calls.count) {
-        const tool_call *call = &self->parser.calls.items[self->calls_done];
-        if (call->state != CALL_WITHDRAWN && call->arguments.len > self->arguments_sent) {
-            strbuf_add(out, written++ ? STR(",") : STR(",\"tool_calls\":["));
-            write_call(self, out, call);
+void chat_turn_write(chat_turn *self, strbuf *out, size_t end, bool is_last) {
+    api_turn *turn = &self->turn;
+    api_turn_read(turn, end, is_last);
+    strbuf content = {0}, reasoning = {0}, calls = {0};
+    for (turn_delta delta; turn_next_delta(&delta, &turn->cursor, &turn->parser.parts);) {
+        if (delta.kind == DELTA_TEXT && delta.part->kind == PART_CALL) {
+            write_call(self, &calls, &delta);
+        } else if (delta.kind == DELTA_TEXT) {
+            strbuf_add(delta.part->kind == PART_TEXT ? &content : &reasoning, delta.text);
         }
-        if (call->state == CALL_GROWING) {
-            break;
-        }
-        self->calls_done++;
-        self->arguments_sent = 0;
     }
-    strbuf_add(out, written ? STR("]") : STR(""));
-}
-
-void api_turn_write(api_turn *self, strbuf *out, str text, bool is_last) {
-    turn_parser *parser = &self->parser;
-    turn_parser_add(parser, text);
-    if (is_last) {
-        turn_parser_end(parser);
-    }
-    bool reasons = parser->reasoning.len > self->reasoning_sent;
-    bool says_more = parser->calls.count > self->calls_done || (reasons && self->request->options.stream);
-    if (!self->request->options.stream) {
-        says_more = parser->whole_calls > 0;
-    }
+    bool says_more = calls.len > 0 || (reasoning.len > 0 && turn->choice->request->options.stream);
     strbuf_add(out, STR("\"content\":"));
-    if (says_more && parser->content.len == self->content_sent) {
+    if (says_more && content.len == 0) {
         strbuf_add(out, STR("null"));
     } else {
-        write_news(out, &parser->content, &self->content_sent);
+        json_write_string(out, strbuf_view(&content));
     }
-    if (reasons) {
+    if (reasoning.len > 0) {
         strbuf_add(out, STR(",\"reasoning_content\":"));
-        write_news(out, &parser->reasoning, &self->reasoning_sent);
+        json_write_string(out, strbuf_view(&reasoning));
     }
-    write_calls(self, out);
+    if (calls.len > 0) {
+        strbuf_printf(out, ",\"tool_calls\":[%s]", calls.ptr);
+    }
+    strbuf_free(&content);
+    strbuf_free(&reasoning);
+    strbuf_free(&calls);
 }

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "lib/api/openai/reply.h"
+#include "lib/api/reply.h"
 
 static void recite(api_reply *reply, strbuf *body, const json *order) {
     const json *ids = json_get(order, "say");
@@ -24,7 +24,8 @@ static void recite(api_reply *reply, strbuf *body, const json *order) {
 static void answer(strbuf *out, const api_model *model, const json *order) {
     api_request request;
     api_fault fault;
-    status error = api_request_parse(&request, &fault, model, true, json_get(order, "request")->text, (api_stamp){0});
+    status error =
+        api_request_parse(&request, &fault, model, &api_chat, json_get(order, "request")->text, (api_stamp){0});
     if (error) {
         api_error_write(out, fault, error->message);
         status_free(error);
@@ -67,15 +68,21 @@ int main(int argc, char **argv) {
     chat_template *template = NULL;
     status error = argc == 2 ? tokenizer_load(&vocabulary, argv[1]) : status_fail(STATUS_INVALID, "name one folder");
     error = error ? error : chat_template_load(&template, argv[1], NULL);
+    chat_format chat = {.tokenizer = vocabulary, .template = template, .stop_tokens = &(int32_vec){0}};
+    if (!error) {
+        chat.vocab_size = tokenizer_vocab_size(vocabulary);
+        error = chat_format_learn(&chat);
+    }
     if (!error) {
         error = serve(&(api_model){.names = (const char *const[]){"model"},
                                    .name_count = 1,
                                    .tokenizer = vocabulary,
-                                   .chat_template = template,
+                                   .chat = &chat,
                                    .stop_tokens = &(int32_vec){0},
                                    .vocab_size = tokenizer_vocab_size(vocabulary),
                                    .max_context = 1 << 20});
     }
+    chat_format_free(&chat);
     chat_template_free(template);
     tokenizer_free(vocabulary);
     bool failed = error;

@@ -1,5 +1,5 @@
 /* Prompts of token ids need no tokenizer, so the model here has none. */
-#include "lib/api/openai/request.h"
+#include "lib/api/protocol.h"
 #include "tests/unit/unit.h"
 
 enum { END_OF_TURN = 2 };
@@ -18,7 +18,7 @@ static api_fault fault;
 static status parse(const char *fields) {
     char *body = str_format("{\"prompt\": [5, 6, 7], %s}", fields);
     api_request_free(&request);
-    status error = api_request_parse(&request, &fault, &model, false, str_of(body), (api_stamp){.seed = 99});
+    status error = api_request_parse(&request, &fault, &model, &api_completions, str_of(body), (api_stamp){.seed = 99});
     free(body);
     return error;
 }

@@ -1,22 +1,18 @@
-#include "lib/api/openai/prompt.h"
+#include "lib/api/prompt.h"
 
 #include <inttypes.h>
 
 #include "lib/api/characters.h"
-#include "lib/api/openai/messages.h"
-#include "lib/base/map.h"
+#include "lib/chat/rendering.h"
+#include "lib/chat/syntax.h"
 #include "lib/text/detokenizer.h"
 
 /* A prompt is counted up to this many contexts, so that the usual overflow can say by how much. */
 enum { CONTEXTS_COUNTED = 2 };
 
-static const char *prompt_field(const api_fields *fields) {
-    return fields->options.chat ? "messages" : "prompt";
-}
-
 /* Gateways recognise the error by these first words. */
 static status context_exceeded(const api_fields *fields, char *detail) {
-    const char *field = prompt_field(fields);
+    const char *field = fields->prompt_field;
     *fields->fault = (api_fault){400, field, "context_length_exceeded"};
     status error = status_fail(STATUS_LIMIT,
                                "This model's maximum context length is %d tokens. However, you requested %s. Please "
@@ -29,71 +25,51 @@ static status context_exceeded(const api_fields *fields, char *detail) {
 status api_prompt_overflow(const api_fields *fields, int64_t prompt_tokens, int64_t completion_tokens) {
     return context_exceeded(
         fields, str_format("%" PRId64 " tokens (%" PRId64 " in the %s, %" PRId64 " in the completion)",
-                           prompt_tokens + completion_tokens, prompt_tokens, prompt_field(fields), completion_tokens));
+                           prompt_tokens + completion_tokens, prompt_tokens, fields->prompt_field, completion_tokens));
 }
 
-typedef struct {
-    const api_fields *fields;
-    map in_template, not_in_template; /* the tags met so far, so that the source is searched once for each */
-} tag_guard;
-
-static bool template_spells(tag_guard *self, str tag) {
-    if (!map_get(&self->in_template, tag) && !map_get(&self->not_in_template, tag)) {
-        bool found = str_contains(chat_template_source(self->fields->model->chat_template), tag);
-        map_put(found ? &self->in_template : &self->not_in_template, tag, self);
+static status render(chat_prompt *out, turn_rules *rules, const api_fields *fields) {
+    const chat_format *format = fields->model->chat;
+    status error = syntax_check(format, &fields->talk);
+    if (error) {
+        const char *param = fields->talk.tools.count > 0 ? "tools" : fields->prompt_field;
+        *fields->fault = (api_fault){400, param, "unsupported_parameter"};
+        return error;
     }
-    return map_get(&self->in_template, tag);
+    TRY(api_blame(fields->fault, fields->prompt_field, chat_render(out, format, &fields->talk)));
+    if (rules) {
+        *rules = turn_rules_make(format, &fields->talk, strbuf_view(&out->text), fields->options.skip_special_tokens);
+    }
+    return STATUS_OK;
 }
 
-/* DeepSeek's turn tokens and Qwen's <tool_response> are not special, yet a message must not open a turn, nor a result
- * close its own. The tags of reasoning do neither, and clients send them back in an assistant's content. */
-static bool tag_stays_text(void *context, int32_t id) {
-    tag_guard *self = context;
-    str name = tokenizer_token_name(self->fields->model->tokenizer, id);
-    if (!str_starts_with(name, STR("<")) && !str_starts_with(name, STR("["))) {
-        return false;
-    }
-    if (self->fields->tools || self->fields->history_format) {
-        return true;
-    }
-    return !str_is(name, marker_spelling(NULL, MARKER_THINK)) &&
-           !str_is(name, marker_spelling(NULL, MARKER_THINK_END)) && template_spells(self, name);
-}
-
-status api_prompt_encode(int32_vec *out, bool *too_long, api_fields *fields, const json *source, size_t max_tokens) {
-    bool chat = source == fields->messages;
+status api_prompt_encode(int32_vec *out, turn_rules *rules, bool *too_long, const api_fields *fields,
+                         const json *source, size_t max_tokens) {
     chat_prompt rendered = {0};
-    if (chat) {
-        TRY(api_messages_render(&rendered, fields));
-    }
-    tag_guard tags = {.fields = fields};
+    TRY(source ? STATUS_OK : render(&rendered, rules, fields));
     encode_options options = {
         /* A template writes its own BOS. */
         .add_special_tokens =
-            fields->add_special_tokens == OPTION_UNSET ? !chat : fields->add_special_tokens == OPTION_YES,
-        .plain_text = &rendered.request_spans,
-        .guard = {tag_stays_text, &tags},
+            fields->add_special_tokens == OPTION_UNSET ? source != NULL : fields->add_special_tokens == OPTION_YES,
         .max_tokens = max_tokens,
     };
-    status error =
-        tokenizer_encode(fields->model->tokenizer, out, chat ? strbuf_view(&rendered.text) : source->text, options);
-    map_free(&tags.not_in_template);
-    map_free(&tags.in_template);
+    status error = source ? tokenizer_encode(fields->model->tokenizer, out, source->text, options)
+                          : chat_encode(out, fields->model->chat, &fields->talk, &rendered, options);
     chat_prompt_free(&rendered);
     *too_long = error && error->code == STATUS_LIMIT;
     if (*too_long) {
         status_free(error);
         return STATUS_OK;
     }
-    return api_blame(fields->fault, chat ? "messages" : "prompt", error);
+    return api_blame(fields->fault, fields->prompt_field, error);
 }
 
-static status read_text(api_prompt *out, api_fields *fields, const json *source) {
+static status read_text(api_prompt *out, turn_rules *rules, const api_fields *fields, const json *source) {
     const api_model *model = fields->model;
-    const char *field = prompt_field(fields);
+    const char *field = fields->prompt_field;
     size_t counted = CONTEXTS_COUNTED * (size_t)model->max_context;
     bool too_long = false;
-    TRY(api_prompt_encode(&out->tokens, &too_long, fields, source, counted));
+    TRY(api_prompt_encode(&out->tokens, rules, &too_long, fields, source, counted));
     if (too_long) {
         return context_exceeded(fields, str_format("more than %zu tokens in the %s", counted, field));
     }
@@ -148,20 +124,30 @@ static void echo_ids(api_prompt *prompt, const tokenizer *vocabulary) {
     VEC_PUSH(&prompt->offsets, (int32_t)count_characters(strbuf_view(&prompt->text)));
 }
 
-status api_prompt_read(api_prompt *out, api_fields *fields, const json *source) {
+static status check_not_empty(const api_prompt *prompt, const api_fields *fields) {
+    return prompt->tokens.count > 0
+               ? STATUS_OK
+               : api_refuse(fields->fault, fields->prompt_field, "The prompt is empty: it needs at least one token.");
+}
+
+status api_prompt_read_chat(api_prompt *out, turn_rules *rules, const api_fields *fields) {
+    TRY(read_text(out, rules, fields, NULL));
+    return check_not_empty(out, fields);
+}
+
+status api_prompt_read(api_prompt *out, const api_fields *fields, const json *source) {
     const api_model *model = fields->model;
     bool is_text = json_is(source, JSON_STRING);
-    if (is_text || fields->options.chat) {
-        TRY(read_text(out, fields, source));
+    if (is_text) {
+        TRY(read_text(out, NULL, fields, source));
     } else if (json_is(source, JSON_ARRAY)) {
-        TRY(api_fields_read_ids(&out->tokens, fields->fault, "prompt", source, model->vocab_size));
+        TRY(api_fields_read_ids(&out->tokens, fields->fault, fields->prompt_field, source, model->vocab_size));
     } else {
-        return api_refuse(fields->fault, "prompt", "Each prompt must be a string or an array of token ids, not %s.",
+        return api_refuse(fields->fault, fields->prompt_field,
+                          "Each prompt must be a string or an array of token ids, not %s.",
                           json_type_name(source->type));
     }
-    if (out->tokens.count == 0) {
-        return api_refuse(fields->fault, prompt_field(fields), "The prompt is empty: it needs at least one token.");
-    }
+    TRY(check_not_empty(out, fields));
     if (fields->options.echo && out->tokens.count <= (size_t)model->max_context) {
         is_text ? echo_text(out, model->tokenizer, source->text) : echo_ids(out, model->tokenizer);
     }

@@ -1,4 +1,4 @@
-#include "lib/api/openai/choice.h"
+#include "lib/api/choice.h"
 
 #include "lib/api/characters.h"
 
@@ -123,6 +123,16 @@ void api_choice_add(api_choice *choice, const generation_event *event) {
     } else if (event->kind == EVENT_PROMPT_SCORE && choice->scored < choice->prompt->offsets.count) {
         record(choice, event, (uint32_t)choice->prompt->offsets.items[choice->scored++], 0);
     }
+}
+
+static size_t text_end_before(const api_choice *choice, size_t position) {
+    return position > 0 ? choice->tokens.items[position - 1].text_end : 0;
+}
+
+/* An end without a token releases what was held back for a stop string. */
+str api_choice_text(const api_choice *choice, size_t first, size_t end, bool is_last) {
+    return str_slice(strbuf_view(&choice->text), text_end_before(choice, first),
+                     is_last ? choice->text.len : text_end_before(choice, end));
 }
 
 size_t api_choice_generated(const api_choice *choice) {

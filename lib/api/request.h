@@ -1,5 +1,5 @@
-/* A chat or completion request, validated and tokenized. Any thread may parse one. Its caller owns it, it does not
- * change afterwards, and it borrows only the model. */
+/* A request for the model in any protocol, validated and tokenized. Any thread may parse one. Its caller owns it, it
+ * does not change afterwards, and it borrows only the model. */
 #pragma once
 
 #include "lib/api/model.h"
@@ -7,13 +7,16 @@
 #include "lib/chat/turn_parser.h"
 #include "proto/generation.h"
 
+typedef struct api_protocol api_protocol;
+
 typedef struct {
     const char *model_name; /* the one that the client used, unless it named an adapter */
     api_adapter_name adapter;
     int64_t priority;
     int32_t n, min_tokens;
     int32_t top_logprobs; /* -1 for no logprobs at all */
-    bool chat, stream, echo;
+    bool chat;            /* its prompt is a conversation */
+    bool stream, echo;
     bool include_usage, continuous_usage;
     bool skip_special_tokens, include_stop, return_token_ids;
 } api_options;
@@ -38,6 +41,9 @@ typedef struct {
 
 typedef struct {
     const api_model *model;
+    const api_protocol *protocol;
+    void *state;        /* what the protocol keeps from the body for its writer, or NULL */
+    size_t state_bytes; /* about how much memory that and the writer need, beside the generated text */
     api_stamp stamp;
     api_options options;
     sampling_params sampling;
@@ -53,8 +59,8 @@ typedef struct {
 } api_request;
 
 /* After an error `fault` is set, and there is nothing to free. */
-MUST_USE status api_request_parse(api_request *out, api_fault *fault, const api_model *model, bool chat, str body,
-                                  api_stamp stamp);
+MUST_USE status api_request_parse(api_request *out, api_fault *fault, const api_model *model,
+                                  const api_protocol *protocol, str body, api_stamp stamp);
 void api_request_free(api_request *request);
 
 /* False if a body cannot hold a schema that must be compiled, and so is as quick to parse as it is short. */

@@ -1,13 +1,12 @@
-/* The reply to a chat or completion request: generation events go in, and JSON or server-sent events come out.
+/* The reply to a request: generation events go in, and its protocol's JSON or server-sent events come out.
  *
  * Events are kept in a few bytes each, and turned into text only when the caller asks for more. So a client that stops
  * reading costs little, and a huge reply is written in slices between other work. The caller owns a reply; one thread
  * at a time may use it. */
 #pragma once
 
-#include "lib/api/openai/request.h"
-
-typedef struct api_reply api_reply;
+#include "lib/api/choice.h"
+#include "lib/api/protocol.h"
 
 typedef struct {
     size_t prompt_tokens, cached_tokens, completion_tokens;
@@ -19,6 +18,8 @@ api_reply *api_reply_new(api_request *request);
 void api_reply_free(api_reply *self);
 
 const api_request *api_reply_request(const api_reply *self);
+/* For its writer. */
+api_choice *api_reply_choice(const api_reply *self, size_t choice);
 /* About how much memory the reply to `request` needs before it generates anything. That includes the scores of its
  * prompts, which are certain to come. */
 size_t api_reply_least_bytes(const api_request *request);
@@ -36,7 +37,7 @@ finish_reason api_reply_finish(const api_reply *self, size_t choice);
 api_usage api_reply_usage(const api_reply *self);
 /* Every choice is finished. */
 bool api_reply_complete(const api_reply *self);
-/* Ends an incomplete stream: the chunks so far are followed by an error event instead of [DONE]. */
+/* Ends an incomplete stream: the events so far are followed by an error. */
 void api_reply_fail(api_reply *self, api_fault fault, const char *message);
 /* Appends the error event with which a stream can end at once, without the chunks that are still unwritten. False if it
  * cannot: the reply is no stream, or has been written up to the middle of a chunk. */

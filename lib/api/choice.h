@@ -2,7 +2,7 @@
  * its reply, and borrows the request. */
 #pragma once
 
-#include "lib/api/openai/request.h"
+#include "lib/api/request.h"
 #include "lib/text/detokenizer.h"
 
 typedef struct {
@@ -33,6 +33,8 @@ typedef struct {
 void api_choice_start(api_choice *choice, const api_request *request, size_t index);
 /* Takes the next event of an unfinished choice. A stop string sets `finish` although the event does not. */
 void api_choice_add(api_choice *choice, const generation_event *event);
+/* The text that its tokens [first, end) let a client see. With `is_last` also what was held back after them. */
+str api_choice_text(const api_choice *choice, size_t first, size_t end, bool is_last);
 size_t api_choice_generated(const api_choice *choice);
 /* Once all of its tokens so far have been written. Their room serves the next ones. */
 void api_choice_forget_alternatives(api_choice *choice);

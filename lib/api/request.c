@@ -1,15 +1,13 @@
-#include "lib/api/openai/request.h"
+#include "lib/api/request.h"
 
 #include <math.h>
 #include <sodium.h>
 #include <string.h>
 
-#include "lib/api/fields.h"
-#include "lib/api/limits.h"
-#include "lib/api/openai/prompt.h"
-#include "lib/api/openai/response_format.h"
-#include "lib/api/openai/tools.h"
-#include "lib/text/grammar.h"
+#include "lib/api/constraint.h"
+#include "lib/api/prompt.h"
+#include "lib/api/protocol.h"
+#include "lib/chat/syntax.h"
 
 enum { COMPLETION_DEFAULT_MAX_TOKENS = 16, MAX_BIAS = 100 };
 
@@ -157,6 +155,8 @@ static status settle_max_tokens(api_prompt *prompt, const api_request *request, 
     int64_t wanted = fields->max_tokens;
     if (wanted == FIELD_UNSET) {
         wanted = default_max_tokens(request, prompt_tokens);
+    } else if (fields->lowers_max_tokens) {
+        wanted = MIN_OF(wanted, default_max_tokens(request, prompt_tokens));
     }
     if (prompt_tokens + wanted > request->model->max_context) {
         return api_prompt_overflow(fields, prompt_tokens, wanted);
@@ -187,81 +187,31 @@ static status add_workload(workload *total, const api_prompt *prompt, const api_
     return STATUS_OK;
 }
 
+static status add_prompt(api_request *request, const api_fields *fields, workload *total, const json *source) {
+    VEC_PUSH(&request->prompts, (api_prompt){0});
+    api_prompt *prompt = &request->prompts.items[request->prompts.count - 1];
+    TRY(source ? api_prompt_read(prompt, fields, source) : api_prompt_read_chat(prompt, &request->turn, fields));
+    TRY(settle_max_tokens(prompt, request, fields));
+    return add_workload(total, prompt, &request->options, fields->fault);
+}
+
 /* `prompt` is one prompt, or an array of them; an array of numbers is one prompt. */
-static status list_prompts(json *list, const api_fields *fields) {
-    const char *name = fields->options.chat ? "messages" : "prompt";
-    const json *value = fields->options.chat ? fields->messages : fields->prompt;
-    if (!value) {
-        status error = api_refuse(fields->fault, name, "'%s' is required.", name);
-        fields->fault->code = "missing_required_parameter";
-        return error;
-    }
-    bool several =
-        !fields->options.chat && json_is(value, JSON_ARRAY) && value->count > 0 && !json_is_number(&value->items[0]);
-    *list = several ? *value : (json){.items = value, .count = 1};
-    if (list->count * (size_t)fields->options.n > API_MAX_CHOICES) {
-        return api_refuse(fields->fault, name, "The number of prompts times 'n' may be at most %d.", API_MAX_CHOICES);
-    }
-    return STATUS_OK;
-}
-
-static status read_prompts(api_request *request, api_fields *fields) {
-    json list = {0};
-    TRY(list_prompts(&list, fields));
+static status read_prompts(api_request *request, const api_fields *fields) {
     workload total = {0};
+    if (request->options.chat) {
+        return add_prompt(request, fields, &total, NULL);
+    }
+    const json *value = fields->prompt;
+    bool several = json_is(value, JSON_ARRAY) && value->count > 0 && !json_is_number(&value->items[0]);
+    json list = several ? *value : (json){.items = value, .count = 1};
+    if (list.count * (size_t)fields->options.n > API_MAX_CHOICES) {
+        return api_refuse(fields->fault, fields->prompt_field, "The number of prompts times 'n' may be at most %d.",
+                          API_MAX_CHOICES);
+    }
     JSON_EACH (source, &list) {
-        VEC_PUSH(&request->prompts, (api_prompt){0});
-        api_prompt *prompt = &request->prompts.items[request->prompts.count - 1];
-        TRY(api_prompt_read(prompt, fields, source));
-        TRY(settle_max_tokens(prompt, request, fields));
-        TRY(add_workload(&total, prompt, &request->options, fields->fault));
+        TRY(add_prompt(request, fields, &total, source));
     }
     return STATUS_OK;
-}
-
-/* `answer` is the grammar of a reply that calls nothing. */
-static status make_grammar(api_request *request, const api_fields *fields, str answer, bool with_schemas) {
-    const char *param = fields->calls.required ? "tools" : "response_format";
-    strbuf *grammar = &request->grammar;
-    strbuf_truncate(grammar, 0);
-    api_grammar_add_reasoning(grammar, fields);
-    if (fields->calls.required) {
-        api_grammar_add_calls(grammar, fields, with_schemas);
-    } else if (fields->calls.format) {
-        grammar_open(grammar, GRAMMAR_CHOICE);
-        grammar_open(grammar, GRAMMAR_SEQUENCE);
-        api_grammar_add_calls(grammar, fields, with_schemas);
-        grammar_close(grammar);
-        grammar_open(grammar, GRAMMAR_SEQUENCE);
-        grammar_add_source(grammar, answer);
-        grammar_close(grammar);
-        grammar_close(grammar);
-    } else {
-        grammar_add_source(grammar, answer);
-    }
-    if (request->grammar.len * api_request_choices(request) > API_MAX_GRAMMAR_BYTES) {
-        return api_refuse(fields->fault, param, "The size of the schemas times the choices may be at most %d bytes.",
-                          API_MAX_GRAMMAR_BYTES);
-    }
-    status error = checked_grammars_check(fields->model->grammars, &request->cache_salt, strbuf_view(grammar),
-                                          request->stamp.ran_out);
-    return api_blame(fields->fault, param, error);
-}
-
-static status read_grammar(api_request *request, const api_fields *fields) {
-    strbuf answer = {0};
-    status error = api_response_format_add(&answer, fields->fault, fields->response_format);
-    if (!error && (answer.len > 0 || fields->calls.required)) {
-        error = make_grammar(request, fields, strbuf_view(&answer), true);
-        /* A tool that the model is free to pass over is never refused for its schema. */
-        bool ran_out = request->stamp.ran_out && *request->stamp.ran_out;
-        if (error && !ran_out && fields->calls.format && !fields->calls.required) {
-            status_free(error);
-            error = make_grammar(request, fields, strbuf_view(&answer), false);
-        }
-    }
-    strbuf_free(&answer);
-    return error;
 }
 
 static status read_request(api_request *request, api_fields *fields) {
@@ -272,20 +222,19 @@ static status read_request(api_request *request, api_fields *fields) {
     TRY(read_biases(request, fields));
     TRY(read_cache_salt(request, fields));
     TRY(read_prompts(request, fields));
-    if (request->options.chat) {
-        api_turn_rules_make(&request->turn, fields);
-    }
-    return read_grammar(request, fields);
+    return api_constraint_settle(request, fields);
 }
 
-status api_request_parse(api_request *out, api_fault *fault, const api_model *model, bool chat, str body,
-                         api_stamp stamp) {
-    *out = (api_request){.model = model, .stamp = stamp};
+status api_request_parse(api_request *out, api_fault *fault, const api_model *model, const api_protocol *protocol,
+                         str body, api_stamp stamp) {
+    *out = (api_request){.model = model, .protocol = protocol, .stamp = stamp};
     api_fields fields;
-    status error = api_fields_read(&fields, fault, model, chat ? BODY_CHAT : BODY_COMPLETION, body);
-    if (!error) {
-        error = read_request(out, &fields);
-    }
+    status error = api_fields_read(&fields, fault, model, protocol->kind, body);
+    fields.stamp = &out->stamp;
+    error = error ? error : protocol->read(&fields, fields.body);
+    out->state = fields.state;
+    out->state_bytes = fields.state_bytes;
+    error = error ? error : read_request(out, &fields);
     api_fields_free(&fields);
     out->stamp.ran_out = NULL;
     if (error) {
@@ -305,13 +254,22 @@ void api_request_free(api_request *request) {
     VEC_FREE(&request->stop_tokens);
     VEC_FREE(&request->biases);
     strbuf_free(&request->grammar);
-    map_free(&request->turn.tool_names);
+    turn_rules_free(&request->turn);
+    if (request->state) {
+        request->protocol->free_state(request->state);
+        request->state = NULL;
+    }
 }
 
 bool api_request_may_compile(str body) {
     /* The last could spell a letter of the others. */
-    return str_contains(body, STR("response_format")) || str_contains(body, STR("tool_choice")) ||
-           str_contains(body, STR("\\u00"));
+    static const char *const signs[] = {"format", "tool", "\\u00"};
+    for (size_t i = 0; i < COUNT_OF(signs); i++) {
+        if (str_contains(body, str_of(signs[i]))) {
+            return true;
+        }
+    }
+    return false;
 }
 
 size_t api_request_choices(const api_request *request) {
