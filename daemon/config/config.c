@@ -232,6 +232,14 @@ static status settle_server(const loader *self) {
         return blame(self, settings->server.tls_cert ? KEY_OF(server.tls_cert) : KEY_OF(server.tls_key),
                      status_fail(STATUS_INVALID, "TLS needs both server.tls_cert and server.tls_key"));
     }
+    const config_names *origins = &settings->server.allowed_origins;
+    for (size_t index = 0; !settings->server.api_key_file && index < origins->count; index++) {
+        if (str_is(STR("*"), origins->items[index])) {
+            return blame(self, KEY_OF(server.allowed_origins),
+                         status_fail(STATUS_INVALID, "* would let every web site use the model; list your pages' "
+                                                     "origins, or set server.api_key_file"));
+        }
+    }
     if (settings->server.api_key_file || settings->server.allow_anonymous ||
         config_is_loopback(settings->server.listen.host)) {
         return STATUS_OK;

@@ -62,6 +62,7 @@ typedef struct {
     struct {
         config_address listen; /* beyond loopback only with api_key_file or allow_anonymous */
         bool allow_anonymous;
+        config_names allowed_origins; /* as browsers spell them; "*" only with api_key_file */
         const char *api_key_file, *admin_key_file, *metrics_key_file; /* or NULL */
         const char *tls_cert, *tls_key;                               /* both or neither */
         const char *state_directory;                                  /* NULL for the default */

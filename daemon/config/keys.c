@@ -32,6 +32,7 @@ const config_key config_keys[] = {
 
     {"server", "listen", config_parse_address, FIELD(server.listen), "127.0.0.1:8000"},
     {"server", "allow_anonymous", config_parse_boolean, FIELD(server.allow_anonymous), "false", .reloads = true},
+    {"server", "allowed_origins", config_parse_origins, FIELD(server.allowed_origins), .reloads = true},
     {"server", "max_body_mb", config_parse_integer, FIELD(server.max_body_mb), "32", .least = 1, .most = 1024},
     {"server", "max_queue", config_parse_integer, FIELD(server.max_queue), "4096", .most = MILLION},
     {"server", "drain_seconds", config_parse_integer, FIELD(server.drain_seconds), "30", .most = DAY_SECONDS,

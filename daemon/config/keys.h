@@ -37,8 +37,9 @@ struct config_key {
     config_node_rule nodes;     /* only for a field of `engine` */
 };
 
-config_parser config_parse_text, config_parse_path, config_parse_model, config_parse_names, config_parse_integer,
-    config_parse_boolean, config_parse_choice, config_parse_address, config_parse_devices, config_parse_json;
+config_parser config_parse_text, config_parse_path, config_parse_model, config_parse_names, config_parse_origins,
+    config_parse_integer, config_parse_boolean, config_parse_choice, config_parse_address, config_parse_devices,
+    config_parse_json;
 
 extern const config_key config_keys[];
 extern const size_t config_key_count;

@@ -124,6 +124,44 @@ status config_parse_names(void *field, const config_value *value) {
     return STATUS_OK;
 }
 
+/* As a browser spells it in its Origin header: in lower case, and without a final slash or the scheme's own port. */
+static status read_origin(const char **out, arena *pool, str text) {
+    char *origin = arena_format(pool, "%.*s", (int)(text.len - str_ends_with(text, STR("/"))), text.ptr);
+    for (char *letter = origin; *letter; letter++) {
+        *letter = (char)tolower((unsigned char)*letter);
+    }
+    const char *host = origin + strspn(origin, "abcdefghijklmnopqrstuvwxyz0123456789+-.");
+    bool has_scheme = host > origin && str_starts_with(str_of(host), STR("://"));
+    host += has_scheme ? strlen("://") : 0;
+    bool has_host = *host && *host != ':' && !host[strspn(host, "abcdefghijklmnopqrstuvwxyz0123456789-._:[]")];
+    if (!str_is(text, "*") && !(has_scheme && has_host)) {
+        return status_fail(STATUS_INVALID,
+                           "\"%.*s\" is no origin. Give a scheme, a host in ASCII and any port, such as "
+                           "https://app.example.com:8443, with no path and no wildcard",
+                           STR_ARG(str_excerpt(text, CONFIG_QUOTED_BYTES)));
+    }
+    str whole = str_of(origin);
+    if ((str_starts_with(whole, STR("http:")) && str_ends_with(whole, STR(":80"))) ||
+        (str_starts_with(whole, STR("https:")) && str_ends_with(whole, STR(":443")))) {
+        *strrchr(origin, ':') = '\0';
+    }
+    *out = origin;
+    return STATUS_OK;
+}
+
+status config_parse_origins(void *field, const config_value *value) {
+    str items[MAX_LIST_ITEMS];
+    size_t count;
+    TRY(split_list(items, &count, COUNT_OF(items), value->text));
+    const char **origins = arena_alloc(value->pool, count, sizeof *origins);
+    for (size_t index = 0; index < count; index++) {
+        TRY(check_quotes(items[index]));
+        TRY(read_origin(&origins[index], value->pool, items[index]));
+    }
+    *(config_names *)field = (config_names){origins, count};
+    return STATUS_OK;
+}
+
 static bool read_integer(int32_t *out, str digits, int32_t least, int32_t most) {
     int64_t number = 0;
     for (size_t at = 0; at < digits.len; at++) {

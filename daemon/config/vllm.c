@@ -20,6 +20,7 @@ static const vllm_option options[] = {
     {"max_model_len", "model.max_context", "N", NULL},
     {"rope_scaling hf_overrides", "model.rope_scaling", "JSON", NULL},
     {"chat_template", "model.chat_template", "FILE", NULL},
+    {"tool_call_parser", "model.tool_syntax", "NAME", "which by default is learnt from the chat template"},
     {"default_chat_template_kwargs", "model.template_kwargs", "JSON", NULL},
     {"generation_config override_generation_config", "model.generation_config", "JSON", NULL},
     {"quantization q quantization_config", "model.quantization", "fp8", NULL},
@@ -28,6 +29,7 @@ static const vllm_option options[] = {
     {"host", "server.listen", "HOST:PORT", NULL},
     {"port", "server.listen", "127.0.0.1:PORT", NULL},
     {"api_key api_keys", "server.api_key_file", "FILE", "a file with one key a line"},
+    {"allowed_origins", "server.allowed_origins", "ORIGIN", NULL},
     {"ssl_certfile", "server.tls_cert", "FILE", NULL},
     {"ssl_keyfile", "server.tls_key", "FILE", NULL},
     {"max_num_queued_reqs", "server.max_queue", "N", NULL},
@@ -59,7 +61,7 @@ static const vllm_option options[] = {
 
     {"logging_level uvicorn_log_level *able_log_requests disable_uvicorn_access_log", "log.level", "LEVEL", NULL},
 
-    {"enable_auto_tool_choice tool_call_parser tool_parser_plugin reasoning_parser chat_template_content_format",
+    {"enable_auto_tool_choice tool_parser_plugin reasoning_parser chat_template_content_format",
      .note = "the chat template decides"},
     {"enable_chunked_prefill enable_prompt_tokens_details enable_request_id_headers enable_tokenizer_info_endpoint "
      "async_scheduling",
@@ -72,7 +74,7 @@ static const vllm_option options[] = {
     {"distributed_executor_backend", .note = "the daemon starts its own ranks; for several machines set world.nodes"},
     {"download_dir", .note = "set HF_HOME in the environment"},
     {"hf_token", .note = "set HF_TOKEN in the environment"},
-    {"allowed_origins allowed_methods allowed_headers allow_credentials", .note = "no CORS headers are sent"},
+    {"allowed_methods allowed_headers allow_credentials", .note = "CORS has only server.allowed_origins"},
     {"enable_ssl_refresh", .note = "SIGHUP reads the certificate again"},
     {"ssl_*", .note = "TLS has only server.tls_cert and server.tls_key"},
     {"trust_remote_code code_revision", .note = "a model's code is never run"},

@@ -83,6 +83,7 @@ static void apply(reload *self, reload_attempt *attempt) {
     target->access.tls = attempt->tls;
     attempt->tls = NULL;
     target->access.allow_anonymous = attempt->next.server.allow_anonymous;
+    cors_set(&target->access.cors, &attempt->next.server.allowed_origins);
     target->drain.allowed = drain_times_of(&attempt->next);
     configured_apply(self->adapters, &attempt->next);
 }

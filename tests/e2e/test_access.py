@@ -273,6 +273,61 @@ def test_allow_anonymous_takes_any_name_but_no_other_origin(serve: Serve, model:
     assert daemon.request("POST", "/v1/completions", SHORT, {"Origin": "http://other.test"}).status == 403
 
 
+PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+
+
+def shared_with(daemon: Daemon, origin: str, method: str = "POST") -> tuple[int, str | None]:
+    body, headers = (SHORT, {}) if method == "POST" else (None, PREFLIGHT)
+    reply = daemon.request(method, "/v1/completions", body, headers | {"Origin": origin})
+    return reply.status, reply.headers.get("Access-Control-Allow-Origin")
+
+
+def test_no_origin_is_allowed_by_default(keyless: Daemon, locked: GuardedDaemon) -> None:
+    assert shared_with(keyless, "https://app.test", "OPTIONS") == (403, None)
+    assert shared_with(locked, "https://app.test", "OPTIONS")[1] is None
+    assert shared_with(locked, "https://app.test")[1] is None
+
+
+def test_allowed_origins(serve: Serve, model: Path) -> None:
+    daemon = serve(model, {"server.allowed_origins": '["HTTPS://App.test:443/", http://localhost:5173]'})
+    for method in ("OPTIONS", "POST"):
+        for origin in ("https://app.test", "http://localhost:5173"):
+            assert shared_with(daemon, origin, method) == (200, origin)
+        for origin in ("http://app.test", "https://app.test:444", "https://app.test.other.test", "null", "*"):
+            assert shared_with(daemon, origin, method) == (403, None)
+    listed = {"Origin": "https://app.test"}
+    assert daemon.request("POST", "/v1/completions", SHORT, listed | {"Host": "rebound.test"}).status == 403
+    refused = daemon.request("POST", "/v1/completions", {"top_p": 7}, listed)
+    assert (refused.status, refused.headers["Access-Control-Allow-Origin"]) == (400, "https://app.test")
+    assert daemon.request("GET", "/v1/models").headers["Vary"] == "Origin"
+
+
+def test_every_origin_still_needs_a_key(model: Path, tmp_path: Path) -> None:
+    settings = {"server.allowed_origins": "*"}
+    assert "every web site" in Daemon(model, settings).refusal()
+    with GuardedDaemon(model, settings | {"server.api_key_file": written(tmp_path / "keys", KEY)}, key=KEY) as daemon:
+        wrong = {"Origin": "https://any.test"} | bearer("wrong")
+        asked = daemon.request("OPTIONS", "/v1/completions", headers=wrong | PREFLIGHT)
+        assert (asked.status, asked.body) == (200, b"")
+        assert asked.headers["Access-Control-Allow-Headers"] == PREFLIGHT["Access-Control-Request-Headers"]
+        refused = daemon.request("POST", "/v1/completions", SHORT, wrong | PREFLIGHT)
+        assert (refused.status, refused.headers["Access-Control-Allow-Origin"]) == (401, "*")
+
+
+@pytest.mark.parametrize("origin", ["app.test", "https://app.test/chat", "https://*.app.test", "null", "https://"])
+def test_a_mistaken_origin_is_named(model: Path, origin: str) -> None:
+    assert f'"{origin}" is no origin' in Daemon(model, {"server.allowed_origins": origin}).refusal()
+
+
+def test_a_key_may_come_as_anthropic_sends_it(locked: GuardedDaemon) -> None:
+    def status(headers: dict[str, str]) -> int:
+        return locked.request("POST", "/v1/completions", SHORT, {"Authorization": ""} | headers).status
+
+    assert status({"x-api-key": KEY}) == status({"X-Api-Key": KEY} | bearer("unused")) == 200
+    assert status({"x-api-key": "unused"} | bearer(KEY)) == 200
+    assert status({"x-api-key": "wrong"}) == status({}) == 401
+
+
 # Time and room.
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import http.server
 import json
+import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -147,6 +148,31 @@ def test_another_origin_cannot_post(browser: Browser, daemon: Daemon, other_port
 
     wait_until(lambda: 403 in statuses(), "the refusal")
     assert daemon.status()["generated_tokens"] == before
+
+
+def test_only_an_allowed_origin_reads_a_stream(browser: Browser, other_port: int, tmp_path: Path) -> None:
+    write_scripted(tmp_path / "model", [["$", "tick ", "tock "]])
+    config = tmp_path / "lockstep.ini"
+    config.write_text(f"[server]\nallowed_origins = http://app.test:{other_port}\n")
+    keys = tmp_path / "keys"
+    keys.write_text(KEY)
+    with GuardedDaemon(tmp_path / "model", {"server.api_key_file": keys}, arguments=["-c", config], key=KEY) as daemon:
+        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json", "X-Stainless-Lang": "js"}
+        body = json.dumps({"prompt": "$", "stream": True, "max_tokens": 2, "temperature": 0})
+        post = (
+            f"fetch('{daemon.url}/v1/completions', {json.dumps({'method': 'POST', 'headers': headers, 'body': body})})"
+        )
+
+        def read_from(host: str) -> str:
+            browser.open(f"http://{host}:{other_port}/")
+            return browser.evaluate(f"{post}.then(reply => reply.text(), error => error.name)")
+
+        assert "tock" in read_from("app.test")
+        assert read_from("other.test") == "TypeError"
+        config.write_text(f"[server]\nallowed_origins = http://other.test:{other_port}\n")
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "tock" in read_from("other.test"), "the new list")
+        assert read_from("app.test") == "TypeError"
 
 
 def test_a_rebound_name_learns_nothing(browser: Browser, daemon: Daemon) -> None:

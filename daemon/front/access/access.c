@@ -59,6 +59,7 @@ static status read_files(access_rules *self, const config *settings) {
 status access_prepare(access_rules *out, const config *settings, const net_address *bound) {
     *out = (access_rules){.allow_anonymous = settings->server.allow_anonymous};
     TRY(check_listener(settings, bound));
+    cors_set(&out->cors, &settings->server.allowed_origins);
     status error = read_files(out, settings);
     if (error) {
         access_free(out);
@@ -71,6 +72,7 @@ void access_free(access_rules *self) {
         free(file->path);
         key_set_free(&file->keys);
     }
+    cors_free(&self->cors);
     tls_identity_release(self->tls);
     *self = (access_rules){0};
 }
@@ -98,9 +100,16 @@ static str bearer_key(const http_exchange *exchange) {
     return header && strncasecmp(header, scheme.ptr, scheme.len) == 0 ? str_trim(str_of(header + scheme.len)) : STR("");
 }
 
+/* The same for the header of Anthropic's clients. */
+static str anthropic_key(const http_exchange *exchange) {
+    const char *header = http_header(exchange, "x-api-key");
+    return str_trim(str_of(header ? header : ""));
+}
+
 static void ask_for_key(http_exchange *exchange, bool has_wrong_key) {
-    const char *message =
-        has_wrong_key ? "The API key is not valid." : "This route needs a key. Send it as 'Authorization: Bearer KEY'.";
+    const char *message = has_wrong_key
+                              ? "The API key is not valid."
+                              : "This route needs a key. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.";
     http_respond_error(exchange, (api_fault){401, NULL, has_wrong_key ? "invalid_api_key" : "missing_api_key"},
                        status_fail(STATUS_INVALID, "%s", message));
     http_add_header(exchange, "WWW-Authenticate", "Bearer");
@@ -109,7 +118,7 @@ static void ask_for_key(http_exchange *exchange, bool has_wrong_key) {
 static void admit_without_key(const access_rules *self, http_exchange *exchange) {
     api_fault fault = {403, NULL, "host_not_allowed"};
     status error = self->allow_anonymous ? STATUS_OK : origin_check_host(exchange);
-    if (!error) {
+    if (!error && !http_is_shared(exchange)) {
         fault.code = "origin_not_allowed";
         error = origin_check_sender(exchange);
     }
@@ -173,23 +182,31 @@ static bool check_key(const access_rules *self, http_exchange *exchange, access_
     if (lists(self, KEYS_API, key) || lists(self, KEYS_METRICS, key)) {
         refuse_known_key(exchange, asked);
     } else {
-        ask_for_key(exchange, bearer_key(exchange).len > 0);
+        ask_for_key(exchange, bearer_key(exchange).len > 0 || anthropic_key(exchange).len > 0);
     }
     return false;
 }
 
 void access_admit(const access_rules *self, http_exchange *exchange, access_level needed) {
-    if (is_open_to_all(exchange, needed)) {
+    cors_admit(&self->cors, exchange, self->files[KEYS_API].path);
+    if (is_open_to_all(exchange, needed) || cors_is_preflight(exchange)) {
         return;
     }
     caller *sender = &http_record(exchange)->caller;
     *sender = identify(self, bearer_key(exchange));
+    if (!*sender->label.text && anthropic_key(exchange).len > 0) {
+        *sender = identify(self, anthropic_key(exchange));
+    }
     if (check_key(self, exchange, needed) && !*sender->label.text) {
         admit_without_key(self, exchange);
     }
 }
 
 bool access_confirm(const access_rules *self, http_exchange *exchange, access_level needed) {
+    if (cors_is_preflight(exchange)) {
+        cors_answer_preflight(exchange);
+        return false;
+    }
     grant_rights(self, &http_record(exchange)->caller);
     return is_open_to_all(exchange, needed) || check_key(self, exchange, needed);
 }

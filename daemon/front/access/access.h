@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/config/config.h"
+#include "daemon/front/access/cors.h"
 #include "daemon/front/access/keys.h"
 #include "daemon/front/http/exchange.h"
 #include "daemon/front/http/tls.h"
@@ -22,6 +23,7 @@ typedef struct {
 typedef struct {
     key_file files[KEY_KINDS];
     bool allow_anonymous;
+    cors_rules cors;
     tls_identity *tls; /* NULL for plain HTTP */
 } access_rules;
 
@@ -42,7 +44,8 @@ MUST_USE status access_read_tls(tls_identity **out, const config *settings);
 /* Judges a request by its headers, and responds if it is refused. Its record then says who sent it. */
 void access_admit(const access_rules *self, http_exchange *exchange, access_level needed);
 /* Judges an admitted request again, since its key may have been revoked while its body arrived or the model loaded.
- * It keeps its sender, but loses the rights that the key has lost. Responds and returns false if it is refused now. */
+ * It keeps its sender, but loses the rights that the key has lost. Responds and returns false if it is refused now, or
+ * is a browser's preflight, which no route sees. */
 bool access_confirm(const access_rules *self, http_exchange *exchange, access_level needed);
 /* Adds the label of each key in force to `labels`, as a key of that map. */
 void access_list_labels(const access_rules *self, map *labels);

@@ -33,7 +33,8 @@ status origin_check_sender(const http_exchange *exchange) {
     if (is_same_origin(exchange) && !is_form_of_a_page(exchange)) {
         return STATUS_OK;
     }
-    return status_fail(STATUS_INVALID, "A page on another origin may not use a server that has no API keys.");
+    return status_fail(STATUS_INVALID, "A page on another origin may not use a server that has no API keys, unless "
+                                       "server.allowed_origins lists that origin.");
 }
 
 status origin_check_host(const http_exchange *exchange) {

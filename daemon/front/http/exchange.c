@@ -32,6 +32,8 @@ struct http_exchange {
     request_record record;
     uv_poll_t hang_up; /* libmicrohttpd does not look at a suspended connection */
     bool watching_socket, suspended, handed_over, abandoned, body_unread;
+    bool varies_by_origin;
+    const char *shared_with;
 
     strbuf body;
     size_t discarded_bytes, untimed_bytes;
@@ -202,6 +204,15 @@ void http_add_header(http_exchange *self, const char *name, const char *value) {
     MHD_add_response_header(self->response, name, value);
 }
 
+void http_share_with(http_exchange *self, const char *origin) {
+    self->varies_by_origin = true;
+    self->shared_with = origin;
+}
+
+bool http_is_shared(const http_exchange *self) {
+    return self->shared_with;
+}
+
 bool http_has_response(const http_exchange *self) {
     return self->response;
 }
@@ -214,6 +225,13 @@ static void set_response(http_exchange *self, int http_status, const char *type,
     if (response) {
         http_add_header(self, MHD_HTTP_HEADER_CONTENT_TYPE, type);
         http_add_header(self, REQUEST_ID_HEADER, self->record.id);
+    }
+    if (response && self->varies_by_origin) {
+        http_add_header(self, MHD_HTTP_HEADER_VARY, "Origin");
+    }
+    if (response && self->shared_with) {
+        http_add_header(self, "Access-Control-Allow-Origin", self->shared_with);
+        http_add_header(self, "Access-Control-Expose-Headers", "X-Request-Id, Retry-After, x-should-retry");
     }
     http_wake(self);
 }

@@ -29,6 +29,11 @@ void http_release_body(http_exchange *self);
  * NULL withdraws it. */
 void http_watch(http_exchange *self, void (*ended)(void *context), void *context);
 
+/* Before the response: it depends on who asks, and a page of `origin` may read it. That is the request's own Origin
+ * header, "*", or NULL for no page. */
+void http_share_with(http_exchange *self, const char *origin);
+bool http_is_shared(const http_exchange *self);
+
 bool http_has_response(const http_exchange *self);
 /* Whether its client has taken nothing of a waiting response for half a second. */
 bool http_is_stalled(const http_exchange *self);

@@ -27,20 +27,25 @@ static void add_address(strbuf *out, const char *key, config_address address) {
     strbuf_printf(out, "\"%s\": [\"%s\", %d],\n", key, address.host, address.port);
 }
 
+static void add_names(strbuf *out, const char *key, config_names names) {
+    strbuf_printf(out, "\"%s\": [", key);
+    for (size_t index = 0; index < names.count; index++) {
+        strbuf_add(out, index ? STR(", ") : STR(""));
+        add_string(out, names.items[index]);
+    }
+    strbuf_add(out, STR("],\n"));
+}
+
 static void add_model(strbuf *out, const config *settings) {
     add_text(out, "model.path", settings->model.path);
     add_text(out, "model.revision", settings->model.revision);
-    strbuf_add(out, STR("\"model.name\": ["));
-    for (size_t index = 0; index < settings->model.names.count; index++) {
-        strbuf_add(out, index ? STR(", ") : STR(""));
-        add_string(out, settings->model.names.items[index]);
-    }
-    strbuf_add(out, STR("],\n"));
+    add_names(out, "model.name", settings->model.names);
     add_number(out, "model.max_context", settings->engine.max_context);
     add_text(out, "model.rope_scaling", settings->model.rope_scaling.text);
     add_text(out, "model.template_kwargs", settings->model.template_kwargs.text);
     add_text(out, "model.generation_config", settings->model.generation_config.text);
     add_text(out, "model.chat_template", settings->model.chat_template);
+    add_text(out, "model.tool_syntax", settings->model.tool_syntax);
 }
 
 static void add_world(strbuf *out, const config *settings) {
@@ -93,6 +98,7 @@ static void print_settings(const config *settings) {
     add_number(&out, "model.kv_dtype", settings->engine.kv_dtype == PRECISION_FP8);
     add_address(&out, "server.listen", settings->server.listen);
     add_number(&out, "server.allow_anonymous", settings->server.allow_anonymous);
+    add_names(&out, "server.allowed_origins", settings->server.allowed_origins);
     add_text(&out, "server.api_key_file", settings->server.api_key_file);
     add_text(&out, "server.admin_key_file", settings->server.admin_key_file);
     add_text(&out, "server.metrics_key_file", settings->server.metrics_key_file);
