@@ -44,13 +44,14 @@ typedef struct {
     int64_t priority;       /* among its tenant's requests, the lowest goes first; the same throughout a request */
     int32_vec tokens;       /* the prompt, then any tokens generated so far; never empty */
     int32_t prompt_tokens;  /* how many of them are the prompt */
-    int32_t max_tokens;     /* counted from the prompt's end; 0 only with score_prompt */
+    int32_t max_tokens;     /* counted from the prompt's end; 0 only with score_prompt or embeds */
     int32_t min_tokens;     /* stop tokens cannot be sampled until this many are generated */
     int32_vec stop_tokens;  /* the request's, and the model's end-of-turn ids unless it ignores those */
     token_value_vec biases; /* no token twice */
     sampling_params sampling;
     int32_t top_logprobs; /* alternatives reported with each token; -1 for no logprobs at all */
     bool score_prompt;    /* report the logprob of every prompt token but the first */
+    bool embeds;          /* report the prompt's embedding, and nothing else: it neither scores nor generates */
     /* Cached KV is shared only between generations that agree in both hashes. */
     content_hash adapter, cache_salt;
     int32_t adapter_units; /* the room that its adapter takes in the pool; 0 for the base model */
@@ -63,14 +64,15 @@ typedef struct {
 typedef enum {
     EVENT_PROMPT_SCORE, /* in order, each once, before any EVENT_TOKEN */
     EVENT_TOKEN,
-    EVENT_END, /* an end without a token: max_tokens of 0, a grammar's end, or a failure */
+    EVENT_EMBEDDING, /* the only event of a generation that embeds, with FINISH_STOP */
+    EVENT_END,       /* an end without a token: max_tokens of 0, a grammar's end, or a failure */
 } event_kind;
 
 typedef enum {
     FINISH_NONE,
     FINISH_STOP, /* the event's token is a stop token; or without a token, its grammar is at its end */
     FINISH_LENGTH,
-    FINISH_NOT_FINITE, /* the logits held NaN or infinity */
+    FINISH_NOT_FINITE, /* the logits, or the embedding, held NaN or infinity */
     FINISH_GRAMMAR,    /* its grammar could not be followed, and the leader has logged why */
     FINISH_REFUSED,    /* the scheduler would not take it, for the event's `cause` */
     FINISH_FAULTS,     /* it made the ranks crash again and again; only the front says so */
@@ -87,6 +89,7 @@ typedef struct {
     token_value top[GENERATION_MAX_TOP_LOGPROBS]; /* most likely first */
     int32_t cached_tokens; /* of the prompt, taken from the prefix cache; the same in all its events */
     str cause;             /* set only with FINISH_REFUSED; borrowed from whoever reports the event */
+    str embedding;         /* set only in EVENT_EMBEDDING, and borrowed likewise: floats, which may be unaligned */
 } generation_event;
 
 typedef VEC(generation_event) generation_event_vec;

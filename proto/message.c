@@ -5,8 +5,8 @@
 #include "proto/wire.h"
 
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
-_Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 24 &&
-                   sizeof(plan_history) == 20 && sizeof(plan_limits) == 44 + PLAN_MAX_GROUPS * 12 &&
+_Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 28 &&
+                   sizeof(plan_history) == 20 && sizeof(plan_limits) == 56 + PLAN_MAX_GROUPS * 12 &&
                    sizeof(engine_settings) == 60 && sizeof(engine_counters) == 96,
                "a structure on the wire has changed");
 
@@ -86,14 +86,15 @@ static void code_plan(wire *line, message *self) {
 }
 
 static void code_results(wire *line, message *self) {
-    WIRE_COUNT(line, &self->results, MIN_RESULT_BYTES);
-    VEC_EACH (result, &self->results) {
+    WIRE_COUNT(line, &self->results.outputs, MIN_RESULT_BYTES);
+    VEC_EACH (result, &self->results.outputs) {
         WIRE_PLAIN(line, result->token);
         wire_bool(line, &result->finite);
         WIRE_PLAIN(line, result->logprob);
         WIRE_SMALL(line, result->top_count, GENERATION_MAX_TOP_LOGPROBS);
         wire_bytes(line, result->top, result->top_count * sizeof *result->top);
     }
+    WIRE_PLAIN_VEC(line, &self->results.embeddings);
 }
 
 static void code_settings(wire *line, message *self) {
@@ -133,6 +134,7 @@ static void code_submit(wire *line, message *self) {
     WIRE_PLAIN(line, request->sampling);
     WIRE_PLAIN(line, request->top_logprobs);
     wire_bool(line, &request->score_prompt);
+    wire_bool(line, &request->embeds);
     WIRE_PLAIN(line, request->adapter.bytes);
     WIRE_PLAIN(line, request->cache_salt.bytes);
     WIRE_PLAIN(line, request->adapter_units);
@@ -197,6 +199,9 @@ static void code_event(wire *line, generation_event *event) {
     wire_bytes(line, event->top, event->top_count * sizeof *event->top);
     if (event->finish == FINISH_REFUSED) {
         wire_text(line, &event->cause);
+    }
+    if (event->kind == EVENT_EMBEDDING) {
+        wire_text(line, &event->embedding);
     }
 }
 
@@ -335,7 +340,7 @@ void message_free(message *self) {
     } else if (self->type == MESSAGE_MASKS) {
         plan_masks_free(&self->masks);
     } else if (self->type == MESSAGE_RESULTS) {
-        VEC_FREE(&self->results);
+        step_results_free(&self->results);
     } else if (self->type == MESSAGE_SUBMIT) {
         generation_free(&self->request);
     } else if (self->type == MESSAGE_REPORT) {

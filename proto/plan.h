@@ -1,5 +1,6 @@
 /* One step, as the leader sends it to every rank. A plan is complete in itself, but for what ranks keep for each
- * slot: the token that it sampled last, the history that its penalties read, and its mask of allowed tokens. */
+ * slot: the token that it sampled last, the history that its penalties read, its mask of allowed tokens, and the total
+ * of the rows that it has pooled. */
 #pragma once
 
 #include "proto/generation.h"
@@ -40,6 +41,7 @@ typedef struct {
     int32_t block_count;
     int32_t adapter;    /* the unit of the pool at which its adapter starts, or PLAN_NO_ADAPTER */
     int32_t short_rope; /* 1 if its rows, and all its pages, take longrope's short factors; otherwise 0 */
+    int32_t pooled;     /* 1 if the results are to hold the embedding of its rows so far; otherwise 0 */
 } plan_sequence;
 
 /* A row whose logits are wanted. Outputs are in row order, but run at once: after several samples in one slot
@@ -97,7 +99,11 @@ typedef struct {
     token_value top[GENERATION_MAX_TOP_LOGPROBS];
 } plan_result;
 
-typedef VEC(plan_result) plan_result_vec;
+/* What became of one step. */
+typedef struct {
+    VEC(plan_result) outputs;
+    VEC(float) embeddings; /* [pooled sequences, embedding_width] */
+} step_results;
 
 /* What the scheduler may put in a plan, and ranks size their buffers for. It is sent whole, so it has no padding. */
 typedef struct {
@@ -114,6 +120,10 @@ typedef struct {
     int32_t paced_rows;       /* a step of so many rows at position 0 is the longest that streams should wait for */
     int32_t attention_parity; /* the position at which a row's attention takes as long as its GEMMs */
     int32_t wave_rows;        /* the rows of one sequence whose attention occupies the device exactly once */
+    /* What the model can give. */
+    int32_t embedding_width; /* 0 if it gives no embeddings */
+    int32_t pools_all_rows;  /* 1 if a pooled sequence must compute every row in its slot; 0 if its last suffices */
+    int32_t lacks_head;      /* 1 if it gives nothing else, so that a plan has no outputs; otherwise 0 */
 } plan_limits;
 
 /* The first of the group's pages that a row at `position` reads. */
@@ -201,6 +211,19 @@ static inline void plan_masks_clear(plan_masks *masks) {
 static inline void plan_masks_free(plan_masks *masks) {
     VEC_FREE(&masks->slots);
     VEC_FREE(&masks->words);
+}
+
+static inline size_t plan_pooled_sequences(const step_plan *plan) {
+    size_t count = 0;
+    VEC_EACH (rows, &plan->sequences) {
+        count += rows->pooled != 0;
+    }
+    return count;
+}
+
+static inline void step_results_free(step_results *results) {
+    VEC_FREE(&results->outputs);
+    VEC_FREE(&results->embeddings);
 }
 
 static inline void step_plan_free(step_plan *plan) {

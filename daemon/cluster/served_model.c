@@ -58,6 +58,20 @@ static status open_small_files(void *context, const char *folder) {
     return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
 }
 
+/* A model that can generate is served even if its embeddings are not supported. */
+static status open_sentence_files(served_model *self) {
+    const architecture *model = self->architecture;
+    status error =
+        model->spec.head.optional ? sentence_model_read(&self->embeddings, &self->pool, self->folder) : STATUS_OK;
+    if (!error || (self->checkpoint && model->lacks_head)) {
+        return status_context(error, "%s", self->folder);
+    }
+    self->embeddings_fault = arena_format(&self->pool, "%s", error->message);
+    log_warning("the model gives no embeddings: %s", error->message);
+    status_free(error);
+    return STATUS_OK;
+}
+
 static status gather_stop_tokens(served_model *self) {
     const architecture *model = self->architecture;
     TRY(stop_tokens_read(&self->stop_tokens, model->family, model->spec.vocab_size, self->folder));
@@ -129,7 +143,11 @@ static status open_all(opening *self, bool skip_weights) {
         out->architecture = architecture_copy(checkpoint_architecture(out->checkpoint));
         TRY(gather_stop_tokens(out));
     }
+<<<<<<< HEAD
     TRY(learn_chat_format(out, self->settings));
+=======
+    TRY(open_sentence_files(out));
+>>>>>>> e566839 (Pool a prompt's rows into an embedding)
     if (skip_weights) {
         return STATUS_OK;
     }

@@ -79,7 +79,8 @@ static void probe_if_due(world *self) {
     generation probe = {
         .id = PROBE_ID,
         .prompt_tokens = 1,
-        .max_tokens = BLAME_CLEARING_TOKENS,
+        .max_tokens = self->offered.lacks_head ? 0 : BLAME_CLEARING_TOKENS,
+        .embeds = self->offered.lacks_head,
         .sampling = {.top_p = 1, .repetition_penalty = 1},
         .top_logprobs = -1,
     };

@@ -15,7 +15,8 @@ struct leader {
     step_plan plan;
     plan_masks late_masks;
     report_message report;
-    VEC(status) refusals; /* whose messages the report's events borrow */
+    VEC(status) refusals;  /* whose messages the report's events borrow */
+    step_results retiring; /* a copy of the embeddings that they borrow, since pushing a plan ends the results' life */
 };
 
 static void on_grammars_progressed(void *context);
@@ -56,6 +57,7 @@ void leader_close(leader *self) {
         plan_masks_free(&self->late_masks);
         clear_events(self);
         VEC_FREE(&self->refusals);
+        VEC_FREE(&self->retiring.embeddings);
         VEC_FREE(&self->report.events);
         handle_close_and_free(&self->after_reading);
     }
@@ -140,10 +142,13 @@ int32_t leader_steps_in_flight(const leader *self) {
     return scheduler_count(self->schedule).steps_in_flight;
 }
 
-void leader_retire(leader *self, const plan_result_vec *results) {
+void leader_retire(leader *self, const step_results *results) {
     generation_event_vec *events = &self->report.events;
     size_t first = events->count;
-    status error = scheduler_retire(self->schedule, results, events);
+    self->retiring.outputs = results->outputs;
+    self->retiring.embeddings.count = 0;
+    VEC_APPEND(&self->retiring.embeddings, results->embeddings.items, results->embeddings.count);
+    status error = scheduler_retire(self->schedule, &self->retiring, events);
     for (size_t i = first; i < events->count; i++) {
         grammar_masks_note_event(self->grammars, &events->items[i]);
     }

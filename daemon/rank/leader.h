@@ -33,4 +33,4 @@ void leader_fetched(leader *self, const fetched_message *result);
 /* Planned, and not yet retired. */
 int32_t leader_steps_in_flight(const leader *self);
 /* The results of the oldest step in flight. */
-void leader_retire(leader *self, const plan_result_vec *results);
+void leader_retire(leader *self, const step_results *results);

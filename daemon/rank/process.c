@@ -108,7 +108,7 @@ static void begin_stop(rank_process *self) {
     }
 }
 
-static void take_results(rank_process *self, const plan_result_vec *results) {
+static void take_results(rank_process *self, const step_results *results) {
     if (self->lead) {
         leader_retire(self->lead, results);
     } else if (self->draining_steps > 0) {
@@ -221,7 +221,7 @@ static void on_ready(void *context, const ready_message *ready) {
     link_send(self->front, &(message){.type = MESSAGE_READY, .ready = *ready});
 }
 
-static void on_finished(void *context, const plan_result_vec *results) {
+static void on_finished(void *context, const step_results *results) {
     rank_process *self = context;
     if (self->gives_results && self->is_leader) {
         take_results(self, results);

@@ -22,10 +22,10 @@ struct steps {
     expert_use taken_use;               /* likewise */
     bool finishing;
     size_t capacity;
-    step_plan *plans;         /* [capacity] */
-    plan_masks *late_masks;   /* [capacity] */
-    plan_result_vec *results; /* [capacity] */
-    expert_use *expert_uses;  /* [capacity]: the totals up to and with each step */
+    step_plan *plans;        /* [capacity] */
+    plan_masks *late_masks;  /* [capacity] */
+    step_results *results;   /* [capacity] */
+    expert_use *expert_uses; /* [capacity]: the totals up to and with each step */
     model_runner *runner;
     steps_notify *notify;
     void *context;
@@ -50,7 +50,7 @@ void steps_destroy(steps *self) {
     for (size_t slot = 0; slot < self->capacity; slot++) {
         step_plan_free(&self->plans[slot]);
         plan_masks_free(&self->late_masks[slot]);
-        VEC_FREE(&self->results[slot]);
+        step_results_free(&self->results[slot]);
     }
     free(self->expert_uses);
     free(self->results);
@@ -181,7 +181,7 @@ status steps_push_masks(steps *self, plan_masks *masks) {
     return STATUS_OK;
 }
 
-const plan_result_vec *steps_take(steps *self) {
+const step_results *steps_take(steps *self) {
     pthread_mutex_lock(&self->lock);
     bool ended = self->taken < self->collected;
     pthread_mutex_unlock(&self->lock);

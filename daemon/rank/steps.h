@@ -26,7 +26,7 @@ MUST_USE status steps_push(steps *self, step_plan *plan);
 bool steps_lack_masks(const steps *self);
 MUST_USE status steps_push_masks(steps *self, plan_masks *masks);
 /* The results of the oldest step not yet taken, valid until the next push; NULL if it has not ended. */
-const plan_result_vec *steps_take(steps *self);
+const step_results *steps_take(steps *self);
 uint64_t steps_taken(const steps *self);
 /* What those took together, each from its push or, if that was later, from the end of the one before. */
 uint64_t steps_taken_ns(const steps *self);

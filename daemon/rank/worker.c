@@ -266,7 +266,7 @@ static void on_wake(uv_async_t *wake) {
     const worker_callbacks *callbacks = &self->callbacks;
     /* The request is read first, so that all results that came before it are handed over before it is served. */
     loop_request wanted = atomic_exchange(&self->wanted, REQUEST_NONE);
-    for (const plan_result_vec *results; (results = steps_take(self->queue));) {
+    for (const step_results *results; (results = steps_take(self->queue));) {
         callbacks->finished(callbacks->context, results);
     }
     for (; self->reported_placements < self->adapters.placed; self->reported_placements++) {

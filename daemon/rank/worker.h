@@ -17,7 +17,7 @@ typedef struct {
     void (*gather)(void *context, str mine);
     void (*ready)(void *context, const ready_message *ready);
     /* Once for each plan pushed, in order. Only the last stage has results. */
-    void (*finished)(void *context, const plan_result_vec *results);
+    void (*finished)(void *context, const step_results *results);
     /* Once for each adapter that the front sent, in order. */
     void (*placed)(void *context);
     /* The callee owns `cause`. The process can then only be ended. */

@@ -54,7 +54,8 @@ static const module_alias usual_file_modules[] = {
     {0},
 };
 
-static const name_prefixes usual_prefixes[] = {{"model.", ""}, {0}};
+/* The second form is that of transformers' bare model, from which embedding models and their adapters are saved. */
+static const name_prefixes usual_prefixes[] = {{"model.", ""}, {"", ""}, {0}};
 
 const name_prefixes family_llava_prefixes[] = {
     {"model.", ""}, {"language_model.model.", "language_model."}, {"model.language_model.", ""}, {0}};
@@ -120,11 +121,34 @@ static status refuse_family(const json *model_type) {
     return error;
 }
 
+/* Whether it names the family's class without the head, as MistralModel does for MistralForCausalLM. */
+static bool is_bare_class(const json *name, const model_family *family) {
+    const char *head = strstr(family->architecture, "For");
+    size_t stem = head ? (size_t)(head - family->architecture) : strlen(family->architecture) - strlen("LMHeadModel");
+    if (name->type != JSON_STRING || strncmp(name->text.ptr, family->architecture, stem) != 0) {
+        return false;
+    }
+    str rest = str_slice(name->text, stem, name->text.len);
+    return str_is(rest, "Model") || str_is(rest, "TextModel");
+}
+
+bool family_is_bare(const model_family *self, const json *root) {
+    const json *names = json_get(root, "architectures");
+    return json_is(names, JSON_ARRAY) && names->count == 1 && is_bare_class(names->items, self);
+}
+
 /* Classifiers and reward models share a family's model_type. Early Llama files spell it "LLaMA". */
-static status check_architecture(const json *root, const model_family *family) {
+static status check_architecture(const json *root, const model_family *family, bool may_lack_head) {
     const json *names = json_get(root, "architectures");
     if (!json_is(names, JSON_ARRAY) || names->count == 0) {
         return STATUS_OK;
+    }
+    if (family_is_bare(family, root)) {
+        return may_lack_head ? STATUS_OK
+                             : field_refuse(STATUS_UNSUPPORTED, "architectures", names,
+                                            "only %s is supported for model_type %s, unless a modules.json of "
+                                            "sentence-transformers says how the model gives embeddings",
+                                            family->architecture, family->model_type);
     }
     JSON_EACH (name, names) {
         if (name->type == JSON_STRING && strcasecmp(name->text.ptr, family->architecture) == 0) {
@@ -150,7 +174,7 @@ status family_read(model_spec *spec, const json *root, const json *rope_override
     if (!family) {
         return refuse_family(model_type);
     }
-    TRY(check_architecture(root, family));
+    TRY(check_architecture(root, family, spec->head.optional));
     const json *text = family->foreign_prefixes ? json_get(root, "text_config") : root;
     if (text && text->type != JSON_OBJECT) {
         return field_refuse(STATUS_INVALID, "text_config", text, "must be an object");

@@ -71,8 +71,11 @@ extern const module_alias family_mixtral_file_modules[];
 
 /* NULL for an unknown model_type. */
 const model_family *family_named(str model_type);
-/* Finds the family of a config.json, and has it fill a zeroed spec. `rope_override` may be NULL. */
+/* Finds the family of a config.json, and has it fill a spec that is zeroed but for `head.optional`. `rope_override` may
+ * be NULL. */
 MUST_USE status family_read(model_spec *spec, const json *root, const json *rope_override);
+/* Whether config.json's `architectures` names the family's class without the head. */
+bool family_is_bare(const model_family *self, const json *root);
 
 /* The name of the module that has a role. A role that Llama and Qwen lack must be among the family's `modules`. */
 const char *family_module(const model_family *self, const char *role);

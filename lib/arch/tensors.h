@@ -94,10 +94,12 @@ typedef struct {
 
 typedef struct {
     model_spec spec;
-    /* Until a checkpoint is opened, these three are what config.json suggests. */
+    /* Until a checkpoint is opened, these four are what config.json suggests. */
     dtype weight_type;          /* holds the unquantized matrices but the routers without loss: their type, or f32 */
     bool quantizes_activations; /* the checkpoint's scheme quantizes the inputs of its FP8 matrices */
     bool shares_matrix;         /* the head's matrix is the embedding's */
+    /* The model gives only embeddings. Its head's matrix is still declared, as if tied, but no rank holds it. */
+    bool lacks_head;
 
     /* The rest follows from the spec and the files, so it is made again in each process, and not sent. */
     const model_family *family;

@@ -11,11 +11,12 @@
 #include "lib/backend/embed.h"
 #include "lib/backend/experts.h"
 #include "lib/backend/operations.h"
+#include "lib/backend/pooling.h"
 #include "lib/base/log.h"
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 10,            /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 11,            /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -85,6 +86,7 @@ typedef struct {
     head_layout heads;
     int32_t max_adapter_rank; /* 0 without a pool of adapters */
     bool has_experts;         /* so that a step whose adapters all spare them is worth preparing for */
+    int32_t vector_width;     /* 0 for a pass without `pooling`, whose batches have no pooled sequence */
     int32_t group_count;      /* of the KV cache; 0 for a pass without attention */
     batch_group groups[BATCH_MAX_GROUPS];
 } backend_limits;
@@ -150,6 +152,8 @@ typedef struct {
     status (*collect)(backend *self, const batch_result **results, int32_t *count);
     /* For the thread that collects: how many different experts each `route` chose, summed over all collected steps. */
     uint64_t (*touched_experts)(backend *self);
+    /* Likewise: [pooled sequences, vector_width] of the step that was collected last, valid as long as its results. */
+    const float *(*vectors)(backend *self);
 
     /* Collective, within the pass or between steps. It may return before the work is done, which `read` waits for. */
     status (*collective)(backend *self, const collective_op *op);
@@ -164,6 +168,7 @@ typedef struct {
     status (*experts)(backend *self, const experts_op *op);
     status (*reduce)(backend *self, const reduce_op *op);
     status (*relay)(backend *self, const relay_op *op);
+    status (*pooling)(backend *self, const pooling_op *op);
     status (*sample)(backend *self, const sample_op *op);
 } backend_interface;
 

@@ -43,6 +43,7 @@ typedef struct {
      * ranks must agree on this, since they must all route alike. */
     bool spares_experts;
     bool short_rope; /* it turns by short_frequencies in place of rope_frequencies */
+    bool pooled;     /* the pass's `pooling` gives it a vector */
 } batch_sequence;
 
 typedef struct {

@@ -36,6 +36,16 @@ typedef enum {
 #define GATE_LIMIT 7.0f
 #define GATE_SLOPE 1.702f
 
+/* How the rows of a sequence of n tokens become its embedding. */
+typedef enum {
+    POOLING_NONE, /* the model gives no embeddings */
+    POOLING_LAST,
+    POOLING_MEAN,
+    POOLING_MEAN_SQRT,     /* their sum over the square root of n */
+    POOLING_WEIGHTED_MEAN, /* with the weights 1 to n */
+    POOLING_MAX            /* of each column */
+} pooling_mode;
+
 typedef enum { SCORING_SOFTMAX, SCORING_SIGMOID } expert_scoring;
 
 /* How a router's logits become a row's experts and their weights. The logits give scores, and the `chosen` experts with

@@ -103,6 +103,17 @@ static str weight_name(opener *self, const tensor_spec *tensor) {
     return str_of(arena_format(&self->pool, "%s.weight", tensor_module_name(self->model, self->prefixes, tensor).text));
 }
 
+/* Files that were saved from transformers' bare model have no head, even if config.json names a class with a tied one,
+ * as Qwen3-Embedding's does. Such a model was trained without it, and would generate nonsense. */
+static void settle_optional_head(opener *self) {
+    architecture *model = self->model;
+    if (model->spec.head.optional) {
+        bool is_stored = find_form(self, architecture_head(model), scheme_has_module) >= 0;
+        model->lacks_head = !is_stored && (!model->spec.head.tied || !*self->prefixes->body);
+        model->shares_matrix = model->spec.head.tied || model->lacks_head;
+    }
+}
+
 /* transformers ties to whichever of the two is stored. When both are, it ties them only if they are equal, so using
  * each as it is gives the same result without reading them here. */
 static void settle_tied_head(opener *self) {
@@ -157,7 +168,7 @@ static status claim_module(stored_module *out, opener *self, const tensor_spec *
                                .adds_one = tensor->use == TENSOR_NORM && model->family->norms_add_one};
         TRY(scheme_claim(out, &claim, is_head ? ", and tie_word_embeddings is not set" : ""));
     }
-    if (!tensor->has_bias) {
+    if (!tensor->has_bias || (is_head && model->lacks_head)) {
         return STATUS_OK;
     }
     TRY(claim_take(&out->bias, &claim, "bias", ""));
@@ -275,6 +286,7 @@ static dtype common_matrix_type(const checkpoint *self) {
 static status claim_all(opener *self) {
     checkpoint *result = self->result;
     self->prefixes = self->prefixes ? self->prefixes : family_prefixes(self->model->family);
+    settle_optional_head(self);
     settle_tied_head(self);
     self->transposes_experts = are_experts_transposed(self);
     TENSORS_EACH (tensor, self->model) {

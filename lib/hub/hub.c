@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "lib/arch/sentence_model.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"
 #include "lib/hub/download.h"
@@ -108,8 +109,19 @@ static status fetch_listing(resolver *self, int attempts) {
     return STATUS_OK;
 }
 
-/* The configuration comes first, with only a quantization scheme's own settings, since those give the best reason to
- * refuse a model. */
+/* One at a time, since their order matters. */
+static status fetch_sentence_files(resolver *self) {
+    bool is_listed = file_names_have(&self->listed, SENTENCE_MODULES_FILE);
+    for (int32_t i = 0; is_listed && sentence_model_file_at(i); i++) {
+        const char *name = sentence_model_file_at(i);
+        file_names one = {&name, 1, 1};
+        TRY(file_names_have(&self->listed, name) ? hub_download(&self->source, &one, NULL) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+/* The configuration comes first, with only a quantization scheme's own settings and an embedding model's, since those
+ * give the best reason to refuse a model. */
 static status check_config(resolver *self, const char *snapshot) {
     if (!file_names_have(&self->listed, CONFIG_FILE)) {
         return STATUS_OK;
@@ -123,6 +135,7 @@ static status check_config(resolver *self, const char *snapshot) {
     }
     status error = hub_download(&self->source, &names, NULL);
     VEC_FREE(&names);
+    error = error ? error : fetch_sentence_files(self);
     architecture *model = NULL;
     error = error ? error : model_folder_describe(&model, snapshot, self->request->rope_scaling);
     free(model);

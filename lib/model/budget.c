@@ -11,6 +11,8 @@
 
 /* A prompt is scored in slices of at least this many rows. */
 enum { MIN_OUTPUTS = 128 };
+/* A step's embeddings travel in one message, and this many floats fill half of the largest. */
+enum { MAX_STEP_EMBEDDING_VALUES = 32 << 20 };
 /* Leaves room to add a size to a place. */
 enum { MAX_ADAPTER_UNITS = 1 << 30 };
 
@@ -90,6 +92,20 @@ static status choose_limits(plan_limits *out, const model_spec *spec, backend_ki
     };
     if (request->promised_context) {
         out->max_context = MIN_OF(out->max_context, request->promised_context);
+    }
+    return STATUS_OK;
+}
+
+static status choose_pooling(plan_limits *out, const architecture *model) {
+    pooling_mode mode = (pooling_mode)model->spec.head.pooling;
+    out->embedding_width = mode == POOLING_NONE ? 0 : model->spec.hidden_size;
+    out->pools_all_rows = mode != POOLING_NONE && mode != POOLING_LAST;
+    out->lacks_head = model->lacks_head;
+    if ((int64_t)out->max_sequences * out->embedding_width > MAX_STEP_EMBEDDING_VALUES) {
+        return status_fail(STATUS_INVALID,
+                           "scheduler.max_sequences is %d, but a step holds at most %d embeddings of "
+                           "this model",
+                           out->max_sequences, MAX_STEP_EMBEDDING_VALUES / out->embedding_width);
     }
     return STATUS_OK;
 }
@@ -212,6 +228,7 @@ status budget_make(budget *out, const architecture *model, const shard *part, ba
     const engine_settings *settings = &request->settings;
     TRY(check_kernels(&model->spec, kind, format_info_of(holding_layer_format(model, kind, settings))));
     TRY(choose_limits(&out->limits, &model->spec, kind, request));
+    TRY(choose_pooling(&out->limits, model));
     choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, settings));
     TRY(size_pool(out, kind, settings));
     buffer_memory sizes = {0};

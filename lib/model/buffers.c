@@ -78,7 +78,10 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
         out->ropes[rope].short_frequencies = carve(own, 1, 1, sizeof spec->ropes->short_frequencies);
     }
     out->last_tokens = carve(own, slots, 1, sizeof(int32_t));
-    if (part->samples) {
+    if (rank_pools(model, part)) {
+        out->pooled_totals = carve(own, slots, spec->hidden_size, sizeof(float));
+    }
+    if (rank_samples(model, part)) {
         out->logits = carve(summed, outputs, shard_width, sizeof(float));
         out->gathered = alone ? NULL : carve(summed, outputs, vocab_width, sizeof(float));
         out->marks = carve(own, slots, vocab_width, sizeof(uint32_t));

@@ -20,7 +20,8 @@ typedef struct {
         float *frequencies, *short_frequencies;
     } ropes[MODEL_MAX_ROPES]; /* copies of the spec's */
     int32_t *last_tokens;     /* [slots] */
-    /* The rest only on the last stage. */
+    float *pooled_totals;     /* [slots, hidden], only on the rank that pools */
+    /* The rest only on the last stage of a model with a head. */
     float *logits;   /* [outputs, vocab_width] */
     float *gathered; /* [tp_size, outputs, vocab_width] */
     uint32_t *marks; /* [slots, tp_size * vocab_width] */
@@ -33,6 +34,15 @@ typedef struct {
     carver own;
     carver exchanged; /* what passes between ranks, laid out alike on all of a stage; empty in a world of one */
 } buffer_memory;
+
+/* Every rank of the last stage ends up with all rows, and only the first one's results are used. */
+static inline bool rank_pools(const architecture *model, const shard *part) {
+    return model->spec.head.pooling != POOLING_NONE && part->samples && part->tp_rank == 0;
+}
+
+static inline bool rank_samples(const architecture *model, const shard *part) {
+    return part->samples && !model->lacks_head;
+}
 
 /* Of the plan it reads the limits, the GEMMs' needs and the adapters' rank. */
 void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,

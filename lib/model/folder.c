@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "lib/arch/sentence_model.h"
 #include "lib/base/json_fields.h"
 #include "lib/checkpoint/weight_files.h"
 #include "lib/model/blocks/vocabulary.h"
@@ -29,7 +30,8 @@ architecture *model_declare(const model_spec *spec) {
     memcpy(&model->spec, spec, sizeof *spec);
     model->family = family_named(str_of(spec->model_type));
     model->weight_type = DTYPE_F32;
-    model->shares_matrix = spec->head.tied;
+    model->lacks_head = spec->head.optional;
+    model->shares_matrix = spec->head.tied || model->lacks_head;
     for (int32_t index = 0; index < spec_block_count(spec); index++) {
         tensor_spec slots[BLOCK_MAX_SLOTS] = {0};
         declare_block(slots, spec, index);
@@ -71,13 +73,28 @@ typedef struct {
     module_rules rules;
 } description;
 
+/* A model that has a head can generate even if its embeddings are not supported, and only its weight files may show
+ * whether it has one. So unless config.json rules a head out, the refusal is left to whoever has opened those. */
+static status read_pooling(model_spec *spec, arena *pool, const char *folder, const json *root) {
+    sentence_model files;
+    status error = sentence_model_read(&files, pool, folder);
+    spec->head.pooling = (uint8_t)files.pooling;
+    if (family_is_bare(family_named(str_of(spec->model_type)), root)) {
+        return status_context(error, "%s", folder);
+    }
+    status_free(error);
+    return STATUS_OK;
+}
+
 static status describe(architecture **out, description *self, const char *folder, const char *rope_scaling) {
     const char *path = arena_format(&self->pool, "%s/config.json", folder);
     const json *root = NULL, *override = NULL;
     TRY(json_parse_file(&root, &self->pool, path));
     TRY(parse_override(&override, &self->pool, rope_scaling));
     model_spec *spec = arena_alloc(&self->pool, 1, sizeof *spec);
+    spec->head.optional = sentence_model_is_in(folder);
     TRY(status_context(family_read(spec, root, override), "%s", path));
+    TRY(spec->head.optional ? read_pooling(spec, &self->pool, folder, root) : STATUS_OK);
     TRY(scheme_read(&self->quantization, &self->rules, &self->pool, folder, root));
     architecture *model = *out = model_declare(spec);
     model->weight_type = declared_type(root, self->quantization.method != 0);

@@ -125,6 +125,17 @@ static status sample(const network *net) {
     return net->interface->sample(net->device, &op);
 }
 
+static status pool_rows(const network *net) {
+    const model_spec *spec = &net->model->spec;
+    pooling_op op = {.in = net->buffers.residual,
+                     .normed = net->buffers.normed.values,
+                     .totals = net->buffers.pooled_totals,
+                     .norm = block_norm(spec->head.norm, &weights_of(net, BLOCK_INDEX_HEAD)[SLOT_NORM_BEFORE]),
+                     .width = spec->hidden_size,
+                     .mode = (pooling_mode)spec->head.pooling};
+    return net->interface->pooling(net->device, &op);
+}
+
 status forward_pass(void *context) {
     const network *net = context;
     range layers = net->part.layers;
@@ -134,5 +145,9 @@ status forward_pass(void *context) {
         TRY(run_layer(net, layer, &input));
         net->progress->ticks++;
     }
-    return net->part.samples ? sample(net) : relay(net, false);
+    if (!net->part.samples) {
+        return relay(net, false);
+    }
+    TRY(rank_pools(net->model, &net->part) ? pool_rows(net) : STATUS_OK);
+    return rank_samples(net->model, &net->part) ? sample(net) : STATUS_OK;
 }

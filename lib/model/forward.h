@@ -4,8 +4,8 @@
 
 #include "lib/model/network.h"
 
-/* A backend_pass over a network: from the batch's tokens, or the rows of the stage before, to its outputs' results, or
- * the rows of the stage after. */
+/* A backend_pass over a network: from the batch's tokens, or the rows of the stage before, to its outputs' results and
+ * its embeddings, or the rows of the stage after. */
 status forward_pass(void *context);
 /* The operation with which the last stage's pass ends. */
 sample_op forward_sample_op(const network *net);

@@ -8,14 +8,19 @@
 #include "lib/model/blocks/block.h"
 #include "lib/model/step.h"
 
+typedef struct {
+    int32_t rows;
+    size_t embedding_values; /* that this rank gives */
+} step_size;
+
 struct model_runner {
     network net;
     budget budget;
     backend_device device;
     step_staging staging;
     resident_pool adapters;
-    /* The rows of step n pass from the submitting thread to the collecting one in slot n % PLAN_STEPS_IN_FLIGHT. */
-    int32_t step_rows[PLAN_STEPS_IN_FLIGHT];
+    /* The sizes of step n pass from the submitting thread to the collecting one in slot n % PLAN_STEPS_IN_FLIGHT. */
+    step_size sizes[PLAN_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
     const routing_rule *routing; /* of the rank's layers with experts, or NULL */
     int32_t routed_layers;
@@ -96,6 +101,10 @@ static status allocate_pool(model_runner *self, const engine_settings *settings)
     return STATUS_OK;
 }
 
+static int32_t vector_width(const model_runner *self) {
+    return rank_pools(self->net.model, &self->net.part) ? self->budget.limits.embedding_width : 0;
+}
+
 /* kv_layout_make has refused layers with unequal heads, so the first stands for all. */
 static status prepare(model_runner *self) {
     const plan_limits *limits = &self->budget.limits;
@@ -106,6 +115,7 @@ static status prepare(model_runner *self) {
                             .max_blocks = (int32_t)MIN_OF(kv_most_plan_blocks(limits), INT32_MAX),
                             .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
                             .max_adapter_rank = self->budget.max_adapter_rank,
+                            .vector_width = vector_width(self),
                             .group_count = limits->group_count,
                             .has_experts = architecture_experts(self->net.model) != NULL};
     for (int32_t group = 0; group < limits->group_count; group++) {
@@ -191,7 +201,8 @@ const backend_device *model_device(const model_runner *self) {
 }
 
 status model_submit(model_runner *self, const step_plan *plan) {
-    self->step_rows[self->submitted++ % PLAN_STEPS_IN_FLIGHT] = (int32_t)plan->tokens.count;
+    self->sizes[self->submitted++ % PLAN_STEPS_IN_FLIGHT] =
+        (step_size){(int32_t)plan->tokens.count, plan_pooled_sequences(plan) * vector_width(self)};
     return step_submit(&self->staging, &self->net, plan);
 }
 
@@ -204,16 +215,19 @@ static double expected_experts(const routing_rule *rule, int32_t rows) {
     return rule->count * (1 - pow(1 - (double)rule->chosen / rule->count, rows));
 }
 
-status model_collect(model_runner *self, plan_result_vec *results) {
+status model_collect(model_runner *self, step_results *results) {
     const batch_result *from;
     int32_t count;
     TRY(self->net.interface->collect(self->net.device, &from, &count));
-    int32_t rows = self->step_rows[self->collected++ % PLAN_STEPS_IN_FLIGHT];
-    self->expected_experts += self->routing ? self->routed_layers * expected_experts(self->routing, rows) : 0;
-    results->count = 0;
-    VEC_RESERVE(results, count);
+    step_size size = self->sizes[self->collected++ % PLAN_STEPS_IN_FLIGHT];
+    self->expected_experts += self->routing ? self->routed_layers * expected_experts(self->routing, size.rows) : 0;
+    results->outputs.count = results->embeddings.count = 0;
+    if (size.embedding_values > 0) {
+        VEC_APPEND(&results->embeddings, self->net.interface->vectors(self->net.device), size.embedding_values);
+    }
+    VEC_RESERVE(&results->outputs, count);
     for (const batch_result *in = from; in < from + count; in++) {
-        plan_result *out = &results->items[results->count++];
+        plan_result *out = &results->outputs.items[results->outputs.count++];
         out->token = in->token;
         out->finite = in->finite;
         out->logprob = in->logprob;

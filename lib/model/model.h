@@ -42,9 +42,9 @@ const backend_device *model_device(const model_runner *self);
 MUST_USE status model_submit(model_runner *self, const step_plan *plan);
 /* Must follow the submission of a plan with late outputs, which is then borrowed until this returns. */
 MUST_USE status model_sample_late(model_runner *self, const plan_masks *masks);
-/* Waits for the oldest step that is completely submitted, and replaces `results` with one for each output, or
- * with none before the last stage. */
-MUST_USE status model_collect(model_runner *self, plan_result_vec *results);
+/* Waits for the oldest step that is completely submitted, and replaces `results` with its own. Only the last stage
+ * has any, and only its first rank has the embeddings. */
+MUST_USE status model_collect(model_runner *self, step_results *results);
 
 /* How well the routers spread their rows, summed over the collected steps and the rank's layers. */
 typedef struct {

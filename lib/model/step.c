@@ -47,7 +47,7 @@ static int64_t locate_groups(batch_sequence *sequence, const plan_limits *limits
     return start;
 }
 
-static status convert_sequences(step_staging *self, const step_plan *plan) {
+static status convert_sequences(step_staging *self, const step_plan *plan, bool pools) {
     const plan_limits *limits = &self->limits;
     int64_t rows = 0, blocks = 0;
     for (size_t i = 0; i < plan->sequences.count; i++) {
@@ -55,6 +55,9 @@ static status convert_sequences(step_staging *self, const step_plan *plan) {
         int64_t end = (int64_t)in->position + in->rows;
         if (!within(in->slot, 0, limits->max_sequences) || !within(in->position, 0, end) || end > limits->max_context) {
             return bad_plan("sequences");
+        }
+        if (in->pooled && !limits->embedding_width) {
+            return bad_plan("pooled sequences");
         }
         bool is_adapted = in->adapter != PLAN_NO_ADAPTER;
         resident_adapter adapter = is_adapted ? resident_pool_find(self->adapters, in->adapter) : (resident_adapter){0};
@@ -67,7 +70,8 @@ static status convert_sequences(step_staging *self, const step_plan *plan) {
                                               .rows = in->rows,
                                               .adapter = in->adapter,
                                               .spares_experts = adapter.spares_experts,
-                                              .short_rope = in->short_rope != 0};
+                                              .short_rope = in->short_rope != 0,
+                                              .pooled = in->pooled && pools};
         if (locate_groups(&self->sequences[i], limits, blocks) != blocks + in->block_count) {
             return bad_plan("counts of blocks");
         }
@@ -178,6 +182,9 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
         plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs) {
         return bad_plan("counts");
     }
+    if (limits->lacks_head && plan->outputs.count + plan->histories.count + plan->masks.slots.count > 0) {
+        return bad_plan("outputs");
+    }
     /* Only a rank that both samples and embeds knows a slot's last sample. */
     bool is_only_stage = net->part.embeds && net->part.samples, samples_late = plan_samples_late(plan);
     int32_t least_token = is_only_stage ? PLAN_LAST_SAMPLE : 0;
@@ -187,7 +194,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     if (!all_within(&plan->tokens, least_token, vocab_size) || !all_within(&plan->blocks, 0, limits->kv_blocks)) {
         return bad_plan("tokens or blocks");
     }
-    TRY(convert_sequences(self, plan));
+    TRY(convert_sequences(self, plan, rank_pools(net->model, &net->part)));
     TRY(convert_outputs(self, plan, vocab_size));
     TRY(check_histories(plan, limits, vocab_size));
     TRY(write_masks(net, &plan->masks, limits));

@@ -77,7 +77,8 @@ static status lay_out(layout *self, rank_weights *out) {
     const architecture *model = self->context.model;
     out->blocks = mem_alloc(spec_block_count(&model->spec), sizeof *out->blocks);
     TENSORS_EACH (tensor, model) {
-        if (!tensor->stacked && shard_holds(self->context.part, tensor)) {
+        bool is_absent = model->lacks_head && tensor == architecture_head(model);
+        if (!is_absent && !tensor->stacked && shard_holds(self->context.part, tensor)) {
             TRY(lay_out_stack(self, out, stack_at(model, tensor)));
         }
     }

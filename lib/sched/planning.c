@@ -252,6 +252,7 @@ bool scheduler_plan(scheduler *self, step_plan *plan) {
     withhold_lent_slots(self, &pass);
     self->last_step_is_long = pacing_is_long(&pace);
     pass.record->outputs = plan->outputs.count;
+    pass.record->pooled_sequences = plan_pooled_sequences(plan);
     plan->step = ++self->planned_steps;
     return true;
 }

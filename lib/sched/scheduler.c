@@ -224,9 +224,9 @@ bool scheduler_settle(scheduler *self, plan_masks *masks) {
     return true;
 }
 
-static void retire_sequence(scheduler *self, const sequence_step *step, const plan_result *results,
+static void retire_sequence(scheduler *self, const sequence_step *step, sequence_results results,
                             generation_event_vec *events) {
-    sequence_step kept = sequence_accept(step, results);
+    sequence_step kept = sequence_accept(step, results.outputs);
     self->drafts_in_flight -= step->drafts;
     self->totals.drafted_tokens += step->drafts;
     self->totals.accepted_tokens += kept.drafts;
@@ -246,19 +246,28 @@ static void retire_sequence(scheduler *self, const sequence_step *step, const pl
     }
 }
 
-status scheduler_retire(scheduler *self, const plan_result_vec *results, generation_event_vec *events) {
+status scheduler_retire(scheduler *self, const step_results *results, generation_event_vec *events) {
     if (self->retired_steps == self->planned_steps) {
         return status_fail(STATUS_INVALID, "results came with no step in flight");
     }
     step_record *record = &self->steps[self->retired_steps % self->max_in_flight];
-    if (results->count != record->outputs) {
+    if (results->outputs.count != record->outputs) {
         return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu outputs, but %zu results came",
-                           self->retired_steps + 1, record->outputs, results->count);
+                           self->retired_steps + 1, record->outputs, results->outputs.count);
     }
-    size_t first_output = 0;
+    size_t width = self->limits.embedding_width, first_output = 0, first_value = 0;
+    if (results->embeddings.count != record->pooled_sequences * width) {
+        return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu embeddings of %zu values, but %zu values came",
+                           self->retired_steps + 1, record->pooled_sequences, width, results->embeddings.count);
+    }
     VEC_EACH (step, &record->sequences) {
-        const plan_result *own = results->count > 0 ? results->items + first_output : NULL;
+        sequence_results own = {.outputs = record->outputs > 0 ? results->outputs.items + first_output : NULL};
         first_output += sequence_step_outputs(step);
+        if (step->owner->request.embeds) {
+            own.embedding = results->embeddings.items + first_value;
+            own.embedding_width = width;
+            first_value += width;
+        }
         retire_sequence(self, step, own, events);
     }
     VEC_APPEND(&self->free_slots, record->lent_slots.items, record->lent_slots.count);

@@ -32,8 +32,8 @@ void scheduler_destroy(scheduler *self);
 
 /* Queues a generation; the caller bounds how many. Takes its vectors and zeroes it, also on failure. Token ids are the
  * caller's to check against the vocabulary. Refused are an id that is still open, a request that contradicts itself or
- * has nothing left to do, one without room for a token in max_context, and one whose adapter exceeds the pool. One
- * whose max_tokens reaches past max_context ends there, with FINISH_LENGTH.
+ * has nothing left to do, one that wants what the model does not give, one without room for a token in max_context,
+ * and one whose adapter exceeds the pool. One whose max_tokens reaches past max_context ends there, with FINISH_LENGTH.
  *
  * A generation that already has generated tokens goes on from them, and its prompt is not scored again. */
 MUST_USE status scheduler_add(scheduler *self, generation *request);
@@ -60,9 +60,9 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
  * is a long one, it or the step after has drafts, or a sample that cannot be late needs a mask that follows from the
  * step before. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
-/* Retires the oldest step in flight, given one result for each of its outputs from the last stage, and appends what
- * follows from them to `events`. Fails, changing nothing, if no step is in flight or the count is wrong. */
-MUST_USE status scheduler_retire(scheduler *self, const plan_result_vec *results, generation_event_vec *events);
+/* Retires the oldest step in flight, given its results from the last stage, and appends what follows from them to
+ * `events`, which borrow their embeddings. Fails, changing nothing, if no step is in flight or a count is wrong. */
+MUST_USE status scheduler_retire(scheduler *self, const step_results *results, generation_event_vec *events);
 
 /* In constant time. */
 scheduler_counts scheduler_count(const scheduler *self);

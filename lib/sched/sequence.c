@@ -1,6 +1,7 @@
 #include "lib/sched/sequence.h"
 
 #include <assert.h>
+#include <math.h>
 #include <string.h>
 
 #include "lib/base/mem.h"
@@ -15,6 +16,16 @@ static int32_t generated_tokens(const generation *request) {
     return (int32_t)request->tokens.count - request->prompt_tokens;
 }
 
+static status check_task(const generation *request, const plan_limits *limits) {
+    if (!request->embeds) {
+        return limits->lacks_head ? status_fail(STATUS_INVALID, "the model gives only embeddings") : STATUS_OK;
+    }
+    if (request->max_tokens != 0 || request->score_prompt) {
+        return status_fail(STATUS_INVALID, "it embeds, so it can neither generate nor score");
+    }
+    return limits->embedding_width ? STATUS_OK : status_fail(STATUS_INVALID, "the model gives no embeddings");
+}
+
 static status check_request(const generation *request, int32_t max_context) {
     size_t tokens = request->tokens.count;
     if (request->prompt_tokens < 1 || (size_t)request->prompt_tokens > tokens) {
@@ -23,8 +34,9 @@ static status check_request(const generation *request, int32_t max_context) {
     if (tokens + (request->max_tokens > 0) > (size_t)max_context) {
         return status_fail(STATUS_LIMIT, "its %zu tokens leave no room in a context of %d", tokens, max_context);
     }
-    bool only_scores = request->score_prompt && request->max_tokens == 0 && generated_tokens(request) == 0;
-    if (!only_scores && generated_tokens(request) >= request->max_tokens) {
+    bool only_reads =
+        (request->score_prompt || request->embeds) && request->max_tokens == 0 && generated_tokens(request) == 0;
+    if (!only_reads && generated_tokens(request) >= request->max_tokens) {
         return status_fail(STATUS_INVALID, "it has nothing left to do: max_tokens is %d, and %d are generated",
                            request->max_tokens, generated_tokens(request));
     }
@@ -47,6 +59,7 @@ static bool uses_history(const generation *request) {
 
 status sequence_create(sequence **out, generation *request, const plan_limits *limits) {
     int32_t max_context = limits->max_context;
+    TRY(check_task(request, limits));
     TRY(check_request(request, max_context));
     if (request->stop_tokens.count > 0) {
         qsort(request->stop_tokens.items, request->stop_tokens.count, sizeof(int32_t), compare_tokens);
@@ -56,9 +69,10 @@ status sequence_create(sequence **out, generation *request, const plan_limits *l
     *self = (sequence){
         .uses_history = uses_history(request),
         .masked = generation_is_masked(request),
+        .pools_all_rows = request->embeds && limits->pools_all_rows,
         .slot = SEQUENCE_NO_SLOT,
         /* A one-token prompt that is only scored needs no row. It gets one, so that a step ends it like any other. */
-        .total_rows = MAX_OF(final_tokens - 1, 1),
+        .total_rows = request->embeds ? final_tokens : MAX_OF(final_tokens - 1, 1),
         .score_end = request->score_prompt && generated_tokens(request) == 0 ? request->prompt_tokens - 1 : 0,
         .short_context = limits->short_context,
         .request = *request,
@@ -77,7 +91,8 @@ void sequence_destroy(sequence *self) {
 }
 
 int32_t sequence_reusable_pages(const sequence *self) {
-    return self->next_score < self->score_end ? 0 : (sequence_ready_rows(self) - 1) / PLAN_PAGE_TOKENS;
+    bool needs_all = self->next_score < self->score_end || self->pools_all_rows;
+    return needs_all ? 0 : (sequence_ready_rows(self) - 1) / PLAN_PAGE_TOKENS;
 }
 
 int32_t sequence_drafts_wanted(sequence *self) {
@@ -110,6 +125,7 @@ static void plan_rows(const sequence *self, step_plan *plan, const plan_limits *
         .rows = end - self->planned_rows,
         .adapter = self->adapter.unit,
         .short_rope = self->short_rope,
+        .pooled = self->request.embeds,
     };
     assert(rows.rows > 0);
     rows.block_count = cache_entry_list(&self->kv, limits, rows.position, rows.rows, &plan->blocks);
@@ -250,7 +266,8 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
     step.scores = plan_scores(self, plan, end);
     if (step.samples) {
         plan_samples(self, plan, end, quota);
-    } else if (quota.may_probe && step.scores == 0 && end / PLAN_PAGE_TOKENS > self->planned_rows / PLAN_PAGE_TOKENS) {
+    } else if (quota.may_probe && step.scores == 0 && !self->request.embeds &&
+               end / PLAN_PAGE_TOKENS > self->planned_rows / PLAN_PAGE_TOKENS) {
         step.probes = true;
         plan_score(self, plan, end - 1, -1);
     }
@@ -304,11 +321,22 @@ int32_t sequence_step_outputs(const sequence_step *step) {
     return step->scores + step->samples + step->drafts + step->probes;
 }
 
-bool sequence_proves_rows(const sequence_step *step, const plan_result *results) {
+static bool is_finite_embedding(sequence_results results) {
+    bool finite = true;
+    for (size_t i = 0; i < results.embedding_width; i++) {
+        finite &= isfinite(results.embedding[i]) != 0;
+    }
+    return finite;
+}
+
+bool sequence_proves_rows(const sequence_step *step, sequence_results results) {
+    if (results.embedding) {
+        return !step->owner->ended && is_finite_embedding(results);
+    }
     /* A step's outputs reach its last row. Those of a sequence that has ended may follow from a bad or lost token. */
     bool proves = !step->owner->ended && !step->undone && sequence_step_outputs(step) > 0;
     for (int32_t output = 0; proves && output < sequence_step_outputs(step); output++) {
-        proves = results[output].finite;
+        proves = results.outputs[output].finite;
     }
     return proves;
 }
@@ -323,7 +351,20 @@ static bool retire_sample(sequence *self, const plan_result *result, generation_
     return finish != FINISH_NONE;
 }
 
-bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events) {
+static void report_embedding(const sequence *self, sequence_results results, generation_event_vec *events) {
+    if (!is_finite_embedding(results)) {
+        report_end(self, FINISH_NOT_FINITE, events);
+        return;
+    }
+    VEC_PUSH(events, (generation_event){
+                         .id = self->request.id,
+                         .kind = EVENT_EMBEDDING,
+                         .finish = FINISH_STOP,
+                         .cached_tokens = self->cached_tokens,
+                         .embedding = {(const char *)results.embedding, results.embedding_width * sizeof(float)}});
+}
+
+bool sequence_retire(const sequence_step *step, sequence_results results, generation_event_vec *events) {
     sequence *self = step->owner;
     self->steps_in_flight--;
     if (self->ended || step->undone || step->probes) {
@@ -333,17 +374,19 @@ bool sequence_retire(const sequence_step *step, const plan_result *results, gene
     self->planned_rows += step->drafts;
     self->history_sent &= step->drafts == 0; /* its slot has counted only the first sample */
     for (int32_t output = 0; output < sequence_step_outputs(step); output++) {
-        if (!results[output].finite) {
+        if (!results.outputs[output].finite) {
             report_end(self, FINISH_NOT_FINITE, events);
             return true;
         }
         if (output < step->scores) {
-            report_result(self, EVENT_PROMPT_SCORE, FINISH_NONE, &results[output], events);
-        } else if (retire_sample(self, &results[output], events)) {
+            report_result(self, EVENT_PROMPT_SCORE, FINISH_NONE, &results.outputs[output], events);
+        } else if (retire_sample(self, &results.outputs[output], events)) {
             return true;
         }
     }
-    if (step->last) {
+    if (step->last && results.embedding) {
+        report_embedding(self, results, events);
+    } else if (step->last) {
         report_end(self, FINISH_LENGTH, events);
     }
     return step->last;

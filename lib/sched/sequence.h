@@ -1,7 +1,9 @@
 /* One generation inside the scheduler: which of its rows come next, and what their results mean. It knows nothing of
  * other sequences. The scheduler owns it, on its one thread.
  *
- * Row p reads token p, and its logits score or sample token p + 1. So a generation's last token never gets a row. */
+ * Row p reads token p, and its logits score or sample token p + 1. So a generation's last token never gets a row,
+ * unless it embeds. Then it has no outputs: each of its steps gives the embedding of its rows so far, and the last of
+ * those is reported. */
 #pragma once
 
 #include <sys/queue.h>
@@ -65,14 +67,15 @@ typedef struct sequence {
     TAILQ_ENTRY(sequence) link; /* in the queue of its state */
     sequence_state state;
     uint64_t arrival;
-    bool began;        /* it has had a slot */
-    bool ended;        /* its last event is out, or it was cancelled */
-    bool uses_history; /* as in plan_output */
-    bool history_sent; /* to its present slot */
-    bool decodes;      /* a sample has been planned in its present slot */
-    bool sits_out;     /* of the step being planned: in a pipeline, or for want of a mask or a page */
-    bool short_rope;   /* as in plan_sequence, for the pages that it holds or was last matched with */
-    bool backfills;    /* it runs on blocks that a giant prompt waits for */
+    bool began;          /* it has had a slot */
+    bool ended;          /* its last event is out, or it was cancelled */
+    bool uses_history;   /* as in plan_output */
+    bool history_sent;   /* to its present slot */
+    bool decodes;        /* a sample has been planned in its present slot */
+    bool sits_out;       /* of the step being planned: in a pipeline, or for want of a mask or a page */
+    bool short_rope;     /* as in plan_sequence, for the pages that it holds or was last matched with */
+    bool pools_all_rows; /* it embeds, and every row counts */
+    bool backfills;      /* it runs on blocks that a giant prompt waits for */
     bool counts_as_growing;
     bool masked;       /* as in plan_output */
     bool mask_sent;    /* its present slot holds the last one that it was given */
@@ -111,6 +114,13 @@ typedef struct {
     bool last;   /* it has the generation's last row, and not as a draft */
     bool undone; /* its late sample had no mask in time, so its result means nothing */
 } sequence_step;
+
+/* A sequence's share of a step's results. */
+typedef struct {
+    const plan_result *outputs;
+    const float *embedding; /* NULL unless it embeds */
+    size_t embedding_width;
+} sequence_results;
 
 /* What a step gives a sequence. */
 typedef struct {
@@ -163,8 +173,8 @@ static inline bool sequence_may_grow(const sequence *self) {
     return self->total_rows > sequence_pages_needed(self) * PLAN_PAGE_TOKENS;
 }
 
-/* How many of its first pages may come from the cache. A row whose logits it needs must be computed: its last, and
- * those of a prompt that is yet to be scored. */
+/* How many of its first pages may come from the cache. A row whose result it needs must be computed: its last, those
+ * of a prompt that is yet to be scored, and all that it pools. */
 int32_t sequence_reusable_pages(const sequence *self);
 
 /* How many tokens it would draft after its next row. Lets its predictor catch up. */
@@ -177,6 +187,6 @@ int32_t sequence_step_outputs(const sequence_step *step);
 /* The step without the drafts that its results reject. The next two take that. */
 sequence_step sequence_accept(const sequence_step *step, const plan_result *results);
 /* Whether a step's results show the KV of all its rows, and of those before, to be good. */
-bool sequence_proves_rows(const sequence_step *step, const plan_result *results);
+bool sequence_proves_rows(const sequence_step *step, sequence_results results);
 /* Appends the events that follow from a step's results, unless it has ended. True if they end it. */
-bool sequence_retire(const sequence_step *step, const plan_result *results, generation_event_vec *events);
+bool sequence_retire(const sequence_step *step, sequence_results results, generation_event_vec *events);

@@ -7,7 +7,7 @@
 
 typedef struct {
     VEC(sequence_step) sequences;
-    size_t outputs;
+    size_t outputs, pooled_sequences;
     int32_vec lent_slots;
 } step_record;
 

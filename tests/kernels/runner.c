@@ -103,6 +103,7 @@ static backend_limits limits_for(const scene *from) {
                              .max_blocks = step->block_count,
                              .group_count = from->group_count,
                              .heads = heads,
+                             .vector_width = from->vectors ? from->shape->columns : 0,
                              .max_adapter_rank = from->max_adapter_rank};
     memcpy(limits.groups, from->groups, sizeof limits.groups);
     return limits;
@@ -239,6 +240,17 @@ static status run_step(const scene_run *run, const batch *step, const batch_resu
                                        : status_fail(STATUS_INVALID, "%d results, not %d", count, step->output_count);
 }
 
+static void keep_vectors(const scene_run *run, const batch *step, outcome *out) {
+    size_t width = run->limits.vector_width;
+    const float *next = run->runner->api->vectors(run->runner->device);
+    for (const batch_sequence *each = step->sequences; each < step->sequences + step->sequence_count; each++) {
+        if (each->pooled) {
+            memcpy(out->values[run->scene->vectors] + each->slot * width, next, width * sizeof *next);
+            next += width;
+        }
+    }
+}
+
 static status play_chunk(const scene_run *run, const chunk *part, outcome *out) {
     const batch_result *results;
     const runner *on = run->runner;
@@ -248,13 +260,17 @@ static status play_chunk(const scene_run *run, const chunk *part, outcome *out) 
     for (int32_t i = 0; run->scene->has_results && i < part->step.output_count; i++) {
         out->results[part->first_output + i] = results[i];
     }
+    if (run->scene->vectors) {
+        keep_vectors(run, &part->step, out);
+    }
     bool is_last = part->first_row + part->step.rows == run->scene->step.rows;
     for (int i = 0; i < SCENE_MAX_TENSORS; i++) {
         const tensor *item = &run->scene->tensors[i];
         if (item->name) {
             TRY(check_guard(run, i));
         }
-        if (item->role >= OUTPUT && (item->extent != FIXED || is_last)) {
+        bool is_on_host = i > 0 && i == run->scene->vectors;
+        if (item->role >= OUTPUT && (item->extent != FIXED || is_last) && !is_on_host) {
             TRY(download(run, part, i, out));
         }
     }

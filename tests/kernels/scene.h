@@ -58,7 +58,8 @@ typedef struct {
     void (*reference)(const scene *self, outcome *out);
 } operation;
 
-extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE, ROUTE, EXPERTS, MIXTURE;
+extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE, ROUTE, EXPERTS, MIXTURE,
+    POOLING;
 /* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
@@ -174,6 +175,7 @@ struct scene {
     size_t a_lengths[ADAPTER_MAX_PARTS]; /* of each part, as in pool_layout */
     int32_t adapted_experts;             /* as in pool_layout */
     int32_t max_adapter_rank;
+    int vectors; /* 0, or the tensor [slots, columns] into which the runner puts each pooled sequence's vector */
     bool has_results;
     bool is_replayed; /* a GPU plays it twice, since its kernels leave something behind for the next step */
     /* NULL, or is shown the rows of each step, and how many experts the backend says that it touched. It may make what

@@ -42,9 +42,13 @@ static void release_step_memory(backend *self) {
     self->scratch = NULL;
     free(self->output_rows);
     self->output_rows = NULL;
+    free(self->pooled_sequences);
+    self->pooled_sequences = NULL;
     for (size_t i = 0; i < COUNT_OF(self->results); i++) {
         free(self->results[i].items);
         self->results[i].items = NULL;
+        free(self->results[i].vectors);
+        self->results[i].vectors = NULL;
     }
 }
 
@@ -185,7 +189,9 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
     }
     for (size_t i = 0; i < COUNT_OF(self->results); i++) {
         self->results[i].items = mem_alloc(limits->max_outputs, sizeof(batch_result));
+        self->results[i].vectors = mem_alloc((size_t)limits->max_sequences * limits->vector_width, sizeof(float));
     }
+    self->pooled_sequences = mem_alloc(limits->max_sequences, sizeof *self->pooled_sequences);
     self->output_rows = mem_alloc(limits->max_outputs, sizeof *self->output_rows);
     self->pass = pass;
     self->pass_context = context;
@@ -251,6 +257,10 @@ static uint64_t touched_experts(backend *self) {
     return self->touched_experts;
 }
 
+static const float *vectors(backend *self) {
+    return self->results[(self->collected - 1) % BACKEND_STEPS_IN_FLIGHT].vectors;
+}
+
 static status collective(backend *self, const collective_op *op) {
     return peers_run(&self->peers, op);
 }
@@ -276,6 +286,7 @@ const backend_interface cpu_backend = {
     .sample_late = sample_late,
     .collect = collect,
     .touched_experts = touched_experts,
+    .vectors = vectors,
     .collective = collective,
     .embed = cpu_embed,
     .gemm = cpu_gemm,
@@ -286,5 +297,6 @@ const backend_interface cpu_backend = {
     .experts = cpu_experts,
     .reduce = cpu_reduce,
     .relay = cpu_relay,
+    .pooling = cpu_pooling,
     .sample = cpu_sample,
 };

@@ -27,12 +27,14 @@ struct backend {
     const batch *step;
     size_t scratch_bytes;
     size_t multiply_adds_per_row;
-    void *scratch;        /* lent to one operation at a time */
-    int32_t *output_rows; /* [max_outputs]: the row of each of the step's outputs */
+    void *scratch;             /* lent to one operation at a time */
+    int32_t *output_rows;      /* [max_outputs]: the row of each of the step's outputs */
+    int32_t *pooled_sequences; /* [max_sequences]: the index of each that the step pools */
 
     struct {
         batch_result *items;
         int32_t count;
+        float *vectors; /* [max_sequences, vector_width] */
         uint64_t touched_experts;
     } results[BACKEND_STEPS_IN_FLIGHT];
     atomic_size_t submitted, collected;
@@ -55,5 +57,6 @@ status cpu_route(backend *self, const route_op *op);
 status cpu_experts(backend *self, const experts_op *op);
 status cpu_reduce(backend *self, const reduce_op *op);
 status cpu_relay(backend *self, const relay_op *op);
+status cpu_pooling(backend *self, const pooling_op *op);
 status cpu_sample(backend *self, const sample_op *op);
 void cpu_sample_late(backend *self, const sample_op *op);

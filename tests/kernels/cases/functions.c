@@ -1,5 +1,5 @@
 /* LayerNorm, the activation functions with and without a gate, and a head's bias and scale. Each meets the GEMMs for
- * one row, a few and many, and each kernel that expands adapters. */
+ * one row, a few and many, and each kernel that expands adapters. Then pooling, in every mode. */
 #include "tests/kernels/cases/cases.h"
 
 // clang-format off
@@ -19,6 +19,7 @@
 #define UNGATED(name, which) EVERY_KERNEL("ungated " name, GATED_BIAS, .ungated = true, .function = (which))
 #define MLP(name, batch, ...) \
     {&CHAIN, name " fp8 32x1040 " #batch, batch, .weight_rows = 32, .columns = 1040, FP8, .variants = 2, __VA_ARGS__}
+#define POOL(batch, ...) {&POOLING, #batch, batch, .variants = 5, __VA_ARGS__}
 
 const shape FUNCTION_SHAPES[] = {
     EVERY_KERNEL("layer norm", .variants = 5, .layer_norm = true),
@@ -46,6 +47,13 @@ const shape FUNCTION_SHAPES[] = {
     MLP("ungated gelu", DECODES(33), .ungated = true, .function = ACTIVATION_GELU),
     MLP("ungated relu", PROMPT(17), .ungated = true, .function = ACTIVATION_RELU),
     MLP("gated relu", PROMPT(17), .function = ACTIVATION_RELU),
+
+    POOL(DECODES(1), .columns = 8),
+    POOL(DECODES(5), .columns = 136, .nan_sequence = true),
+    POOL(MIXED, .columns = 1032),
+    POOL(MIXED, .columns = 72, .nan_sequence = true, .layer_norm = true),
+    POOL(PROMPT(301), .columns = 264),
+    POOL(PROMPT(2049), .columns = 4096, .gpu_only = true),
     {0},
 };
 // clang-format on

@@ -71,7 +71,7 @@ static status parse_case(step_plan *plan, const char *text, const plan_limits *l
 }
 
 /* As in the daemon, the next step is queued before the last is collected. */
-static status time_plan(model_runner *net, const step_plan *plan, plan_result_vec *results, double *step_seconds) {
+static status time_plan(model_runner *net, const step_plan *plan, step_results *results, double *step_seconds) {
     double start = 0;
     int timed = -WARM_STEPS;
     TRY(model_submit(net, plan));
@@ -86,14 +86,14 @@ static status time_plan(model_runner *net, const step_plan *plan, plan_result_ve
 
 static status run_case(model_runner *net, const char *text, int32_t vocab_size, const adapter_set *adapters) {
     step_plan plan = {0};
-    plan_result_vec results = {0};
+    step_results results = {0};
     double seconds = 0;
     status result = parse_case(&plan, text, &model_budget(net)->limits, vocab_size, adapters);
     result = result ? result : time_plan(net, &plan, &results, &seconds);
     if (!result) {
         printf("%-16s %9.3f ms %9.0f tokens/s\n", text, seconds * 1e3, (double)plan.tokens.count / seconds);
     }
-    VEC_FREE(&results);
+    step_results_free(&results);
     step_plan_free(&plan);
     return result;
 }

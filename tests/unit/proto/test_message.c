@@ -14,15 +14,16 @@
 static int32_t tokens[] = {5, PLAN_LAST_SAMPLE, INT32_MAX}, pages[] = {9, 8}, stop_tokens[] = {2};
 static uint32_t mask_words[] = {1, UINT32_MAX, 3, 4};
 static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
-static plan_sequence sequences[] = {{1, 0, 2, 1, 7, 1}, {0, 31, 1, 1, PLAN_NO_ADAPTER, 0}};
+static plan_sequence sequences[] = {{1, 0, 2, 1, 7, 1, 0}, {0, 31, 1, 1, PLAN_NO_ADAPTER, 0, 1}};
 static plan_output outputs[] = {{0, 1, 5, PLAN_SAMPLE, -1, true, false, true, true, SAMPLING},
                                 {1, 0, 3, 17, 20, false, true, false, false, SAMPLING}};
 static plan_history histories[] = {{1, 1, 0, 0, 2}};
 static generation_event events[] = {
-    {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64, {0}},
-    {6, EVENT_END, FINISH_NOT_FINITE, 0, 0, 0, {{0}}, 0, {0}},
+    {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64, {0}, {0}},
+    {6, EVENT_END, FINISH_NOT_FINITE, 0, 0, 0, {{0}}, 0, {0}, {0}},
 };
 static plan_result results[] = {{7, true, -0.5f, 2, {{7, -0.5f}, {1, -2.0f}}}, {0, false, 0, 0, {{0}}}};
+static float embeddings[] = {0.5f, -2.0f};
 static device_message devices[] = {{{"H100", 4}, 1ull << 36, 1ull << 37, 2, true, false},
                                    {{"", 0}, 1, 2, 1, false, true}};
 
@@ -43,7 +44,7 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                             VEC_OF(stop_tokens),
                             VEC_OF(biases),
                             {VEC_OF(pages), VEC_OF(mask_words)}}},
-    {MESSAGE_RESULTS, .results = VEC_OF(results)},
+    {MESSAGE_RESULTS, .results = {VEC_OF(results), VEC_OF(embeddings)}},
     {.type = MESSAGE_STOP},
     {MESSAGE_SETTINGS, .settings = {{.max_context = 20, .prefix_cache = true, .adapter_mb = 21},
                                     1,
@@ -72,6 +73,7 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                                  VEC_OF(biases),
                                  SAMPLING,
                                  5,
+                                 true,
                                  true,
                                  {{6, [31] = 7}},
                                  {{8, [31] = 9}},
@@ -158,7 +160,8 @@ static void expect_same_parts(message *got, const message *sent) {
         expect_same_masks(&got->masks, &sent->masks);
         got->masks = sent->masks;
     } else if (sent->type == MESSAGE_RESULTS) {
-        expect_same_vec(got->results, sent->results);
+        expect_same_vec(got->results.outputs, sent->results.outputs);
+        expect_same_vec(got->results.embeddings, sent->results.embeddings);
         got->results = sent->results;
     } else if (sent->type == MESSAGE_SETTINGS) {
         expect_same_text(&got->settings.rendezvous_host, sent->settings.rendezvous_host);
@@ -259,6 +262,15 @@ START_TEST(a_corrupt_frame_is_refused_or_means_exactly_its_bytes) {
 }
 END_TEST
 
+START_TEST(an_embedding_comes_back_with_its_event) {
+    generation_event sent = {7, EVENT_EMBEDDING, FINISH_STOP, .embedding = {(char *)embeddings, sizeof embeddings}};
+    message decoded;
+    expect_ok(message_decode(&decoded, encode(&(message){MESSAGE_REPORT, .report.events = {&sent, 1, 1}})));
+    ck_assert(str_equal(decoded.report.events.items->embedding, sent.embedding));
+    message_free(&decoded);
+}
+END_TEST
+
 START_TEST(counts_beyond_the_frame_or_an_array_are_refused) {
     message decoded;
     expect_error(message_decode(&decoded, STR("\x10\xff\xff\xff\xff")), "malformed devices");
@@ -305,6 +317,7 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, empty_lists_and_texts_come_back_empty, 0, MESSAGE_TYPE_COUNT);
     tcase_add_loop_test(tests, a_short_or_long_frame_is_refused, 0, MESSAGE_TYPE_COUNT);
     tcase_add_loop_test(tests, a_corrupt_frame_is_refused_or_means_exactly_its_bytes, 0, MESSAGE_TYPE_COUNT);
+    tcase_add_test(tests, an_embedding_comes_back_with_its_event);
     tcase_add_test(tests, counts_beyond_the_frame_or_an_array_are_refused);
     tcase_add_loop_test(tests, limits_with_more_groups_than_their_array_are_refused, 0, 2);
     tcase_add_loop_test(tests, an_engine_flag_that_is_neither_true_nor_false_is_refused, 0, 2);

@@ -1,10 +1,15 @@
 #include "tests/unit/sched/fake_model.h"
 
+#include <math.h>
+
 #include "lib/base/mem.h"
 #include "tests/unit/unit.h"
 
 /* ck_assert writes to a pipe even when it passes, which is too slow for a check on every row. */
 #define require(condition) ((condition) ? (void)0 : ck_abort_msg("the plan breaks the rule %s", #condition))
+
+/* Of a sequence that is pooled, which has no output to show its own. */
+enum { UNKNOWN_SALT = -1 };
 
 typedef struct {
     uint64_t digest, biases;
@@ -39,6 +44,7 @@ typedef struct {
     bool has_history, poisoned, sampled_late;
     fake_history history;
     uint32_t mask;
+    uint64_t pooled; /* a hash of the rows that it has pooled */
 } fake_slot;
 
 typedef struct {
@@ -69,7 +75,7 @@ struct fake_model {
     uint64_t submitted, collected;
     bool pipelined;
     size_t max_in_flight;
-    plan_result_vec *results;   /* [max_in_flight] */
+    step_results *results;      /* [max_in_flight] */
     VEC(fake_late_sample) late; /* of the last step, until its masks come */
 };
 
@@ -101,7 +107,7 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period,
 
 void fake_model_destroy(fake_model *self) {
     for (size_t step = 0; step < self->max_in_flight; step++) {
-        VEC_FREE(&self->results[step]);
+        step_results_free(&self->results[step]);
     }
     VEC_FREE(&self->late);
     free(self->results);
@@ -361,7 +367,7 @@ static void prove_blocks(fake_model *self, const fake_slot *slot, int32_t salt) 
         if (item->place.page >= slot->next_position / PLAN_PAGE_TOKENS) {
             continue;
         }
-        require(block->proving_step == 0 || block->salt == salt);
+        require(block->proving_step == 0 || block->salt == salt || block->salt == UNKNOWN_SALT || salt == UNKNOWN_SALT);
         if (block->proving_step == 0 && !slot->poisoned) {
             block->proving_step = self->submitted;
             block->salt = salt;
@@ -386,9 +392,28 @@ static plan_result run_output(fake_model *self, uint64_t logits, int32_t positio
     return result;
 }
 
+/* `pooled` is a hash of the state after each row, which counts only if the model pools them all. */
+static bool make_embedding(float *out, const fake_model *self, uint64_t logits, uint64_t pooled) {
+    bool finite = !self->poison_period || logits % self->poison_period != 0;
+    out[0] = (float)(logits % 10000000);
+    out[1] = !finite ? NAN : self->limits.pools_all_rows ? (float)(pooled % 10000000) : 0;
+    return finite;
+}
+
+static void pool_rows(fake_model *self, const plan_sequence *rows, uint64_t logits, step_results *all) {
+    require(self->limits.embedding_width == FAKE_EMBEDDING_WIDTH);
+    fake_slot *slot = &self->slots[rows->slot];
+    float embedding[FAKE_EMBEDDING_WIDTH];
+    if (make_embedding(embedding, self, logits, slot->pooled)) {
+        prove_blocks(self, slot, UNKNOWN_SALT);
+    }
+    VEC_APPEND(&all->embeddings, embedding, FAKE_EMBEDDING_WIDTH);
+}
+
 /* Runs one sequence's rows, and appends the results of those of the plan's next outputs that are its own. */
 static void run_sequence(fake_model *self, const step_plan *plan, int32_t index, const int32_t *tokens,
-                         const int32_t *blocks, plan_result_vec *results) {
+                         const int32_t *blocks, step_results *all) {
+    __typeof__(all->outputs) *results = &all->outputs;
     const plan_sequence *rows = &plan->sequences.items[index];
     fake_slot *slot = &self->slots[rows->slot];
     size_t first_output = results->count;
@@ -404,6 +429,7 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         require(token >= 0 && token < FAKE_VOCAB);
         cells[row] = (fake_cell){logits, state_after(logits, rows->position + row, token)};
         logits = cells[row].after;
+        slot->pooled = fake_mix(slot->pooled, logits);
         const plan_output *output = results->count < plan->outputs.count ? &plan->outputs.items[results->count] : NULL;
         if (!output || output->sequence != index || output->row != row) {
             continue;
@@ -428,7 +454,10 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
     free(cells);
     slot->next_position = rows->position + good_rows;
     slot->last_block = block_at(self, slot->next_position - 1);
-    if (results->count > first_output && !probe_failed) {
+    if (rows->pooled) {
+        require(results->count == first_output);
+        pool_rows(self, rows, logits, all);
+    } else if (results->count > first_output && !probe_failed) {
         prove_blocks(self, slot, plan->outputs.items[first_output].sampling.top_k);
     }
 }
@@ -442,12 +471,12 @@ static void set_masks(fake_model *self, const plan_masks *masks) {
 
 void fake_model_submit(fake_model *self, const step_plan *plan) {
     require(self->submitted - self->collected < self->max_in_flight && self->late.count == 0);
-    plan_result_vec *results = &self->results[self->submitted++ % self->max_in_flight];
+    step_results *results = &self->results[self->submitted++ % self->max_in_flight];
     require(plan->step == self->submitted);
     claim_all(self, plan);
     set_histories(self, plan);
     set_masks(self, &plan->masks);
-    results->count = 0;
+    results->outputs.count = results->embeddings.count = 0;
     const int32_t *tokens = plan->tokens.items;
     const int32_t *blocks = plan->blocks.items;
     for (int32_t index = 0; index < (int32_t)plan->sequences.count; index++) {
@@ -455,7 +484,7 @@ void fake_model_submit(fake_model *self, const step_plan *plan) {
         tokens += plan->sequences.items[index].rows;
         blocks += plan->sequences.items[index].block_count;
     }
-    require(results->count == plan->outputs.count);
+    require(results->outputs.count == plan->outputs.count);
 }
 
 void fake_model_sample_late(fake_model *self, const plan_masks *masks) {
@@ -464,14 +493,14 @@ void fake_model_sample_late(fake_model *self, const plan_masks *masks) {
     VEC_EACH (sample, &self->late) {
         fake_slot *slot = &self->slots[sample->slot];
         if (slot->mask != sample->mask) {
-            self->results[(self->submitted - 1) % self->max_in_flight].items[sample->result].token = FAKE_VOCAB;
+            self->results[(self->submitted - 1) % self->max_in_flight].outputs.items[sample->result].token = FAKE_VOCAB;
             slot->last_sample = PLAN_LAST_SAMPLE;
         }
     }
     self->late.count = 0;
 }
 
-const plan_result_vec *fake_model_collect(fake_model *self) {
+const step_results *fake_model_collect(fake_model *self) {
     require(self->collected + (self->late.count > 0) < self->submitted);
     return &self->results[self->collected++ % self->max_in_flight];
 }
@@ -531,9 +560,18 @@ static void expect_samples(const fake_model *self, const generation *request, ui
     VEC_FREE(&tokens);
 }
 
+static generation_event expect_embedding(const fake_model *self, const generation *request, uint64_t logits,
+                                         uint64_t pooled) {
+    float values[FAKE_EMBEDDING_WIDTH];
+    if (!make_embedding(values, self, logits, pooled)) {
+        return (generation_event){.id = request->id, .kind = EVENT_END, .finish = FINISH_NOT_FINITE};
+    }
+    return (generation_event){request->id, EVENT_EMBEDDING, FINISH_STOP, .top = {{0, values[0]}, {0, values[1]}}};
+}
+
 void fake_model_expect(const fake_model *self, const generation *request, generation_event_vec *events) {
     bool scores = request->score_prompt && request->tokens.count == (size_t)request->prompt_tokens;
-    uint64_t logits = logits_after(self, request, &request->tokens, 0);
+    uint64_t logits = logits_after(self, request, &request->tokens, 0), pooled = 0;
     for (size_t position = 0; position < request->tokens.count; position++) {
         int32_t token = request->tokens.items[position];
         if (scores && position > 0) {
@@ -544,8 +582,11 @@ void fake_model_expect(const fake_model *self, const generation *request, genera
             }
         }
         logits = state_after(logits, position, token);
+        pooled = fake_mix(pooled, logits);
     }
-    if (request->max_tokens == 0) {
+    if (request->embeds) {
+        VEC_PUSH(events, expect_embedding(self, request, logits, pooled));
+    } else if (request->max_tokens == 0) {
         VEC_PUSH(events, (generation_event){.id = request->id, .kind = EVENT_END, .finish = FINISH_LENGTH});
     } else {
         expect_samples(self, request, logits, events);

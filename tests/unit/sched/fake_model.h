@@ -11,7 +11,7 @@
 
 #include "lib/sched/adapters.h"
 
-enum { FAKE_VOCAB = 97, FAKE_LOOP_TOKENS = 11 };
+enum { FAKE_VOCAB = 97, FAKE_LOOP_TOKENS = 11, FAKE_EMBEDDING_WIDTH = 2 };
 
 typedef struct fake_model fake_model;
 
@@ -23,13 +23,14 @@ void fake_model_submit(fake_model *self, const step_plan *plan);
 /* A late sample whose slot then holds the wrong mask gives a token that no generation expects. */
 void fake_model_sample_late(fake_model *self, const plan_masks *masks);
 /* The oldest step's results, valid until the next submit. */
-const plan_result_vec *fake_model_collect(fake_model *self);
+const step_results *fake_model_collect(fake_model *self);
 
 /* Between the two, the adapter's units hold nothing usable. */
 void fake_model_begin_load(fake_model *self, const adapter_load *load);
 void fake_model_finish_load(fake_model *self, const adapter_load *load, bool loaded);
 
-/* The events of a generation that runs alone, worked out with no scheduler, pages or slots. */
+/* The events of a generation that runs alone, worked out with no scheduler, pages or slots. An embedding's two
+ * values stand in the first two of `top`. */
 void fake_model_expect(const fake_model *self, const generation *request, generation_event_vec *events);
 
 int32_t fake_loop_token(uint64_t seed, int32_t position);

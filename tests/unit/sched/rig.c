@@ -51,6 +51,13 @@ generation rig_masked(generation request) {
     return request;
 }
 
+generation rig_embedding(generation request) {
+    request.embeds = true;
+    request.score_prompt = false;
+    request.max_tokens = 0;
+    return request;
+}
+
 generation rig_looping(generation request, int32_t stray_period) {
     request.sampling.temperature = (float)stray_period;
     for (int32_t position = 0; position < request.prompt_tokens; position++) {
@@ -211,6 +218,11 @@ static bool same_event(const generation_event *a, const generation_event *b) {
                 a->top_count == b->top_count;
     for (int32_t rank = 0; same && rank < a->top_count; rank++) {
         same = a->top[rank].token == b->top[rank].token && a->top[rank].value == b->top[rank].value;
+    }
+    if (same && a->kind == EVENT_EMBEDDING) {
+        const float *values = (const void *)a->embedding.ptr;
+        same = a->embedding.len == FAKE_EMBEDDING_WIDTH * sizeof *values && values[0] == b->top[0].value &&
+               values[1] == b->top[1].value;
     }
     return same;
 }

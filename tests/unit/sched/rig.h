@@ -37,6 +37,7 @@ generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens)
 generation rig_adapted(generation request, int32_t adapter, int32_t units);
 generation rig_salted(generation request, int32_t salt);
 generation rig_masked(generation request);
+generation rig_embedding(generation request);
 /* With a `request_id` of 0, as without this call, it is a request of its own. */
 generation rig_sent_by(generation request, uint64_t tenant, uint64_t request_id, int64_t priority);
 /* Its prompt and samples follow the fake model's loop, and about one sample in `stray_period` leaves it. */

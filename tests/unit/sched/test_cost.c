@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     scheduler *schedule;
     step_plan plan;
-    plan_result_vec results;
+    step_results results;
     generation_event_vec events;
     size_t outputs[PLAN_STEPS_IN_FLIGHT]; /* by step number, modulo their count */
     uint64_t arrivals, retired;
@@ -63,7 +63,7 @@ static double step(leader *self) {
         self->outputs[(self->plan.step - 1) % PLAN_STEPS_IN_FLIGHT] = self->plan.outputs.count;
     }
     if (scheduler_count(self->schedule).steps_in_flight == PLAN_STEPS_IN_FLIGHT || !planned) {
-        self->results.count = self->outputs[self->retired++ % PLAN_STEPS_IN_FLIGHT];
+        self->results.outputs.count = self->outputs[self->retired++ % PLAN_STEPS_IN_FLIGHT];
         self->events.count = 0;
         failed |= scheduler_retire(self->schedule, &self->results, &self->events) != STATUS_OK;
     }
@@ -87,7 +87,7 @@ static int compare_times(const void *left, const void *right) {
 }
 
 static void leader_free(leader *self) {
-    VEC_FREE(&self->results);
+    step_results_free(&self->results);
     VEC_FREE(&self->events);
     step_plan_free(&self->plan);
     scheduler_destroy(self->schedule);
@@ -104,7 +104,7 @@ static void run(double *times, const workload *work, plan_limits groups) {
     memcpy(limits.groups, groups.groups, sizeof limits.groups);
     leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.prefix_cache = true})};
     for (int32_t output = 0; output < work->running; output++) {
-        VEC_PUSH(&self.results, (plan_result){.finite = true});
+        VEC_PUSH(&self.results.outputs, (plan_result){.finite = true});
     }
     fill_cache(&self, work->kv_pages);
     for (int index = 0; index < STEPS; index++) {
@@ -179,7 +179,7 @@ static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     limits = rig_without_windows(limits);
     leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.speculation = SPECULATION_NGRAM})};
     for (int32_t output = 0; output < limits.max_outputs; output++) {
-        VEC_PUSH(&self.results, (plan_result){.finite = true});
+        VEC_PUSH(&self.results.outputs, (plan_result){.finite = true});
     }
     generation request = rig_request(0, prompt_tokens, 64);
     for (int32_t position = 0; position < prompt_tokens; position++) {

@@ -1,6 +1,6 @@
-/* Random limits, groups, stages, tenants, priorities, arrivals, shared prompts, adapters, drafts, masks, cancellations
- * and pacing. The rig and the fake model hold most of the assertions. A failure names its loop index, which is the
- * seed. */
+/* Random limits, groups, stages, tenants, priorities, arrivals, shared prompts, adapters, drafts, masks, embeddings,
+ * cancellations and pacing. The rig and the fake model hold most of the assertions. A failure names its loop index,
+ * which is the seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/sched/seeded.h"
@@ -134,6 +134,15 @@ static generation pick_relative(uint64_t *state, generation request, const rig *
     return one_in(state, 5) ? request : rig_salted(request, relative->sampling.top_k);
 }
 
+/* It may fill the context, since no token follows. */
+static generation pick_embedding(uint64_t *state, generation request, const plan_limits *limits) {
+    for (int32_t tokens = pick_length(state, limits->max_context); request.prompt_tokens < tokens;
+         request.prompt_tokens++) {
+        VEC_PUSH(&request.tokens, pick(state, 0, FAKE_VOCAB - 1));
+    }
+    return rig_embedding(request);
+}
+
 static void arrive(rig *test, uint64_t *state, const plan_limits *limits, bool crowded, bool masks,
                    const generation *sender) {
     bool grows = crowded && !one_in(state, 5);
@@ -141,6 +150,7 @@ static void arrive(rig *test, uint64_t *state, const plan_limits *limits, bool c
     request = pick_identity(state, request, limits);
     request = one_in(state, 3) ? request : rig_looping(request, pick(state, 2, 40));
     request = masks && one_in(state, 2) ? rig_masked(request) : request;
+    request = limits->embedding_width && one_in(state, 3) ? pick_embedding(state, request, limits) : request;
     request = rig_sent_by(request, sender->tenant, sender->request_id, sender->priority);
     bool is_related = test->clients.count > 0 && !one_in(state, 3);
     rig_add(test, is_related ? pick_relative(state, request, test, limits->max_context) : request);
@@ -180,6 +190,10 @@ static void run_seed(uint64_t seed, int32_t stages, bool windows, tally *total) 
     bool crowded = seed % 2, masks = seed >= SOME_SEEDS && seed % 5 < 2;
     plan_limits limits = crowded ? pick_crowded_limits(&state) : pick_limits(&state);
     limits.adapter_units = one_in(&state, 3) ? 0 : pick(&state, 1, 40);
+    if (seed >= SOME_SEEDS && seed % 11 < 4) {
+        limits.embedding_width = FAKE_EMBEDDING_WIDTH;
+        limits.pools_all_rows = seed % 11 < 2;
+    }
     pick_device(&state, &limits);
     if (windows) {
         pick_groups(&state, &limits);

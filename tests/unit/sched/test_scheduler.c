@@ -229,12 +229,32 @@ START_TEST(bad_generations_and_results_are_refused) {
     wide.top_logprobs = GENERATION_MAX_TOP_LOGPROBS + 1;
     expect_refusal(test.scheduler, wide, "top_logprobs");
 
-    plan_result_vec none = {0};
+    expect_refusal(test.scheduler, rig_embedding(rig_request(1, 8, 0)), "gives no embeddings");
+
+    step_results none = {0};
     expect_error(scheduler_retire(test.scheduler, &none, &test.events), "no step in flight");
     rig_add(&test, rig_request(1, 5, 5));
     expect_refusal(test.scheduler, rig_request(2, 5, 5), "generation 0: it is already open");
     ck_assert(rig_plan(&test));
     expect_error(scheduler_retire(test.scheduler, &none, &test.events), "step 1 has 1 outputs, but 0 results came");
+    rig_close(&test);
+}
+END_TEST
+
+START_TEST(embeddings_have_no_outputs_overlap_and_take_a_hit_only_for_their_last_row) {
+    plan_limits limits = {.max_sequences = 4, .max_rows = 100, .max_outputs = 4, .max_context = 256, .kv_blocks = 32};
+    limits.embedding_width = FAKE_EMBEDDING_WIDTH;
+    limits.lacks_head = 1;
+    limits.pools_all_rows = _i;
+    rig test = rig_open(limits, 0);
+    expect_refusal(test.scheduler, rig_request(1, 5, 5), "gives only embeddings");
+    rig_add(&test, rig_embedding(rig_request(1, 256, 0)));
+    rig_expect_step(&test, "0+100");
+    ck_assert_uint_eq(test.plan.outputs.count, 0);
+    rig_expect_step(&test, "100+100");
+    expect_error(scheduler_retire(test.scheduler, &(step_results){0}, &test.events), "but 0 values came");
+    rig_drain(&test);
+    ck_assert_int_eq(rig_cached_for(&test, rig_embedding(rig_request(1, 256, 0))), _i ? 0 : 256 - PLAN_PAGE_TOKENS);
     rig_close(&test);
 }
 END_TEST
@@ -276,6 +296,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, logits_that_are_not_finite_fail_one_generation_alone);
     tcase_add_test(tests, without_the_cache_only_as_many_pages_are_touched_as_are_held_at_once);
     tcase_add_test(tests, bad_generations_and_results_are_refused);
+    tcase_add_loop_test(tests, embeddings_have_no_outputs_overlap_and_take_a_hit_only_for_their_last_row, 0, 2);
     tcase_add_test(tests, the_page_audit_finds_lost_and_shared_pages);
     suite_add_tcase(suite, tests);
     return suite;

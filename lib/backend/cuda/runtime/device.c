@@ -197,6 +197,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .sample_late = steps_sample_late,
     .collect = steps_collect,
     .touched_experts = steps_touched_experts,
+    .vectors = steps_vectors,
     .collective = collectives_run,
     .embed = operation_embed,
     .gemm = operation_gemm,
@@ -207,5 +208,6 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .experts = operation_experts,
     .reduce = operation_reduce,
     .relay = operation_relay,
+    .pooling = steps_pooling,
     .sample = operation_sample,
 };

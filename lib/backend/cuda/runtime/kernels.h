@@ -16,6 +16,7 @@ extern "C" {
 #include "lib/backend/embed.h"
 #include "lib/backend/experts_choice.h"
 #include "lib/backend/kernel_choice.h"
+#include "lib/backend/pooling.h"
 
 enum {
     DECODE_BLOCK_HEADS = 8,   /* query heads that one decode block serves */
@@ -52,6 +53,11 @@ typedef struct {
     const adapter_tile *tiles;
     int32_t count; /* 0 in a step without adapters */
 } adapter_tiles;
+
+/* The rows that a pooled sequence has in a step. */
+typedef struct {
+    int32_t slot, position, first_row, rows;
+} pooled_run;
 
 /* Where a step reports to the host, in mapped memory. */
 typedef struct {
@@ -173,6 +179,9 @@ cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *wor
 cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
                                  kernel_queue *queue);
 
+/* What is left of a pooling_op once `normed` holds the rows. `vectors` is [count, width], in mapped memory. */
+cudaError_t launch_pooling(const pooling_op *op, const pooled_run *runs, int32_t count, float *vectors,
+                           kernel_queue *queue);
 /* `logits` is [tp_size, output_count, shard_width]. */
 cudaError_t launch_sample(const sample_op *op, int32_t tp_size, bool late, const device_batch *step,
                           kernel_queue *queue);

@@ -69,6 +69,9 @@ typedef struct {
     void *staged;       /* pinned: the batch on its way to the device */
     step_report report; /* pinned, and written by the device */
     int32_t result_count;
+    /* Both are pinned, and NULL for a pass without pooling. */
+    pooled_run *staged_runs; /* [max_sequences], on their way to the device */
+    float *vectors;          /* [max_sequences, vector_width], written by the device */
     cudaEvent_t done;
 } step_slot;
 
@@ -84,6 +87,8 @@ typedef struct {
     shrunk_rows shrunk;
     row_term *terms; /* [MAX_ROW_TERMS] */
     route_state routes;
+    pooled_run *pooled_runs; /* [max_sequences], on the device */
+    int32_t pooled_count;    /* of the batch being queued; 0 while a graph is captured */
     VEC(void *) allocations;
     VEC(decode_graph) graphs; /* by rising rows */
     step_slot slots[BACKEND_STEPS_IN_FLIGHT];
@@ -179,6 +184,8 @@ status steps_submit(backend *self, const batch *step);
 status steps_sample_late(backend *self, const batch *step, const sample_op *op);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
 uint64_t steps_touched_experts(backend *self);
+const float *steps_vectors(backend *self);
+status steps_pooling(backend *self, const pooling_op *op);
 void steps_close(backend *self);
 
 /* experts.c */

@@ -116,6 +116,17 @@ static status allocate_step_memory(backend *self) {
     return STATUS_OK;
 }
 
+static status allocate_pooling_memory(backend *self) {
+    step_state *steps = &self->steps;
+    size_t sequences = steps->staging.limits.max_sequences, width = steps->staging.limits.vector_width;
+    TRY(allocate_zeros(self, &steps->pooled_runs, sequences * sizeof(pooled_run)));
+    for (step_slot *slot = steps->slots; slot < steps->slots + BACKEND_STEPS_IN_FLIGHT; slot++) {
+        CUDA_TRY(cudaMallocHost((void **)&slot->staged_runs, sequences * sizeof(pooled_run)));
+        CUDA_TRY(cudaMallocHost((void **)&slot->vectors, sequences * width * sizeof(float)));
+    }
+    return STATUS_OK;
+}
+
 status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context) {
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     steps_close(self);
@@ -124,6 +135,7 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     int32_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 1;
     staging_init(&self->steps.staging, limits, MAX_OF(resident_blocks / head_blocks, 1));
     TRY(allocate_step_memory(self));
+    TRY(limits->vector_width ? allocate_pooling_memory(self) : STATUS_OK);
 
     int32_t most =
         MIN_OF(MIN_OF(limits->max_sequences, limits->max_rows), MIN_OF(limits->max_outputs, MAX_CAPTURED_ROWS));
@@ -140,8 +152,25 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     return STATUS_OK;
 }
 
+/* Sets pooled_count. It queues nothing for a batch without pooled sequences. */
+static status upload_pooled_runs(backend *self, step_slot *slot, const batch *step) {
+    step_state *steps = &self->steps;
+    steps->pooled_count = 0;
+    for (int32_t i = 0; slot->staged_runs && i < step->sequence_count; i++) {
+        const batch_sequence *in = &step->sequences[i];
+        if (in->pooled) {
+            slot->staged_runs[steps->pooled_count++] = (pooled_run){in->slot, in->position, in->first_row, in->rows};
+        }
+    }
+    if (steps->pooled_count) {
+        CUDA_TRY(cudaMemcpyAsync(steps->pooled_runs, slot->staged_runs, steps->pooled_count * sizeof(pooled_run),
+                                 cudaMemcpyHostToDevice, self->queue.stream));
+    }
+    return STATUS_OK;
+}
+
 static const decode_graph *graph_for(const step_state *steps, const batch *step) {
-    if (step->sequence_count == step->rows && step->output_count == step->rows) {
+    if (step->sequence_count == step->rows && step->output_count == step->rows && !steps->pooled_count) {
         VEC_EACH (candidate, &steps->graphs) {
             if (candidate->rows >= step->rows && candidate->adapts == steps->staging.adapts) {
                 return candidate;
@@ -159,6 +188,7 @@ status steps_submit(backend *self, const batch *step) {
     }
     step_slot *slot = &steps->slots[steps->submitted++ % BACKEND_STEPS_IN_FLIGHT];
     staging_plan(&steps->staging, step);
+    TRY(upload_pooled_runs(self, slot, step));
     const decode_graph *captured = graph_for(steps, step);
     if (captured) {
         TRY(upload(self, slot, staging_decode_shape(&steps->staging, captured->rows, captured->adapts), step));
@@ -197,6 +227,23 @@ uint64_t steps_touched_experts(backend *self) {
     return self->steps.touched_experts;
 }
 
+const float *steps_vectors(backend *self) {
+    return self->steps.slots[(self->steps.collected - 1) % BACKEND_STEPS_IN_FLIGHT].vectors;
+}
+
+/* The norm is the one that a GEMM's input gets, of all rows: that costs less than a layer's two norms. */
+status steps_pooling(backend *self, const pooling_op *op) {
+    step_state *steps = &self->steps;
+    if (!steps->pooled_count) {
+        return STATUS_OK;
+    }
+    gemm_op input = {.in.values = (void *)op->in, .weight.columns = op->width, .norm = op->norm};
+    float *vectors = steps->slots[(steps->submitted - 1) % BACKEND_STEPS_IN_FLIGHT].vectors;
+    CUDA_TRY(launch_norm(&input, (activation){.values = op->normed}, steps->batch.row_count, NULL, &self->queue));
+    CUDA_TRY(launch_pooling(op, steps->pooled_runs, steps->pooled_count, vectors, &self->queue));
+    return STATUS_OK;
+}
+
 void steps_close(backend *self) {
     step_state *steps = &self->steps;
     VEC_EACH (captured, &steps->graphs) {
@@ -210,6 +257,8 @@ void steps_close(backend *self) {
         cudaFreeHost(slot->report.touched_experts);
         cudaFreeHost(slot->report.results);
         cudaFreeHost(slot->staged);
+        cudaFreeHost(slot->staged_runs);
+        cudaFreeHost(slot->vectors);
     }
     VEC_EACH (memory, &steps->allocations) {
         cudaFree(*memory);
