@@ -143,11 +143,8 @@ static status open_all(opening *self, bool skip_weights) {
         out->architecture = architecture_copy(checkpoint_architecture(out->checkpoint));
         TRY(gather_stop_tokens(out));
     }
-<<<<<<< HEAD
     TRY(learn_chat_format(out, self->settings));
-=======
     TRY(open_sentence_files(out));
->>>>>>> e566839 (Pool a prompt's rows into an embedding)
     if (skip_weights) {
         return STATUS_OK;
     }
