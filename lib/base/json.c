@@ -72,16 +72,20 @@ status json_parse(const json **out, arena *pool, str text, size_t max_values) {
     return parse(out, pool, text, (json_rules){.max_values = max_values});
 }
 
+status json_parse_file_text(const json **out, arena *pool, str text, const char *path) {
+    *out = NULL;
+    if (str_starts_with(text, STR(GIT_LFS_POINTER_START))) {
+        return status_fail(STATUS_INVALID, "%s " GIT_LFS_POINTER_ADVICE, path);
+    }
+    json_rules rules = {.max_values = FILE_MAX_VALUES, .allow_non_finite = true};
+    return status_context(parse(out, pool, text, rules), "%s", path);
+}
+
 status json_parse_file(const json **out, arena *pool, const char *path) {
     *out = NULL;
     strbuf text = {0};
     status error = file_read_text(&text, path, FILE_MAX_BYTES);
-    if (!error && str_starts_with(strbuf_view(&text), STR(GIT_LFS_POINTER_START))) {
-        error = status_fail(STATUS_INVALID, "%s " GIT_LFS_POINTER_ADVICE, path);
-    } else if (!error) {
-        json_rules rules = {.max_values = FILE_MAX_VALUES, .allow_non_finite = true};
-        error = status_context(parse(out, pool, strbuf_view(&text), rules), "%s", path);
-    }
+    error = error ? error : json_parse_file_text(out, pool, strbuf_view(&text), path);
     strbuf_free(&text);
     return error;
 }

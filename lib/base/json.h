@@ -40,6 +40,8 @@ typedef struct json {
 MUST_USE status json_parse(const json **out, arena *pool, str text, size_t max_values);
 /* Errors name the path. A missing file is STATUS_NOT_FOUND. */
 MUST_USE status json_parse_file(const json **out, arena *pool, const char *path);
+/* The same for a file that file_read_text has read. */
+MUST_USE status json_parse_file_text(const json **out, arena *pool, str text, const char *path);
 
 /* The last member of that name. NULL if there is none, if it is null, or if `object` is NULL or no object. */
 const json *json_get(const json *object, const char *key);
