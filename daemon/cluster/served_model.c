@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "daemon/systemd/notify.h"
-#include "lib/api/model.h"
+#include "lib/arch/sentence_model.h"
 #include "lib/arch/stop_tokens.h"
 #include "lib/base/file.h"
 #include "lib/hub/hub.h"
@@ -58,15 +58,42 @@ static status open_small_files(void *context, const char *folder) {
     return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
 }
 
-/* A model that can generate is served even if its embeddings are not supported. */
-static status open_sentence_files(served_model *self) {
-    const architecture *model = self->architecture;
-    status error =
-        model->spec.head.optional ? sentence_model_read(&self->embeddings, &self->pool, self->folder) : STATUS_OK;
-    if (!error || (self->checkpoint && model->lacks_head)) {
+static int32_t find_eos_token(const served_model *self) {
+    const json *name = json_get(chat_template_special_tokens(self->chat_template), "eos_token");
+    return json_is(name, JSON_STRING) ? tokenizer_find(self->tokenizer, name->text) : TOKEN_NONE;
+}
+
+static status read_embedder(served_model *self) {
+    sentence_model files;
+    TRY(sentence_model_read(&files, &self->pool, self->folder));
+    const model_spec *spec = &self->architecture->spec;
+    if (files.pooling != spec->head.pooling) {
+        return status_fail(STATUS_IO, "the files of sentence-transformers changed while they were being read");
+    }
+    if (files.appends_eos && find_eos_token(self) == TOKEN_NONE) {
+        return status_fail(STATUS_INVALID,
+                           "tokenizer_config.json has add_eos_token, but no eos_token of the vocabulary");
+    }
+    self->embedder = (api_embedder){
+        .width = spec->hidden_size,
+        .dimensions = files.dimensions ? MIN_OF(files.dimensions, spec->hidden_size) : spec->hidden_size,
+        .max_tokens = files.max_tokens,
+        .end_token = files.appends_eos ? find_eos_token(self) : TOKEN_NONE,
+        .prompt = files.prompt,
+        .normalizes = files.normalizes,
+        .truncates_left = files.truncates_left,
+    };
+    return STATUS_OK;
+}
+
+/* A model that can generate is served even if its embeddings are not supported. Only its weights show whether it can.
+ */
+static status open_embedder(served_model *self) {
+    status error = self->architecture->spec.head.optional ? read_embedder(self) : STATUS_OK;
+    if (!error || (self->checkpoint && self->architecture->lacks_head)) {
         return status_context(error, "%s", self->folder);
     }
-    self->embeddings_fault = arena_format(&self->pool, "%s", error->message);
+    self->embedder.fault = arena_format(&self->pool, "%s", error->message);
     log_warning("the model gives no embeddings: %s", error->message);
     status_free(error);
     return STATUS_OK;
@@ -75,10 +102,7 @@ static status open_sentence_files(served_model *self) {
 static status gather_stop_tokens(served_model *self) {
     const architecture *model = self->architecture;
     TRY(stop_tokens_read(&self->stop_tokens, model->family, model->spec.vocab_size, self->folder));
-    const json *name = json_get(chat_template_special_tokens(self->chat_template), "eos_token");
-    if (json_is(name, JSON_STRING)) {
-        stop_tokens_add(&self->stop_tokens, model->spec.vocab_size, tokenizer_find(self->tokenizer, name->text));
-    }
+    stop_tokens_add(&self->stop_tokens, model->spec.vocab_size, find_eos_token(self));
     for (const char *const *stop = model->family->stop_names; stop && *stop; stop++) {
         stop_tokens_add(&self->stop_tokens, model->spec.vocab_size, tokenizer_find(self->tokenizer, str_of(*stop)));
     }
@@ -144,7 +168,7 @@ static status open_all(opening *self, bool skip_weights) {
         TRY(gather_stop_tokens(out));
     }
     TRY(learn_chat_format(out, self->settings));
-    TRY(open_sentence_files(out));
+    TRY(open_embedder(out));
     if (skip_weights) {
         return STATUS_OK;
     }

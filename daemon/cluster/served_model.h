@@ -4,7 +4,7 @@
 
 #include "daemon/config/config.h"
 #include "daemon/rank/model_files.h"
-#include "lib/arch/sentence_model.h"
+#include "lib/api/model.h"
 #include "lib/chat/format.h"
 #include "lib/checkpoint/digest.h"
 
@@ -25,8 +25,7 @@ typedef struct {
     int32_vec stop_tokens;         /* the checkpoint's end-of-sequence ids, and the tokenizer's eos_token */
     const json *generation_config; /* the model's, the settings' replacement, or NULL */
     strbuf sampling_defaults;      /* what requests take from it, in words; empty if nothing */
-    sentence_model embeddings;     /* with POOLING_NONE if it gives none */
-    const char *embeddings_fault;  /* why it gives none although it has a modules.json; otherwise NULL */
+    api_embedder embedder;
     arena pool;
 } served_model;
 

@@ -8,6 +8,7 @@
 #include "daemon/cluster/placement.h"
 #include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
+#include "lib/arch/sentence_model.h"
 #include "lib/model/budget.h"
 
 typedef struct {
@@ -104,6 +105,23 @@ static void print_weights(const survey *self) {
     printf(", %s\n", self->model.checkpoint ? "all tensors present" : "not downloaded yet, so not checked");
 }
 
+static void print_embeddings(const served_model *model) {
+    const api_embedder *embedder = &model->embedder;
+    if (embedder->fault) {
+        printf("embeddings  none: %s\n", embedder->fault);
+    }
+    if (embedder->width == 0) {
+        return;
+    }
+    printf("embeddings  %d dimensions, pooled by %s, %s", embedder->dimensions,
+           sentence_model_mode_name(model->architecture->spec.head.pooling),
+           embedder->normalizes ? "normalised" : "not normalised");
+    if (embedder->max_tokens) {
+        printf(", of at most %d tokens", embedder->max_tokens);
+    }
+    printf("%s\n", embedder->prompt.len > 0 ? ", with a default prompt" : "");
+}
+
 static void print_model(const survey *self) {
     const served_model *model = &self->model;
     const architecture *shape = model->architecture;
@@ -111,7 +129,13 @@ static void print_model(const survey *self) {
     printf("folder      %s\n", model->folder);
     print_shape(&shape->spec);
     print_weights(self);
+    print_embeddings(model);
     printf("tokenizer   %d tokens", tokenizer_vocab_size(model->tokenizer));
+    if (shape->lacks_head) {
+        printf("\ngeneration  %s\n", model->checkpoint ? "none, since the weights have no head"
+                                                       : "none, unless the weights turn out to have a head");
+        return;
+    }
     for (size_t index = 0; index < model->stop_tokens.count; index++) {
         printf("%s %d", index ? "," : "; a reply stops at", model->stop_tokens.items[index]);
     }

@@ -146,6 +146,8 @@ static void on_ready(void *context, const plan_limits *limits) {
         .responses = self->service.responses,
         .vocab_size = self->model.architecture->spec.vocab_size,
         .max_context = limits->max_context,
+        .embedder = self->model.embedder,
+        .only_embeds = self->model.architecture->lacks_head,
         .has_adapters = settings->engine.has_adapters,
     };
     hide_paths(&self->service, settings);

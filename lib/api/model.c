@@ -2,6 +2,21 @@
 
 #include <inttypes.h>
 
+int32_t api_model_input_limit(const api_model *model) {
+    int32_t own = model->embedder.max_tokens;
+    return own ? MIN_OF(own, model->max_context) : model->max_context;
+}
+
+status api_model_check_generates(api_fault *fault, const api_model *model) {
+    if (!model->only_embeds) {
+        return STATUS_OK;
+    }
+    *fault = (api_fault){400, "model", "model_not_supported"};
+    return status_fail(STATUS_UNSUPPORTED,
+                       "The model `%s` is an embedding model, and cannot generate text. It serves /v1/embeddings.",
+                       model->names[0]);
+}
+
 const char *api_model_own_name(const api_model *model, str name) {
     for (size_t i = 0; i < model->name_count; i++) {
         if (str_is(name, model->names[i])) {
@@ -24,7 +39,8 @@ static void begin_entry(strbuf *out, const api_model *model, const char *name, c
     json_write_string(out, str_of(name));
     strbuf_printf(out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"lockstep\",\"root\":", created);
     json_write_string(out, str_of(root));
-    strbuf_printf(out, ",\"max_model_len\":%d,\"parent\":", model->max_context);
+    strbuf_printf(out, ",\"max_model_len\":%d,\"parent\":",
+                  model->only_embeds ? api_model_input_limit(model) : model->max_context);
 }
 
 static void write_hash(strbuf *out, const char *hexadecimal) {

@@ -9,6 +9,18 @@
 
 typedef struct response_store response_store;
 
+/* How the model's inputs become embeddings, as its sentence-transformers files say. */
+typedef struct {
+    int32_t width;       /* of the ranks' vectors; 0 if the model gives none, and then only `fault` may be set */
+    int32_t dimensions;  /* of those in a reply, unless the request sets them */
+    int32_t max_tokens;  /* of an input; 0 if only the context bounds it */
+    int32_t end_token;   /* ends every text although the tokenizer may not add it; or TOKEN_NONE */
+    str prompt;          /* goes before every text */
+    bool normalizes;     /* to a length of one */
+    bool truncates_left; /* an input that is cut short keeps its end */
+    const char *fault;   /* why it gives none although it has such files, or NULL */
+} api_embedder;
+
 typedef struct {
     const char *const *names; /* the first is the model's own, the others are aliases */
     size_t name_count;
@@ -24,6 +36,8 @@ typedef struct {
     response_store *responses;     /* likewise */
     int32_t vocab_size;            /* rows of the embedding, which the tokenizer's ids may exceed or not fill */
     int32_t max_context;
+    api_embedder embedder;
+    bool only_embeds;  /* it has no head, so it cannot generate */
     bool has_adapters; /* a name that is not its own may be an adapter's, which is for the caller to find out */
 } api_model;
 
@@ -34,6 +48,11 @@ typedef struct {
 /* Checks those members of `object`, which may be NULL, that become defaults of a request's sampling fields, and lists
  * them for a reader in `applied`. */
 MUST_USE status api_check_generation_config(strbuf *applied, const json *object);
+
+/* The most tokens of an input to embed. */
+int32_t api_model_input_limit(const api_model *model);
+/* The 400 for a request to generate, if the model only embeds. */
+MUST_USE status api_model_check_generates(api_fault *fault, const api_model *model);
 
 /* The model's own copy of `name`, or NULL. */
 const char *api_model_own_name(const api_model *model, str name);

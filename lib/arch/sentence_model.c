@@ -44,6 +44,14 @@ const char *sentence_model_file_at(int32_t index) {
     return (size_t)index < COUNT_OF(names) ? names[index] : NULL;
 }
 
+const char *sentence_model_mode_name(pooling_mode mode) {
+    size_t row = 0;
+    while (modes[row].mode != mode) {
+        row++;
+    }
+    return modes[row].name;
+}
+
 static bool has_file(const char *folder, const char *name) {
     char *path = str_format("%s/%s", folder, name);
     bool found = access(path, F_OK) == 0;

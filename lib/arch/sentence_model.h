@@ -22,6 +22,8 @@ typedef struct {
 /* Counting from 0, each file that is read under its usual name, and then NULL. modules.json is the last, so that a
  * download in this order never leaves a model that lacks some of its settings. */
 const char *sentence_model_file_at(int32_t index);
+/* What the files call a mode, such as "lasttoken". */
+const char *sentence_model_mode_name(pooling_mode mode);
 /* Whether the folder has a modules.json. */
 bool sentence_model_is_in(const char *folder);
 /* Of such a folder. After an error `out` is zeroed, and so has POOLING_NONE. */
