@@ -218,3 +218,39 @@ void turn_grammar_add(strbuf *grammar, const chat_format *format, const conversa
         grammar_add_source(grammar, answer);
     }
 }
+
+bool syntax_owns_token(const chat_format *format, int32_t id) {
+    for (marker_kind kind = 0; format->syntax && kind < MARKER_COUNT; kind++) {
+        const char *spelling = marker_spelling(format->syntax->with_tools, kind);
+        if (spelling && str_is(tokenizer_token_name(format->tokenizer, id), spelling)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool syntax_thinking_tags(const chat_format *format, str *open, str *close) {
+    *open = str_of(marker_spelling(NULL, MARKER_THINK));
+    *close = str_of(marker_spelling(NULL, MARKER_THINK_END));
+    return format->syntax && format->syntax->reasons;
+}
+
+bool syntax_numbers_calls(const chat_format *format) {
+    (void)format;
+    return false;
+}
+
+void syntax_write_calls(strbuf *out, const chat_format *format, const chat_part *parts, size_t count) {
+    (void)format;
+    const char *separator = "";
+    for (const chat_part *part = parts; part != parts + count; part++) {
+        if (part->kind == PART_CALL) {
+            strbuf_printf(out, "%s{\"name\": ", separator);
+            json_write_string(out, part->name);
+            strbuf_add(out, STR(", \"arguments\": "));
+            json_write(out, part->arguments);
+            strbuf_add_char(out, '}');
+            separator = "\n";
+        }
+    }
+}
