@@ -10,7 +10,6 @@ import math
 import random
 import re
 import statistics
-import subprocess
 from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
@@ -21,96 +20,25 @@ import pydantic
 import pytest
 from tokenizers import Tokenizer
 
-from tests.fixtures import vocabularies
-from tests.fixtures.schemas import CASES, INTEGER, NULL, PERSON, SOMEONE, STRING, Schema, of, ref, strict
-from tests.support.daemon import BUILD, LONG, Json, is_sanitized
+from tests.fixtures.schemas import BOOLEAN, CASES, INTEGER, NULL, PERSON, SOMEONE, STRING, Schema, of, ref, strict
+from tests.support.daemon import LONG, is_sanitized
+from tests.support.follower import SPECIAL, THINK, Follower, following, joined, write_vocabulary
 from tests.support.schemas import check, validator
 from tests.support.vocabularies import real_vocabulary
 
 ROUNDS = 10 if LONG else 1
 CHARACTERS = 'abcx019 ,-."\\/\n\t\x00\x7féèαω你\u2028\uffff😀😏\U0010ffff'
-AWKWARD = [
-    *(
-        b'{"',
-        b'":',
-        b'": "',
-        b'", "',
-        b'"}',
-        b'"]}',
-        b"},{",
-        b"[[",
-        b"]]",
-        b"}}",
-        b'":[{"',
-        b"null}",
-        b"1,",
-        b"0.",
-        b"e-",
-    ),
-    *(b",\n  ", b"\n}", b'\\"', b"\\u", b"\\ud83d\\u", b'a"', b'"a', b"ab", b"abc", b"xxxx", b"00", b"x" * 30),
-    *(
-        "é".encode(),
-        "é你".encode()[:4],
-        "你".encode()[1:] + b'"',
-        "😀".encode()[:2],
-        b'"' + "😀".encode()[:3],
-        b"<think>",
-    ),
-]
-PIECES = [bytes([byte]) for byte in range(256)] + AWKWARD
-THINK = len(PIECES) - 1
-SPECIAL = len(PIECES)  # and the next few
-
-
-class Follower:
-    def __init__(self, process: subprocess.Popen[str]) -> None:
-        self.process = process
-
-    def ask(self, **request: object) -> Json:
-        assert self.process.stdin and self.process.stdout
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
-
-    def accepted(self, schema: Schema, texts: list[str], **options: object) -> list[bool]:
-        answer = self.ask(schema=schema, replies=[cut(text.encode(), random.Random(text)) for text in texts], **options)
-        assert "error" not in answer, (schema, answer["error"])
-        return answer["accepted"]
-
-
-@contextlib.contextmanager
-def following(folder: Path) -> Iterator[Follower]:
-    command = [BUILD / "tests/tools/text/follow", folder]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        yield Follower(process)
-    assert process.returncode == 0
 
 
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Every byte, and tokens that end inside a character or span several symbols."""
-    folder = tmp_path_factory.mktemp("awkward")
-    (folder / "tokenizer.json").write_text(vocabularies.of_pieces(PIECES), encoding="utf-8")
-    return folder
+    return write_vocabulary(tmp_path_factory.mktemp("awkward"))
 
 
 @pytest.fixture(scope="module")
 def follower(awkward: Path) -> Iterator[Follower]:
     with following(awkward) as started:
         yield started
-
-
-def cut(text: bytes, generator: random.Random) -> list[int]:
-    """One of the ways to make `text` of PIECES."""
-    ids, at = [], 0
-    while at < len(text):
-        fitting = [256 + i for i, piece in enumerate(AWKWARD) if text.startswith(piece, at)]
-        ids.append(generator.choice([text[at], *fitting, *fitting]))
-        at += len(PIECES[ids[-1]])
-    return ids
-
-
-def joined(ids: list[int]) -> bytes:
-    return b"".join(PIECES[token] for token in ids)
 
 
 def spellings(value: object) -> list[str]:
@@ -303,13 +231,190 @@ def test_the_schemas_of_a_grammar_share_their_strings_but_not_their_references(f
     assert answer.get("accepted") == [validator(schema(n)).is_valid(value) for n, value in cases], answer
 
 
-def test_a_reference_under_a_nested_id_is_refused(follower: Follower) -> None:
-    inner = {"$id": "urn:inner", "$defs": {"n": NULL}, "items": ref("n")}
-    for target in ("inner", "inner/items"):
-        error = follower.ask(schema={"$defs": {"inner": inner, "n": STRING}, **ref(target)}).get("error", "")
-        assert "at #/$defs/inner/$id: an '$id' below the root" in error
-    harmless = {"$id": "urn:root", "$defs": {"n": NULL | {"$id": "urn:n"}}, **of("array", items=ref("n"))}
-    assert_judged_alike(follower, harmless, [[None], [1]])
+def test_references_follow_ids_and_anchors(follower: Follower) -> None:
+    values = [[None], ["a"], [1], [True], None]
+    inner = {"$id": "urn:inner", "$defs": {"n": NULL | {"$anchor": "x"}}, **of("array", items=ref("n"))}
+    named = {
+        "inner": inner,
+        "n": STRING | {"$anchor": "x"},
+        "file": INTEGER | {"$id": "../c/file.json"},
+        "data": {"const": {"$id": "../c/file.json"}},
+    }
+    root = {"$id": "https://example.org/a/b/root.json", "$defs": named}
+    for target in ("#x", "root.json#x", "urn:inner#x", "urn:inner#/$defs/n", "/a/c/file.json", "./../c/file.json#"):
+        assert_judged_alike(follower, root | of("array", items={"$ref": target}), values)
+    assert_judged_alike(follower, root | ref("inner"), values)
+    for draft, keyword in (("04", "id"), ("07", "$id")):
+        old = {"$schema": f"http://json-schema.org/draft-{draft}/schema#", "definitions": {"a": NULL | {keyword: "#x"}}}
+        assert follower.accepted(old | {"$ref": "#x"}, ["null", "1"]) == [True, False]
+
+
+def test_a_whole_number_may_be_written_either_way(follower: Follower) -> None:
+    texts = ["-2", "-2.0", "1", "1.0", "2", "1.5", "[1.0]", f"{2**53 + 1}", f"{2**53 + 1}.0"]
+    for schema in ({"const": -2.0}, {"enum": [1, 1.5, [1], 2**53 + 1]}):
+        assert follower.accepted(schema, texts) == [validator(schema).is_valid(json.loads(text)) for text in texts]
+    assert follower.accepted(of("integer", enum=[-2.0, 1]), texts[:4]) == [True, False, True, False]
+
+
+def test_ipv6_may_end_in_ipv4(follower: Follower) -> None:
+    heads = [":".join("a" * before) + "::" + "b:" * after for before in range(8) for after in range(8)]
+    heads += ["f:" * groups for groups in range(8)]
+    addresses = [head + tail for head in heads for tail in ("192.168.0.1", "1.2.3", "1.2.3.256", "c")]
+    assert_judged_alike(follower, of("string", format="ipv6"), addresses)
+
+
+def test_a_skipped_optional_key_may_come_later_and_only_once(follower: Follower) -> None:
+    """Capitals are required. They keep their order, and no key comes before one of them that precedes it."""
+    for names, bounds in itertools.product(("abcd", "aBcD", "AbCd"), ({}, {"minProperties": 3}, {"maxProperties": 3})):
+        required = [name for name in names if name.isupper()]
+        schema = of("object", properties=dict.fromkeys(names, NULL), required=required, **bounds)
+        orders = [order for length in range(6) for order in itertools.product(names, repeat=length)]
+        texts = ["{" + ", ".join(f'"{key}": null' for key in order) + "}" for order in orders]
+        for order, accepted in zip(orders, follower.ask(schema=schema, texts=texts)["accepted"], strict=True):
+            valid = len(set(order)) == len(order) and validator(schema).is_valid(dict.fromkeys(order))
+            in_order = all(
+                first in order[:at]
+                for at, key in enumerate(order)
+                for first in required
+                if names.index(first) < names.index(key)
+            )
+            assert accepted == (valid and in_order), (schema, order)
+        for ids in follower.ask(schema=schema, walks=10)["walks"]:
+            check(schema, joined(ids))
+
+
+def test_hundreds_of_optional_keys_in_any_order(follower: Follower) -> None:
+    names = [f"key_{index}" for index in range(400)]
+    schema = of("object", properties=dict.fromkeys(names, INTEGER))
+    random.Random(5).shuffle(names)
+    text = json.dumps(dict.fromkeys(names, 1))
+    answer = follower.ask(schema=schema, texts=[text, text[:-1] + ', "key_7": 1}'], cache_bytes=1 << 20)
+    assert answer["accepted"] == [True, False] and answer["bytes"] < 4 << 20
+
+
+def test_a_key_that_no_value_satisfies_leads_into_no_corner(follower: Follower) -> None:
+    never = strict(again=ref("never"))
+    named = {"$defs": {"never": never}}
+    for inner in (
+        of("object", properties={"a": NULL, "b": ref("never"), "c": NULL}),
+        of("object", properties={"a": NULL, "b": ref("never"), "c": NULL}, required=["b"]),
+        of("object", properties={"a": NULL, "b": ref("never")}, required=["a"], minProperties=2),
+        of("object", properties={"a": NULL, "b": ref("never")}, minProperties=2),
+    ):
+        schema = named | {"anyOf": [inner, NULL]}
+        for ids in follower.ask(schema=schema, walks=20)["walks"]:
+            check(schema, joined(ids))
+
+
+def test_unique_items_from_a_list(follower: Follower) -> None:
+    arrays = [list(items) for length in range(5) for items in itertools.product(["a", 1, True, None], repeat=length)]
+    for items in (
+        {"enum": ["a", 1, 1.0, None]},
+        of(["boolean", "null"]),
+        {"anyOf": [{"const": "a"}, {"enum": ["a", 1]}]},
+    ):
+        for bounds in ({}, {"minItems": 2, "maxItems": 2}, {"minItems": 4}):
+            schema = of(["array", "null"], items=items, uniqueItems=True, **bounds)
+            assert_judged_alike(follower, schema, arrays)
+            for ids in follower.ask(schema=schema, walks=5)["walks"]:
+                check(schema, joined(ids))
+
+
+def test_pattern_properties(follower: Follower) -> None:
+    patterns = {"^a": of(["integer", "null"]), "b$": of(["integer", "string"])}
+    objects = [{key: value} for key in ("a", "ab", "b", "c", "abb", "aé") for value in (1, -1, None, "x", True)]
+    for others in (False, BOOLEAN):
+        schema = of(
+            "object", properties={"abb": {"minimum": 0}}, patternProperties=patterns, additionalProperties=others
+        )
+        assert_judged_alike(follower, schema, objects)
+    undeclared = of("object", patternProperties=patterns)
+    assert follower.accepted(undeclared, ['{"a": 1, "b": "x"}', '{"c": 1}']) == [True, False]
+    # To Python, these keys match.
+    digits = of("object", patternProperties={r"^\d$": NULL}, additionalProperties=INTEGER)
+    assert follower.accepted(digits, ['{"٣": 1}', '{"1\\n": 1}', '{"x": 1}']) == [False, False, True]
+
+
+def test_the_usual_logic_loses_no_value(follower: Follower) -> None:
+    base = of(
+        "object", properties={"kind": {"enum": ["x", "y", "z"]}, "a": INTEGER, "b": INTEGER}, additionalProperties=False
+    )
+    choices = itertools.product(["x", "y", "z", None], [0, 5, None], [0, None])
+    objects = [
+        {key: value for key, value in zip(base["properties"], row, strict=True) if value is not None} for row in choices
+    ]
+
+    def when(kind: str, then: Schema) -> Schema:
+        return {"if": {"properties": {"kind": {"const": kind}}}, "then": then}
+
+    for logic in (
+        {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"oneOf": [{"properties": {"a": {"minimum": 3}}}, {"properties": {"kind": {"const": "x"}}}]},
+        {"not": {"required": ["a", "b"]}},
+        {"not": {"properties": {"a": {"const": 0}, "kind": {"pattern": "x"}}}},
+        {"dependentRequired": {"a": ["b"], "b": ["kind"]}},
+        {"dependentSchemas": {"b": {"properties": {"a": {"maximum": 1}}}}},
+        when("x", {"required": ["a"]}) | {"else": {"not": {"required": ["b"]}}},
+        {"allOf": [when("x", {"required": ["a"]}), when("y", {"required": ["b"]})]},
+    ):
+        assert_judged_alike(follower, base | logic, objects)
+    assert_judged_alike(follower, base | {"enum": [*objects[:9], {"c": 1}], "required": ["a"]}, [*objects, {"c": 1}])
+    kinds = [f"kind {n}" for n in range(40)]
+    many = strict(kind={"enum": kinds}, a=INTEGER)
+    many["allOf"] = [when(kind, {"properties": {"a": {"const": n}}}) for n, kind in enumerate(kinds)]
+    assert_judged_alike(follower, many, [{"kind": kind, "a": n} for kind in kinds for n in (0, 39)])
+
+
+SMALL_VALUES: list[Any] = [None, True, 0, 1, 2.5, "", "a", "ab", [], [0], ["a", 0], [1, 1]]
+SMALL_VALUES += [{}, *({key: value} for key in "ab" for value in (0, "a", None, {"a": 0})), {"a": 1, "b": "a"}]
+
+
+def random_schema(generator: random.Random, depth: int = 0) -> Schema:
+    choose = generator.choice
+
+    def inner() -> Schema | bool:
+        return random_schema(generator, depth + 1) if generator.random() < 0.9 else choose([True, False])
+
+    leaves = [
+        lambda: {"type": choose(["object", "array", "string", "integer", "number", ["null", "boolean", "object"]])},
+        lambda: {"enum": generator.sample(SMALL_VALUES, 3)},
+        lambda: {"const": choose(SMALL_VALUES)},
+        lambda: {"required": generator.sample("ab", choose([1, 2]))},
+        lambda: {choose(["min", "max"]) + choose(["Length", "Items", "Properties"]): choose([0, 1, 2])},
+        lambda: {choose(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"]): choose([1, 2])},
+        lambda: {"pattern": choose(["^a", "b$", r"^\w*$"])},
+        lambda: {"dependentRequired": {choose("ab"): [choose("ab")]}},
+    ]
+    branches = [
+        lambda: {choose(["oneOf", "oneOf", "anyOf", "allOf"]): [inner() for _ in range(choose([2, 3]))]},
+        lambda: {choose(["not", "not", "items", "contains", "additionalProperties", "propertyNames"]): inner()},
+        lambda: {"properties": {key: inner() for key in generator.sample("ab", choose([1, 2]))}},
+        lambda: {"properties": {choose("ab"): {"$ref": "#"}}},
+        lambda: {"patternProperties": {choose(["^a", "b", r"\w"]): inner()}},
+        lambda: {"if": inner(), choose(["then", "else"]): inner(), "then": inner()},
+        lambda: {"dependentSchemas": {choose("ab"): inner()}},
+        lambda: {"prefixItems": [inner()]},
+    ]
+    schema: Schema = {}
+    for _ in range(choose([1, 2, 3 - depth // 2])):
+        schema |= choose(branches if generator.random() < 0.7 - 0.3 * depth else leaves)()
+    return schema
+
+
+def test_random_logic_lets_nothing_invalid_through(follower: Follower) -> None:
+    generator, texts, compiled = random.Random(6), [json.dumps(value) for value in SMALL_VALUES], 0
+    for _ in range(200 * ROUNDS**2):
+        schema = random_schema(generator)
+        answer = follower.ask(schema=schema, texts=texts, walks=4)
+        if "error" in answer:
+            assert re.search("cannot be enforced|No value satisfies|too (complex|large)|more than", answer["error"]), (
+                schema
+            )
+            continue
+        compiled += 1
+        for text in [*itertools.compress(texts, answer["accepted"]), *map(joined, answer["walks"])]:
+            assert validator(schema).is_valid(json.loads(text)), (schema, text)
+    assert compiled > 150 * ROUNDS**2
 
 
 def test_a_leading_bracket_is_a_member_of_its_class(follower: Follower) -> None:
@@ -462,17 +567,14 @@ def test_text_and_tokens_around_json(follower: Follower) -> None:
 
 
 REFUSED = [
-    *(
-        ({keyword: NULL}, f"'{keyword}' cannot be enforced")
-        for keyword in ("not", "if", "contains", "patternProperties")
-    ),
+    *(({keyword: NULL}, f"'{keyword}' cannot be enforced") for keyword in ("unevaluatedItems", "$dynamicRef")),
+    ({"contains": NULL, "maxContains": 1}, "'maxContains' cannot be enforced"),
     (strict(a=of("array", uniqueItems=True)), "at #/properties/a/uniqueItems: the keyword 'uniqueItems'"),
     ({"oneOf": [INTEGER, of("number")]}, "'oneOf' cannot be enforced"),
-    ({"oneOf": [strict(a=NULL), of("object")]}, "'oneOf' cannot be enforced"),
+    (of("string", **{"not": {"format": "date"}}), "at #/not: 'not' cannot be enforced"),
     ({"oneOf": [strict(a=NULL), strict(a={"oneOf": [INTEGER, of("number")]})]}, "at #/oneOf/1/properties/a/oneOf"),
     (of("object", minProperties=2), "'minProperties' cannot"),
-    (strict(a=NULL, b=NULL) | {"maxProperties": 1}, "'maxProperties' cannot"),
-    ({"enum": [[1]], "minItems": 2}, "'minItems' cannot"),
+    ({"patternProperties": {r"\ba": NULL}}, "'patternProperties': a word boundary"),
     ({"pattern": "((?=a).)+"}, "at #/pattern: 'pattern': a lookahead"),
     *(({"pattern": pattern}, "a lookahead") for pattern in ("a*(?!^b)", "^(?!a)b|c", "^(?!(?!a))", "(?=a)^a")),
     ({"pattern": "^(?<!a)"}, "a lookbehind"),
@@ -538,6 +640,12 @@ def test_explosive_schemas_are_refused_at_once(awkward: Path) -> None:
         "any of": doubling("anyOf", 30),
         "all of": doubling("allOf", 30),
         "crossed": {"allOf": [{"anyOf": [{"minLength": n}, {"minimum": n}]} for n in range(40)]},
+        "conditions": {"allOf": [{"if": {"required": [f"{n}"]}, "then": {"required": [f"-{n}"]}} for n in range(40)]},
+        "dependencies": {"dependentRequired": {f"{n}": [f"-{n}"] for n in range(40)}},
+        "paradox": {"not": {"$ref": "#"}},
+        "key patterns": {"patternProperties": dict.fromkeys("abcdefghijklmnopqrst", True)},
+        "set": {"items": {"enum": words[:20_000]}, "uniqueItems": True},
+        "ids": {"$id": "x" * 400_000 + "/", "anyOf": [{"$id": "a"}] * 20_000},
         "one of": {"oneOf": [{"enum": list(range(n * 100, n * 100 + 100))} for n in range(900)]},
         "two enums": {"allOf": [{"enum": words[:20_000]}, {"enum": words[20_000:]}]},
         "enum": {"enum": words},

@@ -31,6 +31,12 @@ bool build_spend(builder *self, size_t units) {
     return !self->error;
 }
 
+bool build_recover(builder *self) {
+    status_free(self->error);
+    self->error = STATUS_OK;
+    return build_spend(self, 0);
+}
+
 void *build_alloc(builder *self, size_t count, size_t size) {
     build_spend(self, count * size + LOOKUP_COST);
     return arena_alloc(&self->pool, count, size);
@@ -90,6 +96,14 @@ int32_t build_character(builder *self, const interval *ranges, size_t count, int
                    (grammar_node){.kind = NODE_CHARACTER, .first = first, .last = first + (int32_t)count - 1});
 }
 
+int32_t build_token(builder *self, int64_t id, int32_t next) {
+    if (id < 0 || id > INT32_MAX || self->error) {
+        return NOWHERE;
+    }
+    VEC_PUSH(&self->program.named_tokens, (int32_t)id);
+    return build_node(self, (grammar_node){.kind = NODE_TOKEN, .next = next, .first = (int32_t)id});
+}
+
 int32_t build_call(builder *self, int32_t entry, int32_t next) {
     return entry == NOWHERE ? NOWHERE : lead_to(self, next, (grammar_node){.kind = NODE_CALL, .first = entry});
 }
@@ -111,6 +125,14 @@ int32_t build_at_least(builder *self, int32_t count, int32_t next) {
     return count <= 0 ? next : lead_to(self, next, (grammar_node){.kind = NODE_AT_LEAST, .first = count});
 }
 
+int32_t build_mark(builder *self, node_kind kind, size_t mark, int32_t next) {
+    return lead_to(self, next, (grammar_node){.kind = kind, .first = (int32_t)mark});
+}
+
+int32_t build_needs(builder *self, int32_t needed, int32_t next) {
+    return needed == NOWHERE ? NOWHERE : lead_to(self, next, (grammar_node){.kind = NODE_NEEDS, .first = needed});
+}
+
 /* Node n has the edges 2n and 2n + 1, and each node a list of the edges that lead to it. */
 void build_prune(builder *self) {
     grammar_node *nodes = self->program.nodes.items;
@@ -125,8 +147,9 @@ void build_prune(builder *self) {
             VEC_PUSH(&alive, index);
             continue;
         }
-        missing[index] = kind == NODE_CALL ? 2 : 1;
-        for (int32_t side = 0; side < (kind == NODE_FORK || kind == NODE_CALL ? 2 : 1); side++) {
+        bool needs_both = kind == NODE_CALL || kind == NODE_NEEDS;
+        missing[index] = needs_both ? 2 : 1;
+        for (int32_t side = 0; side < (kind == NODE_FORK || needs_both ? 2 : 1); side++) {
             int32_t target = side ? nodes[index].first : nodes[index].next, edge = 2 * index + side;
             next_edge[edge] = first_edge[target];
             first_edge[target] = edge;

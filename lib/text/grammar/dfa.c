@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "lib/text/grammar/charset.h"
+#include "lib/text/grammar/lexicon.h"
 #include "lib/text/tokenizer/unicode.h"
 
 enum { MAX_STATES = 1 << 14, MAX_REMAINDERS = 1 << 20 };
@@ -104,8 +105,7 @@ static bool takes_anything(const dfa_state *state, int32_t number) {
     return same;
 }
 
-/* As dfa_add_edge, for a span that may be empty or hold surrogates. */
-static void add_span(dfa_explorer *explorer, interval characters, str target) {
+void dfa_add_span(dfa_explorer *explorer, interval characters, str target) {
     for (size_t i = 0; i < COUNT_OF(ANY_EDGES); i++) {
         interval whole = ANY_EDGES[i].characters;
         interval part = {MAX_OF(characters.low, whole.low), MIN_OF(characters.high, whole.high)};
@@ -124,13 +124,13 @@ static bool visit_opposite(void *context, dfa_explorer *explorer, str key) {
     dfa_state state = number == OUTSIDE ? (dfa_state){0} : original->states[number];
     for (size_t i = 0; i < state.edge_count && build_spend(explorer->build, 1); i++) {
         dfa_edge edge = state.edges[i];
-        add_span(explorer, (interval){from, edge.characters.low - 1}, MAP_KEY(OUTSIDE));
+        dfa_add_span(explorer, (interval){from, edge.characters.low - 1}, MAP_KEY(OUTSIDE));
         if (!takes_anything(&original->states[edge.target], edge.target)) {
             dfa_add_edge(explorer, edge.characters, MAP_KEY(edge.target));
         }
         from = edge.characters.high + 1;
     }
-    add_span(explorer, (interval){from, LAST_CHARACTER}, MAP_KEY(OUTSIDE));
+    dfa_add_span(explorer, (interval){from, LAST_CHARACTER}, MAP_KEY(OUTSIDE));
     return !state.accepts;
 }
 
@@ -176,11 +176,11 @@ static bool visit_branch(void *context, dfa_explorer *explorer, str key) {
                 break;
             }
         }
-        add_span(explorer, (interval){from, character - 1}, MAP_KEY(LEFT));
+        dfa_add_span(explorer, (interval){from, character - 1}, MAP_KEY(LEFT));
         dfa_add_edge(explorer, (interval){character, character}, MAP_KEY(target));
         from = character + 1;
     }
-    add_span(explorer, (interval){from, LAST_CHARACTER}, MAP_KEY(LEFT));
+    dfa_add_span(explorer, (interval){from, LAST_CHARACTER}, MAP_KEY(LEFT));
     return accepts;
 }
 
@@ -210,6 +210,63 @@ bool dfa_accepts(builder *build, const dfa *self, str text) {
         state = &self->states[state->edges[edge].target];
     }
     return state->accepts;
+}
+
+/* Every state can be reached. */
+bool dfa_is_empty(builder *build, const dfa *self) {
+    for (size_t i = 0; self && i < self->count && build_spend(build, 1); i++) {
+        if (self->states[i].accepts) {
+            return false;
+        }
+    }
+    return self;
+}
+
+static bool holds_plain(interval span) {
+    while (span.low <= span.high && !lexicon_is_plain(span.low)) {
+        span.low++;
+    }
+    return span.low <= span.high && (span.low < FIRST_SURROGATE || span.high > LAST_SURROGATE);
+}
+
+/* Whether each plain character leads from the state to a `good` one, or to any if that is NULL. */
+static bool takes_plain(builder *build, const dfa_state *state, const bool *good) {
+    int32_t from = 0;
+    for (size_t i = 0; i < state->edge_count && build_spend(build, 2); i++) {
+        dfa_edge edge = state->edges[i];
+        if (holds_plain((interval){from, edge.characters.low - 1}) ||
+            (good && !good[edge.target] && holds_plain(edge.characters))) {
+            return false;
+        }
+        from = edge.characters.high + 1;
+    }
+    return from > LAST_CHARACTER;
+}
+
+/* A chain of states would need a round for each. It is only a shortcut that is lost by stopping early. */
+const bool *dfa_plain_states(builder *build, const dfa *self, bool goes_on) {
+    enum { MAX_ROUNDS = 8 };
+    bool *good = build_alloc(build, self->count, sizeof *good), any = false, changed = true;
+    for (size_t number = 0; number < self->count && !any; number++) {
+        any = takes_plain(build, &self->states[number], NULL);
+    }
+    for (size_t number = self->count; any && number-- > 0;) {
+        const dfa_state *state = &self->states[number];
+        good[number] = state->accepts;
+        for (size_t i = 0; goes_on && !good[number] && i < state->edge_count; i++) {
+            int32_t target = state->edges[i].target;
+            good[number] = good[target] || self->states[target].accepts;
+        }
+    }
+    for (int round = 0; any && changed && round < MAX_ROUNDS; round++) {
+        changed = false;
+        for (size_t number = self->count; number-- > 0;) {
+            bool lost = good[number] && !takes_plain(build, &self->states[number], good);
+            good[number] &= !lost;
+            changed |= lost;
+        }
+    }
+    return changed ? memset(good, 0, self->count * sizeof *good) : good;
 }
 
 /* One more than the least that any target of the state has in this column of the table. */
@@ -259,6 +316,7 @@ typedef struct {
     interval length;
     dfa_spelling spelling;
     const int32_t *labels; /* [states] */
+    const bool *repeats;   /* [states], or NULL for numbers */
     int32_t first_row;     /* or -1 */
     interval_vec ranges;
 } emission;
@@ -275,12 +333,13 @@ const dfa_edge *dfa_edges_by_target(builder *build, const dfa_state *state) {
 }
 
 /* Reads one of self->ranges. */
-static int32_t emit_step(emission *self, int32_t target, bool repeats) {
+static int32_t emit_step(emission *self, int32_t source, int32_t target) {
     builder *build = self->build;
     int32_t start = NOWHERE;
-    if (self->spelling == SPELT_IN_STRING) {
+    if (self->repeats) {
         start = build_character(build, self->ranges.items, self->ranges.count, self->labels[target]);
-        build->program.nodes.items[start].repeats = repeats;
+        build->program.nodes.items[start].repeats = self->repeats[source];
+        build->program.nodes.items[start].is_raw = self->spelling == SPELT_RAW;
         build->program.nodes.items[start].limit = self->length.high;
     } else {
         VEC_EACH (range, &self->ranges) {
@@ -298,7 +357,7 @@ static int32_t emit_edges(emission *self, const dfa_state *state, int32_t number
     for (size_t i = 0; i < state->edge_count; i++) {
         VEC_PUSH(&self->ranges, edges[i].characters);
         if (i + 1 == state->edge_count || edges[i + 1].target != edges[i].target) {
-            start = build_fork(self->build, start, emit_step(self, edges[i].target, takes_anything(state, number)));
+            start = build_fork(self->build, start, emit_step(self, number, edges[i].target));
             self->ranges.count = 0;
         }
     }
@@ -320,6 +379,7 @@ int32_t dfa_emit(builder *build, const dfa *self, interval length, dfa_spelling 
         labels[state] = build_label(build);
     }
     job.labels = labels;
+    job.repeats = spelling == SPELT_IN_ASCII ? NULL : dfa_plain_states(build, self, length.high == UNBOUNDED);
     int32_t leave = build_at_least(build, length.low, next);
     for (int32_t number = 0; (size_t)number < self->count && !build->error; number++) {
         const dfa_state *state = &self->states[number];

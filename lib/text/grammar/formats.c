@@ -25,7 +25,13 @@
 #define IPV4 OCTET "(\\." OCTET "){3}"
 #define GAP(before, after) "|" GROUPS(before) "::" GROUPS(after) "?"
 #define GAPS GAP("0", "0,5") GAP("1", "0,4") GAP("2", "0,3") GAP("3", "0,2") GAP("4", "0,1") GAP("5", "0")
-#define IPV6 "(" GROUPS("7") "|::" GROUPS("0,6") "?" GAPS "|" GROUPS("6") "::)"
+/* An IPv4 address may stand for the last two groups. */
+#define LEADING(times) "(" GROUP ":){" times "}"
+#define MIXED_GAP(before, after) "|" GROUPS(before) "::" LEADING(after)
+#define MIXED_GAPS                                                                                                     \
+    MIXED_GAP("0", "0,4") MIXED_GAP("1", "0,3") MIXED_GAP("2", "0,2") MIXED_GAP("3", "0,1") MIXED_GAP("4", "0")
+#define MIXED "(" LEADING("6") "|::" LEADING("0,5") MIXED_GAPS ")" IPV4
+#define IPV6 "(" GROUPS("7") "|::" GROUPS("0,6") "?" GAPS "|" GROUPS("6") "::|" MIXED ")"
 #define IPV4_INTERFACE IPV4 "(/(3[0-2]|[12]?\\d))?"
 #define IPV6_INTERFACE IPV6 "(/(12[0-8]|1[01]\\d|[1-9]?\\d))?"
 

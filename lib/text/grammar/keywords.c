@@ -1,10 +1,10 @@
 #include "lib/text/grammar/keywords.h"
 
-#include <ctype.h>
 #include <math.h>
-#include <string.h>
 
-enum { MAX_ALTERNATIVES = 1024, MAX_LOGIC_DEPTH = 64, KEYWORD_COST = 32 };
+#include "lib/text/grammar/regex.h"
+
+enum { KEYWORD_COST = 32 };
 
 enum {
     A_BOOL = 1 << JSON_BOOL,
@@ -38,30 +38,32 @@ static const struct {
     [KEYWORD_ADDITIONAL_ITEMS] = {"additionalItems", A_SCHEMA},
     [KEYWORD_MIN_ITEMS] = {"minItems", A_COUNT},
     [KEYWORD_MAX_ITEMS] = {"maxItems", A_COUNT},
+    [KEYWORD_UNIQUE_ITEMS] = {"uniqueItems", A_BOOL},
     [KEYWORD_PROPERTIES] = {"properties", AN_OBJECT},
+    [KEYWORD_PATTERN_PROPERTIES] = {"patternProperties", AN_OBJECT},
     [KEYWORD_REQUIRED] = {"required", AN_ARRAY},
     [KEYWORD_ADDITIONAL_PROPERTIES] = {"additionalProperties", A_SCHEMA},
     [KEYWORD_PROPERTY_NAMES] = {"propertyNames", A_SCHEMA},
     [KEYWORD_MIN_PROPERTIES] = {"minProperties", A_COUNT},
     [KEYWORD_MAX_PROPERTIES] = {"maxProperties", A_COUNT},
-    [KEYWORD_DISCRIMINATOR] = {"discriminator", ANY_VALUE},
     [KEYWORD_REF] = {"$ref", A_STRING},
     [KEYWORD_ALL_OF] = {"allOf", AN_ARRAY},
     [KEYWORD_ANY_OF] = {"anyOf", AN_ARRAY},
     [KEYWORD_ONE_OF] = {"oneOf", AN_ARRAY},
     [KEYWORD_NULLABLE] = {"nullable", ANY_VALUE},
+    [KEYWORD_DISCRIMINATOR] = {"discriminator", ANY_VALUE},
+    [KEYWORD_NOT] = {"not", A_SCHEMA},
+    [KEYWORD_CONTAINS] = {"contains", A_SCHEMA},
+    [KEYWORD_DEPENDENT_REQUIRED] = {"dependentRequired", AN_OBJECT},
+    [KEYWORD_IF] = {"if", A_SCHEMA},
+    [KEYWORD_THEN] = {"then", A_SCHEMA},
+    [KEYWORD_ELSE] = {"else", A_SCHEMA},
+    [KEYWORD_DEPENDENCIES] = {"dependencies", AN_OBJECT},
+    [KEYWORD_DEPENDENT_SCHEMAS] = {"dependentSchemas", AN_OBJECT},
 };
 
 /* Any other keyword is an annotation, as JSON Schema has it. */
 static const char *const UNENFORCED[] = {
-    "not",
-    "if",
-    "contains",
-    "uniqueItems",
-    "patternProperties",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
     "unevaluatedItems",
     "unevaluatedProperties",
     "$dynamicRef",
@@ -72,37 +74,23 @@ static const struct {
     const char *name;
     unsigned types;
 } TYPES[] = {
-    {"null", TYPE_NULL},       {"boolean", TYPE_BOOLEAN},
-    {"integer", TYPE_INTEGER}, {"number", TYPE_INTEGER | TYPE_FRACTION},
-    {"string", TYPE_STRING},   {"array", TYPE_ARRAY},
-    {"object", TYPE_OBJECT},
+    {"null", TYPE_NULL},     {"boolean", TYPE_BOOLEAN}, {"integer", TYPE_INTEGER}, {"number", TYPE_NUMBER},
+    {"string", TYPE_STRING}, {"array", TYPE_ARRAY},     {"object", TYPE_OBJECT},
 };
 
-/* An `$id` below the root, unless it is only a fragment, is a new root for the references under it. */
-static void find_nested_ids(schema_reader *self, const json *part, const json *id) {
-    if (part->type != JSON_ARRAY && part->type != JSON_OBJECT) {
-        return;
-    }
-    const json *own = part->type == JSON_OBJECT && part != self->root ? json_get(part, "$id") : NULL;
-    id = own && own->type == JSON_STRING && own->text.len > 0 && own->text.ptr[0] != '#' ? own : id;
-    JSON_EACH (item, part) {
-        if (id && part->type == JSON_OBJECT && str_is(item->key, "$ref")) {
-            map_put(&self->nested_ids, MAP_KEY(item), (void *)id);
-        }
-        find_nested_ids(self, item, id);
-    }
-}
-
-void schema_reader_open(schema_reader *self, const json *root) {
+void schema_reader_open(schema_reader *self, const json *root, bool is_loose) {
     self->root = root;
-    find_nested_ids(self, root, NULL);
+    self->is_loose = is_loose;
+    self->narrowed = NULL;
+    schema_find_resources(self);
 }
 
 void schema_reader_free(schema_reader *self) {
-    map_free(&self->nested_ids);
-    map_free(&self->intersections);
-    map_free(&self->automata);
-    map_free(&self->clauses);
+    map *all[] = {&self->clauses,   &self->automata, &self->refused, &self->complements, &self->intersections,
+                  &self->resources, &self->bases,    &self->drafts,  &self->negations};
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        map_free(all[i]);
+    }
 }
 
 void schema_blame(schema_reader *self, const json *part) {
@@ -154,61 +142,58 @@ static unsigned read_types(schema_reader *self, const json *value) {
     return types;
 }
 
-/* Takes "/name" from the front of a JSON pointer in a URI's fragment. */
-static void take_name(strbuf *name, str *pointer) {
-    size_t at = 1;
-    strbuf_truncate(name, 0);
-    for (; at < pointer->len && pointer->ptr[at] != '/'; at++) {
-        const char *here = pointer->ptr + at; /* terminated */
-        char byte = *here;
-        if (byte == '~' && (here[1] == '0' || here[1] == '1')) {
-            byte = pointer->ptr[++at] == '0' ? '~' : '/';
-        } else if (byte == '%' && isxdigit((uint8_t)here[1]) && isxdigit((uint8_t)here[2])) {
-            byte = (char)strtol((char[]){here[1], here[2], 0}, NULL, 16);
-            at += 2;
-        }
-        strbuf_add_char(name, byte);
+/* Drops an error in a loose schema, and returns whether it did. There must have been none before the part in hand. */
+static bool forgive(schema_reader *self) {
+    if (!self->is_loose || !self->build->error || !build_recover(self->build)) {
+        return false;
     }
-    *pointer = str_slice(*pointer, at, pointer->len);
+    self->at_fault = NULL;
+    return true;
 }
 
-static const json *child_of(builder *build, const json *parent, str name) {
-    if (parent->type == JSON_OBJECT) {
-        return build_spend(build, parent->count + name.len) ? json_member(parent, name) : NULL;
+const dfa *schema_matching(schema_reader *self, str pattern) {
+    if (!build_spend(self->build, pattern.len) || (self->is_loose && map_get(&self->refused, pattern))) {
+        return NULL;
     }
-    char *end;
-    size_t index = strtoul(name.ptr, &end, 10);
-    bool is_index = name.len > 0 && end == name.ptr + name.len;
-    return parent->type == JSON_ARRAY && is_index && index < parent->count ? &parent->items[index] : NULL;
+    const dfa *own = map_get(&self->automata, pattern);
+    if (!own && (own = regex_compile(self->build, pattern))) {
+        map_put(&self->automata, pattern, (void *)own);
+    }
+    if (forgive(self)) {
+        map_put(&self->refused, pattern, self);
+    }
+    return own;
 }
 
-static const json *resolve(schema_reader *self, const json *reference) {
-    if (!str_is(reference->text, "#") && !str_starts_with(reference->text, STR("#/"))) {
-        SCHEMA_FAIL(self, reference, STATUS_UNSUPPORTED, "a '$ref' must point into the same schema, as #/$defs/name");
-        return NULL;
+const dfa *schema_intersect(schema_reader *self, const dfa *one, const dfa *other) {
+    const dfa *pair[] = {one, other};
+    const dfa *both = map_get(&self->intersections, MAP_KEY(pair));
+    if (!both && (both = dfa_intersect(self->build, one, other))) {
+        map_put(&self->intersections, MAP_KEY(pair), (void *)both);
     }
-    const json *id = map_get(&self->nested_ids, MAP_KEY(reference));
-    if (id) {
-        SCHEMA_FAIL(self, id, STATUS_UNSUPPORTED, "an '$id' below the root cannot have a '$ref' under it");
-        return NULL;
+    return both;
+}
+
+/* The texts on which all dialects agree about a pattern. They differ over line ends, and over the shorthand classes
+ * beyond printable ASCII. */
+static const dfa *undisputed_texts(schema_reader *self, str pattern) {
+    bool has_shorthand = false;
+    for (size_t i = 0; i + 1 < pattern.len; i++) {
+        has_shorthand |= pattern.ptr[i] == '\\' && str_contains(STR("dDwWsS"), (str){&pattern.ptr[++i], 1});
     }
-    const json *target = self->root;
-    strbuf name = {0};
-    for (str pointer = str_slice(reference->text, 1, reference->text.len); pointer.len > 0 && target;) {
-        take_name(&name, &pointer);
-        target = child_of(self->build, target, strbuf_view(&name));
+    return schema_matching(self, has_shorthand ? STR("^[ -~]*$") : STR("^.*$"));
+}
+
+const dfa *schema_not_matching(schema_reader *self, str pattern) {
+    const dfa *matching = schema_matching(self, pattern), *others = map_get(&self->complements, MAP_KEY(matching));
+    if (!others && (others = dfa_complement(self->build, matching))) {
+        map_put(&self->complements, MAP_KEY(matching), (void *)others);
     }
-    strbuf_free(&name);
-    if (!target) {
-        SCHEMA_FAIL(self, reference, STATUS_INVALID, "the '$ref' %.*s points to nothing",
-                    STR_ARG(str_excerpt(reference->text, 80)));
-    }
-    return target;
+    return schema_intersect(self, others, undisputed_texts(self, pattern));
 }
 
 static void refuse_if_unenforced(schema_reader *self, const json *member) {
-    bool neutral = str_is(member->key, "uniqueItems") && json_is(member, JSON_BOOL) && !member->boolean;
-    for (size_t i = 0; i < COUNT_OF(UNENFORCED) && !neutral; i++) {
+    for (size_t i = 0; i < COUNT_OF(UNENFORCED); i++) {
         if (str_is(member->key, UNENFORCED[i])) {
             SCHEMA_FAIL(self, member, STATUS_UNSUPPORTED, "the keyword '%s' cannot be enforced", UNENFORCED[i]);
         }
@@ -227,18 +212,39 @@ static bool takes_everything(const json *schema) {
     return schema->type == JSON_BOOL ? schema->boolean : schema->type == JSON_OBJECT && schema->count == 0;
 }
 
+/* Checks what is inside a keyword, as far as a loose schema needs that done now. */
+static void read_inside(schema_reader *self, clause *into, keyword which, const json *member) {
+    if (which == KEYWORD_TYPE) {
+        unsigned types = read_types(self, member);
+        into->types = self->build->error ? TYPE_ANY : types;
+    } else if (which == KEYWORD_REF) {
+        into->target = schema_resolve(self, member);
+    }
+    for (size_t i = 0; which == KEYWORD_REQUIRED && i < member->count; i++) {
+        if (member->items[i].type != JSON_STRING) {
+            SCHEMA_FAIL(self, &member->items[i], STATUS_INVALID, "the name of a required property cannot be %s",
+                        json_type_name(member->items[i].type));
+        }
+    }
+    for (size_t i = 0; which == KEYWORD_PATTERN_PROPERTIES && i < member->count && !self->build->error; i++) {
+        if (!schema_matching(self, member->items[i].key)) {
+            build_fail(self->build, STATUS_UNSUPPORTED, "a pattern cannot be enforced");
+            self->build->error = status_context(self->build->error, "'patternProperties'");
+            schema_blame(self, &member->items[i]);
+        }
+    }
+}
+
 static void read_keyword(schema_reader *self, clause *into, const json *member) {
     keyword which = 0;
     while (which < KEYWORD_COUNT && !str_is(member->key, KEYWORDS[which].name)) {
         which++;
     }
-    if (member->type == JSON_NULL && which != KEYWORD_CONST) {
+    bool is_neutral = which == KEYWORD_UNIQUE_ITEMS && json_is(member, JSON_BOOL) && !member->boolean;
+    if (is_neutral || (member->type == JSON_NULL && which != KEYWORD_CONST)) {
         return;
     }
-    if (str_is(member->key, "not") && takes_everything(member)) {
-        into->types = 0;
-        into->constrains = true;
-    } else if (which == KEYWORD_COUNT) {
+    if (which == KEYWORD_COUNT) {
         refuse_if_unenforced(self, member);
     } else if (!(KEYWORDS[which].forms >> member->type & 1)) {
         SCHEMA_FAIL(self, member, STATUS_INVALID, "'%s' cannot be %s", KEYWORDS[which].name,
@@ -246,12 +252,43 @@ static void read_keyword(schema_reader *self, clause *into, const json *member) 
     } else if (!is_in_range(which, member)) {
         SCHEMA_FAIL(self, member, STATUS_INVALID, "'%s' cannot be %g", KEYWORDS[which].name, json_number(member));
     } else {
+        read_inside(self, into, which, member);
+    }
+    bool may_declare_keys = which == KEYWORD_PROPERTIES || which == KEYWORD_PATTERN_PROPERTIES ||
+                            which == KEYWORD_ADDITIONAL_PROPERTIES || (which >= KEYWORD_REF && which != KEYWORD_NOT);
+    bool is_lossy =
+        which >= KEYWORD_NOT && which < KEYWORD_COUNT && !(which == KEYWORD_NOT && takes_everything(member));
+    if (forgive(self) || (self->is_loose && is_lossy)) {
+        into->is_open |= may_declare_keys;
+        into->constrains |= may_declare_keys;
+    } else if (which < KEYWORD_COUNT && !self->build->error) {
         into->values[which] = member;
         into->constrains |= which < KEYWORD_REF;
     }
 }
 
-static const clause *clause_of(schema_reader *self, const json *schema) {
+static void read_keywords(schema_reader *self, clause *into, const json *schema) {
+    const json **values = into->values;
+    for (size_t i = 0; i < schema->count && build_spend(self->build, KEYWORD_COST); i++) {
+        read_keyword(self, into, &schema->items[i]);
+    }
+    if (values[KEYWORD_NOT] && takes_everything(values[KEYWORD_NOT])) {
+        values[KEYWORD_NOT] = NULL;
+        into->types = 0;
+        into->constrains = true;
+    }
+    /* Without its patterns, there is no telling which properties are additional. */
+    if (!values[KEYWORD_PATTERN_PROPERTIES] && json_get(schema, "patternProperties")) {
+        values[KEYWORD_ADDITIONAL_PROPERTIES] = NULL;
+    }
+    const json *least = json_get(schema, "minContains"), *most = json_get(schema, "maxContains");
+    const json *count = most ? most : json_is_number(least) && json_number(least) == 1 ? NULL : least;
+    if (values[KEYWORD_CONTAINS] && count) {
+        SCHEMA_FAIL(self, count, STATUS_UNSUPPORTED, "the keyword '%.*s' cannot be enforced", STR_ARG(count->key));
+    }
+}
+
+const clause *schema_clause(schema_reader *self, const json *schema) {
     clause *found = map_get(&self->clauses, MAP_KEY(schema));
     if (found) {
         return found;
@@ -262,18 +299,62 @@ static const clause *clause_of(schema_reader *self, const json *schema) {
     if (schema->type == JSON_BOOL) {
         found->constrains = !schema->boolean;
         found->types = schema->boolean ? TYPE_ANY : 0;
-        return found;
-    }
-    if (schema->type != JSON_OBJECT) {
+    } else if (schema->type == JSON_OBJECT) {
+        read_keywords(self, found, schema);
+    } else if (!self->is_loose) {
         SCHEMA_FAIL(self, schema, STATUS_INVALID, "a schema cannot be %s", json_type_name(schema->type));
-        return found;
     }
-    for (size_t i = 0; i < schema->count && build_spend(self->build, KEYWORD_COST); i++) {
-        read_keyword(self, found, &schema->items[i]);
-    }
-    found->types &= found->values[KEYWORD_TYPE] ? read_types(self, found->values[KEYWORD_TYPE]) : TYPE_ANY;
-    found->target = found->values[KEYWORD_REF] ? resolve(self, found->values[KEYWORD_REF]) : NULL;
     return found;
+}
+
+const json *values_member(builder *build, const json *object, str name) {
+    return object && build_spend(build, object->count + name.len) ? json_member(object, name) : NULL;
+}
+
+void clause_key_schemas(schema_reader *self, const clause *rules, str name, bool doubtful_too, schema_vec *out) {
+    const json *declared = values_member(self->build, rules->values[KEYWORD_PROPERTIES], name);
+    const json *patterns = rules->values[KEYWORD_PATTERN_PROPERTIES];
+    const json *other = declared ? declared : rules->values[KEYWORD_ADDITIONAL_PROPERTIES];
+    for (size_t i = 0; patterns && i < patterns->count && !self->build->error; i++) {
+        str pattern = patterns->items[i].key;
+        bool matches = dfa_accepts(self->build, schema_matching(self, pattern), name);
+        bool is_doubtful = !matches && !dfa_accepts(self->build, undisputed_texts(self, pattern), name);
+        if (matches || (is_doubtful && doubtful_too)) {
+            VEC_PUSH(out, &patterns->items[i]);
+        }
+        other = matches || (is_doubtful && !doubtful_too) ? declared : other;
+    }
+    if (other) {
+        VEC_PUSH(out, other);
+    }
+    if (build_spend(self->build, 4) && rules->key.schema && str_equal(rules->key.name, name)) {
+        VEC_PUSH(out, rules->key.schema);
+    }
+}
+
+/* Draft 7 writes a tuple as `items` and `additionalItems`. */
+const json *clause_tuple(const clause *rules) {
+    const json *items = rules->values[KEYWORD_ITEMS];
+    return json_is(items, JSON_ARRAY) ? items : rules->values[KEYWORD_PREFIX_ITEMS];
+}
+
+const json *clause_item_schema(const clause *rules, size_t index) {
+    const json *tuple = clause_tuple(rules), *rest = rules->values[KEYWORD_ITEMS];
+    rest = json_is(rest, JSON_ARRAY) ? rules->values[KEYWORD_ADDITIONAL_ITEMS] : rest;
+    return tuple && index < tuple->count ? &tuple->items[index] : rest;
+}
+
+bool clauses_take_other_keys(const clause_list *clauses) {
+    bool declares = false, invites = false;
+    CLAUSE_EACH(item, clauses) {
+        const json *const *values = item->first->values, *other = values[KEYWORD_ADDITIONAL_PROPERTIES];
+        if (json_is(other, JSON_BOOL) && !other->boolean) {
+            return false;
+        }
+        declares |= values[KEYWORD_PROPERTIES] || values[KEYWORD_PATTERN_PROPERTIES];
+        invites |= other || item->first->is_open;
+    }
+    return invites || !declares;
 }
 
 unsigned clauses_types(const clause_list *clauses) {
@@ -323,192 +404,25 @@ bool values_equal(builder *build, const json *one, const json *other) {
     bool equal = one->count == other->count;
     for (size_t i = 0; equal && i < one->count; i++) {
         const json *item = &one->items[i];
-        equal =
-            values_equal(build, item, one->type == JSON_ARRAY ? &other->items[i] : child_of(build, other, item->key));
+        equal = values_equal(build, item,
+                             one->type == JSON_ARRAY ? &other->items[i] : values_member(build, other, item->key));
     }
     return equal;
 }
 
-static bool build_pays_for(builder *build, const clause_list *clauses) {
-    CLAUSE_EACH(item, clauses) {
-        build_spend(build, 2);
-    }
-    return !build->error;
+unsigned values_type(const json *value) {
+    static const unsigned BY_FORM[] = {
+        [JSON_NULL] = TYPE_NULL,     [JSON_BOOL] = TYPE_BOOLEAN,  [JSON_INTEGER] = TYPE_INTEGER,
+        [JSON_REAL] = TYPE_FRACTION, [JSON_STRING] = TYPE_STRING, [JSON_ARRAY] = TYPE_ARRAY,
+        [JSON_OBJECT] = TYPE_OBJECT,
+    };
+    return value->type == JSON_REAL && value->real == floor(value->real) ? TYPE_INTEGER : BY_FORM[value->type];
 }
 
-static bool lists_apart(builder *build, const clause_list *one, const clause_list *other) {
-    json ours, theirs;
-    if (!build_pays_for(build, one) || !build_pays_for(build, other) || !(clauses_types(one) & clauses_types(other))) {
-        return true;
+bool values_listed_in(builder *build, const json *list, const json *value) {
+    bool listed = (uintptr_t)value - (uintptr_t)list->items < list->count * sizeof *value;
+    for (size_t i = 0; !listed && i < list->count && !build->error; i++) {
+        listed = values_equal(build, &list->items[i], value);
     }
-    if (!clauses_listing(&ours, one) || !clauses_listing(&theirs, other)) {
-        return false;
-    }
-    for (size_t pair = 0; pair < ours.count * theirs.count && !build->error; pair++) {
-        if (values_equal(build, &ours.items[pair / theirs.count], &theirs.items[pair % theirs.count])) {
-            return false;
-        }
-    }
-    return true;
-}
-
-static alternative_vec property_alternatives(schema_reader *self, const clause_list *clauses, str name) {
-    schema_vec schemas = {0};
-    CLAUSE_EACH(item, clauses) {
-        const json *properties = item->first->values[KEYWORD_PROPERTIES];
-        const json *schema = properties ? child_of(self->build, properties, name) : NULL;
-        if (schema) {
-            VEC_PUSH(&schemas, schema);
-        }
-    }
-    /* A `oneOf` in the property may lead back here. As an `anyOf` it takes no fewer values, so what is apart then is
-     * apart. It is checked when the property itself is compiled. */
-    self->comparing = true;
-    alternative_vec found = schema_alternatives(self, schemas.items, schemas.count);
-    self->comparing = false;
-    VEC_FREE(&schemas);
-    return found;
-}
-
-static bool property_tells_apart(schema_reader *self, const clause_list *one, const clause_list *other,
-                                 const json *name) {
-    if (!json_is(name, JSON_STRING) || !build_pays_for(self->build, one) || !build_pays_for(self->build, other)) {
-        return false;
-    }
-    alternative_vec ours = property_alternatives(self, one, name->text);
-    alternative_vec theirs = property_alternatives(self, other, name->text);
-    bool apart = true;
-    for (size_t pair = 0; apart && pair < ours.count * theirs.count && build_spend(self->build, 2); pair++) {
-        apart = lists_apart(self->build, ours.items[pair / theirs.count], theirs.items[pair % theirs.count]);
-    }
-    VEC_FREE(&theirs);
-    VEC_FREE(&ours);
-    return apart;
-}
-
-/* Whether no value that is written for `one` can also satisfy `other`. It may fail to see that. */
-static bool excludes(schema_reader *self, const clause_list *one, const clause_list *other) {
-    bool apart = lists_apart(self->build, one, other);
-    if (apart || (clauses_types(one) & clauses_types(other)) != TYPE_OBJECT) {
-        return apart;
-    }
-    CLAUSE_EACH(item, one) {
-        const json *const *values = item->first->values;
-        apart =
-            apart || property_tells_apart(self, one, other, json_get(values[KEYWORD_DISCRIMINATOR], "propertyName"));
-        for (size_t i = 0; !apart && values[KEYWORD_REQUIRED] && i < values[KEYWORD_REQUIRED]->count; i++) {
-            apart = build_spend(self->build, 2) &&
-                    property_tells_apart(self, one, other, &values[KEYWORD_REQUIRED]->items[i]);
-        }
-    }
-    return apart;
-}
-
-static void require_apart(schema_reader *self, const json *branches, const alternative_vec *earlier,
-                          const alternative_vec *added) {
-    for (size_t pair = 0; pair < earlier->count * added->count && build_spend(self->build, 2); pair++) {
-        const clause_list *one = earlier->items[pair / added->count], *other = added->items[pair % added->count];
-        if (!excludes(self, one, other) || !excludes(self, other, one)) {
-            SCHEMA_FAIL(self, branches, STATUS_UNSUPPORTED,
-                        "'oneOf' cannot be enforced unless types, constants or a required property's constants tell "
-                        "its branches apart; 'anyOf' can");
-        }
-    }
-}
-
-static void add_alternatives(schema_reader *self, alternative_vec *all, const alternative_vec *added,
-                             const json *cause) {
-    VEC_APPEND(all, added->items, added->count);
-    if (all->count > MAX_ALTERNATIVES) {
-        SCHEMA_FAIL(self, cause, STATUS_LIMIT, "one value has more than %d alternatives", MAX_ALTERNATIVES);
-    }
-}
-
-static void narrow(schema_reader *self, alternative_vec *alternatives, const json *schema);
-
-static void branch_out(schema_reader *self, alternative_vec *alternatives, const json *branches, bool exclusive) {
-    alternative_vec all = {0}, own = {0};
-    for (size_t i = 0; i < branches->count && build_spend(self->build, alternatives->count + 1); i++) {
-        own.count = 0;
-        VEC_APPEND(&own, alternatives->items, alternatives->count);
-        narrow(self, &own, &branches->items[i]);
-        if (exclusive) {
-            require_apart(self, branches, &all, &own);
-        }
-        add_alternatives(self, &all, &own, branches);
-    }
-    VEC_FREE(&own);
-    VEC_FREE(alternatives);
-    *alternatives = all;
-}
-
-static void add_clause(builder *build, alternative_vec *alternatives, const clause *added) {
-    size_t kept = 0;
-    for (size_t i = 0; i < alternatives->count && build_pays_for(build, alternatives->items[i]); i++) {
-        const clause_list *clauses = alternatives->items[i];
-        bool held = false;
-        CLAUSE_EACH(item, clauses) {
-            held |= item->first == added;
-        }
-        if (!held) {
-            clause_list *longer = build_alloc(build, 1, sizeof *longer);
-            *longer = (clause_list){added, clauses};
-            clauses = longer;
-        }
-        alternatives->items[kept] = clauses;
-        kept += clauses_types(clauses) != 0;
-    }
-    alternatives->count = kept;
-}
-
-/* Those of the alternatives that a `nullable` lets pass as null. The caller frees them. */
-static alternative_vec null_alternatives(builder *build, const alternative_vec *alternatives, const json *nullable) {
-    static const clause ONLY_NULL = {.types = TYPE_NULL, .constrains = true};
-    alternative_vec nulls = {0};
-    if (nullable && nullable->type == JSON_BOOL && nullable->boolean) {
-        VEC_APPEND(&nulls, alternatives->items, alternatives->count);
-        add_clause(build, &nulls, &ONLY_NULL);
-    }
-    return nulls;
-}
-
-static void narrow(schema_reader *self, alternative_vec *alternatives, const json *schema) {
-    if (self->depth == MAX_LOGIC_DEPTH) {
-        SCHEMA_FAIL(self, schema, STATUS_LIMIT,
-                    "'$ref', 'allOf', 'anyOf' and 'oneOf' go in a circle, or more than %d deep", MAX_LOGIC_DEPTH);
-    }
-    if (!build_spend(self->build, KEYWORD_COST)) {
-        return;
-    }
-    const clause *own = clause_of(self, schema);
-    const json *all = own->values[KEYWORD_ALL_OF];
-    alternative_vec nulls = null_alternatives(self->build, alternatives, own->values[KEYWORD_NULLABLE]);
-    self->depth++;
-    if (own->constrains) {
-        add_clause(self->build, alternatives, own);
-    }
-    if (own->target) {
-        narrow(self, alternatives, own->target);
-    }
-    for (size_t i = 0; all && i < all->count && !self->build->error; i++) {
-        narrow(self, alternatives, &all->items[i]);
-    }
-    for (keyword which = KEYWORD_ANY_OF; which <= KEYWORD_ONE_OF; which++) {
-        if (own->values[which]) {
-            branch_out(self, alternatives, own->values[which], which == KEYWORD_ONE_OF && !self->comparing);
-        }
-    }
-    self->depth--;
-    add_alternatives(self, alternatives, &nulls, schema);
-    VEC_FREE(&nulls);
-}
-
-alternative_vec schema_alternatives(schema_reader *self, const json *const *schemas, size_t count) {
-    alternative_vec alternatives = {0};
-    VEC_PUSH(&alternatives, NULL);
-    for (size_t i = 0; i < count; i++) {
-        narrow(self, &alternatives, schemas[i]);
-    }
-    alternatives.count = build_spend(self->build, KEYWORD_COST) ? alternatives.count : 0;
-    return alternatives;
+    return listed;
 }

@@ -27,7 +27,7 @@ static int compare_entries(const void *left, const void *right) {
 static size_t plain_characters(str text) {
     size_t count = 0;
     for (size_t i = 0; i < text.len; i++) {
-        if ((uint8_t)text.ptr[i] < ' ' || text.ptr[i] == '"' || text.ptr[i] == '\\') {
+        if (!lexicon_is_plain((uint8_t)text.ptr[i])) {
             return 0;
         }
         count += !utf8_is_continuation(text.ptr[i]);

@@ -1,13 +1,19 @@
 /* A vocabulary, arranged for finding the tokens that a grammar allows. It is its caller's, does not change, and any
  * thread may read it.
  *
- * Most tokens are plain: a few whole characters that a JSON string takes as they are. Inside a free string they need no
- * look, so they have masks that are made once, and the others have a trie of their own. */
+ * Most tokens are plain: a few whole characters that a JSON string takes as they are, and no `>`, with which markers
+ * end. Inside a free string or free text they need no look, so they have masks that are made once, and the others have
+ * a trie of their own. */
 #pragma once
 
 #include "lib/text/tokenizer.h"
 
 enum { LEXICON_PLAIN_CHARACTERS = 24 };
+
+/* For a character, or a byte of one. */
+static inline bool lexicon_is_plain(int32_t character) {
+    return character >= ' ' && character != '"' && character != '\\' && character != '>';
+}
 
 /* In depth-first order. Tokens with the same bytes are siblings. */
 typedef struct {

@@ -95,10 +95,10 @@ static int32_t after_token(matcher *self, int32_t from, int32_t token) {
     if (token < 0 || token >= self->tokens->size) {
         return STATE_DEAD;
     }
-    if (mask_has(self->tokens->special, token) || is_named(self, token)) {
-        return states_after_token(&self->states, from, token);
-    }
     str text = lexicon_text(self->tokens, token);
+    if (mask_has(self->tokens->special, token) || is_named(self, token)) {
+        return states_after_token(&self->states, from, token, text);
+    }
     for (size_t i = 0; i < text.len && from > STATE_DEAD; i++) {
         from = states_next(&self->states, from, (uint8_t)text.ptr[i]);
     }
@@ -125,6 +125,7 @@ static int32_t plain_room(const matcher *self, const state *at) {
         if (node->repeats && one->spelt == SPELLING_START) {
             /* The next character is counted already. */
             room = MAX_OF(room, MIN_OF(node->limit - one->count, LEXICON_PLAIN_CHARACTERS - 1) + 1);
+            others |= node->is_raw; /* what follows raw text may be plain too */
         } else {
             others |= node->kind != NODE_BYTES || node->first != '"' || node->last != '"';
         }
@@ -155,33 +156,34 @@ static bool walk(matcher *self, uint32_t *mask, const trie *tokens, int32_t from
     return true;
 }
 
-static void set_named(const matcher *self, uint32_t *mask, void (*change)(uint32_t *, int32_t)) {
-    VEC_EACH (token, &self->program.named_tokens) {
-        if (*token < self->tokens->size) {
-            change(mask, *token);
-        }
+/* Sets the tokens that are special or named, and the word after the mask. False if the effort runs out. */
+static bool add_tokens_that_are_not_text(matcher *self, uint32_t *mask, const state *at) {
+    const lexicon *tokens = self->tokens;
+    bool takes_others = false, is_free = false;
+    const int32_vec *named = &self->program.named_tokens;
+    for (size_t i = 0; i < named->count && named->items[i] < tokens->size; i++) {
+        mask_remove(mask, named->items[i]);
     }
-}
-
-/* Returns whether the reply may end here. */
-static bool add_tokens_that_are_not_text(const matcher *self, uint32_t *mask, const state *at) {
-    bool may_end = false, takes_others = false;
-    set_named(self, mask, mask_remove);
     for (int32_t i = 0; i < at->count; i++) {
         const grammar_node *node = &self->program.nodes.items[at->readings[i].node];
-        may_end |= node->kind == NODE_END;
+        mask[tokens->mask_words] |= node->kind == NODE_END;
+        is_free |= node->kind == NODE_FREE;
         takes_others |= node->kind == NODE_TOKEN && node->first == OTHER_TOKENS;
-        if (node->kind == NODE_TOKEN && node->first >= 0 && node->first < self->tokens->size) {
+        if (node->kind == NODE_TOKEN && node->first >= 0 && node->first < tokens->size) {
             mask_add(mask, node->first);
         }
     }
-    if (takes_others) {
-        set_named(self, mask, mask_add);
-        for (size_t word = 0; word < self->tokens->mask_words; word++) {
-            mask[word] |= self->tokens->special[word];
-        }
+    for (size_t word = 0; (takes_others || is_free) && word < tokens->mask_words; word++) {
+        mask[word] |= tokens->special[word];
     }
-    return may_end;
+    for (size_t i = 0; (takes_others || is_free) && i < named->count && named->items[i] < tokens->size; i++) {
+        int32_t next = after_token(self, at->number, named->items[i]);
+        if (next == STATE_UNKNOWN) {
+            return false;
+        }
+        (next == STATE_DEAD ? mask_remove : mask_add)(mask, named->items[i]);
+    }
+    return true;
 }
 
 /* One more word after the mask says whether the reply may end. */
@@ -195,11 +197,11 @@ static bool find_mask(matcher *self, state *at) {
     int32_t room = plain_room(self, at);
     uint32_t *mask = mem_alloc(words + 1, sizeof *mask);
     memcpy(mask, tokens->plain + MAX_OF(room, 0) * words, words * sizeof *mask);
-    if (!walk(self, mask, room < 0 ? &tokens->all : &tokens->not_plain, at->number)) {
+    if (!walk(self, mask, room < 0 ? &tokens->all : &tokens->not_plain, at->number) ||
+        !add_tokens_that_are_not_text(self, mask, at)) {
         free(mask);
         return false;
     }
-    mask[words] = add_tokens_that_are_not_text(self, mask, at);
     at->mask = mask;
     self->states.bytes += words * sizeof *mask;
     return true;

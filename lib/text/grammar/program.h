@@ -1,5 +1,6 @@
-/* A compiled grammar: a graph of nodes that read bytes, and that may call one another. A reading is at a node with one
- * counter, and every reading that gets anywhere can also get to the end, so a reply never runs into a corner.
+/* A compiled grammar: a graph of nodes that read bytes, and that may call one another. A reading is at a node, with one
+ * counter and a set of marks, such as the keys that an object has had. Every reading that gets anywhere can also get to
+ * the end, so a reply never runs into a corner.
  *
  * A program is its caller's. It does not change once compiled, and any thread may read it. */
 #pragma once
@@ -19,18 +20,25 @@ typedef enum {
     NODE_BYTES,     /* one from `first` to `last` */
     NODE_CHARACTER, /* in any spelling that a JSON string allows, from the ranges `first` to `last` */
     NODE_TOKEN,     /* the token `first` */
+    NODE_FREE,      /* free text's tokens that are not text, but for those in the ranges `first` to `last` */
     NODE_END,       /* the end of the reply */
     /* These do not. */
     NODE_FORK,     /* goes on to both `next` and `first` */
-    NODE_CALL,     /* to `first`, with a new counter; that reads a byte before it calls or returns */
+    NODE_CALL,     /* to `first`, with a new counter and no marks; that reads before it returns or recurses */
     NODE_RETURN,   /* to the caller's `next` */
     NODE_COUNT,    /* adds one, if the count can then still end within the bounds `first`; see `remainders` */
     NODE_AT_LEAST, /* passes if the count is at least `first` */
+    NODE_MARK,     /* sets the mark `first` */
+    NODE_MARKED,   /* passes if that is set */
+    NODE_UNMARKED, /* passes if it is not */
+    NODE_NEEDS,    /* passes, but is dead if `first` is: for what counts and marks force a reading to go through */
 } node_kind;
 
 typedef struct {
     uint8_t kind;
-    bool repeats; /* a NODE_CHARACTER that takes any character, again and again up to the count `limit` */
+    bool repeats; /* from this NODE_CHARACTER or NODE_FREE on, any plain characters may follow, up to the count `limit`
+                   */
+    bool is_raw;  /* a NODE_CHARACTER that is only UTF-8, where quotes, backslashes and controls are themselves */
     int32_t next, first;
     union {
         int32_t last;
@@ -52,7 +60,7 @@ typedef struct {
     interval_vec bounds;
     /* A row has, for each count up to the least, the fewest further counts to an end at or past the least. */
     int32_vec remainders;
-    int32_vec named_tokens; /* in rising order */
+    int32_vec named_tokens; /* in rising order, each once */
     int32_t start;
 } grammar_program;
 

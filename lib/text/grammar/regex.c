@@ -231,12 +231,24 @@ static const dfa *compile_tree(builder *build, const regex *tree) {
     return found;
 }
 
-const dfa *regex_compile(builder *build, str pattern) {
-    parsed_pattern parsed = regex_parse(build, pattern);
+static const dfa *compile_parsed(builder *build, parsed_pattern parsed) {
     const dfa *all = compile_tree(build, parsed.tree);
     for (const lookahead *ahead = parsed.last_lookahead; ahead && !build->error; ahead = ahead->previous) {
         const dfa *own = compile_tree(build, ahead->tree);
         all = dfa_intersect(build, all, ahead->negative ? dfa_complement(build, own) : own);
     }
     return build->error ? NULL : all;
+}
+
+const dfa *regex_compile(builder *build, str pattern) {
+    return compile_parsed(build, regex_parse(build, pattern));
+}
+
+const dfa *regex_compile_whole(builder *build, str pattern) {
+    parsed_pattern parsed = regex_parse(build, pattern);
+    regex start = {.kind = REGEX_START};
+    regex inner = {.kind = REGEX_SEQUENCE, .last_part = parsed.tree, .previous = &start};
+    regex end = {.kind = REGEX_END, .previous = &inner};
+    regex whole = {.kind = REGEX_SEQUENCE, .last_part = &end};
+    return compile_parsed(build, (parsed_pattern){&whole, parsed.last_lookahead});
 }

@@ -10,60 +10,45 @@ enum { WRITE_COST = 256 };
 
 static void blame_keyword(value_compiler *self, const json *member) {
     builder *build = self->build;
-    if (build->error) {
+    if (build->error && !self->reader.at_fault) {
         build->error = status_context(build->error, "'%.*s'", STR_ARG(member->key));
         schema_blame(&self->reader, member);
     }
 }
 
-/* The same two give the same one, since a string's nodes are shared by its automaton's address. */
-static const dfa *intersection(value_compiler *self, const dfa *one, const dfa *other) {
-    const dfa *pair[] = {one, other};
-    const dfa *both = map_get(&self->reader.intersections, MAP_KEY(pair));
-    if (!both && (both = dfa_intersect(self->build, one, other))) {
-        map_put(&self->reader.intersections, MAP_KEY(pair), (void *)both);
-    }
-    return both;
-}
-
-static const dfa *narrow_by_pattern(value_compiler *self, const dfa *so_far, const json *member, str pattern) {
-    if (!build_spend(self->build, pattern.len)) {
-        return NULL;
-    }
-    const dfa *own = map_get(&self->reader.automata, pattern);
-    if (!own && (own = regex_compile(self->build, pattern))) {
-        map_put(&self->reader.automata, pattern, (void *)own);
-    }
-    so_far = intersection(self, so_far, own);
+static const dfa *narrow_by(value_compiler *self, const dfa *so_far, const json *member, const dfa *own) {
+    so_far = schema_intersect(&self->reader, so_far, own);
     blame_keyword(self, member);
     return so_far;
 }
 
-static const dfa *string_automaton(value_compiler *self, const clause_list *clauses) {
+static const dfa *patterns_automaton(value_compiler *self, const clause_list *clauses) {
+    schema_reader *reader = &self->reader;
     const dfa *all = NULL;
-    CLAUSE_EACH(item, clauses) {
+    for (const clause_list *item = clauses; item && !self->build->error; item = item->rest) {
         const json *pattern = item->first->values[KEYWORD_PATTERN], *format = item->first->values[KEYWORD_FORMAT];
+        const json *unmatched = item->first->unmatched;
         const char *formatted = format ? regex_of_format(format->text) : NULL;
-        all = pattern ? narrow_by_pattern(self, all, pattern, pattern->text) : all;
-        all = formatted ? narrow_by_pattern(self, all, format, str_of(formatted)) : all;
+        all = pattern ? narrow_by(self, all, pattern, schema_matching(reader, pattern->text)) : all;
+        all = formatted ? narrow_by(self, all, format, schema_matching(reader, str_of(formatted))) : all;
+        all = unmatched ? narrow_by(self, all, unmatched, schema_not_matching(reader, unmatched->text)) : all;
     }
     return all;
 }
 
-int32_t values_string(value_compiler *self, const clause_list *clauses, const str *excluded, size_t count) {
-    builder *build = self->build;
-    struct {
-        const dfa *texts;
-        interval length;
-    } rule = {string_automaton(self, clauses), clauses_bounds(clauses, KEYWORD_MIN_LENGTH)};
-    rule.texts = dfa_intersect(build, rule.texts, dfa_excluding(build, excluded, count));
-    int32_t start = memo_get(build, &self->strings, MAP_KEY(rule));
-    if (start < 0) {
-        int32_t close = build_text(build, STR("\""), self->leave);
-        start = build_text(build, STR("\""), dfa_emit(build, rule.texts, rule.length, SPELT_IN_STRING, close));
-        memo_put(build, &self->strings, MAP_KEY(rule), start);
+const dfa *values_string_automaton(value_compiler *self, const clause_list *clauses) {
+    VEC(str) excluded = {0};
+    CLAUSE_EACH(item, clauses) {
+        const json *unlisted = item->first->unlisted;
+        for (size_t i = 0; unlisted && i < unlisted->count && build_spend(self->build, sizeof(str)); i++) {
+            if (unlisted->items[i].type == JSON_STRING) {
+                VEC_PUSH(&excluded, unlisted->items[i].text);
+            }
+        }
     }
-    return start;
+    const dfa *rest = dfa_excluding(self->build, excluded.items, excluded.count);
+    VEC_FREE(&excluded);
+    return dfa_intersect(self->build, patterns_automaton(self, clauses), rest);
 }
 
 /* In draft 4 an exclusive bound is a flag beside the plain one. */
@@ -109,20 +94,26 @@ int32_t values_number(value_compiler *self, const clause_list *clauses, bool who
     return start;
 }
 
-/* Printable ASCII is never escaped needlessly, which would only make a name longer. */
-int32_t values_quoted(value_compiler *self, str text, int32_t next) {
-    builder *build = self->build;
-    next = build_text(build, STR("\""), next);
-    for (size_t offset = text.len; offset > 0 && next != NOWHERE;) {
-        int32_t character = utf8_previous(text, &offset);
-        bool bare = character >= ' ' && character <= '~' && character != '"' && character != '\\';
-        next = bare ? build_bytes(build, (uint8_t)character, (uint8_t)character, next)
-                    : build_character(build, &(interval){character, character}, 1, next);
+/* 2 and 2.0 are one number. But to draft 4, and to strict parsers, the second is no `integer`. */
+static int32_t literal_number(builder *build, const json *value, bool only_whole, int32_t next) {
+    static const double LIMIT = 0x1p63;
+    strbuf text = {0};
+    if (value->type == JSON_REAL && values_type(value) == TYPE_INTEGER && fabs(value->real) < LIMIT) {
+        json_write(&text, &(json){.type = JSON_INTEGER, .integer = (int64_t)value->real});
+    } else {
+        json_write(&text, value);
     }
-    return build_text(build, STR("\""), next);
+    /* With a fraction it is read as a double, which must still be the same number. */
+    bool is_digits = !str_contains(strbuf_view(&text), STR(".")) && !str_contains(strbuf_view(&text), STR("e"));
+    if (!only_whole && is_digits && (value->type == JSON_REAL || fabs(json_number(value)) < 0x1p53)) {
+        next = build_fork(build, next, build_text(build, STR(".0"), next));
+    }
+    next = build_text(build, strbuf_view(&text), next);
+    strbuf_free(&text);
+    return next;
 }
 
-static int32_t literal(value_compiler *self, const json *value, int32_t next) {
+static int32_t literal(value_compiler *self, const json *value, bool only_whole, int32_t next) {
     builder *build = self->build;
     if (next == NOWHERE || !build_spend(build, json_is(value, JSON_REAL) ? WRITE_COST : 1)) {
         return NOWHERE;
@@ -131,65 +122,45 @@ static int32_t literal(value_compiler *self, const json *value, int32_t next) {
         return values_quoted(self, value->text, next);
     }
     if (value->type != JSON_ARRAY && value->type != JSON_OBJECT) {
-        strbuf text = {0};
-        json_write(&text, value);
-        next = build_text(build, strbuf_view(&text), next);
-        strbuf_free(&text);
-        return next;
+        return json_is_number(value) ? literal_number(build, value, only_whole, next)
+                                     : values_constant(self, value, next);
     }
     bool is_object = value->type == JSON_OBJECT;
+    unsigned role = self->role;
+    self->role = 0; /* what is inside is a plain value */
     next = values_space(self, build_text(build, is_object ? STR("}") : STR("]"), next));
     for (size_t i = value->count; i-- > 0;) {
-        next = literal(self, &value->items[i], next);
-        next = is_object ? values_quoted(self, value->items[i].key, values_colon(self, next)) : next;
+        next = literal(self, &value->items[i], false, next);
+        next = is_object ? values_key(self, value->items[i].key, values_colon(self, next)) : next;
         next = i > 0 ? values_comma(self, next) : values_space(self, next);
     }
+    self->role = role;
     return build_text(build, is_object ? STR("{") : STR("["), next);
 }
 
-static unsigned type_of(const json *value) {
-    static const unsigned TYPES[] = {
-        [JSON_NULL] = TYPE_NULL,     [JSON_BOOL] = TYPE_BOOLEAN,  [JSON_INTEGER] = TYPE_INTEGER,
-        [JSON_REAL] = TYPE_FRACTION, [JSON_STRING] = TYPE_STRING, [JSON_ARRAY] = TYPE_ARRAY,
-        [JSON_OBJECT] = TYPE_OBJECT,
-    };
-    return value->type == JSON_REAL && value->real == floor(value->real) ? TYPE_INTEGER : TYPES[value->type];
+int32_t values_literal(value_compiler *self, const clause_list *clauses, const json *value, int32_t next) {
+    return literal(self, value, !(clauses_types(clauses) & TYPE_FRACTION), next);
 }
 
-static bool is_listed(builder *build, const json *list, const json *value) {
-    bool listed = (uintptr_t)value - (uintptr_t)list->items < list->count * sizeof *value;
-    for (size_t i = 0; !listed && i < list->count && !build->error; i++) {
-        listed = values_equal(build, &list->items[i], value);
-    }
-    return listed;
-}
-
-static bool clause_admits(value_compiler *self, const clause *rules, const json *value) {
+static bool clause_admits(builder *build, const clause *rules, const json *value) {
     const json *only = rules->values[KEYWORD_CONST], *several = rules->values[KEYWORD_ENUM];
-    if (!build_spend(self->build, 8) || !(rules->types & type_of(value))) {
-        return false;
-    }
-    bool is_container = value->type == JSON_ARRAY || value->type == JSON_OBJECT;
-    for (keyword which = KEYWORD_ITEMS; is_container && which < KEYWORD_REF; which++) {
-        const json *member = rules->values[which];
-        if (member) {
-            SCHEMA_FAIL(&self->reader, member, STATUS_UNSUPPORTED,
-                        "'%.*s' cannot be enforced on the arrays or objects of an 'enum' or 'const'",
-                        STR_ARG(member->key));
-        }
-    }
-    return (!only || values_equal(self->build, only, value)) && (!several || is_listed(self->build, several, value));
+    return build_spend(build, 8) && rules->types & values_type(value) && (!only || values_equal(build, only, value)) &&
+           (!several || values_listed_in(build, several, value)) &&
+           (!rules->unlisted || !values_listed_in(build, rules->unlisted, value));
 }
 
 bool values_admit(value_compiler *self, const clause_list *clauses, const json *value) {
     CLAUSE_EACH(item, clauses) {
-        if (!clause_admits(self, item->first, value)) {
+        if (!clause_admits(self->build, item->first, value)) {
             return false;
         }
     }
     if (json_is_number(value)) {
         number_rule rule = read_number_rule(self, clauses, false);
         return number_obeys(self->build, &rule, value);
+    }
+    if (value->type == JSON_ARRAY || value->type == JSON_OBJECT) {
+        return (value->type == JSON_ARRAY ? values_admit_array : values_admit_object)(self, clauses, value);
     }
     if (value->type != JSON_STRING) {
         return true;
@@ -200,14 +171,29 @@ bool values_admit(value_compiler *self, const clause_list *clauses, const json *
         characters += !utf8_is_continuation(value->text.ptr[i]);
     }
     return characters >= length.low && characters <= length.high &&
-           dfa_accepts(self->build, string_automaton(self, clauses), value->text);
+           dfa_accepts(self->build, patterns_automaton(self, clauses), value->text);
 }
 
-int32_t values_listed(value_compiler *self, const clause_list *clauses, const json *listing) {
+bool values_satisfy(value_compiler *self, const schema_vec *schemas, const json *value) {
+    alternative_vec alternatives = schema_alternatives(&self->reader, schemas->items, schemas->count);
+    bool admitted = false;
+    for (size_t i = 0; !admitted && i < alternatives.count && !self->build->error; i++) {
+        admitted = values_admit(self, alternatives.items[i], value);
+    }
+    VEC_FREE(&alternatives);
+    return admitted;
+}
+
+int32_t values_listed(value_compiler *self, const clause_list *clauses, const json *listing, unsigned types) {
+    if (self->role & ROLE_LIST) {
+        build_fail(self->build, STATUS_UNSUPPORTED,
+                   "an 'enum' or 'const' of all the arguments together cannot be enforced in this model's calls");
+    }
     int32_t start = NOWHERE;
-    for (size_t i = 0; i < listing->count && !self->build->error; i++) {
-        if (values_admit(self, clauses, &listing->items[i])) {
-            start = build_fork(self->build, start, literal(self, &listing->items[i], self->leave));
+    for (size_t i = 0; i < listing->count && build_spend(self->build, 1); i++) {
+        const json *value = &listing->items[i];
+        if (types & values_type(value) && values_admit(self, clauses, value)) {
+            start = build_fork(self->build, start, values_literal(self, clauses, value, self->leave));
         }
     }
     return start;

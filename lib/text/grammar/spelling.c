@@ -120,11 +120,14 @@ static int32_t digit_of(spelling_phase phase, uint8_t byte) {
     return !isxdigit(byte) ? -1 : isdigit(byte) ? byte - '0' : tolower(byte) - 'a' + 10;
 }
 
-spelling spelling_next(spelling so_far, uint8_t byte, const interval *set, size_t count) {
+spelling spelling_next(spelling so_far, uint8_t byte, bool is_raw, const interval *set, size_t count) {
     character_set all = {set, count};
     spelling_phase phase = so_far & PHASE_MASK;
     int32_t left = (int32_t)(so_far >> LEFT_SHIFT & LEFT_MASK); /* after this byte */
     int32_t bits = (int32_t)(so_far >> BITS_SHIFT);
+    if (so_far == SPELLING_START && is_raw && byte < 0x80) {
+        return whole(all, byte);
+    }
     if (so_far == SPELLING_START || phase == IN_ESCAPE) {
         return so_far == SPELLING_START ? first_byte(all, byte) : escaped(all, byte);
     }

@@ -5,11 +5,15 @@
 #include "lib/base/mem.h"
 
 enum { STEP_EFFORT = 16, READING_EFFORT = 2, VISIT_EFFORT = 12, NEW_STATE_EFFORT = 128, STATE_OVERHEAD_BYTES = 160 };
+enum { MARKS_PER_READING = 31 };
 
 static int compare_readings(const void *left, const void *right) {
     const reading *a = left, *b = right;
     if (a->node != b->node || a->count != b->count) {
         return a->node != b->node ? a->node - b->node : a->count - b->count;
+    }
+    if (a->marks != b->marks) {
+        return a->marks - b->marks;
     }
     return a->callers != b->callers ? a->callers - b->callers : (a->spelt > b->spelt) - (a->spelt < b->spelt);
 }
@@ -68,6 +72,7 @@ static void free_scratch(state_table *self) {
     VEC_FREE(&self->waiting);
     VEC_FREE(&self->calls);
     VEC_FREE(&self->callers);
+    VEC_FREE(&self->marks);
     VEC_FREE(&self->visits);
 }
 
@@ -96,7 +101,7 @@ static bool is_first_visit(state_table *self, reading at) {
 }
 
 static void go_to(state_table *self, reading at, int32_t node) {
-    VEC_PUSH(&self->pending, (reading){node, at.count, at.callers, SPELLING_START});
+    VEC_PUSH(&self->pending, (reading){node, at.count, at.callers, at.marks, SPELLING_START});
 }
 
 static void count_one(state_table *self, reading at, const grammar_node *node) {
@@ -111,11 +116,39 @@ static void count_one(state_table *self, reading at, const grammar_node *node) {
     }
 }
 
-static void follow(state_table *self, reading at) {
+static bool is_marked(const state_table *self, reading at, int32_t mark) {
+    const state *marks = self->all.items[at.marks];
+    int32_t word = mark / MARKS_PER_READING;
+    return word < marks->count && marks->readings[word].count >> mark % MARKS_PER_READING & 1;
+}
+
+static int32_t with_mark(state_table *self, reading at, int32_t mark) {
+    const state *marks = self->all.items[at.marks];
+    int32_t word = mark / MARKS_PER_READING;
+    self->marks.count = 0;
+    for (int32_t i = 0; i < marks->count || i <= word; i++) {
+        VEC_PUSH(&self->marks, i < marks->count ? marks->readings[i] : (reading){.node = i});
+    }
+    self->marks.items[word].count |= 1 << mark % MARKS_PER_READING;
+    self->effort -= (int64_t)self->marks.count * VISIT_EFFORT;
+    return number_of(self, &self->marks);
+}
+
+static bool passes(const state_table *self, reading at, const grammar_node *node) {
+    if (node->kind == NODE_MARKED || node->kind == NODE_UNMARKED) {
+        return is_marked(self, at, node->first) == (node->kind == NODE_MARKED);
+    }
+    return node->kind == NODE_NEEDS || (node->kind == NODE_AT_LEAST && at.count >= node->first);
+}
+
+/* False if the memory runs out. */
+static bool follow(state_table *self, reading at) {
     const grammar_node *node = &self->program->nodes.items[at.node];
     if (node->kind == NODE_FORK) {
         go_to(self, at, node->next);
         go_to(self, at, node->first);
+    } else if (node->kind > NODE_DEAD && node->kind <= NODE_END) {
+        VEC_PUSH(&self->waiting, at);
     } else if (node->kind == NODE_CALL) {
         VEC_PUSH(&self->calls, at);
     } else if (node->kind == NODE_RETURN) {
@@ -123,11 +156,14 @@ static void follow(state_table *self, reading at) {
         VEC_APPEND(&self->pending, callers->readings, callers->count);
     } else if (node->kind == NODE_COUNT) {
         count_one(self, at, node);
-    } else if (node->kind == NODE_AT_LEAST && at.count >= node->first) {
+    } else if (node->kind == NODE_MARK) {
+        at.marks = with_mark(self, at, node->first);
         go_to(self, at, node->next);
-    } else if (node->kind != NODE_AT_LEAST && node->kind != NODE_DEAD) {
-        VEC_PUSH(&self->waiting, at);
+        return at.marks != STATE_UNKNOWN;
+    } else if (passes(self, at, node)) {
+        go_to(self, at, node->next);
     }
+    return true;
 }
 
 static bool follow_pending(state_table *self) {
@@ -136,8 +172,8 @@ static bool follow_pending(state_table *self) {
             return false;
         }
         reading at = self->pending.items[--self->pending.count];
-        if (is_first_visit(self, at)) {
-            follow(self, at);
+        if (is_first_visit(self, at) && !follow(self, at)) {
+            return false;
         }
     }
     return true;
@@ -148,7 +184,7 @@ static int compare_rules(const void *left, const void *right, void *nodes) {
     return all[((const reading *)left)->node].first - all[((const reading *)right)->node].first;
 }
 
-/* A rule reads before it calls, so all the calls are known by now. */
+/* The calls of one rule share its readings. */
 static bool enter_rules(state_table *self) {
     grammar_node *nodes = self->program->nodes.items;
     reading_vec *calls = &self->calls;
@@ -170,12 +206,16 @@ static bool enter_rules(state_table *self) {
             self->callers.count = 0;
         }
     }
+    calls->count = 0;
     return true;
 }
 
 /* The state of the `waiting` readings, and of those that the `pending` ones lead to without reading. */
 static int32_t settle(state_table *self) {
-    bool done = follow_pending(self) && enter_rules(self) && follow_pending(self);
+    bool done = follow_pending(self);
+    while (done && self->calls.count > 0) {
+        done = enter_rules(self) && follow_pending(self);
+    }
     int32_t number = done ? number_of(self, &self->waiting) : STATE_UNKNOWN;
     VEC_EACH (seen, &self->visits) {
         self->last_visit[seen->at.node] = 0;
@@ -195,7 +235,7 @@ static void read_byte(state_table *self, reading at, uint8_t byte) {
         go_to(self, at, node->next);
     } else if (node->kind == NODE_CHARACTER) {
         const interval *set = self->program->ranges.items + node->first;
-        at.spelt = spelling_next(at.spelt, byte, set, node->last - node->first + 1);
+        at.spelt = spelling_next(at.spelt, byte, node->is_raw, set, node->last - node->first + 1);
         if (at.spelt == SPELLING_DONE) {
             go_to(self, at, node->next);
         } else if (at.spelt != SPELLING_WRONG) {
@@ -212,7 +252,8 @@ static void add_table(state_table *self, state *from) {
         if (node->kind == NODE_BYTES) {
             memset(possible + node->first, true, node->last - node->first + 1);
         } else if (node->kind == NODE_CHARACTER) {
-            memset(possible + ' ', true, STATE_BYTES - ' ');
+            int least = node->is_raw ? 0 : ' ';
+            memset(possible + least, true, STATE_BYTES - least);
         }
     }
     from->next = mem_alloc(STATE_BYTES, sizeof *from->next);
@@ -237,11 +278,37 @@ int32_t states_find_next(state_table *self, int32_t from, uint8_t byte) {
     return source->next[byte] = settle(self);
 }
 
-int32_t states_after_token(state_table *self, int32_t from, int32_t token) {
+/* The state of the free text in `source` that lets the token pass. */
+static int32_t keep_free_text(state_table *self, const state *source, int32_t token) {
+    for (int32_t i = 0; i < source->count; i++) {
+        const grammar_node *node = &self->program->nodes.items[source->readings[i].node];
+        bool takes = node->kind == NODE_FREE;
+        for (int32_t range = node->first; takes && range <= node->last; range++) {
+            takes = self->program->ranges.items[range].low != token;
+            self->effort--;
+        }
+        if (takes) {
+            go_to(self, source->readings[i], node->next);
+        }
+    }
+    return settle(self);
+}
+
+/* Free text reads a named token as its text, which could be a part of a marker. A special token leaves it where it was,
+ * so a marker cannot be written around one either. */
+int32_t states_after_token(state_table *self, int32_t from, int32_t token, str text) {
     const state *source = self->all.items[from];
     if ((self->effort -= STEP_EFFORT + (int64_t)source->count * READING_EFFORT) < 0) {
         return STATE_UNKNOWN;
     }
+    int32_t as_text = keep_free_text(self, source, token);
+    for (size_t i = 0; i < text.len && as_text > STATE_DEAD; i++) {
+        as_text = states_next(self, as_text, (uint8_t)text.ptr[i]);
+    }
+    if (as_text == STATE_UNKNOWN) {
+        return STATE_UNKNOWN;
+    }
+    VEC_APPEND(&self->waiting, self->all.items[as_text]->readings, self->all.items[as_text]->count);
     for (int32_t i = 0; i < source->count; i++) {
         const grammar_node *node = &self->program->nodes.items[source->readings[i].node];
         if (node->kind == NODE_TOKEN && (node->first == token || node->first == OTHER_TOKENS)) {
@@ -263,6 +330,7 @@ void states_compact(state_table *self, int32_vec *kept) {
     for (size_t old = count; old-- > 0;) {
         for (int32_t i = 0; needed[old] && i < self->all.items[old]->count; i++) {
             needed[self->all.items[old]->readings[i].callers] = true;
+            needed[self->all.items[old]->readings[i].marks] = true;
         }
     }
     map_free(&self->by_readings);
@@ -276,6 +344,7 @@ void states_compact(state_table *self, int32_vec *kept) {
         }
         for (int32_t i = 0; i < item->count; i++) {
             item->readings[i].callers = numbers[item->readings[i].callers];
+            item->readings[i].marks = numbers[item->readings[i].marks];
         }
         enter(self, item);
         numbers[old] = item->number;

@@ -3,7 +3,10 @@
  *
  * A state is the set of all readings of the text so far. The readings that call one rule at one place are a set too,
  * which the rule's own readings name as their callers. So a stack is a number, equal stacks are equal numbers, and
- * ambiguous schemas do not multiply readings with each level of nesting. */
+ * ambiguous schemas do not multiply readings with each level of nesting.
+ *
+ * A set of marks is kept as a state as well, so that only the sets which replies reach ever exist. Its readings are
+ * no real ones: each holds the bits of some marks in `count`, and says which in `node`. */
 #pragma once
 
 #include "lib/base/map.h"
@@ -18,6 +21,7 @@ enum {
 typedef struct {
     int32_t node, count;
     int32_t callers; /* a state with a lower number; STATE_DEAD outside any rule */
+    int32_t marks;   /* another; 0 for none */
     spelling spelt;
 } reading;
 
@@ -42,7 +46,7 @@ typedef struct {
     size_t bytes, max_bytes;
     int64_t effort; /* that is left, in units of a few nanoseconds; the caller sets it */
     /* For working out a state. */
-    reading_vec pending, waiting, calls, callers;
+    reading_vec pending, waiting, calls, callers, marks;
     VEC(visit) visits;
     int32_t *last_visit; /* [nodes] */
 } state_table;
@@ -53,13 +57,13 @@ void states_free(state_table *self);
 /* These return STATE_UNKNOWN when the effort or the memory runs out. What they have learnt until then stays. */
 int32_t states_start(state_table *self);
 int32_t states_find_next(state_table *self, int32_t from, uint8_t byte);
-/* For a token that is not text. */
-int32_t states_after_token(state_table *self, int32_t from, int32_t token);
+/* For a token that is special, and so has no `text`, or that the program names. */
+int32_t states_after_token(state_table *self, int32_t from, int32_t token, str text);
 
 static inline int32_t states_next(state_table *self, int32_t from, uint8_t byte) {
     const int32_t *next = self->all.items[from]->next;
     return next && next[byte] != STATE_UNKNOWN ? next[byte] : states_find_next(self, from, byte);
 }
 
-/* Forgets all but the states in `kept` and their callers, and gives those new numbers. */
+/* Forgets all but the states in `kept` with their callers and marks, and gives those new numbers. */
 void states_compact(state_table *self, int32_vec *kept);

@@ -1,7 +1,8 @@
 /* Usage: follow FOLDER. Loads a tokenizer, then answers each line of JSON on standard input with one line:
- *   {"schema" or "source", "replies": [[ids]], "walks", "cache_bytes", "effort", "audit"}
+ *   {"schema" or "source", "replies": [[ids]], "texts", "walks", "cache_bytes", "effort", "audit"}
  *   -> {"error"} or {"accepted": [bool], "walks": [[ids]], "mask_us": [each mask's time], "bytes"}
- * A reply is accepted if each mask allows its next token and it may end after the last. A walk is sampled from the
+ * A reply is accepted if each mask allows its next token and it may end after the last. So is each of the
+ * texts, which skip the masks and need a vocabulary that starts with the 256 bytes. A walk is sampled from the
  * masks, and left out if it gets too long. With "effort", each call is first tried with only that much. With "audit",
  * each mask is compared with what the matcher does with every single token. Every answer also has "compile_seconds" and
  * "peak_bytes". */
@@ -92,6 +93,17 @@ static bool accepts(trial *self, const json *ids) {
     return allowed;
 }
 
+static bool accepts_text(trial *self, str text) {
+    int32_t reply = matcher_open(self->rules);
+    bool allowed = true;
+    for (size_t i = 0; allowed && i < text.len; i++) {
+        allowed = advance(self, reply, (uint8_t)text.ptr[i]);
+    }
+    allowed = allowed && choices_of(self, reply).may_end;
+    matcher_close(self->rules, reply);
+    return allowed;
+}
+
 /* Each allowed token is as likely as the end, but one that closes something is far likelier. */
 static int32_t sample(trial *self, match_choices choices) {
     int32_t sampled = TOKEN_NONE, total = choices.may_end;
@@ -121,10 +133,13 @@ static void walk(trial *self, strbuf *answer) {
 }
 
 static void play(trial *self, strbuf *answer, const json *request) {
-    const json *replies = json_get(request, "replies");
+    const json *replies = json_get(request, "replies"), *texts = json_get(request, "texts");
     strbuf_add(answer, STR("\"accepted\":["));
     for (size_t i = 0; replies && i < replies->count; i++) {
         strbuf_printf(answer, "%s%s", i ? "," : "", accepts(self, &replies->items[i]) ? "true" : "false");
+    }
+    for (size_t i = 0; texts && i < texts->count; i++) {
+        strbuf_printf(answer, "%s%s", i ? "," : "", accepts_text(self, texts->items[i].text) ? "true" : "false");
     }
     strbuf_add(answer, STR("],\"walks\":["));
     for (int64_t i = 0; i < number(request, "walks", 0); i++) {
