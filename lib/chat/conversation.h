@@ -33,6 +33,7 @@ typedef struct {
     str name;
     const json *parameters; /* a JSON schema, or NULL if it takes no arguments */
     bool strict;            /* its calls are held to that even when the model is free to make none */
+    bool prefers_strict;    /* likewise, but only as far as the schema can be enforced: it never fails a request */
     bool callable;          /* in this reply. The prompt shows the others too */
     json definition;        /* what the template gets: {"type": "function", "function": {...}} */
 } chat_tool;

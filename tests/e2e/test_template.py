@@ -11,6 +11,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -134,6 +135,40 @@ def test_unsupported_features_are_refused_at_load(tmp_path: Path) -> None:
     for name, answer in zip(features, render_each(tmp_path, sources, CHAT), strict=True):
         assert answer["code"] == "unsupported"
         assert re.search(f"tokenizer_config.json: .*line 3: .*'{name}' is not supported", answer["error"])
+
+
+def test_unknown_names_fail_where_they_do_in_jinja(tmp_path: Path) -> None:
+    uses = [
+        "{{ 1 | novel }}",
+        "{{ 1 is novel(2) }}",
+        "{{ [1] | map('novel') | list }}",
+        "{{ [] | select('novel') | list }}",
+    ]
+    uses += ["{{ 1 | novel if 0 else 2 }}", "{{ 2 if 1 else 1 | novel }}", "{{ 1 or 1 | novel }}"]
+    places = [
+        "@",
+        "{% if 1 %}@{% endif %}",
+        "{% if 0 %}@{% endif %}",
+        "{% if 1 %}{% elif 1 | novel %}{% else %}@{% endif %}",
+        "{% if 0 %}{% endif %}@",
+        "{% if 0 %}{% for x in [] %}@{% endfor %}{% endif %}",
+        "{% for x in [1] %}{% if 0 %}@{% endif %}{% endfor %}",
+        "{% if 0 %}{% macro m() %}@{% endmacro %}{% endif %}",
+    ]
+    sources = [place.replace("@", use.replace("1", "n")) for place in places for use in uses]
+    request = {**CHAT, "kwargs": {"n": 1}}
+    answers = render_each(tmp_path, sources, request)
+    assert [answer.get("text") for answer in answers] == [expected_text(source, request) for source in sources]
+    assert "'novel'" in answers[0]["error"] and "'novel'" in answers[len(uses)]["error"]
+
+
+def test_a_list_in_a_namespace_is_a_queue(tmp_path: Path) -> None:
+    source = (
+        "{% set ns = namespace(ids=[]) %}{% for n in range(4) %}{% set _ = ns.ids.append(n) %}{% endfor %}"
+        "{{ ns.ids.pop(0) }} {{ ns.ids.pop() }} {{ ns.ids.append(7) }} {{ ns.ids }}"
+    )
+    answer, empty = render_each(tmp_path, [source, "{% set ns = namespace(ids=[]) %}{{ ns.ids.pop() }}"], CHAT)
+    assert answer["text"] == jinja2.Template(source).render() and "'pop'" in empty["error"]
 
 
 def compare_real(folder: Path, name: str, count: int) -> int:

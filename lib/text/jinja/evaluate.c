@@ -120,8 +120,42 @@ static jinja_value call_macro(jinja_evaluator *state, const jinja_macro *macro, 
     return text;
 }
 
+/* The list in a namespace that `callee`, as in `ns.queue.append` or `ns.queue.pop`, would change; or NULL. */
+static jinja_value *queue_of(jinja_evaluator *state, const jinja_node *callee) {
+    const jinja_node *list = callee->first;
+    if (callee->kind != NODE_ATTRIBUTE || list->kind != NODE_ATTRIBUTE || list->first->kind != NODE_VARIABLE ||
+        !jinja_is_listed(*callee->name, "append pop")) {
+        return NULL;
+    }
+    jinja_value owner = jinja_look_up(state, list->first->name);
+    return owner.type == JINJA_NAMESPACE ? jinja_dict_find(state->run, owner.dict, jinja_string(*list->name)) : NULL;
+}
+
+/* transformers forbids these, but copies of Kimi's templates that were written for llama.cpp keep their ids so. */
+static jinja_value change_queue(jinja_run *run, jinja_value *list, bool appends, jinja_arguments arguments) {
+    jinja_value none = JINJA_EMPTY(JINJA_NONE);
+    if (list->type != JINJA_LIST || arguments.count > 1 || (appends && arguments.count == 0)) {
+        return jinja_fail(run, "'append' and 'pop' need a list and one argument");
+    }
+    if (appends) {
+        jinja_push(run, list, arguments.items[0].value);
+        return none;
+    }
+    int64_t index = arguments.count ? jinja_expect_integer(run, arguments.items[0].value) : -1;
+    if (list->count == 0 || (index != 0 && index != -1)) {
+        return jinja_fail(run, "'pop' takes only the first or the last item of a list that has one");
+    }
+    jinja_value item = jinja_index(run, *list, index);
+    *list = jinja_slice(run, *list, index ? none : jinja_integer(1), index ? jinja_integer(-1) : none, none);
+    return item;
+}
+
 static jinja_value evaluate_call(jinja_evaluator *state, const jinja_node *node) {
     const jinja_node *callee = node->first;
+    jinja_value *queue = queue_of(state, callee);
+    if (queue) {
+        return change_queue(state->run, queue, str_is(*callee->name, "append"), evaluate_arguments(state, node));
+    }
     bool is_member = callee->kind == NODE_ATTRIBUTE || callee->kind == NODE_ITEM;
     jinja_value object = jinja_evaluate(state, is_member ? callee->first : callee);
     jinja_value function = is_member ? evaluate_member(state, callee, object) : object;
@@ -153,6 +187,9 @@ static jinja_value evaluate_operation(jinja_evaluator *state, const jinja_node *
     case NODE_SLICE:
         return evaluate_slice(state, node, first);
     case NODE_BUILTIN:
+        if (!node->builtin) {
+            return jinja_fail(state->run, "there is no filter or test named '%.*s'", STR_ARG(*node->name));
+        }
         return jinja_call_builtin(state->run, node->builtin, first, evaluate_arguments(state, node));
     case NODE_NOT:
         return jinja_bool(!jinja_truth(first));

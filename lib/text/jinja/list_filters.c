@@ -185,16 +185,18 @@ static jinja_value shift(jinja_arguments *arguments) {
     return arguments->items++->value;
 }
 
-/* NULL if `name` is absent. */
+static jinja_value fail_as_unknown(const jinja_call *call) {
+    return jinja_fail(call->run, "a filter names a filter or a test that is not supported");
+}
+
+/* NULL if `name` is absent. As in Jinja, an unknown name fails only once there is an item. */
 static const jinja_builtin *named(jinja_run *run, const jinja_builtin *(*find)(str), jinja_value name) {
+    static const jinja_builtin UNKNOWN = {.name = "unknown", .apply = fail_as_unknown};
     if (name.type == JINJA_ABSENT) {
         return NULL;
     }
     const jinja_builtin *builtin = find(jinja_text(jinja_expect_string(run, name)));
-    if (!builtin) {
-        jinja_fail(run, "a filter names a filter or a test that is not supported");
-    }
-    return builtin;
+    return builtin ? builtin : &UNKNOWN;
 }
 
 /* map and select take anything false, such as none, for an empty list. */

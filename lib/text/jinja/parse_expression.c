@@ -1,5 +1,6 @@
 /* Expressions, with Jinja's precedence. Filters, tests and methods are looked up here, so that a template that needs
- * one that is missing is refused when it loads. */
+ * one that is missing is refused when it loads. A name that Jinja does not know either is treated as Jinja treats it.
+ */
 #include <string.h>
 
 #include "lib/text/jinja/builtins.h"
@@ -190,12 +191,25 @@ static jinja_node *parse_postfixes(jinja_parser *parser, jinja_node *node) {
     }
 }
 
-static const jinja_builtin *require_builtin(jinja_parser *parser, bool is_filter, str name) {
+/* Refuses what transformers would run and is not implemented here. NULL also if Jinja has no such name. */
+static const jinja_builtin *find_builtin(jinja_parser *parser, bool is_filter, str name) {
     const jinja_builtin *builtin = is_filter ? jinja_find_filter(name) : jinja_find_test(name);
-    if (!builtin) {
+    const char *missing = is_filter ? "attr batch center filesizeformat forceescape groupby pprint random round slice "
+                                      "striptags truncate urlencode urlize wordcount wordwrap xmlattr"
+                                    : "escaped filter lower test upper";
+    if (!builtin && jinja_is_listed(name, missing)) {
         parser_refuse(parser, is_filter ? "filter" : "test", name);
     }
     return builtin;
+}
+
+static void parse_builtin_name(jinja_parser *parser, jinja_node *node, bool is_filter) {
+    const jinja_lexeme *name = parser->at;
+    node->name = parser_expect_name(parser);
+    node->builtin = find_builtin(parser, is_filter, *node->name);
+    if (!node->builtin && !parser->conditional && !parser->unknown) {
+        parser->unknown = name;
+    }
 }
 
 /* map, select and their kin name another filter or test in a string. */
@@ -205,17 +219,16 @@ static void check_named_builtin(jinja_parser *parser, str filter, const jinja_no
     }
     if (argument && !argument->name && is_string_constant(argument->first) &&
         jinja_is_listed(filter, "map select reject selectattr rejectattr")) {
-        require_builtin(parser, str_is(filter, "map"), jinja_text(argument->first->constant));
+        find_builtin(parser, str_is(filter, "map"), jinja_text(argument->first->constant));
     }
 }
 
 jinja_node *parse_filter(jinja_parser *parser, jinja_node *subject) {
     jinja_node *node = parser_node(parser, NODE_BUILTIN, subject, NULL);
-    str name = *parser_expect_name(parser);
-    node->builtin = require_builtin(parser, true, name);
+    parse_builtin_name(parser, node, true);
     if (parser_takes(parser, "(")) {
         node->second = parse_arguments(parser);
-        check_named_builtin(parser, name, node->second);
+        check_named_builtin(parser, *node->name, node->second);
     }
     return node;
 }
@@ -230,7 +243,7 @@ static bool sees_bare_argument(const jinja_parser *parser) {
 static jinja_node *parse_test(jinja_parser *parser, jinja_node *subject) {
     jinja_node *node = parser_node(parser, NODE_BUILTIN, subject, NULL);
     bool negated = parser_takes(parser, "not");
-    node->builtin = require_builtin(parser, false, *parser_expect_name(parser));
+    parse_builtin_name(parser, node, false);
     if (parser_takes(parser, "(")) {
         node->second = parse_arguments(parser);
     } else if (sees_bare_argument(parser)) {
@@ -326,10 +339,12 @@ jinja_node *parse_condition(jinja_parser *parser) {
 }
 
 static jinja_node *parse_choice(jinja_parser *parser) {
+    const jinja_lexeme *unknown = parser->unknown;
     jinja_node *node = parse_condition(parser);
     while (parser_takes(parser, "if")) {
         node = parser_node(parser, NODE_CHOICE, parse_condition(parser), node);
         node->third = parser_takes(parser, "else") ? parse_expression(parser) : NULL;
+        parser->unknown = unknown;
     }
     return node;
 }

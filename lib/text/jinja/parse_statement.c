@@ -12,14 +12,22 @@ static void close_tag(jinja_parser *parser) {
 }
 
 /* The end of this tag and the statements after it, up to the word of the tag that stops them. */
-static jinja_node *parse_body(jinja_parser *parser, bool in_loop) {
-    bool outer = parser->in_loop;
-    parser->in_loop = in_loop;
+static jinja_node *parse_branch(jinja_parser *parser) {
     parser_takes(parser, ":");
     close_tag(parser);
     jinja_node *statements = parser_descend(parser) ? parse_statements(parser) : NULL;
     parser->nesting--;
-    parser->in_loop = outer;
+    return statements;
+}
+
+/* The same for a block with a scope of its own. */
+static jinja_node *parse_body(jinja_parser *parser, bool in_loop) {
+    bool was_in_loop = parser->in_loop, was_conditional = parser->conditional;
+    parser->in_loop = in_loop;
+    parser->conditional = false;
+    jinja_node *statements = parse_branch(parser);
+    parser->in_loop = was_in_loop;
+    parser->conditional = was_conditional;
     return statements;
 }
 
@@ -39,14 +47,17 @@ static jinja_node *parse_target(jinja_parser *parser) {
 }
 
 static void parse_if(jinja_parser *parser, jinja_node *node) {
+    bool was_conditional = parser->conditional;
+    parser->conditional = true;
     jinja_node **end = &node->first;
     do {
         jinja_node *condition = parse_items(parser, parse_condition);
-        end = parser_link(end, parser_node(parser, NODE_BRANCH, condition, parse_body(parser, parser->in_loop)));
+        end = parser_link(end, parser_node(parser, NODE_BRANCH, condition, parse_branch(parser)));
     } while (parser_takes(parser, "elif"));
     if (parser_takes(parser, "else")) {
-        *end = parser_node(parser, NODE_BRANCH, NULL, parse_body(parser, parser->in_loop));
+        *end = parser_node(parser, NODE_BRANCH, NULL, parse_branch(parser));
     }
+    parser->conditional = was_conditional;
     parser_expect(parser, "endif");
 }
 
@@ -184,6 +195,10 @@ static status parse_program(jinja_program *program, const jinja_lexeme_vec *lexe
     program->statements = parse_statements(&parser);
     if (parser.at != parser.end) {
         parser_fail_expecting(&parser, "a tag that starts a block");
+    }
+    if (parser.unknown && !parser.error) {
+        parser.at = parser.unknown + 1;
+        parser_refuse(&parser, "filter or test", parser.unknown->text);
     }
     map_free(&parser.names);
     return parser.error;

@@ -14,7 +14,9 @@ typedef struct {
     status error;
     int nesting;
     bool in_loop;
-    const jinja_node *macro; /* the innermost one being read */
+    bool conditional;            /* directly in an `if`, where Jinja lets a filter or a test be unknown until it runs */
+    const jinja_lexeme *unknown; /* the name of the first unknown one that stands anywhere else */
+    const jinja_node *macro;     /* the innermost one being read */
 } jinja_parser;
 
 /* parser.c */

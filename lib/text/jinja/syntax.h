@@ -15,7 +15,7 @@ typedef enum {
     NODE_ITEM,      /* object, key */
     NODE_SLICE,     /* object, three bounds */
     NODE_CALL,      /* function, arguments */
-    NODE_BUILTIN,   /* the subject of a filter or a test, arguments */
+    NODE_BUILTIN,   /* the subject of a filter or a test, arguments; its builtin is NULL if the name is unknown */
     NODE_ARGUMENT,  /* value; it has a name if passed by keyword */
     NODE_SPREAD,    /* the list after `*` */
     NODE_KEYWORDS,  /* the dict after `**` */
