@@ -10,22 +10,30 @@
 /* A prompt is counted up to this many contexts, so that the usual overflow can say by how much. */
 enum { CONTEXTS_COUNTED = 2 };
 
-/* Gateways recognise the error by these first words. */
-static status context_exceeded(const api_fields *fields, char *detail) {
+/* Gateways recognise the error by the words "maximum context length", and coding agents compact their conversation
+ * only on "prompt is too long" with its two numbers. Where max_tokens is lowered to fit, the prompt is always the
+ * cause. `bound` is empty if `prompt_tokens` is its exact length. */
+static status context_exceeded(const api_fields *fields, const char *bound, int64_t prompt_tokens, char *detail) {
     const char *field = fields->prompt_field;
+    int32_t context = fields->model->max_context;
     *fields->fault = (api_fault){400, field, "context_length_exceeded"};
+    char *opening = fields->lowers_max_tokens ? str_format("prompt is too long: %s%" PRId64 " tokens > %d maximum. ",
+                                                           bound, prompt_tokens, context - 1)
+                                              : NULL;
     status error = status_fail(STATUS_LIMIT,
-                               "This model's maximum context length is %d tokens. However, you requested %s. Please "
+                               "%sThis model's maximum context length is %d tokens. However, you requested %s. Please "
                                "reduce the length of the %s or completion.",
-                               fields->model->max_context, detail, field);
+                               opening ? opening : "", context, detail, field);
+    free(opening);
     free(detail);
     return error;
 }
 
 status api_prompt_overflow(const api_fields *fields, int64_t prompt_tokens, int64_t completion_tokens) {
-    return context_exceeded(
-        fields, str_format("%" PRId64 " tokens (%" PRId64 " in the %s, %" PRId64 " in the completion)",
-                           prompt_tokens + completion_tokens, prompt_tokens, fields->prompt_field, completion_tokens));
+    return context_exceeded(fields, "", prompt_tokens,
+                            str_format("%" PRId64 " tokens (%" PRId64 " in the %s, %" PRId64 " in the completion)",
+                                       prompt_tokens + completion_tokens, prompt_tokens, fields->prompt_field,
+                                       completion_tokens));
 }
 
 static status render(chat_prompt *out, turn_rules *rules, const api_fields *fields) {
@@ -71,7 +79,8 @@ static status read_text(api_prompt *out, turn_rules *rules, const api_fields *fi
     bool too_long = false;
     TRY(api_prompt_encode(&out->tokens, rules, &too_long, fields, source, counted));
     if (too_long) {
-        return context_exceeded(fields, str_format("more than %zu tokens in the %s", counted, field));
+        return context_exceeded(fields, "over ", (int64_t)counted,
+                                str_format("more than %zu tokens in the %s", counted, field));
     }
     VEC_EACH (id, &out->tokens) {
         if (*id >= model->vocab_size) {

@@ -129,10 +129,9 @@ static status read_tools(api_fields *fields, const json *body, map *loaded) {
 static status read_budget(api_fields *fields, const json *thinking) {
     int32_t budget = FIELD_UNSET;
     TRY(status_context(api_field_integer(&budget, fields, thinking, "budget_tokens", 0, INFINITY), "thinking"));
-    if (budget >= HIGH_BUDGET) {
-        fields->talk.reasoning_effort = STR("high");
-    } else if (budget != FIELD_UNSET) {
-        fields->talk.reasoning_effort = budget >= MEDIUM_BUDGET ? STR("medium") : STR("low");
+    if (budget != FIELD_UNSET && fields->talk.reasoning_effort.len == 0) {
+        str lesser = budget >= MEDIUM_BUDGET ? STR("medium") : STR("low");
+        fields->talk.reasoning_effort = budget >= HIGH_BUDGET ? STR("high") : lesser;
     }
     return STATUS_OK;
 }
@@ -142,7 +141,8 @@ static status read_thinking(message_wishes *out, api_fields *fields, const json 
     TRY(api_field_get(&thinking, fields, body, "thinking", JSON_OBJECT));
     const json *type = json_get(thinking, "type");
     if (!thinking || json_is_text(type, "disabled")) {
-        fields->talk.thinking = THINKING_OFF;
+        /* Silence means no thinking in this protocol, unless one of the shared fields has asked for it. */
+        fields->talk.thinking = !thinking && fields->talk.thinking == THINKING_ON ? THINKING_ON : THINKING_OFF;
         out->display = DISPLAY_NONE;
         return STATUS_OK;
     }
@@ -153,7 +153,7 @@ static status read_thinking(message_wishes *out, api_fields *fields, const json 
     TRY(status_context(api_field_get(&display, fields, thinking, "display", JSON_STRING), "thinking"));
     out->display = json_is_text(display, "omitted") ? DISPLAY_OMITTED : DISPLAY_FULL;
     /* The others leave it to the model, and so to its template and the operator. */
-    fields->talk.thinking = json_is_text(type, "enabled") ? THINKING_ON : THINKING_UNSET;
+    fields->talk.thinking = json_is_text(type, "enabled") ? THINKING_ON : fields->talk.thinking;
     return read_budget(fields, thinking);
 }
 
