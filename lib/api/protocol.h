@@ -17,6 +17,8 @@ struct api_protocol {
     body_kind kind; /* which rows of the shared table of fields it has. Those are read first */
     /* Reads the rest of the body. */
     status (*read)(api_fields *fields, const json *body);
+    /* Unless NULL, this then fills the request's prompts, in place of the shared reader of prompts to generate from. */
+    status (*read_prompts)(api_request *request, const api_fields *fields);
     /* Frees what `read` left in the fields' `state`, which the request takes over. NULL if it leaves nothing. */
     void (*free_state)(void *state);
 

@@ -221,7 +221,7 @@ static status read_request(api_request *request, api_fields *fields) {
     TRY(read_stop_tokens(request, fields));
     TRY(read_biases(request, fields));
     TRY(read_cache_salt(request, fields));
-    TRY(read_prompts(request, fields));
+    TRY((request->protocol->read_prompts ? request->protocol->read_prompts : read_prompts)(request, fields));
     return api_constraint_settle(request, fields);
 }
 
@@ -231,6 +231,7 @@ status api_request_parse(api_request *out, api_fault *fault, const api_model *mo
     api_fields fields;
     status error = api_fields_read(&fields, fault, model, protocol->kind, body);
     fields.stamp = &out->stamp;
+    error = error || protocol->kind == BODY_EMBEDDINGS ? error : api_model_check_generates(fault, model);
     error = error ? error : protocol->read(&fields, fields.body);
     out->state = fields.state;
     out->state_bytes = fields.state_bytes;
@@ -294,6 +295,7 @@ bool api_request_generation(generation *out, const api_request *request, size_t 
         .sampling = request->sampling,
         .top_logprobs = options->top_logprobs,
         .score_prompt = options->echo && options->top_logprobs >= 0 && prompt->tokens.count > 1,
+        .embeds = request->protocol->kind == BODY_EMBEDDINGS,
         .cache_salt = request->cache_salt,
         .grammar = {.items = request->grammar.ptr, .count = request->grammar.len},
     };
@@ -302,5 +304,5 @@ bool api_request_generation(generation *out, const api_request *request, size_t 
     if (!request->seeded) {
         out->sampling.seed = request->stamp.seed;
     }
-    return out->max_tokens > 0 || out->score_prompt;
+    return out->max_tokens > 0 || out->score_prompt || out->embeds;
 }
