@@ -74,6 +74,7 @@ typedef enum {
     FINISH_LENGTH,
     FINISH_NOT_FINITE, /* the logits, or the embedding, held NaN or infinity */
     FINISH_GRAMMAR,    /* its grammar could not be followed, and the leader has logged why */
+    FINISH_NO_TOKEN,   /* its allowed tokens and bad words, with its grammar, leave nothing to sample */
     FINISH_REFUSED,    /* the scheduler would not take it, for the event's `cause` */
     FINISH_FAULTS,     /* it made the ranks crash again and again; only the front says so */
 } finish_reason;

@@ -277,6 +277,7 @@ components:
             type: [string, array, "null"]
             items: {type: object, required: [type, text], properties: {type: {const: text}, text: {type: string}}}
           reasoning_content: {type: [string, "null"], description: An assistant's. The template decides what is shown.}
+          reasoning: {description: The same under its other name.}
           tool_calls: {type: [array, "null"], description: An assistant's., items: {$ref: "#/components/schemas/ToolCall"}}
           tool_call_id: {type: string, description: The call that a tool's message answers.}
     Tools:
@@ -294,6 +295,7 @@ components:
               name: {type: string, minLength: 1, description: At most 256 bytes.}
               description: {type: string}
               parameters: {type: object, description: A JSON schema. It holds a required or named call.}
+              strict: {type: boolean, default: false, description: The schema holds every call.}
     ToolCall:
       type: object
       required: [id, type, function]
@@ -319,6 +321,16 @@ components:
           additionalProperties: false
           properties: {name: {type: string}, arguments: {type: string}}
 
+    AnswerSchema: {type: [object, boolean, string], description: "A JSON schema, or its text."}
+    ReasoningEffort: {enum: [none, minimal, low, medium, high, xhigh, max]}
+    Reasoning:
+      type: [object, boolean]
+      properties:
+        effort: {$ref: "#/components/schemas/ReasoningEffort"}
+        enabled: {type: boolean}
+        type: {enum: [enabled, adaptive, disabled]}
+        exclude: {type: boolean, description: "As include_reasoning: false."}
+        max_tokens: {type: integer, minimum: -1, description: "Turns thinking on, or off if 0. It does not limit it."}
     GenerationFields:
       type: object
       properties:
@@ -342,10 +354,24 @@ components:
           description: From token ids to biases, which are clamped to between -100 and 100.
           maxProperties: 1024
           additionalProperties: {type: number}
+        allowed_token_ids: {$ref: "#/components/schemas/TokenIds", description: An empty array allows every token.}
+        bad_words: {type: array, maxItems: 2048, items: {type: string, minLength: 1, description: At most 1024 bytes.}}
+        structured_outputs:
+          type: object
+          description: One of its members. A request has one constraint on its answer at most.
+          properties:
+            json: {$ref: "#/components/schemas/AnswerSchema"}
+            json_object: {type: boolean}
+            regex: {type: string}
+            choice: {type: array, minItems: 1, items: {type: string}}
+        guided_json: {$ref: "#/components/schemas/AnswerSchema"}
+        guided_regex: {type: string}
+        guided_choice: {type: array, items: {type: string}}
         response_format:
           type: object
           properties:
             type: {enum: [text, json_object, json_schema]}
+            schema: {type: object, description: In place of json_schema.schema.}
             json_schema:
               type: object
               required: [schema]
@@ -364,6 +390,20 @@ components:
         skip_special_tokens: {type: boolean, default: true}
         include_stop_str_in_output: {type: boolean, default: false}
         return_token_ids: {type: boolean, default: false}
+        return_tokens_as_token_ids: {type: boolean, default: false, description: "Logprobs name a token as token_id:N."}
+        prompt_logprobs: {type: integer, minimum: 0, maximum: 20, description: Not in a stream.}
+        truncate_prompt_tokens: {type: integer, minimum: -1, not: {const: 0}, description: -1 keeps what fits beside max_tokens.}
+        truncation_side: {enum: [left, right], default: left}
+        # SGLang's and llama.cpp's names.
+        lora_path: {type: string, description: An adapter's name. `model` is then the base model's.}
+        json_schema: {$ref: "#/components/schemas/AnswerSchema"}
+        regex: {type: string}
+        n_predict: {type: integer, minimum: -1, description: As max_tokens. -1 is the rest of the context.}
+        max_new_tokens: {type: integer, minimum: 1}
+        min_new_tokens: {type: integer, minimum: 0}
+        n_cmpl: {type: integer, minimum: 1, maximum: 128}
+        repeat_penalty: {type: number, minimum: 0.01, maximum: 100}
+        no_stop_trim: {type: boolean, description: As include_stop_str_in_output.}
     ChatRequest:
       $ref: "#/components/schemas/GenerationFields"
       required: [messages]
@@ -382,7 +422,20 @@ components:
               properties:
                 type: {const: function}
                 function: {type: object, required: [name], properties: {name: {type: string}}}
+            - type: object
+              required: [type, allowed_tools]
+              properties:
+                type: {const: allowed_tools}
+                allowed_tools:
+                  type: object
+                  required: [mode, tools]
+                  properties: {mode: {enum: [auto, required]}, tools: {$ref: "#/components/schemas/Tools"}}
         parallel_tool_calls: {type: boolean, default: true}
+        continue_final_message: {type: boolean, default: false}
+        reasoning_effort: {$ref: "#/components/schemas/ReasoningEffort"}
+        reasoning: {$ref: "#/components/schemas/Reasoning"}
+        thinking: {$ref: "#/components/schemas/Reasoning"}
+        include_reasoning: {type: boolean, default: true}
         add_generation_prompt: {type: boolean, default: true}
         chat_template_kwargs: {type: object}
     CompletionRequest:
@@ -408,6 +461,10 @@ components:
         add_generation_prompt: {type: boolean, default: true}
         chat_template_kwargs: {type: object}
         tools: {$ref: "#/components/schemas/Tools"}
+        continue_final_message: {type: boolean, default: false}
+        reasoning_effort: {$ref: "#/components/schemas/ReasoningEffort"}
+        reasoning: {$ref: "#/components/schemas/Reasoning"}
+        thinking: {$ref: "#/components/schemas/Reasoning"}
         return_token_strs: {type: boolean, default: false}
 
     Usage:
@@ -424,6 +481,27 @@ components:
           additionalProperties: false
           properties:
             cached_tokens: {type: integer, description: Prompt tokens that no choice had to compute.}
+        completion_tokens_details:
+          type: object
+          description: Only if the model has reasoned.
+          required: [reasoning_tokens]
+          additionalProperties: false
+          properties: {reasoning_tokens: {type: integer, minimum: 1}}
+    PromptLogprobs:
+      type: array
+      description: An item for each token of the prompt, and null for the first.
+      items:
+        type: [object, "null"]
+        description: By token id. The prompt's own token comes first, and then the most likely ones.
+        propertyNames: {pattern: "^[0-9]+$"}
+        additionalProperties:
+          type: object
+          required: [logprob, rank, decoded_token]
+          additionalProperties: false
+          properties:
+            logprob: {type: number, maximum: 0}
+            rank: {type: [integer, "null"], minimum: 1, description: Null for a token that is not among the most likely.}
+            decoded_token: {type: string}
     Reply:
       type: object
       required: [id, object, created, model, choices]
@@ -449,9 +527,10 @@ components:
         bytes: {type: array, items: {type: integer}}
     ChatLogprobs:
       type: [object, "null"]
-      required: [content]
+      required: [content, refusal]
       additionalProperties: false
       properties:
+        refusal: {type: "null"}
         content:
           type: array
           items:
@@ -466,6 +545,7 @@ components:
       unevaluatedProperties: false
       properties:
         object: {const: chat.completion}
+        prompt_logprobs: {$ref: "#/components/schemas/PromptLogprobs"}
         prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
         choices:
           type: array
@@ -483,6 +563,7 @@ components:
                   role: {const: assistant}
                   content: {type: [string, "null"], description: Null if there are calls and no text.}
                   reasoning_content: {type: string}
+                  reasoning: {type: string, description: Equal to reasoning_content.}
                   tool_calls: {type: array, minItems: 1, items: {$ref: "#/components/schemas/ToolCall"}}
                   refusal: {type: "null"}
     ChatChunk:
@@ -506,6 +587,7 @@ components:
                   role: {const: assistant}
                   content: {type: [string, "null"]}
                   reasoning_content: {type: string}
+                  reasoning: {type: string, description: Equal to reasoning_content.}
                   tool_calls: {type: array, minItems: 1, items: {$ref: "#/components/schemas/ToolCallDelta"}}
     Completion:
       $ref: "#/components/schemas/Reply"
@@ -520,6 +602,7 @@ components:
             unevaluatedProperties: false
             properties:
               text: {type: string}
+              prompt_logprobs: {$ref: "#/components/schemas/PromptLogprobs"}
               prompt_token_ids: {$ref: "#/components/schemas/TokenIds"}
               logprobs:
                 type: [object, "null"]
@@ -529,7 +612,7 @@ components:
                 properties:
                   text_offset: {type: array, items: {type: integer}}
                   token_logprobs: {type: array, items: {type: [number, "null"]}}
-                  tokens: {type: array, items: {type: string}}
+                  tokens: {type: array, items: {type: string, description: 'Part of a character is named as bytes:\xe6.'}}
                   top_logprobs: {type: array, items: {type: [object, "null"], additionalProperties: {type: number}}}
 
     Model:

@@ -282,6 +282,13 @@ static void deliver(completion *target, size_t choice, const generation_event *e
              "The reply could not be held to its schema. The server's log says why.");
         return;
     }
+    if (event->finish == FINISH_NO_TOKEN) {
+        fail(target, (api_fault){400, NULL, "no_token_allowed"},
+             "The reply came to a point where 'allowed_token_ids' and 'bad_words' leave no token that may come next, "
+             "given its "
+             "schema, pattern or 'min_tokens' if it has any. Allow more tokens.");
+        return;
+    }
     if (event->finish == FINISH_REFUSED) {
         char *message = str_format("The scheduler refused this request: %.*s.", STR_ARG(event->cause));
         fail(target, (api_fault){500, NULL, "scheduler_refused"}, message);

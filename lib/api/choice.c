@@ -5,7 +5,7 @@
 enum { LEAST_GROWTH_TOKENS = 16 };
 
 static size_t tokens_to_score(const api_request *request, const api_prompt *prompt) {
-    return request->options.echo && request->options.top_logprobs >= 0 ? prompt->tokens.count : 0;
+    return request->options.scores_prompt ? prompt->tokens.count : 0;
 }
 
 static size_t alternatives_of(const api_options *options, size_t tokens) {
@@ -120,8 +120,9 @@ void api_choice_add(api_choice *choice, const generation_event *event) {
     choice->cached_tokens = (size_t)event->cached_tokens;
     if (event->kind == EVENT_TOKEN) {
         add_generated(choice, event);
-    } else if (event->kind == EVENT_PROMPT_SCORE && choice->scored < choice->prompt->offsets.count) {
-        record(choice, event, (uint32_t)choice->prompt->offsets.items[choice->scored++], 0);
+    } else if (event->kind == EVENT_PROMPT_SCORE && choice->scored < tokens_to_score(choice->request, choice->prompt)) {
+        size_t position = choice->scored++;
+        record(choice, event, choice->request->options.echo ? (uint32_t)choice->prompt->offsets.items[position] : 0, 0);
     }
 }
 

@@ -4,12 +4,10 @@
 #include <string.h>
 
 #include "lib/api/limits.h"
+#include "lib/api/unsupported.h"
 
 enum {
-    BODY_GENERATE = BODY_CHAT | BODY_COMPLETION,
-    BODY_ANY_REPLY = BODY_GENERATE | BODY_AGENT,
     BODY_SAMPLING = BODY_ANY_REPLY | BODY_DEFAULTS,
-    BODY_MESSAGES = BODY_CHAT | BODY_TOKENIZE,
     BODY_WITH_MODEL = BODY_ANY_REPLY | BODY_EMBEDDINGS | BODY_TOKENIZE | BODY_DETOKENIZE,
 };
 
@@ -22,7 +20,6 @@ struct field {
     field_reader *read;
     size_t offset; /* in api_fields */
     double min, max;
-    const char *neutral; /* of a field that is not implemented: the values that change nothing, each before a space */
 };
 
 static void *target(api_fields *fields, const field *row) {
@@ -144,6 +141,19 @@ static status read_model(api_fields *fields, const field *row, const json *value
     return STATUS_OK;
 }
 
+/* SGLang's clients name the base in `model`, and the adapter here. */
+static status read_adapter(api_fields *fields, const field *row, const json *value) {
+    const char *named = fields->options.adapter.text;
+    if (json_is_text(value, "") || json_is_text(value, named)) {
+        return STATUS_OK;
+    }
+    if (*named && json_is(value, JSON_STRING)) {
+        return api_refuse(fields->fault, row->name, "Beside '%s', 'model' must be the base model's name, `%s`.",
+                          row->name, fields->model->names[0]);
+    }
+    return read_model(fields, row, value);
+}
+
 static status read_int64(api_fields *fields, const field *row, const json *value) {
     bool exact_real = json_is(value, JSON_REAL) && is_whole(value) && fabs(value->real) <= 0x1p53;
     if (!json_is(value, JSON_INTEGER) && !exact_real) {
@@ -158,19 +168,87 @@ static status read_seed(api_fields *fields, const field *row, const json *value)
     return read_int64(fields, row, value);
 }
 
-static status refuse_unless_neutral(api_fields *fields, const field *row, const json *value) {
-    strbuf written = {0};
-    if (json_is_number(value)) {
-        strbuf_printf(&written, "%.17g", json_number(value));
-    } else {
-        json_write(&written, value);
+/* In llama.cpp, -1 stands for no limit. */
+static status read_n_predict(api_fields *fields, const field *row, const json *value) {
+    TRY(read_integer(fields, row, value));
+    if (fields->max_tokens == 0 && fields->options.chat) {
+        return api_refuse(fields->fault, row->name, "'%s' must be -1 or at least 1 in a chat.", row->name);
     }
-    bool neutral = false;
-    for (const char *at = row->neutral, *end; !neutral && (end = strchr(at, ' ')); at = end + 1) {
-        neutral = str_equal(strbuf_view(&written), (str){at, (size_t)(end - at)});
+    fields->lowers_max_tokens = fields->max_tokens == FIELD_UNSET;
+    return STATUS_OK;
+}
+
+static status read_truncation(api_fields *fields, const field *row, const json *value) {
+    TRY(read_integer(fields, row, value));
+    return fields->truncate_to != 0 ? STATUS_OK
+                                    : api_refuse(fields->fault, row->name, "'%s' must be -1 or at least 1.", row->name);
+}
+
+static status read_truncation_side(api_fields *fields, const field *row, const json *value) {
+    fields->truncates_right = json_is_text(value, "right");
+    return fields->truncates_right || json_is_text(value, "left")
+               ? STATUS_OK
+               : api_refuse(fields->fault, row->name, "'%s' must be \"left\" or \"right\".", row->name);
+}
+
+static status read_continuation(api_fields *fields, const field *row, const json *value) {
+    TRY(read_bool(fields, row, value));
+    if (fields->continue_final_message && fields->add_generation_prompt &&
+        json_get(fields->body, "add_generation_prompt")) {
+        return api_refuse(fields->fault, row->name, "'%s' and 'add_generation_prompt' cannot both be true.", row->name);
     }
-    strbuf_free(&written);
-    return neutral ? STATUS_OK : api_unsupported(fields->fault, row->name, str_of(row->name));
+    return STATUS_OK;
+}
+
+/* Templates write the word into their own text, so only known ones may pass. */
+status api_fields_set_effort(api_fields *fields, const char *param, const json *value) {
+    static const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+    for (size_t i = 0; i < COUNT_OF(efforts); i++) {
+        if (json_is_text(value, efforts[i])) {
+            fields->talk.reasoning_effort = value->text;
+            fields->talk.thinking = i == 0 ? THINKING_OFF : THINKING_ON;
+            return STATUS_OK;
+        }
+    }
+    return value ? api_refuse(fields->fault, param,
+                              "The effort in '%s' must be none, minimal, low, medium, high, xhigh or max.", param)
+                 : STATUS_OK;
+}
+
+static status read_effort(api_fields *fields, const field *row, const json *value) {
+    return api_fields_set_effort(fields, row->name, value);
+}
+
+/* Gateways send {effort, enabled, exclude} as `reasoning`, and {type, effort} as `thinking`. Either may also give a
+ * budget of tokens, which only says here that the model is to think. */
+static status read_reasoning(api_fields *fields, const field *row, const json *value) {
+    conversation *talk = &fields->talk;
+    if (json_is(value, JSON_BOOL)) {
+        talk->thinking = value->boolean ? THINKING_ON : THINKING_OFF;
+        return STATUS_OK;
+    }
+    if (!json_is(value, JSON_OBJECT)) {
+        return wrong_type(fields, row, value, "an object");
+    }
+    const json *enabled = NULL, *exclude = NULL, *type = json_get(value, "type");
+    int32_t budget = FIELD_UNSET;
+    TRY(status_context(api_field_get(&enabled, fields, value, "enabled", JSON_BOOL), "%s", row->name));
+    TRY(status_context(api_field_get(&exclude, fields, value, "exclude", JSON_BOOL), "%s", row->name));
+    TRY(status_context(api_field_integer(&budget, fields, value, "max_tokens", -1, INFINITY), "%s", row->name));
+    bool is_off = json_is_text(type, "disabled");
+    if (type && !is_off && !json_is_text(type, "enabled") && !json_is_text(type, "adaptive")) {
+        return api_refuse(fields->fault, row->name, "The 'type' of '%s' must be enabled, adaptive or disabled.",
+                          row->name);
+    }
+    if (enabled || type || budget != FIELD_UNSET) {
+        talk->thinking = THINKING_ON;
+    }
+    TRY(api_fields_set_effort(fields, row->name, json_get(value, "effort")));
+    if (is_off || (enabled && !enabled->boolean) || budget == 0) {
+        talk->thinking = THINKING_OFF;
+    }
+    fields->options.include_reasoning &= !exclude || !exclude->boolean;
+    return STATUS_OK;
 }
 
 static status read_rows(api_fields *fields, const json *object, const field *rows, size_t count, unsigned kind) {
@@ -184,7 +262,6 @@ static status read_rows(api_fields *fields, const json *object, const field *row
 }
 
 #define AT(member) .offset = offsetof(api_fields, member)
-#define UNSUPPORTED(values) refuse_unless_neutral, .neutral = values
 
 static status read_stream_options(api_fields *fields, const field *row, const json *value) {
     static const field rows[] = {
@@ -197,19 +274,36 @@ static status read_stream_options(api_fields *fields, const field *row, const js
     return read_rows(fields, value, rows, COUNT_OF(rows), BODY_GENERATE);
 }
 
-/* Read in this order, so max_completion_tokens wins over max_tokens. Fields that are not here are ignored. */
+/* Read in this order, so max_completion_tokens wins over max_tokens, and both over the names that SGLang and llama.cpp
+ * have for the same. The fields that constrain the answer are in constraint.c, and those that are refused in
+ * unsupported.c. Any other is ignored. */
 static const field body_fields[] = {
     {"model", BODY_WITH_MODEL, .read = read_model},
+    {"lora_path", BODY_ANY_REPLY | BODY_EMBEDDINGS, .read = read_adapter},
     {"prompt", BODY_COMPLETION, read_string_or_array, AT(prompt)},
     {"prompt", BODY_TOKENIZE, read_string, AT(prompt)},
     {"messages", BODY_MESSAGES, read_array, AT(messages)},
     {"tokens", BODY_DETOKENIZE, read_array, AT(tokens)},
     {"add_generation_prompt", BODY_MESSAGES, read_bool, AT(add_generation_prompt)},
+    {"continue_final_message", BODY_MESSAGES, read_continuation, AT(continue_final_message)},
     {"add_special_tokens", BODY_GENERATE | BODY_EMBEDDINGS | BODY_TOKENIZE, read_optional_bool, AT(add_special_tokens)},
     {"chat_template_kwargs", BODY_MESSAGES | BODY_AGENT, read_object, AT(talk.kwargs)},
+    {"reasoning_effort", BODY_MESSAGES | BODY_AGENT, .read = read_effort},
+    {"include_reasoning", BODY_CHAT, read_bool, AT(options.include_reasoning)},
+    {"reasoning", BODY_MESSAGES, .read = read_reasoning},
+    {"thinking", BODY_MESSAGES, .read = read_reasoning},
+    {"truncate_prompt_tokens", BODY_GENERATE, read_truncation, AT(truncate_to), -1, INFINITY},
+    {"truncation_side", BODY_GENERATE, .read = read_truncation_side},
     {"tools", BODY_MESSAGES, read_array, AT(tools)},
     {"tool_choice", BODY_CHAT, read_string_or_object, AT(tool_choice)},
     {"return_token_strs", BODY_TOKENIZE, read_bool, AT(return_token_strs)},
+
+    {"max_new_tokens", BODY_GENERATE, read_integer, AT(max_tokens), 1, INFINITY},
+    {"n_predict", BODY_GENERATE, read_n_predict, AT(max_tokens), -1, INFINITY},
+    {"min_new_tokens", BODY_ANY_REPLY, read_integer, AT(options.min_tokens), 0, INFINITY},
+    {"n_cmpl", BODY_GENERATE, read_integer, AT(options.n), 1, API_MAX_N},
+    {"repeat_penalty", BODY_ANY_REPLY, read_float, AT(sampling.repetition_penalty), 0.01, 100},
+    {"no_stop_trim", BODY_ANY_REPLY, read_bool, AT(options.include_stop)},
 
     {"max_tokens", BODY_COMPLETION, read_integer, AT(max_tokens), 0, INFINITY},
     {"max_tokens", BODY_CHAT, read_integer, AT(max_tokens), 1, INFINITY},
@@ -229,6 +323,8 @@ static const field body_fields[] = {
     {"frequency_penalty", BODY_ANY_REPLY, read_float, AT(sampling.frequency_penalty), -2, 2},
     {"repetition_penalty", BODY_SAMPLING, read_float, AT(sampling.repetition_penalty), 0.01, 100},
     {"logit_bias", BODY_ANY_REPLY, read_object, AT(logit_bias)},
+    {"allowed_token_ids", BODY_ANY_REPLY, read_array, AT(allowed_token_ids)},
+    {"bad_words", BODY_ANY_REPLY, read_array, AT(bad_words)},
     {"seed", BODY_ANY_REPLY, read_seed, AT(sampling.seed)},
     {"cache_salt", BODY_ANY_REPLY | BODY_EMBEDDINGS, read_string, AT(cache_salt)},
     {"priority", BODY_ANY_REPLY | BODY_EMBEDDINGS, read_int64, AT(options.priority)},
@@ -239,41 +335,15 @@ static const field body_fields[] = {
     {"logprobs", BODY_COMPLETION, read_integer_or_false, AT(options.top_logprobs), 0, GENERATION_MAX_TOP_LOGPROBS},
     {"logprobs", BODY_CHAT, read_bool, AT(chat_logprobs)},
     {"top_logprobs", BODY_CHAT, read_integer, AT(options.top_logprobs), 0, GENERATION_MAX_TOP_LOGPROBS},
+    {"prompt_logprobs", BODY_GENERATE, read_integer, AT(options.prompt_logprobs), 0, GENERATION_MAX_TOP_LOGPROBS},
+    {"return_tokens_as_token_ids", BODY_GENERATE, read_bool, AT(options.tokens_as_ids)},
     {"skip_special_tokens", BODY_ANY_REPLY, read_bool, AT(options.skip_special_tokens)},
-    {"include_stop_str_in_output", BODY_GENERATE, read_bool, AT(options.include_stop)},
+    {"include_stop_str_in_output", BODY_ANY_REPLY, read_bool, AT(options.include_stop)},
     {"return_token_ids", BODY_GENERATE, read_bool, AT(options.return_token_ids)},
 
     {"lora_name", BODY_LOAD | BODY_UNLOAD, read_string, AT(lora_name)},
     {"lora_path", BODY_LOAD, read_string, AT(lora_path)},
     {"load_inplace", BODY_LOAD, read_bool, AT(load_inplace)},
-
-    {"functions", BODY_CHAT, UNSUPPORTED("[] ")},
-    {"function_call", BODY_CHAT, UNSUPPORTED("\"none\" \"auto\" ")},
-    {"structured_outputs", BODY_GENERATE, UNSUPPORTED("{} ")},
-    {"structural_tag", BODY_GENERATE, UNSUPPORTED("")},
-    {"guided_json", BODY_GENERATE, UNSUPPORTED("")},
-    {"guided_regex", BODY_GENERATE, UNSUPPORTED("")},
-    {"guided_choice", BODY_GENERATE, UNSUPPORTED("[] ")},
-    {"guided_grammar", BODY_GENERATE, UNSUPPORTED("")},
-    {"guided_whitespace_pattern", BODY_GENERATE, UNSUPPORTED("")},
-    {"modalities", BODY_CHAT, UNSUPPORTED("[] [\"text\"] ")},
-    {"audio", BODY_CHAT, UNSUPPORTED("")},
-    {"web_search_options", BODY_CHAT, UNSUPPORTED("")},
-    {"documents", BODY_MESSAGES, UNSUPPORTED("[] ")},
-    {"chat_template", BODY_MESSAGES, UNSUPPORTED("")},
-    {"continue_final_message", BODY_MESSAGES, UNSUPPORTED("false ")},
-    {"echo", BODY_CHAT, UNSUPPORTED("false ")},
-    {"suffix", BODY_COMPLETION, UNSUPPORTED("\"\" ")},
-    {"prompt_embeds", BODY_COMPLETION, UNSUPPORTED("")},
-    {"prompt_logprobs", BODY_GENERATE, UNSUPPORTED("")},
-    {"truncate_prompt_tokens", BODY_GENERATE | BODY_TOKENIZE, UNSUPPORTED("")},
-    {"return_tokens_as_token_ids", BODY_GENERATE, UNSUPPORTED("false ")},
-    {"bad_words", BODY_GENERATE, UNSUPPORTED("[] ")},
-    {"allowed_token_ids", BODY_GENERATE, UNSUPPORTED("[] ")},
-    {"logits_processors", BODY_GENERATE, UNSUPPORTED("[] ")},
-    {"use_beam_search", BODY_GENERATE, UNSUPPORTED("false ")},
-    {"length_penalty", BODY_GENERATE, UNSUPPORTED("1 ")},
-    {"is_3d_lora_weight", BODY_LOAD, UNSUPPORTED("false ")},
 };
 
 static status parse_object(const json **root, api_fields *fields, str body) {
@@ -293,11 +363,14 @@ status api_fields_read(api_fields *out, api_fault *fault, const api_model *model
     *out = (api_fields){
         .model = model,
         .fault = fault,
+        .kind = kind,
         .options = {.model_name = model->names[0],
                     .chat = kind & (BODY_CHAT | BODY_AGENT),
                     .n = 1,
                     .top_logprobs = FIELD_UNSET,
-                    .skip_special_tokens = true},
+                    .prompt_logprobs = FIELD_UNSET,
+                    .skip_special_tokens = true,
+                    .include_reasoning = true},
         .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
         .max_tokens = FIELD_UNSET,
         .best_of = FIELD_UNSET,
@@ -307,7 +380,8 @@ status api_fields_read(api_fields *out, api_fault *fault, const api_model *model
     };
     TRY(parse_object(&out->body, out, body));
     TRY(read_rows(out, model->generation_config, body_fields, COUNT_OF(body_fields), BODY_DEFAULTS));
-    return read_rows(out, out->body, body_fields, COUNT_OF(body_fields), kind);
+    TRY(read_rows(out, out->body, body_fields, COUNT_OF(body_fields), kind));
+    return api_refuse_unsupported(out);
 }
 
 status api_check_generation_config(strbuf *applied, const json *object) {

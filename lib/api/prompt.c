@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "lib/api/characters.h"
+#include "lib/api/truncation.h"
 #include "lib/chat/rendering.h"
 #include "lib/chat/syntax.h"
 #include "lib/text/detokenizer.h"
@@ -75,7 +76,7 @@ status api_prompt_encode(int32_vec *out, turn_rules *rules, bool *too_long, cons
 static status read_text(api_prompt *out, turn_rules *rules, const api_fields *fields, const json *source) {
     const api_model *model = fields->model;
     const char *field = fields->prompt_field;
-    size_t counted = CONTEXTS_COUNTED * (size_t)model->max_context;
+    size_t counted = fields->truncate_to ? API_MAX_TOKENIZED : CONTEXTS_COUNTED * (size_t)model->max_context;
     bool too_long = false;
     TRY(api_prompt_encode(&out->tokens, rules, &too_long, fields, source, counted));
     if (too_long) {
@@ -141,6 +142,7 @@ static status check_not_empty(const api_prompt *prompt, const api_fields *fields
 
 status api_prompt_read_chat(api_prompt *out, turn_rules *rules, const api_fields *fields) {
     TRY(read_text(out, rules, fields, NULL));
+    api_truncate(&out->tokens, fields, fields->add_special_tokens == OPTION_YES);
     return check_not_empty(out, fields);
 }
 
@@ -156,9 +158,10 @@ status api_prompt_read(api_prompt *out, const api_fields *fields, const json *so
                           "Each prompt must be a string or an array of token ids, not %s.",
                           json_type_name(source->type));
     }
+    bool is_cut = api_truncate(&out->tokens, fields, is_text && fields->add_special_tokens != OPTION_NO);
     TRY(check_not_empty(out, fields));
     if (fields->options.echo && out->tokens.count <= (size_t)model->max_context) {
-        is_text ? echo_text(out, model->tokenizer, source->text) : echo_ids(out, model->tokenizer);
+        is_text && !is_cut ? echo_text(out, model->tokenizer, source->text) : echo_ids(out, model->tokenizer);
     }
     return STATUS_OK;
 }

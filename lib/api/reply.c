@@ -1,5 +1,6 @@
 #include "lib/api/reply.h"
 
+#include "lib/api/token_filter.h"
 #include "lib/chat/syntax.h"
 
 /* What is kept of a choice beside its api_choice: by its writer, in the front's queue and metrics, and for a
@@ -19,9 +20,10 @@ struct api_reply {
 /* The front copies each choice's generation twice: to keep for a recovery, and into a frame that waits for the leader.
  * This is the only bound on those, and on the leader's own copy. */
 size_t api_reply_least_bytes(const api_request *request) {
-    size_t shared = request->biases.count * sizeof(token_value) + request->stop_tokens.count * sizeof(int32_t) +
-                    request->grammar.len;
-    size_t fixed = sizeof(api_choice) + CHOICE_RECORD_BYTES + request->stop_strings.count * sizeof(uint16_t);
+    size_t ids = request->stop_tokens.count + request->allowed_tokens.count + request->bad_words.count;
+    size_t shared = request->biases.count * sizeof(token_value) + ids * sizeof(int32_t) + request->grammar.len;
+    size_t fixed = sizeof(api_choice) + CHOICE_RECORD_BYTES + request->stop_strings.count * sizeof(uint16_t) +
+                   api_token_filter_mask_bytes(request);
     size_t bytes = sizeof(api_reply) + shared + stop_set_bytes(&request->stop_strings) + request->state_bytes +
                    turn_rules_bytes(&request->turn);
     VEC_EACH (prompt, &request->prompts) {

@@ -7,6 +7,7 @@
 #include "lib/api/constraint.h"
 #include "lib/api/prompt.h"
 #include "lib/api/protocol.h"
+#include "lib/api/token_filter.h"
 #include "lib/chat/syntax.h"
 
 enum { COMPLETION_DEFAULT_MAX_TOKENS = 16, MAX_BIAS = 100 };
@@ -24,6 +25,16 @@ static status settle_options(api_request *request, const api_fields *fields) {
     }
     if (options.chat) {
         options.top_logprobs = fields->chat_logprobs ? MAX_OF(options.top_logprobs, 0) : -1;
+    }
+    if (options.stream && options.prompt_logprobs > 0) {
+        return api_refuse(fields->fault, "prompt_logprobs", "A stream has no 'prompt_logprobs'.");
+    }
+    options.prompt_logprobs = options.stream ? -1 : options.prompt_logprobs;
+    options.listed_logprobs = options.top_logprobs;
+    options.scores_prompt = options.prompt_logprobs >= 0 || (options.echo && options.listed_logprobs >= 0);
+    if (options.prompt_logprobs >= 0) {
+        /* A token's rank is known only among the alternatives, and one tells whether it is the most likely. */
+        options.top_logprobs = MAX_OF(options.top_logprobs, MAX_OF(options.prompt_logprobs, 1));
     }
     request->options = options;
     return STATUS_OK;
@@ -138,10 +149,10 @@ static status read_cache_salt(api_request *request, const api_fields *fields) {
 }
 
 /* A default is what fits: in the context, and for a chat in the request's own limits too. */
-static int64_t default_max_tokens(const api_request *request, int64_t prompt_tokens) {
+static int64_t default_max_tokens(const api_request *request, const api_fields *fields, int64_t prompt_tokens) {
     const api_options *options = &request->options;
     int64_t room = request->model->max_context - prompt_tokens;
-    if (options->chat) {
+    if (options->chat || fields->lowers_max_tokens) {
         room = MIN_OF(room, API_MAX_TOKENS / options->n - prompt_tokens);
         room = MIN_OF(room, API_MAX_ALTERNATIVES / options->n / MAX_OF(options->top_logprobs, 1));
     } else {
@@ -154,9 +165,9 @@ static status settle_max_tokens(api_prompt *prompt, const api_request *request, 
     int64_t prompt_tokens = (int64_t)prompt->tokens.count;
     int64_t wanted = fields->max_tokens;
     if (wanted == FIELD_UNSET) {
-        wanted = default_max_tokens(request, prompt_tokens);
+        wanted = default_max_tokens(request, fields, prompt_tokens);
     } else if (fields->lowers_max_tokens) {
-        wanted = MIN_OF(wanted, default_max_tokens(request, prompt_tokens));
+        wanted = MIN_OF(wanted, default_max_tokens(request, fields, prompt_tokens));
     }
     if (prompt_tokens + wanted > request->model->max_context) {
         return api_prompt_overflow(fields, prompt_tokens, wanted);
@@ -169,6 +180,17 @@ static status settle_max_tokens(api_prompt *prompt, const api_request *request, 
     return STATUS_OK;
 }
 
+/* -1 asks for as much of the prompt as leaves room for the reply. */
+static void settle_truncation(api_fields *fields) {
+    int32_t reply = fields->max_tokens;
+    if (reply == FIELD_UNSET) {
+        reply = MAX_OF(fields->options.min_tokens, fields->options.chat ? 1 : COMPLETION_DEFAULT_MAX_TOKENS);
+    }
+    if (fields->truncate_to < 0) {
+        fields->truncate_to = MAX_OF(fields->model->max_context - reply, 1);
+    }
+}
+
 typedef struct {
     int64_t tokens, alternatives;
 } workload;
@@ -176,7 +198,7 @@ typedef struct {
 static status add_workload(workload *total, const api_prompt *prompt, const api_options *options, api_fault *fault) {
     int64_t length = (int64_t)prompt->tokens.count + prompt->max_tokens;
     total->tokens += options->n * length;
-    total->alternatives += options->n * (options->echo ? length : prompt->max_tokens) * options->top_logprobs;
+    total->alternatives += options->n * (options->scores_prompt ? length : prompt->max_tokens) * options->top_logprobs;
     if (total->tokens > API_MAX_TOKENS) {
         return api_refuse(fault, "n", "The choices' prompts and 'max_tokens' add up to more than %d tokens.",
                           API_MAX_TOKENS);
@@ -220,7 +242,10 @@ static status read_request(api_request *request, api_fields *fields) {
     TRY(read_stop_strings(request, fields));
     TRY(read_stop_tokens(request, fields));
     TRY(read_biases(request, fields));
+    TRY(api_token_filter_read(request, fields));
     TRY(read_cache_salt(request, fields));
+    TRY(api_constraint_read(fields));
+    settle_truncation(fields);
     TRY((request->protocol->read_prompts ? request->protocol->read_prompts : read_prompts)(request, fields));
     return api_constraint_settle(request, fields);
 }
@@ -254,6 +279,8 @@ void api_request_free(api_request *request) {
     stop_set_free(&request->stop_strings);
     VEC_FREE(&request->stop_tokens);
     VEC_FREE(&request->biases);
+    VEC_FREE(&request->allowed_tokens);
+    VEC_FREE(&request->bad_words);
     strbuf_free(&request->grammar);
     turn_rules_free(&request->turn);
     if (request->state) {
@@ -262,11 +289,45 @@ void api_request_free(api_request *request) {
     }
 }
 
+static bool may_bring_work(str key) {
+    static const char *const keys[] = {
+        "tools",
+        "response_format",
+        "output_format",
+        "format", /* inside another field of Responses and of Anthropic's messages */
+        "previous_response_id",
+        "id", /* by which a short body of Responses names long stored items */
+    };
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        if (str_is(key, keys[i])) {
+            return true;
+        }
+    }
+    /* An escape could spell any of them. */
+    return api_constraint_has_field(key) || memchr(key.ptr, '\\', key.len);
+}
+
+static size_t skip_space(str text, size_t at) {
+    while (at < text.len && (unsigned char)text.ptr[at] <= ' ') {
+        at++;
+    }
+    return at;
+}
+
+/* Only keys count, so that a prompt may say anything. If the body is no JSON, either answer will do. */
 bool api_request_may_compile(str body) {
-    /* The last could spell a letter of the others. */
-    static const char *const signs[] = {"format", "tool", "\\u00"};
-    for (size_t i = 0; i < COUNT_OF(signs); i++) {
-        if (str_contains(body, str_of(signs[i]))) {
+    for (size_t at = 0; at < body.len;) {
+        if (body.ptr[at++] != '"') {
+            continue;
+        }
+        size_t begin = at;
+        while (at < body.len && body.ptr[at] != '"') {
+            at += body.ptr[at] == '\\' ? 2 : 1;
+        }
+        size_t end = at;
+        at = skip_space(body, at + 1);
+        if (at < body.len && body.ptr[at] == ':' && may_bring_work(str_slice(body, begin, end)) &&
+            !str_starts_with(str_slice(body, skip_space(body, at + 1), body.len), STR("null"))) {
             return true;
         }
     }
@@ -294,10 +355,12 @@ bool api_request_generation(generation *out, const api_request *request, size_t 
         .biases = request->biases,
         .sampling = request->sampling,
         .top_logprobs = options->top_logprobs,
-        .score_prompt = options->echo && options->top_logprobs >= 0 && prompt->tokens.count > 1,
+        .score_prompt = options->scores_prompt && prompt->tokens.count > 1,
         .embeds = request->protocol->kind == BODY_EMBEDDINGS,
         .cache_salt = request->cache_salt,
         .grammar = {.items = request->grammar.ptr, .count = request->grammar.len},
+        .allowed_tokens = request->allowed_tokens,
+        .bad_words = request->bad_words,
     };
     /* With a seed each prompt gets what it would get alone. Without one, equal prompts must still differ. */
     out->sampling.choice = (uint32_t)(request->seeded ? choice % (size_t)options->n : choice);

@@ -14,11 +14,15 @@ typedef struct {
     api_adapter_name adapter;
     int64_t priority;
     int32_t n, min_tokens;
-    int32_t top_logprobs; /* -1 for no logprobs at all */
-    bool chat;            /* its prompt is a conversation */
+    /* Counts of alternatives, or -1 for no logprobs at all. The model has one for the prompt and the reply. */
+    int32_t top_logprobs;    /* that it reports with each token: enough for both of the next */
+    int32_t listed_logprobs; /* in `logprobs` */
+    int32_t prompt_logprobs; /* in `prompt_logprobs` */
+    bool scores_prompt;
+    bool chat; /* its prompt is a conversation */
     bool stream, echo;
     bool include_usage, continuous_usage;
-    bool skip_special_tokens, include_stop, return_token_ids;
+    bool skip_special_tokens, include_stop, return_token_ids, tokens_as_ids, include_reasoning;
 } api_options;
 
 typedef struct {
@@ -53,8 +57,9 @@ typedef struct {
     int32_vec stop_tokens; /* the request's own, then the model's */
     size_t own_stop_tokens;
     token_value_vec biases;
-    content_hash cache_salt; /* requests share a cached prompt or grammar only if they agree in it */
-    strbuf grammar;          /* the source of the one that holds each choice, or empty */
+    int32_vec allowed_tokens, bad_words; /* as in a generation */
+    content_hash cache_salt;             /* requests share a cached prompt or grammar only if they agree in it */
+    strbuf grammar;                      /* the source of the one that holds each choice, or empty */
     turn_rules turn;
 } api_request;
 
@@ -63,7 +68,8 @@ MUST_USE status api_request_parse(api_request *out, api_fault *fault, const api_
                                   const api_protocol *protocol, str body, api_stamp stamp);
 void api_request_free(api_request *request);
 
-/* False if a body cannot hold a schema that must be compiled, and so is as quick to parse as it is short. */
+/* False if a body can neither hold a grammar that must be compiled nor name stored items, and so is as quick to parse
+ * as it is short. */
 bool api_request_may_compile(str body);
 
 /* Choices are numbered as in the reply: all n of the first prompt, then those of the next. */

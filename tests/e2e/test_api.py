@@ -158,8 +158,8 @@ def test_a_request_that_asks_nothing_of_the_model_ends(daemon: Daemon, echo: boo
     assert (whole["choices"][0]["text"], whole["usage"]["completion_tokens"]) == ("a" * echo, 0)
 
 
-def test_a_whole_context_is_scored_and_tokens_that_print_alike_keep_the_higher_value(daemon: Daemon) -> None:
-    """A chat lists alternatives with their bytes, so it shows which of them a completion has to merge."""
+def test_a_whole_context_is_scored_and_tokens_that_print_alike_stay_apart(daemon: Daemon) -> None:
+    """A chat lists alternatives in an array, so it shows which of them would collide as a completion's keys."""
     chat = daemon.chat(HELLO, max_tokens=40, temperature=0, logprobs=True, top_logprobs=20, **EXACT)
     start, tokens = len(chat["prompt_token_ids"]), chat["prompt_token_ids"] + ids_of(chat)[0]
     prompt = list(itertools.islice(itertools.cycle(tokens), CONTEXT))
@@ -171,12 +171,11 @@ def test_a_whole_context_is_scored_and_tokens_that_print_alike_keep_the_higher_v
 
     tops = json.loads(body, object_pairs_hook=without_repeats)["choices"][0]["logprobs"]["top_logprobs"]
     assert len(tops) == CONTEXT
-    expected = [
-        {other["token"]: other["logprob"] for other in reversed(token["top_logprobs"])}
-        for token in chat["choices"][0]["logprobs"]["content"]
+    expected = [token["top_logprobs"] for token in chat["choices"][0]["logprobs"]["content"]]
+    assert [list(top.values()) for top in tops[start : len(tokens)]] == [
+        [o["logprob"] for o in top] for top in expected
     ]
-    assert tops[start : len(tokens)] == expected
-    assert any(len(top) < 20 for top in expected)
+    assert any(len({other["token"] for other in top}) < 20 for top in expected)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -24,6 +24,8 @@ EXCHANGES = [
     ("/v1/chat/completions", CHAT | EXTRAS | {"logprobs": True, "top_logprobs": 2}),
     ("/v1/completions", COMPLETION | {"stop_token_ids": [9], "logit_bias": {"9": 100}}),
     ("/v1/completions", COMPLETION | EXTRAS | {"prompt": ["Hi", [5]], "logprobs": 2, "echo": True}),
+    ("/v1/chat/completions", CHAT | {"prompt_logprobs": 0, "structured_outputs": {"choice": ["a"]}}),
+    ("/v1/completions", COMPLETION | {"prompt_logprobs": 0, "bad_words": ["a"], "truncate_prompt_tokens": 2}),
     ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
     ("/tokenize", {"messages": CHAT["messages"]}),
     ("/detokenize", {"tokens": [5, 6]}),
@@ -86,7 +88,10 @@ def test_replies_about_adapters_fit(serve: Callable[..., Daemon], tiny_model: Pa
 )
 def test_each_field_has_its_stated_type_and_bounds(daemon: Daemon, path: str, name: str, body: Json) -> None:
     for field, schema in (SCHEMAS["GenerationFields"]["properties"] | SCHEMAS[name]["properties"]).items():
-        wrong = ["text" if schema.get("type") == "boolean" else True]
+        types = (
+            SCHEMAS[schema["$ref"].rpartition("/")[2]].get("type", "") if "$ref" in schema else schema.get("type", "")
+        )
+        wrong = ["text" if "boolean" in types else True]
         for bound, step in (("minimum", -1), ("maximum", 1)):
             if bound in schema:
                 daemon.post(path, body | {field: schema[bound]}).ok()

@@ -1,4 +1,4 @@
-"""`response_format` over HTTP: replies are valid, and are the same however they are scheduled."""
+"""Constraints and token filters over HTTP: replies are valid, and are the same however they are scheduled."""
 
 from __future__ import annotations
 
@@ -29,6 +29,10 @@ BOUNDED = strict(
     sizes=of("array", items=of("integer", minimum=-5, maximum=500), minItems=8, maxItems=12),
     kind={"enum": ["é", "other"]},
 )
+
+
+# Most pairs of these are banned, so a filter that forgot the last token would soon show.
+FILTERED = {"regex": "[qzx]{200}", "bad_words": ["qq", "zz", "xx", "qz", "zxq"]}
 
 
 def holding(schema: Schema) -> Json:
@@ -118,7 +122,10 @@ def test_bad_formats_are_refused(daemon: Daemon) -> None:
         ({"response_format": {"type": "yaml"}}, "json_object or json_schema"),
         ({"response_format": {"type": "json_schema"}}, "'json_schema'"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "it"}}}, "'schema'"),
-        (holding(strict(a={"not": of("null")})), "#/properties/a/not: the keyword 'not'"),
+        (
+            holding(strict(a={"unevaluatedItems": False})),
+            "#/properties/a/unevaluatedItems: the keyword 'unevaluatedItems'",
+        ),
         (holding({"pattern": "^[ab]*a[ab]{40}$"}), "too complex"),
         (holding(large) | {"n": 128}, "times the choices"),
     ):
@@ -134,8 +141,16 @@ def mixed_batch(daemon: Daemon) -> list[list[list[int]]]:
         fields = {"seed": seed, "logit_bias": few, "max_tokens": 80, "return_token_ids": True}
         return [daemon.complete([5, 6, 7], **fields)["choices"][0]["token_ids"]]
 
-    with ThreadPoolExecutor(5) as pool:
+    def filtered(**fields: object) -> list[list[int]]:
+        choices = daemon.complete([5, 6, 7], seed=5, n=2, max_tokens=60, return_token_ids=True, **fields)["choices"]
+        assert not any(word in choice["text"] for word in FILTERED["bad_words"] for choice in choices)
+        return [choice["token_ids"] for choice in choices]
+
+    letters = daemon.post("/tokenize", {"prompt": "qzx", "add_special_tokens": False}).ok()["tokens"]
+    with ThreadPoolExecutor(7) as pool:
         work = [
+            pool.submit(filtered, **FILTERED),
+            pool.submit(filtered, allowed_token_ids=letters, bad_words=FILTERED["bad_words"], min_tokens=9),
             pool.submit(lambda: valid(BOUNDED, chat(daemon, BOUNDED, n=3))),
             pool.submit(lambda: valid(BOUNDED, chat(daemon, BOUNDED, seed=2, presence_penalty=1, min_tokens=30))),
             pool.submit(lambda: [choice["token_ids"] for choice in chat(daemon, PERSON, max_tokens=90)]),
@@ -175,17 +190,25 @@ def test_an_adapter(serve: Serve, tiny_model: Path, tmp_path: Path) -> None:
     assert valid(BOUNDED, chat(daemon, BOUNDED, model="tuned")) != valid(BOUNDED, chat(daemon, BOUNDED))
 
 
-def test_a_recovery_goes_on_inside_the_schema(serve: Serve, tiny_model: Path) -> None:
+def test_a_recovery_goes_on_inside_the_schema_and_the_filter(serve: Serve, tiny_model: Path) -> None:
     daemon = serve(tiny_model)
-    schema = of("array", items=BOUNDED, minItems=100)
-    (whole,) = chat(daemon, schema, max_tokens=300)
+    letters = daemon.post("/tokenize", {"prompt": "qzx", "add_special_tokens": False}).ok()["tokens"]
+    common = {"messages": ASKING, "seed": 1, "return_token_ids": True, "max_tokens": 300}
+    requests = [
+        common | holding(of("array", items=BOUNDED, minItems=100)),
+        common | {"allowed_token_ids": letters, "bad_words": FILTERED["bad_words"], "n": 4},
+    ]
+    wholes = [[choice["token_ids"] for choice in daemon.chat(**fields)["choices"]] for fields in requests]
     pid = daemon.status()["ranks"][0]["pid"]
-    with daemon.stream(CHAT, messages=ASKING, seed=1, **holding(schema), return_token_ids=True) as stream:
-        tokens = (token for event in stream for token in event["choices"][0].get("token_ids") or [])
-        received = [next(tokens) for _ in range(5)]
-        os.kill(pid, signal.SIGKILL)
-        received += tokens
-    assert received[:300] == whole["token_ids"] and daemon.status()["ranks"][0]["pid"] != pid
+    streams = [daemon.stream(CHAT, **fields) for fields in requests]
+    starts = [[next(stream) for _ in range(20)] for stream in streams]
+    os.kill(pid, signal.SIGKILL)
+    for whole, start, stream in zip(wholes, starts, streams, strict=True):
+        received: list[list[int]] = [[] for _ in whole]
+        for event in (*start, *stream):
+            received[event["choices"][0]["index"]] += event["choices"][0].get("token_ids") or []
+        assert received == whole
+    assert daemon.status()["ranks"][0]["pid"] != pid
 
 
 def test_compiling_holds_up_no_other_stream(serve: Serve, tmp_path: Path) -> None:

@@ -67,6 +67,19 @@ static void check_ids(const int32_vec *ids) {
     }
 }
 
+static void check_filter(const generation *work) {
+    const int32_vec *allowed = &work->allowed_tokens, *runs = &work->bad_words;
+    check_ids(allowed);
+    for (size_t i = 1; i < allowed->count; i++) {
+        FUZZ_CHECK(allowed->items[i - 1] < allowed->items[i]);
+    }
+    FUZZ_CHECK(runs->count <= API_MAX_BAD_WORD_TOKENS);
+    for (size_t i = 0; i < runs->count; i++) {
+        bool ends_a_run = runs->items[i] == TOKEN_NONE && i > 0 && runs->items[i - 1] >= 0;
+        FUZZ_CHECK(ends_a_run || (runs->items[i] >= 0 && i + 1 < runs->count));
+    }
+}
+
 /* The ranks trust all of this. */
 static void check_generation(const generation *work, bool chat) {
     FUZZ_CHECK(work->prompt_tokens > 0 && work->tokens.count == (size_t)work->prompt_tokens);
@@ -75,6 +88,7 @@ static void check_generation(const generation *work, bool chat) {
     FUZZ_CHECK(work->biases.count <= GENERATION_MAX_BIASES && work->stop_tokens.count <= GENERATION_MAX_STOP_TOKENS);
     check_ids(&work->tokens);
     check_ids(&work->stop_tokens);
+    check_filter(work);
     VEC_EACH (bias, &work->biases) {
         FUZZ_CHECK(bias->token >= 0 && bias->token < model.vocab_size && isfinite(bias->value));
     }
@@ -130,6 +144,21 @@ static void check_stream(str events) {
     }
 }
 
+/* Each prompt token has its entry, and that of any but the first begins with the token itself. */
+static void check_prompt_logprobs(str text, const api_request *request) {
+    arena pool = {0};
+    const json *reply = fuzz_json(&pool, text);
+    const json *scores = json_get(request->options.chat ? reply : json_get(reply, "choices")->items, "prompt_logprobs");
+    const int32_vec *prompt = &api_request_prompt(request, 0)->tokens;
+    FUZZ_CHECK(request->options.prompt_logprobs < 0 ? !scores : scores && scores->count == prompt->count);
+    for (size_t i = 1; scores && i < scores->count; i++) {
+        char *id = str_format("%d", prompt->items[i]);
+        FUZZ_CHECK(scores->items[i].count > 0 && str_is(scores->items[i].items[0].key, id));
+        free(id);
+    }
+    arena_free(&pool);
+}
+
 static void answer(api_request *parsed) {
     api_reply *reply = api_reply_new(parsed);
     const api_request *request = api_reply_request(reply);
@@ -148,6 +177,9 @@ static void answer(api_request *parsed) {
         while (!api_reply_write(reply, &out, out.len + SLICE_BYTES)) {
         }
         request->options.stream ? check_stream(strbuf_view(&out)) : check_object(strbuf_view(&out), "choices");
+        if (!request->options.stream) {
+            check_prompt_logprobs(strbuf_view(&out), request);
+        }
     }
     strbuf_free(&out);
     api_reply_free(reply);
@@ -156,6 +188,7 @@ static void answer(api_request *parsed) {
 static status post_generation(api_fault *fault, str body, bool chat) {
     api_request request;
     TRY(api_request_parse(&request, fault, &model, chat ? &api_chat : &api_completions, body, (api_stamp){0}));
+    FUZZ_CHECK(request.grammar.len == 0 || api_request_may_compile(body));
     answer(&request);
     return STATUS_OK;
 }

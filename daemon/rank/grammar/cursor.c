@@ -4,8 +4,9 @@
 
 #include "lib/base/mem.h"
 
-void grammar_cursor_init(grammar_cursor *self, const generation *request) {
-    *self = (grammar_cursor){.reply = CURSOR_NO_REPLY};
+void grammar_cursor_init(grammar_cursor *self, const generation *request, int32_t vocab_size) {
+    *self = (grammar_cursor){.reply = CURSOR_NO_REPLY, .vocab_size = vocab_size, .tokens_owed = request->min_tokens};
+    token_filter_init(&self->filter, request, vocab_size);
     VEC_APPEND(&self->tokens, request->tokens.items + request->prompt_tokens,
                request->tokens.count - request->prompt_tokens);
     VEC_APPEND(&self->stop_tokens, request->stop_tokens.items, request->stop_tokens.count);
@@ -17,6 +18,7 @@ void grammar_cursor_free(grammar_cursor *self, matcher *grammar) {
     }
     VEC_FREE(&self->tokens);
     VEC_FREE(&self->stop_tokens);
+    token_filter_free(&self->filter);
     free(self->words);
     free(self->spare_words);
 }
@@ -25,28 +27,34 @@ static bool is_empty(const uint32_t *mask, size_t words) {
     return mask[0] == 0 && memcmp(mask, mask + 1, (words - 1) * sizeof *mask) == 0;
 }
 
-static void change_stops(const grammar_cursor *self, uint32_t *mask, int32_t size,
-                         void (*change)(uint32_t *, int32_t)) {
+static void change_stops(const grammar_cursor *self, uint32_t *mask, void (*change)(uint32_t *, int32_t)) {
     VEC_EACH (token, &self->stop_tokens) {
-        if (*token >= 0 && *token < size) {
+        if (*token >= 0 && *token < self->vocab_size) {
             change(mask, *token);
         }
     }
 }
 
-static void make_mask(grammar_cursor *self, const lexicon *tokens, match_choices choices) {
-    size_t words = tokens->mask_words, bytes = words * sizeof(uint32_t);
+static void make_mask(grammar_cursor *self, match_choices choices) {
+    size_t words = ((size_t)self->vocab_size + 31) / 32, bytes = words * sizeof(uint32_t);
     uint32_t *mask = self->spare_words ? self->spare_words : mem_alloc(bytes, 1);
     memcpy(mask, choices.tokens, bytes);
-    change_stops(self, mask, tokens->size, mask_remove);
-    bool only_stops = is_empty(mask, words);
-    if (choices.may_end) {
-        change_stops(self, mask, tokens->size, mask_add);
-    } else if (only_stops) {
+    change_stops(self, mask, mask_remove);
+    bool only_stops = is_empty(mask, words), is_cut_short = false;
+    if (token_filter_is_set(&self->filter) && !only_stops) {
+        token_filter_narrow(&self->filter, mask);
+        only_stops = is_empty(mask, words);
+        /* min_tokens gives way to the end of a grammar, but not to a filter. */
+        is_cut_short = only_stops && self->tokens_owed > 0;
+    } else if (only_stops && !choices.may_end) {
         memcpy(mask, choices.tokens, bytes);
     }
-    self->may_end = choices.may_end;
-    self->mask = (token_mask){.words = only_stops && is_empty(mask, words) ? NULL : mask,
+    if (choices.may_end) {
+        change_stops(self, mask, mask_add);
+    }
+    token_filter_narrow(&self->filter, mask);
+    self->may_end = choices.may_end && self->reply != CURSOR_NO_REPLY && !is_cut_short;
+    self->mask = (token_mask){.words = is_cut_short || (only_stops && is_empty(mask, words)) ? NULL : mask,
                               .word_count = words,
                               .as_before = self->words && memcmp(mask, self->words, bytes) == 0,
                               .only_stops = only_stops};
@@ -54,7 +62,19 @@ static void make_mask(grammar_cursor *self, const lexicon *tokens, match_choices
     self->words = mask;
 }
 
-void grammar_cursor_follow(grammar_cursor *self, matcher *grammar, const lexicon *tokens, int64_t *effort) {
+static void take_tokens(grammar_cursor *self) {
+    token_filter_follow(&self->filter, &self->tokens);
+    self->tokens_owed -= (int32_t)self->tokens.count;
+    self->tokens.count = 0;
+}
+
+void grammar_cursor_follow(grammar_cursor *self, matcher *grammar, int64_t *effort) {
+    if (!grammar) {
+        self->result = MATCH_OK;
+        take_tokens(self);
+        make_mask(self, (match_choices){.tokens = self->filter.allowed, .may_end = true});
+        return;
+    }
     self->reply = self->reply == CURSOR_NO_REPLY ? matcher_open(grammar) : self->reply;
     /* Even where all is cached, the many tokens of a resubmitted generation take too long for a bounded effort. */
     self->result = self->tokens.count > 1 && *effort != MATCH_ANY_EFFORT ? MATCH_UNFINISHED : MATCH_OK;
@@ -64,10 +84,10 @@ void grammar_cursor_follow(grammar_cursor *self, matcher *grammar, const lexicon
     if (self->result != MATCH_OK) {
         return;
     }
-    self->tokens.count = 0;
+    take_tokens(self);
     match_choices choices;
     self->result = matcher_choices(grammar, self->reply, &choices, effort);
     if (self->result == MATCH_OK) {
-        make_mask(self, tokens, choices);
+        make_mask(self, choices);
     }
 }

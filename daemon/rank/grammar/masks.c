@@ -26,7 +26,7 @@ typedef struct grammar grammar;
 
 typedef struct {
     uint64_t id;
-    grammar *rules;
+    grammar *rules; /* NULL if it has only a filter */
     int32_t cached_tokens;
     bool is_due, dropped;
     grammar_cursor cursor; /* the pool's while it is in a job */
@@ -56,6 +56,7 @@ struct grammar_masks {
     grammar_masks_options options;
     map by_id, by_key;
     VEC(grammar *) pending; /* each that has anything due */
+    masked_generation_vec due_without_grammar;
     TAILQ_HEAD(, grammar) idle;
     int32_t idle_count, jobs, compiling;
     uint64_t turn; /* of the last grammar that began to compile */
@@ -75,8 +76,10 @@ grammar_masks *grammar_masks_create(uv_loop_t *loop, const grammar_masks_options
 }
 
 static void release(masked_generation *item) {
-    item->rules->users--;
-    grammar_cursor_free(&item->cursor, item->rules->compiled);
+    if (item->rules) {
+        item->rules->users--;
+    }
+    grammar_cursor_free(&item->cursor, item->rules ? item->rules->compiled : NULL);
     free(item);
 }
 
@@ -102,6 +105,9 @@ static void destroy_if_unused(grammar_masks *self) {
             release(item);
         }
     }
+    VEC_EACH (item, &self->due_without_grammar) {
+        release(*item);
+    }
     cursor = 0;
     for (grammar *rules; (rules = map_next(&self->by_key, &cursor));) {
         destroy_grammar(rules);
@@ -109,6 +115,7 @@ static void destroy_if_unused(grammar_masks *self) {
     map_free(&self->by_id);
     map_free(&self->by_key);
     VEC_FREE(&self->pending);
+    VEC_FREE(&self->due_without_grammar);
     lexicon_free(&self->tokens);
     status_free(self->read_error);
     free(self);
@@ -127,10 +134,15 @@ static void mark_pending(grammar_masks *self, grammar *rules) {
 }
 
 static void make_due(grammar_masks *self, masked_generation *item) {
-    if (!item->is_due) {
-        item->is_due = true;
+    if (item->is_due) {
+        return;
+    }
+    item->is_due = true;
+    if (item->rules) {
         VEC_PUSH(&item->rules->due, item);
         mark_pending(self, item->rules);
+    } else {
+        VEC_PUSH(&self->due_without_grammar, item);
     }
 }
 
@@ -155,11 +167,7 @@ static uint64_t next_turn(const grammar_masks *self, uint64_t tenant) {
     return last + 1;
 }
 
-bool grammar_masks_add(grammar_masks *self, const generation *request) {
-    if (!generation_is_masked(request) || map_get(&self->by_id, MAP_KEY(request->id)) || request->prompt_tokens < 1 ||
-        (size_t)request->prompt_tokens > request->tokens.count) {
-        return false; /* the scheduler refuses the last three */
-    }
+static grammar *use_grammar(grammar_masks *self, const generation *request) {
     strbuf key = {0};
     strbuf_add(&key, MAP_KEY(request->cache_salt));
     strbuf_add(&key, (str){request->grammar.items, request->grammar.count});
@@ -175,9 +183,17 @@ bool grammar_masks_add(grammar_masks *self, const generation *request) {
         end_idleness(self, rules);
     }
     rules->users++;
+    return rules;
+}
+
+bool grammar_masks_add(grammar_masks *self, const generation *request) {
+    if (!generation_is_masked(request) || map_get(&self->by_id, MAP_KEY(request->id)) || request->prompt_tokens < 1 ||
+        (size_t)request->prompt_tokens > request->tokens.count) {
+        return false; /* the scheduler refuses the last three */
+    }
     masked_generation *item = mem_alloc(1, sizeof *item);
-    *item = (masked_generation){.id = request->id, .rules = rules};
-    grammar_cursor_init(&item->cursor, request);
+    *item = (masked_generation){.id = request->id, .rules = request->grammar.count ? use_grammar(self, request) : NULL};
+    grammar_cursor_init(&item->cursor, request, self->options.vocab_size);
     map_put(&self->by_id, MAP_KEY(item->id), item);
     make_due(self, item);
     return true;
@@ -202,25 +218,31 @@ void grammar_masks_note_event(grammar_masks *self, const generation_event *event
     }
 }
 
-static void end(grammar_masks *self, masked_generation *item, const char *failure) {
-    if (failure) {
-        log_warning("generation %" PRIu64 " cannot follow its grammar: %s", item->id, failure);
-    }
-    VEC_PUSH(self->options.events, (generation_event){.id = item->id,
-                                                      .kind = EVENT_END,
-                                                      .finish = failure ? FINISH_GRAMMAR : FINISH_STOP,
-                                                      .cached_tokens = item->cached_tokens});
+static void end(grammar_masks *self, masked_generation *item, finish_reason finish) {
+    VEC_PUSH(
+        self->options.events,
+        (generation_event){.id = item->id, .kind = EVENT_END, .finish = finish, .cached_tokens = item->cached_tokens});
     scheduler_cancel(self->options.schedule, item->id);
     map_remove(&self->by_id, MAP_KEY(item->id));
     release(item);
 }
 
+static void fail(grammar_masks *self, masked_generation *item, const char *cause) {
+    log_warning("generation %" PRIu64 " cannot follow its grammar: %s", item->id, cause);
+    end(self, item, FINISH_GRAMMAR);
+}
+
 static void conclude(grammar_masks *self, masked_generation *item) {
     const grammar_cursor *cursor = &item->cursor;
     if (cursor->result != MATCH_OK) {
-        end(self, item, cursor->result == MATCH_REFUSED ? "it has a token that is not allowed" : "that is too complex");
+        fail(self, item,
+             cursor->result == MATCH_REFUSED ? "it has a token that is not allowed" : "that is too complex");
+    } else if (!cursor->mask.words && cursor->may_end) {
+        end(self, item, FINISH_STOP);
+    } else if (!cursor->mask.words && token_filter_is_set(&cursor->filter)) {
+        end(self, item, FINISH_NO_TOKEN);
     } else if (!cursor->mask.words) {
-        end(self, item, cursor->may_end ? NULL : "the vocabulary has no token that fits");
+        fail(self, item, "the vocabulary has no token that fits");
     } else {
         item->is_due = false;
         scheduler_give_mask(self->options.schedule, item->id, cursor->mask);
@@ -252,7 +274,7 @@ static void work_on_grammar(uv_work_t *work) {
         matcher_forget(rules->compiled);
     }
     for (size_t i = 0; i < rules->job.count && !rules->error; i++) {
-        grammar_cursor_follow(&rules->job.items[i]->cursor, rules->compiled, tokens, &(int64_t){MATCH_ANY_EFFORT});
+        grammar_cursor_follow(&rules->job.items[i]->cursor, rules->compiled, &(int64_t){MATCH_ANY_EFFORT});
     }
 }
 
@@ -318,13 +340,13 @@ static void serve_on_loop(grammar_masks *self, grammar *rules, int64_t *effort) 
         item->cursor.result = MATCH_UNFINISHED;
         if (rules->compiled && !rules->forgets && !item->dropped) {
             int64_t granted = MIN_OF(*effort, EFFORT_EACH), left = granted;
-            grammar_cursor_follow(&item->cursor, rules->compiled, &self->tokens, &left);
+            grammar_cursor_follow(&item->cursor, rules->compiled, &left);
             *effort -= granted - left;
         }
         if (item->dropped) {
             release(item);
         } else if (error) {
-            end(self, item, error->message);
+            fail(self, item, error->message);
         } else if (item->cursor.result != MATCH_UNFINISHED) {
             conclude(self, item);
         } else {
@@ -405,7 +427,22 @@ static void start_jobs(grammar_masks *self) {
     }
 }
 
+/* A filter's mask takes microseconds, and needs no lexicon. */
+static void serve_without_grammar(grammar_masks *self) {
+    VEC_EACH (entry, &self->due_without_grammar) {
+        masked_generation *item = *entry;
+        if (item->dropped) {
+            release(item);
+        } else {
+            grammar_cursor_follow(&item->cursor, NULL, NULL);
+            conclude(self, item);
+        }
+    }
+    self->due_without_grammar.count = 0;
+}
+
 void grammar_masks_run(grammar_masks *self) {
+    serve_without_grammar(self);
     int64_t effort = EFFORT_IN_ALL;
     VEC_EACH (entry, &self->pending) {
         grammar *rules = *entry;

@@ -1,4 +1,5 @@
-/* The leader's grammars: this gives the scheduler a mask for each next token of the generations that have one.
+/* The leader's grammars: this gives the scheduler a mask for each next token of the generations that have one, or
+ * that have allowed tokens or bad words.
  *
  * Work that is cached, or takes only a moment, is done on the loop's thread. Reading the vocabulary, compiling and
  * any longer work go to libuv's pool, and only the generations of that grammar wait for it. Compiled grammars are
@@ -26,7 +27,7 @@ __attribute__((returns_nonnull)) grammar_masks *grammar_masks_create(uv_loop_t *
 /* It is freed once the pool has finished with it. */
 void grammar_masks_close(grammar_masks *self);
 
-/* These three ignore a generation without a grammar. The first comes before the scheduler takes the request, and
+/* These three ignore a generation that is not masked. The first comes before the scheduler takes the request, and
  * returns whether it added one. */
 bool grammar_masks_add(grammar_masks *self, const generation *request);
 void grammar_masks_note_event(grammar_masks *self, const generation_event *event);

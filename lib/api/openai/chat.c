@@ -17,15 +17,24 @@ static status read_response_format(api_fields *fields, const json *body) {
     if (!format || format->count == 0 || json_is_text(type, "text")) {
         return STATUS_OK;
     }
-    if (json_is_text(type, "json_object")) {
+    /* llama.cpp and SGLang take a schema right here, with either type. */
+    const json *beside = json_get(format, "schema"), *wrapper = json_get(format, "json_schema");
+    bool is_object = json_is_text(type, "json_object");
+    if (json_is(beside, JSON_OBJECT) && (is_object || (json_is_text(type, "json_schema") && !wrapper))) {
+        fields->constraint = (api_constraint){CONSTRAINT_SCHEMA, beside, PARAM};
+        return STATUS_OK;
+    }
+    if (is_object) {
         fields->constraint = (api_constraint){CONSTRAINT_OBJECT, NULL, PARAM};
         return STATUS_OK;
+    }
+    if (json_is_text(type, "structural_tag")) {
+        return api_unsupported(fields->fault, PARAM, type->text);
     }
     if (!json_is_text(type, "json_schema")) {
         return api_refuse(fields->fault, PARAM,
                           "The 'type' of 'response_format' must be text, json_object or json_schema.");
     }
-    const json *wrapper = json_get(format, "json_schema");
     if (!json_is(wrapper, JSON_OBJECT)) {
         return api_refuse(fields->fault, PARAM,
                           "'response_format' of type 'json_schema' needs the object 'json_schema'.");

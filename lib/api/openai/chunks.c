@@ -36,6 +36,8 @@ typedef struct {
     bool inside_passage; /* `current` has been written up to some point in its logprobs */
     passage current;
     logprobs_writer logprobs;
+    logprobs_writer prompt_logprobs; /* a completion's are in each choice, and a chat's after them all */
+    bool has_closed_choices;
 } chunk_writer;
 
 static void enqueue(chunk_writer *self, size_t index) {
@@ -118,11 +120,16 @@ static passage next_passage(chunk_writer *self) {
     return next;
 }
 
-static void write_usage(strbuf *out, size_t prompt_tokens, size_t cached_tokens, size_t completion_tokens) {
+static void write_usage(strbuf *out, api_usage usage, size_t reasoning_tokens) {
     strbuf_printf(out,
                   ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
-                  "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}",
-                  prompt_tokens, completion_tokens, prompt_tokens + completion_tokens, cached_tokens);
+                  "\"prompt_tokens_details\":{\"cached_tokens\":%zu}",
+                  usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens + usage.completion_tokens,
+                  usage.cached_tokens);
+    if (reasoning_tokens > 0) {
+        strbuf_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%zu}", reasoning_tokens);
+    }
+    strbuf_add_char(out, '}');
 }
 
 static void write_prompt_ids(strbuf *out, const api_choice *choice) {
@@ -132,10 +139,14 @@ static void write_prompt_ids(strbuf *out, const api_choice *choice) {
     }
 }
 
-static void close_chunk(strbuf *out, const api_choice *choice, size_t completion_tokens) {
+static void close_chunk(strbuf *out, const passage *part, size_t completion_tokens) {
+    const api_choice *choice = part->choice;
     const api_options *options = &choice->request->options;
     if (options->include_usage && options->continuous_usage) {
-        write_usage(out, choice->prompt->tokens.count, choice->cached_tokens, completion_tokens);
+        api_usage usage = {.prompt_tokens = choice->prompt->tokens.count,
+                           .cached_tokens = choice->cached_tokens,
+                           .completion_tokens = completion_tokens};
+        write_usage(out, usage, chat_turn_reasoning_tokens(part->turn));
     } else if (options->include_usage) {
         strbuf_add(out, STR(",\"usage\":null"));
     }
@@ -149,7 +160,7 @@ static void write_role_chunk(strbuf *out, const chunk_writer *self, const passag
                   "\"finish_reason\":null}]",
                   part->index);
     write_prompt_ids(out, part->choice);
-    close_chunk(out, part->choice, 0);
+    close_chunk(out, part, 0);
 }
 
 static str text_of(const passage *part) {
@@ -238,19 +249,21 @@ static void close_passage(strbuf *out, const api_options *options, const passage
     strbuf_add_char(out, '}');
     if (options->stream) {
         strbuf_add_char(out, ']');
-        close_chunk(out, part->choice, part->end - part->choice->scored);
+        close_chunk(out, part, part->end - part->choice->scored);
     }
 }
 
 static void write_total_usage(strbuf *out, const chunk_writer *self) {
-    api_usage usage = api_reply_usage(self->reply);
-    write_usage(out, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
+    size_t reasoning_tokens = 0;
+    for (size_t i = 0; i < self->choice_count; i++) {
+        reasoning_tokens += chat_turn_reasoning_tokens(self->choices[i].turn);
+    }
+    write_usage(out, api_reply_usage(self->reply), reasoning_tokens);
 }
 
 static void write_ending(strbuf *out, const chunk_writer *self) {
     const api_options *options = &self->request->options;
     if (!options->stream) {
-        strbuf_add_char(out, ']');
         write_total_usage(out, self);
         if (options->chat) {
             write_prompt_ids(out, api_reply_choice(self->reply, 0));
@@ -267,6 +280,34 @@ static void write_ending(strbuf *out, const chunk_writer *self) {
     strbuf_add(out, STR("data: [DONE]\n\n"));
 }
 
+static void begin_passage(chunk_writer *self, strbuf *out) {
+    passage *part = &self->current;
+    *part = next_passage(self);
+    self->logprobs = logprobs_start(part->choice, part->first, part->end);
+    if (!self->request->options.chat) {
+        self->prompt_logprobs = prompt_logprobs_start(part->choice);
+    }
+    open_passage(out, self, part);
+}
+
+static void end_passage(chunk_writer *self, strbuf *out) {
+    const api_options *options = &self->request->options;
+    close_passage(out, options, &self->current);
+    api_choice *choice = api_reply_choice(self->reply, self->current.index);
+    if (options->stream && self->current.end == choice->tokens.count) {
+        api_choice_forget_alternatives(choice);
+    }
+}
+
+/* Of an unstreamed reply. All of a chat's choices have the same prompt, so the first speaks for them. */
+static void close_choices(chunk_writer *self, strbuf *out) {
+    strbuf_add_char(out, ']');
+    if (self->request->options.chat) {
+        self->prompt_logprobs = prompt_logprobs_start(api_reply_choice(self->reply, 0));
+    }
+    self->has_closed_choices = true;
+}
+
 write_progress chunks_write(void *writer, strbuf *out, size_t enough) {
     chunk_writer *self = writer;
     while (self->inside_passage || self->queue.count > 0) {
@@ -274,22 +315,22 @@ write_progress chunks_write(void *writer, strbuf *out, size_t enough) {
             return WRITE_PAUSED;
         }
         if (!self->inside_passage) {
-            self->current = next_passage(self);
-            self->logprobs = (logprobs_writer){
-                .choice = self->current.choice, .first = self->current.first, .end = self->current.end};
-            open_passage(out, self, &self->current);
+            begin_passage(self, out);
         }
-        self->inside_passage = !logprobs_write(&self->logprobs, out, enough);
+        self->inside_passage =
+            !logprobs_write(&self->logprobs, out, enough) || !logprobs_write(&self->prompt_logprobs, out, enough);
         if (!self->inside_passage) {
-            close_passage(out, &self->request->options, &self->current);
-            api_choice *choice = api_reply_choice(self->reply, self->current.index);
-            if (self->choices[self->current.index].written == choice->tokens.count) {
-                api_choice_forget_alternatives(choice);
-            }
+            end_passage(self, out);
         }
     }
     if (!api_reply_complete(self->reply)) {
         return WRITE_WAITING;
+    }
+    if (!self->request->options.stream && !self->has_closed_choices) {
+        close_choices(self, out);
+    }
+    if (!logprobs_write(&self->prompt_logprobs, out, enough)) {
+        return WRITE_PAUSED;
     }
     write_ending(out, self);
     return WRITE_ENDED;

@@ -2,11 +2,19 @@
 
 #include "lib/api/numbers.h"
 
-/* The value is an object of arrays, each with an item for every token. */
-typedef struct {
+/* A value is a row of columns: arrays with an item for every token. The last has no items, and only closes it. */
+struct logprobs_column {
     const char *opening;
     void (*write_item)(strbuf *out, const api_choice *choice, size_t position);
-} column;
+};
+
+/* A token and the most likely ones in its place, in falling order. It comes last unless it is one of those. */
+typedef struct {
+    token_value entries[GENERATION_MAX_TOP_LOGPROBS + 1];
+    size_t count;
+    size_t top_count; /* of them that are there as the most likely */
+    size_t own_rank;  /* from 1; 0 if it is not known */
+} candidates;
 
 static str bytes_of(const api_choice *choice, int32_t token) {
     return tokenizer_token_bytes(choice->request->model->tokenizer, token);
@@ -16,8 +24,52 @@ static bool is_first_of_prompt(const api_choice *choice, size_t position) {
     return position == 0 && choice->scored > 0;
 }
 
-static size_t first_alternative(const api_choice *choice, size_t position) {
-    return position > 0 ? choice->tokens.items[position - 1].alternatives_end : 0;
+static void list_candidates(candidates *out, const api_choice *choice, size_t position, int32_t wanted) {
+    const api_token *own = &choice->tokens.items[position];
+    size_t first = position > 0 ? choice->tokens.items[position - 1].alternatives_end : 0;
+    out->count = out->own_rank = 0;
+    for (size_t i = first; i < own->alternatives_end; i++) {
+        if (out->count < (size_t)wanted) {
+            out->entries[out->count++] = choice->alternatives.items[i];
+        }
+        if (choice->alternatives.items[i].token == own->token) {
+            out->own_rank = i - first + 1;
+        }
+    }
+    out->top_count = out->count;
+    if (out->own_rank == 0 || out->own_rank > out->top_count) {
+        out->entries[out->count++] = (token_value){own->token, own->logprob};
+    }
+}
+
+static void write_as_id(strbuf *out, int32_t token) {
+    strbuf_add(out, STR("\"token_id:"));
+    api_write_count(out, (size_t)token);
+    strbuf_add_char(out, '"');
+}
+
+/* As OpenAI names a token that holds part of a character, such as bytes:\xe6\x97. As text, all would be U+FFFD. */
+static void write_as_bytes(strbuf *out, str bytes) {
+    strbuf_add(out, STR("\"bytes:"));
+    for (size_t i = 0; i < bytes.len; i++) {
+        unsigned char byte = (unsigned char)bytes.ptr[i];
+        bool is_plain = byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\';
+        strbuf_printf(out, is_plain ? "%c" : "\\\\x%02x", byte);
+    }
+    strbuf_add_char(out, '"');
+}
+
+/* A chat has each token's bytes beside its name. */
+static void write_name(strbuf *out, const api_choice *choice, int32_t token) {
+    const api_options *options = &choice->request->options;
+    str bytes = bytes_of(choice, token);
+    if (options->tokens_as_ids) {
+        write_as_id(out, token);
+    } else if (!options->chat && str_valid_utf8(bytes) < bytes.len) {
+        write_as_bytes(out, bytes);
+    } else {
+        json_write_string(out, bytes);
+    }
 }
 
 static void write_offset(strbuf *out, const api_choice *choice, size_t position) {
@@ -33,42 +85,36 @@ static void write_logprob(strbuf *out, const api_choice *choice, size_t position
 }
 
 static void write_token(strbuf *out, const api_choice *choice, size_t position) {
-    json_write_string(out, bytes_of(choice, choice->tokens.items[position].token));
+    write_name(out, choice, choice->tokens.items[position].token);
 }
 
-static bool is_among(const strbuf *out, text_span key, const text_span *keys, size_t count) {
-    str text = strbuf_view(out);
-    for (size_t i = 0; i < count; i++) {
-        if (str_equal(str_slice(text, key.begin, key.end), str_slice(text, keys[i].begin, keys[i].end))) {
-            return true;
-        }
+/* Two tokens can have the same bytes, as "A" and <0x41> do. The name is then the token's own, or the likelier one's. */
+static bool name_is_taken(const api_choice *choice, const candidates *list, size_t index, int32_t own) {
+    int32_t token = list->entries[index].token;
+    str bytes = bytes_of(choice, token);
+    bool is_taken = str_equal(bytes, bytes_of(choice, own));
+    for (size_t i = 0; i < index && !is_taken; i++) {
+        is_taken = str_equal(bytes, bytes_of(choice, list->entries[i].token));
     }
-    return false;
+    return is_taken && token != own;
 }
 
-/* The alternatives, then the token itself. They are in falling order, so of those that print alike the first stays. */
 static void write_alternatives(strbuf *out, const api_choice *choice, size_t position) {
     if (is_first_of_prompt(choice, position)) {
         strbuf_add(out, STR("null"));
         return;
     }
-    const api_token *own = &choice->tokens.items[position];
-    text_span keys[GENERATION_MAX_TOP_LOGPROBS + 1];
-    size_t count = 0;
-    for (size_t i = first_alternative(choice, position); i <= own->alternatives_end; i++) {
-        token_value entry =
-            i < own->alternatives_end ? choice->alternatives.items[i] : (token_value){own->token, own->logprob};
-        strbuf_add_char(out, count > 0 ? ',' : '{');
-        text_span key = {.begin = out->len};
-        json_write_string(out, bytes_of(choice, entry.token));
-        key.end = out->len;
-        if (is_among(out, key, keys, count)) {
-            strbuf_truncate(out, key.begin - 1);
-            continue;
+    candidates list;
+    list_candidates(&list, choice, position, choice->request->options.listed_logprobs);
+    for (size_t i = 0; i < list.count; i++) {
+        strbuf_add_char(out, i > 0 ? ',' : '{');
+        if (name_is_taken(choice, &list, i, choice->tokens.items[position].token)) {
+            write_as_id(out, list.entries[i].token);
+        } else {
+            write_name(out, choice, list.entries[i].token);
         }
-        keys[count++] = key;
         strbuf_add_char(out, ':');
-        api_write_logprob(out, entry.value);
+        api_write_logprob(out, list.entries[i].value);
     }
     strbuf_add_char(out, '}');
 }
@@ -77,7 +123,7 @@ static void write_alternatives(strbuf *out, const api_choice *choice, size_t pos
 static void write_chat_token(strbuf *out, const api_choice *choice, token_value entry) {
     str bytes = bytes_of(choice, entry.token);
     strbuf_add(out, STR("{\"token\":"));
-    json_write_string(out, bytes);
+    write_name(out, choice, entry.token);
     strbuf_add(out, STR(",\"logprob\":"));
     api_write_logprob(out, entry.value);
     strbuf_add(out, STR(",\"bytes\":["));
@@ -92,18 +138,57 @@ static void write_chat_item(strbuf *out, const api_choice *choice, size_t positi
     const api_token *own = &choice->tokens.items[position];
     write_chat_token(out, choice, (token_value){own->token, own->logprob});
     strbuf_add(out, STR(",\"top_logprobs\":["));
-    size_t first = first_alternative(choice, position);
-    for (size_t i = first; i < own->alternatives_end; i++) {
-        strbuf_add(out, i > first ? STR(",") : STR(""));
-        write_chat_token(out, choice, choice->alternatives.items[i]);
+    candidates list;
+    list_candidates(&list, choice, position, choice->request->options.listed_logprobs);
+    for (size_t i = 0; i < list.top_count; i++) {
+        strbuf_add(out, i > 0 ? STR(",") : STR(""));
+        write_chat_token(out, choice, list.entries[i]);
         strbuf_add_char(out, '}');
     }
     strbuf_add(out, STR("]}"));
 }
 
-static const column chat_columns[] = {{"{\"content\":[", write_chat_item}, {"]}", NULL}};
+static void write_prompt_entry(strbuf *out, const api_choice *choice, token_value entry, size_t rank) {
+    strbuf_add_char(out, '"');
+    api_write_count(out, (size_t)entry.token);
+    strbuf_add(out, STR("\":{\"logprob\":"));
+    api_write_logprob(out, entry.value);
+    strbuf_add(out, STR(",\"rank\":"));
+    if (rank > 0) {
+        api_write_count(out, rank);
+    } else {
+        strbuf_add(out, STR("null"));
+    }
+    strbuf_add(out, STR(",\"decoded_token\":"));
+    json_write_string(out, bytes_of(choice, entry.token));
+    strbuf_add_char(out, '}');
+}
 
-static const column completion_columns[] = {
+/* The token itself comes first, and clients rely on that. */
+static void write_prompt_item(strbuf *out, const api_choice *choice, size_t position) {
+    if (is_first_of_prompt(choice, position)) {
+        strbuf_add(out, STR("null"));
+        return;
+    }
+    const api_token *own = &choice->tokens.items[position];
+    candidates list;
+    list_candidates(&list, choice, position, choice->request->options.prompt_logprobs);
+    strbuf_add_char(out, '{');
+    write_prompt_entry(out, choice, (token_value){own->token, own->logprob}, list.own_rank);
+    for (size_t i = 0; i < list.top_count; i++) {
+        if (list.entries[i].token != own->token) {
+            strbuf_add_char(out, ',');
+            write_prompt_entry(out, choice, list.entries[i], i + 1);
+        }
+    }
+    strbuf_add_char(out, '}');
+}
+
+static const logprobs_column no_columns[] = {{"null", NULL}};
+static const logprobs_column prompt_columns[] = {{",\"prompt_logprobs\":[", write_prompt_item}, {"]", NULL}};
+static const logprobs_column chat_columns[] = {{"{\"content\":[", write_chat_item}, {"],\"refusal\":null}", NULL}};
+
+static const logprobs_column completion_columns[] = {
     {"{\"text_offset\":[", write_offset},
     {"],\"token_logprobs\":[", write_logprob},
     {"],\"tokens\":[", write_token},
@@ -111,17 +196,25 @@ static const column completion_columns[] = {
     {"]}", NULL},
 };
 
+logprobs_writer logprobs_start(const api_choice *choice, size_t first, size_t end) {
+    const api_options *options = &choice->request->options;
+    const logprobs_column *columns = options->chat ? chat_columns : completion_columns;
+    return (logprobs_writer){choice, options->listed_logprobs < 0 ? no_columns : columns,
+                             options->echo ? first : MAX_OF(first, choice->scored), end, 0};
+}
+
+logprobs_writer prompt_logprobs_start(const api_choice *choice) {
+    bool is_wanted = choice->request->options.prompt_logprobs >= 0;
+    return (logprobs_writer){choice, is_wanted ? prompt_columns : NULL, 0, choice->scored, 0};
+}
+
 bool logprobs_write(logprobs_writer *writer, strbuf *out, size_t enough) {
-    const api_options *options = &writer->choice->request->options;
-    if (options->top_logprobs < 0) {
-        strbuf_add(out, STR("null"));
-        return true;
-    }
-    while (out->len < enough) {
-        const column *current = &(options->chat ? chat_columns : completion_columns)[writer->column];
+    while (writer->column && (out->len < enough || !writer->column->write_item)) {
+        const logprobs_column *current = writer->column;
         strbuf_add(out, writer->written == 0 ? str_of(current->opening) : STR(","));
         if (!current->write_item) {
-            return true;
+            writer->column = NULL;
+            break;
         }
         if (writer->first < writer->end) {
             current->write_item(out, writer->choice, writer->first + writer->written);
@@ -131,5 +224,5 @@ bool logprobs_write(logprobs_writer *writer, strbuf *out, size_t enough) {
             writer->written = 0;
         }
     }
-    return false;
+    return !writer->column;
 }

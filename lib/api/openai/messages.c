@@ -137,7 +137,8 @@ status openai_read_messages(api_fields *fields) {
     if (fields->messages->count == 0) {
         return api_refuse(fields->fault, "messages", "'messages' must hold at least one message.");
     }
-    fields->talk.ending = fields->add_generation_prompt ? ENDING_NEW_TURN : ENDING_CLOSED;
+    conversation_ending after_last = fields->add_generation_prompt ? ENDING_NEW_TURN : ENDING_CLOSED;
+    fields->talk.ending = fields->continue_final_message ? ENDING_CONTINUED : after_last;
     for (size_t i = 0; i < fields->messages->count; i++) {
         TRY(status_context(read_message(fields, &fields->messages->items[i]), "messages[%zu]", i));
     }

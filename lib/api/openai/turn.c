@@ -20,6 +20,10 @@ bool chat_turn_has_calls(const chat_turn *self) {
     return self && self->turn.parser.whole_calls > 0;
 }
 
+size_t chat_turn_reasoning_tokens(const chat_turn *self) {
+    return self ? self->turn.reasoning_tokens : 0;
+}
+
 /* A call's first delta names it, and the others only go on with its arguments. */
 static void write_call(chat_turn *self, strbuf *out, const turn_delta *delta) {
     bool is_new = delta->text.ptr == delta->part->text.ptr;
@@ -42,15 +46,16 @@ static void write_call(chat_turn *self, strbuf *out, const turn_delta *delta) {
 void chat_turn_write(chat_turn *self, strbuf *out, size_t end, bool is_last) {
     api_turn *turn = &self->turn;
     api_turn_read(turn, end, is_last);
+    const api_options *options = &turn->choice->request->options;
     strbuf content = {0}, reasoning = {0}, calls = {0};
     for (turn_delta delta; turn_next_delta(&delta, &turn->cursor, &turn->parser.parts);) {
         if (delta.kind == DELTA_TEXT && delta.part->kind == PART_CALL) {
             write_call(self, &calls, &delta);
-        } else if (delta.kind == DELTA_TEXT) {
+        } else if (delta.kind == DELTA_TEXT && (delta.part->kind == PART_TEXT || options->include_reasoning)) {
             strbuf_add(delta.part->kind == PART_TEXT ? &content : &reasoning, delta.text);
         }
     }
-    bool says_more = calls.len > 0 || (reasoning.len > 0 && turn->choice->request->options.stream);
+    bool says_more = calls.len > 0 || (reasoning.len > 0 && options->stream);
     strbuf_add(out, STR("\"content\":"));
     if (says_more && content.len == 0) {
         strbuf_add(out, STR("null"));
@@ -59,6 +64,8 @@ void chat_turn_write(chat_turn *self, strbuf *out, size_t end, bool is_last) {
     }
     if (reasoning.len > 0) {
         strbuf_add(out, STR(",\"reasoning_content\":"));
+        json_write_string(out, strbuf_view(&reasoning));
+        strbuf_add(out, STR(",\"reasoning\":"));
         json_write_string(out, strbuf_view(&reasoning));
     }
     if (calls.len > 0) {

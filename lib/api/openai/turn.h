@@ -16,5 +16,6 @@ void chat_turn_free(chat_turn *self);
 
 /* Reads the choice's tokens before `end`, and appends as members of an object what is new in the turn. */
 void chat_turn_write(chat_turn *self, strbuf *out, size_t end, bool is_last);
-/* Accepts NULL. */
+/* Of what has been read. Both accept NULL. */
 bool chat_turn_has_calls(const chat_turn *self);
+size_t chat_turn_reasoning_tokens(const chat_turn *self);

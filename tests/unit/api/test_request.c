@@ -1,5 +1,5 @@
 /* Prompts of token ids need no tokenizer, so the model here has none. */
-#include "lib/api/protocol.h"
+#include "lib/api/reply.h"
 #include "tests/unit/unit.h"
 
 enum { END_OF_TURN = 2 };
@@ -74,12 +74,19 @@ END_TEST
 static const struct {
     const char *field, *neutral, *refused;
 } unimplemented[] = {
-    {"bad_words", "[]", "[\"a\"]"},       {"allowed_token_ids", "null", "[5]"},
-    {"prompt_logprobs", "null", "0"},     {"truncate_prompt_tokens", "null", "10"},
-    {"guided_json", "null", "{}"},        {"guided_regex", "null", "\"a\""},
-    {"guided_choice", "[]", "[\"a\"]"},   {"guided_grammar", "null", "\"a\""},
-    {"use_beam_search", "false", "true"}, {"length_penalty", "1.0", "1.5"},
-    {"suffix", "\"\"", "\" \""},          {"structured_outputs", "{ }", "{\"regex\": \"a\"}"},
+    {"guided_grammar", "null", "\"a\""},
+    {"use_beam_search", "false", "true"},
+    {"length_penalty", "1.0", "1.5"},
+    {"suffix", "\"\"", "\" \""},
+    {"structured_outputs", "{ }", "{\"structural_tag\": \"a\"}"},
+    {"grammar", "\"\"", "\"root ::= x\""},
+    {"ebnf", "null", "\"root ::= x\""},
+    {"mirostat", "0", "2"},
+    {"top_n_sigma", "-1.0", "0.5"},
+    {"thinking_token_budget", "-1", "0"},
+    {"typical_p", "1", "-1"},
+    {"lora", "[]", "[{\"id\": 0}]"},
+    {"stop_regex", "[]", "\"a\""},
 };
 
 static status parse_field(const char *name, const char *value) {
@@ -106,6 +113,49 @@ START_TEST(the_size_of_a_reply_is_bounded_before_it_is_made) {
 }
 END_TEST
 
+START_TEST(a_filter_is_a_set_and_counts_against_the_memory_limit) {
+    expect_ok(parse("\"n\": 10"));
+    size_t without = api_reply_least_bytes(&request);
+    int32_vec ids = generation_of("\"n\": 10, \"allowed_token_ids\": [9, 3, 9, 7.0, 3]", 9).allowed_tokens;
+    ck_assert(ids.count == 3 && ids.items[0] == 3 && ids.items[1] == 7 && ids.items[2] == 9);
+    size_t of_a_choice = 2 * ids.count * sizeof(int32_t) + 3 * (size_t)model.vocab_size / 8;
+    ck_assert_uint_ge(api_reply_least_bytes(&request), without + 10 * of_a_choice);
+}
+END_TEST
+
+START_TEST(only_a_key_can_bring_a_grammar) {
+    static const char *const may[] = {
+        "{\"tools\":[]}",
+        "{\"a\":\"\\\\\", \"response_format\"\n : {}}",
+        "{\"text\":{\"format\":{}}}",
+        "{\"structured_outputs\":{}}",
+        "{\"guided_json\":1}",
+        "{\"guided_regex\":1}",
+        "{\"guided_choice\":1}",
+        "{\"regex\":1}",
+        "{\"json_schema\":1}",
+        "{\"r\\u0065gex\":1}",
+        "{\"regex\":null,\"regex\":1}",
+        "{\"previous_response_id\":\"a\"}",
+    };
+    static const char *const cannot[] = {
+        "{\"prompt\":\"a tool to format caf\\u00e9\"}",
+        "{\"prompt\":\"{\\\"tools\\\": []}\"}",
+        "{\"stop\":[\"regex\"],\"role\":\"tools\"}",
+        "{\"tools\": null}",
+        "{\"regex",
+        "{\"a\\",
+        "",
+    };
+    for (size_t i = 0; i < COUNT_OF(may); i++) {
+        ck_assert_msg(api_request_may_compile(str_of(may[i])), "%s", may[i]);
+    }
+    for (size_t i = 0; i < COUNT_OF(cannot); i++) {
+        ck_assert_msg(!api_request_may_compile(str_of(cannot[i])), "%s", cannot[i]);
+    }
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("requests");
     TCase *cases = tcase_create("all");
@@ -116,6 +166,8 @@ Suite *unit_suite(void) {
     tcase_add_test(cases, ignore_eos_keeps_the_requests_own_stop_tokens);
     tcase_add_loop_test(cases, an_unimplemented_field_is_refused_by_name_unless_neutral, 0, COUNT_OF(unimplemented));
     tcase_add_test(cases, the_size_of_a_reply_is_bounded_before_it_is_made);
+    tcase_add_test(cases, a_filter_is_a_set_and_counts_against_the_memory_limit);
+    tcase_add_test(cases, only_a_key_can_bring_a_grammar);
     suite_add_tcase(suite, cases);
     return suite;
 }
