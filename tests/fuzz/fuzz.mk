@@ -2,6 +2,7 @@
 # An ordinary build links each with replay.c, and `make fuzz` with libFuzzer.
 
 # What each target links.
+fuzzed_anthropic := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_checkpoint := $(call objects,tests/fuzz/rank_weights.c) $(model)
 fuzzed_config := $(call module,daemon/config) $(call objects,daemon/front/access/keys.c) $(base)
 fuzzed_grammar := $(call objects,tests/fuzz/vocabularies.c) $(text)

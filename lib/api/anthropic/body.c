@@ -62,8 +62,8 @@ static const json *with_examples(api_fields *fields, const json *description, co
     return joined;
 }
 
-/* A deferred tool stays out of the prompt until its name is among `loaded`. */
-static status read_tool(api_fields *fields, const json *tool, const map *loaded) {
+/* A deferred tool stays out of the prompt unless the request has `mentioned` it. */
+static status read_tool(api_fields *fields, const json *tool, bool mentioned) {
     const json *type = NULL, *description = NULL, *examples = NULL, *strict = NULL, *deferred = NULL;
     TRY(api_field_get(&type, fields, tool, "type", JSON_STRING));
     if (type && !json_is_text(type, "custom")) {
@@ -80,7 +80,7 @@ static status read_tool(api_fields *fields, const json *tool, const map *loaded)
     TRY(api_field_get(&examples, fields, tool, "input_examples", JSON_ARRAY));
     TRY(api_field_get(&strict, fields, tool, "strict", JSON_BOOL));
     TRY(api_field_get(&deferred, fields, tool, "defer_loading", JSON_BOOL));
-    if (deferred && deferred->boolean && !map_get(loaded, name->text)) {
+    if (deferred && deferred->boolean && !mentioned) {
         return STATUS_OK;
     }
     if (examples && examples->count > 0) {
@@ -109,16 +109,24 @@ static status read_tool_choice(api_fields *fields, const json *choice) {
                             "The 'type' of 'tool_choice' must be auto, any, none, or tool with the string 'name'.");
 }
 
-static status read_tools(api_fields *fields, const json *body, map *loaded) {
+static status read_tools(api_fields *fields, const json *body, const message_effects *effects) {
     const json *tools = NULL, *choice = NULL;
     TRY(api_field_get(&tools, fields, body, "tools", JSON_ARRAY));
     TRY(api_field_get(&choice, fields, body, "tool_choice", JSON_OBJECT));
     const json *chosen = json_get(choice, "name");
-    if (json_is(chosen, JSON_STRING)) {
-        map_put(loaded, chosen->text, loaded);
-    }
     for (size_t i = 0; tools && i < tools->count; i++) {
-        TRY(status_context(read_tool(fields, &tools->items[i], loaded), "tools[%zu]", i));
+        const json *name = json_get(&tools->items[i], "name");
+        const tool_change *change = json_is(name, JSON_STRING) ? map_get(&effects->by_name, name->text) : NULL;
+        bool is_chosen =
+            json_is(name, JSON_STRING) && json_is(chosen, JSON_STRING) && str_equal(name->text, chosen->text);
+        if (!change || !(change->removed || change->definition)) {
+            TRY(status_context(read_tool(fields, &tools->items[i], change || is_chosen), "tools[%zu]", i));
+        }
+    }
+    VEC_EACH (change, &effects->tool_changes) {
+        if ((*change)->definition && !(*change)->removed) {
+            TRY(status_context(read_tool(fields, (*change)->definition, true), "messages: tool_addition"));
+        }
     }
     return choice ? read_tool_choice(fields, choice) : STATUS_OK;
 }
@@ -216,11 +224,10 @@ status anthropic_read_prompt(message_wishes *out, api_fields *fields, const json
     TRY(read_thinking(out, fields, body));
     message_effects effects = {0};
     status error = anthropic_read_messages(&effects, fields, body);
-    error = error ? error : read_tools(fields, body, &effects.referenced_tools);
-    map_free(&effects.referenced_tools);
-    TRY(error);
-    TRY(read_output_config(fields, body, &effects));
-    return check_prefill(fields);
+    error = error ? error : read_tools(fields, body, &effects);
+    error = error ? error : read_output_config(fields, body, &effects);
+    message_effects_free(&effects);
+    return error ? error : check_prefill(fields);
 }
 
 /* Limits. */

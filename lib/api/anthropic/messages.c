@@ -13,6 +13,8 @@ typedef enum {
     IN_USER = 1 << 1,
     IN_RESULT = 1 << 2,
     IN_ASSISTANT = 1 << 3,
+    IN_SYSTEM = 1 << 4, /* a system message among the others */
+    ANYWHERE = (1 << 5) - 1,
 } place;
 
 typedef struct {
@@ -111,12 +113,41 @@ static status read_search_result(reader *self, const json *block) {
     return read_content(self, json_get(block, "content"), IN_TEXT_ONLY);
 }
 
-/* The answer of a client's own tool search. The definition reaches the model among the request's tools. */
+/* The text only tells of the change. The definition reaches the model among the request's tools. */
+static tool_change *change_tool(reader *self, str name, bool removed) {
+    tool_change *change = map_get(&self->effects->by_name, name);
+    if (!change) {
+        change = arena_alloc(&self->fields->pool, 1, sizeof *change);
+        map_put(&self->effects->by_name, name, change);
+        VEC_PUSH(&self->effects->tool_changes, change);
+    }
+    change->removed = removed;
+    str label = removed ? STR("This tool can no longer be called: ") : STR("This tool can now be called: ");
+    add_line(self, after_label(self, label, name));
+    return change;
+}
+
+/* The answer of a client's own tool search. */
 static status read_tool_reference(reader *self, const json *block) {
     str name = {0};
     TRY(get_text(&name, self, block, "tool_name"));
-    map_put(&self->effects->referenced_tools, name, self->effects);
-    add_line(self, after_label(self, STR("This tool can now be called: "), name));
+    change_tool(self, name, false);
+    return STATUS_OK;
+}
+
+static status read_tool_change(reader *self, const json *block) {
+    bool removed = json_is_text(json_get(block, "type"), "tool_removal");
+    const json *tool = json_get(block, "tool"), *type = json_get(tool, "type");
+    bool defines = !removed && json_is_text(type, "tool_definition");
+    if (!defines && !json_is_text(type, "tool_reference")) {
+        return REFUSE(self, "'tool' must be of type tool_reference, or in an addition tool_definition. MCP servers are "
+                            "not supported.");
+    }
+    const json *named = defines ? json_get(tool, "definition") : tool;
+    str name = {0};
+    TRY(status_context(get_text(&name, self, named, "name"), "tool"));
+    tool_change *change = change_tool(self, name, removed);
+    change->definition = defines ? named : change->definition;
     return STATUS_OK;
 }
 
@@ -190,11 +221,13 @@ static const struct {
     unsigned places;
     status (*read)(reader *self, const json *block);
 } block_types[] = {
-    {"text", IN_TEXT_ONLY | IN_USER | IN_RESULT | IN_ASSISTANT, read_text},
-    {"image", IN_TEXT_ONLY | IN_USER | IN_RESULT | IN_ASSISTANT, refuse_image},
+    {"text", ANYWHERE, read_text},
+    {"image", ANYWHERE, refuse_image},
     {"document", IN_USER | IN_RESULT, read_document},
     {"search_result", IN_USER | IN_RESULT, read_search_result},
     {"tool_reference", IN_RESULT, read_tool_reference},
+    {"tool_addition", IN_SYSTEM, read_tool_change},
+    {"tool_removal", IN_SYSTEM, read_tool_change},
     {"tool_result", IN_USER, read_tool_result},
     {"tool_use", IN_ASSISTANT, read_tool_use},
     {"thinking", IN_ASSISTANT, read_thinking},
@@ -204,6 +237,9 @@ static const struct {
 static const char *place_name(unsigned places) {
     if (places & IN_USER) {
         return "a user's message";
+    }
+    if (places & IN_SYSTEM) {
+        return "a system message";
     }
     return places & IN_RESULT ? "a tool's result" : "an assistant's message";
 }
@@ -315,11 +351,18 @@ static status read_system_message(reader *self, turn *current, const json *messa
     if (clear_at && !expires && !json_is_text(clear_at, "never")) {
         return REFUSE(self, "'clear_at' must be never or next_user_message.");
     }
-    if (is_empty(content) || (expires && index < self->last_user)) {
+    if (is_empty(content)) {
         return STATUS_OK;
     }
-    continue_turn(self, current, ROLE_SYSTEM);
-    return read_content(self, content, IN_TEXT_ONLY);
+    if (!expires || index >= self->last_user) {
+        continue_turn(self, current, ROLE_SYSTEM);
+        return read_content(self, content, IN_SYSTEM);
+    }
+    /* Its changes of tools outlast its text. */
+    size_t lines = self->lines.count;
+    TRY(read_content(self, content, IN_SYSTEM));
+    self->lines.count = lines;
+    return STATUS_OK;
 }
 
 static status read_message(reader *self, turn *current, const json *message, size_t index) {
@@ -389,4 +432,9 @@ status anthropic_read_messages(message_effects *effects, api_fields *fields, con
     error = error ? error : read_list(&self, messages);
     VEC_FREE(&self.lines);
     return error;
+}
+
+void message_effects_free(message_effects *effects) {
+    map_free(&effects->by_name);
+    VEC_FREE(&effects->tool_changes);
 }

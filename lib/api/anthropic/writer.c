@@ -241,6 +241,10 @@ static const char *error_type(int http_status) {
 void anthropic_write_error(strbuf *out, api_fault fault, const char *message) {
     strbuf_printf(out, "{\"type\":\"error\",\"error\":{\"type\":\"%s\",\"message\":", error_type(fault.http_status));
     json_write_string(out, str_of(message));
+    /* The SDK's tool runner first asks the server to keep the conversation, and goes on without that on this code. */
+    if (fault.param && str_is(str_of(fault.param), "thread")) {
+        strbuf_add(out, STR(",\"details\":{\"error_code\":\"thread_unsupported_request\"}"));
+    }
     strbuf_add(out, STR("}}"));
 }
 
