@@ -36,6 +36,10 @@ static status settle_options(api_request *request, const api_fields *fields) {
         /* A token's rank is known only among the alternatives, and one tells whether it is the most likely. */
         options.top_logprobs = MAX_OF(options.top_logprobs, MAX_OF(options.prompt_logprobs, 1));
     }
+    /* A reply that goes on from its prompt is no new text, and a pattern may count on the space. */
+    constraint_kind form = fields->constraint.kind;
+    options.keeps_first_space = !options.chat || fields->talk.ending == ENDING_CONTINUED || form == CONSTRAINT_REGEX ||
+                                form == CONSTRAINT_CHOICE;
     request->options = options;
     return STATUS_OK;
 }
@@ -237,6 +241,7 @@ static status read_prompts(api_request *request, const api_fields *fields) {
 }
 
 static status read_request(api_request *request, api_fields *fields) {
+    TRY(api_constraint_read(fields));
     TRY(settle_options(request, fields));
     settle_sampling(request, fields);
     TRY(read_stop_strings(request, fields));
@@ -244,7 +249,6 @@ static status read_request(api_request *request, api_fields *fields) {
     TRY(read_biases(request, fields));
     TRY(api_token_filter_read(request, fields));
     TRY(read_cache_salt(request, fields));
-    TRY(api_constraint_read(fields));
     settle_truncation(fields);
     TRY((request->protocol->read_prompts ? request->protocol->read_prompts : read_prompts)(request, fields));
     return api_constraint_settle(request, fields);

@@ -19,7 +19,8 @@ typedef struct {
     int32_t listed_logprobs; /* in `logprobs` */
     int32_t prompt_logprobs; /* in `prompt_logprobs` */
     bool scores_prompt;
-    bool chat; /* its prompt is a conversation */
+    bool chat;              /* its prompt is a conversation */
+    bool keeps_first_space; /* which a SentencePiece decoder drops at the start of a text */
     bool stream, echo;
     bool include_usage, continuous_usage;
     bool skip_special_tokens, include_stop, return_token_ids, tokens_as_ids, include_reasoning;
