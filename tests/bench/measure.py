@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.bench import mps
+from tests.bench import embeddings, mps
 from tests.bench.baseline import Baseline
 from tests.bench.drafts import spoilt, with_replies
 from tests.bench.mixed import Arrival
@@ -34,6 +34,7 @@ from tests.bench.rows import (
     OF_BASE,
     OF_LIMIT,
     OF_OFF,
+    OF_PREFILL,
     RECOVERY,
     REDUCE_US,
     REFERENCES,
@@ -154,7 +155,7 @@ class Bench:
         methods[RECOVERY.name] = self._measure_recovery
         methods |= {row.name: self._measure_mixed for row in rows if row.traffic}
         methods |= {row.name: self._measure_start for row in rows if row.times_start}
-        by_unit = {OF_OFF: self._measure_drafts, REDUCE_US: self._measure_reduce}
+        by_unit = {OF_OFF: self._measure_drafts, REDUCE_US: self._measure_reduce, OF_PREFILL: self._measure_embeddings}
         try:
             for row in rows:
                 try:
@@ -198,7 +199,10 @@ class Bench:
         directory = adapter_directory(self.models, row.model) if row.has_adapters else None
         settings = {"scheduler.kv_cache_mb": None, "lora.directory": directory, **self.report.settings, **row.settings}
         env = {"XDG_CACHE_HOME": str(self._cache), "CACHE_DIRECTORY": ""}
-        daemon = Daemon(self.models / row.model, settings, world=row.world, backend=row.backend, env=env)
+        folder = (
+            embeddings.link_embedder(self.models / row.model, row.pooling) if row.pooling else self.models / row.model
+        )
+        daemon = Daemon(folder, settings, world=row.world, backend=row.backend, env=env)
         self._daemon, self._daemon_row = daemon, row
         daemon.ready()
         if row.has_adapters:
@@ -314,6 +318,17 @@ class Bench:
         self.report.add(row, runs, notes, client_share, drafted=drafted, accepted=accepted)
         if row.prompt_from_reply is spoilt and row.work.concurrency == 1:
             assert 2 * accepted < drafted, "the drafts were to be tried, and to miss"
+
+    def _measure_embeddings(self, row: Row) -> None:
+        daemon = self._serve(row)
+        pairs = [
+            embeddings.rates(
+                daemon, [request["prompt"] for request in self._make_requests(row, work)], work.concurrency
+            )
+            for work in [row.work.warm_up(), *[row.work] * self.report.repeats]
+        ][1:]
+        notes = [f"{show(embedding)} of {show(prefill)} tok/s" for embedding, prefill in pairs]
+        self.report.add(row, [100 * embedding / prefill for embedding, prefill in pairs], notes)
 
     def _measure_reduce(self, row: Row) -> None:
         """Each replay of the graph holds 200 reduces."""

@@ -137,6 +137,7 @@ class Row:
     has_adapters: bool = False  # its daemon has them all loaded, and in the pool
     settings: Settings = field(default_factory=dict)  # of its daemon
     prompt_from_reply: Callable[[list[int]], list[int]] | None = None  # with speculation
+    pooling: str | None = None  # its daemon serves the model as one for embeddings, in this mode
     times_start: bool = False  # from exec to the first token
     traffic: Callable[[int], list[mixed.Arrival]] | None = None  # of each run; `work` is then only the warm-up
 
@@ -146,7 +147,7 @@ class Row:
         return self.model in EXPERT_MODELS
 
     def shares_daemon(self, other: Row) -> bool:
-        names = ("model", "backend", "world", "has_adapters", "settings")
+        names = ("model", "backend", "world", "has_adapters", "settings", "pooling")
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def verdict(self, value: float) -> str:
@@ -164,6 +165,7 @@ OF_S1 = "% of S1"
 OF_E1 = "% of E1-1"
 OF_BASE = "% of base"
 OF_OFF = "% of off"  # of the row before with "-off" after its name
+OF_PREFILL = "% of fill"  # embeddings against plain prefill. Such a row leaves its figure unused
 OF_BANDWIDTH = "% of read"
 OF_LIMIT = "% of limit"  # its target and floor follow from S1
 # The row that must be measured before one in such a unit.
@@ -244,6 +246,14 @@ MIXED = tuple(
     )
 )
 
+# Short inputs on a small model have the most vectors for the work, and the mean has the most to add up.
+EMBEDDINGS = (
+    Row("V1", "8B, embedding 512 of 512", Work(512, 1, 512, 256), output_rate, OF_PREFILL, 90, pooling="lasttoken"),
+    Row(
+        "V2", "1B, mean of 8,192 of 64", Work(64, 1, 8192, 512), output_rate, OF_PREFILL, 90, model="1B", pooling="mean"
+    ),
+)
+
 START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0, times_start=True)
 # These three have a method of their own.
 RECOVERY = Row("F2", "8B, rank killed to next token", Work(128, 16384), first_token_ms, "s", 6)
@@ -282,6 +292,7 @@ ROWS = (
     Row("S2", "1B, one stream, 128/256", ONE_STREAM, decode_rate, "tok/s", 920, 1310, model="1B"),
     Row("Q1", "Qwen2.5-7B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen2.5-7B"),
     Row("Q2", "Qwen3-14B, one stream, 128/256", ONE_STREAM, decode_rate, OF_LIMIT, limit=100, model="Qwen3-14B"),
+    *EMBEDDINGS,
     BASELINE,
     *W1,
     *E2,

@@ -87,6 +87,11 @@ def test_rows_of_experts_and_formats_keep_one_large_model_at_a_time(tmp_path: Pa
     assert {path.parent.name for path in tmp_path.glob("*/config.json")} == {"8B-int4"}
 
 
+def test_embeddings_are_measured_against_prefill(tmp_path: Path) -> None:
+    figures = run(tmp_path, [small("V1"), small("V2")])
+    assert not figures["failures"] and [row["value"] > 0 for row in figures["rows"].values()] == [True, True]
+
+
 def test_a_crowd_whose_rows_choose_alike_fails(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     def alike(name: str, shape: Shape) -> tuple[float, float]:
         return (1.0, 0.0) if "embed_tokens" in name else full_size.trained_distribution(name, shape)
