@@ -13,6 +13,7 @@ import pytest
 
 from tests.e2e.test_check import write_hollow
 from tests.fixtures.checkpoints import write_checkpoint
+from tests.fixtures.embedders import write_like_qwen3
 from tests.fixtures.full_size import CONFIGS
 from tests.support.daemon import ROOT, Daemon
 from tests.support.examples import DEFAULT_MODEL, FENCE, Example, Reader, examples_of, fetch_default_model
@@ -79,6 +80,7 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
         "Qwen/Qwen2.5-7B-Instruct": with_tools,
         "Qwen/Qwen2.5-32B-Instruct": tiny,
         "Qwen/Qwen3-8B": tiny,
+        "Qwen/Qwen3-Embedding-0.6B": write_like_qwen3(tmp_path_factory.mktemp("embedder")),
         "meta-llama/Llama-3.1-8B-Instruct": write_hollow(tmp_path_factory.mktemp("8B"), CONFIGS["8B"]),
     }
 

@@ -37,6 +37,7 @@ from tests.support.hub import REPOSITORY, Hub
 from tests.support.layouts import Layout
 from tests.support.metrics import Scrape
 from tests.support.oracle import Oracle, ask, random_prompts
+from tests.support.simulated import Machine
 
 Serve = Callable[..., Daemon]
 
@@ -242,6 +243,13 @@ def test_the_last_stage_may_lie_on_another_node(
         assert other.wait() == 0
     finally:
         other.discard()
+
+
+def test_the_cuda_backend_queues_and_collects_pooled_steps(model: Path, tmp_path: Path) -> None:
+    """Its real C code, over libraries that compute nothing."""
+    machine = Machine(model, tmp_path)
+    with machine.start(CHUNKED | {"scheduler.kv_cache_mb": 16, "world.collectives": "nccl"}) as daemon:
+        assert embed(daemon, INPUTS).shape == (len(INPUTS), WIDTH)
 
 
 # The API.

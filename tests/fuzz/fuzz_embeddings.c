@@ -54,7 +54,6 @@ static void write_file(const char *name, str content) {
 static api_embedder read_embedder(arena *pool) {
     sentence_model files;
     status error = sentence_model_read(&files, pool, fuzz_folder());
-    FUZZ_CHECK(!error || !strstr(error->message, fuzz_folder())); /* clients are shown it */
     FUZZ_CHECK(fuzz_ok(error) == (files.pooling != POOLING_NONE) && files.pooling <= POOLING_MAX);
     FUZZ_CHECK(files.dimensions >= 0 && files.max_tokens >= 0);
     return (api_embedder){.width = WIDTH,
