@@ -4,12 +4,12 @@
 #include <string.h>
 
 #include "daemon/systemd/notify.h"
-#include "lib/arch/sentence_model.h"
 #include "lib/arch/stop_tokens.h"
 #include "lib/base/file.h"
 #include "lib/hub/hub.h"
 #include "lib/model/budget.h"
 #include "lib/model/folder.h"
+#include "lib/model/sentence_model.h"
 
 enum { MAX_CONFIG_BYTES = 256 << 20 };
 

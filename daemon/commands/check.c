@@ -8,8 +8,8 @@
 #include "daemon/cluster/placement.h"
 #include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
-#include "lib/arch/sentence_model.h"
 #include "lib/model/budget.h"
+#include "lib/model/sentence_model.h"
 
 typedef struct {
     shard part;

@@ -106,7 +106,7 @@ typedef struct {
     float logit_cap;   /* a scaled logit x becomes cap * tanh(x / cap); 0 for none */
     bool tied;         /* config.json says that its matrix is the embedding's */
     bool bias;
-    /* The folder is a sentence-transformers model (sentence_model.h), whose files need not hold the head's matrix. */
+    /* The folder is a sentence-transformers model, whose files need not hold the head's matrix. */
     bool optional;
     uint8_t pooling; /* the pooling_mode by which the normed rows become an embedding */
 } head_spec;

@@ -5,12 +5,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "lib/arch/sentence_model.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"
 #include "lib/hub/download.h"
 #include "lib/lora/peft.h"
 #include "lib/model/folder.h"
+#include "lib/model/sentence_model.h"
 
 #define DEFAULT_REVISION "main"
 #define CONFIG_FILE "config.json"

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "lib/api/reply.h"
-#include "lib/arch/sentence_model.h"
+#include "lib/model/sentence_model.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/vocabularies.h"
 

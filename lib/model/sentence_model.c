@@ -1,4 +1,4 @@
-#include "lib/arch/sentence_model.h"
+#include "lib/model/sentence_model.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -231,7 +231,7 @@ static status read_settings(reader *self, const json *root) {
         return STATUS_OK;
     }
     const json *prompt = name->type == JSON_STRING ? json_member(json_get(root, "prompts"), name->text) : NULL;
-    if (!json_is(prompt, JSON_STRING) || prompt->text.len > MAX_PROMPT_BYTES) {
+    if (!prompt || prompt->type != JSON_STRING || prompt->text.len > MAX_PROMPT_BYTES) {
         return field_refuse(STATUS_INVALID, "default_prompt_name", name,
                             "must name one of the prompts, of at most %d bytes", MAX_PROMPT_BYTES);
     }
