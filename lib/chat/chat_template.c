@@ -183,6 +183,12 @@ const json *chat_template_special_tokens(const chat_template *template) {
     return &template->special_tokens;
 }
 
+void chat_add_own_text(strbuf *out, str text) {
+    strbuf_add_char(out, JINJA_OWN_TEXT_MARK);
+    strbuf_add(out, text);
+    strbuf_add_char(out, JINJA_OWN_TEXT_MARK);
+}
+
 /* Templates build special tokens from roles, as in '<|' + role + '|>'. */
 static void trust_standard_roles(jinja_run *run, jinja_value messages) {
     for (size_t i = 0; i < messages.count; i++) {

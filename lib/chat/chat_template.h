@@ -23,7 +23,11 @@ str chat_template_tool_source(const chat_template *template);
  * that the model does not name are absent. */
 const json *chat_template_special_tokens(const chat_template *template);
 
-/* Borrowed for one call. Strings are valid UTF-8, and trees nest no deeper than JSON_MAX_DEPTH. */
+/* Appends text to a string of `messages` so that it counts as the template's own, and its tokens are matched. */
+void chat_add_own_text(strbuf *out, str text);
+
+/* Borrowed for one call. Strings are valid UTF-8 but for chat_add_own_text's marks, and trees nest no deeper than
+ * JSON_MAX_DEPTH. */
 typedef struct {
     const json *messages; /* an array of objects */
     const json *tools;    /* an array, or NULL */

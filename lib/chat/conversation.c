@@ -89,6 +89,7 @@ static status read_arguments(const json **out, conversation *self, const json *a
 status conversation_add_call(conversation *self, str id, str name, const json *arguments) {
     chat_part call = {.kind = PART_CALL, .call_id = id, .name = name};
     TRY(read_arguments(&call.arguments, self, arguments));
+    call.text = json_is(arguments, JSON_STRING) && str_trim(arguments->text).len > 0 ? arguments->text : STR("");
     VEC_PUSH(&self->messages.items[self->messages.count - 1].parts, call);
     return STATUS_OK;
 }

@@ -17,7 +17,7 @@ typedef enum {
 
 typedef struct {
     part_kind kind;
-    str text;              /* of all but a call */
+    str text;              /* for a call, its arguments as the client wrote them, or empty */
     str call_id;           /* of a call or its result; its ptr is NULL if the client gave none */
     str name;              /* of a call's tool */
     const json *arguments; /* of a call: an object, or a string if what the model wrote was none */

@@ -12,6 +12,7 @@ status chat_format_learn(chat_format *self) {
 void chat_format_free(chat_format *self) {
     model_syntax_free(self->syntax);
     template_traits_free(self->traits);
+    VEC_FREE(&self->spelling.markers);
     self->syntax = NULL;
     self->traits = NULL;
 }

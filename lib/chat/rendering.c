@@ -1,199 +1,203 @@
 #include "lib/chat/rendering.h"
 
+#include <string.h>
+
 #include "lib/base/map.h"
-#include "lib/chat/dialect.h"
-#include "lib/chat/traits.h"
+#include "lib/chat/rendering/draft.h"
+#include "lib/text/jinja/text.h"
 
-typedef VEC(json) message_vec;
+/* transformers' own, whose space tells whether the template trims the message. */
+#define CONTINUATION_TAG "CONTINUE_FINAL_MESSAGE_TAG "
 
-/* The first keeps what the assistant said. */
-static json turn_of(arena *pool, const json *message, const json *call, bool is_first) {
-    json members[] = {*json_get(message, "role"),
-                      is_first ? *json_get(message, "content") : json_as_member(STR("content"), json_of_text(STR(""))),
-                      {.type = JSON_ARRAY, .key = STR("tool_calls"), .items = call, .count = 1}};
-    return json_of_items(pool, JSON_OBJECT, members, COUNT_OF(members));
+void chat_add_json(strbuf *out, const json *value) {
+    if (value->type != JSON_ARRAY && value->type != JSON_OBJECT) {
+        json_write(out, value);
+        return;
+    }
+    bool is_object = value->type == JSON_OBJECT;
+    strbuf_add_char(out, is_object ? '{' : '[');
+    for (size_t i = 0; i < value->count; i++) {
+        strbuf_add(out, i ? STR(", ") : STR(""));
+        if (is_object) {
+            json_write_string(out, value->items[i].key);
+            strbuf_add(out, STR(": "));
+        }
+        chat_add_json(out, &value->items[i]);
+    }
+    strbuf_add_char(out, is_object ? '}' : ']');
 }
 
-/* Such a template shows no ids, so only its place tells whose a result is. Returns the first message after them. */
-static const json *separate(message_vec *out, arena *pool, const json *message, const json *end) {
-    const json *results = message + 1;
-    size_t count = 0;
-    map by_id = {0};
-    for (; results + count != end && json_is_text(json_get(&results[count], "role"), "tool"); count++) {
-        const json *id = json_get(&results[count], "tool_call_id");
-        if (id && !map_get(&by_id, id->text)) {
-            map_put(&by_id, id->text, (void *)&results[count]);
-        }
+static status cut_at_tag(chat_prompt *prompt) {
+    str text = strbuf_view(&prompt->text), tag = STR(CONTINUATION_TAG), word = str_trim(tag);
+    size_t end = text.len;
+    while (end > 0 && !str_ends_with(str_slice(text, 0, end), word)) {
+        end--;
     }
-    bool *placed = arena_alloc(pool, count, sizeof *placed);
-    const json *calls = json_get(message, "tool_calls");
-    JSON_EACH (call, calls) {
-        VEC_PUSH(out, turn_of(pool, message, call, call == calls->items));
-        const json *result = map_remove(&by_id, json_get(call, "id")->text);
-        if (result) {
-            VEC_PUSH(out, *result);
-            placed[result - results] = true;
-        }
+    if (end == 0) {
+        chat_prompt_free(prompt);
+        return status_fail(STATUS_INVALID, "the last message cannot be continued: the chat template leaves it out");
     }
-    for (size_t i = 0; i < count; i++) {
-        if (!placed[i]) {
-            VEC_PUSH(out, results[i]);
-        }
+    end -= word.len;
+    end = str_starts_with(str_slice(text, end, text.len), tag) ? end : jinja_skip_space_back(text, end);
+    strbuf_truncate(&prompt->text, end);
+    text_span_vec *spans = &prompt->request_spans;
+    while (spans->count > 0 && spans->items[spans->count - 1].begin >= end) {
+        spans->count--;
     }
-    map_free(&by_id);
-    return results + count;
+    if (spans->count > 0) {
+        spans->items[spans->count - 1].end = MIN_OF(spans->items[spans->count - 1].end, end);
+    }
+    return STATUS_OK;
 }
 
-static void separate_calls(json *messages, arena *pool) {
-    message_vec separated = {0};
-    for (const json *message = messages->items, *end = message + messages->count; message != end;) {
-        const json *calls = json_get(message, "tool_calls");
-        if (calls && calls->count > 1) {
-            message = separate(&separated, pool, message, end);
-        } else {
-            VEC_PUSH(&separated, *message++);
+static void give_tools_as_member(draft *system, const drafting *job, const json *tools) {
+    strbuf text = {0};
+    chat_add_json(&text, tools);
+    json member = json_as_member(STR("tools"), json_of_text(draft_keep(job, &text)));
+    system->extras = json_of_items(job->pool, JSON_OBJECT, &member, 1);
+}
+
+static json messages_of(const drafting *job, const conversation *talk, const json *tools) {
+    const chat_traits *traits = job->traits;
+    draft_vec drafts = {0};
+    drafts_read(&drafts, job, talk);
+    if (talk->tools.count > 0 && (!traits->shows_tools || traits->tools_need_system)) {
+        drafts_instruct(&drafts, job, traits->shows_tools ? STR("") : tools_describe(job, talk));
+    }
+    str word = thinking_word(job, talk);
+    if (word.len > 0) {
+        drafts_instruct(&drafts, job, word);
+    }
+    drafts_arrange_calls(&drafts, job);
+    drafts_arrange_turns(&drafts, job);
+    if (traits->tools_in_system) {
+        give_tools_as_member(&drafts.items[0], job, tools);
+    }
+    if (talk->ending == ENDING_CONTINUED && drafts.count > 0) {
+        draft *last = &drafts.items[drafts.count - 1];
+        strbuf text = {0};
+        strbuf_add(&text, last->text.ptr ? last->text : STR(""));
+        strbuf_add(&text, STR(CONTINUATION_TAG));
+        last->text = draft_keep(job, &text);
+    }
+    json messages = drafts_spell(job, &drafts);
+    VEC_FREE(&drafts);
+    return messages;
+}
+
+static status render_as(chat_prompt *out, const chat_format *format, const conversation *talk,
+                        const chat_traits *traits, tool_form form) {
+    arena pool = {0};
+    drafting job = {&pool, format, traits};
+    json tools = tools_spell(&pool, talk, form), kwargs = thinking_kwargs(&job, talk);
+    json messages = messages_of(&job, talk, &tools);
+    tools.count = traits->refuses_tools ? 0 : tools.count;
+    chat_template_input input = {
+        .messages = &messages,
+        .tools = tools.count > 0 || traits->needs_tool_list ? &tools : NULL,
+        .add_generation_prompt = talk->ending == ENDING_NEW_TURN,
+        .default_kwargs = format->kwargs,
+        .kwargs = &kwargs,
+    };
+    status error = chat_template_render(out, format->template, &input);
+    arena_free(&pool);
+    return error;
+}
+
+/* The form nearest to the client's in which the template takes the tools, beside the simplest of chats. */
+static tool_form form_that_renders(const chat_format *format, const conversation *talk, const chat_traits *traits) {
+    conversation simplest = {.tools = talk->tools, .kwargs = talk->kwargs};
+    chat_message_add_text(conversation_add(&simplest, ROLE_USER), PART_TEXT, STR("Hi"));
+    tool_form form = TOOLS_AS_GIVEN;
+    for (bool failed = true; failed && form < TOOLS_SIMPLIFIED; form += failed) {
+        chat_prompt prompt = {0};
+        status error = render_as(&prompt, format, &simplest, traits, form);
+        failed = error;
+        status_free(error);
+        chat_prompt_free(&prompt);
+    }
+    simplest.tools.items = NULL;
+    conversation_free(&simplest);
+    return form;
+}
+
+/* A refused conversation gets a few more tries, each further from what the client sent: with mended tools; without
+ * what the probes saw refused; in the strictest order of turns; and at last with its calls as text. */
+static bool render_again(chat_prompt *out, const chat_format *format, const conversation *talk, chat_traits traits,
+                         status_code cause) {
+    enum {
+        OUT_OF_TURN = LOSES_LONE_SYSTEM | LOSES_SECOND_SYSTEM | LOSES_LATER_SYSTEM | LOSES_ONLY_LATER_SYSTEM |
+                      LOSES_SECOND_DEVELOPER | LOSES_OPENING_ASSISTANT | LOSES_OPENING_CALL | LOSES_SECOND_USER |
+                      LOSES_SECOND_ASSISTANT | LOSES_DISPLACED_RESULT | LOSES_ORPHAN_RESULT,
+    };
+    tool_form form = talk->tools.count > 0 ? form_that_renders(format, talk, &traits) : TOOLS_AS_GIVEN;
+    /* Some schemas send a macro into endless recursion. Any other limit would only be reached again. */
+    bool may_help = cause == STATUS_INVALID || (cause == STATUS_LIMIT && form != TOOLS_AS_GIVEN);
+    unsigned known = chat_traits_of(format, talk->tools.count > 0)->loses;
+    unsigned losses[] = {traits.loses, known, known | OUT_OF_TURN, known | OUT_OF_TURN | LOSES_RESULT};
+    size_t count = COUNT_OF(losses) - !conversation_has_calls(talk);
+    for (size_t i = form == TOOLS_AS_GIVEN; i < count && may_help; i++) {
+        traits.loses = losses[i];
+        traits.shows_calls = traits.shows_calls && i + 1 < COUNT_OF(losses);
+        status error = render_as(out, format, talk, &traits, form);
+        if (!error) {
+            return true;
+        }
+        may_help = error->code == STATUS_INVALID;
+        status_free(error);
+    }
+    return false;
+}
+
+static status check_ending(const conversation *talk) {
+    if (talk->ending == ENDING_CONTINUED && talk->messages.count > 0) {
+        VEC_EACH (part, &talk->messages.items[talk->messages.count - 1].parts) {
+            if (part->kind == PART_CALL) {
+                return status_fail(STATUS_INVALID, "the last message cannot be continued, since it has tool calls");
+            }
         }
     }
-    *messages = json_of_items(pool, JSON_OBJECT, separated.items, separated.count);
-    messages->type = JSON_ARRAY;
-    VEC_FREE(&separated);
-}
-
-static bool drop_remarks(json *messages, arena *pool) {
-    json *kept = arena_alloc(pool, messages->count, sizeof *kept);
-    bool dropped = false;
-    for (size_t i = 0; i < messages->count; i++) {
-        const json *message = &messages->items[i], *calls = json_get(message, "tool_calls");
-        kept[i] = *message;
-        if (calls && json_get(message, "content")->text.len > 0) {
-            json members[] = {*json_get(message, "role"), json_as_member(STR("content"), json_of_text(STR(""))),
-                              *calls};
-            kept[i] = json_of_items(pool, JSON_OBJECT, members, COUNT_OF(members));
-            dropped = true;
-        }
-    }
-    messages->items = kept;
-    return dropped;
-}
-
-/* A conversation may have begun with another model. */
-static json id_of(arena *pool, const call_format *calls, str id) {
-    id = id.ptr ? id : STR("");
-    return json_of_text(call_id_fits(calls, id) ? id : str_of(arena_format(pool, "%s", call_id_from(calls, id).text)));
-}
-
-static json call_of(arena *pool, const call_format *calls, const chat_part *part) {
-    json inner[] = {json_as_member(STR("name"), json_of_text(part->name)),
-                    json_as_member(STR("arguments"), *part->arguments)};
-    json outer[] = {json_as_member(STR("id"), id_of(pool, calls, part->call_id)),
-                    json_as_member(STR("type"), json_of_text(STR("function"))),
-                    json_as_member(STR("function"), json_of_items(pool, JSON_OBJECT, inner, COUNT_OF(inner)))};
-    return json_of_items(pool, JSON_OBJECT, outer, COUNT_OF(outer));
-}
-
-static str joined(arena *pool, const chat_message *message, part_kind kind) {
-    str *texts = arena_alloc(pool, message->parts.count, sizeof *texts);
-    size_t count = 0;
-    VEC_EACH (part, &message->parts) {
-        if (part->kind == kind) {
-            texts[count++] = part->text;
-        }
-    }
-    return text_of_lines(pool, texts, count);
-}
-
-static json message_of(arena *pool, const chat_format *format, const call_format *calls, const chat_message *message) {
-    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool"};
-    chat_role role = message->role == ROLE_DEVELOPER && !format->traits->knows_developer ? ROLE_SYSTEM : message->role;
-    message_vec members = {0}, made = {0};
-    VEC_PUSH(&members, json_as_member(STR("role"), json_of_text(str_of(roles[role]))));
-    str content = joined(pool, message, role == ROLE_TOOL ? PART_RESULT : PART_TEXT);
-    VEC_PUSH(&members, json_as_member(STR("content"), json_of_text(content)));
-    str reasoning = joined(pool, message, PART_REASONING);
-    if (reasoning.len > 0) {
-        VEC_PUSH(&members, json_as_member(STR("reasoning_content"), json_of_text(reasoning)));
-    }
-    VEC_EACH (part, &message->parts) {
-        if (part->kind == PART_CALL) {
-            VEC_PUSH(&made, call_of(pool, calls, part));
-        } else if (part->kind == PART_RESULT && part->call_id.ptr) {
-            VEC_PUSH(&members, json_as_member(STR("tool_call_id"), id_of(pool, calls, part->call_id)));
-        }
-    }
-    if (made.count > 0) {
-        VEC_PUSH(&members, json_as_member(STR("tool_calls"), json_of_items(pool, JSON_ARRAY, made.items, made.count)));
-    }
-    for (size_t i = 0; i < message->extras.count; i++) {
-        VEC_PUSH(&members, message->extras.items[i]);
-    }
-    json object = json_of_items(pool, JSON_OBJECT, members.items, members.count);
-    VEC_FREE(&members);
-    VEC_FREE(&made);
-    return object;
+    return STATUS_OK;
 }
 
 status chat_render(chat_prompt *out, const chat_format *format, const conversation *talk) {
-    static const call_format ANY = {0};
-    arena pool = {0};
-    const call_format *calls = call_format_of(talk->tools.count > 0 ? chat_template_tool_source(format->template)
-                                                                    : chat_template_source(format->template));
-    calls = calls ? calls : &ANY;
-    json *messages = arena_alloc(&pool, talk->messages.count, sizeof *messages);
-    for (size_t i = 0; i < talk->messages.count; i++) {
-        messages[i] = message_of(&pool, format, calls, &talk->messages.items[i]);
+    TRY(check_ending(talk));
+    /* What the template refuses it will say itself, and more exactly than a probe can. */
+    chat_traits traits = *chat_traits_of(format, talk->tools.count > 0);
+    traits.loses = traits.drops;
+    status error = render_as(out, format, talk, &traits, TOOLS_AS_GIVEN);
+    if (error && !render_again(out, format, talk, traits, error->code)) {
+        return error;
     }
-    json *tools = arena_alloc(&pool, talk->tools.count, sizeof *tools);
-    for (size_t i = 0; i < talk->tools.count; i++) {
-        tools[i] = talk->tools.items[i].definition;
-    }
-    json list = {.type = JSON_ARRAY, .items = messages, .count = talk->messages.count};
-    if (calls->one_call_turn) {
-        separate_calls(&list, &pool);
-    }
-    chat_template_input input = {
-        .messages = &list,
-        .tools = talk->tools.count > 0 ? &(json){.type = JSON_ARRAY, .items = tools, .count = talk->tools.count} : NULL,
-        .add_generation_prompt = talk->ending == ENDING_NEW_TURN,
-        .default_kwargs = format->kwargs,
-        .kwargs = talk->kwargs,
-    };
-    status error = chat_template_render(out, format->template, &input);
-    /* Some of Mistral's templates refuse a turn that their models do write, and that the client only hands back. */
-    if (error && calls->listed && drop_remarks(&list, &pool)) {
-        status_free(error);
-        error = chat_template_render(out, format->template, &input);
-    }
-    arena_free(&pool);
-    return error;
+    status_free(error);
+    return talk->ending == ENDING_CONTINUED ? cut_at_tag(out) : STATUS_OK;
 }
 
 typedef struct {
     const chat_format *format;
     bool has_calls;
-    map in_template, not_in_template; /* the tags met so far, so that the source is searched once for each */
+    map in_template, not_in_template; /* the tags met so far, so that each is looked for once */
 } tag_guard;
 
+/* Probes show the tags that a template builds from pieces. But they cannot reach every branch, such as those for
+ * documents, and a tag that is missed could be forged. So the source counts too: a tag that it only mentions merely
+ * stays text. */
 static bool template_spells(tag_guard *self, str tag) {
     if (!map_get(&self->in_template, tag) && !map_get(&self->not_in_template, tag)) {
-        bool found = str_contains(chat_template_source(self->format->template), tag);
+        bool found = str_contains(strbuf_view(&self->format->traits->written), tag) ||
+                     str_contains(chat_template_source(self->format->template), tag);
         map_put(found ? &self->in_template : &self->not_in_template, tag, self);
     }
     return map_get(&self->in_template, tag);
 }
 
 /* DeepSeek's turn tokens and Qwen's <tool_response> are not special, yet a message must not open a turn, nor a result
- * close its own. The tags of reasoning do neither, and clients send them back in an assistant's content. */
+ * close its own. The markers in an assistant's text never get here, since they count as the template's. */
 static bool tag_stays_text(void *context, int32_t id) {
     tag_guard *self = context;
     str name = tokenizer_token_name(self->format->tokenizer, id);
-    if (!str_starts_with(name, STR("<")) && !str_starts_with(name, STR("["))) {
-        return false;
-    }
-    if (self->has_calls) {
-        return true;
-    }
-    return !str_is(name, marker_spelling(NULL, MARKER_THINK)) &&
-           !str_is(name, marker_spelling(NULL, MARKER_THINK_END)) && template_spells(self, name);
+    bool is_tag = str_starts_with(name, STR("<")) || str_starts_with(name, STR("["));
+    return draft_is_marker(self->format, id) || (is_tag && (self->has_calls || template_spells(self, name)));
 }
 
 status chat_encode(int32_vec *out, const chat_format *format, const conversation *talk, const chat_prompt *prompt,

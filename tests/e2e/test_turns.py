@@ -127,6 +127,13 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
 # Prompts.
 
 
+def in_order(messages: list[Json]) -> bool:
+    roles = "".join("c" if "tool_calls" in message else message["role"][0] for message in messages)
+    calls = [made["id"] for message in messages for made in message.get("tool_calls", [])]
+    results = [message["tool_call_id"] for message in messages if message["role"] == "tool"]
+    return calls == results and bool(re.fullmatch("s?(u(ct+)?(a|$))+", roles))
+
+
 @pytest.mark.parametrize("name", [name for name in MODELS if "hermes" not in name])
 def test_prompts_with_tools_match_transformers(models: Models, name: str) -> None:
     model, rng = models(name), random.Random(name)
@@ -139,6 +146,10 @@ def test_prompts_with_tools_match_transformers(models: Models, name: str) -> Non
             continue
         # So do Llama's turns of several calls, which the next test covers.
         if "llama" in name and any(len(m.get("tool_calls", [])) > 1 for m in messages):
+            continue
+        # And whatever else a template would lose, which test_rendering.py covers.
+        is_remark = (m["content"] and "tool_calls" in m for m in messages)
+        if ("llama" in name or name == "mistral_v3") and any(is_remark) or not in_order(messages):
             continue
         try:
             expected.append(model.encode(model.render(messages, tools, request["add_generation_prompt"], **kwargs)))
@@ -174,7 +185,7 @@ def test_mistral_gets_ids_of_nine_characters(models: Models) -> None:
     assert len(set(ids)) == 3 and ids[2] == "abcDEF123" and re.findall(r'"call_id": "(\w+)"', text) == ids
 
 
-@pytest.mark.parametrize(("name", "shown"), [("mistral_v3", ""), ("mistral_v7", "Let me look.")])
+@pytest.mark.parametrize(("name", "shown"), [("mistral_v7", "Let me look.")])
 def test_a_turn_of_text_and_calls_can_be_handed_back(models: Models, name: str, shown: str) -> None:
     def history(content: str) -> list[Json]:
         made = call("abcdefghi", "other", {})

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import ast
+import functools
 import json
+import os
 import random
 import re
 import sys
 import types
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tests.support.vocabularies import MISTRAL_PACKAGE, packaged_file, real_vocabulary
@@ -109,3 +113,13 @@ def random_request(rng: random.Random, texts: list[str]) -> Json:
         rng.shuffle(messages)
     kwargs = rng.choice([{}, {}, {"enable_thinking": False}, {"enable_thinking": True, "date_string": "1 May 2031"}])
     return {"messages": messages, "tools": tools, "add_generation_prompt": rng.random() < 0.7, "kwargs": kwargs}
+
+
+def known_templates(names: list[str]) -> dict[str, Callable[[], str]]:
+    """Each name's source. A long run adds all of TRL's, and LOCKSTEP_TEMPLATES names a folder of more."""
+    names = sorted({*names, *trl_template_names()}) if os.environ.get("LOCKSTEP_LONG") else names
+    folder = os.environ.get("LOCKSTEP_TEMPLATES")
+    files = sorted(Path(folder).rglob("*.jinja")) if folder else []
+    return {name: functools.partial(real_template, name) for name in names} | {
+        path.name: functools.partial(path.read_text, encoding="utf-8") for path in files
+    }

@@ -1,5 +1,7 @@
 #include "lib/api/openai/messages.h"
 
+#include <string.h>
+
 static status read_role(chat_role *out, const api_fields *fields, const json *message) {
     static const char *const names[] = {[ROLE_SYSTEM] = "system",
                                         [ROLE_DEVELOPER] = "developer",
@@ -18,6 +20,75 @@ static status read_role(chat_role *out, const api_fields *fields, const json *me
     return api_refuse(fields->fault, "messages", "'role' must be system, developer, user, assistant or tool.");
 }
 
+/* Reasoning comes as a string, as a block that holds it under one of these keys, or as a list of either. Encrypted and
+ * redacted blocks hold none. A stream's pieces of one block share an `index`; other blocks get a line each. */
+static void add_thought(strbuf *out, const json *value) {
+    static const char *const keys[] = {"thinking", "text", "reasoning", "reasoning_content", "content", "summary"};
+    if (json_is(value, JSON_STRING)) {
+        strbuf_add(out, value->text);
+    }
+    size_t start = out->len;
+    for (size_t i = 0; json_is(value, JSON_OBJECT) && i < COUNT_OF(keys) && out->len == start; i++) {
+        add_thought(out, json_get(value, keys[i]));
+    }
+    for (size_t i = 0; json_is(value, JSON_ARRAY) && i < value->count; i++) {
+        const json *index = json_get(&value->items[i], "index");
+        const json *previous = i > 0 ? json_get(&value->items[i - 1], "index") : NULL;
+        bool goes_on =
+            json_is(index, JSON_INTEGER) && json_is(previous, JSON_INTEGER) && index->integer == previous->integer;
+        size_t before = out->len;
+        strbuf_add(out, before > start && !goes_on ? STR("\n") : STR(""));
+        size_t separated = out->len;
+        add_thought(out, &value->items[i]);
+        strbuf_truncate(out, out->len > separated ? out->len : before);
+    }
+}
+
+/* Whether the value held any reasoning. */
+static bool read_thought(chat_message *out, api_fields *fields, const json *value) {
+    strbuf text = {0};
+    add_thought(&text, value);
+    bool any = text.len > 0;
+    if (any) {
+        const char *kept = memcpy(arena_alloc(&fields->pool, text.len + 1, 1), text.ptr, text.len);
+        chat_message_add_text(out, PART_REASONING, (str){kept, text.len});
+    }
+    strbuf_free(&text);
+    return any;
+}
+
+/* Gateways send the same reasoning under several of these, so only the first that holds any counts. */
+static const char *const REASONING_MEMBERS[] = {"reasoning_content", "reasoning",         "thinking",
+                                                "reasoning_text",    "reasoning_details", "thinking_blocks"};
+
+static bool is_reasoning_member(str key) {
+    for (size_t i = 0; i < COUNT_OF(REASONING_MEMBERS); i++) {
+        if (str_is(key, REASONING_MEMBERS[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool is_reasoning_part(const json *part) {
+    const json *type = json_get(part, "type");
+    return json_is(type, JSON_STRING) && (is_reasoning_member(type->text) || str_is(type->text, "redacted_thinking"));
+}
+
+static void read_reasoning(chat_message *out, api_fields *fields, const json *message) {
+    for (size_t i = 0; i < COUNT_OF(REASONING_MEMBERS); i++) {
+        if (read_thought(out, fields, json_get(message, REASONING_MEMBERS[i]))) {
+            return;
+        }
+    }
+    const json *content = json_get(message, "content");
+    for (size_t i = 0; json_is(content, JSON_ARRAY) && i < content->count; i++) {
+        if (is_reasoning_part(&content->items[i])) {
+            read_thought(out, fields, &content->items[i]);
+        }
+    }
+}
+
 static status read_part(str *out, const api_fields *fields, const json *part) {
     const json *type = json_get(part, "type");
     const json *text = part;
@@ -26,7 +97,7 @@ static status read_part(str *out, const api_fields *fields, const json *part) {
     } else if (json_is_text(type, "text") || json_is_text(type, "input_text") || json_is_text(type, "output_text")) {
         text = json_get(part, "text");
     } else if (json_is(type, JSON_STRING)) {
-        return api_unsupported(fields->fault, "messages", type->text);
+        return status_context(api_unsupported(fields->fault, "messages", type->text), "only text is served");
     }
     if (!json_is(text, JSON_STRING)) {
         return api_refuse(fields->fault, "messages",
@@ -36,20 +107,24 @@ static status read_part(str *out, const api_fields *fields, const json *part) {
     return STATUS_OK;
 }
 
+/* The ptr stays NULL for an assistant's null. */
 static status read_content(str *out, api_fields *fields, const json *message, chat_role role) {
     const json *content = json_get(message, "content");
     if (json_is(content, JSON_ARRAY)) {
         str *texts = arena_alloc(&fields->pool, content->count, sizeof *texts);
-        for (size_t i = 0; i < content->count; i++) {
-            TRY(read_part(&texts[i], fields, &content->items[i]));
+        size_t count = 0;
+        JSON_EACH (part, content) {
+            if (role != ROLE_ASSISTANT || !is_reasoning_part(part)) {
+                TRY(read_part(&texts[count++], fields, part));
+            }
         }
-        *out = text_of_lines(&fields->pool, texts, content->count);
+        *out = text_of_lines(&fields->pool, texts, count);
         return STATUS_OK;
     }
     if (!json_is(content, JSON_STRING) && (content || role != ROLE_ASSISTANT)) {
         return api_refuse(fields->fault, "messages", "'content' must be a string or an array of text parts.");
     }
-    *out = content ? content->text : STR("");
+    *out = content ? content->text : (str){0};
     return STATUS_OK;
 }
 
@@ -100,7 +175,8 @@ static status read_members(chat_message *out, api_fields *fields, const json *me
     JSON_EACH (member, message) {
         str key = member->key;
         if (says_nothing(member) || str_is(key, "role") || str_is(key, "content") ||
-            (str_is(key, "tool_call_id") && out->role == ROLE_TOOL)) {
+            (str_is(key, "tool_call_id") && out->role == ROLE_TOOL) ||
+            (is_reasoning_member(key) && !json_is(member, JSON_STRING))) {
             continue;
         }
         if (str_is(key, "function_call") || str_is(key, "audio")) {
@@ -129,7 +205,12 @@ static status read_message(api_fields *fields, const json *message) {
         return read_members(conversation_add_result(&fields->talk, id, content), fields, message);
     }
     chat_message *added = conversation_add(&fields->talk, role);
-    chat_message_add_text(added, PART_TEXT, content);
+    if (role == ROLE_ASSISTANT) {
+        read_reasoning(added, fields, message);
+    }
+    if (content.ptr) {
+        chat_message_add_text(added, PART_TEXT, content);
+    }
     return read_members(added, fields, message);
 }
 

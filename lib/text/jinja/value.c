@@ -1,6 +1,8 @@
 /* Making and inspecting values, and dicts. */
 #include "lib/text/jinja/value.h"
 
+#include <string.h>
+
 #include "lib/text/jinja/operators.h"
 #include "lib/text/jinja/text.h"
 
@@ -33,6 +35,20 @@ jinja_value jinja_generator(jinja_run *run, jinja_value list) {
     jinja_value generator = {.type = JINJA_GENERATOR, .remaining = jinja_allocate(run, sizeof list)};
     *generator.remaining = list;
     return generator;
+}
+
+static jinja_value string_from_json(jinja_run *run, str text, bool from_request) {
+    jinja_value string = JINJA_LITERAL("");
+    for (bool is_own = false;; is_own = !is_own) {
+        const char *mark = text.len ? memchr(text.ptr, JINJA_OWN_TEXT_MARK, text.len) : NULL;
+        jinja_value piece = jinja_string(mark ? str_slice(text, 0, (size_t)(mark - text.ptr)) : text);
+        piece.from_request = from_request && !is_own;
+        jinja_append(run, &string, piece);
+        if (!mark || run->error) {
+            return string;
+        }
+        text = str_slice(text, piece.count + 1, text.len);
+    }
 }
 
 static jinja_value list_from_json(jinja_run *run, const json *array, bool from_request) {
@@ -76,8 +92,8 @@ jinja_value jinja_from_json(jinja_run *run, const json *tree, bool from_request)
         value = jinja_real(tree->real);
         break;
     case JSON_STRING:
-        value = jinja_string(tree->text);
-        break;
+        jinja_leave(run);
+        return string_from_json(run, tree->text, from_request);
     case JSON_ARRAY:
         value = list_from_json(run, tree, from_request);
         break;

@@ -17,6 +17,9 @@ enum {
     JINJA_MAX_MEMORY_MIB = 256,
 };
 
+/* No UTF-8 holds this byte, so no request can send it. */
+#define JINJA_OWN_TEXT_MARK '\xFF'
+
 /* Starts zeroed. */
 typedef struct {
     arena pool;
@@ -120,7 +123,7 @@ jinja_value jinja_real(double number);
 jinja_value jinja_string(str text);
 jinja_value jinja_pair(jinja_run *run, jinja_value first, jinja_value second);
 jinja_value jinja_generator(jinja_run *run, jinja_value list);
-/* Borrows the tree's strings. */
+/* Borrows the tree's strings. Text between two JINJA_OWN_TEXT_MARKs is never the request's. */
 jinja_value jinja_from_json(jinja_run *run, const json *tree, bool from_request);
 
 const char *jinja_type_name(jinja_value value);
