@@ -6,8 +6,10 @@
 #include "daemon/front/page.h"
 #include "daemon/front/post_routes.h"
 #include "daemon/front/status_report.h"
+#include "lib/api/openai/responses/routes.h"
 
 #define MODEL_PATH "/v1/models/"
+#define RESPONSE_PATH "/v1/responses/"
 
 static void refuse_unavailable(const service *self, http_exchange *exchange) {
     api_fault fault;
@@ -55,6 +57,14 @@ static status write_model(strbuf *out, api_fault *fault, service *self, http_exc
         return api_model_unknown(fault, model, name);
     }
     return STATUS_OK;
+}
+
+static status get_or_delete_response(strbuf *out, api_fault *fault, service *self, http_exchange *exchange) {
+    content_hash sender;
+    memcpy(sender.bytes, sender_of(exchange)->key.bytes, sizeof sender.bytes);
+    str id = str_of(http_path(exchange) + strlen(RESPONSE_PATH));
+    bool deletes = strcmp(http_method(exchange), "DELETE") == 0;
+    return (deletes ? api_response_delete : api_response_get)(out, fault, &self->model, &sender, id);
 }
 
 static status write_tokenizer_info(strbuf *out, api_fault *fault, service *self, http_exchange *exchange) {
@@ -114,6 +124,7 @@ typedef struct {
     const char *content_type; /* of what `get` writes, if that is not JSON */
     post_handler *post;
     const api_protocol *protocol; /* of its requests and errors; without one, errors are OpenAI's */
+    bool deletes;                 /* `get` also answers DELETE */
     bool in_any_state;
     access_level access;
 } route;
@@ -122,6 +133,7 @@ static const route routes[] = {
     {"/v1/chat/completions", .post = post_request, .protocol = &api_chat},
     {"/v1/completions", .post = post_request, .protocol = &api_completions},
     {"/v1/responses", .post = post_request, .protocol = &api_responses},
+    {RESPONSE_PATH, .get = get_or_delete_response, .deletes = true},
     {"/v1/embeddings", .post = post_request, .protocol = &api_embeddings},
     {"/v1/messages", .post = post_request, .protocol = &api_messages},
     {"/v1/messages/count_tokens", .post = post_count_tokens, .protocol = &api_messages},
@@ -160,6 +172,13 @@ static access_level access_for(const route *found) {
     return found ? found->access : ACCESS_USER;
 }
 
+static bool takes_method(const route *found, str method) {
+    if (found->post) {
+        return str_is(method, "POST");
+    }
+    return str_is(method, "GET") || str_is(method, "HEAD") || (found->deletes && str_is(method, "DELETE"));
+}
+
 void routes_admit(const service *self, http_exchange *exchange) {
     const route *found = find_route(str_of(http_path(exchange)));
     http_record(exchange)->route = found ? found->path : NULL;
@@ -179,8 +198,8 @@ void routes_handle(service *self, http_exchange *exchange) {
         http_respond_error(exchange, (api_fault){404, NULL, "unknown_url"},
                            status_fail(STATUS_NOT_FOUND, "There is no route %.*s. OpenAI's routes are under /v1.",
                                        STR_ARG(str_excerpt(path, 200))));
-    } else if (found->post ? !str_is(method, "POST") : !str_is(method, "GET") && !str_is(method, "HEAD")) {
-        const char *allowed = found->post ? "POST" : "GET, HEAD";
+    } else if (!takes_method(found, method)) {
+        const char *allowed = found->post ? "POST" : found->deletes ? "GET, HEAD, DELETE" : "GET, HEAD";
         http_respond_error(exchange, (api_fault){405, NULL, "method_not_allowed"},
                            status_fail(STATUS_INVALID, "%s takes only %s.", found->path, allowed));
         http_add_header(exchange, "Allow", allowed);

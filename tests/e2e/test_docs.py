@@ -35,6 +35,7 @@ NOT_RUN = [
     ("docs/operating.md", "sh", "sudo", "needs root and systemd. test_units.py does the same in a container"),
     ("docs/operating.md", "haproxy", "", "test_balancer.py runs it"),
     ("docs/operating.md", "logrotate", "", "needs root and logrotate"),
+    ("docs/responses.md", "python", "from (agents|pydantic_ai) ", "needs a client that only tests/clients installs"),
     ("docs/state.md", "json", "", "test_adapter_state.py starts a daemon from it"),
     ("docs/testing.md", "sh", "build/tests/collectives/", "needs a GPU"),
     ("docs/testing.md", "sh", "build/fuzz/", "needs clang's build, and a finding"),

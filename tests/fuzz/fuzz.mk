@@ -9,6 +9,7 @@ fuzzed_embeddings := $(call objects,tests/fuzz/vocabularies.c lib/model/sentence
 fuzzed_grammar := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_messages := $(proto)
 fuzzed_requests := $(call objects,tests/fuzz/vocabularies.c) $(api)
+fuzzed_responses := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_template := $(chat)
 fuzzed_tokenizer := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_turns := $(api)
