@@ -29,7 +29,8 @@ typedef struct {
     const api_request *request;
     choice_state *choices;
     size_t choice_count;
-    strbuf opening; /* of the reply or of each chunk, up to the first choice */
+    strbuf opening;        /* of the reply or of each chunk, up to the first choice */
+    strbuf choice_opening; /* the same, up to that choice's index */
 
     VEC(uint32_t) queue; /* the choice of each passage that is ready, in order */
     size_t queue_head;
@@ -62,6 +63,8 @@ void *chunks_new(const api_reply *reply) {
     self->choice_count = api_request_choices(self->request);
     self->choices = mem_alloc(self->choice_count, sizeof *self->choices);
     write_opening(&self->opening, self->request);
+    strbuf_add(&self->choice_opening, strbuf_view(&self->opening));
+    strbuf_add(&self->choice_opening, STR("{\"index\":"));
     for (size_t i = 0; i < self->choice_count; i++) {
         self->choices[i].turn = chat_turn_new(api_reply_choice(reply, i), i);
     }
@@ -76,6 +79,7 @@ void chunks_free(void *writer) {
     free(self->choices);
     VEC_FREE(&self->queue);
     strbuf_free(&self->opening);
+    strbuf_free(&self->choice_opening);
     free(self);
 }
 
@@ -190,14 +194,13 @@ static void write_text(strbuf *out, const passage *part) {
     strbuf_free(&echoed);
 }
 
-/* Everything before the value of its logprobs. */
+/* Everything before what its logprobs' writer gives. */
 static void open_passage(strbuf *out, const chunk_writer *self, const passage *part) {
     const api_options *options = &self->request->options;
     if (options->chat && options->stream && part->is_first) {
         write_role_chunk(out, self, part);
     }
-    strbuf_add(out, options->stream || part->index == 0 ? strbuf_view(&self->opening) : STR(","));
-    strbuf_add(out, STR("{\"index\":"));
+    strbuf_add(out, options->stream || part->index == 0 ? strbuf_view(&self->choice_opening) : STR(",{\"index\":"));
     api_write_count(out, part->index);
     if (options->chat) {
         strbuf_add(out, options->stream ? STR(",\"delta\":{")
@@ -207,7 +210,11 @@ static void open_passage(strbuf *out, const chunk_writer *self, const passage *p
         strbuf_add(out, STR(",\"text\":"));
         write_text(out, part);
     }
-    strbuf_add(out, options->chat ? STR("},\"logprobs\":") : STR(",\"logprobs\":"));
+    if (options->listed_logprobs < 0) {
+        strbuf_add(out, options->chat ? STR("},\"logprobs\":null") : STR(",\"logprobs\":null"));
+    } else {
+        strbuf_add(out, options->chat ? STR("},\"logprobs\":") : STR(",\"logprobs\":"));
+    }
 }
 
 static void write_finish(strbuf *out, const passage *part) {
@@ -246,9 +253,8 @@ static void close_passage(strbuf *out, const api_options *options, const passage
     if (options->return_token_ids) {
         write_generated_ids(out, part);
     }
-    strbuf_add_char(out, '}');
+    strbuf_add(out, options->stream ? STR("}]") : STR("}"));
     if (options->stream) {
-        strbuf_add_char(out, ']');
         close_chunk(out, part, part->end - part->choice->scored);
     }
 }
@@ -284,7 +290,7 @@ static void begin_passage(chunk_writer *self, strbuf *out) {
     passage *part = &self->current;
     *part = next_passage(self);
     self->logprobs = logprobs_start(part->choice, part->first, part->end);
-    if (!self->request->options.chat) {
+    if (!self->request->options.chat && !self->request->options.stream) {
         self->prompt_logprobs = prompt_logprobs_start(part->choice);
     }
     open_passage(out, self, part);

@@ -50,19 +50,19 @@ static void write_as_id(strbuf *out, int32_t token) {
 
 /* As OpenAI names a token that holds part of a character, such as bytes:\xe6\x97. As text, all would be U+FFFD. */
 static void write_as_bytes(strbuf *out, str bytes) {
+    static const char digits[] = "0123456789abcdef";
     strbuf_add(out, STR("\"bytes:"));
     for (size_t i = 0; i < bytes.len; i++) {
         unsigned char byte = (unsigned char)bytes.ptr[i];
         bool is_plain = byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\';
-        strbuf_printf(out, is_plain ? "%c" : "\\\\x%02x", byte);
+        char escape[] = {'\\', '\\', 'x', digits[byte / 16], digits[byte % 16]};
+        strbuf_add(out, is_plain ? (str){bytes.ptr + i, 1} : (str){escape, sizeof escape});
     }
     strbuf_add_char(out, '"');
 }
 
 /* A chat has each token's bytes beside its name. */
-static void write_name(strbuf *out, const api_choice *choice, int32_t token) {
-    const api_options *options = &choice->request->options;
-    str bytes = bytes_of(choice, token);
+static void write_name(strbuf *out, const api_options *options, int32_t token, str bytes) {
     if (options->tokens_as_ids) {
         write_as_id(out, token);
     } else if (!options->chat && str_valid_utf8(bytes) < bytes.len) {
@@ -85,20 +85,20 @@ static void write_logprob(strbuf *out, const api_choice *choice, size_t position
 }
 
 static void write_token(strbuf *out, const api_choice *choice, size_t position) {
-    write_name(out, choice, choice->tokens.items[position].token);
+    int32_t token = choice->tokens.items[position].token;
+    write_name(out, &choice->request->options, token, bytes_of(choice, token));
+}
+
+static bool is_among(str name, const str *names, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (name.len == names[i].len && str_equal(name, names[i])) {
+            return true;
+        }
+    }
+    return false;
 }
 
 /* Two tokens can have the same bytes, as "A" and <0x41> do. The name is then the token's own, or the likelier one's. */
-static bool name_is_taken(const api_choice *choice, const candidates *list, size_t index, int32_t own) {
-    int32_t token = list->entries[index].token;
-    str bytes = bytes_of(choice, token);
-    bool is_taken = str_equal(bytes, bytes_of(choice, own));
-    for (size_t i = 0; i < index && !is_taken; i++) {
-        is_taken = str_equal(bytes, bytes_of(choice, list->entries[i].token));
-    }
-    return is_taken && token != own;
-}
-
 static void write_alternatives(strbuf *out, const api_choice *choice, size_t position) {
     if (is_first_of_prompt(choice, position)) {
         strbuf_add(out, STR("null"));
@@ -106,12 +106,17 @@ static void write_alternatives(strbuf *out, const api_choice *choice, size_t pos
     }
     candidates list;
     list_candidates(&list, choice, position, choice->request->options.listed_logprobs);
+    int32_t own = choice->tokens.items[position].token;
+    str taken[1 + COUNT_OF(list.entries)];
+    taken[0] = bytes_of(choice, own);
     for (size_t i = 0; i < list.count; i++) {
+        int32_t token = list.entries[i].token;
+        str bytes = taken[i + 1] = bytes_of(choice, token);
         strbuf_add_char(out, i > 0 ? ',' : '{');
-        if (name_is_taken(choice, &list, i, choice->tokens.items[position].token)) {
-            write_as_id(out, list.entries[i].token);
+        if (token != own && is_among(bytes, taken, i + 1)) {
+            write_as_id(out, token);
         } else {
-            write_name(out, choice, list.entries[i].token);
+            write_name(out, &choice->request->options, token, bytes);
         }
         strbuf_add_char(out, ':');
         api_write_logprob(out, list.entries[i].value);
@@ -123,12 +128,14 @@ static void write_alternatives(strbuf *out, const api_choice *choice, size_t pos
 static void write_chat_token(strbuf *out, const api_choice *choice, token_value entry) {
     str bytes = bytes_of(choice, entry.token);
     strbuf_add(out, STR("{\"token\":"));
-    write_name(out, choice, entry.token);
+    write_name(out, &choice->request->options, entry.token, bytes);
     strbuf_add(out, STR(",\"logprob\":"));
     api_write_logprob(out, entry.value);
     strbuf_add(out, STR(",\"bytes\":["));
     for (size_t i = 0; i < bytes.len; i++) {
-        strbuf_add(out, i > 0 ? STR(",") : STR(""));
+        if (i > 0) {
+            strbuf_add_char(out, ',');
+        }
         api_write_count(out, (unsigned char)bytes.ptr[i]);
     }
     strbuf_add_char(out, ']');
@@ -141,9 +148,8 @@ static void write_chat_item(strbuf *out, const api_choice *choice, size_t positi
     candidates list;
     list_candidates(&list, choice, position, choice->request->options.listed_logprobs);
     for (size_t i = 0; i < list.top_count; i++) {
-        strbuf_add(out, i > 0 ? STR(",") : STR(""));
         write_chat_token(out, choice, list.entries[i]);
-        strbuf_add_char(out, '}');
+        strbuf_add(out, i + 1 < list.top_count ? STR("},") : STR("}"));
     }
     strbuf_add(out, STR("]}"));
 }
@@ -184,7 +190,6 @@ static void write_prompt_item(strbuf *out, const api_choice *choice, size_t posi
     strbuf_add_char(out, '}');
 }
 
-static const logprobs_column no_columns[] = {{"null", NULL}};
 static const logprobs_column prompt_columns[] = {{",\"prompt_logprobs\":[", write_prompt_item}, {"]", NULL}};
 static const logprobs_column chat_columns[] = {{"{\"content\":[", write_chat_item}, {"],\"refusal\":null}", NULL}};
 
@@ -199,7 +204,7 @@ static const logprobs_column completion_columns[] = {
 logprobs_writer logprobs_start(const api_choice *choice, size_t first, size_t end) {
     const api_options *options = &choice->request->options;
     const logprobs_column *columns = options->chat ? chat_columns : completion_columns;
-    return (logprobs_writer){choice, options->listed_logprobs < 0 ? no_columns : columns,
+    return (logprobs_writer){choice, options->listed_logprobs < 0 ? NULL : columns,
                              options->echo ? first : MAX_OF(first, choice->scored), end, 0};
 }
 
@@ -209,7 +214,7 @@ logprobs_writer prompt_logprobs_start(const api_choice *choice) {
 }
 
 bool logprobs_write(logprobs_writer *writer, strbuf *out, size_t enough) {
-    while (writer->column && (out->len < enough || !writer->column->write_item)) {
+    while (writer->column && out->len < enough) {
         const logprobs_column *current = writer->column;
         strbuf_add(out, writer->written == 0 ? str_of(current->opening) : STR(","));
         if (!current->write_item) {

@@ -13,7 +13,7 @@ typedef struct {
     size_t written;                /* items of the column */
 } logprobs_writer;
 
-/* The value of `logprobs` for the choice's tokens [first, end), which is null if the request asks for none. */
+/* The value of `logprobs` for the choice's tokens [first, end), or nothing if the request asks for none. */
 logprobs_writer logprobs_start(const api_choice *choice, size_t first, size_t end);
 /* The member `prompt_logprobs` as vLLM has it, with a comma before it; or nothing if the request asks for none. */
 logprobs_writer prompt_logprobs_start(const api_choice *choice);

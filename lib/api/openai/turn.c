@@ -1,5 +1,8 @@
 #include "lib/api/openai/turn.h"
 
+/* Enough for a few tokens. The memory limits do not count the buffers, so larger ones are not kept. */
+enum { KEPT_BUFFER_BYTES = 512 };
+
 chat_turn *chat_turn_new(const api_choice *choice, size_t index) {
     if (turn_rules_are_plain(&choice->request->turn)) {
         return NULL;
@@ -9,9 +12,16 @@ chat_turn *chat_turn_new(const api_choice *choice, size_t index) {
     return self;
 }
 
+static void free_buffers(chat_turn *self) {
+    strbuf_free(&self->content);
+    strbuf_free(&self->reasoning);
+    strbuf_free(&self->calls);
+}
+
 void chat_turn_free(chat_turn *self) {
     if (self) {
         api_turn_free(&self->turn);
+        free_buffers(self);
         free(self);
     }
 }
@@ -43,35 +53,44 @@ static void write_call(chat_turn *self, strbuf *out, const turn_delta *delta) {
     strbuf_add(out, STR("}}"));
 }
 
+/* Clients know it by either name. */
+static void write_reasoning(strbuf *out, strbuf *text) {
+    strbuf_add(out, STR(",\"reasoning_content\":"));
+    size_t begin = out->len;
+    json_write_string(out, strbuf_view(text));
+    text->len = 0;
+    strbuf_add(text, str_slice(strbuf_view(out), begin, out->len));
+    strbuf_add(out, STR(",\"reasoning\":"));
+    strbuf_add(out, strbuf_view(text));
+}
+
 void chat_turn_write(chat_turn *self, strbuf *out, size_t end, bool is_last) {
     api_turn *turn = &self->turn;
     api_turn_read(turn, end, is_last);
     const api_options *options = &turn->choice->request->options;
-    strbuf content = {0}, reasoning = {0}, calls = {0};
+    strbuf *content = &self->content, *reasoning = &self->reasoning, *calls = &self->calls;
+    content->len = reasoning->len = calls->len = 0;
     for (turn_delta delta; turn_next_delta(&delta, &turn->cursor, &turn->parser.parts);) {
         if (delta.kind == DELTA_TEXT && delta.part->kind == PART_CALL) {
-            write_call(self, &calls, &delta);
+            write_call(self, calls, &delta);
         } else if (delta.kind == DELTA_TEXT && (delta.part->kind == PART_TEXT || options->include_reasoning)) {
-            strbuf_add(delta.part->kind == PART_TEXT ? &content : &reasoning, delta.text);
+            strbuf_add(delta.part->kind == PART_TEXT ? content : reasoning, delta.text);
         }
     }
-    bool says_more = calls.len > 0 || (reasoning.len > 0 && options->stream);
-    strbuf_add(out, STR("\"content\":"));
-    if (says_more && content.len == 0) {
-        strbuf_add(out, STR("null"));
+    bool says_more = calls->len > 0 || (reasoning->len > 0 && options->stream);
+    if (says_more && content->len == 0) {
+        strbuf_add(out, STR("\"content\":null"));
     } else {
-        json_write_string(out, strbuf_view(&content));
+        strbuf_add(out, STR("\"content\":"));
+        json_write_string(out, strbuf_view(content));
     }
-    if (reasoning.len > 0) {
-        strbuf_add(out, STR(",\"reasoning_content\":"));
-        json_write_string(out, strbuf_view(&reasoning));
-        strbuf_add(out, STR(",\"reasoning\":"));
-        json_write_string(out, strbuf_view(&reasoning));
+    if (reasoning->len > 0) {
+        write_reasoning(out, reasoning);
     }
-    if (calls.len > 0) {
-        strbuf_printf(out, ",\"tool_calls\":[%s]", calls.ptr);
+    if (calls->len > 0) {
+        strbuf_printf(out, ",\"tool_calls\":[%s]", calls->ptr);
     }
-    strbuf_free(&content);
-    strbuf_free(&reasoning);
-    strbuf_free(&calls);
+    if (is_last || content->capacity + reasoning->capacity + calls->capacity > KEPT_BUFFER_BYTES) {
+        free_buffers(self);
+    }
 }

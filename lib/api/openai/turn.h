@@ -6,7 +6,8 @@
 
 typedef struct {
     api_turn turn;
-    size_t announced; /* calls, as the client counts them */
+    size_t announced;                 /* calls, as the client counts them */
+    strbuf content, reasoning, calls; /* what one passage adds. They keep their room from token to token */
 } chat_turn;
 
 /* NULL if all of the text is content. The caller frees it. */
