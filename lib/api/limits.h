@@ -16,7 +16,7 @@ enum {
     API_MAX_STOP_TOKENS = 512,
     API_MAX_BAD_WORDS = 2048,
     API_MAX_BAD_WORD_BYTES = 1024,     /* of each */
-    API_MAX_BAD_WORD_TOKENS = 1 << 15, /* of both spellings of all, and one more for each. Every step reads them */
+    API_MAX_BAD_WORD_TOKENS = 1 << 15, /* of both spellings of all, and one more for each */
     API_MAX_TOKENS = 1 << 23,          /* prompt and max_tokens, summed over the choices */
     API_MAX_ALTERNATIVES = 1 << 24,    /* top logprobs, summed over the tokens of every choice */
     API_MAX_GRAMMAR_BYTES = 1 << 25,   /* of its source, summed over the choices */

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -270,6 +270,46 @@ def test_allowed_tools_narrow_the_calls_but_not_the_prompt(thinker: Daemon) -> N
     reply = thinker.chat(messages, tool_choice=allowed, temperature=100, **fields, **EXACT)
     assert {name for choice in reply["choices"] for name, _ in calls_of(choice)} == {"x", "z"}
     assert reply["prompt_token_ids"] == thinker.chat(messages, **fields | EXACT | {"max_tokens": 1})["prompt_token_ids"]
+
+
+def test_wishes_about_reasoning_reach_the_template(serve: Callable[..., Daemon], tmp_path: Path) -> None:
+    template = "{{ reasoning_effort }};{{ enable_thinking }};" + vocabularies.CHAT_TEMPLATE
+    daemon = serve(write_checkpoint(tmp_path, chat_template=template))
+
+    def prompt(**fields: object) -> str:
+        tokens = daemon.chat(**{"messages": HELLO, "max_tokens": 1} | EXACT | fields)["prompt_token_ids"]
+        assert daemon.post("/tokenize", {"messages": HELLO} | fields).ok()["tokens"] == tokens
+        return daemon.post("/detokenize", {"tokens": tokens}).ok()["prompt"]
+
+    for fields, start in (
+        ({}, ";;"),
+        ({"reasoning_effort": "low"}, "low;True;"),
+        ({"reasoning_effort": "low", "reasoning": {"effort": "high"}}, "high;True;"),
+        ({"reasoning": {"enabled": False}}, ";False;"),
+        ({"reasoning": {"max_tokens": 2000}}, ";True;"),
+        ({"thinking": {"type": "disabled"}}, ";False;"),
+    ):
+        assert prompt(**fields).startswith(start), fields
+    assert ";False;" in prompt(reasoning_effort="none")
+    assert ";True;" in prompt(reasoning_effort="none", chat_template_kwargs={"enable_thinking": True})
+    begun = [*HELLO, {"role": "assistant", "content": "It is"}]
+    assert prompt(messages=begun, continue_final_message=True) == prompt() + "It is"
+
+
+def test_the_agents_routes_share_the_fields(daemon: Daemon, tokenizer: Tokenizer) -> None:
+    for path, body, text_of in (
+        (
+            "/v1/responses",
+            {"input": "Hi", "max_output_tokens": 16},
+            lambda reply: reply["output"][0]["content"][0]["text"],
+        ),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 16}, lambda reply: reply["content"][0]["text"]),
+    ):
+        body |= {"model": daemon.model_name}
+        assert text_of(daemon.post(path, body | {"structured_outputs": {"choice": ["yes"]}}).ok()) == "yes"
+        narrow = {"allowed_token_ids": encode(tokenizer, "qz"), "bad_words": ["z"]}
+        assert text_of(daemon.post(path, body | narrow).ok()) == "q" * 16
+        assert "'mirostat'" in daemon.post(path, body | {"mirostat": 2}).error(400)["message"]
 
 
 REFUSALS = [

@@ -23,8 +23,9 @@ static void ban(token_filter *self, const int32_t *word, size_t length, int32_t 
     if (length == 1) {
         mask_remove(self->allowed, word[0]);
     } else {
-        VEC_PUSH(&self->phrases, (int32_t)length);
-        VEC_APPEND(&self->phrases, word, length);
+        VEC_PUSH(&self->phrases,
+                 (banned_phrase){word[length - 2], (uint32_t)self->phrase_tokens.count, (uint32_t)length});
+        VEC_APPEND(&self->phrase_tokens, word, length);
     }
 }
 
@@ -48,33 +49,35 @@ void token_filter_init(token_filter *self, const generation *request, int32_t vo
 void token_filter_free(token_filter *self) {
     free(self->allowed);
     VEC_FREE(&self->phrases);
+    VEC_FREE(&self->phrase_tokens);
     VEC_FREE(&self->generated);
+    VEC_FREE(&self->banned_next);
+}
+
+static bool ends_with(const int32_vec *text, const int32_t *tokens, size_t count) {
+    return count <= text->count && memcmp(text->items + text->count - count, tokens, count * sizeof *tokens) == 0;
 }
 
 void token_filter_follow(token_filter *self, const int32_vec *tokens) {
-    if (self->phrases.count > 0 && tokens->count > 0) {
-        VEC_APPEND(&self->generated, tokens->items, tokens->count);
+    if (self->phrases.count == 0 || tokens->count == 0) {
+        return;
     }
-}
-
-/* From the end, where nearly every comparison fails. */
-static bool ends_with(const int32_vec *text, const int32_t *tokens, size_t count) {
-    size_t equal = 0;
-    while (count <= text->count && equal < count && text->items[text->count - 1 - equal] == tokens[count - 1 - equal]) {
-        equal++;
+    VEC_APPEND(&self->generated, tokens->items, tokens->count);
+    int32_t last = tokens->items[tokens->count - 1];
+    self->banned_next.count = 0;
+    for (const banned_phrase *each = self->phrases.items, *end = each + self->phrases.count; each != end; each++) {
+        const int32_t *word = self->phrase_tokens.items + each->first;
+        if (each->last_but_one == last && ends_with(&self->generated, word, each->length - 1)) {
+            VEC_PUSH(&self->banned_next, word[each->length - 1]);
+        }
     }
-    return equal == count;
 }
 
 void token_filter_narrow(const token_filter *self, uint32_t *mask) {
     for (size_t i = 0; i < self->mask_words; i++) {
         mask[i] &= self->allowed[i];
     }
-    for (size_t at = 0, length; at < self->phrases.count; at += 1 + length) {
-        length = (size_t)self->phrases.items[at];
-        const int32_t *word = self->phrases.items + at + 1;
-        if (ends_with(&self->generated, word, length - 1)) {
-            mask_remove(mask, word[length - 1]);
-        }
+    VEC_EACH (token, &self->banned_next) {
+        mask_remove(mask, *token);
     }
 }
