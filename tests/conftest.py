@@ -54,6 +54,8 @@ class WorldCensus:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--backend", choices=("cpu", "cuda"), default="cpu", help="the backend that the daemon runs on")
     parser.addoption("--mps", action="store_true", help="start NVIDIA's MPS for the tests, and quit it afterwards")
+    parser.addoption("--maskbench", metavar="FOLDER", help="maskbench/data of JSONSchemaBench, for the long run")
+    parser.addoption("--schema-suite", metavar="FOLDER", help="tests/draft2020-12 of the JSON Schema Test Suite")
 
 
 def pytest_configure(config: pytest.Config) -> None:

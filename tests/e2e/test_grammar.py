@@ -235,10 +235,10 @@ def test_references_follow_ids_and_anchors(follower: Follower) -> None:
     values = [[None], ["a"], [1], [True], None]
     inner = {"$id": "urn:inner", "$defs": {"n": NULL | {"$anchor": "x"}}, **of("array", items=ref("n"))}
     named = {
+        "data": {"x-note": {"$id": "../c/file.json"}},
         "inner": inner,
         "n": STRING | {"$anchor": "x"},
         "file": INTEGER | {"$id": "../c/file.json"},
-        "data": {"const": {"$id": "../c/file.json"}},
     }
     root = {"$id": "https://example.org/a/b/root.json", "$defs": named}
     for target in ("#x", "root.json#x", "urn:inner#x", "urn:inner#/$defs/n", "/a/c/file.json", "./../c/file.json#"):
@@ -281,6 +281,13 @@ def test_a_skipped_optional_key_may_come_later_and_only_once(follower: Follower)
             assert accepted == (valid and in_order), (schema, order)
         for ids in follower.ask(schema=schema, walks=10)["walks"]:
             check(schema, joined(ids))
+
+
+def test_a_key_that_only_a_branch_requires_may_come_later(follower: Follower) -> None:
+    branches = [{"properties": {"shape": {"const": shape}}, "required": [size]} for shape, size in ("or", "xs")]
+    schema = of("object", properties={"r": INTEGER, "s": INTEGER, "shape": STRING}, required=["shape"], oneOf=branches)
+    values = [{"shape": shape, size: 1} for shape in "ox" for size in "rs"] + [{"r": 1, "shape": "o"}, {"shape": "o"}]
+    assert_judged_alike(follower, schema, values)
 
 
 def test_hundreds_of_optional_keys_in_any_order(follower: Follower) -> None:

@@ -52,7 +52,11 @@ def test_a_pattern_matches_raw_text_whole(follower: Follower) -> None:
 def test_free_text_runs_up_to_a_marker_and_never_through_it(follower: Follower) -> None:
     free = ["free", {"<call>": CALL, "": SPECIAL, "<<a": -1}, []]
     marker = ["choice", ["token", CALL], ["text", "<call>"], ["token", SPECIAL]]
-    parts = [free, ["repeat", marker, ["text", "1"], free], ["optional", ["text", "names them"], ["token", WORD], ["token", THINK]]]
+    parts = [
+        free,
+        ["repeat", marker, ["text", "1"], free],
+        ["optional", ["text", "names them"], ["token", WORD], ["token", THINK]],
+    ]
     symbols = [*b"<>1a", 0xFF, WORD, CALL, THINK, SPECIAL, SPECIAL + 1]
     generator = random.Random(1)
     replies = [list(reply) for length in range(4) for reply in itertools.product(symbols, repeat=length)]
@@ -199,7 +203,7 @@ TOOLS: list[tuple[Schema, dict[str, tuple[type, ...]], list[Json], list[Json]]] 
         [{"k": "s", "v": "x"}, {"k": "n", "v": 1}],
         [{"k": "n", "v": "x"}],
     ),
-    (of("object", maxProperties=2), {"*": OTHERS}, [{}, {"a b": "x", "c": {"d": [1]}}], [dict.fromkeys("abc", 1)]),
+    (of("object", maxProperties=2), {"*": OTHERS}, [{}, {"a_b": "x", "c": {"d": [1]}}], [dict.fromkeys("abc", 1)]),
 ]
 
 

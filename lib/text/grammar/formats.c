@@ -60,7 +60,8 @@ static const struct {
     {"date-time", "^" DATE "T" TIME "$"},
     {"duration", "^P(" CALENDAR_SPAN "(" CLOCK_SPAN ")?|" CLOCK_SPAN "|" AMOUNT "W)$"},
     {"email", "^" MAILBOX_WORD "(\\." MAILBOX_WORD ")*@(" LABEL "\\.){1,4}[a-zA-Z]{2,24}$"},
-    {"hostname", "^" LABEL "(\\." LABEL "){0,5}$"},
+    /* Which labels in Punycode are valid is beyond a pattern. */
+    {"hostname", "^(?!(.*\\.)?[xX][nN]--)" LABEL "(\\." LABEL "){0,5}$"},
     {"ipv4", "^" IPV4 "$"},
     {"ipv6", "^" IPV6 "$"},
     {"uuid", UUID(HEX, HEX)},

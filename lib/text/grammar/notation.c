@@ -8,6 +8,7 @@ enum { MAX_INDENT = 40 };
 /* What no parser could take for punctuation. */
 #define KEY_CHARACTER "[^\\x00-\\x20<>\"':,=(){}\\[\\]]"
 #define BARE_KEY "^" KEY_CHARACTER "+( " KEY_CHARACTER "+)*$"
+#define IDENTIFIER "^[A-Za-z_][A-Za-z0-9_]*$"
 
 static str field(const json *source, const char *name) {
     const json *value = json_get(source, name);
@@ -183,7 +184,11 @@ int32_t values_text(value_compiler *self, const dfa *texts, interval length, boo
     builder *build = self->build;
     bool is_bare = is_key && (self->role & ROLE_LIST || self->style.quote.len > 0);
     texts = schema_intersect(&self->reader, texts, writable_strings(self));
-    texts = is_bare ? schema_intersect(&self->reader, texts, schema_matching(&self->reader, STR(BARE_KEY))) : texts;
+    if (is_bare) {
+        bool is_python = self->style.is_list && self->style.before_key.len == 0;
+        texts = schema_intersect(&self->reader, texts,
+                                 schema_matching(&self->reader, is_python ? STR(IDENTIFIER) : STR(BARE_KEY)));
+    }
     struct {
         const dfa *texts;
         interval length;

@@ -3,7 +3,11 @@
  * Required keys come in the schema's order, on which a prompt may rely: reasons first, then the answer. An optional key
  * may come at any point after the required keys that precede it, and undeclared keys after all the required ones. An
  * optional key sets a mark so that it comes only once. The nodes therefore grow with the number of keys, not with the
- * number of their orders. */
+ * number of their orders.
+ *
+ * A key that is declared in one place and required in another, as by a branch of a `oneOf`, moves like an optional one,
+ * and the object cannot end without its mark. Otherwise a model that skipped it would have lost that branch unawares.
+ */
 #include <ctype.h>
 
 #include "lib/text/grammar/values.h"
@@ -15,6 +19,7 @@ typedef struct {
     schema_vec schemas;
     const clause *last_declared_by;
     bool required;
+    bool keeps_place; /* one clause both declares and requires it */
 } property;
 
 /* Undeclared keys that match the same patterns, and so have the same schemas. */
@@ -58,7 +63,7 @@ static void read_names(builder *build, object_rule *rule) {
     VEC_EACH (rules, &rule->clauses) {
         const json *declared = (*rules)->values[KEYWORD_PROPERTIES];
         for (size_t i = 0; declared && i < declared->count && !build->error; i++) {
-            name_key(build, rule, declared->items[i].key, false);
+            property_named(build, rule, declared->items[i].key);
         }
     }
     VEC_EACH (rules, &rule->clauses) {
@@ -81,6 +86,11 @@ static void read_schemas(value_compiler *self, object_rule *rule, const clause *
         found->schemas.count -= found->last_declared_by == rules; /* the last of a repeated key counts */
         VEC_PUSH(&found->schemas, &declared->items[i]);
         found->last_declared_by = rules;
+    }
+    const json *required = declared ? rules->values[KEYWORD_REQUIRED] : NULL;
+    for (size_t i = 0; required && i < required->count && !build->error; i++) {
+        property *found = property_named(build, rule, required->items[i].text);
+        found->keeps_place |= found->last_declared_by == rules;
     }
     const json *other = rules->values[KEYWORD_ADDITIONAL_PROPERTIES];
     if ((!other && !rules->values[KEYWORD_PATTERN_PROPERTIES] && !rules->key.schema) ||
@@ -311,6 +321,18 @@ static void add_required(value_compiler *self, layout *plan, const object_rule *
     plan->choice = after;
 }
 
+/* Returns `close`, behind the test for the key's mark. */
+static int32_t add_moving(value_compiler *self, layout *plan, const object_rule *rule, size_t index, int32_t close) {
+    builder *build = self->build;
+    int32_t member =
+        named_member(self, rule, &rule->properties.items[index], build_mark(build, NODE_MARK, index, plan->resume));
+    plan->first = build_fork(build, plan->first, plan->first_is_set ? NOWHERE : member);
+    plan->optional =
+        build_fork(build, plan->optional, build_mark(build, NODE_UNMARKED, index, separated(self, member)));
+    VEC_PUSH(&plan->needed, member);
+    return build_mark(build, NODE_MARKED, index, close);
+}
+
 /* Returns the way to a member that is not required, from its comma on. */
 static int32_t add_extra(value_compiler *self, layout *plan, int32_t member) {
     builder *build = self->build;
@@ -339,8 +361,10 @@ static int32_t members(value_compiler *self, const object_rule *rule, interval e
     int32_t lacking = extras.low > 1 ? extras.low : 0;
     for (size_t index = 0; index < rule->properties.count && !build->error; index++) {
         const property *key = &rule->properties.items[index];
-        if (key->required) {
+        if (key->keeps_place) {
             add_required(self, &plan, rule, index);
+        } else if (key->required) {
+            close = add_moving(self, &plan, rule, index, close);
         } else if (extras.high > 0) {
             int32_t member = named_member(self, rule, key, build_mark(build, NODE_MARK, index, plan.resume));
             plan.optional = build_fork(build, plan.optional,

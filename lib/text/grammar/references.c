@@ -100,14 +100,35 @@ static bool is_one_of(str key, const char *const *names) {
     return *names;
 }
 
-/* `holds_names` is for an object whose keys are the author's, so that none of them is a keyword. */
-static void visit(schema_reader *self, const json *part, const char *id_keyword, const str *base, bool holds_names) {
-    static const char *const DATA[] = {"const", "enum", "default", "examples", NULL};
+/* An `$id` counts only in a schema, and not in the like of `default`, nor as the name of a property. */
+typedef enum { IN_SCHEMA, IN_NAMES, IN_DATA } place;
+
+static place place_of(const json *item, const json *parent, place outer) {
+    static const char *const SCHEMAS[] = {"allOf",
+                                          "anyOf",
+                                          "oneOf",
+                                          "not",
+                                          "if",
+                                          "then",
+                                          "else",
+                                          "items",
+                                          "prefixItems",
+                                          "additionalItems",
+                                          "contains",
+                                          "additionalProperties",
+                                          "propertyNames",
+                                          NULL};
     static const char *const NAMES[] = {"properties",   "patternProperties", "$defs", "definitions",
                                         "dependencies", "dependentSchemas",  NULL};
-    bool is_schema = part->type == JSON_OBJECT && !holds_names;
-    const json *id = is_schema ? json_get(part, id_keyword) : NULL,
-               *anchor = is_schema ? json_get(part, "$anchor") : NULL;
+    if (outer != IN_SCHEMA || parent->type == JSON_ARRAY) {
+        return outer == IN_DATA ? IN_DATA : IN_SCHEMA;
+    }
+    return is_one_of(item->key, NAMES) ? IN_NAMES : is_one_of(item->key, SCHEMAS) ? IN_SCHEMA : IN_DATA;
+}
+
+static void visit(schema_reader *self, const json *part, const char *id_keyword, const str *base, place where) {
+    const json *id = where == IN_SCHEMA ? json_get(part, id_keyword) : NULL;
+    const json *anchor = where == IN_SCHEMA ? json_get(part, "$anchor") : NULL;
     if (json_is(id, JSON_STRING)) {
         str *own = build_alloc(self->build, 1, sizeof *own);
         *own = absolute(self->build, *base, id->text);
@@ -121,9 +142,8 @@ static void visit(schema_reader *self, const json *part, const char *id_keyword,
     JSON_EACH (item, part) {
         if (item->type == JSON_STRING && base->len > 0 && str_is(item->key, "$ref")) {
             map_put(&self->bases, MAP_KEY(item), (void *)base);
-        } else if ((item->type == JSON_OBJECT || item->type == JSON_ARRAY) &&
-                   !(is_schema && is_one_of(item->key, DATA))) {
-            visit(self, item, id_keyword, base, is_schema && is_one_of(item->key, NAMES));
+        } else if (item->type == JSON_OBJECT || item->type == JSON_ARRAY) {
+            visit(self, item, id_keyword, base, place_of(item, part, where));
         }
     }
 }
@@ -135,7 +155,7 @@ void schema_find_resources(schema_reader *self) {
     map_free(&self->resources);
     resource(self, NO_BASE, STR(""), self->root);
     if (self->root->type == JSON_OBJECT) {
-        visit(self, self->root, is_draft_4 ? "id" : "$id", &NO_BASE, false);
+        visit(self, self->root, is_draft_4 ? "id" : "$id", &NO_BASE, IN_SCHEMA);
     }
 }
 
