@@ -271,6 +271,8 @@ def test_a_loose_schema_loses_only_what_cannot_be_enforced(follower: Follower) -
         (of("dict", required=True, minLength=-1, properties={"a": "string"}), {"a": "x"}),
     ):
         assert accepted(strict(x=part, n=INTEGER), {"x": value, "n": 1}, {"x": value, "n": "1"}) == [True, False], part
+    closed = of("object", properties={"a": NULL}, unevaluatedProperties=False)
+    assert accepted(closed, {"a": None}, {"b": None}) == [True, False]
     hopeless = [strict(x=False), strict(x={"multipleOf": 999_983}), {"$ref": "#"}, STRING]
     hopeless += [strict(x={"allOf": [{"pattern": f"^(.{{{prime}}})*$"} for prime in (11, 13, 17, 19, 23)]})]
     for schema in hopeless:

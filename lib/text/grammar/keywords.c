@@ -256,6 +256,7 @@ static void read_keyword(schema_reader *self, clause *into, const json *member) 
     }
     bool may_declare_keys = which == KEYWORD_PROPERTIES || which == KEYWORD_PATTERN_PROPERTIES ||
                             which == KEYWORD_ADDITIONAL_PROPERTIES || (which >= KEYWORD_REF && which != KEYWORD_NOT);
+    may_declare_keys &= !json_is(member, JSON_BOOL) || member->boolean;
     bool is_lossy =
         which >= KEYWORD_NOT && which < KEYWORD_COUNT && !(which == KEYWORD_NOT && takes_everything(member));
     if (forgive(self) || (self->is_loose && is_lossy)) {

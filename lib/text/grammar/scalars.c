@@ -185,15 +185,17 @@ bool values_satisfy(value_compiler *self, const schema_vec *schemas, const json 
 }
 
 int32_t values_listed(value_compiler *self, const clause_list *clauses, const json *listing, unsigned types) {
-    if (self->role & ROLE_LIST) {
-        build_fail(self->build, STATUS_UNSUPPORTED,
-                   "an 'enum' or 'const' of all the arguments together cannot be enforced in this model's calls");
-    }
     int32_t start = NOWHERE;
     for (size_t i = 0; i < listing->count && build_spend(self->build, 1); i++) {
         const json *value = &listing->items[i];
-        if (types & values_type(value) && values_admit(self, clauses, value)) {
+        if (!(types & values_type(value)) || !values_admit(self, clauses, value)) {
+            continue;
+        }
+        if (!(self->role & ROLE_LIST)) {
             start = build_fork(self->build, start, values_literal(self, clauses, value, self->leave));
+        } else if (value->count > 0) {
+            SCHEMA_FAIL(&self->reader, value, STATUS_UNSUPPORTED,
+                        "an 'enum' or 'const' of all the arguments together cannot be enforced in this model's calls");
         }
     }
     return start;
