@@ -5,10 +5,11 @@
 
 enum { MAX_INDENT = 40 };
 
-/* What no parser could take for punctuation. */
-#define KEY_CHARACTER "[^\\x00-\\x20<>\"':,=(){}\\[\\]]"
-#define BARE_KEY "^" KEY_CHARACTER "+( " KEY_CHARACTER "+)*$"
-#define IDENTIFIER "^[A-Za-z_][A-Za-z0-9_]*$"
+/* The keys that may be made up in each layout: no parser could take any part of them for punctuation. */
+#define WORDS(others) "^[^\\x00-\\x20" others "]+( [^\\x00-\\x20" others "]+)*$"
+#define TAGGED_KEY WORDS("<>\"'")
+#define BARE_KEY WORDS("<>\"':,{}\\[\\]")
+#define PYTHON_KEY "^[A-Za-z_][A-Za-z0-9_]*$"
 
 static str field(const json *source, const char *name) {
     const json *value = json_get(source, name);
@@ -185,9 +186,8 @@ int32_t values_text(value_compiler *self, const dfa *texts, interval length, boo
     bool is_bare = is_key && (self->role & ROLE_LIST || self->style.quote.len > 0);
     texts = schema_intersect(&self->reader, texts, writable_strings(self));
     if (is_bare) {
-        bool is_python = self->style.is_list && self->style.before_key.len == 0;
-        texts = schema_intersect(&self->reader, texts,
-                                 schema_matching(&self->reader, is_python ? STR(IDENTIFIER) : STR(BARE_KEY)));
+        const char *keys = !self->style.is_list ? BARE_KEY : self->style.before_key.len > 0 ? TAGGED_KEY : PYTHON_KEY;
+        texts = schema_intersect(&self->reader, texts, schema_matching(&self->reader, str_of(keys)));
     }
     struct {
         const dfa *texts;

@@ -129,14 +129,14 @@ static place place_of(const json *item, const json *parent, place outer) {
 static void visit(schema_reader *self, const json *part, const char *id_keyword, const str *base, place where) {
     const json *id = where == IN_SCHEMA ? json_get(part, id_keyword) : NULL;
     const json *anchor = where == IN_SCHEMA ? json_get(part, "$anchor") : NULL;
-    if (json_is(id, JSON_STRING)) {
+    if (id && id->type == JSON_STRING) {
         str *own = build_alloc(self->build, 1, sizeof *own);
         *own = absolute(self->build, *base, id->text);
         base = own;
         resource(self, *base, STR(""), part);
         resource(self, *base, fragment_of(id->text), part);
     }
-    if (json_is(anchor, JSON_STRING)) {
+    if (anchor && anchor->type == JSON_STRING) {
         resource(self, *base, anchor->text, part);
     }
     JSON_EACH (item, part) {
