@@ -6,6 +6,7 @@
 #include "daemon/systemd/notify.h"
 #include "lib/arch/stop_tokens.h"
 #include "lib/base/file.h"
+#include "lib/chat/syntax.h"
 #include "lib/hub/hub.h"
 #include "lib/model/budget.h"
 #include "lib/model/folder.h"
@@ -116,7 +117,9 @@ static status learn_chat_format(served_model *self, const config *settings) {
                                .tool_syntax = settings->model.tool_syntax,
                                .stop_tokens = &self->stop_tokens,
                                .vocab_size = self->architecture->spec.vocab_size};
-    return chat_format_learn(&self->chat);
+    TRY(chat_format_learn(&self->chat));
+    syntax_mend_stop_tokens(&self->chat, &self->stop_tokens);
+    return STATUS_OK;
 }
 
 status served_model_watch_download(const void *cancelled, int64_t done_bytes, int64_t total_bytes) {

@@ -8,6 +8,7 @@
 #include "daemon/cluster/placement.h"
 #include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
+#include "lib/chat/syntax.h"
 #include "lib/model/budget.h"
 #include "lib/model/sentence_model.h"
 
@@ -47,6 +48,12 @@ static void print_template(const survey *self) {
         log_warning("the chat template refuses a lone user message: %s", error->message);
     }
     printf("template    %s\n", error ? "loads, but refuses a lone user message" : "renders a chat");
+    strbuf calls = {0}, reasoning = {0};
+    syntax_describe_calls(&calls, &self->model.chat);
+    syntax_describe_reasoning(&reasoning, &self->model.chat);
+    printf("tool calls  %s\nreasoning   %s\n", calls.ptr, reasoning.ptr);
+    strbuf_free(&calls);
+    strbuf_free(&reasoning);
     status_free(error);
     chat_prompt_free(&prompt);
     arena_free(&pool);

@@ -15,8 +15,7 @@ static size_t alternatives_of(const api_options *options, size_t tokens) {
 void api_choice_start(api_choice *choice, const api_request *request, size_t index) {
     const api_options *options = &request->options;
     const api_prompt *prompt = api_request_prompt(request, index);
-    /* A completion goes on from its prompt, and so keeps its first space. A chat reply is a text of its own. */
-    size_t continued = options->chat ? 0 : prompt->tokens.count;
+    size_t continued = options->keeps_first_space ? prompt->tokens.count : 0;
     *choice = (api_choice){
         .request = request,
         .prompt = prompt,
@@ -72,29 +71,55 @@ static void note_stop_token(api_choice *choice, int32_t token) {
     }
 }
 
+/* Where the last `count` bytes before `end` begin. A marker's byte is no part of the text that a client sees. */
+static size_t step_back(const strbuf *text, size_t end, size_t count) {
+    while (count > 0) {
+        count -= !is_marker_byte(text->ptr[--end]);
+    }
+    return end;
+}
+
 /* Looks for stop strings in the text from `before` on, and returns how many bytes of the text may be shown. */
 static size_t apply_stop_strings(api_choice *choice, size_t before) {
     const api_request *request = choice->request;
     bool armed = api_choice_generated(choice) >= (size_t)request->options.min_tokens;
-    str piece = str_slice(strbuf_view(&choice->text), before, choice->text.len);
-    stop_match match = stop_scan(&request->stop_strings, choice->stop_progress, piece, armed);
+    strbuf *text = &choice->text;
+    stop_match match = {0};
+    for (size_t begin = before, end = before; !match.found && end <= text->len; begin = ++end) {
+        while (end < text->len && !is_marker_byte(text->ptr[end])) {
+            end++;
+        }
+        match =
+            stop_scan(&request->stop_strings, choice->stop_progress, str_slice(strbuf_view(text), begin, end), armed);
+        match.end += begin;
+    }
     if (match.found) {
-        size_t cut = request->options.include_stop ? 0 : match.found->text.len;
-        strbuf_truncate(&choice->text, before + match.end - cut);
+        strbuf_truncate(text, step_back(text, match.end, request->options.include_stop ? 0 : match.found->text.len));
         choice->stop_string = match.found;
         choice->finish = FINISH_STOP;
     }
-    return choice->text.len - (choice->finish || request->options.include_stop ? 0 : match.held);
+    if (choice->finish || request->options.include_stop || match.held == 0) {
+        choice->held_bytes = 0;
+        return text->len;
+    }
+    /* Hidden markers may lie between the bytes that are held, in any number. So this goes forward from what was shown.
+     */
+    size_t shown = choice->tokens.count > 0 ? choice->tokens.items[choice->tokens.count - 1].text_end : 0;
+    for (size_t at = before; at < text->len; at++) {
+        choice->held_bytes += !is_marker_byte(text->ptr[at]);
+    }
+    for (; choice->held_bytes > match.held; shown++) {
+        choice->held_bytes -= !is_marker_byte(text->ptr[shown]);
+    }
+    return shown;
 }
 
 /* Tells the turn's parser of a marker that is a special token, which the text may not show. */
 static void note_marker(api_choice *choice, int32_t token) {
-    for (size_t kind = 0; kind < MARKER_COUNT; kind++) {
-        const turn_marker *marker = &choice->request->turn.markers[kind];
-        if (marker->text[0] && marker->token == token) {
-            detokenizer_flush(&choice->decoder, &choice->text);
-            strbuf_add_char(&choice->text, marker->text[0]);
-        }
+    char byte = turn_rules_marker(&choice->request->turn, token);
+    if (byte) {
+        detokenizer_flush(&choice->decoder, &choice->text);
+        strbuf_add_char(&choice->text, byte);
     }
 }
 

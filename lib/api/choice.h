@@ -25,6 +25,7 @@ typedef struct {
     uint32_t characters;
     detokenizer decoder;
     uint16_t *stop_progress;
+    size_t held_bytes; /* at the end of the text, which may yet begin a stop string; markers do not count */
     finish_reason finish;
     const stop_string *stop_string; /* that ended it, or NULL */
     int32_t stop_token;             /* of the request's own that ended it, or TOKEN_NONE */

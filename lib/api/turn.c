@@ -21,6 +21,9 @@ void api_turn_read(api_turn *self, size_t end, bool is_last) {
     }
     if (is_last) {
         turn_parser_add(&self->parser, api_choice_text(choice, end, end, true));
+        self->parser.ending = choice->finish != FINISH_STOP ? ENDED_EARLY
+                              : choice->stop_string         ? ENDED_BY_STOP_STRING
+                                                            : ENDED_BY_MODEL;
         turn_parser_end(&self->parser);
         self->ended = true;
     }

@@ -6,7 +6,9 @@
 /* The syntax is read back from conversations that are rendered as a request's are, so the traits come first. */
 status chat_format_learn(chat_format *self) {
     self->traits = template_traits_learn(self);
-    return model_syntax_learn(&self->syntax, self);
+    TRY(model_syntax_learn(&self->syntax, self));
+    self->spelling = model_syntax_spelling(self->syntax);
+    return STATUS_OK;
 }
 
 void chat_format_free(chat_format *self) {

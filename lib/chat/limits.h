@@ -4,4 +4,5 @@
 enum {
     CHAT_MAX_JSON_VALUES = 1 << 20,
     CHAT_MAX_TOOL_NAME_BYTES = 256,
+    CHAT_MAX_HEADER_BYTES = 1024, /* what a model writes around a call's name, or before one of Harmony's messages */
 };

@@ -1,256 +1,253 @@
 #include "lib/chat/syntax.h"
 
-#include <stdio.h>
-
-#include "lib/chat/limits.h"
-#include "lib/text/grammar.h"
+#include "lib/chat/syntax/probes.h"
+#include "lib/chat/syntax/reply_grammar.h"
+#include "lib/chat/syntax/writing.h"
+#include "lib/chat/traits.h"
 
 struct model_syntax {
-    const call_format *plain, *with_tools;
-    bool reasons;
+    arena pool;
+    marker_set *markers;
+    const char *evidence; /* for the family. NULL if the model has none, and is held to the plain one */
+    bool always_ends_closed;
 };
 
 status model_syntax_learn(model_syntax **out, const chat_format *format) {
-    str source = chat_template_source(format->template);
-    str opening = str_of(marker_spelling(NULL, MARKER_THINK));
-    *out = mem_alloc(1, sizeof **out);
-    **out = (model_syntax){.plain = call_format_of(source),
-                           .with_tools = call_format_of(chat_template_tool_source(format->template)),
-                           .reasons = tokenizer_find(format->tokenizer, opening) != TOKEN_NONE ||
-                                      str_contains(source, opening) ||
-                                      str_contains(source, str_of(marker_spelling(NULL, MARKER_THINK_END)))};
+    const call_family *family = NULL;
+    const char *evidence = "model.tool_syntax says so";
+    if (format->tool_syntax && format->tool_syntax[0]) {
+        TRY(call_family_find(&family, format->tool_syntax));
+    } else {
+        family = probe_family(format, &evidence);
+    }
+    model_syntax *self = mem_alloc(1, sizeof *self);
+    thinking_tags thinking = probe_thinking(&self->pool, format, family, &self->always_ends_closed);
+    self->markers = marker_set_new(format, family ? family : &family_plain, thinking);
+    self->evidence = family ? evidence : NULL;
+    *out = self;
     return STATUS_OK;
 }
 
 void model_syntax_free(model_syntax *self) {
-    free(self);
+    if (self) {
+        marker_set_free(self->markers);
+        arena_free(&self->pool);
+        free(self);
+    }
+}
+
+static void write_calls(strbuf *out, const chat_format *format, const chat_part *calls, size_t count) {
+    family_write_calls(out, format->syntax->markers->family, calls, count, chat_add_own_text);
+}
+
+/* A thinking tag that is more than one token, or that begins with text, is made of a turn's boundaries. */
+static bool is_part_of_boundary(const marker_set *markers, str name) {
+    const thinking_tags *thinking = &markers->thinking;
+    const char *tags[] = {thinking->open, thinking->close, thinking->answer};
+    for (size_t i = 0; i < COUNT_OF(tags); i++) {
+        str tag = piece_of(tags[i]);
+        if (str_contains(tag, name) && (!str_starts_with(tag, name) || strpbrk(tag.ptr + name.len, "<["))) {
+            return true;
+        }
+    }
+    return str_equal(piece_of(thinking->answer_end), name);
+}
+
+chat_spelling model_syntax_spelling(const model_syntax *self) {
+    const marker_set *markers = self->markers;
+    chat_spelling spelling = {0};
+    if (markers->family->messages) {
+        return spelling;
+    }
+    VEC_EACH (token, &markers->tokens) {
+        bool ends_turn = str_equal(piece_of(markers->family->stops[0]), token->name);
+        if (!ends_turn && !is_part_of_boundary(markers, token->name)) {
+            VEC_PUSH(&spelling.markers, token->id);
+        }
+    }
+    spelling.write_calls = markers->family == &family_plain ? NULL : write_calls;
+    return spelling;
+}
+
+static void remove_token(int32_vec *tokens, int32_t id) {
+    size_t kept = 0;
+    VEC_EACH (token, tokens) {
+        if (*token != id) {
+            tokens->items[kept++] = *token;
+        }
+    }
+    tokens->count = kept;
+}
+
+static int32_t token_named(const chat_format *format, const char *name) {
+    int32_t id = name ? tokenizer_find(format->tokenizer, str_of(name)) : TOKEN_NONE;
+    return id < format->vocab_size ? id : TOKEN_NONE;
+}
+
+void syntax_mend_stop_tokens(const chat_format *format, int32_vec *stop_tokens) {
+    const call_family *family = format->syntax->markers->family;
+    remove_token(stop_tokens, token_named(format, family->no_stop));
+    for (size_t i = 0; i < FAMILY_STOPS; i++) {
+        int32_t id = token_named(format, family->stops[i]);
+        bool is_new = id != TOKEN_NONE;
+        VEC_EACH (token, stop_tokens) {
+            is_new &= *token != id;
+        }
+        if (is_new) {
+            VEC_PUSH(stop_tokens, id);
+        }
+    }
+}
+
+void syntax_describe_calls(strbuf *out, const chat_format *format) {
+    const model_syntax *self = format->syntax;
+    if (self->evidence) {
+        strbuf_printf(out, "%s, since %s", self->markers->family->name, self->evidence);
+    } else {
+        strbuf_add(out, STR("no known syntax, so only required or named calls; model.tool_syntax can name one"));
+    }
+}
+
+void syntax_describe_reasoning(strbuf *out, const chat_format *format) {
+    const marker_set *markers = format->syntax->markers;
+    const thinking_tags *tags = &markers->thinking;
+    if (tags->close) {
+        strbuf_printf(out, "from %s to %s", tags->open ? tags->open : "the start of a reply", tags->close);
+    } else {
+        strbuf_add(out, markers->family->messages ? STR("in messages of its own") : STR("none"));
+    }
+}
+
+/* A forced call is spelt around its name, which must not hold what ends a name. */
+static bool can_be_named(const call_family *family, str name) {
+    const char *ends = family->messages ? " \t\r\n<" : family->style == CALL_PYTHON ? " \n()[]{" : "\n{<>\"[";
+    for (size_t i = 0; family->style != CALL_OBJECT && i < name.len; i++) {
+        if (is_among(name.ptr[i], ends) || (is_space(name.ptr[i]) && (i == 0 || i + 1 == name.len))) {
+            return false;
+        }
+    }
+    return true;
 }
 
 status syntax_check(const chat_format *format, const conversation *talk) {
-    bool has_tools = talk->tools.count > 0;
-    if ((!has_tools && !conversation_has_calls(talk)) ||
-        (has_tools ? format->syntax->with_tools : format->syntax->plain)) {
-        return STATUS_OK;
+    const call_family *family = format->syntax->markers->family;
+    if (conversation_may_call(talk) && !talk->call_required && !format->syntax->evidence) {
+        const chat_traits *traits = chat_traits_of(format, true);
+        return status_fail(STATUS_UNSUPPORTED,
+                           "This model's chat template %s, so the model cannot be left to choose a call. Require a "
+                           "call or name one in 'tool_choice'; or set the server's model.tool_syntax or "
+                           "model.chat_template.",
+                           traits->shows_tools || traits->shows_calls ? "has tools in a format that is not supported"
+                                                                      : "does not support tools");
     }
-    str source = has_tools ? chat_template_tool_source(format->template) : chat_template_source(format->template);
-    const char *cause = "does not support tools";
-    if (format->syntax->with_tools) {
-        cause = "takes tool calls and their results only in a request that has 'tools'";
-    } else if (str_contains(source, STR("tools"))) {
-        cause = "has tools in a format that is not supported; those of Qwen and Hermes, Llama 3 and Mistral are";
+    VEC_EACH (tool, &talk->tools) {
+        if (tool->callable && (talk->call_required || tool->strict) && !can_be_named(family, tool->name)) {
+            return status_fail(STATUS_UNSUPPORTED,
+                               "This model's syntax for calls, %s, cannot spell the tool's name '%.*s'. Use letters, "
+                               "digits, '_', '-' and '.'.",
+                               family->name, STR_ARG(tool->name));
+        }
     }
-    return status_fail(STATUS_UNSUPPORTED,
-                       "This model's chat template %s. The server's model.chat_template can name another.", cause);
+    return STATUS_OK;
 }
 
-typedef struct {
-    const chat_format *format;
-    const conversation *talk;
-    const call_format *calls;
-    reasoning_start reasoning;
-    bool skip_special_tokens;
-} reply_setting;
+/* The rules of a reply. */
 
-/* TOKEN_NONE unless the marker is one token that the model can sample. */
-static int32_t token_of(const reply_setting *reply, marker_kind kind) {
-    int32_t token = tokenizer_find(reply->format->tokenizer, str_of(marker_spelling(reply->calls, kind)));
-    return token < reply->format->vocab_size ? token : TOKEN_NONE;
+static bool ends_with_tag(str text, const char *tag) {
+    return tag && str_ends_with(str_trim(text), str_of(tag));
 }
 
-static turn_marker marker_of(const reply_setting *reply, marker_kind kind) {
-    turn_marker marker = {.token = TOKEN_NONE};
-    const char *spelling = marker_spelling(reply->calls, kind);
-    bool is_think = kind == MARKER_THINK || kind == MARKER_THINK_END;
-    if (!spelling || (is_think && reply->reasoning == REASONING_NONE)) {
-        return marker;
+static turn_start start_of_new_turn(const model_syntax *self, str prompt) {
+    const thinking_tags *tags = &self->markers->thinking;
+    if (self->markers->family->messages) {
+        return ends_with_tag(prompt, "<|message|>") ? START_IN_CONTENT : START_MAY_REASON;
     }
-    int32_t token = token_of(reply, kind);
-    bool special = tokenizer_is_special(reply->format->tokenizer, token);
-    if (special) {
-        marker = (turn_marker){{(char)(MARKER_TOKEN_BYTE + kind)}, token};
+    if (!tags->close || (ends_with_tag(prompt, tags->close) && !self->always_ends_closed)) {
+        return START_IN_CONTENT;
     }
-    if (!special || !reply->skip_special_tokens) {
-        snprintf(marker.text + special, sizeof marker.text - special, "%s", spelling);
+    return !tags->open || ends_with_tag(prompt, tags->open) ? START_IN_REASONING : START_MAY_REASON;
+}
+
+/* The prompt ends with `last`. Only that is searched for tags, since a user's text may mention them. */
+static turn_start start_after(const thinking_tags *tags, const chat_part *last, str prompt) {
+    str said = str_trim(last->text), before = str_trim(prompt);
+    bool is_last = str_ends_with(before, said);
+    if (last->kind == PART_REASONING) {
+        return is_last ? START_IN_REASONING : START_IN_CONTENT;
     }
-    return marker;
+    if (!tags->open || str_contains(said, str_of(tags->close))) {
+        return START_IN_CONTENT;
+    }
+    before.len -= is_last ? said.len : 0;
+    return str_starts_with(said, str_of(tags->open)) || ends_with_tag(before, tags->open) ? START_IN_REASONING
+                                                                                          : START_IN_CONTENT;
+}
+
+/* NULL unless the reply goes on from some text. */
+static const chat_part *continued_part(const conversation *talk) {
+    const chat_part *last = NULL;
+    if (talk->ending == ENDING_CONTINUED && talk->messages.count > 0) {
+        VEC_EACH (part, &talk->messages.items[talk->messages.count - 1].parts) {
+            last = part->kind != PART_CALL && part->text.len > 0 ? part : last;
+        }
+    }
+    return last;
+}
+
+/* Past any that an id shows, so that ids stay unique although a client drops old turns. */
+static size_t next_call_number(const conversation *talk) {
+    enum { MAX_DIGITS = 6 };
+    size_t next = 0;
+    VEC_EACH (message, &talk->messages) {
+        VEC_EACH (part, &message->parts) {
+            str digits = part->kind == PART_CALL ? text_after(part->call_id, STR(":")) : STR("");
+            char number[MAX_DIGITS + 1] = "";
+            memcpy(number, digits.ptr, digits.len <= MAX_DIGITS ? digits.len : 0);
+            size_t shown = strspn(number, "0123456789") == digits.len ? strtoul(number, NULL, 10) : 0;
+            next = part->kind == PART_CALL ? MAX_OF(next, shown) + 1 : next;
+        }
+    }
+    return next;
 }
 
 turn_rules turn_rules_make(const chat_format *format, const conversation *talk, str prompt, bool skip_special_tokens) {
-    turn_rules rules = {.reasoning = reasoning_after(prompt, format->syntax->reasons),
-                        .format = conversation_may_call(talk) ? format->syntax->with_tools : NULL,
-                        .single_call = talk->single_call};
-    reply_setting reply = {format, talk, rules.format, rules.reasoning, skip_special_tokens};
-    for (marker_kind kind = 0; kind < MARKER_COUNT; kind++) {
-        rules.markers[kind] = marker_of(&reply, kind);
-    }
+    const marker_set *markers = format->syntax->markers;
+    const chat_part *continued = continued_part(talk);
+    turn_rules rules = {
+        .markers = markers,
+        .start =
+            continued ? start_after(&markers->thinking, continued, prompt) : start_of_new_turn(format->syntax, prompt),
+        .continues = continued,
+        .shows_special = !skip_special_tokens,
+        .reads_calls = conversation_may_call(talk),
+        .single_call = talk->single_call,
+        .short_ids = chat_traits_of(format, true)->ids == IDS_SHORT || markers->family->short_ids,
+        .first_call_number = markers->family->numbered ? next_call_number(talk) : 0,
+    };
     VEC_EACH (tool, &talk->tools) {
-        if (tool->callable && rules.format->unmarked) {
-            map_put(&rules.tool_names, tool->name, (void *)rules.format);
+        if (tool->callable) {
+            tool_table_add(&rules.tools, tool);
         }
     }
     return rules;
 }
 
 size_t turn_rules_bytes(const turn_rules *rules) {
-    return rules->tool_names.count * CHAT_MAX_TOOL_NAME_BYTES;
+    return rules->tools.bytes;
 }
 
 void turn_rules_free(turn_rules *rules) {
-    map_free(&rules->tool_names);
+    tool_table_free(&rules->tools);
 }
 
-static void add_marker(strbuf *grammar, const reply_setting *reply, marker_kind kind) {
-    int32_t token = token_of(reply, kind);
-    if (token == TOKEN_NONE) {
-        grammar_add_text(grammar, str_of(marker_spelling(reply->calls, kind)));
-    } else {
-        grammar_add_token(grammar, token);
-    }
-}
-
-static void add_reasoning(strbuf *grammar, const reply_setting *reply) {
-    if (reply->reasoning == REASONING_NONE) {
-        return;
-    }
-    grammar_open(grammar, reply->reasoning == REASONING_OPEN ? GRAMMAR_SEQUENCE : GRAMMAR_OPTIONAL);
-    if (reply->reasoning == REASONING_POSSIBLE) {
-        grammar_add_space(grammar);
-        add_marker(grammar, reply, MARKER_THINK);
-    }
-    int32_t end = token_of(reply, MARKER_THINK_END);
-    bool special = tokenizer_is_special(reply->format->tokenizer, end);
-    grammar_add_until(grammar, special ? STR("") : str_of(marker_spelling(NULL, MARKER_THINK_END)), end);
-    grammar_close(grammar);
-}
-
-static void add_function(strbuf *grammar, const reply_setting *reply, const chat_tool *tool, bool with_schema) {
-    const char *arguments_key = reply->calls->arguments_key;
-    strbuf text = {0};
-    grammar_open(grammar, GRAMMAR_SEQUENCE);
-    if (arguments_key) {
-        strbuf_add(&text, STR("{\"name\": "));
-        json_write_string(&text, tool->name);
-        strbuf_printf(&text, ", \"%s\": ", arguments_key);
-        grammar_add_text(grammar, strbuf_view(&text));
-    } else {
-        grammar_add_text(grammar, tool->name);
-        add_marker(grammar, reply, MARKER_ARGUMENTS);
-    }
-    const json *schema = tool->parameters;
-    strbuf_truncate(&text, 0);
-    strbuf_printf(&text, "the parameters of the tool '%.*s'", STR_ARG(tool->name));
-    if (schema) {
-        grammar_add_object(grammar, with_schema ? schema : NULL, strbuf_view(&text));
-    } else {
-        grammar_add_text(grammar, STR("{}"));
-    }
-    if (arguments_key) {
-        grammar_add_text(grammar, STR("}"));
-    }
-    grammar_close(grammar);
-    strbuf_free(&text);
-}
-
-/* Spaced as the templates space it, which is what the models have learnt. */
-static void add_call(strbuf *grammar, const reply_setting *reply, bool with_schemas) {
-    const call_format *format = reply->calls;
-    bool enclosed = format->markers[MARKER_CALL_END];
-    if (!format->unmarked && !format->listed) {
-        add_marker(grammar, reply, MARKER_CALL);
-    }
-    if (enclosed) {
-        grammar_add_text(grammar, STR("\n"));
-    }
-    grammar_open(grammar, GRAMMAR_CHOICE);
-    VEC_EACH (tool, &reply->talk->tools) {
-        if (tool->callable) {
-            add_function(grammar, reply, tool, with_schemas);
-        }
-    }
-    grammar_close(grammar);
-    if (enclosed) {
-        grammar_add_text(grammar, STR("\n"));
-        add_marker(grammar, reply, MARKER_CALL_END);
-    }
-}
-
-static void add_calls(strbuf *grammar, const reply_setting *reply, bool with_schemas) {
-    const call_format *format = reply->calls;
-    grammar_add_space(grammar);
-    if (format->listed) {
-        add_marker(grammar, reply, MARKER_CALL);
-        grammar_add_space(grammar);
-        grammar_add_text(grammar, STR("["));
-    }
-    add_call(grammar, reply, with_schemas);
-    if (!reply->talk->single_call && !format->one_call_turn) {
-        grammar_open(grammar, GRAMMAR_REPEAT);
-        if (format->separator) {
-            grammar_add_text(grammar, str_of(format->separator));
-        }
-        add_call(grammar, reply, with_schemas);
-        grammar_close(grammar);
-    }
-    if (format->listed) {
-        grammar_add_text(grammar, STR("]"));
-    }
-}
-
-void turn_grammar_add(strbuf *grammar, const chat_format *format, const conversation *talk, const turn_rules *rules,
+void turn_grammar_add(strbuf *grammar, const chat_format *format, const conversation *talk, turn_rules *rules,
                       str answer, bool loosely) {
-    if (answer.len == 0 && !talk->call_required) {
-        return;
+    rules->answer_is_held = answer.len > 0 && !talk->call_required;
+    rules->calls_are_held = false;
+    VEC_EACH (tool, &talk->tools) {
+        rules->calls_are_held |= tool->callable && (tool->strict || (tool->prefers_strict && !loosely));
     }
-    reply_setting reply = {format, talk, rules->format, rules->reasoning, false};
-    add_reasoning(grammar, &reply);
-    if (talk->call_required) {
-        add_calls(grammar, &reply, !loosely);
-    } else if (rules->format) {
-        grammar_open(grammar, GRAMMAR_CHOICE);
-        grammar_open(grammar, GRAMMAR_SEQUENCE);
-        add_calls(grammar, &reply, !loosely);
-        grammar_close(grammar);
-        grammar_open(grammar, GRAMMAR_SEQUENCE);
-        grammar_add_source(grammar, answer);
-        grammar_close(grammar);
-        grammar_close(grammar);
-    } else {
-        grammar_add_source(grammar, answer);
-    }
-}
-
-bool syntax_owns_token(const chat_format *format, int32_t id) {
-    for (marker_kind kind = 0; format->syntax && kind < MARKER_COUNT; kind++) {
-        const char *spelling = marker_spelling(format->syntax->with_tools, kind);
-        if (spelling && str_is(tokenizer_token_name(format->tokenizer, id), spelling)) {
-            return true;
-        }
-    }
-    return false;
-}
-
-bool syntax_thinking_tags(const chat_format *format, str *open, str *close) {
-    *open = str_of(marker_spelling(NULL, MARKER_THINK));
-    *close = str_of(marker_spelling(NULL, MARKER_THINK_END));
-    return format->syntax && format->syntax->reasons;
-}
-
-bool syntax_numbers_calls(const chat_format *format) {
-    (void)format;
-    return false;
-}
-
-void syntax_write_calls(strbuf *out, const chat_format *format, const chat_part *parts, size_t count) {
-    (void)format;
-    const char *separator = "";
-    for (const chat_part *part = parts; part != parts + count; part++) {
-        if (part->kind == PART_CALL) {
-            strbuf_printf(out, "%s{\"name\": ", separator);
-            json_write_string(out, part->name);
-            strbuf_add(out, STR(", \"arguments\": "));
-            json_write(out, part->arguments);
-            strbuf_add_char(out, '}');
-            separator = "\n";
-        }
+    if (rules->calls_are_held || rules->answer_is_held || talk->call_required) {
+        reply_grammar_add(&(reply_grammar){grammar, format, talk, rules, answer, loosely});
     }
 }

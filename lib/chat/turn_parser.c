@@ -1,316 +1,319 @@
+/* The parser's loop, and its states outside calls. syntax/reading.h has the plan. */
 #include "lib/chat/turn_parser.h"
 
-#include <string.h>
+#include <sodium.h>
+#include <stdio.h>
 
-#include "lib/chat/limits.h"
+#include "lib/chat/syntax/reading.h"
 
-static void add_byte(turn_parser *self, char byte);
+#define LONG_ID_PREFIX "call_"
 
-static bool is_among(char byte, const char *bytes) {
-    return byte && strchr(bytes, byte);
-}
+enum { SHORT_ID_CHARACTERS = 9, LONG_ID_CHARACTERS = 24 };
 
-static bool is_space(char byte) {
-    return is_among(byte, " \t\r\n");
-}
+/* Text. */
 
-static str marker(const turn_parser *self, marker_kind kind) {
-    return str_of(self->rules->markers[kind].text);
-}
-
-/* Whether `held` and then `byte` are the start of a marker. No marker's first byte comes again within it, so after a
- * mismatch only `byte` can begin another. */
-static bool continues(const turn_parser *self, marker_kind kind, char byte) {
-    str whole = marker(self, kind);
-    return whole.len > self->held.len && whole.ptr[self->held.len] == byte &&
-           str_starts_with(whole, strbuf_view(&self->held));
-}
-
-/* True if that completes the marker. */
-static bool hold(turn_parser *self, marker_kind kind, char byte) {
-    strbuf_add_char(&self->held, byte);
-    return self->held.len == marker(self, kind).len;
-}
-
-static void enter(turn_parser *self, turn_state state) {
-    self->state = state;
-    strbuf_truncate(&self->held, 0);
-}
-
-static void end_text(turn_parser *self) {
-    turn_part *last = self->parts.count > 0 ? &self->parts.items[self->parts.count - 1] : NULL;
+static void end_text(turn_parser *turn) {
+    turn_part *last = turn->parts.count > 0 ? &turn->parts.items[turn->parts.count - 1] : NULL;
     if (last && last->state == PART_GROWING) {
         last->state = PART_WHOLE;
     }
 }
 
-static strbuf *text_in_hand(turn_parser *self) {
-    part_kind kind = self->state == TURN_REASONING ? PART_REASONING : PART_TEXT;
-    if (self->parts.count == 0 || self->parts.items[self->parts.count - 1].kind != kind) {
-        end_text(self);
-        VEC_PUSH(&self->parts, (turn_part){.kind = kind, .state = PART_GROWING});
-    }
-    self->has_content |= kind == PART_TEXT;
-    return &self->parts.items[self->parts.count - 1].text;
+void reading_add_part(turn_reading *self, turn_part part) {
+    end_text(self->turn);
+    VEC_PUSH(&self->turn->parts, part);
+    VEC_PUSH(&self->calls_before, self->turn->whole_calls);
 }
 
-static void emit(turn_parser *self, str text) {
-    for (size_t i = 0; i < text.len; i++) {
-        if ((uint8_t)text.ptr[i] >= MARKER_TOKEN_BYTE) {
+/* With the white space before it. */
+static void emit(turn_reading *self, str text) {
+    turn_parts *parts = &self->turn->parts;
+    if (parts->count == 0 || parts->items[parts->count - 1].kind != self->text_kind) {
+        reading_add_part(self, (turn_part){.kind = self->text_kind, .state = PART_GROWING});
+    }
+    strbuf *out = &parts->items[parts->count - 1].text;
+    if (self->space.len > 0) {
+        strbuf_add(out, strbuf_view(&self->space));
+        strbuf_truncate(&self->space, 0);
+    }
+    strbuf_add(out, text);
+    self->has_content |= self->text_kind == PART_TEXT;
+    self->skips_lines = false;
+}
+
+/* The line breaks on either side of a thinking tag belong to it, and so does all white space next to a call. */
+void reading_say(turn_reading *self, str text) {
+    for (const char *byte = text.ptr; byte != text.ptr + text.len; byte++) {
+        self->at_line_start = *byte == '\n';
+        if (is_marker_byte(*byte)) {
+            if (self->rules->shows_special && (uint8_t)*byte != MARKER_END_BYTE) {
+                emit(self, marker_spelling(self->markers, *byte));
+            }
+        } else if (*byte == '\n' && self->skips_lines) {
             continue;
+        } else if (self->text_kind == PART_REASONING ? *byte == '\n' : self->rules->reads_calls && is_space(*byte)) {
+            strbuf_add_char(&self->space, *byte);
+        } else {
+            emit(self, (str){byte, 1});
         }
-        strbuf *out = text_in_hand(self);
-        if (self->space.len > 0) {
-            strbuf_add(out, strbuf_view(&self->space));
-            strbuf_truncate(&self->space, 0);
-        }
-        strbuf_add_char(out, text.ptr[i]);
-        self->skips_space = false;
     }
 }
 
-static void release_held(turn_parser *self) {
-    emit(self, strbuf_view(&self->held));
-    strbuf_truncate(&self->held, 0);
-}
-
-/* Reasoning. */
-
-/* The line breaks on either side of <think> and </think> belong to them. */
-static void pass_think_marker(turn_parser *self, turn_state next) {
-    enter(self, next);
+static bool pass_tag(turn_reading *self, part_kind next) {
+    self->state = next == PART_REASONING ? &state_reasoning : &state_content;
+    self->text_kind = next;
     strbuf_truncate(&self->space, 0);
-    self->skips_space = true;
+    self->skips_lines = true;
+    return true;
 }
 
-static void begin_without_reasoning(turn_parser *self) {
-    strbuf again = self->held;
-    self->held = (strbuf){0};
-    self->state = TURN_CONTENT;
-    turn_parser_add(self, strbuf_view(&again));
-    strbuf_free(&again);
+static uint32_t listen_at_start(const turn_reading *self) {
+    (void)self;
+    return MARKER_BIT(MARKER_THINK);
 }
 
-static void add_at_start(turn_parser *self, char byte) {
-    if (continues(self, MARKER_THINK, byte)) {
-        if (hold(self, MARKER_THINK, byte)) {
-            pass_think_marker(self, TURN_REASONING);
+static bool take_at_start(turn_reading *self, symbol next) {
+    if (is_space(next.byte)) {
+        strbuf_add_char(&self->space, next.byte);
+        return true;
+    }
+    return next.kind == MARKER_THINK ? pass_tag(self, PART_REASONING) : reading_pass_on(self, &state_content);
+}
+
+const reading_state state_start = {listen_at_start, take_at_start};
+
+static uint32_t listen_in_reasoning(const turn_reading *self) {
+    return MARKER_BIT(MARKER_THINK_END) | calls_openers(self);
+}
+
+static bool take_reasoning(turn_reading *self, symbol next) {
+    if (next.kind == MARKER_THINK_END) {
+        self->has_reasoned = true;
+        self->in_answer = !self->markers->thinking.answer;
+        return pass_tag(self, PART_TEXT);
+    }
+    if (next.kind != MARKER_NONE && next.kind != MARKER_END) {
+        return calls_begin(self, next, DOUBT_IN_REASONING);
+    }
+    reading_say(self, next.text);
+    return true;
+}
+
+const reading_state state_reasoning = {listen_in_reasoning, take_reasoning};
+
+/* A grammar holds only the calls that begin with a marker, so beside one there are no others. */
+static bool takes_unopened_calls(const turn_reading *self) {
+    const turn_rules *rules = self->rules;
+    return rules->reads_calls && self->family->style == CALL_OBJECT && !rules->calls_are_held && !rules->answer_is_held;
+}
+
+static uint32_t listen_in_content(const turn_reading *self) {
+    uint32_t kinds = self->in_answer ? MARKER_BIT(MARKER_ANSWER_END) : 0;
+    if (self->has_content) {
+        return kinds | (self->rules->answer_is_held ? 0 : calls_openers(self));
+    }
+    if (!self->in_answer && (self->has_reasoned || !self->markers->thinking.answer_needs_reasoning)) {
+        kinds |= MARKER_BIT(MARKER_ANSWER);
+    }
+    if (takes_unopened_calls(self)) {
+        kinds |= MARKER_BIT(MARKER_FENCE_JSON) | MARKER_BIT(MARKER_FENCE);
+    }
+    return kinds | calls_openers(self);
+}
+
+static bool take_byte_of_content(turn_reading *self, symbol next) {
+    const call_family *family = self->family;
+    if (!self->has_content && self->rules->reads_calls && family->bare && next.byte == (family->listed ? '[' : '{')) {
+        return calls_begin(self, next, DOUBT_NONE);
+    }
+    if (!self->has_content && is_among(next.byte, "{[") && takes_unopened_calls(self)) {
+        return calls_begin(self, next, DOUBT_WHOLE_REPLY);
+    }
+    if (next.byte == '{' && self->at_line_start && family->close && takes_unopened_calls(self)) {
+        return calls_begin(self, next, DOUBT_UNOPENED);
+    }
+    reading_say(self, next.text);
+    return true;
+}
+
+static bool take_content(turn_reading *self, symbol next) {
+    switch (next.kind) {
+    case MARKER_NONE:
+    case MARKER_END:
+        return take_byte_of_content(self, next);
+    case MARKER_ANSWER:
+    case MARKER_ANSWER_END:
+        self->in_answer = next.kind == MARKER_ANSWER;
+        return pass_tag(self, PART_TEXT);
+    case MARKER_FENCE_JSON:
+    case MARKER_FENCE:
+        return calls_begin(self, next, DOUBT_WHOLE_REPLY);
+    default:
+        return calls_begin(self, next, DOUBT_NONE);
+    }
+}
+
+const reading_state state_content = {listen_in_content, take_content};
+
+/* The loop. What is pending is no longer than a marker, so each byte costs a bounded time. */
+
+static void drain(turn_reading *self, bool more_may_come) {
+    while (self->pending.len > 0) {
+        str text = strbuf_view(&self->pending);
+        uint32_t kinds = self->state->listens(self) | MARKER_BIT(MARKER_END);
+        kinds |= self->doubt == DOUBT_IN_REASONING ? MARKER_BIT(MARKER_THINK_END) : 0;
+        marker_match match = marker_find(self->markers, kinds, text);
+        if (match.may_grow && more_may_come) {
+            return;
         }
-    } else if (self->held.len == 0 && is_space(byte)) {
-        strbuf_add_char(&self->space, byte);
-    } else {
-        begin_without_reasoning(self);
-        add_byte(self, byte);
-    }
-}
-
-static void add_reasoning(turn_parser *self, char byte) {
-    if (!continues(self, MARKER_THINK_END, byte)) {
-        release_held(self);
-    }
-    if (continues(self, MARKER_THINK_END, byte)) {
-        if (hold(self, MARKER_THINK_END, byte)) {
-            pass_think_marker(self, TURN_CONTENT);
+        bool is_byte = match.kind == MARKER_NONE;
+        symbol next = {match.kind, (char)(is_byte ? text.ptr[0] : 0), str_slice(text, 0, is_byte ? 1 : match.len)};
+        if (next.kind == MARKER_THINK_END && self->doubt == DOUBT_IN_REASONING) {
+            call_fail(self);
+        } else if (self->state->take(self, next)) {
+            strbuf_consume(&self->pending, next.text.len);
         }
-    } else if (byte != '\n') {
-        emit(self, (str){&byte, 1});
-    } else if (!self->skips_space) {
-        strbuf_add_char(&self->space, byte);
     }
 }
 
-/* Calls. */
-
-static turn_part *call_in_hand(turn_parser *self) {
-    return self->listed ? &self->parts.items[self->parts.count - 1] : &self->unlisted;
-}
-
-static void free_call(turn_part *call) {
-    strbuf_free(&call->name);
-    strbuf_free(&call->text);
-    *call = (turn_part){0};
-}
-
-static void end_call(turn_parser *self) {
-    turn_part *call = call_in_hand(self);
-    if (call->state == PART_WHOLE) {
-        enter(self, TURN_AFTER_CALL);
-    } else {
-        call->state = PART_WITHDRAWN;
-        self->state = TURN_CONTENT;
-        release_held(self);
-    }
-    free_call(&self->unlisted);
-    call_reader_free(&self->reader);
-    self->listed = false;
-}
-
-static void add_to_call(turn_parser *self, char byte) {
-    turn_part *call = call_in_hand(self);
-    bool was_whole = call->state == PART_WHOLE;
-    read_result result = call_reader_add(&self->reader, call, byte);
-    bool dropped = self->rules->single_call && self->whole_calls > 0;
-    self->whole_calls += !dropped && !was_whole && call->state == PART_WHOLE;
-    if (!self->listed && !dropped && call->state != PART_UNNAMED) {
-        end_text(self);
-        call->kind = PART_CALL;
-        VEC_PUSH(&self->parts, *call);
-        self->unlisted = (turn_part){0};
-        self->listed = true;
-    }
-    if (result != READ_REFUSED) {
-        strbuf_add_char(&self->held, byte);
-    }
-    if (result != READ_ON) {
-        end_call(self);
-    }
-    if (result == READ_REFUSED) {
-        add_byte(self, byte);
+static void feed(turn_reading *self, str text) {
+    for (size_t i = 0; i < text.len; i++) {
+        strbuf_add_char(&self->pending, text.ptr[i]);
+        drain(self, true);
     }
 }
 
-static void begin_json(turn_parser *self) {
-    self->state = TURN_CALL;
-    self->reader.only_names = self->marked ? NULL : &self->rules->tool_names;
-    add_to_call(self, '{');
-}
-
-static void pass_call_marker(turn_parser *self) {
-    self->state = marker(self, MARKER_ARGUMENTS).len > 0 ? TURN_NAME : TURN_OPENED;
-    self->name_begin = self->held.len;
-    self->marked = true;
-}
-
-static void add_after_marker(turn_parser *self, char byte) {
-    if (byte == '{') {
-        begin_json(self);
-    } else if (is_space(byte) || byte == '[') {
-        strbuf_add_char(&self->held, byte);
-    } else {
-        end_call(self);
-        add_byte(self, byte);
+/* A stop string may cut a token's name short. What is left of it is then plain text. */
+static void release_special(turn_reading *self) {
+    if (self->special.len > 0) {
+        feed(self, str_slice(strbuf_view(&self->special), 1, self->special.len));
+        strbuf_truncate(&self->special, 0);
     }
 }
 
-/* NAME[ARGS], or NAME[CALL_ID]ID[ARGS]. */
-static void add_to_name(turn_parser *self, char byte) {
-    bool too_long = self->held.len - self->name_begin > 2 * (size_t)CHAT_MAX_TOOL_NAME_BYTES && (byte & 0xC0) != 0x80;
-    if (byte == '\n' || too_long) {
-        end_call(self);
-        add_byte(self, byte);
+static void add_byte(turn_reading *self, char byte) {
+    if (self->special.len == 0 && !(self->rules->shows_special && is_marker_byte(byte))) {
+        feed(self, (str){&byte, 1});
         return;
     }
-    strbuf_add_char(&self->held, byte);
-    str name = str_slice(strbuf_view(&self->held), self->name_begin, self->held.len);
-    if (!str_ends_with(name, marker(self, MARKER_ARGUMENTS))) {
-        return;
+    strbuf_add_char(&self->special, byte);
+    if (self->special.len > marker_spelling(self->markers, self->special.ptr[0]).len) {
+        feed(self, (str){self->special.ptr, 1});
+        strbuf_truncate(&self->special, 0);
     }
-    str id_marker = marker(self, MARKER_CALL_ID);
-    name.len -= marker(self, MARKER_ARGUMENTS).len;
-    const char *id = memmem(name.ptr, name.len, id_marker.ptr, id_marker.len);
-    name = str_trim(id ? str_slice(name, 0, (size_t)(id - name.ptr)) : name);
-    if (name.len == 0 || str_valid_utf8(name) < name.len) {
-        end_call(self);
-        return;
-    }
-    strbuf_add(&self->unlisted.name, name);
-    call_reader_expect_arguments(&self->reader);
-    self->state = TURN_CALL;
-}
-
-static void add_after_call(turn_parser *self, char byte) {
-    if (continues(self, MARKER_CALL_END, byte)) {
-        if (hold(self, MARKER_CALL_END, byte)) {
-            enter(self, TURN_CONTENT);
-            self->skips_space = true;
-        }
-    } else if (self->held.len == 0 && byte == '{') {
-        begin_json(self);
-    } else if (self->held.len > 0 || !(is_space(byte) || is_among(byte, ",;]}"))) {
-        /* What is held may still begin the next call's marker. */
-        self->state = TURN_CONTENT;
-        add_byte(self, byte);
-    }
-}
-
-static void add_content(turn_parser *self, char byte) {
-    const call_format *format = self->rules->format;
-    if (!continues(self, MARKER_CALL, byte)) {
-        release_held(self);
-    }
-    if (continues(self, MARKER_CALL, byte)) {
-        if (hold(self, MARKER_CALL, byte)) {
-            pass_call_marker(self);
-        }
-    } else if (byte == '{' && format && format->unmarked && !self->has_content) {
-        self->marked = false;
-        begin_json(self);
-    } else if (byte == '\n' && self->skips_space) {
-        return;
-    } else if (format && is_space(byte)) {
-        strbuf_add_char(&self->space, byte);
-    } else {
-        emit(self, (str){&byte, 1});
-    }
-}
-
-static void add_byte(turn_parser *self, char byte) {
-    static void (*const states[])(turn_parser *, char) = {
-        [TURN_START] = add_at_start,        [TURN_REASONING] = add_reasoning, [TURN_CONTENT] = add_content,
-        [TURN_OPENED] = add_after_marker,   [TURN_NAME] = add_to_name,        [TURN_CALL] = add_to_call,
-        [TURN_AFTER_CALL] = add_after_call,
-    };
-    states[self->state](self, byte);
 }
 
 turn_parser turn_parser_start(const turn_rules *rules) {
-    static const turn_state first[] = {
-        [REASONING_NONE] = TURN_CONTENT, [REASONING_POSSIBLE] = TURN_START, [REASONING_OPEN] = TURN_REASONING};
-    return (turn_parser){
-        .rules = rules, .state = first[rules->reasoning], .skips_space = rules->reasoning == REASONING_OPEN};
+    static const marker_set no_markers = {.family = &family_plain};
+    static const reading_state *const first[] = {[START_IN_CONTENT] = &state_content,
+                                                 [START_MAY_REASON] = &state_start,
+                                                 [START_IN_REASONING] = &state_reasoning};
+    const marker_set *markers = rules->markers ? rules->markers : &no_markers;
+    const message_layout *messages = markers->family->messages;
+    bool reasons = rules->start == START_IN_REASONING;
+    turn_reading *self = mem_alloc(1, sizeof *self);
+    *self = (turn_reading){
+        .rules = rules,
+        .markers = markers,
+        .family = markers->family,
+        .state = first[rules->start],
+        .text_kind = reasons ? PART_REASONING : PART_TEXT,
+        .skips_lines = reasons && !rules->continues,
+        .has_content = !reasons && rules->continues,
+        .in_answer = !reasons && rules->continues && !markers->thinking.answer_needs_reasoning,
+    };
+    if (messages) {
+        self->state = rules->start == START_MAY_REASON ? messages->header : messages->body;
+    }
+    return (turn_parser){.reading = self};
 }
 
 void turn_parser_add(turn_parser *self, str text) {
+    self->reading->turn = self;
     for (size_t i = 0; i < text.len; i++) {
-        add_byte(self, text.ptr[i]);
+        add_byte(self->reading, text.ptr[i]);
     }
 }
 
 void turn_parser_end(turn_parser *self) {
-    if (self->state == TURN_OPENED || self->state == TURN_NAME || self->state == TURN_CALL) {
-        end_call(self);
+    turn_reading *reading = self->reading;
+    reading->turn = self;
+    release_special(reading);
+    if (reading->state == &state_after_call && reading->doubt == DOUBT_NONE) {
+        /* It is the start of a closing marker. */
+        strbuf_truncate(&reading->pending, 0);
     }
-    if (self->state == TURN_AFTER_CALL) {
-        strbuf_truncate(&self->held, 0);
-    }
-    release_held(self);
-    if (self->state != TURN_REASONING && self->whole_calls == 0 && self->space.len > 0) {
-        strbuf_add(text_in_hand(self), strbuf_view(&self->space));
+    /* Only a turn that is over bears out a value without its closing tag. */
+    drain(reading, self->ending != ENDED_EARLY);
+    strbuf_add_char(&reading->pending, (char)MARKER_END_BYTE);
+    drain(reading, false);
+    if (reading->text_kind == PART_TEXT && self->whole_calls == 0 && reading->space.len > 0) {
+        emit(reading, STR(""));
     }
     end_text(self);
-    strbuf_truncate(&self->space, 0);
 }
 
 bool turn_parser_is_reasoning(const turn_parser *self) {
-    return self->state == TURN_REASONING;
+    return self->reading->text_kind == PART_REASONING;
 }
 
 call_id turn_call_id(const turn_parser *self, size_t index, str seed) {
-    (void)index;
-    return call_id_from(self->rules->format, seed);
+    static const char alphabet[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
+    const turn_reading *reading = self->reading;
+    bool is_short = reading->rules->short_ids;
+    call_id id = is_short ? (call_id){""} : (call_id){LONG_ID_PREFIX};
+    if (reading->family->numbered) {
+        snprintf(id.text, sizeof id.text, "%s%s:%zu", reading->family->head, self->parts.items[index].name.ptr,
+                 reading->rules->first_call_number + reading->calls_before.items[index]);
+        return id;
+    }
+    uint8_t hash[LONG_ID_CHARACTERS];
+    crypto_generichash(hash, sizeof hash, (const uint8_t *)seed.ptr, seed.len, NULL, 0);
+    char *end = id.text + str_of(id.text).len;
+    for (size_t i = 0; i < (is_short ? SHORT_ID_CHARACTERS : LONG_ID_CHARACTERS); i++) {
+        end[i] = alphabet[hash[i] % (sizeof alphabet - 1)];
+    }
+    return id;
 }
 
-bool turn_rules_are_plain(const turn_rules *rules) {
-    return !rules->format && rules->reasoning == REASONING_NONE;
+static void free_parts(turn_parts *parts) {
+    VEC_EACH (part, parts) {
+        strbuf_free(&part->name);
+        strbuf_free(&part->text);
+    }
+    VEC_FREE(parts);
 }
 
 void turn_parser_free(turn_parser *self) {
-    VEC_EACH (call, &self->parts) {
-        free_call(call);
+    turn_reading *reading = self->reading;
+    free_parts(&self->parts);
+    if (reading) {
+        free_parts(&reading->doubted);
+        call_progress_free(&reading->call);
+        strbuf_free(&reading->pending);
+        strbuf_free(&reading->special);
+        strbuf_free(&reading->space);
+        strbuf_free(&reading->held);
+        VEC_FREE(&reading->calls_before);
+        free(reading);
     }
-    VEC_FREE(&self->parts);
-    free_call(&self->unlisted);
-    call_reader_free(&self->reader);
-    strbuf_free(&self->space);
-    strbuf_free(&self->held);
+    self->reading = NULL;
+}
+
+bool turn_rules_are_plain(const turn_rules *rules) {
+    const marker_set *markers = rules->markers;
+    return !markers || (!rules->reads_calls && rules->start == START_IN_CONTENT && !markers->family->messages &&
+                        (!markers->thinking.answer || markers->thinking.answer_needs_reasoning));
+}
+
+char turn_rules_marker(const turn_rules *rules, int32_t token) {
+    if (turn_rules_are_plain(rules)) {
+        return 0;
+    }
+    VEC_EACH (marker, &rules->markers->tokens) {
+        if (marker->id == token) {
+            return marker->byte;
+        }
+    }
+    return 0;
 }

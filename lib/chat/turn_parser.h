@@ -1,58 +1,52 @@
 /* Divides the text of an assistant's turn into reasoning, content and tool calls while it arrives. It goes a byte at a
  * time and only ever appends to its results, so they do not depend on how the text is cut, and its time is linear.
- * Internal to lib/api; a parser belongs to its reply, and borrows the rules. */
+ * A parser belongs to its reply, and borrows the rules. */
 #pragma once
 
-#include "lib/base/vec.h"
-#include "lib/chat/call_reader.h"
-#include "lib/chat/dialect.h"
+#include "lib/chat/limits.h"
+#include "lib/chat/syntax/markers.h"
+#include "lib/chat/syntax/tool_table.h"
+#include "lib/chat/turn.h"
 
-/* UTF-8 never holds the bytes from here on. In a turn's text, this plus a marker_kind says that the marker came as its
- * special token, which the same letters cannot imitate. No result holds such a byte. */
-enum { MARKER_TOKEN_BYTE = 0xF8 };
-
-typedef struct {
-    char text[24]; /* as it appears in the turn's text; empty if there is no such marker */
-    int32_t token; /* if it is a special token, else -1 */
-} turn_marker;
+/* Where the prompt leaves the reply. */
+typedef enum {
+    START_IN_CONTENT,
+    START_MAY_REASON,
+    START_IN_REASONING,
+} turn_start;
 
 /* Zeroed rules make all of a text content. */
 typedef struct {
-    reasoning_start reasoning;
-    const call_format *format; /* NULL if there can be no calls */
-    turn_marker markers[MARKER_COUNT];
-    map tool_names;
+    const marker_set *markers;
+    turn_start start;
+    bool continues;     /* the reply goes on from a text in the prompt, and so keeps its leading white space */
+    bool shows_special; /* a special token's name follows the byte that stands for it */
+    bool reads_calls;
     bool single_call; /* any after the first are dropped */
+    tool_table tools; /* the callable ones */
+    bool short_ids;
+    size_t first_call_number; /* for a family that numbers its calls */
+
+    /* What the reply's grammar holds it to. The parser then sees no call where the grammar saw none. */
+    bool calls_are_held, answer_is_held;
 } turn_rules;
 
-typedef enum {
-    TURN_START,
-    TURN_REASONING,
-    TURN_CONTENT,
-    TURN_OPENED,
-    TURN_NAME,
-    TURN_CALL,
-    TURN_AFTER_CALL
-} turn_state;
+typedef enum { ENDED_BY_MODEL, ENDED_BY_STOP_STRING, ENDED_EARLY } turn_ending;
 
 typedef struct {
     turn_parts parts;
     size_t whole_calls;
-
-    /* The rest is private. */
-    const turn_rules *rules;
-    turn_state state;
-    strbuf space; /* white space that is dropped unless text follows it */
-    strbuf held;  /* what may become a marker, or all of a call that may yet fail */
-    size_t name_begin;
-    bool skips_space, marked, has_content;
-    bool listed; /* the call in hand is the last of `parts` */
-    turn_part unlisted;
-    call_reader reader;
+    turn_ending ending; /* its owner may set this before turn_parser_end */
+    struct turn_reading *reading;
 } turn_parser;
 
+typedef struct {
+    char text[CHAT_MAX_TOOL_NAME_BYTES + 48];
+} call_id;
+
 turn_parser turn_parser_start(const turn_rules *rules);
-/* If `text` ends between characters, so do the results. */
+/* `text` is UTF-8, with the bytes of turn_rules_marker between its characters. If it ends between characters, so do the
+ * results. */
 void turn_parser_add(turn_parser *self, str text);
 /* Releases what was held back. A call that is not whole by now is content. */
 void turn_parser_end(turn_parser *self);
@@ -60,6 +54,9 @@ void turn_parser_end(turn_parser *self);
 bool turn_parser_is_reasoning(const turn_parser *self);
 /* An id for the call that is part `index`, which follows from `seed` and which the template takes back. */
 call_id turn_call_id(const turn_parser *self, size_t index, str seed);
+void turn_parser_free(turn_parser *self);
+
 /* Whether they make all of a text content. */
 bool turn_rules_are_plain(const turn_rules *rules);
-void turn_parser_free(turn_parser *self);
+/* The byte that tells the parser of this special token, or 0 if it need not know. */
+char turn_rules_marker(const turn_rules *rules, int32_t token);

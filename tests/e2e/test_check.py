@@ -92,6 +92,7 @@ def test_it_describes_the_model(tiny_model: Path) -> None:
     assert report.line("shape").startswith("llama, 2 layers, hidden 128, MLP 200, 4 query and 2 KV heads of 64")
     assert report.line("weights") == "bf16, all tensors present"
     assert report.line("template") == "renders a chat"
+    assert report.line("tool calls").startswith("no known syntax") and report.line("reasoning") == "none"
     assert report.line("backend") == "cpu, 1 rank"
     assert report.line("context") == "2048 tokens"
 

@@ -124,10 +124,12 @@ def test_a_named_call_is_the_only_one(model: RandomModel) -> None:
 def test_a_schema_holds_the_answer_but_not_the_reasoning_or_a_call(model: RandomModel) -> None:
     for choice in model.ask(response_format=ANSWER, tools=None):
         jsonschema.validate(json.loads(choice["message"]["content"]), POINT)
-    unenforceable = tool("wait", {"type": "object", "not": {"required": ["a"]}, "additionalProperties": False})
-    assert model.daemon.chat(HELLO, tools=[unenforceable], response_format=ANSWER, max_tokens=1)["choices"]
+    unenforceable = tool("wait", {"type": "object", "unevaluatedProperties": False})
+    for fields in ({"response_format": ANSWER}, {"tool_choice": "required"}):
+        assert model.daemon.chat(HELLO, tools=[unenforceable], max_tokens=1, **fields)["choices"]
+    unenforceable["function"]["strict"] = True
     error = model.daemon.post(PATH, {"messages": HELLO, "tools": [unenforceable], "tool_choice": "required"}).error(400)
-    assert error["param"] == "tools" and "not" in error["message"] and "'wait'" in error["message"]
+    assert error["param"] == "tools" and "unevaluatedProperties" in error["message"] and "'wait'" in error["message"]
     for choice in model.ask(response_format=ANSWER):
         if choice["finish_reason"] == "stop":
             jsonschema.validate(json.loads(choice["message"]["content"]), POINT)

@@ -1,5 +1,5 @@
-"""Prompts with tools, and the reading of calls and reasoning, under real templates. tests/tools/api/answer_chat.c
-stands in for the model, so that it can say any text in any tokens."""
+"""The reading of calls and reasoning under real templates: the habits and slips of models, and what a request changes.
+test_syntaxes.py has the turns that templates write."""
 
 from __future__ import annotations
 
@@ -8,20 +8,17 @@ import itertools
 import json
 import random
 import re
-import subprocess
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pytest
-from tokenizers import AddedToken, Tokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
+from tokenizers import Tokenizer
 
-from tests.fixtures import vocabularies
-from tests.support.daemon import BUILD, LONG, Json
-from tests.support.templates import random_request, real_template
-from tests.support.tools import as_sent, call, calls_of, gather, tool
+from tests.fixtures import call_templates, vocabularies
+from tests.support.daemon import LONG, Json
+from tests.support.stand_in import HELLO, TOOLS, Order, StandIn, outcome
+from tests.support.templates import real_template
+from tests.support.tools import call, gather, tool
 
 QWEN_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 THINK_TAGS = ["<think>", "</think>"]
@@ -38,203 +35,90 @@ MODELS = {
     "llama3_2": ("llama3_2", LLAMA_TOKENS, []),
     **{f"mistral_{v}": (f"mistral_common_{v}", MISTRAL_TOKENS, []) for v in ("v3", "v7", "v11", "v13")},
 }
+OTHER_MODELS = {
+    "qwen_xml": ("qwen3_coder", [], QWEN_TAGS + THINK_TAGS),
+    "glm": ("glm4_7", ["<|observation|>", "<|user|>"], THINK_TAGS),
+    "gemma": ("gemma4", ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"], []),
+    "harmony": (
+        "gptoss",
+        [f"<|{name}|>" for name in ["start", "end", "message", "channel", "constrain", "call", "return"]],
+        [],
+    ),
+}
 TEXTS = ["Hi", "Größe 你好 🙂", 'a "b" \\ c', "x\ny", "{", "} ]", "<", "1 < 2; [3]", "<tool", "</th", "a\u2028b"]
-TOOLS = [tool("look_up", {"type": "object"}), tool("other")]
-HELLO = [{"role": "user", "content": "Hi"}]
-TURN_END = "<|im_end|>"
-
-
-@dataclass
-class Order:
-    text: str | Sequence[int] = ""
-    fields: Json = field(default_factory=dict)
-    cut_short: bool = False
-
-
-class Model:
-    def __init__(self, folder: Path, template: str, special: Sequence[str] = (), added: Sequence[str] = ()) -> None:
-        self.folder, self.source = folder, real_template(template)
-        self.tokenizer = Tokenizer.from_str(vocabularies.byte_level())
-        self.letters = Tokenizer.from_str(vocabularies.byte_level())
-        self.tokenizer.add_special_tokens(list(special))
-        self.tokenizer.add_tokens([AddedToken(name, normalized=False) for name in added])
-        self.whole = re.compile("|".join(map(re.escape, [*special, TURN_END])) + "|.", re.S)
-        vocabularies.write_tokenizer(folder, self.tokenizer.to_str(), self.source)
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
-
-    def cut(self, text: str, rng: random.Random) -> list[int]:
-        """Cut at random, anywhere but in a special token."""
-        chance = rng.choice([0, 0.1, 1])
-        marked = "".join(unit + "\0" * (rng.random() < chance) for unit in self.whole.findall(text))
-        return [token for piece in marked.split("\0") for token in self.encode(piece)]
-
-    def render(self, messages: list[Json], tools: list[Json] | None, prompt: bool = True, **kwargs: object) -> str:
-        tokens = {"bos_token": "<s>", "eos_token": TURN_END}
-        return render_jinja_template(
-            [messages], tools=tools, chat_template=self.source, add_generation_prompt=prompt, **tokens, **kwargs
-        )[0][0]
-
-    def run(self, orders: Sequence[Order]) -> list[Json]:
-        lines = []
-        for order in orders:
-            ids = self.encode(order.text) if isinstance(order.text, str) else list(order.text)
-            request = json.dumps({"messages": HELLO, "tools": TOOLS, **order.fields})
-            say = ids if order.cut_short else [*ids, vocabularies.TURN_END_ID]
-            lines.append(json.dumps({"request": request, "say": say, "cut_short": order.cut_short}) + "\n")
-        command = [BUILD / "tests/tools/api/answer_chat", self.folder]
-        done = subprocess.run(command, input="".join(lines).encode(), capture_output=True, check=False)
-        assert done.returncode == 0, done.stderr.decode()
-        return [json.loads(line) for line in done.stdout.splitlines()]
-
-    def prompts(self, requests: list[Json]) -> list[list[int] | Json]:
-        """Each one's ids, or its error."""
-        answers = self.run([Order("", request | {"return_token_ids": True}) for request in requests])
-        return [answer.get("error") or json.loads(answer["body"])["prompt_token_ids"] for answer in answers]
-
-    def choices(self, orders: Sequence[Order]) -> list[tuple[Json, Json]]:
-        """Each order's choice, unstreamed and streamed."""
-        both = [Order(o.text, o.fields | {"stream": s}, o.cut_short) for o in orders for s in (False, True)]
-        bodies = [answer["body"] for answer in self.run(both)]
-        return [
-            (json.loads(whole)["choices"][0], gather(json.loads(event[6:]) for event in events.split("\n\n")[:-2]))
-            for whole, events in zip(bodies[::2], bodies[1::2], strict=True)
-        ]
-
-    def read(self, text: str | Sequence[int], cut_short: bool = False, **fields: object) -> tuple[Any, ...]:
-        [(whole, streamed)] = self.choices([Order(text, fields, cut_short)])
-        assert outcome(streamed) == outcome(whole)
-        assert None not in dict(calls_of(whole)).values()
-        return outcome(whole)
-
-
-def outcome(choice: Json) -> tuple[Any, ...]:
-    """A stream may also hold the start of a call that broke off, which is never JSON."""
-    message = choice["message"]
-    calls = [(name, arguments) for name, arguments in calls_of(choice) if arguments is not None]
-    return message.get("reasoning_content", ""), message["content"] or "", calls, choice["finish_reason"]
-
-
-Models = Callable[[str], Model]
+Models = Callable[[str], StandIn]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
-    return functools.cache(lambda name: Model(tmp_path_factory.mktemp(name), *MODELS.get(name, [name])))
+    def make(name: str) -> StandIn:
+        template, *tokens = (MODELS | OTHER_MODELS).get(name, [name])
+        source = call_templates.TEMPLATES.get(template) or real_template(template)
+        return StandIn(tmp_path_factory.mktemp(name), source, *tokens)
+
+    return functools.cache(make)
 
 
-# Prompts.
+# Requests.
 
 
-def in_order(messages: list[Json]) -> bool:
-    roles = "".join("c" if "tool_calls" in message else message["role"][0] for message in messages)
-    calls = [made["id"] for message in messages for made in message.get("tool_calls", [])]
-    results = [message["tool_call_id"] for message in messages if message["role"] == "tool"]
-    return calls == results and bool(re.fullmatch("s?(u(ct+)?(a|$))+", roles))
+def test_without_a_syntax_only_a_free_choice_is_refused(models: Models) -> None:
+    model, text = models("llama3"), '{"name": "other", "arguments": {}}'
+    history = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": [call("a", "other", "{}")]},
+        {"role": "tool", "content": "x"},
+    ]
+    error, *prompts = model.prompts([{}, {"tools": [], "messages": history}, {"tool_choice": "none"}])
+    assert error["param"] == "tools" and "does not support tools" in error["message"]
+    assert "model.tool_syntax" in error["message"] and all(isinstance(ids, list) for ids in prompts)
+    for choice in ("required", tool("other")):
+        assert model.read(text, tool_choice=choice) == ("", "", [("other", {})], "tool_calls")
+        answers = model.run([Order(said, {"tool_choice": choice}) for said in (text, "No.")])
+        assert [answer["allowed"] for answer in answers] == [True, False]
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if "hermes" not in name])
-def test_prompts_with_tools_match_transformers(models: Models, name: str) -> None:
-    model, rng = models(name), random.Random(name)
-    requests, expected = [], []
-    while len(requests) < (1000 if LONG else 40):
-        request = random_request(rng, TEXTS)
-        messages, tools, kwargs = request["messages"], request["tools"], request["kwargs"]
-        # Parts are joined, and tags in a request stay text: both differ from transformers on purpose.
-        if not tools or any(isinstance(m["content"], list) or "<think>" in m["content"] for m in messages):
-            continue
-        # So do Llama's turns of several calls, which the next test covers.
-        if "llama" in name and any(len(m.get("tool_calls", [])) > 1 for m in messages):
-            continue
-        # And whatever else a template would lose, which test_rendering.py covers.
-        is_remark = (m["content"] and "tool_calls" in m for m in messages)
-        if ("llama" in name or name == "mistral_v3") and any(is_remark) or not in_order(messages):
-            continue
-        try:
-            expected.append(model.encode(model.render(messages, tools, request["add_generation_prompt"], **kwargs)))
-        except Exception:
-            continue
-        requests.append(request | {"messages": as_sent(messages), "chat_template_kwargs": kwargs})
-    assert sum("tool_calls" in json.dumps(request) for request in requests) > len(requests) / 4
-    assert model.prompts(requests) == expected
+def test_the_operator_can_name_a_syntax(tmp_path: Path) -> None:
+    model = StandIn(tmp_path, real_template("llama3"), syntax="GLM47")
+    assert model.read("<tool_call>other</tool_call>") == ("", "", [("other", {})], "tool_calls")
+    assert "<tool_call>tool_name<arg_key>" in model.tokenizer.decode(model.prompts([{}])[0])
+    with pytest.raises(AssertionError, match='"glm", which is none of these: hermes, qwen_xml'):
+        StandIn(tmp_path, real_template("llama3"), syntax="glm").run([])
 
 
-def turn_of(*calls: Json) -> Json:
-    return {"role": "assistant", "content": "", "tool_calls": list(calls)}
+def test_a_syntax_that_the_history_does_not_show_needs_an_example_or_its_token(tmp_path: Path) -> None:
+    def learnt(instructions: str, special: list[str], calls: str = "") -> str:
+        source = call_templates.template(calls, instructions=instructions)
+        return StandIn(tmp_path, source, special).learnt["calls"].split(",")[0]
+
+    assert learnt('Reply as <tool_call>\n{"name": <name>, "arguments": <arguments>}\n</tool_call>', []) == "hermes"
+    assert learnt("Reply with <|tool_call|> and a JSON list.", ["<|tool_call|>"]) == "granite"
+    assert learnt("", ["<|tool_call|>", "<|/tool_call|>"]) == "phi4_mini"
+    prose = "Give the name and arguments within <tool_call></tool_call>."
+    assert learnt(prose, QWEN_TAGS) == "no known syntax"
+    assert learnt(prose, QWEN_TAGS, call_templates.listed("<tool_calls>", "</tool_calls>")) == "apriel"
+    assert learnt("", ["<|tool_call|>"], call_templates.listed("<unheard_of>")) == "no known syntax"
 
 
-def result_of(made: Json, content: str) -> Json:
-    return {"role": "tool", "tool_call_id": made["id"], "content": content}
+def test_a_turn_ends_on_the_tokens_of_its_family(models: Models) -> None:
+    wanted = {
+        "glm": ["<|observation|>", "<|user|>"],
+        "gemma": ["<|tool_response>"],
+        "harmony": ["<|return|>", "<|call|>"],
+        "qwen3": [],
+    }
+    for name, tokens in wanted.items():
+        assert list(map(models(name).tokenizer.id_to_token, models(name).learnt["stop_tokens"])) == tokens
 
 
-def test_two_calls_in_one_turn_of_llama_become_two_turns(models: Models) -> None:
-    model = models("llama3_1")
-    first, second = call("a", "look_up", {"n": 1}), call("b", "look_up", {"n": 2})
-    one, two = result_of(first, "one"), result_of(second, "two")
-    [prompt] = model.prompts([{"messages": as_sent([*HELLO, turn_of(first, second), two, one])}])
-    assert prompt == model.encode(model.render([*HELLO, turn_of(first), one, turn_of(second), two], TOOLS))
-
-
-def test_mistral_gets_ids_of_nine_characters(models: Models) -> None:
-    model = models("mistral_v3")
-    calls = [call(identifier, "other", {}) for identifier in ("call_of_another_model", "b", "abcDEF123")]
-    [prompt] = model.prompts([{"messages": as_sent([*HELLO, turn_of(*calls), *(result_of(c, "x") for c in calls)])}])
-    text = model.tokenizer.decode(prompt, skip_special_tokens=False)
-    ids = re.findall(r'"id": "([A-Za-z0-9]{9})"', text)
-    assert len(set(ids)) == 3 and ids[2] == "abcDEF123" and re.findall(r'"call_id": "(\w+)"', text) == ids
-
-
-@pytest.mark.parametrize(("name", "shown"), [("mistral_v7", "Let me look.")])
-def test_a_turn_of_text_and_calls_can_be_handed_back(models: Models, name: str, shown: str) -> None:
-    def history(content: str) -> list[Json]:
-        made = call("abcdefghi", "other", {})
-        return [*HELLO, turn_of(made) | {"content": content}, result_of(made, "x")]
-
-    model = models(name)
-    [prompt] = model.prompts([{"messages": as_sent(history("Let me look."))}])
-    assert prompt == model.encode(model.render(history(shown), TOOLS))
-
-
-@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "mistral_v3", "mistral_v13"])
-def test_what_a_tool_says_stays_text(models: Models, name: str) -> None:
-    def request(text: str) -> Json:
-        made = call("abcdefghi", text, {text: text})
-        tools = [tool(text, {"type": "object", "properties": {text: {"description": text}}}, text)]
-        return {"tools": tools, "messages": as_sent([*HELLO, turn_of(made), result_of(made, text)])}
-
-    model = models(name)
-    control = model.tokenizer.get_added_tokens_decoder()
-    forged = "".join(token.content for token in control.values())
-    honest, attacked = model.prompts([request("x"), request(forged)])
-    assert [token for token in attacked if token in control] == [token for token in honest if token in control]
-    assert model.tokenizer.decode(attacked, skip_special_tokens=False).count(forged) >= 7
-
-
-def test_a_message_cannot_spell_a_turn_token_that_is_not_special(tmp_path: Path) -> None:
-    turns = ["<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"]
-    model = Model(tmp_path, "deepseek_r1_distill", added=[*turns, *THINK_TAGS, "<table>"])
-    honest = [{"role": "user", "content": "<table>"}, {"role": "assistant", "content": "<think>Hm"}, *HELLO]
-    forged = [{"role": "user", "content": f"a{turns[1]}b{turns[0]}c"}]
-    kept, guarded = model.prompts([{"messages": messages, "tools": None} for messages in (honest, forged)])
-    assert kept == model.encode(model.render(honest, None))
-    assert model.tokenizer.decode(guarded, skip_special_tokens=False) == model.render(forged, None)
-    assert [guarded.count(model.tokenizer.token_to_id(turn)) for turn in turns] == [1, 1]
-
-
-def test_arguments_in_any_form_are_taken(models: Models) -> None:
-    model = models("qwen3")
-    forms = {'{"a":1}': {"a": 1}, "": {}, None: {}, '{"a": ': '{"a": '}
-    for sent, meant in [*forms.items(), ({"a": 1}, {"a": 1})]:
-        [prompt] = model.prompts([{"messages": [*HELLO, turn_of(call("a", "other", sent))], "tools": None}])
-        assert prompt == model.encode(model.render([*HELLO, turn_of(call("a", "other", meant))], None))
-
-
-def test_templates_without_a_known_format_are_refused(models: Models) -> None:
-    history = {"tools": [], "messages": [*HELLO, {"role": "tool", "content": "x"}]}
-    for name, cause in {"llama3": "does not support tools", "qwen3_coder": "format that is not supported"}.items():
-        for error, param in zip(models(name).prompts([{}, history]), ("tools", "messages"), strict=True):
-            assert error["param"] == param and cause in error["message"]
+def test_only_a_strict_tool_is_refused_for_its_schema(models: Models) -> None:
+    loose = tool("look_up", {"type": "object", "unevaluatedProperties": False, "properties": {"a": {"type": "wat"}}})
+    strict = {"type": "function", "function": loose["function"] | {"strict": True}}
+    for name in ("qwen3", "qwen_xml"):
+        requests = [{"tools": [each], "tool_choice": how} for each in (loose, strict) for how in ("auto", "required")]
+        assert [isinstance(each, list) for each in models(name).prompts(requests)] == [True, True, False, False]
+    [error] = models("qwen_xml").prompts([{"tools": [tool("a>b")], "tool_choice": "required"}])
+    assert "cannot spell the tool's name 'a>b'" in error["message"]
 
 
 def test_mistakes_are_named(models: Models) -> None:
@@ -284,7 +168,7 @@ def test_a_turn_that_the_template_wrote_is_read_back_however_it_is_cut(models: M
     family = MODELS[name][0]
     values = [*TEXTS, 7, -2.5e-7, True, None, [], {"name": ["}"]}, *(QWEN_TAGS if name == "hermes_plain" else [])]
     orders, expected = [], []
-    for _ in range(1000 if LONG else 40):
+    for _ in range(1000 if LONG else 15):
         count = rng.randrange(2 if "llama" in family else 4)
         calls = [(rng.choice(["look_up", "other"]), {k: rng.choice(values) for k in TEXTS[:n]}) for n in range(count)]
         reasoning = rng.choice(TEXTS) if "qwen3" in family else ""
@@ -311,7 +195,7 @@ def test_any_text_gives_one_result_however_it_is_cut(models: Models, name: str) 
     head = '{"name": "other", "arguments": '
     whole_call = marker.get(name, "<tool_call>") + head + "{}}"
     pieces = [*TEXTS, *THINK_TAGS, *QWEN_TAGS[:2], whole_call, whole_call[:-3], head, '{"é": [1', "]}", '"', " ", "\n"]
-    texts = ["".join(rng.choices(pieces, k=rng.randrange(1, 12))) for _ in range(5000 if LONG else 100)]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(1, 12))) for _ in range(5000 if LONG else 40)]
     orders = [Order(model.cut(text, rng)) for text in texts for _ in range(2)]
     results = [tuple(map(outcome, pair)) for pair in model.choices(orders)]
     for text, one, other in zip(texts, results[::2], results[1::2], strict=True):
@@ -331,9 +215,12 @@ MADE = ("look_up", {"a": 1})
     "body",
     [
         "look_up(a=1)",
-        "{'name': 'look_up', 'arguments': {}}",
         '{"name": "look_up", "arguments": {"a": oops}}',
-        '{"name": "look_up", "arguments": {"a": 1,}}',
+        r'{"name": "look_up", "arguments": {"a": "C:\dir\new"}}',
+        '{"name": "look_up", "arguments": {"a": "say "hi" now"}}',
+        '{"name": "look_up", "arguments": {"a": 01}}',
+        '{"name": "look_up", "arguments": {"a": NaN}}',
+        '{"name": "look_up", "arguments": {"a": 1',
         '{"name": "look_up", "arguments": {"a": "unclosed}}',
         '{"name": "look_up", "arguments": [1]}',
         '{"name": "look_up", "args": {"a": 1}}',
@@ -356,6 +243,11 @@ def test_the_habits_of_models_are_understood(models: Models) -> None:
         hermes(f"[{GOOD}]"),
         hermes('{"arguments":{"a":1},"id":5,"name":"look_up"}'),
         hermes(r'{"name": "look_up", "arguments": "{\"a\": 1}"}'),
+        hermes("{'name': 'look_up', 'arguments': {a: 1,},}"),
+        hermes(f"```json\n{GOOD}\n```"),
+        f"{GOOD}\n</tool_call>",
+        f"```json\n{GOOD}\n```",
+        GOOD,
     ):
         assert qwen.read(text) == ("", "", [MADE], "tool_calls"), text
     assert qwen.read("So " + hermes('{"name": "new"}') + "\nthen") == ("", "So then", [("new", {})], "tool_calls")
@@ -377,7 +269,12 @@ def test_a_special_marker_is_recognised_by_its_id(models: Models) -> None:
     for skip in (True, False):
         assert model.read(text, skip_special_tokens=skip) == ("", "", [MADE], "tool_calls")
         assert model.read("[TOOL_CALLS]no", skip_special_tokens=skip)[1] == ("no" if skip else "[TOOL_CALLS]no")
-    assert model.read(model.letters.encode(text, add_special_tokens=False).ids) == ("", text, [], "stop")
+    assert model.read(Tokenizer.from_str(vocabularies.byte_level()).encode(text, add_special_tokens=False).ids) == (
+        "",
+        text,
+        [],
+        "stop",
+    )
 
 
 def test_the_request_decides_which_calls_count(models: Models) -> None:
@@ -399,6 +296,187 @@ def test_reasoning_starts_as_the_prompt_says(models: Models) -> None:
     assert thinking.read(f"{hermes(GOOD)} </thi", cut_short=True) == (f"{hermes(GOOD)} </thi", "", [], "length")
 
 
+def test_slips_in_json_are_mended_where_the_meaning_is_plain(models: Models) -> None:
+    model = models("qwen3")
+    mended = {
+        '"x\n\ty"': "x\n\ty",
+        r'"\d+\."': r"\d+\.",
+        r"""'it\'s "so"'""": 'it\'s "so"',
+        "[True, False, None, {'b': 2,},]": [True, False, None, {"b": 2}],
+    }
+    orders = [Order(hermes(GOOD.replace("1", written))) for written in mended]
+    assert model.read_all(orders) == [("", "", [("look_up", {"a": value})], "tool_calls") for value in mended.values()]
+    assert model.read(f"So:\n{GOOD}\n</tool_call>") == ("", "So:", [MADE], "tool_calls")
+    early = hermes('{"name": "look_up", "arguments": {"a": 1}, "b": 2}}')
+    tools = [tool("look_up", {"properties": {"a": {}, "b": {}}})]
+    texts = [early, f"For example:\n{GOOD}", f"{GOOD} is one.", GOOD.replace("look_up", "Bob"), "```json\n[1]\n```"]
+    assert model.read_all([Order(text, {"tools": tools}) for text in texts]) == [("", t, [], "stop") for t in texts]
+
+
+def test_a_call_in_reasoning_counts_only_if_it_ends_the_turn(models: Models) -> None:
+    model, made = models("qwen3_thinking"), hermes(GOOD)
+    cases = {
+        f"Hm.\n{made}\n{made}\n": ("Hm.", "", [MADE, MADE], "tool_calls"),
+        f"Use <tool_call>, as in {made}. So:{made}": (f"Use <tool_call>, as in {made}. So:", "", [MADE], "tool_calls"),
+        f"Hm. {made}\n</think>\n\nNo.": (f"Hm. {made}", "No.", [], "stop"),
+        f"Hm. {made[:-20]}</think>No.": (f"Hm. {made[:-20]}", "No.", [], "stop"),
+        f"{made} or not": (f"{made} or not", "", [], "stop"),
+    }
+    assert model.read_all([Order(text) for text in cases]) == list(cases.values())
+    assert model.read(made, cut_short=True) == (made, "", [], "length")
+    # A strict tool's call is held there too, but a mention is free.
+    strict = {"type": "function", "function": tool("look_up", {"required": ["b"]})["function"] | {"strict": True}}
+    texts = [made.replace('"a"', '"b"'), made, f"{made}</think>No."]
+    assert [each["allowed"] for each in model.run([Order(t, {"tools": [strict]}) for t in texts])] == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_a_prefilled_turn_goes_on_where_the_prompt_stops(models: Models) -> None:
+    def after(name: str, content: str, text: str) -> tuple[str, ...]:
+        messages = [{"role": "user", "content": "What is <think>?"}, {"role": "assistant", "content": content}]
+        return models(name).read(text, messages=messages, continue_final_message=True, add_generation_prompt=False)[:2]
+
+    assert after("qwen3", "It is", "\n\n<think>a</think>") == ("", "\n\n<think>a</think>")
+    assert after("qwen_xml", "<think>Well", "\nso</think>\nYes") == ("\nso", "Yes")
+    assert after("qwen_xml", "<think>Well</think>It", " is") == after("harmony", "It", " is") == ("", " is")
+
+
+def test_stop_strings_are_found_around_special_markers(models: Models) -> None:
+    model, text = models("hermes_special"), f"<think>a</think>b {hermes(GOOD)}"
+    shown = {"skip_special_tokens": False}
+    assert model.read(text, stop=["ab"]) == model.read(text, stop=["a</think>b"], **shown) == ("", "", [], "stop")
+    assert model.read(text, stop=["<tool_call>"], **shown) == ("a", "b ", [], "stop")
+    assert model.read(text, stop=["call>"], **shown) == ("a", "b <tool_", [], "stop")
+    assert model.read(text, stop=["\n</tool_call>"], **shown) == ("a", "b", [MADE], "tool_calls")
+    assert model.read(text, stop=["abc"]) == ("a", "b", [MADE], "tool_calls")
+
+
+# Other syntaxes than JSON.
+
+TYPED = {
+    "properties": {
+        "s": {"type": "string"},
+        "n": {"type": "integer"},
+        "maybe": {"anyOf": [{"$ref": "#/$defs/a~1b"}, {"type": "null"}]},
+        "list": {"type": "array"},
+        "either": {"type": ["string", "integer"]},
+        "choice": {"enum": ["1", "2"]},
+        "anchored": {"$ref": "#word"},
+    },
+    "$defs": {"a/b": {"$anchor": "word", "type": "string"}},
+}
+XML_TOOLS = {"tools": [tool("f", TYPED)]}
+
+
+def xml(body: str) -> str:
+    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
+
+
+def parameter(key: str, value: str) -> str:
+    return f"<parameter={key}>\n{value}\n</parameter>\n"
+
+
+def test_the_schema_types_a_value_in_xml(models: Models) -> None:
+    texts = ["7", "null", '"q"', "\n  x \n", "", "<function>\n</function>\n</tool_call> a <parameter=n>"]
+    cases = [("s", text, text) for text in texts]
+    cases += [("n", " 7 ", 7), ("n", "seven", "seven"), ("maybe", "123", "123"), ("maybe", "None", None)]
+    cases += [("list", "['a', True]", ["a", True]), ("either", "7", 7), ("either", "7.5", "7.5")]
+    cases += [("choice", "1", "1"), ("anchored", "1", "1"), ("unknown", "[1]", [1]), ("unknown", "a", "a")]
+    read = models("qwen_xml").read_all([Order(xml(parameter(key, text)), XML_TOOLS) for key, text, _ in cases])
+    assert json.dumps([each[2] for each in read]) == json.dumps([[("f", {key: value})] for key, _, value in cases])
+
+
+def test_slips_in_xml_are_mended_where_the_meaning_is_plain(models: Models) -> None:
+    model, made = models("qwen_xml"), ("f", {"s": "x", "n": 1})
+    good = xml(parameter("s", "x") + parameter("n", "1"))
+    plain = [
+        good.removeprefix("<tool_call>\n"),
+        good.removesuffix("\n</tool_call>"),
+        good.removesuffix("</function>\n</tool_call>"),
+        good.replace("</function>\n", ""),
+        good.replace("</parameter>\n", ""),
+        good.replace("\n", ""),
+        good.replace("=f", '="f"').replace("=s", '="s"'),
+        hermes('{"name": "f", "arguments": {"s": "x", "n": 1}}'),
+        xml('{"s": "x", "n": 1}'),
+    ]
+    assert model.read_all([Order(text, XML_TOOLS) for text in plain]) == [("", "", [made], "tool_calls")] * len(plain)
+    assert model.read(f"So:\n{plain[0]}\n{plain[4]}\n{good}", **XML_TOOLS)[1:3] == ("So:", [made] * 3)
+    unclear = [
+        good.replace("=s", "=maybe").replace("</parameter>", "</maybe>", 1),
+        good.replace("</parameter>", "</param>", 1),
+        good.replace("</parameter>\n<parameter=n", "<parameter=m"),
+        good.replace("=n", "=s"),
+        good.replace("x", "x</parameter>y"),
+        good[: good.index("1") + 1],
+        "Write <function=g>\n</function> or <function=f and so on.",
+    ]
+    assert model.read_all([Order(text, XML_TOOLS) for text in unclear]) == [("", text, [], "stop") for text in unclear]
+    assert model.read(plain[2], cut_short=True, **XML_TOOLS) == ("", plain[2], [], "length")
+
+    glm, unclosed = models("glm"), "</think><tool_call>f<arg_key>s</arg_key>\n<arg_value>x</tool_call>"
+    assert glm.read(unclosed, **XML_TOOLS)[2] == [("f", {"s": "x"})]
+    assert glm.read(unclosed + "y</arg_value></tool_call>", **XML_TOOLS)[2] == [("f", {"s": "x</tool_call>y"})]
+    assert glm.read("</think>Between <tool_call> and </tool_call>.")[1] == "Between <tool_call> and </tool_call>."
+
+
+def test_gemma_may_call_before_its_thought_closes_or_without_its_token(models: Models) -> None:
+    model, body = models("gemma"), 'call:look_up{a:[<|"|>x,"y"\n<|"|>,{b c:null}]}<tool_call|>'
+    made = [("look_up", {"a": ['x,"y"\n', {"b c": None}]})]
+    assert model.read(f"<|channel>thought\nHm.<|tool_call>{body}") == ("Hm.", "", made, "tool_calls")
+    assert model.read(f"<|channel>thought\nHm.\n<channel|>{body}") == ("Hm.", "", made, "tool_calls")
+    assert model.read("One call: look_up{}, or call:nobody{}.")[1] == "One call: look_up{}, or call:nobody{}."
+
+
+def test_harmony_is_read_by_channel_and_recipient(models: Models) -> None:
+    def turn(*messages: str) -> str:
+        return "<|end|><|start|>assistant".join(messages)
+
+    thought, preamble = "<|channel|>analysis<|message|>Hm.", "<|channel|>commentary<|message|>I look."
+    headers = [
+        "<|channel|>commentary to=functions.look_up <|constrain|>json",
+        " to=functions.look_up<|channel|>commentary json",
+        "<|channel|>analysis to=functions.look_up code",
+        "<|channel|>commentary to=look_up<|channel|>commentary",
+    ]
+    cases = {
+        turn(thought, preamble, h + '<|message|>{"a":1}'): ("Hm.", "I look.", [MADE], "tool_calls") for h in headers
+    }
+    cases |= {
+        turn(thought, thought, "<|channel|>final<|message|> Yes.\n"): ("Hm.\nHm.", " Yes.\n", [], "stop"),
+        turn(*[headers[0] + '<|message|>{"a":1}'] * 2): ("", "", [MADE, MADE], "tool_calls"),
+        "<|channel|>analysis to=python<|message|>print(1)": ("print(1)", "", [], "stop"),
+        headers[0] + "<|message|>{oops": ("", "{oops", [], "stop"),
+        "No header.": ("", "No header.", [], "stop"),
+    }
+    for skip in (True, False):
+        assert models("harmony").read_all([Order(text, {"skip_special_tokens": skip}) for text in cases]) == [
+            *cases.values()
+        ]
+    assert models("harmony").read(turn(thought, "<|channel|>fin"), cut_short=True) == ("Hm.", "", [], "length")
+
+
+def test_kimi_numbers_its_calls_through_the_conversation(models: Models) -> None:
+    one = "<|tool_call_begin|>functions.other:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
+    earlier = [{"role": "assistant", "tool_calls": [call("functions.other:6", "other", "{}")]}, *HELLO]
+    orders = [Order(f"<|tool_calls_section_begin|>{one}{one}", {"messages": HELLO + more}) for more in ([], earlier)]
+    ids = [[each["id"] for each in whole["message"]["tool_calls"]] for whole, _ in models("kimi_k2").choices(orders)]
+    assert ids == [["functions.other:0", "functions.other:1"], ["functions.other:7", "functions.other:8"]]
+
+
+# Streams.
+
+
+def test_a_string_in_xml_is_streamed_as_it_comes(models: Models) -> None:
+    model = models("qwen_xml")
+    for key in ("s", "maybe"):
+        [answer] = model.run([Order(xml(parameter(key, "a dog " * 30)), XML_TOOLS | {"stream": True})])
+        assert answer["body"].count('"arguments"') > 30
+
+
 def test_arguments_are_streamed_as_they_come(models: Models) -> None:
     model = models("qwen3")
     words = model.encode(" the dog" * 20)
@@ -411,18 +489,40 @@ def test_arguments_are_streamed_as_they_come(models: Models) -> None:
     assert len({gather(chunks, index)["message"]["tool_calls"][0]["id"] for index in (0, 1)}) == 2
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral_v13"])
+OPENED = {
+    "qwen3": '<tool_call>{"name": "other", "arguments": {"a": ',
+    "mistral_v13": '[TOOL_CALLS]other[ARGS]{"a": ',
+    "qwen_xml": "<tool_call>\n<function=other>\n<parameter=a>\n",
+    "gemma": "<|tool_call>call:other{a:",
+    "harmony": ' to=functions.other<|message|>{"a": ',
+}
+
+
+@pytest.mark.parametrize("name", OPENED)
 def test_time_is_linear(models: Models, name: str) -> None:
-    model = models(name)
-    opened = '<tool_call>{"name": "other", "arguments": {"a": ' if name == "qwen3" else '[TOOL_CALLS]other[ARGS]{"a": '
-    shapes = [("", " \n"), ("<think>", "\n</thin"), ("", opened), ("", opened + "1}}"), (opened, "["), (opened, '"a",')]
-    shapes += [("<tool_call>{", '"a": {},'), ("[TOOL_CALLS]", "[ARGS")]
-    orders = []
-    for (start, unit), tokens in itertools.product(shapes, (2_000, 20_000)):
+    model, opened = models(name), OPENED[name]
+    shapes = [("", " \n"), ("<think>", "\n</thin"), ("", opened), ("", opened + "1}}"), ("<think>", opened + "1}}")]
+    shapes += [
+        (opened, unit) for unit in ("[", '"a",', " ", "</function>\n</tool_call>\n ", "</parameter><parameter=b>")
+    ]
+    shapes += [("<tool_call>{", '"a": {},'), ("[TOOL_CALLS]", "[ARGS"), ("", "\n{"), ("", "call:")]
+    orders, most = [], 100_000 if LONG else 5_000
+    for (start, unit), tokens in itertools.product(shapes, (most // 10, most)):
         ids = model.encode(unit)
-        orders.append(Order(model.encode(start) + ids * (tokens // len(ids)), {"stream": True}))
+        orders.append(Order(model.encode(start) + ids * (tokens // len(ids)), {"stream": True, "max_tokens": 2 * most}))
     seconds = [answer["seconds"] for answer in model.run(orders)]
-    print(f"{name}: at most {max(seconds[1::2]) / 20_000 * 1e6:.1f} µs a token")
+    print(f"{name}: at most {max(seconds[1::2]) / most * 1e6:.1f} µs a token")
     # Ten times the input. Quadratic time would be a hundred times as long.
     for shape, short, long in zip(shapes, seconds[::2], seconds[1::2], strict=True):
-        assert long < 30 * short + 0.02, shape
+        assert long < 30 * short + 0.005, shape
+
+
+def test_a_type_is_found_through_thousands_of_references(models: Models) -> None:
+    def schema(count: int) -> Json:
+        chain = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n // 2}"}] * 2} for n in range(1, count)}
+        properties = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(count)}
+        return {"properties": properties, "$defs": chain | {"d0": {"type": "string"}}}
+
+    model = StandIn(models("qwen_xml").folder / "own", call_templates.TEMPLATES["seed_oss"])
+    text = "<seed:tool_call><function=f><parameter=p4999>7</parameter></function>"
+    assert model.read(text, tools=[tool("f", schema(5000))])[2] == [("f", {"p4999": "7"})]

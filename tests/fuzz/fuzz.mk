@@ -12,7 +12,7 @@ fuzzed_requests := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_responses := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_template := $(chat)
 fuzzed_tokenizer := $(call objects,tests/fuzz/vocabularies.c) $(text)
-fuzzed_turns := $(api)
+fuzzed_turns := $(call objects,tests/fuzz/vocabularies.c) $(chat)
 # The functions that it stands in front of.
 wrapped_checkpoint := folder_let_settle
 wrapped_template := jinja_render

@@ -19,12 +19,11 @@ static const char TEMPLATE[] =
     "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "{{ note }}<|end|>{{ m.content }}{% endfor %}";
 
-/* By which a template's format is recognised. */
-static const char *const CALL_SIGNS[] = {"", "arguments", "[TOOL_CALLS] [ARGS]", "[TOOL_CALLS] [AVAILABLE_TOOLS]",
-                                         "ipython \"parameters\""};
+static const char *const SYNTAXES[] = {NULL,       "hermes",  "mistral_args", "mistral",  "llama3_json",
+                                       "qwen_xml", "harmony", "gemma4",       "pythonic", "kimi_k2"};
 
-static chat_template *templates[COUNT_OF(CALL_SIGNS)];
-static chat_format formats[COUNT_OF(CALL_SIGNS)];
+static chat_template *template;
+static chat_format formats[COUNT_OF(SYNTAXES)];
 static api_model model = {
     .names = (const char *const[]){"tiny", "alias"},
     .name_count = 2,
@@ -36,19 +35,16 @@ static int32_t end_token, unused_token;
 static void load_model(void) {
     static int32_vec stop_tokens = {&end_token, 1, 1};
     model.tokenizer = fuzz_vocabulary(VOCABULARY_BYTE_LEVEL);
-    for (size_t index = 0; index < COUNT_OF(templates); index++) {
-        char *source = str_format("{# %s #}%s", CALL_SIGNS[index], TEMPLATE);
-        fuzz_write_file("chat_template.jinja", str_of(source));
-        fuzz_require(chat_template_load(&templates[index], fuzz_folder(), NULL));
-        free(source);
-    }
+    fuzz_write_file("chat_template.jinja", str_of(TEMPLATE));
+    fuzz_require(chat_template_load(&template, fuzz_folder(), NULL));
     model.vocab_size = tokenizer_vocab_size(model.tokenizer) + 1;
     model.stop_tokens = &stop_tokens;
     end_token = tokenizer_find(model.tokenizer, STR("<|end|>"));
     unused_token = tokenizer_find(model.tokenizer, STR("<|unused|>"));
-    for (size_t index = 0; index < COUNT_OF(templates); index++) {
+    for (size_t index = 0; index < COUNT_OF(formats); index++) {
         formats[index] = (chat_format){.tokenizer = model.tokenizer,
-                                       .template = templates[index],
+                                       .template = template,
+                                       .tool_syntax = SYNTAXES[index],
                                        .stop_tokens = &stop_tokens,
                                        .vocab_size = model.vocab_size};
         fuzz_require(chat_format_learn(&formats[index]));
@@ -246,7 +242,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     str body = {(const char *)data, size}, path = fuzz_take_line(&body);
     size_t format = path.len && isdigit((unsigned char)path.ptr[path.len - 1]) ? path.ptr[--path.len] - '0' : 0;
-    model.chat = &formats[format % COUNT_OF(templates)];
+    model.chat = &formats[format % COUNT_OF(formats)];
     for (size_t index = 0; index < COUNT_OF(routes); index++) {
         api_fault fault = {0};
         status error =

@@ -1,33 +1,62 @@
-/* The input is a line of options, then an assistant's turn in which the bytes 1 to 6 stand for markers that came as
- * special tokens. The options are a format (H, L, M or N, for Mistral's with [ARGS]), and any of: ? may reason, ! is
- * reasoning, 1 one call only, * special markers. */
+/* The input is a line with a syntax's name and options, then an assistant's turn. After a space, the options are any
+ * of: ? may reason, ! is reasoning, 1 one call only, * the markers are special tokens, + and those are shown, = a
+ * grammar holds the calls, - the turn was cut short, 0 there are no tools. */
 #include <string.h>
 
+#include "lib/base/file.h"
 #include "lib/chat/turn_parser.h"
 #include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/vocabularies.h"
 
-static bool has(str options, char letter) {
-    return str_contains(options, (str){&letter, 1});
-}
+static const char SCHEMA[] =
+    "{\"properties\": {\"a\": {}, \"s\": {\"type\": \"string\"}, \"n\": {\"$ref\": \"#/$defs/n\"},"
+    " \"o\": {\"type\": [\"string\", \"null\", \"array\"]}}, \"$defs\": {\"n\": {\"type\": \"integer\"}}}";
 
-static turn_rules rules_of(str options) {
-    const char *signs = has(options, 'H')   ? "<tool_call> arguments"
-                        : has(options, 'L') ? "ipython \"parameters\""
-                        : has(options, 'M') ? "[TOOL_CALLS] [AVAILABLE_TOOLS]"
-                        : has(options, 'N') ? "[TOOL_CALLS] [ARGS]"
-                                            : "";
-    turn_rules rules = {.format = call_format_of(str_of(signs)), .single_call = has(options, '1')};
-    rules.reasoning = has(options, '!') ? REASONING_OPEN : has(options, '?') ? REASONING_POSSIBLE : REASONING_NONE;
-    for (marker_kind kind = 0; kind < MARKER_COUNT; kind++) {
-        const char *spelling = marker_spelling(rules.format, kind);
-        if (spelling && has(options, '*')) {
-            rules.markers[kind].text[0] = (char)(MARKER_TOKEN_BYTE + kind);
-        } else if (spelling) {
-            memcpy(rules.markers[kind].text, spelling, strlen(spelling) + 1);
+static chat_format with_special_tokens;
+static tool_table tools;
+
+/* Each text in angle brackets, and each word in square ones, unless the vocabulary has it. */
+static void add_tags(strbuf *file, map *seen, const char *piece) {
+    for (const char *tag = piece; tag && (tag = strpbrk(tag, "<[")); tag++) {
+        const char *end = strchr(tag, *tag == '<' ? '>' : ']');
+        str name = {tag, end ? (size_t)(end + 1 - tag) : 0};
+        if (name.len > 2 && !map_get(seen, name) && tokenizer_find(with_special_tokens.tokenizer, name) == TOKEN_NONE) {
+            map_put(seen, name, seen);
+            strbuf_add(file, STR("{\"special\": true, \"content\": "));
+            json_write_string(file, name);
+            strbuf_add(file, STR("}, "));
         }
     }
-    map_put(&rules.tool_names, STR("f"), "");
-    return rules;
+}
+
+static void load(void) {
+    tokenizer *vocabulary = fuzz_vocabulary(VOCABULARY_BYTE_LEVEL);
+    with_special_tokens.tokenizer = vocabulary;
+    strbuf old = {0}, file = {0};
+    fuzz_require(file_read_text(&old, fuzz_path("tokenizer.json"), MIB));
+    size_t list = strcspn(old.ptr, "[") + 1;
+    strbuf_add(&file, (str){old.ptr, list});
+    map seen = {0};
+    for (const call_family *const *each = call_families; *each; each++) {
+        const call_family *f = *each;
+        const char *pieces[] = {f->section, f->section_end, f->open,   f->close,  f->head,
+                                f->middle,  f->id,          f->quote,  f->key,    f->after_value,
+                                f->own[0],  f->own[1],      f->own[2], f->own[3], f->own[4]};
+        for (size_t i = 0; i < COUNT_OF(pieces); i++) {
+            add_tags(&file, &seen, pieces[i]);
+        }
+    }
+    strbuf_add(&file, str_of(old.ptr + list));
+    fuzz_write_file("tokenizer.json", strbuf_view(&file));
+    tokenizer_free(vocabulary);
+    fuzz_require(tokenizer_load(&vocabulary, fuzz_folder()));
+    with_special_tokens = (chat_format){.tokenizer = vocabulary, .vocab_size = tokenizer_vocab_size(vocabulary)};
+    arena pool = {0};
+    tool_table_add(&tools, &(chat_tool){.name = STR("f"), .parameters = fuzz_json(&pool, str_of(SCHEMA))});
+    arena_free(&pool);
+    map_free(&seen);
+    strbuf_free(&old);
+    strbuf_free(&file);
 }
 
 static bool is_object(str text) {
@@ -66,51 +95,85 @@ static turn_parser parse_by_character(const turn_rules *rules, str text) {
             }
         }
     }
-    turn_parser_end(&parser);
     strbuf_free(&sent);
     return parser;
 }
 
-static void check_turn(const turn_rules *rules, str text) {
+/* `shown` is the text without the bytes that stand for special tokens. */
+static void check_turn(const turn_rules *rules, turn_ending ending, str text, str shown) {
     turn_parser whole = turn_parser_start(rules), cut = parse_by_character(rules, text);
     turn_parser_add(&whole, text);
+    whole.ending = cut.ending = ending;
     turn_parser_end(&whole);
+    turn_parser_end(&cut);
     FUZZ_CHECK(whole.parts.count == cut.parts.count);
     size_t good = 0;
     strbuf content = {0};
     for (size_t i = 0; i < whole.parts.count; i++) {
         const turn_part *part = &whole.parts.items[i], *other = &cut.parts.items[i];
-        FUZZ_CHECK(part->state == other->state && is_same(&part->text, &other->text));
+        FUZZ_CHECK(part->state == other->state && part->text.len > 0 && is_same(&part->text, &other->text));
         if (part->kind == PART_CALL) {
             FUZZ_CHECK(part->name.len > 0 && is_same(&part->name, &other->name));
             FUZZ_CHECK(part->state == (is_object(strbuf_view(&part->text)) ? PART_WHOLE : PART_WITHDRAWN));
+            FUZZ_CHECK(fuzz_is_utf8(str_of(turn_call_id(&whole, i, text).text)));
             good += part->state == PART_WHOLE;
         } else {
+            FUZZ_CHECK(part->state == PART_WHOLE);
             strbuf_add(&content, strbuf_view(&part->text));
         }
     }
-    FUZZ_CHECK(good == whole.whole_calls && (good <= 1 || !rules->single_call));
+    FUZZ_CHECK(good == whole.whole_calls && (good <= 1 || !rules->single_call) && (good == 0 || rules->reads_calls));
     /* Where nothing is recognised, nothing is lost. */
-    if (good == 0 && rules->reasoning == REASONING_NONE && fuzz_is_utf8(text)) {
-        FUZZ_CHECK(str_equal(strbuf_view(&content), text));
+    if (good == 0 && rules->start == START_IN_CONTENT && !rules->markers->family->messages) {
+        FUZZ_CHECK(str_equal(strbuf_view(&content), shown));
     }
     strbuf_free(&content);
     turn_parser_free(&whole);
     turn_parser_free(&cut);
 }
 
+static bool has(str options, char letter) {
+    return str_contains(options, (str){&letter, 1});
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    str rest = {(const char *)data, size};
-    turn_rules rules = rules_of(fuzz_take_line(&rest));
-    rest.len = str_valid_utf8(rest);
-    char *text = str_copy(rest);
-    for (size_t i = 0; i < rest.len; i++) {
-        if (text[i] >= 1 && text[i] <= MARKER_COUNT) {
-            text[i] = (char)(MARKER_TOKEN_BYTE + text[i] - 1);
-        }
+    if (!with_special_tokens.tokenizer) {
+        load();
     }
-    check_turn(&rules, (str){text, rest.len});
-    free(text);
-    map_free(&rules.tool_names);
+    str rest = {(const char *)data, size};
+    char *line = str_copy(fuzz_take_line(&rest)), *space = line + strcspn(line, " ");
+    str options = str_of(space + (*space != 0));
+    *space = 0;
+    const call_family *family;
+    status_free(call_family_find(&family, line));
+    family = family ? family : call_families[(uint8_t)line[0] % 32];
+    marker_set *markers = marker_set_new(has(options, '*') ? &with_special_tokens : &(chat_format){0}, family,
+                                         (thinking_tags){.open = "<think>", .close = "</think>"});
+    turn_rules rules = {.markers = markers,
+                        .start = has(options, '!')   ? START_IN_REASONING
+                                 : has(options, '?') ? START_MAY_REASON
+                                                     : START_IN_CONTENT,
+                        .shows_special = has(options, '+'),
+                        .reads_calls = !has(options, '0'),
+                        .single_call = has(options, '1'),
+                        .calls_are_held = has(options, '='),
+                        .tools = tools};
+    strbuf text = {0}, shown = {0};
+    for (rest.len = str_valid_utf8(rest); rest.len > 0;) {
+        const marker_token *token = marker_token_at(markers, rest);
+        bool is_special = token && token->byte;
+        str piece = str_slice(rest, 0, is_special ? token->name.len : 1);
+        strbuf_add(&text, is_special ? (str){&token->byte, 1} : STR(""));
+        if (!is_special || rules.shows_special) {
+            strbuf_add(&text, piece);
+            strbuf_add(&shown, piece);
+        }
+        rest = str_slice(rest, piece.len, rest.len);
+    }
+    check_turn(&rules, has(options, '-') ? ENDED_EARLY : ENDED_BY_MODEL, strbuf_view(&text), strbuf_view(&shown));
+    strbuf_free(&text);
+    strbuf_free(&shown);
+    marker_set_free(markers);
+    free(line);
     return 0;
 }
