@@ -129,7 +129,7 @@ static tool_change *change_tool(reader *self, str name, bool removed) {
 
 /* The answer of a client's own tool search. */
 static status read_tool_reference(reader *self, const json *block) {
-    str name = {0};
+    str name = STR("");
     TRY(get_text(&name, self, block, "tool_name"));
     change_tool(self, name, false);
     return STATUS_OK;
@@ -144,7 +144,7 @@ static status read_tool_change(reader *self, const json *block) {
                             "not supported.");
     }
     const json *named = defines ? json_get(tool, "definition") : tool;
-    str name = {0};
+    str name = STR("");
     TRY(status_context(get_text(&name, self, named, "name"), "tool"));
     tool_change *change = change_tool(self, name, removed);
     change->definition = defines ? named : change->definition;
