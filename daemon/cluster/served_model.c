@@ -7,10 +7,10 @@
 #include "lib/arch/stop_tokens.h"
 #include "lib/base/file.h"
 #include "lib/chat/syntax.h"
+#include "lib/checkpoint/sentence_model.h"
 #include "lib/hub/hub.h"
 #include "lib/model/budget.h"
 #include "lib/model/folder.h"
-#include "lib/model/sentence_model.h"
 
 enum { MAX_CONFIG_BYTES = 256 << 20 };
 

@@ -9,8 +9,8 @@
 #include "daemon/front/access/access.h"
 #include "daemon/net/credentials.h"
 #include "lib/chat/syntax.h"
+#include "lib/checkpoint/sentence_model.h"
 #include "lib/model/budget.h"
-#include "lib/model/sentence_model.h"
 
 typedef struct {
     shard part;

@@ -7,10 +7,10 @@
 
 #include "lib/base/json.h"
 #include "lib/base/log.h"
+#include "lib/checkpoint/sentence_model.h"
 #include "lib/hub/download.h"
 #include "lib/lora/peft.h"
 #include "lib/model/folder.h"
-#include "lib/model/sentence_model.h"
 
 #define DEFAULT_REVISION "main"
 #define CONFIG_FILE "config.json"
@@ -112,7 +112,7 @@ static status fetch_listing(resolver *self, int attempts) {
 /* One at a time, since their order matters. */
 static status fetch_sentence_files(resolver *self) {
     bool is_listed = file_names_have(&self->listed, SENTENCE_MODULES_FILE);
-    for (int32_t i = 0; is_listed && sentence_model_file_at(i); i++) {
+    for (int32_t i = 0; is_listed && i < SENTENCE_MODEL_FILES; i++) {
         const char *name = sentence_model_file_at(i);
         file_names one = {&name, 1, 1};
         TRY(file_names_have(&self->listed, name) ? hub_download(&self->source, &one, NULL) : STATUS_OK);

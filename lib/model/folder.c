@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "lib/base/json_fields.h"
+#include "lib/checkpoint/sentence_model.h"
 #include "lib/checkpoint/weight_files.h"
 #include "lib/model/blocks/vocabulary.h"
 #include "lib/model/forecast.h"
-#include "lib/model/sentence_model.h"
 
 enum { MAX_OVERRIDE_VALUES = 1024 };
 

@@ -5,7 +5,7 @@
 fuzzed_anthropic := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_checkpoint := $(call objects,tests/fuzz/rank_weights.c) $(model)
 fuzzed_config := $(call module,daemon/config) $(call objects,daemon/front/access/keys.c) $(base)
-fuzzed_embeddings := $(call objects,tests/fuzz/vocabularies.c lib/model/sentence_model.c) $(api)
+fuzzed_embeddings := $(call objects,tests/fuzz/vocabularies.c lib/checkpoint/sentence_model.c) $(api)
 fuzzed_grammar := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_messages := $(proto)
 fuzzed_requests := $(call objects,tests/fuzz/vocabularies.c) $(api)

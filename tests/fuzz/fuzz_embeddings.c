@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "lib/api/reply.h"
-#include "lib/model/sentence_model.h"
+#include "lib/checkpoint/sentence_model.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/vocabularies.h"
 

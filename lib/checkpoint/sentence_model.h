@@ -5,9 +5,11 @@
 #pragma once
 
 #include "lib/backend/functions.h"
-#include "lib/base/json.h"
+#include "lib/base/text_folder.h"
 
 #define SENTENCE_MODULES_FILE "modules.json"
+
+enum { SENTENCE_MODEL_FILES = 6 };
 
 typedef struct {
     pooling_mode pooling;
@@ -19,7 +21,7 @@ typedef struct {
     str prompt;          /* goes before every text; it lives in the reader's arena */
 } sentence_model;
 
-/* Counting from 0, each file that is read under its usual name, and then NULL. modules.json is the last, so that a
+/* Each of the SENTENCE_MODEL_FILES that are read, under its usual name. modules.json is the last, so that a
  * download in this order never leaves a model that lacks some of its settings. */
 const char *sentence_model_file_at(int32_t index);
 /* What the files call a mode, such as "lasttoken". */
@@ -28,3 +30,5 @@ const char *sentence_model_mode_name(pooling_mode mode);
 bool sentence_model_is_in(const char *folder);
 /* Of such a folder. After an error `out` is zeroed, and so has POOLING_NONE. */
 MUST_USE status sentence_model_read(sentence_model *out, arena *pool, const char *folder);
+/* The same without what only the model's own files say, for the copy that is saved beside an adapter. */
+MUST_USE status sentence_model_read_modules(sentence_model *out, arena *pool, const text_folder *folder);

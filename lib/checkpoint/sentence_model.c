@@ -1,4 +1,4 @@
-#include "lib/model/sentence_model.h"
+#include "lib/checkpoint/sentence_model.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -29,7 +29,7 @@ static const struct {
 typedef struct {
     sentence_model *out;
     arena *pool;
-    const char *folder;
+    const text_folder *folder;
     bool pools_prompt;
 } reader;
 
@@ -37,11 +37,11 @@ typedef struct {
 typedef status file_reader(reader *self, const json *root);
 
 const char *sentence_model_file_at(int32_t index) {
-    static const char *const names[] = {
+    static const char *const names[SENTENCE_MODEL_FILES] = {
         "1_Pooling/config.json", "2_Normalize/config.json", TRANSFORMER_FILE, SETTINGS_FILE, ADAPTER_FILE,
         SENTENCE_MODULES_FILE,
     };
-    return (size_t)index < COUNT_OF(names) ? names[index] : NULL;
+    return names[index];
 }
 
 const char *sentence_model_mode_name(pooling_mode mode) {
@@ -65,11 +65,12 @@ bool sentence_model_is_in(const char *folder) {
 
 /* Errors name files by their place in the folder, since clients are shown them too. */
 static status parse_file(const json **out, reader *self, const char *name, json_type type) {
-    status error = json_parse_file(out, self->pool, arena_format(self->pool, "%s/%s", self->folder, name));
+    status error = text_folder_parse(out, self->pool, self->folder, name);
     if (error) {
-        const char *start = error->message, *folder = strstr(start, arena_format(self->pool, "%s/", self->folder));
-        status named = status_fail(error->code, "%.*s%s", folder ? (int)(folder - start) : 0, start,
-                                   folder ? folder + strlen(self->folder) + 1 : start);
+        const char *prefix = arena_format(self->pool, "%s/", self->folder->path);
+        const char *start = error->message, *found = strstr(start, prefix);
+        status named = status_fail(error->code, "%.*s%s", found ? (int)(found - start) : 0, start,
+                                   found ? found + strlen(prefix) : start);
         status_free(error);
         return named;
     }
@@ -78,7 +79,11 @@ static status parse_file(const json **out, reader *self, const char *name, json_
 
 static status read_file(reader *self, const char *name, bool is_required, file_reader *read) {
     const json *root = NULL;
-    TRY(is_required || has_file(self->folder, name) ? parse_file(&root, self, name, JSON_OBJECT) : STATUS_OK);
+    status error = parse_file(&root, self, name, JSON_OBJECT);
+    if (error && (is_required || error->code != STATUS_NOT_FOUND)) {
+        return error;
+    }
+    status_free(error);
     return status_context(read(self, root), "%s", name);
 }
 
@@ -271,7 +276,7 @@ static const char *config_of(reader *self, const json *module) {
     return arena_format(self->pool, "%s/config.json", json_get(module, "path")->text.ptr);
 }
 
-static status read_all(reader *self) {
+static status read_modules(reader *self) {
     const json *modules = NULL;
     TRY(parse_file(&modules, self, SENTENCE_MODULES_FILE, JSON_ARRAY));
     for (size_t place = 0; place < modules->count; place++) {
@@ -280,24 +285,35 @@ static status read_all(reader *self) {
     if (modules->count < 2) {
         return status_fail(STATUS_UNSUPPORTED, SENTENCE_MODULES_FILE " lists no Pooling module");
     }
-    if (has_file(self->folder, ADAPTER_FILE)) {
-        return status_fail(STATUS_UNSUPPORTED,
-                           "the model's folder has an " ADAPTER_FILE "; merge that adapter into the "
-                           "weights, or serve it as an adapter from a folder of its own");
-    }
-    TRY(read_file(self, "config.json", true, read_config));
-    TRY(read_file(self, "tokenizer_config.json", false, read_tokenizer_config));
     TRY(read_file(self, TRANSFORMER_FILE, false, read_transformer));
     TRY(read_file(self, config_of(self, &modules->items[1]), true, read_pooling));
     TRY(modules->count > 2 ? read_file(self, config_of(self, &modules->items[2]), false, read_normalize) : STATUS_OK);
     return read_file(self, SETTINGS_FILE, false, read_settings);
 }
 
-status sentence_model_read(sentence_model *out, arena *pool, const char *folder) {
-    *out = (sentence_model){0};
-    status error = read_all(&(reader){.out = out, .pool = pool, .folder = folder});
-    if (error) {
-        *out = (sentence_model){0};
+/* The modules come last, since their max_seq_length replaces the tokenizer's bound. */
+static status read_model(reader *self) {
+    if (has_file(self->folder->path, ADAPTER_FILE)) {
+        return status_fail(STATUS_UNSUPPORTED,
+                           "the model's folder has an " ADAPTER_FILE "; merge that adapter into the "
+                           "weights, or serve it as an adapter from a folder of its own");
     }
+    TRY(read_file(self, "config.json", true, read_config));
+    TRY(read_file(self, "tokenizer_config.json", false, read_tokenizer_config));
+    return read_modules(self);
+}
+
+static status read_with(sentence_model *out, arena *pool, const text_folder *folder, status (*read)(reader *self)) {
+    sentence_model found = {0};
+    status error = read(&(reader){.out = &found, .pool = pool, .folder = folder});
+    *out = error ? (sentence_model){0} : found;
     return error;
+}
+
+status sentence_model_read(sentence_model *out, arena *pool, const char *folder) {
+    return read_with(out, pool, &(text_folder){.path = folder}, read_model);
+}
+
+status sentence_model_read_modules(sentence_model *out, arena *pool, const text_folder *folder) {
+    return read_with(out, pool, folder, read_modules);
 }
