@@ -56,6 +56,9 @@ typedef struct {
     content_hash adapter, cache_salt;
     int32_t adapter_units; /* the room that its adapter takes in the pool; 0 for the base model */
     VEC(char) grammar;     /* the source of the one that holds its generated tokens (lib/text/grammar.h), or empty */
+    /* With a grammar: its adapter's added tokens (lib/text/grammar/lexicon_changes.h), or empty. */
+    VEC(char) lexicon_changes;
+    int32_t vocab_size; /* its adapter's, or the model's, where masks have room for more; 0 for all that they have */
     /* These narrow the masks too, with or without a grammar. */
     int32_vec allowed_tokens; /* the only ones that may be generated, in rising order; empty allows all */
     int32_vec bad_words;      /* runs of tokens that may not be generated, each followed by -1 */
@@ -107,6 +110,7 @@ static inline generation generation_copy(const generation *request) {
     VEC_DETACH(&copy.stop_tokens);
     VEC_DETACH(&copy.biases);
     VEC_DETACH(&copy.grammar);
+    VEC_DETACH(&copy.lexicon_changes);
     VEC_DETACH(&copy.allowed_tokens);
     VEC_DETACH(&copy.bad_words);
     return copy;
@@ -117,6 +121,7 @@ static inline void generation_free(generation *request) {
     VEC_FREE(&request->stop_tokens);
     VEC_FREE(&request->biases);
     VEC_FREE(&request->grammar);
+    VEC_FREE(&request->lexicon_changes);
     VEC_FREE(&request->allowed_tokens);
     VEC_FREE(&request->bad_words);
 }

@@ -7,7 +7,7 @@
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
 _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 28 &&
                    sizeof(plan_history) == 20 && sizeof(plan_limits) == 56 + PLAN_MAX_GROUPS * 12 &&
-                   sizeof(engine_settings) == 60 && sizeof(engine_counters) == 96,
+                   sizeof(engine_settings) == 64 && sizeof(engine_counters) == 96,
                "a structure on the wire has changed");
 
 enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 64, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 30 };
@@ -141,6 +141,8 @@ static void code_submit(wire *line, message *self) {
     WIRE_PLAIN_VEC(line, &request->grammar);
     WIRE_PLAIN_VEC(line, &request->allowed_tokens);
     WIRE_PLAIN_VEC(line, &request->bad_words);
+    WIRE_PLAIN_VEC(line, &request->lexicon_changes);
+    WIRE_PLAIN(line, request->vocab_size);
 }
 
 static void code_cancel(wire *line, message *self) {

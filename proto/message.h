@@ -16,7 +16,7 @@
 enum {
     /* Changes whenever a message does. The messages up to MESSAGE_REFUSAL never change, except for what follows a
      * hello's version, so that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 12,
+    PROTOCOL_VERSION = 13,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */
@@ -138,7 +138,7 @@ typedef struct {
     uint64_t adapter_bytes;
     int32_t pipeline_stage, first_layer, layer_count;
     int32_t first_expert, expert_count, expert_width; /* its share of each layer that has experts */
-    int32_t vocab_size;
+    int32_t vocab_size;  /* with the tokens that adapters may add; a mask has a bit for each */
     uint32_t peer_sizes; /* as in backend_device */
 } ready_message;
 

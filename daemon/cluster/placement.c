@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "daemon/net/child.h"
+#include "lib/model/budget.h"
 
 enum { LISTING_TIMEOUT_SECONDS = 120 }; /* a cold driver takes seconds for each GPU */
 
@@ -112,8 +113,12 @@ status placement_list_gpus(gpu_list *out) {
 static status place(placement *out, const config *settings, backend_kind kind, int32_t tensor_parallel) {
     TRY(config_check_shape(settings, tensor_parallel));
     int32_t stages = settings->engine.pipeline_parallel;
-    *out = (placement){kind, tensor_parallel * stages, .stages = stages, .nodes = settings->world.nodes,
-                       .expert_parallel = settings->engine.expert_parallel};
+    *out = (placement){kind,
+                       tensor_parallel * stages,
+                       .stages = stages,
+                       .nodes = settings->world.nodes,
+                       .expert_parallel = settings->engine.expert_parallel,
+                       .added_tokens = budget_added_tokens(&settings->engine)};
     const config_devices *named = &settings->world.devices;
     for (int32_t rank = 0; kind == BACKEND_CUDA && rank < out->world_size; rank++) {
         int32_t local = rank % placement_ranks_per_node(out);

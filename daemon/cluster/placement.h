@@ -12,6 +12,7 @@ typedef struct {
     int32_t devices[CONFIG_MAX_RANKS]; /* each rank's GPU on its node; 0 on the CPU */
     int32_t stages, nodes;             /* each takes an equal run of consecutive ranks */
     int32_t expert_parallel;           /* as the configuration has it */
+    int32_t added_tokens;              /* as in shard_grid */
 } placement;
 
 typedef struct {
@@ -36,7 +37,7 @@ MUST_USE status placement_list_gpus(gpu_list *out);
 int32_t placement_fill(const config *settings, int32_t gpus);
 
 static inline shard_grid placement_grid(const placement *self) {
-    return (shard_grid){self->world_size / self->stages, self->stages, self->expert_parallel};
+    return (shard_grid){self->world_size / self->stages, self->stages, self->expert_parallel, self->added_tokens};
 }
 
 int32_t placement_ranks_per_node(const placement *self);

@@ -326,13 +326,13 @@ static void print_memory(const survey *self) {
 }
 
 /* As a JSON string, since a folder's name may hold anything. */
-static void print_adapter(const char *name, const adapter_content *content) {
+static void print_adapter(const char *name, adapter_content *content) {
     strbuf quoted = {0};
     json_write_string(&quoted, str_of(name));
     printf("%4d  %8d  %10.1f  %s\n", content->packed.max_rank, content->packed.modules,
            (double)content->units * ADAPTER_UNIT_BYTES / (double)MIB, quoted.ptr);
     strbuf_free(&quoted);
-    free(content->packed.bytes);
+    adapter_content_free(content);
 }
 
 /* The daemon would start with a bad adapter in the directory, so that is only a warning. */
@@ -361,17 +361,23 @@ static status check_directory(const adapter_reader *reader) {
     return STATUS_OK;
 }
 
-static status check_adapters(const survey *self) {
-    const config *settings = self->settings;
-    adapter_reader reader;
-    TRY(adapter_reader_init(&reader, settings, &self->model, &self->place));
+static status list_adapters(const adapter_reader *reader) {
+    const config *settings = reader->settings;
     printf("\nAdapters (MiB in each rank's pool)\nrank  matrices        size  name\n");
     VEC_EACH (wanted, &settings->adapters) {
         adapter_content content;
-        TRY(adapter_read_configured(&content, &reader, wanted, NULL));
+        TRY(adapter_read_configured(&content, reader, wanted, NULL));
         print_adapter(wanted->name, &content);
     }
-    return settings->lora.directory ? check_directory(&reader) : STATUS_OK;
+    return settings->lora.directory ? check_directory(reader) : STATUS_OK;
+}
+
+static status check_adapters(const survey *self) {
+    adapter_reader reader;
+    status error = adapter_reader_init(&reader, self->settings, &self->model, &self->place);
+    error = error ? error : list_adapters(&reader);
+    adapter_reader_free(&reader);
+    return error;
 }
 
 static status survey_and_print(survey *self) {

@@ -79,6 +79,7 @@ const config_key config_keys[] = {
     {"lora", "directory", config_parse_path, FIELD(lora.directory)},
     {"lora", "max_rank", config_parse_integer, FIELD(engine.max_adapter_rank), "64", .least = 1,
      .most = ADAPTER_MAX_RANK},
+    {"lora", "max_added_tokens", config_parse_integer, FIELD(engine.max_added_tokens), .most = 1 << 18},
     {"lora", "memory_mb", config_parse_integer, FIELD(engine.adapter_mb), .most = 1 << 18},
     {"lora", "host_memory_mb", config_parse_integer, FIELD(lora.host_memory_mb), .most = 100 * MILLION},
     {ADAPTER_SECTION, "path", .parse = config_parse_model, .reloads = true}, /* its field is in a config_adapter */

@@ -35,6 +35,9 @@ static void submit_first(queue_ticket *ticket) {
     if (ticket->adapter) {
         work.adapter = adapter_version_hash(ticket->adapter->version);
         work.adapter_units = ticket->adapter->version->content.units;
+        str changes = work.grammar.count ? tokenizer_settings_lexicon_changes(ticket->adapter->settings) : STR("");
+        work.lexicon_changes.items = (char *)changes.ptr;
+        work.lexicon_changes.count = changes.len;
     }
     world_submit(self->world, &work);
     VEC_FREE(&work.tokens);

@@ -17,20 +17,21 @@ enum {
 
 static const api_fault NO_ROOM = {429, NULL, "queue_full"};
 
-typedef struct {
+struct completion {
     completions *owner;
     http_exchange *exchange;
     api_reply *reply;
+    adapter_model *model; /* that the reply borrows, or NULL */
     request_metrics request_metrics;
     queue_ticket ticket;
     quota_claim admitted, generated;
-    adapter_wait wait;
-    adapter *adapter; /* held while a generation is open */
-    bool streamed;    /* and the stream has begun */
-    bool writing;     /* the response has begun, and needs the reply for its rest */
-    bool failed;
+    completion_starter starter; /* zeroed once it has had its say */
+    adapter *adapter;           /* held while a generation is open */
+    bool streamed;              /* and the stream has begun */
+    bool writing;               /* the response has begun, and needs the reply for its rest */
+    bool started, failed;
     bool silent, comment_due;
-} completion;
+};
 
 static void release_adapter(completion *self) {
     adapter_release(self->adapter);
@@ -38,7 +39,11 @@ static void release_adapter(completion *self) {
 }
 
 static void cancel_generations(completion *self) {
-    loader_cancel(&self->wait);
+    void (*ended)(void *context) = self->starter.ended;
+    self->starter.ended = NULL;
+    if (ended) {
+        ended(self->starter.context);
+    }
     choice_queue_leave(&self->ticket);
     release_adapter(self);
 }
@@ -51,12 +56,13 @@ static void destroy(void *context) {
     quota_release(&self->owner->generated_memory, &self->generated);
     request_metrics_end(&self->request_metrics);
     api_reply_free(self->reply);
+    adapter_model_free(self->model);
     free(self);
 }
 
 static bool write_reply(void *context, strbuf *out, size_t enough) {
     completion *self = context;
-    bool ended = api_reply_write(self->reply, out, enough);
+    bool ended = (self->started || self->failed) && api_reply_write(self->reply, out, enough);
     if (out->len == 0 && self->comment_due) {
         strbuf_add(out, str_of(api_reply_request(self->reply)->protocol->keep_alive));
     }
@@ -184,9 +190,8 @@ void completions_init(completions *self, uv_loop_t *loop, metric_totals *totals)
     self->keep_alive.data = self;
 }
 
-void completions_begin(completions *self, world *ranks, loader *adapters, size_t capacity) {
+void completions_begin(completions *self, world *ranks, size_t capacity) {
     choice_queue_init(&self->queue, ranks, capacity);
-    self->loader = adapters;
     uv_timer_start(&self->keep_alive, on_keep_alive, KEEP_ALIVE_PERIOD_MS, KEEP_ALIVE_PERIOD_MS);
 }
 
@@ -207,13 +212,31 @@ static status hold_memory(quota *memory, quota_claim *claim, api_fault *fault, s
     return fits ? STATUS_OK : no_memory(fault);
 }
 
-static void start(void *context, adapter *found, api_fault fault, status error) {
-    completion *self = context;
-    if (error) {
-        fail(self, fault, error->message);
-        status_free(error);
-        return;
+adapter_model *adapter_model_new(const api_model *base, tokenizer_settings *settings) {
+    adapter_model *self = mem_alloc(1, sizeof *self);
+    *self = (adapter_model){*base, tokenizer_settings_hold(settings)};
+    self->model.defers_adapters = false;
+    tokenizer_settings_apply(settings, &self->model);
+    return self;
+}
+
+void adapter_model_free(adapter_model *self) {
+    if (self) {
+        tokenizer_settings_release(self->settings);
+        free(self);
     }
+}
+
+static void forget_starter(completion *self) {
+    if (self->starter.bytes) {
+        quota_shrink(&self->owner->admitted_memory, &self->admitted, self->starter.bytes);
+    }
+    self->starter = (completion_starter){0};
+}
+
+void completion_start(completion *self, adapter *found) {
+    forget_starter(self);
+    self->started = true;
     self->adapter = found;
     request_metrics_start(&self->request_metrics);
     choice_queue_start(&self->ticket, found);
@@ -223,6 +246,33 @@ static void start(void *context, adapter *found, api_fault fault, status error) 
     send_news(self);
 }
 
+/* Nothing of the first reply has been written, and the second has as many choices. */
+void completion_start_as(completion *self, adapter *found, api_request *request, adapter_model *model) {
+    completions *owner = self->owner;
+    forget_starter(self);
+    api_fault fault;
+    status error = hold_memory(&owner->admitted_memory, &self->admitted, &fault, api_reply_least_bytes(request));
+    if (error) {
+        api_request_free(request);
+        adapter_model_free(model);
+        adapter_release(found);
+        evict(self, fault, error);
+        return;
+    }
+    choice_queue_leave(&self->ticket);
+    api_reply_free(self->reply);
+    adapter_model_free(self->model);
+    self->model = model;
+    self->request_metrics.reply = self->reply = api_reply_new(request);
+    choice_queue_enter(&owner->queue, &self->ticket, self->admitted.tenant, self->reply, self);
+    completion_start(self, found);
+}
+
+void completion_refuse(completion *self, api_fault fault, const char *message) {
+    forget_starter(self);
+    fail(self, fault, message);
+}
+
 /* The queue is asked first and entered last, so that nobody gives way to a request that is then refused. */
 static status admit(completion *self, api_fault *fault, api_request *request) {
     completions *owner = self->owner;
@@ -230,41 +280,34 @@ static status admit(completion *self, api_fault *fault, api_request *request) {
         *fault = NO_ROOM;
         return status_fail(STATUS_LIMIT, "The queue is full (server.max_queue). Try again shortly.");
     }
-    TRY(hold_memory(&owner->admitted_memory, &self->admitted, fault, api_reply_least_bytes(request)));
+    TRY(hold_memory(&owner->admitted_memory, &self->admitted, fault,
+                    api_reply_least_bytes(request) + self->starter.bytes));
     self->reply = api_reply_new(request);
     choice_queue_enter(&owner->queue, &self->ticket, self->admitted.tenant, self->reply, self);
     return STATUS_OK;
 }
 
-void completions_add(completions *self, http_exchange *exchange, api_request *request) {
-    const caller *sender = &http_record(exchange)->caller;
+completion *completions_add(completions *self, http_exchange *exchange, api_request *request, adapter_model *model,
+                            completion_starter starter) {
     completion *added = mem_alloc(1, sizeof *added);
-    quota_claim claim = {.tenant = caller_tenant(sender), .context = added};
+    quota_claim claim = {.tenant = caller_tenant(&http_record(exchange)->caller), .context = added};
     *added = (completion){
-        .owner = self,
-        .exchange = exchange,
-        .admitted = claim,
-        .generated = claim,
-        .wait = {.context = added, .done = start, .caller = *sender},
-    };
+        .owner = self, .exchange = exchange, .model = model, .admitted = claim, .generated = claim, .starter = starter};
+    http_watch(exchange, NULL, NULL);
     http_release_body(exchange);
     api_fault fault;
     status error = admit(added, &fault, request);
     if (error) {
         free(added);
         api_request_free(request);
+        adapter_model_free(model);
         http_respond_error(exchange, fault, error);
-        return;
+        return NULL;
     }
     request_metrics_begin(&added->request_metrics, self->totals, http_record(exchange), added->reply);
     map_put(&self->open, MAP_KEY(added), added);
     http_watch(exchange, destroy, added);
-    const char *adapter_name = api_reply_request(added->reply)->options.adapter.text;
-    if (*adapter_name) {
-        loader_find(self->loader, adapter_name, &added->wait);
-    } else {
-        start(added, NULL, (api_fault){0}, STATUS_OK);
-    }
+    return added;
 }
 
 static void deliver(completion *target, size_t choice, const generation_event *event) {

@@ -149,12 +149,13 @@ static void on_ready(void *context, const plan_limits *limits) {
         .embedder = self->model.embedder,
         .only_embeds = self->model.architecture->lacks_head,
         .has_adapters = settings->engine.has_adapters,
+        .defers_adapters = true,
     };
     hide_paths(&self->service, settings);
     self->service.loader =
         loader_create(&self->service.adapters, &self->adapters, &self->service.model, &self->service.public_model);
     self->service.takes_adapter_orders = settings->lora.directory;
-    completions_begin(&self->service.completions, self->service.world, self->service.loader,
+    completions_begin(&self->service.completions, self->service.world,
                       (size_t)limits->max_sequences + (size_t)settings->server.max_queue);
     self->service.state = WORLD_READY;
     log_ready(self);

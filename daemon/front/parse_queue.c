@@ -16,16 +16,14 @@ enum {
 static const size_t LANE_THREADS[LANE_COUNT] = {
     [LANE_SHORT] = THREADS, [LANE_LONG] = THREADS, [LANE_HUGE] = 1, [LANE_SLOW_SCHEMA] = 1};
 
-typedef struct {
+struct parse_job {
     parse_queue *owner;
     parse_task task;
-    http_exchange *exchange;
-    strbuf body;
     parse_lane_kind lane;
     key_ticket ticket; /* its cost is in bytes of text that would take as long */
-    bool ran_out;
+    bool ran_out, is_withdrawn;
     uv_work_t work;
-} parse_job;
+};
 
 void parse_queue_init(parse_queue *self, uv_loop_t *loop) {
     *self = (parse_queue){.loop = loop};
@@ -39,23 +37,11 @@ static void enqueue(parse_job *job, parse_lane_kind lane) {
     key_queue_add(&job->owner->lanes[lane], &job->ticket);
 }
 
-static void finish(parse_job *job) {
-    if (job->exchange) {
-        http_watch(job->exchange, NULL, NULL);
-    }
-    strbuf_free(&job->body);
-    job->task.done(job->task.context, job->exchange);
-    free(job);
-}
-
 static void on_worker(uv_work_t *work) {
     parse_job *job = work->data;
     bool has_time = job->lane == LANE_HUGE || job->lane == LANE_SLOW_SCHEMA;
     job->ran_out = false;
-    job->task.work(job->task.context, strbuf_view(&job->body), has_time ? NULL : &job->ran_out);
-    if (!job->ran_out) {
-        strbuf_free(&job->body);
-    }
+    job->task.work(job->task.context, has_time ? NULL : &job->ran_out);
     if (has_time) {
         /* glibc keeps a heap for each thread, so without this each worker would hold its peak memory for good. */
         malloc_trim(0);
@@ -98,37 +84,36 @@ static void on_worked(uv_work_t *work, int cancelled) {
     parse_queue *self = job->owner;
     self->running--;
     key_queue_finish(&self->lanes[job->lane], job->ticket.tenant);
-    if (job->ran_out && job->exchange) {
+    if (job->ran_out && !job->is_withdrawn) {
         enqueue(job, LANE_SLOW_SCHEMA);
     } else {
-        finish(job);
+        job->task.done(job->task.context);
+        free(job);
     }
     fill_threads(self);
 }
 
-static void on_client_gone(void *context) {
-    parse_job *job = context;
-    job->exchange = NULL;
-    if (job->ticket.line) {
-        key_queue_remove(&job->owner->lanes[job->lane], &job->ticket);
-        finish(job);
+bool parse_queue_withdraw(parse_job *job) {
+    job->is_withdrawn = true;
+    if (!job->ticket.line) {
+        return false;
     }
+    key_queue_remove(&job->owner->lanes[job->lane], &job->ticket);
+    free(job);
+    return true;
 }
 
-void parse_queue_run(parse_queue *self, http_exchange *exchange, parse_task task) {
-    parse_job *job = mem_alloc(1, sizeof *job);
-    *job = (parse_job){.owner = self, .task = task, .exchange = exchange, .body = http_take_body(exchange)};
-    size_t bytes = job->body.len;
-    bool may_compile = bytes < LONG_BODY_BYTES && api_request_may_compile(strbuf_view(&job->body));
+parse_job *parse_queue_run(parse_queue *self, uint64_t tenant, str body, parse_task task) {
+    size_t bytes = body.len;
+    bool may_compile = bytes < LONG_BODY_BYTES && api_request_may_compile(body);
     if (bytes <= INLINE_BODY_BYTES && !may_compile) {
-        task.work(task.context, strbuf_view(&job->body), NULL);
-        finish(job);
-        return;
+        task.work(task.context, NULL);
+        return NULL;
     }
-    http_watch(exchange, on_client_gone, job);
-    job->ticket = (key_ticket){.tenant = caller_tenant(&http_record(exchange)->caller),
-                               .context = job,
-                               .cost = bytes + (may_compile ? LONG_BODY_BYTES : 0)};
+    parse_job *job = mem_alloc(1, sizeof *job);
+    *job = (parse_job){.owner = self, .task = task};
+    job->ticket = (key_ticket){.tenant = tenant, .context = job, .cost = bytes + (may_compile ? LONG_BODY_BYTES : 0)};
     enqueue(job, bytes >= HUGE_BODY_BYTES ? LANE_HUGE : bytes >= LONG_BODY_BYTES ? LANE_LONG : LANE_SHORT);
     fill_threads(self);
+    return job;
 }

@@ -12,17 +12,19 @@
 
 #include <uv.h>
 
-#include "daemon/front/http/exchange.h"
 #include "daemon/front/key_queue.h"
+#include "lib/base/str.h"
 
 typedef struct {
     void *context;
-    /* On any thread. It is skipped if the client is gone before its turn. Unless `ran_out` is NULL it must give up on a
+    /* On any thread. Unless `ran_out` is NULL it must give up on a
      * schema that takes more than a moment, and set that. It is then called again later, with NULL. */
-    void (*work)(void *context, str body, bool *ran_out);
-    /* Always, on the loop's thread, and maybe from within parse_queue_run. `exchange` is NULL if the client is gone. */
-    void (*done)(void *context, http_exchange *exchange);
+    void (*work)(void *context, bool *ran_out);
+    /* On the loop's thread, and never from within a call here. */
+    void (*done)(void *context);
 } parse_task;
+
+typedef struct parse_job parse_job;
 
 typedef enum { LANE_SHORT, LANE_LONG, LANE_HUGE, LANE_SLOW_SCHEMA, LANE_COUNT } parse_lane_kind;
 
@@ -35,4 +37,8 @@ typedef struct {
 } parse_queue;
 
 void parse_queue_init(parse_queue *self, uv_loop_t *loop);
-void parse_queue_run(parse_queue *self, http_exchange *exchange, parse_task task);
+/* It only looks at `body`, to judge how long the work takes. NULL if that was done at once, and `done` is then not
+ * called. Otherwise the job is valid until `done` is. */
+parse_job *parse_queue_run(parse_queue *self, uint64_t tenant, str body, parse_task task);
+/* True if the job had not begun, and is gone. Otherwise it is not tried again, and `done` is still called. */
+bool parse_queue_withdraw(parse_job *job);

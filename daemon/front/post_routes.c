@@ -1,3 +1,9 @@
+/* A body is first read with the base's model. If it names an adapter, that reading stops at once, since the adapter may
+ * have a tokenizer of its own, and the body is read again with the adapter's.
+ *
+ * Finding an adapter may take a look at the disk, or a long read. Meanwhile the body is read with the settings that the
+ * name is expected to have, so that a request can take its place in the queue. If the adapter turns out to have others,
+ * the body is read once more. So a prompt, the weights and the decoding always come from one version. */
 #include "daemon/front/post_routes.h"
 
 #include <sodium.h>
@@ -14,62 +20,195 @@ typedef void body_action(post_job *self);
 
 struct post_job {
     service *service;
-    const api_model *model; /* as the caller may see it */
     const api_protocol *protocol;
-    http_exchange *exchange;
-    bool *ran_out; /* the parse queue's, while the body is read */
+    http_exchange *exchange; /* NULL once the client has gone */
     body_reader *read;
     body_action *act;
+    adapter_wait wait;
+    parse_job *parsing; /* while it is set, the next group of fields belongs to the parse queue's thread */
+
+    strbuf body;
+    const api_model *model; /* as the caller may see it: the base's, or the one in `adapted` */
+    adapter_model *adapted;
+    bool *ran_out; /* the parse queue's, while the body is read */
     status error;
     api_fault fault;
-    adapter_wait wait;
-    /* What the body gave. */
     api_request request;
-    api_adapter_order order; /* also holds the adapter that goes with `reply` */
+    api_adapter_order order;
     strbuf reply;
+
+    /* The search for the adapter that the body names. */
+    api_adapter_name name;
+    bool is_asking;   /* loader_find has not returned yet */
+    bool is_answered; /* with `found`, or else with `refusal` */
+    adapter *found;
+    status refusal;
+    api_fault refusal_fault;
+    bool is_read; /* with the next settings, which `adapted` or `admitted` holds */
+    tokenizer_settings *read_with;
+    completion *admitted; /* has taken over the exchange and the request, and waits for the adapter */
 };
 
+static void forget_reading(post_job *self) {
+    api_request_free(&self->request);
+    self->request = (api_request){0};
+    strbuf_truncate(&self->reply, 0);
+    status_free(self->error);
+    self->error = STATUS_OK;
+}
+
+/* While a thread reads the body, this only marks the job, and on_body_read calls it again. */
 static void destroy(void *context) {
     post_job *self = context;
     loader_cancel(&self->wait);
-    api_request_free(&self->request);
+    self->exchange = NULL;
+    if (self->parsing && !parse_queue_withdraw(self->parsing)) {
+        return;
+    }
+    forget_reading(self);
+    adapter_model_free(self->adapted);
+    adapter_release(self->found);
+    status_free(self->refusal);
     free(self->order.path);
     strbuf_free(&self->reply);
+    strbuf_free(&self->body);
     free(self);
 }
 
-static void read_body(void *context, str body, bool *ran_out) {
-    post_job *self = context;
-    status_free(self->error); /* of an attempt that ran out */
-    self->ran_out = ran_out;
-    self->error = self->read(self, body);
+/* Consumes `*error`, and ends the job. */
+static void refuse(post_job *self, api_fault fault, status *error) {
+    if (self->admitted) {
+        completion_refuse(self->admitted, fault, (*error)->message);
+        status_free(*error);
+    } else {
+        http_watch(self->exchange, NULL, NULL);
+        http_respond_error(self->exchange, fault, *error);
+    }
+    *error = STATUS_OK;
+    destroy(self);
 }
 
-static void on_body_read(void *context, http_exchange *exchange) {
+/* Reading the body. */
+
+static void read_body(void *context, bool *ran_out) {
     post_job *self = context;
-    self->exchange = exchange;
-    if (!self->error && self->service->state != WORLD_READY) {
-        self->error = service_unavailable(self->service, &self->fault);
+    forget_reading(self);
+    self->ran_out = ran_out;
+    self->error = self->read(self, strbuf_view(&self->body));
+    if (!self->error && !self->adapted) {
+        strbuf_free(&self->body); /* here, since freeing a large one takes a while */
     }
-    if (exchange && !self->error) {
-        self->act(self);
-        return;
-    }
-    if (exchange) {
-        http_respond_error(exchange, self->fault, self->error);
+}
+
+static void advance(post_job *self);
+
+static void on_body_read(void *context) {
+    post_job *self = context;
+    self->parsing = NULL;
+    if (self->exchange) {
+        advance(self);
     } else {
-        status_free(self->error);
+        destroy(self);
     }
-    destroy(self);
+}
+
+static void begin_reading(post_job *self) {
+    self->parsing = parse_queue_run(&self->service->parse_queue, caller_tenant(&self->wait.caller),
+                                    strbuf_view(&self->body), (parse_task){self, read_body, on_body_read});
+}
+
+static void begin_reading_with(post_job *self, tokenizer_settings *settings) {
+    adapter_model *adapted = adapter_model_new(service_model(self->service, &self->wait.caller), settings);
+    forget_reading(self);
+    adapter_model_free(self->adapted);
+    self->adapted = adapted;
+    self->model = &adapted->model;
+    self->is_read = true;
+    self->read_with = settings;
+    begin_reading(self);
+}
+
+/* Finding the adapter. */
+
+static void on_adapter_found(void *context, adapter *found, api_fault fault, status error) {
+    post_job *self = context;
+    self->is_answered = true;
+    self->found = found;
+    self->refusal = error;
+    self->refusal_fault = fault;
+    if (!self->is_asking) {
+        advance(self);
+    }
+}
+
+static void ask_for_adapter(post_job *self) {
+    self->wait.done = on_adapter_found;
+    self->is_asking = true;
+    loader_find(self->service->loader, self->name.text, &self->wait);
+    self->is_asking = false;
+}
+
+/* False if it was refused, which ends the job. */
+static bool admit(post_job *self) {
+    completion_starter starter = {self, destroy, self->is_answered ? 0 : self->body.len};
+    completion *admitted =
+        completions_add(&self->service->completions, self->exchange, &self->request, self->adapted, starter);
+    self->admitted = admitted;
+    self->adapted = NULL;
+    if (!admitted) {
+        destroy(self);
+    }
+    return admitted;
+}
+
+/* Goes on as far as it can, whenever the body has been read or the adapter has been found. */
+static void advance(post_job *self) {
+    while (!self->parsing) {
+        bool is_deferred = !*self->name.text && api_model_is_deferred(&self->name, self->fault, self->error);
+        bool is_named = *self->name.text;
+        if (self->refusal) {
+            refuse(self, self->refusal_fault, &self->refusal);
+            return;
+        }
+        if (self->service->state != WORLD_READY && (is_named || !self->error)) {
+            forget_reading(self);
+            self->error = service_unavailable(self->service, &self->fault);
+            refuse(self, self->fault, &self->error);
+            return;
+        }
+        if (is_deferred) {
+            ask_for_adapter(self);
+        } else if (is_named && !self->is_answered && !self->is_read) {
+            const adapter *expected = registry_find(&self->service->adapters, str_of(self->name.text));
+            begin_reading_with(self, expected ? expected->settings : NULL);
+        } else if (is_named && !self->is_answered) {
+            /* An error has to wait too, since it may be one that the adapter's own settings do not give. */
+            if (!self->error && !self->admitted && self->request.protocol) {
+                admit(self);
+            }
+            return;
+        } else if (is_named && (!self->is_read || self->read_with != self->found->settings)) {
+            begin_reading_with(self, self->found->settings);
+        } else if (self->error) {
+            refuse(self, self->fault, &self->error);
+            return;
+        } else {
+            self->act(self);
+            return;
+        }
+    }
 }
 
 static void post(service *owner, http_exchange *exchange, body_reader *read, body_action *act) {
     post_job *job = mem_alloc(1, sizeof *job);
-    *job = (post_job){.service = owner, .read = read, .act = act, .wait.context = job};
+    *job = (post_job){.service = owner, .exchange = exchange, .read = read, .act = act, .wait.context = job};
     job->wait.caller = http_record(exchange)->caller;
     job->protocol = http_record(exchange)->protocol;
     job->model = service_model(owner, &job->wait.caller);
-    parse_queue_run(&owner->parse_queue, exchange, (parse_task){job, read_body, on_body_read});
+    job->body = http_take_body(exchange);
+    http_watch(exchange, destroy, job);
+    begin_reading(job);
+    advance(job);
 }
 
 /* Requests for the model, in the protocol that the route names. */
@@ -84,7 +223,16 @@ static status read_request(post_job *self, str body) {
 }
 
 static void generate(post_job *self) {
-    completions_add(&self->service->completions, self->exchange, &self->request);
+    if (!self->admitted && !admit(self)) {
+        return;
+    }
+    if (self->adapted) {
+        completion_start_as(self->admitted, self->found, &self->request, self->adapted);
+    } else {
+        completion_start(self->admitted, self->found);
+    }
+    self->adapted = NULL;
+    self->found = NULL;
     destroy(self);
 }
 
@@ -92,7 +240,7 @@ void post_request(service *self, http_exchange *exchange) {
     post(self, exchange, read_request, generate);
 }
 
-/* Tokens. An adapter has its base's, so naming one only proves that it can be served. */
+/* Tokens. */
 
 static status read_tokenize(post_job *self, str body) {
     return api_tokenize(&self->reply, &self->order.name, &self->fault, self->model, body);
@@ -106,24 +254,10 @@ static status read_count_tokens(post_job *self, str body) {
     return api_count_tokens(&self->reply, &self->order.name, &self->fault, self->model, body);
 }
 
-static void on_adapter_found(void *context, adapter *found, api_fault fault, status error) {
-    post_job *self = context;
-    adapter_release(found);
-    if (error) {
-        http_respond_error(self->exchange, fault, error);
-    } else {
-        http_respond(self->exchange, 200, &self->reply);
-    }
-}
-
 static void send_tokens(post_job *self) {
-    http_watch(self->exchange, destroy, self);
-    self->wait.done = on_adapter_found;
-    if (*self->order.name.text) {
-        loader_find(self->service->loader, self->order.name.text, &self->wait);
-    } else {
-        http_respond(self->exchange, 200, &self->reply);
-    }
+    http_watch(self->exchange, NULL, NULL);
+    http_respond(self->exchange, 200, &self->reply);
+    destroy(self);
 }
 
 void post_tokenize(service *self, http_exchange *exchange) {
@@ -162,7 +296,6 @@ static void on_order_done(void *context, adapter *found, api_fault fault, status
 }
 
 static void give_order(post_job *self) {
-    http_watch(self->exchange, destroy, self);
     self->wait.done = on_order_done;
     bool has_other_keys = self->service->access.files[KEYS_API].keys.by_digest.count > 1;
     loader_order(self->service->loader, &self->order, has_other_keys, &self->wait);

@@ -4,6 +4,7 @@
 
 #include "daemon/cluster/world.h"
 #include "daemon/front/access/access.h"
+#include "daemon/front/adapters/loader.h"
 #include "daemon/front/completions.h"
 #include "daemon/front/drain.h"
 #include "daemon/front/parse_queue.h"

@@ -46,7 +46,7 @@ static void write_adapter(strbuf *out, const adapter *listed, const caller *read
     json_write_string(out, str_of(listed->name));
     write_text(out, "path", reader->is_operator ? listed->path : NULL);
     write_text(out, "source", sources[listed->source]);
-    write_text(out, "hash", sodium_bin2hex(hash, sizeof hash, content->packed.hash, PACKED_HASH_BYTES));
+    write_text(out, "hash", sodium_bin2hex(hash, sizeof hash, listed->identity, PACKED_HASH_BYTES));
     write_count(out, "rank", (uint64_t)content->packed.max_rank);
     write_count(out, "pool_bytes", (uint64_t)content->units * ADAPTER_UNIT_BYTES);
     write_count(out, "requests", listed->holders);

@@ -5,6 +5,7 @@
 #include "daemon/net/child.h"
 #include "lib/base/sealed_file.h"
 #include "lib/model/folder.h"
+#include "lib/text/grammar/lexicon_changes.h"
 
 /* The order of the descriptors. */
 enum { FILE_DESCRIPTION, FILE_VOCABULARY, FILE_FIRST_WEIGHTS };
@@ -48,10 +49,13 @@ status model_files_take_checkpoint(checkpoint **out) {
     return error;
 }
 
-status model_files_read_lexicon(lexicon *out, int32_t vocab_size) {
+status model_files_read_lexicon(lexicon *out, int32_t vocab_size, str changes) {
     str tokens;
     TRY(sealed_file_map(&tokens, CHILD_FIRST_FILE_FD + FILE_VOCABULARY));
-    lexicon_unpack(out, tokens, vocab_size);
+    strbuf packed = {0};
+    lexicon_changes_apply(&packed, tokens, changes, vocab_size);
     sealed_file_unmap(tokens);
+    lexicon_unpack(out, strbuf_view(&packed), vocab_size);
+    strbuf_free(&packed);
     return STATUS_OK;
 }

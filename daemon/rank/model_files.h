@@ -18,5 +18,5 @@ void model_files_close(model_files *self);
 
 /* In a rank, once: the checkpoint takes over the weights' descriptors. */
 MUST_USE status model_files_take_checkpoint(checkpoint **out);
-/* In a rank, at any time. `vocab_size` is the model's. */
-MUST_USE status model_files_read_lexicon(lexicon *out, int32_t vocab_size);
+/* In a rank, at any time. `vocab_size` may exceed the model's. `changes` are a generation's. */
+MUST_USE status model_files_read_lexicon(lexicon *out, int32_t vocab_size, str changes);

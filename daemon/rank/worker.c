@@ -125,7 +125,7 @@ static ready_message describe(const worker *self, const model_runner *runner) {
         .first_expert = experts.first,
         .expert_count = experts.count,
         .expert_width = down ? shard_columns(part, down).held.count : 0,
-        .vocab_size = model_architecture(runner)->spec.vocab_size,
+        .vocab_size = shard_vocabulary_room(part, model_architecture(runner)),
         .peer_sizes = device->peer_sizes,
     };
 }

@@ -381,7 +381,9 @@ status api_fields_read(api_fields *out, api_fault *fault, const api_model *model
     TRY(parse_object(&out->body, out, body));
     TRY(read_rows(out, model->generation_config, body_fields, COUNT_OF(body_fields), BODY_DEFAULTS));
     TRY(read_rows(out, out->body, body_fields, COUNT_OF(body_fields), kind));
-    return api_refuse_unsupported(out);
+    TRY(api_refuse_unsupported(out));
+    return *out->options.adapter.text && model->defers_adapters ? api_model_defer(fault, &out->options.adapter)
+                                                                : STATUS_OK;
 }
 
 status api_check_generation_config(strbuf *applied, const json *object) {

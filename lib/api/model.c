@@ -1,6 +1,9 @@
 #include "lib/api/model.h"
 
 #include <inttypes.h>
+#include <stdio.h>
+
+static const char DEFERRED[] = "adapter_deferred";
 
 int32_t api_model_input_limit(const api_model *model) {
     int32_t own = model->embedder.max_tokens;
@@ -31,6 +34,19 @@ status api_model_unknown(api_fault *fault, const api_model *model, str name) {
     return status_fail(STATUS_NOT_FOUND, "The model `%.*s` does not exist. This server runs `%s`%s.",
                        STR_ARG(str_excerpt(name, 200)), model->names[0],
                        model->has_adapters ? ", and /v1/models lists its loaded adapters" : "");
+}
+
+status api_model_defer(api_fault *fault, const api_adapter_name *name) {
+    *fault = (api_fault){500, "model", DEFERRED};
+    return status_fail(STATUS_NOT_FOUND, "%s", name->text);
+}
+
+bool api_model_is_deferred(api_adapter_name *name, api_fault fault, status error) {
+    if (!error || fault.code != DEFERRED) {
+        return false;
+    }
+    snprintf(name->text, sizeof name->text, "%s", error->message);
+    return true;
 }
 
 /* Up to the value of `parent`. */

@@ -39,6 +39,9 @@ typedef struct {
     api_embedder embedder;
     bool only_embeds;  /* it has no head, so it cannot generate */
     bool has_adapters; /* a name that is not its own may be an adapter's, which is for the caller to find out */
+    /* An adapter may have a tokenizer of its own. With this, reading a body that names one stops at once, with an error
+     * that api_model_is_deferred knows. The caller then reads it again, with the adapter's model. */
+    bool defers_adapters;
 } api_model;
 
 typedef struct {
@@ -58,6 +61,10 @@ MUST_USE status api_model_check_generates(api_fault *fault, const api_model *mod
 const char *api_model_own_name(const api_model *model, str name);
 /* The 404 for a name that is neither the model's nor an adapter's. */
 MUST_USE __attribute__((returns_nonnull)) status api_model_unknown(api_fault *fault, const api_model *model, str name);
+
+/* The error of `defers_adapters`. The second tells it from any other, and then fills `name`. */
+MUST_USE status api_model_defer(api_fault *fault, const api_adapter_name *name);
+bool api_model_is_deferred(api_adapter_name *name, api_fault fault, status error);
 
 /* The members "commit" and "content_hash", without braces. Both are null for a zeroed model. */
 void api_model_write_identity(strbuf *out, const api_model *model);

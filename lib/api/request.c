@@ -363,6 +363,7 @@ bool api_request_generation(generation *out, const api_request *request, size_t 
         .embeds = request->protocol->kind == BODY_EMBEDDINGS,
         .cache_salt = request->cache_salt,
         .grammar = {.items = request->grammar.ptr, .count = request->grammar.len},
+        .vocab_size = request->model->vocab_size,
         .allowed_tokens = request->allowed_tokens,
         .bad_words = request->bad_words,
     };

@@ -7,6 +7,8 @@ enum {
     TILE_SIZE = 64,     /* cuts that are not by heads fall on multiples of this, which every kernel's tile divides */
     UNEVEN_DIVISOR = 8, /* a share still counts as even if it is too large by an eighth */
     LEAST_EXPERT_WIDTH = 256, /* a GEMM with fewer inputs spends much of its time in starting and in writing results */
+    /* Every step computes the logits of the rows that are kept for added tokens, so they are a small share. */
+    ADDED_TOKENS_DIVISOR = 64,
 };
 
 /* As even as can be; the first ranks take the remainder. */
@@ -68,7 +70,7 @@ static range layers_of_stage(const architecture *model, int32_t stages, int32_t 
     for (int32_t layer = 0; layer < costs.count; layer++) {
         costs.before[layer + 1] += costs.before[layer];
     }
-    int64_t head_cost = tensor_weights(architecture_head(model));
+    int64_t head_cost = model->lacks_head ? 0 : tensor_weights(architecture_head(model));
     int64_t too_low = 0, enough = cost_of(&costs, 0, costs.count) + head_cost;
     range layers[MODEL_MAX_LAYERS];
     while (enough - too_low > 1) {
@@ -125,6 +127,11 @@ static int32_t query_heads(const tensor_cut *cut, int32_t size) {
     return size / cut->head_dim * cut->group;
 }
 
+int32_t shard_added_tokens(const architecture *model, shard_grid grid) {
+    return grid.added_tokens == SHARD_USUAL_TOKENS ? whole_tiles(model->spec.vocab_size / ADDED_TOKENS_DIVISOR)
+                                                   : grid.added_tokens;
+}
+
 status shard_make(shard *out, const architecture *model, shard_grid grid, int32_t rank) {
     int32_t layers = model->spec.layer_count, stage = rank / grid.tp_size;
     if (grid.stages > layers) {
@@ -145,6 +152,7 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
                    .stages = grid.stages,
                    .expert_parallel = expert_parallel_of(model, grid),
                    .scale_block = longest_scale_block(model),
+                   .added_tokens = shard_added_tokens(model, grid),
                    .layers = layers_of_stage(model, grid.stages, stage),
                    .embeds = stage == 0,
                    .samples = stage == grid.stages - 1};
@@ -206,7 +214,7 @@ shard_span shard_cut(const shard *self, const tensor_cut *cut, int32_t size) {
     case CUT_EXPERT:
         return cut_tiles(self, size, ranks_of_expert(self));
     case CUT_VOCABULARY: {
-        int32_t room = ROUND_UP(DIVIDE_UP(size, self->tp_size), TILE_SIZE);
+        int32_t room = ROUND_UP(DIVIDE_UP(size + self->added_tokens, self->tp_size), TILE_SIZE);
         return (shard_span){clip(self->tp_rank * room, room, size), room};
     }
     default:

@@ -9,10 +9,13 @@ typedef struct {
     int32_t first, count;
 } range;
 
+enum { SHARD_USUAL_TOKENS = -1 };
+
 /* Each stage of the pipeline has a run of layers, whose tensors its tp_size ranks share out. */
 typedef struct {
     int32_t tp_size, stages;
     int32_t expert_parallel; /* as world.expert_parallel, so it divides tp_size; 0 to choose it from the shapes */
+    int32_t added_tokens;    /* as lora.max_added_tokens, with 0 for no room and SHARD_USUAL_TOKENS for the default */
 } shard_grid;
 
 typedef struct {
@@ -21,7 +24,8 @@ typedef struct {
     /* A stage's ranks form this many equal runs. Each run is dealt a range of the experts, and its ranks share out the
      * width of those. It is 1 for a model without experts. */
     int32_t expert_parallel;
-    int32_t scale_block; /* the longest run of a matrix's inputs that share a scale; 0 if there are no such blocks */
+    int32_t scale_block;  /* the longest run of a matrix's inputs that share a scale; 0 if there are no such blocks */
+    int32_t added_tokens; /* the vocabulary is padded with at least so many rows of zeros, for adapters' tokens */
     range layers;
     bool embeds;  /* its stage is the first, which holds the embedding */
     bool samples; /* its stage is the last, which holds the head */
@@ -29,6 +33,14 @@ typedef struct {
 
 /* `rank` counts through the stages in order. Fails if the model cannot be cut so. */
 MUST_USE status shard_make(shard *out, const architecture *model, shard_grid grid, int32_t rank);
+
+/* How many tokens an adapter may have beyond the model's. */
+int32_t shard_added_tokens(const architecture *model, shard_grid grid);
+
+/* The most tokens that any adapter may have. */
+static inline int32_t shard_vocabulary_room(const shard *self, const architecture *model) {
+    return model->spec.vocab_size + self->added_tokens;
+}
 
 bool shard_holds_block(const shard *self, int32_t block);
 /* Whether the rank has memory for the tensor, if only for padding. Of an expert's tensor it may still have no expert.

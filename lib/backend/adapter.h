@@ -6,7 +6,11 @@
  *
  * A matrix that every expert of a layer has takes just one of those modules, so that an adapter pays nothing for
  * experts that it leaves alone. That module only points at a second table, which has a module for each expert of the
- * rank. */
+ * rank.
+ *
+ * An adapter may also have a vocabulary of its own: more or fewer tokens than the base, or whole rows of the embedding
+ * and the head in place of the base's. Those are no low-rank term, so they overwrite what the operation has computed.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -32,8 +36,24 @@ typedef struct {
     uint32_t gains; /* DoRA's float for each row of b, or 0 for none */
     /* In place of all the above, for a matrix of experts: adapter_module[the rank's experts], or 0 for none. */
     uint32_t experts;
-    uint32_t unused[2];
+    /* Its adapter_own_rows, in the embedding and the head of an adapter with its own vocabulary; otherwise 0. */
+    uint32_t own_rows;
+    uint32_t unused;
 } adapter_module;
+
+/* The rows that stand for some of the rank's tokens. They already include the module's term and gains. Tokens are
+ * counted from the rank's first. */
+typedef struct {
+    int32_t count;
+    int32_t end; /* tokens from here on are not in the adapter's vocabulary, and get ADAPTER_ABSENT_LOGIT */
+    /* From the resident adapter's start. */
+    uint32_t tokens; /* int32_t [count], rising, and below `end` */
+    uint32_t values; /* [count, columns], in the backend's activation type */
+    uint32_t biases; /* float [count], in place of the head's bias */
+} adapter_own_rows;
+
+/* Its probability is exactly zero at any temperature. Minus infinity would be taken for a fault. */
+#define ADAPTER_ABSENT_LOGIT (-0x1p127f)
 
 /* Where an operation finds its modules. A weight that stacks q, k and v, or gate and up, has a module for each part. */
 typedef struct {

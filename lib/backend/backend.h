@@ -16,7 +16,7 @@
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 11,            /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 12,            /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,

@@ -42,8 +42,9 @@ typedef struct {
     /* Its adapter changes no router and no expert, on any rank. A backend may then run those as without adapters. The
      * ranks must agree on this, since they must all route alike. */
     bool spares_experts;
-    bool short_rope; /* it turns by short_frequencies in place of rope_frequencies */
-    bool pooled;     /* the pass's `pooling` gives it a vector */
+    bool pooled;         /* the pass's `pooling` gives it a vector */
+    bool short_rope;     /* it turns by short_frequencies in place of rope_frequencies */
+    bool own_vocabulary; /* its adapter has one, on all ranks alike; see adapter.h */
 } batch_sequence;
 
 typedef struct {

@@ -113,4 +113,13 @@ typedef struct {
     uint32_t *marks;       /* [slots, tp_size * shard_width] */
     const float *biases;   /* [slots, SAMPLING_BIAS_SLOTS] */
     const uint32_t *masks; /* [slots, sampling_mask_words(vocab_size)] */
+    /* These two stand for `vocab_size` and `masks` in the outputs of a sequence with its own vocabulary. */
+    int32_t own_vocab_room;
+    const uint32_t *own_masks;
 } sample_op;
+
+SHARED_FUNCTION sample_op sample_op_for_own_vocabulary(sample_op op) {
+    op.vocab_size = op.own_vocab_room;
+    op.masks = op.own_masks;
+    return op;
+}

@@ -29,8 +29,9 @@ static bool is_missing(status *error) {
 }
 
 /* Leaves `*out` NULL if there is no such file. */
-static status read_object(const json **out, arena *pool, const char *path) {
-    status error = json_parse_file(out, pool, path);
+static status read_object(const json **out, arena *pool, const text_folder *folder, const char *name) {
+    const char *path = text_folder_path(folder, pool, name);
+    status error = text_folder_parse(out, pool, folder, name);
     if (is_missing(&error) || error) {
         *out = NULL;
         return error;
@@ -61,13 +62,13 @@ static void read_tokens(chat_template *template, const json *object, bool any_na
     }
 }
 
-static status load_tokens(chat_template *template, const char *folder, const json *config) {
+static status load_tokens(chat_template *template, const text_folder *folder, const json *config) {
     read_tokens(template, config, false);
     read_tokens(template, json_get(config, "extra_special_tokens"), true);
     /* transformers reads the older file only beside an older config, and it then wins. */
     if (!json_get(config, "added_tokens_decoder")) {
         const json *older;
-        TRY(read_object(&older, &template->pool, arena_format(&template->pool, "%s/special_tokens_map.json", folder)));
+        TRY(read_object(&older, &template->pool, folder, "special_tokens_map.json"));
         read_tokens(template, older, false);
     }
     template->special_tokens =
@@ -75,8 +76,7 @@ static status load_tokens(chat_template *template, const char *folder, const jso
     return STATUS_OK;
 }
 
-static status compile_file(named_template *out, const char *path) {
-    TRY(file_read_text(&out->source, path, MAX_SOURCE_BYTES));
+static status compile_source(named_template *out, const char *path) {
     str source = strbuf_view(&out->source);
     if (str_starts_with(source, STR(GIT_LFS_POINTER_START))) {
         return status_fail(STATUS_INVALID, "%s " GIT_LFS_POINTER_ADVICE, path);
@@ -85,6 +85,11 @@ static status compile_file(named_template *out, const char *path) {
         return status_fail(STATUS_INVALID, "%s is empty", path);
     }
     return status_context(jinja_compile(&out->program, source), "%s", path);
+}
+
+static status compile_file(named_template *out, arena *pool, const text_folder *folder, const char *name) {
+    TRY(text_folder_read(&out->source, folder, name, MAX_SOURCE_BYTES));
+    return compile_source(out, text_folder_path(folder, pool, name));
 }
 
 static status compile_entry(named_template *out, const json *source) {
@@ -117,36 +122,41 @@ static status compile_config(chat_template *template, const json *entry) {
 }
 
 /* Some models for images have a template only in the file of their processor. */
-static status compile_embedded(chat_template *template, const char *folder, const json *config, const char *path) {
+static status compile_embedded(chat_template *template, const text_folder *folder, const json *config,
+                               const char *path) {
     if (!json_get(config, "chat_template")) {
-        path = arena_format(&template->pool, "%s/chat_template.json", folder);
-        TRY(read_object(&config, &template->pool, path));
+        path = text_folder_path(folder, &template->pool, "chat_template.json");
+        TRY(read_object(&config, &template->pool, folder, "chat_template.json"));
     }
     return status_context(compile_config(template, json_get(config, "chat_template")), "%s: chat_template", path);
 }
 
-static status load(chat_template *template, const char *folder, const char *override_path) {
+static status load(chat_template *template, const text_folder *folder, const char *override_path) {
     arena *pool = &template->pool;
-    const char *config_path = arena_format(pool, "%s/tokenizer_config.json", folder);
+    const char *config_path = text_folder_path(folder, pool, "tokenizer_config.json");
     const json *config;
-    TRY(read_object(&config, pool, config_path));
+    TRY(read_object(&config, pool, folder, "tokenizer_config.json"));
     TRY(load_tokens(template, folder, config));
     if (override_path && *override_path) {
-        return compile_file(&template->plain, override_path);
+        TRY(file_read_text(&template->plain.source, override_path, MAX_SOURCE_BYTES));
+        return compile_source(&template->plain, override_path);
     }
-    status error = compile_file(&template->plain, arena_format(pool, "%s/chat_template.jinja", folder));
+    status error = compile_file(&template->plain, pool, folder, "chat_template.jinja");
     if (is_missing(&error)) {
         return compile_embedded(template, folder, config, config_path);
     }
     if (!error) {
-        const char *path = arena_format(pool, "%s/additional_chat_templates/tool_use.jinja", folder);
-        error = compile_file(&template->tool_use, path);
+        error = compile_file(&template->tool_use, pool, folder, "additional_chat_templates/tool_use.jinja");
         is_missing(&error);
     }
     return error;
 }
 
 status chat_template_load(chat_template **out, const char *folder, const char *override_path) {
+    return chat_template_load_from(out, &(text_folder){.path = folder}, override_path);
+}
+
+status chat_template_load_from(chat_template **out, const text_folder *folder, const char *override_path) {
     chat_template *template = mem_alloc(1, sizeof *template);
     status error = load(template, folder, override_path);
     if (error) {

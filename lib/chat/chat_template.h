@@ -2,7 +2,7 @@
  * loaded, so any number of threads may render at once. */
 #pragma once
 
-#include "lib/base/json.h"
+#include "lib/base/text_folder.h"
 #include "lib/text/span.h"
 
 typedef struct chat_template chat_template;
@@ -12,6 +12,7 @@ typedef struct chat_template chat_template;
  * chat_template.json. A model that has none still loads, and chat_template_render then says so. A template that uses
  * something unsupported is refused by name and line. */
 MUST_USE status chat_template_load(chat_template **out, const char *folder, const char *override_path);
+MUST_USE status chat_template_load_from(chat_template **out, const text_folder *folder, const char *override_path);
 /* Accepts NULL. */
 void chat_template_free(chat_template *template);
 

@@ -169,6 +169,11 @@ static status fetch_adapter_config(resolver *self) {
                                : "the repository has no " PEFT_WEIGHTS_FILE);
     }
     VEC_PUSH(&self->small, PEFT_CONFIG_FILE);
+    for (companion_file file = 0; file < COMPANION_COUNT; file++) {
+        if (file_names_have(&self->listed, companion_name(file))) {
+            VEC_PUSH(&self->small, companion_name(file));
+        }
+    }
     VEC_PUSH(&self->weights, PEFT_WEIGHTS_FILE);
     return hub_download(&self->source, &self->small, NULL);
 }

@@ -37,6 +37,6 @@ typedef struct {
 } hub_model;
 
 MUST_USE status hub_resolve(hub_model *out, const hub_request *request);
-/* The same for a PEFT adapter, of which only the two files that peft_read needs are fetched. A hub id may end in
+/* The same for a PEFT adapter, of which only the files that peft_read reads are fetched. A hub id may end in
  * "@REVISION". The caller frees `*folder`. */
 MUST_USE status hub_resolve_adapter(char **folder, const char *name, hub_watcher watcher);

@@ -85,8 +85,61 @@ static uint32_t reserve(size_t *end, const cut *tensor) {
     return tensor->rows.room ? unit : 0;
 }
 
+/* The rank's part of an adapter's own rows at one end of the model. They follow the modules' tensors: a unit for the
+ * adapter_own_rows, and then the tokens, the biases and the values. */
+typedef struct {
+    bool is_held;
+    bool shares_values; /* they are the embedding's, which the rank has too */
+    int32_t first_token;
+    cut tokens, biases, values;
+    adapter_own_rows entry;
+} own_cuts;
+
+typedef struct {
+    packed_vocabulary packed;
+    own_cuts ends[END_COUNT];
+} vocabulary_cuts;
+
+/* How many of the rows are of earlier tokens. */
+static int32_t rows_before(const layout_source *source, const packed_rows *rows, int32_t token) {
+    const int32_t *tokens = (const int32_t *)((const char *)source->packed + rows->tokens.offset);
+    int32_t count = 0;
+    while (count < rows->tokens.rows && tokens[count] < token) {
+        count++;
+    }
+    return count;
+}
+
+static void lay_out_own_rows(vocabulary_cuts *all, model_end which, tables *start, size_t *end,
+                             const layout_source *source) {
+    const tensor_spec *base = model_end_tensor(source->model, which);
+    if (!all->packed.size || !shard_holds(source->part, base)) {
+        return;
+    }
+    const packed_rows *from = &all->packed.ends[which];
+    const own_cuts *embedding = &all->ends[END_EMBEDDING];
+    int32_t room = shard_rows(source->part, base).room, first_token = source->part->tp_rank * room;
+    int32_t first = rows_before(source, from, first_token);
+    int32_t count = rows_before(source, from, first_token + room) - first;
+    shard_span rows = {{first, count}, count};
+    own_cuts *own = &all->ends[which];
+    *own = (own_cuts){
+        .is_held = true,
+        .shares_values = which == END_HEAD && all->packed.shares_values && embedding->is_held,
+        .first_token = first_token,
+        .tokens = {&from->tokens, rows, whole(1, 1), DTYPE_F32, false},
+        .biases = {&from->biases, rows, whole(1, 1), DTYPE_F32, false},
+        .values = {&from->values, rows, whole(from->values.columns, 1), backend_activation_type(source->kind), false},
+        .entry = {.count = count, .end = MAX_OF(all->packed.size - first_token, 0)}};
+    start->items[base->adapter_module].own_rows = (uint32_t)(*end / ADAPTER_UNIT_BYTES);
+    *end += ADAPTER_UNIT_BYTES;
+    own->entry.tokens = reserve(end, &own->tokens);
+    own->entry.biases = reserve(end, &own->biases);
+    own->entry.values = own->shares_values ? embedding->entry.values : reserve(end, &own->values);
+}
+
 /* Returns the resident adapter's bytes. The caller frees `out`. */
-static size_t lay_out(tables *out, const layout_source *source) {
+static size_t lay_out(tables *out, vocabulary_cuts *vocabulary, const layout_source *source) {
     add_tables(out, source);
     size_t end = out->count * sizeof *out->items;
     VEC_EACH (module, source->modules) {
@@ -101,12 +154,16 @@ static size_t lay_out(tables *out, const layout_source *source) {
         entry.gains = reserve(&end, &cuts.gains);
         *entry_of(out, source, module) = entry;
     }
+    *vocabulary = (vocabulary_cuts){.packed = packed_vocabulary_of(source->model, source->packed)};
+    for (model_end which = 0; which < END_COUNT; which++) {
+        lay_out_own_rows(vocabulary, which, out, &end, source);
+    }
     return end;
 }
 
 size_t layout_bytes(const layout_source *source) {
     tables unused = {0};
-    size_t bytes = lay_out(&unused, source);
+    size_t bytes = lay_out(&unused, &(vocabulary_cuts){0}, source);
     VEC_FREE(&unused);
     return bytes;
 }
@@ -171,9 +228,28 @@ static status write_cut(writer *self, const cut *tensor) {
     return self->pending.count >= FLUSH_BYTES ? flush(self) : STATUS_OK;
 }
 
+/* A whole matrix may take gigabytes, so its values go in runs of rows, each of which ends with a unit. */
+static status write_own_rows(writer *self, const own_cuts *own) {
+    memcpy(append_zeros(self, ADAPTER_UNIT_BYTES), &own->entry, sizeof own->entry);
+    const int32_t *from = (const int32_t *)(self->packed + own->tokens.from->offset) + own->tokens.rows.held.first;
+    int32_t *tokens = append_zeros(self, cut_bytes(&own->tokens));
+    for (int32_t i = 0; i < own->entry.count; i++) {
+        tokens[i] = from[i] - own->first_token;
+    }
+    TRY(write_cut(self, &own->biases));
+    for (int32_t done = 0; !own->shares_values && done < own->entry.count; done += ADAPTER_UNIT_BYTES) {
+        cut run = own->values;
+        int32_t rows = MIN_OF(own->entry.count - done, ADAPTER_UNIT_BYTES);
+        run.rows = (shard_span){{run.rows.held.first + done, rows}, rows};
+        TRY(write_cut(self, &run));
+    }
+    return STATUS_OK;
+}
+
 static status write_all(writer *self, const layout_source *source) {
     tables start = {0};
-    lay_out(&start, source);
+    vocabulary_cuts vocabulary;
+    lay_out(&start, &vocabulary, source);
     VEC_APPEND(&self->pending, (const char *)start.items, start.count * sizeof *start.items);
     VEC_FREE(&start);
     VEC_EACH (module, source->modules) {
@@ -183,6 +259,9 @@ static status write_all(writer *self, const layout_source *source) {
             TRY(write_cut(self, &cuts.b));
             TRY(write_cut(self, &cuts.gains));
         }
+    }
+    for (model_end which = 0; which < END_COUNT; which++) {
+        TRY(vocabulary.ends[which].is_held ? write_own_rows(self, &vocabulary.ends[which]) : STATUS_OK);
     }
     return flush(self);
 }

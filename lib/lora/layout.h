@@ -8,7 +8,7 @@
 #include "lib/lora/packed.h"
 
 /* An adapter's size in the pool: that of its largest part, so that every rank can keep it at the same unit. It reads
- * only the list of modules. */
+ * only the lists of modules and of tokens. */
 MUST_USE status layout_units(int32_t *out, const architecture *model, shard_grid grid, backend_kind kind,
                              const void *packed, size_t packed_bytes);
 

@@ -6,9 +6,10 @@
 
 #include "lib/base/mem.h"
 
-enum { MAGIC = 0x3241534C /* "LSA2" */, TENSOR_ALIGN_BYTES = 16 };
+enum { MAGIC = 0x3241534C /* "LSA2" */, MAGIC_WITH_VOCABULARY = 0x3256534C /* "LSV2" */, TENSOR_ALIGN_BYTES = 16 };
 
-/* The string is a header, a record for each module, and then each module's a, b and gains. */
+/* The string is a header, a record for each module, and then each module's a, b and gains. With the second magic
+ * number, a vocabulary_record and its rows come between the modules' records and their tensors. */
 typedef struct {
     uint32_t magic, modules;
 } header;
@@ -19,6 +20,16 @@ typedef struct {
     int32_t outputs, inputs;
     int32_t a_type, b_type, dora, shares_a;
 } record;
+
+typedef struct {
+    int32_t size, shares_values;
+    int32_t counts[END_COUNT], types[END_COUNT];
+} vocabulary_record;
+
+packed_rows packed_rows_make(const architecture *model, int32_t count, dtype type) {
+    packed_tensor words = {.type = DTYPE_F32, .rows = count, .columns = 1};
+    return (packed_rows){words, words, {.type = type, .rows = count, .columns = model->spec.hidden_size}};
+}
 
 packed_module packed_module_make(const architecture *model, int32_t tensor, int32_t rank, bool dora) {
     const tensor_spec *base = &model->tensors[tensor];
@@ -39,8 +50,25 @@ static size_t place(packed_tensor *tensor, size_t end) {
     return tensor->offset + (size_t)tensor->rows * tensor->columns * dtype_size(tensor->type);
 }
 
-static size_t lay_out(packed_modules *modules, const architecture *model) {
-    size_t end = sizeof(header) + modules->count * sizeof(record);
+static size_t records_end(size_t modules) {
+    return sizeof(header) + modules * sizeof(record);
+}
+
+static size_t lay_out_rows(packed_vocabulary *vocabulary, size_t end) {
+    packed_rows *embedding = &vocabulary->ends[END_EMBEDDING], *head = &vocabulary->ends[END_HEAD];
+    end = place(&embedding->values, place(&embedding->biases, place(&embedding->tokens, end)));
+    end = place(&head->biases, end);
+    if (vocabulary->shares_values) {
+        head->tokens = embedding->tokens;
+        head->values = embedding->values;
+        return end;
+    }
+    return place(&head->values, place(&head->tokens, end));
+}
+
+static size_t lay_out(packed_modules *modules, packed_vocabulary *vocabulary, const architecture *model) {
+    size_t end = records_end(modules->count);
+    end = vocabulary->size ? lay_out_rows(vocabulary, end + sizeof(vocabulary_record)) : end;
     VEC_EACH (module, modules) {
         if (module->shares_a) {
             module->a = (module - packed_part_distance(model, module))->a;
@@ -52,8 +80,11 @@ static size_t lay_out(packed_modules *modules, const architecture *model) {
     return end;
 }
 
-status packed_create(packed_adapter *out, const architecture *model, packed_modules *modules, size_t max_bytes) {
-    *out = (packed_adapter){.size = lay_out(modules, model), .modules = (int32_t)modules->count};
+status packed_create(packed_adapter *out, const architecture *model, packed_modules *modules,
+                     packed_vocabulary *vocabulary, size_t max_bytes) {
+    *out = (packed_adapter){.size = lay_out(modules, vocabulary, model),
+                            .modules = (int32_t)modules->count,
+                            .vocab_size = vocabulary->size ? vocabulary->size : model->spec.vocab_size};
     size_t limit = max_bytes ? MIN_OF(max_bytes, PACKED_MAX_BYTES) : PACKED_MAX_BYTES;
     if (out->size > limit) {
         return status_fail(STATUS_LIMIT, "its tensors take %zu MiB, and the limit is %zu MiB%s",
@@ -65,12 +96,18 @@ status packed_create(packed_adapter *out, const architecture *model, packed_modu
         return status_fail(STATUS_LIMIT, "too little memory to hold its %zu MiB", DIVIDE_UP(out->size, MIB));
     }
     header *start = out->bytes;
-    *start = (header){MAGIC, (uint32_t)modules->count};
+    *start = (header){vocabulary->size ? MAGIC_WITH_VOCABULARY : MAGIC, (uint32_t)modules->count};
     record *next = (record *)(start + 1);
     VEC_EACH (in, modules) {
         *next++ = (record){in->tensor,    in->expert, in->rank,   in->scale,          in->b.rows,
                            in->a.columns, in->a.type, in->b.type, in->gains.rows > 0, in->shares_a};
         out->max_rank = MAX_OF(out->max_rank, in->rank);
+    }
+    if (vocabulary->size) {
+        const packed_tensor *embedding = &vocabulary->ends[END_EMBEDDING].values,
+                            *head = &vocabulary->ends[END_HEAD].values;
+        *(vocabulary_record *)next = (vocabulary_record){
+            vocabulary->size, vocabulary->shares_values, {embedding->rows, head->rows}, {embedding->type, head->type}};
     }
     return STATUS_OK;
 }
@@ -120,20 +157,60 @@ static bool add_record(packed_modules *out, const architecture *model, const rec
     return module.b.rows == in->outputs && module.a.columns == in->inputs;
 }
 
+/* With no offsets yet. False if the record is damaged. */
+static bool read_vocabulary(packed_vocabulary *out, const architecture *model, const void *bytes, size_t modules) {
+    vocabulary_record in;
+    memcpy(&in, (const char *)bytes + records_end(modules), sizeof in);
+    *out = (packed_vocabulary){.size = in.size, .shares_values = in.shares_values};
+    for (model_end end = 0; end < END_COUNT; end++) {
+        if (in.counts[end] < 0 || in.counts[end] > in.size || !is_stored_type(in.types[end])) {
+            return false;
+        }
+        out->ends[end] = packed_rows_make(model, in.counts[end], (dtype)in.types[end]);
+    }
+    return in.size > 0 && (!in.shares_values || in.counts[END_EMBEDDING] == in.counts[END_HEAD]);
+}
+
+/* Kernels write a logit at each of these tokens. */
+static bool tokens_rise(const packed_vocabulary *vocabulary, const void *bytes) {
+    bool ok = true;
+    for (model_end end = 0; end < END_COUNT; end++) {
+        const packed_tensor *tokens = &vocabulary->ends[end].tokens;
+        for (int32_t i = 0, last = -1, token; i < tokens->rows; i++, last = token) {
+            memcpy(&token, (const char *)bytes + tokens->offset + i * sizeof token, sizeof token);
+            ok &= token > last && token < vocabulary->size;
+        }
+    }
+    return ok;
+}
+
+packed_vocabulary packed_vocabulary_of(const architecture *model, const void *bytes) {
+    header start;
+    memcpy(&start, bytes, sizeof start);
+    packed_vocabulary vocabulary = {0};
+    if (start.magic == MAGIC_WITH_VOCABULARY && read_vocabulary(&vocabulary, model, bytes, start.modules)) {
+        lay_out_rows(&vocabulary, records_end(start.modules) + sizeof(vocabulary_record));
+    }
+    return vocabulary;
+}
+
 status packed_parse(packed_modules *out, const architecture *model, const void *bytes, size_t size) {
     header start = {0};
     if (size >= sizeof start) {
         memcpy(&start, bytes, sizeof start);
     }
-    bool ok =
-        start.magic == MAGIC && size <= PACKED_MAX_BYTES && start.modules <= (size - sizeof start) / sizeof(record);
+    bool has_vocabulary = start.magic == MAGIC_WITH_VOCABULARY;
+    bool ok = (start.magic == MAGIC || has_vocabulary) && size <= PACKED_MAX_BYTES &&
+              records_end(start.modules) + (has_vocabulary ? sizeof(vocabulary_record) : 0) <= size;
+    packed_vocabulary vocabulary = {0};
+    ok = ok && (!has_vocabulary || read_vocabulary(&vocabulary, model, bytes, start.modules));
     out->count = 0;
     for (size_t i = 0; ok && i < start.modules; i++) {
         record in;
         memcpy(&in, (const char *)bytes + sizeof start + i * sizeof in, sizeof in);
         ok = add_record(out, model, &in);
     }
-    return ok && lay_out(out, model) == size
+    return ok && lay_out(out, &vocabulary, model) == size && tokens_rise(&vocabulary, bytes)
                ? STATUS_OK
                : status_fail(STATUS_INVALID, "the packed adapter is damaged, or was made for another model");
 }

@@ -10,20 +10,23 @@
 #include "lib/checkpoint/slices.h"
 #include "lib/lora/peft/base.h"
 #include "lib/lora/peft/folder.h"
+#include "lib/lora/peft/own_rows.h"
 #include "lib/lora/peft/stacked.h"
 #include "lib/lora/peft/tensors.h"
 
-enum { MAX_CONFIG_BYTES = 1 << 20, MAX_CONFIG_VALUES = 1 << 14, CHECKED_AT_ONCE = 2048, QUOTED_BYTES = 200 };
+enum { MAX_CONFIG_BYTES = 4 << 20, MAX_CONFIG_VALUES = 1 << 18, CHECKED_AT_ONCE = 2048, QUOTED_BYTES = 200 };
 
 typedef struct {
     const peft_request *request;
     folder_file config_file, weights_file;
+    folder_file companions[COMPANION_COUNT]; /* zeroed if the folder lacks it */
     arena pool;
     peft_options options;
     safetensors *weights;
     peft_names names;
     peft_selection selection;
     peft_tensors tensors;
+    own_rows *own_rows;
 } reader;
 
 static status explain_missing_weights(const peft_request *request) {
@@ -36,6 +39,32 @@ static status explain_missing_weights(const peft_request *request) {
     return error;
 }
 
+static status open_companions(reader *self) {
+    for (companion_file file = 0; file < COMPANION_COUNT; file++) {
+        status error = folder_open(&self->companions[file], self->request, companion_name(file));
+        if (error && error->code != STATUS_NOT_FOUND) {
+            return error;
+        }
+        if (error) {
+            status_free(error);
+            folder_close(&self->companions[file]);
+            self->companions[file] = (folder_file){0};
+        }
+    }
+    return STATUS_OK;
+}
+
+static status read_companions(const reader *self, companions *out) {
+    for (companion_file file = 0; file < COMPANION_COUNT; file++) {
+        const folder_file *from = &self->companions[file];
+        out->exists[file] = from->path;
+        TRY(from->path
+                ? file_read_descriptor(&out->texts[file], from->descriptor, from->path, companion_max_bytes(file))
+                : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
 static status open_files(reader *self) {
     TRY(folder_open(&self->config_file, self->request, PEFT_CONFIG_FILE));
     status error = folder_open(&self->weights_file, self->request, PEFT_WEIGHTS_FILE);
@@ -43,7 +72,7 @@ static status open_files(reader *self) {
         status_free(error);
         return explain_missing_weights(self->request);
     }
-    return error;
+    return error ? error : open_companions(self);
 }
 
 static status parse_options(reader *self, str text) {
@@ -108,7 +137,21 @@ static status copy_tensor(char *packed, const packed_tensor *to, const safetenso
     return check_finite(data, to->type, (size_t)to->rows * to->columns, from);
 }
 
+/* The factor that has a column or a row for each token. Tokens that only one of the two vocabularies has get no term.
+ */
+static status copy_resized(char *packed, const packed_tensor *to, const safetensor *from) {
+    char *data = packed + to->offset;
+    safetensor_slice shared = {0, MIN_OF(to->rows, from->shape[0]), 0, MIN_OF(to->columns, from->shape[1])};
+    TRY(safetensor_read(from, data, to->type, to->columns, shared));
+    return check_finite(data, to->type, (size_t)to->rows * to->columns, from);
+}
+
 static status copy_module(const reader *self, char *packed, const packed_module *to, const module_source *from) {
+    const architecture *model = self->request->model;
+    if (model->tensors[to->tensor].cut.rule == CUT_VOCABULARY && self->tensors.vocab_size != model->spec.vocab_size) {
+        TRY(copy_resized(packed, &to->a, from->a));
+        return copy_resized(packed, &to->b, from->b); /* with DoRA the module would have been dropped */
+    }
     const tensor_spec *base = from->form == FACTORS_OF_MODULE ? &self->request->model->tensors[to->tensor] : NULL;
     TRY(to->shares_a ? STATUS_OK : copy_tensor(packed, &to->a, from->a, NULL));
     TRY(copy_tensor(packed, &to->b, from->b, base));
@@ -174,9 +217,13 @@ static bool are_transposes(const char *packed, const packed_tensor *tall, const 
 
 /* PEFT loads tied factors into shared memory unless it casts them, so what unequal ones mean depends on the type. */
 static status check_tie(const reader *self, const char *packed) {
+    if (!self->options.ties_head || self->selection.modules.count < 2) {
+        return STATUS_OK;
+    }
     const packed_module *embedding = &self->selection.modules.items[0], *head = embedding + 1;
     const architecture *model = self->request->model;
-    bool tied = self->options.ties_head && &model->tensors[embedding->tensor] == architecture_embedding(model);
+    bool tied = &model->tensors[embedding->tensor] == architecture_embedding(model) &&
+                &model->tensors[head->tensor] == architecture_head(model);
     if (!tied || (are_transposes(packed, &head->b, &embedding->a) && are_transposes(packed, &embedding->b, &head->a))) {
         return STATUS_OK;
     }
@@ -188,6 +235,7 @@ static status check_tie(const reader *self, const char *packed) {
 
 static status choose_modules(reader *self) {
     const architecture *model = self->request->model;
+    TRY(peft_settle_ends(&self->options, model, &self->names));
     TRY(peft_settle_tie(&self->options, model, &self->names));
     return peft_targets(&self->selection, &self->options, model, &self->names, self->request->max_rank);
 }
@@ -199,15 +247,14 @@ static status read_files(reader *self, packed_adapter *out) {
                           self->weights_file.path));
     TRY(peft_names_init(&self->names, self->weights, request->model));
     TRY(status_context(choose_modules(self), "%s", self->config_file.path));
-    TRY(name_both_bases(
-        self, peft_tensors_find(&self->tensors, &self->selection, &self->names, &self->options, request->model)));
-    TRY(packed_create(out, request->model, &self->selection.modules, request->max_bytes));
+    TRY(name_both_bases(self, peft_tensors_find(&self->tensors, &self->selection, &self->names, &self->options,
+                                                request->model, request->added_tokens)));
+    packed_vocabulary vocabulary = {0};
+    TRY(own_rows_plan(&self->own_rows, &vocabulary, &self->selection, request, &self->options, &self->tensors));
+    TRY(packed_create(out, request->model, &self->selection.modules, &vocabulary, request->max_bytes));
     TRY(copy_tensors(self, out->bytes));
     TRY(check_tie(self, out->bytes));
-    VEC_EACH (copy, &self->tensors.base_copies) {
-        TRY(request->base ? name_both_bases(self, peft_compare_with_base(request, copy)) : STATUS_OK);
-    }
-    return STATUS_OK;
+    return own_rows_fill(self->own_rows, out->bytes, &vocabulary);
 }
 
 static status hash_files(const reader *self, peft_hashes *out) {
@@ -216,7 +263,12 @@ static status hash_files(const reader *self, peft_hashes *out) {
 }
 
 peft_stamp peft_stamp_now(const peft_request *request) {
-    return (peft_stamp){folder_stamp_now(request, PEFT_CONFIG_FILE), folder_stamp_now(request, PEFT_WEIGHTS_FILE)};
+    peft_stamp stamp = {.config = folder_stamp_now(request, PEFT_CONFIG_FILE),
+                        .weights = folder_stamp_now(request, PEFT_WEIGHTS_FILE)};
+    for (companion_file file = 0; file < COMPANION_COUNT; file++) {
+        stamp.companions[file] = folder_stamp_now(request, companion_name(file));
+    }
+    return stamp;
 }
 
 bool peft_stamps_equal(const peft_stamp *one, const peft_stamp *other) {
@@ -229,11 +281,18 @@ static status read_one_version(reader *self, packed_adapter *out) {
     TRY(open_files(self));
     folder_let_settle(&self->config_file);
     folder_let_settle(&self->weights_file);
+    peft_stamp opened = {.config = folder_stamp(&self->config_file), .weights = folder_stamp(&self->weights_file)};
+    for (companion_file file = 0; file < COMPANION_COUNT; file++) {
+        folder_let_settle(&self->companions[file]);
+        opened.companions[file] = folder_stamp(&self->companions[file]);
+    }
     status error = read_files(self, out);
+    if (!error && request->companions) {
+        error = read_companions(self, request->companions);
+    }
     if (!error && request->hashes) {
         error = hash_files(self, request->hashes);
     }
-    peft_stamp opened = {folder_stamp(&self->config_file), folder_stamp(&self->weights_file)};
     peft_stamp now = peft_stamp_now(request);
     if (request->stamp) {
         *request->stamp = opened;
@@ -297,12 +356,15 @@ status peft_read(packed_adapter *out, const peft_request *request) {
     } else {
         packed_hash(out->hash, out->bytes, out->size);
     }
-    VEC_FREE(&self.tensors.base_copies);
+    own_rows_free(self.own_rows);
     VEC_FREE(&self.selection.sources);
     VEC_FREE(&self.selection.modules);
     peft_names_free(&self.names);
     safetensors_close(self.weights);
     arena_free(&self.pool);
+    for (companion_file file = 0; file < COMPANION_COUNT; file++) {
+        folder_close(&self.companions[file]);
+    }
     folder_close(&self.weights_file);
     folder_close(&self.config_file);
     return error;

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "lib/checkpoint/digest.h"
+#include "lib/lora/companions.h"
 #include "lib/lora/packed.h"
 
 #define PEFT_CONFIG_FILE "adapter_config.json"
@@ -20,13 +21,14 @@ typedef struct {
 } peft_file_stamp;
 
 typedef struct {
-    peft_file_stamp config, weights;
+    peft_file_stamp config, weights, companions[COMPANION_COUNT];
 } peft_stamp;
 
 /* BLAKE2b of the two files. The packed adapter's hash also depends on the release and, with DoRA, on the processor, so
  * only these may be stored. */
 typedef struct {
     uint8_t config[PACKED_HASH_BYTES], weights[PACKED_HASH_BYTES];
+    uint8_t companions[PACKED_HASH_BYTES]; /* peft_read leaves this one to whoever understands those files */
 } peft_hashes;
 
 typedef struct {
@@ -42,17 +44,20 @@ typedef struct {
     const char *base_name; /* for messages */
     bool hides_paths;      /* errors show no path but `path`, and leave the others to the log */
     int32_t max_rank;
-    size_t max_bytes;             /* of the result, judged before any tensor is read; 0 for PACKED_MAX_BYTES */
+    int32_t added_tokens;         /* how many it may have beyond the model's */
+    bool rows_in_bf16;            /* the ranks hold whole rows no more exactly, so a wider type would only take room */
+    size_t max_bytes;             /* of the result, judged before it is allocated; 0 for PACKED_MAX_BYTES */
     const atomic_bool *cancelled; /* optional: once it is set, the call soon fails */
-    /* Optional results, both of the version that was read. The hashes cost a second pass over the files. */
+    /* Optional results, all of the version that was read. The hashes cost a second pass over the files. */
     peft_stamp *stamp;
     peft_hashes *hashes;
+    companions *companions; /* zeroed; the caller frees them, also after an error */
 } peft_request;
 
 /* STATUS_NOT_FOUND means that the folder or its PEFT_CONFIG_FILE does not exist. Errors name files by `path` as it was
  * given, and leave the adapter's name to the caller. A folder that changes meanwhile gives one version or an error. */
 MUST_USE status peft_read(packed_adapter *out, const peft_request *request);
 
-/* Opens the files, and reads neither. Only `path` and `confined_to` count. A file that cannot be opened gives zeros. */
+/* Opens the files, and reads none. Only `path` and `confined_to` count. */
 peft_stamp peft_stamp_now(const peft_request *request);
 bool peft_stamps_equal(const peft_stamp *one, const peft_stamp *other);

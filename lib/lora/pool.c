@@ -75,7 +75,12 @@ status resident_pool_put(resident_pool *self, int32_t unit, const layout_source 
         return status_fail(STATUS_LIMIT, "an adapter of %d units does not fit at unit %d of a pool of %d", units.count,
                            unit, self->units);
     }
-    resident_adapter adapter = {units, .spares_experts = true};
+    int32_t vocab_size = packed_vocabulary_of(source->model, source->packed).size;
+    if (vocab_size > shard_vocabulary_room(source->part, source->model)) {
+        return status_fail(STATUS_LIMIT, "an adapter has %d tokens, which lora.max_added_tokens does not allow",
+                           vocab_size);
+    }
+    resident_adapter adapter = {units, .spares_experts = true, .own_vocabulary = vocab_size > 0};
     VEC_EACH (module, source->modules) {
         const tensor_spec *base = &source->model->tensors[module->tensor];
         adapter.spares_experts &= !base->experts && base->use != TENSOR_ROUTER;

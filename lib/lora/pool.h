@@ -9,7 +9,7 @@
 
 typedef struct {
     range units;
-    bool spares_experts; /* as in batch_sequence */
+    bool spares_experts, own_vocabulary; /* as in batch_sequence */
 } resident_adapter;
 
 typedef struct {

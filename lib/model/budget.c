@@ -110,10 +110,20 @@ static status choose_pooling(plan_limits *out, const architecture *model) {
     return STATUS_OK;
 }
 
-static status size_pool(budget *self, backend_kind kind, const engine_settings *settings) {
-    size_t bytes = settings->adapter_mb ? (size_t)settings->adapter_mb * MIB : defaults[kind].adapter_bytes;
+/* The CPU's usual pool would not hold the trained embedding and head of even a small model, so it grows to take one
+ * such adapter. The host gives a page only when it is first written, so a server that meets none never needs that
+ * memory. */
+static size_t default_pool_bytes(const architecture *model, const shard *part, backend_kind kind) {
+    size_t rows = shard_rows(part, architecture_embedding(model)).room, usual = defaults[kind].adapter_bytes;
+    size_t both_ends = END_COUNT * rows * model->spec.hidden_size * sizeof(float);
+    return kind == BACKEND_CPU ? MAX_OF(usual, ROUND_UP(both_ends + usual / 2, MIB)) : usual;
+}
+
+static status size_pool(budget *self, const architecture *model, const shard *part, backend_kind kind,
+                        const engine_settings *settings) {
+    size_t bytes = settings->adapter_mb ? (size_t)settings->adapter_mb * MIB : default_pool_bytes(model, part, kind);
     size_t most_bytes = (size_t)MAX_ADAPTER_UNITS * ADAPTER_UNIT_BYTES;
-    self->adapter_bytes = 0;
+    self->adapter_bytes = self->lazy_bytes = 0;
     self->max_adapter_rank = 0;
     if (!settings->has_adapters) {
         return STATUS_OK;
@@ -127,19 +137,20 @@ static status size_pool(budget *self, backend_kind kind, const engine_settings *
     }
     self->limits.adapter_units = (int32_t)(bytes / ADAPTER_UNIT_BYTES);
     self->adapter_bytes = bytes + ADAPTER_UNIT_BYTES;
+    self->lazy_bytes = settings->adapter_mb ? 0 : bytes - defaults[kind].adapter_bytes;
     self->max_adapter_rank = ROUND_UP(settings->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
     return STATUS_OK;
 }
 
 static size_t fixed_bytes_of(const budget *self) {
-    return self->weight_bytes + self->buffer_bytes + self->adapter_bytes + self->reserve_bytes;
+    return self->weight_bytes + self->buffer_bytes + self->adapter_bytes - self->lazy_bytes + self->reserve_bytes;
 }
 
 static status too_little_memory(const budget *self, size_t kv_bytes, size_t free_bytes) {
     size_t needed = fixed_bytes_of(self) + kv_bytes;
     char pool[48] = "";
     if (self->adapter_bytes) {
-        snprintf(pool, sizeof pool, ", adapters %zu", self->adapter_bytes / MIB);
+        snprintf(pool, sizeof pool, ", adapters %zu", (self->adapter_bytes - self->lazy_bytes) / MIB);
     }
     return status_fail(STATUS_LIMIT,
                        "too little memory: %zu MiB are free for this rank, and %zu MiB are needed (weights %zu, "
@@ -209,7 +220,7 @@ static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
 /* The groups depend on what every stage holds, so this asks the layers of all stages. */
 static status lay_out_kv(budget *self, const architecture *model, const shard *part, backend_kind kind, bool fp8) {
     kv_need layers[MODEL_MAX_LAYERS] = {0};
-    shard_grid grid = {part->tp_size, part->stages, part->expert_parallel};
+    shard_grid grid = {part->tp_size, part->stages, part->expert_parallel, part->added_tokens};
     for (int32_t stage = 0; stage < part->stages; stage++) {
         shard peer;
         TRY(shard_make(&peer, model, grid, stage * part->tp_size + part->tp_rank));
@@ -230,7 +241,7 @@ status budget_make(budget *out, const architecture *model, const shard *part, ba
     TRY(choose_limits(&out->limits, &model->spec, kind, request));
     TRY(choose_pooling(&out->limits, model));
     choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, settings));
-    TRY(size_pool(out, kind, settings));
+    TRY(size_pool(out, model, part, kind, settings));
     buffer_memory sizes = {0};
     TRY(weights_measure(&out->weight_bytes, &out->gemms, model, part, kind, request));
     buffers_carve(&(buffers){0}, &sizes, model, part, kind, out);

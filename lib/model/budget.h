@@ -27,12 +27,18 @@ typedef struct {
     size_t buffer_bytes;    /* activations, logits and sampling state */
     size_t exchanged_bytes; /* those of them that pass between ranks */
     size_t adapter_bytes;   /* the pool, with its unused first unit */
+    size_t lazy_bytes;      /* those of them that need not be free at the start; see default_pool_bytes */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
     gemm_needs gemms;
     kv_layout kv;
     int32_t max_adapter_rank; /* as the kernels pad it; 0 without a pool */
     plan_limits limits;       /* kv_blocks and max_context are this rank's own until budget_agree */
 } budget;
+
+/* For a shard_grid. */
+static inline int32_t budget_added_tokens(const engine_settings *settings) {
+    return !settings->has_adapters ? 0 : settings->max_added_tokens ? settings->max_added_tokens : SHARD_USUAL_TOKENS;
+}
 
 static inline size_t budget_kv_bytes(const budget *self) {
     return kv_block_bytes(&self->kv) * self->limits.kv_blocks;

@@ -87,5 +87,9 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
         out->marks = carve(own, slots, vocab_width, sizeof(uint32_t));
         out->biases = carve(own, slots, SAMPLING_BIAS_SLOTS, sizeof(float));
         out->masks = carve(own, slots, sampling_mask_words(spec->vocab_size), sizeof(uint32_t));
+        if (plan->max_adapter_rank) {
+            out->own_masks =
+                carve(own, slots, sampling_mask_words(shard_vocabulary_room(part, model)), sizeof(uint32_t));
+        }
     }
 }

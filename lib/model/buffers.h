@@ -22,11 +22,12 @@ typedef struct {
     int32_t *last_tokens;     /* [slots] */
     float *pooled_totals;     /* [slots, hidden], only on the rank that pools */
     /* The rest only on the last stage of a model with a head. */
-    float *logits;   /* [outputs, vocab_width] */
-    float *gathered; /* [tp_size, outputs, vocab_width] */
-    uint32_t *marks; /* [slots, tp_size * vocab_width] */
-    float *biases;   /* [slots, SAMPLING_BIAS_SLOTS] */
-    uint32_t *masks; /* [slots, sampling_mask_words(vocab_size)] */
+    float *logits;       /* [outputs, vocab_width] */
+    float *gathered;     /* [tp_size, outputs, vocab_width] */
+    uint32_t *marks;     /* [slots, tp_size * vocab_width] */
+    float *biases;       /* [slots, SAMPLING_BIAS_SLOTS] */
+    uint32_t *masks;     /* [slots, sampling_mask_words(vocab_size)] */
+    uint32_t *own_masks; /* the same with the tokens that adapters may add, for sequences with their own vocabulary */
 } buffers;
 
 /* The two allocations that they are cut from. With NULL bases, they are only measured. */

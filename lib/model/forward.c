@@ -116,7 +116,9 @@ sample_op forward_sample_op(const network *net) {
                        .last_tokens = in->last_tokens,
                        .marks = in->marks,
                        .biases = in->biases,
-                       .masks = in->masks};
+                       .masks = in->masks,
+                       .own_vocab_room = shard_vocabulary_room(&net->part, net->model),
+                       .own_masks = in->own_masks};
 }
 
 static status sample(const network *net) {

@@ -138,7 +138,7 @@ static void find_routers(model_runner *self) {
 static status start(model_runner *self, const checkpoint *source, const model_options *options) {
     network *net = &self->net;
     shard_grid grid = {options->backend.tp_size, backend_world_size(&options->backend) / options->backend.tp_size,
-                       options->request.settings.expert_parallel};
+                       options->request.settings.expert_parallel, budget_added_tokens(&options->request.settings)};
     TRY(shard_make(&net->part, net->model, grid, backend_world_rank(&options->backend)));
     find_routers(self);
     enter_phase(self, "opening the device and making the first collective");

@@ -71,7 +71,9 @@ static status convert_sequences(step_staging *self, const step_plan *plan, bool 
                                               .adapter = in->adapter,
                                               .spares_experts = adapter.spares_experts,
                                               .short_rope = in->short_rope != 0,
+                                              .own_vocabulary = adapter.own_vocabulary,
                                               .pooled = in->pooled && pools};
+        self->own_vocabularies[in->slot] = adapter.own_vocabulary;
         if (locate_groups(&self->sequences[i], limits, blocks) != blocks + in->block_count) {
             return bad_plan("counts of blocks");
         }
@@ -163,21 +165,26 @@ static status write_history(step_staging *self, const network *net, const plan_h
                                  (history->biases + 1) * sizeof *values);
 }
 
-static status write_masks(const network *net, const plan_masks *masks, const plan_limits *limits) {
-    size_t words = sampling_mask_words(net->model->spec.vocab_size);
-    if (!all_within(&masks->slots, 0, limits->max_sequences) || masks->words.count != masks->slots.count * words) {
+/* The plan's masks cover the tokens that adapters may add. A sequence with the base's vocabulary gets only the start.
+ */
+static status write_masks(const step_staging *self, const network *net, const plan_masks *masks) {
+    size_t words = sampling_mask_words(shard_vocabulary_room(&net->part, net->model));
+    if (!all_within(&masks->slots, 0, self->limits.max_sequences) || masks->words.count != masks->slots.count * words) {
         return bad_plan("masks");
     }
     for (size_t i = 0; net->part.samples && i < masks->slots.count; i++) {
-        TRY(net->interface->write(net->device, net->buffers.masks + masks->slots.items[i] * words,
-                                  masks->words.items + i * words, words * sizeof *masks->words.items));
+        int32_t slot = masks->slots.items[i];
+        bool is_own = self->own_vocabularies[slot];
+        size_t kept = is_own ? words : (size_t)sampling_mask_words(net->model->spec.vocab_size);
+        uint32_t *to = (is_own ? net->buffers.own_masks : net->buffers.masks) + slot * kept;
+        TRY(net->interface->write(net->device, to, masks->words.items + i * words, kept * sizeof *to));
     }
     return STATUS_OK;
 }
 
 status step_submit(step_staging *self, const network *net, const step_plan *plan) {
     const plan_limits *limits = &self->limits;
-    int32_t vocab_size = net->model->spec.vocab_size;
+    int32_t vocab_size = shard_vocabulary_room(&net->part, net->model);
     if (!within((int64_t)plan->tokens.count, 1, limits->max_rows + 1) ||
         plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs) {
         return bad_plan("counts");
@@ -197,7 +204,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     TRY(convert_sequences(self, plan, rank_pools(net->model, &net->part)));
     TRY(convert_outputs(self, plan, vocab_size));
     TRY(check_histories(plan, limits, vocab_size));
-    TRY(write_masks(net, &plan->masks, limits));
+    TRY(write_masks(self, net, &plan->masks));
 
     const int32_t *history_tokens = plan->history_tokens.items;
     const token_value *biases = plan->biases.items;
@@ -218,7 +225,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
 
 status step_sample_late(step_staging *self, const network *net, const plan_masks *masks) {
     assert(self->step.samples_late);
-    TRY(write_masks(net, masks, &self->limits));
+    TRY(write_masks(self, net, masks));
     sample_op op = forward_sample_op(net);
     return net->interface->sample_late(net->device, &self->step, &op);
 }
@@ -228,6 +235,7 @@ void step_staging_init(step_staging *self, const network *net, const plan_limits
                            .adapters = adapters,
                            .sequences = mem_alloc(limits->max_sequences, sizeof *self->sequences),
                            .outputs = mem_alloc(limits->max_outputs, sizeof *self->outputs),
+                           .own_vocabularies = mem_alloc(limits->max_sequences, sizeof *self->own_vocabularies),
                            .marks = mem_alloc(mark_count(net), sizeof *self->marks)};
 }
 
@@ -235,4 +243,5 @@ void step_staging_free(step_staging *self) {
     free(self->sequences);
     free(self->outputs);
     free(self->marks);
+    free(self->own_vocabularies);
 }

@@ -12,6 +12,7 @@ typedef struct {
     batch_sequence *sequences; /* [max_sequences] */
     batch_output *outputs;     /* [max_outputs] */
     uint32_t *marks;           /* one slot's */
+    bool *own_vocabularies;    /* [max_sequences]: whether the slot's latest sequence has one */
     batch step;                /* submitted last */
 } step_staging;
 

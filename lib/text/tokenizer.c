@@ -16,9 +16,10 @@ static status read_encoding_parts(tokenizer *self, const json *root) {
     return added_tokens_read(&self->added, &self->names, json_get(root, "added_tokens"));
 }
 
-static status read_config(tokenizer *self, arena *pool, const char *path) {
+static status read_config(tokenizer *self, arena *pool, const text_folder *folder) {
+    const char *path = text_folder_path(folder, pool, "tokenizer_config.json");
     const json *config;
-    status error = json_parse_file(&config, pool, path);
+    status error = text_folder_parse(&config, pool, folder, "tokenizer_config.json");
     if (error && error->code == STATUS_NOT_FOUND) {
         status_free(error);
         return STATUS_OK;
@@ -27,24 +28,25 @@ static status read_config(tokenizer *self, arena *pool, const char *path) {
     return status_context(added_tokens_read_config(&self->added, &self->names, config), "%s", path);
 }
 
-static status read_files(tokenizer *self, arena *pool, const char *path, const char *config_path) {
+static status read_files(tokenizer *self, arena *pool, const text_folder *folder) {
+    const char *path = text_folder_path(folder, pool, "tokenizer.json");
     const json *root;
-    TRY(json_parse_file(&root, pool, path));
+    TRY(text_folder_parse(&root, pool, folder, "tokenizer.json"));
     TRY(status_context(read_encoding_parts(self, root), "%s", path));
-    TRY(read_config(self, pool, config_path));
+    TRY(read_config(self, pool, folder));
     added_tokens_index(&self->added, &self->names, &self->normalizer);
     return status_context(decoder_read(&self->decoder, &self->names, json_get(root, "decoder")), "%s: decoder", path);
 }
 
 status tokenizer_load(tokenizer **out, const char *folder) {
+    return tokenizer_load_from(out, &(text_folder){.path = folder});
+}
+
+status tokenizer_load_from(tokenizer **out, const text_folder *folder) {
     tokenizer *self = mem_alloc(1, sizeof *self);
-    char *path = str_format("%s/tokenizer.json", folder);
-    char *config_path = str_format("%s/tokenizer_config.json", folder);
     arena pool = {0};
-    status error = read_files(self, &pool, path, config_path);
+    status error = read_files(self, &pool, folder);
     arena_free(&pool);
-    free(config_path);
-    free(path);
     if (error) {
         tokenizer_free(self);
         self = NULL;

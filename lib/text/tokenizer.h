@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "lib/base/str.h"
+#include "lib/base/text_folder.h"
 #include "lib/base/vec.h"
 #include "lib/text/span.h"
 
@@ -16,6 +17,7 @@ enum { TOKEN_NONE = -1 };
 /* Reads tokenizer.json in `folder`, and tokenizer_config.json if it is there. A part that is not implemented is
  * STATUS_UNSUPPORTED, by name. */
 MUST_USE status tokenizer_load(tokenizer **out, const char *folder);
+MUST_USE status tokenizer_load_from(tokenizer **out, const text_folder *folder);
 /* Accepts NULL. */
 void tokenizer_free(tokenizer *self);
 

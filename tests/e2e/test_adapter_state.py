@@ -448,4 +448,6 @@ def test_the_documented_sample_opens(checksum: str, tmp_path: Path) -> None:
     *body, last = (site.state / STATE_FILE).read_text().splitlines(keepends=True)
     written = json.loads("".join([*body, last]))
     assert written["checksum"] == hashlib.blake2b("".join(body).encode(), digest_size=32).hexdigest()
+    # The sample's release recorded nothing of the files beside an adapter. This one has none.
+    assert written["adapters"][0].pop("tokenizer_hash") == hashlib.blake2b(digest_size=32).hexdigest()
     assert written["adapters"] == json.loads(sample)["adapters"][1:]

@@ -64,6 +64,7 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "scheduler.speculation": ("off", "ngram", "ngram"),
     "lora.directory": (None, "/adapters", "/adapters"),
     "lora.max_rank": (64, "128", 128),
+    "lora.max_added_tokens": (0, "5000", 5000),
     "lora.memory_mb": (0, "12", 12),
     "lora.host_memory_mb": (0, "13", 13),
     "log.level": ("info", "warning", "warning"),

@@ -496,10 +496,11 @@ def test_real_download(user: User) -> None:
 # Adapters.
 
 
-def test_only_the_two_files_of_an_adapter_are_fetched(user: User, hub: Hub, tmp_path: Path) -> None:
+def test_only_the_files_that_an_adapter_needs_are_fetched(user: User, hub: Hub, tmp_path: Path) -> None:
     versions = [write_adapter(tmp_path / str(seed), make_config(), seed=seed) for seed in range(2)]
+    (versions[1] / "chat_template.jinja").write_text("{{ messages }}")
     hub.publish(versions[0], "v1")
-    hub.publish(versions[1], extra=dict.fromkeys(["tokenizer.json", "optimizer.bin", WEIGHTS], b"unused"))
+    hub.publish(versions[1], extra=dict.fromkeys(["tokenizer.model", "optimizer.bin", WEIGHTS], b"unused"))
     for offline in "01":
         user.env["HF_HUB_OFFLINE"] = offline
         assert contents(user.fetch(mode="adapter")) == contents(versions[1])

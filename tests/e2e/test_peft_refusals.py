@@ -22,6 +22,7 @@ Maker = Callable[[Path], object]
 
 BASE = make_config()
 Q = "model.layers.1.self_attn.q_proj"
+TRAINED = "model.embed_tokens.token_adapter.trainable_tokens_delta"
 EMBEDDING = (encode(random_tensors(BASE)["model.embed_tokens.weight"], "bf16").astype(np.uint32) << 16).view(np.float32)
 VOCABULARY = len(EMBEDDING)
 
@@ -76,15 +77,13 @@ def magnitudes(suffix: str = "", last: float = 1) -> Callable[[Tensors], object]
     return edit
 
 
-def changed_at(token: int) -> np.ndarray:
+def nan_at(token: int) -> np.ndarray:
     copy = EMBEDDING.copy()
-    copy[token, -1] *= 1.001
+    copy[token, -1] = np.nan
     return copy
 
 
 UNSUPPORTED = {
-    "modules_to_save": ["lm_head"],
-    "trainable_token_indices": {"embed_tokens": [1]},
     "bias": "lora_only",
     "lora_bias": True,
     "alora_invocation_tokens": [5, 6],
@@ -106,6 +105,8 @@ MISTYPED = {
     "target_modules": ["q_proj", 1],
     "exclude_modules": 3,
     "target_parameters": "down_proj",
+    "modules_to_save": "lm_head",
+    "trainable_token_indices": {"embed_tokens": [-1]},
     "layers_to_transform": "0",
     "rank_pattern": [],
 }
@@ -160,14 +161,31 @@ REFUSED: dict[str, tuple[Maker, str]] = {
     },
     "nan magnitude": (adapter(magnitudes(last=np.nan), use_dora=True), "vector holds values that are not finite"),
     "overflowing norm": (adapter(magnitudes(), use_dora=True, lora_alpha=1e30), "q_proj by its norm, which is inf"),
-    "trained embedding": (
-        adapter(put("model.embed_tokens.base_layer.weight", changed_at(VOCABULARY - 1))),
-        f"embed_tokens.base_layer.weight differs from the model's own at token {VOCABULARY - 1}",
+    "nan in the embedding": (
+        adapter(put("model.embed_tokens.base_layer.weight", nan_at(VOCABULARY - 1))),
+        f"embed_tokens has values that are not finite (NaN or infinity) for token {VOCABULARY - 1}",
     ),
-    "trained head": (adapter(put("lm_head.weight", EMBEDDING)), "lm_head.weight differs"),
-    "added tokens": (
-        adapter(put("model.embed_tokens.weight", np.ones((VOCABULARY + 2, 128)))),
-        f"has {VOCABULARY + 2} rows, but the model's vocabulary size is {VOCABULARY}",
+    "saved norm": (adapter(modules_to_save=["norm"]), "modules_to_save selects model.norm, but only the embedding"),
+    "saved block": (adapter(modules_to_save=["layers.1.mlp"]), "modules_to_save selects model.layers.1.mlp."),
+    "missing saved head": (adapter(modules_to_save=["lm_head"]), "lacks the tensor lm_head.weight"),
+    "missing trained tokens": (adapter(trainable_token_indices=[1]), f"lacks the tensor {TRAINED}"),
+    "stray trained tokens": (adapter(put(TRAINED, EMBEDDING[:1])), "trainable_tokens_delta is no part"),
+    "too few trained tokens": (
+        adapter(put(TRAINED, EMBEDDING[:1]), trainable_token_indices=[1, 2]),
+        "has 1 rows, but the model's number of trained tokens is 2",
+    ),
+    "trained token past the end": (
+        adapter(put("lm_head.weight", EMBEDDING[:9]), trainable_token_indices=[9]),
+        "has the trained token 9, but the vocabulary ends at 8",
+    ),
+    "too many added tokens": (
+        adapter(put("model.embed_tokens.weight", np.ones((VOCABULARY + 65, 128)))),
+        "which is 65 more than the model's, but lora.max_added_tokens is 64",
+    ),
+    "huge trained token": (adapter(trainable_token_indices=[2**31 - 2]), "but lora.max_added_tokens is 64"),
+    "ends of unequal size": (
+        adapter(lambda to: [put("model.embed_tokens.weight", EMBEDDING[:9])(to), put("lm_head.weight", EMBEDDING)(to)]),
+        f"lm_head.weight has {VOCABULARY} rows, but the model's resized vocabulary is 9",
     ),
     "truncated": (with_file(WEIGHTS_FILE, lambda data: data[:-1]), f"{WEIGHTS_FILE} is truncated"),
     "empty": (with_file(WEIGHTS_FILE, lambda _: b""), f"{WEIGHTS_FILE} is truncated"),
@@ -177,7 +195,7 @@ REFUSED: dict[str, tuple[Maker, str]] = {
     "truncated config": (with_file(CONFIG_FILE, lambda data: data[:-1]), f"{CONFIG_FILE}: "),
     "config of another type": (with_file(CONFIG_FILE, lambda _: b"[1]"), "peft_type is missing"),
     "config in UTF-16": (with_file(CONFIG_FILE, lambda data: data.decode().encode("utf-16")), "save it as UTF-8"),
-    "huge config": (with_file(CONFIG_FILE, lambda data: data + b" " * 2**20), "larger than the limit"),
+    "huge config": (with_file(CONFIG_FILE, lambda data: data + b" " * 2**22), "larger than the limit"),
     "long lists": (adapter(target_modules=["a"] * 20_000), "16384"),
 }
 
@@ -185,6 +203,7 @@ AS_PLAIN: dict[str, Maker] = {
     "unset options": adapter(**{key: None for key in UNSUPPORTED if key != "peft_type"}),
     "empty options": adapter(modules_to_save=[], loftq_config={}, use_qalora=False, layers_to_transform=[]),
     "early version": adapter(enable_lora=None, merge_weights=False, runtime_config={"ephemeral_gpu_offload": False}),
+    "saved modules that the model lacks": adapter(modules_to_save=["classifier", "score"]),
     "default rank": adapter(r=..., task_type=..., base_model_name_or_path="a/fine-tune"),
     "saved on Windows": with_file(CONFIG_FILE, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")),
     "copy of the embedding": adapter(put("model.embed_tokens.weight", EMBEDDING)),

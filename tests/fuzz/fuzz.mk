@@ -3,7 +3,7 @@
 
 # What each target links.
 fuzzed_anthropic := $(call objects,tests/fuzz/vocabularies.c) $(api)
-fuzzed_checkpoint := $(call objects,tests/fuzz/rank_weights.c) $(model)
+fuzzed_checkpoint := $(call objects,tests/fuzz/rank_weights.c daemon/cluster/adapters/tokenizer_recipe.c) $(model) $(api)
 fuzzed_config := $(call module,daemon/config) $(call objects,daemon/front/access/keys.c) $(base)
 fuzzed_embeddings := $(call objects,tests/fuzz/vocabularies.c lib/checkpoint/sentence_model.c) $(api)
 fuzzed_grammar := $(call objects,tests/fuzz/vocabularies.c) $(text)

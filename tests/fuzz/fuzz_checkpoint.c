@@ -10,15 +10,17 @@
 #include <math.h>
 #include <string.h>
 
+#include "daemon/cluster/adapters/tokenizer_recipe.h"
 #include "lib/arch/stop_tokens.h"
 #include "lib/arch/transformer.h"
 #include "lib/checkpoint/slices.h"
+#include "lib/lora/layout.h"
 #include "lib/lora/peft/folder.h"
 #include "lib/model/folder.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/rank_weights.h"
 
-enum { MAX_DATA_BYTES = 4096, MAX_OUTLINED_BYTES = 1 << 15, MAX_RANK = 16 };
+enum { MAX_DATA_BYTES = 4096, MAX_OUTLINED_BYTES = 1 << 15, MAX_RANK = 16, ADDED_TOKENS = 200 };
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses this name. */
 void __wrap_folder_let_settle(const folder_file *file);
@@ -188,17 +190,89 @@ static architecture *declare_tiny(void) {
     return model_declare(&spec);
 }
 
+static status append_resident(void *context, size_t offset, const void *bytes, size_t count) {
+    strbuf *resident = context;
+    FUZZ_CHECK(offset == resident->len);
+    strbuf_add(resident, (str){bytes, count});
+    return STATUS_OK;
+}
+
+/* Kernels trust all of these. Returns how many of the rows are of tokens that the base lacks. */
+static int32_t check_own_rows(str resident, const layout_source *source, model_end end) {
+    const tensor_spec *base = model_end_tensor(source->model, end);
+    const adapter_module *module = (const adapter_module *)resident.ptr + base->adapter_module;
+    const adapter_own_rows *own = (const void *)(resident.ptr + (size_t)module->own_rows * ADAPTER_UNIT_BYTES);
+    const int32_t *tokens = (const void *)(resident.ptr + (size_t)own->tokens * ADAPTER_UNIT_BYTES);
+    size_t row_bytes = base->columns.size * dtype_size(backend_activation_type(source->kind));
+    FUZZ_CHECK(module->own_rows && (size_t)own->values * ADAPTER_UNIT_BYTES + own->count * row_bytes <= resident.len);
+    int32_t room = shard_rows(source->part, base).room, added = 0;
+    for (int32_t i = 0; i < own->count; i++) {
+        FUZZ_CHECK(tokens[i] > (i ? tokens[i - 1] : -1) && tokens[i] < MIN_OF(own->end, room));
+        added += source->part->tp_rank * room + tokens[i] >= base->rows.size;
+    }
+    return added;
+}
+
+/* Between them, two ranks have a row at each end for every added token. */
+static void check_vocabulary(const architecture *model, const packed_adapter *adapter, const packed_modules *modules) {
+    int32_t added = 0;
+    for (int32_t rank = 0; rank < 2; rank++) {
+        shard part;
+        if (!fuzz_ok(shard_make(&part, model, (shard_grid){2, 1, 1, ADDED_TOKENS}, rank))) {
+            return;
+        }
+        layout_source source = {adapter->bytes, modules, model, &part, rank ? BACKEND_CUDA : BACKEND_CPU};
+        strbuf resident = {0};
+        fuzz_require(layout_write(&source, append_resident, &resident));
+        FUZZ_CHECK(resident.len == layout_bytes(&source));
+        for (model_end end = 0; end < END_COUNT; end++) {
+            added += check_own_rows(strbuf_view(&resident), &source, end);
+        }
+        strbuf_free(&resident);
+    }
+    FUZZ_CHECK(added == END_COUNT * MAX_OF(adapter->vocab_size - model->spec.vocab_size, 0));
+}
+
+/* An adapter that has the base's own files adds nothing to them, and any files make a configuration that parses. */
+static void check_companions(const companions *files) {
+    parsed_companions own, none = {0};
+    if (fuzz_ok(companions_parse(&own, files, "folder"))) {
+        tokenizer_recipe copy = tokenizer_recipe_make(&own, &own, STR("base"), STR("base"));
+        FUZZ_CHECK(!copy.own_template && !copy.generation_config && !copy.eos_tokens);
+        tokenizer_recipe alone = tokenizer_recipe_make(&own, &none, (str){0}, (str){0});
+        FUZZ_CHECK(alone.files[COMPANION_TEMPLATE].text.ptr == own.template.text.ptr);
+        const json *config;
+        fuzz_require(json_parse_file_text(&config, &own.pool, strbuf_view(&alone.config), "config"));
+        strbuf_free(&alone.config);
+        strbuf_free(&copy.config);
+    }
+    parsed_companions_free(&own);
+}
+
 /* What the front packs, a rank must accept, and refuse once it is cut short. `base` may be NULL. */
 static void check_adapter(const architecture *model, const checkpoint *base) {
-    peft_request request = {
-        .path = fuzz_folder(), .model = model, .base = base, .base_name = "tiny", .max_rank = MAX_RANK};
+    companions files = {0};
+    peft_request request = {.path = fuzz_folder(),
+                            .model = model,
+                            .base = base,
+                            .base_name = "tiny",
+                            .max_rank = MAX_RANK,
+                            .added_tokens = ADDED_TOKENS,
+                            .companions = &files};
     packed_adapter adapter;
-    if (!fuzz_ok(peft_read(&adapter, &request))) {
+    bool is_read = fuzz_ok(peft_read(&adapter, &request));
+    check_companions(&files);
+    companions_free(&files);
+    if (!is_read) {
         return;
     }
     packed_modules modules = {0};
     fuzz_require(packed_parse(&modules, model, adapter.bytes, adapter.size));
     FUZZ_CHECK(modules.count == (size_t)adapter.modules && adapter.max_rank <= MAX_RANK);
+    FUZZ_CHECK(adapter.vocab_size > 0 && adapter.vocab_size <= model->spec.vocab_size + ADDED_TOKENS);
+    if (packed_vocabulary_of(model, adapter.bytes).size) {
+        check_vocabulary(model, &adapter, &modules);
+    }
     status error = packed_parse(&modules, model, adapter.bytes, adapter.size - 1);
     FUZZ_CHECK(error);
     status_free(error);

@@ -40,7 +40,12 @@ static void build(scene *self) {
     self->bf16_tolerance = self->shape->scale ? 0x1p-8 : 0;
     if (pool_is_wanted(self->shape)) {
         pool_add(self, POOL,
-                 &(pool_layout){.a_length = rows, .parts = 1, .part_ends = {self->shape->columns}, .a_deviation = 1});
+                 &(pool_layout){.a_length = rows,
+                                .parts = 1,
+                                .part_ends = {self->shape->columns},
+                                .a_deviation = 1,
+                                .tokens = rows,
+                                .own_deviation = 1});
         self->bf16_tolerance = 0.01;
     }
     if (self->shape->learned_positions) {
@@ -73,9 +78,15 @@ static void reference(const scene *self, outcome *out) {
         for (size_t i = 0; is_held && i < module.rank; i++) {
             shrunk[i] = module.a[entry * module.rank + i];
         }
+        pool_own_rows own = pool_find_own_rows(self, POOL, row);
+        const float *replaced = NULL;
+        for (int32_t i = 0; i < own.count; i++) {
+            replaced = own.tokens[i] == entry ? own.values + i * columns : replaced;
+        }
         for (size_t i = 0; i < columns; i++) {
             double token =
                 is_held ? pool_adapt(&module, i, self->tensors[TABLE].values[entry * columns + i], shrunk) : 0;
+            token = replaced ? replaced[i] : token;
             double learned = positions ? positions[position * columns + i] : 0;
             out->values[OUT][row * columns + i] = (float)(scale * token + learned);
         }

@@ -156,7 +156,9 @@ static void add_pool(scene *self) {
     int32_t rows = weight_rows(self), multiple = border_multiple(self), units = DIVIDE_UP(rows, multiple);
     pool_layout layout = {.a_length = self->shape->columns,
                           .parts = MIN_OF(variant_of(self)->parts, units),
-                          .a_deviation = 1 / sqrtf((float)self->shape->columns)};
+                          .a_deviation = 1 / sqrtf((float)self->shape->columns),
+                          .tokens = rows,
+                          .own_deviation = 1 / sqrtf((float)self->shape->columns)};
     for (int32_t part = 0; part < layout.parts; part++) {
         int32_t end = (units - (layout.parts - 1 - part) * MAX_OF(units / 6, 1)) * multiple;
         layout.part_ends[part] = epilogue_of(self) == GEMM_GATED ? (part + 1) * rows / 2 : MIN_OF(end, rows);
@@ -282,6 +284,10 @@ static void multiply_row(double *y, const scene *self, const float *weights, int
     for (size_t i = 0; bias && i < rows; i++) {
         y[i] += bias[i];
     }
+    pool_own_rows own = pool_find_own_rows(self, POOL, row);
+    for (int32_t i = 0; i < own.count; i++) {
+        y[own.tokens[i]] = reference_dot(input, own.values + i * columns, columns) + own.biases[i];
+    }
 }
 
 /* `y` points into a row of results, and `before` is what the output held. */
@@ -307,11 +313,12 @@ static void reference(const scene *self, outcome *out) {
     double *input = mem_alloc(self->shape->columns, 2 * sizeof *input), *y = mem_alloc(weight_rows(self), sizeof *y);
     float *weights = weights_decode(self, WEIGHT, 0);
     for (size_t index = 0; index < scene_elements(self, OUT) / width; index++) {
-        multiply_row(y, self, weights, epilogue_of(self) == GEMM_LOGITS ? self->outputs[index].row : (int32_t)index,
-                     input);
+        int32_t row = epilogue_of(self) == GEMM_LOGITS ? self->outputs[index].row : (int32_t)index;
+        size_t end = pool_find_own_rows(self, POOL, row).end;
+        multiply_row(y, self, weights, row, input);
         float *to = out->values[OUT] + index * width;
         for (size_t i = 0; i < width; i++) {
-            to[i] = (float)finish(self, y + i, to[i]);
+            to[i] = i < end ? (float)finish(self, y + i, to[i]) : ADAPTER_ABSENT_LOGIT;
         }
     }
     free(weights);

@@ -19,6 +19,7 @@ static const float SCALES[] = {2, 0.5f, 1.3f};
 typedef struct {
     adapter_module modules[MODULES];
     adapter_module *of_experts; /* [parts, experts] */
+    adapter_own_rows own;
     uint32_t start, units;
 } adapter_plan;
 
@@ -70,6 +71,17 @@ static void plan_experts(adapter_plan *plan, const scene *self, int32_t number, 
     }
 }
 
+/* Only some adapters lack tokens, since beside their logits no other error would show. */
+static void plan_own_rows(adapter_plan *plan, const scene *self, int32_t tokens, int32_t number) {
+    adapter_own_rows *own = &plan->own;
+    own->end = number % 4 == 3 ? tokens * 2 / 3 : tokens;
+    own->count = own->end * self->shape->own_percent / 100;
+    plan->modules[FIRST_MODULE].own_rows = reserve(plan, sizeof *own / sizeof(float));
+    own->tokens = reserve(plan, own->count);
+    own->biases = reserve(plan, own->count);
+    own->values = reserve(plan, (size_t)own->count * self->shape->columns);
+}
+
 /* The modules of other matrices give NaN if they are applied. */
 static void plan_adapter(adapter_plan *plan, const scene *self, const pool_layout *layout, int32_t number) {
     plan->units = TABLE_UNITS;
@@ -84,6 +96,9 @@ static void plan_adapter(adapter_plan *plan, const scene *self, const pool_layou
         } else {
             plan->modules[FIRST_MODULE + part] = plan_module(plan, self, number, part, !layout->without_gains);
         }
+    }
+    if (self->shape->own_percent && (number % 3 || self->shape->adapters == 1)) {
+        plan_own_rows(plan, self, layout->tokens, number);
     }
 }
 
@@ -106,8 +121,24 @@ static void fill_module(scene *self, float *resident, const adapter_module *modu
     }
 }
 
+static void fill_own_rows(scene *self, float *resident, const adapter_plan *plan, const pool_layout *layout) {
+    const adapter_own_rows *own = &plan->own;
+    memcpy(resident + (size_t)plan->modules[FIRST_MODULE].own_rows * UNIT_FLOATS, own, sizeof *own);
+    for (int32_t token = 0, taken = 0; token < own->end; token++) {
+        if (scene_random(self, own->end - token) < own->count - taken) {
+            memcpy(resident + (size_t)own->tokens * UNIT_FLOATS + taken++, &token, sizeof token);
+        }
+    }
+    scene_fill(self, resident + (size_t)own->biases * UNIT_FLOATS, own->count, DTYPE_F32, 0, 0.5f);
+    scene_fill(self, resident + (size_t)own->values * UNIT_FLOATS, (size_t)own->count * self->shape->columns,
+               self->precision, 0, layout->own_deviation);
+}
+
 static void fill_adapter(scene *self, float *resident, const adapter_plan *plan, const pool_layout *layout) {
     memcpy(resident, plan->modules, sizeof plan->modules);
+    if (plan->modules[FIRST_MODULE].own_rows) {
+        fill_own_rows(self, resident, plan, layout);
+    }
     for (int32_t part = 0; part < layout->parts; part++) {
         const adapter_module *own = &plan->modules[FIRST_MODULE + part];
         const adapter_module *table = own->experts ? plan->of_experts + (size_t)part * layout->experts : own;
@@ -146,6 +177,7 @@ void pool_add(scene *self, int index, const pool_layout *layout) {
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
         int32_t turn = (first_turn + i) % turns;
         self->sequences[i].adapter = turn < from->adapters ? (int32_t)plans[turn].start : ADAPTER_NONE;
+        self->sequences[i].own_vocabulary = turn < from->adapters && plans[turn].modules[FIRST_MODULE].own_rows;
     }
 }
 
@@ -180,6 +212,20 @@ pool_module pool_find(const scene *self, int index, int32_t row, int32_t part, i
                          module.gains ? resident + (size_t)module.gains * UNIT_FLOATS : NULL};
 }
 
+pool_own_rows pool_find_own_rows(const scene *self, int index, int32_t row) {
+    const batch_sequence *sequence = scene_sequence_of(self, row);
+    if (!sequence->own_vocabulary) {
+        return (pool_own_rows){.end = INT32_MAX};
+    }
+    const float *resident = self->tensors[index].values + (size_t)sequence->adapter * UNIT_FLOATS;
+    adapter_module module;
+    adapter_own_rows own;
+    memcpy(&module, (const char *)resident + FIRST_MODULE * sizeof module, sizeof module);
+    memcpy(&own, resident + (size_t)module.own_rows * UNIT_FLOATS, sizeof own);
+    return (pool_own_rows){own.count, own.end, (const int32_t *)(resident + (size_t)own.tokens * UNIT_FLOATS),
+                           resident + (size_t)own.values * UNIT_FLOATS, resident + (size_t)own.biases * UNIT_FLOATS};
+}
+
 double pool_adapt(const pool_module *module, size_t row, double y, const double *shrunk) {
     for (size_t i = 0; i < module->rank; i++) {
         y += module->scale * shrunk[i] * module->b[row * module->rank + i];
@@ -207,6 +253,7 @@ void pool_remove(scene *out, const scene *from) {
     out->max_adapter_rank = 0;
     for (int32_t i = 0; i < from->step.sequence_count; i++) {
         out->sequences[i].adapter = ADAPTER_NONE;
+        out->sequences[i].own_vocabulary = false;
     }
 }
 
@@ -235,6 +282,10 @@ void pool_encode(char *encoded, const scene *from, int index, dtype activation_t
     memcpy(encoded, pool, from->tensors[index].count * sizeof *pool);
     int32_t turns = from->shape->adapters + from->shape->base;
     for (int32_t i = 0; i < MIN_OF(from->step.sequence_count, turns); i++) {
+        pool_own_rows own = pool_find_own_rows(from, index, from->sequences[i].first_row);
+        if (own.count) {
+            narrow(encoded, pool, own.values, (size_t)own.count * from->shape->columns, activation_type);
+        }
         for (int32_t at = 0; at < from->site.parts * MAX_OF(from->adapted_experts, 1); at++) {
             int32_t part = at % from->site.parts;
             pool_module module = pool_find(from, index, from->sequences[i].first_row, part, at / from->site.parts);

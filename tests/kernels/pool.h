@@ -12,6 +12,8 @@ typedef struct {
     size_t down_a_length;
     float down_a_deviation;
     bool without_gains;
+    int32_t tokens; /* of an embedding or a head, which may have own rows */
+    float own_deviation;
 } pool_layout;
 
 /* A module in the scene's own values. */
@@ -21,6 +23,13 @@ typedef struct {
     const float *a, *b, *gains;
 } pool_module;
 
+/* The same for an adapter_own_rows. */
+typedef struct {
+    int32_t count, end;
+    const int32_t *tokens;
+    const float *values, *biases;
+} pool_own_rows;
+
 bool pool_is_wanted(const shape *from);
 /* Adds the pool as a tensor, sets the scene's site, and deals the adapters out to its sequences. */
 void pool_add(scene *self, int index, const pool_layout *layout);
@@ -29,6 +38,8 @@ adapter_site pool_site(const scene *self, const void *pool);
 adapter_site pool_site_of_parts(const scene *self, const void *pool, int32_t first, int32_t parts);
 /* Its rank is 0 if the row is left as it is. `held_expert` is 0 for a matrix that is not an expert's. */
 pool_module pool_find(const scene *self, int index, int32_t row, int32_t part, int32_t held_expert);
+/* Without a vocabulary of its own, the row's adapter has no rows and no end. */
+pool_own_rows pool_find_own_rows(const scene *self, int index, int32_t row);
 /* gains * (y + scale * b shrunk), for one row of the module's `b`. */
 double pool_adapt(const pool_module *module, size_t row, double y, const double *shrunk);
 /* The same for all of one part's results, `y`, from the input itself. */

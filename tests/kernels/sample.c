@@ -5,7 +5,7 @@
 #include "lib/base/mem.h"
 #include "tests/kernels/scene.h"
 
-enum { LOGITS, GATHERED, LAST_TOKENS, MARKS, BIASES, MASKS };
+enum { LOGITS, GATHERED, LAST_TOKENS, MARKS, BIASES, MASKS, OWN_MASKS };
 
 /* Outputs take these in turn, starting at the scene's variant. */
 static const struct {
@@ -25,6 +25,14 @@ static int32_t shard_width(const scene *self) {
     return self->shape->shard_width ? self->shape->shard_width : ROUND_UP(self->shape->vocab_size, 64);
 }
 
+static bool has_own_vocabulary(const scene *self, const batch_output *output) {
+    return scene_sequence_of(self, output->row)->own_vocabulary;
+}
+
+static int32_t vocab_size_of(const scene *self, const batch_output *output) {
+    return has_own_vocabulary(self, output) ? shard_width(self) : self->shape->vocab_size;
+}
+
 /* From a uniform value in (-1, 1) to a logit with a thin upper tail, as a model's have. */
 static float shape_logit(float uniform, logit_pattern pattern) {
     float logit = -2 * logf(1.0001f - uniform) - 3;
@@ -33,12 +41,16 @@ static float shape_logit(float uniform, logit_pattern pattern) {
 
 static void add_logits(scene *self) {
     static const float FAULTS[] = {NAN, INFINITY, -INFINITY};
-    int32_t width = shard_width(self), vocab_size = self->shape->vocab_size;
+    int32_t width = shard_width(self);
     tensor logits = {"logits", INPUT, AS_FLOAT, PER_OUTPUT, .count = width};
     float *row = scene_add_random(self, LOGITS, logits, 0, 1 / sqrtf(3));
     for (int32_t i = 0; i < self->step.output_count; i++, row += width) {
+        int32_t vocab_size = vocab_size_of(self, &self->outputs[i]);
         for (int32_t token = 0; token < width; token++) {
             row[token] = token < vocab_size ? shape_logit(row[token], self->shape->logits) : i % 2 ? NAN : 1e30f;
+        }
+        if (has_own_vocabulary(self, &self->outputs[i])) {
+            row[vocab_size - 2] = ADAPTER_ABSENT_LOGIT;
         }
         if (self->shape->logits == LOGITS_RANDOM && i % 5 == 3) {
             row[i % 2 ? vocab_size - 1 : 0] = 17;
@@ -78,11 +90,10 @@ static void add_history(scene *self) {
 }
 
 /* Slots take turns: half of the tokens, one in a hundred, a single one, and all but one in a hundred. */
-static void add_masks(scene *self) {
+static void add_masks(scene *self, int index, int32_t vocab_size) {
     static const int32_t PERCENT[] = {50, 1, 0, 99};
-    int32_t vocab_size = self->shape->vocab_size;
     size_t words = sampling_mask_words(vocab_size), slots = self->slots;
-    uint32_t *mask = (uint32_t *)scene_add(self, MASKS, (tensor){"masks", INPUT, AS_INTEGER, .count = slots * words});
+    uint32_t *mask = (uint32_t *)scene_add(self, index, (tensor){"masks", INPUT, AS_INTEGER, .count = slots * words});
     for (size_t slot = 0; self->shape->masked && slot < slots; slot++, mask += words) {
         int32_t sure = slot % 3 ? scene_random(self, vocab_size) : vocab_size - 1;
         for (int32_t token = 0; token < vocab_size; token++) {
@@ -120,20 +131,29 @@ static void set_output(scene *self, int32_t index) {
 static void build(scene *self) {
     strbuf_printf(&self->name, ", from setting %d", self->variant);
     scene_spread_outputs(self, 1);
+    /* Sampling reads nothing of the adapter itself. */
+    for (int32_t i = 0; self->shape->own_percent && i < self->step.sequence_count; i += 2) {
+        self->max_adapter_rank = ADAPTER_RANK_MULTIPLE;
+        self->sequences[i].adapter = 1;
+        self->sequences[i].own_vocabulary = true;
+    }
     for (int32_t i = 0; i < self->step.output_count; i++) {
         set_output(self, i);
     }
     add_logits(self);
     add_history(self);
-    add_masks(self);
+    add_masks(self, MASKS, self->shape->vocab_size);
+    if (self->shape->own_percent) {
+        add_masks(self, OWN_MASKS, shard_width(self));
+    }
     scene_add(self, GATHERED, (tensor){"gathered", SCRATCH, AS_FLOAT, PER_OUTPUT, .count = shard_width(self)});
     self->has_results = true;
     self->bytes = (double)(scene_elements(self, LOGITS) * sizeof(float));
 }
 
 sample_op sample_op_of(const scene *self, void *const *at) {
-    return (sample_op){at[LOGITS],      at[GATHERED], shard_width(self), self->shape->vocab_size,
-                       at[LAST_TOKENS], at[MARKS],    at[BIASES],        at[MASKS]};
+    return (sample_op){at[LOGITS], at[GATHERED], shard_width(self), self->shape->vocab_size, at[LAST_TOKENS],
+                       at[MARKS],  at[BIASES],   at[MASKS],         shard_width(self),       at[OWN_MASKS]};
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
@@ -225,7 +245,8 @@ static void add_logprobs(batch_result *result, const float *logits, int32_t coun
 }
 
 static batch_result sample_row(const scene *self, outcome *out, const float *logits, const batch_output *output) {
-    int32_t count = self->shape->vocab_size;
+    int32_t count = vocab_size_of(self, output);
+    const float *masks = self->tensors[has_own_vocabulary(self, output) ? OWN_MASKS : MASKS].values;
     for (int32_t token = 0; token < count; token++) {
         if (!isfinite(logits[token])) {
             return (batch_result){0};
@@ -238,8 +259,7 @@ static batch_result sample_row(const scene *self, outcome *out, const float *log
         ranked *sorted =
             sort_tokens(logits, count, marks, self->tensors[BIASES].values + slot * SAMPLING_BIAS_SLOTS, output);
         if (output->masked) {
-            keep_allowed(sorted, count,
-                         (const uint32_t *)self->tensors[MASKS].values + slot * sampling_mask_words(count));
+            keep_allowed(sorted, count, (const uint32_t *)masks + slot * sampling_mask_words(count));
         }
         result.token = sample_token(sorted, count, output);
         free(sorted);

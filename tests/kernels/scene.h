@@ -112,6 +112,9 @@ typedef struct {
     int32_t adapters;
     bool base;
     int32_t rank; /* 0 for a mixture */
+    /* Most adapters have a vocabulary of their own, with a row for this percentage of the tokens. In a scene of SAMPLE,
+     * every other sequence has one that fills the shard. */
+    int32_t own_percent;
 
     /* Of a mixture of experts, whose hidden size is `columns`. Its router's logits follow the pattern in `logits`. */
     routing_rule rule;

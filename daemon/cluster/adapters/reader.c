@@ -42,7 +42,20 @@ status adapter_reader_init(adapter_reader *out, const config *settings, const se
     TRY(shard_make(&part, model->architecture, out->grid, 0));
     TRY(budget_make(&plan, model->architecture, &part, ranks->backend, &request, SIZE_MAX));
     out->pool_units = plan.limits.adapter_units;
+    out->library = tokenizer_library_create(settings, model, out->host_bytes);
     return STATUS_OK;
+}
+
+void adapter_reader_free(adapter_reader *self) {
+    tokenizer_library_close(self->library);
+    self->library = NULL;
+}
+
+void adapter_content_free(adapter_content *self) {
+    free(self->packed.bytes);
+    tokenizer_settings_release(self->beside.settings);
+    self->packed = (packed_adapter){0};
+    self->beside = (found_settings){0};
 }
 
 static double units_in_mib(int32_t units) {
@@ -59,9 +72,20 @@ static status measure(adapter_content *content, const adapter_reader *self) {
     return STATUS_OK;
 }
 
+static void identify(adapter_content *content) {
+    uint8_t both[2][PACKED_HASH_BYTES];
+    memcpy(both[0], content->packed.hash, PACKED_HASH_BYTES);
+    memcpy(both[1], content->beside.hash, PACKED_HASH_BYTES);
+    memcpy(content->identity, both[0], PACKED_HASH_BYTES);
+    if (content->beside.has_files) {
+        packed_hash(content->identity, both, sizeof both);
+    }
+}
+
 static status read_folder(adapter_content *out, const adapter_reader *self, const char *path, const char *confined_to,
                           peft_hashes *hashes) {
     int32_t ranks = self->grid.tp_size * self->grid.stages;
+    companions files = {0};
     peft_request request = {
         .path = path,
         .confined_to = confined_to,
@@ -71,19 +95,28 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         .base_name = self->hides_paths ? self->settings->model.public_name : self->settings->model.names.items[0],
         .hides_paths = self->hides_paths,
         .max_rank = self->settings->engine.max_adapter_rank,
+        .added_tokens = shard_added_tokens(self->model->architecture, self->grid),
+        .rows_in_bf16 = backend_activation_type(self->backend) == DTYPE_BF16,
         /* Packed tensors are uncut, and up to twice as wide as those in the pool. */
         .max_bytes = MIN_OF((size_t)self->pool_units * ADAPTER_UNIT_BYTES * ranks * 2, PACKED_MAX_BYTES),
         .cancelled = self->cancelled,
         .stamp = &out->stamp,
         .hashes = hashes,
+        .companions = &files,
     };
-    TRY(peft_read(&out->packed, &request));
-    status error = measure(out, self);
+    status error = peft_read(&out->packed, &request);
+    error = error ? error : measure(out, self);
+    error = error ? error : tokenizer_library_find(&out->beside, self->library, &files, path, out->packed.vocab_size);
+    companions_free(&files);
     if (error) {
-        free(out->packed.bytes);
-        *out = (adapter_content){0};
+        adapter_content_free(out);
+        return error;
     }
-    return error;
+    identify(out);
+    if (hashes) {
+        memcpy(hashes->companions, out->beside.hash, sizeof hashes->companions);
+    }
+    return STATUS_OK;
 }
 
 status adapter_read_configured(adapter_content *out, const adapter_reader *self, const config_adapter *wanted,

@@ -5,6 +5,7 @@
 
 #include <stdatomic.h>
 
+#include "daemon/cluster/adapters/tokenizer_settings.h"
 #include "daemon/cluster/placement.h"
 #include "daemon/cluster/served_model.h"
 #include "lib/lora/peft.h"
@@ -16,7 +17,8 @@ typedef struct {
     backend_kind backend;
     shard_grid grid;
     int32_t pool_units;
-    size_t host_bytes; /* lora.host_memory_mb, or its default */
+    size_t host_bytes;          /* lora.host_memory_mb, or its default */
+    tokenizer_library *library; /* it changes, under its own lock */
     /* A copy of the reader may have its own of these two. */
     const atomic_bool *cancelled; /* optional: once it is set, reads soon fail */
     bool hides_paths;             /* errors show no path but the one that was asked for */
@@ -26,11 +28,18 @@ typedef struct {
     packed_adapter packed;
     int32_t units; /* that it takes in each rank's pool */
     peft_stamp stamp;
+    found_settings beside;
+    uint8_t identity[PACKED_HASH_BYTES]; /* the packed hash, joined with that of the files beside it if there are any */
 } adapter_content;
+
+/* Keeps only the stamp and the identity. */
+void adapter_content_free(adapter_content *self);
 
 /* Fails if lora.directory is set and is no folder. */
 MUST_USE status adapter_reader_init(adapter_reader *out, const config *settings, const served_model *model,
                                     const placement *ranks);
+/* Once no thread uses it or a copy. Accepts a zeroed reader. */
+void adapter_reader_free(adapter_reader *self);
 
 /* Errors name the adapter, and are STATUS_NOT_FOUND if its folder holds none. This one may download. If its files still
  * have the stamp `known`, which may be NULL, they are not read, and `out` gets nothing but that stamp. */

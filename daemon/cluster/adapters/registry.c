@@ -86,12 +86,14 @@ static int64_t first_use_room(const registry *self) {
  * number. */
 static int64_t charge(const adapter *self) {
     const adapter_version *version = self->version;
+    int64_t units = version->content.units + (int64_t)(self->settings_bytes / ADAPTER_UNIT_BYTES);
     int64_t least = DIVIDE_UP(first_use_room(version->owner), REGISTRY_MAX_FIRST_USE);
-    return self->source == ADAPTER_FROM_FIRST_USE ? MAX_OF(version->content.units, least) : 0;
+    return self->source == ADAPTER_FROM_FIRST_USE ? MAX_OF(units, least) : 0;
 }
 
 size_t adapter_lasting_bytes(const adapter *self) {
-    return self && self->source != ADAPTER_FROM_FIRST_USE ? self->version->content.packed.size : 0;
+    return self && self->source != ADAPTER_FROM_FIRST_USE ? self->version->content.packed.size + self->settings_bytes
+                                                          : 0;
 }
 
 registry_usage registry_usage_of(const registry *self, uint64_t tenant) {
@@ -139,6 +141,7 @@ static void settle_if_unused(adapter *self) {
     if (!self->listed) {
         account(self, -1);
         adapter_version_release(self->version);
+        tokenizer_settings_release(self->settings);
         free(self->path);
         free(self->name);
         free(self);
@@ -184,9 +187,14 @@ adapter *registry_add(registry *self, adapter_origin origin, adapter_content *co
         .tenant = origin.tenant,
         .created = origin.created,
         .stamp = content->stamp,
+        .settings = content->beside.settings,
+        .settings_bytes = content->beside.new_bytes,
         .listed = true,
         .last_use = ++self->uses,
     };
+    memcpy(added->identity, content->identity, sizeof added->identity);
+    content->beside =
+        (found_settings){0}; /* a version is only the weights, which other names may have with other settings */
     added->version = hold_content(self, content);
     adapter *replaced = registry_find(self, str_of(origin.name));
     if (replaced) {

@@ -50,7 +50,10 @@ typedef struct {
     uint64_t tenant;
     int64_t created;
     peft_stamp stamp; /* of the files that it was read from */
+    uint8_t identity[PACKED_HASH_BYTES];
     adapter_version *version;
+    tokenizer_settings *settings; /* NULL for the base's */
+    size_t settings_bytes;        /* it is charged for those if it was the one that brought them in */
     size_t holders;
     bool listed;
     uint64_t last_use;
@@ -80,7 +83,7 @@ void registry_free(registry *self);
 
 /* NULL if there is none. It is valid until the registry changes, unless it is held. */
 adapter *registry_find(const registry *self, str name);
-/* Takes over the content's bytes, copies the texts, and replaces any adapter of that name. */
+/* Takes over the content's bytes and settings, copies the texts, and replaces any adapter of that name. */
 adapter *registry_add(registry *self, adapter_origin origin, adapter_content *content);
 void registry_remove(registry *self, adapter *listed);
 /* Drops the adapters loaded on first use that were used longest ago, to let one more in for `tenant`. False if requests

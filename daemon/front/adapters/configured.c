@@ -35,11 +35,9 @@ static status read_section_of(read_section *out, const configured_adapters *self
         *out = (read_section){.path = str_copy(str_of(wanted.path))};
     }
     known = known && strcmp(known->path, out->path) == 0 ? known : NULL;
-    packed_adapter *packed = &out->content.packed;
     TRY(adapter_read_configured(&out->content, &self->reader, &wanted, known ? &known->stamp : NULL));
-    if (known && memcmp(known->hash, packed->hash, PACKED_HASH_BYTES) == 0) {
-        free(packed->bytes);
-        packed->bytes = NULL;
+    if (known && memcmp(known->identity, out->content.identity, PACKED_HASH_BYTES) == 0) {
+        adapter_content_free(&out->content);
     }
     return STATUS_OK;
 }
@@ -104,21 +102,27 @@ static void reconcile_orders(configured_adapters *self, const config *settings) 
     adapter_state_flush(state);
 }
 
-static status read_order_again(adapter_content *out, const configured_adapters *self, const state_record *record,
-                               size_t held_bytes) {
+static status read_order_again(adapter_content *out, configured_adapters *self, saved_order *order, size_t held_bytes) {
+    const state_record *record = &order->record;
     const config *settings = self->reader.settings;
     if (config_is_model_name(settings, record->name)) {
         return status_fail(STATUS_INVALID, "adapter \"%s\": that is now a name of the model itself", record->name);
     }
     peft_hashes found;
     TRY(adapter_read_confined(out, &self->reader, record->name, record->path, &found));
-    if (memcmp(&found, &record->hashes, sizeof found) != 0) {
+    /* A release that ignored the files beside an adapter has recorded nothing of them, so they count from now on. */
+    peft_hashes recorded = record->hashes;
+    if (!state_record_covers_companions(record)) {
+        memcpy(recorded.companions, found.companions, sizeof found.companions);
+    }
+    if (memcmp(&found, &recorded, sizeof found) != 0) {
         return status_fail(STATUS_INVALID, "adapter \"%s\": the files in %s are not those that were loaded",
                            record->name, record->path);
     }
     if (held_bytes + out->packed.size > self->reader.host_bytes) {
         return status_fail(STATUS_LIMIT, "adapter \"%s\": it no longer fits lora.host_memory_mb", record->name);
     }
+    adapter_state_complete_hashes(&self->state, order, &found);
     return STATUS_OK;
 }
 
@@ -132,16 +136,16 @@ static void restore_orders(configured_adapters *self, const config *settings) {
         const state_record *record = &(*order)->record;
         adapter_content content = {0};
         notify_progress("Reading adapter %s", record->name);
-        status error = record->path ? read_order_again(&content, self, record, held_bytes) : STATUS_OK;
+        status error = record->path ? read_order_again(&content, self, *order, held_bytes) : STATUS_OK;
         if (error) {
             log_error("%s. Requests for it fail until it is loaded again, or unloaded", error->message);
             adapter_state_mark_lost(&self->state, *order, error);
-            free(content.packed.bytes);
-            content = (adapter_content){0};
+            adapter_content_free(&content);
         }
         held_bytes += content.packed.size;
         VEC_PUSH(&self->restored, content);
     }
+    adapter_state_flush(&self->state);
 }
 
 /* Nothing remembers across a restart that a path was a folder, so only its spelling can say so. */
@@ -219,7 +223,7 @@ static bool note_section(configured_adapters *self, const char *name, const read
     }
     free(known->path);
     known->path = str_copy(str_of(fresh->path));
-    memcpy(known->hash, fresh->content.packed.hash, PACKED_HASH_BYTES);
+    memcpy(known->identity, fresh->content.identity, PACKED_HASH_BYTES);
     return true;
 }
 
@@ -287,12 +291,12 @@ void configured_apply(configured_adapters *self, const config *next) {
 
 void configured_discard(configured_adapters *self) {
     VEC_EACH (section, &self->fresh) {
-        free(section->content.packed.bytes);
+        adapter_content_free(&section->content);
         free(section->path);
     }
     VEC_FREE(&self->fresh);
     VEC_EACH (content, &self->restored) {
-        free(content->packed.bytes);
+        adapter_content_free(content);
     }
     VEC_FREE(&self->restored);
 }
@@ -302,4 +306,5 @@ void configured_free(configured_adapters *self) {
     forget_sections(self);
     adapter_state_flush(&self->state);
     adapter_state_close(&self->state);
+    adapter_reader_free(&self->reader);
 }

@@ -12,7 +12,7 @@
 /* What the config last said of a name. Orders may have changed the name since. */
 typedef struct {
     char *path; /* a hub id, or absolute, so that it is the same however the daemon was started */
-    uint8_t hash[PACKED_HASH_BYTES];
+    uint8_t identity[PACKED_HASH_BYTES];
     peft_stamp stamp;
     char name[];
 } applied_section;

@@ -45,7 +45,7 @@ static void destroy(first_use_job *job) {
     self->jobs--;
     uv_async_send(&self->wake);
     status_free(job->error);
-    free(job->content.packed.bytes);
+    adapter_content_free(&job->content);
     free(job->name);
     free(job);
 }

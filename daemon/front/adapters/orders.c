@@ -52,7 +52,7 @@ static void end(order_job *job, api_fault fault, status error) {
     } else {
         status_free(error);
     }
-    free(job->content.packed.bytes);
+    adapter_content_free(&job->content);
     free(job->former_path);
     free(job->path);
     free(job->name);
@@ -145,7 +145,7 @@ static status check_count(api_fault *fault, const order_job *job) {
 static status check_host_memory(api_fault *fault, const order_job *job) {
     const registry *adapters = job->owner->adapters;
     size_t replaced = adapter_lasting_bytes(registry_find(adapters, str_of(job->name)));
-    size_t all = adapters->lasting_bytes - replaced, size = job->content.packed.size;
+    size_t all = adapters->lasting_bytes - replaced, size = job->content.packed.size + job->content.beside.new_bytes;
     size_t limit = job->owner->reader.host_bytes;
     if (all + size > limit) {
         return api_refuse(fault, "lora_path",

@@ -70,6 +70,15 @@ void adapter_state_drop_override(adapter_state *self, saved_order *order) {
     }
 }
 
+void adapter_state_complete_hashes(adapter_state *self, saved_order *order, const peft_hashes *hashes) {
+    if (!state_record_covers_companions(&order->record)) {
+        order->record.hashes = *hashes;
+        strbuf_truncate(&order->line, 0);
+        state_file_add_line(&order->line, &order->record);
+        self->is_dirty |= !self->folder.unwritable;
+    }
+}
+
 void adapter_state_mark_lost(adapter_state *self, saved_order *order, status cause) {
     order->loss = cause;
     self->lost++;

@@ -34,6 +34,8 @@ void adapter_state_put(adapter_state *self, const state_record *record);
 void adapter_state_forget(adapter_state *self, const char *name);
 /* The section that the order overrode is gone. This frees an unload. */
 void adapter_state_drop_override(adapter_state *self, saved_order *order);
+/* Gives a record from an earlier release the hash that it lacks. Any other stays as it is. */
+void adapter_state_complete_hashes(adapter_state *self, saved_order *order, const peft_hashes *hashes);
 /* Takes over `cause`. */
 void adapter_state_mark_lost(adapter_state *self, saved_order *order, status cause);
 

@@ -11,6 +11,10 @@ enum { VERSION = 1, HASH_BYTES = 32, MAX_VALUES = 1 << 22 };
 
 _Static_assert(sizeof(key_digest) == HASH_BYTES && (int)PACKED_HASH_BYTES == (int)HASH_BYTES, "the format's hashes");
 
+bool state_record_covers_companions(const state_record *record) {
+    return !sodium_is_zero(record->hashes.companions, HASH_BYTES);
+}
+
 /* Writing. */
 
 static void add_text(strbuf *out, const char *key, const char *text) {
@@ -37,6 +41,9 @@ void state_file_add_line(strbuf *lines, const state_record *record) {
     if (record->path) {
         add_hash(lines, "config_hash", record->hashes.config);
         add_hash(lines, "weights_hash", record->hashes.weights);
+    }
+    if (record->path && state_record_covers_companions(record)) {
+        add_hash(lines, "tokenizer_hash", record->hashes.companions);
     }
     strbuf_add_char(lines, '}');
 }
@@ -73,10 +80,12 @@ static bool read_hash(uint8_t out[HASH_BYTES], const json *object, const char *k
 static bool read_record(state_record *out, const json *object) {
     const json *time = json_get(object, "time"), *state = json_get(object, "state");
     *out = (state_record){.time = json_is(time, JSON_INTEGER) ? time->integer : -1};
-    bool is_well_typed =
-        read_text(&out->name, object, "name") && read_text(&out->path, object, "path") &&
-        read_text(&out->overrides, object, "overrides") && read_hash(out->key.bytes, object, "key_hash") &&
-        read_hash(out->hashes.config, object, "config_hash") && read_hash(out->hashes.weights, object, "weights_hash");
+    bool is_well_typed = read_text(&out->name, object, "name") && read_text(&out->path, object, "path") &&
+                         read_text(&out->overrides, object, "overrides") &&
+                         read_hash(out->key.bytes, object, "key_hash") &&
+                         read_hash(out->hashes.config, object, "config_hash") &&
+                         read_hash(out->hashes.weights, object, "weights_hash") &&
+                         read_hash(out->hashes.companions, object, "tokenizer_hash");
     if (!is_well_typed || out->time < 0 || !out->name || strlen(out->name) > API_MAX_ADAPTER_NAME_BYTES) {
         return false;
     }

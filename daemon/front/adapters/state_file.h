@@ -19,6 +19,9 @@ typedef struct {
 
 typedef VEC(state_record) state_records;
 
+/* False for one from a release that ignored the files beside an adapter. */
+bool state_record_covers_companions(const state_record *record);
+
 /* Appends a record to the `lines` of state_file_write. */
 void state_file_add_line(strbuf *lines, const state_record *record);
 void state_file_write(strbuf *out, str lines);

@@ -6,8 +6,9 @@
 
 static void allow(token_filter *self, const int32_vec *listed, int32_t vocab_size) {
     if (listed->count == 0) {
-        memset(self->allowed, 0xFF, self->mask_words * sizeof *self->allowed);
-        self->allowed[self->mask_words - 1] >>= 32 * self->mask_words - (size_t)vocab_size;
+        size_t words = ((size_t)vocab_size + 31) / 32;
+        memset(self->allowed, 0xFF, words * sizeof *self->allowed);
+        self->allowed[words - 1] >>= 32 * words - (size_t)vocab_size;
     }
     VEC_EACH (token, listed) {
         if (*token >= 0 && *token < vocab_size) {
@@ -37,6 +38,7 @@ void token_filter_init(token_filter *self, const generation *request, int32_t vo
     }
     self->mask_words = ((size_t)vocab_size + 31) / 32;
     self->allowed = mem_alloc(self->mask_words, sizeof *self->allowed);
+    vocab_size = request->vocab_size > 0 ? MIN_OF(request->vocab_size, vocab_size) : vocab_size;
     allow(self, &request->allowed_tokens, vocab_size);
     for (size_t first = 0, end = 0; end < bad_words->count; end++) {
         if (bad_words->items[end] < 0) {

@@ -1,6 +1,7 @@
 #include "daemon/rank/grammar/masks.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "daemon/rank/grammar/cursor.h"
@@ -20,9 +21,19 @@ enum {
     /* But a key that holds less than this does not wait for those that filled it. */
     BYTES_FOR_EVERY_KEY = 8 << 20,
     WORTH_FORGETTING_BYTES = 1 << 20,
+    LEXICON_BYTES_PER_TOKEN = 64, /* about */
 };
 
 typedef struct grammar grammar;
+
+/* The vocabulary of the adapters with one set of added tokens. It lasts as long as a grammar has it. */
+typedef struct {
+    strbuf changes;
+    int32_t grammars;
+    bool is_counted;         /* in the bytes of all grammars, from when the first has compiled */
+    pthread_mutex_t reading; /* the first of them to compile reads it, and the others wait */
+    lexicon tokens;
+} adapter_lexicon;
 
 typedef struct {
     uint64_t id;
@@ -36,7 +47,8 @@ typedef VEC(masked_generation *) masked_generation_vec;
 
 struct grammar {
     grammar_masks *owner;
-    strbuf key;                /* a cache salt, then the source */
+    strbuf key;                /* a cache salt, the address of `adapted`, then the source */
+    adapter_lexicon *adapted;  /* NULL for the base's tokens */
     uint64_t tenant, turn;     /* the lowest turn is compiled first */
     TAILQ_ENTRY(grammar) link; /* among the idle */
     int32_t users;
@@ -54,7 +66,7 @@ struct grammar {
 struct grammar_masks {
     uv_loop_t *loop;
     grammar_masks_options options;
-    map by_id, by_key;
+    map by_id, by_key, lexicons;
     VEC(grammar *) pending; /* each that has anything due */
     masked_generation_vec due_without_grammar;
     TAILQ_HEAD(, grammar) idle;
@@ -83,11 +95,38 @@ static void release(masked_generation *item) {
     free(item);
 }
 
+static size_t lexicon_bytes(const grammar_masks *self, const adapter_lexicon *adapted) {
+    return adapted->changes.len + (size_t)self->options.vocab_size * LEXICON_BYTES_PER_TOKEN;
+}
+
+/* A new one has no grammar yet. */
+static adapter_lexicon *find_lexicon(grammar_masks *self, str changes) {
+    adapter_lexicon *found = changes.len ? map_get(&self->lexicons, changes) : NULL;
+    if (changes.len && !found) {
+        found = mem_alloc(1, sizeof *found);
+        *found = (adapter_lexicon){.reading = PTHREAD_MUTEX_INITIALIZER};
+        strbuf_add(&found->changes, changes);
+        map_put(&self->lexicons, changes, found);
+    }
+    return found;
+}
+
+static void release_lexicon(grammar_masks *self, adapter_lexicon *adapted) {
+    if (adapted && --adapted->grammars == 0) {
+        self->bytes -= adapted->is_counted ? lexicon_bytes(self, adapted) : 0;
+        map_remove(&self->lexicons, strbuf_view(&adapted->changes));
+        lexicon_free(&adapted->tokens);
+        strbuf_free(&adapted->changes);
+        free(adapted);
+    }
+}
+
 static void destroy_grammar(grammar *rules) {
     VEC_EACH (item, &rules->due) {
         release(*item);
     }
     matcher_destroy(rules->compiled);
+    release_lexicon(rules->owner, rules->adapted);
     status_free(rules->error);
     VEC_FREE(&rules->due);
     VEC_FREE(&rules->job);
@@ -114,6 +153,7 @@ static void destroy_if_unused(grammar_masks *self) {
     }
     map_free(&self->by_id);
     map_free(&self->by_key);
+    map_free(&self->lexicons);
     VEC_FREE(&self->pending);
     VEC_FREE(&self->due_without_grammar);
     lexicon_free(&self->tokens);
@@ -168,15 +208,22 @@ static uint64_t next_turn(const grammar_masks *self, uint64_t tenant) {
 }
 
 static grammar *use_grammar(grammar_masks *self, const generation *request) {
+    adapter_lexicon *adapted =
+        find_lexicon(self, (str){request->lexicon_changes.items, request->lexicon_changes.count});
+    uintptr_t address = (uintptr_t)adapted;
     strbuf key = {0};
     strbuf_add(&key, MAP_KEY(request->cache_salt));
+    strbuf_add(&key, MAP_KEY(address));
     strbuf_add(&key, (str){request->grammar.items, request->grammar.count});
     grammar *rules = map_get(&self->by_key, strbuf_view(&key));
     if (rules) {
         strbuf_free(&key);
     } else {
         rules = mem_alloc(1, sizeof *rules);
-        *rules = (grammar){self, key, request->tenant, .turn = next_turn(self, request->tenant)};
+        *rules = (grammar){self, key, adapted, request->tenant, .turn = next_turn(self, request->tenant)};
+        if (adapted) {
+            adapted->grammars++;
+        }
         map_put(&self->by_key, strbuf_view(&key), rules);
     }
     if (rules->is_idle) {
@@ -253,6 +300,10 @@ static void count_bytes(grammar_masks *self, grammar *rules) {
     self->bytes -= rules->bytes;
     rules->bytes = rules->compiled ? 2 * rules->key.len + matcher_bytes(rules->compiled) : 0;
     self->bytes += rules->bytes;
+    if (rules->compiled && rules->adapted && !rules->adapted->is_counted) {
+        rules->adapted->is_counted = true;
+        self->bytes += lexicon_bytes(self, rules->adapted);
+    }
 }
 
 static void end_job(grammar_masks *self) {
@@ -264,12 +315,26 @@ static void end_job(grammar_masks *self) {
     }
 }
 
+static status compile(grammar *rules) {
+    adapter_lexicon *adapted = rules->adapted;
+    if (adapted) {
+        pthread_mutex_lock(&adapted->reading);
+        status error = adapted->tokens.size
+                           ? STATUS_OK
+                           : model_files_read_lexicon(&adapted->tokens, rules->owner->options.vocab_size,
+                                                      strbuf_view(&adapted->changes));
+        pthread_mutex_unlock(&adapted->reading);
+        TRY(error);
+    }
+    str source = str_slice(strbuf_view(&rules->key), sizeof(content_hash) + sizeof(uintptr_t), rules->key.len);
+    return matcher_create(&rules->compiled, source, adapted ? &adapted->tokens : &rules->owner->tokens,
+                          GRAMMAR_CACHE_BYTES);
+}
+
 static void work_on_grammar(uv_work_t *work) {
     grammar *rules = work->data;
-    const lexicon *tokens = &rules->owner->tokens;
     if (!rules->compiled) {
-        str source = str_slice(strbuf_view(&rules->key), sizeof(content_hash), rules->key.len);
-        rules->error = matcher_create(&rules->compiled, source, tokens, GRAMMAR_CACHE_BYTES);
+        rules->error = compile(rules);
     } else if (rules->forgets) {
         matcher_forget(rules->compiled);
     }
@@ -313,7 +378,7 @@ static void start_job(grammar_masks *self, grammar *rules) {
 
 static void read_tokens(uv_work_t *work) {
     grammar_masks *self = work->data;
-    self->read_error = model_files_read_lexicon(&self->tokens, self->options.vocab_size);
+    self->read_error = model_files_read_lexicon(&self->tokens, self->options.vocab_size, STR(""));
 }
 
 static void on_tokens_read(uv_work_t *work, int cancelled) {

@@ -1,10 +1,16 @@
 /* The embedding, on the calling thread, since it is little work beside a layer. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "lib/backend/cpu/lora.h"
 #include "lib/backend/cpu/state.h"
 
-static void embed_row(const backend *self, const embed_op *op, const lora_module *module, int32_t row, int32_t token) {
+static int compare_tokens(const void *one, const void *other) {
+    return *(const int32_t *)one - *(const int32_t *)other;
+}
+
+static void embed_row(const backend *self, const embed_op *op, const lora_module *module, const lora_own_rows *own,
+                      int32_t row, int32_t token) {
     const matrix *table = &op->table;
     size_t columns = table->columns;
     float *out = (float *)op->out + row * columns;
@@ -17,6 +23,11 @@ static void embed_row(const backend *self, const embed_op *op, const lora_module
         const float *shrunk = module->a + (size_t)(token - op->first_token) * module->rank;
         lora_expand(self->kernels, module,
                     &(lora_expansion){.sums = out, .shrunk = shrunk, .input_count = 1, .rows = table->columns});
+    }
+    int32_t held = token - op->first_token;
+    const int32_t *found = own->count ? bsearch(&held, own->tokens, own->count, sizeof held, compare_tokens) : NULL;
+    if (found) {
+        memcpy(out, own->values + (found - own->tokens) * columns, columns * sizeof *out);
     }
     for (size_t i = 0; op->scale && i < columns; i++) {
         out[i] *= op->scale;
@@ -37,9 +48,11 @@ status cpu_embed(backend *self, const embed_op *op) {
     for (int32_t i = 0; step && i < step->sequence_count; i++) {
         const batch_sequence *sequence = &step->sequences[i];
         lora_module module = lora_find(&op->adapters, sequence->adapter, 0, 0);
+        lora_own_rows own = lora_find_own_rows(&op->adapters, sequence);
         for (int32_t row = sequence->first_row; row < sequence->first_row + sequence->rows; row++) {
             int32_t token = step->tokens[row];
-            embed_row(self, op, &module, row, token == BATCH_LAST_SAMPLE ? op->last_tokens[sequence->slot] : token);
+            embed_row(self, op, &module, &own, row,
+                      token == BATCH_LAST_SAMPLE ? op->last_tokens[sequence->slot] : token);
             if (op->position_table) {
                 add_position(op, row, sequence->position + row - sequence->first_row);
             }

@@ -1,8 +1,12 @@
 /* The CPU's GEMM: a pass that normalises the inputs, and a product whose results go through the epilogue. */
 #include <string.h>
 
+#include "lib/backend/cpu/lora.h"
 #include "lib/backend/cpu/product.h"
 #include "lib/backend/cpu/rows.h"
+#include "lib/base/mem.h"
+
+enum { OWN_TILE_ROWS = 64 };
 
 typedef struct {
     const backend *self;
@@ -47,6 +51,53 @@ static void apply_epilogue(const void *context, const product_strip *strip) {
     }
 }
 
+/* A task has one tile of every adapter's own rows, which stays in the cache from one output to the next. */
+static void overwrite_own_logits(void *context, int32_t tile, int32_t thread) {
+    (void)thread;
+    const gemm_job *job = context;
+    const gemm_op *op = job->op;
+    int32_t first = tile * OWN_TILE_ROWS, columns = op->weight.columns;
+    for (int32_t output = 0; output < job->product.inputs; output++) {
+        lora_own_rows own = lora_find_own_rows(&op->adapters, cpu_sequence_of(job->self, job->product.rows[output]));
+        float *logits = (float *)op->out.values + (size_t)output * op->weight.rows;
+        for (int32_t token = MAX_OF(first, own.end); token < MIN_OF(first + OWN_TILE_ROWS, op->weight.rows); token++) {
+            logits[token] = ADAPTER_ABSENT_LOGIT;
+        }
+        int32_t rows = MIN_OF(own.count - first, OWN_TILE_ROWS);
+        if (rows <= 0) {
+            continue;
+        }
+        float sums[OWN_TILE_ROWS] = {0};
+        job->self->kernels->multiply(&(kernel_gemm){
+            .sums = sums,
+            .sums_stride = OWN_TILE_ROWS,
+            .weight = {.data = (float *)own.values + (size_t)first * columns,
+                       .format = FORMAT_F32,
+                       .rows = rows,
+                       .columns = columns},
+            .rows = rows,
+            .inputs = (const float *)op->normed.values + (size_t)output * columns,
+            .packed_count = 1,
+            .input_count = 1,
+        });
+        for (int32_t i = 0; i < rows; i++) {
+            sums[i] += own.biases[first + i];
+        }
+        store_logits(job, sums, sums, OWN_TILE_ROWS);
+        for (int32_t i = 0; i < rows; i++) {
+            logits[own.tokens[first + i]] = sums[i];
+        }
+    }
+}
+
+static bool has_own_vocabulary(const batch *step) {
+    bool found = false;
+    for (int32_t i = 0; i < step->sequence_count; i++) {
+        found |= step->sequences[i].own_vocabulary;
+    }
+    return found;
+}
+
 status cpu_gemm(backend *self, const gemm_op *op) {
     gemm_job job = {.self = self,
                     .op = op,
@@ -71,5 +122,8 @@ status cpu_gemm(backend *self, const gemm_op *op) {
         thread_pool_run(&self->thread_pool, product->inputs, normalise_input, &job);
     }
     product_run(self, product);
+    if (op->epilogue == GEMM_LOGITS && has_own_vocabulary(self->step)) {
+        thread_pool_run(&self->thread_pool, DIVIDE_UP(op->weight.rows, OWN_TILE_ROWS), overwrite_own_logits, &job);
+    }
     return cpu_quantize(self, &(quantize_op){op->out, gemm_out_width(op)});
 }

@@ -26,6 +26,21 @@ lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part, i
                          .gains = module->gains ? resident + module->gains * unit_floats : NULL};
 }
 
+lora_own_rows lora_find_own_rows(const adapter_site *site, const batch_sequence *sequence) {
+    if (!site->pool || !sequence->own_vocabulary) {
+        return (lora_own_rows){.end = INT32_MAX};
+    }
+    const size_t unit_floats = ADAPTER_UNIT_BYTES / sizeof(float);
+    const float *resident = (const float *)site->pool + sequence->adapter * unit_floats;
+    const adapter_module *module = (const adapter_module *)resident + site->first_module;
+    const adapter_own_rows *rows = (const adapter_own_rows *)(resident + module->own_rows * unit_floats);
+    return (lora_own_rows){.count = rows->count,
+                           .end = rows->end,
+                           .tokens = (const int32_t *)(resident + rows->tokens * unit_floats),
+                           .values = resident + rows->values * unit_floats,
+                           .biases = resident + rows->biases * unit_floats};
+}
+
 static void expand_tile(const cpu_kernels *kernels, const lora_module *module, const lora_expansion *job,
                         int32_t first_input, int32_t offset) {
     int32_t rows = MIN_OF(job->rows - offset, TILE_ROWS), count = MIN_OF(job->input_count - first_input, TILE_INPUTS);

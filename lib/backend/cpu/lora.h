@@ -22,3 +22,13 @@ typedef struct {
 lora_module lora_find(const adapter_site *site, int32_t adapter, int32_t part, int32_t held_expert);
 /* sums = gains * (sums + scale * b shrunk) */
 void lora_expand(const cpu_kernels *kernels, const lora_module *module, const lora_expansion *job);
+
+/* An adapter_own_rows, with its offsets followed. */
+typedef struct {
+    int32_t count, end;
+    const int32_t *tokens;
+    const float *values, *biases;
+} lora_own_rows;
+
+/* Of the embedding or the head. Without a vocabulary of its own, a sequence has no rows and no end. */
+lora_own_rows lora_find_own_rows(const adapter_site *site, const batch_sequence *sequence);

@@ -205,12 +205,14 @@ static int32_t adjust_and_sample(const sampling *job, const batch_output *output
 }
 
 static void sample_output(void *context, int32_t index, int32_t thread) {
-    const sampling *job = context;
+    sampling mine = *(const sampling *)context, *job = &mine;
     backend *self = job->self;
     const batch_output *output = &self->step->outputs[index];
     if (output->late != job->late) {
         return;
     }
+    sample_op for_own = sample_op_for_own_vocabulary(*job->op);
+    job->op = cpu_sequence_of(self, output->row)->own_vocabulary ? &for_own : job->op;
     float *row = (float *)((char *)self->scratch + thread * thread_bytes(job->width));
     const float *logits = logits_of(job, index, row);
     batch_result result = {.finite = all_finite(logits, job->op->vocab_size)};

@@ -48,6 +48,17 @@ static inline status cpu_need_scratch(backend *self, size_t bytes) {
     return STATUS_OK;
 }
 
+/* The sequence that has a row of the step. */
+static inline const batch_sequence *cpu_sequence_of(const backend *self, int32_t row) {
+    const batch_sequence *low = self->step->sequences, *high = low + self->step->sequence_count - 1;
+    while (low < high) {
+        const batch_sequence *middle = high - (high - low) / 2;
+        low = middle->first_row <= row ? middle : low;
+        high = middle->first_row <= row ? high : middle - 1;
+    }
+    return low;
+}
+
 status cpu_embed(backend *self, const embed_op *op);
 status cpu_gemm(backend *self, const gemm_op *op);
 status cpu_quantize(backend *self, const quantize_op *op);

@@ -11,9 +11,6 @@
 
 enum { BLOCK_ROWS = 32, QUANTIZED_READ_BYTES = 16 << 20, MAX_THREADS = 16, THREAD_NICENESS = 5 };
 
-/* A bf16 base that was loaded as f16 for training differs by this much in its smallest numbers. */
-#define F16_SUBNORMAL_ERROR 0x1p-25f
-
 status peft_go_on(const peft_request *request) {
     return request->cancelled && *request->cancelled ? status_fail(STATUS_IO, "the load was cancelled") : STATUS_OK;
 }
@@ -27,39 +24,9 @@ status peft_blame_base(const peft_request *request, status cause) {
     return status_fail(STATUS_IO, "the model's files have changed or cannot be read; the server's log has the cause");
 }
 
-static status read_base_rows(const peft_request *request, float *to, size_t stride, tensor_slice slice) {
+status peft_read_base(const peft_request *request, float *to, size_t stride, tensor_slice slice) {
     TRY(peft_go_on(request));
     return peft_blame_base(request, slice_read(request->base, to, DTYPE_F32, stride, &slice));
-}
-
-static status compare_block(const peft_request *request, const safetensor *copy, tensor_slice slice, float *scratch) {
-    size_t count = (size_t)slice.rows * slice.columns;
-    float *ours = scratch, *theirs = scratch + count;
-    TRY(read_base_rows(request, ours, slice.columns, slice));
-    TRY(safetensor_read(copy, theirs, DTYPE_F32, slice.columns,
-                        (safetensor_slice){slice.first_row, slice.rows, 0, slice.columns}));
-    for (size_t i = 0; i < count; i++) {
-        if (!(fabsf(ours[i] - theirs[i]) <= F16_SUBNORMAL_ERROR)) {
-            return status_fail(STATUS_UNSUPPORTED,
-                               "%s differs from the model's own at token %zu, and replacing base weights is not "
-                               "supported",
-                               peft_tensor_name(copy), slice.first_row + i / slice.columns);
-        }
-    }
-    return STATUS_OK;
-}
-
-status peft_compare_with_base(const peft_request *request, const base_copy *copy) {
-    const tensor_spec *base = &request->model->tensors[copy->tensor];
-    tensor_slice slice = {.tensor = copy->tensor, .bias = copy->bias, .columns = copy->bias ? 1 : base->columns.size};
-    float *scratch = mem_alloc((size_t)2 * BLOCK_ROWS * slice.columns, sizeof *scratch);
-    status error = STATUS_OK;
-    for (; slice.first_row < base->rows.size && !error; slice.first_row += BLOCK_ROWS) {
-        slice.rows = MIN_OF(BLOCK_ROWS, base->rows.size - slice.first_row);
-        error = compare_block(request, copy->stored, slice, scratch);
-    }
-    free(scratch);
-    return error;
 }
 
 /* Threads take whole modules in turn. */
@@ -96,7 +63,7 @@ static status sum_squares(double *sums, const gain_job *job, const packed_module
         tensor_slice slice = {.tensor = module->tensor, .first_row = first, .expert = module->expert};
         slice.rows = MIN_OF(at_once, change.rows - first);
         slice.columns = change.columns;
-        error = read_base_rows(job->request, rows, change.stride, slice);
+        error = peft_read_base(job->request, rows, change.stride, slice);
         for (int32_t done = 0; done < slice.rows && !error; done += BLOCK_ROWS) {
             low_rank_add_squares(sums, &change, rows + done * change.stride, first + done,
                                  MIN_OF(BLOCK_ROWS, slice.rows - done), embeds);

@@ -166,7 +166,7 @@ peft_file_stamp folder_stamp(const folder_file *file) {
 peft_file_stamp folder_stamp_now(const peft_request *request, const char *name) {
     folder_file file;
     status error = folder_open(&file, request, name);
-    peft_file_stamp stamp = error ? (peft_file_stamp){0} : folder_stamp(&file);
+    peft_file_stamp stamp = error ? (peft_file_stamp){.size = error->code != STATUS_NOT_FOUND} : folder_stamp(&file);
     status_free(error);
     folder_close(&file);
     return stamp;

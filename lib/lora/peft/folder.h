@@ -24,6 +24,6 @@ void folder_close(folder_file *file);
 void folder_let_settle(const folder_file *file);
 /* As of when the file was opened. */
 peft_file_stamp folder_stamp(const folder_file *file);
-/* Of the file that the name leads to now; zeros if there is none. */
+/* Of the file that the name leads to now; zeros if there is none. One that cannot be opened has only a size of 1. */
 peft_file_stamp folder_stamp_now(const peft_request *request, const char *name);
 MUST_USE status folder_hash(uint8_t out[PACKED_HASH_BYTES], const folder_file *file, const peft_request *request);

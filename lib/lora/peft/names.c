@@ -43,9 +43,12 @@ static str stored(peft_names *self, const module_name *module, const char *suffi
     return strbuf_view(&self->name);
 }
 
+bool peft_names_has(peft_names *self, const module_name *module, const char *suffix) {
+    return map_get(&self->unclaimed, stored(self, module, suffix));
+}
+
 bool peft_names_has_factor(peft_names *self, const module_name *module) {
-    return map_get(&self->unclaimed, stored(self, module, "lora_A.weight")) ||
-           map_get(&self->unclaimed, stored(self, module, "lora_B.weight"));
+    return peft_names_has(self, module, "lora_A.weight") || peft_names_has(self, module, "lora_B.weight");
 }
 
 const safetensor *peft_names_claim(peft_names *self, const module_name *module, const char *suffix) {

@@ -21,6 +21,8 @@ MUST_USE status peft_names_init(peft_names *self, const safetensors *file, const
 /* Accepts a zeroed index. */
 void peft_names_free(peft_names *self);
 
+/* Whether the tensor `module`.`suffix` is there and not yet claimed. */
+bool peft_names_has(peft_names *self, const module_name *module, const char *suffix);
 /* Whether either factor of a linear module is there and not yet claimed. */
 bool peft_names_has_factor(peft_names *self, const module_name *module);
 /* The tensor `module`.`suffix`, or NULL. Each can be claimed once. */

@@ -7,15 +7,13 @@
 
 #include "lib/base/json_fields.h"
 
-enum { DEFAULT_RANK = 8, DEFAULT_ALPHA = 8, QUOTED_BYTES = 120 };
+enum { DEFAULT_RANK = 8, DEFAULT_ALPHA = 8, QUOTED_BYTES = 120, MAX_VALUES = 1 << 14 };
 
 #define MERGE_ADVICE "; merge the adapter into its base, and serve that"
 
 static const struct {
     const char *key, *feature;
 } unsupported[] = {
-    {"modules_to_save", "fully trained modules are"},
-    {"trainable_token_indices", "trained tokens are"},
     {"lora_bias", "a bias on lora_B is"},
     {"alora_invocation_tokens", "activated LoRA is"},
     {"layer_replication", "repeating layers is"},
@@ -54,9 +52,10 @@ static status check_type(const json *root) {
     if (!type) {
         return status_fail(STATUS_INVALID, "peft_type is missing, so this is not a PEFT configuration");
     }
-    return json_is_text(type, "LORA")
+    return json_is_text(type, "LORA") || json_is_text(type, "TRAINABLE_TOKENS")
                ? STATUS_OK
-               : field_refuse(STATUS_UNSUPPORTED, "peft_type", type, "only \"LORA\" is supported");
+               : field_refuse(STATUS_UNSUPPORTED, "peft_type", type,
+                              "only \"LORA\" and \"TRAINABLE_TOKENS\" are supported");
 }
 
 static status check_initialisation(const json *root) {
@@ -148,12 +147,33 @@ static status read_pattern(const json **out, const json *root, const char *key, 
     return STATUS_OK;
 }
 
-static status read_parameters(peft_options *out, const json *root) {
-    const json *value = json_get(root, "target_parameters");
+static status read_names(const json **out, const json *root, const char *key) {
+    const json *value = json_get(root, key);
     if (json_is(value, JSON_STRING)) {
-        return field_refuse(STATUS_INVALID, "target_parameters", value, "must be a list of names");
+        return field_refuse(STATUS_INVALID, key, value, "must be a list of names");
     }
-    return read_selection(&out->parameters, root, "target_parameters", JSON_STRING);
+    return read_selection(out, root, key, JSON_STRING);
+}
+
+static bool is_list_of_ids(const json *list) {
+    bool ok = list->type == JSON_ARRAY;
+    for (size_t i = 0; ok && i < list->count; i++) {
+        ok = list->items[i].type == JSON_INTEGER && list->items[i].integer >= 0 && list->items[i].integer < INT32_MAX;
+    }
+    return ok;
+}
+
+static status read_token_indices(peft_options *out, const json *root) {
+    const char *key = out->only_tokens ? "token_indices" : "trainable_token_indices";
+    const json *value = out->token_indices = json_get(root, key);
+    bool by_module = json_is(value, JSON_OBJECT) && !out->only_tokens,
+         ok = !value || by_module || is_list_of_ids(value);
+    for (size_t i = 0; by_module && i < value->count; i++) {
+        ok &= is_list_of_ids(&value->items[i]);
+    }
+    return ok ? STATUS_OK
+              : field_refuse(STATUS_INVALID, key, value, "must be a list of token ids%s",
+                             out->only_tokens ? "" : ", or an object with such a list for each module");
 }
 
 /* Such as "0.19.1", or "0.18.2.dev0@" and a commit. */
@@ -172,6 +192,28 @@ static void read_release(peft_options *out, const json *version) {
     out->is_development = strncmp(next, "dev", strlen("dev")) == 0;
 }
 
+/* Of the file's values, only token ids may be many: each of the others may be tried against every module. Parsing has
+ * bounded the depth. */
+/* NOLINTNEXTLINE(misc-no-recursion) */
+static size_t count_values(const json *value) {
+    size_t count = 1;
+    for (size_t i = 0; (value->type == JSON_ARRAY || value->type == JSON_OBJECT) && i < value->count; i++) {
+        count += count_values(&value->items[i]);
+    }
+    return count;
+}
+
+static status check_size(const peft_options *options, const json *root) {
+    const json *indices = options->token_indices;
+    size_t ids = json_is(indices, JSON_ARRAY) ? indices->count : 0;
+    for (size_t i = 0; json_is(indices, JSON_OBJECT) && i < indices->count; i++) {
+        ids += indices->items[i].count;
+    }
+    return count_values(root) - ids <= MAX_VALUES
+               ? STATUS_OK
+               : status_fail(STATUS_LIMIT, "it has more than %d values, besides the ids of trained tokens", MAX_VALUES);
+}
+
 status peft_options_read(peft_options *out, const json *root) {
     const json *base = json_get(root, "base_model_name_or_path");
     *out = (peft_options){
@@ -186,7 +228,11 @@ status peft_options_read(peft_options *out, const json *root) {
     TRY(field_bool(&out->dora, root, "use_dora"));
     TRY(field_bool(&out->ties_head, root, "ensure_weight_tying"));
     TRY(read_selection(&out->targets, root, "target_modules", JSON_STRING));
-    TRY(read_parameters(out, root));
+    TRY(read_names(&out->parameters, root, "target_parameters"));
+    TRY(read_names(&out->saved_modules, root, "modules_to_save"));
+    out->only_tokens = json_is_text(json_get(root, "peft_type"), "TRAINABLE_TOKENS");
+    TRY(read_token_indices(out, root));
+    TRY(check_size(out, root));
     TRY(read_selection(&out->excluded, root, "exclude_modules", JSON_STRING));
     TRY(read_selection(&out->layers, root, "layers_to_transform", JSON_INTEGER));
     TRY(read_selection(&out->layer_names, root, "layers_pattern", JSON_STRING));

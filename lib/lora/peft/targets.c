@@ -195,12 +195,16 @@ static candidate as_in_memory(const selector *self, const tensor_spec *tensor) {
     return (candidate){tensor, .source.name = tensor_module_name(self->model, self->names->prefixes, tensor)};
 }
 
-/* With a tie, adapting the embedding or the head adapts both. */
+/* With a tie, adapting the embedding or the head adapts both. One that is saved whole gets no LoRA. */
 static status select_module(selector *self, const tensor_spec *tensor) {
     candidate choice = as_in_memory(self, tensor);
+    const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
+    if ((tensor == embedding && self->options->saves[END_EMBEDDING]) ||
+        (tensor == head && self->options->saves[END_HEAD])) {
+        return STATUS_OK;
+    }
     bool adapted = false;
     TRY(is_target(&adapted, self, &choice));
-    const tensor_spec *embedding = architecture_embedding(self->model), *head = architecture_head(self->model);
     if (!adapted && self->options->ties_head && (tensor == embedding || tensor == head)) {
         candidate other = as_in_memory(self, tensor == head ? embedding : head);
         TRY(is_target(&adapted, self, &other));
@@ -298,6 +302,96 @@ static status names_module(bool *out, selector *self, const char *module) {
     return STATUS_OK;
 }
 
+/* PEFT takes every module whose name ends with the entry, and so also what lies within that module. */
+static bool takes_module(str entry, const char *name) {
+    size_t length = strlen(name);
+    bool found = false;
+    for (size_t end = entry.len; end <= length && !found; end++) {
+        found = (end == length || name[end] == '.') && memcmp(name + end - entry.len, entry.ptr, entry.len) == 0;
+    }
+    return found;
+}
+
+/* Sets ends[] to the last of the list's names, or of the object's members, that takes each. */
+static status find_ends(const json **ends, const json *entries, const architecture *model, const peft_names *names) {
+    TENSORS_EACH (tensor, model) {
+        module_name name = tensor_module_name(model, names->prefixes, tensor);
+        JSON_EACH (entry, entries) {
+            if (!takes_module(entries->type == JSON_OBJECT ? entry->key : entry->text, name.text)) {
+                continue;
+            }
+            if (tensor != architecture_embedding(model) && tensor != architecture_head(model)) {
+                return status_fail(STATUS_UNSUPPORTED,
+                                   "%.*s selects %s, but only the embedding and the head may be trained in that way; "
+                                   "merge the adapter into its base, and serve that",
+                                   STR_ARG(entries->key), name.text);
+            }
+            ends[tensor == architecture_head(model) ? END_HEAD : END_EMBEDDING] = entry;
+        }
+    }
+    return STATUS_OK;
+}
+
+static status settle_saved(peft_options *options, const architecture *model, const peft_names *names) {
+    const json *ends[END_COUNT] = {0};
+    TRY(find_ends(ends, options->saved_modules, model, names));
+    map saved = {0};
+    JSON_EACH (entry, options->saved_modules) {
+        const char *dot = memrchr(entry->text.ptr, '.', entry->text.len);
+        map_put(&saved, str_slice(entry->text, dot ? dot + 1 - entry->text.ptr : 0, entry->text.len), options);
+    }
+    /* As in peft_settle_tie, PEFT knows only these two names. */
+    options->ties_saved = options->ties_head && model->spec.head.tied &&
+                          (map_get(&saved, STR("embed_tokens")) || map_get(&saved, STR("lm_head")));
+    map_free(&saved);
+    for (model_end end = 0; end < END_COUNT; end++) {
+        options->saves[end] = ends[end] || options->ties_saved;
+    }
+    options->ties_head &= !options->ties_saved;
+    return STATUS_OK;
+}
+
+static bool are_same_ids(const json *one, const json *other) {
+    bool same = one->count == other->count;
+    for (size_t i = 0; same && i < one->count; i++) {
+        same = one->items[i].integer == other->items[i].integer;
+    }
+    return same;
+}
+
+/* In a tied model the head follows the embedding's trained tokens, whatever ensure_weight_tying says, unless it has
+ * others of its own. */
+static status settle_tokens(peft_options *options, const architecture *model, peft_names *names) {
+    const json **lists = options->trained_tokens;
+    if (options->token_indices->type == JSON_OBJECT) {
+        TRY(find_ends(lists, options->token_indices, model, names));
+    } else {
+        module_name head = tensor_module_name(model, names->prefixes, architecture_head(model));
+        module_name table = tensor_module_name(model, names->prefixes, architecture_embedding(model));
+        bool has_head = options->only_tokens && peft_names_has(names, &head, "trainable_tokens_delta");
+        lists[END_HEAD] = has_head ? options->token_indices : NULL;
+        lists[END_EMBEDDING] =
+            !has_head || peft_names_has(names, &table, "trainable_tokens_delta") ? options->token_indices : NULL;
+    }
+    options->ties_tokens = model->spec.head.tied && lists[END_EMBEDDING] &&
+                           (!lists[END_HEAD] || are_same_ids(lists[END_EMBEDDING], lists[END_HEAD]));
+    lists[END_HEAD] = options->ties_tokens ? lists[END_EMBEDDING] : lists[END_HEAD];
+    for (model_end end = 0; end < END_COUNT; end++) {
+        if (lists[end] && options->saves[end]) {
+            return status_fail(STATUS_INVALID,
+                               "both modules_to_save and trainable_token_indices apply to %s%s, which PEFT cannot run",
+                               family_module(model->family, model_end_tensor(model, end)->role),
+                               options->ties_tokens ? " of this tied model" : "");
+        }
+    }
+    return STATUS_OK;
+}
+
+status peft_settle_ends(peft_options *options, const architecture *model, peft_names *names) {
+    TRY(options->saved_modules ? settle_saved(options, model, names) : STATUS_OK);
+    return options->token_indices ? settle_tokens(options, model, names) : STATUS_OK;
+}
+
 /* PEFT ties only if target_modules has one of these two names, so not for GPT-2's `wte`. But when it does tie, it saves
  * the embedding's name in place of the head's, and then only the head's factors in the file show the tie. */
 status peft_settle_tie(peft_options *options, const architecture *model, peft_names *names) {
@@ -325,7 +419,7 @@ status peft_targets(peft_selection *out, const peft_options *options, const arch
                      .excluded = set_of(options->excluded),
                      .parameters = set_of(options->parameters),
                      .out = out};
-    status error = select_all(&self);
+    status error = options->only_tokens ? STATUS_OK : select_all(&self);
     map_free(&self.parameters);
     map_free(&self.excluded);
     map_free(&self.targets);

@@ -31,6 +31,8 @@ typedef struct {
     VEC(module_source) sources;
 } peft_selection;
 
+/* Works out which of the embedding and the head are saved whole or have trained tokens. It comes first. */
+MUST_USE status peft_settle_ends(peft_options *options, const architecture *model, peft_names *names);
 /* Clears `ties_head` unless the embedding and the head were trained with the same factors. It comes before
  * peft_targets. */
 MUST_USE status peft_settle_tie(peft_options *options, const architecture *model, peft_names *names);

@@ -1,6 +1,7 @@
 #include "lib/lora/peft/tensors.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "lib/lora/peft.h"
 #include "lib/lora/peft/stacked.h"
@@ -10,6 +11,7 @@ enum { QUOTED_BYTES = 200 };
 typedef struct {
     peft_names *names;
     const architecture *model;
+    int32_t added_tokens;
     char *first_missing;
 } finder;
 
@@ -66,9 +68,11 @@ static void take_all(finder *self, peft_selection *selection) {
 }
 
 static status check_shapes(const module_source *source, packed_module *module, const tensor_spec *base,
-                           bool transposes_stacks) {
+                           tensor_extent vocabulary, bool transposes_stacks) {
     tensor_extent rank = {module->rank, NULL}, inputs = tensor_inputs(base), outputs = tensor_outputs(base);
-    if (base->module_rows > base->rows.size && source->form != FACTORS_OF_ONE_EXPERT) {
+    if (base->cut.rule == CUT_VOCABULARY) {
+        *(base->use == TENSOR_TABLE ? &inputs : &outputs) = vocabulary;
+    } else if (base->module_rows > base->rows.size && source->form != FACTORS_OF_ONE_EXPERT) {
         outputs = (tensor_extent){base->module_rows, "fused width"};
     }
     if (source->form == FACTORS_STACKED) {
@@ -84,21 +88,101 @@ static status check_shapes(const module_source *source, packed_module *module, c
     return source->magnitudes ? safetensor_expect(source->magnitudes, outputs.size, 0) : STATUS_OK;
 }
 
-/* PEFT saves the first name for a module that is adapted, and the second on request or after a resize. */
-static const safetensor *take_copy(peft_tensors *out, finder *self, const tensor_spec *base, bool bias) {
-    module_name name = tensor_module_name(self->model, self->names->prefixes, base);
-    const safetensor *copy = peft_names_claim(self->names, &name, bias ? "base_layer.bias" : "base_layer.weight");
-    copy = copy ? copy : peft_names_claim(self->names, &name, bias ? "bias" : "weight");
-    if (copy) {
-        VEC_PUSH(&out->base_copies, (base_copy){copy, architecture_index(self->model, base), bias});
+/* Claims the module's weight or bias under each of the wrappers, and gives the first that is there. */
+static const safetensor *take_wrapped(finder *self, const module_name *module, const char *const *wrappers,
+                                      const char *parameter) {
+    const safetensor *first = NULL;
+    for (; *wrappers; wrappers++) {
+        char suffix[64];
+        snprintf(suffix, sizeof suffix, "%s%s", *wrappers, parameter);
+        const safetensor *found = peft_names_claim(self->names, module, suffix);
+        first = first ? first : found;
     }
-    return copy;
+    return first;
 }
 
-static status find_base_copies(peft_tensors *out, finder *self, const tensor_spec *base) {
-    TRY(expect_matrix(take_copy(out, self, base, false), base->rows, base->columns));
-    const safetensor *bias = base->has_bias ? take_copy(out, self, base, true) : NULL;
-    return bias ? safetensor_expect(bias, base->rows.size, 0) : STATUS_OK;
+static void take_end(end_tensors *out, finder *self, const peft_options *options, model_end end) {
+    static const char *const WHOLE[] = {"", "modules_to_save.", "base_layer.", "token_adapter.base_layer.", NULL};
+    static const char *const UNTRAINED[] = {"original_module.", NULL};
+    const tensor_spec *base = model_end_tensor(self->model, end);
+    module_name name = tensor_module_name(self->model, self->names->prefixes, base);
+    bool is_head = end == END_HEAD;
+    out->matrix = take_wrapped(self, &name, WHOLE, "weight");
+    out->bias = base->has_bias ? take_wrapped(self, &name, WHOLE, "bias") : NULL;
+    if (options->saves[end]) {
+        out->untrained = take_wrapped(self, &name, UNTRAINED, "weight");
+        take_wrapped(self, &name, UNTRAINED, "bias");
+    }
+    if (options->saves[end] && !out->matrix && !(is_head && options->ties_saved)) {
+        take_required(self, &name, "weight");
+    }
+    const char *delta = options->only_tokens ? "trainable_tokens_delta" : "token_adapter.trainable_tokens_delta";
+    if (is_head && options->ties_tokens) {
+        peft_names_claim(self->names, &name, delta);
+    } else if (options->trained_tokens[end]) {
+        out->trained = take_required(self, &name, delta);
+    }
+}
+
+/* A whole matrix shows it. With trained tokens PEFT may save none, and then only the head's factors do, or the ids. */
+static int64_t find_vocab_size(const peft_tensors *found, const peft_selection *selection, const peft_options *options,
+                               const architecture *model) {
+    int64_t size = model->spec.vocab_size;
+    for (model_end end = 0; end < END_COUNT; end++) {
+        if (found->ends[end].matrix) {
+            return safetensor_rows(found->ends[end].matrix);
+        }
+        for (size_t i = 0; options->trained_tokens[end] && i < options->trained_tokens[end]->count; i++) {
+            size = MAX_OF(size, options->trained_tokens[end]->items[i].integer + 1);
+        }
+    }
+    for (size_t i = 0; options->token_indices && i < selection->modules.count; i++) {
+        const safetensor *b = selection->sources.items[i].b;
+        if (b && &model->tensors[selection->modules.items[i].tensor] == architecture_head(model)) {
+            return safetensor_rows(b);
+        }
+    }
+    return size;
+}
+
+static tensor_extent vocabulary_extent(const architecture *model, int32_t size) {
+    return (tensor_extent){size, size == model->spec.vocab_size ? "vocabulary size" : "resized vocabulary"};
+}
+
+static status check_end(const end_tensors *found, const json *tokens, tensor_extent rows, tensor_extent columns) {
+    TRY(expect_matrix(found->matrix, rows, columns));
+    TRY(expect_matrix(found->untrained, rows, columns));
+    TRY(found->bias ? safetensor_expect(found->bias, rows.size, 0) : STATUS_OK);
+    for (size_t i = 0; tokens && i < tokens->count; i++) {
+        if (tokens->items[i].integer >= rows.size) {
+            return status_fail(STATUS_INVALID,
+                               PEFT_CONFIG_FILE " has the trained token %" PRId64 ", but the vocabulary ends at %d",
+                               tokens->items[i].integer, rows.size - 1);
+        }
+    }
+    return tokens ? expect_matrix(found->trained, (tensor_extent){(int32_t)tokens->count, "number of trained tokens"},
+                                  columns)
+                  : STATUS_OK;
+}
+
+static status find_ends(peft_tensors *out, finder *self, const peft_selection *selection, const peft_options *options) {
+    const tensor_spec *table = architecture_embedding(self->model);
+    for (model_end end = 0; end < END_COUNT; end++) {
+        take_end(&out->ends[end], self, options, end);
+    }
+    int64_t size = find_vocab_size(out, selection, options, self->model);
+    if (size > (int64_t)table->rows.size + self->added_tokens) {
+        return status_fail(STATUS_LIMIT,
+                           "its vocabulary has %" PRId64 " tokens, which is %" PRId64
+                           " more than the model's, but lora.max_added_tokens is %d",
+                           size, size - table->rows.size, self->added_tokens);
+    }
+    out->vocab_size = (int32_t)MAX_OF(size, 1);
+    for (model_end end = 0; end < END_COUNT; end++) {
+        TRY(check_end(&out->ends[end], options->trained_tokens[end], vocabulary_extent(self->model, out->vocab_size),
+                      table->columns));
+    }
+    return STATUS_OK;
 }
 
 static status refuse_strays(const finder *self) {
@@ -126,27 +210,30 @@ static status find_all(peft_tensors *out, finder *self, peft_selection *selectio
         return unsure;
     }
     status_free(unsure);
+    TRY(find_ends(out, self, selection, options));
     for (size_t i = 0; i < selection->modules.count; i++) {
         packed_module *module = &selection->modules.items[i];
         TRY(check_shapes(&selection->sources.items[i], module, &self->model->tensors[module->tensor],
-                         out->transposes_stacks));
+                         vocabulary_extent(self->model, out->vocab_size), out->transposes_stacks));
     }
-    TRY(find_base_copies(out, self, architecture_embedding(self->model)));
-    TRY(find_base_copies(out, self, architecture_head(self->model)));
     TRY(refuse_strays(self));
     if (self->first_missing) {
         return status_fail(STATUS_INVALID,
                            PEFT_WEIGHTS_FILE " lacks the tensor %s, which " PEFT_CONFIG_FILE " calls for",
                            self->first_missing);
     }
-    return selection->modules.count ? STATUS_OK
-                                    : status_fail(STATUS_INVALID, "%s selects no matrix of the model",
-                                                  options->parameters ? "target_parameters" : "target_modules");
+    bool trains = selection->modules.count;
+    for (model_end end = 0; end < END_COUNT; end++) {
+        trains |= options->saves[end] || options->trained_tokens[end];
+    }
+    return trains ? STATUS_OK
+                  : status_fail(STATUS_INVALID, "%s selects no matrix of the model",
+                                options->parameters ? "target_parameters" : "target_modules");
 }
 
 status peft_tensors_find(peft_tensors *out, peft_selection *selection, peft_names *names, const peft_options *options,
-                         const architecture *model) {
-    finder self = {.names = names, .model = model};
+                         const architecture *model, int32_t added_tokens) {
+    finder self = {.names = names, .model = model, .added_tokens = added_tokens};
     status error = find_all(out, &self, selection, options);
     free(self.first_missing);
     return error;

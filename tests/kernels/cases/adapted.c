@@ -5,6 +5,15 @@
 #define LORA(batch, rows, width, ...) \
     {&GEMM, "lora " #rows "x" #width " " #batch " " #__VA_ARGS__, batch, .weight_rows = (rows), .columns = (width), \
      __VA_ARGS__}
+#define OWN_HEAD(batch, rows, width, percent, ...) \
+    {&GEMM, "own rows " #rows "x" #width " " #batch " " #__VA_ARGS__, batch, ONLY(3), .weight_rows = (rows), \
+     .columns = (width), .own_percent = (percent), __VA_ARGS__}
+#define OWN_EMBED(batch, rows, width, percent, ...) \
+    {&EMBED, "own rows " #batch " " #__VA_ARGS__, batch, .variants = 2, .weight_rows = (rows), .columns = (width), \
+     .own_percent = (percent), __VA_ARGS__}
+#define OWN_SAMPLE(batch, ...) \
+    {&SAMPLE, "own vocabulary " #batch " " #__VA_ARGS__, batch, .variants = 2, .vocab_size = 1003, .shard_width = 1152, \
+     .own_percent = 100, __VA_ARGS__}
 #define LONG_MIXED SEQUENCES(CONTEXTS(9, 9, 1), {101, 0, 8, 3})
 #define LONG_PROMPTS SEQUENCES({401, 0, 4, 0}, CONTEXTS(5, 9, 1), {33, 0, 3, 0})
 
@@ -15,6 +24,25 @@ const shape ADAPTED_SHAPES[] = {
     {&EMBED, "lora mixed", MIXED, .variants = 2, .weight_rows = 64, .columns = 4104, BASE_AND(3)},
     {&EMBED, "lora rank 512", MIXED, .variants = 2, .weight_rows = 24, .columns = 72, BASE_AND(2), .rank = 512},
     {&EMBED, "lora unused", DECODES(3), .variants = 2, .weight_rows = 24, .columns = 72, BASE_AND(0)},
+
+    OWN_EMBED(DECODES(1), 8, 8, 100, ONE_ADAPTER),
+    OWN_EMBED(DECODES(35), 24, 72, 50, BASE_AND(7), .scale = 11.3f),
+    OWN_EMBED(MIXED, 64, 2056, 100, BASE_AND(4), .learned_positions = true),
+    OWN_EMBED(MIXED, 24, 72, 1, BASE_AND(3)),
+    OWN_HEAD(DECODES(1), 8, 8, 100, ONE_ADAPTER),
+    OWN_HEAD(DECODES(1), 328, 776, 100, ONE_ADAPTER),
+    OWN_HEAD(DECODES(3), 200, 72, 3, BASE_AND(2), .head_bias = true, .layer_norm = true),
+    OWN_HEAD(DECODES(13), 200, 104, 60, BASE_AND(12), .scale = 3, .cap = 2),
+    OWN_HEAD(DECODES(13), 64, 64, 1, BASE_AND(12)),
+    OWN_HEAD(DECODES(9), 136, 256, 50, BASE_AND(4), INT4),
+    OWN_HEAD(DECODES(33), 136, 72, 100, BASE_AND(4), .nan_sequence = true),
+    OWN_HEAD(MIXED, 264, 136, 100, .adapters = 3),
+    OWN_HEAD(DECODES(64), 20008, 576, 100, BASE_AND(3), GPU_ONLY),
+    OWN_HEAD(PROMPT(1600), 200, 72, 70, ONE_ADAPTER, GPU_ONLY),
+    OWN_SAMPLE(DECODES(1), .masked = true),
+    OWN_SAMPLE(DECODES(19), .history = HISTORY_MIXED),
+    OWN_SAMPLE(DECODES(19), .masked = true, .late = true),
+    OWN_SAMPLE(MIXED, .masked = true),
 
     LORA(DECODES(1), 8, 8, BIASED, ONE_ADAPTER),
     LORA(DECODES(1), 104, 72, EVERY, ONE_ADAPTER),

@@ -75,6 +75,7 @@ static void add_world(strbuf *out, const config *settings) {
 static void add_adapters(strbuf *out, const config *settings) {
     add_text(out, "lora.directory", settings->lora.directory);
     add_number(out, "lora.max_rank", settings->engine.max_adapter_rank);
+    add_number(out, "lora.max_added_tokens", settings->engine.max_added_tokens);
     add_number(out, "lora.memory_mb", settings->engine.adapter_mb);
     add_number(out, "lora.host_memory_mb", settings->lora.host_memory_mb);
     VEC_EACH (adapter, &settings->adapters) {

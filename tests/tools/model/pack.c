@@ -1,6 +1,6 @@
 /* pack MODEL ADAPTER [KEY=VALUE]...: reads an adapter, and describes the packed one in JSON. The keys are `within` (a
- * folder to stay in), `max_rank`, `max_bytes`, `out` (a file for the bytes), `weights` (no, to do without the base's)
- * and `cancelled` (yes). An error starts with "not found" or "refused". */
+ * folder to stay in), `max_rank`, `added_tokens`, `max_bytes`, `out` (a file for the bytes), `weights` (no, to do
+ * without the base's) and `cancelled` (yes). An error starts with "not found" or "refused". */
 #include <sodium.h>
 #include <stdio.h>
 #include <string.h>
@@ -41,7 +41,9 @@ static status describe(const packed_adapter *packed, const architecture *model) 
         print_tensor("gains", &module->gains);
         printf("}");
     }
-    printf("}}\n");
+    packed_vocabulary own = error ? (packed_vocabulary){0} : packed_vocabulary_of(model, packed->bytes);
+    printf("}, \"vocab_size\": %d, \"own_rows\": [%d, %d], \"shares_rows\": %s}\n", packed->vocab_size,
+           own.ends[END_EMBEDDING].values.rows, own.ends[END_HEAD].values.rows, own.shares_values ? "true" : "false");
     VEC_FREE(&modules);
     return error;
 }
@@ -63,6 +65,7 @@ static status run(const checkpoint *base, const char *path, char **options) {
                             .base = strcmp(option(options, "weights", "yes"), "no") == 0 ? NULL : base,
                             .base_name = "owner/served",
                             .max_rank = (int32_t)strtol(option(options, "max_rank", "64"), NULL, 10),
+                            .added_tokens = (int32_t)strtol(option(options, "added_tokens", "64"), NULL, 10),
                             .max_bytes = strtoull(option(options, "max_bytes", "0"), NULL, 10),
                             .cancelled = &cancelled};
     packed_adapter packed;

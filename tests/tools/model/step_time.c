@@ -111,7 +111,7 @@ static status read_adapter(adapter_set *out, backend_kind kind, const checkpoint
         int32_t copies = slash ? (int32_t)strtol(slash + 1, NULL, 10) : 0;
         out->copies = MAX_OF(out->copies, copies);
     }
-    return layout_units(&out->units, model, (shard_grid){1, 1, 0}, kind, out->packed.bytes, out->packed.size);
+    return layout_units(&out->units, model, (shard_grid){1, 1, 0, 0}, kind, out->packed.bytes, out->packed.size);
 }
 
 static status put_adapters(model_runner *net, const adapter_set *adapters) {

@@ -21,6 +21,7 @@ static const struct {
     {"scheduler.prefix_cache=no", "its scheduler.prefix_cache is false, but node 0's is true"},
     {"scheduler.speculation=ngram", "its scheduler.speculation is ngram, but node 0's is off"},
     {"lora.max_rank=8", "its lora.max_rank is 8, but node 0's is 64"},
+    {"lora.max_added_tokens=9", "its lora.max_added_tokens is 9, but node 0's is 0"},
     {"lora.memory_mb=7", "its lora.memory_mb is 7, but node 0's is 0"},
     {"scheduler.kv_cache_mb=9", NULL},
     {"world.join_timeout_seconds=9", NULL},

@@ -51,7 +51,7 @@ static sample make_sample(const architecture *model, int32_t least_rank) {
             VEC_PUSH(&out.modules, module);
         }
     }
-    expect_ok(packed_create(&out.packed, model, &out.modules, 0));
+    expect_ok(packed_create(&out.packed, model, &out.modules, &(packed_vocabulary){0}, 0));
     VEC_EACH (module, &out.modules) {
         fill(out.packed.bytes, &module->a);
         fill(out.packed.bytes, &module->b);
@@ -124,8 +124,8 @@ static void check_module(const strbuf *resident, dtype type, const shard *part, 
 
 START_TEST(each_rank_holds_its_part_of_every_term) {
     /* With experts: by width, dealt so that a rank has none, and both. */
-    static const shard_grid grids[] = {{1, 1, 0}, {2, 1, 0}, {3, 1, 0}, {4, 1, 0},
-                                       {5, 1, 0}, {3, 1, 1}, {4, 1, 4}, {4, 1, 2}};
+    static const shard_grid grids[] = {{1, 1, 0, 0}, {2, 1, 0, 0}, {3, 1, 0, 0}, {4, 1, 0, 0},
+                                       {5, 1, 0, 0}, {3, 1, 1, 0}, {4, 1, 4, 0}, {4, 1, 2, 0}};
     shard_grid grid = grids[_i / 2];
     int32_t units = 0;
     backend_kind kind = _i % 2 ? BACKEND_CUDA : BACKEND_CPU;
@@ -162,14 +162,17 @@ static size_t bytes_on_first_rank(const architecture *model, shard_grid grid, co
     }
     shard part;
     expect_ok(shard_make(&part, model, grid, 0));
-    size_t bytes = layout_bytes(&(layout_source){NULL, &modules, model, &part, BACKEND_CUDA});
+    packed_adapter packed;
+    expect_ok(packed_create(&packed, model, &modules, &(packed_vocabulary){0}, 0));
+    size_t bytes = layout_bytes(&(layout_source){packed.bytes, &modules, model, &part, BACKEND_CUDA});
+    free(packed.bytes);
     VEC_FREE(&modules);
     return bytes;
 }
 
 START_TEST(an_adapter_pays_only_for_the_experts_that_it_changes_on_the_rank) {
     const architecture *few = with_experts(SHAPE, 2), *many = with_experts(SHAPE, 512);
-    shard_grid alone = {1, 1, 1}, dealt = {4, 1, 4};
+    shard_grid alone = {1, 1, 1, 0}, dealt = {4, 1, 4, 0};
     ck_assert_uint_eq(bytes_on_first_rank(many, alone, "attention.query"),
                       bytes_on_first_rank(few, alone, "attention.query"));
     size_t table = ROUND_UP(many->adaptable_count * sizeof(adapter_module), ADAPTER_UNIT_BYTES);
@@ -208,6 +211,79 @@ START_TEST(a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds) {
     ck_assert_uint_lt(accepted, table_bytes * 8 / 3);
     VEC_FREE(&parsed);
     free_sample(&adapter);
+}
+END_TEST
+
+enum { ADDED_TOKENS = 450, OWN_ROWS = 300 };
+
+/* It has a row for every other token, and no module. */
+static packed_vocabulary make_own_rows(packed_adapter *out, const architecture *model, bool shares) {
+    packed_rows rows = packed_rows_make(model, OWN_ROWS, DTYPE_F16);
+    packed_vocabulary vocabulary = {2 * OWN_ROWS - 1, shares, {rows, rows}};
+    expect_ok(packed_create(out, model, &(packed_modules){0}, &vocabulary, 0));
+    for (model_end end = 0; end < END_COUNT; end++) {
+        fill(out->bytes, &vocabulary.ends[end].values);
+        fill(out->bytes, &vocabulary.ends[end].biases);
+        for (int32_t row = 0; row < OWN_ROWS; row++) {
+            ((int32_t *)((char *)out->bytes + vocabulary.ends[end].tokens.offset))[row] = 2 * row;
+        }
+    }
+    return vocabulary;
+}
+
+/* Returns how many rows the rank has. */
+static int32_t check_own_rows(const strbuf *resident, const layout_source *source, const packed_vocabulary *from,
+                              model_end end) {
+    const tensor_spec *base = model_end_tensor(source->model, end);
+    uint32_t unit = ((const adapter_module *)resident->ptr)[base->adapter_module].own_rows;
+    ck_assert_int_eq(unit != 0, shard_holds(source->part, base));
+    if (!unit) {
+        return 0;
+    }
+    const adapter_own_rows *own = (const void *)(resident->ptr + (size_t)unit * ADAPTER_UNIT_BYTES);
+    const int32_t *tokens = (const void *)(resident->ptr + (size_t)own->tokens * ADAPTER_UNIT_BYTES);
+    int32_t first = source->part->tp_rank * shard_rows(source->part, base).room, columns = base->columns.size;
+    ck_assert_int_eq(own->end, MAX_OF(from->size - first, 0));
+    bool same = true;
+    for (int32_t i = 0; i < own->count; i++) {
+        int32_t row = first / 2 + i;
+        same &= first + tokens[i] == 2 * row;
+        same &= read_resident(resident, own->biases, DTYPE_F32, i) == value_at(&from->ends[end].biases, row, 0);
+        for (int32_t x = 0; x < columns; x++) {
+            same &= read_resident(resident, own->values, backend_activation_type(source->kind),
+                                  (size_t)i * columns + x) == value_at(&from->ends[end].values, row, x);
+        }
+    }
+    ck_assert(same);
+    return own->count;
+}
+
+START_TEST(each_own_row_is_on_the_rank_that_has_its_token) {
+    const architecture *model = llama_of(SHAPE);
+    shard_grid grid = {_i / 4 % 2 ? 6 : 1, 1 + _i / 8, 0, ADDED_TOKENS};
+    packed_adapter packed;
+    packed_vocabulary vocabulary = make_own_rows(&packed, model, _i / 2 % 2);
+    packed_modules modules = {0};
+    expect_ok(packed_parse(&modules, model, packed.bytes, packed.size));
+    int32_t rows = 0;
+    for (int32_t rank = 0; rank < grid.tp_size * grid.stages; rank++) {
+        shard part;
+        strbuf resident = {0};
+        expect_ok(shard_make(&part, model, grid, rank));
+        layout_source source = {packed.bytes, &modules, model, &part, _i % 2 ? BACKEND_CUDA : BACKEND_CPU};
+        expect_ok(layout_write(&source, collect, &resident));
+        ck_assert_uint_eq(resident.len, layout_bytes(&source));
+        for (model_end end = 0; end < END_COUNT; end++) {
+            rows += check_own_rows(&resident, &source, &vocabulary, end);
+        }
+        strbuf_free(&resident);
+    }
+    ck_assert_int_eq(rows, END_COUNT * OWN_ROWS);
+
+    int32_t *last = (int32_t *)((char *)packed.bytes + vocabulary.ends[END_HEAD].tokens.offset) + OWN_ROWS - 1;
+    *last = _i % 2 ? vocabulary.size : last[-1];
+    expect_error(packed_parse(&modules, model, packed.bytes, packed.size), "damaged");
+    free(packed.bytes);
 }
 END_TEST
 
@@ -263,12 +339,12 @@ START_TEST(every_rank_knows_whether_an_adapter_spares_the_experts) {
     packed_adapter packed;
     VEC_PUSH(&modules,
              packed_module_make(model, architecture_index(model, tensor_with_role(model, 0, roles[_i])), 1, false));
-    expect_ok(packed_create(&packed, model, &modules, 0));
+    expect_ok(packed_create(&packed, model, &modules, &(packed_vocabulary){0}, 0));
     resident_pool pool;
     resident_pool_init(&pool, &UPLOADER, NULL, mem_alloc(101, ADAPTER_UNIT_BYTES), 100, 1);
     for (int32_t rank = 0; rank < 2; rank++) {
         shard part;
-        expect_ok(shard_make(&part, model, (shard_grid){2, 1, 2}, rank));
+        expect_ok(shard_make(&part, model, (shard_grid){2, 1, 2, 0}, rank));
         expect_ok(
             resident_pool_put(&pool, 1, &(layout_source){packed.bytes, &modules, model, &part, BACKEND_CPU}, NULL));
         expect_ok(submit_with(&pool, 1));
@@ -285,7 +361,7 @@ START_TEST(the_pool_knows_where_whole_adapters_start) {
     const architecture *model = llama_of(SHAPE);
     sample adapter = make_sample(model, 1);
     shard part;
-    expect_ok(shard_make(&part, model, (shard_grid){1, 1, 0}, 0));
+    expect_ok(shard_make(&part, model, (shard_grid){1, 1, 0, 0}, 0));
     layout_source source = {adapter.packed.bytes, &adapter.modules, model, &part, BACKEND_CPU};
     int32_t size = (int32_t)(layout_bytes(&source) / ADAPTER_UNIT_BYTES), third = 1 + 2 * size, fourth = third + size;
     resident_pool pool;
@@ -326,7 +402,7 @@ START_TEST(a_large_adapter_goes_up_in_pieces) {
     sample adapter = make_sample(model, 120);
     shard part;
     strbuf resident = {0};
-    expect_ok(shard_make(&part, model, (shard_grid){1, 1, 0}, 0));
+    expect_ok(shard_make(&part, model, (shard_grid){1, 1, 0, 0}, 0));
     layout_source source = {adapter.packed.bytes, &adapter.modules, model, &part, BACKEND_CPU};
     expect_ok(layout_write(&source, collect, &resident));
     ck_assert_uint_eq(resident.len, layout_bytes(&source));
@@ -352,6 +428,7 @@ Suite *unit_suite(void) {
     tcase_add_test(cases, an_adapter_pays_only_for_the_experts_that_it_changes_on_the_rank);
     tcase_add_loop_test(cases, a_damaged_or_foreign_adapter_is_refused_or_stays_in_bounds, 0, 2);
     tcase_add_loop_test(cases, every_rank_knows_whether_an_adapter_spares_the_experts, 0, 3);
+    tcase_add_loop_test(cases, each_own_row_is_on_the_rank_that_has_its_token, 0, 16);
     tcase_add_test(cases, the_pool_knows_where_whole_adapters_start);
     tcase_add_test(cases, a_large_adapter_goes_up_in_pieces);
     suite_add_tcase(suite, cases);

@@ -21,7 +21,7 @@ static status plan_rank(budget *out, const architecture *model, int32_t tp_size,
                         budget_request request, size_t free_bytes) {
     *out = (budget){0};
     shard part;
-    TRY(shard_make(&part, model, (shard_grid){tp_size, 1, 0}, rank));
+    TRY(shard_make(&part, model, (shard_grid){tp_size, 1, 0, 0}, rank));
     return budget_make(out, model, &part, kind, &request, free_bytes);
 }
 
@@ -94,7 +94,8 @@ START_TEST(the_pool_of_adapters_comes_out_of_the_cache) {
     expect_ok(plan_gpu(&with, request, 80 * GIB));
     ck_assert_int_eq(with.limits.adapter_units, 400 * MIB / ADAPTER_UNIT_BYTES);
     ck_assert_uint_eq(with.adapter_bytes, 400 * MIB + ADAPTER_UNIT_BYTES);
-    ck_assert_int_eq(without.limits.kv_blocks - with.limits.kv_blocks, 100);
+    /* A block has 4 MiB. Beside the pool, each slot gets a second mask, of 16 KB. */
+    ck_assert_int_eq(without.limits.kv_blocks - with.limits.kv_blocks, 100 + 4);
 
     request.settings.adapter_mb = 70000;
     expect_error(plan_gpu(&with, request, 80 * GIB), "adapters 70000");
@@ -203,7 +204,7 @@ START_TEST(all_ranks_of_a_pipeline_have_the_same_groups) {
     budget plans[9];
     for (int32_t rank = 0; rank < 9; rank++) {
         shard part;
-        expect_ok(shard_make(&part, model, (shard_grid){3, 3, 0}, rank));
+        expect_ok(shard_make(&part, model, (shard_grid){3, 3, 0, 0}, rank));
         expect_ok(budget_make(&plans[rank], model, &part, BACKEND_CUDA, &(budget_request){0}, 80 * GIB));
         ck_assert_int_eq(plans[rank].limits.group_count, 2);
         ck_assert_mem_eq(plans[rank].limits.groups, plans[0].limits.groups, sizeof plans->limits.groups);

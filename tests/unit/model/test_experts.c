@@ -55,7 +55,7 @@ START_TEST(every_part_of_every_expert_has_one_rank) {
                 continue;
             }
             for (int32_t rank = 0; rank < tp_size; rank++) {
-                parts[rank] = part_of(model, (shard_grid){tp_size, 1, runs}, rank);
+                parts[rank] = part_of(model, (shard_grid){tp_size, 1, runs, 0}, rank);
             }
             for (int32_t expert = 0; expert < SHAPES[_i][0]; expert++) {
                 expect_held_once(model, parts, expert);
@@ -80,7 +80,7 @@ static const struct {
 
 START_TEST(experts_are_dealt_only_where_a_cut_by_width_is_poor) {
     const architecture *model = model_of(DEFAULTS[_i].count, DEFAULTS[_i].width, DEFAULTS[_i].block_columns, 0);
-    shard part = part_of(model, (shard_grid){DEFAULTS[_i].tp_size, 1, 0}, 0);
+    shard part = part_of(model, (shard_grid){DEFAULTS[_i].tp_size, 1, 0, 0}, 0);
     ck_assert_int_eq(part.expert_parallel, DEFAULTS[_i].expert_parallel);
 }
 END_TEST
@@ -92,7 +92,7 @@ START_TEST(a_cut_takes_whole_blocks_if_that_is_nearly_even) {
         {11008, 0, {2752, 2752, 2752, 2752}}, {11008, 128, {2816, 2816, 2688, 2688}}, {768, 128, {192, 192, 192, 192}}};
     const architecture *model = model_of(8, CUTS[_i].width, CUTS[_i].block_columns, 0);
     for (int32_t rank = 0; rank < 4; rank++) {
-        shard part = part_of(model, (shard_grid){4, 1, 1}, rank);
+        shard part = part_of(model, (shard_grid){4, 1, 1, 0}, rank);
         ck_assert_int_eq(shard_columns(&part, architecture_experts(model)).room, CUTS[_i].shares[rank]);
     }
 }
@@ -105,14 +105,14 @@ START_TEST(stages_weigh_about_the_same) {
     } SPLITS[] = {{0, 4, {12, 12, 12, 12}}, {12, 2, {30, 18}}, {24, 3, {31, 9, 8}}};
     const architecture *model = model_of(128, 768, 0, SPLITS[_i].dense_layers);
     for (int32_t stage = 0; stage < SPLITS[_i].stages; stage++) {
-        shard part = part_of(model, (shard_grid){1, SPLITS[_i].stages, 0}, stage);
+        shard part = part_of(model, (shard_grid){1, SPLITS[_i].stages, 0, 0}, stage);
         ck_assert_int_eq(part.layers.count, SPLITS[_i].layers[stage]);
     }
 }
 END_TEST
 
 static plan_limits limits_of(const architecture *model, precision_choice quantization) {
-    shard part = part_of(model, (shard_grid){1, 1, 0}, 0);
+    shard part = part_of(model, (shard_grid){1, 1, 0, 0}, 0);
     budget plan;
     budget_request request = {.settings.quantization = quantization};
     expect_ok(budget_make(&plan, model, &part, BACKEND_CUDA, &request, SIZE_MAX));

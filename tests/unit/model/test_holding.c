@@ -30,7 +30,7 @@ typedef struct {
 
 static status hold(holding *out, const architecture *model, const char *role, place at) {
     shard part;
-    TRY(shard_make(&part, model, (shard_grid){at.ranks, 1, 0}, at.rank));
+    TRY(shard_make(&part, model, (shard_grid){at.ranks, 1, 0, 0}, at.rank));
     stack parts = stack_at(model, tensor_with_role(model, strcmp(role, "head.output") ? 0 : -1, role));
     return holding_choose(out, &(holding_context){model, &part, at.kind, false}, parts);
 }

@@ -86,7 +86,7 @@ START_TEST(every_row_has_one_rank) {
         int32_t q_heads = 0, mlp_rows = 0, vocab_rows = 0;
         for (int32_t rank = 0; rank < tp_size; rank++) {
             share *part = &parts[rank];
-            *part = share_of(model, (shard_grid){tp_size, 1, 0}, rank);
+            *part = share_of(model, (shard_grid){tp_size, 1, 0, 0}, rank);
             expect_next(&q_heads, part->q_heads);
             expect_next(&mlp_rows, part->mlp.held);
             expect_next(&vocab_rows, part->vocabulary.held);
@@ -107,7 +107,7 @@ END_TEST
 START_TEST(three_ranks_share_32_query_and_8_kv_heads) {
     static const int32_t GROUPS[3][4] = {{4, 4, 3}, {1, 4, 4, 2}, {2, 4, 4}}, FIRST_KV_HEADS[] = {0, 2, 5};
     transformer_shape config = config_of(SHAPES[0]);
-    share part = share_of(llama_of(config), (shard_grid){3, 1, 0}, _i);
+    share part = share_of(llama_of(config), (shard_grid){3, 1, 0, 0}, _i);
     int32_t groups[4] = {0};
     for (int32_t i = 0; i < part.heads.q_heads; i++) {
         groups[(i + part.heads.group_offset) / part.heads.group]++;
@@ -120,7 +120,7 @@ END_TEST
 START_TEST(more_ranks_than_query_heads_are_refused) {
     transformer_shape config = config_of(SHAPES[0]);
     shard part;
-    expect_error(shard_make(&part, llama_of(config), (shard_grid){33, 1, 0}, 0),
+    expect_error(shard_make(&part, llama_of(config), (shard_grid){33, 1, 0, 0}, 0),
                  "is 33, but the model has only 32 query heads");
 }
 END_TEST
@@ -132,8 +132,8 @@ START_TEST(every_layer_has_one_stage) {
         int32_t layers = 0, first_count = 0;
         for (int32_t stage = 0; stage < stages; stage++) {
             shard part, neighbour;
-            expect_ok(shard_make(&part, model, (shard_grid){2, stages, 0}, 2 * stage));
-            expect_ok(shard_make(&neighbour, model, (shard_grid){2, stages, 0}, 2 * stage + 1));
+            expect_ok(shard_make(&part, model, (shard_grid){2, stages, 0, 0}, 2 * stage));
+            expect_ok(shard_make(&neighbour, model, (shard_grid){2, stages, 0, 0}, 2 * stage + 1));
             expect_next(&layers, part.layers);
             first_count = stage == 0 ? part.layers.count : first_count;
             ck_assert(part.layers.count >= 1 && part.layers.count <= first_count + 1);
@@ -154,7 +154,7 @@ START_TEST(the_stage_with_the_head_has_fewer_layers) {
     transformer_shape config = config_of(SHAPES[SPLITS[_i].shape]);
     for (int32_t stage = 0; stage < SPLITS[_i].stages; stage++) {
         shard part;
-        expect_ok(shard_make(&part, llama_of(config), (shard_grid){1, SPLITS[_i].stages, 0}, stage));
+        expect_ok(shard_make(&part, llama_of(config), (shard_grid){1, SPLITS[_i].stages, 0, 0}, stage));
         ck_assert_int_eq(part.layers.count, SPLITS[_i].layers[stage]);
     }
 }
@@ -163,7 +163,7 @@ END_TEST
 START_TEST(more_stages_than_layers_are_refused) {
     transformer_shape config = config_of(SHAPES[0]);
     shard part;
-    expect_error(shard_make(&part, llama_of(config), (shard_grid){1, 33, 0}, 0),
+    expect_error(shard_make(&part, llama_of(config), (shard_grid){1, 33, 0, 0}, 0),
                  "is 33, but the model has only 32 layers");
 }
 END_TEST

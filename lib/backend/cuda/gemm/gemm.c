@@ -183,7 +183,13 @@ status operation_gemm(backend *self, const gemm_op *op) {
     step_facts facts = {job.rows, op->adapters.pool && job.adapted.count, self->multiplies_fp8};
     job.choice = choose_gemm(op, facts, self->has_hopper_tiles);
     job.shrunk.splits = job.choice.shrink_splits;
-    return launch_choice(self, op, job);
+    TRY(launch_choice(self, op, job));
+    if (of_outputs && step->own_outputs) {
+        /* The GEMM may have fused the norm, or left only codes. */
+        CUDA_TRY(launch_norm(op, (activation){.values = op->normed.values}, job.rows, job.gather, &self->queue));
+        CUDA_TRY(launch_own_logits(op, job.adapted, &self->queue));
+    }
+    return STATUS_OK;
 }
 
 /* The scratch is small enough for the L2 cache to hold, and lives only for this call. */

@@ -25,7 +25,7 @@ struct adapted_part {
 
     __device__ void load(const adapter_module *from) {
         uint4 head = *(const uint4 *)from;
-        module = {(int)head.x, __uint_as_float(head.y), head.z, head.w, from->gains, from->experts, {}};
+        module = {(int)head.x, __uint_as_float(head.y), head.z, head.w, from->gains, from->experts, 0, 0};
     }
 
     /* Goes on from a matrix of experts to one of those that the rank holds. */

@@ -73,6 +73,9 @@ typedef struct {
     const step_report *report;
     const device_row *rows;
     const batch_output *outputs;
+    /* NULL unless some sequence has its own vocabulary. Its outputs are then sampled from this second list, at the same
+     * places. In each list, those that the other samples have a slot of -1, but still their rows. */
+    const batch_output *own_outputs;
     attention_work attention[BATCH_MAX_GROUPS];
     const int32_t *blocks;
 } device_batch;
@@ -159,6 +162,11 @@ cudaError_t launch_expand_few(const gemm_op *op, const void *bare, adapter_tiles
                               kernel_queue *queue);
 cudaError_t launch_expand_many(const gemm_op *op, const void *bare, adapter_tiles list, shrunk_rows shrunk,
                                kernel_queue *queue);
+
+/* After launch_embed, and after all of a GEMM_LOGITS, for the sequences with their own vocabulary. The second reads the
+ * outputs' normed rows from the op's `normed`. */
+cudaError_t launch_own_embeddings(const embed_op *op, const device_batch *step, kernel_queue *queue);
+cudaError_t launch_own_logits(const gemm_op *op, adapter_tiles list, kernel_queue *queue);
 
 cudaError_t launch_attend_decode(const attend_op *op, const attention_work *work, block_table table,
                                  decode_scratch scratch, kernel_queue *queue);

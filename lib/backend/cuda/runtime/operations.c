@@ -5,6 +5,9 @@
 
 status operation_embed(backend *self, const embed_op *op) {
     CUDA_TRY(launch_embed(op, &self->steps.batch, &self->queue));
+    if (self->steps.batch.own_outputs) {
+        CUDA_TRY(launch_own_embeddings(op, &self->steps.batch, &self->queue));
+    }
     return STATUS_OK;
 }
 
@@ -55,6 +58,17 @@ status operation_attend(backend *self, const attend_op *op) {
     return attend_with_whole_rotation(self, &rest);
 }
 
+status sample_outputs(backend *self, const sample_op *op, bool late) {
+    device_batch step = self->steps.batch;
+    CUDA_TRY(launch_sample(op, self->options.tp_size, late, &step, &self->queue));
+    if (step.own_outputs) {
+        sample_op for_own = sample_op_for_own_vocabulary(*op);
+        step.outputs = step.own_outputs;
+        CUDA_TRY(launch_sample(&for_own, self->options.tp_size, late, &step, &self->queue));
+    }
+    return STATUS_OK;
+}
+
 status operation_sample(backend *self, const sample_op *op) {
     const device_batch *step = &self->steps.batch;
     if (!step->output_count) {
@@ -63,6 +77,5 @@ status operation_sample(backend *self, const sample_op *op) {
     if (self->options.tp_size > 1) {
         TRY(gather_over_stage(self, op->gathered, op->logits, (size_t)step->output_count * op->shard_width));
     }
-    CUDA_TRY(launch_sample(op, self->options.tp_size, false, step, &self->queue));
-    return STATUS_OK;
+    return sample_outputs(self, op, false);
 }

@@ -8,6 +8,8 @@
 enum {
     /* Few rows of one adapter are spread over more tiles than they need, so as to reach more of the device. */
     LEAST_ADAPTER_TILES = 32,
+    /* But each tile of outputs reads all of its adapter's own rows, which may be a whole head. */
+    LEAST_OWN_TILE_ROWS = 8,
     ARRAY_ALIGN_BYTES = 16,
 };
 
@@ -46,6 +48,7 @@ static int32_t group_by_adapter(staging *self, adapter_tile *tiles, int32_t coun
     }
     qsort(self->sort_keys, count, sizeof *self->sort_keys, compare_keys);
     int32_t made = 0, places = MAX_OF(DIVIDE_UP(count, LEAST_ADAPTER_TILES), 2);
+    places = outputs && self->shape.has_own_vocabulary ? MAX_OF(places, LEAST_OWN_TILE_ROWS) : places;
     for (int32_t i = 0; i < count; made++) {
         adapter_tile *tile = &tiles[made];
         tile->adapter = (int32_t)(self->sort_keys[i] >> 32);
@@ -63,6 +66,7 @@ void staging_plan(staging *self, const batch *step) {
     for (const batch_sequence *in = step->sequences; in < step->sequences + step->sequence_count; in++) {
         adapted |= in->adapter != ADAPTER_NONE && self->limits.max_adapter_rank;
         spares_experts &= in->adapter == ADAPTER_NONE || in->spares_experts;
+        self->shape.has_own_vocabulary |= in->own_vocabulary;
         for (int32_t row = in->first_row; row < in->first_row + in->rows; row++) {
             self->rows[row] = (device_row){step->tokens[row], in->slot, in->adapter, in->position + row - in->first_row,
                                            in->short_rope,    true};
@@ -73,6 +77,7 @@ void staging_plan(staging *self, const batch *step) {
         self->shape.attention[group] = self->attention[group].counts;
     }
     self->adapts = !adapted ? ADAPTS_NOTHING : spares_experts ? ADAPTS_ALL_BUT_EXPERTS : ADAPTS_ANYTHING;
+    self->adapts = self->shape.has_own_vocabulary ? ADAPTS_VOCABULARY : self->adapts;
     if (adapted) {
         self->shape.spares_experts = spares_experts;
         self->shape.row_adapter_tiles = group_by_adapter(self, self->row_adapter_tiles, step->rows, NULL);
@@ -105,13 +110,14 @@ staging_shape staging_largest_shape(const staging *self) {
         .rows = most->max_rows,
         .outputs = most->max_outputs,
         .row_adapter_tiles = adapted * (most->max_sequences + most->max_rows / ADAPTER_TILE_ROWS + LEAST_ADAPTER_TILES),
-        .output_adapter_tiles = adapted * most->max_outputs};
+        .output_adapter_tiles = adapted * most->max_outputs,
+        .has_own_vocabulary = adapted};
     return with_attention(self, shape, attention_most_work(most->max_sequences, most->max_rows, self->wave_items));
 }
 
 /* The list of blocks comes last, because its length is the only one that a shape does not fix. */
 typedef struct {
-    size_t rows, outputs, row_adapter_tiles, output_adapter_tiles;
+    size_t rows, outputs, own_outputs, row_adapter_tiles, output_adapter_tiles;
     size_t items[BATCH_MAX_GROUPS], tiles[BATCH_MAX_GROUPS];
     size_t blocks;
 } offsets;
@@ -123,7 +129,8 @@ static size_t after(size_t start, int32_t count, size_t size) {
 static offsets offsets_of(staging_shape shape) {
     offsets at = {.rows = after(0, 1, sizeof(step_report))};
     at.outputs = after(at.rows, shape.rows, sizeof(device_row));
-    at.row_adapter_tiles = after(at.outputs, shape.outputs, sizeof(batch_output));
+    at.own_outputs = after(at.outputs, shape.outputs, sizeof(batch_output));
+    at.row_adapter_tiles = after(at.own_outputs, shape.has_own_vocabulary ? shape.outputs : 0, sizeof(batch_output));
     at.output_adapter_tiles = after(at.row_adapter_tiles, shape.row_adapter_tiles, sizeof(adapter_tile));
     size_t next = after(at.output_adapter_tiles, shape.output_adapter_tiles, sizeof(adapter_tile));
     for (int32_t group = 0; group < BATCH_MAX_GROUPS; group++) {
@@ -151,6 +158,7 @@ device_batch staging_view(void *buffer, staging_shape shape) {
         .report = buffer,
         .rows = (device_row *)(base + at.rows),
         .outputs = (batch_output *)(base + at.outputs),
+        .own_outputs = shape.has_own_vocabulary ? (batch_output *)(base + at.own_outputs) : NULL,
         .blocks = (int32_t *)(base + at.blocks)};
     for (int32_t group = 0; group < BATCH_MAX_GROUPS; group++) {
         view.attention[group] = (attention_work){shape.attention[group], (decode_item *)(base + at.items[group]),
@@ -163,6 +171,18 @@ static void pack_adapter_tiles(adapter_tile *to, int32_t room, const adapter_til
     memcpy(to, from, count * sizeof *to);
     for (adapter_tile *padding = to + count; padding < to + room; padding++) {
         memset(padding->rows, -1, sizeof padding->rows);
+    }
+}
+
+/* Outputs are in the order of their rows, and so of their sequences. */
+static void split_outputs(batch_output *outputs, batch_output *own_outputs, const batch *step) {
+    const batch_sequence *sequence = step->sequences;
+    for (int32_t i = 0; i < step->output_count; i++) {
+        while (outputs[i].row >= sequence->first_row + sequence->rows) {
+            sequence++;
+        }
+        own_outputs[i] = outputs[i];
+        (sequence->own_vocabulary ? outputs : own_outputs)[i].slot = -1;
     }
 }
 
@@ -183,6 +203,9 @@ void staging_pack(const staging *self, void *buffer, staging_shape shape, const 
     batch_output *outputs = (batch_output *)(base + at.outputs);
     for (int32_t i = 0; i < shape.outputs; i++) {
         outputs[i] = i < step->output_count ? step->outputs[i] : (batch_output){.slot = -1};
+    }
+    if (shape.has_own_vocabulary) {
+        split_outputs(outputs, (batch_output *)(base + at.own_outputs), step);
     }
     if (step->block_count) {
         memcpy(base + at.blocks, step->blocks, step->block_count * sizeof *step->blocks);

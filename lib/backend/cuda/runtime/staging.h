@@ -9,12 +9,13 @@
 /* The counts of a device_batch, which may exceed a batch's own. */
 typedef struct {
     int32_t rows, outputs, row_adapter_tiles, output_adapter_tiles;
-    bool spares_experts;
+    bool spares_experts, has_own_vocabulary;
     attention_counts attention[BATCH_MAX_GROUPS];
 } staging_shape;
 
-/* What a step's adapters change. Each has CUDA graphs of its own, since adapters on experts take the slower kernels. */
-typedef enum { ADAPTS_NOTHING, ADAPTS_ANYTHING, ADAPTS_ALL_BUT_EXPERTS } adapted_matrices;
+/* What a step's adapters change. Each has CUDA graphs of its own, since adapters on experts take the slower kernels.
+ * The last has none, so that a server which never meets such an adapter does not spend the time and memory on them. */
+typedef enum { ADAPTS_NOTHING, ADAPTS_ANYTHING, ADAPTS_ALL_BUT_EXPERTS, ADAPTS_VOCABULARY } adapted_matrices;
 
 /* The work lists of the batch that was planned last. */
 typedef struct {

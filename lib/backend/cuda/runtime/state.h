@@ -207,4 +207,6 @@ status operation_relay(backend *self, const relay_op *op);
 MUST_USE status reduce_all_rows(backend *self, const reduce_op *op, int32_t rows, bool by_peers);
 MUST_USE status gather_floats(backend *self, float *all, const float *mine, size_t count, bool by_peers);
 MUST_USE status gather_over_stage(backend *self, float *all, const float *mine, size_t count);
+/* Either the late outputs or the others, from logits that are already gathered. */
+MUST_USE status sample_outputs(backend *self, const sample_op *op, bool late);
 status operation_sample(backend *self, const sample_op *op);

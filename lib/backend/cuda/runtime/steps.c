@@ -208,7 +208,7 @@ status steps_sample_late(backend *self, const batch *step, const sample_op *op) 
     (void)step; /* it is still on the device */
     step_state *steps = &self->steps;
     self->queue.after_collective = true;
-    CUDA_TRY(launch_sample(op, self->options.tp_size, true, &steps->batch, &self->queue));
+    TRY(sample_outputs(self, op, true));
     CUDA_TRY(cudaEventRecord(steps->slots[(steps->submitted - 1) % BACKEND_STEPS_IN_FLIGHT].done, self->queue.stream));
     return STATUS_OK;
 }
