@@ -10,7 +10,7 @@ servers:
   - url: http://127.0.0.1:8000
 
 # Without server.api_key_file no key is needed.
-security: [{key: []}, {}]
+security: [{key: []}, {keyHeader: []}, {}]
 
 paths:
   /v1/chat/completions:
@@ -45,6 +45,110 @@ paths:
               schema: {$ref: "#/components/schemas/Completion", required: [usage]}
             text/event-stream:
               schema: {oneOf: [{$ref: "#/components/schemas/Completion"}, {$ref: "#/components/schemas/Error"}]}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/responses:
+    post:
+      operationId: createResponse
+      summary: Continue a conversation in the form of OpenAI's Responses API
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/ResponseRequest"}}}
+      responses:
+        "200":
+          description: With `stream`, server-sent events. The schema is that of each event's data, whose `type` is its name.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Response"}}
+            text/event-stream: {schema: {$ref: "#/components/schemas/ResponseEvent"}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/responses/input_tokens:
+    post:
+      operationId: countResponseTokens
+      summary: Give the length of the prompt that /v1/responses would make
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/ResponseRequest"}}}
+      responses:
+        "200":
+          description: The exact count, also past the context.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [object, input_tokens]
+                additionalProperties: false
+                properties: {object: {const: response.input_tokens}, input_tokens: {type: integer}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/responses/{id}:
+    get:
+      operationId: retrieveResponse
+      summary: Fetch a stored response of the same key
+      parameters:
+        - {name: id, in: path, required: true, schema: {type: string}}
+      responses:
+        "200":
+          description: The response, without logprobs.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Response"}}}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: deleteResponse
+      summary: Forget a stored response of the same key
+      parameters:
+        - {name: id, in: path, required: true, schema: {type: string}}
+      responses:
+        "200":
+          description: Its items stay in the history of the stored responses that continue it.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [id, object, deleted]
+                additionalProperties: false
+                properties: {id: {type: string}, object: {const: response.deleted}, deleted: {const: true}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/messages:
+    post:
+      operationId: createMessage
+      summary: Continue a conversation in Anthropic's form
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/MessagesRequest"}}}
+      responses:
+        "200":
+          description: With `stream`, server-sent events. The schema is that of each event's data, whose `type` is its name.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Message"}}
+            text/event-stream:
+              schema: {oneOf: [{$ref: "#/components/schemas/MessageEvent"}, {$ref: "#/components/schemas/MessagesError"}]}
+        default: {$ref: "#/components/responses/MessagesError"}
+  /v1/messages/count_tokens:
+    post:
+      operationId: countMessageTokens
+      summary: Give the length of the prompt that /v1/messages would make
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/MessagesPrompt"}}}
+      responses:
+        "200":
+          description: The exact count, also past the context.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [input_tokens]
+                additionalProperties: false
+                properties: {input_tokens: {type: integer}}
+        default: {$ref: "#/components/responses/MessagesError"}
+  /v1/embeddings:
+    post:
+      operationId: createEmbedding
+      summary: Give a vector for each input
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/EmbeddingRequest"}}}
+      responses:
+        "200":
+          description: The vectors, in the order of the inputs.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Embeddings"}}}
         default: {$ref: "#/components/responses/Error"}
   /v1/models:
     get:
@@ -222,6 +326,7 @@ paths:
 components:
   securitySchemes:
     key: {type: http, scheme: bearer, description: A line of server.api_key_file or of server.admin_key_file.}
+    keyHeader: {type: apiKey, in: header, name: x-api-key, description: "Any key, as Anthropic's clients send it."}
     adminKey:
       type: http
       scheme: bearer
@@ -245,6 +350,9 @@ components:
         WWW-Authenticate: {description: On a 401., schema: {const: Bearer}}
         Retry-After: {description: "Seconds, on a 429 or a 503.", schema: {type: integer}}
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
+    MessagesError:
+      description: As Error, in Anthropic's form.
+      content: {application/json: {schema: {$ref: "#/components/schemas/MessagesError"}}}
 
   schemas:
     Error:
@@ -719,3 +827,436 @@ components:
               device_free_bytes: {type: integer, description: As it was when the rank became ready.}
               device_total_bytes: {type: integer}
               resident_bytes: {type: integer, description: Of host memory.}
+
+    ResponseRequest:
+      type: object
+      description: The sampling fields, stop, seed, priority, cache_salt and chat_template_kwargs are as in a chat.
+      anyOf: [{required: [input]}, {required: [previous_response_id]}]
+      properties:
+        model: {type: string, description: The model or an adapter. By default the model's own name.}
+        input: {type: [string, array], items: {$ref: "#/components/schemas/ResponseInputItem"}}
+        instructions: {type: string, description: A system message for this response only.}
+        previous_response_id: {type: string}
+        store: {type: boolean, default: true}
+        stream: {type: boolean, default: false}
+        max_output_tokens: {type: integer, minimum: 1, description: Lowered to what fits the context.}
+        truncation: {enum: [auto, disabled], default: disabled}
+        tools: {type: array, items: {$ref: "#/components/schemas/ResponseTool"}}
+        tool_choice:
+          default: auto
+          anyOf:
+            - {enum: [auto, none, required]}
+            - {$ref: "#/components/schemas/ResponseToolName", properties: {type: {enum: [function, custom]}}}
+            - type: object
+              required: [type, mode, tools]
+              properties:
+                type: {const: allowed_tools}
+                mode: {enum: [auto, required]}
+                tools: {type: array, maxItems: 1024, items: {$ref: "#/components/schemas/ResponseToolName"}}
+        parallel_tool_calls: {type: boolean, default: true}
+        reasoning:
+          type: object
+          properties:
+            effort: {$ref: "#/components/schemas/ReasoningEffort"}
+            summary: {type: string, description: Any but none puts the whole reasoning in `summary` in place of `content`.}
+        text:
+          type: object
+          properties:
+            format:
+              type: object
+              required: [type]
+              properties:
+                type: {enum: [text, json_object, json_schema]}
+                schema: {type: [object, boolean], description: "Enforced, whatever `strict` says."}
+        include: {type: array, items: {type: string}, description: Only message.output_text.logprobs has an effect.}
+        top_logprobs: {type: integer, minimum: 0, maximum: 20}
+        metadata: {type: object, additionalProperties: {type: string}}
+    ResponseToolName:
+      type: object
+      required: [type, name]
+      properties: {type: {enum: [function, custom, namespace]}, name: {type: string}, namespace: {type: string}}
+    ResponseTool:
+      type: object
+      required: [type, name]
+      properties:
+        type: {enum: [function, custom, namespace]}
+        name: {type: string, minLength: 1, description: "At most 256 bytes, with that of its namespace."}
+        description: {type: string}
+        parameters: {type: object}
+        strict: {type: boolean, description: "If absent, calls are held to as much of the schema as can be enforced."}
+        format:
+          type: object
+          description: Of a custom tool. A Lark grammar is shown to the model, and is not enforced.
+          required: [type]
+          properties: {type: {enum: [text, grammar]}, syntax: {enum: [lark, regex]}, definition: {type: string}}
+        tools: {type: array, items: {type: object}, description: The function and custom tools of a namespace.}
+    ResponseContent:
+      type: [string, array]
+      items:
+        type: [string, object]
+        required: [type]
+        properties:
+          type: {enum: [input_text, output_text, text, reasoning_text, summary_text, refusal]}
+          text: {type: string}
+          refusal: {type: string}
+    ResponseInputItem:
+      type: object
+      properties:
+        type:
+          description: By default a message, or a reference if it has an id but no role or content.
+          enum: [message, reasoning, function_call, function_call_output, custom_tool_call, custom_tool_call_output,
+                 item_reference]
+        id: {type: string}
+        role: {enum: [system, developer, user, assistant]}
+        content: {$ref: "#/components/schemas/ResponseContent"}
+        summary: {$ref: "#/components/schemas/ResponseContent"}
+        encrypted_content: {type: string}
+        call_id: {type: string}
+        name: {type: string}
+        namespace: {type: string}
+        arguments: {type: string}
+        input: {type: string}
+        output: {$ref: "#/components/schemas/ResponseContent"}
+        status: {type: string, description: An incomplete call is left out unless a result answers it.}
+    ResponseLogprobs:
+      type: array
+      items:
+        type: object
+        required: [token, logprob]
+        additionalProperties: false
+        properties:
+          token: {type: string}
+          logprob: {type: number}
+          bytes: {type: array, items: {type: integer}}
+          top_logprobs: {$ref: "#/components/schemas/ResponseLogprobs"}
+    ResponsePart:
+      type: object
+      required: [type, text]
+      additionalProperties: false
+      properties:
+        type: {enum: [output_text, reasoning_text, summary_text]}
+        text: {type: string}
+        annotations: {type: array, maxItems: 0}
+        logprobs: {$ref: "#/components/schemas/ResponseLogprobs"}
+    ResponseItem:
+      type: object
+      required: [id, type, status]
+      additionalProperties: false
+      oneOf:
+        - {properties: {type: {const: message}}, required: [role, content]}
+        - {properties: {type: {const: reasoning}}, required: [summary]}
+        - {properties: {type: {const: function_call}}, required: [call_id, name, arguments]}
+        - {properties: {type: {const: custom_tool_call}}, required: [call_id, name, input]}
+      properties:
+        id: {type: string}
+        type: {type: string}
+        status: {enum: [in_progress, completed, incomplete]}
+        role: {const: assistant}
+        content: {type: array, maxItems: 1, items: {$ref: "#/components/schemas/ResponsePart"}}
+        summary: {type: array, maxItems: 1, items: {$ref: "#/components/schemas/ResponsePart"}}
+        encrypted_content: {type: string, description: "The reasoning, encoded and not encrypted."}
+        call_id: {type: string}
+        name: {type: string}
+        namespace: {type: string}
+        arguments: {type: string, description: A JSON object if the status is completed.}
+        input: {type: string}
+    Response:
+      type: object
+      required: [id, object, created_at, status, incomplete_details, error, output, usage, previous_response_id, model,
+                 tools, tool_choice, parallel_tool_calls]
+      additionalProperties: false
+      properties:
+        id: {type: string}
+        object: {const: response}
+        created_at: {type: integer}
+        status: {enum: [in_progress, completed, incomplete, failed]}
+        incomplete_details: {enum: [null, {reason: max_output_tokens}]}
+        error:
+          type: [object, "null"]
+          required: [code, message]
+          additionalProperties: false
+          properties: {code: {enum: [server_error, rate_limit_exceeded]}, message: {type: string}}
+        output: {type: array, items: {$ref: "#/components/schemas/ResponseItem"}}
+        usage:
+          type: [object, "null"]
+          required: [input_tokens, input_tokens_details, output_tokens, output_tokens_details, total_tokens]
+          additionalProperties: false
+          properties:
+            input_tokens: {type: integer}
+            input_tokens_details:
+              {type: object, properties: {cached_tokens: {type: integer}, cache_write_tokens: {const: 0}}}
+            output_tokens: {type: integer}
+            output_tokens_details: {type: object, properties: {reasoning_tokens: {type: integer}}}
+            total_tokens: {type: integer}
+        # The rest repeats the request.
+        previous_response_id: {type: [string, "null"]}
+        model: {type: string}
+        temperature: {type: number}
+        top_p: {type: number}
+        instructions: {type: [string, "null"]}
+        tools: {type: array}
+        tool_choice: {type: [string, object]}
+        parallel_tool_calls: {type: boolean}
+        max_output_tokens: {type: [integer, "null"]}
+        reasoning: {type: [object, "null"]}
+        text: {type: object}
+        truncation: {enum: [auto, disabled]}
+        top_logprobs: {type: integer}
+        metadata: {type: object}
+        user: {type: [string, "null"]}
+        safety_identifier: {type: [string, "null"]}
+        prompt_cache_key: {type: [string, "null"]}
+    ResponseEvent:
+      type: object
+      required: [type, sequence_number]
+      additionalProperties: false
+      properties:
+        type:
+          enum: [response.created, response.in_progress, response.completed, response.incomplete, response.failed, error,
+                 response.output_item.added, response.output_item.done,
+                 response.content_part.added, response.content_part.done,
+                 response.output_text.delta, response.output_text.done,
+                 response.reasoning_text.delta, response.reasoning_text.done,
+                 response.reasoning_summary_part.added, response.reasoning_summary_part.done,
+                 response.reasoning_summary_text.delta, response.reasoning_summary_text.done,
+                 response.function_call_arguments.delta, response.function_call_arguments.done,
+                 response.custom_tool_call_input.delta, response.custom_tool_call_input.done]
+        sequence_number: {type: integer}
+        response: {$ref: "#/components/schemas/Response"}
+        output_index: {type: integer}
+        item: {$ref: "#/components/schemas/ResponseItem"}
+        item_id: {type: string}
+        content_index: {const: 0}
+        summary_index: {const: 0}
+        part: {$ref: "#/components/schemas/ResponsePart"}
+        delta: {type: string}
+        text: {type: string}
+        arguments: {type: string}
+        input: {type: string}
+        logprobs: {$ref: "#/components/schemas/ResponseLogprobs"}
+        # Of the event `error`.
+        code: {type: string}
+        message: {type: string}
+        param: {type: "null"}
+        error: {$ref: "#/components/schemas/Error/properties/error"}
+
+    MessagesError:
+      type: object
+      required: [type, error]
+      additionalProperties: false
+      properties:
+        type: {const: error}
+        error:
+          type: object
+          required: [type, message]
+          additionalProperties: false
+          properties:
+            type:
+              enum: [invalid_request_error, authentication_error, permission_error, not_found_error, rate_limit_error,
+                     api_error, overloaded_error]
+            message: {type: string}
+            details: {const: {error_code: thread_unsupported_request}}
+    InputBlocks:
+      description: docs/messages.md says where each type may stand, and what the model gets of it.
+      type: [string, array]
+      items:
+        type: object
+        required: [type]
+        properties:
+          type:
+            enum: [text, document, search_result, tool_use, tool_result, thinking, redacted_thinking, tool_reference,
+                   tool_addition, tool_removal]
+          text: {type: string}
+          source: {type: [object, string], description: "A document's text or content source, or a search result's origin."}
+          title: {type: string}
+          context: {type: string}
+          content: {$ref: "#/components/schemas/InputBlocks"}
+          id: {type: string}
+          name: {type: string}
+          input: {type: object}
+          tool_use_id: {type: string}
+          is_error: {type: boolean}
+          status: {enum: [completed, failed]}
+          thinking: {type: string}
+          signature: {type: string}
+          tool_name: {type: string}
+          tool: {type: object, required: [type], properties: {type: {enum: [tool_reference, tool_definition]}}}
+    MessagesFormat:
+      type: object
+      required: [type, schema]
+      properties: {type: {const: json_schema}, schema: {type: object}}
+    MessagesEffort: {enum: [low, medium, high, xhigh, max]}
+    MessagesPrompt:
+      type: object
+      required: [messages]
+      properties:
+        model: {type: string, description: The model or an adapter. By default the model's own name.}
+        system: {$ref: "#/components/schemas/InputBlocks", description: Only text.}
+        messages:
+          type: array
+          minItems: 1
+          description: If the last is the assistant's, the reply continues it.
+          items:
+            type: object
+            required: [role]
+            properties:
+              role: {enum: [user, assistant, system]}
+              content: {$ref: "#/components/schemas/InputBlocks", description: Only a system message's may be absent.}
+              clear_at: {enum: [never, next_user_message]}
+              output_config: {type: object, properties: {effort: {$ref: "#/components/schemas/MessagesEffort"}}}
+        tools:
+          type: array
+          description: At most 1024, not counting those that stay deferred.
+          items:
+            type: object
+            required: [name, input_schema]
+            properties:
+              type: {const: custom}
+              name: {type: string, minLength: 1, description: At most 256 bytes.}
+              description: {type: string}
+              input_schema: {type: object}
+              input_examples: {type: array}
+              strict: {type: boolean, default: false}
+              defer_loading: {type: boolean, default: false}
+        tool_choice:
+          type: object
+          required: [type]
+          properties:
+            type: {enum: [auto, any, tool, none]}
+            name: {type: string}
+            disable_parallel_tool_use: {type: boolean, default: false}
+        thinking:
+          type: object
+          description: Without it the reply has no thinking blocks.
+          required: [type]
+          properties:
+            type: {enum: [enabled, adaptive, between_tools, disabled]}
+            budget_tokens: {type: integer, minimum: 0, description: "No limit: it stands for an effort."}
+            display: {type: string, description: "With `omitted`, only the signature carries the text."}
+        output_config:
+          type: object
+          properties:
+            effort: {$ref: "#/components/schemas/MessagesEffort"}
+            format: {$ref: "#/components/schemas/MessagesFormat"}
+        output_format: {$ref: "#/components/schemas/MessagesFormat"}
+        chat_template_kwargs: {type: object}
+    MessagesRequest:
+      $ref: "#/components/schemas/MessagesPrompt"
+      description: It also takes a chat's other sampling fields, seed, priority and cache_salt.
+      required: [max_tokens]
+      properties:
+        max_tokens: {type: integer, minimum: 0, description: Lowered to fit the context. 0 only fills the prefix cache.}
+        stop_sequences: {type: array, maxItems: 128, items: {type: string}}
+        temperature: {type: number, minimum: 0, maximum: 100, default: 1}
+        top_p: {type: number, minimum: 0, maximum: 1, default: 1}
+        top_k: {type: integer, minimum: -1, default: 0}
+        stream: {type: boolean, default: false}
+    OutputBlock:
+      type: object
+      required: [type]
+      unevaluatedProperties: false
+      oneOf:
+        - {required: [text], properties: {type: {const: text}, text: {type: string}}}
+        - required: [thinking, signature]
+          properties: {type: {const: thinking}, thinking: {type: string}, signature: {type: string}}
+        - required: [id, name, input]
+          properties: {type: {const: tool_use}, id: {type: string}, name: {type: string}, input: {type: object}}
+    MessageUsage:
+      type: object
+      required: [input_tokens, cache_creation_input_tokens, cache_read_input_tokens, output_tokens]
+      additionalProperties: false
+      properties:
+        input_tokens: {type: integer, description: Those of the prompt that the prefix cache did not have.}
+        cache_creation_input_tokens: {const: 0}
+        cache_read_input_tokens: {type: integer}
+        output_tokens: {type: integer}
+        output_tokens_details: {type: object, required: [thinking_tokens], properties: {thinking_tokens: {type: integer}}}
+    MessageStop:
+      type: object
+      required: [stop_reason, stop_sequence]
+      properties:
+        stop_reason: {enum: [end_turn, tool_use, stop_sequence, max_tokens, model_context_window_exceeded, null]}
+        stop_sequence: {type: [string, "null"]}
+    Message:
+      $ref: "#/components/schemas/MessageStop"
+      required: [id, type, role, model, content, usage]
+      unevaluatedProperties: false
+      properties:
+        id: {type: string}
+        type: {const: message}
+        role: {const: assistant}
+        model: {type: string}
+        content: {type: array, items: {$ref: "#/components/schemas/OutputBlock"}}
+        usage: {$ref: "#/components/schemas/MessageUsage"}
+    MessageEvent:
+      type: object
+      required: [type]
+      unevaluatedProperties: false
+      oneOf:
+        - {required: [message], properties: {type: {const: message_start}, message: {$ref: "#/components/schemas/Message"}}}
+        - required: [index, content_block]
+          properties:
+            type: {const: content_block_start}
+            index: {type: integer}
+            content_block: {$ref: "#/components/schemas/OutputBlock"}
+        - required: [index, delta]
+          properties:
+            type: {const: content_block_delta}
+            index: {type: integer}
+            delta:
+              type: object
+              required: [type]
+              properties: {type: {enum: [text_delta, thinking_delta, signature_delta, input_json_delta]}}
+              propertyNames: {enum: [type, text, thinking, signature, partial_json]}
+              additionalProperties: {type: string}
+        - {required: [index], properties: {type: {const: content_block_stop}, index: {type: integer}}}
+        - required: [delta, usage]
+          properties:
+            type: {const: message_delta}
+            delta: {$ref: "#/components/schemas/MessageStop"}
+            usage: {$ref: "#/components/schemas/MessageUsage"}
+        - {properties: {type: {enum: [message_stop, ping]}}}
+
+    EmbeddingRequest:
+      type: object
+      required: [input]
+      properties:
+        model: {type: string, description: The model or an adapter. By default the model's own name.}
+        input:
+          type: [string, array]
+          description: A string or an array of token ids, or an array of up to 2,048 of either.
+        encoding_format: {enum: [float, base64], default: float}
+        dimensions: {type: integer, minimum: 1, description: At most the model's hidden size.}
+        truncate_prompt_tokens: {type: integer, minimum: -1}
+        truncation_side: {enum: [left, right]}
+        add_special_tokens: {type: boolean, default: true}
+        priority: {type: integer, default: 0}
+        cache_salt: {type: string, minLength: 1}
+    Embeddings:
+      type: object
+      required: [object, model, data, usage]
+      additionalProperties: false
+      properties:
+        object: {const: list}
+        model: {type: string}
+        data:
+          type: array
+          items:
+            type: object
+            required: [object, index, embedding]
+            additionalProperties: false
+            properties:
+              object: {const: embedding}
+              index: {type: integer}
+              embedding:
+                type: [array, string]
+                items: {type: number}
+                description: Numbers, or with base64 their little-endian float32 bytes.
+        usage:
+          type: object
+          required: [prompt_tokens, total_tokens]
+          additionalProperties: false
+          properties:
+            prompt_tokens: {type: integer}
+            total_tokens: {type: integer}
+            prompt_tokens_details: {type: object, properties: {cached_tokens: {type: integer}}}

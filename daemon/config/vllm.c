@@ -56,6 +56,7 @@ static const vllm_option options[] = {
     {"enable_lora lora_modules lora_path", "adapter.NAME.path", "FOLDER", NULL},
     {"allow_runtime_lora_updating lora_resolver_cache_dir", "lora.directory", "FOLDER", NULL},
     {"max_lora_rank", "lora.max_rank", "N", NULL},
+    {"lora_extra_vocab_size", "lora.max_added_tokens", "N", NULL},
     {"max_loras", "lora.memory_mb", "MIB", "a size in place of a count"},
     {"max_cpu_loras", "lora.host_memory_mb", "MIB", "a size in place of a count"},
 

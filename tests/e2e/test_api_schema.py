@@ -12,6 +12,7 @@ from jsonschema import Draft202012Validator
 
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config
+from tests.fixtures.embedders import write_like_e5
 from tests.support.daemon import ROOT, Daemon, Json
 
 SPEC = yaml.safe_load((ROOT / "proto/openapi.yaml").read_text(encoding="utf-8"))
@@ -26,11 +27,16 @@ EXCHANGES = [
     ("/v1/completions", COMPLETION | EXTRAS | {"prompt": ["Hi", [5]], "logprobs": 2, "echo": True}),
     ("/v1/chat/completions", CHAT | {"prompt_logprobs": 0, "structured_outputs": {"choice": ["a"]}}),
     ("/v1/completions", COMPLETION | {"prompt_logprobs": 0, "bad_words": ["a"], "truncate_prompt_tokens": 2}),
+    ("/v1/responses", {"input": "Hi", "max_output_tokens": 16}),
+    ("/v1/responses/input_tokens", {"input": "Hi"}),
+    ("/v1/messages", CHAT),
+    ("/v1/messages/count_tokens", {"messages": CHAT["messages"]}),
     ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
     ("/tokenize", {"messages": CHAT["messages"]}),
     ("/detokenize", {"tokens": [5, 6]}),
     *((path, None) for path in ("/v1/models", "/v1/models/{model}", "/tokenizer_info", "/health", "/live", "/status")),
 ]
+STORED = "/v1/responses/{id}"
 ORDERS = {
     "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "folder", "load_inplace": True},
     "/v1/unload_lora_adapter": {"lora_name": "a"},
@@ -46,8 +52,9 @@ def check(value: object, described: Json, media_type: str = "application/json") 
 
 def test_every_route_is_described_and_tried() -> None:
     table = (ROOT / "daemon/front/routes.c").read_text(encoding="utf-8")
-    routes = {re.sub("/$", "/{model}", path) for path in re.findall(r'"(/[\w/]+)"', table)}
-    assert routes == set(SPEC["paths"]) - {"/"} == {*dict(EXCHANGES), *ORDERS, "/metrics"}
+    routes = set(re.findall(r'"(/[\w/]+)"', table))
+    assert routes == {re.sub(r"\{\w+\}$", "", path) for path in SPEC["paths"]} - {"/"}
+    assert set(SPEC["paths"]) == {*dict(EXCHANGES), *ORDERS, STORED, "/v1/embeddings", "/metrics", "/"}
     for schema in SCHEMAS.values():
         Draft202012Validator.check_schema(schema)
 
@@ -59,12 +66,27 @@ def test_replies_fit(daemon: Daemon, path: str, body: Json | None) -> None:
     check(daemon.request(method.upper(), path.format(model=daemon.model_name), body).ok(), success)
     if body:
         check(body, operation["requestBody"])
-        check({"error": daemon.post(path, {}).error(400)}, operation["responses"]["default"])
+        refusal = daemon.post(path, {})
+        assert refusal.status == 400
+        check(refusal.json(), operation["responses"]["default"])
     if "text/event-stream" in success.get("content", {}):
         chunks = list(daemon.stream(path, **body))
         assert chunks
         for chunk in chunks:
             check(chunk, success, "text/event-stream")
+
+
+def test_replies_about_a_stored_response_fit(daemon: Daemon) -> None:
+    made = daemon.post("/v1/responses", {"input": "Hi", "max_output_tokens": 16}).ok()
+    for method, operation in SPEC["paths"][STORED].items():
+        check(daemon.request(method.upper(), STORED.format(id=made["id"])).ok(), operation["responses"]["200"])
+
+
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+def test_embeddings_fit(serve: Callable[..., Daemon], tmp_path: Path, encoding: str) -> None:
+    operation, body = SPEC["paths"]["/v1/embeddings"]["post"], {"input": ["Hi", "Ho"], "encoding_format": encoding}
+    check(body, operation["requestBody"])
+    check(serve(write_like_e5(tmp_path)).post("/v1/embeddings", body).ok(), operation["responses"]["200"])
 
 
 def test_replies_about_adapters_fit(serve: Callable[..., Daemon], tiny_model: Path, tmp_path: Path) -> None:
