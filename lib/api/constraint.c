@@ -157,6 +157,14 @@ static void add_answer(strbuf *grammar, const api_constraint *wanted) {
     free(label);
 }
 
+static status check(const api_request *request, str source) {
+    return checked_grammars_check(request->model->grammars, &request->cache_salt, source, request->stamp.ran_out);
+}
+
+static bool has_run_out(const api_request *request) {
+    return request->stamp.ran_out && *request->stamp.ran_out;
+}
+
 /* `answer` is the grammar of a reply that calls nothing. */
 static status make_grammar(api_request *request, const api_fields *fields, str answer, bool loosely) {
     const char *param = fields->talk.call_required || answer.len == 0 ? "tools" : fields->constraint.param;
@@ -171,12 +179,16 @@ static status make_grammar(api_request *request, const api_fields *fields, str a
         return api_refuse(fields->fault, param, "The size of the schemas times the choices may be at most %d bytes.",
                           API_MAX_GRAMMAR_BYTES);
     }
-    if (grammar->len == 0) {
-        return STATUS_OK;
+    return grammar->len > 0 ? api_blame(fields->fault, param, check(request, strbuf_view(grammar))) : STATUS_OK;
+}
+
+static bool has_strict_tool(const conversation *talk) {
+    VEC_EACH (tool, &talk->tools) {
+        if (tool->strict && tool->callable) {
+            return true;
+        }
     }
-    status error = checked_grammars_check(fields->model->grammars, &request->cache_salt, strbuf_view(grammar),
-                                          request->stamp.ran_out);
-    return api_blame(fields->fault, param, error);
+    return false;
 }
 
 status api_constraint_settle(api_request *request, const api_fields *fields) {
@@ -184,10 +196,16 @@ status api_constraint_settle(api_request *request, const api_fields *fields) {
     add_answer(&answer, &fields->constraint);
     status error = make_grammar(request, fields, strbuf_view(&answer), false);
     /* A tool that is not strict is never refused for its schema. */
-    bool ran_out = request->stamp.ran_out && *request->stamp.ran_out;
-    if (error && !ran_out && conversation_may_call(&fields->talk)) {
+    if (error && !has_run_out(request) && conversation_may_call(&fields->talk)) {
         status_free(error);
         error = make_grammar(request, fields, strbuf_view(&answer), true);
+        /* Only a strict tool or the answer can be at fault now. */
+        if (error && !has_run_out(request) && !fields->talk.call_required && answer.len > 0 &&
+            has_strict_tool(&fields->talk)) {
+            status of_answer = check(request, strbuf_view(&answer));
+            fields->fault->param = of_answer ? fields->constraint.param : "tools";
+            status_free(of_answer);
+        }
     }
     strbuf_free(&answer);
     return error;

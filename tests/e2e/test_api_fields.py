@@ -272,6 +272,27 @@ def test_allowed_tools_narrow_the_calls_but_not_the_prompt(thinker: Daemon) -> N
     assert reply["prompt_token_ids"] == thinker.chat(messages, **fields | EXACT | {"max_tokens": 1})["prompt_token_ids"]
 
 
+def test_a_tool_that_is_not_strict_never_fails_over_its_schema(thinker: Daemon) -> None:
+    for schema in (strict(a={"unevaluatedItems": False}), strict(a={"$ref": "#/absent"}), strict(a={"type": 7})):
+        lax = tool("f", schema)
+        for choice in ("auto", "required", tool("f")):
+            thinker.chat(HELLO, tools=[lax], tool_choice=choice, max_tokens=1)
+            held = lax | {"function": lax["function"] | {"strict": True}}
+            body = {"messages": HELLO, "tools": [held], "tool_choice": choice, "max_tokens": 1}
+            assert thinker.post(CHAT, body).error(400)["param"] == "tools"
+            assert thinker.post(CHAT, body | {"guided_json": POINT}).error(400)["param"] == "tools"
+
+
+def test_a_pattern_is_all_of_the_content(thinker: Daemon) -> None:
+    """Neither SentencePiece's decoder nor the reader of turns may drop its white space."""
+    continued = {"messages": [*HELLO, {"role": "assistant", "content": "So"}], "continue_final_message": True}
+    closed = continued | {"continue_final_message": False, "add_generation_prompt": False}
+    for fields in (continued, closed):
+        choices = thinker.chat(**fields, regex=" [a-z]{4}\n", n=8, seed=1, max_tokens=8)["choices"]
+        answers = [choice["message"]["content"] for choice in choices if choice["finish_reason"] == "stop"]
+        assert answers and all(re.fullmatch(" [a-z]{4}\n", answer) for answer in answers)
+
+
 def test_wishes_about_reasoning_reach_the_template(serve: Callable[..., Daemon], tmp_path: Path) -> None:
     template = "{{ reasoning_effort }};{{ enable_thinking }};" + vocabularies.CHAT_TEMPLATE
     daemon = serve(write_checkpoint(tmp_path, chat_template=template))
