@@ -252,6 +252,30 @@ def every_character() -> list[str]:
     ]
 
 
+KIMI_PATTERN = (
+    r"[\p{Han}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        KIMI_PATTERN,
+        r"[a-z&&[^aeiou]]+",
+        r"[^\p{L}&&[^a-m]]+",
+        r"[[a-f][^\p{L}]x]+|[\p{L}&&\p{^Latin}&&[^а-я]]",
+        r"[^[^a-m]^]+",
+    ],
+)
+def test_operations_on_classes_agree_with_oniguruma(pattern: str, tmp_path: Path) -> None:
+    oracle = Tokenizer.from_str(trained_json(True))
+    oracle.pre_tokenizer = then_bytes(pre_tokenizers.Split(Regex(pattern), "isolated"))["pre_tokenizer"]
+    assert_same_ids(saved(oracle, tmp_path), oracle, [*mixed_strings(200 * SCALE, ["々〆、中文Ab"]), "x" * 50000])
+
+
 def bytes_only(**parts: Any) -> Tokenizer:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
@@ -269,7 +293,18 @@ def round_trip(folder: Path, text: str) -> str:
 
 
 @pytest.mark.parametrize(
-    "members", [r"\s", r"\d", r"\p{L}", r"\p{N}", r"[\p{Lu}\p{Lm}\p{P}]", r"[\p{Ll}\p{M}\p{S}]", r"(?i:[stremvld])"]
+    "members",
+    [
+        r"\s",
+        r"\d",
+        r"\p{L}",
+        r"\p{N}",
+        r"[\p{Lu}\p{Lm}\p{P}]",
+        r"[\p{Ll}\p{M}\p{S}]",
+        r"(?i:[stremvld])",
+        r"\p{Han}",
+        r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]",
+    ],
 )
 def test_character_classes_agree_with_oniguruma(members: str, tmp_path: Path) -> None:
     text = "".join(every_character())

@@ -20,6 +20,7 @@ typedef struct {
     strbuf disguised; /* the subject, where some of its characters needed stand-ins */
     pcre2_match_data *match;
     pcre2_match_context *limits;
+    pcre2_jit_stack *stack; /* NULL until the usual one is too small */
 } matcher;
 
 MUST_USE status pattern_compile(pattern *out, str source, bool literal);

@@ -5,7 +5,7 @@
 
 #include "lib/base/mem.h"
 
-typedef enum { UPPER, LOWER, MODIFIER, LETTER, MARK, DIGIT, NUMBER, PUNCTUATION, SYMBOL, FORMAT } character_class;
+typedef enum { UPPER, LOWER, MODIFIER, LETTER, MARK, DIGIT, NUMBER, PUNCTUATION, SYMBOL, FORMAT, HAN } character_class;
 
 typedef struct {
     int32_t first, last;
@@ -16,7 +16,7 @@ static const int32_t STAND_INS[][2] = {
     [UPPER] = {0x2C00, 0x10400},  [LOWER] = {0x2C30, 0x10428},       [MODIFIER] = {0x2D6F, 0x16B40},
     [LETTER] = {0x2D30, 0x10000}, [MARK] = {0x2DE0, 0x101FD},        [DIGIT] = {0xA620, 0x104A0},
     [NUMBER] = {0x2CFD, 0x10107}, [PUNCTUATION] = {0x2CF9, 0x10100}, [SYMBOL] = {0x2CE5, 0x10137},
-    [FORMAT] = {0x2063, 0x1BCA0},
+    [FORMAT] = {0x2063, 0x1BCA0}, [HAN] = {0x3400, 0x20000},
 };
 
 /* What Unicode 15 and 16 added, since PCRE2 10.42 has Unicode 14; and U+180E, which only PCRE2 takes for a space. */
@@ -61,8 +61,8 @@ static const struct classed_range {
     {{0x1FA87, 0x1FA89}, SYMBOL},      {{0x1FA8F, 0x1FA8F}, SYMBOL},      {{0x1FAAD, 0x1FAAF}, SYMBOL},
     {{0x1FABB, 0x1FABF}, SYMBOL},      {{0x1FAC6, 0x1FAC6}, SYMBOL},      {{0x1FACE, 0x1FACF}, SYMBOL},
     {{0x1FADA, 0x1FADC}, SYMBOL},      {{0x1FADF, 0x1FADF}, SYMBOL},      {{0x1FAE8, 0x1FAE9}, SYMBOL},
-    {{0x1FAF7, 0x1FAF8}, SYMBOL},      {{0x1FBCB, 0x1FBEF}, SYMBOL},      {{0x2B739, 0x2B739}, LETTER},
-    {{0x2EBF0, 0x2EE5D}, LETTER},      {{0x31350, 0x323AF}, LETTER},
+    {{0x1FAF7, 0x1FAF8}, SYMBOL},      {{0x1FBCB, 0x1FBEF}, SYMBOL},      {{0x2B739, 0x2B739}, HAN},
+    {{0x2EBF0, 0x2EE5D}, HAN},         {{0x31350, 0x323AF}, HAN},
 };
 
 /* Characters of Unicode 10 to 14 that have a combining class or take part in a composition. */
