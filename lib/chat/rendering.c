@@ -61,7 +61,12 @@ static json messages_of(const drafting *job, const conversation *talk, const jso
     const chat_traits *traits = job->traits;
     draft_vec drafts = {0};
     drafts_read(&drafts, job, talk);
-    if (talk->tools.count > 0 && (!traits->shows_tools || traits->tools_need_system)) {
+    bool has_system = false;
+    VEC_EACH (message, &drafts) {
+        has_system = has_system || (message->role <= ROLE_DEVELOPER && !traits->tools_in_system &&
+                                    !loses(job, LOSES_ONLY_LATER_SYSTEM));
+    }
+    if (talk->tools.count > 0 && (!traits->shows_tools || (traits->tools_need_system && !has_system))) {
         drafts_instruct(&drafts, job, traits->shows_tools ? STR("") : tools_describe(job, talk));
     }
     str word = thinking_word(job, talk);
@@ -109,7 +114,8 @@ static tool_form form_that_renders(const chat_format *format, const conversation
     conversation simplest = {.tools = talk->tools, .kwargs = talk->kwargs};
     chat_message_add_text(conversation_add(&simplest, ROLE_USER), PART_TEXT, STR("Hi"));
     tool_form form = TOOLS_AS_GIVEN;
-    for (bool failed = true; failed && form < TOOLS_SIMPLIFIED; form += failed) {
+    bool failed = true;
+    for (; failed && form <= TOOLS_SIMPLIFIED; form += failed) {
         chat_prompt prompt = {0};
         status error = render_as(&prompt, format, &simplest, traits, form);
         failed = error;
@@ -118,7 +124,7 @@ static tool_form form_that_renders(const chat_format *format, const conversation
     }
     simplest.tools.items = NULL;
     conversation_free(&simplest);
-    return form;
+    return failed ? TOOLS_AS_GIVEN : form;
 }
 
 /* A refused conversation gets a few more tries, each further from what the client sent: with mended tools; without

@@ -181,9 +181,10 @@ static bool knows_role(prober *self, size_t index) {
     messages[index] = json_of_items(&self->pool, JSON_OBJECT, messages[index].items, messages[index].count);
     json *role = (json *)messages[index].items;
     const char *name = role->text.ptr;
-    role->text = STR("zqrole");
+    /* Its first letter stays, which some make a capital. */
+    role->text = str_of(arena_format(&self->pool, "%czqrole", name[0]));
     list.items = messages;
-    return !render_messages(self, &list) || !str_equal(prompt_with(self, "zqrole", name), known);
+    return !render_messages(self, &list) || !str_equal(prompt_with(self, "zqrole", name + 1), known);
 }
 
 static void learn_tools(prober *self) {
@@ -211,8 +212,9 @@ static void learn_tools(prober *self) {
 }
 
 static void learn_order(prober *self) {
-    if (check(self, LOSES_SYSTEM, "SU") && keeps(self, "UA")) {
-        check(self, LOSES_ANSWERED_SYSTEM, "SUA");
+    if (check(self, LOSES_SYSTEM, "SU") && keeps(self, "UA") && !check(self, LOSES_ANSWERED_SYSTEM, "SUA")) {
+        /* Once the first has gone into a user's message, the second would be lost in its place. */
+        note_drop(self, LOSES_SECOND_SYSTEM);
     }
     check(self, LOSES_LONE_SYSTEM, "S");
     check(self, LOSES_SECOND_SYSTEM, "SSU");
@@ -305,15 +307,17 @@ static void learn_details_of_calls(prober *self) {
     }
     self->drafts.items[1].calls[0].part.arguments = &(json){.type = JSON_STRING, .text = STR("Zqvalue0")};
     check_drafts(self, LOSES_TEXT_ARGUMENTS);
-    if (keeps(self, "UCRCR") && traits->ids == IDS_ANY) {
-        self->drafts.items[4].call_id = self->drafts.items[3].calls[0].part.call_id = self->drafts.items[2].call_id;
+    if (keeps(self, "UPRRCR") && traits->ids == IDS_ANY) {
+        self->drafts.items[5].call_id = self->drafts.items[4].calls[0].part.call_id = self->drafts.items[3].call_id;
         check_drafts(self, LOSES_REPEATED_ID);
     }
     check(self, LOSES_SECOND_CALL, "UPRR");
     check(self, LOSES_LAST_CALL, "UC");
     check(self, LOSES_OPENING_CALL, "CRAU");
+    check(self, LOSES_CALLS_ALONE, "SCR");
     if (check(self, LOSES_REMARK, "UBR") && keeps(self, "UCRAU")) {
         check(self, LOSES_ANSWERED_REMARK, "UBRAU");
+        check(self, LOSES_LATER_REMARK, "UCRBR");
     }
     if (loses(&self->job, LOSES_SECOND_ASSISTANT)) {
         check(self, LOSES_SECOND_ANSWER, "UACRAU");
@@ -396,6 +400,10 @@ static void learn(chat_traits *traits, strbuf *written, const chat_format *forma
     if (with_tools) {
         status_free(json_parse(&self.tools, &self.pool, str_of(TOOLS), MAX_PROBE_JSON_VALUES));
     }
+    if (!keeps(&self, "U")) {
+        traits->text_parts = true;
+        traits->text_parts = keeps(&self, "U");
+    }
     learn_tools(&self);
     /* Nothing can be learnt about order from a template that does not show the plainest of chats. */
     if (keeps(&self, "UAU")) {
@@ -406,7 +414,7 @@ static void learn(chat_traits *traits, strbuf *written, const chat_format *forma
         traits->thinking = thinking_learn(probe_thinking, &self);
         learn_reasoning(&self);
     } else {
-        traits->thinking.efforts = ~0U;
+        traits->thinking = thinking_unknown();
     }
     if (accepts(&self, traits->shows_calls ? "SUKRTU" : "SUTU") || accepts(&self, "UAU")) {
         strbuf_add(written, strbuf_view(&self.prompt));

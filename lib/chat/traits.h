@@ -21,31 +21,34 @@ typedef enum {
     LOSES_ONLY_LATER_SYSTEM = 1 << 5, /* the same, if there is no other */
     LOSES_SECOND_DEVELOPER = 1 << 6,  /* a developer's message that is not the first, or not the only instruction */
     LOSES_NO_USER = 1 << 7,           /* a chat without one */
-    LOSES_OPENING_ASSISTANT = 1 << 8, /* before any user */
-    LOSES_OPENING_CALL = 1 << 9,      /* likewise */
-    LOSES_SECOND_USER = 1 << 10,      /* in a row */
-    LOSES_SECOND_ASSISTANT = 1 << 11, /* likewise */
-    LOSES_SECOND_ANSWER = 1 << 12,    /* a turn without calls, with only calls and results since the last one */
-    LOSES_USER_AFTER_CALL = 1 << 13,
-    LOSES_USER_AFTER_RESULT = 1 << 14,
-    LOSES_EMPTY_USER = 1 << 15,
-    LOSES_EMPTY_ASSISTANT = 1 << 16,
-    LOSES_SECOND_CALL = 1 << 17,      /* in one turn */
-    LOSES_LAST_CALL = 1 << 18,        /* one that ends the conversation */
-    LOSES_REMARK = 1 << 19,           /* text beside calls */
-    LOSES_ANSWERED_REMARK = 1 << 20,  /* the same, once a later turn has answered */
-    LOSES_REASONED_REMARK = 1 << 21,  /* the same, beside reasoning too */
-    LOSES_RESULT = 1 << 22,           /* any */
-    LOSES_DISPLACED_RESULT = 1 << 23, /* with another message between it and its call */
-    LOSES_ORPHAN_RESULT = 1 << 24,    /* without a call */
-    LOSES_REPEATED_ID = 1 << 25,      /* a result with the id of an earlier one */
-    LOSES_TEXT_ARGUMENTS = 1 << 26,   /* that are no JSON object */
+    LOSES_CALLS_ALONE = 1 << 8,       /* the same, with calls or results */
+    LOSES_OPENING_ASSISTANT = 1 << 9, /* before any user */
+    LOSES_OPENING_CALL = 1 << 10,     /* likewise */
+    LOSES_SECOND_USER = 1 << 11,      /* in a row */
+    LOSES_SECOND_ASSISTANT = 1 << 12, /* likewise */
+    LOSES_SECOND_ANSWER = 1 << 13,    /* a turn without calls, with only calls and results since the last one */
+    LOSES_USER_AFTER_CALL = 1 << 14,
+    LOSES_USER_AFTER_RESULT = 1 << 15,
+    LOSES_EMPTY_USER = 1 << 16,
+    LOSES_EMPTY_ASSISTANT = 1 << 17,
+    LOSES_SECOND_CALL = 1 << 18,      /* in one turn */
+    LOSES_LAST_CALL = 1 << 19,        /* one that ends the conversation */
+    LOSES_REMARK = 1 << 20,           /* text beside calls */
+    LOSES_LATER_REMARK = 1 << 21,     /* the same, after an earlier turn of calls */
+    LOSES_ANSWERED_REMARK = 1 << 22,  /* the same, once a later turn has answered */
+    LOSES_REASONED_REMARK = 1 << 23,  /* the same, beside reasoning too */
+    LOSES_RESULT = 1 << 24,           /* any */
+    LOSES_DISPLACED_RESULT = 1 << 25, /* with another message between it and its call */
+    LOSES_ORPHAN_RESULT = 1 << 26,    /* without a call */
+    LOSES_REPEATED_ID = 1 << 27,      /* a result with the id of an earlier one */
+    LOSES_TEXT_ARGUMENTS = 1 << 28,   /* that are no JSON object */
 } template_loss;
 
 typedef struct {
-    unsigned switches; /* a bit for each variable in thinking.c's table that changes the prompt */
-    unsigned efforts;  /* a bit for each reasoning effort that is accepted, and one more for any other word */
-    bool off_by_word;  /* /no_think in the system message is the only switch */
+    unsigned switches;       /* a bit for each variable in thinking.c's table that changes the prompt */
+    unsigned efforts;        /* a bit for each reasoning effort that is accepted, and one more for any other word */
+    bool off_by_word;        /* /no_think in the system message is the only switch */
+    const char *effort_name; /* of the variable */
     const char *effort_for_off, *effort_for_on; /* where the effort is the only switch; otherwise NULL */
 } thinking_traits;
 
@@ -55,6 +58,7 @@ typedef struct {
     bool needs_tool_list;   /* it fails without one, even if that is empty */
     bool tools_need_system; /* it lists them only within a system message */
     bool tools_in_system;   /* and reads them from that message's `tools`, as JSON text: Phi-4-mini's */
+    bool text_parts;        /* it reads a content only as a list of parts, as those of models for images may */
     bool knows_developer;   /* few templates know that role, which took the place of the system role in OpenAI's API */
     unsigned loses;         /* a set of template_loss */
     unsigned drops;         /* those of them that it leaves out without a word, where it refuses the others */

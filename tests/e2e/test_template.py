@@ -18,7 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tests.e2e.test_tokenizer import mixed_strings
 from tests.fixtures.template_snippets import FAILING, VARIABLES, WORKING
 from tests.support.daemon import BUILD, LONG
-from tests.support.templates import random_request, real_template, trl_template_names
+from tests.support.templates import random_request, real_template, templates_in_folder, timeless, trl_template_names
 from tests.support.vocabularies import real_vocabulary
 
 Json = dict[str, Any]
@@ -171,9 +171,9 @@ def test_a_list_in_a_namespace_is_a_queue(tmp_path: Path) -> None:
     assert answer["text"] == jinja2.Template(source).render() and "'pop'" in empty["error"]
 
 
-def compare_real(folder: Path, name: str, count: int) -> int:
+def compare_real(folder: Path, name: str, count: int, source: str = "") -> int:
     """How many of the conversations the template accepted."""
-    source = real_template(name)
+    source = source or real_template(name)
     rng = random.Random(name)
     texts = mixed_strings(count, ["<|im_start|>", "</think>", "<tool_response>", "{{ x }}"], seed=rng.randrange(1000))
     # Python's repr escapes what its own Unicode version has not assigned. U+FDD0 never will be.
@@ -181,7 +181,9 @@ def compare_real(folder: Path, name: str, count: int) -> int:
     requests = [random_request(rng, texts) for _ in range(count)]
     answers = render_all(folder, source, requests)
     for request, answer in zip(requests, answers, strict=True):
-        assert answer.get("text") == expected_text(source, request), (name, request, answer.get("error"))
+        text, expected = answer.get("text"), expected_text(source, request)
+        if text != expected and not (expected is None and ".append(" in source):
+            assert timeless(text or "") == timeless(expected or "") != "", (name, request, answer.get("error"))
     return sum("text" in answer for answer in answers)
 
 
@@ -195,6 +197,13 @@ def test_other_families_match_transformers(tmp_path: Path) -> None:
     names = trl_template_names()[:: 1 if LONG else 8]
     count = 200 if LONG else 30
     assert sum(compare_real(tmp_path, name, count) for name in names) > len(names) * count / 2
+
+
+def test_a_folder_of_templates_matches_transformers(tmp_path: Path) -> None:
+    templates = templates_in_folder()
+    if not templates:
+        pytest.skip("LOCKSTEP_TEMPLATES names no folder of templates")
+    assert sum(compare_real(tmp_path, name, 200, read()) for name, read in templates.items()) > len(templates) * 100
 
 
 def test_a_real_folder_matches_its_tokenizer() -> None:

@@ -10,7 +10,7 @@ fuzzed_grammar := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_messages := $(proto)
 fuzzed_requests := $(call objects,tests/fuzz/vocabularies.c) $(api)
 fuzzed_responses := $(call objects,tests/fuzz/vocabularies.c) $(api)
-fuzzed_template := $(chat)
+fuzzed_template := $(call objects,tests/fuzz/vocabularies.c) $(chat)
 fuzzed_tokenizer := $(call objects,tests/fuzz/vocabularies.c) $(text)
 fuzzed_turns := $(call objects,tests/fuzz/vocabularies.c) $(chat)
 # The functions that it stands in front of.

@@ -115,11 +115,20 @@ def random_request(rng: random.Random, texts: list[str]) -> Json:
     return {"messages": messages, "tools": tools, "add_generation_prompt": rng.random() < 0.7, "kwargs": kwargs}
 
 
-def known_templates(names: list[str]) -> dict[str, Callable[[], str]]:
-    """Each name's source. A long run adds all of TRL's, and LOCKSTEP_TEMPLATES names a folder of more."""
-    names = sorted({*names, *trl_template_names()}) if os.environ.get("LOCKSTEP_LONG") else names
+def templates_in_folder() -> dict[str, Callable[[], str]]:
+    """A reader for each template in the folder that LOCKSTEP_TEMPLATES names, if any."""
     folder = os.environ.get("LOCKSTEP_TEMPLATES")
     files = sorted(Path(folder).rglob("*.jinja")) if folder else []
-    return {name: functools.partial(real_template, name) for name in names} | {
-        path.name: functools.partial(path.read_text, encoding="utf-8") for path in files
-    }
+    return {path.name: functools.partial(path.read_text, encoding="utf-8") for path in files}
+
+
+def known_templates(names: list[str]) -> dict[str, Callable[[], str]]:
+    """A reader for each of those and of `names`. A long run adds TRL's, but for their copies for training."""
+    if os.environ.get("LOCKSTEP_LONG") == "1":
+        names = sorted({*names, *(name for name in trl_template_names() if "training" not in name)})
+    return {name: functools.partial(real_template, name) for name in names} | templates_in_folder()
+
+
+def timeless(text: str) -> str:
+    """Some templates print the time of day."""
+    return re.sub(r"\d\d:\d\d:\d\d", "12:00:00", text)

@@ -34,8 +34,8 @@ static void add_thought(strbuf *out, const json *value) {
     for (size_t i = 0; json_is(value, JSON_ARRAY) && i < value->count; i++) {
         const json *index = json_get(&value->items[i], "index");
         const json *previous = i > 0 ? json_get(&value->items[i - 1], "index") : NULL;
-        bool goes_on =
-            json_is(index, JSON_INTEGER) && json_is(previous, JSON_INTEGER) && index->integer == previous->integer;
+        bool goes_on = previous && json_is(index, JSON_INTEGER) && json_is(previous, JSON_INTEGER) &&
+                       index->integer == previous->integer;
         size_t before = out->len;
         strbuf_add(out, before > start && !goes_on ? STR("\n") : STR(""));
         size_t separated = out->len;

@@ -26,7 +26,7 @@ static void pair_results(pairing *pairs, draft_vec *drafts) {
             turn = message->call_count > 0 ? i : SIZE_MAX;
             next = message->calls;
             end = next ? next + message->call_count : NULL;
-            for (size_t n = message->call_count; n-- > 0;) {
+            for (size_t n = next ? message->call_count : 0; n-- > 0;) {
                 message->calls[n].turn = i;
                 if (message->calls[n].part.call_id.len > 0) {
                     map_put(&by_id, message->calls[n].part.call_id, &message->calls[n]);
@@ -177,9 +177,9 @@ static bool goes_with_call(const drafting *job, pairing pair) {
 }
 
 /* Where the template would lose the text beside calls, that becomes a turn of its own before them. */
-static draft without_remark(draft_vec *out, const drafting *job, draft turn, bool answered) {
+static draft without_remark(draft_vec *out, const drafting *job, draft turn, bool is_lost) {
     bool is_blank = turn.text.len == 0 || str_trim(turn.text).len == 0;
-    if (loses(job, LOSES_REMARK) || (answered && loses(job, LOSES_ANSWERED_REMARK))) {
+    if (is_lost) {
         if (!is_blank) {
             VEC_PUSH(out, (draft){.role = ROLE_ASSISTANT, .text = turn.text});
         }
@@ -192,10 +192,10 @@ static draft without_remark(draft_vec *out, const drafting *job, draft turn, boo
 }
 
 static void add_calls(draft_vec *out, const drafting *job, const pairing *pairs, const draft_vec *drafts, size_t index,
-                      bool answered) {
+                      bool loses_remark) {
     const draft *whole = &drafts->items[index];
     bool shown = job->traits->shows_calls && !(index + 1 == drafts->count && loses(job, LOSES_LAST_CALL));
-    draft turn = shown ? without_remark(out, job, *whole, answered) : with_calls_as_text(job, *whole);
+    draft turn = shown ? without_remark(out, job, *whole, loses_remark) : with_calls_as_text(job, *whole);
     bool one_by_one = shown && loses(job, LOSES_SECOND_CALL);
     turn.call_count = one_by_one ? 1 : turn.call_count;
     VEC_PUSH(out, turn);
@@ -219,10 +219,14 @@ void drafts_arrange_calls(draft_vec *drafts, const drafting *job) {
         last_answer = drafts->items[i].role == ROLE_ASSISTANT && drafts->items[i].call_count == 0 ? i : last_answer;
     }
     draft_vec out = {0};
+    bool has_called = false;
     for (size_t i = 0; i < drafts->count; i++) {
         const draft *message = &drafts->items[i];
         if (message->call_count > 0) {
-            add_calls(&out, job, pairs, drafts, i, i < last_answer);
+            add_calls(&out, job, pairs, drafts, i,
+                      loses(job, LOSES_REMARK) || (i < last_answer && loses(job, LOSES_ANSWERED_REMARK)) ||
+                          (has_called && loses(job, LOSES_LATER_REMARK)));
+            has_called = true;
         } else if (message->role != ROLE_TOOL) {
             VEC_PUSH(&out, *message);
         } else if (!goes_with_call(job, pairs[i])) {

@@ -179,6 +179,9 @@ static json content_of(const drafting *job, const draft *turn) {
         json parts[] = {part_of(job, "thinking", turn->reasoning), part_of(job, "text", turn->text)};
         return json_of_items(job->pool, JSON_ARRAY, parts, turn->text.len > 0 ? 2 : 1);
     }
+    if (traits->text_parts) {
+        return json_of_items(job->pool, JSON_ARRAY, (json[]){part_of(job, "text", turn->text)}, 1);
+    }
     if (turn->text.len > 0) {
         return json_of_text(turn->text);
     }

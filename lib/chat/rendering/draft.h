@@ -76,6 +76,8 @@ str tools_describe(const drafting *job, const conversation *talk);
 /* Renders a short chat with that system message, unless it is NULL, and those variables. False if that fails. */
 typedef bool thinking_probe(void *context, strbuf *prompt, const char *system, const json *kwargs);
 thinking_traits thinking_learn(thinking_probe *probe, void *context);
+/* For a template that refuses every probe: it gets the usual variables. */
+thinking_traits thinking_unknown(void);
 /* The request's kwargs, after the variables that say what it wishes of thinking. */
 json thinking_kwargs(const drafting *job, const conversation *talk);
 /* The word for the system message that does so instead, or empty text. */

@@ -2,6 +2,7 @@
 #include "lib/chat/rendering/draft.h"
 
 #define EFFORT "reasoning_effort"
+#define STRENGTH "reasoning_strength" /* its name in Muse's templates */
 #define NO_THINK "/no_think"
 /* An effort that no template knows. */
 #define ODD_EFFORT "Zqeffort"
@@ -52,12 +53,14 @@ static const char *nearest_effort(const thinking_traits *self, size_t wanted) {
     return NULL;
 }
 
-static void learn_efforts(thinking_traits *self, thinking_probe *probe, void *context) {
+/* Returns whether the effort changes the prompt. */
+static bool learn_efforts(thinking_traits *self, thinking_probe *probe, void *context) {
     strbuf prompts[COUNT_OF(efforts)] = {0}, usual = {0};
     probe(context, &usual, NULL, NULL);
     bool matters = false;
+    self->efforts = 0;
     for (size_t i = 0; i < COUNT_OF(efforts); i++) {
-        bool accepted = probe_with(probe, context, &prompts[i], EFFORT, json_of_text(str_of(efforts[i])));
+        bool accepted = probe_with(probe, context, &prompts[i], self->effort_name, json_of_text(str_of(efforts[i])));
         self->efforts |= (unsigned)accepted << i;
         matters = matters || (accepted && !are_equal(&prompts[i], &usual));
     }
@@ -73,17 +76,27 @@ static void learn_efforts(thinking_traits *self, thinking_probe *probe, void *co
         strbuf_free(&prompts[i]);
     }
     strbuf_free(&usual);
+    return matters;
+}
+
+thinking_traits thinking_unknown(void) {
+    return (thinking_traits){.effort_name = EFFORT, .efforts = ~0U};
 }
 
 thinking_traits thinking_learn(thinking_probe *probe, void *context) {
-    thinking_traits self = {0};
+    thinking_traits self = thinking_unknown();
     strbuf off = {0}, on = {0};
     for (size_t i = 0; i < COUNT_OF(switches); i++) {
         bool matters = probe_with(probe, context, &off, switches[i].name, switches[i].off) &&
                        probe_with(probe, context, &on, switches[i].name, switches[i].on) && !are_equal(&off, &on);
         self.switches |= (unsigned)matters << i;
     }
-    learn_efforts(&self, probe, context);
+    if (!learn_efforts(&self, probe, context) &&
+        probe_with(probe, context, &on, STRENGTH, json_of_text(STR(ODD_EFFORT))) &&
+        str_contains(strbuf_view(&on), STR(ODD_EFFORT))) {
+        self.effort_name = STRENGTH;
+        learn_efforts(&self, probe, context);
+    }
     self.off_by_word = self.switches == 0 && probe(context, &off, NO_THINK, NULL) &&
                        probe(context, &on, "/think", NULL) && !are_equal(&off, &on) &&
                        !str_contains(strbuf_view(&off), STR(NO_THINK));
@@ -116,8 +129,7 @@ static str effort_of(const thinking_traits *self, const conversation *talk, thin
         index++;
     }
     const char *effort = NULL;
-    if (wish == THINKING_OFF && self->effort_for_off &&
-        (index == EFFORT_NONE || asked.len == 0 || !(self->efforts >> EFFORT_OTHER))) {
+    if (wish == THINKING_OFF && self->effort_for_off) {
         effort = self->effort_for_off;
     } else if (asked.len == 0) {
         effort = wish == THINKING_ON ? self->effort_for_on : NULL;
@@ -146,7 +158,7 @@ json thinking_kwargs(const drafting *job, const conversation *talk) {
     }
     str effort = effort_of(self, talk, wish);
     if (effort.len > 0) {
-        members[count++] = json_as_member(STR(EFFORT), json_of_text(effort));
+        members[count++] = json_as_member(str_of(self->effort_name), json_of_text(effort));
     }
     for (size_t i = 0; i < given; i++) {
         members[count++] = talk->kwargs->items[i];

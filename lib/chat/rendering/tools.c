@@ -141,21 +141,22 @@ json tools_spell(arena *pool, const conversation *talk, tool_form form) {
     return (json){.type = JSON_ARRAY, .items = tools, .count = talk->tools.count};
 }
 
+/* A line of JSON for each, which small models know from other templates and follow better than prose. */
 str tools_describe(const drafting *job, const conversation *talk) {
     strbuf text = {0};
     strbuf_add(&text, STR("You have these tools:"));
     VEC_EACH (tool, &talk->tools) {
         const json *description = json_get(json_get(&tool->definition, "function"), "description");
-        strbuf_add(&text, STR("\n- "));
-        strbuf_add(&text, tool->name);
-        if (json_is(description, JSON_STRING) && description->text.len > 0) {
-            strbuf_add(&text, STR(": "));
-            strbuf_add(&text, description->text);
+        json members[3] = {json_as_member(STR("name"), json_of_text(tool->name))};
+        size_t count = 1;
+        if (description) {
+            members[count++] = *description;
         }
         if (tool->parameters) {
-            strbuf_add(&text, STR("\n  Arguments, as a JSON schema: "));
-            chat_add_json(&text, tool->parameters);
+            members[count++] = json_as_member(STR("parameters"), *tool->parameters);
         }
+        strbuf_add_char(&text, '\n');
+        chat_add_json(&text, &(json){.type = JSON_OBJECT, .items = members, .count = count});
     }
     const chat_spelling *spelling = &job->format->spelling;
     if (conversation_may_call(talk) && spelling->write_calls) {

@@ -122,24 +122,32 @@ static void keep_answered_system(draft_vec *drafts, const drafting *job) {
     }
 }
 
+/* Whether a user's message may not follow this one. `answered`: the assistant has spoken since the last user. */
+static bool needs_answer(const drafting *job, const draft *message, bool answered) {
+    if (answered && loses(job, LOSES_SECOND_ANSWER)) {
+        return false;
+    }
+    return message->role == ROLE_TOOL ? loses(job, LOSES_USER_AFTER_RESULT)
+                                      : message->call_count > 0 && loses(job, LOSES_USER_AFTER_CALL);
+}
+
 /* Adds the empty turns that a template needs to see users and assistants speak by turns. */
 static void fill_gaps(draft_vec *drafts, const drafting *job) {
     size_t leading = count_leading_instructions(drafts);
-    bool has_user = false, answered = false;
+    bool has_user = false, has_calls = false, answered = false;
     VEC_EACH (message, drafts) {
         has_user = has_user || is_user(message);
+        has_calls = has_calls || message->call_count > 0 || message->role == ROLE_TOOL;
     }
     draft_vec out = {0};
     for (size_t i = 0; i < drafts->count; i++) {
         const draft *message = &drafts->items[i];
         template_loss opening = is_answer(message) ? LOSES_OPENING_ASSISTANT : LOSES_OPENING_CALL;
-        if (i == leading && !is_user(message) && (loses(job, opening) || (loses(job, LOSES_NO_USER) && !has_user))) {
+        bool needs_user = !has_user && loses(job, has_calls ? LOSES_CALLS_ALONE : LOSES_NO_USER);
+        if (i == leading && !is_user(message) && (loses(job, opening) || needs_user)) {
             VEC_PUSH(&out, (draft){.role = ROLE_USER});
         }
-        if (i > 0 && is_user(message) &&
-            (message[-1].role == ROLE_TOOL ? loses(job, LOSES_USER_AFTER_RESULT)
-                                           : message[-1].call_count > 0 && loses(job, LOSES_USER_AFTER_CALL)) &&
-            !(answered && loses(job, LOSES_SECOND_ANSWER))) {
+        if (i > 0 && is_user(message) && needs_answer(job, &message[-1], answered)) {
             VEC_PUSH(&out, (draft){.role = ROLE_ASSISTANT});
         }
         answered = is_answer(message) || (answered && !is_user(message));
