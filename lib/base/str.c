@@ -94,12 +94,18 @@ char *str_format(const char *format, ...) {
 
 /* Makes room for `extra` bytes and the terminator. */
 static void reserve(strbuf *buffer, size_t extra) {
-    buffer->ptr = vec_grow(buffer->ptr, &buffer->capacity, buffer->len + extra + 1, 1);
+    /* A streamed token takes a dozen small appends, so the usual case makes no call. */
+    if (!buffer->ptr || buffer->capacity <= buffer->len + extra) {
+        buffer->ptr = vec_grow(buffer->ptr, &buffer->capacity, buffer->len + extra + 1, 1);
+    }
 }
 
 void strbuf_add(strbuf *buffer, str text) {
     reserve(buffer, text.len);
-    vec_copy_in(buffer->ptr, &buffer->len, text.ptr, text.len, 1);
+    if (text.len > 0) {
+        memcpy(buffer->ptr + buffer->len, text.ptr, text.len);
+    }
+    buffer->len += text.len;
     buffer->ptr[buffer->len] = '\0';
 }
 
