@@ -17,7 +17,6 @@ static const struct {
     {"modalities", BODY_CHAT, "[] [\"text\"] "},
     {"audio", BODY_CHAT, ""},
     {"web_search_options", BODY_CHAT, ""},
-    {"verbosity", BODY_CHAT, "\"medium\" "},
     {"moderation", BODY_ANY_REPLY, ""},
     {"suffix", BODY_COMPLETION, "\"\" "},
 
