@@ -217,13 +217,14 @@ turn_rules turn_rules_make(const chat_format *format, const conversation *talk, 
         .markers = markers,
         .start =
             continued ? start_after(&markers->thinking, continued, prompt) : start_of_new_turn(format->syntax, prompt),
-        .continues = continued,
         .shows_special = !skip_special_tokens,
         .reads_calls = conversation_may_call(talk),
         .single_call = talk->single_call,
         .short_ids = chat_traits_of(format, true)->ids == IDS_SHORT || markers->family->short_ids,
         .first_call_number = markers->family->numbered ? next_call_number(talk) : 0,
     };
+    /* A bare call is seen only at the start of a text, so a required one begins anew. */
+    rules.continues = continued && !(talk->call_required && rules.start == START_IN_CONTENT);
     VEC_EACH (tool, &talk->tools) {
         if (tool->callable) {
             tool_table_add(&rules.tools, tool);

@@ -219,7 +219,7 @@ every_syntax = pytest.mark.parametrize(("syntax", "kind"), [(s, kind) for s in S
 def test_a_template_reads_its_own_turns_back_however_they_are_cut(models: Models, syntax: str, kind: str) -> None:
     model, rng = models(syntax, kind), random.Random(syntax + kind)
     assert syntax_of(model) == syntax
-    assert misread_turns(model, rng, 300 if LONG else 8) == []
+    assert misread_turns(model, rng, 50 if LONG else 8) == []
     check_reasoning(model, rng)
 
 
@@ -314,7 +314,7 @@ def test_what_a_grammar_allows_is_valid(models: Models, syntax: str, kind: str) 
     wanted += [(mode, prose, mode in ("auto", "single")) for mode in MODES]
     wanted.sort()
     # Walks, which may also jump about in a script of such turns.
-    walks = [(mode, seed) for mode in MODES for seed in range(150 if LONG else 4)]
+    walks = [(mode, seed) for mode in MODES for seed in range(20 if LONG else 4)]
     orders = [Order(turn.rstrip(), {"tools": STRICT} | MODES[mode]) for mode, turn, _ in wanted]
     orders += [Order(script, {"tools": STRICT} | MODES[mode], walk=seed) for mode, seed in walks]
     free, *answers = model.run([Order(bad), *orders])

@@ -148,6 +148,20 @@ def test_a_stream_gives_the_same_calls_and_both_fit_the_specification(model: Ran
     assert calls_of(gather(chunks)) == calls_of(reply["choices"][0]) != []
 
 
+def test_harmony_ends_a_turn_with_its_call_and_not_with_a_message(serve: Callable[..., Daemon], tmp_path: Path) -> None:
+    tokenizer = Tokenizer.from_str(vocabularies.byte_level())
+    tokenizer.add_special_tokens(["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"])
+    end, call = map(tokenizer.token_to_id, ("<|end|>", "<|call|>"))
+    size = {"vocab_size": tokenizer.get_vocab_size(), "num_hidden_layers": 1, "max_position_embeddings": 4096}
+    write_checkpoint(tmp_path, overrides=size, tokenizer=tokenizer.to_str(), chat_template=real_template("gptoss"))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [end]}))
+    daemon = serve(tmp_path)
+    for token, finish in ((end, "length"), (call, "stop")):
+        assert daemon.chat(HELLO, logit_bias={token: 100}, max_tokens=3)["choices"][0]["finish_reason"] == finish
+    fields = {"tools": TOOLS, "tool_choice": tool("move"), "logit_bias": {end: 100}, "n": 8, "seed": 1}
+    assert [valid_calls(choice) for choice in daemon.chat(HELLO, **fields)["choices"]] == [["move"]] * 8
+
+
 # The official client.
 
 

@@ -339,6 +339,9 @@ def test_a_prefilled_turn_goes_on_where_the_prompt_stops(models: Models) -> None
         messages = [{"role": "user", "content": "What is <think>?"}, {"role": "assistant", "content": content}]
         return models(name).read(text, messages=messages, continue_final_message=True, add_generation_prompt=False)[:2]
 
+    prefill = {"messages": [*HELLO, {"role": "assistant", "content": "So:"}], "continue_final_message": True}
+    required = prefill | {"add_generation_prompt": False, "tool_choice": "required"}
+    assert models("llama3_1").read(GOOD, **required) == ("", "", [MADE], "tool_calls")
     assert after("qwen3", "It is", "\n\n<think>a</think>") == ("", "\n\n<think>a</think>")
     assert after("qwen_xml", "<think>Well", "\nso</think>\nYes") == ("\nso", "Yes")
     assert after("qwen_xml", "<think>Well</think>It", " is") == after("harmony", "It", " is") == ("", " is")

@@ -4,7 +4,7 @@
 
 static uint32_t listen_in_object(const turn_reading *self) {
     const value_reader *reader = &self->call.reader;
-    /* A string that lacks its closing quote must not swallow the next call. */
+    /* A string that lacks its closing quote must not swallow the next call. A mere bracket shows no such thing. */
     uint32_t ends = MARKER_BIT(MARKER_CLOSE) | MARKER_BIT(MARKER_SECTION_END) | MARKER_BIT(MARKER_OPEN);
     bool are_tags = self->markers->patterns[MARKER_SECTION_END].len != 1;
     return value_reader_may_run_away(reader) && are_tags ? ends : 0;
