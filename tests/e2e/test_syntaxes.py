@@ -17,7 +17,7 @@ import pytest
 
 from tests.fixtures import call_templates
 from tests.support.daemon import LONG, Json
-from tests.support.stand_in import HELLO, Order, StandIn, outcome
+from tests.support.reciter import HELLO, Order, Reciter, outcome
 from tests.support.templates import known_templates, real_template
 from tests.support.tools import call, tool
 
@@ -91,39 +91,39 @@ THINKING = {"enable_thinking": True, "thinking": True}
 Calls = Sequence[tuple[str, Json]]
 
 
-def stand_in(folder: Path, source: str, kind: str) -> StandIn:
+def reciter_of(folder: Path, source: str, kind: str) -> Reciter:
     tags = sorted({*TAG.findall(source), *TAG.findall(source.replace('\\"', '"'))})
-    model = StandIn(folder, source, tags if kind == "special" else [], tags if kind == "added" else [])
+    model = Reciter(folder, source, tags if kind == "special" else [], tags if kind == "added" else [])
     model.tools = TOOLS
     return model
 
 
-Models = Callable[[str, str], StandIn]
+Models = Callable[[str, str], Reciter]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
-    def make(syntax: str, kind: str) -> StandIn:
+    def make(syntax: str, kind: str) -> Reciter:
         source = real_template(REAL[syntax]) if syntax in REAL else call_templates.TEMPLATES[syntax]
-        return stand_in(tmp_path_factory.mktemp(syntax), source, kind)
+        return reciter_of(tmp_path_factory.mktemp(syntax), source, kind)
 
     return functools.cache(make)
 
 
-def syntax_of(model: StandIn) -> str:
+def syntax_of(model: Reciter) -> str:
     return model.learnt["calls"].split(",")[0]
 
 
-def tags_of(model: StandIn) -> tuple[str, str]:
+def tags_of(model: Reciter) -> tuple[str, str]:
     found = re.fullmatch("from (.*) to (.*)", model.learnt["reasoning"])
     return (found[1].replace("the start of a reply", ""), found[2]) if found else ("", "")
 
 
-def after_question(model: StandIn, messages: list[Json], tools: list[Json] | None, **kwargs: object) -> str:
+def after_question(model: Reciter, messages: list[Json], tools: list[Json] | None, **kwargs: object) -> str:
     return model.render(HELLO + messages, tools, not messages, **kwargs).rsplit(HELLO[0]["content"], 1)[1]
 
 
-def rendered_turn(model: StandIn, message: Json, tools: list[Json] | None, **kwargs: object) -> str:
+def rendered_turn(model: Reciter, message: Json, tools: list[Json] | None, **kwargs: object) -> str:
     """What the model would write after the prompt, for the template to render the turn as it does."""
     prompt, whole = after_question(model, [], tools, **kwargs), after_question(model, [message], tools, **kwargs)
     # Some templates space the prompt and the history differently, and most differ in how they show no reasoning.
@@ -142,7 +142,7 @@ def rendered_turn(model: StandIn, message: Json, tools: list[Json] | None, **kwa
     return turn
 
 
-def turn_of_calls(model: StandIn, calls: Calls, tools: list[Json] | None = TOOLS) -> str:
+def turn_of_calls(model: Reciter, calls: Calls, tools: list[Json] | None = TOOLS) -> str:
     """In the first form that the template takes and shows."""
     tools = tools if renders(model, tools) else None
     is_kimi = syntax_of(model) == "kimi_k2"
@@ -168,7 +168,7 @@ def random_calls(rng: random.Random, most: int) -> Calls:
     return [("look_up", arguments()) if rng.random() < 0.8 else ("other", {}) for _ in range(rng.randint(1, most))]
 
 
-def misread_turns(model: StandIn, rng: random.Random, count: int) -> list[tuple[Calls, str, Any]]:
+def misread_turns(model: Reciter, rng: random.Random, count: int) -> list[tuple[Calls, str, Any]]:
     """Those of `count` rendered turns that are not read back."""
     most = 3 if turn_of_calls(model, [("look_up", {"text": "a"}), ("other", {})]).count("other") else 1
     meant = [random_calls(rng, most) for _ in range(count)]
@@ -181,7 +181,7 @@ def misread_turns(model: StandIn, rng: random.Random, count: int) -> list[tuple[
     ]
 
 
-def turn_of_reasoning(model: StandIn) -> tuple[str, list[Json] | None] | None:
+def turn_of_reasoning(model: Reciter) -> tuple[str, list[Json] | None] | None:
     """A turn that thinks "Hm, so." and says "Yes." or calls, with its tools. None if the template shows no such."""
     thought = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "Hm, so.") | {"role": "assistant"}
     parts = [{"type": "thinking", "thinking": "Hm, so."}, {"type": "text", "text": "Yes."}]
@@ -196,7 +196,7 @@ def turn_of_reasoning(model: StandIn) -> tuple[str, list[Json] | None] | None:
     return None
 
 
-def check_reasoning(model: StandIn, rng: random.Random) -> bool:
+def check_reasoning(model: Reciter, rng: random.Random) -> bool:
     found = turn_of_reasoning(model)
     if found:
         turn, tools = found
@@ -223,7 +223,7 @@ def test_a_template_reads_its_own_turns_back_however_they_are_cut(models: Models
     check_reasoning(model, rng)
 
 
-def renders(model: StandIn, tools: list[Json] | None) -> bool:
+def renders(model: Reciter, tools: list[Json] | None) -> bool:
     try:
         return bool(model.render(HELLO, tools))
     except (TypeError, jinja2.TemplateError):
@@ -240,7 +240,7 @@ def test_no_template_is_misread(tmp_path: Path, monkeypatch: pytest.MonkeyPatch,
     monkeypatch.setattr(jinja2.sandbox, "modifies_known_mutable", lambda *_: False)
     rng, verdict = random.Random(name), ""
     for kind in KINDS:
-        model = stand_in(tmp_path / kind, MORE[name](), kind)
+        model = reciter_of(tmp_path / kind, MORE[name](), kind)
         if not renders(model, None) and not renders(model, TOOLS):
             print(f"\n{name}: transformers refuses it; {model.learnt['calls']}")
             return
@@ -292,7 +292,7 @@ MODES = {
 }
 
 
-def text_turn(model: StandIn, text: str) -> str:
+def text_turn(model: Reciter, text: str) -> str:
     return rendered_turn(model, {"role": "assistant", "content": text}, TOOLS)
 
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from tests.fixtures import call_templates, vocabularies
 from tests.support.daemon import LONG, Json
-from tests.support.stand_in import HELLO, TOOLS, Order, StandIn, outcome
+from tests.support.reciter import HELLO, TOOLS, Order, Reciter, outcome
 from tests.support.templates import real_template
 from tests.support.tools import call, gather, tool
 
@@ -46,15 +46,15 @@ OTHER_MODELS = {
     ),
 }
 TEXTS = ["Hi", "Größe 你好 🙂", 'a "b" \\ c', "x\ny", "{", "} ]", "<", "1 < 2; [3]", "<tool", "</th", "a\u2028b"]
-Models = Callable[[str], StandIn]
+Models = Callable[[str], Reciter]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
-    def make(name: str) -> StandIn:
+    def make(name: str) -> Reciter:
         template, *tokens = (MODELS | OTHER_MODELS).get(name, [name])
         source = call_templates.TEMPLATES.get(template) or real_template(template)
-        return StandIn(tmp_path_factory.mktemp(name), source, *tokens)
+        return Reciter(tmp_path_factory.mktemp(name), source, *tokens)
 
     return functools.cache(make)
 
@@ -79,17 +79,17 @@ def test_without_a_syntax_only_a_free_choice_is_refused(models: Models) -> None:
 
 
 def test_the_operator_can_name_a_syntax(tmp_path: Path) -> None:
-    model = StandIn(tmp_path, real_template("llama3"), syntax="GLM47")
+    model = Reciter(tmp_path, real_template("llama3"), syntax="GLM47")
     assert model.read("<tool_call>other</tool_call>") == ("", "", [("other", {})], "tool_calls")
     assert "<tool_call>tool_name<arg_key>" in model.tokenizer.decode(model.prompts([{}])[0])
     with pytest.raises(AssertionError, match='"glm", which is none of these: hermes, qwen_xml'):
-        StandIn(tmp_path, real_template("llama3"), syntax="glm").run([])
+        Reciter(tmp_path, real_template("llama3"), syntax="glm").run([])
 
 
 def test_a_syntax_that_the_history_does_not_show_needs_an_example_or_its_token(tmp_path: Path) -> None:
     def learnt(instructions: str, special: list[str], calls: str = "") -> str:
         source = call_templates.template(calls, instructions=instructions)
-        return StandIn(tmp_path, source, special).learnt["calls"].split(",")[0]
+        return Reciter(tmp_path, source, special).learnt["calls"].split(",")[0]
 
     assert learnt('Reply as <tool_call>\n{"name": <name>, "arguments": <arguments>}\n</tool_call>', []) == "hermes"
     assert learnt("Reply with <|tool_call|> and a JSON list.", ["<|tool_call|>"]) == "granite"
@@ -526,6 +526,6 @@ def test_a_type_is_found_through_thousands_of_references(models: Models) -> None
         properties = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(count)}
         return {"properties": properties, "$defs": chain | {"d0": {"type": "string"}}}
 
-    model = StandIn(models("qwen_xml").folder / "own", call_templates.TEMPLATES["seed_oss"])
+    model = Reciter(models("qwen_xml").folder / "own", call_templates.TEMPLATES["seed_oss"])
     text = "<seed:tool_call><function=f><parameter=p4999>7</parameter></function>"
     assert model.read(text, tools=[tool("f", schema(5000))])[2] == [("f", {"p4999": "7"})]

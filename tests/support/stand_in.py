@@ -1,115 +1,77 @@
-"""Drives tests/tools/api/answer_chat.c, which stands in for a model, so that it can say any text in any tokens."""
+"""Runs the daemon on tests/fixtures/stand_in_gpu.c, whose ranks can be held up or failed at a chosen place."""
 
 from __future__ import annotations
 
-import functools
 import json
-import random
-import re
+import shutil
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
+import pytest
 
-from tests.fixtures import vocabularies
-from tests.support.daemon import BUILD, Json
-from tests.support.tools import calls_of, gather, tool
+from tests.support.daemon import LOCKSTEPD, ROOT, Daemon, Json, Settings, wait_until
 
-TOOLS = [tool("look_up", {"type": "object"}), tool("other")]
-HELLO = [{"role": "user", "content": "Hi there"}]
-TURN_END = "<|im_end|>"
+POISON = 13
 
 
-@dataclass
-class Order:
-    text: str | Sequence[int] = ""
-    fields: Json = field(default_factory=dict)
-    cut_short: bool = False
-    walk: int | None = None
+def install(folder: Path) -> Path:
+    """A copy of lockstepd that finds the stand-in beside it."""
+    source, library = ROOT / "tests/fixtures/stand_in_gpu.c", folder / "liblockstep-cuda.so"
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-O1", "-shared", "-fPIC", "-I", ROOT, "-o", library, source], check=True)
+    return Path(shutil.copy(LOCKSTEPD, folder))
+
+
+def start_copy(
+    program: Path, model: Path, settings: Settings | None, world: int, env: Mapping[str, str], launcher: Sequence[str]
+) -> Daemon:
+    """`program` is a copy of the daemon, which takes the library beside it for its CUDA backend."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.support.daemon.LOCKSTEPD", program)
+        settings = {"world.devices": None, **(settings or {})}
+        return Daemon(model, settings, world=world, backend="cuda", env=env, launcher=launcher)
 
 
 class StandIn:
-    def __init__(
-        self, folder: Path, source: str, special: Sequence[str] = (), added: Sequence[str] = (), syntax: str = ""
-    ) -> None:
-        self.folder, self.source, self.syntax, self.tools = folder, source, syntax, TOOLS
-        self.tokenizer = Tokenizer.from_str(vocabularies.byte_level())
-        self.tokenizer.add_special_tokens(list(special))
-        self.tokenizer.add_tokens([AddedToken(name, normalized=False) for name in added])
-        self.whole = re.compile("|".join(map(re.escape, [*special, TURN_END])) + "|.", re.S)
-        folder.mkdir(exist_ok=True)
-        vocabularies.write_tokenizer(folder, self.tokenizer.to_str(), source)
+    def __init__(self, program: Path, model: Path, folder: Path) -> None:
+        self.program, self.model, self.folder = program, model, folder
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+    def start(
+        self,
+        settings: Settings | None = None,
+        *,
+        world: int = 2,
+        step_ms: int = 2,
+        upload_ms: int = 0,
+        mps: bool = False,
+        launcher: Sequence[str] = (),
+    ) -> Daemon:
+        """Spawns a daemon with a GPU for each rank, and does not wait for it."""
+        env: Mapping[str, str] = {
+            "STAND_IN_FOLDER": str(self.folder),
+            "STAND_IN_STEP_US": str(step_ms * 1000),
+            "STAND_IN_UPLOAD_US": str(upload_ms * 1000),
+            **({"CUDA_MPS_PIPE_DIRECTORY": str(self.folder)} if mps else {}),
+        }
+        return start_copy(self.program, self.model, settings, world, env, launcher)
 
-    def cut(self, text: str, rng: random.Random) -> list[int]:
-        """Cut at random, anywhere but in a special token."""
-        chance = rng.choice([0, 0.1, 1])
-        marked = "".join(unit + "\0" * (rng.random() < chance) for unit in self.whole.findall(text))
-        return [token for piece in marked.split("\0") for token in self.encode(piece)]
+    def hold(self, place: str, rank: int) -> None:
+        (self.folder / f"hold-{place}-{rank}").touch()
 
-    def render(self, messages: list[Json], tools: list[Json] | None, prompt: bool = True, **kwargs: object) -> str:
-        tokens = {"bos_token": "<s>", "eos_token": TURN_END}
-        return render_jinja_template(
-            [messages], tools=tools, chat_template=self.source, add_generation_prompt=prompt, **tokens, **kwargs
-        )[0][0]
+    def wait_until_held(self, rank: int) -> None:
+        wait_until((self.folder / f"held-{rank}").exists, f"rank {rank} to be held")
 
-    def lines(self, orders: Sequence[Order]) -> list[Json]:
-        lines = []
-        for order in orders:
-            ids = self.encode(order.text) if isinstance(order.text, str) else list(order.text)
-            request = json.dumps({"messages": HELLO, "tools": self.tools, **order.fields})
-            say = ids if order.cut_short else [*ids, vocabularies.TURN_END_ID]
-            lines.append(json.dumps({"request": request, "say": say, "cut_short": order.cut_short, "walk": order.walk}))
-        command = [BUILD / "tests/tools/api/answer_chat", self.folder, self.syntax]
-        done = subprocess.run(command, input="\n".join(lines).encode(), capture_output=True, check=False)
-        assert done.returncode == 0, done.stderr.decode()
-        return [json.loads(line) for line in done.stdout.splitlines()]
+    def release(self, place: str, rank: int) -> None:
+        (self.folder / f"hold-{place}-{rank}").unlink()
 
-    @functools.cached_property
-    def learnt(self) -> Json:
-        return self.lines([])[0]
+    def fail(self, place: str, rank: int) -> None:
+        (self.folder / f"fail-{place}-{rank}").touch()
 
-    def run(self, orders: Sequence[Order]) -> list[Json]:
-        self.learnt, *answers = self.lines(orders)
-        return answers
+    def take_memory(self, rank: int, size: int) -> None:
+        """As another process would, in place of what was taken before."""
+        with (self.folder / f"taken-memory-{rank}").open("ab") as sparse:
+            sparse.truncate(size)
 
-    def prompts(self, requests: list[Json]) -> list[list[int] | Json]:
-        """Each one's ids, or its error."""
-        answers = self.run([Order("", request | {"return_token_ids": True}) for request in requests])
-        return [answer.get("error") or json.loads(answer["body"])["prompt_token_ids"] for answer in answers]
-
-    def choices(self, orders: Sequence[Order]) -> list[tuple[Json, Json]]:
-        """Each order's choice, unstreamed and streamed."""
-        answers = self.run(
-            [Order(o.text, o.fields | {"stream": s}, o.cut_short) for o in orders for s in (False, True)]
-        )
-        assert [answer for answer in answers if "error" in answer] == []
-        bodies = [answer["body"] for answer in answers]
-        return [
-            (json.loads(whole)["choices"][0], gather(json.loads(event[6:]) for event in events.split("\n\n")[:-2]))
-            for whole, events in zip(bodies[::2], bodies[1::2], strict=True)
-        ]
-
-    def read_all(self, orders: Sequence[Order]) -> list[tuple[Any, ...]]:
-        """Each order's outcome, which must be the same streamed or not."""
-        pairs = self.choices(orders)
-        for whole, streamed in pairs:
-            assert outcome(streamed) == outcome(whole)
-            assert None not in dict(calls_of(whole)).values()
-        return [outcome(whole) for whole, _ in pairs]
-
-    def read(self, text: str | Sequence[int], cut_short: bool = False, **fields: object) -> tuple[Any, ...]:
-        return self.read_all([Order(text, fields, cut_short)])[0]
-
-
-def outcome(choice: Json) -> tuple[Any, ...]:
-    """A stream may also hold the start of a call that broke off, which is never JSON."""
-    message = choice["message"]
-    calls = [(name, arguments) for name, arguments in calls_of(choice) if arguments is not None]
-    return message.get("reasoning_content") or "", message["content"] or "", calls, choice["finish_reason"]
+    def counts(self, rank: int) -> Json:
+        """Of a rank that has closed its backend in order."""
+        return json.loads((self.folder / f"closed-{rank}").read_text())
