@@ -175,6 +175,7 @@ static status fetch_adapter_config(resolver *self) {
         }
     }
     VEC_PUSH(&self->weights, PEFT_WEIGHTS_FILE);
+    TRY(fetch_sentence_files(self));
     return hub_download(&self->source, &self->small, NULL);
 }
 

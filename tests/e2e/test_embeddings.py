@@ -116,6 +116,20 @@ def test_an_adapter_of_the_bare_model_matches_peft_beside_the_base(
 
 
 @pytest.mark.gpu
+def test_an_adapter_may_bring_its_own_rows_of_the_embedding(model: Path, serve: Serve, tmp_path: Path) -> None:
+    import torch
+    import transformers
+
+    bare = transformers.AutoModel.from_pretrained(model, dtype="float32")
+    adapted = adapt_with_peft(bare, {"task_type": "FEATURE_EXTRACTION", "modules_to_save": ["embed_tokens"]})
+    with torch.no_grad():
+        adapted.base_model.model.embed_tokens.modules_to_save["default"].weight.neg_()
+    adapted.save_pretrained(tmp_path)
+    daemon = serve(model, {"adapter.own.path": tmp_path, "lora.memory_mb": 8})
+    Judge(model, daemon.backend, tmp_path).check(embed(daemon, INPUTS, model="own"), INPUTS)
+
+
+@pytest.mark.gpu
 def test_the_last_token_takes_a_hit_in_the_prefix_cache(embedder: Daemon, judge: Judge) -> None:
     first = INPUTS[-1]
     for salt, ids, cached in [("one", first, 0), ("one", first, 192), ("one", first[:96], 64), ("two", first, 0)]:
@@ -335,8 +349,8 @@ def test_each_kind_of_model_refuses_the_other_kind_of_request(embedder: Daemon, 
 # The files.
 
 
-def check(folder: Path) -> tuple[int, str]:
-    done = run_lockstepd("check", "--model", folder, "--set", "world.backend=cpu")
+def check(folder: Path, *arguments: str) -> tuple[int, str]:
+    done = run_lockstepd("check", "--model", folder, "--set", "world.backend=cpu", *arguments)
     return done.returncode, done.stdout + done.stderr
 
 
@@ -400,6 +414,28 @@ def test_what_is_not_built_is_refused_by_name(
     write(shutil.copytree(model, tmp_path / "model"), name, content)
     code, output = check(tmp_path / "model")
     assert code != 0 and words in output, output
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        (POOLING_FILE, {"pooling_mode": "lasttoken"}, None),
+        (POOLING_FILE, {"pooling_mode": "mean"}, "it pools by mean, but the model pools by lasttoken"),
+        ("modules.json", modules("Transformer", "Pooling"), "Normalize"),
+        ("modules.json", modules("Transformer", "Pooling", "Dense"), "models.Dense"),
+        (SETTINGS_FILE, {"prompts": {"a": "b"}, "default_prompt_name": "a"}, "default prompt"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_adapter_must_pool_as_the_model_does(
+    model: Path, adapter: Path, tmp_path: Path, name: str, content: object, words: str | None
+) -> None:
+    folder = shutil.copytree(adapter, tmp_path / "adapter")
+    shutil.copy(model / "modules.json", folder)
+    shutil.copytree(model / "1_Pooling", folder / "1_Pooling")
+    write(folder, name, content)
+    code, output = check(model, "--set", f"adapter.own.path={folder}")
+    assert (code != 0 and words in output) if words else code == 0, output
 
 
 def test_a_bare_model_needs_its_modules(tmp_path: Path) -> None:

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <uv.h>
 
+#include "daemon/cluster/adapters/pooling_check.h"
 #include "lib/hub/hub.h"
 #include "lib/lora/layout.h"
 
@@ -105,6 +106,7 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         .companions = &files,
     };
     status error = peft_read(&out->packed, &request);
+    error = error ? error : pooling_check(&request, self->model);
     error = error ? error : measure(out, self);
     error = error ? error : tokenizer_library_find(&out->beside, self->library, &files, path, out->packed.vocab_size);
     companions_free(&files);
