@@ -10,6 +10,7 @@
 #include <time.h>
 
 #include "lib/api/anthropic/count_tokens.h"
+#include "lib/api/openai/responses/routes.h"
 #include "lib/api/openai/tokenize.h"
 
 typedef struct post_job post_job;
@@ -213,13 +214,17 @@ static void post(service *owner, http_exchange *exchange, body_reader *read, bod
 
 /* Requests for the model, in the protocol that the route names. */
 
-static status read_request(post_job *self, str body) {
+static api_stamp new_stamp(const post_job *self) {
     api_stamp stamp;
     randombytes_buf(&stamp, sizeof stamp);
     stamp.created = time(NULL);
     stamp.ran_out = self->ran_out;
     memcpy(stamp.sender.bytes, self->wait.caller.key.bytes, sizeof stamp.sender.bytes);
-    return api_request_parse(&self->request, &self->fault, self->model, self->protocol, body, stamp);
+    return stamp;
+}
+
+static status read_request(post_job *self, str body) {
+    return api_request_parse(&self->request, &self->fault, self->model, self->protocol, body, new_stamp(self));
 }
 
 static void generate(post_job *self) {
@@ -254,6 +259,10 @@ static status read_count_tokens(post_job *self, str body) {
     return api_count_tokens(&self->reply, &self->order.name, &self->fault, self->model, body);
 }
 
+static status read_input_tokens(post_job *self, str body) {
+    return api_response_count_tokens(&self->reply, &self->fault, self->model, body, new_stamp(self));
+}
+
 static void send_tokens(post_job *self) {
     http_watch(self->exchange, NULL, NULL);
     http_respond(self->exchange, 200, &self->reply);
@@ -270,6 +279,10 @@ void post_detokenize(service *self, http_exchange *exchange) {
 
 void post_count_tokens(service *self, http_exchange *exchange) {
     post(self, exchange, read_count_tokens, send_tokens);
+}
+
+void post_input_tokens(service *self, http_exchange *exchange) {
+    post(self, exchange, read_input_tokens, send_tokens);
 }
 
 /* Loading and unloading. */

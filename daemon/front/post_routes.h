@@ -6,4 +6,5 @@
 
 typedef void post_handler(service *self, http_exchange *exchange);
 
-post_handler post_request, post_count_tokens, post_tokenize, post_detokenize, post_load_adapter, post_unload_adapter;
+post_handler post_request, post_count_tokens, post_input_tokens, post_tokenize, post_detokenize, post_load_adapter,
+    post_unload_adapter;

@@ -133,6 +133,7 @@ static const route routes[] = {
     {"/v1/chat/completions", .post = post_request, .protocol = &api_chat},
     {"/v1/completions", .post = post_request, .protocol = &api_completions},
     {"/v1/responses", .post = post_request, .protocol = &api_responses},
+    {"/v1/responses/input_tokens", .post = post_input_tokens},
     {RESPONSE_PATH, .get = get_or_delete_response, .deletes = true},
     {"/v1/embeddings", .post = post_request, .protocol = &api_embeddings},
     {"/v1/messages", .post = post_request, .protocol = &api_messages},

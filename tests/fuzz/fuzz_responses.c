@@ -163,6 +163,15 @@ static const json *post(arena *pool, str body, api_stamp stamp, bool stream, boo
     return response;
 }
 
+/* -1 if the body is refused. */
+static int64_t count_tokens(arena *pool, str body, api_stamp stamp) {
+    strbuf out = {0};
+    bool counted = fuzz_ok(api_response_count_tokens(&out, &(api_fault){0}, &model, body, stamp));
+    int64_t count = counted ? json_get(fuzz_json(pool, strbuf_view(&out)), "input_tokens")->integer : -1;
+    strbuf_free(&out);
+    return count;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!model.tokenizer) {
         load_model();
@@ -173,6 +182,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         str body = fuzz_take_line(&rest);
         api_stamp stamp = {.id = {0, line}};
         arena pool = {0};
+        int64_t count = count_tokens(&pool, body, stamp);
         if (post(&pool, body, stamp, true, true, false)) {
             /* Making room for one answer may push out what the next refers to. */
             size_t before = response_store_bytes(model.responses);
@@ -180,7 +190,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             bool is_unchanged = response_store_bytes(model.responses) == before;
             const json *whole = post(&pool, body, stamp, false, false, true);
             if (streamed && is_unchanged) {
-                FUZZ_CHECK(whole);
+                FUZZ_CHECK(whole && json_get(json_get(whole, "usage"), "input_tokens")->integer == count);
                 check_equal(streamed, whole);
             }
         }

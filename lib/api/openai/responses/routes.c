@@ -53,13 +53,11 @@ static status count_tokens(strbuf *out, api_fields *fields) {
     return error;
 }
 
-status api_response_count_tokens(strbuf *out, api_adapter_name *adapter, api_fault *fault, const api_model *model,
-                                 str body, api_stamp stamp) {
+status api_response_count_tokens(strbuf *out, api_fault *fault, const api_model *model, str body, api_stamp stamp) {
     api_fields fields;
     status error = api_fields_read(&fields, fault, model, api_responses.kind, body);
     fields.stamp = &stamp;
     error = error ? error : count_tokens(out, &fields);
-    *adapter = fields.options.adapter;
     if (fields.state) {
         api_responses.free_state(fields.state);
     }

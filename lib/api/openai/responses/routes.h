@@ -10,6 +10,6 @@ MUST_USE status api_response_get(strbuf *out, api_fault *fault, const api_model 
 MUST_USE status api_response_delete(strbuf *out, api_fault *fault, const api_model *model, const content_hash *sender,
                                     str id);
 
-/* POST /v1/responses/input_tokens. It also tells which adapter was named. */
-MUST_USE status api_response_count_tokens(strbuf *out, api_adapter_name *adapter, api_fault *fault,
-                                          const api_model *model, str body, api_stamp stamp);
+/* POST /v1/responses/input_tokens. */
+MUST_USE status api_response_count_tokens(strbuf *out, api_fault *fault, const api_model *model, str body,
+                                          api_stamp stamp);
