@@ -281,8 +281,8 @@ static void add_message(reader *self, chat_role role) {
     chat_message_add_text(conversation_add(&self->fields->talk, role), PART_TEXT, text);
 }
 
-/* Claude Code opens its system prompt with a line for Anthropic's servers, which remove it. It differs in every
- * request, so nothing after it would ever be found in the prefix cache. */
+/* Claude Code opens its system prompt with a line for Anthropic's servers, which remove it. It holds a hash that varies
+ * between requests, so what follows it would not be found in the prefix cache. */
 static void drop_billing_line(reader *self) {
     str *first = self->lines.items;
     if (self->lines.count == 0 || !str_starts_with(*first, STR("x-anthropic-billing-header:"))) {
