@@ -18,7 +18,7 @@ typedef enum {
 
 typedef struct {
     bool exists[COMPANION_COUNT];
-    strbuf texts[COMPANION_COUNT]; /* as file_read_text gives them */
+    strbuf texts[COMPANION_COUNT]; /* as file_read_text gives them, but the tokenizer may not be UTF-8 */
 } companions;
 
 static inline const char *companion_name(companion_file file) {

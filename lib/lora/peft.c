@@ -58,9 +58,13 @@ static status read_companions(const reader *self, companions *out) {
     for (companion_file file = 0; file < COMPANION_COUNT; file++) {
         const folder_file *from = &self->companions[file];
         out->exists[file] = from->path;
-        TRY(from->path
-                ? file_read_descriptor(&out->texts[file], from->descriptor, from->path, companion_max_bytes(file))
-                : STATUS_OK);
+        if (!from->path) {
+            continue;
+        }
+        /* A tokenizer is large and nearly always a copy of a known one. Parsing checks one that is not. */
+        TRY(file == COMPANION_TOKENIZER
+                ? folder_read_unchecked(&out->texts[file], from, companion_max_bytes(file))
+                : file_read_descriptor(&out->texts[file], from->descriptor, from->path, companion_max_bytes(file)));
     }
     return STATUS_OK;
 }

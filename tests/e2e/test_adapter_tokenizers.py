@@ -107,6 +107,7 @@ def directory(tmp_path_factory: pytest.TempPathFactory, tiny_model: Path) -> Pat
     with_files(root / "other eos", {"special_tokens_map.json": {"eos_token": {"content": "<unk>"}}})
     with_files(root / "greedy", {"generation_config.json": {"top_k": 1, "eos_token_id": [77]}})
     with_files(root / "bare", {})
+    with_files(root / "marked", {"tokenizer.json": "\ufeff" + (root / "copy/tokenizer.json").read_text()})
     shutil.copytree(root / "added", root / "slow")
     return root
 
@@ -121,7 +122,8 @@ def daemon(tiny_model: Path, directory: Path, tmp_path_factory: pytest.TempPathF
 @pytest.mark.parametrize(
     ("name", "like"),
     [(name, name) for name in ("added", "copy", "A", "in config", "named files", "named in config")]
-    + [("template alone", "A"), ("processor", "A"), ("config alone", "A"), ("bare", "copy"), ("base", "copy")],
+    + [("template alone", "A"), ("processor", "A"), ("config alone", "A"), ("bare", "copy"), ("base", "copy")]
+    + [("marked", "copy")],
 )
 def test_the_prompt_is_that_of_transformers(name: str, like: str, daemon: Daemon, directory: Path) -> None:
     assert served_prompt(daemon, name) == prompt_of(directory / like)
@@ -247,6 +249,7 @@ BAD: dict[str, tuple[dict[str, object], str]] = {
     "list": ({"tokenizer_config.json": {"chat_template": [{"name": "rag"}]}}, 'a template named "default"'),
     "defaults": ({"generation_config.json": {"top_p": "high"}}, "generation_config.json: "),
     "eos": ({"generation_config.json": {"eos_token_id": "</s>"}}, "must be a token id"),
+    "encoding": ({}, "UTF-8"),
     "link": ({}, "tokenizer.json leads outside lora.directory"),
 }
 
@@ -254,6 +257,7 @@ BAD: dict[str, tuple[dict[str, object], str]] = {
 def test_bad_files_are_refused_by_name(daemon: Daemon, directory: Path, tiny_model: Path) -> None:
     for name, (files, _) in BAD.items():
         with_files(directory / f"bad {name}", files)
+    (directory / "bad encoding/tokenizer.json").write_bytes(b'{"model": "\xff"}')
     (directory / "bad link/tokenizer.json").symlink_to(tiny_model / "tokenizer.json")
     for name, (_, cause) in BAD.items():
         error = daemon.post("/tokenize", {"model": f"bad {name}", "prompt": "a"}).error(400)

@@ -201,7 +201,9 @@ REFUSED: dict[str, tuple[Maker, str]] = {
 
 AS_PLAIN: dict[str, Maker] = {
     "unset options": adapter(**{key: None for key in UNSUPPORTED if key != "peft_type"}),
-    "empty options": adapter(modules_to_save=[], loftq_config={}, use_qalora=False, layers_to_transform=[]),
+    "empty options": adapter(
+        modules_to_save=[], trainable_token_indices=[], loftq_config={}, use_qalora=False, layers_to_transform=[]
+    ),
     "early version": adapter(enable_lora=None, merge_weights=False, runtime_config={"ephemeral_gpu_offload": False}),
     "saved modules that the model lacks": adapter(modules_to_save=["classifier", "score"]),
     "default rank": adapter(r=..., task_type=..., base_model_name_or_path="a/fine-tune"),

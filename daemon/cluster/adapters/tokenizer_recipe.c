@@ -21,7 +21,7 @@ static status parse_object(const json **out, parsed_companions *self, companion_
 
 static held_file embedded(companion_file as, const json *source, const char *path) {
     return (held_file){companion_name(as), path,
-                       json_is(source, JSON_STRING) && source->text.len ? source->text : (str){0}};
+                       source && source->type == JSON_STRING && source->text.len ? source->text : (str){0}};
 }
 
 /* In chat_template_load's order. */

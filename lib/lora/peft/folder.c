@@ -172,6 +172,26 @@ peft_file_stamp folder_stamp_now(const peft_request *request, const char *name) 
     return stamp;
 }
 
+status folder_read_unchecked(strbuf *out, const folder_file *file, size_t max_bytes) {
+    size_t size = (size_t)file->info.st_size;
+    if (size > max_bytes) {
+        return status_fail(STATUS_LIMIT, "%s is larger than the limit of %zu bytes", file->path, max_bytes);
+    }
+    *out = (strbuf){mem_alloc(size + 1, 1), 0, size + 1};
+    while (out->len < size) {
+        ssize_t bytes = pread(file->descriptor, out->ptr + out->len, size - out->len, (off_t)out->len);
+        if (bytes <= 0) {
+            return bytes ? status_errno("cannot read %s", file->path)
+                         : status_fail(STATUS_IO, "%s ends before its size", file->path);
+        }
+        out->len += (size_t)bytes;
+    }
+    if (str_starts_with(strbuf_view(out), STR(UTF8_BYTE_ORDER_MARK))) {
+        strbuf_consume(out, STR(UTF8_BYTE_ORDER_MARK).len);
+    }
+    return STATUS_OK;
+}
+
 status folder_hash(uint8_t out[PACKED_HASH_BYTES], const folder_file *file, const peft_request *request) {
     crypto_generichash_state state;
     crypto_generichash_init(&state, NULL, 0, PACKED_HASH_BYTES);

@@ -26,4 +26,6 @@ void folder_let_settle(const folder_file *file);
 peft_file_stamp folder_stamp(const folder_file *file);
 /* Of the file that the name leads to now; zeros if there is none. One that cannot be opened has only a size of 1. */
 peft_file_stamp folder_stamp_now(const peft_request *request, const char *name);
+/* Fills an empty `out` as file_read_text does, but in one piece and without checking that it is UTF-8. */
+MUST_USE status folder_read_unchecked(strbuf *out, const folder_file *file, size_t max_bytes);
 MUST_USE status folder_hash(uint8_t out[PACKED_HASH_BYTES], const folder_file *file, const peft_request *request);

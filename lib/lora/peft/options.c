@@ -166,7 +166,7 @@ static bool is_list_of_ids(const json *list) {
 static status read_token_indices(peft_options *out, const json *root) {
     const char *key = out->only_tokens ? "token_indices" : "trainable_token_indices";
     const json *value = out->token_indices = json_get(root, key);
-    bool by_module = json_is(value, JSON_OBJECT) && !out->only_tokens,
+    bool by_module = value && value->type == JSON_OBJECT && !out->only_tokens,
          ok = !value || by_module || is_list_of_ids(value);
     for (size_t i = 0; by_module && i < value->count; i++) {
         ok &= is_list_of_ids(&value->items[i]);
@@ -205,8 +205,8 @@ static size_t count_values(const json *value) {
 
 static status check_size(const peft_options *options, const json *root) {
     const json *indices = options->token_indices;
-    size_t ids = json_is(indices, JSON_ARRAY) ? indices->count : 0;
-    for (size_t i = 0; json_is(indices, JSON_OBJECT) && i < indices->count; i++) {
+    size_t ids = indices && indices->type == JSON_ARRAY ? indices->count : 0;
+    for (size_t i = 0; indices && indices->type == JSON_OBJECT && i < indices->count; i++) {
         ids += indices->items[i].count;
     }
     return count_values(root) - ids <= MAX_VALUES

@@ -108,7 +108,7 @@ static status read_block(own_rows *self, end_rows *end, int32_t first, int32_t r
     TRY(read_untrained(self, end, to->values, false, first, rows));
     memset(to->biases, 0, sizeof to->biases);
     TRY(end->base->has_bias && !end->drops_bias ? read_untrained(self, end, to->biases, true, first, rows) : STATUS_OK);
-    for (int32_t row = 0; end->trained && row < rows; row++) {
+    for (int32_t row = 0; end->trained_places && row < rows; row++) {
         int32_t place = end->trained_places[first + row];
         TRY(place ? read_stored(to->values + (size_t)row * self->width, end->trained, place - 1, 1, self->width)
                   : STATUS_OK);
@@ -182,7 +182,7 @@ static status list_changed_tokens(own_rows *self, end_rows *end, bool is_saved) 
             bool changed = compares ? differ(ours->values + at, theirs->values + at, self->width) ||
                                           differ(ours->biases + row, theirs->biases + row, 1)
                                     : is_saved;
-            if (changed || (end->trained && end->trained_places[first + row])) {
+            if (changed || (end->trained_places && end->trained_places[first + row])) {
                 VEC_PUSH(&end->tokens, first + row);
             }
         }
@@ -308,7 +308,7 @@ static status read_factors(factors *out, const own_rows *self, const end_rows *e
 }
 
 static void add_term(float *row, const own_rows *self, const end_rows *end, const factors *lora, int32_t token) {
-    for (int32_t k = 0; k < end->module.rank; k++) {
+    for (int32_t k = 0; lora->weights && k < end->module.rank; k++) {
         float weight = end->module.scale * lora->weights[token * lora->token_stride + k * lora->rank_stride];
         const float *direction = lora->directions + (size_t)k * self->width;
 #pragma omp simd
@@ -417,7 +417,7 @@ static status fill_ends(void *context) {
 static bool copies_from_base(const end_rows *end) {
     bool copies = end->tokens.count && end->base->has_bias && !end->bias && !end->drops_bias;
     VEC_EACH (token, &end->tokens) {
-        copies |= !end->matrix && !(end->trained && end->trained_places[*token]);
+        copies |= !end->matrix && !(end->trained_places && end->trained_places[*token]);
     }
     return copies;
 }

@@ -117,9 +117,10 @@ static void take_end(end_tensors *out, finder *self, const peft_options *options
         take_required(self, &name, "weight");
     }
     const char *delta = options->only_tokens ? "trainable_tokens_delta" : "token_adapter.trainable_tokens_delta";
-    if (is_head && options->ties_tokens) {
+    const json *ids = options->trained_tokens[end];
+    if (ids && (!ids->count || (is_head && options->ties_tokens))) {
         peft_names_claim(self->names, &name, delta);
-    } else if (options->trained_tokens[end]) {
+    } else if (ids) {
         out->trained = take_required(self, &name, delta);
     }
 }

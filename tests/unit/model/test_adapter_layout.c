@@ -278,7 +278,7 @@ START_TEST(each_own_row_is_on_the_rank_that_has_its_token) {
         }
         strbuf_free(&resident);
     }
-    ck_assert_int_eq(rows, END_COUNT * OWN_ROWS);
+    ck_assert_int_eq(rows, (intmax_t)END_COUNT * OWN_ROWS);
 
     int32_t *last = (int32_t *)((char *)packed.bytes + vocabulary.ends[END_HEAD].tokens.offset) + OWN_ROWS - 1;
     *last = _i % 2 ? vocabulary.size : last[-1];
