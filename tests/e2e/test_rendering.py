@@ -249,7 +249,9 @@ def test_arguments_and_ids_in_any_form_render(tmp_path: Path, name: str) -> None
 
 
 def spellings(text: str) -> list[str]:
-    return [text, json.dumps(text, ensure_ascii=False)[1:-1], json.dumps(text)[1:-1]]
+    """As it is, as JSON, and as Muse's templates defuse it themselves."""
+    defused = re.sub(r"<(?=\||video>|audio>)", "< ", text)
+    return [text, json.dumps(text, ensure_ascii=False)[1:-1], json.dumps(text)[1:-1], defused]
 
 
 @every_template

@@ -136,7 +136,10 @@ static void check_conversation(const chat_template *template, const tokenizer *v
         }
     }
     chat_format format = {.tokenizer = vocabulary, .template = template};
-    format.traits = template_traits_learn(&format);
+    /* The probes take far longer than one conversation. */
+    static template_traits *strict_traits;
+    format.traits = is_strict && strict_traits ? strict_traits : template_traits_learn(&format);
+    strict_traits = is_strict ? format.traits : strict_traits;
     chat_prompt prompt = {0};
     bool rendered = fuzz_ok(chat_render(&prompt, &format, &talk));
     check_prompt(&prompt, may_write_mark);
@@ -150,7 +153,7 @@ static void check_conversation(const chat_template *template, const tokenizer *v
         }
     }
     chat_prompt_free(&prompt);
-    template_traits_free(format.traits);
+    template_traits_free(is_strict ? NULL : format.traits);
     conversation_free(&talk);
 }
 
