@@ -41,7 +41,15 @@ static void emit(turn_reading *self, str text) {
     self->skips_lines = false;
 }
 
-/* The line breaks on either side of a thinking tag belong to it, and so does all white space next to a call. */
+/* The line breaks on either side of a thinking tag belong to it. So does all white space next to a call, or before the
+ * tag that opens an answer. */
+static bool may_be_dropped(const turn_reading *self, char byte) {
+    if (self->text_kind == PART_REASONING) {
+        return byte == '\n';
+    }
+    return is_space(byte) && (self->rules->reads_calls || (!self->has_content && self->markers->thinking.answer));
+}
+
 void reading_say(turn_reading *self, str text) {
     for (const char *byte = text.ptr; byte != text.ptr + text.len; byte++) {
         self->at_line_start = *byte == '\n';
@@ -51,7 +59,7 @@ void reading_say(turn_reading *self, str text) {
             }
         } else if (*byte == '\n' && self->skips_lines) {
             continue;
-        } else if (self->text_kind == PART_REASONING ? *byte == '\n' : self->rules->reads_calls && is_space(*byte)) {
+        } else if (may_be_dropped(self, *byte)) {
             strbuf_add_char(&self->space, *byte);
         } else {
             emit(self, (str){byte, 1});
@@ -108,11 +116,13 @@ static bool takes_unopened_calls(const turn_reading *self) {
 }
 
 static uint32_t listen_in_content(const turn_reading *self) {
+    const thinking_tags *tags = &self->markers->thinking;
     uint32_t kinds = self->in_answer ? MARKER_BIT(MARKER_ANSWER_END) : 0;
+    kinds |= self->in_answer && tags->close_ends_answer ? MARKER_BIT(MARKER_THINK_END) : 0;
     if (self->has_content) {
         return kinds | (self->rules->answer_is_held ? 0 : calls_openers(self));
     }
-    if (!self->in_answer && (self->has_reasoned || !self->markers->thinking.answer_needs_reasoning)) {
+    if (!self->in_answer && (self->has_reasoned || !tags->answer_needs_reasoning)) {
         kinds |= MARKER_BIT(MARKER_ANSWER);
     }
     if (takes_unopened_calls(self)) {
@@ -143,6 +153,7 @@ static bool take_content(turn_reading *self, symbol next) {
         return take_byte_of_content(self, next);
     case MARKER_ANSWER:
     case MARKER_ANSWER_END:
+    case MARKER_THINK_END:
         self->in_answer = next.kind == MARKER_ANSWER;
         return pass_tag(self, PART_TEXT);
     case MARKER_FENCE_JSON:

@@ -170,7 +170,8 @@ def random_calls(rng: random.Random, most: int) -> Calls:
 
 def misread_turns(model: Reciter, rng: random.Random, count: int) -> list[tuple[Calls, str, Any]]:
     """Those of `count` rendered turns that are not read back."""
-    most = 3 if turn_of_calls(model, [("look_up", {"text": "a"}), ("other", {})]).count("other") else 1
+    # Llama's templates take one call a turn, and DeepSeek R1's ends the turn after the second.
+    most = next((n for n in (3, 2) if turn_of_calls(model, [("other", {})] * n).count("other") >= n), 1)
     meant = [random_calls(rng, most) for _ in range(count)]
     turns = [turn_of_calls(model, calls) for calls in meant]
     orders = [Order(model.cut(turn, rng), {"skip_special_tokens": rng.random() < 0.5}) for turn in turns]
@@ -225,7 +226,7 @@ def test_a_template_reads_its_own_turns_back_however_they_are_cut(models: Models
 
 def renders(model: Reciter, tools: list[Json] | None) -> bool:
     try:
-        return bool(model.render(HELLO, tools))
+        return HELLO[0]["content"] in model.render(HELLO, tools)
     except (TypeError, jinja2.TemplateError):
         return False
 
@@ -242,7 +243,7 @@ def test_no_template_is_misread(tmp_path: Path, monkeypatch: pytest.MonkeyPatch,
     for kind in KINDS:
         model = reciter_of(tmp_path / kind, MORE[name](), kind)
         if not renders(model, None) and not renders(model, TOOLS):
-            print(f"\n{name}: transformers refuses it; {model.learnt['calls']}")
+            print(f"\n{name}: transformers renders no question; {model.learnt['calls']}")
             return
         simple = [("look_up", {"text": "Oslo"})]
         if syntax_of(model) == "no known syntax":

@@ -93,7 +93,8 @@ def test_a_syntax_that_the_history_does_not_show_needs_an_example_or_its_token(t
 
     assert learnt('Reply as <tool_call>\n{"name": <name>, "arguments": <arguments>}\n</tool_call>', []) == "hermes"
     assert learnt("Reply with <|tool_call|> and a JSON list.", ["<|tool_call|>"]) == "granite"
-    assert learnt("", ["<|tool_call|>", "<|/tool_call|>"]) == "phi4_mini"
+    phi = Reciter(tmp_path, real_template("phi4_mini"), ["<|tool_call|>", "<|/tool_call|>"])
+    assert phi.read(f"<|tool_call|>[{GOOD}]<|/tool_call|>") == ("", "", [MADE], "tool_calls")
     prose = "Give the name and arguments within <tool_call></tool_call>."
     assert learnt(prose, QWEN_TAGS) == "no known syntax"
     assert learnt(prose, QWEN_TAGS, call_templates.listed("<tool_calls>", "</tool_calls>")) == "apriel"

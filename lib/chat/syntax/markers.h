@@ -19,6 +19,7 @@ typedef struct {
     const char *open, *close;
     const char *answer, *answer_end;
     bool answer_needs_reasoning; /* without reasoning before them, the answer's tags are text */
+    bool close_ends_answer;      /* `close` ends one message and opens the next, so it may follow an answer too */
 } thinking_tags;
 
 /* Of two that match the same text, the earlier counts. */

@@ -84,7 +84,8 @@ static thinking_tags by_history(arena *pool, const chat_format *format, const ca
     str after = text_after(plain, STR(PROBE_ANSWER));
     if (tags.answer && str_starts_with(after, STR("<"))) {
         str end = str_slice(after, 0, text_before(after, STR(">")).len + 1);
-        tags.answer_end = str_starts_with(close, end) ? tags.close : tag_of(pool, end);
+        tags.answer_end = tag_of(pool, end);
+        tags.close_ends_answer = str_starts_with(close, end);
     }
     return tags;
 }

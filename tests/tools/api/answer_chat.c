@@ -85,6 +85,7 @@ static int32_t any_token(const stand_in *self, const int32_vec *script, match_ch
 /* Free text ends only at a marker, which chance alone would never spell. So the walk mostly reads on in the script, and
  * jumps to a random place in it. Returns whether the reply came to its end. */
 static bool walk(stand_in *self, int32_vec *said, str grammar, const int32_vec *script, unsigned seed) {
+    require(script->count > 1, "a walk needs a script");
     int32_t reply = open_reply(self, grammar);
     size_t length = script->count - 1, at = rand_r(&seed) % 2 ? 0 : length;
     bool ended = false;
@@ -138,6 +139,7 @@ static void answer(strbuf *out, stand_in *self, const json *order) {
     JSON_EACH (id, ids) {
         VEC_PUSH(&script, (int32_t)id->integer);
     }
+    require(script.count > 0, "an order says nothing");
     str grammar = strbuf_view(&request.grammar);
     bool ended =
         seed ? walk(self, &walked, grammar, &script, (unsigned)seed->integer) : !json_get(order, "cut_short")->boolean;
