@@ -293,6 +293,8 @@ def test_reasoning_starts_as_the_prompt_says(models: Models) -> None:
     assert qwen.read(text, tools=None) == thinking.read(text[8:], tools=None) == ("Hm.\n\nSo.", "  Yes. ", [], "stop")
     assert qwen.read(text, chat_template_kwargs={"enable_thinking": False}) == ("", text, [], "stop")
     assert models("qwen2_5").read(text) == ("", text, [], "stop")
+    # This template shows <think> nowhere, but takes it out of old turns.
+    assert models("lfm2_v3").read(text, tools=None) == qwen.read(text, tools=None)
     assert qwen.read(f"A {text}") == ("", f"A {text}", [], "stop")
     assert thinking.read(f"{hermes(GOOD)} </thi", cut_short=True) == (f"{hermes(GOOD)} </thi", "", [], "length")
 

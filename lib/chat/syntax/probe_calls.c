@@ -53,6 +53,8 @@ str probe_render(arena *pool, const chat_format *format, probe wanted) {
     }
     if (wanted.asks_again) {
         chat_message_add_text(conversation_add(&talk, ROLE_USER), PART_TEXT, STR("And?"));
+        chat_message_add_text(conversation_add(&talk, ROLE_ASSISTANT), PART_TEXT, STR("No more."));
+        chat_message_add_text(conversation_add(&talk, ROLE_USER), PART_TEXT, STR("Sure?"));
     }
     chat_prompt prompt = {0};
     status_free(chat_render(&prompt, format, &talk));

@@ -16,7 +16,7 @@ typedef struct {
     thinking_wish thinking;
     const char *thought, *answer; /* of the assistant's turn, or NULL */
     const json *argument;         /* of the call in that turn, or NULL */
-    bool asks_again;
+    bool asks_again;              /* another exchange and question follow, so that the turn is an old one */
 } probe;
 
 /* The prompt, in `pool`. Empty if the template refuses. */
