@@ -231,7 +231,7 @@ def renders(model: Reciter, tools: list[Json] | None) -> bool:
         return False
 
 
-MORE = known_templates([])
+MORE = known_templates(["inkling", "muse_glimmer"])
 
 
 @pytest.mark.parametrize("name", MORE)

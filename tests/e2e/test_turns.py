@@ -337,6 +337,18 @@ def test_a_call_in_reasoning_counts_only_if_it_ends_the_turn(models: Models) -> 
     ]
 
 
+def test_a_pattern_holds_all_of_the_content_after_reasoning(models: Models) -> None:
+    model, fields = models("qwen3"), {"tools": None, "guided_regex": "[a-z ]{3}\\n"}
+    texts = ["<think>Hm</think>\n\n ab\n", " ab\n", "\n ab\n", "<think>Hm</think> \n ab\n"]
+    assert [each["allowed"] for each in model.run([Order(text, fields) for text in texts])] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert [each[1] for each in model.read_all([Order(text, fields) for text in texts[:2]])] == [" ab\n"] * 2
+
+
 def test_a_prefilled_turn_goes_on_where_the_prompt_stops(models: Models) -> None:
     def after(name: str, content: str, text: str) -> tuple[str, ...]:
         messages = [{"role": "user", "content": "What is <think>?"}, {"role": "assistant", "content": content}]

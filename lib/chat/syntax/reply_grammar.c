@@ -225,7 +225,8 @@ static void add_calls(const reply_grammar *self) {
 
 /* Reasoning and answers. */
 
-/* Up to the end of the closing tag. */
+/* Up to the end of the closing tag. A model that must call or answer gets no marker's token before that, so that it
+ * closes its reasoning when it wants to call. */
 static void add_thought(const reply_grammar *self) {
     const thinking_tags *tags = &self->rules->markers->thinking;
     if (self->rules->start == START_MAY_REASON) {
@@ -234,18 +235,31 @@ static void add_thought(const reply_grammar *self) {
     }
     str rest;
     grammar_marker end = first_marker(self, str_of(tags->close), &rest);
-    grammar_add_free_text(self->source, &end, 1, NULL, 0);
-    grammar_add_marker(self->source, end);
+    if (is_free(self)) {
+        grammar_add_free_text(self->source, &end, 1, NULL, 0);
+        grammar_add_marker(self->source, end);
+    } else {
+        grammar_add_until(self->source, end.text, end.token);
+    }
     add_spelling(self, rest);
 }
 
-/* The line breaks after it are those that the parser drops, so that a pattern matches all of the content. */
+static bool answer_takes_space(const reply_grammar *self) {
+    strbuf space = {0};
+    grammar_add_space(&space);
+    bool takes = self->answer.len == 0 || str_starts_with(self->answer, strbuf_view(&space));
+    strbuf_free(&space);
+    return takes;
+}
+
+/* A pattern must match all of the content, so only the line breaks that the parser drops may precede it. */
 static void add_reasoning(const reply_grammar *self) {
     if (self->rules->start != START_IN_CONTENT) {
         grammar_open(self->source, self->rules->start == START_IN_REASONING ? GRAMMAR_SEQUENCE : GRAMMAR_OPTIONAL);
         add_thought(self);
-        add_optional(self, "\n");
-        add_optional(self, "\n");
+        const char *line = answer_takes_space(self) ? NULL : "\n";
+        add_optional(self, line);
+        add_optional(self, line);
         grammar_close(self->source);
     }
 }
@@ -254,7 +268,12 @@ static void add_answer(const reply_grammar *self) {
     const thinking_tags *tags = &self->rules->markers->thinking;
     bool has_tags = !tags->answer_needs_reasoning;
     grammar_open(self->source, GRAMMAR_SEQUENCE);
-    add_optional(self, has_tags && !self->rules->continues ? tags->answer : NULL);
+    if (tags->answer && has_tags && !self->rules->continues) {
+        grammar_open(self->source, GRAMMAR_OPTIONAL);
+        grammar_add_space(self->source);
+        reply_grammar_add_piece(self, tags->answer);
+        grammar_close(self->source);
+    }
     grammar_add_source(self->source, self->answer);
     grammar_close(self->source);
 }
