@@ -145,6 +145,9 @@ def test_every_route_has_the_added_tokens(daemon: Daemon, directory: Path) -> No
     body = {"model": "added", "messages": HELLO}
     assert daemon.post("/v1/messages/count_tokens", body).ok()["input_tokens"] == len(prompt)
     assert daemon.post("/v1/messages", body | {"max_tokens": 1}).ok()["usage"]["output_tokens"] == 1
+    body = {"model": "added", "input": HELLO}
+    assert daemon.post("/v1/responses/input_tokens", body).ok()["input_tokens"] == len(prompt)
+    assert daemon.post("/v1/responses", body | {"max_output_tokens": 16}).ok()["usage"]["input_tokens"] == len(prompt)
 
 
 @pytest.mark.parametrize(

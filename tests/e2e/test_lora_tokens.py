@@ -228,7 +228,8 @@ def test_each_request_samples_only_its_own_tokens(suites: Callable[[str], Suite]
     suite = suites("untied")
     sizes = {None: ROWS, "both-grown": GROWN, "shrunk": 380, "tokens-in-padding": ROWS}
     fields = {"prompt": [5], "max_tokens": 150, "temperature": 100, "seed": 1, "presence_penalty": 1, "logprobs": 0}
-    daemon = serve(suite.model, {f"adapter.{name}.path": suite.adapters / name for name in sizes if name}, world=2)
+    paths = {f"adapter.{name}.path": suite.adapters / name for name in sizes if name}
+    daemon = serve(suite.model, paths | {"lora.memory_mb": 16}, world=2)
     bodies = [{"model": name or daemon.model_name, **fields} for name in sizes]
     with paused(daemon) as pause:
         streams = run_streams(daemon, bodies, len(bodies), pause.close).streams
