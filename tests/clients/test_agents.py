@@ -15,7 +15,6 @@ import pytest
 
 from tests.clients.conftest import Admit
 from tests.support.daemon import Daemon
-from tests.support.templates import real_template
 from tests.support.tools import TRAINED_MODEL
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -25,14 +24,38 @@ FORECAST = "Snow, -17 degrees."
 DESCRIPTION = "Get the current weather in a city."
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
+# The model was trained to write calls, but not to read results: under Qwen 2.5's template it answers <tool_response>
+# with the same call again. So this template gives it a result in plain words.
+TEMPLATE = """\
+{% if tools %}<|im_start|>system
+You may call these functions:
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}To call one, reply with:
+<tool_call>
+{"name": <function-name>, "arguments": <args-json-object>}
+</tool_call><|im_end|>
+{% endif %}
+{% for message in messages %}
+{% if message.role == "tool" %}<|im_start|>user
+The function returned: {{ message.content }}
+Do not call it again. Using that, answer my question in one sentence.<|im_end|>
+{% else %}<|im_start|>{{ message.role }}
+{{ message.content }}{% for call in message.tool_calls %}<tool_call>
+{{ call.function | tojson }}
+</tool_call>{% endfor %}<|im_end|>
+{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}
+"""
+
 pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module")
 def caller(admit: Admit, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Daemon]:
-    """This model calls tools under Qwen 2.5's template, which has its turn markers."""
     template = tmp_path_factory.mktemp("caller") / "tools.jinja"
-    template.write_text(real_template("qwen2_5"), encoding="utf-8")
+    template.write_text(TEMPLATE, encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
         daemon = Daemon(MODEL, GREEDY | {"model.chat_template": template})
         with admit(daemon):
