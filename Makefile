@@ -2,6 +2,8 @@
 # Each target installs the packages that it lacks, and says which.
 
 BUILD ?= build
+# Each process of the tests would otherwise compile torch and the clients' SDKs anew, where a container has set this.
+unexport PYTHONDONTWRITEBYTECODE
 SANITIZE ?=
 CFLAGS ?= -O2 -g
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct

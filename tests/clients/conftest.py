@@ -42,14 +42,16 @@ def admit(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Admit]:
 
     @contextlib.contextmanager
     def admitted(daemon: Daemon) -> Iterator[Daemon]:
-        with daemon, pytest.MonkeyPatch.context() as patch:
+        address = (daemon.listening().host, daemon.port)
+        with pytest.MonkeyPatch.context() as patch:
             for name, value in (STAY_LOCAL | {"HF_DATASETS_CACHE": str(tmp_path_factory.mktemp("data"))}).items():
                 patch.setenv(name, value)
-            addresses.add((daemon.host, daemon.port))
+            addresses.add(address)
             try:
-                yield daemon
+                with daemon:
+                    yield daemon
             finally:
-                addresses.remove((daemon.host, daemon.port))
+                addresses.remove(address)
 
     sys.addaudithook(guard)
     yield admitted

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -15,6 +16,7 @@ import pytest
 
 from tests.clients.conftest import Admit
 from tests.support.daemon import Daemon
+from tests.support.examples import Reader, examples_of
 from tests.support.tools import TRAINED_MODEL
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -50,6 +52,30 @@ Do not call it again. Using that, answer my question in one sentence.<|im_end|>
 """
 
 pytestmark = pytest.mark.timeout(900)
+
+
+class Person(pydantic.BaseModel):
+    name: str
+    age: int
+
+
+def test_instructor_on_the_default_model(admit: Admit) -> None:
+    """Its template has no tools, and instructor names one."""
+    with admit(Daemon(TRAINED_MODEL, GREEDY)) as daemon:
+        import instructor
+        import openai
+
+        client = instructor.from_openai(openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="unused"))
+        messages = [{"role": "user", "content": "Extract: Jason is 25 years old."}]
+        found = client.chat.completions.create(model=TRAINED_MODEL, response_model=Person, messages=messages)
+    assert (found.name, found.age) == ("Jason", 25)
+
+
+@pytest.fixture(scope="module")
+def loop() -> Iterator[asyncio.Runner]:
+    """The Agents SDK keeps its connections for the whole process, so its runs share an event loop."""
+    with asyncio.Runner() as runner:
+        yield runner
 
 
 @pytest.fixture(scope="module")
@@ -122,12 +148,12 @@ def test_openai_responses(weather: Weather, streamed: bool, stored: bool) -> Non
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_the_agents_sdk(weather: Weather, streamed: bool) -> None:
+def test_the_agents_sdk(weather: Weather, loop: asyncio.Runner, streamed: bool) -> None:
     import agents
 
     agent = agents.Agent(
         name="Assistant",
-        model=MODEL.replace("HuggingFaceTB/", "openai/HuggingFaceTB/"),
+        model=f"openai/{MODEL}",
         tools=[agents.function_tool(weather.get_weather)],
     )
 
@@ -139,7 +165,7 @@ def test_the_agents_sdk(weather: Weather, streamed: bool) -> None:
             pass
         return result.final_output
 
-    weather.check(asyncio.run(run()))
+    weather.check(loop.run(run()))
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
@@ -184,18 +210,20 @@ def test_anthropic(weather: Weather, streamed: bool) -> None:
     weather.check(reply.content[0].text)
 
 
-class Person(pydantic.BaseModel):
-    name: str
-    age: int
+def test_the_examples_in_the_docs(caller: Daemon, tmp_path: Path) -> None:
+    """This model stands in for the one that the page names."""
+    from huggingface_hub import try_to_load_from_cache
 
-
-def test_instructor_on_the_default_model(admit: Admit) -> None:
-    """Its template has no tools, and instructor names one."""
-    with admit(Daemon(TRAINED_MODEL, GREEDY)) as daemon:
-        import instructor
-        import openai
-
-        client = instructor.from_openai(openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="unused"))
-        messages = [{"role": "user", "content": "Extract: Jason is 25 years old."}]
-        found = client.chat.completions.create(model=TRAINED_MODEL, response_model=Person, messages=messages)
-    assert (found.name, found.age) == ("Jason", 25)
+    model = tmp_path / "model"
+    model.mkdir()
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        (model / name).symlink_to(Path(str(try_to_load_from_cache(MODEL, name))).resolve())
+    (model / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8")
+    (model / "generation_config.json").write_text(GREEDY["model.generation_config"])
+    answers = []
+    with Reader(tmp_path, {"Qwen/Qwen2.5-7B-Instruct": model}) as reader:
+        for example in examples_of("docs/responses.md"):
+            if example.language != "text":
+                reader.follow(example)
+                answers += [reader.output] * ("def weather" in example.text)
+    assert len(answers) == 2 and all("rain" in answer for answer in answers), answers
