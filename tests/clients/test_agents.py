@@ -220,9 +220,9 @@ def test_the_examples_in_the_docs(caller: Daemon, tmp_path: Path) -> None:
         (model / name).symlink_to(Path(str(try_to_load_from_cache(MODEL, name))).resolve())
     (model / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8")
     (model / "generation_config.json").write_text(GREEDY["model.generation_config"])
-    answers = []
-    with Reader(tmp_path, {"Qwen/Qwen2.5-7B-Instruct": model}) as reader:
-        for example in examples_of("docs/responses.md"):
+    examples, answers = examples_of("docs/responses.md"), []
+    with Reader(tmp_path, {examples[0].text.removeprefix("lockstepd --model "): model}) as reader:
+        for example in examples:
             if example.language != "text":
                 reader.follow(example)
                 answers += [reader.output] * ("def weather" in example.text)
