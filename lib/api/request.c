@@ -38,8 +38,8 @@ static status settle_options(api_request *request, const api_fields *fields) {
     }
     /* A reply that goes on from its prompt is no new text, and a pattern may count on the space. */
     constraint_kind form = fields->constraint.kind;
-    options.keeps_first_space = !options.chat || fields->talk.ending == ENDING_CONTINUED || form == CONSTRAINT_REGEX ||
-                                form == CONSTRAINT_CHOICE;
+    options.follows_pattern = form == CONSTRAINT_REGEX || form == CONSTRAINT_CHOICE;
+    options.keeps_first_space = !options.chat || fields->talk.ending == ENDING_CONTINUED || options.follows_pattern;
     request->options = options;
     return STATUS_OK;
 }

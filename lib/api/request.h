@@ -21,6 +21,7 @@ typedef struct {
     bool scores_prompt;
     bool chat;              /* its prompt is a conversation */
     bool keeps_first_space; /* which a SentencePiece decoder drops at the start of a text */
+    bool follows_pattern;   /* or a choice of texts, which then counts on that space after any prompt */
     bool stream, echo;
     bool include_usage, continuous_usage;
     bool skip_special_tokens, include_stop, return_token_ids, tokens_as_ids, include_reasoning;

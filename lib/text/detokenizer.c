@@ -97,6 +97,10 @@ detokenizer detokenizer_start(const tokenizer *source, bool skip_special_tokens,
     return self;
 }
 
+void detokenizer_keep_first_space(detokenizer *self) {
+    self->begun = true;
+}
+
 /* Whether the run of byte tokens that `ids` start with has a fault. */
 static bool run_is_spoiled(detokenizer probe, const int32_t *ids, size_t count) {
     for (size_t index = 0; index < count && !probe.spoiled; index++) {

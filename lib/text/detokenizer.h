@@ -21,6 +21,8 @@ typedef struct {
  * it starts a text, as tokenizer_decode does: right for a chat reply. */
 detokenizer detokenizer_start(const tokenizer *source, bool skip_special_tokens, const int32_t *prompt,
                               size_t prompt_count);
+/* The next text keeps a leading space even if the prompt had no text, as one of only a BOS has none. */
+void detokenizer_keep_first_space(detokenizer *self);
 /* Appends the text that `id` completes, which may be none. */
 void detokenizer_push(detokenizer *self, strbuf *text, int32_t id);
 /* Ends the text: appends U+FFFD for a character that is still unfinished. */
