@@ -40,9 +40,10 @@ typedef struct {
     /* NULL if the base's weights are not at hand. What depends on them is then skipped, and the result is only good for
      * its size. */
     const checkpoint *base;
-    digest *base_digest;   /* optional: of the weights that the ranks have, which `base` may no longer hold */
-    const char *base_name; /* for messages */
-    bool hides_paths;      /* errors show no path but `path`, and leave the others to the log */
+    digest *base_digest;     /* optional: of the weights that the ranks have, which `base` may no longer hold */
+    const char *base_name;   /* for messages */
+    const char *base_folder; /* optional: despite `confined_to`, a companion may be a link to its namesake in here */
+    bool hides_paths;        /* errors show no path but `path`, and leave the others to the log */
     int32_t max_rank;
     int32_t added_tokens;         /* how many it may have beyond the model's */
     bool rows_in_bf16;            /* the ranks hold whole rows no more exactly, so a wider type would only take room */
@@ -58,6 +59,6 @@ typedef struct {
  * given, and leave the adapter's name to the caller. A folder that changes meanwhile gives one version or an error. */
 MUST_USE status peft_read(packed_adapter *out, const peft_request *request);
 
-/* Opens the files, and reads none. Only `path` and `confined_to` count. */
+/* Opens the files, and reads none. Only `path`, `confined_to` and `base_folder` count. */
 peft_stamp peft_stamp_now(const peft_request *request);
 bool peft_stamps_equal(const peft_stamp *one, const peft_stamp *other);

@@ -108,6 +108,7 @@ def directory(tmp_path_factory: pytest.TempPathFactory, tiny_model: Path) -> Pat
     with_files(root / "greedy", {"generation_config.json": {"top_k": 1, "eos_token_id": [77]}})
     with_files(root / "bare", {})
     with_files(root / "marked", {"tokenizer.json": "\ufeff" + (root / "copy/tokenizer.json").read_text()})
+    (with_files(root / "linked", {}) / "tokenizer.json").symlink_to(tiny_model / "tokenizer.json")
     shutil.copytree(root / "added", root / "slow")
     return root
 
@@ -123,7 +124,7 @@ def daemon(tiny_model: Path, directory: Path, tmp_path_factory: pytest.TempPathF
     ("name", "like"),
     [(name, name) for name in ("added", "copy", "A", "in config", "named files", "named in config")]
     + [("template alone", "A"), ("processor", "A"), ("config alone", "A"), ("bare", "copy"), ("base", "copy")]
-    + [("marked", "copy")],
+    + [("marked", "copy"), ("linked", "copy")],
 )
 def test_the_prompt_is_that_of_transformers(name: str, like: str, daemon: Daemon, directory: Path) -> None:
     assert served_prompt(daemon, name) == prompt_of(directory / like)
@@ -257,11 +258,11 @@ BAD: dict[str, tuple[dict[str, object], str]] = {
 }
 
 
-def test_bad_files_are_refused_by_name(daemon: Daemon, directory: Path, tiny_model: Path) -> None:
+def test_bad_files_are_refused_by_name(daemon: Daemon, directory: Path, tiny_model: Path, tmp_path: Path) -> None:
     for name, (files, _) in BAD.items():
         with_files(directory / f"bad {name}", files)
     (directory / "bad encoding/tokenizer.json").write_bytes(b'{"model": "\xff"}')
-    (directory / "bad link/tokenizer.json").symlink_to(tiny_model / "tokenizer.json")
+    (directory / "bad link/tokenizer.json").symlink_to(shutil.copy(tiny_model / "tokenizer.json", tmp_path))
     for name, (_, cause) in BAD.items():
         error = daemon.post("/tokenize", {"model": f"bad {name}", "prompt": "a"}).error(400)
         assert error["code"] == "invalid_adapter" and cause in error["message"], name
@@ -271,9 +272,40 @@ def test_the_operators_template_replaces_the_bases_and_its_copies(
     tiny_model: Path, directory: Path, serve: Callable[..., Daemon], tmp_path: Path
 ) -> None:
     (tmp_path / "own.jinja").write_text(template("B"))
-    daemon = serve(tiny_model, {"lora.directory": directory, "model.chat_template": tmp_path / "own.jinja"})
-    for name, like in ((daemon.model_name, "B"), ("bare", "B"), ("copy", "B"), ("A", "A")):
+    # A copy of the base's defaults must not refuse an adapter either, though only their replacement can be used.
+    model, unusable = shutil.copytree(tiny_model, tmp_path / "model"), {"generation_config.json": {"top_p": 2}}
+    shutil.copy(with_files(directory / "defaults", unusable) / "generation_config.json", model)
+    replaced = {"model.chat_template": tmp_path / "own.jinja", "model.generation_config": "{}"}
+    daemon = serve(model, {"lora.directory": directory} | replaced)
+    for name, like in ((daemon.model_name, "B"), ("bare", "B"), ("copy", "B"), ("defaults", "B"), ("A", "A")):
         assert served_prompt(daemon, name) == prompt_of(directory / like), name
+
+
+def test_evicted_adapters_come_back_on_two_nodes(
+    daemon: Daemon, tiny_model: Path, directory: Path, port: int, tmp_path: Path
+) -> None:
+    """Each has a tokenizer of its own, and neither the pool nor the front has room for all."""
+    names = [str(index) for index in range(12)]
+    for name in names:
+        folder = shutil.copytree(directory / "added", tmp_path / "adapters" / name)
+        with (folder / "tokenizer.json").open("a") as file:
+            file.write(" " * (200_000 + int(name)))
+    fields = {"messages": HELLO, "max_tokens": 8, "temperature": 0, "return_token_ids": True}
+    fields |= {"structured_outputs": {"regex": "SELECT[a-z]{9}"}, "logit_bias": {str(ADDED["SELECT"]): 100}}
+    expected = chat(daemon, "added", **fields)["choices"][0]["token_ids"]
+    (tmp_path / "secret").write_text("a secret for the tests")
+    world = {"world.nodes": 2, "world.rendezvous": f"127.0.0.1:{port}", "world.secret_file": tmp_path / "secret"}
+    world |= {"lora.memory_mb": 1}
+    other = Daemon(tiny_model, world | {"world.node_rank": 1}, world=2)
+    try:
+        with Daemon(tiny_model, world | {"lora.directory": tmp_path / "adapters"}, world=2) as front:
+            for _ in range(2):
+                sent = [front.send("POST", "/v1/chat/completions", fields | {"model": name}) for name in names]
+                for connection in sent:
+                    assert reply_to(connection).ok()["choices"][0]["token_ids"] == expected
+            assert expected[0] == ADDED["SELECT"] and front.status()["adapter_reads"] > len(names)
+    finally:
+        other.discard()
 
 
 def b2sum(data: bytes) -> str:

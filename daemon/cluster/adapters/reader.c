@@ -94,6 +94,7 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         .base = self->model->checkpoint,
         .base_digest = self->model->digest,
         .base_name = self->hides_paths ? self->settings->model.public_name : self->settings->model.names.items[0],
+        .base_folder = self->model->folder,
         .hides_paths = self->hides_paths,
         .max_rank = self->settings->engine.max_adapter_rank,
         .added_tokens = shard_added_tokens(self->model->architecture, self->grid),
@@ -141,7 +142,8 @@ status adapter_read_confined(adapter_content *out, const adapter_reader *self, c
 }
 
 peft_stamp adapter_stamp_confined(const adapter_reader *self, const char *path) {
-    return peft_stamp_now(&(peft_request){.path = path, .confined_to = self->settings->lora.directory});
+    return peft_stamp_now(&(peft_request){
+        .path = path, .confined_to = self->settings->lora.directory, .base_folder = self->model->folder});
 }
 
 static bool is_beneath(const char *path, const char *folder) {

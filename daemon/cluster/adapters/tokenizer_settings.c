@@ -360,6 +360,15 @@ static status find_or_make(found_settings *out, tokenizer_library *self, const w
     return error;
 }
 
+/* The base's generation_config.json may be one that cannot be used, and that the operator has replaced for that reason.
+ * So a copy of it counts as absent. The result borrows the texts. */
+static companions without_copied_defaults(const tokenizer_library *self, const companions *files) {
+    companion_file file = COMPANION_GENERATION_CONFIG;
+    companions out = *files;
+    out.exists[file] &= !str_equal(strbuf_view(&files->texts[file]), strbuf_view(&self->base_files.texts[file]));
+    return out;
+}
+
 status tokenizer_library_find(found_settings *out, tokenizer_library *self, const companions *files, const char *folder,
                               int32_t vocab_size) {
     *out = (found_settings){0};
@@ -371,7 +380,8 @@ status tokenizer_library_find(found_settings *out, tokenizer_library *self, cons
         return STATUS_OK;
     }
     parsed_companions own;
-    status error = companions_parse(&own, files, folder);
+    companions differing = without_copied_defaults(self, files);
+    status error = companions_parse(&own, &differing, folder);
     if (!error) {
         wanted_settings wanted = describe(self, &own, file, vocab_size);
         bool is_base = memcmp(&wanted.key, &self->base_key, sizeof wanted.key) == 0;

@@ -107,6 +107,29 @@ static int open_beneath(int *file, const char *root, const char *path) {
     return !failure && *file < 0 ? EISDIR : failure;
 }
 
+static bool is_companion(const char *name) {
+    bool found = false;
+    for (companion_file file = 0; file < COMPANION_COUNT; file++) {
+        found |= strcmp(name, companion_name(file)) == 0;
+    }
+    return found;
+}
+
+/* For a path that leads out. If it is a link to the base's own file of that name, that file is opened by its own path,
+ * so nothing else can be read this way. */
+static int open_file_of_base(folder_file *out, const peft_request *request) {
+    char *link = str_format("%s/%s", out->path[0] == '/' ? "" : request->confined_to, out->path);
+    char *own = str_format("%s/%s", request->base_folder, out->name);
+    struct stat linked, of_base;
+    if (stat(link, &linked) == 0 && stat(own, &of_base) == 0 && linked.st_dev == of_base.st_dev &&
+        linked.st_ino == of_base.st_ino) {
+        out->descriptor = open(own, READ_FLAGS);
+    }
+    free(own);
+    free(link);
+    return out->descriptor < 0 ? EXDEV : 0;
+}
+
 static status refuse(int failure, const peft_request *request, const char *name) {
     str folder = str_excerpt(str_of(request->path), QUOTED_BYTES);
     if (failure == EXDEV) {
@@ -126,6 +149,8 @@ status folder_open(folder_file *out, const peft_request *request, const char *na
     int failure = 0;
     if (request->confined_to) {
         failure = open_beneath(&out->descriptor, request->confined_to, out->path);
+        failure =
+            failure == EXDEV && request->base_folder && is_companion(name) ? open_file_of_base(out, request) : failure;
     } else {
         out->descriptor = open(out->path, READ_FLAGS);
         failure = out->descriptor < 0 ? errno : 0;
