@@ -34,6 +34,6 @@ typedef struct {
     bool has_adapters;        /* the ranks keep a pool, since lora.directory is set or an [adapter.NAME] exists */
     uint8_t unused[2];        /* in place of padding, whose bytes would be sent with any value */
     int32_t max_adapter_rank; /* lora.max_rank */
-    int32_t max_added_tokens; /* 0: a share of the model's vocabulary */
+    int32_t max_added_tokens; /* 0: the default for the model's vocabulary */
     int32_t adapter_mb;       /* lora.memory_mb; 0: the backend's default */
 } engine_settings;

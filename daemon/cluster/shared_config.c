@@ -24,8 +24,9 @@ char *shared_config_describe(const config *settings, const placement *ranks, con
     config_write_shared(&out, settings);
     strbuf_printf(&out, "world.tensor_parallel=%d\n", ranks->world_size / ranks->stages);
     strbuf_printf(&out, "use of MPS=%s\n", environment_under_mps(ranks) ? "on" : "off");
-    strbuf_printf(&out, "checkpoint's fingerprint (of config.json, model.rope_scaling and the tensors' types)=%s\n",
-                  hex);
+    strbuf_printf(
+        &out, "checkpoint's fingerprint (of config.json, model.rope_scaling, the pooling and the tensors' types)=%s\n",
+        hex);
     return out.ptr;
 }
 

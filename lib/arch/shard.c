@@ -7,7 +7,9 @@ enum {
     TILE_SIZE = 64,     /* cuts that are not by heads fall on multiples of this, which every kernel's tile divides */
     UNEVEN_DIVISOR = 8, /* a share still counts as even if it is too large by an eighth */
     LEAST_EXPERT_WIDTH = 256, /* a GEMM with fewer inputs spends much of its time in starting and in writing results */
-    /* Every step computes the logits of the rows that are kept for added tokens, so they are a small share. */
+    /* Every step computes the logits of the rows that are kept for added tokens, also the base's. So by default they
+     * are few, and no more than a small share of the vocabulary. */
+    USUAL_ADDED_TOKENS = 512,
     ADDED_TOKENS_DIVISOR = 64,
 };
 
@@ -128,8 +130,8 @@ static int32_t query_heads(const tensor_cut *cut, int32_t size) {
 }
 
 int32_t shard_added_tokens(const architecture *model, shard_grid grid) {
-    return grid.added_tokens == SHARD_USUAL_TOKENS ? whole_tiles(model->spec.vocab_size / ADDED_TOKENS_DIVISOR)
-                                                   : grid.added_tokens;
+    int32_t usual = MIN_OF(whole_tiles(model->spec.vocab_size / ADDED_TOKENS_DIVISOR), USUAL_ADDED_TOKENS);
+    return grid.added_tokens == SHARD_USUAL_TOKENS ? usual : grid.added_tokens;
 }
 
 status shard_make(shard *out, const architecture *model, shard_grid grid, int32_t rank) {

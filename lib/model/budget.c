@@ -111,8 +111,8 @@ static status choose_pooling(plan_limits *out, const architecture *model) {
 }
 
 /* The CPU's usual pool would not hold the trained embedding and head of even a small model, so it grows to take one
- * such adapter. The host gives a page only when it is first written, so a server that meets none never needs that
- * memory. */
+ * such adapter. The host gives a page only when it is first written, so that memory is not needed until adapters
+ * fill the pool. */
 static size_t default_pool_bytes(const architecture *model, const shard *part, backend_kind kind) {
     size_t rows = shard_rows(part, architecture_embedding(model)).room, usual = defaults[kind].adapter_bytes;
     size_t both_ends = END_COUNT * rows * model->spec.hidden_size * sizeof(float);

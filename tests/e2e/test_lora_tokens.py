@@ -276,6 +276,13 @@ def test_the_limit_on_added_tokens(suites: Callable[[str], Suite]) -> None:
     assert "671 tokens, which is 40 more than the model's, but lora.max_added_tokens is 39" in refused.stderr
 
 
+def test_a_large_vocabulary_gets_no_more_than_512_rows_by_default(tmp_path: Path) -> None:
+    model = write_tiny("llama", vocab_size=40_000, hidden_size=32, num_hidden_layers=1)(tmp_path / "model")
+    save_with_tokens(tmp_path / "a", model, {}, 40_513)
+    refused = run_lockstepd("check", "--model", model, "--set", f"adapter.a.path={tmp_path / 'a'}")
+    assert "513 more than the model's, but lora.max_added_tokens is 512" in refused.stderr
+
+
 def test_the_default_pool_holds_a_trained_embedding_and_head(serve: Serve, tmp_path: Path) -> None:
     if not LONG:
         pytest.skip("writes half a gigabyte; set LOCKSTEP_LONG")
