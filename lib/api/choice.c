@@ -114,10 +114,10 @@ static size_t apply_stop_strings(api_choice *choice, size_t before) {
     return shown;
 }
 
-/* Tells the turn's parser of a marker that is a special token, which the text may not show. */
-static void note_marker(api_choice *choice, int32_t token) {
-    char byte = turn_rules_marker(&choice->request->turn, token);
-    if (byte) {
+/* Tells the turn's parser of a special token, which the text may not show. One that ends the turn is in no argument. */
+static void note_marker(api_choice *choice, const generation_event *event) {
+    char byte = turn_rules_marker(&choice->request->turn, event->token);
+    if (byte && ((uint8_t)byte != MARKER_SKIPPED_BYTE || event->finish != FINISH_STOP)) {
         detokenizer_flush(&choice->decoder, &choice->text);
         strbuf_add_char(&choice->text, byte);
     }
@@ -129,7 +129,7 @@ static void add_generated(api_choice *choice, const generation_event *event) {
         note_stop_token(choice, event->token);
     }
     if (event->finish != FINISH_STOP || choice->request->options.include_stop) {
-        note_marker(choice, event->token);
+        note_marker(choice, event);
         detokenizer_push(&choice->decoder, &choice->text, event->token);
     }
     if (event->finish) {

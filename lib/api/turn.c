@@ -15,8 +15,11 @@ void api_turn_read(api_turn *self, size_t end, bool is_last) {
     const api_choice *choice = self->choice;
     for (; self->tokens_read < end; self->tokens_read++) {
         bool was_reasoning = turn_parser_is_reasoning(&self->parser);
-        turn_parser_add(&self->parser, api_choice_text(choice, self->tokens_read, self->tokens_read + 1, false));
         bool is_generated = self->tokens_read >= choice->scored;
+        if (is_generated) {
+            turn_parser_note_token(&self->parser, choice->tokens.items[self->tokens_read].token);
+        }
+        turn_parser_add(&self->parser, api_choice_text(choice, self->tokens_read, self->tokens_read + 1, false));
         self->reasoning_tokens += is_generated && (was_reasoning || turn_parser_is_reasoning(&self->parser));
     }
     if (is_last) {

@@ -14,5 +14,8 @@ MUST_USE status chat_render(chat_prompt *out, const chat_format *format, const c
 MUST_USE status chat_encode(int32_vec *out, const chat_format *format, const conversation *talk,
                             const chat_prompt *prompt, encode_options options);
 
+/* Whether the request turns thinking off, which a prompt need not show. */
+bool chat_declines_thinking(const chat_format *format, const conversation *talk);
+
 /* Appends JSON with a space after each comma and colon, as templates and their models write it. */
 void chat_add_json(strbuf *out, const json *value);

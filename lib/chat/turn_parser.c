@@ -75,9 +75,10 @@ static bool pass_tag(turn_reading *self, part_kind next) {
     return true;
 }
 
+/* A grammar opens reasoning with the tag's token, so the same letters are the start of the answer that it holds. */
 static uint32_t listen_at_start(const turn_reading *self) {
-    (void)self;
-    return MARKER_BIT(MARKER_THINK);
+    bool needs_token = self->rules->answer_is_held && self->markers->think_token;
+    return needs_token && !self->saw_think_token ? 0 : MARKER_BIT(MARKER_THINK);
 }
 
 static bool take_at_start(turn_reading *self, symbol next) {
@@ -115,10 +116,18 @@ static bool takes_unopened_calls(const turn_reading *self) {
     return rules->reads_calls && self->family->style == CALL_OBJECT && !rules->calls_are_held && !rules->answer_is_held;
 }
 
+/* Gemma 4 may open a thought after some text, or although the prompt has closed one. Only a special token tells that
+ * from a text about the tag. */
+static bool may_think_again(const turn_rules *rules) {
+    const marker_token *think = rules->markers ? rules->markers->think_token : NULL;
+    return think && think->byte && !rules->markers->thinking.answer && !rules->answer_is_held;
+}
+
 static uint32_t listen_in_content(const turn_reading *self) {
     const thinking_tags *tags = &self->markers->thinking;
     uint32_t kinds = self->in_answer ? MARKER_BIT(MARKER_ANSWER_END) : 0;
     kinds |= self->in_answer && tags->close_ends_answer ? MARKER_BIT(MARKER_THINK_END) : 0;
+    kinds |= may_think_again(self->rules) ? MARKER_BIT(MARKER_THINK) : 0;
     if (self->has_content) {
         return kinds | (self->rules->answer_is_held ? 0 : calls_openers(self));
     }
@@ -137,10 +146,10 @@ static bool take_byte_of_content(turn_reading *self, symbol next) {
         return calls_begin(self, next, DOUBT_NONE);
     }
     if (!self->has_content && is_among(next.byte, "{[") && takes_unopened_calls(self)) {
-        return calls_begin(self, next, DOUBT_WHOLE_REPLY);
+        return calls_begin(self, next, DOUBT_UNMARKED);
     }
     if (next.byte == '{' && self->at_line_start && family->close && takes_unopened_calls(self)) {
-        return calls_begin(self, next, DOUBT_UNOPENED);
+        return calls_begin(self, next, DOUBT_AMID_TEXT);
     }
     reading_say(self, next.text);
     return true;
@@ -151,14 +160,20 @@ static bool take_content(turn_reading *self, symbol next) {
     case MARKER_NONE:
     case MARKER_END:
         return take_byte_of_content(self, next);
+    case MARKER_THINK:
+        if (self->has_content && self->space.len > 0) {
+            emit(self, STR(""));
+        }
+        return pass_tag(self, PART_REASONING);
     case MARKER_ANSWER:
     case MARKER_ANSWER_END:
     case MARKER_THINK_END:
         self->in_answer = next.kind == MARKER_ANSWER;
         return pass_tag(self, PART_TEXT);
+    case MARKER_HEAD:
     case MARKER_FENCE_JSON:
     case MARKER_FENCE:
-        return calls_begin(self, next, DOUBT_WHOLE_REPLY);
+        return calls_begin(self, next, DOUBT_UNMARKED);
     default:
         return calls_begin(self, next, DOUBT_NONE);
     }
@@ -202,7 +217,21 @@ static void release_special(turn_reading *self) {
     }
 }
 
+/* A file that a call writes may hold such a token, and must not lose it. */
+static void add_skipped(turn_reading *self) {
+    if (self->skipped_read < self->skipped.count) {
+        int32_t token = self->skipped.items[self->skipped_read++];
+        if (self->call.in_value || value_reader_is_in_text(&self->call.reader)) {
+            feed(self, tokenizer_token_name(self->markers->vocabulary, token));
+        }
+    }
+}
+
 static void add_byte(turn_reading *self, char byte) {
+    if ((uint8_t)byte == MARKER_SKIPPED_BYTE) {
+        add_skipped(self);
+        return;
+    }
     if (self->special.len == 0 && !(self->rules->shows_special && is_marker_byte(byte))) {
         feed(self, (str){&byte, 1});
         return;
@@ -237,6 +266,15 @@ turn_parser turn_parser_start(const turn_rules *rules) {
         self->state = rules->start == START_MAY_REASON ? messages->header : messages->body;
     }
     return (turn_parser){.reading = self};
+}
+
+void turn_parser_note_token(turn_parser *self, int32_t token) {
+    turn_reading *reading = self->reading;
+    const marker_token *think = reading->markers->think_token;
+    reading->saw_think_token |= think && think->id == token;
+    if ((uint8_t)turn_rules_marker(reading->rules, token) == MARKER_SKIPPED_BYTE) {
+        VEC_PUSH(&reading->skipped, token);
+    }
 }
 
 void turn_parser_add(turn_parser *self, str text) {
@@ -305,6 +343,7 @@ void turn_parser_free(turn_parser *self) {
         strbuf_free(&reading->special);
         strbuf_free(&reading->space);
         strbuf_free(&reading->held);
+        VEC_FREE(&reading->skipped);
         VEC_FREE(&reading->calls_before);
         free(reading);
     }
@@ -313,8 +352,9 @@ void turn_parser_free(turn_parser *self) {
 
 bool turn_rules_are_plain(const turn_rules *rules) {
     const marker_set *markers = rules->markers;
-    return !markers || (!rules->reads_calls && rules->start == START_IN_CONTENT && !markers->family->messages &&
-                        (!markers->thinking.answer || markers->thinking.answer_needs_reasoning));
+    return !markers ||
+           (!rules->reads_calls && rules->start == START_IN_CONTENT && !markers->family->messages &&
+            !may_think_again(rules) && (!markers->thinking.answer || markers->thinking.answer_needs_reasoning));
 }
 
 char turn_rules_marker(const turn_rules *rules, int32_t token) {
@@ -326,5 +366,8 @@ char turn_rules_marker(const turn_rules *rules, int32_t token) {
             return marker->byte;
         }
     }
-    return 0;
+    const tokenizer *vocabulary = rules->markers->vocabulary;
+    bool is_skipped =
+        rules->reads_calls && !rules->shows_special && vocabulary && tokenizer_is_special(vocabulary, token);
+    return (char)(is_skipped ? MARKER_SKIPPED_BYTE : 0);
 }

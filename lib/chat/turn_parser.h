@@ -45,6 +45,8 @@ typedef struct {
 } call_id;
 
 turn_parser turn_parser_start(const turn_rules *rules);
+/* Its owner tells it of each generated token, before it adds any of that token's text. */
+void turn_parser_note_token(turn_parser *self, int32_t token);
 /* `text` is UTF-8, with the bytes of turn_rules_marker between its characters. If it ends between characters, so do the
  * results. */
 void turn_parser_add(turn_parser *self, str text);

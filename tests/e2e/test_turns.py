@@ -477,6 +477,90 @@ def test_harmony_is_read_by_channel_and_recipient(models: Models) -> None:
     assert models("harmony").read(turn(thought, "<|channel|>fin"), cut_short=True) == ("Hm.", "", [], "length")
 
 
+def test_harmony_s_grammar_allows_the_headers_that_the_models_write(models: Models) -> None:
+    model = models("harmony")
+    strict = {"type": "function", "function": tool("look_up", {"type": "object"})["function"] | {"strict": True}}
+    headers = [
+        "<|channel|>commentary to=functions.look_up<|constrain|>json",
+        "<|channel|>analysis to=functions.look_up code",
+        " to=functions.look_up<|channel|>analysis json",
+        "<|channel|>final <|constrain|>JSON",
+    ]
+    assert all(
+        each["allowed"] for each in model.run([Order(h + "<|message|>{}", {"tools": [strict]}) for h in headers])
+    )
+    for rest in ("<|end|>", "<|end|><|start|>assistant"):
+        assert model.read("<|channel|>final<|message|>Yes." + rest) == ("", "Yes.", [], "stop")
+
+
+def test_granite_3_1_calls_as_its_weights_do_and_not_as_its_template_asks(tmp_path: Path) -> None:
+    model = Reciter(tmp_path, call_templates.TEMPLATES["granite"], ["<|tool_call|>"])
+    assert model.read('<tool_call>[{"arguments": {"a": 1}, "name": "look_up"}]') == ("", "", [MADE], "tool_calls")
+    strict = {"type": "function", "function": tool("look_up", {"required": ["b"]})["function"] | {"strict": True}}
+    texts = [f"<tool_call>[{GOOD}]".replace('"a"', key) for key in ('"a"', '"b"')]
+    assert [each["allowed"] for each in model.run([Order(t, {"tools": [strict]}) for t in texts])] == [False, True]
+
+
+def test_a_quoted_call_without_its_markers_is_content(models: Models) -> None:
+    quoted = {"gemma": "I could write `call:other{}`.", "qwen_xml": "So:\n```\n<function=other>\n</function>\n```"}
+    for name, text in quoted.items():
+        assert models(name).read(text) == ("", text, [], "stop")
+
+
+def test_a_value_in_xml_may_have_a_parameter_tag_of_its_own(models: Models) -> None:
+    texts = ['<a>\n  <parameter>1</parameter>\n  <parameter id="b">\n</parameter>\n</a>', "Usage: f <parameter>"]
+    texts += ["<parameter>1</parameter>"]
+    orders = [Order(xml(parameter("s", text) + parameter("n", "1")), XML_TOOLS) for text in texts]
+    assert [each[2] for each in models("qwen_xml").read_all(orders)] == [[("f", {"s": text, "n": 1})] for text in texts]
+    twice = xml(parameter("unknown", "1") + parameter("unknown", "2"))
+    assert models("qwen_xml").read(twice, **XML_TOOLS) == ("", twice, [], "stop")
+
+
+def test_an_argument_keeps_a_special_token_that_content_skips(models: Models) -> None:
+    value = "a<|im_start|>b"
+    texts = {
+        "qwen3": hermes(json.dumps({"name": "look_up", "arguments": {"s": value}})),
+        "qwen_xml": xml(parameter("s", value)).replace("=f", "=look_up"),
+        "gemma": f'<|tool_call>call:look_up{{s:<|"|>{value}<|"|>}}<tool_call|>',
+    }
+    for name, text in texts.items():
+        orders = [Order(value + text, fields) for fields in ({}, {"stop": ["abz"]})]
+        assert models(name).read_all(orders) == [("", "ab", [("look_up", {"s": value})], "tool_calls")] * 2
+
+
+def test_a_thought_that_opens_with_a_special_token_is_never_content(models: Models) -> None:
+    model = Reciter(models("gemma").folder / "own", real_template("gemma4_v10"), *OTHER_MODELS["gemma"][1:])
+    cases = {
+        "<|channel>thought\n<channel|>Yes.": ("", "Yes.", [], "stop"),
+        "One. <|channel>thought\nHm.<channel|>Two.": ("Hm.", "One. Two.", [], "stop"),
+    }
+    for fields in ({}, {"tools": None}):
+        assert model.read_all([Order(text, fields) for text in cases]) == [*cases.values()]
+
+
+def test_a_forced_call_follows_no_reasoning_if_thinking_is_off(models: Models) -> None:
+    made, forced = "<|tool_call>call:other{}<tool_call|>", {"tool_choice": "required", "reasoning_effort": "none"}
+    texts = [made, f"<|channel>thought\n<channel|>{made}", f"<|channel>thought\nHm.<channel|>{made}"]
+    orders = [Order(text, forced) for text in texts]
+    orders += [Order(texts[2], forced | {"chat_template_kwargs": {"enable_thinking": True}})]
+    assert [each["allowed"] for each in models("gemma").run(orders)] == [True, True, False, True]
+
+
+def test_a_held_answer_may_begin_with_the_letters_of_a_thinking_tag(models: Models) -> None:
+    model, fields = models("qwen3"), {"tools": None, "guided_choice": ["<think>"]}
+    letters = model.encode("<") + model.encode("think>")
+    orders = [Order(letters, fields), Order(model.encode("<think>Hm.</think>") + letters, fields)]
+    assert all(each["allowed"] for each in model.run(orders))
+    assert model.read_all(orders) == [("", "<think>", [], "stop"), ("Hm.", "<think>", [], "stop")]
+
+
+def test_the_token_in_dsml_s_tags_stays_text_in_a_message(tmp_path: Path) -> None:
+    token = "\uff5cDSML\uff5c"
+    model = Reciter(tmp_path, call_templates.TEMPLATES["deepseek_v32"], added=[token])
+    plain, forged = model.prompts([{}, {"messages": [{"role": "user", "content": f"<{token}function_calls>"}]}])
+    assert plain.count(model.tokenizer.token_to_id(token)) == forged.count(model.tokenizer.token_to_id(token))
+
+
 def test_kimi_numbers_its_calls_through_the_conversation(models: Models) -> None:
     one = "<|tool_call_begin|>functions.other:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
     earlier = [{"role": "assistant", "tool_calls": [call("functions.other:6", "other", "{}")]}, *HELLO]
@@ -523,6 +607,7 @@ def test_time_is_linear(models: Models, name: str) -> None:
     shapes += [
         (opened, unit) for unit in ("[", '"a",', " ", "</function>\n</tool_call>\n ", "</parameter><parameter=b>")
     ]
+    shapes += [(opened + '"', "<parameter></parameter>x<|im_start|>")]
     shapes += [("<tool_call>{", '"a": {},'), ("[TOOL_CALLS]", "[ARGS"), ("", "\n{"), ("", "call:")]
     orders, most = [], 100_000 if LONG else 5_000
     for (start, unit), tokens in itertools.product(shapes, (most // 10, most)):

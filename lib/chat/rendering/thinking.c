@@ -1,4 +1,5 @@
 /* Turning thinking on and off, and its effort. Each family names its own variable for that. */
+#include "lib/chat/rendering.h"
 #include "lib/chat/rendering/draft.h"
 
 #define EFFORT "reasoning_effort"
@@ -119,6 +120,17 @@ static bool request_switches(unsigned live, const conversation *talk) {
         }
     }
     return false;
+}
+
+bool chat_declines_thinking(const chat_format *format, const conversation *talk) {
+    unsigned live = chat_traits_of(format, talk->tools.count > 0)->thinking.switches;
+    for (size_t i = 0; i < COUNT_OF(switches); i++) {
+        const json *given = live >> i & 1 ? json_get(talk->kwargs, switches[i].name) : NULL;
+        if (given) {
+            return json_is(given, JSON_BOOL) && !given->boolean;
+        }
+    }
+    return wish_of(talk) == THINKING_OFF;
 }
 
 /* Empty if the template is to get none. */

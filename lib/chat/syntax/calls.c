@@ -148,7 +148,7 @@ static bool take_opener(turn_reading *self, symbol next) {
     if (next.kind == MARKER_SECTION ? self->marked : self->call.opened) {
         return call_fail(self);
     }
-    if (self->doubt == DOUBT_WHOLE_REPLY) {
+    if (self->doubt == DOUBT_UNMARKED) {
         settle_doubt(self, true);
     }
     self->marked = true;
@@ -315,12 +315,12 @@ static bool take_after_call(turn_reading *self, symbol next) {
         self->call.list_ended |= next.byte == ']';
         return skip(self, next);
     }
-    if (next.kind == MARKER_END && self->turn->ending == ENDED_BY_MODEL && self->doubt != DOUBT_UNOPENED) {
+    if (next.kind == MARKER_END && self->turn->ending == ENDED_BY_MODEL && self->doubt != DOUBT_AMID_TEXT) {
         settle_doubt(self, true);
     }
     bool goes_on = family->style == CALL_OBJECT && next.byte == '{';
     goes_on |= family->style == CALL_PYTHON && !self->call.list_ended && next.kind == MARKER_NONE;
-    goes_on |= next.kind != MARKER_NONE && next.kind != MARKER_END && self->doubt != DOUBT_UNOPENED;
+    goes_on |= next.kind != MARKER_NONE && next.kind != MARKER_END && self->doubt != DOUBT_AMID_TEXT;
     self->call.list_ended = false;
     if (goes_on) {
         self->marked &= next.kind != MARKER_SECTION;

@@ -29,6 +29,7 @@ typedef struct {
     const char *name; /* for model.tool_syntax */
     call_style style;
     const char *section, *section_end, *separator;
+    const char *other_section; /* which some of the models write in place of `section` */
     const char *open, *close;
     const char *head, *middle, *tail;
     const char *key, *before_text, *before_value, *after_value;

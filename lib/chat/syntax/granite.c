@@ -5,6 +5,7 @@ const call_family family_granite = {
     .name = "granite",
     .style = CALL_OBJECT,
     .section = "<|tool_call|>",
+    .other_section = "<tool_call>", /* Granite 3.1, in ordinary tokens, although its template asks for the first */
     .separator = ", ",
     .listed = true,
     .telltale = "<|tool_call|>",

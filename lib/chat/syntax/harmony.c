@@ -62,12 +62,14 @@ static uint32_t listen_in_header(const turn_reading *self) {
 static bool take_header(turn_reading *self, symbol next) {
     strbuf *header = &self->call.piece;
     int kind = (int)next.kind;
-    bool is_header = self->call.opened || str_starts_with(str_trim(strbuf_view(header)), STR("to="));
+    str said = str_trim(strbuf_view(header));
+    bool is_header = self->call.opened || str_starts_with(said, STR("to="));
     if (kind == OWN_MESSAGE) {
         begin_message(self);
         return true;
     }
-    if (kind == OWN_END || (kind == MARKER_END && is_header && self->turn->ending != ENDED_BY_MODEL)) {
+    bool is_empty = said.len == 0 || (self->call.opened && str_is(said, "assistant"));
+    if (kind == OWN_END || (kind == MARKER_END && (is_empty || (is_header && self->turn->ending != ENDED_BY_MODEL)))) {
         strbuf_truncate(&self->held, 0);
         strbuf_truncate(header, 0);
         return true;
@@ -108,28 +110,29 @@ static void add_free_text(const reply_grammar *grammar) {
     grammar_add_free_text(grammar->source, ends, COUNT_OF(ends), NULL, 0);
 }
 
-static void add_group(const reply_grammar *grammar, grammar_group group, const char *piece) {
-    grammar_open(grammar->source, group);
-    reply_grammar_add_piece(grammar, piece);
-    grammar_close(grammar->source);
-}
-
-static void add_either(const reply_grammar *grammar, const char *one, const char *other) {
-    grammar_open(grammar->source, GRAMMAR_CHOICE);
-    add_group(grammar, GRAMMAR_SEQUENCE, one);
-    add_group(grammar, GRAMMAR_SEQUENCE, other);
-    grammar_close(grammar->source);
-}
+static const char *const call_channels[] = {CHANNEL "commentary", CHANNEL "analysis", NULL};
 
 static void add_recipient(const reply_grammar *grammar, const chat_tool *tool, bool comes_first) {
     grammar_open(grammar->source, GRAMMAR_SEQUENCE);
     if (!comes_first) {
-        add_either(grammar, CHANNEL "commentary", CHANNEL "analysis");
+        reply_grammar_add_any(grammar, call_channels);
     }
     grammar_add_text(grammar->source, STR(" to=" FUNCTIONS));
     grammar_add_text(grammar->source, tool->name);
-    reply_grammar_add_piece(grammar, comes_first ? CHANNEL "commentary" : NULL);
+    if (comes_first) {
+        reply_grammar_add_any(grammar, call_channels);
+    }
     grammar_close(grammar->source);
+}
+
+/* The end of a header, with the content's type in any of the spellings that the models use. */
+static void add_header_end(const reply_grammar *grammar) {
+    static const char *const types[] = {
+        " " CONSTRAIN "json", " " CONSTRAIN "JSON", CONSTRAIN "json", " json", " code", NULL};
+    grammar_open(grammar->source, GRAMMAR_OPTIONAL);
+    reply_grammar_add_any(grammar, types);
+    grammar_close(grammar->source);
+    reply_grammar_add_piece(grammar, MESSAGE);
 }
 
 static void add_call(const reply_grammar *grammar, const chat_tool *tool) {
@@ -138,10 +141,7 @@ static void add_call(const reply_grammar *grammar, const chat_tool *tool) {
     add_recipient(grammar, tool, true);
     add_recipient(grammar, tool, false);
     grammar_close(grammar->source);
-    grammar_open(grammar->source, GRAMMAR_OPTIONAL);
-    add_either(grammar, " " CONSTRAIN "json", " json");
-    grammar_close(grammar->source);
-    reply_grammar_add_piece(grammar, MESSAGE);
+    add_header_end(grammar);
     reply_grammar_add_arguments(grammar, tool);
     grammar_close(grammar->source);
 }
@@ -168,8 +168,8 @@ static void add_grammar(const reply_grammar *grammar) {
     }
     reply_grammar_add_piece(grammar, start == START_MAY_REASON ? NULL : END START "assistant");
     grammar_open(grammar->source, is_free ? GRAMMAR_REPEAT : GRAMMAR_OPTIONAL);
-    add_either(grammar, CHANNEL "analysis" MESSAGE,
-               is_free ? CHANNEL "commentary" MESSAGE : CHANNEL "analysis" MESSAGE);
+    reply_grammar_add_any(grammar, (const char *const[]){CHANNEL "analysis" MESSAGE,
+                                                         is_free ? CHANNEL "commentary" MESSAGE : NULL, NULL});
     add_free_text(grammar);
     reply_grammar_add_piece(grammar, END START "assistant");
     grammar_close(grammar->source);
@@ -182,8 +182,7 @@ static void add_grammar(const reply_grammar *grammar) {
     if (!is_required) {
         grammar_open(grammar->source, GRAMMAR_SEQUENCE);
         reply_grammar_add_piece(grammar, CHANNEL "final");
-        add_group(grammar, GRAMMAR_OPTIONAL, " " CONSTRAIN "json");
-        reply_grammar_add_piece(grammar, MESSAGE);
+        add_header_end(grammar);
         add_answer(grammar);
         grammar_close(grammar->source);
     }

@@ -22,9 +22,10 @@ str marker_spelling(const marker_set *self, char byte) {
     return STR("");
 }
 
-/* Such as <tool_call>, which Qwen's vocabulary has as a token that is not special. */
+/* Such as <tool_call>, which Qwen's vocabulary has as a token that is not special, or the middle of DSML's tags. */
 static bool is_tag(str name) {
-    return name.len >= LEAST_TAG_BYTES && is_among(name.ptr[0], "<[") && is_among(name.ptr[name.len - 1], ">]");
+    return str_is(name, "｜DSML｜") ||
+           (name.len >= LEAST_TAG_BYTES && is_among(name.ptr[0], "<[") && is_among(name.ptr[name.len - 1], ">]"));
 }
 
 static void gather_tokens(marker_set *self, const chat_format *format, str piece) {
@@ -98,6 +99,7 @@ static void join_lookaheads(marker_set *self) {
 marker_set *marker_set_new(const chat_format *format, const call_family *family, thinking_tags thinking) {
     marker_set *self = mem_alloc(1, sizeof *self);
     self->family = family;
+    self->vocabulary = format->tokenizer;
     self->thinking = thinking;
     const char *pieces[MARKER_NONE] = {
         [MARKER_THINK] = thinking.open,
@@ -105,6 +107,7 @@ marker_set *marker_set_new(const chat_format *format, const call_family *family,
         [MARKER_ANSWER] = thinking.answer,
         [MARKER_ANSWER_END] = thinking.answer_end,
         [MARKER_SECTION] = family->section,
+        [MARKER_OTHER_SECTION] = family->other_section,
         [MARKER_SECTION_END] = family->section_end,
         [MARKER_OPEN] = family->open,
         [MARKER_CLOSE] = family->close,
@@ -126,6 +129,7 @@ marker_set *marker_set_new(const chat_format *format, const call_family *family,
     }
     strbuf_add_char(&self->patterns[MARKER_END], (char)MARKER_END_BYTE);
     join_lookaheads(self);
+    self->think_token = marker_token_at(self, piece_of(thinking.open));
     for (marker_kind kind = 0; kind < MARKER_NONE; kind++) {
         if (self->patterns[kind].len > 0) {
             self->starting_with[(uint8_t)self->patterns[kind].ptr[0]] |= MARKER_BIT(kind);
@@ -166,9 +170,11 @@ static void try_pattern(marker_match *best, marker_kind kind, str pattern, str t
 
 marker_match marker_find(const marker_set *self, uint32_t kinds, str text) {
     marker_match best = {.kind = MARKER_NONE};
+    kinds |= kinds & MARKER_BIT(MARKER_SECTION) ? MARKER_BIT(MARKER_OTHER_SECTION) : 0;
     for (kinds &= self->starting_with[(uint8_t)text.ptr[0]]; kinds; kinds &= kinds - 1) {
         marker_kind kind = (marker_kind)__builtin_ctz(kinds);
-        try_pattern(&best, kind, strbuf_view(&self->patterns[kind]), text);
+        try_pattern(&best, kind == MARKER_OTHER_SECTION ? MARKER_SECTION : kind, strbuf_view(&self->patterns[kind]),
+                    text);
     }
     return best;
 }

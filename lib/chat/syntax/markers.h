@@ -6,11 +6,18 @@
 #include "lib/chat/syntax/family.h"
 
 /* UTF-8 never holds the bytes from MARKER_FIRST_BYTE on. In a turn's text, one of them stands for a special token of a
- * marker, which the same letters cannot imitate. Nor does it hold MARKER_END_BYTE, which follows a finished turn. */
-enum { MARKER_END_BYTE = 0xC0, MARKER_FIRST_BYTE = 0xF5, MARKER_MAX_SPECIAL = 0x100 - MARKER_FIRST_BYTE };
+ * marker, which the same letters cannot imitate. Nor does it hold MARKER_END_BYTE, which follows a finished turn, or
+ * MARKER_SKIPPED_BYTE, which stands for any other special token that the text leaves out. */
+enum {
+    MARKER_END_BYTE = 0xC0,
+    MARKER_SKIPPED_BYTE = 0xC1,
+    MARKER_FIRST_BYTE = 0xF5,
+    MARKER_MAX_SPECIAL = 0x100 - MARKER_FIRST_BYTE,
+};
 
 static inline bool is_marker_byte(char byte) {
-    return (uint8_t)byte >= MARKER_FIRST_BYTE || (uint8_t)byte == MARKER_END_BYTE;
+    return (uint8_t)byte >= MARKER_FIRST_BYTE || (uint8_t)byte == MARKER_END_BYTE ||
+           (uint8_t)byte == MARKER_SKIPPED_BYTE;
 }
 
 /* The tags around reasoning, and those that some models put around the answer after it. Any may be NULL. With only
@@ -29,6 +36,7 @@ typedef enum {
     MARKER_ANSWER,
     MARKER_ANSWER_END,
     MARKER_SECTION,
+    MARKER_OTHER_SECTION, /* is looked for and found as MARKER_SECTION */
     MARKER_SECTION_END,
     MARKER_OPEN,
     MARKER_CLOSE,
@@ -62,14 +70,16 @@ typedef struct {
 
 typedef struct {
     const call_family *family;
+    const tokenizer *vocabulary; /* or NULL */
     thinking_tags thinking;
-    VEC(marker_token) tokens; /* the special tokens and the tags of the vocabulary that the pieces hold */
+    VEC(marker_token) tokens;        /* the special tokens and the tags of the vocabulary that the pieces hold */
+    const marker_token *think_token; /* the one with which reasoning opens, or NULL */
     /* Empty if there is no such marker. A line break stands for any short run of white space, or for none. */
     strbuf patterns[MARKER_NONE];
     uint32_t starting_with[256]; /* the kinds whose pattern starts with a byte */
 } marker_set;
 
-/* It borrows the tags. Of the format it needs only the tokenizer, and without one all markers are plain text. */
+/* It borrows the tags and the format's tokenizer. Without one, all markers are plain text. */
 marker_set *marker_set_new(const chat_format *format, const call_family *family, thinking_tags thinking);
 /* Accepts NULL. */
 void marker_set_free(marker_set *self);

@@ -5,7 +5,7 @@
 /* As much of a closing tag as shows that a misspelt one was meant. */
 enum { CLOSING_TAG_START = 6 };
 
-static const reading_state state_key, state_value;
+static const reading_state state_key, state_value, state_after_inner_tag;
 
 static str tool_name(turn_reading *self) {
     return strbuf_view(&call_in_hand(self)->name);
@@ -75,10 +75,9 @@ static bool take_key(turn_reading *self, symbol next) {
         return reading_hold(self, next);
     }
     str key = key_in_hand(self);
-    bool is_plain = tool_table_declares(&self->rules->tools, tool_name(self), key)
-                        ? !map_get(&call->given, key)
-                        : !call->follows_unclosed && !str_contains(key, STR("</"));
-    if (next.kind == MARKER_NONE || next.kind == MARKER_END || !is_plain) {
+    bool is_plain = tool_table_declares(&self->rules->tools, tool_name(self), key) ||
+                    (!call->follows_unclosed && !str_contains(key, STR("</")));
+    if (next.kind == MARKER_NONE || next.kind == MARKER_END || !is_plain || map_get(&call->given, key)) {
         return call_fail(self);
     }
     map_put(&call->given, key, call);
@@ -90,6 +89,8 @@ static bool take_key(turn_reading *self, symbol next) {
     call->typing = TYPE_UNSEEN;
     call->skips_line = str_ends_with(str_of(self->family->before_text), STR("\n"));
     call->holds_line = call->at_line_start = false;
+    call->in_value = true;
+    call->value_start = self->held.len + next.text.len;
     call_show(self);
     self->state = &state_value;
     return reading_hold(self, next);
@@ -171,6 +172,7 @@ static void end_value(turn_reading *self, bool is_closed) {
     }
     strbuf_add(&call_in_hand(self)->text, call->typing == TYPE_STRING ? STR("\"") : STR(""));
     strbuf_truncate(&call->piece, 0);
+    call->in_value = false;
     call->follows_unclosed = !is_closed;
     self->state = &state_parameters;
 }
@@ -184,6 +186,23 @@ static bool ends_in_wrong_tag(turn_reading *self) {
     str right = str_slice(str_trim(str_of(self->family->after_value)), 0, CLOSING_TAG_START);
     return str_starts_with(last, right) ||
            (str_starts_with(last, STR("</")) && str_starts_with(str_slice(last, 2, last.len), key_in_hand(self)));
+}
+
+/* A value may be XML with a <parameter> of its own, as Maven's and Tomcat's files are. */
+static bool may_close_inner_tag(const turn_reading *self, str closing) {
+    size_t from = MAX_OF(self->call.value_start, self->held.len - MIN_OF(self->held.len, CHAT_MAX_HEADER_BYTES));
+    str recent = str_slice(strbuf_view(&self->held), from, self->held.len),
+        name = str_slice(closing, 2, closing.len - 1);
+    for (size_t at = recent.len; at-- > 0;) {
+        str tag = str_slice(recent, at, recent.len);
+        if (str_starts_with(tag, closing)) {
+            return false;
+        }
+        if (tag.ptr[0] == '<' && tag.len > name.len + 1 && str_starts_with(str_slice(tag, 1, tag.len), name)) {
+            return is_among(tag.ptr[name.len + 1], "> ");
+        }
+    }
+    return false;
 }
 
 static uint32_t listen_in_value(const turn_reading *self) {
@@ -210,6 +229,12 @@ static bool take_value(turn_reading *self, symbol next) {
     if (next.kind == MARKER_NONE) {
         return take_byte_of_value(self, next);
     }
+    if (next.kind == MARKER_AFTER_VALUE && str_starts_with(next.text, STR("</")) &&
+        may_close_inner_tag(self, next.text)) {
+        self->call.inner_tag_start = self->held.len;
+        self->state = &state_after_inner_tag;
+        return reading_hold(self, next);
+    }
     if (next.kind == MARKER_AFTER_VALUE) {
         end_value(self, true);
         return reading_hold(self, next);
@@ -222,3 +247,24 @@ static bool take_value(turn_reading *self, symbol next) {
 }
 
 static const reading_state state_value = {listen_in_value, take_value};
+
+/* Such a tag closed the value after all if the call goes on from it. */
+static bool take_after_inner_tag(turn_reading *self, symbol next) {
+    if (is_space(next.byte)) {
+        return reading_hold(self, next);
+    }
+    if (next.kind != MARKER_NONE) {
+        end_value(self, true);
+        return false;
+    }
+    strbuf text = {0};
+    strbuf_add(&text, str_slice(strbuf_view(&self->held), self->call.inner_tag_start, self->held.len));
+    strbuf_truncate(&self->held, self->call.inner_tag_start);
+    for (size_t i = 0; i < text.len; i++) {
+        take_byte_of_value(self, (symbol){MARKER_NONE, text.ptr[i], {&text.ptr[i], 1}});
+    }
+    strbuf_free(&text);
+    return reading_pass_on(self, &state_value);
+}
+
+static const reading_state state_after_inner_tag = {listen_between, take_after_inner_tag};

@@ -30,8 +30,8 @@ typedef struct {
 typedef enum {
     DOUBT_NONE,
     DOUBT_IN_REASONING, /* they must end the turn */
-    DOUBT_WHOLE_REPLY,  /* they lack their opening marker, so they must be all of the reply or have a closing one */
-    DOUBT_UNOPENED,     /* the same after some text, so they must have a closing marker */
+    DOUBT_UNMARKED,     /* they lack their opening marker, so they must end the reply or have a closing one */
+    DOUBT_AMID_TEXT,    /* JSON without that marker after some text, which must have a closing marker */
 } call_doubt;
 
 /* Zeroed between two calls. */
@@ -54,7 +54,8 @@ typedef struct {
     map given;
     type_set types;
     enum { TYPE_UNSEEN, TYPE_AT_END, TYPE_STRING } typing;
-    bool follows_unclosed, skips_line, holds_line, at_line_start;
+    size_t value_start, inner_tag_start; /* in what is held */
+    bool in_value, follows_unclosed, skips_line, holds_line, at_line_start;
 } call_progress;
 
 struct turn_reading {
@@ -63,8 +64,11 @@ struct turn_reading {
     const marker_set *markers;
     const call_family *family;
     const reading_state *state;
-    strbuf pending; /* what may become a marker */
-    strbuf special; /* a special token's byte, and as much of its name as has come */
+    strbuf pending;    /* what may become a marker */
+    strbuf special;    /* a special token's byte, and as much of its name as has come */
+    int32_vec skipped; /* the token of each MARKER_SKIPPED_BYTE, which may come later than it */
+    size_t skipped_read;
+    bool saw_think_token;
 
     part_kind text_kind; /* of what is said now */
     strbuf space;        /* white space that is dropped unless text follows it */

@@ -1,8 +1,9 @@
 #include "lib/chat/syntax/reply_grammar.h"
 
+#include "lib/chat/rendering.h"
 #include "lib/chat/syntax/writing.h"
 
-enum { MAX_OPENERS = 4 };
+enum { MAX_OPENERS = 5 };
 
 static const call_family *family_of(const reply_grammar *self) {
     return self->rules->markers->family;
@@ -45,6 +46,16 @@ static void add_spelling(const reply_grammar *self, str piece) {
 
 void reply_grammar_add_piece(const reply_grammar *self, const char *piece) {
     add_spelling(self, piece_of(piece));
+}
+
+void reply_grammar_add_any(const reply_grammar *self, const char *const *pieces) {
+    grammar_open(self->source, GRAMMAR_CHOICE);
+    for (; *pieces; pieces++) {
+        grammar_open(self->source, GRAMMAR_SEQUENCE);
+        reply_grammar_add_piece(self, *pieces);
+        grammar_close(self->source);
+    }
+    grammar_close(self->source);
 }
 
 static void add_optional(const reply_grammar *self, const char *piece) {
@@ -205,6 +216,8 @@ static void add_calls(const reply_grammar *self) {
     bool opens_later = family->bare || family->open || head_opens_call(family, true);
     if (is_free(self) && opens_later) {
         add_optional(self, family->section);
+    } else if (family->other_section) {
+        reply_grammar_add_any(self, (const char *const[]){family->section, family->other_section, NULL});
     } else if (!family->bare) {
         reply_grammar_add_piece(self, family->section);
     }
@@ -226,7 +239,8 @@ static void add_calls(const reply_grammar *self) {
 /* Reasoning and answers. */
 
 /* Up to the end of the closing tag. A model that must call or answer gets no marker's token before that, so that it
- * closes its reasoning when it wants to call. */
+ * closes its reasoning when it wants to call. If it was asked not to think, it may still write the empty thought that
+ * many are used to. */
 static void add_thought(const reply_grammar *self) {
     const thinking_tags *tags = &self->rules->markers->thinking;
     if (self->rules->start == START_MAY_REASON) {
@@ -238,6 +252,9 @@ static void add_thought(const reply_grammar *self) {
     if (is_free(self)) {
         grammar_add_free_text(self->source, &end, 1, NULL, 0);
         grammar_add_marker(self->source, end);
+    } else if (self->rules->start == START_MAY_REASON && chat_declines_thinking(self->format, self->talk)) {
+        grammar_add_space(self->source);
+        rest = str_of(tags->close);
     } else {
         grammar_add_until(self->source, end.text, end.token);
     }
@@ -282,7 +299,8 @@ static void add_answer(const reply_grammar *self) {
 
 static size_t gather_openers(const reply_grammar *self, grammar_marker *openers) {
     const call_family *family = family_of(self);
-    const char *pieces[] = {family->section, family->open, head_opens_call(family, true) ? family->head : NULL};
+    const char *pieces[] = {family->section, family->other_section, family->open,
+                            head_opens_call(family, true) ? family->head : NULL};
     size_t count = 0;
     for (size_t i = 0; i < COUNT_OF(pieces); i++) {
         if (pieces[i]) {

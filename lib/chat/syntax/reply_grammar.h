@@ -20,6 +20,8 @@ void reply_grammar_add(const reply_grammar *self);
 
 /* The piece's text, and its tokens as tokens. Accepts NULL. */
 void reply_grammar_add_piece(const reply_grammar *self, const char *piece);
+/* One of the pieces, which end with NULL. */
+void reply_grammar_add_any(const reply_grammar *self, const char *const *pieces);
 void reply_grammar_add_arguments(const reply_grammar *self, const chat_tool *tool);
 /* What free text must not hold, so that the parser does not see this piece. */
 grammar_marker reply_grammar_marker(const reply_grammar *self, const char *piece);

@@ -228,6 +228,10 @@ read_result value_reader_add_quote(value_reader *self, strbuf *out) {
     return self->state == WANTS_VALUE || self->state == WANTS_KEY ? begin_string(self, out, 0) : READ_REFUSED;
 }
 
+bool value_reader_is_in_text(const value_reader *self) {
+    return self->state == IN_STRING;
+}
+
 bool value_reader_is_in_string(const value_reader *self) {
     return self->state == IN_STRING && self->quote;
 }

@@ -32,6 +32,8 @@ typedef enum {
 read_result value_reader_add(value_reader *self, strbuf *out, char byte);
 /* A marker that opens or closes a raw string. */
 read_result value_reader_add_quote(value_reader *self, strbuf *out);
+/* Whether it is in a string of any kind. */
+bool value_reader_is_in_text(const value_reader *self);
 /* Whether it is in a string between ordinary quotes. */
 bool value_reader_is_in_string(const value_reader *self);
 /* Whether such a string has run over the end of its line, and so may lack its closing quote. */
