@@ -25,6 +25,9 @@ void api_choice_start(api_choice *choice, const api_request *request, size_t ind
         .stop_progress = mem_alloc(request->stop_strings.count, sizeof(uint16_t)),
         .stop_token = TOKEN_NONE,
     };
+    if (options->follows_pattern) {
+        detokenizer_keep_first_space(&choice->decoder);
+    }
     if (tokens_to_score(request, prompt) > 0) {
         /* Nothing predicts the first token, so no event brings it. */
         VEC_PUSH(&choice->tokens, (api_token){.token = prompt->tokens.items[0]});
