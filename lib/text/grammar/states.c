@@ -5,7 +5,7 @@
 #include "lib/base/mem.h"
 
 enum { STEP_EFFORT = 16, READING_EFFORT = 2, VISIT_EFFORT = 12, NEW_STATE_EFFORT = 128, STATE_OVERHEAD_BYTES = 160 };
-enum { MARKS_PER_READING = 31 };
+enum { MARKS_PER_READING = 31, FEW_READINGS = 8 };
 
 static int compare_readings(const void *left, const void *right) {
     const reading *a = left, *b = right;
@@ -31,11 +31,27 @@ static void enter(state_table *self, state *added) {
     self->bytes += STATE_OVERHEAD_BYTES + 2 * sizeof(reading) * added->count;
 }
 
+/* Nearly every set has only a few readings, for which a call to qsort costs more than the sorting. */
+static void sort_readings(reading *items, size_t count) {
+    if (count > FEW_READINGS) {
+        qsort(items, count, sizeof *items, compare_readings);
+        return;
+    }
+    for (size_t i = 1; i < count; i++) {
+        reading moved = items[i];
+        size_t at = i;
+        for (; at > 0 && compare_readings(&items[at - 1], &moved) > 0; at--) {
+            items[at] = items[at - 1];
+        }
+        items[at] = moved;
+    }
+}
+
 static int32_t number_of(state_table *self, reading_vec *set) {
     if (set->count == 0) {
         return STATE_DEAD;
     }
-    qsort(set->items, set->count, sizeof *set->items, compare_readings);
+    sort_readings(set->items, set->count);
     size_t count = 1;
     for (size_t i = 1; i < set->count; i++) {
         set->items[count] = set->items[i];
