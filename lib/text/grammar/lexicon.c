@@ -5,9 +5,6 @@
 #include "lib/base/mem.h"
 #include "lib/text/tokenizer/unicode.h"
 
-enum { MAX_TOKEN_BYTES = 4096 }; /* a longer one is never allowed */
-enum { PACKED_SPECIAL = UINT16_MAX };
-
 typedef struct {
     str text;
     int32_t token;
@@ -36,7 +33,7 @@ static size_t plain_characters(str text) {
 }
 
 static void build_trie(trie *out, const entry *sorted, size_t count) {
-    uint32_t path[MAX_TOKEN_BYTES];
+    uint32_t path[LEXICON_MAX_TOKEN_BYTES];
     str previous = {0};
     for (size_t i = 0; i <= count; i++) {
         str text = i < count ? sorted[i].text : STR("");
@@ -56,13 +53,12 @@ static void build_trie(trie *out, const entry *sorted, size_t count) {
     }
 }
 
-/* Each token is a 16-bit length and that many bytes, or PACKED_SPECIAL alone. */
 void lexicon_pack(strbuf *out, const tokenizer *source, int32_t size) {
     for (int32_t token = 0; token < size; token++) {
         bool is_special = tokenizer_is_special(source, token);
         str text = tokenizer_token_bytes(source, token);
-        text = is_special || text.len > MAX_TOKEN_BYTES ? STR("") : text;
-        uint16_t head = is_special ? PACKED_SPECIAL : (uint16_t)text.len;
+        text = is_special || text.len > LEXICON_MAX_TOKEN_BYTES ? STR("") : text;
+        uint16_t head = is_special ? LEXICON_PACKED_SPECIAL : (uint16_t)text.len;
         strbuf_add(out, (str){(const char *)&head, sizeof head});
         strbuf_add(out, text);
     }
@@ -73,7 +69,7 @@ static void read_tokens(lexicon *self, const char *packed) {
         uint16_t head;
         memcpy(&head, packed, sizeof head);
         packed += sizeof head;
-        if (head == PACKED_SPECIAL) {
+        if (head == LEXICON_PACKED_SPECIAL) {
             mask_add(self->special, token);
         } else {
             strbuf_add(&self->bytes, (str){packed, head});

@@ -9,6 +9,9 @@
 #include "lib/text/tokenizer.h"
 
 enum { LEXICON_PLAIN_CHARACTERS = 24 };
+/* In a packed lexicon, each token is a 16-bit length and that many bytes, or LEXICON_PACKED_SPECIAL alone. */
+enum { LEXICON_PACKED_SPECIAL = UINT16_MAX };
+enum { LEXICON_MAX_TOKEN_BYTES = 4096 }; /* a longer one is never allowed */
 
 /* For a character, or a byte of one. */
 static inline bool lexicon_is_plain(int32_t character) {

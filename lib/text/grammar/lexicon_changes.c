@@ -3,8 +3,7 @@
 
 #include <string.h>
 
-/* As lexicon_pack writes an entry: a 16-bit length and that many bytes, or for a special token this length alone. */
-enum { SPECIAL_LENGTH = UINT16_MAX, MAX_LENGTH = 4096 };
+#include "lib/text/grammar/lexicon.h"
 
 /* Takes the first entry off `*rest`. If there is no whole one, it gives that of a token without text. */
 static str take_entry(str *rest) {
@@ -12,8 +11,8 @@ static str take_entry(str *rest) {
     if (rest->len >= sizeof length) {
         memcpy(&length, rest->ptr, sizeof length);
     }
-    size_t bytes = sizeof length + (length == SPECIAL_LENGTH ? 0 : length);
-    if (bytes > rest->len || bytes > sizeof length + MAX_LENGTH) {
+    size_t bytes = sizeof length + (length == LEXICON_PACKED_SPECIAL ? 0 : length);
+    if (bytes > rest->len || bytes > sizeof length + LEXICON_MAX_TOKEN_BYTES) {
         *rest = STR("");
         return STR("\0\0");
     }
