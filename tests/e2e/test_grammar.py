@@ -313,6 +313,14 @@ def test_a_key_that_no_value_satisfies_leads_into_no_corner(follower: Follower) 
             check(schema, joined(ids))
 
 
+def test_any_of_the_keys_may_make_up_the_least_number(follower: Follower) -> None:
+    keys = {"again": {"$ref": "#"}, "never": {"enum": []}, "a": NULL, "b": NULL}
+    flat = {"a": None, "b": None}
+    values = [flat, {"a": None}, {"b": None, "again": flat}, {"again": flat}]
+    assert_judged_alike(follower, of("object", properties=keys, minProperties=2), values)
+    assert "No value" in follower.ask(schema=of("object", properties=keys, minProperties=3))["error"]
+
+
 def test_unique_items_from_a_list(follower: Follower) -> None:
     arrays = [list(items) for length in range(5) for items in itertools.product(["a", 1, True, None], repeat=length)]
     for items in (
@@ -512,6 +520,14 @@ def test_a_discriminated_union_may_hold_itself(follower: Follower) -> None:
     assert_judged_alike(follower, json.loads(json.dumps(schema).replace('"discriminator"', '"x-note"')), values)
 
 
+def test_wide_unions_compile_wherever_their_tag_is(follower: Follower) -> None:
+    branches = [strict(left={"$ref": "#"}, right={"$ref": "#"}, op={"const": n}) for n in range(30)]
+    leaf = {"op": "leaf"}
+    values = [{"left": leaf, "right": leaf, "op": op} for op in (29, 30)]
+    assert_judged_alike(follower, {"oneOf": [*branches, strict(op={"const": "leaf"})]}, values)
+    assert_judged_alike(follower, {"oneOf": [{"const": f"zone {n}"} for n in range(1024)]}, ["zone 1023", "zone"])
+
+
 def test_no_number_overflows_a_double(follower: Follower) -> None:
     texts = ["3333333330e304", "-20E+307", "9" * 28 + "e281", "9" * 28 + "e279", "9.99e307", "1e309", "12.5e-999"]
     assert follower.accepted(of("number"), texts) == [math.isfinite(json.loads(text)) for text in texts]
@@ -575,6 +591,10 @@ def test_text_and_tokens_around_json(follower: Follower) -> None:
 
 REFUSED = [
     *(({keyword: NULL}, f"'{keyword}' cannot be enforced") for keyword in ("unevaluatedItems", "$dynamicRef")),
+    (
+        of("object", properties={"a": of("array", allOf=[{"contains": NULL}, {"contains": STRING}])}),
+        "/contains: 'contains' cannot be enforced",
+    ),
     ({"contains": NULL, "maxContains": 1}, "'maxContains' cannot be enforced"),
     (strict(a=of("array", uniqueItems=True)), "at #/properties/a/uniqueItems: the keyword 'uniqueItems'"),
     ({"oneOf": [INTEGER, of("number")]}, "'oneOf' cannot be enforced"),

@@ -1,22 +1,8 @@
 /* Arrays. */
 #include "lib/text/grammar/values.h"
 
-enum { CLAUSE_COST = 4 };
-
-/* The caller frees them. */
-static schema_vec item_schemas(builder *build, const clause_list *clauses, size_t index) {
-    schema_vec schemas = {0};
-    CLAUSE_EACH(item, clauses) {
-        const json *schema = clause_item_schema(item->first, index);
-        if (build_spend(build, CLAUSE_COST) && schema) {
-            VEC_PUSH(&schemas, schema);
-        }
-    }
-    return schemas;
-}
-
 static int32_t array_item(value_compiler *self, const clause_list *clauses, size_t index, int32_t next) {
-    schema_vec schemas = item_schemas(self->build, clauses, index);
+    schema_vec schemas = clauses_item_schemas(self->build, clauses, index);
     int32_t start = values_call(self, &schemas, 0, next);
     VEC_FREE(&schemas);
     return start;
@@ -71,7 +57,7 @@ static int32_t distinct_items(value_compiler *self, const alternative_vec *items
 /* False if the items are not all from one list. */
 static bool unique_array(int32_t *out, value_compiler *self, const clause_list *clauses, interval bounds,
                          int32_t close) {
-    schema_vec schemas = item_schemas(self->build, clauses, 0);
+    schema_vec schemas = clauses_item_schemas(self->build, clauses, 0);
     alternative_vec items = schema_alternatives(&self->reader, schemas.items, schemas.count);
     bool are_listed = true;
     VEC_EACH (item, &items) {
@@ -135,7 +121,7 @@ bool values_admit_array(value_compiler *self, const clause_list *clauses, const 
     bool is_unique = unique_items(clauses);
     bool admitted = (int64_t)value->count >= bounds.low && (int64_t)value->count <= bounds.high;
     for (size_t i = 0; admitted && i < value->count; i++) {
-        schema_vec schemas = item_schemas(self->build, clauses, i);
+        schema_vec schemas = clauses_item_schemas(self->build, clauses, i);
         admitted =
             (schemas.count == 0 || values_satisfy(self, &schemas, &value->items[i])) &&
             !(is_unique && values_listed_in(self->build, &(json){.items = value->items, .count = i}, &value->items[i]));

@@ -345,6 +345,17 @@ const json *clause_item_schema(const clause *rules, size_t index) {
     return tuple && index < tuple->count ? &tuple->items[index] : rest;
 }
 
+schema_vec clauses_item_schemas(builder *build, const clause_list *clauses, size_t index) {
+    schema_vec schemas = {0};
+    CLAUSE_EACH(item, clauses) {
+        const json *schema = clause_item_schema(item->first, index);
+        if (build_spend(build, 4) && schema) {
+            VEC_PUSH(&schemas, schema);
+        }
+    }
+    return schemas;
+}
+
 bool clauses_take_other_keys(const clause_list *clauses) {
     bool declares = false, invites = false;
     CLAUSE_EACH(item, clauses) {

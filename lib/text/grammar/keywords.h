@@ -137,6 +137,8 @@ const dfa *schema_intersect(schema_reader *self, const dfa *one, const dfa *othe
 void clause_key_schemas(schema_reader *self, const clause *rules, str name, bool doubtful_too, schema_vec *out);
 /* The schema of an array's item, or NULL. */
 const json *clause_item_schema(const clause *rules, size_t index);
+/* Those that all the clauses have for it. The caller frees them. */
+schema_vec clauses_item_schemas(builder *build, const clause_list *clauses, size_t index);
 /* The array of the first items' schemas, or NULL. */
 const json *clause_tuple(const clause *rules);
 /* Whether keys that no clause names or has a pattern for may be written. A schema that declares properties and says

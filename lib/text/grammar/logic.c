@@ -262,6 +262,9 @@ static void perform(schema_reader *self, draft_vec *drafts, const duty *task) {
         drafts_exclude(self, drafts, value, task->owner->schema ? value : NULL);
     } else if (task->which == KEYWORD_CONTAINS) {
         drafts_add_clause(build, drafts, clause_with_first_item(build, TYPE_ANY, value));
+        if (drafts->count > 0 && draft_has_no_first_item(self, drafts->items[0])) {
+            drafts_add_clause(build, drafts, clause_new(build, TYPE_ANY & ~TYPE_ARRAY));
+        }
         self->narrowed = value;
     } else if (task->which == KEYWORD_IF) {
         split_on_condition(self, drafts, task->owner->values);

@@ -42,5 +42,7 @@ bool clauses_may_write(schema_reader *self, const clause_list *clauses, str name
 /* negation.c */
 /* True only if no value satisfies the draft. It may fail to see that. */
 bool draft_is_empty(schema_reader *self, draft candidate);
+/* The same for the first item of its arrays. */
+bool draft_has_no_first_item(schema_reader *self, draft candidate);
 /* Keeps of each draft only what certainly fails the schema, and of that as much as it can. `cause` is the keyword. */
 void drafts_exclude(schema_reader *self, draft_vec *drafts, const json *schema, const json *cause);

@@ -76,14 +76,25 @@ static unsigned forbidden_types(schema_reader *self, const duty *duties, const j
 
 static bool is_empty(schema_reader *self, draft candidate, int depth);
 
-static bool key_is_impossible(schema_reader *self, const clause_list *clauses, str name, int depth) {
-    draft_vec values = drafts_of_key(self, clauses, name);
+/* Frees `values`, which are those of a key or an item. */
+static bool all_are_empty(schema_reader *self, draft_vec values, int depth) {
     bool impossible = true;
     for (size_t i = 0; impossible && i < values.count; i++) {
         impossible = is_empty(self, values.items[i], depth + 1);
     }
     VEC_FREE(&values);
     return impossible;
+}
+
+static bool key_is_impossible(schema_reader *self, const clause_list *clauses, str name, int depth) {
+    return all_are_empty(self, drafts_of_key(self, clauses, name), depth);
+}
+
+bool draft_has_no_first_item(schema_reader *self, draft candidate) {
+    schema_vec schemas = clauses_item_schemas(self->build, candidate.clauses, 0);
+    draft_vec values = drafts_of(self, schemas.items, schemas.count);
+    VEC_FREE(&schemas);
+    return all_are_empty(self, values, 0);
 }
 
 static bool lacks_a_required_key(schema_reader *self, const clause_list *clauses, int depth) {
@@ -322,14 +333,51 @@ static bool break_objects_at_no_cost(search *self, const clause_list *other) {
     return false;
 }
 
+/* Whether `own` lists its values, and `other` takes none of them. */
+static bool lists_others(builder *build, const clause_list *own, const clause_list *other) {
+    json listing;
+    bool is_apart = clauses_listing(&listing, own);
+    for (size_t i = 0; is_apart && i < listing.count && !build->error; i++) {
+        is_apart = !may_take(build, other, &listing.items[i]);
+    }
+    return is_apart;
+}
+
+static bool is_tag(schema_reader *self, const json *schema) {
+    const clause *rules = schema_clause(self, schema);
+    rules = rules->target ? schema_clause(self, rules->target) : rules;
+    return rules->values[KEYWORD_CONST] || rules->values[KEYWORD_ENUM];
+}
+
+/* Whether an object of `both` requires a key whose values `other` lists, and can have none of them. */
+static bool tags_differ(schema_reader *self, const clause_list *both, const clause_list *other) {
+    CLAUSE_EACH(item, other) {
+        const json *declared = item->first->values[KEYWORD_PROPERTIES];
+        for (size_t i = 0; declared && i < declared->count && build_spend(self->build, STEP_COST); i++) {
+            const json *key = &declared->items[i];
+            if (is_tag(self, key) && clauses_require(self->build, both, key->key) &&
+                key_is_impossible(self, both, key->key, 0)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* A `oneOf` asks this of every two branches, so constants and tags are tried first. To compare another key can mean to
+ * multiply out a whole union with itself. */
 static bool have_nothing_in_common(schema_reader *self, draft own, const clause_list *other, unsigned types) {
+    if (lists_others(self->build, own.clauses, other)) {
+        return true;
+    }
     clause only = {.types = types};
     CLAUSE_EACH(item, other) {
         clause_list *longer = build_alloc(self->build, 1, sizeof *longer);
         *longer = (clause_list){item->first, own.clauses};
         own.clauses = longer;
     }
-    return draft_is_empty(self, (draft){&(clause_list){&only, own.clauses}, own.duties});
+    return (types == TYPE_OBJECT && tags_differ(self, own.clauses, other)) ||
+           draft_is_empty(self, (draft){&(clause_list){&only, own.clauses}, own.duties});
 }
 
 static void find_ways(search *self, draft other) {

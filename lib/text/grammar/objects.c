@@ -293,7 +293,7 @@ typedef struct {
     int32_t choice;    /* the label of what may follow the last required key so far */
     /* After an optional key, the marks of the required ones tell which of those labels applies. */
     int32_t resume, resume_rest;
-    int32_t any_extra;
+    int32_vec enough; /* for each n up to the least of `extras`, a node that is dead unless n of them can be written */
     int32_vec needed; /* the members without which the object cannot end */
 } layout;
 
@@ -338,7 +338,13 @@ static int32_t add_extra(value_compiler *self, layout *plan, int32_t member) {
     builder *build = self->build;
     plan->first =
         build_fork(build, plan->first, plan->first_is_set ? NOWHERE : build_count(build, plan->extras, -1, member));
-    plan->any_extra = plan->extras.low == 1 ? build_fork(build, plan->any_extra, member) : NOWHERE;
+    if (member != NOWHERE && plan->enough.count <= (size_t)plan->extras.low) {
+        VEC_PUSH(&plan->enough, NOWHERE);
+    }
+    int32_t *enough = plan->enough.items;
+    for (size_t n = plan->enough.count - 1; n > 0 && member != NOWHERE && !build->error; n--) {
+        enough[n] = build_fork(build, enough[n], build_needs(build, member, enough[n - 1]));
+    }
     return build_count(build, plan->extras, -1, separated(self, member));
 }
 
@@ -347,7 +353,8 @@ static void refuse_least(value_compiler *self, const object_rule *rule) {
         const json *member = (*rules)->values[KEYWORD_MIN_PROPERTIES];
         if (member) {
             SCHEMA_FAIL(&self->reader, member, STATUS_UNSUPPORTED,
-                        "'minProperties' cannot be enforced where it needs several keys that are not declared");
+                        "'minProperties' cannot be enforced above both the number of declared keys and one more than "
+                        "that of the required ones");
         }
     }
 }
@@ -358,7 +365,7 @@ static int32_t members(value_compiler *self, const object_rule *rule, interval e
     builder *build = self->build;
     layout plan = {.extras = extras, .choice = build_label(build), .resume = build_label(build)};
     plan.resume_rest = plan.resume;
-    int32_t lacking = extras.low > 1 ? extras.low : 0;
+    VEC_PUSH(&plan.enough, self->leave);
     for (size_t index = 0; index < rule->properties.count && !build->error; index++) {
         const property *key = &rule->properties.items[index];
         if (key->keeps_place) {
@@ -369,25 +376,26 @@ static int32_t members(value_compiler *self, const object_rule *rule, interval e
             int32_t member = named_member(self, rule, key, build_mark(build, NODE_MARK, index, plan.resume));
             plan.optional = build_fork(build, plan.optional,
                                        build_mark(build, NODE_UNMARKED, index, add_extra(self, &plan, member)));
-            if (lacking > 0 && member != NOWHERE) {
-                VEC_PUSH(&plan.needed, member);
-                lacking--;
-            }
         }
-    }
-    if (lacking > 0) {
-        refuse_least(self, rule);
     }
     int32_t other = extras.low <= 1 && extras.high > 0 ? other_member(self, rule, plan.choice) : NOWHERE;
     int32_t more = build_fork(build, plan.optional, add_extra(self, &plan, other));
     build_link(build, plan.choice, build_fork(build, more, build_at_least(build, extras.low, close)));
     build_link(build, plan.resume_rest, plan.choice);
-    int32_t start = extras.low == 1 ? build_needs(build, plan.any_extra, plan.first) : plan.first;
+    int32_t start = plan.first;
+    if (extras.low > 0) {
+        bool has_enough = plan.enough.count > (size_t)extras.low;
+        VEC_PUSH(&plan.needed, has_enough ? plan.enough.items[extras.low] : NOWHERE);
+        if (!has_enough && extras.low > 1) {
+            refuse_least(self, rule);
+        }
+    }
     VEC_EACH (member, &plan.needed) {
         start = build_needs(build, *member, start);
     }
     VEC_FREE(&plan.needed);
-    return lacking > 0 ? NOWHERE : start;
+    VEC_FREE(&plan.enough);
+    return start;
 }
 
 int32_t values_object(value_compiler *self, const clause_list *clauses) {
