@@ -248,6 +248,23 @@ def test_no_string_holds_the_end_of_its_value_or_looks_like_another_type(followe
     )
 
 
+def test_no_string_looks_like_a_type_that_the_parser_cannot_rule_out(follower: Follower) -> None:
+    """It reads each declaration by itself, matches no patterns, and follows no conditions."""
+    strings = of("object", additionalProperties=STRING)
+    for schema, may_be_digits in (
+        (strings, True),
+        (of("object", patternProperties={"^a": STRING}), True),
+        (of("object", properties={"a": STRING}, patternProperties={"^b": INTEGER}), True),
+        (of("object", patternProperties={"^a": STRING, "^b": INTEGER}), False),
+        (of("object", **{"if": True, "then": strict(a=STRING)}), False),
+        ({"allOf": [strict(a=of(["string", "integer"])), strict(a=STRING)]}, False),
+        ({"anyOf": [strings, strict(a=INTEGER, b=NULL)]}, False),
+    ):
+        texts = [Tags().write({"a": text}) for text in ("x", "123")]
+        answer = ask(follower, ["arguments", "it", schema, Tags.notation], texts=texts)
+        assert answer["accepted"] == [True, may_be_digits], schema
+
+
 def test_each_call_has_its_own_keys(follower: Follower) -> None:
     call = ["arguments", "it", of("object", properties={"a": NULL, "b": NULL}), Keywords.notation]
     texts = ["b=None, a=None;a=None;;", "a=None, a=None;"]

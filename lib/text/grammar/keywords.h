@@ -163,7 +163,7 @@ const json *schema_resolve(schema_reader *self, const json *reference);
 /* logic.c */
 /* The alternatives of a value that all of these schemas accept. The caller frees them. */
 alternative_vec schema_alternatives(schema_reader *self, const json *const *schemas, size_t count);
-/* The types that a parser, which follows only `$ref`, `allOf`, `anyOf` and `oneOf`, finds for such a value; and for a
- * key of it, where that has a schema. */
+/* The types that a parser, which follows only `$ref`, `allOf`, `anyOf` and `oneOf`, finds for such a value; and all
+ * that it may find for a key of it. `name` is NULL for any key that an alternative does not declare. */
 unsigned schema_types(schema_reader *self, const json *const *schemas, size_t count);
-unsigned schema_key_types(schema_reader *self, const json *schema, str name);
+unsigned schema_key_types(schema_reader *self, const json *schema, const str *name);

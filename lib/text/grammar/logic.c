@@ -329,18 +329,42 @@ unsigned schema_types(schema_reader *self, const json *const *schemas, size_t co
     return types_of(self->build, drafts_of(self, schemas, count));
 }
 
-unsigned schema_key_types(schema_reader *self, const json *schema, str name) {
-    draft_vec objects = drafts_of(self, &schema, 1);
-    schema_vec schemas = {0};
+/* None for a schema that names no type, since to a parser that only refines the key's other schemas. */
+static unsigned named_types(schema_reader *self, const json *schema) {
+    unsigned types = schema ? schema_types(self, &schema, 1) : TYPE_ANY;
+    return types == TYPE_ANY ? 0 : types;
+}
+
+/* A parser does not match patterns, so any of these may be an undeclared key's. */
+static unsigned undeclared_types(schema_reader *self, const draft_vec *objects) {
     unsigned types = 0;
-    VEC_EACH (object, &objects) {
-        schemas.count = 0;
+    VEC_EACH (object, objects) {
         CLAUSE_EACH(item, object->clauses) {
-            clause_key_schemas(self, item->first, name, false, &schemas);
+            const json *patterns = item->first->values[KEYWORD_PATTERN_PROPERTIES];
+            types |= named_types(self, item->first->values[KEYWORD_ADDITIONAL_PROPERTIES]);
+            for (size_t i = 0; patterns && i < patterns->count && !self->build->error; i++) {
+                types |= named_types(self, &patterns->items[i]);
+            }
         }
-        types |= schemas.count > 0 ? schema_types(self, schemas.items, schemas.count) : 0;
     }
-    VEC_FREE(&schemas);
-    VEC_FREE(&objects);
     return types;
+}
+
+unsigned schema_key_types(schema_reader *self, const json *schema, const str *name) {
+    draft_vec objects = drafts_of(self, &schema, 1);
+    unsigned types = 0;
+    bool is_declared = false;
+    for (size_t i = 0; name && i < objects.count; i++) {
+        CLAUSE_EACH(item, objects.items[i].clauses) {
+            const json *declared = values_member(self->build, item->first->values[KEYWORD_PROPERTIES], *name);
+            is_declared |= declared != NULL;
+            types |= named_types(self, declared);
+        }
+    }
+    /* What is any key to one alternative may be a key that another declares. */
+    if (!is_declared && (name || objects.count == 1)) {
+        types = undeclared_types(self, &objects);
+    }
+    VEC_FREE(&objects);
+    return types ? types : TYPE_ANY;
 }

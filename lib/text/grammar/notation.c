@@ -229,7 +229,7 @@ int32_t values_after_key(value_compiler *self, const str *name, const schema_vec
     /* The parser knows the key's types in all the object's alternatives, and not which of them is being written. */
     unsigned lookalikes = 0;
     if (str_equal(style->before_text, style->before_value)) {
-        lookalikes = types | (name ? schema_key_types(&self->reader, self->reader.root, *name) : 0);
+        lookalikes = types | schema_key_types(&self->reader, self->reader.root, name);
     }
     return build_fork(self->build, start, values_call(self, schemas, ROLE_TEXT | lookalikes, next));
 }
