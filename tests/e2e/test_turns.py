@@ -383,8 +383,9 @@ TYPED = {
         "either": {"type": ["string", "integer"]},
         "choice": {"enum": ["1", "2"]},
         "anchored": {"$ref": "#word"},
+        "named": {"$ref": "Zip"},
     },
-    "$defs": {"a/b": {"$anchor": "word", "type": "string"}},
+    "$defs": {"a/b": {"$anchor": "word", "type": "string"}, "zip": {"$id": "Zip", "type": "string"}},
 }
 XML_TOOLS = {"tools": [tool("f", TYPED)]}
 
@@ -402,6 +403,7 @@ def test_the_schema_types_a_value_in_xml(models: Models) -> None:
     cases = [("s", text, text) for text in texts]
     cases += [("n", " 7 ", 7), ("n", "seven", "seven"), ("maybe", "123", "123"), ("maybe", "None", None)]
     cases += [("list", "['a', True]", ["a", True]), ("either", "7", 7), ("either", "7.5", "7.5")]
+    cases += [("named", "123", "123")]
     cases += [("choice", "1", "1"), ("anchored", "1", "1"), ("unknown", "[1]", [1]), ("unknown", "a", "a")]
     read = models("qwen_xml").read_all([Order(xml(parameter(key, text)), XML_TOOLS) for key, text, _ in cases])
     assert json.dumps([each[2] for each in read]) == json.dumps([[("f", {key: value})] for key, _, value in cases])
@@ -536,6 +538,10 @@ def test_a_thought_that_opens_with_a_special_token_is_never_content(models: Mode
     }
     for fields in ({}, {"tools": None}):
         assert model.read_all([Order(text, fields) for text in cases]) == [*cases.values()]
+
+
+def test_apertus_deliberates_between_tokens_that_no_prompt_shows(models: Models) -> None:
+    assert models("apertus").read("<|inner_prefix|>Hm.<|inner_suffix|>Yes.") == ("Hm.", "Yes.", [], "stop")
 
 
 def test_a_forced_call_follows_no_reasoning_if_thinking_is_off(models: Models) -> None:

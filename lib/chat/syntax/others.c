@@ -44,6 +44,8 @@ const call_family family_apertus = {
     .middle = "\": ",
     .tail = "}",
     .listed = true,
+    .think = "<|inner_prefix|>",
+    .think_end = "<|inner_suffix|>",
     .stops = {"<|tools_suffix|>"},
 };
 

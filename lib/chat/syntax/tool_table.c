@@ -27,7 +27,10 @@ typedef struct {
     size_t depth;
 } schema_walk;
 
-/* A member is filed under its parent's address and its key, and an anchor under NULL and its name. */
+static const json BY_ID;
+
+/* A member is filed under its parent's address and its key, an anchor under NULL and its name, and a schema with an $id
+ * under BY_ID and that. */
 static void *target(schema_walk *self, const json *parent, str name, const json *value) {
     strbuf key = {0};
     strbuf_add(&key, MAP_KEY(parent));
@@ -48,6 +51,8 @@ static void index_targets(schema_walk *self, const json *node) {
     JSON_EACH (item, node) {
         if (item->type == JSON_STRING && node->type == JSON_OBJECT && str_is(item->key, "$anchor")) {
             target(self, NULL, item->text, node);
+        } else if (item->type == JSON_STRING && node->type == JSON_OBJECT && str_is(item->key, "$id")) {
+            target(self, &BY_ID, item->text, node);
         } else if (item->type == JSON_OBJECT || item->type == JSON_ARRAY) {
             strbuf_truncate(&index, 0);
             strbuf_printf(&index, "%td", item - node->items);
@@ -79,13 +84,19 @@ static void take_step(strbuf *step, str *rest) {
 /* NULL unless the schema has a $ref to a place in the tool's own. */
 static const json *referent(schema_walk *self, const json *schema) {
     const json *reference = json_get(schema, "$ref"), *node = self->tool->parameters;
-    const char *hash = json_is(reference, JSON_STRING) ? strchr(reference->text.ptr, '#') : NULL;
-    if (!hash) {
+    if (!json_is(reference, JSON_STRING)) {
         return NULL;
     }
     if (self->targets.count == 0) {
         index_targets(self, node);
     }
+    const json *named = target(self, &BY_ID, reference->text, NULL);
+    const char *hash = strchr(reference->text.ptr, '#');
+    if (named || !hash) {
+        return named;
+    }
+    named = target(self, &BY_ID, (str){reference->text.ptr, (size_t)(hash - reference->text.ptr)}, NULL);
+    node = named ? named : node;
     str rest = str_of(hash + 1);
     if (rest.len > 0 && rest.ptr[0] != '/') {
         return target(self, NULL, rest, NULL);
