@@ -248,15 +248,15 @@ void post_request(service *self, http_exchange *exchange) {
 /* Tokens. */
 
 static status read_tokenize(post_job *self, str body) {
-    return api_tokenize(&self->reply, &self->order.name, &self->fault, self->model, body);
+    return api_tokenize(&self->reply, &self->fault, self->model, body);
 }
 
 static status read_detokenize(post_job *self, str body) {
-    return api_detokenize(&self->reply, &self->order.name, &self->fault, self->model, body);
+    return api_detokenize(&self->reply, &self->fault, self->model, body);
 }
 
 static status read_count_tokens(post_job *self, str body) {
-    return api_count_tokens(&self->reply, &self->order.name, &self->fault, self->model, body);
+    return api_count_tokens(&self->reply, &self->fault, self->model, body);
 }
 
 static status read_input_tokens(post_job *self, str body) {

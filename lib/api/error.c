@@ -19,6 +19,11 @@ status api_unsupported(api_fault *fault, const char *param, str what) {
     return status_fail(STATUS_UNSUPPORTED, "'%.*s' is not supported by this server.", STR_ARG(str_excerpt(what, 80)));
 }
 
+status api_missing(api_fault *fault, const char *param) {
+    *fault = (api_fault){400, param, "missing_required_parameter"};
+    return status_fail(STATUS_INVALID, "'%s' is required.", param);
+}
+
 status api_blame(api_fault *fault, const char *param, status cause) {
     if (cause) {
         *fault = (api_fault){400, param, "invalid_value"};

@@ -27,6 +27,11 @@ typedef struct {
     bool skip_special_tokens, include_stop, return_token_ids, tokens_as_ids, include_reasoning;
 } api_options;
 
+/* What a reply gives as its `model`. */
+static inline str api_options_model(const api_options *options) {
+    return str_of(*options->adapter.text ? options->adapter.text : options->model_name);
+}
+
 typedef struct {
     int32_vec tokens;
     int32_t max_tokens;

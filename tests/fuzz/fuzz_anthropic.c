@@ -158,9 +158,8 @@ static void check_refusal(arena *pool, api_fault fault, status error) {
 /* Or -1 for a body that is refused. */
 static int64_t count_tokens(arena *pool, str body) {
     strbuf out = {0};
-    api_adapter_name adapter;
     api_fault fault = {0};
-    status error = api_count_tokens(&out, &adapter, &fault, &model, body);
+    status error = api_count_tokens(&out, &fault, &model, body);
     int64_t count = error ? -1 : json_get(fuzz_json(pool, strbuf_view(&out)), "input_tokens")->integer;
     if (error) {
         check_refusal(pool, fault, error);

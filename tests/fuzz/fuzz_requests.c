@@ -191,8 +191,7 @@ static status post_generation(api_fault *fault, str body, bool chat) {
 
 static status post_tokens(api_fault *fault, str body, bool encode) {
     strbuf out = {0};
-    api_adapter_name adapter;
-    status error = (encode ? api_tokenize : api_detokenize)(&out, &adapter, fault, &model, body);
+    status error = (encode ? api_tokenize : api_detokenize)(&out, fault, &model, body);
     if (!error) {
         check_object(strbuf_view(&out), encode ? "tokens" : "prompt");
     }

@@ -6,9 +6,7 @@
 
 static status check_text(api_fault *fault, const char *param, const json *value, size_t max_bytes) {
     if (!value || value->text.len == 0) {
-        status error = api_refuse(fault, param, "'%s' is required.", param);
-        fault->code = "missing_required_parameter";
-        return error;
+        return api_missing(fault, param);
     }
     if (value->text.len > max_bytes || memchr(value->text.ptr, '\0', value->text.len)) {
         return api_refuse(fault, param, "'%s' may have at most %zu bytes, and no NUL.", param, max_bytes);

@@ -256,7 +256,7 @@ status anthropic_read_limits(message_wishes *out, api_fields *fields, const json
     out->max_tokens = FIELD_UNSET;
     TRY(api_field_integer(&out->max_tokens, fields, body, "max_tokens", 0, INFINITY));
     if (out->max_tokens == FIELD_UNSET) {
-        return api_refuse(fields->fault, "max_tokens", "'max_tokens' is required.");
+        return api_missing(fields->fault, "max_tokens");
     }
     /* 0 asks to warm the prefix cache. Only a generation does that, so the writer drops one token. */
     fields->max_tokens = MAX_OF(out->max_tokens, 1);

@@ -16,14 +16,11 @@ static status count(strbuf *out, int32_vec *ids, api_fields *fields) {
     return STATUS_OK;
 }
 
-status api_count_tokens(strbuf *out, api_adapter_name *adapter, api_fault *fault, const api_model *model, str body) {
+status api_count_tokens(strbuf *out, api_fault *fault, const api_model *model, str body) {
     api_fields fields;
     int32_vec ids = {0};
     status error = api_fields_read(&fields, fault, model, BODY_AGENT, body);
-    if (!error) {
-        *adapter = fields.options.adapter;
-        error = count(out, &ids, &fields);
-    }
+    error = error ? error : count(out, &ids, &fields);
     VEC_FREE(&ids);
     api_fields_free(&fields);
     return error;

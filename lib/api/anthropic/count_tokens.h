@@ -3,6 +3,5 @@
 
 #include "lib/api/model.h"
 
-/* Appends the reply to `out` and tells which adapter was named, or sets `fault`. */
-MUST_USE status api_count_tokens(strbuf *out, api_adapter_name *adapter, api_fault *fault, const api_model *model,
-                                 str body);
+/* Appends the reply to `out`, or sets `fault`. */
+MUST_USE status api_count_tokens(strbuf *out, api_fault *fault, const api_model *model, str body);

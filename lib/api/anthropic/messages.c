@@ -425,7 +425,7 @@ status anthropic_read_messages(message_effects *effects, api_fields *fields, con
     const json *system = json_get(body, "system"), *messages = NULL;
     TRY(api_field_get(&messages, fields, body, "messages", JSON_ARRAY));
     if (!messages) {
-        return api_refuse(fields->fault, "messages", "'messages' is required.");
+        return api_missing(fields->fault, "messages");
     }
     reader self = {.fields = fields, .effects = effects};
     status error = system ? read_system(&self, system) : STATUS_OK;

@@ -176,7 +176,7 @@ static void write_opening(strbuf *out, const message_writer *self) {
     strbuf_printf(
         out, "%s{\"id\":\"msg_%016" PRIx64 "%016" PRIx64 "\",\"type\":\"message\",\"role\":\"assistant\",\"model\":",
         options->stream ? OPEN_EVENT("message_start") ",\"message\":" : "", request->stamp.id[0], request->stamp.id[1]);
-    json_write_string(out, str_of(*options->adapter.text ? options->adapter.text : options->model_name));
+    json_write_string(out, api_options_model(options));
     strbuf_add(out, STR(",\"content\":["));
     if (options->stream) {
         strbuf_add(out, STR("],\"stop_reason\":null,\"stop_sequence\":null,"));

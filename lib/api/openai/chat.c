@@ -3,12 +3,6 @@
 #include "lib/api/openai/messages.h"
 #include "lib/api/openai/tools.h"
 
-static status missing(api_fields *fields, const char *name) {
-    status error = api_refuse(fields->fault, name, "'%s' is required.", name);
-    fields->fault->code = "missing_required_parameter";
-    return error;
-}
-
 static status read_response_format(api_fields *fields, const json *body) {
     static const char PARAM[] = "response_format";
     const json *format = NULL;
@@ -49,7 +43,7 @@ static status read_response_format(api_fields *fields, const json *body) {
 
 static status read_chat(api_fields *fields, const json *body) {
     if (!fields->messages) {
-        return missing(fields, "messages");
+        return api_missing(fields->fault, "messages");
     }
     TRY(openai_read_tools(fields));
     TRY(openai_read_tool_choice(fields, body));
@@ -58,7 +52,7 @@ static status read_chat(api_fields *fields, const json *body) {
 }
 
 static status read_completion(api_fields *fields, const json *body) {
-    return fields->prompt ? read_response_format(fields, body) : missing(fields, "prompt");
+    return fields->prompt ? read_response_format(fields, body) : api_missing(fields->fault, "prompt");
 }
 
 #define CHUNKS                                                                                                         \

@@ -53,7 +53,7 @@ static void write_opening(strbuf *out, const api_request *request) {
                   options->stream ? "data: " : "", options->chat ? "chatcmpl" : "cmpl", request->stamp.id[0],
                   request->stamp.id[1], options->chat ? chat_object : "text_completion", request->stamp.created);
     strbuf_add(out, STR(",\"model\":"));
-    json_write_string(out, str_of(*options->adapter.text ? options->adapter.text : options->model_name));
+    json_write_string(out, api_options_model(options));
     strbuf_add(out, STR(",\"choices\":["));
 }
 

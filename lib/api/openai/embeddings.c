@@ -112,9 +112,7 @@ static status read_body(api_fields *fields, const json *body) {
     TRY(read_truncation(options, fields, body));
     const json *input = json_get(body, INPUT);
     if (!input) {
-        status error = api_refuse(fields->fault, INPUT, "'" INPUT "' is required.");
-        fields->fault->code = "missing_required_parameter";
-        return error;
+        return api_missing(fields->fault, INPUT);
     }
     size_t count = list_inputs(input).count;
     if (count > API_MAX_CHOICES) {
@@ -364,7 +362,7 @@ static write_progress write_reply(void *writer, strbuf *out, size_t enough) {
     if (self->written == 0) {
         const api_options *options = &api_reply_request(self->reply)->options;
         strbuf_add(out, STR("{\"object\":\"list\",\"model\":"));
-        json_write_string(out, str_of(*options->adapter.text ? options->adapter.text : options->model_name));
+        json_write_string(out, api_options_model(options));
         strbuf_add(out, STR(",\"data\":["));
     }
     while (self->written < self->count) {

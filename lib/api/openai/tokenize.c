@@ -67,24 +67,21 @@ static status detokenize(strbuf *out, int32_vec *ids, api_fields *fields) {
     return STATUS_OK;
 }
 
-static status answer(strbuf *out, api_adapter_name *adapter, api_fault *fault, const api_model *model, str body,
-                     body_kind kind, token_route *route) {
+static status answer(strbuf *out, api_fault *fault, const api_model *model, str body, body_kind kind,
+                     token_route *route) {
     api_fields fields;
     int32_vec ids = {0};
     status error = api_fields_read(&fields, fault, model, kind, body);
-    if (!error) {
-        *adapter = fields.options.adapter;
-        error = route(out, &ids, &fields);
-    }
+    error = error ? error : route(out, &ids, &fields);
     VEC_FREE(&ids);
     api_fields_free(&fields);
     return error;
 }
 
-status api_tokenize(strbuf *out, api_adapter_name *adapter, api_fault *fault, const api_model *model, str body) {
-    return answer(out, adapter, fault, model, body, BODY_TOKENIZE, tokenize);
+status api_tokenize(strbuf *out, api_fault *fault, const api_model *model, str body) {
+    return answer(out, fault, model, body, BODY_TOKENIZE, tokenize);
 }
 
-status api_detokenize(strbuf *out, api_adapter_name *adapter, api_fault *fault, const api_model *model, str body) {
-    return answer(out, adapter, fault, model, body, BODY_DETOKENIZE, detokenize);
+status api_detokenize(strbuf *out, api_fault *fault, const api_model *model, str body) {
+    return answer(out, fault, model, body, BODY_DETOKENIZE, detokenize);
 }

@@ -336,9 +336,7 @@ status input_read(response_record *response, api_fields *fields, bool keeps) {
     const json *input = json_get(fields->body, "input"), *instructions = NULL;
     TRY(api_field_get(&instructions, fields, fields->body, "instructions", JSON_STRING));
     if (!input && !response->previous) {
-        status error = api_refuse(fields->fault, "input", "'input' is required.");
-        fields->fault->code = "missing_required_parameter";
-        return error;
+        return api_missing(fields->fault, "input");
     }
     if (instructions && instructions->text.len > 0) {
         chat_message_add_text(conversation_add(&fields->talk, ROLE_SYSTEM), PART_TEXT, instructions->text);

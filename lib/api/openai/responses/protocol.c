@@ -138,7 +138,7 @@ static void write_settings(strbuf *out, const api_fields *fields, const json *bo
     };
     const api_options *options = &fields->options;
     strbuf_add(out, STR("\"model\":"));
-    json_write_string(out, str_of(*options->adapter.text ? options->adapter.text : options->model_name));
+    json_write_string(out, api_options_model(options));
     strbuf_printf(out, ",\"temperature\":%g,\"top_p\":%g", (double)fields->sampling.temperature,
                   (double)fields->sampling.top_p);
     for (size_t i = 0; i < COUNT_OF(repeated); i++) {

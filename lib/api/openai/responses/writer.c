@@ -378,7 +378,7 @@ bool response_writer_fail(void *writer, strbuf *out, api_fault fault, const char
     strbuf_add_char(&error, '}');
     const api_options *options = &self->request->options;
     strbuf_add(&least, STR("\"tools\":[],\"tool_choice\":\"auto\",\"parallel_tool_calls\":true,\"model\":"));
-    json_write_string(&least, str_of(*options->adapter.text ? options->adapter.text : options->model_name));
+    json_write_string(&least, api_options_model(options));
     failed.settings = own->settings.len <= FAILURE_SETTINGS_BYTES ? own->settings : strbuf_view(&least);
 
     tell_error(self, fault, message);
