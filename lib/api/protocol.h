@@ -35,6 +35,7 @@ struct api_protocol {
     bool (*write_failure)(void *writer, strbuf *out, api_fault fault, const char *message);
 
     api_error_writer *write_error; /* the body of a response that is no 200 */
+    const char *id_header;         /* or NULL: where its clients look for the request's id, beside X-Request-Id */
     const char *keep_alive;        /* what a silent stream sends between two events */
 };
 

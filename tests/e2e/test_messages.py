@@ -365,6 +365,14 @@ def test_the_sdk_parses_structured_output_and_counts(daemon: Daemon, client: ant
     assert count == daemon.post("/tokenize", chat).ok()["count"]
 
 
+def test_the_sdk_finds_the_id_of_the_line_in_the_log(daemon: Daemon, client: anthropic.Anthropic) -> None:
+    client = client.with_options(default_headers={"X-Request-Id": "mine"})
+    assert client.messages.create(**arguments_of(daemon, "", max_tokens=1))._request_id == "mine"
+    with pytest.raises(anthropic.NotFoundError) as refusal:
+        client.messages.count_tokens(model="opus", messages=HELLO)
+    assert refusal.value.request_id == "mine"
+
+
 def test_pings_fill_a_wait_before_the_first_event(daemon: Daemon, client: anthropic.Anthropic) -> None:
     with paused(daemon) as pause, client.messages.stream(**arguments_of(daemon, "¶answer")) as beside:
         with daemon.stream(PATH, **body_of("¶answer")) as stream:

@@ -226,12 +226,15 @@ static void set_response(http_exchange *self, int http_status, const char *type,
         http_add_header(self, MHD_HTTP_HEADER_CONTENT_TYPE, type);
         http_add_header(self, REQUEST_ID_HEADER, self->record.id);
     }
+    if (response && self->record.protocol && self->record.protocol->id_header) {
+        http_add_header(self, self->record.protocol->id_header, self->record.id);
+    }
     if (response && self->varies_by_origin) {
         http_add_header(self, MHD_HTTP_HEADER_VARY, "Origin");
     }
     if (response && self->shared_with) {
         http_add_header(self, "Access-Control-Allow-Origin", self->shared_with);
-        http_add_header(self, "Access-Control-Expose-Headers", "X-Request-Id, Retry-After, x-should-retry");
+        http_add_header(self, "Access-Control-Expose-Headers", "X-Request-Id, request-id, Retry-After, x-should-retry");
     }
     http_wake(self);
 }

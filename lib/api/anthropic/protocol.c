@@ -20,6 +20,7 @@ const api_protocol api_messages = {
     .write = message_writer_write,
     .write_failure = message_writer_fail,
     .write_error = anthropic_write_error,
+    .id_header = "request-id",
     /* Anthropic's SDKs drop a ping before they look at the order of events, so one may precede message_start. */
     .keep_alive = "event: ping\ndata: {\"type\":\"ping\"}\n\n",
 };
