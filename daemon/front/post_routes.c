@@ -1,9 +1,10 @@
 /* A body is first read with the base's model. If it names an adapter, that reading stops at once, since the adapter may
  * have a tokenizer of its own, and the body is read again with the adapter's.
  *
- * Finding an adapter may take a look at the disk, or a long read. Meanwhile the body is read with the settings that the
- * name is expected to have, so that a request can take its place in the queue. If the adapter turns out to have others,
- * the body is read once more. So a prompt, the weights and the decoding always come from one version. */
+ * Finding an adapter may take a look at the disk, or a long read. Meanwhile a request for the model is read with the
+ * settings that the name is expected to have, so that it can take its place in the queue. If the adapter turns out to
+ * have others, the body is read once more. So a prompt, the weights and the decoding always come from one version.
+ * The other routes only wait, since their replies can be far larger than the bodies that the limits count. */
 #include "daemon/front/post_routes.h"
 
 #include <sodium.h>
@@ -162,6 +163,8 @@ static bool admit(post_job *self) {
     return admitted;
 }
 
+static body_action generate;
+
 /* Goes on as far as it can, whenever the body has been read or the adapter has been found. */
 static void advance(post_job *self) {
     while (!self->parsing) {
@@ -179,12 +182,14 @@ static void advance(post_job *self) {
         }
         if (is_deferred) {
             ask_for_adapter(self);
+        } else if (is_named && !self->is_answered && self->act != generate) {
+            return;
         } else if (is_named && !self->is_answered && !self->is_read) {
             const adapter *expected = registry_find(&self->service->adapters, str_of(self->name.text));
             begin_reading_with(self, expected ? expected->settings : NULL);
         } else if (is_named && !self->is_answered) {
             /* An error has to wait too, since it may be one that the adapter's own settings do not give. */
-            if (!self->error && !self->admitted && self->request.protocol) {
+            if (!self->error && !self->admitted) {
                 admit(self);
             }
             return;

@@ -199,9 +199,11 @@ def test_a_stream_that_began_before_the_read_gets_the_adapters_prompt(daemon: Da
         # The base would refuse this one.
         waiting = daemon.send("POST", "/v1/completions", {"model": "slow", "prompt": [TOKENS + 1], "max_tokens": 1})
         gone = daemon.send("POST", "/v1/completions", {"model": "slow", "prompt": "a" * 5000, "max_tokens": 1})
+        counting = daemon.send("POST", "/tokenize", {"model": "slow", "messages": HELLO})
         assert stream.response.readline()
         gone.close()
     assert reply_to(waiting).status == 200
+    assert reply_to(counting).ok()["tokens"] == prompt_of(directory / "added")
     events = [json.loads(line[5:]) for line in stream.response if line.startswith(b"data:")]
     stream.close()
     (start,) = (event["message"] for event in events if event["type"] == "message_start")
