@@ -158,7 +158,8 @@ static int64_t default_max_tokens(const api_request *request, const api_fields *
     int64_t room = request->model->max_context - prompt_tokens;
     if (options->chat || fields->lowers_max_tokens) {
         room = MIN_OF(room, API_MAX_TOKENS / options->n - prompt_tokens);
-        room = MIN_OF(room, API_MAX_ALTERNATIVES / options->n / MAX_OF(options->top_logprobs, 1));
+        int64_t scored = options->scores_prompt ? prompt_tokens : 0;
+        room = MIN_OF(room, API_MAX_ALTERNATIVES / options->n / MAX_OF(options->top_logprobs, 1) - scored);
     } else {
         room = MIN_OF(room, MAX_OF(COMPLETION_DEFAULT_MAX_TOKENS, options->min_tokens));
     }

@@ -110,6 +110,8 @@ START_TEST(the_size_of_a_reply_is_bounded_before_it_is_made) {
     expect_ok(parse("\"n\": 8, \"max_tokens\": 1000000"));
     expect_error(parse("\"n\": 9, \"max_tokens\": 1000000"), "add up to more than");
     expect_error(parse("\"logprobs\": 20, \"max_tokens\": 1000000"), "top logprobs");
+    generation rest = generation_of("\"n_predict\": -1, \"prompt_logprobs\": 20", 0);
+    ck_assert_int_eq(rest.prompt_tokens + rest.max_tokens, API_MAX_ALTERNATIVES / 20);
 }
 END_TEST
 
