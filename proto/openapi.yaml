@@ -858,7 +858,9 @@ components:
           type: object
           properties:
             effort: {$ref: "#/components/schemas/ReasoningEffort"}
-            summary: {type: string, description: Any but none puts the whole reasoning in `summary` in place of `content`.}
+            summary:
+              enum: [auto, concise, detailed, none]
+              description: Any but none puts the whole reasoning in `summary` in place of `content`.
         text:
           type: object
           properties:
@@ -975,7 +977,7 @@ components:
           type: [object, "null"]
           required: [code, message]
           additionalProperties: false
-          properties: {code: {enum: [server_error, rate_limit_exceeded]}, message: {type: string}}
+          properties: {code: {enum: [server_error, rate_limit_exceeded, invalid_prompt]}, message: {type: string}}
         output: {type: array, items: {$ref: "#/components/schemas/ResponseItem"}}
         usage:
           type: [object, "null"]

@@ -557,6 +557,7 @@ def test_what_codex_sends_is_taken(reciter: Daemon) -> None:
         ({"tool_choice": "any"}, "tool_choice", "must be"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format", "'schema'"),
         ({"reasoning": {"effort": 3}}, "reasoning.effort", "low"),
+        ({"reasoning": {"summary": "off"}}, "reasoning", "auto, concise or detailed"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
         ({"top_logprobs": 99}, "top_logprobs", "from 0"),
         ({"metadata": {"a": 1}}, "metadata", "strings"),
@@ -664,6 +665,31 @@ def test_a_stream_survives_a_dead_rank(listener: Daemon) -> None:
 
     survivor = check_stream(wait_until(stream_across_a_fault, "a stream to be caught halfway", RECOVERY_SECONDS))
     assert essence(survivor[-1]["response"]) == essence(create(listener, **ENDLESS))
+
+
+def test_a_history_counts_as_memory_and_its_stream_can_give_way(reciter: Daemon) -> None:
+    """Eight of the large ones leave 6 MiB of the 256, which the second small one exceeds."""
+    large, small = (
+        reciter.post(PATH, {"input": "json", "temperature": 0, "user": "a" * (kib << 10)}).ok()["id"]
+        for kib in (32000, 3500)
+    )
+    streams = []
+    with paused(reciter):
+        for previous in [large] * 8 + [small] * 2:
+            streams.append(reciter.stream(PATH, input="json", temperature=0, previous_response_id=previous))
+            next(streams[-1])
+        assert reciter.post(PATH, {"input": "a", "previous_response_id": large}).error(429)["code"] == "queue_full"
+    endings = [list(events)[-1]["response"] for events in streams]
+    assert [ending["status"] for ending in endings].count("completed") == 9
+    (failed,) = (events_of(bytes(each.raw))[-1]["response"] for each in streams if b"event: error" in each.raw)
+    assert (failed["error"]["code"], failed["previous_response_id"]) == ("rate_limit_exceeded", large)
+    assert reciter.get(f"{PATH}/{failed['id']}").status == 404
+
+
+def test_a_stream_that_fails_by_its_own_fields_does_not_blame_the_server(listener: Daemon) -> None:
+    reply = listener.post(PATH, {"input": "Hi", "stream": True, "guided_regex": "a", "allowed_token_ids": [0]})
+    error, failed = events_of(reply.body)[-2:]
+    assert (error["code"], failed["response"]["error"]["code"]) == ("no_token_allowed", "invalid_prompt")
 
 
 def test_a_stream_that_fails_says_so_in_both_ways(serve: Callable[..., Daemon], tiny_model: Path) -> None:

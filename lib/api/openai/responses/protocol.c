@@ -48,10 +48,11 @@ static status read_reasoning(response_record *response, api_fields *fields, cons
     TRY(api_field_get(&reasoning, fields, body, "reasoning", JSON_OBJECT));
     const json *effort = json_get(reasoning, "effort"), *summary = json_get(reasoning, "summary");
     summary = summary ? summary : json_get(reasoning, "generate_summary");
-    if (summary && !json_is(summary, JSON_STRING)) {
+    response->as_summary =
+        json_is_text(summary, "auto") || json_is_text(summary, "concise") || json_is_text(summary, "detailed");
+    if (summary && !response->as_summary && !json_is_text(summary, "none")) {
         return api_refuse(fields->fault, "reasoning", "'reasoning.summary' must be auto, concise or detailed.");
     }
-    response->as_summary = summary && !json_is_text(summary, "none");
     return api_fields_set_effort(fields, "reasoning.effort", effort);
 }
 

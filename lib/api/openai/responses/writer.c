@@ -362,6 +362,14 @@ static void tell_error(response_writer *self, api_fault fault, const char *messa
     strbuf_free(&nested);
 }
 
+/* A response has only a few codes. This tells a client whether to send the request again. */
+static const char *failure_code(api_fault fault) {
+    if (fault.http_status >= 500) {
+        return "server_error";
+    }
+    return fault.http_status == 429 ? "rate_limit_exceeded" : "invalid_prompt";
+}
+
 /* Some clients heed only the event `error`, and others only `response.failed`. */
 bool response_writer_fail(void *writer, strbuf *out, api_fault fault, const char *message) {
     response_writer *self = writer;
@@ -372,8 +380,7 @@ bool response_writer_fail(void *writer, strbuf *out, api_fault fault, const char
     response_record failed = {
         .id = own->id, .created = own->created, .previous = own->previous, .status = RESPONSE_FAILED};
     strbuf error = {0}, least = {0};
-    strbuf_printf(&error,
-                  "{\"code\":\"%s\",\"message\":", fault.http_status == 429 ? "rate_limit_exceeded" : "server_error");
+    strbuf_printf(&error, "{\"code\":\"%s\",\"message\":", failure_code(fault));
     json_write_string(&error, str_of(message));
     strbuf_add_char(&error, '}');
     const api_options *options = &self->request->options;
