@@ -293,6 +293,11 @@ def test_a_pattern_is_all_of_the_content(thinker: Daemon) -> None:
         assert answers and all(re.fullmatch(" [a-z]{4}\n", answer) for answer in answers)
 
 
+def test_a_pattern_keeps_its_space_after_a_prompt_without_text(thinker: Daemon) -> None:
+    for fields in ({"regex": " ab"}, {"guided_choice": [" ab"]}):
+        assert first(thinker, [vocabularies.BOS_ID], **fields)["text"] == " ab"
+
+
 def test_wishes_about_reasoning_reach_the_template(serve: Callable[..., Daemon], tmp_path: Path) -> None:
     template = "{{ reasoning_effort }};{{ enable_thinking }};" + vocabularies.CHAT_TEMPLATE
     daemon = serve(write_checkpoint(tmp_path, chat_template=template))

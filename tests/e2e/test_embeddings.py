@@ -179,6 +179,32 @@ def test_a_text_gets_its_prompt_and_the_eos_that_the_tokenizer_config_asks_for(s
     assert "no room" in daemon.post(ROUTE, {"input": "a", "truncate_prompt_tokens": 2}).error(400)["message"]
 
 
+def test_an_adapter_with_added_tokens_embeds_with_its_own_tokenizer(serve: Serve, tmp_path: Path) -> None:
+    import torch
+    import transformers
+
+    base, merged, folder = write_like_e5(tmp_path / "base"), tmp_path / "merged", tmp_path / "adapters/own"
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<query>", "<pool>"])
+    torch.manual_seed(0)
+    bare = transformers.AutoModel.from_pretrained(base, dtype="float32")
+    bare.resize_token_embeddings(tokenizer.get_vocab_size(), mean_resizing=False)
+    adapted = adapt_with_peft(bare, {"task_type": "FEATURE_EXTRACTION", "modules_to_save": ["embed_tokens"]})
+    adapted.save_pretrained(folder)
+    adapted.merge_and_unload().save_pretrained(merged)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    update_json(Path(shutil.copy(base / "tokenizer_config.json", folder)), {"eos_token": "<pool>"})
+    daemon = serve(base, {"lora.directory": folder.parent})
+
+    text = "<query>" + CORPUS[0]
+    ids = [*tokenizer.encode(text).ids, tokenizer.token_to_id("<pool>")]
+    assert ids[1] >= TOKENS and ids[-1] >= TOKENS
+    for each in text, ids:  # the first is read before the adapter is, and then again
+        Judge(merged, daemon.backend).check(embed(daemon, each, model="own"), [ids])
+    Judge(base, daemon.backend).check(embed(daemon, text), [[*ids_of(base, text), EOS_ID]])
+    assert daemon.post(ROUTE, {"input": ids}).error(400)["param"] == "input"
+
+
 @pytest.mark.gpu
 def test_a_model_with_a_head_embeds_and_generates_at_once(serve: Serve, tmp_path: Path) -> None:
     """With longrope, whose border lies among the inputs' lengths."""
