@@ -13,6 +13,7 @@
 enum { MIN_OUTPUTS = 128 };
 /* A step's embeddings travel in one message, and this many floats fill half of the largest. */
 enum { MAX_STEP_EMBEDDING_VALUES = 32 << 20 };
+enum { MAX_GROWN_POOL_MIB = 1024 };
 /* Leaves room to add a size to a place. */
 enum { MAX_ADAPTER_UNITS = 1 << 30 };
 
@@ -111,19 +112,19 @@ static status choose_pooling(plan_limits *out, const architecture *model) {
 }
 
 /* The CPU's usual pool would not hold the trained embedding and head of even a small model, so it grows to take one
- * such adapter. The host gives a page only when it is first written, so that memory is not needed until adapters
- * fill the pool. */
+ * such adapter. For a large model that would be gigabytes which few users need, so the operator has to ask. */
 static size_t default_pool_bytes(const architecture *model, const shard *part, backend_kind kind) {
     size_t rows = shard_rows(part, architecture_embedding(model)).room, usual = defaults[kind].adapter_bytes;
     size_t both_ends = END_COUNT * rows * model->spec.hidden_size * sizeof(float);
-    return kind == BACKEND_CPU ? MAX_OF(usual, ROUND_UP(both_ends + usual / 2, MIB)) : usual;
+    size_t grown = ROUND_UP(both_ends + usual / 2, MIB);
+    return kind == BACKEND_CPU && grown <= MAX_GROWN_POOL_MIB * MIB ? MAX_OF(usual, grown) : usual;
 }
 
 static status size_pool(budget *self, const architecture *model, const shard *part, backend_kind kind,
                         const engine_settings *settings) {
     size_t bytes = settings->adapter_mb ? (size_t)settings->adapter_mb * MIB : default_pool_bytes(model, part, kind);
     size_t most_bytes = (size_t)MAX_ADAPTER_UNITS * ADAPTER_UNIT_BYTES;
-    self->adapter_bytes = self->lazy_bytes = 0;
+    self->adapter_bytes = 0;
     self->max_adapter_rank = 0;
     if (!settings->has_adapters) {
         return STATUS_OK;
@@ -137,20 +138,19 @@ static status size_pool(budget *self, const architecture *model, const shard *pa
     }
     self->limits.adapter_units = (int32_t)(bytes / ADAPTER_UNIT_BYTES);
     self->adapter_bytes = bytes + ADAPTER_UNIT_BYTES;
-    self->lazy_bytes = settings->adapter_mb ? 0 : bytes - defaults[kind].adapter_bytes;
     self->max_adapter_rank = ROUND_UP(settings->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
     return STATUS_OK;
 }
 
 static size_t fixed_bytes_of(const budget *self) {
-    return self->weight_bytes + self->buffer_bytes + self->adapter_bytes - self->lazy_bytes + self->reserve_bytes;
+    return self->weight_bytes + self->buffer_bytes + self->adapter_bytes + self->reserve_bytes;
 }
 
 static status too_little_memory(const budget *self, size_t kv_bytes, size_t free_bytes) {
     size_t needed = fixed_bytes_of(self) + kv_bytes;
     char pool[48] = "";
     if (self->adapter_bytes) {
-        snprintf(pool, sizeof pool, ", adapters %zu", (self->adapter_bytes - self->lazy_bytes) / MIB);
+        snprintf(pool, sizeof pool, ", adapters %zu", self->adapter_bytes / MIB);
     }
     return status_fail(STATUS_LIMIT,
                        "too little memory: %zu MiB are free for this rank, and %zu MiB are needed (weights %zu, "

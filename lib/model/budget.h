@@ -27,7 +27,6 @@ typedef struct {
     size_t buffer_bytes;    /* activations, logits and sampling state */
     size_t exchanged_bytes; /* those of them that pass between ranks */
     size_t adapter_bytes;   /* the pool, with its unused first unit */
-    size_t lazy_bytes;      /* those of them that need not be free at the start; see default_pool_bytes */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
     gemm_needs gemms;
     kv_layout kv;

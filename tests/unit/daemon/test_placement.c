@@ -5,9 +5,9 @@
 #include "daemon/cluster/environment.h"
 #include "tests/unit/unit.h"
 
-static const placement SHARED = {BACKEND_CUDA, 3, {0, 1, 0}, 1, 1, 0}, APART = {BACKEND_CUDA, 2, {0, 1}, 1, 1, 0},
-                       ON_NODES = {BACKEND_CUDA, 4, {0, 1, 0, 1}, 1, 2, 0},
-                       SHARED_ON_NODES = {BACKEND_CUDA, 4, {0}, 1, 2, 0}, ON_CPU = {BACKEND_CPU, 2, {0}, 1, 1, 0};
+static const placement SHARED = {BACKEND_CUDA, 3, {0, 1, 0}, 1, 1, 0, 0}, APART = {BACKEND_CUDA, 2, {0, 1}, 1, 1, 0, 0},
+                       ON_NODES = {BACKEND_CUDA, 4, {0, 1, 0, 1}, 1, 2, 0, 0},
+                       SHARED_ON_NODES = {BACKEND_CUDA, 4, {0}, 1, 2, 0, 0}, ON_CPU = {BACKEND_CPU, 2, {0}, 1, 1, 0, 0};
 
 static status four_gpus(gpu_list *out) {
     out->count = 4;
