@@ -6,7 +6,7 @@
 #include "lib/base/file.h"
 
 static const held_file *find(const text_folder *self, const char *name) {
-    for (size_t i = 0; i < self->count; i++) {
+    for (size_t i = 0; self->held && i < self->count; i++) {
         if (self->held[i].text.ptr && strcmp(self->held[i].name, name) == 0) {
             return &self->held[i];
         }

@@ -88,13 +88,14 @@ def secure_socket(daemon: GuardedDaemon) -> ssl.SSLSocket:
 def test_every_route_needs_a_key_but_the_public_ones(locked: GuardedDaemon) -> None:
     public = set()
     for path, operations in (SPEC["paths"] | {"/nowhere": {"get": {}}, "/page/../status": {"get": {}}}).items():
-        ((method, operation),) = operations.items()
-        reply = locked.request(method.upper(), path, {} if method == "post" else None, headers={})
-        if operation.get("security") == []:
-            assert reply.status == 200
-            public.add(path)
-        else:
-            assert (reply.error(401)["code"], reply.headers["WWW-Authenticate"]) == ("missing_api_key", "Bearer")
+        for method, operation in operations.items():
+            reply = locked.request(method.upper(), path, {} if method == "post" else None, headers={})
+            if operation.get("security") == []:
+                assert reply.status == 200
+                public.add(path)
+                continue
+            field, value = ("type", "authentication_error") if "/messages" in path else ("code", "missing_api_key")
+            assert (reply.error(401)[field], reply.headers["WWW-Authenticate"]) == (value, "Bearer")
     assert public == {"/", "/health", "/live"}
 
 

@@ -26,7 +26,7 @@ MANUAL = "docs/lockstepd.8"
 NOT_RUN = [
     (".*", "text|c", "", "a message, a formula or an excerpt"),
     (".*", "sh", "make ", "installs packages, and builds in the checkout. test_install.py runs `run` and `deb`"),
-    (".*", "sh", r"\.venv/bin/pytest ", "runs these tests"),
+    (".*", "sh", r"(LOCKSTEP_\w+=\w+ )?\.venv/bin/pytest ", "runs these tests"),
     (".*", "sh", r"\.venv/bin/python -m tests\.bench", "takes minutes or a GPU. test_bench.py runs the benchmark"),
     ("docs/adapters.md", ".*", "", "trains an adapter, so test_lora_trained.py follows this page"),
     ("docs/api.md", "json", "", "a reply, which test_the_sample_error_is_real compares"),
