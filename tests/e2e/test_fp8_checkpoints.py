@@ -99,7 +99,8 @@ def test_adapter_sees_the_dequantized_base(source: Path, serve: Serve, backend: 
     adapter = save_with_peft(tmp_path / "a", wide, options)
     answers = score_short_prompts(serve(model, {"adapter.a.path": adapter}, world=2), VOCAB_SIZE, "a")
     assert not faults(Fp8Oracle(wide, stored=set(matrices) - {"lm_head"}, world=2).compare(answers, adapter), backend)
-    assert "lm_head.base_layer.weight differs" in pack.refusal(source, adapter)
+    # The copy equals the dequantized head, so it is dropped. On the unquantized base it is kept, as PEFT keeps it.
+    assert pack.pack(source, adapter)["size"] - pack.pack(model, adapter)["size"] >= matrices["lm_head"].numel()
 
 
 def group(**weights: object) -> Config:
