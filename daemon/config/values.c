@@ -12,7 +12,7 @@ enum { MAX_LIST_ITEMS = 256, MAX_JSON_VALUES = 1 << 16 };
 _Static_assert(sizeof(config_backend) == sizeof(int) && sizeof(log_level) == sizeof(int), "a choice is an int");
 
 const char *config_keep(arena *pool, str text) {
-    return memcpy(arena_alloc(pool, text.len + 1, 1), text.ptr, text.len);
+    return keep_text(pool, text).ptr;
 }
 
 static bool is_enclosed(str text, char first, char last) {

@@ -165,3 +165,8 @@ status api_prompt_read(api_prompt *out, const api_fields *fields, const json *so
     }
     return STATUS_OK;
 }
+
+json api_prompt_list(const json *value) {
+    bool several = json_is(value, JSON_ARRAY) && value->count > 0 && !json_is_number(&value->items[0]);
+    return several ? *value : (json){.items = value, .count = 1};
+}

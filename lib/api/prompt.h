@@ -16,3 +16,6 @@ MUST_USE status api_prompt_read_chat(api_prompt *out, turn_rules *rules, const a
 
 /* The error for a prompt that does not fit the context together with its completion. */
 MUST_USE status api_prompt_overflow(const api_fields *fields, int64_t prompt_tokens, int64_t completion_tokens);
+
+/* The prompts in `value`, which is one prompt or an array of them. An array of numbers is one prompt. */
+json api_prompt_list(const json *value);

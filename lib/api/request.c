@@ -222,15 +222,12 @@ static status add_prompt(api_request *request, const api_fields *fields, workloa
     return add_workload(total, prompt, &request->options, fields->fault);
 }
 
-/* `prompt` is one prompt, or an array of them; an array of numbers is one prompt. */
 static status read_prompts(api_request *request, const api_fields *fields) {
     workload total = {0};
     if (request->options.chat) {
         return add_prompt(request, fields, &total, NULL);
     }
-    const json *value = fields->prompt;
-    bool several = json_is(value, JSON_ARRAY) && value->count > 0 && !json_is_number(&value->items[0]);
-    json list = several ? *value : (json){.items = value, .count = 1};
+    json list = api_prompt_list(fields->prompt);
     if (list.count * (size_t)fields->options.n > API_MAX_CHOICES) {
         return api_refuse(fields->fault, fields->prompt_field, "The number of prompts times 'n' may be at most %d.",
                           API_MAX_CHOICES);

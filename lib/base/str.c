@@ -12,6 +12,11 @@ str str_of(const char *terminated) {
     return (str){terminated, strlen(terminated)};
 }
 
+str keep_text(arena *pool, str text) {
+    char *copy = arena_alloc(pool, text.len + 1, 1);
+    return (str){text.len ? memcpy(copy, text.ptr, text.len) : copy, text.len};
+}
+
 str str_slice(str text, size_t begin, size_t end) {
     assert(begin <= end && end <= text.len);
     return (str){begin ? text.ptr + begin : text.ptr, end - begin};

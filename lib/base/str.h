@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "lib/base/mem.h"
 #include "lib/base/status.h"
 
 typedef struct {
@@ -18,6 +19,8 @@ typedef struct {
 #define STR_ARG(text) (int)(text).len, (text).ptr
 
 str str_of(const char *terminated);
+/* A copy that lives as long as `pool`, with a NUL after it. */
+str keep_text(arena *pool, str text);
 /* Bytes [begin, end). */
 str str_slice(str text, size_t begin, size_t end);
 bool str_equal(str a, str b);

@@ -16,7 +16,7 @@ static status hold(held_file *out, arena *pool, const peft_request *request, con
     status error = folder_open(&file, request, name);
     error = error ? error : file_read_descriptor(&text, file.descriptor, file.path, MAX_FILE_BYTES);
     if (!error) {
-        out->text = (str){memcpy(arena_alloc(pool, text.len + 1, 1), strbuf_view(&text).ptr, text.len), text.len};
+        out->text = keep_text(pool, strbuf_view(&text));
     } else if (error->code == STATUS_NOT_FOUND) {
         status_free(error);
         error = STATUS_OK;

@@ -54,10 +54,8 @@ static const json *with_examples(api_fields *fields, const json *description, co
         strbuf_add(&text, text.len > 0 ? STR("\nExample input: ") : STR("Example input: "));
         json_write(&text, example);
     }
-    char *kept = arena_alloc(&fields->pool, text.len + 1, 1);
-    memcpy(kept, strbuf_view(&text).ptr, text.len);
     json *joined = arena_alloc(&fields->pool, 1, sizeof *joined);
-    *joined = json_of_text((str){kept, text.len});
+    *joined = json_of_text(keep_text(&fields->pool, strbuf_view(&text)));
     strbuf_free(&text);
     return joined;
 }

@@ -6,6 +6,7 @@
 #include <sodium.h>
 #include <string.h>
 
+#include "lib/api/prompt.h"
 #include "lib/api/reply.h"
 
 #define INPUT "input"
@@ -85,12 +86,6 @@ static status refuse_variants(api_fields *fields, const json *body) {
     return STATUS_OK;
 }
 
-/* `input` is one input, or an array of them; an array of numbers is one input. */
-static json list_inputs(const json *input) {
-    bool several = json_is(input, JSON_ARRAY) && input->count > 0 && !json_is_number(&input->items[0]);
-    return several ? *input : (json){.items = input, .count = 1};
-}
-
 static status check_model(api_fields *fields) {
     const api_embedder *model = &fields->model->embedder;
     if (model->width > 0) {
@@ -114,7 +109,7 @@ static status read_body(api_fields *fields, const json *body) {
     if (!input) {
         return api_missing(fields->fault, INPUT);
     }
-    size_t count = list_inputs(input).count;
+    size_t count = api_prompt_list(input).count;
     if (count > API_MAX_CHOICES) {
         return api_refuse(fields->fault, INPUT, "'" INPUT "' may hold at most %d inputs.", API_MAX_CHOICES);
     }
@@ -230,7 +225,7 @@ static status read_input(int32_vec *out, input_reader *self, size_t index, const
 
 static status read_inputs(api_request *request, input_reader *self) {
     TRY(self->fields->add_special_tokens == OPTION_NO ? STATUS_OK : find_special_tokens(self));
-    json list = list_inputs(json_get(self->fields->body, INPUT));
+    json list = api_prompt_list(json_get(self->fields->body, INPUT));
     size_t total = 0;
     for (size_t index = 0; index < list.count; index++) {
         VEC_PUSH(&request->prompts, (api_prompt){0});

@@ -50,8 +50,7 @@ static bool read_thought(chat_message *out, api_fields *fields, const json *valu
     add_thought(&text, value);
     bool any = text.len > 0;
     if (any) {
-        const char *kept = memcpy(arena_alloc(&fields->pool, text.len + 1, 1), text.ptr, text.len);
-        chat_message_add_text(out, PART_REASONING, (str){kept, text.len});
+        chat_message_add_text(out, PART_REASONING, keep_text(&fields->pool, strbuf_view(&text)));
     }
     strbuf_free(&text);
     return any;

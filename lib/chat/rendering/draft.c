@@ -14,8 +14,7 @@ typedef VEC(json) json_vec;
 typedef VEC(str) str_vec;
 
 str draft_keep(const drafting *job, strbuf *buffer) {
-    str text = strbuf_view(buffer);
-    text.ptr = memcpy(arena_alloc(job->pool, text.len + 1, 1), text.ptr, text.len);
+    str text = keep_text(job->pool, strbuf_view(buffer));
     strbuf_free(buffer);
     return text;
 }

@@ -96,8 +96,3 @@ status field_steps(void *target, const json *step, const char *list_key, const s
     step_walk walk = {target, list_key, readers, reader_count, 0};
     return step ? walk_steps(&walk, step) : STATUS_OK;
 }
-
-str keep_text(arena *pool, str text) {
-    char *copy = arena_alloc(pool, text.len + 1, 1);
-    return (str){text.len ? memcpy(copy, text.ptr, text.len) : copy, text.len};
-}

@@ -30,6 +30,3 @@ typedef struct {
  * steps. A type without a reader is STATUS_UNSUPPORTED. */
 MUST_USE status field_steps(void *target, const json *step, const char *list_key, const step_reader *readers,
                             size_t reader_count);
-
-/* A copy that lives as long as `pool`. */
-str keep_text(arena *pool, str text);

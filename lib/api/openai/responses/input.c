@@ -144,7 +144,7 @@ static status read_output(response_item *out, item_reader *self, const json *ite
 }
 
 static str copy_of(arena *pool, str text) {
-    return text.ptr ? (str){memcpy(arena_alloc(pool, text.len + 1, 1), text.ptr, text.len), text.len} : text;
+    return text.ptr ? keep_text(pool, text) : text;
 }
 
 /* Copies the output item of that id, if the sender has it in the store. */

@@ -17,10 +17,6 @@ static str joined(arena *pool, str first, str between, str second) {
     return (str){text, len};
 }
 
-static str copied(arena *pool, str text) {
-    return joined(pool, text, STR(""), STR(""));
-}
-
 static str paragraphs(arena *pool, str first, str second) {
     return joined(pool, first, first.len > 0 && second.len > 0 ? STR("\n\n") : STR(""), second);
 }
@@ -40,7 +36,7 @@ str custom_tool_input(arena *pool, str arguments) {
     if (!input && object && object->type == JSON_OBJECT && object->count == 1) {
         input = &object->items[0];
     }
-    str text = copied(pool, input && input->type == JSON_STRING ? input->text : arguments);
+    str text = keep_text(pool, input && input->type == JSON_STRING ? input->text : arguments);
     arena_free(&parsed);
     return text;
 }
@@ -102,7 +98,7 @@ static status remember(toolbox *self, api_fields *fields, str function, client_t
                           STR_ARG(function));
     }
     client_tool *copy = arena_alloc(&self->pool, 1, sizeof *copy);
-    *copy = (client_tool){copied(&self->pool, tool.name), copied(&self->pool, tool.space), tool.is_custom};
+    *copy = (client_tool){keep_text(&self->pool, tool.name), keep_text(&self->pool, tool.space), tool.is_custom};
     VEC_PUSH(&self->tools, copy); /* NOLINT(bugprone-sizeof-expression) */
     map_put(&self->by_function, function, copy);
     return STATUS_OK;

@@ -159,10 +159,6 @@ static void tell_text(response_writer *self, bool is_done, str text, size_t firs
 
 /* Items. */
 
-static str copy_of(response_writer *self, str text) {
-    return (str){memcpy(arena_alloc(&self->pool, text.len + 1, 1), text.ptr, text.len), text.len};
-}
-
 static void begin_item(response_writer *self, response_item item) {
     item.role = ROLE_ASSISTANT;
     self->item_id = item_id_text(self->plan->response->id, item.kind, self->items.count);
@@ -190,8 +186,8 @@ static response_item call_of(response_writer *self, const turn_delta *delta) {
     str function = strbuf_view(&delta->part->name);
     const client_tool *tool = toolbox_find(&self->plan->tools, function);
     response_item call = {.kind = tool && tool->is_custom ? ITEM_CUSTOM_CALL : ITEM_CALL,
-                          .call_id = copy_of(self, str_of(api_turn_call_id(&self->turn, delta->index).text)),
-                          .name = tool ? tool->name : copy_of(self, function),
+                          .call_id = keep_text(&self->pool, str_of(api_turn_call_id(&self->turn, delta->index).text)),
+                          .name = tool ? tool->name : keep_text(&self->pool, function),
                           .space = tool ? tool->space : STR("")};
     if (call.kind == ITEM_CUSTOM_CALL) {
         call.text = custom_tool_input(&self->pool, strbuf_view(&delta->part->text));
@@ -232,7 +228,7 @@ static void add_text(response_writer *self, str text) {
 static void end_part(response_writer *self, const turn_delta *delta) {
     response_item *item = last_item(self);
     if (delta->part->state == PART_WITHDRAWN) {
-        item->text = copy_of(self, strbuf_view(&self->arguments));
+        item->text = keep_text(&self->pool, strbuf_view(&self->arguments));
         item->incomplete = true;
         self->was_cut = self->turn.ended;
     } else if (item->kind != ITEM_CUSTOM_CALL) {
