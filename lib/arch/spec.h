@@ -10,7 +10,7 @@
 #include "lib/backend/functions.h"
 #include "lib/base/status.h"
 
-enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 256, MODEL_TYPE_BYTES = 32 };
+enum { MODEL_MAX_LAYERS = 256, MODEL_MAX_HEAD_DIM = 512, MODEL_TYPE_BYTES = 32 };
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wpadded"
@@ -51,6 +51,23 @@ typedef struct {
     bool unused[3];
 } attention_spec;
 
+/* Multi-head latent attention. Each position keeps one latent vector and one rotated key, from which every head's key
+ * and value follow. */
+typedef struct {
+    int32_t heads;
+    int32_t
+        query_rank; /* the queries pass through a normed vector of this size; 0 if they come straight from the input */
+    int32_t latent_dim;
+    int32_t plain_dim, rope_dim; /* the two parts of a head's query and key, in that order */
+    int32_t value_dim;
+    rope_index rope;
+    float norm_epsilon; /* of the RMSNorms of the two low-rank vectors */
+    float score_scale;
+    bool bias;             /* of the two projections to those vectors, and of the output's */
+    bool interleaved_rope; /* as in attention_spec */
+    bool unused[2];
+} latent_spec;
+
 /* down(activation(gate(x)) * up(x)), or without the gate down(activation(up(x))). */
 typedef struct {
     int32_t width;
@@ -73,7 +90,7 @@ typedef struct {
 } experts_spec;
 
 /* Each has a file in lib/model/blocks. */
-typedef enum { BLOCK_ATTENTION, BLOCK_MLP, BLOCK_EXPERTS } block_kind;
+typedef enum { BLOCK_ATTENTION, BLOCK_MLP, BLOCK_EXPERTS, BLOCK_LATENT } block_kind;
 
 /* residual += after(block(before(residual))) */
 typedef struct {
@@ -81,6 +98,7 @@ typedef struct {
     block_kind kind;
     union {
         attention_spec attention;
+        latent_spec latent;
         mlp_spec mlp;
         experts_spec experts;
     };

@@ -24,12 +24,19 @@ SHARED_FUNCTION float query_growth_at(query_growth growth, int32_t position) {
     return 1 + growth.beta * logf((float)(1 + whole_periods));
 }
 
+/* What a row of attend_op's `qkv` holds after its queries. */
+typedef enum {
+    ATTEND_KEY_AND_VALUE,
+    ATTEND_KEY_AS_VALUE, /* only the keys; a value is its key before the norm and the rotation */
+    ATTEND_STORED,       /* nothing: an earlier layer of this step has stored the row's key and value in `kv` */
+} attend_sources;
+
 /* Normalises and rotates each row's queries and key, stores its key and value, and attends causally. A page holds
  * garbage past a sequence's last position. One that lies wholly before the window of its first row is never read, and
  * neither is its entry in the batch's `blocks`. */
 typedef struct {
     void *out; /* [rows, q_heads, head_dim] */
-    void *qkv; /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards */
+    void *qkv; /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards. But see attend_row_heads */
     void *kv;  /* this layer's part of each block: [blocks, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
     bool kv_is_fp8; /* its pages are then laid out as in fp8.h, and a row sees its own key and value quantized too */
     int32_t cache_group, table; /* which of the batch's blocks are this layer's */
@@ -46,7 +53,18 @@ typedef struct {
     float score_cap;     /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
     query_growth growth; /* only without norms */
     const float *sinks;  /* [q_heads], or NULL: one more score for each head, unscaled, whose value is zero */
+    int32_t
+        block_stride;  /* the bytes from this layer's part of one block to that of the next; 0 if they are adjacent */
+    uint8_t sources;   /* an attend_sources; k_norm is unused with ATTEND_STORED */
+    bool norms_values; /* each value gets an RMSNorm without gains before it is stored */
+    bool gated;        /* a row ends with [q_heads, head_dim] more, whose sigmoid multiplies the output */
 } attend_op;
+
+/* How many runs of head_dim a row of `qkv` has. */
+SHARED_FUNCTION int32_t attend_row_heads(const attend_op *op) {
+    int32_t per_kv_head = op->sources == ATTEND_KEY_AND_VALUE ? 2 : op->sources == ATTEND_KEY_AS_VALUE ? 1 : 0;
+    return (op->gated ? 2 : 1) * op->heads.q_heads + per_kv_head * op->heads.kv_heads;
+}
 
 /* An RMSNorm of all of a row's queries as one vector, and another of its keys, in place. Both vectors span the ranks of
  * the stage, so it is collective. */

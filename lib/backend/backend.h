@@ -8,15 +8,18 @@
 
 #include "lib/backend/batch.h"
 #include "lib/backend/collective.h"
+#include "lib/backend/delta.h"
 #include "lib/backend/embed.h"
 #include "lib/backend/experts.h"
+#include "lib/backend/join.h"
+#include "lib/backend/latent.h"
 #include "lib/backend/operations.h"
 #include "lib/backend/pooling.h"
 #include "lib/base/log.h"
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 12,            /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 13,            /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -89,6 +92,10 @@ typedef struct {
     int32_t vector_width;     /* 0 for a pass without `pooling`, whose batches have no pooled sequence */
     int32_t group_count;      /* of the KV cache; 0 for a pass without attention */
     batch_group groups[BATCH_MAX_GROUPS];
+    /* Each of these is all zeros for a pass without such layers, as is `heads`. */
+    head_layout other_heads; /* of the layers whose heads differ from `heads`; no pass has a third kind */
+    latent_layout latent;
+    delta_layout delta;
 } backend_limits;
 
 /* A part of the weights, of at most BACKEND_PIECE_BYTES. */
@@ -164,6 +171,9 @@ typedef struct {
     status (*quantize)(backend *self, const quantize_op *op);
     status (*wide_norm)(backend *self, const wide_norm_op *op);
     status (*attend)(backend *self, const attend_op *op);
+    status (*latent)(backend *self, const latent_op *op);
+    status (*delta)(backend *self, const delta_op *op);
+    status (*join)(backend *self, const join_op *op);
     status (*route)(backend *self, const route_op *op);
     status (*experts)(backend *self, const experts_op *op);
     status (*reduce)(backend *self, const reduce_op *op);
@@ -185,6 +195,12 @@ weight_format backend_weight_format(backend_kind kind, dtype stored);
 size_t backend_weight_scratch_bytes(backend_kind kind, const matrix *weight, bool input_has_codes);
 size_t backend_block_scratch_bytes(backend_kind kind, int32_t max_rows, int32_t columns);
 size_t backend_experts_scratch_bytes(backend_kind kind, const experts_shape *shape);
+/* The pieces of one layer's state, and the scratch of a delta_op. */
+int32_t backend_delta_pieces(backend_kind kind, const delta_layout *heads);
+size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows,
+                                   int32_t max_sequences);
+/* Fails, naming the sizes that work, if the backend has no kernel for heads of this size. */
+MUST_USE status backend_check_delta(backend_kind kind, const delta_layout *heads);
 /* These fail, naming the sizes that work, if the backend has no attention kernel for this one. */
 MUST_USE status backend_check_head_dim(backend_kind kind, int32_t head_dim);
 MUST_USE status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim);

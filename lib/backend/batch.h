@@ -24,7 +24,7 @@ enum {
 typedef struct {
     int32_t window; /* no layer of the group sees more positions; 0 for no bound */
     int32_t tables;
-} batch_group;
+} batch_group; /* of layers that attend; recurrent layers have a batch_state instead */
 
 /* The first position that the row at `position` sees. */
 SHARED_FUNCTION int32_t window_start(int32_t window, int32_t position) {
@@ -63,6 +63,20 @@ typedef struct {
     bool late;   /* left out by the pass's `sample`, for `sample_late` */
 } batch_output;
 
+enum { BATCH_STATE_SAVES = 2, BATCH_NO_STATE = -1 };
+
+/* What a sequence's recurrent layers start from, and what they keep. A state takes a run of the batch's `blocks`, and
+ * is named by the index of the first. No step both writes a state for one sequence and uses it for another. */
+typedef struct {
+    int32_t from; /* the state before its first row; BATCH_NO_STATE stands for zeros, whatever its position */
+    /* Each stores the state as it is after so many of the sequence's rows, from 1 to all. One of them may overwrite
+     * `from`, and they are in no order. The rows after the last save are computed, and then forgotten. */
+    struct {
+        int32_t rows; /* 0 if this save is unused */
+        int32_t to;
+    } saves[BATCH_STATE_SAVES];
+} batch_state;
+
 /* In host memory, borrowed only until submit returns. */
 typedef struct {
     int32_t rows, sequence_count, block_count, output_count;
@@ -70,7 +84,8 @@ typedef struct {
     const batch_sequence *sequences;
     const int32_t *blocks;
     const batch_output *outputs;
-    bool samples_late; /* some output is late */
+    bool samples_late;         /* some output is late */
+    const batch_state *states; /* [sequence_count] for a pass with recurrent layers; otherwise NULL */
 } batch;
 
 typedef struct {

@@ -33,7 +33,9 @@ typedef struct {
     const float *choice_bias; /* [rule.count], or NULL: is added to the scores for choosing, and not for weighing */
     routing_rule rule;
     adapter_site adapters;
-    void *scratch; /* of backend_experts_scratch_bytes */
+    void *scratch;              /* of backend_experts_scratch_bytes */
+    float logit_scale;          /* multiplies the logits, adapters' terms and bias included; 0 for none */
+    const float *expert_scales; /* [rule.count], or NULL: multiplies each chosen expert's final weight */
 } route_op;
 
 /* For each row, the sum over those of its pairs whose expert e this rank holds of

@@ -57,7 +57,8 @@ typedef struct {
     /* With more than one group, the experts form that many equal runs. A run scores the sum of its best two experts,
      * and only the best `chosen_groups` runs are chosen from. */
     int32_t groups, chosen_groups;
-    float scale;     /* multiplies the weights, last of all */
-    bool normalizes; /* the weights are divided by their sum plus 1e-20 */
-    bool unused[3];
+    float scale;         /* multiplies the weights, last of all */
+    bool normalizes;     /* the weights are divided by their sum plus 1e-20 */
+    bool groups_by_best; /* a run scores its best expert alone */
+    bool unused[2];
 } routing_rule;

@@ -26,6 +26,16 @@ static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
     return most;
 }
 
+static size_t mixer_scratch_bytes(const model_spec *spec, const shard *part, backend_kind kind, const budget *plan) {
+    size_t most = 0;
+    for (int32_t layer = part->layers.first; layer < part->layers.first + part->layers.count; layer++) {
+        const block_spec *mixer = &spec->layers[layer].mixer;
+        const block_type *type = block_type_of(mixer);
+        most = MAX_OF(most, type->scratch_bytes ? type->scratch_bytes(mixer, part, kind, plan) : 0);
+    }
+    return most;
+}
+
 static void carve_codes(activation *out, carver *from, size_t rows, size_t columns) {
     out->codes = carve(from, rows, columns, dtype_size(DTYPE_F8));
     out->scales = carve(from, rows, 1, sizeof *out->scales);
@@ -67,6 +77,8 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
         int32_t columns = MAX_OF(spec->hidden_size, scratch.inner_columns);
         out->block_scratch = carve(own, 1, 1, backend_block_scratch_bytes(kind, limits->max_rows, columns));
     }
+    size_t mixer_bytes = mixer_scratch_bytes(spec, part, kind, plan);
+    out->mixer_scratch = mixer_bytes ? carve(own, 1, 1, mixer_bytes) : NULL;
     if (scratch.experts.chosen) {
         scratch.experts.max_rows = limits->max_rows;
         scratch.experts.hidden = spec->hidden_size;

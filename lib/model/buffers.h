@@ -13,6 +13,7 @@ typedef struct {
     activation inner;     /* what its last GEMM reads */
     void *weight_scratch; /* where a GPU dequantizes one matrix at a time, or NULL */
     void *block_scratch;  /* where a GEMM quantizes its input in blocks, or NULL */
+    void *mixer_scratch;  /* for whichever block runs, or NULL; see block_type */
     /* Only on a rank whose layers have experts. */
     row_routes routes; /* with room for the layer that chooses most */
     void *experts_scratch;

@@ -19,3 +19,13 @@ typedef struct {
     bool kv_is_fp8;
     model_progress *progress;
 } network;
+
+/* The next two give a layer its place in the cache. For a layer that shares another's KV, it is that one's. */
+typedef struct {
+    void *kv;             /* its part of block 0 */
+    int32_t block_stride; /* in bytes */
+    int32_t group, table;
+} layer_pages;
+
+layer_pages network_layer_pages(const network *self, int32_t layer);
+state_place network_layer_state(const network *self, int32_t layer);

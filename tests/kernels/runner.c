@@ -103,6 +103,7 @@ static backend_limits limits_for(const scene *from) {
                              .max_blocks = step->block_count,
                              .group_count = from->group_count,
                              .heads = heads,
+                             .latent = from->shape->latent,
                              .vector_width = from->vectors ? from->shape->columns : 0,
                              .max_adapter_rank = from->max_adapter_rank};
     memcpy(limits.groups, from->groups, sizeof limits.groups);

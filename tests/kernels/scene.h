@@ -59,7 +59,7 @@ typedef struct {
 } operation;
 
 extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE, ROUTE, EXPERTS, MIXTURE,
-    POOLING;
+    POOLING, LATENT;
 /* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
@@ -138,6 +138,10 @@ typedef struct {
     query_growth growth;
     bool fp8_kv;
     bool uneven_heads; /* their magnitudes differ by many powers of two */
+    attend_sources sources;
+    bool norms_values, gated;
+    bool spaced_blocks; /* another layer's pages lie between this one's */
+    latent_layout latent;
 
     int32_t vocab_size, shard_width;
     logit_pattern logits;
@@ -147,7 +151,7 @@ typedef struct {
 
 /* Each ends with a NULL operation. */
 extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], FUNCTION_SHAPES[],
-    ATTENTION_SHAPES[], PACKED_SHAPES[], EXPERTS_SHAPES[], TIMED_SHAPES[];
+    ATTENTION_SHAPES[], LATENT_SHAPES[], PACKED_SHAPES[], EXPERTS_SHAPES[], TIMED_SHAPES[];
 
 /* The backend whose cases are played. */
 typedef struct {

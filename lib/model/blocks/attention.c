@@ -142,4 +142,4 @@ static status run(const block_call *call) {
     return block_gemm(net, output, &call->weights[OUTPUT]);
 }
 
-const block_type attention_block = {declare, check, needs, run};
+const block_type attention_block = {declare, check, needs, run, NULL};

@@ -2,6 +2,7 @@
 
 static const block_type *const types[] = {
     [BLOCK_ATTENTION] = &attention_block,
+    [BLOCK_LATENT] = &latent_block,
     [BLOCK_MLP] = &mlp_block,
     [BLOCK_EXPERTS] = &experts_block,
 };

@@ -17,6 +17,10 @@ typedef struct {
     /* What it keeps in the KV cache for each position. A block without kv_heads keeps nothing. */
     head_layout heads;
     int32_t window; /* how many of the last positions it reads; 0 for all */
+    bool shares_kv; /* it reads the pages of the last earlier layer with its window that has some, and keeps none */
+    /* What a block of another kind keeps there instead; otherwise zeros. */
+    latent_layout latent;
+    delta_layout delta;
     /* Of a block that routes its rows; otherwise zeros. The width is this rank's, with padding. */
     int32_t expert_count, chosen_experts, expert_width;
 } block_needs;
@@ -39,9 +43,11 @@ typedef struct {
     status (*check)(const block_spec *spec, backend_kind kind, const format_info *format);
     block_needs (*needs)(const block_spec *spec, const shard *part);
     status (*run)(const block_call *call);
+    /* What it uses of the buffers' `mixer_scratch`; NULL for none. */
+    size_t (*scratch_bytes)(const block_spec *spec, const shard *part, backend_kind kind, const budget *plan);
 } block_type;
 
-extern const block_type attention_block, mlp_block, experts_block;
+extern const block_type attention_block, latent_block, mlp_block, experts_block;
 
 const block_type *block_type_of(const block_spec *spec);
 

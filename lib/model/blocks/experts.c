@@ -101,4 +101,4 @@ static status run(const block_call *call) {
     return net->interface->experts(net->device, &op);
 }
 
-const block_type experts_block = {declare, NULL, needs, run};
+const block_type experts_block = {declare, NULL, needs, run, NULL};

@@ -54,4 +54,4 @@ static status run(const block_call *call) {
     return mlp_run(call->net, &call->spec->mlp, call->weights + SLOT_FIRST_OWN, call->first, call->last);
 }
 
-const block_type mlp_block = {declare, NULL, needs, run};
+const block_type mlp_block = {declare, NULL, needs, run, NULL};

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "lib/backend/cuda/attention/launchers.h"
 #include "lib/backend/cuda/gemm/fp8.cuh"
 
 /* The instance of a kernel template <D, FP8> that an op needs, if attention_prefill_kernel chose Hopper's. */

@@ -19,16 +19,12 @@ extern "C" {
 #include "lib/backend/pooling.h"
 
 enum {
-    DECODE_BLOCK_HEADS = 8,   /* query heads that one decode block serves */
     DECODE_PARTIAL_EXTRA = 4, /* floats after a partial result's head_dim: its maximum, its sum, and padding */
     ADAPTER_TILE_ROWS = 16,
 };
 
 /* Hopper's tiled GEMM sums across a cluster with st.async, which came with CUDA 12.1. */
 #define TOOLKIT_HAS_HOPPER_TILES (CUDART_VERSION >= 12010)
-
-/* Resident at once. The widest heads take twice the registers. */
-#define DECODE_BLOCKS_PER_SM(head_dim) ((head_dim) > 128 ? 2 : 4)
 
 /* A padding row is all zeros, so each of its indices is in bounds. */
 typedef struct {
@@ -104,10 +100,6 @@ typedef struct __attribute__((aligned(8))) {
     float term, gain;
 } row_term;
 
-static inline int32_t decode_head_blocks(const head_layout *heads) {
-    return heads->kv_heads * ((heads->group + DECODE_BLOCK_HEADS - 1) / DECODE_BLOCK_HEADS);
-}
-
 /* Before any launch. The first gives the architecture that the loaded kernels were compiled for, such as 90. */
 cudaError_t kernels_setup(int *architecture);
 cudaError_t hopper_setup(bool *available);
@@ -167,25 +159,6 @@ cudaError_t launch_expand_many(const gemm_op *op, const void *bare, adapter_tile
  * outputs' normed rows from the op's `normed`. */
 cudaError_t launch_own_embeddings(const embed_op *op, const device_batch *step, kernel_queue *queue);
 cudaError_t launch_own_logits(const gemm_op *op, adapter_tiles list, kernel_queue *queue);
-
-cudaError_t launch_attend_decode(const attend_op *op, const attention_work *work, block_table table,
-                                 decode_scratch scratch, kernel_queue *queue);
-/* The two halves of a wide_norm_op. The first fills its `squares` with [rows, 2], and the second takes those of all
- * ranks, [ranks, rows, 2]. */
-cudaError_t launch_square_heads(const wide_norm_op *op, int32_t rows, kernel_queue *queue);
-cudaError_t launch_scale_heads(const wide_norm_op *op, const float *squares, int32_t ranks, int32_t rows,
-                               kernel_queue *queue);
-/* Normalises and rotates every row's queries and keys in place. No other kernel heeds `unrotated`. */
-cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue);
-/* Multiplies every row's queries in place. No other kernel heeds `growth`. */
-cudaError_t launch_grow_queries(const attend_op *op, const device_batch *step, kernel_queue *queue);
-/* Rotates and stores for the tiles, which must all be done before any of their rows attends. */
-cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work, block_table table,
-                                kernel_queue *queue);
-cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *work, block_table table,
-                                  kernel_queue *queue);
-cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
-                                 kernel_queue *queue);
 
 /* What is left of a pooling_op once `normed` holds the rows. `vectors` is [count, width], in mapped memory. */
 cudaError_t launch_pooling(const pooling_op *op, const pooled_run *runs, int32_t count, float *vectors,

@@ -188,6 +188,22 @@ const float *steps_vectors(backend *self);
 status steps_pooling(backend *self, const pooling_op *op);
 void steps_close(backend *self);
 
+/* What a pass's attention needs of the step's lists and scratch. */
+typedef struct {
+    int32_t wave_items;                 /* decode items that the device runs at once */
+    int32_t item_floats, item_arrivals; /* what each takes of the decode_scratch */
+    int32_t head_dim;                   /* the largest that is rotated */
+} attention_room;
+
+/* attend.c, latent.c, delta.c, join.c */
+attention_room attention_room_for(const backend_limits *limits, int32_t multiprocessors);
+status operation_wide_norm(backend *self, const wide_norm_op *op);
+status operation_attend(backend *self, const attend_op *op);
+attention_room latent_room_for(const backend_limits *limits, int32_t multiprocessors);
+status operation_latent(backend *self, const latent_op *op);
+status operation_delta(backend *self, const delta_op *op);
+status operation_join(backend *self, const join_op *op);
+
 /* experts.c */
 status operation_route(backend *self, const route_op *op);
 status operation_experts(backend *self, const experts_op *op);
@@ -199,8 +215,6 @@ status operation_embed(backend *self, const embed_op *op);
 status operation_arrange(backend *self, const matrix *first, int32_t count);
 status operation_gemm(backend *self, const gemm_op *op);
 status operation_quantize(backend *self, const quantize_op *op);
-status operation_wide_norm(backend *self, const wide_norm_op *op);
-status operation_attend(backend *self, const attend_op *op);
 status operation_reduce(backend *self, const reduce_op *op);
 status operation_relay(backend *self, const relay_op *op);
 /* By the given method, which must be able to take that size. */

@@ -85,20 +85,18 @@ static status allocate_zeros(backend *self, void *out, size_t bytes) {
     return STATUS_OK;
 }
 
-static status allocate_step_memory(backend *self) {
+static status allocate_step_memory(backend *self, attention_room attention) {
     step_state *steps = &self->steps;
     const backend_limits *limits = &steps->staging.limits;
     staging_shape largest = staging_largest_shape(&steps->staging);
     size_t batch_bytes = staging_bytes(largest, limits->max_blocks), rows = largest.rows;
     size_t items = largest.attention[0].items; /* layers attend one after another, so the groups share the scratch */
-    size_t partials = items * limits->heads.q_heads * (limits->heads.head_dim + DECODE_PARTIAL_EXTRA);
-    size_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 0;
     steps->shrunk.max_rank = ROUND_UP(limits->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
     size_t shrunk = MAX_OF(rows, SHRINK_SPLIT_ROWS) * ADAPTER_MAX_PARTS * steps->shrunk.max_rank;
     TRY(allocate_zeros(self, &steps->batch_memory, batch_bytes));
-    TRY(allocate_zeros(self, &steps->scratch.partials, partials * sizeof(float)));
-    TRY(allocate_zeros(self, &steps->scratch.arrivals, items * head_blocks * sizeof(uint32_t)));
-    TRY(allocate_zeros(self, &steps->zero_frequencies, limits->heads.head_dim / 2 * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->scratch.partials, items * attention.item_floats * sizeof(float)));
+    TRY(allocate_zeros(self, &steps->scratch.arrivals, items * attention.item_arrivals * sizeof(uint32_t)));
+    TRY(allocate_zeros(self, &steps->zero_frequencies, attention.head_dim / 2 * sizeof(float)));
     TRY(allocate_zeros(self, &steps->shrunk.values, shrunk * sizeof(float)));
     TRY(allocate_zeros(self, &steps->terms, shrunk ? MAX_ROW_TERMS * sizeof(row_term) : 0));
     size_t packets = MIN_OF(rows, FUSED_ROUTE_ROWS) * EXPERTS_MAX_COUNT;
@@ -131,10 +129,10 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     steps_close(self);
     self->steps = (step_state){.pass = pass, .context = context};
-    int32_t resident_blocks = self->properties.multiProcessorCount * DECODE_BLOCKS_PER_SM(limits->heads.head_dim);
-    int32_t head_blocks = limits->heads.group ? decode_head_blocks(&limits->heads) : 1;
-    staging_init(&self->steps.staging, limits, MAX_OF(resident_blocks / head_blocks, 1));
-    TRY(allocate_step_memory(self));
+    attention_room attention =
+        (limits->latent.heads ? latent_room_for : attention_room_for)(limits, self->properties.multiProcessorCount);
+    staging_init(&self->steps.staging, limits, attention.wave_items);
+    TRY(allocate_step_memory(self, attention));
     TRY(limits->vector_width ? allocate_pooling_memory(self) : STATUS_OK);
 
     int32_t most =

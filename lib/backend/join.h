@@ -1,0 +1,25 @@
+/* An operation on each row alone, for the few steps of a layer that no GEMM or reduce has room for: plain data that
+ * CUDA kernels read too. The rules at the top of operations.h apply. */
+#pragma once
+
+#include "lib/backend/functions.h"
+
+typedef enum {
+    JOIN_NOTHING,
+    JOIN_ADD,      /* x + other */
+    JOIN_MULTIPLY, /* x * other */
+    JOIN_GATE      /* x * sigmoid(other[0]): one value gates the whole row */
+} join_kind;
+
+/* out = join(norm(in), other) * scale * factor[0], in float32 and rounded once. `out` may be `in` or `other`. */
+typedef struct {
+    void *out;         /* [rows, width] */
+    const void *in;    /* [rows, width] */
+    const void *other; /* [rows, width], with its rows `other_stride` elements apart; aligned to 16 bytes */
+    int32_t width;     /* a multiple of BACKEND_COLUMN_MULTIPLE, as is the stride */
+    int32_t other_stride;
+    norm_params norm; /* NORM_NONE, or NORM_RMS with or without gains */
+    join_kind join;
+    float scale;         /* 0 for none */
+    const float *factor; /* [1], or NULL */
+} join_op;
