@@ -1,11 +1,14 @@
+/* What each backend needs for a gated DeltaNet layer. */
 #include "lib/backend/backend.h"
 #include "lib/base/mem.h"
 
+enum { CUDA_HEAD_DIM = 128, CUDA_TAPS = 4 };
+
+/* Each value head has S, and then the inputs of its query, key and value in the last taps - 1 rows. */
 int32_t backend_delta_pieces(backend_kind kind, const delta_layout *heads) {
-    (void)kind;
-    size_t history = (size_t)(heads->taps - 1) * (2 * heads->key_dim + heads->value_dim) * sizeof(float);
-    return heads->value_heads *
-           (heads->value_dim / DELTA_PIECE_LINES + (int32_t)DIVIDE_UP(history, delta_piece_bytes(heads)));
+    size_t inputs = (size_t)(heads->taps - 1) * (2 * heads->key_dim + heads->value_dim);
+    size_t history_pieces = DIVIDE_UP(inputs * dtype_size(backend_activation_type(kind)), delta_piece_bytes(heads));
+    return heads->value_heads * (heads->value_dim / DELTA_PIECE_LINES + (int32_t)history_pieces);
 }
 
 size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows,
@@ -15,6 +18,18 @@ size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads,
 }
 
 status backend_check_delta(backend_kind kind, const delta_layout *heads) {
-    (void)kind, (void)heads;
+    if (kind == BACKEND_CUDA &&
+        (heads->key_dim != CUDA_HEAD_DIM || heads->value_dim != CUDA_HEAD_DIM || heads->taps != CUDA_TAPS)) {
+        return status_fail(STATUS_UNSUPPORTED,
+                           "linear attention with keys of %d, values of %d and a convolution of %d taps is not "
+                           "supported: the CUDA backend takes keys and values of %d, and %d taps",
+                           heads->key_dim, heads->value_dim, heads->taps, CUDA_HEAD_DIM, CUDA_TAPS);
+    }
+    if (heads->key_dim % DELTA_PIECE_LINES || heads->value_dim % DELTA_PIECE_LINES) {
+        return status_fail(STATUS_UNSUPPORTED,
+                           "linear attention with keys of %d and values of %d is not supported: the CPU backend takes "
+                           "multiples of %d",
+                           heads->key_dim, heads->value_dim, DELTA_PIECE_LINES);
+    }
     return STATUS_OK;
 }

@@ -2,6 +2,7 @@
  * The rules at the top of operations.h apply. */
 #pragma once
 
+#include <math.h>
 #include <stddef.h>
 
 #include "lib/backend/batch.h"
@@ -20,6 +21,23 @@ typedef struct {
 /* How many channels the convolution has: all queries, then all keys, then all values. */
 SHARED_FUNCTION int32_t delta_channels(const delta_layout *heads) {
     return 2 * heads->key_heads * heads->key_dim + heads->value_heads * heads->value_dim;
+}
+
+/* Of delta_op's `qkvz`. */
+SHARED_FUNCTION int32_t delta_row_width(const delta_layout *heads) {
+    return delta_channels(heads) + heads->value_heads * heads->value_dim;
+}
+
+SHARED_FUNCTION int32_t delta_key_head(const delta_layout *heads, int32_t value_head) {
+    return (value_head + heads->group_offset) / heads->group;
+}
+
+#define DELTA_LENGTH_EPSILON 1e-6f
+
+/* -exp(log_rate) * softplus(a + step_bias). From 20 on, softplus(x) is x in float32, and exp(x) would soon overflow. */
+SHARED_FUNCTION float delta_log_decay(float a, float log_rate, float step_bias) {
+    float x = a + step_bias;
+    return -expf(log_rate) * (x > 20 ? x : log1pf(expf(x)));
 }
 
 SHARED_FUNCTION size_t delta_piece_bytes(const delta_layout *heads) {

@@ -11,7 +11,9 @@ typedef enum {
     JOIN_GATE      /* x * sigmoid(other[0]): one value gates the whole row */
 } join_kind;
 
-/* out = join(norm(in), other) * scale * factor[0], in float32 and rounded once. `out` may be `in` or `other`. */
+/* out = (residual + last_norm(join(norm(in), other_norm(other)))) * scale * factor[0]
+ *
+ * It is computed in float32, and rounded once. `out` may be `in`, `other` or `residual`. */
 typedef struct {
     void *out;         /* [rows, width] */
     const void *in;    /* [rows, width] */
@@ -20,6 +22,9 @@ typedef struct {
     int32_t other_stride;
     norm_params norm; /* NORM_NONE, or NORM_RMS with or without gains */
     join_kind join;
-    float scale;         /* 0 for none */
-    const float *factor; /* [1], or NULL */
+    float scale;                       /* 0 for none */
+    const float *factor;               /* [1], or NULL */
+    norm_params other_norm, last_norm; /* as `norm`; JOIN_GATE takes no other_norm */
+    const void *residual;              /* [rows, width], or NULL */
+    int32_t repeats;                   /* each row of the batch is so many rows here, in every buffer; 0 for one */
 } join_op;

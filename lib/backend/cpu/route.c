@@ -1,6 +1,5 @@
 /* The CPU's router: a product gives the logits, in the operation's scratch, and a task then chooses for each row. */
 #include <math.h>
-#include <string.h>
 
 #include "lib/backend/cpu/product.h"
 #include "lib/backend/cpu/rows.h"
@@ -24,7 +23,11 @@ static float *logits_of(const route_op *op, int32_t row) {
 }
 
 static void store_logits(const void *context, const product_strip *strip) {
-    memcpy(logits_of(context, strip->input) + strip->first, strip->sums, strip->count * sizeof(float));
+    const route_op *op = context;
+    float *logits = logits_of(op, strip->input) + strip->first, scale = op->logit_scale ? op->logit_scale : 1;
+    for (int32_t i = 0; i < strip->count; i++) {
+        logits[i] = strip->sums[i] * scale;
+    }
 }
 
 /* If a logit is not finite, every score is NaN. */
@@ -65,7 +68,7 @@ static void drop_groups(float *keys, const routing_rule *rule) {
     float group_keys[EXPERTS_MAX_GROUPS] = {0};
     bool counted[EXPERTS_MAX_COUNT] = {0}, kept[EXPERTS_MAX_GROUPS] = {0};
     for (int32_t group = 0, first = 0; group < rule->groups; group++, first += size) {
-        for (int32_t i = 0; i < 2 && i < size; i++) {
+        for (int32_t i = 0; i < (rule->groups_by_best ? 1 : 2) && i < size; i++) {
             group_keys[group] += keys[first + take_best(counted + first, keys + first, size)];
         }
     }
@@ -100,6 +103,7 @@ static void choose_experts(void *context, int32_t row, int32_t thread) {
     }
     for (int32_t i = 0; i < rule->chosen; i++) {
         weights[i] = scores[experts[i]] / (rule->normalizes ? total + 1e-20f : 1) * rule->scale;
+        weights[i] *= op->expert_scales ? op->expert_scales[experts[i]] : 1;
     }
 }
 

@@ -68,8 +68,10 @@ template <int SHARE> __device__ inline void drop_groups(unsigned (&keys)[SHARE],
             members[i] = groups[i] == g ? keys[i] : KEY_ABSENT;
         }
         float score = value_of(best_of_warp(members));
-        take_best(members);
-        score += size > 1 ? value_of(best_of_warp(members)) : 0;
+        if (size > 1 && !rule.groups_by_best) {
+            take_best(members);
+            score += value_of(best_of_warp(members));
+        }
         group_key[0] = lane == g ? key_of(score) : group_key[0];
     }
     bool is_kept = false;
@@ -87,14 +89,17 @@ template <int SHARE> __device__ inline void drop_groups(unsigned (&keys)[SHARE],
 struct choice_arguments {
     int32_t *experts;
     float *weights;
-    const float *choice_bias;
+    const float *choice_bias, *expert_scales;
     const device_row *rows;
     uint8_t *touched;
     routing_rule rule;
+    float logit_scale;
 
     choice_arguments(const route_op *op, const route_state *state, const device_batch *step)
-        : experts(op->out.experts), weights(op->out.weights), choice_bias(op->choice_bias), rows(step->rows),
-          touched(state->touched + state->uncounted * EXPERTS_MAX_COUNT), rule(op->rule) {}
+        : experts(op->out.experts), weights(op->out.weights), choice_bias(op->choice_bias),
+          expert_scales(op->expert_scales), rows(step->rows),
+          touched(state->touched + state->uncounted * EXPERTS_MAX_COUNT), rule(op->rule),
+          logit_scale(op->logit_scale ? op->logit_scale : 1) {}
 };
 
 constexpr int CHOOSING_WARPS = 8; /* the first of a block */
@@ -113,6 +118,9 @@ template <int SHARE> struct expert_chooser {
 #pragma unroll
         for (int i = 0; i < SHARE; i++) {
             choice_bias[i] = op.choice_bias && expert_at(i) < op.rule.count ? op.choice_bias[expert_at(i)] : 0;
+        }
+        if (op.expert_scales && expert_at(0) < op.rule.count) {
+            prefetch_to_l2(op.expert_scales + expert_at(0));
         }
     }
 
@@ -150,6 +158,10 @@ template <int SHARE> struct expert_chooser {
         };
         __shared__ route of_warp[CHOOSING_WARPS][EXPERTS_MAX_CHOSEN];
         const routing_rule &rule = op.rule;
+#pragma unroll
+        for (int i = 0; i < SHARE; i++) {
+            values[i] *= op.logit_scale;
+        }
         bool finite = score(values, rule);
         unsigned keys[SHARE];
 #pragma unroll
@@ -175,11 +187,12 @@ template <int SHARE> struct expert_chooser {
         __syncwarp();
         int lane = threadIdx.x % WARP;
         route mine = lane < rule.chosen ? routes[lane] : route{};
+        float scale = op.expert_scales ? rule.scale * op.expert_scales[mine.expert] : rule.scale;
         float sum = rule.normalizes ? lanes_sum<EXPERTS_MAX_CHOSEN>(mine.score) + 1e-20f : 1;
         if (lane < rule.chosen) {
             size_t pair = (size_t)row * rule.chosen + lane;
             op.experts[pair] = is_padding ? -1 : mine.expert;
-            op.weights[pair] = finite ? __fdividef(mine.score, sum) * rule.scale : NAN;
+            op.weights[pair] = finite ? __fdividef(mine.score, sum) * scale : NAN;
             if (!is_padding) {
                 op.touched[mine.expert] = 1;
             }

@@ -15,6 +15,7 @@ extern "C" {
 #include "lib/backend/band_choice.h"
 #include "lib/backend/embed.h"
 #include "lib/backend/experts_choice.h"
+#include "lib/backend/join.h"
 #include "lib/backend/kernel_choice.h"
 #include "lib/backend/pooling.h"
 
@@ -124,6 +125,7 @@ cudaError_t launch_down_pairs(const experts_op *op, int32_t rows, const void *ga
 cudaError_t launch_norm(const gemm_op *op, activation out, int32_t rows, const batch_output *gather,
                         kernel_queue *queue);
 cudaError_t launch_quantize(const quantize_op *op, int32_t rows, kernel_queue *queue);
+cudaError_t launch_join(const join_op *op, int32_t rows, kernel_queue *queue);
 /* The backend's `arrange`, through a scratch that holds at least one band of codes. */
 cudaError_t launch_arrange(const matrix *first, int32_t count, void *scratch, size_t scratch_bytes,
                            kernel_queue *queue);

@@ -1,11 +1,17 @@
-/* Queues the kernels for embedding and sampling, as the lists of the batch being queued need them. */
+/* Queues the kernels for embedding, joining and sampling, as the lists of the batch being queued need them. */
 #include "lib/backend/cuda/runtime/state.h"
+#include "lib/base/mem.h"
 
 status operation_embed(backend *self, const embed_op *op) {
     CUDA_TRY(launch_embed(op, &self->steps.batch, &self->queue));
     if (self->steps.batch.own_outputs) {
         CUDA_TRY(launch_own_embeddings(op, &self->steps.batch, &self->queue));
     }
+    return STATUS_OK;
+}
+
+status operation_join(backend *self, const join_op *op) {
+    CUDA_TRY(launch_join(op, self->steps.batch.row_count * MAX_OF(op->repeats, 1), &self->queue));
     return STATUS_OK;
 }
 

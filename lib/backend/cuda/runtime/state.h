@@ -195,14 +195,13 @@ typedef struct {
     int32_t head_dim;                   /* the largest that is rotated */
 } attention_room;
 
-/* attend.c, latent.c, delta.c, join.c */
+/* attend.c, latent.c, delta.c */
 attention_room attention_room_for(const backend_limits *limits, int32_t multiprocessors);
 status operation_wide_norm(backend *self, const wide_norm_op *op);
 status operation_attend(backend *self, const attend_op *op);
 attention_room latent_room_for(const backend_limits *limits, int32_t multiprocessors);
 status operation_latent(backend *self, const latent_op *op);
 status operation_delta(backend *self, const delta_op *op);
-status operation_join(backend *self, const join_op *op);
 
 /* experts.c */
 status operation_route(backend *self, const route_op *op);
@@ -212,6 +211,7 @@ MUST_USE status count_touched_experts(backend *self);
 
 /* operations.c, gemm.c, reduce.c */
 status operation_embed(backend *self, const embed_op *op);
+status operation_join(backend *self, const join_op *op);
 status operation_arrange(backend *self, const matrix *first, int32_t count);
 status operation_gemm(backend *self, const gemm_op *op);
 status operation_quantize(backend *self, const quantize_op *op);
