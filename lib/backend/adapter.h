@@ -20,7 +20,7 @@ enum {
     ADAPTER_NONE = 0,         /* no adapter starts at the pool's first unit */
     ADAPTER_RANK_MULTIPLE = 8,
     ADAPTER_MAX_RANK = 512,
-    ADAPTER_MAX_PARTS = 3,
+    ADAPTER_MAX_PARTS = 4,
     ADAPTER_PART_MULTIPLE = 32, /* divides the borders between parts on the GPU */
 };
 

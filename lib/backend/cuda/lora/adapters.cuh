@@ -17,7 +17,8 @@ struct adapted_part {
         : resident((const char *)site.pool + (size_t)adapter * ADAPTER_UNIT_BYTES), part(part_index),
           first_row(part == 0   ? 0
                     : part == 1 ? site.part_ends[0]
-                                : site.part_ends[1]) {
+                    : part == 2 ? site.part_ends[1]
+                                : site.part_ends[2]) {
         if (adapter != ADAPTER_NONE) {
             load((const adapter_module *)resident + site.first_module + part);
         }
@@ -52,8 +53,9 @@ struct adapted_part {
 };
 
 __device__ inline int part_of_row(const adapter_site &site, int weight_row) {
-    static_assert(ADAPTER_MAX_PARTS == 3);
-    return (site.parts > 1 && weight_row >= site.part_ends[0]) + (site.parts > 2 && weight_row >= site.part_ends[1]);
+    static_assert(ADAPTER_MAX_PARTS == 4);
+    return (site.parts > 1 && weight_row >= site.part_ends[0]) + (site.parts > 2 && weight_row >= site.part_ends[1]) +
+           (site.parts > 3 && weight_row >= site.part_ends[2]);
 }
 
 /* One split's term of scale * a x. */
