@@ -53,17 +53,25 @@ typedef struct {
     float score_cap;     /* a scaled score s becomes cap * tanh(s / cap); 0 for none */
     query_growth growth; /* only without norms */
     const float *sinks;  /* [q_heads], or NULL: one more score for each head, unscaled, whose value is zero */
-    int32_t
-        block_stride;  /* the bytes from this layer's part of one block to that of the next; 0 if they are adjacent */
+    /* The bytes from this layer's part of one block to that of the next: a multiple of 16, or 0 if they are adjacent.
+     */
+    int32_t block_stride;
     uint8_t sources;   /* an attend_sources; k_norm is unused with ATTEND_STORED */
     bool norms_values; /* each value gets an RMSNorm without gains before it is stored */
     bool gated;        /* a row ends with [q_heads, head_dim] more, whose sigmoid multiplies the output */
 } attend_op;
 
-/* How many runs of head_dim a row of `qkv` has. */
+/* A row of `qkv` is counted in runs of head_dim. These give where its values and its gates start, and its length. */
+SHARED_FUNCTION int32_t attend_first_value(const attend_op *op) {
+    return op->heads.q_heads + (op->sources == ATTEND_KEY_AND_VALUE ? op->heads.kv_heads : 0);
+}
+
+SHARED_FUNCTION int32_t attend_first_gate(const attend_op *op) {
+    return attend_first_value(op) + (op->sources == ATTEND_STORED ? 0 : op->heads.kv_heads);
+}
+
 SHARED_FUNCTION int32_t attend_row_heads(const attend_op *op) {
-    int32_t per_kv_head = op->sources == ATTEND_KEY_AND_VALUE ? 2 : op->sources == ATTEND_KEY_AS_VALUE ? 1 : 0;
-    return (op->gated ? 2 : 1) * op->heads.q_heads + per_kv_head * op->heads.kv_heads;
+    return attend_first_gate(op) + (op->gated ? op->heads.q_heads : 0);
 }
 
 /* An RMSNorm of all of a row's queries as one vector, and another of its keys, in place. Both vectors span the ranks of

@@ -54,9 +54,10 @@ status backend_check_capped_head_dim(backend_kind kind, int32_t head_dim) {
 }
 
 status backend_check_head_dim(backend_kind kind, int32_t head_dim) {
-    if (kind == BACKEND_CUDA && head_dim != 64 && head_dim != 96 && head_dim != 128 && head_dim != 256) {
+    if (kind == BACKEND_CUDA && head_dim != 64 && head_dim != 96 && head_dim != 128 && head_dim != 256 &&
+        head_dim != 512) {
         return status_fail(STATUS_UNSUPPORTED,
-                           "head size %d is not supported: the CUDA backend takes 64, 96, 128 and 256", head_dim);
+                           "head size %d is not supported: the CUDA backend takes 64, 96, 128, 256 and 512", head_dim);
     }
     if (head_dim <= 0 || head_dim > CPU_MAX_HEAD_DIM || head_dim % BACKEND_COLUMN_MULTIPLE) {
         return status_fail(STATUS_UNSUPPORTED,

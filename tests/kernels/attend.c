@@ -14,7 +14,7 @@ enum {
     SPARE_PAGES = 2, /* the first blocks, which are full of NaN */
     FREED_PAGES = 4, /* so many entries before a sequence's first live page name one of those */
     OWN_PAGES = 260, /* a sequence's older pages are all one shared page, which keeps far positions cheap */
-    MAX_HEAD_DIM = 256,
+    MAX_HEAD_DIM = 512,
 };
 
 static const float NORM_EPSILON = 0.05f;
@@ -29,11 +29,34 @@ static float score_scale(const scene *self) {
     return 1.5f / sqrtf((float)self->shape->heads.head_dim);
 }
 
+/* The room of one head at the start of each block may belong to another layer. */
+static int32_t foreign_heads(const scene *self) {
+    return self->shape->spaced_blocks ? 1 : 0;
+}
+
+/* The runs of head_dim between a row's queries and its gates. */
+static int32_t source_heads(const scene *self) {
+    attend_sources sources = self->shape->sources;
+    return self->shape->heads.kv_heads * (sources == ATTEND_STORED ? 0 : sources == ATTEND_KEY_AS_VALUE ? 1 : 2);
+}
+
+static float *row_head(const scene *self, int32_t row, size_t head) {
+    return self->tensors[QKV].values + row * self->tensors[QKV].count + head * self->shape->heads.head_dim;
+}
+
+static float *row_key(const scene *self, int32_t row, int32_t kv_head) {
+    return row_head(self, row, self->shape->heads.q_heads + kv_head);
+}
+
+static float *row_value(const scene *self, int32_t row, int32_t kv_head) {
+    return row_key(self, row, source_heads(self) - self->shape->heads.kv_heads + kv_head);
+}
+
 /* Where the key of a position starts. Its value is a page's worth of keys later. */
 static size_t key_offset(const scene *self, int32_t page, int32_t kv_head, int32_t position) {
     const head_layout *heads = &self->shape->heads;
-    return (((size_t)page * heads->kv_heads + kv_head) * 2 * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS) *
-           heads->head_dim;
+    size_t head = (size_t)page * (foreign_heads(self) + heads->kv_heads) + foreign_heads(self) + kv_head;
+    return (head * 2 * BATCH_PAGE_TOKENS + position % BATCH_PAGE_TOKENS) * heads->head_dim;
 }
 
 static int32_t own_group(const scene *self) {
@@ -83,6 +106,17 @@ static void rotate(double *out, const scene *self, const float *head, int norm, 
     }
 }
 
+static void prepare_value(double *out, const scene *self, const float *head) {
+    size_t head_dim = self->shape->heads.head_dim;
+    double squares = 0;
+    for (size_t i = 0; i < head_dim; i++) {
+        squares += (double)head[i] * head[i];
+    }
+    for (size_t i = 0; i < head_dim; i++) {
+        out[i] = self->shape->norms_values ? head[i] / sqrt(squares / (double)head_dim + NORM_EPSILON) : head[i];
+    }
+}
+
 /* What an FP8 page gives back for a head whose every magnitude was first raised by `shift`. */
 static void quantize_head(float *out, const double *head, size_t head_dim, double shift) {
     double rounded[MAX_HEAD_DIM], largest = 0, scale = ldexp(1, FP8_KV_LEAST_EXPONENT);
@@ -98,12 +132,11 @@ static void quantize_head(float *out, const double *head, size_t head_dim, doubl
     }
 }
 
-/* An element of a rotated key that could round either way under a float's error, or -1. */
-static int32_t doubtful_element(const scene *self, const float *key, const batch_sequence *sequence, int32_t position) {
+/* An element of a head that could round either way under a float's error, or -1. */
+static int32_t doubtful_element(const scene *self, const double *turned) {
     int32_t head_dim = self->shape->heads.head_dim;
-    double turned[MAX_HEAD_DIM], error = 0;
+    double error = 0;
     float low[MAX_HEAD_DIM], high[MAX_HEAD_DIM];
-    rotate(turned, self, key, K_NORM, sequence, position);
     for (int32_t i = 0; i < head_dim; i++) {
         error = MAX_OF(error, KEY_ERROR * fabs(turned[i]));
     }
@@ -117,24 +150,39 @@ static int32_t doubtful_element(const scene *self, const float *key, const batch
     return -1;
 }
 
-/* One flipped rounding moves a key by up to an eighth, which would need a wide tolerance for all that attends to it. So
- * keys are changed until none can flip, and the pages must then be exact. */
-static void settle_keys(scene *self, int32_t row) {
-    const head_layout *heads = &self->shape->heads;
+/* Each of these two changes a doubtful element, and returns whether there was one. */
+static bool change_key(scene *self, int32_t row, int32_t kv_head) {
     const batch_sequence *sequence = scene_sequence_of(self, row);
-    int32_t half = (heads->head_dim - self->shape->unrotated) / 2,
-            position = sequence->position + row - sequence->first_row, element;
-    for (size_t head = heads->q_heads; head < (size_t)heads->q_heads + heads->kv_heads; head++) {
-        float *key = self->tensors[QKV].values + row * self->tensors[QKV].count + head * heads->head_dim;
-        while ((element = doubtful_element(self, key, sequence, position)) >= 0) {
-            if (element >= 2 * half) {
-                scene_fill(self, key + element, 1, self->precision, 0, 2 * fabsf(key[element]));
-                continue;
-            }
-            float *low = key + (element < half ? element : element - half), size = fabsf(*low) + fabsf(low[half]);
-            scene_fill(self, low, 1, self->precision, 0, size);
-            scene_fill(self, low + half, 1, self->precision, 0, size);
-        }
+    float *key = row_key(self, row, kv_head);
+    double turned[MAX_HEAD_DIM];
+    rotate(turned, self, key, K_NORM, sequence, sequence->position + row - sequence->first_row);
+    int32_t half = (self->shape->heads.head_dim - self->shape->unrotated) / 2, element = doubtful_element(self, turned);
+    if (element >= 2 * half) {
+        scene_fill(self, key + element, 1, self->precision, 0, 2 * fabsf(key[element]));
+    } else if (element >= 0) {
+        float *low = key + (element < half ? element : element - half), size = fabsf(*low) + fabsf(low[half]);
+        scene_fill(self, low, 1, self->precision, 0, size);
+        scene_fill(self, low + half, 1, self->precision, 0, size);
+    }
+    return element >= 0;
+}
+
+static bool change_value(scene *self, int32_t row, int32_t kv_head) {
+    float *value = row_value(self, row, kv_head);
+    double normed[MAX_HEAD_DIM];
+    prepare_value(normed, self, value);
+    int32_t element = self->shape->norms_values ? doubtful_element(self, normed) : -1;
+    if (element >= 0) {
+        scene_fill(self, value + element, 1, self->precision, 0, 0.5f);
+    }
+    return element >= 0;
+}
+
+/* One flipped rounding moves a key by up to an eighth, which would need a wide tolerance for all that attends to it. So
+ * keys and values are changed until none can flip, and the pages must then be exact. */
+static void settle_row(scene *self, int32_t row) {
+    for (int32_t head = 0; source_heads(self) && head < self->shape->heads.kv_heads;) {
+        head += !change_key(self, row, head) && !change_value(self, row, head);
     }
 }
 
@@ -176,7 +224,7 @@ static void resize_row(scene *self, int32_t row) {
 
 static void fill_pages(scene *self, int32_t pages) {
     const shape *from = self->shape;
-    size_t head_dim = from->heads.head_dim, count = key_offset(self, pages, 0, 0);
+    size_t head_dim = from->heads.head_dim, count = key_offset(self, pages, -foreign_heads(self), 0);
     float *kv = scene_add(
         self, KV,
         (tensor){"kv", STATE, from->fp8_kv ? AS_FP8_KV : AS_ACTIVATION, FIXED, count, .compare_width = head_dim});
@@ -185,6 +233,11 @@ static void fill_pages(scene *self, int32_t pages) {
         for (int32_t head = 0; head < from->heads.kv_heads; head++) {
             float *key = kv + key_offset(self, token / BATCH_PAGE_TOKENS, head, token);
             resize_token(self, key, key + BATCH_PAGE_TOKENS * head_dim, head);
+        }
+    }
+    for (int32_t page = 0; foreign_heads(self) && page < pages; page++) {
+        for (size_t i = key_offset(self, page, -1, 0); i < key_offset(self, page, 0, 0); i++) {
+            kv[i] = NAN;
         }
     }
     float largest = ldexpf(FP8_LARGEST, FP8_KV_MOST_EXPONENT);
@@ -233,7 +286,8 @@ static void add_kv(scene *self) {
         for (int32_t page = first_live_page(group, sequence); page < pages; page++) {
             *table_entry(self, sequence, page) = SPARE_PAGES + (page < pages - OWN_PAGES ? 0 : 1 + order[dealt++]);
         }
-        for (int32_t position = sequence->position; position < pages * BATCH_PAGE_TOKENS; position++) {
+        int32_t stored = sequence->position + (source_heads(self) ? 0 : sequence->rows);
+        for (int32_t position = stored; position < pages * BATCH_PAGE_TOKENS; position++) {
             poison(self, page_of(self, sequence, position), position);
         }
     }
@@ -252,7 +306,8 @@ static void count_work(scene *self) {
 
 static void build(scene *self) {
     const head_layout *heads = &self->shape->heads;
-    size_t head_dim = heads->head_dim, qkv_width = (heads->q_heads + 2 * heads->kv_heads) * head_dim;
+    size_t head_dim = heads->head_dim;
+    size_t qkv_width = ((self->shape->gated ? 2 : 1) * heads->q_heads + source_heads(self)) * head_dim;
     scene_add_random(self, QKV, (tensor){"qkv", SCRATCH, AS_ACTIVATION, PER_ROW, .count = qkv_width}, 0,
                      self->shape->head_norm ? 0.5f : 1);
     role kind = scene_spoil_sequence(self, QKV) ? STATE : OUTPUT;
@@ -273,11 +328,14 @@ static void build(scene *self) {
         frequencies[head_dim / 2 + i] = frequencies[i] * 0.75f;
     }
     for (int32_t row = 0; row < self->step.rows; row++) {
+        if (self->shape->gated) { /* from nearly shut to nearly open */
+            multiply_head(row_head(self, row, heads->q_heads + source_heads(self)), heads->q_heads * head_dim, 4);
+        }
         if (self->shape->uneven_heads) {
             resize_row(self, row);
         }
         if (self->shape->fp8_kv) {
-            settle_keys(self, row);
+            settle_row(self, row);
         }
     }
     /* Rounding queries and keys to bf16 moves a score by about 0.005, and its weight by as large a share. */
@@ -286,26 +344,33 @@ static void build(scene *self) {
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
-    return api->attend(device,
-                       &(attend_op){.out = at[OUT],
-                                    .qkv = at[QKV],
-                                    .kv = at[KV],
-                                    .kv_is_fp8 = self->shape->fp8_kv,
-                                    .cache_group = own_group(self),
-                                    .table = own_table(self),
-                                    .heads = self->shape->heads,
-                                    .q_norm = at[Q_NORM],
-                                    .k_norm = at[K_NORM],
-                                    .norm_epsilon = NORM_EPSILON,
-                                    .unrotated = self->shape->unrotated,
-                                    .rope_frequencies = at[FREQUENCIES],
-                                    .short_frequencies = (float *)at[FREQUENCIES] + self->shape->heads.head_dim / 2,
-                                    .rope_scale = rope_scale(self),
-                                    .score_scale = score_scale(self),
-                                    .window = self->shape->window,
-                                    .score_cap = self->shape->cap,
-                                    .growth = self->shape->growth,
-                                    .sinks = at[SINKS]});
+    int32_t head_dim = self->shape->heads.head_dim, block_heads = foreign_heads(self) + self->shape->heads.kv_heads;
+    int32_t head_bytes = self->shape->fp8_kv ? fp8_kv_head_bytes(head_dim)
+                                             : 2 * BATCH_PAGE_TOKENS * head_dim *
+                                                   (int32_t)dtype_size(backend_activation_type(api->kind));
+    return api->attend(device, &(attend_op){.out = at[OUT],
+                                            .qkv = at[QKV],
+                                            .kv = (char *)at[KV] + (ptrdiff_t)foreign_heads(self) * head_bytes,
+                                            .kv_is_fp8 = self->shape->fp8_kv,
+                                            .cache_group = own_group(self),
+                                            .table = own_table(self),
+                                            .heads = self->shape->heads,
+                                            .q_norm = at[Q_NORM],
+                                            .k_norm = at[K_NORM],
+                                            .norm_epsilon = NORM_EPSILON,
+                                            .unrotated = self->shape->unrotated,
+                                            .rope_frequencies = at[FREQUENCIES],
+                                            .short_frequencies = (float *)at[FREQUENCIES] + head_dim / 2,
+                                            .rope_scale = rope_scale(self),
+                                            .score_scale = score_scale(self),
+                                            .window = self->shape->window,
+                                            .score_cap = self->shape->cap,
+                                            .growth = self->shape->growth,
+                                            .sinks = at[SINKS],
+                                            .block_stride = foreign_heads(self) ? block_heads * head_bytes : 0,
+                                            .sources = (uint8_t)self->shape->sources,
+                                            .norms_values = self->shape->norms_values,
+                                            .gated = self->shape->gated});
 }
 
 /* Scores are small here, so a double holds their exponentials as they are. */
@@ -348,25 +413,27 @@ static void attend_row(const scene *self, outcome *out, const batch_sequence *se
     const head_layout *heads = &self->shape->heads;
     size_t head_dim = heads->head_dim;
     int32_t position = sequence->position + row - sequence->first_row;
-    const float *queries = self->tensors[QKV].values + row * self->tensors[QKV].count;
-    const float *keys = queries + heads->q_heads * head_dim, *values = keys + heads->kv_heads * head_dim;
     double turned[MAX_HEAD_DIM];
-    for (int32_t head = 0; head < heads->kv_heads; head++) {
+    for (int32_t head = 0; source_heads(self) && head < heads->kv_heads; head++) {
         float *stored = out->values[KV] + key_offset(self, page_of(self, sequence, position), head, position);
-        rotate(turned, self, keys + head * head_dim, K_NORM, sequence, position);
+        rotate(turned, self, row_key(self, row, head), K_NORM, sequence, position);
         store_head(stored, self, turned);
-        reference_norm(turned, values + head * head_dim, NULL, head_dim, 0);
+        prepare_value(turned, self, row_value(self, row, head));
         store_head(stored + BATCH_PAGE_TOKENS * head_dim, self, turned);
     }
     query_growth growth = self->shape->growth;
     double factor = growth.beta ? 1 + growth.beta * log(1 + floor((double)position / growth.period)) : 1;
     for (int32_t head = 0; head < heads->q_heads; head++) {
-        rotate(turned, self, queries + head * head_dim, Q_NORM, sequence, position);
+        rotate(turned, self, row_head(self, row, head), Q_NORM, sequence, position);
         for (size_t i = 0; i < head_dim; i++) {
             turned[i] *= factor;
         }
-        attend_head(out->values[OUT] + row * self->tensors[OUT].count + head * head_dim, self, out->values[KV],
-                    sequence, position, head, turned);
+        float *result = out->values[OUT] + row * self->tensors[OUT].count + head * head_dim;
+        attend_head(result, self, out->values[KV], sequence, position, head, turned);
+        for (size_t i = 0; self->shape->gated && i < head_dim; i++) {
+            double gate = row_head(self, row, heads->q_heads + source_heads(self) + head)[i];
+            result[i] = (float)(result[i] / (1 + exp(-gate)));
+        }
     }
 }
 

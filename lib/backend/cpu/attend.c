@@ -16,7 +16,7 @@ typedef struct {
     const backend *self;
     const attend_op *op;
     const row_place *places;
-    size_t head_bytes, page_bytes; /* of a head's keys and values in a page, and of the page */
+    size_t head_bytes, page_bytes; /* of a head's keys and values in a page, and from one block to the next */
     int32_t tables;                /* of the layer's cache group */
     int32_t tasks_per_group;
 } attention;
@@ -26,8 +26,7 @@ typedef struct {
 } rotation;
 
 static float *head_of(const attend_op *op, int32_t row, int32_t head) {
-    const head_layout *heads = &op->heads;
-    return (float *)op->qkv + ((size_t)row * (heads->q_heads + 2 * heads->kv_heads) + head) * heads->head_dim;
+    return (float *)op->qkv + ((size_t)row * attend_row_heads(op) + head) * op->heads.head_dim;
 }
 
 /* Where the batch names the block in which this layer keeps `position` of a row's sequence. */
@@ -81,6 +80,20 @@ static void store_head(char *page, const attention *job, size_t index, const flo
     }
 }
 
+/* It leaves `head` as it is, which may yet become a key. */
+static void store_value(char *page, const attention *job, size_t token, const float *head) {
+    int32_t head_dim = job->op->heads.head_dim;
+    float normed[CPU_MAX_HEAD_DIM];
+    if (job->op->norms_values) {
+        float scale = job->self->kernels->inverse_rms(head, head_dim, job->op->norm_epsilon);
+        for (int32_t i = 0; i < head_dim; i++) {
+            normed[i] = head[i] * scale;
+        }
+        head = normed;
+    }
+    store_head(page, job, BATCH_PAGE_TOKENS + token, head);
+}
+
 static void grow_queries(const attend_op *op, int32_t row, int32_t position) {
     float factor = query_growth_at(op->growth, position), *queries = head_of(op, row, 0);
     for (int32_t i = 0; i < op->heads.q_heads * op->heads.head_dim; i++) {
@@ -101,17 +114,22 @@ static void store_row(void *context, int32_t row, int32_t thread) {
         turn.cosines[i] = cosf(angle) * op->rope_scale;
         turn.sines[i] = sinf(angle) * op->rope_scale;
     }
-    for (int32_t head = 0; head < heads->q_heads + heads->kv_heads; head++) {
-        normalise_and_rotate(head_of(op, row, head), job, head < heads->q_heads ? op->q_norm : op->k_norm, &turn);
+    for (int32_t head = 0; head < heads->q_heads; head++) {
+        normalise_and_rotate(head_of(op, row, head), job, op->q_norm, &turn);
     }
     if (op->growth.beta) {
         grow_queries(op, row, place.position);
     }
+    if (op->sources == ATTEND_STORED) {
+        return;
+    }
     char *page = (char *)op->kv + *table_entry(job, row, place.position) * job->page_bytes;
     size_t token = place.position % BATCH_PAGE_TOKENS;
     for (int32_t head = 0; head < heads->kv_heads; head++, page += job->head_bytes) {
-        store_head(page, job, token, head_of(op, row, heads->q_heads + head));
-        store_head(page, job, BATCH_PAGE_TOKENS + token, head_of(op, row, heads->q_heads + heads->kv_heads + head));
+        float *key = head_of(op, row, heads->q_heads + head);
+        store_value(page, job, token, head_of(op, row, attend_first_value(op) + head));
+        normalise_and_rotate(key, job, op->k_norm, &turn);
+        store_head(page, job, token, key);
     }
 }
 
@@ -145,6 +163,7 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
         .score_scale = op->score_scale,
         .score_cap = op->score_cap,
         .sinks = op->sinks ? op->sinks + first : NULL,
+        .gates = op->gated ? head_of(op, row, attend_first_gate(op) + first) : NULL,
     });
 }
 
@@ -169,7 +188,7 @@ status cpu_attend(backend *self, const attend_op *op) {
                                                  : sizeof(float) * 2 * BATCH_PAGE_TOKENS * op->heads.head_dim,
                      .tables = self->limits.groups[op->cache_group].tables,
                      .tasks_per_group = DIVIDE_UP(op->heads.group, KERNEL_MAX_QUERIES)};
-    job.page_bytes = job.head_bytes * op->heads.kv_heads;
+    job.page_bytes = op->block_stride ? (size_t)op->block_stride : job.head_bytes * op->heads.kv_heads;
     thread_pool_run(&self->thread_pool, step->rows, store_row, &job);
     thread_pool_run(&self->thread_pool, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries, &job);
     return STATUS_OK;

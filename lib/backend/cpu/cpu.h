@@ -7,7 +7,7 @@
 
 #include "lib/backend/backend.h"
 
-enum { CPU_MAX_HEAD_DIM = 256 };
+enum { CPU_MAX_HEAD_DIM = 512 };
 
 typedef enum { CPU_LEVEL_PORTABLE, CPU_LEVEL_AVX2, CPU_LEVEL_AVX512, CPU_LEVEL_COUNT } cpu_level;
 

@@ -84,6 +84,12 @@ LEVEL_INLINE floats exponential(floats x) {
     return choose(x < -87.0f, splat(0), series * (floats)(((integers)rounded & 0xff) << 23));
 }
 
+LEVEL_INLINE floats sigmoid(floats x) {
+    integers negative = x < 0.0f;
+    floats small = exponential(choose(negative, x, -x));
+    return choose(negative, small, splat(1)) / (1.0f + small);
+}
+
 /* limit * tanh(x / limit). Near zero, where 1 - e^-2u would cancel, it takes the Taylor series. */
 LEVEL_INLINE floats capped(floats x, float limit) {
     static const float SERIES[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
@@ -403,8 +409,9 @@ LEVEL_INLINE void attend_page(const kernel_attention *job, softmax_state *states
 LEVEL_TARGET static void attend(const kernel_attention *job) {
     softmax_state states[KERNEL_MAX_QUERIES];
     for (int32_t query = 0; query < job->query_count; query++) {
-        states[query] = job->sinks ? (softmax_state){.highest = job->sinks[query], .total = 1}
-                                   : (softmax_state){.highest = -INFINITY};
+        states[query].highest = job->sinks ? job->sinks[query] : -INFINITY;
+        states[query].total = job->sinks ? 1 : 0;
+        memset(states[query].blended, 0, job->head_dim * sizeof *states->blended);
     }
     for (int32_t page = job->begin / BATCH_PAGE_TOKENS; page * BATCH_PAGE_TOKENS < job->end; page++) {
         attend_page(job, states, page);
@@ -415,6 +422,11 @@ LEVEL_TARGET static void attend(const kernel_attention *job) {
 #pragma omp simd
         for (int32_t i = 0; i < job->head_dim; i++) {
             out[i] = (float)(states[query].blended[i] * share);
+        }
+        for (int32_t i = 0; job->gates && i < job->head_dim; i += LANES) {
+            int32_t lanes = lanes_for(job->head_dim - i);
+            floats gates = load(job->gates + (size_t)query * job->head_dim + i, lanes);
+            store(out + i, load(out + i, lanes) * sigmoid(gates), lanes);
         }
     }
 }
@@ -440,12 +452,6 @@ LEVEL_TARGET static float largest(const float *values, int32_t count) {
         result = MAX_OF(by_lane[lane], result);
     }
     return result;
-}
-
-LEVEL_INLINE floats sigmoid(floats x) {
-    integers negative = x < 0.0f;
-    floats small = exponential(choose(negative, x, -x));
-    return choose(negative, small, splat(1)) / (1.0f + small);
 }
 
 /* Each keeps NaN, so that a fault reaches the logits and is reported. */

@@ -41,6 +41,7 @@ typedef struct {
     int32_t begin, end;
     float score_scale, score_cap;
     const float *sinks; /* [query_count], or NULL */
+    const float *gates; /* [query_count, head_dim], whose sigmoid multiplies `out`; or NULL */
 } kernel_attention;
 
 typedef struct {

@@ -1,5 +1,5 @@
-/* The ways in which a model learns of positions, other than by a whole rope; sinks; the norm across heads; and the
- * groups of the KV cache. */
+/* The ways in which a model learns of positions, other than by a whole rope; sinks; the norm across heads; the
+ * groups of the KV cache; and the layers of Qwen3.5 and Gemma 4. */
 #include "tests/kernels/cases/cases.h"
 
 // clang-format off
@@ -19,6 +19,28 @@
      HEADS(4, 2, dim), .window = (span), __VA_ARGS__}, \
     {&ATTEND, "groups, " name ", chunks", SEQUENCES({270, (span) + 127, 4, 43}), HEADS(2, 1, dim), .window = (span), \
      GPU_ONLY, __VA_ARGS__}
+
+/* The kinds of layer of Qwen3.5 and Gemma 4. */
+#define QWEN .head_norm = true, .unrotated = 192, .gated = true
+#define GEMMA .head_norm = true, .norms_values = true
+#define GEMMA_FULL GEMMA, .sources = ATTEND_KEY_AS_VALUE
+#define SHARED_KV .head_norm = true, .sources = ATTEND_STORED
+#define SPACED .spaced_blocks = true
+#define LAYER(name, batch, ...) {&ATTEND, "layers, " name, batch, __VA_ARGS__}
+/* Around pages, the decode kernel's tiles and parts, and the prefill kernels' tiles of rows and of keys. */
+#define LAYERS(name, dim, ...) \
+    {&ATTEND, "layers, " name ", mixed", SEQUENCES(CONTEXTS(2, 1, 70), CHUNK(13, 25), CHUNK(3, 0)), HEADS(4, 2, dim), \
+     __VA_ARGS__}, \
+    {&ATTEND, "layers, " name ", decode 35 in a row", SEQUENCES(CONTEXTS(35, 1, 1)), HEADS(8, 1, dim), GPU_ONLY, \
+     __VA_ARGS__}, \
+    {&ATTEND, "layers, " name ", decode 1500", SEQUENCES(CONTEXT(1500)), HEADS(16, 2, dim), GPU_ONLY, __VA_ARGS__}, \
+    {&ATTEND, "layers, " name ", decodes, groups 3 9", SEQUENCES(CONTEXTS(3, 300, 63)), .heads = {12, 2, dim, 16, 13}, \
+     .tables = 3, .groups = 2, GPU_ONLY, __VA_ARGS__}, \
+    {&ATTEND, "layers, " name ", drafts, window 20", EARLY_DRAFTS, .heads = {5, 2, dim, 8, 5}, .window = 20, GPU_ONLY, \
+     __VA_ARGS__}, \
+    LONG_CHUNK("layers, " name ", ", 128, 0, 2, 2, dim, 0, __VA_ARGS__), \
+    LONG_CHUNK("layers, " name ", ", 333, 77, 4, 2, dim, 0, .tables = 2, __VA_ARGS__), \
+    LONG_CHUNK("layers, " name ", ", 300, 245, 3, 1, dim, 100, __VA_ARGS__)
 
 const shape ATTENTION_SHAPES[] = {
     LEARNED("1 row", DECODES(1), .columns = 8),
@@ -60,6 +82,28 @@ const shape ATTENTION_SHAPES[] = {
      .groups = 4},
     {&ATTEND, "groups, full after windows, mixed", MIXED, HEADS(4, 2, 128), .tables = 3, .groups = 3},
     {&ATTEND, "groups, a window in a full group", MIXED, HEADS(4, 2, 64), .window = 20, .in_full_group = true},
+
+    LAYERS("Qwen3.5", 256, QWEN, SPACED),
+    LAYERS("Qwen3.5, fp8", 256, QWEN, SPACED, FP8_KV),
+    LAYERS("Gemma 4", 256, GEMMA),
+    LAYERS("Gemma 4, fp8", 256, GEMMA, SPACED, FP8_KV),
+    LAYERS("Gemma 4, key as value", 512, GEMMA_FULL, SPACED),
+    LAYERS("Gemma 4, key as value, fp8", 512, GEMMA_FULL, FP8_KV),
+    LAYERS("shared KV", 256, SHARED_KV, SPACED),
+    LAYERS("shared KV, fp8", 512, SHARED_KV, FP8_KV),
+    LAYER("size 512", MIXED, HEADS(2, 1, 512), GEMMA, GPU_ONLY),
+    LAYER("size 512, fp8, uneven", MIXED, HEADS(4, 4, 512), FP8_KV, .uneven_heads = true, GPU_ONLY),
+    LAYER("size 512, shared KV", MIXED, HEADS(8, 1, 512), SHARED_KV, GPU_ONLY),
+    LAYER("size 512, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 512), GEMMA_FULL, .nan_sequence = true),
+    LAYER("size 512, 32 of 4", SEQUENCES(CONTEXTS(2, 5000, 77)), HEADS(32, 4, 512), GEMMA_FULL, GPU_ONLY),
+    LAYER("Qwen3.5, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 256), QWEN, .nan_sequence = true),
+    LAYER("Qwen3.5, 24 of 4", MIXED, HEADS(24, 4, 256), QWEN, GPU_ONLY),
+    LAYER("gated, size 64", MIXED, HEADS(4, 2, 64), .head_norm = true, .unrotated = 48, .gated = true, SPACED),
+    LAYER("gated, size 128, fp8", MIXED, HEADS(4, 2, 128), .gated = true, SPACED, FP8_KV, GPU_ONLY),
+    LAYER("gated, 40 of 96 turn", MIXED, HEADS(4, 2, 96), .unrotated = 56, .gated = true, GEMMA, GPU_ONLY),
+    LAYER("key as value, size 128, 32 turn", MIXED, HEADS(4, 2, 128), .unrotated = 96, GEMMA_FULL, GPU_ONLY),
+    LAYER("shared KV, size 64", MIXED, HEADS(4, 2, 64), SHARED_KV, .unrotated = 32, .gated = true),
+    LAYER("spaced, size 128", MIXED, HEADS(4, 2, 128), SPACED, GPU_ONLY),
     {0},
 };
 // clang-format on
