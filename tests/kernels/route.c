@@ -59,7 +59,8 @@ static int32_t keep_best_groups(candidate *all, const routing_rule *rule, bool *
     for (int32_t group = 0; group < rule->groups; group++) {
         candidate *members = all + (size_t)group * size;
         rank(members, size, 2);
-        groups[group] = (candidate){group, members[0].key + members[1].key, members[0].error + members[1].error};
+        candidate second = rule->groups_by_best ? (candidate){0} : members[1];
+        groups[group] = (candidate){group, members[0].key + second.key, members[0].error + second.error};
     }
     *is_clear &= rank(groups, rule->groups, rule->chosen_groups);
     memcpy(before, all, rule->count * sizeof *all);
@@ -80,7 +81,7 @@ static decision decide(const scene *self, const double *products, double factor)
     double scores[EXPERTS_MAX_COUNT] = {0}, total = 0, chosen_total = 0;
     bool finite = true;
     for (int32_t i = 0; i < rule->count; i++) {
-        double logit = products[i] * factor + (bias ? bias[i] : 0);
+        double logit = (products[i] * factor + (bias ? bias[i] : 0)) * (self->shape->scale ? self->shape->scale : 1);
         finite &= isfinite(logit) != 0;
         total += scores[i] = rule->scoring == SCORING_SOFTMAX ? exp(logit) : 1 / (1 + exp(-logit));
     }
@@ -99,6 +100,7 @@ static decision decide(const scene *self, const double *products, double factor)
     }
     for (int32_t i = 0; i < rule->chosen; i++) {
         out.weights[i] = finite ? scores[out.experts[i]] / (rule->normalizes ? chosen_total : 1) * rule->scale : NAN;
+        out.weights[i] *= self->shape->expert_scales ? self->tensors[ROUTER_EXPERT_SCALES].values[out.experts[i]] : 1;
     }
     return out;
 }
@@ -237,6 +239,10 @@ void router_add(scene *self, bool has_norm, bool has_bias) {
         scene_add_random(self, ROUTER_CHOICE_BIAS, (tensor){"choice_bias", INPUT, AS_FLOAT, .count = count},
                          -9 * deviation, deviation);
     }
+    if (from->expert_scales) {
+        scene_add_random(self, ROUTER_EXPERT_SCALES, (tensor){"expert_scales", INPUT, AS_FLOAT, .count = count}, 1,
+                         0.3f);
+    }
     if (from->logits == LOGITS_TIED || from->logits == LOGITS_FLAT) {
         repeat_experts(self);
     }
@@ -276,7 +282,9 @@ route_op router_op(const scene *self, void *const *at) {
                       .choice_bias = at[ROUTER_CHOICE_BIAS],
                       .rule = self->shape->rule,
                       .adapters = pool_site(self, at[ROUTER_POOL]),
-                      .scratch = at[ROUTER_SCRATCH]};
+                      .scratch = at[ROUTER_SCRATCH],
+                      .logit_scale = self->shape->scale,
+                      .expert_scales = at[ROUTER_EXPERT_SCALES]};
 }
 
 void router_reference(const scene *self, outcome *out) {

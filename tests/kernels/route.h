@@ -12,6 +12,7 @@ enum {
     ROUTER_GAINS,
     ROUTER_BIAS,
     ROUTER_CHOICE_BIAS,
+    ROUTER_EXPERT_SCALES,
     ROUTER_POOL,
     ROUTER_MATRIX, /* in a format without scales, and so a single tensor */
     ROUTER_TENSORS

@@ -6,7 +6,7 @@
 #include "lib/backend/kernel_choice.h"
 #include "lib/base/str.h"
 
-enum { SCENE_MAX_TENSORS = 26, SCENE_MAX_SEQUENCES = 128 };
+enum { SCENE_MAX_TENSORS = 28, SCENE_MAX_SEQUENCES = 256 };
 
 typedef enum {
     AS_ACTIVATION,
@@ -59,7 +59,7 @@ typedef struct {
 } operation;
 
 extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE, ROUTE, EXPERTS, MIXTURE,
-    POOLING, LATENT;
+    POOLING, LATENT, JOIN;
 /* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
@@ -106,7 +106,8 @@ typedef struct {
     bool head_bias;
     float scale; /* of an embedding or of logits */
     bool learned_positions;
-    float cap; /* of logits or scores */
+    float cap;       /* of logits or scores */
+    int32_t repeats; /* of a join */
 
     /* Sequences take turns among `adapters` of them and, with `base`, none. Either field makes a pool. */
     int32_t adapters;
@@ -118,7 +119,7 @@ typedef struct {
 
     /* Of a mixture of experts, whose hidden size is `columns`. Its router's logits follow the pattern in `logits`. */
     routing_rule rule;
-    bool choice_bias;
+    bool choice_bias, expert_scales;
     float mean_logit; /* with a bias */
     int32_t width;
     int32_t experts_before, experts_after; /* that other ranks hold */

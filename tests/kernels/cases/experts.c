@@ -4,6 +4,9 @@
 // clang-format off
 #define UNNORMALIZED(k, n, function) .rule = {.count = (n), .chosen = (k), .scoring = (function), .scale = 1.8f}
 #define GROUPED_SOFTMAX(k, n, kept, runs) .rule = {(n), (k), SCORING_SOFTMAX, (runs), (kept), .scale = 1}
+#define BEST_OF_GROUPS(k, n, kept, runs) \
+    .rule = {(n), (k), SCORING_SOFTMAX, (runs), (kept), .scale = 16, .groups_by_best = true}
+#define BOTH_SCALES .scale = 0.6f, .expert_scales = true
 #define EACH .variants = 4
 #define TIED .logits = LOGITS_TIED
 #define FLAT .logits = LOGITS_FLAT
@@ -67,6 +70,11 @@ const shape EXPERTS_SHAPES[] = {
     ROUTE_CASE("", PROMPT(600), SOFTMAX(3, 7), 72, .variants = 2, GPU_ONLY),
     ROUTE_CASE("", PROMPT(700), SOFTMAX(10, 512), 64, ONLY(1), GPU_ONLY),
     ROUTE_CASE("", PROMPT(2100), SIGMOID(8, 160, 4, 8), 128, GPU_ONLY),
+    ROUTE_CASE("", DECODES(9), BEST_OF_GROUPS(6, 160, 3, 8), 136, .variants = 2),
+    ROUTE_CASE("", PROMPT(520), BEST_OF_GROUPS(4, 24, 2, 6), 64, GPU_ONLY),
+    ROUTE_CASE("scaled ", DECODES(3), SOFTMAX(8, 128), 72, EACH, BOTH_SCALES),
+    ROUTE_CASE("scaled ", DECODES(33), SOFTMAX(8, 256), 200, .variants = 2, BOTH_SCALES, GPU_ONLY),
+    ROUTE_CASE("scaled ", PROMPT(520), SOFTMAX(3, 7), 72, .variants = 2, BOTH_SCALES, GPU_ONLY),
     ROUTE_CASE("large logits ", DECODES(5), SOFTMAX(4, 32), 64, ONLY(1), .mean_logit = 90),
     ROUTE_CASE("ties ", DECODES(11), SOFTMAX(8, 128), 200, EACH, TIED),
     ROUTE_CASE("ties ", DECODES(11), SIGMOID(8, 160, 3, 8), 200, .variants = 2, TIED),
