@@ -155,7 +155,7 @@ static void shape_rows_for_quantizing(scene *self) {
 static void add_pool(scene *self) {
     int32_t rows = weight_rows(self), multiple = border_multiple(self), units = DIVIDE_UP(rows, multiple);
     pool_layout layout = {.a_length = self->shape->columns,
-                          .parts = MIN_OF(variant_of(self)->parts, units),
+                          .parts = MIN_OF(self->shape->parts ? self->shape->parts : variant_of(self)->parts, units),
                           .a_deviation = 1 / sqrtf((float)self->shape->columns),
                           .tokens = rows,
                           .own_deviation = 1 / sqrtf((float)self->shape->columns)};

@@ -112,7 +112,8 @@ typedef struct {
     /* Sequences take turns among `adapters` of them and, with `base`, none. Either field makes a pool. */
     int32_t adapters;
     bool base;
-    int32_t rank; /* 0 for a mixture */
+    int32_t rank;  /* 0 for a mixture */
+    int32_t parts; /* of a GEMM's stacked matrix; 0 for as many as its variant has */
     /* Most adapters have a vocabulary of their own, with a row for this percentage of the tokens. In a scene of SAMPLE,
      * every other sequence has one that fills the shard. */
     int32_t own_percent;

@@ -44,6 +44,11 @@ const shape ADAPTED_SHAPES[] = {
     OWN_SAMPLE(DECODES(19), .masked = true, .late = true),
     OWN_SAMPLE(MIXED, .masked = true),
 
+    LORA(DECODES(1), 776, 200, .parts = 4, ONE_ADAPTER),
+    LORA(DECODES(7), 776, 200, .parts = 4, BASE_AND(4)),
+    LORA(DECODES(64), 776, 72, .parts = 4, BASE_AND(9)),
+    LORA(PROMPT(600), 776, 72, .parts = 4, ONE_ADAPTER, GPU_ONLY),
+    LORA(LONG_MIXED, 776, 72, .parts = 4, BASE_AND(5), GPU_ONLY),
     LORA(DECODES(1), 8, 8, BIASED, ONE_ADAPTER),
     LORA(DECODES(1), 104, 72, EVERY, ONE_ADAPTER),
     LORA(DECODES(1), 200, 576, EVERY, ONE_ADAPTER),

@@ -9,7 +9,8 @@ attention_room attention_room_for(const backend_limits *limits, int32_t multipro
     const head_layout *heads = &limits->heads;
     int32_t head_blocks = heads->group ? decode_head_blocks(heads) : 0;
     int32_t resident_blocks = multiprocessors * DECODE_BLOCKS_PER_SM(heads->head_dim);
-    return (attention_room){.wave_items = MAX_OF(resident_blocks / MAX_OF(head_blocks, 1), 1),
+    int32_t wave = MAX_OF(resident_blocks / MAX_OF(head_blocks, 1), 1);
+    return (attention_room){.wave_items = {wave, wave, wave, wave},
                             .item_floats = heads->q_heads * (heads->head_dim + DECODE_PARTIAL_EXTRA),
                             .item_arrivals = head_blocks,
                             .head_dim = heads->head_dim};

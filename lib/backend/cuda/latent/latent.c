@@ -6,7 +6,7 @@ status operation_latent(backend *self, const latent_op *op) {
 }
 
 attention_room latent_room_for(const backend_limits *limits, int32_t multiprocessors) {
-    return (attention_room){.wave_items = multiprocessors,
+    return (attention_room){.wave_items = {multiprocessors, multiprocessors, multiprocessors, multiprocessors},
                             .item_floats = limits->latent.heads * (limits->latent.latent_dim + DECODE_PARTIAL_EXTRA),
                             .item_arrivals = limits->latent.heads};
 }

@@ -13,8 +13,9 @@ enum {
     ARRAY_ALIGN_BYTES = 16,
 };
 
-void staging_init(staging *self, const backend_limits *limits, int32_t wave_items) {
-    *self = (staging){.limits = *limits, .wave_items = wave_items};
+void staging_init(staging *self, const backend_limits *limits, const int32_t wave_items[BATCH_MAX_GROUPS]) {
+    *self = (staging){.limits = *limits};
+    memcpy(self->wave_items, wave_items, sizeof self->wave_items);
     staging_shape most = staging_largest_shape(self);
     self->rows = mem_alloc(most.rows, sizeof *self->rows);
     for (int32_t group = 0; group < limits->group_count; group++) {
@@ -73,7 +74,8 @@ void staging_plan(staging *self, const batch *step) {
         }
     }
     for (int32_t group = 0; group < self->limits.group_count; group++) {
-        attention_plan(&self->attention[group], step, group, self->limits.groups[group].window, self->wave_items);
+        attention_plan(&self->attention[group], step, group, self->limits.groups[group].window,
+                       self->wave_items[group]);
         self->shape.attention[group] = self->attention[group].counts;
     }
     self->adapts = !adapted ? ADAPTS_NOTHING : spares_experts ? ADAPTS_ALL_BUT_EXPERTS : ADAPTS_ANYTHING;
@@ -86,13 +88,6 @@ void staging_plan(staging *self, const batch *step) {
     }
 }
 
-static staging_shape with_attention(const staging *self, staging_shape shape, attention_counts each) {
-    for (int32_t group = 0; group < self->limits.group_count; group++) {
-        shape.attention[group] = each;
-    }
-    return shape;
-}
-
 staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_matrices adapts) {
     int32_t tiles = adapts == ADAPTS_NOTHING ? 0 : rows;
     staging_shape shape = {.rows = rows,
@@ -100,7 +95,10 @@ staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_ma
                            .row_adapter_tiles = tiles,
                            .output_adapter_tiles = tiles,
                            .spares_experts = adapts == ADAPTS_ALL_BUT_EXPERTS};
-    return with_attention(self, shape, attention_most_decode_work(rows, self->wave_items));
+    for (int32_t group = 0; group < self->limits.group_count; group++) {
+        shape.attention[group] = attention_most_decode_work(rows, self->wave_items[group]);
+    }
+    return shape;
 }
 
 staging_shape staging_largest_shape(const staging *self) {
@@ -112,7 +110,10 @@ staging_shape staging_largest_shape(const staging *self) {
         .row_adapter_tiles = adapted * (most->max_sequences + most->max_rows / ADAPTER_TILE_ROWS + LEAST_ADAPTER_TILES),
         .output_adapter_tiles = adapted * most->max_outputs,
         .has_own_vocabulary = adapted};
-    return with_attention(self, shape, attention_most_work(most->max_sequences, most->max_rows, self->wave_items));
+    for (int32_t group = 0; group < most->group_count; group++) {
+        shape.attention[group] = attention_most_work(most->max_sequences, most->max_rows, self->wave_items[group]);
+    }
+    return shape;
 }
 
 /* The list of blocks comes last, because its length is the only one that a shape does not fix. */

@@ -20,7 +20,7 @@ typedef enum { ADAPTS_NOTHING, ADAPTS_ANYTHING, ADAPTS_ALL_BUT_EXPERTS, ADAPTS_V
 /* The work lists of the batch that was planned last. */
 typedef struct {
     backend_limits limits;
-    int32_t wave_items; /* decode items that the device runs at once */
+    int32_t wave_items[BATCH_MAX_GROUPS]; /* decode items that the device runs at once */
     staging_shape shape;
     adapted_matrices adapts;
     device_row *rows;
@@ -29,7 +29,7 @@ typedef struct {
     uint64_t *sort_keys;
 } staging;
 
-void staging_init(staging *self, const backend_limits *limits, int32_t wave_items);
+void staging_init(staging *self, const backend_limits *limits, const int32_t wave_items[BATCH_MAX_GROUPS]);
 void staging_free(staging *self);
 
 /* Makes the lists, and sets `shape` to their exact counts. */

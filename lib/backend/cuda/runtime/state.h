@@ -190,9 +190,9 @@ void steps_close(backend *self);
 
 /* What a pass's attention needs of the step's lists and scratch. */
 typedef struct {
-    int32_t wave_items;                 /* decode items that the device runs at once */
-    int32_t item_floats, item_arrivals; /* what each takes of the decode_scratch */
-    int32_t head_dim;                   /* the largest that is rotated */
+    int32_t wave_items[BATCH_MAX_GROUPS]; /* decode items that the device runs at once */
+    int32_t item_floats, item_arrivals;   /* what each takes of the decode_scratch */
+    int32_t head_dim;                     /* the largest that is rotated */
 } attention_room;
 
 /* attend.c, latent.c, delta.c */

@@ -90,7 +90,10 @@ static status allocate_step_memory(backend *self, attention_room attention) {
     const backend_limits *limits = &steps->staging.limits;
     staging_shape largest = staging_largest_shape(&steps->staging);
     size_t batch_bytes = staging_bytes(largest, limits->max_blocks), rows = largest.rows;
-    size_t items = largest.attention[0].items; /* layers attend one after another, so the groups share the scratch */
+    size_t items = 0; /* layers attend one after another, so the groups share the scratch */
+    for (int32_t group = 0; group < limits->group_count; group++) {
+        items = MAX_OF(items, (size_t)largest.attention[group].items);
+    }
     steps->shrunk.max_rank = ROUND_UP(limits->max_adapter_rank, ADAPTER_RANK_MULTIPLE);
     size_t shrunk = MAX_OF(rows, SHRINK_SPLIT_ROWS) * ADAPTER_MAX_PARTS * steps->shrunk.max_rank;
     TRY(allocate_zeros(self, &steps->batch_memory, batch_bytes));
