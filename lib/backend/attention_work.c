@@ -96,8 +96,8 @@ attention_counts attention_most_decode_work(int32_t sequences, int32_t wave_item
     return (attention_counts){.items = sequences + wave_items};
 }
 
-/* Hopper's kernel is compiled for two head sizes, and does not cap scores. */
+/* Hopper's kernel takes heads that fill whole cache lines, and does not cap scores. */
 prefill_kernel attention_prefill_kernel(const attend_op *op, bool has_hopper_kernels) {
-    bool is_plain = (op->heads.head_dim == 64 || op->heads.head_dim == 128) && !op->score_cap;
+    bool is_plain = op->heads.head_dim % 64 == 0 && !op->score_cap;
     return has_hopper_kernels && is_plain ? PREFILL_HOPPER : PREFILL_PORTABLE;
 }

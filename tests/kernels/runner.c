@@ -106,6 +106,10 @@ static backend_limits limits_for(const scene *from) {
                              .latent = from->shape->latent,
                              .vector_width = from->vectors ? from->shape->columns : 0,
                              .max_adapter_rank = from->max_adapter_rank};
+    if (from->shape->first_heads.head_dim) {
+        limits.other_heads = heads;
+        limits.heads = from->shape->first_heads;
+    }
     memcpy(limits.groups, from->groups, sizeof limits.groups);
     return limits;
 }

@@ -130,6 +130,7 @@ typedef struct {
     weights_kind down_weights;
 
     head_layout heads;
+    head_layout first_heads; /* if not zeros, those of the pass's other layers, which the limits name first */
     int32_t window, unrotated;
     int32_t tables;     /* of the layer's cache group; 0 means one */
     int32_t groups;     /* how many there are, of which the layer's is the last; 0 means one */

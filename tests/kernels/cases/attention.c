@@ -20,10 +20,6 @@
     {&ATTEND, "groups, " name ", chunks", SEQUENCES({270, (span) + 127, 4, 43}), HEADS(2, 1, dim), .window = (span), \
      GPU_ONLY, __VA_ARGS__}
 
-/* The kinds of layer of Qwen3.5 and Gemma 4. */
-#define QWEN .head_norm = true, .unrotated = 192, .gated = true
-#define GEMMA .head_norm = true, .norms_values = true
-#define GEMMA_FULL GEMMA, .sources = ATTEND_KEY_AS_VALUE
 #define SHARED_KV .head_norm = true, .sources = ATTEND_STORED
 #define SPACED .spaced_blocks = true
 #define LAYER(name, batch, ...) {&ATTEND, "layers, " name, batch, __VA_ARGS__}
@@ -83,25 +79,32 @@ const shape ATTENTION_SHAPES[] = {
     {&ATTEND, "groups, full after windows, mixed", MIXED, HEADS(4, 2, 128), .tables = 3, .groups = 3},
     {&ATTEND, "groups, a window in a full group", MIXED, HEADS(4, 2, 64), .window = 20, .in_full_group = true},
 
-    LAYERS("Qwen3.5", 256, QWEN, SPACED),
-    LAYERS("Qwen3.5, fp8", 256, QWEN, SPACED, FP8_KV),
-    LAYERS("Gemma 4", 256, GEMMA),
-    LAYERS("Gemma 4, fp8", 256, GEMMA, SPACED, FP8_KV),
-    LAYERS("Gemma 4, key as value", 512, GEMMA_FULL, SPACED),
-    LAYERS("Gemma 4, key as value, fp8", 512, GEMMA_FULL, FP8_KV),
+    LAYERS("Qwen3.5", 256, QWEN35, SPACED),
+    LAYERS("Qwen3.5, fp8", 256, QWEN35, SPACED, FP8_KV),
+    LAYERS("Gemma 4", 256, GEMMA4),
+    LAYERS("Gemma 4, fp8", 256, GEMMA4, SPACED, FP8_KV),
+    LAYERS("Gemma 4, key as value", 512, GEMMA4_FULL, SPACED),
+    LAYERS("Gemma 4, key as value, fp8", 512, GEMMA4_FULL, FP8_KV),
     LAYERS("shared KV", 256, SHARED_KV, SPACED),
     LAYERS("shared KV, fp8", 512, SHARED_KV, FP8_KV),
-    LAYER("size 512", MIXED, HEADS(2, 1, 512), GEMMA, GPU_ONLY),
+    LAYER("size 512", MIXED, HEADS(2, 1, 512), GEMMA4, GPU_ONLY),
     LAYER("size 512, fp8, uneven", MIXED, HEADS(4, 4, 512), FP8_KV, .uneven_heads = true, GPU_ONLY),
     LAYER("size 512, shared KV", MIXED, HEADS(8, 1, 512), SHARED_KV, GPU_ONLY),
-    LAYER("size 512, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 512), GEMMA_FULL, .nan_sequence = true),
-    LAYER("size 512, 32 of 4", SEQUENCES(CONTEXTS(2, 5000, 77)), HEADS(32, 4, 512), GEMMA_FULL, GPU_ONLY),
-    LAYER("Qwen3.5, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 256), QWEN, .nan_sequence = true),
-    LAYER("Qwen3.5, 24 of 4", MIXED, HEADS(24, 4, 256), QWEN, GPU_ONLY),
+    LAYER("size 512, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 512), GEMMA4_FULL, .nan_sequence = true),
+    LAYER("size 512, 32 of 4", SEQUENCES(CONTEXTS(2, 5000, 77)), HEADS(32, 4, 512), GEMMA4_FULL, GPU_ONLY),
+    LAYER("two layouts, full", SEQUENCES(CONTEXTS(3, 3000, 77)), HEADS(16, 2, 512), GEMMA4_FULL, .groups = 2,
+          .first_heads = {16, 8, 256, 2, 0}, GPU_ONLY),
+    LAYER("two layouts, window", SEQUENCES(CONTEXTS(3, 3000, 77)), HEADS(16, 8, 256), GEMMA4, .window = 1024,
+          .groups = 2, .first_heads = {16, 2, 512, 8, 0}, GPU_ONLY),
+    LONG_CHUNK("layers, Qwen3.5, ", 1100, 999, 4, 1, 256, 0, QWEN35),
+    LONG_CHUNK("layers, Gemma 4, ", 1100, 128, 2, 1, 256, 513, GEMMA4),
+    LONG_CHUNK("layers, Gemma 4, ", 700, 45, 4, 1, 512, 0, GEMMA4_FULL),
+    LAYER("Qwen3.5, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 256), QWEN35, .nan_sequence = true),
+    LAYER("Qwen3.5, 24 of 4", MIXED, HEADS(24, 4, 256), QWEN35, GPU_ONLY),
     LAYER("gated, size 64", MIXED, HEADS(4, 2, 64), .head_norm = true, .unrotated = 48, .gated = true, SPACED),
     LAYER("gated, size 128, fp8", MIXED, HEADS(4, 2, 128), .gated = true, SPACED, FP8_KV, GPU_ONLY),
-    LAYER("gated, 40 of 96 turn", MIXED, HEADS(4, 2, 96), .unrotated = 56, .gated = true, GEMMA, GPU_ONLY),
-    LAYER("key as value, size 128, 32 turn", MIXED, HEADS(4, 2, 128), .unrotated = 96, GEMMA_FULL, GPU_ONLY),
+    LAYER("gated, 40 of 96 turn", MIXED, HEADS(4, 2, 96), .unrotated = 56, .gated = true, GEMMA4, GPU_ONLY),
+    LAYER("key as value, size 128, 32 turn", MIXED, HEADS(4, 2, 128), .unrotated = 96, GEMMA4_FULL, GPU_ONLY),
     LAYER("shared KV, size 64", MIXED, HEADS(4, 2, 64), SHARED_KV, .unrotated = 32, .gated = true),
     LAYER("spaced, size 128", MIXED, HEADS(4, 2, 128), SPACED, GPU_ONLY),
     {0},

@@ -51,6 +51,11 @@
     {&EXPERTS, name " " #k " of " #n " " #hidden "x" #inner " " #batch, batch, SOFTMAX(k, n), .columns = (hidden), \
      .width = (inner), __VA_ARGS__}
 
+/* The attention of Qwen3.5 and Gemma 4. */
+#define QWEN35 .head_norm = true, .unrotated = 192, .gated = true
+#define GEMMA4 .head_norm = true, .norms_values = true
+#define GEMMA4_FULL GEMMA4, .sources = ATTEND_KEY_AS_VALUE
+
 /* Around tiles of 128 rows and 128 keys. */
 #define LONG_CHUNK(name, rows, position, q, kv, dim, span, ...) \
     {&ATTEND, name "chunk " #rows " at " #position ", size " #dim ", window " #span, SEQUENCES(CHUNK(rows, position)), \

@@ -101,7 +101,9 @@ START_TEST(hoppers_prefill_takes_only_plain_heads) {
         {{.heads.head_dim = 128, .kv_is_fp8 = true, .window = 100}, PREFILL_HOPPER},
         {{.heads.head_dim = 128, .score_cap = 50}, PREFILL_PORTABLE},
         {{.heads.head_dim = 96}, PREFILL_PORTABLE},
-        {{.heads.head_dim = 256}, PREFILL_PORTABLE},
+        {{.heads.head_dim = 256, .score_cap = 50}, PREFILL_PORTABLE},
+        {{.heads.head_dim = 256, .gated = true}, PREFILL_HOPPER},
+        {{.heads.head_dim = 512}, PREFILL_HOPPER},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         ck_assert_int_eq(attention_prefill_kernel(&CASES[i].op, true), CASES[i].on_hopper);

@@ -5,15 +5,31 @@
 #include "lib/backend/cuda/runtime/state.h"
 #include "lib/base/mem.h"
 
-attention_room attention_room_for(const backend_limits *limits, int32_t multiprocessors) {
-    const head_layout *heads = &limits->heads;
-    int32_t head_blocks = heads->group ? decode_head_blocks(heads) : 0;
+static int32_t head_blocks_of(const head_layout *heads) {
+    return heads->group ? decode_head_blocks(heads) : 0;
+}
+
+static int32_t wave_items_of(const head_layout *heads, int32_t multiprocessors) {
     int32_t resident_blocks = multiprocessors * DECODE_BLOCKS_PER_SM(heads->head_dim);
-    int32_t wave = MAX_OF(resident_blocks / MAX_OF(head_blocks, 1), 1);
-    return (attention_room){.wave_items = {wave, wave, wave, wave},
-                            .item_floats = heads->q_heads * (heads->head_dim + DECODE_PARTIAL_EXTRA),
-                            .item_arrivals = head_blocks,
-                            .head_dim = heads->head_dim};
+    return MAX_OF(resident_blocks / MAX_OF(head_blocks_of(heads), 1), 1);
+}
+
+static int32_t item_floats_of(const head_layout *heads) {
+    return heads->q_heads * (heads->head_dim + DECODE_PARTIAL_EXTRA);
+}
+
+/* The scratch holds either layout of heads. The limits do not say which one a cache group has, and a wrong guess costs
+ * only speed: contexts without a bound get the finer split, which they need most, and windows the coarser. */
+attention_room attention_room_for(const backend_limits *limits, int32_t multiprocessors) {
+    const head_layout *one = &limits->heads, *other = limits->other_heads.group ? &limits->other_heads : one;
+    attention_room room = {.item_floats = MAX_OF(item_floats_of(one), item_floats_of(other)),
+                           .item_arrivals = MAX_OF(head_blocks_of(one), head_blocks_of(other)),
+                           .head_dim = MAX_OF(one->head_dim, other->head_dim)};
+    int32_t waves[] = {wave_items_of(one, multiprocessors), wave_items_of(other, multiprocessors)};
+    for (int32_t group = 0; group < BATCH_MAX_GROUPS; group++) {
+        room.wave_items[group] = limits->groups[group].window ? MIN_OF(waves[0], waves[1]) : MAX_OF(waves[0], waves[1]);
+    }
+    return room;
 }
 
 /* Every rank adds up the same gathered sums in the same order, so those that share a KV head give it the same bits. */
@@ -27,7 +43,7 @@ status operation_wide_norm(backend *self, const wide_norm_op *op) {
     return STATUS_OK;
 }
 
-static status attend_with_whole_rotation(backend *self, const attend_op *op) {
+static status rotate_and_attend(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
     const attention_work *work = &step->attention[op->cache_group];
     block_table table = {step->blocks + op->table, self->steps.staging.limits.groups[op->cache_group].tables};
@@ -47,18 +63,28 @@ static status attend_with_whole_rotation(backend *self, const attend_op *op) {
 status operation_attend(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
     /* A model that needs either is refused before it is loaded. */
-    assert(!op->score_cap || op->heads.head_dim >= 128);
+    assert(!op->score_cap || op->heads.head_dim == 128 || op->heads.head_dim == 256);
     assert(!op->q_norm || !op->growth.beta);
+    attend_op rest = *op;
+    if (!op->block_stride) {
+        rest.block_stride = op->heads.kv_heads * kv_head_bytes(op->heads.head_dim, op->kv_is_fp8);
+    }
     if (op->growth.beta) {
         CUDA_TRY(launch_grow_queries(op, step, &self->queue));
     }
-    if (!op->unrotated) {
-        return attend_with_whole_rotation(self, op);
+    if (rotation_fits_lanes(op)) {
+        return rotate_and_attend(self, &rest);
+    }
+    if (op->sources == ATTEND_KEY_AS_VALUE) { /* since the next kernel overwrites the keys */
+        return status_fail(STATUS_UNSUPPORTED,
+                           "on a GPU, keys that serve as values need a rope on a multiple of 16 "
+                           "elements, and this one is on %d",
+                           op->heads.head_dim - op->unrotated);
     }
     CUDA_TRY(launch_rotate_parts(op, step, &self->queue));
-    attend_op rest = *op;
+    rest.unrotated = 0;
     rest.rope_frequencies = rest.short_frequencies = self->steps.zero_frequencies;
     rest.rope_scale = 1;
     rest.q_norm = rest.k_norm = NULL;
-    return attend_with_whole_rotation(self, &rest);
+    return rotate_and_attend(self, &rest);
 }

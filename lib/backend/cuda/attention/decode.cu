@@ -1,6 +1,9 @@
 /* Attention for sequences with one row or a few, with the rotation and the KV write folded in. A thread block takes one
  * part of what one row sees, for the query heads of one KV head. Its warps take tiles of the part in turn, straight
- * from the pages into the tensor cores' registers, and the last thread block of a row to finish merges the parts. */
+ * from the pages into the tensor cores' registers, and the last thread block of a row to finish merges the parts.
+ *
+ * A tile of a head of 512 does not fit a warp's registers, so two warps take it as a team, with 256 columns each. They
+ * add up their halves of the scores through shared memory, and each then weighs its own columns of the values. */
 #include "lib/backend/cuda/attention/heads.cuh"
 
 namespace {
@@ -8,33 +11,58 @@ namespace {
 constexpr int WARPS = 4;
 constexpr int TILE_TOKENS = 16;
 constexpr int HEADS = DECODE_BLOCK_HEADS;
+template <int D> constexpr int TEAMS = WARPS / SLICES<D>;
 
-/* A softmax-weighted sum over some of a context. Scores are in units of log 2. */
-struct partial_sum {
+template <int D> __device__ int own_team() {
+    return threadIdx.x / WARP / SLICES<D>;
+}
+
+template <int D> __device__ int own_slice() {
+    return threadIdx.x / WARP % SLICES<D>;
+}
+
+/* A softmax-weighted sum over some of a context, for RUNS times four columns of a head. Scores are in units of log 2.
+ */
+template <int RUNS> struct partial_sum {
     float maximum = -INFINITY, total = 0;
-    float4 values = {};
+    float4 values[RUNS] = {};
 
-    __device__ void merge(float other_maximum, float other_total, float4 other) {
+    __device__ void merge(float other_maximum, float other_total, const float4 (&others)[RUNS]) {
         float larger = fmaxf(maximum, other_maximum), base = larger == -INFINITY ? 0 : larger;
         float a = exp2_fast(maximum - base), b = exp2_fast(other_maximum - base);
         maximum = larger;
         total = total * a + other_total * b;
-        values = {values.x * a + other.x * b, values.y * a + other.y * b, values.z * a + other.z * b,
-                  values.w * a + other.w * b};
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            float4 mine = values[run], other = others[run];
+            values[run] = {mine.x * a + other.x * b, mine.y * a + other.y * b, mine.z * a + other.z * b,
+                           mine.w * a + other.w * b};
+        }
     }
 
-    __device__ void store_result(bf16 *to) const {
-        float scale = 1 / total;
-        *(uint2 *)to = {pack_pair(values.x * scale, values.y * scale), pack_pair(values.z * scale, values.w * scale)};
+    /* `gates` are four bf16, and count only if `gated`. */
+    __device__ void store_result(bf16 *to, int run, bool gated, uint2 gates) const {
+        auto scale = [&](int i) {
+            return gated ? gate_factor(element_of({gates.x, gates.y}, i)) * (1 / total) : 1 / total;
+        };
+        float4 sums = values[run];
+        *(uint2 *)to = {pack_pair(sums.x * scale(0), sums.y * scale(1)),
+                        pack_pair(sums.z * scale(2), sums.w * scale(3))};
     }
 };
 
-template <int D> struct shared_memory {
+/* Where the warps of a team leave their halves of the scores. Tiles use the two sets in turn, so that one barrier for
+ * each tile is enough. */
+template <bool USED> struct score_exchange {};
+
+template <> struct score_exchange<true> { float4 half_scores[2][WARPS][WARP]; };
+
+template <int D> struct shared_memory : score_exchange<(SLICES<D> > 1)> {
     alignas(16) bf16 queries[HEADS][PADDED<D> + 4 * VECTOR]; /* padded against bank conflicts */
-    alignas(16) float values[WARPS][HEADS][D + 4];
+    alignas(16) float values[TEAMS<D>][HEADS][D + 4];
     alignas(16) bf16 new_token[2][D]; /* its key and value, as a page holds them */
     float new_scales[2];
-    float maxima[WARPS][HEADS], totals[WARPS][HEADS];
+    float maxima[TEAMS<D>][HEADS], totals[TEAMS<D>][HEADS];
     float sinks[HEADS]; /* scores without a value, which only a row's first part counts; otherwise -INFINITY */
     bool merges;
 };
@@ -51,11 +79,17 @@ struct work {
     }
 };
 
+/* Whether this kernel stores the row's key and value. Otherwise an earlier one of this step has. */
+__device__ bool token_is_new(const attend_op &op, const work &job) {
+    return !job.item.rotated && op.sources != ATTEND_STORED;
+}
+
 /* A tile's keys and values, in the registers of a warp. In the scores and in the values a lane has the same four
  * tokens. The GEMMs sum over k in any order, so lanes take whichever columns make their loads 16 bytes wide. */
 template <int D, bool FP8> struct kv_tile {
     using vector = typename kv_page<D, FP8>::vector;
-    static constexpr int KEY_VECTORS = PADDED<D> / VECTOR / QUAD, VALUE_VECTORS = PADDED<D> / VECTOR / (WARP / QUAD);
+    static constexpr int WIDTH = PADDED<SLICE<D>>;
+    static constexpr int KEY_VECTORS = WIDTH / VECTOR / QUAD, VALUE_VECTORS = WIDTH / VECTOR / (WARP / QUAD);
     vector keys[2][KEY_VECTORS], values[4][VALUE_VECTORS];
     float scales[2][4];
 
@@ -65,8 +99,9 @@ template <int D, bool FP8> struct kv_tile {
 
     /* Which vector of a row is a lane's c-th, of COUNT. */
     template <int COUNT> __device__ static int column(int lane, int c) {
-        constexpr int LANES = PADDED<D> / VECTOR / COUNT;
-        return FP8 && COUNT > 1 ? (c / 2 * LANES + lane) * 2 + c % 2 : c * LANES + lane;
+        constexpr int LANES = WIDTH / VECTOR / COUNT;
+        int in_slice = FP8 && COUNT > 1 ? (c / 2 * LANES + lane) * 2 + c % 2 : c * LANES + lane;
+        return own_slice<D>() * WIDTH / VECTOR + in_slice;
     }
 
     template <bool CACHED, int COUNT>
@@ -106,9 +141,9 @@ template <int D, bool FP8> struct kv_tile {
 
     /* Registers hold only one tile, so the next waits in the L2 cache, and the memory stays busy during the sums. */
     __device__ static void prefetch(kv_page<D, FP8> page, int first) {
-        constexpr int LINE_VECTORS = LINE * sizeof(bf16) / sizeof(vector);
+        constexpr int LINE_VECTORS = LINE * sizeof(bf16) / sizeof(vector), TEAM = SLICES<D> * WARP;
 #pragma unroll
-        for (int at = threadIdx.x % WARP * LINE_VECTORS; at < TILE_TOKENS * page.ROW; at += WARP * LINE_VECTORS) {
+        for (int at = threadIdx.x % TEAM * LINE_VECTORS; at < TILE_TOKENS * page.ROW; at += TEAM * LINE_VECTORS) {
             prefetch_to_l2(page.row(KEY, first) + at);
             prefetch_to_l2(page.row(VALUE, first) + at);
         }
@@ -165,7 +200,7 @@ template <int D, bool FP8>
 __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, const work &job) {
     constexpr int EACH = HEADS / WARPS;
     int warp = threadIdx.x / WARP, position = job.item.position;
-    bool stores = job.item.part == job.item.parts - 1 && warp < 2 && !job.item.rotated;
+    bool stores = job.item.part == job.item.parts - 1 && warp < 2 && token_is_new(op, job);
     rotation<D> turn(op, position, job.item.short_rope);
     kv_page<D, FP8> page(op, job.blocks.at(position), job.kv_head);
     wait_for_inputs();
@@ -174,24 +209,27 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         if (i * WARPS + warp < job.heads) {
-            queries[i].load(qkv_head<D>(op, job.item.row, job.first_head + i * WARPS + warp));
+            queries[i].load(qkv_head<D>(op, job.item.row, job.first_head + i * WARPS + warp), turn.turning);
         }
     }
     if (stores) {
-        key_or_value.load(qkv_head<D>(op, job.item.row, op.heads.q_heads + warp * op.heads.kv_heads + job.kv_head));
+        int first = op.heads.q_heads + (op.sources == ATTEND_KEY_AS_VALUE ? 0 : warp * op.heads.kv_heads);
+        key_or_value.load(qkv_head<D>(op, job.item.row, first + job.kv_head), turn.turning);
         if (warp == KEY) {
             turn.apply(key_or_value, op.k_norm, op.norm_epsilon);
+        } else if (op.norms_values) {
+            key_or_value.normalize(op.norm_epsilon);
         }
         cached_head<D, FP8> cached(key_or_value);
-        cached.store(shared.new_token[warp], &shared.new_scales[warp]);
-        cached.store(page.row(warp, position), page.scale(warp, position));
+        cached.store(shared.new_token[warp], &shared.new_scales[warp], turn.turning);
+        cached.store(page.row(warp, position), page.scale(warp, position), turn.turning);
     }
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         if (i * WARPS + warp < job.heads && !job.item.rotated) {
             turn.apply(queries[i], op.q_norm, op.norm_epsilon);
         }
-        queries[i].store(shared.queries[i * WARPS + warp]);
+        queries[i].store(shared.queries[i * WARPS + warp], turn.turning);
     }
     __syncthreads();
 }
@@ -201,9 +239,23 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
 template <int D, bool FP8, bool CAPS> struct warp_sums {
     using tile_type = kv_tile<D, FP8>;
     static constexpr float GAP = FP8 ? HALF_GAP : 1;
-    float sums[PADDED<D> / 16][4] = {}, maximum = -INFINITY, total = 0;
+    float sums[tile_type::WIDTH / 16][4] = {}, maximum = -INFINITY, total = 0;
+    int exchanges = 0;
 
-    __device__ void add(const tile_type &tile, const shared_memory<D> &shared, const attend_op &op, int first_seen,
+    /* Addition commutes, so both warps get the same bits, and their softmaxes stay the same. */
+    __device__ void add_other_half(float (&scores)[2][4], shared_memory<D> &shared) {
+        int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+        auto &of_warp = shared.half_scores[exchanges++ % 2];
+        of_warp[warp][lane] = {scores[0][0], scores[0][1], scores[1][0], scores[1][1]};
+        sync_team<2 * WARP>(own_team<D>());
+        float4 other = of_warp[warp ^ 1][lane];
+        scores[0][0] += other.x;
+        scores[0][1] += other.y;
+        scores[1][0] += other.z;
+        scores[1][1] += other.w;
+    }
+
+    __device__ void add(const tile_type &tile, shared_memory<D> &shared, const attend_op &op, int first_seen,
                         int last_seen) {
         float scale = op.score_scale * LOG2_E;
         int quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
@@ -217,6 +269,9 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
             for (int half = 0; half < 2; half++) {
                 mma_vectors(scores[half], q, {}, widen(tile.keys[half][c]));
             }
+        }
+        if constexpr (SLICES < D >> 1) {
+            add_other_half(scores, shared);
         }
         float weights[4], larger = maximum;
         bool seen[4];
@@ -245,7 +300,7 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
                             __shfl_sync(ALL_LANES, shrink, 8 * in_quad + 4)};
         unsigned low = pack_pair(weights[0], weights[1]), high = pack_pair(weights[2], weights[3]);
 #pragma unroll
-        for (int m = 0; m < PADDED<D> / 16; m++) {
+        for (int m = 0; m < tile_type::WIDTH / 16; m++) {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 sums[m][i] *= shrinks[i % 2];
@@ -255,37 +310,38 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
     }
 
     __device__ void publish(shared_memory<D> &shared) const {
-        int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
-        shared.maxima[warp][quad] = maximum;
-        shared.totals[warp][quad] = lanes_sum<QUAD>(total);
+        int team = own_team<D>(), quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
+        shared.maxima[team][quad] = maximum;
+        shared.totals[team][quad] = lanes_sum<QUAD>(total);
 #pragma unroll
-        for (int m = 0; m < PADDED<D> / 16; m++) {
+        for (int m = 0; m < tile_type::WIDTH / 16; m++) {
             int column = tile_type::template column<tile_type::VALUE_VECTORS>(quad, m / 4) * VECTOR + m % 4 * 2;
 #pragma unroll
             for (int i = 0; i < 2 && head_has_vector<D>(column / VECTOR); i++) {
-                *(float2 *)&shared.values[warp][2 * in_quad + i][column] = {sums[m][i] * GAP, sums[m][i + 2] * GAP};
+                *(float2 *)&shared.values[team][2 * in_quad + i][column] = {sums[m][i] * GAP, sums[m][i + 2] * GAP};
             }
         }
         __syncthreads();
     }
 };
 
-/* Leaves each warp's sums in shared memory. Its first tile is loaded while the kernel before this one still runs. */
+/* Leaves each team's sums in shared memory. Its first tile is loaded while the kernel before this one still runs. */
 template <int D, bool FP8, bool CAPS>
 __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, const work &job) {
-    int index = job.first_tile + threadIdx.x / WARP, position = job.item.position;
+    int index = job.first_tile + own_team<D>(), position = job.item.position;
     int block = index < job.end_tile ? job.block_of(index) : 0;
     kv_tile<D, FP8> tile;
     auto load = [&] {
         if (index < job.end_tile) {
             tile.load({op, block, job.kv_head}, index * TILE_TOKENS);
         }
-        if (index + WARPS < job.end_tile) {
-            block = job.block_of(index + WARPS);
-            tile.prefetch({op, block, job.kv_head}, (index + WARPS) * TILE_TOKENS);
+        if (index + TEAMS<D> < job.end_tile) {
+            block = job.block_of(index + TEAMS<D>);
+            tile.prefetch({op, block, job.kv_head}, (index + TEAMS<D>)*TILE_TOKENS);
         }
     };
-    if (job.item.rotated) {
+    /* Only a row's last part sees its token, but any part may see those of the rows before it in a tile. */
+    if (job.item.rotated || (op.sources == ATTEND_STORED && job.item.part == job.item.parts - 1)) {
         wait_for_inputs();
     }
     load();
@@ -296,36 +352,77 @@ __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, cons
     take_new_token<D, FP8>(shared, op, job);
 
     warp_sums<D, FP8, CAPS> sums;
-    for (; index < job.end_tile; index += WARPS, load()) {
+    for (; index < job.end_tile; index += TEAMS<D>, load()) {
         int first = index * TILE_TOKENS;
         if (position - first < TILE_TOKENS) {
-            tile.end_with(shared, position - first, !job.item.rotated);
+            tile.end_with(shared, position - first, token_is_new(op, job));
         }
         sums.add(tile, shared, op, job.first_position - first, position - first);
     }
     sums.publish(shared);
 }
 
-template <int D>
+/* What a thread merges at once: RUNS times four columns of one head. */
+template <int D, int RUNS> struct result_piece {
+    static constexpr int IN_HEAD = D / 4 / RUNS;
+    int head, first_column;
+    uint2 gates[RUNS] = {};
+
+    /* The gates are asked for here, so that they arrive during the merge. */
+    __device__ result_piece(const attend_op &op, const work &job, int index, bool is_final)
+        : head(index / IN_HEAD), first_column(index % IN_HEAD * 4) {
+        const bf16 *from = qkv_head<D>(op, job.item.row, attend_first_gate(&op) + job.first_head + head);
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            if (op.gated && is_final) {
+                gates[run] = __ldcg((const uint2 *)(from + column(run)));
+            }
+        }
+    }
+
+    __device__ int column(int run) const {
+        return first_column + run * IN_HEAD * 4;
+    }
+
+    __device__ void store(const partial_sum<RUNS> &sum, const attend_op &op, bf16 *first_head) const {
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            sum.store_result(first_head + head * D + column(run), run, op.gated, gates[run]);
+        }
+    }
+};
+
+/* A merge of parts waits for the L2 cache once for each piece, so wide heads have pieces of several runs. */
+template <int D, int RUNS>
 __device__ void write_result(shared_memory<D> &shared, const attend_op &op, const work &job, int item_index,
                              uint32_t *arrivals, float *partials) {
+    using piece_type = result_piece<D, RUNS>;
     constexpr int WIDTH = D + DECODE_PARTIAL_EXTRA;
     size_t item_stride = (size_t)op.heads.q_heads * WIDTH;
     bf16 *out = (bf16 *)op.out + ((size_t)job.item.row * op.heads.q_heads + job.first_head) * D;
     partials += (item_index - job.item.part) * item_stride + job.first_head * WIDTH;
+    int pieces = job.heads * piece_type::IN_HEAD;
+    float4 others[RUNS];
 
-    for (int at = threadIdx.x * 4; at < job.heads * D; at += WARPS * WARP * 4) {
-        int head = at / D;
-        partial_sum sum = {shared.sinks[head], 1};
+    for (int index = threadIdx.x; index < pieces; index += WARPS * WARP) {
+        piece_type piece(op, job, index, job.item.parts == 1);
+        partial_sum<RUNS> sum = {shared.sinks[piece.head], 1};
 #pragma unroll
-        for (int w = 0; w < WARPS; w++) {
-            sum.merge(shared.maxima[w][head], shared.totals[w][head], *(float4 *)&shared.values[w][head][at % D]);
+        for (int team = 0; team < TEAMS<D>; team++) {
+#pragma unroll
+            for (int run = 0; run < RUNS; run++) {
+                others[run] = *(float4 *)&shared.values[team][piece.head][piece.column(run)];
+            }
+            sum.merge(shared.maxima[team][piece.head], shared.totals[team][piece.head], others);
         }
         if (job.item.parts == 1) {
-            sum.store_result(out + at);
+            piece.store(sum, op, out);
         } else {
-            float *mine = partials + job.item.part * item_stride + head * WIDTH;
-            *(float4 *)(mine + at % D) = sum.values;
+            float *mine = partials + job.item.part * item_stride + piece.head * WIDTH;
+#pragma unroll
+            for (int run = 0; run < RUNS; run++) {
+                *(float4 *)(mine + piece.column(run)) = sum.values[run];
+            }
             *(float2 *)(mine + D) = {sum.maximum, sum.total};
         }
     }
@@ -338,21 +435,28 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
         shared.merges = arrive_last(arrivals, job.item.parts);
     }
     __syncthreads();
-    for (int at = threadIdx.x * 4; shared.merges && at < job.heads * D; at += WARPS * WARP * 4) {
-        partial_sum sum;
+    for (int index = threadIdx.x; shared.merges && index < pieces; index += WARPS * WARP) {
+        piece_type piece(op, job, index, true);
+        partial_sum<RUNS> sum;
 #pragma unroll 8
         for (int part = 0; part < job.item.parts; part++) {
-            const float *theirs = partials + part * item_stride + at / D * WIDTH;
+            const float *theirs = partials + part * item_stride + piece.head * WIDTH;
             float2 statistics = __ldcg((const float2 *)(theirs + D));
-            sum.merge(statistics.x, statistics.y, __ldcg((const float4 *)(theirs + at % D)));
+#pragma unroll
+            for (int run = 0; run < RUNS; run++) {
+                others[run] = __ldcg((const float4 *)(theirs + piece.column(run)));
+            }
+            sum.merge(statistics.x, statistics.y, others);
         }
-        sum.store_result(out + at);
+        piece.store(sum, op, out);
     }
 }
 
-template <int D, bool FP8, bool CAPS>
+template <int D, bool FP8, bool EXTRAS>
 __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
-    attend_decode(attend_op op, const decode_item *items, block_table table, decode_scratch scratch, int head_blocks) {
+    attend_decode(attend_op given, const decode_item *items, block_table table, decode_scratch scratch,
+                  int head_blocks) {
+    const attend_op op = specialized<EXTRAS>(given);
     __shared__ shared_memory<D> shared;
     let_next_kernel_start();
     int item_index = blockIdx.x / head_blocks, head_block = blockIdx.x % head_blocks;
@@ -373,9 +477,11 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
     job.first_tile = first_tile + tiles * job.item.part / job.item.parts;
     job.end_tile = first_tile + tiles * (job.item.part + 1) / job.item.parts;
 
+    constexpr bool CAPS = EXTRAS && MAY_CAP<D>;
+    constexpr int RUNS = EXTRAS && D >= 256 ? 4 : 1;
     attend_tiles<D, FP8, CAPS>(shared, op, job);
-    write_result(shared, op, job, item_index,
-                 scratch.arrivals + (item_index - job.item.part) * head_blocks + head_block, scratch.partials);
+    write_result<D, RUNS>(shared, op, job, item_index,
+                          scratch.arrivals + (item_index - job.item.part) * head_blocks + head_block, scratch.partials);
 }
 
 } // namespace
@@ -384,7 +490,10 @@ cudaError_t launch_attend_decode(const attend_op *op, const attention_work *list
                                  decode_scratch scratch, kernel_queue *queue) {
     int head_blocks = decode_head_blocks(&op->heads);
     return launch_for_op(op, [&](auto kind) {
-        return launch(attend_decode<kind.D, kind.FP8, kind.CAPS>, lists->counts.items * head_blocks, WARPS * WARP, 0,
-                      queue, *op, lists->items, table, scratch, head_blocks);
+        constexpr int D = kind.D;
+        auto kernel =
+            needs_extras(op) ? attend_decode<D, kind.FP8, true> : attend_decode<D, kind.FP8, ALWAYS_EXTRAS<D>>;
+        return launch(kernel, lists->counts.items * head_blocks, WARPS * WARP, 0, queue, *op, lists->items, table,
+                      scratch, head_blocks);
     });
 }

@@ -1,5 +1,7 @@
 /* What the two kernels for long chunks share. Both run flash attention over the pages, with a thread block for each
- * tile of rows and query head. */
+ * query head and tile of rows. For heads of 512 a block takes only some of a tile's rows, since all of their queries
+ * would not fit in shared memory. Two warps then share each band of rows: both compute its scores, and each sums one
+ * slice of the values. */
 #pragma once
 
 #include "lib/backend/cuda/attention/heads.cuh"
@@ -8,14 +10,30 @@ constexpr int GROUP_THREADS = 4 * WARP; /* that fill a tile together */
 
 /* What one thread block does. Later tiles see more keys, so they go first. */
 struct flash_work {
-    prefill_tile tile;
+    prefill_tile tile; /* the block's own rows, of which the end of a sequence may leave it none */
     sequence_blocks blocks;
     int head, kv_head, end;
 
-    __device__ flash_work(const attend_op &op, const prefill_tile *tiles, block_table table)
-        : tile(tiles[(gridDim.x - 1 - blockIdx.x) / op.heads.q_heads]), blocks(table, tile.origin),
-          head(blockIdx.x % op.heads.q_heads), kv_head((head + op.heads.group_offset) / op.heads.group),
-          end(tile.position + tile.rows) {}
+    __device__ flash_work(const attend_op &op, const prefill_tile *tiles, block_table table, unsigned block_rows)
+        : tile(own_rows(tiles, (gridDim.x - 1 - blockIdx.x) / op.heads.q_heads, block_rows)),
+          blocks(table, tile.origin), head(blockIdx.x % op.heads.q_heads),
+          kv_head((head + op.heads.group_offset) / op.heads.group), end(tile.position + tile.rows) {}
+
+    static int block_count(const attend_op *op, const attention_work *work, int block_rows) {
+        return work->counts.attended_tiles * (PREFILL_TILE_ROWS / block_rows) * op->heads.q_heads;
+    }
+
+    __device__ static prefill_tile own_rows(const prefill_tile *tiles, unsigned index, unsigned block_rows) {
+        unsigned in_tile = PREFILL_TILE_ROWS / block_rows;
+        prefill_tile own = tiles[index / in_tile];
+        if (in_tile > 1) {
+            int before = index % in_tile * block_rows;
+            own.first_row += before;
+            own.position += before;
+            own.rows = min(own.rows - before, (int)block_rows);
+        }
+        return own;
+    }
 
     /* Keys are read by whole pages. Those before this one may have been freed, so it rounds down no further. */
     __device__ int first_key(const attend_op &op) const {
@@ -85,8 +103,8 @@ template <int ROWS, int D> struct swizzled {
     }
 };
 
-/* A warp's BANDS of 16 rows, against KEYS at a time. A lane has two rows of each band: index r is row
- * r / 2 * 16 + r % 2 * 8 + lane / 4. */
+/* A warp's BANDS of 16 rows, against KEYS at a time, with D columns of the values. A lane has two rows of each band:
+ * index r is row r / 2 * 16 + r % 2 * 8 + lane / 4. */
 template <int D, int BANDS, int KEYS> struct warp_rows {
     static constexpr int ROWS = 16 * BANDS;
     float sums[BANDS][D / 8][4] = {};
@@ -170,9 +188,11 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
         return {pack_pair(a[0], a[1]), pack_pair(a[2], a[3]), pack_pair(b[0], b[1]), pack_pair(b[2], b[3])};
     }
 
-    /* Through the warp's own rows of the query tile, so that global stores are whole vectors. */
-    __device__ void store(swizzled<PREFILL_TILE_ROWS, D> &queries, const attend_op &op, const flash_work &work) {
-        constexpr int ROW = D / VECTOR, PADDED_ROW = PADDED<D> / VECTOR;
+    /* Through the warp's own rows and slice of the query tile, so that global stores are whole vectors. */
+    template <int BLOCK_ROWS, int HEAD_DIM>
+    __device__ void store(swizzled<BLOCK_ROWS, HEAD_DIM> &queries, const attend_op &op, const flash_work &work,
+                          int slice) {
+        constexpr int ROW = D / VECTOR, PADDED_ROW = PADDED<D> / VECTOR, LANE_VECTORS = ROWS * PADDED_ROW / WARP;
         float sink = op.sinks ? op.sinks[work.head] : -INFINITY;
 #pragma unroll
         for (int r = 0; r < 2 * BANDS; r++) {
@@ -182,16 +202,33 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
 #pragma unroll
             for (int n = 0; n < ROW; n++) {
                 const float *pair = &sums[r / 2][n][r % 2 * 2];
-                ((unsigned *)queries.at(row_of(r), n))[lane % 4] = pack_pair(pair[0] * scale, pair[1] * scale);
+                ((unsigned *)queries.at(row_of(r), slice * ROW + n))[lane % 4] =
+                    pack_pair(pair[0] * scale, pair[1] * scale);
             }
         }
         __syncwarp();
+        int vector = slice * ROW + lane % PADDED_ROW;
+        auto row_at = [&](int i) { return first_row + (i * WARP + lane) / PADDED_ROW; };
+        if (op.gated && head_has_vector<D>(lane % PADDED_ROW)) {
+            uint4 gates[LANE_VECTORS]; /* all are asked for before the first is used */
 #pragma unroll
-        for (int i = 0; i < ROWS * PADDED_ROW / WARP; i++) {
-            int row = first_row + (i * WARP + lane) / PADDED_ROW;
-            size_t head = (size_t)(work.tile.first_row + row) * op.heads.q_heads + work.head;
-            if (row < work.tile.rows && head_has_vector<D>(lane % PADDED_ROW)) {
-                ((uint4 *)op.out)[head * ROW + lane % PADDED_ROW] = *queries.at(row, lane % PADDED_ROW);
+            for (int i = 0; i < LANE_VECTORS; i++) {
+                int row = work.tile.first_row + min(row_at(i), work.tile.rows - 1);
+                gates[i] =
+                    load_early((const uint4 *)qkv_head<HEAD_DIM>(op, row, attend_first_gate(&op) + work.head) + vector);
+            }
+#pragma unroll
+            for (int i = 0; i < LANE_VECTORS; i++) {
+                uint4 *place = queries.at(row_at(i), vector), result = *place;
+                *place =
+                    pack_vector([&](int e) { return element_of(result, e) * gate_factor(element_of(gates[i], e)); });
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < LANE_VECTORS; i++) {
+            size_t head = (size_t)(work.tile.first_row + row_at(i)) * op.heads.q_heads + work.head;
+            if (row_at(i) < work.tile.rows && head_has_vector<D>(lane % PADDED_ROW)) {
+                ((uint4 *)op.out)[head * (HEAD_DIM / VECTOR) + vector] = *queries.at(row_at(i), vector);
             }
         }
     }

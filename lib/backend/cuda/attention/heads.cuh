@@ -6,34 +6,65 @@
 #include "lib/backend/cuda/attention/launchers.h"
 #include "lib/backend/cuda/gemm/fp8.cuh"
 
-/* The instance of a kernel template <D, FP8> that an op needs, if attention_prefill_kernel chose Hopper's. */
-#define KERNEL_FOR(op, kernel)                                                                                         \
-    ((op)->heads.head_dim == 64 ? ((op)->kv_is_fp8 ? kernel<64, true> : kernel<64, false>)                             \
-                                : ((op)->kv_is_fp8 ? kernel<128, true> : kernel<128, false>))
-
-/* The parameters of a kernel's instance. One with CAPS heeds score_cap, which may still be 0. */
-template <int HEAD_DIM, bool KV_IS_FP8, bool MAY_CAP> struct attention_kind {
+/* The parameters of a kernel's instance. */
+template <int HEAD_DIM, bool KV_IS_FP8> struct attention_kind {
     static constexpr int D = HEAD_DIM;
-    static constexpr bool FP8 = KV_IS_FP8, CAPS = MAY_CAP;
+    static constexpr bool FP8 = KV_IS_FP8;
 };
 
-template <int D, bool CAPS, typename Launch> cudaError_t launch_for_pages(const attend_op *op, Launch launch_kind) {
-    return op->kv_is_fp8 ? launch_kind(attention_kind<D, true, CAPS>()) : launch_kind(attention_kind<D, false, CAPS>());
+template <int D, typename Launch> cudaError_t launch_for_pages(const attend_op *op, Launch launch_kind) {
+    return op->kv_is_fp8 ? launch_kind(attention_kind<D, true>()) : launch_kind(attention_kind<D, false>());
 }
 
 /* Calls launch_kind with the attention_kind that an op needs. */
 template <typename Launch> cudaError_t launch_for_op(const attend_op *op, Launch launch_kind) {
     switch (op->heads.head_dim) {
     case 64:
-        return launch_for_pages<64, false>(op, launch_kind);
+        return launch_for_pages<64>(op, launch_kind);
     case 96:
-        return launch_for_pages<96, false>(op, launch_kind);
+        return launch_for_pages<96>(op, launch_kind);
     case 128:
-        return op->score_cap ? launch_for_pages<128, true>(op, launch_kind)
-                             : launch_for_pages<128, false>(op, launch_kind);
+        return launch_for_pages<128>(op, launch_kind);
+    case 256:
+        return launch_for_pages<256>(op, launch_kind);
     default:
-        return launch_for_pages<256, true>(op, launch_kind);
+        return launch_for_pages<512>(op, launch_kind);
     }
+}
+
+/* The head sizes at which the kernels heed score_cap. */
+template <int D> constexpr bool MAY_CAP = D == 128 || D == 256;
+
+/* Most models use none of these. The kernels that rotate have an instance without them, whose EXTRAS is false. */
+inline bool needs_extras(const attend_op *op) {
+    return op->unrotated || op->sources != ATTEND_KEY_AND_VALUE || op->norms_values || op->gated || op->score_cap;
+}
+
+/* Every model with heads of 512 needs the extras, so that size has no other instance. */
+template <int D> constexpr bool ALWAYS_EXTRAS = D == 512;
+
+/* The op with the extras as constants, if there are none, so that the compiler drops their code. */
+template <bool EXTRAS> __device__ inline attend_op specialized(attend_op op) {
+    if (!EXTRAS) {
+        op.unrotated = 0;
+        op.sources = ATTEND_KEY_AND_VALUE;
+        op.norms_values = op.gated = false;
+    }
+    return op;
+}
+
+/* A warp's registers hold the sums of at most 256 columns of the values, so a wider head is cut into slices. */
+template <int D> constexpr int SLICE = D > 256 ? 256 : D;
+template <int D> constexpr int SLICES = D / SLICE<D>;
+
+/* A barrier for some of a thread block's warps. Each such team has a number of its own, from 0 on. */
+template <int THREADS> __device__ inline void sync_team(int team) {
+    asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(THREADS) : "memory");
+}
+
+/* What an output is multiplied by. It keeps NaN. */
+__device__ inline float gate_factor(float gate) {
+    return __fdividef(1, 1 + __expf(-gate));
 }
 
 /* Lanes share a head out as if it filled whole cache lines. Those past its end hold zeros, and touch no memory. */
@@ -57,9 +88,9 @@ struct score_capper {
     }
 };
 
-/* Head `index` of a row, counting its queries, then its keys, then its values. */
+/* Head `index` of a row, counting its queries, and then whatever else it has. */
 template <int D> __device__ inline bf16 *qkv_head(const attend_op &op, int row, int index) {
-    return (bf16 *)op.qkv + ((size_t)row * (op.heads.q_heads + 2 * op.heads.kv_heads) + index) * D;
+    return (bf16 *)op.qkv + ((size_t)row * attend_row_heads(&op) + index) * D;
 }
 
 enum { KEY, VALUE };
@@ -87,8 +118,7 @@ template <int D, bool FP8> struct kv_page {
     kv_page() = default;
 
     __device__ kv_page(const attend_op &op, int block, int kv_head) {
-        size_t bytes = FP8 ? fp8_kv_head_bytes(D) : 2 * BATCH_PAGE_TOKENS * D * sizeof(bf16);
-        base = (char *)op.kv + ((size_t)block * op.heads.kv_heads + kv_head) * bytes;
+        base = (char *)op.kv + (int64_t)block * op.block_stride + kv_head * kv_head_bytes(D, FP8);
     }
 
     __device__ vector *row(int side, unsigned position) const {
@@ -100,7 +130,12 @@ template <int D, bool FP8> struct kv_page {
     }
 };
 
-/* A head spread over a warp, so that each lane has both elements of the pairs that it rotates. */
+/* A head spread over a warp, so that each lane has both elements of the pairs that it rotates. The first
+ * `turning` lanes hold the elements that turn, and the others share out the rest:
+ *
+ *   | first of each pair | second of each pair |   unrotated   |   unrotated   |
+ *   | halves[0]          | halves[1]           | halves[0]     | halves[1]     |
+ *   |          lanes below `turning`           |       the other lanes         | */
 template <int D> struct warp_head {
     static constexpr int PAIRS = PADDED<D> / 2 / WARP, LANES = D / 2 / PAIRS;
     struct alignas(PAIRS * sizeof(bf16)) packed {
@@ -112,19 +147,43 @@ template <int D> struct warp_head {
         return LANES == WARP || threadIdx.x % WARP < LANES;
     }
 
-    __device__ void load(const void *head) {
+    __device__ static bool turns(int turning) {
+        return turning == LANES || threadIdx.x % WARP < turning;
+    }
+
+    /* Where in the head one of the lane's halves lies, in runs of PAIRS elements. */
+    __device__ static unsigned place(int half, int turning) {
+        return threadIdx.x % WARP + (turns(turning) ? half * turning : half ? LANES : turning);
+    }
+
+    __device__ void load(const void *head, int turning) {
         if (has_lane()) {
-            halves[0] = ((const packed *)head)[threadIdx.x % WARP];
-            halves[1] = ((const packed *)head)[threadIdx.x % WARP + LANES];
+            halves[0] = ((const packed *)head)[place(0, turning)];
+            halves[1] = ((const packed *)head)[place(1, turning)];
         } else {
             halves[0] = halves[1] = packed{};
         }
     }
 
-    __device__ void store(void *head) const {
+    __device__ void store(void *head, int turning) const {
         if (has_lane()) {
-            ((packed *)head)[threadIdx.x % WARP] = halves[0];
-            ((packed *)head)[threadIdx.x % WARP + LANES] = halves[1];
+            ((packed *)head)[place(0, turning)] = halves[0];
+            ((packed *)head)[place(1, turning)] = halves[1];
+        }
+    }
+
+    /* An RMSNorm without gains. */
+    __device__ void normalize(float epsilon) {
+        float x[2 * PAIRS], squares = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            x[i] = halves[i / PAIRS].values[i % PAIRS];
+            squares += x[i] * x[i];
+        }
+        float scale = rms_scale(lanes_sum(squares), D, epsilon);
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            halves[i / PAIRS].values[i % PAIRS] = x[i] * scale;
         }
     }
 };
@@ -135,19 +194,20 @@ template <int D, bool FP8> struct cached_head {
 
     __device__ explicit cached_head(const warp_head<D> &from) : head(from) {}
 
-    __device__ void store(void *row, float *) const {
-        head.store(row);
+    __device__ void store(void *row, float *, int turning) const {
+        head.store(row, turning);
     }
 };
 
 template <int D> struct cached_head<D, true> {
     static constexpr int PAIRS = warp_head<D>::PAIRS;
-    using packed = std::conditional_t<PAIRS == 1, uint8_t, std::conditional_t<PAIRS == 2, uint16_t, uint32_t>>;
+    using packed = std::conditional_t<PAIRS <= 2, std::conditional_t<PAIRS == 1, uint8_t, uint16_t>,
+                                      std::conditional_t<PAIRS == 4, uint32_t, uint64_t>>;
     packed halves[2];
     float scale;
 
     __device__ explicit cached_head(const warp_head<D> &from) {
-        float x[2][4] = {}, largest = 0;
+        float x[2][PAIRS + PAIRS % 2] = {}, largest = 0;
         bool finite = true;
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; i++) {
@@ -161,16 +221,17 @@ template <int D> struct cached_head<D, true> {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             halves[i] = (packed)narrow_pair(x[i][0] * inverse, x[i][1] * inverse);
-            if constexpr (PAIRS == 4) {
-                halves[i] |= narrow_pair(x[i][2] * inverse, x[i][3] * inverse) << 16;
+#pragma unroll
+            for (int j = 2; j < PAIRS; j += 2) {
+                halves[i] |= (packed)narrow_pair(x[i][j] * inverse, x[i][j + 1] * inverse) << 8 * j;
             }
         }
     }
 
-    __device__ void store(void *row, float *row_scale) const {
+    __device__ void store(void *row, float *row_scale, int turning) const {
         if (warp_head<D>::has_lane()) {
-            ((packed *)row)[threadIdx.x % WARP] = halves[0];
-            ((packed *)row)[threadIdx.x % WARP + warp_head<D>::LANES] = halves[1];
+            ((packed *)row)[warp_head<D>::place(0, turning)] = halves[0];
+            ((packed *)row)[warp_head<D>::place(1, turning)] = halves[1];
         }
         *row_scale = scale;
     }
@@ -189,12 +250,16 @@ __device__ inline void turn_by(float &cosine, float &sine, const attend_op &op, 
 template <int D> struct rotation {
     static constexpr int PAIRS = warp_head<D>::PAIRS;
     float cosines[PAIRS], sines[PAIRS];
+    int turning; /* as in warp_head */
 
-    __device__ rotation(const attend_op &op, int position, bool short_rope) {
+    __device__ rotation(const attend_op &op, int position, bool short_rope) : turning((D - op.unrotated) / 2 / PAIRS) {
+        bool turns = warp_head<D>::turns(turning);
 #pragma unroll
         for (int i = 0; i < PAIRS; i++) {
             turn_by(cosines[i], sines[i], op, position, short_rope,
-                    warp_head<D>::has_lane() ? threadIdx.x % WARP * PAIRS + i : 0);
+                    warp_head<D>::has_lane() && turns ? threadIdx.x % WARP * PAIRS + i : 0);
+            cosines[i] = turns ? cosines[i] : 1;
+            sines[i] = turns ? sines[i] : 0;
         }
     }
 
@@ -208,7 +273,7 @@ template <int D> struct rotation {
         }
         if (norm) {
             warp_head<D> gain;
-            gain.load(norm);
+            gain.load(norm, turning);
             float scale = rms_scale(lanes_sum(squares), D, epsilon);
 #pragma unroll
             for (int i = 0; i < 2 * PAIRS; i++) {

@@ -3,19 +3,21 @@
 
 namespace {
 
-/* The sums of the widest heads need the registers of two groups of threads. With half as many keys in one step of the
- * loop, such a thread block still fits the 99 KiB of shared memory that the smaller GPUs have. */
-template <int D> constexpr int GROUPS_FOR = D > 128 ? 2 : 1;
-template <int D> constexpr int KEYS_FOR = 2 * BATCH_PAGE_TOKENS / GROUPS_FOR<D>;
-template <int D> constexpr int BANDS_FOR = PREFILL_TILE_ROWS / (GROUPS_FOR<D> * GROUP_THREADS / WARP) / 16;
+/* The sums of heads of 256 need the registers of two groups of threads. With fewer keys in one step of the loop, and
+ * for heads of 512 fewer rows, a thread block still fits the 99 KiB of shared memory that the smaller GPUs have. */
+template <int D> constexpr int GROUPS_FOR = D == 256 ? 2 : 1;
+template <int D> constexpr int KEYS_FOR = (D > 128 ? 1 : 2) * BATCH_PAGE_TOKENS;
+template <int D> constexpr int ROWS_FOR = D == 512 ? 32 : PREFILL_TILE_ROWS;
+template <int D> constexpr int BANDS_FOR = ROWS_FOR<D> *SLICES<D> / (GROUPS_FOR<D> * GROUP_THREADS / WARP) / 16;
+template <int D> using rows_of_warp = warp_rows<SLICE<D>, BANDS_FOR<D>, KEYS_FOR<D>>;
 
 template <int D> struct shared_memory {
-    swizzled<PREFILL_TILE_ROWS, D> queries;
+    swizzled<ROWS_FOR<D>, D> queries;
     swizzled<KEYS_FOR<D>, D> keys, values;
 };
 
-template <int D, int BANDS, int KEYS>
-__device__ void score_keys(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &shared) {
+template <int D> __device__ void score_keys(rows_of_warp<D> &rows, shared_memory<D> &shared) {
+    constexpr int BANDS = BANDS_FOR<D>, KEYS = KEYS_FOR<D>;
     int lane = rows.lane;
 #pragma unroll
     for (int i = 0; i < 2 * BANDS * KEYS / 4; i++) {
@@ -40,8 +42,8 @@ __device__ void score_keys(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &sh
     }
 }
 
-template <int D, int BANDS, int KEYS>
-__device__ void add_values(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &shared) {
+template <int D> __device__ void add_values(rows_of_warp<D> &rows, shared_memory<D> &shared, int slice) {
+    constexpr int BANDS = BANDS_FOR<D>, KEYS = KEYS_FOR<D>;
 #pragma unroll
     for (int k = 0; k < KEYS / 16; k++) {
         uint4 weights[BANDS];
@@ -50,8 +52,9 @@ __device__ void add_values(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &sh
             weights[band] = rows.weights(band, k);
         }
 #pragma unroll
-        for (int n = 0; n < D / 16; n++) {
-            uint4 values = load_matrices_transposed(shared.values.at(k * 16 + rows.lane % 16, 2 * n + rows.lane / 16));
+        for (int n = 0; n < SLICE<D> / 16; n++) {
+            int vector = slice * SLICE<D> / VECTOR + 2 * n + rows.lane / 16;
+            uint4 values = load_matrices_transposed(shared.values.at(k * 16 + rows.lane % 16, vector));
 #pragma unroll
             for (int band = 0; band < BANDS; band++) {
                 mma(rows.sums[band][2 * n], weights[band], values.x, values.y);
@@ -63,15 +66,18 @@ __device__ void add_values(warp_rows<D, BANDS, KEYS> &rows, shared_memory<D> &sh
 
 /* Values arrive while keys are scored, and the next keys while values are added. Of two groups, one fetches each. */
 template <int D, bool FP8, bool CAPS>
-__global__ void __launch_bounds__(GROUPS_FOR<D> *GROUP_THREADS, 2 / GROUPS_FOR<D>)
+__global__ void __launch_bounds__(GROUPS_FOR<D> *GROUP_THREADS, D > 128 ? 1 : 2)
     attend_prefill(attend_op op, const prefill_tile *tiles, block_table table) {
-    constexpr int GROUPS = GROUPS_FOR<D>, KEYS = KEYS_FOR<D>, GROUP_ROWS = PREFILL_TILE_ROWS / GROUPS;
+    constexpr int GROUPS = GROUPS_FOR<D>, KEYS = KEYS_FOR<D>, GROUP_ROWS = ROWS_FOR<D> / GROUPS;
     int group = GROUPS == 1 ? 0 : threadIdx.x / GROUP_THREADS;
     bool fetches_keys = group == 0, fetches_values = group == GROUPS - 1;
     extern __shared__ uint4 dynamic_shared[];
     auto &shared = *(shared_memory<D> *)dynamic_shared;
     let_next_kernel_start();
-    flash_work work(op, tiles, table);
+    flash_work work(op, tiles, table, ROWS_FOR<D>);
+    if (ROWS_FOR<D> < PREFILL_TILE_ROWS && work.tile.rows <= 0) {
+        return;
+    }
     int first_key = work.first_key(op);
 
     kv_page<D, FP8> pages[KEYS / BATCH_PAGE_TOKENS];
@@ -88,7 +94,8 @@ __global__ void __launch_bounds__(GROUPS_FOR<D> *GROUP_THREADS, 2 / GROUPS_FOR<D
         shared.keys.fetch(pages, KEY, work.end - first_key);
     }
 
-    warp_rows<D, BANDS_FOR<D>, KEYS> rows(threadIdx.x / WARP);
+    rows_of_warp<D> rows(threadIdx.x / WARP / SLICES<D>);
+    int slice = threadIdx.x / WARP % SLICES<D>;
     for (; first_key < work.end; first_key += KEYS) {
         bool sees_any = rows.first_row < work.tile.rows && first_key < work.tile.position + rows.first_row + rows.ROWS;
         wait_for_copies();
@@ -98,7 +105,7 @@ __global__ void __launch_bounds__(GROUPS_FOR<D> *GROUP_THREADS, 2 / GROUPS_FOR<D
         }
         look_up_pages(first_key + KEYS);
         if (sees_any) {
-            score_keys(rows, shared);
+            score_keys<D>(rows, shared);
         }
         wait_for_copies();
         __syncthreads();
@@ -112,10 +119,10 @@ __global__ void __launch_bounds__(GROUPS_FOR<D> *GROUP_THREADS, 2 / GROUPS_FOR<D
             rows.mask(op, work.tile.position, first_key);
             rows.soften(op.score_scale * LOG2_E);
             rows.shrink_sums();
-            add_values(rows, shared);
+            add_values<D>(rows, shared, slice);
         }
     }
-    rows.store(shared.queries, op, work);
+    rows.store(shared.queries, op, work, slice);
 }
 
 } // namespace
@@ -131,7 +138,8 @@ cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *wor
                                   kernel_queue *queue) {
     return launch_for_op(op, [&](auto kind) {
         constexpr int D = kind.D;
-        return launch(attend_prefill<D, kind.FP8, kind.CAPS>, work->counts.attended_tiles * op->heads.q_heads,
-                      GROUPS_FOR<D> * GROUP_THREADS, sizeof(shared_memory<D>), queue, *op, work->tiles, table);
+        auto kernel = op->score_cap ? attend_prefill<D, kind.FP8, MAY_CAP<D>> : attend_prefill<D, kind.FP8, false>;
+        return launch(kernel, flash_work::block_count(op, work, ROWS_FOR<D>), GROUPS_FOR<D> * GROUP_THREADS,
+                      sizeof(shared_memory<D>), queue, *op, work->tiles, table);
     });
 }

@@ -1,30 +1,37 @@
 /* Attention for long chunks on Hopper. One warpgroup brings keys and values in from the pages, and two others take 64
- * rows each. They turn the scores of one tile of keys into weights while the tensor cores add up the tile before. */
+ * rows each. They turn the scores of one tile of keys into weights while the tensor cores add up the tile before.
+ *
+ * A tile of keys or of values takes at most 32 KiB, and each has two buffers:
+ *
+ *   head size   rows x keys   each of the two warpgroups takes
+ *   64, 128     128 x 128     64 of the rows
+ *   256         128 x 64      64 of the rows
+ *   512          64 x 32      all scores, and 256 columns of the values */
 #include "lib/backend/cuda/attention/flash.cuh"
 #include "lib/backend/cuda/runtime/hopper.cuh"
 
 namespace {
 
-constexpr int KEYS = 4 * BATCH_PAGE_TOKENS;
 constexpr int BUFFERS = 2;
-constexpr int GROUP_ROWS = 64, THREADS = (1 + PREFILL_TILE_ROWS / GROUP_ROWS) * GROUP_THREADS;
+constexpr int GROUP_ROWS = 64, GROUPS = 2, THREADS = (1 + GROUPS) * GROUP_THREADS;
+template <int D> constexpr int KEYS_FOR = (D <= 128 ? 4 : D == 256 ? 2 : 1) * BATCH_PAGE_TOKENS;
+template <int D> constexpr int ROWS_FOR = GROUPS *GROUP_ROWS / SLICES<D>;
 
 template <int D> struct shared_memory {
-    swizzled<PREFILL_TILE_ROWS, D> queries;
-    swizzled<KEYS, D> tiles[2][BUFFERS]; /* keys, values */
+    swizzled<ROWS_FOR<D>, D> queries;
+    swizzled<KEYS_FOR<D>, D> tiles[2][BUFFERS]; /* keys, values */
     phase_barrier filled[2][BUFFERS], emptied[2][BUFFERS];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr int FETCH_REGISTERS = 72, COMPUTE_REGISTERS = 216;
-constexpr int PANEL_BYTES = KEYS * LINE * sizeof(bf16);
-static_assert(KEYS == PREFILL_TILE_ROWS, "queries and keys have panels of one size");
+constexpr int LINE_BYTES = LINE * sizeof(bf16);
 
 /* The copy engine takes whole tiles of bf16. A last tile, which ends in garbage, and FP8 go through the threads. */
 template <int D, bool FP8>
 __device__ void fetch_tiles(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
                             const CUtensorMap *map) {
-    constexpr int PAGES = KEYS / BATCH_PAGE_TOKENS;
+    constexpr int KEYS = KEYS_FOR<D>, PAGES = KEYS / BATCH_PAGE_TOKENS;
     fence_all_for_engines();
     for (int n = 0; first_key < work.end; n++, first_key += KEYS) {
         int block = work.block_at(first_key + threadIdx.x % PAGES * BATCH_PAGE_TOKENS), buffer = n % BUFFERS;
@@ -43,27 +50,31 @@ __device__ void fetch_tiles(shared_memory<D> &shared, const attend_op &op, const
                 wait_for_copies();
                 fence_shared_for_engines();
             } else if (int panel = threadIdx.x / PAGES; panel < D / LINE) {
-                filled.expect(PANEL_BYTES / PAGES);
-                copy_box(tile.panels[panel][threadIdx.x % PAGES * BATCH_PAGE_TOKENS], map, panel * LINE,
-                         ((block * op.heads.kv_heads + work.kv_head) * 2 + side) * BATCH_PAGE_TOKENS, &filled);
+                filled.expect(BATCH_PAGE_TOKENS * LINE_BYTES);
+                copy_box(tile.panels[panel][threadIdx.x % PAGES * BATCH_PAGE_TOKENS], map,
+                         make_int3(panel * LINE, 2 * work.kv_head + side, block), cache_policy(false), &filled);
             }
             filled.arrive();
         }
     }
 }
 
-template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
+template <int D> struct group_rows : warp_rows<SLICE<D>, 1, KEYS_FOR<D>> {
+    static constexpr int KEYS = KEYS_FOR<D>;
     shared_memory<D> &shared;
     uint64_t queries;
     uint4 packed[KEYS / 16];
+    int slice;
 
     __device__ group_rows(shared_memory<D> &memory, int group)
-        : warp_rows<D, 1, KEYS>((threadIdx.x - GROUP_THREADS) / WARP), shared(memory),
-          queries(describe_operand(memory.queries.panels[0][group * GROUP_ROWS], PANEL_BYTES)) {}
+        : warp_rows<SLICE<D>, 1, KEYS>((threadIdx.x - GROUP_THREADS) / WARP % (ROWS_FOR<D> / 16)), shared(memory),
+          queries(describe_operand(memory.queries.panels[0][SLICES<D> > 1 ? 0 : group * GROUP_ROWS],
+                                   ROWS_FOR<D> * LINE_BYTES)),
+          slice(SLICES<D> > 1 ? group : 0) {}
 
-    __device__ uint64_t take(int side, int n) {
+    __device__ uint64_t take(int side, int n, int first_panel) {
         shared.filled[side][n % BUFFERS].wait_for_end_of(n / BUFFERS);
-        return describe_operand(&shared.tiles[side][n % BUFFERS], PANEL_BYTES);
+        return describe_operand(shared.tiles[side][n % BUFFERS].panels[first_panel], KEYS * LINE_BYTES);
     }
 
     __device__ void give_back(int side, int n) {
@@ -73,23 +84,23 @@ template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
     }
 
     __device__ void start_scores(int n) {
-        uint64_t keys = take(KEY, n);
+        uint64_t keys = take(KEY, n, 0);
         wgmma_begin();
 #pragma unroll
         for (int k = 0; k < D / 16; k++) {
-            int vectors = k * 16 / LINE * PANEL_BYTES / sizeof(uint4) + k * 16 % LINE / VECTOR;
-            wgmma<KEYS>::add(this->scores[0], queries + vectors, keys + vectors, k > 0);
+            auto vectors = [&](int rows) { return (k * 16 / LINE * rows * LINE + k * 16 % LINE) / VECTOR; };
+            wgmma<KEYS>::add(this->scores[0], queries + vectors(ROWS_FOR<D>), keys + vectors(KEYS), k > 0);
         }
         wgmma_commit();
     }
 
     __device__ void start_sums(int n) {
-        uint64_t values = take(VALUE, n);
+        uint64_t values = take(VALUE, n, slice * SLICE<D> / LINE);
         pin(this->sums[0]);
         wgmma_begin();
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++) {
-            wgmma<D>::template add_fragment<true>(this->sums[0], packed[k], values + k * 16 * LINE / VECTOR);
+            wgmma<SLICE<D>>::template add_fragment<true>(this->sums[0], packed[k], values + k * 16 * LINE / VECTOR);
         }
         wgmma_commit();
     }
@@ -118,13 +129,15 @@ template <int D> struct group_rows : warp_rows<D, 1, KEYS> {
 template <int D>
 __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
                             int group) {
-    shared.queries.template fetch_queries<GROUP_ROWS>(op, work, group * GROUP_ROWS);
+    constexpr int FETCHED = ROWS_FOR<D> / GROUPS;
+    auto sync_readers_of_queries = [&] { sync_team<SLICES<D> * GROUP_THREADS>(group / SLICES<D>); };
+    shared.queries.template fetch_queries<FETCHED>(op, work, group * FETCHED);
     wait_for_copies();
     fence_shared_for_engines();
-    sync_warpgroup(group);
+    sync_readers_of_queries();
 
     group_rows<D> rows(shared, group);
-    int tiles = divide_up(work.end - first_key, KEYS);
+    int tiles = divide_up(work.end - first_key, KEYS_FOR<D>);
     rows.start_scores(0);
     rows.template finish_scores<0>(op, work.tile.position, first_key, 0);
     rows.pack_weights();
@@ -138,8 +151,8 @@ __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const
     }
     rows.start_sums(tiles - 1);
     rows.finish_sums(tiles - 1);
-    sync_warpgroup(group); /* nobody still reads the queries */
-    rows.store(shared.queries, op, work);
+    sync_readers_of_queries(); /* before the results overwrite them */
+    rows.store(shared.queries, op, work, rows.slice);
 }
 
 __device__ bool is_compiled = true;
@@ -160,7 +173,10 @@ __global__ void __launch_bounds__(THREADS, 1)
         shared.emptied[threadIdx.x / BUFFERS][threadIdx.x % BUFFERS].init((THREADS - GROUP_THREADS) / WARP);
         fence_shared_for_engines();
     }
-    flash_work work(op, tiles, table);
+    flash_work work(op, tiles, table, ROWS_FOR<D>);
+    if (ROWS_FOR<D> < PREFILL_TILE_ROWS && work.tile.rows <= 0) {
+        return;
+    }
     int first_key = work.first_key(op);
     int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP_THREADS, 0);
     __syncthreads();
@@ -175,11 +191,13 @@ __global__ void __launch_bounds__(THREADS, 1)
 #endif
 }
 
-/* A layer's pages as rows of head_dim, in boxes of one panel of a page. */
+/* A layer's pages as [blocks, keys or values of a head, 1, tokens, head_dim], in boxes of one panel of a page. */
 cudaError_t map_pages(CUtensorMap *map, const attend_op *op) {
-    cuuint64_t head_dim = op->heads.head_dim;
-    return map_array<2>(map, op->kv, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {head_dim, INT32_MAX}, {head_dim * sizeof(bf16)},
-                        {LINE, BATCH_PAGE_TOKENS}, true);
+    cuuint64_t head_dim = op->heads.head_dim, sides = 2 * op->heads.kv_heads;
+    cuuint64_t row_bytes = head_dim * sizeof(bf16), side_bytes = BATCH_PAGE_TOKENS * row_bytes;
+    return map_array<5>(
+        map, op->kv, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {head_dim, BATCH_PAGE_TOKENS, 1, sides, INT32_MAX},
+        {row_bytes, side_bytes, side_bytes, (cuuint64_t)op->block_stride}, {LINE, BATCH_PAGE_TOKENS, 1, 1, 1}, true);
 }
 
 } // namespace
@@ -190,10 +208,17 @@ cudaError_t hopper_setup(bool *available) {
 
 cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
                                  kernel_queue *queue) {
-    CUtensorMap map;
-    cudaError_t error = map_pages(&map, op);
-    size_t shared_bytes = op->heads.head_dim == 64 ? sizeof(shared_memory<64>) : sizeof(shared_memory<128>);
-    return error ? error
-                 : launch(KERNEL_FOR(op, attend_hopper), work->counts.attended_tiles * op->heads.q_heads, THREADS,
-                          shared_bytes + SWIZZLE_ALIGN_BYTES, queue, *op, work->tiles, table, map);
+    CUtensorMap map = {};
+    if (cudaError_t error = op->kv_is_fp8 ? cudaSuccess : map_pages(&map, op)) {
+        return error;
+    }
+    return launch_for_op(op, [&](auto kind) {
+        constexpr int D = kind.D;
+        if constexpr (D % LINE == 0) {
+            return launch(attend_hopper<D, kind.FP8>, flash_work::block_count(op, work, ROWS_FOR<D>), THREADS,
+                          sizeof(shared_memory<D>) + SWIZZLE_ALIGN_BYTES, queue, *op, work->tiles, table, map);
+        } else {
+            return cudaErrorInvalidValue; /* attention_prefill_kernel never chooses this kernel for such heads */
+        }
+    });
 }

@@ -5,11 +5,13 @@ namespace {
 
 constexpr int WARPS = 4;
 constexpr int HEADS = 4; /* that a warp has in flight */
-constexpr int ROW_THREADS = 512, MAX_PAIRS = 128;
+constexpr int ROW_THREADS = 512, MAX_PAIRS = 256;
 
 /* For sequences with several rows: rotates the queries in place, and stores the keys and values in their pages. */
-template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const prefill_tile *tiles, block_table table) {
+template <int D, bool FP8, bool EXTRAS>
+__global__ void rotate_tiles(attend_op given, const prefill_tile *tiles, block_table table) {
     let_next_kernel_start();
+    const attend_op op = specialized<EXTRAS>(given);
     prefill_tile tile = tiles[blockIdx.x / PREFILL_TILE_ROWS];
     int in_tile = blockIdx.x % PREFILL_TILE_ROWS;
     if (in_tile >= tile.rows) {
@@ -17,27 +19,31 @@ template <int D, bool FP8> __global__ void rotate_tiles(attend_op op, const pref
     }
     int row = tile.first_row + in_tile, position = tile.position + in_tile;
     int block = sequence_blocks(table, tile.origin).at(position);
-    int first_key = op.heads.q_heads, first_value = first_key + op.heads.kv_heads,
-        end = first_value + op.heads.kv_heads;
+    int first_key = op.heads.q_heads, first_value = first_key + op.heads.kv_heads;
+    int end = op.sources == ATTEND_STORED ? first_key : first_value + op.heads.kv_heads;
     rotation<D> turn(op, position, tile.short_rope);
     wait_for_inputs();
     for (int first = threadIdx.x / WARP * HEADS; first < end; first += WARPS * HEADS) {
         warp_head<D> heads[HEADS];
 #pragma unroll
         for (int i = 0; i < HEADS; i++) {
-            heads[i].load(qkv_head<D>(op, row, min(first + i, end - 1)));
+            int index = min(first + i, end - 1);
+            bool is_from_key = op.sources == ATTEND_KEY_AS_VALUE && index >= first_value;
+            heads[i].load(qkv_head<D>(op, row, is_from_key ? index - op.heads.kv_heads : index), turn.turning);
         }
 #pragma unroll
         for (int i = 0; i < HEADS; i++) {
             int index = first + i, side = index < first_value ? KEY : VALUE;
             if (index < first_value) {
                 turn.apply(heads[i], index < first_key ? op.q_norm : op.k_norm, op.norm_epsilon);
+            } else if (op.norms_values) {
+                heads[i].normalize(op.norm_epsilon);
             }
             if (index < first_key) {
-                heads[i].store(qkv_head<D>(op, row, index));
+                heads[i].store(qkv_head<D>(op, row, index), turn.turning);
             } else if (index < end) {
                 kv_page<D, FP8> to(op, block, index - (side == KEY ? first_key : first_value));
-                cached_head<D, FP8>(heads[i]).store(to.row(side, position), to.scale(side, position));
+                cached_head<D, FP8>(heads[i]).store(to.row(side, position), to.scale(side, position), turn.turning);
             }
         }
     }
@@ -50,19 +56,23 @@ __global__ void rotate_parts(attend_op op, const device_row *rows) {
     let_next_kernel_start();
     device_row row = rows[blockIdx.x];
     int head_dim = op.heads.head_dim, lane = threadIdx.x % WARP;
-    int pairs = (head_dim - op.unrotated) / 2, heads = op.heads.q_heads + op.heads.kv_heads;
+    int pairs = (head_dim - op.unrotated) / 2;
+    int heads = op.heads.q_heads + (op.sources == ATTEND_STORED ? 0 : op.heads.kv_heads);
     if (threadIdx.x < pairs) {
         turn_by(cosines[threadIdx.x], sines[threadIdx.x], op, row.position, row.short_rope, threadIdx.x);
     }
     __syncthreads();
-    bf16 *first = (bf16 *)op.qkv + (size_t)blockIdx.x * (heads + op.heads.kv_heads) * head_dim;
+    bf16 *first = (bf16 *)op.qkv + (size_t)blockIdx.x * attend_row_heads(&op) * head_dim;
     wait_for_inputs();
     for (int index = threadIdx.x / WARP; index < heads; index += blockDim.x / WARP) {
         bf16 *head = first + index * head_dim;
         const bf16 *gains = (const bf16 *)(index < op.heads.q_heads ? op.q_norm : op.k_norm);
         float scale = 1;
         if (gains) {
-            float squares = lane < head_dim / VECTOR ? add_squares(0, ((const uint4 *)head)[lane]) : 0;
+            float squares = 0;
+            for (int i = lane; i < head_dim / VECTOR; i += WARP) {
+                squares = add_squares(squares, ((const uint4 *)head)[i]);
+            }
             scale = rms_scale(lanes_sum(squares), head_dim, op.norm_epsilon);
             __syncwarp();
         }
@@ -83,7 +93,7 @@ __global__ void grow_queries(attend_op op, const device_row *rows) {
     let_next_kernel_start();
     float factor = query_growth_at(op.growth, rows[blockIdx.x].position);
     int head_vectors = op.heads.head_dim / VECTOR;
-    uint4 *queries = (uint4 *)op.qkv + (size_t)blockIdx.x * (op.heads.q_heads + 2 * op.heads.kv_heads) * head_vectors;
+    uint4 *queries = (uint4 *)op.qkv + (size_t)blockIdx.x * attend_row_heads(&op) * head_vectors;
     wait_for_inputs();
     for (int i = threadIdx.x; factor != 1 && i < op.heads.q_heads * head_vectors; i += blockDim.x) {
         uint4 x = queries[i];
@@ -158,7 +168,8 @@ cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, k
 cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work, block_table table,
                                 kernel_queue *queue) {
     return launch_for_op(op, [&](auto kind) {
-        return launch(rotate_tiles<kind.D, kind.FP8>, work->counts.tiles * PREFILL_TILE_ROWS, WARPS * WARP, 0, queue,
-                      *op, work->tiles, table);
+        constexpr int D = kind.D;
+        auto kernel = needs_extras(op) ? rotate_tiles<D, kind.FP8, true> : rotate_tiles<D, kind.FP8, ALWAYS_EXTRAS<D>>;
+        return launch(kernel, work->counts.tiles * PREFILL_TILE_ROWS, WARPS * WARP, 0, queue, *op, work->tiles, table);
     });
 }
