@@ -28,6 +28,7 @@ static const module_alias usual_modules[] = {
     {"attention.query", "self_attn.q_proj"},
     {"attention.key", "self_attn.k_proj"},
     {"attention.value", "self_attn.v_proj"},
+    {"attention.gate", "self_attn.q_proj"},
     {"attention.output", "self_attn.o_proj"},
     {"attention.query_norm", "self_attn.q_norm"},
     {"attention.key_norm", "self_attn.k_norm"},
@@ -40,6 +41,19 @@ static const module_alias usual_modules[] = {
     {"latent.kv_norm", "self_attn.kv_a_layernorm"},
     {"latent.kv_up", "self_attn.kv_b_proj"},
     {"latent.output", "self_attn.o_proj"},
+    {"delta.query", "linear_attn.in_proj_qkv"},
+    {"delta.key", "linear_attn.in_proj_qkv"},
+    {"delta.value", "linear_attn.in_proj_qkv"},
+    {"delta.output_gate", "linear_attn.in_proj_z"},
+    {"delta.strength", "linear_attn.in_proj_b"},
+    {"delta.step", "linear_attn.in_proj_a"},
+    {"delta.query_taps", "linear_attn.conv1d"},
+    {"delta.key_taps", "linear_attn.conv1d"},
+    {"delta.value_taps", "linear_attn.conv1d"},
+    {"delta.log_rates", "linear_attn.A_log"},
+    {"delta.step_biases", "linear_attn.dt_bias"},
+    {"delta.norm", "linear_attn.norm"},
+    {"delta.output", "linear_attn.out_proj"},
     {"mlp.gate", "mlp.gate_proj"},
     {"mlp.up", "mlp.up_proj"},
     {"mlp.down", "mlp.down_proj"},
@@ -51,6 +65,7 @@ static const module_alias usual_modules[] = {
     {"shared_expert.gate", "mlp.shared_experts.gate_proj"},
     {"shared_expert.up", "mlp.shared_experts.up_proj"},
     {"shared_expert.down", "mlp.shared_experts.down_proj"},
+    {"shared_expert.router", "mlp.shared_expert_gate"},
     {0},
 };
 
@@ -86,10 +101,6 @@ static const struct {
     const char *model_types[8];
     const char *missing;
 } unserved[] = {
-    {{"qwen3_5", "qwen3_5_text"}, "gated DeltaNet layers and gated attention"},
-    {{"qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"},
-     "gated DeltaNet layers, gated attention and a gated shared expert"},
-    {{"qwen2_moe"}, "a gated shared expert"},
     {{"deepseek_v32", "glm_moe_dsa"}, "multi-head latent attention with a sparse indexer"},
     {{"gemma4", "gemma4_text"},
      "heads whose size differs between layers, a norm of values, and for some sizes experts beside a dense MLP"},

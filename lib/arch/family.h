@@ -51,6 +51,7 @@ typedef struct {
     /* The prefixes of other models in the same files, such as one for images, whose tensors are not read. A family that
      * has such models keeps the keys of the text model in text_config. */
     const char *const *foreign_prefixes;
+    const char *const *unread_prefixes; /* more such prefixes, which say nothing of where the keys are */
     const char *const *buffer_suffixes; /* of stored tensors that follow from config.json, and are not read */
     const char *const *lora_targets;    /* PEFT's default for target_modules; by default q_proj and v_proj */
     experts_layout fused_experts;

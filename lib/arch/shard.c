@@ -30,11 +30,36 @@ static int32_t whole_tiles(int32_t size) {
 }
 
 /* What the layers before each one weigh together, and last what all do. Experts count in full: they decide whether a
- * stage fits its device, and a step of many rows reads nearly all of them. */
+ * stage fits its device, and a step of many rows reads nearly all of them.
+ *
+ * A layer that reads another's keys and values must be on that one's stage, so here both count as one layer, together
+ * with all that lie between them. */
 typedef struct {
     int64_t before[MODEL_MAX_LAYERS + 1];
+    int32_t starts[MODEL_MAX_LAYERS + 1]; /* which of the model's layers each begins with, and last their number */
     int32_t count;
 } layer_costs;
+
+static layer_costs weigh_layers(const architecture *model) {
+    const model_spec *spec = &model->spec;
+    int64_t weights[MODEL_MAX_LAYERS] = {0};
+    TENSORS_EACH (tensor, model) {
+        if (tensor_is_multiplied(tensor) && tensor_is_in_layer(tensor)) {
+            weights[spec_layer_of(tensor->block)] += tensor_weights(tensor);
+        }
+    }
+    layer_costs costs = {0};
+    int64_t total = 0;
+    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        for (int32_t source = spec_kv_source(spec, layer); costs.starts[costs.count] > source;) {
+            costs.count--;
+        }
+        total += weights[layer];
+        costs.before[++costs.count] = total;
+        costs.starts[costs.count] = layer + 1;
+    }
+    return costs;
+}
 
 static int64_t cost_of(const layer_costs *costs, int32_t first, int32_t end) {
     return costs->before[end] - costs->before[first];
@@ -63,15 +88,7 @@ static bool fill_stages(range *layers, const layer_costs *costs, int32_t stages,
 
 /* Bisects for the least bound that all stages can keep. A matrix costs what it weighs. */
 static range layers_of_stage(const architecture *model, int32_t stages, int32_t stage) {
-    layer_costs costs = {.count = model->spec.layer_count};
-    TENSORS_EACH (tensor, model) {
-        if (tensor_is_multiplied(tensor) && tensor_is_in_layer(tensor)) {
-            costs.before[spec_layer_of(tensor->block) + 1] += tensor_weights(tensor);
-        }
-    }
-    for (int32_t layer = 0; layer < costs.count; layer++) {
-        costs.before[layer + 1] += costs.before[layer];
-    }
+    layer_costs costs = weigh_layers(model);
     int64_t head_cost = model->lacks_head ? 0 : tensor_weights(architecture_head(model));
     int64_t too_low = 0, enough = cost_of(&costs, 0, costs.count) + head_cost;
     range layers[MODEL_MAX_LAYERS];
@@ -80,7 +97,8 @@ static range layers_of_stage(const architecture *model, int32_t stages, int32_t 
         *(fill_stages(layers, &costs, stages, head_cost, bound) ? &enough : &too_low) = bound;
     }
     fill_stages(layers, &costs, stages, head_cost, enough);
-    return layers[stage];
+    int32_t first = costs.starts[layers[stage].first];
+    return (range){first, costs.starts[layers[stage].first + layers[stage].count] - first};
 }
 
 /* Whether the largest of `parts` shares, made of whole units, is close to an even share. */
@@ -141,12 +159,19 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
                            "world.pipeline_parallel is %d, but the model has only %d layer%s to share out", grid.stages,
                            layers, layers == 1 ? "" : "s");
     }
+    int32_t most_stages = weigh_layers(model).count;
+    if (grid.stages > most_stages) {
+        return status_fail(STATUS_INVALID,
+                           "world.pipeline_parallel is %d, but the most is %d, since layers that share their keys and "
+                           "values must be on one stage",
+                           grid.stages, most_stages);
+    }
     assert(!grid.expert_parallel || grid.tp_size % grid.expert_parallel == 0);
     TENSORS_EACH (tensor, model) {
-        if (tensor->cut.rule == CUT_HEADS && grid.tp_size > query_heads(&tensor->cut, cut_size(tensor))) {
-            return status_fail(STATUS_INVALID,
-                               "world.tensor_parallel is %d, but the model has only %d query heads to share out",
-                               grid.tp_size, query_heads(&tensor->cut, cut_size(tensor)));
+        bool leads = tensor->cut.rule == CUT_HEADS && tensor->cut.group == 1; /* the other heads follow such ones */
+        if (leads && grid.tp_size > query_heads(&tensor->cut, cut_size(tensor))) {
+            return status_fail(STATUS_INVALID, "world.tensor_parallel is %d, but the model has only %d %s to share out",
+                               grid.tp_size, query_heads(&tensor->cut, cut_size(tensor)), tensor->cut.name);
         }
     }
     *out = (shard){.tp_rank = rank % grid.tp_size,
@@ -190,12 +215,16 @@ static shard_span whole(int32_t size) {
     return (shard_span){{0, size}, size};
 }
 
+static shard_span padded(const tensor_cut *cut, range held) {
+    return (shard_span){held, ROUND_UP(held.count, MAX_OF(cut->multiple, 1))};
+}
+
 /* The query heads are split, and a rank holds each head that serves one of its own. */
 static shard_span cut_heads(const shard *self, const tensor_cut *cut, int32_t size) {
     range queries = split(query_heads(cut, size), self->tp_size, self->tp_rank);
     int32_t first = queries.first / cut->group;
     int32_t count = DIVIDE_UP(queries.first + queries.count, cut->group) - first;
-    return (shard_span){{first * cut->head_dim, count * cut->head_dim}, count * cut->head_dim};
+    return padded(cut, (range){first * cut->head_dim, count * cut->head_dim});
 }
 
 /* Whole blocks of scales are preferred to single tiles, since a share that starts inside a block needs more scales. */
@@ -220,7 +249,7 @@ shard_span shard_cut(const shard *self, const tensor_cut *cut, int32_t size) {
         return (shard_span){clip(self->tp_rank * room, room, size), room};
     }
     default:
-        return whole(size);
+        return padded(cut, (range){0, size});
     }
 }
 

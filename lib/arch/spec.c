@@ -41,6 +41,18 @@ static status check_layer(const layer_spec *layer) {
     return layer->mixer.kind == BLOCK_ATTENTION ? check_attention(&layer->mixer.attention) : STATUS_OK;
 }
 
+int32_t spec_kv_source(const model_spec *spec, int32_t layer) {
+    if (!spec_shares_kv(spec, layer)) {
+        return layer;
+    }
+    int32_t source = layer - 1, window = spec->layers[layer].mixer.attention.window;
+    while (source >= 0 && (spec->layers[source].mixer.kind != BLOCK_ATTENTION || spec_shares_kv(spec, source) ||
+                           spec->layers[source].mixer.attention.window != window)) {
+        source--;
+    }
+    return source;
+}
+
 status spec_check(const model_spec *spec) {
     for (int32_t layer = 0; layer < spec->layer_count; layer++) {
         TRY(status_context(check_layer(&spec->layers[layer]), "layer %d", layer));

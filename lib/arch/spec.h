@@ -48,6 +48,11 @@ typedef struct {
     bool interleaved_rope;   /* the rope pairs adjacent elements, and not element i with element i + rotary_dim / 2 */
     bool norms_across_heads; /* head_norm takes all of a row's queries as one vector, and likewise its keys */
     bool sinks;              /* each query head has a learned score, which takes its share of the softmax */
+    bool gated;              /* the query's module also gives a vector for each head, whose sigmoid scales its output */
+    bool norms_values;       /* each value gets an RMSNorm without gains, with the epsilon of head_norm */
+    bool key_as_value;       /* it has no matrix for the values: a value is its key before head_norm and the rope */
+    /* It has no keys and values of its own, and reads those of the last earlier layer with its window that has some. */
+    bool shares_kv;
     bool unused[3];
 } attention_spec;
 
@@ -68,6 +73,17 @@ typedef struct {
     bool unused[2];
 } latent_spec;
 
+/* Gated DeltaNet: in place of a KV cache, each value head keeps a matrix of fixed size, which every position decays and
+ * corrects. Several value heads may share a key head, with its query. lib/backend/delta.h has the recurrence. */
+typedef struct {
+    int32_t key_heads, value_heads;
+    int32_t key_dim, value_dim;
+    int32_t taps;           /* of the causal convolution over the queries, keys and values */
+    float norm_epsilon;     /* of the RMSNorm of each head's output */
+    bool fuses_by_key_head; /* its fused modules hold all that belongs to one key head, then that of the next */
+    bool unused[3];
+} delta_spec;
+
 /* down(activation(gate(x)) * up(x)), or without the gate down(activation(up(x))). */
 typedef struct {
     int32_t width;
@@ -82,15 +98,15 @@ typedef struct {
     routing_rule routing;
     int32_t width; /* of each expert */
     gate_function gate;
-    mlp_spec shared;  /* an MLP that every row passes too, and whose result is added as it is; all zeros for none */
-    bool router_bias; /* is added to the router's logits */
-    bool choice_bias; /* is added to the scores for choosing, and not for weighing */
-    bool bias;        /* of each expert's three matrices */
-    bool unused;
+    mlp_spec shared;   /* an MLP that every row passes too, and whose result is added; all zeros for none */
+    bool router_bias;  /* is added to the router's logits */
+    bool choice_bias;  /* is added to the scores for choosing, and not for weighing */
+    bool bias;         /* of each expert's three matrices */
+    bool gates_shared; /* the shared MLP's result is multiplied by the sigmoid of one more projection of the row */
 } experts_spec;
 
 /* Each has a file in lib/model/blocks. */
-typedef enum { BLOCK_ATTENTION, BLOCK_MLP, BLOCK_EXPERTS, BLOCK_LATENT } block_kind;
+typedef enum { BLOCK_ATTENTION, BLOCK_MLP, BLOCK_EXPERTS, BLOCK_LATENT, BLOCK_DELTA } block_kind;
 
 /* residual += after(block(before(residual))) */
 typedef struct {
@@ -99,6 +115,7 @@ typedef struct {
     union {
         attention_spec attention;
         latent_spec latent;
+        delta_spec delta;
         mlp_spec mlp;
         experts_spec experts;
     };
@@ -148,6 +165,13 @@ typedef struct {
 /* These types can describe more than the forward pass computes. This refuses the rest, which would give wrong tokens.
  */
 MUST_USE status spec_check(const model_spec *spec);
+
+static inline bool spec_shares_kv(const model_spec *spec, int32_t layer) {
+    return spec->layers[layer].mixer.kind == BLOCK_ATTENTION && spec->layers[layer].mixer.attention.shares_kv;
+}
+
+/* The layer that stores the keys and values which `layer` reads: itself unless it shares them, and -1 if none does. */
+int32_t spec_kv_source(const model_spec *spec, int32_t layer);
 
 /* Where a model's weights are counted, the embedding and the head are blocks too. The layers' blocks follow, in the
  * order in which they run. */

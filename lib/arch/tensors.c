@@ -1,6 +1,5 @@
 #include "lib/arch/tensors.h"
 
-#include <assert.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -10,18 +9,20 @@ static size_t bytes_for(int32_t tensor_count) {
     return sizeof(architecture) + (size_t)tensor_count * sizeof(tensor_spec);
 }
 
-/* Gives the last tensor its place in its module, which it may share with the tensors before it. */
+/* Gives the last tensor its place in its module, which it may share with tensors before it in its block. */
 static void place_in_module(architecture *self) {
-    tensor_spec *last = &self->tensors[self->tensor_count - 1], *first = last;
+    tensor_spec *last = &self->tensors[self->tensor_count - 1];
     const char *name = family_module(self->family, last->role);
-    while (first > self->tensors && first[-1].block == last->block &&
-           strcmp(family_module(self->family, first[-1].role), name) == 0) {
-        first--;
+    for (int32_t back = 1; back < self->tensor_count && last[-back].block == last->block; back++) {
+        if (strcmp(family_module(self->family, last[-back].role), name) == 0) {
+            last->part_distance = back;
+            last->first_row = last[-back].module_rows;
+            break;
+        }
     }
-    last->first_row = first == last ? 0 : first->module_rows;
-    for (tensor_spec *part = first; part <= last; part++) {
+    for (tensor_spec *part = last; part; part = part->part_distance ? part - part->part_distance : NULL) {
         part->module_rows = last->first_row + last->rows.size;
-        part->alternates = first != last && last->experts && self->family->alternates_gate_and_up;
+        part->alternates = last->part_distance && last->experts && self->family->alternates_gate_and_up;
     }
 }
 
@@ -46,10 +47,9 @@ architecture *architecture_copy(const architecture *self) {
 
 const tensor_spec *architecture_head(const architecture *self) {
     const tensor_spec *head = self->tensors;
-    while (head->use != TENSOR_LINEAR) {
+    while (head->block != BLOCK_INDEX_HEAD || head->use != TENSOR_LINEAR) {
         head++;
     }
-    assert(head->block == BLOCK_INDEX_HEAD);
     return head;
 }
 
@@ -119,6 +119,10 @@ int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row) {
     if (element < 2 * pairs) {
         row += 2 * (element % pairs) + element / pairs - element;
     }
+    if (tensor->turns) {
+        int32_t run = tensor->rows.size / tensor->turns;
+        return row / run * (tensor->module_rows / tensor->turns) + tensor->first_row / tensor->turns + row % run;
+    }
     return tensor->first_row + row;
 }
 
@@ -142,7 +146,7 @@ module_name tensor_module_name(const architecture *model, const name_prefixes *p
 bool tensor_stored_name(stored_name *out, const architecture *model, const name_prefixes *prefixes,
                         const tensor_spec *tensor, int32_t form, int32_t expert) {
     const char *own = family_file_module(model->family, tensor->role, form);
-    bool is_vector = tensor->use == TENSOR_FLOATS;
+    bool is_vector = tensor->use == TENSOR_FLOATS || tensor->is_parameter;
     if (!own) {
         /* In memory, transformers holds a layer's experts as parameters of one module. */
         *out = (stored_name){tensor_module_name(model, prefixes, tensor), .is_parameter = is_vector || tensor->experts};
@@ -158,9 +162,9 @@ bool tensor_stored_name(stored_name *out, const architecture *model, const name_
 }
 
 static bool starts_with_module(str name, const char *prefix, const char *module) {
-    module_name start;
-    snprintf(start.text, sizeof start.text, "%s%s.", prefix, module);
-    return str_starts_with(name, str_of(start.text));
+    size_t start = strlen(prefix), end = start + strlen(module);
+    return name.len > end && name.ptr[end] == '.' && str_starts_with(name, str_of(prefix)) &&
+           str_is(str_slice(name, start, end), module);
 }
 
 /* A prefix alone proves nothing, since one may be empty, or the start of another. */
@@ -190,11 +194,33 @@ static bool is_in_mtp_layer(const architecture *model, str name) {
     return false;
 }
 
-bool tensor_name_is_foreign(const architecture *model, str name) {
-    for (const char *const *prefix = model->family->foreign_prefixes; prefix && *prefix; prefix++) {
-        if (str_starts_with(name, str_of(*prefix))) {
-            return true;
-        }
+static bool starts_with_any(str name, const char *const *prefixes) {
+    bool found = false;
+    for (const char *const *prefix = prefixes; prefix && *prefix; prefix++) {
+        found |= str_starts_with(name, str_of(*prefix));
     }
-    return is_in_mtp_layer(model, name);
+    return found;
+}
+
+/* Early versions of transformers made these modules in every layer, so published files and adapters have them. */
+static bool is_of_unused_kv(const architecture *model, const name_prefixes *prefixes, int32_t layer, str name) {
+    static const char *const roles[] = {"attention.key", "attention.value", "attention.key_norm"};
+    module_name start;
+    snprintf(start.text, sizeof start.text, "%s%s.%d.", prefixes->body, family_module(model->family, "layers"), layer);
+    bool found = false;
+    for (size_t i = 0; i < COUNT_OF(roles); i++) {
+        found |= starts_with_module(name, start.text, family_module(model->family, roles[i]));
+    }
+    return found;
+}
+
+bool tensor_name_is_foreign(const architecture *model, str name) {
+    const model_family *family = model->family;
+    bool found = starts_with_any(name, family->foreign_prefixes) || starts_with_any(name, family->unread_prefixes) ||
+                 is_in_mtp_layer(model, name);
+    for (int32_t layer = 0; layer < model->spec.layer_count && !found; layer++) {
+        const name_prefixes *prefixes = spec_shares_kv(&model->spec, layer) ? tensor_name_prefixes(model, name) : NULL;
+        found = prefixes && is_of_unused_kv(model, prefixes, layer, name);
+    }
+    return found;
 }

@@ -10,12 +10,15 @@
 #include "lib/backend/formats.h"
 
 typedef enum {
-    TENSOR_NORM,   /* a vector of gains */
-    TENSOR_LINEAR, /* [outputs, inputs], for a GEMM */
-    TENSOR_TABLE,  /* [tokens, outputs], of which a row is looked up */
-    TENSOR_ADDEND, /* [entries, outputs], of which a row is added to the activations, so it is held in their type */
-    TENSOR_FLOATS, /* a vector that an operation takes in float32 */
-    TENSOR_ROUTER, /* like TENSOR_LINEAR, but never held quantized, since a small error would choose another expert */
+    TENSOR_NORM,    /* a vector of gains */
+    TENSOR_LINEAR,  /* [outputs, inputs], for a GEMM */
+    TENSOR_TABLE,   /* [tokens, outputs], of which a row is looked up */
+    TENSOR_ADDEND,  /* [entries, outputs], of which a row is added to the activations, so it is held in their type */
+    TENSOR_FLOATS,  /* a vector that an operation takes in float32 */
+    TENSOR_ROUTER,  /* like TENSOR_LINEAR, but never held quantized, since a small error would choose another expert */
+    TENSOR_GATES,   /* like TENSOR_LINEAR, but never held quantized, since it has too few outputs to gain by that */
+    TENSOR_FILTERS, /* [channels, taps] of a convolution within each channel, in float32; stored as [channels, 1, taps]
+                     */
 } tensor_use;
 
 typedef struct {
@@ -39,6 +42,7 @@ typedef struct {
     const char *name; /* of what is shared out, such as "KV heads"; for reports */
     int32_t head_dim; /* CUT_HEADS: the size of a head, */
     int32_t group;    /* and how many query heads each serves */
+    int32_t multiple; /* CUT_NONE and CUT_HEADS: a share is padded to a multiple of this; 0 for no padding */
 } tensor_cut;
 
 /* Kernels pair element i of a head with element i + rotary_dim / 2. A checkpoint that pairs adjacent elements has the
@@ -77,16 +81,22 @@ typedef struct {
     row_interleave interleave;
     tensor_use use;
     int32_t experts; /* how many experts each have such a matrix, and bias; 0 for a tensor that is not an expert's */
-    bool has_bias;   /* [rows] */
-    bool adaptable;  /* an adapter may target it */
-    bool stacked;    /* in memory it lies under the tensor before it, so that one GEMM computes both */
+    /* The parts of its fused module take this many turns, each with an equal share of its rows. With 0 they lie one
+     * after the other. All parts have the same. */
+    int32_t turns;
+    bool is_parameter; /* a norm whose name is its gains' own, as that of TENSOR_FLOATS always is */
+    bool plain_gains;  /* a norm that multiplies by what is stored, even in a family whose norms add one */
+    bool has_bias;     /* [rows] */
+    bool adaptable;    /* an adapter may target it */
+    bool stacked;      /* in memory it lies under the tensor before it, so that one GEMM computes both */
 
     /* architecture_add fills in these. */
     bool alternates; /* a fused module's two parts have their rows in turn; tensor_stored_row knows both ways */
     int32_t block;   /* as spec.h counts them */
     int32_t slot;    /* its place among that block's tensors */
-    /* Neighbours whose roles have one name share a fused module, in which this tensor's rows start at `first_row`. */
+    /* A block's tensors whose roles have one name share a fused module, whose earlier parts have `first_row` rows. */
     int32_t first_row, module_rows;
+    int32_t part_distance;  /* how many places before it the module's previous part is declared; 0 for the first part */
     int32_t adapter_module; /* how many adaptable tensors come before it */
 
     tensor_storage stored; /* until a checkpoint is opened, it is what config.json suggests */
@@ -157,7 +167,7 @@ static inline int64_t tensor_weights(const tensor_spec *tensor) {
 }
 
 static inline bool tensor_is_multiplied(const tensor_spec *tensor) {
-    return tensor->use == TENSOR_LINEAR || tensor->use == TENSOR_ROUTER;
+    return tensor->use == TENSOR_LINEAR || tensor->use == TENSOR_ROUTER || tensor->use == TENSOR_GATES;
 }
 
 /* A table's rows are its inputs, since looking one up is a GEMM with a one-hot vector. */
@@ -196,5 +206,6 @@ bool tensor_stored_name(stored_name *out, const architecture *model, const name_
                         const tensor_spec *tensor, int32_t form, int32_t expert);
 /* Those of the family's prefixes that a stored tensor's name shows, or NULL if it shows none. */
 const name_prefixes *tensor_name_prefixes(const architecture *model, str name);
-/* Whether a stored tensor belongs to another model in the same files: one for images, or an MTP layer. */
+/* Whether a stored tensor is none of this model's business. It belongs to another model in the same files, which is
+ * one for images or an MTP layer, or it makes keys or values in a layer that reads those of another. */
 bool tensor_name_is_foreign(const architecture *model, str name);

@@ -75,7 +75,7 @@ static stored_module *modules_of(const checkpoint *self, const tensor_spec *tens
 
 /* It borrows `name`. */
 static module_claim claim_of(opener *self, const tensor_spec *tensor, const stored_name *name) {
-    bool is_vector = tensor->use == TENSOR_NORM || tensor->use == TENSOR_FLOATS;
+    bool is_vector = tensor->use == TENSOR_NORM || tensor->use == TENSOR_FLOATS || tensor->use == TENSOR_FILTERS;
     return (module_claim){.unclaimed = &self->unclaimed,
                           .folder = self->folder,
                           .scheme = &self->result->quantization,
@@ -84,6 +84,7 @@ static module_claim claim_of(opener *self, const tensor_spec *tensor, const stor
                           .has_bias = tensor->has_bias,
                           .rows = name->of_one_expert ? tensor->rows.size : tensor->module_rows,
                           .columns = is_vector ? 0 : tensor->columns.size,
+                          .taps = tensor->use == TENSOR_FILTERS ? tensor->columns.size : 0,
                           .experts = name->of_one_expert ? 0 : tensor->experts};
 }
 
@@ -165,7 +166,8 @@ static status claim_module(stored_module *out, opener *self, const tensor_spec *
         *out = (stored_module){.has_experts = claim.experts > 0,
                                .of_one_expert = name->of_one_expert,
                                .transposed = is_transposed(self, tensor, &claim),
-                               .adds_one = tensor->use == TENSOR_NORM && model->family->norms_add_one};
+                               .adds_one =
+                                   tensor->use == TENSOR_NORM && model->family->norms_add_one && !tensor->plain_gains};
         TRY(scheme_claim(out, &claim, is_head ? ", and tie_word_embeddings is not set" : ""));
     }
     if (!tensor->has_bias || (is_head && model->lacks_head)) {
@@ -189,8 +191,9 @@ static bool has_companion(const module_claim *claim) {
 /* Fills in one module for each of the tensor's experts. */
 static status claim_modules(stored_module *out, opener *self, const tensor_spec *tensor) {
     int32_t count = matrix_count(tensor);
-    if (tensor->first_row && !out[-1].of_one_expert) {
-        memcpy(out, out - count, (size_t)count * sizeof *out); /* a later part of a fused module */
+    const stored_module *previous = modules_of(self->result, tensor - tensor->part_distance);
+    if (tensor->part_distance && !previous->of_one_expert) {
+        memcpy(out, previous, (size_t)count * sizeof *out); /* a later part of a fused module */
         return STATUS_OK;
     }
     int32_t form = find_form(self, tensor, scheme_has_module);
@@ -269,11 +272,13 @@ static status refuse_strays(const opener *self) {
     return STATUS_OK;
 }
 
-/* A router is held in its own type. Some families keep it in float32, which must not widen every other matrix. */
+/* Routers, gates and convolutions are held in a type of their own. Some families keep them in float32, which must not
+ * widen every other matrix. */
 static dtype common_matrix_type(const checkpoint *self) {
     dtype type = DTYPE_F8;
     TENSORS_EACH (tensor, self->model) {
-        for (int32_t expert = 0; expert < matrix_count(tensor) && tensor->use != TENSOR_ROUTER; expert++) {
+        bool is_apart = tensor->use == TENSOR_ROUTER || tensor->use == TENSOR_GATES || tensor->use == TENSOR_FILTERS;
+        for (int32_t expert = 0; expert < matrix_count(tensor) && !is_apart; expert++) {
             const stored_module *module = modules_of(self, tensor) + expert;
             if (module->weight->dimensions > 1 && !format_is_quantized(module->format)) {
                 type = type == DTYPE_F8 || type == module->weight->type ? module->weight->type : DTYPE_F32;

@@ -71,13 +71,29 @@ static status read_reordered(const selection *self, char *to, char *next_to, dty
     return error;
 }
 
+/* As module_read, for a tensor whose module's parts take turns. It reads each turn's rows alone, and so passes over
+ * none of the other parts. */
+static status read_in_turns(const selection *self, char *to, dtype type, size_t pitch) {
+    int64_t run = self->tensor->rows.size / self->tensor->turns;
+    safetensor_slice stored = self->part;
+    for (int64_t y = 0; y < self->part.rows; y += stored.rows) {
+        stored.first_row = stored_row(self, y);
+        stored.rows = MIN_OF(run - (self->part.first_row + y) % run, self->part.rows - y);
+        TRY(module_read(self->module, to + (size_t)y * pitch, type, pitch, stored));
+    }
+    return STATUS_OK;
+}
+
 /* The stored numbers or codes in the kernels' order, with nothing applied to them. */
 static status read_stored(const selection *self, void *to, dtype type, size_t pitch) {
     if (self->part.rows == 0 || self->part.columns == 0) {
         return STATUS_OK;
     }
-    if (self->tensor->interleave.rotary_dim || alternates(self)) {
+    if (self->tensor->interleave.rotary_dim || alternates(self) || (self->tensor->turns && self->module->transposed)) {
         return read_reordered(self, to, NULL, type, pitch);
+    }
+    if (self->tensor->turns) {
+        return read_in_turns(self, to, type, pitch);
     }
     safetensor_slice stored = self->part;
     stored.first_row = stored_row(self, 0);

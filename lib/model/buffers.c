@@ -4,7 +4,7 @@
 #include "lib/model/blocks/vocabulary.h"
 
 typedef struct {
-    int32_t wide_columns, inner_columns;
+    int32_t wide_columns, inner_columns, gate_columns;
     experts_shape experts; /* zeros without experts */
     bool reduces;          /* some block's result goes through `partial` even on a lone rank */
 } scratch_sizes;
@@ -17,6 +17,7 @@ static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
             block_needs needs = block_type_of(block)->needs(block, part);
             most.wide_columns = MAX_OF(most.wide_columns, needs.wide_columns);
             most.inner_columns = MAX_OF(most.inner_columns, needs.inner_columns);
+            most.gate_columns = MAX_OF(most.gate_columns, needs.gate_columns);
             most.experts.expert_count = MAX_OF(most.experts.expert_count, needs.expert_count);
             most.experts.chosen = MAX_OF(most.experts.chosen, needs.chosen_experts);
             most.experts.width = MAX_OF(most.experts.width, needs.expert_width);
@@ -66,6 +67,7 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
     out->normed.values = carve(summed, summed_rows, spec->hidden_size, element);
     out->wide = carve(own, rows, scratch.wide_columns, element);
     out->inner.values = carve(own, rows, scratch.inner_columns, element);
+    out->gates = scratch.gate_columns ? carve(own, rows, scratch.gate_columns, element) : NULL;
     if (plan->gemms.take_codes) {
         carve_codes(&out->normed, own, rows, spec->hidden_size);
         carve_codes(&out->inner, own, rows, scratch.inner_columns);

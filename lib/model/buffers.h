@@ -11,6 +11,7 @@ typedef struct {
     /* Scratch for whichever block runs, as wide as the widest needs. */
     void *wide;           /* what a block's first GEMM computes, and any GEMM before its epilogue */
     activation inner;     /* what its last GEMM reads */
+    void *gates;          /* what a GEMM with a TENSOR_GATES computes, or NULL */
     void *weight_scratch; /* where a GPU dequantizes one matrix at a time, or NULL */
     void *block_scratch;  /* where a GEMM quantizes its input in blocks, or NULL */
     void *mixer_scratch;  /* for whichever block runs, or NULL; see block_type */

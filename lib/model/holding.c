@@ -61,7 +61,7 @@ holding holding_of_bias(const holding_context *context, stack parts) {
 /* A code times its scale has more digits than the checkpoint's own type, so the CPU keeps the product in float32. FP8
  * with a scale for each row is far coarser than that type, and is rounded to it. */
 static weight_format wide_format(const holding_context *context, const tensor_spec *first, tensor_storage stored) {
-    if (first->use == TENSOR_FLOATS) {
+    if (first->use == TENSOR_FLOATS || first->use == TENSOR_FILTERS) {
         return FORMAT_F32;
     }
     if (first->use == TENSOR_NORM || first->use == TENSOR_ADDEND) {
@@ -70,8 +70,8 @@ static weight_format wide_format(const holding_context *context, const tensor_sp
     dtype type = context->model->weight_type;
     if (format_is_quantized(stored.format)) {
         type = stored.format == FORMAT_FP8_ROWS ? type : DTYPE_F32;
-    } else if (first->use == TENSOR_ROUTER) {
-        type = format_info_of(stored.format)->type;
+    } else if (first->use == TENSOR_ROUTER || first->use == TENSOR_GATES) {
+        type = stored.is_mixed ? DTYPE_F32 : format_info_of(stored.format)->type;
     }
     return backend_weight_format(context->kind, type);
 }

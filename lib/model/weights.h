@@ -4,7 +4,7 @@
 
 #include "lib/model/model.h"
 
-enum { BLOCK_MAX_SLOTS = 12 };
+enum { BLOCK_MAX_SLOTS = 24 };
 
 /* A declared tensor with those that are stacked under it, cut to the rank's share and padded with zeros. It is zeroed
  * where the model or the rank has no such tensor. */

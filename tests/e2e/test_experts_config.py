@@ -71,8 +71,8 @@ REFUSALS: list[tuple[str, Config, str]] = [
     ),
     ("gpt_oss", {"swiglu_limit": 5}, "swiglu_limit is 5, but only 7 is supported"),
     ("gpt_oss", {"intermediate_size": 128}, "mlp.experts.gate_up_proj"),
-    ("mixtral", {"model_type": "qwen3_5_moe"}, "gated DeltaNet layers, gated attention and a gated shared expert"),
-    ("mixtral", {"model_type": "deepseek_v3"}, "multi-head latent attention"),
+    ("mixtral", {"model_type": "nemotron_h"}, "Mamba-2 layers"),
+    ("mixtral", {"model_type": "deepseek_v32"}, "multi-head latent attention"),
     ("mixtral", {"model_type": "gemma4"}, "experts beside a dense MLP"),
 ]
 

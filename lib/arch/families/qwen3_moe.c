@@ -1,6 +1,7 @@
 /* Qwen3 with experts, and the text model of Qwen3-VL with experts: Qwen3's attention, a softmax router, and no shared
  * expert. Some layers may keep a dense MLP. */
 #include "lib/arch/mixture.h"
+#include "lib/arch/qwen.h"
 #include "lib/arch/rope.h"
 #include "lib/arch/transformer.h"
 #include "lib/arch/windows.h"
@@ -28,44 +29,15 @@ static const transformer_shape vl_defaults = {
     .norm_epsilon = 1e-6,
 };
 
-/* As in transformers, a number that is no layer's means nothing, so a model can be cut to fewer layers. */
-static status read_dense_layers(bool is_dense[MODEL_MAX_LAYERS], const json *text) {
-    const json *listed = json_get(text, "mlp_only_layers");
-    if (!listed) {
-        return STATUS_OK;
-    }
-    bool is_valid = listed->type == JSON_ARRAY;
-    for (size_t i = 0; is_valid && i < listed->count; i++) {
-        is_valid = json_is_number(&listed->items[i]);
-        double layer = is_valid ? json_number(&listed->items[i]) : -1;
-        if (layer >= 0 && layer < MODEL_MAX_LAYERS && layer == (int32_t)layer) {
-            is_dense[(int32_t)layer] = true;
-        }
-    }
-    return is_valid ? STATUS_OK
-                    : field_refuse(STATUS_INVALID, "mlp_only_layers", listed, "must be a list of layers' numbers");
-}
-
 static status read_layers(model_spec *spec, const family_config *config, transformer_shape shape,
                           experts_spec experts) {
     const json *text = config->text;
-    int32_t step = 1;
-    bool is_dense[MODEL_MAX_LAYERS] = {0};
     TRY(transformer_read(spec, config, shape));
     TRY(transformer_read_attention_bias(spec, text));
     transformer_attention(spec, 0)->head_norm = spec->head.norm;
     transformer_repeat_layer(spec);
-    TRY(mixture_read(&experts, spec, text, "num_experts"));
     TRY(mixture_refuse_shared(text, "shared_expert_intermediate_size"));
-    TRY(field_integer(&experts.width, text, "moe_intermediate_size", 1, TRANSFORMER_MAX_WIDTH));
-    TRY(field_integer(&step, text, "decoder_sparse_step", 1, INT32_MAX));
-    TRY(read_dense_layers(is_dense, text));
-    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
-        if (!is_dense[layer] && (layer + 1) % step == 0) {
-            mixture_place(spec, layer, &experts);
-        }
-    }
-    return STATUS_OK;
+    return qwen_read_experts(spec, text, experts);
 }
 
 /* Unlike in the dense Qwen3, a window applies to every layer, whatever max_window_layers says. */

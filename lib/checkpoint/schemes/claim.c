@@ -78,6 +78,9 @@ bool claim_is_single(const module_claim *self, const safetensor *tensor) {
 }
 
 status claim_expect_unpacked(const stored_module *out, const module_claim *self) {
+    if (self->taps) {
+        return safetensor_expect_sizes(out->weight, (int64_t[]){self->rows, 1, self->taps}, 3);
+    }
     return out->transposed ? claim_expect_shape(self, out->weight, self->columns, self->rows)
                            : claim_expect_shape(self, out->weight, self->rows, self->columns);
 }

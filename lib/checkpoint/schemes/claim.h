@@ -14,6 +14,7 @@ typedef struct {
     bool is_parameter;     /* the name is the weight's own, and those of its other tensors go on from it with "_" */
     bool has_bias;         /* which the caller takes */
     int32_t rows, columns; /* of one matrix; a vector has 0 columns */
+    int32_t taps;          /* of a convolution, whose weight is [rows, 1, taps] and counts as a vector; otherwise 0 */
     int32_t experts;       /* the size of the dimension that its tensors have in front; 0 if they have none */
 } module_claim;
 

@@ -113,7 +113,7 @@ static status is_target(bool *out, selector *self, const candidate *choice) {
         return STATUS_OK;
     }
     if (json_is(targets, JSON_STRING)) {
-        *out = tensor_is_in_layer(choice->tensor);
+        *out = tensor_is_multiplied(choice->tensor) && choice->tensor != architecture_head(self->model);
         return strcasecmp(targets->text.ptr, "all-linear") == 0 ? STATUS_OK : matches_whole(out, self, targets, name);
     }
     /* A module that is named in full ignores the choice of layers. */
@@ -182,7 +182,7 @@ static status add_modules(selector *self, const candidate *choice) {
     packed_module module =
         packed_module_make(self->model, architecture_index(self->model, tensor), (int32_t)rank, options->dora);
     module.scale = (float)(alpha / (options->rslora ? sqrt(rank) : rank));
-    module.shares_a = tensor->first_row && form != FACTORS_OF_ONE_EXPERT;
+    module.shares_a = tensor->part_distance == 1 && form != FACTORS_OF_ONE_EXPERT;
     for (int32_t i = 0; i < (form == FACTORS_STACKED ? tensor->experts : 1); i++) {
         module.expert = choice->expert + i;
         VEC_PUSH(&self->out->modules, module);

@@ -54,13 +54,20 @@ static void take_tensors(finder *self, module_source *source, const packed_modul
     }
 }
 
-/* Modules that come from the same tensors are neighbours. */
+/* Modules that come from the same tensors are neighbours, unless other tensors lie between a fused module's parts. */
 static void take_all(finder *self, peft_selection *selection) {
     for (size_t i = 0; i < selection->modules.count; i++) {
         module_source *source = &selection->sources.items[i];
         const packed_module *module = &selection->modules.items[i];
+        int32_t distance = self->model->tensors[module->tensor].part_distance;
         if (module->shares_a || (source->form == FACTORS_STACKED && module->expert)) {
             *source = source[-1];
+        } else if (distance > 1) {
+            size_t previous = i - 1; /* the parts have one name, so all are selected or none */
+            while (selection->modules.items[previous].tensor != module->tensor - distance) {
+                previous--;
+            }
+            *source = selection->sources.items[previous];
         } else {
             take_tensors(self, source, module);
         }

@@ -1,9 +1,12 @@
 /* Attention: one GEMM makes the queries, keys and values, the attention operation reads and extends the KV cache, and a
  * second GEMM projects the result. Ranks share out the query heads. A KV head goes to every rank that has one of its
- * query heads, so a model with few KV heads still runs on many ranks. */
+ * query heads, so a model with few KV heads still runs on many ranks.
+ *
+ * The first GEMM stacks whichever of its four matrices the layer has. Some layers have gates on their output, some make
+ * their values from their keys, and some have neither keys nor values, since they read those of an earlier layer. */
 #include "lib/model/blocks/block.h"
 
-enum { QUERY = SLOT_FIRST_OWN, KEY, VALUE, OUTPUT, QUERY_NORM, KEY_NORM, SINKS };
+enum { QUERY = SLOT_FIRST_OWN, KEY, VALUE, GATE, OUTPUT, QUERY_NORM, KEY_NORM, SINKS };
 
 static tensor_cut query_cut(const attention_spec *spec) {
     return (tensor_cut){.rule = CUT_HEADS, .name = "query heads", .head_dim = spec->head_dim, .group = 1};
@@ -12,6 +15,10 @@ static tensor_cut query_cut(const attention_spec *spec) {
 static tensor_cut kv_cut(const attention_spec *spec) {
     return (tensor_cut){
         .rule = CUT_HEADS, .name = "KV heads", .head_dim = spec->head_dim, .group = spec->q_heads / spec->kv_heads};
+}
+
+static attend_sources sources_of(const attention_spec *spec) {
+    return spec->shares_kv ? ATTEND_STORED : spec->key_as_value ? ATTEND_KEY_AS_VALUE : ATTEND_KEY_AND_VALUE;
 }
 
 static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {
@@ -24,7 +31,9 @@ static void declare(tensor_spec *slots, const model_spec *model, const block_spe
     slots[KEY] = (tensor_spec){
         .role = "attention.key", .rows = {kv_width, "key width"}, .cut = kv_cut(spec), .interleave = turned};
     slots[VALUE] = (tensor_spec){.role = "attention.value", .rows = {kv_width, "value width"}, .cut = kv_cut(spec)};
-    for (int slot = QUERY; slot <= VALUE; slot++) {
+    slots[GATE] = (tensor_spec){.role = "attention.gate", .rows = queries, .cut = query_cut(spec)};
+    slots[QUERY].turns = slots[GATE].turns = spec->gated ? spec->q_heads : 0;
+    for (int slot = QUERY; slot <= GATE; slot++) {
         slots[slot].use = TENSOR_LINEAR;
         slots[slot].columns = hidden;
         slots[slot].has_bias = spec->qkv_bias;
@@ -55,6 +64,15 @@ static void declare(tensor_spec *slots, const model_spec *model, const block_spe
                                      .cut = query_cut(spec)};
         slots[SINKS].cut.head_dim = 1;
     }
+    if (spec->shares_kv) {
+        slots[KEY] = slots[KEY_NORM] = (tensor_spec){0};
+    }
+    if (sources_of(spec) != ATTEND_KEY_AND_VALUE) {
+        slots[VALUE] = (tensor_spec){0};
+    }
+    if (!spec->gated) {
+        slots[GATE] = (tensor_spec){0};
+    }
 }
 
 static status check(const block_spec *block, backend_kind kind, const format_info *format) {
@@ -78,13 +96,16 @@ static head_layout heads_of(const attention_spec *spec, const shard *part) {
 }
 
 static block_needs needs(const block_spec *block, const shard *part) {
-    head_layout heads = heads_of(&block->attention, part);
+    const attention_spec *spec = &block->attention;
+    head_layout heads = heads_of(spec, part);
+    attend_op row = {.heads = heads, .sources = (uint8_t)sources_of(spec), .gated = spec->gated};
     /* The norm across heads borrows the output's room for its sums: two floats a row, of up to two columns each. */
-    int32_t squares_columns = block->attention.norms_across_heads ? 4 * (1 + part->tp_size) : 0;
-    return (block_needs){.wide_columns = (heads.q_heads + 2 * heads.kv_heads) * heads.head_dim,
+    int32_t squares_columns = spec->norms_across_heads ? 4 * (1 + part->tp_size) : 0;
+    return (block_needs){.wide_columns = attend_row_heads(&row) * heads.head_dim,
                          .inner_columns = MAX_OF(heads.q_heads * heads.head_dim, squares_columns),
                          .heads = heads,
-                         .window = block->attention.window};
+                         .window = spec->window,
+                         .shares_kv = spec->shares_kv};
 }
 
 static status norm_across_heads(const block_call *call) {
@@ -106,13 +127,14 @@ static status attend(const block_call *call) {
     const network *net = call->net;
     const attention_spec *spec = &call->spec->attention;
     const rope_spec *rope = &net->model->spec.ropes[spec->rope];
-    const kv_place *place = &net->kv_layout.places[call->layer];
+    layer_pages pages = network_layer_pages(net, call->layer);
     attend_op op = {.out = net->buffers.inner.values,
                     .qkv = net->buffers.wide,
-                    .kv = net->kv + kv_layer_offset(&net->kv_layout, call->layer, net->kv_blocks),
+                    .kv = pages.kv,
+                    .block_stride = pages.block_stride,
                     .kv_is_fp8 = net->kv_is_fp8,
-                    .cache_group = place->group,
-                    .table = place->table,
+                    .cache_group = pages.group,
+                    .table = pages.table,
                     .heads = heads_of(spec, &net->part),
                     .q_norm = spec->norms_across_heads ? NULL : call->weights[QUERY_NORM].matrix.data,
                     .k_norm = spec->norms_across_heads ? NULL : call->weights[KEY_NORM].matrix.data,
@@ -125,21 +147,22 @@ static status attend(const block_call *call) {
                     .window = spec->window,
                     .score_cap = spec->score_cap,
                     .growth = {spec->growth, spec->growth_period},
-                    .sinks = call->weights[SINKS].matrix.data};
+                    .sinks = call->weights[SINKS].matrix.data,
+                    .sources = (uint8_t)sources_of(spec),
+                    .norms_values = spec->norms_values,
+                    .gated = spec->gated};
     return net->interface->attend(net->device, &op);
 }
 
 static status run(const block_call *call) {
     const network *net = call->net;
-    gemm_op qkv = call->first, output = call->last;
+    gemm_op qkv = call->first;
     qkv.out.values = net->buffers.wide;
     qkv.epilogue = GEMM_STORE;
     TRY(block_gemm(net, qkv, &call->weights[QUERY]));
     TRY(call->spec->attention.norms_across_heads ? norm_across_heads(call) : STATUS_OK);
     TRY(attend(call));
-    output.in = block_activation_for(net->buffers.inner, &call->weights[OUTPUT]);
-    TRY(net->interface->quantize(net->device, &(quantize_op){output.in, call->weights[OUTPUT].matrix.columns}));
-    return block_gemm(net, output, &call->weights[OUTPUT]);
+    return block_project_inner(net, call->last, &call->weights[OUTPUT]);
 }
 
 const block_type attention_block = {declare, check, needs, run, NULL};

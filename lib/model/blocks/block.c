@@ -1,9 +1,8 @@
 #include "lib/model/blocks/block.h"
 
 static const block_type *const types[] = {
-    [BLOCK_ATTENTION] = &attention_block,
-    [BLOCK_LATENT] = &latent_block,
-    [BLOCK_MLP] = &mlp_block,
+    [BLOCK_ATTENTION] = &attention_block, [BLOCK_LATENT] = &latent_block,
+    [BLOCK_DELTA] = &delta_block,         [BLOCK_MLP] = &mlp_block,
     [BLOCK_EXPERTS] = &experts_block,
 };
 
@@ -17,6 +16,16 @@ tensor_spec block_declare_norm(const char *role, norm_spec norm, tensor_extent s
     }
     return (tensor_spec){
         .role = role, .use = TENSOR_NORM, .rows = size, .columns.size = 1, .has_bias = norm.kind == NORM_LAYER};
+}
+
+tensor_spec block_declare_gates(const char *role, const model_spec *model, tensor_extent outputs, tensor_cut cut) {
+    cut.multiple = BLOCK_GATES_MULTIPLE;
+    return (tensor_spec){.role = role,
+                         .use = TENSOR_GATES,
+                         .rows = outputs,
+                         .columns = block_hidden_extent(model),
+                         .cut = cut,
+                         .adaptable = true};
 }
 
 tensor_extent block_hidden_extent(const model_spec *model) {
@@ -39,4 +48,10 @@ status block_gemm(const network *net, gemm_op op, const weight *by) {
     op.weight_scratch = net->buffers.weight_scratch;
     op.block_scratch = by->matrix.format == FORMAT_FP8_BLOCKS ? net->buffers.block_scratch : NULL;
     return net->interface->gemm(net->device, &op);
+}
+
+status block_project_inner(const network *net, gemm_op op, const weight *by) {
+    op.in = block_activation_for(net->buffers.inner, by);
+    TRY(net->interface->quantize(net->device, &(quantize_op){op.in, by->matrix.columns}));
+    return block_gemm(net, op, by);
 }

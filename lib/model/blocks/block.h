@@ -10,10 +10,13 @@
 /* A block's tensors are numbered by slot. Those of its own kind start with the matrix that reads its input. */
 enum { SLOT_NORM_BEFORE, SLOT_NORM_AFTER, SLOT_FIRST_OWN };
 
+/* A rank's rows of a TENSOR_GATES are padded to this. */
+enum { BLOCK_GATES_MULTIPLE = ADAPTER_PART_MULTIPLE };
+
 /* What a block needs on one rank. */
 typedef struct {
-    /* The columns that it uses of the two scratch activations, which all blocks share. */
-    int32_t wide_columns, inner_columns;
+    /* The columns that it uses of the scratch activations, which all blocks share. */
+    int32_t wide_columns, inner_columns, gate_columns;
     /* What it keeps in the KV cache for each position. A block without kv_heads keeps nothing. */
     head_layout heads;
     int32_t window; /* how many of the last positions it reads; 0 for all */
@@ -47,12 +50,14 @@ typedef struct {
     size_t (*scratch_bytes)(const block_spec *spec, const shard *part, backend_kind kind, const budget *plan);
 } block_type;
 
-extern const block_type attention_block, latent_block, mlp_block, experts_block;
+extern const block_type attention_block, latent_block, delta_block, mlp_block, experts_block;
 
 const block_type *block_type_of(const block_spec *spec);
 
 /* For `declare`. A norm of kind NORM_NONE gives an empty slot. */
 tensor_spec block_declare_norm(const char *role, norm_spec norm, tensor_extent size);
+/* A matrix with a few outputs for each row, which a rank pads so that any GEMM can take it. */
+tensor_spec block_declare_gates(const char *role, const model_spec *model, tensor_extent outputs, tensor_cut cut);
 tensor_extent block_hidden_extent(const model_spec *model);
 
 /* For `run`. A norm with its loaded gains and bias. */
@@ -61,3 +66,5 @@ norm_params block_norm(norm_spec norm, const weight *gains);
 activation block_activation_for(activation buffer, const weight *reader);
 /* Runs `op` with this weight, its bias and its adapters. */
 MUST_USE status block_gemm(const network *net, gemm_op op, const weight *by);
+/* The same for a GEMM that reads the buffer `inner`, whose maker has left only its values. */
+MUST_USE status block_project_inner(const network *net, gemm_op op, const weight *by);

@@ -5,7 +5,7 @@
  * rank holds a range of the experts and a range of their width (shard.h), and the reduce after the block sums both. */
 #include "lib/model/blocks/mlp.h"
 
-enum { ROUTER = SLOT_FIRST_OWN, CHOICE_BIAS, GATE, UP, DOWN, SHARED };
+enum { ROUTER = SLOT_FIRST_OWN, CHOICE_BIAS, GATE, UP, DOWN, SHARED_ROUTER, SHARED };
 
 _Static_assert(SHARED + MLP_SLOTS <= BLOCK_MAX_SLOTS, "the shared expert needs slots too");
 
@@ -33,11 +33,16 @@ static void declare(tensor_spec *slots, const model_spec *model, const block_spe
     if (spec->shared.width) {
         mlp_declare(slots + SHARED, model, &spec->shared, &shared);
     }
+    if (spec->gates_shared) {
+        slots[SHARED_ROUTER] = block_declare_gates("shared_expert.router", model,
+                                                   (tensor_extent){1, "number of shared experts"}, (tensor_cut){0});
+    }
 }
 
 static block_needs needs(const block_spec *block, const shard *part) {
     const experts_spec *spec = &block->experts;
     block_needs needs = spec->shared.width ? mlp_needs(&spec->shared, part) : (block_needs){0};
+    needs.gate_columns = spec->gates_shared ? BLOCK_GATES_MULTIPLE : 0;
     needs.expert_count = spec->routing.count;
     needs.chosen_experts = spec->routing.chosen;
     needs.expert_width = shard_cut(part, &(tensor_cut){.rule = CUT_EXPERT}, spec->width).room;
@@ -70,9 +75,15 @@ static status route(const block_call *call) {
 /* The router takes no codes, so none have been made of the input yet. */
 static status run_shared(const block_call *call) {
     const network *net = call->net;
+    const experts_spec *spec = &call->spec->experts;
     gemm_op first = {.in = block_activation_for(net->buffers.normed, &call->weights[SHARED])};
     TRY(net->interface->quantize(net->device, &(quantize_op){first.in, net->model->spec.hidden_size}));
-    return mlp_run(net, &call->spec->experts.shared, call->weights + SHARED, first, call->last);
+    if (!spec->gates_shared) {
+        return mlp_run(net, &spec->shared, call->weights + SHARED, first, call->last);
+    }
+    gemm_op gate = {.out.values = net->buffers.gates, .in.values = first.in.values, .epilogue = GEMM_STORE};
+    TRY(block_gemm(net, gate, &call->weights[SHARED_ROUTER]));
+    return mlp_run_gated(net, &spec->shared, call->weights + SHARED, first, call->last);
 }
 
 static status run(const block_call *call) {

@@ -31,14 +31,33 @@ block_needs mlp_needs(const mlp_spec *spec, const shard *part) {
     return (block_needs){.wide_columns = spec->gated ? 2 * width : width, .inner_columns = width};
 }
 
+static status widen(const network *net, const mlp_spec *spec, const weight weights[MLP_SLOTS], gemm_op first) {
+    first.epilogue = spec->gated ? GEMM_GATED : GEMM_ACTIVATED;
+    first.function = spec->activation;
+    return block_gemm(net, first, &weights[WIDEN]);
+}
+
 status mlp_run(const network *net, const mlp_spec *spec, const weight weights[MLP_SLOTS], gemm_op first, gemm_op last) {
     first.out = block_activation_for(net->buffers.inner, &weights[DOWN]);
     first.out.codes_suffice = true; /* `down` is its only reader */
-    first.epilogue = spec->gated ? GEMM_GATED : GEMM_ACTIVATED;
-    first.function = spec->activation;
-    TRY(block_gemm(net, first, &weights[WIDEN]));
+    TRY(widen(net, spec, weights, first));
     last.in = first.out;
     return block_gemm(net, last, &weights[DOWN]);
+}
+
+/* `down` is linear, so the gate may as well scale its input, and `down` can then still add to the residual itself. */
+status mlp_run_gated(const network *net, const mlp_spec *spec, const weight weights[MLP_SLOTS], gemm_op first,
+                     gemm_op last) {
+    first.out = (activation){.values = net->buffers.inner.values};
+    TRY(widen(net, spec, weights, first));
+    join_op gate = {.out = first.out.values,
+                    .in = first.out.values,
+                    .other = net->buffers.gates,
+                    .width = weights[DOWN].matrix.columns,
+                    .other_stride = BLOCK_GATES_MULTIPLE,
+                    .join = JOIN_GATE};
+    TRY(net->interface->join(net->device, &gate));
+    return block_project_inner(net, last, &weights[DOWN]);
 }
 
 static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {

@@ -15,3 +15,7 @@ block_needs mlp_needs(const mlp_spec *spec, const shard *part);
 /* `first` and `last` are as in block_call. */
 MUST_USE status mlp_run(const network *net, const mlp_spec *spec, const weight weights[MLP_SLOTS], gemm_op first,
                         gemm_op last);
+/* The same, with each row's result multiplied by the sigmoid of the first of that row's BLOCK_GATES_MULTIPLE elements
+ * in the buffer `gates`. The MLP has no bias. */
+MUST_USE status mlp_run_gated(const network *net, const mlp_spec *spec, const weight weights[MLP_SLOTS], gemm_op first,
+                              gemm_op last);
