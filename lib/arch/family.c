@@ -169,7 +169,8 @@ static status check_architecture(const json *root, const model_family *family, b
                                             family->architecture, family->model_type);
     }
     JSON_EACH (name, names) {
-        if (name->type == JSON_STRING && strcasecmp(name->text.ptr, family->architecture) == 0) {
+        if ((name->type == JSON_STRING && strcasecmp(name->text.ptr, family->architecture) == 0) ||
+            (family->other_architecture && json_is_text(name, family->other_architecture))) {
             return STATUS_OK;
         }
     }

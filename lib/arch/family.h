@@ -36,7 +36,8 @@ typedef enum {
 /* Each list ends with a zeroed entry, and may be NULL. */
 typedef struct {
     const char *model_type;
-    const char *architecture; /* the one class that config.json's `architectures` may name */
+    const char *architecture;       /* the class that config.json's `architectures` may name */
+    const char *other_architecture; /* another name of that class, or NULL */
     /* Fills a zeroed spec, with transformers' defaults for what the file leaves out. A key that would change the result
      * is either applied or refused by name. */
     status (*read)(model_spec *spec, const family_config *config);

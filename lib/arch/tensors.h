@@ -84,6 +84,7 @@ typedef struct {
     /* The parts of its fused module take this many turns, each with an equal share of its rows. With 0 they lie one
      * after the other. All parts have the same. */
     int32_t turns;
+    bool held_wide;    /* a TENSOR_LINEAR that no ordinary GEMM reads, so it is held dequantized */
     bool is_parameter; /* a norm whose name is its gains' own, as that of TENSOR_FLOATS always is */
     bool plain_gains;  /* a norm that multiplies by what is stored, even in a family whose norms add one */
     bool has_bias;     /* [rows] */
@@ -158,7 +159,7 @@ static inline bool tensor_is_in_layer(const tensor_spec *tensor) {
 
 /* Whether `model.quantization` applies to it. */
 static inline bool tensor_is_quantizable(const tensor_spec *tensor) {
-    return tensor->use == TENSOR_LINEAR && tensor_is_in_layer(tensor);
+    return tensor->use == TENSOR_LINEAR && !tensor->held_wide && tensor_is_in_layer(tensor);
 }
 
 /* Its elements, over all of its experts. */

@@ -184,7 +184,7 @@ status holding_choose(holding *out, const holding_context *context, stack parts)
     }
     tensor_storage stored = storage_of(parts);
     *out = plain(context, parts, wide_format(context, first, stored), columns);
-    if (!format_is_quantized(stored.format) || stored.is_mixed || first->use != TENSOR_LINEAR) {
+    if (!format_is_quantized(stored.format) || stored.is_mixed || first->use != TENSOR_LINEAR || first->held_wide) {
         return STATUS_OK;
     }
     holding quantized = as_stored(context, parts, stored);

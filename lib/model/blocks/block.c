@@ -40,13 +40,18 @@ activation block_activation_for(activation buffer, const weight *reader) {
     return reader->matrix.format == FORMAT_FP8_ROWS ? buffer : (activation){.values = buffer.values};
 }
 
-status block_gemm(const network *net, gemm_op op, const weight *by) {
+gemm_op block_gemm_op(const network *net, gemm_op op, const weight *by) {
     op.weight = by->matrix;
     op.bias = by->bias;
     op.adapters = by->adapters;
     op.result_scratch = net->buffers.wide;
     op.weight_scratch = net->buffers.weight_scratch;
     op.block_scratch = by->matrix.format == FORMAT_FP8_BLOCKS ? net->buffers.block_scratch : NULL;
+    return op;
+}
+
+status block_gemm(const network *net, gemm_op op, const weight *by) {
+    op = block_gemm_op(net, op, by);
     return net->interface->gemm(net->device, &op);
 }
 

@@ -64,7 +64,9 @@ tensor_extent block_hidden_extent(const model_spec *model);
 norm_params block_norm(norm_spec norm, const weight *gains);
 /* One of the buffers, with its codes only if this reader would take them, so that none are made in vain. */
 activation block_activation_for(activation buffer, const weight *reader);
-/* Runs `op` with this weight, its bias and its adapters. */
+/* Gives `op` this weight, its bias, its adapters and the scratch that it needs. */
+gemm_op block_gemm_op(const network *net, gemm_op op, const weight *by);
+/* Runs that. */
 MUST_USE status block_gemm(const network *net, gemm_op op, const weight *by);
 /* The same for a GEMM that reads the buffer `inner`, whose maker has left only its values. */
 MUST_USE status block_project_inner(const network *net, gemm_op op, const weight *by);
