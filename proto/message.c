@@ -6,8 +6,9 @@
 
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
 _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 28 &&
-                   sizeof(plan_history) == 20 && sizeof(plan_limits) == 56 + PLAN_MAX_GROUPS * 12 &&
-                   sizeof(engine_settings) == 64 && sizeof(engine_counters) == 96,
+                   sizeof(plan_history) == 20 && sizeof(plan_state) == 20 &&
+                   sizeof(plan_limits) == 60 + PLAN_MAX_GROUPS * 12 && sizeof(engine_settings) == 64 &&
+                   sizeof(engine_counters) == 96,
                "a structure on the wire has changed");
 
 enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 64, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 30 };
@@ -83,6 +84,7 @@ static void code_plan(wire *line, message *self) {
     WIRE_PLAIN_VEC(line, &plan->history_tokens);
     WIRE_PLAIN_VEC(line, &plan->biases);
     code_plan_masks(line, &plan->masks);
+    WIRE_PLAIN_VEC(line, &plan->states);
 }
 
 static void code_results(wire *line, message *self) {

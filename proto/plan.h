@@ -13,6 +13,8 @@ enum {
     PLAN_LAST_SAMPLE = -1,     /* in `tokens`: whatever the slot sampled last; never in a pipeline */
     PLAN_NO_ADAPTER = 0,       /* the base model */
     PLAN_SAMPLE = -1,          /* as a target: sample a token, rather than score a given one */
+    PLAN_STATE_SAVES = 2,      /* how often one step can store a sequence's recurrent state */
+    PLAN_NO_STATE = -1,        /* the zeros that a recurrent layer starts from */
 };
 
 typedef enum {
@@ -31,18 +33,31 @@ typedef struct {
 
 /* A run of rows at consecutive positions: one decoded token with any drafts, or a chunk of a prompt. It may start past
  * position 0 in a new slot: sequences share full pages that earlier steps wrote, and no step writes those again. After
- * drafts, it starts at the first that was rejected. */
+ * drafts, it starts at the first that was rejected; but with a recurrent state, at the first that was not saved. */
 typedef struct {
     int32_t slot;     /* below max_sequences; once in a plan */
     int32_t position; /* of its first row */
     int32_t rows;     /* its share of `tokens`, which follows that of the sequence before */
     /* Its share of `blocks`, likewise. For each group in order that is [live pages, tables], where the live pages run
-     * from plan_first_page to the page of its last row. */
+     * from plan_first_page to the page of its last row. Then follow the states that its plan_state names, as
+     * [states, state_blocks]. */
     int32_t block_count;
     int32_t adapter;    /* the unit of the pool at which its adapter starts, or PLAN_NO_ADAPTER */
     int32_t short_rope; /* 1 if its rows, and all its pages, take longrope's short factors; otherwise 0 */
     int32_t pooled;     /* 1 if the results are to hold the embedding of its rows so far; otherwise 0 */
 } plan_sequence;
+
+/* What a sequence's recurrent layers start from, and what they keep. States are numbered from 0 in the order in which
+ * its share of `blocks` lists them. No step both writes a state for one sequence and uses it for another. */
+typedef struct {
+    int32_t from; /* the state before its first row; PLAN_NO_STATE at position 0 */
+    /* Each stores the state as it is after so many of its rows, and one of them may overwrite `from`. The rows after
+     * the last save leave no trace in any state. */
+    struct {
+        int32_t rows; /* 0 if this save is unused */
+        int32_t to;
+    } saves[PLAN_STATE_SAVES];
+} plan_state;
 
 /* A row whose logits are wanted. Outputs are in row order, but run at once: after several samples in one slot
  * PLAN_LAST_SAMPLE is undefined, and a sample that uses a history must have the slot to itself. */
@@ -87,7 +102,8 @@ typedef struct {
     VEC(plan_history) histories;
     int32_vec history_tokens;
     token_value_vec biases;
-    plan_masks masks; /* replaced before the step */
+    plan_masks masks;       /* replaced before the step */
+    VEC(plan_state) states; /* [sequences] for a model with recurrent layers; otherwise empty */
 } step_plan;
 
 /* What became of one plan_output. */
@@ -124,6 +140,9 @@ typedef struct {
     int32_t embedding_width; /* 0 if it gives no embeddings */
     int32_t pools_all_rows;  /* 1 if a pooled sequence must compute every row in its slot; 0 if its last suffices */
     int32_t lacks_head;      /* 1 if it gives nothing else, so that a plan has no outputs; otherwise 0 */
+    /* What all recurrent layers together keep of one sequence, however long it is, takes so many of the kv_blocks. It
+     * is 0 without such layers, and with them no group has a window. */
+    int32_t state_blocks;
 } plan_limits;
 
 /* The first of the group's pages that a row at `position` reads. */
@@ -178,10 +197,12 @@ typedef struct {
     int64_t decoding; /* afterwards */
 } plan_footprint;
 
-/* What one sequence of `tokens` needs. It never falls as `tokens` grows. Reads the groups, max_rows and paced_rows. */
+/* What one sequence of `tokens` needs. It never falls as `tokens` grows. Reads the groups, state_blocks, max_rows and
+ * paced_rows. */
 static inline plan_footprint plan_sequence_footprint(const plan_limits *limits, int32_t tokens) {
     int64_t pages = DIVIDE_UP((int64_t)tokens, PLAN_PAGE_TOKENS);
-    plan_footprint need = {0, 0};
+    int64_t state = tokens > 0 ? limits->state_blocks : 0;
+    plan_footprint need = {state, state};
     for (int32_t index = 0; index < limits->group_count; index++) {
         const plan_group *group = &limits->groups[index];
         need.peak += group->tables * MIN_OF(pages, plan_span_pages(group, plan_prefill_rows(limits)));
@@ -235,4 +256,5 @@ static inline void step_plan_free(step_plan *plan) {
     VEC_FREE(&plan->history_tokens);
     VEC_FREE(&plan->biases);
     plan_masks_free(&plan->masks);
+    VEC_FREE(&plan->states);
 }

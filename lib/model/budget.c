@@ -17,6 +17,9 @@ enum { MAX_GROWN_POOL_MIB = 1024 };
 /* Leaves room to add a size to a place. */
 enum { MAX_ADAPTER_UNITS = 1 << 30 };
 
+/* A sequence's own recurrent state, and the snapshots that it starts from and leaves. */
+enum { USABLE_STATES_PER_SEQUENCE = 8 };
+
 /* Ranks that replace others may spend a third of the reserve. */
 enum { RESERVE_MARGIN_DIVISOR = 3 };
 
@@ -44,6 +47,8 @@ static const struct {
 };
 
 enum { MIN_WAVE_ROWS = 16, MAX_WAVE_ROWS = 2048 };
+/* For each row and each value of a recurrent state: it is read twice and updated once, at a third of a GEMM's speed. */
+enum { DELTA_FLOPS_PER_VALUE = 18 };
 
 /* From the whole model, so that every rank gets the same figures. A token waits for all stages of a pipeline, so only
  * the `tp_size` ranks of one stage share a step's time. */
@@ -59,7 +64,12 @@ static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_
         /* A window's cost ends with the window, but a long one counts as no bound. */
         int32_t seen = needs.window ? MIN_OF(needs.window, out->max_context) : out->max_context;
         position_flops += 4.0 * needs.heads.q_heads * needs.heads.head_dim * seen / out->max_context;
-        q_heads = MAX_OF(q_heads, needs.heads.q_heads);
+        /* In the absorbed form, a head scores the latent vector and the rotated key, and sums the latent vectors. */
+        position_flops += 2.0 * needs.latent.heads * (2 * needs.latent.latent_dim + needs.latent.rope_dim);
+        /* A recurrent layer costs the same at every position, like a GEMM. */
+        row_flops +=
+            DELTA_FLOPS_PER_VALUE * (double)needs.delta.value_heads * needs.delta.key_dim * needs.delta.value_dim;
+        q_heads = MAX_OF(q_heads, needs.heads.q_heads + needs.latent.heads);
     }
     out->attention_parity = (int32_t)fmin(ceil(speeds[kind].attention_speed * row_flops / position_flops), INT32_MAX);
     double paced_rows = fmax(speeds[kind].paced_flops * tp_size / row_flops, speeds[kind].least_rows);
@@ -173,29 +183,31 @@ static void spend_reserve(budget *self, size_t kv_bytes, size_t free_bytes) {
 /* With windows the running sequences need far less than this, but the prefix cache can use the pages that they left. */
 static size_t usable_blocks(const plan_limits *limits) {
     size_t pages = (size_t)limits->max_sequences * DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
-    return MIN_OF(pages * plan_page_blocks(limits), INT32_MAX / PLAN_PAGE_TOKENS);
+    size_t states = (size_t)limits->max_sequences * USABLE_STATES_PER_SEQUENCE;
+    return MIN_OF(pages * plan_page_blocks(limits) + states * limits->state_blocks, INT32_MAX / PLAN_PAGE_TOKENS);
 }
 
 static status choose_blocks(budget *self, backend_kind kind, const budget_request *request, size_t free_bytes) {
     size_t asked_bytes = (size_t)request->settings.kv_cache_mb * MIB;
-    size_t block_bytes = kv_block_bytes(&self->kv), page_bytes = budget_page_bytes(self);
-    if (asked_bytes && asked_bytes < page_bytes) {
-        return status_fail(STATUS_INVALID, "scheduler.kv_cache_mb is %zu, but one page of %d tokens takes %zu MiB",
-                           asked_bytes / MIB, PLAN_PAGE_TOKENS, DIVIDE_UP(page_bytes, MIB));
+    size_t block_bytes = kv_block_bytes(&self->kv), first_bytes = budget_page_bytes(self) + budget_state_bytes(self);
+    if (asked_bytes && asked_bytes < first_bytes) {
+        return status_fail(STATUS_INVALID, "scheduler.kv_cache_mb is %zu, but one page of %d tokens%s takes %zu MiB",
+                           asked_bytes / MIB, PLAN_PAGE_TOKENS,
+                           self->limits.state_blocks ? " with a recurrent state" : "", DIVIDE_UP(first_bytes, MIB));
     }
     size_t promised_bytes = plan_sequence_footprint(&self->limits, request->promised_context).peak * block_bytes;
     if (promised_bytes) {
         spend_reserve(self, MAX_OF(asked_bytes, promised_bytes), free_bytes);
     }
     size_t fixed_bytes = fixed_bytes_of(self);
-    size_t least_bytes = asked_bytes ? asked_bytes : page_bytes;
+    size_t least_bytes = asked_bytes ? asked_bytes : first_bytes;
     if (free_bytes < fixed_bytes + least_bytes) {
         return too_little_memory(self, least_bytes, free_bytes);
     }
     size_t kv_percent = defaults[request->unified_memory ? BACKEND_CPU : kind].kv_percent;
     size_t kv_bytes = asked_bytes ? asked_bytes : (free_bytes - fixed_bytes) / 100 * kv_percent;
     kv_bytes = MAX_OF(kv_bytes, MIN_OF(promised_bytes, free_bytes - fixed_bytes));
-    self->limits.kv_blocks = (int32_t)MIN_OF(MAX_OF(kv_bytes, page_bytes) / block_bytes, usable_blocks(&self->limits));
+    self->limits.kv_blocks = (int32_t)MIN_OF(MAX_OF(kv_bytes, first_bytes) / block_bytes, usable_blocks(&self->limits));
     return STATUS_OK;
 }
 
@@ -217,21 +229,53 @@ static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
                : dtype_size(backend_activation_type(kind)) * 2 * PLAN_PAGE_TOKENS * head_dim;
 }
 
-/* The groups depend on what every stage holds, so this asks the layers of all stages. */
-static status lay_out_kv(budget *self, const architecture *model, const shard *part, backend_kind kind, bool fp8) {
-    kv_need layers[MODEL_MAX_LAYERS] = {0};
+static status describe_need(kv_need *out, const block_spec *mixer, const shard *part, backend_kind kind, bool fp8) {
+    block_needs needs = block_type_of(mixer)->needs(mixer, part);
+    out->window = needs.window;
+    if (needs.delta.key_dim) {
+        out->kind = KV_STATE;
+        out->bytes = delta_piece_bytes(&needs.delta);
+        out->pieces = backend_delta_pieces(kind, &needs.delta);
+    } else if (needs.latent.latent_dim) {
+        if (fp8) {
+            return status_fail(STATUS_UNSUPPORTED,
+                               "model.kv_dtype is fp8, but the KV cache of multi-head latent attention has no FP8 "
+                               "form; leave the setting out");
+        }
+        out->bytes = dtype_size(backend_activation_type(kind)) * PLAN_PAGE_TOKENS *
+                     (needs.latent.latent_dim + needs.latent.rope_dim);
+    } else {
+        out->kind = needs.shares_kv ? KV_SHARED_PAGES : KV_PAGES;
+        out->bytes = needs.heads.kv_heads * head_page_bytes(needs.heads.head_dim, kind, fp8);
+    }
+    return STATUS_OK;
+}
+
+/* The groups depend on what every rank holds, so this asks the layers of all of them. `layers` is as in kv_model. */
+static status describe_needs(kv_need *layers, const architecture *model, const shard *part, backend_kind kind,
+                             bool fp8) {
     shard_grid grid = {part->tp_size, part->stages, part->expert_parallel, part->added_tokens};
-    for (int32_t stage = 0; stage < part->stages; stage++) {
+    for (int32_t rank = 0; rank < part->stages * part->tp_size; rank++) {
         shard peer;
-        TRY(shard_make(&peer, model, grid, stage * part->tp_size + part->tp_rank));
+        TRY(shard_make(&peer, model, grid, rank));
         for (int32_t layer = peer.layers.first; layer < peer.layers.first + peer.layers.count; layer++) {
-            const block_spec *mixer = &model->spec.layers[layer].mixer;
-            block_needs needs = block_type_of(mixer)->needs(mixer, &peer);
-            layers[layer] =
-                (kv_need){stage, needs.window, needs.heads.kv_heads * head_page_bytes(needs.heads.head_dim, kind, fp8)};
+            kv_need *need = &layers[peer.tp_rank * model->spec.layer_count + layer];
+            need->stage = rank / part->tp_size;
+            TRY(describe_need(need, &model->spec.layers[layer].mixer, &peer, kind, fp8));
         }
     }
-    return kv_layout_make(&self->kv, &self->limits, layers, model->spec.layer_count, layers[part->layers.first].stage);
+    return STATUS_OK;
+}
+
+static status lay_out_kv(budget *self, const architecture *model, const shard *part, backend_kind kind, bool fp8) {
+    kv_need *layers = mem_alloc((size_t)part->tp_size * model->spec.layer_count, sizeof *layers);
+    status error = describe_needs(layers, model, part, kind, fp8);
+    if (!error) {
+        kv_model whole = {layers, model->spec.layer_count, part->tp_size};
+        error = kv_layout_make(&self->kv, &self->limits, whole, layers[part->layers.first].stage, part->tp_rank);
+    }
+    free(layers);
+    return error;
 }
 
 status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,

@@ -48,6 +48,11 @@ static inline size_t budget_page_bytes(const budget *self) {
     return kv_block_bytes(&self->kv) * plan_page_blocks(&self->limits);
 }
 
+/* What one sequence's recurrent state takes; 0 without such layers. */
+static inline size_t budget_state_bytes(const budget *self) {
+    return kv_block_bytes(&self->kv) * self->limits.state_blocks;
+}
+
 /* `free_bytes` is this rank's share of its device; if that is too little, the error gives free against needed memory.
  * SIZE_MAX stands for a device that is not at hand. */
 MUST_USE status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,

@@ -1,47 +1,68 @@
-/* Where a rank's layers keep their keys and values: the groups of proto/plan.h, and what lies in a block.
+/* Where a rank's layers keep their keys and values, and their recurrent states: the groups of proto/plan.h, and what
+ * lies in a block.
  *
- * Layers with the same window form a group. A block holds one page of `block_layers` layers, so one page of a group
- * takes a block for every so many of its layers: those are its tables. The memory is [block_layers, blocks, a layer's
- * page], so that to a kernel a layer is only a base address, a group and a table.
+ * The memory is [planes, blocks, cell_bytes], so a block is one cell in each plane. A cell holds a page of one layer,
+ * or of several if theirs are smaller than those of other layers. Layers with the same window form a group. One page of
+ * a group takes a block for every `planes` cells that its layers fill: those are its tables. So to a kernel a layer is
+ * only a base address, a stride, a group and a table.
  *
- * The groups follow from the whole model, so they are the same on every rank. A layout is plain data, and any thread
- * may call these. */
+ * The recurrent layers' states are cut into small pieces, which fill the cells of state_blocks blocks (state_place). So
+ * any block can serve a page or a state.
+ *
+ * The groups follow from all ranks' parts of the whole model, so they are the same on every rank. The size of a block
+ * is the rank's own. A layout is plain data, and any thread may call these. */
 #pragma once
 
 #include "lib/arch/spec.h"
 #include "lib/base/status.h"
 #include "proto/plan.h"
 
-/* What one layer keeps. */
+typedef enum {
+    KV_PAGES,
+    KV_SHARED_PAGES, /* it reads those of the last earlier layer with its window that has its own */
+    KV_STATE,
+} kv_kind;
+
+/* What one layer keeps on one rank of its stage. */
 typedef struct {
-    int32_t stage;     /* of the pipeline, which holds it */
-    int32_t window;    /* 0: every position */
-    size_t page_bytes; /* for PLAN_PAGE_TOKENS positions; only read for the rank's own layers */
+    int32_t stage;  /* of the pipeline, which holds it */
+    int32_t window; /* 0: every position */
+    size_t bytes;   /* of a page of PLAN_PAGE_TOKENS positions, or of one piece of a state */
+    kv_kind kind;
+    int32_t pieces; /* of a state */
 } kv_need;
 
 typedef struct {
-    int32_t group, table;
-    int32_t block_layer; /* which of a block's layers it is */
+    const kv_need *layers; /* [tp_size, layer_count]; the ranks differ only in `bytes` and `pieces` */
+    int32_t layer_count, tp_size;
+} kv_model;
+
+/* A layer with KV_SHARED_PAGES has the place of the one whose pages it reads. */
+typedef struct {
+    kv_kind kind;
+    int32_t group, table; /* the group is -1 for a state */
+    int32_t plane;
+    int32_t offset; /* of a page in its cell, in bytes; of a layer's first piece in a state, in pieces */
 } kv_place;
 
 typedef struct {
-    int32_t block_layers;
-    size_t layer_page_bytes;
-    kv_place places[MODEL_MAX_LAYERS]; /* by the model's layers; a table and a block_layer only for the rank's own */
+    int32_t planes;
+    size_t cell_bytes;
+    int32_t cell_pieces;               /* 0 without recurrent layers */
+    kv_place places[MODEL_MAX_LAYERS]; /* by the model's layers; more than a kind and a group only for the rank's own */
 } kv_layout;
 
-/* Lays out the layers of `stage`, and sets the groups of `limits`. Where windows would save no memory at its
- * max_context, there is one full group. */
-MUST_USE status kv_layout_make(kv_layout *out, plan_limits *limits, const kv_need *layers, int32_t layer_count,
-                               int32_t stage);
+/* Lays out one rank's layers, and sets the groups and state_blocks of `limits`. Where windows would save no memory at
+ * its max_context, there is one full group. */
+MUST_USE status kv_layout_make(kv_layout *out, plan_limits *limits, kv_model model, int32_t stage, int32_t tp_rank);
 
 static inline size_t kv_block_bytes(const kv_layout *self) {
-    return self->block_layers * self->layer_page_bytes;
+    return self->planes * self->cell_bytes;
 }
 
-/* Where a layer's part of block 0 starts, in a cache of so many blocks. */
+/* Where a layer's page in block 0 starts, in a cache of so many blocks. */
 static inline size_t kv_layer_offset(const kv_layout *self, int32_t layer, int32_t blocks) {
-    return self->places[layer].block_layer * self->layer_page_bytes * blocks;
+    return self->places[layer].plane * self->cell_bytes * blocks + self->places[layer].offset;
 }
 
 /* The longest context, up to max_context, for which kv_blocks hold one sequence at its peak. */

@@ -3,6 +3,7 @@
 #include "lib/model/model.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "lib/base/mem.h"
 #include "lib/model/blocks/block.h"
@@ -105,20 +106,39 @@ static int32_t vector_width(const model_runner *self) {
     return rank_pools(self->net.model, &self->net.part) ? self->budget.limits.embedding_width : 0;
 }
 
-/* kv_layout_make has refused layers with unequal heads, so the first stands for all. */
+/* A model's recurrent layers are all alike, as are those with latent attention. */
+static status describe_mixers(backend_limits *sizes, const network *net) {
+    range layers = net->part.layers;
+    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
+        const block_spec *mixer = &net->model->spec.layers[layer].mixer;
+        block_needs needs = block_type_of(mixer)->needs(mixer, &net->part);
+        sizes->latent = needs.latent.heads ? needs.latent : sizes->latent;
+        sizes->delta = needs.delta.value_heads ? needs.delta : sizes->delta;
+        if (!needs.heads.q_heads || memcmp(&needs.heads, &sizes->heads, sizeof needs.heads) == 0) {
+            continue;
+        }
+        head_layout *place = sizes->heads.q_heads ? &sizes->other_heads : &sizes->heads;
+        if (place->q_heads && memcmp(&needs.heads, place, sizeof *place) != 0) {
+            return status_fail(STATUS_UNSUPPORTED, "layer %d has a third shape of attention heads, but the most is two",
+                               layer);
+        }
+        *place = needs.heads;
+    }
+    return STATUS_OK;
+}
+
 static status prepare(model_runner *self) {
     const plan_limits *limits = &self->budget.limits;
-    const block_spec *mixer = &self->net.model->spec.layers[self->net.part.layers.first].mixer;
     backend_limits sizes = {.max_sequences = limits->max_sequences,
                             .max_rows = limits->max_rows,
                             .max_outputs = limits->max_outputs,
                             .max_blocks = (int32_t)MIN_OF(kv_most_plan_blocks(limits), INT32_MAX),
-                            .heads = block_type_of(mixer)->needs(mixer, &self->net.part).heads,
                             .max_adapter_rank = self->budget.max_adapter_rank,
                             .vector_width = vector_width(self),
-                            .group_count = limits->group_count,
                             .has_experts = architecture_experts(self->net.model) != NULL};
-    for (int32_t group = 0; group < limits->group_count; group++) {
+    TRY(describe_mixers(&sizes, &self->net));
+    sizes.group_count = sizes.heads.q_heads || sizes.latent.heads ? limits->group_count : 0;
+    for (int32_t group = 0; group < sizes.group_count; group++) {
         sizes.groups[group] = (batch_group){limits->groups[group].window, limits->groups[group].tables};
     }
     return self->net.interface->prepare(self->net.device, &sizes, forward_pass, &self->net);

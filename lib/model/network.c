@@ -3,10 +3,15 @@
 layer_pages network_layer_pages(const network *self, int32_t layer) {
     const kv_place *place = &self->kv_layout.places[layer];
     return (layer_pages){self->kv + kv_layer_offset(&self->kv_layout, layer, self->kv_blocks),
-                         (int32_t)self->kv_layout.layer_page_bytes, place->group, place->table};
+                         (int32_t)self->kv_layout.cell_bytes, place->group, place->table};
 }
 
 state_place network_layer_state(const network *self, int32_t layer) {
-    (void)self, (void)layer;
-    return (state_place){0};
+    const kv_layout *layout = &self->kv_layout;
+    return (state_place){.pool = self->kv,
+                         .cell_bytes = layout->cell_bytes,
+                         .plane_bytes = layout->cell_bytes * self->kv_blocks,
+                         .planes = layout->planes,
+                         .cell_pieces = layout->cell_pieces,
+                         .first_piece = layout->places[layer].offset};
 }

@@ -10,7 +10,8 @@
 _Static_assert((int)PLAN_PAGE_TOKENS == BATCH_PAGE_TOKENS && (int)PLAN_LAST_SAMPLE == BATCH_LAST_SAMPLE &&
                    (int)PLAN_SAMPLE == BATCH_SAMPLE && (int)PLAN_STEPS_IN_FLIGHT <= BACKEND_STEPS_IN_FLIGHT &&
                    (int)PLAN_NO_ADAPTER == ADAPTER_NONE && (int)GENERATION_MAX_TOP_LOGPROBS == BATCH_MAX_TOP_LOGPROBS &&
-                   (int)PLAN_MAX_GROUPS == BATCH_MAX_GROUPS && (int)GENERATION_MAX_BIASES < SAMPLING_BIAS_SLOTS,
+                   (int)PLAN_MAX_GROUPS == BATCH_MAX_GROUPS && (int)GENERATION_MAX_BIASES < SAMPLING_BIAS_SLOTS &&
+                   (int)PLAN_STATE_SAVES == BATCH_STATE_SAVES,
                "plans and batches must agree");
 
 /* Below this the scaled logits could overflow, and the sample is the greedy one anyway. */
@@ -47,6 +48,26 @@ static int64_t locate_groups(batch_sequence *sequence, const plan_limits *limits
     return start;
 }
 
+/* The sequence's states are the plan's blocks from `start` to `end`. */
+static status convert_state(batch_state *out, const plan_state *in, const batch_sequence *sequence,
+                            const plan_limits *limits, int64_t start, int64_t end) {
+    int32_t size = limits->state_blocks;
+    int64_t listed = (end - start) / size;
+    bool ok = within(listed, 0, 2 + PLAN_STATE_SAVES) && start + listed * size == end &&
+              (sequence->position == 0 ? in->from == PLAN_NO_STATE : within(in->from, 0, listed));
+    *out = (batch_state){.from = ok && in->from >= 0 ? (int32_t)(start + (int64_t)in->from * size) : BATCH_NO_STATE};
+    for (int32_t save = 0; ok && save < PLAN_STATE_SAVES; save++) {
+        int32_t rows = in->saves[save].rows, to = in->saves[save].to;
+        ok = rows == 0 || (within(rows, 1, (int64_t)sequence->rows + 1) && within(to, 0, listed));
+        for (int32_t other = 0; rows > 0 && other < save; other++) {
+            ok &= in->saves[other].rows == 0 || in->saves[other].to != to;
+        }
+        out->saves[save].rows = rows;
+        out->saves[save].to = ok && rows > 0 ? (int32_t)(start + (int64_t)to * size) : 0;
+    }
+    return ok ? STATUS_OK : bad_plan("states");
+}
+
 static status convert_sequences(step_staging *self, const step_plan *plan, bool pools) {
     const plan_limits *limits = &self->limits;
     int64_t rows = 0, blocks = 0;
@@ -74,7 +95,11 @@ static status convert_sequences(step_staging *self, const step_plan *plan, bool 
                                               .own_vocabulary = adapter.own_vocabulary,
                                               .pooled = in->pooled && pools};
         self->own_vocabularies[in->slot] = adapter.own_vocabulary;
-        if (locate_groups(&self->sequences[i], limits, blocks) != blocks + in->block_count) {
+        int64_t pages_end = locate_groups(&self->sequences[i], limits, blocks);
+        if (limits->state_blocks > 0) {
+            TRY(convert_state(&self->states[i], &plan->states.items[i], &self->sequences[i], limits, pages_end,
+                              blocks + in->block_count));
+        } else if (pages_end != blocks + in->block_count) {
             return bad_plan("counts of blocks");
         }
         rows += in->rows;
@@ -186,7 +211,8 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
     const plan_limits *limits = &self->limits;
     int32_t vocab_size = shard_vocabulary_room(&net->part, net->model);
     if (!within((int64_t)plan->tokens.count, 1, limits->max_rows + 1) ||
-        plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs) {
+        plan->sequences.count > (size_t)limits->max_sequences || plan->outputs.count > (size_t)limits->max_outputs ||
+        plan->states.count != (limits->state_blocks > 0 ? plan->sequences.count : 0)) {
         return bad_plan("counts");
     }
     if (limits->lacks_head && plan->outputs.count + plan->histories.count + plan->masks.slots.count > 0) {
@@ -219,7 +245,8 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
                          .sequences = self->sequences,
                          .blocks = plan->blocks.items,
                          .outputs = self->outputs,
-                         .samples_late = samples_late};
+                         .samples_late = samples_late,
+                         .states = net->kv_layout.cell_pieces > 0 ? self->states : NULL};
     return net->interface->submit(net->device, &self->step);
 }
 
@@ -234,6 +261,7 @@ void step_staging_init(step_staging *self, const network *net, const plan_limits
     *self = (step_staging){.limits = *limits,
                            .adapters = adapters,
                            .sequences = mem_alloc(limits->max_sequences, sizeof *self->sequences),
+                           .states = mem_alloc(limits->max_sequences, sizeof *self->states),
                            .outputs = mem_alloc(limits->max_outputs, sizeof *self->outputs),
                            .own_vocabularies = mem_alloc(limits->max_sequences, sizeof *self->own_vocabularies),
                            .marks = mem_alloc(mark_count(net), sizeof *self->marks)};
@@ -241,6 +269,7 @@ void step_staging_init(step_staging *self, const network *net, const plan_limits
 
 void step_staging_free(step_staging *self) {
     free(self->sequences);
+    free(self->states);
     free(self->outputs);
     free(self->marks);
     free(self->own_vocabularies);

@@ -10,6 +10,7 @@ typedef struct {
     plan_limits limits;
     resident_pool *adapters;
     batch_sequence *sequences; /* [max_sequences] */
+    batch_state *states;       /* [max_sequences] */
     batch_output *outputs;     /* [max_outputs] */
     uint32_t *marks;           /* one slot's */
     bool *own_vocabularies;    /* [max_sequences]: whether the slot's latest sequence has one */

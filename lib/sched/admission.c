@@ -26,7 +26,8 @@ static void start(scheduler *self, sequence *item) {
     item->slot = self->free_slots.items[--self->free_slots.count];
     item->history_sent = item->mask_sent = item->decodes = item->backfills = item->sits_out = false;
     int32_t in_use = cache_in_use(&self->cache);
-    item->planned_rows = cache_start(&self->cache, item);
+    int32_t owed = self->claimed.blocks + (item->state == SEQUENCE_CLAIMING ? 0 : item->fair.need);
+    item->planned_rows = cache_start(&self->cache, item, cache_available(&self->cache) - owed);
     adapter_pool_use(&item->adapter, self->planned_steps);
     scheduler_change_state(self, item, SEQUENCE_RUNNING);
     fair_queue_hold(&self->turns, item, (holding){1, cache_in_use(&self->cache) - in_use});
@@ -110,12 +111,23 @@ int32_t admission_cover_chunk(scheduler *self, sequence *item, int32_t rows, int
 
 /* Drafts take no page for which a running sequence might have to preempt. */
 int32_t admission_cover_drafts(scheduler *self, sequence *item) {
-    int32_t first = item->planned_rows + 1;
+    int32_t first = sequence_ready_rows(item);
     int32_t spare_pages = (free_now(self).blocks - self->claimed.blocks) / self->cache.page_blocks;
     if (first + item->drafts > item->kv.covered_rows && spare_pages >= (int32_t)self->open.count - self->waiting) {
         reserve(self, item, first + item->drafts);
     }
     return MIN_OF(item->drafts, item->kv.covered_rows - first);
+}
+
+/* What is borrowed comes back with the step, so it may come from the pages that are kept free for growth. On a busy
+ * server those are all that is ever free. */
+state_room admission_state_room(const scheduler *self, int32_t missing_blocks) {
+    holding free = free_now(self);
+    int32_t blocks = free.blocks - self->claimed.blocks - missing_blocks;
+    int64_t newcomers = (int64_t)MIN_OF(self->waiting, free.slots) * self->limits.state_blocks;
+    return (state_room){.blocks = blocks,
+                        .unwanted_blocks = (int32_t)MAX_OF(blocks - growth_reserve(self) - newcomers, 0),
+                        .running = self->running};
 }
 
 static void preempt(scheduler *self, sequence *item) {

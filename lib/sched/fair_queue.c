@@ -110,7 +110,7 @@ cache_hit fair_queue_price(fair_queue *self, sequence *item) {
     cache_hit hit = cache_match(self->cache, item);
     int32_t rows = sequence_ready_rows(item) - hit.rows;
     item->fair.cost = pacing_cost(self->limits, hit.rows, rows);
-    item->fair.nearly_cached = hit.rows > 0 && rows <= PLAN_PAGE_TOKENS;
+    item->fair.nearly_cached = hit.rows > 0 && rows <= (1 + self->cache->has_states) * PLAN_PAGE_TOKENS;
     item->fair.need = hit.need;
     place_request(self, item->fair.request);
     return hit;

@@ -31,6 +31,9 @@ static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, 
     sequence_quota quota = {rows, drafts, self->free_slots.items + pass->lent_slots, self->cache.caches_prefixes};
     self->lacking_masks -= sequence_lacks_mask(item);
     sequence_step step = sequence_plan(item, pass->plan, &self->limits, quota);
+    if (item->recurs) {
+        recurrent_plan(&self->cache, &step, pass->plan, admission_state_room(self, pass->missing_blocks));
+    }
     pass->lent_slots += item->uses_history ? drafts : 0;
     self->drafts_in_flight += drafts;
     self->lacking_masks += sequence_lacks_mask(item);
@@ -63,7 +66,7 @@ static void deal_decodes(scheduler *self) {
 /* Returns whether there are any. */
 static bool deal_drafts(scheduler *self) {
     sequence *running[DRAFTS_MAX_SEQUENCES], *item;
-    int32_t count = 0;
+    int32_t count = 0, repeated = 0;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
         if (self->stages > 1 ? item->sits_out : waits_for_mask(item)) {
             continue;
@@ -73,10 +76,12 @@ static bool deal_drafts(scheduler *self) {
             return false;
         }
         running[count++] = item;
+        repeated += item->recurs && item->decodes ? MAX_OF(sequence_due_rows(item) - 1, 0) : 0;
     }
     int32_t free_slots = (int32_t)self->free_slots.count;
     bool may_admit = self->waiting > 0 && free_slots > 0;
     int32_t rows = MIN_OF(self->limits.max_rows, self->limits.max_outputs) - count - may_admit;
+    rows = MIN_OF(rows, DRAFTS_MAX_ROWS - count) - repeated;
     draft_shares shares = drafts_share(running, count, (draft_room){rows, free_slots - self->waiting});
     for (int32_t index = 0; index < count; index++) {
         running[index]->drafts = shares.tokens[index];
@@ -96,6 +101,16 @@ static bool keeps_pace(sequence *item) {
     return calm || item->calm_steps >= SETTLING_STEPS;
 }
 
+/* Of a decoding sequence with a recurrent state. It repeats the drafts that its last step accepted, as far as they fit.
+ * A late sample needs a second state, and without room for one it waits for its mask. */
+static int32_t recurrent_rows(const scheduler *self, const planning *pass, const sequence *item) {
+    if (sequence_lacks_mask(item) &&
+        admission_state_room(self, pass->missing_blocks).blocks < self->limits.state_blocks) {
+        return 0;
+    }
+    return MIN_OF(sequence_due_rows(item), self->limits.max_rows - (int32_t)pass->plan->tokens.count);
+}
+
 /* Returns whether any stream has a pace to keep. */
 static bool plan_decodes(scheduler *self, planning *pass) {
     bool any = false;
@@ -105,7 +120,9 @@ static bool plan_decodes(scheduler *self, planning *pass) {
         if (!item->decodes || item->sits_out || !has_space(self, pass->plan)) {
             continue;
         }
-        if (plan_rows(self, pass, item, 1, item->drafts > 0 ? admission_cover_drafts(self, item) : 0).last) {
+        int32_t rows = item->recurs ? recurrent_rows(self, pass, item) : 1;
+        if (rows > 0 &&
+            plan_rows(self, pass, item, rows, item->drafts > 0 ? admission_cover_drafts(self, item) : 0).last) {
             scheduler_change_state(self, item, SEQUENCE_LEAVING);
         }
     }
@@ -164,6 +181,9 @@ static bool take_turn(scheduler *self, planning *pass, step_pace *pace, fair_tur
     }
     /* A prompt that is short of pages leaves the rest of the step to others, whose end may be what frees them. */
     int32_t covered = admission_cover_chunk(self, item, rows, pass->missing_blocks);
+    if (item->recurs) {
+        covered = recurrent_cut_chunk(&self->cache, item, covered, admission_state_room(self, pass->missing_blocks));
+    }
     item->sits_out = covered < rows;
     if (covered == 0) {
         return true;
@@ -195,6 +215,7 @@ static void clear_plan(step_plan *plan) {
     plan->histories.count = 0;
     plan->history_tokens.count = 0;
     plan->biases.count = 0;
+    plan->states.count = 0;
     plan_masks_clear(&plan->masks);
 }
 

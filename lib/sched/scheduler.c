@@ -218,6 +218,9 @@ bool scheduler_settle(scheduler *self, plan_masks *masks) {
         if (item->samples_late) {
             self->lacking_masks += !item->ended && !sequence_lacks_mask(item);
             sequence_settle(step, masks);
+            if (step->undone && item->recurs) {
+                recurrent_take_back(&self->cache, item);
+            }
         }
     }
     self->owes_masks = false;
@@ -231,9 +234,15 @@ static void retire_sequence(scheduler *self, const sequence_step *step, sequence
     self->totals.drafted_tokens += step->drafts;
     self->totals.accepted_tokens += kept.drafts;
     bool ends = sequence_retire(&kept, results, events);
-    /* Only now does it have the tokens of its accepted rows, for their pages' keys. */
-    if (cache_entry_fills_page(&kept.owner->kv, kept.end) && sequence_proves_rows(&kept, results)) {
-        cache_publish(&self->cache, kept.owner, kept.position, kept.end);
+    /* Only now does it have the tokens of its accepted rows, for their pages' keys. A row that it will compute again
+     * must not lie in a page that others read. */
+    int32_t final_rows = kept.owner->recurs ? kept.end - kept.drafts : kept.end;
+    bool publishes = cache_entry_fills_page(&kept.owner->kv, final_rows) && sequence_proves_rows(&kept, results);
+    if (publishes) {
+        cache_publish(&self->cache, kept.owner, kept.position, final_rows);
+    }
+    if (kept.owner->recurs) {
+        recurrent_retire(&self->cache, kept.owner, publishes);
     }
     /* A row that was taken back is computed again, and needs its window until then. */
     if (self->cache.has_windows && !kept.undone && !kept.owner->ended) {

@@ -70,6 +70,7 @@ status sequence_create(sequence **out, generation *request, const plan_limits *l
         .uses_history = uses_history(request),
         .masked = generation_is_masked(request),
         .pools_all_rows = request->embeds && limits->pools_all_rows,
+        .recurs = limits->state_blocks > 0,
         .slot = SEQUENCE_NO_SLOT,
         /* A one-token prompt that is only scored needs no row. It gets one, so that a step ends it like any other. */
         .total_rows = request->embeds ? final_tokens : MAX_OF(final_tokens - 1, 1),
@@ -371,7 +372,7 @@ bool sequence_retire(const sequence_step *step, sequence_results results, genera
         return false;
     }
     self->samples_in_flight -= step->samples;
-    self->planned_rows += step->drafts;
+    self->planned_rows += self->recurs ? 0 : step->drafts;
     self->history_sent &= step->drafts == 0; /* its slot has counted only the first sample */
     for (int32_t output = 0; output < sequence_step_outputs(step); output++) {
         if (!results.outputs[output].finite) {

@@ -56,7 +56,7 @@ typedef struct {
     TAILQ_ENTRY(sequence) prefill_link;
     bool listed, prefills;
     /* Its price, when it was last looked up in the prefix cache. */
-    bool nearly_cached; /* at most a page of rows is left to compute */
+    bool nearly_cached; /* no more is left to compute than for the same prompt again */
     int32_t need;       /* as in cache_hit */
     int64_t cost;       /* of the rest of its prompt */
     holding held;
@@ -75,6 +75,7 @@ typedef struct sequence {
     bool sits_out;       /* of the step being planned: in a pipeline, or for want of a mask or a page */
     bool short_rope;     /* as in plan_sequence, for the pages that it holds or was last matched with */
     bool pools_all_rows; /* it embeds, and every row counts */
+    bool recurs;         /* it has a recurrent state, so it computes accepted drafts again; see cache/recurrent.h */
     bool backfills;      /* it runs on blocks that a giant prompt waits for */
     bool counts_as_growing;
     bool masked;       /* as in plan_output */
@@ -158,7 +159,12 @@ static inline int32_t sequence_ready_rows(const sequence *self) {
     return MIN_OF((int32_t)self->request.tokens.count + self->samples_in_flight, self->total_rows);
 }
 
-/* The pages that cover those. */
+/* How many of those are yet to be planned. While it decodes that is one, and any accepted drafts that it repeats. */
+static inline int32_t sequence_due_rows(const sequence *self) {
+    return sequence_ready_rows(self) - self->planned_rows;
+}
+
+/* The pages that cover its ready rows. */
 static inline int32_t sequence_pages_needed(const sequence *self) {
     return DIVIDE_UP(sequence_ready_rows(self), PLAN_PAGE_TOKENS);
 }

@@ -2,6 +2,7 @@
  * gives and takes their slots and KV blocks, and planning.c fills a step with their rows. */
 #pragma once
 
+#include "lib/sched/cache/recurrent.h"
 #include "lib/sched/fair_queue.h"
 #include "lib/sched/scheduler.h"
 
@@ -57,3 +58,5 @@ bool admission_try(scheduler *self, sequence *item, holding taken);
 int32_t admission_cover_chunk(scheduler *self, sequence *item, int32_t rows, int32_t missing_blocks);
 /* The same for a decoding sequence's drafts. */
 int32_t admission_cover_drafts(scheduler *self, sequence *item);
+/* What the step being planned may borrow for states. */
+state_room admission_state_room(const scheduler *self, int32_t missing_blocks);

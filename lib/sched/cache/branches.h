@@ -1,20 +1,24 @@
-/* Where prompts part ways, in a model with a sliding window.
+/* Where prompts part ways, in a model with a sliding window or a recurrent state.
  *
  * A hit needs the window before it, and a sequence lets go of that as it moves on. Only some of those pages can stay
  * cached for long, and the best are those before a point at which two prompts have already differed, such as the end of
- * a system prompt. The pages cannot show such a point once they are evicted, so this remembers the keys of recent pages
- * without their KV. It holds a fixed number, and forgets the oldest. It only steers eviction: no answer depends on it.
- * The cache owns it, on the scheduler's one thread. */
+ * a system prompt. Likewise a state can be saved at only a few points. The pages cannot show such a point once they are
+ * evicted, so this remembers the keys of recent pages without their KV. It holds a fixed number, and forgets the
+ * oldest. It only steers what is kept: no answer depends on it. The cache owns it, on the scheduler's one thread. */
 #pragma once
 
 #include <sys/queue.h>
 
 #include "proto/generation.h"
 
+/* One prompt may be just the next turn of a conversation. This many show a prefix that is shared. */
+enum { BRANCH_OFTEN = 2 };
+
 typedef struct branch_note {
     LIST_ENTRY(branch_note) in_bucket;
     uint64_t fingerprint;
-    bool branches; /* a prompt has followed an earlier one up to the end of this page, and no further */
+    int32_t branches; /* how often, up to BRANCH_OFTEN, a prompt has followed an earlier one up to the end of this page,
+                         and no further */
 } branch_note;
 
 LIST_HEAD(branch_bucket, branch_note);

@@ -1,9 +1,11 @@
 #include "lib/sched/cache/cache.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 
 #include "lib/base/mem.h"
+#include "lib/sched/cache/recurrent.h"
 
 /* The branch log remembers at least the keys of so many prompts of the longest kind, beside one for each block. */
 enum { LOGGED_CONTEXTS = 16 };
@@ -12,15 +14,17 @@ void cache_init(paged_cache *self, const plan_limits *limits, bool caches_prefix
     *self = (paged_cache){
         .limits = *limits,
         .caches_prefixes = caches_prefixes,
+        .has_states = limits->state_blocks > 0,
         .page_blocks = plan_page_blocks(limits),
     };
     for (int32_t group = 0; group < limits->group_count; group++) {
         self->has_windows |= limits->groups[group].kind == PLAN_GROUP_WINDOW;
         self->prefill_spans[group] = plan_span_pages(&limits->groups[group], plan_prefill_rows(limits));
     }
+    assert(!self->has_windows || !self->has_states);
     page_pool_init(&self->pool, limits);
     page_keys_init(&self->keys);
-    if (self->has_windows && caches_prefixes) {
+    if ((self->has_windows || self->has_states) && caches_prefixes) {
         size_t context_pages = DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
         branch_log_init(&self->branches, limits->kv_blocks + LOGGED_CONTEXTS * context_pages);
     }
@@ -43,6 +47,9 @@ static int32_t page_at(const paged_cache *self, const sequence *item, int32_t gr
 
 bool cache_owes_page(const paged_cache *self, const sequence *item, const sequence *waiter) {
     int32_t group = waiter->kv.hit.awaited.group, index = waiter->kv.hit.awaited.index;
+    if (group == PAGE_GROUP_STATES) {
+        return recurrent_owes_snapshot(item, waiter);
+    }
     return item->planned_rows < (index + 1) * PLAN_PAGE_TOKENS && index < item->kv.tables[group].end &&
            page_at(self, item, group, index) == waiter->kv.hit.awaited.page;
 }
@@ -50,7 +57,7 @@ bool cache_owes_page(const paged_cache *self, const sequence *item, const sequen
 /* After its tables have changed. */
 static void recount(const paged_cache *self, cache_entry *entry) {
     int32_t end = entry->tables[0].end;
-    entry->blocks = 0;
+    entry->blocks = (int32_t)entry->state.blocks.count;
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         end = MIN_OF(end, entry->tables[group].end);
         entry->blocks += (int32_t)entry->tables[group].blocks.count;
@@ -96,7 +103,7 @@ int32_t cache_reserve(paged_cache *self, sequence *item, int32_t end) {
 }
 
 /* All of the hit is shared before a page is taken, which could evict a part of it. */
-int32_t cache_start(paged_cache *self, sequence *item) {
+int32_t cache_start(paged_cache *self, sequence *item, int32_t spare) {
     cache_entry *entry = &item->kv;
     entry->stopped = false;
     entry->published = entry->hit.rows / PLAN_PAGE_TOKENS;
@@ -107,6 +114,9 @@ int32_t cache_start(paged_cache *self, sequence *item) {
         VEC_EACH (page, &self->found[group]) {
             page_pool_share(&self->pool, &table->blocks, *page);
         }
+    }
+    if (self->has_states) {
+        recurrent_start(self, item, spare);
     }
     cache_reserve_due(self, item);
     cache_promise(self, item);
@@ -141,8 +151,9 @@ static void keep_windows(paged_cache *self, const sequence *item, int32_t index)
 }
 
 /* `position` is the first row of the step whose results were finite. Once the window that a hit needs is evicted, a
- * prompt is computed again from its start, although most of its pages are still cached. So with windows a new page
- * replaces the idle one with its key, or the prompt would lie in the pool twice. */
+ * prompt is computed again from its start, although most of its pages are still cached. The same goes for a
+ * snapshot. So in such models a new page replaces the idle one with its key, or the prompt would lie in the pool twice.
+ */
 static void publish_page(paged_cache *self, sequence *item, int32_t index, int32_t position) {
     const content_hash *key = page_keys_get(&self->keys, item, index);
     for (int32_t group = 0; group < self->limits.group_count; group++) {
@@ -151,7 +162,7 @@ static void publish_page(paged_cache *self, sequence *item, int32_t index, int32
         if (index < plan_first_page(&self->limits.groups[group], position)) {
             continue; /* the window passed it while results were not finite */
         }
-        if (self->has_windows) {
+        if (self->has_windows || self->has_states) {
             page_pool_supersede(&self->pool, page_at(self, item, group, index), key);
         }
         page_pool_publish(&self->pool, page_at(self, item, group, index), key);
@@ -227,6 +238,9 @@ int32_t cache_stop(paged_cache *self, sequence *item) {
             page_pool_stop(&self->pool, page_at(self, item, group, index));
         }
     }
+    if (self->has_states) {
+        page_pool_stop(&self->pool, item->kv.state.blocks.items[0]);
+    }
     item->kv.stopped = true;
     return in_use - cache_in_use(self);
 }
@@ -249,6 +263,9 @@ static void release_groups(paged_cache *self, sequence *item, plan_group_kind ki
 
 /* The last windows serve one hit, and the full pages every hit along the sequence, so those are evicted later. */
 void cache_release(paged_cache *self, sequence *item) {
+    if (self->has_states) {
+        recurrent_release(self, item);
+    }
     release_groups(self, item, PLAN_GROUP_WINDOW);
     release_groups(self, item, PLAN_GROUP_FULL);
     recount(self, &item->kv);
@@ -298,6 +315,9 @@ status cache_audit(const paged_cache *self, const sequence_vec *sequences) {
     for (size_t index = 0; !error && index < sequences->count; index++) {
         const sequence *item = sequences->items[index];
         error = audit_entry(self, item, item->kv.stopped ? &stopped : &running);
+        if (!error && self->has_states) {
+            error = recurrent_audit(self, item, &running, &stopped);
+        }
     }
     error = error ? error : page_pool_audit(&self->pool, &running, &stopped);
     VEC_FREE(&running);

@@ -12,6 +12,8 @@
  * and the windows at which a hit is likely: before the end of a prompt, the end of a reply, an earlier hit, and a point
  * where prompts branch (branches.h).
  *
+ * With recurrent layers a sequence also holds a state, and a hit needs a snapshot of one (recurrent.h).
+ *
  * The scheduler owns the cache, on its one thread. match.c finds hits, and cache.c does the rest. */
 #pragma once
 
@@ -22,13 +24,14 @@
 typedef struct {
     plan_limits limits;
     bool caches_prefixes; /* if not, nothing is cached or found */
-    bool has_windows;
+    bool has_windows, has_states;
     int32_t page_blocks;                    /* of one page in every group */
     int32_t prefill_spans[PLAN_MAX_GROUPS]; /* in pages */
     page_pool pool;
     page_keys keys;
-    branch_log branches;              /* only with windows and the prefix cache */
-    int32_vec found[PLAN_MAX_GROUPS]; /* the pages of the latest match */
+    branch_log branches;                   /* only with the prefix cache, and windows or states */
+    int32_vec found[PLAN_MAX_GROUPS];      /* the pages of the latest match */
+    LIST_HEAD(, sequence) before_snapshot; /* those with a state that have yet to get to the end of their prompt */
 } paged_cache;
 
 void cache_init(paged_cache *self, const plan_limits *limits, bool caches_prefixes);
@@ -53,12 +56,13 @@ static inline int32_t cache_idle(const paged_cache *self) {
 cache_hit cache_match(paged_cache *self, sequence *item);
 /* What it would hold at its start without a hit. */
 int32_t cache_unshared_need(const paged_cache *self, const sequence *item);
-/* Whether `item` is to compute the page that `waiter`'s match waits for, and has not planned all its rows yet. */
+/* Whether `item` is to compute the page or snapshot that `waiter`'s match waits for, and has not planned all its rows
+ * yet. */
 bool cache_owes_page(const paged_cache *self, const sequence *item, const sequence *waiter);
 
 /* Gives it the hit that has just been found for it, which does not wait, and the pages that are due. The hit's need is
- * available. Returns the hit's rows. */
-int32_t cache_start(paged_cache *self, sequence *item);
+ * available, and `spare` blocks beyond that may be borrowed for a step. Returns the hit's rows. */
+int32_t cache_start(paged_cache *self, sequence *item, int32_t spare);
 /* What a running sequence lacks of the pages that are due to it: those for its ready rows, as far as its spans go. */
 int32_t cache_lack(const paged_cache *self, const sequence *item);
 /* Gives it those, which are available. */

@@ -22,4 +22,6 @@ void cache_entry_free(cache_entry *self) {
         VEC_FREE(&self->tables[index].blocks);
     }
     VEC_FREE(&self->chain);
+    VEC_FREE(&self->state.blocks);
+    VEC_FREE(&self->state.loans);
 }

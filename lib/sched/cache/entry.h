@@ -2,6 +2,8 @@
  * one thread. */
 #pragma once
 
+#include <sys/queue.h>
+
 #include "proto/plan.h"
 
 /* The pages that it holds in one group. They are numbered by position, from the sequence's start. */
@@ -15,11 +17,32 @@ typedef struct {
 typedef struct {
     int32_t rows; /* that it need not compute */
     int32_t need; /* the blocks that it would add to those in use, with a page to grow into */
-    bool wait;    /* some of the pages are only promised: another sequence is computing them */
+    bool wait;    /* some of the pages are only promised, or a snapshot is to come: another sequence is computing it */
     struct {
         int32_t group, index, page;
-    } awaited; /* the last of those, if so */
+    } awaited;        /* the last of those, if so */
+    int32_t snapshot; /* with recurrent layers: of the state after those rows, if there are any */
+    int32_t base;     /* the pages before the last useful snapshot up to there; 0 if there is none */
 } cache_hit;
+
+/* The states that one step uses beside its sequence's own. Each is a page of the pool, or PAGE_NONE. */
+typedef struct {
+    int32_t former;   /* which it starts from: a snapshot, or the state that a late sample may have to go back to */
+    int32_t snapshot; /* which it takes, */
+    int32_t point;    /* after so many pages */
+} state_loan;
+
+/* Its recurrent state; see recurrent.h. A point is a count of pages from the sequence's start, and 0 stands for none.
+ */
+typedef struct {
+    int32_vec blocks;          /* [state_blocks] of its own state, which has absorbed its planned rows */
+    int32_t source;            /* the snapshot that its first step is yet to start from, or PAGE_NONE */
+    VEC(state_loan) loans;     /* one for each step in flight, the oldest first */
+    int32_t base;              /* the point of the last useful snapshot of its rows */
+    int32_t reply_point;       /* of the latest snapshot that it took while it decoded */
+    LIST_ENTRY(sequence) link; /* in the cache's `before_snapshot`, if `listed` */
+    bool listed;
+} state_entry;
 
 typedef struct {
     int32_t covered_rows; /* it has pages in every group for the rows before this one */
@@ -29,6 +52,7 @@ typedef struct {
     page_table tables[PLAN_MAX_GROUPS];
     VEC(content_hash) chain; /* its start, then the keys of its first pages */
     cache_hit hit;           /* its latest */
+    state_entry state;
 } cache_entry;
 
 /* Whether its first `rows` fill a page that has not been published. In most steps of a reply they do not, and then the

@@ -1,6 +1,6 @@
 /* Finds a sequence's longest hit in the prefix cache, and what it would need beyond that. See cache.h. */
 #include "lib/base/mem.h"
-#include "lib/sched/cache/cache.h"
+#include "lib/sched/cache/recurrent.h"
 
 static int32_t look_up(paged_cache *self, sequence *item, int32_t group, int32_t index) {
     return page_pool_find(&self->pool, group, page_keys_get(&self->keys, item, index));
@@ -17,7 +17,7 @@ static void note_branch(paged_cache *self, sequence *item) {
     for (; known > 0; known--) {
         branch_note *note = branch_log_find(&self->branches, page_keys_get(&self->keys, item, known - 1));
         if (note) {
-            note->branches = true;
+            note->branches = MIN_OF(note->branches + 1, BRANCH_OFTEN);
             break;
         }
     }
@@ -34,7 +34,7 @@ static void prepare_keys(paged_cache *self, sequence *item) {
     }
     if (self->caches_prefixes && item->kv.chain.count == 0) {
         page_keys_start(&self->keys, item);
-        if (self->has_windows) {
+        if (self->has_windows || self->has_states) {
             note_branch(self, item);
         }
     }
@@ -43,7 +43,7 @@ static void prepare_keys(paged_cache *self, sequence *item) {
 /* One that had to wait need not walk through all its pages again to learn that it still must. */
 static bool still_waits(paged_cache *self, sequence *item) {
     const cache_hit *last = &item->kv.hit;
-    return last->wait && is_promised(self, last->awaited.page) &&
+    return last->wait && last->awaited.group != PAGE_GROUP_STATES && is_promised(self, last->awaited.page) &&
            look_up(self, item, last->awaited.group, last->awaited.index) == last->awaited.page;
 }
 
@@ -91,7 +91,7 @@ static int32_t match_windows(paged_cache *self, sequence *item, int32_t pages) {
 /* The hit of `pages` that the found pages make. Those of a window group may not have been looked for, and then count as
  * held: the sequence that is waited for will hold them. */
 static cache_hit describe(paged_cache *self, const sequence *item, int32_t pages) {
-    cache_hit hit = {.rows = pages * PLAN_PAGE_TOKENS};
+    cache_hit hit = {.rows = pages * PLAN_PAGE_TOKENS, .need = self->limits.state_blocks};
     int32_t final_pages = sequence_pages_needed(item) + sequence_may_grow(item);
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         int32_vec *found = &self->found[group];
@@ -125,6 +125,20 @@ static void keep_found_windows(paged_cache *self) {
     }
 }
 
+/* The hit ends at the last snapshot within the `pages` that were found, unless a much later one is on its way. */
+static cache_hit match_state(paged_cache *self, sequence *item, int32_t pages) {
+    state_match found = recurrent_match(self, item, pages);
+    cache_hit hit = describe(self, item, found.awaited ? found.awaited : found.point);
+    hit.snapshot = found.snapshot;
+    hit.base = found.base;
+    if (found.awaited) {
+        hit.wait = true;
+        hit.awaited.group = PAGE_GROUP_STATES;
+        hit.awaited.index = found.awaited - 1;
+    }
+    return hit;
+}
+
 cache_hit cache_match(paged_cache *self, sequence *item) {
     prepare_keys(self, item);
     for (int32_t group = 0; group < self->limits.group_count; group++) {
@@ -140,6 +154,9 @@ cache_hit cache_match(paged_cache *self, sequence *item) {
         if (!hit.wait) {
             keep_found_windows(self);
         }
+    }
+    if (self->has_states && !hit.wait) {
+        hit = match_state(self, item, pages);
     }
     return item->kv.hit = hit;
 }

@@ -5,9 +5,9 @@
 
 #include "lib/base/mem.h"
 
-/* A useful page may be idle for so many times as long as another. Without a bound, a server that has run for a while
- * would hold nothing but old useful pages, and lose every other page at once. At 4, Gemma 3's useful pages last over
- * twice as long as if all pages were equal, and the others over half as long. */
+/* A page may be idle for so many times as long as one of the next lower worth. Without a bound, a server that has run
+ * for a while would hold nothing but old useful pages, and lose every other page at once. At 4, Gemma 3's useful pages
+ * last over twice as long as if all pages were equal, and the others over half as long. */
 enum { USEFUL_LIFETIMES = 4 };
 
 void page_pool_init(page_pool *self, const plan_limits *limits) {
@@ -25,8 +25,10 @@ void page_pool_init(page_pool *self, const plan_limits *limits) {
     for (int32_t group = 0; group < limits->group_count; group++) {
         self->sizes[group] = limits->groups[group].tables;
     }
-    TAILQ_INIT(&self->idle[false]);
-    TAILQ_INIT(&self->idle[true]);
+    self->sizes[PAGE_GROUP_STATES] = limits->state_blocks;
+    for (int worth = 0; worth < PAGE_WORTHS; worth++) {
+        TAILQ_INIT(&self->idle[worth]);
+    }
     for (int32_t block = total - 1; block >= 0; block--) {
         VEC_PUSH(&self->free, block);
     }
@@ -36,6 +38,7 @@ void page_pool_free(page_pool *self) {
     free(self->pages);
     free(self->buckets);
     VEC_FREE(&self->free);
+    VEC_FREE(&self->borrowed);
 }
 
 static struct page_bucket *bucket_of(const page_pool *self, int32_t group, const content_hash *key) {
@@ -74,12 +77,12 @@ static bool enter(page_pool *self, page_record *item) {
 
 static void begin_idle(page_pool *self, page_record *item) {
     item->idle_since = self->clock;
-    TAILQ_INSERT_TAIL(&self->idle[item->useful], item, in_idle);
+    TAILQ_INSERT_TAIL(&self->idle[item->worth], item, in_idle);
     self->idle_count += self->sizes[item->group];
 }
 
 static void end_idle(page_pool *self, page_record *item) {
-    TAILQ_REMOVE(&self->idle[item->useful], item, in_idle);
+    TAILQ_REMOVE(&self->idle[item->worth], item, in_idle);
     self->idle_count -= self->sizes[item->group];
 }
 
@@ -103,12 +106,18 @@ static void evict(page_pool *self, page_record *item) {
     free_page(self, item);
 }
 
+/* The one that has been idle longest for its worth. */
 static page_record *next_victim(const page_pool *self) {
-    page_record *useful = TAILQ_FIRST(&self->idle[true]), *other = TAILQ_FIRST(&self->idle[false]);
-    if (!useful || !other) {
-        return useful ? useful : other;
+    page_record *victim = NULL;
+    uint64_t allowed = 0; /* the age at which a page of the worth at hand equals the victim */
+    for (int worth = 0; worth < PAGE_WORTHS; worth++, allowed *= USEFUL_LIFETIMES) {
+        page_record *oldest = TAILQ_FIRST(&self->idle[worth]);
+        if (oldest && (!victim || self->clock - oldest->idle_since > allowed)) {
+            victim = oldest;
+            allowed = self->clock - oldest->idle_since;
+        }
     }
-    return self->clock - useful->idle_since > USEFUL_LIFETIMES * (self->clock - other->idle_since) ? useful : other;
+    return victim;
 }
 
 /* Writes the page's blocks to `out`. */
@@ -125,7 +134,7 @@ static void make_page(page_pool *self, int32_t *out, int32_t group, int32_t size
     }
     page_record *item = &self->pages[page];
     item->group = (uint8_t)group;
-    item->useful = false;
+    item->worth = PAGE_ORDINARY;
     item->holders = item->runners = 1;
 }
 
@@ -158,22 +167,53 @@ void page_pool_stop(page_pool *self, int32_t page) {
     self->returning += --item->runners == 0 ? self->sizes[item->group] : 0;
 }
 
-/* An idle page also becomes the one used most recently. */
-static void touch(page_pool *self, page_record *item, bool useful) {
+void page_pool_touch(page_pool *self, int32_t page, page_worth worth) {
+    page_record *item = &self->pages[page];
     bool idle = is_idle(item);
     if (idle) {
         end_idle(self, item);
     }
-    item->useful |= useful;
+    item->worth = (uint8_t)worth;
     if (idle) {
         begin_idle(self, item);
     }
 }
 
 void page_pool_mark_useful(page_pool *self, int32_t page) {
-    if (!self->pages[page].useful) {
-        touch(self, &self->pages[page], true);
+    if (self->pages[page].worth != PAGE_USEFUL) {
+        page_pool_touch(self, page, PAGE_USEFUL);
     }
+}
+
+void page_pool_drop(page_pool *self, int32_t page) {
+    if (is_idle(&self->pages[page])) {
+        evict(self, &self->pages[page]);
+    }
+}
+
+void page_pool_list(const page_pool *self, int32_vec *blocks, int32_t page) {
+    VEC_RESERVE(blocks, self->sizes[self->pages[page].group]);
+    append_blocks(self, blocks, page);
+}
+
+int32_t page_pool_borrow(page_pool *self, int32_t group) {
+    self->borrowed.count = 0;
+    page_pool_take(self, &self->borrowed, group, 1);
+    page_pool_stop(self, self->borrowed.items[0]);
+    return self->borrowed.items[0];
+}
+
+void page_pool_withdraw(page_pool *self, int32_t page) {
+    page_record *item = &self->pages[page];
+    assert(item->state == PAGE_CACHED && item->holders == 1);
+    LIST_REMOVE(item, in_bucket);
+    item->state = PAGE_PLAIN;
+}
+
+void page_pool_exchange(page_pool *self, int32_t one, int32_t other) {
+    int32_t runners = self->pages[one].runners;
+    self->pages[one].runners = self->pages[other].runners;
+    self->pages[other].runners = runners;
 }
 
 /* The pages after a copy are reached through its original, which must therefore outlast them. If the original is gone,
@@ -182,7 +222,8 @@ static void settle_copy(page_pool *self, page_record *copy) {
     if (enter(self, copy)) {
         copy->state = PAGE_CACHED;
     } else {
-        touch(self, &self->pages[page_pool_find(self, copy->group, &copy->key)], copy->useful);
+        int32_t original = page_pool_find(self, copy->group, &copy->key);
+        page_pool_touch(self, original, MAX_OF(self->pages[original].worth, copy->worth));
     }
 }
 
@@ -220,7 +261,7 @@ void page_pool_supersede(page_pool *self, int32_t page, const content_hash *key)
     page_record *item = &self->pages[page];
     int32_t original = page_pool_find(self, item->group, key);
     if (original != PAGE_NONE && is_idle(&self->pages[original])) {
-        item->useful |= self->pages[original].useful;
+        item->worth = MAX_OF(item->worth, self->pages[original].worth);
         evict(self, &self->pages[original]);
     }
 }
@@ -274,10 +315,10 @@ status page_pool_audit(const page_pool *self, const int32_vec *running, const in
     VEC_EACH (block, &self->free) {
         seen[*block].owners++;
     }
-    for (size_t useful = 0; useful < COUNT_OF(self->idle); useful++) {
+    for (int worth = 0; worth < PAGE_WORTHS; worth++) {
         const page_record *item;
-        TAILQ_FOREACH (item, &self->idle[useful], in_idle) {
-            seen[item - self->pages].idle += item->useful == useful;
+        TAILQ_FOREACH (item, &self->idle[worth], in_idle) {
+            seen[item - self->pages].idle += item->worth == worth;
         }
     }
     VEC_EACH (page, running) {

@@ -11,7 +11,18 @@
 #include "lib/base/status.h"
 #include "proto/plan.h"
 
-enum { PAGE_NONE = -1 };
+enum {
+    PAGE_NONE = -1,
+    PAGE_GROUP_STATES = PLAN_MAX_GROUPS, /* to the pool, a recurrent state is a large page of this further group */
+};
+
+/* How long a page may be idle. Each lasts several times as long as the one before. */
+typedef enum {
+    PAGE_FLEETING, /* it saves little work for its size */
+    PAGE_ORDINARY,
+    PAGE_USEFUL, /* a hit on it is likely */
+    PAGE_WORTHS,
+} page_worth;
 
 typedef enum {
     PAGE_PLAIN,    /* it has no key */
@@ -28,7 +39,7 @@ typedef struct page_record {
     uint64_t idle_since; /* by the pool's clock */
     uint8_t state;       /* a page_state */
     uint8_t group;
-    bool useful;     /* a hit on it is likely, so it may be idle for several times as long as other pages */
+    uint8_t worth;   /* a page_worth */
     int32_t holders; /* sequences */
     int32_t runners; /* those of them that are not stopped */
     int32_t next_block;
@@ -41,17 +52,18 @@ TAILQ_HEAD(page_queue, page_record);
 typedef struct {
     page_record *pages;
     int32_t total;
-    int32_t sizes[PLAN_MAX_GROUPS]; /* of a page in each group */
+    int32_t sizes[PAGE_GROUP_STATES + 1]; /* of a page in each group */
     /* A stack, used up before any cached page is evicted. The block freed last is taken first, so a rank touches only
      * as many blocks as were ever held or cached at once, and the rest of a CPU rank's KV never becomes resident. */
     int32_vec free;
-    struct page_queue idle[2]; /* by whether they are useful; the least recently used first */
+    struct page_queue idle[PAGE_WORTHS]; /* in each, the least recently used first */
     int32_t idle_count;
     uint64_t clock;    /* how many blocks have ever been taken */
     int32_t returning; /* held by stopped sequences alone */
     /* Not a map, which would allocate for each key and now and then stop to move them all. */
     struct page_bucket *buckets;
     size_t bucket_mask;
+    int32_vec borrowed; /* scratch */
 } page_pool;
 
 void page_pool_init(page_pool *self, const plan_limits *limits);
@@ -76,6 +88,21 @@ void page_pool_stop(page_pool *self, int32_t page);
 /* For a holder that has stopped. */
 void page_pool_release(page_pool *self, int32_t page);
 void page_pool_mark_useful(page_pool *self, int32_t page);
+/* An idle page also becomes the one used most recently. */
+void page_pool_touch(page_pool *self, int32_t page, page_worth worth);
+/* Frees a page if it is idle. */
+void page_pool_drop(page_pool *self, int32_t page);
+
+/* The next four serve states, which are written in place. */
+
+/* Appends a page's blocks. */
+void page_pool_list(const page_pool *self, int32_vec *blocks, int32_t page);
+/* Makes a plain page, for which blocks are available, with one holder that has stopped. */
+int32_t page_pool_borrow(page_pool *self, int32_t group);
+/* Takes a cached page that has one holder out of the cache, so that it may be written again. */
+void page_pool_withdraw(page_pool *self, int32_t page);
+/* Two plain pages of a group, with a holder each, swap whether those have stopped. */
+void page_pool_exchange(page_pool *self, int32_t one, int32_t other);
 
 /* The group's promised or cached page with this key, or PAGE_NONE. Keys are spread evenly, whatever clients send. */
 int32_t page_pool_find(const page_pool *self, int32_t group, const content_hash *key);

@@ -49,7 +49,11 @@ static status parse_case(step_plan *plan, const char *text, const plan_limits *l
     for (const plan_group *group = limits->groups; group < limits->groups + limits->group_count; group++) {
         blocks += plan_live_pages(group, (int32_t)position, (int32_t)rows) * group->tables;
     }
+    blocks += limits->state_blocks;
     for (int32_t slot = 0; slot < sequences; slot++) {
+        if (limits->state_blocks > 0) {
+            VEC_PUSH(&plan->states, (plan_state){position > 0 ? 0 : PLAN_NO_STATE, {{(int32_t)rows, 0}}});
+        }
         VEC_PUSH(&plan->sequences,
                  (plan_sequence){.slot = slot,
                                  .position = (int32_t)position,

@@ -11,19 +11,19 @@ static plan_limits limits;
 /* As in Gemma, every `period`-th layer has no window. */
 static void describe(int32_t layers, int32_t period, int32_t stages) {
     for (int32_t layer = 0; layer < layers; layer++) {
-        needs[layer] = (kv_need){layer * stages / layers, (layer + 1) % period ? WINDOW : 0, PAGE_BYTES};
+        needs[layer] = (kv_need){layer * stages / layers, (layer + 1) % period ? WINDOW : 0, .bytes = PAGE_BYTES};
     }
     limits = (plan_limits){.max_sequences = 8, .max_rows = 4096, .max_context = CONTEXT, .paced_rows = 1024};
 }
 
 static void lay_out(int32_t layers, int32_t period) {
     describe(layers, period, 1);
-    expect_ok(kv_layout_make(&layout, &limits, needs, layers, 0));
+    expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, layers, 1}, 0, 0));
 }
 
 START_TEST(a_model_without_windows_has_one_table_on_every_stage) {
     describe(80, 1, 3);
-    expect_ok(kv_layout_make(&layout, &limits, needs, 80, _i));
+    expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, 80, 1}, _i, 0));
     ck_assert(limits.group_count == 1 && limits.groups[0].kind == PLAN_GROUP_FULL && limits.groups[0].tables == 1);
     ck_assert_uint_eq(kv_block_bytes(&layout), (size_t)(_i == 2 ? 26 : 27) * PAGE_BYTES);
 }
@@ -36,7 +36,7 @@ START_TEST(gemmas_shapes_take_few_tables) {
     for (size_t i = 0; i < COUNT_OF(SHAPES); i++) {
         lay_out(SHAPES[i].layers, SHAPES[i].period);
         ck_assert(limits.group_count == 2 && limits.groups[0].window == WINDOW && limits.groups[1].window == 0);
-        ck_assert_int_eq(layout.block_layers, SHAPES[i].block_layers);
+        ck_assert_int_eq(layout.planes, SHAPES[i].block_layers);
         ck_assert_int_eq(limits.groups[0].tables, SHAPES[i].window_tables);
         ck_assert_int_eq(limits.groups[1].tables, SHAPES[i].full_tables);
     }
@@ -47,9 +47,9 @@ END_TEST
 START_TEST(windows_count_only_if_the_context_is_clearly_longer) {
     describe(62, 6, 1);
     limits.max_context = WINDOW + _i * limits.paced_rows;
-    expect_ok(kv_layout_make(&layout, &limits, needs, 62, 0));
+    expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, 62, 1}, 0, 0));
     ck_assert_int_eq(limits.group_count, _i == 2 ? 2 : 1);
-    ck_assert_int_eq(layout.block_layers, _i == 2 ? 5 : 62);
+    ck_assert_int_eq(layout.planes, _i == 2 ? 5 : 62);
 }
 END_TEST
 
@@ -59,8 +59,8 @@ START_TEST(windows_that_spare_only_one_stage_do_not_count) {
     for (int32_t layer = 14; layer < 28; layer++) {
         needs[layer].window = WINDOW;
     }
-    expect_ok(kv_layout_make(&layout, &limits, needs, 28, 1));
-    ck_assert(limits.group_count == 1 && limits.groups[0].window == 0 && layout.block_layers == 14);
+    expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, 28, 1}, 1, 0));
+    ck_assert(limits.group_count == 1 && limits.groups[0].window == 0 && layout.planes == 14);
 }
 END_TEST
 
@@ -85,26 +85,25 @@ START_TEST(stages_agree_and_each_layer_has_its_own_place) {
     for (int32_t layers = stages; layers < 100; layers++) {
         describe(layers, period, stages);
         plan_limits first = limits;
-        expect_ok(kv_layout_make(&layout, &first, needs, layers, 0));
+        expect_ok(kv_layout_make(&layout, &first, (kv_model){needs, layers, 1}, 0, 0));
         for (int32_t stage = 0; stage < stages; stage++) {
-            expect_ok(kv_layout_make(&layout, &limits, needs, layers, stage));
+            expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, layers, 1}, stage, 0));
             ck_assert_mem_eq(&limits, &first, sizeof limits);
             check_stage(layers, stage);
         }
-        ck_assert(stages > 1 || plan_page_blocks(&limits) * layout.block_layers <= layers + layers / 16);
+        ck_assert(stages > 1 || plan_page_blocks(&limits) * layout.planes <= layers + layers / 16);
     }
 }
 END_TEST
 
 START_TEST(layers_that_one_pool_cannot_serve_are_refused) {
     describe(8, 1, 1);
-    needs[3].page_bytes *= 2;
-    expect_error(kv_layout_make(&layout, &limits, needs, 8, 0), "layer 3 has other KV heads");
     for (int32_t layer = 0; layer < 8; layer++) {
-        needs[layer] = (kv_need){0, layer * 100, PAGE_BYTES};
+        needs[layer] = (kv_need){0, layer * 100, .bytes = PAGE_BYTES};
     }
-    expect_ok(kv_layout_make(&layout, &limits, needs, PLAN_MAX_GROUPS, 0));
-    expect_error(kv_layout_make(&layout, &limits, needs, PLAN_MAX_GROUPS + 1, 0), "different windows");
+    expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, PLAN_MAX_GROUPS, 1}, 0, 0));
+    expect_error(kv_layout_make(&layout, &limits, (kv_model){needs, PLAN_MAX_GROUPS + 1, 1}, 0, 0),
+                 "different windows");
 }
 END_TEST
 

@@ -17,6 +17,7 @@ static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
 static plan_sequence sequences[] = {{1, 0, 2, 1, 7, 1, 0}, {0, 31, 1, 1, PLAN_NO_ADAPTER, 0, 1}};
 static plan_output outputs[] = {{0, 1, 5, PLAN_SAMPLE, -1, true, false, true, true, SAMPLING},
                                 {1, 0, 3, 17, 20, false, true, false, false, SAMPLING}};
+static plan_state states[] = {{PLAN_NO_STATE, {{2, 0}, {1, 1}}}, {1, {{1, 0}}}};
 static plan_history histories[] = {{1, 1, 0, 0, 2}};
 static generation_event events[] = {
     {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64, {0}, {0}},
@@ -43,7 +44,8 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                             VEC_OF(histories),
                             VEC_OF(stop_tokens),
                             VEC_OF(biases),
-                            {VEC_OF(pages), VEC_OF(mask_words)}}},
+                            {VEC_OF(pages), VEC_OF(mask_words)},
+                            VEC_OF(states)}},
     {MESSAGE_RESULTS, .results = {VEC_OF(results), VEC_OF(embeddings)}},
     {.type = MESSAGE_STOP},
     {MESSAGE_SETTINGS, .settings = {{.max_context = 20, .prefix_cache = true, .adapter_mb = 21},
@@ -142,6 +144,7 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
     expect_same_vec(got->history_tokens, sent->history_tokens);
     expect_same_vec(got->biases, sent->biases);
     expect_same_masks(&got->masks, &sent->masks);
+    expect_same_vec(got->states, sent->states);
 }
 
 /* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */

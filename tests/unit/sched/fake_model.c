@@ -21,6 +21,9 @@ typedef struct {
     uint64_t before, after;
 } fake_cell;
 
+/* A block of a recurrent state has this group, and the state's hash in its first cell. */
+enum { STATE_GROUP = -1 };
+
 /* Which part of a sequence's KV a block holds. */
 typedef struct {
     int32_t group, page, table;
@@ -32,15 +35,17 @@ typedef struct {
     uint64_t origin; /* its sequence's state before the first row */
     uint64_t last_step;
     int32_t last_slot, writer;
+    int32_t readers;       /* of a state: 1 if no other slot has it in a step in flight */
     uint64_t proving_step; /* the first with finite results that depend on it, since it was written; or 0 */
     int32_t salt;          /* of that step's sequence */
 } fake_block;
 
 typedef struct {
     int32_t last_sample;
-    int32_t next_position;  /* after its accepted rows */
+    int32_t next_position;  /* after its accepted rows; with a state, before any drafts */
     fake_block *last_block; /* of the last of those */
     uint64_t last_step, sampling_step;
+    bool goes_on; /* its latest rows follow those before them */
     bool has_history, poisoned, sampled_late;
     fake_history history;
     uint32_t mask;
@@ -200,9 +205,13 @@ static int32_t sample(uint64_t logits, int32_t position, const plan_output *outp
     return token;
 }
 
+static bool is_finite(const fake_model *self, uint64_t logits) {
+    return !self->poison_period || logits % self->poison_period != 0;
+}
+
 static plan_result make_result(const fake_model *self, uint64_t logits, int32_t position, const plan_output *output,
                                fake_history *history) {
-    if (self->poison_period && logits % self->poison_period == 0) {
+    if (!is_finite(self, logits)) {
         return (plan_result){.finite = false};
     }
     plan_result result = {.finite = true, .top_count = MAX_OF(output->top_logprobs, 0)};
@@ -230,7 +239,55 @@ static void list_blocks(fake_model *self, const plan_sequence *rows, const int32
             }
         }
     }
-    require(self->listed.count == (size_t)rows->block_count);
+    int32_t rest = rows->block_count - (int32_t)self->listed.count, size = self->limits.state_blocks;
+    require(size > 0 ? rest > 0 && rest % size == 0 : rest == 0);
+}
+
+/* A block of one of the states that follow the listed pages. */
+static fake_block *state_block(const fake_model *self, const plan_sequence *rows, const int32_t *blocks, int32_t state,
+                               int32_t index) {
+    int32_t at = (int32_t)self->listed.count + state * self->limits.state_blocks + index;
+    require(state >= 0 && at < rows->block_count && blocks[at] >= 0 && blocks[at] < self->limits.kv_blocks);
+    return &self->blocks[blocks[at]];
+}
+
+/* As with pages, only the slot that wrote a state may use it while that step is in flight, or before finite results
+ * have followed from it. Returns the hash that the rows start from. */
+static uint64_t read_state(fake_model *self, const plan_sequence *rows, const int32_t *blocks, int32_t from,
+                           uint64_t origin) {
+    require((from == PLAN_NO_STATE) == (rows->position == 0));
+    for (int32_t index = 0; from != PLAN_NO_STATE && index < self->limits.state_blocks; index++) {
+        fake_block *block = state_block(self, rows, blocks, from, index);
+        require(block->place.group == STATE_GROUP && block->place.table == index);
+        require(block->cells[0].after == state_block(self, rows, blocks, from, 0)->cells[0].after);
+        require((self->slots[rows->slot].goes_on && block->writer == rows->slot) ||
+                (block->proving_step > 0 && block->proving_step <= self->collected));
+        block->readers = 1 + (block->last_step > self->collected && block->last_slot != rows->slot);
+        block->last_step = self->submitted;
+        block->last_slot = rows->slot;
+    }
+    return from == PLAN_NO_STATE ? origin : state_block(self, rows, blocks, from, 0)->cells[0].after;
+}
+
+/* `cells` has one for each row. `proves` if the step's results are finite. */
+static void save_states(fake_model *self, const plan_sequence *rows, const int32_t *blocks, const plan_state *state,
+                        const fake_cell *cells, bool proves) {
+    for (int32_t save = 0; save < PLAN_STATE_SAVES; save++) {
+        int32_t count = state->saves[save].rows;
+        require(count >= 0 && count <= rows->rows);
+        for (int32_t index = 0; count > 0 && index < self->limits.state_blocks; index++) {
+            fake_block *block = state_block(self, rows, blocks, state->saves[save].to, index);
+            bool is_source = state->saves[save].to == state->from;
+            require(is_source ? block->readers == 1 : block->last_step < self->submitted);
+            require(block->last_step <= self->collected || block->last_slot == rows->slot);
+            *block = (fake_block){.cells = {cells[count - 1]},
+                                  .place = {STATE_GROUP, 0, index},
+                                  .last_step = self->submitted,
+                                  .last_slot = rows->slot,
+                                  .writer = rows->slot,
+                                  .proving_step = proves ? self->submitted : 0};
+        }
+    }
 }
 
 /* The first of the listed blocks that has this position. */
@@ -276,6 +333,7 @@ static void claim(fake_model *self, const plan_sequence *rows, const int32_t *bl
         *slot = (fake_slot){.last_sample = PLAN_LAST_SAMPLE};
     }
     slot->last_step = self->submitted;
+    slot->goes_on = goes_on;
     VEC_EACH (item, &self->listed) {
         fake_block *block = item->block;
         if (item->place.page >= rows->position / PLAN_PAGE_TOKENS) {
@@ -332,6 +390,7 @@ static void claim_all(fake_model *self, const step_plan *plan) {
         rows += item->rows;
         blocks += item->block_count;
     }
+    require(plan->states.count == (self->limits.state_blocks > 0 ? plan->sequences.count : 0));
     require(rows == plan->tokens.count && blocks == plan->blocks.count);
     require(rows > 0 && rows <= (size_t)self->limits.max_rows);
     require(plan->outputs.count <= (size_t)self->limits.max_outputs);
@@ -394,7 +453,7 @@ static plan_result run_output(fake_model *self, uint64_t logits, int32_t positio
 
 /* `pooled` is a hash of the state after each row, which counts only if the model pools them all. */
 static bool make_embedding(float *out, const fake_model *self, uint64_t logits, uint64_t pooled) {
-    bool finite = !self->poison_period || logits % self->poison_period != 0;
+    bool finite = is_finite(self, logits);
     out[0] = (float)(logits % 10000000);
     out[1] = !finite ? NAN : self->limits.pools_all_rows ? (float)(pooled % 10000000) : 0;
     return finite;
@@ -422,6 +481,10 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
     uint64_t origin = first_logits(use_adapter(self, rows->adapter), rows->short_rope);
     list_blocks(self, rows, blocks);
     uint64_t logits = read_cells(self, rows, origin);
+    /* A state that has absorbed a token twice, or missed one, differs from what the KV says. */
+    const plan_state *state = plan->states.count > 0 ? &plan->states.items[index] : NULL;
+    require(!state || read_state(self, rows, blocks, state->from, origin) == logits);
+    int32_t certain_rows = rows->rows; /* those before the first draft */
     fake_cell *cells = mem_alloc(rows->rows, sizeof *cells);
     for (int32_t row = 0; row < rows->rows; row++) {
         require(tokens[row] != PLAN_LAST_SAMPLE || !self->pipelined);
@@ -445,14 +508,20 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         probe_failed |= probes && !result.finite;
         slot->poisoned |= !probes && !result.finite && row < good_rows;
         if (output->target == PLAN_SAMPLE && row + 1 < good_rows) {
-            require(rows->rows <= 1 + PLAN_MAX_DRAFT_TOKENS);
+            certain_rows = MIN_OF(certain_rows, row + 1);
+            require(certain_rows <= 1 + (state ? PLAN_MAX_DRAFT_TOKENS : 0));
+            require(rows->rows - certain_rows <= PLAN_MAX_DRAFT_TOKENS);
             require(self->pipelined || self->collected + 1 == self->submitted);
             good_rows = result.finite && result.token == tokens[row + 1] ? good_rows : row + 1;
         }
     }
     write_cells(self, rows, origin, cells);
+    if (state) {
+        bool finite = rows->pooled ? is_finite(self, logits) : results->count > first_output && !probe_failed;
+        save_states(self, rows, blocks, state, cells, finite && !slot->poisoned);
+    }
     free(cells);
-    slot->next_position = rows->position + good_rows;
+    slot->next_position = rows->position + (state ? certain_rows : good_rows);
     slot->last_block = block_at(self, slot->next_position - 1);
     if (rows->pooled) {
         require(results->count == first_output);

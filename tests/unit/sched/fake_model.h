@@ -1,7 +1,8 @@
 /* A stand-in for the ranks. It keeps what they keep (KV blocks, adapters, each slot's last sample and history), and its
  * "logits" are a hash of all that a real row would read. So one wrong page, position, token, adapter or history changes
  * its answers. It also fails the test on any plan or load that breaks the rules, and on a listed block that holds
- * anything but the sequence's own KV before its first row. A window must have at least 2 positions. The test owns it.
+ * anything but the sequence's own KV before its first row. A recurrent state is such a hash too, and must be
+ * that of exactly the rows before. A window must have at least 2 positions. The test owns it.
  *
  * A plan does not carry salts, so a test repeats a generation's salt in its top_k, which is otherwise unused. A
  * min_p above 0 likewise marks one with a grammar.

@@ -1,6 +1,6 @@
-/* Random limits, groups, stages, tenants, priorities, arrivals, shared prompts, adapters, drafts, masks, embeddings,
- * cancellations and pacing. The rig and the fake model hold most of the assertions. A failure names its loop index,
- * which is the seed. */
+/* Random limits, groups, states, stages, tenants, priorities, arrivals, shared prompts, adapters, drafts, masks,
+ * embeddings, cancellations and pacing. The rig and the fake model hold most of the assertions. A failure names its
+ * loop index, which is the seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/sched/seeded.h"
@@ -62,6 +62,16 @@ static void pick_groups(uint64_t *state, plan_limits *limits) {
         }
     }
     int32_t spare = one_in(state, 3) ? 0 : pick(state, 0, 20) * plan_page_blocks(limits) + pick(state, 0, 3);
+    limits->kv_blocks = (int32_t)plan_sequence_footprint(limits, limits->max_context).peak + spare;
+}
+
+/* From a state as small as a page to one as large as the context. The pool often has no room for a second. */
+static void pick_state(uint64_t *state, plan_limits *limits) {
+    limits->max_context *= pick(state, 1, 2);
+    limits->group_count = 1;
+    limits->groups[0] = (plan_group){PLAN_GROUP_FULL, 0, pick(state, 1, 2)};
+    limits->state_blocks = one_in(state, 2) ? pick(state, 1, 4) : pick(state, 5, 20);
+    int32_t spare = one_in(state, 5) ? 0 : pick(state, 0, 12) * limits->state_blocks + pick(state, 0, 20);
     limits->kv_blocks = (int32_t)plan_sequence_footprint(limits, limits->max_context).peak + spare;
 }
 
@@ -185,7 +195,9 @@ typedef struct {
     uint64_t preemptions, cached_tokens, loads, accepted_drafts, rejected_drafts;
 } tally;
 
-static void run_seed(uint64_t seed, int32_t stages, bool windows, tally *total) {
+typedef enum { PLAIN, WINDOWS, RECURRENT } model_kind;
+
+static void run_seed(uint64_t seed, int32_t stages, model_kind kind, tally *total) {
     uint64_t state = seed;
     bool crowded = seed % 2, masks = seed >= SOME_SEEDS && seed % 5 < 2;
     plan_limits limits = crowded ? pick_crowded_limits(&state) : pick_limits(&state);
@@ -195,8 +207,8 @@ static void run_seed(uint64_t seed, int32_t stages, bool windows, tally *total) 
         limits.pools_all_rows = seed % 11 < 2;
     }
     pick_device(&state, &limits);
-    if (windows) {
-        pick_groups(&state, &limits);
+    if (kind != PLAIN) {
+        (kind == WINDOWS ? pick_groups : pick_state)(&state, &limits);
     }
     int32_t tenants = one_in(&state, 3) ? 1 : pick(&state, 2, 6);
     engine_settings settings = {.prefix_cache = !one_in(&state, 6),
@@ -235,24 +247,29 @@ static void run_seed(uint64_t seed, int32_t stages, bool windows, tally *total) 
 }
 
 START_TEST(every_request_gets_what_it_gets_alone) {
-    run_seed(_i, 1, false, &(tally){0});
+    run_seed(_i, 1, PLAIN, &(tally){0});
 }
 END_TEST
 
 START_TEST(every_request_gets_what_it_gets_alone_in_a_pipeline) {
-    run_seed(_i, 2 + _i % 7, false, &(tally){0});
+    run_seed(_i, 2 + _i % 7, PLAIN, &(tally){0});
 }
 END_TEST
 
 START_TEST(every_request_gets_what_it_gets_alone_with_windows) {
-    run_seed(_i, _i % 7 < 5 ? 1 : 2 + _i % 4, true, &(tally){0});
+    run_seed(_i, _i % 7 < 5 ? 1 : 2 + _i % 4, WINDOWS, &(tally){0});
+}
+END_TEST
+
+START_TEST(every_request_gets_what_it_gets_alone_with_a_recurrent_state) {
+    run_seed(_i, _i % 7 < 5 ? 1 : 2 + _i % 4, RECURRENT, &(tally){0});
 }
 END_TEST
 
 START_TEST(the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts) {
     tally total = {0};
     for (uint64_t seed = 0; seed < SOME_SEEDS; seed++) {
-        run_seed(seed, 1 + _i % 2, _i / 2, &total);
+        run_seed(seed, 1 + _i % 2, (model_kind)(_i / 2), &total);
     }
     ck_assert_uint_gt(total.preemptions, 100);
     ck_assert_uint_gt(total.cached_tokens, 5000);
@@ -278,6 +295,9 @@ START_TEST(nobody_starves_under_endless_traffic) {
         limits.groups[0] = (plan_group){PLAN_GROUP_WINDOW, pick(&state, 2, 40), 2};
         limits.groups[1] = (plan_group){PLAN_GROUP_FULL, 0, 1};
         limits.kv_blocks *= plan_page_blocks(&limits);
+    } else if (_i % 8 >= 4) {
+        limits.state_blocks = pick(&state, 1, 8);
+        limits.kv_blocks += limits.state_blocks * limits.kv_blocks / 3;
     }
     engine_settings settings = {.prefix_cache = true,
                                 .speculation = _i % 2 ? SPECULATION_NGRAM : SPECULATION_OFF,
@@ -316,7 +336,8 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone, 0, seeds);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_in_a_pipeline, 0, seeds / 2);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_with_windows, 0, seeds / 2);
-    tcase_add_loop_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts, 0, 4);
+    tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_with_a_recurrent_state, 0, seeds / 2);
+    tcase_add_loop_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts, 0, 5);
     tcase_add_loop_test(tests, nobody_starves_under_endless_traffic, 0, seeds / 5);
     suite_add_tcase(suite, tests);
     return suite;
