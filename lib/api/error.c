@@ -19,6 +19,15 @@ status api_unsupported(api_fault *fault, const char *param, str what) {
     return status_fail(STATUS_UNSUPPORTED, "'%.*s' is not supported by this server.", STR_ARG(str_excerpt(what, 80)));
 }
 
+status api_not_text(api_fault *fault, const char *param, str type) {
+    *fault = (api_fault){400, param, "unsupported_parameter"};
+    return status_fail(
+        STATUS_UNSUPPORTED,
+        "'%.*s' is not supported by this server, which reads only text: no images, audio, video or files. "
+        "If the model has a vision or audio tower, that is not loaded.",
+        STR_ARG(str_excerpt(type, 80)));
+}
+
 status api_missing(api_fault *fault, const char *param) {
     *fault = (api_fault){400, param, "missing_required_parameter"};
     return status_fail(STATUS_INVALID, "'%s' is required.", param);

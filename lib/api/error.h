@@ -16,6 +16,8 @@ MUST_USE __attribute__((returns_nonnull)) status api_refuse(api_fault *fault, co
                                                             ...) PRINTF_LIKE(3, 4);
 /* The same for a field or value that is not implemented. */
 MUST_USE __attribute__((returns_nonnull)) status api_unsupported(api_fault *fault, const char *param, str what);
+/* The same for a part of a message whose type is not text, such as an image. */
+MUST_USE __attribute__((returns_nonnull)) status api_not_text(api_fault *fault, const char *param, str type);
 /* The same for a required field that is absent. */
 MUST_USE __attribute__((returns_nonnull)) status api_missing(api_fault *fault, const char *param);
 /* Makes `fault` a 400 about `param` if `cause` is an error, and passes `cause` through. */

@@ -75,11 +75,8 @@ static status read_text(reader *self, const json *block) {
     return STATUS_OK;
 }
 
-static status refuse_image(reader *self, const json *block) {
-    (void)block;
-    status error = REFUSE(self, "images are not supported by this server, which reads only text.");
-    self->fields->fault->code = "unsupported_parameter";
-    return error;
+static status refuse_media(reader *self, const json *block) {
+    return api_not_text(self->fields->fault, self->param, json_get(block, "type")->text);
 }
 
 static status refuse_citations(reader *self, const json *block) {
@@ -222,7 +219,9 @@ static const struct {
     status (*read)(reader *self, const json *block);
 } block_types[] = {
     {"text", ANYWHERE, read_text},
-    {"image", ANYWHERE, refuse_image},
+    {"image", ANYWHERE, refuse_media},
+    {"audio", ANYWHERE, refuse_media},
+    {"video", ANYWHERE, refuse_media},
     {"document", IN_USER | IN_RESULT, read_document},
     {"search_result", IN_USER | IN_RESULT, read_search_result},
     {"tool_reference", IN_RESULT, read_tool_reference},

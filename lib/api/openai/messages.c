@@ -96,7 +96,7 @@ static status read_part(str *out, const api_fields *fields, const json *part) {
     } else if (json_is_text(type, "text") || json_is_text(type, "input_text") || json_is_text(type, "output_text")) {
         text = json_get(part, "text");
     } else if (json_is(type, JSON_STRING)) {
-        return status_context(api_unsupported(fields->fault, "messages", type->text), "only text is served");
+        return api_not_text(fields->fault, "messages", type->text);
     }
     if (!json_is(text, JSON_STRING)) {
         return api_refuse(fields->fault, "messages",

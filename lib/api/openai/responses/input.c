@@ -87,10 +87,7 @@ static status read_part(str *out, const item_reader *self, const json *part) {
             return read_string(out, self, part, "text", true);
         }
     }
-    *self->fields->fault = (api_fault){400, "input", "unsupported_parameter"};
-    return status_fail(STATUS_UNSUPPORTED,
-                       "'%.*s' is not supported by this server, which takes only text: no images, files or audio.",
-                       STR_ARG(str_excerpt(type->text, 80)));
+    return api_not_text(self->fields->fault, "input", type->text);
 }
 
 /* Parts are joined one a line, as a chat's are. */
