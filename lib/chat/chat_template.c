@@ -1,5 +1,7 @@
 #include "lib/chat/chat_template.h"
 
+#include <string.h>
+
 #include "lib/base/file.h"
 #include "lib/text/jinja/builtins.h"
 #include "lib/text/jinja/jinja.h"
@@ -262,6 +264,18 @@ status chat_template_render(chat_prompt *out, const chat_template *template, con
         fill_prompt(out, text);
     }
     return jinja_run_finish(&run);
+}
+
+void chat_prompt_add(chat_prompt *prompt, str text) {
+    for (bool is_own = false; text.len > 0; is_own = !is_own) {
+        const char *mark = memchr(text.ptr, JINJA_OWN_TEXT_MARK, text.len);
+        size_t length = mark ? (size_t)(mark - text.ptr) : text.len;
+        if (!is_own && length > 0) {
+            VEC_PUSH(&prompt->request_spans, (text_span){prompt->text.len, prompt->text.len + length});
+        }
+        strbuf_add(&prompt->text, str_slice(text, 0, length));
+        text = str_slice(text, MIN_OF(length + 1, text.len), text.len);
+    }
 }
 
 void chat_prompt_free(chat_prompt *prompt) {

@@ -47,4 +47,6 @@ typedef struct {
  * template's own raise_exception or for input that it cannot handle, STATUS_LIMIT past a bound on time or memory, and
  * STATUS_UNSUPPORTED if the model has no template. */
 MUST_USE status chat_template_render(chat_prompt *out, const chat_template *template, const chat_template_input *input);
+/* Appends text of the request's, of which what chat_add_own_text has marked counts as the template's. */
+void chat_prompt_add(chat_prompt *prompt, str text);
 void chat_prompt_free(chat_prompt *prompt);

@@ -57,7 +57,7 @@ static void give_tools_as_member(draft *system, const drafting *job, const json 
     system->extras = json_of_items(job->pool, JSON_OBJECT, &member, 1);
 }
 
-static json messages_of(const drafting *job, const conversation *talk, const json *tools) {
+static json messages_of(const drafting *job, const conversation *talk, const json *tools, str_vec *remarks) {
     const chat_traits *traits = job->traits;
     draft_vec drafts = {0};
     drafts_read(&drafts, job, talk);
@@ -75,6 +75,9 @@ static json messages_of(const drafting *job, const conversation *talk, const jso
     }
     drafts_arrange_calls(&drafts, job);
     drafts_arrange_turns(&drafts, job);
+    if (*traits->call_opening) {
+        remarks_take(remarks, &drafts, job);
+    }
     if (traits->tools_in_system) {
         give_tools_as_member(&drafts.items[0], job, tools);
     }
@@ -95,7 +98,8 @@ static status render_as(chat_prompt *out, const chat_format *format, const conve
     arena pool = {0};
     drafting job = {&pool, format, traits};
     json tools = tools_spell(&pool, talk, form), kwargs = thinking_kwargs(&job, talk);
-    json messages = messages_of(&job, talk, &tools);
+    str_vec remarks = {0};
+    json messages = messages_of(&job, talk, &tools, &remarks);
     tools.count = traits->refuses_tools ? 0 : tools.count;
     chat_template_input input = {
         .messages = &messages,
@@ -105,6 +109,10 @@ static status render_as(chat_prompt *out, const chat_format *format, const conve
         .kwargs = &kwargs,
     };
     status error = chat_template_render(out, format->template, &input);
+    if (!error && remarks.count > 0) {
+        remarks_put_back(out, &remarks, &job);
+    }
+    VEC_FREE(&remarks);
     arena_free(&pool);
     return error;
 }

@@ -291,6 +291,36 @@ static bool leaves_hole_for_name(prober *self) {
             str_equal(prompt_with(self, "zqname", "unknown"), nameless));
 }
 
+/* The last prompt, from the end of one word to the start of a later one. Its ptr is NULL if it has no such words. */
+static str shown_between(prober *self, const char *first, const char *second) {
+    const char *begin = strstr(strbuf_view(&self->prompt).ptr, first);
+    const char *end = begin ? strstr(begin + strlen(first), second) : NULL;
+    return end ? keep_text(&self->pool, (str){begin + strlen(first), (size_t)(end - begin) - strlen(first)}) : (str){0};
+}
+
+/* For a template that puts the text beside calls after their results, as Gemma 4's does: see remarks.c. */
+static void learn_place_of_remarks(prober *self) {
+    if (!keeps(self, "UBR") || !shown_between(self, "Zqtext2", "Zqtext1").ptr) {
+        return;
+    }
+    accepts(self, "UAU");
+    str to_answer = shown_between(self, "Zqtext0", "Zqtext1"), to_user = shown_between(self, "Zqtext1", "Zqtext2");
+    accepts(self, "UCR");
+    str to_call = shown_between(self, "Zqtext0", "zqcall0");
+    if (!to_answer.ptr || !to_user.ptr || to_call.len <= to_answer.len || !str_starts_with(to_call, to_answer) ||
+        to_call.len - to_answer.len >= MAX_CALL_OPENING_BYTES) {
+        note_drop(self, LOSES_REMARK);
+        return;
+    }
+    memcpy(self->traits->call_opening, to_call.ptr + to_answer.len, to_call.len - to_answer.len);
+    /* It may also take two messages of the assistant's for one turn, yet write the turn's end between them. */
+    accepts(self, "UAAU");
+    str between_answers = shown_between(self, "Zqtext1", "Zqtext2");
+    if (between_answers.len > 0 && str_starts_with(to_user, between_answers)) {
+        note_drop(self, LOSES_SECOND_ASSISTANT);
+    }
+}
+
 static void learn_details_of_calls(prober *self) {
     chat_traits *traits = self->traits;
     size_t with_empty_text = self->prompt.len;
@@ -319,6 +349,7 @@ static void learn_details_of_calls(prober *self) {
         check(self, LOSES_ANSWERED_REMARK, "UBRAU");
         check(self, LOSES_LATER_REMARK, "UCRBR");
     }
+    learn_place_of_remarks(self);
     if (loses(&self->job, LOSES_SECOND_ASSISTANT)) {
         check(self, LOSES_SECOND_ANSWER, "UACRAU");
     }

@@ -4,6 +4,8 @@
 
 #include "lib/chat/format.h"
 
+enum { MAX_CALL_OPENING_BYTES = 64 };
+
 typedef enum {
     IDS_ANY,
     IDS_SHORT,            /* nine letters and digits: Mistral's */
@@ -69,6 +71,9 @@ typedef struct {
     bool needs_null;       /* as the content of a turn of calls */
     bool prefers_null;     /* it takes "" there too, but writes an empty turn for it */
     bool needs_result_name;
+    /* Empty unless it puts the text beside calls after their results. Then what it writes before the first call's name.
+     */
+    char call_opening[MAX_CALL_OPENING_BYTES];
 
     const char *reasoning_key; /* the member that it reads instead of reasoning_content, or NULL */
     bool reasoning_parts;      /* it reads content parts of type thinking instead */

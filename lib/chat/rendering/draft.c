@@ -11,7 +11,6 @@
 #define FILLER "..."
 
 typedef VEC(json) json_vec;
-typedef VEC(str) str_vec;
 
 str draft_keep(const drafting *job, strbuf *buffer) {
     str text = keep_text(job->pool, strbuf_view(buffer));

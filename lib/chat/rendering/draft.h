@@ -22,6 +22,7 @@ typedef struct draft {
 } draft;
 
 typedef VEC(draft) draft_vec;
+typedef VEC(str) str_vec;
 
 /* What every step of one rendering needs. */
 typedef struct {
@@ -57,6 +58,13 @@ void drafts_arrange_calls(draft_vec *drafts, const drafting *job);
 
 /* Merges, moves and adds messages where the template would refuse or lose one. */
 void drafts_arrange_turns(draft_vec *drafts, const drafting *job);
+
+/* remarks.c, only for traits with a call_opening */
+
+/* Moves the text beside each turn's calls into `out`. It comes after all other changes to the drafts. */
+void remarks_take(str_vec *out, draft_vec *drafts, const drafting *job);
+/* Puts those texts before their calls, in the prompt that the template made of the drafts. */
+void remarks_put_back(chat_prompt *prompt, str_vec *remarks, const drafting *job);
 
 /* tools.c */
 
