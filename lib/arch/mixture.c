@@ -76,10 +76,39 @@ status mixture_read_mtp_layers(model_spec *spec, const json *text, const char *k
     return field_integer(&spec->mtp_layers, text, key, 0, MAX_MTP_LAYERS);
 }
 
+status mixture_read_deepseek(experts_spec *experts, model_spec *spec, const json *text, deepseek_defaults defaults) {
+    TRY(mixture_read(experts, spec, text, "n_routed_experts"));
+    TRY(field_bool(&experts->routing.normalizes, text, "norm_topk_prob"));
+    TRY(transformer_read_positive(&defaults.scale, text, "routed_scaling_factor"));
+    experts->routing.scale = (float)defaults.scale;
+    TRY(field_integer(&experts->width, text, "moe_intermediate_size", 1, TRANSFORMER_MAX_WIDTH));
+    TRY(field_integer(&defaults.shared_experts, text, "n_shared_experts", 0, TRANSFORMER_MAX_WIDTH / experts->width));
+    if (defaults.shared_experts) {
+        experts->shared = *transformer_mlp(spec, 0);
+        experts->shared.width = defaults.shared_experts * experts->width;
+    }
+    return STATUS_OK;
+}
+
+status mixture_read_deepseek_mtp(model_spec *spec, const json *text) {
+    spec->mtp_layers = 1;
+    TRY(mixture_read_mtp_layers(spec, text, "num_mtp_layers"));
+    return mixture_read_mtp_layers(spec, text, "num_nextn_predict_layers");
+}
+
 void mixture_place(model_spec *spec, int32_t layer, const experts_spec *experts) {
     block_spec *block = &spec->layers[layer].feed_forward;
     block->kind = BLOCK_EXPERTS;
     block->experts = *experts;
+}
+
+status mixture_place_after_dense(model_spec *spec, const json *text, const experts_spec *experts,
+                                 int32_t dense_layers) {
+    TRY(field_integer(&dense_layers, text, "first_k_dense_replace", 0, INT32_MAX));
+    for (int32_t layer = dense_layers; layer < spec->layer_count; layer++) {
+        mixture_place(spec, layer, experts);
+    }
+    return STATUS_OK;
 }
 
 status mixture_read_everywhere(model_spec *spec, const json *text, experts_spec experts) {

@@ -15,7 +15,7 @@ typedef struct {
     const json *scaling;  /* NULL for none */
     double theta, factor; /* a factor of 0 is absent */
     double rotary_share;
-    int32_t original_context;
+    int32_t head_dim, original_context;
     bool extends; /* max_position_embeddings does not count the scaling yet */
     model_spec *spec;
     rope_spec *table; /* one of its ropes */
@@ -147,6 +147,18 @@ static status scale_longrope(rope_options *rope) {
     return STATUS_OK;
 }
 
+/* Unlike a partial rope, it pairs the two halves of the whole head, and takes its frequencies from that size. Only the
+ * first pairs turn. */
+static status scale_proportional(rope_options *rope) {
+    rope->factor = json_get(rope->scaling, "factor") ? rope->factor : 1;
+    TRY(need_factor(rope));
+    int32_t turning = (int32_t)(rope->rotary_share * rope->head_dim / 2);
+    for (int32_t pair = 0; pair < rope->head_dim / 2; pair++) {
+        rope->table->frequencies[pair] = pair < turning ? rope->table->frequencies[pair] / (float)rope->factor : 0;
+    }
+    return STATUS_OK;
+}
+
 typedef struct {
     const char *name;
     status (*scale)(rope_options *rope); /* NULL for none */
@@ -167,9 +179,16 @@ static const rope_type rope_types[] = {
     {"longrope", scale_longrope, {"factor", ORIGINAL_CONTEXT_KEY, "attention_factor", "short_factor", "long_factor"}},
 };
 
-static status find_type(const rope_type **out, const json *scaling, bool has_old_names) {
+/* Only a rope for one type of layer may have it. */
+static const rope_type proportional_type = {"proportional", scale_proportional, {"factor"}};
+
+static const json *type_name(const json *scaling) {
     const json *name = json_get(scaling, "rope_type");
-    name = name ? name : json_get(scaling, "type");
+    return name ? name : json_get(scaling, "type");
+}
+
+static status find_type(const rope_type **out, const json *scaling, bool has_old_names) {
+    const json *name = type_name(scaling);
     bool is_old_name = has_old_names && (json_is_text(name, "su") || json_is_text(name, "yarn"));
     for (size_t i = 0; i < COUNT_OF(rope_types); i++) {
         if (is_old_name ? rope_types[i].scale == scale_longrope : !name || json_is_text(name, rope_types[i].name)) {
@@ -224,12 +243,16 @@ typedef struct {
     const json *root, *parameters, *legacy, *override;
 } rope_places;
 
+static const json *scaling_in_file(const rope_places *in) {
+    return in->legacy && in->legacy->count ? in->legacy : in->parameters;
+}
+
 static status read_options(rope_options *rope, const rope_defaults *defaults, const rope_places *in) {
     const json *places[] = {in->root, in->parameters, in->legacy, in->override};
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         TRY(read_shared_keys(rope, defaults, places[i]));
     }
-    rope->scaling = in->override ? in->override : in->legacy && in->legacy->count ? in->legacy : in->parameters;
+    rope->scaling = in->override ? in->override : scaling_in_file(in);
     TRY(field_number(&rope->factor, rope->scaling, "factor"));
     /* In the file, the top level's wins, as in transformers, and so does a family's default for it. */
     const json *file_own = in->override || defaults->longrope_context ? NULL : rope->scaling;
@@ -240,9 +263,20 @@ static status read_options(rope_options *rope, const rope_defaults *defaults, co
     return STATUS_OK;
 }
 
-static status set_rotary_dim(rope_options *rope) {
-    int32_t head_dim = transformer_attention(rope->spec, 0)->head_dim;
-    rope->table->rotary_dim = rope->rotary_share <= 1 ? (int32_t)(head_dim * rope->rotary_share) : 0;
+/* That of the first layer of the rope's type, or else of the model's first. */
+static int32_t head_dim_of(model_spec *spec, rope_index index, bool by_layer_type) {
+    for (int32_t layer = 0; by_layer_type && layer < spec->layer_count; layer++) {
+        if ((transformer_attention(spec, layer)->window > 0) == (index == ROPE_LOCAL)) {
+            return transformer_attention(spec, layer)->head_dim;
+        }
+    }
+    return transformer_attention(spec, 0)->head_dim;
+}
+
+static status set_rotary_dim(rope_options *rope, bool is_proportional) {
+    int32_t head_dim = rope->head_dim;
+    double share = is_proportional ? 1 : rope->rotary_share;
+    rope->table->rotary_dim = rope->rotary_share <= 1 ? (int32_t)(head_dim * share) : 0;
     if (rope->table->rotary_dim == 0 || rope->table->rotary_dim % 2 != 0) {
         return status_fail(STATUS_UNSUPPORTED,
                            "partial_rotary_factor is %g, but must choose an even number of a head's %d elements",
@@ -259,22 +293,27 @@ static bool is_finite(const rope_spec *table) {
     return finite;
 }
 
-/* `extends` is as in rope_options. */
 static status fill_table(model_spec *spec, rope_index index, rope_defaults defaults, const rope_places *in,
-                         bool extends) {
+                         bool by_layer_type) {
+    bool is_proportional = by_layer_type && json_is_text(type_name(scaling_in_file(in)), proportional_type.name);
+    if (is_proportional && in->override) {
+        return status_fail(STATUS_UNSUPPORTED, "the model's rope is proportional, which cannot be scaled otherwise");
+    }
+    defaults.rotary_share = is_proportional ? 1 : defaults.rotary_share;
     rope_options rope = {.theta = defaults.theta,
                          .rotary_share = defaults.rotary_share ? defaults.rotary_share : 1,
                          .original_context = defaults.longrope_context ? defaults.longrope_context : spec->max_context,
-                         .extends = extends,
+                         .head_dim = head_dim_of(spec, index, by_layer_type),
+                         .extends = !by_layer_type || in->override,
                          .spec = spec,
                          .table = &spec->ropes[index]};
-    const rope_type *type = rope_types;
+    const rope_type *type = &proportional_type;
     TRY(read_options(&rope, &defaults, in));
-    TRY(find_type(&type, rope.scaling, defaults.longrope_context && !in->override));
+    TRY(is_proportional ? STATUS_OK : find_type(&type, rope.scaling, defaults.longrope_context && !in->override));
     if (rope.scaling) {
         TRY(check_keys(rope.scaling, type, in->override != NULL, defaults.has_mrope));
     }
-    TRY(set_rotary_dim(&rope));
+    TRY(set_rotary_dim(&rope, is_proportional));
     fill_unscaled(&rope);
     TRY(type->scale ? type->scale(&rope) : STATUS_OK);
     return is_finite(rope.table)
@@ -285,17 +324,31 @@ static status fill_table(model_spec *spec, rope_index index, rope_defaults defau
 
 /* The main rope, whose parameters stand in `parameters`. */
 static status fill_main_table(model_spec *spec, const family_config *config, rope_defaults defaults,
-                              const json *parameters, bool extends) {
+                              const json *parameters, bool by_layer_type) {
     const json *override = config->rope_override;
     rope_places places = {config->text, parameters, json_get(config->text, "rope_scaling"), override};
-    status error = fill_table(spec, ROPE_MAIN, defaults, &places, extends || override);
+    status error = fill_table(spec, ROPE_MAIN, defaults, &places, by_layer_type);
     return override ? status_context(error, "with the rope_scaling override") : error;
 }
 
 status rope_read(model_spec *spec, const family_config *config, rope_defaults defaults) {
     const json *parameters =
         rope_file_scaling(config->text) ? json_get(config->text, "rope_parameters") : defaults.parameters;
-    return fill_main_table(spec, config, defaults, parameters, true);
+    return fill_main_table(spec, config, defaults, parameters, false);
+}
+
+status rope_read_score_gain(double *gain, const model_spec *spec, const family_config *config) {
+    const json *scaling = config->rope_override ? config->rope_override : rope_file_scaling(config->text);
+    const rope_type *type = rope_types;
+    double factor = 0, mscale_all_dim = 0;
+    TRY(find_type(&type, scaling, false));
+    TRY(field_number(&factor, scaling, "factor"));
+    TRY(field_number(&mscale_all_dim, scaling, "mscale_all_dim"));
+    if (type->scale && mscale_all_dim > 0 && factor == 0) {
+        return status_fail(STATUS_INVALID, "%s needs the rope's factor beside its mscale_all_dim", spec->model_type);
+    }
+    *gain = type->scale ? pow(yarn_gain(factor, mscale_all_dim), 2) : 1;
+    return STATUS_OK;
 }
 
 const json *rope_file_scaling(const json *text) {
@@ -308,7 +361,8 @@ void rope_fill_unscaled(model_spec *spec, double theta, int32_t rotary_dim) {
     fill_unscaled(&(rope_options){.theta = theta, .table = &spec->ropes[ROPE_MAIN]});
 }
 
-status rope_read_by_layer_type(model_spec *spec, const family_config *config, double theta, double local_theta) {
+status rope_read_by_layer_type(model_spec *spec, const family_config *config, double theta, double local_theta,
+                               const json *usual_full) {
     const json *parameters = json_get(config->text, "rope_parameters"), *full = json_get(parameters, "full_attention");
     rope_places local = {.parameters = json_get(parameters, "sliding_attention")};
     if (parameters && !full && !local.parameters) {
@@ -316,9 +370,9 @@ status rope_read_by_layer_type(model_spec *spec, const family_config *config, do
                             "%s needs it for full_attention and sliding_attention", spec->model_type);
     }
     TRY(field_number(&local_theta, config->text, "rope_local_base_freq"));
-    TRY(status_context(fill_table(spec, ROPE_LOCAL, (rope_defaults){.theta = local_theta}, &local, false),
+    TRY(status_context(fill_table(spec, ROPE_LOCAL, (rope_defaults){.theta = local_theta}, &local, true),
                        "the rope of layers with a window"));
-    TRY(fill_main_table(spec, config, (rope_defaults){.theta = theta}, full, false));
+    TRY(fill_main_table(spec, config, (rope_defaults){.theta = theta}, parameters ? full : usual_full, true));
     /* A short sequence takes the short frequencies in every layer, and only one of these ropes would have any. */
     if (spec->short_context) {
         return status_fail(STATUS_UNSUPPORTED, "longrope is not supported for %s", spec->model_type);

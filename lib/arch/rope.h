@@ -21,12 +21,15 @@ typedef struct {
 
 /* Fills ROPE_MAIN from rope_parameters, rope_scaling and the keys at the top level. */
 MUST_USE status rope_read(model_spec *spec, const family_config *config, rope_defaults defaults);
+/* After rope_read: by how much DeepSeek's attention multiplies its scores, to make up for the scaling. */
+MUST_USE status rope_read_score_gain(double *gain, const model_spec *spec, const family_config *config);
 /* The object in which the file has the scaling of its one rope, or NULL. */
 const json *rope_file_scaling(const json *text);
 /* Fills ROPE_MAIN without scaling, for a family that has none of those keys. `rotary_dim` is even, and fits a head. */
 void rope_fill_unscaled(model_spec *spec, double theta, int32_t rotary_dim);
 /* For a family whose rope_parameters has one rope for each type of layer, after its windows are read. It also fills
  * ROPE_LOCAL, and gives that to the layers with a window. The file's max_position_embeddings counts the scaling
- * already. */
-MUST_USE status rope_read_by_layer_type(model_spec *spec, const family_config *config, double theta,
-                                        double local_theta);
+ * already. Each rope has the head size of its layers, and may have the type "proportional". `usual_full` is NULL, or
+ * the parameters of the layers without a window in a file that has no rope_parameters. */
+MUST_USE status rope_read_by_layer_type(model_spec *spec, const family_config *config, double theta, double local_theta,
+                                        const json *usual_full);

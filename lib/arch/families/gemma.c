@@ -65,7 +65,7 @@ static status read_gemma3(model_spec *spec, const family_config *config) {
     transformer_repeat_layer(spec);
     TRY(field_integer(&period, config->text, "sliding_window_pattern", 1, INT32_MAX));
     TRY(windows_read_in_turns(spec, config->text, USUAL_WINDOW, period));
-    return rope_read_by_layer_type(spec, config, 1e6, 1e4);
+    return rope_read_by_layer_type(spec, config, 1e6, 1e4, NULL);
 }
 
 /* In transformers only the model without images applies this cap. */

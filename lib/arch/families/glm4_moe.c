@@ -27,42 +27,18 @@ static status read_attention(model_spec *spec, const json *text) {
     return field_bool(&attention->qkv_bias, text, "attention_bias");
 }
 
-/* Several shared experts are one MLP that is so many times as wide. */
-static status read_experts(experts_spec *experts, model_spec *spec, const json *text) {
-    *experts = (experts_spec){.routing = {.count = 128, .chosen = 8, .scoring = SCORING_SIGMOID, .normalizes = true},
-                              .width = 1408,
-                              .choice_bias = true};
-    int32_t shared = 1;
-    double scale = 1;
-    TRY(mixture_read(experts, spec, text, "n_routed_experts"));
-    TRY(mixture_read_groups(experts, text));
-    TRY(field_bool(&experts->routing.normalizes, text, "norm_topk_prob"));
-    TRY(transformer_read_positive(&scale, text, "routed_scaling_factor"));
-    experts->routing.scale = (float)scale;
-    TRY(field_integer(&experts->width, text, "moe_intermediate_size", 1, TRANSFORMER_MAX_WIDTH));
-    TRY(field_integer(&shared, text, "n_shared_experts", 0, TRANSFORMER_MAX_WIDTH / experts->width));
-    if (shared) {
-        experts->shared = *transformer_mlp(spec, 0);
-        experts->shared.width = shared * experts->width;
-    }
-    return STATUS_OK;
-}
-
 static status read_glm4_moe(model_spec *spec, const family_config *config) {
     const json *text = config->text;
-    experts_spec experts;
-    int32_t dense_layers = 1;
+    experts_spec experts = {.routing = {.count = 128, .chosen = 8, .scoring = SCORING_SIGMOID, .normalizes = true},
+                            .width = 1408,
+                            .choice_bias = true};
     TRY(transformer_read(spec, config, defaults));
     TRY(read_attention(spec, text));
     transformer_repeat_layer(spec);
-    TRY(read_experts(&experts, spec, text));
-    TRY(field_integer(&dense_layers, text, "first_k_dense_replace", 0, INT32_MAX));
-    for (int32_t layer = dense_layers; layer < spec->layer_count; layer++) {
-        mixture_place(spec, layer, &experts);
-    }
-    spec->mtp_layers = 1;
-    TRY(mixture_read_mtp_layers(spec, text, "num_mtp_layers"));
-    TRY(mixture_read_mtp_layers(spec, text, "num_nextn_predict_layers"));
+    TRY(mixture_read_deepseek(&experts, spec, text, (deepseek_defaults){.shared_experts = 1, .scale = 1}));
+    TRY(mixture_read_groups(&experts, text));
+    TRY(mixture_place_after_dense(spec, text, &experts, 1));
+    TRY(mixture_read_deepseek_mtp(spec, text));
     return rope_read(spec, config, (rope_defaults){.theta = 1e4, .rotary_share = 0.5});
 }
 

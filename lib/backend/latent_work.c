@@ -1,0 +1,84 @@
+#include "lib/backend/latent_work.h"
+
+#include "lib/base/mem.h"
+
+enum {
+    /* Expanding a key costs as much as about so many rows save on it, since the absorbed form has two to three times
+     * the arithmetic, and runs at a lower rate. */
+    LEAST_EXPANDED_ROWS = 96,
+    /* A chunk with an adapter has a pass of its own, and must pay for its launches and for merging the adapter. */
+    LEAST_ADAPTED_EXPANDED_ROWS = 256,
+    LEAST_PASS_KEYS = 4096, /* so that small steps do not cut a long context into many passes */
+};
+
+static size_t take(size_t *end, size_t count, dtype type) {
+    size_t start = *end;
+    *end += ROUND_UP(count * dtype_size(type), BACKEND_ALIGN_BYTES);
+    return start;
+}
+
+latent_scratch latent_scratch_of(const latent_layout *heads, int32_t max_rows) {
+    latent_scratch out = {.most_keys = ROUND_UP(MAX_OF(max_rows, LEAST_PASS_KEYS), LATENT_KEY_MULTIPLE)};
+    size_t keys = out.most_keys, width = (size_t)heads->heads * (heads->plain_dim + heads->value_dim);
+    size_t tiles = (size_t)DIVIDE_UP(max_rows, PREFILL_TILE_ROWS) * heads->heads;
+    out.latents = take(&out.bytes, keys * heads->latent_dim, DTYPE_BF16);
+    out.rotated = take(&out.bytes, keys * heads->rope_dim, DTYPE_BF16);
+    out.expanded = take(&out.bytes, keys * width, DTYPE_BF16);
+    out.merged = take(&out.bytes, width * heads->latent_dim, DTYPE_BF16);
+    out.carried = take(&out.bytes, tiles * latent_carried_floats(heads->value_dim), DTYPE_F32);
+    size_t absorbed = (size_t)max_rows * heads->heads * latent_cached_width(heads);
+    out.bytes = MAX_OF(out.bytes, absorbed * dtype_size(DTYPE_BF16));
+    return out;
+}
+
+/* A sequence's tiles are adjacent. Two sequences never have one origin, since each lists its own first page. */
+latent_chunk latent_chunk_at(const attention_work *work, int32_t tile) {
+    const prefill_tile *first = &work->tiles[tile], *end = work->tiles + work->counts.attended_tiles;
+    latent_chunk chunk = {first->first_row, 0, first->position, first->origin, tile, 0, ADAPTER_NONE};
+    for (const prefill_tile *next = first; next < end && next->origin == first->origin; next++) {
+        chunk.rows += next->rows;
+        chunk.tiles++;
+    }
+    return chunk;
+}
+
+/* The chunk lies in the last run, which it cuts in two. */
+bool latent_rows_expand(latent_rows *self, const latent_chunk *chunk) {
+    int32_t least = chunk->adapter == ADAPTER_NONE ? LEAST_EXPANDED_ROWS : LEAST_ADAPTED_EXPANDED_ROWS;
+    int32_t last = self->count - 1, end = self->runs[last].end, after = chunk->first_row + chunk->rows;
+    int32_t count = last + (self->runs[last].first < chunk->first_row) + (after < end);
+    if (chunk->rows < least || count > LATENT_MAX_RUNS) {
+        return false;
+    }
+    self->runs[last].end = chunk->first_row;
+    self->count = count;
+    if (after < end) {
+        self->runs[count - 1].first = after;
+        self->runs[count - 1].end = end;
+    }
+    return true;
+}
+
+/* Only an empty pass takes a part of a context. So a pass has at most one piece that carries sums to the next, and that
+ * is its only piece; and the piece that takes them up is the first of the next pass. */
+bool latent_pass_add(latent_pass *self, const latent_chunk *chunk, int32_t *position, int32_t most_keys) {
+    int32_t end = chunk->position + chunk->rows;
+    if (self->piece_count && (self->piece_count == LATENT_PASS_PIECES || self->adapter != chunk->adapter ||
+                              end - *position > most_keys - self->keys)) {
+        return false;
+    }
+    int32_t keys = MIN_OF(end - *position, most_keys);
+    int32_t finished = MAX_OF(*position - chunk->position, 0) / PREFILL_TILE_ROWS;
+    self->pieces[self->piece_count++] = (latent_piece){.origin = chunk->origin,
+                                                       .first_position = *position,
+                                                       .end_position = *position + keys,
+                                                       .first_key = self->keys,
+                                                       .first_tile = chunk->first_tile + finished,
+                                                       .tiles = chunk->tiles - finished,
+                                                       .first_carried = finished};
+    self->adapter = chunk->adapter;
+    self->keys += ROUND_UP(keys, LATENT_KEY_MULTIPLE);
+    self->tiles += chunk->tiles - finished;
+    *position += keys;
+    return *position == end;
+}
