@@ -64,7 +64,7 @@ daemon := $(filter-out %/main.c.o,$(call module,daemon)) $(hub) $(sched) $(api)
 
 CUDA_BACKEND := $(if $(CUDA_HOME),$(BUILD)/liblockstep-cuda.so)
 CUDA_OBJECTS := $(call objects,$(wildcard lib/backend/cuda/*/*.c lib/backend/cuda/*/*.cu)) \
-	$(call objects,$(addprefix lib/backend/,attention_work.c formats.c nvidia.c) $(wildcard lib/backend/*_choice.c)) \
+	$(call objects,$(addprefix lib/backend/,formats.c nvidia.c) $(wildcard lib/backend/*_choice.c lib/backend/*_work.c)) \
 	$(call objects,lib/backend/cpu/machine.c) \
 	$(call objects,$(addprefix lib/base/,status.c mem.c str.c vec.c file.c dtype.c))
 
@@ -219,7 +219,7 @@ endif
 ifeq ($(SANITIZE),thread)
 $(BUILD)/lockstepd: $(call module,tests/threads)
 # The arithmetic synchronizes with nothing, and would take most of the time.
-arithmetic := $(call objects,$(wildcard $(patsubst %,lib/backend/cpu/%.c,level_* attend gemm lora sample)))
+arithmetic := $(call objects,$(wildcard $(patsubst %,lib/backend/cpu/%.c,level_* attend latent delta gemm lora sample)))
 $(arithmetic): SANITIZER_FLAGS :=
 $(arithmetic): override CFLAGS := -O2 -g
 endif
