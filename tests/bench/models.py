@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tests.bench.rows import ADAPTER_NAMES, ADAPTER_OPTIONS, Row
 from tests.fixtures.adapters import CONFIG_FILE, write_large_adapters
-from tests.fixtures.experts import has_experts
 from tests.fixtures.full_size import CONFIGS, is_written, spread_distribution, trained_distribution, write_full_size
+from tests.fixtures.full_size_layouts import has_experts
 
 READ_BYTES = 1 << 22
 

@@ -24,10 +24,14 @@ GPU_BYTES_PER_SECOND = 3243e9
 # How far another model's share of its own limit may lie below S1's.
 SHARE_POINTS = 5
 EXPERT_MODELS = ("Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8", "gpt-oss-20b", "gpt-oss-120b")
+EXPERT_MODELS += ("Qwen3.5-35B-A3B-FP8", "GLM-4.7-Flash", "Gemma-4-26B-A4B")
+LARGE_MODELS = (*EXPERT_MODELS, "Qwen3.5-27B-FP8")
 # Of the experts that even routing would touch. With fewer, a crowd would read less than it does on a trained model.
 LEAST_SPREAD = 0.9
 # Of all its prompts together: enough to fill a few steps.
 WIDE_WARM_UP_TOKENS = 16384
+# How a conversation's next prompt differs. A template drops the tags that opened the last turn's thinking.
+DROPPED_TOKENS, REPLY_TOKENS, QUESTION_TOKENS = 4, 256, 64
 
 # Random weights would never end a string, and so keep one mask. These bounds make it change with nearly every token.
 RECORD = strict(
@@ -121,6 +125,12 @@ def curve_point(load: Load) -> Json:
     }
 
 
+def next_turn(request: Json) -> Json:
+    """The prompt is random, so its own tokens in reverse will do for a reply and a question."""
+    kept = request["prompt"][:-DROPPED_TOKENS]
+    return request | {"prompt": kept + kept[::-1][: REPLY_TOKENS + QUESTION_TOKENS]}
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -140,11 +150,12 @@ class Row:
     pooling: str | None = None  # its daemon serves the model as one for embeddings, in this mode
     times_start: bool = False  # from exec to the first token
     traffic: Callable[[int], list[mixed.Arrival]] | None = None  # of each run; `work` is then only the warm-up
+    again: Callable[[Json], Json] = dict  # in the unit SOONER: makes the second request from the first
 
     @property
     def is_large(self) -> bool:
-        """Its checkpoint is written just before its rows, and deleted after them: together those take 170 GB."""
-        return self.model in EXPERT_MODELS
+        """Its checkpoint is written just before its rows, and deleted after them: together those take 350 GB."""
+        return self.model in LARGE_MODELS
 
     def shares_daemon(self, other: Row) -> bool:
         names = ("model", "backend", "world", "has_adapters", "settings", "pooling")
@@ -170,7 +181,7 @@ OF_BANDWIDTH = "% of read"
 OF_LIMIT = "% of limit"  # its target and floor follow from S1
 # The row that must be measured before one in such a unit.
 REFERENCES = {OF_S1: "S1", OF_LIMIT: "S1", OF_E1: "E1-1"}
-# The time that new prompts take, divided by the time that they take when they are sent again.
+# The time that new prompts take, divided by the time that they take when they are sent again, or as the next turn.
 SOONER = "x sooner"
 
 ONE_STREAM = Work(128, 256)
@@ -212,16 +223,18 @@ def crowd(streams: int, temperature: float = 0) -> Work:
     return Work(128, 256, streams, streams, {"temperature": temperature})
 
 
-def model_rows(name: str, model: str, title: str, targets: tuple[int, int, int, int], limit: int) -> tuple[Row, ...]:
-    """Where there are experts, a high temperature keeps a crowd's tokens varied, and so its routes."""
+def model_rows(name: str, model: str, title: str, targets: tuple[int, ...], limit: int) -> tuple[Row, ...]:
+    """Where there are experts, a high temperature keeps a crowd's tokens varied, and so its routes. A model that has
+    a target only for one stream gets no crowds."""
     heat = 2 if model in EXPERT_MODELS else 0
-    one, first_token, some, many = targets
-    return (
+    one, first_token, some, many = (*targets, None, None, None)[:4]
+    rows = (
         Row(f"{name}-1", f"{title}, one stream", ONE_STREAM, decode_rate, "tok/s", one, limit, model=model),
         Row(f"{name}-8k", f"{name}, first token at 8k", Work(8192, 1), first_token_ms, "ms", first_token, model=model),
         Row(f"{name}-64", f"{name}, 64 of 128/256", crowd(64, heat), output_rate, "tok/s", some, model=model),
         Row(f"{name}-256", f"{name}, 256 of 128/256", crowd(256, heat), output_rate, "tok/s", many, model=model),
     )
+    return rows if some else rows[:2]
 
 
 W1 = model_rows("W1", "8B-int4", "8B in int4", (460, 220, 11000, 18000), 697)
@@ -229,6 +242,13 @@ E1 = model_rows("E1", "Qwen3-30B-A3B", "Qwen3-30B-A3B", (350, 150, 2950, 9600), 
 E2 = model_rows("E2", "Qwen3-30B-A3B-FP8", "E1 in block FP8", (470, 130, 5200, 15000), 962)
 E3 = model_rows("E3", "gpt-oss-20b", "gpt-oss-20b", (530, 118, 8500, 17000), 874)
 E4 = model_rows("E4", "gpt-oss-120b", "gpt-oss-120b", (380, 195, 2600, 7500), 649)
+H1 = model_rows("H1", "Qwen3.5-35B-A3B-FP8", "Qwen3.5-35B-A3B", (450, 130, 4400, 9000), 899)
+H2 = model_rows("H2", "Qwen3.5-27B-FP8", "Qwen3.5-27B", (103,), 119)
+H3 = model_rows("H3", "GLM-4.7-Flash", "GLM-4.7-Flash", (280, 170, 2850, 9400), 453)
+H4 = model_rows("H4", "Gemma-4-26B-A4B", "Gemma-4-26B-A4B", (290,), 424)
+SECOND_TURN = replace(
+    H1[1], name="H1-2nd", title="H1, the next turn after 8k", unit=SOONER, target=5, floor=5, again=next_turn
+)
 
 # Rows with the same traffic take their figures from the same runs.
 BESIDE_STREAMS = Work(2048, 16, 8, 8)
@@ -299,6 +319,11 @@ ROWS = (
     replace(START, name="E3-0", title="gpt-oss-20b, exec to first token", target=3, limit=None, model=E3[0].model),
     *E3,
     *E4,
+    *H1,
+    SECOND_TURN,
+    *H2,
+    *H3,
+    *H4,
     *E1,
     replace(E1[0], name="E1-mps", title="E1-1 on 4 ranks under MPS", unit=OF_E1, target=85, limit=100, world=4),
     *SHARING,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,21 +17,34 @@ from tests.bench.measure import Bench, one_stream_limit
 from tests.bench.report import Report
 from tests.bench.rows import ROWS, Row
 from tests.fixtures import full_size
-from tests.fixtures.checkpoints import TINY, Config, Shape, strong_distribution, tensor_shapes
-from tests.fixtures.full_size import CONFIGS, write_full_size
-from tests.support.daemon import Daemon, Json
+from tests.fixtures.checkpoints import TINY, Config, Shape, strong_distribution
+from tests.fixtures.full_size import CONFIGS, shallow, write_dequantized, write_full_size
+from tests.fixtures.full_size_layouts import tensor_shapes
+from tests.support.daemon import LONG, Daemon, Json
 from tests.support.load import Load, Timeline
-from tests.support.oracle import random_prompts
+from tests.support.oracle import Oracle, ask, random_prompts
 
 ROW = {row.name: row for row in ROWS}
 SHORT_READ_BYTES = 1024
+NEWER_MODELS = [ROW[f"H{number}-1"].model for number in range(1, 5)]
+NEWER_CONFIGS = [CONFIGS[name] for name in NEWER_MODELS]
+NEWER_SIZES = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts": 16, "n_routed_experts": 8}
+NEWER_SIZES |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_global_key_value_heads": 1}
 
 
 def shrunk(config: Config, layers: int = 1) -> Config:
-    sizes = {key: TINY[key] for key in TINY if "rope" not in key} | {"num_hidden_layers": layers}
+    sizes = {key: TINY[key] for key in TINY if "rope" not in key}
+    if config in NEWER_CONFIGS:  # they need a layer of each kind, and keep the sizes of their heads
+        sizes = {
+            key: sizes[key] for key in ("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings")
+        }
+        sizes |= {key: size for key, size in NEWER_SIZES.items() if key in config}
+        layers = max(layers, 2)
     if "quantization_config" in config:
         sizes["intermediate_size"] = 128  # whole groups
-    return config | sizes | ({"moe_intermediate_size": 128} if "moe_intermediate_size" in config else {})
+    return (
+        shallow(config, layers) | sizes | ({"moe_intermediate_size": 128} if "moe_intermediate_size" in config else {})
+    )
 
 
 def small(name: str, **changes: object) -> Row:
@@ -85,6 +99,27 @@ def test_rows_of_experts_and_formats_keep_one_large_model_at_a_time(tmp_path: Pa
     assert not figures["failures"] and list(figures["rows"]) == names
     assert "experts in a step" in figures["rows"]["E3-64"]["notes"][-1]
     assert {path.parent.name for path in tmp_path.glob("*/config.json")} == {"8B-int4"}
+
+
+def test_rows_of_recurrent_mixed_and_latent_attention(tmp_path: Path) -> None:
+    names = ["H1-64", "H1-2nd", "H2-8k", "H3-64", "H4-1"] if LONG else ["H1-64", "H1-2nd"]
+    figures = run(tmp_path, list(map(small, names)))
+    assert not figures["failures"] and list(figures["rows"]) == names
+    assert not list(tmp_path.glob("*/config.json"))
+    first = {"prompt": list(range(1000)), "max_tokens": 1}
+    second = ROW["H1-2nd"].again(first)["prompt"]
+    assert second[:996] == first["prompt"][:996] and second[996] != 996 and len(second) == 996 + 320
+
+
+@pytest.mark.skipif(not LONG, reason="the GPU's tests compare these layouts too")
+@pytest.mark.parametrize("name", NEWER_MODELS)
+def test_newer_layouts_are_the_same_model_to_transformers(
+    name: str, serve: Callable[..., Daemon], backend: str, tmp_path: Path
+) -> None:
+    config = {key: value for key, value in shrunk(CONFIGS[name]).items() if key != "quantization_config"}
+    folder = write_full_size(tmp_path / "model", config, strong_distribution)
+    answer = ask(serve(folder), random_prompts([40], config["vocab_size"])[0], 8)
+    Oracle(write_dequantized(tmp_path / "text", folder)[0]).compare([answer]).check(backend)
 
 
 def test_embeddings_are_measured_against_prefill(tmp_path: Path) -> None:
@@ -155,7 +190,9 @@ def test_shapes_have_the_published_sizes() -> None:
     sizes = {name: sum(map(math.prod, tensor_shapes(config).values())) for name, config in CONFIGS.items()}
     dense = {"8B": 8_030_261_248, "1B": 1_235_814_400, "Qwen2.5-7B": 7_615_616_512, "Qwen3-14B": 14_768_307_200}
     sparse = {"Qwen3-30B-A3B": 30_532_122_624, "gpt-oss-20b": 20_914_757_184, "gpt-oss-120b": 116_829_156_672}
-    assert sizes == dense | sparse | {"8B-int4": dense["8B"], "Qwen3-30B-A3B-FP8": sparse["Qwen3-30B-A3B"]}
+    # As transformers counts the text models, with their buffers.
+    newer = dict(zip(NEWER_MODELS, (34_660_610_688, 26_895_998_464, 29_943_393_920, 25_233_141_790), strict=True))
+    assert sizes == dense | sparse | newer | {"8B-int4": dense["8B"], "Qwen3-30B-A3B-FP8": sparse["Qwen3-30B-A3B"]}
     assert one_stream_limit("8B") == pytest.approx(ROW["S1"].limit, abs=0.5)
 
 
