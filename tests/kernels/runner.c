@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lib/backend/latent_needs.h"
 #include "lib/base/mem.h"
 #include "tests/kernels/formats.h"
 #include "tests/kernels/weights.h"
@@ -77,6 +78,7 @@ bool runner_still_works(runner *self) {
 
 bool runner_supports(backend_kind kind, const shape *wanted) {
     status refusal = wanted->heads.head_dim ? backend_check_head_dim(kind, wanted->heads.head_dim) : NULL;
+    refusal = !refusal && wanted->latent.heads ? latent_check(kind, &wanted->latent, wanted->columns) : refusal;
     bool has_weights = wanted->weights != WEIGHTS_F16 && wanted->weights != WEIGHTS_F32;
     bool supported = !refusal && (kind == BACKEND_CPU ? !wanted->gpu_only : has_weights);
     status_free(refusal);

@@ -145,6 +145,7 @@ typedef struct {
     bool norms_values, gated;
     bool spaced_blocks; /* another layer's pages lie between this one's */
     latent_layout latent;
+    bool halved_rope; /* of latent attention, whose rope otherwise pairs adjacent elements */
 
     int32_t vocab_size, shard_width;
     logit_pattern logits;

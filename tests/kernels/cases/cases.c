@@ -144,6 +144,9 @@ const shape PLAIN_SHAPES[] = {
     {0},
 };
 
+#define GLM_LATENT .latent = {20, 512, 64, 192, 256}, .columns = 768
+#define DEEPSEEK_LATENT .latent = {16, 512, 64, 128, 128}, .columns = 1536
+
 /* Llama 3.1 8B. The head is a quarter of its size. */
 const shape TIMED_SHAPES[] = {
     PLAIN_GEMM(DECODES(1), 6144, 4096, ONLY(0)),
@@ -213,6 +216,21 @@ const shape TIMED_SHAPES[] = {
     {&ATTEND, "Gemma 4 full decode 1 x 8192", SEQUENCES(CONTEXT(8192)), HEADS(16, 2, 512), GEMMA4_FULL},
     {&ATTEND, "Gemma 4 full decode 64 x 512", SEQUENCES(CONTEXTS(64, 512, 0)), HEADS(16, 2, 512), GEMMA4_FULL},
     {&ATTEND, "Gemma 4 full prefill 2048", PROMPT(2048), HEADS(16, 2, 512), GEMMA4_FULL, GPU_ONLY},
+    /* GLM-4.7-Flash, and DeepSeek-V3 on each of 8 ranks. The times include the GEMM that makes the queries. */
+    {&LATENT, "GLM decode 1 x 256", SEQUENCES(CONTEXT(256)), GLM_LATENT},
+    {&LATENT, "GLM decode 1 x 8192", SEQUENCES(CONTEXT(8192)), GLM_LATENT},
+    {&LATENT, "GLM decode 1 x 32768", SEQUENCES(CONTEXT(32768)), GLM_LATENT},
+    {&LATENT, "GLM decode 8 x 256", SEQUENCES(CONTEXTS(8, 256, 0)), GLM_LATENT},
+    {&LATENT, "GLM decode 64 x 256", SEQUENCES(CONTEXTS(64, 256, 0)), GLM_LATENT},
+    {&LATENT, "GLM decode 64 x 256, lora", SEQUENCES(CONTEXTS(64, 256, 0)), GLM_LATENT, .adapters = 32, .rank = 16},
+    {&LATENT, "GLM decode 128 x 1024", SEQUENCES(CONTEXTS(128, 1024, 0)), GLM_LATENT, GPU_ONLY},
+    {&LATENT, "GLM prefill 95 at 4096", SEQUENCES(CHUNK(95, 4096)), GLM_LATENT, GPU_ONLY},
+    {&LATENT, "GLM prefill 96 at 4096", SEQUENCES(CHUNK(96, 4096)), GLM_LATENT, GPU_ONLY},
+    {&LATENT, "GLM prefill 64 x 128", SEQUENCES({128, 0, 64, 0}), GLM_LATENT, GPU_ONLY},
+    {&LATENT, "GLM prefill 8192", PROMPT(8192), GLM_LATENT, GPU_ONLY},
+    {&LATENT, "DeepSeek decode 1 x 256", SEQUENCES(CONTEXT(256)), DEEPSEEK_LATENT},
+    {&LATENT, "DeepSeek decode 128 x 1024", SEQUENCES(CONTEXTS(128, 1024, 0)), DEEPSEEK_LATENT, GPU_ONLY},
+    {&LATENT, "DeepSeek prefill 8192", PROMPT(8192), DEEPSEEK_LATENT, GPU_ONLY},
     {&JOIN, "1 x 2816", DECODES(1), .columns = 2816},
     {&JOIN, "4096 x 2816", PROMPT(4096), .columns = 2816},
     {&SAMPLE, "1 x 128256", DECODES(1), .variants = 4, .vocab_size = 128256},

@@ -1,0 +1,243 @@
+/* The two products with kv_up around attention in the absorbed form, each a small GEMM for every head, and the merging
+ * of a context's parts between them. A thread block holds a slice of one head's weights in registers, which it loads
+ * while the kernels before it still run, and passes rows by them 16 at a time, straight from global memory.
+ *
+ *   absorb   [rows, plain] x [plain, 512]    a block has 64 columns, and a warp 16 of those
+ *   values   [rows, 512] x [value, 512]^T    a block has 32 columns, and a warp a quarter of each sum */
+#include "lib/backend/cuda/latent/rows.cuh"
+
+namespace {
+
+constexpr int WARPS = 4, THREADS = WARPS * WARP;
+constexpr int BAND = 16;            /* rows of one mma */
+constexpr int STEP = QUAD * VECTOR; /* inputs of one mma_vectors */
+constexpr int ABSORB_COLUMNS = 16 * WARPS, ABSORB_SLICES = LATENT / ABSORB_COLUMNS;
+constexpr int VALUE_COLUMNS = 32;
+
+/* Few rows are spread over many blocks, and many rows read the weights seldom. */
+int rows_of_block(const latent_rows *rows) {
+    int bands = count_ranges(rows, BAND);
+    return bands <= 4 ? BAND : bands <= 16 ? 2 * BAND : 8 * BAND;
+}
+
+/* Gives the absorbed queries their rotated part. */
+__device__ void rotate_queries(const latent_call &call, row_range range, int head) {
+    constexpr int EACH = BAND / WARPS;
+    for (int first = range.first + threadIdx.x / WARP; first < range.end; first += BAND) {
+        pair_turn turns[EACH];
+        float2 pairs[EACH];
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            device_row row = call.rows[min(first + i * WARPS, range.end - 1)];
+            turns[i] = {call, row.position, row.short_rope};
+        }
+        wait_for_inputs();
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            pairs[i] =
+                pair_turn::load(call, query_of(call, min(first + i * WARPS, range.end - 1), head) + call.plain_dim);
+        }
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            if (first + i * WARPS < range.end) {
+                turns[i].store(call, absorbed_of(call, first + i * WARPS, head) + LATENT, pairs[i]);
+            }
+        }
+    }
+}
+
+/* The block after the slices rotates. If `adds`, the results start from the adapters' terms. */
+template <int PLAIN>
+__global__ void __launch_bounds__(THREADS)
+    latent_absorb(latent_call call, int block_rows, bool adds, bool stores, const __grid_constant__ latent_rows rows) {
+    constexpr int ROW = ABSORB_COLUMNS / VECTOR;
+    __shared__ uint4 slice[PLAIN][ROW + 1];
+    let_next_kernel_start();
+    int head = blockIdx.y, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    row_range range = range_at(rows, block_rows, blockIdx.z);
+    if (blockIdx.x == ABSORB_SLICES) {
+        if (stores && head == 0 && warp == WARPS - 1 && call.items->parts) {
+            store_row(call, 0, call.items->position, call.items->origin, call.items->short_rope);
+        }
+        rotate_queries(call, range, head);
+        return;
+    }
+
+    const uint4 *from = (const uint4 *)call.kv_up + (size_t)key_weights_of(call, head) * (LATENT / VECTOR);
+#pragma unroll
+    for (int row = threadIdx.x / ROW; row < PLAIN; row += THREADS / ROW) {
+        int vector = threadIdx.x % ROW;
+        copy_async(&slice[row][vector], from + row * (LATENT / VECTOR) + blockIdx.x * ROW + vector, true);
+    }
+    wait_for_copies();
+    __syncthreads();
+    /* The rows are picked so that lane t of a quad gets inputs 8t to 8t + 7 of its column, as mma_vectors takes them.
+     */
+    uint4 weights[2][PLAIN / STEP];
+    int input = lane % 8 / 2 * VECTOR + lane / 8 * 2 + lane % 2;
+#pragma unroll
+    for (int k = 0; k < PLAIN / STEP; k++) {
+        weights[0][k] = load_matrices_transposed(&slice[k * STEP + input][2 * warp]);
+        weights[1][k] = load_matrices_transposed(&slice[k * STEP + input][2 * warp + 1]);
+    }
+    wait_for_inputs();
+
+    for (int first = range.first; first < range.end; first += BAND) {
+        int top = first + lane / QUAD, last = range.end - 1;
+        const uint4 *tops = (const uint4 *)query_of(call, min(top, last), head) + lane % QUAD;
+        const uint4 *bottoms = (const uint4 *)query_of(call, min(top + 8, last), head) + lane % QUAD;
+        float sums[2][4] = {};
+#pragma unroll
+        for (int k = 0; k < PLAIN / STEP; k++) {
+            uint4 upper = tops[k * QUAD], lower = bottoms[k * QUAD];
+            mma_vectors(sums[0], upper, lower, weights[0][k]);
+            mma_vectors(sums[1], upper, lower, weights[1][k]);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int tile = i % 2, half = i / 2, column = blockIdx.x * ABSORB_COLUMNS + (2 * warp + tile) * 8;
+            if (top + half * 8 <= last) {
+                unsigned *to = (unsigned *)(absorbed_of(call, top + half * 8, head) + column) + lane % QUAD;
+                uint4 term = {adds ? *to : 0};
+                *to = pack_pair(sums[tile][2 * half] + element_of(term, 0),
+                                sums[tile][2 * half + 1] + element_of(term, 1));
+            }
+        }
+    }
+}
+
+/* Four elements of a head's result, from the parts of its context: thread i of THREADS has those from 4i on. The loads
+ * of a batch of parts are all in flight together. */
+__device__ uint2 merge_parts(const latent_call &call, int first_item, int parts, int head) {
+    constexpr int BATCH = 12;
+    size_t stride = (size_t)call.heads * LATENT_PARTIAL_FLOATS;
+    const float *part = call.partials + first_item * stride + head * LATENT_PARTIAL_FLOATS;
+    float maximum = -INFINITY, total = 0;
+    float4 sum = {};
+    for (int left = parts; left > 0; left -= BATCH, part += BATCH * stride) {
+        float2 statistics[BATCH];
+        float4 values[BATCH];
+        float larger = maximum;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            statistics[i] = i < left ? __ldcg((const float2 *)(part + i * stride + LATENT)) : float2{-INFINITY, 0};
+            values[i] = i < left ? __ldcg((const float4 *)(part + i * stride) + threadIdx.x) : float4{};
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            larger = fmaxf(larger, statistics[i].x);
+        }
+        float shrink = exp2_fast(maximum - larger);
+        maximum = larger;
+        total *= shrink;
+        sum = {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink};
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            float weight = exp2_fast(statistics[i].x - larger);
+            total += weight * statistics[i].y;
+            sum = {sum.x + weight * values[i].x, sum.y + weight * values[i].y, sum.z + weight * values[i].z,
+                   sum.w + weight * values[i].w};
+        }
+    }
+    float scale = 1 / total;
+    return {pack_pair(sum.x * scale, sum.y * scale), pack_pair(sum.z * scale, sum.w * scale)};
+}
+
+/* The first item of each row that has several does the work. The blocks along y share out its heads. */
+__global__ void __launch_bounds__(THREADS) latent_merge(latent_call call) {
+    let_next_kernel_start();
+    decode_item item = call.items[blockIdx.x];
+    bool merges = item.part == 0 && item.parts > 1;
+    if (merges || blockIdx.x == 0) {
+        wait_for_inputs();
+    }
+    for (int head = blockIdx.y; merges && head < call.heads; head += gridDim.y) {
+        ((uint2 *)absorbed_of(call, item.row, head))[threadIdx.x] = merge_parts(call, blockIdx.x, item.parts, head);
+    }
+}
+
+/* If it MERGES, there is only one row. A warp then merges just the quarter that it multiplies. */
+template <bool MERGES>
+__global__ void __launch_bounds__(THREADS)
+    latent_values(latent_call call, int block_rows, const __grid_constant__ latent_rows rows) {
+    constexpr int TILES = VALUE_COLUMNS / 8, STEPS = LATENT / WARPS / STEP;
+    __shared__ __align__(16) float of_warps[WARPS][BAND][VALUE_COLUMNS + 8];
+    __shared__ __align__(16) uint2 merged[THREADS];
+    let_next_kernel_start();
+    int head = blockIdx.y, warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
+    int first_vector = warp * STEPS * QUAD + in_quad, first_column = blockIdx.x * VALUE_COLUMNS;
+    uint4 weights[TILES][STEPS];
+#pragma unroll
+    for (int i = 0; i < TILES * STEPS; i++) {
+        size_t row = value_weights_of(call, head) + first_column + i / STEPS * 8 + quad;
+        weights[i / STEPS][i % STEPS] =
+            load_early((const uint4 *)call.kv_up + row * (LATENT / VECTOR) + first_vector + i % STEPS * QUAD);
+    }
+    row_range range = MERGES ? row_range{0, 1} : range_at(rows, block_rows, blockIdx.z);
+    int parts = MERGES ? call.items->parts : 0;
+    wait_for_inputs();
+    if (MERGES) {
+        merged[threadIdx.x] =
+            parts > 1 ? merge_parts(call, 0, parts, head) : ((const uint2 *)absorbed_of(call, 0, head))[threadIdx.x];
+        __syncwarp();
+    }
+
+    for (int first = range.first; first < range.end; first += BAND) {
+        auto inputs = [&](int row) {
+            return MERGES ? (const uint4 *)merged : (const uint4 *)absorbed_of(call, min(row, range.end - 1), head);
+        };
+        const uint4 *tops = inputs(first + quad) + first_vector, *bottoms = inputs(first + quad + 8) + first_vector;
+        float sums[TILES][4] = {};
+#pragma unroll
+        for (int k = 0; k < STEPS; k++) {
+            uint4 upper = tops[k * QUAD], lower = bottoms[k * QUAD];
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++) {
+                mma_vectors(sums[tile], upper, lower, weights[tile][k]);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * TILES; i++) {
+            int tile = i / 2, half = i % 2;
+            *(float2 *)&of_warps[warp][quad + half * 8][tile * 8 + 2 * in_quad] = {sums[tile][2 * half],
+                                                                                   sums[tile][2 * half + 1]};
+        }
+        __syncthreads();
+        int row = threadIdx.x / (VALUE_COLUMNS / 4), column = threadIdx.x % (VALUE_COLUMNS / 4) * 4;
+        float4 sum = {};
+#pragma unroll
+        for (int w = 0; w < WARPS; w++) {
+            float4 term = *(const float4 *)&of_warps[w][row][column];
+            sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+        }
+        if (first + row < range.end) {
+            *(uint2 *)(result_of(call, first + row, head) + first_column + column) = {pack_pair(sum.x, sum.y),
+                                                                                      pack_pair(sum.z, sum.w)};
+        }
+        __syncthreads();
+    }
+}
+
+} // namespace
+
+cudaError_t launch_latent_absorb(const latent_call *call, const latent_rows *rows, bool adapted, bool stores,
+                                 kernel_queue *queue) {
+    int block_rows = rows_of_block(rows);
+    return launch(call->plain_dim == 128 ? latent_absorb<128> : latent_absorb<192>,
+                  dim3(ABSORB_SLICES + 1, call->heads, count_ranges(rows, block_rows)), THREADS, 0, queue, *call,
+                  block_rows, adapted, stores, *rows);
+}
+
+/* Most items of a large batch have nothing to merge, and even a block that only exits takes time. */
+cudaError_t launch_latent_merge(const latent_call *call, int32_t items, kernel_queue *queue) {
+    constexpr int MOST_BLOCKS = 4096;
+    int heads_each = divide_up(call->heads * items, MOST_BLOCKS);
+    return launch(latent_merge, dim3(items, divide_up(call->heads, heads_each)), THREADS, 0, queue, *call);
+}
+
+cudaError_t launch_latent_values(const latent_call *call, const latent_rows *rows, bool merges, kernel_queue *queue) {
+    int block_rows = rows_of_block(rows);
+    return launch(merges ? latent_values<true> : latent_values<false>,
+                  dim3(call->value_dim / VALUE_COLUMNS, call->heads, count_ranges(rows, block_rows)), THREADS, 0, queue,
+                  *call, block_rows, *rows);
+}
