@@ -102,8 +102,6 @@ static const struct {
     const char *missing;
 } unserved[] = {
     {{"deepseek_v32", "glm_moe_dsa"}, "multi-head latent attention with a sparse indexer"},
-    {{"gemma4", "gemma4_text"},
-     "heads whose size differs between layers, a norm of values, and for some sizes experts beside a dense MLP"},
     {{"nemotron_h", "granitemoehybrid"}, "Mamba-2 layers"},
 };
 

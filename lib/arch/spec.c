@@ -53,8 +53,31 @@ int32_t spec_kv_source(const model_spec *spec, int32_t layer) {
     return source;
 }
 
+/* The steps at a layer's end need all of the residual. Among several ranks, only a norm after the mixer ensures that.
+ */
+static status check_layer_end(const model_spec *spec, const layer_spec *layer) {
+    bool has_branches = layer->feed_forward.kind == BLOCK_EXPERTS && layer->feed_forward.experts.norms_branches;
+    if (!layer->scaled && (has_branches || spec->layer_inputs.width)) {
+        return refuse("a layer with normed branches or an input of its own, but without a factor,");
+    }
+    return layer->scaled && !layer->mixer.after.kind ? refuse("a factor on a layer without a norm after its mixer")
+                                                     : STATUS_OK;
+}
+
+static status check_shared_kv(const model_spec *spec, int32_t layer) {
+    int32_t source = spec_kv_source(spec, layer);
+    if (source < 0) {
+        return status_fail(STATUS_INVALID, "it shares keys and values, but no earlier layer of its type has any");
+    }
+    const attention_spec *own = &spec->layers[layer].mixer.attention, *other = &spec->layers[source].mixer.attention;
+    bool fits = own->q_heads == other->q_heads && own->kv_heads == other->kv_heads && own->head_dim == other->head_dim;
+    return fits ? STATUS_OK : refuse("sharing the keys and values of a layer with other heads");
+}
+
 status spec_check(const model_spec *spec) {
     for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        TRY(status_context(check_layer_end(spec, &spec->layers[layer]), "layer %d", layer));
+        TRY(spec_shares_kv(spec, layer) ? status_context(check_shared_kv(spec, layer), "layer %d", layer) : STATUS_OK);
         TRY(status_context(check_layer(&spec->layers[layer]), "layer %d", layer));
     }
     return spec->head.norm.kind ? STATUS_OK : refuse("a head without a norm");

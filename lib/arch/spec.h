@@ -103,6 +103,12 @@ typedef struct {
     bool choice_bias;  /* is added to the scores for choosing, and not for weighing */
     bool bias;         /* of each expert's three matrices */
     bool gates_shared; /* the shared MLP's result is multiplied by the sigmoid of one more projection of the row */
+    /* As in Gemma 4, the experts and the shared MLP are two branches. The block's `before` is the MLP's norm, and the
+     * experts have another like it. Each branch's result gets such a norm too, before they are added. The router has
+     * its own as well, its logits are divided by the root of the hidden size, and each expert's weight has a learned
+     * factor. */
+    bool norms_branches;
+    bool unused[3];
 } experts_spec;
 
 /* Each has a file in lib/model/blocks. */
@@ -127,13 +133,24 @@ typedef struct {
     /* Both blocks read the same input, under the mixer's norm, and their sum joins the residual. The layer then has no
      * other norm. */
     bool parallel;
-    bool unused[3];
+    bool scaled; /* a learned factor multiplies the residual at the layer's end */
+    bool unused[2];
 } layer_spec;
 
 typedef struct {
     float scale;       /* multiplies a token's row; 0 for none */
     int32_t positions; /* the rows of a learned table, of which that of each position is added; 0 for none */
 } embedding_spec;
+
+/* Per-layer embeddings. Each token also has an input of `width` elements for every layer: the sum of a row of a second
+ * table and of a normed projection of its embedding. A layer adds norm(up(activation(down(residual)) * input)) to the
+ * residual after its blocks. */
+typedef struct {
+    int32_t width;  /* 0 if the model has none */
+    int32_t tokens; /* the rows of that table, which are no fewer than the vocabulary's */
+    activation_function activation;
+    norm_spec norm;
+} layer_inputs_spec;
 
 typedef struct {
     norm_spec norm;
@@ -155,6 +172,7 @@ typedef struct {
      * only draft tokens, and are not read. */
     int32_t mtp_layers;
     embedding_spec embedding;
+    layer_inputs_spec layer_inputs;
     head_spec head;
     rope_spec ropes[MODEL_MAX_ROPES];
     layer_spec layers[MODEL_MAX_LAYERS];

@@ -7,10 +7,13 @@ typedef struct {
     int32_t wide_columns, inner_columns, gate_columns;
     experts_shape experts; /* zeros without experts */
     bool reduces;          /* some block's result goes through `partial` even on a lone rank */
+    bool branches;         /* some block uses `branch` */
 } scratch_sizes;
 
 static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
-    scratch_sizes most = {.wide_columns = spec->hidden_size};
+    int32_t projected_inputs = part->embeds ? spec->layer_count * spec->layer_inputs.width : 0;
+    scratch_sizes most = {.wide_columns = MAX_OF(spec->hidden_size, projected_inputs),
+                          .inner_columns = spec->layer_inputs.width};
     for (int32_t index = BLOCK_INDEX_LAYERS; index < spec_block_count(spec); index++) {
         const block_spec *block = spec_block(spec, index);
         if (shard_holds_block(part, index)) {
@@ -22,6 +25,7 @@ static scratch_sizes size_scratch(const model_spec *spec, const shard *part) {
             most.experts.chosen = MAX_OF(most.experts.chosen, needs.chosen_experts);
             most.experts.width = MAX_OF(most.experts.width, needs.expert_width);
             most.reduces |= block->after.kind != NORM_NONE || spec->layers[spec_layer_of(index)].parallel;
+            most.branches |= block->kind == BLOCK_EXPERTS && block->experts.norms_branches;
         }
     }
     return most;
@@ -64,6 +68,11 @@ void buffers_carve(buffers *out, buffer_memory *memory, const architecture *mode
     *out = (buffers){0};
     out->residual = carve(relays ? &memory->exchanged : summed, summed_rows, spec->hidden_size, element);
     out->partial = alone && !scratch.reduces ? NULL : carve(summed, summed_rows, spec->hidden_size, element);
+    out->branch = scratch.branches ? carve(summed, summed_rows, spec->hidden_size, element) : NULL;
+    if (spec->layer_inputs.width) {
+        size_t columns = (size_t)spec->layer_count * spec->layer_inputs.width;
+        out->layer_inputs = carve(relays ? &memory->exchanged : summed, summed_rows, columns, element);
+    }
     out->normed.values = carve(summed, summed_rows, spec->hidden_size, element);
     out->wide = carve(own, rows, scratch.wide_columns, element);
     out->inner.values = carve(own, rows, scratch.inner_columns, element);

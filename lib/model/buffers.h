@@ -5,9 +5,11 @@
 #include "lib/model/carver.h"
 
 typedef struct {
-    void *residual;    /* [rows, hidden] */
-    void *partial;     /* [rows, hidden]: this rank's term of a sum over ranks */
-    activation normed; /* [rows, hidden]; like `inner`, it has codes only if the budget says so */
+    void *residual;     /* [rows, hidden] */
+    void *partial;      /* [rows, hidden]: this rank's term of a sum over ranks */
+    void *branch;       /* the same for experts that are normed apart from the MLP beside them, or NULL */
+    void *layer_inputs; /* [rows, layers, their width] in a model with per-layer embeddings, or NULL */
+    activation normed;  /* [rows, hidden]; like `inner`, it has codes only if the budget says so */
     /* Scratch for whichever block runs, as wide as the widest needs. */
     void *wide;           /* what a block's first GEMM computes, and any GEMM before its epilogue */
     activation inner;     /* what its last GEMM reads */

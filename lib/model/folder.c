@@ -5,6 +5,7 @@
 #include "lib/base/json_fields.h"
 #include "lib/checkpoint/sentence_model.h"
 #include "lib/checkpoint/weight_files.h"
+#include "lib/model/blocks/layer_end.h"
 #include "lib/model/blocks/vocabulary.h"
 #include "lib/model/forecast.h"
 
@@ -23,6 +24,9 @@ static void declare_block(tensor_spec *slots, const model_spec *spec, int32_t in
     slots[SLOT_NORM_AFTER] =
         block_declare_norm(is_mixer ? "mixer.norm_after" : "feed_forward.norm_after", block->after, hidden);
     block_type_of(block)->declare(slots, spec, block);
+    if (!is_mixer && spec->layers[spec_layer_of(index)].scaled) {
+        layer_end_declare(slots, spec, block);
+    }
 }
 
 architecture *model_declare(const model_spec *spec) {

@@ -1,5 +1,6 @@
 #include "lib/model/forward.h"
 
+#include "lib/model/blocks/layer_end.h"
 #include "lib/model/blocks/vocabulary.h"
 
 /* A block that is about to run. */
@@ -18,13 +19,17 @@ static const weight *weights_of(const network *net, int32_t block) {
 
 static status embed(const network *net) {
     TRY(embedding_run(net));
-    reduce_op sum = {.partial = net->buffers.residual, .width = net->model->spec.hidden_size};
-    return net->part.tp_size > 1 ? net->interface->reduce(net->device, &sum) : STATUS_OK;
+    TRY(block_sum_ranks(net, net->buffers.residual, net->model->spec.hidden_size));
+    return net->buffers.layer_inputs ? embedding_run_layer_inputs(net) : STATUS_OK;
 }
 
+/* Only the first stage has the embedding from which the layers' inputs are made, so they travel with the residual. */
 static status relay(const network *net, bool receives) {
-    relay_op op = {net->buffers.residual, net->model->spec.hidden_size, receives};
-    return net->interface->relay(net->device, &op);
+    const model_spec *spec = &net->model->spec;
+    relay_op residual = {net->buffers.residual, spec->hidden_size, receives};
+    relay_op inputs = {net->buffers.layer_inputs, spec->layer_count * spec->layer_inputs.width, receives};
+    TRY(net->interface->relay(net->device, &residual));
+    return inputs.width ? net->interface->relay(net->device, &inputs) : STATUS_OK;
 }
 
 static norm_params norm_before(const network *net, int32_t block) {
@@ -98,6 +103,12 @@ static status run_in_turn(const network *net, block_input *input) {
  * results meet in `partial`, and one reduce serves both. */
 static status run_layer(const network *net, int32_t layer, block_input *input) {
     int32_t mixer = spec_block_index(layer), feed_forward = mixer + 1;
+    if (net->model->spec.layers[layer].scaled) {
+        TRY(run_in_turn(net, input));
+        TRY(run_block(net, feed_forward, *input, net->buffers.partial, GEMM_STORE));
+        *input = (block_input){feed_forward + 1, false};
+        return layer_end_run(net, layer);
+    }
     if (!net->model->spec.layers[layer].parallel) {
         TRY(run_in_turn(net, input));
         return run_in_turn(net, input);

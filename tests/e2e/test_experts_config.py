@@ -73,7 +73,6 @@ REFUSALS: list[tuple[str, Config, str]] = [
     ("gpt_oss", {"intermediate_size": 128}, "mlp.experts.gate_up_proj"),
     ("mixtral", {"model_type": "nemotron_h"}, "Mamba-2 layers"),
     ("mixtral", {"model_type": "deepseek_v32"}, "multi-head latent attention"),
-    ("mixtral", {"model_type": "gemma4"}, "experts beside a dense MLP"),
 ]
 
 

@@ -60,3 +60,8 @@ status block_project_inner(const network *net, gemm_op op, const weight *by) {
     TRY(net->interface->quantize(net->device, &(quantize_op){op.in, by->matrix.columns}));
     return block_gemm(net, op, by);
 }
+
+status block_sum_ranks(const network *net, void *rows, int32_t width) {
+    return net->part.tp_size > 1 ? net->interface->reduce(net->device, &(reduce_op){.partial = rows, .width = width})
+                                 : STATUS_OK;
+}

@@ -7,8 +7,9 @@
 
 #include "lib/model/network.h"
 
-/* A block's tensors are numbered by slot. Those of its own kind start with the matrix that reads its input. */
-enum { SLOT_NORM_BEFORE, SLOT_NORM_AFTER, SLOT_FIRST_OWN };
+/* A block's tensors are numbered by slot. Those of its own kind start with the matrix that reads its input. The last
+ * slots of a feed-forward block are layer_end.h's. */
+enum { SLOT_NORM_BEFORE, SLOT_NORM_AFTER, SLOT_FIRST_OWN, SLOT_LAYER_END = BLOCK_MAX_SLOTS - 6 };
 
 /* A rank's rows of a TENSOR_GATES are padded to this. */
 enum { BLOCK_GATES_MULTIPLE = ADAPTER_PART_MULTIPLE };
@@ -70,3 +71,5 @@ gemm_op block_gemm_op(const network *net, gemm_op op, const weight *by);
 MUST_USE status block_gemm(const network *net, gemm_op op, const weight *by);
 /* The same for a GEMM that reads the buffer `inner`, whose maker has left only its values. */
 MUST_USE status block_project_inner(const network *net, gemm_op op, const weight *by);
+/* Sums one of the exchanged buffers over the stage's ranks, in place. Collective. */
+MUST_USE status block_sum_ranks(const network *net, void *rows, int32_t width);

@@ -2,12 +2,28 @@
  * sums their weighted results. A shared expert is an ordinary MLP, which runs between the two.
  *
  * Every rank of a stage has the whole router and every row, so all route alike, and no row travels to its experts. A
- * rank holds a range of the experts and a range of their width (shard.h), and the reduce after the block sums both. */
+ * rank holds a range of the experts and a range of their width (shard.h), and the reduce after the block sums both.
+ *
+ * With `norms_branches` the MLP and the experts each norm the residual themselves, and their results stay apart, since
+ * each gets a norm once it is summed over the ranks. layer_end.c joins them. */
+#include <math.h>
+
 #include "lib/model/blocks/mlp.h"
 
-enum { ROUTER = SLOT_FIRST_OWN, CHOICE_BIAS, GATE, UP, DOWN, SHARED_ROUTER, SHARED };
+enum {
+    ROUTER = SLOT_FIRST_OWN,
+    CHOICE_BIAS,
+    GATE,
+    UP,
+    DOWN,
+    ROUTER_NORM,
+    EXPERT_SCALES,
+    EXPERTS_NORM,
+    SHARED_ROUTER,
+    SHARED
+};
 
-_Static_assert(SHARED + MLP_SLOTS <= BLOCK_MAX_SLOTS, "the shared expert needs slots too");
+_Static_assert(SHARED + MLP_SLOTS <= SLOT_LAYER_END, "the shared expert needs slots too");
 
 static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {
     static const mlp_names routed = {"experts.gate", "experts.up", "experts.down", "expert size", "expert rows"};
@@ -32,6 +48,13 @@ static void declare(tensor_spec *slots, const model_spec *model, const block_spe
     }
     if (spec->shared.width) {
         mlp_declare(slots + SHARED, model, &spec->shared, &shared);
+    }
+    if (spec->norms_branches) {
+        slots[ROUTER_NORM] = block_declare_norm("experts.router_norm", block->before, block_hidden_extent(model));
+        slots[ROUTER_NORM].is_parameter = true;
+        slots[EXPERT_SCALES] =
+            (tensor_spec){.role = "experts.scales", .use = TENSOR_FLOATS, .rows = count, .columns.size = 1};
+        slots[EXPERTS_NORM] = block_declare_norm("experts.norm_before", block->before, block_hidden_extent(model));
     }
     if (spec->gates_shared) {
         slots[SHARED_ROUTER] = block_declare_gates("shared_expert.router", model,
@@ -68,7 +91,12 @@ static status route(const block_call *call) {
                    .choice_bias = call->weights[CHOICE_BIAS].matrix.data,
                    .rule = call->spec->experts.routing,
                    .adapters = router->adapters,
-                   .scratch = net->buffers.experts_scratch};
+                   .scratch = net->buffers.experts_scratch,
+                   .expert_scales = call->weights[EXPERT_SCALES].matrix.data};
+    if (call->spec->experts.norms_branches) {
+        op.norm = block_norm(call->spec->before, &call->weights[ROUTER_NORM]);
+        op.logit_scale = 1 / sqrtf((float)router->matrix.columns);
+    }
     return net->interface->route(net->device, &op);
 }
 
@@ -86,15 +114,13 @@ static status run_shared(const block_call *call) {
     return mlp_run_gated(net, &spec->shared, call->weights + SHARED, first, call->last);
 }
 
-static status run(const block_call *call) {
+static status run_experts(const block_call *call, void *out, bool adds) {
     const network *net = call->net;
     const experts_spec *spec = &call->spec->experts;
     const weight *widen = &call->weights[GATE], *down = &call->weights[DOWN];
     range held = shard_experts(&net->part, spec->routing.count);
-    TRY(route(call));
-    TRY(spec->shared.width ? run_shared(call) : STATUS_OK);
-    experts_op op = {.out = call->last.out.values,
-                     .adds = spec->shared.width || call->last.epilogue == GEMM_ADD,
+    experts_op op = {.out = out,
+                     .adds = adds,
                      .in = net->buffers.normed.values,
                      .routes = routes_of(call),
                      .expert_count = spec->routing.count,
@@ -110,6 +136,30 @@ static status run(const block_call *call) {
                      .down_adapters = down->adapters,
                      .scratch = net->buffers.experts_scratch};
     return net->interface->experts(net->device, &op);
+}
+
+/* The input is the residual itself, since the mixer of such a layer has a norm after it. The MLP and the router both
+ * use the buffer `normed` as scratch, so the experts' input is made last. */
+static status run_branches(const block_call *call) {
+    const network *net = call->net;
+    TRY(mlp_run(net, &call->spec->experts.shared, call->weights + SHARED, call->first, call->last));
+    TRY(route(call));
+    join_op norm = {.out = net->buffers.normed.values,
+                    .in = call->first.in.values,
+                    .width = net->model->spec.hidden_size,
+                    .norm = block_norm(call->spec->before, &call->weights[EXPERTS_NORM])};
+    TRY(net->interface->join(net->device, &norm));
+    return run_experts(call, net->buffers.branch, false);
+}
+
+static status run(const block_call *call) {
+    const experts_spec *spec = &call->spec->experts;
+    if (spec->norms_branches) {
+        return run_branches(call);
+    }
+    TRY(route(call));
+    TRY(spec->shared.width ? run_shared(call) : STATUS_OK);
+    return run_experts(call, call->last.out.values, spec->shared.width || call->last.epilogue == GEMM_ADD);
 }
 
 const block_type experts_block = {declare, NULL, needs, run, NULL};

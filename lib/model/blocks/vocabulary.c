@@ -1,6 +1,8 @@
 #include "lib/model/blocks/vocabulary.h"
 
-enum { TOKENS, POSITIONS };
+#include <math.h>
+
+enum { TOKENS, POSITIONS, LAYER_TOKENS, LAYER_PROJECTION, LAYER_NORM };
 enum { HEAD_NORM, HEAD_OUTPUT };
 
 static tensor_spec vocabulary_matrix(const char *role, tensor_use use, const model_spec *model) {
@@ -12,6 +14,24 @@ static tensor_spec vocabulary_matrix(const char *role, tensor_use use, const mod
                          .adaptable = true};
 }
 
+/* Every rank has the whole projection, which spares a gather. */
+static void declare_layer_inputs(tensor_spec *slots, const model_spec *model) {
+    const layer_inputs_spec *spec = &model->layer_inputs;
+    tensor_extent all = {model->layer_count * spec->width, "width of all layers' inputs"};
+    slots[LAYER_TOKENS] = (tensor_spec){.role = "embedding.layer_tokens",
+                                        .use = TENSOR_TABLE,
+                                        .rows = {spec->tokens, "vocabulary size of the layers' inputs"},
+                                        .columns = all,
+                                        .cut.rule = CUT_VOCABULARY};
+    slots[LAYER_PROJECTION] = (tensor_spec){.role = "embedding.layer_projection",
+                                            .use = TENSOR_LINEAR,
+                                            .rows = all,
+                                            .columns = block_hidden_extent(model),
+                                            .adaptable = true};
+    slots[LAYER_NORM] = block_declare_norm("embedding.layer_norm", spec->norm,
+                                           (tensor_extent){spec->width, "width of a layer's input"});
+}
+
 void embedding_declare(tensor_spec *slots, const model_spec *model) {
     slots[TOKENS] = vocabulary_matrix("embedding.tokens", TENSOR_TABLE, model);
     slots[POSITIONS] = (tensor_spec){.role = "embedding.positions",
@@ -19,6 +39,9 @@ void embedding_declare(tensor_spec *slots, const model_spec *model) {
                                      .rows = {model->embedding.positions, "number of positions"},
                                      .columns = block_hidden_extent(model),
                                      .cut.rule = CUT_FIRST_RANK};
+    if (model->layer_inputs.width) {
+        declare_layer_inputs(slots, model);
+    }
 }
 
 void head_declare(tensor_spec *slots, const model_spec *model) {
@@ -41,6 +64,35 @@ status embedding_run(const network *net) {
                    .adapters = weights[TOKENS].adapters,
                    .position_table = weights[POSITIONS].matrix.data};
     return net->interface->embed(net->device, &op);
+}
+
+/* The model divides the projection by the root of the hidden size before its norm. A norm undoes any scale but for its
+ * epsilon, so that is multiplied by the hidden size instead. */
+status embedding_run_layer_inputs(const network *net) {
+    const model_spec *model = &net->model->spec;
+    const layer_inputs_spec *spec = &model->layer_inputs;
+    const weight *weights = net->weights.blocks[BLOCK_INDEX_EMBEDDING].slots;
+    void *inputs = net->buffers.layer_inputs;
+    embed_op lookup = {.out = inputs,
+                       .table = weights[LAYER_TOKENS].matrix,
+                       .first_token = net->part.tp_rank * weights[LAYER_TOKENS].matrix.rows,
+                       .scale = sqrtf((float)spec->width),
+                       .last_tokens = net->buffers.last_tokens};
+    TRY(net->interface->embed(net->device, &lookup));
+    TRY(block_sum_ranks(net, inputs, lookup.table.columns));
+    gemm_op projection = {.out.values = net->buffers.wide, .in.values = net->buffers.residual, .epilogue = GEMM_STORE};
+    TRY(block_gemm(net, projection, &weights[LAYER_PROJECTION]));
+    join_op sum = {.out = inputs,
+                   .in = net->buffers.wide,
+                   .other = inputs,
+                   .width = spec->width,
+                   .other_stride = spec->width,
+                   .norm = block_norm(spec->norm, &weights[LAYER_NORM]),
+                   .join = JOIN_ADD,
+                   .scale = (float)M_SQRT1_2,
+                   .repeats = model->layer_count};
+    sum.norm.epsilon *= (float)model->hidden_size;
+    return net->interface->join(net->device, &sum);
 }
 
 status head_run(const network *net) {

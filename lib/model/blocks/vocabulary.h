@@ -13,5 +13,8 @@ int32_t vocabulary_shard_width(const architecture *model, const shard *part);
 
 /* Leaves this rank's term of the first residual in that buffer: a token that another rank holds gives zeros. */
 MUST_USE status embedding_run(const network *net);
+/* For a model with per-layer embeddings, once the first residual is whole: fills the buffer `layer_inputs`. Collective.
+ */
+MUST_USE status embedding_run_layer_inputs(const network *net);
 /* From the residual to this rank's logits, for the rows that the step wants results of. */
 MUST_USE status head_run(const network *net);
