@@ -1,8 +1,7 @@
 /* What each backend needs for a gated DeltaNet layer. */
 #include "lib/backend/backend.h"
+#include "lib/backend/delta_choice.h"
 #include "lib/base/mem.h"
-
-enum { CUDA_HEAD_DIM = 128, CUDA_TAPS = 4 };
 
 /* Each value head has S, and then the inputs of its query, key and value in the last taps - 1 rows. */
 int32_t backend_delta_pieces(backend_kind kind, const delta_layout *heads) {
@@ -13,17 +12,17 @@ int32_t backend_delta_pieces(backend_kind kind, const delta_layout *heads) {
 
 size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows,
                                    int32_t max_sequences) {
-    (void)kind, (void)heads, (void)max_rows, (void)max_sequences;
-    return 0;
+    (void)max_sequences;
+    return kind == BACKEND_CUDA ? delta_scratch_layout_of(heads, max_rows).bytes : 0;
 }
 
 status backend_check_delta(backend_kind kind, const delta_layout *heads) {
     if (kind == BACKEND_CUDA &&
-        (heads->key_dim != CUDA_HEAD_DIM || heads->value_dim != CUDA_HEAD_DIM || heads->taps != CUDA_TAPS)) {
+        (heads->key_dim != DELTA_HEAD_DIM || heads->value_dim != DELTA_HEAD_DIM || heads->taps != DELTA_TAPS)) {
         return status_fail(STATUS_UNSUPPORTED,
                            "linear attention with keys of %d, values of %d and a convolution of %d taps is not "
                            "supported: the CUDA backend takes keys and values of %d, and %d taps",
-                           heads->key_dim, heads->value_dim, heads->taps, CUDA_HEAD_DIM, CUDA_TAPS);
+                           heads->key_dim, heads->value_dim, heads->taps, DELTA_HEAD_DIM, DELTA_TAPS);
     }
     if (heads->key_dim % DELTA_PIECE_LINES || heads->value_dim % DELTA_PIECE_LINES) {
         return status_fail(STATUS_UNSUPPORTED,

@@ -1,6 +1,26 @@
+/* Queues the kernels of gated DeltaNet, as the lists of the batch being queued need them. */
+#include <assert.h>
+
+#include "lib/backend/cuda/recurrent/launchers.h"
 #include "lib/backend/cuda/runtime/state.h"
 
 status operation_delta(backend *self, const delta_op *op) {
-    (void)self, (void)op;
-    return status_fail(STATUS_UNSUPPORTED, "delta_op is not built yet");
+    const device_batch *step = &self->steps.batch;
+    const delta_work *work = &self->steps.recurrent;
+    if (!op->heads.value_heads) {
+        return STATUS_OK;
+    }
+    /* Other sizes are refused before the model is loaded. */
+    assert(op->heads.key_dim == DELTA_HEAD_DIM && op->heads.value_dim == DELTA_HEAD_DIM &&
+           op->heads.taps == DELTA_TAPS);
+    assert(self->steps.staging.limits.delta.value_heads);
+    if (work->counts.short_runs) {
+        CUDA_TRY(launch_delta_decode(op, work, step, &self->queue));
+    }
+    if (work->counts.long_runs) {
+        CUDA_TRY(launch_delta_prepare(op, work, step, &self->queue));
+        CUDA_TRY(launch_delta_scan(op, work, step, &self->queue));
+        CUDA_TRY(launch_delta_finish(op, work, &self->queue));
+    }
+    return STATUS_OK;
 }

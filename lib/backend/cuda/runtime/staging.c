@@ -22,6 +22,9 @@ void staging_init(staging *self, const backend_limits *limits, const int32_t wav
         self->attention[group].items = mem_alloc(most.attention[group].items, sizeof(decode_item));
         self->attention[group].tiles = mem_alloc(most.attention[group].tiles, sizeof(prefill_tile));
     }
+    self->recurrent.short_runs = mem_alloc(most.recurrent.short_runs, sizeof(delta_run));
+    self->recurrent.long_runs = mem_alloc(most.recurrent.long_runs, sizeof(delta_run));
+    self->recurrent.chunks = mem_alloc(most.recurrent.chunks, sizeof(delta_chunk));
     self->row_adapter_tiles = mem_alloc(most.row_adapter_tiles, sizeof *self->row_adapter_tiles);
     self->output_adapter_tiles = mem_alloc(most.output_adapter_tiles, sizeof *self->output_adapter_tiles);
     self->sort_keys = mem_alloc(MAX_OF(most.rows, most.outputs), sizeof *self->sort_keys);
@@ -33,6 +36,9 @@ void staging_free(staging *self) {
         free(self->attention[group].items);
         free(self->attention[group].tiles);
     }
+    free(self->recurrent.short_runs);
+    free(self->recurrent.long_runs);
+    free(self->recurrent.chunks);
     free(self->row_adapter_tiles);
     free(self->output_adapter_tiles);
     free(self->sort_keys);
@@ -78,6 +84,10 @@ void staging_plan(staging *self, const batch *step) {
                        self->wave_items[group]);
         self->shape.attention[group] = self->attention[group].counts;
     }
+    if (self->limits.delta.value_heads) {
+        delta_plan(&self->recurrent, step);
+        self->shape.recurrent = self->recurrent.counts;
+    }
     self->adapts = !adapted ? ADAPTS_NOTHING : spares_experts ? ADAPTS_ALL_BUT_EXPERTS : ADAPTS_ANYTHING;
     self->adapts = self->shape.has_own_vocabulary ? ADAPTS_VOCABULARY : self->adapts;
     if (adapted) {
@@ -94,7 +104,8 @@ staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_ma
                            .outputs = rows,
                            .row_adapter_tiles = tiles,
                            .output_adapter_tiles = tiles,
-                           .spares_experts = adapts == ADAPTS_ALL_BUT_EXPERTS};
+                           .spares_experts = adapts == ADAPTS_ALL_BUT_EXPERTS,
+                           .recurrent.short_runs = self->limits.delta.value_heads ? rows : 0};
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         shape.attention[group] = attention_most_decode_work(rows, self->wave_items[group]);
     }
@@ -110,6 +121,9 @@ staging_shape staging_largest_shape(const staging *self) {
         .row_adapter_tiles = adapted * (most->max_sequences + most->max_rows / ADAPTER_TILE_ROWS + LEAST_ADAPTER_TILES),
         .output_adapter_tiles = adapted * most->max_outputs,
         .has_own_vocabulary = adapted};
+    if (most->delta.value_heads) {
+        shape.recurrent = delta_most_work(most->max_sequences, most->max_rows);
+    }
     for (int32_t group = 0; group < most->group_count; group++) {
         shape.attention[group] = attention_most_work(most->max_sequences, most->max_rows, self->wave_items[group]);
     }
@@ -120,6 +134,7 @@ staging_shape staging_largest_shape(const staging *self) {
 typedef struct {
     size_t rows, outputs, own_outputs, row_adapter_tiles, output_adapter_tiles;
     size_t items[BATCH_MAX_GROUPS], tiles[BATCH_MAX_GROUPS];
+    size_t short_runs, long_runs, chunks;
     size_t blocks;
 } offsets;
 
@@ -139,7 +154,10 @@ static offsets offsets_of(staging_shape shape) {
         at.tiles[group] = after(at.items[group], shape.attention[group].items, sizeof(decode_item));
         next = after(at.tiles[group], shape.attention[group].tiles, sizeof(prefill_tile));
     }
-    at.blocks = next;
+    at.short_runs = next;
+    at.long_runs = after(at.short_runs, shape.recurrent.short_runs, sizeof(delta_run));
+    at.chunks = after(at.long_runs, shape.recurrent.long_runs, sizeof(delta_run));
+    at.blocks = after(at.chunks, shape.recurrent.chunks, sizeof(delta_chunk));
     return at;
 }
 
@@ -166,6 +184,13 @@ device_batch staging_view(void *buffer, staging_shape shape) {
                                                  (prefill_tile *)(base + at.tiles[group])};
     }
     return view;
+}
+
+delta_work staging_view_recurrent(void *buffer, staging_shape shape) {
+    offsets at = offsets_of(shape);
+    char *base = buffer;
+    return (delta_work){shape.recurrent, (delta_run *)(base + at.short_runs), (delta_run *)(base + at.long_runs),
+                        (delta_chunk *)(base + at.chunks)};
 }
 
 static void pack_adapter_tiles(adapter_tile *to, int32_t room, const adapter_tile *from, int32_t count) {
@@ -197,6 +222,10 @@ void staging_pack(const staging *self, void *buffer, staging_shape shape, const 
         memcpy(base + at.items[group], work->items, work->counts.items * sizeof *work->items);
         memcpy(base + at.tiles[group], work->tiles, work->counts.tiles * sizeof *work->tiles);
     }
+    const delta_work *recurrent = &self->recurrent;
+    memcpy(base + at.short_runs, recurrent->short_runs, recurrent->counts.short_runs * sizeof(delta_run));
+    memcpy(base + at.long_runs, recurrent->long_runs, recurrent->counts.long_runs * sizeof(delta_run));
+    memcpy(base + at.chunks, recurrent->chunks, recurrent->counts.chunks * sizeof(delta_chunk));
     pack_adapter_tiles((adapter_tile *)(base + at.row_adapter_tiles), shape.row_adapter_tiles, self->row_adapter_tiles,
                        self->shape.row_adapter_tiles);
     pack_adapter_tiles((adapter_tile *)(base + at.output_adapter_tiles), shape.output_adapter_tiles,

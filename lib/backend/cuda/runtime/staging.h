@@ -5,12 +5,14 @@
 
 #include "lib/backend/backend.h"
 #include "lib/backend/cuda/runtime/kernels.h"
+#include "lib/backend/delta_choice.h"
 
 /* The counts of a device_batch, which may exceed a batch's own. */
 typedef struct {
     int32_t rows, outputs, row_adapter_tiles, output_adapter_tiles;
     bool spares_experts, has_own_vocabulary;
     attention_counts attention[BATCH_MAX_GROUPS];
+    delta_counts recurrent;
 } staging_shape;
 
 /* What a step's adapters change. Each has CUDA graphs of its own, since adapters on experts take the slower kernels.
@@ -25,6 +27,7 @@ typedef struct {
     adapted_matrices adapts;
     device_row *rows;
     attention_work attention[BATCH_MAX_GROUPS];
+    delta_work recurrent;
     adapter_tile *row_adapter_tiles, *output_adapter_tiles;
     uint64_t *sort_keys;
 } staging;
@@ -41,5 +44,6 @@ staging_shape staging_largest_shape(const staging *self);
 
 size_t staging_bytes(staging_shape shape, int32_t blocks);
 device_batch staging_view(void *buffer, staging_shape shape);
+delta_work staging_view_recurrent(void *buffer, staging_shape shape);
 /* `step` is the batch that was planned last. */
 void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, step_report report);

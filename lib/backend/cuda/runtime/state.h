@@ -81,7 +81,8 @@ typedef struct {
     void *context;
     staging staging;
     void *batch_memory;
-    device_batch batch; /* what the operations now being queued work on */
+    device_batch batch;   /* what the operations now being queued work on */
+    delta_work recurrent; /* and its lists for recurrent layers */
     decode_scratch scratch;
     float *zero_frequencies; /* [head_dim / 2]: a rotation that changes nothing */
     shrunk_rows shrunk;

@@ -10,11 +10,16 @@ static int32_t next_bucket(int32_t rows) {
     return rows + (rows < 16 ? rows : rows < 32 ? 8 : rows < 64 ? 16 : rows < 512 ? 32 : 64);
 }
 
+static void view_batch(step_state *steps, staging_shape shape) {
+    steps->batch = staging_view(steps->batch_memory, shape);
+    steps->recurrent = staging_view_recurrent(steps->batch_memory, shape);
+}
+
 /* Of the batch that was planned last. */
 static status upload(backend *self, step_slot *slot, staging_shape shape, const batch *step) {
     step_state *steps = &self->steps;
     staging_pack(&steps->staging, slot->staged, shape, step, slot->report);
-    steps->batch = staging_view(steps->batch_memory, shape);
+    view_batch(steps, shape);
     CUDA_TRY(cudaMemcpyAsync(steps->batch_memory, slot->staged, staging_bytes(shape, step->block_count),
                              cudaMemcpyHostToDevice, self->queue.stream));
     return STATUS_OK;
@@ -53,7 +58,7 @@ status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, vo
 
 static status capture_bucket(backend *self, int32_t rows, adapted_matrices adapts) {
     step_state *steps = &self->steps;
-    steps->batch = staging_view(steps->batch_memory, staging_decode_shape(&steps->staging, rows, adapts));
+    view_batch(steps, staging_decode_shape(&steps->staging, rows, adapts));
     decode_graph made = {.rows = rows, .adapts = adapts};
     TRY(steps_capture(self, &made.graph, queue_step, self));
     VEC_PUSH(&steps->graphs, made);

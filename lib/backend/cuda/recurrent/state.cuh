@@ -1,0 +1,136 @@
+/* How a value head's part of a state lies on a GPU, and where its inputs lie in a row.
+ *
+ * S is kept transposed: a line is one value's 128 keys. Lines never meet in the recurrence, so a warp takes a band of
+ * 16 and needs nothing of the others. It holds them as the sums of 16 mma tiles. Each of the head's first 16 pieces is
+ * the upper or the lower half of a band, in the order of the warp's registers, so that every access is coalesced.
+ *
+ * The last piece is the history: the convolution's inputs in the last three rows, the oldest first, as
+ * [3, query key value, 128] in bf16. Heads that share a key each keep it, so no block reads what another writes. */
+#pragma once
+
+#include "lib/backend/cuda/recurrent/launchers.h"
+#include "lib/backend/cuda/runtime/primitives.cuh"
+
+constexpr int DIM = DELTA_HEAD_DIM;
+constexpr int HEAD_VECTORS = DIM / VECTOR;
+constexpr int BAND_LINES = 16, BANDS = DIM / BAND_LINES;
+constexpr int KEY_TILES = DIM / 8;
+constexpr int HISTORY_PIECE = DIM / DELTA_PIECE_LINES, HEAD_PIECES = HISTORY_PIECE + 1;
+constexpr size_t PIECE_BYTES = DELTA_PIECE_LINES * DIM * sizeof(float);
+
+enum { QUERY, KEY, VALUE, OUTPUT_GATE }; /* the parts of a row */
+
+constexpr int HISTORY_ROWS = DELTA_TAPS - 1, HISTORY_ROW_VECTORS = OUTPUT_GATE * HEAD_VECTORS;
+static_assert(HISTORY_ROWS * HISTORY_ROW_VECTORS * sizeof(uint4) <= PIECE_BYTES);
+
+constexpr float QUERY_SCALE = 0.08838834765f; /* 1 / sqrt(DIM) */
+
+/* Of value head `head`, in the batch's first row. */
+__device__ inline const uint4 *part_of_row(const delta_op &op, int part, int head) {
+    const delta_layout &heads = op.heads;
+    int before = part < VALUE ? part * heads.key_heads + delta_key_head(&heads, head)
+                              : 2 * heads.key_heads + (part - VALUE) * heads.value_heads + head;
+    return (const uint4 *)op.qkvz + before * HEAD_VECTORS;
+}
+
+__device__ inline ptrdiff_t row_vectors(const delta_op &op) {
+    return 2 * (op.heads.key_heads + op.heads.value_heads) * HEAD_VECTORS;
+}
+
+__device__ inline float4 as_floats(uint4 v) {
+    return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
+}
+
+/* The taps of COUNT adjacent channels. They are weights, and so may be loaded before the wait. */
+template <int COUNT> struct channel_taps {
+    float4 of[COUNT];
+
+    __device__ void load(const delta_op &op, int part, int head, int first) {
+        const float *all = part == QUERY ? op.q_taps : part == KEY ? op.k_taps : op.v_taps;
+        int before = (part == VALUE ? head : delta_key_head(&op.heads, head)) * DIM + first;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            of[i] = as_floats(load_early((const uint4 *)all + before + i));
+        }
+    }
+
+    /* With SiLU. `rows` are the channels' inputs in four rows. */
+    __device__ float convolve(const uint4 *rows, int i) const {
+        return activate<ACTIVATION_SILU>(of[i].x * element_of(rows[0], i) + of[i].y * element_of(rows[1], i) +
+                                         of[i].z * element_of(rows[2], i) + of[i].w * element_of(rows[3], i));
+    }
+};
+
+/* A row's two inputs that set a head's decay and its beta. */
+struct gate_inputs {
+    float a, b;
+
+    __device__ void load(const delta_op &op, int row, int head) {
+        size_t at = (size_t)row * op.gates_stride + head;
+        a = (float)((const bf16 *)op.a)[at], b = (float)((const bf16 *)op.b)[at];
+    }
+
+    __device__ float beta() const {
+        return 1 / (1 + expf(-b));
+    }
+};
+
+/* In shared memory: a head's pieces in the states that its run names, or null for one that it does not have. Each
+ * address costs four divisions and two trips to memory, so a thread finds one, and all do so before the wait. */
+struct head_pieces {
+    uint4 *of[1 + BATCH_STATE_SAVES][HEAD_PIECES];
+
+    __device__ uint4 *const *from() const {
+        return of[0];
+    }
+
+    __device__ uint4 *const *saved(int save) const {
+        return of[1 + save];
+    }
+
+    /* By the whole block. */
+    __device__ void find(const delta_op &op, const batch_state *state, const int32_t *blocks, int head) {
+        int which = threadIdx.x / HEAD_PIECES, piece = threadIdx.x % HEAD_PIECES;
+        if (which <= BATCH_STATE_SAVES) {
+            int first = !which                         ? state->from
+                        : state->saves[which - 1].rows ? state->saves[which - 1].to
+                                                       : BATCH_NO_STATE;
+            of[which][piece] = first == BATCH_NO_STATE ? nullptr
+                                                       : (uint4 *)state_piece(&op.state, blocks + first,
+                                                                              head * HEAD_PIECES + piece, PIECE_BYTES);
+        }
+        __syncthreads();
+    }
+};
+
+/* A warp's band. tiles[n][c] is line lane / 4 + c / 2 * 8, at key 8 * n + lane % 4 * 2 + c % 2. */
+struct state_band {
+    float tiles[KEY_TILES][4];
+
+    /* No other kernel of the step writes a state that this run reads, so this may come before the wait. */
+    __device__ void load(uint4 *const *pieces, int band) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const uint4 *piece = pieces[2 * band + half];
+#pragma unroll
+            for (int n = 0; n < KEY_TILES; n += 2) {
+                float4 v = as_floats(piece ? load_streaming(piece + n / 2 * WARP + threadIdx.x % WARP) : uint4{});
+                tiles[n][2 * half] = v.x, tiles[n][2 * half + 1] = v.y;
+                tiles[n + 1][2 * half] = v.z, tiles[n + 1][2 * half + 1] = v.w;
+            }
+        }
+    }
+
+    __device__ void store(uint4 *const *pieces, int band, float scale) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float4 *piece = (float4 *)pieces[2 * band + half];
+#pragma unroll
+            for (int n = 0; n < KEY_TILES; n += 2) {
+                __stcs(piece + n / 2 * WARP + threadIdx.x % WARP,
+                       float4{tiles[n][2 * half] * scale, tiles[n][2 * half + 1] * scale,
+                              tiles[n + 1][2 * half] * scale, tiles[n + 1][2 * half + 1] * scale});
+            }
+        }
+    }
+};

@@ -1,0 +1,56 @@
+#include "lib/backend/delta_choice.h"
+
+#include "lib/backend/operations.h"
+#include "lib/base/mem.h"
+
+enum { HALF_BYTES = 2 };
+
+static void cut_into_chunks(delta_work *work, delta_run *run) {
+    run->first_chunk = work->counts.chunks;
+    for (int32_t done = 0, rows; (rows = delta_chunk_rows(run, done)); done += rows) {
+        work->chunks[work->counts.chunks++] = (delta_chunk){run->first_row + done, rows, done, run->state.from};
+        run->chunks++;
+    }
+}
+
+void delta_plan(delta_work *work, const batch *step) {
+    delta_counts *counts = &work->counts;
+    *counts = (delta_counts){0};
+    for (int32_t i = 0; i < step->sequence_count; i++) {
+        const batch_sequence *sequence = &step->sequences[i];
+        delta_run run = {.first_row = sequence->first_row, .rows = sequence->rows, .state = step->states[i]};
+        if (run.rows <= DELTA_SHORT_ROWS) {
+            counts->has_several_rows |= run.rows > 1;
+            work->short_runs[counts->short_runs++] = run;
+        } else {
+            cut_into_chunks(work, &run);
+            work->long_runs[counts->long_runs++] = run;
+        }
+    }
+}
+
+/* Only a chunk that ends at a save, or at the end of its run, can be less than whole. */
+delta_counts delta_most_work(int32_t max_sequences, int32_t max_rows) {
+    int32_t long_runs = MIN_OF(max_sequences, max_rows / (DELTA_SHORT_ROWS + 1));
+    return (delta_counts){.short_runs = max_sequences,
+                          .long_runs = long_runs,
+                          .chunks = max_rows / DELTA_CHUNK_ROWS + long_runs * (BATCH_STATE_SAVES + 1),
+                          .has_several_rows = true};
+}
+
+/* Returns where the array starts. */
+static size_t append(delta_scratch_layout *layout, size_t bytes) {
+    size_t start = layout->bytes;
+    layout->bytes += ROUND_UP(bytes, BACKEND_ALIGN_BYTES);
+    return start;
+}
+
+delta_scratch_layout delta_scratch_layout_of(const delta_layout *heads, int32_t rows) {
+    size_t keys = (size_t)heads->key_heads * rows, values = (size_t)heads->value_heads * rows;
+    delta_scratch_layout at = {0};
+    at.queries_and_keys = append(&at, keys * 2 * DELTA_HEAD_DIM * HALF_BYTES);
+    at.mixes = append(&at, values * 2 * DELTA_CHUNK_ROWS * HALF_BYTES);
+    at.gates = append(&at, values * 4 * sizeof(float));
+    at.squares = append(&at, values * DELTA_CHUNK_SUMS * sizeof(float)); /* no chunk is without a row */
+    return at;
+}

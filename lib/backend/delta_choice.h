@@ -1,0 +1,65 @@
+/* Which of the CUDA backend's kernels takes each sequence of a delta_op, and where in the scratch they meet. The
+ * functions are pure and need no CUDA, and kernels read the lists.
+ *
+ * A sequence's rows in one step are a run. A short run goes through the recurrence row by row, in one kernel. A long
+ * one is cut into chunks, which the tensor cores absorb whole. A chunk ends wherever a state is saved. */
+#pragma once
+
+#include "lib/backend/delta.h"
+
+enum {
+    DELTA_HEAD_DIM = 128, /* of the keys and the values that the kernels take */
+    DELTA_TAPS = 4,
+    DELTA_SHORT_ROWS = 16, /* the most of a short run */
+    DELTA_CHUNK_ROWS = 32,
+    DELTA_CHUNK_SUMS = 2, /* how many terms a chunk adds to the sum of its values' squares */
+};
+
+/* A padding run is all zeros. */
+typedef struct {
+    int32_t first_row, rows;
+    batch_state state;
+    int32_t first_chunk, chunks; /* of a long run */
+} delta_run;
+
+typedef struct {
+    int32_t first_row, rows;
+    int32_t earlier_rows; /* of its run */
+    int32_t from;         /* the state that its run starts from */
+} delta_chunk;
+
+typedef struct {
+    int32_t short_runs, long_runs, chunks;
+    bool has_several_rows; /* some short run does */
+} delta_counts;
+
+typedef struct {
+    delta_counts counts;
+    delta_run *short_runs, *long_runs;
+    delta_chunk *chunks;
+} delta_work;
+
+/* Of the chunk that starts after `done` rows of a long run; 0 at its end. */
+SHARED_FUNCTION int32_t delta_chunk_rows(const delta_run *run, int32_t done) {
+    int32_t end = run->rows - done < DELTA_CHUNK_ROWS ? run->rows : done + DELTA_CHUNK_ROWS;
+    for (int32_t i = 0; i < BATCH_STATE_SAVES; i++) {
+        int32_t saved = run->state.saves[i].rows;
+        end = saved > done && saved < end ? saved : end;
+    }
+    return end - done;
+}
+
+/* Fills the lists, which have room for delta_most_work, and their counts. */
+void delta_plan(delta_work *work, const batch *step);
+delta_counts delta_most_work(int32_t max_sequences, int32_t max_rows);
+
+/* Offsets into the scratch, in bytes. The arrays are indexed by the batch's rows, so short chunks waste nothing. */
+typedef struct {
+    size_t queries_and_keys; /* [key_heads, rows, 2, DELTA_HEAD_DIM] of fp16 */
+    size_t mixes;            /* [value_heads, rows, 2, DELTA_CHUNK_ROWS] of fp16 */
+    size_t gates;            /* [value_heads, rows, 4] of float */
+    size_t squares;          /* [value_heads, chunks, DELTA_CHUNK_SUMS] of float */
+    size_t bytes;            /* of it all */
+} delta_scratch_layout;
+
+delta_scratch_layout delta_scratch_layout_of(const delta_layout *heads, int32_t rows);
