@@ -170,6 +170,7 @@ static void run_all(session *self) {
     run_table(self, "function", FUNCTION_SHAPES);
     run_table(self, "context", ATTENTION_SHAPES);
     run_table(self, "latent", LATENT_SHAPES);
+    run_table(self, "state", DELTA_SHAPES);
     run_table(self, "packed", PACKED_SHAPES);
     run_table(self, "moe", EXPERTS_SHAPES);
 }

@@ -11,7 +11,6 @@
 #include "tests/kernels/weights.h"
 
 enum {
-    POISON = 0xff, /* NaN in every type, so that reading a guard or a padding row shows too */
     GUARD_BYTES = 1024,
     MAX_COPIES = 8,
     TIMED_STEPS = 5,
@@ -33,6 +32,7 @@ typedef struct {
 typedef struct {
     batch step;
     batch_sequence sequences[SCENE_MAX_SEQUENCES];
+    batch_state states[SCENE_MAX_SEQUENCES];
     int32_t first_row, first_output;
 } chunk;
 
@@ -79,6 +79,7 @@ bool runner_still_works(runner *self) {
 bool runner_supports(backend_kind kind, const shape *wanted) {
     status refusal = wanted->heads.head_dim ? backend_check_head_dim(kind, wanted->heads.head_dim) : NULL;
     refusal = !refusal && wanted->latent.heads ? latent_check(kind, &wanted->latent, wanted->columns) : refusal;
+    refusal = !refusal && wanted->delta.value_heads ? backend_check_delta(kind, &wanted->delta) : refusal;
     bool has_weights = wanted->weights != WEIGHTS_F16 && wanted->weights != WEIGHTS_F32;
     bool supported = !refusal && (kind == BACKEND_CPU ? !wanted->gpu_only : has_weights);
     status_free(refusal);
@@ -106,6 +107,7 @@ static backend_limits limits_for(const scene *from) {
                              .group_count = from->group_count,
                              .heads = heads,
                              .latent = from->shape->latent,
+                             .delta = from->shape->delta,
                              .vector_width = from->vectors ? from->shape->columns : 0,
                              .max_adapter_rank = from->max_adapter_rank};
     if (from->shape->first_heads.head_dim) {
@@ -136,13 +138,46 @@ static status pass(void *context) {
     return STATUS_OK;
 }
 
+/* A sequence that is cut needs a save to go on from. It has only two, so the cut moves to one of its own if it can. */
+static int32_t end_of_chunk(const scene *from, int32_t first_row, int32_t rows) {
+    int32_t end = MIN_OF(first_row + rows, from->step.rows);
+    for (size_t i = 0; i < COUNT_OF(from->step_ends); i++) {
+        end = from->step_ends[i] > first_row ? MIN_OF(end, from->step_ends[i]) : end;
+    }
+    const batch_sequence *last = scene_sequence_of(from, end - 1);
+    for (int32_t i = 0; end < last->first_row + last->rows && i < BATCH_STATE_SAVES; i++) {
+        int32_t saved = last->first_row + from->states[last - from->sequences].saves[i].rows;
+        end = saved > MAX_OF(first_row, last->first_row) ? MIN_OF(end, saved) : end;
+    }
+    return end;
+}
+
+/* Of rows [first, end) of a sequence. */
+static batch_state cut_state(const scene *from, int32_t sequence, int32_t first, int32_t end) {
+    const batch_state *whole = &from->states[sequence];
+    int32_t carrier = from->carriers[sequence % SCENE_CARRIERS];
+    batch_state part = {.from = first ? carrier : whole->from};
+    for (int32_t i = 0; i < BATCH_STATE_SAVES; i++) {
+        int32_t saved = whole->saves[i].rows;
+        part.from = first && saved == first ? whole->saves[i].to : part.from;
+        part.saves[i].rows = saved > first && saved <= end ? saved - first : 0;
+        part.saves[i].to = whole->saves[i].to;
+    }
+    if (end < from->sequences[sequence].rows && !part.saves[0].rows && !part.saves[1].rows) {
+        part.saves[0].rows = end - first;
+        part.saves[0].to = carrier;
+    }
+    return part;
+}
+
 static void cut_chunk(chunk *out, const scene *from, int32_t first_row, int32_t rows, batch_output *outputs) {
     *out = (chunk){.step = from->step, .first_row = first_row};
     batch *step = &out->step;
-    int32_t end = MIN_OF(first_row + rows, from->step.rows);
+    int32_t end = end_of_chunk(from, first_row, rows);
     step->rows = end - first_row;
     step->tokens += first_row;
     step->sequences = out->sequences;
+    step->states = step->states ? out->states : NULL;
     step->outputs = outputs;
     step->sequence_count = step->output_count = 0;
     for (int32_t i = 0; i < from->step.sequence_count; i++) {
@@ -152,6 +187,8 @@ static void cut_chunk(chunk *out, const scene *from, int32_t first_row, int32_t 
         part.position += begin - part.first_row;
         part.first_row = begin - first_row;
         if (part.rows > 0) {
+            int32_t earlier = begin - from->sequences[i].first_row;
+            out->states[step->sequence_count] = cut_state(from, i, earlier, earlier + part.rows);
             out->sequences[step->sequence_count++] = part;
         }
     }
@@ -186,7 +223,7 @@ static status upload(const scene_run *run, const chunk *part, int index) {
     size_t live_bytes = format_bytes(run->scene, index, api->kind, span.count);
     char *encoded = mem_resize(NULL, bytes, 1);
     format_encode(encoded, run->scene, index, api->kind, item->values + span.first, span.count);
-    memset(encoded + live_bytes, POISON, bytes - live_bytes);
+    memset(encoded + live_bytes, SCENE_POISON, bytes - live_bytes);
     status result = STATUS_OK;
     for (int32_t copy = 0; !result && copy < run->copies; copy++) {
         result = (item->storage == AS_POOL ? api->upload : api->write)(run->runner->device, run->at[copy][index],
@@ -216,7 +253,7 @@ static status check_guard(const scene_run *run, int index) {
     TRY(run->runner->api->read(run->runner->device, guard, (char *)run->at[0][index] + held_bytes(run, index),
                                sizeof guard));
     for (size_t i = 0; i < sizeof guard; i++) {
-        if (guard[i] != POISON) {
+        if (guard[i] != SCENE_POISON) {
             return status_fail(STATUS_INVALID, "byte %zu after %s was overwritten", i, run->scene->tensors[index].name);
         }
     }
@@ -307,6 +344,16 @@ static status prepare(scene_run *run, chunk *whole, batch_output *outputs) {
     return run->runner->api->prepare(run->runner->device, &run->limits, pass, run);
 }
 
+static status inspect(const scene_run *run) {
+    const backend_interface *api = run->runner->api;
+    size_t bytes = held_bytes(run, run->scene->inspected);
+    unsigned char *copy = mem_resize(NULL, bytes, 1);
+    status result = api->read(run->runner->device, copy, run->at[0][run->scene->inspected], bytes);
+    result = result ? result : run->scene->inspect(run->scene, api->kind, copy);
+    free(copy);
+    return result;
+}
+
 status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome *out) {
     scene_run run = {.runner = self, .scene = from, .limits = limits_for(from), .calls = 1};
     TRY(place_copy(&run));
@@ -316,12 +363,12 @@ status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome 
     if (!result && from->is_replayed && self->api->kind == BACKEND_CUDA) {
         result = status_context(play_chunk(&run, &part, out), "in the first of two steps");
     }
-    for (int32_t row = 0; !result && row < from->step.rows; row += chunk_rows) {
+    for (int32_t row = 0; !result && row < from->step.rows; row += part.step.rows) {
         cut_chunk(&part, from, row, chunk_rows, outputs);
         result = play_chunk(&run, &part, out);
     }
     free(outputs);
-    return result;
+    return result || !from->inspect ? result : inspect(&run);
 }
 
 /* A call may read only a part of its scene, as that of experts does. */

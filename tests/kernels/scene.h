@@ -6,7 +6,9 @@
 #include "lib/backend/kernel_choice.h"
 #include "lib/base/str.h"
 
-enum { SCENE_MAX_TENSORS = 28, SCENE_MAX_SEQUENCES = 256 };
+enum { SCENE_MAX_TENSORS = 28, SCENE_MAX_SEQUENCES = 256, SCENE_MAX_STEPS = 3, SCENE_CARRIERS = 2 };
+
+enum { SCENE_POISON = 0xff }; /* NaN in every type, so that reading a guard or a padding row shows too */
 
 typedef enum {
     AS_ACTIVATION,
@@ -59,7 +61,7 @@ typedef struct {
 } operation;
 
 extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE, ROUTE, EXPERTS, MIXTURE,
-    POOLING, LATENT, JOIN;
+    POOLING, LATENT, JOIN, DELTA;
 /* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
@@ -71,6 +73,7 @@ typedef struct {
 typedef enum { LOGITS_RANDOM, LOGITS_TIED, LOGITS_FLAT, LOGITS_NOT_FINITE } logit_pattern;
 typedef enum { HISTORY_NONE, HISTORY_MIXED, HISTORY_ALL_BANNED } history_pattern;
 typedef enum { ROUTES_SPREAD, ROUTES_SKEWED, ROUTES_SAME } route_pattern;
+typedef enum { ORDINARY_ROWS, REPEATED_KEYS, SUDDEN_DECAY, HUGE_VALUES, TINY_VALUES } recurrence_pattern;
 
 typedef enum {
     WEIGHTS_BF16,
@@ -147,6 +150,10 @@ typedef struct {
     latent_layout latent;
     bool halved_rope; /* of latent attention, whose rope otherwise pairs adjacent elements */
 
+    delta_layout delta;
+    recurrence_pattern recurrence;
+    bool is_one_step; /* for timing: no step makes its states, and none reads what it saves */
+
     int32_t vocab_size, shard_width;
     logit_pattern logits;
     history_pattern history;
@@ -155,7 +162,7 @@ typedef struct {
 
 /* Each ends with a NULL operation. */
 extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], FUNCTION_SHAPES[],
-    ATTENTION_SHAPES[], LATENT_SHAPES[], PACKED_SHAPES[], EXPERTS_SHAPES[], TIMED_SHAPES[];
+    ATTENTION_SHAPES[], LATENT_SHAPES[], DELTA_SHAPES[], PACKED_SHAPES[], EXPERTS_SHAPES[], TIMED_SHAPES[];
 
 /* The backend whose cases are played. */
 typedef struct {
@@ -180,6 +187,10 @@ struct scene {
     batch_sequence sequences[SCENE_MAX_SEQUENCES];
     batch_output *outputs;
     int32_t slots;
+    /* Of a recurrent layer. Its sequences may use each other's states, so the runner ends a step at each of these rows.
+     * Where it cuts a sequence, that goes on through one of the carriers, which are spare states. */
+    batch_state states[SCENE_MAX_SEQUENCES];
+    int32_t step_ends[SCENE_MAX_STEPS - 1], carriers[SCENE_CARRIERS];
 
     tensor tensors[SCENE_MAX_TENSORS];
     adapter_site site;                   /* without its pool */
@@ -192,6 +203,9 @@ struct scene {
     /* NULL, or is shown the rows of each step, and how many experts the backend says that it touched. It may make what
      * the operation leaves open the same in every outcome. */
     status (*audit)(const scene *self, outcome *out, int32_t first_row, int32_t rows, uint64_t touched_experts);
+    /* NULL, or is given a copy of the bytes of tensor `inspected` after the last step. */
+    status (*inspect)(const scene *self, backend_kind kind, unsigned char *bytes);
+    int inspected;
     double bf16_tolerance; /* of a row's RMS error, relative to its RMS */
     double least_rms;      /* stands in for the RMS of a short row that happens to be small */
     double bytes, flops;   /* the least that the operation moves and computes */
