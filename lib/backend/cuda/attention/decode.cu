@@ -10,6 +10,7 @@ namespace {
 
 constexpr int WARPS = 4;
 constexpr int TILE_TOKENS = 16;
+constexpr int MERGED_PARTS = 8; /* that are loaded at once */
 constexpr int HEADS = DECODE_BLOCK_HEADS;
 template <int D> constexpr int TEAMS = WARPS / SLICES<D>;
 
@@ -38,16 +39,6 @@ template <int RUNS> struct partial_sum {
             values[run] = {mine.x * a + other.x * b, mine.y * a + other.y * b, mine.z * a + other.z * b,
                            mine.w * a + other.w * b};
         }
-    }
-
-    /* `gates` are four bf16, and count only if `gated`. */
-    __device__ void store_result(bf16 *to, int run, bool gated, uint2 gates) const {
-        auto scale = [&](int i) {
-            return gated ? gate_factor(element_of({gates.x, gates.y}, i)) * (1 / total) : 1 / total;
-        };
-        float4 sums = values[run];
-        *(uint2 *)to = {pack_pair(sums.x * scale(0), sums.y * scale(1)),
-                        pack_pair(sums.z * scale(2), sums.w * scale(3))};
     }
 };
 
@@ -202,6 +193,8 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
     int warp = threadIdx.x / WARP, position = job.item.position;
     bool stores = job.item.part == job.item.parts - 1 && warp < 2 && token_is_new(op, job);
     rotation<D> turn(op, position, job.item.short_rope);
+    head_norm<D> query_norm(op.q_norm, turn.turning),
+        key_norm(stores && warp == KEY ? op.k_norm : nullptr, turn.turning);
     kv_page<D, FP8> page(op, job.blocks.at(position), job.kv_head);
     wait_for_inputs();
 
@@ -216,7 +209,7 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
         int first = op.heads.q_heads + (op.sources == ATTEND_KEY_AS_VALUE ? 0 : warp * op.heads.kv_heads);
         key_or_value.load(qkv_head<D>(op, job.item.row, first + job.kv_head), turn.turning);
         if (warp == KEY) {
-            turn.apply(key_or_value, op.k_norm, op.norm_epsilon);
+            turn.apply(key_or_value, key_norm, op.norm_epsilon);
         } else if (op.norms_values) {
             key_or_value.normalize(op.norm_epsilon);
         }
@@ -227,7 +220,7 @@ __device__ void take_new_token(shared_memory<D> &shared, const attend_op &op, co
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         if (i * WARPS + warp < job.heads && !job.item.rotated) {
-            turn.apply(queries[i], op.q_norm, op.norm_epsilon);
+            turn.apply(queries[i], query_norm, op.norm_epsilon);
         }
         queries[i].store(shared.queries[i * WARPS + warp], turn.turning);
     }
@@ -384,10 +377,36 @@ template <int D, int RUNS> struct result_piece {
         return first_column + run * IN_HEAD * 4;
     }
 
-    __device__ void store(const partial_sum<RUNS> &sum, const attend_op &op, bf16 *first_head) const {
+    /* A head's partial result is its D sums, and then their maximum and total. */
+    __device__ void save(const partial_sum<RUNS> &sum, float *partial) const {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            sum.store_result(first_head + head * D + column(run), run, op.gated, gates[run]);
+            __stcg((float4 *)(partial + column(run)), sum.values[run]);
+        }
+        __stcg((float2 *)(partial + D), {sum.maximum, sum.total});
+    }
+
+    __device__ void load(partial_sum<RUNS> &sum, const float *partial) const {
+        float2 statistics = __ldcg((const float2 *)(partial + D));
+        sum.maximum = statistics.x;
+        sum.total = statistics.y;
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            sum.values[run] = __ldcg((const float4 *)(partial + column(run)));
+        }
+    }
+
+    __device__ void store(const partial_sum<RUNS> &sum, const attend_op &op, bf16 *first_head) const {
+        float scale = 1 / sum.total;
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            float x[] = {sum.values[run].x, sum.values[run].y, sum.values[run].z, sum.values[run].w};
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                float open = gate_factor(element_of({gates[run].x, gates[run].y}, i));
+                x[i] *= scale * (op.gated ? open : 1);
+            }
+            __stcg((uint2 *)(first_head + head * D + column(run)), {pack_pair(x[0], x[1]), pack_pair(x[2], x[3])});
         }
     }
 };
@@ -402,13 +421,13 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
     bf16 *out = (bf16 *)op.out + ((size_t)job.item.row * op.heads.q_heads + job.first_head) * D;
     partials += (item_index - job.item.part) * item_stride + job.first_head * WIDTH;
     int pieces = job.heads * piece_type::IN_HEAD;
-    float4 others[RUNS];
 
     for (int index = threadIdx.x; index < pieces; index += WARPS * WARP) {
         piece_type piece(op, job, index, job.item.parts == 1);
         partial_sum<RUNS> sum = {shared.sinks[piece.head], 1};
 #pragma unroll
         for (int team = 0; team < TEAMS<D>; team++) {
+            float4 others[RUNS];
 #pragma unroll
             for (int run = 0; run < RUNS; run++) {
                 others[run] = *(float4 *)&shared.values[team][piece.head][piece.column(run)];
@@ -418,12 +437,7 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
         if (job.item.parts == 1) {
             piece.store(sum, op, out);
         } else {
-            float *mine = partials + job.item.part * item_stride + piece.head * WIDTH;
-#pragma unroll
-            for (int run = 0; run < RUNS; run++) {
-                *(float4 *)(mine + piece.column(run)) = sum.values[run];
-            }
-            *(float2 *)(mine + D) = {sum.maximum, sum.total};
+            piece.save(sum, partials + job.item.part * item_stride + piece.head * WIDTH);
         }
     }
     if (job.item.parts == 1) {
@@ -438,15 +452,18 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
     for (int index = threadIdx.x; shared.merges && index < pieces; index += WARPS * WARP) {
         piece_type piece(op, job, index, true);
         partial_sum<RUNS> sum;
-#pragma unroll 8
-        for (int part = 0; part < job.item.parts; part++) {
-            const float *theirs = partials + part * item_stride + piece.head * WIDTH;
-            float2 statistics = __ldcg((const float2 *)(theirs + D));
+        for (int first = 0; first < job.item.parts; first += MERGED_PARTS) {
+            partial_sum<RUNS> parts[MERGED_PARTS]; /* those past the last stay empty */
 #pragma unroll
-            for (int run = 0; run < RUNS; run++) {
-                others[run] = __ldcg((const float4 *)(theirs + piece.column(run)));
+            for (int i = 0; i < MERGED_PARTS; i++) {
+                if (first + i < job.item.parts) {
+                    piece.load(parts[i], partials + (first + i) * item_stride + piece.head * WIDTH);
+                }
             }
-            sum.merge(statistics.x, statistics.y, others);
+#pragma unroll
+            for (int i = 0; i < MERGED_PARTS; i++) {
+                sum.merge(parts[i].maximum, parts[i].total, parts[i].values);
+            }
         }
         piece.store(sum, op, out);
     }

@@ -246,6 +246,19 @@ __device__ inline void turn_by(float &cosine, float &sine, const attend_op &op, 
     cosine *= op.rope_scale;
 }
 
+/* The RMSNorm of a head's queries or keys, if the layer has one. Its gains are weights, so they can be loaded before
+ * wait_for_inputs(). */
+template <int D> struct head_norm {
+    warp_head<D> gains = {};
+    bool exists;
+
+    __device__ head_norm(const void *from, int turning) : exists(from) {
+        if (exists) {
+            gains.load(from, turning);
+        }
+    }
+};
+
 /* One position's rotation. It reads no activation, so it can be made before wait_for_inputs(). */
 template <int D> struct rotation {
     static constexpr int PAIRS = warp_head<D>::PAIRS;
@@ -263,21 +276,18 @@ template <int D> struct rotation {
         }
     }
 
-    /* `norm` may be NULL. */
-    __device__ void apply(warp_head<D> &head, const void *norm, float epsilon) const {
+    __device__ void apply(warp_head<D> &head, const head_norm<D> &norm, float epsilon) const {
         float x[2][PAIRS], squares = 0;
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; i++) {
             float value = x[i / PAIRS][i % PAIRS] = head.halves[i / PAIRS].values[i % PAIRS];
             squares += value * value;
         }
-        if (norm) {
-            warp_head<D> gain;
-            gain.load(norm, turning);
+        if (norm.exists) {
             float scale = rms_scale(lanes_sum(squares), D, epsilon);
 #pragma unroll
             for (int i = 0; i < 2 * PAIRS; i++) {
-                x[i / PAIRS][i % PAIRS] *= scale * (float)gain.halves[i / PAIRS].values[i % PAIRS];
+                x[i / PAIRS][i % PAIRS] *= scale * (float)norm.gains.halves[i / PAIRS].values[i % PAIRS];
             }
         }
 #pragma unroll

@@ -35,7 +35,7 @@ __global__ void rotate_tiles(attend_op given, const prefill_tile *tiles, block_t
         for (int i = 0; i < HEADS; i++) {
             int index = first + i, side = index < first_value ? KEY : VALUE;
             if (index < first_value) {
-                turn.apply(heads[i], index < first_key ? op.q_norm : op.k_norm, op.norm_epsilon);
+                turn.apply(heads[i], {index < first_key ? op.q_norm : op.k_norm, turn.turning}, op.norm_epsilon);
             } else if (op.norms_values) {
                 heads[i].normalize(op.norm_epsilon);
             }
