@@ -260,7 +260,7 @@ class Bench:
             note = f"{show(figure)} tok/s, {reached / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s"
             return 100 * reached / bandwidth, note, load
         if row.unit == SOONER:
-            again = row.figure(run_streams(daemon, requests, row.work.concurrency))
+            again = row.figure(run_streams(daemon, list(map(row.again, requests)), row.work.concurrency))
             return figure / again, f"{show(figure)}, then {show(again)} ms", load
         return figure, None, load
 
