@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "daemon/cluster/adapters/reader.h"
 #include "daemon/cluster/placement.h"
@@ -68,9 +69,41 @@ static void print_experts(const experts_spec *experts, int32_t layers) {
     printf("\n");
 }
 
-/* A model's blocks of one kind all have the same sizes. */
+typedef struct {
+    char text[128];
+} heads_text;
+
+static heads_text describe_heads(const block_spec *mixer) {
+    heads_text out;
+    if (mixer->kind == BLOCK_DELTA) {
+        snprintf(out.text, sizeof out.text, "gated DeltaNet with %d key heads of %d and %d value heads of %d",
+                 mixer->delta.key_heads, mixer->delta.key_dim, mixer->delta.value_heads, mixer->delta.value_dim);
+    } else if (mixer->kind == BLOCK_LATENT) {
+        snprintf(out.text, sizeof out.text, "%d heads of latent attention over %d + %d values", mixer->latent.heads,
+                 mixer->latent.latent_dim, mixer->latent.rope_dim);
+    } else {
+        snprintf(out.text, sizeof out.text, "%d query and %d KV heads of %d", mixer->attention.q_heads,
+                 mixer->attention.kv_heads, mixer->attention.head_dim);
+    }
+    return out;
+}
+
+/* Of the layers whose heads are like those of `layer`: how many there are, or 0 if an earlier one is among them. */
+static int32_t count_alike(const model_spec *spec, int32_t layer) {
+    heads_text own = describe_heads(&spec->layers[layer].mixer);
+    int32_t count = 0;
+    for (int32_t other = 0; other < spec->layer_count; other++) {
+        bool is_alike = strcmp(own.text, describe_heads(&spec->layers[other].mixer).text) == 0;
+        if (is_alike && other < layer) {
+            return 0;
+        }
+        count += is_alike;
+    }
+    return count;
+}
+
+/* Heads that differ between layers get a line for each kind. Of MLPs that differ, it names the last. */
 static void print_shape(const model_spec *spec) {
-    const attention_spec *attention = &spec->layers[0].mixer.attention;
     const experts_spec *experts = NULL;
     int32_t layers_with_experts = 0;
     char mlp[32] = "";
@@ -83,9 +116,19 @@ static void print_shape(const model_spec *spec) {
             snprintf(mlp, sizeof mlp, " MLP %d,", block->mlp.width);
         }
     }
-    printf("shape       %s, %d layers, hidden %d,%s %d query and %d KV heads of %d, vocabulary %d\n", spec->model_type,
-           spec->layer_count, spec->hidden_size, mlp, attention->q_heads, attention->kv_heads, attention->head_dim,
-           spec->vocab_size);
+    bool is_uniform = count_alike(spec, 0) == spec->layer_count;
+    printf("shape       %s, %d layers, hidden %d,%s ", spec->model_type, spec->layer_count, spec->hidden_size, mlp);
+    if (is_uniform) {
+        printf("%s, ", describe_heads(&spec->layers[0].mixer).text);
+    }
+    printf("vocabulary %d\n", spec->vocab_size);
+    for (int32_t layer = 0; !is_uniform && layer < spec->layer_count; layer++) {
+        int32_t count = count_alike(spec, layer);
+        if (count > 0) {
+            printf("%-10s  %d layer%s %s\n", layer == 0 ? "heads" : "", count, count == 1 ? " has" : "s have",
+                   describe_heads(&spec->layers[layer].mixer).text);
+        }
+    }
     if (experts) {
         print_experts(experts, layers_with_experts);
     }
@@ -257,6 +300,22 @@ static void print_windows(const survey *self) {
     }
 }
 
+static void print_layers_without_pages(const survey *self) {
+    int32_t layer_count = self->model.architecture->spec.layer_count, sharing = 0, recurrent = 0;
+    for (int32_t layer = 0; layer < layer_count; layer++) {
+        sharing += self->ranks[0].memory.kv.places[layer].kind == KV_SHARED_PAGES;
+        recurrent += self->ranks[0].memory.kv.places[layer].kind == KV_STATE;
+    }
+    if (sharing > 0) {
+        printf("shared KV   %d of %d layers read the KV of earlier ones, and keep none\n", sharing, layer_count);
+    }
+    if (recurrent > 0) {
+        const plan_limits *limits = &self->ranks[0].memory.limits;
+        printf("state       %d of %d layers are recurrent; each sequence's state takes the KV cache of %d tokens\n",
+               recurrent, layer_count, DIVIDE_UP(limits->state_blocks * PLAN_PAGE_TOKENS, plan_page_blocks(limits)));
+    }
+}
+
 static void print_rank(const survey *self, int32_t rank) {
     if (self->place.backend == BACKEND_CUDA) {
         printf("%4d  cuda:%-2d", rank, self->place.devices[rank]);
@@ -320,8 +379,33 @@ static void print_memory(const survey *self) {
         print_size(self->ranks[rank].free_bytes);
         printf("  %7zu bytes\n", budget_page_bytes(memory) / PLAN_PAGE_TOKENS);
     }
-    if (self->missing_gpus) {
-        printf("\nThe plan could not be compared with free memory: %s\n", self->missing_gpus->message);
+}
+
+/* With one group and no state, "KV per token" says it all. */
+static void print_groups(const survey *self) {
+    const plan_limits *limits = &self->ranks[0].memory.limits;
+    if (limits->group_count == 1 && limits->state_blocks == 0) {
+        return;
+    }
+    printf("\nKV cache groups (bytes)\nrank  device ");
+    for (int32_t group = 0; group < limits->group_count; group++) {
+        char name[48] = "full, per token";
+        if (limits->groups[group].window) {
+            snprintf(name, sizeof name, "window %d, per token", limits->groups[group].window);
+        }
+        printf("  %24s", name);
+    }
+    printf("%s\n", limits->state_blocks > 0 ? "       state, per sequence" : "");
+    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+        const budget *memory = &self->ranks[rank].memory;
+        print_rank(self, rank);
+        for (int32_t group = 0; group < limits->group_count; group++) {
+            printf("  %24zu", kv_block_bytes(&memory->kv) * limits->groups[group].tables / PLAN_PAGE_TOKENS);
+        }
+        if (limits->state_blocks > 0) {
+            printf("  %24zu", budget_state_bytes(memory));
+        }
+        printf("\n");
     }
 }
 
@@ -392,8 +476,13 @@ static status survey_and_print(survey *self) {
     TRY(plan_ranks(self));
     print_limits(self);
     print_windows(self);
+    print_layers_without_pages(self);
     print_shards(self);
     print_memory(self);
+    print_groups(self);
+    if (self->missing_gpus) {
+        printf("\nThe plan could not be compared with free memory: %s\n", self->missing_gpus->message);
+    }
     return self->settings->engine.has_adapters ? check_adapters(self) : STATUS_OK;
 }
 

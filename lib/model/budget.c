@@ -255,13 +255,15 @@ static status describe_need(kv_need *out, const block_spec *mixer, const shard *
 static status describe_needs(kv_need *layers, const architecture *model, const shard *part, backend_kind kind,
                              bool fp8) {
     shard_grid grid = {part->tp_size, part->stages, part->expert_parallel, part->added_tokens};
-    for (int32_t rank = 0; rank < part->stages * part->tp_size; rank++) {
+    for (int32_t stage = 0; stage < part->stages; stage++) {
         shard peer;
-        TRY(shard_make(&peer, model, grid, rank));
-        for (int32_t layer = peer.layers.first; layer < peer.layers.first + peer.layers.count; layer++) {
-            kv_need *need = &layers[peer.tp_rank * model->spec.layer_count + layer];
-            need->stage = rank / part->tp_size;
-            TRY(describe_need(need, &model->spec.layers[layer].mixer, &peer, kind, fp8));
+        TRY(shard_make(&peer, model, grid, stage * part->tp_size));
+        for (; peer.tp_rank < part->tp_size; peer.tp_rank++) {
+            for (int32_t layer = peer.layers.first; layer < peer.layers.first + peer.layers.count; layer++) {
+                kv_need *need = &layers[peer.tp_rank * model->spec.layer_count + layer];
+                need->stage = stage;
+                TRY(describe_need(need, &model->spec.layers[layer].mixer, &peer, kind, fp8));
+            }
         }
     }
     return STATUS_OK;

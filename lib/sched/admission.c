@@ -61,10 +61,17 @@ static int32_t growth_reserve(const scheduler *self) {
     return self->growing * self->cache.page_blocks;
 }
 
+/* A sequence may use up the snapshot of its hit. But those queued behind it often want the same one, and computing that
+ * again would hold them up for longer than running one sequence fewer. */
+static int32_t snapshot_reserve(const scheduler *self, const sequence *item) {
+    return item->kv.hit.has_idle_snapshot && self->running > 0 && self->waiting > 1 ? self->limits.state_blocks : 0;
+}
+
 /* A sequence starts only if its prompt fits, and then a page is still free for each sequence that may grow. So a
  * prefill is not begun just to be thrown away, and a preempted sequence stays out until another has ended. */
 static bool has_room(const scheduler *self, const sequence *item, holding taken) {
-    holding others = holding_add(holding_add(self->claimed, taken), (holding){0, growth_reserve(self)});
+    holding reserve = {0, growth_reserve(self) + snapshot_reserve(self, item)};
+    holding others = holding_add(holding_add(self->claimed, taken), reserve);
     return covers(free_now(self), holding_add(need_of(item), others));
 }
 

@@ -20,9 +20,10 @@ typedef struct {
     bool wait;    /* some of the pages are only promised, or a snapshot is to come: another sequence is computing it */
     struct {
         int32_t group, index, page;
-    } awaited;        /* the last of those, if so */
-    int32_t snapshot; /* with recurrent layers: of the state after those rows, if there are any */
-    int32_t base;     /* the pages before the last useful snapshot up to there; 0 if there is none */
+    } awaited;              /* the last of those, if so */
+    int32_t snapshot;       /* with recurrent layers: of the state after those rows, if there are any */
+    int32_t base;           /* the pages before the last useful snapshot up to there; 0 if there is none */
+    bool has_idle_snapshot; /* which is useful, and whose blocks count as available */
 } cache_hit;
 
 /* The states that one step uses beside its sequence's own. Each is a page of the pool, or PAGE_NONE. */
@@ -30,6 +31,7 @@ typedef struct {
     int32_t former;   /* which it starts from: a snapshot, or the state that a late sample may have to go back to */
     int32_t snapshot; /* which it takes, */
     int32_t point;    /* after so many pages */
+    bool in_passing;  /* that point is only where a chunk ends */
 } state_loan;
 
 /* Its recurrent state; see recurrent.h. A point is a count of pages from the sequence's start, and 0 stands for none.
@@ -39,6 +41,7 @@ typedef struct {
     int32_t source;            /* the snapshot that its first step is yet to start from, or PAGE_NONE */
     VEC(state_loan) loans;     /* one for each step in flight, the oldest first */
     int32_t base;              /* the point of the last useful snapshot of its rows */
+    int32_t latest_point;      /* of its hit, or of the last snapshot planned since */
     int32_t reply_point;       /* of the latest snapshot that it took while it decoded */
     LIST_ENTRY(sequence) link; /* in the cache's `before_snapshot`, if `listed` */
     bool listed;

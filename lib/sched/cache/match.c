@@ -131,6 +131,8 @@ static cache_hit match_state(paged_cache *self, sequence *item, int32_t pages) {
     cache_hit hit = describe(self, item, found.awaited ? found.awaited : found.point);
     hit.snapshot = found.snapshot;
     hit.base = found.base;
+    hit.has_idle_snapshot =
+        found.base > 0 && found.base == found.point && self->pool.pages[found.snapshot].holders == 0;
     if (found.awaited) {
         hit.wait = true;
         hit.awaited.group = PAGE_GROUP_STATES;

@@ -86,7 +86,9 @@ state_match recurrent_match(paged_cache *self, sequence *item, int32_t pages) {
         }
         found.base = self->pool.pages[page].worth == PAGE_USEFUL ? point : 0;
     }
-    /* The hit must last while its sequence waits in the queue, and later turns fall back on the base. */
+    /* The hit must last while its sequence waits in the queue, and later turns fall back on the base. A snapshot that
+     * was fleeting because nobody knew of a use for it now has one. */
+    found.base = worth_of(self, found.base, found.point) == PAGE_USEFUL ? found.point : found.base;
     refresh(self, item, found.base, PAGE_USEFUL);
     refresh(self, item, found.point, PAGE_FLEETING);
     found.awaited = find_awaited(self, item, found.point, pages);
@@ -110,6 +112,7 @@ void recurrent_start(paged_cache *self, sequence *item, int32_t spare) {
     const cache_hit *hit = &item->kv.hit;
     state->source = PAGE_NONE;
     state->base = hit->base;
+    state->latest_point = item->kv.published;
     state->reply_point = 0;
     state->listed = self->caches_prefixes && item->kv.published < prompt_point(item);
     if (state->listed) {
@@ -148,7 +151,20 @@ static int32_t next_prompt_point(paged_cache *self, sequence *item, int32_t posi
     return 0;
 }
 
-/* The same for a reply. Nobody knows where that will end, but for the last page that max_tokens allows. */
+/* A chunk of a long prompt may have no such point. Its last page then gets a fleeting snapshot, so that little is lost
+ * if the prompt is preempted, or is sent again after a cancellation or with a change in the middle. */
+static int32_t passing_point(paged_cache *self, sequence *item, int32_t position, int32_t end, state_room room) {
+    int32_t point = end / PLAN_PAGE_TOKENS;
+    bool is_due = self->caches_prefixes && point * PLAN_PAGE_TOKENS > position && point < prompt_point(item) &&
+                  worth_of(self, item->kv.state.latest_point, point) == PAGE_USEFUL;
+    /* The next chunk may be planned while this one is in flight, and must still find room for a better snapshot. */
+    room.unwanted_blocks -= self->limits.state_blocks;
+    is_due = is_due && has_room_for(self, PAGE_FLEETING, room);
+    return is_due && find_snapshot(self, item, point) == PAGE_NONE ? point : 0;
+}
+
+/* The point among the rows of a reply. Nobody knows where that will end, but for the last page that max_tokens allows.
+ */
 static int32_t next_reply_point(const paged_cache *self, const sequence *item, int32_t position, int32_t end,
                                 state_room room) {
     int32_t point = end / PLAN_PAGE_TOKENS;
@@ -182,8 +198,12 @@ static void borrow_snapshot(paged_cache *self, state_loan *loan, const sequence_
     loan->point = next_prompt_point(self, item, step->position, end, room);
     if (loan->point == 0 && step->position >= item->request.prompt_tokens) {
         loan->point = next_reply_point(self, item, step->position, end, room);
+    } else if (loan->point == 0) {
+        loan->point = passing_point(self, item, step->position, end, room);
+        loan->in_passing = true;
     }
     if (loan->point > 0) {
+        item->kv.state.latest_point = loan->point;
         loan->snapshot = page_pool_borrow(&self->pool, PAGE_GROUP_STATES);
     }
     if (loan->point > 0 && loan->point <= prompt_point(item)) {
@@ -230,7 +250,7 @@ void recurrent_take_back(paged_cache *self, sequence *item) {
  * another, unless other prompts branch there. */
 static void publish_in_prompt(paged_cache *self, sequence *item, state_loan loan) {
     state_entry *state = &item->kv.state;
-    page_worth worth = worth_of(self, state->base, loan.point);
+    page_worth worth = loan.in_passing ? PAGE_FLEETING : worth_of(self, state->base, loan.point);
     page_pool_touch(&self->pool, loan.snapshot, worth);
     if (worth != PAGE_USEFUL) {
         return;

@@ -17,7 +17,8 @@
  *                     (branches.h)    end of the prompt      replaces the one before
  *
  * A snapshot is useful (pages.h) if it lies far enough past the last useful one to be worth its memory, and otherwise
- * fleeting. So a crowd of short requests mostly evicts its own snapshots.
+ * fleeting. So a crowd of short requests mostly evicts its own snapshots. The chunks of a long prompt also leave
+ * fleeting ones in passing.
  *
  * All states but a sequence's own are borrowed for one step, from blocks that nobody has a claim to. The pool counts
  * them as on their way back, so they are in nobody's share and never cause a preemption. */

@@ -96,7 +96,7 @@ START_TEST(stages_agree_and_each_layer_has_its_own_place) {
 }
 END_TEST
 
-START_TEST(layers_that_one_pool_cannot_serve_are_refused) {
+START_TEST(more_windows_than_groups_are_refused) {
     describe(8, 1, 1);
     for (int32_t layer = 0; layer < 8; layer++) {
         needs[layer] = (kv_need){0, layer * 100, .bytes = PAGE_BYTES};
@@ -104,6 +104,102 @@ START_TEST(layers_that_one_pool_cannot_serve_are_refused) {
     expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, PLAN_MAX_GROUPS, 1}, 0, 0));
     expect_error(kv_layout_make(&layout, &limits, (kv_model){needs, PLAN_MAX_GROUPS + 1, 1}, 0, 0),
                  "different windows");
+}
+END_TEST
+
+/* Fails if the pages of two of a stage's layers overlap in some table, or one reaches past its cell. */
+static void check_pages_apart(const kv_need *own, int32_t layers) {
+    for (int32_t layer = 0; layer < layers; layer++) {
+        const kv_place *a = &layout.places[layer];
+        bool right = a->plane < layout.planes && a->offset + own[layer].bytes <= layout.cell_bytes;
+        for (int32_t other = 0; other < layer; other++) {
+            const kv_place *b = &layout.places[other];
+            right &= a->group != b->group || a->table != b->table || a->plane != b->plane ||
+                     (size_t)a->offset >= b->offset + own[other].bytes ||
+                     (size_t)b->offset >= a->offset + own[layer].bytes;
+        }
+        ck_assert_msg(right, "layer %d has no place of its own", layer);
+    }
+}
+
+/* Gemma 4's full layers have half the bytes, or a quarter, or twice as many, and in FP8 a little less than that. */
+START_TEST(smaller_pages_share_a_cell) {
+    static const size_t WINDOW_BYTES[] = {4096, 4096, 2048, 2080}, FULL_BYTES[] = {2048, 1024, 4096, 4128};
+    describe(48, 6, 1);
+    limits.max_context = _i < 4 ? CONTEXT : WINDOW;
+    for (int32_t layer = 0; layer < 48; layer++) {
+        needs[layer].bytes = (needs[layer].window ? WINDOW_BYTES : FULL_BYTES)[_i % 4];
+    }
+    expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, 48, 1}, 0, 0));
+    ck_assert_int_eq(limits.group_count, _i < 4 ? 2 : 1);
+    check_pages_apart(needs, 48);
+    size_t used = 40 * WINDOW_BYTES[_i % 4] + 8 * FULL_BYTES[_i % 4];
+    ck_assert_uint_le(kv_block_bytes(&layout) * plan_page_blocks(&limits), used + used / 100);
+}
+END_TEST
+
+/* With uneven shares of the heads, the second rank's full layers are as large as its others. */
+START_TEST(ranks_whose_pages_differ_agree_on_the_tables) {
+    describe(60, 6, 1);
+    for (int32_t layer = 0; layer < 60; layer++) {
+        needs[60 + layer] = needs[layer];
+        needs[layer].bytes = needs[layer].window ? 2 * PAGE_BYTES : PAGE_BYTES;
+    }
+    plan_limits first = limits;
+    expect_ok(kv_layout_make(&layout, &first, (kv_model){needs, 60, 2}, 0, 0));
+    check_pages_apart(needs, 60);
+    expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, 60, 2}, 0, 1));
+    check_pages_apart(needs + 60, 60);
+    ck_assert_mem_eq(&limits, &first, sizeof limits);
+}
+END_TEST
+
+START_TEST(a_layer_that_shares_kv_takes_no_memory) {
+    describe(12, 3, 1);
+    for (int32_t layer = 6; layer < 12; layer++) {
+        needs[layer].kind = KV_SHARED_PAGES;
+    }
+    kv_model model = {needs, 12, 1};
+    expect_ok(kv_layout_make(&layout, &limits, model, 0, 0));
+    ck_assert_uint_eq(kv_block_bytes(&layout) * plan_page_blocks(&limits), 6 * (size_t)PAGE_BYTES);
+    for (int32_t layer = 6; layer < 12; layer++) {
+        kv_place source = layout.places[needs[layer].window ? 4 : 5];
+        source.kind = KV_SHARED_PAGES;
+        ck_assert_mem_eq(&layout.places[layer], &source, sizeof source);
+    }
+    needs[11].stage = 1;
+    expect_error(kv_layout_make(&layout, &limits, model, 0, 0), "layer 11 reads the KV of layer 5, which another");
+    needs[0].kind = KV_SHARED_PAGES;
+    expect_error(kv_layout_make(&layout, &limits, model, 0, 0), "none has its window");
+}
+END_TEST
+
+/* With many stages some have no attention and some no recurrent layer, and with a long period no layer attends. */
+START_TEST(every_stage_has_room_for_its_pieces_of_a_state) {
+    enum { LAYERS = 12, PIECES = 100, PIECE_BYTES = 1000 };
+    int32_t stages = 1 + _i % LAYERS;
+    describe(LAYERS, _i < LAYERS ? 4 : 2 * LAYERS, stages);
+    for (int32_t layer = 0; layer < LAYERS; layer++) {
+        if (needs[layer].window) {
+            needs[layer] = (kv_need){needs[layer].stage, 0, PIECE_BYTES, KV_STATE, PIECES};
+        }
+    }
+    plan_limits first = limits;
+    expect_ok(kv_layout_make(&layout, &first, (kv_model){needs, LAYERS, 1}, 0, 0));
+    for (int32_t stage = 0; stage < stages; stage++) {
+        expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, LAYERS, 1}, stage, 0));
+        ck_assert_mem_eq(&limits, &first, sizeof limits);
+        int32_t pieces = 0;
+        for (int32_t layer = 0; layer < LAYERS; layer++) {
+            if (needs[layer].stage == stage && needs[layer].kind == KV_STATE) {
+                ck_assert_int_eq(layout.places[layer].offset, pieces);
+                pieces += PIECES;
+            }
+        }
+        int32_t room = limits.state_blocks * layout.planes * layout.cell_pieces;
+        ck_assert(limits.group_count == 1 && layout.cell_pieces * (size_t)PIECE_BYTES <= layout.cell_bytes);
+        ck_assert(pieces <= room && (stages > 1 || room - pieces < layout.planes * layout.cell_pieces));
+    }
 }
 END_TEST
 
@@ -155,7 +251,11 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, windows_count_only_if_the_context_is_clearly_longer, 0, 3);
     tcase_add_test(tests, windows_that_spare_only_one_stage_do_not_count);
     tcase_add_loop_test(tests, stages_agree_and_each_layer_has_its_own_place, 0, 20);
-    tcase_add_test(tests, layers_that_one_pool_cannot_serve_are_refused);
+    tcase_add_test(tests, more_windows_than_groups_are_refused);
+    tcase_add_loop_test(tests, smaller_pages_share_a_cell, 0, 8);
+    tcase_add_test(tests, ranks_whose_pages_differ_agree_on_the_tables);
+    tcase_add_test(tests, a_layer_that_shares_kv_takes_no_memory);
+    tcase_add_loop_test(tests, every_stage_has_room_for_its_pieces_of_a_state, 0, 24);
     tcase_add_test(tests, past_the_window_only_the_full_layers_grow);
     tcase_add_test(tests, with_windows_everywhere_a_small_cache_holds_any_context);
     tcase_add_loop_test(tests, no_plan_lists_more_blocks_than_the_bound, 0, 6);

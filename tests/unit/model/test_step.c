@@ -1,4 +1,5 @@
-/* How a plan's blocks reach a backend when the KV cache has groups. */
+/* How a plan's blocks reach a backend when the KV cache has groups or states. */
+#include "lib/base/mem.h"
 #include "lib/model/step.h"
 #include "tests/unit/model/llama.h"
 #include "tests/unit/unit.h"
@@ -19,12 +20,17 @@ static const plan_limits LIMITS = {.max_sequences = 2,
                                    .group_count = 2,
                                    .groups = {{PLAN_GROUP_WINDOW, 40, 3}, {PLAN_GROUP_FULL, 0, 2}}};
 
+static plan_limits limits;
 static step_plan plan;
+static batch_state submitted_states[2];
 static batch_sequence submitted[2];
 
 static status keep_sequences(backend *device, const batch *step) {
     (void)device;
     memcpy(submitted, step->sequences, sizeof submitted);
+    if (step->states) {
+        memcpy(submitted_states, step->states, sizeof submitted_states);
+    }
     return STATUS_OK;
 }
 
@@ -41,8 +47,21 @@ static void add(int32_t position, int32_t rows, int32_t blocks) {
 
 /* Position 200 sees 161 to 200, which lie in pages 5 and 6 of 7. Rows 70 to 99 see pages 0 to 3, from position 31. */
 static void start(void) {
+    limits = LIMITS;
     add(200, 1, 2 * 3 + 7 * 2);
     add(70, 30, 4 * 3 + 4 * 2);
+}
+
+/* The first sequence starts and takes a snapshot. The second goes on from one, after 3 pages and its own state. */
+static void start_with_states(void) {
+    limits = LIMITS;
+    limits.group_count = 1;
+    limits.groups[0] = (plan_group){PLAN_GROUP_FULL, 0, 1};
+    limits.state_blocks = 5;
+    add(0, 40, 2 + 2 * 5);
+    VEC_PUSH(&plan.states, (plan_state){PLAN_NO_STATE, {{40, 0}, {32, 1}}});
+    add(64, 3, 3 + 2 * 5);
+    VEC_PUSH(&plan.states, (plan_state){1, {{1, 0}}});
 }
 
 static void finish(void) {
@@ -52,8 +71,9 @@ static void finish(void) {
 static status submit(void) {
     static const backend_interface KEEPER = {.submit = keep_sequences};
     network net = {.interface = &KEEPER, .model = llama_of(SHAPE), .part.tp_size = 1};
+    net.kv_layout.cell_pieces = limits.state_blocks > 0;
     step_staging staging;
-    step_staging_init(&staging, &net, &LIMITS, NULL);
+    step_staging_init(&staging, &net, &limits, NULL);
     status error = step_submit(&staging, &net, &plan);
     step_staging_free(&staging);
     return error;
@@ -83,6 +103,40 @@ START_TEST(a_block_outside_the_pool_is_refused) {
 }
 END_TEST
 
+START_TEST(a_state_is_named_by_its_first_block_in_the_batch) {
+    expect_ok(submit());
+    static const batch_state EXPECTED[] = {{BATCH_NO_STATE, {{40, 2}, {32, 7}}}, {20, {{1, 15}}}};
+    ck_assert_mem_eq(submitted_states, EXPECTED, sizeof EXPECTED);
+}
+END_TEST
+
+START_TEST(a_state_outside_the_sequences_share_or_rows_is_refused) {
+    plan_state *first = &plan.states.items[0], *second = first + 1;
+    const struct {
+        int32_t *field, value;
+    } mistakes[] = {
+        {&first->from, 0},
+        {&second->from, PLAN_NO_STATE},
+        {&second->from, 2},
+        {&first->saves[1].to, 2},
+        {&first->saves[1].to, -1},
+        {&first->saves[1].to, 0},
+        {&second->saves[0].rows, 4},
+        {&second->saves[1].rows, -1},
+        {&plan.sequences.items[0].block_count, 11},
+        {&plan.sequences.items[0].block_count, -3},
+    };
+    for (size_t index = 0; index < COUNT_OF(mistakes); index++) {
+        int32_t right = *mistakes[index].field;
+        *mistakes[index].field = mistakes[index].value;
+        expect_error(submit(), "states");
+        *mistakes[index].field = right;
+    }
+    plan.states.count--;
+    expect_error(submit(), "counts");
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("from a plan to a batch");
     TCase *tests = tcase_create("blocks");
@@ -90,6 +144,11 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, each_groups_first_live_page_follows_the_group_before);
     tcase_add_test(tests, a_list_with_other_pages_than_the_live_ones_is_refused);
     tcase_add_loop_test(tests, a_block_outside_the_pool_is_refused, 0, 2);
+    suite_add_tcase(suite, tests);
+    tests = tcase_create("states");
+    tcase_add_checked_fixture(tests, start_with_states, finish);
+    tcase_add_test(tests, a_state_is_named_by_its_first_block_in_the_batch);
+    tcase_add_test(tests, a_state_outside_the_sequences_share_or_rows_is_refused);
     suite_add_tcase(suite, tests);
     return suite;
 }

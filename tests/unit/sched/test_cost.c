@@ -100,13 +100,14 @@ static void run(double *times, const workload *work, plan_limits groups) {
                           .max_context = 16384,
                           .kv_blocks = work->kv_pages * plan_page_blocks(&groups),
                           .group_count = groups.group_count,
+                          .state_blocks = groups.state_blocks,
                           .adapter_units = 3200};
     memcpy(limits.groups, groups.groups, sizeof limits.groups);
     leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.prefix_cache = true})};
     for (int32_t output = 0; output < work->running; output++) {
         VEC_PUSH(&self.results.outputs, (plan_result){.finite = true});
     }
-    fill_cache(&self, work->kv_pages);
+    fill_cache(&self, work->kv_pages - 3 * limits.state_blocks);
     for (int index = 0; index < STEPS; index++) {
         engine_counters counts = scheduler_count(self.schedule).reported;
         for (int32_t open = (int32_t)(counts.running + counts.waiting); open < work->running + work->waiting; open++) {
@@ -172,6 +173,16 @@ START_TEST(thirteen_tables_cost_far_less_than_thirteen_times_one) {
 }
 END_TEST
 
+/* Qwen3.5-35B-A3B in 40 GB. Its plans list ten times as many blocks. */
+START_TEST(a_state_of_a_hundred_blocks_costs_far_less_than_a_hundred_times_one) {
+    workload work = {"256 streams of 128/256", 256, 0, 65536, 128, 256, 1, 0, 1};
+    double plain = measure(work).median;
+    work.name = "the same, with states of 102 blocks";
+    plan_limits qwen = rig_without_windows((plan_limits){.state_blocks = 102});
+    ck_assert_double_lt(measure_with_groups(work, qwen).median, 12 * plain);
+}
+END_TEST
+
 /* Its samples are all one token. So is its prompt, so that all hashes are equal, or else no token of it comes twice. */
 static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     plan_limits limits = {
@@ -219,6 +230,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_step_costs_nothing_for_the_queue_or_the_size_of_the_pool);
     tcase_add_test(tests, a_step_costs_in_proportion_to_its_sequences_and_pages);
     tcase_add_test(tests, thirteen_tables_cost_far_less_than_thirteen_times_one);
+    tcase_add_test(tests, a_state_of_a_hundred_blocks_costs_far_less_than_a_hundred_times_one);
     tcase_add_test(tests, equal_hashes_do_not_slow_the_search_for_drafts);
     suite_add_tcase(suite, tests);
     return suite;

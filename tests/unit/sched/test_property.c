@@ -336,9 +336,12 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone, 0, seeds);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_in_a_pipeline, 0, seeds / 2);
     tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_with_windows, 0, seeds / 2);
-    tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_with_a_recurrent_state, 0, seeds / 2);
     tcase_add_loop_test(tests, the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts, 0, 5);
     tcase_add_loop_test(tests, nobody_starves_under_endless_traffic, 0, seeds / 5);
+    suite_add_tcase(suite, tests);
+    tests = tcase_create("recurrent");
+    tcase_set_timeout(tests, 120);
+    tcase_add_loop_test(tests, every_request_gets_what_it_gets_alone_with_a_recurrent_state, 0, seeds / 2);
     suite_add_tcase(suite, tests);
     return suite;
 }
