@@ -121,12 +121,12 @@ __global__ void __launch_bounds__(THREADS, 2) delta_decode(delta_op op, const de
     const uint4 *in = part_of_row(op, vector / HEAD_VECTORS, head) + vector % HEAD_VECTORS;
     wait_for_inputs();
 
-    for (int row = threadIdx.x / ROW_VECTORS; row < rows; row += THREADS / ROW_VECTORS) {
-        copy_async(&shared.inputs[HISTORY_ROWS + row][vector], in + (run.first_row + row) * row_vectors(op), true);
-    }
     gate_inputs gates = {};
     if (warp == GATES_WARP && lane < rows) {
         gates.load(op, run.first_row + lane, head);
+    }
+    for (int row = threadIdx.x / ROW_VECTORS; row < rows; row += THREADS / ROW_VECTORS) {
+        copy_async(&shared.inputs[HISTORY_ROWS + row][vector], in + (run.first_row + row) * row_vectors(op), true);
     }
     wait_for_copies();
     __syncthreads();

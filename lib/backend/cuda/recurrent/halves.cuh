@@ -31,3 +31,8 @@ __device__ inline void commit_copy_group() {
 template <int PENDING> __device__ inline void wait_for_copy_groups() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+
+/* As __syncthreads, for warps that reach it at different places in the code. */
+__device__ inline void meet_block() {
+    asm volatile("barrier.sync 0;" ::: "memory");
+}

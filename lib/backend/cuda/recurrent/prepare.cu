@@ -1,7 +1,7 @@
 /* The first kernel of chunks.cuh: all that does not depend on the state, for every chunk at once.
  *
  * A block convolves two parts of a chunk's rows: the queries and the keys of one key head, or the values of two heads.
- * A thread takes 8 channels of 8 rows, and loads them with the 3 rows before them in one trip to memory.
+ * It copies them to shared memory with the 3 rows before them, and a thread then takes 8 channels of 8 rows.
  *
  * A block of keys goes on to multiply Q K^T and K K^T, which its value heads share. A warp then takes one of those
  * heads, and a lane one column of T, which it finds by forward substitution in float32. That is the recurrence itself,
@@ -17,10 +17,13 @@ static_assert(PART_THREADS == DELTA_CHUNK_SUMS * WARP);
 /* A stronger decay leaves as little. It would make the running sum of the logarithms too coarse for the weak ones. */
 constexpr float LEAST_LOG_DECAY = -30;
 
-/* Both are indexed by QUERY or KEY, and their rows are padded against bank conflicts. */
+/* Each is indexed by the block's part. The rows that tensor cores read or fill are padded against bank conflicts. */
 struct block_memory {
-    uint4 units[2][CHUNK][HEAD_VECTORS + 1];  /* halves */
-    float4 products[2][CHUNK][CHUNK / 4 + 1]; /* [i, j] is that of row i with the key of row j */
+    union {
+        uint4 inputs[2][HISTORY_ROWS + CHUNK][HEAD_VECTORS];
+        float4 products[2][CHUNK][CHUNK / 4 + 1]; /* [i, j] is that of row i with the key of row j */
+    };
+    uint4 units[2][CHUNK][HEAD_VECTORS + 1]; /* the queries and the keys, as halves */
 };
 
 template <typename Value> __device__ inline uint4 pack_half_vector(Value value) {
@@ -28,42 +31,49 @@ template <typename Value> __device__ inline uint4 pack_half_vector(Value value) 
             pack_halves(value(6), value(7))};
 }
 
-/* Calls take(row, y, squares) for each of the thread's rows, with its channels and the sum of their squares. A row past
- * the chunk's end is all zeros. */
-template <typename Take>
-__device__ inline void convolve(const delta_op &op, const delta_chunk &chunk, const int32_t *blocks, int part, int head,
-                                Take take) {
-    int vector = threadIdx.x % HEAD_VECTORS, first = threadIdx.x % PART_THREADS / HEAD_VECTORS * THREAD_ROWS;
-    channel_taps<VECTOR> taps;
-    taps.load(op, part, head, vector * VECTOR);
-    const uint4 *history = nullptr;
-    if (chunk.earlier_rows + first < HISTORY_ROWS && chunk.from != BATCH_NO_STATE) {
-        history =
-            (const uint4 *)state_piece(&op.state, blocks + chunk.from, head * HEAD_PIECES + HISTORY_PIECE, PIECE_BYTES);
-    }
+/* By the threads of one part. Rows past the chunk's end are zeros, and so are those before a sequence's start. */
+__device__ inline void fetch_inputs(uint4 (*inputs)[HEAD_VECTORS], const delta_op &op, const delta_chunk &chunk,
+                                    const int32_t *blocks, int part, int head) {
+    constexpr int ROWS_AT_ONCE = PART_THREADS / HEAD_VECTORS;
+    int vector = threadIdx.x % HEAD_VECTORS, first = threadIdx.x % PART_THREADS / HEAD_VECTORS;
     const uint4 *in = part_of_row(op, part, head) + chunk.first_row * row_vectors(op) + vector;
+    const uint4 *earlier = in + (first - HISTORY_ROWS) * row_vectors(op);
+    int in_history = chunk.earlier_rows + first; /* the place of that earlier row, if it came before the run */
+    bool has_earlier = in_history >= HISTORY_ROWS || chunk.from != BATCH_NO_STATE;
+    if (in_history < HISTORY_ROWS && has_earlier) {
+        char *history = state_piece(&op.state, blocks + chunk.from, head * HEAD_PIECES + HISTORY_PIECE, PIECE_BYTES);
+        earlier = (const uint4 *)history + in_history * HISTORY_ROW_VECTORS + part * HEAD_VECTORS + vector;
+    }
     wait_for_inputs();
-    uint4 inputs[HISTORY_ROWS + THREAD_ROWS];
+    if (first < HISTORY_ROWS) {
+        copy_async(&inputs[first][vector], has_earlier ? earlier : in, has_earlier);
+    }
+#pragma unroll
+    for (int i = 0; i < CHUNK; i += ROWS_AT_ONCE) {
+        int row = first + i;
+        copy_async(&inputs[HISTORY_ROWS + row][vector], in + min(row, chunk.rows - 1) * row_vectors(op),
+                   row < chunk.rows);
+    }
+}
+
+/* Calls take(row, y, squares) for each of the thread's rows, with its channels and the sum of their squares. Those past
+ * the chunk's end get values too, which are finite if the chunk's are. */
+template <typename Take>
+__device__ inline void convolve(const uint4 (*inputs)[HEAD_VECTORS], const channel_taps<VECTOR> &taps, Take take) {
+    int vector = threadIdx.x % HEAD_VECTORS, first = threadIdx.x % PART_THREADS / HEAD_VECTORS * THREAD_ROWS;
+    uint4 rows[HISTORY_ROWS + THREAD_ROWS];
 #pragma unroll
     for (int i = 0; i < HISTORY_ROWS + THREAD_ROWS; i++) {
-        int row = first + i - HISTORY_ROWS, in_run = chunk.earlier_rows + row;
-        const uint4 *from = row < chunk.rows ? in + row * row_vectors(op) : nullptr;
-        if (i < HISTORY_ROWS && in_run < 0) {
-            int at = (HISTORY_ROWS + in_run) * HISTORY_ROW_VECTORS + part * HEAD_VECTORS + vector;
-            from = history ? history + at : nullptr;
-        }
-        inputs[i] = from ? load_early(from) : uint4{};
-    }
+        rows[i] = inputs[first + i][vector];
+        if (i >= HISTORY_ROWS) {
+            float y[VECTOR], squares = 0;
 #pragma unroll
-    for (int i = 0; i < THREAD_ROWS; i++) {
-        float y[VECTOR], squares = 0;
-#pragma unroll
-        for (int e = 0; e < VECTOR; e++) {
-            float convolved = taps.convolve(inputs + i, e);
-            y[e] = first + i < chunk.rows ? convolved : 0;
-            squares = fmaf(y[e], y[e], squares);
+            for (int e = 0; e < VECTOR; e++) {
+                y[e] = taps.convolve(rows + i - HISTORY_ROWS, e);
+                squares = fmaf(y[e], y[e], squares);
+            }
+            take(first + i - HISTORY_ROWS, y, squares);
         }
-        take(first + i, y, squares);
     }
 }
 
@@ -144,21 +154,29 @@ __device__ inline void solve(const delta_op &op, const delta_chunk &chunk, const
 
 /* It does not let the next kernel start early. The scan's few blocks would take whichever multiprocessors came free
  * first, two to each, and then stay there. */
-__global__ void __launch_bounds__(THREADS, 4)
+__global__ void __launch_bounds__(THREADS, 5)
     delta_prepare(delta_op op, chunk_scratch scratch, const delta_chunk *chunks, const int32_t *blocks) {
     __shared__ block_memory shared;
     const delta_layout &heads = op.heads;
     const delta_chunk chunk = chunks[blockIdx.y];
     int side = threadIdx.x / PART_THREADS, vector = threadIdx.x % HEAD_VECTORS, key_head = blockIdx.x;
-    if (key_head >= heads.key_heads) {
-        int head = 2 * (key_head - heads.key_heads) + side;
-        if (head >= heads.value_heads) {
-            return;
-        }
+    int first_head = max(key_head * heads.group - heads.group_offset, 0);
+    int end_head = min((key_head + 1) * heads.group - heads.group_offset, heads.value_heads);
+    bool takes_values = key_head >= heads.key_heads;
+    /* With an odd number of value heads, both parts of the last block take the last, and store the same. */
+    int head = takes_values ? min(2 * (key_head - heads.key_heads) + side, heads.value_heads - 1) : first_head;
+    int part = takes_values ? VALUE : side;
+    channel_taps<VECTOR> taps;
+    taps.load(op, part, head, vector * VECTOR);
+    fetch_inputs(shared.inputs[side], op, chunk, blocks, part, head);
+    wait_for_copies();
+    __syncthreads();
+
+    if (takes_values) {
         float all_squares = 0;
-        convolve(op, chunk, blocks, VALUE, head, [&](int row, const float *y, float squares) {
-            all_squares += squares;
+        convolve(shared.inputs[side], taps, [&](int row, const float *y, float squares) {
             if (row < chunk.rows) {
+                all_squares += squares;
                 output_of(op, head, chunk.first_row + row)[vector] = pack_vector([&](int e) { return y[e]; });
             }
         });
@@ -168,10 +186,7 @@ __global__ void __launch_bounds__(THREADS, 4)
         }
         return;
     }
-
-    int first_head = max(key_head * heads.group - heads.group_offset, 0);
-    int end_head = min((key_head + 1) * heads.group - heads.group_offset, heads.value_heads);
-    convolve(op, chunk, blocks, side, first_head, [&](int row, const float *y, float squares) {
+    convolve(shared.inputs[side], taps, [&](int row, const float *y, float squares) {
         float scale = rsqrtf(lanes_sum<HEAD_VECTORS>(squares) + DELTA_LENGTH_EPSILON);
         uint4 unit = pack_half_vector([&](int e) { return y[e] * scale; });
         shared.units[side][row][vector] = unit;
@@ -183,7 +198,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     multiply_by_keys(shared);
     __syncthreads();
 #pragma unroll 1
-    for (int head = first_head + threadIdx.x / WARP; head < end_head; head += WARPS) {
+    for (head = first_head + threadIdx.x / WARP; head < end_head; head += WARPS) {
         solve(op, chunk, scratch, shared, head);
     }
 }

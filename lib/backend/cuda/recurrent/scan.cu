@@ -9,12 +9,13 @@
  *
  * The sums of one mma are then the first operand of the next, as they lie in the registers. The state never leaves
  * those, and no warp waits for another's result. A block has four bands, one for each tensor core, which share the
- * second operands. Those are copied to shared memory two chunks ahead. */
+ * second operands. Two more warps copy those to shared memory, two chunks ahead. */
 #include "lib/backend/cuda/recurrent/chunks.cuh"
 
 namespace {
 
-constexpr int WARPS = 4, THREADS = WARPS * WARP, HEAD_BLOCKS = BANDS / WARPS;
+constexpr int WARPS = 4, HEAD_BLOCKS = BANDS / WARPS; /* of those that hold a band */
+constexpr int FETCHERS = 2 * WARP, THREADS = WARPS * WARP + FETCHERS;
 constexpr int BLOCK_VECTORS = HEAD_VECTORS / HEAD_BLOCKS; /* of a row's values */
 constexpr int ROW_TILES = CHUNK / TILE;
 constexpr int BUFFERS = 3;
@@ -30,10 +31,10 @@ struct chunk_buffer {
 template <int STRIDE>
 __device__ inline void copy_rows(uint4 (*to)[STRIDE], const uint4 *from, int from_stride, int rows) {
     constexpr int VECTORS = STRIDE - 1;
-    int first = threadIdx.x / VECTORS, vector = threadIdx.x % VECTORS;
+    int first = threadIdx.x % FETCHERS / VECTORS, vector = threadIdx.x % VECTORS;
     from += first * from_stride + vector;
 #pragma unroll
-    for (int i = 0; i < CHUNK; i += THREADS / VECTORS) {
+    for (int i = 0; i < CHUNK; i += FETCHERS / VECTORS) {
         copy_async(&to[first + i][vector], from + i * from_stride, first + i < rows);
     }
 }
@@ -88,11 +89,7 @@ __device__ inline void absorb(state_band &band, float (&outputs)[2 * ROW_TILES][
     add_mixed(changes, lone_changes, chunk, 0);
     add_mixed(outputs, changes, chunk, MIX_VECTORS);
 
-    float chunk_decay = chunk.gates[0].chunk_decay;
-#pragma unroll
-    for (int i = 0; i < 4 * KEY_TILES; i++) {
-        band.tiles[i / 4][i % 4] *= chunk_decay;
-    }
+    band.multiply(chunk.gates[0].chunk_decay);
 #pragma unroll
     for (int i = 0; i < 8 * ROW_TILES; i++) {
         changes[i / 4][i % 4] *= gates[i / 4 * 8 + i % 2].decay_after;
@@ -149,67 +146,80 @@ __device__ inline void save_history(const delta_op &op, const delta_run &run, co
     }
 }
 
+__device__ inline int next_buffer(int buffer) {
+    return buffer == BUFFERS - 1 ? 0 : buffer + 1;
+}
+
+__device__ inline void fetch_chunks(chunk_buffer *buffers, const delta_op &op, const chunk_scratch &scratch,
+                                    const delta_run &run, int head) {
+    int key_head = delta_key_head(&op.heads, head), first_vector = blockIdx.x % HEAD_BLOCKS * BLOCK_VECTORS;
+    wait_for_inputs();
+#pragma unroll 1
+    for (int i = 0, done = 0, buffer = 0; i < run.chunks + BUFFERS - 1; i++, buffer = next_buffer(buffer)) {
+        if (i >= BUFFERS - 1) {
+            wait_for_copy_groups<BUFFERS - 2>();
+            meet_block(); /* one chunk has arrived, and the buffer of the one before it is free */
+        }
+        if (int rows = delta_chunk_rows(&run, done)) {
+            chunk_buffer &to = buffers[buffer];
+            int row = run.first_row + done, mine = threadIdx.x % FETCHERS;
+            copy_rows(to.queries_and_keys, scratch.query_and_key(key_head, row), 2 * HEAD_VECTORS, rows);
+            copy_rows(to.mixes, scratch.mixes(head, row), 2 * MIX_VECTORS, rows);
+            copy_rows(to.values, output_of(op, head, row) + first_vector, op.heads.value_heads * HEAD_VECTORS, rows);
+            if (mine < CHUNK) {
+                copy_async(&to.gates[mine], scratch.gates(head, row + mine), mine < rows);
+            }
+            done += rows;
+        }
+        commit_copy_group();
+    }
+}
+
+/* `out` is the band's part of the chunk's first row. */
+__device__ inline void store_outputs(uint4 *out, int stride, const float (&outputs)[2 * ROW_TILES][4], float scale,
+                                     int rows) {
+    int lane = threadIdx.x % WARP;
+    unsigned *mine = (unsigned *)(out + lane / QUAD * stride) + lane % QUAD;
+#pragma unroll
+    for (int n = 0; n < 2 * ROW_TILES; n++, mine += 8 * stride * QUAD) {
+        unsigned upper = transpose_matrix(pack_pair(outputs[n][0] * scale, outputs[n][1] * scale));
+        unsigned lower = transpose_matrix(pack_pair(outputs[n][2] * scale, outputs[n][3] * scale));
+        if (8 * n + lane / QUAD < rows) {
+            mine[0] = upper, mine[QUAD] = lower;
+        }
+    }
+}
+
 __global__ void __launch_bounds__(THREADS, 2)
     delta_scan(delta_op op, chunk_scratch scratch, const delta_run *runs, const int32_t *blocks) {
     extern __shared__ chunk_buffer buffers[];
     __shared__ head_pieces pieces;
     let_next_kernel_start();
-    int head = blockIdx.x / HEAD_BLOCKS, side = blockIdx.x % HEAD_BLOCKS, key_head = delta_key_head(&op.heads, head);
-    int lane = threadIdx.x % WARP, band_index = side * WARPS + threadIdx.x / WARP;
-    int out_stride = op.heads.value_heads * HEAD_VECTORS;
+    int head = blockIdx.x / HEAD_BLOCKS, band_index = blockIdx.x % HEAD_BLOCKS * WARPS + threadIdx.x / WARP;
     const delta_run run = runs[blockIdx.y];
     pieces.find(op, &runs[blockIdx.y].state, blocks, head);
+    if (threadIdx.x >= WARPS * WARP) {
+        fetch_chunks(buffers, op, scratch, run, head);
+        return;
+    }
     state_band band;
     band.load(pieces.from(), band_index);
     wait_for_inputs();
 
-    int fetched = 0;
-    auto fetch_next = [&](chunk_buffer &to) {
-        int row = run.first_row + fetched, rows = delta_chunk_rows(&run, fetched);
-        if (rows) {
-            copy_rows(to.queries_and_keys, scratch.query_and_key(key_head, row), 2 * HEAD_VECTORS, rows);
-            copy_rows(to.mixes, scratch.mixes(head, row), 2 * MIX_VECTORS, rows);
-            copy_rows(to.values, output_of(op, head, row) + side * BLOCK_VECTORS, out_stride, rows);
-            if (threadIdx.x < CHUNK) {
-                copy_async(&to.gates[lane], scratch.gates(head, row + lane), lane < rows);
-            }
-        }
-        commit_copy_group();
-        fetched += rows;
-    };
-#pragma unroll
-    for (int i = 0; i < BUFFERS - 1; i++) {
-        fetch_next(buffers[i]);
-    }
-    if (side == 0 && threadIdx.x < HISTORY_ROW_VECTORS) {
+    if (blockIdx.x % HEAD_BLOCKS == 0 && threadIdx.x < HISTORY_ROW_VECTORS) {
         save_history(op, run, pieces, head);
     }
     float scale = fitting_scale(band, scratch.squares(head, run.first_chunk), run.chunks * DELTA_CHUNK_SUMS);
-    float unscale = 1 / scale, output_scale = unscale * QUERY_SCALE;
-#pragma unroll
-    for (int i = 0; i < 4 * KEY_TILES; i++) {
-        band.tiles[i / 4][i % 4] *= scale;
-    }
-
+    float unscale = 1 / scale;
+    band.multiply(scale);
 #pragma unroll 1
-    for (int done = 0, now = 0; done < run.rows; now = now == BUFFERS - 1 ? 0 : now + 1) {
-        wait_for_copy_groups<BUFFERS - 2>();
-        __syncthreads(); /* this chunk has arrived, and all warps have left the buffer of the one before */
-        fetch_next(buffers[now ? now - 1 : BUFFERS - 1]);
+    for (int done = 0, buffer = 0; done < run.rows; buffer = next_buffer(buffer)) {
+        meet_block();
         float outputs[2 * ROW_TILES][4] = {};
-        absorb(band, outputs, buffers[now], scale);
-
+        absorb(band, outputs, buffers[buffer], scale);
         int rows = delta_chunk_rows(&run, done);
-        uint4 *out = output_of(op, head, run.first_row + done + lane / QUAD) + 2 * band_index;
-#pragma unroll
-        for (int i = 0; i < 4 * ROW_TILES; i++) {
-            int n = i / 2, half = i % 2;
-            unsigned pair = transpose_matrix(
-                pack_pair(outputs[n][2 * half] * output_scale, outputs[n][2 * half + 1] * output_scale));
-            if (8 * n + lane / QUAD < rows) {
-                ((unsigned *)(out + 8 * n * out_stride + half))[lane % QUAD] = pair;
-            }
-        }
+        store_outputs(output_of(op, head, run.first_row + done) + 2 * band_index, op.heads.value_heads * HEAD_VECTORS,
+                      outputs, unscale * QUERY_SCALE, rows);
         done += rows;
 #pragma unroll
         for (int save = 0; save < BATCH_STATE_SAVES; save++) {

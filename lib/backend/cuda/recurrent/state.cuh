@@ -37,10 +37,6 @@ __device__ inline ptrdiff_t row_vectors(const delta_op &op) {
     return 2 * (op.heads.key_heads + op.heads.value_heads) * HEAD_VECTORS;
 }
 
-__device__ inline float4 as_floats(uint4 v) {
-    return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
-}
-
 /* The taps of COUNT adjacent channels. They are weights, and so may be loaded before the wait. */
 template <int COUNT> struct channel_taps {
     float4 of[COUNT];
@@ -50,7 +46,7 @@ template <int COUNT> struct channel_taps {
         int before = (part == VALUE ? head : delta_key_head(&op.heads, head)) * DIM + first;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            of[i] = as_floats(load_early((const uint4 *)all + before + i));
+            of[i] = ((const float4 *)all)[before + i];
         }
     }
 
@@ -71,7 +67,7 @@ struct gate_inputs {
     }
 
     __device__ float beta() const {
-        return 1 / (1 + expf(-b));
+        return __fdividef(1, 1 + __expf(-b));
     }
 };
 
@@ -109,15 +105,26 @@ struct state_band {
 
     /* No other kernel of the step writes a state that this run reads, so this may come before the wait. */
     __device__ void load(uint4 *const *pieces, int band) {
+        *this = {};
+        if (!pieces[0]) {
+            return;
+        }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const uint4 *piece = pieces[2 * band + half];
+            const uint4 *piece = pieces[2 * band + half] + threadIdx.x % WARP;
 #pragma unroll
             for (int n = 0; n < KEY_TILES; n += 2) {
-                float4 v = as_floats(piece ? load_streaming(piece + n / 2 * WARP + threadIdx.x % WARP) : uint4{});
-                tiles[n][2 * half] = v.x, tiles[n][2 * half + 1] = v.y;
-                tiles[n + 1][2 * half] = v.z, tiles[n + 1][2 * half + 1] = v.w;
+                uint4 v = load_streaming(piece + n / 2 * WARP);
+                tiles[n][2 * half] = __uint_as_float(v.x), tiles[n][2 * half + 1] = __uint_as_float(v.y);
+                tiles[n + 1][2 * half] = __uint_as_float(v.z), tiles[n + 1][2 * half + 1] = __uint_as_float(v.w);
             }
+        }
+    }
+
+    __device__ void multiply(float factor) {
+#pragma unroll
+        for (int i = 0; i < 4 * KEY_TILES; i++) {
+            tiles[i / 4][i % 4] *= factor;
         }
     }
 

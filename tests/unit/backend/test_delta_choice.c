@@ -1,0 +1,82 @@
+#include <stdlib.h>
+
+#include "lib/backend/delta_choice.h"
+#include "lib/base/mem.h"
+#include "tests/unit/unit.h"
+
+enum { MOST_SEQUENCES = 40, MOST_ROWS = 1400 };
+
+static batch_sequence sequences[MOST_SEQUENCES];
+static batch_state states[MOST_SEQUENCES];
+static batch step;
+static delta_work work;
+
+static void start(void) {
+    delta_counts most = delta_most_work(MOST_SEQUENCES, MOST_ROWS);
+    step = (batch){.sequences = sequences, .states = states};
+    work.short_runs = mem_alloc(most.short_runs, sizeof *work.short_runs);
+    work.long_runs = mem_alloc(most.long_runs, sizeof *work.long_runs);
+    work.chunks = mem_alloc(most.chunks, sizeof *work.chunks);
+}
+
+static void finish(void) {
+    free(work.short_runs);
+    free(work.long_runs);
+    free(work.chunks);
+}
+
+static void add(int32_t rows, int32_t first_save, int32_t second_save) {
+    sequences[step.sequence_count] = (batch_sequence){.first_row = step.rows, .rows = rows};
+    states[step.sequence_count] = (batch_state){100 + step.sequence_count, {{first_save, 1}, {second_save, 2}}};
+    step.sequence_count++;
+    step.rows += rows;
+}
+
+START_TEST(only_runs_of_over_16_rows_are_cut_into_chunks) {
+    add(1, 1, 1);
+    add(17, 17, 0);
+    delta_plan(&work, &step);
+    ck_assert(!work.counts.has_several_rows);
+    add(16, 3, 0);
+    delta_plan(&work, &step);
+    ck_assert(work.counts.has_several_rows);
+    ck_assert_int_eq(work.counts.short_runs, 2);
+    ck_assert_int_eq(work.short_runs[1].first_row, 18);
+    ck_assert_int_eq(work.counts.long_runs, 1);
+    ck_assert_int_eq(work.counts.chunks, 1);
+}
+END_TEST
+
+START_TEST(a_chunk_ends_at_each_save) {
+    static const delta_chunk EXPECTED[] = {{0, 32, 0, 100},   {32, 32, 32, 100},  {64, 5, 0, 101},  {69, 32, 5, 101},
+                                           {101, 3, 37, 101}, {104, 32, 40, 101}, {136, 8, 72, 101}};
+    add(64, 32, 32);
+    add(80, 40, 5);
+    delta_plan(&work, &step);
+    ck_assert_int_eq(work.counts.chunks, COUNT_OF(EXPECTED));
+    ck_assert_mem_eq(work.chunks, EXPECTED, sizeof EXPECTED);
+    ck_assert_int_eq(work.long_runs[1].first_chunk, 2);
+    ck_assert_int_eq(work.long_runs[1].chunks, 5);
+}
+END_TEST
+
+START_TEST(the_lists_hold_the_most_wasteful_batch) {
+    while (step.sequence_count < MOST_SEQUENCES) {
+        add(MOST_ROWS / MOST_SEQUENCES, 1, 2);
+    }
+    delta_plan(&work, &step);
+    ck_assert_int_eq(work.counts.chunks, 160);
+    ck_assert_int_le(work.counts.chunks, delta_most_work(MOST_SEQUENCES, MOST_ROWS).chunks);
+}
+END_TEST
+
+Suite *unit_suite(void) {
+    Suite *suite = suite_create("the work of gated DeltaNet on a GPU");
+    TCase *tests = tcase_create("lists");
+    tcase_add_checked_fixture(tests, start, finish);
+    tcase_add_test(tests, only_runs_of_over_16_rows_are_cut_into_chunks);
+    tcase_add_test(tests, a_chunk_ends_at_each_save);
+    tcase_add_test(tests, the_lists_hold_the_most_wasteful_batch);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
