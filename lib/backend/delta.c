@@ -1,6 +1,6 @@
 /* What each backend needs for a gated DeltaNet layer. */
 #include "lib/backend/backend.h"
-#include "lib/backend/delta_choice.h"
+#include "lib/backend/delta_work.h"
 #include "lib/base/mem.h"
 
 /* Each value head has S, and then the inputs of its query, key and value in the last taps - 1 rows. */

@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-#include "lib/backend/delta_choice.h"
+#include "lib/backend/delta_work.h"
 
 /* All of the operation, for the short runs. */
 cudaError_t launch_delta_decode(const delta_op *op, const delta_work *work, const device_batch *step,

@@ -5,7 +5,7 @@
 
 #include "lib/backend/backend.h"
 #include "lib/backend/cuda/runtime/kernels.h"
-#include "lib/backend/delta_choice.h"
+#include "lib/backend/delta_work.h"
 
 /* The counts of a device_batch, which may exceed a batch's own. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "lib/backend/delta_choice.h"
+#include "lib/backend/delta_work.h"
 
 #include "lib/backend/operations.h"
 #include "lib/base/mem.h"

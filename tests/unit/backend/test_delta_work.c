@@ -1,6 +1,6 @@
 #include <stdlib.h>
 
-#include "lib/backend/delta_choice.h"
+#include "lib/backend/delta_work.h"
 #include "lib/base/mem.h"
 #include "tests/unit/unit.h"
 
