@@ -20,6 +20,13 @@ int rows_of_block(const latent_rows *rows) {
     return bands <= 4 ? BAND : bands <= 16 ? 2 * BAND : 8 * BAND;
 }
 
+/* The block's other warps need the rest of the cache line. */
+__device__ unsigned load_pair_early(const bf16 *from) {
+    unsigned pair;
+    asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(pair) : "l"(from));
+    return pair;
+}
+
 /* Gives the absorbed queries their rotated part. */
 __device__ void rotate_queries(const latent_call &call, row_range range, int head) {
     constexpr int EACH = BAND / WARPS;
@@ -50,8 +57,6 @@ __device__ void rotate_queries(const latent_call &call, row_range range, int hea
 template <int PLAIN>
 __global__ void __launch_bounds__(THREADS)
     latent_absorb(latent_call call, int block_rows, bool adds, bool stores, const __grid_constant__ latent_rows rows) {
-    constexpr int ROW = ABSORB_COLUMNS / VECTOR;
-    __shared__ uint4 slice[PLAIN][ROW + 1];
     let_next_kernel_start();
     int head = blockIdx.y, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     row_range range = range_at(rows, block_rows, blockIdx.z);
@@ -63,22 +68,24 @@ __global__ void __launch_bounds__(THREADS)
         return;
     }
 
-    const uint4 *from = (const uint4 *)call.kv_up + (size_t)key_weights_of(call, head) * (LATENT / VECTOR);
+    /* Lane t of a quad needs inputs 8t to 8t + 7 of a column, which lie in eight rows. It loads two neighbouring
+     * columns of those, one for each of the warp's tiles, so its results are four neighbours in a row. */
+    int first_column = blockIdx.x * ABSORB_COLUMNS + warp * 16;
+    const bf16 *from = (const bf16 *)call.kv_up + (size_t)(key_weights_of(call, head) + lane % QUAD * VECTOR) * LATENT +
+                       first_column + lane / QUAD * 2;
+    unsigned pairs[PLAIN / STEP][VECTOR];
 #pragma unroll
-    for (int row = threadIdx.x / ROW; row < PLAIN; row += THREADS / ROW) {
-        int vector = threadIdx.x % ROW;
-        copy_async(&slice[row][vector], from + row * (LATENT / VECTOR) + blockIdx.x * ROW + vector, true);
+    for (int i = 0; i < PLAIN / QUAD; i++) {
+        pairs[i / VECTOR][i % VECTOR] = load_pair_early(from + (i / VECTOR * STEP + i % VECTOR) * LATENT);
     }
-    wait_for_copies();
-    __syncthreads();
-    /* The rows are picked so that lane t of a quad gets inputs 8t to 8t + 7 of its column, as mma_vectors takes them.
-     */
     uint4 weights[2][PLAIN / STEP];
-    int input = lane % 8 / 2 * VECTOR + lane / 8 * 2 + lane % 2;
 #pragma unroll
-    for (int k = 0; k < PLAIN / STEP; k++) {
-        weights[0][k] = load_matrices_transposed(&slice[k * STEP + input][2 * warp]);
-        weights[1][k] = load_matrices_transposed(&slice[k * STEP + input][2 * warp + 1]);
+    for (int i = 0; i < 2 * PLAIN / STEP; i++) {
+        constexpr unsigned LOWS = 0x5410, HIGHS = 0x7632;
+        auto pick = [&](int row) {
+            return __byte_perm(pairs[i / 2][row], pairs[i / 2][row + 1], i % 2 ? HIGHS : LOWS);
+        };
+        weights[i % 2][i / 2] = {pick(0), pick(2), pick(4), pick(6)};
     }
     wait_for_inputs();
 
@@ -94,13 +101,12 @@ __global__ void __launch_bounds__(THREADS)
             mma_vectors(sums[1], upper, lower, weights[1][k]);
         }
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int tile = i % 2, half = i / 2, column = blockIdx.x * ABSORB_COLUMNS + (2 * warp + tile) * 8;
+        for (int half = 0; half < 2; half++) {
             if (top + half * 8 <= last) {
-                unsigned *to = (unsigned *)(absorbed_of(call, top + half * 8, head) + column) + lane % QUAD;
-                uint4 term = {adds ? *to : 0};
-                *to = pack_pair(sums[tile][2 * half] + element_of(term, 0),
-                                sums[tile][2 * half + 1] + element_of(term, 1));
+                uint2 *to = (uint2 *)(absorbed_of(call, top + half * 8, head) + first_column) + lane % QUAD;
+                uint2 term = adds ? *to : uint2{};
+                auto result = [&](int i) { return sums[i % 2][2 * half + i / 2] + element_of({term.x, term.y}, i); };
+                *to = {pack_pair(result(0), result(1)), pack_pair(result(2), result(3))};
             }
         }
     }
