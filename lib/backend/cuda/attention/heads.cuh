@@ -57,9 +57,14 @@ template <bool EXTRAS> __device__ inline attend_op specialized(attend_op op) {
 template <int D> constexpr int SLICE = D > 256 ? 256 : D;
 template <int D> constexpr int SLICES = D / SLICE<D>;
 
-/* A barrier for some of a thread block's warps. Each such team has a number of its own, from 0 on. */
+/* A barrier for team 0 or team 1 of a thread block's warps. With its number in a register, a block would reserve all 16
+ * barriers, and some GPUs would then hold fewer blocks. */
 template <int THREADS> __device__ inline void sync_team(int team) {
-    asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(THREADS) : "memory");
+    if (team == 0) {
+        asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+    } else {
+        asm volatile("bar.sync 2, %0;" ::"n"(THREADS) : "memory");
+    }
 }
 
 /* What an output is multiplied by. It keeps NaN. */

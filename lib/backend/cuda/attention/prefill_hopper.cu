@@ -130,7 +130,9 @@ template <int D>
 __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
                             int group) {
     constexpr int FETCHED = ROWS_FOR<D> / GROUPS;
-    auto sync_readers_of_queries = [&] { sync_team<SLICES<D> * GROUP_THREADS>(group / SLICES<D>); };
+    auto sync_readers_of_queries = [&] {
+        SLICES<D> > 1 ? sync_team<GROUPS * GROUP_THREADS>(0) : sync_warpgroup(group);
+    };
     shared.queries.template fetch_queries<FETCHED>(op, work, group * FETCHED);
     wait_for_copies();
     fence_shared_for_engines();
