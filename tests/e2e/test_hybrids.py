@@ -14,6 +14,7 @@ import pytest
 
 from tests.e2e.test_experts import World, reconfigured
 from tests.e2e.test_families import change, rename
+from tests.e2e.test_quantized import few
 from tests.fixtures import hybrids, vocabularies
 from tests.fixtures.adapters import WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.checkpoints import Config, Tensors
@@ -41,11 +42,6 @@ ADAPTERS: dict[str, Options] = {
 }
 # In Qwen3-Next, PEFT takes the names of an MLP's matrices for the stacked experts, on which it has no DoRA.
 DORA_BESIDE_EXPERTS: Options = {"use_dora": True, "target_modules": r".*(attn\.\w*proj\w*|shared_expert_gate)"}
-
-
-def seldom(*values: Any, **options: Any) -> Any:
-    """A case for the long run."""
-    return pytest.param(*values, marks=pytest.mark.skipif(not LONG, reason="needs LOCKSTEP_LONG=1"), **options)
 
 
 def cases(always: list[tuple[str, World]], on_a_gpu: list[tuple[str, World]]) -> list[Any]:
@@ -152,7 +148,7 @@ def test_qwen3_5_as_published(oracles: Oracles, serve: Serve, tmp_path: Path) ->
     assert len({daemon.status()["ranks"][0]["weight_bytes"] for daemon in daemons}) == 1
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", *(seldom(name) for name in hybrids.MODELS if name != "gemma4_text")])
+@pytest.mark.parametrize("name", few(hybrids.MODELS, "gemma4_text"))
 def test_as_transformers_saves_it(name: str, oracles: Oracles, serve: Serve, tmp_path: Path) -> None:
     """Qwen3.5 then has a module for each expert, and Gemma 4 has per_layer_config."""
     oracle = oracles(name)
@@ -181,7 +177,7 @@ def test_unused_keys_and_values_are_left_unloaded(suites: Suites, serve: Serve, 
     check_all(judge(suite.oracle, suite.directory, groups), "cpu")
 
 
-@pytest.mark.parametrize("name", [seldom("qwen3_5"), seldom("gemma4_moe")])
+@pytest.mark.parametrize("name", few(["qwen3_5_moe", "gemma4_moe", "gemma4_e"], "gemma4_e"))
 def test_adapter_made_for_the_text_model_alone(name: str, suites: Suites, serve: Serve, tmp_path: Path) -> None:
     from safetensors.torch import load_file, save_file
 
@@ -233,7 +229,7 @@ VARIANTS: dict[str, tuple[str, Config]] = {
 }
 
 
-@pytest.mark.parametrize("variant", [name if name == "other heads" else seldom(name) for name in VARIANTS])
+@pytest.mark.parametrize("variant", few(VARIANTS, "other heads"))
 def test_keys_mean_what_they_do_in_transformers(variant: str, serve: Serve, tmp_path: Path) -> None:
     model = write_hybrid(tmp_path, *VARIANTS[variant])
     Oracle(model).compare([ask(World(4 if variant == "other heads" else 2).serve(serve, model), PROMPTS[1], 8)]).check(
@@ -293,7 +289,7 @@ PLANTS: dict[str, tuple[str, Config, Edit | None]] = {
 OFTEN = ("b and a not grouped by key head", "shared expert at half weight", "another layer's input")
 
 
-@pytest.mark.parametrize("plant", [plant if plant in OFTEN else seldom(plant) for plant in PLANTS])
+@pytest.mark.parametrize("plant", few(PLANTS, *OFTEN))
 def test_planted_mistake_is_caught(plant: str, oracles: Oracles, serve: Serve, tmp_path: Path) -> None:
     """Even by the bounds for bfloat16."""
     name, changes, edit = PLANTS[plant]
