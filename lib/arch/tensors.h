@@ -89,7 +89,10 @@ typedef struct {
     bool plain_gains;  /* a norm that multiplies by what is stored, even in a family whose norms add one */
     bool has_bias;     /* [rows] */
     bool adaptable;    /* an adapter may target it */
-    bool stacked;      /* in memory it lies under the tensor before it, so that one GEMM computes both */
+    /* Of a shared expert that has the shape and the function of the routed ones. Where it can, it lies after the last
+     * of them in memory, so that a step may run it as one more. */
+    bool may_fold;
+    bool stacked; /* in memory it lies under the tensor before it, so that one GEMM computes both */
 
     /* architecture_add fills in these. */
     bool alternates; /* a fused module's two parts have their rows in turn; tensor_stored_row knows both ways */

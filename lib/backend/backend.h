@@ -174,6 +174,8 @@ typedef struct {
     status (*latent)(backend *self, const latent_op *op);
     status (*delta)(backend *self, const delta_op *op);
     status (*join)(backend *self, const join_op *op);
+    /* Whether this step should run a shared expert as one more routed one, if the two lie and work alike. */
+    bool (*folds_shared_expert)(const backend *self, bool is_gated);
     status (*route)(backend *self, const route_op *op);
     status (*experts)(backend *self, const experts_op *op);
     status (*reduce)(backend *self, const reduce_op *op);

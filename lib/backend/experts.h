@@ -36,6 +36,13 @@ typedef struct {
     void *scratch;              /* of backend_experts_scratch_bytes */
     float logit_scale;          /* multiplies the logits, adapters' terms and bias included; 0 for none */
     const float *expert_scales; /* [rule.count], or NULL: multiplies each chosen expert's final weight */
+    /* Only where the backend's `folds_shared_expert` says so: each row gets one more route after its chosen ones, to
+     * the expert numbered rule.count, so `out.chosen` is one more than the rule's. Both sums are within the limits
+     * above. */
+    bool folds_shared;
+    /* That route's weight is the sigmoid of this matrix's first row times norm(in), or 1 if it has no data. It is in a
+     * format without scales. */
+    matrix shared_gate;
 } route_op;
 
 /* For each row, the sum over those of its pairs whose expert e this rank holds of

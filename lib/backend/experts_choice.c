@@ -22,6 +22,15 @@ enum {
     PORTABLE_SHARED_BYTES = 96 << 10, /* every supported GPU gives a block this, and the kernel's own few */
 };
 
+/* Folding saves the shared expert's two kernels, and with a gate two more. But an expert is read again for each tile of
+ * its rows, and tiles are sized for an ordinary expert's few. These two bounds are estimates, and were not timed. The
+ * shared expert's adapters are not among those of the experts, so a step with any adapter cannot fold. */
+bool choose_folding(bool is_gated, step_facts step) {
+    enum { MOST_GATED_ROWS = 64 };
+    _Static_assert((int)MOST_GATED_ROWS <= FUSED_ROUTE_ROWS, "only the fused kernels route to a shared expert");
+    return !step.adapted && step.rows <= (is_gated ? MOST_GATED_ROWS : MOST_ROWS_ALONE);
+}
+
 route_method choose_route(int32_t expert_count, int32_t hidden, step_facts step) {
     if (step.rows > FUSED_ROUTE_ROWS || step.adapted) {
         return ROUTE_IN_PASSES;

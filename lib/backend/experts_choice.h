@@ -69,6 +69,8 @@ typedef struct {
     int32_t stages; /* of its ring in shared memory: 2 or 3 */
 } portable_shape;
 
+/* See `folds_shared_expert` in backend.h. A step that folds is never routed in passes. */
+bool choose_folding(bool is_gated, step_facts step);
 route_method choose_route(int32_t expert_count, int32_t hidden, step_facts step);
 /* Of the GEMM of ROUTE_IN_PASSES. */
 int32_t choose_router_tile_rows(int32_t rows);

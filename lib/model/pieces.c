@@ -89,7 +89,9 @@ static status read_matrix(const loader *self, const piece_source *piece, char *b
     range columns = columns_of(self, from).held;
     bool may_pair = piece->array == ARRAY_DATA && format_is_quantized(shape->format) && !from->quantizes && top >= 0 &&
                     top + shape->rows <= piece->rows;
-    STACK_EACH(tensor, from->parts) {
+    bool is_shared = from->shared.first && expert == from->parts.first->experts;
+    stack parts = is_shared ? from->shared : from->parts;
+    STACK_EACH(tensor, parts) {
         shard_span span = shard_rows(self->part, tensor);
         int64_t first = MAX_OF(top, 0), end = MIN_OF(top + span.held.count, piece->rows);
         tensor_slice slice = {architecture_index(checkpoint_architecture(self->source), tensor),
@@ -98,7 +100,7 @@ static status read_matrix(const loader *self, const piece_source *piece, char *b
                               (int32_t)(end - first),
                               columns.first,
                               columns.count,
-                              expert};
+                              is_shared ? 0 : expert};
         top += span.room;
         if (slice.rows <= 0 || slice.columns == 0) {
             continue;

@@ -16,6 +16,7 @@ typedef struct {
     bool quantizes; /* as they are read */
     range experts;
     matrix first;
+    stack shared; /* if it is not empty, the last of `experts` is this shared one, numbered after all routed ones */
 } placement;
 
 typedef VEC(placement) placements;

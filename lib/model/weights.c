@@ -19,8 +19,11 @@ static void *carve_array(layout *self, const placement *of, matrix_array array) 
     return bytes ? carve(&self->memory, 1, (size_t)of->experts.count, bytes) : NULL;
 }
 
-static matrix place(layout *self, stack parts, bool bias, holding held) {
-    placement out = {parts, bias, held.quantizes, shard_experts(self->context.part, parts.first->experts), held.shape};
+/* `shared` is as in a placement. */
+static matrix place(layout *self, stack parts, bool bias, holding held, stack shared) {
+    placement out = {parts,      bias,  held.quantizes, shard_experts(self->context.part, parts.first->experts),
+                     held.shape, shared};
+    out.experts.count += shared.first != NULL;
     out.first.data = carve_array(self, &out, ARRAY_DATA);
     out.first.scales = carve_array(self, &out, ARRAY_SCALES);
     out.first.zeros = held.has_zeros ? carve_array(self, &out, ARRAY_ZEROS) : NULL;
@@ -51,6 +54,56 @@ static adapter_site site_of(const layout *self, stack parts) {
     return site;
 }
 
+static bool are_held_alike(const holding *one, const holding *other) {
+    const matrix *a = &one->shape, *b = &other->shape;
+    return one->has_zeros == other->has_zeros && one->quantizes == other->quantizes && a->format == b->format &&
+           a->rows == b->rows && a->columns == b->columns && a->block_columns == b->block_columns &&
+           a->scale_type == b->scale_type && a->scattered_blocks == b->scattered_blocks;
+}
+
+/* Finds the same matrices of the block's shared expert, if they can follow these of its routed ones. The rank must hold
+ * all experts, so that it has the same share of the width of both. Ordinary GEMMs read the shared expert too, so its
+ * arrays must stay aligned. */
+static status find_shared(stack *out, const layout *self, stack routed, const holding *held) {
+    const architecture *model = self->context.model;
+    const tensor_spec *first = routed.first, *twin = routed.end, *end = model->tensors + model->tensor_count;
+    while (twin < end && twin->block == first->block &&
+           !(twin->may_fold && twin->cut.of_columns == first->cut.of_columns)) {
+        twin++;
+    }
+    if (twin == end || twin->block != first->block || self->context.part->expert_parallel > 1) {
+        return STATUS_OK;
+    }
+    holding own;
+    TRY(holding_choose(&own, &self->context, stack_at(model, twin)));
+    bool fits = are_held_alike(held, &own);
+    for (matrix_array array = 0; array < ARRAY_COUNT; array++) {
+        size_t bytes =
+            array == ARRAY_ZEROS && !held->has_zeros ? 0 : pieces_array_bytes(&held->shape, array, held->shape.rows);
+        fits &= first->experts * bytes % BACKEND_ALIGN_BYTES == 0;
+    }
+    *out = fits ? stack_at(model, twin) : *out;
+    return STATUS_OK;
+}
+
+static status lay_out_weights(layout *self, block_weights *block, stack parts) {
+    const tensor_spec *first = parts.first;
+    holding held;
+    stack shared = {0};
+    TRY(holding_choose(&held, &self->context, parts));
+    note_needs(self, first, &held.shape);
+    if (block->slots[first->slot].follows_experts) {
+        return STATUS_OK;
+    }
+    TRY(first->experts ? find_shared(&shared, self, parts, &held) : STATUS_OK);
+    matrix placed = block->slots[first->slot].matrix = place(self, parts, false, held, shared);
+    if (shared.first) {
+        block->slots[shared.first->slot] =
+            (weight){.matrix = placed.data ? matrix_at(&placed, first->experts) : placed, .follows_experts = true};
+    }
+    return STATUS_OK;
+}
+
 static status lay_out_stack(layout *self, rank_weights *out, stack parts) {
     const architecture *model = self->context.model;
     const tensor_spec *first = parts.first, *table = architecture_embedding(model);
@@ -58,13 +111,10 @@ static status lay_out_stack(layout *self, rank_weights *out, stack parts) {
     if (model->shares_matrix && first == architecture_head(model) && self->context.part->embeds) {
         to->matrix = out->blocks[table->block].slots[table->slot].matrix;
     } else {
-        holding held;
-        TRY(holding_choose(&held, &self->context, parts));
-        note_needs(self, first, &held.shape);
-        to->matrix = place(self, parts, false, held);
+        TRY(lay_out_weights(self, &out->blocks[first->block], parts));
     }
     if (first->has_bias && shard_holds_bias(self->context.part, first)) {
-        to->bias = place(self, parts, true, holding_of_bias(&self->context, parts)).data;
+        to->bias = place(self, parts, true, holding_of_bias(&self->context, parts), (stack){0}).data;
     }
     if (first->adaptable) {
         to->adapters = site_of(self, parts);

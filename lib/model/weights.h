@@ -12,6 +12,7 @@ typedef struct {
     matrix matrix; /* a vector is its one column; of experts it is the first that the rank holds, as matrix_at says */
     void *bias;    /* [matrix.rows] for each held expert, or NULL */
     adapter_site adapters;
+    bool follows_experts; /* it is a shared expert's, and lies where one more routed expert's would */
 } weight;
 
 typedef struct {

@@ -176,12 +176,16 @@ static void repeat_experts(scene *self) {
     }
 }
 
+static size_t routes_per_row(const scene *self) {
+    return self->shape->rule.chosen + self->shape->folds_shared;
+}
+
 /* A row whose weights are NaN may have any experts that are distinct and in range, so those become the lowest. */
 static status audit_routes(const scene *self, outcome *out, int32_t first_row, int32_t rows, uint64_t touched) {
     const routing_rule *rule = &self->shape->rule;
     int32_t last_rows[EXPERTS_MAX_COUNT] = {0}, different = 0; /* of each expert, plus one */
     for (int32_t row = first_row; row < first_row + rows; row++) {
-        int32_t *experts = (int32_t *)out->values[ROUTER_EXPERTS] + (size_t)row * rule->chosen;
+        int32_t *experts = (int32_t *)out->values[ROUTER_EXPERTS] + row * routes_per_row(self);
         for (int32_t i = 0; i < rule->chosen; i++) {
             if (experts[i] < 0 || experts[i] >= rule->count || last_rows[experts[i]] == row + 1) {
                 return status_fail(STATUS_INVALID, "experts[%d, %d] is %d, which is out of range or repeated", row, i,
@@ -189,7 +193,7 @@ static status audit_routes(const scene *self, outcome *out, int32_t first_row, i
             }
             different += !last_rows[experts[i]];
             last_rows[experts[i]] = row + 1;
-            experts[i] = isnan(out->values[ROUTER_WEIGHTS][(size_t)row * rule->chosen]) ? i : experts[i];
+            experts[i] = isnan(out->values[ROUTER_WEIGHTS][row * routes_per_row(self)]) ? i : experts[i];
         }
     }
     return touched == (uint64_t)different
@@ -212,7 +216,7 @@ void router_add_scratch(scene *self) {
 
 void router_add(scene *self, bool has_norm, bool has_bias) {
     const shape *from = self->shape;
-    size_t hidden = from->columns, count = from->rule.count, chosen = from->rule.chosen;
+    size_t hidden = from->columns, count = from->rule.count, chosen = routes_per_row(self);
     bool is_plain = !format_is_quantized(weights_format(from->weights));
     scene_add(self, ROUTER_IN, (tensor){"in", INPUT, AS_ACTIVATION, PER_ROW, .count = hidden});
     weights_add(self, ROUTER_MATRIX,
@@ -243,6 +247,14 @@ void router_add(scene *self, bool has_norm, bool has_bias) {
         scene_add_random(self, ROUTER_EXPERT_SCALES, (tensor){"expert_scales", INPUT, AS_FLOAT, .count = count}, 1,
                          0.3f);
     }
+    if (from->gates_shared) {
+        weights_add(self, ROUTER_SHARED_GATE,
+                    &(weights_request){.kind = WEIGHTS_BF16,
+                                       .rows = 1,
+                                       .columns = from->columns,
+                                       .count = 1,
+                                       .deviation = 1 / sqrtf((float)hidden)});
+    }
     if (from->logits == LOGITS_TIED || from->logits == LOGITS_FLAT) {
         repeat_experts(self);
     }
@@ -268,32 +280,40 @@ void router_add(scene *self, bool has_norm, bool has_bias) {
 }
 
 row_routes router_routes(const scene *self, void *const *at) {
-    return (row_routes){at[ROUTER_EXPERTS], at[ROUTER_WEIGHTS], self->shape->rule.chosen};
+    return (row_routes){at[ROUTER_EXPERTS], at[ROUTER_WEIGHTS], (int32_t)routes_per_row(self)};
 }
 
 route_op router_op(const scene *self, void *const *at) {
-    return (route_op){.out = router_routes(self, at),
-                      .in = at[ROUTER_IN],
-                      .norm = at[ROUTER_GAINS] ? (norm_params){NORM_RMS, NORM_EPSILON, at[ROUTER_GAINS], NULL}
-                                               : (norm_params){0},
-                      .normed = at[ROUTER_NORMED],
-                      .weight = weights_matrix(self, ROUTER_MATRIX, at),
-                      .bias = at[ROUTER_BIAS],
-                      .choice_bias = at[ROUTER_CHOICE_BIAS],
-                      .rule = self->shape->rule,
-                      .adapters = pool_site(self, at[ROUTER_POOL]),
-                      .scratch = at[ROUTER_SCRATCH],
-                      .logit_scale = self->shape->scale,
-                      .expert_scales = at[ROUTER_EXPERT_SCALES]};
+    return (route_op){
+        .out = router_routes(self, at),
+        .in = at[ROUTER_IN],
+        .norm = at[ROUTER_GAINS] ? (norm_params){NORM_RMS, NORM_EPSILON, at[ROUTER_GAINS], NULL} : (norm_params){0},
+        .normed = at[ROUTER_NORMED],
+        .weight = weights_matrix(self, ROUTER_MATRIX, at),
+        .bias = at[ROUTER_BIAS],
+        .choice_bias = at[ROUTER_CHOICE_BIAS],
+        .rule = self->shape->rule,
+        .adapters = pool_site(self, at[ROUTER_POOL]),
+        .scratch = at[ROUTER_SCRATCH],
+        .logit_scale = self->shape->scale,
+        .expert_scales = at[ROUTER_EXPERT_SCALES],
+        .folds_shared = self->shape->folds_shared,
+        .shared_gate = self->shape->gates_shared ? weights_matrix(self, ROUTER_SHARED_GATE, at) : (matrix){0}};
 }
 
 void router_reference(const scene *self, outcome *out) {
-    size_t hidden = self->shape->columns, chosen = self->shape->rule.chosen;
+    size_t hidden = self->shape->columns, chosen = routes_per_row(self);
     float *weights = weights_decode(self, ROUTER_MATRIX, 0);
+    float *gate = self->shape->gates_shared ? weights_decode(self, ROUTER_SHARED_GATE, 0) : NULL;
     double products[EXPERTS_MAX_COUNT], *normed = mem_alloc(hidden, sizeof *normed);
     for (size_t row = 0; row < (size_t)self->step.rows; row++) {
         multiply_row(products, normed, self, weights, row);
         decision made = decide(self, products, 1);
+        if (self->shape->folds_shared) {
+            double weight = gate ? 1 / (1 + exp(-reference_dot(normed, gate, hidden))) : 1;
+            made.experts[chosen - 1] = self->shape->rule.count;
+            made.weights[chosen - 1] = isnan(made.weights[0]) ? NAN : weight;
+        }
         for (size_t i = 0; i < chosen; i++) {
             ((int32_t *)out->values[ROUTER_EXPERTS])[row * chosen + i] = made.experts[i];
             out->values[ROUTER_WEIGHTS][row * chosen + i] = (float)made.weights[i];
@@ -303,6 +323,7 @@ void router_reference(const scene *self, outcome *out) {
         }
     }
     free(normed);
+    free(gate);
     free(weights);
 }
 

@@ -13,6 +13,7 @@ enum {
     ROUTER_BIAS,
     ROUTER_CHOICE_BIAS,
     ROUTER_EXPERT_SCALES,
+    ROUTER_SHARED_GATE, /* in bf16 */
     ROUTER_POOL,
     ROUTER_MATRIX, /* in a format without scales, and so a single tensor */
     ROUTER_TENSORS

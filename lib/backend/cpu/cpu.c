@@ -296,6 +296,7 @@ const backend_interface cpu_backend = {
     .latent = cpu_latent,
     .delta = cpu_delta,
     .join = cpu_join,
+    .folds_shared_expert = cpu_folds_shared_expert,
     .route = cpu_route,
     .experts = cpu_experts,
     .reduce = cpu_reduce,

@@ -3,6 +3,7 @@
 
 #include "lib/backend/cpu/product.h"
 #include "lib/backend/cpu/rows.h"
+#include "lib/base/mem.h"
 
 typedef struct {
     const backend *self;
@@ -82,6 +83,22 @@ static void drop_groups(float *keys, const routing_rule *rule) {
     }
 }
 
+static float shared_weight(const route_op *op, int32_t row) {
+    enum { RUN = 256 };
+    const matrix *gate = &op->shared_gate;
+    const float *in = (const float *)(op->norm.kind ? op->normed : op->in) + (size_t)row * op->weight.columns;
+    double logit = 0;
+    for (int32_t first = 0; first < gate->columns; first += RUN) {
+        float weights[RUN];
+        int32_t count = MIN_OF(gate->columns - first, RUN);
+        format_info_of(gate->format)->to_float(weights, gate, 0, first, count);
+        for (int32_t i = 0; i < count; i++) {
+            logit += (double)weights[i] * in[first + i];
+        }
+    }
+    return 1 / (1 + expf((float)-logit));
+}
+
 static void choose_experts(void *context, int32_t row, int32_t thread) {
     (void)thread;
     const route_op *op = ((const route_job *)context)->op;
@@ -94,8 +111,8 @@ static void choose_experts(void *context, int32_t row, int32_t thread) {
     if (rule->groups > 1) {
         drop_groups(keys, rule);
     }
-    int32_t *experts = op->out.experts + (size_t)row * rule->chosen;
-    float *weights = op->out.weights + (size_t)row * rule->chosen, total = 0;
+    int32_t *experts = op->out.experts + (size_t)row * op->out.chosen;
+    float *weights = op->out.weights + (size_t)row * op->out.chosen, total = 0;
     bool taken[EXPERTS_MAX_COUNT] = {0};
     for (int32_t i = 0; i < rule->chosen; i++) {
         experts[i] = take_best(taken, keys, rule->count);
@@ -105,16 +122,26 @@ static void choose_experts(void *context, int32_t row, int32_t thread) {
         weights[i] = scores[experts[i]] / (rule->normalizes ? total + 1e-20f : 1) * rule->scale;
         weights[i] *= op->expert_scales ? op->expert_scales[experts[i]] : 1;
     }
+    if (op->folds_shared) {
+        experts[rule->chosen] = rule->count;
+        weights[rule->chosen] = isnan(total) ? NAN : op->shared_gate.data ? shared_weight(op, row) : 1;
+    }
 }
 
 static int32_t count_touched(const route_op *op, int32_t rows) {
     bool seen[EXPERTS_MAX_COUNT] = {0};
     int32_t count = 0;
-    for (size_t pair = 0; pair < (size_t)rows * op->rule.chosen; pair++) {
+    for (size_t pair = 0; pair < (size_t)rows * op->out.chosen; pair++) {
         count += !seen[op->out.experts[pair]];
         seen[op->out.experts[pair]] = true;
     }
-    return count;
+    return count - op->folds_shared;
+}
+
+/* Folding changes the order of a sum, so the answer must not depend on the batch, and thus not on its adapters. It
+ * saves the CPU something only with a gate, whose GEMM is then a single product. */
+bool cpu_folds_shared_expert(const backend *self, bool is_gated) {
+    return is_gated && !self->limits.max_adapter_rank;
 }
 
 status cpu_route(backend *self, const route_op *op) {

@@ -67,6 +67,7 @@ status cpu_attend(backend *self, const attend_op *op);
 status cpu_latent(backend *self, const latent_op *op);
 status cpu_delta(backend *self, const delta_op *op);
 status cpu_join(backend *self, const join_op *op);
+bool cpu_folds_shared_expert(const backend *self, bool is_gated);
 status cpu_route(backend *self, const route_op *op);
 status cpu_experts(backend *self, const experts_op *op);
 status cpu_reduce(backend *self, const reduce_op *op);

@@ -4,6 +4,9 @@
  * Every rank of a stage has the whole router and every row, so all route alike, and no row travels to its experts. A
  * rank holds a range of the experts and a range of their width (shard.h), and the reduce after the block sums both.
  *
+ * In a small step those kernels cost more than their work. So a shared expert that is like the others is loaded as one
+ * more of them, and where the backend finds that better it is *folded* in: the router gives every row a route to it.
+ *
  * With `norms_branches` the MLP and the experts each norm the residual themselves, and their results stay apart, since
  * each gets a norm once it is summed over the ranks. layer_end.c joins them. */
 #include <math.h>
@@ -20,10 +23,18 @@ enum {
     EXPERT_SCALES,
     EXPERTS_NORM,
     SHARED_ROUTER,
-    SHARED
+    SHARED,
+    SHARED_DOWN = SHARED + DOWN - GATE
 };
 
 _Static_assert(SHARED + MLP_SLOTS <= SLOT_LAYER_END, "the shared expert needs slots too");
+
+static bool may_fold(const experts_spec *spec) {
+    gate_function gate = spec->shared.activation == ACTIVATION_SILU ? GATE_SILU : GATE_GELU_TANH;
+    return spec->shared.width == spec->width && spec->shared.gated && gate == spec->gate && !spec->bias &&
+           !spec->shared.bias && !spec->norms_branches && spec->routing.count < EXPERTS_MAX_COUNT &&
+           spec->routing.chosen < EXPERTS_MAX_CHOSEN;
+}
 
 static void declare(tensor_spec *slots, const model_spec *model, const block_spec *block) {
     static const mlp_names routed = {"experts.gate", "experts.up", "experts.down", "expert size", "expert rows"};
@@ -48,6 +59,7 @@ static void declare(tensor_spec *slots, const model_spec *model, const block_spe
     }
     if (spec->shared.width) {
         mlp_declare(slots + SHARED, model, &spec->shared, &shared);
+        slots[SHARED].may_fold = slots[SHARED_DOWN].may_fold = may_fold(spec);
     }
     if (spec->norms_branches) {
         slots[ROUTER_NORM] = block_declare_norm("experts.router_norm", block->before, block_hidden_extent(model));
@@ -66,15 +78,21 @@ static block_needs needs(const block_spec *block, const shard *part) {
     const experts_spec *spec = &block->experts;
     block_needs needs = spec->shared.width ? mlp_needs(&spec->shared, part) : (block_needs){0};
     needs.gate_columns = spec->gates_shared ? BLOCK_GATES_MULTIPLE : 0;
-    needs.expert_count = spec->routing.count;
-    needs.chosen_experts = spec->routing.chosen;
+    needs.expert_count = spec->routing.count + may_fold(spec);
+    needs.chosen_experts = spec->routing.chosen + may_fold(spec);
     needs.expert_width = shard_cut(part, &(tensor_cut){.rule = CUT_EXPERT}, spec->width).room;
     return needs;
 }
 
+static bool folds(const block_call *call) {
+    const network *net = call->net;
+    return call->weights[SHARED].follows_experts && call->weights[SHARED_DOWN].follows_experts &&
+           net->interface->folds_shared_expert(net->device, call->spec->experts.gates_shared);
+}
+
 static row_routes routes_of(const block_call *call) {
     row_routes routes = call->net->buffers.routes;
-    routes.chosen = call->spec->experts.routing.chosen;
+    routes.chosen = call->spec->experts.routing.chosen + folds(call);
     return routes;
 }
 
@@ -92,7 +110,9 @@ static status route(const block_call *call) {
                    .rule = call->spec->experts.routing,
                    .adapters = router->adapters,
                    .scratch = net->buffers.experts_scratch,
-                   .expert_scales = call->weights[EXPERT_SCALES].matrix.data};
+                   .expert_scales = call->weights[EXPERT_SCALES].matrix.data,
+                   .folds_shared = folds(call),
+                   .shared_gate = call->weights[SHARED_ROUTER].matrix};
     if (call->spec->experts.norms_branches) {
         op.norm = block_norm(call->spec->before, &call->weights[ROUTER_NORM]);
         op.logit_scale = 1 / sqrtf((float)router->matrix.columns);
@@ -123,9 +143,9 @@ static status run_experts(const block_call *call, void *out, bool adds) {
                      .adds = adds,
                      .in = net->buffers.normed.values,
                      .routes = routes_of(call),
-                     .expert_count = spec->routing.count,
+                     .expert_count = spec->routing.count + folds(call),
                      .first_expert = held.first,
-                     .held = held.count,
+                     .held = held.count + folds(call),
                      .widen = widen->matrix,
                      .down = down->matrix,
                      .widen_bias = widen->bias,
@@ -158,8 +178,9 @@ static status run(const block_call *call) {
         return run_branches(call);
     }
     TRY(route(call));
-    TRY(spec->shared.width ? run_shared(call) : STATUS_OK);
-    return run_experts(call, call->last.out.values, spec->shared.width || call->last.epilogue == GEMM_ADD);
+    bool runs_shared = spec->shared.width && !folds(call);
+    TRY(runs_shared ? run_shared(call) : STATUS_OK);
+    return run_experts(call, call->last.out.values, runs_shared || call->last.epilogue == GEMM_ADD);
 }
 
 const block_type experts_block = {declare, NULL, needs, run, NULL};

@@ -7,6 +7,8 @@
 #define BEST_OF_GROUPS(k, n, kept, runs) \
     .rule = {(n), (k), SCORING_SOFTMAX, (runs), (kept), .scale = 16, .groups_by_best = true}
 #define BOTH_SCALES .scale = 0.6f, .expert_scales = true
+#define SHARED .folds_shared = true
+#define GATED_SHARED .folds_shared = true, .gates_shared = true
 #define EACH .variants = 4
 #define TIED .logits = LOGITS_TIED
 #define FLAT .logits = LOGITS_FLAT
@@ -75,6 +77,12 @@ const shape EXPERTS_SHAPES[] = {
     ROUTE_CASE("scaled ", DECODES(3), SOFTMAX(8, 128), 72, EACH, BOTH_SCALES),
     ROUTE_CASE("scaled ", DECODES(33), SOFTMAX(8, 256), 200, .variants = 2, BOTH_SCALES, GPU_ONLY),
     ROUTE_CASE("scaled ", PROMPT(520), SOFTMAX(3, 7), 72, .variants = 2, BOTH_SCALES, GPU_ONLY),
+    ROUTE_CASE("shared ", DECODES(2), SIGMOID(4, 64, 1, 1), 136, .variants = 2, SHARED),
+    ROUTE_CASE("shared gated ", DECODES(1), SOFTMAX(8, 256), 2048, .variants = 2, GATED_SHARED, GPU_ONLY),
+    ROUTE_CASE("shared gated ", DECODES(5), SOFTMAX(2, 6), 328, EACH, GATED_SHARED),
+    ROUTE_CASE("shared gated ", DECODES(19), SOFTMAX(15, 511), 72, .variants = 2, GATED_SHARED, GPU_ONLY),
+    ROUTE_CASE("shared gated ", DECODES(64), SOFTMAX(8, 128), 200, .variants = 2, GATED_SHARED, GPU_ONLY),
+    ROUTE_CASE("shared gated NaN ", DECODES(5), SOFTMAX(4, 32), 72, NAN_ROWS, GATED_SHARED),
     ROUTE_CASE("large logits ", DECODES(5), SOFTMAX(4, 32), 64, ONLY(1), .mean_logit = 90),
     ROUTE_CASE("ties ", DECODES(11), SOFTMAX(8, 128), 200, EACH, TIED),
     ROUTE_CASE("ties ", DECODES(11), SIGMOID(8, 160, 3, 8), 200, .variants = 2, TIED),

@@ -81,6 +81,15 @@ START_TEST(experts_get_their_kernels) {
 }
 END_TEST
 
+START_TEST(only_small_steps_without_adapters_fold_a_shared_expert) {
+    ck_assert(choose_folding(false, (step_facts){.rows = 16}));
+    ck_assert(!choose_folding(false, (step_facts){.rows = 17}));
+    ck_assert(choose_folding(true, (step_facts){.rows = 64}));
+    ck_assert(!choose_folding(true, (step_facts){.rows = 65}));
+    ck_assert(!choose_folding(true, (step_facts){.rows = 1, .adapted = true}));
+}
+END_TEST
+
 START_TEST(a_route_gets_its_kernels) {
     ck_assert_int_eq(choose_route(128, 2048, (step_facts){.rows = 16}), ROUTE_BY_ROWS);
     ck_assert_int_eq(choose_route(128, 2880, (step_facts){.rows = 16}), ROUTE_BY_TILES);
@@ -158,6 +167,7 @@ Suite *unit_suite(void) {
     Suite *suite = suite_create("choosing the experts' kernels");
     TCase *tests = tcase_create("shapes");
     tcase_add_loop_test(tests, experts_get_their_kernels, 0, COUNT_OF(EXPERTS));
+    tcase_add_test(tests, only_small_steps_without_adapters_fold_a_shared_expert);
     tcase_add_test(tests, a_route_gets_its_kernels);
     tcase_add_test(tests, no_routing_makes_more_tiles_than_are_launched);
     tcase_add_test(tests, the_scratch_holds_each_array_of_a_step);

@@ -94,12 +94,13 @@ struct choice_arguments {
     uint8_t *touched;
     routing_rule rule;
     float logit_scale;
+    int routes; /* of a row: the chosen experts, and a shared one if that is folded in */
 
     choice_arguments(const route_op *op, const route_state *state, const device_batch *step)
         : experts(op->out.experts), weights(op->out.weights), choice_bias(op->choice_bias),
           expert_scales(op->expert_scales), rows(step->rows),
           touched(state->touched + state->uncounted * EXPERTS_MAX_COUNT), rule(op->rule),
-          logit_scale(op->logit_scale ? op->logit_scale : 1) {}
+          logit_scale(op->logit_scale ? op->logit_scale : 1), routes(op->out.chosen) {}
 };
 
 constexpr int CHOOSING_WARPS = 8; /* the first of a block */
@@ -150,8 +151,9 @@ template <int SHARE> struct expert_chooser {
         return finite;
     }
 
-    /* `values` are the lane's logits. Those past the last expert may be anything. */
-    __device__ void choose(const choice_arguments &op, int row, float (&values)[SHARE]) const {
+    /* `values` are the lane's logits. Those past the last expert may be anything. `shared_weight` is that of the route
+     * after the chosen ones, if there is one. */
+    __device__ void choose(const choice_arguments &op, int row, float (&values)[SHARE], float shared_weight) const {
         struct __align__(8) route {
             int expert;
             float score;
@@ -189,11 +191,12 @@ template <int SHARE> struct expert_chooser {
         route mine = lane < rule.chosen ? routes[lane] : route{};
         float scale = op.expert_scales ? rule.scale * op.expert_scales[mine.expert] : rule.scale;
         float sum = rule.normalizes ? lanes_sum<EXPERTS_MAX_CHOSEN>(mine.score) + 1e-20f : 1;
-        if (lane < rule.chosen) {
-            size_t pair = (size_t)row * rule.chosen + lane;
-            op.experts[pair] = is_padding ? -1 : mine.expert;
-            op.weights[pair] = finite ? __fdividef(mine.score, sum) * scale : NAN;
-            if (!is_padding) {
+        if (lane < op.routes) {
+            size_t pair = (size_t)row * op.routes + lane;
+            bool is_chosen = lane < rule.chosen;
+            op.experts[pair] = is_padding ? -1 : is_chosen ? mine.expert : rule.count;
+            op.weights[pair] = !finite ? NAN : is_chosen ? __fdividef(mine.score, sum) * scale : shared_weight;
+            if (!is_padding && is_chosen) {
                 op.touched[mine.expert] = 1;
             }
         }

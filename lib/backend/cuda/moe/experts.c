@@ -34,6 +34,10 @@ static status route_in_passes(backend *self, const route_op *op, step_facts step
     return STATUS_OK;
 }
 
+bool folds_shared_expert(const backend *self, bool is_gated) {
+    return choose_folding(is_gated, facts_of_rows(self));
+}
+
 status operation_route(backend *self, const route_op *op) {
     assert(op->weight.format == FORMAT_BF16);
     if (self->steps.routes.uncounted == COUNTED_ROUTES) {
@@ -42,6 +46,7 @@ status operation_route(backend *self, const route_op *op) {
     step_facts step = facts_for(self, op->adapters.pool);
     route_method method = choose_route(op->rule.count, op->weight.columns, step);
     if (method == ROUTE_IN_PASSES) {
+        assert(!op->folds_shared);
         TRY(route_in_passes(self, op, step));
     } else {
         CUDA_TRY(launch_route(op, method, &self->steps.routes, &self->steps.batch, &self->queue));

@@ -11,7 +11,9 @@
  * A packet is a logit's bits inverted, which are never zero, since a sum's NaN is positive. It is thus its own flag,
  * which saves the fence and the atomic of a count of arrivals. The reader clears it for the next launch.
  *
- * As in the streaming GEMMs, the norm's gains multiply the input, and its scale the result. */
+ * As in the streaming GEMMs, the norm's gains multiply the input, and its scale the result.
+ *
+ * The gate of a shared expert counts as one more row of the router, whose packet follows those of the experts. */
 #include "lib/backend/cuda/gemm/streamed.cuh"
 #include "lib/backend/cuda/moe/choose.cuh"
 
@@ -25,6 +27,7 @@ constexpr int DEPTH = 4;         /* loads of each of its two experts that a thre
 
 struct route_arguments {
     const uint4 *in, *weight, *gains; /* `gains` is NULL without a norm */
+    const uint4 *shared_gate;         /* or NULL */
     uint4 *normed;
     const bf16 *bias;
     uint32_t *packets;
@@ -32,8 +35,14 @@ struct route_arguments {
     float epsilon;
     choice_arguments choice;
 
+    __host__ __device__ int logit_count() const {
+        return choice.rule.count + (shared_gate != nullptr);
+    }
+
     __device__ const uint4 *router_row(int expert) const {
-        return weight + (size_t)min(expert, choice.rule.count - 1) * vectors;
+        return shared_gate && expert >= choice.rule.count
+                   ? shared_gate
+                   : weight + (size_t)min(expert, choice.rule.count - 1) * vectors;
     }
 
     __device__ float bias_of(int expert) const {
@@ -50,7 +59,7 @@ struct route_arguments {
     }
 
     __device__ void send(int row, int expert, float logit) const {
-        if (row < rows && expert < choice.rule.count) {
+        if (row < rows && expert < logit_count()) {
             asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(packets + row * EXPERTS_MAX_COUNT + expert),
                          "r"(~__float_as_uint(logit))
                          : "memory");
@@ -74,6 +83,7 @@ template <int SHARE> struct receiver {
 
     __device__ void choose(const route_arguments &op, int row) const {
         uint4 *packets = packets_of(op, row), got[LOADS];
+        uint32_t *gate_packet = op.packets + row * EXPERTS_MAX_COUNT + op.choice.rule.count, gate = ~0u;
         float logits[SHARE];
         bool complete;
         do {
@@ -84,7 +94,10 @@ template <int SHARE> struct receiver {
                              : "l"(packets + l)
                              : "memory");
             }
-            complete = true;
+            if (op.shared_gate) {
+                asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(gate) : "l"(gate_packet) : "memory");
+            }
+            complete = gate != 0;
 #pragma unroll
             for (int i = 0; i < SHARE; i++) {
                 unsigned packet = word_of(got[i / 4], i % 4);
@@ -96,7 +109,12 @@ template <int SHARE> struct receiver {
         for (int l = 0; l < LOADS; l++) {
             packets[l] = {};
         }
-        chooser.choose(op.choice, row, logits);
+        float shared_weight = 1;
+        if (op.shared_gate) {
+            *gate_packet = 0;
+            shared_weight = __fdividef(1, 1 + __expf(-__uint_as_float(~gate)));
+        }
+        chooser.choose(op.choice, row, logits, shared_weight);
     }
 };
 
@@ -256,7 +274,7 @@ template <int SHARE> __global__ void choose_rows(choice_arguments op, const floa
     for (int i = 0; i < SHARE; i++) {
         logits[i] = all_logits[(size_t)row * op.rule.count + min(chooser.expert_at(i), op.rule.count - 1)];
     }
-    chooser.choose(op, row, logits);
+    chooser.choose(op, row, logits, 1);
 }
 
 /* One block. Each mark is a byte of 1, so a word's marks are its bits. */
@@ -292,6 +310,7 @@ cudaError_t launch_route(const route_op *op, route_method method, const route_st
     route_arguments arguments = {(const uint4 *)op->in,
                                  (const uint4 *)op->weight.data,
                                  op->norm.kind ? (const uint4 *)op->norm.gains : nullptr,
+                                 op->folds_shared ? (const uint4 *)op->shared_gate.data : nullptr,
                                  (uint4 *)op->normed,
                                  (const bf16 *)op->bias,
                                  state->packets,
@@ -301,11 +320,11 @@ cudaError_t launch_route(const route_op *op, route_method method, const route_st
                                  choice_arguments(op, state, step)};
     if (method == ROUTE_BY_ROWS) {
         return launch(kernel_for(op, route_row<4>, route_row<8>, route_row<16>),
-                      dim3(divide_up(op->rule.count, ROW_EXPERTS), step->row_count),
+                      dim3(divide_up(arguments.logit_count(), ROW_EXPERTS), step->row_count),
                       max(divide_up(arguments.vectors, WARP), ROW_EXPERTS) * WARP, 0, queue, arguments);
     }
     return launch(kernel_for(op, route_tile<4>, route_tile<8>, route_tile<16>),
-                  dim3(divide_up(op->rule.count, TILE_EXPERTS), divide_up(step->row_count, TILE_ROWS)),
+                  dim3(divide_up(arguments.logit_count(), TILE_EXPERTS), divide_up(step->row_count, TILE_ROWS)),
                   TILE_ROWS * WARP, 0, queue, arguments);
 }
 

@@ -207,6 +207,7 @@ __attribute__((visibility("default"))) const backend_interface lockstep_backend 
     .latent = operation_latent,
     .delta = operation_delta,
     .join = operation_join,
+    .folds_shared_expert = folds_shared_expert,
     .route = operation_route,
     .experts = operation_experts,
     .reduce = operation_reduce,

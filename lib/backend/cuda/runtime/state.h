@@ -205,6 +205,7 @@ status operation_latent(backend *self, const latent_op *op);
 status operation_delta(backend *self, const delta_op *op);
 
 /* experts.c */
+bool folds_shared_expert(const backend *self, bool is_gated);
 status operation_route(backend *self, const route_op *op);
 status operation_experts(backend *self, const experts_op *op);
 /* At the end of a pass. It queues nothing if that has routed nothing. */
