@@ -28,7 +28,7 @@ static void join_row(void *context, int32_t row, int32_t thread) {
     float *values = (float *)job->self->scratch + (size_t)thread * 2 * width, *second = values + width;
     const float *other = op->join ? (const float *)op->other + (size_t)row * op->other_stride : NULL;
     apply_norm(kernels, values, (const float *)op->in + start, width, &op->norm);
-    if (op->join == JOIN_GATE) {
+    if (other && op->join == JOIN_GATE) {
         float gate = 1 / (1 + expf(-other[0]));
         for (int32_t i = 0; i < width; i++) {
             values[i] *= gate;
