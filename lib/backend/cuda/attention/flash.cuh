@@ -162,8 +162,8 @@ template <int D, int BANDS, int KEYS> struct warp_rows {
                 larger = fmaxf(larger, score(r, i));
             }
             larger = lanes_max<QUAD>(larger);
-            float base = larger == -INFINITY ? 0 : larger * scale; /* a window can hide all keys so far */
-            shrinks[r] = exp2_fast(maxima[r] * scale - base);
+            float base = larger == -INFINITY ? 0 : larger * scale;      /* a window can hide all keys so far */
+            shrinks[r] = exp2_fast(__fmul_rn(maxima[r], scale) - base); /* exactly 1 if the maximum stays */
             maxima[r] = larger;
             totals[r] *= shrinks[r];
 #pragma unroll

@@ -112,9 +112,20 @@ template <int D> struct group_rows : warp_rows<SLICE<D>, 1, KEYS_FOR<D>> {
         this->soften(op.score_scale * LOG2_E);
     }
 
+    /* The barrier has ended long ago. Its loop only keeps the assembler from moving the wait above the softmax, which
+     * would then not overlap the sums. */
     __device__ void finish_sums(int n) {
+        pin(this->scores[0]);
+        shared.filled[VALUE][n % BUFFERS].wait_for_end_of(n / BUFFERS);
         wgmma_wait<0>(this->sums[0]);
         give_back(VALUE, n);
+    }
+
+    /* After the first tiles a row's maximum seldom rises, and wide heads have many sums for each key. */
+    __device__ void shrink_if_needed() {
+        if (D <= 128 || __any_sync(ALL_LANES, this->shrinks[0] != 1 || this->shrinks[1] != 1)) {
+            this->shrink_sums();
+        }
     }
 
     __device__ void pack_weights() {
@@ -148,7 +159,7 @@ __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const
         rows.start_sums(n - 1);
         rows.template finish_scores<1>(op, work.tile.position, first_key, n);
         rows.finish_sums(n - 1);
-        rows.shrink_sums();
+        rows.shrink_if_needed();
         rows.pack_weights();
     }
     rows.start_sums(tiles - 1);
