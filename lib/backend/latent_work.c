@@ -8,6 +8,7 @@ enum {
     LEAST_EXPANDED_ROWS = 96,
     /* A chunk with an adapter has a pass of its own, and must pay for its launches and for merging the adapter. */
     LEAST_ADAPTED_EXPANDED_ROWS = 256,
+    LEAST_PART_PAGES = 4,   /* with fewer, a part's start and its merging cost more than it saves */
     LEAST_PASS_KEYS = 4096, /* so that small steps do not cut a long context into many passes */
 };
 
@@ -26,8 +27,11 @@ latent_scratch latent_scratch_of(const latent_layout *heads, int32_t max_rows) {
     out.expanded = take(&out.bytes, keys * width, DTYPE_BF16);
     out.merged = take(&out.bytes, width * heads->latent_dim, DTYPE_BF16);
     out.carried = take(&out.bytes, tiles * latent_carried_floats(heads->value_dim), DTYPE_F32);
-    size_t absorbed = (size_t)max_rows * heads->heads * latent_cached_width(heads);
-    out.bytes = MAX_OF(out.bytes, absorbed * dtype_size(DTYPE_BF16));
+    size_t absorbed = 0;
+    take(&absorbed, (size_t)max_rows * heads->heads * latent_cached_width(heads), DTYPE_BF16);
+    out.partials =
+        take(&absorbed, (size_t)LATENT_SPLIT_BLOCKS * LATENT_BLOCK_QUERIES * LATENT_PARTIAL_FLOATS, DTYPE_F32);
+    out.bytes = MAX_OF(out.bytes, absorbed);
     return out;
 }
 
@@ -57,6 +61,39 @@ bool latent_rows_expand(latent_rows *self, const latent_chunk *chunk) {
         self->runs[count - 1].end = end;
     }
     return true;
+}
+
+static int32_t query_runs(const prefill_tile *tile, int32_t heads) {
+    return DIVIDE_UP(tile->rows * heads, LATENT_BLOCK_QUERIES);
+}
+
+/* Only the pages before a tile are shared out, so that every query sees each part. The even share of them is rounded
+ * up, and a tile's count of parts down, so there are at most twice `wave` blocks. */
+latent_splits latent_split_tiles(const attention_work *work, const latent_rows *absorbed, int32_t heads,
+                                 int32_t multiprocessors) {
+    int32_t wave = MIN_OF(multiprocessors, LATENT_SPLIT_BLOCKS / 2), runs = 0;
+    int64_t pages = 0;
+    latent_splits out = {0};
+    for (int32_t index = 0; index < work->counts.attended_tiles; index++) {
+        const prefill_tile *tile = &work->tiles[index];
+        if (!latent_rows_hold(absorbed, tile->first_row)) {
+            continue;
+        }
+        runs += query_runs(tile, heads);
+        if (out.count == LATENT_SPLIT_TILES || runs > wave) {
+            return (latent_splits){0};
+        }
+        out.tiles[out.count++].tile = index;
+        pages += (int64_t)query_runs(tile, heads) * (tile->position / BATCH_PAGE_TOKENS);
+    }
+    int64_t even_pages = MAX_OF(DIVIDE_UP(pages, wave), LEAST_PART_PAGES);
+    for (latent_split *split = out.tiles; split < out.tiles + out.count; split++) {
+        const prefill_tile *tile = &work->tiles[split->tile];
+        split->parts = (int32_t)MAX_OF(tile->position / BATCH_PAGE_TOKENS / even_pages, 1);
+        split->first_block = out.blocks;
+        out.blocks += query_runs(tile, heads) * split->parts;
+    }
+    return out.blocks > runs ? out : (latent_splits){0};
 }
 
 /* Only an empty pass takes a part of a context. So a pass has at most one piece that carries sums to the next, and that

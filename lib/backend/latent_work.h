@@ -11,11 +11,16 @@ enum {
     LATENT_KEY_MULTIPLE = 128, /* a piece's keys are padded with zeros to this */
     LATENT_PASS_PIECES = 64,
     LATENT_MAX_RUNS = 32,
+    LATENT_BLOCK_QUERIES = 32,                  /* the most that one thread block of the absorbed form attends for */
+    LATENT_PARTIAL_FLOATS = LATENT_GPU_DIM + 4, /* a query's sums over a part of its context, their maximum and total */
+    LATENT_SPLIT_TILES = 8,
+    LATENT_SPLIT_BLOCKS = 320,
 };
 
-/* A GPU's scratch while it computes the expanded form, in bytes from the start. The absorbed form takes the start for
- * its [rows, heads, latent_cached_width], and is done by then. */
+/* A GPU's scratch, in bytes from the start. The two forms take turns in it. The absorbed one has its queries at the
+ * start, [rows, heads, latent_cached_width], and then `partials`. */
 typedef struct {
+    size_t partials;   /* [LATENT_SPLIT_BLOCKS, LATENT_BLOCK_QUERIES, LATENT_PARTIAL_FLOATS] */
     int32_t most_keys; /* of a pass */
     size_t latents;    /* [keys, latent_dim] */
     size_t rotated;    /* [keys, rope_dim] */
@@ -66,6 +71,22 @@ SHARED_FUNCTION bool latent_rows_hold(const latent_rows *self, int32_t row) {
     }
     return held;
 }
+
+/* A tile whose queries, in runs of LATENT_BLOCK_QUERIES, each get a thread block for every part of the context. */
+typedef struct {
+    int32_t tile, parts;
+    int32_t first_block;
+} latent_split;
+
+typedef struct {
+    int32_t count, blocks;
+    latent_split tiles[LATENT_SPLIT_TILES];
+} latent_splits;
+
+/* A few short chunks at the end of long contexts, such as the new turns of cached conversations, would leave most of a
+ * GPU idle. For those this lists all attended tiles of the absorbed form. Otherwise its count is 0. */
+latent_splits latent_split_tiles(const attention_work *work, const latent_rows *absorbed, int32_t heads,
+                                 int32_t multiprocessors);
 
 /* Some of the keys of one chunk's sequence, and those of its tiles that see any of them. */
 typedef struct {

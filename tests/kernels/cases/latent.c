@@ -46,6 +46,7 @@ const shape LATENT_SHAPES[] = {
     CASE("", ONE(CHUNK(9, 0)), GLM(20), RANK(64)),
     CASE("", ONE(CHUNK(95, 77)), DEEPSEEK(3), .halved_rope = true),
     CASE("", ONE(CHUNK(13, 30)), DEEPSEEK(43), RANK(64)),
+    CASE("split, ", SEQUENCES(CHUNK(20, 1100), CONTEXT(70), CHUNK(9, 3), CHUNK(33, 287)), DEEPSEEK(3), RANK(64)),
     CASE("many short, ", SEQUENCES({41, 0, 8, 5}), DEEPSEEK(1), RANK(64)),
     CASE("lora, ", SEQUENCES({150, 3, 3, 20}), DEEPSEEK(2), RANK(64), .adapters = 3),
 

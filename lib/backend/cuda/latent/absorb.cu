@@ -20,6 +20,27 @@ int rows_of_block(const latent_rows *rows) {
     return bands <= 4 ? BAND : bands <= 16 ? 2 * BAND : 8 * BAND;
 }
 
+/* A lane's inputs of a band, in its two rows. */
+template <int STEPS> struct band {
+    uint4 upper[STEPS], lower[STEPS];
+
+    __device__ band(const uint4 *tops, const uint4 *bottoms) {
+#pragma unroll
+        for (int k = 0; k < STEPS; k++) {
+            upper[k] = tops[k * QUAD];
+            lower[k] = bottoms[k * QUAD];
+        }
+        __syncwarp(); /* keeps the assembler from spreading the loads among the products, which would wait for each */
+    }
+
+    template <int TILES> __device__ void multiply(float (&sums)[TILES][4], const uint4 (&weights)[TILES][STEPS]) const {
+#pragma unroll
+        for (int i = 0; i < STEPS * TILES; i++) {
+            mma_vectors(sums[i % TILES], upper[i / TILES], lower[i / TILES], weights[i % TILES][i / TILES]);
+        }
+    }
+};
+
 /* The block's other warps need the rest of the cache line. */
 __device__ unsigned load_pair_early(const bf16 *from) {
     unsigned pair;
@@ -55,7 +76,7 @@ __device__ void rotate_queries(const latent_call &call, row_range range, int hea
 
 /* The block after the slices rotates. If `adds`, the results start from the adapters' terms. */
 template <int PLAIN>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
     latent_absorb(latent_call call, int block_rows, bool adds, bool stores, const __grid_constant__ latent_rows rows) {
     let_next_kernel_start();
     int head = blockIdx.y, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -94,12 +115,7 @@ __global__ void __launch_bounds__(THREADS)
         const uint4 *tops = (const uint4 *)query_of(call, min(top, last), head) + lane % QUAD;
         const uint4 *bottoms = (const uint4 *)query_of(call, min(top + 8, last), head) + lane % QUAD;
         float sums[2][4] = {};
-#pragma unroll
-        for (int k = 0; k < PLAIN / STEP; k++) {
-            uint4 upper = tops[k * QUAD], lower = bottoms[k * QUAD];
-            mma_vectors(sums[0], upper, lower, weights[0][k]);
-            mma_vectors(sums[1], upper, lower, weights[1][k]);
-        }
+        band<PLAIN / STEP>(tops, bottoms).multiply(sums, weights);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             if (top + half * 8 <= last) {
@@ -114,10 +130,8 @@ __global__ void __launch_bounds__(THREADS)
 
 /* Four elements of a head's result, from the parts of its context: thread i of THREADS has those from 4i on. The loads
  * of a batch of parts are all in flight together. */
-__device__ uint2 merge_parts(const latent_call &call, int first_item, int parts, int head) {
+__device__ uint2 merge_parts(const float *part, int parts, size_t stride) {
     constexpr int BATCH = 12;
-    size_t stride = (size_t)call.heads * LATENT_PARTIAL_FLOATS;
-    const float *part = call.partials + first_item * stride + head * LATENT_PARTIAL_FLOATS;
     float maximum = -INFINITY, total = 0;
     float4 sum = {};
     for (int left = parts; left > 0; left -= BATCH, part += BATCH * stride) {
@@ -149,8 +163,28 @@ __device__ uint2 merge_parts(const latent_call &call, int first_item, int parts,
     return {pack_pair(sum.x * scale, sum.y * scale), pack_pair(sum.z * scale, sum.w * scale)};
 }
 
+__device__ uint2 merge_items(const latent_call &call, size_t first_item, int parts, int head) {
+    size_t stride = (size_t)call.heads * LATENT_PARTIAL_FLOATS;
+    return merge_parts(call.partials + first_item * stride + head * LATENT_PARTIAL_FLOATS, parts, stride);
+}
+
+/* Along x it has the blocks of launch_latent_splits, of which the first part's do the work, and along y their queries.
+ */
+__global__ void __launch_bounds__(THREADS, 5)
+    latent_merge_splits(latent_call call, const __grid_constant__ latent_splits splits, const float *partials) {
+    constexpr size_t STRIDE = LATENT_BLOCK_QUERIES * LATENT_PARTIAL_FLOATS;
+    let_next_kernel_start();
+    split_block mine(call, splits, blockIdx.x);
+    int query = mine.first_query + blockIdx.y;
+    if (mine.part == 0 && mine.parts > 1 && query < mine.tile.rows * call.heads) {
+        wait_for_inputs();
+        ((uint2 *)absorbed_of(call, mine.tile.first_row, query))[threadIdx.x] =
+            merge_parts(partials + blockIdx.x * STRIDE + blockIdx.y * LATENT_PARTIAL_FLOATS, mine.parts, STRIDE);
+    }
+}
+
 /* The first item of each row that has several does the work. The blocks along y share out its heads. */
-__global__ void __launch_bounds__(THREADS) latent_merge(latent_call call) {
+__global__ void __launch_bounds__(THREADS, 5) latent_merge(latent_call call) {
     let_next_kernel_start();
     decode_item item = call.items[blockIdx.x];
     bool merges = item.part == 0 && item.parts > 1;
@@ -158,13 +192,13 @@ __global__ void __launch_bounds__(THREADS) latent_merge(latent_call call) {
         wait_for_inputs();
     }
     for (int head = blockIdx.y; merges && head < call.heads; head += gridDim.y) {
-        ((uint2 *)absorbed_of(call, item.row, head))[threadIdx.x] = merge_parts(call, blockIdx.x, item.parts, head);
+        ((uint2 *)absorbed_of(call, item.row, head))[threadIdx.x] = merge_items(call, blockIdx.x, item.parts, head);
     }
 }
 
 /* If it MERGES, there is only one row. A warp then merges just the quarter that it multiplies. */
 template <bool MERGES>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 3)
     latent_values(latent_call call, int block_rows, const __grid_constant__ latent_rows rows) {
     constexpr int TILES = VALUE_COLUMNS / 8, STEPS = LATENT / WARPS / STEP;
     __shared__ __align__(16) float of_warps[WARPS][BAND][VALUE_COLUMNS + 8];
@@ -184,7 +218,7 @@ __global__ void __launch_bounds__(THREADS)
     wait_for_inputs();
     if (MERGES) {
         merged[threadIdx.x] =
-            parts > 1 ? merge_parts(call, 0, parts, head) : ((const uint2 *)absorbed_of(call, 0, head))[threadIdx.x];
+            parts > 1 ? merge_items(call, 0, parts, head) : ((const uint2 *)absorbed_of(call, 0, head))[threadIdx.x];
         __syncwarp();
     }
 
@@ -194,14 +228,7 @@ __global__ void __launch_bounds__(THREADS)
         };
         const uint4 *tops = inputs(first + quad) + first_vector, *bottoms = inputs(first + quad + 8) + first_vector;
         float sums[TILES][4] = {};
-#pragma unroll
-        for (int k = 0; k < STEPS; k++) {
-            uint4 upper = tops[k * QUAD], lower = bottoms[k * QUAD];
-#pragma unroll
-            for (int tile = 0; tile < TILES; tile++) {
-                mma_vectors(sums[tile], upper, lower, weights[tile][k]);
-            }
-        }
+        band<STEPS>(tops, bottoms).multiply(sums, weights);
 #pragma unroll
         for (int i = 0; i < 2 * TILES; i++) {
             int tile = i / 2, half = i % 2;
@@ -239,6 +266,12 @@ cudaError_t launch_latent_merge(const latent_call *call, int32_t items, kernel_q
     constexpr int MOST_BLOCKS = 4096;
     int heads_each = divide_up(call->heads * items, MOST_BLOCKS);
     return launch(latent_merge, dim3(items, divide_up(call->heads, heads_each)), THREADS, 0, queue, *call);
+}
+
+cudaError_t launch_latent_merge_splits(const latent_call *call, const latent_splits *splits, const float *partials,
+                                       kernel_queue *queue) {
+    return launch(latent_merge_splits, dim3(splits->blocks, LATENT_BLOCK_QUERIES), THREADS, 0, queue, *call, *splits,
+                  partials);
 }
 
 cudaError_t launch_latent_values(const latent_call *call, const latent_rows *rows, bool merges, kernel_queue *queue) {

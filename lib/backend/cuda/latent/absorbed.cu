@@ -8,7 +8,7 @@
  *   sums[512, queries]       += page[32, 512]^T * weights      a warp has 64 elements
  *
  * The queries stay in registers. While a page is worked on, the next arrives in shared memory, and the two after that
- * in the L2 cache. A decode's context may be split into parts, which absorb.cu merges. */
+ * in the L2 cache. A context may be split into parts, which absorb.cu merges. */
 #include "lib/backend/cuda/latent/rows.cuh"
 
 namespace {
@@ -74,8 +74,11 @@ struct page_stream {
 
     template <int AHEAD> __device__ void prefetch() const {
         int lines = page + AHEAD < job.end_page ? min(job.end - (page + AHEAD) * KEYS, KEYS) * CACHED / LINE : 0;
-        for (int line = threadIdx.x; line < lines; line += THREADS) {
-            prefetch_to_l2(cached_at(call, blocks[AHEAD], 0) + line * (LINE / VECTOR));
+#pragma unroll
+        for (int first = 0; first < KEYS * CACHED / LINE; first += THREADS) {
+            if (int line = first + threadIdx.x; line < lines) {
+                prefetch_to_l2(cached_at(call, blocks[AHEAD], 0) + line * (LINE / VECTOR));
+            }
         }
     }
 
@@ -299,19 +302,46 @@ __global__ void __launch_bounds__(THREADS, LATENT_BLOCKS_PER_SM(TILES))
                          item.rotated ? 0 : item.position, item.parts > 1 ? partials : nullptr});
 }
 
+/* The whole context of a tile's queries from `first` on, which are counted through the heads of its rows. */
+__device__ work work_of_tile(const latent_call &call, const prefill_tile &tile, int first) {
+    int queries = min(tile.rows * call.heads - first, QUERIES);
+    int row = first / call.heads, end = tile.position + (first + queries - 1) / call.heads + 1;
+    return {tile.first_row + row,
+            first % call.heads,
+            queries,
+            tile.position + row,
+            tile.origin,
+            0,
+            divide_up(end, KEYS),
+            end,
+            0,
+            nullptr};
+}
+
 /* Later queries see more keys, so they go first. */
 __global__ void __launch_bounds__(THREADS, 1)
     latent_tiles(const __grid_constant__ latent_call call, const __grid_constant__ latent_rows rows) {
     let_next_kernel_start();
     int index = gridDim.x - 1 - blockIdx.x, tile_blocks = PREFILL_TILE_ROWS / QUERIES * call.heads;
     prefill_tile tile = call.tiles[index / tile_blocks];
-    int first = index % tile_blocks * QUERIES, queries = min(tile.rows * call.heads - first, QUERIES);
-    if (queries <= 0 || !latent_rows_hold(&rows, tile.first_row)) {
-        return;
+    work job = work_of_tile(call, tile, index % tile_blocks * QUERIES);
+    if (job.queries > 0 && latent_rows_hold(&rows, tile.first_row)) {
+        attend<QUERIES / 8>(call, job);
     }
-    int row = first / call.heads, end = tile.position + (first + queries - 1) / call.heads + 1;
-    attend<QUERIES / 8>(call, {tile.first_row + row, first % call.heads, queries, tile.position + row, tile.origin, 0,
-                               divide_up(end, KEYS), end, 0, nullptr});
+}
+
+/* The parts share out the pages before the tile, and the last also takes the tile's own. */
+__global__ void __launch_bounds__(THREADS, 1)
+    latent_split_parts(const __grid_constant__ latent_call call, const __grid_constant__ latent_splits splits,
+                       float *partials) {
+    let_next_kernel_start();
+    split_block mine(call, splits, blockIdx.x);
+    work job = work_of_tile(call, mine.tile, mine.first_query);
+    int pages = mine.tile.position / KEYS;
+    job.first_page = pages * mine.part / mine.parts;
+    job.end_page = mine.part + 1 < mine.parts ? pages * (mine.part + 1) / mine.parts : job.end_page;
+    job.partials = mine.parts > 1 ? partials + blockIdx.x * QUERIES * LATENT_PARTIAL_FLOATS : nullptr;
+    attend<QUERIES / 8>(call, job);
 }
 
 } // namespace
@@ -328,4 +358,9 @@ cudaError_t launch_latent_items(const latent_call *call, int32_t items, kernel_q
 cudaError_t launch_latent_tiles(const latent_call *call, const latent_rows *rows, int32_t tiles, kernel_queue *queue) {
     return launch(latent_tiles, tiles * (PREFILL_TILE_ROWS / QUERIES) * call->heads, THREADS, sizeof(shared_memory),
                   queue, *call, *rows);
+}
+
+cudaError_t launch_latent_splits(const latent_call *call, const latent_splits *splits, float *partials,
+                                 kernel_queue *queue) {
+    return launch(latent_split_parts, splits->blocks, THREADS, sizeof(shared_memory), queue, *call, *splits, partials);
 }

@@ -79,8 +79,11 @@ template <int PLAIN, int VALUE_DIM, int KEYS> struct group_rows : expanded_rows<
         }
     }
 
-    __device__ void start_scores(int n) {
+    __device__ void wait_for_keys(int n) {
         shared.filled[KEY][n % BUFFERS].wait_for_end_of(n / BUFFERS);
+    }
+
+    __device__ void start_scores(int n) {
         uint64_t keys = describe_operand(&shared.keys[n % BUFFERS], PANEL_BYTES);
         wgmma_begin();
 #pragma unroll
@@ -104,10 +107,15 @@ template <int PLAIN, int VALUE_DIM, int KEYS> struct group_rows : expanded_rows<
         wgmma_commit();
     }
 
-    template <int PENDING> __device__ void finish_scores(const latent_call &call, const expanded_work &work, int n) {
+    /* It ends by waiting for the next keys. That loop keeps the assembler from moving the wait for the sums above the
+     * softmax, which would then not overlap them. */
+    template <int PENDING>
+    __device__ void finish_scores(const latent_call &call, const expanded_work &work, int n, int tiles) {
         wgmma_wait<PENDING>(this->scores[0]);
         give_back(KEY, n);
         this->weigh(call, work, work.first_position + n * KEYS);
+        pin(this->scores[0]);
+        wait_for_keys(min(n + 1, tiles - 1));
     }
 
     __device__ void finish_sums(int n) {
@@ -115,9 +123,11 @@ template <int PLAIN, int VALUE_DIM, int KEYS> struct group_rows : expanded_rows<
         give_back(VALUE, n);
     }
 
-    /* Between the end of one tile's sums and the start of the next's. */
+    /* Between the end of one tile's sums and the start of the next's. Far into a context, few tiles raise a maximum. */
     __device__ void take_weights() {
-        this->shrink_sums();
+        if (__any_sync(ALL_LANES, this->shrinks[0] != 1 || this->shrinks[1] != 1)) {
+            this->shrink_sums();
+        }
         pin(this->scores[0]);
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++) {
@@ -136,13 +146,14 @@ __device__ void attend_rows(shared_memory<PLAIN, VALUE_DIM> &shared, const laten
     fence_shared_for_engines();
     sync_warpgroup(group);
 
+    rows.wait_for_keys(0);
     rows.start_scores(0);
-    rows.template finish_scores<0>(call, work, 0);
+    rows.template finish_scores<0>(call, work, 0, tiles);
     rows.take_weights();
     for (int n = 1; n < tiles; n++) {
         rows.start_scores(n);
         rows.start_sums(n - 1);
-        rows.template finish_scores<1>(call, work, n);
+        rows.template finish_scores<1>(call, work, n, tiles);
         rows.finish_sums(n - 1);
         rows.take_weights();
     }

@@ -66,6 +66,23 @@ static latent_chunk chunk_at(const backend *self, const latent_op *op, int32_t t
     return chunk;
 }
 
+static latent_scratch scratch_of(const backend *self, const latent_op *op) {
+    return latent_scratch_of(&op->heads, self->steps.staging.limits.max_rows);
+}
+
+static status attend_tiles(backend *self, const latent_op *op, const latent_call *call, const latent_rows *rows) {
+    const attention_work *work = &self->steps.staging.attention[op->cache_group];
+    latent_splits splits = latent_split_tiles(work, rows, op->heads.heads, self->queue.multiprocessors);
+    if (!splits.count) {
+        CUDA_TRY(launch_latent_tiles(call, rows, work->counts.attended_tiles, &self->queue));
+        return STATUS_OK;
+    }
+    float *partials = (float *)((char *)op->scratch + scratch_of(self, op).partials);
+    CUDA_TRY(launch_latent_splits(call, &splits, partials, &self->queue));
+    CUDA_TRY(launch_latent_merge_splits(call, &splits, partials, &self->queue));
+    return STATUS_OK;
+}
+
 static status attend_absorbed(backend *self, const latent_op *op, const latent_call *call, const latent_rows *rows,
                               bool has_tiles) {
     const device_batch *step = &self->steps.batch;
@@ -75,7 +92,7 @@ static status attend_absorbed(backend *self, const latent_op *op, const latent_c
     kernel_queue *queue = &self->queue;
     CUDA_TRY(adapted ? launch_latent_adapt_queries(call, &op->adapters, rows, queue) : cudaSuccess);
     CUDA_TRY(launch_latent_absorb(call, rows, adapted, is_lone, queue));
-    CUDA_TRY(has_tiles ? launch_latent_tiles(call, rows, counts.attended_tiles, queue) : cudaSuccess);
+    TRY(has_tiles ? attend_tiles(self, op, call, rows) : STATUS_OK);
     CUDA_TRY(counts.items ? launch_latent_items(call, counts.items, queue) : cudaSuccess);
     CUDA_TRY(counts.items && !values_merge ? launch_latent_merge(call, counts.items, queue) : cudaSuccess);
     CUDA_TRY(launch_latent_values(call, rows, values_merge, queue));
@@ -113,7 +130,7 @@ static status run_pass(backend *self, expansion *job) {
 
 static status attend_expanded(backend *self, const latent_op *op, const latent_call *call,
                               const latent_rows *absorbed) {
-    latent_scratch at = latent_scratch_of(&op->heads, self->steps.staging.limits.max_rows);
+    latent_scratch at = scratch_of(self, op);
     char *base = op->scratch;
     latent_arrays arrays = {base + at.latents, base + at.rotated, base + at.expanded, base + at.merged,
                             (float *)(base + at.carried)};

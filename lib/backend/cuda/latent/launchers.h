@@ -9,11 +9,6 @@ extern "C" {
 
 #include "lib/backend/latent_work.h"
 
-enum {
-    LATENT_BLOCK_QUERIES = 32, /* the most that one thread block of the absorbed form attends for */
-    LATENT_PARTIAL_FLOATS = LATENT_GPU_DIM + DECODE_PARTIAL_EXTRA,
-};
-
 /* What the kernels read of a latent_op and of the step, which is a fraction of both. All activations are bf16. */
 typedef struct {
     int32_t heads, plain_dim, value_dim;
@@ -68,6 +63,11 @@ cudaError_t launch_latent_adapt_queries(const latent_call *call, const adapter_s
 cudaError_t launch_latent_absorb(const latent_call *call, const latent_rows *rows, bool adapted, bool stores,
                                  kernel_queue *queue);
 cudaError_t launch_latent_tiles(const latent_call *call, const latent_rows *rows, int32_t tiles, kernel_queue *queue);
+/* These two take the place of launch_latent_tiles. `partials` are those of the latent_scratch. */
+cudaError_t launch_latent_splits(const latent_call *call, const latent_splits *splits, float *partials,
+                                 kernel_queue *queue);
+cudaError_t launch_latent_merge_splits(const latent_call *call, const latent_splits *splits, const float *partials,
+                                       kernel_queue *queue);
 cudaError_t launch_latent_items(const latent_call *call, int32_t items, kernel_queue *queue);
 cudaError_t launch_latent_merge(const latent_call *call, int32_t items, kernel_queue *queue);
 cudaError_t launch_latent_values(const latent_call *call, const latent_rows *rows, bool merges, kernel_queue *queue);

@@ -62,6 +62,23 @@ __device__ inline row_range range_at(const latent_rows &rows, int size, int inde
     }
 }
 
+/* What a thread block of launch_latent_splits takes. The parts of a run of queries are neighbours. */
+struct split_block {
+    prefill_tile tile;
+    int first_query, part, parts; /* queries are counted through the heads of the tile's rows */
+
+    __device__ split_block(const latent_call &call, const latent_splits &splits, int block) {
+        const latent_split *split = splits.tiles + splits.count - 1;
+        while (split->first_block > block) {
+            split--;
+        }
+        tile = call.tiles[split->tile];
+        parts = split->parts;
+        part = (block - split->first_block) % parts;
+        first_query = (block - split->first_block) / parts * LATENT_BLOCK_QUERIES;
+    }
+};
+
 /* A lane's pair of the rope at one position. It reads no activation, so it can be made before wait_for_inputs(). */
 struct pair_turn {
     float cosine, sine;
