@@ -5,10 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 import pytest
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 from tests.e2e.test_check import check
 from tests.e2e.test_check import refusal as refusal_to_check
 from tests.e2e.test_checkpoint import inspect, refusal, write_config
+from tests.e2e.test_tokenizer import assert_matches_tokenizers, saved, then_bytes, trained
 from tests.fixtures.checkpoints import Config
 from tests.fixtures.fp8 import rewrite
 from tests.fixtures.hybrids import hybrid_config, write_hybrid
@@ -83,3 +85,11 @@ def test_a_key_head_goes_to_each_rank_that_needs_it(tmp_path: Path) -> None:
         tensors.update({name: tensors[name][:, 0].clone() for name in tensors if "conv1d" in name})
 
     assert "conv1d.weight" in refusal_to_check(rewrite(tmp_path / "flat", model, flatten_taps))
+
+
+def test_qwen3_5_splits_text_as_tokenizers_does(tmp_path: Path) -> None:
+    """Unlike Qwen3's, its pattern keeps combining marks with their letters."""
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
+
+    layout = then_bytes(pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated"))
+    assert_matches_tokenizers(saved(trained(**layout, normalizer=normalizers.NFC()), tmp_path), 200)
