@@ -36,6 +36,9 @@ typedef struct {
     void *scratch;              /* of backend_experts_scratch_bytes */
     float logit_scale;          /* multiplies the logits, adapters' terms and bias included; 0 for none */
     const float *expert_scales; /* [rule.count], or NULL: multiplies each chosen expert's final weight */
+    /* With a norm, or NULL: the gains with which `normed` is made instead, so that the norm's own serve only the
+     * logits. */
+    const void *normed_gains;
     /* Only where the backend's `folds_shared_expert` says so: each row gets one more route after its chosen ones, to
      * the expert numbered rule.count, so `out.chosen` is one more than the rule's. Both sums are within the limits
      * above. */

@@ -214,6 +214,14 @@ void router_add_scratch(scene *self) {
     self->tensors[ROUTER_SCRATCH].cpu_count = backend_experts_scratch_bytes(BACKEND_CPU, &sizes);
 }
 
+static void add_gains(scene *self, int index, const char *name) {
+    size_t hidden = self->shape->columns;
+    float *gains = scene_add(self, index, (tensor){name, INPUT, AS_ACTIVATION, .count = hidden});
+    for (size_t i = 0; i < hidden; i++) {
+        gains[i] = random_power(self);
+    }
+}
+
 void router_add(scene *self, bool has_norm, bool has_bias) {
     const shape *from = self->shape;
     size_t hidden = from->columns, count = from->rule.count, chosen = routes_per_row(self);
@@ -227,11 +235,11 @@ void router_add(scene *self, bool has_norm, bool has_bias) {
                                    .deviation = 1 / sqrtf((float)hidden)});
     if (has_norm) {
         strbuf_add(&self->name, STR(" norm"));
-        float *gains = scene_add(self, ROUTER_GAINS, (tensor){"gains", INPUT, AS_ACTIVATION, .count = hidden});
-        for (size_t i = 0; i < hidden; i++) {
-            gains[i] = random_power(self);
-        }
+        add_gains(self, ROUTER_GAINS, "gains");
         scene_add_random(self, ROUTER_NORMED, (tensor){"normed", STATE, AS_ACTIVATION, PER_ROW, .count = hidden}, 0, 0);
+    }
+    if (has_norm && from->normed_gains) {
+        add_gains(self, ROUTER_NORMED_GAINS, "normed_gains");
     }
     if (has_bias) {
         strbuf_add(&self->name, STR(" bias"));
@@ -297,6 +305,7 @@ route_op router_op(const scene *self, void *const *at) {
         .scratch = at[ROUTER_SCRATCH],
         .logit_scale = self->shape->scale,
         .expert_scales = at[ROUTER_EXPERT_SCALES],
+        .normed_gains = at[ROUTER_NORMED_GAINS],
         .folds_shared = self->shape->folds_shared,
         .shared_gate = self->shape->gates_shared ? weights_matrix(self, ROUTER_SHARED_GATE, at) : (matrix){0}};
 }
@@ -317,6 +326,10 @@ void router_reference(const scene *self, outcome *out) {
         for (size_t i = 0; i < chosen; i++) {
             ((int32_t *)out->values[ROUTER_EXPERTS])[row * chosen + i] = made.experts[i];
             out->values[ROUTER_WEIGHTS][row * chosen + i] = (float)made.weights[i];
+        }
+        if (self->tensors[ROUTER_NORMED_GAINS].name) {
+            reference_norm(normed, self->tensors[ROUTER_IN].values + row * hidden,
+                           self->tensors[ROUTER_NORMED_GAINS].values, hidden, NORM_EPSILON);
         }
         for (size_t i = 0; out->values[ROUTER_NORMED] && i < hidden; i++) {
             out->values[ROUTER_NORMED][row * hidden + i] = (float)normed[i];

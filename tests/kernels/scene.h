@@ -124,8 +124,8 @@ typedef struct {
     /* Of a mixture of experts, whose hidden size is `columns`. Its router's logits follow the pattern in `logits`. */
     routing_rule rule;
     bool choice_bias, expert_scales;
-    bool folds_shared, gates_shared; /* only for ROUTE */
-    float mean_logit;                /* with a bias */
+    bool folds_shared, gates_shared, normed_gains; /* only for ROUTE */
+    float mean_logit;                              /* with a bias */
     int32_t width;
     int32_t experts_before, experts_after; /* that other ranks hold */
     gate_function gate;

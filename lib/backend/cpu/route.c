@@ -8,6 +8,7 @@
 typedef struct {
     const backend *self;
     const route_op *op;
+    norm_params norm;
 } route_job;
 
 static void normalise_row(void *context, int32_t row, int32_t thread) {
@@ -16,7 +17,7 @@ static void normalise_row(void *context, int32_t row, int32_t thread) {
     const route_op *op = job->op;
     size_t start = (size_t)row * op->weight.columns;
     row_normalise(job->self->kernels, (float *)op->normed + start, (const float *)op->in + start, op->weight.columns,
-                  &op->norm);
+                  &job->norm);
 }
 
 static float *logits_of(const route_op *op, int32_t row) {
@@ -156,13 +157,17 @@ status cpu_route(backend *self, const route_op *op) {
         product_declare(self, &product, 1);
         return STATUS_OK;
     }
-    route_job job = {self, op};
+    route_job job = {self, op, op->norm};
     product.inputs = self->step->rows;
     if (op->norm.kind) {
         thread_pool_run(&self->thread_pool, product.inputs, normalise_row, &job);
     }
     product_run(self, &product);
     thread_pool_run(&self->thread_pool, product.inputs, choose_experts, &job);
+    if (op->normed_gains) {
+        job.norm.gains = op->normed_gains;
+        thread_pool_run(&self->thread_pool, product.inputs, normalise_row, &job);
+    }
     self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].touched_experts += count_touched(op, product.inputs);
     return STATUS_OK;
 }

@@ -115,6 +115,7 @@ static status route(const block_call *call) {
                    .shared_gate = call->weights[SHARED_ROUTER].matrix};
     if (call->spec->experts.norms_branches) {
         op.norm = block_norm(call->spec->before, &call->weights[ROUTER_NORM]);
+        op.normed_gains = call->weights[EXPERTS_NORM].matrix.data;
         op.logit_scale = 1 / sqrtf((float)router->matrix.columns);
     }
     return net->interface->route(net->device, &op);
@@ -158,17 +159,12 @@ static status run_experts(const block_call *call, void *out, bool adds) {
     return net->interface->experts(net->device, &op);
 }
 
-/* The input is the residual itself, since the mixer of such a layer has a norm after it. The MLP and the router both
- * use the buffer `normed` as scratch, so the experts' input is made last. */
+/* The input is the residual itself, since the mixer of such a layer has a norm after it. The MLP goes first, since it
+ * takes the buffer `normed` for scratch. */
 static status run_branches(const block_call *call) {
     const network *net = call->net;
     TRY(mlp_run(net, &call->spec->experts.shared, call->weights + SHARED, call->first, call->last));
     TRY(route(call));
-    join_op norm = {.out = net->buffers.normed.values,
-                    .in = call->first.in.values,
-                    .width = net->model->spec.hidden_size,
-                    .norm = block_norm(call->spec->before, &call->weights[EXPERTS_NORM])};
-    TRY(net->interface->join(net->device, &norm));
     return run_experts(call, net->buffers.branch, false);
 }
 

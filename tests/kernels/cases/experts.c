@@ -6,7 +6,7 @@
 #define GROUPED_SOFTMAX(k, n, kept, runs) .rule = {(n), (k), SCORING_SOFTMAX, (runs), (kept), .scale = 1}
 #define BEST_OF_GROUPS(k, n, kept, runs) \
     .rule = {(n), (k), SCORING_SOFTMAX, (runs), (kept), .scale = 16, .groups_by_best = true}
-#define BOTH_SCALES .scale = 0.6f, .expert_scales = true
+#define BOTH_SCALES .scale = 0.6f, .expert_scales = true, .normed_gains = true
 #define SHARED .folds_shared = true
 #define GATED_SHARED .folds_shared = true, .gates_shared = true
 #define EACH .variants = 4

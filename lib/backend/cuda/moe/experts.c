@@ -11,13 +11,17 @@ static step_facts facts_for(const backend *self, bool has_pool) {
     return step;
 }
 
+static status norm_rows(backend *self, const route_op *op, const void *gains, int32_t rows) {
+    gemm_op norm = {.in = {.values = (void *)op->in}, .weight = op->weight, .norm = op->norm};
+    norm.norm.gains = gains;
+    CUDA_TRY(launch_norm(&norm, (activation){.values = op->normed}, rows, NULL, &self->queue));
+    return STATUS_OK;
+}
+
 /* The portable GEMM sums in the same order on every rank, which a timed choice among cuBLASLt's kernels would not. */
 static status route_in_passes(backend *self, const route_op *op, step_facts step) {
     float *logits = op->scratch;
-    if (op->norm.kind) {
-        gemm_op norm = {.in = {.values = (void *)op->in}, .weight = op->weight, .norm = op->norm};
-        CUDA_TRY(launch_norm(&norm, (activation){.values = op->normed}, step.rows, NULL, &self->queue));
-    }
+    TRY(op->norm.kind ? norm_rows(self, op, op->norm.gains, step.rows) : STATUS_OK);
     tiled_gemm gemm = {.out = logits,
                        .in = op->norm.kind ? op->normed : op->in,
                        .rows = step.rows,
@@ -30,6 +34,7 @@ static status route_in_passes(backend *self, const route_op *op, step_facts step
     if (step.adapted) {
         CUDA_TRY(launch_adapt_router(op, logits, &self->steps.batch, &self->queue));
     }
+    TRY(op->normed_gains ? norm_rows(self, op, op->normed_gains, step.rows) : STATUS_OK);
     CUDA_TRY(launch_choose(op, logits, &self->steps.routes, &self->steps.batch, &self->queue));
     return STATUS_OK;
 }

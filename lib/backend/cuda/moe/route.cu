@@ -27,6 +27,7 @@ constexpr int DEPTH = 4;         /* loads of each of its two experts that a thre
 
 struct route_arguments {
     const uint4 *in, *weight, *gains; /* `gains` is NULL without a norm */
+    const uint4 *normed_gains;        /* those of `normed`, which are usually the same */
     const uint4 *shared_gate;         /* or NULL */
     uint4 *normed;
     const bf16 *bias;
@@ -131,6 +132,7 @@ template <int SHARE> __global__ void __launch_bounds__(MAX_THREADS) route_row(ro
         weights[e] = load_early(op.router_row(first_expert + e) + at);
     }
     uint4 gain = op.gains ? load_early(op.gains + at) : uint4{};
+    uint4 normed_gain = op.gains && blockIdx.x == 0 ? load_early(op.normed_gains + at) : uint4{};
     float bias = op.bias_of(first_expert + warp);
     receiver<SHARE> last;
     if (chooses) {
@@ -160,7 +162,7 @@ template <int SHARE> __global__ void __launch_bounds__(MAX_THREADS) route_row(ro
         op.send(row, first_expert + warp, fmaf(logit, scale, bias));
     }
     if (op.gains && blockIdx.x == 0 && within) {
-        op.store_normed(row, at, x, gain, scale);
+        op.store_normed(row, at, x, normed_gain, scale);
     }
     if (chooses) {
         last.choose(op, row);
@@ -194,6 +196,12 @@ template <int SHARE> __global__ void __launch_bounds__(TILE_ROWS *WARP, 2) route
         prefetch_to_l2(top + at);
         prefetch_to_l2(bottom + at);
         prefetch_to_l2((op.gains ? op.gains : top) + at);
+    }
+    if (op.gains && op.normed_gains != op.gains && blockIdx.x == 0 && blockIdx.y == 0) {
+#pragma unroll 1
+        for (int at = threadIdx.x * QUAD; at < op.vectors; at += blockDim.x * QUAD) {
+            prefetch_to_l2(op.normed_gains + at);
+        }
     }
     float bias = op.bias_of(first_expert + lane);
     bool chooses = blockIdx.x == gridDim.x - 1 && row < op.rows;
@@ -248,7 +256,7 @@ template <int SHARE> __global__ void __launch_bounds__(TILE_ROWS *WARP, 2) route
             for (int d = 0; d < DEPTH; d++) {
                 int at = min(base + d * writers * WARP, op.vectors - 1);
                 x[d] = op.in[(size_t)row * op.vectors + at];
-                gains[d] = op.gains[at];
+                gains[d] = op.normed_gains[at];
             }
 #pragma unroll
             for (int d = 0; d < DEPTH; d++) {
@@ -310,6 +318,7 @@ cudaError_t launch_route(const route_op *op, route_method method, const route_st
     route_arguments arguments = {(const uint4 *)op->in,
                                  (const uint4 *)op->weight.data,
                                  op->norm.kind ? (const uint4 *)op->norm.gains : nullptr,
+                                 (const uint4 *)(op->normed_gains ? op->normed_gains : op->norm.gains),
                                  op->folds_shared ? (const uint4 *)op->shared_gate.data : nullptr,
                                  (uint4 *)op->normed,
                                  (const bf16 *)op->bias,
