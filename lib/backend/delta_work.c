@@ -38,6 +38,10 @@ delta_counts delta_most_work(int32_t max_sequences, int32_t max_rows) {
                           .has_several_rows = true};
 }
 
+int32_t delta_decode_cluster(int32_t heads, int32_t multiprocessors, bool has_clusters) {
+    return !has_clusters || 2 * heads > multiprocessors ? 1 : 4 * heads > multiprocessors ? 2 : 4;
+}
+
 /* Returns where the array starts. */
 static size_t append(delta_scratch_layout *layout, size_t bytes) {
     size_t start = layout->bytes;

@@ -1,5 +1,6 @@
 /* Gated DeltaNet. A GPU takes runs of up to 16 rows one row at a time, and longer ones in chunks of 32. The variants
- * choose what the first sequence starts from and saves. */
+ * choose what the first sequence starts from and saves. An H100 shares a head among four blocks while the short runs
+ * have up to 33 heads in all, and among two up to 66. */
 #include "tests/kernels/cases/cases.h"
 
 // clang-format off
@@ -22,10 +23,13 @@ const shape DELTA_SHAPES[] = {
     {&DELTA, "decode 1, every plan", DECODES(1), DELTA_HEADS(1, 1), EVERY_PLAN, GPU_ONLY},
     {&DELTA, "decode 3, 16 and 32 heads", DECODES(3), DELTA_HEADS(16, 32), GPU_ONLY},
     {&DELTA, "decode 11, groups 1 3 1", DECODES(11), GROUPS_1_3_1, GPU_ONLY},
+    {&DELTA, "decode 8, 48 heads", DECODES(8), DELTA_HEADS(2, 6), GPU_ONLY},
     {&DELTA, "decode 50", DECODES(50), DELTA_HEADS(1, 2), GPU_ONLY},
     {&DELTA, "decode NaN", DECODES(9), DELTA_HEADS(1, 2), .nan_sequence = true, GPU_ONLY},
     {&DELTA, "drafts of 2 and 3", SEQUENCES(RUNS_OF(2, 8), RUNS_OF(3, 8)), DELTA_HEADS(1, 2), GPU_ONLY},
     {&DELTA, "drafts of 16, groups 1 3 1", SEQUENCES(RUNS_OF(16, 8), RUNS_OF(1, 2)), GROUPS_1_3_1, GPU_ONLY},
+    {&DELTA, "drafts of 7, 70 heads", SEQUENCES(RUNS_OF(7, 10)), DELTA_HEADS(1, 7), GPU_ONLY},
+    {&DELTA, "drafts of 15, 48 heads", SEQUENCES(RUNS_OF(15, 8)), DELTA_HEADS(2, 6), GPU_ONLY},
     {&DELTA, "prefill 17", SEQUENCES(RUNS_OF(17, 8)), DELTA_HEADS(1, 2), GPU_ONLY},
     {&DELTA, "prefill 32 and 33", SEQUENCES(RUNS_OF(32, 8), RUNS_OF(33, 8)), DELTA_HEADS(1, 1), GPU_ONLY},
     {&DELTA, "prefill 131", PROMPT(131), DELTA_HEADS(2, 4), EVERY_PLAN, GPU_ONLY},

@@ -70,6 +70,15 @@ START_TEST(the_lists_hold_the_most_wasteful_batch) {
 }
 END_TEST
 
+START_TEST(clusters_share_heads_only_while_each_block_has_a_multiprocessor) {
+    ck_assert_int_eq(delta_decode_cluster(33, 132, true), 4);
+    ck_assert_int_eq(delta_decode_cluster(34, 132, true), 2);
+    ck_assert_int_eq(delta_decode_cluster(66, 132, true), 2);
+    ck_assert_int_eq(delta_decode_cluster(67, 132, true), 1);
+    ck_assert_int_eq(delta_decode_cluster(1, 132, false), 1);
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("the work of gated DeltaNet on a GPU");
     TCase *tests = tcase_create("lists");
@@ -77,6 +86,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, only_runs_of_over_16_rows_are_cut_into_chunks);
     tcase_add_test(tests, a_chunk_ends_at_each_save);
     tcase_add_test(tests, the_lists_hold_the_most_wasteful_batch);
+    tcase_add_test(tests, clusters_share_heads_only_while_each_block_has_a_multiprocessor);
     suite_add_tcase(suite, tests);
     return suite;
 }

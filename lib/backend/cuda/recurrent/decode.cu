@@ -6,23 +6,44 @@
  * GEMM before still runs, and a single trip to memory follows the wait.
  *
  *     1. All threads copy the rows' inputs to shared memory, behind the history.
- *     2. Two warps each convolve the queries, the keys and the values, and one computes the decays and betas.
+ *     2. Three quarters of the warps convolve the queries, the keys and the values. One computes the decays and betas.
  *     3. Each warp takes its band through the rows. A quad spans a line, so a dot product takes two shuffles.
- *     4. A warp for each row norms and gates the output, which spans the bands. */
+ *     4. The warps exchange their outputs' sums of squares, and each then norms and gates its own.
+ *
+ * A stream or two have fewer heads than the GPU has multiprocessors, and one of those takes over a microsecond just to
+ * update and write a state. On Hopper a cluster of blocks then shares out a head's bands. Each does steps 1 and 2. */
 #include "lib/backend/cuda/recurrent/state.cuh"
+#include "lib/backend/cuda/runtime/hopper.cuh"
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && TOOLKIT_HAS_HOPPER_TILES
+#define HAS_CLUSTERS true
+#else
+#define HAS_CLUSTERS false
+#endif
 
 namespace {
 
-constexpr int THREADS = BANDS * WARP;
 constexpr int LANE_CHANNELS = DIM / WARP; /* where a warp spans a part of a row */
-constexpr int ROW_VECTORS = HISTORY_ROW_VECTORS + HEAD_VECTORS;
-constexpr int PART_WARPS = 2, GATES_WARP = OUTPUT_GATE * PART_WARPS;
+constexpr int ROW_VECTORS = HISTORY_ROW_VECTORS + HEAD_VECTORS, HISTORY_VECTORS = HISTORY_ROWS * HISTORY_ROW_VECTORS;
+constexpr int BAND_LANES = BAND_LINES / 2; /* that span a band's outputs, with a pair each */
+
+/* In a cluster of four, half of the warps hold no band. */
+__host__ __device__ constexpr int threads_of(int cluster) {
+    return (cluster == 1 ? BANDS : BANDS / 2) * WARP;
+}
 
 template <int MAX_ROWS> struct block_memory {
     uint4 inputs[HISTORY_ROWS + MAX_ROWS][ROW_VECTORS];
     float4 convolved[MAX_ROWS][OUTPUT_GATE][WARP]; /* the outputs later take the values' places */
+    float squares[MAX_ROWS][BANDS];                /* of the outputs */
     float decays[MAX_ROWS], betas[MAX_ROWS];
     head_pieces pieces;
+    phase_barrier has_squares; /* only in a cluster */
+
+    /* Vector i of the history as it is after so many rows. */
+    __device__ uint4 &history(int rows, int i) {
+        return inputs[rows + i / HISTORY_ROW_VECTORS][i % HISTORY_ROW_VECTORS];
+    }
 
     /* A lane's channels, as the first half of a vector. The rows of the history are -3 to -1. */
     __device__ uint4 lane_inputs(int row, int part) const {
@@ -47,11 +68,11 @@ template <int MAX_ROWS> struct block_memory {
         convolved[row][part][threadIdx.x % WARP] = {y[0] * scale, y[1] * scale, y[2] * scale, y[3] * scale};
     }
 
-    __device__ void absorb(state_band &band, int row) {
+    __device__ void absorb(state_band &band, int band_index, int row) {
         int lane = threadIdx.x % WARP;
         const float2 *queries = (const float2 *)convolved[row][QUERY] + lane % QUAD;
         const float2 *keys = (const float2 *)convolved[row][KEY] + lane % QUAD;
-        float *values = (float *)convolved[row][VALUE] + threadIdx.x / WARP * BAND_LINES + lane / QUAD;
+        float *values = (float *)convolved[row][VALUE] + band_index * BAND_LINES + lane / QUAD;
         float decay = decays[row], recalled[4] = {}, changes[2], outputs[4] = {};
 #pragma unroll
         for (int n = 0; n < KEY_TILES; n++) {
@@ -82,51 +103,88 @@ template <int MAX_ROWS> struct block_memory {
         }
     }
 
-    __device__ uint2 gated_output(int row, uint2 gains, float epsilon) const {
-        float4 y = convolved[row][VALUE][threadIdx.x % WARP];
-        float scale = rms_scale(lanes_sum(y.x * y.x + y.y * y.y + y.z * y.z + y.w * y.w), DIM, epsilon);
-        uint4 z = lane_inputs(row, OUTPUT_GATE), gain = {gains.x, gains.y};
-        auto gated = [&](float x, int i) { return silu_gate(element_of(z, i), x * scale * element_of(gain, i)); };
-        return {pack_pair(gated(y.x, 0), gated(y.y, 1)), pack_pair(gated(y.z, 2), gated(y.w, 3))};
+    /* Pair i of a row's outputs, before its norm and after its gate. */
+    __device__ float2 output(int row, int i) const {
+        return ((const float2 *)convolved[row][VALUE])[i];
+    }
+
+    __device__ unsigned gated_output(int row, int i, unsigned gains, float epsilon) const {
+        float sum = 0;
+#pragma unroll
+        for (int band = 0; band < BANDS; band++) {
+            sum += squares[row][band];
+        }
+        float scale = rms_scale(sum, DIM, epsilon);
+        float2 y = output(row, i);
+        uint4 z = {((const unsigned *)&inputs[HISTORY_ROWS + row][HISTORY_ROW_VECTORS])[i]}, gain = {gains};
+        auto gated = [&](float x, int e) { return silu_gate(element_of(z, e), x * scale * element_of(gain, e)); };
+        return pack_pair(gated(y.x, 0), gated(y.y, 1));
+    }
+
+    /* By a warp, to every block of the cluster. */
+    template <int CLUSTER> __device__ void send_squares(int band_index, int rows) {
+        int lane = threadIdx.x % WARP, to = lane % BAND_LANES;
+#pragma unroll 1
+        for (int first = 0; first < rows; first += WARP / BAND_LANES) {
+            int row = first + lane / BAND_LANES;
+            float2 y = output(min(row, rows - 1), band_index * BAND_LANES + to);
+            float sum = lanes_sum<BAND_LANES>(y.x * y.x + y.y * y.y);
+            if (row < rows && to < CLUSTER) {
+                if constexpr (CLUSTER == 1) {
+                    squares[row][band_index] = sum;
+                } else {
+                    send_to_block(&squares[row][band_index], sum, &has_squares, to);
+                }
+            }
+        }
     }
 };
 
-/* The instance for one row takes so little shared memory that it fits beside the streaming GEMMs. */
-template <int MAX_ROWS>
-__global__ void __launch_bounds__(THREADS, 2) delta_decode(delta_op op, const delta_run *runs, const int32_t *blocks) {
+template <int MAX_ROWS, int CLUSTER>
+__device__ inline void run_head(const delta_op &op, const delta_run &run, const int32_t *blocks) {
+    constexpr int THREADS = threads_of(CLUSTER), OWN_BANDS = BANDS / CLUSTER;
+    constexpr int PART_WARPS = THREADS / WARP / 4, GATES_WARP = OUTPUT_GATE * PART_WARPS;
     __shared__ block_memory<MAX_ROWS> shared;
-    let_next_kernel_start();
-    int head = blockIdx.x, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    const delta_run run = runs[blockIdx.y];
-    if (!run.rows) {
-        wait_for_inputs(); /* the next kernel counts on it, even if all runs are padding */
-        return;
+    int head = blockIdx.x / CLUSTER, rank = blockIdx.x % CLUSTER, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    int rows = MAX_ROWS == 1 ? 1 : run.rows, first_row = run.first_row;
+    int saved_rows[] = {run.state.saves[0].rows, run.state.saves[1].rows};
+    int band_index = rank * OWN_BANDS + warp % OWN_BANDS, pair = band_index * BAND_LANES + lane % BAND_LANES;
+    bool has_band = THREADS == OWN_BANDS * WARP || warp < OWN_BANDS;
+    if constexpr (CLUSTER > 1) {
+        if (threadIdx.x == 0) {
+            shared.has_squares.init(1);
+            shared.has_squares.expect(rows * sizeof *shared.squares);
+            shared.has_squares.arrive();
+            fence_barriers_for_cluster();
+        }
     }
-    int rows = MAX_ROWS == 1 ? 1 : run.rows;
-    shared.pieces.find(op, &runs[blockIdx.y].state, blocks, head);
-    bool moves_history = threadIdx.x < HISTORY_ROWS * HISTORY_ROW_VECTORS;
-    int history_row = threadIdx.x / HISTORY_ROW_VECTORS, history_vector = threadIdx.x % HISTORY_ROW_VECTORS;
-    if (moves_history) {
-        const uint4 *history = shared.pieces.from()[HISTORY_PIECE];
-        copy_async(&shared.inputs[history_row][history_vector], history ? history + threadIdx.x : op.qkvz, history);
+    shared.pieces.find(op, &run.state, blocks, head);
+    const uint4 *history = shared.pieces.from()[HISTORY_PIECE];
+    for (int i = threadIdx.x; i < HISTORY_VECTORS; i += THREADS) {
+        copy_async(&shared.history(0, i), history ? history + i : op.qkvz, history);
     }
-    int part = min(warp / PART_WARPS, (int)VALUE);
+    int part = min(warp / PART_WARPS, (int)VALUE), vector = threadIdx.x % ROW_VECTORS;
     channel_taps<LANE_CHANNELS> taps;
     taps.load(op, part, head, lane * LANE_CHANNELS);
-    uint2 gains = ((const uint2 *)op.norm_gains)[lane];
+    unsigned gains = ((const unsigned *)op.norm_gains)[pair];
     float log_rate = op.log_rates[head], step_bias = op.step_biases[head];
-    state_band band;
-    band.load(shared.pieces.from(), warp);
-    int vector = threadIdx.x % ROW_VECTORS;
+    state_band band = {};
+    if (has_band) {
+        band.load(shared.pieces.from(), band_index);
+    }
     const uint4 *in = part_of_row(op, vector / HEAD_VECTORS, head) + vector % HEAD_VECTORS;
+    if constexpr (CLUSTER > 1) {
+        __syncwarp();
+        meet_cluster();
+    }
     wait_for_inputs();
 
     gate_inputs gates = {};
     if (warp == GATES_WARP && lane < rows) {
-        gates.load(op, run.first_row + lane, head);
+        gates.load(op, first_row + lane, head);
     }
     for (int row = threadIdx.x / ROW_VECTORS; row < rows; row += THREADS / ROW_VECTORS) {
-        copy_async(&shared.inputs[HISTORY_ROWS + row][vector], in + (run.first_row + row) * row_vectors(op), true);
+        copy_async(&shared.inputs[HISTORY_ROWS + row][vector], in + (first_row + row) * row_vectors(op), true);
     }
     wait_for_copies();
     __syncthreads();
@@ -142,32 +200,63 @@ __global__ void __launch_bounds__(THREADS, 2) delta_decode(delta_op op, const de
     __syncthreads();
 
 #pragma unroll 1
-    for (int row = 0; row < rows; row++) {
-        shared.absorb(band, row);
+    for (int row = 0; has_band && row < rows; row++) {
+        shared.absorb(band, band_index, row);
+        if (row == rows - 1) { /* ahead of the state, whose stores would hold it up */
+            __syncwarp();
+            shared.template send_squares<CLUSTER>(band_index, rows);
+        }
 #pragma unroll
         for (int save = 0; save < BATCH_STATE_SAVES; save++) {
-            if (run.state.saves[save].rows == row + 1) {
-                band.store(shared.pieces.saved(save), warp, 1);
-                if (moves_history) {
-                    shared.pieces.saved(save)[HISTORY_PIECE][threadIdx.x] =
-                        shared.inputs[row + 1 + history_row][history_vector];
-                }
+            if (saved_rows[save] == row + 1) {
+                band.store(shared.pieces.saved(save), band_index, 1);
             }
         }
     }
-    __syncthreads();
-
-    for (int row = warp; row < rows; row += BANDS) {
-        size_t at = ((size_t)(run.first_row + row) * op.heads.value_heads + head) * WARP + lane;
-        ((uint2 *)op.out)[at] = shared.gated_output(row, gains, op.norm_epsilon);
+    if constexpr (CLUSTER > 1) {
+        shared.has_squares.wait_for_end_of(0);
+    } else {
+        __syncthreads();
     }
+
+    for (int row = lane / BAND_LANES; has_band && row < rows; row += WARP / BAND_LANES) {
+        size_t at = ((size_t)(first_row + row) * op.heads.value_heads + head) * (DIM / 2) + pair;
+        ((unsigned *)op.out)[at] = shared.gated_output(row, pair, gains, op.norm_epsilon);
+    }
+    /* Only now is it certain that all blocks of the cluster have read the old history. */
+#pragma unroll
+    for (int save = 0; save < BATCH_STATE_SAVES; save++) {
+        if (int i = rank * THREADS + threadIdx.x; saved_rows[save] && i < HISTORY_VECTORS) {
+            shared.pieces.saved(save)[HISTORY_PIECE][i] = shared.history(saved_rows[save], i);
+        }
+    }
+    static_assert(CLUSTER * THREADS >= HISTORY_VECTORS && BATCH_STATE_SAVES == 2);
+}
+
+/* The instances for one row take so little shared memory that they fit beside the streaming GEMMs. */
+template <int MAX_ROWS, int CLUSTER>
+__global__ void __launch_bounds__(threads_of(CLUSTER), 2 * threads_of(1) / threads_of(CLUSTER))
+    delta_decode(delta_op op, const delta_run *runs, const int32_t *blocks) {
+    let_next_kernel_start();
+    if (!runs[blockIdx.y].rows) {
+        wait_for_inputs(); /* the next kernel counts on it, even if all runs are padding */
+    } else if constexpr (CLUSTER == 1 || HAS_CLUSTERS) {
+        run_head<MAX_ROWS, CLUSTER>(op, runs[blockIdx.y], blocks);
+    }
+}
+
+template <int MAX_ROWS> auto kernel_for(int cluster) {
+    return cluster == 1   ? delta_decode<MAX_ROWS, 1>
+           : cluster == 2 ? delta_decode<MAX_ROWS, 2>
+                          : delta_decode<MAX_ROWS, 4>;
 }
 
 } // namespace
 
-cudaError_t launch_delta_decode(const delta_op *op, const delta_work *work, const device_batch *step,
+cudaError_t launch_delta_decode(const delta_op *op, const delta_work *work, int32_t cluster, const device_batch *step,
                                 kernel_queue *queue) {
-    return launch(work->counts.has_several_rows ? delta_decode<DELTA_SHORT_ROWS> : delta_decode<1>,
-                  dim3(op->heads.value_heads, work->counts.short_runs), THREADS, 0, queue, *op, work->short_runs,
-                  step->blocks);
+    return launch_clusters(work->counts.has_several_rows ? kernel_for<DELTA_SHORT_ROWS>(cluster)
+                                                         : kernel_for<1>(cluster),
+                           dim3(op->heads.value_heads * cluster, work->counts.short_runs), cluster, threads_of(cluster),
+                           0, queue, *op, work->short_runs, step->blocks);
 }

@@ -9,8 +9,8 @@ extern "C" {
 
 #include "lib/backend/delta_work.h"
 
-/* All of the operation, for the short runs. */
-cudaError_t launch_delta_decode(const delta_op *op, const delta_work *work, const device_batch *step,
+/* All of the operation, for the short runs. `cluster` is as from delta_decode_cluster. */
+cudaError_t launch_delta_decode(const delta_op *op, const delta_work *work, int32_t cluster, const device_batch *step,
                                 kernel_queue *queue);
 /* For the long runs, these three in this order. */
 cudaError_t launch_delta_prepare(const delta_op *op, const delta_work *work, const device_batch *step,

@@ -121,6 +121,14 @@ __device__ inline void send_to_block(float4 *place, const float (&v)[4], phase_b
         : "memory");
 }
 
+__device__ inline void send_to_block(float *place, float value, phase_barrier *done, int rank) {
+    asm volatile(
+        "{ .reg .b32 place, done; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %3, [done]; }" ::"r"(shared_address(place)),
+        "r"(shared_address(done)), "r"(rank), "r"(__float_as_uint(value))
+        : "memory");
+}
+
 /* After barriers are initialised, and before meet_cluster lets other blocks use them. */
 __device__ inline void fence_barriers_for_cluster() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
