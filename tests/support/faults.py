@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import pytest
+
+from tests.bench import mps
 from tests.support.daemon import Daemon, Json, Stream, wait_until
 
 # Enough for a request to be cleared of having caused the last fault.
@@ -19,6 +22,8 @@ RECOVERY_SECONDS = 120
 
 def kill(daemon: Daemon, rank: int = 0) -> int:
     """Returns the number of the incarnation that is to follow, which /status calls `generation`."""
+    if daemon.backend == "cuda" and mps.may_be_running():
+        pytest.skip("NOT TESTED: no rank may be killed under MPS")
     now = daemon.status()
     os.kill(now["ranks"][rank]["pid"], signal.SIGKILL)
     return now["generation"] + 1
