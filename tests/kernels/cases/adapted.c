@@ -34,7 +34,7 @@ const shape ADAPTED_SHAPES[] = {
     OWN_HEAD(DECODES(3), 200, 72, 3, BASE_AND(2), .head_bias = true, .layer_norm = true),
     OWN_HEAD(DECODES(13), 200, 104, 60, BASE_AND(12), .scale = 3, .cap = 2),
     OWN_HEAD(DECODES(13), 64, 64, 1, BASE_AND(12)),
-    OWN_HEAD(DECODES(9), 136, 256, 50, BASE_AND(4), INT4),
+    OWN_HEAD(DECODES(9), 192, 256, 50, BASE_AND(4), INT4),
     OWN_HEAD(DECODES(33), 136, 72, 100, BASE_AND(4), .nan_sequence = true),
     OWN_HEAD(MIXED, 264, 136, 100, .adapters = 3),
     OWN_HEAD(DECODES(64), 20008, 576, 100, BASE_AND(3), GPU_ONLY),
