@@ -50,6 +50,13 @@ enum { MIN_WAVE_ROWS = 16, MAX_WAVE_ROWS = 2048 };
 /* For each row and each value of a recurrent state: it is read twice and updated once, at a third of a GEMM's speed. */
 enum { DELTA_FLOPS_PER_VALUE = 18 };
 
+/* A chunk of a prompt attends in the expanded form. It first makes every earlier position's keys and values again from
+ * its latent vector, and its rows share that cost. */
+static double latent_position_flops(const latent_layout *heads, int32_t chunk_rows) {
+    double expanded = heads->plain_dim + heads->value_dim;
+    return 2.0 * heads->heads * (expanded + heads->rope_dim + expanded * heads->latent_dim / chunk_rows);
+}
+
 /* From the whole model, so that every rank gets the same figures. A token waits for all stages of a pipeline, so only
  * the `tp_size` ranks of one stage share a step's time. */
 static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_size, backend_kind kind, bool fp8) {
@@ -64,8 +71,7 @@ static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_
         /* A window's cost ends with the window, but a long one counts as no bound. */
         int32_t seen = needs.window ? MIN_OF(needs.window, out->max_context) : out->max_context;
         position_flops += 4.0 * needs.heads.q_heads * needs.heads.head_dim * seen / out->max_context;
-        /* In the absorbed form, a head scores the latent vector and the rotated key, and sums the latent vectors. */
-        position_flops += 2.0 * needs.latent.heads * (2 * needs.latent.latent_dim + needs.latent.rope_dim);
+        position_flops += latent_position_flops(&needs.latent, speeds[kind].least_rows);
         /* A recurrent layer costs the same at every position, like a GEMM. */
         row_flops +=
             DELTA_FLOPS_PER_VALUE * (double)needs.delta.value_heads * needs.delta.key_dim * needs.delta.value_dim;

@@ -19,6 +19,7 @@ from tests.e2e.test_windows import GREEDY, complete
 from tests.fixtures.checkpoints import Tensors
 from tests.fixtures.embedders import add_sentence_files
 from tests.fixtures.hybrids import write_hybrid
+from tests.fixtures.schemas import of
 from tests.fixtures.vocabularies import TOKENS, UNKNOWN_ID
 from tests.support.daemon import LONG, Daemon, Settings, wait_until
 from tests.support.embeddings import Judge, embed
@@ -155,10 +156,19 @@ def test_late_masks(chunked: Daemon) -> None:
         assert late == waiting and len(late[0]["logprobs"]["tokens"]) > 20
 
 
-def test_a_crowd_of_late_masks(chunked: Daemon, alone: Daemon) -> None:
-    """These steps are so short that masks come too late for some of them, whose rows are then computed twice."""
-    request = HELD | {"max_tokens": 450, "logprobs": 1, "n": 8, "seed": 1}
-    assert chunked.complete([8, 9], **request)["choices"] == alone.complete([8, 9], **request)["choices"]
+@pytest.mark.gpu
+def test_masks_that_come_too_late(chunked: Daemon) -> None:
+    """So wide a schema is followed on other threads. A step does not wait for that, and its row is computed again."""
+    wide = of("object", properties={f"{n:04}": of("null") for n in range(4000)})
+    request = {"response_format": {"type": "json_schema", "json_schema": {"name": "wide", "schema": wide}}}
+    request |= {"max_tokens": 40, "logprobs": 1}
+    steps = [chunked.status()["steps"]]
+    replies = []
+    for least in (0, 40):
+        replies.append(chunked.complete([8, 9], seed=1, min_tokens=least, **request)["choices"])
+        steps.append(chunked.status()["steps"])
+    assert replies[0] == replies[1]
+    assert steps[1] - steps[0] > steps[2] - steps[1] + 1, "more than the one step that overlaps the end"
 
 
 @pytest.mark.gpu
