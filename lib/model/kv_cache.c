@@ -60,8 +60,9 @@ static void pack(packing *out, const kv_layout *groups, kv_model model, int32_t 
     for (int32_t layer = 0; layer < model.layer_count; layer++) {
         const kv_need *need = &layers[layer];
         if (need->stage == stage && need->kind == KV_STATE && need->pieces > 0) {
-            assert(!out->cell_pieces || out->cell_pieces == (int32_t)(out->cell_bytes / need->bytes));
-            out->cell_pieces = (int32_t)(out->cell_bytes / need->bytes);
+            int32_t cell_pieces = (int32_t)(out->cell_bytes / need->bytes);
+            assert(cell_pieces > 0 && (!out->cell_pieces || out->cell_pieces == cell_pieces));
+            out->cell_pieces = cell_pieces;
             out->layers[layer].offset = pieces;
             pieces += need->pieces;
             out->cells[STATES] = DIVIDE_UP(pieces, out->cell_pieces);

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.fixtures.checkpoints import TINY, Config, write_checkpoint
+from tests.fixtures.hybrids import write_hybrid
 from tests.support.daemon import Daemon, Settings, context_of
 from tests.support.faults import Listeners, kill, wait_for_incarnation
 from tests.support.layouts import Layout
@@ -159,6 +161,19 @@ def test_recovery(oracle: Oracle, start: Start, backend: str) -> None:
     daemon.stop()
     answer = Answer(tuple(prompt), tuple(choice.tokens[:tokens]), tuple(map(float, choice.logprobs[:tokens])))
     oracle.compare([answer]).check(backend)
+
+
+def test_pages_of_two_sizes_that_other_layers_read(serve: Start, backend: str, tmp_path: Path) -> None:
+    """As in Gemma 4. The cache is so small that the blocks which one group leaves serve the other."""
+    oracle = Oracle(write_hybrid(tmp_path, "gemma4_e"))
+    settings = {"model.max_context": 512, "scheduler.max_sequences": 8, "scheduler.max_batch_tokens": 64}
+    daemon = serve(oracle.model, settings | cache_of(1, backend))
+    answers, _ = complete(daemon, prompts_of(*range(16, 32, 2)), 140)
+    assert daemon.status()["preemptions"] > 0
+    (first, _), (again, cached_tokens) = (complete(daemon, prompts_of(200, seed=1), 4) for _ in range(2))
+    assert cached_tokens == 192
+    daemon.stop()
+    oracle.compare(answers + first + again).check(backend)
 
 
 def test_the_cache_runs_four_times_the_sequences_that_whole_layers_would(

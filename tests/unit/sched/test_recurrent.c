@@ -148,7 +148,7 @@ START_TEST(a_long_prompt_that_was_cancelled_goes_on_from_its_last_chunk) {
         ck_assert(rig_plan(&test) && rig_retire(&test));
     }
     rig_cancel(&test, id);
-    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, PROMPT, 1)), 3 * 512);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, PROMPT, 1)), 1536);
     rig_close(&test);
 }
 END_TEST
