@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 import pytest
 
+from tests.e2e.test_checkpoint import edit_json
 from tests.e2e.test_experts import World, reconfigured
 from tests.e2e.test_families import change, rename
 from tests.e2e.test_quantized import few
 from tests.fixtures import hybrids, vocabularies
-from tests.fixtures.adapters import WEIGHTS_FILE, Options, save_with_peft
+from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, Options, save_with_peft
 from tests.fixtures.checkpoints import Config, Tensors
 from tests.fixtures.expert_adapters import keep_routes
 from tests.fixtures.fp8 import Matrices, rewrite
 from tests.fixtures.hybrids import Edit, write_hybrid
+from tests.support import fp8
 from tests.support.adapters import MARGIN, Suite, Suites, ask_each, check_all, judge, times_the_tolerance
 from tests.support.daemon import LONG, Daemon
 from tests.support.oracle import Oracle, ask, ask_at_once, random_prompts
@@ -131,6 +133,39 @@ def test_large_steps(name: str, world: World, oracles: Oracles, serve: Serve, ba
     oracles(name).compare(answers).check(backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if LONG else [pytest.mark.gpu_only])
+        for name in ("qwen3_5_text", "gemma4_text", "gemma4_e")
+    ],
+)
+def test_an_fp8_cache(name: str, oracles: Oracles, serve: Serve, backend: str) -> None:
+    oracle = fp8.Fp8Oracle(oracles(name).model, kv=True)
+    daemon = serve(oracle.model, SETTINGS | {"model.kv_dtype": "fp8"})
+    answers = fp8.score_short_prompts(daemon, vocabularies.TOKENS)
+    daemon.stop()
+    assert not fp8.faults(oracle.compare(answers), backend)
+
+
+@pytest.mark.parametrize("name", few(["gemma4_e", "qwen3_5"], "gemma4_e"))
+def test_adapter_on_the_embedding_and_the_head(name: str, oracles: Oracles, serve: Serve, tmp_path: Path) -> None:
+    """The layers' inputs are projected from the adapted embedding."""
+    oracle = oracles(name)
+    save_with_peft(tmp_path / "ends", Path(oracle.model), {"target_modules": ["embed_tokens", "lm_head"]})
+    daemon = serve(oracle.model, SETTINGS | {"adapter.ends.path": tmp_path / "ends"})
+    check_all(judge(oracle, tmp_path, ask_each(daemon, ["ends"], PROMPTS[:1], 8)), "cpu")
+
+
+@pytest.mark.parametrize(("name", "target"), [("qwen3_next", "conv1d"), ("gemma4_e", "embed_tokens_per_layer")])
+def test_other_targets_are_refused(name: str, target: str, oracles: Oracles, suites: Suites, tmp_path: Path) -> None:
+    adapter = shutil.copytree(suites(name).directory / "dora", tmp_path / "adapter")
+    edit_json(adapter / CONFIG_FILE, target_modules=[target])
+    refusal = Daemon(oracles(name).model, {"adapter.other.path": adapter}).refusal()
+    assert f"{target}, on which an adapter is not supported" in refusal
+
+
 def test_qwen3_5_as_published(oracles: Oracles, serve: Serve, tmp_path: Path) -> None:
     """It has a layer for multi-token prediction, and small tensors in float32, which must widen no matrix."""
 
@@ -202,6 +237,7 @@ VARIANTS: dict[str, tuple[str, Config]] = {
         | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
     ),
     "listed types": ("qwen3_5", {"layer_types": [FULL, "linear_attention", FULL, "linear_attention"]}),
+    "no attention, one tap": ("qwen3_5_text", {"num_hidden_layers": 2, "linear_conv_kernel_dim": 1}),
     "usual rope": ("qwen3_5_moe_text", {"rope_parameters": ..., "shared_expert_intermediate_size": 200}),
     "windows": (
         "qwen2_moe",
