@@ -17,8 +17,7 @@ typedef enum {
     TENSOR_FLOATS,  /* a vector that an operation takes in float32 */
     TENSOR_ROUTER,  /* like TENSOR_LINEAR, but never held quantized, since a small error would choose another expert */
     TENSOR_GATES,   /* like TENSOR_LINEAR, but never held quantized, since it has too few outputs to gain by that */
-    TENSOR_FILTERS, /* [channels, taps] of a convolution within each channel, in float32; stored as [channels, 1, taps]
-                     */
+    TENSOR_FILTERS, /* a convolution's [channels, taps], held in float32 and stored as [channels, 1, taps] */
 } tensor_use;
 
 typedef struct {

@@ -166,6 +166,14 @@ def test_other_targets_are_refused(name: str, target: str, oracles: Oracles, sui
     assert f"{target}, on which an adapter is not supported" in refusal
 
 
+def test_a_shared_expert_is_folded_in_unless_there_is_a_pool(oracles: Oracles, serve: Serve, tmp_path: Path) -> None:
+    """Only the order of a sum differs. So the other tests' daemons, with and without adapters, take both ways."""
+    model = oracles("qwen3_5_moe").model
+    folded, apart = (ask(serve(model, SETTINGS | more), *REQUESTS[2]) for more in ({}, {"lora.directory": tmp_path}))
+    assert folded.logprobs != apart.logprobs
+    oracles("qwen3_5_moe").compare([folded, apart]).check("cpu")
+
+
 def test_qwen3_5_as_published(oracles: Oracles, serve: Serve, tmp_path: Path) -> None:
     """It has a layer for multi-token prediction, and small tensors in float32, which must widen no matrix."""
 

@@ -139,8 +139,8 @@ static int32_t count_touched(const route_op *op, int32_t rows) {
     return count - op->folds_shared;
 }
 
-/* Folding changes the order of a sum, so the answer must not depend on the batch, and thus not on its adapters. It
- * saves the CPU something only with a gate, whose GEMM is then a single product. */
+/* The CPU gains little by folding, but as the twin of a GPU it runs both ways: it folds the shared experts that have a
+ * gate. That changes the order of a sum, so it must not depend on the batch, or on which adapters the batch has. */
 bool cpu_folds_shared_expert(const backend *self, bool is_gated) {
     return is_gated && !self->limits.max_adapter_rank;
 }
