@@ -150,7 +150,9 @@ static status fetch_small_files(resolver *self, const char *snapshot) {
         if (file_names_have(&self->listed, small_files[i].name)) {
             VEC_PUSH(&self->small, small_files[i].name);
         } else if (small_files[i].required) {
-            return status_fail(STATUS_UNSUPPORTED, "the repository has no %s", small_files[i].name);
+            bool has_tiktoken = file_names_have(&self->listed, "tiktoken.model");
+            return status_fail(STATUS_UNSUPPORTED, "the repository has no %s%s", small_files[i].name,
+                               has_tiktoken ? "; download it to a folder, and convert its tiktoken.model there" : "");
         }
     }
     VEC_PUSH(indexed ? &self->small : &self->weights, indexed ? WEIGHTS_INDEX_FILE : WEIGHTS_FILE);

@@ -31,7 +31,11 @@ static status read_config(tokenizer *self, arena *pool, const text_folder *folde
 static status read_files(tokenizer *self, arena *pool, const text_folder *folder) {
     const char *path = text_folder_path(folder, pool, "tokenizer.json");
     const json *root;
-    TRY(text_folder_parse(&root, pool, folder, "tokenizer.json"));
+    status error = text_folder_parse(&root, pool, folder, "tokenizer.json");
+    if (error && error->code == STATUS_NOT_FOUND) {
+        return status_context(error, "a tiktoken or SentencePiece vocabulary must be converted to a tokenizer.json");
+    }
+    TRY(error);
     TRY(status_context(read_encoding_parts(self, root), "%s", path));
     TRY(read_config(self, pool, folder));
     added_tokens_index(&self->added, &self->names, &self->normalizer);

@@ -433,6 +433,7 @@ def test_implicit_token_can_be_turned_off(user: User, hub: Hub) -> None:
         ({}, {WEIGHTS: "tiny.gguf", "config.json": "README.md"}, "tiny.gguf is a GGUF file"),
         ({}, {WEIGHTS: "pytorch_model.bin"}, "pytorch_model.bin is a PyTorch pickle"),
         ({}, {"tokenizer.json": "tokenizer.model"}, "has no tokenizer.json"),
+        ({}, {"tokenizer.json": "tiktoken.model"}, "convert its tiktoken.model"),
     ],
 )
 def test_unsupported_model_costs_no_weights(
