@@ -127,11 +127,10 @@ int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row) {
 }
 
 static module_name full_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor,
-                             const char *own) {
+                             const char *layers, const char *own) {
     module_name name;
     if (tensor_is_in_layer(tensor)) {
-        snprintf(name.text, sizeof name.text, "%s%s.%d.%s", prefixes->body, family_module(model->family, "layers"),
-                 spec_layer_of(tensor->block), own);
+        snprintf(name.text, sizeof name.text, "%s%s.%d.%s", prefixes->body, layers, spec_layer_of(tensor->block), own);
     } else {
         bool is_head = tensor == architecture_head(model);
         snprintf(name.text, sizeof name.text, "%s%s", is_head ? prefixes->head : prefixes->body, own);
@@ -140,16 +139,24 @@ static module_name full_name(const architecture *model, const name_prefixes *pre
 }
 
 module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor) {
-    return full_name(model, prefixes, tensor, family_module(model->family, tensor->role));
+    return full_name(model, prefixes, tensor, family_module(model->family, "layers"),
+                     family_module(model->family, tensor->role));
 }
 
 bool tensor_stored_name(stored_name *out, const architecture *model, const name_prefixes *prefixes,
                         const tensor_spec *tensor, int32_t form, int32_t expert) {
+    const char *layers = family_module(model->family, "layers");
+    const char *other_layers = tensor_is_in_layer(tensor) ? family_file_module(model->family, "layers", 0) : NULL;
+    if (other_layers) { /* each form comes under both names of the list of layers */
+        layers = form % 2 ? other_layers : layers;
+        form /= 2;
+    }
     const char *own = family_file_module(model->family, tensor->role, form);
     bool is_vector = tensor->use == TENSOR_FLOATS || tensor->is_parameter;
     if (!own) {
         /* In memory, transformers holds a layer's experts as parameters of one module. */
-        *out = (stored_name){tensor_module_name(model, prefixes, tensor), .is_parameter = is_vector || tensor->experts};
+        *out = (stored_name){full_name(model, prefixes, tensor, layers, family_module(model->family, tensor->role)),
+                             .is_parameter = is_vector || tensor->experts};
         return form == 0 || family_file_module(model->family, tensor->role, form - 1);
     }
     const char *star = strchr(own, '*');
@@ -157,7 +164,8 @@ bool tensor_stored_name(stored_name *out, const architecture *model, const name_
     if (star) {
         snprintf(numbered.text, sizeof numbered.text, "%.*s%d%s", (int)(star - own), own, expert, star + 1);
     }
-    *out = (stored_name){full_name(model, prefixes, tensor, star ? numbered.text : own), is_vector, star != NULL};
+    *out =
+        (stored_name){full_name(model, prefixes, tensor, layers, star ? numbered.text : own), is_vector, star != NULL};
     return true;
 }
 

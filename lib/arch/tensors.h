@@ -203,7 +203,7 @@ typedef struct {
     bool of_one_expert;
 } stored_name;
 
-/* Counting `form` from 0, it gives each such name, and then returns false. The last is tensor_module_name's. `expert`
+/* Counting `form` from 0, it gives each such name, and then returns false. tensor_module_name's is among them. `expert`
  * matters only to a name `of_one_expert`. */
 bool tensor_stored_name(stored_name *out, const architecture *model, const name_prefixes *prefixes,
                         const tensor_spec *tensor, int32_t form, int32_t expert);

@@ -255,6 +255,9 @@ const model_family kimi_k2_family = {
     .stop_names = kimi_stop_names,
 };
 
+/* transformers 5.17 saves the text model's layers under the name that it means for those of the model for images. */
+static const module_alias k25_file_modules[] = {{"layers", "blocks"}, {0}};
+
 const model_family kimi_k25_family = {
     .model_type = "kimi_k25",
     .architecture = "KimiK25ForConditionalGeneration",
@@ -264,6 +267,7 @@ const model_family kimi_k25_family = {
     .stop_names = kimi_stop_names,
     .prefixes = family_llava_prefixes,
     .foreign_prefixes = kimi_image_prefixes,
+    .file_modules = k25_file_modules,
 };
 
 const model_family glm4_moe_lite_family = {
