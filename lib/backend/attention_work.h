@@ -6,7 +6,7 @@
 
 enum { PREFILL_TILE_ROWS = 128 };
 
-/* One part of what one row sees, for the decode kernel. A row's parts are adjacent. */
+/* One part of what one row sees, for the decode kernel. A row's parts are adjacent, but rows are in no order. */
 typedef struct {
     int32_t row, position;
     int32_t origin;      /* its sequence's, in the group */

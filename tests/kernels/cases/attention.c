@@ -99,6 +99,8 @@ const shape ATTENTION_SHAPES[] = {
     LONG_CHUNK("layers, Qwen3.5, ", 1100, 999, 4, 1, 256, 0, QWEN35),
     LONG_CHUNK("layers, Gemma 4, ", 1100, 128, 2, 1, 256, 513, GEMMA4),
     LONG_CHUNK("layers, Gemma 4, ", 700, 45, 4, 1, 512, 0, GEMMA4_FULL),
+    LAYER("unequal contexts, reordered", SEQUENCES(CONTEXTS(9, 100, 75), {3, 1500, 2, 2300}, CONTEXTS(3, 3500, 2000)),
+          HEADS(16, 16, 64), GPU_ONLY),
     LAYER("Qwen3.5, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 256), QWEN35, .nan_sequence = true),
     LAYER("Qwen3.5, 24 of 4", MIXED, HEADS(24, 4, 256), QWEN35, GPU_ONLY),
     LAYER("gated, size 64", MIXED, HEADS(4, 2, 64), .head_norm = true, .unrotated = 48, .gated = true, SPACED),

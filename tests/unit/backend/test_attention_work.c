@@ -49,7 +49,40 @@ START_TEST(contexts_past_the_window_are_split_alike) {
     ck_assert_int_eq(plan(1024).items, 32);
     ck_assert_int_eq(work.items[0].parts, work.items[31].parts);
     plan(0);
-    ck_assert_int_eq(work.items[0].parts, 1);
+    ck_assert_int_eq(work.items[work.items[0].row == 0 ? 0 : work.counts.items - 1].parts, 1);
+}
+END_TEST
+
+/* Plays the list as a device does, and holds the busiest place against an even share. */
+START_TEST(unequal_contexts_keep_every_place_busy) {
+    int64_t total = 0, ends[WAVE_ITEMS] = {0}, latest = 0;
+    for (int32_t i = 0; i < 20 + 4 * _i; i++) {
+        int32_t tokens = (200 + (i + _i) * 7919 % 800) << (i * 5 % 7 * 2 / 3);
+        add(tokens - 1, 1);
+        total += tokens;
+    }
+    attention_counts counts = plan(0);
+    ck_assert_int_le(counts.items, attention_most_decode_work(step.rows, WAVE_ITEMS).items);
+    for (const decode_item *item = work.items; item < work.items + counts.items; item++) {
+        int64_t *first_free = ends;
+        for (int32_t place = 0; place < WAVE_ITEMS; place++) {
+            first_free = ends[place] < *first_free ? &ends[place] : first_free;
+        }
+        *first_free += (item->position + 1) / item->parts;
+        latest = MAX_OF(latest, *first_free);
+    }
+    ck_assert_int_le(100 * latest * WAVE_ITEMS, 130 * total);
+}
+END_TEST
+
+START_TEST(equal_or_short_contexts_stay_in_order) {
+    for (int32_t i = 0; i < 64; i++) {
+        add(_i ? 1024 + 2 * i : 128 + 4 * i, 1);
+    }
+    attention_counts counts = plan(0);
+    for (int32_t i = 1; i < counts.items; i++) {
+        ck_assert_int_le(work.items[i - 1].row, work.items[i].row);
+    }
 }
 END_TEST
 
@@ -118,6 +151,8 @@ Suite *unit_suite(void) {
     tcase_add_checked_fixture(tests, start, finish);
     tcase_add_test(tests, a_window_splits_only_what_it_sees);
     tcase_add_test(tests, contexts_past_the_window_are_split_alike);
+    tcase_add_loop_test(tests, unequal_contexts_keep_every_place_busy, 0, 12);
+    tcase_add_loop_test(tests, equal_or_short_contexts_stay_in_order, 0, 2);
     tcase_add_test(tests, drafts_attend_as_decodes_and_longer_chunks_as_tiles);
     tcase_add_loop_test(tests, every_row_attends_once_within_the_bounds, 0, 24);
     tcase_add_test(tests, hoppers_prefill_takes_only_plain_heads);
