@@ -62,6 +62,7 @@ typedef struct {
 typedef struct {
     int32_t rows;
     adapted_matrices adapts;
+    bool is_brief; /* it takes only steps that are */
     cudaGraphExec_t graph;
 } decode_graph;
 
@@ -83,6 +84,9 @@ typedef struct {
     void *batch_memory;
     device_batch batch;   /* what the operations now being queued work on */
     delta_work recurrent; /* and its lists for recurrent layers */
+    /* That batch is one row with at most `brief_context` positions, which attention_room gave. */
+    bool is_brief;
+    int32_t brief_context;
     decode_scratch scratch;
     float *zero_frequencies; /* [head_dim / 2]: a rotation that changes nothing */
     shrunk_rows shrunk;
@@ -194,6 +198,7 @@ typedef struct {
     int32_t wave_items[BATCH_MAX_GROUPS]; /* decode items that the device runs at once */
     int32_t item_floats, item_arrivals;   /* what each takes of the decode_scratch */
     int32_t head_dim;                     /* the largest that is rotated */
+    int32_t brief_context; /* a lone row that sees no more positions has kernels and a graph of its own; 0 for none */
 } attention_room;
 
 /* attend.c, latent.c, delta.c */

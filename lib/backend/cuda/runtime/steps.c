@@ -59,7 +59,7 @@ status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, vo
 static status capture_bucket(backend *self, int32_t rows, adapted_matrices adapts) {
     step_state *steps = &self->steps;
     view_batch(steps, staging_decode_shape(&steps->staging, rows, adapts));
-    decode_graph made = {.rows = rows, .adapts = adapts};
+    decode_graph made = {.rows = rows, .adapts = adapts, .is_brief = steps->is_brief};
     TRY(steps_capture(self, &made.graph, queue_step, self));
     VEC_PUSH(&steps->graphs, made);
     CUDA_TRY(cudaGraphUpload(made.graph, self->queue.stream));
@@ -68,6 +68,9 @@ static status capture_bucket(backend *self, int32_t rows, adapted_matrices adapt
 
 static status capture_buckets(backend *self, int32_t most_rows) {
     const backend_limits *limits = &self->steps.staging.limits;
+    self->steps.is_brief = most_rows > 0 && self->steps.brief_context > 0;
+    TRY(self->steps.is_brief ? capture_bucket(self, 1, ADAPTS_NOTHING) : STATUS_OK);
+    self->steps.is_brief = false;
     for (int32_t rows = 1, last = 0; last < most_rows; rows = next_bucket(rows)) {
         last = MIN_OF(rows, most_rows);
         TRY(capture_bucket(self, last, ADAPTS_NOTHING));
@@ -140,6 +143,7 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     attention_room attention =
         (limits->latent.heads ? latent_room_for : attention_room_for)(limits, self->properties.multiProcessorCount);
     staging_init(&self->steps.staging, limits, attention.wave_items);
+    self->steps.brief_context = attention.brief_context;
     TRY(allocate_step_memory(self, attention));
     TRY(limits->vector_width ? allocate_pooling_memory(self) : STATUS_OK);
 
@@ -178,7 +182,8 @@ static status upload_pooled_runs(backend *self, step_slot *slot, const batch *st
 static const decode_graph *graph_for(const step_state *steps, const batch *step) {
     if (step->sequence_count == step->rows && step->output_count == step->rows && !steps->pooled_count) {
         VEC_EACH (candidate, &steps->graphs) {
-            if (candidate->rows >= step->rows && candidate->adapts == steps->staging.adapts) {
+            if (candidate->rows >= step->rows && candidate->adapts == steps->staging.adapts &&
+                (steps->is_brief || !candidate->is_brief)) {
                 return candidate;
             }
         }
@@ -194,6 +199,7 @@ status steps_submit(backend *self, const batch *step) {
     }
     step_slot *slot = &steps->slots[steps->submitted++ % BACKEND_STEPS_IN_FLIGHT];
     staging_plan(&steps->staging, step);
+    steps->is_brief = step->rows == 1 && step->sequences->position < steps->brief_context;
     TRY(upload_pooled_runs(self, slot, step));
     const decode_graph *captured = graph_for(steps, step);
     if (captured) {
