@@ -26,6 +26,10 @@ const shape LATENT_SHAPES[] = {
     CASE("", ONE(CONTEXT(1)), GLM(20), RANK(768)),
     CASE("", ONE(CONTEXT(64)), DEEPSEEK(16), .halved_rope = true),
     CASE("", ONE(CONTEXT(129)), GLM(20), RANK(64), .tables = 2, .spaced_blocks = true),
+    CASE("", ONE(CONTEXT(257)), GLM(3), RANK(64), .halved_rope = true, .rope_scale = 1.2f),
+    CASE("", ONE(CONTEXT(2048)), GLM(1), RANK(64)),
+    CASE("", ONE(CONTEXT(2049)), GLM(1), RANK(64)),
+    CASE("", ONE(CONTEXT(150)), DEEPSEEK(33), RANK(64)),
     CASE("", ONE(CONTEXT(1700)), DEEPSEEK(1), RANK(64)),
     CASE("", ONE(CONTEXT(20000)), DEEPSEEK(1), RANK(64)),
     CASE("fp8, ", ONE(CONTEXT(97)), DEEPSEEK(9), RANK(256), BLOCK_FP8),
@@ -33,6 +37,7 @@ const shape LATENT_SHAPES[] = {
 
     /* In graphs with padding rows, for each number of tiles and blocks of heads. */
     CASE("", ONE(CONTEXTS(3, 31, 1)), GLM(20), RANK(768)),
+    CASE("", SEQUENCES(CONTEXT(5), CONTEXT(3000), CONTEXT(900)), DEEPSEEK(2), RANK(64)),
     CASE("", ONE(CONTEXTS(5, 1, 67)), GLM(7), .halved_rope = true, .rope_scale = 1.2f),
     CASE("", ONE(CONTEXTS(3, 2, 40)), DEEPSEEK(32), RANK(1536)),
     CASE("", ONE(CONTEXTS(2, 3, 70)), DEEPSEEK(43), RANK(64)),

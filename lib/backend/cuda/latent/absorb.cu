@@ -128,44 +128,106 @@ __global__ void __launch_bounds__(THREADS, 4)
     }
 }
 
-/* Four elements of a head's result, from the parts of its context: thread i of THREADS has those from 4i on. The loads
- * of a batch of parts are all in flight together. */
-__device__ uint2 merge_parts(const float *part, int parts, size_t stride) {
-    constexpr int BATCH = 12;
+/* Four elements of a query's softmax-weighted sum over some parts of its context. */
+struct partial_sum {
     float maximum = -INFINITY, total = 0;
     float4 sum = {};
-    for (int left = parts; left > 0; left -= BATCH, part += BATCH * stride) {
-        float2 statistics[BATCH];
-        float4 values[BATCH];
-        float larger = maximum;
+
+    /* Parts lie `stride` floats apart, and the elements are those of `vector`. The loads of a batch of parts are all in
+     * flight together. */
+    template <int BATCH = 12> __device__ void add(const float *part, int parts, size_t stride, int vector) {
+        for (int left = parts; left > 0; left -= BATCH, part += BATCH * stride) {
+            partial_sum theirs[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            statistics[i] = i < left ? __ldcg((const float2 *)(part + i * stride + LATENT)) : float2{-INFINITY, 0};
-            values[i] = i < left ? __ldcg((const float4 *)(part + i * stride) + threadIdx.x) : float4{};
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            larger = fmaxf(larger, statistics[i].x);
-        }
-        float shrink = exp2_fast(maximum - larger);
-        maximum = larger;
-        total *= shrink;
-        sum = {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink};
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            float weight = exp2_fast(statistics[i].x - larger);
-            total += weight * statistics[i].y;
-            sum = {sum.x + weight * values[i].x, sum.y + weight * values[i].y, sum.z + weight * values[i].z,
-                   sum.w + weight * values[i].w};
+            for (int i = 0; i < BATCH; i++) {
+                if (i < left) {
+                    float2 statistics = __ldcg((const float2 *)(part + i * stride + LATENT));
+                    theirs[i] = {statistics.x, statistics.y, __ldcg((const float4 *)(part + i * stride) + vector)};
+                }
+            }
+            merge(theirs);
         }
     }
-    float scale = 1 / total;
-    return {pack_pair(sum.x * scale, sum.y * scale), pack_pair(sum.z * scale, sum.w * scale)};
+
+    /* Some of them has seen a key. */
+    template <int COUNT> __device__ void merge(const partial_sum (&theirs)[COUNT]) {
+        float larger = maximum;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            larger = fmaxf(larger, theirs[i].maximum);
+        }
+        float shrink = exp2_fast(maximum - larger);
+        *this = {larger, total * shrink, {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink}};
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            float weight = exp2_fast(theirs[i].maximum - larger);
+            float4 term = theirs[i].sum;
+            total += weight * theirs[i].total;
+            sum = {sum.x + weight * term.x, sum.y + weight * term.y, sum.z + weight * term.z, sum.w + weight * term.w};
+        }
+    }
+
+    __device__ uint2 result() const {
+        float scale = __fdividef(1, total);
+        return {pack_pair(sum.x * scale, sum.y * scale), pack_pair(sum.z * scale, sum.w * scale)};
+    }
+};
+
+/* Thread i of THREADS gets the elements from 4i on. */
+__device__ uint2 merge_parts(const float *part, int parts, size_t stride) {
+    partial_sum all;
+    all.add(part, parts, stride, threadIdx.x);
+    return all.result();
 }
 
-__device__ uint2 merge_items(const latent_call &call, size_t first_item, int parts, int head) {
-    size_t stride = (size_t)call.heads * LATENT_PARTIAL_FLOATS;
-    return merge_parts(call.partials + first_item * stride + head * LATENT_PARTIAL_FLOATS, parts, stride);
+__device__ const float *partial_of(const latent_call &call, size_t item, int head) {
+    return call.partials + (item * call.heads + head) * LATENT_PARTIAL_FLOATS;
+}
+
+__device__ uint2 merge_items(const latent_call &call, int first_item, int parts, int head) {
+    return merge_parts(partial_of(call, first_item, head), parts, call.heads * LATENT_PARTIAL_FLOATS);
+}
+
+/* A few rows may each have a hundred parts. A block then takes a quarter of one head of one row, whose first item it
+ * looks for, and its warps share out the parts, so that each loads only one batch. */
+constexpr int WIDE_WARPS = 12;
+
+__global__ void __launch_bounds__(WIDE_WARPS *WARP, 2) latent_merge_wide(latent_call call, int items) {
+    __shared__ float2 statistics[WIDE_WARPS];
+    __shared__ float4 sums[WIDE_WARPS][WARP];
+    __shared__ int2 found;
+    let_next_kernel_start();
+    int row = blockIdx.z, head = blockIdx.y, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    if (threadIdx.x == 0) {
+        found = {0, 0};
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < items; i += WIDE_WARPS * WARP) {
+        if (decode_item item = call.items[i]; item.row == row && item.part == 0 && item.parts > 1) {
+            found = {i, item.parts};
+        }
+    }
+    __syncthreads();
+    int first_item = found.x, parts = found.y, vector = blockIdx.x * WARP + lane;
+    wait_for_inputs();
+    if (!parts) {
+        return;
+    }
+    partial_sum mine;
+    mine.add<11>(partial_of(call, first_item + warp, head), divide_up(parts - warp, WIDE_WARPS),
+                 (size_t)WIDE_WARPS * call.heads * LATENT_PARTIAL_FLOATS, vector);
+    statistics[warp] = {mine.maximum, mine.total};
+    sums[warp][lane] = mine.sum;
+    __syncthreads();
+    if (warp == 0) {
+        partial_sum theirs[WIDE_WARPS - 1];
+#pragma unroll
+        for (int i = 1; i < WIDE_WARPS; i++) {
+            theirs[i - 1] = {statistics[i].x, statistics[i].y, sums[i][lane]};
+        }
+        mine.merge(theirs);
+        ((uint2 *)absorbed_of(call, row, head))[vector] = mine.result();
+    }
 }
 
 /* Along x it has the blocks of launch_latent_splits, of which the first part's do the work, and along y their queries.
@@ -262,8 +324,11 @@ cudaError_t launch_latent_absorb(const latent_call *call, const latent_rows *row
 }
 
 /* Most items of a large batch have nothing to merge, and even a block that only exits takes time. */
-cudaError_t launch_latent_merge(const latent_call *call, int32_t items, kernel_queue *queue) {
+cudaError_t launch_latent_merge(const latent_call *call, int32_t items, int32_t rows, kernel_queue *queue) {
     constexpr int MOST_BLOCKS = 4096;
+    if (int quarters = LATENT / 4 / WARP; rows * call->heads * quarters <= 2 * queue->multiprocessors) {
+        return launch(latent_merge_wide, dim3(quarters, call->heads, rows), WIDE_WARPS * WARP, 0, queue, *call, items);
+    }
     int heads_each = divide_up(call->heads * items, MOST_BLOCKS);
     return launch(latent_merge, dim3(items, divide_up(call->heads, heads_each)), THREADS, 0, queue, *call);
 }

@@ -6,7 +6,7 @@
 
 attention_room latent_room_for(const backend_limits *limits, int32_t multiprocessors) {
     int32_t heads = limits->latent.heads, resident = multiprocessors * LATENT_BLOCKS_PER_SM(latent_head_tiles(heads));
-    attention_room room = {.item_floats = heads * LATENT_PARTIAL_FLOATS};
+    attention_room room = {.item_floats = heads * LATENT_PARTIAL_FLOATS, .brief_context = LATENT_BRIEF_CONTEXT};
     for (int32_t group = 0; group < BATCH_MAX_GROUPS; group++) {
         room.wave_items[group] = MAX_OF(resident / latent_head_blocks(heads), 1);
     }
@@ -31,6 +31,7 @@ static latent_call call_of(const backend *self, const latent_op *op) {
         .rope_scale = op->rope_scale,
         .interleaved_rope = op->interleaved_rope,
         .score_scale = op->score_scale,
+        .on_hopper = self->has_hopper_kernels,
         .block_stride = op->block_stride,
         .kv = op->kv,
         .table = {step->blocks + op->table, self->steps.staging.limits.groups[op->cache_group].tables},
@@ -88,13 +89,19 @@ static status attend_absorbed(backend *self, const latent_op *op, const latent_c
     const device_batch *step = &self->steps.batch;
     attention_counts counts = step->attention[op->cache_group].counts;
     bool adapted = op->adapters.pool && step->adapted_rows.count, is_lone = step->row_count == 1;
-    bool values_merge = is_lone && !adapted; /* an adapter reads the merged result too */
+    /* A brief context has so few parts that the kernel for values merges them. But an adapter reads the result too. */
+    bool values_merge = self->steps.is_brief && !adapted;
     kernel_queue *queue = &self->queue;
+    if (values_merge && self->has_hopper_tiles && op->heads.heads <= LATENT_BRIEF_HEADS) {
+        CUDA_TRY(launch_latent_brief(call, queue));
+        return STATUS_OK;
+    }
     CUDA_TRY(adapted ? launch_latent_adapt_queries(call, &op->adapters, rows, queue) : cudaSuccess);
     CUDA_TRY(launch_latent_absorb(call, rows, adapted, is_lone, queue));
     TRY(has_tiles ? attend_tiles(self, op, call, rows) : STATUS_OK);
     CUDA_TRY(counts.items ? launch_latent_items(call, counts.items, queue) : cudaSuccess);
-    CUDA_TRY(counts.items && !values_merge ? launch_latent_merge(call, counts.items, queue) : cudaSuccess);
+    CUDA_TRY(counts.items && !values_merge ? launch_latent_merge(call, counts.items, step->row_count, queue)
+                                           : cudaSuccess);
     CUDA_TRY(launch_latent_values(call, rows, values_merge, queue));
     CUDA_TRY(adapted ? launch_latent_adapt_values(call, &op->adapters, rows, queue) : cudaSuccess);
     return STATUS_OK;
@@ -122,8 +129,8 @@ static status run_pass(backend *self, expansion *job) {
     }
     CUDA_TRY(launch_latent_gather(job->call, pass, job->arrays, &self->queue));
     TRY(matmul_run(self, &expand, pass->keys, expand.weight.rows));
-    CUDA_TRY((self->has_hopper_kernels ? launch_latent_expanded_hopper
-                                       : launch_latent_expanded)(job->call, pass, job->arrays, &self->queue));
+    CUDA_TRY((job->call->on_hopper ? launch_latent_expanded_hopper
+                                   : launch_latent_expanded)(job->call, pass, job->arrays, &self->queue));
     *pass = (latent_pass){0};
     return STATUS_OK;
 }

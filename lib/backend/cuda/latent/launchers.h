@@ -23,6 +23,7 @@ typedef struct {
     float rope_scale;
     bool interleaved_rope;
     float score_scale;
+    bool on_hopper; /* the device has Hopper's own kernels */
 
     int32_t block_stride;
     void *kv;
@@ -69,10 +70,14 @@ cudaError_t launch_latent_splits(const latent_call *call, const latent_splits *s
 cudaError_t launch_latent_merge_splits(const latent_call *call, const latent_splits *splits, const float *partials,
                                        kernel_queue *queue);
 cudaError_t launch_latent_items(const latent_call *call, int32_t items, kernel_queue *queue);
-cudaError_t launch_latent_merge(const latent_call *call, int32_t items, kernel_queue *queue);
+cudaError_t launch_latent_merge(const latent_call *call, int32_t items, int32_t rows, kernel_queue *queue);
 cudaError_t launch_latent_values(const latent_call *call, const latent_rows *rows, bool merges, kernel_queue *queue);
 cudaError_t launch_latent_adapt_values(const latent_call *call, const adapter_site *site, const latent_rows *rows,
                                        kernel_queue *queue);
+
+/* brief.cu: all of the absorbed form and the write to the cache, for a lone row without an adapter. It needs a device
+ * that has Hopper's tiled GEMM. */
+cudaError_t launch_latent_brief(const latent_call *call, kernel_queue *queue);
 
 /* The arrays of a latent_scratch. */
 typedef struct {

@@ -119,11 +119,10 @@ __device__ inline uint4 normalise(uint4 values, uint4 gains, float scale) {
     return pack_vector([&](int i) { return element_of(values, i) * scale * element_of(gains, i); });
 }
 
-/* A warp writes one row to the KV cache. It waits for the inputs itself. */
-__device__ inline void store_row(const latent_call &call, int row, int position, int origin, bool short_rope) {
+/* A warp makes what the KV cache holds of one row. It waits for the inputs itself. */
+__device__ inline void make_cached(uint4 *to, const latent_call &call, int row, int position, bool short_rope) {
     int lane = threadIdx.x % WARP;
     pair_turn turn(call, position, short_rope);
-    uint4 *to = cached_at(call, block_of(call, origin, position / BATCH_PAGE_TOKENS), position % BATCH_PAGE_TOKENS);
     uint4 gains[LANE_VECTORS], values[LANE_VECTORS];
 #pragma unroll
     for (int i = 0; i < LANE_VECTORS; i++) {
@@ -144,4 +143,9 @@ __device__ inline void store_row(const latent_call &call, int row, int position,
         to[i * WARP + lane] = normalise(values[i], gains[i], scale);
     }
     turn.store(call, (bf16 *)to + LATENT, key);
+}
+
+__device__ inline void store_row(const latent_call &call, int row, int position, int origin, bool short_rope) {
+    int block = block_of(call, origin, position / BATCH_PAGE_TOKENS);
+    make_cached(cached_at(call, block, position % BATCH_PAGE_TOKENS), call, row, position, short_rope);
 }
