@@ -24,7 +24,9 @@ typedef struct {
 /* Makes each row's queries, normalises its latent vector, rotates its key and queries, stores its c and r, and attends
  * causally. A page holds garbage past a sequence's last position. */
 typedef struct {
-    void *out; /* [rows, heads, value_dim]; may be `in` if there is a query_up */
+    /* [rows, heads, value_dim]. With a query_up, all but its first row may overlap `in`: only for a lone row does one
+     * kernel both read the one and write the other. */
+    void *out;
     /* [rows, latent_input_width]: what query_up takes, or else the queries themselves; then c before its norm; and then
      * r before its rotation. Undefined afterwards. */
     void *in;

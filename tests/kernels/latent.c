@@ -50,7 +50,7 @@ static float score_scale(const scene *self) {
 }
 
 static size_t block_elements(const scene *self) {
-    return (self->shape->spaced_blocks ? 2 : 1) * BATCH_PAGE_TOKENS * cached_width(self);
+    return cached_width(self) * BATCH_PAGE_TOKENS * (self->shape->spaced_blocks ? 2 : 1);
 }
 
 static int32_t own_table(const scene *self) {

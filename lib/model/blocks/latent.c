@@ -78,13 +78,18 @@ static latent_layout layout_of(const latent_spec *spec, const shard *part) {
     return layout_with(spec, shard_cut(part, &cut, spec->heads).held.count);
 }
 
-/* The queries lie in `wide`. The low-rank vectors then need another place, and borrow that of the heads' results. */
+/* The queries lie in `wide`. The low-rank vectors then need another place, and borrow `inner` from this element on,
+ * which is past the first row of the heads' results. */
+static int32_t low_rank_start(const latent_layout *heads) {
+    return ROUND_UP(heads->heads * heads->value_dim, BACKEND_ALIGN_BYTES);
+}
+
 static block_needs needs(const block_spec *block, const shard *part) {
     const latent_spec *spec = &block->latent;
     latent_layout heads = layout_of(spec, part);
     int32_t cached = latent_cached_width(&heads), low_rank = spec->query_rank ? spec->query_rank + cached : 0;
     return (block_needs){.wide_columns = latent_query_width(&heads) + (low_rank ? 0 : cached),
-                         .inner_columns = MAX_OF(heads.heads * heads.value_dim, low_rank),
+                         .inner_columns = low_rank_start(&heads) + low_rank,
                          .latent = heads};
 }
 
@@ -134,7 +139,9 @@ static status attend(const block_call *call, void *in) {
 static status run(const block_call *call) {
     const network *net = call->net;
     gemm_op first = call->first;
-    first.out.values = call->spec->latent.query_rank ? net->buffers.inner.values : net->buffers.wide;
+    latent_layout heads = layout_of(&call->spec->latent, &net->part);
+    size_t skipped = low_rank_start(&heads) * dtype_size(backend_activation_type(net->interface->kind));
+    first.out.values = call->spec->latent.query_rank ? (char *)net->buffers.inner.values + skipped : net->buffers.wide;
     first.epilogue = GEMM_STORE;
     TRY(block_gemm(net, first, &call->weights[FIRST]));
     TRY(attend(call, first.out.values));
