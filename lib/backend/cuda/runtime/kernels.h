@@ -150,6 +150,8 @@ cudaError_t launch_peer_gather(float *all, const float *mine, size_t count, cons
  * [rows, weight.rows], and may be the op's `out`. */
 cudaError_t launch_shrink(const gemm_op *op, const batch_output *gather, adapter_tiles list, shrunk_rows shrunk,
                           kernel_queue *queue);
+/* Directly after a tiled GEMM with `settles_inputs`. */
+cudaError_t launch_shrink_beside(const gemm_op *op, adapter_tiles list, shrunk_rows shrunk, kernel_queue *queue);
 cudaError_t launch_expand_one(const gemm_op *op, row_term *terms, adapter_tiles list, shrunk_rows shrunk,
                               kernel_queue *queue);
 cudaError_t launch_expand_few(const gemm_op *op, const void *bare, adapter_tiles list, shrunk_rows shrunk,
