@@ -140,8 +140,10 @@ status steps_prepare(backend *self, const backend_limits *limits, backend_pass *
     CUDA_TRY(cudaStreamSynchronize(self->queue.stream));
     steps_close(self);
     self->steps = (step_state){.pass = pass, .context = context};
-    attention_room attention =
-        (limits->latent.heads ? latent_room_for : attention_room_for)(limits, self->properties.multiProcessorCount);
+    /* Ranks that share a GPU run at once under MPS, and each would fill it with blocks that have no work. */
+    int32_t multiprocessors =
+        MAX_OF(self->properties.multiProcessorCount / MAX_OF(self->options.ranks_on_device, 1), 1);
+    attention_room attention = (limits->latent.heads ? latent_room_for : attention_room_for)(limits, multiprocessors);
     staging_init(&self->steps.staging, limits, attention.wave_items);
     self->steps.brief_context = attention.brief_context;
     TRY(allocate_step_memory(self, attention));
