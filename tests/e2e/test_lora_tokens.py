@@ -99,9 +99,11 @@ def write_tiny(family: str, **overrides: object) -> Callable[[Path], Path]:
 
 BASES: dict[str, tuple[Callable[[Path], Path], dict[str, Kind]]] = {
     "untied": (write_tiny("llama"), KINDS | some("head", "tokens-alone") | {"trl": TRL}),
-    # It also scales its embedding, and caps its logits.
+    # It also scales its embedding, and caps its logits. A GPU caps no scores of heads this small.
     "tied": (
-        write_tiny("gemma2", tie_word_embeddings=True, hidden_act=..., final_logit_softcapping=8.0),
+        write_tiny(
+            "gemma2", tie_word_embeddings=True, hidden_act=..., final_logit_softcapping=8.0, attn_logit_softcapping=None
+        ),
         some("both", "embedding-grown", "tokens-in-padding", "tokens-unsaved", "tokens-under-lora") | TIED_KINDS,
     ),
     # PEFT's trained tokens drop the head's bias.
