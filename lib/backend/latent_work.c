@@ -5,7 +5,10 @@
 enum {
     /* Expanding a key costs as much as about so many rows save on it, since the absorbed form has two to three times
      * the arithmetic, and runs at a lower rate. */
-    LEAST_EXPANDED_ROWS = 96,
+    LEAST_EXPANDED_ROWS = 128,
+    /* With few keys before it, a chunk's time goes mostly to absorbing its rows, which costs more than expanding. */
+    EARLY_POSITIONS = 512,
+    LEAST_EARLY_EXPANDED_ROWS = 64,
     /* A chunk with an adapter has a pass of its own, and must pay for its launches and for merging the adapter. */
     LEAST_ADAPTED_EXPANDED_ROWS = 256,
     LEAST_PART_PAGES = 4,   /* with fewer, a part's start and its merging cost more than it saves */
@@ -48,7 +51,9 @@ latent_chunk latent_chunk_at(const attention_work *work, int32_t tile) {
 
 /* The chunk lies in the last run, which it cuts in two. */
 bool latent_rows_expand(latent_rows *self, const latent_chunk *chunk) {
-    int32_t least = chunk->adapter == ADAPTER_NONE ? LEAST_EXPANDED_ROWS : LEAST_ADAPTED_EXPANDED_ROWS;
+    int32_t least = chunk->adapter != ADAPTER_NONE      ? LEAST_ADAPTED_EXPANDED_ROWS
+                    : chunk->position < EARLY_POSITIONS ? LEAST_EARLY_EXPANDED_ROWS
+                                                        : LEAST_EXPANDED_ROWS;
     int32_t last = self->count - 1, end = self->runs[last].end, after = chunk->first_row + chunk->rows;
     int32_t count = last + (self->runs[last].first < chunk->first_row) + (after < end);
     if (chunk->rows < least || count > LATENT_MAX_RUNS) {

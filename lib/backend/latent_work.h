@@ -14,7 +14,7 @@ enum {
     LATENT_BLOCK_QUERIES = 32,                  /* the most that one thread block of the absorbed form attends for */
     LATENT_PARTIAL_FLOATS = LATENT_GPU_DIM + 4, /* a query's sums over a part of its context, their maximum and total */
     /* Up to these, one kernel attends for a lone row, though each head then reads the whole context for itself. */
-    LATENT_BRIEF_CONTEXT = 2048,
+    LATENT_BRIEF_CONTEXT = 768,
     LATENT_BRIEF_HEADS = 32,
     LATENT_SPLIT_TILES = 8,
     LATENT_SPLIT_BLOCKS = 320,

@@ -45,13 +45,13 @@ static latent_rows plan(int32_t adapter) {
 }
 
 START_TEST(long_chunks_are_expanded_and_with_an_adapter_only_longer_ones) {
-    const int32_t rows[] = {96, 1, 95, 255, 256, 4};
+    const int32_t rows[] = {128, 1, 63, 64, 127, 255, 256, 4};
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        add(50, rows[i]);
+        add(511 + _i, rows[i]);
     }
     latent_rows plain = plan(ADAPTER_NONE), adapted = plan(7);
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        ck_assert(latent_rows_hold(&plain, sequences[i].first_row) == (rows[i] < 96));
+        ck_assert(latent_rows_hold(&plain, sequences[i].first_row) == (rows[i] < (_i ? 128 : 64)));
         ck_assert(latent_rows_hold(&adapted, sequences[i].first_row) == (rows[i] < 256));
     }
     ck_assert_int_eq(plain.count, 2);
@@ -150,7 +150,7 @@ Suite *unit_suite(void) {
     Suite *suite = suite_create("latent_work");
     TCase *tests = tcase_create("latent_work");
     tcase_add_checked_fixture(tests, start, finish);
-    tcase_add_test(tests, long_chunks_are_expanded_and_with_an_adapter_only_longer_ones);
+    tcase_add_loop_test(tests, long_chunks_are_expanded_and_with_an_adapter_only_longer_ones, 0, 2);
     tcase_add_test(tests, a_step_of_long_chunks_has_no_absorbed_rows);
     tcase_add_test(tests, chunks_beyond_the_last_run_stay_absorbed);
     tcase_add_test(tests, only_a_few_short_chunks_of_long_contexts_are_split);

@@ -135,7 +135,7 @@ struct partial_sum {
 
     /* Parts lie `stride` floats apart, and the elements are those of `vector`. The loads of a batch of parts are all in
      * flight together. */
-    template <int BATCH = 12> __device__ void add(const float *part, int parts, size_t stride, int vector) {
+    template <int BATCH> __device__ void add(const float *part, int parts, size_t stride, int vector) {
         for (int left = parts; left > 0; left -= BATCH, part += BATCH * stride) {
             partial_sum theirs[BATCH];
 #pragma unroll
@@ -174,9 +174,9 @@ struct partial_sum {
 };
 
 /* Thread i of THREADS gets the elements from 4i on. */
-__device__ uint2 merge_parts(const float *part, int parts, size_t stride) {
+template <int BATCH = 12> __device__ uint2 merge_parts(const float *part, int parts, size_t stride) {
     partial_sum all;
-    all.add(part, parts, stride, threadIdx.x);
+    all.add<BATCH>(part, parts, stride, threadIdx.x);
     return all.result();
 }
 
@@ -184,8 +184,8 @@ __device__ const float *partial_of(const latent_call &call, size_t item, int hea
     return call.partials + (item * call.heads + head) * LATENT_PARTIAL_FLOATS;
 }
 
-__device__ uint2 merge_items(const latent_call &call, int first_item, int parts, int head) {
-    return merge_parts(partial_of(call, first_item, head), parts, call.heads * LATENT_PARTIAL_FLOATS);
+template <int BATCH = 12> __device__ uint2 merge_items(const latent_call &call, int first_item, int parts, int head) {
+    return merge_parts<BATCH>(partial_of(call, first_item, head), parts, call.heads * LATENT_PARTIAL_FLOATS);
 }
 
 /* A few rows may each have a hundred parts. A block then takes a quarter of one head of one row, whose first item it
@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(THREADS, 5)
 }
 
 /* The first item of each row that has several does the work. The blocks along y share out its heads. */
-__global__ void __launch_bounds__(THREADS, 5) latent_merge(latent_call call) {
+template <int BATCH> __global__ void __launch_bounds__(THREADS, BATCH > 4 ? 5 : 10) latent_merge(latent_call call) {
     let_next_kernel_start();
     decode_item item = call.items[blockIdx.x];
     bool merges = item.part == 0 && item.parts > 1;
@@ -254,7 +254,8 @@ __global__ void __launch_bounds__(THREADS, 5) latent_merge(latent_call call) {
         wait_for_inputs();
     }
     for (int head = blockIdx.y; merges && head < call.heads; head += gridDim.y) {
-        ((uint2 *)absorbed_of(call, item.row, head))[threadIdx.x] = merge_items(call, blockIdx.x, item.parts, head);
+        ((uint2 *)absorbed_of(call, item.row, head))[threadIdx.x] =
+            merge_items<BATCH>(call, blockIdx.x, item.parts, head);
     }
 }
 
@@ -330,7 +331,9 @@ cudaError_t launch_latent_merge(const latent_call *call, int32_t items, int32_t 
         return launch(latent_merge_wide, dim3(quarters, call->heads, rows), WIDE_WARPS * WARP, 0, queue, *call, items);
     }
     int heads_each = divide_up(call->heads * items, MOST_BLOCKS);
-    return launch(latent_merge, dim3(items, divide_up(call->heads, heads_each)), THREADS, 0, queue, *call);
+    /* Many rows have few parts each, and gain more from blocks so small that all are resident at once. */
+    return launch(rows >= 32 ? latent_merge<4> : latent_merge<12>, dim3(items, divide_up(call->heads, heads_each)),
+                  THREADS, 0, queue, *call);
 }
 
 cudaError_t launch_latent_merge_splits(const latent_call *call, const latent_splits *splits, const float *partials,

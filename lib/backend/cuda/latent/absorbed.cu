@@ -24,13 +24,13 @@ struct shared_memory {
     float scores[QUARTERS][QUERIES][KEYS + 4];
     bf16 weights[QUERIES][KEYS + VECTOR];
     float shrinks[QUERIES];
-    phase_barrier filled[engine_feed::MOST_BUFFERS];
+    phase_barrier filled[BUFFERS];
 };
 
 /* At the end they take the ring's place, laid out as partial results are. */
 using results = float[QUERIES][LATENT_PARTIAL_FLOATS];
 
-static_assert(sizeof(results) <= 2 * sizeof(page_rows));
+static_assert(sizeof(results) <= BUFFERS * sizeof(page_rows));
 
 /* A thread's part of attention for TILES tiles of 8 queries. Scores are in units of log 2. */
 template <int TILES> struct block_sums {
@@ -179,13 +179,13 @@ __device__ void attend(const latent_call &call, const absorbed_work &job, const 
     if constexpr (Feed::IS_COMPILED) {
         extern __shared__ uint4 dynamic_shared[];
         auto *ring = (page_rows *)((char *)dynamic_shared + -shared_address(dynamic_shared) % SWIZZLE_ALIGN_BYTES);
-        auto &shared = *(shared_memory *)(ring + source.buffers);
+        auto &shared = *(shared_memory *)(ring + BUFFERS);
         Feed pages(call, job, source, shared.filled, ring);
         block_sums<TILES> sums(shared);
         int position = job.position + (job.first_head + min(sums.own_query, job.queries - 1)) / call.heads;
         wait_for_inputs();
 
-        page_rows &queries = ring[source.buffers - 1];
+        page_rows &queries = ring[BUFFERS - 1];
         fetch_rows(queries, (const uint4 *)absorbed_of(call, job.row, job.first_head), job.queries);
         pages.start_rest();
         __syncthreads();
@@ -277,19 +277,18 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 template <typename Feed> struct feed_kind { using type = Feed; };
 
-/* `kernel_for` gives the kernel's instance for a feed_kind. Where two blocks share a multiprocessor, each keeps its
- * ring short. */
+/* `kernel_for` gives the kernel's instance for a feed_kind. */
 template <typename Choose, typename... Arguments>
-cudaError_t launch_fed(Choose kernel_for, const latent_call *call, int blocks, int blocks_per_sm, kernel_queue *queue,
+cudaError_t launch_fed(Choose kernel_for, const latent_call *call, int blocks, kernel_queue *queue,
                        Arguments... arguments) {
     auto launch_with = [&](auto kernel, const auto &source) {
-        size_t shared_bytes = SWIZZLE_ALIGN_BYTES + source.buffers * sizeof(page_rows) + sizeof(shared_memory);
+        size_t shared_bytes = SWIZZLE_ALIGN_BYTES + BUFFERS * sizeof(page_rows) + sizeof(shared_memory);
         return launch(kernel, blocks, THREADS, shared_bytes, queue, source, *call, arguments...);
     };
     if (!call->on_hopper) {
         return launch_with(kernel_for(feed_kind<thread_feed>()), thread_feed::source());
     }
-    engine_feed::source source = {{}, blocks_per_sm > 1 ? 2 : 3};
+    engine_feed::source source = {};
     cuuint64_t stride = call->block_stride;
     cudaError_t error =
         map_array<5>(&source.pages, call->kv, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {LINE, KEYS, PANELS, 1, INT32_MAX},
@@ -308,16 +307,16 @@ cudaError_t launch_latent_items(const latent_call *call, int32_t items, kernel_q
                : tiles == 3 ? latent_items<3, Feed>
                             : latent_items<4, Feed>;
     };
-    return launch_fed(kernel_for, call, items * head_blocks, LATENT_BLOCKS_PER_SM(tiles), queue, head_blocks);
+    return launch_fed(kernel_for, call, items * head_blocks, queue, head_blocks);
 }
 
 cudaError_t launch_latent_tiles(const latent_call *call, const latent_rows *rows, int32_t tiles, kernel_queue *queue) {
     auto kernel_for = [](auto kind) { return &latent_tiles<typename decltype(kind)::type>; };
-    return launch_fed(kernel_for, call, tiles * (PREFILL_TILE_ROWS / QUERIES) * call->heads, 1, queue, *rows);
+    return launch_fed(kernel_for, call, tiles * (PREFILL_TILE_ROWS / QUERIES) * call->heads, queue, *rows);
 }
 
 cudaError_t launch_latent_splits(const latent_call *call, const latent_splits *splits, float *partials,
                                  kernel_queue *queue) {
     auto kernel_for = [](auto kind) { return &latent_split_parts<typename decltype(kind)::type>; };
-    return launch_fed(kernel_for, call, splits->blocks, 1, queue, *splits, partials);
+    return launch_fed(kernel_for, call, splits->blocks, queue, *splits, partials);
 }

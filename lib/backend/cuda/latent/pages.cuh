@@ -1,4 +1,4 @@
-/* How pages reach a thread block of the absorbed form: through a ring of buffers in shared memory, the last of which
+/* How pages reach a thread block of the absorbed form: through two buffers in shared memory, the second of which
  * first holds the queries. There are two feeds, with the same calls:
  *
  *   the constructor   starts what no kernel of this step writes, and so comes before wait_for_inputs()
@@ -15,6 +15,8 @@
 #include "lib/backend/cuda/runtime/hopper.cuh"
 
 constexpr int PAGE_THREADS = 8 * WARP, KEYS = BATCH_PAGE_TOKENS, ROW_LANES = PAGE_THREADS / KEYS;
+
+constexpr int BUFFERS = 2; /* all that the smaller GPUs have room for; on an H100 more were no faster */
 
 using page_rows = swizzled<KEYS, CACHED>;
 
@@ -48,12 +50,10 @@ __device__ inline void fetch_rows(page_rows &to, const uint4 *from, int valid_ro
     }
 }
 
-/* On any GPU the threads copy. Two buffers are all that the smaller ones have room for, so the two pages after those
- * wait in the L2 cache. A page's place is looked up a round before it is needed. */
+/* On any GPU the threads copy. The two pages after those in the buffers wait in the L2 cache. A page's place is looked
+ * up a round before it is needed. */
 struct thread_feed {
-    struct source {
-        static constexpr int buffers = 2;
-    };
+    struct source {};
     static constexpr bool IS_COMPILED = true;
     static constexpr int AHEAD = 3;
     const latent_call &call;
@@ -89,7 +89,7 @@ struct thread_feed {
 
     template <int LATER> __device__ void start() const {
         if (page + LATER < job.end_page) {
-            fetch_rows(ring[(page + LATER - job.first_page) % 2], cached_at(call, blocks[LATER], 0),
+            fetch_rows(ring[(page + LATER - job.first_page) % BUFFERS], cached_at(call, blocks[LATER], 0),
                        job.end - (page + LATER) * KEYS);
         }
     }
@@ -109,7 +109,7 @@ struct thread_feed {
             blocks[i] = blocks[i + 1];
         }
         blocks[AHEAD] = job.block_at(call, page + AHEAD + 1);
-        return ring[(page++ - job.first_page) % 2];
+        return ring[(page++ - job.first_page) % BUFFERS];
     }
 
     __device__ void land() const {
@@ -119,10 +119,8 @@ struct thread_feed {
 
 /* On Hopper the copy engine takes a page in one request, which keeps the threads' path to shared memory free. */
 struct engine_feed {
-    static constexpr int MOST_BUFFERS = 5;
     struct source {
         CUtensorMap pages; /* [blocks, 1, 9 panels, 32 rows, 64] */
-        int buffers;
     };
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     static constexpr bool IS_COMPILED = true;
@@ -136,18 +134,18 @@ struct engine_feed {
     page_rows *ring;
     /* The last threads each fill one buffer, round after round. The others have an `own` beyond the ring. */
     int own = PAGE_THREADS - 1 - threadIdx.x, own_page, own_block;
-    int page, buffer = 0, round = 0;
+    int page;
 
     __device__ engine_feed(const latent_call &of, const absorbed_work &in, const source &map, phase_barrier *barriers,
                            page_rows *buffers)
         : call(of), job(in), from(map), filled(barriers), ring(buffers), own_page(in.first_page + own),
           page(in.first_page) {
-        if (own < from.buffers) {
+        if (own < BUFFERS) {
             prefetch_map(&from.pages);
             own_block = job.block_at(call, own_page);
             filled[own].init(1);
             fence_shared_for_engines();
-            if (own + 1 < from.buffers && job.is_settled(own_page)) {
+            if (own + 1 < BUFFERS && job.is_settled(own_page)) {
                 start();
             } else if (own_page < job.end_page) {
                 prefetch_run_to_l2(cached_at(call, own_block, 0), sizeof(page_rows));
@@ -161,14 +159,14 @@ struct engine_feed {
             filled[own].arrive();
             copy_box(&ring[own], &from.pages, make_int3(0, 0, own_block), cache_policy(false), &filled[own]);
         }
-        own_page += from.buffers;
+        own_page += BUFFERS;
         own_block = job.block_at(call, own_page);
     }
 
     __device__ void start_rest() {
-        if (own < from.buffers) {
+        if (own < BUFFERS) {
             fence_all_for_engines();
-            if (own + 1 < from.buffers && own_page == page + own) {
+            if (own + 1 < BUFFERS && own_page == page + own) {
                 start();
             }
         }
@@ -178,12 +176,13 @@ struct engine_feed {
 
     /* Only the sums need the zeros, and a barrier comes before those. */
     __device__ page_rows &take() {
-        if (own == (buffer ? buffer : from.buffers) - 1) {
+        unsigned taken = page - job.first_page;
+        if (own == (taken + BUFFERS - 1) % BUFFERS) {
             start();
         }
         __syncwarp();
-        page_rows &rows = ring[buffer];
-        filled[buffer].wait_for_end_of(round);
+        page_rows &rows = ring[taken % BUFFERS];
+        filled[taken % BUFFERS].wait_for_end_of(taken / BUFFERS);
         if (int row = threadIdx.x / ROW_LANES; page++ * KEYS + row >= job.end) {
 #pragma unroll
             for (int i = 0; i < LATENT / LINE; i++) {
@@ -191,8 +190,6 @@ struct engine_feed {
             }
         }
         __syncwarp();
-        round += buffer + 1 == from.buffers;
-        buffer = buffer + 1 == from.buffers ? 0 : buffer + 1;
         return rows;
     }
 
