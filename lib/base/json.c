@@ -27,6 +27,15 @@ static str build_text(arena *pool, const char *marked) {
     return (str){text, len};
 }
 
+static const json *build_numbers(builder *self, size_t count) {
+    json *items = arena_alloc(self->pool, count, sizeof *items);
+    for (size_t index = 0; index < count; index++) {
+        items[index] = *self->next_number++;
+        items[index].key = STR("");
+    }
+    return items;
+}
+
 /* The scan has bounded this recursion. */
 static json build(builder *self, const cJSON *node) {
     json value = {.type = JSON_NULL};
@@ -34,6 +43,9 @@ static json build(builder *self, const cJSON *node) {
         value = (json){.type = JSON_STRING, .text = build_text(self->pool, node->valuestring)};
     } else if (cJSON_IsNumber(node)) {
         value = *self->next_number++;
+        if (value.type == JSON_ARRAY) {
+            value.items = build_numbers(self, value.count);
+        }
     } else if (cJSON_IsBool(node)) {
         value = (json){.type = JSON_BOOL, .boolean = cJSON_IsTrue(node)};
     } else if (!cJSON_IsNull(node)) {

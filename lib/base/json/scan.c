@@ -5,6 +5,8 @@
 #include <math.h>
 #include <string.h>
 
+enum { SAFE_DIGITS = 18 }; /* any so many fit an int64_t */
+
 typedef struct {
     str original;
     char *at; /* in out->text, whose terminator no rule accepts */
@@ -54,7 +56,8 @@ static bool take(scanner *self, char byte) {
 }
 
 static bool take_word(scanner *self, str word) {
-    bool found = str_starts_with((str){self->at, self->original.len - offset_of(self)}, word);
+    bool found =
+        *self->at == word.ptr[0] && str_starts_with((str){self->at, self->original.len - offset_of(self)}, word);
     self->at += found ? word.len : 0;
     return found;
 }
@@ -135,6 +138,18 @@ static void keep_number(scanner *self, char *start, json number) {
     *start = '0';
 }
 
+/* Most integers are too short to overflow, and strtoll takes several times as long over them. */
+static int64_t read_integer(const char *start, const char *end) {
+    if (*start == '-' || end - start > SAFE_DIGITS) {
+        return strtoll(start, NULL, 10);
+    }
+    int64_t value = 0;
+    for (; start < end; start++) {
+        value = value * 10 + (*start - '0');
+    }
+    return value;
+}
+
 static status scan_number(scanner *self) {
     char *start = self->at;
     take(self, '-');
@@ -156,7 +171,7 @@ static status scan_number(scanner *self) {
         }
     }
     errno = 0;
-    json number = {.type = JSON_INTEGER, .integer = strtoll(start, NULL, 10)};
+    json number = {.type = JSON_INTEGER, .integer = read_integer(start, integer_end)};
     if (self->at != integer_end || errno == ERANGE) {
         number = (json){.type = JSON_REAL, .real = strtod(start, NULL)};
         if (isinf(number.real)) {
@@ -178,12 +193,24 @@ static status scan_key(scanner *self) {
     return take(self, ':') ? STATUS_OK : expected(self, "':'");
 }
 
+/* For an array whose items are the numbers from `first` on. A prompt may be thousands of token ids, and cJSON would
+ * spend more on their nodes than the scan does on reading them. So the whole array is kept as if it were one number. */
+static void keep_numbers(scanner *self, char *start, size_t first) {
+    size_t count = self->out->numbers.count - first;
+    keep_number(self, start, (json){0});
+    json *numbers = self->out->numbers.items + first;
+    memmove(numbers + 1, numbers, count * sizeof *numbers);
+    *numbers = (json){.type = JSON_ARRAY, .count = count};
+}
+
 /* From the opening bracket or brace. */
 static status scan_container(scanner *self, int depth) {
     if (depth == JSON_MAX_DEPTH) {
         return located(self, status_fail(STATUS_LIMIT, "JSON is nested more than %d levels deep", JSON_MAX_DEPTH));
     }
-    bool is_object = *self->at++ == '{';
+    char *start = self->at;
+    size_t first_number = self->out->numbers.count;
+    bool is_object = *self->at++ == '{', only_numbers = !is_object;
     char closer = is_object ? '}' : ']';
     skip_space(self);
     if (take(self, closer)) {
@@ -193,10 +220,18 @@ static status scan_container(scanner *self, int depth) {
         if (is_object) {
             TRY(scan_key(self));
         }
+        skip_space(self);
+        only_numbers &= *self->at == '-' || (*self->at >= '0' && *self->at <= '9');
         TRY(scan_value(self, depth + 1));
         skip_space(self);
     } while (take(self, ','));
-    return take(self, closer) ? STATUS_OK : expected(self, is_object ? "',' or '}'" : "',' or ']'");
+    if (!take(self, closer)) {
+        return expected(self, is_object ? "',' or '}'" : "',' or ']'");
+    }
+    if (only_numbers) {
+        keep_numbers(self, start, first_number);
+    }
+    return STATUS_OK;
 }
 
 static status scan_value(scanner *self, int depth) {

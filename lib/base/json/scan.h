@@ -16,8 +16,10 @@ typedef struct {
 
 /* The caller frees both members, also after an error. */
 typedef struct {
-    char *text;        /* of the input's length, with NULs marked, lone surrogates replaced and every number 0 */
-    VEC(json) numbers; /* in document order */
+    char *text; /* of the input's length, with NULs marked, lone surrogates replaced and every number 0 */
+    /* In document order. An array of nothing but numbers is a 0 in the text too. Here it is a JSON_ARRAY with only its
+     * count, which its items follow. */
+    VEC(json) numbers;
 } json_scanned;
 
 MUST_USE status json_scan(json_scanned *out, str text, json_rules rules);

@@ -47,6 +47,15 @@ START_TEST(depth_and_size_are_bounded) {
     status_free(error);
 }
 
+START_TEST(arrays_of_numbers_keep_their_places_among_other_values) {
+    const json *root = parse(STR("[7, [1, -2,\n3.5], {\"a\": [999999999999999999], \"b\": [4, null, [5]]}, [], 6]"));
+    json_write(&text, root);
+    ck_assert_str_eq(text.ptr, "[7,[1,-2,3.5],{\"a\":[999999999999999999],\"b\":[4,null,[5]]},[],6]");
+    ck_assert_int_eq(parse(STR("[8]"))->items[0].integer, 8);
+    expect_error(try_parse(STR("[1, 2"), ENOUGH_VALUES), "expected ',' or ']'");
+    expect_error(try_parse(STR("[1, 2, 3]"), 3), "more than 3 values");
+}
+
 START_TEST(nul_stays_inside_strings_and_keys) {
     const json *root = parse(STR("{\"a\\u0000b\": \"x\\u0000\\u0000y\", \"a\": \"\\\\u0000\"}"));
     ck_assert(str_equal(json_member(root, STR("a\0b"))->text, STR("x\0\0y")));
@@ -133,6 +142,7 @@ Suite *unit_suite(void) {
     TCase *tests = tcase_create("json");
     tcase_add_checked_fixture(tests, NULL, release);
     tcase_add_test(tests, depth_and_size_are_bounded);
+    tcase_add_test(tests, arrays_of_numbers_keep_their_places_among_other_values);
     tcase_add_test(tests, nul_stays_inside_strings_and_keys);
     tcase_add_test(tests, lone_surrogates_become_replacement_characters);
     tcase_add_test(tests, numbers_keep_their_bits_and_kind);
