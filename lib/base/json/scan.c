@@ -5,8 +5,6 @@
 #include <math.h>
 #include <string.h>
 
-enum { SAFE_DIGITS = 18 }; /* any so many fit an int64_t */
-
 typedef struct {
     str original;
     char *at; /* in out->text, whose terminator no rule accepts */
@@ -138,18 +136,6 @@ static void keep_number(scanner *self, char *start, json number) {
     *start = '0';
 }
 
-/* Most integers are too short to overflow, and strtoll takes several times as long over them. */
-static int64_t read_integer(const char *start, const char *end) {
-    if (*start == '-' || end - start > SAFE_DIGITS) {
-        return strtoll(start, NULL, 10);
-    }
-    int64_t value = 0;
-    for (; start < end; start++) {
-        value = value * 10 + (*start - '0');
-    }
-    return value;
-}
-
 static status scan_number(scanner *self) {
     char *start = self->at;
     take(self, '-');
@@ -171,7 +157,7 @@ static status scan_number(scanner *self) {
         }
     }
     errno = 0;
-    json number = {.type = JSON_INTEGER, .integer = read_integer(start, integer_end)};
+    json number = {.type = JSON_INTEGER, .integer = strtoll(start, NULL, 10)};
     if (self->at != integer_end || errno == ERANGE) {
         number = (json){.type = JSON_REAL, .real = strtod(start, NULL)};
         if (isinf(number.real)) {
