@@ -192,8 +192,10 @@ attention_counts attention_most_decode_work(int32_t sequences, int32_t wave_item
     return (attention_counts){.items = sequences + wave_items};
 }
 
-/* Hopper's kernel takes heads that fill whole cache lines, and does not cap scores. */
+/* Hopper's kernel takes heads that fill whole cache lines, and does not cap scores. Its copy engine sees pages of bf16
+ * as one array of heads, so blocks must lie a whole number of heads apart. */
 prefill_kernel attention_prefill_kernel(const attend_op *op, bool has_hopper_kernels) {
-    bool is_plain = op->heads.head_dim % 64 == 0 && !op->score_cap;
+    bool is_one_array = op->kv_is_fp8 || op->block_stride % (op->heads.head_dim * sizeof(uint16_t)) == 0;
+    bool is_plain = op->heads.head_dim % 64 == 0 && !op->score_cap && is_one_array;
     return has_hopper_kernels && is_plain ? PREFILL_HOPPER : PREFILL_PORTABLE;
 }

@@ -136,7 +136,8 @@ START_TEST(hoppers_prefill_takes_only_plain_heads) {
         {{.heads.head_dim = 96}, PREFILL_PORTABLE},
         {{.heads.head_dim = 256, .score_cap = 50}, PREFILL_PORTABLE},
         {{.heads.head_dim = 256, .gated = true}, PREFILL_HOPPER},
-        {{.heads.head_dim = 512}, PREFILL_HOPPER},
+        {{.heads.head_dim = 512, .block_stride = 1 << 17}, PREFILL_HOPPER},
+        {{.heads.head_dim = 512, .block_stride = (1 << 17) + 256}, PREFILL_PORTABLE},
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         ck_assert_int_eq(attention_prefill_kernel(&CASES[i].op, true), CASES[i].on_hopper);

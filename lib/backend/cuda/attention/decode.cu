@@ -22,35 +22,54 @@ template <int D> __device__ int own_slice() {
     return threadIdx.x / WARP % SLICES<D>;
 }
 
+/* With a barrier's number in a register, a block would reserve all 16, and some GPUs would then hold fewer blocks. */
+template <int D> __device__ void sync_own_team() {
+    static_assert(TEAMS<D> == 2, "each team needs a barrier");
+    own_team<D>() == 0 ? sync_some_warps<0, SLICES<D> * WARP>() : sync_some_warps<1, SLICES<D> * WARP>();
+}
+
 /* A softmax-weighted sum over some of a context, for RUNS times four columns of a head. Scores are in units of log 2.
  */
 template <int RUNS> struct partial_sum {
     float maximum = -INFINITY, total = 0;
     float4 values[RUNS] = {};
 
-    __device__ void merge(float other_maximum, float other_total, const float4 (&others)[RUNS]) {
-        float larger = fmaxf(maximum, other_maximum), base = larger == -INFINITY ? 0 : larger;
-        float a = exp2_fast(maximum - base), b = exp2_fast(other_maximum - base);
-        maximum = larger;
-        total = total * a + other_total * b;
+    /* All are brought under their common maximum at once, so no exponential waits for another. */
+    template <int COUNT> __device__ void merge(const partial_sum (&others)[COUNT]) {
+        float larger = maximum;
+#pragma unroll
+        for (const partial_sum &other : others) {
+            larger = fmaxf(larger, other.maximum);
+        }
+        float base = larger == -INFINITY ? 0 : larger;
+        partial_sum sum = {larger};
+        sum.add(*this, base);
+#pragma unroll
+        for (const partial_sum &other : others) {
+            sum.add(other, base);
+        }
+        *this = sum;
+    }
+
+    __device__ void add(const partial_sum &other, float base) {
+        float weight = exp2_fast(other.maximum - base);
+        total += other.total * weight;
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            float4 mine = values[run], other = others[run];
-            values[run] = {mine.x * a + other.x * b, mine.y * a + other.y * b, mine.z * a + other.z * b,
-                           mine.w * a + other.w * b};
+            float4 a = values[run], b = other.values[run];
+            values[run] = {a.x + b.x * weight, a.y + b.y * weight, a.z + b.z * weight, a.w + b.w * weight};
         }
     }
 };
 
-/* Where the warps of a team leave their halves of the scores. Tiles use the two sets in turn, so that one barrier for
- * each tile is enough. */
-template <bool USED> struct score_exchange {};
-
-template <> struct score_exchange<true> { float4 half_scores[2][WARPS][WARP]; };
-
-template <int D> struct shared_memory : score_exchange<(SLICES<D> > 1)> {
+template <int D> struct shared_memory {
     alignas(16) bf16 queries[HEADS][PADDED<D> + 4 * VECTOR]; /* padded against bank conflicts */
-    alignas(16) float values[TEAMS<D>][HEADS][D + 4];
+    union alignas(16) {
+        float values[HEADS][D + 4];
+        /* Until then, each warp's share of a tile's scores. Tiles use the two sets in turn, so that one barrier for
+         * each tile is enough. */
+        float4 scores[2][SLICES<D>][WARP];
+    } teams[TEAMS<D>];
     alignas(16) bf16 new_token[2][D]; /* its key and value, as a page holds them */
     float new_scales[2];
     float maxima[TEAMS<D>][HEADS], totals[TEAMS<D>][HEADS];
@@ -235,17 +254,21 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
     float sums[tile_type::WIDTH / 16][4] = {}, maximum = -INFINITY, total = 0;
     int exchanges = 0;
 
-    /* Addition commutes, so both warps get the same bits, and their softmaxes stay the same. */
-    __device__ void add_other_half(float (&scores)[2][4], shared_memory<D> &shared) {
-        int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-        auto &of_warp = shared.half_scores[exchanges++ % 2];
-        of_warp[warp][lane] = {scores[0][0], scores[0][1], scores[1][0], scores[1][1]};
-        sync_team<2 * WARP>(own_team<D>());
-        float4 other = of_warp[warp ^ 1][lane];
-        scores[0][0] += other.x;
-        scores[0][1] += other.y;
-        scores[1][0] += other.z;
-        scores[1][1] += other.w;
+    /* All warps of the team add in the same order, so their softmaxes have the same bits. */
+    __device__ void add_up_shares(float (&scores)[2][4], shared_memory<D> &shared) {
+        auto &shares = shared.teams[own_team<D>()].scores[exchanges++ % 2];
+        shares[own_slice<D>()][threadIdx.x % WARP] = {scores[0][0], scores[0][1], scores[1][0], scores[1][1]};
+        sync_own_team<D>();
+        float4 sum = shares[0][threadIdx.x % WARP];
+#pragma unroll
+        for (int slice = 1; slice < SLICES<D>; slice++) {
+            float4 share = shares[slice][threadIdx.x % WARP];
+            sum = {sum.x + share.x, sum.y + share.y, sum.z + share.z, sum.w + share.w};
+        }
+        scores[0][0] = sum.x;
+        scores[0][1] = sum.y;
+        scores[1][0] = sum.z;
+        scores[1][1] = sum.w;
     }
 
     __device__ void add(const tile_type &tile, shared_memory<D> &shared, const attend_op &op, int first_seen,
@@ -263,8 +286,8 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
                 mma_vectors(scores[half], q, {}, widen(tile.keys[half][c]));
             }
         }
-        if constexpr (SLICES < D >> 1) {
-            add_other_half(scores, shared);
+        if constexpr (SLICES<D> != 1) {
+            add_up_shares(scores, shared);
         }
         float weights[4], larger = maximum;
         bool seen[4];
@@ -304,6 +327,9 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
 
     __device__ void publish(shared_memory<D> &shared) const {
         int team = own_team<D>(), quad = threadIdx.x % WARP / QUAD, in_quad = threadIdx.x % QUAD;
+        if constexpr (SLICES<D> != 1) {
+            sync_own_team<D>(); /* nobody still reads the scores */
+        }
         shared.maxima[team][quad] = maximum;
         shared.totals[team][quad] = lanes_sum<QUAD>(total);
 #pragma unroll
@@ -311,7 +337,8 @@ template <int D, bool FP8, bool CAPS> struct warp_sums {
             int column = tile_type::template column<tile_type::VALUE_VECTORS>(quad, m / 4) * VECTOR + m % 4 * 2;
 #pragma unroll
             for (int i = 0; i < 2 && head_has_vector<D>(column / VECTOR); i++) {
-                *(float2 *)&shared.values[team][2 * in_quad + i][column] = {sums[m][i] * GAP, sums[m][i + 2] * GAP};
+                *(float2 *)&shared.teams[team].values[2 * in_quad + i][column] = {sums[m][i] * GAP,
+                                                                                  sums[m][i + 2] * GAP};
             }
         }
         __syncthreads();
@@ -403,8 +430,13 @@ template <int D, int RUNS> struct result_piece {
             float x[] = {sum.values[run].x, sum.values[run].y, sum.values[run].z, sum.values[run].w};
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                float open = gate_factor(element_of({gates[run].x, gates[run].y}, i));
-                x[i] *= scale * (op.gated ? open : 1);
+                x[i] *= scale;
+            }
+            if (op.gated) {
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    x[i] *= gate_factor(element_of({gates[run].x, gates[run].y}, i));
+                }
             }
             __stcg((uint2 *)(first_head + head * D + column(run)), {pack_pair(x[0], x[1]), pack_pair(x[2], x[3])});
         }
@@ -425,15 +457,16 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
     for (int index = threadIdx.x; index < pieces; index += WARPS * WARP) {
         piece_type piece(op, job, index, job.item.parts == 1);
         partial_sum<RUNS> sum = {shared.sinks[piece.head], 1};
+        partial_sum<RUNS> of_teams[TEAMS<D>];
 #pragma unroll
         for (int team = 0; team < TEAMS<D>; team++) {
-            float4 others[RUNS];
+            of_teams[team] = {shared.maxima[team][piece.head], shared.totals[team][piece.head]};
 #pragma unroll
             for (int run = 0; run < RUNS; run++) {
-                others[run] = *(float4 *)&shared.values[team][piece.head][piece.column(run)];
+                of_teams[team].values[run] = *(float4 *)&shared.teams[team].values[piece.head][piece.column(run)];
             }
-            sum.merge(shared.maxima[team][piece.head], shared.totals[team][piece.head], others);
         }
+        sum.merge(of_teams);
         if (job.item.parts == 1) {
             piece.store(sum, op, out);
         } else {
@@ -460,10 +493,7 @@ __device__ void write_result(shared_memory<D> &shared, const attend_op &op, cons
                     piece.load(parts[i], partials + (first + i) * item_stride + piece.head * WIDTH);
                 }
             }
-#pragma unroll
-            for (int i = 0; i < MERGED_PARTS; i++) {
-                sum.merge(parts[i].maximum, parts[i].total, parts[i].values);
-            }
+            sum.merge(parts);
         }
         piece.store(sum, op, out);
     }
@@ -495,10 +525,14 @@ __global__ void __launch_bounds__(WARPS *WARP, DECODE_BLOCKS_PER_SM(D))
     job.end_tile = first_tile + tiles * (job.item.part + 1) / job.item.parts;
 
     constexpr bool CAPS = EXTRAS && MAY_CAP<D>;
-    constexpr int RUNS = EXTRAS && D >= 256 ? 4 : 1;
     attend_tiles<D, FP8, CAPS>(shared, op, job);
-    write_result<D, RUNS>(shared, op, job, item_index,
-                          scratch.arrivals + (item_index - job.item.part) * head_blocks + head_block, scratch.partials);
+    uint32_t *arrivals = scratch.arrivals + (item_index - job.item.part) * head_blocks + head_block;
+    /* Runs pay only where a thread would otherwise have several pieces. */
+    if (D > 128 && job.heads * D / 4 > WARPS * WARP) {
+        write_result<D, (D > 128 ? 4 : 1)>(shared, op, job, item_index, arrivals, scratch.partials);
+    } else {
+        write_result<D, 1>(shared, op, job, item_index, arrivals, scratch.partials);
+    }
 }
 
 } // namespace

@@ -35,7 +35,7 @@ template <typename Launch> cudaError_t launch_for_op(const attend_op *op, Launch
 /* The head sizes at which the kernels heed score_cap. */
 template <int D> constexpr bool MAY_CAP = D == 128 || D == 256;
 
-/* Most models use none of these. The kernels that rotate have an instance without them, whose EXTRAS is false. */
+/* Most models use none of these. Most kernels have an instance without them, whose EXTRAS is false. */
 inline bool needs_extras(const attend_op *op) {
     return op->unrotated || op->sources != ATTEND_KEY_AND_VALUE || op->norms_values || op->gated || op->score_cap;
 }
@@ -57,14 +57,9 @@ template <bool EXTRAS> __device__ inline attend_op specialized(attend_op op) {
 template <int D> constexpr int SLICE = D > 256 ? 256 : D;
 template <int D> constexpr int SLICES = D / SLICE<D>;
 
-/* A barrier for team 0 or team 1 of a thread block's warps. With its number in a register, a block would reserve all 16
- * barriers, and some GPUs would then hold fewer blocks. */
-template <int THREADS> __device__ inline void sync_team(int team) {
-    if (team == 0) {
-        asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
-    } else {
-        asm volatile("bar.sync 2, %0;" ::"n"(THREADS) : "memory");
-    }
+/* A barrier for so many of a thread block's threads. Each such set has a number of its own, from 0 on. */
+template <int NUMBER, int THREADS> __device__ inline void sync_some_warps() {
+    asm volatile("bar.sync %0, %1;" ::"n"(NUMBER + 1), "n"(THREADS) : "memory");
 }
 
 /* What an output is multiplied by. It keeps NaN. */

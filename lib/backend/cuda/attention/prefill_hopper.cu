@@ -51,8 +51,9 @@ __device__ void fetch_tiles(shared_memory<D> &shared, const attend_op &op, const
                 fence_shared_for_engines();
             } else if (int panel = threadIdx.x / PAGES; panel < D / LINE) {
                 filled.expect(BATCH_PAGE_TOKENS * LINE_BYTES);
-                copy_box(tile.panels[panel][threadIdx.x % PAGES * BATCH_PAGE_TOKENS], map,
-                         make_int3(panel * LINE, 2 * work.kv_head + side, block), cache_policy(false), &filled);
+                int block_rows = op.block_stride / (D * sizeof(bf16));
+                copy_box(tile.panels[panel][threadIdx.x % PAGES * BATCH_PAGE_TOKENS], map, panel * LINE,
+                         block * block_rows + (2 * work.kv_head + side) * BATCH_PAGE_TOKENS, &filled);
             }
             filled.arrive();
         }
@@ -142,7 +143,7 @@ __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const
                             int group) {
     constexpr int FETCHED = ROWS_FOR<D> / GROUPS;
     auto sync_readers_of_queries = [&] {
-        SLICES<D> > 1 ? sync_team<GROUPS * GROUP_THREADS>(0) : sync_warpgroup(group);
+        SLICES<D> > 1 ? sync_some_warps<0, GROUPS * GROUP_THREADS>() : sync_warpgroup(group);
     };
     shared.queries.template fetch_queries<FETCHED>(op, work, group * FETCHED);
     wait_for_copies();
@@ -173,10 +174,12 @@ __device__ bool is_compiled = true;
 __device__ bool is_compiled = false;
 #endif
 
-template <int D, bool FP8>
+template <int D, bool FP8, bool EXTRAS>
 __global__ void __launch_bounds__(THREADS, 1)
-    attend_hopper(attend_op op, const prefill_tile *tiles, block_table table, const __grid_constant__ CUtensorMap map) {
+    attend_hopper(attend_op given, const prefill_tile *tiles, block_table table,
+                  const __grid_constant__ CUtensorMap map) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    const attend_op op = specialized<EXTRAS>(given);
     extern __shared__ uint4 dynamic_shared[];
     auto &shared =
         *(shared_memory<D> *)((char *)dynamic_shared + -shared_address(dynamic_shared) % SWIZZLE_ALIGN_BYTES);
@@ -204,13 +207,12 @@ __global__ void __launch_bounds__(THREADS, 1)
 #endif
 }
 
-/* A layer's pages as [blocks, keys or values of a head, 1, tokens, head_dim], in boxes of one panel of a page. */
+/* A layer's pages as rows of head_dim, in boxes of one panel of a page. A map with a dimension for the blocks would
+ * take any stride, but it slows the copy engine down. */
 cudaError_t map_pages(CUtensorMap *map, const attend_op *op) {
-    cuuint64_t head_dim = op->heads.head_dim, sides = 2 * op->heads.kv_heads;
-    cuuint64_t row_bytes = head_dim * sizeof(bf16), side_bytes = BATCH_PAGE_TOKENS * row_bytes;
-    return map_array<5>(
-        map, op->kv, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {head_dim, BATCH_PAGE_TOKENS, 1, sides, INT32_MAX},
-        {row_bytes, side_bytes, side_bytes, (cuuint64_t)op->block_stride}, {LINE, BATCH_PAGE_TOKENS, 1, 1, 1}, true);
+    cuuint64_t head_dim = op->heads.head_dim;
+    return map_array<2>(map, op->kv, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {head_dim, INT32_MAX}, {head_dim * sizeof(bf16)},
+                        {LINE, BATCH_PAGE_TOKENS}, true);
 }
 
 } // namespace
@@ -228,7 +230,9 @@ cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work
     return launch_for_op(op, [&](auto kind) {
         constexpr int D = kind.D;
         if constexpr (D % LINE == 0) {
-            return launch(attend_hopper<D, kind.FP8>, flash_work::block_count(op, work, ROWS_FOR<D>), THREADS,
+            auto kernel =
+                needs_extras(op) ? attend_hopper<D, kind.FP8, true> : attend_hopper<D, kind.FP8, ALWAYS_EXTRAS<D>>;
+            return launch(kernel, flash_work::block_count(op, work, ROWS_FOR<D>), THREADS,
                           sizeof(shared_memory<D>) + SWIZZLE_ALIGN_BYTES, queue, *op, work->tiles, table, map);
         } else {
             return cudaErrorInvalidValue; /* attention_prefill_kernel never chooses this kernel for such heads */
