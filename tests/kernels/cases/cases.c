@@ -254,6 +254,7 @@ const shape TIMED_SHAPES[] = {
     {&SAMPLE, "1 x 128256", DECODES(1), .variants = 4, .vocab_size = 128256},
     {&SAMPLE, "1 x 128256, masked", DECODES(1), .variants = 4, .vocab_size = 128256, .masked = true},
     {&SAMPLE, "64 x 128256", DECODES(64), .vocab_size = 128256},
+    {&SAMPLE, "1 x 248320, all equal", DECODES(1), .variants = 4, .vocab_size = 248320, .logits = LOGITS_FLAT},
     {0},
 };
 // clang-format on

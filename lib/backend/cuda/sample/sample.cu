@@ -141,18 +141,39 @@ __device__ float kth_largest(const vocabulary &tokens, unsigned k) {
     return unordered(prefix);
 }
 
+/* Whether the token's noisy score is surely below `reached`, at under half the cost of its noise. With u the uniform of
+ * sampling_noise, the noise is at most -log(u). Here u is rounded down, and the margin is far wider than any rounding.
+ */
+__device__ bool falls_short(uint64_t key, int token, float score, float reached) {
+    constexpr float MARGIN = 0.01f;
+    uint32_t bits = (uint32_t)(sampling_mix(key + (uint64_t)token * 0x9e3779b97f4a7c15u) >> 32);
+    float uniform = __uint_as_float(bits >> 9 | __float_as_uint(1)) - 1;
+    return uniform > exp2_fast((score - reached + MARGIN) * LOG2_E);
+}
+
 /* The best noisy score over a superset of top-p's tokens is their best too, provided that it is one of them. So sample,
  * check, and only on a miss sample again from the tokens above the one that missed: seldom more than once. */
 __device__ int sample_token(const vocabulary &tokens, float largest) {
     const batch_output &output = tokens.output;
     float floor = output.top_k > 0 && output.top_k < tokens.size ? kth_largest(tokens, output.top_k) : -INFINITY;
     float coolness = 1 / output.temperature, least_score = logf(output.min_p), pool_floor = floor;
+    uint64_t key = output.noise_key;
+    /* A noisy score that some token has. Threads race to raise it, which decides only which losers are passed over. */
+    __shared__ volatile float reached;
     for (;;) {
+        if (threadIdx.x == 0) {
+            reached = -INFINITY;
+        }
+        __syncthreads();
         candidate best;
+        float known = -INFINITY; /* as this thread last saw it */
         tokens.each([&](int token, float, float adjusted) {
             float score = (adjusted - largest) * coolness;
-            if (adjusted >= pool_floor && score >= fmaxf(least_score, -SAMPLING_NOISE_SPAN)) {
-                best.offer(score + sampling_noise(output.noise_key, token), token);
+            if (adjusted >= pool_floor && score >= fmaxf(least_score, -SAMPLING_NOISE_SPAN) &&
+                !falls_short(key, token, score, known)) {
+                float noisy = score + sampling_noise(key, token);
+                best.offer(noisy, token);
+                reached = known = fmaxf(noisy, reached);
             }
         });
         int token = block_best(best).token;
