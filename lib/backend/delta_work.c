@@ -38,8 +38,14 @@ delta_counts delta_most_work(int32_t max_sequences, int32_t max_rows) {
                           .has_several_rows = true};
 }
 
-int32_t delta_decode_cluster(int32_t heads, int32_t multiprocessors, bool has_clusters) {
-    return !has_clusters || 2 * heads > multiprocessors ? 1 : 4 * heads > multiprocessors ? 2 : 4;
+/* Each block of a cluster convolves all rows, so on an H100 several rows are faster with two than with four. */
+int32_t delta_decode_cluster(const delta_counts *counts, int32_t heads, int32_t multiprocessors, bool has_clusters) {
+    int32_t room = has_clusters ? multiprocessors / (counts->short_runs * heads) : 1;
+    return room >= 4 && !counts->has_several_rows ? 4 : room >= 2 ? 2 : 1;
+}
+
+int32_t delta_scan_blocks(const delta_counts *counts, int32_t heads, int32_t multiprocessors) {
+    return multiprocessors / (counts->long_runs * heads) >= 4 ? 4 : 2;
 }
 
 /* Returns where the array starts. */

@@ -52,8 +52,9 @@ SHARED_FUNCTION int32_t delta_chunk_rows(const delta_run *run, int32_t done) {
 /* Fills the lists, which have room for delta_most_work, and their counts. */
 void delta_plan(delta_work *work, const batch *step);
 delta_counts delta_most_work(int32_t max_sequences, int32_t max_rows);
-/* How many blocks share a head of a short run, where all of them have so many heads: 1, 2 or 4. */
-int32_t delta_decode_cluster(int32_t heads, int32_t multiprocessors, bool has_clusters);
+/* How many blocks share a head: 1, 2 or 4 for a short run, and 2 or 4 for a long one. */
+int32_t delta_decode_cluster(const delta_counts *counts, int32_t heads, int32_t multiprocessors, bool has_clusters);
+int32_t delta_scan_blocks(const delta_counts *counts, int32_t heads, int32_t multiprocessors);
 
 /* Offsets into the scratch, in bytes. The arrays are indexed by the batch's rows, so short chunks waste nothing. */
 typedef struct {

@@ -108,6 +108,12 @@ static void plan_steps(scene *self) {
         int32_t earlier = EARLIER_ROWS[(self->variant + i) % COUNT_OF(EARLIER_ROWS)];
         add_sequence(self, earlier, (batch_state){BATCH_NO_STATE, {{earlier, state_of(self, i, FIRST)}}});
     }
+    for (int32_t decode = 0; decode < self->shape->earlier_decodes; decode++) {
+        self->step_ends[2 + decode] = self->step.rows;
+        for (int32_t i = 0; i < count; i++) {
+            add_sequence(self, 1, (batch_state){state_of(self, i, FIRST), {{1, state_of(self, i, FIRST)}}});
+        }
+    }
     self->step_ends[0] = self->step.rows;
     for (int32_t i = 0; i < count; i++) {
         add_sequence(self, rows[i], follow_plan(self, plan_of(self, i), i, rows[i]));

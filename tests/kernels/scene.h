@@ -6,7 +6,7 @@
 #include "lib/backend/kernel_choice.h"
 #include "lib/base/str.h"
 
-enum { SCENE_MAX_TENSORS = 28, SCENE_MAX_SEQUENCES = 256, SCENE_MAX_STEPS = 3, SCENE_CARRIERS = 2 };
+enum { SCENE_MAX_TENSORS = 28, SCENE_MAX_SEQUENCES = 256, SCENE_MAX_STEPS = 8, SCENE_CARRIERS = 2 };
 
 enum { SCENE_POISON = 0xff }; /* NaN in every type, so that reading a guard or a padding row shows too */
 
@@ -153,7 +153,8 @@ typedef struct {
 
     delta_layout delta;
     recurrence_pattern recurrence;
-    bool is_one_step; /* for timing: no step makes its states, and none reads what it saves */
+    int32_t earlier_decodes; /* steps of one row in place, which every sequence takes before the shape's own */
+    bool is_one_step;        /* for timing: no step makes its states, and none reads what it saves */
 
     int32_t vocab_size, shard_width;
     logit_pattern logits;
@@ -188,8 +189,9 @@ struct scene {
     batch_sequence sequences[SCENE_MAX_SEQUENCES];
     batch_output *outputs;
     int32_t slots;
-    /* Of a recurrent layer. Its sequences may use each other's states, so the runner ends a step at each of these rows.
-     * Where it cuts a sequence, that goes on through one of the carriers, which are spare states. */
+    /* Of a recurrent layer. Its sequences may use each other's states, so the runner ends a step at each of these rows,
+     * which are in no order. Where it cuts a sequence, that goes on through one of the carriers, which are spare
+     * states. */
     batch_state states[SCENE_MAX_SEQUENCES];
     int32_t step_ends[SCENE_MAX_STEPS - 1], carriers[SCENE_CARRIERS];
 

@@ -1,6 +1,6 @@
 /* Gated DeltaNet. A GPU takes runs of up to 16 rows one row at a time, and longer ones in chunks of 32. The variants
- * choose what the first sequence starts from and saves. An H100 shares a head among four blocks while the short runs
- * have up to 33 heads in all, and among two up to 66. */
+ * choose what the first sequence starts from and saves. An H100 shares a head among four blocks while the runs of its
+ * kind have up to 33 heads in all. From 67 on, decodes in place write the state only in every third step. */
 #include "tests/kernels/cases/cases.h"
 
 // clang-format off
@@ -25,6 +25,10 @@ const shape DELTA_SHAPES[] = {
     {&DELTA, "decode 11, groups 1 3 1", DECODES(11), GROUPS_1_3_1, GPU_ONLY},
     {&DELTA, "decode 8, 48 heads", DECODES(8), DELTA_HEADS(2, 6), GPU_ONLY},
     {&DELTA, "decode 50", DECODES(50), DELTA_HEADS(1, 2), GPU_ONLY},
+    {&DELTA, "decode after 1 more", DECODES(8), DELTA_HEADS(3, 9), .earlier_decodes = 1, GPU_ONLY},
+    {&DELTA, "decode after 2 more", DECODES(8), DELTA_HEADS(3, 9), .earlier_decodes = 2, GPU_ONLY},
+    {&DELTA, "decode after 4 more, NaN", DECODES(11), DELTA_HEADS(1, 5), .earlier_decodes = 4, .nan_sequence = true,
+     GPU_ONLY},
     {&DELTA, "decode NaN", DECODES(9), DELTA_HEADS(1, 2), .nan_sequence = true, GPU_ONLY},
     {&DELTA, "drafts of 2 and 3", SEQUENCES(RUNS_OF(2, 8), RUNS_OF(3, 8)), DELTA_HEADS(1, 2), GPU_ONLY},
     {&DELTA, "drafts of 16, groups 1 3 1", SEQUENCES(RUNS_OF(16, 8), RUNS_OF(1, 2)), GROUPS_1_3_1, GPU_ONLY},
@@ -38,6 +42,9 @@ const shape DELTA_SHAPES[] = {
     {&DELTA, "prefill 70, 16 and 48 heads", PROMPT(70), DELTA_HEADS(16, 48), ONLY(1), GPU_ONLY},
     {&DELTA, "prefill 3000", PROMPT(3000), DELTA_HEADS(1, 3), ONLY(1), GPU_ONLY},
     {&DELTA, "mixed, groups 1 3 1", ALL_KINDS, GROUPS_1_3_1, .variants = 2, GPU_ONLY},
+    {&DELTA, "mixed after 2 decodes", ALL_KINDS, DELTA_HEADS(2, 6), .variants = 2, .earlier_decodes = 2, GPU_ONLY},
+    {&DELTA, "mixed, 1 row after 2 decodes", SEQUENCES(RUNS_OF(1, 2), RUNS_OF(20, 6)), DELTA_HEADS(3, 9),
+     .earlier_decodes = 2, GPU_ONLY},
     {&DELTA, "mixed NaN", ALL_KINDS, DELTA_HEADS(1, 2), .variants = 4, .nan_sequence = true, GPU_ONLY},
     {&DELTA, "repeated keys", PROMPT(600), DELTA_HEADS(2, 4), ONLY(1), .recurrence = REPEATED_KEYS, GPU_ONLY},
     {&DELTA, "sudden decay", PROMPT(300), DELTA_HEADS(2, 4), ONLY(1), .recurrence = SUDDEN_DECAY, GPU_ONLY},

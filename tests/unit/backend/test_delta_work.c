@@ -70,12 +70,17 @@ START_TEST(the_lists_hold_the_most_wasteful_batch) {
 }
 END_TEST
 
-START_TEST(clusters_share_heads_only_while_each_block_has_a_multiprocessor) {
-    ck_assert_int_eq(delta_decode_cluster(33, 132, true), 4);
-    ck_assert_int_eq(delta_decode_cluster(34, 132, true), 2);
-    ck_assert_int_eq(delta_decode_cluster(66, 132, true), 2);
-    ck_assert_int_eq(delta_decode_cluster(67, 132, true), 1);
-    ck_assert_int_eq(delta_decode_cluster(1, 132, false), 1);
+START_TEST(heads_are_shared_out_while_each_block_has_a_multiprocessor) {
+    delta_counts one = {.short_runs = 1, .long_runs = 1}, drafts = {.short_runs = 3, .has_several_rows = true};
+    ck_assert_int_eq(delta_decode_cluster(&one, 33, 132, true), 4);
+    ck_assert_int_eq(delta_decode_cluster(&one, 34, 132, true), 2);
+    ck_assert_int_eq(delta_decode_cluster(&one, 66, 132, true), 2);
+    ck_assert_int_eq(delta_decode_cluster(&one, 67, 132, true), 1);
+    ck_assert_int_eq(delta_decode_cluster(&one, 1, 132, false), 1);
+    ck_assert_int_eq(delta_decode_cluster(&drafts, 1, 132, true), 2);
+    ck_assert_int_eq(delta_decode_cluster(&drafts, 23, 132, true), 1);
+    ck_assert_int_eq(delta_scan_blocks(&one, 33, 132), 4);
+    ck_assert_int_eq(delta_scan_blocks(&one, 34, 132), 2);
 }
 END_TEST
 
@@ -86,7 +91,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, only_runs_of_over_16_rows_are_cut_into_chunks);
     tcase_add_test(tests, a_chunk_ends_at_each_save);
     tcase_add_test(tests, the_lists_hold_the_most_wasteful_batch);
-    tcase_add_test(tests, clusters_share_heads_only_while_each_block_has_a_multiprocessor);
+    tcase_add_test(tests, heads_are_shared_out_while_each_block_has_a_multiprocessor);
     suite_add_tcase(suite, tests);
     return suite;
 }

@@ -17,7 +17,6 @@
  * range does no harm: no element of q, k, T or P exceeds 1, and scan.cu scales the rest. */
 #pragma once
 
-#include "lib/backend/cuda/recurrent/halves.cuh"
 #include "lib/backend/cuda/recurrent/state.cuh"
 
 constexpr int CHUNK = DELTA_CHUNK_ROWS;

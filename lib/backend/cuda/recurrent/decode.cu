@@ -1,14 +1,17 @@
 /* Gated DeltaNet for decodes, drafts and other short runs: the plain recurrence in float32, all in one kernel.
  *
  * A block takes one value head of one run, and holds its 64 KB of state in registers, a band in each warp. So the state
- * is read once, and written once for each save, whatever the number of rows. With many streams that traffic is all of
- * the time. With few, it is the latency that counts: the state, the history and the weights are then loaded while the
- * GEMM before still runs, and a single trip to memory follows the wait.
+ * is read once, and written at most once for each save, whatever the number of rows. With many streams that traffic is
+ * all of the time. With few, it is the latency that counts: the state, the history and the weights are then loaded
+ * while the GEMM before still runs, and a single trip to memory follows the wait.
  *
  *     1. All threads copy the rows' inputs to shared memory, behind the history.
  *     2. Three quarters of the warps convolve the queries, the keys and the values. One computes the decays and betas.
  *     3. Each warp takes its band through the rows. A quad spans a line, so a dot product takes two shuffles.
  *     4. The warps exchange their outputs' sums of squares, and each then norms and gates its own.
+ *
+ * A crowd's decodes mostly go on in place. They then write S only in every third step, and defer their row in the two
+ * others (see state.cuh), which saves a third of the traffic. For that, keys are rounded to fp16, as in a prefill.
  *
  * A stream or two have fewer heads than the GPU has multiprocessors, and one of those takes over a microsecond just to
  * update and write a state. On Hopper a cluster of blocks then shares out a head's bands. Each does steps 1 and 2. */
@@ -24,7 +27,7 @@
 namespace {
 
 constexpr int LANE_CHANNELS = DIM / WARP; /* where a warp spans a part of a row */
-constexpr int ROW_VECTORS = HISTORY_ROW_VECTORS + HEAD_VECTORS, HISTORY_VECTORS = HISTORY_ROWS * HISTORY_ROW_VECTORS;
+constexpr int ROW_VECTORS = HISTORY_ROW_VECTORS + HEAD_VECTORS;
 constexpr int BAND_LANES = BAND_LINES / 2; /* that span a band's outputs, with a pair each */
 
 /* In a cluster of four, half of the warps hold no band. */
@@ -37,6 +40,7 @@ template <int MAX_ROWS> struct block_memory {
     float4 convolved[MAX_ROWS][OUTPUT_GATE][WARP]; /* the outputs later take the values' places */
     float squares[MAX_ROWS][BANDS];                /* of the outputs */
     float decays[MAX_ROWS], betas[MAX_ROWS];
+    deferred_rows deferred; /* a copy, only in a kernel that defers */
     head_pieces pieces;
     phase_barrier has_squares; /* only in a cluster */
 
@@ -65,15 +69,20 @@ template <int MAX_ROWS> struct block_memory {
         }
         float scale = part == VALUE ? 1 : rsqrtf(lanes_sum(squares) + DELTA_LENGTH_EPSILON);
         scale *= part == QUERY ? QUERY_SCALE : 1;
-        convolved[row][part][threadIdx.x % WARP] = {y[0] * scale, y[1] * scale, y[2] * scale, y[3] * scale};
+        float2 low = {y[0] * scale, y[1] * scale}, high = {y[2] * scale, y[3] * scale};
+        if (part == KEY) {
+            low = unpack_halves(pack_halves(low.x, low.y)), high = unpack_halves(pack_halves(high.x, high.y));
+        }
+        convolved[row][part][threadIdx.x % WARP] = {low.x, low.y, high.x, high.y};
     }
 
-    __device__ void absorb(state_band &band, int band_index, int row) {
+    /* `changes` receives those of the lane's two lines. */
+    __device__ void absorb(state_band &band, float (&changes)[2], int band_index, int row) {
         int lane = threadIdx.x % WARP;
         const float2 *queries = (const float2 *)convolved[row][QUERY] + lane % QUAD;
         const float2 *keys = (const float2 *)convolved[row][KEY] + lane % QUAD;
         float *values = (float *)convolved[row][VALUE] + band_index * BAND_LINES + lane / QUAD;
-        float decay = decays[row], recalled[4] = {}, changes[2], outputs[4] = {};
+        float decay = decays[row], recalled[4] = {}, outputs[4] = {};
 #pragma unroll
         for (int n = 0; n < KEY_TILES; n++) {
             float2 key = keys[n * QUAD];
@@ -89,10 +98,10 @@ template <int MAX_ROWS> struct block_memory {
         }
 #pragma unroll
         for (int n = 0; n < KEY_TILES; n++) {
-            float2 key = keys[n * QUAD], query = queries[n * QUAD];
+            band.update(n, decay, keys[n * QUAD], changes);
+            float2 query = queries[n * QUAD];
 #pragma unroll
             for (int c = 0; c < 4; c++) {
-                band.tiles[n][c] = fmaf(c % 2 ? key.y : key.x, changes[c / 2], band.tiles[n][c] * decay);
                 outputs[c] = fmaf(band.tiles[n][c], c % 2 ? query.y : query.x, outputs[c]);
             }
         }
@@ -101,6 +110,23 @@ template <int MAX_ROWS> struct block_memory {
         if (lane % QUAD == 0) {
             values[0] = upper, values[8] = lower;
         }
+    }
+
+    /* By each warp, for its share of the first row. */
+    __device__ void defer(deferred_rows &to, int place, const float (&changes)[2], int band_index) const {
+        int lane = threadIdx.x % WARP, line = band_index * BAND_LINES + lane / QUAD,
+            pair = band_index * BAND_LANES + lane;
+        if (lane % QUAD == 0) {
+            to.changes[place][line] = changes[0], to.changes[place][line + 8] = changes[1];
+        }
+        if (lane < BAND_LANES) {
+            float2 key = ((const float2 *)convolved[0][KEY])[pair];
+            to.keys[place][pair] = pack_halves(key.x, key.y);
+        }
+        if (threadIdx.x == 0) {
+            to.decays[place] = decays[0];
+        }
+        to.counts[band_index] = place + 1;
     }
 
     /* Pair i of a row's outputs, before its norm and after its gate. */
@@ -144,6 +170,7 @@ template <int MAX_ROWS, int CLUSTER>
 __device__ inline void run_head(const delta_op &op, const delta_run &run, const int32_t *blocks) {
     constexpr int THREADS = threads_of(CLUSTER), OWN_BANDS = BANDS / CLUSTER;
     constexpr int PART_WARPS = THREADS / WARP / 4, GATES_WARP = OUTPUT_GATE * PART_WARPS;
+    constexpr bool DEFERS = MAX_ROWS == 1 && CLUSTER == 1; /* the others seldom find a deferred row */
     __shared__ block_memory<MAX_ROWS> shared;
     int head = blockIdx.x / CLUSTER, rank = blockIdx.x % CLUSTER, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     int rows = MAX_ROWS == 1 ? 1 : run.rows, first_row = run.first_row;
@@ -163,6 +190,9 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
     for (int i = threadIdx.x; i < HISTORY_VECTORS; i += THREADS) {
         copy_async(&shared.history(0, i), history ? history + i : op.qkvz, history);
     }
+    if (int i = threadIdx.x - HISTORY_VECTORS; DEFERS && i >= 0 && i < sizeof(deferred_rows) / sizeof(uint4)) {
+        copy_async((uint4 *)&shared.deferred + i, history ? history + threadIdx.x : op.qkvz, history);
+    }
     int part = min(warp / PART_WARPS, (int)VALUE), vector = threadIdx.x % ROW_VECTORS;
     channel_taps<LANE_CHANNELS> taps;
     taps.load(op, part, head, lane * LANE_CHANNELS);
@@ -171,6 +201,9 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
     state_band band = {};
     if (has_band) {
         band.load(shared.pieces.from(), band_index);
+        if (!DEFERS && history) {
+            band.catch_up(*deferred_rows::of(shared.pieces.from()), band_index);
+        }
     }
     const uint4 *in = part_of_row(op, vector / HEAD_VECTORS, head) + vector % HEAD_VECTORS;
     if constexpr (CLUSTER > 1) {
@@ -199,17 +232,25 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
     }
     __syncthreads();
 
+    int deferred = DEFERS ? band.catch_up(shared.deferred, band_index) : deferred_rows::MOST;
 #pragma unroll 1
     for (int row = 0; has_band && row < rows; row++) {
-        shared.absorb(band, band_index, row);
+        float changes[2];
+        shared.absorb(band, changes, band_index, row);
         if (row == rows - 1) { /* ahead of the state, whose stores would hold it up */
             __syncwarp();
             shared.template send_squares<CLUSTER>(band_index, rows);
         }
 #pragma unroll
         for (int save = 0; save < BATCH_STATE_SAVES; save++) {
-            if (saved_rows[save] == row + 1) {
-                band.store(shared.pieces.saved(save), band_index, 1);
+            if (saved_rows[save] != row + 1) {
+                continue;
+            }
+            uint4 *const *to = shared.pieces.saved(save);
+            if (deferred < deferred_rows::MOST && to[0] == shared.pieces.from()[0]) {
+                shared.defer(*deferred_rows::of(to), deferred, changes, band_index);
+            } else {
+                band.store(to, band_index, 1);
             }
         }
     }
@@ -245,18 +286,18 @@ __global__ void __launch_bounds__(threads_of(CLUSTER), 2 * threads_of(1) / threa
     }
 }
 
-template <int MAX_ROWS> auto kernel_for(int cluster) {
-    return cluster == 1   ? delta_decode<MAX_ROWS, 1>
-           : cluster == 2 ? delta_decode<MAX_ROWS, 2>
-                          : delta_decode<MAX_ROWS, 4>;
+auto kernel_for(const delta_counts &counts, int cluster) {
+    if (counts.has_several_rows) {
+        return cluster == 1 ? delta_decode<DELTA_SHORT_ROWS, 1> : delta_decode<DELTA_SHORT_ROWS, 2>;
+    }
+    return cluster == 1 ? delta_decode<1, 1> : cluster == 2 ? delta_decode<1, 2> : delta_decode<1, 4>;
 }
 
 } // namespace
 
 cudaError_t launch_delta_decode(const delta_op *op, const delta_work *work, int32_t cluster, const device_batch *step,
                                 kernel_queue *queue) {
-    return launch_clusters(work->counts.has_several_rows ? kernel_for<DELTA_SHORT_ROWS>(cluster)
-                                                         : kernel_for<1>(cluster),
+    return launch_clusters(kernel_for(work->counts, cluster),
                            dim3(op->heads.value_heads * cluster, work->counts.short_runs), cluster, threads_of(cluster),
                            0, queue, *op, work->short_runs, step->blocks);
 }

@@ -15,8 +15,8 @@ status operation_delta(backend *self, const delta_op *op) {
            op->heads.taps == DELTA_TAPS);
     assert(self->steps.staging.limits.delta.value_heads);
     if (work->counts.short_runs) {
-        int32_t cluster = delta_decode_cluster(work->counts.short_runs * op->heads.value_heads,
-                                               self->queue.multiprocessors, self->has_hopper_tiles);
+        int32_t cluster = delta_decode_cluster(&work->counts, op->heads.value_heads, self->queue.multiprocessors,
+                                               self->has_hopper_tiles);
         CUDA_TRY(launch_delta_decode(op, work, cluster, step, &self->queue));
     }
     if (work->counts.long_runs) {

@@ -1,4 +1,4 @@
-/* The PTX that the chunked kernels need beyond primitives.cuh. A half is an fp16 value. */
+/* The PTX that the recurrent kernels need beyond primitives.cuh. A half is an fp16 value. */
 #pragma once
 
 #include "lib/backend/cuda/runtime/primitives.cuh"
@@ -14,6 +14,14 @@ __device__ inline unsigned pack_halves(float low, float high) {
     unsigned word;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
     return word;
+}
+
+__device__ inline float2 unpack_halves(unsigned word) {
+    float2 pair;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(word));
+    return pair;
 }
 
 /* Of an 8x8 matrix of 16-bit values, of which a lane holds two as for an mma. */

@@ -9,22 +9,21 @@
  *
  * The sums of one mma are then the first operand of the next, as they lie in the registers. The state never leaves
  * those, and no warp waits for another's result. A block has four bands, one for each tensor core, which share the
- * second operands. Two more warps copy those to shared memory, two chunks ahead. */
+ * second operands. Two more warps copy those to shared memory, two chunks ahead. Reading them from there is what bounds
+ * the speed, so a block has only two bands where the GPU has multiprocessors to spare. */
 #include "lib/backend/cuda/recurrent/chunks.cuh"
 
 namespace {
 
-constexpr int WARPS = 4, HEAD_BLOCKS = BANDS / WARPS; /* of those that hold a band */
-constexpr int FETCHERS = 2 * WARP, THREADS = WARPS * WARP + FETCHERS;
-constexpr int BLOCK_VECTORS = HEAD_VECTORS / HEAD_BLOCKS; /* of a row's values */
+constexpr int FETCHERS = 2 * WARP;
 constexpr int ROW_TILES = CHUNK / TILE;
 constexpr int BUFFERS = 3;
 
 /* Rows past the chunk's end are zeros. Each row is padded against bank conflicts. */
-struct chunk_buffer {
+template <int BLOCK_BANDS> struct chunk_buffer {
     uint4 queries_and_keys[CHUNK][2 * HEAD_VECTORS + 1];
     uint4 mixes[CHUNK][2 * MIX_VECTORS + 1];
-    uint4 values[CHUNK][BLOCK_VECTORS + 1];
+    uint4 values[CHUNK][2 * BLOCK_BANDS + 1];
     row_gates gates[CHUNK];
 };
 
@@ -47,8 +46,9 @@ template <int COUNT> __device__ inline uint4 as_operand(const float (&sums)[COUN
 }
 
 /* out += in * the mix that starts at this vector. No row gives anything to an earlier one. */
+template <int BLOCK_BANDS>
 __device__ inline void add_mixed(float (&out)[2 * ROW_TILES][4], const float (&in)[2 * ROW_TILES][4],
-                                 const chunk_buffer &chunk, int vector) {
+                                 const chunk_buffer<BLOCK_BANDS> &chunk, int vector) {
 #pragma unroll
     for (int from = 0; from < ROW_TILES; from++) {
         uint4 operand = as_operand(in, from);
@@ -61,8 +61,9 @@ __device__ inline void add_mixed(float (&out)[2 * ROW_TILES][4], const float (&i
 }
 
 /* The band, and with it the outputs, are `scale` times their true values. */
-__device__ inline void absorb(state_band &band, float (&outputs)[2 * ROW_TILES][4], const chunk_buffer &chunk,
-                              float scale) {
+template <int BLOCK_BANDS>
+__device__ inline void absorb(state_band &band, float (&outputs)[2 * ROW_TILES][4],
+                              const chunk_buffer<BLOCK_BANDS> &chunk, float scale) {
     const row_gates *gates = chunk.gates + threadIdx.x % QUAD * 2; /* sums[n][c] meet gates[8 * n + c % 2] */
     float lone_changes[2 * ROW_TILES][4] = {}, changes[2 * ROW_TILES][4] = {};
 #pragma unroll
@@ -150,9 +151,10 @@ __device__ inline int next_buffer(int buffer) {
     return buffer == BUFFERS - 1 ? 0 : buffer + 1;
 }
 
-__device__ inline void fetch_chunks(chunk_buffer *buffers, const delta_op &op, const chunk_scratch &scratch,
-                                    const delta_run &run, int head) {
-    int key_head = delta_key_head(&op.heads, head), first_vector = blockIdx.x % HEAD_BLOCKS * BLOCK_VECTORS;
+template <int BLOCK_BANDS>
+__device__ inline void fetch_chunks(chunk_buffer<BLOCK_BANDS> *buffers, const delta_op &op,
+                                    const chunk_scratch &scratch, const delta_run &run, int head) {
+    int key_head = delta_key_head(&op.heads, head), first_vector = 2 * (blockIdx.x * BLOCK_BANDS % BANDS);
     wait_for_inputs();
 #pragma unroll 1
     for (int i = 0, done = 0, buffer = 0; i < run.chunks + BUFFERS - 1; i++, buffer = next_buffer(buffer)) {
@@ -161,7 +163,7 @@ __device__ inline void fetch_chunks(chunk_buffer *buffers, const delta_op &op, c
             meet_block(); /* one chunk has arrived, and the buffer of the one before it is free */
         }
         if (int rows = delta_chunk_rows(&run, done)) {
-            chunk_buffer &to = buffers[buffer];
+            chunk_buffer<BLOCK_BANDS> &to = buffers[buffer];
             int row = run.first_row + done, mine = threadIdx.x % FETCHERS;
             copy_rows(to.queries_and_keys, scratch.query_and_key(key_head, row), 2 * HEAD_VECTORS, rows);
             copy_rows(to.mixes, scratch.mixes(head, row), 2 * MIX_VECTORS, rows);
@@ -190,20 +192,26 @@ __device__ inline void store_outputs(uint4 *out, int stride, const float (&outpu
     }
 }
 
-__global__ void __launch_bounds__(THREADS, 2)
+template <int BLOCK_BANDS>
+__global__ void __launch_bounds__(BLOCK_BANDS *WARP + FETCHERS, 2)
     delta_scan(delta_op op, chunk_scratch scratch, const delta_run *runs, const int32_t *blocks) {
-    extern __shared__ chunk_buffer buffers[];
+    constexpr int HEAD_BLOCKS = BANDS / BLOCK_BANDS;
+    extern __shared__ uint4 buffer_memory[];
+    auto *buffers = (chunk_buffer<BLOCK_BANDS> *)buffer_memory;
     __shared__ head_pieces pieces;
     let_next_kernel_start();
-    int head = blockIdx.x / HEAD_BLOCKS, band_index = blockIdx.x % HEAD_BLOCKS * WARPS + threadIdx.x / WARP;
+    int head = blockIdx.x / HEAD_BLOCKS, band_index = blockIdx.x % HEAD_BLOCKS * BLOCK_BANDS + threadIdx.x / WARP;
     const delta_run run = runs[blockIdx.y];
     pieces.find(op, &runs[blockIdx.y].state, blocks, head);
-    if (threadIdx.x >= WARPS * WARP) {
+    if (threadIdx.x >= BLOCK_BANDS * WARP) {
         fetch_chunks(buffers, op, scratch, run, head);
         return;
     }
     state_band band;
     band.load(pieces.from(), band_index);
+    if (pieces.from()[0]) {
+        band.catch_up(*deferred_rows::of(pieces.from()), band_index);
+    }
     wait_for_inputs();
 
     if (blockIdx.x % HEAD_BLOCKS == 0 && threadIdx.x < HISTORY_ROW_VECTORS) {
@@ -230,10 +238,17 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
 }
 
+template <int BLOCK_BANDS>
+cudaError_t launch_with(const delta_op *op, const delta_work *work, const device_batch *step, kernel_queue *queue) {
+    return launch(delta_scan<BLOCK_BANDS>, dim3(op->heads.value_heads * BANDS / BLOCK_BANDS, work->counts.long_runs),
+                  BLOCK_BANDS * WARP + FETCHERS, BUFFERS * sizeof(chunk_buffer<BLOCK_BANDS>), queue, *op,
+                  chunk_scratch(op, step), work->long_runs, step->blocks);
+}
+
 } // namespace
 
 cudaError_t launch_delta_scan(const delta_op *op, const delta_work *work, const device_batch *step,
                               kernel_queue *queue) {
-    return launch(delta_scan, dim3(op->heads.value_heads * HEAD_BLOCKS, work->counts.long_runs), THREADS,
-                  BUFFERS * sizeof(chunk_buffer), queue, *op, chunk_scratch(op, step), work->long_runs, step->blocks);
+    int32_t blocks = delta_scan_blocks(&work->counts, op->heads.value_heads, queue->multiprocessors);
+    return (blocks == 4 ? launch_with<BANDS / 4> : launch_with<BANDS / 2>)(op, work, step, queue);
 }

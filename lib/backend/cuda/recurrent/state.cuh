@@ -5,11 +5,14 @@
  * the upper or the lower half of a band, in the order of the warp's registers, so that every access is coalesced.
  *
  * The last piece is the history: the convolution's inputs in the last three rows, the oldest first, as
- * [3, query key value, 128] in bf16. Heads that share a key each keep it, so no block reads what another writes. */
+ * [3, query key value, 128] in bf16. Heads that share a key each keep it, so no block reads what another writes.
+ *
+ * After the history come the deferred rows. A row adds only the product of two vectors to S, so a decode may leave S as
+ * it is and append those. Whoever loads S then applies them, which gives the same bits as if it had been written. */
 #pragma once
 
+#include "lib/backend/cuda/recurrent/halves.cuh"
 #include "lib/backend/cuda/recurrent/launchers.h"
-#include "lib/backend/cuda/runtime/primitives.cuh"
 
 constexpr int DIM = DELTA_HEAD_DIM;
 constexpr int HEAD_VECTORS = DIM / VECTOR;
@@ -21,7 +24,20 @@ constexpr size_t PIECE_BYTES = DELTA_PIECE_LINES * DIM * sizeof(float);
 enum { QUERY, KEY, VALUE, OUTPUT_GATE }; /* the parts of a row */
 
 constexpr int HISTORY_ROWS = DELTA_TAPS - 1, HISTORY_ROW_VECTORS = OUTPUT_GATE * HEAD_VECTORS;
-static_assert(HISTORY_ROWS * HISTORY_ROW_VECTORS * sizeof(uint4) <= PIECE_BYTES);
+constexpr int HISTORY_VECTORS = HISTORY_ROWS * HISTORY_ROW_VECTORS;
+
+struct __align__(16) deferred_rows {
+    static constexpr int MOST = 2; /* that fit the piece */
+    unsigned keys[MOST][DIM / 2];  /* pairs of halves */
+    float changes[MOST][DIM];
+    unsigned counts[BANDS]; /* all the same between steps, but each band's warp reads and writes only its own */
+    float decays[MOST];
+
+    __device__ static deferred_rows *of(uint4 *const *pieces) {
+        return (deferred_rows *)(pieces[HISTORY_PIECE] + HISTORY_VECTORS);
+    }
+};
+static_assert(HISTORY_VECTORS * sizeof(uint4) + sizeof(deferred_rows) <= PIECE_BYTES);
 
 constexpr float QUERY_SCALE = 0.08838834765f; /* 1 / sqrt(DIM) */
 
@@ -103,7 +119,8 @@ struct head_pieces {
 struct state_band {
     float tiles[KEY_TILES][4];
 
-    /* No other kernel of the step writes a state that this run reads, so this may come before the wait. */
+    /* No other kernel of the step writes a state that this run reads, so this may come before the wait.
+     * catch_up must follow. */
     __device__ void load(uint4 *const *pieces, int band) {
         *this = {};
         if (!pieces[0]) {
@@ -121,6 +138,29 @@ struct state_band {
         }
     }
 
+    /* A row's update of tile n. `changes` are those of the lane's two lines. */
+    __device__ void update(int n, float decay, float2 key, const float (&changes)[2]) {
+#pragma unroll
+        for (int c = 0; c < 4; c++) {
+            tiles[n][c] = fmaf(c % 2 ? key.y : key.x, changes[c / 2], tiles[n][c] * decay);
+        }
+    }
+
+    /* Applies the deferred rows, and returns their number. */
+    __device__ int catch_up(const deferred_rows &rows, int band) {
+        int lane = threadIdx.x % WARP, line = band * BAND_LINES + lane / QUAD;
+        int count = rows.counts[band] <= rows.MOST ? rows.counts[band] : rows.MOST;
+#pragma unroll 1
+        for (int row = 0; row < count; row++) {
+            float decay = rows.decays[row], changes[] = {rows.changes[row][line], rows.changes[row][line + 8]};
+#pragma unroll
+            for (int n = 0; n < KEY_TILES; n++) {
+                update(n, decay, unpack_halves(rows.keys[row][n * QUAD + lane % QUAD]), changes);
+            }
+        }
+        return count;
+    }
+
     __device__ void multiply(float factor) {
 #pragma unroll
         for (int i = 0; i < 4 * KEY_TILES; i++) {
@@ -134,10 +174,12 @@ struct state_band {
             float4 *piece = (float4 *)pieces[2 * band + half];
 #pragma unroll
             for (int n = 0; n < KEY_TILES; n += 2) {
-                __stcs(piece + n / 2 * WARP + threadIdx.x % WARP,
+                __stcg(piece + n / 2 * WARP + threadIdx.x % WARP,
                        float4{tiles[n][2 * half] * scale, tiles[n][2 * half + 1] * scale,
                               tiles[n + 1][2 * half] * scale, tiles[n + 1][2 * half + 1] * scale});
             }
         }
+        __syncwarp(); /* every lane has read the count */
+        deferred_rows::of(pieces)->counts[band] = 0;
     }
 };
