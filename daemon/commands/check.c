@@ -324,12 +324,16 @@ static void print_rank(const survey *self, int32_t rank) {
     }
 }
 
-static void print_range(range rows) {
+static int column_width(const shard_share *share) {
+    return MAX_OF((int)strlen(share->name), 15);
+}
+
+static void print_range(range rows, int width) {
     char text[32] = "-";
     if (rows.count > 0) {
         snprintf(text, sizeof text, "%d-%d", rows.first, rows.first + rows.count - 1);
     }
-    printf("  %15s", text);
+    printf("  %*s", width, text);
 }
 
 static void print_shards(const survey *self) {
@@ -338,13 +342,13 @@ static void print_shards(const survey *self) {
         if (rank == 0) {
             printf("\nShards (first-last)\nrank  device ");
             VEC_EACH (share, &shares) {
-                printf("  %15s", share->name);
+                printf("  %*s", column_width(share), share->name);
             }
             printf("\n");
         }
         print_rank(self, rank);
         VEC_EACH (share, &shares) {
-            print_range(share->held);
+            print_range(share->held, column_width(share));
         }
         printf("\n");
         VEC_FREE(&shares);

@@ -62,9 +62,12 @@ static int32_t growth_reserve(const scheduler *self) {
 }
 
 /* A sequence may use up the snapshot of its hit. But those queued behind it often want the same one, and computing that
- * again would hold them up for longer than running one sequence fewer. */
+ * again would hold them up for longer than running one sequence fewer. Other tenants leave an overdue one only its
+ * bare need, so that one must not wait for more. */
 static int32_t snapshot_reserve(const scheduler *self, const sequence *item) {
-    return item->kv.hit.has_idle_snapshot && self->running > 0 && self->waiting > 1 ? self->limits.state_blocks : 0;
+    bool keeps = item->kv.hit.has_idle_snapshot && self->running > 0 && self->waiting > 1 &&
+                 !shares_is_overdue(&self->turns, item->fair.request->tenant);
+    return keeps ? self->limits.state_blocks : 0;
 }
 
 /* A sequence starts only if its prompt fits, and then a page is still free for each sequence that may grow. So a
@@ -131,9 +134,10 @@ int32_t admission_cover_drafts(scheduler *self, sequence *item) {
 state_room admission_state_room(const scheduler *self, int32_t missing_blocks) {
     holding free = free_now(self);
     int32_t blocks = free.blocks - self->claimed.blocks - missing_blocks;
-    int64_t newcomers = (int64_t)MIN_OF(self->waiting, free.slots) * self->limits.state_blocks;
+    /* Newcomers each need a state, and so may the late samples. */
+    int64_t wanted = ((int64_t)MIN_OF(self->waiting, free.slots) + self->lacking_masks) * self->limits.state_blocks;
     return (state_room){.blocks = blocks,
-                        .unwanted_blocks = (int32_t)MAX_OF(blocks - growth_reserve(self) - newcomers, 0),
+                        .unwanted_blocks = (int32_t)MAX_OF(blocks - growth_reserve(self) - wanted, 0),
                         .running = self->running};
 }
 

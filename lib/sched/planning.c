@@ -229,15 +229,20 @@ static void withhold_lent_slots(scheduler *self, const planning *pass) {
     }
 }
 
-/* Whether a sequence would sit out only until the step in flight retires, and so miss every other step. */
+/* Whether a sequence would sit out only until the step in flight retires, and so miss every other step. That includes
+ * one that could sample late, but for the second state that this takes. */
 static bool mask_is_coming(const scheduler *self) {
+    int64_t late_blocks = 0;
     const sequence *item;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
-        if (waits_for_mask(item) && item->samples_in_flight > 0) {
-            return true;
+        if (sequence_lacks_mask(item) && item->samples_in_flight > 0) {
+            if (waits_for_mask(item)) {
+                return true;
+            }
+            late_blocks += self->limits.state_blocks;
         }
     }
-    return false;
+    return late_blocks > 0 && late_blocks > admission_state_room(self, 0).blocks;
 }
 
 /* Without a pipeline, a second step in flight only hides the host's time. Behind a long step that is worth less than

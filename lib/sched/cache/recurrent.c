@@ -138,11 +138,16 @@ static bool has_room_for(const paged_cache *self, page_worth worth, state_room r
     return (worth == PAGE_USEFUL ? room.blocks : room.unwanted_blocks) >= self->limits.state_blocks;
 }
 
+/* A chat's next turn often parts from the last prompt one page past its hit. A snapshot there would cost it a step. */
+static bool wants_branch(paged_cache *self, sequence *item, int32_t point) {
+    return branches_at(self, item, point) >= (point == item->kv.state.latest_point + 1 ? BRANCH_OFTEN : 1);
+}
+
 /* The first point among the rows (position, end] of a prompt at which to take a snapshot, or 0. */
 static int32_t next_prompt_point(paged_cache *self, sequence *item, int32_t position, int32_t end, state_room room) {
     int32_t last = self->caches_prefixes ? MIN_OF(end / PLAN_PAGE_TOKENS, prompt_point(item)) : 0;
     for (int32_t point = position / PLAN_PAGE_TOKENS + 1; point <= last; point++) {
-        if ((point == prompt_point(item) || branches_at(self, item, point) > 0) &&
+        if ((point == prompt_point(item) || wants_branch(self, item, point)) &&
             has_room_for(self, worth_of(self, item->kv.state.base, point), room) &&
             find_snapshot(self, item, point) == PAGE_NONE) {
             return point;
@@ -246,20 +251,13 @@ void recurrent_take_back(paged_cache *self, sequence *item) {
     loan->former = swap_own(self, state, loan->former);
 }
 
-/* A conversation needs only its latest useful snapshot. So the one that it started from is of little worth once it has
- * another, unless other prompts branch there. */
+/* The snapshots of earlier turns keep their worth. After a loop of tool calls, a template may drop the thinking of all
+ * of them, and the next prompt then needs the snapshot from before the loop. */
 static void publish_in_prompt(paged_cache *self, sequence *item, state_loan loan) {
     state_entry *state = &item->kv.state;
     page_worth worth = loan.in_passing ? PAGE_FLEETING : worth_of(self, state->base, loan.point);
     page_pool_touch(&self->pool, loan.snapshot, worth);
-    if (worth != PAGE_USEFUL) {
-        return;
-    }
-    int32_t outdated = state->base == item->kv.hit.base ? find_snapshot(self, item, state->base) : PAGE_NONE;
-    if (outdated != PAGE_NONE && branches_at(self, item, state->base) < BRANCH_OFTEN) {
-        page_pool_touch(&self->pool, outdated, PAGE_FLEETING);
-    }
-    state->base = loan.point;
+    state->base = worth == PAGE_USEFUL ? loan.point : state->base;
 }
 
 /* It is fleeting until the reply ends, since the next one will replace it. */

@@ -87,6 +87,10 @@ START_TEST(a_template_may_rewrite_a_page_of_tokens_wherever_the_prompt_ends) {
     rig_cached_for(&test, rig_request(1, length, 1));
     ck_assert_int_eq(rig_cached_for(&test, rig_request(1, length, 1)), 608);
     ck_assert_int_eq(rig_cached_for(&test, next_turn(&test, 0, length - PLAN_PAGE_TOKENS, 50, 4)), 608);
+    uint64_t before = test.retired;
+    rig_cached_for(&test, rig_request(2, length, 1));
+    rig_cached_for(&test, next_turn(&test, test.clients.count - 1, length - 4, 130, 1));
+    ck_assert_uint_eq(test.retired - before, 2 + 1); /* the next turn takes a single step */
     rig_close(&test);
 }
 END_TEST
@@ -206,16 +210,48 @@ START_TEST(a_short_conversation_hits_in_a_pool_full_of_long_ones) {
 }
 END_TEST
 
-/* Without that, the snapshots of its six turns would be more than the pool has room for. */
-START_TEST(a_conversations_new_snapshot_outdates_its_last) {
-    rig test = rig_open(shape(5), 0);
-    rig_cached_for(&test, rig_request(1, PROMPT, 1));
-    rig_cached_for(&test, rig_request(2, 600, 1));
-    for (int32_t length = 600; length < 3600; length += 600) {
-        int32_t cached = rig_cached_for(&test, next_turn(&test, test.clients.count - 1, length, 600, 1));
-        ck_assert_int_gt(cached, length - 2 * PLAN_PAGE_TOKENS);
+/* Qwen's template keeps the thinking during a loop of tool calls, and drops all of it at the user's next message. */
+START_TEST(a_turn_after_a_loop_of_tool_calls_hits_before_the_loop) {
+    rig test = rig_open(shape(20), 0);
+    for (int wave = 0; wave < 8; wave++) {
+        steps_of_crowd(&test, 2, 1000, 2);
     }
-    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, PROMPT, 1)), PROMPT_SNAPSHOT);
+    uint64_t first = test.clients.count;
+    rig_cached_for(&test, rig_request(1, PROMPT, 40));
+    for (int32_t length = PROMPT + 40; length < 3400; length += 640) {
+        rig_cached_for(&test, next_turn(&test, test.clients.count - 1, length, 600, 40));
+    }
+    steps_of_crowd(&test, 2, 1000, 2);
+    ck_assert_int_eq(rig_cached_for(&test, next_turn(&test, first, PROMPT - 4, 50, 1)), PROMPT_SNAPSHOT);
+    rig_close(&test);
+}
+END_TEST
+
+/* Each of the other keys always has one short request open, and together they leave room for little more than one
+ * state. */
+START_TEST(a_key_whose_hit_has_an_idle_snapshot_does_not_starve) {
+    enum { KEYS = 5, OWN_KEY = 99 };
+    plan_limits limits = shape(0);
+    limits.max_context = 2048;
+    limits.kv_blocks = KEYS * (STATE + 4) + STATE + 40;
+    rig test = rig_open(limits, 0);
+    rig_cached_for(&test, rig_sent_by(rig_request(1, 1000, 1), OWN_KEY, 0, 0));
+    uint64_t latest[KEYS] = {0}, own = 0;
+    for (int32_t step = 0; own == 0 || test.clients.items[own].open; step++) {
+        ck_assert_int_lt(step, 400);
+        for (int32_t key = 0; key < KEYS && key * 3 <= step; key++) {
+            if (!test.clients.items[latest[key]].open) {
+                latest[key] = rig_add(&test, rig_sent_by(rig_request(900 + step, 2, 26), 1 + key, 0, 0));
+            }
+        }
+        for (int choice = 0; step == 40 && choice < 2; choice++) {
+            uint64_t id = rig_add(&test, rig_sent_by(next_turn(&test, 0, 996, 50, 4), OWN_KEY, 0, 0));
+            own = choice == 0 ? id : own;
+        }
+        while (rig_plan(&test)) {
+        }
+        rig_retire(&test);
+    }
     rig_close(&test);
 }
 END_TEST
@@ -292,6 +328,30 @@ START_TEST(without_room_for_a_second_state_a_sample_waits_for_its_mask) {
 }
 END_TEST
 
+/* The pool has room for no second state, or for some. */
+START_TEST(streams_with_masks_miss_no_step_in_a_full_pool) {
+    enum { STREAMS = 8, MASKED = 6, TOKENS = 60 };
+    plan_limits limits = shape(0);
+    limits.max_context = 96;
+    limits.kv_blocks = STREAMS * (STATE + 4) + _i * 4 * STATE;
+    rig test = rig_open(limits, 0);
+    for (int32_t stream = 0; stream < STREAMS; stream++) {
+        generation request = rig_request(stream, 20, TOKENS);
+        rig_add(&test, stream < MASKED ? rig_masked(request) : request);
+    }
+    while (test.open > 0) {
+        for (int32_t stream = 0; stream < MASKED; stream++) {
+            rig_give_mask(&test, stream);
+        }
+        while (rig_plan(&test)) {
+        }
+        rig_retire(&test);
+    }
+    ck_assert_uint_eq(test.retired, TOKENS);
+    rig_close(&test);
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("recurrent states");
     TCase *tests = tcase_create("rules");
@@ -308,11 +368,13 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, snapshots_delay_nobody, 0, 2);
     tcase_add_test(tests, short_requests_do_not_flush_a_long_conversation);
     tcase_add_test(tests, a_short_conversation_hits_in_a_pool_full_of_long_ones);
-    tcase_add_test(tests, a_conversations_new_snapshot_outdates_its_last);
+    tcase_add_test(tests, a_turn_after_a_loop_of_tool_calls_hits_before_the_loop);
+    tcase_add_test(tests, a_key_whose_hit_has_an_idle_snapshot_does_not_starve);
     tcase_add_test(tests, a_crowd_takes_few_snapshots_and_not_in_the_same_step);
     tcase_add_test(tests, accepted_drafts_are_computed_again_in_front_of_the_next_row);
     tcase_add_test(tests, a_late_sample_leaves_the_state_before_it_to_go_back_to);
     tcase_add_test(tests, without_room_for_a_second_state_a_sample_waits_for_its_mask);
+    tcase_add_loop_test(tests, streams_with_masks_miss_no_step_in_a_full_pool, 0, 4);
     suite_add_tcase(suite, tests);
     return suite;
 }
