@@ -26,7 +26,8 @@ static void start(scheduler *self, sequence *item) {
     item->slot = self->free_slots.items[--self->free_slots.count];
     item->history_sent = item->mask_sent = item->decodes = item->backfills = item->sits_out = false;
     int32_t in_use = cache_in_use(&self->cache);
-    int32_t owed = self->claimed.blocks + (item->state == SEQUENCE_CLAIMING ? 0 : item->fair.need);
+    /* Its need may have changed since it made a claim. */
+    int32_t owed = self->claimed.blocks - item->fair.held.blocks + item->fair.need;
     item->planned_rows = cache_start(&self->cache, item, cache_available(&self->cache) - owed);
     adapter_pool_use(&item->adapter, self->planned_steps);
     scheduler_change_state(self, item, SEQUENCE_RUNNING);

@@ -140,7 +140,7 @@ static bool has_room_for(const paged_cache *self, page_worth worth, state_room r
 
 /* A chat's next turn often parts from the last prompt one page past its hit. A snapshot there would cost it a step. */
 static bool wants_branch(paged_cache *self, sequence *item, int32_t point) {
-    return branches_at(self, item, point) >= (point == item->kv.state.latest_point + 1 ? BRANCH_OFTEN : 1);
+    return branches_at(self, item, point) >= (point == item->kv.hit.rows / PLAN_PAGE_TOKENS + 1 ? BRANCH_OFTEN : 1);
 }
 
 /* The first point among the rows (position, end] of a prompt at which to take a snapshot, or 0. */
