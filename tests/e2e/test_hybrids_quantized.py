@@ -60,6 +60,7 @@ FORMS = {
         SCHEMES["modelopt-mixed"],
         packers={IMAGES: None, rf"attn\.\w*{LARGE}": modelopt_fp8, f"{LARGE}|^lm_head$": modelopt_nvfp4},
     ),
+    "nvfp4-mlps": on("modelopt-nvfp4", r"mlp\.\w+_proj$"),
     "nvfp4-experts": on("modelopt-nvfp4", r"experts\.\d+\.\w+_proj$"),
 }
 
@@ -73,9 +74,13 @@ MODELS: dict[str, tuple[str, Config]] = {
     # In FP8 by rows, a shared expert's input has a scale for each row, or when it is folded in, for each 128 columns.
     "qwen3_5_moe-narrow": ("qwen3_5_moe", SIZES),
     "gemma4": ("gemma4_text", WIDE),
+    "gemma4_unified": ("gemma4_unified", WIDE),
     "gemma4_moe": ("gemma4_moe", WIDE),
     "gemma4_e": ("gemma4_e", WIDE | {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 64}),
 }
+
+# The CPU's prompts are short, and must still span several steps.
+SHORT_CHUNKS = {"scheduler.max_sequences": 8, "scheduler.max_batch_tokens": 11}
 
 ALWAYS = [Case("fp8-blocks", "qwen3_next", 3), Case("mixed", "qwen3_5_moe", 1), Case("int4-everywhere", "gemma4_e", 2)]
 ALSO_ON_A_GPU = [
@@ -88,7 +93,8 @@ ALSO_ON_A_GPU = [
 PUBLISHED = [
     *((form, model) for form in ("fp8-blocks", "gptq", "mixed") for model in ("qwen3_5", "qwen3_5_moe")),
     *((form, "qwen3_next") for form in ("fp8-blocks", "gptq", "awq", "int4-everywhere")),
-    *(("int4", model) for model in ("gemma4", "gemma4_moe", "gemma4_e")),
+    *(("int4", model) for model in ("gemma4", "gemma4_unified", "gemma4_moe", "gemma4_e")),
+    ("nvfp4-mlps", "gemma4"),
     ("nvfp4-experts", "gemma4_moe"),
     *((AT_LOAD, model) for model in ("qwen3_5", "qwen3_5_moe-narrow", "gemma4", "gemma4_moe")),
 ]
@@ -196,7 +202,8 @@ def oracle_for(case: Case, written: Quantized) -> Oracle:
 @pytest.mark.parametrize("case", list(cases()))
 def test_matches_transformers(case: Case, checkpoints: Checkpoints, serve: Serve, backend: str) -> None:
     written = checkpoints.quantized(case.scheme, case.model)
-    daemon = serve(written.model, SMALL_BATCHES | case.settings, world=case.world)
+    steps = SHORT_CHUNKS if backend == "cpu" else SMALL_BATCHES
+    daemon = serve(written.model, steps | case.settings, world=case.world)
     if backend == "cpu":
         check_on_the_cpu(daemon, oracle_for(case, written))
     else:
