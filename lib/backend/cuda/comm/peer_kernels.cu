@@ -109,16 +109,21 @@ struct row_exchange {
     }
 };
 
-/* Each thread reads back only what it wrote itself. */
-__device__ void norm_row(const reduce_op &op, int row, float squares) {
+/* Each thread reads back only what it wrote itself. Its first vector, which in most models is its only one, is still in
+ * registers. */
+__device__ void norm_row(const reduce_op &op, int row, float squares, uint4 first, uint4 first_gain) {
     size_t vectors = op.width / VECTOR;
     const uint4 *in = (const uint4 *)op.residual + row * vectors;
     uint4 *normed = (uint4 *)op.normed.values + row * vectors;
     float scale = rms_scale(block_sum(squares), op.width, op.norm.epsilon), largest = 0;
     auto value = [&](uint4 x, uint4 gain, int e) { return element_of(x, e) * element_of(gain, e) * scale; };
     for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
-        uint4 x = in[i], gain = ((const uint4 *)op.norm.gains)[i],
-              y = pack_vector([&](int e) { return value(x, gain, e); });
+        uint4 x = first, gain = first_gain;
+        if (i != threadIdx.x) {
+            x = in[i];
+            gain = ((const uint4 *)op.norm.gains)[i];
+        }
+        uint4 y = pack_vector([&](int e) { return value(x, gain, e); });
         normed[i] = y;
 #pragma unroll
         for (int e = 0; e < VECTOR; e++) {
@@ -141,7 +146,9 @@ __global__ void __launch_bounds__(MAX_THREADS)
     reduce_rows(reduce_op op, int rows, const __grid_constant__ peer_links links) {
     let_next_start_if(links, false);
     size_t vectors = op.width / VECTOR;
-    for (int at = threadIdx.x * LINE; op.norm.kind && at < op.width; at += blockDim.x * LINE) {
+    uint4 first_gain =
+        op.norm.kind && threadIdx.x < vectors ? load_early((const uint4 *)op.norm.gains + threadIdx.x) : uint4{};
+    for (int at = blockDim.x * VECTOR + threadIdx.x * LINE; op.norm.kind && at < op.width; at += blockDim.x * LINE) {
         prefetch_to_l2((const bf16 *)op.norm.gains + at);
     }
     wait_for_inputs();
@@ -154,19 +161,21 @@ __global__ void __launch_bounds__(MAX_THREADS)
             exchange.send(partial[i], i, pushes);
         }
         float squares = 0;
+        uint4 first = {};
         for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
             uint4 before = op.residual ? out[i] : uint4{};
             float sums[VECTOR] = {};
             exchange.sum<RANKS>(sums, partial[i], i);
             uint4 after = pack_vector([&](int e) { return sums[e] + element_of(before, e); });
             out[i] = after;
+            first = i == threadIdx.x ? after : first;
             squares = add_squares(squares, after);
         }
         if (row + gridDim.x >= rows) {
             let_next_start_if(links, true);
         }
         if (op.norm.kind) {
-            norm_row(op, row, squares);
+            norm_row(op, row, squares, first, first_gain);
         }
         __syncthreads(); /* all have read the epoch */
         if (RANKS > 1 && threadIdx.x == 0) {
