@@ -14,6 +14,9 @@ enum {
     SLAB_ROW_MULTIPLE = 128, /* which keeps a slab's results aligned to BACKEND_ALIGN_BYTES */
     /* Up to here NCCL's time is mostly latency, so one collective beats two that move the same bytes. */
     MAX_UNSCATTERED_ROWS = 256,
+    /* A GEMM reads a round's columns of so many rows of bf16 in the time that the shrinking beside it takes for one. */
+    SHRINK_ROUND_WEIGHT_ROWS = 4096,
+    MAX_ROWS_SHRUNK_BESIDE = 128,
 };
 
 /* With fewer rows a GEMM waits for its weights alone, so quantizing its input would cost accuracy and save no time. */
@@ -107,10 +110,18 @@ static bool gemm_gates(const gemm_op *op, step_facts step, gemm_kernel kernel) {
     return streams(kernel) && has_builtin_gate(op);
 }
 
-/* Splitting the columns occupies the device when the rows are too few to. */
-static int32_t shrink_splits(int32_t columns, int32_t rows) {
-    int32_t useful = MIN_OF(DIVIDE_UP(columns, SHRINK_ROUND_COLUMNS), SHRINK_MAX_SPLITS);
-    return MAX_OF(MIN_OF(useful, SHRINK_SPLIT_ROWS / rows), 1);
+/* With bf16 the tiled GEMM leaves room for blocks that shrink, on its own multiprocessors or on those that it does not
+ * use. With quantized weights it may fill them all, and ends too soon to hide the shrinking. */
+static bool shrinks_beside(const gemm_op *op, int32_t rows, gemm_kernel kernel) {
+    return kernel == GEMM_BY_HOPPER_TILES && op->weight.format == FORMAT_BF16 && rows <= MAX_ROWS_SHRUNK_BESIDE;
+}
+
+/* Splitting the columns occupies the device when the rows are too few to. Beside a GEMM, shrinking only has to end no
+ * later than that, and every further split delays expanding. */
+static int32_t shrink_splits(const matrix *weight, int32_t rows, bool beside_gemm) {
+    int32_t useful = MIN_OF(DIVIDE_UP(weight->columns, SHRINK_ROUND_COLUMNS), SHRINK_MAX_SPLITS);
+    int32_t wanted = beside_gemm ? DIVIDE_UP(SHRINK_ROUND_WEIGHT_ROWS, weight->rows) : SHRINK_SPLIT_ROWS / rows;
+    return MAX_OF(MIN_OF(useful, wanted), 1);
 }
 
 static finish_kernel choose_finish(const gemm_op *op, step_facts step, bool gates) {
@@ -131,7 +142,8 @@ gemm_choice choose_gemm(const gemm_op *op, step_facts step, bool has_hopper_tile
     choice.norms_to_values = has_norm_pass && (!choice.norms_to_codes || step.adapted);
     choice.depth = choice.gemm == GEMM_BY_ONE_ROW ? one_row_depth(op) : 0;
     if (step.adapted) {
-        choice.shrink_splits = shrink_splits(op->weight.columns, step.rows);
+        choice.shrinks_beside = shrinks_beside(op, step.rows, choice.gemm);
+        choice.shrink_splits = shrink_splits(&op->weight, step.rows, choice.shrinks_beside);
         choice.expand = takes_one_row(choice.gemm)       ? EXPAND_ONE
                         : step.rows <= FEW_EXPANDED_ROWS ? EXPAND_FEW
                                                          : EXPAND_MANY;

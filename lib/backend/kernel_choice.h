@@ -10,7 +10,7 @@ enum {
     ONE_ROW_LOADS = 8, /* of 16 bytes of weights, that a thread of the one-row GEMM holds */
     ONE_ROW_MAX_THREADS = 512,
     MAX_ROW_TERMS = 1 << 19,     /* weight rows for which EXPAND_ONE has room */
-    FEW_EXPANDED_ROWS = 256,     /* up to here the wait for an adapter's weights is all the cost of expanding */
+    FEW_EXPANDED_ROWS = 64,      /* up to here the wait for an adapter's weights is all the cost of expanding */
     SHRINK_ROUND_COLUMNS = 1024, /* that a block of the shrinking kernel loads at once */
     SHRINK_MAX_SPLITS = 16,
     SHRINK_SPLIT_ROWS = 2048,    /* the most splits times rows, unless there is only one split */
@@ -54,6 +54,7 @@ typedef struct {
     bool reads_codes;      /* the GEMM takes the codes and row scales of its input activation */
     int32_t depth;         /* of GEMM_BY_ONE_ROW: the loads in which a thread spans a row of weights */
     int32_t shrink_splits; /* of the columns, with adapters */
+    bool shrinks_beside;   /* the GEMM, and not before or after it */
     expand_kernel expand;
     finish_kernel finish;
     bool quantizes_out; /* a last pass fills the output's codes from its values */

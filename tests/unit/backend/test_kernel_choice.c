@@ -69,9 +69,13 @@ static const struct {
 
     {{QKV}, ADAPTED(1), "one row at depth 2, shrink in 4, expand one"},
     {{QKV}, ADAPTED(2), "norm, few rows, shrink in 4, expand few"},
-    {{GATE_UP}, ADAPTED(256), "norm, cublas, shrink in 4, expand few"},
+    {{GATE_UP}, ADAPTED(65), "norm, cublas, shrink in 4, expand many"},
     {{GATE_UP, GELU}, ADAPTED(64), "norm, cublas, shrink in 4, expand few, activate"},
     {{DOWN}, ADAPTED(64), "cublas, shrink in 14, expand few"},
+    {{DOWN}, ADAPTED_TILES(64), "hopper tiles, shrink beside in 1, expand few"},
+    {{DOWN}, ADAPTED_TILES(128), "hopper tiles, shrink beside in 1, expand many"},
+    {{DOWN}, ADAPTED_TILES(129), "hopper tiles, shrink in 14, expand many"},
+    {{BF16(2048, 8192)}, ADAPTED_TILES(17), "hopper tiles, shrink beside in 2, expand few"},
     {{DOWN}, ADAPTED(257), "cublas, shrink in 7, expand many"},
     {{DOWN}, ADAPTED(4096), "cublas, shrink in 1, expand many"},
     {{BF16(8, 28672)}, ADAPTED(2), "few rows, shrink in 16, expand few"},
@@ -146,7 +150,7 @@ static void describe(strbuf *out, gemm_choice choice) {
         strbuf_printf(out, " at depth %d", choice.depth);
     }
     if (choice.shrink_splits) {
-        strbuf_printf(out, ", shrink in %d", choice.shrink_splits);
+        strbuf_printf(out, ", shrink %sin %d", choice.shrinks_beside ? "beside " : "", choice.shrink_splits);
     }
     strbuf_printf(out, "%s%s%s", EXPANSIONS[choice.expand], FINISHES[choice.finish],
                   choice.quantizes_out ? ", quantize" : "");

@@ -61,7 +61,8 @@ static tiled_gemm as_tiled(const gemm_op *op, const gemm_launch *job) {
                        .epilogue = op->epilogue == GEMM_GATED ? TILED_GATED
                                    : op->epilogue == GEMM_ADD ? TILED_ADD
                                                               : TILED_STORE,
-                       .gate = op->function == ACTIVATION_SILU ? GATE_SILU : GATE_GELU_TANH};
+                       .gate = op->function == ACTIVATION_SILU ? GATE_SILU : GATE_GELU_TANH,
+                       .settles_inputs = job->choice.shrinks_beside};
     if (job->choice.reads_codes || job->choice.quantizes_blocks) {
         gemm.quantized = (quantized_rows){op->in.codes, op->in.scales, job->choice.quantizes_blocks};
     }
@@ -112,10 +113,12 @@ static status multiply_adapted(backend *self, const gemm_op *op, const gemm_laun
     gemm_op bare = without_epilogue(*op);
     bare.bias = NULL;
     /* The library's kernels empty the cache, and let nothing overlap them. After them, expanding at least overlaps
-     * shrinking. A streaming GEMM does neither, and hides its own start behind the shrinking. */
+     * shrinking. A streaming GEMM does neither, and hides its own start behind the shrinking. Hopper's tiled GEMM
+     * leaves room for the whole of the shrinking to run beside it. */
     bool is_streamed = job->choice.gemm == GEMM_BY_FEW_ROWS;
     TRY(is_streamed ? STATUS_OK : multiply(self, &bare, job));
-    CUDA_TRY(launch_shrink(op, job->gather, job->adapted, job->shrunk, &self->queue));
+    CUDA_TRY(job->choice.shrinks_beside ? launch_shrink_beside(op, job->adapted, job->shrunk, &self->queue)
+                                        : launch_shrink(op, job->gather, job->adapted, job->shrunk, &self->queue));
     TRY(is_streamed ? multiply(self, &bare, job) : STATUS_OK);
     CUDA_TRY((job->choice.expand == EXPAND_FEW ? launch_expand_few : launch_expand_many)(
         op, bare.out.values, job->adapted, job->shrunk, &self->queue));

@@ -55,6 +55,8 @@ typedef struct {
     const void *bias; /* [matrices, weight.rows], or NULL */
     tiled_epilogue epilogue;
     gate_function gate;
+    /* Only for the Hopper kernel: the next kernel starts after this one's wait, and may read `in` without its own. */
+    bool settles_inputs;
 } tiled_gemm;
 
 /* The kernel that every GPU runs. It takes every format, and tiles of up to PORTABLE_TILE_ROWS. */

@@ -45,10 +45,14 @@ struct adapted_part {
                (size_t)(weight_row - first_row) * module.rank;
     }
 
+    /* NULL without DoRA. */
+    __device__ const float *gains_from(int weight_row) const {
+        const char *gains = resident + (size_t)module.gains * ADAPTER_UNIT_BYTES;
+        return module.gains ? (const float *)gains + (weight_row - first_row) : nullptr;
+    }
+
     __device__ float gain(int weight_row) const {
-        return module.gains
-                   ? ((const float *)(resident + (size_t)module.gains * ADAPTER_UNIT_BYTES))[weight_row - first_row]
-                   : 1;
+        return module.gains ? *gains_from(weight_row) : 1;
     }
 };
 

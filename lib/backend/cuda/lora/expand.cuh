@@ -10,47 +10,46 @@
      : (op)->epilogue == GEMM_GATED ? kernel<GEMM_GATED>                                                               \
                                     : kernel<GEMM_LOGITS>)
 
-constexpr int EXPAND_THREADS = 256;
+constexpr int STRIP = ADAPTER_PART_MULTIPLE; /* weight rows that a warp finishes at once */
+constexpr int STRIP_MMAS = STRIP / 8;
 
-/* A tile's shrunk input in shared memory: [parts, ADAPTER_TILE_ROWS, max_rank], padded against bank conflicts. */
-struct shrunk_tile {
-    bf16 *values;
-    int stride;
+/* Which row of a strip's b a lane gives to mma j. They are dealt so that its sums are those of VECTOR adjacent rows. */
+__device__ inline int strip_row_for_mma(int j) {
+    int quad = threadIdx.x % WARP / QUAD;
+    return quad / 2 * VECTOR + 2 * j + quad % 2;
+}
 
-    __host__ __device__ static int stride_for(const shrunk_rows &shrunk) {
-        return divide_up(shrunk.max_rank, LINE) * LINE + MMA_RANKS;
-    }
+/* Adds one split's term of four ranks of a row's shrunk input. */
+__device__ inline void add_shrunk(float4 &sum, const shrunk_rows &shrunk, int split, int row, int part, int rank) {
+    float4 term = *(const float4 *)(shrunk_row(shrunk, split, row, part) + rank);
+    sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+}
 
-    static size_t bytes(const gemm_op *op, const shrunk_rows &shrunk) {
-        return sizeof(bf16) * op->adapters.parts * ADAPTER_TILE_ROWS * stride_for(shrunk);
-    }
+__device__ inline uint2 pack_ranks(float4 sum) {
+    return {pack_pair(sum.x, sum.y), pack_pair(sum.z, sum.w)};
+}
 
-    __device__ explicit shrunk_tile(const shrunk_rows &shrunk) : stride(stride_for(shrunk)) {
-        extern __shared__ uint4 dynamic_shared[];
-        values = (bf16 *)dynamic_shared;
-    }
+/* VECTOR adjacent values, as they lie in memory. */
+template <bool FLOATS> struct stored_vector {
+    uint4 words[FLOATS ? 2 : 1] = {};
 
-    __device__ uint2 *at(int part, int place, int rank) const {
-        return (uint2 *)(values + (part * ADAPTER_TILE_ROWS + place) * stride + rank);
-    }
-
-    /* A quad sums the splits of one row of one part. */
-    __device__ void wait_and_fill(const adapter_site &site, const adapter_tile &tile, const shrunk_rows &shrunk) const {
-        static_assert(ADAPTER_MAX_PARTS * ADAPTER_TILE_ROWS * QUAD <= EXPAND_THREADS);
-        int part = threadIdx.x / QUAD / ADAPTER_TILE_ROWS, place = threadIdx.x / QUAD % ADAPTER_TILE_ROWS;
-        int row = tile.rows[place],
-            ranks = adapted_part(site, part < site.parts ? tile.adapter : ADAPTER_NONE, part).module.rank;
-        wait_for_inputs();
-        __syncthreads(); /* the last tile has been read */
-        for (int rank = threadIdx.x % QUAD * 4; rank < ranks; rank += MMA_RANKS) {
-            float4 sum = {};
-#pragma unroll 4
-            for (int split = 0; row >= 0 && split < shrunk.splits; split++) {
-                float4 term = *(const float4 *)(shrunk_row(shrunk, split, row, part) + rank);
-                sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-            }
-            *at(part, place, rank) = {pack_pair(sum.x, sum.y), pack_pair(sum.z, sum.w)};
+    __device__ void load(const void *from, size_t index) {
+#pragma unroll
+        for (int i = 0; i < (FLOATS ? 2 : 1); i++) {
+            words[i] = ((const uint4 *)from)[index / (FLOATS ? 4 : VECTOR) + i];
         }
-        __syncthreads();
+    }
+
+    __device__ float operator[](int e) const {
+        return FLOATS ? __uint_as_float(word_of(words[FLOATS ? e / 4 : 0], e % 4)) : element_of(words[0], e);
     }
 };
+
+template <bool FLOATS, typename Value> __device__ inline void store_vector(void *to, size_t index, Value value) {
+    if (FLOATS) {
+        ((float4 *)to)[index / 4] = {value(0), value(1), value(2), value(3)};
+        ((float4 *)to)[index / 4 + 1] = {value(4), value(5), value(6), value(7)};
+    } else {
+        ((uint4 *)to)[index / VECTOR] = pack_vector(value);
+    }
+}

@@ -4,29 +4,53 @@
 
 namespace {
 
+constexpr int EXPAND_THREADS = 256;
 constexpr int WARPS = EXPAND_THREADS / WARP;
-constexpr int STRIP = ADAPTER_PART_MULTIPLE; /* weight rows that a warp finishes at once */
-constexpr int STRIP_MMAS = STRIP / 8;
 constexpr int MAX_STRIPS = 4, BLOCKS_ACROSS = 8;
 
-/* VECTOR adjacent values, as they lie in memory. */
-template <bool FLOATS> struct stored_vector {
-    uint4 words[FLOATS ? 2 : 1] = {};
+/* A tile's shrunk input in shared memory: [parts, ADAPTER_TILE_ROWS, max_rank], padded against bank conflicts. */
+struct shrunk_tile {
+    bf16 *values;
+    int stride;
 
-    __device__ void load(const void *from, size_t index) {
-#pragma unroll
-        for (int i = 0; i < (FLOATS ? 2 : 1); i++) {
-            words[i] = ((const uint4 *)from)[index / (FLOATS ? 4 : VECTOR) + i];
-        }
+    __host__ __device__ static int stride_for(const shrunk_rows &shrunk) {
+        return divide_up(shrunk.max_rank, LINE) * LINE + MMA_RANKS;
     }
 
-    __device__ float operator[](int e) const {
-        return FLOATS ? __uint_as_float(word_of(words[FLOATS ? e / 4 : 0], e % 4)) : element_of(words[0], e);
+    static size_t bytes(const gemm_op *op, const shrunk_rows &shrunk) {
+        return sizeof(bf16) * op->adapters.parts * ADAPTER_TILE_ROWS * stride_for(shrunk);
+    }
+
+    __device__ explicit shrunk_tile(const shrunk_rows &shrunk) : stride(stride_for(shrunk)) {
+        extern __shared__ uint4 dynamic_shared[];
+        values = (bf16 *)dynamic_shared;
+    }
+
+    __device__ uint2 *at(int part, int place, int rank) const {
+        return (uint2 *)(values + (part * ADAPTER_TILE_ROWS + place) * stride + rank);
+    }
+
+    /* A quad sums the splits of one row of one part. */
+    __device__ void wait_and_fill(const adapter_site &site, const adapter_tile &tile, const shrunk_rows &shrunk) const {
+        static_assert(ADAPTER_MAX_PARTS * ADAPTER_TILE_ROWS * QUAD <= EXPAND_THREADS);
+        int part = threadIdx.x / QUAD / ADAPTER_TILE_ROWS, place = threadIdx.x / QUAD % ADAPTER_TILE_ROWS;
+        int row = tile.rows[place],
+            ranks = adapted_part(site, part < site.parts ? tile.adapter : ADAPTER_NONE, part).module.rank;
+        wait_for_inputs();
+        __syncthreads(); /* the last tile has been read */
+        for (int rank = threadIdx.x % QUAD * 4; rank < ranks; rank += MMA_RANKS) {
+            float4 sum = {};
+#pragma unroll 4
+            for (int split = 0; row >= 0 && split < shrunk.splits; split++) {
+                add_shrunk(sum, shrunk, split, row, part, rank);
+            }
+            *at(part, place, rank) = pack_ranks(sum);
+        }
+        __syncthreads();
     }
 };
 
-/* A lane's share of a strip: VECTOR adjacent columns of two rows. The rows of b are dealt to the mma to make them so.
- */
+/* A lane's share of a strip: VECTOR adjacent columns of two rows. */
 template <bool FLOATS> struct strip {
     adapted_part part;
     int first_row, end_row, mine;
@@ -55,10 +79,9 @@ template <bool FLOATS> struct strip {
     }
 
     __device__ void load_b(int rank) {
-        int quad = threadIdx.x % WARP / QUAD;
 #pragma unroll
         for (int j = 0; j < STRIP_MMAS; j++) {
-            int row = first_row + quad / 2 * VECTOR + 2 * j + quad % 2;
+            int row = first_row + strip_row_for_mma(j);
             b[j] = rank < part.module.rank && row < end_row ? *(const uint2 *)(part.b_row(row) + rank) : uint2{};
         }
     }
@@ -134,12 +157,10 @@ __device__ void expand_strip(const gemm_arguments &op, const void *bare, const s
     for (int g = 0; g < 2; g++) {
         const float(&y)[VECTOR] = own.y[g];
         size_t index = (size_t)rows[g] * width + own.mine;
-        if (rows[g] >= 0 && FLOATS) {
-            ((float4 *)op.out)[index / 4] = {y[0], y[1], y[2], y[3]};
-            ((float4 *)op.out)[index / 4 + 1] = {y[4], y[5], y[6], y[7]};
-        } else if (rows[g] >= 0) {
-            ((uint4 *)op.out)[index / VECTOR] =
-                pack_vector([&](int e) { return GATED ? silu_gate(y[e], up.y[g][e]) : y[e] + residual[g][e]; });
+        if (rows[g] >= 0) {
+            store_vector<FLOATS>(op.out, index, [&](int e) {
+                return GATED ? silu_gate(y[e], up.y[g][e]) : FLOATS ? y[e] : y[e] + residual[g][e];
+            });
         }
     }
 }

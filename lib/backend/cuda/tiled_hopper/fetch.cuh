@@ -188,8 +188,8 @@ __device__ void fetch_rows(block_memory &memory, const hopper_gemm &gemm, const 
     }
     row_fetcher<Operands, MAX_ROWS> rows = {{memory, gemm}, gemm, thread / LINE_VECTORS, thread % LINE_VECTORS};
     int split = blockIdx.x % gemm.splits, first = gemm.first_slice(split), end = gemm.first_slice(split + 1);
-    /* With groups the next kernel starts only after the wait, as `are_settled` promises to later launches. */
-    if (!gemm.groups.tiles) {
+    /* Otherwise the next kernel starts only after the wait, as `settles_inputs` and `are_settled` promise. */
+    if (!gemm.settles_inputs) {
         let_next_kernel_start();
     }
     wait_for_inputs();

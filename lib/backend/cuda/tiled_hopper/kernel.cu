@@ -153,6 +153,7 @@ hopper_gemm arguments_of(const tiled_gemm &gemm) {
     out.bias = (const bf16 *)gemm.bias;
     out.epilogue = gemm.epilogue;
     out.gate = gemm.gate;
+    out.settles_inputs = gemm.settles_inputs || gemm.groups.tiles;
     return out;
 }
 

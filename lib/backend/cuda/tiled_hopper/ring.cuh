@@ -36,6 +36,7 @@ struct hopper_gemm {
     tiled_epilogue epilogue;
     gate_function gate;
     bool reads_weights_once;
+    bool settles_inputs;
 
     /* Of the slices, those from here to the next split's first belong to a block. */
     __device__ int first_slice(int split) const {
