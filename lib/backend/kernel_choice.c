@@ -10,6 +10,10 @@ enum {
     /* The portable tiled kernel decodes the weights once for each tile of rows. Beyond this, doing it once for cuBLASLt
      * is faster, though it writes them out. */
     MAX_PORTABLY_TILED_ROWS = 128,
+    /* The narrow GEMM takes what gives a tiled one a single tile with many columns, in about one wave of its blocks. */
+    MAX_NARROW_WEIGHT_ROWS = 128,
+    LEAST_NARROW_COLUMNS = 1024,
+    MAX_NARROW_RESULTS = 16384,
     MAX_SLAB_WEIGHTS = 128 << 20,
     SLAB_ROW_MULTIPLE = 128, /* which keeps a slab's results aligned to BACKEND_ALIGN_BYTES */
     /* Up to here NCCL's time is mostly latency, so one collective beats two that move the same bytes. */
@@ -66,11 +70,21 @@ static gemm_kernel choose_streaming(const gemm_op *op, int32_t rows) {
     return op->weight.format == FORMAT_BF16 && one_row_depth(op) ? GEMM_BY_ONE_ROW : GEMM_BY_BANDS_ONE_ROW;
 }
 
+static bool is_narrow(const gemm_op *op, step_facts step) {
+    const matrix *weight = &op->weight;
+    return weight->format == FORMAT_BF16 && op->epilogue == GEMM_STORE && !step.adapted &&
+           weight->rows <= MAX_NARROW_WEIGHT_ROWS && weight->columns >= LEAST_NARROW_COLUMNS &&
+           step.rows * MAX_OF(weight->rows, MAX_NARROW_WEIGHT_ROWS / 2) <= MAX_NARROW_RESULTS;
+}
+
 /* Sets the kernel, and the form in which that takes its input. */
 static gemm_choice choose_kernel(const gemm_op *op, step_facts step, bool has_hopper_tiles) {
     const matrix *weight = &op->weight;
     if (step.rows <= BACKEND_STREAMED_ROWS && (weight->format == FORMAT_BF16 || format_is_quantized(weight->format))) {
         return (gemm_choice){.gemm = choose_streaming(op, step.rows)};
+    }
+    if (is_narrow(op, step)) {
+        return (gemm_choice){.gemm = GEMM_BY_NARROW};
     }
     bool reads_codes = weight->format == FORMAT_FP8_ROWS && step_quantizes(step, op->norm.kind ? &op->normed : &op->in);
     bool may_tile = op->epilogue != GEMM_LOGITS; /* the tiled kernels write only bf16 */
@@ -96,7 +110,7 @@ static bool fuses_norm(const gemm_op *op, step_facts step, gemm_choice choice) {
     if (op->norm.kind != NORM_RMS || (step.adapted && !takes_one_row(choice.gemm))) {
         return false;
     }
-    return choice.quantizes_blocks || streams(choice.gemm);
+    return choice.quantizes_blocks || streams(choice.gemm) || choice.gemm == GEMM_BY_NARROW;
 }
 
 /* With adapters the gate must wait for their terms, which only a GEMM of one row is given. */

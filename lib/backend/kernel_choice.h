@@ -28,6 +28,7 @@ typedef enum {
     GEMM_BY_ONE_ROW,        /* gemm/one_row.cu */
     GEMM_BY_BANDS_ONE_ROW,  /* gemm/bands_one_row.cu */
     GEMM_BY_FEW_ROWS,       /* gemm/few_rows.cu */
+    GEMM_BY_NARROW,         /* gemm/narrow.cu */
     GEMM_BY_HOPPER_TILES,   /* tiled_hopper/ */
     GEMM_BY_PORTABLE_TILES, /* the tiled kernel that every GPU runs */
     GEMM_BY_CUBLAS,         /* bf16 weights and input */

@@ -67,6 +67,18 @@ static const struct {
     {{BF16(524288, 64)}, HOPPER(1), "one row at depth 1"},
     {{BF16(524296, 64), RMS}, ADAPTED(1), "norm, few rows, shrink in 1, expand few"},
 
+    /* The limits of the narrow GEMM. */
+    {{BF16(64, 1024), RMS}, HOPPER(16), "few rows"},
+    {{BF16(64, 1024), RMS}, TILES(17), "narrow"},
+    {{BF16(64, 1024), LAYER}, AMPERE(256), "norm, narrow"},
+    {{BF16(8, 1024)}, HOPPER(257), "cublas"},
+    {{BF16(128, 1024)}, HOPPER(128), "narrow"},
+    {{BF16(128, 1024)}, HOPPER(129), "cublas"},
+    {{BF16(136, 1024)}, HOPPER(17), "cublas"},
+    {{BF16(64, 1016)}, HOPPER(17), "cublas"},
+    {{BF16(64, 1024), .epilogue = GEMM_ADD}, HOPPER(17), "cublas"},
+    {{BF16(64, 1024)}, ADAPTED(17), "cublas, shrink in 1, expand few"},
+
     {{QKV}, ADAPTED(1), "one row at depth 2, shrink in 4, expand one"},
     {{QKV}, ADAPTED(2), "norm, few rows, shrink in 4, expand few"},
     {{GATE_UP}, ADAPTED(65), "norm, cublas, shrink in 4, expand many"},
@@ -139,7 +151,8 @@ static const struct {
 // clang-format on
 
 static void describe(strbuf *out, gemm_choice choice) {
-    static const char *const KERNELS[] = {"one row", "bands for one row", "few rows",  "hopper tiles", "portable tiles",
+    static const char *const KERNELS[] = {"one row", "bands for one row", "few rows",
+                                          "narrow",  "hopper tiles",      "portable tiles",
                                           "cublas",  "cublas fp8",        "dequantize"};
     static const char *const EXPANSIONS[] = {"", ", expand one", ", expand few", ", expand many"};
     static const char *const FINISHES[] = {"", ", activate", ", activate to codes", ", finish logits"};

@@ -85,6 +85,9 @@ static status multiply(backend *self, const gemm_op *op, const gemm_launch *job)
         CUDA_TRY(launch_gemm_few_rows(op, plan, job->rows, job->gather, &self->queue));
         return STATUS_OK;
     }
+    case GEMM_BY_NARROW:
+        CUDA_TRY(launch_gemm_narrow(op, job->rows, &self->queue));
+        return STATUS_OK;
     case GEMM_BY_HOPPER_TILES:
     case GEMM_BY_PORTABLE_TILES: {
         tiled_gemm gemm = as_tiled(op, job);

@@ -116,6 +116,8 @@ cudaError_t launch_bands_one_row(const gemm_op *op, int32_t splits, const batch_
                                  kernel_queue *queue);
 cudaError_t launch_gemm_few_rows(const gemm_op *op, band_plan plan, int32_t rows, const batch_output *gather,
                                  kernel_queue *queue);
+/* Likewise, for bf16 weights and GEMM_STORE. */
+cudaError_t launch_gemm_narrow(const gemm_op *op, int32_t rows, kernel_queue *queue);
 /* A whole experts_op without adapters, of a rank that holds some expert. The second must directly follow the first,
  * which leaves it gated[rows * chosen, width]. */
 cudaError_t launch_widen_pairs(const experts_op *op, int32_t rows, void *gated, kernel_queue *queue);
