@@ -131,7 +131,7 @@ struct state_band {
             const uint4 *piece = pieces[2 * band + half] + threadIdx.x % WARP;
 #pragma unroll
             for (int n = 0; n < KEY_TILES; n += 2) {
-                uint4 v = load_streaming(piece + n / 2 * WARP);
+                uint4 v = load_early(piece + n / 2 * WARP);
                 tiles[n][2 * half] = __uint_as_float(v.x), tiles[n][2 * half + 1] = __uint_as_float(v.y);
                 tiles[n + 1][2 * half] = __uint_as_float(v.z), tiles[n + 1][2 * half + 1] = __uint_as_float(v.w);
             }
