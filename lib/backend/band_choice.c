@@ -6,7 +6,9 @@ enum {
     ROUND_BITS = BAND_LOADS * 32 * 128, /* of weights, that a warp holds at once */
     /* The warps for which a multiprocessor has registers. */
     ONE_ROW_WARPS = 32,
+    ONE_ROW_BLOCK_FP8_WARPS = 28,
     FEW_ROWS_WARPS = 16,
+    SCHEDULERS = 4, /* of a multiprocessor, each with its own share of those registers */
     /* Where blocks run in several waves. With fewer, the last blocks leave most of the device idle for long. */
     WAVE_SPLITS = 4,
     LEAST_FITTING_SPLITS = 3, /* with fewer, one wave is slower than several */
@@ -37,7 +39,20 @@ band_plan choose_few_rows_plan(const matrix *weight, int32_t multiprocessors) {
     return (band_plan){bands, even_splits(weight, bands, fitting >= LEAST_FITTING_SPLITS ? fitting : WAVE_SPLITS)};
 }
 
+/* The most warps for a band of block FP8 with which all blocks are resident together. A thin second wave would take as
+ * many rounds as the first, with most of the device idle. */
+static int32_t resident_splits(const matrix *weight, bool gated, int32_t multiprocessors) {
+    int32_t bands = gated ? 2 : 1;
+    int32_t blocks_each = DIVIDE_UP(DIVIDE_UP(weight->rows, bands * FORMAT_BAND_ROWS), multiprocessors);
+    int32_t most = MIN_OF(ONE_ROW_BLOCK_FP8_WARPS / blocks_each, BAND_MAX_WARPS) / bands;
+    return most > SCHEDULERS ? most / SCHEDULERS * SCHEDULERS : most;
+}
+
 int32_t choose_one_row_splits(const matrix *weight, bool gated, int32_t multiprocessors) {
+    int32_t resident = weight->format == FORMAT_FP8_BLOCKS ? resident_splits(weight, gated, multiprocessors) : 0;
+    if (resident >= LEAST_FITTING_SPLITS) {
+        return even_splits(weight, 1, resident);
+    }
     int32_t filling = multiprocessors * ONE_ROW_WARPS / DIVIDE_UP(weight->rows, FORMAT_BAND_ROWS);
     /* FP8 rows have twice the rounds of four bits. The other formats of a byte take too many registers for two such
      * blocks to fit a multiprocessor. */

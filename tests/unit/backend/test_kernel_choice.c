@@ -14,6 +14,8 @@ static char memory; /* for a pointer that is not NULL */
     .weight = {.format = FORMAT_INT4, .rows = (height), .columns = (width), .block_columns = 128}
 #define BLOCKS(columns_each)                                                                                           \
     .weight = {.format = FORMAT_FP8_BLOCKS, .rows = 4096, .columns = 4096, .block_columns = (columns_each)}
+#define BLOCK_FP8(height, width)                                                                                       \
+    .weight = {.format = FORMAT_FP8_BLOCKS, .rows = (height), .columns = (width), .block_columns = 128}
 #define ASKS_FOR_BLOCKS .block_scratch = (&memory)
 #define RMS .norm.kind = NORM_RMS
 #define LAYER .norm.kind = NORM_LAYER
@@ -198,6 +200,10 @@ static const struct {
     {{INT4(64, 64)}, 1, {2, 1}},
     {{FP8(7168, 4096), GATED}, 8, {4, 16}},
     {{FP8(37888, 3584), GATED}, 7, {4, 3}}, /* five blocks to a multiprocessor */
+    {{BLOCK_FP8(5120, 17408)}, 8, {2, 8}}, /* three blocks to a multiprocessor, which 12 warps each would not fit */
+    {{BLOCK_FP8(19008, 5120)}, 3, {4, 5}}, /* nine */
+    {{BLOCK_FP8(19024, 5120)}, 4, {4, 5}}, /* ten, and so several waves */
+    {{BLOCK_FP8(34816, 5120), GATED}, 4, {4, 3}},
     {{BF16(28672, 4096), GATED}, 4, {2, 4}},
     {{BF16(16, 1 << 20), GATED}, 8, {2, 16}},
 };
