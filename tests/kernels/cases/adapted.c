@@ -84,6 +84,7 @@ const shape ADAPTED_SHAPES[] = {
     LORA(DECODES(64), 20008, 64, BIASED, BASE_AND(31), .rank = 16, GPU_ONLY),
     /* Hopper's tiled GEMM takes these heights, and shrinking then runs beside it. */
     LORA(DECODES(17), 192, 2112, EVERY, BASE_AND(5)),
+    LORA(PROMPT(90), 192, 2112, BIASED, ONE_ADAPTER),
     LORA(DECODES(64), 4160, 3072, PLAIN, .adapters = 32, .rank = 16, GPU_ONLY),
     LORA(PROMPT(50), 768, 576, .parts = 4, ONE_ADAPTER),
     LORA(DECODES(110), 104, 72, PLAIN, BASE_AND(105)),
