@@ -113,11 +113,13 @@ template <int D> struct group_rows : warp_rows<SLICE<D>, 1, KEYS_FOR<D>> {
         this->soften(op.score_scale * LOG2_E);
     }
 
-    /* The barrier has ended long ago. Its loop only keeps the assembler from moving the wait above the softmax, which
-     * would then not overlap the sums. */
+    /* The barrier has ended long ago. Its loop only keeps the assembler from moving the wait above the softmax, so that
+     * the softmax overlaps the sums. Narrower heads are up to 8% faster without that. */
     __device__ void finish_sums(int n) {
-        pin(this->scores[0]);
-        shared.filled[VALUE][n % BUFFERS].wait_for_end_of(n / BUFFERS);
+        if constexpr (D >= 256) {
+            pin(this->scores[0]);
+            shared.filled[VALUE][n % BUFFERS].wait_for_end_of(n / BUFFERS);
+        }
         wgmma_wait<0>(this->sums[0]);
         give_back(VALUE, n);
     }
@@ -207,8 +209,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 #endif
 }
 
-/* A layer's pages as rows of head_dim, in boxes of one panel of a page. A map with a dimension for the blocks would
- * take any stride, but it slows the copy engine down. */
+/* A layer's pages as rows of head_dim, in boxes of one panel of a page. */
 cudaError_t map_pages(CUtensorMap *map, const attend_op *op) {
     cuuint64_t head_dim = op->heads.head_dim;
     return map_array<2>(map, op->kv, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {head_dim, INT32_MAX}, {head_dim * sizeof(bf16)},
