@@ -33,7 +33,7 @@ NEWER_SIZES |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_glo
 
 
 def shrunk(config: Config, layers: int = 1) -> Config:
-    sizes = {key: TINY[key] for key in TINY if "rope" not in key}
+    sizes = {key: TINY[key] for key in TINY if "rope" not in key and key != "num_hidden_layers"}
     if config in NEWER_CONFIGS:  # they need a layer of each kind, and keep the sizes of their heads
         sizes = {
             key: sizes[key] for key in ("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings")
