@@ -141,8 +141,8 @@ static bool render_again(chat_prompt *out, const chat_format *format, const conv
                          status_code cause) {
     enum {
         OUT_OF_TURN = LOSES_LONE_SYSTEM | LOSES_SECOND_SYSTEM | LOSES_LATER_SYSTEM | LOSES_ONLY_LATER_SYSTEM |
-                      LOSES_SECOND_DEVELOPER | LOSES_OPENING_ASSISTANT | LOSES_OPENING_CALL | LOSES_SECOND_USER |
-                      LOSES_SECOND_ASSISTANT | LOSES_DISPLACED_RESULT | LOSES_ORPHAN_RESULT,
+                      LOSES_SECOND_DEVELOPER | LOSES_OPENING_ASSISTANT | LOSES_GREETING | LOSES_OPENING_CALL |
+                      LOSES_SECOND_USER | LOSES_SECOND_ASSISTANT | LOSES_DISPLACED_RESULT | LOSES_ORPHAN_RESULT,
     };
     tool_form form = talk->tools.count > 0 ? form_that_renders(format, talk, &traits) : TOOLS_AS_GIVEN;
     /* Some schemas send a macro into endless recursion. Any other limit would only be reached again. */

@@ -226,6 +226,7 @@ static void learn_order(prober *self) {
     }
     check(self, LOSES_NO_USER, "A");
     check(self, LOSES_OPENING_ASSISTANT, "AU");
+    check(self, LOSES_GREETING, "SAU");
     check(self, LOSES_SECOND_USER, "UU");
     check(self, LOSES_SECOND_ASSISTANT, "UAAU");
     check(self, LOSES_EMPTY_USER, "uAU");

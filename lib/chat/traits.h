@@ -44,6 +44,7 @@ typedef enum {
     LOSES_ORPHAN_RESULT = 1 << 26,    /* without a call */
     LOSES_REPEATED_ID = 1 << 27,      /* a result with the id of an earlier one */
     LOSES_TEXT_ARGUMENTS = 1 << 28,   /* that are no JSON object */
+    LOSES_GREETING = 1 << 29,         /* an assistant's message before any user's, but after a system message */
 } template_loss;
 
 typedef struct {

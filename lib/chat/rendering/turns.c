@@ -142,7 +142,9 @@ static void fill_gaps(draft_vec *drafts, const drafting *job) {
     draft_vec out = {0};
     for (size_t i = 0; i < drafts->count; i++) {
         const draft *message = &drafts->items[i];
-        template_loss opening = is_answer(message) ? LOSES_OPENING_ASSISTANT : LOSES_OPENING_CALL;
+        template_loss opening = !is_answer(message) ? LOSES_OPENING_CALL
+                                : leading           ? LOSES_GREETING
+                                                    : LOSES_OPENING_ASSISTANT;
         bool needs_user = !has_user && loses(job, has_calls ? LOSES_CALLS_ALONE : LOSES_NO_USER);
         if (i == leading && !is_user(message) && (loses(job, opening) || needs_user)) {
             VEC_PUSH(&out, (draft){.role = ROLE_USER});
