@@ -72,9 +72,13 @@ SHARED_FUNCTION uint64_t sampling_noise_key(uint64_t seed, uint32_t choice, int3
     return sampling_mix(sampling_mix(seed) ^ ((uint64_t)choice << 32 | (uint32_t)position));
 }
 
+SHARED_FUNCTION uint32_t sampling_noise_bits(uint64_t key, int32_t token) {
+    return (uint32_t)(sampling_mix(key + (uint64_t)token * 0x9e3779b97f4a7c15u) >> 32);
+}
+
 /* Standard Gumbel noise. Large values come from uniforms near zero, where a float keeps all 32 random bits. */
 SHARED_FUNCTION float sampling_noise(uint64_t key, int32_t token) {
-    uint32_t bits = (uint32_t)(sampling_mix(key + (uint64_t)token * 0x9e3779b97f4a7c15u) >> 32);
+    uint32_t bits = sampling_noise_bits(key, token);
     float uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
     return -logf(-log1pf(-uniform));
 }

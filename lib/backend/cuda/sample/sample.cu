@@ -146,7 +146,7 @@ __device__ float kth_largest(const vocabulary &tokens, unsigned k) {
  */
 __device__ bool falls_short(uint64_t key, int token, float score, float reached) {
     constexpr float MARGIN = 0.01f;
-    uint32_t bits = (uint32_t)(sampling_mix(key + (uint64_t)token * 0x9e3779b97f4a7c15u) >> 32);
+    uint32_t bits = sampling_noise_bits(key, token);
     float uniform = __uint_as_float(bits >> 9 | __float_as_uint(1)) - 1;
     return uniform > exp2_fast((score - reached + MARGIN) * LOG2_E);
 }
