@@ -199,8 +199,7 @@ size_t backend_block_scratch_bytes(backend_kind kind, int32_t max_rows, int32_t 
 size_t backend_experts_scratch_bytes(backend_kind kind, const experts_shape *shape);
 /* The pieces of one layer's state, and the scratch of a delta_op. */
 int32_t backend_delta_pieces(backend_kind kind, const delta_layout *heads);
-size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows,
-                                   int32_t max_sequences);
+size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows);
 /* Fails, naming the sizes that work, if the backend has no kernel for heads of this size. */
 MUST_USE status backend_check_delta(backend_kind kind, const delta_layout *heads);
 /* These fail, naming the sizes that work, if the backend has no attention kernel for this one. */

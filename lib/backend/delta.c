@@ -10,9 +10,7 @@ int32_t backend_delta_pieces(backend_kind kind, const delta_layout *heads) {
     return heads->value_heads * (heads->value_dim / DELTA_PIECE_LINES + (int32_t)history_pieces);
 }
 
-size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows,
-                                   int32_t max_sequences) {
-    (void)max_sequences;
+size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows) {
     return kind == BACKEND_CUDA ? delta_scratch_layout_of(heads, max_rows).bytes : 0;
 }
 

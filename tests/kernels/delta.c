@@ -257,9 +257,7 @@ static void build(scene *self) {
     if (self->shape->nan_sequence) {
         spoil_sequences(self);
     }
-    scene_add_scratch(
-        self, WORK, "scratch",
-        backend_delta_scratch_bytes(self->subject, heads, scene_max_rows(self), scene_max_sequences(self)));
+    scene_add_scratch(self, WORK, "scratch", backend_delta_scratch_bytes(self->subject, heads, scene_max_rows(self)));
     self->inspected = POOL;
     self->inspect = inspect_pool;
     /* A GPU's chunks round the values, the outputs before their norm, and the result, each to bf16. */

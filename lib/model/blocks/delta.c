@@ -115,7 +115,7 @@ static block_needs needs(const block_spec *block, const shard *part) {
 
 static size_t scratch_bytes(const block_spec *block, const shard *part, backend_kind kind, const budget *plan) {
     delta_layout heads = heads_of(&block->delta, part);
-    return backend_delta_scratch_bytes(kind, &heads, plan->limits.max_rows, plan->limits.max_sequences);
+    return backend_delta_scratch_bytes(kind, &heads, plan->limits.max_rows);
 }
 
 static status recur(const block_call *call) {

@@ -1,10 +1,10 @@
 /*     result   = the block's, or with two branches, mlp_norm(the MLP's) + experts_norm(the experts')
  *     residual = residual + norm_after(result)
- *     residual = residual + input_norm(up(activation(down(residual)) * the layer's input))     with per-layer
- * embeddings residual = residual * factor
+ *     residual = residual + input_norm(up(activation(down(residual)) * the layer's input))
+ *     residual = residual * factor
  *
- * One join does the first two lines, and the last join of the layer the factor. `down` and `up` are so small that every
- * rank has all of both, which spares a sum over ranks. */
+ * Only a model with per-layer embeddings has the third line. One join does the first two, and the last join of the
+ * layer the factor. `down` and `up` are so small that every rank has all of both, which spares a sum over ranks. */
 #include "lib/model/blocks/layer_end.h"
 
 enum { MLP_NORM = SLOT_LAYER_END, EXPERTS_NORM, INPUT_DOWN, INPUT_UP, INPUT_NORM, FACTOR };
