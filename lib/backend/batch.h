@@ -75,6 +75,10 @@ typedef struct {
         int32_t rows; /* 0 if this save is unused */
         int32_t to;
     } saves[BATCH_STATE_SAVES];
+    /* The last so many rows of saves[0], which may be all of them, stay tentative: the state is stored as it was before
+     * them, with a log of them beside it. delta.h gives the limits. */
+    int32_t tentative;
+    int32_t kept; /* how many of the tentative rows of `from` come before the first row; the others are forgotten */
 } batch_state;
 
 /* In host memory, borrowed only until submit returns. */

@@ -10,12 +10,17 @@
 /* A state is kept in pieces of DELTA_PIECE_LINES * key_dim floats, which is the most that is sure to be contiguous. */
 enum { DELTA_PIECE_LINES = 8 };
 
+/* A sequence that leaves tentative rows (batch_state), or that delta_settle changes, has at most DELTA_SHORT_ROWS in
+ * its step. A sequence of any length may keep some. */
+enum { DELTA_MOST_TENTATIVE = 8, DELTA_SHORT_ROWS = 16 };
+
 /* A rank's heads. Value head i uses key head (i + group_offset) / group, for its query too. */
 typedef struct {
     int32_t value_heads, key_heads;
     int32_t group, group_offset;
     int32_t key_dim, value_dim;
-    int32_t taps; /* of the convolution, the row's own included */
+    int32_t taps;           /* of the convolution, the row's own included */
+    int32_t tentative_rows; /* that a state has room for, up to DELTA_MOST_TENTATIVE */
 } delta_layout;
 
 /* How many channels the convolution has: all queries, then all keys, then all values. */
@@ -61,6 +66,15 @@ SHARED_FUNCTION char *state_piece(const state_place *place, const int32_t *block
     int32_t within = (place->first_piece + piece) % place->cell_pieces;
     return (char *)place->pool + cell % place->planes * place->plane_bytes +
            blocks[cell / place->planes] * place->cell_bytes + within * piece_bytes;
+}
+
+/* For a sequence of so many `rows` that was planned before it was known that its previous step `accepted` drafts. It
+ * keeps that many more rows. Its first save moves with it. Its second is a snapshot at a fixed position, which is
+ * dropped if the sequence's rows do not reach it or have passed it. */
+SHARED_FUNCTION void delta_settle(batch_state *state, int32_t rows, int32_t accepted) {
+    int32_t snapshot = state->saves[1].rows - accepted;
+    state->kept += accepted;
+    state->saves[1].rows = snapshot > 0 && snapshot <= rows ? snapshot : 0;
 }
 
 /* For each row in turn, and each value head with its state S[key_dim, value_dim] in float32:

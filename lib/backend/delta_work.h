@@ -1,8 +1,9 @@
 /* Which of the CUDA backend's kernels takes each sequence of a delta_op, and where in the scratch they meet. The
  * functions are pure and need no CUDA, and kernels read the lists.
  *
- * A sequence's rows in one step are a run. A short run goes through the recurrence row by row, in one kernel. A long
- * one is cut into chunks, which the tensor cores absorb whole. A chunk ends wherever a state is saved. */
+ * A sequence's rows in one step are a run. A short run, of up to DELTA_SHORT_ROWS, goes through the recurrence row by
+ * row, in one kernel. A long one is cut into chunks, which the tensor cores absorb whole. A chunk ends wherever a state
+ * is saved. */
 #pragma once
 
 #include "lib/backend/delta.h"
@@ -10,7 +11,6 @@
 enum {
     DELTA_HEAD_DIM = 128, /* of the keys and the values that the kernels take */
     DELTA_TAPS = 4,
-    DELTA_SHORT_ROWS = 16, /* the most of a short run */
     DELTA_CHUNK_ROWS = 32,
     DELTA_CHUNK_SUMS = 2, /* how many terms a chunk adds to the sum of its values' squares */
 };
