@@ -106,12 +106,12 @@ static void plan_steps(scene *self) {
     self->step.sequence_count = self->step.rows = 0;
     for (int32_t i = 0; i < count; i++) {
         int32_t earlier = EARLIER_ROWS[(self->variant + i) % COUNT_OF(EARLIER_ROWS)];
-        add_sequence(self, earlier, (batch_state){BATCH_NO_STATE, {{earlier, state_of(self, i, FIRST)}}});
+        add_sequence(self, earlier, (batch_state){BATCH_NO_STATE, .saves = {{earlier, state_of(self, i, FIRST)}}});
     }
     for (int32_t decode = 0; decode < self->shape->earlier_decodes; decode++) {
         self->step_ends[2 + decode] = self->step.rows;
         for (int32_t i = 0; i < count; i++) {
-            add_sequence(self, 1, (batch_state){state_of(self, i, FIRST), {{1, state_of(self, i, FIRST)}}});
+            add_sequence(self, 1, (batch_state){state_of(self, i, FIRST), .saves = {{1, state_of(self, i, FIRST)}}});
         }
     }
     self->step_ends[0] = self->step.rows;
@@ -136,7 +136,7 @@ static void plan_steps(scene *self) {
 static void plan_one_step(scene *self) {
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
         int32_t rows = self->sequences[i].rows, state = state_of(self, i, FIRST);
-        self->states[i] = (batch_state){rows > BATCH_PAGE_TOKENS ? BATCH_NO_STATE : state, {{rows, state}}};
+        self->states[i] = (batch_state){rows > BATCH_PAGE_TOKENS ? BATCH_NO_STATE : state, .saves = {{rows, state}}};
     }
 }
 

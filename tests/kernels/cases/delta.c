@@ -5,8 +5,8 @@
 
 // clang-format off
 #define EVERY_PLAN .variants = 8
-#define GROUPS_1_3_1 .delta = {5, 3, 3, 2, 128, 128, 4}
-#define SMALL(key_size, value_size, taps) .delta = {5, 3, 2, 1, key_size, value_size, taps}
+#define GROUPS_1_3_1 .delta = {5, 3, 3, 2, 128, 128, .taps = 4}
+#define SMALL(key_size, value_size, span) .delta = {5, 3, 2, 1, key_size, value_size, .taps = (span)}
 #define RUNS_OF(rows, count) {rows, 0, count, 0}
 #define ALL_KINDS SEQUENCES(RUNS_OF(70, 2), RUNS_OF(1, 3), RUNS_OF(17, 2), RUNS_OF(9, 2))
 
@@ -38,7 +38,7 @@ const shape DELTA_SHAPES[] = {
     {&DELTA, "prefill 32 and 33", SEQUENCES(RUNS_OF(32, 8), RUNS_OF(33, 8)), DELTA_HEADS(1, 1), GPU_ONLY},
     {&DELTA, "prefill 131", PROMPT(131), DELTA_HEADS(2, 4), EVERY_PLAN, GPU_ONLY},
     {&DELTA, "prefill 100, group 6", PROMPT(100), DELTA_HEADS(1, 6), ONLY(1), GPU_ONLY},
-    {&DELTA, "prefill 100, inside one group", PROMPT(100), .delta = {1, 1, 3, 1, 128, 128, 4}, ONLY(4), GPU_ONLY},
+    {&DELTA, "prefill 100, inside one group", PROMPT(100), .delta = {1, 1, 3, 1, 128, 128, .taps = 4}, ONLY(4), GPU_ONLY},
     {&DELTA, "prefill 70, 16 and 48 heads", PROMPT(70), DELTA_HEADS(16, 48), ONLY(1), GPU_ONLY},
     {&DELTA, "prefill 3000", PROMPT(3000), DELTA_HEADS(1, 3), ONLY(1), GPU_ONLY},
     {&DELTA, "mixed, groups 1 3 1", ALL_KINDS, GROUPS_1_3_1, .variants = 2, GPU_ONLY},

@@ -27,7 +27,8 @@ static void finish(void) {
 
 static void add(int32_t rows, int32_t first_save, int32_t second_save) {
     sequences[step.sequence_count] = (batch_sequence){.first_row = step.rows, .rows = rows};
-    states[step.sequence_count] = (batch_state){100 + step.sequence_count, {{first_save, 1}, {second_save, 2}}};
+    states[step.sequence_count] =
+        (batch_state){100 + step.sequence_count, .saves = {{first_save, 1}, {second_save, 2}}};
     step.sequence_count++;
     step.rows += rows;
 }

@@ -105,7 +105,7 @@ END_TEST
 
 START_TEST(a_state_is_named_by_its_first_block_in_the_batch) {
     expect_ok(submit());
-    static const batch_state EXPECTED[] = {{BATCH_NO_STATE, {{40, 2}, {32, 7}}}, {20, {{1, 15}}}};
+    static const batch_state EXPECTED[] = {{BATCH_NO_STATE, .saves = {{40, 2}, {32, 7}}}, {20, .saves = {{1, 15}}}};
     ck_assert_mem_eq(submitted_states, EXPECTED, sizeof EXPECTED);
 }
 END_TEST
