@@ -17,5 +17,9 @@ engine_counters counters_combine(const engine_counters *earlier, const engine_co
         uint64_t value = counters_get(last, row) + (row->kind == COUNTER_TOTAL ? counters_get(earlier, row) : 0);
         memcpy((char *)&sum + row->offset, &value, sizeof value);
     }
+    for (int position = 0; position < PLAN_MAX_DRAFT_TOKENS; position++) {
+        sum.drafted_at[position] = earlier->drafted_at[position] + last->drafted_at[position];
+        sum.accepted_at[position] = earlier->accepted_at[position] + last->accepted_at[position];
+    }
     return sum;
 }

@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "proto/plan.h"
+
 typedef enum {
     COUNTER_GAUGE, /* how things stand now, so it is zero while there is no leader */
     COUNTER_TOTAL, /* only grows. Each leader counts from zero, and the front adds up what all of them have counted */
@@ -40,9 +42,12 @@ typedef struct {
 #define COUNTER_FIELD(field, ...) uint64_t field;
     ENGINE_COUNTERS(COUNTER_FIELD)
 #undef COUNTER_FIELD
+    /* The totals drafted_tokens and accepted_tokens, by a token's position in its draft. So drafted_at[0] counts the
+     * drafts. They have no rows, since each is a list. */
+    uint64_t drafted_at[PLAN_MAX_DRAFT_TOKENS], accepted_at[PLAN_MAX_DRAFT_TOKENS];
 } engine_counters;
 
-enum { ENGINE_COUNTER_COUNT = sizeof(engine_counters) / sizeof(uint64_t) };
+enum { ENGINE_COUNTER_COUNT = offsetof(engine_counters, drafted_at) / sizeof(uint64_t) };
 
 typedef struct {
     size_t offset; /* of its field */

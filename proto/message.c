@@ -5,10 +5,10 @@
 #include "proto/wire.h"
 
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
-_Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 28 &&
-                   sizeof(plan_history) == 20 && sizeof(plan_state) == 20 &&
-                   sizeof(plan_limits) == 60 + PLAN_MAX_GROUPS * 12 && sizeof(engine_settings) == 64 &&
-                   sizeof(engine_counters) == 96,
+_Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 56 &&
+                   sizeof(plan_history) == 20 && sizeof(plan_state) == 32 && sizeof(plan_outcome) == 32 &&
+                   sizeof(plan_limits) == 128 + PLAN_MAX_GROUPS * 12 && sizeof(engine_settings) == 64 &&
+                   sizeof(engine_counters) == 96 + 16 * PLAN_MAX_DRAFT_TOKENS,
                "a structure on the wire has changed");
 
 enum { MIN_EVENT_BYTES = 23, MIN_OUTPUT_BYTES = 64, MIN_RESULT_BYTES = 10, MIN_DEVICE_BYTES = 30 };
@@ -51,7 +51,7 @@ static void code_text(wire *line, message *self) {
 static void code_output(wire *line, plan_output *output) {
     WIRE_PLAIN(line, output->sequence);
     WIRE_PLAIN(line, output->row);
-    WIRE_PLAIN(line, output->slot);
+    WIRE_PLAIN(line, output->mask);
     WIRE_PLAIN(line, output->target);
     WIRE_PLAIN(line, output->top_logprobs);
     wire_bool(line, &output->uses_history);
@@ -62,8 +62,9 @@ static void code_output(wire *line, plan_output *output) {
 }
 
 static void code_plan_masks(wire *line, plan_masks *masks) {
-    WIRE_PLAIN_VEC(line, &masks->slots);
+    WIRE_PLAIN_VEC(line, &masks->indexes);
     WIRE_PLAIN_VEC(line, &masks->words);
+    WIRE_PLAIN_VEC(line, &masks->caps);
 }
 
 static void code_masks(wire *line, message *self) {
@@ -85,6 +86,7 @@ static void code_plan(wire *line, message *self) {
     WIRE_PLAIN_VEC(line, &plan->biases);
     code_plan_masks(line, &plan->masks);
     WIRE_PLAIN_VEC(line, &plan->states);
+    WIRE_PLAIN_VEC(line, &plan->catch_up_tokens);
 }
 
 static void code_results(wire *line, message *self) {
@@ -97,6 +99,7 @@ static void code_results(wire *line, message *self) {
         wire_bytes(line, result->top, result->top_count * sizeof *result->top);
     }
     WIRE_PLAIN_VEC(line, &self->results.embeddings);
+    WIRE_PLAIN_VEC(line, &self->results.outcomes);
 }
 
 static void code_settings(wire *line, message *self) {

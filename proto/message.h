@@ -16,7 +16,7 @@
 enum {
     /* Changes whenever a message does. The messages up to MESSAGE_REFUSAL never change, except for what follows a
      * hello's version, so that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 14,
+    PROTOCOL_VERSION = 15,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */

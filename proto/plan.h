@@ -1,6 +1,11 @@
 /* One step, as the leader sends it to every rank. A plan is complete in itself, but for what ranks keep for each
- * slot: the token that it sampled last, the history that its penalties read, its mask of allowed tokens, and the total
- * of the rows that it has pooled. */
+ * slot: the token that it sampled last, how many drafts its last step accepted, the drafts that were proposed for it,
+ * the history that its penalties read, its mask of allowed tokens, and the total of the rows that it has pooled.
+ *
+ * A step checks drafts by computing a row for each after the sequence's own. A draft is *accepted* if it equals the
+ * sample of the row before, that row's logits were finite, and all drafts before it were accepted. The sample after the
+ * last accepted draft is the slot's last sample. The leader plans a step while the one before is in flight, so it
+ * cannot know that count. It gives *nominal* positions, as if no draft was accepted, and the ranks add the count. */
 #pragma once
 
 #include "proto/generation.h"
@@ -10,12 +15,16 @@ enum {
     PLAN_MAX_GROUPS = 4,       /* of the KV cache */
     PLAN_STEPS_IN_FLIGHT = 2,  /* submitted on a rank and not yet collected */
     PLAN_MAX_DRAFT_TOKENS = 7, /* a GPU attends fastest to sequences of up to 8 rows */
+    PLAN_DRAFT_MASKS = 128,    /* how many drafts of one step can have a mask */
     PLAN_LAST_SAMPLE = -1,     /* in `tokens`: whatever the slot sampled last; never in a pipeline */
+    PLAN_FIRST_DRAFT = -2,     /* likewise: PLAN_FIRST_DRAFT - i is draft i of those that its last step proposed */
     PLAN_NO_ADAPTER = 0,       /* the base model */
     PLAN_SAMPLE = -1,          /* as a target: sample a token, rather than score a given one */
-    PLAN_STATE_SAVES = 2,      /* how often one step can store a sequence's recurrent state */
     PLAN_NO_STATE = -1,        /* the zeros that a recurrent layer starts from */
 };
+
+/* A step stores a sequence's recurrent state once for the sequence itself, and perhaps once for the prefix cache. */
+enum { PLAN_SAVE_OWN, PLAN_SAVE_SNAPSHOT, PLAN_STATE_SAVES };
 
 typedef enum {
     PLAN_GROUP_FULL,   /* a row attends to every position up to its own */
@@ -31,54 +40,77 @@ typedef struct {
     int32_t tables;
 } plan_group;
 
+/* What the drafter does for a sequence. All of it is 0 if the drafter leaves the sequence out of the step. */
+typedef struct {
+    int32_t follows;  /* 1 if it takes in the sequence's rows, so that its own KV has them; otherwise 0 */
+    int32_t proposes; /* how many drafts it makes after the last sample. Only if it follows, and the rows sample */
+    /* If it follows and the last row has no sample: the token after that row. Otherwise 0. */
+    int32_t next_token;
+    /* Only a drafter that may lag (plan_drafter) is given earlier rows, which it has left out. Their tokens are the
+     * sequence's share of `catch_up_tokens`. They lie before `position`; if it also follows, they end there, and the
+     * sequence is settled. With those of all sequences, a step has at most max_rows rows. */
+    int32_t catch_up_position, catch_up_rows;
+} plan_drafting;
+
 /* A run of rows at consecutive positions: one decoded token with any drafts, or a chunk of a prompt. It may start past
- * position 0 in a new slot: sequences share full pages that earlier steps wrote, and no step writes those again. After
- * drafts, it starts at the first that was rejected; but with a recurrent state, at the first that was not saved. */
+ * position 0 in a new slot: sequences share full pages that earlier steps wrote, and no step writes the model's KV in
+ * those again. After drafts, it starts at the first that was rejected. */
 typedef struct {
     int32_t slot;     /* below max_sequences; once in a plan */
-    int32_t position; /* of its first row */
+    int32_t position; /* of its first row; nominal if it is unsettled */
     int32_t rows;     /* its share of `tokens`, which follows that of the sequence before */
-    /* Its share of `blocks`, likewise. For each group in order that is [live pages, tables], where the live pages run
-     * from plan_first_page to the page of its last row. Then follow the states that its plan_state names, as
+    /* Its share of `blocks`, likewise. For each group in order that is [live pages, tables], where the live pages are
+     * the plan_live_pages of `position` and plan_reach. Then follow the states that its plan_state names, as
      * [states, state_blocks]. */
     int32_t block_count;
     int32_t adapter;    /* the unit of the pool at which its adapter starts, or PLAN_NO_ADAPTER */
     int32_t short_rope; /* 1 if its rows, and all its pages, take longrope's short factors; otherwise 0 */
     int32_t pooled;     /* 1 if the results are to hold the embedding of its rows so far; otherwise 0 */
+    /* How many drafts of the step before may have been accepted. If that is not 0, the ranks add the slot's count to
+     * `position`, and the first token is PLAN_LAST_SAMPLE. It is 0 in a pipeline. */
+    int32_t unsettled;
+    /* How many of its rows are drafts. If any is, all but the first are, and each of its rows has one output, a sample.
+     */
+    int32_t drafts;
+    plan_drafting drafter;
 } plan_sequence;
 
 /* What a sequence's recurrent layers start from, and what they keep. States are numbered from 0 in the order in which
- * its share of `blocks` lists them. No step both writes a state for one sequence and uses it for another. */
+ * its share of `blocks` lists them. No step both writes a state for one sequence and uses it for another.
+ *
+ * A state cannot be cut back. So the rows that may not count, drafts and late samples, stay *tentative*: they are
+ * logged beside the state, and the next step absorbs those that lie before its first row. */
 typedef struct {
-    int32_t from; /* the state before its first row; PLAN_NO_STATE at position 0 */
-    /* Each stores the state as it is after so many of its rows, and one of them may overwrite `from`. The rows after
-     * the last save leave no trace in any state. */
+    int32_t from;           /* the state before its first row; PLAN_NO_STATE at position 0 */
+    int32_t from_tentative; /* how many tentative rows that has, */
+    int32_t from_absorbed;  /* and how many of them lie before `position`; the slot's count adds to this as to that */
+    int32_t tentative;      /* how many of its last rows stay tentative in its own save */
+    /* Each stores the state as it is after so many of its rows. PLAN_SAVE_OWN has all rows, and may overwrite `from`.
+     * PLAN_SAVE_SNAPSHOT is for a position, so the slot's count is taken from the `rows` of an unsettled sequence,
+     * which are at most rows + unsettled. Unless from 1 to all of its rows are then left, it stores nothing. */
     struct {
         int32_t rows; /* 0 if this save is unused */
         int32_t to;
     } saves[PLAN_STATE_SAVES];
 } plan_state;
 
-/* A row whose logits are wanted. Outputs are in row order, but run at once: after several samples in one slot
- * PLAN_LAST_SAMPLE is undefined, and a sample that uses a history must have the slot to itself. */
+/* A row whose logits are wanted. Outputs are in row order. A draft's row that uses a history samples as if the drafts
+ * up to its own had been added to that, and afterwards the history counts the samples that were kept. */
 typedef struct {
-    int32_t sequence;      /* index into `sequences` */
-    int32_t row;           /* within that sequence */
-    int32_t slot;          /* its sequence's; but a draft's row that uses a history borrows a free one */
-    int32_t target;        /* the token to score, or PLAN_SAMPLE */
+    int32_t sequence; /* index into `sequences` */
+    int32_t row;      /* within that sequence */
+    int32_t mask;     /* if `masked`: its sequence's slot; for a draft's row, one of the PLAN_DRAFT_MASKS after those */
+    int32_t target;   /* the token to score, or PLAN_SAMPLE */
     int32_t top_logprobs;  /* -1 for no logprobs */
     bool uses_history;     /* it has penalties, biases or min_tokens, so a plan_history came with its first sample */
     bool bans_stop_tokens; /* min_tokens is not reached yet */
-    bool masked;           /* a grammar holds it to the tokens of its slot's mask */
-    bool late;             /* that mask follows from the step before, so it comes after the plan, as plan_masks */
+    bool masked;           /* a grammar holds it to the tokens of a mask */
+    bool late;             /* its sequence's masks follow from the step before, so they come after the plan */
     sampling_params sampling;
 } plan_output;
 
 /* Replaces a slot's history before the step. Sent with a sequence's first sample in its slot, so again after a
- * preemption, and with and after drafts; ranks add each other sample themselves.
- *
- * One without prompt tokens adds its generated ones to the history before it in the plan, and repeats that one's
- * biases. That is how each of a draft's rows gets its own. */
+ * preemption, and after a late sample was taken back; ranks add each other sample themselves. */
 typedef struct {
     int32_t slot;
     /* Its shares of `history_tokens`, in this order, after those of the history before. */
@@ -86,11 +118,14 @@ typedef struct {
     int32_t biases; /* its share of `biases` */
 } plan_history;
 
-/* Replaces some slots' masks. After a plan with late outputs, and before the next, the leader sends exactly one of
- * these, which may be empty. Only the late samples wait for it. */
+/* Replaces some masks. A slot's lasts until it is replaced, and a draft's for one step. After a plan with late outputs,
+ * and before the next, the leader sends exactly one of these, which may be empty. Only the late samples wait for it. */
 typedef struct {
-    int32_vec slots;
-    VEC(uint32_t) words; /* [slots, vocab_size / 32 rounded up]: a bit for each token, from the lowest */
+    int32_vec indexes;   /* as in plan_output.mask */
+    VEC(uint32_t) words; /* [indexes, vocab_size / 32 rounded up]: a bit for each token, from the lowest */
+    /* Only in late masks: for each sequence with late outputs, in order, how many of its first rows have a mask. No
+     * later sample is kept, so with 0 its row is taken back. If this is empty, all are 0. */
+    int32_vec caps;
 } plan_masks;
 
 typedef struct {
@@ -104,6 +139,7 @@ typedef struct {
     token_value_vec biases;
     plan_masks masks;       /* replaced before the step */
     VEC(plan_state) states; /* [sequences] for a model with recurrent layers; otherwise empty */
+    int32_vec catch_up_tokens;
 } step_plan;
 
 /* What became of one plan_output. */
@@ -115,11 +151,48 @@ typedef struct {
     token_value top[GENERATION_MAX_TOP_LOGPROBS];
 } plan_result;
 
+/* What became of one sequence's drafts. */
+typedef struct {
+    int32_t accepted;                      /* from 0 to its `drafts` */
+    int32_t drafts[PLAN_MAX_DRAFT_TOKENS]; /* the first `proposes` are the drafter's next ones, each safe to embed */
+} plan_outcome;
+
 /* What became of one step. */
 typedef struct {
     VEC(plan_result) outputs;
-    VEC(float) embeddings; /* [pooled sequences, embedding_width] */
+    VEC(float) embeddings;      /* [pooled sequences, embedding_width] */
+    VEC(plan_outcome) outcomes; /* [sequences] if plan_speculates; otherwise empty */
 } step_results;
+
+/* What one pass through a network takes on one rank, from its shapes and the device's nominal speeds. Only ratios
+ * matter, so all costs of a plan_limits just share a unit of time. A pass takes about
+ *
+ *     hypot(weights + experts * (1 - (1 - expert_share) ^ rows), row * rows) + output * outputs + context * positions
+ *
+ * where `positions` adds up the lengths of its sequences. Reading and arithmetic overlap, hence the hypot. */
+typedef struct {
+    float weights;      /* reading those that every row uses, and launching the kernels */
+    float experts;      /* reading all routed experts; 0 without any */
+    float expert_share; /* the part of them that one row is routed to */
+    float row;          /* the arithmetic of one row, with the head's */
+    float output;       /* what each sampled row adds besides: its logits, sampling, attention and recurrence */
+    float context;      /* reading one position's KV */
+} plan_cost;
+
+/* The drafter, as far as the scheduler must know it. All of it is 0 without one. */
+typedef struct {
+    int32_t max_drafts;   /* the most that it can propose, up to PLAN_MAX_DRAFT_TOKENS */
+    int32_t usual_drafts; /* how many it proposes if it is told to always draft */
+    /* 0 if it takes a pass for each draft, of which the first has the step's rows, and the others a row a sequence.
+     * Otherwise it drafts in a single pass, with so many rows a sequence. */
+    int32_t block_rows;
+    int32_t
+        keeps_kv; /* 1 if it has KV of its own, in the sequence's pages; otherwise 0, and it follows only to propose */
+    /* 1 if it keeps KV that needs only tokens, and all of it in full groups. Following is dear for such a drafter, so
+     * it may be left out of a step, and catch up later. If it is 0, one with KV follows all rows that do not embed. */
+    int32_t may_lag;
+    plan_cost cost; /* of one pass that drafts */
+} plan_drafter;
 
 /* What the scheduler may put in a plan, and ranks size their buffers for. It is sent whole, so it has no padding. */
 typedef struct {
@@ -143,7 +216,20 @@ typedef struct {
     /* What all recurrent layers together keep of one sequence, however long it is, takes so many of the kv_blocks. It
      * is 0 without such layers, and with them no group has a window. */
     int32_t state_blocks;
+    plan_cost cost; /* of a step that decodes, over all stages; with all of it 0, rows are taken to be free */
+    plan_drafter drafter;
 } plan_limits;
+
+/* How many positions after a sequence's last row the drafter may write, to propose so many drafts. */
+static inline int32_t plan_rows_ahead(const plan_limits *limits, int32_t proposes) {
+    return proposes > 0 && limits->drafter.keeps_kv ? MAX_OF(proposes, limits->drafter.block_rows) : 0;
+}
+
+/* How many positions from its nominal one a sequence's listed pages cover, so that they serve every outcome of the step
+ * before. These end within max_context. */
+static inline int32_t plan_reach(const plan_limits *limits, const plan_sequence *rows) {
+    return rows->unsettled + rows->rows + plan_rows_ahead(limits, rows->drafter.proposes);
+}
 
 /* The first of the group's pages that a row at `position` reads. */
 static inline int32_t plan_first_page(const plan_group *group, int32_t position) {
@@ -225,12 +311,23 @@ static inline bool plan_samples_late(const step_plan *plan) {
     return false;
 }
 
+/* Whether it checks or proposes any draft. */
+static inline bool plan_speculates(const step_plan *plan) {
+    VEC_EACH (rows, &plan->sequences) {
+        if (rows->drafts > 0 || rows->drafter.proposes > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static inline void plan_masks_clear(plan_masks *masks) {
-    masks->slots.count = masks->words.count = 0;
+    masks->indexes.count = masks->words.count = masks->caps.count = 0;
 }
 
 static inline void plan_masks_free(plan_masks *masks) {
-    VEC_FREE(&masks->slots);
+    VEC_FREE(&masks->indexes);
+    VEC_FREE(&masks->caps);
     VEC_FREE(&masks->words);
 }
 
@@ -245,6 +342,7 @@ static inline size_t plan_pooled_sequences(const step_plan *plan) {
 static inline void step_results_free(step_results *results) {
     VEC_FREE(&results->outputs);
     VEC_FREE(&results->embeddings);
+    VEC_FREE(&results->outcomes);
 }
 
 static inline void step_plan_free(step_plan *plan) {
@@ -257,4 +355,5 @@ static inline void step_plan_free(step_plan *plan) {
     VEC_FREE(&plan->biases);
     plan_masks_free(&plan->masks);
     VEC_FREE(&plan->states);
+    VEC_FREE(&plan->catch_up_tokens);
 }

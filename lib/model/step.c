@@ -114,7 +114,7 @@ static batch_output convert_output(const plan_output *in, const batch_sequence *
     return (batch_output){
         .noise_key = sampling_noise_key(sampling->seed, sampling->choice, sequence->position + in->row + 1),
         .row = sequence->first_row + in->row,
-        .slot = in->slot,
+        .slot = sequence->slot,
         .target = in->target,
         .top_logprobs = in->top_logprobs,
         .top_k = sampling->top_k,
@@ -136,7 +136,6 @@ static status convert_outputs(step_staging *self, const step_plan *plan, int32_t
         const plan_output *in = &plan->outputs.items[i];
         if (!within(in->sequence, 0, (int64_t)plan->sequences.count) ||
             !within(in->row, 0, self->sequences[in->sequence].rows) || !within(in->target, PLAN_SAMPLE, vocab_size) ||
-            !within(in->slot, 0, self->limits.max_sequences) ||
             !within(in->top_logprobs, -1, BATCH_MAX_TOP_LOGPROBS + 1)) {
             return bad_plan("outputs");
         }
@@ -194,11 +193,12 @@ static status write_history(step_staging *self, const network *net, const plan_h
  */
 static status write_masks(const step_staging *self, const network *net, const plan_masks *masks) {
     size_t words = sampling_mask_words(shard_vocabulary_room(&net->part, net->model));
-    if (!all_within(&masks->slots, 0, self->limits.max_sequences) || masks->words.count != masks->slots.count * words) {
+    if (!all_within(&masks->indexes, 0, self->limits.max_sequences) ||
+        masks->words.count != masks->indexes.count * words) {
         return bad_plan("masks");
     }
-    for (size_t i = 0; net->part.samples && i < masks->slots.count; i++) {
-        int32_t slot = masks->slots.items[i];
+    for (size_t i = 0; net->part.samples && i < masks->indexes.count; i++) {
+        int32_t slot = masks->indexes.items[i];
         bool is_own = self->own_vocabularies[slot];
         size_t kept = is_own ? words : (size_t)sampling_mask_words(net->model->spec.vocab_size);
         uint32_t *to = (is_own ? net->buffers.own_masks : net->buffers.masks) + slot * kept;
@@ -215,7 +215,7 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
         plan->states.count != (limits->state_blocks > 0 ? plan->sequences.count : 0)) {
         return bad_plan("counts");
     }
-    if (limits->lacks_head && plan->outputs.count + plan->histories.count + plan->masks.slots.count > 0) {
+    if (limits->lacks_head && plan->outputs.count + plan->histories.count + plan->masks.indexes.count > 0) {
         return bad_plan("outputs");
     }
     /* Only a rank that both samples and embeds knows a slot's last sample. */

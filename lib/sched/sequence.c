@@ -97,7 +97,7 @@ int32_t sequence_reusable_pages(const sequence *self) {
 }
 
 int32_t sequence_drafts_wanted(sequence *self) {
-    if (self->masked) {
+    if (self->masked || self->uses_history) {
         return 0; /* each of their rows would need a mask of its own */
     }
     predictor_follow(&self->guesses, &self->request.tokens, self->total_rows);
@@ -143,7 +143,6 @@ static void plan_score(const sequence *self, step_plan *plan, int32_t position, 
     VEC_PUSH(&plan->outputs, (plan_output){
                                  .sequence = (int32_t)plan->sequences.count - 1,
                                  .row = position - self->planned_rows,
-                                 .slot = self->slot,
                                  .target = self->request.tokens.items[position + 1],
                                  .top_logprobs = top_logprobs,
                                  .sampling = self->request.sampling,
@@ -190,7 +189,7 @@ static void plan_sample(const sequence *self, step_plan *plan, int32_t position,
     VEC_PUSH(&plan->outputs, (plan_output){
                                  .sequence = (int32_t)plan->sequences.count - 1,
                                  .row = position - 1 - self->planned_rows,
-                                 .slot = slot,
+                                 .mask = slot,
                                  .target = PLAN_SAMPLE,
                                  .top_logprobs = request->top_logprobs,
                                  .uses_history = self->uses_history,
@@ -203,7 +202,7 @@ static void plan_sample(const sequence *self, step_plan *plan, int32_t position,
 
 static void plan_mask(sequence *self, plan_masks *masks) {
     if (!self->mask_sent) {
-        VEC_PUSH(&masks->slots, self->slot);
+        VEC_PUSH(&masks->indexes, self->slot);
         VEC_APPEND(&masks->words, self->mask.words, self->mask.word_count);
     }
     self->mask_sent = true;

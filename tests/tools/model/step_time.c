@@ -60,10 +60,8 @@ static status parse_case(step_plan *plan, const char *text, const plan_limits *l
                                  .rows = (int32_t)rows,
                                  .block_count = blocks,
                                  .adapter = copies ? 1 + (int32_t)(slot % copies) * adapters->units : PLAN_NO_ADAPTER});
-        VEC_PUSH(
-            &plan->outputs,
-            (plan_output){
-                .sequence = slot, .row = (int32_t)rows - 1, .slot = slot, .target = PLAN_SAMPLE, .top_logprobs = -1});
+        VEC_PUSH(&plan->outputs,
+                 (plan_output){.sequence = slot, .row = (int32_t)rows - 1, .target = PLAN_SAMPLE, .top_logprobs = -1});
     }
     for (long i = 0; i < sequences * rows; i++) {
         VEC_PUSH(&plan->tokens, (int32_t)(random() % vocab_size));

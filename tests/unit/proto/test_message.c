@@ -130,7 +130,7 @@ static void expect_same_text(str *got, str sent) {
 }
 
 static void expect_same_masks(const plan_masks *got, const plan_masks *sent) {
-    expect_same_vec(got->slots, sent->slots);
+    expect_same_vec(got->indexes, sent->indexes);
     expect_same_vec(got->words, sent->words);
 }
 

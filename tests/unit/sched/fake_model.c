@@ -436,8 +436,8 @@ static void prove_blocks(fake_model *self, const fake_slot *slot, int32_t salt) 
 
 /* Samples in one slot race, as they do on a device. */
 static plan_result run_output(fake_model *self, uint64_t logits, int32_t position, const plan_output *output) {
-    require(output->slot >= 0 && output->slot < self->limits.max_sequences);
-    fake_slot *slot = &self->slots[output->slot];
+    require(output->mask >= 0 && output->mask < self->limits.max_sequences);
+    fake_slot *slot = &self->slots[output->mask];
     bool races = slot->sampling_step == self->submitted;
     require(slot->last_step == self->submitted && (!output->uses_history || (slot->has_history && !races)));
     plan_result result = make_result(self, logits, position, output, &slot->history);
@@ -500,7 +500,7 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
         plan_result result = run_output(self, logits, rows->position + row + 1, output);
         if (output->late) {
             require(!self->pipelined && rows->rows == 1 && self->collected + 2 == self->submitted);
-            VEC_PUSH(&self->late, (fake_late_sample){results->count, output->slot,
+            VEC_PUSH(&self->late, (fake_late_sample){results->count, output->mask,
                                                      fake_mask(output->sampling.seed, rows->position + 1)});
         }
         VEC_PUSH(results, result);
@@ -532,9 +532,9 @@ static void run_sequence(fake_model *self, const step_plan *plan, int32_t index,
 }
 
 static void set_masks(fake_model *self, const plan_masks *masks) {
-    require(masks->words.count == masks->slots.count);
-    for (size_t index = 0; index < masks->slots.count; index++) {
-        self->slots[masks->slots.items[index]].mask = masks->words.items[index];
+    require(masks->words.count == masks->indexes.count);
+    for (size_t index = 0; index < masks->indexes.count; index++) {
+        self->slots[masks->indexes.items[index]].mask = masks->words.items[index];
     }
 }
 

@@ -58,7 +58,7 @@ START_TEST(a_mask_that_its_slot_holds_is_not_sent_again) {
     for (int32_t position = 4; position < 13; position++) {
         rig_give_mask(&test, masked);
         ck_assert(rig_plan(&test));
-        ck_assert_uint_eq(test.plan.masks.slots.count, position == 4 || position % 3 == 0);
+        ck_assert_uint_eq(test.plan.masks.indexes.count, position == 4 || position % 3 == 0);
         rig_retire(&test);
     }
     rig_close(&test);
