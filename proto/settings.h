@@ -12,7 +12,7 @@
 
 /* The values of each enum are in the order of its key's choices. */
 typedef enum { PRECISION_FULL, PRECISION_FP8 } precision_choice;
-typedef enum { SPECULATION_OFF, SPECULATION_NGRAM } speculation_choice;
+typedef enum { SPECULATION_OFF, SPECULATION_NGRAM, SPECULATION_DRAFTER, SPECULATION_AUTO } speculation_choice;
 
 typedef struct {
     /* [model] */

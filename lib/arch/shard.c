@@ -152,6 +152,18 @@ int32_t shard_added_tokens(const architecture *model, shard_grid grid) {
     return grid.added_tokens == SHARD_USUAL_TOKENS ? usual : grid.added_tokens;
 }
 
+static status check_heads(const architecture *model, int32_t tp_size) {
+    TENSORS_EACH (tensor, model) {
+        bool leads = tensor->cut.rule == CUT_HEADS && tensor->cut.group == 1; /* the other heads follow such ones */
+        if (leads && tp_size > query_heads(&tensor->cut, cut_size(tensor))) {
+            return status_fail(STATUS_INVALID, "world.tensor_parallel is %d, but the %s has only %d %s to share out",
+                               tp_size, model->spec.drafter.kind ? "drafter" : "model",
+                               query_heads(&tensor->cut, cut_size(tensor)), tensor->cut.name);
+        }
+    }
+    return STATUS_OK;
+}
+
 status shard_make(shard *out, const architecture *model, shard_grid grid, int32_t rank) {
     int32_t layers = model->spec.layer_count, stage = rank / grid.tp_size;
     if (grid.stages > layers) {
@@ -167,13 +179,7 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
                            grid.stages, most_stages);
     }
     assert(!grid.expert_parallel || grid.tp_size % grid.expert_parallel == 0);
-    TENSORS_EACH (tensor, model) {
-        bool leads = tensor->cut.rule == CUT_HEADS && tensor->cut.group == 1; /* the other heads follow such ones */
-        if (leads && grid.tp_size > query_heads(&tensor->cut, cut_size(tensor))) {
-            return status_fail(STATUS_INVALID, "world.tensor_parallel is %d, but the model has only %d %s to share out",
-                               grid.tp_size, query_heads(&tensor->cut, cut_size(tensor)), tensor->cut.name);
-        }
-    }
+    TRY(check_heads(model, grid.tp_size));
     *out = (shard){.tp_rank = rank % grid.tp_size,
                    .tp_size = grid.tp_size,
                    .stages = grid.stages,
@@ -183,6 +189,23 @@ status shard_make(shard *out, const architecture *model, shard_grid grid, int32_
                    .layers = layers_of_stage(model, grid.stages, stage),
                    .embeds = stage == 0,
                    .samples = stage == grid.stages - 1};
+    return STATUS_OK;
+}
+
+status shard_make_drafter(shard *out, const architecture *drafter, const shard *of_target) {
+    TRY(check_heads(drafter, of_target->tp_size));
+    /* An MTP layer's experts are like the target's, so the operator's choice for those holds for them too. */
+    shard_grid grid = {.tp_size = of_target->tp_size,
+                       .expert_parallel = drafter->spec.drafter.kind == DRAFTER_MTP ? of_target->expert_parallel : 0};
+    *out = (shard){.tp_rank = of_target->tp_rank,
+                   .tp_size = of_target->tp_size,
+                   .stages = 1,
+                   .expert_parallel = expert_parallel_of(drafter, grid),
+                   .scale_block = longest_scale_block(drafter),
+                   .added_tokens = of_target->added_tokens,
+                   .layers = {0, of_target->samples ? drafter->spec.layer_count : 0},
+                   .embeds = of_target->samples,
+                   .samples = of_target->samples};
     return STATUS_OK;
 }
 

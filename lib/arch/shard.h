@@ -34,6 +34,10 @@ typedef struct {
 /* `rank` counts through the stages in order. Fails if the model cannot be cut so. */
 MUST_USE status shard_make(shard *out, const architecture *model, shard_grid grid, int32_t rank);
 
+/* The drafter's part on the rank that has the target's part `of_target`. The last stage holds all of a drafter, and the
+ * others nothing. A matrix that it borrows is cut as the target's is. Fails if it cannot be cut so. */
+MUST_USE status shard_make_drafter(shard *out, const architecture *drafter, const shard *of_target);
+
 /* How many tokens an adapter may have beyond the model's. */
 int32_t shard_added_tokens(const architecture *model, shard_grid grid);
 

@@ -53,7 +53,8 @@ typedef struct {
     bool key_as_value;       /* it has no matrix for the values: a value is its key before head_norm and the rope */
     /* It has no keys and values of its own, and reads those of the last earlier layer with its window that has some. */
     bool shares_kv;
-    bool unused[3];
+    bool sees_block; /* of a DFlash drafter: a row also sees the later rows of its block, so it is not causal there */
+    bool unused[2];
 } attention_spec;
 
 /* Multi-head latent attention. Each position keeps one latent vector and one rotated key, from which every head's key
@@ -163,17 +164,84 @@ typedef struct {
     uint8_t pooling; /* the pooling_mode by which the normed rows become an embedding */
 } head_spec;
 
+/* A drafter guesses the next tokens of another model, its target. In these formulas `e` is the embedding of the newest
+ * token, `h` is the target's state after its final norm at the position before that token, and [a, b] joins two vectors.
+ * lib/model/drafter_tensors.h names the tensors. Each kind has a reader in drafters/. */
+typedef enum {
+    DRAFTER_NONE,  /* the spec is that of a model that is served */
+    DRAFTER_MODEL, /* a small model of any family, with the target's tokenizer */
+    /* x = layer(projection [embedding_norm(e), state_norm(h)]), and the logits are head(norm(x)). The next draft takes
+     * norm(x) for h. */
+    DRAFTER_MTP,
+    /* f = projection(taps). The first layer's attention reads [embedding_norm(e), state_norm(f)], has no norm of its
+     * own, and adds to the residual f. The logits are head(norm(x)), and the next draft takes x for f. */
+    DRAFTER_EAGLE3,
+    /* Every layer makes the keys and values of past positions from state_norm(projection(taps)), without its own norm.
+     * One block then passes the layers: the newest token and mask tokens, each of which gives the draft for its own
+     * position. */
+    DRAFTER_DFLASH,
+    /* Draft i comes from head i: h passes that head's residual blocks, x += silu(W x + b), and then its matrix. */
+    DRAFTER_MEDUSA,
+    /* s starts at 0. For each draft s = silu(rnn_input(e) + rnn_state(s)), or s += e without an RNN. Then [h, s] passes
+     * the projection if there is one, residual blocks as Medusa's, and the head. */
+    DRAFTER_REDRAFTER,
+} drafter_kind;
+
+enum {
+    DRAFTER_MAX_TAPS = 16,
+    DRAFTER_MAX_HEADS = 7,            /* Medusa's further heads are not read */
+    DRAFTER_MAX_RESIDUAL_BLOCKS = 16, /* of all heads together */
+    DRAFTER_MAX_BLOCK = 64,           /* DFlash's rows */
+};
+
+/* EAGLE-3's norm before its projection: one over all taps together, or one for each. */
+typedef enum { TAP_NORM_NONE, TAP_NORM_JOINT, TAP_NORM_EACH } tap_norm_kind;
+
+/* What a drafter has besides the layers, embedding and head of its model_spec. All of these norms are like the head's.
+ * Medusa and ReDrafter have no layers and no norms. */
+typedef struct {
+    drafter_kind kind;
+    int32_t layout;      /* how its files name their tensors: a drafter_layout_index */
+    int32_t target_size; /* the target's hidden size, which only an EAGLE-3 drafter's own may differ from */
+    /* The rows of its head. If the drafter `maps_tokens`, each stands for the token that checkpoint_token_map gives.
+     * Otherwise row i is token i, and a small model may have a few more or fewer than the target, as padding. */
+    int32_t head_tokens;
+    int32_t most_drafts;  /* that it can give for one step; 0 if it can go on for ever */
+    int32_t usual_drafts; /* that its files recommend; 0 if they do not say */
+
+    /* EAGLE-3 and DFlash read the target's residual as it enters these layers, joined in this order, which need not
+     * ascend and may repeat. The target's layer_count stands for the residual before the final norm. */
+    int32_t tap_count, taps[DRAFTER_MAX_TAPS];
+    tap_norm_kind tap_norm;
+
+    int32_t first_layer;            /* MTP: the number that its layer has in the files */
+    int32_t block_rows, mask_token; /* DFlash: the rows of the block that it was trained with */
+    int32_t heads;                  /* Medusa's; ReDrafter has 1 */
+    int32_t depth, width;           /* Medusa and ReDrafter: the residual blocks of each head, and their size */
+
+    bool maps_tokens;
+    bool norms_residual; /* EAGLE-3: the residual starts as state_norm(f) */
+    bool feeds_normed;   /* EAGLE-3: the next draft takes norm(x) for f */
+    bool anchor_drafts;  /* DFlash: each row, the first too, gives the draft for the position after its own */
+    bool has_rnn;        /* ReDrafter */
+    bool residual_bias;  /* the residual blocks have their b */
+    bool shares_output;  /* Medusa: all heads end in the first one's matrix */
+    /* The operator did not ask for it, so a world that cannot hold it starts without it. */
+    bool is_optional;
+} drafter_spec;
+
 typedef struct {
     char model_type[MODEL_TYPE_BYTES]; /* names its family */
     int32_t layer_count, hidden_size, vocab_size;
     int32_t max_context;   /* the longest that the model supports, after rope scaling */
     int32_t short_context; /* with longrope, the longest sequence that takes the short frequencies; otherwise 0 */
-    /* How many layers for multi-token prediction the checkpoint may hold, numbered on from the last of `layers`. They
-     * only draft tokens, and are not read. */
+    /* How many layers for multi-token prediction the checkpoint may hold, numbered on from the last of `layers`. The
+     * first may become its drafter. */
     int32_t mtp_layers;
     embedding_spec embedding;
     layer_inputs_spec layer_inputs;
     head_spec head;
+    drafter_spec drafter; /* zeroed unless this model is a drafter */
     rope_spec ropes[MODEL_MAX_ROPES];
     layer_spec layers[MODEL_MAX_LAYERS];
 } model_spec;

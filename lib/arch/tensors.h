@@ -83,6 +83,8 @@ typedef struct {
     /* The parts of its fused module take this many turns, each with an equal share of its rows. With 0 they lie one
      * after the other. All parts have the same. */
     int32_t turns;
+    /* Of a role that a drafter has several times: which one it is, as its name counts, such as head and block. */
+    uint8_t numbers[2];
     bool held_wide;    /* a TENSOR_LINEAR that no ordinary GEMM reads, so it is held dequantized */
     bool is_parameter; /* a norm whose name is its gains' own, as that of TENSOR_FLOATS always is */
     bool plain_gains;  /* a norm that multiplies by what is stored, even in a family whose norms add one */
@@ -113,6 +115,9 @@ typedef struct {
     bool shares_matrix;         /* the head's matrix is the embedding's */
     /* The model gives only embeddings. Its head's matrix is still declared, as if tied, but no rank holds it. */
     bool lacks_head;
+    /* A drafter's files lack these, so it takes its target's. They are still declared, and its checkpoint reads them
+     * from the target's files, for a rank that does not hold the target's own. */
+    bool borrows_embedding, borrows_head;
 
     /* The rest follows from the spec and the files, so it is made again in each process, and not sent. */
     const model_family *family;

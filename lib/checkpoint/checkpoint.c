@@ -16,6 +16,8 @@ struct checkpoint {
     VEC(safetensors *) files;
     VEC(stored_module) modules; /* for each of the model's tensors in turn, one or one for each expert */
     size_t *first_modules;      /* by tensor */
+    checkpoint *drafter;
+    int32_t *token_map;
 };
 
 /* Buffers that older versions of transformers saved in any family, and that follow from the configuration. */
@@ -380,6 +382,14 @@ void checkpoint_close(checkpoint *self) {
 
 const architecture *checkpoint_architecture(const checkpoint *self) {
     return self->model;
+}
+
+const checkpoint *checkpoint_drafter(const checkpoint *self) {
+    return self->drafter;
+}
+
+const int32_t *checkpoint_token_map(const checkpoint *self) {
+    return self->token_map;
 }
 
 const scheme *checkpoint_scheme(const checkpoint *self) {

@@ -22,6 +22,11 @@ MUST_USE status checkpoint_adopt(checkpoint **out, architecture *model, const sc
 void checkpoint_close(checkpoint *self);
 
 const architecture *checkpoint_architecture(const checkpoint *self);
+/* The model's drafter, which it owns, or NULL. */
+const checkpoint *checkpoint_drafter(const checkpoint *self);
+/* For a drafter that `maps_tokens`, the target's token for each row of its head; otherwise NULL. No two are the same,
+ * and all are in the target's vocabulary. */
+const int32_t *checkpoint_token_map(const checkpoint *self);
 const scheme *checkpoint_scheme(const checkpoint *self);
 /* `tensor` is an index among the architecture's, and `expert` is 0 unless that is an expert's. The parts of a fused
  * module all have the same. */

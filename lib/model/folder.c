@@ -7,6 +7,7 @@
 #include "lib/checkpoint/weight_files.h"
 #include "lib/model/blocks/layer_end.h"
 #include "lib/model/blocks/vocabulary.h"
+#include "lib/model/drafter_tensors.h"
 #include "lib/model/forecast.h"
 
 enum { MAX_OVERRIDE_VALUES = 1024 };
@@ -39,6 +40,9 @@ architecture *model_declare(const model_spec *spec) {
     for (int32_t index = 0; index < spec_block_count(spec); index++) {
         tensor_spec slots[BLOCK_MAX_SLOTS] = {0};
         declare_block(slots, spec, index);
+        if (spec->drafter.kind) {
+            drafter_declare(slots, spec, index);
+        }
         architecture_add(&model, index, slots, BLOCK_MAX_SLOTS);
     }
     return model;
