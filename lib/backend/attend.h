@@ -35,7 +35,7 @@ typedef enum {
  * garbage past a sequence's last position. One that lies wholly before the window of its first row is never read, and
  * neither is its entry in the batch's `blocks`. */
 typedef struct {
-    void *out; /* [rows, q_heads, head_dim] */
+    void *out; /* [rows, q_heads, head_dim]; or NULL to only store, and q_heads may then be 0 */
     void *qkv; /* [rows, q_heads + 2 * kv_heads, head_dim]; undefined afterwards. But see attend_row_heads */
     void *kv;  /* this layer's part of each block: [blocks, kv_heads, 2 (key, value), BATCH_PAGE_TOKENS, head_dim] */
     bool kv_is_fp8; /* its pages are then laid out as in fp8.h, and a row sees its own key and value quantized too */

@@ -19,7 +19,7 @@
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 13,            /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 14,            /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -83,9 +83,28 @@ typedef struct {
     int32_t runtime, collectives;
 } backend_versions;
 
+/* Calls the operations for one of the drafter's batches, whose `pass` is given. The same number must always make the
+ * same calls: a backend may capture them once and replay them. */
+typedef status drafter_pass(void *context, int32_t pass);
+
+/* What `prepare` is told about drafts. All zeros if no step has any. */
 typedef struct {
-    int32_t max_sequences, max_rows, max_outputs;
-    int32_t max_blocks; /* in one batch's `blocks` */
+    /* As in the target's sample_op. They are NULL before the last stage, where a draft is a row like any other. */
+    int32_t *last_tokens;
+    uint32_t *marks;
+    int32_t slot_marks; /* tp_size * shard_width */
+    /* The rest is all zeros without a drafter. */
+    int32_t pass_count; /* its batches' `pass` is below this */
+    drafter_pass *pass;
+    void *context;
+    head_layout heads, other_heads; /* as in backend_limits. Its layers are all in cache groups without a window */
+    latent_layout latent;
+    int32_t block_rows; /* the most that a sequence has in a batch with `sees_block` */
+} drafting_setup;
+
+typedef struct {
+    int32_t max_sequences, max_rows, max_outputs; /* of any one batch, the drafter's too */
+    int32_t max_blocks;                           /* in one batch's `blocks` */
     head_layout heads;
     int32_t max_adapter_rank; /* 0 without a pool of adapters */
     bool has_experts;         /* so that a step whose adapters all spare them is worth preparing for */
@@ -96,6 +115,7 @@ typedef struct {
     head_layout other_heads; /* of the layers whose heads differ from `heads`; no pass has a third kind */
     latent_layout latent;
     delta_layout delta;
+    drafting_setup drafting;
 } backend_limits;
 
 /* A part of the weights, of at most BACKEND_PIECE_BYTES. */
@@ -152,7 +172,7 @@ typedef struct {
     /* Collective: runs the pass on a batch of at least one row. It may return before the work is done. */
     status (*submit)(backend *self, const batch *step);
     /* Completes the step just submitted, if that samples late, and is given the same batch and the pass's `op`. Only
-     * `write` may come between the two. */
+     * `write` may come between the two, and only the batch's `caps` may have changed. */
     status (*sample_late)(backend *self, const batch *step, const sample_op *op);
     /* Waits for the oldest step that is completely submitted, and gives its results, one for each output, or none
      * before the last stage. They stay valid until the second `submit` after that step's own. */
@@ -161,11 +181,14 @@ typedef struct {
     uint64_t (*touched_experts)(backend *self);
     /* Likewise: [pooled sequences, vector_width] of the step that was collected last, valid as long as its results. */
     const float *(*vectors)(backend *self);
+    /* Likewise: one for each sequence of the target, if that step checked or proposed any draft. Otherwise, and before
+     * the last stage, the count is 0. */
+    const batch_outcome *(*outcomes)(backend *self, int32_t *count);
 
     /* Collective, within the pass or between steps. It may return before the work is done, which `read` waits for. */
     status (*collective)(backend *self, const collective_op *op);
 
-    /* Only within the pass. GEMM_LOGITS and `sample` do nothing for a batch without outputs. */
+    /* Only within a pass. GEMM_LOGITS and `sample` do nothing for a batch without outputs. */
     status (*embed)(backend *self, const embed_op *op);
     status (*gemm)(backend *self, const gemm_op *op);
     status (*quantize)(backend *self, const quantize_op *op);
@@ -174,6 +197,7 @@ typedef struct {
     status (*latent)(backend *self, const latent_op *op);
     status (*delta)(backend *self, const delta_op *op);
     status (*join)(backend *self, const join_op *op);
+    status (*copy)(backend *self, const copy_op *op);
     /* Whether this step should run a shared expert as one more routed one, if the two lie and work alike. */
     bool (*folds_shared_expert)(const backend *self, bool is_gated);
     status (*route)(backend *self, const route_op *op);

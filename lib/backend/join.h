@@ -1,5 +1,5 @@
-/* An operation on each row alone, for the few steps of a layer that no GEMM or reduce has room for: plain data that
- * CUDA kernels read too. The rules at the top of operations.h apply. */
+/* Operations on each row alone, for the few steps of a layer that no GEMM or reduce has room for: plain data that CUDA
+ * kernels read too. The rules at the top of operations.h apply. */
 #pragma once
 
 #include "lib/backend/functions.h"
@@ -28,3 +28,13 @@ typedef struct {
     const void *residual;              /* [rows, width], or NULL */
     int32_t repeats;                   /* each row of the batch is so many rows here, in every buffer; 0 for one */
 } join_op;
+
+/* Copies rows between buffers of different widths, so it can join them side by side, or pick some. Its pointers are
+ * only aligned to 16 bytes, and its width and strides are multiples of BACKEND_COLUMN_MULTIPLE. */
+typedef struct {
+    void *out;      /* [rows, width], with its rows `out_stride` elements apart; it may be `in` unless that `gathers` */
+    const void *in; /* likewise; NULL stands for zeros, without a norm */
+    int32_t width, out_stride, in_stride;
+    norm_params norm; /* of any kind, with gains; it is applied on the way */
+    bool gathers;     /* only in a drafter's batch: each sequence reads from its `source_row` on, not its own rows */
+} copy_op;

@@ -25,7 +25,7 @@ typedef struct {
  * causally. A page holds garbage past a sequence's last position. */
 typedef struct {
     /* [rows, heads, value_dim]. With a query_up, all but its first row may overlap `in`: only for a lone row does one
-     * kernel both read the one and write the other. */
+     * kernel both read the one and write the other. With NULL it only stores c and r. */
     void *out;
     /* [rows, latent_input_width]: what query_up takes, or else the queries themselves; then c before its norm; and then
      * r before its rotation. Undefined afterwards. */

@@ -43,7 +43,7 @@ typedef enum {
     GEMM_STORE,     /* out[rows, weight.rows] = y */
     GEMM_ADD,       /* out[rows, weight.rows] += y */
     GEMM_GATED,     /* out[rows, weight.rows / 2] = function(first half of y) * second half of y */
-    GEMM_LOGITS,    /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; it has a norm */
+    GEMM_LOGITS,    /* float out[outputs, weight.rows] = y, for the rows of the batch's outputs; see `norm` */
     GEMM_ACTIVATED, /* out[rows, weight.rows] = function(y) */
 } gemm_epilogue;
 
@@ -52,7 +52,7 @@ typedef struct {
     activation out; /* without codes for GEMM_LOGITS */
     activation in;  /* [rows, weight.columns]; with a norm, only its values are read */
     matrix weight;
-    norm_params norm;
+    norm_params norm; /* GEMM_LOGITS may lack one only if each output i is of row i, and none has an adapter */
     /* With a norm: scratch of the shape of `in`, which then stands for it as the input. So it is this one's codes that
      * ask for a GEMM in FP8. It is undefined afterwards, since a backend may fuse the norm. */
     activation normed;
@@ -103,7 +103,8 @@ typedef struct {
 } relay_op;
 
 /* Gathers the ranks' logits, and gives each of the batch's outputs its result, by the rules of sampling.h. A sample is
- * stored in last_tokens, and counted in the slot's marks if it uses them. */
+ * stored in last_tokens, and counted in the slot's marks if it uses them; for a sequence with drafts, only once it is
+ * accepted. In a drafter's batch it becomes a draft of the slot instead, and the arrays of slots are unused. */
 typedef struct {
     const float *logits; /* [outputs, shard_width]: tokens from tp_rank * shard_width on */
     float *gathered;     /* [tp_size, outputs, shard_width] scratch; unused in a world of one */
@@ -112,10 +113,13 @@ typedef struct {
     int32_t *last_tokens;  /* [slots] */
     uint32_t *marks;       /* [slots, tp_size * shard_width] */
     const float *biases;   /* [slots, SAMPLING_BIAS_SLOTS] */
-    const uint32_t *masks; /* [slots, sampling_mask_words(vocab_size)] */
+    const uint32_t *masks; /* [masks, sampling_mask_words(vocab_size)] */
     /* These two stand for `vocab_size` and `masks` in the outputs of a sequence with its own vocabulary. */
     int32_t own_vocab_room;
     const uint32_t *own_masks;
+    /* Only in a drafter's batch: [vocab_size], or NULL. The target's id of each token, which is also that of its noise.
+     */
+    const int32_t *token_map;
 } sample_op;
 
 SHARED_FUNCTION sample_op sample_op_for_own_vocabulary(sample_op op) {

@@ -49,7 +49,7 @@ SHARED_FUNCTION float sampling_adjust(float logit, uint32_t mark, const float *b
     return fminf(fmaxf(logit, -SAMPLING_LOGIT_LIMIT), SAMPLING_LOGIT_LIMIT);
 }
 
-/* A slot's mask has a bit for each token. One whose bit is clear has minus infinity as its adjusted logit. */
+/* A mask has a bit for each token. One whose bit is clear has minus infinity as its adjusted logit. */
 SHARED_FUNCTION int32_t sampling_mask_words(int32_t vocab_size) {
     return (vocab_size + 31) / 32;
 }
@@ -67,9 +67,14 @@ SHARED_FUNCTION uint64_t sampling_mix(uint64_t bits) {
     return bits ^ (bits >> 31);
 }
 
+/* What the noise of all of one choice's tokens has in common. */
+SHARED_FUNCTION uint64_t sampling_noise_stream(uint64_t seed, uint32_t choice) {
+    return sampling_mix(seed) ^ (uint64_t)choice << 32;
+}
+
 /* `position` is that of the token being sampled. */
-SHARED_FUNCTION uint64_t sampling_noise_key(uint64_t seed, uint32_t choice, int32_t position) {
-    return sampling_mix(sampling_mix(seed) ^ ((uint64_t)choice << 32 | (uint32_t)position));
+SHARED_FUNCTION uint64_t sampling_noise_key(uint64_t stream, int32_t position) {
+    return sampling_mix(stream ^ (uint32_t)position);
 }
 
 SHARED_FUNCTION uint32_t sampling_noise_bits(uint64_t key, int32_t token) {

@@ -112,7 +112,9 @@ static status convert_sequences(step_staging *self, const step_plan *plan, bool 
 static batch_output convert_output(const plan_output *in, const batch_sequence *sequence) {
     const sampling_params *sampling = &in->sampling;
     return (batch_output){
-        .noise_key = sampling_noise_key(sampling->seed, sampling->choice, sequence->position + in->row + 1),
+        .noise_stream = sampling_noise_stream(sampling->seed, sampling->choice),
+        .position = sequence->position + in->row + 1,
+        .mask = sequence->slot,
         .row = sequence->first_row + in->row,
         .slot = sequence->slot,
         .target = in->target,

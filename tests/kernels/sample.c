@@ -107,7 +107,9 @@ static void add_masks(scene *self, int index, int32_t vocab_size) {
 static void set_output(scene *self, int32_t index) {
     batch_output *output = &self->outputs[index];
     size_t setting = (self->variant + index) % COUNT_OF(SETTINGS);
-    output->noise_key = sampling_noise_key(self->random_state, 0, index);
+    output->noise_stream = sampling_noise_stream(self->random_state, 0);
+    output->position = index;
+    output->mask = output->slot;
     output->temperature = SETTINGS[setting].temperature;
     output->top_k = SETTINGS[setting].top_k;
     output->top_p = SETTINGS[setting].top_p;
@@ -220,7 +222,8 @@ static int32_t sample_token(const ranked *sorted, int32_t count, const batch_out
     } while (kept < count && reached < output->top_p * total);
     count = with_ties(sorted, kept, count);
     for (int32_t i = 0; i < count; i++) {
-        double score = scaled(sorted, i, temperature) + sampling_noise(output->noise_key, sorted[i].token);
+        uint64_t key = sampling_noise_key(output->noise_stream, output->position);
+        double score = scaled(sorted, i, temperature) + sampling_noise(key, sorted[i].token);
         if (score > best_score) {
             best_score = score;
             best = sorted[i].token;

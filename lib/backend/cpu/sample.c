@@ -124,7 +124,7 @@ static int32_t sample_token(candidate *candidates, const float *logits, int32_t 
         if (score < -SAMPLING_NOISE_SPAN) {
             continue;
         }
-        score += sampling_noise(output->noise_key, candidates[i].token);
+        score += sampling_noise(sampling_noise_key(output->noise_stream, output->position), candidates[i].token);
         if (score > best_score) {
             best_score = score;
             best = candidates[i].token;

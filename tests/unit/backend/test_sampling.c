@@ -56,7 +56,7 @@ END_TEST
 static float noise_along(int axis, int32_t step) {
     int32_t at[] = {7, 7, 7, 7};
     at[axis] = step;
-    return sampling_noise(sampling_noise_key(at[0], at[1], at[2]), at[3]);
+    return sampling_noise(sampling_noise_key(sampling_noise_stream(at[0], at[1]), at[2]), at[3]);
 }
 
 START_TEST(noise_is_gumbel_and_independent_along_each_axis) {

@@ -157,7 +157,7 @@ __device__ int sample_token(const vocabulary &tokens, float largest) {
     const batch_output &output = tokens.output;
     float floor = output.top_k > 0 && output.top_k < tokens.size ? kth_largest(tokens, output.top_k) : -INFINITY;
     float coolness = 1 / output.temperature, least_score = logf(output.min_p), pool_floor = floor;
-    uint64_t key = output.noise_key;
+    uint64_t key = sampling_noise_key(output.noise_stream, output.position);
     /* A noisy score that some token has. Threads race to raise it, which decides only which losers are passed over. */
     __shared__ volatile float reached;
     for (;;) {
