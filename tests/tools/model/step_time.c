@@ -52,7 +52,8 @@ static status parse_case(step_plan *plan, const char *text, const plan_limits *l
     blocks += limits->state_blocks;
     for (int32_t slot = 0; slot < sequences; slot++) {
         if (limits->state_blocks > 0) {
-            VEC_PUSH(&plan->states, (plan_state){position > 0 ? 0 : PLAN_NO_STATE, {{(int32_t)rows, 0}}});
+            VEC_PUSH(&plan->states,
+                     (plan_state){.from = position > 0 ? 0 : PLAN_NO_STATE, .saves = {{(int32_t)rows, 0}}});
         }
         VEC_PUSH(&plan->sequences,
                  (plan_sequence){.slot = slot,

@@ -17,7 +17,7 @@ static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
 static plan_sequence sequences[] = {{1, 0, 2, 1, 7, 1, 0}, {0, 31, 1, 1, PLAN_NO_ADAPTER, 0, 1}};
 static plan_output outputs[] = {{0, 1, 5, PLAN_SAMPLE, -1, true, false, true, true, SAMPLING},
                                 {1, 0, 3, 17, 20, false, true, false, false, SAMPLING}};
-static plan_state states[] = {{PLAN_NO_STATE, {{2, 0}, {1, 1}}}, {1, {{1, 0}}}};
+static plan_state states[] = {{PLAN_NO_STATE, 0, 0, 0, {{2, 0}, {1, 1}}}, {1, 4, 1, 3, {{4, 0}}}};
 static plan_history histories[] = {{1, 1, 0, 0, 2}};
 static generation_event events[] = {
     {UINT64_MAX, EVENT_TOKEN, FINISH_STOP, 2, -0.25f, 2, {{2, -0.25f}, {4, -3.0f}}, 64, {0}, {0}},
