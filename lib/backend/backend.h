@@ -177,7 +177,8 @@ typedef struct {
     /* Waits for the oldest step that is completely submitted, and gives its results, one for each output, or none
      * before the last stage. They stay valid until the second `submit` after that step's own. */
     status (*collect)(backend *self, const batch_result **results, int32_t *count);
-    /* For the thread that collects: how many different experts each `route` chose, summed over all collected steps. */
+    /* For the thread that collects: how many different experts each `route` of the target chose, summed over all
+     * collected steps. */
     uint64_t (*touched_experts)(backend *self);
     /* Likewise: [pooled sequences, vector_width] of the step that was collected last, valid as long as its results. */
     const float *(*vectors)(backend *self);

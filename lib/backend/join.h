@@ -8,7 +8,8 @@ typedef enum {
     JOIN_NOTHING,
     JOIN_ADD,      /* x + other */
     JOIN_MULTIPLY, /* x * other */
-    JOIN_GATE      /* x * sigmoid(other[0]): one value gates the whole row */
+    JOIN_GATE,     /* x * sigmoid(other[0]): one value gates the whole row */
+    JOIN_ADD_SILU  /* silu(x + other) */
 } join_kind;
 
 /* out = (residual + last_norm(join(norm(in), other_norm(other)))) * scale * factor[0]

@@ -122,6 +122,10 @@ typedef struct {
     const int32_t *token_map;
 } sample_op;
 
+SHARED_FUNCTION int32_t sample_target_id(const sample_op *op, int32_t token) {
+    return op->token_map ? op->token_map[token] : token;
+}
+
 SHARED_FUNCTION sample_op sample_op_for_own_vocabulary(sample_op op) {
     op.vocab_size = op.own_vocab_room;
     op.masks = op.own_masks;

@@ -30,6 +30,14 @@ SHARED_FUNCTION uint32_t sampling_mark_generated(uint32_t mark) {
     return (mark & SAMPLING_MARK_COUNT_MASK) == SAMPLING_MARK_COUNT_MASK ? mark : mark + 1;
 }
 
+/* The token's mark once these drafts have been generated too. */
+SHARED_FUNCTION uint32_t sampling_mark_after(uint32_t mark, int32_t token, const int32_t *drafts, int32_t count) {
+    for (int32_t i = 0; i < count; i++) {
+        mark = drafts[i] == token ? sampling_mark_generated(mark) : mark;
+    }
+    return mark;
+}
+
 /* Bias, then the penalties. A banned token gets minus infinity; any other stays finite under any penalty. */
 SHARED_FUNCTION float sampling_adjust(float logit, uint32_t mark, const float *biases, const batch_output *output) {
     if (!mark) {

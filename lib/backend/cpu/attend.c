@@ -7,7 +7,7 @@
 #include "lib/base/mem.h"
 
 typedef struct {
-    int32_t position;
+    int32_t position, seen_end;
     int32_t origin; /* its sequence's, in the layer's cache group */
     bool short_rope;
 } row_place;
@@ -147,7 +147,7 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
     if (left <= 0) {
         return;
     }
-    int32_t position = job->places[row].position, begin = window_start(op->window, position);
+    int32_t end = job->places[row].seen_end, begin = window_start(op->window, end - 1);
     job->self->kernels->attend(&(kernel_attention){
         .out = (float *)op->out + ((size_t)row * heads->q_heads + first) * heads->head_dim,
         .queries = head_of(op, row, first),
@@ -159,7 +159,7 @@ static void attend_queries(void *context, int32_t index, int32_t thread) {
         .blocks = table_entry(job, row, begin),
         .tables = job->tables,
         .begin = begin,
-        .end = position + 1,
+        .end = end,
         .score_scale = op->score_scale,
         .score_cap = op->score_cap,
         .sinks = op->sinks ? op->sinks + first : NULL,
@@ -177,8 +177,9 @@ status cpu_attend(backend *self, const attend_op *op) {
     for (int32_t i = 0; i < step->sequence_count; i++) {
         const batch_sequence *sequence = &step->sequences[i];
         for (int32_t row = 0; row < sequence->rows; row++) {
-            places[sequence->first_row + row] =
-                (row_place){sequence->position + row, sequence->origins[op->cache_group], sequence->short_rope};
+            int32_t position = sequence->position + row;
+            places[sequence->first_row + row] = (row_place){position, cpu_seen_end(self, sequence, position),
+                                                            sequence->origins[op->cache_group], sequence->short_rope};
         }
     }
     attention job = {.self = self,
@@ -190,7 +191,10 @@ status cpu_attend(backend *self, const attend_op *op) {
                      .tasks_per_group = DIVIDE_UP(op->heads.group, KERNEL_MAX_QUERIES)};
     job.page_bytes = op->block_stride ? (size_t)op->block_stride : job.head_bytes * op->heads.kv_heads;
     thread_pool_run(&self->thread_pool, step->rows, store_row, &job);
-    thread_pool_run(&self->thread_pool, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries, &job);
+    if (op->out) {
+        thread_pool_run(&self->thread_pool, op->heads.kv_heads * step->rows * job.tasks_per_group, attend_queries,
+                        &job);
+    }
     return STATUS_OK;
 }
 

@@ -49,7 +49,10 @@ static void release_step_memory(backend *self) {
         self->results[i].items = NULL;
         free(self->results[i].vectors);
         self->results[i].vectors = NULL;
+        free(self->results[i].outcomes);
+        self->results[i].outcomes = NULL;
     }
+    cpu_drafts_free(self);
 }
 
 static void close_backend(backend *self) {
@@ -181,6 +184,9 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
     self->pass = NULL;
     self->limits = *limits;
     self->scratch_bytes = BACKEND_ALIGN_BYTES;
+    for (int32_t i = 0; i < limits->drafting.pass_count; i++) {
+        TRY(limits->drafting.pass(limits->drafting.context, i));
+    }
     self->multiply_adds_per_row = 0;
     TRY(pass(context));
     self->scratch = aligned_alloc(BACKEND_ALIGN_BYTES, ROUND_UP(self->scratch_bytes, BACKEND_ALIGN_BYTES));
@@ -190,7 +196,9 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
     for (size_t i = 0; i < COUNT_OF(self->results); i++) {
         self->results[i].items = mem_alloc(limits->max_outputs, sizeof(batch_result));
         self->results[i].vectors = mem_alloc((size_t)limits->max_sequences * limits->vector_width, sizeof(float));
+        self->results[i].outcomes = mem_alloc(limits->max_sequences, sizeof(batch_outcome));
     }
+    cpu_drafts_prepare(self);
     self->pooled_sequences = mem_alloc(limits->max_sequences, sizeof *self->pooled_sequences);
     self->output_rows = mem_alloc(limits->max_outputs, sizeof *self->output_rows);
     self->pass = pass;
@@ -198,45 +206,51 @@ static status prepare(backend *self, const backend_limits *limits, backend_pass 
     return STATUS_OK;
 }
 
-static status run_step(backend *self, const batch *step, backend_pass *pass, void *context) {
+/* What `submit` or `sample_late` has to do. */
+typedef struct {
+    backend *self;
+    const batch *step;
+    const sample_op *late; /* NULL for `submit` */
+} step_part;
+
+static status run_part(void *context) {
+    const step_part *part = context;
+    backend *self = part->self;
+    bool settles = self->drafts.needs.settles;
+    if (part->late) {
+        cpu_take_batch(self, settles ? &self->drafts.settled : part->step);
+        cpu_sample_late(self, part->late);
+    } else {
+        cpu_take_batch(self, settles ? cpu_settle(self, part->step) : part->step);
+        TRY(self->pass(self->pass_context));
+    }
+    bool has_sampled = part->late || !part->step->samples_late;
+    return has_sampled && self->drafts.needs.accepts ? cpu_accept_and_draft(self, part->step) : STATUS_OK;
+}
+
+static status run_step(backend *self, const batch *step, const sample_op *late) {
     bool shared = self->threads_forced || self->multiply_adds_per_row * step->rows >= MIN_SHARED_MULTIPLY_ADDS;
-    self->step = step;
-    status result = thread_pool_lead(&self->thread_pool, shared ? self->threads : 1, pass, context);
+    status result =
+        thread_pool_lead(&self->thread_pool, shared ? self->threads : 1, run_part, &(step_part){self, step, late});
     self->step = NULL;
     return result;
 }
 
 static status submit(backend *self, const batch *step) {
     assert(self->pass);
-    const backend_limits *limits = &self->limits;
-    if (step->rows < 1 || step->rows > limits->max_rows || step->sequence_count > limits->max_sequences ||
-        step->output_count > limits->max_outputs || step->block_count > limits->max_blocks) {
-        return status_fail(STATUS_LIMIT, "a batch of %d rows, %d sequences, %d outputs and %d blocks is out of bounds",
-                           step->rows, step->sequence_count, step->output_count, step->block_count);
-    }
-    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].count = self->is_last_stage ? step->output_count : 0;
-    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].touched_experts = 0;
-    for (int32_t i = 0; i < step->output_count; i++) {
-        self->output_rows[i] = step->outputs[i].row;
-    }
-    TRY(run_step(self, step, self->pass, self->pass_context));
+    TRY(step_check(&self->limits, step));
+    self->drafts.needs = drafts_needs_of(&self->limits, step);
+    cpu_results *results = cpu_current_results(self);
+    results->count = self->is_last_stage ? step->output_count : 0;
+    results->outcome_count = self->drafts.needs.reports ? step->sequence_count : 0;
+    results->touched_experts = 0;
+    TRY(run_step(self, step, NULL));
     self->submitted += !step->samples_late;
     return STATUS_OK;
 }
 
-typedef struct {
-    backend *self;
-    const sample_op *op;
-} late_pass;
-
-static status run_late_pass(void *context) {
-    const late_pass *pass = context;
-    cpu_sample_late(pass->self, pass->op);
-    return STATUS_OK;
-}
-
 static status sample_late(backend *self, const batch *step, const sample_op *op) {
-    TRY(run_step(self, step, run_late_pass, &(late_pass){self, op}));
+    TRY(run_step(self, step, op));
     self->submitted++;
     return STATUS_OK;
 }
@@ -259,6 +273,12 @@ static uint64_t touched_experts(backend *self) {
 
 static const float *vectors(backend *self) {
     return self->results[(self->collected - 1) % BACKEND_STEPS_IN_FLIGHT].vectors;
+}
+
+static const batch_outcome *outcomes(backend *self, int32_t *count) {
+    const cpu_results *results = &self->results[(self->collected - 1) % BACKEND_STEPS_IN_FLIGHT];
+    *count = results->outcome_count;
+    return results->outcomes;
 }
 
 static status collective(backend *self, const collective_op *op) {
@@ -287,6 +307,7 @@ const backend_interface cpu_backend = {
     .collect = collect,
     .touched_experts = touched_experts,
     .vectors = vectors,
+    .outcomes = outcomes,
     .collective = collective,
     .embed = cpu_embed,
     .gemm = cpu_gemm,
@@ -296,6 +317,7 @@ const backend_interface cpu_backend = {
     .latent = cpu_latent,
     .delta = cpu_delta,
     .join = cpu_join,
+    .copy = cpu_copy,
     .folds_shared_expert = cpu_folds_shared_expert,
     .route = cpu_route,
     .experts = cpu_experts,

@@ -1,6 +1,9 @@
-/* join_op, with a task for each row. A row is built in the thread's scratch, since `out` may be any of the inputs. */
+/* join_op and copy_op, with a task for each row. A joined row is built in the thread's scratch, since `out` may be any
+ * of the inputs. */
 #include <math.h>
+#include <string.h>
 
+#include "lib/backend/cpu/rows.h"
 #include "lib/backend/cpu/state.h"
 #include "lib/base/mem.h"
 
@@ -36,7 +39,10 @@ static void join_row(void *context, int32_t row, int32_t thread) {
     } else if (other) {
         apply_norm(kernels, second, other, width, &op->other_norm);
         for (int32_t i = 0; i < width; i++) {
-            values[i] = op->join == JOIN_ADD ? values[i] + second[i] : values[i] * second[i];
+            values[i] = op->join == JOIN_MULTIPLY ? values[i] * second[i] : values[i] + second[i];
+        }
+        for (int32_t i = 0; op->join == JOIN_ADD_SILU && i < width; i++) {
+            values[i] /= 1 + expf(-values[i]);
         }
     }
     apply_norm(kernels, values, values, width, &op->last_norm);
@@ -52,5 +58,36 @@ status cpu_join(backend *self, const join_op *op) {
         return cpu_need_scratch(self, (size_t)self->threads * 2 * op->width * sizeof(float));
     }
     thread_pool_run(&self->thread_pool, self->step->rows * MAX_OF(op->repeats, 1), join_row, &(join_job){self, op});
+    return STATUS_OK;
+}
+
+typedef struct {
+    const backend *self;
+    const copy_op *op;
+} copy_job;
+
+static void copy_row(void *context, int32_t row, int32_t thread) {
+    (void)thread;
+    const copy_job *job = context;
+    const copy_op *op = job->op;
+    float *out = (float *)op->out + (size_t)row * op->out_stride;
+    if (!op->in) {
+        memset(out, 0, op->width * sizeof *out);
+        return;
+    }
+    const batch_sequence *sequence = cpu_sequence_of(job->self, row);
+    size_t source = op->gathers ? sequence->source_row + row - sequence->first_row : row;
+    const float *in = (const float *)op->in + source * op->in_stride;
+    if (op->norm.kind) {
+        row_normalise(job->self->kernels, out, in, op->width, &op->norm);
+    } else {
+        memmove(out, in, op->width * sizeof *out);
+    }
+}
+
+status cpu_copy(backend *self, const copy_op *op) {
+    if (self->step) {
+        thread_pool_run(&self->thread_pool, self->step->rows, copy_row, &(copy_job){self, op});
+    }
     return STATUS_OK;
 }

@@ -119,7 +119,7 @@ static void store_row(void *context, int32_t row, int32_t thread) {
         float angle = (float)position * (sequence->short_rope ? op->short_frequencies : op->rope_frequencies)[pair];
         float cosine = cosf(angle) * op->rope_scale, sine = sinf(angle) * op->rope_scale;
         rotate_pair(cached + heads->latent_dim, in + heads->latent_dim, op, pair, cosine, sine);
-        for (int32_t head = 0; head < heads->heads; head++) {
+        for (int32_t head = 0; op->out && head < heads->heads; head++) {
             rotate_pair(absorbed_of(op, row, head) + heads->latent_dim, query_of(job, row, head) + heads->plain_dim, op,
                         pair, cosine, sine);
         }
@@ -220,7 +220,7 @@ static void attend_heads(void *context, int32_t index, int32_t thread) {
     int32_t tasks = DIVIDE_UP(op->heads.heads, TASK_HEADS), row = index / tasks, first = index % tasks * TASK_HEADS;
     int32_t heads = MIN_OF(op->heads.heads - first, TASK_HEADS);
     const batch_sequence *sequence = cpu_sequence_of(job->self, row);
-    int32_t end = sequence->position + row - sequence->first_row + 1;
+    int32_t end = cpu_seen_end(job->self, sequence, sequence->position + row - sequence->first_row);
     running_sum running[TASK_HEADS];
     for (int32_t head = 0; head < heads; head++) {
         running[head] = (running_sum){.maximum = -INFINITY};
@@ -299,13 +299,16 @@ static void make_values(void *context, int32_t index, int32_t thread) {
 
 status cpu_latent(backend *self, const latent_op *op) {
     attention job = {self, op, op->in, latent_input_width(op)};
-    TRY(op->query_up.weight.rows ? make_queries(self, &job) : STATUS_OK);
+    TRY(op->out && op->query_up.weight.rows ? make_queries(self, &job) : STATUS_OK);
     if (!self->step) {
         self->multiply_adds_per_row += (size_t)op->kv_up.rows * op->kv_up.columns;
         return latent_check(BACKEND_CPU, &op->heads, op->query_up.weight.columns);
     }
     int32_t rows = self->step->rows, head_tasks = op->heads.heads * DIVIDE_UP(rows, TASK_ROWS);
     thread_pool_run(&self->thread_pool, rows, store_row, &job);
+    if (!op->out) {
+        return STATUS_OK;
+    }
     thread_pool_run(&self->thread_pool, head_tasks, absorb_queries, &job);
     thread_pool_run(&self->thread_pool, rows * DIVIDE_UP(op->heads.heads, TASK_HEADS), attend_heads, &job);
     thread_pool_run(&self->thread_pool, head_tasks, make_values, &job);

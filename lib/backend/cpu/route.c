@@ -168,6 +168,6 @@ status cpu_route(backend *self, const route_op *op) {
         job.norm.gains = op->normed_gains;
         thread_pool_run(&self->thread_pool, product.inputs, normalise_row, &job);
     }
-    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].touched_experts += count_touched(op, product.inputs);
+    cpu_current_results(self)->touched_experts += self->drafts.is_drafting ? 0 : count_touched(op, product.inputs);
     return STATUS_OK;
 }

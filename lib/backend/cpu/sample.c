@@ -110,21 +110,22 @@ static int32_t filter(candidate *candidates, const float *logits, int32_t vocab_
     return count;
 }
 
-static int32_t sample_token(candidate *candidates, const float *logits, int32_t vocab_size,
+static int32_t sample_token(candidate *candidates, const float *logits, const sample_op *op,
                             const batch_output *output) {
-    int32_t best = best_token(logits, vocab_size);
+    int32_t best = best_token(logits, op->vocab_size);
     float highest = logits[best];
     if (output->temperature == 0 || highest == -INFINITY) {
         return best;
     }
-    int32_t count = filter(candidates, logits, vocab_size, highest, output);
+    int32_t count = filter(candidates, logits, op->vocab_size, highest, output);
+    uint64_t key = sampling_noise_key(output->noise_stream, output->position);
     float best_score = -INFINITY;
     for (int32_t i = 0; i < count; i++) {
         float score = (candidates[i].logit - highest) / output->temperature;
         if (score < -SAMPLING_NOISE_SPAN) {
             continue;
         }
-        score += sampling_noise(sampling_noise_key(output->noise_stream, output->position), candidates[i].token);
+        score += sampling_noise(key, sample_target_id(op, candidates[i].token));
         if (score > best_score) {
             best_score = score;
             best = candidates[i].token;
@@ -178,30 +179,63 @@ static const float *logits_of(const sampling *job, int32_t index, float *row) {
     return row;
 }
 
+/* `row` may be `logits`. The row of a draft sees the marks as they will be if it is accepted. */
+static void apply_history(const sampling *job, const batch_output *output, const float *logits, float *row) {
+    const uint32_t *marks = job->op->marks + output->slot * job->width;
+    const float *biases = job->op->biases + (size_t)output->slot * SAMPLING_BIAS_SLOTS;
+    const batch_sequence *sequence = cpu_sequence_of(job->self, output->row);
+    const int32_t *drafts = job->self->step->tokens + sequence->first_row + 1;
+    int32_t count = sequence->drafts ? output->row - sequence->first_row : 0;
+    float of_drafts[BATCH_MAX_DRAFTS];
+    for (int32_t i = 0; i < count; i++) {
+        uint32_t mark = sampling_mark_after(marks[drafts[i]], drafts[i], drafts, count);
+        of_drafts[i] = sampling_adjust(logits[drafts[i]], mark, biases, output);
+    }
+    for (int32_t token = 0; token < job->op->vocab_size; token++) {
+        row[token] = sampling_adjust(logits[token], marks[token], biases, output);
+    }
+    for (int32_t i = 0; i < count; i++) {
+        row[drafts[i]] = of_drafts[i];
+    }
+}
+
 /* `row` may hold `logits`, and may be overwritten. */
 static int32_t adjust_and_sample(const sampling *job, const batch_output *output, const float *logits, float *row) {
     const sample_op *op = job->op;
     candidate *candidates = (candidate *)(row + job->width);
-    uint32_t *marks = op->marks + output->slot * job->width;
-    const float *biases = op->biases + (size_t)output->slot * SAMPLING_BIAS_SLOTS;
     if (output->uses_history) {
-        for (int32_t token = 0; token < op->vocab_size; token++) {
-            row[token] = sampling_adjust(logits[token], marks[token], biases, output);
-        }
+        apply_history(job, output, logits, row);
         logits = row;
     }
     if (output->masked) {
-        const uint32_t *mask = op->masks + (size_t)output->slot * sampling_mask_words(op->vocab_size);
+        const uint32_t *mask = op->masks + (size_t)output->mask * sampling_mask_words(op->vocab_size);
         for (int32_t token = 0; token < op->vocab_size; token++) {
             row[token] = sampling_mask_bits(mask, token) & 1 ? logits[token] : -INFINITY;
         }
         logits = row;
     }
-    int32_t token = sample_token(candidates, logits, op->vocab_size, output);
-    if (output->uses_history) {
-        marks[token] = sampling_mark_generated(marks[token]);
+    return sample_target_id(op, sample_token(candidates, logits, op, output));
+}
+
+/* Leaves a sample where later batches and steps look for it. */
+static void keep_sample(const sampling *job, const batch_output *output, const batch_result *result) {
+    backend *self = job->self;
+    draft_memory *memory = &self->drafts.memory;
+    if (self->drafts.is_drafting) {
+        slot_drafts *slot = &memory->slots[output->slot];
+        slot->outcome.drafts[output->draft] = result->token;
+        cpu_current_results(self)->outcomes[slot->sequence].drafts[output->draft] = result->token;
+        return;
     }
-    return token;
+    memory->samples[output->row] = result->finite ? result->token : DRAFTS_NOT_FINITE;
+    if (output->target != BATCH_SAMPLE || cpu_sequence_of(self, output->row)->drafts) {
+        return;
+    }
+    job->op->last_tokens[output->slot] = result->token;
+    if (output->uses_history && result->finite) {
+        uint32_t *mark = &job->op->marks[output->slot * job->width + result->token];
+        *mark = sampling_mark_generated(*mark);
+    }
 }
 
 static void sample_output(void *context, int32_t index, int32_t thread) {
@@ -222,10 +256,10 @@ static void sample_output(void *context, int32_t index, int32_t thread) {
             add_logprobs(&result, logits_of(job, index, row), job->op->vocab_size, output->top_logprobs);
         }
     }
-    if (output->target == BATCH_SAMPLE) {
-        job->op->last_tokens[output->slot] = result.token;
+    keep_sample(job, output, &result);
+    if (!self->drafts.is_drafting) {
+        cpu_current_results(self)->items[index] = result;
     }
-    self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT].items[index] = result;
 }
 
 status cpu_sample(backend *self, const sample_op *op) {

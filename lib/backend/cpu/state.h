@@ -8,8 +8,31 @@
 #include "lib/backend/cpu/kernels.h"
 #include "lib/backend/cpu/peers.h"
 #include "lib/backend/cpu/thread_pool.h"
+#include "lib/backend/drafts.h"
+#include "lib/backend/step_work.h"
 
 typedef struct mapping mapping;
+
+typedef struct {
+    batch_result *items;
+    int32_t count;
+    batch_outcome *outcomes; /* [max_sequences] */
+    int32_t outcome_count;
+    float *vectors; /* [max_sequences, vector_width] */
+    uint64_t touched_experts;
+} cpu_results;
+
+typedef struct {
+    draft_memory memory;
+    drafts_needs needs; /* of the step that was submitted last */
+    bool is_drafting;   /* the batch being run is the drafter's */
+    /* The batch that was settled last, and its arrays. The target's tokens are in `memory`. */
+    batch settled;
+    int32_t *drafter_tokens;
+    batch_sequence *sequences;
+    batch_state *states;
+    batch_output *outputs;
+} cpu_drafts;
 
 struct backend {
     const cpu_kernels *kernels;
@@ -31,12 +54,8 @@ struct backend {
     int32_t *output_rows;      /* [max_outputs]: the row of each of the step's outputs */
     int32_t *pooled_sequences; /* [max_sequences]: the index of each that the step pools */
 
-    struct {
-        batch_result *items;
-        int32_t count;
-        float *vectors; /* [max_sequences, vector_width] */
-        uint64_t touched_experts;
-    } results[BACKEND_STEPS_IN_FLIGHT];
+    cpu_drafts drafts;
+    cpu_results results[BACKEND_STEPS_IN_FLIGHT];
     atomic_size_t submitted, collected;
     uint64_t touched_experts; /* of the collected steps; the thread that collects owns it */
 };
@@ -46,6 +65,23 @@ static inline status cpu_need_scratch(backend *self, size_t bytes) {
         self->scratch_bytes = bytes;
     }
     return STATUS_OK;
+}
+
+static inline cpu_results *cpu_current_results(backend *self) {
+    return &self->results[self->submitted % BACKEND_STEPS_IN_FLIGHT];
+}
+
+/* The operations work on this batch from here on. */
+static inline void cpu_take_batch(backend *self, const batch *step) {
+    self->step = step;
+    for (int32_t i = 0; i < step->output_count; i++) {
+        self->output_rows[i] = step->outputs[i].row;
+    }
+}
+
+/* The position after the last that the row at `position` sees. */
+static inline int32_t cpu_seen_end(const backend *self, const batch_sequence *sequence, int32_t position) {
+    return self->step->sees_block ? sequence->position + sequence->rows : position + 1;
 }
 
 /* The sequence that has a row of the step. */
@@ -59,6 +95,13 @@ static inline const batch_sequence *cpu_sequence_of(const backend *self, int32_t
     return low;
 }
 
+void cpu_drafts_prepare(backend *self);
+void cpu_drafts_free(backend *self);
+/* The result lasts until the next call. */
+const batch *cpu_settle(backend *self, const batch *nominal);
+/* All of a step that follows its samples. `step` is the target's batch as it was submitted. */
+MUST_USE status cpu_accept_and_draft(backend *self, const batch *step);
+
 status cpu_embed(backend *self, const embed_op *op);
 status cpu_gemm(backend *self, const gemm_op *op);
 status cpu_quantize(backend *self, const quantize_op *op);
@@ -67,6 +110,7 @@ status cpu_attend(backend *self, const attend_op *op);
 status cpu_latent(backend *self, const latent_op *op);
 status cpu_delta(backend *self, const delta_op *op);
 status cpu_join(backend *self, const join_op *op);
+status cpu_copy(backend *self, const copy_op *op);
 bool cpu_folds_shared_expert(const backend *self, bool is_gated);
 status cpu_route(backend *self, const route_op *op);
 status cpu_experts(backend *self, const experts_op *op);
