@@ -1,4 +1,6 @@
 /* Settling, accepting and the drafter's batches, by drafts.h. A batch is the caller's, so it is settled in a copy. */
+#include <stdlib.h>
+
 #include "lib/backend/cpu/state.h"
 #include "lib/base/mem.h"
 
