@@ -3,11 +3,16 @@
 #include "lib/backend/delta_work.h"
 #include "lib/base/mem.h"
 
-/* Each value head has S, and then the inputs of its query, key and value in the last taps - 1 rows. */
+/* On the CPU, each value head has S, the inputs of its query, key and value in the last taps - 1 rows, and those of
+ * each tentative row with its two gates. */
 int32_t backend_delta_pieces(backend_kind kind, const delta_layout *heads) {
-    size_t inputs = (size_t)(heads->taps - 1) * (2 * heads->key_dim + heads->value_dim);
-    size_t history_pieces = DIVIDE_UP(inputs * dtype_size(backend_activation_type(kind)), delta_piece_bytes(heads));
-    return heads->value_heads * (heads->value_dim / DELTA_PIECE_LINES + (int32_t)history_pieces);
+    if (kind == BACKEND_CUDA) {
+        return heads->value_heads * delta_head_pieces(heads->tentative_rows);
+    }
+    size_t channels = 2 * heads->key_dim + heads->value_dim;
+    size_t inputs = (heads->taps - 1) * channels + heads->tentative_rows * (channels + 2);
+    size_t input_pieces = DIVIDE_UP(inputs * sizeof(float), delta_piece_bytes(heads));
+    return heads->value_heads * (heads->value_dim / DELTA_PIECE_LINES + (int32_t)input_pieces);
 }
 
 size_t backend_delta_scratch_bytes(backend_kind kind, const delta_layout *heads, int32_t max_rows) {

@@ -85,8 +85,8 @@ SHARED_FUNCTION void delta_settle(batch_state *state, int32_t rows, int32_t acce
  *     S       = S + k (sigmoid(b) * (v - S^T k))^T
  *     out     = RMSNorm(S^T q) * norm_gains * silu(z)
  *
- * A state is S, and the rows that the convolution still needs. The batch's `states` say which each sequence starts
- * from, and which it leaves. Padding rows touch no state. */
+ * A state is S, the rows that the convolution still needs, and a log of its tentative rows. The batch's `states` say
+ * which each sequence starts from, and which it leaves. Padding rows touch no state. */
 typedef struct {
     void *out;            /* [rows, value_heads, value_dim] */
     void *qkvz;           /* [rows, delta_channels + value_heads * value_dim]; undefined afterwards */

@@ -1,6 +1,8 @@
 #include "lib/backend/delta_work.h"
 
-#include "lib/backend/operations.h"
+#include <assert.h>
+
+#include "lib/backend/scratch.h"
 #include "lib/base/mem.h"
 
 enum { HALF_BYTES = 2 };
@@ -8,7 +10,8 @@ enum { HALF_BYTES = 2 };
 static void cut_into_chunks(delta_work *work, delta_run *run) {
     run->first_chunk = work->counts.chunks;
     for (int32_t done = 0, rows; (rows = delta_chunk_rows(run, done)); done += rows) {
-        work->chunks[work->counts.chunks++] = (delta_chunk){run->first_row + done, rows, done, run->state.from};
+        work->chunks[work->counts.chunks++] =
+            (delta_chunk){run->first_row + done, rows, done, run->state.from, run->state.kept};
         run->chunks++;
     }
 }
@@ -18,11 +21,13 @@ void delta_plan(delta_work *work, const batch *step) {
     *counts = (delta_counts){0};
     for (int32_t i = 0; i < step->sequence_count; i++) {
         const batch_sequence *sequence = &step->sequences[i];
-        delta_run run = {.first_row = sequence->first_row, .rows = sequence->rows, .state = step->states[i]};
+        delta_run run = {
+            .sequence = i, .first_row = sequence->first_row, .rows = sequence->rows, .state = step->states[i]};
         if (run.rows <= DELTA_SHORT_ROWS) {
             counts->has_several_rows |= run.rows > 1;
             work->short_runs[counts->short_runs++] = run;
         } else {
+            assert(!run.state.tentative);
             cut_into_chunks(work, &run);
             work->long_runs[counts->long_runs++] = run;
         }
@@ -48,19 +53,12 @@ int32_t delta_scan_blocks(const delta_counts *counts, int32_t heads, int32_t mul
     return multiprocessors / (counts->long_runs * heads) >= 4 ? 4 : 2;
 }
 
-/* Returns where the array starts. */
-static size_t append(delta_scratch_layout *layout, size_t bytes) {
-    size_t start = layout->bytes;
-    layout->bytes += ROUND_UP(bytes, BACKEND_ALIGN_BYTES);
-    return start;
-}
-
 delta_scratch_layout delta_scratch_layout_of(const delta_layout *heads, int32_t rows) {
     size_t keys = (size_t)heads->key_heads * rows, values = (size_t)heads->value_heads * rows;
     delta_scratch_layout at = {0};
-    at.queries_and_keys = append(&at, keys * 2 * DELTA_HEAD_DIM * HALF_BYTES);
-    at.mixes = append(&at, values * 2 * DELTA_CHUNK_ROWS * HALF_BYTES);
-    at.gates = append(&at, values * 4 * sizeof(float));
-    at.squares = append(&at, values * DELTA_CHUNK_SUMS * sizeof(float)); /* no chunk is without a row */
+    at.queries_and_keys = scratch_append(&at.bytes, keys * 2 * DELTA_HEAD_DIM * HALF_BYTES);
+    at.mixes = scratch_append(&at.bytes, values * 2 * DELTA_CHUNK_ROWS * HALF_BYTES);
+    at.gates = scratch_append(&at.bytes, values * 4 * sizeof(float));
+    at.squares = scratch_append(&at.bytes, values * DELTA_CHUNK_SUMS * sizeof(float)); /* no chunk is without a row */
     return at;
 }

@@ -11,12 +11,20 @@
 enum {
     DELTA_HEAD_DIM = 128, /* of the keys and the values that the kernels take */
     DELTA_TAPS = 4,
+    DELTA_PIECE_SLOTS = 5, /* see cuda/recurrent/state.cuh */
     DELTA_CHUNK_ROWS = 32,
     DELTA_CHUNK_SUMS = 2, /* how many terms a chunk adds to the sum of its values' squares */
 };
 
+/* Of one value head's part of a state: S, and then a slot for each row of the history and two for a tentative one. */
+SHARED_FUNCTION int32_t delta_head_pieces(int32_t tentative_rows) {
+    int32_t slots = DELTA_TAPS - 1 + 2 * tentative_rows;
+    return DELTA_HEAD_DIM / DELTA_PIECE_LINES + (slots + DELTA_PIECE_SLOTS - 1) / DELTA_PIECE_SLOTS;
+}
+
 /* A padding run is all zeros. */
 typedef struct {
+    int32_t sequence; /* its index in the batch */
     int32_t first_row, rows;
     batch_state state;
     int32_t first_chunk, chunks; /* of a long run */
@@ -25,7 +33,7 @@ typedef struct {
 typedef struct {
     int32_t first_row, rows;
     int32_t earlier_rows; /* of its run */
-    int32_t from;         /* the state that its run starts from */
+    int32_t from, kept;   /* as in its run's state */
 } delta_chunk;
 
 typedef struct {

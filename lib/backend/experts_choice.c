@@ -1,5 +1,6 @@
 #include "lib/backend/experts_choice.h"
 
+#include "lib/backend/scratch.h"
 #include "lib/backend/tile_choice.h"
 #include "lib/base/mem.h"
 
@@ -163,13 +164,6 @@ experts_choice choose_experts(const experts_op *op, step_facts step, bool has_ho
     return choice;
 }
 
-/* Returns where the array starts. */
-static size_t append(experts_layout *layout, size_t bytes) {
-    size_t start = layout->bytes;
-    layout->bytes += ROUND_UP(bytes, BACKEND_ALIGN_BYTES);
-    return start;
-}
-
 static size_t blocks_in(size_t columns) {
     return DIVIDE_UP(columns, BACKEND_BLOCK_COLUMNS);
 }
@@ -177,16 +171,17 @@ static size_t blocks_in(size_t columns) {
 experts_layout experts_layout_of(const experts_shape *shape) {
     size_t rows = shape->max_rows, pairs = rows * shape->chosen, hidden = shape->hidden, width = shape->width;
     experts_layout at = {0};
-    at.counts = append(&at, BACKEND_ALIGN_BYTES);
-    at.tiles = append(&at, most_tiles((int64_t)pairs, shape->expert_count, PORTABLE_LEAST_ROWS) * TILE_BYTES);
-    at.sources = append(&at, pairs * sizeof(int32_t));
-    at.pairs = append(&at, pairs * sizeof(int32_t));
-    at.places = append(&at, pairs * sizeof(int32_t));
-    at.ungated = append(&at, shape->max_adapter_rank ? pairs * 2 * width * BF16_BYTES : 0);
-    at.gated = append(&at, pairs * width * BF16_BYTES);
-    at.results = append(&at, pairs * hidden * BF16_BYTES);
-    at.codes = append(&at, MAX_OF(rows * hidden, pairs * width));
-    at.scales = append(&at, MAX_OF(rows * blocks_in(hidden), pairs * blocks_in(width)) * sizeof(float));
+    at.counts = scratch_append(&at.bytes, BACKEND_ALIGN_BYTES);
+    at.tiles =
+        scratch_append(&at.bytes, most_tiles((int64_t)pairs, shape->expert_count, PORTABLE_LEAST_ROWS) * TILE_BYTES);
+    at.sources = scratch_append(&at.bytes, pairs * sizeof(int32_t));
+    at.pairs = scratch_append(&at.bytes, pairs * sizeof(int32_t));
+    at.places = scratch_append(&at.bytes, pairs * sizeof(int32_t));
+    at.ungated = scratch_append(&at.bytes, shape->max_adapter_rank ? pairs * 2 * width * BF16_BYTES : 0);
+    at.gated = scratch_append(&at.bytes, pairs * width * BF16_BYTES);
+    at.results = scratch_append(&at.bytes, pairs * hidden * BF16_BYTES);
+    at.codes = scratch_append(&at.bytes, MAX_OF(rows * hidden, pairs * width));
+    at.scales = scratch_append(&at.bytes, MAX_OF(rows * blocks_in(hidden), pairs * blocks_in(width)) * sizeof(float));
     at.bytes = MAX_OF(at.bytes, rows * shape->expert_count * sizeof(float));
     return at;
 }

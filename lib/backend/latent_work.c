@@ -1,5 +1,6 @@
 #include "lib/backend/latent_work.h"
 
+#include "lib/backend/scratch.h"
 #include "lib/base/mem.h"
 
 enum {
@@ -15,25 +16,19 @@ enum {
     LEAST_PASS_KEYS = 4096, /* so that small steps do not cut a long context into many passes */
 };
 
-static size_t take(size_t *end, size_t count, dtype type) {
-    size_t start = *end;
-    *end += ROUND_UP(count * dtype_size(type), BACKEND_ALIGN_BYTES);
-    return start;
-}
-
 latent_scratch latent_scratch_of(const latent_layout *heads, int32_t max_rows) {
     latent_scratch out = {.most_keys = ROUND_UP(MAX_OF(max_rows, LEAST_PASS_KEYS), LATENT_KEY_MULTIPLE)};
     size_t keys = out.most_keys, width = (size_t)heads->heads * (heads->plain_dim + heads->value_dim);
     size_t tiles = (size_t)DIVIDE_UP(max_rows, PREFILL_TILE_ROWS) * heads->heads;
-    out.latents = take(&out.bytes, keys * heads->latent_dim, DTYPE_BF16);
-    out.rotated = take(&out.bytes, keys * heads->rope_dim, DTYPE_BF16);
-    out.expanded = take(&out.bytes, keys * width, DTYPE_BF16);
-    out.merged = take(&out.bytes, width * heads->latent_dim, DTYPE_BF16);
-    out.carried = take(&out.bytes, tiles * latent_carried_floats(heads->value_dim), DTYPE_F32);
+    out.latents = scratch_append(&out.bytes, keys * heads->latent_dim * dtype_size(DTYPE_BF16));
+    out.rotated = scratch_append(&out.bytes, keys * heads->rope_dim * dtype_size(DTYPE_BF16));
+    out.expanded = scratch_append(&out.bytes, keys * width * dtype_size(DTYPE_BF16));
+    out.merged = scratch_append(&out.bytes, width * heads->latent_dim * dtype_size(DTYPE_BF16));
+    out.carried = scratch_append(&out.bytes, tiles * latent_carried_floats(heads->value_dim) * dtype_size(DTYPE_F32));
     size_t absorbed = 0;
-    take(&absorbed, (size_t)max_rows * heads->heads * latent_cached_width(heads), DTYPE_BF16);
-    out.partials =
-        take(&absorbed, (size_t)LATENT_SPLIT_BLOCKS * LATENT_BLOCK_QUERIES * LATENT_PARTIAL_FLOATS, DTYPE_F32);
+    scratch_append(&absorbed, (size_t)max_rows * heads->heads * latent_cached_width(heads) * dtype_size(DTYPE_BF16));
+    out.partials = scratch_append(&absorbed, (size_t)LATENT_SPLIT_BLOCKS * LATENT_BLOCK_QUERIES *
+                                                 LATENT_PARTIAL_FLOATS * dtype_size(DTYPE_F32));
     out.bytes = MAX_OF(out.bytes, absorbed);
     return out;
 }

@@ -2,6 +2,8 @@
  * three steps: the first makes states, the second is the shape's batch, and the third starts a sequence from every
  * state that then exists. The first and the last mix short and long runs, so each kernel reads what the other saved.
  *
+ * A shape with a `chain` has those steps in place of the second, and they leave tentative rows.
+ *
  * The pool starts as poison, and all of it that is not this layer's must end as poison. */
 #include <assert.h>
 #include <math.h>
@@ -18,6 +20,7 @@ enum {
     CELL_PIECES = 5,
     FIRST_PIECE = 7,
     MAX_TAPS = 8,
+    MAX_CHAIN_ROWS = 256,
 };
 
 /* Each of the shape's sequences has two states. */
@@ -56,9 +59,11 @@ static float norm_epsilon(const scene *self) {
     return 1e-6f * scale * scale;
 }
 
-/* The CPU's states are the larger, so these serve both backends. */
+/* These serve both backends. */
 static int32_t state_blocks(const scene *self) {
-    return DIVIDE_UP(FIRST_PIECE + backend_delta_pieces(BACKEND_CPU, &self->shape->delta), PLANES * CELL_PIECES);
+    int32_t pieces = MAX_OF(backend_delta_pieces(BACKEND_CPU, &self->shape->delta),
+                            backend_delta_pieces(self->subject, &self->shape->delta));
+    return DIVIDE_UP(FIRST_PIECE + pieces, PLANES * CELL_PIECES);
 }
 
 static state_place place_in(const scene *self, void *pool) {
@@ -97,17 +102,8 @@ static const state_plan *plan_of(const scene *self, int32_t sequence) {
     return &PLANS[(self->variant + sequence) % COUNT_OF(PLANS)];
 }
 
-/* Replaces the shape's batch by the three steps. */
-static void plan_steps(scene *self) {
-    int32_t count = self->step.sequence_count, rows[SCENE_MAX_SEQUENCES];
-    for (int32_t i = 0; i < count; i++) {
-        rows[i] = self->sequences[i].rows;
-    }
-    self->step.sequence_count = self->step.rows = 0;
-    for (int32_t i = 0; i < count; i++) {
-        int32_t earlier = EARLIER_ROWS[(self->variant + i) % COUNT_OF(EARLIER_ROWS)];
-        add_sequence(self, earlier, (batch_state){BATCH_NO_STATE, .saves = {{earlier, state_of(self, i, FIRST)}}});
-    }
+/* The second step and the third. `rows` are those of the shape's sequences. */
+static void follow_plans(scene *self, const int32_t *rows, int32_t count) {
     for (int32_t decode = 0; decode < self->shape->earlier_decodes; decode++) {
         self->step_ends[2 + decode] = self->step.rows;
         for (int32_t i = 0; i < count; i++) {
@@ -126,17 +122,158 @@ static void plan_steps(scene *self) {
             add_sequence(self, later, (batch_state){.from = state_of(self, i, which)});
         }
     }
+}
+
+/* A letter of a chain is a step of all sequences, in place:
+ *
+ *     d   drafts: the shape's rows, of which all but the first stay tentative, as far as there is room
+ *     l   the same with late samples, so that the first is tentative too
+ *     r   the same as d, for a new sequence that takes over the blocks
+ *     1   a plain decode
+ *     g   a decode with a late sample, as under a grammar */
+static void add_link(scene *self, char letter, int32_t sequence, int32_t rows, int32_t kept) {
+    int32_t own = state_of(self, sequence, FIRST);
+    rows = strchr("1g", letter) ? 1 : rows;
+    int32_t tentative = rows > DELTA_SHORT_ROWS ? 0 : strchr("lg", letter) ? rows : rows - 1;
+    batch_state state = {.from = letter == 'r' ? BATCH_NO_STATE : own,
+                         .saves = {{rows, own}},
+                         .tentative = MIN_OF(tentative, self->shape->delta.tentative_rows),
+                         .kept = letter == 'r' ? 0 : kept};
+    if (!scene_random(self, 3)) {
+        state.saves[1].rows = 1 + scene_random(self, rows);
+        state.saves[1].to = state_of(self, sequence, SECOND);
+    }
+    add_sequence(self, rows, state);
+}
+
+/* Of the sequence that is added next, whose previous step lies `count` sequences back. Neighbours differ by one, so
+ * a step of nine has every number. */
+static int32_t next_kept(const scene *self, int32_t count) {
+    int32_t next = self->step.sequence_count;
+    return (next % count + next / count + self->variant) % (self->states[next - count].tentative + 1);
+}
+
+/* The last step starts from each sequence's own state, and then from each latest snapshot. */
+static void follow_chain(scene *self, const int32_t *rows, int32_t count) {
+    int32_t steps = (int32_t)strlen(self->shape->chain);
+    assert(steps + 2 < SCENE_MAX_STEPS);
+    for (int32_t step = 0; step <= steps; step++) {
+        self->step_ends[step] = self->step.rows;
+        for (int32_t i = 0; i < count; i++) {
+            int32_t kept = next_kept(self, count), later = LATER_ROWS[(i + 2 * self->variant) % COUNT_OF(LATER_ROWS)];
+            if (step < steps) {
+                add_link(self, self->shape->chain[step], i, rows[i], kept);
+            } else {
+                add_sequence(self, later, (batch_state){.from = state_of(self, i, FIRST), .kept = kept});
+            }
+        }
+    }
+    for (int32_t i = 0; i < count; i++) {
+        bool has_snapshot = false;
+        for (int32_t step = 1; step <= steps; step++) {
+            has_snapshot |= self->states[step * count + i].saves[1].rows > 0;
+        }
+        if (has_snapshot) {
+            add_sequence(self, LATER_ROWS[i % COUNT_OF(LATER_ROWS)], (batch_state){.from = state_of(self, i, SECOND)});
+        }
+    }
+}
+
+/* Of a scene with a chain: how many sequences the shape has, and how many rows of one that is in the chain stay. */
+static int32_t chain_count(const scene *self) {
+    return (int32_t)(scene_sequence_of(self, self->step_ends[0]) - self->sequences);
+}
+
+static int32_t staying_rows(const scene *self, int32_t sequence) {
+    int32_t tentative = self->states[sequence].tentative;
+    return self->sequences[sequence].rows -
+           (tentative ? tentative - self->states[sequence + chain_count(self)].kept : 0);
+}
+
+/* Lists the rows that stay of one of the shape's sequences, since its last start from zeros. Returns their number. */
+static int32_t list_staying_rows(int32_t *out, const scene *self, int32_t sequence) {
+    int32_t listed = 0, count = chain_count(self);
+    for (size_t step = 0; step < strlen(self->shape->chain) + 2; step++, sequence += count) {
+        listed = self->states[sequence].from == BATCH_NO_STATE ? 0 : listed;
+        for (int32_t row = 0; row < staying_rows(self, sequence); row++) {
+            assert(listed < MAX_CHAIN_ROWS);
+            out[listed++] = self->sequences[sequence].first_row + row;
+        }
+    }
+    return listed;
+}
+
+/* On the CPU, each sequence of a chain is played once more, from zeros and with only the rows that stayed. These
+ * replays are the scene's last sequences. */
+static bool has_replays(const scene *self) {
+    return self->shape->chain && self->subject == BACKEND_CPU;
+}
+
+static void add_replays(scene *self) {
+    int32_t rows[MAX_CHAIN_ROWS];
+    for (int32_t i = 0; i < chain_count(self); i++) {
+        add_sequence(self, list_staying_rows(rows, self, i), (batch_state){.from = BATCH_NO_STATE});
+    }
+}
+
+static size_t first_replayed_row(const scene *self, int32_t sequence) {
+    return self->sequences[self->step.sequence_count - chain_count(self) + sequence].first_row;
+}
+
+static void fill_replays(const scene *self, const tensor *inputs) {
+    int32_t rows[MAX_CHAIN_ROWS];
+    for (int32_t i = 0; i < chain_count(self); i++) {
+        for (int32_t row = list_staying_rows(rows, self, i) - 1; row >= 0; row--) {
+            memcpy(inputs->values + (first_replayed_row(self, i) + row) * inputs->count,
+                   inputs->values + rows[row] * inputs->count, inputs->count * sizeof(float));
+        }
+    }
+}
+
+static status compare_replays(const scene *self, outcome *out, int32_t first_row, int32_t step_rows, uint64_t experts) {
+    (void)experts;
+    int32_t rows[MAX_CHAIN_ROWS];
+    size_t width = self->tensors[OUT].count;
+    for (int32_t i = 0; first_row + step_rows == self->step.rows && i < chain_count(self); i++) {
+        for (int32_t row = 0, count = list_staying_rows(rows, self, i); row < count; row++) {
+            const void *replayed = out->values[OUT] + (first_replayed_row(self, i) + row) * width;
+            if (memcmp(replayed, out->values[OUT] + rows[row] * width, width * sizeof(float)) != 0) {
+                return status_fail(STATUS_INVALID, "row %d has other bits than without tentative rows", rows[row]);
+            }
+        }
+    }
+    return STATUS_OK;
+}
+
+/* Replaces the shape's batch by the scene's steps. */
+static void plan_steps(scene *self) {
+    int32_t count = self->step.sequence_count, rows[SCENE_MAX_SEQUENCES];
+    for (int32_t i = 0; i < count; i++) {
+        rows[i] = self->sequences[i].rows;
+    }
+    self->step.sequence_count = self->step.rows = 0;
+    for (int32_t i = 0; i < count; i++) {
+        int32_t earlier = EARLIER_ROWS[(self->variant + i) % COUNT_OF(EARLIER_ROWS)];
+        add_sequence(self, earlier, (batch_state){BATCH_NO_STATE, .saves = {{earlier, state_of(self, i, FIRST)}}});
+    }
+    (self->shape->chain ? follow_chain : follow_plans)(self, rows, count);
+    if (has_replays(self)) {
+        add_replays(self);
+    }
     self->step.tokens = self->tokens = mem_resize(self->tokens, self->step.rows, sizeof *self->tokens);
     memset(self->tokens, 0, self->step.rows * sizeof *self->tokens);
     self->step.outputs = self->outputs = mem_resize(self->outputs, self->step.rows, sizeof *self->outputs);
     scene_spread_outputs(self, self->step.rows);
 }
 
-/* Of a case that is timed: a prompt starts clean, and anything shorter goes on in place. */
+/* Of a case that is timed: a prompt starts clean, and anything shorter goes on in place. With room for
+ * tentative rows, all but the first are drafts, of which half were accepted. */
 static void plan_one_step(scene *self) {
     for (int32_t i = 0; i < self->step.sequence_count; i++) {
         int32_t rows = self->sequences[i].rows, state = state_of(self, i, FIRST);
         self->states[i] = (batch_state){rows > BATCH_PAGE_TOKENS ? BATCH_NO_STATE : state, .saves = {{rows, state}}};
+        self->states[i].tentative = MIN_OF(rows - 1, self->shape->delta.tentative_rows);
+        self->states[i].kept = DIVIDE_UP(self->states[i].tentative, 2);
     }
 }
 
@@ -193,6 +330,17 @@ static void spoil_sequences(scene *self) {
         }
         bool is_second_step = victim->first_row >= self->step_ends[0] && victim->first_row < self->step_ends[1];
         for (size_t at = clean * width; is_second_step && at < victim->rows * width; at++) {
+            self->tensors[QKVZ].values[victim->first_row * width + at] = NAN;
+        }
+    }
+}
+
+/* Every row of a chain that does not stay turns to NaN. */
+static void spoil_forgotten_rows(scene *self) {
+    size_t width = self->tensors[QKVZ].count;
+    for (int32_t i = 0; i < self->step.sequence_count; i++) {
+        const batch_sequence *victim = &self->sequences[i];
+        for (size_t at = staying_rows(self, i) * width; at < victim->rows * width; at++) {
             self->tensors[QKVZ].values[victim->first_row * width + at] = NAN;
         }
     }
@@ -255,7 +403,12 @@ static void build(scene *self) {
         shape_row(self, row);
     }
     if (self->shape->nan_sequence) {
-        spoil_sequences(self);
+        (self->shape->chain ? spoil_forgotten_rows : spoil_sequences)(self);
+    }
+    if (has_replays(self)) {
+        fill_replays(self, &self->tensors[QKVZ]);
+        fill_replays(self, &self->tensors[GATES]);
+        self->audit = compare_replays;
     }
     scene_add_scratch(self, WORK, "scratch", backend_delta_scratch_bytes(self->subject, heads, scene_max_rows(self)));
     self->inspected = POOL;
@@ -354,10 +507,12 @@ static void absorb_row(float *out, double *q, const scene *self, head_state *sta
     }
 }
 
+/* It keeps a whole state for each number of tentative rows that may be kept. */
 static void reference(const scene *self, outcome *out) {
     const delta_layout *heads = &self->shape->delta;
     size_t bytes = sizeof(head_state) + sizeof(double) * heads->key_dim * heads->value_dim, blocks = state_blocks(self);
-    char *saved = mem_alloc(self->step.block_count / blocks, bytes);
+    size_t saved_bytes = (heads->tentative_rows + 1) * bytes;
+    char *saved = mem_alloc(self->step.block_count / blocks, saved_bytes);
     head_state *state = mem_alloc(1, bytes);
     double *vectors = mem_alloc(2 * heads->key_dim + heads->value_dim, sizeof *vectors);
     for (int32_t head = 0; head < heads->value_heads; head++) {
@@ -365,14 +520,17 @@ static void reference(const scene *self, outcome *out) {
             const batch_state *named = &self->states[i];
             memset(state, 0, bytes);
             if (named->from != BATCH_NO_STATE) {
-                memcpy(state, saved + named->from / blocks * bytes, bytes);
+                memcpy(state, saved + named->from / blocks * saved_bytes + named->kept * bytes, bytes);
             }
-            for (int32_t row = 0; row < self->sequences[i].rows; row++) {
-                absorb_row(out->values[OUT], vectors, self, state, self->sequences[i].first_row + row, head);
+            for (int32_t done = 0; done <= self->sequences[i].rows; done++) {
                 for (int32_t save = 0; save < BATCH_STATE_SAVES; save++) {
-                    if (named->saves[save].rows == row + 1) {
-                        memcpy(saved + named->saves[save].to / blocks * bytes, state, bytes);
+                    int32_t last = named->saves[save].rows, kept = done - last + (save ? 0 : named->tentative);
+                    if (last && kept >= 0 && done <= last) {
+                        memcpy(saved + named->saves[save].to / blocks * saved_bytes + kept * bytes, state, bytes);
                     }
+                }
+                if (done < self->sequences[i].rows) {
+                    absorb_row(out->values[OUT], vectors, self, state, self->sequences[i].first_row + done, head);
                 }
             }
         }

@@ -145,6 +145,9 @@ static int32_t end_of_chunk(const scene *from, int32_t first_row, int32_t rows) 
         end = from->step_ends[i] > first_row ? MIN_OF(end, from->step_ends[i]) : end;
     }
     const batch_sequence *last = scene_sequence_of(from, end - 1);
+    if (from->states[last - from->sequences].tentative) { /* those rows must be of one step */
+        return last->first_row + last->rows;
+    }
     for (int32_t i = 0; end < last->first_row + last->rows && i < BATCH_STATE_SAVES; i++) {
         int32_t saved = last->first_row + from->states[last - from->sequences].saves[i].rows;
         end = saved > MAX_OF(first_row, last->first_row) ? MIN_OF(end, saved) : end;
@@ -156,7 +159,8 @@ static int32_t end_of_chunk(const scene *from, int32_t first_row, int32_t rows) 
 static batch_state cut_state(const scene *from, int32_t sequence, int32_t first, int32_t end) {
     const batch_state *whole = &from->states[sequence];
     int32_t carrier = from->carriers[sequence % SCENE_CARRIERS];
-    batch_state part = {.from = first ? carrier : whole->from};
+    batch_state part = {
+        .from = first ? carrier : whole->from, .tentative = whole->tentative, .kept = first ? 0 : whole->kept};
     for (int32_t i = 0; i < BATCH_STATE_SAVES; i++) {
         int32_t saved = whole->saves[i].rows;
         part.from = first && saved == first ? whole->saves[i].to : part.from;

@@ -154,6 +154,7 @@ typedef struct {
     delta_layout delta;
     recurrence_pattern recurrence;
     int32_t earlier_decodes; /* steps of one row in place, which every sequence takes before the shape's own */
+    const char *chain;       /* NULL, or the steps that every sequence takes with tentative rows; see delta.c */
     bool is_one_step;        /* for timing: no step makes its states, and none reads what it saves */
 
     int32_t vocab_size, shard_width;

@@ -4,7 +4,11 @@
  * the part out at each save. The copies are exact, so a row's bits do not depend on where a sequence is cut into steps.
  *
  * A head's part is S[key_dim, value_dim], and then the convolution's inputs in the last taps - 1 rows, the oldest
- * first. Those are of the head's query, key and value. Heads that share a key each keep it, so tasks share nothing. */
+ * first. Those are of the head's query, key and value. Heads that share a key each keep it, so tasks share nothing.
+ *
+ * Last comes the log of tentative rows, which holds their inputs. Those that a step keeps go through the recurrence
+ * again, by the very code of any other row, and so leave the same bits. That is little work beside a row's GEMMs. */
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -20,6 +24,8 @@ typedef struct {
 typedef struct {
     float *state;     /* [key_dim, value_dim], at the start of the head's pieces */
     float *history;   /* [taps - 1, head_channels] */
+    float *log;       /* [tentative_rows, row_inputs] */
+    float *inputs;    /* [row_inputs] */
     float *q, *k, *v; /* the row's, one after another */
     float *change;    /* [value_dim] */
 } head_memory;
@@ -28,19 +34,26 @@ static int32_t head_channels(const delta_layout *heads) {
     return 2 * heads->key_dim + heads->value_dim;
 }
 
+/* What a row gives to a head's state: its channels, its a and its b. */
+static size_t row_inputs(const delta_layout *heads) {
+    return head_channels(heads) + 2;
+}
+
 static int32_t head_pieces(const delta_layout *heads) {
     return backend_delta_pieces(BACKEND_CPU, heads) / heads->value_heads;
 }
 
 static size_t thread_bytes(const delta_layout *heads) {
-    size_t row_bytes = (size_t)(head_channels(heads) + heads->value_dim) * sizeof(float);
+    size_t row_bytes = (row_inputs(heads) + head_channels(heads) + heads->value_dim) * sizeof(float);
     return ROUND_UP(head_pieces(heads) * delta_piece_bytes(heads) + row_bytes, BACKEND_ALIGN_BYTES);
 }
 
 static head_memory memory_of(const backend *self, const delta_layout *heads, int32_t thread) {
     head_memory at = {.state = (float *)((char *)self->scratch + thread * thread_bytes(heads))};
     at.history = at.state + (size_t)heads->key_dim * heads->value_dim;
-    at.q = at.state + head_pieces(heads) * delta_piece_bytes(heads) / sizeof(float);
+    at.log = at.history + (size_t)(heads->taps - 1) * head_channels(heads);
+    at.inputs = at.state + head_pieces(heads) * delta_piece_bytes(heads) / sizeof(float);
+    at.q = at.inputs + row_inputs(heads);
     at.k = at.q + heads->key_dim;
     at.v = at.k + heads->key_dim;
     at.change = at.v + heads->value_dim;
@@ -82,16 +95,27 @@ static void scale_to_length(float *values, int32_t count, float length) {
     }
 }
 
+static void gather_inputs(float *inputs, const delta_op *op, size_t row, int32_t head) {
+    const delta_layout *heads = &op->heads;
+    const float *in = (const float *)op->qkvz + row * delta_row_width(heads);
+    size_t key_dim = heads->key_dim, keys = heads->key_heads * key_dim, key = delta_key_head(heads, head) * key_dim;
+    memcpy(inputs, in + key, key_dim * sizeof *in);
+    memcpy(inputs + key_dim, in + keys + key, key_dim * sizeof *in);
+    memcpy(inputs + 2 * key_dim, in + 2 * keys + (size_t)head * heads->value_dim, heads->value_dim * sizeof *in);
+    inputs[head_channels(heads)] = ((const float *)op->a)[row * op->gates_stride + head];
+    inputs[head_channels(heads) + 1] = ((const float *)op->b)[row * op->gates_stride + head];
+}
+
 /* Leaves the row's query, key and value in `at`. */
-static void read_row(const delta_job *job, const head_memory *at, const float *row, int32_t head) {
+static void read_row(const delta_job *job, const head_memory *at, const float *inputs, int32_t head) {
     const delta_op *op = job->op;
     const delta_layout *heads = &op->heads;
-    size_t key_dim = heads->key_dim, keys = heads->key_heads * key_dim;
+    size_t key_dim = heads->key_dim;
     size_t key = delta_key_head(heads, head) * key_dim, value = (size_t)head * heads->value_dim;
-    convolve(at->q, at->history, row + key, op->q_taps + key * heads->taps, heads->key_dim, heads);
-    convolve(at->k, at->history + key_dim, row + keys + key, op->k_taps + key * heads->taps, heads->key_dim, heads);
-    convolve(at->v, at->history + 2 * key_dim, row + 2 * keys + value, op->v_taps + value * heads->taps,
-             heads->value_dim, heads);
+    convolve(at->q, at->history, inputs, op->q_taps + key * heads->taps, heads->key_dim, heads);
+    convolve(at->k, at->history + key_dim, inputs + key_dim, op->k_taps + key * heads->taps, heads->key_dim, heads);
+    convolve(at->v, at->history + 2 * key_dim, inputs + 2 * key_dim, op->v_taps + value * heads->taps, heads->value_dim,
+             heads);
     job->self->kernels->activate(at->q, at->q, NULL, head_channels(heads), ACTIVATION_SILU);
     scale_to_length(at->q, heads->key_dim, 1 / sqrtf((float)key_dim));
     scale_to_length(at->k, heads->key_dim, 1);
@@ -122,16 +146,23 @@ static void absorb(float *restrict out, const head_memory *at, const delta_layou
     }
 }
 
+static void take_row(float *out, const delta_job *job, const head_memory *at, const float *inputs, int32_t head) {
+    const delta_op *op = job->op;
+    const float *gates = inputs + head_channels(&op->heads);
+    read_row(job, at, inputs, head);
+    float log_decay = delta_log_decay(gates[0], op->log_rates[head], op->step_biases[head]);
+    absorb(out, at, &op->heads, expf(log_decay), 1 / (1 + expf(-gates[1])));
+}
+
 static void run_row(const delta_job *job, const head_memory *at, size_t row, int32_t head) {
     const delta_op *op = job->op;
     const delta_layout *heads = &op->heads;
     const cpu_kernels *kernels = job->self->kernels;
-    size_t gate = row * op->gates_stride + head, value = (size_t)head * heads->value_dim;
+    size_t value = (size_t)head * heads->value_dim;
     const float *in = (const float *)op->qkvz + row * delta_row_width(heads), *gains = op->norm_gains;
     float *out = (float *)op->out + row * heads->value_heads * heads->value_dim + value;
-    read_row(job, at, in, head);
-    float log_decay = delta_log_decay(((const float *)op->a)[gate], op->log_rates[head], op->step_biases[head]);
-    absorb(out, at, heads, expf(log_decay), 1 / (1 + expf(-((const float *)op->b)[gate])));
+    gather_inputs(at->inputs, op, row, head);
+    take_row(out, job, at, at->inputs, head);
     float scale = kernels->inverse_rms(out, heads->value_dim, op->norm_epsilon);
     for (int32_t j = 0; j < heads->value_dim; j++) {
         at->change[j] = out[j] * scale * gains[j];
@@ -151,12 +182,22 @@ static void run_head(void *context, int32_t index, int32_t thread) {
     } else {
         copy_state(job, at.state, states->from, head, false);
     }
-    for (int32_t row = 0; row < sequence->rows; row++) {
-        run_row(job, &at, (size_t)sequence->first_row + row, head);
+    assert(states->kept <= heads->tentative_rows && states->tentative <= heads->tentative_rows);
+    for (int32_t i = 0; i < states->kept; i++) {
+        take_row(at.inputs, job, &at, at.log + i * row_inputs(heads), head); /* nobody needs its output */
+    }
+    int32_t certain = states->saves[0].rows - states->tentative;
+    for (int32_t i = 0; i < states->tentative; i++) {
+        gather_inputs(at.log + i * row_inputs(heads), job->op, (size_t)sequence->first_row + certain + i, head);
+    }
+    for (int32_t done = 0; done <= sequence->rows; done++) {
         for (int32_t i = 0; i < BATCH_STATE_SAVES; i++) {
-            if (states->saves[i].rows == row + 1) {
+            if (states->saves[i].rows && done == (i ? states->saves[i].rows : certain)) {
                 copy_state(job, at.state, states->saves[i].to, head, true);
             }
+        }
+        if (done < sequence->rows) {
+            run_row(job, &at, (size_t)sequence->first_row + done, head);
         }
     }
 }

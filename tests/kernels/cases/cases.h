@@ -13,7 +13,8 @@
 #define CONTEXTS(count, first, step) {1, (first) - 1, count, step}
 #define CHUNK(rows, position) {rows, position, 1, 0}
 #define HEADS(q, kv, dim) .heads = {q, kv, dim, (q) / (kv), 0}
-#define DELTA_HEADS(keys, values) .delta = {values, keys, (values) / (keys), 0, 128, 128, .taps = 4}
+#define DELTA_ROOM(tentative, keys, values) .delta = {values, keys, (values) / (keys), 0, 128, 128, 4, tentative}
+#define DELTA_HEADS(keys, values) DELTA_ROOM(0, keys, values)
 
 #define PLAIN_GEMM(batch, rows, width, ...) \
     {&GEMM, #rows "x" #width " " #batch, batch, .weight_rows = (rows), .columns = (width), __VA_ARGS__}

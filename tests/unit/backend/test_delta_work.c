@@ -43,16 +43,19 @@ START_TEST(only_runs_of_over_16_rows_are_cut_into_chunks) {
     ck_assert(work.counts.has_several_rows);
     ck_assert_int_eq(work.counts.short_runs, 2);
     ck_assert_int_eq(work.short_runs[1].first_row, 18);
+    ck_assert_int_eq(work.short_runs[1].sequence, 2);
     ck_assert_int_eq(work.counts.long_runs, 1);
     ck_assert_int_eq(work.counts.chunks, 1);
 }
 END_TEST
 
 START_TEST(a_chunk_ends_at_each_save) {
-    static const delta_chunk EXPECTED[] = {{0, 32, 0, 100},   {32, 32, 32, 100},  {64, 5, 0, 101},  {69, 32, 5, 101},
-                                           {101, 3, 37, 101}, {104, 32, 40, 101}, {136, 8, 72, 101}};
+    static const delta_chunk EXPECTED[] = {{0, 32, 0, 100, 0},  {32, 32, 32, 100, 0}, {64, 5, 0, 101, 3},
+                                           {69, 32, 5, 101, 3}, {101, 3, 37, 101, 3}, {104, 32, 40, 101, 3},
+                                           {136, 8, 72, 101, 3}};
     add(64, 32, 32);
     add(80, 40, 5);
+    states[1].kept = 3;
     delta_plan(&work, &step);
     ck_assert_int_eq(work.counts.chunks, COUNT_OF(EXPECTED));
     ck_assert_mem_eq(work.chunks, EXPECTED, sizeof EXPECTED);
@@ -85,6 +88,28 @@ START_TEST(heads_are_shared_out_while_each_block_has_a_multiprocessor) {
 }
 END_TEST
 
+/* The snapshot is planned 6 rows past the nominal position, for a run of 4 after 7 drafts and a late row. */
+START_TEST(settling_keeps_the_accepted_rows_and_leaves_a_snapshot_at_its_position) {
+    static const int32_t SNAPSHOT_ROWS[] = {0, 0, 4, 3, 2, 1, 0, 0};
+    for (int32_t accepted = 0; accepted < (int32_t)COUNT_OF(SNAPSHOT_ROWS); accepted++) {
+        batch_state state = {.saves = {{4, 0}, {6, 9}}, .tentative = 3, .kept = 1}, without = {.saves = {{4, 0}}};
+        batch_state expected = {.saves = {{4, 0}, {SNAPSHOT_ROWS[accepted], 9}}, .tentative = 3, .kept = 1 + accepted};
+        delta_settle(&state, 4, accepted);
+        delta_settle(&without, 4, accepted);
+        ck_assert_mem_eq(&state, &expected, sizeof state);
+        ck_assert_int_eq(without.saves[1].rows, 0);
+    }
+}
+END_TEST
+
+START_TEST(a_late_sample_costs_a_state_no_memory_and_drafts_little) {
+    static const int32_t PIECES[DELTA_MOST_TENTATIVE + 1] = {17, 17, 18, 18, 19, 19, 19, 20, 20};
+    for (int32_t rows = 0; rows <= DELTA_MOST_TENTATIVE; rows++) {
+        ck_assert_int_eq(delta_head_pieces(rows), PIECES[rows]);
+    }
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("the work of gated DeltaNet on a GPU");
     TCase *tests = tcase_create("lists");
@@ -93,6 +118,8 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_chunk_ends_at_each_save);
     tcase_add_test(tests, the_lists_hold_the_most_wasteful_batch);
     tcase_add_test(tests, heads_are_shared_out_while_each_block_has_a_multiprocessor);
+    tcase_add_test(tests, settling_keeps_the_accepted_rows_and_leaves_a_snapshot_at_its_position);
+    tcase_add_test(tests, a_late_sample_costs_a_state_no_memory_and_drafts_little);
     suite_add_tcase(suite, tests);
     return suite;
 }

@@ -13,6 +13,9 @@
  * A crowd's decodes mostly go on in place. They then write S only in every third step, and defer their row in the two
  * others (see state.cuh), which saves a third of the traffic. For that, keys are rounded to fp16, as in a prefill.
  *
+ * A run with drafts writes S once too, as it is before them, and logs each draft's update and inputs: 1.5 KB a row. The
+ * next run applies the updates of those that it keeps while it waits for its own inputs.
+ *
  * A stream or two have fewer heads than the GPU has multiprocessors, and one of those takes over a microsecond just to
  * update and write a state. On Hopper a cluster of blocks then shares out a head's bands. Each does steps 1 and 2. */
 #include "lib/backend/cuda/recurrent/state.cuh"
@@ -112,21 +115,20 @@ template <int MAX_ROWS> struct block_memory {
         }
     }
 
-    /* By each warp, for its share of the first row. */
-    __device__ void defer(deferred_rows &to, int place, const float (&changes)[2], int band_index) const {
+    /* By each warp, for its share of a row that it has just absorbed. */
+    __device__ void log(row_update &to, float &decay, int row, const float (&changes)[2], int band_index) const {
         int lane = threadIdx.x % WARP, line = band_index * BAND_LINES + lane / QUAD,
             pair = band_index * BAND_LANES + lane;
         if (lane % QUAD == 0) {
-            to.changes[place][line] = changes[0], to.changes[place][line + 8] = changes[1];
+            to.changes[line] = changes[0], to.changes[line + 8] = changes[1];
         }
         if (lane < BAND_LANES) {
-            float2 key = ((const float2 *)convolved[0][KEY])[pair];
-            to.keys[place][pair] = pack_halves(key.x, key.y);
+            float2 key = ((const float2 *)convolved[row][KEY])[pair];
+            to.key[pair] = pack_halves(key.x, key.y);
         }
         if (threadIdx.x == 0) {
-            to.decays[place] = decays[0];
+            decay = decays[row];
         }
-        to.counts[band_index] = place + 1;
     }
 
     /* Pair i of a row's outputs, before its norm and after its gate. */
@@ -174,7 +176,9 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
     __shared__ block_memory<MAX_ROWS> shared;
     int head = blockIdx.x / CLUSTER, rank = blockIdx.x % CLUSTER, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     int rows = MAX_ROWS == 1 ? 1 : run.rows, first_row = run.first_row;
-    int saved_rows[] = {run.state.saves[0].rows, run.state.saves[1].rows};
+    int kept = run.state.kept, tentative = run.state.tentative;
+    /* After which S is stored. With tentative rows, the first may be 0 although that save is used. */
+    int saved_rows[] = {run.state.saves[0].rows - tentative, run.state.saves[1].rows};
     int band_index = rank * OWN_BANDS + warp % OWN_BANDS, pair = band_index * BAND_LANES + lane % BAND_LANES;
     bool has_band = THREADS == OWN_BANDS * WARP || warp < OWN_BANDS;
     if constexpr (CLUSTER > 1) {
@@ -188,7 +192,8 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
     shared.pieces.find(op, &run.state, blocks, head);
     const uint4 *history = shared.pieces.from()[HISTORY_PIECE];
     for (int i = threadIdx.x; i < HISTORY_VECTORS; i += THREADS) {
-        copy_async(&shared.history(0, i), history ? history + i : op.qkvz, history);
+        const uint4 *row = saved_inputs(shared.pieces.from(), kept + i / HISTORY_ROW_VECTORS);
+        copy_async(&shared.history(0, i), history ? row + i % HISTORY_ROW_VECTORS : op.qkvz, history);
     }
     if (int i = threadIdx.x - HISTORY_VECTORS; DEFERS && i >= 0 && i < sizeof(deferred_rows) / sizeof(uint4)) {
         copy_async((uint4 *)&shared.deferred + i, history ? history + threadIdx.x : op.qkvz, history);
@@ -201,6 +206,7 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
     state_band band = {};
     if (has_band) {
         band.load(shared.pieces.from(), band_index);
+        band.keep(shared.pieces.from(), band_index, kept);
         if (!DEFERS && history) {
             band.catch_up(*deferred_rows::of(shared.pieces.from()), band_index);
         }
@@ -233,6 +239,10 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
     __syncthreads();
 
     int deferred = DEFERS ? band.catch_up(shared.deferred, band_index) : deferred_rows::MOST;
+    bool may_defer = deferred < deferred_rows::MOST && !kept && !tentative;
+    if (has_band && tentative && !saved_rows[0]) {
+        band.store(shared.pieces.saved(0), band_index, 1);
+    }
 #pragma unroll 1
     for (int row = 0; has_band && row < rows; row++) {
         float changes[2];
@@ -247,11 +257,17 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
                 continue;
             }
             uint4 *const *to = shared.pieces.saved(save);
-            if (deferred < deferred_rows::MOST && to[0] == shared.pieces.from()[0]) {
-                shared.defer(*deferred_rows::of(to), deferred, changes, band_index);
+            if (may_defer && to[0] == shared.pieces.from()[0]) {
+                deferred_rows *beside = deferred_rows::of(to);
+                shared.log(beside->updates[deferred], beside->decays[deferred], row, changes, band_index);
+                beside->counts[band_index] = deferred + 1;
             } else {
                 band.store(to, band_index, 1);
             }
+        }
+        if (int place = row - saved_rows[0]; place >= 0 && place < tentative) {
+            uint4 *const *to = shared.pieces.saved(0);
+            shared.log(*tentative_update(to, place), deferred_rows::of(to)->decays[place], row, changes, band_index);
         }
     }
     if constexpr (CLUSTER > 1) {
@@ -264,12 +280,17 @@ __device__ inline void run_head(const delta_op &op, const delta_run &run, const 
         size_t at = ((size_t)(first_row + row) * op.heads.value_heads + head) * (DIM / 2) + pair;
         ((unsigned *)op.out)[at] = shared.gated_output(row, pair, gains, op.norm_epsilon);
     }
-    /* Only now is it certain that all blocks of the cluster have read the old history. */
+    /* Only now is it certain that all blocks of the cluster have read the old inputs. */
 #pragma unroll
     for (int save = 0; save < BATCH_STATE_SAVES; save++) {
-        if (int i = rank * THREADS + threadIdx.x; saved_rows[save] && i < HISTORY_VECTORS) {
+        if (int i = rank * THREADS + threadIdx.x; (saved_rows[save] || (!save && tentative)) && i < HISTORY_VECTORS) {
             shared.pieces.saved(save)[HISTORY_PIECE][i] = shared.history(saved_rows[save], i);
         }
+    }
+#pragma unroll 1
+    for (int i = rank * THREADS + threadIdx.x; i < tentative * HISTORY_ROW_VECTORS; i += CLUSTER * THREADS) {
+        saved_inputs(shared.pieces.saved(0), HISTORY_ROWS + i / HISTORY_ROW_VECTORS)[i % HISTORY_ROW_VECTORS] =
+            shared.history(saved_rows[0] + HISTORY_ROWS, i);
     }
     static_assert(CLUSTER * THREADS >= HISTORY_VECTORS && BATCH_STATE_SAVES == 2);
 }
@@ -286,9 +307,14 @@ __global__ void __launch_bounds__(threads_of(CLUSTER), 2 * threads_of(1) / threa
     }
 }
 
-auto kernel_for(const delta_counts &counts, int cluster) {
+/* Each row costs 2.5 KB of shared memory, so a lone stream's drafts get an instance that is no larger than the batch.
+ */
+auto kernel_for(const delta_counts &counts, int cluster, int batch_rows) {
     if (counts.has_several_rows) {
-        return cluster == 1 ? delta_decode<DELTA_SHORT_ROWS, 1> : delta_decode<DELTA_SHORT_ROWS, 2>;
+        return cluster == 1      ? delta_decode<DELTA_SHORT_ROWS, 1>
+               : batch_rows <= 4 ? delta_decode<4, 2>
+               : batch_rows <= 8 ? delta_decode<8, 2>
+                                 : delta_decode<DELTA_SHORT_ROWS, 2>;
     }
     return cluster == 1 ? delta_decode<1, 1> : cluster == 2 ? delta_decode<1, 2> : delta_decode<1, 4>;
 }
@@ -297,7 +323,7 @@ auto kernel_for(const delta_counts &counts, int cluster) {
 
 cudaError_t launch_delta_decode(const delta_op *op, const delta_work *work, int32_t cluster, const device_batch *step,
                                 kernel_queue *queue) {
-    return launch_clusters(kernel_for(work->counts, cluster),
+    return launch_clusters(kernel_for(work->counts, cluster, step->row_count),
                            dim3(op->heads.value_heads * cluster, work->counts.short_runs), cluster, threads_of(cluster),
                            0, queue, *op, work->short_runs, step->blocks);
 }

@@ -41,8 +41,8 @@ __device__ inline void fetch_inputs(uint4 (*inputs)[HEAD_VECTORS], const delta_o
     int in_history = chunk.earlier_rows + first; /* the place of that earlier row, if it came before the run */
     bool has_earlier = in_history >= HISTORY_ROWS || chunk.from != BATCH_NO_STATE;
     if (in_history < HISTORY_ROWS && has_earlier) {
-        char *history = state_piece(&op.state, blocks + chunk.from, head * HEAD_PIECES + HISTORY_PIECE, PIECE_BYTES);
-        earlier = (const uint4 *)history + in_history * HISTORY_ROW_VECTORS + part * HEAD_VECTORS + vector;
+        auto piece = [&](int i) { return piece_of_head(op, blocks, chunk.from, head, i); };
+        earlier = slot_at(piece, slot_of_inputs(chunk.kept + in_history)) + part * HEAD_VECTORS + vector;
     }
     wait_for_inputs();
     if (first < HISTORY_ROWS) {

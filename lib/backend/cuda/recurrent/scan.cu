@@ -130,19 +130,19 @@ __device__ inline float fitting_scale(const state_band &band, const float *value
 /* A thread takes one vector of each row. It reads for both saves before it writes, since one may overwrite `from`. */
 __device__ inline void save_history(const delta_op &op, const delta_run &run, const head_pieces &pieces, int head) {
     const uint4 *in = part_of_row(op, threadIdx.x / HEAD_VECTORS, head) + threadIdx.x % HEAD_VECTORS;
-    const uint4 *before = pieces.from()[HISTORY_PIECE];
-    uint4 kept[BATCH_STATE_SAVES][HISTORY_ROWS];
+    uint4 *const *before = pieces.from();
+    uint4 inputs[BATCH_STATE_SAVES][HISTORY_ROWS];
 #pragma unroll
     for (int i = 0; i < BATCH_STATE_SAVES * HISTORY_ROWS; i++) {
         int save = i / HISTORY_ROWS, place = i % HISTORY_ROWS, row = run.state.saves[save].rows - HISTORY_ROWS + place;
-        kept[save][place] = row >= 0 ? in[(run.first_row + row) * row_vectors(op)]
-                            : before ? before[(HISTORY_ROWS + row) * HISTORY_ROW_VECTORS + threadIdx.x]
-                                     : uint4{};
+        inputs[save][place] = row >= 0    ? in[(run.first_row + row) * row_vectors(op)]
+                              : before[0] ? saved_inputs(before, run.state.kept + HISTORY_ROWS + row)[threadIdx.x]
+                                          : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < BATCH_STATE_SAVES * HISTORY_ROWS; i++) {
         if (uint4 *history = pieces.saved(i / HISTORY_ROWS)[HISTORY_PIECE]) {
-            history[i % HISTORY_ROWS * HISTORY_ROW_VECTORS + threadIdx.x] = kept[i / HISTORY_ROWS][i % HISTORY_ROWS];
+            history[i % HISTORY_ROWS * HISTORY_ROW_VECTORS + threadIdx.x] = inputs[i / HISTORY_ROWS][i % HISTORY_ROWS];
         }
     }
 }
@@ -210,6 +210,7 @@ __global__ void __launch_bounds__(BLOCK_BANDS *WARP + FETCHERS, 2)
     state_band band;
     band.load(pieces.from(), band_index);
     if (pieces.from()[0]) {
+        band.keep(pieces.from(), band_index, run.state.kept);
         band.catch_up(*deferred_rows::of(pieces.from()), band_index);
     }
     wait_for_inputs();
