@@ -770,6 +770,14 @@ components:
         generated_tokens: {type: integer, description: Since the start.}
         drafted_tokens: {type: integer, description: Tokens that speculation has had verified.}
         accepted_tokens: {type: integer, description: Those of them that were right.}
+        drafted_by_position:
+          type: array
+          items: {type: integer}
+          description: The drafted tokens, by their position in a draft. The first is thus the number of drafts.
+        accepted_by_position:
+          type: array
+          items: {type: integer}
+          description: The accepted tokens, by their position. A token is accepted only if all before it were.
         preemptions: {type: integer}
         experts_touched: {type: integer, description: "Experts that had a row, over the first stage's layers and all steps."}
         experts_expected: {type: integer, description: What that would be if routing were even.}

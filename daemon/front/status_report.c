@@ -16,6 +16,14 @@ static void write_count(strbuf *out, const char *key, uint64_t value) {
     strbuf_printf(out, ",\"%s\":%" PRIu64, key, value);
 }
 
+static void write_by_draft_position(strbuf *out, const char *key, const uint64_t *counts) {
+    strbuf_printf(out, ",\"%s\":[", key);
+    for (int position = 0; position < PLAN_MAX_DRAFT_TOKENS; position++) {
+        strbuf_printf(out, "%s%" PRIu64, position ? "," : "", counts[position]);
+    }
+    strbuf_add_char(out, ']');
+}
+
 static void write_rank(strbuf *out, const world_rank_status *rank) {
     strbuf_printf(out, "{\"rank\":%d,\"node\":%d,\"pid\":%d", rank->rank, rank->node, rank->pid);
     write_text(out, "device", rank->device);
@@ -86,6 +94,8 @@ void status_report_write(strbuf *out, const service *source, const caller *reade
     for (const counter_row *row = counter_rows; row != counter_rows + ENGINE_COUNTER_COUNT; row++) {
         write_count(out, row->status_name, counters_get(&now.counters, row));
     }
+    write_by_draft_position(out, "drafted_by_position", now.counters.drafted_at);
+    write_by_draft_position(out, "accepted_by_position", now.counters.accepted_at);
     write_count(out, "kv_pages_total", (uint64_t)now.kv_pages_total);
     write_count(out, "prompt_tokens", source->totals.prompt_tokens);
     write_count(out, "generated_tokens", source->totals.generation_tokens);

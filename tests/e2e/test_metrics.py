@@ -92,7 +92,7 @@ def test_the_docs_list_every_metric_and_their_alerts_are_valid(shared: Daemon, t
     page, now = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8"), Scrape(shared)
     assert [name for name in re.findall(r"# TYPE lockstep:(\w+)", now.text) if f"`{name}`" not in page] == []
     (rules,) = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
-    assert set(re.findall(r"lockstep:\w+", rules)) <= {sample.name for sample in now.samples}
+    assert set(re.findall(r"lockstep:\w+", page)) <= {sample.name for sample in now.samples}
     (tmp_path / "rules.yaml").write_text(rules)
     code, said = promtool("check", "rules", tmp_path / "rules.yaml")
     assert code == 0, said
@@ -164,6 +164,23 @@ def test_counters_agree_with_the_clients(shared: Daemon) -> None:
     assert after.went_back_since(before) == []
 
 
+def by_position(now: Scrape, kind: str) -> list[float]:
+    counts = now.by("position", f"spec_decode_num_{kind}_tokens_per_pos_total")
+    return [counts[str(position)] for position in range(len(counts))]
+
+
+def test_drafts_are_counted_by_position(shared: Daemon) -> None:
+    shared.complete([9] * 20, max_tokens=60, logit_bias={"9": 100})
+    shared.complete([5, 6, 7, 8] * 9, max_tokens=200, logit_bias={"5": 100, "6": 100}, seed=1)
+    now, status = idle(shared), shared.status()
+    drafted, accepted = by_position(now, "draft"), by_position(now, "accepted")
+    assert (drafted, accepted) == (status["drafted_by_position"], status["accepted_by_position"])
+    assert (sum(drafted), sum(accepted)) == (status["drafted_tokens"], status["accepted_tokens"])
+    assert now("spec_decode_num_drafts_total") == drafted[0] > accepted[0] >= accepted[1] > 0
+    assert drafted == sorted(drafted, reverse=True) and accepted == sorted(accepted, reverse=True)
+    assert all(right <= count for right, count in zip(accepted, drafted, strict=True))
+
+
 def test_prefix_hits_are_those_of_the_replies(shared: Daemon) -> None:
     before = idle(shared)
     usages = [shared.complete(list(range(100, 200)), max_tokens=1)["usage"] for _ in range(3)]
@@ -223,3 +240,4 @@ def test_counters_outlast_the_ranks(serve: Callable[..., Daemon], tiny_model: Pa
     assert (before("recoveries_total"), after("recoveries_total")) == (0, 1)
     assert after.went_back_since(before) == []
     assert after("prefix_cache_queries_total") == before("prefix_cache_queries_total") + 2
+    assert by_position(after, "accepted") == by_position(before, "accepted") and by_position(after, "accepted")[0]

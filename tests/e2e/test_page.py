@@ -7,7 +7,7 @@ import http.server
 import json
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -121,6 +121,34 @@ def test_the_page_of_a_keyless_daemon_asks_for_nothing(browser: Browser, daemon:
     browser.enter("#prompt", "Hi")
     assert " tokens in " in wait_for_notes(browser, 1)
     assert not browser.texts("#key-form")
+
+
+def test_the_page_shows_acceptance_by_position(
+    browser: Browser, serve: Callable[..., Daemon], tiny_model: Path, tmp_path: Path
+) -> None:
+    daemon = serve(tiny_model, {"scheduler.speculation": "ngram"})
+    browser.open(daemon.url + "/")
+    browser.wait_for("document.querySelector('#model').length && document.querySelector('#speculation').hidden")
+    daemon.complete([9] * 20, max_tokens=60, logit_bias={"9": 100})
+    daemon.complete([5, 6] * 20, max_tokens=60, logit_bias={"5": 100, "6": 100}, seed=1)
+
+    def shows_the_status() -> bool:
+        status, cells = daemon.status(), browser.texts("#positions td")
+        drafted, accepted = status["drafted_by_position"], status["accepted_by_position"]
+        expected = [
+            str(cell)
+            for position, (count, right) in enumerate(zip(drafted, accepted, strict=True))
+            if count
+            for cell in (position, count, right, f"{int(100 * right / count + 0.5)}%")
+        ]
+        if len(cells) < 8 or cells != expected:
+            return False
+        shown = float(browser.texts("#draft-yield")[0].split()[0])
+        return shown == pytest.approx(1 + status["accepted_tokens"] / drafted[0], abs=0.006)
+
+    wait_until(shows_the_status, "the drafts to be shown")
+    assert browser.evaluate("document.querySelector('#speculation').offsetHeight") > 0
+    browser.screenshot(tmp_path / "page.png")
 
 
 @pytest.fixture

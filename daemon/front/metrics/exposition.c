@@ -108,6 +108,13 @@ static void write_histogram(scrape *self, const metric *row) {
     add_sample(self, row, "_count", NULL, NULL, count);
 }
 
+static void write_draft_positions(scrape *self, const metric *row) {
+    const uint64_t *counts = (const void *)((const char *)&self->world.counters + row->which);
+    for (int position = 0; position < PLAN_MAX_DRAFT_TOKENS; position++) {
+        add_numbered_sample(self, row, "position", position, (double)counts[position]);
+    }
+}
+
 static void write_ranks(scrape *self, const metric *row) {
     for (int32_t rank = 0; rank < self->world.rank_count; rank++) {
         add_numbered_sample(self, row, "rank", rank, field_of(&self->world.ranks[rank], row));
@@ -164,6 +171,7 @@ static void write_engine_counters(scrape *self, const metric *unnamed) {
 #define GAUGE(member) "gauge", write_field, offsetof(scrape, member)
 #define COUNTER(member) "counter", write_field, offsetof(scrape, member)
 #define HISTOGRAM(which) "histogram", write_histogram, which
+#define OF_DRAFT_POSITIONS(member) "counter", write_draft_positions, offsetof(engine_counters, member)
 #define OF_RANKS(type, member) type, write_ranks, offsetof(world_rank_status, member)
 #define OF_ADAPTERS(member) "counter", write_adapters, offsetof(named_use, member)
 #define OF_KEYS(type, member) type, write_keys, offsetof(named_use, member)
@@ -176,6 +184,11 @@ static const metric metrics[] = {
     {"prompt_tokens_total", COUNTER(prompt_tokens), "Tokens of the prompts that were read, cached ones included."},
     {"generation_tokens_total", COUNTER(generation_tokens), "Tokens generated."},
     {.write = write_engine_counters}, /* stands for the rows of proto/counters.h */
+    {"spec_decode_num_drafts_total", COUNTER(world.counters.drafted_at[0]), "Drafts that were checked."},
+    {"spec_decode_num_draft_tokens_per_pos_total", OF_DRAFT_POSITIONS(drafted_at),
+     "Tokens drafted at each position of a draft."},
+    {"spec_decode_num_accepted_tokens_per_pos_total", OF_DRAFT_POSITIONS(accepted_at),
+     "Tokens accepted at each position of a draft."},
     {"request_success_total", "counter", write_endings, 0, "Requests that have ended, by the reason."},
     {"time_to_first_token_seconds", HISTOGRAM(HISTOGRAM_FIRST_TOKEN), "From a request's arrival to its first token."},
     {"inter_token_latency_seconds", HISTOGRAM(HISTOGRAM_BETWEEN_TOKENS), "From one token of a request to its next."},

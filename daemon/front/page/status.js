@@ -11,7 +11,7 @@ import { Plot } from "./plot.js";
  *   requests: number}} Adapter
  * @typedef {{state: string, generation: number, running: number, waiting: number, kv_pages_used: number,
  *   kv_pages_cached: number, kv_pages_total: number, prompt_tokens: number, generated_tokens: number,
- *   ranks: Rank[], adapters: Adapter[]}} Status
+ *   drafted_by_position: number[], accepted_by_position: number[], ranks: Rank[], adapters: Adapter[]}} Status
  */
 
 const PERIOD_MS = 1000;
@@ -113,6 +113,23 @@ function showTables({ generation, ranks, adapters }) {
 }
 
 /**
+ * A step that checks a draft gives one token more than it accepts.
+ * @param {Status} status
+ * @returns {void}
+ */
+function showSpeculation({ drafted_by_position: drafted, accepted_by_position: accepted }) {
+  const drafts = drafted[0] ?? 0;
+  find("#speculation", HTMLElement).hidden = !drafts;
+  const tokens = 1 + accepted.reduce((sum, count) => sum + count, 0) / (drafts || 1);
+  find("#draft-yield", HTMLElement).textContent = `${tokens.toFixed(2)} tokens a step with a draft, since the start`;
+  const cells = drafted.filter(Boolean).map((count, position) => {
+    const right = accepted[position] ?? 0;
+    return [position, count, right, `${Math.round((100 * right) / count)}%`];
+  });
+  fill(find("#positions", HTMLElement), cells, row);
+}
+
+/**
  * A chosen adapter stays in the menu after it is unloaded, so that the chat never moves to another model unasked.
  * @param {string} base
  * @param {Adapter[]} adapters
@@ -141,6 +158,7 @@ async function refresh() {
   state.textContent = state.dataset.state = status.state;
   showPlots(status);
   showTables(status);
+  showSpeculation(status);
   if (status.state === "ready") {
     showModels((baseName ??= String((await get("v1/models")).data[0].id)), status.adapters);
   }
