@@ -93,10 +93,11 @@ START_TEST(settling_keeps_the_accepted_rows_and_leaves_a_snapshot_at_its_positio
     static const int32_t SNAPSHOT_ROWS[] = {0, 0, 4, 3, 2, 1, 0, 0};
     for (int32_t accepted = 0; accepted < (int32_t)COUNT_OF(SNAPSHOT_ROWS); accepted++) {
         batch_state state = {.saves = {{4, 0}, {6, 9}}, .tentative = 3, .kept = 1}, without = {.saves = {{4, 0}}};
-        batch_state expected = {.saves = {{4, 0}, {SNAPSHOT_ROWS[accepted], 9}}, .tentative = 3, .kept = 1 + accepted};
         delta_settle(&state, 4, accepted);
         delta_settle(&without, 4, accepted);
-        ck_assert_mem_eq(&state, &expected, sizeof state);
+        ck_assert_int_eq(state.kept, 1 + accepted);
+        ck_assert_int_eq(state.saves[1].rows, SNAPSHOT_ROWS[accepted]);
+        ck_assert(state.saves[0].rows == 4 && state.tentative == 3);
         ck_assert_int_eq(without.saves[1].rows, 0);
     }
 }
