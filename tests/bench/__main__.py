@@ -63,6 +63,7 @@ def choose_rows(names: list[str], has_gpu: bool, has_mps: bool) -> list[Row]:
             raise ValueError(f"{name} needs MPS")
         parts = [row for row in parts if has_mps or row.world == 1]
         chosen |= {row.name for row in parts} | {REFERENCES[row.unit] for row in parts if row.unit in REFERENCES}
+        chosen |= {row.plain for row in parts if row.plain}
     return [row for row in ROWS if row.name in chosen]
 
 

@@ -21,20 +21,22 @@ from tests.bench import embeddings, mps
 from tests.bench.baseline import Baseline
 from tests.bench.drafts import spoilt, with_replies
 from tests.bench.mixed import Arrival
-from tests.bench.models import adapter_directory, expert_layers, read_into_page_cache, write_missing
+from tests.bench.models import adapter_directory, expert_layers, head_folder, read_into_page_cache, write_missing
 from tests.bench.report import Report, show
 from tests.bench.rows import (
     ADAPTER_NAMES,
     BASELINE,
     CURVE,
     CURVE_STREAMS,
+    DRAFTS,
     GPU_BYTES_PER_SECOND,
     LEAST_SPREAD,
     OF_BANDWIDTH,
     OF_BASE,
     OF_LIMIT,
-    OF_OFF,
     OF_PREFILL,
+    OFF,
+    PLAIN_STEPS,
     RECOVERY,
     REDUCE_US,
     REFERENCES,
@@ -54,6 +56,7 @@ from tests.support.load import Load, run_streams
 READ_BANDWIDTH = BUILD / "tests/tools/backend/read_bandwidth"
 SHOWN_LOG_CHARACTERS = 3000
 TOKENS_BEFORE_A_KILL = 16
+WHOLE_WARM_UP_STREAMS = 16
 
 
 def read_bandwidth() -> float:
@@ -155,7 +158,8 @@ class Bench:
         methods[RECOVERY.name] = self._measure_recovery
         methods |= {row.name: self._measure_mixed for row in rows if row.traffic}
         methods |= {row.name: self._measure_start for row in rows if row.times_start}
-        by_unit = {OF_OFF: self._measure_drafts, REDUCE_US: self._measure_reduce, OF_PREFILL: self._measure_embeddings}
+        methods |= {row.name: self._measure_drafts for row in rows if row.plain}
+        by_unit = {REDUCE_US: self._measure_reduce, OF_PREFILL: self._measure_embeddings}
         try:
             for row in rows:
                 try:
@@ -197,7 +201,9 @@ class Bench:
             return self._daemon
         self._stop()
         directory = adapter_directory(self.models, row.model) if row.has_adapters else None
-        settings = {"scheduler.kv_cache_mb": None, "lora.directory": directory, **self.report.settings, **row.settings}
+        settings = {"scheduler.kv_cache_mb": None, "lora.directory": directory, **OFF}
+        settings["model.drafter"] = head_folder(self.models, row.model) if row.has_head else None
+        settings |= {**self.report.settings, **row.settings}
         env = {"XDG_CACHE_HOME": str(self._cache), "CACHE_DIRECTORY": ""}
         folder = (
             embeddings.link_embedder(self.models / row.model, row.pooling) if row.pooling else self.models / row.model
@@ -296,26 +302,41 @@ class Bench:
         loads = self._mixed_runs[row.traffic]
         self.report.add(row, list(map(row.figure, loads)), [], max(load.client_share for load in loads))
 
-    def _measure_drafts(self, row: Row) -> None:
-        """The repeats have the same prompts, so each has a salt of its own."""
-        off = self.report.rows.get(f"{row.name}-off")
-        assert off and row.prompt_from_reply, f"{row.name}-off was not measured"
-        daemon = self._serve(row)
+    def _drafted_runs(self, daemon: Daemon, row: Row) -> list[list[Json]]:
+        """The requests of a warm-up, and then of each run. Graphs with drafts are captured at their first use, so a
+        few streams warm up with their whole work. Prompts that hold their replies come again, each time with a salt."""
+        is_short = row.work.concurrency <= WHOLE_WARM_UP_STREAMS
+        if not row.prompt_from_reply:
+            works = [row.work if is_short else row.work.warm_up(), *[row.work] * self.report.repeats]
+            return [self._make_requests(row, work) for work in works]
         requests = [
             request | {"prompt": row.prompt_from_reply(reply)}
             for request, reply in with_replies(daemon, self._make_requests(row, row.work))
         ]
+        salts = (f"{row.name}-{run}" for run in range(1 + self.report.repeats))
+        warm_up, *runs = ([request | {"cache_salt": salt} for request in requests] for salt in salts)
+        return [warm_up if is_short else [], *runs]
+
+    def _measure_drafts(self, row: Row) -> None:
+        assert row.plain in self.report.rows, f"{row.plain} was not measured"
+        plain, daemon = self.report.rows[row.plain]["value"], self._serve(row)
+        warm_up, *measured = self._drafted_runs(daemon, row)
+        run_new_prompts(daemon, warm_up, row.work.concurrency)
         before = daemon.status()
-        loads = [
-            run_new_prompts(daemon, [request | {"cache_salt": salt} for request in requests], row.work.concurrency)
-            for salt in (f"{row.name}-{repeat}" for repeat in range(self.report.repeats))
-        ]
+        loads = [run_new_prompts(daemon, requests, row.work.concurrency) for requests in measured]
         after = daemon.status()
         drafted, accepted = (after[key] - before[key] for key in ("drafted_tokens", "accepted_tokens"))
+        # Of all streams together. Each step gives a stream one token that was not a draft.
+        tokens = sum(len(stream.tokens) - 1 for load in loads for stream in load.streams)
+        steps = tokens - accepted
         rates = list(map(row.figure, loads))
         notes = [*(f"{show(rate)} tok/s" for rate in rates), f"{accepted} of {drafted} drafted tokens accepted"]
-        runs, client_share = [100 * rate / off["value"] for rate in rates], max(load.client_share for load in loads)
-        self.report.add(row, runs, notes, client_share, drafted=drafted, accepted=accepted)
+        runs = [plain / rate * tokens / steps if row.unit == PLAIN_STEPS else 100 * rate / plain for rate in rates]
+        self.report.add(row, runs, notes, max(load.client_share for load in loads), drafted=drafted, accepted=accepted)
+        if row.unit == PLAIN_STEPS:  # a reply's last steps have no room for all their drafts
+            assert 0.9 * DRAFTS * steps <= drafted <= DRAFTS * steps, f"each step was to check {DRAFTS} drafts"
+        if row.has_head or row.unit == PLAIN_STEPS:
+            assert accepted <= 0.02 * tokens, "the drafts were to miss"
         if row.prompt_from_reply is spoilt and row.work.concurrency == 1:
             assert 2 * accepted < drafted, "the drafts were to be tried, and to miss"
 

@@ -51,6 +51,8 @@ class Report:
 
     def print_heading(self) -> None:
         print(f"{self.device}; median of {self.repeats}; client is the share of one core that the client used")
+        mode = self.settings.get("scheduler.speculation", "off")
+        print(f"scheduler.speculation is {mode}, except in the rows D, A and K, which print their drafts")
         print(
             LINE.format("row", "work", "measured", "", "target", "limit", "", "client", "seconds", "runs"), flush=True
         )

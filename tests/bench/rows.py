@@ -25,7 +25,8 @@ GPU_BYTES_PER_SECOND = 3243e9
 SHARE_POINTS = 5
 EXPERT_MODELS = ("Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8", "gpt-oss-20b", "gpt-oss-120b")
 EXPERT_MODELS += ("Qwen3.5-35B-A3B-FP8", "GLM-4.7-Flash", "Gemma-4-26B-A4B")
-LARGE_MODELS = (*EXPERT_MODELS, "Qwen3.5-27B-FP8")
+WITH_MTP = "Qwen3.5-27B-FP8"
+LARGE_MODELS = (*EXPERT_MODELS, WITH_MTP)
 # Of the experts that even routing would touch. With fewer, a crowd would read less than it does on a trained model.
 LEAST_SPREAD = 0.9
 # Of all its prompts together: enough to fill a few steps.
@@ -114,6 +115,11 @@ def median_gap_ms(load: Load) -> float:
     return 1000 * statistics.median(gaps)
 
 
+def steady_rate(load: Load) -> float:
+    """Tokens a second of each stream, while all are decoding."""
+    return 1000 / median_gap_ms(load)
+
+
 def curve_point(load: Load) -> Json:
     """The times are those of the median stream. Its time between tokens includes the others' prefill."""
     streams = load.streams
@@ -145,8 +151,10 @@ class Row:
     backend: str = "cuda"
     world: int = 1
     has_adapters: bool = False  # its daemon has them all loaded, and in the pool
-    settings: Settings = field(default_factory=dict)  # of its daemon
-    prompt_from_reply: Callable[[list[int]], list[int]] | None = None  # with speculation
+    has_head: bool = False  # its daemon has a drafter of EAGLE-3's shape, which always misses
+    settings: Settings = field(default_factory=dict)  # of its daemon, which makes no drafts unless these say so
+    plain: str | None = None  # with speculation: the row that has the same work without it
+    prompt_from_reply: Callable[[list[int]], list[int]] | None = None  # for n-gram drafts
     pooling: str | None = None  # its daemon serves the model as one for embeddings, in this mode
     times_start: bool = False  # from exec to the first token
     traffic: Callable[[int], list[mixed.Arrival]] | None = None  # of each run; `work` is then only the warm-up
@@ -158,7 +166,7 @@ class Row:
         return self.model in LARGE_MODELS
 
     def shares_daemon(self, other: Row) -> bool:
-        names = ("model", "backend", "world", "has_adapters", "settings", "pooling")
+        names = ("model", "backend", "world", "has_adapters", "has_head", "settings", "pooling")
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def verdict(self, value: float) -> str:
@@ -166,7 +174,8 @@ class Row:
             return BELOW_FLOOR
         if self.target is None:
             return ""
-        return "met" if (value <= self.target if self.unit in ("us", "ms", "s") else value >= self.target) else "missed"
+        is_cost = self.unit in ("us", "ms", "s", PLAIN_STEPS)
+        return "met" if (value <= self.target if is_cost else value >= self.target) else "missed"
 
 
 BELOW_FLOOR = "BELOW FLOOR"
@@ -175,7 +184,7 @@ BELOW_FLOOR = "BELOW FLOOR"
 OF_S1 = "% of S1"
 OF_E1 = "% of E1-1"
 OF_BASE = "% of base"
-OF_OFF = "% of off"  # of the row before with "-off" after its name
+OF_OFF = "% of off"  # of the row that `plain` names
 OF_PREFILL = "% of fill"  # embeddings against plain prefill. Such a row leaves its figure unused
 OF_BANDWIDTH = "% of read"
 OF_LIMIT = "% of limit"  # its target and floor follow from S1
@@ -183,6 +192,9 @@ OF_LIMIT = "% of limit"  # its target and floor follow from S1
 REFERENCES = {OF_S1: "S1", OF_LIMIT: "S1", OF_E1: "E1-1"}
 # The time that new prompts take, divided by the time that they take when they are sent again, or as the next turn.
 SOONER = "x sooner"
+# The time of a step that makes and checks DRAFTS drafts a stream, divided by that of a step of the row `plain`.
+PLAIN_STEPS = "x plain"
+DRAFTS = 3
 
 ONE_STREAM = Work(128, 256)
 SAMPLED = replace(ONE_STREAM, sampling={"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1})
@@ -193,7 +205,7 @@ FP8 = {"model.quantization": "fp8", "model.kv_dtype": "fp8"}
 ADAPTED = replace(ONE_STREAM, adapters=1)
 MANY_ADAPTED = Work(128, 256, 64, 64, adapters=len(ADAPTER_NAMES))
 
-NGRAM = {"scheduler.speculation": "ngram"}
+OFF, NGRAM, ALWAYS, DEFAULT = ({"scheduler.speculation": mode} for mode in ("off", "ngram", "drafter", None))
 ONE_NOISY = replace(ONE_STREAM, sampling=NOISY)
 MANY_NOISY = replace(ONE_NOISY, requests=64, concurrency=64)
 SHORT_NOISY = replace(ONE_NOISY, output_tokens=128)
@@ -243,11 +255,42 @@ E2 = model_rows("E2", "Qwen3-30B-A3B-FP8", "E1 in block FP8", (470, 130, 5200, 1
 E3 = model_rows("E3", "gpt-oss-20b", "gpt-oss-20b", (530, 118, 8500, 17000), 874)
 E4 = model_rows("E4", "gpt-oss-120b", "gpt-oss-120b", (380, 195, 2600, 7500), 649)
 H1 = model_rows("H1", "Qwen3.5-35B-A3B-FP8", "Qwen3.5-35B-A3B", (450, 130, 4400, 9000), 899)
-H2 = model_rows("H2", "Qwen3.5-27B-FP8", "Qwen3.5-27B", (103,), 119)
+H2 = model_rows("H2", WITH_MTP, "Qwen3.5-27B", (103,), 119)
 H3 = model_rows("H3", "GLM-4.7-Flash", "GLM-4.7-Flash", (280, 170, 2850, 9400), 453)
 H4 = model_rows("H4", "Gemma-4-26B-A4B", "Gemma-4-26B-A4B", (290,), 424)
 SECOND_TURN = replace(
     H1[1], name="H1-2nd", title="H1, the next turn after 8k", unit=SOONER, target=5, floor=5, again=next_turn
+)
+
+SIXTEEN, NOISY_CROWD = crowd(16), crowd(256, NOISY["temperature"])
+# What the rows with speculation are measured against, where no other row has their work.
+WITHOUT_DRAFTS = (
+    *(Row(f"{row.name}-off", f"{row.name} without speculation", row.work, row.figure, "tok/s") for row in DRAFTING),
+    Row("K3-off", "8B, each of 16 streams", SIXTEEN, steady_rate, "tok/s"),
+    Row("K4-off", "8B, 256 of 128/256", NOISY_CROWD, output_rate, "tok/s"),
+)
+BY_DEFAULT = (
+    Row("A1", "S1 by default, nothing repeats", ONE_NOISY, decode_rate, OF_OFF, 99, settings=DEFAULT, plain="D1-off"),
+    Row("A4", "S4 by default", MANY_STREAMS, output_rate, OF_OFF, 99, settings=DEFAULT, plain="S4"),
+)
+WITH_HEAD = tuple(
+    Row(name, title, work, figure, unit, target, has_head=True, settings=settings, plain=plain)
+    for name, title, work, figure, unit, target, settings, plain in (
+        ("K1", "8B, a step with 3 EAGLE-3 drafts", ONE_STREAM, decode_rate, PLAIN_STEPS, 1.3, ALWAYS, "S1"),
+        ("K3", "K1 with 16 streams", SIXTEEN, steady_rate, PLAIN_STEPS, 1.5, ALWAYS, "K3-off"),
+        ("K4-1", "S1, a drafter that always misses", ONE_NOISY, decode_rate, OF_OFF, 97, DEFAULT, "D1-off"),
+        ("K4-256", "K4 with 256 of 128/256", NOISY_CROWD, output_rate, OF_OFF, 97, DEFAULT, "K4-off"),
+    )
+)
+OWN_MTP = replace(
+    H2[0],
+    name="K2",
+    title="H2, a step with 3 MTP drafts",
+    unit=PLAIN_STEPS,
+    target=1.45,
+    limit=None,
+    settings=ALWAYS,
+    plain="H2-1",
 )
 
 # Rows with the same traffic take their figures from the same runs.
@@ -298,8 +341,10 @@ ROWS = (
     *MIXED,
     CURVE,
     RECOVERY,
-    *(Row(f"{row.name}-off", f"{row.name} without speculation", row.work, row.figure, "tok/s") for row in DRAFTING),
-    *(replace(row, settings=NGRAM) for row in DRAFTING),
+    *WITHOUT_DRAFTS,
+    *(replace(row, settings=NGRAM, plain=f"{row.name}-off") for row in DRAFTING),
+    *BY_DEFAULT,
+    *WITH_HEAD,
     Row("S6-1", "S1 with FP8 weights and KV", ONE_STREAM, decode_rate, "tok/s", 320, 405, settings=FP8),
     Row("S6-4", "S4 with FP8 weights and KV", MANY_STREAMS, output_rate, "tok/s", 28500, 34000, settings=FP8),
     Row("R2-16", "16 of 128/256 in FP8", crowd(16), output_rate, "tok/s", 4700, 5980, settings=FP8),
@@ -322,6 +367,7 @@ ROWS = (
     *H1,
     SECOND_TURN,
     *H2,
+    OWN_MTP,
     *H3,
     *H4,
     *E1,

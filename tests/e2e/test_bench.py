@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.bench import mixed
+from tests.bench.__main__ import choose_rows
 from tests.bench.measure import Bench, one_stream_limit
 from tests.bench.report import Report
 from tests.bench.rows import ROWS, Row
@@ -144,6 +145,24 @@ def test_drafts_miss_and_hit_as_their_rows_say(tmp_path: Path) -> None:
     assert not figures["failures"] and list(rows) == names
     assert rows["D1"]["drafted"] > 20 and rows["D1"]["accepted"] == 0
     assert rows["D3"]["accepted"] > 64
+
+
+def test_rows_of_drafters_and_of_the_default(tmp_path: Path) -> None:
+    names = ["S1", "D1-off", "K3-off", "A1", "K1", "K3", "K4-1"]
+    longer = replace(small("K3").work, output_tokens=64, requests=3, concurrency=3)
+    rows = [replace(small(name), work=longer) if name.startswith("K3") else small(name) for name in names]
+    earlier = len(Daemon.recent)
+    figures = run(tmp_path, rows, num_hidden_layers=6)
+    assert not figures["failures"] and list(figures["rows"]) == names
+    modes = [[word for word in daemon.command if "speculation=" in word] for daemon in Daemon.recent[earlier:]]
+    assert modes == [["scheduler.speculation=off"], [], ["scheduler.speculation=drafter"], []]
+    drafted = {name: figures["rows"][name]["drafted"] for name in ("A1", "K1", "K4-1")}
+    assert drafted["A1"] == 0 and drafted["K4-1"] < 100 and drafted["K1"] > 700
+
+    figures = run(tmp_path, [small("H2-1"), small("K2")])
+    assert not figures["failures"] and figures["rows"]["K2"]["drafted"] > 700
+    assert [row.name for row in choose_rows(["K2", "A4"], True, False)] == ["S4", "A4", "H2-1", "K2"]
+    assert (ROW["K1"].verdict(1.29), ROW["K1"].verdict(1.31)) == ("met", "missed")
 
 
 def test_mixed_rows_share_their_runs_and_keep_their_times(tmp_path: Path) -> None:

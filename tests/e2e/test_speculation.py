@@ -1,8 +1,7 @@
-"""Speculation over HTTP: that it changes no answer, what it saves, and that it backs off."""
+"""N-gram drafts over HTTP: that they change no answer, what they save, and that they back off."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,11 +10,11 @@ import pytest
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import TINY, Tensors, make_config, write_checkpoint
 from tests.support.daemon import Daemon, Json, wait_until
-from tests.support.oracle import Answer, Oracle, random_prompts
+from tests.support.drafting import EXACT, OFF, answers_of, check_ends_inside_drafts, counted, same_choices
+from tests.support.oracle import Oracle, random_prompts
 
-PLAIN = {"scheduler.max_sequences": 16, "scheduler.max_batch_tokens": 72}
+PLAIN = OFF | {"scheduler.max_sequences": 16, "scheduler.max_batch_tokens": 72}
 NGRAM = PLAIN | {"scheduler.speculation": "ngram"}
-EXACT = {"ignore_eos": True, "return_token_ids": True, "logprobs": 2, "seed": 1}
 NOISY = {"temperature": 100}
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -39,15 +38,6 @@ def drafting(tiny_model: Path, backend: str) -> Iterator[Daemon]:
         yield started
 
 
-@contextlib.contextmanager
-def counted(daemon: Daemon) -> Iterator[dict[str, int]]:
-    """Afterwards it holds how far the daemon's counts rose."""
-    before, rise = daemon.status(), {}
-    yield rise
-    after = daemon.status()
-    rise |= {key: after[key] - before[key] for key in ("steps", "drafted_tokens", "accepted_tokens")}
-
-
 def prompt_of(tokens: int, seed: int) -> list[int]:
     return random_prompts([tokens], TINY["vocab_size"], seed)[0]
 
@@ -63,20 +53,6 @@ def foretelling(daemon: Daemon, prompt_tokens: int, seed: int, **fields: object)
     return daemon.complete(prompt_of(prompt_tokens, seed), max_tokens=prompt_tokens, **fields)["choices"][0][
         "token_ids"
     ]
-
-
-def answers_of(prompts: list[list[int]], reply: Json) -> list[Answer]:
-    return [
-        Answer(tuple(prompt), tuple(choice["token_ids"]), tuple(choice["logprobs"]["token_logprobs"]))
-        for prompt, choice in zip(prompts, reply["choices"], strict=True)
-    ]
-
-
-def same_choices(drafting: Daemon, plain: Daemon, prompt: object, **fields: object) -> list[Json]:
-    ours, expected = (daemon.complete(prompt, **EXACT | fields) for daemon in (drafting, plain))
-    assert ours["choices"] == expected["choices"]
-    assert ours["usage"]["completion_tokens"] == expected["usage"]["completion_tokens"]
-    return ours["choices"]
 
 
 @pytest.mark.parametrize(
@@ -104,26 +80,7 @@ def test_sampled_drafts_change_no_bit(fields: Json, drafting: Daemon, plain: Dae
 
 
 def test_a_reply_ends_inside_a_draft_as_it_does_without(drafting: Daemon, plain: Daemon) -> None:
-    prompt = foretelling(plain, 60, 10)
-    with counted(drafting) as rise:
-        (whole,) = same_choices(drafting, plain, prompt, max_tokens=24, **NOISY)
-    assert rise["steps"] < 12
-    stopped_by_text = 0
-    for index in range(8, 20):
-        stop = {"stop_token_ids": [whole["token_ids"][index]], "max_tokens": 40}
-        for fields in ({"max_tokens": index + 1}, stop, stop | {"min_tokens": index}):
-            (choice,) = same_choices(drafting, plain, prompt, **NOISY, **fields)
-            assert choice["token_ids"] == whole["token_ids"][: index + 1]
-        (choice,) = same_choices(drafting, plain, prompt, **NOISY, **stop, min_tokens=index + 1)
-        assert choice["token_ids"][index] != whole["token_ids"][index]
-
-        start = whole["logprobs"]["text_offset"][index] - whole["logprobs"]["text_offset"][0]
-        fields = NOISY | {"stop": whole["text"][start - 2 : start + 2], "max_tokens": 40}
-        (choice,) = same_choices(drafting, plain, prompt, **fields)
-        stopped_by_text += choice["finish_reason"] == "stop" and len(choice["token_ids"]) > 8
-        chunks = drafting.stream("/v1/completions", prompt=prompt, **EXACT, **fields)
-        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
-    assert stopped_by_text > 8
+    check_ends_inside_drafts(drafting, plain, foretelling(plain, 60, 10), range(8, 20), **NOISY)
 
 
 def test_the_next_turn_finds_only_accepted_rows_in_the_cache(drafting: Daemon, plain: Daemon) -> None:

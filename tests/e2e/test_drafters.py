@@ -1,0 +1,259 @@
+"""Drafters over HTTP: whether their drafts hit, miss or do both, no answer changes.
+
+On the CPU each answer must have the bits that it has without drafts. On a GPU the rows of a step change the rounding,
+so there transformers judges the logprobs. Where noise decides the tokens, those must still be the CPU's.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.e2e.test_structured_output_gpu import HELD, SCHEMA
+from tests.fixtures.adapters import write_adapter
+from tests.fixtures.checkpoints import Tensors
+from tests.fixtures.drafters import TEMPERATURES, text_config_of, two_tokens
+from tests.fixtures.vocabularies import TOKENS, UNKNOWN_ID
+from tests.support.daemon import LONG, Daemon, Json, Settings, daemons, wait_until
+from tests.support.drafting import (
+    EVERY_DRAFTER,
+    EXACT,
+    KINDS,
+    OFF,
+    Pair,
+    answers_of,
+    check_ends_inside_drafts,
+    counted,
+    same_choices,
+    write_pair,
+)
+from tests.support.faults import Listeners, expect_undisturbed, kill, wait_for_incarnation
+from tests.support.layouts import Layout
+from tests.support.oracle import Oracle, random_prompts
+
+CHUNKED = {"scheduler.max_sequences": 8, "scheduler.max_batch_tokens": 72, "scheduler.kv_cache_mb": 64}
+HOT, WARM = ({"temperature": TEMPERATURES[outcome]} for outcome in ("hit", "both"))
+# The least and the most of the drafted tokens that may be accepted. A reduced vocabulary lacks an eighth of the tokens.
+SHARES = {"miss": (0, 0.1), "both": (0.05, 0.8), "hit": (0.55, 1)}
+ONE_RANK = Layout(1, 1)
+gpu = pytest.mark.gpu
+
+
+def prompts_of(*lengths: int, seed: int = 0) -> list[list[int]]:
+    return random_prompts(lengths, TOKENS, seed)
+
+
+@dataclass
+class Rig:
+    """A daemon that drafts, and one on the CPU that does not."""
+
+    pair: Pair
+    drafting: Daemon
+    plain: Daemon
+    oracle: Oracle
+
+    def check(self, prompts: list[list[int]], adapter: Path | None = None, **fields: object) -> Json:
+        """Gives the rise of the counts, with the choices."""
+        fields = EXACT | {"model": adapter.name if adapter else self.drafting.model_name} | fields
+        with self.drafting.turn(), counted(self.drafting) as rise:
+            reply = self.drafting.complete(prompts, **fields)
+        print(fields, rise)
+        if self.drafting.backend == "cpu":
+            assert reply["choices"] == self.plain.complete(prompts, **fields)["choices"]
+            return rise | reply
+        answers = answers_of(prompts, reply)
+        if fields["temperature"] == HOT["temperature"]:
+            expected = answers_of(prompts, self.plain.complete(prompts, **fields))
+            assert [answer.generated for answer in answers] == [answer.generated for answer in expected]
+        comparison = self.oracle.compare(answers, adapter)
+        if fields["temperature"] or fields.keys() - {*EXACT, "model", "temperature", "max_tokens"}:
+            comparison = dataclasses.replace(comparison, is_generated=np.zeros_like(comparison.is_generated))
+        comparison.check("cuda")
+        return rise | reply
+
+
+Start = Callable[..., Rig]
+
+
+@pytest.fixture
+def start(backend: str, tmp_path: Path) -> Iterator[Start]:
+    def both(pair: Pair | str, layout: Layout = ONE_RANK, settings: Settings | None = None) -> Rig:
+        pair = write_pair(tmp_path, pair) if isinstance(pair, str) else pair
+        shared = CHUNKED | {"model.name": "tiny"} | dict(settings or {})
+        drafting = serve(pair.served, pair.settings | shared | layout.settings, world=layout.ranks)
+        # The order of a sum over ranks is part of the bits.
+        ranks = layout.tensor if backend == "cpu" else 1
+        plain = serve(pair.target, shared | OFF | {"model.drafter": None}, world=ranks, backend="cpu", env=one_thread)
+        return Rig(pair, drafting, plain, Oracle(pair.target))
+
+    one_thread = {"OMP_NUM_THREADS": "1"}
+    with daemons(backend) as serve:
+        yield both
+
+
+def cases(usual: list[tuple[str, Layout]], on_gpu: int, more: list[tuple[str, Layout]]) -> list[object]:
+    """The first so many also run on a GPU. `more` are for the long run."""
+    every = dict.fromkeys(usual + more * LONG)
+    return [pytest.param(*case, marks=[gpu] * (index < on_gpu)) for index, case in enumerate(every)]
+
+
+def alone(*names: str) -> list[tuple[str, Layout]]:
+    return [(name, ONE_RANK) for name in names]
+
+
+ON_GPU = alone(*KINDS, "eagle3@windows", "mtp@qwen3_5_moe")
+ON_GPU += [("eagle3", Layout(2, 1)), ("mtp@qwen3_5", Layout(2, 1)), ("model", Layout(3, 1)), ("dflash", Layout(1, 2))]
+ON_CPU = [(name, Layout(3, 1)) for name in KINDS] + [("medusa", Layout(2, 1)), ("eagle3.1", Layout(2, 2))]
+ON_CPU += [("mtp@qwen3_next", Layout(1, 2)), ("model@windows", Layout(1, 2)), ("dflash@qwen3_5", ONE_RANK)]
+EVERY_WORLD = [(name, layout) for name in KINDS for layout in (Layout(2, 1), Layout(1, 2), Layout(2, 2))]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), cases(ON_GPU + ON_CPU, len(ON_GPU), alone(*EVERY_DRAFTER) + EVERY_WORLD), ids=str
+)
+def test_drafts_that_hit_miss_and_do_both(name: str, layout: Layout, start: Start) -> None:
+    """The longest prompt is still in chunks while the others decode. Then a reply's next turn comes alone, and takes
+    from the prefix cache rows that were drafts."""
+    rig = start(name, layout)
+    for seed, (outcome, (least, most)) in enumerate(SHARES.items()):
+        prompts = prompts_of(1, 30, 85, seed=seed)
+        rise = rig.check(prompts, max_tokens=24, temperature=TEMPERATURES[outcome])
+        assert rise["drafted_tokens"] > 20 and least <= rise["accepted_tokens"] / rise["drafted_tokens"] <= most
+    turn = prompts[2] + rise["choices"][2]["token_ids"] + [5, 6]
+    rise = rig.check([turn], max_tokens=24, **WARM)
+    assert rise["prefix_cache_hits"] >= 64 and rise["accepted_tokens"] > 0
+    assert rig.drafting.status()["kv_pages_used"] == 0 == rig.plain.status()["drafted_tokens"]
+
+
+@pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "mtp@qwen3_5"), 2, alone(*KINDS)), ids=str)
+def test_greedy_drafts_with_penalties(name: str, layout: Layout, start: Start, tmp_path: Path) -> None:
+    """Both models have two tokens to choose from. A drafter knows nothing of penalties, so each row needs its own."""
+    rig = start(write_pair(tmp_path, name, two_tokens), layout)
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.05, "presence_penalty": 0.2}
+    for fields in ({}, penalties, {"logit_bias": {"301": 1.5}}):
+        rise = rig.check(prompts_of(20, 45), max_tokens=40, temperature=0, **fields)
+        assert 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    cases([*alone(*KINDS), ("eagle3", Layout(3, 1)), ("model", Layout(1, 2))], 0, EVERY_WORLD),
+    ids=str,
+)
+def test_a_reply_ends_inside_a_draft_as_it_does_without(name: str, layout: Layout, start: Start) -> None:
+    rig = start(name, layout, {"model.max_context": 64})
+    check_ends_inside_drafts(rig.drafting, rig.plain, *prompts_of(9), range(5, 13 if LONG else 9), **HOT)
+    for tokens in range(52, 56):
+        (choice,) = same_choices(rig.drafting, rig.plain, *prompts_of(tokens), max_tokens=64 - tokens, **HOT)
+        assert choice["finish_reason"] == "length"
+    same_choices(rig.drafting, rig.plain, *prompts_of(9), max_tokens=20, n=3, echo=True, top_k=300, top_p=0.9, **WARM)
+    assert rig.drafting.status()["kv_pages_used"] == 0
+
+
+def test_a_drafter_samples_as_the_request_does(start: Start, tmp_path: Path) -> None:
+    """A model that drafts for itself is always right, but only with the request's temperature, filters and noise."""
+    target = write_pair(tmp_path, "model").target
+    rig = start(Pair(target, target, target))
+    for fields in (
+        {"temperature": 0},
+        {"temperature": 0.7},
+        {"temperature": 1.5, "top_k": 5, "top_p": 0.8, "min_p": 0.1},
+    ):
+        rise = rig.check(prompts_of(3, 40), max_tokens=41, **fields)
+        assert rise["accepted_tokens"] == rise["drafted_tokens"] >= 54
+
+
+@pytest.mark.parametrize(("name", "layout"), cases([("eagle3", ONE_RANK), ("model", Layout(2, 1))], 1, []), ids=str)
+def test_an_adapter(name: str, layout: Layout, start: Start, tmp_path: Path) -> None:
+    pair = write_pair(tmp_path, name)
+    adapter = write_adapter(tmp_path / "tuned", text_config_of(pair.target))
+    rig = start(pair, layout, {"adapter.tuned.path": adapter})
+    tuned, base = (rig.check(prompts_of(10, 50), folder, max_tokens=30, **WARM) for folder in (adapter, None))
+    assert 0 < tuned["accepted_tokens"] < tuned["drafted_tokens"] and tuned["choices"] != base["choices"]
+
+
+GRAMMARS = [*alone("eagle3", "mtp@qwen3_5"), ("dflash", Layout(2, 1)), ("model", Layout(1, 2))]
+
+
+@pytest.mark.parametrize(("name", "layout"), cases(GRAMMARS, 3, alone(*KINDS) + EVERY_WORLD), ids=str)
+def test_under_a_grammar(name: str, layout: Layout, start: Start) -> None:
+    """A drafter has no masks. It hits inside a string, where most tokens are allowed, and misses elsewhere."""
+    rig = start(name, layout)
+    rise = rig.check(prompts_of(5, 40), regex='("[^"]{40}",[0-9]{2};){2}', max_tokens=120, ignore_eos=False, **HOT)
+    assert 5 < rise["accepted_tokens"] < rise["drafted_tokens"]
+    rise = rig.check(prompts_of(3, 33), max_tokens=300, ignore_eos=False, frequency_penalty=0.3, **HELD, **WARM)
+    assert rise["drafted_tokens"] > 0
+    for choice in rise["choices"]:
+        assert choice["finish_reason"] == "stop" and list(json.loads(choice["text"])) == list(SCHEMA["properties"])
+    rise = rig.check(
+        prompts_of(7), max_tokens=40, allowed_token_ids=list(range(100, 500)), bad_words=["e", "th"], **HOT
+    )
+    assert 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
+
+
+@pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "model", "mtp@qwen3_5"), 1, alone(*KINDS)), ids=str)
+def test_preemption(name: str, layout: Layout, start: Start, backend: str) -> None:
+    megabytes = (4 if backend == "cpu" else 2) + ("qwen" in name)
+    rig = start(name, layout, {"scheduler.kv_cache_mb": megabytes, "model.max_context": 256})
+    rise = rig.check(prompts_of(*[30] * 6), max_tokens=130, **WARM)
+    assert rise["preemptions"] > 0 and 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
+    assert rig.drafting.status()["kv_pages_used"] == 0
+
+
+@pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "model", "dflash"), 1, alone(*KINDS)), ids=str)
+def test_a_request_that_is_not_finite_spoils_no_other(name: str, layout: Layout, start: Start, tmp_path: Path) -> None:
+    """Its pages, in both caches, go to the requests after it."""
+
+    def poison(tensors: Tensors) -> None:
+        for key in tensors.keys() & {"model.embed_tokens.weight", "embed_tokens.weight"}:
+            tensors[key][UNKNOWN_ID] = np.nan
+
+    rig = start(write_pair(tmp_path, name, poison), layout, {"scheduler.prefix_cache": "false"})
+    healthy = HOT | {"max_tokens": 30, "logit_bias": {str(UNKNOWN_ID): -100}, "temperature": 10}
+    before = rig.check(prompts_of(3, 20), **healthy)
+    for daemon in (rig.drafting, rig.plain):
+        spoilt = {"prompt": [[UNKNOWN_ID] * 60] * 3, "max_tokens": 9}
+        assert "finite" in daemon.post("/v1/completions", spoilt).error(500)["message"]
+    after = rig.check(prompts_of(3, 20), **healthy)
+    assert after["accepted_tokens"] > 0.8 * before["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize("name", ["eagle3", "model", "mtp@qwen3_5"])
+def test_auto_drafts_only_while_it_pays(name: str, start: Start) -> None:
+    """The checkpoint's own MTP layer needs no setting at all."""
+    rig = start(name, settings={"scheduler.speculation": None})
+    missing = rig.check(prompts_of(20), max_tokens=300, temperature=0)
+    assert missing["drafted_tokens"] < 100
+    hitting = rig.check(prompts_of(20, seed=1), max_tokens=600, **HOT)
+    assert hitting["steps"] < 450 and hitting["accepted_tokens"] > 150
+
+
+def test_a_client_that_hangs_up_leaves_nothing(start: Start) -> None:
+    rig = start("mtp@qwen3_5")
+    with rig.drafting.stream("/v1/completions", prompt=[5], max_tokens=20_000, **EXACT, **HOT) as stream:
+        for _ in range(5):
+            next(stream)
+    wait_until(lambda: rig.drafting.status()["kv_pages_used"] == 0, "its pages")
+    assert rig.check([[5]], max_tokens=40, **WARM)["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    cases([("eagle3", Layout(2, 1)), ("mtp@qwen3_5", ONE_RANK)], 0, [("model", Layout(1, 2))]),
+    ids=str,
+)
+def test_streams_go_on_after_a_rank_is_killed(name: str, layout: Layout, start: Start) -> None:
+    rig = start(name, layout, {"scheduler.kv_cache_mb": 400})
+    endless = {"prompt": [5, 6, 7], "max_tokens": 30_000} | EXACT
+    with Listeners(rig.drafting, [endless | HOT, endless | WARM | {"frequency_penalty": 0.3}]) as streams:
+        streams.wait_for_tokens()
+        restarted = wait_for_incarnation(rig.drafting, kill(rig.drafting, -1))
+        streams.wait_for_tokens()
+    assert rig.drafting.status()["accepted_tokens"] > restarted["accepted_tokens"]
+    expect_undisturbed(rig.plain, streams.all)
