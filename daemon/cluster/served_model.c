@@ -17,6 +17,7 @@ enum { MAX_CONFIG_BYTES = 256 << 20 };
 typedef struct {
     served_model *out;
     const config *settings;
+    hub_request request;
 } opening;
 
 /* The settings that this model could not be served with on any backend or machine. */
@@ -56,7 +57,9 @@ static status open_small_files(void *context, const char *folder) {
     TRY(check_settings(out->architecture, self->settings));
     TRY(open_generation_config(out, folder, self->settings->model.generation_config.object));
     TRY(tokenizer_load(&out->tokenizer, folder));
-    return chat_template_load(&out->chat_template, folder, self->settings->model.chat_template);
+    TRY(chat_template_load(&out->chat_template, folder, self->settings->model.chat_template));
+    drafter_target target = {out->architecture, folder, out->tokenizer};
+    return served_drafter_find(&out->drafter, self->settings, &target, &self->request);
 }
 
 static int32_t find_eos_token(const served_model *self) {
@@ -148,7 +151,7 @@ static status start_hashing(served_model *self) {
 
 static status open_all(opening *self, bool skip_weights) {
     served_model *out = self->out;
-    hub_request request = {
+    self->request = (hub_request){
         .name = self->settings->model.path,
         .revision = self->settings->model.revision,
         .rope_scaling = self->settings->model.rope_scaling.text,
@@ -158,17 +161,18 @@ static status open_all(opening *self, bool skip_weights) {
         .watcher = {served_model_watch_download, NULL},
     };
     hub_model found;
-    TRY(hub_resolve(&found, &request));
+    TRY(hub_resolve(&found, &self->request));
     out->folder = found.folder;
     memcpy(out->commit, found.commit, sizeof out->commit);
     if (found.has_weights) {
-        TRY(model_folder_open(&out->checkpoint, out->folder, request.rope_scaling));
+        TRY(model_folder_open(&out->checkpoint, out->folder, self->request.rope_scaling));
     }
     TRY(open_small_files(self, out->folder));
     if (out->checkpoint) {
         free(out->architecture);
         out->architecture = architecture_copy(checkpoint_architecture(out->checkpoint));
         TRY(gather_stop_tokens(out));
+        TRY(served_drafter_open(&out->drafter, self->settings, out->checkpoint));
     }
     TRY(learn_chat_format(out, self->settings));
     TRY(open_embedder(out));
@@ -182,7 +186,7 @@ static status open_all(opening *self, bool skip_weights) {
 
 static status open_or_close(served_model *out, const config *settings, bool skip_weights) {
     *out = (served_model){0};
-    status error = open_all(&(opening){out, settings}, skip_weights);
+    status error = open_all(&(opening){.out = out, .settings = settings}, skip_weights);
     if (error) {
         served_model_close(out);
     }
@@ -207,6 +211,7 @@ void served_model_close(served_model *self) {
     model_files_close(&self->rank_files);
     digest_free(self->digest);
     checkpoint_close(self->checkpoint);
+    served_drafter_close(&self->drafter);
     free(self->architecture);
     free(self->folder);
     *self = (served_model){0};

@@ -2,6 +2,7 @@
  * and closes it; in between it does not change, so any thread may read it. */
 #pragma once
 
+#include "daemon/cluster/served_drafter.h"
 #include "daemon/config/config.h"
 #include "daemon/rank/model_files.h"
 #include "lib/api/model.h"
@@ -11,7 +12,8 @@
 typedef struct {
     char *folder;               /* on this machine: the configured one, or a snapshot in the hub's cache */
     architecture *architecture; /* from config.json, and corrected from the weight files if they are at hand */
-    checkpoint *checkpoint;
+    checkpoint *checkpoint;     /* with its drafter's */
+    served_drafter drafter;
     /* The first reading of the weights, which says what they must be from then on. served_model_open starts it, and
      * does not wait for it. NULL after served_model_inspect. */
     digest *digest;

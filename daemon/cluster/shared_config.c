@@ -24,9 +24,11 @@ char *shared_config_describe(const config *settings, const placement *ranks, con
     config_write_shared(&out, settings);
     strbuf_printf(&out, "world.tensor_parallel=%d\n", ranks->world_size / ranks->stages);
     strbuf_printf(&out, "use of MPS=%s\n", environment_under_mps(ranks) ? "on" : "off");
+    const architecture *drafter = model ? model->drafter.architecture : NULL;
+    strbuf_printf(&out, "drafter=%s\n", drafter_kind_name(drafter ? drafter->spec.drafter.kind : DRAFTER_NONE));
     strbuf_printf(
-        &out, "checkpoint's fingerprint (of config.json, model.rope_scaling, the pooling and the tensors' types)=%s\n",
-        hex);
+        &out, "checkpoint's fingerprint (of config.json, model.rope_scaling, the pooling and the tensors' types%s)=%s\n",
+        drafter ? ", also the drafter's" : "", hex);
     return out.ptr;
 }
 

@@ -223,6 +223,9 @@ static status settle_model(loader *self) {
     } else {
         settings->model.public_name = settings->model.names.items[0];
     }
+    if (settings->model.drafter) {
+        TRY(read_as_folder(&settings->model.drafter_as_folder, self, &self->origins[KEY_OF(model.drafter) - config_keys]));
+    }
     return read_as_folder(&settings->model.as_folder, self, &self->origins[KEY_OF(model.path) - config_keys]);
 }
 

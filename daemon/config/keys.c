@@ -19,6 +19,7 @@ const char *const config_metric_prefixes[] = {"lockstep:", "lockstep_", "vllm:",
 const config_key config_keys[] = {
     {"model", "path", config_parse_model, FIELD(model.path)},
     {"model", "revision", config_parse_text, FIELD(model.revision)},
+    {"model", "drafter", config_parse_model, FIELD(model.drafter)},
     {"model", "name", config_parse_names, FIELD(model.names)},
     {"model", "max_context", config_parse_integer, FIELD(engine.max_context), .most = 100 * MILLION},
     {"model", "rope_scaling", config_parse_json, FIELD(model.rope_scaling)},
@@ -73,8 +74,8 @@ const config_key config_keys[] = {
     {"scheduler", "kv_cache_mb", config_parse_integer, FIELD(engine.kv_cache_mb), .most = 100 * MILLION,
      .nodes = NODES_KEEP_THEIRS},
     {"scheduler", "prefix_cache", config_parse_boolean, FIELD(engine.prefix_cache), "true"},
-    {"scheduler", "speculation", config_parse_choice, FIELD(engine.speculation), "off",
-     .choices = CHOICES("off", "ngram")},
+    {"scheduler", "speculation", config_parse_choice, FIELD(engine.speculation), "auto",
+     .choices = CHOICES("off", "ngram", "drafter", "auto")},
 
     {"lora", "directory", config_parse_path, FIELD(lora.directory)},
     {"lora", "max_rank", config_parse_integer, FIELD(engine.max_adapter_rank), "64", .least = 1,

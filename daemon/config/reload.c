@@ -60,6 +60,9 @@ status config_reload(config *out, const config_sources *sources, const config *r
     if (same_text(out->model.as_folder, running->model.as_folder)) {
         out->model.path = config_keep(&out->pool, str_of(running->model.path));
     }
+    if (out->model.drafter && same_text(out->model.drafter_as_folder, running->model.drafter_as_folder)) {
+        out->model.drafter = config_keep(&out->pool, str_of(running->model.drafter));
+    }
     status error = check_changes(out, running);
     if (error) {
         config_free(out);

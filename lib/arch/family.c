@@ -203,7 +203,7 @@ status family_read(model_spec *spec, const json *root, const json *rope_override
     return spec_check(spec);
 }
 
-static const char *find_module(const module_alias *modules, const char *role) {
+const char *family_find_module(const module_alias *modules, const char *role) {
     for (const module_alias *alias = modules; alias && alias->role; alias++) {
         if (strcmp(alias->role, role) == 0) {
             return alias->module;
@@ -213,8 +213,8 @@ static const char *find_module(const module_alias *modules, const char *role) {
 }
 
 const char *family_module(const model_family *self, const char *role) {
-    const char *module = find_module(self->modules, role);
-    module = module ? module : find_module(usual_modules, role);
+    const char *module = family_find_module(self->modules, role);
+    module = module ? module : family_find_module(usual_modules, role);
     assert(module); /* a family names each role that it uses and Llama lacks */
     return module;
 }
@@ -222,7 +222,7 @@ const char *family_module(const model_family *self, const char *role) {
 const char *family_file_module(const model_family *self, const char *role, int32_t form) {
     const module_alias *const lists[] = {self->file_modules, usual_file_modules};
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        const char *module = find_module(lists[i], role);
+        const char *module = family_find_module(lists[i], role);
         if (module && form-- == 0) {
             return module;
         }

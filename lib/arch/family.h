@@ -55,6 +55,7 @@ typedef struct {
     const char *const *unread_prefixes; /* more such prefixes, which say nothing of where the keys are */
     const char *const *buffer_suffixes; /* of stored tensors that follow from config.json, and are not read */
     const char *const *lora_targets;    /* PEFT's default for target_modules; by default q_proj and v_proj */
+    drafter_layout_index mtp_layout; /* of the MTP layer that its files may hold; 0 if none is read */
     experts_layout fused_experts;
     bool alternates_gate_and_up; /* a module that fuses an expert's gate and up has their rows in turn */
     bool transposes_layers;      /* the layers' matrices are stored as [inputs, outputs] */
@@ -79,6 +80,8 @@ MUST_USE status family_read(model_spec *spec, const json *root, const json *rope
 /* Whether config.json's `architectures` names the family's class without the head. */
 bool family_is_bare(const model_family *self, const json *root);
 
+/* The module that has a role in one such list, or NULL. */
+const char *family_find_module(const module_alias *modules, const char *role);
 /* The name of the module that has a role. A role that Llama and Qwen lack must be among the family's `modules`. */
 const char *family_module(const model_family *self, const char *role);
 /* Counting `form` from 0, each other name under which files may have that role, and then NULL. */

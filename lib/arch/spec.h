@@ -194,6 +194,21 @@ enum {
     DRAFTER_MAX_BLOCK = 64,           /* DFlash's rows */
 };
 
+/* How files name a drafter's tensors. drafter.h describes a layout. */
+typedef enum {
+    LAYOUT_FAMILY, /* as in any model of its family */
+    LAYOUT_MTP_DEEPSEEK,
+    LAYOUT_MTP_QWEN,
+    LAYOUT_EAGLE3,
+    LAYOUT_EAGLE3_NUMBERED,
+    LAYOUT_DFLASH,
+    LAYOUT_MEDUSA,
+    LAYOUT_MEDUSA_VLLM,
+    LAYOUT_MEDUSA_VLLM_SHARED,
+    LAYOUT_REDRAFTER,
+    LAYOUT_COUNT,
+} drafter_layout_index;
+
 /* EAGLE-3's norm before its projection: one over all taps together, or one for each. */
 typedef enum { TAP_NORM_NONE, TAP_NORM_JOINT, TAP_NORM_EACH } tap_norm_kind;
 
@@ -201,7 +216,7 @@ typedef enum { TAP_NORM_NONE, TAP_NORM_JOINT, TAP_NORM_EACH } tap_norm_kind;
  * Medusa and ReDrafter have no layers and no norms. */
 typedef struct {
     drafter_kind kind;
-    int32_t layout;      /* how its files name their tensors: a drafter_layout_index */
+    drafter_layout_index layout;
     int32_t target_size; /* the target's hidden size, which only an EAGLE-3 drafter's own may differ from */
     /* The rows of its head. If the drafter `maps_tokens`, each stands for the token that checkpoint_token_map gives.
      * Otherwise row i is token i, and a small model may have a few more or fewer than the target, as padding. */

@@ -1,6 +1,8 @@
 #include "lib/arch/tensors.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/mem.h"
@@ -9,12 +11,23 @@ static size_t bytes_for(int32_t tensor_count) {
     return sizeof(architecture) + (size_t)tensor_count * sizeof(tensor_spec);
 }
 
+/* NULL unless it is a drafter whose names are not those of an ordinary model. */
+static const drafter_layout *layout_of(const architecture *model) {
+    return drafter_layout_at(model->spec.drafter.layout);
+}
+
+static const char *module_of(const architecture *model, const char *role) {
+    const char *own = layout_of(model) ? family_find_module(layout_of(model)->modules, role) : NULL;
+    return own ? own : family_module(model->family, role);
+}
+
 /* Gives the last tensor its place in its module, which it may share with tensors before it in its block. */
 static void place_in_module(architecture *self) {
     tensor_spec *last = &self->tensors[self->tensor_count - 1];
-    const char *name = family_module(self->family, last->role);
+    const char *name = module_of(self, last->role);
     for (int32_t back = 1; back < self->tensor_count && last[-back].block == last->block; back++) {
-        if (strcmp(family_module(self->family, last[-back].role), name) == 0) {
+        if (strcmp(module_of(self, last[-back].role), name) == 0 &&
+            memcmp(last[-back].numbers, last->numbers, sizeof last->numbers) == 0) {
             last->part_distance = back;
             last->first_row = last[-back].module_rows;
             break;
@@ -51,6 +64,11 @@ const tensor_spec *architecture_head(const architecture *self) {
         head++;
     }
     return head;
+}
+
+bool architecture_borrows(const architecture *self, const tensor_spec *tensor) {
+    return (self->borrows_embedding && tensor == architecture_embedding(self)) ||
+           (self->borrows_head && tensor == architecture_head(self));
 }
 
 uint32_t architecture_quantized_formats(const architecture *self) {
@@ -126,10 +144,41 @@ int32_t tensor_stored_row(const tensor_spec *tensor, int32_t row) {
     return tensor->first_row + row;
 }
 
+const name_prefixes *architecture_prefixes(const architecture *self) {
+    return layout_of(self) ? layout_of(self)->prefixes : family_prefixes(self->family);
+}
+
+/* Puts the numbers into a name of a drafter's layout. */
+static module_name number_name(const char *pattern, int32_t layer, const uint8_t *numbers) {
+    module_name name = {{0}};
+    for (size_t length = 0; *pattern && length + sizeof "255" < sizeof name.text; pattern++) {
+        if (*pattern == '@' || *pattern == '#') {
+            length += (size_t)snprintf(name.text + length, sizeof name.text - length, "%d",
+                                       *pattern == '@' ? layer : *numbers++);
+        } else {
+            name.text[length++] = *pattern;
+        }
+    }
+    return name;
+}
+
+static module_name drafter_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor,
+                                const char *own) {
+    bool is_head = tensor->block == BLOCK_INDEX_HEAD && tensor->use == TENSOR_LINEAR;
+    bool in_layer = tensor_is_in_layer(tensor);
+    module_name pattern;
+    snprintf(pattern.text, sizeof pattern.text, "%s%s%s%s", is_head ? prefixes->head : prefixes->body,
+             in_layer ? layout_of(model)->layer : "", in_layer ? "." : "", own);
+    int32_t layer = model->spec.drafter.first_layer + MAX_OF(spec_layer_of(tensor->block), 0);
+    return number_name(pattern.text, layer, tensor->numbers);
+}
+
 static module_name full_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor,
                              const char *layers, const char *own) {
     module_name name;
-    if (tensor_is_in_layer(tensor)) {
+    if (layout_of(model)) {
+        name = drafter_name(model, prefixes, tensor, own);
+    } else if (tensor_is_in_layer(tensor)) {
         snprintf(name.text, sizeof name.text, "%s%s.%d.%s", prefixes->body, layers, spec_layer_of(tensor->block), own);
     } else {
         bool is_head = tensor == architecture_head(model);
@@ -139,8 +188,7 @@ static module_name full_name(const architecture *model, const name_prefixes *pre
 }
 
 module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor) {
-    return full_name(model, prefixes, tensor, family_module(model->family, "layers"),
-                     family_module(model->family, tensor->role));
+    return full_name(model, prefixes, tensor, family_module(model->family, "layers"), module_of(model, tensor->role));
 }
 
 bool tensor_stored_name(stored_name *out, const architecture *model, const name_prefixes *prefixes,
@@ -155,7 +203,7 @@ bool tensor_stored_name(stored_name *out, const architecture *model, const name_
     bool is_vector = tensor->use == TENSOR_FLOATS || tensor->is_parameter;
     if (!own) {
         /* In memory, transformers holds a layer's experts as parameters of one module. */
-        *out = (stored_name){full_name(model, prefixes, tensor, layers, family_module(model->family, tensor->role)),
+        *out = (stored_name){full_name(model, prefixes, tensor, layers, module_of(model, tensor->role)),
                              .is_parameter = is_vector || tensor->experts};
         return form == 0 || family_file_module(model->family, tensor->role, form - 1);
     }
@@ -222,7 +270,27 @@ static bool is_of_unused_kv(const architecture *model, const name_prefixes *pref
     return found;
 }
 
+static bool is_foreign_to_drafter(const architecture *model, str name) {
+    const drafter_layout *layout = layout_of(model);
+    const drafter_spec *spec = &model->spec.drafter;
+    bool found = false;
+    if (layout->within) {
+        module_name start;
+        snprintf(start.text, sizeof start.text, "%s%s", layout->prefixes->body, layout->within);
+        found = !str_starts_with(name, str_of(number_name(start.text, spec->first_layer, model->tensors->numbers).text));
+    }
+    for (const char *const *pattern = layout->unread; pattern && *pattern; pattern++) {
+        found |= fnmatch(*pattern, name.ptr, 0) == 0;
+    }
+    /* The first number in a name of Medusa's is the head. Its authors' files have more than config.json counts. */
+    const char *number = spec->kind == DRAFTER_MEDUSA ? strpbrk(name.ptr, "0123456789") : NULL;
+    return found || (number && strtol(number, NULL, 10) >= spec->heads);
+}
+
 bool tensor_name_is_foreign(const architecture *model, str name) {
+    if (layout_of(model)) {
+        return is_foreign_to_drafter(model, name);
+    }
     const model_family *family = model->family;
     bool found = starts_with_any(name, family->foreign_prefixes) || starts_with_any(name, family->unread_prefixes) ||
                  is_in_mtp_layer(model, name);

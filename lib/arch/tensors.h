@@ -6,7 +6,7 @@
  * it does not change, and any thread may read it. */
 #pragma once
 
-#include "lib/arch/family.h"
+#include "lib/arch/drafter.h"
 #include "lib/backend/formats.h"
 
 typedef enum {
@@ -145,6 +145,8 @@ static inline const tensor_spec *architecture_embedding(const architecture *self
 
 /* The head's matrix. */
 const tensor_spec *architecture_head(const architecture *self);
+/* Whether it is a drafter's tensor that is its target's. */
+bool architecture_borrows(const architecture *self, const tensor_spec *tensor);
 /* The `down` matrix of the first layer that has experts, or NULL. Every family gives all such layers one shape and one
  * routing rule, so this stands for all. */
 const tensor_spec *architecture_experts(const architecture *self);
@@ -195,7 +197,9 @@ typedef struct {
     char text[96];
 } module_name;
 
-/* Such as "model.layers.3.self_attn.q_proj". `prefixes` is one of the family's. */
+/* Each form that files have, the usual one first: those of the family, or of a drafter's layout. */
+const name_prefixes *architecture_prefixes(const architecture *self);
+/* Such as "model.layers.3.self_attn.q_proj". `prefixes` is one of those. */
 module_name tensor_module_name(const architecture *model, const name_prefixes *prefixes, const tensor_spec *tensor);
 
 /* One name under which files may hold a tensor. */
@@ -215,5 +219,6 @@ bool tensor_stored_name(stored_name *out, const architecture *model, const name_
 /* Those of the family's prefixes that a stored tensor's name shows, or NULL if it shows none. */
 const name_prefixes *tensor_name_prefixes(const architecture *model, str name);
 /* Whether a stored tensor is none of this model's business. It belongs to another model in the same files, which is
- * one for images or an MTP layer, or it makes keys or values in a layer that reads those of another. */
+ * one for images or an MTP layer, or it makes keys or values in a layer that reads those of another. For a drafter it
+ * may also be its target's, or serve only for training. */
 bool tensor_name_is_foreign(const architecture *model, str name);

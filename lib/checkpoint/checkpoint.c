@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "lib/checkpoint/schemes/claim.h"
+#include "lib/checkpoint/token_map.h"
 #include "lib/checkpoint/weight_files.h"
 
 enum { MAX_NAME_BYTES = 128 };
@@ -13,7 +14,8 @@ enum { MAX_NAME_BYTES = 128 };
 struct checkpoint {
     architecture *model;
     scheme quantization;
-    VEC(safetensors *) files;
+    VEC(safetensors *) files; /* none in a drafter's */
+    size_t model_file_count;
     VEC(stored_module) modules; /* for each of the model's tensors in turn, one or one for each expert */
     size_t *first_modules;      /* by tensor */
     checkpoint *drafter;
@@ -28,6 +30,8 @@ static const char *const rope_buffers[] = {"rotary_emb.inv_freq", "rotary_emb.co
 typedef struct {
     checkpoint *result;
     architecture *model; /* the result's */
+    checkpoint *owner;   /* of the files: the result, or a drafter's target */
+    size_t first_file;   /* of the owner's, from which on they hold the result's tensors */
     const char *folder;
     arena pool;
     map unclaimed;                 /* of stored tensors, by name */
@@ -49,9 +53,7 @@ static bool is_skipped(const opener *self, str name) {
            tensor_name_is_foreign(model, name) || (self->result->quantization.method && scheme_is_calibration(name));
 }
 
-/* Takes over the file. */
-static status add_file(opener *self, safetensors *file) {
-    VEC_PUSH(&self->result->files, file);
+static status list_tensors(opener *self, safetensors *file) {
     for (size_t i = 0; i < file->count; i++) {
         safetensor *tensor = &file->tensors[i];
         const safetensor *twin = map_get(&self->unclaimed, tensor->name);
@@ -65,6 +67,12 @@ static status add_file(opener *self, safetensors *file) {
         }
     }
     return STATUS_OK;
+}
+
+/* The owner takes over the file. */
+static status add_file(opener *self, safetensors *file) {
+    VEC_PUSH(&self->owner->files, file);
+    return list_tensors(self, file);
 }
 
 static int32_t matrix_count(const tensor_spec *tensor) {
@@ -133,6 +141,112 @@ static void settle_tied_head(opener *self) {
     self->model->shares_matrix = weight != NULL;
 }
 
+static int32_t count_stored(opener *self) {
+    int32_t count = 0;
+    TENSORS_EACH (tensor, self->model) {
+        count += find_form(self, tensor, scheme_has_module) >= 0;
+    }
+    return count;
+}
+
+/* config.json does not always say which of its kind's layouts a drafter has. So the names under which most of its
+ * tensors are found win, and a damaged file is explained in its own terms. */
+static void settle_layout(opener *self) {
+    drafter_spec *spec = &self->model->spec.drafter;
+    drafter_layout_index best_layout = spec->layout;
+    const name_prefixes *best_prefixes = self->prefixes = architecture_prefixes(self->model);
+    int32_t most = count_stored(self);
+    for (spec->layout = LAYOUT_FAMILY + 1; spec->layout < LAYOUT_COUNT; spec->layout++) {
+        const drafter_layout *layout = drafter_layout_at(spec->layout);
+        bool may_apply = layout->kind == spec->kind && !layout->within;
+        for (self->prefixes = layout->prefixes; may_apply && self->prefixes->body; self->prefixes++) {
+            int32_t count = count_stored(self);
+            if (count > most) {
+                most = count;
+                best_layout = spec->layout;
+                best_prefixes = self->prefixes;
+            }
+        }
+    }
+    spec->layout = best_layout;
+    self->prefixes = best_prefixes;
+}
+
+/* vLLM's form of Medusa may or may not have them, and its config.json need not say. */
+static void settle_residual_biases(opener *self) {
+    bool *has_bias = &self->model->spec.drafter.residual_bias;
+    *has_bias = false;
+    TENSORS_EACH (tensor, self->model) {
+        if (tensor->block == BLOCK_INDEX_EMBEDDING && tensor->use == TENSOR_LINEAR) {
+            stored_name name = {.module = tensor_module_name(self->model, self->prefixes, tensor)};
+            module_claim claim = claim_of(self, tensor, &name);
+            tensor->has_bias = *has_bias = *has_bias || claim_peek(&claim, "bias");
+        }
+    }
+}
+
+/* Only a head over the whole vocabulary, after layers, can be the target's. It then gives logits as the target's does.
+ */
+static status settle_borrowing(opener *self) {
+    architecture *model = self->model;
+    const model_spec *target = &self->owner->model->spec;
+    tensor_spec *head = &model->tensors[architecture_index(model, architecture_head(model))];
+    model->borrows_embedding = find_form(self, architecture_embedding(model), scheme_has_module) < 0;
+    model->borrows_head =
+        model->spec.layer_count && !model->spec.drafter.maps_tokens && find_form(self, head, scheme_has_module) < 0;
+    if (model->borrows_head) {
+        head->has_bias = model->spec.head.bias = target->head.bias;
+        model->spec.head.logit_scale = target->head.logit_scale;
+        model->spec.head.logit_cap = target->head.logit_cap;
+    }
+    if ((model->borrows_embedding || model->borrows_head) && model->spec.hidden_size != target->hidden_size) {
+        return status_fail(STATUS_INVALID,
+                           "%s has no %s, and cannot take the model's, since its hidden size is %d and the model's %d",
+                           self->folder, model->borrows_head ? "lm_head" : "embed_tokens", model->spec.hidden_size,
+                           target->hidden_size);
+    }
+    return STATUS_OK;
+}
+
+/* Beside a head with the whole vocabulary, a map can only be the identity. */
+static status claim_token_map(opener *self) {
+    const model_spec *spec = &self->model->spec;
+    const drafter_layout *layout = drafter_layout_at(spec->drafter.layout);
+    const safetensor *stored = layout->token_map ? map_remove(&self->unclaimed, str_of(layout->token_map)) : NULL;
+    if (!spec->drafter.maps_tokens) {
+        return STATUS_OK;
+    }
+    if (!stored) {
+        return status_fail(STATUS_INVALID,
+                           "%s: tensor %s is missing, which says which of the model's %d tokens the drafter's %d are",
+                           self->folder, layout->token_map, spec->vocab_size, spec->drafter.head_tokens);
+    }
+    self->result->token_map = mem_alloc(spec->drafter.head_tokens, sizeof *self->result->token_map);
+    return token_map_read(self->result->token_map, stored, spec, layout->maps_by_offset);
+}
+
+static status settle_drafter(opener *self) {
+    drafter_kind kind = self->model->spec.drafter.kind;
+    if (kind == DRAFTER_MODEL) {
+        /* The first two versions of EAGLE have the config.json of an ordinary Llama with one layer. */
+        return map_get(&self->unclaimed, STR("fc.weight"))
+                   ? status_fail(STATUS_UNSUPPORTED,
+                                 "%s has a tensor fc.weight, but config.json has no draft_vocab_size, so it seems to "
+                                 "be EAGLE-1 or EAGLE-2. Only EAGLE-3 is supported",
+                                 self->folder)
+                   : STATUS_OK;
+    }
+    if (kind == DRAFTER_MTP && self->unclaimed.count == 0) {
+        return status_fail(STATUS_NOT_FOUND, "the weights in %s have no MTP layer", self->folder);
+    }
+    settle_layout(self);
+    if (kind == DRAFTER_MEDUSA) {
+        settle_residual_biases(self);
+    }
+    TRY(settle_borrowing(self));
+    return claim_token_map(self);
+}
+
 /* A square matrix does not show its layout. But gate and up together and down are never both square, so the first
  * fused module whose shape tells speaks for all. If none does, the family's published layout names what is wrong. */
 static bool are_experts_transposed(opener *self) {
@@ -170,7 +284,7 @@ static status claim_module(stored_module *out, opener *self, const tensor_spec *
                                .transposed = is_transposed(self, tensor, &claim),
                                .adds_one =
                                    tensor->use == TENSOR_NORM && model->family->norms_add_one && !tensor->plain_gains};
-        TRY(scheme_claim(out, &claim, is_head ? ", and tie_word_embeddings is not set" : ""));
+        TRY(scheme_claim(out, &claim, is_head && !model->spec.drafter.layout ? ", and tie_word_embeddings is not set" : ""));
     }
     if (!tensor->has_bias || (is_head && model->lacks_head)) {
         return STATUS_OK;
@@ -192,6 +306,12 @@ static bool has_companion(const module_claim *claim) {
 
 /* Fills in one module for each of the tensor's experts. */
 static status claim_modules(stored_module *out, opener *self, const tensor_spec *tensor) {
+    if (architecture_borrows(self->model, tensor)) {
+        const architecture *target = self->owner->model;
+        bool is_head = tensor->block == BLOCK_INDEX_HEAD;
+        *out = *modules_of(self->owner, is_head ? architecture_head(target) : architecture_embedding(target));
+        return STATUS_OK;
+    }
     int32_t count = matrix_count(tensor);
     const stored_module *previous = modules_of(self->result, tensor - tensor->part_distance);
     if (tensor->part_distance && !previous->of_one_expert) {
@@ -261,13 +381,15 @@ static status note_storage(tensor_spec *tensor, stored_module *modules) {
 
 /* A tensor that nothing uses means that the model is not what its configuration says. */
 static status refuse_strays(const opener *self) {
-    VEC_EACH (file, &self->result->files) {
-        for (size_t i = 0; i < (*file)->count; i++) {
-            const safetensor *tensor = &(*file)->tensors[i];
+    const model_spec *spec = &self->model->spec;
+    for (size_t index = self->first_file; index < self->owner->files.count; index++) {
+        const safetensors *file = self->owner->files.items[index];
+        for (const safetensor *tensor = file->tensors; tensor < file->tensors + file->count; tensor++) {
             if (map_get(&self->unclaimed, tensor->name) == tensor) {
-                return status_fail(STATUS_UNSUPPORTED, "%s: tensor %.*s is no part of the %s model in config.json",
-                                   (*file)->path, STR_ARG(str_excerpt(tensor->name, MAX_NAME_BYTES)),
-                                   self->model->spec.model_type);
+                return status_fail(STATUS_UNSUPPORTED, "%s: tensor %.*s is no part of the %s %s in config.json",
+                                   file->path, STR_ARG(str_excerpt(tensor->name, MAX_NAME_BYTES)),
+                                   spec->drafter.layout ? drafter_kind_name(spec->drafter.kind) : spec->model_type,
+                                   spec->drafter.layout ? "drafter" : "model");
             }
         }
     }
@@ -275,11 +397,12 @@ static status refuse_strays(const opener *self) {
 }
 
 /* Routers, gates and convolutions are held in a type of their own. Some families keep them in float32, which must not
- * widen every other matrix. */
-static dtype common_matrix_type(const checkpoint *self) {
+ * widen every other matrix. Nor must a target's type widen its drafter's. `usual` serves if all are quantized. */
+static dtype common_matrix_type(const checkpoint *self, dtype usual) {
     dtype type = DTYPE_F8;
     TENSORS_EACH (tensor, self->model) {
-        bool is_apart = tensor->use == TENSOR_ROUTER || tensor->use == TENSOR_GATES || tensor->use == TENSOR_FILTERS;
+        bool is_apart = tensor->use == TENSOR_ROUTER || tensor->use == TENSOR_GATES || tensor->use == TENSOR_FILTERS ||
+                        architecture_borrows(self->model, tensor);
         for (int32_t expert = 0; expert < matrix_count(tensor) && !is_apart; expert++) {
             const stored_module *module = modules_of(self, tensor) + expert;
             if (module->weight->dimensions > 1 && !format_is_quantized(module->format)) {
@@ -287,12 +410,13 @@ static dtype common_matrix_type(const checkpoint *self) {
             }
         }
     }
-    return type == DTYPE_F8 ? DTYPE_F32 : type;
+    return type == DTYPE_F8 ? usual : type;
 }
 
 static status claim_all(opener *self) {
     checkpoint *result = self->result;
     self->prefixes = self->prefixes ? self->prefixes : family_prefixes(self->model->family);
+    TRY(self->model->spec.drafter.kind ? settle_drafter(self) : STATUS_OK);
     settle_optional_head(self);
     settle_tied_head(self);
     self->transposes_experts = are_experts_transposed(self);
@@ -304,7 +428,7 @@ static status claim_all(opener *self) {
         TRY(note_storage(tensor, modules_of(result, tensor)));
     }
     TRY(refuse_strays(self));
-    self->model->weight_type = common_matrix_type(result);
+    self->model->weight_type = common_matrix_type(result, self->owner == result ? DTYPE_F32 : self->owner->model->weight_type);
     return STATUS_OK;
 }
 
@@ -313,13 +437,23 @@ static opener start_opening(architecture *model, const scheme *quantization) {
     *result = (checkpoint){.model = model,
                            .quantization = *quantization,
                            .first_modules = mem_alloc(model->tensor_count, sizeof *result->first_modules)};
-    return (opener){.result = result, .model = model};
+    return (opener){.result = result, .model = model, .owner = result};
+}
+
+static void close_files_from(checkpoint *self, size_t first) {
+    while (self->files.count > first) {
+        safetensors_close(self->files.items[--self->files.count]);
+    }
 }
 
 static status finish_opening(checkpoint **out, opener *self, status error) {
     map_free(&self->unclaimed);
     arena_free(&self->pool);
+    if (self->owner == self->result) {
+        self->result->model_file_count = self->result->files.count;
+    }
     if (error) {
+        close_files_from(self->owner, self->owner->model_file_count);
         checkpoint_close(self->result);
     }
     *out = error ? NULL : self->result;
@@ -330,8 +464,7 @@ static int compare_names(const void *left, const void *right) {
     return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
-static status open_files(opener *self, file_names *names) {
-    TRY(weight_files_of_folder(names, &self->pool, self->folder));
+static status open_named_files(opener *self, file_names *names) {
     qsort(names->items, names->count, sizeof *names->items, compare_names);
     VEC_EACH (name, names) {
         safetensors *file = NULL;
@@ -341,17 +474,26 @@ static status open_files(opener *self, file_names *names) {
     return claim_all(self);
 }
 
+static status open_files(opener *self, const char *folder) {
+    file_names names = {0};
+    self->folder = folder;
+    status error = (self->owner == self->result ? weight_files_of_folder : weight_files_of_drafter)(&names, &self->pool, folder);
+    error = error ? error : open_named_files(self, &names);
+    VEC_FREE(&names);
+    return error;
+}
+
 status checkpoint_open(checkpoint **out, architecture *model, const scheme *quantization, const char *folder) {
     opener self = start_opening(model, quantization);
-    self.folder = folder;
-    file_names names = {0};
-    status error = open_files(&self, &names);
-    VEC_FREE(&names);
-    return finish_opening(out, &self, error);
+    return finish_opening(out, &self, open_files(&self, folder));
+}
+
+static const char *folder_of(opener *self, const char *path) {
+    return arena_format(&self->pool, "%.*s", (int)(strrchr(path, '/') - path), path);
 }
 
 static status adopt_files(opener *self, str paths, int descriptor) {
-    self->folder = arena_format(&self->pool, "%.*s", (int)(strrchr(paths.ptr, '/') - paths.ptr), paths.ptr);
+    self->folder = folder_of(self, paths.ptr);
     for (const char *path = paths.ptr; path < paths.ptr + paths.len; path += strlen(path) + 1) {
         safetensors *file = NULL;
         TRY(safetensors_adopt(&file, descriptor++, path));
@@ -366,13 +508,42 @@ status checkpoint_adopt(checkpoint **out, architecture *model, const scheme *qua
     return finish_opening(out, &self, adopt_files(&self, paths, first_descriptor));
 }
 
+static opener start_opening_drafter(checkpoint *target, architecture *drafter, const scheme *quantization) {
+    opener self = start_opening(drafter, quantization);
+    self.owner = target;
+    self.first_file = target->files.count;
+    return self;
+}
+
+static status share_files(opener *self) {
+    self->first_file = 0;
+    self->folder = folder_of(self, self->owner->files.items[0]->path);
+    VEC_EACH (file, &self->owner->files) {
+        TRY(list_tensors(self, *file));
+    }
+    return claim_all(self);
+}
+
+status checkpoint_open_drafter(checkpoint *self, architecture *drafter, const scheme *quantization,
+                               const char *folder) {
+    opener own = start_opening_drafter(self, drafter, quantization);
+    return finish_opening(&self->drafter, &own, folder ? open_files(&own, folder) : share_files(&own));
+}
+
+status checkpoint_adopt_drafter(checkpoint *self, architecture *drafter, const scheme *quantization, str paths,
+                                int first_descriptor) {
+    opener own = start_opening_drafter(self, drafter, quantization);
+    status error = paths.len ? adopt_files(&own, paths, first_descriptor) : share_files(&own);
+    return finish_opening(&self->drafter, &own, error);
+}
+
 void checkpoint_close(checkpoint *self) {
     if (!self) {
         return;
     }
-    VEC_EACH (file, &self->files) {
-        safetensors_close(*file);
-    }
+    checkpoint_close(self->drafter);
+    close_files_from(self, 0);
+    free(self->token_map);
     VEC_FREE(&self->files);
     VEC_FREE(&self->modules);
     free(self->first_modules);
@@ -405,6 +576,10 @@ const safetensors *const *checkpoint_files(const checkpoint *self, size_t *count
     return (const safetensors *const *)self->files.items;
 }
 
+size_t checkpoint_model_file_count(const checkpoint *self) {
+    return self->model_file_count;
+}
+
 static void hash_bytes(crypto_generichash_state *hash, const void *bytes, size_t count) {
     crypto_generichash_update(hash, bytes, count);
 }
@@ -418,17 +593,23 @@ static void hash_tensor(crypto_generichash_state *hash, const safetensor *tensor
     }
 }
 
-void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGERPRINT_BYTES]) {
-    crypto_generichash_state hash;
-    crypto_generichash_init(&hash, NULL, 0, CHECKPOINT_FINGERPRINT_BYTES);
-    hash_bytes(&hash, &self->model->spec, sizeof self->model->spec);
-    hash_bytes(&hash, &self->quantization, sizeof self->quantization);
+static void hash_checkpoint(crypto_generichash_state *hash, const checkpoint *self) {
+    hash_bytes(hash, &self->model->spec, sizeof self->model->spec);
+    hash_bytes(hash, &self->quantization, sizeof self->quantization);
     VEC_EACH (module, &self->modules) {
         const safetensor *parts[] = {module->weight, module->bias,   module->scales,
                                      module->zeros,  module->factor, module->groups};
         for (size_t i = 0; i < COUNT_OF(parts) && module->expert == 0; i++) {
-            hash_tensor(&hash, parts[i]);
+            hash_tensor(hash, parts[i]);
         }
+    }
+}
+
+void checkpoint_fingerprint(const checkpoint *self, uint8_t out[CHECKPOINT_FINGERPRINT_BYTES]) {
+    crypto_generichash_state hash;
+    crypto_generichash_init(&hash, NULL, 0, CHECKPOINT_FINGERPRINT_BYTES);
+    for (const checkpoint *part = self; part; part = part->drafter) {
+        hash_checkpoint(&hash, part);
     }
     crypto_generichash_final(&hash, out, CHECKPOINT_FINGERPRINT_BYTES);
 }

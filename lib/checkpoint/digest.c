@@ -107,15 +107,17 @@ static void keep_first_error(digest *self, status error) {
 }
 
 static void write_manifest(digest *self) {
+    size_t model_bytes = 0;
     for (size_t i = 0; i < self->file_count; i++) {
         size_t first = self->first_blocks[i], blocks = self->first_blocks[i + 1] - first;
         XXH128_canonical_t whole = hash_of(self->hashes + first, blocks * sizeof *self->hashes);
         char hex[2 * sizeof whole + 1];
         strbuf_printf(&self->manifest, "%s  %s\n", sodium_bin2hex(hex, sizeof hex, whole.digest, sizeof whole),
                       strrchr(self->files[i]->path, '/') + 1);
+        model_bytes = i < checkpoint_model_file_count(self->source) ? self->manifest.len : model_bytes;
     }
     uint8_t sum[crypto_hash_sha256_BYTES];
-    crypto_hash_sha256_update(&self->content, (const uint8_t *)self->manifest.ptr, self->manifest.len);
+    crypto_hash_sha256_update(&self->content, (const uint8_t *)self->manifest.ptr, model_bytes);
     crypto_hash_sha256_final(&self->content, sum);
     sodium_bin2hex(self->content_hash, sizeof self->content_hash, sum, sizeof sum);
 }

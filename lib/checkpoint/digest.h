@@ -39,7 +39,8 @@ digest_progress digest_poll(digest *self);
 MUST_USE status digest_wait(digest *self, const _Atomic bool *cancelled);
 
 /* Both texts live as long as the digest, and may be read once digest_wait has succeeded. The manifest has a line
- * "HASH  NAME" for each file. The content hash has 64 hexadecimal digits; its address may be taken at any time. */
+ * "HASH  NAME" for each file. The content hash has 64 hexadecimal digits; its address may be taken at any time. It
+ * leaves out a drafter's own files, which change no answer. */
 str digest_manifest(const digest *self);
 const char *digest_content_hash(const digest *self);
 /* After digest_wait has succeeded: the path of the first file that does not match `manifest`, or NULL. */

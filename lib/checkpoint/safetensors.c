@@ -31,7 +31,7 @@ static const struct {
 static const struct {
     const char *name;
     int32_t bytes;
-} raw_types[] = {{"U8", 1}, {"I8", 1}, {"F8_E8M0", 1}, {"I32", 4}};
+} raw_types[] = {{"U8", 1}, {"I8", 1}, {"F8_E8M0", 1}, {"I32", 4}, {"I64", 8}};
 
 /* What else ends up under a safetensors name, by its first bytes. */
 static const struct {

@@ -37,9 +37,9 @@ bool file_names_have(const file_names *names, const char *name) {
     return false;
 }
 
-status weight_files_choose(bool *indexed, const file_names *present) {
-    *indexed = !file_names_have(present, WEIGHTS_FILE);
-    if (!*indexed || file_names_have(present, WEIGHTS_INDEX_FILE)) {
+status weight_files_choose(const char **chosen, const file_names *present) {
+    *chosen = file_names_have(present, WEIGHTS_FILE) ? WEIGHTS_FILE : WEIGHTS_INDEX_FILE;
+    if (file_names_have(present, *chosen)) {
         return STATUS_OK;
     }
     for (size_t i = 0; i < COUNT_OF(other_formats); i++) {
@@ -52,16 +52,48 @@ status weight_files_choose(bool *indexed, const file_names *present) {
     return status_fail(STATUS_INVALID, "there are no weights: neither " WEIGHTS_FILE " nor " WEIGHTS_INDEX_FILE);
 }
 
-static bool is_plain_name(const json *name) {
-    if (name->type != JSON_STRING || name->text.len == 0 || name->text.len > NAME_MAX || name->text.ptr[0] == '.') {
+static bool is_plain_name(str name) {
+    if (name.len == 0 || name.len > NAME_MAX || name.ptr[0] == '.') {
         return false;
     }
-    for (size_t i = 0; i < name->text.len; i++) {
-        if ((unsigned char)name->text.ptr[i] < ' ' || name->text.ptr[i] == '/') {
+    for (size_t i = 0; i < name.len; i++) {
+        if ((unsigned char)name.ptr[i] < ' ' || name.ptr[i] == '/') {
             return false;
         }
     }
     return true;
+}
+
+/* The first plain name with that ending, and how many there are. */
+static const char *find_ending(size_t *count, const file_names *present, const char *suffix) {
+    const char *first = NULL;
+    *count = 0;
+    VEC_EACH (name, present) {
+        if (is_plain_name(str_of(*name)) && str_ends_with(str_of(*name), str_of(suffix)) && (*count)++ == 0) {
+            first = *name;
+        }
+    }
+    return first;
+}
+
+/* The authors of EAGLE-3 and of Medusa publish pickles, which can run code as they are read. Their classes are not in
+ * transformers, so the remedy is another than for a model. */
+status weight_files_choose_for_drafter(const char **name, const file_names *present) {
+    static const char *const pickles[] = {"pytorch_model.bin", ".pt", ".pth"};
+    size_t count, pickle_count;
+    *name = find_ending(&count, present, ".safetensors");
+    for (size_t i = 0; i < COUNT_OF(pickles) && count == 0; i++) {
+        const char *pickle = find_ending(&pickle_count, present, pickles[i]);
+        if (pickle) {
+            return status_fail(STATUS_UNSUPPORTED,
+                               "%s is a PyTorch pickle, and only safetensors is read. Put it in a folder with "
+                               "config.json, and there run: python -c \"import sys, torch, safetensors.torch as s; "
+                               "s.save_file(torch.load(sys.argv[1], 'cpu', weights_only=True), '" WEIGHTS_FILE
+                               "')\" %s",
+                               pickle, pickle);
+        }
+    }
+    return count == 1 && !file_names_have(present, WEIGHTS_INDEX_FILE) ? STATUS_OK : weight_files_choose(name, present);
 }
 
 static status collect_shards(file_names *out, map *seen, const json *weight_map) {
@@ -69,7 +101,7 @@ static status collect_shards(file_names *out, map *seen, const json *weight_map)
         return status_fail(STATUS_INVALID, "weight_map is missing or empty");
     }
     JSON_EACH (shard, weight_map) {
-        if (!is_plain_name(shard)) {
+        if (shard->type != JSON_STRING || !is_plain_name(shard->text)) {
             return field_refuse(STATUS_INVALID, "a shard's name", shard,
                                 "must be a plain file name in the same folder");
         }
@@ -106,17 +138,24 @@ static status list_folder(file_names *out, arena *pool, const char *folder) {
     return STATUS_OK;
 }
 
-status weight_files_of_folder(file_names *out, arena *pool, const char *folder) {
+static status find_files(file_names *out, arena *pool, const char *folder,
+                         status (*choose)(const char **name, const file_names *present)) {
     file_names present = {0};
-    bool indexed = false;
+    const char *name = WEIGHTS_FILE;
     status error = list_folder(&present, pool, folder);
-    if (!error) {
-        error = status_context(weight_files_choose(&indexed, &present), "%s", folder);
-    }
+    error = error ? error : status_context(choose(&name, &present), "%s", folder);
     VEC_FREE(&present);
-    if (error || indexed) {
+    if (error || strcmp(name, WEIGHTS_INDEX_FILE) == 0) {
         return error ? error : weight_files_of_index(out, pool, folder);
     }
-    VEC_PUSH(out, WEIGHTS_FILE);
+    VEC_PUSH(out, name);
     return STATUS_OK;
+}
+
+status weight_files_of_folder(file_names *out, arena *pool, const char *folder) {
+    return find_files(out, pool, folder, weight_files_choose);
+}
+
+status weight_files_of_drafter(file_names *out, arena *pool, const char *folder) {
+    return find_files(out, pool, folder, weight_files_choose_for_drafter);
 }

@@ -31,10 +31,14 @@ static const struct {
     {"generation_config.json", false},
 };
 
+typedef enum { SUBJECT_MODEL, SUBJECT_DRAFTER, SUBJECT_ADAPTER } subject;
+
+static const char *const subject_names[] = {"model", "drafter", "adapter"};
+
 typedef struct {
     const hub_request *request;
     const char *revision;
-    bool is_adapter;
+    subject subject;
     arena pool;
     hub_settings settings;
     hub_cache cache;
@@ -50,23 +54,29 @@ static bool has_file(resolver *self, const char *folder, const char *name) {
     return access(arena_format(&self->pool, "%s/%s", folder, name), F_OK) == 0;
 }
 
+/* A drafter that is no whole model has nothing but its configuration. */
+static bool is_required(const resolver *self, size_t small_file) {
+    return self->subject == SUBJECT_DRAFTER ? strcmp(small_files[small_file].name, CONFIG_FILE) == 0
+                                            : small_files[small_file].required;
+}
+
 /* `commit` may be NULL. */
 static holding cache_holding(resolver *self, const char *commit) {
     if (!commit) {
         return HOLDS_TOO_LITTLE;
     }
     const char *snapshot = hub_cache_snapshot(&self->cache, commit);
-    if (self->is_adapter) {
+    if (self->subject == SUBJECT_ADAPTER) {
         bool whole = has_file(self, snapshot, PEFT_CONFIG_FILE) && has_file(self, snapshot, PEFT_WEIGHTS_FILE);
         return whole ? HOLDS_WEIGHTS : HOLDS_TOO_LITTLE;
     }
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {
-        if (small_files[i].required && !has_file(self, snapshot, small_files[i].name)) {
+        if (is_required(self, i) && !has_file(self, snapshot, small_files[i].name)) {
             return HOLDS_TOO_LITTLE;
         }
     }
     file_names weights = {0};
-    status error = weight_files_of_folder(&weights, &self->pool, snapshot);
+    status error = (self->subject == SUBJECT_DRAFTER ? weight_files_of_drafter : weight_files_of_folder)(&weights, &self->pool, snapshot);
     bool whole = !error;
     VEC_EACH (name, &weights) {
         whole = whole && has_file(self, snapshot, *name);
@@ -86,7 +96,7 @@ static status collect_listing(void *context, int64_t offset, str bytes) {
     return STATUS_OK;
 }
 
-/* Learns the revision's commit and its files. Those names are only compared and quoted, and never become paths. */
+/* Learns the revision's commit and its files. Those names are compared and quoted, and only a plain one becomes a path. */
 static status fetch_listing(resolver *self, int attempts) {
     const char *url =
         arena_format(&self->pool, "%s/api/models/%s/revision/%s", self->settings.endpoint, self->request->name,
@@ -135,6 +145,9 @@ static status check_config(resolver *self, const char *snapshot) {
     }
     status error = hub_download(&self->source, &names, NULL);
     VEC_FREE(&names);
+    if (self->subject == SUBJECT_DRAFTER) {
+        return error;
+    }
     error = error ? error : fetch_sentence_files(self);
     architecture *model = NULL;
     error = error ? error : model_folder_describe(&model, snapshot, self->request->rope_scaling);
@@ -143,19 +156,20 @@ static status check_config(resolver *self, const char *snapshot) {
 }
 
 static status fetch_small_files(resolver *self, const char *snapshot) {
-    bool indexed = false;
+    const char *chosen = NULL;
     TRY(check_config(self, snapshot));
-    TRY(weight_files_choose(&indexed, &self->listed));
+    TRY((self->subject == SUBJECT_DRAFTER ? weight_files_choose_for_drafter : weight_files_choose)(&chosen, &self->listed));
+    bool indexed = strcmp(chosen, WEIGHTS_INDEX_FILE) == 0;
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {
         if (file_names_have(&self->listed, small_files[i].name)) {
             VEC_PUSH(&self->small, small_files[i].name);
-        } else if (small_files[i].required) {
+        } else if (is_required(self, i)) {
             bool has_tiktoken = file_names_have(&self->listed, "tiktoken.model");
             return status_fail(STATUS_UNSUPPORTED, "the repository has no %s%s", small_files[i].name,
                                has_tiktoken ? "; download it to a folder, and convert its tiktoken.model there" : "");
         }
     }
-    VEC_PUSH(indexed ? &self->small : &self->weights, indexed ? WEIGHTS_INDEX_FILE : WEIGHTS_FILE);
+    VEC_PUSH(indexed ? &self->small : &self->weights, chosen);
     TRY(hub_download(&self->source, &self->small, NULL));
     return indexed ? weight_files_of_index(&self->weights, &self->pool, snapshot) : STATUS_OK;
 }
@@ -182,6 +196,7 @@ static status fetch_adapter_config(resolver *self) {
 }
 
 static status update_cache(resolver *self, holding before) {
+    static const char *const labels[] = {"weights", "drafter weights", "adapter weights"};
     const hub_request *request = self->request;
     self->source = (hub_source){
         .settings = &self->settings, .cache = &self->cache, .id = request->name, .watcher = request->watcher};
@@ -189,11 +204,11 @@ static status update_cache(resolver *self, holding before) {
     /* With a whole copy at hand, a network that is down should not hold up the start. */
     TRY(fetch_listing(self, before == HOLDS_WEIGHTS ? 1 : HUB_METADATA_ATTEMPTS));
     const char *commit = self->source.commit, *snapshot = hub_cache_snapshot(&self->cache, commit);
-    TRY(self->is_adapter ? fetch_adapter_config(self) : fetch_small_files(self, snapshot));
+    TRY(self->subject == SUBJECT_ADAPTER ? fetch_adapter_config(self) : fetch_small_files(self, snapshot));
     if (!request->skip_weights && cache_holding(self, commit) != HOLDS_WEIGHTS) {
-        self->vetted = !self->is_adapter;
+        self->vetted = self->subject != SUBJECT_ADAPTER;
         TRY(request->check_small_files ? request->check_small_files(request->context, snapshot) : STATUS_OK);
-        TRY(hub_download(&self->source, &self->weights, self->is_adapter ? "adapter weights" : "weights"));
+        TRY(hub_download(&self->source, &self->weights, labels[self->subject]));
     }
     /* The ref moves last, and never to a lesser copy, so that a start without a network still finds the old one. */
     status error =
@@ -230,7 +245,7 @@ static status resolve_id(resolver *self, hub_model *out) {
             status_free(error);
         } else {
             return usable ? status_context(error, "cannot update the cached commit %s, which %s can name", commit,
-                                           self->is_adapter ? "ID@COMMIT" : "model.revision")
+                                           self->subject == SUBJECT_MODEL ? "model.revision" : "ID@COMMIT")
                           : error;
         }
     }
@@ -239,7 +254,7 @@ static status resolve_id(resolver *self, hub_model *out) {
 }
 
 static status resolve_path(resolver *self, hub_model *out, const char *path, const struct stat *info) {
-    if (!S_ISDIR(info->st_mode) && self->is_adapter) {
+    if (!S_ISDIR(info->st_mode) && self->subject == SUBJECT_ADAPTER) {
         return status_fail(STATUS_INVALID, "%s is a file; name the folder that holds " PEFT_CONFIG_FILE, path);
     }
     if (!S_ISDIR(info->st_mode)) {
@@ -263,7 +278,7 @@ static status resolve(resolver *self, hub_model *out) {
     if (!hub_is_id(name)) {
         return strstr(name, "://")
                    ? status_fail(STATUS_INVALID, "%s is a URL; name a folder, or a hub id such as owner/model", name)
-                   : status_errno("cannot open the %s's folder %s", self->is_adapter ? "adapter" : "model", path);
+                   : status_errno("cannot open the %s's folder %s", subject_names[self->subject], path);
     }
     if (!hub_is_revision(self->revision)) {
         return status_fail(STATUS_INVALID, "the revision \"%s\" is not a branch, tag or commit", self->revision);
@@ -275,11 +290,11 @@ static status resolve(resolver *self, hub_model *out) {
                           name, self->revision);
 }
 
-static status resolve_request(hub_model *out, const hub_request *request, bool is_adapter) {
+static status resolve_request(hub_model *out, const hub_request *request, subject wanted) {
     *out = (hub_model){0};
     resolver self = {.request = request,
                      .revision = request->revision && *request->revision ? request->revision : DEFAULT_REVISION,
-                     .is_adapter = is_adapter};
+                     .subject = wanted};
     status error = resolve(&self, out);
     hub_http_close(self.source.http);
     VEC_FREE(&self.listed);
@@ -291,17 +306,28 @@ static status resolve_request(hub_model *out, const hub_request *request, bool i
 }
 
 status hub_resolve(hub_model *out, const hub_request *request) {
-    return resolve_request(out, request, false);
+    return resolve_request(out, request, SUBJECT_MODEL);
+}
+
+/* For a name that may end in its revision. */
+static status resolve_pinned(hub_model *out, hub_request request, subject wanted) {
+    const char *name = request.name, *at = strchr(name, '@');
+    char *id = str_copy((str){name, at ? (size_t)(at - name) : 0});
+    bool pinned = at && hub_is_id(id) && access(name, F_OK) != 0;
+    request.name = pinned ? id : name;
+    request.revision = pinned ? at + 1 : NULL;
+    status error = resolve_request(out, &request, wanted);
+    free(id);
+    return error;
+}
+
+status hub_resolve_drafter(hub_model *out, const hub_request *request) {
+    return resolve_pinned(out, *request, SUBJECT_DRAFTER);
 }
 
 status hub_resolve_adapter(char **folder, const char *name, hub_watcher watcher) {
-    const char *at = strchr(name, '@');
-    char *id = str_copy((str){name, at ? (size_t)(at - name) : 0});
-    bool pinned = at && hub_is_id(id) && access(name, F_OK) != 0;
     hub_model found;
-    hub_request request = {.name = pinned ? id : name, .revision = pinned ? at + 1 : NULL, .watcher = watcher};
-    status error = resolve_request(&found, &request, true);
-    free(id);
+    status error = resolve_pinned(&found, (hub_request){.name = name, .watcher = watcher}, SUBJECT_ADAPTER);
     *folder = found.folder;
     return error;
 }

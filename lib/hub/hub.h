@@ -37,6 +37,9 @@ typedef struct {
 } hub_model;
 
 MUST_USE status hub_resolve(hub_model *out, const hub_request *request);
+/* The same for a drafter, which needs no tokenizer, and whose config.json only `check_small_files` checks. A hub id may
+ * end in "@REVISION", and `revision` is not used. */
+MUST_USE status hub_resolve_drafter(hub_model *out, const hub_request *request);
 /* The same for a PEFT adapter, of which only the files that peft_read reads are fetched. A hub id may end in
  * "@REVISION". The caller frees `*folder`. */
 MUST_USE status hub_resolve_adapter(char **folder, const char *name, hub_watcher watcher);

@@ -10,7 +10,7 @@
 #include "lib/model/drafter_tensors.h"
 #include "lib/model/forecast.h"
 
-enum { MAX_OVERRIDE_VALUES = 1024 };
+enum { MAX_OVERRIDE_VALUES = 1024, MAX_ORIGIN_BYTES = 128 };
 
 static void declare_block(tensor_spec *slots, const model_spec *spec, int32_t index) {
     if (index < BLOCK_INDEX_LAYERS) {
@@ -77,6 +77,7 @@ static status parse_override(const json **out, arena *pool, const char *text) {
 /* A model's settings while they are being read. */
 typedef struct {
     arena pool;
+    const json *root; /* of a drafter's config.json */
     scheme quantization;
     module_rules rules;
 } description;
@@ -150,25 +151,127 @@ status model_folder_open(checkpoint **out, const char *folder, const char *rope_
     return checkpoint_open(out, model, &settings.quantization, folder);
 }
 
-/* The architecture's bytes before `family`, whose address means nothing in another process; the scheme's; and then
- * each file's path with its NUL. */
-void model_folder_export(const checkpoint *source, strbuf *out) {
-    strbuf_add(out, (str){(const char *)checkpoint_architecture(source), offsetof(architecture, family)});
-    strbuf_add(out, (str){(const char *)checkpoint_scheme(source), sizeof(scheme)});
-    size_t count;
-    const safetensors *const *files = checkpoint_files(source, &count);
+static status read_drafter(model_spec *spec, description *self, const model_spec *target, const char *folder) {
+    const char *path = arena_format(&self->pool, "%s/config.json", folder);
+    TRY(json_parse_file(&self->root, &self->pool, path));
+    TRY(status_context(drafter_read(spec, self->root, target), "%s", path));
+    return scheme_read(&self->quantization, &self->rules, &self->pool, folder, self->root);
+}
+
+static status describe_drafter(architecture **out, description *self, const architecture *target, const char *folder) {
+    model_spec *spec = arena_alloc(&self->pool, 1, sizeof *spec);
+    TRY(folder ? read_drafter(spec, self, &target->spec, folder) : drafter_read_mtp(spec, &target->spec));
+    architecture *model = *out = model_declare(spec);
+    drafter_kind kind = spec->drafter.kind;
+    model->weight_type = folder ? declared_type(self->root, self->quantization.method != 0) : target->weight_type;
+    model->quantizes_activations = folder ? self->quantization.quantizes_activations : target->quantizes_activations;
+    /* This is how they are usually published. The weight files decide. */
+    model->borrows_embedding = kind != DRAFTER_MODEL && spec->hidden_size == target->spec.hidden_size;
+    model->borrows_head = kind == DRAFTER_MTP || (kind == DRAFTER_DFLASH && !spec->drafter.maps_tokens);
+    return STATUS_OK;
+}
+
+/* The likeliest reason why a drafter does not fit is that it is another model's. */
+static status name_origin(status misfit, const description *self) {
+    const json *origin = drafter_trained_for(self->root);
+    if (!misfit || misfit->code != STATUS_INVALID || !origin) {
+        return misfit;
+    }
+    status error = status_fail(STATUS_INVALID, "%s. It was trained for %.*s", misfit->message,
+                               STR_ARG(str_excerpt(origin->text, MAX_ORIGIN_BYTES)));
+    status_free(misfit);
+    return error;
+}
+
+/* An MTP layer is quantized by the settings of the model whose files hold it. */
+static status read_target_scheme(description *self, const char *folder) {
+    const json *root = NULL;
+    TRY(json_parse_file(&root, &self->pool, arena_format(&self->pool, "%s/config.json", folder)));
+    return scheme_read(&self->quantization, &self->rules, &self->pool, folder, root);
+}
+
+status model_folder_describe_drafter(architecture **out, const architecture *target, const char *target_folder,
+                                     const char *folder) {
+    description settings = {0};
+    *out = NULL;
+    status error = name_origin(describe_drafter(out, &settings, target, folder), &settings);
+    error = error || folder ? error : read_target_scheme(&settings, target_folder);
+    if (error) {
+        free(*out);
+        *out = NULL;
+    } else {
+        forecast_storage(*out, &settings.rules);
+    }
+    description_free(&settings);
+    return error;
+}
+
+status model_folder_add_drafter(checkpoint *target, const char *folder, bool is_optional) {
+    if (checkpoint_architecture(target)->lacks_head) {
+        return status_fail(STATUS_NOT_FOUND, "the model gives only embeddings, so there is nothing to draft");
+    }
+    architecture *drafter = NULL;
+    description settings = {.quantization = *checkpoint_scheme(target)};
+    status error = describe_drafter(&drafter, &settings, checkpoint_architecture(target), folder);
+    if (!error) {
+        drafter->spec.drafter.is_optional = is_optional;
+        error = checkpoint_open_drafter(target, drafter, &settings.quantization, folder);
+    }
+    error = name_origin(error, &settings);
+    description_free(&settings);
+    return error;
+}
+
+/* The model's part, and then its drafter's if it has one. A part has the architecture's bytes before `family`, whose
+ * address means nothing in another process; the scheme's; each of its own files' paths with its NUL; and one more NUL.
+ */
+static void export_part(strbuf *out, const checkpoint *part, const safetensors *const *files, size_t count) {
+    strbuf_add(out, (str){(const char *)checkpoint_architecture(part), offsetof(architecture, family)});
+    strbuf_add(out, (str){(const char *)checkpoint_scheme(part), sizeof(scheme)});
     for (size_t i = 0; i < count; i++) {
         strbuf_add(out, (str){files[i]->path, strlen(files[i]->path) + 1});
     }
+    strbuf_add_char(out, '\0');
+}
+
+void model_folder_export(const checkpoint *source, strbuf *out) {
+    size_t count, own = checkpoint_model_file_count(source);
+    const safetensors *const *files = checkpoint_files(source, &count);
+    export_part(out, source, files, own);
+    if (checkpoint_drafter(source)) {
+        export_part(out, checkpoint_drafter(source), files + own, count - own);
+    }
+}
+
+/* `*exported` moves past the part. */
+static architecture *import_part(str *exported, scheme *quantization, str *paths) {
+    size_t bytes = offsetof(architecture, family);
+    architecture *sent = memcpy(mem_alloc(1, sizeof *sent), exported->ptr, bytes);
+    architecture *model = memcpy(model_declare(&sent->spec), sent, bytes);
+    free(sent);
+    memcpy(quantization, exported->ptr + bytes, sizeof *quantization);
+    *paths = (str){exported->ptr + bytes + sizeof *quantization, 0};
+    while (paths->ptr[paths->len]) {
+        paths->len += strlen(paths->ptr + paths->len) + 1;
+    }
+    *exported = str_slice(*exported, bytes + sizeof *quantization + paths->len + 1, exported->len);
+    return model;
 }
 
 status model_folder_import(checkpoint **out, str exported, int first_descriptor) {
-    size_t bytes = offsetof(architecture, family);
-    architecture *sent = memcpy(mem_alloc(1, sizeof *sent), exported.ptr, bytes);
-    architecture *model = memcpy(model_declare(&sent->spec), sent, bytes);
-    free(sent);
     scheme quantization;
-    memcpy(&quantization, exported.ptr + bytes, sizeof quantization);
-    str paths = str_slice(exported, bytes + sizeof quantization, exported.len);
-    return checkpoint_adopt(out, model, &quantization, paths, first_descriptor);
+    str paths;
+    architecture *model = import_part(&exported, &quantization, &paths);
+    TRY(checkpoint_adopt(out, model, &quantization, paths, first_descriptor));
+    if (exported.len == 0) {
+        return STATUS_OK;
+    }
+    architecture *drafter = import_part(&exported, &quantization, &paths);
+    first_descriptor += (int)checkpoint_model_file_count(*out);
+    status error = checkpoint_adopt_drafter(*out, drafter, &quantization, paths, first_descriptor);
+    if (error) {
+        checkpoint_close(*out);
+        *out = NULL;
+    }
+    return error;
 }

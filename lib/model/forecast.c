@@ -80,7 +80,7 @@ static const module_rule *find_rule(rule_index *self, const tensor_spec *tensor,
 static const module_rule *rule_of(rule_index *self, const architecture *model, const tensor_spec *tensor) {
     const module_rule *found = NULL;
     stored_name name;
-    for (const name_prefixes *prefixes = family_prefixes(model->family); prefixes->body; prefixes++) {
+    for (const name_prefixes *prefixes = architecture_prefixes(model); prefixes->body; prefixes++) {
         for (int32_t form = 0; tensor_stored_name(&name, model, prefixes, tensor, form, 0); form++) {
             found = later_of(found, find_rule(self, tensor, name.module.text));
         }
@@ -108,7 +108,7 @@ void forecast_storage(architecture *model, const module_rules *rules) {
         }
     }
     TENSORS_EACH (tensor, model) {
-        bool is_tied = tensor == architecture_head(model) && model->shares_matrix;
+        bool is_tied = tensor == architecture_head(model) && (model->shares_matrix || model->borrows_head);
         const module_rule *rule =
             rules->count && tensor->use == TENSOR_LINEAR && !is_tied ? rule_of(&self, model, tensor) : NULL;
         tensor->stored = storage_of(rule ? rule->coding : (coding){0}, model->weight_type);

@@ -244,6 +244,7 @@ const model_family deepseek_v3_family = {
     .model_type = "deepseek_v3",
     .architecture = "DeepseekV3ForCausalLM",
     .read = read_v3,
+    .mtp_layout = LAYOUT_MTP_DEEPSEEK,
     .stop_tokens = {1},
 };
 
@@ -251,6 +252,7 @@ const model_family kimi_k2_family = {
     .model_type = "kimi_k2",
     .architecture = "DeepseekV3ForCausalLM",
     .read = read_v3,
+    .mtp_layout = LAYOUT_MTP_DEEPSEEK,
     .stop_tokens = {1},
     .stop_names = kimi_stop_names,
 };
@@ -274,5 +276,6 @@ const model_family glm4_moe_lite_family = {
     .model_type = "glm4_moe_lite",
     .architecture = "Glm4MoeLiteForCausalLM",
     .read = read_glm,
+    .mtp_layout = LAYOUT_MTP_DEEPSEEK,
     .stop_tokens = {1},
 };

@@ -46,4 +46,5 @@ const model_family glm4_moe_family = {
     .model_type = "glm4_moe",
     .architecture = "Glm4MoeForCausalLM",
     .read = read_glm4_moe,
+    .mtp_layout = LAYOUT_MTP_DEEPSEEK,
 };

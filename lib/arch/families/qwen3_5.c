@@ -2,7 +2,7 @@
  * fourth is Qwen3's attention with a gate on its output, and with a rope that turns only a part of each head. The
  * experts have a shared one beside them, which has a gate too. Qwen3-Next differs in how it stores DeltaNet's matrices.
  *
- * Qwen3.5 is published with a model for images, and both with a layer for multi-token prediction. Neither is read. */
+ * Qwen3.5 is published with a model for images, which is not read. Both have a layer for multi-token prediction. */
 #include "lib/arch/mixture.h"
 #include "lib/arch/qwen.h"
 #include "lib/arch/rope.h"
@@ -166,6 +166,7 @@ const model_family qwen3_next_family = {
     .read = read_qwen3_next,
     .modules = next_modules,
     .unread_prefixes = unread_prefixes,
+    .mtp_layout = LAYOUT_MTP_QWEN,
     .norms_add_one = true,
 };
 
@@ -175,6 +176,7 @@ const model_family qwen3_5_family = {
     .read = read_qwen3_5,
     .prefixes = whole_prefixes,
     .foreign_prefixes = unread_prefixes,
+    .mtp_layout = LAYOUT_MTP_QWEN,
     .norms_add_one = true,
 };
 
@@ -184,6 +186,7 @@ const model_family qwen3_5_text_family = {
     .read = read_qwen3_5,
     .prefixes = text_prefixes,
     .unread_prefixes = unread_prefixes,
+    .mtp_layout = LAYOUT_MTP_QWEN,
     .norms_add_one = true,
 };
 
@@ -194,6 +197,7 @@ const model_family qwen3_5_moe_family = {
     .modules = modules,
     .prefixes = whole_prefixes,
     .foreign_prefixes = unread_prefixes,
+    .mtp_layout = LAYOUT_MTP_QWEN,
     .norms_add_one = true,
 };
 
@@ -204,5 +208,6 @@ const model_family qwen3_5_moe_text_family = {
     .modules = modules,
     .prefixes = text_prefixes,
     .unread_prefixes = unread_prefixes,
+    .mtp_layout = LAYOUT_MTP_QWEN,
     .norms_add_one = true,
 };
