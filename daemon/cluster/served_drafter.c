@@ -25,8 +25,9 @@ static status conclude(served_drafter *self, const config *settings, status caus
     bool is_absent = cause->code == STATUS_NOT_FOUND;
     status error = STATUS_OK;
     if (!is_optional(settings)) {
-        error = status_fail(STATUS_INVALID, "scheduler.speculation is drafter, but %s: %s; set model.drafter, or use auto",
-                            is_absent ? "there is none" : "the MTP layer cannot be used", cause->message);
+        error =
+            status_fail(STATUS_INVALID, "scheduler.speculation is drafter, but %s: %s; set model.drafter, or use auto",
+                        is_absent ? "there is none" : "the MTP layer cannot be used", cause->message);
     } else if (!is_absent) {
         log_warning("only n-grams will draft, since the model's MTP layer cannot be used: %s", cause->message);
     }

@@ -27,7 +27,8 @@ char *shared_config_describe(const config *settings, const placement *ranks, con
     const architecture *drafter = model ? model->drafter.architecture : NULL;
     strbuf_printf(&out, "drafter=%s\n", drafter_kind_name(drafter ? drafter->spec.drafter.kind : DRAFTER_NONE));
     strbuf_printf(
-        &out, "checkpoint's fingerprint (of config.json, model.rope_scaling, the pooling and the tensors' types%s)=%s\n",
+        &out,
+        "checkpoint's fingerprint (of config.json, model.rope_scaling, the pooling and the tensors' types%s)=%s\n",
         drafter ? ", also the drafter's" : "", hex);
     return out.ptr;
 }

@@ -172,6 +172,47 @@ static void print_embeddings(const served_model *model) {
     printf("%s\n", embedder->prompt.len > 0 ? ", with a default prompt" : "");
 }
 
+static void print_drafter_shape(const architecture *drafter) {
+    const model_spec *spec = &drafter->spec;
+    const drafter_spec *own = &spec->drafter;
+    printf("            ");
+    if (spec->layer_count) {
+        printf("%d layer%s, hidden %d", spec->layer_count, spec->layer_count == 1 ? "" : "s", spec->hidden_size);
+    } else {
+        printf("%d head%s of %d residual block%s", own->heads, own->heads == 1 ? "" : "s", own->depth,
+               own->depth == 1 ? "" : "s");
+    }
+    for (int32_t tap = 0; tap < own->tap_count; tap++) {
+        printf("%s%d", tap ? ", " : "; reads what enters the model's layers ", own->taps[tap]);
+    }
+    if (own->block_rows) {
+        printf("; a block of %d", own->block_rows);
+    }
+    if (own->kind != DRAFTER_MEDUSA) {
+        printf("; %s embedding", drafter->borrows_embedding ? "the model's" : "its own");
+    }
+    if (drafter->borrows_head) {
+        printf("; the model's head\n");
+    } else {
+        printf("; its own head over %d tokens\n", own->head_tokens);
+    }
+}
+
+static void print_drafter(const survey *self) {
+    const served_drafter *drafter = &self->model.drafter;
+    if (!drafter->architecture) {
+        printf("drafter     none%s\n",
+               self->settings->engine.speculation == SPECULATION_OFF ? "" : ", so n-grams draft");
+        return;
+    }
+    printf("drafter     %s in %s, %s\n", drafter_kind_name(drafter->architecture->spec.drafter.kind),
+           drafter->folder ? drafter->folder : "the model's own files",
+           drafter->has_weights ? "all tensors present"
+           : drafter->folder    ? "not downloaded yet, so not checked"
+                                : "if they turn out to hold it");
+    print_drafter_shape(drafter->architecture);
+}
+
 static void print_model(const survey *self) {
     const served_model *model = &self->model;
     const architecture *shape = model->architecture;
@@ -194,6 +235,7 @@ static void print_model(const survey *self) {
     if (model->sampling_defaults.len > 0) {
         printf("sampling    by default %s\n", model->sampling_defaults.ptr);
     }
+    print_drafter(self);
 }
 
 static status place_ranks(survey *self) {

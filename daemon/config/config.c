@@ -224,7 +224,8 @@ static status settle_model(loader *self) {
         settings->model.public_name = settings->model.names.items[0];
     }
     if (settings->model.drafter) {
-        TRY(read_as_folder(&settings->model.drafter_as_folder, self, &self->origins[KEY_OF(model.drafter) - config_keys]));
+        TRY(read_as_folder(&settings->model.drafter_as_folder, self,
+                           &self->origins[KEY_OF(model.drafter) - config_keys]));
     }
     return read_as_folder(&settings->model.as_folder, self, &self->origins[KEY_OF(model.path) - config_keys]);
 }

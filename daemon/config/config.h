@@ -53,7 +53,7 @@ typedef struct {
         const char *revision;  /* NULL for the hub's default */
         const char *drafter;   /* a folder, or a hub id that may end in @REVISION; or NULL */
         const char *drafter_as_folder;
-        config_names names;    /* at least one, by default the path as it was written; any others are aliases */
+        config_names names; /* at least one, by default the path as it was written; any others are aliases */
         /* What a caller who may see no path knows the model as: the first name, or local/FOLDER if that is a path by
          * default. */
         const char *public_name;

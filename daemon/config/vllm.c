@@ -53,7 +53,8 @@ static const vllm_option options[] = {
     {"enable_prefix_caching", "scheduler.prefix_cache", "false", "which is on by default"},
     {"speculative_* spec_model", "model.drafter", "PATH_OR_HUB_ID",
      "whose kind is read from its files; an MTP layer and n-grams need no setting"},
-    {"num_speculative_tokens spec_tokens spec_method", "scheduler.speculation", "auto", "which chooses the number of drafts for each step"},
+    {"num_speculative_tokens spec_tokens spec_method", "scheduler.speculation", "auto",
+     "which chooses the number of drafts for each step"},
 
     {"enable_lora lora_modules lora_path", "adapter.NAME.path", "FOLDER", NULL},
     {"allow_runtime_lora_updating lora_resolver_cache_dir", "lora.directory", "FOLDER", NULL},

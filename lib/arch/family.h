@@ -55,7 +55,7 @@ typedef struct {
     const char *const *unread_prefixes; /* more such prefixes, which say nothing of where the keys are */
     const char *const *buffer_suffixes; /* of stored tensors that follow from config.json, and are not read */
     const char *const *lora_targets;    /* PEFT's default for target_modules; by default q_proj and v_proj */
-    drafter_layout_index mtp_layout; /* of the MTP layer that its files may hold; 0 if none is read */
+    drafter_layout_index mtp_layout;    /* of the MTP layer that its files may hold; 0 if none is read */
     experts_layout fused_experts;
     bool alternates_gate_and_up; /* a module that fuses an expert's gate and up has their rows in turn */
     bool transposes_layers;      /* the layers' matrices are stored as [inputs, outputs] */

@@ -165,8 +165,8 @@ typedef struct {
 } head_spec;
 
 /* A drafter guesses the next tokens of another model, its target. In these formulas `e` is the embedding of the newest
- * token, `h` is the target's state after its final norm at the position before that token, and [a, b] joins two vectors.
- * lib/model/drafter_tensors.h names the tensors. Each kind has a reader in drafters/. */
+ * token, `h` is the target's state after its final norm at the position before that token, and [a, b] joins two
+ * vectors. lib/model/drafter_tensors.h names the tensors. Each kind has a reader in drafters/. */
 typedef enum {
     DRAFTER_NONE,  /* the spec is that of a model that is served */
     DRAFTER_MODEL, /* a small model of any family, with the target's tokenizer */

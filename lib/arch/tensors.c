@@ -277,7 +277,8 @@ static bool is_foreign_to_drafter(const architecture *model, str name) {
     if (layout->within) {
         module_name start;
         snprintf(start.text, sizeof start.text, "%s%s", layout->prefixes->body, layout->within);
-        found = !str_starts_with(name, str_of(number_name(start.text, spec->first_layer, model->tensors->numbers).text));
+        found =
+            !str_starts_with(name, str_of(number_name(start.text, spec->first_layer, model->tensors->numbers).text));
     }
     for (const char *const *pattern = layout->unread; pattern && *pattern; pattern++) {
         found |= fnmatch(*pattern, name.ptr, 0) == 0;

@@ -284,7 +284,8 @@ static status claim_module(stored_module *out, opener *self, const tensor_spec *
                                .transposed = is_transposed(self, tensor, &claim),
                                .adds_one =
                                    tensor->use == TENSOR_NORM && model->family->norms_add_one && !tensor->plain_gains};
-        TRY(scheme_claim(out, &claim, is_head && !model->spec.drafter.layout ? ", and tie_word_embeddings is not set" : ""));
+        TRY(scheme_claim(out, &claim,
+                         is_head && !model->spec.drafter.layout ? ", and tie_word_embeddings is not set" : ""));
     }
     if (!tensor->has_bias || (is_head && model->lacks_head)) {
         return STATUS_OK;
@@ -428,7 +429,8 @@ static status claim_all(opener *self) {
         TRY(note_storage(tensor, modules_of(result, tensor)));
     }
     TRY(refuse_strays(self));
-    self->model->weight_type = common_matrix_type(result, self->owner == result ? DTYPE_F32 : self->owner->model->weight_type);
+    self->model->weight_type =
+        common_matrix_type(result, self->owner == result ? DTYPE_F32 : self->owner->model->weight_type);
     return STATUS_OK;
 }
 
@@ -477,7 +479,8 @@ static status open_named_files(opener *self, file_names *names) {
 static status open_files(opener *self, const char *folder) {
     file_names names = {0};
     self->folder = folder;
-    status error = (self->owner == self->result ? weight_files_of_folder : weight_files_of_drafter)(&names, &self->pool, folder);
+    status error =
+        (self->owner == self->result ? weight_files_of_folder : weight_files_of_drafter)(&names, &self->pool, folder);
     error = error ? error : open_named_files(self, &names);
     VEC_FREE(&names);
     return error;

@@ -76,7 +76,8 @@ static holding cache_holding(resolver *self, const char *commit) {
         }
     }
     file_names weights = {0};
-    status error = (self->subject == SUBJECT_DRAFTER ? weight_files_of_drafter : weight_files_of_folder)(&weights, &self->pool, snapshot);
+    status error = (self->subject == SUBJECT_DRAFTER ? weight_files_of_drafter
+                                                     : weight_files_of_folder)(&weights, &self->pool, snapshot);
     bool whole = !error;
     VEC_EACH (name, &weights) {
         whole = whole && has_file(self, snapshot, *name);
@@ -96,7 +97,8 @@ static status collect_listing(void *context, int64_t offset, str bytes) {
     return STATUS_OK;
 }
 
-/* Learns the revision's commit and its files. Those names are compared and quoted, and only a plain one becomes a path. */
+/* Learns the revision's commit and its files. Those names are compared and quoted, and only a plain one becomes a path.
+ */
 static status fetch_listing(resolver *self, int attempts) {
     const char *url =
         arena_format(&self->pool, "%s/api/models/%s/revision/%s", self->settings.endpoint, self->request->name,
@@ -158,7 +160,8 @@ static status check_config(resolver *self, const char *snapshot) {
 static status fetch_small_files(resolver *self, const char *snapshot) {
     const char *chosen = NULL;
     TRY(check_config(self, snapshot));
-    TRY((self->subject == SUBJECT_DRAFTER ? weight_files_choose_for_drafter : weight_files_choose)(&chosen, &self->listed));
+    TRY((self->subject == SUBJECT_DRAFTER ? weight_files_choose_for_drafter : weight_files_choose)(&chosen,
+                                                                                                   &self->listed));
     bool indexed = strcmp(chosen, WEIGHTS_INDEX_FILE) == 0;
     for (size_t i = 0; i < COUNT_OF(small_files); i++) {
         if (file_names_have(&self->listed, small_files[i].name)) {

@@ -167,9 +167,9 @@ static status explain(status misfit, const holding_context *context, const tenso
     const char *other_world = context->part->tp_size == 1 ? ""
                               : tensor->experts           ? "another world.expert_parallel or world.tensor_parallel, "
                                                           : "another world.tensor_parallel, ";
-    status error = status_fail(misfit->code, "a GPU cannot hold %s: %s; use %sthe CPU backend or another checkpoint",
-                               tensor_module_name(model, architecture_prefixes(model), tensor).text, misfit->message,
-                               other_world);
+    status error =
+        status_fail(misfit->code, "a GPU cannot hold %s: %s; use %sthe CPU backend or another checkpoint",
+                    tensor_module_name(model, architecture_prefixes(model), tensor).text, misfit->message, other_world);
     status_free(misfit);
     return error;
 }

@@ -110,7 +110,7 @@ static status run_step(const collective_case *self) {
         sequences[i] = (batch_sequence){.slot = i, .first_row = i * each, .rows = each, .adapter = ADAPTER_NONE};
         outputs[i] = (batch_output){.row = (i + 1) * each - 1, .slot = i, .target = BATCH_SAMPLE, .top_logprobs = -1};
     }
-    batch step = {row_count(self), count, 0, count, ZEROS, sequences, NULL, outputs, false, NULL};
+    batch step = {row_count(self), count, 0, count, ZEROS, sequences, .outputs = outputs};
     const batch_result *results;
     TRY(self->fixture->interface->submit(self->fixture->device, &step));
     return self->fixture->interface->collect(self->fixture->device, &results, &count);

@@ -11,7 +11,9 @@
 #define TAPS_KEY "eagle_aux_hidden_state_layer_ids"
 #define EAGLE3_MODULES(layer)                                                                                          \
     {"drafter.projection", "fc"}, {"drafter.taps_norm", "input_norm"}, {"drafter.tap_norm", "fc_norm.#"},              \
-        {"drafter.embedding_norm", layer ".input_layernorm"}, {"drafter.state_norm", layer ".hidden_norm"}, {0}
+        {"drafter.embedding_norm", layer ".input_layernorm"}, {"drafter.state_norm", layer ".hidden_norm"}, {          \
+        0                                                                                                              \
+    }
 
 static const module_alias modules[] = {EAGLE3_MODULES("midlayer")};
 static const module_alias numbered_modules[] = {EAGLE3_MODULES("layers.0")};

@@ -60,8 +60,8 @@ status drafter_read_head_tokens(model_spec *spec, const json *root, const char *
                              spec->vocab_size);
 }
 
-/* Unlike in a Qwen3 model, layer_types needs no use_sliding_window. Without layer_types, either that or DFlash's use_swa
- * gives all layers the window. */
+/* Unlike in a Qwen3 model, layer_types needs no use_sliding_window. Without layer_types, either that or DFlash's
+ * use_swa gives all layers the window. */
 static status read_windows(model_spec *spec, const json *keys) {
     const json *dflash = json_get(keys, "dflash_config");
     bool in_use = false, by_dflash = false, slides[MODEL_MAX_LAYERS];

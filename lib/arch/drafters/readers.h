@@ -1,5 +1,5 @@
-/* Each kind's reader and layouts, for the tables in drafter.c, and what the readers share. A reader fills a spec that is
- * zeroed but for its kind. Pure: any thread may call these. */
+/* Each kind's reader and layouts, for the tables in drafter.c, and what the readers share. A reader fills a spec that
+ * is zeroed but for its kind. Pure: any thread may call these. */
 #pragma once
 
 #include "lib/arch/drafter.h"

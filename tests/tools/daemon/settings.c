@@ -117,7 +117,9 @@ static void print_settings(const config *settings) {
     add_number(&out, "scheduler.max_batch_tokens", settings->engine.max_batch_tokens);
     add_number(&out, "scheduler.kv_cache_mb", settings->engine.kv_cache_mb);
     add_number(&out, "scheduler.prefix_cache", settings->engine.prefix_cache);
-    add_text(&out, "scheduler.speculation", settings->engine.speculation == SPECULATION_NGRAM ? "ngram" : "off");
+    static const char *const speculations[] = {"off", "ngram", "drafter", "auto"};
+    add_text(&out, "scheduler.speculation", speculations[settings->engine.speculation]);
+    add_text(&out, "model.drafter", settings->model.drafter);
     add_adapters(&out, settings);
     add_text(&out, "log.file_level", levels[settings->log.file_level]);
     add_text(&out, "log.directory", settings->log.directory);
