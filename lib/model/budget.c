@@ -1,16 +1,17 @@
 #include "lib/model/budget.h"
 
-#include <math.h>
 #include <stdio.h>
 
 #include "lib/backend/fp8.h"
 #include "lib/base/mem.h"
 #include "lib/lora/packed.h"
 #include "lib/model/blocks/block.h"
+#include "lib/model/costs.h"
+#include "lib/model/drafters/drafter.h"
 #include "lib/model/holding.h"
 
-/* A prompt is scored in slices of at least this many rows. */
-enum { MIN_OUTPUTS = 128 };
+/* A prompt is scored in slices of at least this many rows. Each draft is an output too, so those need more. */
+enum { MIN_OUTPUTS = 128, MIN_OUTPUTS_WITH_DRAFTS = 256 };
 /* A step's embeddings travel in one message, and this many floats fill half of the largest. */
 enum { MAX_STEP_EMBEDDING_VALUES = 32 << 20 };
 enum { MAX_GROWN_POOL_MIB = 1024 };
@@ -32,62 +33,6 @@ static const struct {
     [BACKEND_CUDA] = {1024, 8192, 1536 * MIB, 4096 * MIB, 100},
 };
 
-/* What lib/sched/pacing.h needs to know of a device. The GPU's figures are from an H100. */
-static const struct {
-    double paced_flops;     /* of one rank in a step that streams wait for: about 35 ms */
-    int32_t least_rows;     /* a GEMM with fewer is bound by reading its weights, so a shorter step would gain little */
-    double attention_speed; /* its FLOPs in a second, over those of a GEMM */
-    double fp8_speed;       /* of a GEMM in FP8, over one in bf16 */
-    int32_t wave_head_rows; /* rows times query heads whose attention occupies the device once; 0 without waves */
-    double experts_speed;   /* of the experts' GEMMs, with their gathering and part-filled tiles, over a dense one */
-    int32_t least_expert_rows; /* what each expert should get of a step, which reads all of them however short it is */
-} speeds[] = {
-    [BACKEND_CPU] = {4e9, 64, 1, 1, 0, 1, 16},
-    [BACKEND_CUDA] = {22e12, 1024, 0.9, 1.6, 128 * 128, 0.7, 128},
-};
-
-enum { MIN_WAVE_ROWS = 16, MAX_WAVE_ROWS = 2048 };
-/* For each row and each value of a recurrent state: it is read twice and updated once, at a third of a GEMM's speed. */
-enum { DELTA_FLOPS_PER_VALUE = 18 };
-
-/* A chunk of a prompt attends in the expanded form. It first makes every earlier position's keys and values again from
- * its latent vector, and its rows share that cost. */
-static double latent_position_flops(const latent_layout *heads, int32_t chunk_rows) {
-    double expanded = heads->plain_dim + heads->value_dim;
-    return 2.0 * heads->heads * (expanded + heads->rope_dim + expanded * heads->latent_dim / chunk_rows);
-}
-
-/* From the whole model, so that every rank gets the same figures. A token waits for all stages of a pipeline, so only
- * the `tp_size` ranks of one stage share a step's time. */
-static void choose_pace(plan_limits *out, const architecture *model, int32_t tp_size, backend_kind kind, bool fp8) {
-    weight_count weights = architecture_layer_weights(model);
-    double row_weights = (double)weights.dense + (double)weights.chosen / speeds[kind].experts_speed;
-    double row_flops = 2 * row_weights / (fp8 ? speeds[kind].fp8_speed : 1);
-    double position_flops = 0;
-    int32_t q_heads = 1;
-    for (int32_t layer = 0; layer < model->spec.layer_count; layer++) {
-        const block_spec *mixer = &model->spec.layers[layer].mixer;
-        block_needs needs = block_type_of(mixer)->needs(mixer, &(shard){.tp_size = 1});
-        /* A window's cost ends with the window, but a long one counts as no bound. */
-        int32_t seen = needs.window ? MIN_OF(needs.window, out->max_context) : out->max_context;
-        position_flops += 4.0 * needs.heads.q_heads * needs.heads.head_dim * seen / out->max_context;
-        position_flops += latent_position_flops(&needs.latent, speeds[kind].least_rows);
-        /* A recurrent layer costs the same at every position, like a GEMM. */
-        row_flops +=
-            DELTA_FLOPS_PER_VALUE * (double)needs.delta.value_heads * needs.delta.key_dim * needs.delta.value_dim;
-        q_heads = MAX_OF(q_heads, needs.heads.q_heads + needs.latent.heads);
-    }
-    out->attention_parity = (int32_t)fmin(ceil(speeds[kind].attention_speed * row_flops / position_flops), INT32_MAX);
-    double paced_rows = fmax(speeds[kind].paced_flops * tp_size / row_flops, speeds[kind].least_rows);
-    if (weights.experts) {
-        paced_rows =
-            fmax(paced_rows, speeds[kind].least_expert_rows * (double)weights.experts / (double)weights.chosen);
-    }
-    out->paced_rows = (int32_t)fmin(paced_rows, INT32_MAX);
-    int32_t wave_rows = speeds[kind].wave_head_rows / DIVIDE_UP(q_heads, tp_size);
-    out->wave_rows = MIN_OF(MAX_OF(wave_rows, MIN_WAVE_ROWS), MAX_WAVE_ROWS);
-}
-
 static status choose_limits(plan_limits *out, const model_spec *spec, backend_kind kind,
                             const budget_request *request) {
     const engine_settings *settings = &request->settings;
@@ -100,10 +45,11 @@ static status choose_limits(plan_limits *out, const model_spec *spec, backend_ki
     int32_t sequences = settings->max_sequences ? settings->max_sequences : defaults[kind].max_sequences;
     int32_t rows =
         settings->max_batch_tokens ? settings->max_batch_tokens : MAX_OF(defaults[kind].max_batch_tokens, sequences);
+    int32_t outputs = settings->speculation == SPECULATION_OFF ? MIN_OUTPUTS : MIN_OUTPUTS_WITH_DRAFTS;
     *out = (plan_limits){
         .max_sequences = MIN_OF(sequences, rows),
         .max_rows = rows,
-        .max_outputs = MIN_OF(MAX_OF(sequences, MIN_OUTPUTS), rows),
+        .max_outputs = MIN_OF(MAX_OF(sequences, outputs), rows),
         .max_context = settings->max_context ? settings->max_context : spec->max_context,
         .short_context = spec->short_context,
     };
@@ -140,8 +86,6 @@ static status size_pool(budget *self, const architecture *model, const shard *pa
                         const engine_settings *settings) {
     size_t bytes = settings->adapter_mb ? (size_t)settings->adapter_mb * MIB : default_pool_bytes(model, part, kind);
     size_t most_bytes = (size_t)MAX_ADAPTER_UNITS * ADAPTER_UNIT_BYTES;
-    self->adapter_bytes = 0;
-    self->max_adapter_rank = 0;
     if (!settings->has_adapters) {
         return STATUS_OK;
     }
@@ -217,7 +161,9 @@ static status choose_blocks(budget *self, backend_kind kind, const budget_reques
     return STATUS_OK;
 }
 
-static status check_kernels(const model_spec *spec, backend_kind kind, const format_info *format) {
+static status check_kernels(const architecture *model, backend_kind kind, const engine_settings *settings) {
+    const model_spec *spec = &model->spec;
+    const format_info *format = format_info_of(holding_layer_format(model, kind, settings));
     if (spec->hidden_size % format->multiple != 0) {
         return status_fail(STATUS_UNSUPPORTED, "hidden_size is %d, but %s weights need a multiple of %d",
                            spec->hidden_size, format->name, format->multiple);
@@ -235,72 +181,123 @@ static size_t head_page_bytes(int32_t head_dim, backend_kind kind, bool fp8) {
                : dtype_size(backend_activation_type(kind)) * 2 * PLAN_PAGE_TOKENS * head_dim;
 }
 
-static status describe_need(kv_need *out, const block_spec *mixer, const shard *part, backend_kind kind, bool fp8) {
+/* What decides the size of a layer's pages or state, besides its shape. */
+typedef struct {
+    backend_kind kind;
+    bool fp8;
+    int32_t tentative_rows;
+} cache_form;
+
+static status describe_need(kv_need *out, const block_spec *mixer, const shard *part, cache_form form) {
     block_needs needs = block_type_of(mixer)->needs(mixer, part);
     out->window = needs.window;
     if (needs.delta.key_dim) {
+        needs.delta.tentative_rows = form.tentative_rows;
         out->kind = KV_STATE;
         out->bytes = delta_piece_bytes(&needs.delta);
-        out->pieces = backend_delta_pieces(kind, &needs.delta);
+        out->pieces = backend_delta_pieces(form.kind, &needs.delta);
     } else if (needs.latent.latent_dim) {
-        if (fp8) {
+        if (form.fp8) {
             return status_fail(STATUS_UNSUPPORTED,
                                "model.kv_dtype is fp8, but the KV cache of multi-head latent attention has no FP8 "
                                "form; leave the setting out");
         }
-        out->bytes = dtype_size(backend_activation_type(kind)) * PLAN_PAGE_TOKENS *
+        out->bytes = dtype_size(backend_activation_type(form.kind)) * PLAN_PAGE_TOKENS *
                      (needs.latent.latent_dim + needs.latent.rope_dim);
     } else {
         out->kind = needs.shares_kv ? KV_SHARED_PAGES : KV_PAGES;
-        out->bytes = needs.heads.kv_heads * head_page_bytes(needs.heads.head_dim, kind, fp8);
+        out->bytes = needs.heads.kv_heads * head_page_bytes(needs.heads.head_dim, form.kind, form.fp8);
+    }
+    return STATUS_OK;
+}
+
+/* Fills in the layers of `held` on every rank of its stage. A rank's layers are `stride` after those of the one before.
+ */
+static status describe_stage(kv_need *layers, int32_t stride, held_model held, int32_t stage, cache_form form) {
+    const model_spec *spec = &held.model->spec;
+    shard *peer = &held.part;
+    for (peer->tp_rank = 0; peer->tp_rank < peer->tp_size; peer->tp_rank++) {
+        for (int32_t layer = peer->layers.first; layer < peer->layers.first + peer->layers.count; layer++) {
+            kv_need *need = &layers[peer->tp_rank * stride + layer];
+            need->stage = stage;
+            need->keeps_all = spec->drafter.kind != DRAFTER_NONE;
+            TRY(describe_need(need, &spec->layers[layer].mixer, peer, form));
+        }
     }
     return STATUS_OK;
 }
 
 /* The groups depend on what every rank holds, so this asks the layers of all of them. `layers` is as in kv_model. */
-static status describe_needs(kv_need *layers, const architecture *model, const shard *part, backend_kind kind,
-                             bool fp8) {
+static status describe_needs(kv_need *layers, int32_t layer_count, const held_model *target,
+                             const architecture *drafter, cache_form form) {
+    const shard *part = &target->part;
     shard_grid grid = {part->tp_size, part->stages, part->expert_parallel, part->added_tokens};
+    held_model peer = {.model = target->model}, drafting = {.model = drafter};
     for (int32_t stage = 0; stage < part->stages; stage++) {
-        shard peer;
-        TRY(shard_make(&peer, model, grid, stage * part->tp_size));
-        for (; peer.tp_rank < part->tp_size; peer.tp_rank++) {
-            for (int32_t layer = peer.layers.first; layer < peer.layers.first + peer.layers.count; layer++) {
-                kv_need *need = &layers[peer.tp_rank * model->spec.layer_count + layer];
-                need->stage = stage;
-                TRY(describe_need(need, &model->spec.layers[layer].mixer, &peer, kind, fp8));
-            }
-        }
+        TRY(shard_make(&peer.part, peer.model, grid, stage * part->tp_size));
+        TRY(describe_stage(layers, layer_count, peer, stage, form));
     }
-    return STATUS_OK;
+    if (!drafter) {
+        return STATUS_OK;
+    }
+    TRY(shard_make_drafter(&drafting.part, drafter, &peer.part));
+    return describe_stage(layers + peer.model->spec.layer_count, layer_count, drafting, part->stages - 1, form);
 }
 
-static status lay_out_kv(budget *self, const architecture *model, const shard *part, backend_kind kind, bool fp8) {
-    kv_need *layers = mem_alloc((size_t)part->tp_size * model->spec.layer_count, sizeof *layers);
-    status error = describe_needs(layers, model, part, kind, fp8);
+static status lay_out_kv(budget *self, const held_model *target, backend_kind kind, const budget_request *request) {
+    const shard *part = &target->part;
+    int32_t count = target->model->spec.layer_count + (request->drafter ? request->drafter->spec.layer_count : 0);
+    if (count > MODEL_MAX_LAYERS) {
+        return status_fail(STATUS_UNSUPPORTED, "the model and its drafter have %d layers, but the most is %d", count,
+                           MODEL_MAX_LAYERS);
+    }
+    cache_form form = {kind, request->settings.kv_dtype == PRECISION_FP8, self->tentative_rows};
+    kv_need *layers = mem_alloc((size_t)part->tp_size * count, sizeof *layers);
+    status error = describe_needs(layers, count, target, request->drafter, form);
     if (!error) {
-        kv_model whole = {layers, model->spec.layer_count, part->tp_size};
+        kv_model whole = {layers, count, part->tp_size};
         error = kv_layout_make(&self->kv, &self->limits, whole, layers[part->layers.first].stage, part->tp_rank);
     }
     free(layers);
     return error;
 }
 
+/* Gives `drafter` its part. Every rank checks it and describes it, though only those of the last stage hold it. */
+static status plan_drafter_part(budget *self, held_model *drafter, const held_model *target, backend_kind kind,
+                                const budget_request *request) {
+    const architecture *model = drafter->model;
+    plan_limits *limits = &self->limits;
+    TRY(check_kernels(model, kind, &request->settings));
+    TRY(shard_make_drafter(&drafter->part, model, &target->part));
+    limits->drafter = drafter_describe(&model->spec);
+    limits->drafter.cost = costs_of_pass(model, target->part.tp_size, kind, &request->settings, limits->max_context);
+    TRY(weights_measure(&self->drafter_bytes, &self->drafter_gemms, drafter, target, kind, request));
+    self->weight_bytes += self->drafter_bytes;
+    return STATUS_OK;
+}
+
 status budget_make(budget *out, const architecture *model, const shard *part, backend_kind kind,
                    const budget_request *request, size_t free_bytes) {
     const engine_settings *settings = &request->settings;
-    TRY(check_kernels(&model->spec, kind, format_info_of(holding_layer_format(model, kind, settings))));
+    held_model target = {model, *part}, drafter = {.model = request->drafter};
+    /* A late sample's row is tentative, and so is each draft's. */
+    *out = (budget){.reserve_bytes = defaults[kind].reserve_bytes,
+                    .tentative_rows = 1 + (settings->speculation == SPECULATION_OFF ? 0 : PLAN_MAX_DRAFT_TOKENS)};
+    TRY(check_kernels(model, kind, settings));
     TRY(choose_limits(&out->limits, &model->spec, kind, request));
     TRY(choose_pooling(&out->limits, model));
-    choose_pace(&out->limits, model, part->tp_size, kind, weights_want_codes(model, settings));
+    costs_choose_pace(&out->limits, model, part->tp_size, kind, settings);
+    out->limits.cost = costs_of_pass(model, part->tp_size, kind, settings, out->limits.max_context);
     TRY(size_pool(out, model, part, kind, settings));
+    TRY(weights_measure(&out->weight_bytes, &out->gemms, &target, NULL, kind, request));
+    if (drafter.model) {
+        TRY(status_context(plan_drafter_part(out, &drafter, &target, kind, request), "the drafter"));
+    }
     buffer_memory sizes = {0};
-    TRY(weights_measure(&out->weight_bytes, &out->gemms, model, part, kind, request));
-    buffers_carve(&(buffers){0}, &sizes, model, part, kind, out);
+    buffers_carve(&(buffers){0}, &(buffers){0}, &sizes, &target, &drafter, kind, out);
     out->buffer_bytes = sizes.own.used_bytes + sizes.exchanged.used_bytes;
     out->exchanged_bytes = sizes.exchanged.used_bytes;
-    out->reserve_bytes = defaults[kind].reserve_bytes;
-    TRY(lay_out_kv(out, model, part, kind, settings->kv_dtype == PRECISION_FP8));
+    TRY(lay_out_kv(out, &target, kind, request));
     return choose_blocks(out, kind, request, free_bytes);
 }
 

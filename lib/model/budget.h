@@ -11,8 +11,9 @@ typedef struct {
     /* After a recovery: the context of the first ranks, which clients rely on, and for which a part of the reserve may
      * be spent. Otherwise 0. */
     int32_t promised_context;
-    bool unified_memory; /* the device's memory is the host's, so the KV cache is sized as there */
-    bool lacks_fp8_gemm; /* the device has no `multiplies_fp8` */
+    bool unified_memory;         /* the device's memory is the host's, so the KV cache is sized as there */
+    bool lacks_fp8_gemm;         /* the device has no `multiplies_fp8` */
+    const architecture *drafter; /* or NULL; model_open takes it from the checkpoint */
 } budget_request;
 
 /* What the GEMMs of a rank's weights need beside their activations' values. */
@@ -24,15 +25,23 @@ typedef struct {
 
 typedef struct {
     size_t weight_bytes;
+    size_t drafter_bytes;   /* those of them that are the drafter's */
     size_t buffer_bytes;    /* activations, logits and sampling state */
     size_t exchanged_bytes; /* those of them that pass between ranks */
     size_t adapter_bytes;   /* the pool, with its unused first unit */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
-    gemm_needs gemms;
-    kv_layout kv;
+    gemm_needs gemms, drafter_gemms;
+    kv_layout kv;             /* the drafter's layers follow the model's */
+    int32_t tentative_rows;   /* that a recurrent state has room for */
     int32_t max_adapter_rank; /* as the kernels pad it; 0 without a pool */
     plan_limits limits;       /* kv_blocks and max_context are this rank's own until budget_agree */
 } budget;
+
+/* A model or its drafter, with one rank's part of it. Where there is no drafter, its `model` is NULL. */
+typedef struct {
+    const architecture *model;
+    shard part;
+} held_model;
 
 /* For a shard_grid. */
 static inline int32_t budget_added_tokens(const engine_settings *settings) {

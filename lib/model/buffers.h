@@ -1,4 +1,7 @@
-/* What a rank keeps in backend memory besides weights and KV: a step's activations, and each slot's sampling state. */
+/* What a rank keeps in backend memory besides weights and KV: a step's activations, and each slot's sampling state.
+ *
+ * A drafter runs when the model has sampled, so the two share these, and each is as large as either needs. The drafter
+ * finds the model's last residual still in place. */
 #pragma once
 
 #include "lib/model/budget.h"
@@ -9,6 +12,8 @@ typedef struct {
     void *partial;      /* [rows, hidden]: this rank's term of a sum over ranks */
     void *branch;       /* the same for experts that are normed apart from the MLP beside them, or NULL */
     void *layer_inputs; /* [rows, layers, their width] in a model with per-layer embeddings, or NULL */
+    void *taps;         /* [rows, taps, hidden]: the model's residual at the layers that its drafter reads, or NULL */
+    void *carried;      /* [rows, hidden]: the residual of a drafter's passes that draft, or NULL */
     activation normed;  /* [rows, hidden]; like `inner`, it has codes only if the budget says so */
     /* Scratch for whichever block runs, as wide as the widest needs. */
     void *wide;           /* what a block's first GEMM computes, and any GEMM before its epilogue */
@@ -30,7 +35,8 @@ typedef struct {
     float *gathered;     /* [tp_size, outputs, vocab_width] */
     uint32_t *marks;     /* [slots, tp_size * vocab_width] */
     float *biases;       /* [slots, SAMPLING_BIAS_SLOTS] */
-    uint32_t *masks;     /* [slots, sampling_mask_words(vocab_size)] */
+    int32_t *token_map;  /* [head_tokens] of a drafter that maps them; otherwise NULL */
+    uint32_t *masks;     /* [buffers_mask_count, sampling_mask_words(vocab_size)] */
     uint32_t *own_masks; /* the same with the tokens that adapters may add, for sequences with their own vocabulary */
 } buffers;
 
@@ -49,6 +55,12 @@ static inline bool rank_samples(const architecture *model, const shard *part) {
     return part->samples && !model->lacks_head;
 }
 
-/* Of the plan it reads the limits, the GEMMs' needs and the adapters' rank. */
-void buffers_carve(buffers *out, buffer_memory *memory, const architecture *model, const shard *part, backend_kind kind,
-                   const budget *plan);
+/* A mask for each slot, and then those of drafts. */
+static inline int32_t buffers_mask_count(const plan_limits *limits) {
+    return limits->max_sequences + PLAN_DRAFT_MASKS;
+}
+
+/* `of_drafter` is left alone on a rank that holds none. Of the plan it reads the limits, the GEMMs' needs, the states'
+ * tentative rows and the adapters' rank. */
+void buffers_carve(buffers *out, buffers *of_drafter, buffer_memory *memory, const held_model *target,
+                   const held_model *drafter, backend_kind kind, const budget *plan);

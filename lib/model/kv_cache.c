@@ -116,7 +116,8 @@ static status make_groups(kv_layout *out, int64_t *cost, plan_limits *limits, kv
     int32_t stages = 0, most[STATES + 1] = {0};
     for (int32_t layer = 0; layer < model.layer_count; layer++) {
         const kv_need *need = &model.layers[layer];
-        int32_t group = need->kind == KV_STATE ? -1 : find_group(limits, need->window < least_full ? need->window : 0);
+        int32_t window = need->window < least_full && !need->keeps_all ? need->window : 0;
+        int32_t group = need->kind == KV_STATE ? -1 : find_group(limits, window);
         if (group < 0 && need->kind != KV_STATE) {
             return status_fail(STATUS_UNSUPPORTED,
                                "the model's layers have more than %d different windows, which the KV cache cannot keep",
@@ -223,13 +224,15 @@ int64_t kv_whole_sequences(const plan_limits *limits) {
     return limits->kv_blocks < need.peak ? 0 : 1 + (limits->kv_blocks - need.peak) / need.decoding;
 }
 
-/* A sequence's window and rows are one run of positions, which may reach into a further page at each end. */
+/* A sequence's window and plan_reach are one run of positions, which may reach into a further page at each end. */
 int64_t kv_most_plan_blocks(const plan_limits *limits) {
     int64_t sequences = limits->max_sequences, blocks = sequences * (1 + PLAN_STATE_SAVES) * limits->state_blocks;
+    int32_t beyond_rows = PLAN_MAX_DRAFT_TOKENS + plan_rows_ahead(limits, limits->drafter.max_drafts);
     for (const plan_group *group = limits->groups; group < limits->groups + limits->group_count; group++) {
         int64_t pages = sequences * DIVIDE_UP(limits->max_context, PLAN_PAGE_TOKENS);
         if (group->kind == PLAN_GROUP_WINDOW) {
-            pages = MIN_OF(pages, (sequences * group->window + limits->max_rows) / PLAN_PAGE_TOKENS + 2 * sequences);
+            int64_t positions = sequences * ((int64_t)group->window + beyond_rows) + limits->max_rows;
+            pages = MIN_OF(pages, positions / PLAN_PAGE_TOKENS + 2 * sequences);
         }
         blocks += pages * group->tables;
     }

@@ -9,6 +9,8 @@
  * The recurrent layers' states are cut into small pieces, which fill the cells of state_blocks blocks (state_place). So
  * any block can serve a page or a state.
  *
+ * A drafter's layers count as further layers of the last stage, so their KV lives and dies with the model's pages.
+ *
  * The groups follow from all ranks' parts of the whole model, so they are the same on every rank. The size of a block
  * is the rank's own. A layout is plain data, and any thread may call these. */
 #pragma once
@@ -30,6 +32,9 @@ typedef struct {
     size_t bytes;   /* of a page of PLAN_PAGE_TOKENS positions, or of one piece of a state */
     kv_kind kind;
     int32_t pieces; /* of a state */
+    /* Its pages stay when they have left its window. A drafter's do, since it may have to catch up from any position.
+     */
+    bool keeps_all;
 } kv_need;
 
 typedef struct {

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "lib/base/mem.h"
-#include "lib/model/blocks/block.h"
+#include "lib/model/blocks/vocabulary.h"
 #include "lib/model/step.h"
 
 typedef struct {
@@ -16,6 +16,8 @@ typedef struct {
 
 struct model_runner {
     network net;
+    network draft_net; /* its `model` is NULL without a drafter, and only the last stage fills in the rest */
+    drafter_runner drafter;
     budget budget;
     backend_device device;
     step_staging staging;
@@ -44,44 +46,64 @@ static status least_over_ranks(int32_t *value, const backend_options *options) {
     return result;
 }
 
-/* Ranks that share a device all look at it after each has opened it, and before any has allocated. */
+/* Collective. A rank that fails still takes part if `all_fail`, and then makes the others fail too. */
+static status agree_on_limits(model_runner *self, const budget_request *request, const backend_options *options,
+                              bool all_fail) {
+    network *net = &self->net;
+    size_t free_bytes = self->device.free_bytes / options->ranks_on_device;
+    status error =
+        status_context(budget_make(&self->budget, net->model, &net->part, net->interface->kind, request, free_bytes),
+                       "%s", self->device.name);
+    if (error && !all_fail) {
+        return error;
+    }
+    int32_t kv_blocks = error ? 0 : self->budget.limits.kv_blocks;
+    status lost = least_over_ranks(&kv_blocks, options);
+    if (error || lost) {
+        status_free(error && lost ? lost : NULL);
+        return error ? error : lost;
+    }
+    return kv_blocks ? budget_agree(&self->budget, request, kv_blocks)
+                     : status_fail(STATUS_LIMIT, "another rank cannot hold it");
+}
+
+/* Ranks that share a device all look at it after each has opened it, and before any has allocated. A drafter that the
+ * operator did not ask for must not keep the model from starting, so then all ranks try again without it. */
 static status agree_on_budget(model_runner *self, const model_options *options) {
     network *net = &self->net;
+    bool is_first = backend_world_rank(&options->backend) == 0;
     TRY(least_over_ranks(&(int32_t){0}, &options->backend));
     TRY(net->interface->describe(net->device, &self->device));
-    size_t free_bytes = self->device.free_bytes / options->backend.ranks_on_device;
     budget_request request = options->request;
     request.unified_memory = self->device.unified_memory;
     request.lacks_fp8_gemm = !self->device.multiplies_fp8;
-    TRY(status_context(budget_make(&self->budget, net->model, &net->part, net->interface->kind, &request, free_bytes),
-                       "%s", self->device.name));
-    int32_t kv_blocks = self->budget.limits.kv_blocks;
-    TRY(least_over_ranks(&kv_blocks, &options->backend));
-    TRY(budget_agree(&self->budget, &options->request, kv_blocks));
+    request.drafter = self->draft_net.model;
+    bool is_optional = request.drafter && request.drafter->spec.drafter.is_optional;
+    status error = agree_on_limits(self, &request, &options->backend, is_optional);
+    if (error && is_optional) {
+        if (is_first) {
+            log_warning("the model's MTP layer is left unused: %s", error->message);
+        }
+        status_free(error);
+        free(self->draft_net.model);
+        request.drafter = self->draft_net.model = NULL;
+        error = agree_on_limits(self, &request, &options->backend, false);
+    }
+    TRY(error);
     int32_t context = self->budget.limits.max_context;
-    if (backend_world_rank(&options->backend) == 0 && !options->request.settings.max_context &&
-        !options->request.promised_context && context < net->model->spec.max_context) {
+    if (is_first && !request.settings.max_context && !request.promised_context &&
+        context < net->model->spec.max_context) {
         log_warning("the context is lowered from the model's %d tokens to %d, which is what the KV cache holds",
                     net->model->spec.max_context, context);
     }
     return STATUS_OK;
 }
 
-static status allocate_state(model_runner *self) {
-    network *net = &self->net;
-    const budget *plan = &self->budget;
-    void *own, *exchanged = NULL, *kv;
-    TRY(net->interface->allocate(net->device, &own, plan->buffer_bytes - plan->exchanged_bytes));
-    TRY(plan->exchanged_bytes ? net->interface->take_buffer(net->device, &exchanged, plan->exchanged_bytes)
-                              : STATUS_OK);
-    buffer_memory memory = {{.base = own}, {.base = exchanged}};
-    buffers_carve(&net->buffers, &memory, net->model, &net->part, net->interface->kind, plan);
-    TRY(net->interface->allocate(net->device, &kv, budget_kv_bytes(plan)));
-    net->gemms = plan->gemms;
-    net->kv = kv;
-    net->kv_layout = plan->kv;
-    net->kv_blocks = plan->limits.kv_blocks;
-    step_staging_init(&self->staging, net, &plan->limits, &self->adapters);
+static bool holds_drafter(const model_runner *self) {
+    return self->draft_net.model && self->net.part.samples;
+}
+
+static status write_ropes(const network *net) {
     for (int index = 0; index < MODEL_MAX_ROPES; index++) {
         const rope_spec *rope = &net->model->spec.ropes[index];
         TRY(net->interface->write(net->device, net->buffers.ropes[index].frequencies, rope->frequencies,
@@ -90,6 +112,55 @@ static status allocate_state(model_runner *self) {
                                   sizeof rope->short_frequencies));
     }
     return STATUS_OK;
+}
+
+static status allocate_state(model_runner *self) {
+    network *net = &self->net;
+    const budget *plan = &self->budget;
+    held_model target = {net->model, net->part}, held = {.model = self->draft_net.model};
+    TRY(held.model ? shard_make_drafter(&held.part, held.model, &net->part) : STATUS_OK);
+    void *own, *exchanged = NULL, *kv;
+    TRY(net->interface->allocate(net->device, &own, plan->buffer_bytes - plan->exchanged_bytes));
+    TRY(plan->exchanged_bytes ? net->interface->take_buffer(net->device, &exchanged, plan->exchanged_bytes)
+                              : STATUS_OK);
+    buffer_memory memory = {{.base = own}, {.base = exchanged}};
+    buffers_carve(&net->buffers, &self->draft_net.buffers, &memory, &target, &held, net->interface->kind, plan);
+    TRY(net->interface->allocate(net->device, &kv, budget_kv_bytes(plan)));
+    net->gemms = plan->gemms;
+    net->kv = kv;
+    net->kv_layout = plan->kv;
+    net->kv_blocks = plan->limits.kv_blocks;
+    net->tentative_rows = plan->tentative_rows;
+    net->reader = held.model ? &held.model->spec.drafter : NULL;
+    self->draft_net.part = held.part;
+    step_staging_init(&self->staging, net, &plan->limits, &self->adapters, holds_drafter(self) ? &self->drafter : NULL);
+    return write_ropes(net);
+}
+
+/* Its network has its model, part and buffers by now, and shares the device and the KV cache with the target's. */
+static status load_drafter(model_runner *self, const checkpoint *source, const model_options *options) {
+    const network *target = &self->net;
+    network *net = &self->draft_net;
+    *net = (network){.interface = target->interface,
+                     .device = target->device,
+                     .model = net->model,
+                     .part = net->part,
+                     .buffers = net->buffers,
+                     .gemms = self->budget.drafter_gemms,
+                     .kv = target->kv,
+                     .kv_layout = target->kv_layout,
+                     .first_kv_layer = target->model->spec.layer_count,
+                     .kv_blocks = target->kv_blocks,
+                     .kv_is_fp8 = target->kv_is_fp8,
+                     .progress = target->progress};
+    TRY(weights_load_drafter(&net->weights, source, &net->part, &(held_model){target->model, target->part},
+                             &target->weights, net->device, options));
+    if (net->buffers.token_map) {
+        TRY(net->interface->write(net->device, net->buffers.token_map, checkpoint_token_map(source),
+                                  net->model->spec.drafter.head_tokens * sizeof *net->buffers.token_map));
+    }
+    drafter_init(&self->drafter, net, target);
+    return write_ropes(net);
 }
 
 static status allocate_pool(model_runner *self, const engine_settings *settings) {
@@ -124,6 +195,29 @@ static status describe_mixers(backend_limits *sizes, const network *net) {
         }
         *place = needs.heads;
     }
+    sizes->delta.tentative_rows = sizes->delta.value_heads ? net->tentative_rows : 0;
+    return STATUS_OK;
+}
+
+/* N-grams are drafts too, so the last stage can accept some even without a drafter. */
+static status describe_drafting(drafting_setup *out, model_runner *self) {
+    const network *net = &self->net;
+    if (rank_samples(net->model, &net->part)) {
+        out->last_tokens = net->buffers.last_tokens;
+        out->marks = net->buffers.marks;
+        out->slot_marks = net->part.tp_size * vocabulary_shard_width(net->model, &net->part);
+    }
+    if (holds_drafter(self)) {
+        backend_limits mixers = {0};
+        TRY(status_context(describe_mixers(&mixers, &self->draft_net), "the drafter"));
+        out->pass_count = drafter_pass_count(&self->drafter);
+        out->pass = drafter_run;
+        out->context = &self->drafter;
+        out->heads = mixers.heads;
+        out->other_heads = mixers.other_heads;
+        out->latent = mixers.latent;
+        out->block_rows = self->budget.limits.drafter.block_rows;
+    }
     return STATUS_OK;
 }
 
@@ -137,7 +231,9 @@ static status prepare(model_runner *self) {
                             .vector_width = vector_width(self),
                             .has_experts = architecture_experts(self->net.model) != NULL};
     TRY(describe_mixers(&sizes, &self->net));
-    sizes.group_count = sizes.heads.q_heads || sizes.latent.heads ? limits->group_count : 0;
+    TRY(describe_drafting(&sizes.drafting, self));
+    bool attends = sizes.heads.q_heads || sizes.latent.heads || (holds_drafter(self) && limits->drafter.keeps_kv);
+    sizes.group_count = attends ? limits->group_count : 0;
     for (int32_t group = 0; group < sizes.group_count; group++) {
         sizes.groups[group] = (batch_group){limits->groups[group].window, limits->groups[group].tables};
     }
@@ -169,6 +265,7 @@ static status start(model_runner *self, const checkpoint *source, const model_op
     TRY(allocate_pool(self, &options->request.settings));
     enter_phase(self, "loading weights");
     TRY(weights_load(&net->weights, source, &net->part, self->adapters.memory, net->device, options));
+    TRY(holds_drafter(self) ? load_drafter(self, checkpoint_drafter(source), options) : STATUS_OK);
     /* A rank that waited for a slower loader inside a device collective would look stuck. */
     TRY(least_over_ranks(&(int32_t){0}, &options->backend));
     enter_phase(self, "warming up");
@@ -182,6 +279,9 @@ status model_open(model_runner **out, const checkpoint *source, const model_opti
     network *net = &self->net;
     net->interface = options->interface;
     net->model = architecture_copy(checkpoint_architecture(source));
+    if (checkpoint_drafter(source)) {
+        self->draft_net.model = architecture_copy(checkpoint_architecture(checkpoint_drafter(source)));
+    }
     net->kv_is_fp8 = options->request.settings.kv_dtype == PRECISION_FP8;
     net->progress = options->progress;
     status result = start(self, source, options);
@@ -201,6 +301,8 @@ void model_close(model_runner *self) {
     }
     free(self->net.weights.blocks);
     free(self->net.model);
+    free(self->draft_net.weights.blocks);
+    free(self->draft_net.model);
     free(self);
 }
 
@@ -235,6 +337,17 @@ static double expected_experts(const routing_rule *rule, int32_t rows) {
     return rule->count * (1 - pow(1 - (double)rule->chosen / rule->count, rows));
 }
 
+static void take_outcomes(const network *net, step_results *results) {
+    int32_t count;
+    const batch_outcome *from = net->interface->outcomes(net->device, &count);
+    results->outcomes.count = 0;
+    for (int32_t i = 0; i < count; i++) {
+        plan_outcome outcome = {.accepted = from[i].accepted};
+        memcpy(outcome.drafts, from[i].drafts, sizeof outcome.drafts);
+        VEC_PUSH(&results->outcomes, outcome);
+    }
+}
+
 status model_collect(model_runner *self, step_results *results) {
     const batch_result *from;
     int32_t count;
@@ -245,6 +358,7 @@ status model_collect(model_runner *self, step_results *results) {
     if (size.embedding_values > 0) {
         VEC_APPEND(&results->embeddings, self->net.interface->vectors(self->net.device), size.embedding_values);
     }
+    take_outcomes(&self->net, results);
     VEC_RESERVE(&results->outputs, count);
     for (const batch_result *in = from; in < from + count; in++) {
         plan_result *out = &results->outputs.items[results->outputs.count++];

@@ -24,8 +24,8 @@ typedef struct {
     model_progress *progress; /* outlives the model */
 } model_options;
 
-/* Opens the backend, agrees on the limits with the other ranks, loads the weights and warms up. The checkpoint is not
- * used afterwards. */
+/* Opens the backend, agrees on the limits with the other ranks, loads the weights, with those of the checkpoint's
+ * drafter if it has one, and warms up. The checkpoint is not used afterwards. */
 MUST_USE status model_open(model_runner **out, const checkpoint *source, const model_options *options);
 /* Every step has been collected. */
 void model_close(model_runner *self);

@@ -1,8 +1,9 @@
 #include "lib/model/network.h"
 
 layer_pages network_layer_pages(const network *self, int32_t layer) {
-    const kv_place *place = &self->kv_layout.places[layer];
-    return (layer_pages){self->kv + kv_layer_offset(&self->kv_layout, layer, self->kv_blocks),
+    int32_t listed = self->first_kv_layer + layer;
+    const kv_place *place = &self->kv_layout.places[listed];
+    return (layer_pages){self->kv + kv_layer_offset(&self->kv_layout, listed, self->kv_blocks),
                          (int32_t)self->kv_layout.cell_bytes, place->group, place->table};
 }
 
@@ -14,4 +15,8 @@ state_place network_layer_state(const network *self, int32_t layer) {
                          .planes = layout->planes,
                          .cell_pieces = layout->cell_pieces,
                          .first_piece = layout->places[layer].offset};
+}
+
+void *network_column(const network *self, const void *rows, int32_t column) {
+    return (char *)rows + (size_t)column * dtype_size(backend_activation_type(self->interface->kind));
 }

@@ -8,6 +8,8 @@ typedef struct {
     holding_context context;
     bool quantizes_inputs; /* of FP8 matrices */
     const void *adapter_pool;
+    const held_model *target; /* only of a drafter, */
+    const rank_weights *lent; /* and its weights, unless this only measures */
     carver memory;
     gemm_needs needs;
     placements placed;
@@ -33,9 +35,10 @@ static matrix place(layout *self, stack parts, bool bias, holding held, stack sh
     return out.first;
 }
 
-/* The experts operation has a scratch of its own, so only an ordinary GEMM can need one for its weights. */
+/* The experts operation has a scratch of its own, so only an ordinary GEMM can need one for its weights. Outside the
+ * layers no input has codes. */
 static void note_needs(layout *self, const tensor_spec *first, const matrix *shape) {
-    bool takes_codes = self->quantizes_inputs && shape->format == FORMAT_FP8_ROWS;
+    bool takes_codes = self->quantizes_inputs && shape->format == FORMAT_FP8_ROWS && tensor_is_in_layer(first);
     self->needs.take_codes |= takes_codes;
     self->needs.quantize_blocks |= self->quantizes_inputs && shape->format == FORMAT_FP8_BLOCKS;
     if (format_is_quantized(shape->format) && !first->experts) {
@@ -122,14 +125,45 @@ static status lay_out_stack(layout *self, rank_weights *out, stack parts) {
     return STATUS_OK;
 }
 
+/* The target's tensor that serves for this one of a drafter, or NULL. The last stage of a pipeline has the embedding's
+ * table only if that is also the head's matrix; otherwise the drafter loads a copy. */
+static const tensor_spec *find_lent(const layout *self, const tensor_spec *tensor) {
+    const architecture *model = self->context.model;
+    if (!self->target) {
+        return NULL;
+    }
+    const architecture *target = self->target->model;
+    if (model->borrows_head && tensor == architecture_head(model)) {
+        return architecture_head(target);
+    }
+    if (model->borrows_embedding && tensor == architecture_embedding(model)) {
+        return self->target->part.embeds ? architecture_embedding(target)
+               : target->shares_matrix   ? architecture_head(target)
+                                         : NULL;
+    }
+    return NULL;
+}
+
+static bool is_unused(const architecture *model, const tensor_spec *tensor) {
+    return (model->lacks_head && tensor == architecture_head(model)) ||
+           (model->spec.drafter.kind == DRAFTER_MEDUSA && tensor == architecture_embedding(model));
+}
+
 /* The caller frees the table and the list, also after an error. */
 static status lay_out(layout *self, rank_weights *out) {
     const architecture *model = self->context.model;
     out->blocks = mem_alloc(spec_block_count(&model->spec), sizeof *out->blocks);
     TENSORS_EACH (tensor, model) {
-        bool is_absent = model->lacks_head && tensor == architecture_head(model);
-        if (!is_absent && !tensor->stacked && shard_holds(self->context.part, tensor)) {
+        if (is_unused(model, tensor) || tensor->stacked || !shard_holds(self->context.part, tensor)) {
+            continue;
+        }
+        const tensor_spec *lent = find_lent(self, tensor);
+        if (!lent) {
             TRY(lay_out_stack(self, out, stack_at(model, tensor)));
+        } else if (self->lent) {
+            const weight *from = &self->lent->blocks[lent->block].slots[lent->slot];
+            out->blocks[tensor->block].slots[tensor->slot] =
+                (weight){.matrix = from->matrix, .bias = tensor->has_bias ? from->bias : NULL};
         }
     }
     return STATUS_OK;
@@ -146,9 +180,8 @@ static layout start_layout(const architecture *model, const shard *part, backend
                     .quantizes_inputs = weights_want_codes(model, &request->settings) && !request->lacks_fp8_gemm};
 }
 
-status weights_measure(size_t *bytes, gemm_needs *needs, const architecture *model, const shard *part,
-                       backend_kind kind, const budget_request *request) {
-    layout self = start_layout(model, part, kind, request);
+/* Measures with a copy, so that the caller's layout can then be used to load. */
+static status measure(size_t *bytes, gemm_needs *needs, layout self) {
     rank_weights unused;
     status error = lay_out(&self, &unused);
     free(unused.blocks);
@@ -158,19 +191,37 @@ status weights_measure(size_t *bytes, gemm_needs *needs, const architecture *mod
     return error;
 }
 
-status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,
-                    backend *device, const model_options *options) {
-    const architecture *model = checkpoint_architecture(source);
-    const backend_interface *interface = options->interface;
+status weights_measure(size_t *bytes, gemm_needs *needs, const held_model *held, const held_model *target,
+                       backend_kind kind, const budget_request *request) {
+    layout self = start_layout(held->model, &held->part, kind, request);
+    self.target = target;
+    return measure(bytes, needs, self);
+}
+
+static status load(layout *self, rank_weights *out, const checkpoint *source, backend *device,
+                   const model_options *options) {
     size_t bytes;
     void *memory;
-    TRY(weights_measure(&bytes, &(gemm_needs){0}, model, part, interface->kind, &options->request));
-    TRY(interface->allocate(device, &memory, bytes));
-    layout self = start_layout(model, part, interface->kind, &options->request);
-    self.memory.base = memory;
-    self.adapter_pool = adapter_pool;
-    status error = lay_out(&self, out);
-    error = error ? error : pieces_load(&self.placed, source, part, device, options);
-    VEC_FREE(&self.placed);
+    TRY(measure(&bytes, &(gemm_needs){0}, *self));
+    TRY(options->interface->allocate(device, &memory, bytes));
+    self->memory.base = memory;
+    status error = lay_out(self, out);
+    error = error ? error : pieces_load(&self->placed, source, self->context.part, device, options);
+    VEC_FREE(&self->placed);
     return error;
+}
+
+status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,
+                    backend *device, const model_options *options) {
+    layout self = start_layout(checkpoint_architecture(source), part, options->interface->kind, &options->request);
+    self.adapter_pool = adapter_pool;
+    return load(&self, out, source, device, options);
+}
+
+status weights_load_drafter(rank_weights *out, const checkpoint *source, const shard *part, const held_model *target,
+                            const rank_weights *lent, backend *device, const model_options *options) {
+    layout self = start_layout(checkpoint_architecture(source), part, options->interface->kind, &options->request);
+    self.target = target;
+    self.lent = lent;
+    return load(&self, out, source, device, options);
 }

@@ -26,10 +26,14 @@ typedef struct {
 /* Whether the operator or the checkpoint asks that the inputs of FP8 matrices be quantized too, and there are such. */
 bool weights_want_codes(const architecture *model, const engine_settings *settings);
 /* Gives their bytes. Fails if the backend cannot hold the rank's share of a matrix in the format that it is stored in.
- */
-MUST_USE status weights_measure(size_t *bytes, gemm_needs *needs, const architecture *model, const shard *part,
+ * `target` is NULL unless `held` is a drafter, which takes no memory for what it can borrow from that. */
+MUST_USE status weights_measure(size_t *bytes, gemm_needs *needs, const held_model *held, const held_model *target,
                                 backend_kind kind, const budget_request *request);
 
 /* Reads this rank's slices, and nothing else, from the checkpoint. `adapter_pool` is NULL if there is none. */
 MUST_USE status weights_load(rank_weights *out, const checkpoint *source, const shard *part, const void *adapter_pool,
                              backend *device, const model_options *options);
+/* The same for a drafter, once its target has the weights `lent`. */
+MUST_USE status weights_load_drafter(rank_weights *out, const checkpoint *source, const shard *part,
+                                     const held_model *target, const rank_weights *lent, backend *device,
+                                     const model_options *options);

@@ -123,46 +123,68 @@ static status norm_across_heads(const block_call *call) {
 }
 
 /* A layer without a rope turns whole heads by frequencies of zero, which changes nothing and needs no other kernel. */
-static status attend(const block_call *call) {
+static attend_op attend_op_of(const block_call *call) {
     const network *net = call->net;
     const attention_spec *spec = &call->spec->attention;
     const rope_spec *rope = &net->model->spec.ropes[spec->rope];
     layer_pages pages = network_layer_pages(net, call->layer);
-    attend_op op = {.out = net->buffers.inner.values,
-                    .qkv = net->buffers.wide,
-                    .kv = pages.kv,
-                    .block_stride = pages.block_stride,
-                    .kv_is_fp8 = net->kv_is_fp8,
-                    .cache_group = pages.group,
-                    .table = pages.table,
-                    .heads = heads_of(spec, &net->part),
-                    .q_norm = spec->norms_across_heads ? NULL : call->weights[QUERY_NORM].matrix.data,
-                    .k_norm = spec->norms_across_heads ? NULL : call->weights[KEY_NORM].matrix.data,
-                    .norm_epsilon = spec->head_norm.epsilon,
-                    .unrotated = spec->rope == ROPE_NONE ? 0 : spec->head_dim - rope->rotary_dim,
-                    .rope_frequencies = net->buffers.ropes[spec->rope].frequencies,
-                    .short_frequencies = net->buffers.ropes[spec->rope].short_frequencies,
-                    .rope_scale = spec->rope == ROPE_NONE ? 1 : rope->scale,
-                    .score_scale = spec->score_scale,
-                    .window = spec->window,
-                    .score_cap = spec->score_cap,
-                    .growth = {spec->growth, spec->growth_period},
-                    .sinks = call->weights[SINKS].matrix.data,
-                    .sources = (uint8_t)sources_of(spec),
-                    .norms_values = spec->norms_values,
-                    .gated = spec->gated};
-    return net->interface->attend(net->device, &op);
+    return (attend_op){.out = call->only_stores ? NULL : net->buffers.inner.values,
+                       .qkv = net->buffers.wide,
+                       .kv = pages.kv,
+                       .block_stride = pages.block_stride,
+                       .kv_is_fp8 = net->kv_is_fp8,
+                       .cache_group = pages.group,
+                       .table = pages.table,
+                       .heads = heads_of(spec, &net->part),
+                       .q_norm = spec->norms_across_heads ? NULL : call->weights[QUERY_NORM].matrix.data,
+                       .k_norm = spec->norms_across_heads ? NULL : call->weights[KEY_NORM].matrix.data,
+                       .norm_epsilon = spec->head_norm.epsilon,
+                       .unrotated = spec->rope == ROPE_NONE ? 0 : spec->head_dim - rope->rotary_dim,
+                       .rope_frequencies = net->buffers.ropes[spec->rope].frequencies,
+                       .short_frequencies = net->buffers.ropes[spec->rope].short_frequencies,
+                       .rope_scale = spec->rope == ROPE_NONE ? 1 : rope->scale,
+                       .score_scale = spec->score_scale,
+                       .window = spec->window,
+                       .score_cap = spec->score_cap,
+                       .growth = {spec->growth, spec->growth_period},
+                       .sinks = call->weights[SINKS].matrix.data,
+                       .sources = (uint8_t)sources_of(spec),
+                       .norms_values = spec->norms_values,
+                       .gated = spec->gated};
+}
+
+/* To only store, the GEMM need not make the queries and gates, which are most of its rows. That takes a matrix that
+ * lies in plain rows, and keys that start at an aligned place. */
+static void leave_out_queries(weight *stack, attend_op *op, const network *net) {
+    matrix *all = &stack->matrix;
+    int32_t queries = op->heads.q_heads * op->heads.head_dim;
+    size_t skipped = (size_t)queries * all->columns * format_info_of(all->format)->bits / 8;
+    void *bias = stack->bias ? network_column(net, stack->bias, queries) : NULL;
+    if (format_is_quantized(all->format) || (skipped | (uintptr_t)bias) % BACKEND_ALIGN_BYTES) {
+        return;
+    }
+    op->heads.q_heads = 0;
+    op->gated = false;
+    all->data = (char *)all->data + skipped;
+    all->rows = attend_row_heads(op) * op->heads.head_dim;
+    stack->bias = bias;
 }
 
 static status run(const block_call *call) {
     const network *net = call->net;
+    bool norms_across_heads = call->spec->attention.norms_across_heads;
+    attend_op op = attend_op_of(call);
+    weight stack = call->weights[QUERY];
+    if (call->only_stores && !norms_across_heads) {
+        leave_out_queries(&stack, &op, net);
+    }
     gemm_op qkv = call->first;
     qkv.out.values = net->buffers.wide;
     qkv.epilogue = GEMM_STORE;
-    TRY(block_gemm(net, qkv, &call->weights[QUERY]));
-    TRY(call->spec->attention.norms_across_heads ? norm_across_heads(call) : STATUS_OK);
-    TRY(attend(call));
-    return block_project_inner(net, call->last, &call->weights[OUTPUT]);
+    TRY(block_gemm(net, qkv, &stack));
+    TRY(norms_across_heads ? norm_across_heads(call) : STATUS_OK);
+    TRY(net->interface->attend(net->device, &op));
+    return call->only_stores ? STATUS_OK : block_project_inner(net, call->last, &call->weights[OUTPUT]);
 }
 
 const block_type attention_block = {declare, check, needs, run, NULL};

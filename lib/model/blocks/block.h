@@ -38,6 +38,7 @@ typedef struct {
     /* The forward pass has begun the block's first GEMM, with its input and any norm, and its last, with where the
      * result goes. block_gemm gives each the rest. */
     gemm_op first, last;
+    bool only_stores; /* a drafter's mixer is only to extend its KV cache, and has no result */
 } block_call;
 
 typedef struct {

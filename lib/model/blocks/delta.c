@@ -115,6 +115,7 @@ static block_needs needs(const block_spec *block, const shard *part) {
 
 static size_t scratch_bytes(const block_spec *block, const shard *part, backend_kind kind, const budget *plan) {
     delta_layout heads = heads_of(&block->delta, part);
+    heads.tentative_rows = plan->tentative_rows;
     return backend_delta_scratch_bytes(kind, &heads, plan->limits.max_rows);
 }
 
@@ -138,6 +139,7 @@ static status recur(const block_call *call) {
                    .norm_epsilon = call->spec->delta.norm_epsilon,
                    .state = network_layer_state(net, call->layer),
                    .scratch = net->buffers.mixer_scratch};
+    op.heads.tentative_rows = net->tentative_rows;
     return net->interface->delta(net->device, &op);
 }
 

@@ -114,7 +114,7 @@ static status attend(const block_call *call, void *in) {
     const network *net = call->net;
     const latent_spec *spec = &call->spec->latent;
     layer_pages pages = network_layer_pages(net, call->layer);
-    latent_op op = {.out = net->buffers.inner.values,
+    latent_op op = {.out = call->only_stores ? NULL : net->buffers.inner.values,
                     .in = in,
                     .heads = layout_of(spec, &net->part),
                     .latent_norm = block_norm(inner_norm(spec), &call->weights[KV_NORM]),
@@ -145,7 +145,7 @@ static status run(const block_call *call) {
     first.epilogue = GEMM_STORE;
     TRY(block_gemm(net, first, &call->weights[FIRST]));
     TRY(attend(call, first.out.values));
-    return block_project_inner(net, call->last, &call->weights[OUTPUT]);
+    return call->only_stores ? STATUS_OK : block_project_inner(net, call->last, &call->weights[OUTPUT]);
 }
 
 const block_type latent_block = {

@@ -51,19 +51,20 @@ void head_declare(tensor_spec *slots, const model_spec *model) {
 }
 
 int32_t vocabulary_shard_width(const architecture *model, const shard *part) {
-    return shard_rows(part, architecture_embedding(model)).room;
+    return shard_rows(part, architecture_head(model)).room;
 }
 
-status embedding_run(const network *net) {
+status embedding_run(const network *net, void *out) {
     const weight *weights = net->weights.blocks[BLOCK_INDEX_EMBEDDING].slots;
-    embed_op op = {.out = net->buffers.residual,
+    embed_op op = {.out = out,
                    .table = weights[TOKENS].matrix,
                    .first_token = net->part.tp_rank * weights[TOKENS].matrix.rows,
                    .scale = net->model->spec.embedding.scale,
                    .last_tokens = net->buffers.last_tokens,
                    .adapters = weights[TOKENS].adapters,
-                   .position_table = weights[POSITIONS].matrix.data};
-    return net->interface->embed(net->device, &op);
+                   .position_table = net->model->spec.embedding.positions ? weights[POSITIONS].matrix.data : NULL};
+    TRY(net->interface->embed(net->device, &op));
+    return block_sum_ranks(net, out, net->model->spec.hidden_size);
 }
 
 /* The model divides the projection by the root of the hidden size before its norm. A norm undoes any scale but for its
@@ -95,15 +96,19 @@ status embedding_run_layer_inputs(const network *net) {
     return net->interface->join(net->device, &sum);
 }
 
-status head_run(const network *net) {
+norm_params head_norm(const network *net) {
+    return block_norm(net->model->spec.head.norm, &net->weights.blocks[BLOCK_INDEX_HEAD].slots[HEAD_NORM]);
+}
+
+status head_run(const network *net, const void *in, int32_t index) {
     const weight *weights = net->weights.blocks[BLOCK_INDEX_HEAD].slots;
     const head_spec *spec = &net->model->spec.head;
     gemm_op op = {.out.values = net->buffers.logits,
-                  .in.values = net->buffers.residual,
-                  .norm = block_norm(spec->norm, &weights[HEAD_NORM]),
+                  .in.values = (void *)in,
+                  .norm = head_norm(net),
                   .normed.values = net->buffers.normed.values,
                   .epilogue = GEMM_LOGITS,
                   .logit_scale = spec->logit_scale,
                   .logit_cap = spec->logit_cap};
-    return block_gemm(net, op, &weights[HEAD_OUTPUT]);
+    return block_gemm(net, op, &weights[HEAD_OUTPUT + index]);
 }

@@ -11,10 +11,13 @@ void head_declare(tensor_spec *slots, const model_spec *model);
 /* How many logits a rank computes, with padding. It is the same on every rank of a stage. */
 int32_t vocabulary_shard_width(const architecture *model, const shard *part);
 
-/* Leaves this rank's term of the first residual in that buffer: a token that another rank holds gives zeros. */
-MUST_USE status embedding_run(const network *net);
+/* Fills `out`, a buffer that ranks can sum, with each row's embedding. Collective. */
+MUST_USE status embedding_run(const network *net, void *out);
 /* For a model with per-layer embeddings, once the first residual is whole: fills the buffer `layer_inputs`. Collective.
  */
 MUST_USE status embedding_run_layer_inputs(const network *net);
-/* From the residual to this rank's logits, for the rows that the step wants results of. */
-MUST_USE status head_run(const network *net);
+/* The model's final norm. */
+norm_params head_norm(const network *net);
+/* From `in`, through that norm, to this rank's logits, for the rows that the batch wants results of. Only a Medusa
+ * drafter has a head whose `index` is not 0. */
+MUST_USE status head_run(const network *net, const void *in, int32_t index);

@@ -319,7 +319,7 @@ static status submit_with(resident_pool *pool, int32_t adapter) {
                                      .kv_blocks = 1,
                                      .group_count = 1,
                                      .groups = {{.tables = 1}}},
-                      pool);
+                      pool, NULL);
     status error = step_submit(&staging, &net, &plan);
     step_staging_free(&staging);
     step_plan_free(&plan);

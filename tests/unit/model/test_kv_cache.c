@@ -181,7 +181,7 @@ START_TEST(every_stage_has_room_for_its_pieces_of_a_state) {
     describe(LAYERS, _i < LAYERS ? 4 : 2 * LAYERS, stages);
     for (int32_t layer = 0; layer < LAYERS; layer++) {
         if (needs[layer].window) {
-            needs[layer] = (kv_need){needs[layer].stage, 0, PIECE_BYTES, KV_STATE, PIECES};
+            needs[layer] = (kv_need){needs[layer].stage, 0, PIECE_BYTES, KV_STATE, PIECES, false};
         }
     }
     plan_limits first = limits;

@@ -59,9 +59,9 @@ static void start_with_states(void) {
     limits.groups[0] = (plan_group){PLAN_GROUP_FULL, 0, 1};
     limits.state_blocks = 5;
     add(0, 40, 2 + 2 * 5);
-    VEC_PUSH(&plan.states, (plan_state){PLAN_NO_STATE, {{40, 0}, {32, 1}}});
+    VEC_PUSH(&plan.states, (plan_state){PLAN_NO_STATE, .saves = {{40, 0}, {32, 1}}});
     add(64, 3, 3 + 2 * 5);
-    VEC_PUSH(&plan.states, (plan_state){1, {{1, 0}}});
+    VEC_PUSH(&plan.states, (plan_state){1, .saves = {{1, 0}}});
 }
 
 static void finish(void) {
@@ -73,7 +73,7 @@ static status submit(void) {
     network net = {.interface = &KEEPER, .model = llama_of(SHAPE), .part.tp_size = 1};
     net.kv_layout.cell_pieces = limits.state_blocks > 0;
     step_staging staging;
-    step_staging_init(&staging, &net, &limits, NULL);
+    step_staging_init(&staging, &net, &limits, NULL, NULL);
     status error = step_submit(&staging, &net, &plan);
     step_staging_free(&staging);
     return error;

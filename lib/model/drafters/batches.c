@@ -1,0 +1,199 @@
+#include "lib/model/drafters/batches.h"
+
+typedef struct {
+    drafter_batches *out;
+    const drafter_runner *of;
+    int32_t block_rows;
+    checked_step step;
+} builder;
+
+/* Starts a sequence in the open batch, with the slot and pages of the target's sequence `index`, and without rows. */
+static batch_sequence *add_sequence(builder *self, int32_t index, int32_t position) {
+    const batch_sequence *in = &self->step.target->sequences[index];
+    __auto_type open = &self->out->lists[self->out->count];
+    batch_sequence sequence = {.slot = in->slot,
+                               .position = position,
+                               .first_row = (int32_t)open->tokens.count,
+                               .short_rope = in->short_rope && self->of->follower.model->spec.short_context > 0,
+                               .unsettled = in->unsettled};
+    for (int32_t group = 0; group < BATCH_MAX_GROUPS; group++) {
+        sequence.origins[group] = in->origins[group];
+    }
+    VEC_PUSH(&open->sequences, sequence);
+    return &open->sequences.items[open->sequences.count - 1];
+}
+
+static void add_row(builder *self, batch_sequence *sequence, int32_t token) {
+    VEC_PUSH(&self->out->lists[self->out->count].tokens, token);
+    sequence->rows++;
+}
+
+/* Ends the open batch, unless it is empty. */
+static void close_batch(builder *self, int32_t pass, bool sees_block) {
+    drafter_batches *out = self->out;
+    __auto_type open = &out->lists[out->count];
+    if (open->tokens.count > 0) {
+        out->batches[out->count++] = (batch){.rows = (int32_t)open->tokens.count,
+                                             .sequence_count = (int32_t)open->sequences.count,
+                                             .output_count = (int32_t)open->outputs.count,
+                                             .tokens = open->tokens.items,
+                                             .sequences = open->sequences.items,
+                                             .outputs = open->outputs.items,
+                                             .pass = pass,
+                                             .sees_block = sees_block};
+    }
+}
+
+/* The token after a row of the target's sequence `index`. An accepted draft equals the sample before it, and after the
+ * last accepted one only the sample is right. So wherever there is a sample, it is that. */
+static int32_t token_after(const builder *self, int32_t index, int32_t row) {
+    const batch_sequence *in = &self->step.target->sequences[index];
+    if (self->step.sampled_by[row] >= 0) {
+        return batch_sample_of_row(row);
+    }
+    return row + 1 < in->first_row + in->rows ? batch_token_of_row(row + 1)
+                                              : self->step.plan->sequences.items[index].drafter.next_token;
+}
+
+/* The target's states lie by its rows, so this takes all of them, even those of a sequence that need not follow. */
+static void follow_states(builder *self) {
+    for (int32_t index = 0; index < self->step.target->sequence_count; index++) {
+        const batch_sequence *in = &self->step.target->sequences[index];
+        batch_sequence *sequence = add_sequence(self, index, in->position);
+        for (int32_t row = in->first_row; row < in->first_row + in->rows; row++) {
+            add_row(self, sequence, token_after(self, index, row));
+        }
+    }
+}
+
+static void follow_tokens(builder *self) {
+    const int32_t *earlier = self->step.plan->catch_up_tokens.items;
+    for (int32_t index = 0; index < self->step.target->sequence_count; index++) {
+        const batch_sequence *in = &self->step.target->sequences[index];
+        const plan_drafting *work = &self->step.plan->sequences.items[index].drafter;
+        if (!work->follows && !work->catch_up_rows) {
+            continue;
+        }
+        batch_sequence *sequence =
+            add_sequence(self, index, work->catch_up_rows ? work->catch_up_position : in->position);
+        for (int32_t row = 0; row < work->catch_up_rows; row++) {
+            add_row(self, sequence, *earlier++);
+        }
+        if (!work->follows) {
+            sequence->unsettled = 0;
+            continue;
+        }
+        self->out->source_rows.items[index] += sequence->first_row + sequence->rows - in->first_row;
+        add_row(self, sequence, batch_token_of_row(in->first_row));
+        for (int32_t row = 0; row < in->rows - (work->proposes == 0); row++) {
+            add_row(self, sequence, token_after(self, index, in->first_row + row));
+        }
+    }
+}
+
+/* The first of a sequence's rows whose sample may be its last: p in the header's table, counted from its first row. */
+static int32_t base_row(const batch_sequence *in) {
+    return in->rows - 1 - in->drafts;
+}
+
+/* A draft is accepted if it equals the target's sample, so it is drawn with the same filters and the same noise. */
+static void add_output(builder *self, int32_t index, int32_t row, int32_t draft) {
+    const batch_sequence *in = &self->step.target->sequences[index];
+    const batch_output *sample = &self->step.target->outputs[self->step.sampled_by[in->first_row + base_row(in)]];
+    VEC_PUSH(&self->out->lists[self->out->count].outputs, (batch_output){.noise_stream = sample->noise_stream,
+                                                                         .position = sample->position + 1 + draft,
+                                                                         .row = row,
+                                                                         .slot = in->slot,
+                                                                         .draft = draft,
+                                                                         .target = BATCH_SAMPLE,
+                                                                         .top_logprobs = -1,
+                                                                         .top_k = sample->top_k,
+                                                                         .temperature = sample->temperature,
+                                                                         .top_p = sample->top_p,
+                                                                         .min_p = sample->min_p});
+}
+
+static void add_single_row(builder *self, int32_t index, int32_t draft) {
+    const batch_sequence *in = &self->step.target->sequences[index];
+    drafter_following following = self->of->type->following;
+    int32_t lead = following == FOLLOWS_TOKENS, ahead = following == FOLLOWS_NOTHING ? 0 : lead + draft;
+    batch_sequence *sequence = add_sequence(self, index, in->position + base_row(in) + ahead);
+    sequence->after_accepted = true;
+    sequence->source_row = self->out->source_rows.items[index] + lead;
+    add_row(self, sequence, draft == 0 ? BATCH_LAST_SAMPLE : BATCH_FIRST_DRAFT - (draft - 1));
+    add_output(self, index, sequence->first_row, draft);
+}
+
+static void add_block(builder *self, int32_t index, int32_t drafts) {
+    const batch_sequence *in = &self->step.target->sequences[index];
+    const drafter_spec *spec = self->of->spec;
+    batch_sequence *sequence = add_sequence(self, index, in->position + base_row(in) + 1);
+    sequence->after_accepted = true;
+    for (int32_t row = 0; row < self->block_rows; row++) {
+        add_row(self, sequence, row == 0 ? BATCH_LAST_SAMPLE : spec->mask_token);
+    }
+    for (int32_t draft = 0; draft < drafts; draft++) {
+        add_output(self, index, sequence->first_row + !spec->anchor_drafts + draft, draft);
+    }
+}
+
+/* Sequences with more drafts come first, so that each pass finds a sequence in the same row as the pass before. */
+static void propose(builder *self, int32_t draft, int32_t most) {
+    for (int32_t drafts = most; drafts > draft; drafts--) {
+        for (int32_t index = 0; index < self->step.target->sequence_count; index++) {
+            if (self->step.plan->sequences.items[index].drafter.proposes != drafts) {
+                continue;
+            }
+            if (self->block_rows) {
+                add_block(self, index, drafts);
+            } else {
+                add_single_row(self, index, draft);
+            }
+        }
+    }
+    const model_spec *model = &self->of->proposer.model->spec;
+    bool sees_block = false;
+    for (int32_t layer = 0; self->block_rows && layer < model->layer_count; layer++) {
+        sees_block |= model->layers[layer].mixer.attention.sees_block;
+    }
+    close_batch(self, MIN_OF(DRAFTER_PROPOSES + draft, drafter_pass_count(self->of) - 1), sees_block);
+}
+
+void drafter_batches_make(drafter_batches *self, const drafter_runner *of, const plan_drafter *sizes,
+                          checked_step step) {
+    builder build = {self, of, sizes->block_rows, step};
+    self->count = 0;
+    self->source_rows.count = 0;
+    for (int32_t index = 0; index < BATCH_MAX_DRAFTER_BATCHES; index++) {
+        self->lists[index].tokens.count = self->lists[index].sequences.count = self->lists[index].outputs.count = 0;
+    }
+    int32_t most = 0;
+    bool any_follows = false;
+    for (int32_t index = 0; index < step.target->sequence_count; index++) {
+        const batch_sequence *in = &step.target->sequences[index];
+        const plan_drafting *work = &step.plan->sequences.items[index].drafter;
+        VEC_PUSH(&self->source_rows, in->first_row + base_row(in));
+        most = MAX_OF(most, work->proposes);
+        any_follows |= work->follows;
+    }
+    if (of->type->following == FOLLOWS_TOKENS) {
+        follow_tokens(&build);
+    } else if (of->type->following == FOLLOWS_STATES && any_follows) {
+        follow_states(&build);
+    }
+    /* Following differs only for a drafter that then takes its first draft from those rows. */
+    bool goes_on = most > 0 && of->type->following == FOLLOWS_STATES && !sizes->block_rows;
+    close_batch(&build, goes_on ? DRAFTER_FOLLOWS : DRAFTER_STORES, false);
+    for (int32_t draft = 0; draft < (sizes->block_rows ? MIN_OF(most, 1) : most); draft++) {
+        propose(&build, draft, most);
+    }
+}
+
+void drafter_batches_free(drafter_batches *self) {
+    for (int32_t index = 0; index < BATCH_MAX_DRAFTER_BATCHES; index++) {
+        VEC_FREE(&self->lists[index].tokens);
+        VEC_FREE(&self->lists[index].sequences);
+        VEC_FREE(&self->lists[index].outputs);
+    }
+    VEC_FREE(&self->source_rows);
+}
