@@ -17,11 +17,13 @@ enum {
     MAX_PLACES = 1024, /* no GPU runs more items at once */
 };
 
-/* `short_rows` counts those of the sequences before. */
-static bool attends_by_rows(const batch_sequence *sequence, int32_t *short_rows) {
-    bool is_short = sequence->rows > 1 && sequence->rows <= MIN_OF(SHORT_SEQUENCE_ROWS, MAX_SHORT_ROWS - *short_rows);
+/* `short_rows` counts those of the sequences before. Only decode items can see past their own rows. An unsettled
+ * sequence may be a little longer, so that a drafter's rows for a whole draft and its sample still fit a graph. */
+static bool attends_by_rows(const batch *step, const batch_sequence *sequence, int32_t *short_rows) {
+    int32_t most = sequence->unsettled ? DECODE_MAX_ROWS : SHORT_SEQUENCE_ROWS;
+    bool is_short = sequence->rows > 1 && sequence->rows <= MIN_OF(most, MAX_SHORT_ROWS - *short_rows);
     *short_rows += is_short ? sequence->rows : 0;
-    return is_short || sequence->rows == 1;
+    return is_short || sequence->rows == 1 || step->sees_block;
 }
 
 static int32_t seen_tokens(int32_t position, int32_t window) {
@@ -34,7 +36,7 @@ static int32_t even_part_tokens(const batch *step, int32_t window, int32_t wave_
     int64_t total = 1;
     int32_t short_rows = 0;
     for (const batch_sequence *in = step->sequences; in < step->sequences + step->sequence_count; in++) {
-        if (attends_by_rows(in, &short_rows)) {
+        if (attends_by_rows(step, in, &short_rows)) {
             total += (int64_t)in->rows * seen_tokens(in->position + in->rows - 1, window);
         }
     }
@@ -50,13 +52,14 @@ static int32_t part_count(int32_t tokens, int32_t even_tokens) {
     return MIN_OF(useful_parts(tokens), MAX_OF(tokens / even_tokens, 1));
 }
 
-static void add_items(attention_work *out, const batch_sequence *sequence, int32_t group, int32_t window,
-                      int32_t even_tokens) {
+static void add_items(attention_work *out, const batch *step, const batch_sequence *sequence, int32_t group,
+                      int32_t window, int32_t even_tokens) {
     for (int32_t i = 0; i < sequence->rows; i++) {
-        int32_t parts = part_count(seen_tokens(sequence->position + i, window), even_tokens);
+        int32_t position = sequence->position + (step->sees_block ? sequence->rows - 1 : i);
+        int32_t parts = part_count(seen_tokens(position, window), even_tokens);
         for (int32_t part = 0; part < parts; part++) {
             out->items[out->counts.items++] = (decode_item){.row = sequence->first_row + i,
-                                                            .position = sequence->position + i,
+                                                            .position = position,
                                                             .origin = sequence->origins[group],
                                                             .part = (int16_t)part,
                                                             .parts = (int16_t)parts,
@@ -166,15 +169,15 @@ void attention_plan(attention_work *out, const batch *step, int32_t group, int32
     int32_t even_tokens = even_part_tokens(step, window, wave_items), short_rows = 0;
     out->counts = (attention_counts){0};
     for (const batch_sequence *in = step->sequences; in < end; in++) {
-        if (!attends_by_rows(in, &short_rows)) {
+        if (!attends_by_rows(step, in, &short_rows)) {
             add_tiles(out, in, group);
         }
     }
     out->counts.attended_tiles = out->counts.tiles;
     short_rows = 0;
     for (const batch_sequence *in = step->sequences; in < end; in++) {
-        if (attends_by_rows(in, &short_rows)) {
-            add_items(out, in, group, window, even_tokens);
+        if (attends_by_rows(step, in, &short_rows)) {
+            add_items(out, step, in, group, window, even_tokens);
             add_tiles(out, in, group);
         }
     }

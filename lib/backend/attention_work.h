@@ -4,11 +4,16 @@
 
 #include "lib/backend/attend.h"
 
-enum { PREFILL_TILE_ROWS = 128 };
+enum {
+    PREFILL_TILE_ROWS = 128,
+    DECODE_MAX_ROWS = BATCH_MAX_MOVING_ROWS, /* no longer sequence has its rows as decode items */
+};
 
-/* One part of what one row sees, for the decode kernel. A row's parts are adjacent, but rows are in no order. */
+/* One part of what one row sees, for the decode kernel. A row's parts are adjacent, but rows are in no order. The
+ * rows of one sequence are cut alike and run side by side, so all but the first find its pages in the L2 cache. */
 typedef struct {
-    int32_t row, position;
+    int32_t row;
+    int32_t position;    /* the last that it sees; its own, unless it is `rotated` and sees its block */
     int32_t origin;      /* its sequence's, in the group */
     int16_t part, parts; /* no parts: padding */
     bool rotated;        /* it is a row of a tile, so its queries are rotated and its key and value stored already */
@@ -34,9 +39,10 @@ typedef struct {
 } attention_work;
 
 /* Fills lists that have room for attention_most_work. `window` is that of the group, and `wave_items` is how many
- * decode items the device runs at once. */
+ * decode items the device runs at once. Contexts are cut by their nominal lengths, and settling only makes them longer.
+ */
 void attention_plan(attention_work *out, const batch *step, int32_t group, int32_t window, int32_t wave_items);
-/* No batch of so many sequences and rows needs more. */
+/* No batch of so many sequences and rows needs more, but that one with `sees_block` may add an item for each row. */
 attention_counts attention_most_work(int32_t sequences, int32_t rows, int32_t wave_items);
 /* The same for sequences that have one row each. */
 attention_counts attention_most_decode_work(int32_t sequences, int32_t wave_items);

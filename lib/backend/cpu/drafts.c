@@ -68,7 +68,7 @@ static void accept(const backend *self, const batch *step) {
         while (in->drafts && output->row < in->first_row) {
             output++;
         }
-        int32_t cap = in->drafts && output->late ? step->caps[i] : in->rows;
+        int32_t cap = in->drafts && step->samples_late ? step->caps[i] : in->rows;
         drafts_accept(&self->drafts.memory, in, i, cap, in->drafts && output->uses_history);
     }
 }

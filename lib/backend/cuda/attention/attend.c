@@ -47,8 +47,11 @@ static status rotate_and_attend(backend *self, const attend_op *op) {
     const device_batch *step = &self->steps.batch;
     const attention_work *work = &step->attention[op->cache_group];
     block_table table = {step->blocks + op->table, self->steps.staging.limits.groups[op->cache_group].tables};
-    if (work->counts.tiles) {
+    if (work->counts.tiles || !op->out) {
         CUDA_TRY(launch_rotate_tiles(op, work, table, &self->queue));
+    }
+    if (!op->out) {
+        return STATUS_OK;
     }
     if (work->counts.attended_tiles) {
         bool on_hopper = attention_prefill_kernel(op, self->has_hopper_kernels) == PREFILL_HOPPER;

@@ -360,8 +360,9 @@ __device__ void attend_tiles(shared_memory<D> &shared, const attend_op &op, cons
             tile.prefetch({op, block, job.kv_head}, (index + TEAMS<D>)*TILE_TOKENS);
         }
     };
-    /* Only a row's last part sees its token, but any part may see those of the rows before it in a tile. */
-    if (job.item.rotated || (op.sources == ATTEND_STORED && job.item.part == job.item.parts - 1)) {
+    /* Only a row's last part sees its token, but any part may see those of its sequence's other rows. */
+    if (job.item.rotated ? (index + 1) * TILE_TOKENS > position + 1 - DECODE_MAX_ROWS
+                         : op.sources == ATTEND_STORED && job.item.part == job.item.parts - 1) {
         wait_for_inputs();
     }
     load();

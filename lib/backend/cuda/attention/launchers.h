@@ -40,7 +40,8 @@ cudaError_t launch_scale_heads(const wide_norm_op *op, const float *squares, int
 cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, kernel_queue *queue);
 /* Multiplies every row's queries in place. No other kernel heeds `growth`. */
 cudaError_t launch_grow_queries(const attend_op *op, const device_batch *step, kernel_queue *queue);
-/* Rotates and stores for the tiles, which must all be done before any of their rows attends. */
+/* Rotates and stores for the tiles, which must all be done before any of their rows attends. For an op without
+ * an `out`, it also does that for the sequences of one row. */
 cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work, block_table table,
                                 kernel_queue *queue);
 cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *work, block_table table,

@@ -7,13 +7,21 @@ constexpr int WARPS = 4;
 constexpr int HEADS = 4; /* that a warp has in flight */
 constexpr int ROW_THREADS = 512, MAX_PAIRS = 256;
 
-/* For sequences with several rows: rotates the queries in place, and stores the keys and values in their pages. */
+/* For sequences with several rows: rotates the queries in place, and stores the keys and values in their pages. Each
+ * tile has `tile_rows` blocks. Any further blocks take the decode items, and do the same for those of lone rows. */
 template <int D, bool FP8, bool EXTRAS>
-__global__ void rotate_tiles(attend_op given, const prefill_tile *tiles, block_table table) {
+__global__ void rotate_tiles(attend_op given, attention_work work, int tile_rows, block_table table) {
     let_next_kernel_start();
     const attend_op op = specialized<EXTRAS>(given);
-    prefill_tile tile = tiles[blockIdx.x / PREFILL_TILE_ROWS];
-    int in_tile = blockIdx.x % PREFILL_TILE_ROWS;
+    prefill_tile tile;
+    int in_tile = 0;
+    if (int index = (int)blockIdx.x - work.counts.tiles * tile_rows; index < 0) {
+        tile = work.tiles[blockIdx.x / tile_rows];
+        in_tile = blockIdx.x % tile_rows;
+    } else {
+        decode_item item = work.items[index];
+        tile = {item.row, item.parts && item.part == 0 && !item.rotated, item.position, item.origin, item.short_rope};
+    }
     if (in_tile >= tile.rows) {
         return;
     }
@@ -167,9 +175,11 @@ cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, k
 
 cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work, block_table table,
                                 kernel_queue *queue) {
+    int tile_rows = work->counts.attended_tiles ? (int)PREFILL_TILE_ROWS : (int)DECODE_MAX_ROWS;
+    int blocks = work->counts.tiles * tile_rows + (op->out ? 0 : work->counts.items);
     return launch_for_op(op, [&](auto kind) {
         constexpr int D = kind.D;
         auto kernel = needs_extras(op) ? rotate_tiles<D, kind.FP8, true> : rotate_tiles<D, kind.FP8, ALWAYS_EXTRAS<D>>;
-        return launch(kernel, work->counts.tiles * PREFILL_TILE_ROWS, WARPS * WARP, 0, queue, *op, work->tiles, table);
+        return launch(kernel, blocks, WARPS * WARP, 0, queue, *op, *work, tile_rows, table);
     });
 }

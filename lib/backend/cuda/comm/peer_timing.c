@@ -79,7 +79,7 @@ static status time_method(void *context, size_t bytes, bool by_peers, method_tim
     TRY(job->queue_once(job));
     CUDA_TRY(cudaStreamSynchronize(job->self->queue.stream));
     cudaGraphExec_t graph;
-    TRY(steps_capture(job->self, &graph, queue_repeats, job));
+    TRY(graphs_capture(job->self, &graph, queue_repeats, job));
     status result = replay(job, graph, out);
     cudaGraphExecDestroy(graph);
     return result;

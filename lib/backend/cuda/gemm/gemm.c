@@ -180,7 +180,7 @@ status operation_gemm(backend *self, const gemm_op *op) {
     const device_batch *step = &self->steps.batch;
     bool of_outputs = op->epilogue == GEMM_LOGITS;
     gemm_launch job = {.rows = of_outputs ? step->output_count : step->row_count,
-                       .gather = of_outputs ? step->outputs : NULL,
+                       .gather = of_outputs && op->norm.kind ? step->outputs : NULL,
                        .adapted = of_outputs ? step->adapted_outputs : step->adapted_rows,
                        .shrunk = self->steps.shrunk};
     if (job.rows == 0) {

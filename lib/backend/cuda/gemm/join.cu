@@ -74,6 +74,9 @@ template <bool IS_WIDE> __global__ void __launch_bounds__(MAX_THREADS) join_rows
     auto joined = [&](const operands &of, int e) {
         float x = element_of(of.in, e) * in_scale * element_of(of.gains, e);
         float y = op.join == JOIN_GATE ? gate : element_of(of.other, e) * other_scale * element_of(of.other_gains, e);
+        if (op.join == JOIN_ADD_SILU) {
+            return activate<ACTIVATION_SILU>(x + y);
+        }
         return op.join == JOIN_MULTIPLY || op.join == JOIN_GATE ? x * y : x + y;
     };
     float last_scale = scale_of(op.last_norm, joined);

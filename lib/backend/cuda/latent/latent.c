@@ -1,5 +1,6 @@
 /* Queues the kernels of latent attention. Decodes and short chunks take the absorbed form, and long chunks the expanded
- * one, as latent_work.h decides. A step that only decodes has no tiles, so its launches depend on its shape alone. */
+ * one, as latent_work.h decides. A step that only decodes attends for no tile, so its launches depend on its shape
+ * alone. */
 #include "lib/backend/cuda/latent/launchers.h"
 #include "lib/backend/cuda/runtime/state.h"
 #include "lib/base/mem.h"
@@ -60,7 +61,7 @@ static status make_queries(backend *self, const latent_op *op) {
 
 /* From the host's copy of the lists. */
 static latent_chunk chunk_at(const backend *self, const latent_op *op, int32_t tile) {
-    const staging *planned = &self->steps.staging;
+    const device_batch *planned = &self->steps.on_host;
     latent_chunk chunk = latent_chunk_at(&planned->attention[op->cache_group], tile);
     bool adapted = op->adapters.pool && self->steps.batch.adapted_rows.count;
     chunk.adapter = adapted ? planned->rows[chunk.first_row].adapter : ADAPTER_NONE;
@@ -72,7 +73,7 @@ static latent_scratch scratch_of(const backend *self, const latent_op *op) {
 }
 
 static status attend_tiles(backend *self, const latent_op *op, const latent_call *call, const latent_rows *rows) {
-    const attention_work *work = &self->steps.staging.attention[op->cache_group];
+    const attention_work *work = &self->steps.on_host.attention[op->cache_group];
     latent_splits splits = latent_split_tiles(work, rows, op->heads.heads, self->queue.multiprocessors);
     if (!splits.count) {
         CUDA_TRY(launch_latent_tiles(call, rows, work->counts.attended_tiles, &self->queue));
@@ -158,6 +159,12 @@ status operation_latent(backend *self, const latent_op *op) {
     const device_batch *step = &self->steps.batch;
     attention_counts counts = step->attention[op->cache_group].counts;
     latent_call call = call_of(self, op);
+    if (!op->out) {
+        latent_op without_queries = *op;
+        without_queries.query_up.weight.rows = 0;
+        CUDA_TRY(launch_latent_store(&call, &without_queries, counts, step->row_count, &self->queue));
+        return STATUS_OK;
+    }
     CUDA_TRY(step->row_count > 1 ? launch_latent_store(&call, op, counts, step->row_count, &self->queue) : cudaSuccess);
     TRY(op->query_up.weight.rows ? make_queries(self, op) : STATUS_OK);
 

@@ -19,7 +19,7 @@ static status norm_rows(backend *self, const route_op *op, const void *gains, in
 }
 
 /* The portable GEMM sums in the same order on every rank, which a timed choice among cuBLASLt's kernels would not. */
-static status route_in_passes(backend *self, const route_op *op, step_facts step) {
+static status route_in_passes(backend *self, const route_op *op, const route_state *routes, step_facts step) {
     float *logits = op->scratch;
     TRY(op->norm.kind ? norm_rows(self, op, op->norm.gains, step.rows) : STATUS_OK);
     tiled_gemm gemm = {.out = logits,
@@ -35,7 +35,7 @@ static status route_in_passes(backend *self, const route_op *op, step_facts step
         CUDA_TRY(launch_adapt_router(op, logits, &self->steps.batch, &self->queue));
     }
     TRY(op->normed_gains ? norm_rows(self, op, op->normed_gains, step.rows) : STATUS_OK);
-    CUDA_TRY(launch_choose(op, logits, &self->steps.routes, &self->steps.batch, &self->queue));
+    CUDA_TRY(launch_choose(op, logits, routes, &self->steps.batch, &self->queue));
     return STATUS_OK;
 }
 
@@ -48,15 +48,17 @@ status operation_route(backend *self, const route_op *op) {
     if (self->steps.routes.uncounted == COUNTED_ROUTES) {
         TRY(count_touched_experts(self));
     }
+    /* A drafter's routes mark the spare row, which is never counted. */
+    route_state routes = self->steps.routes;
+    routes.uncounted = self->steps.batch.is_drafters ? COUNTED_ROUTES : self->steps.routes.uncounted++;
     step_facts step = facts_for(self, op->adapters.pool);
     route_method method = choose_route(op->rule.count, op->weight.columns, step);
     if (method == ROUTE_IN_PASSES) {
         assert(!op->folds_shared);
-        TRY(route_in_passes(self, op, step));
+        TRY(route_in_passes(self, op, &routes, step));
     } else {
-        CUDA_TRY(launch_route(op, method, &self->steps.routes, &self->steps.batch, &self->queue));
+        CUDA_TRY(launch_route(op, method, &routes, &self->steps.batch, &self->queue));
     }
-    self->steps.routes.uncounted++;
     return STATUS_OK;
 }
 

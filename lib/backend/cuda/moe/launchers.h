@@ -13,7 +13,7 @@ enum { COUNTED_ROUTES = 128 }; /* whose touched experts one launch counts */
 /* What routing keeps from step to step. Both arrays are zeros between steps. */
 typedef struct {
     uint32_t *packets; /* [rows, EXPERTS_MAX_COUNT]: logits on their way from one block to another */
-    uint8_t *touched;  /* [COUNTED_ROUTES, EXPERTS_MAX_COUNT]: 1 where that route has chosen the expert */
+    uint8_t *touched;  /* [COUNTED_ROUTES + 1, EXPERTS_MAX_COUNT]: 1 where that route has chosen the expert */
     uint64_t *touched_total;
     int32_t uncounted; /* the routes that have been queued since `touched` was last counted */
 } route_state;

@@ -13,6 +13,8 @@ extern "C" {
 #endif
 
 #include "lib/backend/band_choice.h"
+#include "lib/backend/delta_work.h"
+#include "lib/backend/drafts.h"
 #include "lib/backend/embed.h"
 #include "lib/backend/experts_choice.h"
 #include "lib/backend/join.h"
@@ -30,9 +32,19 @@ enum {
 /* A padding row is all zeros, so each of its indices is in bounds. */
 typedef struct {
     int32_t token, slot, adapter, position;
+    int32_t sequence; /* its index in the batch */
+    int32_t source;   /* the row that a copy_op gathers */
     bool short_rope;
-    bool is_real; /* and not padding */
+    bool is_real;    /* and not padding */
+    bool is_checked; /* its sequence has drafts, */
+    uint8_t drafts;  /* of which so many are this row and those before it */
 } device_row;
+
+/* Only settling and accepting read these, so they keep their nominal positions. A padding sequence has no rows. */
+typedef struct {
+    batch_sequence planned;
+    bool uses_history; /* its outputs do */
+} device_sequence;
 
 /* One table of a cache group. A sequence's page p is in block entries[its origin + p * stride]. */
 typedef struct {
@@ -59,15 +71,19 @@ typedef struct {
 /* Where a step reports to the host, in mapped memory. */
 typedef struct {
     batch_result *results;
+    batch_outcome *outcomes;
     uint64_t *touched_experts; /* the total of all steps so far */
 } step_report;
 
 /* The counts are those of the launches, so in a graph they include padding. A padding output has a slot of -1. */
 typedef struct {
-    int32_t row_count, output_count;
+    int32_t sequence_count, row_count, output_count;
     adapter_tiles adapted_rows, adapted_outputs;
     bool spares_experts; /* the step has adapters, but none of them changes a router or an expert */
+    bool is_drafters;
+    draft_memory drafts;
     const step_report *report;
+    const device_sequence *sequences;
     const device_row *rows;
     const batch_output *outputs;
     /* NULL unless some sequence has its own vocabulary. Its outputs are then sampled from this second list, at the same
@@ -81,7 +97,7 @@ typedef struct {
     cudaStream_t stream;
     int32_t multiprocessors;
     bool can_overlap;      /* the device has programmatic dependent launch */
-    bool after_collective; /* the last work queued is NCCL's or a graph, which the next kernel must not overlap */
+    bool after_collective; /* the last work queued is NCCL's, a graph or drafts.cu's, which no kernel may overlap */
 } kernel_queue;
 
 /* Where the blocks of a split context meet. */
@@ -128,6 +144,7 @@ cudaError_t launch_norm(const gemm_op *op, activation out, int32_t rows, const b
                         kernel_queue *queue);
 cudaError_t launch_quantize(const quantize_op *op, int32_t rows, kernel_queue *queue);
 cudaError_t launch_join(const join_op *op, int32_t rows, kernel_queue *queue);
+cudaError_t launch_copy(const copy_op *op, const device_batch *step, kernel_queue *queue);
 /* The backend's `arrange`, through a scratch that holds at least one band of codes. */
 cudaError_t launch_arrange(const matrix *first, int32_t count, void *scratch, size_t scratch_bytes,
                            kernel_queue *queue);
@@ -172,6 +189,11 @@ cudaError_t launch_pooling(const pooling_op *op, const pooled_run *runs, int32_t
 /* `logits` is [tp_size, output_count, shard_width]. */
 cudaError_t launch_sample(const sample_op *op, int32_t tp_size, bool late, const device_batch *step,
                           kernel_queue *queue);
+/* The two batches have one shape. They are the same for the target, whose short runs are settled in place too. */
+cudaError_t launch_settle(const device_batch *to, const device_batch *from, const delta_work *recurrent,
+                          kernel_queue *queue);
+/* `caps` is [sequences] on the device, or NULL. */
+cudaError_t launch_accept(const device_batch *step, const int32_t *caps, kernel_queue *queue);
 
 #ifdef __cplusplus
 }

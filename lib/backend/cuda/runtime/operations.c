@@ -1,4 +1,4 @@
-/* Queues the kernels for embedding, joining and sampling, as the lists of the batch being queued need them. */
+/* Queues the kernels for embedding, joining, copying and sampling, as the batch being queued needs them. */
 #include "lib/backend/cuda/runtime/state.h"
 #include "lib/base/mem.h"
 
@@ -12,6 +12,11 @@ status operation_embed(backend *self, const embed_op *op) {
 
 status operation_join(backend *self, const join_op *op) {
     CUDA_TRY(launch_join(op, self->steps.batch.row_count * MAX_OF(op->repeats, 1), &self->queue));
+    return STATUS_OK;
+}
+
+status operation_copy(backend *self, const copy_op *op) {
+    CUDA_TRY(launch_copy(op, &self->steps.batch, &self->queue));
     return STATUS_OK;
 }
 

@@ -13,8 +13,9 @@ enum {
     ARRAY_ALIGN_BYTES = 16,
 };
 
-void staging_init(staging *self, const backend_limits *limits, const int32_t wave_items[BATCH_MAX_GROUPS]) {
-    *self = (staging){.limits = *limits};
+void staging_init(staging *self, const backend_limits *limits, bool is_drafters,
+                  const int32_t wave_items[BATCH_MAX_GROUPS]) {
+    *self = (staging){.limits = *limits, .is_drafters = is_drafters};
     memcpy(self->wave_items, wave_items, sizeof self->wave_items);
     staging_shape most = staging_largest_shape(self);
     self->rows = mem_alloc(most.rows, sizeof *self->rows);
@@ -67,21 +68,40 @@ static int32_t group_by_adapter(staging *self, adapter_tile *tiles, int32_t coun
     return made;
 }
 
+/* A drafter's layers are in no group with a window, and its rows may lie before the pages that such a group lists. */
+static bool has_lists(const staging *self, int32_t group) {
+    return !self->is_drafters || !self->limits.groups[group].window;
+}
+
+static void plan_rows(staging *self, const batch *step, const batch_sequence *in) {
+    for (int32_t i = 0; i < in->rows; i++) {
+        self->rows[in->first_row + i] = (device_row){.token = step->tokens[in->first_row + i],
+                                                     .slot = in->slot,
+                                                     .adapter = in->adapter,
+                                                     .position = in->position + i,
+                                                     .sequence = (int32_t)(in - step->sequences),
+                                                     .source = in->source_row + i,
+                                                     .short_rope = in->short_rope,
+                                                     .is_real = true,
+                                                     .is_checked = in->drafts > 0,
+                                                     .drafts = (uint8_t)MIN_OF(i, in->drafts)};
+    }
+}
+
 void staging_plan(staging *self, const batch *step) {
-    self->shape = (staging_shape){.rows = step->rows, .outputs = step->output_count};
+    self->shape = (staging_shape){.sequences = step->sequence_count, .rows = step->rows, .outputs = step->output_count};
     bool adapted = false, spares_experts = self->limits.has_experts;
     for (const batch_sequence *in = step->sequences; in < step->sequences + step->sequence_count; in++) {
         adapted |= in->adapter != ADAPTER_NONE && self->limits.max_adapter_rank;
         spares_experts &= in->adapter == ADAPTER_NONE || in->spares_experts;
         self->shape.has_own_vocabulary |= in->own_vocabulary;
-        for (int32_t row = in->first_row; row < in->first_row + in->rows; row++) {
-            self->rows[row] = (device_row){step->tokens[row], in->slot, in->adapter, in->position + row - in->first_row,
-                                           in->short_rope,    true};
-        }
+        plan_rows(self, step, in);
     }
     for (int32_t group = 0; group < self->limits.group_count; group++) {
-        attention_plan(&self->attention[group], step, group, self->limits.groups[group].window,
-                       self->wave_items[group]);
+        if (has_lists(self, group)) {
+            attention_plan(&self->attention[group], step, group, self->limits.groups[group].window,
+                           self->wave_items[group]);
+        }
         self->shape.attention[group] = self->attention[group].counts;
     }
     if (self->limits.delta.value_heads) {
@@ -98,16 +118,37 @@ void staging_plan(staging *self, const batch *step) {
     }
 }
 
-staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_matrices adapts) {
-    int32_t tiles = adapts == ADAPTS_NOTHING ? 0 : rows;
-    staging_shape shape = {.rows = rows,
-                           .outputs = rows,
-                           .row_adapter_tiles = tiles,
-                           .output_adapter_tiles = tiles,
-                           .spares_experts = adapts == ADAPTS_ALL_BUT_EXPERTS,
-                           .recurrent.short_runs = self->limits.delta.value_heads ? rows : 0};
+static int32_t most_adapter_tiles(int32_t sequences, int32_t rows) {
+    return sequences + rows / ADAPTER_TILE_ROWS + LEAST_ADAPTER_TILES;
+}
+
+bool staging_fits_bucket(const staging *self) {
+    bool fits = !self->shape.recurrent.long_runs && !self->shape.has_own_vocabulary;
     for (int32_t group = 0; group < self->limits.group_count; group++) {
-        shape.attention[group] = attention_most_decode_work(rows, self->wave_items[group]);
+        fits &= !self->shape.attention[group].attended_tiles;
+    }
+    return fits;
+}
+
+staging_shape staging_bucket_shape(const staging *self, staging_bucket bucket) {
+    staging_shape largest = staging_largest_shape(self);
+    staging_shape shape = {.sequences = bucket.sequences,
+                           .rows = bucket.rows,
+                           .outputs = bucket.outputs,
+                           .spares_experts = bucket.adapts == ADAPTS_ALL_BUT_EXPERTS};
+    if (bucket.adapts != ADAPTS_NOTHING) {
+        shape.row_adapter_tiles = MIN_OF(bucket.rows, most_adapter_tiles(bucket.sequences, bucket.rows));
+        shape.output_adapter_tiles = bucket.outputs;
+    }
+    if (self->limits.delta.value_heads) {
+        shape.recurrent = (delta_counts){.short_runs = bucket.sequences, .has_several_rows = bucket.has_several_rows};
+    }
+    for (int32_t group = 0; group < self->limits.group_count; group++) {
+        if (has_lists(self, group)) {
+            int32_t items = attention_most_decode_work(bucket.rows, self->wave_items[group]).items;
+            shape.attention[group] = (attention_counts){.items = MIN_OF(items, largest.attention[group].items),
+                                                        .tiles = bucket.has_several_rows ? bucket.sequences : 0};
+        }
     }
     return shape;
 }
@@ -115,27 +156,30 @@ staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_ma
 staging_shape staging_largest_shape(const staging *self) {
     const backend_limits *most = &self->limits;
     int32_t adapted = most->max_adapter_rank > 0;
-    staging_shape shape = {
-        .rows = most->max_rows,
-        .outputs = most->max_outputs,
-        .row_adapter_tiles = adapted * (most->max_sequences + most->max_rows / ADAPTER_TILE_ROWS + LEAST_ADAPTER_TILES),
-        .output_adapter_tiles = adapted * most->max_outputs,
-        .has_own_vocabulary = adapted};
+    int32_t block_rows =
+        self->is_drafters ? MIN_OF(most->max_sequences * most->drafting.block_rows, most->max_rows) : 0;
+    staging_shape shape = {.sequences = most->max_sequences,
+                           .rows = most->max_rows,
+                           .outputs = most->max_outputs,
+                           .row_adapter_tiles = adapted * most_adapter_tiles(most->max_sequences, most->max_rows),
+                           .output_adapter_tiles = adapted * most->max_outputs,
+                           .has_own_vocabulary = adapted};
     if (most->delta.value_heads) {
         shape.recurrent = delta_most_work(most->max_sequences, most->max_rows);
     }
     for (int32_t group = 0; group < most->group_count; group++) {
         shape.attention[group] = attention_most_work(most->max_sequences, most->max_rows, self->wave_items[group]);
+        shape.attention[group].items += block_rows;
     }
     return shape;
 }
 
-/* The list of blocks comes last, because its length is the only one that a shape does not fix. */
+/* The sequences come first. */
 typedef struct {
     size_t rows, outputs, own_outputs, row_adapter_tiles, output_adapter_tiles;
     size_t items[BATCH_MAX_GROUPS], tiles[BATCH_MAX_GROUPS];
     size_t short_runs, long_runs, chunks;
-    size_t blocks;
+    size_t end;
 } offsets;
 
 static size_t after(size_t start, int32_t count, size_t size) {
@@ -143,7 +187,7 @@ static size_t after(size_t start, int32_t count, size_t size) {
 }
 
 static offsets offsets_of(staging_shape shape) {
-    offsets at = {.rows = after(0, 1, sizeof(step_report))};
+    offsets at = {.rows = after(0, shape.sequences, sizeof(device_sequence))};
     at.outputs = after(at.rows, shape.rows, sizeof(device_row));
     at.own_outputs = after(at.outputs, shape.outputs, sizeof(batch_output));
     at.row_adapter_tiles = after(at.own_outputs, shape.has_own_vocabulary ? shape.outputs : 0, sizeof(batch_output));
@@ -157,28 +201,34 @@ static offsets offsets_of(staging_shape shape) {
     at.short_runs = next;
     at.long_runs = after(at.short_runs, shape.recurrent.short_runs, sizeof(delta_run));
     at.chunks = after(at.long_runs, shape.recurrent.long_runs, sizeof(delta_run));
-    at.blocks = after(at.chunks, shape.recurrent.chunks, sizeof(delta_chunk));
+    at.end = after(at.chunks, shape.recurrent.chunks, sizeof(delta_chunk));
     return at;
 }
 
-size_t staging_bytes(staging_shape shape, int32_t blocks) {
-    return offsets_of(shape).blocks + blocks * sizeof(int32_t);
+size_t staging_bytes(staging_shape shape) {
+    return offsets_of(shape).end;
 }
 
-device_batch staging_view(void *buffer, staging_shape shape) {
+size_t staging_shared_bytes(int32_t blocks) {
+    return after(0, 1, sizeof(step_report)) + blocks * sizeof(int32_t);
+}
+
+device_batch staging_view(void *arrays, void *anchor, staging_shape shape) {
     offsets at = offsets_of(shape);
-    char *base = buffer;
+    char *base = arrays;
     device_batch view = {
+        .sequence_count = shape.sequences,
         .row_count = shape.rows,
         .output_count = shape.outputs,
         .adapted_rows = {(adapter_tile *)(base + at.row_adapter_tiles), shape.row_adapter_tiles},
         .adapted_outputs = {(adapter_tile *)(base + at.output_adapter_tiles), shape.output_adapter_tiles},
         .spares_experts = shape.spares_experts,
-        .report = buffer,
+        .report = anchor,
+        .sequences = arrays,
         .rows = (device_row *)(base + at.rows),
         .outputs = (batch_output *)(base + at.outputs),
         .own_outputs = shape.has_own_vocabulary ? (batch_output *)(base + at.own_outputs) : NULL,
-        .blocks = (int32_t *)(base + at.blocks)};
+        .blocks = (int32_t *)((char *)anchor + staging_shared_bytes(0))};
     for (int32_t group = 0; group < BATCH_MAX_GROUPS; group++) {
         view.attention[group] = (attention_work){shape.attention[group], (decode_item *)(base + at.items[group]),
                                                  (prefill_tile *)(base + at.tiles[group])};
@@ -186,9 +236,9 @@ device_batch staging_view(void *buffer, staging_shape shape) {
     return view;
 }
 
-delta_work staging_view_recurrent(void *buffer, staging_shape shape) {
+delta_work staging_view_recurrent(void *arrays, staging_shape shape) {
     offsets at = offsets_of(shape);
-    char *base = buffer;
+    char *base = arrays;
     return (delta_work){shape.recurrent, (delta_run *)(base + at.short_runs), (delta_run *)(base + at.long_runs),
                         (delta_chunk *)(base + at.chunks)};
 }
@@ -212,10 +262,19 @@ static void split_outputs(batch_output *outputs, batch_output *own_outputs, cons
     }
 }
 
-void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, step_report report) {
+static void pack_sequences(const staging *self, device_sequence *to, const batch *step) {
+    for (int32_t i = 0; i < step->sequence_count; i++) {
+        to[i].planned = step->sequences[i];
+    }
+    for (const batch_output *output = step->outputs; output < step->outputs + step->output_count; output++) {
+        to[self->rows[output->row].sequence].uses_history = output->uses_history;
+    }
+}
+
+void staging_pack(const staging *self, void *arrays, staging_shape shape, const batch *step) {
     offsets at = offsets_of(shape);
-    char *base = memset(buffer, 0, at.blocks);
-    *(step_report *)buffer = report;
+    char *base = memset(arrays, 0, at.end);
+    pack_sequences(self, arrays, step);
     memcpy(base + at.rows, self->rows, self->shape.rows * sizeof *self->rows);
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         const attention_work *work = &self->attention[group];
@@ -237,7 +296,11 @@ void staging_pack(const staging *self, void *buffer, staging_shape shape, const 
     if (shape.has_own_vocabulary) {
         split_outputs(outputs, (batch_output *)(base + at.own_outputs), step);
     }
+}
+
+void staging_pack_shared(void *anchor, const batch *step, step_report report) {
+    *(step_report *)anchor = report;
     if (step->block_count) {
-        memcpy(base + at.blocks, step->blocks, step->block_count * sizeof *step->blocks);
+        memcpy((char *)anchor + staging_shared_bytes(0), step->blocks, step->block_count * sizeof *step->blocks);
     }
 }

@@ -1,15 +1,19 @@
 /* Packs a batch, and the kernels' work lists, into one buffer for a single copy to the device. Where each array lies
  * follows from the shape alone, so a CUDA graph captured for a shape finds every later batch of that shape. One thread
- * at a time. */
+ * at a time.
+ *
+ * What all of a step's batches share lies at a fixed place, the anchor, and their own arrays lie before that:
+ *
+ *   | ... | drafter's second | drafter's first | target's | step_report | blocks |
+ *                                                         ^ anchor */
 #pragma once
 
 #include "lib/backend/backend.h"
 #include "lib/backend/cuda/runtime/kernels.h"
-#include "lib/backend/delta_work.h"
 
 /* The counts of a device_batch, which may exceed a batch's own. */
 typedef struct {
-    int32_t rows, outputs, row_adapter_tiles, output_adapter_tiles;
+    int32_t sequences, rows, outputs, row_adapter_tiles, output_adapter_tiles;
     bool spares_experts, has_own_vocabulary;
     attention_counts attention[BATCH_MAX_GROUPS];
     delta_counts recurrent;
@@ -19,9 +23,18 @@ typedef struct {
  * The last has none, so that a server which never meets such an adapter does not spend the time and memory on them. */
 typedef enum { ADAPTS_NOTHING, ADAPTS_ANYTHING, ADAPTS_ALL_BUT_EXPERTS, ADAPTS_VOCABULARY } adapted_matrices;
 
-/* The work lists of the batch that was planned last. */
+/* All batches of a bucket are padded to one shape. They have no attended tile, no long run and no own vocabulary. It
+ * has no padding of its own, since it is compared as bytes. */
 typedef struct {
-    backend_limits limits;
+    int32_t sequences, rows, outputs; /* the most of each */
+    int32_t has_several_rows;         /* 1 if a sequence may */
+    int32_t adapts;                   /* an adapted_matrices */
+} staging_bucket;
+
+/* The work lists of the batch that was planned last, for the target or for the drafter. */
+typedef struct {
+    backend_limits limits; /* for the drafter, with its layers in place of the target's */
+    bool is_drafters;
     int32_t wave_items[BATCH_MAX_GROUPS]; /* decode items that the device runs at once */
     staging_shape shape;
     adapted_matrices adapts;
@@ -32,18 +45,24 @@ typedef struct {
     uint64_t *sort_keys;
 } staging;
 
-void staging_init(staging *self, const backend_limits *limits, const int32_t wave_items[BATCH_MAX_GROUPS]);
+void staging_init(staging *self, const backend_limits *limits, bool is_drafters,
+                  const int32_t wave_items[BATCH_MAX_GROUPS]);
 void staging_free(staging *self);
 
 /* Makes the lists, and sets `shape` to their exact counts. */
 void staging_plan(staging *self, const batch *step);
-/* Holds any batch of at most `rows` sequences with one row and one output each. */
-staging_shape staging_decode_shape(const staging *self, int32_t rows, adapted_matrices adapts);
+/* Whether that batch fits some bucket. */
+bool staging_fits_bucket(const staging *self);
+staging_shape staging_bucket_shape(const staging *self, staging_bucket bucket);
 /* No batch within the limits needs more of anything. */
 staging_shape staging_largest_shape(const staging *self);
 
-size_t staging_bytes(staging_shape shape, int32_t blocks);
-device_batch staging_view(void *buffer, staging_shape shape);
-delta_work staging_view_recurrent(void *buffer, staging_shape shape);
+/* Of a batch's own arrays; a multiple of 16. */
+size_t staging_bytes(staging_shape shape);
+/* From the anchor on. */
+size_t staging_shared_bytes(int32_t blocks);
+device_batch staging_view(void *arrays, void *anchor, staging_shape shape);
+delta_work staging_view_recurrent(void *arrays, staging_shape shape);
 /* `step` is the batch that was planned last. */
-void staging_pack(const staging *self, void *buffer, staging_shape shape, const batch *step, step_report report);
+void staging_pack(const staging *self, void *arrays, staging_shape shape, const batch *step);
+void staging_pack_shared(void *anchor, const batch *step, step_report report);

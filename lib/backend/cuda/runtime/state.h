@@ -10,6 +10,7 @@
 #include "lib/backend/cuda/runtime/staging.h"
 #include "lib/backend/method_choice.h"
 #include "lib/backend/nvidia.h"
+#include "lib/backend/step_work.h"
 #include "lib/base/vec.h"
 
 #if CUDART_VERSION < NVIDIA_OLDEST_CUDA
@@ -58,18 +59,34 @@ typedef struct {
     int32_t oldest;
 } matmul_state;
 
-/* The pass as a CUDA graph, for steps that only decode and have at most `rows` rows. */
+enum { TARGET_PASS = -1 };
+
+/* What decides the launches of a pass that is captured. It is compared as bytes. */
 typedef struct {
-    int32_t rows;
-    adapted_matrices adapts;
-    bool is_brief; /* it takes only steps that are */
-    cudaGraphExec_t graph;
-} decode_graph;
+    int32_t pass; /* TARGET_PASS, or one of the drafter's */
+    staging_bucket bucket;
+    int32_t is_brief; /* 1 if it takes only batches that are */
+} graph_key;
 
 typedef struct {
-    void *staged;       /* pinned: the batch on its way to the device */
+    graph_key key;
+    bool is_lazy;       /* it was captured at its first use, and may be dropped */
+    uint64_t last_step; /* that used it */
+    cudaGraphExec_t graph;
+} pass_graph;
+
+/* One of a step's batches, once it is packed. */
+typedef struct {
+    staging_shape shape;
+    size_t offset; /* of its arrays, in the staged step and in the device's copy of that */
+    graph_key key; /* its bucket counts only if it has a graph */
+    bool has_graph;
+} packed_batch;
+
+typedef struct {
+    char *staged;       /* pinned: the step on its way to the device */
     step_report report; /* pinned, and written by the device */
-    int32_t result_count;
+    int32_t result_count, outcome_count;
     /* Both are pinned, and NULL for a pass without pooling. */
     pooled_run *staged_runs; /* [max_sequences], on their way to the device */
     float *vectors;          /* [max_sequences, vector_width], written by the device */
@@ -80,13 +97,25 @@ typedef struct {
 typedef struct {
     backend_pass *pass;
     void *context;
-    staging staging;
-    void *batch_memory;
+    staging staging, drafter_staging;
+    int32_t brief_context, drafter_brief_context; /* as attention_room gave them */
+    int32_t most_decodes;                         /* that have a graph */
+    char *step_memory;                            /* the device's copy of a staged step */
+    size_t anchor;                                /* its offset there; see staging.h */
+    char *drafter_memory; /* each of the drafter's batches is settled into this, where its graphs find it */
+    draft_memory drafts;
+    int32_t *caps; /* [max_sequences], on the device */
+
+    /* The step that was submitted last. */
+    drafts_needs needs;
+    packed_batch drafter_batches[BATCH_MAX_DRAFTER_BATCHES];
+
     device_batch batch;   /* what the operations now being queued work on */
-    delta_work recurrent; /* and its lists for recurrent layers */
-    /* That batch is one row with at most `brief_context` positions, which attention_room gave. */
-    bool is_brief;
-    int32_t brief_context;
+    device_batch on_host; /* the same in the staged step, so with nominal positions */
+    delta_work recurrent; /* its lists for recurrent layers */
+    int32_t pass_number;  /* as in graph_key */
+    bool is_brief;        /* it is one row that sees at most its brief context */
+
     decode_scratch scratch;
     float *zero_frequencies; /* [head_dim / 2]: a rotation that changes nothing */
     shrunk_rows shrunk;
@@ -95,7 +124,7 @@ typedef struct {
     pooled_run *pooled_runs; /* [max_sequences], on the device */
     int32_t pooled_count;    /* of the batch being queued; 0 while a graph is captured */
     VEC(void *) allocations;
-    VEC(decode_graph) graphs; /* by rising rows */
+    VEC(pass_graph) graphs;
     step_slot slots[BACKEND_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
     uint64_t touched_experts; /* as the step that was collected last reported it */
@@ -181,15 +210,21 @@ MUST_USE status peer_timing_choose(backend *self);
 void peer_timing_restore(backend *self, uint32_t peer_sizes);
 uint32_t peer_timing_encode(const backend *self);
 
-/* steps.c */
+/* graphs.c */
 /* Captures what `pass` queues, without running it. The caller destroys the graph. */
-MUST_USE status steps_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, void *context);
+MUST_USE status graphs_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, void *context);
+/* The graph for a key, which lasts until the next call. If there is none yet, it captures `queue` on the backend. */
+MUST_USE status graphs_get(backend *self, cudaGraphExec_t *out, const graph_key *key, backend_pass *queue);
+void graphs_close(backend *self);
+
+/* steps.c */
 status steps_prepare(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
 status steps_submit(backend *self, const batch *step);
 status steps_sample_late(backend *self, const batch *step, const sample_op *op);
 status steps_collect(backend *self, const batch_result **results, int32_t *count);
 uint64_t steps_touched_experts(backend *self);
 const float *steps_vectors(backend *self);
+const batch_outcome *steps_outcomes(backend *self, int32_t *count);
 status steps_pooling(backend *self, const pooling_op *op);
 void steps_close(backend *self);
 
@@ -219,6 +254,7 @@ MUST_USE status count_touched_experts(backend *self);
 /* operations.c, gemm.c, reduce.c */
 status operation_embed(backend *self, const embed_op *op);
 status operation_join(backend *self, const join_op *op);
+status operation_copy(backend *self, const copy_op *op);
 status operation_arrange(backend *self, const matrix *first, int32_t count);
 status operation_gemm(backend *self, const gemm_op *op);
 status operation_quantize(backend *self, const quantize_op *op);

@@ -57,6 +57,8 @@ struct vocabulary {
     const float *biases;
     const uint32_t *mask; /* NULL if any token may be sampled */
     const batch_output &output;
+    const int32_t *drafts; /* that count as generated, though the marks do not have them yet */
+    int draft_count;
 
     __device__ float logit(int token) const {
         return logits[token / shard_width * rank_stride + token % shard_width];
@@ -66,7 +68,27 @@ struct vocabulary {
         if (mask && !(sampling_mask_bits(mask, token) & 1)) {
             return -INFINITY;
         }
-        return marks ? sampling_adjust(logit(token), marks[token], biases, &output) : logit(token);
+        uint32_t mark = marks ? sampling_mark_after(marks[token], token, drafts, draft_count) : 0;
+        return sampling_adjust(logit(token), mark, biases, &output);
+    }
+
+    /* `loaded` are the marks that scan loads from `first_token` on. Few threads have any of the drafts among theirs. */
+    __device__ void mark_drafts(uint4 (&loaded)[LOADS], int first_token) const {
+#pragma unroll 1
+        for (int draft = 0; draft < draft_count; draft++) {
+            unsigned offset = drafts[draft] - first_token;
+            if (offset % (THREADS * 4) >= 4) {
+                continue;
+            }
+#pragma unroll
+            for (unsigned i = 0; i < LOADS; i++) {
+                auto marked = [&](uint32_t mark, unsigned word) {
+                    return offset == i * THREADS * 4 + word ? sampling_mark_generated(mark) : mark;
+                };
+                loaded[i] = {marked(loaded[i].x, 0), marked(loaded[i].y, 1), marked(loaded[i].z, 2),
+                             marked(loaded[i].w, 3)};
+            }
+        }
     }
 
     /* Calls visit(token, logit, adjusted logit) for this thread's tokens, in rising order. */
@@ -83,6 +105,9 @@ struct vocabulary {
                     values[i] = at < count ? *(const uint4 *)(piece + at) : uint4{};
                     token_marks[i] = ADJUST && at < count ? *(const uint4 *)(marks + first + at) : uint4{};
                     allowed |= MASK && at < count ? (sampling_mask_bits(mask, first + at) & 0xF) << i * 4 : 0;
+                }
+                if (ADJUST) {
+                    mark_drafts(token_marks, first + base);
                 }
 #pragma unroll
                 for (int i = 0; i < LOADS * 4; i++) {
@@ -153,7 +178,7 @@ __device__ bool falls_short(uint64_t key, int token, float score, float reached)
 
 /* The best noisy score over a superset of top-p's tokens is their best too, provided that it is one of them. So sample,
  * check, and only on a miss sample again from the tokens above the one that missed: seldom more than once. */
-__device__ int sample_token(const vocabulary &tokens, float largest) {
+__device__ int sample_token(const vocabulary &tokens, const sample_op &op, float largest) {
     const batch_output &output = tokens.output;
     float floor = output.top_k > 0 && output.top_k < tokens.size ? kth_largest(tokens, output.top_k) : -INFINITY;
     float coolness = 1 / output.temperature, least_score = logf(output.min_p), pool_floor = floor;
@@ -169,9 +194,11 @@ __device__ int sample_token(const vocabulary &tokens, float largest) {
         float known = -INFINITY; /* as this thread last saw it */
         tokens.each([&](int token, float, float adjusted) {
             float score = (adjusted - largest) * coolness;
-            if (adjusted >= pool_floor && score >= fmaxf(least_score, -SAMPLING_NOISE_SPAN) &&
-                !falls_short(key, token, score, known)) {
-                float noisy = score + sampling_noise(key, token);
+            if (!(adjusted >= pool_floor && score >= fmaxf(least_score, -SAMPLING_NOISE_SPAN))) {
+                return;
+            }
+            if (int id = sample_target_id(&op, token); !falls_short(key, id, score, known)) {
+                float noisy = score + sampling_noise(key, id);
                 best.offer(noisy, token);
                 reached = known = fmaxf(noisy, reached);
             }
@@ -220,13 +247,25 @@ __device__ void report_logprobs(batch_result *result, const vocabulary &tokens, 
     }
 }
 
-__global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *logits, int tp_size, bool late,
-                                                  const batch_output *outputs, batch_result *const *results) {
+__device__ void propose(const device_batch &step, const batch_output &output, int token) {
+    slot_drafts &slot = step.drafts.slots[output.slot];
+    slot.outcome.drafts[output.draft] = token;
+    step.report->outcomes[slot.sequence].drafts[output.draft] = token;
+}
+
+__global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ sample_op op, const float *logits,
+                                                  int tp_size, bool late, const __grid_constant__ device_batch step) {
     __shared__ batch_output output;
+    __shared__ device_row row;
+    __shared__ int32_t drafts[BATCH_MAX_DRAFTS];
     if (threadIdx.x == 0) {
-        output = outputs[blockIdx.x];
+        output = step.outputs[blockIdx.x];
+        row = step.rows[output.row];
+        for (int i = 0; output.uses_history && i < row.drafts; i++) {
+            drafts[i] = step.rows[output.row - i].token;
+        }
     }
-    batch_result *result = *results + blockIdx.x;
+    batch_result *result = step.report->results + blockIdx.x;
     __syncthreads();
     wait_for_inputs();
     if (output.slot < 0 || output.late != late) {
@@ -239,8 +278,10 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
                          op.vocab_size,
                          marks,
                          op.biases + output.slot * SAMPLING_BIAS_SLOTS,
-                         output.masked ? op.masks + (size_t)output.slot * sampling_mask_words(op.vocab_size) : nullptr,
-                         output};
+                         output.masked ? op.masks + (size_t)output.mask * sampling_mask_words(op.vocab_size) : nullptr,
+                         output,
+                         drafts,
+                         row.drafts};
 
     candidate likeliest, greedy;
     float poison = 0; /* NaN once any logit is not finite */
@@ -254,7 +295,14 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
     int token = finite && !samples ? output.target : 0;
     if (finite && samples) {
         greedy = block_best(greedy);
-        token = output.temperature > 0 && greedy.value > -INFINITY ? sample_token(tokens, greedy.value) : greedy.token;
+        token =
+            output.temperature > 0 && greedy.value > -INFINITY ? sample_token(tokens, op, greedy.value) : greedy.token;
+    }
+    if (step.is_drafters) {
+        if (threadIdx.x == 0) {
+            propose(step, output, finite ? sample_target_id(&op, token) : 0);
+        }
+        return;
     }
     if (finite && output.top_logprobs >= 0) {
         report_logprobs(result, tokens, likeliest, token);
@@ -267,10 +315,12 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
     if (threadIdx.x == 0) {
         result->token = token;
         result->finite = finite;
-        if (samples) {
+        step.drafts.samples[output.row] = finite ? token : DRAFTS_NOT_FINITE;
+        bool is_kept = samples && !row.is_checked;
+        if (is_kept) {
             op.last_tokens[output.slot] = token;
         }
-        if (samples && marks && finite) {
+        if (is_kept && marks && finite) {
             marks[token] = sampling_mark_generated(marks[token]);
         }
     }
@@ -281,6 +331,5 @@ __global__ void __launch_bounds__(THREADS) sample(sample_op op, const float *log
 cudaError_t launch_sample(const sample_op *op, int32_t tp_size, bool late, const device_batch *step,
                           kernel_queue *queue) {
     const float *logits = tp_size == 1 ? op->logits : op->gathered;
-    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, tp_size, late, step->outputs,
-                  &step->report->results);
+    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, tp_size, late, *step);
 }
