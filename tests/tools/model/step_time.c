@@ -1,9 +1,10 @@
 /* Times steps of one rank without the daemon, so that the device's share of a benchmark can be told from the rest.
  *
- *     step_time cpu|cuda FOLDER [--fp8] [--adapter FOLDER] CASE...
+ *     step_time cpu|cuda FOLDER [--fp8] [--adapter FOLDER] [--drafter FOLDER|mtp] CASE...
  *
  * A case is SEQUENCESxROWS@POSITION: 64x1@1024 decodes 64 streams at that position, and 1x2048@0 is a prefill.
- * 64x1@256/32 spreads the sequences over 32 copies of the adapter, in turn. --fp8 is for both weights and KV. */
+ * 64x1@256/32 spreads the sequences over 32 copies of the adapter, in turn. --fp8 is for both weights and KV.
+ * 16x4@256+3 checks three drafts in each of 16 streams, and proposes three more. A drafter follows in every case. */
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
@@ -40,34 +41,40 @@ static status parse_case(step_plan *plan, const char *text, const plan_limits *l
     long sequences = strtol(text, &end, 10);
     long rows = *end == 'x' ? strtol(end + 1, &end, 10) : 0;
     long position = *end == '@' ? strtol(end + 1, &end, 10) : -1;
+    long proposes = *end == '+' ? strtol(end + 1, &end, 10) : -1;
     long copies = *end == '/' ? strtol(end + 1, &end, 10) : 0;
     if (*end || rows < 1 || position < 0 || copies < 0 || copies > adapters->copies) {
-        return status_fail(STATUS_INVALID, "\"%s\" is not SEQUENCESxROWS@POSITION, or that and /COPIES with --adapter",
-                           text);
+        return status_fail(STATUS_INVALID,
+                           "\"%s\" is not SEQUENCESxROWS@POSITION[+DRAFTS], or that and /COPIES with --adapter", text);
     }
-    int32_t blocks = 0;
+    int32_t drafts = proposes < 0 ? 0 : (int32_t)rows - 1;
+    plan_sequence each = {.position = (int32_t)position,
+                          .rows = (int32_t)rows,
+                          .block_count = limits->state_blocks,
+                          .unsettled = drafts,
+                          .drafts = drafts,
+                          .drafter = {limits->drafter.keeps_kv || proposes > 0, (int32_t)MAX_OF(proposes, 0)}};
     for (const plan_group *group = limits->groups; group < limits->groups + limits->group_count; group++) {
-        blocks += plan_live_pages(group, (int32_t)position, (int32_t)rows) * group->tables;
+        each.block_count += plan_live_pages(group, each.position, plan_reach(limits, &each)) * group->tables;
     }
-    blocks += limits->state_blocks;
-    for (int32_t slot = 0; slot < sequences; slot++) {
+    for (; each.slot < sequences; each.slot++) {
         if (limits->state_blocks > 0) {
-            VEC_PUSH(&plan->states,
-                     (plan_state){.from = position > 0 ? 0 : PLAN_NO_STATE, .saves = {{(int32_t)rows, 0}}});
+            VEC_PUSH(&plan->states, (plan_state){.from = position > 0 ? 0 : PLAN_NO_STATE,
+                                                 .from_tentative = drafts,
+                                                 .tentative = drafts,
+                                                 .saves[PLAN_SAVE_OWN].rows = each.rows});
         }
-        VEC_PUSH(&plan->sequences,
-                 (plan_sequence){.slot = slot,
-                                 .position = (int32_t)position,
-                                 .rows = (int32_t)rows,
-                                 .block_count = blocks,
-                                 .adapter = copies ? 1 + (int32_t)(slot % copies) * adapters->units : PLAN_NO_ADAPTER});
-        VEC_PUSH(&plan->outputs,
-                 (plan_output){.sequence = slot, .row = (int32_t)rows - 1, .target = PLAN_SAMPLE, .top_logprobs = -1});
+        each.adapter = copies ? 1 + (int32_t)(each.slot % copies) * adapters->units : PLAN_NO_ADAPTER;
+        VEC_PUSH(&plan->sequences, each);
+        for (int32_t row = each.rows - 1 - drafts; row < each.rows; row++) {
+            VEC_PUSH(&plan->outputs,
+                     (plan_output){.sequence = each.slot, .row = row, .target = PLAN_SAMPLE, .top_logprobs = -1});
+        }
     }
     for (long i = 0; i < sequences * rows; i++) {
         VEC_PUSH(&plan->tokens, (int32_t)(random() % vocab_size));
     }
-    for (int32_t block = 0; block < sequences * blocks; block++) {
+    for (int32_t block = 0; block < sequences * each.block_count; block++) {
         VEC_PUSH(&plan->blocks, block);
     }
     return STATUS_OK;
@@ -137,6 +144,7 @@ static status run(backend_kind kind, bool fp8, const checkpoint *source, const a
                              .max_adapter_rank = MAX_OF(adapters->packed.max_rank, USUAL_MAX_RANK),
                              .adapter_mb = (int32_t)DIVIDE_UP(
                                  (size_t)adapters->copies * adapters->units * ADAPTER_UNIT_BYTES, MIB),
+                             .speculation = SPECULATION_AUTO,
                              .quantization = precision,
                              .kv_dtype = precision},
         .progress = &progress};
@@ -155,26 +163,31 @@ static status run(backend_kind kind, bool fp8, const checkpoint *source, const a
 
 int main(int argc, char **argv) {
     if (argc < 4) {
-        fprintf(stderr,
-                "usage: step_time cpu|cuda FOLDER [--fp8] [--adapter FOLDER] SEQUENCESxROWS@POSITION[/COPIES]...\n");
+        fprintf(stderr, "usage: step_time cpu|cuda FOLDER [--fp8] [--adapter FOLDER] [--drafter FOLDER|mtp] "
+                        "SEQUENCESxROWS@POSITION[+DRAFTS][/COPIES]...\n");
         return EXIT_FAILURE;
     }
     backend_kind kind = strcmp(argv[1], "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU;
     bool fp8 = false;
-    const char *adapter_folder = NULL;
+    const char *adapter_folder = NULL, *drafter = NULL;
     char **cases = argv + 3;
     for (; *cases; cases++) {
         if (strcmp(*cases, "--fp8") == 0) {
             fp8 = true;
         } else if (strcmp(*cases, "--adapter") == 0 && cases[1]) {
             adapter_folder = *++cases;
+        } else if (strcmp(*cases, "--drafter") == 0 && cases[1]) {
+            drafter = *++cases;
         } else {
             break;
         }
     }
-    checkpoint *source;
+    checkpoint *source = NULL;
     adapter_set adapters = {0};
     status result = model_folder_open(&source, argv[2], NULL);
+    if (!result && drafter) {
+        result = model_folder_add_drafter(source, strcmp(drafter, "mtp") == 0 ? NULL : drafter, false);
+    }
     if (!result && adapter_folder) {
         result = read_adapter(&adapters, kind, source, adapter_folder, cases);
     }

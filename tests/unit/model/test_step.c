@@ -20,6 +20,8 @@ static const plan_limits LIMITS = {.max_sequences = 2,
                                    .group_count = 2,
                                    .groups = {{PLAN_GROUP_WINDOW, 40, 3}, {PLAN_GROUP_FULL, 0, 2}}};
 
+enum { TENTATIVE_ROWS = 4 };
+
 static plan_limits limits;
 static step_plan plan;
 static batch_state submitted_states[2];
@@ -70,7 +72,7 @@ static void finish(void) {
 
 static status submit(void) {
     static const backend_interface KEEPER = {.submit = keep_sequences};
-    network net = {.interface = &KEEPER, .model = llama_of(SHAPE), .part.tp_size = 1};
+    network net = {.interface = &KEEPER, .model = llama_of(SHAPE), .part.tp_size = 1, .tentative_rows = TENTATIVE_ROWS};
     net.kv_layout.cell_pieces = limits.state_blocks > 0;
     step_staging staging;
     step_staging_init(&staging, &net, &limits, NULL, NULL);
@@ -122,6 +124,11 @@ START_TEST(a_state_outside_the_sequences_share_or_rows_is_refused) {
         {&first->saves[1].to, -1},
         {&first->saves[1].to, 0},
         {&second->saves[0].rows, 4},
+        {&first->from_tentative, 1},
+        {&second->from_tentative, TENTATIVE_ROWS + 1},
+        {&second->from_absorbed, 1},
+        {&first->tentative, 1},
+        {&second->tentative, 2},
         {&second->saves[1].rows, -1},
         {&plan.sequences.items[0].block_count, 11},
         {&plan.sequences.items[0].block_count, -3},
