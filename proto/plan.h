@@ -48,7 +48,8 @@ typedef struct {
     int32_t next_token;
     /* Only a drafter that may lag (plan_drafter) is given earlier rows, which it has left out. Their tokens are the
      * sequence's share of `catch_up_tokens`. They lie before `position`; if it also follows, they end there, and the
-     * sequence is settled. With those of all sequences, a step has at most max_rows rows. */
+     * sequence is settled. In a step, these rows, those that it follows and one for each that proposes are at most
+     * max_rows. */
     int32_t catch_up_position, catch_up_rows;
 } plan_drafting;
 
@@ -184,7 +185,8 @@ typedef struct {
     int32_t max_drafts;   /* the most that it can propose, up to PLAN_MAX_DRAFT_TOKENS */
     int32_t usual_drafts; /* how many it proposes if it is told to always draft */
     /* 0 if it takes a pass for each draft, of which the first has the step's rows, and the others a row a sequence.
-     * Otherwise it drafts in a single pass, with so many rows a sequence. */
+     * Otherwise it drafts in a single pass, with so many rows a sequence. A step's passes keep to max_rows, and the
+     * drafts that it proposes to max_outputs. */
     int32_t block_rows;
     int32_t
         keeps_kv; /* 1 if it has KV of its own, in the sequence's pages; otherwise 0, and it follows only to propose */

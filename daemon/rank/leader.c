@@ -146,6 +146,7 @@ void leader_retire(leader *self, const step_results *results) {
     generation_event_vec *events = &self->report.events;
     size_t first = events->count;
     self->retiring.outputs = results->outputs;
+    self->retiring.outcomes = results->outcomes;
     self->retiring.embeddings.count = 0;
     VEC_APPEND(&self->retiring.embeddings, results->embeddings.items, results->embeddings.count);
     status error = scheduler_retire(self->schedule, &self->retiring, events);

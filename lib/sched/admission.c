@@ -29,6 +29,8 @@ static void start(scheduler *self, sequence *item) {
     /* Its need may have changed since it made a claim. */
     int32_t owed = self->claimed.blocks - item->fair.held.blocks + item->fair.need;
     item->planned_rows = cache_start(&self->cache, item, cache_available(&self->cache) - owed);
+    item->drafts.drafter_rows = self->limits.drafter.may_lag ? cache_drafter_rows(&self->cache, item, 0) : 0;
+    item->drafts.lags = self->limits.drafter.may_lag && item->drafts.drafter_rows < item->planned_rows;
     adapter_pool_use(&item->adapter, self->planned_steps);
     scheduler_change_state(self, item, SEQUENCE_RUNNING);
     fair_queue_hold(&self->turns, item, (holding){1, cache_in_use(&self->cache) - in_use});
@@ -121,13 +123,15 @@ int32_t admission_cover_chunk(scheduler *self, sequence *item, int32_t rows, int
 }
 
 /* Drafts take no page for which a running sequence might have to preempt. */
-int32_t admission_cover_drafts(scheduler *self, sequence *item) {
-    int32_t first = sequence_ready_rows(item);
-    int32_t spare_pages = (free_now(self).blocks - self->claimed.blocks) / self->cache.page_blocks;
-    if (first + item->drafts > item->kv.covered_rows && spare_pages >= (int32_t)self->open.count - self->waiting) {
-        reserve(self, item, first + item->drafts);
+void admission_cover_drafts(scheduler *self, sequence *item, int32_t end) {
+    if (end <= item->kv.covered_rows) {
+        return;
     }
-    return MIN_OF(item->drafts, item->kv.covered_rows - first);
+    int32_t pages = DIVIDE_UP(end - item->kv.covered_rows, PLAN_PAGE_TOKENS);
+    int32_t spare_pages = (free_now(self).blocks - self->claimed.blocks) / self->cache.page_blocks;
+    if (spare_pages - pages >= self->running - 1) {
+        reserve(self, item, end);
+    }
 }
 
 /* What is borrowed comes back with the step, so it may come from the pages that are kept free for growth. On a busy
@@ -135,8 +139,8 @@ int32_t admission_cover_drafts(scheduler *self, sequence *item) {
 state_room admission_state_room(const scheduler *self, int32_t missing_blocks) {
     holding free = free_now(self);
     int32_t blocks = free.blocks - self->claimed.blocks - missing_blocks;
-    /* Newcomers each need a state, and so may the late samples. */
-    int64_t wanted = ((int64_t)MIN_OF(self->waiting, free.slots) + self->lacking_masks) * self->limits.state_blocks;
+    /* Newcomers each need a state. */
+    int64_t wanted = (int64_t)MIN_OF(self->waiting, free.slots) * self->limits.state_blocks;
     return (state_room){.blocks = blocks,
                         .unwanted_blocks = (int32_t)MAX_OF(blocks - growth_reserve(self) - wanted, 0),
                         .running = self->running};

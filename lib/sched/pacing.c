@@ -31,9 +31,9 @@ int64_t pacing_usual_budget(const plan_limits *limits) {
     return limits->paced_rows ? limits->paced_rows : limits->max_rows;
 }
 
-step_pace pacing_begin(const plan_limits *limits, int32_t decode_rows, bool streams_open) {
+step_pace pacing_begin(const plan_limits *limits, int32_t decodes, int32_t decode_rows, bool streams_open) {
     int64_t usual = pacing_usual_budget(limits);
-    int64_t paced = MAX_OF(usual - decode_rows, (int64_t)PREFILL_ROWS_PER_DECODE * decode_rows);
+    int64_t paced = MAX_OF(usual - decode_rows, (int64_t)PREFILL_ROWS_PER_DECODE * decodes);
     int64_t large = MAX_OF(usual, (int64_t)MOST_COST_PER_ROW * limits->max_rows);
     return (step_pace){limits, decode_rows, 0, paced, streams_open ? paced : large};
 }

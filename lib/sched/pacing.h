@@ -21,8 +21,9 @@ int64_t pacing_cost(const plan_limits *limits, int32_t position, int32_t rows);
 /* The budget of a step with few decodes. */
 int64_t pacing_usual_budget(const plan_limits *limits);
 
-/* For a step that has its `decode_rows`. `streams_open` if some stream waits for it, with a row or not. */
-step_pace pacing_begin(const plan_limits *limits, int32_t decode_rows, bool streams_open);
+/* For a step that has its `decodes`, which take `decode_rows` with their drafts. `streams_open` if some stream waits
+ * for it, with a row or not. */
+step_pace pacing_begin(const plan_limits *limits, int32_t decodes, int32_t decode_rows, bool streams_open);
 /* How many of a prompt's `left` rows, from `position` on, the step should take. 0 if it is full. */
 int32_t pacing_chunk(const step_pace *self, int32_t position, int32_t left);
 /* Returns the chunk's cost. */

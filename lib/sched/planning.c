@@ -1,15 +1,11 @@
 /* Fills one step. Every decoding sequence gets its row first. Prompts get the rest, whole or in a chunk, in the order
- * of the fair queue and up to the budget of pacing.h. Drafts take only what is left once each running sequence has a
- * row and an output, and a step with drafts is the only one in flight.
+ * of the fair queue and up to the budget of pacing.h. Drafts come on top of a sequence's row (drafting.c).
  *
  * A mask follows from the token before, so a step that is planned while that is in flight samples late: the ranks run
  * all but the sampling, and get the mask meanwhile. It never waits for a slow mask: that row is taken back instead.
  *
  * A pipeline has a step in flight for each stage, and each takes its share of the rows and of the decodes. A sampled
- * token comes back through the host, so a sequence sits out until then, and drafts need not wait for other steps. */
-#include <string.h>
-
-#include "lib/sched/drafts/drafts.h"
+ * token comes back through the host, so a sequence sits out until then. */
 #include "lib/sched/pacing.h"
 #include "lib/sched/state.h"
 
@@ -24,18 +20,18 @@ typedef struct {
     step_plan *plan;
     step_record *record;
     int32_t missing_blocks; /* for want of which sequences sit this step out */
-    int32_t lent_slots;     /* to drafts, from the far end of the free ones */
+    draft_deal drafts;
 } planning;
 
-static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, int32_t rows, int32_t drafts) {
-    sequence_quota quota = {rows, drafts, self->free_slots.items + pass->lent_slots, self->cache.caches_prefixes};
+static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, int32_t rows) {
+    sequence_quota quota =
+        pass->drafts.is_active ? drafting_quota(self, &pass->drafts, item, rows) : (sequence_quota){.rows = rows};
+    quota.may_probe = self->cache.caches_prefixes;
     self->lacking_masks -= sequence_lacks_mask(item);
     sequence_step step = sequence_plan(item, pass->plan, &self->limits, quota);
     if (item->recurs) {
         recurrent_plan(&self->cache, &step, pass->plan, admission_state_room(self, pass->missing_blocks));
     }
-    pass->lent_slots += item->uses_history ? drafts : 0;
-    self->drafts_in_flight += drafts;
     self->lacking_masks += sequence_lacks_mask(item);
     self->owes_masks |= item->samples_late;
     VEC_PUSH(&pass->record->sequences, step);
@@ -58,35 +54,9 @@ static void deal_decodes(scheduler *self) {
     sequence *item;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
         bool blocked = self->stages > 1 ? item->steps_in_flight > 0 || sequence_lacks_mask(item) : waits_for_mask(item);
+        blocked |= item->planned_rows == item->total_rows;
         item->sits_out = item->decodes && (blocked || sequence_lacks_page(item) || share-- <= 0);
-        item->drafts = 0;
     }
-}
-
-/* Returns whether there are any. */
-static bool deal_drafts(scheduler *self) {
-    sequence *running[DRAFTS_MAX_SEQUENCES], *item;
-    int32_t count = 0, repeated = 0;
-    TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
-        if (self->stages > 1 ? item->sits_out : waits_for_mask(item)) {
-            continue;
-        }
-        bool amid_chunks = self->stages > 1 && item->steps_in_flight > 0;
-        if (count == DRAFTS_MAX_SEQUENCES || amid_chunks) {
-            return false;
-        }
-        running[count++] = item;
-        repeated += item->recurs && item->decodes ? MAX_OF(sequence_due_rows(item) - 1, 0) : 0;
-    }
-    int32_t free_slots = (int32_t)self->free_slots.count;
-    bool may_admit = self->waiting > 0 && free_slots > 0;
-    int32_t rows = MIN_OF(self->limits.max_rows, self->limits.max_outputs) - count - may_admit;
-    rows = MIN_OF(rows, DRAFTS_MAX_ROWS - count) - repeated;
-    draft_shares shares = drafts_share(running, count, (draft_room){rows, free_slots - self->waiting});
-    for (int32_t index = 0; index < count; index++) {
-        running[index]->drafts = shares.tokens[index];
-    }
-    return shares.total > 0;
 }
 
 static bool has_space(const scheduler *self, const step_plan *plan) {
@@ -101,16 +71,6 @@ static bool keeps_pace(sequence *item) {
     return calm || item->calm_steps >= SETTLING_STEPS;
 }
 
-/* Of a decoding sequence with a recurrent state. It repeats the drafts that its last step accepted, as far as they fit.
- * A late sample needs a second state, and without room for one it waits for its mask. */
-static int32_t recurrent_rows(const scheduler *self, const planning *pass, const sequence *item) {
-    if (sequence_lacks_mask(item) &&
-        admission_state_room(self, pass->missing_blocks).blocks < self->limits.state_blocks) {
-        return 0;
-    }
-    return MIN_OF(sequence_due_rows(item), self->limits.max_rows - (int32_t)pass->plan->tokens.count);
-}
-
 /* Returns whether any stream has a pace to keep. */
 static bool plan_decodes(scheduler *self, planning *pass) {
     bool any = false;
@@ -120,9 +80,7 @@ static bool plan_decodes(scheduler *self, planning *pass) {
         if (!item->decodes || item->sits_out || !has_space(self, pass->plan)) {
             continue;
         }
-        int32_t rows = item->recurs ? recurrent_rows(self, pass, item) : 1;
-        if (rows > 0 &&
-            plan_rows(self, pass, item, rows, item->drafts > 0 ? admission_cover_drafts(self, item) : 0).last) {
+        if (plan_rows(self, pass, item, 1).last) {
             scheduler_change_state(self, item, SEQUENCE_LEAVING);
         }
     }
@@ -142,13 +100,13 @@ static sequence *find_promiser(const scheduler *self, const sequence *waiter) {
 
 /* One that waits for pages lends its turn to the sequence that computes them, which may stand far back. If they are
  * already in flight, it steps aside and keeps a slot. Returns the sequence that uses the turn, if any does. */
-static sequence *wait_for_pages(scheduler *self, const planning *pass, sequence *item) {
+static sequence *wait_for_pages(scheduler *self, sequence *item) {
     sequence *promiser = find_promiser(self, item);
     fair_tenant *tenant = item->fair.request->tenant;
     if (promiser) {
         return promiser;
     }
-    if (tenant->kept_slots + pass->lent_slots >= (int32_t)self->free_slots.count) {
+    if (tenant->kept_slots >= (int32_t)self->free_slots.count) {
         tenant->closed = tenant->gave_way = true;
         return NULL;
     }
@@ -163,10 +121,10 @@ static bool take_turn(scheduler *self, planning *pass, step_pace *pace, fair_tur
     if (turn.item->state == SEQUENCE_WAITING) {
         cache_hit hit = fair_queue_price(&self->turns, turn.item);
         if (hit.wait) {
-            turn.item = wait_for_pages(self, pass, turn.item);
+            turn.item = wait_for_pages(self, turn.item);
         } else if (pacing_chunk(pace, hit.rows, sequence_ready_rows(turn.item) - hit.rows) == 0) {
             return false;
-        } else if (!admission_try(self, turn.item, (holding){pass->lent_slots, pass->missing_blocks})) {
+        } else if (!admission_try(self, turn.item, (holding){0, pass->missing_blocks})) {
             turn.item = NULL;
         }
     }
@@ -188,7 +146,7 @@ static bool take_turn(scheduler *self, planning *pass, step_pace *pace, fair_tur
     if (covered == 0) {
         return true;
     }
-    sequence_step step = plan_rows(self, pass, item, covered, 0);
+    sequence_step step = plan_rows(self, pass, item, covered);
     fair_queue_charge(&self->turns, turn, pacing_spend(pace, position, step.end - position), step.end == end);
     if (step.last) {
         scheduler_change_state(self, item, SEQUENCE_LEAVING);
@@ -216,42 +174,26 @@ static void clear_plan(step_plan *plan) {
     plan->history_tokens.count = 0;
     plan->biases.count = 0;
     plan->states.count = 0;
+    plan->catch_up_tokens.count = 0;
     plan_masks_clear(&plan->masks);
 }
 
-/* Until the step retires. */
-static void withhold_lent_slots(scheduler *self, const planning *pass) {
-    int32_vec *slots = &self->free_slots;
-    if (pass->lent_slots > 0) {
-        VEC_APPEND(&pass->record->lent_slots, slots->items, pass->lent_slots);
-        slots->count -= pass->lent_slots;
-        memmove(slots->items, slots->items + pass->lent_slots, slots->count * sizeof *slots->items);
-    }
-}
-
-/* Whether a sequence would sit out only until the step in flight retires, and so miss every other step. That includes
- * one that could sample late, but for the second state that this takes. */
+/* Whether a sequence would sit out only until the step in flight retires, and so miss every other step. */
 static bool mask_is_coming(const scheduler *self) {
-    int64_t late_blocks = 0;
     const sequence *item;
     TAILQ_FOREACH (item, &self->queues[SEQUENCE_RUNNING], link) {
-        if (sequence_lacks_mask(item) && item->samples_in_flight > 0) {
-            if (waits_for_mask(item)) {
-                return true;
-            }
-            late_blocks += self->limits.state_blocks;
+        if (item->samples_in_flight > 0 && waits_for_mask(item)) {
+            return true;
         }
     }
-    return late_blocks > 0 && late_blocks > admission_state_room(self, 0).blocks;
+    return false;
 }
 
 /* Without a pipeline, a second step in flight only hides the host's time. Behind a long step that is worth less than
- * leaving the next one open to prompts that arrive meanwhile, unless they would queue anyway. And a draft follows from
- * the token before it. */
-static bool may_overlap(scheduler *self) {
+ * leaving the next one open to prompts that arrive meanwhile, unless they would queue anyway. */
+static bool may_overlap(const scheduler *self) {
     bool stays_open = self->last_step_is_long && self->waiting < LONG_QUEUE;
-    return !stays_open && self->drafts_in_flight == 0 && !(self->lacking_masks > 0 && mask_is_coming(self)) &&
-           !(self->speculates && deal_drafts(self));
+    return !stays_open && !(self->lacking_masks > 0 && mask_is_coming(self));
 }
 
 bool scheduler_plan(scheduler *self, step_plan *plan) {
@@ -266,19 +208,21 @@ bool scheduler_plan(scheduler *self, step_plan *plan) {
     fair_queue_begin_step(&self->turns, self->planned_steps);
     pass.missing_blocks = admission_make_room(self);
     deal_decodes(self);
-    if (self->speculates && !overlaps) {
-        deal_drafts(self);
-    }
+    pass.drafts = drafting_begin(self);
     bool streams_open = plan_decodes(self, &pass);
-    step_pace pace = pacing_begin(&self->limits, (int32_t)plan->tokens.count, streams_open);
+    step_pace pace =
+        pacing_begin(&self->limits, (int32_t)plan->sequences.count, (int32_t)plan->tokens.count, streams_open);
     plan_prompts(self, &pass, &pace);
     if (plan->sequences.count == 0) {
         return false;
     }
-    withhold_lent_slots(self, &pass);
+    if (self->limits.drafter.may_lag) {
+        drafting_catch_up(self, &pass.drafts, pass.record, plan);
+    }
     self->last_step_is_long = pacing_is_long(&pace);
     pass.record->outputs = plan->outputs.count;
     pass.record->pooled_sequences = plan_pooled_sequences(plan);
+    pass.record->outcomes = pass.drafts.is_active && plan_speculates(plan) ? plan->sequences.count : 0;
     plan->step = ++self->planned_steps;
     return true;
 }

@@ -17,7 +17,11 @@ scheduler *scheduler_create(const plan_limits *limits, const engine_settings *se
     self->limits.max_rows = DIVIDE_UP(limits->max_rows, self->stages);
     self->max_in_flight = plan_max_in_flight(self->stages);
     self->steps = mem_alloc(self->max_in_flight, sizeof *self->steps);
-    self->speculates = settings->speculation == SPECULATION_NGRAM;
+    self->speculation = settings->speculation;
+    if (self->speculation == SPECULATION_OFF || self->speculation == SPECULATION_NGRAM) {
+        self->limits.drafter = (plan_drafter){0};
+    }
+    draft_controller_init(&self->controller, &self->limits);
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         TAILQ_INIT(&self->queues[state]);
     }
@@ -43,7 +47,6 @@ void scheduler_destroy(scheduler *self) {
     }
     for (size_t step = 0; step < self->max_in_flight; step++) {
         VEC_FREE(&self->steps[step].sequences);
-        VEC_FREE(&self->steps[step].lent_slots);
     }
     free(self->steps);
     map_free(&self->open);
@@ -177,10 +180,12 @@ void scheduler_cancel(scheduler *self, uint64_t id) {
     }
 }
 
-void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask) {
+void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask, const token_mask *draft_masks, int32_t count) {
     sequence *item = map_get(&self->open, MAP_KEY(id));
     assert(item && sequence_lacks_mask(item) && item->samples_in_flight == item->samples_late && mask.words);
     item->mask = mask;
+    item->drafts.masks = draft_masks;
+    item->drafts.mask_count = count;
     item->mask_sent &= mask.as_before;
     self->lacking_masks--;
     list_if_ready(self, item);
@@ -219,7 +224,7 @@ bool scheduler_settle(scheduler *self, plan_masks *masks) {
             self->lacking_masks += !item->ended && !sequence_lacks_mask(item);
             sequence_settle(step, masks);
             if (step->undone && item->recurs) {
-                recurrent_take_back(&self->cache, item);
+                recurrent_take_back(item);
             }
         }
     }
@@ -229,20 +234,21 @@ bool scheduler_settle(scheduler *self, plan_masks *masks) {
 
 static void retire_sequence(scheduler *self, const sequence_step *step, sequence_results results,
                             generation_event_vec *events) {
-    sequence_step kept = sequence_accept(step, results.outputs);
-    self->drafts_in_flight -= step->drafts;
-    self->totals.drafted_tokens += step->drafts;
-    self->totals.accepted_tokens += kept.drafts;
+    sequence_step kept = sequence_accept(step, results);
+    if (step->drafts > 0) {
+        drafting_count(self, step, &kept);
+    }
     bool ends = sequence_retire(&kept, results, events);
-    /* Only now does it have the tokens of its accepted rows, for their pages' keys. A row that it will compute again
-     * must not lie in a page that others read. */
-    int32_t final_rows = kept.owner->recurs ? kept.end - kept.drafts : kept.end;
-    bool publishes = cache_entry_fills_page(&kept.owner->kv, final_rows) && sequence_proves_rows(&kept, results);
+    /* Only now does it have the tokens of its accepted rows, for their pages' keys. */
+    bool publishes = cache_entry_fills_page(&kept.owner->kv, kept.end) && sequence_proves_rows(&kept, results);
     if (publishes) {
-        cache_publish(&self->cache, kept.owner, kept.position, final_rows);
+        cache_publish(&self->cache, kept.owner, kept.position, kept.end);
+    }
+    if (self->limits.drafter.may_lag) {
+        cache_note_drafter_rows(&self->cache, kept.owner, kept.follows ? kept.end : kept.drafter_rows);
     }
     if (kept.owner->recurs) {
-        recurrent_retire(&self->cache, kept.owner, publishes);
+        recurrent_retire(&self->cache, &kept, publishes);
     }
     /* A row that was taken back is computed again, and needs its window until then. */
     if (self->cache.has_windows && !kept.undone && !kept.owner->ended) {
@@ -255,22 +261,40 @@ static void retire_sequence(scheduler *self, const sequence_step *step, sequence
     }
 }
 
+static status check_results(const scheduler *self, const step_record *record, const step_results *results) {
+    uint64_t step = self->retired_steps + 1;
+    size_t width = self->limits.embedding_width;
+    if (results->outputs.count != record->outputs) {
+        return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu outputs, but %zu results came", step,
+                           record->outputs, results->outputs.count);
+    }
+    if (results->embeddings.count != record->pooled_sequences * width) {
+        return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu embeddings of %zu values, but %zu values came",
+                           step, record->pooled_sequences, width, results->embeddings.count);
+    }
+    if (results->outcomes.count != record->outcomes) {
+        return status_fail(STATUS_INVALID, "step %" PRIu64 " needs the outcomes of %zu sequences' drafts, but %zu came",
+                           step, record->outcomes, results->outcomes.count);
+    }
+    for (size_t index = 0; index < record->outcomes; index++) {
+        int32_t drafts = record->sequences.items[index].drafts, accepted = results->outcomes.items[index].accepted;
+        if (drafts > 0 && (accepted < 0 || accepted > drafts)) {
+            return status_fail(STATUS_INVALID, "step %" PRIu64 " accepted %d of %d drafts", step, accepted, drafts);
+        }
+    }
+    return STATUS_OK;
+}
+
 status scheduler_retire(scheduler *self, const step_results *results, generation_event_vec *events) {
     if (self->retired_steps == self->planned_steps) {
         return status_fail(STATUS_INVALID, "results came with no step in flight");
     }
     step_record *record = &self->steps[self->retired_steps % self->max_in_flight];
-    if (results->outputs.count != record->outputs) {
-        return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu outputs, but %zu results came",
-                           self->retired_steps + 1, record->outputs, results->outputs.count);
-    }
+    TRY(check_results(self, record, results));
     size_t width = self->limits.embedding_width, first_output = 0, first_value = 0;
-    if (results->embeddings.count != record->pooled_sequences * width) {
-        return status_fail(STATUS_INVALID, "step %" PRIu64 " has %zu embeddings of %zu values, but %zu values came",
-                           self->retired_steps + 1, record->pooled_sequences, width, results->embeddings.count);
-    }
     VEC_EACH (step, &record->sequences) {
         sequence_results own = {.outputs = record->outputs > 0 ? results->outputs.items + first_output : NULL};
+        own.outcome = record->outcomes > 0 ? results->outcomes.items + (step - record->sequences.items) : NULL;
         first_output += sequence_step_outputs(step);
         if (step->owner->request.embeds) {
             own.embedding = results->embeddings.items + first_value;
@@ -279,8 +303,6 @@ status scheduler_retire(scheduler *self, const step_results *results, generation
         }
         retire_sequence(self, step, own, events);
     }
-    VEC_APPEND(&self->free_slots, record->lent_slots.items, record->lent_slots.count);
-    record->lent_slots.count = 0;
     self->retired_steps++;
     adapter_pool_recall(&self->adapters, self->retired_steps, park_if_queued, self);
     return STATUS_OK;
@@ -327,7 +349,7 @@ status scheduler_check(const scheduler *self) {
 /* What the sequences of all queues hold. */
 typedef struct {
     sequence_vec sequences; /* those with a slot */
-    int32_t *slot_owners; /* [max_sequences] how many, the free list and a step that borrows it each counting as one */
+    int32_t *slot_owners;   /* [max_sequences] how many, the free list counting as one */
     int32_t granted_claims, waiting_claims;
     int32_t stranded; /* sequences that hold something, although they neither run nor have a step in flight */
 } holdings;
@@ -376,11 +398,6 @@ status scheduler_audit(const scheduler *self) {
     holdings held = {.slot_owners = mem_alloc(self->limits.max_sequences, sizeof *held.slot_owners)};
     for (size_t index = 0; index < self->free_slots.count; index++) {
         held.slot_owners[self->free_slots.items[index]]++;
-    }
-    for (size_t step = 0; step < self->max_in_flight; step++) {
-        VEC_EACH (slot, &self->steps[step].lent_slots) {
-            held.slot_owners[*slot]++;
-        }
     }
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         for (sequence *item = TAILQ_FIRST(&self->queues[state]); item; item = TAILQ_NEXT(item, link)) {

@@ -39,9 +39,12 @@ void scheduler_destroy(scheduler *self);
 MUST_USE status scheduler_add(scheduler *self, generation *request);
 /* No event of it follows. An id that is unknown, or has ended, is ignored. */
 void scheduler_cancel(scheduler *self, uint64_t id);
-/* An open generation with a grammar needs one mask after it is added, and one after each token that does not end it.
- * Until then it lets the others pass. */
-void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask);
+/* An open generation with a grammar needs one mask after it is added, and one after each step whose tokens do not end
+ * it. Until then it lets the others pass. Only the first `count` of its scheduler_drafts can be accepted: draft mask i
+ * is for the token after draft i. The array is borrowed as the words are. */
+void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask, const token_mask *draft_masks, int32_t count);
+/* Just before that: the drafts that may follow the generation's last token. Returns how many there are. */
+int32_t scheduler_drafts(scheduler *self, uint64_t id, const int32_t **tokens);
 /* Once the step before a plan with late outputs has retired: replaces `masks` with those that have been given since.
  * A late sample without one is made again in a later step. False if no step waits for this. */
 bool scheduler_settle(scheduler *self, plan_masks *masks);
@@ -57,8 +60,7 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
 /* Replaces the contents of `plan` with the next step, which has at least one row; steps are numbered from 1. The plan
  * starts zeroed, stays the caller's, and may be reused at once. False if nothing can run until the next add, cancel,
  * retire, mask or finished load, as when plan_max_in_flight steps are unretired or, without a pipeline, the step before
- * is a long one, it or the step after has drafts, or a sample that cannot be late needs a mask that follows from the
- * step before. */
+ * is a long one, or a sample that cannot be late needs a mask that follows from it. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
 /* Retires the oldest step in flight, given its results from the last stage, and appends what follows from them to
  * `events`, which borrow their embeddings. Fails, changing nothing, if no step is in flight or a count is wrong. */

@@ -71,6 +71,7 @@ status sequence_create(sequence **out, generation *request, const plan_limits *l
         .masked = generation_is_masked(request),
         .pools_all_rows = request->embeds && limits->pools_all_rows,
         .recurs = limits->state_blocks > 0,
+        .feeds_drafter = limits->drafter.keeps_kv && !limits->drafter.may_lag && !request->embeds,
         .slot = SEQUENCE_NO_SLOT,
         /* A one-token prompt that is only scored needs no row. It gets one, so that a step ends it like any other. */
         .total_rows = request->embeds ? final_tokens : MAX_OF(final_tokens - 1, 1),
@@ -87,7 +88,7 @@ status sequence_create(sequence **out, generation *request, const plan_limits *l
 void sequence_destroy(sequence *self) {
     generation_free(&self->request);
     cache_entry_free(&self->kv);
-    predictor_free(&self->guesses);
+    predictor_free(&self->drafts.guesses);
     free(self);
 }
 
@@ -96,15 +97,18 @@ int32_t sequence_reusable_pages(const sequence *self) {
     return needs_all ? 0 : (sequence_ready_rows(self) - 1) / PLAN_PAGE_TOKENS;
 }
 
-int32_t sequence_drafts_wanted(sequence *self) {
-    if (self->masked || self->uses_history) {
-        return 0; /* each of their rows would need a mask of its own */
+/* The step after is planned before the outcome is known. So even if every draft is accepted, its first row must lie
+ * within the context, take the same rope factors, and be on the same side of min_tokens. */
+int32_t sequence_draft_room(const sequence *self, const plan_limits *limits) {
+    const generation *request = &self->request;
+    int32_t first = sequence_ready_rows(self); /* the position of its first draft, and of its first sample */
+    int32_t end = self->short_rope ? MIN_OF(limits->max_context, self->short_context) : limits->max_context;
+    int64_t first_stop = (int64_t)request->prompt_tokens + request->min_tokens;
+    if (first < first_stop && first_stop <= self->total_rows && request->stop_tokens.count > 0) {
+        end = MIN_OF(end, (int32_t)first_stop - 1);
     }
-    predictor_follow(&self->guesses, &self->request.tokens, self->total_rows);
-    /* All of a step's rows take the same rope factors. */
-    int32_t last_row = self->short_rope ? MIN_OF(self->total_rows, self->short_context) : self->total_rows;
-    int32_t room = MAX_OF(last_row - sequence_ready_rows(self), 0);
-    return self->decodes ? MIN_OF(predictor_reach(&self->guesses), room) : 0;
+    int32_t room = MIN_OF(self->total_rows - first, end - 1 - first - self->drafts.unsettled);
+    return MAX_OF(MIN_OF(room, PLAN_MAX_DRAFT_TOKENS), 0);
 }
 
 /* Where its next run of rows ends, given the outputs that the plan has left. */
@@ -119,23 +123,42 @@ static int32_t chunk_end(const sequence *self, const step_plan *plan, const plan
     return end;
 }
 
-static void plan_rows(const sequence *self, step_plan *plan, const plan_limits *limits, int32_t end, int32_t drafts) {
+void sequence_follow(sequence_step *step, plan_sequence *rows) {
+    const int32_vec *tokens = &step->owner->request.tokens;
+    rows->drafter.follows = step->follows = true;
+    rows->drafter.next_token = step->samples || (size_t)step->end >= tokens->count ? 0 : tokens->items[step->end];
+    step->owner->drafts.lags = false;
+}
+
+static void plan_rows(sequence_step *step, step_plan *plan, const plan_limits *limits, sequence_quota quota) {
+    sequence *self = step->owner;
     plan_sequence rows = {
         .slot = self->slot,
-        .position = self->planned_rows,
-        .rows = end - self->planned_rows,
+        .position = step->position,
+        .rows = step->end - step->position,
         .adapter = self->adapter.unit,
         .short_rope = self->short_rope,
         .pooled = self->request.embeds,
+        .unsettled = self->drafts.unsettled,
+        .drafts = step->drafts,
+        .drafter.proposes = step->proposes,
     };
     assert(rows.rows > 0);
-    rows.block_count = cache_entry_list(&self->kv, limits, rows.position, rows.rows, &plan->blocks);
+    if (quota.follows && (limits->drafter.keeps_kv || step->proposes > 0)) {
+        sequence_follow(step, &rows);
+    } else if (limits->drafter.may_lag && !self->drafts.lags) {
+        self->drafts.lags = true;
+        self->drafts.drafter_rows = step->position;
+    }
+    rows.block_count = cache_entry_list(&self->kv, limits, rows.position, plan_reach(limits, &rows), &plan->blocks);
     VEC_PUSH(&plan->sequences, rows);
     if (self->samples_in_flight > 0) {
         VEC_PUSH(&plan->tokens, PLAN_LAST_SAMPLE);
     } else {
-        VEC_APPEND(&plan->tokens, self->request.tokens.items + rows.position, rows.rows - drafts);
-        VEC_APPEND(&plan->tokens, self->draft, drafts);
+        VEC_APPEND(&plan->tokens, self->request.tokens.items + rows.position, rows.rows - rows.drafts);
+    }
+    for (int32_t index = 0; index < rows.drafts; index++) {
+        VEC_PUSH(&plan->tokens, quota.by_codes ? PLAN_FIRST_DRAFT - index : self->drafts.tokens[index]);
     }
 }
 
@@ -174,39 +197,42 @@ static void plan_slot_history(sequence *self, step_plan *plan) {
     self->history_sent = true;
 }
 
-/* Follows the history of the row before. */
-static void plan_draft_history(const sequence *self, step_plan *plan, int32_t slot, int32_t token) {
-    const token_value_vec *biases = &self->request.biases;
-    VEC_PUSH(&plan->histories, (plan_history){.slot = slot, .generated_tokens = 1, .biases = (int32_t)biases->count});
-    VEC_PUSH(&plan->history_tokens, token);
-    VEC_APPEND(&plan->biases, biases->items, biases->count);
-}
-
-/* Of the token at `position`. */
-static void plan_sample(const sequence *self, step_plan *plan, int32_t position, int32_t slot) {
+/* Of the token at `position`. `only_stops` is that of its mask, whose index this is. */
+static void plan_sample(const sequence *self, step_plan *plan, int32_t position, int32_t mask, bool only_stops) {
     const generation *request = &self->request;
     bool too_short = position - request->prompt_tokens < request->min_tokens;
     VEC_PUSH(&plan->outputs, (plan_output){
                                  .sequence = (int32_t)plan->sequences.count - 1,
                                  .row = position - 1 - self->planned_rows,
-                                 .mask = slot,
+                                 .mask = self->masked ? mask : 0,
                                  .target = PLAN_SAMPLE,
                                  .top_logprobs = request->top_logprobs,
                                  .uses_history = self->uses_history,
-                                 .bans_stop_tokens = too_short && !self->mask.only_stops,
+                                 .bans_stop_tokens = too_short && !only_stops,
                                  .masked = self->masked,
                                  .late = sequence_lacks_mask(self),
                                  .sampling = request->sampling,
                              });
 }
 
-static void plan_mask(sequence *self, plan_masks *masks) {
+static void add_mask(plan_masks *masks, int32_t index, const token_mask *mask) {
+    VEC_PUSH(&masks->indexes, index);
+    VEC_APPEND(&masks->words, mask->words, mask->word_count);
+}
+
+/* Returns how many of the step's drafts have one. */
+static int32_t plan_masks_of(const sequence_step *step, plan_masks *masks) {
+    sequence *self = step->owner;
     if (!self->mask_sent) {
-        VEC_PUSH(&masks->indexes, self->slot);
-        VEC_APPEND(&masks->words, self->mask.words, self->mask.word_count);
+        add_mask(masks, self->slot, &self->mask);
+    }
+    int32_t count = MIN_OF(step->drafts, self->drafts.mask_count);
+    for (int32_t index = 0; index < count; index++) {
+        add_mask(masks, step->first_mask + index, &self->drafts.masks[index]);
     }
     self->mask_sent = true;
     self->mask.words = NULL;
+    return count;
 }
 
 /* A last row cannot be taken back, and the mask decides whether min_tokens bans the stop tokens. */
@@ -220,29 +246,32 @@ void sequence_settle(sequence_step *step, plan_masks *masks) {
     sequence *self = step->owner;
     self->samples_late = false;
     if (!self->ended && self->mask.words) {
-        plan_mask(self, masks);
+        self->drafts.unsettled = plan_masks_of(step, masks);
+        VEC_PUSH(&masks->caps, 1 + self->drafts.unsettled);
         return;
     }
+    VEC_PUSH(&masks->caps, 0);
+    self->drafts.unsettled = 0;
     step->undone = true;
     self->samples_in_flight--;
     self->planned_rows--;
-    self->history_sent = false; /* its slot counts the sample */
+    self->history_sent = false; /* its slot may count the sample */
 }
 
-static void plan_samples(sequence *self, step_plan *plan, int32_t position, sequence_quota quota) {
-    if (self->uses_history && (!self->history_sent || quota.drafts > 0)) {
+static void plan_samples(const sequence_step *step, step_plan *plan) {
+    sequence *self = step->owner;
+    int32_t position = step->end - step->drafts;
+    if (self->uses_history && !self->history_sent) {
         plan_slot_history(self, plan);
     }
-    plan_sample(self, plan, position, self->slot);
+    plan_sample(self, plan, position, self->slot, self->mask.only_stops);
+    for (int32_t index = 0; index < step->drafts; index++) {
+        plan_sample(self, plan, position + 1 + index, step->first_mask + index,
+                    self->mask.words && self->drafts.masks[index].only_stops);
+    }
     self->samples_late = sequence_lacks_mask(self);
     if (self->mask.words) {
-        plan_mask(self, &plan->masks);
-    }
-    for (int32_t index = 0; index < quota.drafts; index++) {
-        if (self->uses_history) {
-            plan_draft_history(self, plan, quota.draft_slots[index], self->draft[index]);
-        }
-        plan_sample(self, plan, position + 1 + index, self->uses_history ? quota.draft_slots[index] : self->slot);
+        plan_masks_of(step, &plan->masks);
     }
     self->samples_in_flight++;
     self->decodes = true;
@@ -255,23 +284,25 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
         .position = self->planned_rows,
         .end = end + quota.drafts,
         .drafts = quota.drafts,
+        .first_mask = quota.first_mask,
+        .unsettled = self->drafts.unsettled > 0,
         .samples = end == sequence_ready_rows(self) && self->request.max_tokens > 0,
         .last = end == self->total_rows,
     };
-    if (quota.drafts > 0) {
-        assert(step.samples && self->steps_in_flight == 0);
-        predictor_guess(&self->guesses, &self->request.tokens, self->draft, quota.drafts);
-    }
-    plan_rows(self, plan, limits, step.end, quota.drafts);
+    assert(step.samples || step.drafts == 0);
+    step.proposes = step.samples ? quota.proposes : 0;
+    plan_rows(&step, plan, limits, quota);
     step.scores = plan_scores(self, plan, end);
     if (step.samples) {
-        plan_samples(self, plan, end, quota);
+        plan_samples(&step, plan);
     } else if (quota.may_probe && step.scores == 0 && !self->request.embeds &&
                end / PLAN_PAGE_TOKENS > self->planned_rows / PLAN_PAGE_TOKENS) {
         step.probes = true;
         plan_score(self, plan, end - 1, -1);
     }
     self->planned_rows = end; /* a draft's rows count once they are accepted */
+    self->drafts.unsettled = step.drafts;
+    self->drafts.proposing = step.proposes;
     self->steps_in_flight++;
     return step;
 }
@@ -304,16 +335,18 @@ static bool is_stop_token(const generation *request, int32_t token) {
     return stops->count > 0 && bsearch(&token, stops->items, stops->count, sizeof token, compare_tokens);
 }
 
-sequence_step sequence_accept(const sequence_step *step, const plan_result *results) {
+sequence_step sequence_accept(const sequence_step *step, sequence_results results) {
     const sequence *self = step->owner;
     sequence_step kept = *step;
+    int32_t shift = step->unsettled ? self->drafts.accepted : 0;
+    int32_t accepted = step->drafts > 0 && !self->ended && !step->undone ? results.outcome->accepted : 0;
+    kept.position += shift;
     kept.drafts = 0;
-    while (!self->ended && kept.drafts < step->drafts && results[kept.drafts].finite &&
-           results[kept.drafts].token == self->draft[kept.drafts] &&
-           !is_stop_token(&self->request, results[kept.drafts].token)) {
+    while (kept.drafts < accepted && kept.position + kept.drafts + 1 < self->total_rows &&
+           !is_stop_token(&self->request, results.outputs[kept.drafts].token)) {
         kept.drafts++;
     }
-    kept.end -= step->drafts - kept.drafts;
+    kept.end += shift - (step->drafts - kept.drafts);
     return kept;
 }
 
@@ -366,13 +399,19 @@ static void report_embedding(const sequence *self, sequence_results results, gen
 
 bool sequence_retire(const sequence_step *step, sequence_results results, generation_event_vec *events) {
     sequence *self = step->owner;
-    self->steps_in_flight--;
+    if (--self->steps_in_flight == 0) {
+        self->drafts.unsettled = 0;
+    }
     if (self->ended || step->undone || step->probes) {
         return false;
     }
     self->samples_in_flight -= step->samples;
-    self->planned_rows += self->recurs ? 0 : step->drafts;
-    self->history_sent &= step->drafts == 0; /* its slot has counted only the first sample */
+    self->planned_rows += step->drafts;
+    self->drafts.accepted = step->drafts;
+    self->drafts.count = step->proposes;
+    if (step->proposes > 0) {
+        memcpy(self->drafts.tokens, results.outcome->drafts, sizeof self->drafts.tokens);
+    }
     for (int32_t output = 0; output < sequence_step_outputs(step); output++) {
         if (!results.outputs[output].finite) {
             report_end(self, FINISH_NOT_FINITE, events);

@@ -63,6 +63,23 @@ typedef struct {
     heap_key turns[TURN_ORDERS]; /* while it prefills */
 } fair_place;
 
+/* Its part in speculation; see drafting.c. */
+typedef struct {
+    int32_t unsettled; /* the drafts of its latest step that may be accepted, while that is in flight */
+    int32_t proposing; /* how many the drafter proposes in that step */
+    int32_t accepted;  /* by the step that retired last */
+    int32_t offered;   /* by its predictor, for the step being planned */
+    /* If it lags, the drafter has only its first `drafter_rows`. Otherwise that has all its planned rows. */
+    bool lags;
+    int32_t drafter_rows;
+    /* The `count` that the drafter proposed in the step that retired last; or else the predictor's latest guess. */
+    int32_t count, tokens[PLAN_MAX_DRAFT_TOKENS];
+    predictor guesses;
+    /* They come and go with the sequence's `mask`. Mask i is for the sample after draft i. */
+    int32_t mask_count;
+    const token_mask *masks;
+} sequence_drafts;
+
 typedef struct sequence {
     TAILQ_ENTRY(sequence) link; /* in the queue of its state */
     sequence_state state;
@@ -75,7 +92,8 @@ typedef struct sequence {
     bool sits_out;       /* of the step being planned: in a pipeline, or for want of a mask or a page */
     bool short_rope;     /* as in plan_sequence, for the pages that it holds or was last matched with */
     bool pools_all_rows; /* it embeds, and every row counts */
-    bool recurs;         /* it has a recurrent state, so it computes accepted drafts again; see cache/recurrent.h */
+    bool recurs;         /* it has a recurrent state; see cache/recurrent.h */
+    bool feeds_drafter;  /* a drafter follows all its rows, and its KV for a row depends on the next token too */
     bool backfills;      /* it runs on blocks that a giant prompt waits for */
     bool counts_as_growing;
     bool masked;       /* as in plan_output */
@@ -83,7 +101,7 @@ typedef struct sequence {
     bool samples_late; /* a sample is planned whose mask has not been sent */
     token_mask mask;   /* for its next sample; without words from when that is planned until it is given another */
     int32_t slot;
-    int32_t planned_rows;  /* cached, or planned since it took the slot: the position of its next row */
+    int32_t planned_rows;  /* cached, or planned since it took the slot: the nominal position of its next row */
     int32_t total_rows;    /* if no stop token ends it sooner */
     int32_t short_context; /* as in plan_limits */
     /* Rows [next_score, score_end) are yet to be scored. A preemption leaves these alone. */
@@ -92,10 +110,7 @@ typedef struct sequence {
     int32_t samples_in_flight, steps_in_flight;
     int32_t cached_tokens; /* found in the prefix cache when it began */
     cache_entry kv;
-    /* For speculation. */
-    predictor guesses;
-    int32_t drafts;                       /* dealt to it for the step being planned */
-    int32_t draft[PLAN_MAX_DRAFT_TOKENS]; /* in flight */
+    sequence_drafts drafts;
     adapter_claim adapter;
     fair_place fair;
     generation request; /* its tokens grow as samples retire; its stop tokens are sorted */
@@ -108,8 +123,11 @@ typedef VEC(sequence *) sequence_vec;
  * probe. */
 typedef struct {
     sequence *owner;
-    int32_t position, end; /* of its first row, and after its last */
-    int32_t scores, drafts;
+    int32_t position, end; /* of its first row, and after its last; nominal until sequence_accept */
+    int32_t scores, drafts, proposes;
+    int32_t first_mask;   /* as in sequence_quota */
+    int32_t drafter_rows; /* how far a drafter that does not follow has caught up with this step; or 0 */
+    bool unsettled, follows;
     bool samples;
     bool probes; /* its last row is scored only to see that the logits are finite, so that its pages may be cached */
     bool last;   /* it has the generation's last row, and not as a draft */
@@ -119,7 +137,8 @@ typedef struct {
 /* A sequence's share of a step's results. */
 typedef struct {
     const plan_result *outputs;
-    const float *embedding; /* NULL unless it embeds */
+    const plan_outcome *outcome; /* NULL if the step has no drafts at all */
+    const float *embedding;      /* NULL unless it embeds */
     size_t embedding_width;
 } sequence_results;
 
@@ -127,7 +146,10 @@ typedef struct {
 typedef struct {
     int32_t rows; /* no more than are ready; its drafts come on top */
     int32_t drafts;
-    const int32_t *draft_slots; /* [drafts] that nothing else in the step uses; read only if it uses a history */
+    int32_t first_mask; /* as in plan_output, for the row of its first draft; the others follow */
+    int32_t proposes;   /* as in plan_drafting, if the rows come to a sample */
+    bool follows;
+    bool by_codes; /* its drafts are those that the step in flight proposes, and not its `drafts.tokens` */
     bool may_probe;
 } sequence_quota;
 
@@ -141,7 +163,7 @@ static inline bool sequence_lacks_mask(const sequence *self) {
 
 /* Whether its next row may be planned although its mask follows from the sample in flight. */
 bool sequence_may_sample_late(const sequence *self);
-/* For a step whose sample is late: adds its mask if that has come, and otherwise takes its row back. */
+/* For a step whose sample is late: adds its masks if they have come, and otherwise takes its row back. */
 void sequence_settle(sequence_step *step, plan_masks *masks);
 
 /* Longrope turns all of a sequence's keys by the factors for its present length. */
@@ -154,12 +176,13 @@ static inline bool sequence_outgrows_rope(const sequence *self) {
     return self->short_rope && !sequence_is_short(self);
 }
 
-/* The rows whose tokens are known or being sampled. */
+/* The rows whose tokens are known or being sampled, if no draft in flight is accepted. */
 static inline int32_t sequence_ready_rows(const sequence *self) {
     return MIN_OF((int32_t)self->request.tokens.count + self->samples_in_flight, self->total_rows);
 }
 
-/* How many of those are yet to be planned. While it decodes that is one, and any accepted drafts that it repeats. */
+/* How many of those are yet to be planned. While it decodes that is one, or none if drafts have brought it to its end.
+ */
 static inline int32_t sequence_due_rows(const sequence *self) {
     return sequence_ready_rows(self) - self->planned_rows;
 }
@@ -183,15 +206,18 @@ static inline bool sequence_may_grow(const sequence *self) {
  * of a prompt that is yet to be scored, and all that it pools. */
 int32_t sequence_reusable_pages(const sequence *self);
 
-/* How many tokens it would draft after its next row. Lets its predictor catch up. */
-int32_t sequence_drafts_wanted(sequence *self);
+/* How many drafts a decoding sequence's next step can have. Its limits must then be the same in every outcome. */
+int32_t sequence_draft_room(const sequence *self, const plan_limits *limits);
 
 /* Appends its next rows, or as many as the plan has outputs for. It has at least one, and room for the drafts. It
- * holds the pages for them. One that drafts has no step in flight, and gets no other until this one retires. */
+ * holds the pages for their plan_reach. */
 sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, sequence_quota quota);
+/* Has the drafter follow the rows of its latest step. */
+void sequence_follow(sequence_step *step, plan_sequence *rows);
 int32_t sequence_step_outputs(const sequence_step *step);
-/* The step without the drafts that its results reject. The next two take that. */
-sequence_step sequence_accept(const sequence_step *step, const plan_result *results);
+/* Its oldest step in flight as it came out: at its true position, and with only the drafts that were accepted before
+ * the generation's end. The next two take that. */
+sequence_step sequence_accept(const sequence_step *step, sequence_results results);
 /* Whether a step's results show the KV of all its rows, and of those before, to be good. */
 bool sequence_proves_rows(const sequence_step *step, sequence_results results);
 /* Appends the events that follow from a step's results, unless it has ended. True if they end it. */

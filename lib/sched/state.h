@@ -1,23 +1,23 @@
-/* The scheduler's state, for its three parts: scheduler.c keeps sequences from their arrival to their end, admission.c
- * gives and takes their slots and KV blocks, and planning.c fills a step with their rows. */
+/* The scheduler's state, for its four parts: scheduler.c keeps sequences from their arrival to their end, admission.c
+ * gives and takes their slots and KV blocks, planning.c fills a step with their rows, and drafting.c adds drafts. */
 #pragma once
 
 #include "lib/sched/cache/recurrent.h"
+#include "lib/sched/drafts/controller.h"
 #include "lib/sched/fair_queue.h"
 #include "lib/sched/scheduler.h"
 
 typedef struct {
     VEC(sequence_step) sequences;
-    size_t outputs, pooled_sequences;
-    int32_vec lent_slots;
+    size_t outputs, pooled_sequences, outcomes;
 } step_record;
 
 struct scheduler {
-    plan_limits limits; /* max_rows is one step's share */
+    plan_limits limits; /* max_rows is one step's share, and a drafter that is not to be used is left out */
     int32_t stages;
     size_t max_in_flight;
-    bool speculates;
-    int32_t drafts_in_flight;
+    speculation_choice speculation;
+    draft_controller controller;
     int32_t lacking_masks; /* of the open sequences */
     bool owes_masks;       /* to the step planned last */
     bool last_step_is_long;
@@ -56,7 +56,29 @@ bool admission_try(scheduler *self, sequence *item, holding taken);
 /* Returns how many of a running sequence's `rows` next rows have pages. Those beyond its spans get them only from
  * blocks that nobody else waits for, of which `missing_blocks` are known to the step being planned. */
 int32_t admission_cover_chunk(scheduler *self, sequence *item, int32_t rows, int32_t missing_blocks);
-/* The same for a decoding sequence's drafts. */
-int32_t admission_cover_drafts(scheduler *self, sequence *item);
+/* Gives a running sequence pages for drafts up to position `end`, if blocks are spare. */
+void admission_cover_drafts(scheduler *self, sequence *item, int32_t end);
 /* What the step being planned may borrow for states. */
 state_room admission_state_room(const scheduler *self, int32_t missing_blocks);
+
+/* Of drafting.c. */
+
+/* The drafts of the step being planned. */
+typedef struct {
+    bool is_active;         /* if not, no sequence gets more than its rows */
+    int32_t length;         /* of the n-grams that it checks, or of the drafter's proposals */
+    int32_t most;           /* that one sequence may check */
+    int32_t sequences;      /* that share the step */
+    const sequence *probed; /* if not NULL, the drafter takes no other */
+    /* What the drafter's passes can still take, and the masks for drafts that are still free. */
+    int32_t rows_left, outputs_left, masks_left;
+} draft_deal;
+
+/* Once it is decided which sequences sit the step out. */
+draft_deal drafting_begin(scheduler *self);
+/* For a sequence that is about to get so many rows, in an active deal. Reserves the pages for the rest. */
+sequence_quota drafting_quota(scheduler *self, draft_deal *deal, sequence *item, int32_t rows);
+/* Once all rows are planned, for a drafter that may lag. */
+void drafting_catch_up(scheduler *self, draft_deal *deal, step_record *record, step_plan *plan);
+/* Counts the drafts of a step that is about to retire. `kept` is what sequence_accept made of it. */
+void drafting_count(scheduler *self, const sequence_step *step, const sequence_step *kept);

@@ -60,18 +60,28 @@ static bool ends_with(const int32_vec *text, const int32_t *tokens, size_t count
     return count <= text->count && memcmp(text->items + text->count - count, tokens, count * sizeof *tokens) == 0;
 }
 
-void token_filter_follow(token_filter *self, const int32_vec *tokens) {
-    if (self->phrases.count == 0 || tokens->count == 0) {
-        return;
-    }
-    VEC_APPEND(&self->generated, tokens->items, tokens->count);
-    int32_t last = tokens->items[tokens->count - 1];
+static void find_banned(token_filter *self) {
+    int32_t last = self->generated.count > 0 ? self->generated.items[self->generated.count - 1] : -1;
     self->banned_next.count = 0;
     for (const banned_phrase *each = self->phrases.items, *end = each + self->phrases.count; each != end; each++) {
         const int32_t *word = self->phrase_tokens.items + each->first;
         if (each->last_but_one == last && ends_with(&self->generated, word, each->length - 1)) {
             VEC_PUSH(&self->banned_next, word[each->length - 1]);
         }
+    }
+}
+
+void token_filter_follow(token_filter *self, const int32_t *tokens, size_t count) {
+    if (self->phrases.count > 0 && count > 0) {
+        VEC_APPEND(&self->generated, tokens, count);
+        find_banned(self);
+    }
+}
+
+void token_filter_retract(token_filter *self, size_t count) {
+    if (self->phrases.count > 0 && count > 0) {
+        self->generated.count -= count;
+        find_banned(self);
     }
 }
 

@@ -24,7 +24,9 @@ void token_filter_init(token_filter *self, const generation *request, int32_t vo
 void token_filter_free(token_filter *self);
 /* Takes newly generated tokens. As in vLLM, a bad word's last token is banned where the generated ones end with its
  * others; the prompt does not count. */
-void token_filter_follow(token_filter *self, const int32_vec *tokens);
+void token_filter_follow(token_filter *self, const int32_t *tokens, size_t count);
+/* Forgets the last `count` of those, which were only drafts. */
+void token_filter_retract(token_filter *self, size_t count);
 /* Removes from `mask` the tokens that may not come next. */
 void token_filter_narrow(const token_filter *self, uint32_t *mask);
 

@@ -13,6 +13,8 @@ enum {
     /* On the loop's thread, while the next step runs: about 0.3 ms for a generation, and three times that for all. */
     EFFORT_EACH = 72000,
     EFFORT_IN_ALL = 3 * EFFORT_EACH,
+    /* Drafts have their own, so that they never delay a mask that a token needs. */
+    DRAFT_EFFORT_IN_ALL = 2 * EFFORT_EACH,
     MAX_COMPILING = 2, /* half of the pool */
     MAX_IDLE_GRAMMARS = 256,
     GRAMMAR_CACHE_BYTES = 16 << 20,
@@ -73,6 +75,7 @@ struct grammar_masks {
     int32_t idle_count, jobs, compiling;
     uint64_t turn; /* of the last grammar that began to compile */
     size_t bytes;
+    int64_t draft_effort; /* what is left of it until the next grammar_masks_run */
     bool closed, is_reading, has_tokens;
     /* The pool's while it is reading. */
     uv_work_t reading;
@@ -279,6 +282,15 @@ static void fail(grammar_masks *self, masked_generation *item, const char *cause
     end(self, item, FINISH_GRAMMAR);
 }
 
+static void give_masks(grammar_masks *self, masked_generation *item) {
+    const int32_t *drafts;
+    int32_t count = scheduler_drafts(self->options.schedule, item->id, &drafts);
+    int64_t granted = MIN_OF(self->draft_effort, EFFORT_EACH), left = granted;
+    count = grammar_cursor_try_drafts(&item->cursor, item->rules ? item->rules->compiled : NULL, drafts, count, &left);
+    self->draft_effort -= granted - left;
+    scheduler_give_mask(self->options.schedule, item->id, item->cursor.mask, item->cursor.draft_masks, count);
+}
+
 static void conclude(grammar_masks *self, masked_generation *item) {
     const grammar_cursor *cursor = &item->cursor;
     if (cursor->result != MATCH_OK) {
@@ -292,7 +304,7 @@ static void conclude(grammar_masks *self, masked_generation *item) {
         fail(self, item, "the vocabulary has no token that fits");
     } else {
         item->is_due = false;
-        scheduler_give_mask(self->options.schedule, item->id, cursor->mask);
+        give_masks(self, item);
     }
 }
 
@@ -507,6 +519,7 @@ static void serve_without_grammar(grammar_masks *self) {
 }
 
 void grammar_masks_run(grammar_masks *self) {
+    self->draft_effort = DRAFT_EFFORT_IN_ALL;
     serve_without_grammar(self);
     int64_t effort = EFFORT_IN_ALL;
     VEC_EACH (entry, &self->pending) {

@@ -1,5 +1,5 @@
 /* The leader's grammars: this gives the scheduler a mask for each next token of the generations that have one, or
- * that have allowed tokens or bad words.
+ * that have allowed tokens or bad words. It also walks along their drafts, and gives a mask for the token after each.
  *
  * Work that is cached, or takes only a moment, is done on the loop's thread. Reading the vocabulary, compiling and
  * any longer work go to libuv's pool, and only the generations of that grammar wait for it. Compiled grammars are

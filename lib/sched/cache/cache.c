@@ -106,6 +106,7 @@ int32_t cache_reserve(paged_cache *self, sequence *item, int32_t end) {
 int32_t cache_start(paged_cache *self, sequence *item, int32_t spare) {
     cache_entry *entry = &item->kv;
     entry->stopped = false;
+    entry->drafter_pages = 0;
     entry->published = entry->hit.rows / PLAN_PAGE_TOKENS;
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         page_table *table = &entry->tables[group];
@@ -124,7 +125,7 @@ int32_t cache_start(paged_cache *self, sequence *item, int32_t spare) {
 }
 
 void cache_promise(paged_cache *self, sequence *item) {
-    int32_t known_rows = MIN_OF((int32_t)item->request.tokens.count, item->total_rows);
+    int32_t known_rows = MIN_OF(page_keys_known_rows(item), item->total_rows);
     int32_t complete = self->caches_prefixes ? known_rows / PLAN_PAGE_TOKENS : 0;
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         page_table *table = &item->kv.tables[group];
@@ -177,6 +178,34 @@ void cache_publish(paged_cache *self, sequence *item, int32_t position, int32_t 
     int32_t complete = self->caches_prefixes ? end / PLAN_PAGE_TOKENS : 0;
     for (; item->kv.published < complete; item->kv.published++) {
         publish_page(self, item, item->kv.published, position);
+    }
+}
+
+static bool has_drafter_kv(const paged_cache *self, const sequence *item, int32_t index) {
+    bool has = index < item->kv.published;
+    for (int32_t group = 0; has && group < self->limits.group_count; group++) {
+        has = self->limits.groups[group].kind != PLAN_GROUP_FULL ||
+              self->pool.pages[page_at(self, item, group, index)].has_drafter_kv;
+    }
+    return has;
+}
+
+int32_t cache_drafter_rows(const paged_cache *self, const sequence *item, int32_t rows) {
+    int32_t index = rows / PLAN_PAGE_TOKENS;
+    while (has_drafter_kv(self, item, index)) {
+        index++;
+    }
+    return MAX_OF(rows, index * PLAN_PAGE_TOKENS);
+}
+
+void cache_note_drafter_rows(paged_cache *self, sequence *item, int32_t rows) {
+    cache_entry *entry = &item->kv;
+    for (; entry->drafter_pages < MIN_OF(rows / PLAN_PAGE_TOKENS, entry->published); entry->drafter_pages++) {
+        for (int32_t group = 0; group < self->limits.group_count; group++) {
+            if (self->limits.groups[group].kind == PLAN_GROUP_FULL) {
+                self->pool.pages[page_at(self, item, group, entry->drafter_pages)].has_drafter_kv = true;
+            }
+        }
     }
 }
 

@@ -14,6 +14,9 @@
  *
  * With recurrent layers a sequence also holds a state, and a hit needs a snapshot of one (recurrent.h).
  *
+ * A drafter's KV lies in the same pages. Either all of them have it (keys.h), or the drafter may lag, and each page
+ * remembers whether it does.
+ *
  * The scheduler owns the cache, on its one thread. match.c finds hits, and cache.c does the rest. */
 #pragma once
 
@@ -75,6 +78,12 @@ void cache_promise(paged_cache *self, sequence *item);
 
 /* Caches the complete pages that its rows [position, end) have read or written. Their results were finite. */
 void cache_publish(paged_cache *self, sequence *item, int32_t position, int32_t end);
+/* For a drafter that may lag, and has the sequence's first `rows`: how many it has with the published pages after
+ * those.
+ */
+int32_t cache_drafter_rows(const paged_cache *self, const sequence *item, int32_t rows);
+/* Says that steps which have retired gave that drafter the sequence's first `rows`. */
+void cache_note_drafter_rows(paged_cache *self, sequence *item, int32_t rows);
 /* Moves its windows on. Its first `rows` have retired, and no step in flight or to come starts before them. Returns by
  * how much cache_in_use fell. */
 int32_t cache_advance(paged_cache *self, sequence *item, int32_t rows);

@@ -28,7 +28,7 @@ typedef struct {
 
 /* The states that one step uses beside its sequence's own. Each is a page of the pool, or PAGE_NONE. */
 typedef struct {
-    int32_t former;   /* which it starts from: a snapshot, or the state that a late sample may have to go back to */
+    int32_t former;   /* the snapshot that it starts from */
     int32_t snapshot; /* which it takes, */
     int32_t point;    /* after so many pages */
     bool in_passing;  /* that point is only where a chunk ends */
@@ -37,7 +37,9 @@ typedef struct {
 /* Its recurrent state; see recurrent.h. A point is a count of pages from the sequence's start, and 0 stands for none.
  */
 typedef struct {
-    int32_vec blocks;          /* [state_blocks] of its own state, which has absorbed its planned rows */
+    int32_vec blocks;          /* [state_blocks] of its own state, which has its planned rows */
+    int32_t tentative;         /* how many rows its latest step leaves tentative, */
+    int32_t absorbed;          /* and how many of those are among its planned rows */
     int32_t source;            /* the snapshot that its first step is yet to start from, or PAGE_NONE */
     VEC(state_loan) loans;     /* one for each step in flight, the oldest first */
     int32_t base;              /* the point of the last useful snapshot of its rows */
@@ -48,9 +50,10 @@ typedef struct {
 } state_entry;
 
 typedef struct {
-    int32_t covered_rows; /* it has pages in every group for the rows before this one */
-    int32_t blocks;       /* in all its tables */
-    int32_t published;    /* the pages before this one have been offered to the prefix cache */
+    int32_t covered_rows;  /* it has pages in every group for the rows before this one */
+    int32_t blocks;        /* in all its tables */
+    int32_t published;     /* the pages before this one have been offered to the prefix cache */
+    int32_t drafter_pages; /* those before this one are known to hold the KV of a drafter that may lag */
     bool stopped;
     page_table tables[PLAN_MAX_GROUPS];
     VEC(content_hash) chain; /* its start, then the keys of its first pages */

@@ -25,7 +25,8 @@ void page_keys_free(page_keys *self) {
 
 void page_keys_start(page_keys *self, sequence *item) {
     const generation *request = &item->request;
-    key_origin origin = {self->origin.secret, request->adapter, request->cache_salt, request->tenant, item->short_rope};
+    key_origin origin = {self->origin.secret, request->adapter, request->cache_salt,
+                         request->tenant,     item->short_rope, item->feeds_drafter};
     if (memcmp(&origin, &self->origin, sizeof origin) != 0) {
         self->origin = origin;
         hash_origin(self);
@@ -33,16 +34,16 @@ void page_keys_start(page_keys *self, sequence *item) {
     VEC_PUSH(&item->kv.chain, self->start);
 }
 
-/* The key before goes in as BLAKE2b's salt and personalization. The tokens are then one block, which halves the time.
+/* The key before goes in as BLAKE2b's salt and personalization. A page's tokens are then one block, which halves the
+ * time.
  */
-static void hash_link(key_link *link) {
+static void hash_link(key_link *link, size_t bytes) {
     _Static_assert(CONTENT_HASH_BYTES ==
                        crypto_generichash_blake2b_SALTBYTES + crypto_generichash_blake2b_PERSONALBYTES,
                    "a key fills both");
     const uint8_t *salt = link->before.bytes;
     crypto_generichash_blake2b_salt_personal(link->key.bytes, sizeof link->key.bytes, (const uint8_t *)link->tokens,
-                                             sizeof link->tokens, NULL, 0, salt,
-                                             salt + crypto_generichash_blake2b_SALTBYTES);
+                                             bytes, NULL, 0, salt, salt + crypto_generichash_blake2b_SALTBYTES);
 }
 
 static void extend_chain(page_keys *self, sequence *item) {
@@ -53,10 +54,11 @@ static void extend_chain(page_keys *self, sequence *item) {
         VEC_PUSH(&self->recent, (key_link){0});
     }
     key_link *link = &self->recent.items[page];
-    if (memcmp(&link->before, before, sizeof *before) != 0 || memcmp(link->tokens, tokens, sizeof link->tokens) != 0) {
+    size_t bytes = (PLAN_PAGE_TOKENS + (size_t)item->feeds_drafter) * sizeof *tokens;
+    if (memcmp(&link->before, before, sizeof *before) != 0 || memcmp(link->tokens, tokens, bytes) != 0) {
         link->before = *before;
-        memcpy(link->tokens, tokens, sizeof link->tokens);
-        hash_link(link);
+        memcpy(link->tokens, tokens, bytes);
+        hash_link(link, bytes);
     }
     VEC_PUSH(&item->kv.chain, link->key);
 }

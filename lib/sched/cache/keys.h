@@ -2,7 +2,12 @@
  *
  * A complete page's key is a BLAKE2b hash of its tokens and of the key before it. The chain starts from the adapter and
  * the rope factors, so a key stands for all that the page's KV depends on, and from the tenant and the salt, which keep
- * clients apart. All groups use the same keys. The cache owns this, on the scheduler's one thread. */
+ * clients apart. All groups use the same keys.
+ *
+ * A drafter such as EAGLE makes its KV for a row from the token after it. So if the sequence feeds one, each key also
+ * covers the token after its page, and the chain starts apart from those of pages without the drafter's KV.
+ *
+ * The cache owns this, on the scheduler's one thread. */
 #pragma once
 
 #include "lib/sched/sequence.h"
@@ -10,12 +15,13 @@
 typedef struct {
     content_hash secret; /* so that clients cannot crowd one of the pool's buckets */
     content_hash adapter, salt;
-    uint64_t tenant, short_rope;
+    uint64_t tenant;
+    uint32_t short_rope, feeds_drafter;
 } key_origin;
 
 typedef struct {
     content_hash before;
-    int32_t tokens[PLAN_PAGE_TOKENS];
+    int32_t tokens[PLAN_PAGE_TOKENS + 1];
     content_hash key;
 } key_link;
 
@@ -30,8 +36,13 @@ typedef struct {
 void page_keys_init(page_keys *self);
 void page_keys_free(page_keys *self);
 
+/* The rows whose pages' keys follow from the sequence's tokens so far. */
+static inline int32_t page_keys_known_rows(const sequence *item) {
+    return (int32_t)item->request.tokens.count - item->feeds_drafter;
+}
+
 /* For a sequence whose chain is empty. */
 void page_keys_start(page_keys *self, sequence *item);
-/* The key of the sequence's page number `index`, whose tokens are all known. It is worked out when first needed, and
+/* The key of the sequence's page number `index`, whose rows are all known. It is worked out when first needed, and
  * kept through a preemption. The pointer is valid until the next call. */
 const content_hash *page_keys_get(page_keys *self, sequence *item, int32_t index);

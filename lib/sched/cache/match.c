@@ -13,7 +13,7 @@ static bool is_promised(const paged_cache *self, int32_t page) {
 /* Once for each sequence: marks where it leaves the prompts before it, and logs the rest for those after it. This
  * happens when it arrives, so the first of a queue of prompts already keeps the window that the others will want. */
 static void note_branch(paged_cache *self, sequence *item) {
-    int32_t pages = sequence_ready_rows(item) / PLAN_PAGE_TOKENS, known = pages;
+    int32_t pages = MIN_OF(sequence_ready_rows(item), page_keys_known_rows(item)) / PLAN_PAGE_TOKENS, known = pages;
     for (; known > 0; known--) {
         branch_note *note = branch_log_find(&self->branches, page_keys_get(&self->keys, item, known - 1));
         if (note) {

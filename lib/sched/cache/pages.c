@@ -135,6 +135,7 @@ static void make_page(page_pool *self, int32_t *out, int32_t group, int32_t size
     page_record *item = &self->pages[page];
     item->group = (uint8_t)group;
     item->worth = PAGE_ORDINARY;
+    item->has_drafter_kv = false;
     item->holders = item->runners = 1;
 }
 
@@ -208,12 +209,6 @@ void page_pool_withdraw(page_pool *self, int32_t page) {
     assert(item->state == PAGE_CACHED && item->holders == 1);
     LIST_REMOVE(item, in_bucket);
     item->state = PAGE_PLAIN;
-}
-
-void page_pool_exchange(page_pool *self, int32_t one, int32_t other) {
-    int32_t runners = self->pages[one].runners;
-    self->pages[one].runners = self->pages[other].runners;
-    self->pages[other].runners = runners;
 }
 
 /* The pages after a copy are reached through its original, which must therefore outlast them. If the original is gone,

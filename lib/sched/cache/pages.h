@@ -39,9 +39,10 @@ typedef struct page_record {
     uint64_t idle_since; /* by the pool's clock */
     uint8_t state;       /* a page_state */
     uint8_t group;
-    uint8_t worth;   /* a page_worth */
-    int32_t holders; /* sequences */
-    int32_t runners; /* those of them that are not stopped */
+    uint8_t worth;       /* a page_worth */
+    bool has_drafter_kv; /* of a drafter that may lag, for all its rows; only once it has been published */
+    int32_t holders;     /* sequences */
+    int32_t runners;     /* those of them that are not stopped */
     int32_t next_block;
 } page_record;
 
@@ -93,7 +94,7 @@ void page_pool_touch(page_pool *self, int32_t page, page_worth worth);
 /* Frees a page if it is idle. */
 void page_pool_drop(page_pool *self, int32_t page);
 
-/* The next four serve states, which are written in place. */
+/* The next three serve states, which are written in place. */
 
 /* Appends a page's blocks. */
 void page_pool_list(const page_pool *self, int32_vec *blocks, int32_t page);
@@ -101,8 +102,6 @@ void page_pool_list(const page_pool *self, int32_vec *blocks, int32_t page);
 int32_t page_pool_borrow(page_pool *self, int32_t group);
 /* Takes a cached page that has one holder out of the cache, so that it may be written again. */
 void page_pool_withdraw(page_pool *self, int32_t page);
-/* Two plain pages of a group, with a holder each, swap whether those have stopped. */
-void page_pool_exchange(page_pool *self, int32_t one, int32_t other);
 
 /* The group's promised or cached page with this key, or PAGE_NONE. Keys are spread evenly, whatever clients send. */
 int32_t page_pool_find(const page_pool *self, int32_t group, const content_hash *key);

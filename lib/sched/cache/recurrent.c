@@ -113,7 +113,7 @@ void recurrent_start(paged_cache *self, sequence *item, int32_t spare) {
     state->source = PAGE_NONE;
     state->base = hit->base;
     state->latest_point = item->kv.published;
-    state->reply_point = 0;
+    state->reply_point = state->tentative = state->absorbed = 0;
     state->listed = self->caches_prefixes && item->kv.published < prompt_point(item);
     if (state->listed) {
         LIST_INSERT_HEAD(&self->before_snapshot, item, kv.state.link);
@@ -187,15 +187,6 @@ int32_t recurrent_cut_chunk(paged_cache *self, sequence *item, int32_t rows, sta
     return first_end > 0 && next_prompt_point(self, item, first_end, end, room) > 0 ? first_end - position : rows;
 }
 
-/* Makes a borrowed state the sequence's own, and returns the one that was, as borrowed. */
-static int32_t swap_own(paged_cache *self, state_entry *state, int32_t page) {
-    int32_t former = state->blocks.items[0];
-    page_pool_exchange(&self->pool, former, page);
-    state->blocks.count = 0;
-    page_pool_list(&self->pool, &state->blocks, page);
-    return former;
-}
-
 /* For the rows before `end`. A prompt's snapshot is promised, so that no other sequence takes the same. */
 static void borrow_snapshot(paged_cache *self, state_loan *loan, const sequence_step *step, int32_t end,
                             state_room room) {
@@ -218,19 +209,21 @@ static void borrow_snapshot(paged_cache *self, state_loan *loan, const sequence_
 
 void recurrent_plan(paged_cache *self, const sequence_step *step, step_plan *plan, state_room room) {
     state_entry *state = &step->owner->kv.state;
-    int32_t size = self->limits.state_blocks, end = step->end - step->drafts, listed = 1;
+    plan_sequence *rows = &plan->sequences.items[plan->sequences.count - 1];
+    int32_t listed = 1;
     state_loan loan = {.former = state->source, .snapshot = PAGE_NONE};
     state->source = PAGE_NONE;
-    if (step->owner->samples_late) {
-        assert(loan.former == PAGE_NONE && room.blocks >= size);
-        loan.former = swap_own(self, state, page_pool_borrow(&self->pool, PAGE_GROUP_STATES));
-        room.blocks -= size;
-        room.unwanted_blocks -= size;
-    }
-    borrow_snapshot(self, &loan, step, end, room);
+    /* A page may end among the rows of only some outcomes. recurrent_retire sees whether it did. */
+    borrow_snapshot(self, &loan, step, step->end + rows->unsettled, room);
     VEC_PUSH(&state->loans, loan);
 
-    plan_state out = {.from = step->position > 0 ? 0 : PLAN_NO_STATE, .saves = {{end - step->position, 0}}};
+    plan_state out = {.from = step->position > 0 ? 0 : PLAN_NO_STATE,
+                      .from_tentative = state->tentative,
+                      .from_absorbed = state->absorbed,
+                      .tentative = step->drafts + step->owner->samples_late,
+                      .saves[PLAN_SAVE_OWN] = {rows->rows, 0}};
+    state->tentative = out.tentative;
+    state->absorbed = step->owner->samples_late;
     VEC_APPEND(&plan->blocks, state->blocks.items, state->blocks.count);
     if (loan.former != PAGE_NONE) {
         page_pool_list(&self->pool, &plan->blocks, loan.former);
@@ -238,17 +231,15 @@ void recurrent_plan(paged_cache *self, const sequence_step *step, step_plan *pla
     }
     if (loan.snapshot != PAGE_NONE) {
         page_pool_list(&self->pool, &plan->blocks, loan.snapshot);
-        out.saves[1].rows = loan.point * PLAN_PAGE_TOKENS - step->position;
-        out.saves[1].to = listed++;
+        out.saves[PLAN_SAVE_SNAPSHOT].rows = loan.point * PLAN_PAGE_TOKENS - step->position;
+        out.saves[PLAN_SAVE_SNAPSHOT].to = listed++;
     }
-    plan->sequences.items[plan->sequences.count - 1].block_count += listed * size;
+    rows->block_count += listed * self->limits.state_blocks;
     VEC_PUSH(&plan->states, out);
 }
 
-void recurrent_take_back(paged_cache *self, sequence *item) {
-    state_entry *state = &item->kv.state;
-    state_loan *loan = &state->loans.items[state->loans.count - 1];
-    loan->former = swap_own(self, state, loan->former);
+void recurrent_take_back(sequence *item) {
+    item->kv.state.absorbed = 0;
 }
 
 /* The snapshots of earlier turns keep their worth. After a loop of tool calls, a template may drop the thinking of all
@@ -276,15 +267,19 @@ static void refresh_prompt(paged_cache *self, sequence *item) {
     refresh(self, item, prompt_point(item), PAGE_FLEETING);
 }
 
-void recurrent_retire(paged_cache *self, sequence *item, bool published) {
+void recurrent_retire(paged_cache *self, const sequence_step *step, bool published) {
+    sequence *item = step->owner;
     state_entry *state = &item->kv.state;
+    /* If a later step is in flight, the device has added the accepted drafts for that. */
+    state->absorbed += item->steps_in_flight == 0 ? step->drafts : 0;
     state_loan loan = state->loans.items[0];
     memmove(state->loans.items, state->loans.items + 1, --state->loans.count * sizeof loan);
     if (loan.former != PAGE_NONE) {
         page_pool_release(&self->pool, loan.former);
     }
     if (loan.snapshot != PAGE_NONE) {
-        if (published) {
+        int32_t rows = loan.point * PLAN_PAGE_TOKENS;
+        if (published && rows > step->position && rows <= step->end) {
             page_pool_publish(&self->pool, loan.snapshot, key_at(self, item, loan.point));
             (loan.point <= prompt_point(item) ? publish_in_prompt : publish_in_reply)(self, item, loan);
         }

@@ -2,11 +2,8 @@
  *
  * A state has absorbed every row before it. Unlike KV it cannot be cut back, and a row that is computed twice would be
  * absorbed twice. It is also as large as the KV of thousands of tokens. So a running sequence holds exactly one, which
- * has absorbed its planned rows and is updated in place, and the two cases that compute a row again are handled so:
- *
- * - A step with drafts saves the state before them. The next step computes those that were accepted again, as known
- *   tokens in front of its own row.
- * - A row whose sample is late writes to a second state. That becomes the sequence's own, unless the row is taken back.
+ * is updated in place. Rows that may not count, those of drafts and of late samples, stay tentative in it (plan_state),
+ * and the next step says how many of them to absorb.
  *
  * A hit in the prefix cache needs the pages up to some point, and a snapshot of the state there. A step takes one with
  * its second save, at the end of a page, and it is cached under that page's key. There are three kinds of points:
@@ -55,9 +52,9 @@ MUST_USE status recurrent_audit(const paged_cache *self, const sequence *item, i
 
 /* How many of a prompt's next `rows` one step can take. It has only one save for a snapshot. */
 int32_t recurrent_cut_chunk(paged_cache *self, sequence *item, int32_t rows, state_room room);
-/* Adds the states of the plan's last sequence, whose share of the step this is. There is room for a late sample's. */
+/* Adds the states of the plan's last sequence, whose share of the step this is. */
 void recurrent_plan(paged_cache *self, const sequence_step *step, step_plan *plan, state_room room);
 /* For one whose latest step has been undone. */
-void recurrent_take_back(paged_cache *self, sequence *item);
-/* Returns what its oldest step borrowed. `published` if that step's pages have just been cached. */
-void recurrent_retire(paged_cache *self, sequence *item, bool published);
+void recurrent_take_back(sequence *item);
+/* Returns what a step borrowed, given as sequence_accept made it. `published` if its pages have just been cached. */
+void recurrent_retire(paged_cache *self, const sequence_step *step, bool published);

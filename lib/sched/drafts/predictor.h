@@ -24,5 +24,5 @@ void predictor_free(predictor *self);
 void predictor_follow(predictor *self, const int32_vec *tokens, int32_t most_tokens);
 /* How many guesses are worth a row each; 0 while it is not trusted. */
 int32_t predictor_reach(const predictor *self);
-/* Of a predictor that has followed `tokens`, and has some reach. */
+/* The next `count` tokens, of a predictor that has followed `tokens`, and has some reach. */
 void predictor_guess(const predictor *self, const int32_vec *tokens, int32_t *guesses, int32_t count);

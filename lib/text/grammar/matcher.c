@@ -58,6 +58,12 @@ int32_t matcher_open(matcher *self) {
     return (int32_t)self->replies.count - 1;
 }
 
+int32_t matcher_fork(matcher *self, int32_t reply) {
+    int32_t fork = matcher_open(self);
+    self->replies.items[fork] = self->replies.items[reply];
+    return fork;
+}
+
 void matcher_close(matcher *self, int32_t reply) {
     self->replies.items[reply] = STATE_UNKNOWN;
     VEC_PUSH(&self->closed, reply);

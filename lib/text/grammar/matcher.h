@@ -34,6 +34,8 @@ void matcher_forget(matcher *self);
 
 /* Returns the number of a new reply, which has no tokens yet. */
 int32_t matcher_open(matcher *self);
+/* Likewise, but the new one starts where `reply` is, so that tokens can be tried without moving that. */
+int32_t matcher_fork(matcher *self, int32_t reply);
 void matcher_close(matcher *self, int32_t reply);
 
 /* Both take their work from *effort. What is cached needs none. */

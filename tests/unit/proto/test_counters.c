@@ -4,7 +4,7 @@
 
 START_TEST(totals_outlast_a_leader_and_gauges_do_not) {
     engine_counters earlier = {0}, none = {0};
-    engine_counters first = {.running = 3, .kv_pages_used = 9, .prompt_tokens = 100, .steps = 7};
+    engine_counters first = {.running = 3, .kv_pages_used = 9, .prompt_tokens = 100, .steps = 7, .accepted_at[6] = 3};
     earlier = counters_combine(&earlier, &first);
 
     engine_counters between = counters_combine(&earlier, &none);
@@ -12,11 +12,13 @@ START_TEST(totals_outlast_a_leader_and_gauges_do_not) {
     ck_assert_uint_eq(between.kv_pages_used, 0);
     ck_assert_uint_eq(between.prompt_tokens, 100);
 
-    engine_counters shown =
-        counters_combine(&earlier, &(engine_counters){.running = 1, .prompt_tokens = 20, .steps = 2});
+    engine_counters shown = counters_combine(
+        &earlier,
+        &(engine_counters){.running = 1, .prompt_tokens = 20, .steps = 2, .drafted_at[1] = 5, .accepted_at[6] = 1});
     ck_assert_uint_eq(shown.running, 1);
     ck_assert_uint_eq(shown.prompt_tokens, 120);
     ck_assert_uint_eq(shown.steps, 9);
+    ck_assert(shown.drafted_at[1] == 5 && shown.accepted_at[6] == 4);
 }
 END_TEST
 

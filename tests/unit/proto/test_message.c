@@ -14,7 +14,9 @@
 static int32_t tokens[] = {5, PLAN_LAST_SAMPLE, INT32_MAX}, pages[] = {9, 8}, stop_tokens[] = {2};
 static uint32_t mask_words[] = {1, UINT32_MAX, 3, 4};
 static token_value biases[] = {{7, -100.0f}, {8, 0.5f}};
-static plan_sequence sequences[] = {{1, 0, 2, 1, 7, 1, 0}, {0, 31, 1, 1, PLAN_NO_ADAPTER, 0, 1}};
+static plan_sequence sequences[] = {{1, 0, 2, 1, 7, 1, 0, 3, 1, {1, 2, 3, 4, 5}},
+                                    {0, 31, 1, 1, PLAN_NO_ADAPTER, 0, 1, 0, 0, {0}}};
+static plan_outcome outcomes[] = {{2, {1, 2, 3, 4, 5, 6, 7}}};
 static plan_output outputs[] = {{0, 1, 5, PLAN_SAMPLE, -1, true, false, true, true, SAMPLING},
                                 {1, 0, 3, 17, 20, false, true, false, false, SAMPLING}};
 static plan_state states[] = {{PLAN_NO_STATE, 0, 0, 0, {{2, 0}, {1, 1}}}, {1, 4, 1, 3, {{4, 0}}}};
@@ -44,9 +46,10 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                             VEC_OF(histories),
                             VEC_OF(stop_tokens),
                             VEC_OF(biases),
-                            {VEC_OF(pages), VEC_OF(mask_words)},
-                            VEC_OF(states)}},
-    {MESSAGE_RESULTS, .results = {VEC_OF(results), VEC_OF(embeddings)}},
+                            {VEC_OF(pages), VEC_OF(mask_words), VEC_OF(stop_tokens)},
+                            VEC_OF(states),
+                            VEC_OF(pages)}},
+    {MESSAGE_RESULTS, .results = {VEC_OF(results), VEC_OF(embeddings), VEC_OF(outcomes)}},
     {.type = MESSAGE_STOP},
     {MESSAGE_SETTINGS, .settings = {{.max_context = 20, .prefix_cache = true, .adapter_mb = 21},
                                     1,
@@ -95,7 +98,8 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
           16,
           .vocab_size = 17,
           .peer_sizes = 18}},
-    {MESSAGE_REPORT, .report = {{.running = 1, .preemptions = 1ull << 40, .steps = 5}, VEC_OF(events)}},
+    {MESSAGE_REPORT,
+     .report = {{.running = 1, .preemptions = 1ull << 40, .steps = 5, .accepted_at[6] = 7}, VEC_OF(events)}},
     {MESSAGE_FAILURE, .failure = {true, {"loading", 7}, {"no disk", 7}}},
     {MESSAGE_DEVICES, .devices = VEC_OF(devices)},
     {MESSAGE_FETCH, .fetch = {{{1, [31] = 2}}, 3, 1ull << 40}},
@@ -107,7 +111,7 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {.type = MESSAGE_KEEPALIVE},
     {MESSAGE_RELAY, .relay = {RELAY_EXITED, 1, 2, 3, 4, {"how", 3}}},
     {MESSAGE_FAREWELL, .text = {"why", 3}},
-    {MESSAGE_MASKS, .masks = {VEC_OF(pages), VEC_OF(mask_words)}},
+    {MESSAGE_MASKS, .masks = {VEC_OF(pages), VEC_OF(mask_words), VEC_OF(stop_tokens)}},
     {MESSAGE_MANIFEST, .text = {"ab  c\n", 6}},
 };
 
@@ -132,6 +136,7 @@ static void expect_same_text(str *got, str sent) {
 static void expect_same_masks(const plan_masks *got, const plan_masks *sent) {
     expect_same_vec(got->indexes, sent->indexes);
     expect_same_vec(got->words, sent->words);
+    expect_same_vec(got->caps, sent->caps);
 }
 
 static void expect_same_plan(const step_plan *got, const step_plan *sent) {
@@ -145,6 +150,7 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
     expect_same_vec(got->biases, sent->biases);
     expect_same_masks(&got->masks, &sent->masks);
     expect_same_vec(got->states, sent->states);
+    expect_same_vec(got->catch_up_tokens, sent->catch_up_tokens);
 }
 
 /* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */
@@ -165,6 +171,7 @@ static void expect_same_parts(message *got, const message *sent) {
     } else if (sent->type == MESSAGE_RESULTS) {
         expect_same_vec(got->results.outputs, sent->results.outputs);
         expect_same_vec(got->results.embeddings, sent->results.embeddings);
+        expect_same_vec(got->results.outcomes, sent->results.outcomes);
         got->results = sent->results;
     } else if (sent->type == MESSAGE_SETTINGS) {
         expect_same_text(&got->settings.rendezvous_host, sent->settings.rendezvous_host);

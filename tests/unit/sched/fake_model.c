@@ -19,9 +19,11 @@ typedef struct {
 /* One position in one block: the state before and after its row. */
 typedef struct {
     uint64_t before, after;
+    uint64_t drafter; /* the drafter's KV; 0 until that is written */
+    int32_t token;
 } fake_cell;
 
-/* A block of a recurrent state has this group, and the state's hash in its first cell. */
+/* A block of a recurrent state has this group, and the state's hash in its first cell. Tentative rows follow. */
 enum { STATE_GROUP = -1 };
 
 /* Which part of a sequence's KV a block holds. */
@@ -35,6 +37,7 @@ typedef struct {
     uint64_t origin; /* its sequence's state before the first row */
     uint64_t last_step;
     int32_t last_slot, writer;
+    int32_t tentative;     /* of a state */
     int32_t readers;       /* of a state: 1 if no other slot has it in a step in flight */
     uint64_t proving_step; /* the first with finite results that depend on it, since it was written; or 0 */
     int32_t salt;          /* of that step's sequence */
@@ -42,13 +45,14 @@ typedef struct {
 
 typedef struct {
     int32_t last_sample;
-    int32_t next_position;  /* after its accepted rows; with a state, before any drafts */
+    int32_t next_position;  /* after its accepted rows */
     fake_block *last_block; /* of the last of those */
-    uint64_t last_step, sampling_step;
+    uint64_t last_step;
+    int32_t accepted, most_accepted; /* by its last step, and how many that could have */
+    int32_t proposed, drafts[PLAN_MAX_DRAFT_TOKENS];
     bool goes_on; /* its latest rows follow those before them */
-    bool has_history, poisoned, sampled_late;
+    bool has_history, poisoned;
     fake_history history;
-    uint32_t mask;
     uint64_t pooled; /* a hash of the rows that it has pooled */
 } fake_slot;
 
@@ -58,12 +62,6 @@ typedef struct {
     uint64_t last_step;
 } fake_unit;
 
-typedef struct {
-    size_t result;
-    int32_t slot;
-    uint32_t mask; /* that it needs */
-} fake_late_sample;
-
 /* One of the blocks that a plan lists for a sequence. */
 typedef struct {
     fake_block *block;
@@ -72,16 +70,20 @@ typedef struct {
 
 struct fake_model {
     plan_limits limits;
-    uint64_t poison_period;
+    uint64_t poison_period, miss_period;
+    uint32_t *masks; /* [max_sequences + PLAN_DRAFT_MASKS] */
     fake_block *blocks;
-    VEC(listed_block) listed; /* of the sequence at hand */
+    VEC(listed_block) listed; /* those that the sequence at hand uses, once it is settled */
+    int32_t listed_count;     /* with the others */
     fake_slot *slots;
     fake_unit *units;
     uint64_t submitted, collected;
     bool pipelined;
     size_t max_in_flight;
-    step_results *results;      /* [max_in_flight] */
-    VEC(fake_late_sample) late; /* of the last step, until its masks come */
+    step_results *results; /* [max_in_flight] */
+    step_plan plan;        /* the last, settled */
+    bool awaits_masks;     /* and it does not run until they come */
+    int32_vec shifts;      /* what settling added to each of its positions */
 };
 
 uint64_t fake_mix(uint64_t state, uint64_t value) {
@@ -97,6 +99,10 @@ uint32_t fake_mask(uint64_t seed, int32_t position) {
     return (uint32_t)fake_mix(fake_mix(seed, 0), position / 3);
 }
 
+uint32_t fake_draft_mask(uint64_t seed, int32_t position, int32_t draft) {
+    return (uint32_t)fake_mix(fake_mask(seed, position), draft);
+}
+
 fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period, int32_t stages) {
     fake_model *self = mem_alloc(1, sizeof *self);
     self->limits = *limits;
@@ -106,6 +112,7 @@ fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period,
     self->results = mem_alloc(self->max_in_flight, sizeof *self->results);
     self->blocks = mem_alloc(limits->kv_blocks, sizeof *self->blocks);
     self->slots = mem_alloc(limits->max_sequences, sizeof *self->slots);
+    self->masks = mem_alloc(limits->max_sequences + PLAN_DRAFT_MASKS, sizeof *self->masks);
     self->units = mem_alloc(limits->adapter_units + 1, sizeof *self->units);
     return self;
 }
@@ -114,13 +121,19 @@ void fake_model_destroy(fake_model *self) {
     for (size_t step = 0; step < self->max_in_flight; step++) {
         step_results_free(&self->results[step]);
     }
-    VEC_FREE(&self->late);
+    step_plan_free(&self->plan);
+    VEC_FREE(&self->shifts);
+    free(self->masks);
     free(self->results);
     VEC_FREE(&self->listed);
     free(self->blocks);
     free(self->slots);
     free(self->units);
     free(self);
+}
+
+void fake_model_set_misses(fake_model *self, uint64_t period) {
+    self->miss_period = period;
 }
 
 void fake_model_begin_load(fake_model *self, const adapter_load *load) {
@@ -170,13 +183,9 @@ static uint64_t digest_biases(const token_value *biases, int32_t count) {
     return digest;
 }
 
-/* One without a prompt goes on from `history`. */
-static fake_history make_history(fake_history history, const plan_history *sizes, const int32_t *tokens,
-                                 const int32_t *stop_tokens, const token_value *biases) {
-    if (sizes->prompt_tokens > 0) {
-        history = (fake_history){.digest = sizes->prompt_tokens};
-    }
-    history.biases = digest_biases(biases, sizes->biases);
+static fake_history make_history(const plan_history *sizes, const int32_t *tokens, const int32_t *stop_tokens,
+                                 const token_value *biases) {
+    fake_history history = {.digest = sizes->prompt_tokens, .biases = digest_biases(biases, sizes->biases)};
     for (int32_t index = 0; index < sizes->prompt_tokens + sizes->generated_tokens; index++) {
         history.digest = fake_mix(history.digest, tokens[index]);
     }
@@ -223,42 +232,60 @@ static plan_result make_result(const fake_model *self, uint64_t logits, int32_t 
     return result;
 }
 
-/* Replaces `self->listed` with the blocks of one run of rows. Where a window starts is worked out anew here. */
-static void list_blocks(fake_model *self, const plan_sequence *rows, const int32_t *blocks) {
-    self->listed.count = 0;
+static int32_t first_page(const plan_group *shape, int32_t position) {
+    return (shape->kind == PLAN_GROUP_WINDOW ? MAX_OF(position - (shape->window - 1), 0) : 0) / PLAN_PAGE_TOKENS;
+}
+
+/* The positions that the drafter writes after the last accepted row. */
+static int32_t rows_ahead(const fake_model *self, const plan_sequence *rows) {
+    const plan_drafter *drafter = &self->limits.drafter;
+    return !drafter->keeps_kv || !rows->drafter.proposes ? 0 : MAX_OF(drafter->block_rows, rows->drafter.proposes);
+}
+
+/* Replaces `self->listed` with the blocks of one of the plan's sequences. The pages that it must list are worked out
+ * anew here. Those that its window has passed in settling are left out, since nothing reads them. */
+static void list_blocks(fake_model *self, int32_t index, const int32_t *blocks) {
+    const plan_sequence *rows = &self->plan.sequences.items[index];
+    int32_t nominal = rows->position - self->shifts.items[index];
+    int32_t last_key = nominal + rows->unsettled + rows->rows + rows_ahead(self, rows) - 1;
+    require(last_key < self->limits.max_context);
+    self->listed.count = self->listed_count = 0;
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         const plan_group *shape = &self->limits.groups[group];
-        int32_t first_key = shape->kind == PLAN_GROUP_WINDOW ? MAX_OF(rows->position - (shape->window - 1), 0) : 0;
-        int32_t last_key = rows->position + rows->rows - 1;
-        for (int32_t page = first_key / PLAN_PAGE_TOKENS; page <= last_key / PLAN_PAGE_TOKENS; page++) {
+        for (int32_t page = first_page(shape, nominal); page <= last_key / PLAN_PAGE_TOKENS; page++) {
             for (int32_t table = 0; table < shape->tables; table++) {
-                require(self->listed.count < (size_t)rows->block_count);
-                int32_t block = blocks[self->listed.count];
+                require(self->listed_count < rows->block_count);
+                int32_t block = blocks[self->listed_count++];
                 require(block >= 0 && block < self->limits.kv_blocks);
-                VEC_PUSH(&self->listed, (listed_block){&self->blocks[block], {group, page, table}});
+                if (page >= first_page(shape, rows->position)) {
+                    VEC_PUSH(&self->listed, (listed_block){&self->blocks[block], {group, page, table}});
+                }
             }
         }
     }
-    int32_t rest = rows->block_count - (int32_t)self->listed.count, size = self->limits.state_blocks;
+    int32_t rest = rows->block_count - self->listed_count, size = self->limits.state_blocks;
     require(size > 0 ? rest > 0 && rest % size == 0 : rest == 0);
 }
 
 /* A block of one of the states that follow the listed pages. */
 static fake_block *state_block(const fake_model *self, const plan_sequence *rows, const int32_t *blocks, int32_t state,
                                int32_t index) {
-    int32_t at = (int32_t)self->listed.count + state * self->limits.state_blocks + index;
+    int32_t at = self->listed_count + state * self->limits.state_blocks + index;
     require(state >= 0 && at < rows->block_count && blocks[at] >= 0 && blocks[at] < self->limits.kv_blocks);
     return &self->blocks[blocks[at]];
 }
 
 /* As with pages, only the slot that wrote a state may use it while that step is in flight, or before finite results
  * have followed from it. Returns the hash that the rows start from. */
-static uint64_t read_state(fake_model *self, const plan_sequence *rows, const int32_t *blocks, int32_t from,
+static uint64_t read_state(fake_model *self, const plan_sequence *rows, const int32_t *blocks, const plan_state *state,
                            uint64_t origin) {
+    int32_t from = state->from, absorbed = state->from_absorbed;
+    require(absorbed >= 0 && absorbed <= state->from_tentative);
     require((from == PLAN_NO_STATE) == (rows->position == 0));
     for (int32_t index = 0; from != PLAN_NO_STATE && index < self->limits.state_blocks; index++) {
         fake_block *block = state_block(self, rows, blocks, from, index);
         require(block->place.group == STATE_GROUP && block->place.table == index);
+        require(block->tentative == state->from_tentative);
         require(block->cells[0].after == state_block(self, rows, blocks, from, 0)->cells[0].after);
         require((self->slots[rows->slot].goes_on && block->writer == rows->slot) ||
                 (block->proving_step > 0 && block->proving_step <= self->collected));
@@ -266,7 +293,7 @@ static uint64_t read_state(fake_model *self, const plan_sequence *rows, const in
         block->last_step = self->submitted;
         block->last_slot = rows->slot;
     }
-    return from == PLAN_NO_STATE ? origin : state_block(self, rows, blocks, from, 0)->cells[0].after;
+    return from == PLAN_NO_STATE ? origin : state_block(self, rows, blocks, from, 0)->cells[absorbed].after;
 }
 
 /* `cells` has one for each row. `proves` if the step's results are finite. */
@@ -274,18 +301,23 @@ static void save_states(fake_model *self, const plan_sequence *rows, const int32
                         const fake_cell *cells, bool proves) {
     for (int32_t save = 0; save < PLAN_STATE_SAVES; save++) {
         int32_t count = state->saves[save].rows;
-        require(count >= 0 && count <= rows->rows);
+        int32_t tentative = save == PLAN_SAVE_OWN ? state->tentative : 0;
+        require(save == PLAN_SAVE_OWN ? count == rows->rows : count >= 0 && count <= rows->rows);
+        require(tentative >= 0 && tentative <= MIN_OF(count, 1 + PLAN_MAX_DRAFT_TOKENS));
         for (int32_t index = 0; count > 0 && index < self->limits.state_blocks; index++) {
             fake_block *block = state_block(self, rows, blocks, state->saves[save].to, index);
             bool is_source = state->saves[save].to == state->from;
             require(is_source ? block->readers == 1 : block->last_step < self->submitted);
             require(block->last_step <= self->collected || block->last_slot == rows->slot);
-            *block = (fake_block){.cells = {cells[count - 1]},
+            *block = (fake_block){.tentative = tentative,
                                   .place = {STATE_GROUP, 0, index},
                                   .last_step = self->submitted,
                                   .last_slot = rows->slot,
                                   .writer = rows->slot,
                                   .proving_step = proves ? self->submitted : 0};
+            for (int32_t row = count - tentative; row <= count; row++) {
+                block->cells[row - (count - tentative)].after = row > 0 ? cells[row - 1].after : cells[0].before;
+            }
         }
     }
 }
@@ -318,14 +350,12 @@ static void write_block(fake_model *self, const listed_block *item, const plan_s
 }
 
 /* Nor does a slot. Another sequence's block may be read only after finite results have come from it. */
-static void claim(fake_model *self, const plan_sequence *rows, const int32_t *blocks) {
-    require(rows->slot >= 0 && rows->slot < self->limits.max_sequences);
-    require(rows->rows > 0 && rows->position + rows->rows <= self->limits.max_context);
-    list_blocks(self, rows, blocks);
+static void claim(fake_model *self, int32_t index, const int32_t *blocks) {
+    const plan_sequence *rows = &self->plan.sequences.items[index];
+    list_blocks(self, index, blocks);
     fake_slot *slot = &self->slots[rows->slot];
-    require(slot->last_step < self->submitted);
-    bool repeats_row = slot->sampled_late && rows->position == slot->next_position - 1;
-    bool goes_on = (repeats_row || (rows->position > 0 && rows->position == slot->next_position)) && slot->last_block &&
+    require(rows->rows > 0 && slot->last_step < self->submitted);
+    bool goes_on = rows->position > 0 && rows->position == slot->next_position && slot->last_block &&
                    block_at(self, slot->next_position - 1) == slot->last_block &&
                    slot->last_block->writer == rows->slot;
     if (!goes_on) {
@@ -380,39 +410,72 @@ static void write_cells(const fake_model *self, const plan_sequence *rows, uint6
     }
 }
 
-static void claim_all(fake_model *self, const step_plan *plan) {
+/* The leader may count on nothing that a step in flight finds out, so `unsettled` must allow for every outcome. */
+static void settle(fake_model *self, int32_t index) {
+    plan_sequence *rows = &self->plan.sequences.items[index];
+    require(rows->slot >= 0 && rows->slot < self->limits.max_sequences);
+    const fake_slot *slot = &self->slots[rows->slot];
+    require(rows->unsettled == (slot->last_step > self->collected ? slot->most_accepted : 0));
+    require(rows->unsettled == 0 || !self->pipelined);
+    int32_t shift = rows->unsettled > 0 ? slot->accepted : 0;
+    VEC_PUSH(&self->shifts, shift);
+    rows->position += shift;
+    if (self->limits.state_blocks > 0) {
+        plan_state *state = &self->plan.states.items[index];
+        int32_t *snapshot_rows = &state->saves[PLAN_SAVE_SNAPSHOT].rows;
+        require(*snapshot_rows <= rows->rows + rows->unsettled);
+        state->from_absorbed += shift;
+        *snapshot_rows = *snapshot_rows > shift && *snapshot_rows - shift <= rows->rows ? *snapshot_rows - shift : 0;
+    }
+}
+
+/* The drafter's passes have the same buffers as the model's. */
+static void check_drafter_bounds(const fake_model *self) {
+    const plan_drafter *drafter = &self->limits.drafter;
+    int32_t rows = 0, outputs = 0, catch_up = 0;
+    VEC_EACH (item, &self->plan.sequences) {
+        const plan_drafting *work = &item->drafter;
+        require(work->proposes >= 0 && work->proposes <= (work->follows ? drafter->max_drafts : 0));
+        require(drafter->may_lag || work->catch_up_rows == 0);
+        require(drafter->may_lag || work->follows == (drafter->keeps_kv ? !item->pooled : work->proposes > 0));
+        rows += drafter->may_lag ? work->catch_up_rows + work->follows * item->rows + (work->proposes > 0)
+                                 : (work->proposes > 0) * drafter->block_rows;
+        outputs += work->proposes;
+        catch_up += work->catch_up_rows;
+    }
+    require(rows <= self->limits.max_rows && outputs <= self->limits.max_outputs);
+    require((size_t)catch_up == self->plan.catch_up_tokens.count);
+}
+
+static void claim_all(fake_model *self) {
+    const step_plan *plan = &self->plan;
     size_t rows = 0;
     size_t blocks = 0;
-    for (size_t index = 0; index < plan->sequences.count; index++) {
+    require(plan->states.count == (self->limits.state_blocks > 0 ? plan->sequences.count : 0));
+    self->shifts.count = 0;
+    for (int32_t index = 0; index < (int32_t)plan->sequences.count; index++) {
         const plan_sequence *item = &plan->sequences.items[index];
         require(blocks + item->block_count <= plan->blocks.count);
-        claim(self, item, plan->blocks.items + blocks);
+        settle(self, index);
+        claim(self, index, plan->blocks.items + blocks);
         rows += item->rows;
         blocks += item->block_count;
     }
-    require(plan->states.count == (self->limits.state_blocks > 0 ? plan->sequences.count : 0));
     require(rows == plan->tokens.count && blocks == plan->blocks.count);
     require(rows > 0 && rows <= (size_t)self->limits.max_rows);
     require(plan->outputs.count <= (size_t)self->limits.max_outputs);
+    check_drafter_bounds(self);
 }
 
 static void set_histories(fake_model *self, const step_plan *plan) {
     size_t tokens = 0;
     size_t biases = 0;
-    fake_history history = {0};
-    for (size_t index = 0; index < plan->histories.count; index++) {
-        const plan_history *sizes = &plan->histories.items[index];
+    VEC_EACH (sizes, &plan->histories) {
         fake_slot *slot = &self->slots[sizes->slot];
-        if (sizes->prompt_tokens == 0) {
-            /* It is borrowed, so no sequence may go on in it. */
-            require(index > 0 && slot->last_step <= self->collected);
-            *slot = (fake_slot){.last_step = self->submitted};
-        }
-        require(slot->last_step == self->submitted);
+        require(slot->last_step == self->submitted && sizes->prompt_tokens > 0);
         const int32_t *first = plan->history_tokens.items + tokens;
         int32_t count = sizes->prompt_tokens + sizes->generated_tokens;
-        slot->history = history =
-            make_history(history, sizes, first, first + count, sizes->biases ? plan->biases.items + biases : NULL);
+        slot->history = make_history(sizes, first, first + count, sizes->biases ? plan->biases.items + biases : NULL);
         slot->has_history = true;
         tokens += count + sizes->stop_tokens;
         biases += sizes->biases;
@@ -434,20 +497,26 @@ static void prove_blocks(fake_model *self, const fake_slot *slot, int32_t salt) 
     }
 }
 
-/* Samples in one slot race, as they do on a device. */
-static plan_result run_output(fake_model *self, uint64_t logits, int32_t position, const plan_output *output) {
-    require(output->mask >= 0 && output->mask < self->limits.max_sequences);
-    fake_slot *slot = &self->slots[output->mask];
-    bool races = slot->sampling_step == self->submitted;
-    require(slot->last_step == self->submitted && (!output->uses_history || (slot->has_history && !races)));
-    plan_result result = make_result(self, logits, position, output, &slot->history);
-    if (output->target == PLAN_SAMPLE) {
-        require(output->masked == (output->sampling.min_p > 0));
-        require(!output->masked || output->late || slot->mask == fake_mask(output->sampling.seed, position));
-        slot->sampled_late = output->late;
-        slot->last_sample = races ? PLAN_LAST_SAMPLE : result.token;
-        slot->sampling_step = self->submitted;
+/* `cell` is that of the output's row. */
+static plan_result run_output(fake_model *self, const plan_sequence *rows, const fake_cell *cell,
+                              const plan_output *output) {
+    fake_slot *slot = &self->slots[rows->slot];
+    int32_t position = rows->position + output->row + 1;
+    require(!output->uses_history || slot->has_history);
+    plan_result result = make_result(self, cell->after, position, output, &slot->history);
+    if (output->target != PLAN_SAMPLE) {
+        return result;
     }
+    uint64_t seed = output->sampling.seed;
+    require(output->masked == (output->sampling.min_p > 0));
+    if (output->masked && rows->drafts > 0 && output->row > 0) {
+        int32_t index = output->mask - self->limits.max_sequences;
+        require(index >= 0 && index < PLAN_DRAFT_MASKS);
+        require(self->masks[output->mask] == fake_draft_mask(seed, position, cell->token));
+    } else if (output->masked) {
+        require(output->mask == rows->slot && self->masks[output->mask] == fake_mask(seed, position));
+    }
+    slot->last_sample = result.token;
     return result;
 }
 
@@ -469,108 +538,248 @@ static void pool_rows(fake_model *self, const plan_sequence *rows, uint64_t logi
     VEC_APPEND(&all->embeddings, embedding, FAKE_EMBEDDING_WIDTH);
 }
 
-/* Runs one sequence's rows, and appends the results of those of the plan's next outputs that are its own. */
-static void run_sequence(fake_model *self, const step_plan *plan, int32_t index, const int32_t *tokens,
-                         const int32_t *blocks, step_results *all) {
-    __typeof__(all->outputs) *results = &all->outputs;
+/* Where the next sequence's shares of the plan start. */
+typedef struct {
+    const int32_t *tokens, *blocks, *catch_up_tokens, *caps;
+    step_results *results;
+} plan_cursor;
+
+static int32_t resolve(const fake_model *self, const fake_slot *slot, int32_t token) {
+    require(token >= 0 || !self->pipelined);
+    if (token <= PLAN_FIRST_DRAFT) {
+        require(PLAN_FIRST_DRAFT - token < slot->proposed);
+        token = slot->drafts[PLAN_FIRST_DRAFT - token];
+    }
+    token = token == PLAN_LAST_SAMPLE ? slot->last_sample : token;
+    require(token >= 0 && token < FAKE_VOCAB);
+    return token;
+}
+
+/* What a sequence's outputs came to. */
+typedef struct {
+    int32_t kept_rows;         /* those before the first rejected draft; 0 if its row is taken back */
+    const plan_output *first;  /* NULL without any */
+    const plan_output *sample; /* the last that was kept, if any was */
+    bool probe_failed;
+} fake_outputs;
+
+/* Appends their results. One that is not kept has a token that no generation expects. */
+static fake_outputs run_outputs(fake_model *self, int32_t index, const fake_cell *cells, plan_cursor *at) {
+    const step_plan *plan = &self->plan;
     const plan_sequence *rows = &plan->sequences.items[index];
     fake_slot *slot = &self->slots[rows->slot];
-    size_t first_output = results->count;
-    bool probe_failed = false;
-    int32_t good_rows = rows->rows; /* those before the first rejected draft */
-    uint64_t origin = first_logits(use_adapter(self, rows->adapter), rows->short_rope);
-    list_blocks(self, rows, blocks);
-    uint64_t logits = read_cells(self, rows, origin);
-    /* A state that has absorbed a token twice, or missed one, differs from what the KV says. */
-    const plan_state *state = plan->states.count > 0 ? &plan->states.items[index] : NULL;
-    require(!state || read_state(self, rows, blocks, state->from, origin) == logits);
-    int32_t certain_rows = rows->rows; /* those before the first draft */
-    fake_cell *cells = mem_alloc(rows->rows, sizeof *cells);
-    for (int32_t row = 0; row < rows->rows; row++) {
-        require(tokens[row] != PLAN_LAST_SAMPLE || !self->pipelined);
-        int32_t token = tokens[row] == PLAN_LAST_SAMPLE ? slot->last_sample : tokens[row];
-        require(token >= 0 && token < FAKE_VOCAB);
-        cells[row] = (fake_cell){logits, state_after(logits, rows->position + row, token)};
-        logits = cells[row].after;
-        slot->pooled = fake_mix(slot->pooled, logits);
-        const plan_output *output = results->count < plan->outputs.count ? &plan->outputs.items[results->count] : NULL;
-        if (!output || output->sequence != index || output->row != row) {
+    __typeof__(at->results->outputs) *results = &at->results->outputs;
+    fake_outputs run = {.kept_rows = rows->rows};
+    int32_t samples = 0;
+    slot->most_accepted = rows->drafts;
+    while (results->count < plan->outputs.count && plan->outputs.items[results->count].sequence == index) {
+        const plan_output *output = &plan->outputs.items[results->count];
+        require(output->row >= 0 && output->row < rows->rows && (rows->drafts == 0 || output->row == samples));
+        if (!run.first && output->late) {
+            run.kept_rows = *at->caps++;
+            require(rows->rows == 1 + rows->drafts && run.kept_rows >= 0 && run.kept_rows <= rows->rows);
+            slot->most_accepted = MAX_OF(run.kept_rows - 1, 0);
+        }
+        run.first = run.first ? run.first : output;
+        require(output->late == run.first->late);
+        samples += output->target == PLAN_SAMPLE;
+        if (output->row >= run.kept_rows) {
+            VEC_PUSH(results, (plan_result){.token = FAKE_VOCAB, .finite = cells[output->row].after % 2});
             continue;
         }
-        plan_result result = run_output(self, logits, rows->position + row + 1, output);
-        if (output->late) {
-            require(!self->pipelined && rows->rows == 1 && self->collected + 2 == self->submitted);
-            VEC_PUSH(&self->late, (fake_late_sample){results->count, output->mask,
-                                                     fake_mask(output->sampling.seed, rows->position + 1)});
-        }
+        plan_result result = run_output(self, rows, &cells[output->row], output);
         VEC_PUSH(results, result);
         bool probes = output->target != PLAN_SAMPLE && output->top_logprobs < 0;
-        probe_failed |= probes && !result.finite;
-        slot->poisoned |= !probes && !result.finite && row < good_rows;
-        if (output->target == PLAN_SAMPLE && row + 1 < good_rows) {
-            certain_rows = MIN_OF(certain_rows, row + 1);
-            require(certain_rows <= 1 + (state ? PLAN_MAX_DRAFT_TOKENS : 0));
-            require(rows->rows - certain_rows <= PLAN_MAX_DRAFT_TOKENS);
-            require(self->pipelined || self->collected + 1 == self->submitted);
-            good_rows = result.finite && result.token == tokens[row + 1] ? good_rows : row + 1;
+        run.probe_failed |= probes && !result.finite;
+        slot->poisoned |= !probes && !result.finite;
+        if (output->target == PLAN_SAMPLE) {
+            bool goes_on =
+                output->row + 1 < rows->rows && result.finite && result.token == cells[output->row + 1].token;
+            run.kept_rows = goes_on ? run.kept_rows : output->row + 1;
+            run.sample = output;
         }
     }
+    require(rows->drafts == 0 ? samples <= 1 : samples == rows->rows && rows->rows == 1 + rows->drafts);
+    require(rows->drafts <= PLAN_MAX_DRAFT_TOKENS && (samples > 0 || rows->drafter.proposes == 0));
+    slot->accepted = rows->drafts > 0 ? MAX_OF(run.kept_rows - 1, 0) : 0;
+    if (run.kept_rows == 0) {
+        slot->has_history = false;
+        slot->last_sample = PLAN_LAST_SAMPLE;
+    }
+    return run;
+}
+
+/* One that may lag needs only the tokens up to a row. Another also takes the token after it. */
+static uint64_t drafter_kv(const fake_model *self, const fake_cell *cell, int32_t next_token) {
+    return fake_mix(cell->after, self->limits.drafter.may_lag ? 0 : next_token) | 1;
+}
+
+static bool has_drafter_kv(const fake_model *self, const listed_block *item) {
+    return !self->limits.drafter.may_lag || self->limits.groups[item->place.group].kind == PLAN_GROUP_FULL;
+}
+
+/* It must have the listed positions before `first`. It writes those up to `end`, where `last_token` follows, and leaves
+ * rubbish in `spoilt` more. */
+static void run_drafter_rows(fake_model *self, int32_t first, int32_t end, int32_t last_token, int32_t spoilt) {
+    VEC_EACH (item, &self->listed) {
+        const listed_block *next_page = item + self->limits.groups[item->place.group].tables;
+        int32_t start = item->place.page * PLAN_PAGE_TOKENS;
+        int32_t count = has_drafter_kv(self, item) ? MIN_OF(end + spoilt - start, PLAN_PAGE_TOKENS) : 0;
+        for (int32_t index = 0; index < count; index++) {
+            fake_cell *cell = &item->block->cells[index];
+            if (start + index >= end) {
+                cell->drafter = 2;
+                continue;
+            }
+            int32_t next = start + index + 1 == end       ? last_token
+                           : index + 1 < PLAN_PAGE_TOKENS ? cell[1].token
+                                                          : next_page->block->cells[0].token;
+            require(start + index >= first || cell->drafter == drafter_kv(self, cell, next));
+            cell->drafter = drafter_kv(self, cell, next);
+        }
+    }
+}
+
+static void catch_up(fake_model *self, const plan_sequence *rows, plan_cursor *at) {
+    int32_t first = rows->drafter.catch_up_position, end = first + rows->drafter.catch_up_rows;
+    require(first >= 0 && end <= rows->position);
+    require(!rows->drafter.follows || (end == rows->position && rows->unsettled == 0));
+    for (int32_t position = first; position < end; position++) {
+        require(*at->catch_up_tokens++ == block_at(self, position)->cells[position % PLAN_PAGE_TOKENS].token);
+    }
+    run_drafter_rows(self, first, end, 0, 0);
+}
+
+/* Goes on from the slot's last sample, which followed the row of `cell`, as the model itself will. */
+static void propose(fake_model *self, const plan_sequence *rows, const fake_cell *cell, const plan_output *output) {
+    fake_slot *slot = &self->slots[rows->slot];
+    fake_history history = slot->history;
+    uint64_t logits = cell->after;
+    for (int32_t token = slot->last_sample; slot->proposed < rows->drafter.proposes; slot->proposed++) {
+        int32_t position = slot->next_position + slot->proposed;
+        logits = state_after(logits, position, token);
+        token = sample(logits, position + 1, output, &history);
+        bool misses = self->miss_period > 0 && fake_mix(logits, 1) % self->miss_period == 0;
+        slot->drafts[slot->proposed] = (token + misses) % FAKE_VOCAB;
+    }
+}
+
+static void run_drafter(fake_model *self, const plan_sequence *rows, const fake_cell *cells, const fake_outputs *run,
+                        plan_cursor *at) {
+    fake_slot *slot = &self->slots[rows->slot];
+    if (rows->drafter.catch_up_rows > 0) {
+        catch_up(self, rows, at);
+    }
+    if (rows->drafter.follows && self->limits.drafter.keeps_kv) {
+        int32_t after = run->kept_rows == 0 ? cells[0].token
+                        : run->sample       ? slot->last_sample
+                                            : rows->drafter.next_token;
+        run_drafter_rows(self, rows->position, slot->next_position, after,
+                         rows->rows - run->kept_rows + rows_ahead(self, rows));
+    }
+    slot->proposed = 0;
+    if (run->sample) {
+        propose(self, rows, &cells[run->sample->row], run->sample);
+    }
+    if (plan_speculates(&self->plan)) {
+        plan_outcome outcome = {.accepted = slot->accepted};
+        for (int32_t index = 0; index < PLAN_MAX_DRAFT_TOKENS; index++) {
+            outcome.drafts[index] = index < slot->proposed ? slot->drafts[index] : FAKE_VOCAB;
+        }
+        VEC_PUSH(&at->results->outcomes, outcome);
+    }
+}
+
+/* Runs one sequence's rows, appends its results, and moves the cursor on. */
+static void run_sequence(fake_model *self, int32_t index, plan_cursor *at) {
+    const plan_sequence *rows = &self->plan.sequences.items[index];
+    fake_slot *slot = &self->slots[rows->slot];
+    uint64_t origin = first_logits(use_adapter(self, rows->adapter), rows->short_rope);
+    list_blocks(self, index, at->blocks);
+    uint64_t logits = read_cells(self, rows, origin);
+    /* A state that has absorbed a token twice, or missed one, differs from what the KV says. */
+    const plan_state *state = self->plan.states.count > 0 ? &self->plan.states.items[index] : NULL;
+    require(!state || read_state(self, rows, at->blocks, state, origin) == logits);
+    require(rows->unsettled == 0 || at->tokens[0] == PLAN_LAST_SAMPLE);
+    fake_cell *cells = mem_alloc(rows->rows, sizeof *cells);
+    for (int32_t row = 0; row < rows->rows; row++) {
+        int32_t token = resolve(self, slot, *at->tokens++);
+        cells[row] = (fake_cell){logits, state_after(logits, rows->position + row, token), .token = token};
+        logits = cells[row].after;
+        slot->pooled = fake_mix(slot->pooled, logits);
+    }
     write_cells(self, rows, origin, cells);
+    fake_outputs run = run_outputs(self, index, cells, at);
+    bool proves = run.first && !run.probe_failed && run.kept_rows > 0;
     if (state) {
-        bool finite = rows->pooled ? is_finite(self, logits) : results->count > first_output && !probe_failed;
-        save_states(self, rows, blocks, state, cells, finite && !slot->poisoned);
+        save_states(self, rows, at->blocks, state, cells,
+                    (rows->pooled ? is_finite(self, logits) : proves) && !slot->poisoned);
     }
-    free(cells);
-    slot->next_position = rows->position + (state ? certain_rows : good_rows);
+    slot->next_position = rows->position + run.kept_rows;
     slot->last_block = block_at(self, slot->next_position - 1);
+    run_drafter(self, rows, cells, &run, at);
+    free(cells);
     if (rows->pooled) {
-        require(results->count == first_output);
-        pool_rows(self, rows, logits, all);
-    } else if (results->count > first_output && !probe_failed) {
-        prove_blocks(self, slot, plan->outputs.items[first_output].sampling.top_k);
+        require(!run.first);
+        pool_rows(self, rows, logits, at->results);
+    } else if (proves) {
+        prove_blocks(self, slot, run.first->sampling.top_k);
     }
+    at->blocks += rows->block_count;
+}
+
+/* `caps` are those of its late masks. */
+static void run_plan(fake_model *self, const int32_vec *caps) {
+    const step_plan *plan = &self->plan;
+    step_results *results = &self->results[(self->submitted - 1) % self->max_in_flight];
+    results->outputs.count = results->embeddings.count = results->outcomes.count = 0;
+    plan_cursor at = {plan->tokens.items, plan->blocks.items, plan->catch_up_tokens.items, caps->items, results};
+    for (int32_t index = 0; index < (int32_t)plan->sequences.count; index++) {
+        run_sequence(self, index, &at);
+    }
+    require(results->outputs.count == plan->outputs.count && (size_t)(at.caps - caps->items) == caps->count);
+    memset(self->masks + self->limits.max_sequences, 0, PLAN_DRAFT_MASKS * sizeof *self->masks);
 }
 
 static void set_masks(fake_model *self, const plan_masks *masks) {
     require(masks->words.count == masks->indexes.count);
     for (size_t index = 0; index < masks->indexes.count; index++) {
-        self->slots[masks->indexes.items[index]].mask = masks->words.items[index];
+        int32_t to = masks->indexes.items[index];
+        require(to >= 0 && to < self->limits.max_sequences + PLAN_DRAFT_MASKS);
+        self->masks[to] = masks->words.items[index];
     }
 }
 
+#define COPY_VEC(to, from) ((to)->count = 0, VEC_APPEND(to, (from)->items, (from)->count))
+
 void fake_model_submit(fake_model *self, const step_plan *plan) {
-    require(self->submitted - self->collected < self->max_in_flight && self->late.count == 0);
-    step_results *results = &self->results[self->submitted++ % self->max_in_flight];
-    require(plan->step == self->submitted);
-    claim_all(self, plan);
+    require(self->submitted - self->collected < self->max_in_flight && !self->awaits_masks);
+    require(plan->step == ++self->submitted && plan->masks.caps.count == 0);
+    COPY_VEC(&self->plan.sequences, &plan->sequences);
+    COPY_VEC(&self->plan.tokens, &plan->tokens);
+    COPY_VEC(&self->plan.blocks, &plan->blocks);
+    COPY_VEC(&self->plan.outputs, &plan->outputs);
+    COPY_VEC(&self->plan.states, &plan->states);
+    COPY_VEC(&self->plan.catch_up_tokens, &plan->catch_up_tokens);
+    claim_all(self);
     set_histories(self, plan);
     set_masks(self, &plan->masks);
-    results->outputs.count = results->embeddings.count = 0;
-    const int32_t *tokens = plan->tokens.items;
-    const int32_t *blocks = plan->blocks.items;
-    for (int32_t index = 0; index < (int32_t)plan->sequences.count; index++) {
-        run_sequence(self, plan, index, tokens, blocks, results);
-        tokens += plan->sequences.items[index].rows;
-        blocks += plan->sequences.items[index].block_count;
+    self->awaits_masks = plan_samples_late(plan);
+    require(!self->awaits_masks || (!self->pipelined && self->collected + 2 == self->submitted));
+    if (!self->awaits_masks) {
+        run_plan(self, &plan->masks.caps);
     }
-    require(results->outputs.count == plan->outputs.count);
 }
 
 void fake_model_sample_late(fake_model *self, const plan_masks *masks) {
-    require(self->late.count > 0);
+    require(self->awaits_masks);
+    self->awaits_masks = false;
     set_masks(self, masks);
-    VEC_EACH (sample, &self->late) {
-        fake_slot *slot = &self->slots[sample->slot];
-        if (slot->mask != sample->mask) {
-            self->results[(self->submitted - 1) % self->max_in_flight].outputs.items[sample->result].token = FAKE_VOCAB;
-            slot->last_sample = PLAN_LAST_SAMPLE;
-        }
-    }
-    self->late.count = 0;
+    run_plan(self, &masks->caps);
 }
 
 const step_results *fake_model_collect(fake_model *self) {
-    require(self->collected + (self->late.count > 0) < self->submitted);
+    require(self->collected + self->awaits_masks < self->submitted);
     return &self->results[self->collected++ % self->max_in_flight];
 }
 
@@ -603,8 +812,8 @@ static void expect_samples(const fake_model *self, const generation *request, ui
     VEC_DETACH(&tokens);
     plan_history sizes = {0, request->prompt_tokens, length - request->prompt_tokens,
                           (int32_t)request->stop_tokens.count, (int32_t)request->biases.count};
-    fake_history history = make_history((fake_history){0}, &sizes, request->tokens.items, request->stop_tokens.items,
-                                        request->biases.items);
+    fake_history history =
+        make_history(&sizes, request->tokens.items, request->stop_tokens.items, request->biases.items);
     const sampling_params *sampling = &request->sampling;
     plan_output output = {.target = PLAN_SAMPLE, .top_logprobs = request->top_logprobs, .sampling = *sampling};
     output.uses_history = sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 ||

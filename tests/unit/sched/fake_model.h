@@ -4,6 +4,9 @@
  * anything but the sequence's own KV before its first row. A recurrent state is such a hash too, and must be
  * that of exactly the rows before. A window must have at least 2 positions. The test owns it.
  *
+ * It settles, accepts and drafts as plan.h says. Its drafter is the one that the limits describe. That has KV of its
+ * own in the listed blocks, which must be right for every earlier row whenever it runs, and it knows the future.
+ *
  * A plan does not carry salts, so a test repeats a generation's salt in its top_k, which is otherwise unused. A
  * min_p above 0 likewise marks one with a grammar.
  *
@@ -20,8 +23,10 @@ typedef struct fake_model fake_model;
 fake_model *fake_model_create(const plan_limits *limits, uint64_t poison_period, int32_t stages);
 void fake_model_destroy(fake_model *self);
 
+/* About one of the drafter's tokens in `period` is wrong from now on. With 0, as at first, none is. */
+void fake_model_set_misses(fake_model *self, uint64_t period);
+
 void fake_model_submit(fake_model *self, const step_plan *plan);
-/* A late sample whose slot then holds the wrong mask gives a token that no generation expects. */
 void fake_model_sample_late(fake_model *self, const plan_masks *masks);
 /* The oldest step's results, valid until the next submit. */
 const step_results *fake_model_collect(fake_model *self);
@@ -37,4 +42,6 @@ void fake_model_expect(const fake_model *self, const generation *request, genera
 int32_t fake_loop_token(uint64_t seed, int32_t position);
 /* The one word of the mask for the token at `position`. It changes with every third. */
 uint32_t fake_mask(uint64_t seed, int32_t position);
+/* The same for a draft's row, whose mask also depends on the `draft` before that position. */
+uint32_t fake_draft_mask(uint64_t seed, int32_t position, int32_t draft);
 uint64_t fake_mix(uint64_t state, uint64_t value);

@@ -6,6 +6,11 @@
 #include "lib/base/mem.h"
 #include "tests/unit/unit.h"
 
+struct rig_masks {
+    uint32_t word, draft_words[PLAN_MAX_DRAFT_TOKENS];
+    token_mask drafts[PLAN_MAX_DRAFT_TOKENS];
+};
+
 generation rig_request(uint64_t seed, int32_t prompt_tokens, int32_t max_tokens) {
     generation request = {
         .prompt_tokens = prompt_tokens,
@@ -95,6 +100,18 @@ plan_limits rig_without_windows(plan_limits limits) {
     return limits;
 }
 
+plan_limits rig_with_drafter(plan_limits limits, rig_drafter kind) {
+    static const plan_drafter drafters[RIG_DRAFTERS] = {
+        [RIG_EAGLE] = {7, 3, 0, 1, 0, {.weights = 330, .row = 1.1F, .output = 0.3F, .context = 0.0014F}},
+        [RIG_BLOCK] = {7, 7, 8, 1, 0, {.weights = 1100, .row = 4.4F, .output = 1, .context = 0.007F}},
+        [RIG_HEADS] = {4, 4, 1, 0, 0, {.weights = 1400, .row = 6, .output = 1}},
+        [RIG_SMALL_MODEL] = {7, 3, 0, 1, 1, {.weights = 1000, .row = 3.4F, .output = 1, .context = 0.011F}},
+    };
+    limits.cost = (plan_cost){.weights = 5000, .row = 21, .output = 1, .context = 0.044F};
+    limits.drafter = drafters[kind];
+    return limits;
+}
+
 rig rig_open_with(plan_limits limits, uint64_t poison_period, engine_settings settings) {
     limits = limits.group_count > 0 ? limits : rig_without_windows(limits);
     return (rig){.scheduler = scheduler_create(&limits, &settings),
@@ -171,12 +188,23 @@ void rig_give_mask(rig *self, uint64_t id) {
     if (!client->open || !client->lacks_mask) {
         return;
     }
-    uint32_t word = fake_mask(client->request.sampling.seed, (int32_t)client->request.tokens.count);
-    bool as_before = client->mask && *client->mask == word;
+    uint64_t seed = client->request.sampling.seed;
+    int32_t position = (int32_t)client->request.tokens.count;
+    struct rig_masks *masks = mem_alloc(1, sizeof *masks);
+    masks->word = fake_mask(seed, position);
+    bool as_before = client->mask && client->mask->word == masks->word;
+    const int32_t *drafts;
+    int32_t count = scheduler_drafts(self->scheduler, id, &drafts);
+    count = self->skimps ? MIN_OF(count, (int32_t)(fake_mix(seed, position) % 8)) : count;
+    for (int32_t index = 0; index < count; index++) {
+        masks->draft_words[index] = fake_draft_mask(seed, position + 1 + index, drafts[index]);
+        masks->drafts[index] = (token_mask){.words = &masks->draft_words[index], .word_count = 1};
+    }
     free(client->mask);
-    client->mask = mem_copy(&word, 1, sizeof word);
+    client->mask = masks;
     client->lacks_mask = false;
-    scheduler_give_mask(self->scheduler, id, (token_mask){client->mask, 1, .as_before = as_before});
+    scheduler_give_mask(self->scheduler, id, (token_mask){&masks->word, 1, .as_before = as_before}, masks->drafts,
+                        count);
 }
 
 static void begin_loads(rig *self) {

@@ -12,7 +12,7 @@ typedef struct {
     int32_t cached_tokens;
     uint64_t arrival_step, first_event_step, last_event_step; /* as counts of retired steps */
     bool open;
-    uint32_t *mask; /* its last, or NULL */
+    struct rig_masks *mask; /* its last, or NULL */
     bool lacks_mask;
 } rig_client;
 
@@ -27,6 +27,7 @@ typedef struct {
     int32_t open;
     size_t rows; /* planned so far */
     bool caches;
+    bool skimps;             /* on the masks of drafts, as when a grammar takes too long or does not allow them */
     VEC(adapter_load) loads; /* in flight, oldest first */
     size_t loads_begun;
 } rig;
@@ -47,6 +48,9 @@ generation rig_continuing(generation request, const rig *self, uint64_t id, size
 
 /* With one full group, whose pages are single blocks. The rig opens so if the limits have no group. */
 plan_limits rig_without_windows(plan_limits limits);
+/* With a drafter like one of the real kinds, and the costs of an 8B model on an H100. */
+typedef enum { RIG_EAGLE, RIG_BLOCK, RIG_HEADS, RIG_SMALL_MODEL, RIG_DRAFTERS } rig_drafter;
+plan_limits rig_with_drafter(plan_limits limits, rig_drafter kind);
 rig rig_open_with(plan_limits limits, uint64_t poison_period, engine_settings settings);
 rig rig_open(plan_limits limits, uint64_t poison_period);
 rig rig_open_without_cache(plan_limits limits, uint64_t poison_period);

@@ -25,8 +25,11 @@ typedef struct {
     step_plan plan;
     step_results results;
     generation_event_vec events;
-    size_t outputs[PLAN_STEPS_IN_FLIGHT]; /* by step number, modulo their count */
+    /* By step number, modulo their count. Every draft is accepted. */
+    size_t outputs[PLAN_STEPS_IN_FLIGHT];
+    step_results drafts[PLAN_STEPS_IN_FLIGHT];
     uint64_t arrivals, retired;
+    bool speculates;
 } leader;
 
 typedef struct {
@@ -61,8 +64,16 @@ static double step(leader *self) {
     bool planned = scheduler_plan(self->schedule, &self->plan);
     if (planned) {
         self->outputs[(self->plan.step - 1) % PLAN_STEPS_IN_FLIGHT] = self->plan.outputs.count;
+        step_results *drafts = &self->drafts[(self->plan.step - 1) % PLAN_STEPS_IN_FLIGHT];
+        drafts->outcomes.count = 0;
+        for (size_t index = 0,
+                    count = self->speculates && plan_speculates(&self->plan) ? self->plan.sequences.count : 0;
+             index < count; index++) {
+            VEC_PUSH(&drafts->outcomes, (plan_outcome){.accepted = self->plan.sequences.items[index].drafts});
+        }
     }
     if (scheduler_count(self->schedule).steps_in_flight == PLAN_STEPS_IN_FLIGHT || !planned) {
+        self->results.outcomes = self->drafts[self->retired % PLAN_STEPS_IN_FLIGHT].outcomes;
         self->results.outputs.count = self->outputs[self->retired++ % PLAN_STEPS_IN_FLIGHT];
         self->events.count = 0;
         failed |= scheduler_retire(self->schedule, &self->results, &self->events) != STATUS_OK;
@@ -87,7 +98,10 @@ static int compare_times(const void *left, const void *right) {
 }
 
 static void leader_free(leader *self) {
-    step_results_free(&self->results);
+    VEC_FREE(&self->results.outputs);
+    for (int index = 0; index < PLAN_STEPS_IN_FLIGHT; index++) {
+        step_results_free(&self->drafts[index]);
+    }
     VEC_FREE(&self->events);
     step_plan_free(&self->plan);
     scheduler_destroy(self->schedule);
@@ -103,8 +117,13 @@ static void run(double *times, const workload *work, plan_limits groups) {
                           .state_blocks = groups.state_blocks,
                           .adapter_units = 3200};
     memcpy(limits.groups, groups.groups, sizeof limits.groups);
-    leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.prefix_cache = true})};
-    for (int32_t output = 0; output < work->running; output++) {
+    limits.cost = groups.cost;
+    limits.drafter = groups.drafter;
+    bool speculates = limits.cost.weights > 0;
+    limits.max_outputs *= speculates ? 8 : 1;
+    engine_settings settings = {.prefix_cache = true, .speculation = speculates ? SPECULATION_AUTO : SPECULATION_OFF};
+    leader self = {.schedule = scheduler_create(&limits, &settings), .speculates = speculates};
+    for (int32_t output = 0; output < limits.max_outputs; output++) {
         VEC_PUSH(&self.results.outputs, (plan_result){.finite = true});
     }
     fill_cache(&self, work->kv_pages - 3 * limits.state_blocks);
@@ -183,12 +202,25 @@ START_TEST(a_state_of_a_hundred_blocks_costs_far_less_than_a_hundred_times_one) 
 }
 END_TEST
 
+START_TEST(choosing_drafts_costs_little_beside_planning_their_rows) {
+    workload work = {"64 streams of 128/1,024", 64, 0, 4096, 128, 1024, 1, 0, 1};
+    double plain = measure(work).median;
+    plan_limits model = rig_with_drafter(rig_without_windows((plan_limits){0}), RIG_EAGLE);
+    work.name = "the same, with a drafter";
+    ck_assert_double_lt(measure_with_groups(work, model).median, 20 * plain);
+    model.drafter = (plan_drafter){0};
+    work.name = "the same, with n-grams";
+    ck_assert_double_lt(measure_with_groups(work, model).median, 20 * plain);
+}
+END_TEST
+
 /* Its samples are all one token. So is its prompt, so that all hashes are equal, or else no token of it comes twice. */
 static double worst_drafting_step(int32_t prompt_tokens, bool repeats) {
     plan_limits limits = {
         .max_sequences = 8, .max_rows = MAX_ROWS, .max_outputs = 8, .max_context = 1 << 18, .kv_blocks = 1 << 13};
     limits = rig_without_windows(limits);
-    leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.speculation = SPECULATION_NGRAM})};
+    leader self = {.schedule = scheduler_create(&limits, &(engine_settings){.speculation = SPECULATION_NGRAM}),
+                   .speculates = true};
     for (int32_t output = 0; output < limits.max_outputs; output++) {
         VEC_PUSH(&self.results.outputs, (plan_result){.finite = true});
     }
@@ -231,6 +263,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_step_costs_in_proportion_to_its_sequences_and_pages);
     tcase_add_test(tests, thirteen_tables_cost_far_less_than_thirteen_times_one);
     tcase_add_test(tests, a_state_of_a_hundred_blocks_costs_far_less_than_a_hundred_times_one);
+    tcase_add_test(tests, choosing_drafts_costs_little_beside_planning_their_rows);
     tcase_add_test(tests, equal_hashes_do_not_slow_the_search_for_drafts);
     suite_add_tcase(suite, tests);
     return suite;

@@ -1,6 +1,6 @@
-/* Random limits, groups, states, stages, tenants, priorities, arrivals, shared prompts, adapters, drafts, masks,
- * embeddings, cancellations and pacing. The rig and the fake model hold most of the assertions. A failure names its
- * loop index, which is the seed. */
+/* Random limits, groups, states, stages, tenants, priorities, arrivals, shared prompts, adapters, drafters, n-grams,
+ * masks, embeddings, cancellations and pacing. The rig and the fake model hold most of the assertions. A failure names
+ * its loop index, which is the seed. */
 #include "lib/base/mem.h"
 #include "tests/unit/sched/rig.h"
 #include "tests/unit/sched/seeded.h"
@@ -73,6 +73,21 @@ static void pick_state(uint64_t *state, plan_limits *limits) {
     limits->state_blocks = one_in(state, 2) ? pick(state, 1, 4) : pick(state, 5, 20);
     int32_t spare = one_in(state, 5) ? 0 : pick(state, 0, 12) * limits->state_blocks + pick(state, 0, 20);
     limits->kv_blocks = (int32_t)plan_sequence_footprint(limits, limits->max_context).peak + spare;
+}
+
+/* Half of the seeds that speculate have a drafter. A small model needs a full group for its KV. */
+static speculation_choice pick_speculation(uint64_t *state, uint64_t seed, plan_limits *limits) {
+    if (seed % 6 == 0) {
+        return SPECULATION_OFF;
+    }
+    limits->max_outputs += one_in(state, 4) ? 0 : pick(state, 8, 100);
+    if (seed % 6 < 3) {
+        return one_in(state, 3) ? SPECULATION_AUTO : SPECULATION_NGRAM;
+    }
+    bool may_lag = limits->group_count == 0 || limits->groups[0].kind == PLAN_GROUP_FULL;
+    *limits = rig_with_drafter(*limits, may_lag && one_in(state, 2) ? RIG_SMALL_MODEL : pick(state, 0, RIG_HEADS));
+    limits->drafter.usual_drafts = pick(state, 1, limits->drafter.max_drafts);
+    return one_in(state, 2) ? SPECULATION_AUTO : SPECULATION_DRAFTER;
 }
 
 static void pick_sampling(uint64_t *state, generation *request) {
@@ -192,7 +207,7 @@ static void disturb(rig *test, uint64_t *state) {
 }
 
 typedef struct {
-    uint64_t preemptions, cached_tokens, loads, accepted_drafts, rejected_drafts;
+    uint64_t preemptions, cached_tokens, loads, accepted_drafts, rejected_drafts, catch_ups, unsettled;
 } tally;
 
 typedef enum { PLAIN, WINDOWS, RECURRENT } model_kind;
@@ -211,10 +226,12 @@ static void run_seed(uint64_t seed, int32_t stages, model_kind kind, tally *tota
         (kind == WINDOWS ? pick_groups : pick_state)(&state, &limits);
     }
     int32_t tenants = one_in(&state, 3) ? 1 : pick(&state, 2, 6);
-    engine_settings settings = {.prefix_cache = !one_in(&state, 6),
-                                .speculation = seed % 3 > 0 ? SPECULATION_NGRAM : SPECULATION_OFF,
-                                .pipeline_parallel = stages};
+    uint64_t draft_state = ~seed;
+    speculation_choice speculation = pick_speculation(&draft_state, seed, &limits);
+    engine_settings settings = {
+        .prefix_cache = !one_in(&state, 6), .speculation = speculation, .pipeline_parallel = stages};
     rig test = rig_open_with(limits, one_in(&state, 3) ? 200 : 0, settings);
+    test.skimps = one_in(&draft_state, 2);
     int32_t arrival_period = pick(&state, 1, crowded ? 10 : 60);
     int32_t disturbance_period = pick(&state, 20, 400);
     int32_t load_period = pick(&state, 1, 50);
@@ -235,7 +252,14 @@ static void run_seed(uint64_t seed, int32_t stages, model_kind kind, tally *tota
                 rig_give_mask(&test, id);
             }
         }
+        if (one_in(&draft_state, 300)) {
+            fake_model_set_misses(test.model, pick(&draft_state, 1, 6)); /* so that `auto` stops and starts */
+        }
         advance(&test, &state, load_period);
+        VEC_EACH (rows, &test.plan.sequences) {
+            total->catch_ups += rows->drafter.catch_up_rows > 0;
+            total->unsettled += rows->unsettled > 0;
+        }
     }
     engine_counters counts = scheduler_count(test.scheduler).reported;
     total->preemptions += counts.preemptions;
@@ -275,6 +299,8 @@ START_TEST(the_seeds_reach_page_pressure_cache_hits_evictions_and_drafts) {
     ck_assert_uint_gt(total.cached_tokens, 5000);
     ck_assert_uint_gt(total.accepted_drafts, 5000);
     ck_assert_uint_gt(total.rejected_drafts, 2000);
+    ck_assert(total.catch_ups > 10 || _i / 2 == WINDOWS); /* those seldom have a small model */
+    ck_assert(_i % 2 ? total.unsettled == 0 : total.unsettled > 2000);
     ck_assert_uint_gt(total.loads, SOME_SEEDS * (uint64_t)ADAPTERS);
 }
 END_TEST

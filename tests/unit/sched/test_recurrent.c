@@ -279,51 +279,64 @@ START_TEST(a_crowd_takes_few_snapshots_and_not_in_the_same_step) {
 }
 END_TEST
 
-START_TEST(accepted_drafts_are_computed_again_in_front_of_the_next_row) {
-    rig test = rig_open_with(shape(4), 0, (engine_settings){.prefix_cache = true, .speculation = SPECULATION_NGRAM});
+static void expect_tentative(const rig *test, int32_t from_tentative, int32_t from_absorbed, int32_t tentative) {
+    const plan_state *state = &test->plan.states.items[0];
+    ck_assert(is_in_place(state) && state->saves[PLAN_SAVE_OWN].rows == test->plan.sequences.items[0].rows);
+    ck_assert_int_eq(state->from_tentative, from_tentative);
+    ck_assert_int_eq(state->from_absorbed, from_absorbed);
+    ck_assert_int_eq(state->tentative, tentative);
+}
+
+START_TEST(accepted_drafts_are_absorbed_and_never_computed_again) {
+    rig test = rig_open_with(shape(4), 0, (engine_settings){.speculation = SPECULATION_NGRAM});
     rig_add(&test, rig_looping(rig_request(1, 20, 17), NEVER));
-    static const char *steps[] = {"0+20", "20+5", "21+12", "26+10"};
-    static const int32_t saved_rows[] = {20, 1, 5, 8};
-    for (size_t step = 0; step < COUNT_OF(steps); step++) {
-        rig_expect_step(&test, steps[step]);
-        ck_assert_int_eq(test.plan.states.items[0].saves[0].rows, saved_rows[step]);
-        ck_assert(!rig_plan(&test));
-        rig_retire(&test);
-    }
-    ck_assert_int_eq(test.open, 0);
-    rig_close(&test);
-}
-END_TEST
-
-START_TEST(a_late_sample_leaves_the_state_before_it_to_go_back_to) {
-    rig test = rig_open(shape(4), 0);
-    uint64_t masked = rig_add(&test, rig_masked(rig_request(1, 5, 4)));
-    rig_give_mask(&test, masked);
-    rig_expect_step(&test, "0+5");
-    int32_t own = test.plan.blocks.items[1];
-    rig_expect_step(&test, "5+1");
-    ck_assert(plan_samples_late(&test.plan) && !is_in_place(&test.plan.states.items[0]));
+    ck_assert(rig_plan(&test) && rig_retire(&test));
+    rig_expect_step(&test, "20+4");
+    expect_tentative(&test, 0, 0, 3);
     rig_retire(&test);
-    rig_retire(&test); /* its mask was not in time */
-    rig_give_mask(&test, masked);
-    rig_expect_step(&test, "5+1");
-    ck_assert(is_in_place(&test.plan.states.items[0]) && test.plan.blocks.items[1] == own);
-    rig_cancel(&test, masked);
+    rig_expect_step(&test, "24+8");
+    expect_tentative(&test, 3, 3, 7);
+    rig_expect_step(&test, "25+8"); /* the device adds the drafts in flight to its position and to what it absorbs */
+    expect_tentative(&test, 7, 0, 7);
     rig_close(&test);
 }
 END_TEST
 
-START_TEST(without_room_for_a_second_state_a_sample_waits_for_its_mask) {
+/* There is no room for a second state. */
+START_TEST(a_late_sample_stays_tentative_in_its_own_state) {
     plan_limits limits = shape(0);
     limits.max_context = PLAN_PAGE_TOKENS;
     limits.kv_blocks = 2 * STATE;
     rig test = rig_open(limits, 0);
     uint64_t masked = rig_add(&test, rig_masked(rig_request(1, 5, 9)));
-    while (test.open > 0) {
-        rig_give_mask(&test, masked);
-        ck_assert(rig_plan(&test) && !plan_samples_late(&test.plan) && !rig_plan(&test));
-        rig_retire(&test);
-    }
+    rig_give_mask(&test, masked);
+    rig_expect_step(&test, "0+5");
+    rig_expect_step(&test, "5+1");
+    ck_assert(plan_samples_late(&test.plan));
+    expect_tentative(&test, 0, 0, 1);
+    rig_retire(&test);
+    rig_retire(&test); /* its mask was not in time */
+    rig_give_mask(&test, masked);
+    rig_expect_step(&test, "5+1");
+    expect_tentative(&test, 1, 0, 0);
+    rig_expect_step(&test, "6+1");
+    rig_retire(&test);
+    rig_give_mask(&test, masked);
+    rig_expect_step(&test, "7+1");
+    expect_tentative(&test, 1, 1, 1);
+    rig_cancel(&test, masked);
+    rig_close(&test);
+}
+END_TEST
+
+/* Its reply crosses the end of a page inside a draft, and in a step that is unsettled. */
+START_TEST(a_reply_with_drafts_leaves_a_snapshot_at_its_last_page) {
+    engine_settings settings = {.prefix_cache = true, .speculation = SPECULATION_DRAFTER};
+    rig test = rig_open_with(rig_with_drafter(shape(8), RIG_EAGLE), 0, settings);
+    fake_model_set_misses(test.model, 3);
+    rig_cached_for(&test, rig_request(_i, 40, 100));
+    ck_assert_uint_gt(scheduler_count(test.scheduler).reported.accepted_tokens, 20);
+    ck_assert_int_eq(rig_cached_for(&test, rig_continuing(rig_request(99, 150, 1), &test, 0, 140)), 128);
     rig_close(&test);
 }
 END_TEST
@@ -371,9 +384,9 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_turn_after_a_loop_of_tool_calls_hits_before_the_loop);
     tcase_add_test(tests, a_key_whose_hit_has_an_idle_snapshot_does_not_starve);
     tcase_add_test(tests, a_crowd_takes_few_snapshots_and_not_in_the_same_step);
-    tcase_add_test(tests, accepted_drafts_are_computed_again_in_front_of_the_next_row);
-    tcase_add_test(tests, a_late_sample_leaves_the_state_before_it_to_go_back_to);
-    tcase_add_test(tests, without_room_for_a_second_state_a_sample_waits_for_its_mask);
+    tcase_add_test(tests, accepted_drafts_are_absorbed_and_never_computed_again);
+    tcase_add_test(tests, a_late_sample_stays_tentative_in_its_own_state);
+    tcase_add_loop_test(tests, a_reply_with_drafts_leaves_a_snapshot_at_its_last_page, 0, 8);
     tcase_add_loop_test(tests, streams_with_masks_miss_no_step_in_a_full_pool, 0, 4);
     suite_add_tcase(suite, tests);
     return suite;
