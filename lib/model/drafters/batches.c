@@ -138,25 +138,31 @@ static void add_block(builder *self, int32_t index, int32_t drafts) {
 }
 
 /* Sequences with more drafts come first, so that each pass finds a sequence in the same row as the pass before. */
-static void propose(builder *self, int32_t draft, int32_t most) {
-    for (int32_t drafts = most; drafts > draft; drafts--) {
-        for (int32_t index = 0; index < self->step.target->sequence_count; index++) {
-            if (self->step.plan->sequences.items[index].drafter.proposes != drafts) {
-                continue;
-            }
-            if (self->block_rows) {
-                add_block(self, index, drafts);
-            } else {
-                add_single_row(self, index, draft);
+static void propose_by_rows(builder *self, int32_t most) {
+    for (int32_t draft = 0; draft < most; draft++) {
+        for (int32_t drafts = most; drafts > draft; drafts--) {
+            for (int32_t index = 0; index < self->step.target->sequence_count; index++) {
+                if (self->step.plan->sequences.items[index].drafter.proposes == drafts) {
+                    add_single_row(self, index, draft);
+                }
             }
         }
+        close_batch(self, MIN_OF(DRAFTER_PROPOSES + draft, drafter_pass_count(self->of) - 1), false);
     }
+}
+
+static void propose_by_blocks(builder *self) {
     const model_spec *model = &self->of->proposer.model->spec;
-    bool sees_block = false;
-    for (int32_t layer = 0; self->block_rows && layer < model->layer_count; layer++) {
-        sees_block |= model->layers[layer].mixer.attention.sees_block;
+    for (int32_t pass = DRAFTER_PROPOSES, end = drafter_pass_count(self->of); pass < end; pass++) {
+        for (int32_t index = 0; index < self->step.target->sequence_count; index++) {
+            int32_t drafts = self->step.plan->sequences.items[index].drafter.proposes;
+            if (drafts > 0) {
+                add_block(self, index, pass == end - 1 ? drafts : 0);
+            }
+        }
+        range layers = drafter_block_layers(self->of, pass - DRAFTER_PROPOSES);
+        close_batch(self, pass, model->layers[layers.first].mixer.attention.sees_block);
     }
-    close_batch(self, MIN_OF(DRAFTER_PROPOSES + draft, drafter_pass_count(self->of) - 1), sees_block);
 }
 
 void drafter_batches_make(drafter_batches *self, const drafter_runner *of, const plan_drafter *sizes,
@@ -184,8 +190,10 @@ void drafter_batches_make(drafter_batches *self, const drafter_runner *of, const
     /* Following differs only for a drafter that then takes its first draft from those rows. */
     bool goes_on = most > 0 && of->type->following == FOLLOWS_STATES && !sizes->block_rows;
     close_batch(&build, goes_on ? DRAFTER_FOLLOWS : DRAFTER_STORES, false);
-    for (int32_t draft = 0; draft < (sizes->block_rows ? MIN_OF(most, 1) : most); draft++) {
-        propose(&build, draft, most);
+    if (sizes->block_rows) {
+        propose_by_blocks(&build);
+    } else {
+        propose_by_rows(&build, most);
     }
 }
 

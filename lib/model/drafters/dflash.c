@@ -17,10 +17,12 @@ static status follow(const drafter_runner *self, bool proposes) {
 }
 
 static status propose(const drafter_runner *self, int32_t index) {
-    (void)index;
     const network *net = &self->proposer;
-    TRY(forward_layers(net));
-    return head_run(net, net->buffers.residual, 0);
+    range layers = drafter_block_layers(self, index);
+    int32_t end = layers.first + layers.count;
+    TRY(index == 0 ? embedding_run(net, net->buffers.residual) : STATUS_OK);
+    TRY(forward_blocks(net, spec_block_index(layers.first), spec_block_index(end), NULL));
+    return end == net->model->spec.layer_count ? head_run(net, net->buffers.residual, 0) : STATUS_OK;
 }
 
 const drafter_type dflash_drafter = {FOLLOWS_STATES, follow, propose};

@@ -29,10 +29,28 @@ void drafter_init(drafter_runner *self, const network *own, const network *targe
     self->proposer.buffers.residual = own->buffers.carried;
 }
 
-/* Passes with one number share their CUDA graphs. */
+/* One of a step's batches follows. If the others are too few, the last has all layers that remain. */
+range drafter_block_layers(const drafter_runner *self, int32_t index) {
+    const model_spec *model = &self->proposer.model->spec;
+    int32_t first = 0, end = 0;
+    for (int32_t run = 0; run <= index; run++) {
+        bool is_last = run == BATCH_MAX_DRAFTER_BATCHES - 2;
+        first = end;
+        while (end < model->layer_count && (is_last || model->layers[end].mixer.attention.sees_block ==
+                                                           model->layers[first].mixer.attention.sees_block)) {
+            end++;
+        }
+    }
+    return (range){first, end - first};
+}
+
+/* Passes with one number share their CUDA graphs, so all drafts after the first have one, unless each has a head. */
 int32_t drafter_pass_count(const drafter_runner *self) {
-    bool has_later_passes = !self->spec->block_rows && self->spec->most_drafts != 1;
-    return DRAFTER_PROPOSES + MAX_OF(self->spec->heads, 1 + has_later_passes);
+    int32_t runs = 0;
+    while (self->spec->block_rows && drafter_block_layers(self, runs).count > 0) {
+        runs++;
+    }
+    return DRAFTER_PROPOSES + (runs ? runs : MAX_OF(self->spec->heads, self->spec->most_drafts == 1 ? 1 : 2));
 }
 
 /* A small model's vocabulary may be padded further than the target's, and those tokens must not be drafted. */

@@ -27,9 +27,9 @@ typedef struct {
     /* Runs in `follower`; NULL with FOLLOWS_NOTHING. Only a drafter of FOLLOWS_STATES without a block is told whether
      * it then `proposes`. If not, nothing but its KV matters. */
     status (*follow)(const drafter_runner *self, bool proposes);
-    /* Runs in `proposer`, up to the logits of draft `index`, or of all drafts of a block. The first pass of one row a
-     * sequence gathers that from the rows before; later ones have a prefix of its sequences, in the same order. Only a
-     * drafter with several heads may tell one later pass from another. */
+    /* Runs in `proposer`, up to the logits of draft `index`, or through that run of a block's layers. The first pass of
+     * one row a sequence gathers that from the rows before; later ones have a prefix of its sequences, in the same
+     * order. Only a drafter with several heads may tell one later pass from another. */
     status (*propose)(const drafter_runner *self, int32_t index);
 } drafter_type;
 
@@ -53,5 +53,8 @@ plan_drafter drafter_describe(const model_spec *model);
 /* `own` has its weights and buffers, and stays the caller's to free. */
 void drafter_init(drafter_runner *self, const network *own, const network *target);
 int32_t drafter_pass_count(const drafter_runner *self);
+/* Whether attention is causal is a property of a batch, and a DFlash drafter may have layers of both sorts. So its
+ * block takes a batch for each run of layers that are alike. This is run `index`, which is empty past the last. */
+range drafter_block_layers(const drafter_runner *self, int32_t index);
 /* A drafter_pass, with the drafter as its context. */
 status drafter_run(void *context, int32_t pass);

@@ -31,7 +31,8 @@ static struct {
 } spy;
 
 static status spy_pass(void *context, int32_t pass) {
-    spy.current = pass < DRAFTER_PROPOSES ? NULL : spy.logits + (pass - DRAFTER_PROPOSES) * spy.stride;
+    int32_t draft = spy.setup.block_rows ? 0 : pass - DRAFTER_PROPOSES;
+    spy.current = pass < DRAFTER_PROPOSES ? NULL : spy.logits + draft * spy.stride;
     status error = spy.setup.pass(context, MIN_OF(pass, spy.setup.pass_count - 1));
     spy.current = NULL;
     return error;
@@ -41,7 +42,9 @@ static status spy_prepare(backend *device, const backend_limits *limits, backend
     const network *net = &((const drafter_runner *)limits->drafting.context)->proposer;
     backend_limits changed = *limits;
     changed.drafting.pass = spy_pass;
-    changed.drafting.pass_count = DRAFTER_PROPOSES + drafter_describe(&net->model->spec).max_drafts;
+    if (!limits->drafting.block_rows) {
+        changed.drafting.pass_count = DRAFTER_PROPOSES + drafter_describe(&net->model->spec).max_drafts;
+    }
     spy.device = device;
     spy.setup = limits->drafting;
     spy.stride = shard_rows(&net->part, architecture_head(net->model)).room;
@@ -55,7 +58,8 @@ static status spy_submit(backend *device, const batch *step) {
     changed.drafter_batches = spy.batches;
     for (int32_t i = 0; i < step->drafter_batch_count; i++) {
         batch *copy = memcpy(&spy.batches[i], &step->drafter_batches[i], sizeof *copy);
-        copy->pass = copy->output_count ? DRAFTER_PROPOSES + copy->outputs[0].draft : copy->pass;
+        copy->pass =
+            copy->output_count && !spy.setup.block_rows ? DRAFTER_PROPOSES + copy->outputs[0].draft : copy->pass;
     }
     return spy.real->submit(device, &changed);
 }

@@ -28,10 +28,10 @@ static step_plan plan;
 static step_staging staging;
 static network net;
 
-/* One layer of the target's shape. */
+/* One layer of the target's shape. DFlash has three, of which two are causal. */
 static void make_drafter(drafter_kind kind) {
     transformer_shape shape = LLAMA_8B;
-    shape.layers = 1;
+    shape.layers = kind == DRAFTER_DFLASH ? 3 : 1;
     model_spec *spec = &llama_of(shape)->spec;
     spec->drafter = (drafter_spec){.kind = kind, .target_size = shape.hidden_size, .head_tokens = shape.vocab_size};
     spec->drafter.layout = kind == DRAFTER_MTP ? LAYOUT_MTP_QWEN : LAYOUT_FAMILY;
@@ -40,7 +40,7 @@ static void make_drafter(drafter_kind kind) {
         spec->drafter.tap_count = 1;
         spec->drafter.block_rows = BLOCK_ROWS;
         spec->drafter.mask_token = MASK_TOKEN;
-        spec->layers[0].mixer.attention.sees_block = true;
+        spec->layers[2].mixer.attention.sees_block = true;
     }
     target = llama_of(LLAMA_8B);
     drafter = model_declare(spec);
@@ -218,15 +218,17 @@ END_TEST
 
 START_TEST(a_block_gives_all_drafts_in_one_pass) {
     start_step(DRAFTER_DFLASH);
-    const batch *block = submit(2) + 1;
+    const batch *causal = submit(3) + 1, *block = causal + 1;
+    ck_assert(!causal->sees_block && causal->output_count == 0 && causal->rows == block->rows);
     ck_assert(block->sees_block);
     ck_assert_int_eq(block->rows, 2 * BLOCK_ROWS);
     ck_assert_int_eq(block->tokens[BLOCK_ROWS - 1], MASK_TOKEN);
     ck_assert_int_eq(block->tokens[BLOCK_ROWS], BATCH_LAST_SAMPLE);
-    expect_row(block, 0, 2, 31, 32);
+    expect_row(block, 0, 1, 22, 23);
+    expect_row(block, 1, 2, 31, 32);
     ck_assert_int_eq(block->output_count, 3);
-    ck_assert_int_eq(block->outputs[1].row, 2);
-    ck_assert_int_eq(block->outputs[2].row, BLOCK_ROWS + 1);
+    ck_assert_int_eq(block->outputs[0].row, 1);
+    ck_assert_int_eq(block->outputs[2].row, BLOCK_ROWS + 2);
 }
 END_TEST
 
