@@ -18,7 +18,7 @@ import pytest
 from tests.e2e.test_structured_output_gpu import HELD, SCHEMA
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import Tensors
-from tests.fixtures.drafters import TEMPERATURES, text_config_of, two_tokens
+from tests.fixtures.drafters import TEMPERATURES, text_config_of, two_tokens, write_drafter
 from tests.fixtures.vocabularies import TOKENS, UNKNOWN_ID
 from tests.support.daemon import LONG, Daemon, Json, Settings, daemons, wait_until
 from tests.support.drafting import (
@@ -154,6 +154,16 @@ def test_a_reply_ends_inside_a_draft_as_it_does_without(name: str, layout: Layou
         assert choice["finish_reason"] == "length"
     same_choices(rig.drafting, rig.plain, *prompts_of(9), max_tokens=20, n=3, echo=True, top_k=300, top_p=0.9, **WARM)
     assert rig.drafting.status()["kv_pages_used"] == 0
+
+
+@pytest.mark.parametrize("rows", [TOKENS - 40, TOKENS + 400])
+@gpu
+def test_a_small_model_may_pad_its_vocabulary_otherwise(rows: int, start: Start, tmp_path: Path) -> None:
+    """Each model meets tokens for which it has no row."""
+    target = write_pair(tmp_path, "model").target
+    rig = start(Pair(target, target, write_drafter(tmp_path / "padded", "model", target, {"vocab_size": rows})))
+    rise = rig.check([list(range(TOKENS - 50, TOKENS))], max_tokens=60, **HOT)
+    assert 10 < rise["accepted_tokens"] <= rise["drafted_tokens"]
 
 
 def test_a_drafter_samples_as_the_request_does(start: Start, tmp_path: Path) -> None:

@@ -107,7 +107,7 @@ class Reference:
     def norm(self, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, self.weights[f"{name}.weight"], self.layer_config["rms_norm_eps"])
 
-    def attention(self, layer: str, x: Tensor, seen: Tensor, *, is_causal: bool) -> Tensor:
+    def attention(self, layer: str, x: Tensor, seen: Tensor, *, is_causal: bool, window: int = 0) -> Tensor:
         """`seen` gives the keys and values from position 0 on, and `x` the queries of its last rows."""
         name, size, theta = f"{layer}.self_attn", self.layer_config["head_dim"], self.layer_config["rope_theta"]
         q, k, v = (
@@ -117,7 +117,12 @@ class Reference:
         if self.layer_config["model_type"] == "qwen3":
             q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
         q, k = _rotate(q, theta, len(seen) - len(x)), _rotate(k, theta, 0)
-        mixed = scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+        back = torch.arange(len(seen) - len(x), len(seen))[:, None] - torch.arange(len(seen))
+        is_visible = back >= 0 if is_causal else torch.ones_like(back, dtype=torch.bool)
+        if window:
+            # A causal layer has the usual one. An open block sees so many rows before its first, as speculators trains.
+            is_visible &= back < window if is_causal else back[0] <= window
+        mixed = scaled_dot_product_attention(q, k, v, is_visible, enable_gqa=True)
         return self.linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
     def mlp(self, layer: str, residual: Tensor) -> Tensor:
@@ -171,10 +176,14 @@ class DFlash(Reference):
         own = self.config.get("dflash_config", self.config)
         taps = own.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in own["target_layer_ids"]]
         context = self.norm("hidden_norm", self.linear("fc", torch.cat([states[tap] for tap in taps], -1)))
-        block = self.embed(text[-1:] + [own["mask_token_id"]] * (self.config["block_size"] - 1))
-        for name in (f"layers.{index}" for index in range(self.layer_config["num_hidden_layers"])):
+        tokens = text[-1:] + [own["mask_token_id"]] * (self.config["block_size"] - 1)
+        # z-lab calls the target's module, which in Gemma also scales.
+        block = self.embed(tokens) if own is self.config else self.target.get_input_embeddings()(torch.tensor(tokens))
+        for index, kind in enumerate(self.layer_config["layer_types"]):
+            name, window = f"layers.{index}", self.layer_config["sliding_window"] if kind == "sliding_attention" else 0
+            is_causal = window > 0 and not self.config.get("sliding_window_non_causal")
             x = self.norm(f"{name}.input_layernorm", block)
-            block = block + self.attention(name, x, torch.cat([context, x]), is_causal=False)
+            block = block + self.attention(name, x, torch.cat([context, x]), is_causal=is_causal, window=window)
             block = block + self.mlp(name, block)
         return self.head(self.norm("norm", block[len(drafts) + (not self.config.get("sample_from_anchor"))]))
 
@@ -186,7 +195,7 @@ class Medusa(Reference):
             return self.residual_head(str(head), self.config["medusa_num_layers"], x)
         for block in range(self.config["num_hidden_layers"]):
             x = x + silu(self.linear(f"blocks.{head}.layers.{block}", x))
-        return self.linear(f"lm_heads.{head}", x)
+        return self.linear("lm_head" if self.config.get("original_lm_head") else f"lm_heads.{head}", x)
 
 
 class ReDrafter(Reference):

@@ -34,18 +34,32 @@ MTP = tuple(f"mtp@{target}" for target in TARGETS if target not in ("llama", "wi
 # One of each kind, and of MTP one with recurrent layers and one with latent attention and experts.
 KINDS = ("eagle3", "dflash", "medusa", "redrafter", "model", "mtp@qwen3_5", "mtp@glm4_moe_lite")
 
+
+def _with_window(config: Config) -> Config:
+    window = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
+    return {"transformer_layer_config": config["transformer_layer_config"] | window}
+
+
 # What a layout's keys allow beyond its usual form: the layout, and the changes to its config.
 VARIANTS: dict[str, tuple[str, Callable[[Config], Config]]] = {
     "eagle3-two-layers": (
         "eagle3-speculators",
         lambda config: {"transformer_layer_config": config["transformer_layer_config"] | {"num_hidden_layers": 2}},
     ),
+    "eagle3-wide": ("eagle3", lambda config: {"hidden_size": 192, "target_hidden_size": config["hidden_size"]}),
+    "eagle3-biases": ("eagle3-specforge", lambda _: {"attention_bias": True, "mlp_bias": True}),
+    "dflash-window": ("dflash-speculators", _with_window),
+    "dflash-open-window": (
+        "dflash-speculators",
+        lambda config: _with_window(config) | {"sliding_window_non_causal": True},
+    ),
+    "medusa-one-head": ("medusa-vllm", lambda _: {"original_lm_head": True}),
     "dflash-16": ("dflash", lambda _: {"block_size": 16}),
     "dflash-anchor": ("dflash-speculators", lambda _: {"sample_from_anchor": True}),
     "medusa-two-blocks": ("medusa", lambda _: {"medusa_num_layers": 2}),
     "redrafter-sum": ("redrafter", lambda _: {"rnn": False, "exit_dim": 192}),
 }
-EVERY_DRAFTER = (*LAYOUTS, *VARIANTS, *MTP)
+EVERY_DRAFTER = (*LAYOUTS, *VARIANTS, *MTP, "eagle3@windows", "dflash@windows", "eagle3-specforge@qwen3_5_moe")
 
 
 @dataclass(frozen=True)
