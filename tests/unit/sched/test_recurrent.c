@@ -281,7 +281,7 @@ END_TEST
 
 static void expect_tentative(const rig *test, int32_t from_tentative, int32_t from_absorbed, int32_t tentative) {
     const plan_state *state = &test->plan.states.items[0];
-    ck_assert(is_in_place(state) && state->saves[PLAN_SAVE_OWN].rows == test->plan.sequences.items[0].rows);
+    ck_assert_int_eq(state->saves[PLAN_SAVE_OWN].to, state->from);
     ck_assert_int_eq(state->from_tentative, from_tentative);
     ck_assert_int_eq(state->from_absorbed, from_absorbed);
     ck_assert_int_eq(state->tentative, tentative);
