@@ -2,8 +2,9 @@
  * sentence-transformers does around the pooling happens here: the prompt and special tokens before it, and the
  * normalisation after it. */
 #include <assert.h>
+#include <gnutls/gnutls.h>
 #include <math.h>
-#include <sodium.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "lib/api/prompt.h"
@@ -297,15 +298,17 @@ static void take_vector(void *writer, size_t choice, const generation_event *eve
     }
 }
 
-/* Of the floats as they lie in memory, which is little-endian on every machine that this builds for. */
-static void write_base64(strbuf *out, const float *values, size_t count) {
-    size_t room = sodium_base64_encoded_len(count * sizeof *values, sodium_base64_VARIANT_ORIGINAL);
-    char *text = mem_resize(NULL, room, 1);
-    sodium_bin2base64(text, room, (const uint8_t *)values, count * sizeof *values, sodium_base64_VARIANT_ORIGINAL);
+/* Of the floats as they lie in memory, which is little-endian on every machine that this builds for. libsodium's
+ * encoder, which takes constant time, is four times as slow. */
+static void write_base64(strbuf *out, float *values, size_t count) {
+    gnutls_datum_t bytes = {(unsigned char *)values, (unsigned)(count * sizeof *values)}, text;
+    if (gnutls_base64_encode2(&bytes, &text) != GNUTLS_E_SUCCESS) {
+        abort(); /* out of memory, as in mem_alloc */
+    }
     strbuf_add_char(out, '"');
-    strbuf_add(out, (str){text, room - 1});
+    strbuf_add(out, (str){(const char *)text.data, text.size});
     strbuf_add_char(out, '"');
-    free(text);
+    gnutls_free(text.data);
 }
 
 /* With nine significant digits, which give the same float back. A reply has millions of these, and printf would take
@@ -335,7 +338,7 @@ static void write_float(strbuf *out, float value) {
 
 static void write_entry(const vector_writer *self, strbuf *out, size_t index) {
     size_t dimensions = (size_t)self->options->dimensions;
-    const float *values = self->vectors + index * dimensions;
+    float *values = self->vectors + index * dimensions;
     strbuf_printf(out, "%s{\"object\":\"embedding\",\"index\":%zu,\"embedding\":", index ? "," : "", index);
     if (self->options->base64) {
         write_base64(out, values, dimensions);
