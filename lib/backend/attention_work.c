@@ -202,3 +202,14 @@ prefill_kernel attention_prefill_kernel(const attend_op *op, bool has_hopper_ker
     bool is_plain = op->heads.head_dim % 64 == 0 && !op->score_cap && is_one_array;
     return has_hopper_kernels && is_plain ? PREFILL_HOPPER : PREFILL_PORTABLE;
 }
+
+/* The blocks of a cluster must lie in one part of the GPU, so clusters cannot use all of its multiprocessors. */
+int32_t attention_key_splits(const attention_work *work, const attend_op *op, int32_t multiprocessors) {
+    enum { MOST_SPLITS = 4, LEAST_SPLIT_TOKENS = 1024 };
+    int32_t blocks = work->counts.attended_tiles * op->heads.q_heads * (op->heads.head_dim > 256 ? 2 : 1);
+    int32_t splits = MIN_OF(multiprocessors * 7 / 8 / blocks, MOST_SPLITS), longest = 0;
+    for (int32_t i = 0; splits > 1 && i < work->counts.attended_tiles; i++) {
+        longest = MAX_OF(longest, seen_tokens(work->tiles[i].position, op->window));
+    }
+    return MAX_OF(MIN_OF(splits, longest / LEAST_SPLIT_TOKENS), 1);
+}

@@ -51,3 +51,6 @@ typedef enum { PREFILL_PORTABLE, PREFILL_HOPPER } prefill_kernel;
 
 /* Which kernel attends for the attended tiles. */
 prefill_kernel attention_prefill_kernel(const attend_op *op, bool has_hopper_kernels);
+/* Among how many thread blocks Hopper's kernel splits each attended tile's keys, so that few tiles still fill the GPU.
+ */
+int32_t attention_key_splits(const attention_work *work, const attend_op *op, int32_t multiprocessors);

@@ -99,6 +99,13 @@ const shape ATTENTION_SHAPES[] = {
     LONG_CHUNK("layers, Qwen3.5, ", 1100, 999, 4, 1, 256, 0, QWEN35),
     LONG_CHUNK("layers, Gemma 4, ", 1100, 128, 2, 1, 256, 513, GEMMA4),
     LONG_CHUNK("layers, Gemma 4, ", 700, 45, 4, 1, 512, 0, GEMMA4_FULL),
+    /* Hopper splits these chunks' keys among two to four blocks. A short context beside them leaves some none. */
+    LONG_CHUNK("split keys, Qwen3.5, ", 348, 4100, 4, 1, 256, 0, QWEN35),
+    LONG_CHUNK("split keys, Gemma 4, ", 70, 2100, 2, 1, 512, 0, GEMMA4_FULL),
+    LONG_CHUNK("split keys, sinks, ", 130, 3075, 2, 1, 64, 0, .sinks = true),
+    LONG_CHUNK("split keys, ", 200, 5000, 2, 2, 128, 3100, .tables = 2),
+    LONG_CHUNK("split keys, FP8, ", 40, 4200, 4, 1, 128, 0, .fp8_kv = true),
+    LAYER("split keys, unequal", SEQUENCES(CHUNK(20, 4500), CHUNK(200, 0), CONTEXT(90)), HEADS(4, 2, 128), GPU_ONLY),
     LAYER("unequal contexts, reordered", SEQUENCES(CONTEXTS(9, 100, 75), {3, 1500, 2, 2300}, CONTEXTS(3, 3500, 2000)),
           HEADS(16, 16, 64), GPU_ONLY),
     LAYER("Qwen3.5, NaN", SEQUENCES({9, 3, 3, 20}, CONTEXT(40)), HEADS(2, 1, 256), QWEN35, .nan_sequence = true),

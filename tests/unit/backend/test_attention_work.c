@@ -146,6 +146,21 @@ START_TEST(hoppers_prefill_takes_only_plain_heads) {
 }
 END_TEST
 
+START_TEST(only_few_tiles_with_many_keys_are_split) {
+    static const struct {
+        int32_t position, rows, heads, window, splits;
+    } CASES[] = {{8160, 348, 16, 0, 2},  {32000, 64, 8, 0, 4},    {32000, 64, 32, 0, 3},
+                 {8160, 1024, 16, 0, 1}, {32000, 64, 8, 1024, 1}, {1500, 64, 8, 0, 1}};
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        step.sequence_count = step.rows = 0;
+        add(CASES[i].position, CASES[i].rows);
+        plan(CASES[i].window);
+        attend_op op = {.heads = {.q_heads = CASES[i].heads, .head_dim = 128}, .window = CASES[i].window};
+        ck_assert_int_eq(attention_key_splits(&work, &op, 132), CASES[i].splits);
+    }
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("the work of attention on a GPU");
     TCase *tests = tcase_create("lists");
@@ -157,6 +172,7 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, drafts_attend_as_decodes_and_longer_chunks_as_tiles);
     tcase_add_loop_test(tests, every_row_attends_once_within_the_bounds, 0, 24);
     tcase_add_test(tests, hoppers_prefill_takes_only_plain_heads);
+    tcase_add_test(tests, only_few_tiles_with_many_keys_are_split);
     suite_add_tcase(suite, tests);
     return suite;
 }

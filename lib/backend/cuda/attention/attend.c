@@ -53,9 +53,12 @@ static status rotate_and_attend(backend *self, const attend_op *op) {
     if (!op->out) {
         return STATUS_OK;
     }
-    if (work->counts.attended_tiles) {
-        bool on_hopper = attention_prefill_kernel(op, self->has_hopper_kernels) == PREFILL_HOPPER;
-        CUDA_TRY((on_hopper ? launch_attend_hopper : launch_attend_prefill)(op, work, table, &self->queue));
+    if (work->counts.attended_tiles && attention_prefill_kernel(op, self->has_hopper_kernels) == PREFILL_HOPPER) {
+        int32_t splits = attention_key_splits(&self->steps.on_host.attention[op->cache_group], op,
+                                              self->properties.multiProcessorCount);
+        CUDA_TRY(launch_attend_hopper(op, work, table, splits, &self->queue));
+    } else if (work->counts.attended_tiles) {
+        CUDA_TRY(launch_attend_prefill(op, work, table, &self->queue));
     }
     if (work->counts.items) {
         CUDA_TRY(launch_attend_decode(op, work, table, self->steps.scratch, &self->queue));

@@ -14,9 +14,11 @@ struct flash_work {
     sequence_blocks blocks;
     int head, kv_head, end;
 
-    __device__ flash_work(const attend_op &op, const prefill_tile *tiles, block_table table, unsigned block_rows)
-        : tile(own_rows(tiles, (gridDim.x - 1 - blockIdx.x) / op.heads.q_heads, block_rows)),
-          blocks(table, tile.origin), head(blockIdx.x % op.heads.q_heads),
+    /* Each run of `splits` blocks has the same work. */
+    __device__ flash_work(const attend_op &op, const prefill_tile *tiles, block_table table, unsigned block_rows,
+                          unsigned splits = 1)
+        : tile(own_rows(tiles, (gridDim.x - 1 - blockIdx.x) / splits / op.heads.q_heads, block_rows)),
+          blocks(table, tile.origin), head(blockIdx.x / splits % op.heads.q_heads),
           kv_head((head + op.heads.group_offset) / op.heads.group), end(tile.position + tile.rows) {}
 
     static int block_count(const attend_op *op, const attention_work *work, int block_rows) {

@@ -46,7 +46,8 @@ cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work,
                                 kernel_queue *queue);
 cudaError_t launch_attend_prefill(const attend_op *op, const attention_work *work, block_table table,
                                   kernel_queue *queue);
-cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
+/* `splits` is from attention_key_splits. */
+cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table, int32_t splits,
                                  kernel_queue *queue);
 
 #ifdef __cplusplus

@@ -6,7 +6,11 @@
  *   head size   rows x keys   each of the two warpgroups takes
  *   64, 128     128 x 128     64 of the rows
  *   256         128 x 64      64 of the rows
- *   512          64 x 32      all scores, and 256 columns of the values */
+ *   512          64 x 32      all scores, and 256 columns of the values
+ *
+ * A short chunk behind a long context, such as a conversation's next turn, has too few blocks for the GPU. Its keys are
+ * then split among the blocks of a cluster, and the first merges the others' sums in order, from their shared memory.
+ */
 #include "lib/backend/cuda/attention/flash.cuh"
 #include "lib/backend/cuda/runtime/hopper.cuh"
 
@@ -138,11 +142,50 @@ template <int D> struct group_rows : warp_rows<SLICE<D>, 1, KEYS_FOR<D>> {
             packed[k] = this->weights(0, k);
         }
     }
+
+    /* Each thread has the same rows and columns in every block of the cluster. The sums take the place of the keys and
+     * values, and in the other blocks the maxima and totals that of the queries. */
+    __device__ void merge_splits(float scale, int split, int splits) {
+        constexpr int QUADS = SLICE<D> / 8, READERS = GROUPS * GROUP_THREADS;
+        static_assert(QUADS * READERS * sizeof(float4) <= sizeof shared.tiles);
+        float4 *sums = (float4 *)shared.tiles + threadIdx.x - GROUP_THREADS;
+        float4 *softmax = (float4 *)&shared.queries + threadIdx.x - GROUP_THREADS;
+        float(&maxima)[2] = this->maxima, (&totals)[2] = this->totals, (&own)[QUADS][4] = this->sums[0];
+        sync_some_warps<GROUPS, READERS>();
+        if (split > 0) {
+            *softmax = {maxima[0], maxima[1], totals[0], totals[1]};
+#pragma unroll
+            for (int n = 0; n < QUADS; n++) {
+                sums[n * READERS] = {own[n][0], own[n][1], own[n][2], own[n][3]};
+            }
+        }
+        sync_cluster();
+        for (int other = 1; split == 0 && other < splits; other++) {
+            float4 theirs = *of_block(softmax, other);
+            float kept[2], taken[2];
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                float maximum = r ? theirs.y : theirs.x, larger = fmaxf(maxima[r], maximum);
+                float base = larger == -INFINITY ? 0 : larger;
+                kept[r] = exp2_fast((maxima[r] - base) * scale), taken[r] = exp2_fast((maximum - base) * scale);
+                totals[r] = totals[r] * kept[r] + (r ? theirs.w : theirs.z) * taken[r];
+                maxima[r] = larger;
+            }
+            const float4 *from = of_block(sums, other);
+#pragma unroll
+            for (int n = 0; n < QUADS; n++) {
+                float4 sum = from[n * READERS];
+                own[n][0] = own[n][0] * kept[0] + sum.x * taken[0], own[n][1] = own[n][1] * kept[0] + sum.y * taken[0];
+                own[n][2] = own[n][2] * kept[1] + sum.z * taken[1], own[n][3] = own[n][3] * kept[1] + sum.w * taken[1];
+            }
+        }
+        sync_cluster(); /* a block's shared memory ends with it */
+    }
 };
 
 template <int D>
 __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const flash_work &work, int first_key,
-                            int group) {
+                            int group, int splits) {
     constexpr int FETCHED = ROWS_FOR<D> / GROUPS;
     auto sync_readers_of_queries = [&] {
         SLICES<D> > 1 ? sync_some_warps<0, GROUPS * GROUP_THREADS>() : sync_warpgroup(group);
@@ -154,21 +197,28 @@ __device__ void attend_rows(shared_memory<D> &shared, const attend_op &op, const
 
     group_rows<D> rows(shared, group);
     int tiles = divide_up(work.end - first_key, KEYS_FOR<D>);
-    rows.start_scores(0);
-    rows.template finish_scores<0>(op, work.tile.position, first_key, 0);
-    rows.pack_weights();
-    for (int n = 1; n < tiles; n++) {
-        rows.start_scores(n);
-        rows.start_sums(n - 1);
-        rows.template finish_scores<1>(op, work.tile.position, first_key, n);
-        rows.finish_sums(n - 1);
-        rows.shrink_if_needed();
+    if (splits == 1 || tiles > 0) { /* beside a long context, a short one may leave a block no keys */
+        rows.start_scores(0);
+        rows.template finish_scores<0>(op, work.tile.position, first_key, 0);
         rows.pack_weights();
+        for (int n = 1; n < tiles; n++) {
+            rows.start_scores(n);
+            rows.start_sums(n - 1);
+            rows.template finish_scores<1>(op, work.tile.position, first_key, n);
+            rows.finish_sums(n - 1);
+            rows.shrink_if_needed();
+            rows.pack_weights();
+        }
+        rows.start_sums(tiles - 1);
+        rows.finish_sums(tiles - 1);
     }
-    rows.start_sums(tiles - 1);
-    rows.finish_sums(tiles - 1);
     sync_readers_of_queries(); /* before the results overwrite them */
-    rows.store(shared.queries, op, work, rows.slice);
+    if (splits > 1) {
+        rows.merge_splits(op.score_scale * LOG2_E, blockIdx.x % splits, splits);
+    }
+    if (blockIdx.x % splits == 0) {
+        rows.store(shared.queries, op, work, rows.slice);
+    }
 }
 
 __device__ bool is_compiled = true;
@@ -178,7 +228,7 @@ __device__ bool is_compiled = false;
 
 template <int D, bool FP8, bool EXTRAS>
 __global__ void __launch_bounds__(THREADS, 1)
-    attend_hopper(attend_op given, const prefill_tile *tiles, block_table table,
+    attend_hopper(attend_op given, const prefill_tile *tiles, block_table table, int given_splits,
                   const __grid_constant__ CUtensorMap map) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     const attend_op op = specialized<EXTRAS>(given);
@@ -191,11 +241,17 @@ __global__ void __launch_bounds__(THREADS, 1)
         shared.emptied[threadIdx.x / BUFFERS][threadIdx.x % BUFFERS].init((THREADS - GROUP_THREADS) / WARP);
         fence_shared_for_engines();
     }
-    flash_work work(op, tiles, table, ROWS_FOR<D>);
+    int splits = EXTRAS ? given_splits : 1;
+    flash_work work(op, tiles, table, ROWS_FOR<D>, splits);
     if (ROWS_FOR<D> < PREFILL_TILE_ROWS && work.tile.rows <= 0) {
         return;
     }
     int first_key = work.first_key(op);
+    if (splits > 1) {
+        int share = divide_up(work.end - first_key, KEYS_FOR<D> * splits) * KEYS_FOR<D>;
+        first_key += blockIdx.x % splits * share;
+        work.end = min(work.end, first_key + share);
+    }
     int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP_THREADS, 0);
     __syncthreads();
     wait_for_inputs();
@@ -204,7 +260,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         fetch_tiles<D, FP8>(shared, op, work, first_key, &map);
     } else {
         take_registers<COMPUTE_REGISTERS>();
-        attend_rows(shared, op, work, first_key, group - 1);
+        attend_rows(shared, op, work, first_key, group - 1, splits);
     }
 #endif
 }
@@ -222,7 +278,7 @@ cudaError_t hopper_setup(bool *available) {
     return cudaMemcpyFromSymbol(available, is_compiled, sizeof *available);
 }
 
-cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table,
+cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work, block_table table, int32_t splits,
                                  kernel_queue *queue) {
     CUtensorMap map = {};
     if (cudaError_t error = op->kv_is_fp8 ? cudaSuccess : map_pages(&map, op)) {
@@ -231,10 +287,11 @@ cudaError_t launch_attend_hopper(const attend_op *op, const attention_work *work
     return launch_for_op(op, [&](auto kind) {
         constexpr int D = kind.D;
         if constexpr (D % LINE == 0) {
-            auto kernel =
-                needs_extras(op) ? attend_hopper<D, kind.FP8, true> : attend_hopper<D, kind.FP8, ALWAYS_EXTRAS<D>>;
-            return launch(kernel, flash_work::block_count(op, work, ROWS_FOR<D>), THREADS,
-                          sizeof(shared_memory<D>) + SWIZZLE_ALIGN_BYTES, queue, *op, work->tiles, table, map);
+            auto kernel = needs_extras(op) || splits > 1 ? attend_hopper<D, kind.FP8, true>
+                                                         : attend_hopper<D, kind.FP8, ALWAYS_EXTRAS<D>>;
+            return launch_clusters(kernel, flash_work::block_count(op, work, ROWS_FOR<D>) * splits, splits, THREADS,
+                                   sizeof(shared_memory<D>) + SWIZZLE_ALIGN_BYTES, queue, *op, work->tiles, table,
+                                   splits, map);
         } else {
             return cudaErrorInvalidValue; /* attention_prefill_kernel never chooses this kernel for such heads */
         }

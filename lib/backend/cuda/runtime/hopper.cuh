@@ -12,11 +12,12 @@ constexpr int SWIZZLE_ALIGN_BYTES = 1024; /* the 128-byte swizzle repeats after 
 template <int RANK>
 cudaError_t map_array(CUtensorMap *map, const void *start, CUtensorMapDataType type, const cuuint64_t (&sizes)[RANK],
                       const cuuint64_t (&strides)[RANK - 1], const cuuint32_t (&box)[RANK], bool swizzles) {
-    void *encode = nullptr;
+    static void *encode;
 #if CUDART_VERSION >= 12050
-    cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
+    static cudaError_t error =
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault);
 #else
-    cudaError_t error = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault);
+    static cudaError_t error = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault);
 #endif
     if (error || !encode) {
         return error ? error : cudaErrorSymbolNotFound;
@@ -109,6 +110,17 @@ __device__ inline void sync_warpgroup(int group) {
  */
 __device__ inline void meet_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/* The same, and each then sees what the others have stored. */
+__device__ inline void sync_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/* This place of shared memory in block `rank` of the cluster. */
+template <typename T> __device__ inline T *of_block(T *place, int rank) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(rank));
+    return place;
 }
 
 /* Stores at this place of block `rank` of the cluster, in the background, and counts the bytes on its `done`. */

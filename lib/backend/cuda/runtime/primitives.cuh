@@ -10,6 +10,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <unordered_map>
 
 #include "lib/backend/cuda/runtime/kernels.h"
 
@@ -26,13 +27,17 @@ __host__ __device__ constexpr int divide_up(int n, int unit) {
     return (n + unit - 1) / unit;
 }
 
-/* The limit only ever rises, since a graph that is being captured may already hold a larger launch of the kernel. */
+/* The limit only ever rises, since a graph that is being captured may already hold a larger launch of the kernel. It
+ * is remembered here because asking the driver would slow every launch outside a graph. A process launches on one GPU,
+ * from one thread. */
 inline cudaError_t allow_shared_bytes(const void *kernel, size_t bytes) {
-    cudaFuncAttributes now;
-    cudaError_t error = cudaFuncGetAttributes(&now, kernel);
-    return error || bytes <= (size_t)now.maxDynamicSharedSizeBytes
-               ? error
-               : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+    static std::unordered_map<const void *, size_t> limits;
+    size_t &limit = limits[kernel];
+    if (bytes <= limit) {
+        return cudaSuccess;
+    }
+    limit = bytes;
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
 }
 
 /* Each run of `cluster` blocks is resident together, and its blocks can read each other's shared memory. Only Hopper
