@@ -311,8 +311,10 @@ static void build(scene *self) {
     scene_add_random(self, QKV, (tensor){"qkv", SCRATCH, AS_ACTIVATION, PER_ROW, .count = qkv_width}, 0,
                      self->shape->head_norm ? 0.5f : 1);
     role kind = scene_spoil_sequence(self, QKV) ? STATE : OUTPUT;
-    scene_add(self, OUT,
-              (tensor){"out", kind, AS_ACTIVATION, PER_ROW, heads->q_heads * head_dim, .compare_width = head_dim});
+    if (!self->shape->only_stores) {
+        scene_add(self, OUT,
+                  (tensor){"out", kind, AS_ACTIVATION, PER_ROW, heads->q_heads * head_dim, .compare_width = head_dim});
+    }
     add_kv(self);
     if (self->shape->head_norm) {
         scene_add_random(self, Q_NORM, (tensor){"q_norm", INPUT, AS_ACTIVATION, FIXED, .count = head_dim}, 1, 0.3f);
@@ -409,7 +411,7 @@ static void store_head(float *stored, const scene *self, const double *head) {
     }
 }
 
-static void attend_row(const scene *self, outcome *out, const batch_sequence *sequence, int32_t row) {
+static void store_row(const scene *self, outcome *out, const batch_sequence *sequence, int32_t row) {
     const head_layout *heads = &self->shape->heads;
     size_t head_dim = heads->head_dim;
     int32_t position = sequence->position + row - sequence->first_row;
@@ -421,6 +423,14 @@ static void attend_row(const scene *self, outcome *out, const batch_sequence *se
         prepare_value(turned, self, row_value(self, row, head));
         store_head(stored + BATCH_PAGE_TOKENS * head_dim, self, turned);
     }
+}
+
+static void attend_row(const scene *self, outcome *out, const batch_sequence *sequence, int32_t row) {
+    const head_layout *heads = &self->shape->heads;
+    size_t head_dim = heads->head_dim;
+    int32_t position = sequence->position + row - sequence->first_row;
+    int32_t last_seen = self->shape->sees_block ? sequence->position + sequence->rows - 1 : position;
+    double turned[MAX_HEAD_DIM];
     query_growth growth = self->shape->growth;
     double factor = growth.beta ? 1 + growth.beta * log(1 + floor((double)position / growth.period)) : 1;
     for (int32_t head = 0; head < heads->q_heads; head++) {
@@ -429,7 +439,7 @@ static void attend_row(const scene *self, outcome *out, const batch_sequence *se
             turned[i] *= factor;
         }
         float *result = out->values[OUT] + row * self->tensors[OUT].count + head * head_dim;
-        attend_head(result, self, out->values[KV], sequence, position, head, turned);
+        attend_head(result, self, out->values[KV], sequence, last_seen, head, turned);
         for (size_t i = 0; self->shape->gated && i < head_dim; i++) {
             double gate = row_head(self, row, heads->q_heads + source_heads(self) + head)[i];
             result[i] = (float)(result[i] / (1 + exp(-gate)));
@@ -438,11 +448,12 @@ static void attend_row(const scene *self, outcome *out, const batch_sequence *se
 }
 
 static void reference(const scene *self, outcome *out) {
-    for (int32_t i = 0; i < self->step.sequence_count; i++) {
-        for (int32_t row = 0; row < self->sequences[i].rows; row++) {
-            attend_row(self, out, &self->sequences[i], self->sequences[i].first_row + row);
-        }
+    for (int32_t row = 0; row < self->step.rows; row++) {
+        store_row(self, out, scene_sequence_of(self, row), row);
+    }
+    for (int32_t row = 0; !self->shape->only_stores && row < self->step.rows; row++) {
+        attend_row(self, out, scene_sequence_of(self, row), row);
     }
 }
 
-const operation ATTEND = {"attend", build, call, reference};
+const operation ATTEND = {"attend", build, call, .reference = reference};

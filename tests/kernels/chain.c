@@ -139,4 +139,4 @@ static void reference(const scene *self, outcome *out) {
     free(between);
 }
 
-const operation CHAIN = {"chain", build, call, reference};
+const operation CHAIN = {"chain", build, call, .reference = reference};

@@ -540,4 +540,4 @@ static void reference(const scene *self, outcome *out) {
     free(saved);
 }
 
-const operation DELTA = {"delta", build, call, reference};
+const operation DELTA = {"delta", build, call, .reference = reference};

@@ -93,4 +93,4 @@ static void reference(const scene *self, outcome *out) {
     }
 }
 
-const operation EMBED = {"embed", build, call, reference};
+const operation EMBED = {"embed", build, call, .reference = reference};

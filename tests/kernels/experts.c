@@ -356,7 +356,7 @@ static void reference(const scene *self, outcome *out) {
     add_experts(out->values[OUT], self, given[ROUTER_IN], router_routes(self, given));
 }
 
-const operation EXPERTS = {"experts", build, call, reference};
+const operation EXPERTS = {"experts", build, call, .reference = reference};
 
 /* A layer as a model runs it. A reduce brings the rows into the residual, the router norms them, and the experts' sum
  * goes back to the residual. Both share their scratch, and on a GPU each kernel starts before the last has ended. */
@@ -387,4 +387,4 @@ static void reference_mixture(const scene *self, outcome *out) {
     add_experts(out->values[OUT], self, out->values[ROUTER_NORMED], routes);
 }
 
-const operation MIXTURE = {"mixture", build_mixture, call_mixture, reference_mixture};
+const operation MIXTURE = {"mixture", build_mixture, call_mixture, .reference = reference_mixture};

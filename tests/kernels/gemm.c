@@ -326,4 +326,4 @@ static void reference(const scene *self, outcome *out) {
     free(input);
 }
 
-const operation GEMM = {"gemm", build, call, reference};
+const operation GEMM = {"gemm", build, call, .reference = reference};

@@ -27,6 +27,7 @@ static const form FORMS[] = {
     {"multiply", JOIN_MULTIPLY, IN, .other_gap = 512},
     {"norm without gains", JOIN_NOTHING, OUT, .norm = BARE_NORM},
     {"factor", JOIN_NOTHING, IN, .has_factor = true},
+    {"add and SiLU", JOIN_ADD_SILU, .out = OUT},
 };
 
 static const float EPSILONS[] = {[GAINS] = 0.05f, [OTHER_GAINS] = 0.3f, [LAST_GAINS] = 0.6f};
@@ -122,6 +123,7 @@ static void reference(const scene *self, outcome *out) {
             x[i] = with->join == JOIN_GATE       ? x[i] / (1 + exp(-y[0]))
                    : with->join == JOIN_MULTIPLY ? x[i] * y[i]
                                                  : x[i] + y[i];
+            x[i] = with->join == JOIN_ADD_SILU ? reference_activation(x[i], ACTIVATION_SILU) : x[i];
         }
         normalise(x, self, with->last_norm, LAST_GAINS);
         for (size_t i = 0; i < width; i++) {
@@ -132,4 +134,4 @@ static void reference(const scene *self, outcome *out) {
     free(x);
 }
 
-const operation JOIN = {"join", build, call, reference};
+const operation JOIN = {"join", build, call, .reference = reference};

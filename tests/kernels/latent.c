@@ -128,9 +128,11 @@ static void build(scene *self) {
     size_t in_width = (query_rank(self) ? query_rank(self) : (size_t)latent_query_width(heads)) + cached_width(self);
     scene_add_random(self, IN, (tensor){"in", SCRATCH, AS_ACTIVATION, PER_ROW, .count = in_width}, 0, 0.8f);
     role kind = scene_spoil_sequence(self, IN) ? STATE : OUTPUT;
-    scene_add(self, OUT,
-              (tensor){"out", kind, AS_ACTIVATION, PER_ROW, (size_t)heads->heads * heads->value_dim,
-                       .compare_width = heads->value_dim});
+    if (!self->shape->only_stores) {
+        scene_add(self, OUT,
+                  (tensor){"out", kind, AS_ACTIVATION, PER_ROW, (size_t)heads->heads * heads->value_dim,
+                           .compare_width = heads->value_dim});
+    }
     add_kv(self);
     if (query_rank(self)) {
         add_query_up(self);
@@ -276,9 +278,9 @@ static void attend_sequence(const scene *self, outcome *out, const batch_sequenc
         take_position(cached, self, out, sequence, position);
         multiply(expanded, cached, kv_up, expanded_width(self), heads->latent_dim);
         pool_adapt_part(expanded, self, &module, 0, cached);
-        if (position < sequence->position) {
-            continue;
-        }
+    }
+    for (int32_t position = sequence->position; !self->shape->only_stores && position < end; position++) {
+        seen.count = self->shape->sees_block ? end : position + 1;
         make_queries(queries, self, query_up, input_of(self, sequence, position));
         float *row =
             out->values[OUT] + (sequence->first_row + position - sequence->position) * self->tensors[OUT].count;
@@ -302,4 +304,4 @@ static void reference(const scene *self, outcome *out) {
     free(query_up);
 }
 
-const operation LATENT = {"latent", build, call, reference};
+const operation LATENT = {"latent", build, call, .reference = reference};

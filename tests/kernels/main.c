@@ -173,6 +173,7 @@ static void run_all(session *self) {
     run_table(self, "state", DELTA_SHAPES);
     run_table(self, "packed", PACKED_SHAPES);
     run_table(self, "moe", EXPERTS_SHAPES);
+    run_table(self, "drafts", DRAFT_SHAPES);
 }
 
 static bool parse_arguments(session *self, int count, char **arguments) {

@@ -96,4 +96,4 @@ static void reference(const scene *self, outcome *out) {
     free(normed);
 }
 
-const operation POOLING = {"pooling", build, call, reference};
+const operation POOLING = {"pooling", build, call, .reference = reference};

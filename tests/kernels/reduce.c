@@ -97,7 +97,7 @@ static void reference(const scene *self, outcome *out) {
     free(values);
 }
 
-const operation REDUCE = {"reduce", build, call, reference};
+const operation REDUCE = {"reduce", build, call, .reference = reference};
 
 /* A reduce whose result has two readers, as in a mixture of experts: a router with plain weights takes its values, and
  * then a GEMM with FP8 weights its codes. As in chain.c, no value lies near a border of FP8's rounding. */
@@ -187,4 +187,4 @@ static void reference_feeding(const scene *self, outcome *out) {
     free(normed);
 }
 
-const operation FEEDING_REDUCE = {"feed", build_feeding, call_feeding, reference_feeding};
+const operation FEEDING_REDUCE = {"feed", build_feeding, call_feeding, .reference = reference_feeding};

@@ -354,4 +354,4 @@ static status call(const scene *self, const backend_interface *api, backend *dev
     return api->route(device, &op);
 }
 
-const operation ROUTE = {"route", build, call, router_reference};
+const operation ROUTE = {"route", build, call, .reference = router_reference};

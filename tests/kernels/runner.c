@@ -8,6 +8,7 @@
 #include "lib/backend/latent_needs.h"
 #include "lib/base/mem.h"
 #include "tests/kernels/formats.h"
+#include "tests/kernels/settling.h"
 #include "tests/kernels/weights.h"
 
 enum {
@@ -26,6 +27,7 @@ typedef struct {
     void *at[MAX_COPIES][SCENE_MAX_TENSORS];
     int32_t copies, calls;
     size_t used_bytes;
+    settler *settler; /* NULL for a scene that is settled */
 } scene_run;
 
 /* Rows [first_row, first_row + step.rows) of a scene, as a batch of their own. */
@@ -113,6 +115,10 @@ static backend_limits limits_for(const scene *from) {
     if (from->shape->first_heads.head_dim) {
         limits.other_heads = heads;
         limits.heads = from->shape->first_heads;
+    }
+    if (from->shape->settling || from->shape->steps) {
+        limits.max_sequences = MAX_OF(sequences, from->slots);
+        limits.max_outputs = limits.max_rows;
     }
     memcpy(limits.groups, from->groups, sizeof limits.groups);
     return limits;
@@ -300,12 +306,16 @@ static void keep_vectors(const scene_run *run, const batch *step, outcome *out) 
 }
 
 static status play_chunk(const scene_run *run, const chunk *part, outcome *out) {
-    const batch_result *results;
+    const batch_result *results = NULL;
     const runner *on = run->runner;
+    TRY(run->settler ? settler_prime(run->settler, &part->step) : STATUS_OK);
     TRY(upload_all(run, part));
     uint64_t touched_before = run->scene->audit ? on->api->touched_experts(on->device) : 0;
-    TRY(run_step(run, &part->step, &results));
-    for (int32_t i = 0; run->scene->has_results && i < part->step.output_count; i++) {
+    const operation *subject = run->scene->shape->operation;
+    TRY(subject->play  ? subject->play(run->scene, on->api, on->device, run->at[0], &run->limits)
+        : run->settler ? settler_play(run->settler, &part->step)
+                       : run_step(run, &part->step, &results));
+    for (int32_t i = 0; results && run->scene->has_results && i < part->step.output_count; i++) {
         out->results[part->first_output + i] = results[i];
     }
     if (run->scene->vectors) {
@@ -345,7 +355,11 @@ static status prepare(scene_run *run, chunk *whole, batch_output *outputs) {
             TRY(run->runner->api->arrange(run->runner->device, &first, tensors[i].matrices));
         }
     }
-    return run->runner->api->prepare(run->runner->device, &run->limits, pass, run);
+    if (run->settler) {
+        return settler_prepare(run->settler, run->limits, run->runner->memory + run->used_bytes);
+    }
+    return run->scene->shape->operation->play ? STATUS_OK
+                                              : run->runner->api->prepare(run->runner->device, &run->limits, pass, run);
 }
 
 static status inspect(const scene_run *run) {
@@ -362,6 +376,10 @@ status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome 
     scene_run run = {.runner = self, .scene = from, .limits = limits_for(from), .calls = 1};
     TRY(place_copy(&run));
     batch_output *outputs = mem_alloc(from->step.output_count, sizeof *outputs);
+    if (from->shape->settling) {
+        run.settler = mem_copy(&(settler){self, from, pass, .context = &run}, 1, sizeof(settler));
+    }
+    chunk_rows = from->shape->settling || from->shape->steps ? from->step.rows : chunk_rows;
     chunk part;
     status result = prepare(&run, &part, outputs);
     if (!result && from->is_replayed && self->api->kind == BACKEND_CUDA) {
@@ -372,6 +390,7 @@ status runner_play(runner *self, const scene *from, int32_t chunk_rows, outcome 
         result = play_chunk(&run, &part, out);
     }
     free(outputs);
+    free(run.settler);
     return result || !from->inspect ? result : inspect(&run);
 }
 

@@ -154,8 +154,9 @@ static void build(scene *self) {
 }
 
 sample_op sample_op_of(const scene *self, void *const *at) {
-    return (sample_op){at[LOGITS], at[GATHERED], shard_width(self), self->shape->vocab_size, at[LAST_TOKENS],
-                       at[MARKS],  at[BIASES],   at[MASKS],         shard_width(self),       at[OWN_MASKS]};
+    return (sample_op){
+        at[LOGITS], at[GATHERED], shard_width(self), self->shape->vocab_size, at[LAST_TOKENS],
+        at[MARKS],  at[BIASES],   at[MASKS],         shard_width(self),       .own_masks = at[OWN_MASKS]};
 }
 
 static status call(const scene *self, const backend_interface *api, backend *device, void *const *at) {
@@ -204,7 +205,7 @@ static int32_t with_ties(const ranked *sorted, int32_t kept, int32_t count) {
     return kept;
 }
 
-static int32_t sample_token(const ranked *sorted, int32_t count, const batch_output *output) {
+static int32_t sample_token(const ranked *sorted, int32_t count, const int32_t *map, const batch_output *output) {
     double temperature = output->temperature, total = 0, reached = 0, best_score = -INFINITY;
     if (temperature == 0 || isinf(sorted[0].logit)) {
         return sorted[0].token;
@@ -223,13 +224,28 @@ static int32_t sample_token(const ranked *sorted, int32_t count, const batch_out
     count = with_ties(sorted, kept, count);
     for (int32_t i = 0; i < count; i++) {
         uint64_t key = sampling_noise_key(output->noise_stream, output->position);
-        double score = scaled(sorted, i, temperature) + sampling_noise(key, sorted[i].token);
+        double score =
+            scaled(sorted, i, temperature) + sampling_noise(key, map ? map[sorted[i].token] : sorted[i].token);
         if (score > best_score) {
             best_score = score;
             best = sorted[i].token;
         }
     }
     return best;
+}
+
+int32_t reference_sample(const reference_sampler *self, const float *logits, const batch_output *output) {
+    uint32_t *marks = output->uses_history ? self->marks : NULL;
+    ranked *sorted = sort_tokens(logits, self->count, marks, self->biases, output);
+    if (output->masked) {
+        keep_allowed(sorted, self->count, self->mask);
+    }
+    int32_t token = sample_token(sorted, self->count, self->token_map, output);
+    free(sorted);
+    if (marks) {
+        marks[token] = sampling_mark_generated(marks[token]);
+    }
+    return self->token_map ? self->token_map[token] : token;
 }
 
 static void add_logprobs(batch_result *result, const float *logits, int32_t count, const batch_output *output) {
@@ -258,17 +274,10 @@ static batch_result sample_row(const scene *self, outcome *out, const float *log
     batch_result result = {.token = output->target, .finite = true};
     if (output->target == BATCH_SAMPLE) {
         size_t slot = output->slot;
-        uint32_t *marks = output->uses_history ? (uint32_t *)out->values[MARKS] + slot * shard_width(self) : NULL;
-        ranked *sorted =
-            sort_tokens(logits, count, marks, self->tensors[BIASES].values + slot * SAMPLING_BIAS_SLOTS, output);
-        if (output->masked) {
-            keep_allowed(sorted, count, (const uint32_t *)masks + slot * sampling_mask_words(count));
-        }
-        result.token = sample_token(sorted, count, output);
-        free(sorted);
-        if (marks) {
-            marks[result.token] = sampling_mark_generated(marks[result.token]);
-        }
+        reference_sampler sampler = {count, (uint32_t *)out->values[MARKS] + slot * shard_width(self),
+                                     self->tensors[BIASES].values + slot * SAMPLING_BIAS_SLOTS,
+                                     (const uint32_t *)masks + slot * sampling_mask_words(count), NULL};
+        result.token = reference_sample(&sampler, logits, output);
     }
     if (output->top_logprobs >= 0) {
         add_logprobs(&result, logits, count, output);
@@ -286,4 +295,4 @@ static void reference(const scene *self, outcome *out) {
     }
 }
 
-const operation SAMPLE = {"sample", build, call, reference};
+const operation SAMPLE = {"sample", build, call, .reference = reference};

@@ -124,7 +124,8 @@ int32_t scene_max_sequences(const scene *self) {
 }
 
 int32_t scene_max_rows(const scene *self) {
-    return MAX_OF(self->step.rows + SPARE_ROWS, scene_max_sequences(self));
+    int32_t rows_each = self->shape->settling || self->shape->steps ? BATCH_MAX_DRAFTS + 1 : 1;
+    return MAX_OF(self->step.rows + SPARE_ROWS, rows_each * scene_max_sequences(self));
 }
 
 /* A step that only decodes is padded to its graph's rows. Above 4, the limit is so close that its graph is that one. */

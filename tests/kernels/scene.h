@@ -58,10 +58,13 @@ typedef struct {
     status (*call)(const scene *self, const backend_interface *api, backend *device, void *const *at);
     /* Plain double-precision arithmetic, on an outcome that starts as the scene's own values. */
     void (*reference)(const scene *self, outcome *out);
+    /* NULL, or takes the place of `call`: it prepares the backend, and runs steps of its own making. */
+    status (*play)(const scene *self, const backend_interface *api, backend *device, void *const *at,
+                   const backend_limits *limits);
 } operation;
 
 extern const operation EMBED, GEMM, CHAIN, ATTEND, WIDE_NORM, REDUCE, FEEDING_REDUCE, SAMPLE, ROUTE, EXPERTS, MIXTURE,
-    POOLING, LATENT, JOIN, DELTA;
+    POOLING, LATENT, JOIN, DELTA, COPY, SPECULATE;
 /* Of a scene of SAMPLE, for the samples that are late. */
 sample_op sample_op_of(const scene *self, void *const *at);
 
@@ -70,6 +73,8 @@ typedef struct {
     int32_t rows, position, repeat, step;
 } sequence_run;
 
+/* Whether the batch is played with nominal positions, and as whose; see settling.h. */
+typedef enum { SETTLED, IN_TARGET, IN_DRAFTER } settling_kind;
 typedef enum { LOGITS_RANDOM, LOGITS_TIED, LOGITS_FLAT, LOGITS_NOT_FINITE } logit_pattern;
 typedef enum { HISTORY_NONE, HISTORY_MIXED, HISTORY_ALL_BANNED } history_pattern;
 typedef enum { ROUTES_SPREAD, ROUTES_SKEWED, ROUTES_SAME } route_pattern;
@@ -97,6 +102,8 @@ typedef struct {
     int32_t first_variant;
     bool nan_sequence; /* the second sequence's input is NaN */
     bool gpu_only;     /* slow, and at no border of the CPU's */
+    settling_kind settling;
+    int32_t steps; /* of SPECULATE */
 
     int32_t weight_rows, columns;
     weights_kind weights;
@@ -147,7 +154,8 @@ typedef struct {
     bool uneven_heads; /* their magnitudes differ by many powers of two */
     attend_sources sources;
     bool norms_values, gated;
-    bool spaced_blocks; /* another layer's pages lie between this one's */
+    bool only_stores, sees_block; /* of either kind of attention, in a drafter's batch */
+    bool spaced_blocks;           /* another layer's pages lie between this one's */
     latent_layout latent;
     bool halved_rope; /* of latent attention, whose rope otherwise pairs adjacent elements */
 
@@ -165,7 +173,8 @@ typedef struct {
 
 /* Each ends with a NULL operation. */
 extern const shape PLAIN_SHAPES[], ADAPTED_SHAPES[], FP8_SHAPES[], FAMILY_SHAPES[], FUNCTION_SHAPES[],
-    ATTENTION_SHAPES[], LATENT_SHAPES[], DELTA_SHAPES[], PACKED_SHAPES[], EXPERTS_SHAPES[], TIMED_SHAPES[];
+    ATTENTION_SHAPES[], LATENT_SHAPES[], DELTA_SHAPES[], PACKED_SHAPES[], EXPERTS_SHAPES[], DRAFT_SHAPES[],
+    TIMED_SHAPES[];
 
 /* The backend whose cases are played. */
 typedef struct {
@@ -266,6 +275,17 @@ typedef enum { SAME_BITS, WITHIN_F32, WITHIN_BF16 } strictness;
 MUST_USE status outcome_compare(const scene *from, const outcome *actual, const outcome *expected, strictness level,
                                 double *worst);
 
+/* One row's vocabulary, for reference_sample. The output says whether the marks and the mask count. */
+typedef struct {
+    int32_t count;
+    uint32_t *marks; /* it counts the sample in these */
+    const float *biases;
+    const uint32_t *mask;
+    const int32_t *token_map; /* or NULL */
+} reference_sampler;
+
+/* By sorting. The logits are finite. */
+int32_t reference_sample(const reference_sampler *self, const float *logits, const batch_output *output);
 /* out = norm ? RMSNorm(in) * norm : in */
 void reference_norm(double *out, const float *in, const float *norm, size_t count, double epsilon);
 /* `bias` may be NULL. */

@@ -54,4 +54,4 @@ static void reference(const scene *self, outcome *out) {
     }
 }
 
-const operation WIDE_NORM = {"wide norm", build, call, reference};
+const operation WIDE_NORM = {"wide norm", build, call, .reference = reference};

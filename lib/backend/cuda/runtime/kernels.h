@@ -80,6 +80,7 @@ typedef struct {
     int32_t sequence_count, row_count, output_count;
     adapter_tiles adapted_rows, adapted_outputs;
     bool spares_experts; /* the step has adapters, but none of them changes a router or an expert */
+    bool marks_drafts;   /* some draft's row uses a history */
     bool is_drafters;
     draft_memory drafts;
     const step_report *report;

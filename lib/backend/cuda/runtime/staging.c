@@ -90,12 +90,17 @@ static void plan_rows(staging *self, const batch *step, const batch_sequence *in
 
 void staging_plan(staging *self, const batch *step) {
     self->shape = (staging_shape){.sequences = step->sequence_count, .rows = step->rows, .outputs = step->output_count};
+    self->has_drafts = false;
     bool adapted = false, spares_experts = self->limits.has_experts;
     for (const batch_sequence *in = step->sequences; in < step->sequences + step->sequence_count; in++) {
         adapted |= in->adapter != ADAPTER_NONE && self->limits.max_adapter_rank;
         spares_experts &= in->adapter == ADAPTER_NONE || in->spares_experts;
         self->shape.has_own_vocabulary |= in->own_vocabulary;
+        self->has_drafts |= in->drafts > 0;
         plan_rows(self, step, in);
+    }
+    for (const batch_output *output = step->outputs; output < step->outputs + step->output_count; output++) {
+        self->shape.marks_drafts |= output->uses_history && self->rows[output->row].drafts;
     }
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         if (has_lists(self, group)) {
@@ -135,7 +140,8 @@ staging_shape staging_bucket_shape(const staging *self, staging_bucket bucket) {
     staging_shape shape = {.sequences = bucket.sequences,
                            .rows = bucket.rows,
                            .outputs = bucket.outputs,
-                           .spares_experts = bucket.adapts == ADAPTS_ALL_BUT_EXPERTS};
+                           .spares_experts = bucket.adapts == ADAPTS_ALL_BUT_EXPERTS,
+                           .marks_drafts = bucket.marks_drafts};
     if (bucket.adapts != ADAPTS_NOTHING) {
         shape.row_adapter_tiles = MIN_OF(bucket.rows, most_adapter_tiles(bucket.sequences, bucket.rows));
         shape.output_adapter_tiles = bucket.outputs;
@@ -223,6 +229,7 @@ device_batch staging_view(void *arrays, void *anchor, staging_shape shape) {
         .adapted_rows = {(adapter_tile *)(base + at.row_adapter_tiles), shape.row_adapter_tiles},
         .adapted_outputs = {(adapter_tile *)(base + at.output_adapter_tiles), shape.output_adapter_tiles},
         .spares_experts = shape.spares_experts,
+        .marks_drafts = shape.marks_drafts,
         .report = anchor,
         .sequences = arrays,
         .rows = (device_row *)(base + at.rows),

@@ -14,7 +14,7 @@
 /* The counts of a device_batch, which may exceed a batch's own. */
 typedef struct {
     int32_t sequences, rows, outputs, row_adapter_tiles, output_adapter_tiles;
-    bool spares_experts, has_own_vocabulary;
+    bool spares_experts, has_own_vocabulary, marks_drafts;
     attention_counts attention[BATCH_MAX_GROUPS];
     delta_counts recurrent;
 } staging_shape;
@@ -28,6 +28,7 @@ typedef enum { ADAPTS_NOTHING, ADAPTS_ANYTHING, ADAPTS_ALL_BUT_EXPERTS, ADAPTS_V
 typedef struct {
     int32_t sequences, rows, outputs; /* the most of each */
     int32_t has_several_rows;         /* 1 if a sequence may */
+    int32_t marks_drafts;             /* 1 as in device_batch */
     int32_t adapts;                   /* an adapted_matrices */
 } staging_bucket;
 
@@ -38,6 +39,7 @@ typedef struct {
     int32_t wave_items[BATCH_MAX_GROUPS]; /* decode items that the device runs at once */
     staging_shape shape;
     adapted_matrices adapts;
+    bool has_drafts;
     device_row *rows;
     attention_work attention[BATCH_MAX_GROUPS];
     delta_work recurrent;

@@ -275,21 +275,13 @@ static status upload_pooled_runs(backend *self, step_slot *slot, const batch *st
     return STATUS_OK;
 }
 
-static bool has_drafts(const batch *step) {
-    bool found = false;
-    for (int32_t i = 0; i < step->sequence_count; i++) {
-        found |= step->sequences[i].drafts > 0;
-    }
-    return found;
-}
-
 /* Returns whether the batch, which was planned last, replays a graph. */
 static bool choose_bucket(const step_state *steps, staging_bucket *out, const staging *planned, const batch *step) {
     const backend_limits *limits = &planned->limits;
     if (!staging_fits_bucket(planned) || (steps->pooled_count && !planned->is_drafters)) {
         return false;
     }
-    if (!planned->is_drafters && !has_drafts(step)) {
+    if (!planned->is_drafters && !planned->has_drafts) {
         *out = decode_bucket(bucket_of(step->rows, steps->most_decodes), planned->adapts);
         return step->sequence_count == step->rows && step->output_count == step->rows && step->rows <= out->rows;
     }
@@ -297,6 +289,7 @@ static bool choose_bucket(const step_state *steps, staging_bucket *out, const st
                             .rows = bucket_of(step->rows, limits->max_rows),
                             .outputs = bucket_of(step->output_count, limits->max_outputs),
                             .has_several_rows = step->rows > step->sequence_count,
+                            .marks_drafts = planned->shape.marks_drafts,
                             .adapts = planned->adapts};
     return step->rows <= MAX_CAPTURED_ROWS;
 }

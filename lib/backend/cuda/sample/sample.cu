@@ -178,7 +178,7 @@ __device__ bool falls_short(uint64_t key, int token, float score, float reached)
 
 /* The best noisy score over a superset of top-p's tokens is their best too, provided that it is one of them. So sample,
  * check, and only on a miss sample again from the tokens above the one that missed: seldom more than once. */
-__device__ int sample_token(const vocabulary &tokens, const sample_op &op, float largest) {
+template <bool MAPS> __device__ int sample_token(const vocabulary &tokens, const sample_op &op, float largest) {
     const batch_output &output = tokens.output;
     float floor = output.top_k > 0 && output.top_k < tokens.size ? kth_largest(tokens, output.top_k) : -INFINITY;
     float coolness = 1 / output.temperature, least_score = logf(output.min_p), pool_floor = floor;
@@ -197,7 +197,7 @@ __device__ int sample_token(const vocabulary &tokens, const sample_op &op, float
             if (!(adjusted >= pool_floor && score >= fmaxf(least_score, -SAMPLING_NOISE_SPAN))) {
                 return;
             }
-            if (int id = sample_target_id(&op, token); !falls_short(key, id, score, known)) {
+            if (int id = MAPS ? sample_target_id(&op, token) : token; !falls_short(key, id, score, known)) {
                 float noisy = score + sampling_noise(key, id);
                 best.offer(noisy, token);
                 reached = known = fmaxf(noisy, reached);
@@ -253,6 +253,10 @@ __device__ void propose(const device_batch &step, const batch_output &output, in
     step.report->outcomes[slot.sequence].drafts[output.draft] = token;
 }
 
+/* The kernel is short of registers, so each of these is an instance that lacks the code of the others. */
+enum sampler_role { PLAIN, MARKS_DRAFTS, PROPOSES };
+
+template <sampler_role ROLE>
 __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ sample_op op, const float *logits,
                                                   int tp_size, bool late, const __grid_constant__ device_batch step) {
     __shared__ batch_output output;
@@ -261,7 +265,7 @@ __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ sample
     if (threadIdx.x == 0) {
         output = step.outputs[blockIdx.x];
         row = step.rows[output.row];
-        for (int i = 0; output.uses_history && i < row.drafts; i++) {
+        for (int i = 0; ROLE == MARKS_DRAFTS && output.uses_history && i < row.drafts; i++) {
             drafts[i] = step.rows[output.row - i].token;
         }
     }
@@ -271,17 +275,20 @@ __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ sample
     if (output.slot < 0 || output.late != late) {
         return;
     }
-    uint32_t *marks = output.uses_history ? op.marks + (size_t)output.slot * tp_size * op.shard_width : nullptr;
+    uint32_t *marks =
+        ROLE != PROPOSES && output.uses_history ? op.marks + (size_t)output.slot * tp_size * op.shard_width : nullptr;
     vocabulary tokens = {logits + (size_t)blockIdx.x * op.shard_width,
                          (size_t)gridDim.x * op.shard_width,
                          op.shard_width,
                          op.vocab_size,
                          marks,
                          op.biases + output.slot * SAMPLING_BIAS_SLOTS,
-                         output.masked ? op.masks + (size_t)output.mask * sampling_mask_words(op.vocab_size) : nullptr,
+                         ROLE != PROPOSES && output.masked
+                             ? op.masks + (size_t)output.mask * sampling_mask_words(op.vocab_size)
+                             : nullptr,
                          output,
                          drafts,
-                         row.drafts};
+                         ROLE == MARKS_DRAFTS ? row.drafts : 0};
 
     candidate likeliest, greedy;
     float poison = 0; /* NaN once any logit is not finite */
@@ -295,10 +302,11 @@ __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ sample
     int token = finite && !samples ? output.target : 0;
     if (finite && samples) {
         greedy = block_best(greedy);
-        token =
-            output.temperature > 0 && greedy.value > -INFINITY ? sample_token(tokens, op, greedy.value) : greedy.token;
+        token = output.temperature > 0 && greedy.value > -INFINITY
+                    ? sample_token<ROLE == PROPOSES>(tokens, op, greedy.value)
+                    : greedy.token;
     }
-    if (step.is_drafters) {
+    if (ROLE == PROPOSES) {
         if (threadIdx.x == 0) {
             propose(step, output, finite ? sample_target_id(&op, token) : 0);
         }
@@ -331,5 +339,6 @@ __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ sample
 cudaError_t launch_sample(const sample_op *op, int32_t tp_size, bool late, const device_batch *step,
                           kernel_queue *queue) {
     const float *logits = tp_size == 1 ? op->logits : op->gathered;
-    return launch(sample, step->output_count, THREADS, 0, queue, *op, logits, tp_size, late, *step);
+    auto kernel = step->is_drafters ? sample<PROPOSES> : step->marks_drafts ? sample<MARKS_DRAFTS> : sample<PLAIN>;
+    return launch(kernel, step->output_count, THREADS, 0, queue, *op, logits, tp_size, late, *step);
 }
