@@ -186,6 +186,14 @@ void attention_plan(attention_work *out, const batch *step, int32_t group, int32
     }
 }
 
+bool attention_has_only_items(const batch *step) {
+    bool only_items = true;
+    for (int32_t i = 0, short_rows = 0; i < step->sequence_count; i++) {
+        only_items &= attends_by_rows(step, &step->sequences[i], &short_rows);
+    }
+    return only_items;
+}
+
 attention_counts attention_most_work(int32_t sequences, int32_t rows, int32_t wave_items) {
     int32_t tiles = sequences + rows / PREFILL_TILE_ROWS;
     return (attention_counts){sequences + MAX_SHORT_ROWS + wave_items, tiles, tiles};

@@ -42,6 +42,8 @@ typedef struct {
  * decode items the device runs at once. Contexts are cut by their nominal lengths, and settling only makes them longer.
  */
 void attention_plan(attention_work *out, const batch *step, int32_t group, int32_t window, int32_t wave_items);
+/* Whether all of its rows become decode items. */
+bool attention_has_only_items(const batch *step);
 /* No batch of so many sequences and rows needs more, but that one with `sees_block` may add an item for each row. */
 attention_counts attention_most_work(int32_t sequences, int32_t rows, int32_t wave_items);
 /* The same for sequences that have one row each. */

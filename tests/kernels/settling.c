@@ -94,14 +94,14 @@ int32_t owned_batch_add(owned_batch *self, batch_sequence sequence) {
     return sequence.first_row;
 }
 
-/* Its slot is its index. With drafts, each row gets an output, and the first `right` drafts will be accepted. */
-static void add_sequence(owned_batch *out, batch_sequence sequence, batch_state state, int32_t right) {
+/* Its slot is its index. The first `right` of any drafts will be accepted. */
+static void add_sequence(owned_batch *out, batch_sequence sequence, batch_state state, int32_t right, bool samples) {
     sequence.slot = out->step.sequence_count;
     out->states[sequence.slot] = state;
     int32_t first = owned_batch_add(out, sequence);
     for (int32_t i = 0; i < sequence.rows; i++) {
         out->tokens[first + i] = i == right + 1 ? WRONG_DRAFT : RIGHT_DRAFT;
-        if (sequence.drafts) {
+        if (samples) {
             out->outputs[out->step.output_count++] =
                 (batch_output){.row = first + i, .slot = sequence.slot, .target = BATCH_SAMPLE, .top_logprobs = -1};
         }
@@ -111,7 +111,7 @@ static void add_sequence(owned_batch *out, batch_sequence sequence, batch_state 
 static void add_drafts(owned_batch *out, int32_t right, int32_t unsettled) {
     int32_t drafts = MIN_OF(right + 2, BATCH_MAX_DRAFTS);
     batch_sequence sequence = {.rows = drafts + 1, .adapter = ADAPTER_NONE, .unsettled = unsettled, .drafts = drafts};
-    add_sequence(out, sequence, (batch_state){.from = BATCH_NO_STATE}, right);
+    add_sequence(out, sequence, (batch_state){.from = BATCH_NO_STATE}, right, true);
 }
 
 static status run(const settler *self, const batch *step) {
@@ -164,7 +164,7 @@ static void add_nominal(settler *self, const batch *step, int32_t index) {
         sequence.source_row -= counts.own;
     }
     sequence.drafts = !is_drafters(self) && sequence.rows <= BATCH_MAX_DRAFTS + 1 ? sequence.rows - 1 : 0;
-    add_sequence(&self->nominal, sequence, state, 0);
+    add_sequence(&self->nominal, sequence, state, 0, !is_drafters(self) && sequence.rows <= BATCH_MAX_DRAFTS + 1);
 }
 
 status settler_play(settler *self, const batch *step) {

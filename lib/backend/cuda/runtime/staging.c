@@ -127,14 +127,6 @@ static int32_t most_adapter_tiles(int32_t sequences, int32_t rows) {
     return sequences + rows / ADAPTER_TILE_ROWS + LEAST_ADAPTER_TILES;
 }
 
-bool staging_fits_bucket(const staging *self) {
-    bool fits = !self->shape.recurrent.long_runs && !self->shape.has_own_vocabulary;
-    for (int32_t group = 0; group < self->limits.group_count; group++) {
-        fits &= !self->shape.attention[group].attended_tiles;
-    }
-    return fits;
-}
-
 staging_shape staging_bucket_shape(const staging *self, staging_bucket bucket) {
     staging_shape largest = staging_largest_shape(self);
     staging_shape shape = {.sequences = bucket.sequences,

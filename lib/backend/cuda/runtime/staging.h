@@ -53,8 +53,6 @@ void staging_free(staging *self);
 
 /* Makes the lists, and sets `shape` to their exact counts. */
 void staging_plan(staging *self, const batch *step);
-/* Whether that batch fits some bucket. */
-bool staging_fits_bucket(const staging *self);
 staging_shape staging_bucket_shape(const staging *self, staging_bucket bucket);
 /* No batch within the limits needs more of anything. */
 staging_shape staging_largest_shape(const staging *self);

@@ -7,6 +7,8 @@
 /* Beyond this, too, a step hides its launches. */
 enum { MAX_CAPTURED_ROWS = 1024 };
 
+_Static_assert((int)DECODE_MAX_ROWS <= (int)DELTA_SHORT_ROWS, "a bucket has no long runs");
+
 /* 1, 2, 4, 8, 16, 24, 32, 48, 64, then by 32 to 512, then by 64. */
 static int32_t next_bucket(int32_t rows) {
     return rows + (rows < 16 ? rows : rows < 32 ? 8 : rows < 64 ? 16 : rows < 512 ? 32 : 64);
@@ -275,15 +277,17 @@ static status upload_pooled_runs(backend *self, step_slot *slot, const batch *st
     return STATUS_OK;
 }
 
-/* Returns whether the batch, which was planned last, replays a graph. */
+/* Returns whether the batch, which was planned last, replays a graph. Stages relay the padding rows too, so nothing
+ * that differs between them may decide this. Only the last knows of pooled sequences, but those lack outputs. */
 static bool choose_bucket(const step_state *steps, staging_bucket *out, const staging *planned, const batch *step) {
     const backend_limits *limits = &planned->limits;
-    if (!staging_fits_bucket(planned) || (steps->pooled_count && !planned->is_drafters)) {
+    bool only_decodes = planned->is_drafters || (step->output_count == step->rows && !steps->pooled_count);
+    if (!only_decodes || !attention_has_only_items(step) || planned->shape.has_own_vocabulary) {
         return false;
     }
     if (!planned->is_drafters && !planned->has_drafts) {
         *out = decode_bucket(bucket_of(step->rows, steps->most_decodes), planned->adapts);
-        return step->sequence_count == step->rows && step->output_count == step->rows && step->rows <= out->rows;
+        return step->sequence_count == step->rows && step->rows <= out->rows;
     }
     *out = (staging_bucket){.sequences = bucket_of(step->sequence_count, limits->max_sequences),
                             .rows = bucket_of(step->rows, limits->max_rows),
