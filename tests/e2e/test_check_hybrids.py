@@ -113,12 +113,16 @@ def test_latent_attention_refuses_a_cache_in_fp8(tmp_path: Path) -> None:
 
 @pytest.mark.parametrize("kv_dtype", [{}, {"model.kv_dtype": "fp8"}], ids=["bf16", "fp8"])
 def test_hundreds_of_qwens_states_fit_beside_its_weights(kv_dtype: Settings, plan: Plan) -> None:
-    report = plan(QWEN3_5_35B, {"model.max_context": 384, "scheduler.kv_cache_mb": 38000, **kv_dtype})
+    settings = {"model.max_context": 384, "scheduler.kv_cache_mb": 38000, **kv_dtype}
+    report = plan(QWEN3_5_35B, settings | {"scheduler.speculation": "off"})
     matrices = 30 * 32 * 128 * 128 * 4  # layers, value heads, a head's matrix, float32
     (state,) = group_bytes(report, "state, per sequence")
     assert matrices < state < 1.1 * matrices
     assert int(report.line("sequences").split()[0]) > 500
     assert report.line("state").startswith("30 of 40 layers are recurrent")
+    # Room for drafts takes at most a key, a change and the convolution's inputs for each of 8 rows, and some rounding.
+    (with_drafts,) = group_bytes(plan(QWEN3_5_35B, settings), "state, per sequence")
+    assert state < with_drafts < state + 1.05 * 30 * 32 * 8 * 128 * (2 + 4 + 3 * 2)
 
 
 def test_a_cache_without_room_for_one_state_is_refused(tmp_path: Path) -> None:

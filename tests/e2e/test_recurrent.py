@@ -33,8 +33,8 @@ Check = Callable[..., None]
 ALONE = {"scheduler.max_sequences": 1, "scheduler.max_batch_tokens": 2048, "scheduler.prefix_cache": "false"}
 CHUNKED = {"scheduler.max_sequences": 8, "scheduler.max_batch_tokens": 100, "scheduler.kv_cache_mb": 64}
 NGRAM = CHUNKED | {"scheduler.speculation": "ngram"}
-# A state takes 0.85 MiB, so this holds four sequences, and not all of their replies.
-CRAMPED = CHUNKED | {"scheduler.kv_cache_mb": 4, "model.max_context": 512}
+# A state takes nearly 1 MiB, so this holds four sequences, and not all of their replies.
+CRAMPED = NGRAM | {"scheduler.kv_cache_mb": 5, "model.max_context": 1024}
 # Random weights copy nothing. With two tokens to choose from, some drafts hit and some miss.
 TWO_TOKENS = {"logit_bias": {"300": 100, "301": 100}, "frequency_penalty": 0.3}
 ONE_RANK = Layout(1, 1)
@@ -188,10 +188,10 @@ def test_a_state_that_is_not_finite_or_was_abandoned_reaches_nobody(chunked: Dae
 def test_preemption(caches: str, model: Path, serve: Serve, check: Check, backend: str) -> None:
     """A GPU's pages take half the memory, so its replies must be longer."""
     daemon = serve(model, CRAMPED | {"scheduler.prefix_cache": caches})
-    answers, _ = complete(daemon, prompts_of(20, 24, 28, 30, seed=40), 220 if backend == "cpu" else 480)
-    assert daemon.status()["preemptions"] > 0
+    answers, _ = complete(daemon, prompts_of(20, 24, 28, 30, seed=40), 300 if backend == "cpu" else 750, **TWO_TOKENS)
+    assert daemon.status()["preemptions"] > 0 and daemon.status()["accepted_tokens"] > 0
     daemon.stop()
-    check(answers)
+    check(answers, **TWO_TOKENS)
 
 
 @pytest.mark.gpu
