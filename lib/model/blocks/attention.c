@@ -122,6 +122,12 @@ static status norm_across_heads(const block_call *call) {
     return net->interface->wide_norm(net->device, &op);
 }
 
+/* Where a DFlash layer sees its whole block, its window lies before the block. A backend counts from the last row. */
+static int32_t window_of(const network *net, const attention_spec *spec) {
+    int32_t block_rows = spec->sees_block ? MIN_OF(net->model->spec.drafter.block_rows, BATCH_MAX_MOVING_ROWS) : 0;
+    return spec->window ? MIN_OF(spec->window, INT32_MAX - block_rows) + block_rows : 0;
+}
+
 /* A layer without a rope turns whole heads by frequencies of zero, which changes nothing and needs no other kernel. */
 static attend_op attend_op_of(const block_call *call) {
     const network *net = call->net;
@@ -144,7 +150,7 @@ static attend_op attend_op_of(const block_call *call) {
                        .short_frequencies = net->buffers.ropes[spec->rope].short_frequencies,
                        .rope_scale = spec->rope == ROPE_NONE ? 1 : rope->scale,
                        .score_scale = spec->score_scale,
-                       .window = spec->window,
+                       .window = window_of(net, spec),
                        .score_cap = spec->score_cap,
                        .growth = {spec->growth, spec->growth_period},
                        .sinks = call->weights[SINKS].matrix.data,
