@@ -99,8 +99,10 @@ static void accept_weights(remote *node) {
 static void refuse_weights(remote *node, const char *path) {
     nodes *self = node->owner;
     node->weights = WEIGHTS_OTHER;
-    char *reason = str_format("node %d: its weights differ from node 0's, first in %s. Copy node 0's files to it",
-                              node->number, strrchr(path, '/') + 1);
+    const char *drafter = self->site->model->drafter.folder, *name = strrchr(path, '/') + 1;
+    bool is_drafters = drafter && str_is((str){path, (size_t)(name - 1 - path)}, drafter);
+    char *reason = str_format("node %d: its %sweights differ from node 0's, first in %s. Copy node 0's files to it",
+                              node->number, is_drafters ? "drafter's " : "", name);
     node_link_send(node->link, &(message){.type = MESSAGE_REFUSAL, .text = str_of(reason)});
     free(self->refusal);
     self->refusal = str_format("%s: %s", node->address.host, reason);

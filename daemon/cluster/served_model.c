@@ -21,10 +21,11 @@ typedef struct {
 } opening;
 
 /* The settings that this model could not be served with on any backend or machine. */
-static status check_settings(const architecture *model, const config *settings) {
+static status check_settings(const architecture *model, const architecture *drafter, const config *settings) {
     int32_t tp_size = MAX_OF(settings->world.tensor_parallel, 1);
     budget_request request = {
-        .settings = {.max_context = settings->engine.max_context, .quantization = settings->engine.quantization}};
+        .settings = {.max_context = settings->engine.max_context, .quantization = settings->engine.quantization},
+        .drafter = drafter && !drafter->spec.drafter.is_optional ? drafter : NULL};
     shard part;
     budget plan;
     TRY(shard_make(&part, model, (shard_grid){.tp_size = tp_size, .stages = settings->engine.pipeline_parallel}, 0));
@@ -54,12 +55,14 @@ static status open_small_files(void *context, const char *folder) {
         return STATUS_OK;
     }
     TRY(model_folder_describe(&out->architecture, folder, self->settings->model.rope_scaling.text));
-    TRY(check_settings(out->architecture, self->settings));
+    TRY(check_settings(out->architecture, NULL, self->settings));
     TRY(open_generation_config(out, folder, self->settings->model.generation_config.object));
     TRY(tokenizer_load(&out->tokenizer, folder));
     TRY(chat_template_load(&out->chat_template, folder, self->settings->model.chat_template));
     drafter_target target = {out->architecture, folder, out->tokenizer};
-    return served_drafter_find(&out->drafter, self->settings, &target, &self->request);
+    TRY(served_drafter_find(&out->drafter, self->settings, &target, &self->request));
+    const architecture *drafter = out->drafter.architecture;
+    return drafter ? check_settings(out->architecture, drafter, self->settings) : STATUS_OK;
 }
 
 static int32_t find_eos_token(const served_model *self) {

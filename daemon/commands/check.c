@@ -23,8 +23,9 @@ typedef struct {
     const config *settings;
     served_model model;
     placement place;
-    gpu_list found;      /* on the CPU, the machine is the one device */
-    status missing_gpus; /* why there are none, if they are wanted */
+    gpu_list found;              /* on the CPU, the machine is the one device */
+    status missing_gpus;         /* why there are none, if they are wanted */
+    const architecture *drafter; /* the model's, unless there is no room for it */
     rank_plan ranks[CONFIG_MAX_RANKS];
 } survey;
 
@@ -261,7 +262,7 @@ static status plan_rank(survey *self, int32_t rank) {
     const placement *place = &self->place;
     rank_plan *plan = &self->ranks[rank];
     int32_t device = place->devices[rank];
-    budget_request request = {.settings = self->settings->engine};
+    budget_request request = {.settings = self->settings->engine, .drafter = self->drafter};
     if (self->missing_gpus) {
         plan->free_bytes = SIZE_MAX;
     } else if (device < self->found.count) {
@@ -287,6 +288,22 @@ static status plan_ranks(survey *self) {
         TRY(budget_agree(&self->ranks[rank].memory, &(budget_request){.settings = self->settings->engine}, kv_blocks));
     }
     return STATUS_OK;
+}
+
+/* As the ranks do, it leaves out a drafter that the operator did not ask for, if that is in the way. */
+static status plan_world(survey *self) {
+    self->drafter = self->model.drafter.architecture;
+    status error = plan_ranks(self);
+    if (!error || !self->drafter || !self->drafter->spec.drafter.is_optional) {
+        return error;
+    }
+    self->drafter = NULL;
+    status without = plan_ranks(self);
+    if (!without) {
+        printf("%-10s  left unused, so n-grams draft: %s\n", "", error->message);
+    }
+    status_free(error);
+    return without;
 }
 
 static bool knows_kv_size(const survey *self) {
@@ -407,13 +424,17 @@ static void print_size(size_t bytes) {
 
 static void print_memory(const survey *self) {
     bool has_pool = self->settings->engine.has_adapters;
-    printf("\nMemory (MiB)\nrank  device   %10s%s  %10s  %10s  %10s  %10s  %10s  %13s\n", "weights",
-           has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache", "total", "free", "KV per token");
+    printf("\nMemory (MiB)\nrank  device   %10s%s%s  %10s  %10s  %10s  %10s  %10s  %13s\n", "weights",
+           self->drafter ? "     drafter" : "", has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache",
+           "total", "free", "KV per token");
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
         const budget *memory = &self->ranks[rank].memory;
         size_t kv_bytes = knows_kv_size(self) ? budget_kv_bytes(memory) : 0;
         print_rank(self, rank);
-        print_size(memory->weight_bytes);
+        print_size(memory->weight_bytes - memory->drafter_bytes);
+        if (self->drafter) {
+            print_size(memory->drafter_bytes);
+        }
         if (has_pool) {
             print_size(memory->adapter_bytes);
         }
@@ -519,7 +540,7 @@ static status survey_and_print(survey *self) {
     TRY(served_model_inspect(&self->model, self->settings));
     print_model(self);
     TRY(place_ranks(self));
-    TRY(plan_ranks(self));
+    TRY(plan_world(self));
     print_limits(self);
     print_windows(self);
     print_layers_without_pages(self);

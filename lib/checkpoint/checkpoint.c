@@ -217,9 +217,10 @@ static status claim_token_map(opener *self) {
         return STATUS_OK;
     }
     if (!stored) {
-        return status_fail(STATUS_INVALID,
-                           "%s: tensor %s is missing, which says which of the model's %d tokens the drafter's %d are",
-                           self->folder, layout->token_map, spec->vocab_size, spec->drafter.head_tokens);
+        return status_fail(
+            STATUS_INVALID,
+            "%s: the weights lack the tensor %s, which says which of the model's %d tokens the drafter's %d are",
+            self->folder, layout->token_map, spec->vocab_size, spec->drafter.head_tokens);
     }
     self->result->token_map = mem_alloc(spec->drafter.head_tokens, sizeof *self->result->token_map);
     return token_map_read(self->result->token_map, stored, spec, layout->maps_by_offset);

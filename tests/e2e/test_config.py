@@ -20,6 +20,7 @@ EXAMPLES = sorted((ROOT / "config").glob("*.ini"))
 KEYS: dict[str, tuple[object, str, object]] = {
     "model.path": ("/model", "owner/name", "owner/name"),
     "model.revision": (None, "refs/pr/3", "refs/pr/3"),
+    "model.drafter": (None, "owner/head@refs/pr/1", "owner/head@refs/pr/1"),
     "model.name": (["/model"], "main, Größe 2", ["main", "Größe 2"]),
     "model.max_context": (0, "4096", 4096),
     "model.rope_scaling": (None, '{"factor": 2}', '{"factor": 2}'),
@@ -61,7 +62,7 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "scheduler.max_batch_tokens": (0, "10", 10),
     "scheduler.kv_cache_mb": (0, "11", 11),
     "scheduler.prefix_cache": (True, "false", False),
-    "scheduler.speculation": ("off", "ngram", "ngram"),
+    "scheduler.speculation": ("auto", "ngram", "ngram"),
     "lora.directory": (None, "/adapters", "/adapters"),
     "lora.max_rank": (64, "128", 128),
     "lora.max_added_tokens": (0, "5000", 5000),

@@ -5,15 +5,20 @@
  *
  *     [{"NAME": ["DTYPE", [SIZE, ...]], "NAME": ["DTYPE", [SIZE, ...], [BYTE, ...]], ...}]
  *
- * A tensor repeats its bytes, if it has any, and is otherwise random. */
+ * A tensor repeats its bytes, if it has any, and is otherwise random.
+ *
+ * The model's drafter is in drafter.json and drafter.safetensors, or else is its own MTP layer. */
 #include <ctype.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "daemon/cluster/adapters/tokenizer_recipe.h"
 #include "lib/arch/stop_tokens.h"
 #include "lib/arch/transformer.h"
 #include "lib/checkpoint/slices.h"
+#include "lib/checkpoint/weight_files.h"
 #include "lib/lora/layout.h"
 #include "lib/lora/peft/folder.h"
 #include "lib/model/folder.h"
@@ -21,6 +26,7 @@
 #include "tests/fuzz/rank_weights.h"
 
 enum { MAX_DATA_BYTES = 4096, MAX_OUTLINED_BYTES = 1 << 15, MAX_RANK = 16, ADDED_TOKENS = 200 };
+enum { FIRST_INHERITED = 100 }; /* a descriptor above all that are in use */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses this name. */
 void __wrap_folder_let_settle(const folder_file *file);
@@ -166,8 +172,6 @@ static void check_config(architecture *model) {
 /* Opening has promised that every tensor is there, in its shape. */
 static void read_weights(const checkpoint *source) {
     const architecture *model = checkpoint_architecture(source);
-    uint8_t fingerprint[CHECKPOINT_FINGERPRINT_BYTES];
-    checkpoint_fingerprint(source, fingerprint);
     TENSORS_EACH (tensor, model) {
         tensor_slice slice = {
             .tensor = architecture_index(model, tensor), .rows = tensor->rows.size, .columns = tensor->columns.size};
@@ -178,7 +182,67 @@ static void read_weights(const checkpoint *source) {
         }
         free(values);
     }
-    fuzz_check_rank_weights(source);
+}
+
+/* Kernels trust all of these. */
+static void check_drafter(const checkpoint *drafter, const model_spec *target) {
+    const architecture *model = checkpoint_architecture(drafter);
+    const drafter_spec *spec = &model->spec.drafter;
+    FUZZ_CHECK(spec->kind == DRAFTER_MODEL || model->spec.vocab_size == target->vocab_size);
+    FUZZ_CHECK(!(model->borrows_embedding || model->borrows_head) || model->spec.hidden_size == target->hidden_size);
+    FUZZ_CHECK(spec->mask_token >= 0 && spec->mask_token < target->vocab_size);
+    for (int32_t tap = 0; tap < spec->tap_count; tap++) {
+        FUZZ_CHECK(spec->taps[tap] >= 0 && spec->taps[tap] <= target->layer_count);
+    }
+    const int32_t *tokens = checkpoint_token_map(drafter);
+    FUZZ_CHECK(spec->maps_tokens == (tokens != NULL));
+    for (int32_t row = 0; tokens && row < spec->head_tokens; row++) {
+        FUZZ_CHECK(tokens[row] >= 0 && tokens[row] < target->vocab_size);
+    }
+    read_weights(drafter);
+}
+
+/* What the front has opened, a rank must find again. */
+static void check_handover(const checkpoint *source) {
+    size_t count;
+    const safetensors *const *files = checkpoint_files(source, &count);
+    for (size_t i = 0; i < count; i++) {
+        FUZZ_CHECK(dup2(files[i]->descriptor, FIRST_INHERITED + (int)i) >= 0);
+    }
+    strbuf exported = {0};
+    checkpoint *imported = NULL;
+    uint8_t sent[CHECKPOINT_FINGERPRINT_BYTES], found[CHECKPOINT_FINGERPRINT_BYTES];
+    model_folder_export(source, &exported);
+    fuzz_require(model_folder_import(&imported, strbuf_view(&exported), FIRST_INHERITED));
+    checkpoint_fingerprint(source, sent);
+    checkpoint_fingerprint(imported, found);
+    FUZZ_CHECK(memcmp(sent, found, sizeof sent) == 0);
+    checkpoint_close(imported);
+    strbuf_free(&exported);
+}
+
+static void move_over(const char *name, const char *replaced) {
+    char *from = str_copy(str_of(fuzz_path(name)));
+    FUZZ_CHECK(rename(from, fuzz_path(replaced)) == 0);
+    free(from);
+}
+
+/* The model's files are open, so the drafter's can take their places in the one folder. */
+static void add_drafter(checkpoint *source) {
+    const architecture *target = checkpoint_architecture(source);
+    bool has_own = fuzz_has_file("drafter.json") && fuzz_has_file("drafter.safetensors") && fuzz_has_file(WEIGHTS_FILE);
+    const char *folder = has_own ? fuzz_folder() : NULL;
+    if (has_own) {
+        move_over("drafter.json", "config.json");
+        move_over("drafter.safetensors", WEIGHTS_FILE);
+    }
+    architecture *described = NULL;
+    if (fuzz_ok(model_folder_describe_drafter(&described, target, fuzz_folder(), folder)) &&
+        fuzz_ok(model_folder_add_drafter(source, folder, false))) {
+        check_drafter(checkpoint_drafter(source), &target->spec);
+    }
+    free(described);
+    check_handover(source);
 }
 
 static architecture *declare_tiny(void) {
@@ -292,6 +356,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     if (fuzz_has_file(PEFT_CONFIG_FILE)) {
         check_adapter(source ? checkpoint_architecture(source) : tiny, source);
+    }
+    if (source) {
+        add_drafter(source);
+        fuzz_check_rank_weights(source);
     }
     checkpoint_close(source);
     free(described);

@@ -80,6 +80,25 @@ static void compare_all(const checkpoint *source, const shard *part, const rank_
     }
 }
 
+/* `drafter` may be NULL. */
+static void check_drafter(const checkpoint *drafter, const held_model *target, const rank_weights *lent,
+                          model_options options) {
+    const architecture *model = options.request.drafter = drafter ? checkpoint_architecture(drafter) : NULL;
+    if (!model || !fuzz_ok(budget_make(&(budget){0}, target->model, &target->part, options.interface->kind,
+                                       &options.request, SIZE_MAX))) {
+        return;
+    }
+    shard part;
+    void *memory = NULL;
+    rank_weights weights = {0};
+    fuzz_require(shard_make_drafter(&part, model, &target->part));
+    if (fuzz_ok(weights_load_drafter(&weights, drafter, &part, target, lent, (backend *)&memory, &options))) {
+        compare_all(drafter, &part, &weights);
+    }
+    free(weights.blocks);
+    free(memory);
+}
+
 static void check_rank(const checkpoint *source, backend_kind kind, int32_t world, int32_t rank) {
     const architecture *model = checkpoint_architecture(source);
     backend_interface interface = {.kind = kind, .allocate = allocate, .load = load, .arrange = keep_order};
@@ -95,6 +114,7 @@ static void check_rank(const checkpoint *source, backend_kind kind, int32_t worl
     rank_weights weights = {0};
     if (fuzz_ok(weights_load(&weights, source, &part, NULL, (backend *)&memory, &options))) {
         compare_all(source, &part, &weights);
+        check_drafter(checkpoint_drafter(source), &(held_model){model, part}, &weights, options);
     }
     free(weights.blocks);
     free(memory);

@@ -19,7 +19,7 @@ static const struct {
     {"scheduler.max_sequences=3", "its scheduler.max_sequences is 3, but node 0's is 0"},
     {"scheduler.max_batch_tokens=99", "its scheduler.max_batch_tokens is 99, but node 0's is 0"},
     {"scheduler.prefix_cache=no", "its scheduler.prefix_cache is false, but node 0's is true"},
-    {"scheduler.speculation=ngram", "its scheduler.speculation is ngram, but node 0's is off"},
+    {"scheduler.speculation=ngram", "its scheduler.speculation is ngram, but node 0's is auto"},
     {"lora.max_rank=8", "its lora.max_rank is 8, but node 0's is 64"},
     {"lora.max_added_tokens=9", "its lora.max_added_tokens is 9, but node 0's is 0"},
     {"lora.memory_mb=7", "its lora.memory_mb is 7, but node 0's is 0"},
