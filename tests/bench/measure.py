@@ -305,8 +305,8 @@ class Bench:
     def _drafted_runs(self, daemon: Daemon, row: Row) -> list[list[Json]]:
         """The requests of a warm-up, and then of each run. Graphs with drafts are captured at their first use, so a
         few streams warm up with their whole work. Prompts that hold their replies come again, each time with a salt."""
-        is_short = row.work.concurrency <= WHOLE_WARM_UP_STREAMS
         if not row.prompt_from_reply:
+            is_short = row.work.concurrency <= WHOLE_WARM_UP_STREAMS
             works = [row.work if is_short else row.work.warm_up(), *[row.work] * self.report.repeats]
             return [self._make_requests(row, work) for work in works]
         requests = [
@@ -314,8 +314,7 @@ class Bench:
             for request, reply in with_replies(daemon, self._make_requests(row, row.work))
         ]
         salts = (f"{row.name}-{run}" for run in range(1 + self.report.repeats))
-        warm_up, *runs = ([request | {"cache_salt": salt} for request in requests] for salt in salts)
-        return [warm_up if is_short else [], *runs]
+        return [[request | {"cache_salt": salt} for request in requests] for salt in salts]
 
     def _measure_drafts(self, row: Row) -> None:
         assert row.plain in self.report.rows, f"{row.plain} was not measured"

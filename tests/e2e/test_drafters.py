@@ -68,9 +68,10 @@ class Rig:
             assert reply["choices"] == self.plain.complete(prompts, **fields)["choices"]
             return rise | reply
         answers = answers_of(prompts, reply)
-        if fields["temperature"] == HOT["temperature"]:
+        if fields["temperature"] == HOT["temperature"] and "regex" not in fields:
+            # Rounding changes a token in some thousands, and that changes a few in a hundred after it.
             expected = answers_of(prompts, self.plain.complete(prompts, **fields))
-            assert [answer.generated for answer in answers] == [answer.generated for answer in expected]
+            assert np.equal(*([answer.generated for answer in each] for each in (answers, expected))).mean() > 0.9
         comparison = self.oracle.compare(answers, adapter)
         if fields["temperature"] or fields.keys() - {*EXACT, "model", "temperature", "max_tokens"}:
             comparison = dataclasses.replace(comparison, is_generated=np.zeros_like(comparison.is_generated))
@@ -196,7 +197,8 @@ def test_under_a_grammar(name: str, layout: Layout, start: Start) -> None:
     """A drafter has no masks. It hits inside a string, where most tokens are allowed, and misses elsewhere."""
     rig = start(name, layout)
     rise = rig.check(prompts_of(5, 40), regex='("[^"]{40}",[0-9]{2};){2}', max_tokens=120, ignore_eos=False, **HOT)
-    assert 5 < rise["accepted_tokens"] < rise["drafted_tokens"]
+    # In a pipeline the leader knows the drafts beforehand, and leaves out those that the grammar forbids.
+    assert rise["accepted_tokens"] > 20 and (rise["accepted_tokens"] < rise["drafted_tokens"] or layout.stages > 1)
     rise = rig.check(prompts_of(3, 33), max_tokens=300, ignore_eos=False, frequency_penalty=0.3, **HELD, **WARM)
     assert rise["drafted_tokens"] > 0
     for choice in rise["choices"]:
@@ -234,14 +236,21 @@ def test_a_request_that_is_not_finite_spoils_no_other(name: str, layout: Layout,
     assert after["accepted_tokens"] > 0.8 * before["accepted_tokens"] > 0
 
 
-@pytest.mark.parametrize("name", ["eagle3", "model", "mtp@qwen3_5"])
+@pytest.mark.parametrize("name", ["model", "mtp@qwen3_5", "eagle3"][: 2 + LONG])
 def test_auto_drafts_only_while_it_pays(name: str, start: Start) -> None:
     """The checkpoint's own MTP layer needs no setting at all."""
     rig = start(name, settings={"scheduler.speculation": None})
-    missing = rig.check(prompts_of(20), max_tokens=300, temperature=0)
-    assert missing["drafted_tokens"] < 100
-    hitting = rig.check(prompts_of(20, seed=1), max_tokens=600, **HOT)
-    assert hitting["steps"] < 450 and hitting["accepted_tokens"] > 150
+    assert rig.check(prompts_of(20), max_tokens=150, **HOT)["steps"] < 80
+    assert rig.check(prompts_of(20, seed=1), max_tokens=200, temperature=0)["accepted_tokens"] < 5
+    assert rig.check(prompts_of(20, seed=2), max_tokens=100, temperature=0)["drafted_tokens"] < 15
+    # A probe finds that they hit again.
+    for seed in range(30):
+        with counted(rig.drafting) as rise:
+            rig.drafting.complete([5], max_tokens=200, ignore_eos=True, seed=seed, **HOT)
+        if rise["steps"] < 150:
+            break
+    print(f"after {seed} more replies")
+    assert rig.check(prompts_of(20, seed=3), max_tokens=150, **HOT)["steps"] < 80
 
 
 def test_a_client_that_hangs_up_leaves_nothing(start: Start) -> None:

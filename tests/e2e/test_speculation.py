@@ -111,11 +111,12 @@ def test_misses_stop_the_drafts(drafting: Daemon) -> None:
     assert 0 < rise["drafted_tokens"] < 25
 
 
-@pytest.mark.parametrize("choices", [8, 9])
-def test_only_a_small_batch_has_drafts(choices: int, drafting: Daemon) -> None:
+@pytest.mark.parametrize("choices", [64, 65])
+def test_only_a_small_batch_has_drafts(choices: int, serve: Serve, tiny_model: Path) -> None:
+    drafting = serve(tiny_model, NGRAM | {"scheduler.max_sequences": 80, "scheduler.max_batch_tokens": 512})
     with counted(drafting) as rise:
         drafting.complete([[300] * 4] * choices, max_tokens=20, temperature=0, **EXACT, **among(1))
-    assert (rise["accepted_tokens"] > 0) == (choices == 8)
+    assert (rise["accepted_tokens"] > 0) == (choices == 64)
 
 
 def test_adapters_and_preemption_on_three_ranks(tiny_model: Path, serve: Serve, tmp_path: Path) -> None:
