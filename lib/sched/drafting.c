@@ -16,9 +16,13 @@
 #include "lib/sched/pacing.h"
 #include "lib/sched/state.h"
 
-/* Each sequence's predictor costs the host time in every step, and in a larger batch a few drafts gain next to nothing.
- */
-enum { NGRAM_MOST_SEQUENCES = 64 };
+enum {
+    /* Each sequence's predictor costs the host time in every step, and in a larger batch a few drafts gain little. */
+    NGRAM_MOST_SEQUENCES = 64,
+    /* If the sequences with drafts have more rows together, a GPU attends to them as to prompts and without a CUDA
+     * graph. The cost model does not know that, so `auto` stays below. */
+    AUTO_MOST_ROWS = 256,
+};
 
 static bool has_drafter(const scheduler *self) {
     return self->limits.drafter.max_drafts > 0;
@@ -83,6 +87,9 @@ static int32_t room_for_each(const scheduler *self, int32_t sequences, int32_t o
     int32_t newcomers = MIN_OF(self->waiting, (int32_t)self->free_slots.count);
     int32_t rows = prefills || newcomers > 0 ? self->limits.max_rows / 2 : self->limits.max_rows;
     int32_t spare = MIN_OF(rows, self->limits.max_outputs - newcomers) - sequences;
+    if (self->speculation == SPECULATION_AUTO) {
+        spare = MIN_OF(spare, AUTO_MOST_ROWS - offering);
+    }
     return offering > 0 && spare > 0 ? MIN_OF(spare / offering, PLAN_MAX_DRAFT_TOKENS) : 0;
 }
 

@@ -282,6 +282,21 @@ START_TEST(experts_and_large_batches_shorten_the_drafts) {
 }
 END_TEST
 
+/* Rows cost next to nothing here, and every draft is right. */
+START_TEST(auto_keeps_to_the_rows_that_a_graph_has) {
+    plan_limits limits = rig_with_drafter(LIMITS, RIG_EAGLE);
+    limits.cost.row = 0;
+    rig test = rig_open_with(limits, 0, (engine_settings){.speculation = SPECULATION_AUTO});
+    int32_t streams = _i ? 129 : 64;
+    for (int32_t index = 0; index < streams; index++) {
+        rig_add(&test, rig_request(index, 2, 60));
+    }
+    drafted_in(&test, 8);
+    ck_assert_uint_eq(test.plan.tokens.count, _i ? 129 : 256);
+    rig_close(&test);
+}
+END_TEST
+
 START_TEST(auto_without_a_drafter_guesses_only_in_text_that_repeats) {
     plan_limits limits = rig_with_drafter(LIMITS, RIG_EAGLE);
     limits.drafter = (plan_drafter){0};
@@ -361,6 +376,7 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, auto_gains_about_as_much_as_always_drafting, 0, 4);
     tcase_add_loop_test(tests, auto_stops_when_drafts_miss_and_a_probe_starts_it_again, 0, 2);
     tcase_add_test(tests, experts_and_large_batches_shorten_the_drafts);
+    tcase_add_loop_test(tests, auto_keeps_to_the_rows_that_a_graph_has, 0, 2);
     tcase_add_test(tests, auto_without_a_drafter_guesses_only_in_text_that_repeats);
     tcase_add_loop_test(tests, guesses_that_miss_soon_stop_costing_steps, 0, 10);
     tcase_add_test(tests, a_long_prompt_is_indexed_over_several_steps);
