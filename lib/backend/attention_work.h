@@ -10,7 +10,7 @@ enum {
 };
 
 /* One part of what one row sees, for the decode kernel. A row's parts are adjacent, but rows are in no order. The
- * rows of one sequence are cut alike and run side by side, so all but the first find its pages in the L2 cache. */
+ * rows of one sequence are cut about alike and run side by side, so that they share its pages in the L2 cache. */
 typedef struct {
     int32_t row;
     int32_t position;    /* the last that it sees; its own, unless it is `rotated` and sees its block */

@@ -167,7 +167,7 @@ typedef struct {
     status (*read)(backend *self, void *to, const void *from, size_t bytes);
 
     /* Collective, between steps: sets the pass that every later step runs, and may capture it or run it on padding.
-     * After this, a step allocates nothing. */
+     * After this, a step allocates nothing, unless it is the first of its shape to have drafts or a drafter. */
     status (*prepare)(backend *self, const backend_limits *limits, backend_pass *pass, void *context);
     /* Collective: runs the pass on a batch of at least one row. It may return before the work is done. */
     status (*submit)(backend *self, const batch *step);

@@ -161,6 +161,23 @@ START_TEST(only_few_tiles_with_many_keys_are_split) {
 }
 END_TEST
 
+START_TEST(a_blocks_rows_are_all_items_that_see_its_end) {
+    step.sees_block = true;
+    for (int32_t i = 0; i < 20; i++) {
+        add(3 * i, 16);
+    }
+    attention_counts counts = plan(0);
+    ck_assert(attention_has_only_items(&step));
+    ck_assert_int_eq(counts.attended_tiles, 0);
+    ck_assert_int_eq(counts.items, step.rows);
+    for (const decode_item *item = work.items; item < work.items + counts.items; item++) {
+        ck_assert_int_eq(item->position, 3 * (item->row / 16) + 15);
+    }
+    step.sees_block = false;
+    ck_assert(!attention_has_only_items(&step));
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("the work of attention on a GPU");
     TCase *tests = tcase_create("lists");
@@ -173,6 +190,7 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, every_row_attends_once_within_the_bounds, 0, 24);
     tcase_add_test(tests, hoppers_prefill_takes_only_plain_heads);
     tcase_add_test(tests, only_few_tiles_with_many_keys_are_split);
+    tcase_add_test(tests, a_blocks_rows_are_all_items_that_see_its_end);
     suite_add_tcase(suite, tests);
     return suite;
 }

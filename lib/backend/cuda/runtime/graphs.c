@@ -1,12 +1,12 @@
 /* The CUDA graphs of the passes, one for each pass and bucket. Those for plain decodes are captured at the start.
- * Drafts bring many more buckets than a server meets, so theirs are captured at first use, which takes a few
- * milliseconds. All ranks of a stage see the same steps, and so capture and drop the same graphs. */
+ * Drafts bring many more buckets than a server meets, so theirs are captured at first use. All ranks of a stage see the
+ * same steps, and so capture and drop the same graphs. */
 #include <string.h>
 
 #include "lib/backend/cuda/runtime/state.h"
 #include "lib/base/mem.h"
 
-/* Of those that are captured at first use. A target's takes a few MiB, and a drafter's far less. */
+/* Of those that are captured at first use. Their memory comes out of the memory plan's reserve. */
 enum { MAX_LAZY_GRAPHS = 96 };
 
 status graphs_capture(backend *self, cudaGraphExec_t *out, backend_pass *pass, void *context) {
