@@ -221,7 +221,7 @@ START_TEST(a_block_gives_all_drafts_in_one_pass) {
     const batch *causal = submit(3) + 1, *block = causal + 1;
     ck_assert(!causal->sees_block && causal->output_count == 0 && causal->rows == block->rows);
     ck_assert(block->sees_block);
-    ck_assert_int_eq(block->rows, 2 * BLOCK_ROWS);
+    ck_assert_int_eq(block->rows, BLOCK_ROWS + BLOCK_ROWS);
     ck_assert_int_eq(block->tokens[BLOCK_ROWS - 1], MASK_TOKEN);
     ck_assert_int_eq(block->tokens[BLOCK_ROWS], BATCH_LAST_SAMPLE);
     expect_row(block, 0, 1, 22, 23);
