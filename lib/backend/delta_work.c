@@ -21,8 +21,7 @@ void delta_plan(delta_work *work, const batch *step) {
     *counts = (delta_counts){0};
     for (int32_t i = 0; i < step->sequence_count; i++) {
         const batch_sequence *sequence = &step->sequences[i];
-        delta_run run = {
-            .sequence = i, .first_row = sequence->first_row, .rows = sequence->rows, .state = step->states[i]};
+        delta_run run = {.first_row = sequence->first_row, .rows = sequence->rows, .state = step->states[i]};
         if (run.rows <= DELTA_SHORT_ROWS) {
             counts->has_several_rows |= run.rows > 1;
             work->short_runs[counts->short_runs++] = run;

@@ -24,7 +24,6 @@ SHARED_FUNCTION int32_t delta_head_pieces(int32_t tentative_rows) {
 
 /* A padding run is all zeros. */
 typedef struct {
-    int32_t sequence; /* its index in the batch */
     int32_t first_row, rows;
     batch_state state;
     int32_t first_chunk, chunks; /* of a long run */

@@ -43,7 +43,6 @@ START_TEST(only_runs_of_over_16_rows_are_cut_into_chunks) {
     ck_assert(work.counts.has_several_rows);
     ck_assert_int_eq(work.counts.short_runs, 2);
     ck_assert_int_eq(work.short_runs[1].first_row, 18);
-    ck_assert_int_eq(work.short_runs[1].sequence, 2);
     ck_assert_int_eq(work.counts.long_runs, 1);
     ck_assert_int_eq(work.counts.chunks, 1);
 }
