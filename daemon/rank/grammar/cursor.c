@@ -1,5 +1,6 @@
 #include "daemon/rank/grammar/cursor.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "lib/base/mem.h"
@@ -49,6 +50,7 @@ static size_t mask_words(const grammar_cursor *self) {
 static token_mask fill_mask(const grammar_cursor *self, uint32_t *mask, match_choices choices, int32_t tokens_owed,
                             bool *is_cut_short) {
     size_t words = mask_words(self), bytes = words * sizeof *mask;
+    assert(choices.tokens); /* a cursor without a grammar has a filter */
     memcpy(mask, choices.tokens, bytes);
     change_stops(self, mask, mask_remove);
     bool only_stops = is_empty(mask, words);
