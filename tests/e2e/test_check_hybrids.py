@@ -100,7 +100,7 @@ def test_gemma_4_pays_only_for_its_full_layers_past_the_window(plan: Plan) -> No
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_deepseek_keeps_only_the_latent_values_on_every_rank(ranks: int, plan: Plan) -> None:
     report = plan(DEEPSEEK_V3, {"world.tensor_parallel": ranks})
-    assert report.sizes("KV per token") == [61 * (512 + 64) * 2] * ranks
+    assert report.sizes("KV per token") == [(61 + 1) * (512 + 64) * 2] * ranks  # with the MTP layer
     assert max(report.sizes("KV per token")) <= 72_000
     assert "128 heads of latent attention over 512 + 64 values" in report.line("shape")
 
@@ -121,7 +121,9 @@ def test_hundreds_of_qwens_states_fit_beside_its_weights(kv_dtype: Settings, pla
     assert int(report.line("sequences").split()[0]) > 500
     assert report.line("state").startswith("30 of 40 layers are recurrent")
     # Room for drafts takes at most a key, a change and the convolution's inputs for each of 8 rows, and some rounding.
-    (with_drafts,) = group_bytes(plan(QWEN3_5_35B, settings), "state, per sequence")
+    (with_drafts,) = group_bytes(
+        plan(QWEN3_5_35B, settings | {"scheduler.speculation": "ngram"}), "state, per sequence"
+    )
     assert state < with_drafts < state + 1.05 * 30 * 32 * 8 * 128 * (2 + 4 + 3 * 2)
 
 
