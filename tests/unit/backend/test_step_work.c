@@ -1,12 +1,14 @@
+#include <stdlib.h>
 #include <string.h>
 
 #include "lib/backend/step_work.h"
+#include "lib/base/mem.h"
 #include "tests/unit/unit.h"
 
 static int32_t last_tokens[2], tokens[32];
 static backend_limits limits;
 static batch_sequence of_target, of_drafter;
-static batch step, drafter_batches[BATCH_MAX_DRAFTER_BATCHES + 1];
+static batch step, *drafter_batches;
 
 /* A plain decode. Its drafter's batches are ready, but not listed. */
 static void start(void) {
@@ -15,12 +17,17 @@ static void start(void) {
                               .max_outputs = 8,
                               .drafting = {.last_tokens = last_tokens, .pass_count = 2, .block_rows = 8}};
     of_target = of_drafter = (batch_sequence){.rows = 1};
+    drafter_batches = mem_alloc(BATCH_MAX_DRAFTER_BATCHES + 1, sizeof *drafter_batches);
     tokens[0] = BATCH_LAST_SAMPLE;
     step = (batch){.rows = 1, .sequence_count = 1, .output_count = 1, .tokens = tokens, .sequences = &of_target};
     for (int32_t i = 0; i <= BATCH_MAX_DRAFTER_BATCHES; i++) {
         drafter_batches[i] = (batch){.rows = 1, .sequence_count = 1, .tokens = tokens, .sequences = &of_drafter};
     }
     step.drafter_batches = drafter_batches;
+}
+
+static void finish(void) {
+    free(drafter_batches);
 }
 
 static void expect_needs(drafts_needs wanted) {
@@ -88,7 +95,7 @@ END_TEST
 Suite *unit_suite(void) {
     Suite *suite = suite_create("the parts of a step");
     TCase *tests = tcase_create("steps");
-    tcase_add_checked_fixture(tests, start, NULL);
+    tcase_add_checked_fixture(tests, start, finish);
     tcase_add_test(tests, a_step_has_only_the_parts_that_it_needs);
     tcase_add_test(tests, a_drafters_batches_must_fit_what_was_prepared);
     tcase_add_test(tests, only_short_sequences_move_or_have_drafts);

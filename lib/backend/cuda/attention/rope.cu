@@ -31,7 +31,8 @@ __global__ void rotate_tiles(attend_op given, attention_work work, int tile_rows
     int end = op.sources == ATTEND_STORED ? first_key : first_value + op.heads.kv_heads;
     rotation<D> turn(op, position, tile.short_rope);
     wait_for_inputs();
-    for (int first = threadIdx.x / WARP * HEADS; first < end; first += WARPS * HEADS) {
+    int warp = blockIdx.y * WARPS + threadIdx.x / WARP;
+    for (int first = warp * HEADS; first < end; first += gridDim.y * WARPS * HEADS) {
         warp_head<D> heads[HEADS];
 #pragma unroll
         for (int i = 0; i < HEADS; i++) {
@@ -176,7 +177,9 @@ cudaError_t launch_rotate_parts(const attend_op *op, const device_batch *step, k
 cudaError_t launch_rotate_tiles(const attend_op *op, const attention_work *work, block_table table,
                                 kernel_queue *queue) {
     int tile_rows = work->counts.attended_tiles ? (int)PREFILL_TILE_ROWS : (int)DECODE_MAX_ROWS;
-    int blocks = work->counts.tiles * tile_rows + (op->out ? 0 : work->counts.items);
+    /* Drafts leave the device idle, so a row's heads are shared out until no warp waits for memory twice. */
+    int shares = work->counts.attended_tiles ? 1 : divide_up(op->heads.q_heads + 2 * op->heads.kv_heads, WARPS * HEADS);
+    dim3 blocks(work->counts.tiles * tile_rows + (op->out ? 0 : work->counts.items), shares);
     return launch_for_op(op, [&](auto kind) {
         constexpr int D = kind.D;
         auto kernel = needs_extras(op) ? rotate_tiles<D, kind.FP8, true> : rotate_tiles<D, kind.FP8, ALWAYS_EXTRAS<D>>;
