@@ -78,6 +78,7 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
     tiny = write_checkpoint(tmp_path_factory.mktemp("tiny"), overrides=shape)
     return {
         DEFAULT_MODEL: trained,
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct": trained,
         "Qwen/Qwen2.5-7B-Instruct": with_tools,
         "Qwen/Qwen2.5-32B-Instruct": tiny,
         "Qwen/Qwen3-8B": tiny,

@@ -15,10 +15,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.e2e.test_families import longrope
 from tests.e2e.test_structured_output_gpu import HELD, SCHEMA
 from tests.fixtures.adapters import write_adapter
-from tests.fixtures.checkpoints import Tensors
-from tests.fixtures.drafters import TEMPERATURES, text_config_of, two_tokens, write_drafter
+from tests.fixtures.checkpoints import Tensors, write_checkpoint
+from tests.fixtures.drafters import DEEP, TEMPERATURES, text_config_of, two_tokens, write_drafter
+from tests.fixtures.embedders import add_sentence_files
+from tests.fixtures.schemas import of
 from tests.fixtures.vocabularies import TOKENS, UNKNOWN_ID
 from tests.support.daemon import LONG, Daemon, Json, Settings, daemons, wait_until
 from tests.support.drafting import (
@@ -33,6 +36,7 @@ from tests.support.drafting import (
     same_choices,
     write_pair,
 )
+from tests.support.embeddings import embed
 from tests.support.faults import Listeners, expect_undisturbed, kill, wait_for_incarnation
 from tests.support.layouts import Layout
 from tests.support.oracle import Oracle, random_prompts
@@ -189,6 +193,34 @@ def test_an_adapter(name: str, layout: Layout, start: Start, tmp_path: Path) -> 
     assert 0 < tuned["accepted_tokens"] < tuned["drafted_tokens"] and tuned["choices"] != base["choices"]
 
 
+@pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "mtp@glm4_moe_lite"), 2, alone(*KINDS)), ids=str)
+def test_a_crowd_and_a_long_context(name: str, layout: Layout, start: Start, backend: str) -> None:
+    """As the crowd thins, a GPU passes through its graphs' sizes. It splits a long context among thread blocks."""
+    rig = start(name, layout, {"scheduler.max_sequences": 40, "scheduler.max_batch_tokens": 512})
+    rise = rig.check(prompts_of(*[4] * 45), max_tokens=10, **WARM)
+    assert 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
+    rise = rig.check(prompts_of(1010 if backend == "cuda" or LONG else 250), max_tokens=24, **WARM)
+    assert 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
+
+
+@pytest.mark.parametrize("name", ["eagle3", "model"])
+def test_a_reply_crosses_the_switch_of_longrope(name: str, start: Start, tmp_path: Path) -> None:
+    """There all its rows are computed again, with other frequencies."""
+    target = write_checkpoint(tmp_path / "target", "phi3", DEEP | {"head_dim": 96} | longrope(40))
+    rig = start(Pair(target, target, write_drafter(tmp_path / "drafter", name, target)))
+    assert rig.check(prompts_of(27, 28, 29, 30), max_tokens=40, **HOT)["accepted_tokens"] > 70
+
+
+def test_embeddings_beside_drafts(start: Start, tmp_path: Path) -> None:
+    """The drafter does not follow an input that is embedded, so a reply may not take that input's pages."""
+    pair = write_pair(tmp_path, "eagle3")
+    add_sentence_files(pair.target)
+    rig, prompts = start(pair), prompts_of(70)
+    assert (embed(rig.drafting, prompts) == embed(rig.plain, prompts)).all()
+    after, fresh = (rig.check(prompts, max_tokens=60, cache_salt=salt, **WARM) for salt in (None, "fresh"))
+    assert after["accepted_tokens"] == fresh["accepted_tokens"] > 0
+
+
 GRAMMARS = [*alone("eagle3", "mtp@qwen3_5"), ("dflash", Layout(2, 1)), ("model", Layout(1, 2))]
 
 
@@ -199,7 +231,7 @@ def test_under_a_grammar(name: str, layout: Layout, start: Start) -> None:
     rise = rig.check(prompts_of(5, 40), regex='("[^"]{40}",[0-9]{2};){2}', max_tokens=120, ignore_eos=False, **HOT)
     # In a pipeline the leader knows the drafts beforehand, and leaves out those that the grammar forbids.
     assert rise["accepted_tokens"] > 20 and (rise["accepted_tokens"] < rise["drafted_tokens"] or layout.stages > 1)
-    rise = rig.check(prompts_of(3, 33), max_tokens=300, ignore_eos=False, frequency_penalty=0.3, **HELD, **WARM)
+    rise = rig.check(prompts_of(3, 33), max_tokens=450, ignore_eos=False, frequency_penalty=0.3, **HELD, **WARM)
     assert rise["drafted_tokens"] > 0
     for choice in rise["choices"]:
         assert choice["finish_reason"] == "stop" and list(json.loads(choice["text"])) == list(SCHEMA["properties"])
@@ -207,6 +239,15 @@ def test_under_a_grammar(name: str, layout: Layout, start: Start) -> None:
         prompts_of(7), max_tokens=40, allowed_token_ids=list(range(100, 500)), bad_words=["e", "th"], **HOT
     )
     assert 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
+
+
+@pytest.mark.parametrize(("name", "layout"), cases(alone("mtp@qwen3_5", "model"), 1, alone(*KINDS)), ids=str)
+def test_masks_that_come_too_late(name: str, layout: Layout, start: Start) -> None:
+    """So wide a schema is followed on other threads, and a step whose mask is not ready is taken back."""
+    wide = of("object", properties={f"{n:04}": of("string") for n in range(4000)})
+    held = {"response_format": {"type": "json_schema", "json_schema": {"name": "wide", "schema": wide}}}
+    rig = start(name, layout)
+    assert rig.check(prompts_of(2, 9), max_tokens=60, ignore_eos=False, **held, **WARM)["accepted_tokens"] > 0
 
 
 @pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "model", "mtp@qwen3_5"), 1, alone(*KINDS)), ids=str)

@@ -30,11 +30,16 @@ QUESTIONS = (
 
 
 def complete_chats(daemon: Daemon, questions: tuple[str, ...], **fields: object) -> list[Json]:
-    """All in one batch. Each choice gets the tokens of its prompt."""
+    """All in one batch, which is streamed since it may take minutes. Gives each one's prompt and token_ids."""
     chats = [{"messages": [{"role": "user", "content": question}]} for question in questions]
     prompts = [daemon.post("/tokenize", chat).ok()["tokens"] for chat in chats]
-    choices = daemon.complete(prompts, max_tokens=64, seed=1, return_token_ids=True, **fields)["choices"]
-    return [choice | {"prompt": prompt} for prompt, choice in zip(prompts, choices, strict=True)]
+    choices: list[Json] = [{"prompt": prompt, "token_ids": []} for prompt in prompts]
+    for event in daemon.stream(
+        "/v1/completions", prompt=prompts, max_tokens=64, seed=1, return_token_ids=True, **fields
+    ):
+        for piece in event["choices"]:
+            choices[piece["index"]]["token_ids"] += piece["token_ids"]
+    return choices
 
 
 def tokens_a_step(choices: list[Json], accepted: int) -> float:

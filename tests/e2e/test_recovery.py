@@ -43,7 +43,11 @@ def token_bytes(status: Json) -> int:
 # Going on.
 
 
-@pytest.mark.parametrize("settings", [{"scheduler.speculation": "ngram"}, {"world.pipeline_parallel": 2}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"scheduler.speculation": "off"}, {"scheduler.speculation": "ngram"}, {"world.pipeline_parallel": 2}],
+    ids=str,
+)
 def test_every_kind_of_stream_goes_on_as_if_undisturbed(
     serve: Callable[..., Daemon], model: Path, settings: Settings
 ) -> None:
@@ -66,7 +70,7 @@ def test_every_kind_of_stream_goes_on_as_if_undisturbed(
     assert all(a[name] <= b[name] for a, b in pairwise([*counts, last]) for name in COUNTERS)
     assert (last["prefix_cache_queries"], last["prefix_cache_hits"]) == (2 * len(cached) + 4 * 3, 96)
     assert streams.all[2].usage and streams.all[2].usage["prompt_tokens_details"]["cached_tokens"] == 96
-    assert (last["accepted_tokens"] > counts[-1]["accepted_tokens"]) == ("scheduler.speculation" in settings)
+    assert (last["accepted_tokens"] > counts[-1]["accepted_tokens"]) == ("off" not in settings.values())
     expect_undisturbed(daemon, streams.all)
 
 

@@ -157,8 +157,10 @@ def test_late_masks(chunked: Daemon) -> None:
 
 
 @pytest.mark.gpu
-def test_masks_that_come_too_late(chunked: Daemon) -> None:
-    """So wide a schema is followed on other threads. A step does not wait for that, and its row is computed again."""
+def test_masks_that_come_too_late(model: Path, serve: Serve) -> None:
+    """So wide a schema is followed on other threads. A step does not wait for that, and its row is computed again.
+    Drafts would change the number of steps, and a GPU's rounding."""
+    chunked = serve(model, CHUNKED | {"scheduler.speculation": "off"})
     wide = of("object", properties={f"{n:04}": of("null") for n in range(4000)})
     request = {"response_format": {"type": "json_schema", "json_schema": {"name": "wide", "schema": wide}}}
     request |= {"max_tokens": 40, "logprobs": 1}

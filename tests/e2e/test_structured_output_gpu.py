@@ -36,8 +36,9 @@ def test_replies_follow_their_schema(serve: Callable[..., Daemon], tiny_model: P
 @pytest.mark.gpu
 @pytest.mark.parametrize("world", [1, 2])
 def test_late_masks_change_no_token(serve: Callable[..., Daemon], tiny_model: Path, world: int) -> None:
-    """Short of `min_tokens`, each step waits for its mask. Under a schema that field has no other effect."""
-    daemon = serve(tiny_model, world=world)
+    """Short of `min_tokens`, each step waits for its mask. Under a schema that field has no other effect, but on
+    drafts, which would change a GPU's rounding."""
+    daemon = serve(tiny_model, {"scheduler.speculation": "off"}, world=world)
     request = HELD | {"max_tokens": 450, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logprobs": 1}
     for seed in range(3):
         late, waiting = (

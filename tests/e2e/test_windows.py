@@ -13,6 +13,7 @@ import pytest
 from tests.fixtures.checkpoints import TINY, Config, write_checkpoint
 from tests.fixtures.hybrids import write_hybrid
 from tests.support.daemon import Daemon, Settings, context_of
+from tests.support.drafting import OFF
 from tests.support.faults import Listeners, kill, wait_for_incarnation
 from tests.support.layouts import Layout
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
@@ -179,9 +180,10 @@ def test_pages_of_two_sizes_that_other_layers_read(serve: Start, backend: str, t
 def test_the_cache_runs_four_times_the_sequences_that_whole_layers_would(
     oracles: Callable[[str], Oracle], serve: Start, backend: str
 ) -> None:
-    """A choice runs from its first token to its last, since none is preempted."""
+    """A choice runs from its first token to its last, since none is preempted. With drafts the first would end
+    before the last has begun."""
     reply_tokens = 200
-    settings = {"model.max_context": CONTEXT, "scheduler.max_batch_tokens": 64} | cache_of(3, backend)
+    settings = {"model.max_context": CONTEXT, "scheduler.max_batch_tokens": 64} | OFF | cache_of(3, backend)
     daemon = serve(oracles("gemma3_text").model, settings)
     whole_sequences = daemon.status()["kv_pages_total"] * PAGE_TOKENS / CONTEXT
     assert whole_sequences == 1
