@@ -28,7 +28,7 @@ static sequence_step plan_rows(scheduler *self, planning *pass, sequence *item, 
         pass->drafts.is_active ? drafting_quota(self, &pass->drafts, item, rows) : (sequence_quota){.rows = rows};
     quota.may_probe = self->cache.caches_prefixes;
     self->lacking_masks -= sequence_lacks_mask(item);
-    sequence_step step = sequence_plan(item, pass->plan, &self->limits, quota);
+    sequence_step step = sequence_plan(item, pass->plan, &self->limits, &quota);
     if (item->recurs) {
         recurrent_plan(&self->cache, &step, pass->plan, admission_state_room(self, pass->missing_blocks));
     }

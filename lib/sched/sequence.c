@@ -130,9 +130,11 @@ void sequence_follow(sequence_step *step, plan_sequence *rows) {
     step->owner->drafts.lags = false;
 }
 
-static void plan_rows(sequence_step *step, step_plan *plan, const plan_limits *limits, sequence_quota quota) {
+static void plan_rows(sequence_step *step, step_plan *plan, const plan_limits *limits, const sequence_quota *quota) {
     sequence *self = step->owner;
-    plan_sequence rows = {
+    VEC_RESERVE(&plan->sequences, 1);
+    plan_sequence *rows = &plan->sequences.items[plan->sequences.count++];
+    *rows = (plan_sequence){
         .slot = self->slot,
         .position = step->position,
         .rows = step->end - step->position,
@@ -143,22 +145,21 @@ static void plan_rows(sequence_step *step, step_plan *plan, const plan_limits *l
         .drafts = step->drafts,
         .drafter.proposes = step->proposes,
     };
-    assert(rows.rows > 0);
-    if (quota.follows && (limits->drafter.keeps_kv || step->proposes > 0)) {
-        sequence_follow(step, &rows);
+    assert(rows->rows > 0);
+    if (quota->follows && (limits->drafter.keeps_kv || step->proposes > 0)) {
+        sequence_follow(step, rows);
     } else if (limits->drafter.may_lag && !self->drafts.lags) {
         self->drafts.lags = true;
         self->drafts.drafter_rows = step->position;
     }
-    rows.block_count = cache_entry_list(&self->kv, limits, rows.position, plan_reach(limits, &rows), &plan->blocks);
-    VEC_PUSH(&plan->sequences, rows);
+    rows->block_count = cache_entry_list(&self->kv, limits, rows->position, plan_reach(limits, rows), &plan->blocks);
     if (self->samples_in_flight > 0) {
         VEC_PUSH(&plan->tokens, PLAN_LAST_SAMPLE);
     } else {
-        VEC_APPEND(&plan->tokens, self->request.tokens.items + rows.position, rows.rows - rows.drafts);
+        VEC_APPEND(&plan->tokens, self->request.tokens.items + rows->position, rows->rows - rows->drafts);
     }
-    for (int32_t index = 0; index < rows.drafts; index++) {
-        VEC_PUSH(&plan->tokens, quota.by_codes ? PLAN_FIRST_DRAFT - index : self->drafts.tokens[index]);
+    for (int32_t index = 0; index < rows->drafts; index++) {
+        VEC_PUSH(&plan->tokens, quota->by_codes ? PLAN_FIRST_DRAFT - index : self->drafts.tokens[index]);
     }
 }
 
@@ -277,25 +278,25 @@ static void plan_samples(const sequence_step *step, step_plan *plan) {
     self->decodes = true;
 }
 
-sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, sequence_quota quota) {
-    int32_t end = chunk_end(self, plan, limits, quota.rows);
+sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, const sequence_quota *quota) {
+    int32_t end = chunk_end(self, plan, limits, quota->rows);
     sequence_step step = {
         .owner = self,
         .position = self->planned_rows,
-        .end = end + quota.drafts,
-        .drafts = quota.drafts,
-        .first_mask = quota.first_mask,
+        .end = end + quota->drafts,
+        .drafts = quota->drafts,
+        .first_mask = quota->first_mask,
         .unsettled = self->drafts.unsettled > 0,
         .samples = end == sequence_ready_rows(self) && self->request.max_tokens > 0,
         .last = end == self->total_rows,
     };
     assert(step.samples || step.drafts == 0);
-    step.proposes = step.samples ? quota.proposes : 0;
+    step.proposes = step.samples ? quota->proposes : 0;
     plan_rows(&step, plan, limits, quota);
     step.scores = plan_scores(self, plan, end);
     if (step.samples) {
         plan_samples(&step, plan);
-    } else if (quota.may_probe && step.scores == 0 && !self->request.embeds &&
+    } else if (quota->may_probe && step.scores == 0 && !self->request.embeds &&
                end / PLAN_PAGE_TOKENS > self->planned_rows / PLAN_PAGE_TOKENS) {
         step.probes = true;
         plan_score(self, plan, end - 1, -1);

@@ -211,7 +211,7 @@ int32_t sequence_draft_room(const sequence *self, const plan_limits *limits);
 
 /* Appends its next rows, or as many as the plan has outputs for. It has at least one, and room for the drafts. It
  * holds the pages for their plan_reach. */
-sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, sequence_quota quota);
+sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *limits, const sequence_quota *quota);
 /* Has the drafter follow the rows of its latest step. */
 void sequence_follow(sequence_step *step, plan_sequence *rows);
 int32_t sequence_step_outputs(const sequence_step *step);
