@@ -90,9 +90,11 @@ static status recognize(drafter_kind *kind, const json *root) {
     *kind = algorithm ? DRAFTER_NONE : recognize_keys(root);
     TRY(algorithm ? recognize_name(kind, "speculators_model_type", algorithm)
                   : recognize_name(kind, "architectures", drafter_class(root)));
-    return *kind ? STATUS_OK
-                 : field_refuse(STATUS_UNSUPPORTED, "speculators_model_type", algorithm,
-                                "only eagle3 and dflash are supported");
+    if (algorithm && *kind != DRAFTER_EAGLE3 && *kind != DRAFTER_DFLASH) {
+        return field_refuse(STATUS_UNSUPPORTED, "speculators_model_type", algorithm,
+                            "only eagle3 and dflash are supported");
+    }
+    return STATUS_OK;
 }
 
 static status read_small_model(model_spec *spec, const json *root, const model_spec *target) {
@@ -135,13 +137,24 @@ static status adapt_to_target(model_spec *spec, const model_spec *target) {
     return STATUS_OK;
 }
 
+static status read_kind(model_spec *spec, const json *root, const model_spec *target) {
+    switch (spec->drafter.kind) {
+    case DRAFTER_EAGLE3:
+        return eagle3_read(spec, root, target);
+    case DRAFTER_DFLASH:
+        return dflash_read(spec, root, target);
+    case DRAFTER_MEDUSA:
+        return medusa_read(spec, root, target);
+    case DRAFTER_REDRAFTER:
+        return redrafter_read(spec, root, target);
+    default:
+        return read_small_model(spec, root, target);
+    }
+}
+
 status drafter_read(model_spec *spec, const json *root, const model_spec *target) {
-    static status (*const readers[])(model_spec *, const json *, const model_spec *) = {
-        [DRAFTER_MODEL] = read_small_model, [DRAFTER_EAGLE3] = eagle3_read,       [DRAFTER_DFLASH] = dflash_read,
-        [DRAFTER_MEDUSA] = medusa_read,     [DRAFTER_REDRAFTER] = redrafter_read,
-    };
     TRY(recognize(&spec->drafter.kind, root));
-    TRY(readers[spec->drafter.kind](spec, root, target));
+    TRY(read_kind(spec, root, target));
     return adapt_to_target(spec, target);
 }
 

@@ -80,7 +80,8 @@ def described(report: Report) -> str:
 READ: dict[str, tuple[str, Config, Edit | None, str]] = {
     "usual taps": ("eagle3", {}, None, "EAGLE-3 .*layers 2, 4, 5; the model's embedding; its own head over 525"),
     "taps that enter": ("eagle3", {TAPS: [0, 3, 8]}, None, "layers 0, 3, 8;"),
-    "taps that leave": ("eagle3", {"eagle_config": {TAPS: [0, 3, 7]}}, None, "layers 1, 4, 8;"),
+    "taps that leave": ("eagle3", {"eagle_config": {TAPS: [1, 3, 7]}}, None, "layers 2, 4, 8;"),
+    "nested taps that enter": ("eagle3", {"eagle_config": {TAPS: [5, 6, 8]}}, None, "layers 5, 6, 8;"),
     "a numbered layer": ("eagle3", {}, renamed("midlayer", "layers.0"), "EAGLE-3"),
     "a prefix": ("eagle3", {}, renamed("^(?=midlayer|fc|norm)", "model."), "EAGLE-3"),
     "an embedding": ("eagle3", {}, with_zeros({"embed_tokens.weight": (VOCABULARY, HIDDEN)}), "its own embedding"),
@@ -177,7 +178,7 @@ REFUSED: list[tuple[str, Config, Edit | None, str]] = [
     ("eagle3", {"vocab_size": 601}, None, "vocab_size is 601, but the model's vocabulary size is 600"),
     ("eagle3", {"draft_vocab_size": 601}, None, "draft_vocab_size is 601, but the model's vocabulary size is only 600"),
     ("eagle3", {TAPS: [2, 4, 9]}, None, "the model has 8 layers, so each must be from 0 to 8"),
-    ("eagle3", {"eagle_config": {TAPS: [2, 4, 8]}}, None, "the model has 8 layers, so each must be from 0 to 7"),
+    ("eagle3", {"eagle_config": {TAPS: [1, 4, 8]}}, None, "the model has 8 layers, so each must be from 0 to 7"),
     ("eagle3", {TAPS: []}, None, "must list 1 to 16 layers"),
     ("eagle3", {TAPS: [2, 4]}, None, r"fc.weight has shape \[128, 384\].*\[128, 256\]"),
     ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, None, "use_aux_hidden_state is false"),

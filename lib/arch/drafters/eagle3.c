@@ -2,7 +2,7 @@
  * nests the layer's, and may have more layers after the first.
  *
  * All call the taps eagle_aux_hidden_state_layer_ids, but count them in two ways. At the top level they name the layers
- * that the residual enters, and within eagle_config those that it leaves. */
+ * that the residual enters. Within eagle_config, published files have either way. */
 #include <string.h>
 
 #include "lib/arch/drafters/readers.h"
@@ -73,6 +73,14 @@ static status read_norms(drafter_spec *spec, const json *keys) {
                : STATUS_OK;
 }
 
+/* No key says how a list in eagle_config counts. The usual lowest tap is what leaves layer 1 and enters layer 2, so, as
+ * in SGLang, a list that starts that low counts outputs, such as [1, 17, 33]. One such as [24, 30, 36] does not. */
+static tap_counting counting_of(const json *list) {
+    bool starts_low =
+        list->type == JSON_ARRAY && list->count > 0 && list->items->type == JSON_INTEGER && list->items->integer <= 1;
+    return starts_low ? TAPS_LEAVE : TAPS_ENTER;
+}
+
 status eagle3_read(model_spec *spec, const json *root, const model_spec *target) {
     const json *nested = json_get(root, "eagle_config");
     bool is_qwen3;
@@ -86,6 +94,6 @@ status eagle3_read(model_spec *spec, const json *root, const model_spec *target)
     if (json_get(root, TAPS_KEY)) {
         return drafter_read_taps(spec, json_get(root, TAPS_KEY), TAPS_ENTER, target);
     }
-    const json *leaving = json_get(nested, TAPS_KEY);
-    return leaving ? drafter_read_taps(spec, leaving, TAPS_LEAVE, target) : drafter_usual_taps(spec, TAPS_KEY, target);
+    const json *list = json_get(nested, TAPS_KEY);
+    return list ? drafter_read_taps(spec, list, counting_of(list), target) : drafter_usual_taps(spec, TAPS_KEY, target);
 }
