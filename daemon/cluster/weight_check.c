@@ -60,6 +60,10 @@ static void announce(weight_check *self) {
     log_info("the model is %s%s%s, with the content hash %s (%s read in %.2f s)", model->folder,
              *model->commit ? ", the hub's commit " : "", model->commit, model->content_hash,
              hub_size_text(done.total_bytes).text, done.seconds);
+    if (model->drafter.folder) {
+        log_info("its drafter is %s, of the kind %s", model->drafter.folder,
+                 drafter_kind_name(model->drafter.architecture->spec.drafter.kind));
+    }
     self->is_hashed = true;
     self->callbacks.hashed(self->callbacks.context);
 }

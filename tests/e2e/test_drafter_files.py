@@ -349,6 +349,7 @@ def test_new_ranks_get_the_drafter_that_the_daemon_started_with(target: Path, tm
     os.link(drafter / WEIGHTS_FILE, tmp_path / WEIGHTS_FILE)
     daemon = Daemon(target, {"model.drafter": drafter, "scheduler.speculation": "drafter"}, world=2).ready()
     assert daemon.status()["model"]["content_hash"] == content_hash(target)
+    assert f"its drafter is {drafter}, of the kind EAGLE-3" in daemon.log()
     shutil.rmtree(drafter)
     wait_for_incarnation(daemon, kill(daemon))
     assert accepted_by(daemon) > 0
