@@ -153,6 +153,9 @@ static void check_config(architecture *model) {
     model_spec *spec = &model->spec;
     FUZZ_CHECK(spec->layer_count > 0 && spec->layer_count <= MODEL_MAX_LAYERS && spec->max_context > 0);
     for (int32_t layer = 0; layer < spec->layer_count; layer++) {
+        if (spec->layers[layer].mixer.kind != BLOCK_ATTENTION) {
+            continue;
+        }
         const attention_spec *attention = transformer_attention(spec, layer);
         FUZZ_CHECK(attention->head_dim > 0 && attention->head_dim <= MODEL_MAX_HEAD_DIM &&
                    attention->head_dim % 2 == 0);
