@@ -17,7 +17,7 @@ import pytest
 
 from tests.e2e.test_families import longrope
 from tests.e2e.test_structured_output_gpu import HELD, SCHEMA
-from tests.fixtures.adapters import write_adapter
+from tests.fixtures.adapters import save_with_tokens, write_adapter
 from tests.fixtures.checkpoints import Tensors, write_checkpoint
 from tests.fixtures.drafters import DEEP, TEMPERATURES, text_config_of, two_tokens, write_drafter
 from tests.fixtures.embedders import add_sentence_files
@@ -203,6 +203,19 @@ def test_a_crowd_and_a_long_context(name: str, layout: Layout, start: Start, bac
     assert 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("name", ["eagle3.1", "dflash", "model", "redrafter", "eagle3"][: 5 if LONG else 2])
+def test_an_adapter_with_other_tokens(name: str, start: Start, tmp_path: Path) -> None:
+    """The drafter has no row for a token that one adds, and drafts tokens that the other has dropped."""
+    pair, ends = write_pair(tmp_path, name), {"modules_to_save": ["embed_tokens", "lm_head"]}
+    sizes = {"grown": TOKENS + 60, "shrunk": 380}
+    adapters = [save_with_tokens(tmp_path / key, pair.target, ends, size) for key, size in sizes.items()]
+    rig = start(pair, settings={f"adapter.{path.name}.path": path for path in adapters} | {"lora.memory_mb": 16})
+    for adapter, size in zip(adapters, sizes.values(), strict=True):
+        rise = rig.check([[5, size - 1, 6]], adapter, max_tokens=80, presence_penalty=1, **HOT)
+        assert size - 40 < max(rise["choices"][0]["token_ids"]) < size and rise["accepted_tokens"] > 20
+
+
 @pytest.mark.parametrize("name", ["eagle3", "model"])
 def test_a_reply_crosses_the_switch_of_longrope(name: str, start: Start, tmp_path: Path) -> None:
     """There all its rows are computed again, with other frequencies."""
@@ -238,7 +251,7 @@ def test_under_a_grammar(name: str, layout: Layout, start: Start) -> None:
     rise = rig.check(
         prompts_of(7), max_tokens=40, allowed_token_ids=list(range(100, 500)), bad_words=["e", "th"], **HOT
     )
-    assert 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
+    assert rise["accepted_tokens"] > 10
 
 
 @pytest.mark.parametrize(("name", "layout"), cases(alone("mtp@qwen3_5", "model"), 1, alone(*KINDS)), ids=str)

@@ -139,7 +139,7 @@ class Reference:
 class Eagle3(Reference):
     def taps(self) -> list[int]:
         key, depth = "eagle_aux_hidden_state_layer_ids", self.target.config.get_text_config().num_hidden_layers
-        if outputs := self.config.get("eagle_config", {}).get(key):
+        if outputs := self.config.get("eagle_config", {}).get(key):  # as SpecForge trains
             return [layer + 1 for layer in outputs]
         return self.config.get(key) or [2, depth // 2, depth - 3]
 
