@@ -39,7 +39,9 @@ def test_kernels(backend: str) -> None:
 
 @pytest.mark.gpu
 @pytest.mark.gpu_only
-@pytest.mark.parametrize("cases", ["attend", "fp8", "packed", "route", "experts", "mixture", "delta", "latent", "settle"])
+@pytest.mark.parametrize(
+    "cases", ["attend", "fp8", "packed", "route", "experts", "mixture", "delta", "latent", "settle"]
+)
 def test_portable_kernels(cases: str, monkeypatch: pytest.MonkeyPatch) -> None:
     """What a GPU other than Hopper runs."""
     monkeypatch.setenv("LOCKSTEP_PORTABLE_KERNELS", "1")
