@@ -26,11 +26,10 @@ enum {
 /* Folding saves the shared expert's two GEMMs with their passes, and with a gate two more kernels: for Qwen3.5-35B-A3B,
  * 27 us in each layer of a step of 256 rows. But an expert is read again for each tile of its rows, and tiles are sized
  * for an ordinary expert's few. So the bounds are estimates, lower for the fewer and larger experts of the families
- * without a gate. The shared expert's adapters are not among the experts', so a step with any adapter cannot fold. */
+ * without a gate. Only the fused kernels route to a shared expert. The shared expert's adapters are not among the
+ * experts', so a step with any adapter cannot fold. */
 bool choose_folding(bool is_gated, step_facts step) {
-    enum { MOST_GATED_ROWS = 256 };
-    _Static_assert((int)MOST_GATED_ROWS <= FUSED_ROUTE_ROWS, "only the fused kernels route to a shared expert");
-    return !step.adapted && step.rows <= (is_gated ? MOST_GATED_ROWS : MOST_ROWS_ALONE);
+    return !step.adapted && step.rows <= (is_gated ? FUSED_ROUTE_ROWS : MOST_ROWS_ALONE);
 }
 
 route_method choose_route(int32_t expert_count, int32_t hidden, step_facts step) {

@@ -88,10 +88,20 @@ void detokenizer_flush(detokenizer *self, strbuf *text) {
     self->spoiled = false;
 }
 
+/* Whether the state after this token is the same whatever came before it. */
+static bool starts_afresh(const detokenizer *self, int32_t id) {
+    const token_entry *token = visible_token(self, id);
+    return token && !token->fallback_byte && token->bytes.len > 0 && (uint8_t)token->bytes.ptr[0] < 0x80;
+}
+
+/* Only the prompt's end is read: looking up each of thousands of tokens would delay the reply. */
 detokenizer detokenizer_start(const tokenizer *source, bool skip_special_tokens, const int32_t *prompt,
                               size_t prompt_count) {
     detokenizer self = {.source = source, .skip_special_tokens = skip_special_tokens};
-    for (size_t index = 0; index < prompt_count; index++) {
+    size_t first = prompt_count;
+    while (first > 0 && !starts_afresh(&self, prompt[--first])) {
+    }
+    for (size_t index = first; index < prompt_count; index++) {
         detokenizer_push(&self, NULL, prompt[index]);
     }
     return self;

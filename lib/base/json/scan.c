@@ -136,6 +136,21 @@ static void keep_number(scanner *self, char *start, json number) {
     *start = '0';
 }
 
+/* A token id, most often: up to nine digits, and nothing more. strtoll would take longer than all else in a prompt. */
+static bool take_small_integer(scanner *self) {
+    char *start = self->at, *end = start;
+    int64_t value = 0;
+    while (*end >= '0' && *end <= '9' && end - start < 9) {
+        value = value * 10 + (*end++ - '0');
+    }
+    if (end == start || (*start == '0' && end - start > 1) || (*end != ',' && *end != ']')) {
+        return false;
+    }
+    self->at = end;
+    keep_number(self, start, (json){.type = JSON_INTEGER, .integer = value});
+    return true;
+}
+
 static status scan_number(scanner *self) {
     char *start = self->at;
     take(self, '-');
@@ -224,6 +239,9 @@ static status scan_value(scanner *self, int depth) {
     skip_space(self);
     if (self->values++ == self->rules.max_values) {
         return located(self, status_fail(STATUS_LIMIT, "JSON holds more than %zu values", self->rules.max_values));
+    }
+    if (take_small_integer(self)) {
+        return STATUS_OK;
     }
     if (take(self, '"')) {
         return scan_string(self);

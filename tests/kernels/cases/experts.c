@@ -81,7 +81,7 @@ const shape EXPERTS_SHAPES[] = {
     ROUTE_CASE("shared gated ", DECODES(1), SOFTMAX(8, 256), 2048, .variants = 2, GATED_SHARED, GPU_ONLY),
     ROUTE_CASE("shared gated ", DECODES(5), SOFTMAX(2, 6), 328, EACH, GATED_SHARED),
     ROUTE_CASE("shared gated ", DECODES(19), SOFTMAX(15, 511), 72, .variants = 2, GATED_SHARED, GPU_ONLY),
-    ROUTE_CASE("shared gated ", PROMPT(256), SOFTMAX(8, 128), 200, .variants = 2, GATED_SHARED, GPU_ONLY),
+    ROUTE_CASE("shared gated ", PROMPT(512), SOFTMAX(8, 128), 200, .variants = 2, GATED_SHARED, GPU_ONLY),
     ROUTE_CASE("shared gated NaN ", DECODES(5), SOFTMAX(4, 32), 72, NAN_ROWS, GATED_SHARED),
     ROUTE_CASE("large logits ", DECODES(5), SOFTMAX(4, 32), 64, ONLY(1), .mean_logit = 90),
     ROUTE_CASE("ties ", DECODES(11), SOFTMAX(8, 128), 200, EACH, TIED),

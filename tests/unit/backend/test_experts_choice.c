@@ -84,8 +84,8 @@ END_TEST
 START_TEST(only_small_steps_without_adapters_fold_a_shared_expert) {
     ck_assert(choose_folding(false, (step_facts){.rows = 16}));
     ck_assert(!choose_folding(false, (step_facts){.rows = 17}));
-    ck_assert(choose_folding(true, (step_facts){.rows = 256}));
-    ck_assert(!choose_folding(true, (step_facts){.rows = 257}));
+    ck_assert(choose_folding(true, (step_facts){.rows = 512}));
+    ck_assert(!choose_folding(true, (step_facts){.rows = 513}));
     ck_assert(!choose_folding(true, (step_facts){.rows = 1, .adapted = true}));
 }
 END_TEST

@@ -52,6 +52,7 @@ START_TEST(arrays_of_numbers_keep_their_places_among_other_values) {
     json_write(&text, root);
     ck_assert_str_eq(text.ptr, "[7,[1,-2,3.5],{\"a\":[999999999999999999],\"b\":[4,null,[5]]},[],6]");
     ck_assert_int_eq(parse(STR("[8]"))->items[0].integer, 8);
+    ck_assert_int_eq(parse(STR("[999999999,1234567890]"))->items[1].integer, 1234567890);
     expect_error(try_parse(STR("[1, 2"), ENOUGH_VALUES), "expected ',' or ']'");
     expect_error(try_parse(STR("[1, 2, 3]"), 3), "more than 3 values");
 }
@@ -97,6 +98,7 @@ static const struct {
     {"{\n\"é\" 1}", "expected ':' at line 2, column 5"},
     {"{'a': 1}", "double quotes"},
     {"01", "more text"},
+    {"[01]", "expected"},
     {"1.", "a digit"},
     {"NaN", "a value"},
     {"1e999", "too large"},
