@@ -343,15 +343,19 @@ def test_under_mps_stuck_ranks_fail_the_requests_and_are_not_killed(gpus: StandI
 # Speed.
 
 
-@pytest.mark.parametrize(("streams", "step_ms", "tokens"), [(1, 10, 60), (1024, 25, 40)])
+@pytest.mark.parametrize(
+    ("streams", "step_ms", "tokens", "speculation"), [(1, 10, 60, "off"), (1, 10, 400, "auto"), (1024, 25, 40, "auto")]
+)
 def test_the_next_step_is_queued_before_the_device_needs_it(
-    gpus: StandIn, streams: int, step_ms: int, tokens: int
+    gpus: StandIn, streams: int, step_ms: int, tokens: int, speculation: str
 ) -> None:
-    """Without the overlap every step would be late; a loaded machine makes a few so."""
-    with gpus.start(step_ms=step_ms) as daemon:
+    """Without the overlap every step would be late; a loaded machine makes a few so. The stand-in repeats itself, so
+    with n-grams a lone stream takes far fewer steps than it has tokens."""
+    with gpus.start({"scheduler.speculation": speculation}, step_ms=step_ms) as daemon:
         load = run_streams(daemon, [{"prompt": PROMPT, "max_tokens": tokens}] * streams, streams)
     for rank in (0, 1):
         counts = gpus.counts(rank)
         print(counts)
         assert counts["late_steps"] < counts["submitted"] / 2
-    assert max(len(stream.arrivals) for stream in load.streams) > tokens / 4, "tokens were held back and sent together"
+    steps = min(tokens, counts["submitted"])
+    assert max(len(stream.arrivals) for stream in load.streams) > steps / 4, "tokens were held back and sent together"
