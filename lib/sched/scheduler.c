@@ -21,7 +21,8 @@ scheduler *scheduler_create(const plan_limits *limits, const engine_settings *se
     if (self->speculation == SPECULATION_OFF || self->speculation == SPECULATION_NGRAM) {
         self->limits.drafter = (plan_drafter){0};
     }
-    draft_controller_init(&self->controller, &self->limits);
+    draft_controller_init(&self->drafter_control, &self->limits.cost, &self->limits.drafter);
+    draft_controller_init(&self->ngram_control, &self->limits.cost, NULL);
     for (int state = 0; state < SEQUENCE_STATES; state++) {
         TAILQ_INIT(&self->queues[state]);
     }

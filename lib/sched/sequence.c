@@ -158,8 +158,9 @@ static void plan_rows(sequence_step *step, step_plan *plan, const plan_limits *l
     } else {
         VEC_APPEND(&plan->tokens, self->request.tokens.items + rows->position, rows->rows - rows->drafts);
     }
+    bool by_codes = self->samples_in_flight > 0 && !step->has_ngrams;
     for (int32_t index = 0; index < rows->drafts; index++) {
-        VEC_PUSH(&plan->tokens, quota->by_codes ? PLAN_FIRST_DRAFT - index : self->drafts.tokens[index]);
+        VEC_PUSH(&plan->tokens, by_codes ? PLAN_FIRST_DRAFT - index : sequence_draft_tokens(self)[index]);
     }
 }
 
@@ -287,6 +288,7 @@ sequence_step sequence_plan(sequence *self, step_plan *plan, const plan_limits *
         .drafts = quota->drafts,
         .first_mask = quota->first_mask,
         .unsettled = self->drafts.unsettled > 0,
+        .has_ngrams = self->drafts.takes_ngrams,
         .samples = end == sequence_ready_rows(self) && self->request.max_tokens > 0,
         .last = end == self->total_rows,
     };

@@ -72,8 +72,9 @@ typedef struct {
     /* If it lags, the drafter has only its first `drafter_rows`. Otherwise that has all its planned rows. */
     bool lags;
     int32_t drafter_rows;
-    /* The `count` that the drafter proposed in the step that retired last; or else the predictor's latest guess. */
-    int32_t count, tokens[PLAN_MAX_DRAFT_TOKENS];
+    int32_t count, tokens[PLAN_MAX_DRAFT_TOKENS]; /* that the drafter proposed in the step that retired last */
+    bool takes_ngrams;                            /* its latest drafts, planned or given masks, are these instead: */
+    int32_t ngrams[PLAN_MAX_DRAFT_TOKENS];
     predictor guesses;
     /* They come and go with the sequence's `mask`. Mask i is for the sample after draft i. */
     int32_t mask_count;
@@ -128,6 +129,7 @@ typedef struct {
     int32_t first_mask;   /* as in sequence_quota */
     int32_t drafter_rows; /* how far a drafter that does not follow has caught up with this step; or 0 */
     bool unsettled, follows;
+    bool has_ngrams; /* as its drafts */
     bool samples;
     bool probes; /* its last row is scored only to see that the logits are finite, so that its pages may be cached */
     bool last;   /* it has the generation's last row, and not as a draft */
@@ -149,7 +151,6 @@ typedef struct {
     int32_t first_mask; /* as in plan_output, for the row of its first draft; the others follow */
     int32_t proposes;   /* as in plan_drafting, if the rows come to a sample */
     bool follows;
-    bool by_codes; /* its drafts are those that the step in flight proposes, and not its `drafts.tokens` */
     bool may_probe;
 } sequence_quota;
 
@@ -159,6 +160,11 @@ void sequence_destroy(sequence *self);
 
 static inline bool sequence_lacks_mask(const sequence *self) {
     return self->masked && !self->mask.words;
+}
+
+/* Its latest drafts. The drafter's are known only once the step that proposes them has retired. */
+static inline const int32_t *sequence_draft_tokens(const sequence *self) {
+    return self->drafts.takes_ngrams ? self->drafts.ngrams : self->drafts.tokens;
 }
 
 /* Whether its next row may be planned although its mask follows from the sample in flight. */

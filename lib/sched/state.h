@@ -17,7 +17,7 @@ struct scheduler {
     int32_t stages;
     size_t max_in_flight;
     speculation_choice speculation;
-    draft_controller controller;
+    draft_controller drafter_control, ngram_control;
     int32_t lacking_masks; /* of the open sequences */
     bool owes_masks;       /* to the step planned last */
     bool last_step_is_long;
@@ -66,7 +66,8 @@ state_room admission_state_room(const scheduler *self, int32_t missing_blocks);
 /* The drafts of the step being planned. */
 typedef struct {
     bool is_active;         /* if not, no sequence gets more than its rows */
-    int32_t length;         /* of the n-grams that it checks, or of the drafter's proposals */
+    int32_t length;         /* of the drafter's proposals */
+    int32_t ngram_length;   /* of the n-grams that it checks */
     int32_t most;           /* that one sequence may check */
     int32_t sequences;      /* that share the step */
     const sequence *probed; /* if not NULL, the drafter takes no other */

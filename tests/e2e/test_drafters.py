@@ -307,6 +307,21 @@ def test_auto_drafts_only_while_it_pays(name: str, start: Start) -> None:
     assert rig.check(prompts_of(20, seed=3), max_tokens=150, **HOT)["steps"] < 80
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    cases([*alone("eagle3", "model", "mtp@qwen3_5"), ("dflash", Layout(1, 2))], 3, alone(*KINDS)),
+    ids=str,
+)
+def test_auto_takes_ngrams_for_a_reply_that_repeats(name: str, layout: Layout, start: Start) -> None:
+    """The drafter does not see biases, so only n-grams can hit. The later replies have masks, and often leave their
+    loop."""
+    rig = start(name, layout, {"scheduler.speculation": None})
+    assert rig.check(prompts_of(20), max_tokens=150, temperature=0, logit_bias={"40": 100})["steps"] < 40
+    mostly = {"allowed_token_ids": [40, 41], "logit_bias": {"40": 100, "41": 70}}
+    rise = rig.check(prompts_of(20, 5, 40), max_tokens=100, temperature=10, **mostly)
+    assert rise["drafted_tokens"] > rise["accepted_tokens"] > 50
+
+
 def test_a_client_that_hangs_up_leaves_nothing(start: Start) -> None:
     rig = start("mtp@qwen3_5")
     with rig.drafting.stream("/v1/completions", prompt=[5], max_tokens=20_000, **EXACT, **HOT) as stream:

@@ -137,7 +137,7 @@ int32_t grammar_cursor_try_drafts(grammar_cursor *self, matcher *grammar, const 
                                   int64_t *effort) {
     int32_t fork = grammar && count > 0 ? matcher_fork(grammar, self->reply) : CURSOR_NO_REPLY;
     int32_t followed = 0, made = 0;
-    for (const token_mask *before = &self->mask; made<count && * effort> 0; before = &self->draft_masks[made++]) {
+    for (const token_mask *before = &self->mask; *effort > 0 && made < count; before = &self->draft_masks[made++]) {
         match_choices choices = choices_without_grammar(self);
         if (!goes_on_after(self, before, drafts[made]) ||
             (grammar && (matcher_advance(grammar, fork, drafts[made], effort) != MATCH_OK ||

@@ -30,8 +30,11 @@ enum {
     PROBE_TIME_DIVISOR = 400,
 };
 
-void draft_controller_init(draft_controller *self, const plan_limits *limits) {
-    *self = (draft_controller){.limits = limits, .positions = {{FIRST_WEIGHT, FIRST_WEIGHT * FIRST_ACCEPTANCE}}};
+void draft_controller_init(draft_controller *self, const plan_cost *cost, const plan_drafter *drafter) {
+    static const plan_drafter NONE = {0};
+    *self = (draft_controller){.cost = cost,
+                               .drafter = drafter ? drafter : &NONE,
+                               .positions = {{FIRST_WEIGHT, FIRST_WEIGHT * FIRST_ACCEPTANCE}}};
 }
 
 static float pass_time(const plan_cost *cost, int32_t rows, int32_t outputs, int64_t positions) {
@@ -43,8 +46,8 @@ static float pass_time(const plan_cost *cost, int32_t rows, int32_t outputs, int
 /* Of a step with so many rows, in which `drafting` of the batch's sequences have the drafter propose `length`. */
 static float step_time(const draft_controller *self, const draft_batch *batch, int32_t rows, int32_t drafting,
                        int32_t length) {
-    const plan_drafter *drafter = &self->limits->drafter;
-    float time = pass_time(&self->limits->cost, rows, rows, batch->positions);
+    const plan_drafter *drafter = self->drafter;
+    float time = pass_time(self->cost, rows, rows, batch->positions);
     int64_t positions = batch->positions * drafting / batch->sequences;
     if (length > 0 && drafter->block_rows > 0) {
         time += pass_time(&drafter->cost, drafting * drafter->block_rows, drafting * length, positions);
@@ -93,7 +96,7 @@ static bool probe_is_due(const draft_controller *self, const draft_batch *batch,
     for (int32_t index = 0; index < PLAN_MAX_DRAFT_TOKENS; index++) {
         rates[index] = BEST_ACCEPTANCE;
     }
-    const plan_drafter *drafter = &self->limits->drafter;
+    const plan_drafter *drafter = self->drafter;
     int32_t drafting = drafter->may_lag ? 1 : batch->offered[0];
     /* The result of a step's drafts comes two steps after they were proposed. */
     int32_t steps = DIVIDE_UP(PROBE_DRAFTS, drafting) + PLAN_STEPS_IN_FLIGHT;
@@ -118,7 +121,7 @@ draft_choice draft_controller_choose(draft_controller *self, const draft_batch *
     times[0] = step_time(self, batch, rows, 0, 0);
     for (int32_t length = 1; length <= batch->most; length++) {
         rows += batch->offered[length - 1];
-        times[length] = step_time(self, batch, rows, batch->sequences, length);
+        times[length] = step_time(self, batch, rows, batch->offered[0], length);
     }
     estimate(self, rates);
     self->length = best_length(self, batch, times, rates);
@@ -145,6 +148,6 @@ void draft_controller_observe(draft_controller *self, int32_t drafts, int32_t ac
 }
 
 bool draft_controller_repays(const draft_controller *self, int32_t sequences, int32_t lag, int32_t tokens_left) {
-    float token_time = pass_time(&self->limits->cost, sequences, sequences, 0) / (float)sequences;
-    return self->limits->drafter.cost.row * (float)lag <= USUAL_SAVING * token_time * (float)tokens_left;
+    float token_time = pass_time(self->cost, sequences, sequences, 0) / (float)sequences;
+    return self->drafter->cost.row * (float)lag <= USUAL_SAVING * token_time * (float)tokens_left;
 }

@@ -4,7 +4,7 @@
  *
  * Without drafts nothing is measured. So a short probe runs now and then, as seldom as its cost demands.
  *
- * The scheduler owns it, on its one thread. */
+ * The scheduler owns one for the drafter and one for n-grams, on its one thread. */
 #pragma once
 
 #include "proto/plan.h"
@@ -15,7 +15,8 @@ typedef struct {
 } acceptance;
 
 typedef struct {
-    const plan_limits *limits;
+    const plan_cost *cost; /* the model's */
+    const plan_drafter *drafter;
     acceptance positions[PLAN_MAX_DRAFT_TOKENS];
     int32_t length;        /* that it chose last */
     uint64_t drafted_step; /* the last for which it chose any */
@@ -38,8 +39,8 @@ typedef struct {
     bool probes; /* a drafter that may lag then takes only the sequence with the least lag */
 } draft_choice;
 
-/* It borrows the limits. */
-void draft_controller_init(draft_controller *self, const plan_limits *limits);
+/* It borrows both. Without a `drafter` it is for n-grams, which cost only their rows. */
+void draft_controller_init(draft_controller *self, const plan_cost *cost, const plan_drafter *drafter);
 /* May be asked again about the same step. */
 draft_choice draft_controller_choose(draft_controller *self, const draft_batch *batch);
 /* Of one sequence in a step that has retired. */

@@ -270,7 +270,7 @@ END_TEST
 START_TEST(experts_and_large_batches_shorten_the_drafts) {
     plan_limits limits = rig_with_drafter(LIMITS, RIG_EAGLE);
     draft_controller controller;
-    draft_controller_init(&controller, &limits);
+    draft_controller_init(&controller, &limits.cost, &limits.drafter);
     draft_batch batch = {.sequences = 1, .most = 7, .offered = {1, 1, 1, 1, 1, 1, 1}};
     int32_t dense = draft_controller_choose(&controller, &batch).length;
     limits.cost = (plan_cost){.weights = 2500, .experts = 40000, .expert_share = 1.0F / 16, .row = 10};
@@ -283,16 +283,97 @@ START_TEST(experts_and_large_batches_shorten_the_drafts) {
 END_TEST
 
 /* Rows cost next to nothing here, and every draft is right. */
-START_TEST(auto_keeps_to_the_rows_that_a_graph_has) {
-    plan_limits limits = rig_with_drafter(LIMITS, RIG_EAGLE);
+START_TEST(every_mode_keeps_to_the_rows_that_a_graph_has) {
+    static const struct {
+        speculation_choice speculation;
+        rig_drafter kind;
+        int32_t streams, rows_each;
+    } cases[] = {
+        {SPECULATION_AUTO, RIG_EAGLE, 64, 4},     {SPECULATION_AUTO, RIG_EAGLE, 129, 1},
+        {SPECULATION_DRAFTER, RIG_BLOCK, 64, 4},  {SPECULATION_DRAFTER, RIG_EAGLE, 128, 2},
+        {SPECULATION_DRAFTER, RIG_EAGLE, 129, 1}, {SPECULATION_DRAFTER, RIG_SMALL_MODEL, 64, 3},
+        {SPECULATION_NGRAM, RIG_EAGLE, 64, 4},
+    };
+    __auto_type given = cases[_i];
+    bool by_ngrams = given.speculation == SPECULATION_NGRAM;
+    plan_limits limits = rig_with_drafter(LIMITS, given.kind);
     limits.cost.row = 0;
-    rig test = rig_open_with(limits, 0, (engine_settings){.speculation = SPECULATION_AUTO});
-    int32_t streams = _i ? 129 : 64;
-    for (int32_t index = 0; index < streams; index++) {
-        rig_add(&test, rig_request(index, 2, 60));
+    limits.drafter = by_ngrams ? (plan_drafter){0} : limits.drafter;
+    rig test = rig_open_with(limits, 0, (engine_settings){.speculation = given.speculation});
+    for (int32_t index = 0; index < given.streams; index++) {
+        rig_add(&test, by_ngrams ? looping(index, 80) : rig_request(index, 2, 80));
     }
     drafted_in(&test, 8);
-    ck_assert_uint_eq(test.plan.tokens.count, _i ? 129 : 256);
+    ck_assert_uint_eq(test.plan.tokens.count, (size_t)given.streams * given.rows_each);
+    rig_close(&test);
+}
+END_TEST
+
+/* For each kind of drafter: one that is always right, one that always misses, and both under a grammar. */
+START_TEST(auto_gives_a_reply_that_copies_its_ngrams) {
+    enum { STEPS = 30 };
+    rig_drafter kind = _i % RIG_DRAFTERS;
+    rig test = open_with_drafter(kind, SPECULATION_AUTO, 1);
+    fake_model_set_misses(test.model, _i / RIG_DRAFTERS % 2);
+    rig_add(&test, _i / RIG_DRAFTERS >= 2 ? rig_masked(looping(1, 600)) : looping(1, 600));
+    for (int32_t step = 0; step < STEPS; step++) {
+        overlap_step(&test);
+    }
+    uint64_t before = counters(&test).accepted_tokens;
+    for (int32_t step = 0; step < STEPS; step++) {
+        overlap_step(&test);
+        plan_drafting work = test.plan.sequences.items[0].drafter;
+        ck_assert(work.proposes == 0 && work.follows == (kind == RIG_EAGLE || kind == RIG_BLOCK));
+    }
+    ck_assert_uint_eq(counters(&test).accepted_tokens - before, (uint64_t)STEPS * PLAN_MAX_DRAFT_TOKENS);
+    rig_cancel(&test, 0);
+    rig_close(&test);
+}
+END_TEST
+
+/* The first reply copies, and the second does not. Then the drafter starts to miss, which the first must not hide. */
+START_TEST(ngrams_and_the_drafter_share_a_step_and_are_judged_apart) {
+    rig test = open_with_drafter(_i, SPECULATION_AUTO, 1);
+    rig_add(&test, looping(1, 2000));
+    rig_add(&test, rig_request(2, 20, 2000));
+    drafted_in(&test, 20);
+    const plan_sequence *rows = test.plan.sequences.items;
+    ck_assert(rows[0].drafts == PLAN_MAX_DRAFT_TOKENS && test.plan.tokens.items[1] >= 0);
+    ck_assert(rows[1].drafts > 0 && test.plan.tokens.items[rows[0].rows + 1] == PLAN_FIRST_DRAFT);
+    fake_model_set_misses(test.model, 1);
+    drafted_in(&test, 200);
+    rows = test.plan.sequences.items;
+    ck_assert(rows[0].drafts == PLAN_MAX_DRAFT_TOKENS && rows[1].drafter.proposes == 0);
+    rig_cancel(&test, 0);
+    rig_cancel(&test, 1);
+    rig_close(&test);
+}
+END_TEST
+
+/* The reply leaves its loop about every 40 tokens, which only the drafter foresees. For each kind, and in a pipeline.
+ */
+START_TEST(the_drafter_takes_over_when_a_match_ends) {
+    rig test = open_with_drafter(_i % RIG_DRAFTERS, SPECULATION_AUTO, 1 + _i / RIG_DRAFTERS);
+    rig_add(&test, rig_looping(rig_request(1, 20, 1500), 40));
+    int32_t changes = 0;
+    for (bool proposed = true; test.open > 0; rig_retire(&test)) {
+        while (rig_plan(&test)) {
+            bool proposes = test.plan.sequences.items[0].drafter.proposes > 0;
+            changes += proposes && !proposed;
+            proposed = proposes;
+        }
+    }
+    ck_assert_int_ge(changes, 5);
+    ck_assert_uint_lt(counters(&test).steps, 1500 / 3);
+    rig_close(&test);
+}
+END_TEST
+
+START_TEST(drafter_mode_never_takes_ngrams) {
+    rig test = open_with_drafter(RIG_EAGLE, SPECULATION_DRAFTER, 1);
+    fake_model_set_misses(test.model, 1);
+    rig_cached_for(&test, looping(1, 100));
+    ck_assert(counters(&test).drafted_tokens > 200 && counters(&test).accepted_tokens == 0);
     rig_close(&test);
 }
 END_TEST
@@ -376,7 +457,11 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, auto_gains_about_as_much_as_always_drafting, 0, 4);
     tcase_add_loop_test(tests, auto_stops_when_drafts_miss_and_a_probe_starts_it_again, 0, 2);
     tcase_add_test(tests, experts_and_large_batches_shorten_the_drafts);
-    tcase_add_loop_test(tests, auto_keeps_to_the_rows_that_a_graph_has, 0, 2);
+    tcase_add_loop_test(tests, every_mode_keeps_to_the_rows_that_a_graph_has, 0, 7);
+    tcase_add_loop_test(tests, auto_gives_a_reply_that_copies_its_ngrams, 0, 4 * RIG_DRAFTERS);
+    tcase_add_loop_test(tests, ngrams_and_the_drafter_share_a_step_and_are_judged_apart, 0, RIG_DRAFTERS);
+    tcase_add_loop_test(tests, the_drafter_takes_over_when_a_match_ends, 0, 2 * RIG_DRAFTERS);
+    tcase_add_test(tests, drafter_mode_never_takes_ngrams);
     tcase_add_test(tests, auto_without_a_drafter_guesses_only_in_text_that_repeats);
     tcase_add_loop_test(tests, guesses_that_miss_soon_stop_costing_steps, 0, 10);
     tcase_add_test(tests, a_long_prompt_is_indexed_over_several_steps);
