@@ -75,11 +75,12 @@ typedef enum {
     FINISH_NONE,
     FINISH_STOP, /* the event's token is a stop token; or without a token, its grammar is at its end */
     FINISH_LENGTH,
-    FINISH_NOT_FINITE, /* the logits, or the embedding, held NaN or infinity */
-    FINISH_GRAMMAR,    /* its grammar could not be followed, and the leader has logged why */
-    FINISH_NO_TOKEN,   /* its allowed tokens and bad words, with its grammar, leave nothing to sample */
-    FINISH_REFUSED,    /* the scheduler would not take it, for the event's `cause` */
-    FINISH_FAULTS,     /* it made the ranks crash again and again; only the front says so */
+    FINISH_NOT_FINITE,   /* the logits, or the embedding, held NaN or infinity */
+    FINISH_GRAMMAR,      /* its grammar could not be followed, and the leader has logged why */
+    FINISH_NO_TOKEN,     /* its allowed tokens and bad words, with its grammar, leave nothing to sample */
+    FINISH_REFUSED,      /* the scheduler would not take it, for the event's `cause` */
+    FINISH_FAULTS,       /* it made the ranks crash again and again; only the front says so */
+    FINISH_WEIGHTS_LOST, /* no replica can run the weights that it began on any more; likewise */
 } finish_reason;
 
 /* A generation's last event is the first whose `finish` is set. A cancelled one just stops. */

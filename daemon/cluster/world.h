@@ -39,6 +39,7 @@ typedef struct {
 
 typedef struct {
     int32_t rank, node, pid; /* the pid is on that node, and 0 until the rank has first been started */
+    int32_t replica;
     char device[16];         /* "cpu" or "cuda:0" */
     char device_name[96];    /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
     char phase[64];          /* what it last said it was doing, such as "loading weights" */
