@@ -7,7 +7,7 @@
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
 _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 56 &&
                    sizeof(plan_history) == 20 && sizeof(plan_state) == 32 && sizeof(plan_outcome) == 32 &&
-                   sizeof(plan_limits) == 128 + PLAN_MAX_GROUPS * 12 && sizeof(engine_settings) == 64 &&
+                   sizeof(plan_limits) == 128 + PLAN_MAX_GROUPS * 12 && sizeof(engine_settings) == 68 &&
                    sizeof(engine_counters) == 96 + 16 * PLAN_MAX_DRAFT_TOKENS,
                "a structure on the wire has changed");
 
@@ -42,6 +42,7 @@ static void code_hello(wire *line, message *self) {
     WIRE_PLAIN(line, hello->fingerprint);
     WIRE_SMALL(line, hello->role, HELLO_ADAPTERS);
     wire_text(line, &hello->shared_config);
+    WIRE_PLAIN(line, hello->world);
 }
 
 static void code_text(wire *line, message *self) {
@@ -114,6 +115,11 @@ static void code_settings(wire *line, message *self) {
     WIRE_PLAIN(line, settings->node);
     WIRE_PLAIN(line, settings->device);
     WIRE_PLAIN(line, settings->ranks_on_device);
+    WIRE_PLAIN(line, settings->world_ranks_on_device);
+    WIRE_PLAIN(line, settings->allowed_bytes);
+    WIRE_PLAIN(line, settings->world);
+    WIRE_PLAIN(line, settings->version);
+    WIRE_PLAIN(line, settings->replica);
     wire_bool(line, &settings->cuda);
     wire_bool(line, &settings->under_mps);
     wire_bool(line, &settings->tests_collectives);
@@ -150,7 +156,7 @@ static void code_submit(wire *line, message *self) {
     WIRE_PLAIN(line, request->vocab_size);
 }
 
-static void code_cancel(wire *line, message *self) {
+static void code_id(wire *line, message *self) {
     WIRE_PLAIN(line, self->id);
 }
 
@@ -192,6 +198,7 @@ static void code_ready(wire *line, message *self) {
     WIRE_PLAIN(line, ready->expert_width);
     WIRE_PLAIN(line, ready->vocab_size);
     WIRE_PLAIN(line, ready->peer_sizes);
+    wire_bool(line, &ready->has_room_for_twin);
 }
 
 /* Only the alternatives in use are sent, so a plain token costs MIN_EVENT_BYTES. */
@@ -265,6 +272,17 @@ static void code_relay(wire *line, message *self) {
     WIRE_PLAIN(line, relay->pid);
     WIRE_PLAIN(line, relay->device);
     wire_text(line, &relay->text);
+    WIRE_PLAIN(line, relay->world);
+    WIRE_PLAIN(line, relay->port);
+}
+
+static void code_weights(wire *line, message *self) {
+    weights_message *weights = &self->weights;
+    WIRE_PLAIN(line, weights->version);
+    wire_text(line, &weights->update_name);
+    wire_text(line, &weights->failure);
+    wire_text(line, &weights->shared_config);
+    wire_text(line, &weights->manifest);
 }
 
 static const struct {
@@ -282,7 +300,7 @@ static const struct {
     [MESSAGE_STOP] = {"stop", code_nothing},
     [MESSAGE_SETTINGS] = {"settings", code_settings},
     [MESSAGE_SUBMIT] = {"submit", code_submit},
-    [MESSAGE_CANCEL] = {"cancel", code_cancel},
+    [MESSAGE_CANCEL] = {"cancel", code_id},
     [MESSAGE_HEARTBEAT] = {"heartbeat", code_heartbeat},
     [MESSAGE_READY] = {"ready", code_ready},
     [MESSAGE_REPORT] = {"report", code_report},
@@ -298,7 +316,11 @@ static const struct {
     [MESSAGE_RELAY] = {"relay", code_relay},
     [MESSAGE_FAREWELL] = {"farewell", code_text},
     [MESSAGE_MASKS] = {"masks", code_masks},
-    [MESSAGE_MANIFEST] = {"manifest", code_text},
+    [MESSAGE_MANIFEST] = {"manifest", code_weights},
+    [MESSAGE_OPEN_WEIGHTS] = {"open weights", code_weights},
+    [MESSAGE_DROP_WEIGHTS] = {"drop weights", code_id},
+    [MESSAGE_DROP_WORLD] = {"drop world", code_id},
+    [MESSAGE_RESET_CACHE] = {"reset cache", code_nothing},
 };
 
 const char *message_name(message_type type) {

@@ -4,7 +4,8 @@
  *
  * An incarnation is one set of rank processes, from their start to their end. The first has the number 1, and each
  * recovery starts the next. Messages that can cross a recovery carry that number, so that those of ranks that are
- * gone can be dropped. */
+ * gone can be dropped. Between nodes they also carry a number for their world, which the front never uses twice.
+ * Ranks are numbered within their world. */
 #pragma once
 
 #include "lib/base/status.h"
@@ -16,7 +17,7 @@
 enum {
     /* Changes whenever a message does. The messages up to MESSAGE_REFUSAL never change, except for what follows a
      * hello's version, so that two releases can always tell each other why they do not fit. */
-    PROTOCOL_VERSION = 15,
+    PROTOCOL_VERSION = 16,
     FRAME_HEADER_BYTES = 4,
     FRAME_MAX_HANDSHAKE_BYTES = 512, /* until a peer is admitted */
     FRAME_MAX_HELLO_BYTES = 4096,    /* from a caller that has proved the secret */
@@ -66,8 +67,12 @@ typedef enum {
     MESSAGE_FAREWELL, /* text: why the sender is leaving; empty if the front stops in order */
     /* From the leader to the other ranks, after a plan with late outputs. */
     MESSAGE_MASKS,
-    /* From another node to the front, once, which answers other weights than its own with a refusal. */
-    MESSAGE_MANIFEST, /* text: the hash of each weight file */
+    /* About a version of the weights, of which every node holds a copy. */
+    MESSAGE_MANIFEST,     /* weights: a node's answer to the next. One that holds no version gets a refusal */
+    MESSAGE_OPEN_WEIGHTS, /* weights, from the front */
+    MESSAGE_DROP_WEIGHTS, /* id: the version */
+    MESSAGE_DROP_WORLD,   /* id, from the front to a node: no more ranks of that world will start */
+    MESSAGE_RESET_CACHE,  /* front to leader: no later generation may use the KV of an earlier one */
     MESSAGE_TYPE_COUNT,
 } message_type;
 
@@ -90,6 +95,7 @@ typedef struct {
     uint8_t fingerprint[MESSAGE_DIGEST_BYTES];
     hello_role role;
     str shared_config;
+    uint32_t world; /* only with HELLO_ADAPTERS */
 } hello_message;
 
 /* All that a rank needs to start: the operator's settings, and its place in the world. */
@@ -97,7 +103,12 @@ typedef struct {
     engine_settings engine;
     uint32_t incarnation;
     int32_t rank, world_size; /* both span all stages and nodes */
-    int32_t node, device, ranks_on_device;
+    int32_t node, device;
+    int32_t ranks_on_device, world_ranks_on_device; /* of all replicas, and of its own world */
+    uint64_t allowed_bytes;                         /* its part of a device that replicas share, or 0 */
+    /* Only for another node: which world the rank belongs to, where that lies, and the weights that it loads. */
+    uint32_t world, version;
+    int32_t replica;
     bool cuda, under_mps;
     bool tests_collectives; /* for `lockstepd doctor`, in place of opening a model */
     str rendezvous_host;
@@ -138,8 +149,9 @@ typedef struct {
     uint64_t adapter_bytes;
     int32_t pipeline_stage, first_layer, layer_count;
     int32_t first_expert, expert_count, expert_width; /* its share of each layer that has experts */
-    int32_t vocab_size;  /* with the tokens that adapters may add; a mask has a bit for each */
-    uint32_t peer_sizes; /* as in backend_device */
+    int32_t vocab_size;     /* with the tokens that adapters may add; a mask has a bit for each */
+    uint32_t peer_sizes;    /* as in backend_device */
+    bool has_room_for_twin; /* its share of the device would hold a second rank like it, on other weights */
 } ready_message;
 
 /* From the leader, once a step, and whenever else its counts change. */
@@ -171,8 +183,9 @@ typedef struct {
 
 typedef enum {
     RELAY_MESSAGE, /* either way. text: a frame of the rank's link, without its header */
-    RELAY_KILL,    /* from the front; the rest go to it */
-    RELAY_STARTED, /* pid, device */
+    RELAY_KILL,    /* from the front */
+    RELAY_LEADER,  /* from the front, if the leader is on a third node. text and port: where that listens */
+    RELAY_STARTED, /* to the front, as are the rest. pid and device; for a leader also text and port, as above */
     RELAY_LOST,    /* text: what ended the rank's link */
     RELAY_EXITED,  /* text: how, or empty for status 0 */
 } relay_kind;
@@ -183,7 +196,16 @@ typedef struct {
     uint32_t incarnation;
     int32_t rank, pid, device;
     str text;
+    uint32_t world;
+    int32_t port;
 } relay_message;
+
+typedef struct {
+    uint32_t version;
+    str update_name; /* from the front: within model.update_directory, or empty for model.path */
+    /* From the node: why it does not hold the version, or else its shared config and the hash of each weight file. */
+    str failure, shared_config, manifest;
+} weights_message;
 
 typedef struct {
     message_type type;
@@ -207,6 +229,7 @@ typedef struct {
         fetched_message fetched;
         relay_message relay;
         versions_message versions;
+        weights_message weights;
     };
 } message;
 

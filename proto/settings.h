@@ -24,6 +24,7 @@ typedef struct {
     int32_t expert_parallel; /* 0: chosen from the model's shapes */
     uint32_t collectives;    /* a collectives_choice of lib/backend, which proto may not include */
     int32_t join_timeout_seconds, step_timeout_seconds;
+    float memory_share; /* of a device's whole memory, for all the ranks on it; 0: what is free */
 
     /* [scheduler] */
     int32_t max_sequences, max_batch_tokens, kv_cache_mb; /* 0: the backend's default */

@@ -9,7 +9,7 @@ enum { NCCL_SHARED_MEMORY_MIB = 33 }; /* for each rank on NCCL's network transpo
 
 static bool shares_a_gpu(const placement *ranks) {
     for (int32_t rank = 0; ranks->backend == BACKEND_CUDA && rank < ranks->world_size; rank++) {
-        if (placement_ranks_on_device(ranks, rank) > 1) {
+        if (placement_world_ranks_on_device(ranks, rank) > 1) {
             return true;
         }
     }
@@ -17,7 +17,7 @@ static bool shares_a_gpu(const placement *ranks) {
 }
 
 static bool uses_network(const placement *ranks) {
-    return ranks->backend == BACKEND_CUDA && (ranks->nodes > 1 || shares_a_gpu(ranks));
+    return ranks->backend == BACKEND_CUDA && (placement_spans_nodes(ranks) || shares_a_gpu(ranks));
 }
 
 static void add_default(environment *self, const char *name, const char *value) {
@@ -32,7 +32,7 @@ static void add_for_nccl(environment *self, const placement *ranks, int32_t rank
     bool shared = shares_a_gpu(ranks);
     add_default(self, "NCCL_RAS_ENABLE", "0");      /* it would listen on a fixed port */
     add_default(self, "NCCL_RUNTIME_CONNECT", "0"); /* or the first long prompt would wait for new connections */
-    if (ranks->nodes > 1) {
+    if (placement_spans_nodes(ranks)) {
         /* NCCL would register every buffer of a CUDA graph by itself, also in the versions that then hang: see
          * nvidia_may_register. The backend registers its buffers where that is safe. */
         add_default(self, "NCCL_GRAPH_REGISTER", "0");
@@ -42,7 +42,7 @@ static void add_for_nccl(environment *self, const placement *ranks, int32_t rank
         VEC_PUSH(self, str_format("NCCL_HOSTID=%s-%s-%d", host ? host : "lockstep", shared ? "rank" : "node",
                                   shared ? rank : placement_node_of(ranks, rank)));
     }
-    if (ranks->nodes > 1 ? strcmp(interface, "lo") == 0 : shared) {
+    if (placement_spans_nodes(ranks) ? strcmp(interface, "lo") == 0 : shared) {
         add_default(self, "NCCL_SOCKET_IFNAME", "lo");
         add_default(self, "NCCL_IB_DISABLE", "1");
         return;
@@ -82,14 +82,14 @@ status environment_check_shared_memory(const placement *ranks, const char *folde
     if (!uses_network(ranks)) {
         return STATUS_OK;
     }
-    int32_t count = placement_ranks_per_node(ranks);
+    int32_t count = placement_world_ranks_per_node(ranks);
     size_t free_mib = nvidia_free_shared_bytes(folder) / MIB, needed_mib = (size_t)count * NCCL_SHARED_MEMORY_MIB;
     if (free_mib < needed_mib) {
         return status_fail(STATUS_LIMIT,
                            "%s has %zu MiB free, but NCCL needs %zu MiB for %d rank%s %s. In a container, "
                            "raise --shm-size",
                            folder, free_mib, needed_mib, count, count == 1 ? "" : "s",
-                           ranks->nodes > 1 ? "of a world of several nodes" : "that share a GPU");
+                           placement_spans_nodes(ranks) ? "of a world of several nodes" : "that share a GPU");
     }
     return STATUS_OK;
 }

@@ -143,7 +143,7 @@ static status on_message(void *context, message *incoming) {
         return status_fail(STATUS_IO, "%.*s", STR_ARG(incoming->text));
     }
     if (incoming->type == MESSAGE_MANIFEST && from->weights == WEIGHTS_UNKNOWN && !from->manifest) {
-        from->manifest = str_copy(incoming->text);
+        from->manifest = str_copy(incoming->weights.manifest);
         compare_if_possible(from);
         return STATUS_OK;
     }

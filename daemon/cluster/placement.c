@@ -118,19 +118,23 @@ static status place(placement *out, const config *settings, backend_kind kind, i
                        .stages = stages,
                        .nodes = settings->world.nodes,
                        .expert_parallel = settings->engine.expert_parallel,
-                       .added_tokens = budget_added_tokens(&settings->engine)};
+                       .added_tokens = budget_added_tokens(&settings->engine),
+                       .replicas = settings->world.replicas};
     const config_devices *named = &settings->world.devices;
-    for (int32_t rank = 0; kind == BACKEND_CUDA && rank < out->world_size; rank++) {
-        int32_t local = rank % placement_ranks_per_node(out);
-        out->devices[rank] = named->count ? named->items[local] : local;
+    for (int32_t local = 0; kind == BACKEND_CUDA && local < placement_ranks_per_node(out); local++) {
+        out->node_devices[local] = named->count ? named->items[local] : local;
     }
     return STATUS_OK;
+}
+
+static int32_t all_stages(const config *settings) {
+    return settings->engine.pipeline_parallel * settings->world.replicas;
 }
 
 /* The smallest world.tensor_parallel with which every node gets the same number of ranks. */
 static int32_t least_tp_size(const config *settings) {
     int32_t ranks = 1;
-    while (ranks * settings->engine.pipeline_parallel % settings->world.nodes) {
+    while (ranks * all_stages(settings) % settings->world.nodes) {
         ranks++;
     }
     return ranks;
@@ -143,7 +147,7 @@ static status place_on_cpu(placement *out, const config *settings) {
 
 int32_t placement_fill(const config *settings, int32_t gpus) {
     int32_t least = least_tp_size(settings);
-    int32_t most = MIN_OF(gpus * settings->world.nodes, CONFIG_MAX_RANKS) / settings->engine.pipeline_parallel;
+    int32_t most = MIN_OF(gpus * settings->world.nodes, CONFIG_MAX_RANKS) / all_stages(settings);
     return MAX_OF(most - most % least, least);
 }
 
@@ -171,8 +175,12 @@ static status place_on_listed(placement *out, const config *settings, status (*l
     if (placement_ranks_per_node(out) <= gpus.count) {
         return STATUS_OK;
     }
-    char shape[96] = "";
-    if (wanted != placement_ranks_per_node(out)) {
+    char shape[128] = "";
+    if (out->replicas > 1) {
+        snprintf(shape, sizeof shape,
+                 ", world.pipeline_parallel is %d and world.replicas is %d, so this node has %d ranks", out->stages,
+                 out->replicas, placement_ranks_per_node(out));
+    } else if (wanted != placement_ranks_per_node(out)) {
         snprintf(shape, sizeof shape, " and world.pipeline_parallel is %d, so this node has %d ranks", out->stages,
                  placement_ranks_per_node(out));
     }
@@ -182,7 +190,7 @@ static status place_on_listed(placement *out, const config *settings, status (*l
                        wanted, shape, gpus.count, gpus.count == 1 ? " is" : "s are");
 }
 
-status placement_resolve_with(placement *out, const config *settings, status (*listing)(gpu_list *out)) {
+static status place_ranks(placement *out, const config *settings, status (*listing)(gpu_list *out)) {
     if (settings->world.backend == CONFIG_BACKEND_CPU) {
         return place_on_cpu(out, settings);
     }
@@ -193,23 +201,107 @@ status placement_resolve_with(placement *out, const config *settings, status (*l
     return place_on_listed(out, settings, listing);
 }
 
+static int32_t index_on_node(const placement *self, int32_t rank) {
+    return placement_global_rank(self, rank) % placement_ranks_per_node(self);
+}
+
+static bool replicas_share_a_device(const placement *self) {
+    for (int32_t local = 0; local < placement_ranks_per_node(self); local++) {
+        placement owner = placement_of_replica(self, local / self->world_size);
+        int32_t rank = local % self->world_size;
+        if (placement_ranks_on_device(&owner, rank) > placement_world_ranks_on_device(&owner, rank)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* `first` and `count` are a run of a node's ranks. */
+static int32_t count_on_device(const placement *self, int32_t device, int32_t first, int32_t count) {
+    int32_t found = 0;
+    for (int32_t local = first; local < first + count; local++) {
+        found += self->node_devices[local] == device;
+    }
+    return found;
+}
+
+status placement_list_cpu(gpu_list *out) {
+    *out = (gpu_list){0};
+    const backend_interface *cpu;
+    TRY(backend_find(&cpu, BACKEND_CPU));
+    return cpu->list_devices(out->devices, &out->count);
+}
+
+static void divide_memory(placement *self, const gpu_list *found) {
+    int32_t count = replicas_share_a_device(self) ? placement_ranks_per_node(self) : 0;
+    for (int32_t local = 0; local < count; local++) {
+        int32_t device = self->node_devices[local];
+        if (device < found->count) { /* or else the rank will report it missing */
+            uint64_t part = found->devices[device].free_bytes / count_on_device(self, device, 0, count);
+            self->allowed_bytes[local] = MAX_OF(part, 1);
+        }
+    }
+}
+
+status placement_resolve_with(placement *out, const config *settings, status (*listing)(gpu_list *out)) {
+    TRY(place_ranks(out, settings, listing));
+    if (!replicas_share_a_device(out)) {
+        return STATUS_OK;
+    }
+    gpu_list found = {0};
+    TRY(status_context(out->backend == BACKEND_CPU ? placement_list_cpu(&found) : listing(&found),
+                       "measuring the memory that replicas share"));
+    divide_memory(out, &found);
+    return STATUS_OK;
+}
+
 status placement_resolve(placement *out, const config *settings) {
     return placement_resolve_with(out, settings, placement_list_gpus);
 }
 
-int32_t placement_ranks_per_node(const placement *self) {
-    return self->world_size / self->nodes;
+placement placement_of_replica(const placement *any, int32_t replica) {
+    placement other = *any;
+    other.replica = replica;
+    return other;
+}
+
+int32_t placement_global_rank(const placement *self, int32_t rank) {
+    return self->replica * self->world_size + rank;
 }
 
 int32_t placement_node_of(const placement *self, int32_t rank) {
-    return rank / placement_ranks_per_node(self);
+    return placement_global_rank(self, rank) / placement_ranks_per_node(self);
+}
+
+int32_t placement_device_of(const placement *self, int32_t rank) {
+    return self->node_devices[index_on_node(self, rank)];
+}
+
+uint64_t placement_allowed_bytes(const placement *self, int32_t rank) {
+    return self->allowed_bytes[index_on_node(self, rank)];
+}
+
+int32_t placement_ranks_per_node(const placement *self) {
+    return self->replicas * self->world_size / self->nodes;
+}
+
+int32_t placement_world_ranks_per_node(const placement *self) {
+    return MIN_OF(self->world_size, placement_ranks_per_node(self));
+}
+
+bool placement_spans_nodes(const placement *self) {
+    return self->nodes > self->replicas;
+}
+
+bool placement_uses_node(const placement *self, int32_t node) {
+    return node >= placement_node_of(self, 0) && node <= placement_node_of(self, self->world_size - 1);
 }
 
 int32_t placement_ranks_on_device(const placement *self, int32_t rank) {
-    int32_t count = 0;
-    for (int32_t other = 0; other < self->world_size; other++) {
-        count += placement_node_of(self, other) == placement_node_of(self, rank) &&
-                 self->devices[other] == self->devices[rank];
-    }
-    return count;
+    return count_on_device(self, placement_device_of(self, rank), 0, placement_ranks_per_node(self));
+}
+
+int32_t placement_world_ranks_on_device(const placement *self, int32_t rank) {
+    return count_on_device(self, placement_device_of(self, rank), index_on_node(self, 0),
+                           placement_world_ranks_per_node(self));
 }

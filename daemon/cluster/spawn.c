@@ -7,14 +7,20 @@
 
 status spawn_prepare(const spawn_site *site) {
     const placement *ranks = site->ranks;
+    if (!placement_uses_node(ranks, site->settings->world.node_rank)) {
+        return STATUS_OK;
+    }
     TRY(environment_check_shared_memory(ranks, "/dev/shm"));
-    int32_t count = placement_ranks_per_node(ranks);
-    char share[32] = "";
-    if (ranks->nodes > 1) {
+    int32_t count = placement_world_ranks_per_node(ranks);
+    char share[32] = "", replica[32] = "";
+    if (placement_spans_nodes(ranks)) {
         snprintf(share, sizeof share, " of %d", ranks->world_size);
     }
-    log_info("starting %d %s rank%s%s%s; the rendezvous is %s, on interface %s", count, backend_name(ranks->backend),
-             count == 1 ? "" : "s", share, environment_under_mps(ranks) ? " under MPS" : "",
+    if (ranks->replicas > 1) {
+        snprintf(replica, sizeof replica, " for replica %d", ranks->replica);
+    }
+    log_info("starting %d %s rank%s%s%s%s; the rendezvous is %s, on interface %s", count, backend_name(ranks->backend),
+             count == 1 ? "" : "s", share, replica, environment_under_mps(ranks) ? " under MPS" : "",
              address_format(&site->rendezvous).text, site->interface);
     const char *chosen = getenv("NCCL_SOCKET_IFNAME");
     if (chosen && ranks->backend == BACKEND_CUDA) {
@@ -40,14 +46,16 @@ status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings
                   child_options options) {
     config_apply_per_node(&rank_settings.engine, site->settings);
     rank_settings.node = site->settings->world.node_rank;
-    rank_settings.device = site->ranks->devices[rank_settings.rank];
+    rank_settings.device = placement_device_of(site->ranks, rank_settings.rank);
     rank_settings.ranks_on_device = placement_ranks_on_device(site->ranks, rank_settings.rank);
+    rank_settings.world_ranks_on_device = placement_world_ranks_on_device(site->ranks, rank_settings.rank);
+    rank_settings.allowed_bytes = placement_allowed_bytes(site->ranks, rank_settings.rank);
     rank_settings.under_mps = environment_under_mps(site->ranks);
     rank_settings.rendezvous_host = str_of(site->rendezvous.host);
     memcpy(rank_settings.secret, site->secret, sizeof rank_settings.secret);
 
     char number[16];
-    snprintf(number, sizeof number, "%d", rank_settings.rank);
+    snprintf(number, sizeof number, "%d", placement_global_rank(site->ranks, rank_settings.rank));
     environment variables = environment_for_rank(site->ranks, rank_settings.rank, site->interface);
     options.command = CHILD_COMMAND_RANK;
     options.argument = number;
@@ -55,7 +63,7 @@ status spawn_rank(child **out, uv_loop_t *loop, const spawn_site *site, settings
     model_files files = site->model ? site->model->rank_files : (model_files){0};
     status error = child_spawn_with_files(out, loop, &options, files.items, files.count);
     environment_free(&variables);
-    TRY(status_context(error, "rank %d", rank_settings.rank));
+    TRY(status_context(error, "rank %s", number));
     child_send(*out, &(message){.type = MESSAGE_SETTINGS, .settings = rank_settings});
     return STATUS_OK;
 }

@@ -284,7 +284,7 @@ static void list_ranks(world *self, const char *phase) {
                                      .step_ns = known->step_ns};
         snprintf(known->phase, sizeof known->phase, "%s", phase);
         snprintf(known->device, sizeof known->device, self->ranks.backend == BACKEND_CUDA ? "cuda:%d" : "cpu",
-                 self->ranks.devices[rank]);
+                 placement_device_of(&self->ranks, rank));
     }
 }
 

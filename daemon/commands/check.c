@@ -252,15 +252,13 @@ static status place_ranks(survey *self) {
     if (self->place.backend == BACKEND_CUDA) {
         return placement_list_gpus(&self->found);
     }
-    const backend_interface *cpu;
-    TRY(backend_find(&cpu, BACKEND_CPU));
-    return cpu->list_devices(self->found.devices, &self->found.count);
+    return placement_list_cpu(&self->found);
 }
 
 static status plan_rank(survey *self, int32_t rank) {
     const placement *place = &self->place;
     rank_plan *plan = &self->ranks[rank];
-    int32_t device = place->devices[rank];
+    int32_t device = placement_device_of(place, rank);
     budget_request request = {.settings = self->settings->engine};
     if (self->missing_gpus) {
         plan->free_bytes = SIZE_MAX;
@@ -360,7 +358,7 @@ static void print_layers_without_pages(const survey *self) {
 
 static void print_rank(const survey *self, int32_t rank) {
     if (self->place.backend == BACKEND_CUDA) {
-        printf("%4d  cuda:%-2d", rank, self->place.devices[rank]);
+        printf("%4d  cuda:%-2d", rank, placement_device_of(&self->place, rank));
     } else {
         printf("%4d  %-7s", rank, "cpu");
     }

@@ -85,7 +85,7 @@ static void print_gpu(const gpu_list *gpus, int32_t ordinal) {
 static void judge_gpus_in_use(machine_check *self) {
     const placement *ranks = &self->found.ranks;
     int32_t count = placement_ranks_per_node(ranks);
-    const int32_t *devices = ranks->devices + (size_t)self->settings->world.node_rank * count;
+    const int32_t *devices = ranks->node_devices;
     uint64_t used = 0;
     for (const int32_t *device = devices; device < devices + count; device++) {
         if (*device >= self->gpus.count) {

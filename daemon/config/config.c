@@ -219,6 +219,7 @@ static status settle_model(loader *self) {
         const char **name = arena_alloc(&settings->pool, 1, sizeof *name);
         *name = self->origins[KEY_OF(model.path) - config_keys].text;
         settings->model.names = (config_names){name, 1};
+        settings->model.is_named_by_path = true;
         settings->model.public_name = name_without_path(settings, *name);
     } else {
         settings->model.public_name = settings->model.names.items[0];
@@ -282,6 +283,7 @@ static status settle_devices(loader *self) {
     config *settings = self->settings;
     int32_t devices = settings->world.devices.count, stages = settings->engine.pipeline_parallel;
     int32_t ranks = devices * settings->world.nodes, given = settings->world.tensor_parallel;
+    int32_t all_stages = stages * settings->world.replicas;
     if (devices == 0) {
         return STATUS_OK;
     }
@@ -290,12 +292,16 @@ static status settle_devices(loader *self) {
                      status_fail(STATUS_INVALID, "it names GPUs, but world.backend is cpu; leave it empty, and set the "
                                                  "number of ranks with world.tensor_parallel"));
     }
-    if (given ? given * stages == ranks : ranks % stages == 0) {
-        settings->world.tensor_parallel = ranks / stages;
+    if (given ? given * all_stages == ranks : ranks % all_stages == 0) {
+        settings->world.tensor_parallel = ranks / all_stages;
         return STATUS_OK;
     }
-    const char *shape =
-        given ? arena_format(&settings->pool, "world.tensor_parallel is %d", given) : "stages are of equal size";
+    const char *shape = given        ? arena_format(&settings->pool, "world.tensor_parallel is %d", given)
+                        : stages > 1 ? "stages are of equal size"
+                                     : "replicas are of equal size";
+    if (settings->world.replicas > 1) {
+        shape = arena_format(&settings->pool, "%s, with world.replicas = %d", shape, settings->world.replicas);
+    }
     if (stages > 1 || settings->world.nodes > 1) {
         shape = arena_format(&settings->pool, "%s, with world.pipeline_parallel = %d and world.nodes = %d", shape,
                              stages, settings->world.nodes);
@@ -381,6 +387,22 @@ void config_free(config *self) {
     *self = (config){0};
 }
 
+/* A replica lies within one node or takes whole nodes, so that a lost node takes no part of another's replica. */
+static status check_replicas(const config *self, int32_t ranks_each) {
+    int32_t replicas = self->world.replicas, nodes = self->world.nodes;
+    if (replicas * ranks_each > CONFIG_MAX_RANKS) {
+        return status_fail(STATUS_INVALID, "%d world.replicas of them are %d, but a daemon has at most %d", replicas,
+                           replicas * ranks_each, CONFIG_MAX_RANKS);
+    }
+    if (replicas % nodes == 0 || (nodes % replicas == 0 && ranks_each % (nodes / replicas) == 0)) {
+        return STATUS_OK;
+    }
+    return status_fail(STATUS_INVALID,
+                       "%d world.replicas of them do not fit world.nodes = %d. Give each node the same number of whole "
+                       "replicas, or divide each replica's ranks evenly among nodes of its own",
+                       replicas, nodes);
+}
+
 status config_check_shape(const config *self, int32_t tensor_parallel) {
     int32_t runs = self->engine.expert_parallel;
     if (runs && tensor_parallel % runs != 0) {
@@ -392,6 +414,8 @@ status config_check_shape(const config *self, int32_t tensor_parallel) {
     status error = STATUS_OK;
     if (ranks > CONFIG_MAX_RANKS) {
         error = status_fail(STATUS_INVALID, "a world has at most %d", CONFIG_MAX_RANKS);
+    } else if (self->world.replicas > 1) {
+        error = check_replicas(self, ranks);
     } else if (ranks % self->world.nodes) {
         error = status_fail(STATUS_INVALID, "they do not divide evenly among world.nodes = %d", self->world.nodes);
     }

@@ -48,12 +48,14 @@ typedef struct {
 
 typedef struct {
     struct {
-        const char *path;      /* a folder or a hub id */
-        const char *as_folder; /* as in config_adapter */
-        const char *revision;  /* NULL for the hub's default */
-        const char *drafter;   /* a folder, or a hub id that may end in @REVISION; or NULL */
+        const char *path;             /* a folder or a hub id */
+        const char *as_folder;        /* as in config_adapter */
+        const char *revision;         /* NULL for the hub's default */
+        const char *update_directory; /* NULL turns off new weights through the API */
+        const char *drafter;          /* a folder, or a hub id that may end in @REVISION; or NULL */
         const char *drafter_as_folder;
-        config_names names; /* at least one, by default the path as it was written; any others are aliases */
+        config_names names;    /* at least one, by default the path as it was written; any others are aliases */
+        bool is_named_by_path; /* model.name is not set. After a reload, the name is still that of the first path */
         /* What a caller who may see no path knows the model as: the first name, or local/FOLDER if that is a path by
          * default. */
         const char *public_name;
@@ -82,6 +84,7 @@ typedef struct {
         const char *secret_file;   /* NULL for a random secret */
         int32_t max_restarts;
         int32_t nodes, node_rank; /* with several nodes, there is a secret file and the rendezvous has a port */
+        int32_t replicas;         /* copies of the world, which lie over the devices and the nodes in order */
     } world;
     struct {
         const char *directory;  /* NULL turns off loading through the API */
@@ -114,7 +117,7 @@ void config_write_shared(strbuf *out, const config *self);
 /* `engine` comes from node 0. Replaces the settings that each node decides for itself with this node's. */
 void config_apply_per_node(engine_settings *engine, const config *self);
 
-/* Whether stages of so many ranks make a world that these nodes can hold, and that the experts can be dealt over. */
+/* Whether stages of so many ranks make replicas that these nodes can hold, and that the experts can be dealt over. */
 MUST_USE status config_check_shape(const config *self, int32_t tensor_parallel);
 /* Whether only this machine reaches an address. Names are not looked up: what they resolve to may change. */
 bool config_is_loopback(const char *host);

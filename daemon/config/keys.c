@@ -17,8 +17,9 @@ static const char ADAPTER_PREFIX[] = "adapter.";
 const char *const config_metric_prefixes[] = {"lockstep:", "lockstep_", "vllm:", NULL};
 
 const config_key config_keys[] = {
-    {"model", "path", config_parse_model, FIELD(model.path)},
-    {"model", "revision", config_parse_text, FIELD(model.revision)},
+    {"model", "path", config_parse_model, FIELD(model.path), .reloads = true},
+    {"model", "revision", config_parse_text, FIELD(model.revision), .reloads = true},
+    {"model", "update_directory", config_parse_path, FIELD(model.update_directory)},
     {"model", "drafter", config_parse_model, FIELD(model.drafter)},
     {"model", "name", config_parse_names, FIELD(model.names)},
     {"model", "max_context", config_parse_integer, FIELD(engine.max_context), .most = 100 * MILLION},
@@ -54,6 +55,8 @@ const config_key config_keys[] = {
     {"world", "backend", config_parse_choice, FIELD(world.backend), "auto", .choices = CHOICES("auto", "cuda", "cpu")},
     {"world", "tensor_parallel", config_parse_integer, FIELD(world.tensor_parallel), .most = CONFIG_MAX_RANKS},
     {"world", "devices", config_parse_devices, FIELD(world.devices), .most = CONFIG_MAX_RANKS - 1},
+    {"world", "replicas", config_parse_integer, FIELD(world.replicas), "1", .least = 1, .most = CONFIG_MAX_RANKS},
+    {"world", "memory_share", config_parse_share, FIELD(engine.memory_share), .nodes = NODES_KEEP_THEIRS},
     {"world", "rendezvous", config_parse_address, FIELD(world.rendezvous), "127.0.0.1:0"},
     {"world", "secret_file", config_parse_path, FIELD(world.secret_file)},
     {"world", "join_timeout_seconds", config_parse_integer, FIELD(engine.join_timeout_seconds), "120", .least = 1,

@@ -39,7 +39,7 @@ struct config_key {
 
 config_parser config_parse_text, config_parse_path, config_parse_model, config_parse_names, config_parse_origins,
     config_parse_integer, config_parse_boolean, config_parse_choice, config_parse_address, config_parse_devices,
-    config_parse_json;
+    config_parse_json, config_parse_share;
 
 extern const config_key config_keys[];
 extern const size_t config_key_count;

@@ -50,6 +50,19 @@ static status check_changes(const config *next, const config *running) {
     return error;
 }
 
+/* Clients go on asking for the model by the name that they know, whatever weights stand behind it. */
+static status keep_default_name(config *next, const config *running) {
+    next->model.names.items[0] = config_keep(&next->pool, str_of(running->model.names.items[0]));
+    next->model.public_name = config_keep(&next->pool, str_of(running->model.public_name));
+    VEC_EACH (adapter, &next->adapters) {
+        if (config_is_model_name(next, adapter->name)) {
+            return status_fail(STATUS_INVALID, "adapter \"%s\" has a name of the model itself; rename the adapter",
+                               adapter->name);
+        }
+    }
+    return STATUS_OK;
+}
+
 status config_reload(config *out, const config_sources *sources, const config *running) {
     struct stat file;
     if (sources->file && stat(sources->file, &file) == 0 && S_ISFIFO(file.st_mode)) {
@@ -63,7 +76,9 @@ status config_reload(config *out, const config_sources *sources, const config *r
     if (out->model.drafter && same_text(out->model.drafter_as_folder, running->model.drafter_as_folder)) {
         out->model.drafter = config_keep(&out->pool, str_of(running->model.drafter));
     }
-    status error = check_changes(out, running);
+    bool keeps_name = out->model.is_named_by_path && running->model.is_named_by_path;
+    status error = keeps_name ? keep_default_name(out, running) : STATUS_OK;
+    error = error ? error : check_changes(out, running);
     if (error) {
         config_free(out);
     }

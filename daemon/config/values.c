@@ -183,6 +183,17 @@ status config_parse_integer(void *field, const config_value *value) {
     return STATUS_OK;
 }
 
+status config_parse_share(void *field, const config_value *value) {
+    const char *text = config_keep(value->pool, value->text);
+    char *end;
+    float share = strtof(text, &end);
+    if (*end || text[strspn(text, "0123456789.")] || share <= 0 || share > 1) {
+        return status_fail(STATUS_INVALID, "expected a fraction above 0 and up to 1, such as 0.5 for half");
+    }
+    *(float *)field = share;
+    return STATUS_OK;
+}
+
 status config_parse_devices(void *field, const config_value *value) {
     config_devices *devices = field;
     str items[CONFIG_MAX_RANKS];

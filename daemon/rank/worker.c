@@ -127,6 +127,7 @@ static ready_message describe(const worker *self, const model_runner *runner) {
         .expert_width = down ? shard_columns(part, down).held.count : 0,
         .vocab_size = shard_vocabulary_room(part, model_architecture(runner)),
         .peer_sizes = device->peer_sizes,
+        .has_room_for_twin = plan->has_room_for_twin,
     };
 }
 
@@ -303,8 +304,13 @@ static void configure(worker *self, const settings_message *settings) {
         .ranks_on_device = settings->ranks_on_device,
         .host = {.context = self, .log = log_write, .all_gather = all_gather, .connect_peers = connect_peers},
     };
-    self->options.request =
-        (budget_request){.settings = settings->engine, .promised_context = settings->promised_context};
+    self->options.request = (budget_request){
+        .settings = settings->engine,
+        .promised_context = settings->promised_context,
+        .ranks_on_device = settings->ranks_on_device,
+        .world_ranks_on_device = settings->world_ranks_on_device,
+        .allowed_bytes = settings->allowed_bytes,
+    };
     self->mesh = (mesh_options){
         .own.hello = {PROTOCOL_VERSION, settings->incarnation, settings->rank, settings->world_size, settings->cuda},
         .timeout_ms = (uint64_t)settings->engine.join_timeout_seconds * 1000,

@@ -27,10 +27,11 @@ enum { RESERVE_MARGIN_DIVISOR = 3 };
 static const struct {
     int32_t max_sequences, max_batch_tokens;
     size_t reserve_bytes, adapter_bytes;
-    size_t kv_percent; /* of the memory that remains; the host's is shared with everything else on the machine */
+    size_t kv_percent;    /* of the memory that remains; the host's is shared with everything else on the machine */
+    size_t process_bytes; /* what a rank takes by opening the device, before it allocates: its CUDA context */
 } defaults[] = {
-    [BACKEND_CPU] = {64, 256, 0, 256 * MIB, 50},
-    [BACKEND_CUDA] = {1024, 8192, 1536 * MIB, 4096 * MIB, 100},
+    [BACKEND_CPU] = {64, 256, 0, 256 * MIB, 50, 0},
+    [BACKEND_CUDA] = {1024, 8192, 1536 * MIB, 4096 * MIB, 100, 640 * MIB},
 };
 
 static status choose_limits(plan_limits *out, const model_spec *spec, backend_kind kind,
@@ -106,7 +107,7 @@ static size_t fixed_bytes_of(const budget *self) {
     return self->weight_bytes + self->buffer_bytes + self->adapter_bytes + self->reserve_bytes;
 }
 
-static status too_little_memory(const budget *self, size_t kv_bytes, size_t free_bytes) {
+static status too_little_memory(const budget *self, const budget_request *request, size_t kv_bytes, size_t free_bytes) {
     size_t needed = fixed_bytes_of(self) + kv_bytes;
     char pool[48] = "";
     if (self->adapter_bytes) {
@@ -114,11 +115,13 @@ static status too_little_memory(const budget *self, size_t kv_bytes, size_t free
     }
     return status_fail(STATUS_LIMIT,
                        "too little memory: %zu MiB are free for this rank, and %zu MiB are needed (weights %zu, "
-                       "buffers %zu%s, reserve %zu, KV cache %zu). Stop what else uses the device, raise "
+                       "buffers %zu%s, reserve %zu, KV cache %zu). Stop what else uses the device, %sraise %s"
                        "world.tensor_parallel or pipeline_parallel, or lower %sscheduler.kv_cache_mb, max_sequences or "
                        "max_batch_tokens",
                        free_bytes / MIB, DIVIDE_UP(needed, MIB), DIVIDE_UP(self->weight_bytes, MIB),
                        DIVIDE_UP(self->buffer_bytes, MIB), pool, self->reserve_bytes / MIB, DIVIDE_UP(kv_bytes, MIB),
+                       request->allowed_bytes ? "put fewer world.replicas on it, " : "",
+                       request->settings.memory_share > 0 ? "world.memory_share, " : "",
                        self->adapter_bytes ? "lora.memory_mb, " : "");
 }
 
@@ -137,6 +140,17 @@ static size_t usable_blocks(const plan_limits *limits) {
     return MIN_OF(pages * plan_page_blocks(limits) + states * limits->state_blocks, INT32_MAX / PLAN_PAGE_TOKENS);
 }
 
+size_t budget_share(const backend_device *device, backend_kind kind, const budget_request *request) {
+    size_t limit = request->allowed_bytes ? request->allowed_bytes : SIZE_MAX;
+    if (request->settings.memory_share > 0) {
+        size_t all_ranks = (size_t)((double)device->total_bytes * request->settings.memory_share);
+        limit = MIN_OF(limit, all_ranks / MAX_OF(request->ranks_on_device, 1));
+    }
+    /* Only free memory has the rank's own context taken off already. */
+    limit -= MIN_OF(limit, defaults[kind].process_bytes);
+    return MIN_OF(limit, device->free_bytes / MAX_OF(request->world_ranks_on_device, 1));
+}
+
 static status choose_blocks(budget *self, backend_kind kind, const budget_request *request, size_t free_bytes) {
     size_t asked_bytes = (size_t)request->settings.kv_cache_mb * MIB;
     size_t block_bytes = kv_block_bytes(&self->kv), first_bytes = budget_page_bytes(self) + budget_state_bytes(self);
@@ -152,12 +166,19 @@ static status choose_blocks(budget *self, backend_kind kind, const budget_reques
     size_t fixed_bytes = fixed_bytes_of(self);
     size_t least_bytes = asked_bytes ? asked_bytes : first_bytes;
     if (free_bytes < fixed_bytes + least_bytes) {
-        return too_little_memory(self, least_bytes, free_bytes);
+        return too_little_memory(self, request, least_bytes, free_bytes);
     }
     size_t kv_percent = defaults[request->unified_memory ? BACKEND_CPU : kind].kv_percent;
     size_t kv_bytes = asked_bytes ? asked_bytes : (free_bytes - fixed_bytes) / 100 * kv_percent;
     kv_bytes = MAX_OF(kv_bytes, MIN_OF(promised_bytes, free_bytes - fixed_bytes));
     self->limits.kv_blocks = (int32_t)MIN_OF(MAX_OF(kv_bytes, first_bytes) / block_bytes, usable_blocks(&self->limits));
+
+    /* A twin keeps its KV cache once this rank is gone, so it must get as large a one. Only a cache that takes a part
+     * of the host's free memory is sure to leave that much, as long as no share was promised. */
+    bool is_elastic = kv_percent < 100 && !asked_bytes && request->settings.memory_share == 0;
+    size_t own_bytes = fixed_bytes + budget_kv_bytes(self);
+    size_t twin_bytes = defaults[kind].process_bytes + (is_elastic ? 2 * fixed_bytes : own_bytes);
+    self->has_room_for_twin = free_bytes >= own_bytes + twin_bytes;
     return STATUS_OK;
 }
 

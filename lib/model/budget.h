@@ -11,6 +11,9 @@ typedef struct {
     /* After a recovery: the context of the first ranks, which clients rely on, and for which a part of the reserve may
      * be spent. Otherwise 0. */
     int32_t promised_context;
+    /* The ranks on this rank's device, itself included: of all replicas, and of its own world. 0 counts as 1. */
+    int32_t ranks_on_device, world_ranks_on_device;
+    size_t allowed_bytes;        /* its part of a device that replicas share, or 0 */
     bool unified_memory;         /* the device's memory is the host's, so the KV cache is sized as there */
     bool lacks_fp8_gemm;         /* the device has no `multiplies_fp8` */
     const architecture *drafter; /* or NULL; model_open takes it from the checkpoint */
@@ -30,6 +33,7 @@ typedef struct {
     size_t exchanged_bytes; /* those of them that pass between ranks */
     size_t adapter_bytes;   /* the pool, with its unused first unit */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
+    bool has_room_for_twin; /* what is left of the rank's share would hold the same again, as for new weights */
     gemm_needs gemms, drafter_gemms;
     kv_layout kv;             /* the drafter's layers follow the model's */
     int32_t tentative_rows;   /* that a recurrent state has room for */
@@ -61,6 +65,10 @@ static inline size_t budget_page_bytes(const budget *self) {
 static inline size_t budget_state_bytes(const budget *self) {
     return kv_block_bytes(&self->kv) * self->limits.state_blocks;
 }
+
+/* A rank's share of its device: an even part of what is free for its world, but no more than replicas and
+ * world.memory_share leave it. */
+size_t budget_share(const backend_device *device, backend_kind kind, const budget_request *request);
 
 /* `free_bytes` is this rank's share of its device; if that is too little, the error gives free against needed memory.
  * SIZE_MAX stands for a device that is not at hand. */

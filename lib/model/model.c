@@ -50,7 +50,7 @@ static status least_over_ranks(int32_t *value, const backend_options *options) {
 static status agree_on_limits(model_runner *self, const budget_request *request, const backend_options *options,
                               bool all_fail) {
     network *net = &self->net;
-    size_t free_bytes = self->device.free_bytes / options->ranks_on_device;
+    size_t free_bytes = budget_share(&self->device, net->interface->kind, request);
     status error =
         status_context(budget_make(&self->budget, net->model, &net->part, net->interface->kind, request, free_bytes),
                        "%s", self->device.name);

@@ -133,8 +133,9 @@ static void hold_ready(local_rank *from, const message *ready) {
 
 static void on_weights_hashed(void *context) {
     const local_ranks *self = context;
-    node_link_send(self->options.front,
-                   &(message){.type = MESSAGE_MANIFEST, .text = digest_manifest(self->options.site->model->digest)});
+    node_link_send(
+        self->options.front,
+        &(message){.type = MESSAGE_MANIFEST, .weights.manifest = digest_manifest(self->options.site->model->digest)});
 }
 
 static void on_weights_doubted(void *context, status cause) {
@@ -220,7 +221,7 @@ static status spawn(local_rank *self, const settings_message *command, int adapt
     TRY(spawn_rank(&self->process, self->owner->deadline.loop, site, *command, options));
     self->running = true;
     tell_front(self, (relay_message){RELAY_STARTED, .pid = child_pid(self->process),
-                                     .device = site->ranks->devices[self->rank]});
+                                     .device = placement_device_of(site->ranks, self->rank)});
     return STATUS_OK;
 }
 
