@@ -72,7 +72,7 @@ typedef enum {
     MESSAGE_OPEN_WEIGHTS, /* weights, from the front */
     MESSAGE_DROP_WEIGHTS, /* id: the version */
     MESSAGE_DROP_WORLD,   /* id, from the front to a node: no more ranks of that world will start */
-    MESSAGE_RESET_CACHE,  /* front to leader: no later generation may use the KV of an earlier one */
+    MESSAGE_RESET_CACHE,  /* front to leader: empty the prefix cache, before any later submit */
     MESSAGE_TYPE_COUNT,
 } message_type;
 
@@ -95,7 +95,7 @@ typedef struct {
     uint8_t fingerprint[MESSAGE_DIGEST_BYTES];
     hello_role role;
     str shared_config;
-    uint32_t world; /* only with HELLO_ADAPTERS */
+    uint32_t world; /* the front's number for it with HELLO_ADAPTERS; a rank gives its replica */
 } hello_message;
 
 /* All that a rank needs to start: the operator's settings, and its place in the world. */
@@ -106,9 +106,8 @@ typedef struct {
     int32_t node, device;
     int32_t ranks_on_device, world_ranks_on_device; /* of all replicas, and of its own world */
     uint64_t allowed_bytes;                         /* its part of a device that replicas share, or 0 */
-    /* Only for another node: which world the rank belongs to, where that lies, and the weights that it loads. */
-    uint32_t world, version;
     int32_t replica;
+    uint32_t world, version; /* only for another node: the front's numbers for the rank's world and its weights */
     bool cuda, under_mps;
     bool tests_collectives; /* for `lockstepd doctor`, in place of opening a model */
     str rendezvous_host;

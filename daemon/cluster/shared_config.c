@@ -8,6 +8,8 @@
 
 enum { SHOWN_BYTES = 40, FINGERPRINT_BYTES = 16 };
 
+#define FIRST_MODEL_LINE "drafter="
+
 char *shared_config_describe(const config *settings, const placement *ranks, const served_model *model) {
     char hex[2 * FINGERPRINT_BYTES + 1] = "";
     if (model) {
@@ -20,17 +22,25 @@ char *shared_config_describe(const config *settings, const placement *ranks, con
     strbuf_printf(&out, "version=%s\n", LOCKSTEP_VERSION);
     strbuf_printf(&out, "command=%s\n", model ? "to serve" : "doctor");
     strbuf_printf(&out, "world.nodes=%d\n", ranks->nodes);
+    strbuf_printf(&out, "world.replicas=%d\n", ranks->replicas);
     strbuf_printf(&out, "world.backend=%s\n", backend_name(ranks->backend));
     config_write_shared(&out, settings);
     strbuf_printf(&out, "world.tensor_parallel=%d\n", ranks->world_size / ranks->stages);
     strbuf_printf(&out, "use of MPS=%s\n", environment_under_mps(ranks) ? "on" : "off");
     const architecture *drafter = model ? model->drafter.architecture : NULL;
-    strbuf_printf(&out, "drafter=%s\n", drafter_kind_name(drafter ? drafter->spec.drafter.kind : DRAFTER_NONE));
+    strbuf_printf(&out, FIRST_MODEL_LINE "%s\n",
+                  drafter_kind_name(drafter ? drafter->spec.drafter.kind : DRAFTER_NONE));
     strbuf_printf(
         &out,
         "checkpoint's fingerprint (of config.json, model.rope_scaling, the pooling and the tensors' types%s)=%s\n",
         drafter ? ", also the drafter's" : "", hex);
     return out.ptr;
+}
+
+str shared_config_without_model(str described) {
+    str mark = STR("\n" FIRST_MODEL_LINE);
+    const char *found = memmem(described.ptr, described.len, mark.ptr, mark.len);
+    return str_slice(described, 0, found ? (size_t)(found + 1 - described.ptr) : described.len);
 }
 
 /* What comes before the separator, or else everything. `rest` moves past it. */

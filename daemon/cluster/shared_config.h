@@ -8,5 +8,7 @@
 
 /* `model` is NULL for a world that opens none. The caller frees the text. */
 char *shared_config_describe(const config *settings, const placement *ranks, const served_model *model);
+/* The lines of such a text that new weights cannot change. */
+str shared_config_without_model(str described);
 /* Fails with the first thing in which `theirs` differs. */
 MUST_USE status shared_config_compare(str theirs, str ours);

@@ -34,6 +34,7 @@ settings_message spawn_settings(const spawn_site *site, uint32_t incarnation, in
         .engine = site->settings->engine,
         .incarnation = incarnation,
         .world_size = site->ranks->world_size,
+        .replica = site->ranks->replica,
         .cuda = site->ranks->backend == BACKEND_CUDA,
         .tests_collectives = !site->model,
         .rendezvous_port = leader_port,

@@ -54,13 +54,16 @@ static void enter(supervisor *self, supervisor_state next, uint64_t wait_ms) {
     self->deadline_ms = uv_now(self->timer.loop) + wait_ms;
 }
 
+/* Its number within the world. The log has that of its status. */
+static int32_t index_of(const watched_rank *peer) {
+    return (int32_t)(peer - peer->owner->watched);
+}
+
 static void send_to(const watched_rank *peer, const message *outgoing) {
-    const supervisor_options *options = &peer->owner->options;
-    int32_t rank = peer->status->rank;
     if (peer->process) {
         child_send(peer->process, outgoing);
     } else {
-        node_link_relay(nodes_link_to(options->others, rank), options->incarnation, rank, outgoing);
+        remote_ranks_send(peer->owner->options.others, index_of(peer), outgoing);
     }
 }
 
@@ -92,9 +95,7 @@ static void kill_all(supervisor *self) {
         if (self->watched[rank].process) {
             child_kill(self->watched[rank].process);
         } else {
-            relay_message command = {RELAY_KILL, self->options.incarnation, .rank = rank};
-            node_link_send(nodes_link_to(self->options.others, rank),
-                           &(message){.type = MESSAGE_RELAY, .relay = command});
+            remote_ranks_kill(self->options.others, rank);
         }
     }
     enter(self, STATE_KILLED, SPAWN_REAP_WAIT_MS);
@@ -117,8 +118,8 @@ static void give_up_waiting(supervisor *self) {
     bool may_kill = self->state == STATE_DRAINING && !self->under_mps;
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
         if (!self->watched[rank].exited) {
-            log_warning("rank %d (pid %d) has not exited in time; %s", rank, self->watched[rank].status->pid,
-                        may_kill ? "killing it" : "leaving it behind");
+            log_warning("rank %d (pid %d) has not exited in time; %s", self->watched[rank].status->rank,
+                        self->watched[rank].status->pid, may_kill ? "killing it" : "leaving it behind");
         }
     }
     if (may_kill) {
@@ -158,7 +159,7 @@ static void note_failure(supervisor *self, evidence weight, const watched_rank *
     if (suspect) {
         const world_rank_status *known = suspect->status;
         strbuf_printf(&text, "rank %d ", known->rank);
-        if (self->options.others) {
+        if (self->options.site->ranks->nodes > 1) {
             strbuf_printf(&text, "on node %d ", known->node);
         }
         strbuf_printf(&text, "(%s, pid %d, %s) ", known->device, known->pid, known->phase);
@@ -186,7 +187,7 @@ static const char *remedy_for_stall(const supervisor *self) {
     if (self->options.site->ranks->backend == BACKEND_CPU) {
         return "Look for swapping or a stalled disk";
     }
-    if (self->options.others) {
+    if (placement_spans_nodes(self->options.site->ranks)) {
         return "Look for a firewall between the nodes, since NCCL takes ports of its own, and run with "
                "NCCL_DEBUG=INFO. "
                "Try NCCL_IB_DISABLE=1 and NCCL_P2P_DISABLE=1, and turn off ACS and the IOMMU";
@@ -202,7 +203,8 @@ static void report_stall(supervisor *self, uint64_t timeout_ms) {
     strbuf places = {0};
     for (int32_t rank = 0; rank < MIN_OF(self->rank_count, MAX_RANKS_NAMED); rank++) {
         const watched_rank *peer = &self->watched[rank];
-        strbuf_printf(&places, "%srank %d (%s, %s", rank ? ", " : "", rank, peer->status->device, peer->status->phase);
+        strbuf_printf(&places, "%srank %d (%s, %s", rank ? ", " : "", peer->status->rank, peer->status->device,
+                      peer->status->phase);
         if (peer->ready) {
             strbuf_printf(&places, ", %llu steps done", (unsigned long long)peer->finished_step);
         }
@@ -219,7 +221,7 @@ static void report_stall(supervisor *self, uint64_t timeout_ms) {
 static void watch(supervisor *self, uint64_t now_ms) {
     watchdog_verdict verdict = watchdog_advance(&self->watch, now_ms - self->watched_ms);
     self->watched_ms = now_ms;
-    if (self->options.others && nodes_in_doubt(self->options.others)) {
+    if (remote_ranks_in_doubt(self->options.others)) {
         return; /* a silent node would explain any of these, and has its own deadline */
     }
     if (verdict.kind == WATCHDOG_STUCK) {
@@ -266,7 +268,7 @@ static void note_phase(watched_rank *from, str phase) {
 
 static void on_heartbeat(watched_rank *from, const heartbeat_message *beat) {
     supervisor *self = from->owner;
-    bool progressed = watchdog_hear(&self->watch, from->status->rank, beat);
+    bool progressed = watchdog_hear(&self->watch, index_of(from), beat);
     if (progressed && self->under_mps && self->state == STATE_DRAINING) {
         enter(self, STATE_DRAINING, SPAWN_MPS_WAIT_MS);
     }
@@ -315,7 +317,7 @@ static status on_message(void *context, message *incoming) {
     } else if (incoming->type == MESSAGE_FETCH && self->adapters) {
         adapter_sender_send(self->adapters, &incoming->fetch);
     } else if (incoming->type == MESSAGE_PLACED && self->adapters) {
-        return adapter_sender_placed(self->adapters, from->status->rank);
+        return adapter_sender_placed(self->adapters, index_of(from));
     } else if (incoming->type == MESSAGE_DOCTOR_LINE && !self->options.site->model) {
         self->options.doctor_line(self->options.context, incoming->text);
     } else if (incoming->type == MESSAGE_FAILURE) {
@@ -468,8 +470,7 @@ static status start_all(supervisor *self) {
         if (peer->status->node == 0) {
             TRY(start_here(peer, &rank_settings));
         } else {
-            node_link_send(nodes_link_to(self->options.others, rank_settings.rank),
-                           &(message){.type = MESSAGE_SETTINGS, .settings = rank_settings});
+            send_to(peer, &(message){.type = MESSAGE_SETTINGS, .settings = rank_settings});
         }
     }
     return STATUS_OK;

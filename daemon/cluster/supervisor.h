@@ -1,6 +1,6 @@
-/* One incarnation: the rank processes of all nodes, from their start to their end. The supervisor starts them,
- * watches them, finds out why they failed, and ends them. The world creates one for each incarnation, and it frees
- * itself before `ended`. Only the loop's thread may touch it, and no callback runs from within a call to this
+/* One incarnation: a world's rank processes on all its nodes, from their start to their end. The supervisor starts
+ * them, watches them, finds out why they failed, and ends them. The world creates one for each incarnation, and it
+ * frees itself before `ended`. Only the loop's thread may touch it, and no callback runs from within a call to this
  * module. */
 #pragma once
 
@@ -12,12 +12,12 @@ typedef struct supervisor supervisor;
 
 typedef struct {
     const spawn_site *site;
-    nodes *others;       /* NULL with one node; otherwise all have joined */
-    int listener;        /* the leader's, which stays the caller's */
-    int32_t leader_port; /* on the host of the rendezvous */
+    remote_ranks *others; /* NULL if all ranks are on node 0; otherwise they can start */
+    int listener;         /* the leader's, which stays the caller's; -1 if the leader is on another node */
+    int32_t leader_port;  /* on the host of the rendezvous */
     registry *adapters;
     uint32_t incarnation;
-    world_rank_status *statuses; /* one for each rank, which the supervisor keeps up to date */
+    world_rank_status *statuses; /* one for each rank, which it keeps up to date; their numbers span the replicas */
 
     void *context;
     /* Every rank is ready. This is the message of the last one. */

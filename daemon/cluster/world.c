@@ -27,7 +27,8 @@ struct world {
     registry *adapters;
     char *shared_config;
     spawn_site site;
-    nodes *others;         /* NULL with one node */
+    nodes *meeting; /* NULL with one node */
+    remote_ranks *others;
     supervisor *processes; /* NULL while the nodes are awaited, and once the ranks are gone */
     weight_check *weights; /* NULL without a model, and once the world is ending */
     bool is_loaded;        /* the present ranks are ready, with `offered`, and wait for the check of their weights */
@@ -184,7 +185,8 @@ static void close_timer(void *context) {
 /* Once the ranks are gone. */
 static void close_all(world *self) {
     if (self->others) {
-        nodes_close(self->others, self->cause, close_timer);
+        remote_ranks_detach(self->others);
+        nodes_close(self->meeting, self->cause, close_timer, self);
     } else {
         close_timer(self);
     }
@@ -222,7 +224,7 @@ static void on_back_off(uv_timer_t *timer) {
 }
 
 static bool all_nodes_present(const world *self) {
-    return !self->others || nodes_complete(self->others);
+    return remote_ranks_can_start(self->others);
 }
 
 static fault_verdict assign_blame(world *self) {
@@ -358,10 +360,7 @@ static void restart_if_due(world *self) {
 /* The weights. */
 
 static void on_weights_hashed(void *context) {
-    world *self = context;
-    if (self->others) {
-        nodes_compare_weights(self->others);
-    }
+    (void)context;
 }
 
 static void on_weights_doubted(void *context, status cause) {
@@ -423,9 +422,12 @@ static status begin(world *self) {
     if (self->ranks.nodes == 1) {
         return start_ranks(self, listener, site->rendezvous.port);
     }
-    nodes_callbacks callbacks = {self,         on_nodes_complete, give_up,
-                                 on_node_lost, on_node_relayed,   on_adapters_connected};
-    return nodes_open(&self->others, self->loop, listener, site, self->shared_config, &callbacks);
+    remote_ranks_callbacks callbacks = {self,         on_nodes_complete, give_up,
+                                        on_node_lost, on_node_relayed,   on_adapters_connected};
+    TRY(nodes_open(&self->meeting, self->loop, listener, site));
+    nodes_add_version(self->meeting, site->model, NULL, NULL, NULL);
+    self->others = nodes_attach(self->meeting, site, &callbacks);
+    return STATUS_OK;
 }
 
 status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,

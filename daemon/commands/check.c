@@ -263,7 +263,7 @@ static status plan_rank(survey *self, int32_t rank) {
     if (self->missing_gpus) {
         plan->free_bytes = SIZE_MAX;
     } else if (device < self->found.count) {
-        plan->free_bytes = self->found.devices[device].free_bytes / placement_ranks_on_device(place, rank);
+        plan->free_bytes = budget_share(&self->found.devices[device], place->backend, &request);
         request.unified_memory = self->found.devices[device].unified_memory;
         request.lacks_fp8_gemm = !self->found.devices[device].multiplies_fp8;
     } else {

@@ -67,6 +67,7 @@ status credentials_compare(const credentials *self, const hello_message *caller)
     if (caller->role != HELLO_RANK) {
         return status_fail(STATUS_INVALID, "only ranks meet here; node 0 needs the same world.nodes as the others");
     }
+    TRY(compare_number("replica", caller->world, ours->world));
     TRY(compare_number("generation", caller->incarnation, ours->incarnation));
     TRY(compare_number("number of ranks", caller->world_size, ours->world_size));
     if (caller->cuda != ours->cuda) {

@@ -62,11 +62,12 @@ void node_link_send(node_link *self, const message *outgoing) {
     }
 }
 
-void node_link_relay(node_link *self, uint32_t incarnation, int32_t rank, const message *inner) {
+void node_link_relay(node_link *self, relay_message envelope, const message *inner) {
     strbuf frame = {0};
     message_encode(&frame, inner);
-    str body = str_slice(strbuf_view(&frame), FRAME_HEADER_BYTES, frame.len);
-    node_link_send(self, &(message){.type = MESSAGE_RELAY, .relay = {RELAY_MESSAGE, incarnation, rank, .text = body}});
+    envelope.kind = RELAY_MESSAGE;
+    envelope.text = str_slice(strbuf_view(&frame), FRAME_HEADER_BYTES, frame.len);
+    node_link_send(self, &(message){.type = MESSAGE_RELAY, .relay = envelope});
     strbuf_free(&frame);
 }
 

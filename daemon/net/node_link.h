@@ -12,8 +12,8 @@ node_link *node_link_adopt(uv_loop_t *loop, net_link *link, uint64_t timeout_ms,
 void node_link_close(node_link *self);
 
 void node_link_send(node_link *self, const message *outgoing);
-/* Sends a message of one rank's link inside a relay. */
-void node_link_relay(node_link *self, uint32_t incarnation, int32_t rank, const message *inner);
+/* Sends a message of one rank's link inside a relay. `envelope` says which rank. */
+void node_link_relay(node_link *self, relay_message envelope, const message *inner);
 /* Whether half the timeout has passed without a word. */
 bool node_link_in_doubt(const node_link *self);
 /* Whether it has missed so many keepalives that the other end is hardly running. */

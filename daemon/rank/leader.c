@@ -134,6 +134,11 @@ void leader_cancel(leader *self, uint64_t id) {
     uv_idle_start(&self->after_reading, on_after_reading);
 }
 
+void leader_reset_cache(leader *self) {
+    scheduler_reset_cache(self->schedule);
+    uv_idle_start(&self->after_reading, on_after_reading);
+}
+
 void leader_fetched(leader *self, const fetched_message *result) {
     advance(self, scheduler_finish_load(self->schedule, &result->adapter, result->placed));
 }

@@ -28,6 +28,7 @@ void leader_close(leader *self);
 /* Takes the request's vecs. */
 void leader_submit(leader *self, generation *request);
 void leader_cancel(leader *self, uint64_t id);
+void leader_reset_cache(leader *self);
 /* The front's answer to a MESSAGE_FETCH. */
 void leader_fetched(leader *self, const fetched_message *result);
 /* Planned, and not yet retired. */

@@ -283,6 +283,8 @@ static status on_front_message(void *context, message *incoming) {
         leader_submit(self->lead, &incoming->request);
     } else if (incoming->type == MESSAGE_CANCEL && self->lead) {
         leader_cancel(self->lead, incoming->id);
+    } else if (incoming->type == MESSAGE_RESET_CACHE && self->lead) {
+        leader_reset_cache(self->lead);
     } else if (incoming->type == MESSAGE_FETCHED && self->lead) {
         leader_fetched(self->lead, &incoming->fetched);
     } else if (!self->failed) {

@@ -312,7 +312,8 @@ static void configure(worker *self, const settings_message *settings) {
         .allowed_bytes = settings->allowed_bytes,
     };
     self->mesh = (mesh_options){
-        .own.hello = {PROTOCOL_VERSION, settings->incarnation, settings->rank, settings->world_size, settings->cuda},
+        .own.hello = {PROTOCOL_VERSION, settings->incarnation, settings->rank, settings->world_size, settings->cuda,
+                      .world = settings->replica},
         .timeout_ms = (uint64_t)settings->engine.join_timeout_seconds * 1000,
         .context = self,
         .all_gather = all_gather,

@@ -180,6 +180,10 @@ void scheduler_cancel(scheduler *self, uint64_t id) {
     }
 }
 
+void scheduler_reset_cache(scheduler *self) {
+    cache_reset(&self->cache);
+}
+
 void scheduler_give_mask(scheduler *self, uint64_t id, token_mask mask, const token_mask *draft_masks, int32_t count) {
     sequence *item = map_get(&self->open, MAP_KEY(id));
     assert(item && sequence_lacks_mask(item) && item->samples_in_flight == item->samples_late && mask.words);

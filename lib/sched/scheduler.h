@@ -2,7 +2,7 @@
  * prefix cache and speculation, shared fairly among tenants and their requests. It also decides where adapters lie in
  * the ranks' pool. It is a pure state machine, with no I/O, clock or device. One thread at a time.
  *
- * After every add, cancel, retire, mask and finished load, the leader calls scheduler_settle,
+ * After every add, cancel, reset, retire, mask and finished load, the leader calls scheduler_settle,
  * scheduler_next_load and then scheduler_plan, each until it returns false. */
 #pragma once
 
@@ -39,6 +39,9 @@ void scheduler_destroy(scheduler *self);
 MUST_USE status scheduler_add(scheduler *self, generation *request);
 /* No event of it follows. An id that is unknown, or has ended, is ignored. */
 void scheduler_cancel(scheduler *self, uint64_t id);
+/* Empties the prefix cache: nothing that was computed or planned so far is a hit for a generation that is added later.
+ * Open generations and steps in flight keep their pages, and go on. */
+void scheduler_reset_cache(scheduler *self);
 /* An open generation with a grammar needs one mask after it is added, and one after each step whose tokens do not end
  * it. Until then it lets the others pass. Only the first `count` of its scheduler_drafts can be accepted: draft mask i
  * is for the token after draft i. The array is borrowed as the words are. */

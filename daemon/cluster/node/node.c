@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/cluster/node/local_ranks.h"
+#include "daemon/cluster/node/local_weights.h"
 #include "daemon/cluster/node/systemd.h"
 #include "daemon/cluster/shared_config.h"
 #include "daemon/net/connector.h"
@@ -17,13 +18,15 @@ static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 typedef struct {
     uv_loop_t loop;
     uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
-    spawn_site site;
-    const char *shared_config;
+    spawn_site site; /* without a model */
+    char *shared_config;
     const config_sources *sources;
     node_systemd node_systemd;
     connector *call;
     node_link *front;
-    local_ranks *ranks;
+    net_address own; /* from which it reaches the front */
+    local_weights weights;
+    VEC(local_ranks *) worlds; /* one for each replica here, and a second while one changes its weights */
     bool leaving;
     status error;
 } node;
@@ -35,13 +38,22 @@ static void leave(node *self, status error) {
     self->error = error;
     connector_cancel(self->call);
     node_link_close(self->front);
-    local_ranks_end(self->ranks);
+    VEC_EACH (world, &self->worlds) {
+        local_ranks_end(*world);
+    }
+    VEC_FREE(&self->worlds);
+    local_weights_close(&self->weights);
 }
 
-static void on_failed(void *context, status cause) {
+/* A node that can be of no use exits, so that its own log and its service show the cause. */
+static bool on_failed(void *context, status cause) {
     node *self = context;
+    if (self->site.ranks->replicas > self->site.ranks->nodes || local_weights_has_several(&self->weights)) {
+        return false;
+    }
     node_link_send(self->front, &(message){.type = MESSAGE_FAREWELL, .text = str_of(cause->message)});
     leave(self, cause);
+    return true;
 }
 
 static void on_signal(uv_signal_t *handle, int number) {
@@ -54,6 +66,67 @@ static void on_signal(uv_signal_t *handle, int number) {
     }
 }
 
+/* The front's orders. */
+
+static local_ranks **find_world(const node *self, uint64_t number) {
+    VEC_EACH (world, &self->worlds) {
+        if (local_ranks_world(*world) == number) {
+            return world;
+        }
+    }
+    return NULL;
+}
+
+static status add_world(node *self, const settings_message *first) {
+    const placement *ranks = self->site.ranks;
+    local_ranks_options options = {self->site,  self->own.host, first->world, first->replica,
+                                   self->front, self,           on_failed};
+    options.site.model = local_weights_find(&self->weights, first->version);
+    placement place = placement_of_replica(ranks, first->replica);
+    if (first->replica < 0 || first->replica >= ranks->replicas ||
+        !placement_uses_node(&place, self->site.settings->world.node_rank)) {
+        return status_fail(STATUS_INVALID, "an order for replica %d, which is not on this node", first->replica);
+    }
+    if (!options.site.model && !first->tests_collectives) {
+        return status_fail(STATUS_INVALID, "an order to load weights that this node does not hold");
+    }
+    VEC_PUSH(&self->worlds, local_ranks_create(&self->loop, &options));
+    return STATUS_OK;
+}
+
+static void drop_world(node *self, uint64_t number) {
+    local_ranks **world = find_world(self, number);
+    if (world) {
+        local_ranks_end(*world);
+        *world = self->worlds.items[--self->worlds.count];
+    }
+}
+
+/* A relay for an unknown world concerns ranks that were lost with this node's previous process. */
+static status command_ranks(node *self, const message *order) {
+    bool starts = order->type == MESSAGE_SETTINGS;
+    uint32_t number = starts ? order->settings.world : order->relay.world;
+    TRY(starts && !find_world(self, number) ? add_world(self, &order->settings) : STATUS_OK);
+    local_ranks **world = find_world(self, number);
+    return world ? local_ranks_handle(*world, order) : STATUS_OK;
+}
+
+static status obey(node *self, const message *order) {
+    if (order->type == MESSAGE_SETTINGS || order->type == MESSAGE_RELAY) {
+        return command_ranks(self, order);
+    }
+    if (order->type == MESSAGE_DROP_WORLD) {
+        drop_world(self, order->id);
+    } else if (order->type == MESSAGE_OPEN_WEIGHTS && self->sources) {
+        local_weights_open(&self->weights, &order->weights);
+    } else if (order->type == MESSAGE_DROP_WEIGHTS) {
+        local_weights_drop(&self->weights, order->id);
+    } else {
+        return link_unexpected(order);
+    }
+    return STATUS_OK;
+}
+
 static status on_message(void *context, message *incoming) {
     node *self = context;
     if (incoming->type == MESSAGE_REFUSAL) {
@@ -61,7 +134,7 @@ static status on_message(void *context, message *incoming) {
         return STATUS_OK;
     }
     if (incoming->type != MESSAGE_FAREWELL) {
-        return local_ranks_handle(self->ranks, incoming);
+        return obey(self, incoming);
     }
     if (incoming->text.len) {
         leave(self, status_fail(STATUS_DEVICE, "node 0 has failed: %.*s", STR_ARG(incoming->text)));
@@ -85,20 +158,27 @@ static void on_connected(void *context, net_link *link, status error) {
         leave(self, status_context(error, "node 0"));
         return;
     }
-    net_address local = address_of_socket(link_socket(link));
-    address_interface(self->site.interface, &local);
+    self->own = address_of_socket(link_socket(link));
+    address_interface(self->site.interface, &self->own);
     notify_progress("Waiting for the other nodes");
-    log_info("joined node 0 from %s, on interface %s", local.host, self->site.interface);
+    log_info("joined node 0 from %s, on interface %s", self->own.host, self->site.interface);
     self->front = node_link_adopt(&self->loop, link, self->site.settings->engine.step_timeout_seconds * UINT64_C(1000),
                                   &(link_handler){self, on_message, on_lost, FRAME_MAX_BYTES});
-    self->ranks = local_ranks_create(&self->loop, &(local_ranks_options){&self->site, self->front, self, on_failed});
+    self->weights.front = self->front;
 }
 
-/* While it connects or leaves, the node counts as alive, since both have deadlines of their own. */
+/* While it connects or leaves, the node counts as alive, since both have deadlines of their own. One replica that is
+ * stuck is for the front to restart, and must not cost the others their node. */
 static bool is_alive(void *context) {
     node *self = context;
-    return self->leaving || self->call ||
-           (!node_link_is_quiet(self->front) && local_ranks_have_progressed(self->ranks));
+    if (self->leaving || self->call) {
+        return true;
+    }
+    bool has_progressed = self->worlds.count == 0;
+    VEC_EACH (world, &self->worlds) {
+        has_progressed |= local_ranks_have_progressed(*world);
+    }
+    return has_progressed && !node_link_is_quiet(self->front);
 }
 
 static status join_and_serve(node *self) {
@@ -140,27 +220,38 @@ static status find_front(net_address *out, const config *settings) {
     return status_context(error, "world.rendezvous, tried for %d s", settings->engine.join_timeout_seconds);
 }
 
-static status take_part(const config *settings, const config_sources *sources, const placement *ranks,
-                        const served_model *model, const char *shared_config) {
-    node self = {.site = {settings, ranks, .model = model}, .shared_config = shared_config, .sources = sources};
+static status find_and_join(node *self) {
+    const config *settings = self->site.settings;
     signal(SIGPIPE, SIG_IGN);
-    TRY(credentials_load_secret(self.site.secret, settings->world.secret_file));
+    TRY(credentials_load_secret(self->site.secret, settings->world.secret_file));
     notify_progress("Looking up node 0");
-    TRY(find_front(&self.site.rendezvous, settings));
-    int code = uv_loop_init(&self.loop);
+    TRY(find_front(&self->site.rendezvous, settings));
+    int code = uv_loop_init(&self->loop);
     if (code) {
         return status_fail(STATUS_IO, "cannot create the event loop: %s", uv_strerror(code));
     }
-    status error = join_and_serve(&self);
-    uv_loop_close(&self.loop);
+    status error = join_and_serve(self);
+    uv_loop_close(&self->loop);
+    return error;
+}
+
+/* Without `sources`, it opens no model. */
+static status take_part(const config *settings, const config_sources *sources, const placement *ranks) {
+    node self = {.site = {.settings = settings, .ranks = ranks}, .sources = sources};
+    self.weights = (local_weights){.loop = &self.loop, .site = &self.site, .sources = sources};
+    const served_model *model = NULL;
+    status error = sources ? local_weights_open_own(&model, &self.weights) : STATUS_OK;
+    if (!error) {
+        self.shared_config = shared_config_describe(settings, ranks, model);
+        error = find_and_join(&self);
+    }
+    free(self.shared_config);
+    local_weights_close(&self.weights);
     return error;
 }
 
 status node_test_collectives(const config *settings, const placement *ranks) {
-    char *shared_config = shared_config_describe(settings, ranks, NULL);
-    status error = take_part(settings, NULL, ranks, NULL, shared_config);
-    free(shared_config);
-    return error;
+    return take_part(settings, NULL, ranks);
 }
 
 /* A download cannot be interrupted, but resumes at the next start. */
@@ -178,12 +269,6 @@ status node_serve(const config *settings, const config_sources *sources) {
     }
     file_raise_open_limit(); /* starting a rank takes two descriptors for each weight file, for a moment */
     placement ranks;
-    served_model model;
     TRY(placement_resolve(&ranks, settings));
-    TRY(served_model_open(&model, settings));
-    char *shared_config = shared_config_describe(settings, &ranks, &model);
-    status error = take_part(settings, sources, &ranks, &model, shared_config);
-    free(shared_config);
-    served_model_close(&model);
-    return error;
+    return take_part(settings, sources, &ranks);
 }

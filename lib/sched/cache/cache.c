@@ -39,6 +39,13 @@ void cache_free(paged_cache *self) {
     page_pool_free(&self->pool);
 }
 
+void cache_reset(paged_cache *self) {
+    page_keys_renew(&self->keys);
+    for (int32_t page = 0; page < self->pool.total; page++) {
+        page_pool_drop(&self->pool, page);
+    }
+}
+
 /* Its page number `index` in the group, which it holds. */
 static int32_t page_at(const paged_cache *self, const sequence *item, int32_t group, int32_t index) {
     const page_table *table = &item->kv.tables[group];

@@ -39,6 +39,8 @@ typedef struct {
 
 void cache_init(paged_cache *self, const plan_limits *limits, bool caches_prefixes);
 void cache_free(paged_cache *self);
+/* Frees the idle pages. Those that are held stay, under keys that no sequence which is first matched later can have. */
+void cache_reset(paged_cache *self);
 
 /* What could be taken now. Cached pages that nobody holds count, since they are evicted on demand. */
 static inline int32_t cache_available(const paged_cache *self) {

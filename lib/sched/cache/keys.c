@@ -10,13 +10,17 @@ static void hash_origin(page_keys *self) {
                        0);
 }
 
+void page_keys_renew(page_keys *self) {
+    randombytes_buf(&self->origin.secret, sizeof self->origin.secret);
+    hash_origin(self);
+}
+
 void page_keys_init(page_keys *self) {
     *self = (page_keys){0};
     if (sodium_init() < 0) {
         abort();
     }
-    randombytes_buf(&self->origin.secret, sizeof self->origin.secret);
-    hash_origin(self);
+    page_keys_renew(self);
 }
 
 void page_keys_free(page_keys *self) {

@@ -35,6 +35,8 @@ typedef struct {
 
 void page_keys_init(page_keys *self);
 void page_keys_free(page_keys *self);
+/* Draws a new secret, so that chains which start from now on share no key with earlier ones. */
+void page_keys_renew(page_keys *self);
 
 /* The rows whose pages' keys follow from the sequence's tokens so far. */
 static inline int32_t page_keys_known_rows(const sequence *item) {
