@@ -44,6 +44,7 @@ struct supervisor {
     adapter_sender *adapters; /* NULL if the ranks have no pool */
     evidence weight;
     strbuf cause;
+    strbuf doctor_report; /* only with several replicas, until it is complete */
     int32_t rank_count, ready_count, exited_count;
     watched_rank watched[CONFIG_MAX_RANKS];
 };
@@ -67,6 +68,26 @@ static void send_to(const watched_rank *peer, const message *outgoing) {
     }
 }
 
+/* Replicas test their collectives at the same time, so each one's lines are kept together. */
+static void take_doctor_line(supervisor *self, str line) {
+    const placement *ranks = self->options.site->ranks;
+    if (ranks->replicas == 1) {
+        self->options.doctor_line(self->options.context, line);
+        return;
+    }
+    if (self->doctor_report.len == 0) {
+        strbuf_printf(&self->doctor_report, "\nReplica %d", ranks->replica);
+    }
+    strbuf_printf(&self->doctor_report, "\n%.*s", STR_ARG(line));
+}
+
+static void hand_over_doctor_report(supervisor *self) {
+    if (self->doctor_report.len) {
+        self->options.doctor_line(self->options.context, strbuf_view(&self->doctor_report));
+        strbuf_free(&self->doctor_report);
+    }
+}
+
 /* Ending the ranks. */
 
 static void on_closed(uv_handle_t *timer) {
@@ -74,6 +95,7 @@ static void on_closed(uv_handle_t *timer) {
     supervisor_options options = self->options;
     bool all_exited = self->exited_count == self->rank_count;
     strbuf_free(&self->cause);
+    strbuf_free(&self->doctor_report);
     free(self);
     if (options.ended) {
         options.ended(options.context, all_exited);
@@ -146,6 +168,7 @@ void supervisor_stop(supervisor *self) {
 
 static void report_root_cause(supervisor *self) {
     end_ranks(self, false);
+    hand_over_doctor_report(self);
     self->options.failed(self->options.context, self->cause.ptr);
 }
 
@@ -301,6 +324,7 @@ static void on_ready(watched_rank *from, const ready_message *ready) {
     if (++self->ready_count == self->rank_count && self->state == STATE_WATCHING) {
         self->watch.ready = true;
         self->watch.stalled_ms = 0;
+        hand_over_doctor_report(self);
         self->options.ready(self->options.context, ready);
     }
 }
@@ -319,7 +343,7 @@ static status on_message(void *context, message *incoming) {
     } else if (incoming->type == MESSAGE_PLACED && self->adapters) {
         return adapter_sender_placed(self->adapters, index_of(from));
     } else if (incoming->type == MESSAGE_DOCTOR_LINE && !self->options.site->model) {
-        self->options.doctor_line(self->options.context, incoming->text);
+        take_doctor_line(self, incoming->text);
     } else if (incoming->type == MESSAGE_FAILURE) {
         note_phase(from, incoming->failure.phase);
         note_failure(self, incoming->failure.may_be_echo ? EVIDENCE_ECHO : EVIDENCE_ERROR, from, "failed: %.*s",

@@ -23,9 +23,10 @@ typedef struct {
     const config *settings;
     served_model model;
     placement place;
-    gpu_list found;      /* on the CPU, the machine is the one device */
-    status missing_gpus; /* why there are none, if they are wanted */
-    rank_plan ranks[CONFIG_MAX_RANKS];
+    gpu_list found;                    /* on the CPU, the machine is the one device */
+    status missing_gpus;               /* why there are none, if they are wanted */
+    rank_plan ranks[CONFIG_MAX_RANKS]; /* of all replicas */
+    const plan_limits *limits;         /* of the replica with the smallest KV cache, whose context is the daemon's */
 } survey;
 
 static void print_template(const survey *self) {
@@ -238,6 +239,12 @@ static void print_model(const survey *self) {
     print_drafter(self);
 }
 
+/* Planning for another machine leaves open how much memory its replicas share. */
+static status list_nothing(gpu_list *out) {
+    (void)out;
+    return STATUS_OK;
+}
+
 static status place_ranks(survey *self) {
     config settings = *self->settings;
     if (settings.world.backend == CONFIG_BACKEND_CUDA) {
@@ -246,7 +253,7 @@ static status place_ranks(survey *self) {
         if (settings.world.tensor_parallel == 0) {
             settings.world.tensor_parallel = placement_fill(&settings, self->missing_gpus ? 1 : self->found.count);
         }
-        return placement_resolve(&self->place, &settings);
+        return placement_resolve_with(&self->place, &settings, self->missing_gpus ? list_nothing : placement_list_gpus);
     }
     TRY(placement_resolve(&self->place, &settings));
     if (self->place.backend == BACKEND_CUDA) {
@@ -255,11 +262,13 @@ static status place_ranks(survey *self) {
     return placement_list_cpu(&self->found);
 }
 
-static status plan_rank(survey *self, int32_t rank) {
-    const placement *place = &self->place;
-    rank_plan *plan = &self->ranks[rank];
+static status plan_rank(survey *self, const placement *place, int32_t rank) {
+    rank_plan *plan = &self->ranks[placement_global_rank(place, rank)];
     int32_t device = placement_device_of(place, rank);
-    budget_request request = {.settings = self->settings->engine};
+    budget_request request = {.settings = self->settings->engine,
+                              .ranks_on_device = placement_ranks_on_device(place, rank),
+                              .world_ranks_on_device = placement_world_ranks_on_device(place, rank),
+                              .allowed_bytes = placement_allowed_bytes(place, rank)};
     if (self->missing_gpus) {
         plan->free_bytes = SIZE_MAX;
     } else if (device < self->found.count) {
@@ -275,14 +284,26 @@ static status plan_rank(survey *self, int32_t rank) {
                        plan->free_bytes);
 }
 
-static status plan_ranks(survey *self) {
+static status plan_replica(survey *self, const placement *place) {
+    rank_plan *ranks = &self->ranks[placement_global_rank(place, 0)];
     int32_t kv_blocks = INT32_MAX;
-    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
-        TRY(status_context(plan_rank(self, rank), "rank %d", rank));
-        kv_blocks = MIN_OF(kv_blocks, self->ranks[rank].memory.limits.kv_blocks);
+    for (int32_t rank = 0; rank < place->world_size; rank++) {
+        TRY(status_context(plan_rank(self, place, rank), "rank %d", placement_global_rank(place, rank)));
+        kv_blocks = MIN_OF(kv_blocks, ranks[rank].memory.limits.kv_blocks);
     }
-    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
-        TRY(budget_agree(&self->ranks[rank].memory, &(budget_request){.settings = self->settings->engine}, kv_blocks));
+    for (int32_t rank = 0; rank < place->world_size; rank++) {
+        TRY(budget_agree(&ranks[rank].memory, &(budget_request){.settings = self->settings->engine}, kv_blocks));
+    }
+    if (!self->limits || kv_blocks < self->limits->kv_blocks) {
+        self->limits = &ranks[0].memory.limits;
+    }
+    return STATUS_OK;
+}
+
+static status plan_ranks(survey *self) {
+    for (int32_t replica = 0; replica < self->place.replicas; replica++) {
+        placement place = placement_of_replica(&self->place, replica);
+        TRY(plan_replica(self, &place));
     }
     return STATUS_OK;
 }
@@ -291,10 +312,30 @@ static bool knows_kv_size(const survey *self) {
     return !self->missing_gpus || self->settings->engine.kv_cache_mb > 0;
 }
 
+static int32_t rank_count(const survey *self) {
+    return self->place.replicas * self->place.world_size;
+}
+
+static void print_replicas(const survey *self) {
+    const placement *place = &self->place;
+    if (place->replicas == 1) {
+        return;
+    }
+    printf("replicas    %d of %d rank%s", place->replicas, place->world_size, place->world_size == 1 ? "" : "s");
+    if (placement_spans_nodes(place)) {
+        printf(", each on %d nodes", place->nodes / place->replicas);
+    } else if (place->nodes > 1) {
+        printf(", %d on each node", place->replicas / place->nodes);
+    }
+    printf("; the limits below are those of one\n");
+}
+
 static void print_limits(const survey *self) {
-    const plan_limits *limits = &self->ranks[0].memory.limits;
+    const plan_limits *limits = self->limits;
     int32_t world_size = self->place.world_size;
-    printf("backend     %s, %d rank%s\n", backend_name(self->place.backend), world_size, world_size == 1 ? "" : "s");
+    printf("backend     %s, %d rank%s\n", backend_name(self->place.backend), rank_count(self),
+           rank_count(self) == 1 ? "" : "s");
+    print_replicas(self);
     shard_grid grid = placement_grid(&self->place);
     if (grid.stages > 1) {
         printf("pipeline    %d stages of %d rank%s, with", grid.stages, grid.tp_size, grid.tp_size == 1 ? "" : "s");
@@ -358,7 +399,7 @@ static void print_layers_without_pages(const survey *self) {
 
 static void print_rank(const survey *self, int32_t rank) {
     if (self->place.backend == BACKEND_CUDA) {
-        printf("%4d  cuda:%-2d", rank, placement_device_of(&self->place, rank));
+        printf("%4d  cuda:%-2d", rank, self->place.node_devices[rank % placement_ranks_per_node(&self->place)]);
     } else {
         printf("%4d  %-7s", rank, "cpu");
     }
@@ -377,7 +418,7 @@ static void print_range(range rows, int width) {
 }
 
 static void print_shards(const survey *self) {
-    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+    for (int32_t rank = 0; rank < rank_count(self); rank++) {
         shard_shares shares = shard_describe(&self->ranks[rank].part, self->model.architecture);
         if (rank == 0) {
             printf("\nShards (first-last)\nrank  device ");
@@ -407,7 +448,7 @@ static void print_memory(const survey *self) {
     bool has_pool = self->settings->engine.has_adapters;
     printf("\nMemory (MiB)\nrank  device   %10s%s  %10s  %10s  %10s  %10s  %10s  %13s\n", "weights",
            has_pool ? "    adapters" : "", "buffers", "reserve", "KV cache", "total", "free", "KV per token");
-    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+    for (int32_t rank = 0; rank < rank_count(self); rank++) {
         const budget *memory = &self->ranks[rank].memory;
         size_t kv_bytes = knows_kv_size(self) ? budget_kv_bytes(memory) : 0;
         print_rank(self, rank);
@@ -440,7 +481,7 @@ static void print_groups(const survey *self) {
         printf("  %24s", name);
     }
     printf("%s\n", limits->state_blocks > 0 ? "       state, per sequence" : "");
-    for (int32_t rank = 0; rank < self->place.world_size; rank++) {
+    for (int32_t rank = 0; rank < rank_count(self); rank++) {
         const budget *memory = &self->ranks[rank].memory;
         print_rank(self, rank);
         for (int32_t group = 0; group < limits->group_count; group++) {
@@ -508,12 +549,22 @@ static status check_adapters(const survey *self) {
     return error;
 }
 
+static status check_update_directory(const config *settings) {
+    const char *path = settings->model.update_directory;
+    DIR *folder = path ? opendir(path) : NULL;
+    if (folder) {
+        closedir(folder);
+    }
+    return folder || !path ? STATUS_OK : status_errno("model.update_directory is %s", path);
+}
+
 static status survey_and_print(survey *self) {
     uint8_t secret[MESSAGE_DIGEST_BYTES];
     TRY(credentials_load_secret(secret, self->settings->world.secret_file));
     access_rules rules;
     TRY(access_prepare(&rules, self->settings, NULL));
     access_free(&rules);
+    TRY(check_update_directory(self->settings));
     TRY(served_model_inspect(&self->model, self->settings));
     print_model(self);
     TRY(place_ranks(self));

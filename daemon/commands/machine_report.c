@@ -275,7 +275,7 @@ static bool may_use_infiniband(void) {
 static void check_locked_memory(machine_check *self) {
     struct rlimit limit = print_limit("locked memory", RLIMIT_MEMLOCK, 1024, " KiB");
     if (limit.rlim_cur != RLIM_INFINITY && uses_gpus(self) && self->found.ranks.world_size > 1) {
-        advise(self, self->found.ranks.nodes > 1 && may_use_infiniband() ? FAULT : WARNING,
+        advise(self, placement_spans_nodes(&self->found.ranks) && may_use_infiniband() ? FAULT : WARNING,
                "Use `ulimit -l unlimited`, LimitMEMLOCK=infinity under systemd, or --ulimit memlock=-1 for a container",
                "NCCL needs unlimited locked memory to use InfiniBand or RoCE");
     }

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.fixtures import vocabularies
@@ -112,6 +113,26 @@ def test_it_plans_141_gb_for_absent_gpus_without_reading_them(tmp_path: Path) ->
     assert report.column("Memory", "device") == ["cuda:0", "cuda:1", "cuda:2", "cuda:3"]
     assert report.column("Memory", "free") == ["?"] * 4
     assert "could not be compared with free memory" in report.text
+
+
+def test_it_plans_every_replica(tiny_model: Path) -> None:
+    report = check(tiny_model, {"world.backend": "cuda", "world.replicas": 2, "world.devices": "3,1,1,0"})
+    assert report.line("backend") == "cuda, 4 ranks"
+    assert report.line("replicas").startswith("2 of 2 ranks")
+    assert report.column("Memory", "device") == ["cuda:3", "cuda:1", "cuda:1", "cuda:0"]
+    assert report.column("Shards", "query heads") == ["0-1", "2-3"] * 2
+
+
+def test_replicas_divide_the_share_of_the_memory(tiny_model: Path) -> None:
+    (whole,) = check(tiny_model, {"world.memory_share": 0.02}).sizes("free")
+    assert whole <= 0.02 * psutil.virtual_memory().total / MIB + 0.1
+    halves = check(tiny_model, {"world.memory_share": 0.02, "world.replicas": 2}).sizes("free")
+    assert halves == pytest.approx([whole / 2] * 2, abs=0.1)
+    assert "raise world.memory_share, " in refusal(tiny_model, {"world.memory_share": "0.000001"})
+
+
+def test_a_missing_update_directory_is_named(tiny_model: Path, tmp_path: Path) -> None:
+    assert "model.update_directory is" in refusal(tiny_model, {"model.update_directory": tmp_path / "absent"})
 
 
 def test_an_uneven_split_copies_the_kv_heads_at_its_borders(tmp_path: Path) -> None:

@@ -20,6 +20,7 @@ EXAMPLES = sorted((ROOT / "config").glob("*.ini"))
 KEYS: dict[str, tuple[object, str, object]] = {
     "model.path": ("/model", "owner/name", "owner/name"),
     "model.revision": (None, "refs/pr/3", "refs/pr/3"),
+    "model.update_directory": (None, "/weights", "/weights"),
     "model.name": (["/model"], "main, Größe 2", ["main", "Größe 2"]),
     "model.max_context": (0, "4096", 4096),
     "model.rope_scaling": (None, '{"factor": 2}', '{"factor": 2}'),
@@ -46,7 +47,9 @@ KEYS: dict[str, tuple[object, str, object]] = {
     "server.metric_prefix": ("lockstep:", "vllm:", "vllm:"),
     "world.backend": ("auto", "cuda", "cuda"),
     "world.tensor_parallel": (0, "3", 3),
-    "world.devices": ([], "2,0,2", [2, 0, 2]),
+    "world.devices": ([], "2,0,2,1,1,3", [2, 0, 2, 1, 1, 3]),
+    "world.replicas": (1, "2", 2),
+    "world.memory_share": (0, "0.25", 0.25),
     "world.rendezvous": (["127.0.0.1", 0], "localhost:29500", ["localhost", 29500]),
     "world.secret_file": (None, "/secret", "/secret"),
     "world.join_timeout_seconds": (120, "7", 7),
@@ -193,6 +196,7 @@ def test_devices_give_the_number_of_ranks() -> None:
     assert read("", "/model", "world.devices=0,1,2,3", "world.pipeline_parallel=2")["world.tensor_parallel"] == 2
     nodes = ("world.nodes=2", "world.secret_file=/secret", "world.rendezvous=head:1")
     assert read("", "/model", "world.devices=0,1", *nodes)["world.tensor_parallel"] == 4
+    assert read("", "/model", "world.devices=0,1,2", "world.replicas=2", *nodes)["world.tensor_parallel"] == 3
 
 
 @pytest.mark.parametrize(
@@ -200,6 +204,10 @@ def test_devices_give_the_number_of_ranks() -> None:
     [
         (("tensor_parallel=3", "nodes=2"), "make 3 ranks: they do not divide evenly among world.nodes = 2"),
         (("tensor_parallel=16", "pipeline_parallel=5"), "make 80 ranks: a world has at most 64"),
+        (("tensor_parallel=16", "replicas=5"), "5 world.replicas of them are 80, but a daemon has at most 64"),
+        (("tensor_parallel=2", "replicas=3", "nodes=2"), "3 world.replicas of them do not fit world.nodes = 2"),
+        (("tensor_parallel=3", "replicas=2", "nodes=4"), "2 world.replicas of them do not fit world.nodes = 4"),
+        (("devices=0,1,2", "replicas=2"), "replicas are of equal size, with world.replicas = 2"),
     ],
 )
 def test_a_shape_that_no_world_has_is_refused(shape: tuple[str, ...], message: str) -> None:
@@ -212,6 +220,9 @@ def test_a_shape_that_no_world_has_is_refused(shape: tuple[str, ...], message: s
     [
         ("[world]\ntensor_paralel = 2", 'key "tensor_paralel" in [world]; the nearest is world.tensor_parallel'),
         ("[world]\ntensor_parallel_size = 2", "the nearest is world.tensor_parallel"),
+        ("[world]\ndata-parallel-size = 2", "the nearest is world.replicas"),
+        ("[world]\ngpu_memory_utilization = 0.5", "the nearest is world.memory_share"),
+        *((f"[world]\nmemory_share = {n}", "a fraction above 0") for n in ("0", "90", "90%", "nan", "0,5", ".", "-1")),
         ("[server]\nmax_context = 2", "the nearest is model.max_context"),
         ("[shceduler]", "unknown section [shceduler]; the nearest is [scheduler]"),
         ("listen = localhost:1", '"listen" has no section; the nearest key is server.listen'),

@@ -91,6 +91,14 @@ def test_two_nodes_of_one_stage_each(tmp_path: Path, port: int) -> None:
     assert second.ends_with(0).report.endswith("Node 0 reports on the collectives.\n")
 
 
+def test_each_replica_has_a_table(tmp_path: Path, port: int) -> None:
+    settings = {**world_settings("cpu", 2), "world.replicas": 2, **two_nodes(tmp_path, port)}
+    second, first = Doctor({**settings, "world.node_rank": 1}), Doctor(settings)
+    assert first.ends_with(0).results() == all_ok() * 2
+    assert sorted(re.findall(r"(?m)^Replica (\d)\n+Collectives on 2 cpu ranks$", first.report)) == ["0", "1"]
+    second.ends_with(0)
+
+
 def test_wrong_results_are_named(stand_in: Path, steering: dict[str, str], tmp_path: Path) -> None:
     for place in ("sum", "gather", "receive", "fused"):
         (tmp_path / f"fail-{place}-1").touch()

@@ -38,7 +38,9 @@ static void check_values(const config *settings) {
     FUZZ_CHECK(settings->model.path && settings->model.names.count > 0);
     FUZZ_CHECK(settings->server.api_key_file || settings->server.allow_anonymous ||
                config_is_loopback(settings->server.listen.host));
-    FUZZ_CHECK(settings->world.tensor_parallel * settings->engine.pipeline_parallel <= CONFIG_MAX_RANKS);
+    FUZZ_CHECK(settings->world.tensor_parallel * settings->engine.pipeline_parallel * settings->world.replicas <=
+               CONFIG_MAX_RANKS);
+    FUZZ_CHECK(settings->engine.memory_share >= 0 && settings->engine.memory_share <= 1);
     FUZZ_CHECK(settings->world.node_rank < settings->world.nodes);
 }
 

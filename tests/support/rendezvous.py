@@ -30,7 +30,8 @@ def hello(
 ) -> bytes:
     """A node's if it has shared_config, and otherwise a rank's. Its fingerprint is that of no checkpoint."""
     fields = struct.pack("<IIii?i", version, incarnation, rank, world, cuda, nccl) + b"\xab" * 32
-    return frame(HELLO, fields + struct.pack("<BI", bool(shared_config), len(shared_config)) + shared_config)
+    fields += struct.pack("<BI", bool(shared_config), len(shared_config)) + shared_config
+    return frame(HELLO, fields + struct.pack("<I", 0))  # the first replica
 
 
 class Caller:

@@ -39,6 +39,7 @@ static void add_names(strbuf *out, const char *key, config_names names) {
 static void add_model(strbuf *out, const config *settings) {
     add_text(out, "model.path", settings->model.path);
     add_text(out, "model.revision", settings->model.revision);
+    add_text(out, "model.update_directory", settings->model.update_directory);
     add_names(out, "model.name", settings->model.names);
     add_number(out, "model.max_context", settings->engine.max_context);
     add_text(out, "model.rope_scaling", settings->model.rope_scaling.text);
@@ -65,6 +66,8 @@ static void add_world(strbuf *out, const config *settings) {
     add_text(out, "world.collectives", collectives[settings->engine.collectives]);
     add_number(out, "world.nodes", settings->world.nodes);
     add_number(out, "world.node_rank", settings->world.node_rank);
+    add_number(out, "world.replicas", settings->world.replicas);
+    strbuf_printf(out, "\"world.memory_share\": %g,\n", (double)settings->engine.memory_share);
     add_address(out, "world.rendezvous", settings->world.rendezvous);
     add_text(out, "world.secret_file", settings->world.secret_file);
     add_number(out, "world.join_timeout_seconds", settings->engine.join_timeout_seconds);

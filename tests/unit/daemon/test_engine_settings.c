@@ -3,7 +3,7 @@
 #include "daemon/config/keys.h"
 #include "tests/unit/unit.h"
 
-static const placement RANKS = {BACKEND_CPU, 2, .stages = 1, .nodes = 2};
+static const placement RANKS = {BACKEND_CPU, 2, .stages = 1, .nodes = 2, .replicas = 1};
 
 /* A setting of node 1, and why node 0 turns it away; NULL if it may differ. */
 static const struct {
@@ -24,6 +24,7 @@ static const struct {
     {"lora.max_added_tokens=9", "its lora.max_added_tokens is 9, but node 0's is 0"},
     {"lora.memory_mb=7", "its lora.memory_mb is 7, but node 0's is 0"},
     {"scheduler.kv_cache_mb=9", NULL},
+    {"world.memory_share=0.5", NULL},
     {"world.join_timeout_seconds=9", NULL},
     {"lora.directory=adapters", NULL},
     {"server.max_queue=1", NULL},
@@ -54,10 +55,11 @@ END_TEST
 START_TEST(a_node_sizes_its_own_kv_cache_and_takes_the_rest_from_node_0) {
     config front = load(
         (const char *[]){"scheduler.kv_cache_mb=100", "world.join_timeout_seconds=600", "lora.directory=adapters"}, 3);
-    config other = load((const char *[]){"scheduler.kv_cache_mb=40"}, 1);
+    config other = load((const char *[]){"scheduler.kv_cache_mb=40", "world.memory_share=0.5"}, 2);
     engine_settings sent = front.engine;
     config_apply_per_node(&sent, &other);
     ck_assert_int_eq(sent.kv_cache_mb, 40);
+    ck_assert_float_eq(sent.memory_share, 0.5F);
     ck_assert_int_eq(sent.join_timeout_seconds, 600);
     ck_assert(sent.has_adapters);
     config_free(&front);
@@ -69,7 +71,8 @@ END_TEST
 START_TEST(every_engine_setting_is_a_flag_a_choice_or_a_number) {
     for (const config_key *key = config_keys; key != config_keys + config_key_count; key++) {
         if (key->offset - offsetof(config, engine) < sizeof(engine_settings)) {
-            bool is_word = key->parse == config_parse_integer || key->parse == config_parse_choice;
+            bool is_word = key->parse == config_parse_integer || key->parse == config_parse_choice ||
+                           key->parse == config_parse_share;
             ck_assert_msg(is_word || key->parse == config_parse_boolean, "%s", key->name);
             ck_assert_uint_eq(key->size, is_word ? sizeof(int32_t) : sizeof(bool));
         }

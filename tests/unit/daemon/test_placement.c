@@ -5,12 +5,24 @@
 #include "daemon/cluster/environment.h"
 #include "tests/unit/unit.h"
 
-static const placement SHARED = {BACKEND_CUDA, 3, {0, 1, 0}, 1, 1, 0, 0}, APART = {BACKEND_CUDA, 2, {0, 1}, 1, 1, 0, 0},
-                       ON_NODES = {BACKEND_CUDA, 4, {0, 1, 0, 1}, 1, 2, 0, 0},
-                       SHARED_ON_NODES = {BACKEND_CUDA, 4, {0}, 1, 2, 0, 0}, ON_CPU = {BACKEND_CPU, 2, {0}, 1, 1, 0, 0};
+#define GIB (1024 * MIB)
+/* Its arguments are the fields of a placement, up to `nodes`. */
+#define PLACED(count, ...)                                                                                             \
+    { __VA_ARGS__, .replicas = (count) }
+
+static const placement SHARED = PLACED(1, BACKEND_CUDA, 3, {0, 1, 0}, 1, 1),
+                       APART = PLACED(1, BACKEND_CUDA, 2, {0, 1}, 1, 1),
+                       ON_NODES = PLACED(1, BACKEND_CUDA, 4, {0, 1}, 1, 2),
+                       SHARED_ON_NODES = PLACED(1, BACKEND_CUDA, 4, {0}, 1, 2),
+                       ON_CPU = PLACED(1, BACKEND_CPU, 2, {0}, 1, 1),
+                       TWO_TO_A_NODE = PLACED(4, BACKEND_CUDA, 2, {0, 1, 1, 2}, 1, 2),
+                       TWO_NODES_EACH = PLACED(2, BACKEND_CUDA, 4, {5, 3}, 1, 4);
 
 static status four_gpus(gpu_list *out) {
     out->count = 4;
+    for (int32_t gpu = 0; gpu < out->count; gpu++) {
+        out->devices[gpu].free_bytes = (60 + gpu) * GIB;
+    }
     return STATUS_OK;
 }
 
@@ -32,34 +44,53 @@ static const struct {
     status (*listing)(gpu_list *out); /* NULL where listing would be a waste of seconds */
     placement expected;
     const char *error;
-    int32_t stages, nodes; /* 0 for one */
+    int32_t stages, nodes, replicas; /* 0 for one */
 } CASES[] = {
-    {CONFIG_BACKEND_AUTO, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}, 1, 1}},
-    {CONFIG_BACKEND_AUTO, 3, .listing = four_gpus, .expected = {BACKEND_CUDA, 3, {0, 1, 2}, 1, 1}},
+    {CONFIG_BACKEND_AUTO, .listing = four_gpus, .expected = PLACED(1, BACKEND_CUDA, 4, {0, 1, 2, 3}, 1, 1)},
+    {CONFIG_BACKEND_AUTO, 3, .listing = four_gpus, .expected = PLACED(1, BACKEND_CUDA, 3, {0, 1, 2}, 1, 1)},
     {CONFIG_BACKEND_AUTO, 5, .listing = four_gpus, .error = "world.tensor_parallel is 5, but only 4 GPUs are visible"},
-    {CONFIG_BACKEND_AUTO, .listing = no_gpus, .expected = {BACKEND_CPU, 1, {0}, 1, 1}},
+    {CONFIG_BACKEND_AUTO, .listing = no_gpus, .expected = PLACED(1, BACKEND_CPU, 1, {0}, 1, 1)},
     {CONFIG_BACKEND_AUTO, .listing = unusable_gpu, .error = "installed (/dev/nvidia0), but cannot be used: no NCCL"},
-    {CONFIG_BACKEND_AUTO, 3, .listing = no_gpus, .expected = {BACKEND_CPU, 3, {0}, 1, 1}},
-    {CONFIG_BACKEND_AUTO, 3, {{2, 0, 2}, 3}, .expected = {BACKEND_CUDA, 3, {2, 0, 2}, 1, 1}},
-    {CONFIG_BACKEND_CUDA, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}, 1, 1}},
+    {CONFIG_BACKEND_AUTO, 3, .listing = no_gpus, .expected = PLACED(1, BACKEND_CPU, 3, {0}, 1, 1)},
+    {CONFIG_BACKEND_AUTO, 3, {{2, 0, 2}, 3}, .expected = PLACED(1, BACKEND_CUDA, 3, {2, 0, 2}, 1, 1)},
+    {CONFIG_BACKEND_CUDA, .listing = four_gpus, .expected = PLACED(1, BACKEND_CUDA, 4, {0, 1, 2, 3}, 1, 1)},
     {CONFIG_BACKEND_CUDA, .listing = no_gpus, .error = "no usable GPU: no driver"},
-    {CONFIG_BACKEND_CUDA, 2, .expected = {BACKEND_CUDA, 2, {0, 1}, 1, 1}},
-    {CONFIG_BACKEND_CPU, .expected = {BACKEND_CPU, 1, {0}, 1, 1}},
-    {CONFIG_BACKEND_CPU, 4, .expected = {BACKEND_CPU, 4, {0}, 1, 1}},
-    {CONFIG_BACKEND_AUTO, .stages = 2, .listing = four_gpus, .expected = {BACKEND_CUDA, 4, {0, 1, 2, 3}, 2, 1}},
-    {CONFIG_BACKEND_AUTO, .stages = 3, .listing = four_gpus, .expected = {BACKEND_CUDA, 3, {0, 1, 2}, 3, 1}},
+    {CONFIG_BACKEND_CUDA, 2, .expected = PLACED(1, BACKEND_CUDA, 2, {0, 1}, 1, 1)},
+    {CONFIG_BACKEND_CPU, .expected = PLACED(1, BACKEND_CPU, 1, {0}, 1, 1)},
+    {CONFIG_BACKEND_CPU, 4, .expected = PLACED(1, BACKEND_CPU, 4, {0}, 1, 1)},
+    {CONFIG_BACKEND_AUTO, .stages = 2, .listing = four_gpus,
+     .expected = PLACED(1, BACKEND_CUDA, 4, {0, 1, 2, 3}, 2, 1)},
+    {CONFIG_BACKEND_AUTO, .stages = 3, .listing = four_gpus, .expected = PLACED(1, BACKEND_CUDA, 3, {0, 1, 2}, 3, 1)},
     {CONFIG_BACKEND_AUTO, .stages = 5, .listing = four_gpus, .error = "so this node has 5 ranks, but only 4 GPUs"},
-    {CONFIG_BACKEND_AUTO, .nodes = 2, .listing = four_gpus,
-     .expected = {BACKEND_CUDA, 8, {0, 1, 2, 3, 0, 1, 2, 3}, 1, 2}},
-    {CONFIG_BACKEND_AUTO, 2, {{3, 1}, 2}, .stages = 2, .nodes = 2, .expected = {BACKEND_CUDA, 4, {3, 1, 3, 1}, 2, 2}},
-    {CONFIG_BACKEND_CPU, .stages = 3, .nodes = 2, .expected = {BACKEND_CPU, 6, {0}, 3, 2}},
+    {CONFIG_BACKEND_AUTO, .nodes = 2, .listing = four_gpus, .expected = PLACED(1, BACKEND_CUDA, 8, {0, 1, 2, 3}, 1, 2)},
+    {CONFIG_BACKEND_AUTO,
+     2,
+     {{3, 1}, 2},
+     .stages = 2,
+     .nodes = 2,
+     .expected = PLACED(1, BACKEND_CUDA, 4, {3, 1}, 2, 2)},
+    {CONFIG_BACKEND_CPU, .stages = 3, .nodes = 2, .expected = PLACED(1, BACKEND_CPU, 6, {0}, 3, 2)},
+    {CONFIG_BACKEND_AUTO, .replicas = 2, .listing = four_gpus,
+     .expected = PLACED(2, BACKEND_CUDA, 2, {0, 1, 2, 3}, 1, 1)},
+    {CONFIG_BACKEND_AUTO, .replicas = 3, .listing = four_gpus, .expected = PLACED(3, BACKEND_CUDA, 1, {0, 1, 2}, 1, 1)},
+    {CONFIG_BACKEND_AUTO, .replicas = 5, .listing = four_gpus,
+     .error = "world.replicas is 5, so this node has 5 ranks"},
+    {CONFIG_BACKEND_CUDA, 1, .replicas = 2, .expected = PLACED(2, BACKEND_CUDA, 1, {0, 1}, 1, 1)},
+    {CONFIG_BACKEND_CPU, .replicas = 2, .nodes = 4, .expected = PLACED(2, BACKEND_CPU, 2, {0}, 1, 4)},
+    {CONFIG_BACKEND_CUDA,
+     1,
+     {{1, 0, 1}, 3},
+     .replicas = 3,
+     .listing = four_gpus,
+     .expected =
+         {BACKEND_CUDA, 1, {1, 0, 1}, 1, 1, .replicas = 3, .allowed_bytes = {61 * GIB / 2, 60 * GIB, 61 * GIB / 2}}},
 };
 
 START_TEST(the_settings_and_the_gpus_decide) {
     log_setup("test", LOG_LEVEL_ERROR);
     config settings = {.engine.pipeline_parallel = MAX_OF(CASES[_i].stages, 1),
                        .world = {CASES[_i].backend, CASES[_i].tensor_parallel, CASES[_i].devices,
-                                 .nodes = MAX_OF(CASES[_i].nodes, 1)}};
+                                 .nodes = MAX_OF(CASES[_i].nodes, 1), .replicas = MAX_OF(CASES[_i].replicas, 1)}};
     placement ranks;
     status result = placement_resolve_with(&ranks, &settings, CASES[_i].listing);
     if (CASES[_i].error) {
@@ -80,6 +111,23 @@ START_TEST(ranks_on_one_device_are_counted) {
 }
 END_TEST
 
+START_TEST(replicas_lie_over_the_devices_and_nodes_in_order) {
+    placement last = placement_of_replica(&TWO_TO_A_NODE, 3);
+    ck_assert_int_eq(placement_global_rank(&last, 1), 7);
+    ck_assert_int_eq(placement_node_of(&last, 0), 1);
+    ck_assert_int_eq(placement_device_of(&last, 1), 2);
+    ck_assert_int_eq(placement_ranks_on_device(&last, 0), 2);
+    ck_assert_int_eq(placement_world_ranks_on_device(&last, 0), 1);
+    ck_assert(!placement_spans_nodes(&last) && !placement_uses_node(&last, 0) && placement_uses_node(&last, 1));
+
+    last = placement_of_replica(&TWO_NODES_EACH, 1);
+    ck_assert_int_eq(placement_node_of(&last, 1), 2);
+    ck_assert_int_eq(placement_node_of(&last, 2), 3);
+    ck_assert_int_eq(placement_device_of(&last, 2), 5);
+    ck_assert(placement_spans_nodes(&last) && !placement_uses_node(&last, 1) && placement_uses_node(&last, 3));
+}
+END_TEST
+
 static void expect_environment(const placement *ranks, int32_t rank, const char *expected) {
     environment variables = environment_for_rank(ranks, rank, "eth1");
     strbuf text = {0};
@@ -96,6 +144,9 @@ START_TEST(nccl_is_told_of_shared_gpus_and_of_the_interface) {
     setenv("HOME", "/home", 1);
     expect_environment(&ON_CPU, 0, "HOME=/home OMP_WAIT_POLICY=passive");
     expect_environment(&APART, 1, "HOME=/home NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_SOCKET_IFNAME==eth1");
+    /* Each replica has a communicator of its own, within one node and with no GPU twice. */
+    expect_environment(&TWO_TO_A_NODE, 1,
+                       "HOME=/home NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_SOCKET_IFNAME==eth1");
     expect_environment(
         &SHARED, 1,
         "HOME=/home NCCL_RAS_ENABLE=0 NCCL_RUNTIME_CONNECT=0 NCCL_HOSTID=lockstep-rank-1 NCCL_SOCKET_IFNAME=lo "
@@ -143,6 +194,7 @@ Suite *unit_suite(void) {
     tcase_set_timeout(tests, 60);
     tcase_add_loop_test(tests, the_settings_and_the_gpus_decide, 0, COUNT_OF(CASES));
     tcase_add_test(tests, ranks_on_one_device_are_counted);
+    tcase_add_test(tests, replicas_lie_over_the_devices_and_nodes_in_order);
     tcase_add_test(tests, nccl_is_told_of_shared_gpus_and_of_the_interface);
     tcase_add_test(tests, the_operators_variables_stay);
     tcase_add_test(tests, too_little_shared_memory_is_refused_with_the_size_needed);

@@ -250,6 +250,41 @@ START_TEST(a_head_size_without_a_kernel_is_refused) {
 }
 END_TEST
 
+START_TEST(a_share_is_of_the_whole_device_but_never_more_than_is_free) {
+    backend_device gpu = {.free_bytes = 70 * GIB, .total_bytes = 80 * GIB};
+    budget_request request = {.ranks_on_device = 2, .world_ranks_on_device = 2};
+    ck_assert_uint_eq(budget_share(&gpu, BACKEND_CUDA, &request), 35 * GIB);
+    request.settings.memory_share = 0.5F;
+    ck_assert_uint_eq(budget_share(&gpu, BACKEND_CPU, &request), 20 * GIB);
+    size_t beside_context = budget_share(&gpu, BACKEND_CUDA, &request);
+    ck_assert(beside_context > 19 * GIB && beside_context < 20 * GIB - 500 * MIB);
+    gpu.free_bytes = 30 * GIB;
+    ck_assert_uint_eq(budget_share(&gpu, BACKEND_CUDA, &request), 15 * GIB);
+}
+END_TEST
+
+START_TEST(a_replica_gets_the_same_share_whether_or_not_the_other_runs) {
+    budget_request request = {.ranks_on_device = 2, .world_ranks_on_device = 1, .allowed_bytes = 39 * GIB};
+    backend_device empty = {.free_bytes = 78 * GIB, .total_bytes = 80 * GIB};
+    backend_device half_full = {.free_bytes = 39 * GIB - 500 * MIB, .total_bytes = 80 * GIB};
+    size_t share = budget_share(&empty, BACKEND_CUDA, &request);
+    ck_assert(share > 38 * GIB && share < 39 * GIB);
+    ck_assert_uint_eq(budget_share(&half_full, BACKEND_CUDA, &request), share);
+}
+END_TEST
+
+/* The weights take 15 GiB, and the buffers and the reserve about 3. */
+START_TEST(a_twin_needs_room_for_as_large_a_cache) {
+    budget plan;
+    expect_ok(plan_gpu(&plan, (budget_request){0}, 80 * GIB));
+    ck_assert(!plan.has_room_for_twin);
+    expect_ok(plan_gpu(&plan, (budget_request){.settings.kv_cache_mb = 16 << 10}, 80 * GIB));
+    ck_assert(plan.has_room_for_twin);
+    expect_ok(plan_gpu(&plan, (budget_request){.settings.kv_cache_mb = 24 << 10}, 80 * GIB));
+    ck_assert(!plan.has_room_for_twin);
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("memory budget");
     TCase *tests = tcase_create("plans");
@@ -267,6 +302,9 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, a_cache_size_outlasts_it_too);
     tcase_add_loop_test(tests, every_running_sequence_has_a_row_and_an_output, BACKEND_CPU, BACKEND_CUDA + 1);
     tcase_add_test(tests, a_head_size_without_a_kernel_is_refused);
+    tcase_add_test(tests, a_share_is_of_the_whole_device_but_never_more_than_is_free);
+    tcase_add_test(tests, a_replica_gets_the_same_share_whether_or_not_the_other_runs);
+    tcase_add_test(tests, a_twin_needs_room_for_as_large_a_cache);
     suite_add_tcase(suite, tests);
     return suite;
 }

@@ -34,7 +34,7 @@ static device_message devices[] = {{{"H100", 4}, 1ull << 36, 1ull << 37, 2, true
 static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_CHALLENGE, .digest = {.nonce = {1, [31] = 2}}},
     {MESSAGE_PROOF, .digest = {{1, [31] = 2}, {3, [31] = 4}}},
-    {MESSAGE_HELLO, .hello = {PROTOCOL_VERSION, 2, 3, 4, true, 22809, {5, [31] = 6}, HELLO_NODE, {"a=1", 3}}},
+    {MESSAGE_HELLO, .hello = {PROTOCOL_VERSION, 2, 3, 4, true, 22809, {5, [31] = 6}, HELLO_NODE, {"a=1", 3}, 7}},
     {.type = MESSAGE_WELCOME},
     {MESSAGE_REFUSAL, .text = {"no", 2}},
     {MESSAGE_GATHER, .text = {"a\0b", 3}},
@@ -58,6 +58,11 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
                                     4,
                                     5,
                                     6,
+                                    7,
+                                    1ull << 40,
+                                    8,
+                                    9,
+                                    10,
                                     true,
                                     true,
                                     true,
@@ -97,7 +102,8 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
           15,
           16,
           .vocab_size = 17,
-          .peer_sizes = 18}},
+          .peer_sizes = 18,
+          .has_room_for_twin = true}},
     {MESSAGE_REPORT,
      .report = {{.running = 1, .preemptions = 1ull << 40, .steps = 5, .accepted_at[6] = 7}, VEC_OF(events)}},
     {MESSAGE_FAILURE, .failure = {true, {"loading", 7}, {"no disk", 7}}},
@@ -109,10 +115,14 @@ static const message SAMPLES[MESSAGE_TYPE_COUNT] = {
     {MESSAGE_VERSIONS, .versions = {13010, 12080, 22809}},
     {MESSAGE_DOCTOR_LINE, .text = {"ok", 2}},
     {.type = MESSAGE_KEEPALIVE},
-    {MESSAGE_RELAY, .relay = {RELAY_EXITED, 1, 2, 3, 4, {"how", 3}}},
+    {MESSAGE_RELAY, .relay = {RELAY_EXITED, 1, 2, 3, 4, {"how", 3}, 5, 6}},
     {MESSAGE_FAREWELL, .text = {"why", 3}},
     {MESSAGE_MASKS, .masks = {VEC_OF(pages), VEC_OF(mask_words), VEC_OF(stop_tokens)}},
-    {MESSAGE_MANIFEST, .text = {"ab  c\n", 6}},
+    {MESSAGE_MANIFEST, .weights = {1, {"", 0}, {"no", 2}, {"a=1", 3}, {"ab  c\n", 6}}},
+    {MESSAGE_OPEN_WEIGHTS, .weights = {2, {"step-1", 6}, {"", 0}, {"", 0}, {"", 0}}},
+    {MESSAGE_DROP_WEIGHTS, .id = 3},
+    {MESSAGE_DROP_WORLD, .id = 4},
+    {.type = MESSAGE_RESET_CACHE},
 };
 
 static strbuf frame;
@@ -156,8 +166,13 @@ static void expect_same_plan(const step_plan *got, const step_plan *sent) {
 /* Compares what the message points to, and points it at the sample's own, so that the two compare as bytes. */
 static void expect_same_parts(message *got, const message *sent) {
     if (sent->type == MESSAGE_REFUSAL || sent->type == MESSAGE_FAREWELL || sent->type == MESSAGE_GATHER ||
-        sent->type == MESSAGE_DOCTOR_LINE || sent->type == MESSAGE_MANIFEST) {
+        sent->type == MESSAGE_DOCTOR_LINE) {
         expect_same_text(&got->text, sent->text);
+    } else if (sent->type == MESSAGE_MANIFEST || sent->type == MESSAGE_OPEN_WEIGHTS) {
+        expect_same_text(&got->weights.update_name, sent->weights.update_name);
+        expect_same_text(&got->weights.failure, sent->weights.failure);
+        expect_same_text(&got->weights.shared_config, sent->weights.shared_config);
+        expect_same_text(&got->weights.manifest, sent->weights.manifest);
     } else if (sent->type == MESSAGE_HELLO) {
         expect_same_text(&got->hello.shared_config, sent->hello.shared_config);
     } else if (sent->type == MESSAGE_RELAY) {

@@ -188,6 +188,30 @@ START_TEST(a_preempted_sequence_computes_only_what_was_evicted) {
 }
 END_TEST
 
+START_TEST(a_reset_frees_the_idle_pages) {
+    rig test = rig_open(ROOMY, 0);
+    rig_cached_for(&test, rig_request(1, 100, 1));
+    scheduler_reset_cache(test.scheduler);
+    ck_assert_uint_eq(scheduler_count(test.scheduler).reported.kv_pages_cached, 0);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 100, 1)), 0);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 100, 1)), 96);
+    rig_close(&test);
+}
+END_TEST
+
+/* The prompt's step is in flight at the reset, or has retired. Its generation goes on in both cases. */
+START_TEST(a_reset_hides_the_pages_that_are_in_use) {
+    rig test = rig_open(ROOMY, 0);
+    rig_add(&test, rig_request(1, 100, 40));
+    rig_expect_step(&test, "0+100");
+    ck_assert(_i == 0 || rig_retire(&test));
+    scheduler_reset_cache(test.scheduler);
+    ck_assert_int_eq(rig_cached_for(&test, rig_request(1, 100, 1)), 0);
+    ck_assert_int_eq(rig_cached_for(&test, rig_continuing(rig_request(2, 140, 1), &test, 0, 139)), 96);
+    rig_close(&test);
+}
+END_TEST
+
 Suite *unit_suite(void) {
     Suite *suite = suite_create("prefix cache");
     TCase *tests = tcase_create("policy");
@@ -205,6 +229,8 @@ Suite *unit_suite(void) {
     tcase_add_test(tests, the_least_recently_used_go_first_and_tails_before_heads);
     tcase_add_test(tests, a_page_that_was_computed_twice_outlasts_its_tail);
     tcase_add_test(tests, a_preempted_sequence_computes_only_what_was_evicted);
+    tcase_add_test(tests, a_reset_frees_the_idle_pages);
+    tcase_add_loop_test(tests, a_reset_hides_the_pages_that_are_in_use, 0, 2);
     suite_add_tcase(suite, tests);
     return suite;
 }

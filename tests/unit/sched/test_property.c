@@ -204,6 +204,9 @@ static void disturb(rig *test, uint64_t *state) {
     } else {
         rig_cancel(test, id);
     }
+    if (id % 16 == 5) {
+        scheduler_reset_cache(test->scheduler);
+    }
 }
 
 typedef struct {
