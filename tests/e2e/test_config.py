@@ -343,7 +343,7 @@ def test_a_bad_command_line(arguments: list[str], message: str) -> None:
         ("server.port", "the nearest is server.listen"),
         ("lora.max_loras", "the nearest is lora.memory_mb"),
         ("model.download_dir", "has no setting here: set HF_HOME"),
-        ("server.enable_sleep_mode", "docs/configuration.md lists the keys"),
+        ("server.enable_log_outputs", "docs/configuration.md lists the keys"),
     ],
 )
 def test_vllms_names_lead_to_ours(setting: str, ours: str) -> None:
