@@ -11,6 +11,15 @@ uint64_t counters_get(const engine_counters *self, const counter_row *row) {
     return value;
 }
 
+void counters_add(engine_counters *sum, const engine_counters *more) {
+    engine_counters totals = counters_combine(sum, more);
+    for (const counter_row *row = counter_rows; row != counter_rows + ENGINE_COUNTER_COUNT; row++) {
+        uint64_t value = counters_get(&totals, row) + (row->kind == COUNTER_GAUGE ? counters_get(sum, row) : 0);
+        memcpy((char *)&totals + row->offset, &value, sizeof value);
+    }
+    *sum = totals;
+}
+
 engine_counters counters_combine(const engine_counters *earlier, const engine_counters *last) {
     engine_counters sum = {0};
     for (const counter_row *row = counter_rows; row != counter_rows + ENGINE_COUNTER_COUNT; row++) {

@@ -61,3 +61,5 @@ uint64_t counters_get(const engine_counters *self, const counter_row *row);
 /* What clients are shown: the gauges of the present leader's `last` report, and its totals on top of those in
  * `earlier`, which the leaders before it had reached. */
 engine_counters counters_combine(const engine_counters *earlier, const engine_counters *last);
+/* Adds the counts of another replica, gauges included. */
+void counters_add(engine_counters *sum, const engine_counters *more);

@@ -2,34 +2,52 @@
 
 #include "lib/base/mem.h"
 
-typedef struct open_generation {
-    TAILQ_ENTRY(open_generation) link;
-    generation request;
-    int32_t scores;          /* of its prompt, that were passed on */
-    int32_t cached_tokens;   /* as in its first event, and -1 before it */
-    int32_t faults;          /* that it was caught in since it was last cleared */
-    int32_t isolated_faults; /* those of them in isolation or alone */
-    size_t running_limit;    /* of a suspect: the most uncleared ones that may run, itself included. Else 0 */
-    /* With the present ranks. */
-    bool submitted;
-    int32_t scores_heard, tokens_heard;
-} entry;
+/* A generation that has left a replica may come back while events from its first stay are still on their way. So the
+ * leader's id for it counts its moves, above the caller's id. */
+#define ONE_MOVE (UINT64_C(1) << 48)
+
+typedef open_generation entry;
 
 static bool is_uncleared(const entry *item) {
-    return item->submitted && item->tokens_heard < BLAME_CLEARING_TOKENS;
+    return item->submitted && !open_generation_is_cleared(item);
 }
 
-void open_generations_add(open_generations *self, const generation *request) {
-    entry *added = mem_alloc(1, sizeof *added);
-    added->request = generation_copy(request);
-    added->cached_tokens = -1;
+open_generation *open_generation_new(const generation *request) {
+    entry *item = mem_alloc(1, sizeof *item);
+    item->id = request->id;
+    item->request = generation_copy(request);
+    item->cached_tokens = -1;
+    return item;
+}
+
+void open_generation_free(open_generation *item) {
+    generation_free(&item->request);
+    free(item);
+}
+
+static void count_blame(open_generations *self, const entry *item) {
+    self->blamed += item->faults > 0;
+    self->confined += open_generation_is_confined(item);
+}
+
+static void discount_blame(open_generations *self, const entry *item) {
+    self->blamed -= item->faults > 0;
+    self->confined -= open_generation_is_confined(item);
+}
+
+void open_generations_put(open_generations *self, open_generation *item) {
     if (self->by_id.count == 0) {
         TAILQ_INIT(&self->entries);
     }
-    TAILQ_INSERT_TAIL(&self->entries, added, link);
-    map_put(&self->by_id, MAP_KEY(request->id), added);
+    TAILQ_INSERT_TAIL(&self->entries, item, link);
+    map_put(&self->by_id, MAP_KEY(item->id), item);
+    count_blame(self, item);
     self->needs_order |= self->first_held != NULL;
-    self->first_held = self->first_held ? self->first_held : added;
+    self->first_held = self->first_held ? self->first_held : item;
+}
+
+open_generation *open_generations_find(const open_generations *self, uint64_t id) {
+    return map_get(&self->by_id, MAP_KEY(id));
 }
 
 static void apply_running_limit(open_generations *self, const entry *item) {
@@ -40,12 +58,10 @@ static void apply_running_limit(open_generations *self, const entry *item) {
     self->strictest += item->running_limit && item->running_limit == self->running_limit;
 }
 
-static void clear_of_blame(open_generations *self, entry *item) {
-    bool was_strictest = item->running_limit && item->running_limit == self->running_limit;
+/* An uncleared generation with this limit has been cleared, or has left the list. */
+static void lift_running_limit(open_generations *self, size_t running_limit) {
     self->uncleared--;
-    item->faults = item->isolated_faults = 0;
-    item->running_limit = 0;
-    if (was_strictest && --self->strictest == 0) {
+    if (running_limit && running_limit == self->running_limit && --self->strictest == 0) {
         self->running_limit = 0;
         for (const entry *other = TAILQ_FIRST(&self->entries); other != self->first_held;
              other = TAILQ_NEXT(other, link)) {
@@ -54,27 +70,37 @@ static void clear_of_blame(open_generations *self, entry *item) {
     }
 }
 
+static void clear_of_blame(open_generations *self, entry *item) {
+    size_t running_limit = item->running_limit;
+    discount_blame(self, item);
+    item->faults = item->isolated_faults = 0;
+    item->fell_cleared = false;
+    item->running_limit = 0;
+    lift_running_limit(self, running_limit);
+}
+
 static bool has_room(const open_generations *self, size_t running_limit) {
     return !running_limit || self->uncleared < running_limit;
 }
 
-bool open_generations_remove(open_generations *self, uint64_t id) {
-    entry *item = map_remove(&self->by_id, MAP_KEY(id));
-    if (!item) {
-        return false;
-    }
-    bool submitted = item->submitted;
-    self->submitted -= submitted;
-    if (is_uncleared(item)) {
-        clear_of_blame(self, item);
-    }
+static void forget_ranks(entry *item) {
+    item->submitted = false;
+    item->scores_heard = item->tokens_heard = 0;
+}
+
+void open_generations_take(open_generations *self, open_generation *item) {
+    map_remove(&self->by_id, MAP_KEY(item->id));
     if (self->first_held == item) {
         self->first_held = TAILQ_NEXT(item, link);
     }
     TAILQ_REMOVE(&self->entries, item, link);
-    generation_free(&item->request);
-    free(item);
-    return submitted;
+    self->submitted -= item->submitted;
+    discount_blame(self, item);
+    if (is_uncleared(item)) {
+        lift_running_limit(self, item->running_limit);
+    }
+    forget_ranks(item);
+    item->request.id += ONE_MOVE;
 }
 
 typedef struct {
@@ -161,10 +187,10 @@ static bool record(open_generations *self, entry *item, generation_event *event)
     if (item->cached_tokens < 0) {
         item->cached_tokens = event->cached_tokens;
     }
+    event->id = item->id;
     event->cached_tokens = item->cached_tokens;
     if (event->finish) {
         self->progressed = true;
-        open_generations_remove(self, event->id);
     } else if (event->kind == EVENT_PROMPT_SCORE) {
         /* A prompt that was cut off is scored again from its start. */
         if (++item->scores_heard <= item->scores) {
@@ -181,15 +207,9 @@ static bool record(open_generations *self, entry *item, generation_event *event)
     return true;
 }
 
-void open_generations_record(open_generations *self, generation_event_vec *events) {
-    size_t kept = 0;
-    VEC_EACH (event, events) {
-        entry *item = map_get(&self->by_id, MAP_KEY(event->id));
-        if (item && item->submitted && record(self, item, event)) {
-            events->items[kept++] = *event;
-        }
-    }
-    events->count = kept;
+open_generation *open_generations_record(open_generations *self, generation_event *event) {
+    entry *item = open_generations_find(self, event->id % ONE_MOVE);
+    return item && item->submitted && item->request.id == event->id && record(self, item, event) ? item : NULL;
 }
 
 /* A suspect that is isolated among cleared generations may only have been waiting for their room when the ranks failed.
@@ -199,6 +219,7 @@ static void blame(open_generations *self, fault_verdict *verdict) {
     entry *isolated = NULL;
     for (entry *item = TAILQ_FIRST(&self->entries); item != self->first_held; item = TAILQ_NEXT(item, link)) {
         if (!is_uncleared(item)) {
+            item->fell_cleared = true;
             continue;
         }
         if (alone || (item->running_limit && self->uncleared == 1)) {
@@ -214,7 +235,7 @@ static void blame(open_generations *self, fault_verdict *verdict) {
     TAILQ_REMOVE(&self->entries, isolated, link);
     TAILQ_INSERT_HEAD(&self->entries, isolated, link);
     verdict->has_culprit = ++isolated->isolated_faults >= BLAME_CULPRIT_FAULTS && alone;
-    verdict->culprit = isolated->request.id;
+    verdict->culprit = isolated->id;
 }
 
 fault_verdict open_generations_rewind(open_generations *self, bool blames) {
@@ -222,17 +243,15 @@ fault_verdict open_generations_rewind(open_generations *self, bool blames) {
     if (blames) {
         blame(self, &verdict);
     }
+    self->blamed = self->confined = 0;
     for (entry *item = TAILQ_FIRST(&self->entries); item; item = TAILQ_NEXT(item, link)) {
-        item->submitted = false;
-        item->scores_heard = item->tokens_heard = 0;
+        forget_ranks(item);
+        count_blame(self, item);
     }
     self->first_held = TAILQ_FIRST(&self->entries);
     self->submitted = self->uncleared = self->running_limit = self->strictest = 0;
     self->progressed = self->had_requests = false;
     self->needs_order = true;
-    if (verdict.has_culprit) {
-        open_generations_remove(self, verdict.culprit);
-    }
     return verdict;
 }
 
@@ -247,8 +266,7 @@ size_t open_generations_held(const open_generations *self) {
 void open_generations_clear(open_generations *self) {
     entry *item;
     for (size_t cursor = 0; (item = map_next(&self->by_id, &cursor));) {
-        generation_free(&item->request);
-        free(item);
+        open_generation_free(item);
     }
     map_free(&self->by_id);
     *self = (open_generations){0};

@@ -8,7 +8,13 @@
  * router_free, and none is made from within a call to this module. */
 #pragma once
 
-#include "daemon/cluster/world.h"
+#include <uv.h>
+
+#include "daemon/cluster/adapters/registry.h"
+#include "daemon/cluster/placement.h"
+#include "daemon/cluster/served_model.h"
+#include "daemon/cluster/world_status.h"
+#include "proto/counters.h"
 
 typedef struct router router;
 /* The generations of one request. They all run on the same weights, and where they can on the same replica. */
@@ -83,13 +89,12 @@ typedef struct {
 } router_status;
 
 /* Starts every replica's ranks, which take adapters from `adapters` as they need them. With several nodes it first
- * waits for the others, which must show the same `shared_config`, from shared_config_describe. `settings` and
+ * waits for the others. `settings` and
  * `adapters` outlive the router, and `model` lasts until an update has replaced it; the rest is copied. After an error
  * there is no router and no callback. Without `model`, the ranks test their collectives before they are ready, and take
  * no requests. */
 MUST_USE status router_start(router **out, uv_loop_t *loop, const config *settings, const placement *ranks,
-                             const served_model *model, const char *shared_config, registry *adapters,
-                             const router_callbacks *callbacks);
+                             const served_model *model, registry *adapters, const router_callbacks *callbacks);
 
 /* Requests, from `ready` until router_free. After router_stop or `failed` they no longer run. */
 
@@ -110,11 +115,12 @@ void router_reset_prefix_cache(router *self);
 
 /* Changes. Each needs `ready` to have come and the status to show CHANGE_NONE, and ends with `changed`. */
 
-/* Restarts the replicas on `model`, one at a time, or at once makes it the one to wake up with. The caller has checked
- * that requests and adapters for the old model suit it; its digest may still be running. If a replica cannot start on
- * it, those that have changed go back, and `changed` gets the cause. From `changed` on, the router no longer uses the
- * old model, or after an error the new one. */
-void router_update(router *self, const served_model *model);
+/* Restarts the replicas on `model`, one at a time. A single one starts it beside the old if there is room, and asleep
+ * it only becomes the one to wake up with. The caller has checked that requests and adapters for the old model suit it;
+ * its digest may still be running. If a replica cannot start on it, those that have changed go back, and `changed` gets
+ * the cause. From `changed` on, the router no longer uses the old model, or after an error the new one. `update_name`
+ * is as nodes_add_version has it. */
+void router_update(router *self, const served_model *model, const char *update_name);
 /* Lets the requests that are open now finish, and then ends all ranks. Those that are opened later wait for
  * router_wake. It cannot fail, and does nothing to a router that is asleep. */
 void router_sleep(router *self);

@@ -39,7 +39,7 @@ struct supervisor {
     supervisor_options options;
     supervisor_state state;
     uint64_t deadline_ms, watched_ms;
-    bool under_mps;
+    bool under_mps, lacks_room_for_twin;
     watchdog watch;
     adapter_sender *adapters; /* NULL if the ranks have no pool */
     evidence weight;
@@ -198,6 +198,9 @@ static void note_failure(supervisor *self, evidence weight, const watched_rank *
     }
     strbuf_free(&self->cause);
     self->cause = text;
+    if (self->weight == EVIDENCE_NONE && weight != EVIDENCE_FINAL) {
+        self->options.troubled(self->options.context);
+    }
     self->weight = weight;
     if (weight == EVIDENCE_FINAL) {
         report_root_cause(self);
@@ -321,11 +324,14 @@ static void on_ready(watched_rank *from, const ready_message *ready) {
     known->device_free_bytes = ready->device.free_bytes;
     known->device_total_bytes = ready->device.total_bytes;
     from->ready = true;
+    self->lacks_room_for_twin |= !ready->has_room_for_twin;
     if (++self->ready_count == self->rank_count && self->state == STATE_WATCHING) {
         self->watch.ready = true;
         self->watch.stalled_ms = 0;
         hand_over_doctor_report(self);
-        self->options.ready(self->options.context, ready);
+        ready_message all = *ready;
+        all.has_room_for_twin = !self->lacks_room_for_twin;
+        self->options.ready(self->options.context, &all);
     }
 }
 

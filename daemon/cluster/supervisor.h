@@ -20,7 +20,7 @@ typedef struct {
     world_rank_status *statuses; /* one for each rank, which it keeps up to date; their numbers span the replicas */
 
     void *context;
-    /* Every rank is ready. This is the message of the last one. */
+    /* Every rank is ready. This is the message of the last one, with room for a twin only if all have it. */
     void (*ready)(void *context, const ready_message *ready);
     /* The leader has sent a report, which the callee may change. */
     void (*report)(void *context, report_message *report);
@@ -28,6 +28,9 @@ typedef struct {
     void (*placed)(void *context);
     /* Only in a world without a model. */
     void (*doctor_line)(void *context, str text);
+    /* At the first sign of a fault, if `failed` has to wait for its cause, which may take seconds. It must not call
+     * back. */
+    void (*troubled)(void *context);
     /* Not after supervisor_stop. The ranks are already being ended. */
     void (*failed)(void *context, const char *cause);
     /* Last: the supervisor is gone, and so are the ranks, unless it had to leave some behind. */

@@ -4,10 +4,8 @@
 #include <unistd.h>
 
 #include "daemon/cluster/environment.h"
-#include "daemon/cluster/open_generations.h"
 #include "daemon/cluster/supervisor.h"
 #include "daemon/cluster/weight_check.h"
-#include "daemon/net/credentials.h"
 
 enum {
     /* The first restart comes at once. Each further one without progress waits twice as long as the one before. */
@@ -21,67 +19,58 @@ enum {
 
 struct world {
     uv_timer_t back_off;
-    world_callbacks callbacks;
-    placement ranks;
-    uv_loop_t *loop;
-    registry *adapters;
-    char *shared_config;
-    spawn_site site;
-    nodes *meeting; /* NULL with one node */
-    remote_ranks *others;
+    world_options options;
+    world_state state;
+    char name[24];         /* what its log lines begin with */
+    remote_ranks *remote;  /* NULL if all its ranks are on this node */
     supervisor *processes; /* NULL while the nodes are awaited, and once the ranks are gone */
-    weight_check *weights; /* NULL without a model, and once the world is ending */
+    weight_check *weights; /* NULL without a model or a rank on this node, and once the world is ending */
     bool is_loaded;        /* the present ranks are ready, with `offered`, and wait for the check of their weights */
-    plan_limits offered;
-    open_generations open;
-    engine_counters reported; /* by the present leader, in its last message */
-    engine_counters earlier;  /* the totals of the leaders before it */
+    ready_message offered;
+    bool has_fallen; /* `fell` has been called for the present ranks */
     uint64_t ready_ms;
     int32_t restarts;  /* since the last progress */
     bool had_requests; /* some ranks have been given one since then, so it may be what brought them down */
     bool probing;      /* the present ranks have the probe, and nothing else */
-    plan_limits limits;
-    world_status status;
-    world_rank_status rank_statuses[CONFIG_MAX_RANKS];
-    char *cause;
 };
 
-static bool is_serving(const world *self) {
-    return self->status.state == WORLD_READY || self->status.state == WORLD_RECOVERING;
+static bool is_ending(const world *self) {
+    return self->state >= WORLD_STOPPING;
+}
+
+static int32_t max_restarts(const world *self) {
+    return self->options.site->settings->world.max_restarts;
 }
 
 /* Serving. */
-
-static void submit_held(world *self) {
-    bool may_submit = self->status.state == WORLD_READY && !self->probing;
-    for (const generation *next; may_submit && (next = open_generations_next(&self->open));) {
-        supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_SUBMIT, .request = *next});
-    }
-}
 
 static void note_progress(world *self) {
     self->restarts = 0;
     self->had_requests = false;
 }
 
-static bool is_settled(const world *self) {
-    return self->status.state == WORLD_READY && !self->probing && !open_generations_count(&self->open) &&
-           uv_now(self->loop) - self->ready_ms >= SETTLED_MS;
+/* It has been ready for long, and has had nothing to do but for the `newcomers`. */
+static bool is_settled(const world *self, size_t newcomers) {
+    return self->state == WORLD_READY && !self->probing && open_generations_count(self->options.open) == newcomers &&
+           uv_now(self->back_off.loop) - self->ready_ms >= SETTLED_MS;
+}
+
+void world_send(world *self, const message *outgoing) {
+    if (outgoing->type == MESSAGE_SUBMIT && is_settled(self, 1)) {
+        note_progress(self);
+    }
+    supervisor_send_to_leader(self->processes, outgoing);
 }
 
 /* Ranks that fail on every request look the same whether the device is broken or one client keeps sending what makes
  * them fail. A request of our own, the probe, tells the two apart, so that no client can use up the restarts. */
-static void probe_if_due(world *self) {
-    int32_t due = MIN_OF((int32_t)PROBE_FROM_RESTARTS, self->site.settings->world.max_restarts);
-    self->probing = self->had_requests && self->restarts >= due;
-    if (!self->probing) {
-        return;
-    }
+static void send_probe(world *self) {
+    bool lacks_head = self->offered.limits.lacks_head;
     generation probe = {
         .id = PROBE_ID,
         .prompt_tokens = 1,
-        .max_tokens = self->offered.lacks_head ? 0 : BLAME_CLEARING_TOKENS,
-        .embeds = self->offered.lacks_head,
+        .max_tokens = lacks_head ? 0 : BLAME_CLEARING_TOKENS,
+        .embeds = lacks_head,
         .sampling = {.top_p = 1, .repetition_penalty = 1},
         .top_logprobs = -1,
     };
@@ -93,9 +82,10 @@ static void probe_if_due(world *self) {
 static void check_probe(world *self, const generation_event_vec *events) {
     VEC_EACH (event, events) {
         if (event->id == PROBE_ID && event->finish) {
-            log_info("the ranks have served a probe, so the restarts so far do not count");
+            log_info("%sthe ranks have served a probe, so the restarts so far do not count", self->name);
             self->probing = false;
             note_progress(self);
+            self->options.ready(self->options.context, &self->offered);
         }
     }
 }
@@ -105,20 +95,20 @@ static void begin_serving(void *context) {
     if (!self->is_loaded) {
         return;
     }
-    bool recovered = self->status.state == WORLD_RECOVERING;
-    self->status.state = WORLD_READY;
-    self->status.kv_pages_total = plan_cache_pages(&self->offered);
-    self->ready_ms = uv_now(self->loop);
-    if (recovered) {
-        log_info("recovered: generation %u is ready, with %d KV pages, and takes up %zu open choices",
-                 self->status.incarnation, self->status.kv_pages_total, open_generations_count(&self->open));
-        probe_if_due(self);
-        submit_held(self);
-        return;
+    world_record *record = self->options.record;
+    record->kv_pages_total = plan_cache_pages(&self->offered.limits);
+    if (self->state == WORLD_RECOVERING) {
+        log_info("%srecovered: generation %u is ready, with %d KV pages, and takes up %zu open choices", self->name,
+                 *self->options.incarnation, record->kv_pages_total, open_generations_count(self->options.open));
     }
-    self->limits = self->offered;
-    self->site.max_context = self->limits.max_context;
-    self->callbacks.ready(self->callbacks.context, &self->limits);
+    self->state = WORLD_READY;
+    self->ready_ms = uv_now(self->back_off.loop);
+    self->probing = self->had_requests && self->restarts >= MIN_OF((int32_t)PROBE_FROM_RESTARTS, max_restarts(self));
+    if (self->probing) {
+        send_probe(self);
+    } else {
+        self->options.ready(self->options.context, &self->offered);
+    }
 }
 
 /* Only this node's weights need checking here: another node reports its ranks as ready only once its own have passed.
@@ -126,10 +116,8 @@ static void begin_serving(void *context) {
 static void on_ready(void *context, const ready_message *ready) {
     world *self = context;
     self->is_loaded = true;
-    self->offered = ready->limits;
-    if (self->status.state == WORLD_STARTING) {
-        self->site.peer_sizes = ready->peer_sizes;
-    }
+    self->offered = (ready_message){
+        .limits = ready->limits, .peer_sizes = ready->peer_sizes, .has_room_for_twin = ready->has_room_for_twin};
     if (self->weights) {
         weight_check_confirm(self->weights);
     } else {
@@ -139,63 +127,73 @@ static void on_ready(void *context, const ready_message *ready) {
 
 /* The next leader counts from zero, so the totals so far are set aside. */
 static void forget_leader(world *self) {
-    self->earlier = counters_combine(&self->earlier, &self->reported);
-    self->reported = (engine_counters){0};
+    world_record *record = self->options.record;
+    record->earlier = counters_combine(&record->earlier, &record->reported);
+    record->reported = (engine_counters){0};
 }
 
 static void on_report(void *context, report_message *report) {
     world *self = context;
-    if (self->status.state != WORLD_READY) {
+    if (self->state != WORLD_READY || self->has_fallen) {
         return;
     }
-    self->reported = report->counters;
-    check_probe(self, &report->events);
-    open_generations_record(&self->open, &report->events);
-    if (report->events.count) {
-        self->callbacks.events(self->callbacks.context, report->events.items, report->events.count);
+    self->options.record->reported = report->counters;
+    if (self->probing) {
+        check_probe(self, &report->events);
+    } else {
+        self->options.report(self->options.context, report);
     }
-    submit_held(self);
 }
 
 static void on_placed(void *context) {
-    world *self = context;
-    self->status.placements++;
+    const world *self = context;
+    self->options.record->placements++;
 }
 
 static void on_doctor_line(void *context, str text) {
     const world *self = context;
-    self->callbacks.doctor_line(self->callbacks.context, text);
+    self->options.doctor_line(self->options.context, text);
+}
+
+/* A pid stays until there is a new one: a script that signals pid 0 would hit its own process group. */
+static void list_ranks(world *self, const char *phase) {
+    const placement *ranks = self->options.site->ranks;
+    for (int32_t rank = 0; rank < ranks->world_size; rank++) {
+        world_rank_status *known = &self->options.record->ranks[rank];
+        *known = (world_rank_status){
+            .rank = placement_global_rank(ranks, rank),
+            .node = placement_node_of(ranks, rank),
+            .pid = known->pid,
+            .replica = ranks->replica,
+            .steps = known->steps,
+            .step_ns = known->step_ns,
+        };
+        snprintf(known->phase, sizeof known->phase, "%s", phase);
+        snprintf(known->device, sizeof known->device, ranks->backend == BACKEND_CUDA ? "cuda:%d" : "cpu",
+                 placement_device_of(ranks, rank));
+    }
 }
 
 /* Ending. */
 
 static void on_closed(uv_handle_t *back_off) {
     world *self = back_off->data;
-    if (self->status.state != WORLD_FAILED) {
-        self->status.state = WORLD_STOPPED;
-    }
-    self->callbacks.stopped(self->callbacks.context);
-}
-
-static void close_timer(void *context) {
-    world *self = context;
-    uv_close((uv_handle_t *)&self->back_off, on_closed);
+    world_options options = self->options;
+    free(self);
+    options.stopped(options.context);
 }
 
 /* Once the ranks are gone. */
 static void close_all(world *self) {
-    if (self->others) {
-        remote_ranks_detach(self->others);
-        nodes_close(self->meeting, self->cause, close_timer, self);
-    } else {
-        close_timer(self);
-    }
+    remote_ranks_detach(self->remote);
+    self->options.record->kv_pages_total = 0;
+    list_ranks(self, "stopped");
+    uv_close((uv_handle_t *)&self->back_off, on_closed);
 }
 
 static void end(world *self, world_state last) {
-    self->status.state = last;
+    self->state = last;
     forget_leader(self);
-    open_generations_clear(&self->open);
     uv_timer_stop(&self->back_off);
     weight_check_close(self->weights);
     self->weights = NULL;
@@ -208,44 +206,68 @@ static void end(world *self, world_state last) {
 
 static void give_up(void *context, const char *cause) {
     world *self = context;
-    if (self->status.state == WORLD_STARTING || is_serving(self)) {
-        self->cause = str_copy(str_of(cause));
+    if (!is_ending(self)) {
+        char *kept = str_copy(str_of(cause)); /* which may belong to what is about to be closed */
         end(self, WORLD_FAILED);
-        self->callbacks.failed(self->callbacks.context, self->cause);
+        self->options.failed(self->options.context, kept);
+        free(kept);
+    }
+}
+
+void world_stop(world *self) {
+    if (!is_ending(self)) {
+        end(self, WORLD_STOPPING);
     }
 }
 
 /* Recovering. */
 
-static void restart_if_due(world *self);
+static void start_if_due(world *self);
 
 static void on_back_off(uv_timer_t *timer) {
-    restart_if_due(timer->data);
+    start_if_due(timer->data);
 }
 
-static bool all_nodes_present(const world *self) {
-    return remote_ranks_can_start(self->others);
+static bool may_restart(const world *self) {
+    const spawn_site *site = self->options.site;
+    return (self->state != WORLD_STARTING || self->options.retries) && site->model && max_restarts(self) > 0 &&
+           !environment_under_mps(site->ranks);
 }
 
-static fault_verdict assign_blame(world *self) {
-    bool settled = is_settled(self);
-    fault_verdict verdict =
-        open_generations_rewind(&self->open, self->status.state == WORLD_READY && all_nodes_present(self));
+static void fall(world *self) {
+    self->is_loaded = false;
+    if (self->has_fallen) {
+        return;
+    }
+    self->has_fallen = true;
+    bool settled = is_settled(self, 0), blames = self->state == WORLD_READY && remote_ranks_can_start(self->remote);
+    fault_verdict verdict = self->options.fell(self->options.context, blames, !may_restart(self));
     if (verdict.progressed || settled) {
         note_progress(self);
     }
     self->had_requests |= verdict.had_requests;
-    return verdict;
+    if (verdict.has_culprit) {
+        log_error("%sfailing a request that the ranks fell under %d times in a row, also when it ran alone", self->name,
+                  BLAME_CULPRIT_FAULTS);
+    }
+}
+
+/* Naming the cause may take seconds, for which streams need not wait if there is another replica. */
+static void on_troubled(void *context) {
+    world *self = context;
+    if (self->options.site->ranks->replicas > 1 && !is_ending(self)) {
+        fall(self);
+    }
 }
 
 static void begin_recovery(world *self, const char *cause) {
     int32_t earlier = self->restarts++;
     uint64_t wait_ms = earlier ? (uint64_t)FIRST_BACK_OFF_MS << MIN_OF(earlier - 1, 16) : 0;
     wait_ms = MIN_OF(wait_ms, (uint64_t)MAX_BACK_OFF_MS);
-    log_error("%s", cause);
-    log_warning("recovering: restart %d of at most %d (world.max_restarts), in %g s", self->restarts,
-                self->site.settings->world.max_restarts, (double)wait_ms / 1000);
-    self->status.state = WORLD_RECOVERING;
+    log_error("%s%s", self->name, cause);
+    log_warning("%srecovering: restart %d of at most %d (world.max_restarts), in %g s", self->name, self->restarts,
+                max_restarts(self), (double)wait_ms / 1000);
+    self->state = WORLD_RECOVERING;
     forget_leader(self);
     uv_timer_start(&self->back_off, on_back_off, wait_ms, 0);
     if (self->processes) {
@@ -255,105 +277,90 @@ static void begin_recovery(world *self, const char *cause) {
 
 static void on_fault(void *context, const char *cause) {
     world *self = context;
-    int32_t most = self->site.settings->world.max_restarts;
-    self->is_loaded = false;
-    if (!is_serving(self) || !self->site.model || most == 0 || environment_under_mps(&self->ranks)) {
-        give_up(self, cause);
+    if (is_ending(self)) {
         return;
     }
-    fault_verdict verdict = assign_blame(self);
-    if (self->restarts >= most) {
+    fall(self);
+    if (!may_restart(self)) {
+        give_up(self, cause);
+    } else if (self->restarts >= max_restarts(self)) {
         char *text =
             str_format("gave up after %d restarts without progress (world.max_restarts): %s", self->restarts, cause);
         give_up(self, text);
         free(text);
-        return;
-    }
-    begin_recovery(self, cause);
-    if (verdict.has_culprit) {
-        log_error("failing a request that the ranks fell under %d times in a row, also when it ran alone",
-                  BLAME_CULPRIT_FAULTS);
-        generation_event last = {.id = verdict.culprit, .kind = EVENT_END, .finish = FINISH_FAULTS};
-        self->callbacks.events(self->callbacks.context, &last, 1);
-    }
-}
-
-/* A pid stays until there is a new one: a script that signals pid 0 would hit its own process group. */
-static void list_ranks(world *self, const char *phase) {
-    for (int32_t rank = 0; rank < self->ranks.world_size; rank++) {
-        world_rank_status *known = &self->rank_statuses[rank];
-        *known = (world_rank_status){rank, placement_node_of(&self->ranks, rank), known->pid, .steps = known->steps,
-                                     .step_ns = known->step_ns};
-        snprintf(known->phase, sizeof known->phase, "%s", phase);
-        snprintf(known->device, sizeof known->device, self->ranks.backend == BACKEND_CUDA ? "cuda:%d" : "cpu",
-                 placement_device_of(&self->ranks, rank));
+    } else {
+        begin_recovery(self, cause);
     }
 }
 
 static void on_ended(void *context, bool all_exited) {
     world *self = context;
     self->processes = NULL;
-    if (self->status.state != WORLD_RECOVERING) {
+    if (self->state != WORLD_RECOVERING) {
         close_all(self);
     } else if (!all_exited) {
         give_up(self, "cannot recover: a rank that was killed has not exited, and still holds its memory. Look for Xid "
                       "errors and hung tasks in dmesg");
     } else {
-        list_ranks(self, all_nodes_present(self) ? "waiting to restart" : "waiting for the nodes");
-        restart_if_due(self);
+        list_ranks(self, remote_ranks_can_start(self->remote) ? "waiting to restart" : "waiting for the nodes");
+        start_if_due(self);
     }
 }
 
 /* Starting. */
 
-/* Takes over the leader's listener. */
-static status start_ranks(world *self, int listener, int32_t port) {
+static bool has_local_leader(const world *self) {
+    return placement_node_of(self->options.site->ranks, 0) == 0;
+}
+
+static status start_ranks(world *self) {
+    spawn_site *site = self->options.site;
     supervisor_options options = {
-        .site = &self->site,
-        .others = self->others,
-        .listener = listener,
-        .leader_port = port,
-        .adapters = self->adapters,
-        .incarnation = self->status.incarnation,
-        .statuses = self->rank_statuses,
+        .site = site,
+        .others = self->remote,
+        .listener = -1,
+        .adapters = self->options.adapters,
+        .incarnation = *self->options.incarnation,
+        .statuses = self->options.record->ranks,
         .context = self,
         .ready = on_ready,
         .report = on_report,
         .placed = on_placed,
         .doctor_line = on_doctor_line,
+        .troubled = on_troubled,
         .failed = on_fault,
         .ended = on_ended,
     };
+    if (has_local_leader(self)) {
+        net_address bound;
+        TRY(status_context(address_listen(&options.listener, &bound, site->rendezvous.host, self->options.port),
+                           "world.rendezvous"));
+        options.leader_port = bound.port;
+        site->rendezvous.port = self->options.others ? site->rendezvous.port : bound.port;
+    }
     status error = weight_check_begin(self->weights);
-    error = error ? error : supervisor_start(&self->processes, self->loop, &options);
-    close(listener);
+    error = error ? error : supervisor_start(&self->processes, self->back_off.loop, &options);
+    if (options.listener >= 0) {
+        close(options.listener);
+    }
     return error;
 }
 
-/* With several nodes, the port of world.rendezvous is where the nodes join, so the leader gets a free port instead. */
-static status listen_and_start(world *self) {
-    net_address *rendezvous = &self->site.rendezvous, bound;
-    int listener;
-    int32_t port = self->others ? 0 : self->site.settings->world.rendezvous.port;
-    TRY(status_context(address_listen(&listener, &bound, rendezvous->host, port), "world.rendezvous"));
-    rendezvous->port = self->others ? rendezvous->port : bound.port;
-    return start_ranks(self, listener, bound.port);
-}
-
-static void start_incarnation(world *self) {
-    status error = listen_and_start(self);
+/* New ranks size their KV cache from the memory that is free, so they start only once the old ones have exited. */
+static void start_if_due(world *self) {
+    if (is_ending(self) || self->processes || uv_is_active((uv_handle_t *)&self->back_off) ||
+        !remote_ranks_can_start(self->remote)) {
+        return;
+    }
+    if (self->state == WORLD_RECOVERING) {
+        ++*self->options.incarnation;
+        self->options.record->recoveries++;
+    }
+    self->has_fallen = false;
+    status error = start_ranks(self);
     if (error) {
         on_fault(self, error->message);
         status_free(error);
-    }
-}
-
-/* New ranks size their KV cache from the memory that is free, so they start only once the old ones have exited. */
-static void restart_if_due(world *self) {
-    if (self->status.state == WORLD_RECOVERING && !self->processes && !uv_is_active((uv_handle_t *)&self->back_off) &&
-        all_nodes_present(self)) {
-        self->status.incarnation++;
-        start_incarnation(self);
     }
 }
 
@@ -379,18 +386,18 @@ static void on_weights_refused(void *context, status cause) {
 /* The other nodes. */
 
 static void on_nodes_complete(void *context) {
-    world *self = context;
-    if (self->status.state == WORLD_STARTING && !self->processes) {
-        start_incarnation(self);
-    } else {
-        restart_if_due(self);
-    }
+    start_if_due(context);
 }
 
 static void on_node_lost(void *context, int32_t node, const char *cause) {
     world *self = context;
     if (!self->processes || !supervisor_lose_node(self->processes, node, cause)) {
-        log_warning("%s", cause);
+        log_warning("%s%s", self->name, cause);
+    }
+    /* The first sign of this loss may have been a rank's error, for which generations were blamed. */
+    if (!is_ending(self)) {
+        self->has_fallen = false;
+        fall(self);
     }
 }
 
@@ -410,86 +417,41 @@ static void on_adapters_connected(void *context, uint32_t incarnation, int32_t r
     }
 }
 
-/* The front binds the rendezvous even where the leader listens on it, so that a free port is known, and a taken one
- * reported, before any rank starts. */
-static status begin(world *self) {
-    spawn_site *site = &self->site;
-    const config_address *wanted = &site->settings->world.rendezvous;
-    TRY(credentials_load_secret(site->secret, site->settings->world.secret_file));
-    int listener;
-    TRY(status_context(address_listen(&listener, &site->rendezvous, wanted->host, wanted->port), "world.rendezvous"));
-    address_interface(site->interface, &site->rendezvous);
-    if (self->ranks.nodes == 1) {
-        return start_ranks(self, listener, site->rendezvous.port);
+world *world_start(uv_loop_t *loop, const world_options *options) {
+    world *self = mem_alloc(1, sizeof *self);
+    const spawn_site *site = options->site;
+    self->options = *options;
+    self->state = WORLD_STARTING;
+    if (site->ranks->replicas > 1) {
+        snprintf(self->name, sizeof self->name, "replica %d: ", site->ranks->replica);
+    }
+    if (site->model && has_local_leader(self)) {
+        weight_check_callbacks verdicts = {self, on_weights_hashed, begin_serving, on_weights_doubted,
+                                           on_weights_refused};
+        self->weights = weight_check_create(loop, site->settings, site->model, &verdicts);
     }
     remote_ranks_callbacks callbacks = {self,         on_nodes_complete, give_up,
                                         on_node_lost, on_node_relayed,   on_adapters_connected};
-    TRY(nodes_open(&self->meeting, self->loop, listener, site));
-    nodes_add_version(self->meeting, site->model, NULL, NULL, NULL);
-    self->others = nodes_attach(self->meeting, site, &callbacks);
-    return STATUS_OK;
-}
-
-status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
-                   const served_model *model, const char *shared_config, registry *adapters,
-                   const world_callbacks *callbacks) {
-    world *self = mem_alloc(1, sizeof *self);
-    self->callbacks = *callbacks;
-    self->ranks = *ranks;
-    self->loop = loop;
-    self->adapters = adapters;
-    self->shared_config = str_copy(str_of(shared_config));
-    self->site = (spawn_site){settings, &self->ranks, .model = model};
-    if (model) {
-        weight_check_callbacks verdicts = {self, on_weights_hashed, begin_serving, on_weights_doubted,
-                                           on_weights_refused};
-        self->weights = weight_check_create(loop, settings, model, &verdicts);
-    }
-    self->status = (world_status){
-        .state = WORLD_STARTING,
-        .incarnation = 1,
-        .backend = backend_name(ranks->backend),
-        .rank_count = ranks->world_size,
-        .ranks = self->rank_statuses,
-    };
-    list_ranks(self, "waiting for the nodes");
-    status error = begin(self);
-    if (error) {
-        weight_check_close(self->weights);
-        world_free(self);
-        return error;
-    }
+    self->remote = nodes_attach(options->others, site, &callbacks);
+    ++*options->incarnation;
+    list_ranks(self, self->remote ? "waiting for the nodes" : "starting");
+    /* From the loop, since a start that fails calls back. */
     uv_timer_init(loop, &self->back_off);
     self->back_off.data = self;
-    *out = self;
-    return STATUS_OK;
-}
-
-void world_submit(world *self, const generation *request) {
-    if (is_settled(self)) {
-        note_progress(self);
-    }
-    if (is_serving(self)) {
-        open_generations_add(&self->open, request);
-        submit_held(self);
-    }
-}
-
-void world_cancel(world *self, uint64_t id) {
-    if (open_generations_remove(&self->open, id)) {
-        supervisor_send_to_leader(self->processes, &(message){.type = MESSAGE_CANCEL, .id = id});
-    }
-    submit_held(self);
+    uv_timer_start(&self->back_off, on_back_off, 0, 0);
+    return self;
 }
 
 bool world_healthy(const world *self) {
-    return self->status.state == WORLD_READY && supervisor_healthy(self->processes);
+    return self->state == WORLD_READY && supervisor_healthy(self->processes);
 }
 
-const world_status *world_get_status(world *self) {
-    self->status.counters = counters_combine(&self->earlier, &self->reported);
-    self->status.counters.waiting += open_generations_held(&self->open);
-    return &self->status;
+bool world_awaits_nodes(const world *self) {
+    return !is_ending(self) && !remote_ranks_can_start(self->remote);
+}
+
+world_state world_get_state(const world *self) {
+    return self->state;
 }
 
 const char *world_state_name(world_state state) {
@@ -498,18 +460,4 @@ const char *world_state_name(world_state state) {
         [WORLD_STOPPING] = "stopping", [WORLD_STOPPED] = "stopped", [WORLD_FAILED] = "failed",
     };
     return names[state];
-}
-
-void world_stop(world *self) {
-    if (self->status.state == WORLD_STARTING || is_serving(self)) {
-        end(self, WORLD_STOPPING);
-    }
-}
-
-void world_free(world *self) {
-    if (self) {
-        free(self->cause);
-        free(self->shared_config);
-        free(self);
-    }
 }

@@ -1,92 +1,72 @@
-/* The ranks, as the front sees them: it starts and watches their processes, hands generations to the leader, and
- * brings back their events. When a rank fails it starts them all again, and the open generations go on from their last
- * event, so the caller sees only a pause. Everything here, callbacks included, runs on the thread of the loop given to
- * world_start, which must last as long as the process, since the ranks die with it. The caller ignores SIGPIPE.
+/* One replica's ranks on one version of the weights. The world starts and watches their processes, carries messages to
+ * and from the leader, and starts all ranks again when one fails, until it is stopped or gives up. It keeps no
+ * generations: the router, which owns it, submits them again.
  *
- * A callback may call any function here but world_free, and none is made from within a call to this module. */
+ * Only the loop's thread may touch it. A callback may call any function here, and none is made from within a call to
+ * this module. */
 #pragma once
 
 #include <uv.h>
 
 #include "daemon/cluster/adapters/registry.h"
-#include "daemon/cluster/placement.h"
-#include "daemon/cluster/served_model.h"
+#include "daemon/cluster/nodes.h"
+#include "daemon/cluster/open_generations.h"
+#include "daemon/cluster/world_status.h"
 #include "proto/counters.h"
-#include "proto/plan.h"
+#include "proto/message.h"
 
 typedef struct world world;
 
-typedef enum { WORLD_STARTING, WORLD_READY, WORLD_RECOVERING, WORLD_STOPPING, WORLD_STOPPED, WORLD_FAILED } world_state;
-
+/* What a world keeps up to date for its owner. The next world in its place counts on from there. */
 typedef struct {
+    uint64_t recoveries;
+    uint64_t placements;      /* of an adapter in every rank's pool */
+    engine_counters reported; /* by the present leader, in its last message */
+    engine_counters earlier;  /* the totals of the leaders before it */
+    int32_t kv_pages_total;
+    world_rank_status ranks[CONFIG_MAX_RANKS];
+} world_record;
+
+/* What the options point to outlives the world. */
+typedef struct {
+    spawn_site *site; /* the world sets the port of its rendezvous, if there is one node */
+    nodes *others;    /* NULL with one node */
+    int32_t port;     /* for the leader to listen on; 0 for any */
+    registry *adapters;
+    const open_generations *open; /* those that the owner keeps for it */
+    world_record *record;
+    uint32_t *incarnation; /* the world raises it each time that it starts its ranks */
+    bool retries;          /* a fault before it is first ready is followed by a restart, as a later one is */
+
     void *context;
-    /* At most once: every rank is loaded and warm, and the model's content hash is known. `limits` lasts until
-     * world_free, and all but its kv_blocks hold after any recovery. */
-    void (*ready)(void *context, const plan_limits *limits);
-    /* One step's events, borrowed for the call. Some may belong to generations that are cancelled during it. One that
-     * ends with FINISH_FAULTS comes from the world itself. */
-    void (*events)(void *context, const generation_event *events, size_t count);
-    /* At most once, when the first start fails or a recovery is given up: no event follows, the ranks are being ended,
-     * and `stopped` comes unasked. The world has not logged `cause`, which names ranks and paths and lasts until
-     * world_free. */
+    /* New ranks are loaded and warm, and take generations. This is the message of the last one. */
+    void (*ready)(void *context, const ready_message *ready);
+    /* The leader has sent a report, which the callee may change. */
+    void (*report)(void *context, report_message *report);
+    /* The ranks take no more generations, and no report follows. `blames` is false if no generation can have been the
+     * cause. With `is_final`, there will be no restart that could tell which one it was. */
+    fault_verdict (*fell)(void *context, bool blames, bool is_final);
+    /* At most once, when it gives up: the ranks are being ended, and `stopped` comes unasked. `cause` has not been
+     * logged, and is borrowed for the call. */
     void (*failed)(void *context, const char *cause);
-    /* Exactly once and last, after world_stop or `failed`: the ranks are gone, and nothing of the world is left on the
-     * loop. */
+    /* Exactly once and last, after world_stop or `failed`: the ranks are gone, and so is the world. */
     void (*stopped)(void *context);
     /* Only in a world without a model: the next line of the doctor's report, borrowed for the call. */
     void (*doctor_line)(void *context, str text);
-} world_callbacks;
+} world_options;
 
-typedef struct {
-    int32_t rank, node, pid; /* the pid is on that node, and 0 until the rank has first been started */
-    int32_t replica;
-    char device[16];         /* "cpu" or "cuda:0" */
-    char device_name[96];    /* such as "NVIDIA H100 80GB HBM3"; empty until the rank is ready */
-    char phase[64];          /* what it last said it was doing, such as "loading weights" */
-    /* All but the last are zero until the rank is ready. */
-    uint64_t weight_bytes, kv_bytes, buffer_bytes, adapter_bytes;
-    int32_t pipeline_stage, first_layer, layer_count;
-    int32_t first_expert, expert_count, expert_width;
-    uint64_t device_free_bytes, device_total_bytes; /* as they were when it became ready */
-    uint64_t resident_bytes;                        /* of host memory, at its last heartbeat */
-    uint64_t steps, step_ns;                        /* as of then, over all incarnations */
-    uint64_t ticks;                                 /* changes whenever it gets further */
-} world_rank_status;
-
-typedef struct {
-    world_state state;
-    uint32_t incarnation; /* counts the times that the ranks were started, from 1 */
-    const char *backend;  /* "cpu" or "cuda" */
-    engine_counters counters;
-    int32_t kv_pages_total;
-    uint64_t placements; /* of an adapter in every rank's pool, since the daemon started */
-    int32_t rank_count;
-    const world_rank_status *ranks;
-} world_status;
-
-/* Starts the ranks, which take adapters from `adapters` as they need them. With several nodes it first waits for
- * the others, which must show the same `shared_config`, from shared_config_describe. `settings`, `model` and `adapters`
- * outlive the world; the rest is copied. After an error there is no world and no callback. Without `model`, the ranks
- * test their collectives before they are ready, and take no requests. */
-MUST_USE status world_start(world **out, uv_loop_t *loop, const config *settings, const placement *ranks,
-                            const served_model *model, const char *shared_config, registry *adapters,
-                            const world_callbacks *callbacks);
-
-/* Sends a copy to the leader. The caller bounds how many are open, and has checked this one against the limits and the
- * vocabulary. It holds the generation's adapter until the last event, or until it has cancelled. Both calls do nothing
- * unless the world is ready or recovering; cancelling an id that has ended is harmless. */
-void world_submit(world *self, const generation *request);
-void world_cancel(world *self, uint64_t id);
+/* Starts the ranks, once their nodes are there. Without a model, they test their collectives before they are ready, and
+ * take no generations. */
+world *world_start(uv_loop_t *loop, const world_options *options);
+/* Between `ready` and `fell`. */
+void world_send(world *self, const message *outgoing);
 
 /* Ready, and no rank is known to be dead or stuck. */
 bool world_healthy(const world *self);
-/* Valid until the loop runs again. The counts are the leader's, as of its last message. */
-const world_status *world_get_status(world *self);
-/* "starting", "ready", "recovering", "stopping", "stopped" or "failed". */
-const char *world_state_name(world_state state);
+/* A node that it needs is away, or does not hold its weights yet. */
+bool world_awaits_nodes(const world *self);
+world_state world_get_state(const world *self);
 
-/* In any state, any number of times. Open generations get no more events; the ranks finish the steps in flight and
- * exit, or are killed after a deadline. */
+/* Any number of times before `stopped`, which is then the only callback. The ranks finish the steps in flight and exit,
+ * or are killed after a deadline. */
 void world_stop(world *self);
-/* During or after `stopped`. */
-void world_free(world *self);

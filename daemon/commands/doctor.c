@@ -5,8 +5,7 @@
 #include <stdio.h>
 
 #include "daemon/cluster/node/node.h"
-#include "daemon/cluster/shared_config.h"
-#include "daemon/cluster/world.h"
+#include "daemon/cluster/router.h"
 #include "daemon/commands/machine_report.h"
 
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
@@ -14,7 +13,7 @@ static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 typedef struct {
     uv_loop_t loop;
     uv_signal_t signals[COUNT_OF(STOP_SIGNALS)];
-    world *ranks;
+    router *ranks;
     status error;
 } doctor_run_state;
 
@@ -22,7 +21,7 @@ typedef struct {
 static void on_ready(void *context, const plan_limits *limits) {
     (void)limits;
     const doctor_run_state *self = context;
-    world_stop(self->ranks);
+    router_stop(self->ranks);
 }
 
 static void on_doctor_line(void *context, str doctor_line) {
@@ -45,9 +44,9 @@ static void on_stopped(void *context) {
 static void on_signal(uv_signal_t *handle, int number) {
     (void)number;
     doctor_run_state *self = handle->data;
-    if (world_get_status(self->ranks)->state == WORLD_STARTING) {
+    if (router_get_status(self->ranks)->state == WORLD_STARTING) {
         self->error = status_fail(STATUS_IO, "interrupted before the collectives were examined");
-        world_stop(self->ranks);
+        router_stop(self->ranks);
     }
 }
 
@@ -57,18 +56,16 @@ static status test_collectives(const config *settings, const placement *ranks) {
     if (code) {
         return status_fail(STATUS_IO, "cannot create the event loop: %s", uv_strerror(code));
     }
-    world_callbacks callbacks = {
+    router_callbacks callbacks = {
         .context = &self, .ready = on_ready, .failed = on_failed, .stopped = on_stopped, .doctor_line = on_doctor_line};
-    char *shared_config = shared_config_describe(settings, ranks, NULL);
-    self.error = world_start(&self.ranks, &self.loop, settings, ranks, NULL, shared_config, NULL, &callbacks);
-    free(shared_config);
+    self.error = router_start(&self.ranks, &self.loop, settings, ranks, NULL, NULL, &callbacks);
     for (size_t i = 0; i < COUNT_OF(self.signals) && !self.error; i++) {
         uv_signal_init(&self.loop, &self.signals[i]);
         self.signals[i].data = &self;
         uv_signal_start(&self.signals[i], on_signal, STOP_SIGNALS[i]);
     }
     uv_run(&self.loop, UV_RUN_DEFAULT);
-    world_free(self.ranks);
+    router_free(self.ranks);
     uv_loop_close(&self.loop);
     return self.error;
 }

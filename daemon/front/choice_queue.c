@@ -39,7 +39,7 @@ static void submit_first(queue_ticket *ticket) {
         work.lexicon_changes.items = (char *)changes.ptr;
         work.lexicon_changes.count = changes.len;
     }
-    world_submit(self->world, &work);
+    router_submit(self->router, ticket->routed, &work);
     VEC_FREE(&work.tokens);
 }
 
@@ -48,7 +48,7 @@ static void withdraw(queued_choice *choice) {
     TAILQ_REMOVE(&ticket->at_leader, choice, link);
     ticket->submitted--;
     map_remove(&ticket->queue->by_generation, MAP_KEY(choice->generation_id));
-    world_cancel(ticket->queue->world, choice->generation_id);
+    router_cancel(ticket->queue->router, choice->generation_id);
 }
 
 static void set_paused(queue_ticket *ticket, bool is_paused) {
@@ -113,9 +113,9 @@ static void fill_free_places(choice_queue *self) {
     }
 }
 
-void choice_queue_init(choice_queue *self, world *ranks, size_t places) {
+void choice_queue_init(choice_queue *self, router *ranks, size_t places) {
     *self = (choice_queue){
-        .world = ranks,
+        .router = ranks,
         .places = {.limit = places, .is_divisible = true, .displaced = match_places, .standing = standing_of},
         .next_id = 1,
     };
@@ -135,6 +135,7 @@ void choice_queue_enter(choice_queue *self, queue_ticket *ticket, uint64_t tenan
         .reply = reply,
         .places = {.tenant = tenant, .context = ticket},
         .request_id = self->next_id++,
+        .routed = router_open_request(self->router),
         .choices = mem_alloc(choices, sizeof *ticket->choices),
     };
     TAILQ_INIT(&ticket->at_leader);
@@ -164,6 +165,7 @@ void *choice_queue_hear(choice_queue *self, generation_event *event, size_t *cho
     }
     if (!target->has_begun) {
         target->has_begun = true;
+        target->ticket->model = router_request_model(target->ticket->routed);
         target->cached_tokens = event->cached_tokens;
     }
     event->cached_tokens = target->cached_tokens;
@@ -178,9 +180,22 @@ void *choice_queue_hear(choice_queue *self, generation_event *event, size_t *cho
     return target->ticket->context;
 }
 
+const served_model *choice_queue_model(const queue_ticket *ticket) {
+    return ticket->model;
+}
+
+/* A slow reader must not hold up an update or a sleep, so this does not wait for the ticket to leave. */
+static void close_if_finished(queue_ticket *ticket) {
+    if (ticket->unfinished == 0) {
+        router_close_request(ticket->queue->router, ticket->routed);
+        ticket->routed = NULL;
+    }
+}
+
 void choice_queue_finish(queue_ticket *ticket, size_t choice) {
     withdraw(&ticket->choices[choice]);
     ticket->unfinished--;
+    close_if_finished(ticket);
     quota_shrink(&ticket->queue->places, &ticket->places, 1);
     fill_free_places(ticket->queue);
 }
@@ -193,6 +208,7 @@ void choice_queue_leave(queue_ticket *ticket) {
     ticket->unfinished = 0;
     quota_release(&self->places, &ticket->places);
     match_places(ticket);
+    close_if_finished(ticket);
     free(ticket->choices);
     ticket->queue = NULL;
     fill_free_places(self);

@@ -1,5 +1,5 @@
-/* The choices that the ranks may work on: scheduler.max_sequences plus server.max_queue places, shared by quota.h's
- * rule.
+/* The choices that the ranks may work on: scheduler.max_sequences for each replica plus server.max_queue places, shared
+ * by quota.h's rule.
  *
  * A request that has been admitted never loses its answer here. When it gives way to a smaller user, one of its choices
  * is paused: the leader forgets it, and it stays only in the reply. Each place that comes free goes to a paused choice
@@ -8,7 +8,7 @@
  * The caller owns the queue and the tickets. Only the loop's thread may touch them. */
 #pragma once
 
-#include "daemon/cluster/world.h"
+#include "daemon/cluster/router.h"
 #include "daemon/front/quota.h"
 #include "lib/api/reply.h"
 
@@ -16,7 +16,7 @@ typedef TAILQ_HEAD(queued_choice_list, queued_choice) queued_choice_list;
 
 /* The fields are private. */
 typedef struct {
-    world *world;
+    router *router;
     quota places;
     uint64_t next_id;
     map by_generation;
@@ -30,6 +30,8 @@ typedef struct queue_ticket {
     const api_reply *reply;
     quota_claim places;
     uint64_t request_id;
+    routed_request *routed;    /* until its last choice has finished */
+    const served_model *model; /* from its first event on */
     bool is_started, is_paused;
     const adapter *adapter;
     size_t unfinished, submitted;
@@ -39,7 +41,7 @@ typedef struct queue_ticket {
 } queue_ticket;
 
 /* Nothing is left to free once every ticket has left. */
-void choice_queue_init(choice_queue *self, world *ranks, size_t places);
+void choice_queue_init(choice_queue *self, router *ranks, size_t places);
 
 /* A request with more choices than the queue has places is let in when the queue is empty, or it could never run. */
 bool choice_queue_has_room(const choice_queue *self, uint64_t tenant, size_t choices);
@@ -47,11 +49,14 @@ bool choice_queue_has_room(const choice_queue *self, uint64_t tenant, size_t cho
  * passes. */
 void choice_queue_enter(choice_queue *self, queue_ticket *ticket, uint64_t tenant, const api_reply *reply,
                         void *context);
-/* Hands its choices to the world. The caller holds `found`, which is NULL for the base model, until they have ended. */
+/* Hands its choices to the router. The caller holds `found`, which is NULL for the base model, until they have ended.
+ */
 void choice_queue_start(queue_ticket *ticket, const adapter *found);
 /* Gives the context of the ticket that an event is for and sets `choice`, or gives NULL if the event is no news. It
  * makes the event that of a run without a pause. */
 void *choice_queue_hear(choice_queue *self, generation_event *event, size_t *choice);
+/* The weights that answer it, or NULL before its first event. This stays the same after the ticket has left. */
+const served_model *choice_queue_model(const queue_ticket *ticket);
 /* A choice that has just had an event is finished, by that event or by a stop string. */
 void choice_queue_finish(queue_ticket *ticket, size_t choice);
 /* Cancels what is unfinished. A ticket that has left is ignored. */

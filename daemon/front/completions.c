@@ -190,7 +190,7 @@ void completions_init(completions *self, uv_loop_t *loop, metric_totals *totals)
     self->keep_alive.data = self;
 }
 
-void completions_begin(completions *self, world *ranks, size_t capacity) {
+void completions_begin(completions *self, router *ranks, size_t capacity) {
     choice_queue_init(&self->queue, ranks, capacity);
     uv_timer_start(&self->keep_alive, on_keep_alive, KEEP_ALIVE_PERIOD_MS, KEEP_ALIVE_PERIOD_MS);
 }

@@ -19,7 +19,7 @@ typedef struct {
 } completions;
 
 void completions_init(completions *self, uv_loop_t *loop, metric_totals *totals);
-void completions_begin(completions *self, world *ranks, size_t capacity);
+void completions_begin(completions *self, router *ranks, size_t capacity);
 /* Leaves the loop. */
 void completions_close(completions *self);
 /* Once every exchange has ended. */

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "daemon/cluster/served_model.h"
-#include "daemon/cluster/shared_config.h"
 #include "daemon/front/http/server.h"
 #include "daemon/front/reload.h"
 #include "daemon/front/routes.h"
@@ -31,11 +30,10 @@ typedef struct {
     uint64_t started_ns;
     net_address address;
     http_server *server;
-    /* A worker thread fills the next four. */
+    /* A worker thread fills the next three. */
     uv_work_t opening;
     served_model model;
     placement ranks;
-    char *shared_config;
     configured_adapters adapters;
     service service;
     reload reload;
@@ -94,7 +92,7 @@ static const char *url_scheme(const front *self) {
 
 static void log_ready(const front *self) {
     const api_model *model = &self->service.model;
-    const world_status *ranks = world_get_status(self->service.world);
+    const router_status *ranks = router_get_status(self->service.router);
     bool chat = chat_template_source(model->chat->template).ptr;
     if (self->model.sampling_defaults.len > 0) {
         log_info("requests default to %s (model.generation_config)", self->model.sampling_defaults.ptr);
@@ -155,7 +153,7 @@ static void on_ready(void *context, const plan_limits *limits) {
     self->service.loader =
         loader_create(&self->service.adapters, &self->adapters, &self->service.model, &self->service.public_model);
     self->service.takes_adapter_orders = settings->lora.directory;
-    completions_begin(&self->service.completions, self->service.world,
+    completions_begin(&self->service.completions, self->service.router,
                       (size_t)limits->max_sequences + (size_t)settings->server.max_queue);
     self->service.state = WORLD_READY;
     log_ready(self);
@@ -182,7 +180,6 @@ static void on_stopped(void *context) {
 static status open_model_and_adapters(front *self) {
     TRY(served_model_open(&self->model, self->settings));
     TRY(placement_resolve(&self->ranks, self->settings));
-    self->shared_config = shared_config_describe(self->settings, &self->ranks, &self->model);
     return configured_open(&self->adapters, self->settings, &self->model, &self->ranks, &self->address);
 }
 
@@ -198,9 +195,9 @@ static void on_model_opened(uv_work_t *work, int cancelled) {
     front *self = work->data;
     if (!self->error) {
         configured_start(&self->adapters, &self->loop, &self->service.adapters);
-        world_callbacks callbacks = {self, on_ready, on_events, on_failed, on_stopped, NULL};
-        self->error = world_start(&self->service.world, &self->loop, self->settings, &self->ranks, &self->model,
-                                  self->shared_config, &self->service.adapters, &callbacks);
+        router_callbacks callbacks = {self, on_ready, on_events, NULL, on_failed, on_stopped, NULL};
+        self->error = router_start(&self->service.router, &self->loop, self->settings, &self->ranks, &self->model,
+                                   &self->service.adapters, &callbacks);
     }
     if (self->error) {
         self->service.state = WORLD_FAILED;
@@ -215,7 +212,7 @@ static bool is_stopping(const front *self) {
 static void stop(void *context) {
     front *self = context;
     if (!is_stopping(self)) {
-        world_stop(self->service.world);
+        router_stop(self->service.router);
         end_requests(self, WORLD_STOPPING);
     }
 }
@@ -231,7 +228,7 @@ static void on_signal(uv_signal_t *handle, int number) {
     }
     log_info("stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
     notify_stopping(self->service.drain.allowed.seconds);
-    if (!self->service.world) {
+    if (!self->service.router) {
         /* A download cannot be interrupted, but resumes at the next start. No rank or request exists yet. */
         _exit(EXIT_SUCCESS);
     }
@@ -310,10 +307,9 @@ static void serve(front *self, const config_sources *sources) {
     response_store_free(self->service.responses);
     completions_free(&self->service.completions);
     metric_totals_free(&self->service.totals);
-    world_free(self->service.world);
+    router_free(self->service.router);
     configured_free(&self->adapters);
     registry_free(&self->service.adapters);
-    free(self->shared_config);
     served_model_close(&self->model);
 }
 

@@ -86,7 +86,7 @@ static status write_health(strbuf *out, api_fault *fault, service *self, http_ex
     if (service_is_draining(self)) {
         return service_unavailable(self, fault);
     }
-    if (!world_healthy(self->world)) {
+    if (!router_healthy(self->router)) {
         *fault = (api_fault){503, NULL, "rank_failed"};
         return status_fail(STATUS_DEVICE, "A rank is dead or stuck.");
     }

@@ -2,7 +2,7 @@
  * any thread may read once they are set. */
 #pragma once
 
-#include "daemon/cluster/world.h"
+#include "daemon/cluster/router.h"
 #include "daemon/front/access/access.h"
 #include "daemon/front/adapters/loader.h"
 #include "daemon/front/completions.h"
@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     world_state state;         /* also before there is a world */
-    world *world;              /* NULL until the model's files are open */
+    router *router;            /* NULL until the model's files are open */
     api_model model;           /* set when the state becomes ready */
     api_model public_model;    /* the same, without any path on the server */
     checked_grammars grammars; /* the model's */

@@ -83,7 +83,7 @@ static void write_reloads(strbuf *out, const reload_outcome *reloads, const call
 }
 
 void status_report_write(strbuf *out, const service *source, const caller *reader) {
-    world_status now = source->world ? *world_get_status(source->world) : (world_status){0};
+    router_status now = source->router ? *router_get_status(source->router) : (router_status){0};
     world_state state = now.state == WORLD_RECOVERING ? now.state : source->state;
     strbuf_printf(out, "{\"state\":\"%s\"", service_is_draining(source) ? "draining" : world_state_name(state));
     write_count(out, "generation", now.incarnation);

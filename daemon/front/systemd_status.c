@@ -3,7 +3,7 @@
 #include "daemon/systemd/notify.h"
 
 /* The rank that the others wait for, as far as can be told. */
-static const world_rank_status *slowest_rank(const world_status *now) {
+static const world_rank_status *slowest_rank(const router_status *now) {
     const world_rank_status *slowest = now->ranks;
     for (const world_rank_status *rank = now->ranks; rank != now->ranks + now->rank_count; rank++) {
         bool loads = !rank->weight_bytes;
@@ -13,7 +13,7 @@ static const world_rank_status *slowest_rank(const world_status *now) {
 }
 
 /* Whether any rank has got further since the last call. */
-static bool has_progressed(systemd_status *self, const world_status *now) {
+static bool has_progressed(systemd_status *self, const router_status *now) {
     uint64_t ticks = 0;
     for (int32_t rank = 0; rank < now->rank_count; rank++) {
         ticks += now->ranks[rank].ticks + (now->ranks[rank].pid > 0);
@@ -26,11 +26,12 @@ static bool has_progressed(systemd_status *self, const world_status *now) {
 
 void systemd_status_report(systemd_status *self) {
     const service *source = self->source;
-    if (!source->world) {
+    if (!source->router) {
         return;
     }
-    const world_status *now = world_get_status(source->world);
-    bool healthy = world_healthy(source->world), recovering = source->state == WORLD_READY && now->state != WORLD_READY;
+    const router_status *now = router_get_status(source->router);
+    bool healthy = router_healthy(source->router),
+         recovering = source->state == WORLD_READY && now->state != WORLD_READY;
     bool progressed = has_progressed(self, now);
     if (source->state == WORLD_STARTING) {
         if (progressed) {

@@ -13,7 +13,7 @@ typedef struct {
     const char *prefix;
     strbuf labels; /* that every sample has */
     const metric_totals *totals;
-    world_status world;
+    router_status world;
     uint64_t running, waiting, healthy, recoveries, adapters, resident_bytes, lost_log_lines;
     uint64_t prompt_tokens, generation_tokens, reload_refused, reloads_refused;
 } scrape;
@@ -228,10 +228,10 @@ static const metric metrics[] = {
 
 static scrape take_readings(const service *source) {
     scrape self = {.prefix = source->metric_prefix, .totals = &source->totals};
-    if (source->world) {
-        self.world = *world_get_status(source->world);
-        self.healthy = source->state == WORLD_READY && world_healthy(source->world);
-        self.recoveries = self.world.incarnation - 1;
+    if (source->router) {
+        self.world = *router_get_status(source->router);
+        self.healthy = source->state == WORLD_READY && router_healthy(source->router);
+        self.recoveries = self.world.recoveries;
     }
     /* The leader does not know of those that wait for an adapter to be read, or for the ranks to come back. */
     self.running = MIN_OF(self.world.counters.running, self.totals->open_choices);

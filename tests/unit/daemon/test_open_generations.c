@@ -12,8 +12,16 @@ static int32_t tokens[MOST];
 
 static void add(size_t count) {
     for (uint64_t id = 0; id < count; id++) {
-        open_generations_add(&generations, &(generation){.id = id});
+        open_generations_put(&generations, open_generation_new(&(generation){.id = id}));
         tokens[id] = 0;
+    }
+}
+
+static void drop(uint64_t id) {
+    open_generation *item = open_generations_find(&generations, id);
+    if (item) {
+        open_generations_take(&generations, item);
+        open_generation_free(item);
     }
 }
 
@@ -33,20 +41,21 @@ static bool step(uint64_t first_poison, uint64_t last_poison) {
             return false;
         }
     }
-    generation_event_vec events = {0};
     size_t kept = 0;
     for (size_t at = 0; at < given.count; at++) {
         uint64_t id = given.items[at];
         finish_reason finish = at < SLOTS && ++tokens[id] == LENGTH ? FINISH_LENGTH : FINISH_NONE;
         if (at < SLOTS) {
-            VEC_PUSH(&events, (generation_event){.id = id, .kind = EVENT_TOKEN, .finish = finish});
+            generation_event event = {.id = id, .kind = EVENT_TOKEN, .finish = finish};
+            ck_assert(open_generations_record(&generations, &event));
+        }
+        if (finish) {
+            drop(id);
         }
         given.items[kept] = id;
         kept += !finish;
     }
     given.count = kept;
-    open_generations_record(&generations, &events);
-    VEC_FREE(&events);
     return true;
 }
 
@@ -90,7 +99,7 @@ START_TEST(the_culprit_is_found_in_few_faults) {
     }
     ck_assert(first <= verdict.culprit && verdict.culprit <= last);
     for (uint64_t id = first; id <= last; id++) {
-        open_generations_remove(&generations, id);
+        drop(id);
     }
     while (open_generations_count(&generations)) {
         ck_assert(step(first, last));
@@ -110,8 +119,8 @@ START_TEST(a_newcomer_does_not_wait_for_a_queue_of_suspects) {
     ck_assert_uint_gt(open_generations_held(&generations), CHOICES / 2);
     /* Another request of the same key, or one of another key that has the worst priority. */
     generation newcomer = {.id = CHOICES, .request_id = 1, .tenant = (uint64_t)_i, .priority = _i ? INT64_MAX : 0};
-    open_generations_add(&generations, &newcomer);
-    open_generations_remove(&generations, given.items[0]);
+    open_generations_put(&generations, open_generation_new(&newcomer));
+    drop(given.items[0]);
     ck_assert_uint_eq(open_generations_next(&generations)->id, CHOICES);
 }
 END_TEST
