@@ -100,6 +100,11 @@ status served_drafter_find(served_drafter *out, const config *settings, const dr
     return STATUS_OK;
 }
 
+void served_drafter_copy(served_drafter *out, const served_drafter *source) {
+    *out = (served_drafter){source->architecture ? architecture_copy(source->architecture) : NULL,
+                            source->folder ? str_copy(str_of(source->folder)) : NULL, source->has_weights};
+}
+
 status served_drafter_open(served_drafter *self, const config *settings, checkpoint *target) {
     if (!self->architecture || (self->folder && !self->has_weights)) {
         return STATUS_OK;

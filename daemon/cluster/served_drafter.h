@@ -26,6 +26,8 @@ typedef struct {
  * an error. */
 MUST_USE status served_drafter_find(served_drafter *out, const config *settings, const drafter_target *target,
                                     const hub_request *like);
+/* In its place, for other weights of a model that has found `source` before. */
+void served_drafter_copy(served_drafter *out, const served_drafter *source);
 /* Adds it to the model's checkpoint. An MTP layer that only `speculation = auto` asks for is left out if the files lack
  * it, and with a warning if it cannot be used. */
 MUST_USE status served_drafter_open(served_drafter *self, const config *settings, checkpoint *target);

@@ -1,8 +1,8 @@
 #include "daemon/cluster/served_model.h"
 
-#include <stdatomic.h>
 #include <string.h>
 
+#include "daemon/cluster/update_check.h"
 #include "daemon/systemd/notify.h"
 #include "lib/arch/stop_tokens.h"
 #include "lib/base/file.h"
@@ -17,6 +17,7 @@ enum { MAX_CONFIG_BYTES = 256 << 20 };
 typedef struct {
     served_model *out;
     const config *settings;
+    const model_update *update; /* NULL for the first version */
     hub_request request;
 } opening;
 
@@ -47,6 +48,35 @@ static status open_generation_config(served_model *out, const char *folder, cons
                           "%s, which model.generation_config can replace", path);
 }
 
+/* A drafter of its own stays in the folder where the first version found it. An MTP layer changes with the weights. */
+static status find_drafter(const opening *self, const char *folder) {
+    served_model *out = self->out;
+    const served_drafter *earlier = out->first ? &out->first->drafter : NULL;
+    if (earlier && self->settings->model.drafter) {
+        served_drafter_copy(&out->drafter, earlier);
+        return STATUS_OK;
+    }
+    drafter_target target = {out->architecture, folder, out->tokenizer};
+    return served_drafter_find(&out->drafter, self->settings, &target, &self->request);
+}
+
+static status open_text(served_model *out, const config *settings, const char *folder) {
+    out->tokenizer_hash = update_check_hash_tokenizer(folder);
+    TRY(tokenizer_load(&out->tokenizer, folder));
+    return chat_template_load(&out->chat_template, folder, settings->model.chat_template);
+}
+
+static status borrow_text(const opening *self, const char *folder) {
+    served_model *out = self->out;
+    out->tokenizer = out->first->tokenizer;
+    out->chat_template = out->first->chat_template;
+    out->tokenizer_hash = update_check_hash_tokenizer(folder);
+    bool is_known =
+        out->tokenizer_hash == out->first->tokenizer_hash || out->tokenizer_hash == self->update->tokenizer_hash;
+    TRY(is_known ? STATUS_OK : update_check_tokenizer(out->tokenizer, folder));
+    return self->settings->model.chat_template ? STATUS_OK : update_check_template(out->chat_template, folder);
+}
+
 static status open_small_files(void *context, const char *folder) {
     const opening *self = context;
     served_model *out = self->out;
@@ -54,12 +84,11 @@ static status open_small_files(void *context, const char *folder) {
         return STATUS_OK;
     }
     TRY(model_folder_describe(&out->architecture, folder, self->settings->model.rope_scaling.text));
+    TRY(out->first ? update_check_spec(&out->architecture->spec, &out->first->architecture->spec) : STATUS_OK);
     TRY(check_settings(out->architecture, self->settings));
     TRY(open_generation_config(out, folder, self->settings->model.generation_config.object));
-    TRY(tokenizer_load(&out->tokenizer, folder));
-    TRY(chat_template_load(&out->chat_template, folder, self->settings->model.chat_template));
-    drafter_target target = {out->architecture, folder, out->tokenizer};
-    return served_drafter_find(&out->drafter, self->settings, &target, &self->request);
+    TRY(out->first ? borrow_text(self, folder) : open_text(out, self->settings, folder));
+    return find_drafter(self, folder);
 }
 
 static int32_t find_eos_token(const served_model *self) {
@@ -114,6 +143,10 @@ static status gather_stop_tokens(served_model *self) {
 }
 
 static status learn_chat_format(served_model *self, const config *settings) {
+    if (self->first) {
+        syntax_mend_stop_tokens(&self->first->chat, &self->stop_tokens);
+        return STATUS_OK;
+    }
     self->chat = (chat_format){.tokenizer = self->tokenizer,
                                .template = self->chat_template,
                                .kwargs = settings->model.template_kwargs.object,
@@ -145,20 +178,22 @@ static status start_hashing(served_model *self) {
     error = error || !scheme_file ? error : append_settings(&config_text, self, scheme_file);
     error = error ? error : digest_start(&self->digest, self->checkpoint, strbuf_view(&config_text));
     strbuf_free(&config_text);
+    self->notes = arena_alloc(&self->pool, 1, sizeof *self->notes);
     self->content_hash = error ? NULL : digest_content_hash(self->digest);
     return error;
 }
 
 static status open_all(opening *self, bool skip_weights) {
     served_model *out = self->out;
+    const model_update *update = self->update;
     self->request = (hub_request){
-        .name = self->settings->model.path,
-        .revision = self->settings->model.revision,
+        .name = update ? update->path : self->settings->model.path,
+        .revision = update ? update->revision : self->settings->model.revision,
         .rope_scaling = self->settings->model.rope_scaling.text,
         .skip_weights = skip_weights,
         .check_small_files = open_small_files,
         .context = self,
-        .watcher = {served_model_watch_download, NULL},
+        .watcher = {served_model_watch_download, update ? update->cancelled : NULL},
     };
     hub_model found;
     TRY(hub_resolve(&found, &self->request));
@@ -179,14 +214,15 @@ static status open_all(opening *self, bool skip_weights) {
     if (skip_weights) {
         return STATUS_OK;
     }
+    TRY(update ? update_check_opened(out, self->settings) : STATUS_OK);
     TRY(model_files_open(&out->rank_files, out->checkpoint, out->tokenizer));
     /* Last, since it takes every core: the ranks wait for the work above, and leave the cores idle as CUDA starts. */
     return start_hashing(out);
 }
 
-static status open_or_close(served_model *out, const config *settings, bool skip_weights) {
-    *out = (served_model){0};
-    status error = open_all(&(opening){.out = out, .settings = settings}, skip_weights);
+static status open_or_close(served_model *out, const config *settings, const model_update *update, bool skip_weights) {
+    *out = update ? (served_model){.first = update->first, .number = update->number} : (served_model){0};
+    status error = open_all(&(opening){.out = out, .settings = settings, .update = update}, skip_weights);
     if (error) {
         served_model_close(out);
     }
@@ -194,23 +230,36 @@ static status open_or_close(served_model *out, const config *settings, bool skip
 }
 
 status served_model_open(served_model *out, const config *settings) {
-    return open_or_close(out, settings, false);
+    return open_or_close(out, settings, NULL, false);
 }
 
 status served_model_inspect(served_model *out, const config *settings) {
-    return open_or_close(out, settings, true);
+    return open_or_close(out, settings, NULL, true);
 }
 
-void served_model_close(served_model *self) {
-    VEC_FREE(&self->stop_tokens);
-    strbuf_free(&self->sampling_defaults);
-    arena_free(&self->pool);
-    chat_format_free(&self->chat);
-    chat_template_free(self->chat_template);
-    tokenizer_free(self->tokenizer);
+status served_model_open_update(served_model *out, const config *settings, const model_update *update) {
+    return open_or_close(out, settings, update, false);
+}
+
+void served_model_close_weights(served_model *self) {
     model_files_close(&self->rank_files);
     digest_free(self->digest);
     checkpoint_close(self->checkpoint);
+    self->digest = NULL;
+    self->content_hash = NULL;
+    self->checkpoint = NULL;
+}
+
+void served_model_close(served_model *self) {
+    served_model_close_weights(self);
+    VEC_FREE(&self->stop_tokens);
+    strbuf_free(&self->sampling_defaults);
+    arena_free(&self->pool);
+    if (!self->first) {
+        chat_format_free(&self->chat);
+        chat_template_free(self->chat_template);
+        tokenizer_free(self->tokenizer);
+    }
     served_drafter_close(&self->drafter);
     free(self->architecture);
     free(self->folder);

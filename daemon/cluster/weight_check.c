@@ -57,10 +57,12 @@ static void announce(weight_check *self) {
         return;
     }
     digest_progress done = digest_poll(model->digest);
-    log_info("the model is %s%s%s, with the content hash %s (%s read in %.2f s)", model->folder,
-             *model->commit ? ", the hub's commit " : "", model->commit, model->content_hash,
-             hub_size_text(done.total_bytes).text, done.seconds);
-    self->is_hashed = true;
+    if (!model->notes->is_announced) {
+        log_info("the model is %s%s%s, with the content hash %s (%s read in %.2f s)", model->folder,
+                 *model->commit ? ", the hub's commit " : "", model->commit, model->content_hash,
+                 hub_size_text(done.total_bytes).text, done.seconds);
+    }
+    self->is_hashed = model->notes->is_announced = true;
     self->callbacks.hashed(self->callbacks.context);
 }
 
@@ -94,6 +96,7 @@ static void conclude(weight_check *self) {
         doubt(self, status_fail(STATUS_IO, "%s was written to while the ranks loaded it", self->written));
     } else {
         drop_reading(self);
+        self->model->notes->is_spent = true;
         self->callbacks.passed(self->callbacks.context);
     }
 }
@@ -137,8 +140,10 @@ weight_check *weight_check_create(uv_loop_t *loop, const config *settings, const
                                   const weight_check_callbacks *callbacks) {
     weight_check *self = mem_alloc(1, sizeof *self);
     uint64_t seconds = MAX_OF(settings->engine.step_timeout_seconds, settings->engine.join_timeout_seconds);
-    *self = (weight_check){
-        .model = model, .callbacks = *callbacks, .reading = model->digest, .stall_limit_ms = seconds * 1000};
+    *self = (weight_check){.model = model,
+                           .callbacks = *callbacks,
+                           .reading = model->notes->is_spent ? NULL : model->digest,
+                           .stall_limit_ms = seconds * 1000};
     uv_timer_init(loop, &self->timer);
     self->timer.data = self;
     start_polling(self);

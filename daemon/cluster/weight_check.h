@@ -1,4 +1,4 @@
-/* Proves, on each node, that its ranks have loaded the bytes that the daemon started with.
+/* Proves, on each node, that its ranks have loaded the bytes that a version of the weights had when it was opened.
  *
  * Ranks copy the weights into their own memory and map no file, so a file matters only while they start. During each
  * start the files are hashed beside the ranks, and compared with the first reading. File times cannot replace that,
@@ -26,7 +26,7 @@ typedef struct {
     void (*refused)(void *context, status cause);
 } weight_check_callbacks;
 
-/* `model` comes from served_model_open, and outlives the check. */
+/* `model` comes from served_model_open, and outlives the check. It may have several, at once or in turn. */
 weight_check *weight_check_create(uv_loop_t *loop, const config *settings, const served_model *model,
                                   const weight_check_callbacks *callbacks);
 /* No callback follows, and the loop frees it. NULL is ignored. */

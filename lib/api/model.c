@@ -59,6 +59,12 @@ static void begin_entry(strbuf *out, const api_model *model, const char *name, c
                   model->only_embeds ? api_model_input_limit(model) : model->max_context);
 }
 
+api_fingerprint api_fingerprint_of(const char *weights_hash) {
+    api_fingerprint out;
+    snprintf(out.text, sizeof out.text, "fp_%.12s", weights_hash);
+    return out;
+}
+
 static void write_hash(strbuf *out, const char *hexadecimal) {
     if (hexadecimal && *hexadecimal) {
         json_write_string(out, str_of(hexadecimal));

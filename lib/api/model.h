@@ -1,5 +1,6 @@
 /* The served model as requests see it, and the routes that describe it. It borrows everything from its creator and
- * never changes, so any thread may use it. */
+ * never changes, so any thread may use it. Only `root`, `commit` and `content_hash` follow the weights, and belong to
+ * the thread that sets them. */
 #pragma once
 
 #include "lib/api/checked_grammars.h"
@@ -65,6 +66,13 @@ MUST_USE __attribute__((returns_nonnull)) status api_model_unknown(api_fault *fa
 /* The error of `defers_adapters`. The second tells it from any other, and then fills `name`. */
 MUST_USE status api_model_defer(api_fault *fault, const api_adapter_name *name);
 bool api_model_is_deferred(api_adapter_name *name, api_fault fault, status error);
+
+/* What replies call a version of the weights, as their `system_fingerprint`. */
+typedef struct {
+    char text[sizeof "fp_0123456789ab"];
+} api_fingerprint;
+
+api_fingerprint api_fingerprint_of(const char *weights_hash);
 
 /* The members "commit" and "content_hash", without braces. Both are null for a zeroed model. */
 void api_model_write_identity(strbuf *out, const api_model *model);

@@ -261,9 +261,20 @@ static status read_files(reader *self, packed_adapter *out) {
     return own_rows_fill(self->own_rows, out->bytes, &vocabulary);
 }
 
-static status hash_files(const reader *self, peft_hashes *out) {
-    TRY(folder_hash(out->config, &self->config_file, self->request));
-    return folder_hash(out->weights, &self->weights_file, self->request);
+static status hash_files(const reader *self) {
+    const peft_request *request = self->request;
+    peft_binding found = {.is_bound = self->options.dora || own_rows_depend_on_base(self->own_rows)};
+    if (request->hashes || (request->binding && found.is_bound)) {
+        TRY(folder_hash(found.hashes.config, &self->config_file, request));
+        TRY(folder_hash(found.hashes.weights, &self->weights_file, request));
+    }
+    if (request->hashes) {
+        *request->hashes = found.hashes;
+    }
+    if (request->binding) {
+        *request->binding = found;
+    }
+    return STATUS_OK;
 }
 
 peft_stamp peft_stamp_now(const peft_request *request) {
@@ -294,9 +305,7 @@ static status read_one_version(reader *self, packed_adapter *out) {
     if (!error && request->companions) {
         error = read_companions(self, request->companions);
     }
-    if (!error && request->hashes) {
-        error = hash_files(self, request->hashes);
-    }
+    error = error ? error : hash_files(self);
     peft_stamp now = peft_stamp_now(request);
     if (request->stamp) {
         *request->stamp = opened;

@@ -31,6 +31,12 @@ typedef struct {
     uint8_t companions[PACKED_HASH_BYTES]; /* peft_read leaves this one to whoever understands those files */
 } peft_hashes;
 
+/* DoRA's gains and an adapter's own token rows are worked out from the base's weights, so they suit no others. */
+typedef struct {
+    bool is_bound;
+    peft_hashes hashes; /* only if it is: by these a reading for other weights knows that it has found the same files */
+} peft_binding;
+
 typedef struct {
     const char *path; /* the adapter's folder */
     /* If set, nothing outside this folder is read, through ".." or a link either. `path` is then relative to it, or
@@ -52,6 +58,7 @@ typedef struct {
     /* Optional results, all of the version that was read. The hashes cost a second pass over the files. */
     peft_stamp *stamp;
     peft_hashes *hashes;
+    peft_binding *binding;
     companions *companions; /* zeroed; the caller frees them, also after an error */
 } peft_request;
 

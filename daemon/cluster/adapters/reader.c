@@ -27,8 +27,9 @@ static size_t host_memory_limit(const config *settings) {
 
 status adapter_reader_init(adapter_reader *out, const config *settings, const served_model *model,
                            const placement *ranks) {
-    *out = (adapter_reader){settings, model, ranks->backend, placement_grid(ranks),
-                            .host_bytes = host_memory_limit(settings)};
+    *out = (adapter_reader){
+        settings,      model->folder, ranks->backend, placement_grid(ranks), .host_bytes = host_memory_limit(settings),
+        .model = model};
     if (!settings->engine.has_adapters) {
         return STATUS_OK;
     }
@@ -54,7 +55,9 @@ void adapter_reader_free(adapter_reader *self) {
 
 void adapter_content_free(adapter_content *self) {
     free(self->packed.bytes);
+    free(self->binding);
     tokenizer_settings_release(self->beside.settings);
+    self->binding = NULL;
     self->packed = (packed_adapter){0};
     self->beside = (found_settings){0};
 }
@@ -83,18 +86,16 @@ static void identify(adapter_content *content) {
     }
 }
 
-static status read_folder(adapter_content *out, const adapter_reader *self, const char *path, const char *confined_to,
-                          peft_hashes *hashes) {
+static peft_request request_for(const adapter_reader *self, const char *path, const char *confined_to) {
     int32_t ranks = self->grid.tp_size * self->grid.stages;
-    companions files = {0};
-    peft_request request = {
+    return (peft_request){
         .path = path,
         .confined_to = confined_to,
         .model = self->model->architecture,
         .base = self->model->checkpoint,
         .base_digest = self->model->digest,
         .base_name = self->hides_paths ? self->settings->model.public_name : self->settings->model.names.items[0],
-        .base_folder = self->model->folder,
+        .base_folder = self->base_folder,
         .hides_paths = self->hides_paths,
         .max_rank = self->settings->engine.max_adapter_rank,
         .added_tokens = shard_added_tokens(self->model->architecture, self->grid),
@@ -102,10 +103,25 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         /* Packed tensors are uncut, and up to twice as wide as those in the pool. */
         .max_bytes = MIN_OF((size_t)self->pool_units * ADAPTER_UNIT_BYTES * ranks * 2, PACKED_MAX_BYTES),
         .cancelled = self->cancelled,
-        .stamp = &out->stamp,
-        .hashes = hashes,
-        .companions = &files,
     };
+}
+
+static base_binding *binding_of(const adapter_reader *self, const peft_request *request) {
+    base_binding *out = mem_alloc(1, sizeof *out + strlen(request->path) + 1);
+    *out = (base_binding){self->model->number, request->binding->hashes, request->confined_to != NULL};
+    memcpy(out->folder, request->path, strlen(request->path) + 1);
+    return out;
+}
+
+static status read_folder(adapter_content *out, const adapter_reader *self, const char *path, const char *confined_to,
+                          peft_hashes *hashes) {
+    companions files = {0};
+    peft_binding binding;
+    peft_request request = request_for(self, path, confined_to);
+    request.stamp = &out->stamp;
+    request.hashes = hashes;
+    request.binding = &binding;
+    request.companions = &files;
     status error = peft_read(&out->packed, &request);
     error = error ? error : pooling_check(&request, self->model);
     error = error ? error : measure(out, self);
@@ -116,6 +132,7 @@ static status read_folder(adapter_content *out, const adapter_reader *self, cons
         return error;
     }
     identify(out);
+    out->binding = binding.is_bound ? binding_of(self, &request) : NULL;
     if (hashes) {
         memcpy(hashes->companions, out->beside.hash, sizeof hashes->companions);
     }
@@ -141,9 +158,27 @@ status adapter_read_confined(adapter_content *out, const adapter_reader *self, c
     return status_context(read_folder(out, self, path, self->settings->lora.directory, hashes), "adapter \"%s\"", name);
 }
 
+status adapter_read_again(adapter_content *out, const adapter_reader *self, const char *name,
+                          const base_binding *binding) {
+    *out = (adapter_content){0};
+    peft_hashes found;
+    peft_request request =
+        request_for(self, binding->folder, binding->is_confined ? self->settings->lora.directory : NULL);
+    request.hashes = &found;
+    status error = peft_read(&out->packed, &request);
+    if (!error && memcmp(&found, &binding->hashes, sizeof found) != 0) {
+        error = status_fail(STATUS_INVALID, "the files in %s are not those that were loaded", binding->folder);
+    }
+    error = error ? error : measure(out, self);
+    if (error) {
+        adapter_content_free(out);
+    }
+    return status_context(error, "adapter \"%s\"", name);
+}
+
 peft_stamp adapter_stamp_confined(const adapter_reader *self, const char *path) {
-    return peft_stamp_now(&(peft_request){
-        .path = path, .confined_to = self->settings->lora.directory, .base_folder = self->model->folder});
+    return peft_stamp_now(
+        &(peft_request){.path = path, .confined_to = self->settings->lora.directory, .base_folder = self->base_folder});
 }
 
 static bool is_beneath(const char *path, const char *folder) {

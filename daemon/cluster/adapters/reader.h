@@ -13,20 +13,30 @@
 
 typedef struct {
     const config *settings;
-    const served_model *model;
+    const char *base_folder; /* of the first version, whose tokenizer is served */
     backend_kind backend;
     shard_grid grid;
     int32_t pool_units;
     size_t host_bytes;          /* lora.host_memory_mb, or its default */
     tokenizer_library *library; /* it changes, under its own lock */
-    /* A copy of the reader may have its own of these two. */
+    /* A copy of the reader may have its own of these three. */
+    const served_model *model;    /* the version of the weights to read for */
     const atomic_bool *cancelled; /* optional: once it is set, reads soon fail */
     bool hides_paths;             /* errors show no path but the one that was asked for */
 } adapter_reader;
 
+/* What is kept of an adapter whose bytes suit only one version of the weights, to read it again for another. */
+typedef struct {
+    uint64_t version; /* the served_model's number */
+    peft_hashes hashes;
+    bool is_confined;
+    char folder[];
+} base_binding;
+
 typedef struct {
     packed_adapter packed;
-    int32_t units; /* that it takes in each rank's pool */
+    base_binding *binding; /* NULL if it suits every version */
+    int32_t units;         /* that it takes in each rank's pool */
     peft_stamp stamp;
     found_settings beside;
     uint8_t identity[PACKED_HASH_BYTES]; /* the packed hash, joined with that of the files beside it if there are any */
@@ -48,6 +58,10 @@ MUST_USE status adapter_read_configured(adapter_content *out, const adapter_read
 /* Reads nothing outside lora.directory, where a relative `path` starts. `hashes` may be NULL. */
 MUST_USE status adapter_read_confined(adapter_content *out, const adapter_reader *self, const char *name,
                                       const char *path, peft_hashes *hashes);
+/* For the reader's version, the bytes of an adapter that was read for another. It fails unless the files are still the
+ * same. `out` gets only `packed` and `units`. */
+MUST_USE status adapter_read_again(adapter_content *out, const adapter_reader *self, const char *name,
+                                   const base_binding *binding);
 /* The stamp that reading it now would give. */
 peft_stamp adapter_stamp_confined(const adapter_reader *self, const char *path);
 

@@ -130,6 +130,13 @@ static void account_name(const adapter *self, int sign) {
     usage->listed_bytes += (size_t)sign * adapter_lasting_bytes(self);
 }
 
+static void drop_rebased(adapter *self) {
+    if (self->rebased) {
+        adapter_version_release(self->rebased);
+        self->rebased = NULL;
+    }
+}
+
 static void settle_if_unused(adapter *self) {
     registry *owner = self->version->owner;
     if (self->holders > 0) {
@@ -141,6 +148,11 @@ static void settle_if_unused(adapter *self) {
     if (!self->listed) {
         account(self, -1);
         adapter_version_release(self->version);
+        drop_rebased(self);
+        if (self->binding) {
+            LIST_REMOVE(self, bound_link);
+            free(self->binding);
+        }
         tokenizer_settings_release(self->settings);
         free(self->path);
         free(self->name);
@@ -191,7 +203,12 @@ adapter *registry_add(registry *self, adapter_origin origin, adapter_content *co
         .settings_bytes = content->beside.new_bytes,
         .listed = true,
         .last_use = ++self->uses,
+        .binding = content->binding,
     };
+    content->binding = NULL;
+    if (added->binding) {
+        LIST_INSERT_HEAD(&self->bound, added, bound_link);
+    }
     memcpy(added->identity, content->identity, sizeof added->identity);
     content->beside =
         (found_settings){0}; /* a version is only the weights, which other names may have with other settings */
@@ -205,6 +222,38 @@ adapter *registry_add(registry *self, adapter_origin origin, adapter_content *co
     account(added, 1);
     account_name(added, 1);
     return added;
+}
+
+const adapter_version *adapter_version_for(const adapter *self, const served_model *base) {
+    if (!self->binding || self->binding->version == base->number) {
+        return self->version;
+    }
+    return self->rebased_for == base->number ? self->rebased : NULL;
+}
+
+void adapter_add_rebased(adapter *self, const served_model *base, adapter_content *content) {
+    drop_rebased(self);
+    self->rebased = hold_content(self->version->owner, content);
+    self->rebased_for = base->number;
+}
+
+/* The two may differ in size, since only the token rows that differ from the base's are kept. */
+void adapter_settle_on(adapter *self, const served_model *base) {
+    if (self->rebased && self->rebased_for == base->number) {
+        if (self->listed) {
+            account_name(self, -1);
+        }
+        account(self, -1);
+        adapter_version *former = self->version;
+        self->version = self->rebased;
+        self->rebased = former;
+        self->binding->version = base->number;
+        account(self, 1);
+        if (self->listed) {
+            account_name(self, 1);
+        }
+    }
+    drop_rebased(self);
 }
 
 static bool goes_before(const adapter *one, const adapter *other) {

@@ -3,6 +3,7 @@
  * thread may touch any of it. */
 #pragma once
 
+#include <sys/queue.h>
 #include <uv.h>
 
 #include "daemon/cluster/adapters/reader.h"
@@ -44,7 +45,7 @@ typedef struct {
 } registry_usage;
 
 /* What a name stands for, or did when it was taken hold of. */
-typedef struct {
+typedef struct adapter {
     char *name, *path;
     adapter_source source;
     uint64_t tenant;
@@ -57,6 +58,12 @@ typedef struct {
     size_t holders;
     bool listed;
     uint64_t last_use;
+    /* NULL unless `version` suits only one version of the base's weights. During an update such an adapter has a
+     * second, for the other weights. */
+    base_binding *binding;
+    adapter_version *rebased;
+    uint64_t rebased_for; /* the served_model's number */
+    LIST_ENTRY(adapter) bound_link;
 } adapter;
 
 /* The owner zeroes it and sets the first four fields. Others only read it. */
@@ -67,7 +74,8 @@ struct registry {
     void (*room_freed)(void *context);
     void *context;
 
-    VEC(adapter *) listed; /* in the order of their loading */
+    VEC(adapter *) listed;      /* in the order of their loading */
+    LIST_HEAD(, adapter) bound; /* all that have a binding, listed or not */
     map by_name, by_hash;
     size_t host_bytes;
     size_t lasting, lasting_bytes; /* the bytes count until the last holder has gone */
@@ -96,6 +104,13 @@ size_t adapter_lasting_bytes(const adapter *self);
 /* Holding counts as a use. Releasing NULL does nothing. */
 adapter *adapter_hold(adapter *self);
 void adapter_release(adapter *self);
+
+/* Its bytes for ranks that have `base`. NULL if it has none that suit those weights. */
+const adapter_version *adapter_version_for(const adapter *self, const served_model *base);
+/* Takes over the bytes that adapter_read_again has read for `base`, as its second version. */
+void adapter_add_rebased(adapter *self, const served_model *base, adapter_content *content);
+/* Drops its second version, or its first if the second is the one for `base`. */
+void adapter_settle_on(adapter *self, const served_model *base);
 
 /* NULL if no name or request has those bytes any more. */
 adapter_version *registry_hold_version(registry *self, const content_hash *hash);

@@ -272,6 +272,14 @@ status own_rows_plan(own_rows **out, packed_vocabulary *vocabulary, peft_selecti
     return STATUS_OK;
 }
 
+bool own_rows_depend_on_base(const own_rows *self) {
+    bool depends = false;
+    for (const end_rows *end = self->ends; end != self->ends + END_COUNT; end++) {
+        depends |= end->matrix || end->bias || end->drops_bias || end->tokens.count;
+    }
+    return depends;
+}
+
 /* Filling. */
 
 /* LoRA's factors in floats. A token's row changes by the sum over k of its weight k times direction k. */

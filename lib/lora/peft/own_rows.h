@@ -20,6 +20,8 @@ typedef struct own_rows own_rows;
  * is left for it. The caller frees `*out`, also after an error. */
 MUST_USE status own_rows_plan(own_rows **out, packed_vocabulary *vocabulary, peft_selection *selection,
                               const peft_request *request, const peft_options *options, const peft_tensors *tensors);
+/* Whether other weights of the base could give other rows. */
+bool own_rows_depend_on_base(const own_rows *self);
 /* After packed_create has given `vocabulary` its offsets. */
 MUST_USE status own_rows_fill(own_rows *self, char *packed, const packed_vocabulary *vocabulary);
 /* Accepts NULL. */
