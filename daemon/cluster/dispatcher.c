@@ -65,8 +65,27 @@ static void count_work(const dispatcher *self, dispatch_seat *seat, uint64_t tok
 
 /* Taking a seat, and leaving it. */
 
-static void seat_on(const dispatcher *self, dispatch_seat *seat, open_generation *item) {
+static void fail(dispatcher *self, uint64_t id, finish_reason reason) {
+    VEC_PUSH(&self->endings, (generation_event){.id = id, .kind = EVENT_END, .finish = reason});
+}
+
+/* An adapter's bytes may depend on the base weights, as DoRA's norms do. */
+static bool fit_adapter(generation *request, const adapter *found, const served_model *model) {
+    const adapter_version *version = found ? adapter_version_for(found, model) : NULL;
+    if (version) {
+        request->adapter = adapter_version_hash(version);
+        request->adapter_units = version->content.units;
+    }
+    return version || !found;
+}
+
+static void seat_on(dispatcher *self, dispatch_seat *seat, open_generation *item) {
     routed_request *owner = item->owner;
+    if (!fit_adapter(&item->request, owner->adapter, seat->model)) {
+        fail(self, item->id, FINISH_WEIGHTS_LOST);
+        open_generation_free(item);
+        return;
+    }
     owner->model = seat->model;
     owner->seated++;
     owner->last_seat = seat;
@@ -91,7 +110,7 @@ static void tell_to_cancel(const dispatcher *self, const dispatch_seat *seat, co
     }
 }
 
-static void move(const dispatcher *self, dispatch_seat *from, dispatch_seat *to, open_generation *item) {
+static void move(dispatcher *self, dispatch_seat *from, dispatch_seat *to, open_generation *item) {
     tell_to_cancel(self, from, item);
     unseat(from, item);
     seat_on(self, to, item);
@@ -107,10 +126,6 @@ static void finish(const dispatcher *self, dispatch_seat *seat, open_generation 
     }
     unseat(seat, item);
     open_generation_free(item);
-}
-
-static void fail(dispatcher *self, uint64_t id, finish_reason reason) {
-    VEC_PUSH(&self->endings, (generation_event){.id = id, .kind = EVENT_END, .finish = reason});
 }
 
 /* Choosing a seat. */
@@ -263,7 +278,7 @@ static size_t surplus_of(const dispatch_seat *victim, const dispatch_seat *thief
 }
 
 static bool are_siblings(const open_generation *one, const open_generation *other) {
-    return other && one->owner == other->owner && one->prompt_hash == other->prompt_hash;
+    return one->owner == other->owner && one->prompt_hash == other->prompt_hash;
 }
 
 /* The leader does not say which generations it has not started, but the last that it got are the likeliest. One that is
@@ -274,26 +289,39 @@ static bool may_be_stolen(const open_generation *item, const dispatch_seat *vict
 }
 
 /* The choices of a prompt go together or not at all, or one request could bring down all replicas at once. Only more
- * of them than a replica can run are split, and only once the prompt has run. */
-static void steal(const dispatcher *self, dispatch_seat *victim, dispatch_seat *thief, size_t wanted) {
-    size_t stolen = 0;
-    open_generation *item = TAILQ_LAST(&victim->open.entries, open_generation_list);
-    while (item && stolen < wanted) {
-        open_generation *first = item, *before = TAILQ_PREV(item, open_generation_list, link);
-        bool may_split = item->owner->has_begun && item->owner->seated > victim->slots;
-        size_t count = 1;
-        for (; !may_split && are_siblings(item, before); count++) {
-            first = before;
-            before = TAILQ_PREV(before, open_generation_list, link);
-        }
-        if (may_be_stolen(first, victim, thief) && load_of(thief) + count < load_of(victim)) {
-            for (stolen += count; count > 0; count--) {
-                open_generation *next = TAILQ_NEXT(first, link);
-                move(self, victim, thief, first);
-                first = next;
+ * of them than a replica can run are split, and only once the prompt has run. Returns how many have gone. */
+static size_t steal_with_siblings(dispatcher *self, dispatch_seat *victim, dispatch_seat *thief,
+                                  open_generation *item) {
+    const routed_request *owner = item->owner;
+    VEC(open_generation *) group = {0};
+    bool may_go = true;
+    if (owner->seated == 1 || (owner->has_begun && owner->seated > victim->slots && !item->faults)) {
+        VEC_PUSH(&group, item);
+    } else {
+        open_generation *each;
+        TAILQ_FOREACH (each, &victim->open.entries, link) {
+            if (are_siblings(each, item)) {
+                may_go &= may_be_stolen(each, victim, thief);
+                VEC_PUSH(&group, each);
             }
         }
-        item = before;
+    }
+    size_t count = may_go && load_of(thief) + group.count < load_of(victim) ? group.count : 0;
+    for (size_t at = 0; at < count; at++) {
+        move(self, victim, thief, group.items[at]);
+    }
+    VEC_FREE(&group);
+    return count;
+}
+
+static void steal(dispatcher *self, dispatch_seat *victim, dispatch_seat *thief, size_t wanted) {
+    size_t stolen = 0;
+    for (size_t gone = 1; gone && stolen < wanted; stolen += gone) {
+        open_generation *item = TAILQ_LAST(&victim->open.entries, open_generation_list);
+        while (item && !may_be_stolen(item, victim, thief)) {
+            item = TAILQ_PREV(item, open_generation_list, link);
+        }
+        gone = item ? steal_with_siblings(self, victim, thief, item) : 0;
     }
     if (victim->waiting <= stolen || load_of(victim) <= victim->slots) {
         victim->backlog_ms = 0; /* its next report may still count them */
@@ -301,7 +329,7 @@ static void steal(const dispatcher *self, dispatch_seat *victim, dispatch_seat *
     victim->waiting -= MIN_OF(victim->waiting, stolen);
 }
 
-static void look_for_work(const dispatcher *self, dispatch_seat *thief) {
+static void look_for_work(dispatcher *self, dispatch_seat *thief) {
     if (!self->routes || !is_in_rotation(thief) || thief->waiting) {
         return;
     }
@@ -341,13 +369,14 @@ void dispatcher_close_request(routed_request *request) {
     free(request);
 }
 
-void dispatcher_submit(dispatcher *self, routed_request *request, const generation *work) {
+void dispatcher_submit(dispatcher *self, routed_request *request, const generation *work, const adapter *found) {
     if (request->is_lost) {
         fail(self, work->id, FINISH_WEIGHTS_LOST);
         return;
     }
     open_generation *item = open_generation_new(work);
     item->owner = request;
+    request->adapter = found;
     if (self->routes) {
         crypto_shorthash((uint8_t *)&item->prompt_hash, (const uint8_t *)work->tokens.items,
                          (size_t)work->prompt_tokens * sizeof *work->tokens.items, self->secret);

@@ -11,6 +11,7 @@
  * found to be the culprit, and new requests avoid that replica meanwhile. So it brings down at most two. */
 #pragma once
 
+#include "daemon/cluster/adapters/registry.h"
 #include "daemon/cluster/open_generations.h"
 #include "daemon/cluster/routing.h"
 #include "daemon/cluster/served_model.h"
@@ -37,6 +38,7 @@ typedef struct dispatch_seat {
 typedef struct routed_request {
     LIST_ENTRY(routed_request) link;
     const served_model *model; /* binding once it has begun, and before that while a seat has a generation of it */
+    const adapter *adapter;    /* NULL for the base model */
     size_t seated;             /* how many generations seats have */
     bool has_begun;            /* an event of it has been passed on */
     bool is_lost;              /* nothing can run its model any more */
@@ -71,7 +73,7 @@ void dispatcher_free(dispatcher *self);
 /* As the router's functions for requests. */
 routed_request *dispatcher_open_request(dispatcher *self);
 void dispatcher_close_request(routed_request *request);
-void dispatcher_submit(dispatcher *self, routed_request *request, const generation *work);
+void dispatcher_submit(dispatcher *self, routed_request *request, const generation *work, const adapter *found);
 void dispatcher_cancel(dispatcher *self, uint64_t id);
 void dispatcher_reset_prefix_cache(dispatcher *self);
 

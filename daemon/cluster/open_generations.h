@@ -26,7 +26,7 @@ enum {
 };
 
 /* One generation, which may pass from one replica's set to another's. Only this module writes its fields, but for the
- * first two. */
+ * first two and the adapter of its request. */
 typedef struct open_generation {
     struct routed_request *owner;
     uint64_t prompt_hash;

@@ -273,9 +273,9 @@ const served_model *router_request_model(const routed_request *request) {
     return request->has_begun ? request->model : NULL;
 }
 
-void router_submit(router *self, routed_request *request, const generation *work) {
+void router_submit(router *self, routed_request *request, const generation *work, const adapter *found) {
     if (!is_ending(self)) {
-        dispatcher_submit(&self->work, request, work);
+        dispatcher_submit(&self->work, request, work, found);
     }
     if (self->work.endings.count) {
         look_soon(self);

@@ -106,8 +106,9 @@ void router_close_request(router *self, routed_request *request);
  * through an update runs on whichever weights serve afterwards. */
 const served_model *router_request_model(const routed_request *request);
 /* Takes a copy. The caller bounds how many are open, and has checked this one against the limits and the vocabulary. It
- * holds the generation's adapter until the last event, or until it has cancelled. */
-void router_submit(router *self, routed_request *request, const generation *work);
+ * holds the request's adapter, which is NULL for the base model, until the last event, or until it has cancelled. Each
+ * replica gets the adapter's bytes for its own weights. */
+void router_submit(router *self, routed_request *request, const generation *work, const adapter *found);
 /* Cancelling an id that has ended is harmless. */
 void router_cancel(router *self, uint64_t id);
 /* No generation that is submitted from now on finds a page that an earlier one has cached. */

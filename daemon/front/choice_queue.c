@@ -39,7 +39,7 @@ static void submit_first(queue_ticket *ticket) {
         work.lexicon_changes.items = (char *)changes.ptr;
         work.lexicon_changes.count = changes.len;
     }
-    router_submit(self->router, ticket->routed, &work);
+    router_submit(self->router, ticket->routed, &work, ticket->adapter);
     VEC_FREE(&work.tokens);
 }
 

@@ -148,7 +148,7 @@ static void submit(fake_request *request, fake_choice *choice) {
     generation made = {.id = choice->id, .tokens = choice->tokens, .prompt_tokens = 1, .max_tokens = request->length};
     made.min_tokens = request->poison_at;
     made.request_id = (uint64_t)(request - requests);
-    dispatcher_submit(&work, request->routed, &made);
+    dispatcher_submit(&work, request->routed, &made, NULL);
 }
 
 static fake_request *open_request(int choices, int32_t length, int32_t poison_at) {
