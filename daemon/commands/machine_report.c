@@ -81,12 +81,13 @@ static void print_gpu(const gpu_list *gpus, int32_t ordinal) {
     puts(gpu->peer_access ? "" : " none");
 }
 
-/* Of the ranks on this node. */
+/* Of the ranks on this node. Replicas exchange nothing, so they need no access to each other's GPUs. */
 static void judge_gpus_in_use(machine_check *self) {
     const placement *ranks = &self->found.ranks;
     int32_t count = placement_ranks_per_node(ranks);
     const int32_t *devices = ranks->node_devices;
-    uint64_t used = 0;
+    int32_t per_replica = placement_world_ranks_per_node(ranks);
+    uint64_t partners[BACKEND_MAX_DEVICES] = {0}; /* of each GPU in use: those of its replicas, and itself */
     for (const int32_t *device = devices; device < devices + count; device++) {
         if (*device >= self->gpus.count) {
             advise(self, FAULT, "Correct world.devices, world.tensor_parallel or CUDA_VISIBLE_DEVICES",
@@ -94,17 +95,20 @@ static void judge_gpus_in_use(machine_check *self) {
             self->found.can_form = false;
             return;
         }
-        used |= UINT64_C(1) << *device;
+        const int32_t *replica = device - (device - devices) % per_replica;
+        for (int32_t rank = 0; rank < per_replica; rank++) {
+            partners[*device] |= UINT64_C(1) << replica[rank];
+        }
     }
-    self->lacks_p2p = __builtin_popcountll(used) > 1 && nvidia_p2p_disabled_by();
     for (int32_t ordinal = 0; ordinal < self->gpus.count; ordinal++) {
         const backend_device *gpu = &self->gpus.devices[ordinal];
-        uint64_t own = UINT64_C(1) << ordinal;
-        if (used & own && gpu->free_bytes < LEAST_FREE_MIB * MIB) {
+        uint64_t others = partners[ordinal] & ~(UINT64_C(1) << ordinal);
+        self->lacks_p2p |= others && nvidia_p2p_disabled_by();
+        if (partners[ordinal] && gpu->free_bytes < LEAST_FREE_MIB * MIB) {
             advise(self, FAULT, "Stop the process that nvidia-smi shows on it, or choose others with world.devices",
                    "GPU %d has less than %d MiB free", ordinal, LEAST_FREE_MIB);
         }
-        if (used & own && used & ~own & ~gpu->peer_access) {
+        if (others & ~gpu->peer_access) {
             self->lacks_p2p = true;
             advise(self, WARNING, "Choose GPUs that `nvidia-smi topo -p2p r` shows as OK with world.devices",
                    "GPU %d cannot reach the memory of all the others in use, which slows collectives", ordinal);

@@ -168,6 +168,12 @@ def test_full_gpus_without_peer_access(stand_in: Path, steering: dict[str, str],
     assert "the device has fallen off the bus" in done.log
 
 
+def test_replicas_need_no_peer_access_to_each_other(stand_in: Path, steering: dict[str, str]) -> None:
+    done = Doctor({"world.replicas": 2}, stand_in, {**steering, "STAND_IN_NO_PEER_ACCESS": "1"}).ends_with(0)
+    assert not any("cannot reach the memory" in warning for warning in done.advice("warning"))
+    assert done.report.count("Collectives on 1 cuda rank\n") == 2
+
+
 @pytest.mark.parametrize("old", [True, False])
 def test_the_driver_is_compared_with_the_toolkit(stand_in: Path, steering: dict[str, str], old: bool) -> None:
     done = Doctor({"world.devices": "0"}, stand_in, {**steering, **({"STAND_IN_OLD_DRIVER": "1"} if old else {})})

@@ -17,18 +17,22 @@ typedef struct {
     const config_sources *sources;
     node_link *front;
 
-    /* What the node's settings named at its start. It becomes the first version that the front took from model.path. */
-    local_version *spare;
+    /* What the node's settings named at its start. It lends its tokenizer to all other versions, and its weights stand
+     * for the first one that the front asks for, if the front took that from model.path. */
+    served_model first;
+    bool has_been_asked;
     LIST_HEAD(, local_version) versions;
 } local_weights;
 
-/* Opens the spare. It blocks while a hub id downloads, and needs only `site`. `out` lasts until the node has joined. */
-MUST_USE status local_weights_open_own(const served_model **out, local_weights *self);
+/* Opens `first`. It blocks while a hub id downloads, and needs only `site`. */
+MUST_USE status local_weights_open_first(local_weights *self);
 /* The front gets its answer later, also after an error. */
 void local_weights_open(local_weights *self, const weights_message *order);
 /* No rank of that version will be started any more. An unknown number is ignored. */
 void local_weights_drop(local_weights *self, uint64_t number);
-/* Drops them all. One that is still being opened keeps the loop running until then. */
+/* One that is still being opened keeps the loop running until it has noticed. */
+void local_weights_drop_all(local_weights *self);
+/* Once the loop has run out. */
 void local_weights_close(local_weights *self);
 
 /* NULL unless that version has been opened and hashed. */

@@ -42,7 +42,7 @@ static void leave(node *self, status error) {
         local_ranks_end(*world);
     }
     VEC_FREE(&self->worlds);
-    local_weights_close(&self->weights);
+    local_weights_drop_all(&self->weights);
 }
 
 /* A node that can be of no use exits, so that its own log and its service show the cause. */
@@ -239,10 +239,9 @@ static status find_and_join(node *self) {
 static status take_part(const config *settings, const config_sources *sources, const placement *ranks) {
     node self = {.site = {.settings = settings, .ranks = ranks}, .sources = sources};
     self.weights = (local_weights){.loop = &self.loop, .site = &self.site, .sources = sources};
-    const served_model *model = NULL;
-    status error = sources ? local_weights_open_own(&model, &self.weights) : STATUS_OK;
+    status error = sources ? local_weights_open_first(&self.weights) : STATUS_OK;
     if (!error) {
-        self.shared_config = shared_config_describe(settings, ranks, model);
+        self.shared_config = shared_config_describe(settings, ranks, sources ? &self.weights.first : NULL);
         error = find_and_join(&self);
     }
     free(self.shared_config);
