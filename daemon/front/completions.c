@@ -30,6 +30,7 @@ struct completion {
     bool streamed;              /* and the stream has begun */
     bool writing;               /* the response has begun, and needs the reply for its rest */
     bool started, failed;
+    bool names_weights;
     bool silent, comment_due;
 };
 
@@ -191,6 +192,7 @@ void completions_init(completions *self, uv_loop_t *loop, metric_totals *totals)
 }
 
 void completions_begin(completions *self, router *ranks, size_t capacity) {
+    self->router = ranks;
     choice_queue_init(&self->queue, ranks, capacity);
     uv_timer_start(&self->keep_alive, on_keep_alive, KEEP_ALIVE_PERIOD_MS, KEEP_ALIVE_PERIOD_MS);
 }
@@ -234,12 +236,20 @@ static void forget_starter(completion *self) {
     self->starter = (completion_starter){0};
 }
 
+static void name_weights(completion *self, const served_model *weights) {
+    self->names_weights = true;
+    api_reply_name_weights(self->reply, api_fingerprint_of(weights->content_hash));
+}
+
 void completion_start(completion *self, adapter *found) {
     forget_starter(self);
     self->started = true;
     self->adapter = found;
     request_metrics_start(&self->request_metrics);
     choice_queue_start(&self->ticket, found);
+    if (api_reply_complete(self->reply)) {
+        name_weights(self, router_get_status(self->owner->router)->model); /* it asks nothing of the ranks */
+    }
     if (api_reply_request(self->reply)->options.stream && !self->streamed) {
         begin_stream(self);
     }
@@ -320,6 +330,12 @@ static void deliver(completion *target, size_t choice, const generation_event *e
         }
         return;
     }
+    if (event->finish == FINISH_WEIGHTS_LOST) {
+        fail(target, (api_fault){503, NULL, "weights_lost"},
+             "The weights that this request needs can no longer be served, since they were being replaced. Send it "
+             "again.");
+        return;
+    }
     if (event->finish == FINISH_GRAMMAR) {
         fail(target, (api_fault){500, NULL, "grammar_failed"},
              "The reply could not be held to its schema. The server's log says why.");
@@ -343,6 +359,9 @@ static void deliver(completion *target, size_t choice, const generation_event *e
         fail(target, (api_fault){500, NULL, "logits_not_finite"},
              "The model's logits for this request are not finite (NaN or infinity).");
         return;
+    }
+    if (!target->names_weights) {
+        name_weights(target, choice_queue_model(&target->ticket));
     }
     bool finished = api_reply_add(target->reply, choice, event);
     api_fault fault;

@@ -11,6 +11,7 @@
 /* The fields are private. */
 typedef struct {
     metric_totals *totals;
+    router *router;
     choice_queue queue;
     /* Apart, or a request that has generated anything would be larger than a newcomer like it, and give way to it. */
     quota admitted_memory, generated_memory;

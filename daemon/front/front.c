@@ -32,7 +32,7 @@ typedef struct {
     http_server *server;
     /* A worker thread fills the next three. */
     uv_work_t opening;
-    served_model model;
+    served_model *model; /* the first deployment's */
     placement ranks;
     configured_adapters adapters;
     service service;
@@ -64,6 +64,7 @@ static void leave_loop(front *self) {
     startup_queue_close(&self->service.startup_queue, on_request, &self->service);
     http_server_stop(self->server);
     completions_close(&self->service.completions);
+    changes_close(&self->service.changes);
     drain_close(&self->service.drain);
     reload_close(&self->reload);
     systemd_status_close(&self->systemd_status);
@@ -81,6 +82,7 @@ static void end_requests(front *self, world_state state) {
     api_fault fault;
     status reason = service_unavailable(&self->service, &fault);
     completions_fail_all(&self->service.completions, fault, reason->message);
+    changes_stop(&self->service.changes, fault, reason->message);
     loader_close(self->service.loader, fault, reason->message);
     self->service.loader = NULL;
     status_free(reason);
@@ -94,8 +96,8 @@ static void log_ready(const front *self) {
     const api_model *model = &self->service.model;
     const router_status *ranks = router_get_status(self->service.router);
     bool chat = chat_template_source(model->chat->template).ptr;
-    if (self->model.sampling_defaults.len > 0) {
-        log_info("requests default to %s (model.generation_config)", self->model.sampling_defaults.ptr);
+    if (self->model->sampling_defaults.len > 0) {
+        log_info("requests default to %s (model.generation_config)", self->model->sampling_defaults.ptr);
     }
     log_info("serving %s on %d %s rank%s, with a context of %d tokens", model->names[0], ranks->rank_count,
              ranks->backend, ranks->rank_count == 1 ? "" : "s", model->max_context);
@@ -114,9 +116,7 @@ static void log_ready(const front *self) {
 static void hide_paths(service *target, const config *settings) {
     api_model *shown = &target->public_model;
     *shown = target->model;
-    if (!*shown->commit) {
-        shown->root = settings->model.public_name;
-    }
+    service_show_weights(target, settings);
     if (strcmp(shown->names[0], settings->model.public_name) != 0) {
         shown->unlisted_name = shown->names[0];
         shown->names = &settings->model.public_name;
@@ -132,26 +132,23 @@ static void on_ready(void *context, const plan_limits *limits) {
     self->service.model = (api_model){
         .names = settings->model.names.items,
         .name_count = settings->model.names.count,
-        .root = settings->model.path,
-        .commit = self->model.commit,
-        .content_hash = self->model.content_hash,
         .created = time(NULL),
-        .tokenizer = self->model.tokenizer,
-        .chat = &self->model.chat,
-        .generation_config = self->model.generation_config,
-        .stop_tokens = &self->model.stop_tokens,
+        .tokenizer = self->model->tokenizer,
+        .chat = &self->model->chat,
+        .generation_config = self->model->generation_config,
+        .stop_tokens = &self->model->stop_tokens,
         .grammars = &self->service.grammars,
         .responses = self->service.responses,
-        .vocab_size = self->model.architecture->spec.vocab_size,
+        .vocab_size = self->model->architecture->spec.vocab_size,
         .max_context = limits->max_context,
-        .embedder = self->model.embedder,
-        .only_embeds = self->model.architecture->lacks_head,
+        .embedder = self->model->embedder,
+        .only_embeds = self->model->architecture->lacks_head,
         .has_adapters = settings->engine.has_adapters,
         .defers_adapters = true,
     };
     hide_paths(&self->service, settings);
-    self->service.loader =
-        loader_create(&self->service.adapters, &self->adapters, &self->service.model, &self->service.public_model);
+    self->service.loader = loader_create(&self->service.adapters, &self->adapters, &self->service.changes.weights,
+                                         &self->service.model, &self->service.public_model);
     self->service.takes_adapter_orders = settings->lora.directory;
     completions_begin(&self->service.completions, self->service.router,
                       (size_t)limits->max_sequences + (size_t)settings->server.max_queue);
@@ -167,6 +164,11 @@ static void on_events(void *context, const generation_event *events, size_t coun
     completions_deliver(&self->service.completions, events, count);
 }
 
+static void on_changed(void *context, status error) {
+    front *self = context;
+    changes_on_changed(&self->service.changes, error);
+}
+
 static void on_failed(void *context, const char *cause) {
     front *self = context;
     self->error = status_fail(STATUS_DEVICE, "%s", cause);
@@ -178,9 +180,9 @@ static void on_stopped(void *context) {
 }
 
 static status open_model_and_adapters(front *self) {
-    TRY(served_model_open(&self->model, self->settings));
+    TRY(served_model_open(self->model, self->settings));
     TRY(placement_resolve(&self->ranks, self->settings));
-    return configured_open(&self->adapters, self->settings, &self->model, &self->ranks, &self->address);
+    return configured_open(&self->adapters, self->settings, self->model, &self->ranks, &self->address);
 }
 
 /* On a worker thread, so that /live answers during a download. */
@@ -195,8 +197,8 @@ static void on_model_opened(uv_work_t *work, int cancelled) {
     front *self = work->data;
     if (!self->error) {
         configured_start(&self->adapters, &self->loop, &self->service.adapters);
-        router_callbacks callbacks = {self, on_ready, on_events, NULL, on_failed, on_stopped, NULL};
-        self->error = router_start(&self->service.router, &self->loop, self->settings, &self->ranks, &self->model,
+        router_callbacks callbacks = {self, on_ready, on_events, on_changed, on_failed, on_stopped, NULL};
+        self->error = router_start(&self->service.router, &self->loop, self->settings, &self->ranks, self->model,
                                    &self->service.adapters, &callbacks);
     }
     if (self->error) {
@@ -274,6 +276,8 @@ static void serve(front *self, const config_sources *sources) {
     self->reload = (reload){
         &self->loop, sources, self->settings, &self->address, .service = &self->service, .adapters = &self->adapters};
     reload_init(&self->reload);
+    changes_init(&self->service.changes, &self->service, &self->loop, self->settings);
+    self->model = &self->service.changes.weights.first->model;
     self->service.drain =
         (drain){self->server, listener_is_passed(), drain_times_of(self->settings), self, .over = stop};
     drain_init(&self->service.drain, &self->loop);
@@ -310,7 +314,7 @@ static void serve(front *self, const config_sources *sources) {
     router_free(self->service.router);
     configured_free(&self->adapters);
     registry_free(&self->service.adapters);
-    served_model_close(&self->model);
+    deployments_free(&self->service.changes.weights);
 }
 
 /* glibc would raise both thresholds after one large request, and each worker thread would then keep tens of MiB. */

@@ -233,6 +233,11 @@ static status read_request(post_job *self, str body) {
 }
 
 static void generate(post_job *self) {
+    self->error = changes_check_awake(&self->service->changes, &self->fault, true);
+    if (self->error) {
+        refuse(self, self->fault, &self->error);
+        return;
+    }
     if (!self->admitted && !admit(self)) {
         return;
     }

@@ -1,5 +1,6 @@
 #include "daemon/front/reload.h"
 
+#include <string.h>
 #include <sys/stat.h>
 
 #include "daemon/front/thread_job.h"
@@ -12,6 +13,7 @@ struct reload_attempt {
     config next;
     bool has_config; /* also with an error, if that is only that it needs a restart */
     tls_identity *tls;
+    deployment *base; /* that its adapters are read against */
     status error;
 };
 
@@ -71,7 +73,7 @@ static void load(void *context) {
     reload *self = attempt->owner;
     attempt->error = access_read_tls(&attempt->tls, &attempt->next);
     if (!attempt->error) {
-        attempt->error = configured_read(self->adapters, &attempt->next, &self->keys_only);
+        attempt->error = configured_read(self->adapters, &attempt->next, &attempt->base->model, &self->keys_only);
     }
 }
 
@@ -104,13 +106,49 @@ static void finish(void *context, status error) {
     advance(self);
 }
 
+static void admit(reload_attempt *attempt, status error) {
+    reload *self = attempt->owner;
+    if (error || self->keys_only) {
+        finish(attempt, error);
+    } else {
+        loader_admit_reload(self->service->loader, (loader_reload){&attempt->next, finish, attempt});
+    }
+}
+
+static const char *revision_of(const config *settings) {
+    return settings->model.revision ? settings->model.revision : "";
+}
+
+static void note_model(reload *self, const config *settings) {
+    free(self->model_folder);
+    free(self->model_revision);
+    self->model_folder = str_copy(str_of(settings->model.as_folder));
+    self->model_revision = str_copy(str_of(revision_of(settings)));
+}
+
+static void on_updated(void *context, api_fault fault, status error) {
+    (void)fault;
+    reload_attempt *attempt = context;
+    if (!error) {
+        note_model(attempt->owner, &attempt->next);
+    }
+    admit(attempt, status_context(error, "model.path is now %s", attempt->next.model.path));
+}
+
+/* The weights come after everything else that can be refused, since they cannot be taken back as cheaply. */
 static void on_loaded(void *context) {
     reload_attempt *attempt = context;
     reload *self = attempt->owner;
-    if (attempt->error || self->keys_only) {
-        finish(attempt, attempt->error);
+    const config *next = &attempt->next;
+    deployment_release(attempt->base);
+    bool keeps_model =
+        strcmp(next->model.as_folder, self->model_folder) == 0 && strcmp(revision_of(next), self->model_revision) == 0;
+    if (attempt->error || self->keys_only || keeps_model) {
+        admit(attempt, attempt->error);
     } else {
-        loader_admit_reload(self->service->loader, (loader_reload){&attempt->next, finish, attempt});
+        changes_add(&self->service->changes,
+                    &(change_request){ORDER_UPDATE, on_updated, attempt, .path = next->model.path,
+                                      .revision = next->model.revision});
     }
 }
 
@@ -136,6 +174,7 @@ static void advance_waiting(reload *self) {
         if (self->allowed && !self->loading) {
             self->waiting = NULL;
             self->loading = attempt;
+            attempt->base = deployment_hold(self->service->changes.weights.serving);
             thread_job_start(self->loop, load, on_loaded, attempt);
         }
         return;
@@ -161,6 +200,7 @@ static void on_keys_changed(void *context) {
 void reload_init(reload *self) {
     self->keys = (key_reload){&self->service->access, self, .changed = on_keys_changed};
     key_reload_init(&self->keys, self->loop);
+    note_model(self, self->running);
 }
 
 void reload_request(reload *self) {
@@ -194,5 +234,7 @@ void reload_close(reload *self) {
 void reload_free(reload *self) {
     free_attempt(self->waiting);
     free(self->service->reloads.refusal);
+    free(self->model_folder);
+    free(self->model_revision);
     key_reload_free(&self->keys);
 }

@@ -1,8 +1,8 @@
 /* SIGHUP's work, which has two halves. The key files are read and put in force at once, by key_reload, in any state.
  * The rest is applied whole or not at all: one thread reads the config, another then reads the certificate and the
- * adapters once the model is ready, and the loop puts them in force. Only one reload at a time is at each of those
- * steps, and a newer one replaces one that waits between them. The first config stays, for the settings that cannot
- * change. Only the loop's thread may call these. */
+ * adapters once the model is ready, the weights are updated if model.path or model.revision has changed, and the loop
+ * puts the rest in force. Only one reload at a time is at each of those steps, and a newer one replaces one that waits
+ * between them. The first config stays, for the settings that cannot change. Only the loop's thread may call these. */
 #pragma once
 
 #include "daemon/front/access/key_reload.h"
@@ -24,6 +24,9 @@ typedef struct {
     bool allowed, wanted, closed;
     atomic_bool keys_only;
     reload_attempt *parsing, *waiting, *loading;
+    /* As the config last gave them with success. An update through the API leaves these alone, so that a later reload
+     * for another reason does not undo it. */
+    char *model_folder, *model_revision;
     uint64_t begun, reported; /* the numbers of the last attempt, and of the one whose outcome is shown */
 } reload;
 

@@ -6,6 +6,9 @@
 #include "daemon/front/page.h"
 #include "daemon/front/post_routes.h"
 #include "daemon/front/status_report.h"
+#include "daemon/front/weights/routes.h"
+#include "daemon/version.h"
+#include "lib/api/admin/weights.h"
 #include "lib/api/openai/responses/routes.h"
 
 #define MODEL_PATH "/v1/models/"
@@ -86,12 +89,28 @@ static status write_health(strbuf *out, api_fault *fault, service *self, http_ex
     if (service_is_draining(self)) {
         return service_unavailable(self, fault);
     }
+    TRY(changes_check_awake(&self->changes, fault, false));
     if (!router_healthy(self->router)) {
         *fault = (api_fault){503, NULL, "rank_failed"};
         return status_fail(STATUS_DEVICE, "A rank is dead or stuck.");
     }
     self->drain.was_probed = true;
     return write_live(out, fault, self, exchange);
+}
+
+static status write_is_sleeping(strbuf *out, api_fault *fault, service *self, http_exchange *exchange) {
+    (void)fault;
+    (void)exchange;
+    strbuf_printf(out, "{\"is_sleeping\":%s}", router_get_status(self->router)->is_asleep ? "true" : "false");
+    return STATUS_OK;
+}
+
+static status write_version(strbuf *out, api_fault *fault, service *self, http_exchange *exchange) {
+    (void)fault;
+    (void)self;
+    (void)exchange;
+    strbuf_add(out, STR("{\"version\":\"" LOCKSTEP_VERSION "\"}"));
+    return STATUS_OK;
 }
 
 static status write_status(strbuf *out, api_fault *fault, service *self, http_exchange *exchange) {
@@ -142,6 +161,13 @@ static const route routes[] = {
     {MODEL_PATH, .get = write_model},
     {"/v1/load_lora_adapter", .post = post_load_adapter, .access = ACCESS_ADMIN},
     {"/v1/unload_lora_adapter", .post = post_unload_adapter, .access = ACCESS_ADMIN},
+    {"/update_weights_from_disk", .post = post_update_weights, .protocol = &api_weight_updates,
+     .access = ACCESS_OPERATOR},
+    {"/sleep", .post = post_sleep, .access = ACCESS_OPERATOR},
+    {"/wake_up", .post = post_wake_up, .access = ACCESS_OPERATOR},
+    {"/is_sleeping", .get = write_is_sleeping},
+    {"/reset_prefix_cache", .post = post_reset_prefix_cache, .access = ACCESS_OPERATOR},
+    {"/version", .get = write_version, .in_any_state = true},
     {"/tokenize", .post = post_tokenize},
     {"/detokenize", .post = post_detokenize},
     {"/tokenizer_info", .get = write_tokenizer_info},

@@ -9,6 +9,7 @@
 #include "daemon/front/drain.h"
 #include "daemon/front/parse_queue.h"
 #include "daemon/front/startup_queue.h"
+#include "daemon/front/weights/changes.h"
 #include "lib/api/openai/responses/store.h"
 
 /* What became of SIGHUPs. The reload writes it. */
@@ -18,7 +19,7 @@ typedef struct {
     uint64_t refusals;
 } reload_outcome;
 
-typedef struct {
+typedef struct service {
     world_state state;         /* also before there is a world */
     router *router;            /* NULL until the model's files are open */
     api_model model;           /* set when the state becomes ready */
@@ -34,6 +35,7 @@ typedef struct {
     registry adapters;
     loader *loader; /* while the state is ready */
     bool takes_adapter_orders;
+    changes changes;
     reload_outcome reloads;
     drain drain;
 } service;
@@ -46,6 +48,15 @@ static inline bool service_is_draining(const service *self) {
 /* The model as `who` may see it. */
 static inline const api_model *service_model(const service *self, const caller *who) {
     return who->is_operator ? &self->model : &self->public_model;
+}
+
+/* Makes both models name the weights that serve now. */
+static inline void service_show_weights(service *self, const config *settings) {
+    const deployment *serving = self->changes.weights.serving;
+    self->model.root = serving->root;
+    self->public_model.root = *serving->model.commit ? serving->root : settings->model.public_name;
+    self->model.commit = self->public_model.commit = serving->model.commit;
+    self->model.content_hash = self->public_model.content_hash = serving->model.content_hash;
 }
 
 /* The answer to a request that needs the model while the state is not ready. */

@@ -418,6 +418,16 @@ status api_field_integer(int32_t *out, api_fields *fields, const json *object, c
     return value ? take_integer(out, fields, &(field){.name = name, .min = min, .max = max}, value) : STATUS_OK;
 }
 
+status api_field_check_name(api_fault *fault, const char *param, const json *value, size_t max_bytes) {
+    if (!value || value->text.len == 0) {
+        return api_missing(fault, param);
+    }
+    if (value->text.len > max_bytes || memchr(value->text.ptr, '\0', value->text.len)) {
+        return api_refuse(fault, param, "'%s' may have at most %zu bytes, and no NUL.", param, max_bytes);
+    }
+    return STATUS_OK;
+}
+
 status api_fields_read_ids(int32_vec *out, api_fault *fault, const char *param, const json *array, int32_t id_limit) {
     VEC_RESERVE(out, array->count);
     JSON_EACH (item, array) {

@@ -15,6 +15,7 @@ typedef enum {
     BODY_DEFAULTS = 1 << 6, /* no request, but the model's generation config */
     BODY_AGENT = 1 << 7,    /* Responses and Anthropic's messages, which share the model, stream and sampling fields */
     BODY_EMBEDDINGS = 1 << 8,
+    BODY_UPDATE = 1 << 9,
 
     BODY_GENERATE = BODY_CHAT | BODY_COMPLETION,
     BODY_ANY_REPLY = BODY_GENERATE | BODY_AGENT,
@@ -81,6 +82,9 @@ MUST_USE status api_field_get(const json **out, api_fields *fields, const json *
                               json_type type);
 MUST_USE status api_field_integer(int32_t *out, api_fields *fields, const json *object, const char *name, double min,
                                   double max);
+
+/* For a name or a path that is required. `value` is a string, or NULL. */
+MUST_USE status api_field_check_name(api_fault *fault, const char *param, const json *value, size_t max_bytes);
 
 /* Sets the conversation's reasoning effort from the field `param`, and turns its thinking on, or off for "none". A NULL
  * value changes nothing. */

@@ -25,6 +25,8 @@ struct api_protocol {
     /* The reply has its choices, but no event yet. */
     void *(*writer_new)(const api_reply *reply);
     void (*writer_free)(void *writer);
+    /* NULL if its replies do not say which weights made them. It is called once, before anything is written. */
+    void (*name_weights)(void *writer, api_fingerprint weights);
     /* Unless NULL, this is told of each event once its choice has taken it. */
     void (*note)(void *writer, size_t choice, const generation_event *event);
     /* Appends what is ready, and stops at the first chance once `out` holds `enough` bytes. Nothing of an unstreamed

@@ -86,6 +86,12 @@ void api_reply_add_generated(int32_vec *out, const api_reply *self, size_t choic
     }
 }
 
+void api_reply_name_weights(api_reply *self, api_fingerprint weights) {
+    if (self->request.protocol->name_weights) {
+        self->request.protocol->name_weights(self->writer, weights);
+    }
+}
+
 bool api_reply_add(api_reply *self, size_t choice, const generation_event *event) {
     api_choice *target = &self->choices[choice];
     self->generated_bytes -= api_choice_generated_bytes(target);

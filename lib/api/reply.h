@@ -28,6 +28,8 @@ size_t api_reply_generated_bytes(const api_reply *self);
 /* Appends the tokens that a choice has generated so far. */
 void api_reply_add_generated(int32_vec *out, const api_reply *self, size_t choice);
 
+/* Once, before the first event. Until then a protocol that names the weights cannot write what is ready. */
+void api_reply_name_weights(api_reply *self, api_fingerprint weights);
 /* Takes the next event of an unfinished choice, which is not FINISH_NOT_FINITE. True if the choice is now finished:
  * when the event does not say so itself, a stop string did, and the caller cancels the generation. */
 bool api_reply_add(api_reply *self, size_t choice, const generation_event *event);

@@ -157,6 +157,7 @@ static void check_prompt_logprobs(str text, const api_request *request) {
 
 static void answer(api_request *parsed) {
     api_reply *reply = api_reply_new(parsed);
+    api_reply_name_weights(reply, api_fingerprint_of("0123456789ab"));
     const api_request *request = api_reply_request(reply);
     size_t choices = api_request_choices(request);
     FUZZ_CHECK(choices > 0 && choices <= API_MAX_CHOICES);

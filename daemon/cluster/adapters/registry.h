@@ -63,6 +63,7 @@ typedef struct adapter {
     base_binding *binding;
     adapter_version *rebased;
     uint64_t rebased_for; /* the served_model's number */
+    uint64_t failed_for;  /* likewise of the last one that it could not be read for, or 0 */
     LIST_ENTRY(adapter) bound_link;
 } adapter;
 

@@ -133,12 +133,16 @@ static bool lists(const access_rules *self, key_kind kind, const key_digest *key
 
 /* The file whose keys a route asks for. Admin keys open every route as well. */
 static key_kind kind_for(const access_rules *self, access_level needed) {
+    if (needed == ACCESS_OPERATOR) {
+        return KEYS_ADMIN;
+    }
     key_kind own = needed == ACCESS_ADMIN ? KEYS_ADMIN : needed == ACCESS_METRICS ? KEYS_METRICS : KEYS_API;
     return self->files[own].path ? own : KEYS_API;
 }
 
 static bool opens(const access_rules *self, key_kind asked, const key_digest *key) {
-    return !self->files[asked].path || lists(self, asked, key) || lists(self, KEYS_ADMIN, key);
+    bool needs_no_key = !self->files[asked].path && !self->files[KEYS_API].path;
+    return needs_no_key || lists(self, asked, key) || lists(self, KEYS_ADMIN, key);
 }
 
 static void grant_rights(const access_rules *self, caller *sender) {

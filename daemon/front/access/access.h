@@ -9,8 +9,8 @@
 #include "daemon/front/http/tls.h"
 #include "daemon/net/address.h"
 
-/* What a route needs. */
-typedef enum { ACCESS_USER, ACCESS_ADMIN, ACCESS_METRICS, ACCESS_PUBLIC } access_level;
+/* What a route needs. Without admin keys, any API key passes for ACCESS_ADMIN, but none for ACCESS_OPERATOR. */
+typedef enum { ACCESS_USER, ACCESS_ADMIN, ACCESS_OPERATOR, ACCESS_METRICS, ACCESS_PUBLIC } access_level;
 
 /* A key that is in several files has the rights of all of them, and its label from the first that names it. */
 typedef enum { KEYS_ADMIN, KEYS_API, KEYS_METRICS, KEY_KINDS } key_kind;

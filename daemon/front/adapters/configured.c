@@ -53,7 +53,9 @@ static status read_sections(configured_adapters *self, const config *settings) {
     return STATUS_OK;
 }
 
-status configured_read(configured_adapters *self, const config *next, const atomic_bool *cancelled) {
+status configured_read(configured_adapters *self, const config *next, const served_model *base,
+                       const atomic_bool *cancelled) {
+    self->reader.model = base;
     self->reader.cancelled = cancelled;
     status error = read_sections(self, next);
     if (error) {

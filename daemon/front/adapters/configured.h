@@ -44,7 +44,8 @@ MUST_USE status configured_open(configured_adapters *self, const config *setting
 void configured_start(configured_adapters *self, uv_loop_t *loop, registry *adapters);
 
 /* A reload: this on a worker thread, and then one of the next two on the loop's. */
-MUST_USE status configured_read(configured_adapters *self, const config *next, const atomic_bool *cancelled);
+MUST_USE status configured_read(configured_adapters *self, const config *next, const served_model *base,
+                                const atomic_bool *cancelled);
 void configured_apply(configured_adapters *self, const config *next);
 void configured_discard(configured_adapters *self);
 

@@ -13,8 +13,9 @@ typedef struct first_use_job {
     TAILQ_HEAD(, adapter_wait) waits;
     char *name;
     bool started;
-    bool is_ending;  /* its waits are being answered, and whoever does that destroys it */
-    uint64_t tenant; /* whose turn started it */
+    bool is_ending;   /* its waits are being answered, and whoever does that destroys it */
+    uint64_t tenant;  /* whose turn started it */
+    deployment *base; /* that a read is made against */
     /* The thread's. A look fills in the first two; a read has the stamp that it was begun for. */
     bool exists;
     peft_stamp stamp;
@@ -46,6 +47,7 @@ static void destroy(first_use_job *job) {
     uv_async_send(&self->wake);
     status_free(job->error);
     adapter_content_free(&job->content);
+    deployment_release(job->base);
     free(job->name);
     free(job);
 }
@@ -103,10 +105,10 @@ static void refuse_unknown(const loader *self, const char *name, adapter_wait *w
 }
 
 /* False, and the wait goes on, if the name is left to its folder. */
-static bool answer_if_lasting(const loader *self, const char *name, adapter_wait *wait) {
+static bool answer_if_lasting(loader *self, const char *name, adapter_wait *wait) {
     adapter *listed = registry_find(self->adapters, str_of(name));
     if (listed && listed->source != ADAPTER_FROM_FIRST_USE) {
-        wait_succeed(wait, listed);
+        rebase_then_succeed(self, wait, listed);
         return true;
     }
     const saved_order *order = adapter_state_find(&self->configured->state, name);
@@ -167,7 +169,7 @@ static void on_looked(void *context) {
         }
         adapter *current = find_current(self, job->name, &job->stamp);
         if (current) {
-            wait_succeed(wait, current);
+            rebase_then_succeed(self, wait, current);
         } else if (job->exists) {
             join(self, PHASE_READ, job->name, &job->stamp, wait);
         } else {
@@ -184,6 +186,7 @@ static void read_folder(void *context) {
     first_use_job *job = context;
     pthread_setname_np(pthread_self(), "adapter");
     adapter_reader reader = job->owner->reader;
+    reader.model = &job->base->model;
     reader.hides_paths = true;
     job->error = adapter_read_confined(&job->content, &reader, job->name, job->name, NULL);
 }
@@ -195,7 +198,7 @@ static void end_read(first_use_job *job, adapter *found) {
             continue;
         }
         if (found) {
-            wait_succeed(wait, found);
+            rebase_then_succeed(self, wait, found);
         } else if (job->error->code == STATUS_NOT_FOUND) {
             refuse_unknown(self, job->name, wait);
         } else {
@@ -255,6 +258,7 @@ void first_uses_advance(loader *self) {
             end_read(job, find_current(self, job->name, &job->stamp));
         } else {
             self->reads++;
+            job->base = deployment_hold(self->weights->serving);
             thread_job_start(loop, read_folder, on_read, job);
         }
     }

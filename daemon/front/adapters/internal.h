@@ -1,4 +1,4 @@
-/* What the loader's three files share. Only the loop's thread may touch any of it, but for what a job's thread is said
+/* What the loader's four files share. Only the loop's thread may touch any of it, but for what a job's thread is said
  * to use. Jobs start only from the loader's wake-up, so no callback finds a queue in the middle of a change. */
 #pragma once
 
@@ -37,14 +37,27 @@ typedef struct {
     bool has_reloaded; /* since the last write began */
 } orders;
 
+typedef struct {
+    TAILQ_HEAD(, rebase_wait) waits;
+    void (*prepared)(void *context, status error); /* NULL unless an update waits */
+    void *context;
+    /* The read under way, which holds both. Its thread has the last two. */
+    adapter *reading;
+    deployment *base;
+    adapter_content content;
+    status error;
+} rebases;
+
 struct loader {
     uv_async_t wake;
     registry *adapters;
     configured_adapters *configured;
-    adapter_reader reader; /* for any thread, like `closing` */
+    const deployments *weights;
+    adapter_reader reader; /* for any thread, like `closing`. A read takes a copy, with the model that it holds */
     const api_model *model, *public_model;
     first_uses first_uses;
     orders orders;
+    rebases rebases;
     size_t jobs;
     uint64_t reads;
     atomic_bool closing;
@@ -65,3 +78,8 @@ void first_use_give_way(loader *self, const char *name);
 void orders_init(loader *self);
 void orders_advance(loader *self);
 void orders_close(loader *self, api_fault fault, const char *message);
+
+/* As wait_succeed, once `found` suits all weights that its request may run on. */
+void rebase_then_succeed(loader *self, adapter_wait *wait, adapter *found);
+void rebases_advance(loader *self);
+void rebases_close(loader *self, api_fault fault, const char *message);

@@ -17,6 +17,7 @@ static void on_wake(uv_async_t *wake) {
     if (!self->closing) {
         first_uses_advance(self);
         orders_advance(self);
+        rebases_advance(self);
     } else if (self->jobs == 0 && !self->orders.is_writing) {
         first_uses_free(self);
         handle_close_and_free(&self->wake);
@@ -36,17 +37,19 @@ static void on_state_changed(void *context) {
     uv_async_send(&self->wake);
 }
 
-loader *loader_create(registry *adapters, configured_adapters *configured, const api_model *model,
-                      const api_model *public_model) {
+loader *loader_create(registry *adapters, configured_adapters *configured, const deployments *weights,
+                      const api_model *model, const api_model *public_model) {
     loader *self = mem_alloc(1, sizeof *self);
     self->adapters = adapters;
     self->configured = configured;
+    self->weights = weights;
     self->reader = configured->reader;
     self->reader.cancelled = &self->closing;
     self->model = model;
     self->public_model = public_model;
     first_uses_init(self);
     orders_init(self);
+    TAILQ_INIT(&self->rebases.waits);
     uv_async_init(adapters->loop, &self->wake, on_wake);
     self->wake.data = self;
     adapters->room_freed = on_room_freed;
@@ -64,6 +67,7 @@ void loader_close(loader *self, api_fault fault, const char *message) {
     self->configured->state_changed = NULL;
     first_uses_close(self, fault, message);
     orders_close(self, fault, message);
+    rebases_close(self, fault, message);
     uv_async_send(&self->wake);
 }
 

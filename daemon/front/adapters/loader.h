@@ -1,11 +1,13 @@
 /* Answers what a name means, and carries out the API's orders to change that. first_use.c does the one and orders.c the
- * other. Files are touched only on threads of their own, a few at a time and for all keys in turn, so a slow disk holds
- * up neither the loop nor the threads that tokenize. Only the loop's thread may touch a loader. */
+ * other, and rebase.c carries adapters over to new weights of the base. Files are touched only on threads of their own,
+ * a few at a time and for all keys in turn, so a slow disk holds up neither the loop nor the threads that tokenize.
+ * Only the loop's thread may touch a loader. */
 #pragma once
 
 #include "daemon/front/access/caller.h"
 #include "daemon/front/adapters/configured.h"
 #include "daemon/front/key_queue.h"
+#include "daemon/front/weights/deployment.h"
 #include "lib/api/admin/adapters.h"
 
 typedef struct loader loader;
@@ -32,7 +34,8 @@ typedef struct {
 
 /* All of them outlive the loader. The second model is the one for callers who may see no paths. */
 __attribute__((returns_nonnull)) loader *loader_create(registry *adapters, configured_adapters *configured,
-                                                       const api_model *model, const api_model *public_model);
+                                                       const deployments *weights, const api_model *model,
+                                                       const api_model *public_model);
 /* Ends every wait with this error, and takes no more. The loop runs until the reads under way have given up, and then
  * frees the loader. NULL is ignored. */
 void loader_close(loader *self, api_fault fault, const char *message);
@@ -53,5 +56,11 @@ typedef struct {
 void loader_admit_reload(loader *self, loader_reload request);
 /* `done` is not called afterwards. A wait that is over, or has not begun, is ignored. */
 void loader_cancel(adapter_wait *wait);
+
+/* An update has an incoming deployment. `prepared` is called once, unless the loader closes first, and never from
+ * within this call. Without an error, which it owns, every adapter that is loaded or held suits the new weights. */
+void loader_prepare_update(loader *self, void (*prepared)(void *context, status error), void *context);
+/* There is no incoming deployment any more. Frees the adapters' bytes for all but the serving one. */
+void loader_end_update(loader *self);
 
 loader_counts loader_count(const loader *self);

@@ -20,6 +20,7 @@ typedef struct order_job {
     quota_claim claim;
     TAILQ_ENTRY(order_job) link, commit_link;
     bool started;
+    deployment *base; /* that a load is read against */
     /* The thread's. */
     adapter_content content;
     peft_hashes hashes;
@@ -53,6 +54,7 @@ static void end(order_job *job, api_fault fault, status error) {
         status_free(error);
     }
     adapter_content_free(&job->content);
+    deployment_release(job->base);
     free(job->former_path);
     free(job->path);
     free(job->name);
@@ -289,6 +291,7 @@ static void read_files(void *context) {
     order_job *job = context;
     pthread_setname_np(pthread_self(), "adapter");
     adapter_reader reader = job->owner->reader;
+    reader.model = &job->base->model;
     reader.hides_paths = !job->sender.is_operator;
     job->error = adapter_read_confined(&job->content, &reader, job->name, job->path, &job->hashes);
     if (!job->error && adapter_is_in_directory(&reader, job->name)) {
@@ -342,6 +345,7 @@ static void start(order_job *job) {
         const saved_order *last = last_order(job);
         job->former_path = last && last->record.path ? str_copy(str_of(last->record.path)) : NULL;
         self->reads++;
+        job->base = deployment_hold(self->weights->serving);
         thread_job_start(self->wake.loop, read_files, on_read, job);
     } else {
         TAILQ_INSERT_TAIL(&self->orders.commits, job, commit_link);

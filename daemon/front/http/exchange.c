@@ -59,6 +59,27 @@ const char *http_path(const http_exchange *self) {
     return self->path;
 }
 
+typedef struct {
+    const char *name;
+    const char **values;
+    size_t count, most;
+} query_search;
+
+static enum MHD_Result note_argument(void *context, enum MHD_ValueKind kind, const char *name, const char *value) {
+    (void)kind;
+    query_search *search = context;
+    if (search->count < search->most && strcmp(name, search->name) == 0) {
+        search->values[search->count++] = value ? value : "";
+    }
+    return MHD_YES;
+}
+
+size_t http_query(const http_exchange *self, const char *name, const char **values, size_t most) {
+    query_search search = {name, values, .most = most};
+    MHD_get_connection_values(self->connection, MHD_GET_ARGUMENT_KIND, note_argument, &search);
+    return search.count;
+}
+
 const char *http_header(const http_exchange *self, const char *name) {
     return MHD_lookup_connection_value(self->connection, MHD_HEADER_KIND, name);
 }

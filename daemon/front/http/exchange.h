@@ -14,6 +14,8 @@ typedef struct http_exchange http_exchange;
 const char *http_method(const http_exchange *self);
 /* Decoded, and without the query. */
 const char *http_path(const http_exchange *self);
+/* Fills `values` with up to `most` of those that the query gives for `name`, decoded, and returns how many. */
+size_t http_query(const http_exchange *self, const char *name, const char **values, size_t most);
 /* Of the request, or NULL. */
 const char *http_header(const http_exchange *self, const char *name);
 /* Whether its headers announce one. */

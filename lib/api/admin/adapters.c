@@ -4,18 +4,8 @@
 
 #include "lib/api/fields.h"
 
-static status check_text(api_fault *fault, const char *param, const json *value, size_t max_bytes) {
-    if (!value || value->text.len == 0) {
-        return api_missing(fault, param);
-    }
-    if (value->text.len > max_bytes || memchr(value->text.ptr, '\0', value->text.len)) {
-        return api_refuse(fault, param, "'%s' may have at most %zu bytes, and no NUL.", param, max_bytes);
-    }
-    return STATUS_OK;
-}
-
 static status read_order(api_adapter_order *out, const api_fields *fields, body_kind kind) {
-    TRY(check_text(fields->fault, "lora_name", fields->lora_name, API_MAX_ADAPTER_NAME_BYTES));
+    TRY(api_field_check_name(fields->fault, "lora_name", fields->lora_name, API_MAX_ADAPTER_NAME_BYTES));
     str name = fields->lora_name->text;
     memcpy(out->name.text, name.ptr, name.len);
     if (kind == BODY_UNLOAD) {
@@ -24,7 +14,7 @@ static status read_order(api_adapter_order *out, const api_fields *fields, body_
     if (api_model_own_name(fields->model, name)) {
         return api_refuse(fields->fault, "lora_name", "'%s' is a name of the base model.", out->name.text);
     }
-    TRY(check_text(fields->fault, "lora_path", fields->lora_path, API_MAX_ADAPTER_PATH_BYTES));
+    TRY(api_field_check_name(fields->fault, "lora_path", fields->lora_path, API_MAX_ADAPTER_PATH_BYTES));
     out->path = str_copy(fields->lora_path->text);
     out->in_place = fields->load_inplace;
     return STATUS_OK;

@@ -56,8 +56,9 @@ static status read_completion(api_fields *fields, const json *body) {
 }
 
 #define CHUNKS                                                                                                         \
-    .writer_new = chunks_new, .writer_free = chunks_free, .note = chunks_note, .write = chunks_write,                  \
-    .write_failure = chunks_write_failure, .write_error = api_error_write, .keep_alive = API_KEEP_ALIVE_COMMENT
+    .writer_new = chunks_new, .writer_free = chunks_free, .name_weights = chunks_name_weights, .note = chunks_note,    \
+    .write = chunks_write, .write_failure = chunks_write_failure, .write_error = api_error_write,                      \
+    .keep_alive = API_KEEP_ALIVE_COMMENT
 
 const api_protocol api_chat = {.kind = BODY_CHAT, .read = read_chat, CHUNKS};
 const api_protocol api_completions = {.kind = BODY_COMPLETION, .read = read_completion, CHUNKS};

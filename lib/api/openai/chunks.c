@@ -29,7 +29,7 @@ typedef struct {
     const api_request *request;
     choice_state *choices;
     size_t choice_count;
-    strbuf opening;        /* of the reply or of each chunk, up to the first choice */
+    strbuf opening; /* of the reply or of each chunk, up to the first choice; empty until the weights are named */
     strbuf choice_opening; /* the same, up to that choice's index */
 
     VEC(uint32_t) queue; /* the choice of each passage that is ready, in order */
@@ -46,7 +46,7 @@ static void enqueue(chunk_writer *self, size_t index) {
     self->choices[index].queued++;
 }
 
-static void write_opening(strbuf *out, const api_request *request) {
+static void write_opening(strbuf *out, const api_request *request, api_fingerprint weights) {
     const api_options *options = &request->options;
     const char *chat_object = options->stream ? "chat.completion.chunk" : "chat.completion";
     strbuf_printf(out, "%s{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%" PRId64,
@@ -54,7 +54,7 @@ static void write_opening(strbuf *out, const api_request *request) {
                   request->stamp.id[1], options->chat ? chat_object : "text_completion", request->stamp.created);
     strbuf_add(out, STR(",\"model\":"));
     json_write_string(out, api_options_model(options));
-    strbuf_add(out, STR(",\"choices\":["));
+    strbuf_printf(out, ",\"system_fingerprint\":\"%s\",\"choices\":[", weights.text);
 }
 
 void *chunks_new(const api_reply *reply) {
@@ -62,9 +62,6 @@ void *chunks_new(const api_reply *reply) {
     *self = (chunk_writer){.reply = reply, .request = api_reply_request(reply)};
     self->choice_count = api_request_choices(self->request);
     self->choices = mem_alloc(self->choice_count, sizeof *self->choices);
-    write_opening(&self->opening, self->request);
-    strbuf_add(&self->choice_opening, strbuf_view(&self->opening));
-    strbuf_add(&self->choice_opening, STR("{\"index\":"));
     for (size_t i = 0; i < self->choice_count; i++) {
         self->choices[i].turn = chat_turn_new(api_reply_choice(reply, i), i);
     }
@@ -81,6 +78,13 @@ void chunks_free(void *writer) {
     strbuf_free(&self->opening);
     strbuf_free(&self->choice_opening);
     free(self);
+}
+
+void chunks_name_weights(void *writer, api_fingerprint weights) {
+    chunk_writer *self = writer;
+    write_opening(&self->opening, self->request, weights);
+    strbuf_add(&self->choice_opening, strbuf_view(&self->opening));
+    strbuf_add(&self->choice_opening, STR("{\"index\":"));
 }
 
 void chunks_note(void *writer, size_t choice, const generation_event *event) {
@@ -316,6 +320,9 @@ static void close_choices(chunk_writer *self, strbuf *out) {
 
 write_progress chunks_write(void *writer, strbuf *out, size_t enough) {
     chunk_writer *self = writer;
+    if (self->opening.len == 0) {
+        return WRITE_WAITING; /* choices that ask nothing of the model are ready before the weights are known */
+    }
     while (self->inside_passage || self->queue.count > 0) {
         if (out->len >= enough) {
             return WRITE_PAUSED;

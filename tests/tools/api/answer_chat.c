@@ -147,6 +147,7 @@ static void answer(strbuf *out, stand_in *self, const json *order) {
     strbuf_printf(out, "{\"allowed\":%s,", allowed);
     write_ids(out, "said", &walked);
     api_reply *reply = api_reply_new(&request);
+    api_reply_name_weights(reply, api_fingerprint_of("0123456789ab"));
     strbuf body = {0};
     clock_t start = clock();
     recite(reply, &body, seed ? &walked : &script, ended ? FINISH_STOP : FINISH_LENGTH);
