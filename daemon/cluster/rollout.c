@@ -88,7 +88,8 @@ void rollout_seat_ready(rollout *self, int32_t seat, bool has_room_for_twin) {
     }
     set_text(&self->seats[seat].cause, NULL);
     self->seats[seat].phase = SEAT_UP;
-    self->seats[seat].has_room_for_twin = has_room_for_twin;
+    /* A twin measures the room for a third, but has itself shown that there is room for two. */
+    self->seats[seat].has_room_for_twin = has_room_for_twin || rollout_is_spare(self, seat);
 }
 
 void rollout_seat_stopped(rollout *self, int32_t seat) {

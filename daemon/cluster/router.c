@@ -92,6 +92,9 @@ static void post_lookouts(router *self) {
             place->site.model = self->plan.model;
             remote_ranks_callbacks callbacks = {place, on_nodes_back, on_still_away, .lost = on_away_again};
             place->lookout = nodes_attach(self->others, &place->site, &callbacks);
+            if (place->record.lacked_nodes && remote_ranks_can_start(place->lookout)) {
+                on_nodes_back(place); /* they came during a change */
+            }
         }
     }
 }
@@ -485,7 +488,7 @@ static replica_state state_of(const seat *place) {
         bool is_resting = self->plan.is_asleep || self->plan.change == CHANGE_SLEEP;
         return planned->phase == SEAT_EMPTY && is_resting ? REPLICA_ASLEEP : REPLICA_STARTING;
     }
-    if (world_get_state(place->world) != WORLD_READY) {
+    if (!self->work.seats[place->number].is_ready) {
         return REPLICA_RECOVERING;
     }
     return self->work.seats[place->number].is_draining || self->plan.change == CHANGE_SLEEP ? REPLICA_DRAINING

@@ -5,10 +5,12 @@
 
 #include "daemon/cluster/adapters/sender.h"
 #include "daemon/cluster/environment.h"
+#include "daemon/cluster/process_state.h"
 #include "daemon/cluster/watchdog.h"
 
 enum {
     WATCH_MS = 100,
+    KEEN_WATCH_MS = 40,   /* where another replica could take over */
     ECHO_WAIT_MS = 300,   /* after an error, for news of what may have caused it */
     DEATH_WAIT_MS = 3000, /* after a link closes, for the exit status: giving back a GPU's memory takes a while */
     MAX_RANKS_NAMED = 8,
@@ -39,6 +41,7 @@ struct supervisor {
     supervisor_options options;
     supervisor_state state;
     uint64_t deadline_ms, watched_ms;
+    bool has_reported; /* the leader, since the last look */
     bool under_mps, lacks_room_for_twin;
     watchdog watch;
     adapter_sender *adapters; /* NULL if the ranks have no pool */
@@ -244,7 +247,25 @@ static void report_stall(supervisor *self, uint64_t timeout_ms) {
     strbuf_free(&places);
 }
 
+static bool has_other_replicas(const supervisor *self) {
+    return self->options.site->ranks->replicas > 1;
+}
+
+/* A rank that dies with a GPU's memory may be slow to close its link, and streams should not wait for that. */
+static void look_for_the_dying(supervisor *self) {
+    bool is_quiet = self->watch.ready && !self->has_reported && has_other_replicas(self);
+    self->has_reported = false;
+    for (int32_t rank = 0; is_quiet && rank < self->rank_count; rank++) {
+        const watched_rank *peer = &self->watched[rank];
+        if (peer->process && process_is_exiting(peer->status->pid)) {
+            self->options.troubled(self->options.context);
+            return;
+        }
+    }
+}
+
 static void watch(supervisor *self, uint64_t now_ms) {
+    look_for_the_dying(self);
     watchdog_verdict verdict = watchdog_advance(&self->watch, now_ms - self->watched_ms);
     self->watched_ms = now_ms;
     if (remote_ranks_in_doubt(self->options.others)) {
@@ -339,6 +360,7 @@ static status on_message(void *context, message *incoming) {
     watched_rank *from = context;
     supervisor *self = from->owner;
     if (incoming->type == MESSAGE_REPORT) {
+        self->has_reported = true;
         self->options.report(self->options.context, &incoming->report);
     } else if (incoming->type == MESSAGE_HEARTBEAT) {
         on_heartbeat(from, &incoming->heartbeat);
@@ -524,7 +546,8 @@ static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     uv_timer_init(loop, &self->timer);
     self->timer.data = self;
     self->watched_ms = uv_now(loop);
-    uv_timer_start(&self->timer, on_timer, WATCH_MS, WATCH_MS);
+    uint64_t period_ms = has_other_replicas(self) ? KEEN_WATCH_MS : WATCH_MS;
+    uv_timer_start(&self->timer, on_timer, period_ms, period_ms);
     return self;
 }
 

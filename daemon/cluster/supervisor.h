@@ -28,8 +28,8 @@ typedef struct {
     void (*placed)(void *context);
     /* Only in a world without a model. */
     void (*doctor_line)(void *context, str text);
-    /* At the first sign of a fault, if `failed` has to wait for its cause, which may take seconds. It must not call
-     * back. */
+    /* `failed` is sure to follow, but has to wait for its cause, which may take seconds. This may come again. It must
+     * not call back. */
     void (*troubled)(void *context);
     /* Not after supervisor_stop. The ranks are already being ended. */
     void (*failed)(void *context, const char *cause);

@@ -192,6 +192,7 @@ static void close_all(world *self) {
 }
 
 static void end(world *self, world_state last) {
+    self->options.record->lacked_nodes = world_awaits_nodes(self);
     self->state = last;
     forget_leader(self);
     uv_timer_stop(&self->back_off);
@@ -443,7 +444,7 @@ world *world_start(uv_loop_t *loop, const world_options *options) {
 }
 
 bool world_healthy(const world *self) {
-    return self->state == WORLD_READY && supervisor_healthy(self->processes);
+    return self->state == WORLD_READY && !self->has_fallen && supervisor_healthy(self->processes);
 }
 
 bool world_awaits_nodes(const world *self) {

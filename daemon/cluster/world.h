@@ -24,6 +24,7 @@ typedef struct {
     engine_counters reported; /* by the present leader, in its last message */
     engine_counters earlier;  /* the totals of the leaders before it */
     int32_t kv_pages_total;
+    bool lacked_nodes; /* when the last world ended */
     world_rank_status ranks[CONFIG_MAX_RANKS];
 } world_record;
 
