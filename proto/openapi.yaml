@@ -214,6 +214,110 @@ paths:
       responses:
         "200": {$ref: "#/components/responses/Success"}
         default: {$ref: "#/components/responses/Error"}
+  /update_weights_from_disk:
+    post:
+      operationId: updateWeights
+      security: [{adminKey: []}, {}]
+      summary: Serve new weights of the model from a folder in model.update_directory
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [model_path]
+              properties:
+                model_path: {type: string, minLength: 1, description: "Absolute, or relative to model.update_directory."}
+                abort_all_requests: {type: boolean, default: false, description: Ends open requests with a 503.}
+                load_format: {enum: [auto, safetensors, null]}
+                keep_pause: {const: false}
+      responses:
+        "200":
+          description: Every replica serves them, or will when it wakes up.
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/UpdateOutcome"
+                required: [system_fingerprint, commit, content_hash]
+                unevaluatedProperties: false
+                properties:
+                  success: {const: true}
+                  system_fingerprint: {$ref: "#/components/schemas/Fingerprint"}
+                  commit: {$ref: "#/components/schemas/Commit"}
+                  content_hash: {$ref: "#/components/schemas/ContentHash"}
+        default:
+          description: As Error, with SGLang's members too. The old weights go on serving.
+          content:
+            application/json:
+              schema:
+                $ref: "#/components/schemas/UpdateOutcome"
+                required: [error]
+                unevaluatedProperties: false
+                properties:
+                  success: {const: false}
+                  error: {$ref: "#/components/schemas/Error/properties/error"}
+  /sleep:
+    post:
+      operationId: sleep
+      security: [{adminKey: []}, {}]
+      summary: End the ranks, to free their memory
+      parameters:
+        - {name: level, in: query, schema: {enum: [0, 1, 2]}, description: All do the same.}
+        - {name: mode, in: query, schema: {enum: [wait, abort], default: wait}, description: For open requests.}
+      responses:
+        "200": {$ref: "#/components/responses/Done"}
+        default: {$ref: "#/components/responses/Error"}
+  /wake_up:
+    post:
+      operationId: wakeUp
+      security: [{adminKey: []}, {}]
+      summary: Start every replica that has no ranks
+      parameters:
+        - name: tags
+          in: query
+          description: With any, the ranks start once both weights and kv_cache have been given, in one call or two.
+          schema: {type: array, items: {enum: [weights, kv_cache, scheduling]}}
+      responses:
+        "200": {$ref: "#/components/responses/Done"}
+        default: {$ref: "#/components/responses/Error"}
+  /is_sleeping:
+    get:
+      operationId: isSleeping
+      summary: Tell whether the ranks have been ended by /sleep
+      responses:
+        "200":
+          description: True from the end of a sleep until the end of a wake-up.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [is_sleeping]
+                additionalProperties: false
+                properties: {is_sleeping: {type: boolean}}
+        default: {$ref: "#/components/responses/Error"}
+  /reset_prefix_cache:
+    post:
+      operationId: resetPrefixCache
+      security: [{adminKey: []}, {}]
+      summary: Keep later requests from what earlier ones have cached
+      responses:
+        "200": {$ref: "#/components/responses/Done"}
+        default: {$ref: "#/components/responses/Error"}
+  /version:
+    get:
+      operationId: getVersion
+      summary: Tell the daemon's release
+      responses:
+        "200":
+          description: As `lockstepd --version` prints it.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [version]
+                additionalProperties: false
+                properties: {version: {type: string}}
+        default: {$ref: "#/components/responses/Error"}
   /tokenize:
     post:
       operationId: tokenize
@@ -283,7 +387,7 @@ paths:
     get:
       operationId: getHealth
       security: []
-      summary: Tell whether the ranks are loaded and making progress
+      summary: Tell whether some replica can serve
       responses:
         "200": {$ref: "#/components/responses/Ok"}
         default: {$ref: "#/components/responses/Error"}
@@ -330,7 +434,9 @@ components:
     adminKey:
       type: http
       scheme: bearer
-      description: A line of server.admin_key_file. Where that is set, no other key loads or unloads an adapter.
+      description: >
+        A line of server.admin_key_file. Where that is set, no other key loads or unloads an adapter. No other key ever
+        updates the weights, sleeps, wakes up or resets the prefix cache.
     metricsKey:
       type: http
       scheme: bearer
@@ -341,6 +447,8 @@ components:
       content:
         application/json:
           schema: {type: object, required: [status], additionalProperties: false, properties: {status: {const: ok}}}
+    Done:
+      description: The body is empty.
     Success:
       description: A sentence, as vLLM gives.
       content: {text/plain: {schema: {type: string, pattern: "^Success: "}}}
@@ -612,9 +720,10 @@ components:
             decoded_token: {type: string}
     Reply:
       type: object
-      required: [id, object, created, model, choices]
+      required: [id, object, created, model, system_fingerprint, choices]
       properties:
         id: {type: string}
+        system_fingerprint: {$ref: "#/components/schemas/Fingerprint"}
         created: {type: integer}
         model: {type: string}
         usage: {$ref: "#/components/schemas/Usage"}
@@ -737,6 +846,13 @@ components:
         max_model_len: {type: integer}
         commit: {$ref: "#/components/schemas/Commit"}
         content_hash: {$ref: "#/components/schemas/ContentHash"}
+    Fingerprint: {type: string, pattern: "^fp_[0-9a-f]{12}$", description: The start of the weights' content hash.}
+    UpdateOutcome:
+      type: object
+      required: [success, message, num_paused_requests]
+      properties:
+        message: {type: string}
+        num_paused_requests: {const: 0}
     Commit:
       type: [string, "null"]
       description: Of the hub's repository, and null for a folder. An adapter's entry has none.

@@ -90,7 +90,8 @@ static status compare_vocabularies(const tokenizer *next, const tokenizer *serve
 }
 
 /* Releases of transformers spell the same rules in different ways, so two tokenizers are compared by what they do. A
- * text of all tokens takes each merge, and meets each class of character that the pre-tokenizer knows. */
+ * text of all tokens takes the merges that make them. It is no proof for every text, but it is the served tokenizer
+ * that goes on in any case. */
 static status compare_encodings(const tokenizer *next, const tokenizer *served) {
     int32_vec all = {0}, theirs = {0}, ours = {0};
     for (int32_t id = 0; id < tokenizer_vocab_size(served); id++) {

@@ -35,12 +35,16 @@ EXCHANGES = [
     ("/tokenize", {"messages": CHAT["messages"]}),
     ("/detokenize", {"tokens": [5, 6]}),
     *((path, None) for path in ("/v1/models", "/v1/models/{model}", "/tokenizer_info", "/health", "/live", "/status")),
+    *((path, None) for path in ("/is_sleeping", "/version")),
 ]
 STORED = "/v1/responses/{id}"
 ORDERS = {
     "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "folder", "load_inplace": True},
     "/v1/unload_lora_adapter": {"lora_name": "a"},
 }
+
+UPDATE = "/update_weights_from_disk"
+WITHOUT_BODY = ("/reset_prefix_cache", "/sleep", "/wake_up")
 
 
 def check(value: object, described: Json, media_type: str = "application/json") -> None:
@@ -54,7 +58,8 @@ def test_every_route_is_described_and_tried() -> None:
     table = (ROOT / "daemon/front/routes.c").read_text(encoding="utf-8")
     routes = set(re.findall(r'"(/[\w/]+)"', table))
     assert routes == {re.sub(r"\{\w+\}$", "", path) for path in SPEC["paths"]} - {"/"}
-    assert set(SPEC["paths"]) == {*dict(EXCHANGES), *ORDERS, STORED, "/v1/embeddings", "/metrics", "/"}
+    tried = {*dict(EXCHANGES), *ORDERS, *WITHOUT_BODY, STORED, UPDATE, "/v1/embeddings", "/metrics", "/"}
+    assert set(SPEC["paths"]) == tried
     for schema in SCHEMAS.values():
         Draft202012Validator.check_schema(schema)
 
@@ -99,6 +104,18 @@ def test_replies_about_adapters_fit(serve: Callable[..., Daemon], tiny_model: Pa
         check({"error": daemon.post(path, {}).error(400)}, operation["responses"]["default"])
         for page in ("/v1/models", "/status"):
             check(daemon.get(page).ok(), SPEC["paths"][page]["get"]["responses"]["200"])
+
+
+def test_replies_about_weights_and_sleep_fit(serve: Callable[..., Daemon], tiny_model: Path) -> None:
+    daemon = serve(tiny_model, {"model.update_directory": tiny_model})
+    operation, body = SPEC["paths"][UPDATE]["post"], {"model_path": "."}
+    check(body, operation["requestBody"])
+    check(daemon.post(UPDATE, body).ok(), operation["responses"]["200"])
+    check(daemon.post(UPDATE, {}).json(), operation["responses"]["default"])
+    for path in WITHOUT_BODY:
+        reply = daemon.post(path, None)
+        assert (reply.status, reply.body) == (200, b"")
+        check(daemon.get("/status").ok(), SPEC["paths"]["/status"]["get"]["responses"]["200"])
 
 
 @pytest.mark.parametrize(

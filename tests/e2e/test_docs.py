@@ -39,6 +39,7 @@ NOT_RUN = [
     ("docs/state.md", "json", "", "test_adapter_state.py starts a daemon from it"),
     ("docs/testing.md", "sh", "build/tests/collectives/", "needs a GPU"),
     ("docs/testing.md", "sh", "build/fuzz/", "needs clang's build, and a finding"),
+    ("docs/weights.md", "python", "", "test_sleep.py trains with it"),
 ]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import shutil
 import signal
 import ssl
@@ -21,6 +20,7 @@ from tests.support.access import GuardedDaemon, bearer, write_certificate
 from tests.support.adapters import load_adapter
 from tests.support.daemon import Daemon, Json, wait_until
 from tests.support.faults import Listener, wait_for_incarnation
+from tests.support.reloads import reload
 from tests.support.stand_in import StandIn
 
 MODEL = {"max_position_embeddings": 32_768}
@@ -29,7 +29,7 @@ ENDLESS = GREEDY | {"max_tokens": 30_000}
 # test_balancer.py has the notice that comes before it.
 LONG_DRAIN = {"server.drain_seconds": 1000, "server.drain_notice_seconds": 0}
 KEY, NEW_KEY = "first-key-0123456789", "second-key-0123456789"
-OUTCOME = re.compile("reloaded the config|the reload was refused.*")
+
 CONFIG = """
 [server]
 api_key_file = keys
@@ -164,14 +164,6 @@ def test_sighup_during_a_recovery_applies_at_once(gpus: StandIn, tmp_path: Path)
         gpus.release("open", 0)
         assert stream.read().fewest_tokens() == 8 and not stream.error
         assert daemon.status()["generation"] == 2
-
-
-def reload(daemon: Daemon, config: Path, text: str) -> str:
-    """Gives the log's verdict."""
-    before = len(OUTCOME.findall(daemon.log()))
-    config.write_text(text)
-    daemon.process.send_signal(signal.SIGHUP)
-    return wait_until(lambda: OUTCOME.findall(daemon.log())[before:], "the reload")[0]
 
 
 class Site:
