@@ -864,7 +864,7 @@ components:
       required: [state, generation, backend, running, waiting, kv_pages_used, kv_pages_total, preemptions, steps, ranks]
       additionalProperties: false
       properties:
-        state: {enum: [starting, ready, recovering, draining, stopping, failed]}
+        state: {enum: [starting, ready, recovering, asleep, draining, stopping, failed]}
         generation: {type: integer, description: How often the ranks have been started.}
         backend: {enum: [cpu, cuda, null]}
         model:
@@ -925,6 +925,28 @@ components:
               rank: {type: integer, description: The highest of its matrices.}
               pool_bytes: {type: integer, description: What it takes in each rank's pool while it is there.}
               requests: {type: integer, description: Open on this version.}
+        fingerprint: {type: [string, "null"], description: The system_fingerprint of the weights that serve. Null until they are hashed.}
+        change: {enum: [update, rollback, sleep, wake, null], description: What the replicas are in the middle of.}
+        updates: {type: integer, description: How often new weights have been taken.}
+        failed_updates: {type: integer, description: "How often they were refused, or rolled back."}
+        recoveries: {type: integer, description: "Restarts of ranks after a fault, over all replicas."}
+        failovers: {type: integer, description: Choices that went on on another replica after a fault.}
+        replicas:
+          type: array
+          items:
+            type: object
+            description: Each also has its own part of the counts above, such as running, waiting, kv_pages_used and steps.
+            required: [replica, state, healthy, fingerprint, error, generation, recoveries, requests]
+            additionalProperties: {type: integer}
+            properties:
+              replica: {type: integer}
+              state: {enum: [starting, ready, recovering, draining, stopping, asleep, failed]}
+              healthy: {type: boolean, description: "Its ranks are ready, and none is known to be dead or stuck."}
+              fingerprint: {type: [string, "null"], description: Of the weights that its ranks have or are loading.}
+              error: {type: [string, "null"], description: "Why it is left out, for a caller who may see the server's paths."}
+              generation: {type: integer, description: How often its ranks have been started.}
+              recoveries: {type: integer}
+              requests: {type: integer, description: Choices that it has been given.}
         ranks:
           type: array
           items:
@@ -932,7 +954,8 @@ components:
             required: [rank, pid, device]
             additionalProperties: false
             properties:
-              rank: {type: integer}
+              rank: {type: integer, description: Numbered through all replicas.}
+              replica: {type: integer}
               node: {type: integer}
               pid: {type: integer, description: On its node; 0 until the rank has been started.}
               device: {type: string}

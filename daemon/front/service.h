@@ -59,6 +59,17 @@ static inline void service_show_weights(service *self, const config *settings) {
     self->model.content_hash = self->public_model.content_hash = serving->model.content_hash;
 }
 
+/* As replies name these weights. Empty without any, and until they are hashed. */
+static inline api_fingerprint service_fingerprint(const served_model *model) {
+    bool is_known = model && model->content_hash && digest_poll(model->digest).is_over && *model->content_hash;
+    return is_known ? api_fingerprint_of(model->content_hash) : (api_fingerprint){0};
+}
+
+/* Those that were refused, and those that were rolled back. */
+static inline uint64_t service_failed_updates(const service *self, const router_status *now) {
+    return self->changes.refusals + now->failed_updates;
+}
+
 /* The answer to a request that needs the model while the state is not ready. */
 MUST_USE static inline status service_unavailable(const service *self, api_fault *fault) {
     if (self->state == WORLD_STARTING) {

@@ -16,6 +16,12 @@ static void write_count(strbuf *out, const char *key, uint64_t value) {
     strbuf_printf(out, ",\"%s\":%" PRIu64, key, value);
 }
 
+static void write_counters(strbuf *out, const engine_counters *counters) {
+    for (const counter_row *row = counter_rows; row != counter_rows + ENGINE_COUNTER_COUNT; row++) {
+        write_count(out, row->status_name, counters_get(counters, row));
+    }
+}
+
 static void write_by_draft_position(strbuf *out, const char *key, const uint64_t *counts) {
     strbuf_printf(out, ",\"%s\":[", key);
     for (int position = 0; position < PLAN_MAX_DRAFT_TOKENS; position++) {
@@ -26,6 +32,7 @@ static void write_by_draft_position(strbuf *out, const char *key, const uint64_t
 
 static void write_rank(strbuf *out, const world_rank_status *rank) {
     strbuf_printf(out, "{\"rank\":%d,\"node\":%d,\"pid\":%d", rank->rank, rank->node, rank->pid);
+    write_count(out, "replica", (uint64_t)rank->replica);
     write_text(out, "device", rank->device);
     write_text(out, "device_name", rank->device_name);
     write_text(out, "stage", rank->phase);
@@ -43,6 +50,42 @@ static void write_rank(strbuf *out, const world_rank_status *rank) {
     write_count(out, "device_total_bytes", rank->device_total_bytes);
     write_count(out, "resident_bytes", rank->resident_bytes);
     strbuf_add_char(out, '}');
+}
+
+static void write_fingerprint(strbuf *out, const served_model *model) {
+    api_fingerprint name = service_fingerprint(model);
+    write_text(out, "fingerprint", *name.text ? name.text : NULL);
+}
+
+static void write_replica(strbuf *out, const router_status *now, int32_t number, const caller *reader) {
+    const replica_status *replica = &now->replicas[number];
+    strbuf_printf(out, "{\"replica\":%d,\"healthy\":%s", number, replica->is_healthy ? "true" : "false");
+    write_text(out, "state", replica_state_name(replica->state));
+    write_fingerprint(out, replica->model);
+    write_text(out, "error", reader->is_operator ? replica->cause : NULL);
+    write_count(out, "generation", replica->incarnation);
+    write_count(out, "recoveries", replica->recoveries);
+    write_count(out, "requests", replica->generations);
+    write_counters(out, &replica->counters);
+    write_count(out, "kv_pages_total", (uint64_t)replica->kv_pages_total);
+    strbuf_add_char(out, '}');
+}
+
+static void write_replicas(strbuf *out, const service *source, const router_status *now, const caller *reader) {
+    static const char *const change_names[] = {
+        [CHANGE_UPDATE] = "update", [CHANGE_ROLLBACK] = "rollback", [CHANGE_SLEEP] = "sleep", [CHANGE_WAKE] = "wake"};
+    write_fingerprint(out, now->model);
+    write_text(out, "change", change_names[now->change]);
+    write_count(out, "updates", now->updates);
+    write_count(out, "failed_updates", service_failed_updates(source, now));
+    write_count(out, "recoveries", now->recoveries);
+    write_count(out, "failovers", now->failovers);
+    strbuf_add(out, STR(",\"replicas\":["));
+    for (int32_t number = 0; number < now->replica_count; number++) {
+        strbuf_add(out, number > 0 ? STR(",") : STR(""));
+        write_replica(out, now, number, reader);
+    }
+    strbuf_add_char(out, ']');
 }
 
 static void write_adapter(strbuf *out, const adapter *listed, const caller *reader) {
@@ -85,15 +128,14 @@ static void write_reloads(strbuf *out, const reload_outcome *reloads, const call
 void status_report_write(strbuf *out, const service *source, const caller *reader) {
     router_status now = source->router ? *router_get_status(source->router) : (router_status){0};
     world_state state = now.state == WORLD_RECOVERING ? now.state : source->state;
-    strbuf_printf(out, "{\"state\":\"%s\"", service_is_draining(source) ? "draining" : world_state_name(state));
+    const char *name = state == WORLD_READY && now.is_asleep ? "asleep" : world_state_name(state);
+    strbuf_printf(out, "{\"state\":\"%s\"", service_is_draining(source) ? "draining" : name);
     write_count(out, "generation", now.incarnation);
     write_text(out, "backend", now.backend);
     strbuf_add(out, STR(",\"model\":{"));
     api_model_write_identity(out, &source->model);
     strbuf_add_char(out, '}');
-    for (const counter_row *row = counter_rows; row != counter_rows + ENGINE_COUNTER_COUNT; row++) {
-        write_count(out, row->status_name, counters_get(&now.counters, row));
-    }
+    write_counters(out, &now.counters);
     write_by_draft_position(out, "drafted_by_position", now.counters.drafted_at);
     write_by_draft_position(out, "accepted_by_position", now.counters.accepted_at);
     write_count(out, "kv_pages_total", (uint64_t)now.kv_pages_total);
@@ -102,6 +144,7 @@ void status_report_write(strbuf *out, const service *source, const caller *reade
     write_count(out, "adapter_placements", now.placements);
     write_reloads(out, &source->reloads, reader);
     write_adapters(out, source, reader);
+    write_replicas(out, source, &now, reader);
     strbuf_add(out, STR(",\"ranks\":["));
     for (int32_t rank = 0; rank < now.rank_count; rank++) {
         strbuf_add(out, rank > 0 ? STR(",") : STR(""));
