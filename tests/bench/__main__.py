@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.bench import mps
 from tests.bench.measure import Bench
 from tests.bench.report import Report
-from tests.bench.rows import RECOVERY, REFERENCES, ROWS, Row
+from tests.bench.rows import REFERENCES, ROWS, Row
 from tests.support.daemon import BUILD
 from tests.support.gpu import gpu_name
 from tests.support.load import allow_many_connections
@@ -50,7 +50,7 @@ def make_parser() -> argparse.ArgumentParser:
 def choose_rows(names: list[str], has_gpu: bool, has_mps: bool) -> list[Row]:
     if not names:
         backend = "cuda" if has_gpu else "cpu"
-        rows = [row for row in ROWS if row is not RECOVERY or not mps.may_be_running()]
+        rows = [row for row in ROWS if not (row.kills_rank and mps.may_be_running())]
         return [row for row in rows if row.backend == backend and (has_mps or row.world == 1)]
     chosen = set()
     for name in ",".join(names).upper().split(","):
@@ -92,8 +92,8 @@ def main() -> int:
                 bench.run(shared)
         elif gpu and not options.rows:
             print("T1, T2 and E1-mps were not measured: they need MPS")
-        if gpu and not options.rows and RECOVERY not in rows:
-            print("F2 was not measured: no rank may be killed while MPS is running")
+        if gpu and not options.rows and not any(row.kills_rank for row in rows):
+            print("F2 and N1 were not measured: no rank may be killed while MPS is running")
     report.print_ending()
     return 1 if report.failures else 0
 

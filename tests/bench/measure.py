@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.bench import embeddings, mps
+from tests.bench import embeddings, mps, replicas
 from tests.bench.baseline import Baseline
 from tests.bench.drafts import spoilt, with_replies
 from tests.bench.mixed import Arrival
@@ -25,10 +26,12 @@ from tests.bench.models import adapter_directory, expert_layers, head_folder, re
 from tests.bench.report import Report, show
 from tests.bench.rows import (
     ADAPTER_NAMES,
+    ASLEEP,
     BASELINE,
     CURVE,
     CURVE_STREAMS,
     DRAFTS,
+    FAILOVER,
     GPU_BYTES_PER_SECOND,
     LEAST_SPREAD,
     OF_BANDWIDTH,
@@ -42,6 +45,8 @@ from tests.bench.rows import (
     REFERENCES,
     SHARE_POINTS,
     SOONER,
+    UPDATE,
+    WAKE_UP,
     Row,
     Work,
     curve_point,
@@ -135,6 +140,7 @@ class Bench:
     _large_model: str | None = None  # the one that is on disk now
     _just_written: set[str] = field(default_factory=set)
     _mixed_runs: dict[object, list[Load]] = field(default_factory=dict)  # by traffic
+    _sleeps: list[tuple[float, float, float]] = field(default_factory=list)  # MiB awake and asleep, seconds to wake
     _generator: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def prepare(self, rows: Sequence[Row]) -> None:
@@ -155,7 +161,9 @@ class Bench:
     def run(self, rows: Sequence[Row]) -> None:
         """A failure costs only its own row: the next one gets a new daemon."""
         methods = {CURVE.name: self._measure_curve, BASELINE.name: self._measure_torch}
-        methods[RECOVERY.name] = self._measure_recovery
+        methods |= {RECOVERY.name: self._measure_recovery, FAILOVER.name: self._measure_failover}
+        methods |= {UPDATE.name: self._measure_update, WAKE_UP.name: self._measure_wake_up}
+        methods[ASLEEP.name] = self._measure_asleep
         methods |= {row.name: self._measure_mixed for row in rows if row.traffic}
         methods |= {row.name: self._measure_start for row in rows if row.times_start}
         methods |= {row.name: self._measure_drafts for row in rows if row.plain}
@@ -163,6 +171,8 @@ class Bench:
         try:
             for row in rows:
                 try:
+                    is_safe = not row.kills_rank or row.backend == "cpu" or not mps.may_be_running()
+                    assert is_safe, "no rank may be killed under MPS"
                     self._provide_model(row)
                     with time_limit(self.row_seconds):
                         methods.get(row.name, by_unit.get(row.unit, self._measure))(row)
@@ -203,6 +213,7 @@ class Bench:
         directory = adapter_directory(self.models, row.model) if row.has_adapters else None
         settings = {"scheduler.kv_cache_mb": None, "lora.directory": directory, **OFF}
         settings["model.drafter"] = head_folder(self.models, row.model) if row.has_head else None
+        settings["model.update_directory"] = self.models.absolute() if row.takes_updates else None
         settings |= {**self.report.settings, **row.settings}
         env = {"XDG_CACHE_HOME": str(self._cache), "CACHE_DIRECTORY": ""}
         folder = (
@@ -376,14 +387,56 @@ class Bench:
         )
 
     def _measure_recovery(self, row: Row) -> None:
-        assert row.backend == "cpu" or not mps.may_be_running(), "no rank may be killed under MPS"
         daemon = self._serve(row)
         runs, pages = [], [daemon.status()["kv_pages_total"]]
-        for request in self._make_requests(row, replace(row.work, requests=self.report.repeats)):
+        for request in self._repeated(row):
             runs.append(time_a_recovery(daemon, request))
             pages.append(daemon.status()["kv_pages_total"])
         self.report.add(row, runs, [*map(show, runs), f"KV pages: {', '.join(map(str, pages))}"], kv_pages=pages)
         assert min(pages) >= 0.99 * pages[0], "a killed rank's memory was not free in time"
+
+    def _repeated(self, row: Row) -> list[Json]:
+        """A request for each run."""
+        return self._make_requests(row, replace(row.work, requests=self.report.repeats))
+
+    def _measure_failover(self, row: Row) -> None:
+        daemon = self._serve(row)
+        self._load(daemon, row, replace(row.work, concurrency=2).warm_up())  # one stream for each replica
+        pauses, pages = [], [daemon.status()["kv_pages_total"]]
+        for request in self._repeated(row):
+            pauses.append(replicas.time_a_failover(daemon, request))
+            pages.append(daemon.status()["kv_pages_total"])
+        notes = [f"{show(1000 * gap)}, until {show(1000 * end)} ms after the kill" for gap, end in pauses]
+        notes.append(f"KV pages: {', '.join(map(str, pages))}")
+        self.report.add(row, [1000 * gap for gap, _ in pauses], notes, kv_pages=pages)
+        assert min(pages) >= 0.99 * pages[0], "a replica did not get its share of the memory back"
+
+    def _measure_update(self, row: Row) -> None:
+        """Two versions take turns. Linking changes the files' times, which no running daemon should see."""
+        self._stop()
+        model = self.models.absolute() / row.model
+        versions = itertools.cycle([replicas.link_next_version(model), model])
+        daemon = self._serve(row)
+        runs = [replicas.time_an_update(daemon, next(versions), request) for request in self._repeated(row)]
+        self.report.add(row, runs, [])
+
+    def _sleep_and_wake(self, row: Row) -> list[tuple[float, float, float]]:
+        """Both rows take their figures from the same runs."""
+        if not self._sleeps:
+            daemon = self._serve(row)
+            self._load(daemon, row, row.work)
+            self._sleeps = [
+                (*replicas.sleep(daemon), replicas.time_a_wake_up(daemon, request)) for request in self._repeated(row)
+            ]
+        return self._sleeps
+
+    def _measure_wake_up(self, row: Row) -> None:
+        self.report.add(row, [seconds for *_, seconds in self._sleep_and_wake(row)], [])
+
+    def _measure_asleep(self, row: Row) -> None:
+        sleeps = self._sleep_and_wake(row)
+        notes = [f"{show(asleep)} of {show(awake)} MiB" for awake, asleep, _ in sleeps]
+        self.report.add(row, [100 * asleep / awake for awake, asleep, _ in sleeps], notes)
 
     def _measure_curve(self, row: Row) -> None:
         daemon = self._serve(row)
@@ -397,9 +450,7 @@ class Bench:
     def _measure_torch(self, row: Row) -> None:
         assert self._baseline
         self._stop()
-        prompts = [
-            request["prompt"] for request in self._make_requests(row, replace(row.work, requests=self.report.repeats))
-        ]
+        prompts = [request["prompt"] for request in self._repeated(row)]
         with contextlib.closing(self._baseline) as baseline:
             runs = baseline.decode_rates(self.models / row.model, row.backend, prompts, row.work.output_tokens)
         notes = list(map(show, runs))

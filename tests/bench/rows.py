@@ -157,6 +157,8 @@ class Row:
     prompt_from_reply: Callable[[list[int]], list[int]] | None = None  # for n-gram drafts
     pooling: str | None = None  # its daemon serves the model as one for embeddings, in this mode
     times_start: bool = False  # from exec to the first token
+    kills_rank: bool = False  # which must not happen under MPS
+    takes_updates: bool = False  # its daemon may be given other weights
     traffic: Callable[[int], list[mixed.Arrival]] | None = None  # of each run; `work` is then only the warm-up
     again: Callable[[Json], Json] = dict  # in the unit SOONER: makes the second request from the first
 
@@ -166,7 +168,7 @@ class Row:
         return self.model in LARGE_MODELS
 
     def shares_daemon(self, other: Row) -> bool:
-        names = ("model", "backend", "world", "has_adapters", "has_head", "settings", "pooling")
+        names = ("model", "backend", "world", "has_adapters", "has_head", "settings", "pooling", "takes_updates")
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def verdict(self, value: float) -> str:
@@ -174,7 +176,7 @@ class Row:
             return BELOW_FLOOR
         if self.target is None:
             return ""
-        is_cost = self.unit in ("us", "ms", "s", PLAIN_STEPS)
+        is_cost = self.unit in ("us", "ms", "s", PLAIN_STEPS, OF_AWAKE)
         return "met" if (value <= self.target if is_cost else value >= self.target) else "missed"
 
 
@@ -188,6 +190,7 @@ OF_OFF = "% of off"  # of the row that `plain` names
 OF_PREFILL = "% of fill"  # embeddings against plain prefill. Such a row leaves its figure unused
 OF_BANDWIDTH = "% of read"
 OF_LIMIT = "% of limit"  # its target and floor follow from S1
+OF_AWAKE = "% of awake"  # not a rate, but the memory that is held asleep
 # The row that must be measured before one in such a unit.
 REFERENCES = {OF_S1: "S1", OF_LIMIT: "S1", OF_E1: "E1-1"}
 # The time that new prompts take, divided by the time that they take when they are sent again, or as the next turn.
@@ -318,8 +321,24 @@ EMBEDDINGS = (
 )
 
 START = Row("F1", "8B, exec to first token", Work(128, 1), first_token_ms, "s", 4, 1.0, times_start=True)
-# These three have a method of their own.
-RECOVERY = Row("F2", "8B, rank killed to next token", Work(128, 16384), first_token_ms, "s", 6)
+# These have a method of their own.
+RECOVERY = Row("F2", "8B, rank killed to next token", Work(128, 16384), first_token_ms, "s", 6, kills_rank=True)
+FAILOVER = replace(
+    RECOVERY,
+    name="N1",
+    title="8B twice, pause at a killed rank",
+    unit="ms",
+    target=300,
+    settings={"world.replicas": 2, "world.devices": "0,0"},
+)
+UPDATE, WAKE_UP, ASLEEP = (
+    Row(name, title, Work(128, 1), first_token_ms, unit, target, takes_updates=True)
+    for name, title, unit, target in (
+        ("N2-new", "8B, new weights to first token", "s", 3),
+        ("N2-up", "8B, /wake_up to first token", "s", 3),
+        ("N2-mem", "8B, memory held asleep", OF_AWAKE, 5),
+    )
+)
 BASELINE = Row("B1", "S1 in PyTorch with CUDA graphs", ONE_STREAM, decode_rate, "tok/s", limit=216)
 CURVE = Row("CURVE", "8B, 128/128", Work(128, 128, 1024, 1024), output_rate, "tok/s")
 CURVE_STREAMS = (1, 4, 16, 64, 256, 1024)
@@ -341,6 +360,10 @@ ROWS = (
     *MIXED,
     CURVE,
     RECOVERY,
+    FAILOVER,
+    UPDATE,
+    WAKE_UP,
+    ASLEEP,
     *WITHOUT_DRAFTS,
     *(replace(row, settings=NGRAM, plain=f"{row.name}-off") for row in DRAFTING),
     *BY_DEFAULT,

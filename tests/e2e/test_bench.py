@@ -197,6 +197,17 @@ def test_each_run_of_a_recovery_kills_a_rank(tmp_path: Path) -> None:
     assert Daemon.recent[-1].log().count("recovered: generation") == len(figures["rows"]["F2"]["runs"]) == 1
 
 
+def test_rows_of_a_failover_an_update_and_a_sleep(tmp_path: Path) -> None:
+    names = ["N1", "N2-new", "N2-up", "N2-mem"]
+    failover = replace(ROW["N1"], backend="cpu", settings={"world.replicas": 2})
+    figures = run(tmp_path, [failover, *map(small, names[1:])], max_position_embeddings=32_768)
+    assert not figures["failures"] and list(figures["rows"]) == names
+    replicated, updated = (daemon.log() for daemon in Daemon.recent[-2:])
+    assert replicated.count("recovered: ") == updated.count("the weights are now ") == 1
+    assert 0 < figures["rows"]["N2-mem"]["value"] < 100 and ROW["N2-mem"].verdict(6) == "missed"
+    assert [row.name for row in choose_rows(["N1", "N2"], True, False)] == names
+
+
 def test_a_failing_row_costs_only_itself(tmp_path: Path) -> None:
     too_long = replace(small("S5-8k"), work=ROW["S5-8k"].work)
     no_start = small("S6-1", settings={"model.quantization": "int3"})

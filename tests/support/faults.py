@@ -77,6 +77,7 @@ class Listener:
         self.choices = [Choice() for _ in range(request.get("n", 1))]
         self.usage: Json | None = None
         self.error: Json | None = None
+        self.fingerprints: set[str] = set()
         self.wanted = True
 
     def read(self) -> Listener:
@@ -84,6 +85,8 @@ class Listener:
         with self.stream:
             for event in self.stream:
                 self.error, self.usage = event.get("error"), event.get("usage")
+                if not self.error:
+                    self.fingerprints.add(event["system_fingerprint"])
                 for piece in event.get("choices", []):
                     self.choices[piece["index"]].add(piece)
                 if not self.wanted:
