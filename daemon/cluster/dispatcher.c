@@ -155,15 +155,24 @@ static bool has_sibling_on(const open_generation *item, const dispatch_seat *sea
     return seat == item->owner->last_seat && item->prompt_hash == item->owner->last_prompt_hash;
 }
 
-/* The seat that routing picks among the fittest, or NULL if those are less fit than `worst`. With `needs_slot`, only
- * seats count where it would run at once. */
+/* What a seat must offer besides fitness. A safe slot is one that is not beside blamed generations. */
+typedef enum { WANT_NOTHING, WANT_SLOT, WANT_SAFE_SLOT } seat_wish;
+
+static bool grants(const dispatch_seat *seat, const open_generation *item, seat_wish wish) {
+    if (wish == WANT_NOTHING || (wish == WANT_SAFE_SLOT && has_sibling_on(item, seat))) {
+        return true;
+    }
+    return load_of(seat) < seat->slots && !seat->waiting && (wish == WANT_SLOT || !seat->open.blamed);
+}
+
+/* The seat that routing picks among the fittest, or NULL if those are less fit than `worst`. */
 static dispatch_seat *choose(const dispatcher *self, const open_generation *item, const dispatch_seat *from,
-                             fitness worst, bool needs_slot) {
+                             fitness worst, seat_wish wish) {
     dispatch_seat *seats[CONFIG_MAX_RANKS];
     size_t count = 0;
     EACH_SEAT (seat, self) {
         fitness fit = fitness_of(seat, item, from);
-        if (fit <= worst && (!needs_slot || (load_of(seat) < seat->slots && !seat->waiting))) {
+        if (fit <= worst && grants(seat, item, wish)) {
             count = fit < worst ? 0 : count;
             worst = fit;
             seats[count++] = seat;
@@ -197,7 +206,7 @@ static dispatch_seat *first_seat_for(const dispatcher *self, const open_generati
             return seat;
         }
     }
-    return choose(self, item, NULL, FIT_IN_DOUBT, false);
+    return choose(self, item, NULL, FIT_IN_DOUBT, WANT_NOTHING);
 }
 
 static void seat_the_unseated(dispatcher *self) {
@@ -212,6 +221,11 @@ static void seat_the_unseated(dispatcher *self) {
 }
 
 /* Leaving a seat that is out of rotation. */
+
+/* A choice may fall where its sibling has, so one that is cleared does not flee from a fault that confines that one. */
+static bool must_stay(const open_generation *item) {
+    return open_generation_is_confined(item) || (item->owner->was_confined && (item->faults || item->fell_cleared));
+}
 
 static bool is_untouched(const dispatch_seat *seat) {
     return is_in_rotation(seat) && !seat->open.blamed;
@@ -232,28 +246,33 @@ static dispatch_seat *refuge_for(const dispatcher *self, const open_generation *
     if (untouched <= (!refuge || is_untouched(refuge) ? 1 : 0) && !from->is_pardoned) {
         return NULL;
     }
-    return refuge ? refuge : choose(self, item, from, FIT_GOOD, false);
+    return refuge ? refuge : choose(self, item, from, FIT_GOOD, WANT_NOTHING);
 }
 
 /* NULL if it is to stay. */
 static dispatch_seat *way_out(const dispatcher *self, const open_generation *item, const dispatch_seat *from) {
-    if (open_generation_is_confined(item)) {
+    if (must_stay(item)) {
         return NULL;
     }
+    if (!from->is_ready && item->faults) {
+        return refuge_for(self, item, from);
+    }
     if (!from->is_ready) {
-        return item->faults ? refuge_for(self, item, from) : choose(self, item, from, FIT_DRAINING, false);
+        dispatch_seat *safe = choose(self, item, from, FIT_GOOD, WANT_SAFE_SLOT);
+        return safe ? safe : choose(self, item, from, FIT_DRAINING, WANT_NOTHING);
     }
     /* A rank that is frozen has not been blamed on anything yet, so only cleared generations are safe to move. */
     if (from->is_in_doubt) {
-        return open_generation_is_cleared(item) ? choose(self, item, from, FIT_DRAINING, false) : NULL;
+        return open_generation_is_cleared(item) ? choose(self, item, from, FIT_DRAINING, WANT_NOTHING) : NULL;
     }
-    return item->faults ? NULL : choose(self, item, from, FIT_GOOD, true);
+    return item->faults ? NULL : choose(self, item, from, FIT_GOOD, WANT_SLOT);
 }
 
-static void evacuate(dispatcher *self, dispatch_seat *from) {
+/* Moves either the blamed generations or the others. */
+static void evacuate(dispatcher *self, dispatch_seat *from, bool blamed) {
     for (open_generation *item = TAILQ_FIRST(&from->open.entries), *next; item; item = next) {
         next = TAILQ_NEXT(item, link);
-        dispatch_seat *to = way_out(self, item, from);
+        dispatch_seat *to = (item->faults > 0) == blamed ? way_out(self, item, from) : NULL;
         if (to) {
             self->failovers += !from->is_ready || from->is_in_doubt;
             move(self, from, to, item);
@@ -284,8 +303,8 @@ static bool are_siblings(const open_generation *one, const open_generation *othe
 /* The leader does not say which generations it has not started, but the last that it got are the likeliest. One that is
  * blamed for a fault may leave only once the new ranks have got somewhere, since the cause would have run first. */
 static bool may_be_stolen(const open_generation *item, const dispatch_seat *victim, const dispatch_seat *thief) {
-    return !item->tokens_heard && !item->scores_heard && (!item->faults || victim->open.progressed) &&
-           fitness_of(thief, item, victim) == FIT_GOOD;
+    return !must_stay(item) && !item->tokens_heard && !item->scores_heard &&
+           (!item->faults || victim->open.progressed) && fitness_of(thief, item, victim) == FIT_GOOD;
 }
 
 /* The choices of a prompt go together or not at all, or one request could bring down all replicas at once. Only more
@@ -345,7 +364,8 @@ void dispatcher_balance(dispatcher *self, uint64_t elapsed_ms) {
     EACH_SEAT (seat, self) {
         seat->backlog_ms += seat->waiting ? elapsed_ms : 0;
         if (!seat->is_ready || seat->is_in_doubt || seat->is_draining) {
-            evacuate(self, seat);
+            evacuate(self, seat, true); /* first, so that the others can avoid them */
+            evacuate(self, seat, false);
         }
     }
     seat_the_unseated(self);
@@ -458,12 +478,32 @@ static fault_verdict take_down(dispatch_seat *seat, bool blames) {
     return open_generations_rewind(&seat->open, blames);
 }
 
+static void note_confined_requests(const dispatch_seat *seat) {
+    const open_generation *each;
+    TAILQ_FOREACH (each, &seat->open.entries, link) {
+        each->owner->was_confined = false;
+    }
+    TAILQ_FOREACH (each, &seat->open.entries, link) {
+        each->owner->was_confined |= open_generation_is_confined(each);
+    }
+}
+
 fault_verdict dispatcher_seat_fell(dispatcher *self, int32_t number, bool blames, bool is_final) {
     dispatch_seat *seat = &self->seats[number];
     fault_verdict verdict = take_down(seat, blames);
+    if (blames) {
+        note_confined_requests(seat);
+    }
+    /* The streams that fled with a culprit are confined too, but they were cleared at the first fault. */
+    int32_t most_faults = 0;
+    const open_generation *each;
+    TAILQ_FOREACH (each, &seat->open.entries, link) {
+        most_faults = MAX_OF(most_faults, each->faults);
+    }
     for (open_generation *item = TAILQ_FIRST(&seat->open.entries), *next; item; item = next) {
         next = TAILQ_NEXT(item, link);
-        if ((verdict.has_culprit && item->id == verdict.culprit) || (is_final && open_generation_is_confined(item))) {
+        bool is_likeliest = open_generation_is_confined(item) && item->faults == most_faults;
+        if ((verdict.has_culprit && item->id == verdict.culprit) || (is_final && is_likeliest)) {
             fail(self, item->id, FINISH_FAULTS);
             finish(self, seat, item);
         }

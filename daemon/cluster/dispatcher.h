@@ -41,6 +41,7 @@ typedef struct routed_request {
     const adapter *adapter;    /* NULL for the base model */
     size_t seated;             /* how many generations seats have */
     bool has_begun;            /* an event of it has been passed on */
+    bool was_confined;         /* one of its generations was, by the last fault that hit it */
     bool is_lost;              /* nothing can run its model any more */
     bool is_late;              /* it was opened behind the gate */
     bool is_admitted;          /* by dispatcher_unblock */
@@ -84,7 +85,8 @@ void dispatcher_seat_ready(dispatcher *self, int32_t seat, const plan_limits *li
 /* Leaves only those of the leader's events that are news, as open_generations_record makes them. */
 void dispatcher_hear(dispatcher *self, int32_t seat, generation_event_vec *events, size_t waiting);
 /* Its ranks have failed. What may go on elsewhere does so at once. A culprit is failed.
- * With `is_final` there is no restart, so no culprit can be found, and all that are confined are failed. */
+ * With `is_final` there is no restart, so no culprit can be found, and the confined ones with the most faults are
+ * failed. */
 fault_verdict dispatcher_seat_fell(dispatcher *self, int32_t seat, bool blames, bool is_final);
 /* Its world is ending, so all its generations go elsewhere, or wait for a seat. */
 void dispatcher_vacate(dispatcher *self, int32_t seat);

@@ -37,7 +37,7 @@ def replicated(count: int, more: Settings | None = None) -> Settings:
 
 
 def start(gpus: StandIn, count: int, more: Settings | None = None) -> Daemon:
-    return gpus.start(replicated(count, {"world.devices": ",".join("0" * count), **(more or {})}), world=1)
+    return gpus.start(replicated(count, {"world.devices": ",".join(("01" * count)[:count]), **(more or {})}), world=1)
 
 
 def of_replicas(daemon: Daemon, field: str) -> list[object]:

@@ -425,7 +425,7 @@ END_TEST
 
 START_TEST(a_request_that_kills_ranks_fails_alone_and_reaches_two_replicas_at_most) {
     int32_t replicas = 2 + _i % 3, poison_at = _i / 3 ? 10 : 0;
-    for (unsigned run = 0; run < 100; run++) {
+    for (unsigned run = 0; run < 300; run++) {
         seed = run;
         begin(replicas);
         int innocents = below(REQUESTS - 1);

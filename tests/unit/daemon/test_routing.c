@@ -132,7 +132,7 @@ static size_t look_up_and_keep(map *cache, const generation *request) {
 }
 
 enum { CONVERSATIONS = 200, TURNS = 4 };
-static const size_t AT_ONCE[] = {1, 8, 32, 128}, SYSTEM_TOKENS[] = {0, 100, 1000};
+static const size_t AT_ONCE[] = {1, 8, 32, 128}, SYSTEM_TOKENS[] = {0, 100, 400};
 typedef enum { ORDER_IN_ROUNDS, ORDER_ONE_BY_ONE, ORDER_RANDOM, ORDERS } order;
 
 static size_t next_conversation(order kind, size_t sent, const int *turns, const bool *is_open) {
