@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import shutil
@@ -96,11 +97,16 @@ def spread(front: Daemon, names: list[str]) -> Listeners:
 
 def expect_weights(front: Daemon, model: Path) -> None:
     """Every replica answers as transformers does with that checkpoint."""
-    before = [rank["steps"] for rank in front.status()["ranks"]]
+
+    def steps() -> list[int]:
+        return [int(count) for count in re.findall(rb"rank_steps_total\{.*\} (\d+)", front.get("/metrics").body)]
+
+    before = steps()
+    assert len(before) == len(pids(front))
     prompts = random_prompts([9, 12, 15, 18], make_config()["vocab_size"])
     Oracle(model).compare(ask_at_once(front, [(prompt, 48) for prompt in prompts])).check("cpu")
     wait_until(
-        lambda: all(rank["steps"] > steps for rank, steps in zip(front.status()["ranks"], before, strict=True)),
+        lambda: all(map(operator.gt, steps(), before)),
         "every rank to have had a part in it",
     )
 
