@@ -81,15 +81,15 @@ void dispatcher_reset_prefix_cache(dispatcher *self);
 /* What becomes of a seat's world. */
 
 /* New ranks take generations, with empty caches. */
-void dispatcher_seat_ready(dispatcher *self, int32_t seat, const plan_limits *limits);
+void dispatcher_seat_ready(dispatcher *self, int32_t number, const plan_limits *limits);
 /* Leaves only those of the leader's events that are news, as open_generations_record makes them. */
-void dispatcher_hear(dispatcher *self, int32_t seat, generation_event_vec *events, size_t waiting);
+void dispatcher_hear(dispatcher *self, int32_t number, generation_event_vec *events, size_t waiting);
 /* Its ranks have failed. What may go on elsewhere does so at once. A culprit is failed.
  * With `is_final` there is no restart, so no culprit can be found, and the confined ones with the most faults are
  * failed. */
-fault_verdict dispatcher_seat_fell(dispatcher *self, int32_t seat, bool blames, bool is_final);
+fault_verdict dispatcher_seat_fell(dispatcher *self, int32_t number, bool blames, bool is_final);
 /* Its world is ending, so all its generations go elsewhere, or wait for a seat. */
-void dispatcher_vacate(dispatcher *self, int32_t seat);
+void dispatcher_vacate(dispatcher *self, int32_t number);
 
 /* Makes all moves that are due. Call it after a seat's fields have changed, and every tenth of a second or so. */
 void dispatcher_balance(dispatcher *self, uint64_t elapsed_ms);

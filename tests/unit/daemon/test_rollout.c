@@ -12,8 +12,8 @@ enum { MOST_SEATS = 4, SLOTS = 4, REQUESTS = 24, CHOICES = 2, VERSIONS = 3, HARM
 
 typedef struct {
     enum { FAKE_NONE, FAKE_STARTING, FAKE_READY, FAKE_STOPPING } state;
-    const served_model *model;
     bool may_restart;
+    const served_model *model;
     VEC(generation) queue;
     generation_event_vec in_flight; /* reported, and not yet heard */
     int falls;
@@ -46,7 +46,7 @@ static const served_model *broken_model; /* no world starts on it */
 static int32_t broken_seat;              /* nor in this one */
 
 static int below(int bound) {
-    return rand_r(&seed) % bound;
+    return rand_r(&seed) % MAX_OF(bound, 1);
 }
 
 static int32_t token_after(const int32_vec *tokens, const served_model *model) {
@@ -79,7 +79,7 @@ static void on_start(void *context, int32_t seat, const served_model *model, boo
     (void)context;
     EXPECT(worlds[seat].state == FAKE_NONE);
     EXPECT(work.routes || has_room_for_twin || worlds[1 - seat].state == FAKE_NONE);
-    worlds[seat] = (fake_world){FAKE_STARTING, model, retries, .falls = worlds[seat].falls};
+    worlds[seat] = (fake_world){FAKE_STARTING, retries, model, .falls = worlds[seat].falls};
 }
 
 static void on_stop(void *context, int32_t seat) {

@@ -46,7 +46,7 @@ static size_t route(const generation *request) {
 /* A prompt of four pages that replica 2 has, while replica 0 has the least to do. */
 static generation cached_on_2(void) {
     generation request = {0};
-    extend(&request, 4 * PAGE);
+    extend(&request, (size_t)4 * PAGE);
     run_on(2, &request);
     places[1].load = places[2].load = places[3].load = 1;
     return request;
@@ -79,7 +79,7 @@ END_TEST
 START_TEST(a_prefix_is_forgotten_once_the_cache_has_turned_over) {
     prefix_index_reset(&indexes[2], 8);
     generation request = cached_on_2(), other = {0};
-    extend(&other, 8 * PAGE);
+    extend(&other, (size_t)8 * PAGE);
     run_on(2, &other);
     places[2].recent_tokens = 0;
     ck_assert_uint_eq(route(&request), 0);
@@ -147,7 +147,7 @@ static size_t next_conversation(order kind, size_t sent, const int *turns, const
 
 START_TEST(conversations_keep_their_hits_and_spread_evenly) {
     size_t at_once = AT_ONCE[_i % COUNT_OF(AT_ONCE)], rest = _i / COUNT_OF(AT_ONCE);
-    generation system = {0}, talks[CONVERSATIONS];
+    generation system = {0}, *talks = mem_alloc(CONVERSATIONS, sizeof *talks);
     extend(&system, SYSTEM_TOKENS[rest / ORDERS]);
     for (size_t at = 0; at < CONVERSATIONS; at++) {
         talks[at] = generation_copy(&system);
@@ -190,6 +190,7 @@ START_TEST(conversations_keep_their_hits_and_spread_evenly) {
     for (size_t at = 0; at < CONVERSATIONS; at++) {
         generation_free(&talks[at]);
     }
+    free(talks);
     generation_free(&system);
     map_free(&one_cache);
 }
