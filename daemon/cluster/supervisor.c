@@ -5,10 +5,12 @@
 
 #include "daemon/cluster/adapters/sender.h"
 #include "daemon/cluster/environment.h"
+#include "daemon/cluster/process_state.h"
 #include "daemon/cluster/watchdog.h"
 
 enum {
     WATCH_MS = 100,
+    KEEN_WATCH_MS = 40,   /* where another replica could take over */
     ECHO_WAIT_MS = 300,   /* after an error, for news of what may have caused it */
     DEATH_WAIT_MS = 3000, /* after a link closes, for the exit status: giving back a GPU's memory takes a while */
     MAX_RANKS_NAMED = 8,
@@ -39,11 +41,13 @@ struct supervisor {
     supervisor_options options;
     supervisor_state state;
     uint64_t deadline_ms, watched_ms;
-    bool under_mps;
+    bool has_reported; /* the leader, since the last look */
+    bool under_mps, lacks_room_for_twin;
     watchdog watch;
     adapter_sender *adapters; /* NULL if the ranks have no pool */
     evidence weight;
     strbuf cause;
+    strbuf doctor_report; /* only with several replicas, until it is complete */
     int32_t rank_count, ready_count, exited_count;
     watched_rank watched[CONFIG_MAX_RANKS];
 };
@@ -54,13 +58,36 @@ static void enter(supervisor *self, supervisor_state next, uint64_t wait_ms) {
     self->deadline_ms = uv_now(self->timer.loop) + wait_ms;
 }
 
+/* Its number within the world. The log has that of its status. */
+static int32_t index_of(const watched_rank *peer) {
+    return (int32_t)(peer - peer->owner->watched);
+}
+
 static void send_to(const watched_rank *peer, const message *outgoing) {
-    const supervisor_options *options = &peer->owner->options;
-    int32_t rank = peer->status->rank;
     if (peer->process) {
         child_send(peer->process, outgoing);
     } else {
-        node_link_relay(nodes_link_to(options->others, rank), options->incarnation, rank, outgoing);
+        remote_ranks_send(peer->owner->options.others, index_of(peer), outgoing);
+    }
+}
+
+/* Replicas test their collectives at the same time, so each one's lines are kept together. */
+static void take_doctor_line(supervisor *self, str line) {
+    const placement *ranks = self->options.site->ranks;
+    if (ranks->replicas == 1) {
+        self->options.doctor_line(self->options.context, line);
+        return;
+    }
+    if (self->doctor_report.len == 0) {
+        strbuf_printf(&self->doctor_report, "\nReplica %d", ranks->replica);
+    }
+    strbuf_printf(&self->doctor_report, "\n%.*s", STR_ARG(line));
+}
+
+static void hand_over_doctor_report(supervisor *self) {
+    if (self->doctor_report.len) {
+        self->options.doctor_line(self->options.context, strbuf_view(&self->doctor_report));
+        strbuf_free(&self->doctor_report);
     }
 }
 
@@ -71,6 +98,7 @@ static void on_closed(uv_handle_t *timer) {
     supervisor_options options = self->options;
     bool all_exited = self->exited_count == self->rank_count;
     strbuf_free(&self->cause);
+    strbuf_free(&self->doctor_report);
     free(self);
     if (options.ended) {
         options.ended(options.context, all_exited);
@@ -92,9 +120,7 @@ static void kill_all(supervisor *self) {
         if (self->watched[rank].process) {
             child_kill(self->watched[rank].process);
         } else {
-            relay_message command = {RELAY_KILL, self->options.incarnation, .rank = rank};
-            node_link_send(nodes_link_to(self->options.others, rank),
-                           &(message){.type = MESSAGE_RELAY, .relay = command});
+            remote_ranks_kill(self->options.others, rank);
         }
     }
     enter(self, STATE_KILLED, SPAWN_REAP_WAIT_MS);
@@ -117,8 +143,8 @@ static void give_up_waiting(supervisor *self) {
     bool may_kill = self->state == STATE_DRAINING && !self->under_mps;
     for (int32_t rank = 0; rank < self->rank_count; rank++) {
         if (!self->watched[rank].exited) {
-            log_warning("rank %d (pid %d) has not exited in time; %s", rank, self->watched[rank].status->pid,
-                        may_kill ? "killing it" : "leaving it behind");
+            log_warning("rank %d (pid %d) has not exited in time; %s", self->watched[rank].status->rank,
+                        self->watched[rank].status->pid, may_kill ? "killing it" : "leaving it behind");
         }
     }
     if (may_kill) {
@@ -145,6 +171,7 @@ void supervisor_stop(supervisor *self) {
 
 static void report_root_cause(supervisor *self) {
     end_ranks(self, false);
+    hand_over_doctor_report(self);
     self->options.failed(self->options.context, self->cause.ptr);
 }
 
@@ -158,7 +185,7 @@ static void note_failure(supervisor *self, evidence weight, const watched_rank *
     if (suspect) {
         const world_rank_status *known = suspect->status;
         strbuf_printf(&text, "rank %d ", known->rank);
-        if (self->options.others) {
+        if (self->options.site->ranks->nodes > 1) {
             strbuf_printf(&text, "on node %d ", known->node);
         }
         strbuf_printf(&text, "(%s, pid %d, %s) ", known->device, known->pid, known->phase);
@@ -174,6 +201,9 @@ static void note_failure(supervisor *self, evidence weight, const watched_rank *
     }
     strbuf_free(&self->cause);
     self->cause = text;
+    if (self->weight == EVIDENCE_NONE && weight != EVIDENCE_FINAL) {
+        self->options.troubled(self->options.context);
+    }
     self->weight = weight;
     if (weight == EVIDENCE_FINAL) {
         report_root_cause(self);
@@ -186,7 +216,7 @@ static const char *remedy_for_stall(const supervisor *self) {
     if (self->options.site->ranks->backend == BACKEND_CPU) {
         return "Look for swapping or a stalled disk";
     }
-    if (self->options.others) {
+    if (placement_spans_nodes(self->options.site->ranks)) {
         return "Look for a firewall between the nodes, since NCCL takes ports of its own, and run with "
                "NCCL_DEBUG=INFO. "
                "Try NCCL_IB_DISABLE=1 and NCCL_P2P_DISABLE=1, and turn off ACS and the IOMMU";
@@ -202,7 +232,8 @@ static void report_stall(supervisor *self, uint64_t timeout_ms) {
     strbuf places = {0};
     for (int32_t rank = 0; rank < MIN_OF(self->rank_count, MAX_RANKS_NAMED); rank++) {
         const watched_rank *peer = &self->watched[rank];
-        strbuf_printf(&places, "%srank %d (%s, %s", rank ? ", " : "", rank, peer->status->device, peer->status->phase);
+        strbuf_printf(&places, "%srank %d (%s, %s", rank ? ", " : "", peer->status->rank, peer->status->device,
+                      peer->status->phase);
         if (peer->ready) {
             strbuf_printf(&places, ", %llu steps done", (unsigned long long)peer->finished_step);
         }
@@ -216,10 +247,28 @@ static void report_stall(supervisor *self, uint64_t timeout_ms) {
     strbuf_free(&places);
 }
 
+static bool has_other_replicas(const supervisor *self) {
+    return self->options.site->ranks->replicas > 1;
+}
+
+/* A rank that dies with a GPU's memory may be slow to close its link, and streams should not wait for that. */
+static void look_for_the_dying(supervisor *self) {
+    bool is_quiet = self->watch.ready && !self->has_reported && has_other_replicas(self);
+    self->has_reported = false;
+    for (int32_t rank = 0; is_quiet && rank < self->rank_count; rank++) {
+        const watched_rank *peer = &self->watched[rank];
+        if (peer->process && process_is_exiting(peer->status->pid)) {
+            self->options.troubled(self->options.context);
+            return;
+        }
+    }
+}
+
 static void watch(supervisor *self, uint64_t now_ms) {
+    look_for_the_dying(self);
     watchdog_verdict verdict = watchdog_advance(&self->watch, now_ms - self->watched_ms);
     self->watched_ms = now_ms;
-    if (self->options.others && nodes_in_doubt(self->options.others)) {
+    if (remote_ranks_in_doubt(self->options.others)) {
         return; /* a silent node would explain any of these, and has its own deadline */
     }
     if (verdict.kind == WATCHDOG_STUCK) {
@@ -266,7 +315,7 @@ static void note_phase(watched_rank *from, str phase) {
 
 static void on_heartbeat(watched_rank *from, const heartbeat_message *beat) {
     supervisor *self = from->owner;
-    bool progressed = watchdog_hear(&self->watch, from->status->rank, beat);
+    bool progressed = watchdog_hear(&self->watch, index_of(from), beat);
     if (progressed && self->under_mps && self->state == STATE_DRAINING) {
         enter(self, STATE_DRAINING, SPAWN_MPS_WAIT_MS);
     }
@@ -296,10 +345,14 @@ static void on_ready(watched_rank *from, const ready_message *ready) {
     known->device_free_bytes = ready->device.free_bytes;
     known->device_total_bytes = ready->device.total_bytes;
     from->ready = true;
+    self->lacks_room_for_twin |= !ready->has_room_for_twin;
     if (++self->ready_count == self->rank_count && self->state == STATE_WATCHING) {
         self->watch.ready = true;
         self->watch.stalled_ms = 0;
-        self->options.ready(self->options.context, ready);
+        hand_over_doctor_report(self);
+        ready_message all = *ready;
+        all.has_room_for_twin = !self->lacks_room_for_twin;
+        self->options.ready(self->options.context, &all);
     }
 }
 
@@ -307,6 +360,7 @@ static status on_message(void *context, message *incoming) {
     watched_rank *from = context;
     supervisor *self = from->owner;
     if (incoming->type == MESSAGE_REPORT) {
+        self->has_reported = true;
         self->options.report(self->options.context, &incoming->report);
     } else if (incoming->type == MESSAGE_HEARTBEAT) {
         on_heartbeat(from, &incoming->heartbeat);
@@ -315,9 +369,9 @@ static status on_message(void *context, message *incoming) {
     } else if (incoming->type == MESSAGE_FETCH && self->adapters) {
         adapter_sender_send(self->adapters, &incoming->fetch);
     } else if (incoming->type == MESSAGE_PLACED && self->adapters) {
-        return adapter_sender_placed(self->adapters, from->status->rank);
+        return adapter_sender_placed(self->adapters, index_of(from));
     } else if (incoming->type == MESSAGE_DOCTOR_LINE && !self->options.site->model) {
-        self->options.doctor_line(self->options.context, incoming->text);
+        take_doctor_line(self, incoming->text);
     } else if (incoming->type == MESSAGE_FAILURE) {
         note_phase(from, incoming->failure.phase);
         note_failure(self, incoming->failure.may_be_echo ? EVIDENCE_ECHO : EVIDENCE_ERROR, from, "failed: %.*s",
@@ -468,8 +522,7 @@ static status start_all(supervisor *self) {
         if (peer->status->node == 0) {
             TRY(start_here(peer, &rank_settings));
         } else {
-            node_link_send(nodes_link_to(self->options.others, rank_settings.rank),
-                           &(message){.type = MESSAGE_SETTINGS, .settings = rank_settings});
+            send_to(peer, &(message){.type = MESSAGE_SETTINGS, .settings = rank_settings});
         }
     }
     return STATUS_OK;
@@ -493,7 +546,8 @@ static supervisor *create(uv_loop_t *loop, const supervisor_options *options) {
     uv_timer_init(loop, &self->timer);
     self->timer.data = self;
     self->watched_ms = uv_now(loop);
-    uv_timer_start(&self->timer, on_timer, WATCH_MS, WATCH_MS);
+    uint64_t period_ms = has_other_replicas(self) ? KEEN_WATCH_MS : WATCH_MS;
+    uv_timer_start(&self->timer, on_timer, period_ms, period_ms);
     return self;
 }
 

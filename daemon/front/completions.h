@@ -11,6 +11,7 @@
 /* The fields are private. */
 typedef struct {
     metric_totals *totals;
+    router *router;
     choice_queue queue;
     /* Apart, or a request that has generated anything would be larger than a newcomer like it, and give way to it. */
     quota admitted_memory, generated_memory;
@@ -19,7 +20,7 @@ typedef struct {
 } completions;
 
 void completions_init(completions *self, uv_loop_t *loop, metric_totals *totals);
-void completions_begin(completions *self, world *ranks, size_t capacity);
+void completions_begin(completions *self, router *ranks, size_t capacity);
 /* Leaves the loop. */
 void completions_close(completions *self);
 /* Once every exchange has ended. */

@@ -91,6 +91,14 @@ def test_two_nodes_of_one_stage_each(tmp_path: Path, port: int) -> None:
     assert second.ends_with(0).report.endswith("Node 0 reports on the collectives.\n")
 
 
+def test_each_replica_has_a_table(tmp_path: Path, port: int) -> None:
+    settings = {**world_settings("cpu", 2), "world.replicas": 2, **two_nodes(tmp_path, port)}
+    second, first = Doctor({**settings, "world.node_rank": 1}), Doctor(settings)
+    assert first.ends_with(0).results() == all_ok() * 2
+    assert sorted(re.findall(r"(?m)^Replica (\d)\n+Collectives on 2 cpu ranks$", first.report)) == ["0", "1"]
+    second.ends_with(0)
+
+
 def test_wrong_results_are_named(stand_in: Path, steering: dict[str, str], tmp_path: Path) -> None:
     for place in ("sum", "gather", "receive", "fused"):
         (tmp_path / f"fail-{place}-1").touch()
@@ -158,6 +166,12 @@ def test_full_gpus_without_peer_access(stand_in: Path, steering: dict[str, str],
     assert [fault[:25] for fault in done.advice("FAULT")] == [f"GPU {gpu} has less than 1024 " for gpu in (0, 1)]
     assert sum("cannot reach the memory" in warning for warning in done.advice("warning")) == 2
     assert "the device has fallen off the bus" in done.log
+
+
+def test_replicas_need_no_peer_access_to_each_other(stand_in: Path, steering: dict[str, str]) -> None:
+    done = Doctor({"world.replicas": 2}, stand_in, {**steering, "STAND_IN_NO_PEER_ACCESS": "1"}).ends_with(0)
+    assert not any("cannot reach the memory" in warning for warning in done.advice("warning"))
+    assert done.report.count("Collectives on 1 cuda rank\n") == 2
 
 
 @pytest.mark.parametrize("old", [True, False])
