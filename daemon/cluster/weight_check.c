@@ -72,7 +72,7 @@ static void compare(weight_check *self) {
     if (error && error->code == STATUS_INVALID) {
         status advised = status_fail(STATUS_INVALID,
                                      "%s, and ranks never load other weights. Start the daemon again to serve what "
-                                     "is there now",
+                                     "is there now, or while it runs, update the weights",
                                      error->message);
         status_free(error);
         refuse(self, advised);

@@ -152,6 +152,11 @@ static void ask_for_adapter(post_job *self) {
 
 /* False if it was refused, which ends the job. */
 static bool admit(post_job *self) {
+    self->error = changes_check_awake(&self->service->changes, &self->fault, true);
+    if (self->error) {
+        refuse(self, self->fault, &self->error);
+        return false;
+    }
     completion_starter starter = {self, destroy, self->is_answered ? 0 : self->body.len};
     completion *admitted =
         completions_add(&self->service->completions, self->exchange, &self->request, self->adapted, starter);
@@ -233,11 +238,6 @@ static status read_request(post_job *self, str body) {
 }
 
 static void generate(post_job *self) {
-    self->error = changes_check_awake(&self->service->changes, &self->fault, true);
-    if (self->error) {
-        refuse(self, self->fault, &self->error);
-        return;
-    }
     if (!self->admitted && !admit(self)) {
         return;
     }

@@ -92,6 +92,13 @@ def test_a_bad_parameter_is_refused(daemon: Daemon, query: str) -> None:
     assert not is_sleeping(daemon)
 
 
+def test_strangers_cannot_turn_an_open_server_off(serve: Serve, tiny_model: Path, tmp_path: Path) -> None:
+    daemon = serve(tiny_model, {"server.allow_anonymous": "true"})
+    assert daemon.post("/sleep", None).error(403)["code"] == "admin_key_required"
+    assert not is_sleeping(daemon)
+    order(serve(tiny_model, {"server.allow_anonymous": "true", "model.update_directory": tmp_path}), "/sleep")
+
+
 def test_weights_that_were_overwritten_do_not_wake_until_they_are_posted(serve: Serve, tmp_path: Path) -> None:
     folder, tuned = write_checkpoint(tmp_path / "policy"), write_checkpoint(tmp_path / "tuned", seed=1)
     daemon = serve(folder, {"model.update_directory": tmp_path})

@@ -178,13 +178,12 @@ static void begin_sleep(change_order *order) {
 
 static void end_wake(change_order *order, status error) {
     changes *self = order->owner;
-    self->is_asleep = router_get_status(self->service->router)->is_asleep;
+    self->is_asleep = error != STATUS_OK;
+    error = status_context(error, "The ranks could not start, so the model is still asleep");
     if (error) {
-        log_error("cannot wake up: %s", error->message);
+        log_error("%s", error->message);
     }
-    end(order, (api_fault){503, NULL, "wake_up_failed"},
-        status_context(error, self->is_asleep ? "The ranks could not start, so the model is still asleep"
-                                              : "A replica that was left out could not start"));
+    end(order, (api_fault){503, NULL, "wake_up_failed"}, error);
     api_fault fault;
     status asleep = changes_check_awake(self, &fault, true);
     if (asleep) {

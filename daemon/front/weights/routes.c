@@ -103,12 +103,25 @@ static bool read_choices(unsigned *chosen, http_exchange *exchange, const char *
     return true;
 }
 
+/* One request would otherwise let any stranger turn an open server off. An operator who lets them change its weights
+ * has shown that they are trusted. */
+static bool is_open_to_strangers(const service *self) {
+    return self->access.allow_anonymous && !self->access.files[KEYS_ADMIN].path &&
+           !self->changes.settings->model.update_directory;
+}
+
 /* vLLM's levels say where it keeps the weights meanwhile. Here they stay in their files, so all levels are one. */
 void post_sleep(service *self, http_exchange *exchange) {
     static const char *const LEVELS[] = {"0", "1", "2", NULL}, *const MODES[] = {"wait", "abort", NULL};
     enum { MODE_ABORT = 1 << 1 };
     unsigned levels, modes;
-    if (read_choices(&levels, exchange, "level", LEVELS) && read_choices(&modes, exchange, "mode", MODES)) {
+    if (is_open_to_strangers(self)) {
+        http_respond_error(
+            exchange, (api_fault){403, NULL, "admin_key_required"},
+            status_fail(STATUS_INVALID,
+                        "With server.allow_anonymous, this route needs a key from server.admin_key_file, "
+                        "unless model.update_directory is set."));
+    } else if (read_choices(&levels, exchange, "level", LEVELS) && read_choices(&modes, exchange, "mode", MODES)) {
         self->changes.woken_parts = 0;
         give_order(self, exchange, (change_request){ORDER_SLEEP, .aborts = modes & MODE_ABORT});
     }
