@@ -198,6 +198,25 @@ def test_a_trainer_may_save_into_the_served_folder(
     expect(daemon, oracles["b"], fingerprint)
 
 
+def test_weights_that_break_after_their_check_are_rolled_back(
+    serve: Serve, directory: Path, adapters: Path, oracles: dict[str, Oracle]
+) -> None:
+    folder = shutil.copytree(directory / "b", directory / "broken later")
+    settings = {"model.update_directory": directory, "lora.directory": adapters, "world.replicas": 2}
+    daemon = serve(directory / "a", settings)
+    load_adapter(daemon, "loaded", "loaded")
+    old = served_fingerprint(daemon)
+    with paused(daemon):  # so that the first replica cannot stop yet
+        outcome = begin(daemon, UPDATE, {"model_path": folder.name})
+        wait_until(lambda: daemon.status()["change"] == "update", "the files to pass")
+        truncate(folder)
+    assert WEIGHTS in outcome().error(400)["message"]
+    assert [replica["fingerprint"] for replica in daemon.status()["replicas"]] == [old, old]
+    expect(daemon, oracles["a"], old, adapters / "loaded")
+    wait_until_only_open(daemon, directory / "a")
+    expect(daemon, oracles["b"], update(daemon, "b"), adapters / "loaded")
+
+
 # Refusals.
 
 
