@@ -17,7 +17,7 @@ import pytest
 from tests.fixtures import vocabularies
 from tests.fixtures.adapters import WEIGHTS_FILE, save_with_peft, save_with_tokens, write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
-from tests.fixtures.drafters import write_drafter
+from tests.fixtures.drafters import add_mtp, write_drafter
 from tests.support.access import GuardedDaemon, bearer
 from tests.support.adapters import load_adapter
 from tests.support.daemon import Daemon, wait_until
@@ -461,11 +461,33 @@ def test_dora_whose_files_have_changed_holds_up_the_update(
     expect(daemon, oracles["b"], update(daemon, "b"), own)
 
 
-def test_a_drafter_goes_on_drafting(serve: Serve, directory: Path, oracles: dict[str, Oracle], tmp_path: Path) -> None:
-    drafter = write_drafter(tmp_path / "drafter", "medusa", directory / "a")
+def expect_drafts(daemon: Daemon, oracle: Oracle, fingerprint: str) -> None:
+    before = daemon.status()["drafted_tokens"]
+    expect(daemon, oracle, fingerprint)
+    assert daemon.status()["drafted_tokens"] > before
+
+
+@pytest.mark.parametrize("kind", ["medusa", "model"])
+def test_a_drafter_goes_on_drafting(
+    serve: Serve, directory: Path, oracles: dict[str, Oracle], tmp_path: Path, kind: str
+) -> None:
+    drafter = write_drafter(tmp_path / "drafter", kind, directory / "a")
     settings = {"model.update_directory": directory, "model.drafter": drafter, "scheduler.speculation": "drafter"}
-    daemon = serve(directory / "a", settings)
-    fingerprint = update(daemon, "b")
-    assert daemon.status()["drafted_tokens"] == 0
-    expect(daemon, oracles["b"], fingerprint)
-    assert daemon.status()["drafted_tokens"] > 0
+    daemon = serve(directory / "a", settings | {"world.replicas": 2})
+    for name in "bc":
+        expect_drafts(daemon, oracles[name], update(daemon, name))
+
+
+@pytest.mark.parametrize("speculation", ["drafter", "auto"])
+def test_an_mtp_layer_comes_with_the_weights(serve: Serve, tmp_path: Path, speculation: str) -> None:
+    """transformers leaves the layer out when it saves a model, which only `auto` can do without."""
+    for seed, name in enumerate(("first", "tuned")):
+        add_mtp(shutil.copytree(write_checkpoint(tmp_path / f"{name} bare", "glm4_moe", seed=seed), tmp_path / name))
+    settings = {"model.update_directory": tmp_path, "scheduler.speculation": speculation, "world.replicas": 2}
+    daemon, oracle = serve(tmp_path / "first", settings), Oracle(tmp_path / "tuned bare")
+    if speculation == "auto":
+        expect(daemon, oracle, update(daemon, "tuned bare"))
+        expect(daemon, oracle, update(daemon, "tuned"))
+    else:
+        expect_refusal(daemon, {"model_path": "tuned bare"}, "scheduler.speculation is drafter, but there is none")
+        expect_drafts(daemon, oracle, update(daemon, "tuned"))
