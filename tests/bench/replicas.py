@@ -13,7 +13,8 @@ from pathlib import Path
 from threading import Event
 
 from tests.support.daemon import Daemon, Json, wait_until
-from tests.support.replicas import held_mib, of_replicas, order, update_weights, wait_for_recoveries
+from tests.support.replicas import held_mib, of_replicas, order, wait_for_recoveries
+from tests.support.updates import update
 
 EVENTS_BEFORE_A_KILL = 16
 EVENTS_AFTER_A_RESTART = 4
@@ -74,7 +75,7 @@ def time_an_update(daemon: Daemon, folder: Path, request: Json) -> float:
     """From asking for the weights in `folder` until they have given a token."""
     old = daemon.complete(**request)["system_fingerprint"]
     started = time.perf_counter()
-    new = update_weights(daemon, folder)
+    new = update(daemon, folder)
     reply = daemon.complete(**request)
     seconds = time.perf_counter() - started
     assert reply["system_fingerprint"] == new != old, "the token did not come from new weights"

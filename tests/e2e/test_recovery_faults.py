@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import shutil
@@ -23,6 +22,7 @@ from tests.support.adapters import load_adapter
 from tests.support.daemon import LONG, Daemon, Json, is_sanitized, wait_until
 from tests.support.faults import Listener, Listeners, expect_undisturbed, wait_for_incarnation
 from tests.support.oracle import Answer, Comparison, Oracle, random_prompts
+from tests.support.usage import MIB, Usage
 
 MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 1}
 CONFIG = make_config("llama", MODEL)
@@ -38,45 +38,6 @@ SETTINGS = {
     "lora.memory_mb": 8,
 }
 ATTEMPTS = 10
-MIB = 1 << 20
-
-
-def lasting_descriptors(process: psutil.Process) -> int:
-    """Without the file that a rank opens for a moment at each heartbeat."""
-    count = 0
-    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            count += link.readlink() != Path(f"/proc/{process.pid}/stat")
-    return count
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Of the front and of the ranks."""
-
-    descriptors: tuple[int, int]
-    resident_bytes: tuple[int, int]
-    shared_bytes: int  # of NCCL's files in /dev/shm: the daemon makes none of its own, and others' do not count
-
-    @staticmethod
-    def of(daemon: Daemon, open_streams: int = 0) -> Usage:
-        front, ranks = psutil.Process(daemon.pid), daemon.ranks()
-        assert len(ranks) == daemon.world == len(front.children()), "a rank was left behind, or was not reaped"
-
-        def clients() -> int:
-            return len({link.raddr for link in front.net_connections() if link.laddr.port == daemon.port} - {()})
-
-        wait_until(lambda: clients() == open_streams, "the test's other connections to be closed")
-        return Usage(
-            (lasting_descriptors(front), sum(map(lasting_descriptors, ranks))),
-            (front.memory_info().rss, sum(rank.memory_info().rss for rank in ranks)),
-            sum(path.stat().st_size for path in Path("/dev/shm").glob("nccl-*")),
-        )
-
-    def __str__(self) -> str:
-        pairs = zip(self.resident_bytes, self.descriptors, strict=True)
-        front, ranks = (f"{size / MIB:.1f} MiB and {count} descriptors" for size, count in pairs)
-        return f"the front has {front}, the ranks {ranks}, and /dev/shm {self.shared_bytes} bytes"
 
 
 def load_and_delete(daemon: Daemon, originals: Path, name: str, seed: int) -> None:

@@ -14,6 +14,7 @@ from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.daemon import LONG, Daemon, Json, Settings, wait_until
 from tests.support.faults import Listener, Listeners, expect_undisturbed, kill
+from tests.support.replicas import of_replicas
 from tests.support.stand_in import POISON, StandIn
 
 MODEL = {"max_position_embeddings": 32_768, "num_hidden_layers": 2}
@@ -38,10 +39,6 @@ def replicated(count: int, more: Settings | None = None) -> Settings:
 
 def start(gpus: StandIn, count: int, more: Settings | None = None) -> Daemon:
     return gpus.start(replicated(count, {"world.devices": ",".join(("01" * count)[:count]), **(more or {})}), world=1)
-
-
-def of_replicas(daemon: Daemon, field: str) -> list[object]:
-    return [replica[field] for replica in daemon.status()["replicas"]]
 
 
 def wait_for_states(daemon: Daemon, *states: str) -> None:

@@ -12,7 +12,8 @@ from tests.fixtures.checkpoints import TINY, write_checkpoint
 from tests.support.daemon import Daemon, wait_until
 from tests.support.faults import Listener, Listeners, kill
 from tests.support.oracle import Answer, Oracle, ask, random_prompts
-from tests.support.replicas import held_mib, of_replicas, order, update_weights, wait_for_recoveries
+from tests.support.replicas import held_mib, of_replicas, order, wait_for_recoveries
+from tests.support.updates import update
 
 MODEL = {"max_position_embeddings": 65_536}
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -46,7 +47,7 @@ def test_failover_update_and_sleep(serve: Callable[..., Daemon], backend: str, t
     on_old = [answer(listener, length) for listener in streams.all]
 
     # The same prompts again, whose pages from the old weights would now give wrong answers.
-    fingerprint = update_weights(daemon, new)
+    fingerprint = update(daemon, new)
     assert all(len(listener.fingerprints - {fingerprint}) == 1 for listener in streams.all)
     on_new = [ask(daemon, prompt, 8, echo=False) for prompt in prompts]
 

@@ -9,6 +9,7 @@ import json
 import resource
 import select
 import socket
+import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from tests.support.daemon import REQUEST_SECONDS, Daemon, Json
 
 RECEIVE_BYTES = 1 << 16
+WHOLE_REPLY_BYTES = 1 << 18
 
 
 @dataclass
@@ -69,9 +71,16 @@ def encode_request(daemon: Daemon, fields: Json) -> bytes:
     return head.encode() + body
 
 
-def _record(
-    daemon: Daemon, requests: Sequence[bytes], concurrency: int, once_sent: Callable[[], object], due: Sequence[float]
+def record_replies(
+    daemon: Daemon,
+    requests: Sequence[bytes],
+    concurrency: int,
+    once_sent: Callable[[], object] = lambda: None,
+    delays: Sequence[float] = (),
 ) -> list[RawReply]:
+    """As run_streams, for requests that are encoded already, and without parsing the replies."""
+    started = time.perf_counter()
+    due = [started + delay for delay in delays or [0] * len(requests)]
     replies: list[RawReply] = []
     open_streams: dict[int, tuple[socket.socket, RawReply]] = {}
     poller = select.epoll()
@@ -161,6 +170,24 @@ def _timeline(reply: RawReply, fields: Json) -> Timeline:
     return Timeline(reply.started, list(arrivals.items()), tokens, logprobs, cached_tokens)
 
 
+def read_at_once(daemon: Daemon, fields: Json) -> bytes:
+    """One streamed reply, unparsed. The kernel gathers it, so that many threads can do this without fighting for
+    Python's lock at every token."""
+    with daemon.connect() as connection:
+        connection.sendall(encode_request(daemon, fields))
+        connection.setblocking(True)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(REQUEST_SECONDS), 0))
+        return b"".join(iter(lambda: connection.recv(WHOLE_REPLY_BYTES, socket.MSG_WAITALL), b""))
+
+
+def parse_events(raw: bytes) -> list[Json]:
+    """Of a whole reply. Fails unless it ended well."""
+    *events, last = (data for _, data in _events(RawReply(0, [0], [raw])))
+    parsed = json.loads(b"[%s]" % b",".join(events))
+    assert last == b"[DONE]" and not any("error" in event for event in parsed), f"the stream failed: {raw[-2000:]!r}"
+    return parsed
+
+
 def run_streams(
     daemon: Daemon,
     requests: Sequence[Json],
@@ -172,8 +199,7 @@ def run_streams(
     sent no sooner than its seconds of `delays` after the start."""
     encoded = [encode_request(daemon, fields) for fields in requests]
     started, started_cpu = time.perf_counter(), time.thread_time()
-    due = [started + delay for delay in delays or [0] * len(requests)]
-    replies = _record(daemon, encoded, concurrency, once_sent, due)
+    replies = record_replies(daemon, encoded, concurrency, once_sent, delays)
     seconds, cpu_seconds = time.perf_counter() - started, time.thread_time() - started_cpu
     streams = [_timeline(reply, fields) for reply, fields in zip(replies, requests, strict=True)]
     return Load(streams, seconds, cpu_seconds / seconds)

@@ -1,8 +1,7 @@
-"""Several replicas and versions of the weights, as an operator or a trainer sees them."""
+"""Replicas and their sleep, as an operator or a trainer sees them."""
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,11 +24,6 @@ def wait_for_recoveries(daemon: Daemon, count: int) -> None:
         return are_ready and sum(replica["recoveries"] for replica in replicas) >= count
 
     wait_until(reached, f"every replica to be ready, after {count} recoveries", RECOVERY_SECONDS)
-
-
-def update_weights(daemon: Daemon, folder: Path) -> str:
-    """Returns the new version's system_fingerprint, once every replica serves it."""
-    return daemon.post("/update_weights_from_disk", {"model_path": str(folder)}).ok()["system_fingerprint"]
 
 
 def order(daemon: Daemon, path: str) -> None:

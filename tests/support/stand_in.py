@@ -41,6 +41,7 @@ class StandIn:
         settings: Settings | None = None,
         *,
         world: int = 2,
+        gpus: int = 2,
         step_ms: int = 2,
         upload_ms: int = 0,
         mps: bool = False,
@@ -49,6 +50,7 @@ class StandIn:
         """Spawns a daemon with a GPU for each rank, and does not wait for it."""
         env: Mapping[str, str] = {
             "STAND_IN_FOLDER": str(self.folder),
+            "STAND_IN_GPUS": str(gpus),
             "STAND_IN_STEP_US": str(step_ms * 1000),
             "STAND_IN_UPLOAD_US": str(upload_ms * 1000),
             **({"CUDA_MPS_PIPE_DIRECTORY": str(self.folder)} if mps else {}),
