@@ -276,7 +276,7 @@ START_TEST(experts_and_large_batches_shorten_the_drafts) {
     limits.cost = (plan_cost){.weights = 2500, .experts = 40000, .expert_share = 1.0F / 16, .row = 10};
     int32_t sparse = draft_controller_choose(&controller, &batch).length;
     ck_assert(dense >= 3 && sparse > 0 && sparse < dense);
-    limits = rig_with_drafter(LIMITS, RIG_EAGLE);
+    limits.cost = rig_with_drafter(LIMITS, RIG_EAGLE).cost;
     batch = (draft_batch){.step = 1 << 20, .sequences = 1024, .most = 2, .offered = {1024, 1024}};
     ck_assert_int_eq(draft_controller_choose(&controller, &batch).length, 0); /* not even as a probe */
 }
