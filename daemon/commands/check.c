@@ -284,8 +284,9 @@ static status plan_ranks(survey *self) {
         TRY(status_context(plan_rank(self, rank), "rank %d", rank));
         kv_blocks = MIN_OF(kv_blocks, self->ranks[rank].memory.limits.kv_blocks);
     }
+    budget_request request = {.settings = self->settings->engine, .drafter = self->drafter};
     for (int32_t rank = 0; rank < self->place.world_size; rank++) {
-        TRY(budget_agree(&self->ranks[rank].memory, &(budget_request){.settings = self->settings->engine}, kv_blocks));
+        TRY(budget_agree(&self->ranks[rank].memory, &request, kv_blocks));
     }
     return STATUS_OK;
 }

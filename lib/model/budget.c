@@ -320,6 +320,11 @@ status budget_agree(budget *self, const budget_request *request, int32_t kv_bloc
                            "the cache more memory",
                            request->settings.max_context, held_tokens, held_tokens);
     }
+    if (request->drafter && request->drafter->spec.drafter.is_optional && held_tokens < self->limits.max_context) {
+        return status_fail(STATUS_LIMIT,
+                           "it would lower the context to %d tokens; to use it, set model.max_context to that or less",
+                           held_tokens);
+    }
     self->limits.max_context = held_tokens;
     return STATUS_OK;
 }

@@ -71,5 +71,6 @@ MUST_USE status budget_make(budget *out, const architecture *model, const shard 
 bool budget_quantizes_weights(const architecture *model, const engine_settings *settings);
 
 /* Takes the smallest count of blocks of any rank. A default context that no longer fits is lowered, which the caller
- * sees by comparing it with the model's; an explicit or promised one is refused with the size that fits. */
+ * sees by comparing it with the model's; an explicit or promised one is refused with the size that fits. So is any
+ * lowering with a drafter that the operator did not ask for. */
 MUST_USE status budget_agree(budget *self, const budget_request *request, int32_t kv_blocks);

@@ -68,7 +68,8 @@ static status agree_on_limits(model_runner *self, const budget_request *request,
 }
 
 /* Ranks that share a device all look at it after each has opened it, and before any has allocated. A drafter that the
- * operator did not ask for must not keep the model from starting, so then all ranks try again without it. */
+ * operator did not ask for must not keep the model from starting or cost it context, so then all ranks try again
+ * without it. */
 static status agree_on_budget(model_runner *self, const model_options *options) {
     network *net = &self->net;
     bool is_first = backend_world_rank(&options->backend) == 0;

@@ -298,6 +298,20 @@ def test_a_context_that_fits_only_without_the_mtp_layer_still_starts(tmp_path: P
         assert daemon.complete(**HOT)["usage"]["completion_tokens"] == HOT["max_tokens"]
 
 
+def test_an_mtp_layer_that_nobody_asked_for_costs_no_context(tmp_path: Path) -> None:
+    model = write_pair(tmp_path, "mtp@qwen3_5").served
+    settings: dict[str, object] = {"scheduler.kv_cache_mb": 8, "world.tensor_parallel": 2}
+    without, usual, asked = (
+        int(check(model, settings | {"scheduler.speculation": choice}).line("context").split()[0])
+        for choice in ("ngram", "auto", "drafter")
+    )
+    assert asked < usual == without
+    with Daemon(model, settings, world=2) as daemon:
+        assert f"MTP layer is left unused: it would lower the context to {asked} tokens" in daemon.log()
+        assert daemon.get("/v1/models").json()["data"][0]["max_model_len"] == without
+    assert "left unused" not in check(model, settings | {"model.max_context": asked}).text
+
+
 def test_only_a_restart_changes_the_drafter(target: Path, tmp_path: Path) -> None:
     """Its folder starts at the file's, and a reload must not take it for a hub id once it is gone."""
     config, text = tmp_path / "lockstep.ini", "[model]\ndrafter = heads/eagle\n"

@@ -290,10 +290,10 @@ def test_a_request_that_is_not_finite_spoils_no_other(name: str, layout: Layout,
     assert after["accepted_tokens"] > 0.8 * before["accepted_tokens"] > 0
 
 
-@pytest.mark.parametrize("name", ["model", "mtp@qwen3_5", "eagle3"][: 2 + LONG])
+@pytest.mark.parametrize("name", ["model", "mtp@qwen3_5", "recurrent", "eagle3"][: 3 + LONG])
 def test_auto_drafts_only_while_it_pays(name: str, start: Start) -> None:
     """The checkpoint's own MTP layer needs no setting at all."""
-    rig = start(name, settings={"scheduler.speculation": None})
+    rig = start(name, settings={"scheduler.speculation": None, "model.max_context": 1024})
     assert rig.check(prompts_of(20), max_tokens=150, **HOT)["steps"] < 80
     assert rig.check(prompts_of(20, seed=1), max_tokens=200, temperature=0)["accepted_tokens"] < 5
     assert rig.check(prompts_of(20, seed=2), max_tokens=100, temperature=0)["drafted_tokens"] < 15
@@ -315,7 +315,7 @@ def test_auto_drafts_only_while_it_pays(name: str, start: Start) -> None:
 def test_auto_takes_ngrams_for_a_reply_that_repeats(name: str, layout: Layout, start: Start) -> None:
     """The drafter does not see biases, so only n-grams can hit. The later replies have masks, and often leave their
     loop."""
-    rig = start(name, layout, {"scheduler.speculation": None})
+    rig = start(name, layout, {"scheduler.speculation": None, "model.max_context": 1024})
     assert rig.check(prompts_of(20), max_tokens=150, temperature=0, logit_bias={"40": 100})["steps"] < 40
     mostly = {"allowed_token_ids": [40, 41], "logit_bias": {"40": 100, "41": 70}}
     rise = rig.check(prompts_of(20, 5, 40), max_tokens=100, temperature=10, **mostly)
