@@ -4,6 +4,7 @@ keep the same one."""
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -30,6 +31,7 @@ from tests.fixtures.quantized import write_quantized
 from tests.support.daemon import LONG, Daemon, Settings, run_lockstepd
 from tests.support.drafting import TARGETS, write_pair
 from tests.support.faults import kill, wait_for_incarnation
+from tests.support.fp8 import fake_quantize_inputs
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.oracle import FLOAT32_WORST_ERROR
 
@@ -159,6 +161,49 @@ def test_a_quantized_drafter_drafts_as_its_dequantized_weights_do(name: str, sch
         run_tool("cpu", each, ["p:3:20,21,22,23,24", "d:3:25,26"], tmp_path / "logits")
         logits.append(np.fromfile(tmp_path / "logits", "<f4"))
     assert len(logits[0]) == 6 * VOCABULARY and np.abs(logits[0] - logits[1]).max() <= FLOAT32_WORST_ERROR
+
+
+ROUNDED = [("mtp@qwen3_5", "fp8-blocks"), ("eagle3.1", "ct-fp8"), ("dflash", "ct-fp8")]
+MORE_ROUNDED = [("mtp@qwen3_5", "ct-fp8"), ("eagle3.1", "fp8-blocks"), ("dflash", "fp8-blocks")]
+
+
+@pytest.mark.parametrize(("name", "scheme"), ROUNDED + MORE_ROUNDED * LONG)
+def test_a_drafter_with_fp8_activations_matches_their_simulation(name: str, scheme: str, tmp_path: Path) -> None:
+    """Only the drafter is quantized. A value near a border may round the other way, so not every draft is exact."""
+    import torch
+
+    from tests.support.draft_oracle import Mtp, load_reference
+
+    pair = write_pair(tmp_path, name)
+    # With a scale for each row, the projection before the layers would be widened, and its weights rounded again.
+    in_blocks = "blocks" in scheme
+    modules = ("" if pair.drafter else r"^mtp\..*") + ("(_proj|fc)$" if in_blocks else "_proj$")
+    form = write_quantized(tmp_path, pair.drafter or pair.served, on(scheme, modules))
+    ours, exact = (
+        replace(pair, drafter=folder) if pair.drafter else replace(pair, served=folder)
+        for folder in (form.model, form.dequantized)
+    )
+    text, proposals = [20, 21, 22], []
+    for line in run_tool("cpu", ours, ["p:3:20,21,22", "d:3:25,26"], tmp_path / "logits"):
+        text = text + line["tokens"]
+        proposals.append((text, line["drafts"]))
+    logits = torch.from_numpy(np.fromfile(tmp_path / "logits", "<f4")).view(-1, VOCABULARY)
+    reference = load_reference(exact.served, exact.drafter)
+
+    def errors() -> torch.Tensor:
+        return (logits - torch.cat([reference.logits(*proposal) for proposal in proposals])).abs().amax(-1)
+
+    unrounded = errors()
+    rounded = functools.partial(fake_quantize_inputs, [], in_blocks)
+    reference.round_input = lambda module, x: rounded(x) if in_blocks or module not in ("fc", "eh_proj") else x
+    if isinstance(reference, Mtp):
+        for module in reference.copy.get_decoder().layers[reference.index].modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
+    simulated = errors()
+    print(unrounded, simulated)
+    assert (simulated <= FLOAT32_WORST_ERROR).sum() >= len(simulated) / 2 and simulated.max() < unrounded.max()
+    assert unrounded.min() > FLOAT32_WORST_ERROR
 
 
 # What is refused.

@@ -14,8 +14,8 @@ from __future__ import annotations
 import json
 import re
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,7 @@ class Reference:
     target: Any  # transformers' model
     config: Config
     weights: Weights
+    round_input: Callable[[str, Tensor], Tensor] = field(default=lambda _, x: x, kw_only=True)  # of a module, by name
 
     def next_logits(self, states: States, text: list[int], drafts: list[int]) -> Tensor:
         """Of the draft that follows `drafts`, by the drafter's own ids. `states` are of all the text but its last
@@ -102,7 +103,7 @@ class Reference:
         return linear(x, self.weights.get("lm_head.weight", self.target.lm_head.weight))
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        return linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        return linear(self.round_input(name, x), self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, self.weights[f"{name}.weight"], self.layer_config["rms_norm_eps"])
