@@ -7,7 +7,7 @@
 /* These are copied whole, so they must have no padding, and a new field means a new PROTOCOL_VERSION. */
 _Static_assert(sizeof(sampling_params) == 40 && sizeof(token_value) == 8 && sizeof(plan_sequence) == 56 &&
                    sizeof(plan_history) == 20 && sizeof(plan_state) == 32 && sizeof(plan_outcome) == 32 &&
-                   sizeof(plan_limits) == 128 + PLAN_MAX_GROUPS * 12 && sizeof(engine_settings) == 64 &&
+                   sizeof(plan_limits) == 132 + PLAN_MAX_GROUPS * 12 && sizeof(engine_settings) == 64 &&
                    sizeof(engine_counters) == 96 + 16 * PLAN_MAX_DRAFT_TOKENS,
                "a structure on the wire has changed");
 

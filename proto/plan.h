@@ -193,6 +193,9 @@ typedef struct {
     /* 1 if it keeps KV that needs only tokens, and all of it in full groups. Following is dear for such a drafter, so
      * it may be left out of a step, and catch up later. If it is 0, one with KV follows all rows that do not embed. */
     int32_t may_lag;
+    /* 1 if it has recurrent layers, whose state is part of the sequence's. That cannot lag, so every step takes a whole
+     * pass of it, drafts or none. And the pass for each further draft computes the rows of the earlier ones again. */
+    int32_t recurs;
     plan_cost cost; /* of one pass that drafts */
 } plan_drafter;
 

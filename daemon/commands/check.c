@@ -369,10 +369,11 @@ static void print_layers_without_pages(const survey *self) {
     if (sharing > 0) {
         printf("shared KV   %d of %d layers read the KV of earlier ones, and keep none\n", sharing, layer_count);
     }
-    if (recurrent > 0) {
-        const plan_limits *limits = &self->ranks[0].memory.limits;
-        printf("state       %d of %d layers are recurrent; each sequence's state takes the KV cache of %d tokens\n",
-               recurrent, layer_count, DIVIDE_UP(limits->state_blocks * PLAN_PAGE_TOKENS, plan_page_blocks(limits)));
+    const plan_limits *limits = &self->ranks[0].memory.limits;
+    if (limits->state_blocks > 0) {
+        printf("state       %d of %d layers are recurrent%s; each sequence's state takes the KV cache of %d tokens\n",
+               recurrent, layer_count, limits->drafter.recurs ? ", and some of the drafter's" : "",
+               DIVIDE_UP(limits->state_blocks * PLAN_PAGE_TOKENS, MAX_OF(plan_page_blocks(limits), 1)));
     }
 }
 

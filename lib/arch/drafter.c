@@ -109,13 +109,6 @@ static status read_small_model(model_spec *spec, const json *root, const model_s
         return status_fail(STATUS_UNSUPPORTED, "it has learned only %d positions, but the model's context has %d",
                            spec->embedding.positions, target->max_context);
     }
-    for (int32_t layer = 0; layer < spec->layer_count; layer++) {
-        if (spec->layers[layer].mixer.kind == BLOCK_DELTA) {
-            return status_fail(STATUS_UNSUPPORTED,
-                               "a small model with recurrent layers cannot draft. If the model has an MTP layer, leave "
-                               "model.drafter empty, and that drafts");
-        }
-    }
     spec->drafter.head_tokens = spec->vocab_size;
     return STATUS_OK;
 }

@@ -19,7 +19,7 @@
 #include "lib/base/status.h"
 
 enum {
-    BACKEND_ABI = 14,            /* changes with anything that a separately built backend sees */
+    BACKEND_ABI = 15,            /* changes with anything that a separately built backend sees */
     BACKEND_STEPS_IN_FLIGHT = 2, /* submitted and not yet collected */
     BACKEND_PIECE_BYTES = 8 << 20,
     BACKEND_MAX_DEVICES = 64,
@@ -99,6 +99,10 @@ typedef struct {
     void *context;
     head_layout heads, other_heads; /* as in backend_limits. Its layers are all in cache groups without a window */
     latent_layout latent;
+    /* With recurrent layers, each batch that runs them has `states`. Either all of its sequences are `after_accepted`,
+     * or none is. If they are, they save nothing, and `kept` grows by this step's count alone: they start from what an
+     * earlier batch of the step saved, which has moved already. */
+    delta_layout delta;
     int32_t block_rows; /* the most that a sequence has in a batch with `sees_block` */
 } drafting_setup;
 

@@ -14,10 +14,10 @@ enum { STATES = PLAN_MAX_GROUPS };
 /* How one rank's layers fill cells. */
 typedef struct {
     size_t cell_bytes;
-    int32_t cell_pieces;
     int32_t cells[STATES + 1];
     struct {
         int32_t cell, offset; /* the cell counts within the layer's group */
+        int32_t cell_pieces;
     } layers[MODEL_MAX_LAYERS];
 } packing;
 
@@ -51,21 +51,25 @@ static size_t choose_cell_bytes(const kv_need *layers, int32_t layer_count) {
     return bytes;
 }
 
-/* Each page goes into the first of its group's cells that has room for it. */
+/* Each page goes into the first of its group's cells that has room for it. A drafter's pieces may have another
+ * size than the model's, and then they start a new cell. */
 static void pack(packing *out, const kv_layout *groups, kv_model model, int32_t stage, int32_t tp_rank) {
     const kv_need *layers = model.layers + (size_t)tp_rank * model.layer_count;
     size_t filled[PLAN_MAX_GROUPS][MODEL_MAX_LAYERS] = {0};
     int32_t pieces = 0;
+    size_t piece_bytes = 0;
     *out = (packing){.cell_bytes = choose_cell_bytes(layers, model.layer_count)};
     for (int32_t layer = 0; layer < model.layer_count; layer++) {
         const kv_need *need = &layers[layer];
         if (need->stage == stage && need->kind == KV_STATE && need->pieces > 0) {
             int32_t cell_pieces = (int32_t)(out->cell_bytes / need->bytes);
-            assert(cell_pieces > 0 && (!out->cell_pieces || out->cell_pieces == cell_pieces));
-            out->cell_pieces = cell_pieces;
+            assert(cell_pieces > 0);
+            pieces = need->bytes == piece_bytes ? pieces : out->cells[STATES] * cell_pieces;
+            piece_bytes = need->bytes;
+            out->layers[layer].cell_pieces = cell_pieces;
             out->layers[layer].offset = pieces;
             pieces += need->pieces;
-            out->cells[STATES] = DIVIDE_UP(pieces, out->cell_pieces);
+            out->cells[STATES] = DIVIDE_UP(pieces, cell_pieces);
         } else if (need->stage == stage && need->kind == KV_PAGES) {
             int32_t group = groups->places[layer].group, cell = 0;
             while (filled[group][cell] + need->bytes > out->cell_bytes) {
@@ -189,11 +193,11 @@ status kv_layout_make(kv_layout *out, plan_limits *limits, kv_model model, int32
     packing packed;
     pack(&packed, out, model, stage, tp_rank);
     out->cell_bytes = packed.cell_bytes;
-    out->cell_pieces = packed.cell_pieces;
     out->planes = MAX_OF(DIVIDE_UP(packed.cells[STATES], MAX_OF(limits->state_blocks, 1)), 1);
     for (int32_t layer = 0; layer < model.layer_count; layer++) {
         kv_place *place = &out->places[layer];
         place->offset = packed.layers[layer].offset;
+        place->cell_pieces = packed.layers[layer].cell_pieces;
         if (model.layers[layer].stage == stage && place->kind == KV_PAGES) {
             int32_t tables = limits->groups[place->group].tables;
             place->table = packed.layers[layer].cell % tables;

@@ -9,7 +9,8 @@
  * The recurrent layers' states are cut into small pieces, which fill the cells of state_blocks blocks (state_place). So
  * any block can serve a page or a state.
  *
- * A drafter's layers count as further layers of the last stage, so their KV lives and dies with the model's pages.
+ * A drafter's layers count as further layers of the last stage, so their KV lives and dies with the model's pages, and
+ * their recurrent state with the model's.
  *
  * The groups follow from all ranks' parts of the whole model, so they are the same on every rank. The size of a block
  * is the rank's own. A layout is plain data, and any thread may call these. */
@@ -47,13 +48,13 @@ typedef struct {
     kv_kind kind;
     int32_t group, table; /* the group is -1 for a state */
     int32_t plane;
-    int32_t offset; /* of a page in its cell, in bytes; of a layer's first piece in a state, in pieces */
+    int32_t offset;      /* of a page in its cell, in bytes; of a layer's first piece in a state, in pieces */
+    int32_t cell_pieces; /* of a state: how many of the layer's pieces a cell holds */
 } kv_place;
 
 typedef struct {
     int32_t planes;
     size_t cell_bytes;
-    int32_t cell_pieces;               /* 0 without recurrent layers */
     kv_place places[MODEL_MAX_LAYERS]; /* by the model's layers; more than a kind and a group only for the rank's own */
 } kv_layout;
 

@@ -152,6 +152,7 @@ static status load_drafter(model_runner *self, const checkpoint *source, const m
                      .kv_layout = target->kv_layout,
                      .first_kv_layer = target->model->spec.layer_count,
                      .kv_blocks = target->kv_blocks,
+                     .tentative_rows = target->tentative_rows,
                      .kv_is_fp8 = target->kv_is_fp8,
                      .progress = target->progress};
     TRY(weights_load_drafter(&net->weights, source, &net->part, &(held_model){target->model, target->part},
@@ -217,6 +218,7 @@ static status describe_drafting(drafting_setup *out, model_runner *self) {
         out->heads = mixers.heads;
         out->other_heads = mixers.other_heads;
         out->latent = mixers.latent;
+        out->delta = mixers.delta;
         out->block_rows = self->budget.limits.drafter.block_rows;
     }
     return STATUS_OK;

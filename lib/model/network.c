@@ -9,12 +9,13 @@ layer_pages network_layer_pages(const network *self, int32_t layer) {
 
 state_place network_layer_state(const network *self, int32_t layer) {
     const kv_layout *layout = &self->kv_layout;
+    const kv_place *place = &layout->places[self->first_kv_layer + layer];
     return (state_place){.pool = self->kv,
                          .cell_bytes = layout->cell_bytes,
                          .plane_bytes = layout->cell_bytes * self->kv_blocks,
                          .planes = layout->planes,
-                         .cell_pieces = layout->cell_pieces,
-                         .first_piece = layout->places[layer].offset};
+                         .cell_pieces = place->cell_pieces,
+                         .first_piece = place->offset};
 }
 
 void *network_column(const network *self, const void *rows, int32_t column) {

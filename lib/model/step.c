@@ -213,6 +213,11 @@ static bool catch_up_fits(const plan_sequence *in, const plan_drafter *sizes) {
                                         (work->follows ? end == in->position && !in->unsettled : end <= in->position));
 }
 
+/* A drafter with recurrent layers proposes from the sequence's own save, in which the drafts must be tentative. */
+static bool saves_for_drafter(const plan_sequence *in, const plan_state *state) {
+    return !in->drafter.proposes || (state->saves[PLAN_SAVE_OWN].rows == in->rows && state->tentative >= in->drafts);
+}
+
 /* Every stage checks the drafter's work, so that all refuse a plan alike. Each of its batches must fit the limits. */
 static status check_drafting(const step_staging *self, const step_plan *plan, int32_t vocab_size) {
     const plan_drafter *sizes = &self->limits.drafter;
@@ -224,6 +229,7 @@ static status check_drafting(const step_staging *self, const step_plan *plan, in
         ok &= (!in->drafts && !work->proposes) || samples_for_drafts(self, &self->sequences[i]);
         ok &= within(work->follows, work->proposes > 0, sizes->max_drafts ? 2 : 1) &&
               within(work->next_token, 0, vocab_size) && catch_up_fits(in, sizes);
+        ok &= !sizes->recurs || saves_for_drafter(in, &plan->states.items[i]);
         caught_up += work->catch_up_rows;
         followed += work->follows ? in->rows : 0;
         proposers += work->proposes > 0;
@@ -231,6 +237,7 @@ static status check_drafting(const step_staging *self, const step_plan *plan, in
     }
     ok &= caught_up == (int64_t)plan->catch_up_tokens.count;
     ok &= !sizes->may_lag || caught_up + followed + proposers <= self->limits.max_rows;
+    ok &= !sizes->recurs || proposed <= self->limits.max_rows;
     ok &= !sizes->block_rows ||
           (proposers * sizes->block_rows <= self->limits.max_rows && proposed <= self->limits.max_outputs);
     return ok ? STATUS_OK : bad_plan("drafts");
@@ -336,10 +343,10 @@ status step_submit(step_staging *self, const network *net, const step_plan *plan
                          .blocks = plan->blocks.items,
                          .outputs = self->outputs,
                          .samples_late = samples_late,
-                         .states = net->kv_layout.cell_pieces > 0 ? self->states : NULL};
+                         .states = limits->state_blocks > 0 ? self->states : NULL};
     if (self->drafter) {
         checked_step step = {plan, &self->step, self->sampled_by};
-        drafter_batches_make(&self->drafting, self->drafter, &limits->drafter, step);
+        drafter_batches_make(&self->drafting, self->drafter, limits, step);
         self->step.drafter_batches = self->drafting.batches;
         self->step.drafter_batch_count = self->drafting.count;
     }

@@ -152,7 +152,7 @@ static draft_survey survey(scheduler *self, draft_deal *deal) {
         .most = room_for_each(self, deal->sequences, deal->sequences, prefills),
         .least_lag = deal->probed ? lag_of(deal->probed) : 0,
     };
-    if (self->limits.drafter.may_lag && drafter.most > 0) {
+    if ((self->limits.drafter.may_lag || self->limits.drafter.recurs) && drafter.most > 0) {
         /* A small model's first pass has the same bound, and takes the new sample besides a sequence's rows. */
         drafter.most = MIN_OF(drafter.most, MOST_ROWS_WITH_DRAFTS / deal->sequences - 2);
     }

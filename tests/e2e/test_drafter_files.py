@@ -261,12 +261,6 @@ REFUSED: list[tuple[str, Config, Edit | None, str]] = [
     ("model", {"vocab_size": 32000}, None, "its vocabulary has 32000 tokens, but the model's has 600"),
     (
         "model",
-        {"model_type": "qwen3_next", "architectures": ..., "num_hidden_layers": 4},
-        None,
-        "with recurrent layers cannot draft",
-    ),
-    (
-        "model",
         {"model_type": "gpt2", "architectures": ..., "max_position_embeddings": ..., "n_positions": 64},
         None,
         "learned only 64 positions",

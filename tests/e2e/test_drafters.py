@@ -7,6 +7,7 @@ so there transformers judges the logprobs. Where noise decides the tokens, those
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -40,12 +41,14 @@ from tests.support.embeddings import embed
 from tests.support.faults import Listeners, expect_undisturbed, kill, wait_for_incarnation
 from tests.support.layouts import Layout
 from tests.support.oracle import Oracle, random_prompts
+from tests.support.simulated import Machine
 
 CHUNKED = {"scheduler.max_sequences": 8, "scheduler.max_batch_tokens": 72, "scheduler.kv_cache_mb": 64}
 HOT, WARM = ({"temperature": TEMPERATURES[outcome]} for outcome in ("hit", "both"))
 # The least and the most of the drafted tokens that may be accepted. A reduced vocabulary lacks an eighth of the tokens.
 SHARES = {"miss": (0, 0.1), "both": (0.05, 0.8), "hit": (0.55, 1)}
 ONE_RANK = Layout(1, 1)
+MOST_LAZY_GRAPHS = 96
 gpu = pytest.mark.gpu
 
 
@@ -112,8 +115,9 @@ def alone(*names: str) -> list[tuple[str, Layout]]:
     return [(name, ONE_RANK) for name in names]
 
 
-ON_GPU = alone(*KINDS, "eagle3@windows", "mtp@qwen3_5_moe")
+ON_GPU = alone(*KINDS, "eagle3@windows", "mtp@qwen3_5_moe", "recurrent@qwen3_5")
 ON_GPU += [("eagle3", Layout(2, 1)), ("mtp@qwen3_5", Layout(2, 1)), ("model", Layout(3, 1)), ("dflash", Layout(1, 2))]
+ON_GPU += [("recurrent@qwen3_5", Layout(2, 1)), ("recurrent@windows", Layout(1, 2))]
 ON_CPU = [(name, Layout(3, 1)) for name in KINDS] + [("medusa", Layout(2, 1)), ("eagle3.1", Layout(2, 2))]
 ON_CPU += [("mtp@qwen3_next", Layout(1, 2)), ("model@windows", Layout(1, 2)), ("dflash@qwen3_5", ONE_RANK)]
 EVERY_WORLD = [(name, layout) for name in KINDS for layout in (Layout(2, 1), Layout(1, 2), Layout(2, 2))]
@@ -184,6 +188,25 @@ def test_a_drafter_samples_as_the_request_does(start: Start, tmp_path: Path) -> 
         assert rise["accepted_tokens"] == rise["drafted_tokens"] >= 54
 
 
+@gpu
+def test_a_recurrent_drafter_keeps_its_state(start: Start, tmp_path: Path, backend: str) -> None:
+    """A model that drafts for itself misses only if its second state goes wrong. The prompts of 71 and 72 tokens leave
+    room for a new sample's row, and leave none. The next turns start from snapshots, which steps with drafts took."""
+    target = write_pair(tmp_path, "recurrent@qwen3_5").target
+    rig = start(Pair(target, target, target), settings={"scheduler.kv_cache_mb": 128})
+
+    def check(prompts: list[list[int]], max_tokens: int) -> Json:
+        rise = rig.check(prompts, max_tokens=max_tokens, temperature=1)
+        # On a GPU the two round differently, since their batches differ.
+        assert rise["accepted_tokens"] >= (1 if backend == "cpu" else 0.8) * rise["drafted_tokens"] > 0
+        return rise
+
+    for prompts in (prompts_of(71), prompts_of(72, seed=1), prompts_of(1, 16, 150, seed=2)):
+        choices = check(prompts, 70)["choices"]
+        turns = [prompt + choice["token_ids"] + [5] for prompt, choice in zip(prompts, choices, strict=True)]
+        assert check(turns, 30)["prefix_cache_hits"] >= 128
+
+
 @pytest.mark.parametrize(("name", "layout"), cases([("eagle3", ONE_RANK), ("model", Layout(2, 1))], 1, []), ids=str)
 def test_an_adapter(name: str, layout: Layout, start: Start, tmp_path: Path) -> None:
     pair = write_pair(tmp_path, name)
@@ -193,7 +216,9 @@ def test_an_adapter(name: str, layout: Layout, start: Start, tmp_path: Path) -> 
     assert 0 < tuned["accepted_tokens"] < tuned["drafted_tokens"] and tuned["choices"] != base["choices"]
 
 
-@pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "mtp@glm4_moe_lite"), 2, alone(*KINDS)), ids=str)
+@pytest.mark.parametrize(
+    ("name", "layout"), cases(alone("eagle3", "mtp@glm4_moe_lite", "recurrent"), 3, alone(*KINDS)), ids=str
+)
 def test_a_crowd_and_a_long_context(name: str, layout: Layout, start: Start, backend: str) -> None:
     """As the crowd thins, a GPU passes through its graphs' sizes. It splits a long context among thread blocks."""
     rig = start(name, layout, {"scheduler.max_sequences": 40, "scheduler.max_batch_tokens": 512})
@@ -224,9 +249,10 @@ def test_a_reply_crosses_the_switch_of_longrope(name: str, start: Start, tmp_pat
     assert rig.check(prompts_of(27, 28, 29, 30), max_tokens=40, **HOT)["accepted_tokens"] > 70
 
 
-def test_embeddings_beside_drafts(start: Start, tmp_path: Path) -> None:
+@pytest.mark.parametrize("name", ["eagle3", "recurrent"])
+def test_embeddings_beside_drafts(name: str, start: Start, tmp_path: Path) -> None:
     """The drafter does not follow an input that is embedded, so a reply may not take that input's pages."""
-    pair = write_pair(tmp_path, "eagle3")
+    pair = write_pair(tmp_path, name)
     add_sentence_files(pair.target)
     rig, prompts = start(pair), prompts_of(70)
     assert (embed(rig.drafting, prompts) == embed(rig.plain, prompts)).all()
@@ -234,10 +260,10 @@ def test_embeddings_beside_drafts(start: Start, tmp_path: Path) -> None:
     assert after["accepted_tokens"] == fresh["accepted_tokens"] > 0
 
 
-GRAMMARS = [*alone("eagle3", "mtp@qwen3_5"), ("dflash", Layout(2, 1)), ("model", Layout(1, 2))]
+GRAMMARS = [*alone("eagle3", "mtp@qwen3_5", "recurrent"), ("dflash", Layout(2, 1)), ("model", Layout(1, 2))]
 
 
-@pytest.mark.parametrize(("name", "layout"), cases(GRAMMARS, 3, alone(*KINDS) + EVERY_WORLD), ids=str)
+@pytest.mark.parametrize(("name", "layout"), cases(GRAMMARS, 4, alone(*KINDS) + EVERY_WORLD), ids=str)
 def test_under_a_grammar(name: str, layout: Layout, start: Start) -> None:
     """A drafter has no masks. It hits inside a string, where most tokens are allowed, and misses elsewhere."""
     rig = start(name, layout)
@@ -254,7 +280,9 @@ def test_under_a_grammar(name: str, layout: Layout, start: Start) -> None:
     assert rise["accepted_tokens"] > 10
 
 
-@pytest.mark.parametrize(("name", "layout"), cases(alone("mtp@qwen3_5", "model"), 1, alone(*KINDS)), ids=str)
+@pytest.mark.parametrize(
+    ("name", "layout"), cases(alone("mtp@qwen3_5", "model", "recurrent"), 1, alone(*KINDS)), ids=str
+)
 def test_masks_that_come_too_late(name: str, layout: Layout, start: Start) -> None:
     """So wide a schema is followed on other threads, and a step whose mask is not ready is taken back."""
     wide = of("object", properties={f"{n:04}": of("string") for n in range(4000)})
@@ -263,16 +291,20 @@ def test_masks_that_come_too_late(name: str, layout: Layout, start: Start) -> No
     assert rig.check(prompts_of(2, 9), max_tokens=60, ignore_eos=False, **held, **WARM)["accepted_tokens"] > 0
 
 
-@pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "model", "mtp@qwen3_5"), 1, alone(*KINDS)), ids=str)
+@pytest.mark.parametrize(
+    ("name", "layout"), cases(alone("eagle3", "model", "mtp@qwen3_5", "recurrent"), 1, alone(*KINDS)), ids=str
+)
 def test_preemption(name: str, layout: Layout, start: Start, backend: str) -> None:
-    megabytes = (4 if backend == "cpu" else 2) + ("qwen" in name)
+    megabytes = (4 if backend == "cpu" else 2) + ("qwen" in name or name == "recurrent")
     rig = start(name, layout, {"scheduler.kv_cache_mb": megabytes, "model.max_context": 256})
     rise = rig.check(prompts_of(*[30] * 6), max_tokens=130, **WARM)
     assert rise["preemptions"] > 0 and 0 < rise["accepted_tokens"] < rise["drafted_tokens"]
     assert rig.drafting.status()["kv_pages_used"] == 0
 
 
-@pytest.mark.parametrize(("name", "layout"), cases(alone("eagle3", "model", "dflash"), 1, alone(*KINDS)), ids=str)
+@pytest.mark.parametrize(
+    ("name", "layout"), cases(alone("eagle3", "model", "dflash", "recurrent"), 1, alone(*KINDS)), ids=str
+)
 def test_a_request_that_is_not_finite_spoils_no_other(name: str, layout: Layout, start: Start, tmp_path: Path) -> None:
     """Its pages, in both caches, go to the requests after it."""
 
@@ -309,7 +341,7 @@ def test_auto_drafts_only_while_it_pays(name: str, start: Start) -> None:
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    cases([*alone("eagle3", "model", "mtp@qwen3_5"), ("dflash", Layout(1, 2))], 3, alone(*KINDS)),
+    cases([*alone("eagle3", "model", "mtp@qwen3_5", "recurrent"), ("dflash", Layout(1, 2))], 4, alone(*KINDS)),
     ids=str,
 )
 def test_auto_takes_ngrams_for_a_reply_that_repeats(name: str, layout: Layout, start: Start) -> None:
@@ -320,6 +352,24 @@ def test_auto_takes_ngrams_for_a_reply_that_repeats(name: str, layout: Layout, s
     mostly = {"allowed_token_ids": [40, 41], "logit_bias": {"40": 100, "41": 70}}
     rise = rig.check(prompts_of(20, 5, 40), max_tokens=100, temperature=10, **mostly)
     assert rise["drafted_tokens"] > rise["accepted_tokens"] > 50
+
+
+def test_graphs_for_drafts_are_bounded(tmp_path: Path) -> None:
+    """The simulated GPUs compute nothing, so each request fails, but only after its first steps have been queued."""
+    pair = write_pair(tmp_path, "recurrent")
+    machine = Machine(pair.served, tmp_path)
+    settings = {"scheduler.max_sequences": 512, "scheduler.max_batch_tokens": 4096, "model.max_context": 64}
+    with machine.start(pair.settings | settings) as daemon:
+        before, generation = machine.graph_counts(0), daemon.status()["generation"]
+        crowds = (1, 2, 3, 5, 9, 17, 25, 33, 49, *range(65, 512, 32))
+        for penalty, choices, tokens in itertools.product((0, 1), crowds, range(1, 9)):
+            # The prompts' length varies the first step's shapes, and the limit the drafts of the second.
+            request = {"prompt": [[5] * tokens] * choices, "max_tokens": 1 + tokens, "presence_penalty": penalty}
+            assert "finite" in daemon.post("/v1/completions", request).error(500)["message"]
+        assert daemon.status()["generation"] == generation
+        counts, others = (machine.graph_counts(rank)[len(before) :] for rank in range(2))
+    assert max(counts) == before[-1] + MOST_LAZY_GRAPHS and counts.count(max(counts)) > 10
+    assert max(others) == max(counts)
 
 
 def test_a_client_that_hangs_up_leaves_nothing(start: Start) -> None:
@@ -333,7 +383,7 @@ def test_a_client_that_hangs_up_leaves_nothing(start: Start) -> None:
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    cases([("eagle3", Layout(2, 1)), ("mtp@qwen3_5", ONE_RANK)], 0, [("model", Layout(1, 2))]),
+    cases([("eagle3", Layout(2, 1)), ("mtp@qwen3_5", ONE_RANK), ("recurrent", ONE_RANK)], 0, [("model", Layout(1, 2))]),
     ids=str,
 )
 def test_streams_go_on_after_a_rank_is_killed(name: str, layout: Layout, start: Start) -> None:

@@ -21,6 +21,7 @@ FP8 = {"model.quantization": "fp8", "model.kv_dtype": "fp8"}
 CASES = [("gemma4_e", Layout(2, 1), {}), ("gptj", Layout(1, 2), {})]
 CASES += [("gpt2", Layout(3, 1), {}), ("gemma4_moe", Layout(2, 2), {}), ("deepseek_v3", Layout(2, 1), {})]
 CASES += [("granite", Layout(1, 1), {}), ("windows", Layout(1, 1), {}), ("qwen3_vl", Layout(1, 1), FP8)]
+CASES += [("qwen3_5", Layout(1, 1), {}), ("qwen3_next", Layout(3, 1), {}), ("qwen3_5_moe", Layout(1, 2), {})]
 
 
 def write_model(folder: Path, name: str) -> Path:

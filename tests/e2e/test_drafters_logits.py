@@ -22,7 +22,7 @@ DRAFTS = 3
 # Of each step after the prompt: how many tokens it checks, how many of those are right, and how many it drafts. They
 # take the text over a page's border, and the one that drafts nothing must still fill the drafter's KV cache.
 SCRIPT = [(3, 3, 3), (3, 1, 3), (3, 0, 3), (2, 2, 0), (0, 0, 2), (3, 2, 3), (3, 3, 1), (1, 0, 3)]
-ON_GPU = (*KINDS, "eagle3.1", "eagle3-speculators", "dflash-16", "dflash-speculators")
+ON_GPU = (*KINDS, "eagle3.1", "eagle3-speculators", "dflash-16", "dflash-speculators", "recurrent@qwen3_5")
 
 
 def marked(names: tuple[str, ...]) -> list[object]:
@@ -86,6 +86,7 @@ WORLDS = [(name, Layout(1, 1)) for name in KINDS] + [("eagle3", Layout(1, 3)), (
 WORLDS += [
     ("eagle3", Layout(3, 1)),
     ("model", Layout(2, 1)),
+    ("recurrent@qwen3_5", Layout(2, 2)),
     ("mtp@qwen3_5", Layout(2, 1)),
     ("eagle3@windows", Layout(1, 1)),
 ]

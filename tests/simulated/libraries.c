@@ -11,7 +11,8 @@
  *   no-p2p               1 if GPUs cannot reach each other's memory. NCCL then needs 40 MiB of /dev/shm for each rank
  *
  * `calls-RANK` gets a line for each registration, for each reduce of the model with its method and bytes, and for each
- * matrix that is dequantized. */
+ * matrix that is dequantized. `graphs-RANK` gets the number of CUDA graphs whenever that changes. */
+#include <assert.h>
 #include <cublasLt.h>
 #include <nccl.h>
 #include <stdio.h>
@@ -32,6 +33,7 @@ struct CUevent_st {
 };
 struct CUgraphExec_st {
     double us;
+    bool is_destroyed;
 };
 struct ncclComm {
     int ranks;
@@ -178,15 +180,32 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph) {
     return cudaSuccess;
 }
 
+static void count_graphs(int change) {
+    static int count;
+    FILE *file = open_in_folder("graphs", own_rank, "a");
+    fprintf(file, "%d\n", count += change);
+    fclose(file);
+}
+
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph, unsigned long long flags) {
     (void)graph, (void)flags;
     *pGraphExec = mem_alloc(1, sizeof **pGraphExec);
     (*pGraphExec)->us = captured_us;
+    count_graphs(1);
+    return cudaSuccess;
+}
+
+/* Its memory stays, so that a later use is noticed. */
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec) {
+    assert(!graphExec->is_destroyed);
+    graphExec->is_destroyed = true;
+    count_graphs(-1);
     return cudaSuccess;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
     (void)stream;
+    assert(!graphExec->is_destroyed);
     clock_us += graphExec->us;
     return cudaSuccess;
 }

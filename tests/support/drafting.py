@@ -31,8 +31,9 @@ TARGETS: dict[str, Callable[[Path, Edit | None], Path]] = {
     "qwen3_next": lambda folder, edit: write_hybrid(folder, "qwen3_next", edit=edit),
 }
 MTP = tuple(f"mtp@{target}" for target in TARGETS if target not in ("llama", "windows"))
-# One of each kind, and of MTP one with recurrent layers and one with latent attention and experts.
-KINDS = ("eagle3", "dflash", "medusa", "redrafter", "model", "mtp@qwen3_5", "mtp@glm4_moe_lite")
+# One of each kind, and of MTP one with recurrent layers and one with latent attention and experts. A small model with
+# recurrent layers counts as a kind.
+KINDS = ("eagle3", "dflash", "medusa", "redrafter", "model", "recurrent", "mtp@qwen3_5", "mtp@glm4_moe_lite")
 
 
 def _with_window(config: Config) -> Config:
@@ -57,9 +58,11 @@ VARIANTS: dict[str, tuple[str, Callable[[Config], Config]]] = {
     "dflash-16": ("dflash", lambda _: {"block_size": 16}),
     "dflash-anchor": ("dflash-speculators", lambda _: {"sample_from_anchor": True}),
     "medusa-two-blocks": ("medusa", lambda _: {"medusa_num_layers": 2}),
+    "recurrent-narrow": ("recurrent", lambda _: {"linear_key_head_dim": 48, "linear_conv_kernel_dim": 3}),
     "redrafter-sum": ("redrafter", lambda _: {"rnn": False, "exit_dim": 192}),
 }
 EVERY_DRAFTER = (*LAYOUTS, *VARIANTS, *MTP, "eagle3@windows", "dflash@windows", "eagle3-specforge@qwen3_5_moe")
+EVERY_DRAFTER += ("recurrent@qwen3_5", "recurrent@windows", "recurrent-narrow@qwen3_5")
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def write_pair(folder: Path, name: str, edit: Edit | None = None) -> Pair:
     changes = None
     if layout in VARIANTS:
         layout, change = VARIANTS[layout]
-        changes = change(drafter_config(layout, text_config_of(target)))
+        changes = change({} if layout == "recurrent" else drafter_config(layout, text_config_of(target)))
     return Pair(target, target, write_drafter(folder / "drafter", layout, target, changes, edit=edit))
 
 

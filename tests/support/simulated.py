@@ -39,6 +39,10 @@ class Machine:
         """Spawns a daemon with a GPU for each rank, and does not wait for it."""
         return start_copy(self.program, self.model, settings, world, {**self.env, **(env or {})}, launcher)
 
+    def graph_counts(self, rank: int) -> list[int]:
+        """How many CUDA graphs the rank had, after each change."""
+        return [int(line) for line in (self.folder / f"graphs-{rank}").read_text().split()]
+
     def take_calls(self, rank: int) -> set[tuple[str, int]]:
         """What the rank has called since the last time, with the bytes of each."""
         path = self.folder / f"calls-{rank}"

@@ -49,8 +49,8 @@ const batch *cpu_settle(backend *self, const batch *nominal) {
         if (nominal->states) {
             drafts->states[i] = nominal->states[i];
         }
-        if (nominal->states && in->unsettled) {
-            delta_settle(&drafts->states[i], in->rows, shift);
+        if (nominal->states && (in->unsettled || in->after_accepted)) {
+            delta_settle(&drafts->states[i], in->rows, in->after_accepted ? drafts_passed(&drafts->memory, in) : shift);
         }
     }
     drafts->settled = *nominal;

@@ -3,8 +3,9 @@
 typedef struct {
     drafter_batches *out;
     const drafter_runner *of;
-    int32_t block_rows;
+    const plan_drafter *sizes;
     checked_step step;
+    bool follows_sample; /* a small model's first pass also takes the new sample, whose row gives the first draft */
 } builder;
 
 /* Starts a sequence in the open batch, with the slot and pages of the target's sequence `index`, and without rows. */
@@ -28,6 +29,11 @@ static void add_row(builder *self, batch_sequence *sequence, int32_t token) {
     sequence->rows++;
 }
 
+/* For the sequence that was added last, in a drafter with recurrent layers. */
+static void add_state(builder *self, batch_state state) {
+    VEC_PUSH(&self->out->lists[self->out->count].states, state);
+}
+
 /* Ends the open batch, unless it is empty. */
 static void close_batch(builder *self, int32_t pass, bool sees_block) {
     drafter_batches *out = self->out;
@@ -39,6 +45,7 @@ static void close_batch(builder *self, int32_t pass, bool sees_block) {
                                              .tokens = open->tokens.items,
                                              .sequences = open->sequences.items,
                                              .outputs = open->outputs.items,
+                                             .states = open->states.count ? open->states.items : NULL,
                                              .pass = pass,
                                              .sees_block = sees_block};
     }
@@ -85,10 +92,25 @@ static void follow_tokens(builder *self) {
         }
         self->out->source_rows.items[index] += sequence->first_row + sequence->rows - in->first_row;
         add_row(self, sequence, batch_token_of_row(in->first_row));
-        for (int32_t row = 0; row < in->rows - (work->proposes == 0); row++) {
+        for (int32_t row = 0; row < in->rows - 1 + (work->proposes && self->follows_sample); row++) {
             add_row(self, sequence, token_after(self, index, in->first_row + row));
         }
+        if (self->sizes->recurs) {
+            add_state(self, self->step.target->states[index]);
+        }
     }
+}
+
+/* The scheduler leaves room for the new samples only if the drafter may lag. One that follows every row may find none
+ * beside a chunk that fills the step, and then its first draft takes a pass of its own. */
+static bool has_room_for_samples(const plan_limits *limits, checked_step step) {
+    int32_t rows = step.target->rows;
+    bool are_short = true;
+    for (int32_t index = 0; limits->drafter.recurs && index < step.target->sequence_count; index++) {
+        rows += step.plan->sequences.items[index].drafter.proposes > 0;
+        are_short &= !step.target->states[index].tentative || step.target->sequences[index].rows < DELTA_SHORT_ROWS;
+    }
+    return rows <= limits->max_rows && are_short;
 }
 
 /* The first of a sequence's rows whose sample may be its last: p in the header's table, counted from its first row. */
@@ -113,6 +135,11 @@ static void add_output(builder *self, int32_t index, int32_t row, int32_t draft)
                                                                          .min_p = sample->min_p});
 }
 
+/* The token from which draft `draft` is guessed. */
+static int32_t token_before(int32_t draft) {
+    return draft == 0 ? BATCH_LAST_SAMPLE : BATCH_FIRST_DRAFT - (draft - 1);
+}
+
 static void add_single_row(builder *self, int32_t index, int32_t draft) {
     const batch_sequence *in = &self->step.target->sequences[index];
     drafter_following following = self->of->type->following;
@@ -120,8 +147,22 @@ static void add_single_row(builder *self, int32_t index, int32_t draft) {
     batch_sequence *sequence = add_sequence(self, index, in->position + base_row(in) + ahead);
     sequence->after_accepted = true;
     sequence->source_row = self->out->source_rows.items[index] + lead;
-    add_row(self, sequence, draft == 0 ? BATCH_LAST_SAMPLE : BATCH_FIRST_DRAFT - (draft - 1));
+    add_row(self, sequence, token_before(draft));
     add_output(self, index, sequence->first_row, draft);
+}
+
+/* It starts from what the first pass saved, of whose tentative rows it keeps those before the drafts. Settling adds the
+ * accepted ones. */
+static void add_rows_so_far(builder *self, int32_t index, int32_t draft) {
+    const batch_sequence *in = &self->step.target->sequences[index];
+    const batch_state *saved = &self->step.target->states[index];
+    batch_sequence *sequence = add_sequence(self, index, in->position + base_row(in) + 1);
+    sequence->after_accepted = true;
+    for (int32_t row = 0; row <= draft; row++) {
+        add_row(self, sequence, token_before(row));
+    }
+    add_state(self, (batch_state){.from = saved->saves[PLAN_SAVE_OWN].to, .kept = saved->tentative - in->drafts});
+    add_output(self, index, sequence->first_row + draft, draft);
 }
 
 static void add_block(builder *self, int32_t index, int32_t drafts) {
@@ -129,7 +170,7 @@ static void add_block(builder *self, int32_t index, int32_t drafts) {
     const drafter_spec *spec = self->of->spec;
     batch_sequence *sequence = add_sequence(self, index, in->position + base_row(in) + 1);
     sequence->after_accepted = true;
-    for (int32_t row = 0; row < self->block_rows; row++) {
+    for (int32_t row = 0; row < self->sizes->block_rows; row++) {
         add_row(self, sequence, row == 0 ? BATCH_LAST_SAMPLE : spec->mask_token);
     }
     for (int32_t draft = 0; draft < drafts; draft++) {
@@ -140,14 +181,16 @@ static void add_block(builder *self, int32_t index, int32_t drafts) {
 /* Sequences with more drafts come first, so that each pass finds a sequence in the same row as the pass before. */
 static void propose_by_rows(builder *self, int32_t most) {
     for (int32_t draft = 0; draft < most; draft++) {
+        bool resumes = self->sizes->recurs && (draft > 0 || !self->follows_sample);
         for (int32_t drafts = most; drafts > draft; drafts--) {
             for (int32_t index = 0; index < self->step.target->sequence_count; index++) {
                 if (self->step.plan->sequences.items[index].drafter.proposes == drafts) {
-                    add_single_row(self, index, draft);
+                    (resumes ? add_rows_so_far : add_single_row)(self, index, draft);
                 }
             }
         }
-        close_batch(self, MIN_OF(DRAFTER_PROPOSES + draft, drafter_pass_count(self->of) - 1), false);
+        int32_t last = drafter_pass_count(self->of) - 1;
+        close_batch(self, resumes ? last : MIN_OF(DRAFTER_PROPOSES + draft, last), false);
     }
 }
 
@@ -165,13 +208,15 @@ static void propose_by_blocks(builder *self) {
     }
 }
 
-void drafter_batches_make(drafter_batches *self, const drafter_runner *of, const plan_drafter *sizes,
+void drafter_batches_make(drafter_batches *self, const drafter_runner *of, const plan_limits *limits,
                           checked_step step) {
-    builder build = {self, of, sizes->block_rows, step};
+    const plan_drafter *sizes = &limits->drafter;
+    builder build = {self, of, sizes, step, has_room_for_samples(limits, step)};
     self->count = 0;
     self->source_rows.count = 0;
     for (int32_t index = 0; index < BATCH_MAX_DRAFTER_BATCHES; index++) {
         self->lists[index].tokens.count = self->lists[index].sequences.count = self->lists[index].outputs.count = 0;
+        self->lists[index].states.count = 0;
     }
     int32_t most = 0;
     bool any_follows = false;
@@ -202,6 +247,7 @@ void drafter_batches_free(drafter_batches *self) {
         VEC_FREE(&self->lists[index].tokens);
         VEC_FREE(&self->lists[index].sequences);
         VEC_FREE(&self->lists[index].outputs);
+        VEC_FREE(&self->lists[index].states);
     }
     VEC_FREE(&self->source_rows);
 }

@@ -11,6 +11,11 @@
  *   the others      nothing                             the target's row at p + a, and the drafts so far
  *
  * What a drafter wrote for a rejected draft lies past the sequence's end, and is overwritten before any row sees it.
+ *
+ * A small model's recurrent layers keep their part of the sequence's state. They follow with the target's saves, so the
+ * rows of drafts stay tentative there too, and the row at p + d + 1 is forgotten. A state cannot be cut back, so later
+ * passes save nothing: each starts from the state at p + a, and takes all rows from p + a + 1 to p + a + 1 + i.
+ *
  * Only the model's submitting thread uses this. */
 #pragma once
 
@@ -24,6 +29,7 @@ typedef struct {
         int32_vec tokens;
         VEC(batch_sequence) sequences;
         VEC(batch_output) outputs;
+        VEC(batch_state) states;
     } lists[BATCH_MAX_DRAFTER_BATCHES];
     int32_vec source_rows; /* for each of the target's sequences: where the follower has its row at p */
 } drafter_batches;
@@ -36,6 +42,6 @@ typedef struct {
 } checked_step;
 
 /* Replaces the batches. They are valid until the next call. */
-void drafter_batches_make(drafter_batches *self, const drafter_runner *of, const plan_drafter *sizes,
+void drafter_batches_make(drafter_batches *self, const drafter_runner *of, const plan_limits *limits,
                           checked_step step);
 void drafter_batches_free(drafter_batches *self);

@@ -11,16 +11,26 @@ static const drafter_type *const types[] = {
     [DRAFTER_MEDUSA] = &medusa_drafter,     [DRAFTER_REDRAFTER] = &redrafter_drafter,
 };
 
+static bool has_recurrent_layers(const model_spec *model) {
+    bool found = false;
+    for (int32_t layer = 0; layer < model->layer_count; layer++) {
+        found |= model->layers[layer].mixer.kind == BLOCK_DELTA;
+    }
+    return found;
+}
+
 /* A longer block than the backends take is cut. It still has rows for twice as many drafts as a step can check. */
 plan_drafter drafter_describe(const model_spec *model) {
     const drafter_spec *spec = &model->drafter;
     drafter_following following = types[spec->kind]->following;
     int32_t most = spec->most_drafts ? MIN_OF(spec->most_drafts, PLAN_MAX_DRAFT_TOKENS) : PLAN_MAX_DRAFT_TOKENS;
+    bool recurs = has_recurrent_layers(model);
     return (plan_drafter){.max_drafts = most,
                           .usual_drafts = MIN_OF(spec->usual_drafts ? spec->usual_drafts : USUAL_DRAFTS, most),
                           .block_rows = MIN_OF(spec->block_rows, BATCH_MAX_MOVING_ROWS),
                           .keeps_kv = following != FOLLOWS_NOTHING,
-                          .may_lag = following == FOLLOWS_TOKENS};
+                          .may_lag = following == FOLLOWS_TOKENS && !recurs,
+                          .recurs = recurs};
 }
 
 void drafter_init(drafter_runner *self, const network *own, const network *target) {

@@ -1,5 +1,5 @@
 /* A small model of any family, with the target's tokenizer. It reads nothing of the target but its tokens, so it can be
- * left out of steps and catch up later. */
+ * left out of steps and catch up later, unless it has recurrent layers. */
 #include "lib/model/drafters/parts.h"
 
 static status follow(const drafter_runner *self, bool proposes) {

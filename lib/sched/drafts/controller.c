@@ -51,6 +51,11 @@ static float step_time(const draft_controller *self, const draft_batch *batch, i
     int64_t positions = batch->positions * drafting / batch->sequences;
     if (length > 0 && drafter->block_rows > 0) {
         time += pass_time(&drafter->cost, drafting * drafter->block_rows, drafting * length, positions);
+    } else if (drafter->recurs) {
+        time += pass_time(&drafter->cost, rows + drafting, drafting, batch->positions);
+        for (int32_t draft = 1; draft < length; draft++) {
+            time += pass_time(&drafter->cost, drafting * (1 + draft), drafting, positions);
+        }
     } else if (length > 0 && drafter->max_drafts > 0) {
         time += pass_time(&drafter->cost, drafting * (1 + length), drafting, positions) +
                 pass_time(&drafter->cost, drafting, drafting, positions) * (float)(length - 1);

@@ -189,16 +189,17 @@ START_TEST(every_stage_has_room_for_its_pieces_of_a_state) {
     for (int32_t stage = 0; stage < stages; stage++) {
         expect_ok(kv_layout_make(&layout, &limits, (kv_model){needs, LAYERS, 1}, stage, 0));
         ck_assert_mem_eq(&limits, &first, sizeof limits);
-        int32_t pieces = 0;
+        int32_t pieces = 0, cell_pieces = 0;
         for (int32_t layer = 0; layer < LAYERS; layer++) {
             if (needs[layer].stage == stage && needs[layer].kind == KV_STATE) {
+                cell_pieces = layout.places[layer].cell_pieces;
                 ck_assert_int_eq(layout.places[layer].offset, pieces);
                 pieces += PIECES;
             }
         }
-        int32_t room = limits.state_blocks * layout.planes * layout.cell_pieces;
-        ck_assert(limits.group_count == 1 && layout.cell_pieces * (size_t)PIECE_BYTES <= layout.cell_bytes);
-        ck_assert(pieces <= room && (stages > 1 || room - pieces < layout.planes * layout.cell_pieces));
+        int32_t room = limits.state_blocks * layout.planes * cell_pieces;
+        ck_assert(limits.group_count == 1 && cell_pieces * (size_t)PIECE_BYTES <= layout.cell_bytes);
+        ck_assert(pieces <= room && (stages > 1 || room - pieces < layout.planes * cell_pieces));
     }
 }
 END_TEST

@@ -73,7 +73,6 @@ static void finish(void) {
 static status submit(void) {
     static const backend_interface KEEPER = {.submit = keep_sequences};
     network net = {.interface = &KEEPER, .model = llama_of(SHAPE), .part.tp_size = 1, .tentative_rows = TENTATIVE_ROWS};
-    net.kv_layout.cell_pieces = limits.state_blocks > 0;
     step_staging staging;
     step_staging_init(&staging, &net, &limits, NULL, NULL);
     status error = step_submit(&staging, &net, &plan);

@@ -102,10 +102,10 @@ plan_limits rig_without_windows(plan_limits limits) {
 
 plan_limits rig_with_drafter(plan_limits limits, rig_drafter kind) {
     static const plan_drafter drafters[RIG_DRAFTERS] = {
-        [RIG_EAGLE] = {7, 3, 0, 1, 0, {.weights = 330, .row = 1.1F, .output = 0.3F, .context = 0.0014F}},
-        [RIG_BLOCK] = {7, 7, 8, 1, 0, {.weights = 1100, .row = 4.4F, .output = 1, .context = 0.007F}},
-        [RIG_HEADS] = {4, 4, 1, 0, 0, {.weights = 1400, .row = 6, .output = 1}},
-        [RIG_SMALL_MODEL] = {7, 3, 0, 1, 1, {.weights = 1000, .row = 3.4F, .output = 1, .context = 0.011F}},
+        [RIG_EAGLE] = {7, 3, 0, 1, 0, 0, {.weights = 330, .row = 1.1F, .output = 0.3F, .context = 0.0014F}},
+        [RIG_BLOCK] = {7, 7, 8, 1, 0, 0, {.weights = 1100, .row = 4.4F, .output = 1, .context = 0.007F}},
+        [RIG_HEADS] = {4, 4, 1, 0, 0, 0, {.weights = 1400, .row = 6, .output = 1}},
+        [RIG_SMALL_MODEL] = {7, 3, 0, 1, 1, 0, {.weights = 1000, .row = 3.4F, .output = 1, .context = 0.011F}},
     };
     limits.cost = (plan_cost){.weights = 5000, .row = 21, .output = 1, .context = 0.044F};
     limits.drafter = drafters[kind];

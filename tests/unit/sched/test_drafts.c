@@ -282,6 +282,20 @@ START_TEST(experts_and_large_batches_shorten_the_drafts) {
 }
 END_TEST
 
+/* Its first pass is paid for anyway, so the first draft costs only a row. */
+START_TEST(a_recurrent_drafter_runs_in_a_plain_step_too) {
+    plan_cost cost = {.weights = 1000, .row = 1};
+    plan_drafter drafter = {.max_drafts = 7, .keeps_kv = 1, .may_lag = 1, .cost = {.weights = 900, .row = 1}};
+    draft_batch batch = {.sequences = 1, .most = 7, .offered = {1, 1, 1, 1, 1, 1, 1}};
+    draft_controller controller;
+    draft_controller_init(&controller, &cost, &drafter);
+    ck_assert_int_eq(draft_controller_choose(&controller, &batch).length, 0);
+    drafter.may_lag = 0;
+    drafter.recurs = 1;
+    ck_assert_int_eq(draft_controller_choose(&controller, &batch).length, 1);
+}
+END_TEST
+
 /* Rows cost next to nothing here, and every draft is right. */
 START_TEST(every_mode_keeps_to_the_rows_that_a_graph_has) {
     static const struct {
@@ -457,6 +471,7 @@ Suite *unit_suite(void) {
     tcase_add_loop_test(tests, auto_gains_about_as_much_as_always_drafting, 0, 4);
     tcase_add_loop_test(tests, auto_stops_when_drafts_miss_and_a_probe_starts_it_again, 0, 2);
     tcase_add_test(tests, experts_and_large_batches_shorten_the_drafts);
+    tcase_add_test(tests, a_recurrent_drafter_runs_in_a_plain_step_too);
     tcase_add_loop_test(tests, every_mode_keeps_to_the_rows_that_a_graph_has, 0, 7);
     tcase_add_loop_test(tests, auto_gives_a_reply_that_copies_its_ngrams, 0, 4 * RIG_DRAFTERS);
     tcase_add_loop_test(tests, ngrams_and_the_drafter_share_a_step_and_are_judged_apart, 0, RIG_DRAFTERS);

@@ -13,7 +13,7 @@ status operation_delta(backend *self, const delta_op *op) {
     /* Other sizes are refused before the model is loaded. */
     assert(op->heads.key_dim == DELTA_HEAD_DIM && op->heads.value_dim == DELTA_HEAD_DIM &&
            op->heads.taps == DELTA_TAPS);
-    assert(self->steps.staging.limits.delta.value_heads);
+    assert((step->is_drafters ? &self->steps.drafter_staging : &self->steps.staging)->limits.delta.value_heads);
     if (work->counts.short_runs) {
         int32_t cluster = delta_decode_cluster(&work->counts, op->heads.value_heads, self->queue.multiprocessors,
                                                self->has_hopper_tiles);

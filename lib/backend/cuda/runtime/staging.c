@@ -109,9 +109,11 @@ void staging_plan(staging *self, const batch *step) {
         }
         self->shape.attention[group] = self->attention[group].counts;
     }
-    if (self->limits.delta.value_heads) {
+    self->recurrent.counts = (delta_counts){0};
+    if (self->limits.delta.value_heads && step->states) {
         delta_plan(&self->recurrent, step);
         self->shape.recurrent = self->recurrent.counts;
+        self->shape.next_sequences = self->is_drafters ? step->sequence_count : 0;
     }
     self->adapts = !adapted ? ADAPTS_NOTHING : spares_experts ? ADAPTS_ALL_BUT_EXPERTS : ADAPTS_ANYTHING;
     self->adapts = self->shape.has_own_vocabulary ? ADAPTS_VOCABULARY : self->adapts;
@@ -140,6 +142,7 @@ staging_shape staging_bucket_shape(const staging *self, staging_bucket bucket) {
     }
     if (self->limits.delta.value_heads) {
         shape.recurrent = (delta_counts){.short_runs = bucket.sequences, .has_several_rows = bucket.has_several_rows};
+        shape.next_sequences = self->is_drafters ? bucket.sequences : 0;
     }
     for (int32_t group = 0; group < self->limits.group_count; group++) {
         if (has_lists(self, group)) {
@@ -164,6 +167,7 @@ staging_shape staging_largest_shape(const staging *self) {
                            .has_own_vocabulary = adapted};
     if (most->delta.value_heads) {
         shape.recurrent = delta_most_work(most->max_sequences, most->max_rows);
+        shape.next_sequences = self->is_drafters ? most->max_sequences : 0;
     }
     for (int32_t group = 0; group < most->group_count; group++) {
         shape.attention[group] = attention_most_work(most->max_sequences, most->max_rows, self->wave_items[group]);
@@ -176,7 +180,7 @@ staging_shape staging_largest_shape(const staging *self) {
 typedef struct {
     size_t rows, outputs, own_outputs, row_adapter_tiles, output_adapter_tiles;
     size_t items[BATCH_MAX_GROUPS], tiles[BATCH_MAX_GROUPS];
-    size_t short_runs, long_runs, chunks;
+    size_t next_sequences, short_runs, long_runs, chunks;
     size_t end;
 } offsets;
 
@@ -196,7 +200,8 @@ static offsets offsets_of(staging_shape shape) {
         at.tiles[group] = after(at.items[group], shape.attention[group].items, sizeof(decode_item));
         next = after(at.tiles[group], shape.attention[group].tiles, sizeof(prefill_tile));
     }
-    at.short_runs = next;
+    at.next_sequences = next;
+    at.short_runs = after(next, shape.next_sequences, sizeof(device_sequence));
     at.long_runs = after(at.short_runs, shape.recurrent.short_runs, sizeof(delta_run));
     at.chunks = after(at.long_runs, shape.recurrent.long_runs, sizeof(delta_run));
     at.end = after(at.chunks, shape.recurrent.chunks, sizeof(delta_chunk));
@@ -242,6 +247,14 @@ delta_work staging_view_recurrent(void *arrays, staging_shape shape) {
                         (delta_chunk *)(base + at.chunks)};
 }
 
+const device_sequence *staging_view_next(void *arrays, staging_shape shape) {
+    return (device_sequence *)((char *)arrays + offsets_of(shape).next_sequences);
+}
+
+size_t staging_recurrent_offset(staging_shape shape) {
+    return offsets_of(shape).short_runs;
+}
+
 static void pack_adapter_tiles(adapter_tile *to, int32_t room, const adapter_tile *from, int32_t count) {
     memcpy(to, from, count * sizeof *to);
     for (adapter_tile *padding = to + count; padding < to + room; padding++) {
@@ -279,6 +292,10 @@ void staging_pack(const staging *self, void *arrays, staging_shape shape, const 
         const attention_work *work = &self->attention[group];
         memcpy(base + at.items[group], work->items, work->counts.items * sizeof *work->items);
         memcpy(base + at.tiles[group], work->tiles, work->counts.tiles * sizeof *work->tiles);
+    }
+    device_sequence *next = (device_sequence *)(base + at.next_sequences);
+    for (int32_t i = 0; i < self->shape.next_sequences; i++) {
+        next[i].planned = (batch_sequence){.slot = step->sequences[i].slot, .unsettled = BATCH_MAX_DRAFTS};
     }
     const delta_work *recurrent = &self->recurrent;
     memcpy(base + at.short_runs, recurrent->short_runs, recurrent->counts.short_runs * sizeof(delta_run));

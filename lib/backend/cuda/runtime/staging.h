@@ -17,6 +17,7 @@ typedef struct {
     bool spares_experts, has_own_vocabulary, marks_drafts;
     attention_counts attention[BATCH_MAX_GROUPS];
     delta_counts recurrent;
+    int32_t next_sequences; /* see staging_view_next */
 } staging_shape;
 
 /* What a step's adapters change. Each has CUDA graphs of its own, since adapters on experts take the slower kernels.
@@ -63,6 +64,11 @@ size_t staging_bytes(staging_shape shape);
 size_t staging_shared_bytes(int32_t blocks);
 device_batch staging_view(void *arrays, void *anchor, staging_shape shape);
 delta_work staging_view_recurrent(void *arrays, staging_shape shape);
+/* Only a drafter's batch with states has these: its sequences as the target's next step would have them, unsettled by
+ * any count that this step may accept. */
+const device_sequence *staging_view_next(void *arrays, staging_shape shape);
+/* Where the lists for recurrent layers start. They are the last of a batch's arrays. */
+size_t staging_recurrent_offset(staging_shape shape);
 /* `step` is the batch that was planned last. */
 void staging_pack(const staging *self, void *arrays, staging_shape shape, const batch *step);
 void staging_pack_shared(void *anchor, const batch *step, step_report report);

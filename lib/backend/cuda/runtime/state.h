@@ -81,6 +81,7 @@ typedef struct {
     size_t offset; /* of its arrays, in the staged step and in the device's copy of that */
     graph_key key; /* its bucket counts only if it has a graph */
     bool has_graph;
+    bool resumes; /* it is the drafter's, and its states go on after this step's accepted drafts */
 } packed_batch;
 
 typedef struct {

@@ -56,13 +56,33 @@ static status queue_pass(void *context) {
     return count_touched_experts(self);
 }
 
+/* Runs are settled in place, so a drafter's are first copied to where its graphs find them.
+ *
+ * The rows of a batch that resumes move by the counts of two steps, but its states only by this step's. That is how
+ * the target's next step will move, so the runs are settled on their own, as in a batch of that step. */
+static status settle(backend *self, const packed_batch *packed) {
+    step_state *steps = &self->steps;
+    char *arrays = steps->step_memory + packed->offset;
+    device_batch nominal = view_of(steps, packed, arrays);
+    size_t start = staging_recurrent_offset(packed->shape), end = staging_bytes(packed->shape);
+    if (nominal.is_drafters && end > start) {
+        CUDA_TRY(cudaMemcpyAsync(steps->drafter_memory + start, arrays + start, end - start, cudaMemcpyDeviceToDevice,
+                                 self->queue.stream));
+    }
+    CUDA_TRY(
+        launch_settle(&steps->batch, &nominal, packed->resumes ? &(delta_work){0} : &steps->recurrent, &self->queue));
+    if (packed->resumes) {
+        device_batch next = {
+            .sequences = staging_view_next(arrays, packed->shape), .rows = nominal.rows, .drafts = steps->drafts};
+        CUDA_TRY(launch_settle(&next, &next, &steps->recurrent, &self->queue));
+    }
+    return STATUS_OK;
+}
+
 static status run_batch(backend *self, const packed_batch *packed, bool settles) {
     step_state *steps = &self->steps;
     take_batch(steps, packed);
-    if (settles) {
-        device_batch nominal = view_of(steps, packed, steps->step_memory + packed->offset);
-        CUDA_TRY(launch_settle(&steps->batch, &nominal, &steps->recurrent, &self->queue));
-    }
+    TRY(settles ? settle(self, packed) : STATUS_OK);
     if (!packed->has_graph) {
         return queue_pass(self);
     }
@@ -216,7 +236,7 @@ static backend_limits drafter_limits_of(const backend_limits *target) {
     limits.heads = drafting->heads;
     limits.other_heads = drafting->other_heads;
     limits.latent = drafting->latent;
-    limits.delta = (delta_layout){0};
+    limits.delta = drafting->delta;
     limits.max_adapter_rank = 0;
     limits.group_count = drafting->heads.group || drafting->latent.heads ? limits.group_count : 0;
     return limits;
@@ -305,7 +325,7 @@ static packed_batch pack_batch(step_state *steps, const batch *step, int32_t pas
     const batch_sequence *first = step->sequences;
     int32_t farthest = first->position + first->unsettled + (first->after_accepted ? BATCH_MAX_DRAFTS : 0);
     int32_t brief_context = pass == TARGET_PASS ? steps->brief_context : steps->drafter_brief_context;
-    packed_batch packed = {.key.pass = pass};
+    packed_batch packed = {.key.pass = pass, .resumes = first->after_accepted && planned->shape.next_sequences};
     packed.has_graph = choose_bucket(steps, &packed.key.bucket, planned, step);
     packed.key.is_brief = step->rows == 1 && farthest < brief_context && planned->adapts == ADAPTS_NOTHING;
     packed.shape = packed.has_graph ? staging_bucket_shape(planned, packed.key.bucket) : planned->shape;
