@@ -293,8 +293,9 @@ static status plan_replica(survey *self, const placement *place) {
         TRY(status_context(plan_rank(self, place, rank), "rank %d", placement_global_rank(place, rank)));
         kv_blocks = MIN_OF(kv_blocks, ranks[rank].memory.limits.kv_blocks);
     }
+    budget_request request = {.settings = self->settings->engine, .drafter = self->drafter};
     for (int32_t rank = 0; rank < place->world_size; rank++) {
-        TRY(budget_agree(&ranks[rank].memory, &(budget_request){.settings = self->settings->engine}, kv_blocks));
+        TRY(budget_agree(&ranks[rank].memory, &request, kv_blocks));
     }
     if (!self->limits || kv_blocks < self->limits->kv_blocks) {
         self->limits = &ranks[0].memory.limits;
@@ -408,10 +409,11 @@ static void print_layers_without_pages(const survey *self) {
     if (sharing > 0) {
         printf("shared KV   %d of %d layers read the KV of earlier ones, and keep none\n", sharing, layer_count);
     }
-    if (recurrent > 0) {
-        const plan_limits *limits = &self->ranks[0].memory.limits;
-        printf("state       %d of %d layers are recurrent; each sequence's state takes the KV cache of %d tokens\n",
-               recurrent, layer_count, DIVIDE_UP(limits->state_blocks * PLAN_PAGE_TOKENS, plan_page_blocks(limits)));
+    const plan_limits *limits = &self->ranks[0].memory.limits;
+    if (limits->state_blocks > 0) {
+        printf("state       %d of %d layers are recurrent%s; each sequence's state takes the KV cache of %d tokens\n",
+               recurrent, layer_count, limits->drafter.recurs ? ", and some of the drafter's" : "",
+               DIVIDE_UP(limits->state_blocks * PLAN_PAGE_TOKENS, MAX_OF(plan_page_blocks(limits), 1)));
     }
 }
 

@@ -68,7 +68,8 @@ static status agree_on_limits(model_runner *self, const budget_request *request,
 }
 
 /* Ranks that share a device all look at it after each has opened it, and before any has allocated. A drafter that the
- * operator did not ask for must not keep the model from starting, so then all ranks try again without it. */
+ * operator did not ask for must not keep the model from starting or cost it context, so then all ranks try again
+ * without it. */
 static status agree_on_budget(model_runner *self, const model_options *options) {
     network *net = &self->net;
     bool is_first = backend_world_rank(&options->backend) == 0;
@@ -151,6 +152,7 @@ static status load_drafter(model_runner *self, const checkpoint *source, const m
                      .kv_layout = target->kv_layout,
                      .first_kv_layer = target->model->spec.layer_count,
                      .kv_blocks = target->kv_blocks,
+                     .tentative_rows = target->tentative_rows,
                      .kv_is_fp8 = target->kv_is_fp8,
                      .progress = target->progress};
     TRY(weights_load_drafter(&net->weights, source, &net->part, &(held_model){target->model, target->part},
@@ -216,6 +218,7 @@ static status describe_drafting(drafting_setup *out, model_runner *self) {
         out->heads = mixers.heads;
         out->other_heads = mixers.other_heads;
         out->latent = mixers.latent;
+        out->delta = mixers.delta;
         out->block_rows = self->budget.limits.drafter.block_rows;
     }
     return STATUS_OK;
