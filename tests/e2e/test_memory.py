@@ -172,9 +172,11 @@ def mixed_request(daemon: Daemon, index: int) -> None:
 
 
 @pytest.mark.parametrize("world", [pytest.param(1, marks=[pytest.mark.gpu, pytest.mark.gpu_only]), 2])
-def test_memory_stays_flat_over_10000_requests(world: int, serve: Serve, tmp_path: Path) -> None:
-    """Under the sanitizers, where resident memory says nothing, their leak check at exit judges a shorter run."""
+def test_memory_stays_flat_over_10000_requests(world: int, serve: Serve, backend: str, tmp_path: Path) -> None:
+    """Under the sanitizers, where resident memory says nothing, their leak check at exit judges a shorter run. On a GPU
+    it has no drafts, since their CUDA graphs are captured as their shapes come up, until a bounded cache is full."""
     settings = {"scheduler.kv_cache_mb": 2, "scheduler.max_sequences": 64, "scheduler.max_batch_tokens": BATCH_TOKENS}
+    settings |= {"scheduler.speculation": "auto" if backend == "cpu" else "off"}
     daemon = serve(write_checkpoint(tmp_path, "llama", LIGHT_MODEL), settings, world=world)
     processes = [psutil.Process(daemon.pid), *daemon.ranks()]
     descriptors = processes[0].num_fds()

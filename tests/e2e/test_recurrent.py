@@ -146,8 +146,10 @@ def test_rejected_drafts(chunked: Daemon, check: Check) -> None:
 
 
 @pytest.mark.gpu
-def test_late_masks(chunked: Daemon) -> None:
-    """Short of `min_tokens`, each step waits for its mask. Under a schema that field has no other effect."""
+def test_late_masks(model: Path, serve: Serve, backend: str) -> None:
+    """Short of `min_tokens`, each step waits for its mask. Under a schema that field has no other effect. The two
+    would draft differently, which changes a GPU's rounding."""
+    chunked = serve(model, CHUNKED | {"scheduler.speculation": "auto" if backend == "cpu" else "off"})
     request = HELD | {"max_tokens": 450, "repetition_penalty": 1.2, "logprobs": 1}
     for seed in range(3):
         late, waiting = (
