@@ -111,7 +111,7 @@ install: all
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/man/man8" docs/lockstepd.8
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep" CHANGELOG.md
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/docs" docs/*.md docs/*.svg
-	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/config" config/*.ini
+	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/config" config/*
 	@install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/lockstep/proto" proto/openapi.yaml
 	@sed -i -e 's|/usr/bin/lockstepd|$(PREFIX)/bin/lockstepd|' -e 's|/usr/share/doc/|$(PREFIX)/share/doc/|' \
 		-e 's|/etc/lockstep/|$(SYSCONFDIR)/lockstep/|' "$(DESTDIR)$(PREFIX)/share/man/man8/lockstepd.8" \
@@ -122,14 +122,14 @@ install: all
 deb: all
 	@rm -rf "$(DEB_FOLDER)/deb"
 	@$(MAKE) --no-print-directory --old-file=all install PREFIX=/usr SYSCONFDIR=/etc DESTDIR="$(DEB_FOLDER)/deb/root"
-	@.tools/deb/pack "$(DEB_FOLDER)/deb" "$(DEB_VERSION)" "$(DEB_MAINTAINER)"
+	@.tools/deb/pack "$(DEB_FOLDER)/deb" "$(DEB_VERSION)" "$(DEB_MAINTAINER)" $(if $(CUDA_HOME),"$(CUDA_HOME)/bin/nvcc")
 
 define pytest
 @$(MAKE) $(IN_PARALLEL) test-programs
 LOCKSTEP_BUILD=$(BUILD) $(PYTHON) -m pytest $(TESTS) --junitxml=$(BUILD)/junit.xml $(1) $(ARGS)
 endef
 
-test: $(TEST_PACKAGES) build/tools/promtool build/tools/haproxy
+test: $(TEST_PACKAGES) build/tools/promtool build/tools/prometheus build/tools/haproxy
 	+$(call pytest,--numprocesses=$(TEST_JOBS) --dist=loadfile)
 
 test-long: export LOCKSTEP_LONG := 1
@@ -192,7 +192,7 @@ $(BUILD)/tidy/%: % .clang-tidy $(BUILD)/obj/%.o
 	@$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	@touch $@
 
-build/tools/promtool build/tools/haproxy: | test-packages
+build/tools/promtool build/tools/prometheus build/tools/haproxy: | test-packages
 	@.tools/install-packages $(@F) $(@D)
 
 test-packages: build-packages

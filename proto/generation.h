@@ -69,6 +69,9 @@ typedef enum {
     EVENT_TOKEN,
     EVENT_EMBEDDING, /* the only event of a generation that embeds, with FINISH_STOP */
     EVENT_END,       /* an end without a token: max_tokens of 0, a grammar's end, or a failure */
+    /* It has left the queue, and has a slot. Only its id is set, and only the metrics take note. It comes before its
+     * other events, and again whenever the generation has been submitted anew. */
+    EVENT_START,
 } event_kind;
 
 typedef enum {

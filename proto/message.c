@@ -204,7 +204,7 @@ static void code_ready(wire *line, message *self) {
 /* Only the alternatives in use are sent, so a plain token costs MIN_EVENT_BYTES. */
 static void code_event(wire *line, generation_event *event) {
     WIRE_PLAIN(line, event->id);
-    WIRE_SMALL(line, event->kind, EVENT_END);
+    WIRE_SMALL(line, event->kind, EVENT_START);
     WIRE_SMALL(line, event->finish, FINISH_REFUSED);
     WIRE_PLAIN(line, event->token);
     WIRE_PLAIN(line, event->logprob);

@@ -457,7 +457,7 @@ void dispatcher_hear(dispatcher *self, int32_t number, generation_event_vec *eve
     VEC_EACH (event, events) {
         open_generation *item = open_generations_record(&seat->open, event);
         if (item) {
-            item->owner->has_begun = true;
+            item->owner->has_begun |= event->kind != EVENT_START;
             if (event->finish) {
                 finish(self, seat, item);
             }

@@ -184,7 +184,7 @@ const generation *open_generations_next(open_generations *self) {
 
 /* Whether the event is news. */
 static bool record(open_generations *self, entry *item, generation_event *event) {
-    if (item->cached_tokens < 0) {
+    if (item->cached_tokens < 0 && event->kind != EVENT_START) {
         item->cached_tokens = event->cached_tokens;
     }
     event->id = item->id;

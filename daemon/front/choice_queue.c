@@ -163,7 +163,7 @@ void *choice_queue_hear(choice_queue *self, generation_event *event, size_t *cho
     if (!target) {
         return NULL;
     }
-    if (!target->has_begun) {
+    if (!target->has_begun && event->kind != EVENT_START) {
         target->has_begun = true;
         target->ticket->model = router_request_model(target->ticket->routed);
         target->cached_tokens = event->cached_tokens;

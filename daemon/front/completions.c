@@ -383,7 +383,9 @@ void completions_deliver(completions *self, const generation_event *events, size
         generation_event event = events[index];
         size_t choice;
         completion *target = choice_queue_hear(&self->queue, &event, &choice);
-        if (target) {
+        if (target && event.kind == EVENT_START) {
+            request_metrics_scheduled(&target->request_metrics, choice);
+        } else if (target) {
             deliver(target, choice, &event);
         }
     }

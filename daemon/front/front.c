@@ -289,6 +289,7 @@ static void serve(front *self, const config_sources *sources) {
     completions_init(&self->service.completions, &self->loop, &self->service.totals);
     self->service.model_name = self->settings->model.names.items[0];
     self->service.public_model_name = self->settings->model.public_name;
+    self->service.engine = &self->settings->engine;
     self->service.metric_prefix = config_metric_prefixes[self->settings->server.metric_prefix];
     for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
         uv_signal_init(&self->loop, &self->signals[i]);

@@ -31,6 +31,7 @@ typedef struct service {
     startup_queue startup_queue;
     metric_totals totals;
     const char *model_name, *public_model_name, *metric_prefix; /* from the start */
+    const engine_settings *engine;                              /* likewise */
     access_rules access;
     registry adapters;
     loader *loader; /* while the state is ready */

@@ -24,6 +24,36 @@ static bool has_progressed(systemd_status *self, const router_status *now) {
     return progressed;
 }
 
+/* Ranks that are being started or stopped have deadlines of the daemon's own, and sleeping ones cannot be stuck. */
+static bool has_replica_off_duty(const router_status *now) {
+    for (const replica_status *replica = now->replicas; replica != now->replicas + now->replica_count; replica++) {
+        if (replica->state != REPLICA_READY && replica->state != REPLICA_DRAINING && replica->state != REPLICA_FAILED) {
+            return true;
+        }
+    }
+    return now->is_asleep;
+}
+
+static void report_serving(const service *source, const router_status *now) {
+    strbuf more = {0};
+    if (now->replica_count > 1) {
+        int32_t healthy = 0;
+        for (int32_t number = 0; number < now->replica_count; number++) {
+            healthy += now->replicas[number].is_healthy;
+        }
+        strbuf_printf(&more, ", %d of %d replicas up", healthy, now->replica_count);
+    }
+    if (now->updates > 0) {
+        strbuf_printf(&more, ", weights %s", service_fingerprint(now->model).text);
+    }
+    if (now->change == CHANGE_UPDATE || now->change == CHANGE_ROLLBACK) {
+        strbuf_add(&more, now->change == CHANGE_UPDATE ? STR(", taking new weights") : STR(", rolling back an update"));
+    }
+    notify_status("Serving %s on %d %s rank%s, generation %u%s", source->model.names[0], now->rank_count, now->backend,
+                  now->rank_count == 1 ? "" : "s", now->incarnation, more.len ? more.ptr : "");
+    strbuf_free(&more);
+}
+
 void systemd_status_report(systemd_status *self) {
     const service *source = self->source;
     if (!source->router) {
@@ -44,17 +74,21 @@ void systemd_status_report(systemd_status *self) {
         notify_status("Stopping");
     } else if (service_is_draining(source)) {
         notify_status("Draining");
+    } else if (now->is_asleep || now->change == CHANGE_SLEEP) {
+        notify_status(now->change == CHANGE_SLEEP  ? "Going to sleep"
+                      : now->change == CHANGE_WAKE ? "Waking up"
+                                                   : "Asleep");
     } else if (recovering) {
         notify_status("Recovering: %s", slowest_rank(now)->phase);
     } else if (!healthy) {
         notify_status("A rank does not answer");
     } else {
-        notify_status("Serving %s on %d %s rank%s, generation %u", source->model.names[0], now->rank_count,
-                      now->backend, now->rank_count == 1 ? "" : "s", now->incarnation);
+        report_serving(source, now);
         notify_ready();
     }
     /* Heartbeats alone prove nothing while there is work: a rank that is stuck in a step still sends them. */
-    if (recovering || (healthy && (progressed || now->counters.running == 0))) {
+    if (recovering || (now->state == WORLD_READY && has_replica_off_duty(now)) ||
+        (healthy && (progressed || now->counters.running == 0))) {
         notify_alive();
     }
 }

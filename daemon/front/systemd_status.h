@@ -1,6 +1,6 @@
 /* Tells systemd how the service is doing: the ranks' progress during the start, and the state afterwards. It pings
- * systemd's watchdog as long as the ranks are idle and respond, make progress, or are being restarted. The caller
- * owns the struct; only the loop's thread may touch it. */
+ * systemd's watchdog as long as the ranks are idle and respond, make progress, are being restarted, or are asleep. The
+ * caller owns the struct; only the loop's thread may touch it. */
 #pragma once
 
 #include "daemon/front/service.h"

@@ -89,6 +89,7 @@ static status plan_and_report(leader *self) {
         rendezvous_broadcast(self->options.ranks, &(message){.type = MESSAGE_PLAN, .plan = self->plan});
         TRY(steps_push(self->options.queue, &self->plan));
     }
+    scheduler_report_starts(self->schedule, &self->report.events);
     send_report(self);
     /* No heartbeat would show a stuck scheduler, since the rank looks idle. */
     return scheduler_check(self->schedule);

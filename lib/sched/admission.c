@@ -13,6 +13,7 @@ enum { GIANT_DIVISOR = 4 };
 
 static void count_first_start(scheduler *self, sequence *item) {
     item->began = true;
+    VEC_PUSH(&self->started, item->request.id);
     item->cached_tokens = MIN_OF(item->planned_rows, item->request.prompt_tokens);
     /* One that comes with generated tokens began, and was counted, before a recovery. */
     if (item->request.tokens.count == (size_t)item->request.prompt_tokens) {

@@ -53,6 +53,7 @@ void scheduler_destroy(scheduler *self) {
     map_free(&self->open);
     fair_queue_free(&self->turns);
     VEC_FREE(&self->scratch);
+    VEC_FREE(&self->started);
     adapter_pool_free(&self->adapters);
     cache_free(&self->cache);
     VEC_FREE(&self->free_slots);
@@ -311,6 +312,13 @@ status scheduler_retire(scheduler *self, const step_results *results, generation
     self->retired_steps++;
     adapter_pool_recall(&self->adapters, self->retired_steps, park_if_queued, self);
     return STATUS_OK;
+}
+
+void scheduler_report_starts(scheduler *self, generation_event_vec *events) {
+    VEC_EACH (id, &self->started) {
+        VEC_PUSH(events, (generation_event){.id = *id, .kind = EVENT_START});
+    }
+    self->started.count = 0;
 }
 
 scheduler_counts scheduler_count(const scheduler *self) {

@@ -65,6 +65,8 @@ MUST_USE status scheduler_finish_load(scheduler *self, const content_hash *adapt
  * retire, mask or finished load, as when plan_max_in_flight steps are unretired or, without a pipeline, the step before
  * is a long one, or a sample that cannot be late needs a mask that follows from it. */
 bool scheduler_plan(scheduler *self, step_plan *plan);
+/* After planning: appends an EVENT_START for each generation that has got its first slot since the last call. */
+void scheduler_report_starts(scheduler *self, generation_event_vec *events);
 /* Retires the oldest step in flight, given its results from the last stage, and appends what follows from them to
  * `events`, which borrow their embeddings. Fails, changing nothing, if no step is in flight or a count is wrong. */
 MUST_USE status scheduler_retire(scheduler *self, const step_results *results, generation_event_vec *events);

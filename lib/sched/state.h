@@ -33,6 +33,7 @@ struct scheduler {
     int32_vec free_slots;
     step_record *steps; /* [max_in_flight], by step number modulo that */
     sequence_vec scratch;
+    VEC(uint64_t) started; /* the ids that scheduler_report_starts has yet to report */
     uint64_t arrivals, planned_steps, retired_steps;
     engine_counters totals; /* but for the steps; scheduler_count adds those and the gauges */
 };

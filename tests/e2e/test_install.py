@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import LONG, ROOT, Daemon, is_sanitized, run_lockstepd
+from tests.support.daemon import BUILD, LONG, ROOT, Daemon, is_sanitized, run_lockstepd
 from tests.support.network import unshare
 from tests.support.package import HAS_CUDA_BACKEND, make, make_deb, next_release, run
 
@@ -68,9 +68,10 @@ def test_the_installed_docs_are_whole(prefix: Path) -> None:
     assert "warning" not in run("man", "--warnings", "--local-file", ROOT / "docs/lockstepd.8")
     manual = run("man", "--local-file", prefix / "share/man/man8/lockstepd.8")
     assert [option for option in re.findall(r"--\w+", run_lockstepd("--help").stdout) if option not in manual] == []
-    page = prefix / "share/doc/lockstep/docs/operating.md"
-    links = re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8"))
-    assert links and [link for link in links if not (page.parent / link).exists()] == []
+    for name in ("operating", "monitoring", "containers"):
+        page = prefix / f"share/doc/lockstep/docs/{name}.md"
+        links = re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8"))
+        assert links and [link for link in links if not (page.parent / link).exists()] == []
 
 
 def test_destdir_stages_everything_and_a_config_stays(tmp_path: Path) -> None:
@@ -89,6 +90,12 @@ def test_the_package_installs_serves_upgrades_and_leaves(tiny_model: Path, tmp_p
     print(f"{package.name}: {package.stat().st_size / 1e6:.1f} MB")
     assert package.stat().st_size < 20e6
     assert not re.search("nccl|cublas|cuda|nvidia", run("dpkg-deb", "--field", package, "Depends"))
+    recommended = run("dpkg-deb", "--field", package, "Recommends")
+    if HAS_CUDA_BACKEND:
+        (major,) = re.findall(r"libcublasLt\.so\.(\d+)", run("readelf", "--dynamic", BUILD / "liblockstep-cuda.so"))
+        assert f"libcublas-{major}-" in recommended and "libnccl2" in recommended
+    else:
+        assert not recommended.strip()
     (root / "var/lib/dpkg").mkdir(parents=True)
 
     def dpkg(*arguments: object) -> None:

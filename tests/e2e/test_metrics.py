@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import re
-import shutil
-import signal
-import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,12 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from prometheus_client.samples import Sample
 
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import load_adapter
 from tests.support.daemon import ROOT, Daemon, Json, wait_until
+from tests.support.faults import kill
 from tests.support.metrics import Scrape
+from tests.support.prometheus import promtool
+from tests.support.systemd import service_manager
 
 MODEL = {"max_position_embeddings": 32_768}
 NAME = 'a "quoted\\ name}'
@@ -46,13 +47,6 @@ def shared(model: Path, directory: Path) -> Iterator[Daemon]:
     with Daemon(model, settings | {"scheduler.max_sequences": 4, "scheduler.kv_cache_mb": 128}, world=2) as daemon:
         load_adapter(daemon, ADAPTER, "one")
         yield daemon
-
-
-def promtool(*arguments: object, text: str = "") -> tuple[int, list[str]]:
-    program = shutil.which("promtool", path=f"{os.environ['PATH']}:{ROOT / 'build/tools'}")
-    assert program, "promtool is missing; `make build/tools/promtool` fetches it"
-    done = subprocess.run([program, *map(str, arguments)], input=text, capture_output=True, text=True, check=False)
-    return done.returncode, (done.stdout + done.stderr).splitlines()
 
 
 def idle(daemon: Daemon) -> Scrape:
@@ -88,14 +82,10 @@ def test_another_prefix(serve: Callable[..., Daemon], model: Path, directory: Pa
         assert promtool("check", "metrics", text=now.text) == (0, [])
 
 
-def test_the_docs_list_every_metric_and_their_alerts_are_valid(shared: Daemon, tmp_path: Path) -> None:
+def test_the_docs_list_every_metric(shared: Daemon) -> None:
     page, now = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8"), Scrape(shared)
     assert [name for name in re.findall(r"# TYPE lockstep:(\w+)", now.text) if f"`{name}`" not in page] == []
-    (rules,) = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert set(re.findall(r"lockstep:\w+", page)) <= {sample.name for sample in now.samples}
-    (tmp_path / "rules.yaml").write_text(rules)
-    code, said = promtool("check", "rules", tmp_path / "rules.yaml")
-    assert code == 0, said
 
 
 def test_a_metric_names_the_backend(shared: Daemon) -> None:
@@ -210,6 +200,85 @@ def test_gauges_follow_open_requests_and_hang_ups_count_as_aborts(shared: Daemon
         assert after("rank_resident_bytes", rank=str(rank["rank"])) > 1 << 20
 
 
+def test_a_requests_time_goes_to_the_queue_until_it_runs(shared: Daemon) -> None:
+    def phases(before: Scrape) -> list[float]:
+        after, names = Scrape(shared), [f"request_{phase}_time_seconds" for phase in ("queue", "prefill", "decode")]
+        assert [after(f"{name}_count") - before(f"{name}_count") for name in names] == [1, 1, 1]
+        queue, prefill, decode = (after(f"{name}_sum") - before(f"{name}_sum") for name in names)
+        whole = "request_inference_time_seconds_sum"
+        assert after(whole) - before(whole) == pytest.approx(prefill + decode)
+        return [queue, prefill, decode]
+
+    # Its prompt takes many steps, and the leader has room for it at once.
+    before, began = idle(shared), time.monotonic()
+    shared.complete([5 + index % 97 for index in range(3000)], max_tokens=1)
+    elapsed = time.monotonic() - began
+    queue, prefill, decode = phases(before)
+    assert 0 < queue < prefill < elapsed and decode == 0
+
+    # It waits at the leader for a slot, all of which earlier requests hold.
+    before = idle(shared)
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as streams:
+        for _ in range(4):
+            next(streams.enter_context(shared.stream("/v1/completions", **ENDLESS)))
+        began = time.monotonic()
+        reply = pool.submit(shared.complete, [5, 6], max_tokens=20, ignore_eos=True)
+        wait_until(lambda: shared.status()["waiting"] == 1, "it to wait")
+        time.sleep(0.5)
+        streams.close()
+        reply.result()
+    elapsed = time.monotonic() - began
+    queue, prefill, decode = phases(before)
+    assert queue >= 0.5 and prefill > 0 and decode > 0 and queue + prefill + decode < elapsed
+
+
+def test_the_longest_choice_of_each_prompt_is_counted(shared: Daemon) -> None:
+    before = idle(shared)
+    fields = {"n": 4, "max_tokens": 40, "seed": 1, "allowed_token_ids": [5, 6, 7, 8, 9], "stop_token_ids": [9]}
+    choices = shared.complete([[5], [6]], return_token_ids=True, **fields)["choices"]
+    lengths, after = [len(choice["token_ids"]) for choice in choices], Scrape(shared)
+    name = "request_max_num_generation_tokens"
+    assert len(set(lengths)) > 2 and after(f"{name}_count") - before(f"{name}_count") == 2
+    assert after(f"{name}_sum") - before(f"{name}_sum") == max(lengths[:4]) + max(lengths[4:])
+
+
+def test_what_the_inference_gateway_reads(shared: Daemon) -> None:
+    """Its model server protocol asks for gauges. It takes the first sample of each, and splits names at commas."""
+
+    def gauge(name: str) -> Sample:
+        (family,) = (family for family in Scrape(shared).families if family.name == f"lockstep:{name}")
+        (sample,) = family.samples
+        assert family.type == "gauge"
+        return sample
+
+    def in_use() -> list[list[str]]:
+        labels = gauge("lora_requests_info").labels
+        return [labels[f"{state}_lora_adapters"].split(",") for state in ("running", "waiting")]
+
+    idle(shared)
+    status, cache, info = shared.status(), gauge("cache_config_info"), gauge("lora_requests_info")
+    config = make_config("llama", MODEL)
+    head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head * 4
+    tokens = sum(rank["kv_bytes"] for rank in status["ranks"]) / token_bytes
+    assert int(cache.labels["block_size"]) * int(cache.labels["num_gpu_blocks"]) == pytest.approx(tokens, rel=0.01)
+    assert (cache.value, cache.labels["enable_prefix_caching"]) == (1, "True")
+    fitting = status["ranks"][0]["adapter_bytes"] / status["adapters"][0]["pool_bytes"]
+    assert int(info.labels["max_lora"]) == pytest.approx(fitting, abs=1)
+    assert info.value == pytest.approx(time.time(), abs=30) and in_use() == [[""], [""]]
+
+    for name in ("b", "a", "later", "posing,as"):
+        load_adapter(shared, name, "one")
+    with contextlib.ExitStack() as streams:
+        for name in ("b", ADAPTER, "posing,as", "a"):
+            next(streams.enter_context(shared.stream("/v1/completions", **ENDLESS, model=name)))
+        for name in ("later", "a"):
+            streams.enter_context(shared.stream("/v1/completions", **ENDLESS, model=name))
+        wait_until(lambda: gauge("num_requests_waiting").value == 2, "two requests to wait")
+        assert in_use() == [["a", "b", ADAPTER], ["a", "later"]]
+    wait_until(lambda: in_use() == [[""], [""]], "the names to go")
+
+
 def test_adapter_labels_are_bounded(shared: Daemon) -> None:
     names = [f"name-{index}" for index in range(LABELLED_ADAPTERS + 10)]
     before = sum(Scrape(shared).by("adapter", "adapter_requests_total").values())
@@ -233,7 +302,7 @@ def test_counters_outlast_the_ranks(serve: Callable[..., Daemon], tiny_model: Pa
     for _ in range(3):
         daemon.complete(list(range(10, 90)), max_tokens=20, logit_bias={"9": 100})
     before = idle(daemon)
-    os.kill(daemon.status()["ranks"][0]["pid"], signal.SIGKILL)
+    kill(daemon)
     wait_until(lambda: (now := Scrape(daemon))("recoveries_total") and now("healthy"), "the recovery")
     daemon.complete([5, 6], max_tokens=1)
     after = idle(daemon)
@@ -241,3 +310,44 @@ def test_counters_outlast_the_ranks(serve: Callable[..., Daemon], tiny_model: Pa
     assert after.went_back_since(before) == []
     assert after("prefix_cache_queries_total") == before("prefix_cache_queries_total") + 2
     assert by_position(after, "accepted") == by_position(before, "accepted") and by_position(after, "accepted")[0]
+
+
+def test_replicas_and_versions_are_shown(serve: Callable[..., Daemon], tmp_path: Path) -> None:
+    for seed in (1, 2):
+        write_checkpoint(tmp_path / f"v{seed}", seed=seed)
+    with service_manager() as systemd:
+        daemon = serve(tmp_path / "v1", {"world.replicas": 2, "model.update_directory": tmp_path}, env=systemd.env)
+        first, before = daemon.complete([5], max_tokens=2)["system_fingerprint"], Scrape(daemon)
+        assert before.by("fingerprint", "weights_info") == {first: 1} and daemon.status()["fingerprint"] == first
+        assert sorted(before.by("replica", "replica_requests_total").values()) == [0, 1]
+        assert [rank["replica"] for rank in daemon.status()["ranks"]] == [0, 1]
+
+        kill(daemon, rank=1)
+        wait_until(
+            lambda: [each["generation"] * each["healthy"] for each in daemon.status()["replicas"]] == [1, 2], "it"
+        )
+        assert Scrape(daemon).by("replica", "replica_recoveries_total") == {"0": 0, "1": 1}
+
+        assert daemon.post("/update_weights_from_disk", {"model_path": "absent"}).status == 400
+        second = daemon.post("/update_weights_from_disk", {"model_path": "v2"}).ok()["system_fingerprint"]
+        now, status = Scrape(daemon), daemon.status()
+        assert second != first and now.by("fingerprint", "weights_info") == {second: 1}
+        assert [now("replica_info", replica=number, state="ready", fingerprint=second) for number in "01"] == [1, 1]
+        assert [(each["state"], each["fingerprint"]) for each in status["replicas"]] == [("ready", second)] * 2
+        assert now("weight_updates_total") == now("weight_updates_failed_total") == now("recoveries_total") == 1
+        assert (status["updates"], status["failed_updates"], status["recoveries"]) == (1, 1, 1)
+        assert now.went_back_since(before) == []
+        serving = f"2 of 2 replicas up, weights {second}"
+        wait_until(lambda: systemd.values("STATUS")[-1].endswith(serving), "systemd to hear of the weights")
+
+        assert daemon.post("/sleep", b"").status == 200
+        now = Scrape(daemon)
+        assert (now("asleep"), now("healthy"), daemon.status()["state"]) == (1, 0, "asleep")
+        assert now.by("state", "replica_info") == {"asleep": 1} and now.went_back_since(before) == []
+        systemd.wait_for("STATUS=Asleep")
+        systemd.wait_for("WATCHDOG=1", more=3)
+
+        assert daemon.post("/wake_up", b"").status == 200
+        now = Scrape(daemon)
+        assert (now("asleep"), now("healthy"), now.by("replica", "replica_healthy")) == (0, 1, {"0": 1, "1": 1})
+        daemon.stop()

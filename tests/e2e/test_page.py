@@ -123,6 +123,23 @@ def test_the_page_of_a_keyless_daemon_asks_for_nothing(browser: Browser, daemon:
     assert not browser.texts("#key-form")
 
 
+def test_the_page_shows_replicas_and_their_weights(
+    browser: Browser, serve: Callable[..., Daemon], tiny_model: Path
+) -> None:
+    daemon = serve(tiny_model, {"world.replicas": 2}, world=2)
+    version = daemon.complete([5], max_tokens=1)["system_fingerprint"]
+    browser.open(daemon.url + "/")
+    rows = [
+        [number, "ready", version, ranks, "0", "0", "0%", "0"]
+        for number, ranks in (("0", "0\u20131"), ("1", "2\u20133"))
+    ]
+    wait_until(lambda: browser.texts("#replicas td") == rows[0] + rows[1], "the replicas")
+    assert browser.texts("#weights") == [f"weights {version}"]
+    assert daemon.post("/sleep", b"").status == 200
+    wait_until(lambda: browser.texts("#state") == ["asleep"], "the sleep")
+    assert browser.texts("#replicas td")[1::8] == ["asleep", "asleep"]
+
+
 def test_the_page_shows_acceptance_by_position(
     browser: Browser, serve: Callable[..., Daemon], tiny_model: Path, tmp_path: Path
 ) -> None:

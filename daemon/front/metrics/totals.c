@@ -6,17 +6,24 @@
 #include "lib/base/mem.h"
 
 /* The times have all of vLLM's bounds, so that rules written for those hold, and finer ones where this is faster. */
-static const double bounds[HISTOGRAM_COUNT][HISTOGRAM_MAX_BOUNDS] = {
-    [HISTOGRAM_FIRST_TOKEN] = {0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5,  0.75,    1,
-                               2.5,   5,     7.5,  10,   20,   40,   80,   160, 640,  2560, INFINITY},
-    [HISTOGRAM_BETWEEN_TOKENS] = {0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025,   0.05, 0.075,
-                                  0.1,   0.15,   0.2,   0.3,    0.4,  0.5,   0.75,    1,    2.5,
-                                  5,     7.5,    10,    20,     40,   80,    INFINITY},
-    [HISTOGRAM_WHOLE_REQUEST] = {0.025, 0.1, 0.3, 0.5, 0.8, 1,   1.5, 2,   2.5, 5,    10,   15,
-                                 20,    30,  40,  50,  60,  120, 240, 480, 960, 1920, 7680, INFINITY},
-    [HISTOGRAM_PROMPT_LENGTH] = {1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, INFINITY},
-    [HISTOGRAM_GENERATION_LENGTH] = {1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5,
-                                     INFINITY},
+static const double first_token_bounds[HISTOGRAM_MAX_BOUNDS] = {0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08,    0.1,
+                                                                0.25,  0.5,   0.75, 1,    2.5,  5,    7.5,     10,
+                                                                20,    40,    80,   160,  640,  2560, INFINITY};
+static const double between_tokens_bounds[HISTOGRAM_MAX_BOUNDS] = {
+    0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2,     0.3,
+    0.4,   0.5,    0.75,  1,      2.5,  5,     7.5,   10,   20,    40,  80,   INFINITY};
+static const double request_bounds[HISTOGRAM_MAX_BOUNDS] = {
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.3, 0.5, 0.8, 1,   1.5, 2,    2.5,  5,
+    10,    15,    20,   30,    40,   50,  60,  120, 240, 480, 960, 1920, 7680, INFINITY};
+static const double length_bounds[HISTOGRAM_MAX_BOUNDS] = {1,   2,   5,   10,  20,  50,  100, 200, 500,
+                                                           1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, INFINITY};
+
+static const double *const bounds[HISTOGRAM_COUNT] = {
+    [HISTOGRAM_FIRST_TOKEN] = first_token_bounds,  [HISTOGRAM_BETWEEN_TOKENS] = between_tokens_bounds,
+    [HISTOGRAM_WHOLE_REQUEST] = request_bounds,    [HISTOGRAM_QUEUE] = request_bounds,
+    [HISTOGRAM_PREFILL] = request_bounds,          [HISTOGRAM_DECODE] = request_bounds,
+    [HISTOGRAM_INFERENCE] = request_bounds,        [HISTOGRAM_PROMPT_LENGTH] = length_bounds,
+    [HISTOGRAM_GENERATION_LENGTH] = length_bounds, [HISTOGRAM_LONGEST_CHOICE] = length_bounds,
 };
 
 static void free_use(named_use *use) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdint.h>
+#include <sys/queue.h>
 
 #include "lib/base/map.h"
 
@@ -18,8 +19,13 @@ typedef enum {
     HISTOGRAM_FIRST_TOKEN,
     HISTOGRAM_BETWEEN_TOKENS,
     HISTOGRAM_WHOLE_REQUEST,
+    HISTOGRAM_QUEUE,
+    HISTOGRAM_PREFILL,
+    HISTOGRAM_DECODE,
+    HISTOGRAM_INFERENCE,
     HISTOGRAM_PROMPT_LENGTH,
     HISTOGRAM_GENERATION_LENGTH,
+    HISTOGRAM_LONGEST_CHOICE,
     HISTOGRAM_COUNT,
 } histogram_kind;
 
@@ -49,6 +55,7 @@ typedef struct {
     uint64_t responses[HTTP_STATUS_COUNT];
     histogram histograms[HISTOGRAM_COUNT];
     use_table adapters, keys;
+    LIST_HEAD(, request_metrics) adapter_requests; /* the open ones whose adapter has been found */
 } metric_totals;
 
 void metric_totals_free(metric_totals *self);

@@ -5,13 +5,17 @@ import { describe, find, make, request } from "./common.js";
 import { Plot } from "./plot.js";
 
 /**
- * @typedef {{rank: number, pid: number, device: string | null, device_name: string | null, stage: string | null,
- *   first_layer: number, layer_count: number, weight_bytes: number, kv_bytes: number, resident_bytes: number}} Rank
+ * @typedef {{rank: number, replica: number, pid: number, device: string | null, device_name: string | null,
+ *   stage: string | null, first_layer: number, layer_count: number, weight_bytes: number, kv_bytes: number,
+ *   resident_bytes: number}} Rank
+ * @typedef {{replica: number, state: string, healthy: boolean, fingerprint: string | null, error: string | null,
+ *   running: number, waiting: number, kv_pages_used: number, kv_pages_total: number, recoveries: number}} Replica
  * @typedef {{name: string, path: string | null, source: string, rank: number, pool_bytes: number,
  *   requests: number}} Adapter
  * @typedef {{state: string, generation: number, running: number, waiting: number, kv_pages_used: number,
  *   kv_pages_cached: number, kv_pages_total: number, prompt_tokens: number, generated_tokens: number,
- *   drafted_by_position: number[], accepted_by_position: number[], ranks: Rank[], adapters: Adapter[]}} Status
+ *   drafted_by_position: number[], accepted_by_position: number[], ranks: Rank[], adapters: Adapter[],
+ *   replicas: Replica[], fingerprint: string | null, change: string | null}} Status
  */
 
 const PERIOD_MS = 1000;
@@ -113,6 +117,31 @@ function showTables({ generation, ranks, adapters }) {
 }
 
 /**
+ * @param {Status} status
+ * @returns {void}
+ */
+function showReplicas({ replicas, ranks, fingerprint, change }) {
+  const notes = [fingerprint && `weights ${fingerprint}`, change && `${change} under way`];
+  find("#weights", HTMLElement).textContent = notes.filter(Boolean).join(", ");
+  const cells = replicas.map((each) => {
+    const own = ranks.filter((rank) => rank.replica === each.replica).map((rank) => rank.rank);
+    return [
+      each.replica,
+      each.state === "ready" && !each.healthy ? "not answering" : each.state,
+      each.fingerprint ?? "",
+      own.length > 1 ? `${own[0]}–${own.at(-1)}` : own.join(""),
+      each.running,
+      each.waiting,
+      each.kv_pages_total ? `${Math.round((100 * each.kv_pages_used) / each.kv_pages_total)}%` : "",
+      each.recoveries,
+    ];
+  });
+  fill(find("#replicas", HTMLElement), cells, row);
+  const errors = replicas.filter((each) => each.error).map((each) => `Replica ${each.replica}: ${each.error}.`);
+  find("#replica-errors", HTMLElement).textContent = errors.join(" ");
+}
+
+/**
  * A step that checks a draft gives one token more than it accepts.
  * @param {Status} status
  * @returns {void}
@@ -157,9 +186,10 @@ async function refresh() {
   find("#main", HTMLElement).hidden = false;
   state.textContent = state.dataset.state = status.state;
   showPlots(status);
+  showReplicas(status);
   showTables(status);
   showSpeculation(status);
-  if (status.state === "ready") {
+  if (status.state === "ready" || status.state === "asleep") {
     showModels((baseName ??= String((await get("v1/models")).data[0].id)), status.adapters);
   }
 }
