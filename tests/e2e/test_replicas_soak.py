@@ -112,7 +112,8 @@ class Soak:
     chance: random.Random = field(default_factory=lambda: random.Random(0))
     # Of each adapter. Clients use the newest, and the older ones stay for the requests that are on their way.
     names: dict[str, deque[str]] = field(default_factory=lambda: {kind: deque() for kind in ADAPTERS})
-    struck: set[int] = field(default_factory=set)  # pids
+    struck: set[int] = field(default_factory=set)  # pids of this round: over many, they are used again
+    faults: int = 0
     unread: list[tuple[int, bytes]] = field(default_factory=list)  # each reply, after the index of its request
     answers: Counter[str] = field(default_factory=Counter)  # by version
     counts: Counter[str] = field(default_factory=Counter)  # each key is written by one thread
@@ -172,6 +173,7 @@ class Soak:
         with contextlib.suppress(psutil.NoSuchProcess):
             if pid > 0 and pid not in self.struck and (rank := psutil.Process(pid)).ppid() == self.daemon.pid:
                 self.struck.add(pid)
+                self.faults += 1
                 rank.send_signal(number)
                 self.counts[f"faults of a replica that was {now['replicas'][replica]['state']}"] += 1
                 return True
@@ -182,8 +184,8 @@ class Soak:
 
     def deal_faults(self, count: int, check: Callable[[], None]) -> None:
         """The streams get on between blows, or a request that met three in a row would rightly be held guilty."""
-        goal = len(self.struck) + count
-        while len(self.struck) < goal:
+        self.struck.clear()
+        while len(self.struck) < count:
             made = self.daemon.status()["generated_tokens"]
 
             def is_due(made: int = made) -> bool:
@@ -199,7 +201,7 @@ class Soak:
                 self._strike(replica, signal.SIGSTOP if blow == "frozen" else signal.SIGKILL)
             if blow == "one and its successor":
                 wait_until(lambda replica=victims[0]: self._strike(replica), "the next rank", RECOVERY_SECONDS)
-            wait_until(self._shows_no_victim, "the victims to be replaced")
+            wait_until(self._shows_no_victim, "the victims to be replaced", RECOVERY_SECONDS)
 
     def come_to_rest(self) -> Usage:
         wait_for_recoveries(self.daemon, 0)
@@ -233,24 +235,25 @@ def test_every_answer_is_that_of_its_version_through_faults_and_updates(
     assert all(a != b for a, b, *_ in zip(*expected.values(), strict=True)), "the versions must be told apart"
 
     folders = {"model.update_directory": tmp_path / "weights", "lora.directory": adapters}
-    daemon = serve(versions[-1], SETTINGS | folders | {"world.replicas": REPLICAS, "world.step_timeout_seconds": 3})
+    timeouts = {"world.step_timeout_seconds": 3, "world.join_timeout_seconds": 10}
+    daemon = serve(versions[-1], SETTINGS | folders | timeouts | {"world.replicas": REPLICAS})
     soak = Soak(daemon, requests, expected, itertools.cycle(versions))
     for _ in range(8):
         soak.load_adapters()
     tasks = [*[soak.ask] * STREAMS, soak.probe_health, soak.change_weights, soak.replace_adapters]
     began, usages = time.monotonic(), []
-    for _ in range(ROUNDS):
+    for number in range(ROUNDS):
         with repeating(daemon, tasks) as check:
             soak.deal_faults(FAULTS_IN_A_ROUND, check)
         soak.check_answers()
-        # Even if every update so far was rolled back, the next round has other weights.
-        update(daemon, next(soak.versions))
+        # Each version gets to begin a round, even if all updates under load were rolled back.
+        update(daemon, versions[number % VERSIONS])
         usages.append(soak.come_to_rest())
-        print(f"{time.monotonic() - began:6.1f} s, {len(soak.struck)} faults: {usages[-1]}", flush=True)
+        print(f"{time.monotonic() - began:6.1f} s, {soak.faults} faults: {usages[-1]}", flush=True)
 
     now = daemon.status()
     print(f"{now['generated_tokens']} tokens, {now['failovers']} failovers\nanswers: {soak.answers}\n{soak.counts}")
-    assert len(soak.answers) == VERSIONS and now["failovers"] >= len(soak.struck)
+    assert len(soak.answers) == VERSIONS and now["failovers"] >= soak.faults
     first, *_, last = usages
     assert {usage.descriptors for usage in usages} == {first.descriptors}
     assert is_sanitized() or last.resident_bytes[0] - first.resident_bytes[0] < 8 * MIB
