@@ -126,8 +126,8 @@ bool choice_queue_has_room(const choice_queue *self, uint64_t tenant, size_t cho
     return quota_has_room(&self->places, &(quota_claim){.tenant = tenant}, MIN_OF(choices, self->places.limit));
 }
 
-void choice_queue_enter(choice_queue *self, queue_ticket *ticket, uint64_t tenant, const api_reply *reply,
-                        void *context) {
+static void enter(choice_queue *self, queue_ticket *ticket, uint64_t tenant, const api_reply *reply, void *context,
+                  routed_request *routed) {
     size_t choices = api_request_choices(api_reply_request(reply));
     *ticket = (queue_ticket){
         .queue = self,
@@ -135,7 +135,7 @@ void choice_queue_enter(choice_queue *self, queue_ticket *ticket, uint64_t tenan
         .reply = reply,
         .places = {.tenant = tenant, .context = ticket},
         .request_id = self->next_id++,
-        .routed = router_open_request(self->router),
+        .routed = routed,
         .choices = mem_alloc(choices, sizeof *ticket->choices),
     };
     TAILQ_INIT(&ticket->at_leader);
@@ -152,10 +152,31 @@ void choice_queue_enter(choice_queue *self, queue_ticket *ticket, uint64_t tenan
     fill_free_places(self);
 }
 
+void choice_queue_enter(choice_queue *self, queue_ticket *ticket, uint64_t tenant, const api_reply *reply,
+                        void *context) {
+    enter(self, ticket, tenant, reply, context, router_open_request(self->router));
+}
+
+void choice_queue_enter_again(queue_ticket *ticket, const api_reply *reply) {
+    queue_ticket before = *ticket;
+    ticket->routed = NULL;
+    choice_queue_leave(ticket);
+    enter(before.queue, ticket, before.places.tenant, reply, before.context, before.routed);
+}
+
+/* A slow reader must not hold up an update or a sleep, so this does not wait for the ticket to leave. */
+static void close_if_finished(queue_ticket *ticket) {
+    if (ticket->unfinished == 0) {
+        router_close_request(ticket->queue->router, ticket->routed);
+        ticket->routed = NULL;
+    }
+}
+
 void choice_queue_start(queue_ticket *ticket, const adapter *found) {
     ticket->is_started = true;
     ticket->adapter = found;
     match_places(ticket);
+    close_if_finished(ticket); /* if it asks nothing of the ranks */
 }
 
 void *choice_queue_hear(choice_queue *self, generation_event *event, size_t *choice) {
@@ -182,14 +203,6 @@ void *choice_queue_hear(choice_queue *self, generation_event *event, size_t *cho
 
 const served_model *choice_queue_model(const queue_ticket *ticket) {
     return ticket->model;
-}
-
-/* A slow reader must not hold up an update or a sleep, so this does not wait for the ticket to leave. */
-static void close_if_finished(queue_ticket *ticket) {
-    if (ticket->unfinished == 0) {
-        router_close_request(ticket->queue->router, ticket->routed);
-        ticket->routed = NULL;
-    }
 }
 
 void choice_queue_finish(queue_ticket *ticket, size_t choice) {

@@ -49,6 +49,9 @@ bool choice_queue_has_room(const choice_queue *self, uint64_t tenant, size_t cho
  * passes. */
 void choice_queue_enter(choice_queue *self, queue_ticket *ticket, uint64_t tenant, const api_reply *reply,
                         void *context);
+/* Replaces the reply of a ticket that has not started. To the router it stays the same request, so a sleep that has
+ * begun since it entered still lets it run. */
+void choice_queue_enter_again(queue_ticket *ticket, const api_reply *reply);
 /* Hands its choices to the router. The caller holds `found`, which is NULL for the base model, until they have ended.
  */
 void choice_queue_start(queue_ticket *ticket, const adapter *found);

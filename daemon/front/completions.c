@@ -269,12 +269,12 @@ void completion_start_as(completion *self, adapter *found, api_request *request,
         evict(self, fault, error);
         return;
     }
-    choice_queue_leave(&self->ticket);
+    api_reply *reply = api_reply_new(request);
+    choice_queue_enter_again(&self->ticket, reply);
     api_reply_free(self->reply);
     adapter_model_free(self->model);
     self->model = model;
-    self->request_metrics.reply = self->reply = api_reply_new(request);
-    choice_queue_enter(&owner->queue, &self->ticket, self->admitted.tenant, self->reply, self);
+    self->request_metrics.reply = self->reply = reply;
     completion_start(self, found);
 }
 

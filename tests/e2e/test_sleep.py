@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +11,10 @@ from typing import Any
 
 import pytest
 
+from tests.e2e.test_adapter_api import held
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
-from tests.support.adapters import load_adapter
+from tests.support.adapters import load_adapter, preloading
 from tests.support.daemon import Daemon, run_lockstepd, wait_until
 from tests.support.examples import examples_of
 from tests.support.oracle import Oracle
@@ -68,13 +71,42 @@ def test_open_requests_finish_first_and_later_ones_wait_for_a_wake_up(serve: Ser
     assert waiting().ok()["choices"] == before
 
 
-def test_a_sleep_may_abort_open_requests(serve: Serve, tiny_model: Path) -> None:
+@pytest.mark.parametrize("earlier", [[], ["/sleep"]], ids=["alone", "behind one that waits"])
+def test_a_sleep_may_abort_open_requests(serve: Serve, tiny_model: Path, earlier: list[str]) -> None:
     daemon = serve(tiny_model)
     with held_open(daemon) as events:
-        sleep = begin(daemon, "/sleep?mode=abort")
-        wait_for_sleep_to_begin(daemon)
+        sleeps = []
+        for path in (*earlier, "/sleep?mode=abort"):
+            sleeps.append(begin(daemon, path))
+            wait_for_sleep_to_begin(daemon)
+        daemon.wait_for_log("code=request_aborted")
     assert events[-1]["error"]["code"] == "request_aborted"
-    assert sleep().status == 200 and is_sleeping(daemon)
+    assert {sleep().status for sleep in sleeps} == {200} and is_sleeping(daemon)
+
+
+def test_a_request_that_waits_for_its_adapter_finishes_first(serve: Serve, tiny_model: Path, tmp_path: Path) -> None:
+    """The adapter turns out to have a template of its own, so the request is parsed and queued again."""
+    folder = write_adapter(tmp_path / "slow", make_config())
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    daemon = serve(tiny_model, {"lora.directory": tmp_path}, env=preloading("slow_disk", tmp_path))
+    with held(folder):
+        stream = daemon.stream("/v1/completions", model="slow", max_tokens=8, **GREEDY)
+        sleep = begin(daemon, "/sleep")
+        wait_for_sleep_to_begin(daemon)
+    assert sleep().status == 200
+    assert daemon.status()["generated_tokens"] == 8
+    with stream:
+        assert len(list(stream)) == 8
+
+
+def test_a_client_that_does_not_read_holds_up_no_sleep(serve: Serve, tiny_model: Path) -> None:
+    """Its echo needs no rank, and is larger than the sockets' buffers."""
+    daemon = serve(tiny_model)
+    body = {"prompt": [list(PROMPT) * 25] * 64, "n": 32, "max_tokens": 0, "echo": True, "return_token_ids": True}
+    with contextlib.closing(daemon.send("POST", "/v1/completions", body)) as connection:
+        response = connection.getresponse()
+        order(daemon, "/sleep")
+        assert len(json.load(response)["choices"]) == 64 * 32
 
 
 def test_it_wakes_once_both_tags_are_given(daemon: Daemon) -> None:

@@ -169,10 +169,14 @@ status changes_check_awake(const changes *self, api_fault *fault, bool can_wait)
                                                : "The model is asleep, until an operator posts to /wake_up.");
 }
 
+static void abort_for_sleep(const change_order *order) {
+    abort_requests(order, "The operator has ended this request, to put the model to sleep.");
+}
+
 static void begin_sleep(change_order *order) {
     changes *self = order->owner;
     self->is_asleep = true;
-    abort_requests(order, "The operator has ended this request, to put the model to sleep.");
+    abort_for_sleep(order);
     router_sleep(self->service->router);
 }
 
@@ -233,6 +237,10 @@ change_order *changes_add(changes *self, const change_request *request) {
     order->request.revision = copy_of(request->revision);
     TAILQ_INSERT_TAIL(&self->orders, order, link);
     self->order_count++;
+    /* The order under way may be waiting for those very requests, and cannot be called off. */
+    if (request->kind == ORDER_SLEEP && self->is_busy) {
+        abort_for_sleep(order);
+    }
     uv_async_send(&self->wake);
     return order;
 }
