@@ -19,6 +19,7 @@ from tests.support.daemon import Daemon, Json, Reply, Settings, wait_until
 from tests.support.faults import RECOVERY_SECONDS, Listeners, expect_undisturbed
 from tests.support.oracle import Oracle, ask_at_once, random_prompts
 from tests.support.stand_in import StandIn
+from tests.support.updates import UPDATE, begin, held_open
 
 MODEL = {"max_position_embeddings": 32_768}
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True, "seed": 3, "logprobs": 1}
@@ -112,7 +113,7 @@ def expect_weights(front: Daemon, model: Path) -> None:
 
 
 def update(front: Daemon) -> Reply:
-    return front.post("/update_weights_from_disk", {"model_path": "next"})
+    return front.post(UPDATE, {"model_path": "next"})
 
 
 def stop_all(front: Daemon, *others: Daemon) -> None:
@@ -147,14 +148,26 @@ def test_a_lost_node_takes_down_only_its_own_replicas(cluster: Cluster, files: P
     assert "rank 3 on node 1" in front.log()
 
 
-def test_a_node_that_stays_away_is_left_out_until_it_returns(cluster: Cluster, files: Path) -> None:
+@pytest.mark.parametrize("during_a_failed_update", [False, True])
+def test_a_node_that_stays_away_is_left_out_until_it_returns(
+    cluster: Cluster, files: Path, during_a_failed_update: bool
+) -> None:
     other = cluster.start(1).wait_for_log("calling node 0")
     front = cluster.start(0, {"world.join_timeout_seconds": 2})
     lost = pids(front.ready())[1:]
     other.discard()
     wait_until(lambda: states(front) == ["ready", "failed"], "the replica to be left out")
     assert front.get("/health").status == 200
-    other = cluster.start(1)
+    if during_a_failed_update:
+        cluster.copy(0, "second")
+        with held_open(front):
+            outcome = begin(front, UPDATE, {"model_path": "next"})
+            wait_until(lambda: states(front)[0] == "draining", "the update to begin")
+            other = cluster.start(1).wait_for_log("with the content hash")
+            os.truncate(cluster.home(0) / "updates/next/model.safetensors", 100)
+        assert outcome().error(400)["code"] == "invalid_weights"
+    else:
+        other = cluster.start(1)
     wait_until_replaced(front, lost)
     expect_weights(front, files / "first")
     stop_all(front, other)

@@ -136,6 +136,18 @@ def test_nobody_waits_for_the_restart_while_another_replica_serves(gpus: StandIn
         streams.wait_for_tokens()
 
 
+def test_a_replica_does_not_show_as_ready_while_the_cause_of_its_fault_is_sought(gpus: StandIn) -> None:
+    with start(gpus, 2) as daemon, Listeners(daemon, endless(2)) as streams:
+        streams.wait_for_tokens()
+        for rank in (0, 1):
+            gpus.hold("open", rank)
+        gpus.fail("step", 0)
+        now = wait_until(lambda: (status := daemon.status())["failovers"] and status, "a stream to move")
+        assert now["replicas"][0]["state"] == "recovering"
+        for rank in (0, 1):
+            gpus.release("open", rank)
+
+
 @pytest.mark.skipif(not LONG, reason="waits for 5 s; LOCKSTEP_LONG=1 runs it")
 def test_streams_leave_a_frozen_replica_before_it_is_declared_dead(gpus: StandIn) -> None:
     with start(gpus, 2, {"world.step_timeout_seconds": 600}) as daemon, Listeners(daemon, endless(4)) as streams:

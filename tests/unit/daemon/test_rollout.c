@@ -114,7 +114,8 @@ static void fall(int32_t seat, bool gives_up) {
 static void become_ready(int32_t seat) {
     worlds[seat].state = FAKE_READY;
     worlds[seat].may_restart = true;
-    rollout_seat_ready(&plan, seat, has_room_for_twin);
+    /* The memory holds two at most. */
+    rollout_seat_ready(&plan, seat, has_room_for_twin && (work.routes || worlds[1 - seat].state == FAKE_NONE));
     dispatcher_seat_ready(&work, seat, &(plan_limits){.max_sequences = SLOTS});
 }
 
@@ -467,18 +468,21 @@ END_TEST
 START_TEST(a_single_replica_serves_both_versions_only_if_it_has_room) {
     has_room_for_twin = _i;
     begin(1);
-    const fake_request *early = open_request(1, 50, HARMLESS);
-    run_rounds(3);
-    update_to(&models[1]);
-    run_rounds(3);
-    const fake_request *late = open_request(1, 500, HARMLESS);
-    run_rounds(3);
-    ck_assert_ptr_eq(early->model, &models[0]);
-    ck_assert_ptr_eq(late->model, has_room_for_twin ? &models[1] : NULL);
-    finish_change();
-    run_rounds(3);
-    ck_assert_int_eq(finishes[FINISH_LENGTH], 1);
-    ck_assert_ptr_eq(late->model, &models[1]);
+    for (int version = 1; version < VERSIONS; version++) {
+        const fake_request *early = open_request(1, 50, HARMLESS);
+        run_rounds(3);
+        update_to(&models[version]);
+        run_rounds(3);
+        const fake_request *late = open_request(1, 500, HARMLESS);
+        run_rounds(3);
+        ck_assert_ptr_eq(early->model, &models[version - 1]);
+        ck_assert_ptr_eq(late->model, has_room_for_twin ? &models[version] : NULL);
+        finish_change();
+        run_rounds(3);
+        ck_assert_int_eq(finishes[FINISH_LENGTH], 2 * version - 1);
+        ck_assert_ptr_eq(late->model, &models[version]);
+        run_rounds(500);
+    }
     end();
 }
 END_TEST
