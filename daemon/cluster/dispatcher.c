@@ -300,8 +300,8 @@ static bool are_siblings(const open_generation *one, const open_generation *othe
     return one->owner == other->owner && one->prompt_hash == other->prompt_hash;
 }
 
-/* The leader does not say which generations it has not started, but the last that it got are the likeliest. One that is
- * blamed for a fault may leave only once the new ranks have got somewhere, since the cause would have run first. */
+/* One without a token yet loses at most a part of its prefill. One that is blamed for a fault may leave only once the
+ * new ranks have got somewhere, since the cause would have run first. */
 static bool may_be_stolen(const open_generation *item, const dispatch_seat *victim, const dispatch_seat *thief) {
     return !must_stay(item) && !item->tokens_heard && !item->scores_heard &&
            (!item->faults || victim->open.progressed) && fitness_of(thief, item, victim) == FIT_GOOD;

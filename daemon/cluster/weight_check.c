@@ -67,7 +67,9 @@ static void announce(weight_check *self) {
         }
     }
     self->is_hashed = model->notes->is_announced = true;
-    self->callbacks.hashed(self->callbacks.context);
+    if (self->callbacks.hashed) {
+        self->callbacks.hashed(self->callbacks.context);
+    }
 }
 
 static void compare(weight_check *self) {

@@ -16,7 +16,7 @@ typedef struct weight_check weight_check;
 
 typedef struct {
     void *context;
-    /* Once, before any `passed`: the model's digest is over, and its hashes may be read. */
+    /* Once, before any `passed`: the model's digest is over, and its hashes may be read. It may be NULL. */
     void (*hashed)(void *context);
     /* After weight_check_confirm: the ranks may serve. */
     void (*passed)(void *context);

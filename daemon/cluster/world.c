@@ -367,10 +367,6 @@ static void start_if_due(world *self) {
 
 /* The weights. */
 
-static void on_weights_hashed(void *context) {
-    (void)context;
-}
-
 static void on_weights_doubted(void *context, status cause) {
     world *self = context;
     if (self->processes) {
@@ -427,8 +423,7 @@ world *world_start(uv_loop_t *loop, const world_options *options) {
         snprintf(self->name, sizeof self->name, "replica %d: ", site->ranks->replica);
     }
     if (site->model && has_local_leader(self)) {
-        weight_check_callbacks verdicts = {self, on_weights_hashed, begin_serving, on_weights_doubted,
-                                           on_weights_refused};
+        weight_check_callbacks verdicts = {self, NULL, begin_serving, on_weights_doubted, on_weights_refused};
         self->weights = weight_check_create(loop, site->settings, site->model, &verdicts);
     }
     remote_ranks_callbacks callbacks = {self,         on_nodes_complete, give_up,

@@ -176,11 +176,6 @@ static void hold_ready(local_rank *from, const message *ready) {
     }
 }
 
-/* The front has had the hashes since before it ordered these ranks. */
-static void on_weights_hashed(void *context) {
-    (void)context;
-}
-
 static void on_weights_doubted(void *context, status cause) {
     const local_ranks *self = context;
     report_failure(self->ranks, "loading weights", cause);
@@ -395,8 +390,7 @@ local_ranks *local_ranks_create(uv_loop_t *loop, const local_ranks_options *opti
     uv_timer_init(loop, &self->deadline);
     self->deadline.data = self;
     if (self->site.model) {
-        weight_check_callbacks verdicts = {self, on_weights_hashed, report_ready, on_weights_doubted,
-                                           on_weights_refused};
+        weight_check_callbacks verdicts = {self, NULL, report_ready, on_weights_doubted, on_weights_refused};
         self->weights = weight_check_create(loop, self->site.settings, self->site.model, &verdicts);
     }
     return self;
