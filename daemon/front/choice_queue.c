@@ -136,8 +136,8 @@ static void enter(choice_queue *self, queue_ticket *ticket, uint64_t tenant, con
         .places = {.tenant = tenant, .context = ticket},
         .request_id = self->next_id++,
         .routed = routed,
-        .choices = mem_alloc(choices, sizeof *ticket->choices),
     };
+    ticket->choices = mem_alloc(choices, sizeof *ticket->choices);
     TAILQ_INIT(&ticket->at_leader);
     TAILQ_INIT(&ticket->held_back);
     for (size_t index = 0; index < choices; index++) {
