@@ -300,8 +300,8 @@ static bool are_siblings(const open_generation *one, const open_generation *othe
     return one->owner == other->owner && one->prompt_hash == other->prompt_hash;
 }
 
-/* The leader does not say which generations it has not started, but the last that it got are the likeliest. One that is
- * blamed for a fault may leave only once the new ranks have got somewhere, since the cause would have run first. */
+/* One without a token yet loses at most a part of its prefill. One that is blamed for a fault may leave only once the
+ * new ranks have got somewhere, since the cause would have run first. */
 static bool may_be_stolen(const open_generation *item, const dispatch_seat *victim, const dispatch_seat *thief) {
     return !must_stay(item) && !item->tokens_heard && !item->scores_heard &&
            (!item->faults || victim->open.progressed) && fitness_of(thief, item, victim) == FIT_GOOD;
@@ -457,7 +457,7 @@ void dispatcher_hear(dispatcher *self, int32_t number, generation_event_vec *eve
     VEC_EACH (event, events) {
         open_generation *item = open_generations_record(&seat->open, event);
         if (item) {
-            item->owner->has_begun = true;
+            item->owner->has_begun |= event->kind != EVENT_START;
             if (event->finish) {
                 finish(self, seat, item);
             }
