@@ -127,7 +127,7 @@ typedef struct batch {
      */
     const int32_t *caps;
     /* Up to BATCH_MAX_DRAFTER_BATCHES, which run in order. Each has at least one row, and only slots that the target's
-     * batch has. They use its `blocks` in place of their own, and have no adapters, pooling or states. Their outputs
+     * batch has. They use its `blocks` in place of their own, and have no adapters or pooling. Their outputs
      * are samples without logprobs, histories or masks, and give no results. */
     const struct batch *drafter_batches;
     int32_t drafter_batch_count;
