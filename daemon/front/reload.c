@@ -14,6 +14,7 @@ struct reload_attempt {
     bool has_config; /* also with an error, if that is only that it needs a restart */
     tls_identity *tls;
     deployment *base; /* that its adapters are read against */
+    bool took_weights; /* they stay if a later step is refused */
     status error;
 };
 
@@ -36,7 +37,7 @@ static void report(reload *self, const reload_attempt *attempt) {
     free(outcome->refusal);
     outcome->refusal = attempt->error ? str_copy(str_of(attempt->error->message)) : NULL;
     outcome->refusals += attempt->error != STATUS_OK;
-    notify_reloaded(outcome->refusal);
+    notify_reloaded(outcome->refusal, attempt->took_weights);
 }
 
 static void advance(reload *self);
@@ -131,6 +132,7 @@ static void on_updated(void *context, api_fault fault, status error) {
     reload_attempt *attempt = context;
     if (!error) {
         note_model(attempt->owner, &attempt->next);
+        attempt->took_weights = true;
     }
     admit(attempt, status_context(error, "model.path is now %s", attempt->next.model.path));
 }

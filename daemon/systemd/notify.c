@@ -165,9 +165,10 @@ void notify_reloading(void) {
     pthread_mutex_unlock(&manager.lock);
 }
 
-void notify_reloaded(const char *refusal) {
+void notify_reloaded(const char *refusal, bool took_weights) {
     if (refusal) {
-        log_error("the reload was refused, and apart from key files nothing has changed: %s", refusal);
+        log_error("the reload was refused, and apart from key files%s nothing has changed: %s",
+                  took_weights ? " and the weights" : "", refusal);
     } else {
         log_info("reloaded the config");
     }

@@ -26,6 +26,6 @@ void notify_alive(void);
 void notify_reloading(void);
 /* `refusal` is NULL for success. It stays in the status line until the next reload. The log gets the outcome too, with
  * or without a service manager. */
-void notify_reloaded(const char *refusal);
+void notify_reloaded(const char *refusal, bool took_weights);
 /* Asks for time to drain, and then to end the ranks. */
 void notify_stopping(int32_t drain_seconds);

@@ -138,18 +138,23 @@ class Oracle:
 
     @contextlib.contextmanager
     def _adapted(self, adapter: Path) -> Iterator[None]:
-        """PEFT changes both models in place, and computes in the type of each."""
+        """PEFT changes both models in place, and computes in the type of each. It leaves an adapted parameter last
+        among its module's, and takes their order to say which stack of experts a tensor is for, so that is restored."""
         import peft
 
+        models = (self.float32, self.bfloat16)
+        orders = [(module._parameters, list(module._parameters)) for model in models for module in model.modules()]
         wrappers = [
             peft.PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False, torch_device=self.device)
-            for model in (self.float32, self.bfloat16)
+            for model in models
         ]
         try:
             yield
         finally:
             for wrapper in wrappers:
                 wrapper.unload()
+            for parameters, names in orders:
+                parameters.update({name: parameters.pop(name) for name in names})
 
     def _reference(self, adapter: Path | None, tokens: tuple[int, ...], count: int) -> np.ndarray:
         """[4, count], for the last `count` tokens: the true logprob, then Comparison's last three fields."""

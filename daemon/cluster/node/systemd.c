@@ -22,7 +22,7 @@ static void on_hangup(uv_signal_t *handle, int number) {
         log_configure(&next.log);
         config_free(&next);
     }
-    notify_reloaded(error ? error->message : NULL);
+    notify_reloaded(error ? error->message : NULL, false);
     status_free(error);
 }
 
