@@ -10,8 +10,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Reads to the end rather than trusting a size, so that pipes work too. */
+static status too_large(const char *path, size_t max_bytes) {
+    return status_fail(STATUS_LIMIT, "%s is larger than the limit of %zu bytes", path, max_bytes);
+}
+
+/* A size only serves to refuse a file at once. Otherwise it reads to the end, so that pipes work too. */
 static status read_all(strbuf *out, FILE *file, const char *path, size_t max_bytes) {
+    struct stat about;
+    if (fstat(fileno(file), &about) == 0 && S_ISREG(about.st_mode) && (size_t)about.st_size > max_bytes) {
+        return too_large(path, max_bytes);
+    }
     char chunk[1 << 14];
     size_t total = 0;
     while (!feof(file)) {
@@ -22,7 +30,7 @@ static status read_all(strbuf *out, FILE *file, const char *path, size_t max_byt
         bool marked = total == 0 && str_starts_with(text, STR(UTF8_BYTE_ORDER_MARK));
         total += text.len;
         if (total > max_bytes) {
-            return status_fail(STATUS_LIMIT, "%s is larger than the limit of %zu bytes", path, max_bytes);
+            return too_large(path, max_bytes);
         }
         strbuf_add(out, marked ? str_slice(text, STR(UTF8_BYTE_ORDER_MARK).len, text.len) : text);
     }

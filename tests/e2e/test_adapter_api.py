@@ -21,13 +21,13 @@ import psutil
 import pytest
 from openai import OpenAI
 
-from tests.e2e.test_signals import reload
 from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, write_adapter, write_large_adapters
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.adapters import preloading
 from tests.support.daemon import Daemon, Json, Reply, Stream, is_sanitized, run_lockstepd, wait_until
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.oracle import Answer, ask
+from tests.support.reloads import reload
 
 MIB = 1 << 20
 MODEL = {"max_position_embeddings": 32_768}

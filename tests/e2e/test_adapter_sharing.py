@@ -30,12 +30,12 @@ from tests.e2e.test_adapter_api import (
     use,
     wait_for,
 )
-from tests.e2e.test_signals import reload
 from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, write_adapter
 from tests.fixtures.checkpoints import Tensors, make_config, write_checkpoint
 from tests.support.access import GuardedDaemon
 from tests.support.adapters import preloading
 from tests.support.daemon import LONG, Daemon, Settings, is_sanitized, wait_until
+from tests.support.reloads import reload
 
 KEYS = ("key-of-alice-0123456789", "key-of-bob-0123456789")
 LOAD = "/v1/load_lora_adapter"

@@ -24,7 +24,6 @@ from typing import Any
 import pytest
 
 from tests.e2e.test_adapter_api import answer, held, listed, load, succeeded, unload, use, wait_for
-from tests.e2e.test_signals import reload
 from tests.fixtures.adapters import CONFIG_FILE, WEIGHTS_FILE, write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.access import GuardedDaemon
@@ -32,6 +31,7 @@ from tests.support.adapters import preloading
 from tests.support.daemon import LONG, ROOT, Daemon, Reply, Settings, wait_until
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.oracle import Answer
+from tests.support.reloads import reload
 
 STATE_FILE = "adapters.json"
 FOLDERS = ("sql", "sql/checkpoint-400", "sql/checkpoint-800", "configured")

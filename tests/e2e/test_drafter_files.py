@@ -23,7 +23,6 @@ from tests.e2e.test_check import MIB, Report, arguments, check, refusal
 from tests.e2e.test_drafters_logits import run_tool
 from tests.e2e.test_hybrids_quantized import on
 from tests.e2e.test_identity import content_hash, last_words
-from tests.e2e.test_signals import reload
 from tests.fixtures import vocabularies
 from tests.fixtures.checkpoints import Config, Tensors, write_checkpoint
 from tests.fixtures.drafters import DEEP, WEIGHTS_FILE, Edit, drafter_config, text_config_of, write_drafter
@@ -34,6 +33,7 @@ from tests.support.faults import kill, wait_for_incarnation
 from tests.support.fp8 import fake_quantize_inputs
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.oracle import FLOAT32_WORST_ERROR
+from tests.support.reloads import reload
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 HIDDEN, VOCABULARY = 128, vocabularies.TOKENS

@@ -16,12 +16,13 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.test_api_http import head, read_reply
-from tests.e2e.test_signals import LONG_DRAIN, OUTCOME, reload
+from tests.e2e.test_signals import LONG_DRAIN
 from tests.fixtures.adapters import write_adapter
 from tests.fixtures.checkpoints import make_config, write_checkpoint
 from tests.support.access import GuardedDaemon, bearer
 from tests.support.daemon import Reply, run_lockstepd, wait_until
 from tests.support.metrics import Scrape
+from tests.support.reloads import OUTCOME, reload
 from tests.support.stand_in import StandIn
 
 ANN, BOB, NEW, ADMIN, SCRAPER = (f"sk-{who}-0123456789abcdef" for who in ("ann", "bob", "new", "admin", "scraper"))
