@@ -13,7 +13,7 @@ struct reload_attempt {
     config next;
     bool has_config; /* also with an error, if that is only that it needs a restart */
     tls_identity *tls;
-    deployment *base; /* that its adapters are read against */
+    deployment *base;  /* that its adapters are read against */
     bool took_weights; /* they stay if a later step is refused */
     status error;
 };
