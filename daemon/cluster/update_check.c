@@ -57,11 +57,13 @@ status update_check_spec(const model_spec *next, const model_spec *served) {
 
 /* The tokenizer. */
 
+/* It reads no pipe, and stops where the tokenizer's loader would refuse the file. */
 static uint64_t hash_file(uint64_t hash, const char *folder, const char *name) {
     char *path = str_format("%s/%s", folder, name), *block = mem_resize(NULL, HASH_BLOCK_BYTES, 1);
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     ssize_t bytes;
-    for (off_t at = 0; file >= 0 && (bytes = pread(file, block, HASH_BLOCK_BYTES, at)) > 0; at += bytes) {
+    for (off_t at = 0; file >= 0 && at <= JSON_MAX_FILE_BYTES && (bytes = pread(file, block, HASH_BLOCK_BYTES, at)) > 0;
+         at += bytes) {
         hash = XXH3_64bits_withSeed(block, (size_t)bytes, hash);
     }
     if (file >= 0) {

@@ -7,7 +7,7 @@
 #include "lib/base/json/scan.h"
 
 /* The largest tokenizers are about 35 MiB and 2 million values. */
-enum { FILE_MAX_BYTES = 256 << 20, FILE_MAX_VALUES = 16 << 20 };
+enum { FILE_MAX_VALUES = 16 << 20 };
 
 typedef struct {
     arena *pool;
@@ -96,7 +96,7 @@ status json_parse_file_text(const json **out, arena *pool, str text, const char 
 status json_parse_file(const json **out, arena *pool, const char *path) {
     *out = NULL;
     strbuf text = {0};
-    status error = file_read_text(&text, path, FILE_MAX_BYTES);
+    status error = file_read_text(&text, path, JSON_MAX_FILE_BYTES);
     error = error ? error : json_parse_file_text(out, pool, strbuf_view(&text), path);
     strbuf_free(&text);
     return error;

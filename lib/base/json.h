@@ -8,7 +8,7 @@
 #include "lib/base/mem.h"
 #include "lib/base/str.h"
 
-enum { JSON_MAX_DEPTH = 128 };
+enum { JSON_MAX_DEPTH = 128, JSON_MAX_FILE_BYTES = 256 << 20 };
 
 typedef enum {
     JSON_NULL,
