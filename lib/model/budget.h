@@ -33,12 +33,12 @@ typedef struct {
     size_t exchanged_bytes; /* those of them that pass between ranks */
     size_t adapter_bytes;   /* the pool, with its unused first unit */
     size_t reserve_bytes;   /* left free for the backend's libraries and graphs */
-    bool has_room_for_twin; /* what is left of the rank's share would hold the same again, as for new weights */
     gemm_needs gemms, drafter_gemms;
     kv_layout kv;             /* the drafter's layers follow the model's */
     int32_t tentative_rows;   /* that a recurrent state has room for */
     int32_t max_adapter_rank; /* as the kernels pad it; 0 without a pool */
     plan_limits limits;       /* kv_blocks and max_context are this rank's own until budget_agree */
+    bool has_room_for_twin;   /* what is left of the rank's share would hold the same again, as for new weights */
 } budget;
 
 /* A model or its drafter, with one rank's part of it. Where there is no drafter, its `model` is NULL. */
