@@ -355,11 +355,12 @@ def test_auto_takes_ngrams_for_a_reply_that_repeats(name: str, layout: Layout, s
 
 
 def test_graphs_for_drafts_are_bounded(tmp_path: Path) -> None:
-    """The simulated GPUs compute nothing, so each request fails, but only after its first steps have been queued."""
+    """The simulated GPUs compute nothing, so each request fails, but only after its first steps have been queued.
+    Nor do their collectives wait, so a leader could outrun a second rank: there is only one."""
     pair = write_pair(tmp_path, "recurrent")
     machine = Machine(pair.served, tmp_path)
     settings = {"scheduler.max_sequences": 512, "scheduler.max_batch_tokens": 4096, "model.max_context": 64}
-    with machine.start(pair.settings | settings) as daemon:
+    with machine.start(pair.settings | settings, world=1) as daemon:
         before, generation = machine.graph_counts(0), daemon.status()["generation"]
         crowds = (1, 2, 3, 5, 9, 17, 25, 33, 49, *range(65, 512, 32))
         for penalty, choices, tokens in itertools.product((0, 1), crowds, range(1, 9)):
@@ -367,9 +368,8 @@ def test_graphs_for_drafts_are_bounded(tmp_path: Path) -> None:
             request = {"prompt": [[5] * tokens] * choices, "max_tokens": 1 + tokens, "presence_penalty": penalty}
             assert "finite" in daemon.post("/v1/completions", request).error(500)["message"]
         assert daemon.status()["generation"] == generation
-        counts, others = (machine.graph_counts(rank)[len(before) :] for rank in range(2))
+        counts = machine.graph_counts(0)[len(before) :]
     assert max(counts) == before[-1] + MOST_LAZY_GRAPHS and counts.count(max(counts)) > 10
-    assert max(others) == max(counts)
 
 
 def test_a_client_that_hangs_up_leaves_nothing(start: Start) -> None:
